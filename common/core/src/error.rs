@@ -1,0 +1,128 @@
+//! The one error type. Its kind survives RPCs and Raft, and picks the code that a client sees.
+
+use std::fmt::Display;
+
+use arrow::error::ArrowError;
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, with a message that names the user's object rather than an internal one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ErrorKind {
+    // The statement is wrong.
+    Syntax,
+    EmptyQuery,
+    Unsupported,
+    /// Breaks a rule that has no kind of its own.
+    Invalid,
+    NoDatabaseSelected,
+    UnknownDatabase,
+    UnknownTable,
+    UnknownColumn,
+    UnknownPartition,
+    UnknownFunction,
+    UnknownVariable,
+    AmbiguousColumn,
+    DatabaseExists,
+    TableExists,
+    DuplicateColumn,
+    DuplicateAlias,
+    DuplicatePartition,
+    /// A view or stream where a table is needed, or the other way round.
+    WrongObject,
+    /// An INSERT has more or fewer values than columns.
+    ValueCount,
+    /// A subquery or a side of a UNION has the wrong number of columns.
+    OperandColumns,
+    FunctionArguments,
+    /// A column is neither grouped nor aggregated.
+    Grouping,
+    BadVariableValue,
+    BadDefault,
+    MissingDefault,
+
+    // A value is wrong.
+    NullValue,
+    BadValue,
+    BadTime,
+    BadJson,
+    /// Outside its column's range.
+    OutOfRange,
+    /// Outside the range of an expression's type.
+    Overflow,
+    TooLong,
+    NoPartition,
+    /// A scalar subquery gave several rows.
+    SubqueryRows,
+
+    // The same request may succeed later. Nothing was written.
+    /// Another commit changed a row or moved an offset first.
+    Conflict,
+    LabelUsed,
+    AccessDenied,
+    LimitExceeded,
+    OutOfMemory,
+    Unavailable,
+
+    /// The commit may or may not have happened.
+    OutcomeUnknown,
+
+    // The server is at fault.
+    Damaged,
+    Io,
+    Internal,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self {
+            kind,
+            message: message.into(),
+        }
+    }
+
+    /// An I/O failure on `subject`, such as a path or an address.
+    pub fn io(subject: impl Display, cause: impl Display) -> Self {
+        Self::new(ErrorKind::Io, format!("{subject}: {cause}"))
+    }
+
+    pub fn internal(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Internal, format!("internal error: {cause}"))
+    }
+}
+
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
+        Self::internal(error)
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::internal(error)
+    }
+}
+
+/// Builds an [`Error`] from a kind and a format string.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($format:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($format)+))
+    };
+}
+
+/// Returns an [`Error`] built from a kind and a format string.
+#[macro_export]
+macro_rules! bail {
+    ($kind:ident, $($format:tt)+) => {
+        return Err($crate::error!($kind, $($format)+).into())
+    };
+}

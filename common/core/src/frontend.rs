@@ -1,0 +1,82 @@
+//! What a backend asks of a frontend: to join the cluster and to be told of commits.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use serde::{Deserialize, Serialize};
+
+use crate::schema::TableSchema;
+use crate::{BackendId, ClusterId, Result, TabletId, Tso, WriteId};
+
+pub type Feed = BoxStream<'static, Result<FeedBatch>>;
+
+/// A frontend, in this process or behind gRPC.
+#[async_trait]
+pub trait Frontend: Send + Sync {
+    /// Adds a backend to the cluster, or updates its addresses. One from another cluster is
+    /// refused with [`crate::ErrorKind::AccessDenied`].
+    async fn register(&self, registration: Registration) -> Result<ClusterId>;
+
+    /// Every entry for `backend` with a TSO above `after`, in order, and new ones as they commit.
+    /// It is [`crate::ErrorKind::Damaged`] to ask for entries that the backend called durable.
+    async fn follow(&self, backend: BackendId, after: Tso) -> Result<Feed>;
+
+    async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Registration {
+    pub backend: BackendId,
+    /// The cluster that the data directory belongs to, once it has joined one.
+    pub cluster: Option<ClusterId>,
+    pub address: BackendAddress,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackendAddress {
+    pub host: String,
+    pub rpc_port: u16,
+    pub http_port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FeedBatch {
+    pub entries: Vec<FeedEntry>,
+    /// The backend has now been sent every entry at or below this TSO.
+    pub through: Tso,
+}
+
+/// What one commit or DDL statement does to one backend's tablets.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FeedEntry {
+    pub tso: Tso,
+    pub commits: Vec<TabletCommit>,
+    /// Snapshots older than `tso` may still read these.
+    pub dropped: Vec<TabletId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TabletCommit {
+    pub tablet: TabletId,
+    /// The tablet's version before this commit. At [`Tso::ZERO`], the commit creates the tablet.
+    pub previous: Tso,
+    /// Sent with a tablet's first commit, and with its first after each ALTER.
+    pub schema: Option<Arc<TableSchema>>,
+    /// In the order of the transaction's statements.
+    pub writes: Vec<WriteId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heartbeat {
+    pub backend: BackendId,
+    /// After a crash the backend will need no entry at or below this, so they can be forgotten.
+    pub durable_through: Tso,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HeartbeatReply {
+    /// No reader has, or will take, a snapshot older than this. Each tablet must keep its last
+    /// version at or below it, and every later one.
+    pub oldest_snapshot: Tso,
+}

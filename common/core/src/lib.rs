@@ -1,0 +1,18 @@
+//! What frontends and backends share: ids, schemas, values, errors, settings, durable files, and
+//! the two traits through which they talk to each other.
+
+pub mod backend;
+pub mod durable;
+mod error;
+pub mod frontend;
+mod ids;
+pub mod schema;
+pub mod settings;
+mod time_zone;
+mod tso;
+pub mod value;
+
+pub use error::{Error, ErrorKind, Result};
+pub use ids::*;
+pub use time_zone::TimeZone;
+pub use tso::Tso;

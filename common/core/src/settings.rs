@@ -1,0 +1,36 @@
+//! What a configuration file can set about a server's behaviour.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub enable_feature_binlog: bool,
+    pub enable_table_stream: bool,
+    /// How long a committed label refuses reuse.
+    pub label_keep: Duration,
+    /// Memory for queries. `None` is 60% of the machine's or the container's.
+    pub mem_limit_bytes: Option<usize>,
+    /// A write whose shares on one backend exceed this is staged as segment files, not in the log.
+    pub logged_write_bytes_max: usize,
+    /// The rows of one write that a backend holds in memory before it sorts them into files.
+    pub write_buffer_bytes: usize,
+    /// A tablet's small commits become a segment file once they hold this much.
+    pub memtable_bytes: usize,
+    /// How often a backend moves small commits into files, so that its log can be purged.
+    pub checkpoint_interval: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            enable_feature_binlog: true,
+            enable_table_stream: true,
+            label_keep: Duration::from_secs(3 * 24 * 3600),
+            mem_limit_bytes: None,
+            logged_write_bytes_max: 1 << 20,
+            write_buffer_bytes: 128 << 20,
+            memtable_bytes: 16 << 20,
+            checkpoint_interval: Duration::from_secs(30),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Session time zones. Stored times have none; a zone only relates them to the clock.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use chrono::{DateTime, FixedOffset, NaiveDateTime, Offset, TimeDelta, TimeZone as _, Utc};
+use chrono_tz::Tz;
+
+use crate::{Error, error};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TimeZone {
+    Fixed(FixedOffset),
+    Named(Tz),
+}
+
+impl TimeZone {
+    /// The machine's zone, or UTC if it has none.
+    pub fn system() -> Self {
+        static SYSTEM: LazyLock<Tz> = LazyLock::new(|| {
+            let name = iana_time_zone::get_timezone().unwrap_or_default();
+            name.parse().unwrap_or(Tz::UTC)
+        });
+        Self::Named(*SYSTEM)
+    }
+
+    /// What a wall clock in this zone shows at `instant`.
+    pub fn local(self, instant: DateTime<Utc>) -> NaiveDateTime {
+        match self {
+            Self::Fixed(offset) => instant.with_timezone(&offset).naive_local(),
+            Self::Named(zone) => instant.with_timezone(&zone).naive_local(),
+        }
+    }
+
+    /// When a wall clock in this zone first shows `local`. A time that a clock change skips is
+    /// read with the offset from before the change.
+    pub fn instant(self, local: NaiveDateTime) -> DateTime<Utc> {
+        let offset = match self {
+            Self::Fixed(offset) => offset,
+            Self::Named(zone) => zone
+                .offset_from_local_datetime(&local)
+                .earliest()
+                .unwrap_or_else(|| zone.offset_from_utc_datetime(&(local - TimeDelta::days(1))))
+                .fix(),
+        };
+        (local - offset).and_utc()
+    }
+}
+
+impl FromStr for TimeZone {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        if text.eq_ignore_ascii_case("system") {
+            return Ok(Self::system());
+        }
+        let named = chrono_tz::TZ_VARIANTS
+            .iter()
+            .find(|zone| zone.name().eq_ignore_ascii_case(text));
+        named
+            .map(|zone| Self::Named(*zone))
+            .or_else(|| parse_offset(text).map(Self::Fixed))
+            .ok_or_else(|| error!(BadVariableValue, "Unknown or incorrect time zone: '{text}'"))
+    }
+}
+
+/// Reads `+08:00`, or `+8:00` as MySQL also does.
+fn parse_offset(text: &str) -> Option<FixedOffset> {
+    let (sign, digits) = text.split_at_checked(1)?;
+    let (hours, minutes) = digits.split_once(':')?;
+    let (hours, minutes) = (hours.parse::<u8>().ok()?, minutes.parse::<u8>().ok()?);
+    let seconds = i32::from(hours) * 3600 + i32::from(minutes) * 60;
+    match sign {
+        _ if minutes > 59 || seconds > 14 * 3600 => None,
+        "+" => FixedOffset::east_opt(seconds),
+        "-" => FixedOffset::west_opt(seconds),
+        _ => None,
+    }
+}
+
+impl fmt::Display for TimeZone {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(offset) => offset.fmt(formatter),
+            Self::Named(zone) => zone.fmt(formatter),
+        }
+    }
+}

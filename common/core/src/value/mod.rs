@@ -1,0 +1,1 @@
+//! Values: reading them from text, fitting them to columns, and showing them as text.
