@@ -97,7 +97,10 @@ pub enum Action {
 #[derive(Clone, Debug)]
 pub enum StagePart {
     /// More rows for one tablet, unsorted, laid out as [`Write::batch_schema`].
-    Rows { tablet: TabletId, batch: RecordBatch },
+    Rows {
+        tablet: TabletId,
+        batch: RecordBatch,
+    },
     /// The last part: what the writer sent to each tablet.
     Seal(Vec<(TabletId, Tally)>),
 }

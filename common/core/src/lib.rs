@@ -6,11 +6,14 @@ pub mod durable;
 mod error;
 pub mod frontend;
 mod ids;
+pub mod partition;
+pub mod rpc;
 pub mod schema;
 pub mod settings;
 mod time_zone;
 mod tso;
 pub mod value;
+pub mod write;
 
 pub use error::{Error, ErrorKind, Result};
 pub use ids::*;

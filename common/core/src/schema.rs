@@ -139,7 +139,9 @@ pub enum ColumnDefault {
     /// Text that converts to the column's type.
     Literal(String),
     CurrentDate,
-    CurrentTimestamp { precision: u8 },
+    CurrentTimestamp {
+        precision: u8,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,0 +1,81 @@
+//! Why a value cannot be stored in a column, and how a user is told.
+
+use crate::schema::{Column, ColumnType};
+use crate::{Error, ErrorKind};
+
+const QUOTED_CHARS_MAX: usize = 64;
+
+/// The reason that a value does not fit. It costs nothing until it is made an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Misfit {
+    BadValue,
+    BadTime,
+    BadJson,
+    OutOfRange,
+    TooLong,
+    NullValue,
+}
+
+impl Misfit {
+    /// The error for `text` in `column`.
+    pub fn error(self, column: &Column, text: &str) -> Error {
+        let target = format!("column '{}' ({})", column.name, column.column_type);
+        self.describe(&target, text)
+    }
+
+    /// The error for `text` as a value that belongs to no column.
+    pub fn type_error(self, column_type: ColumnType, text: &str) -> Error {
+        self.describe(&format!("type {column_type}"), text)
+    }
+
+    fn describe(self, target: &str, text: &str) -> Error {
+        let value = quoted(text);
+        let (kind, message) = match self {
+            Self::BadValue => (
+                ErrorKind::BadValue,
+                format!("Incorrect value {value} for {target}"),
+            ),
+            Self::BadTime => (
+                ErrorKind::BadTime,
+                format!(
+                    "Incorrect date or time value {value} for {target}: expected a real date, as YYYY-MM-DD [hh:mm:ss]"
+                ),
+            ),
+            Self::BadJson => (
+                ErrorKind::BadJson,
+                format!("Invalid JSON text {value} for {target}"),
+            ),
+            Self::OutOfRange => (
+                ErrorKind::OutOfRange,
+                format!("Out of range value {value} for {target}"),
+            ),
+            Self::TooLong => (
+                ErrorKind::TooLong,
+                format!(
+                    "Data too long for {target}: {value} has {} bytes",
+                    text.len()
+                ),
+            ),
+            Self::NullValue => (
+                ErrorKind::NullValue,
+                format!("The value of {target} cannot be null"),
+            ),
+        };
+        Error::new(kind, message)
+    }
+}
+
+/// The start of `text` in quotes, with control characters made visible.
+fn quoted(text: &str) -> String {
+    let mut chars = text.chars();
+    let mut shown = String::new();
+    for char in chars.by_ref().take(QUOTED_CHARS_MAX) {
+        if char.is_control() {
+            shown.extend(char.escape_default());
+        } else {
+            shown.push(char);
+        }
+    }
+    let more = if chars.next().is_some() { "..." } else { "" };
+    format!("'{shown}{more}'")
+}
