@@ -1,0 +1,7 @@
+//! The cluster's metadata: a pure state machine, and the Raft group that replicates it.
+
+mod raft;
+mod state;
+
+pub use raft::Meta;
+pub use state::*;

@@ -1,0 +1,155 @@
+//! A recent copy of the applied state in sled, so that start-up replays little of the log.
+//!
+//! A thread writes it behind the commits, in atomic batches. sled does not reliably sync, so
+//! nothing depends on it: a crash may leave it old, and one that cannot be read is started afresh.
+//! The head record carries a digest of all the others, which exposes any that were lost or changed.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{fs, panic, thread};
+
+use freshet_common::durable::Format;
+use freshet_common::{Error, Result, bail};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio_util::task::TaskTracker;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::records::{self, Difference};
+use super::types::{Applied, Progress};
+
+const HEAD: Format = Format {
+    name: "metadata checkpoint",
+    tag: *b"FAPP",
+    version: 1,
+};
+/// Sorts after the key of every other record.
+const HEAD_KEY: &[u8] = &[u8::MAX];
+
+const WRITE_INTERVAL: Duration = Duration::from_millis(250);
+/// It is read only at start-up.
+const CACHE_BYTES: u64 = 4 << 20;
+
+pub(super) struct Checkpoint {
+    db: sled::Db,
+    written: Applied,
+    digest: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Head {
+    progress: Progress,
+    /// The XOR of the other records' hashes.
+    digest: u64,
+}
+
+/// When this is dropped, the thread writes once more and closes sled.
+pub(super) struct WriteBehind {
+    _running: mpsc::Sender<()>,
+}
+
+impl Checkpoint {
+    pub fn open(path: &Path) -> Result<Self> {
+        // sled panics on some kinds of damage.
+        let read = panic::catch_unwind(|| Self::read(path));
+        read.unwrap_or_else(|_| Err(Error::internal("sled panicked")))
+            .or_else(|cause| {
+                tracing::warn!(
+                    "rebuilding {} from the snapshot and the log: {cause}",
+                    path.display()
+                );
+                let removed = fs::remove_dir_all(path).or_else(|_| fs::remove_file(path));
+                // If there was nothing to remove, trying again reports the real cause.
+                if let (Err(cause), true) = (removed, path.exists()) {
+                    return Err(Error::io(path.display(), cause));
+                }
+                Self::read(path)
+            })
+    }
+
+    pub fn applied(&self) -> &Applied {
+        &self.written
+    }
+
+    pub fn write_behind(
+        mut self,
+        applied: Arc<Mutex<Applied>>,
+        storage: &TaskTracker,
+    ) -> Result<WriteBehind> {
+        let (running, stop) = mpsc::channel();
+        let open = storage.token();
+        let follow = move || {
+            let mut stopping = false;
+            while !stopping {
+                stopping = stop.recv_timeout(WRITE_INTERVAL) != Err(RecvTimeoutError::Timeout);
+                let latest = applied.lock().clone();
+                if let Err(cause) = self.write(latest) {
+                    tracing::warn!("the metadata checkpoint stops until the next start: {cause}");
+                    break;
+                }
+            }
+            drop(self);
+            drop(open);
+        };
+        let spawned = thread::Builder::new()
+            .name("meta-checkpoint".into())
+            .spawn(follow);
+        spawned.map_err(Error::internal)?;
+        Ok(WriteBehind { _running: running })
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let failed = |cause| Error::io(path.display(), cause);
+        let config = sled::Config::new().path(path).cache_capacity(CACHE_BYTES);
+        let db = config.open().map_err(failed)?;
+        let head = db.get(HEAD_KEY).map_err(failed)?;
+        let head = head.map_or_else(|| Ok(Head::default()), |head| HEAD.decode(&head))?;
+        let mut digest = 0;
+        let state = records::assemble(db.range(..HEAD_KEY).map(|record| {
+            let (key, value) = record.map_err(failed)?;
+            digest ^= hash(&key, &value);
+            Ok((key, value))
+        }))?;
+        if digest != head.digest {
+            bail!(Damaged, "the {} is damaged: its digest is wrong", HEAD.name);
+        }
+        let written = Applied {
+            progress: head.progress,
+            state,
+        };
+        Ok(Self {
+            db,
+            written,
+            digest,
+        })
+    }
+
+    fn write(&mut self, applied: Applied) -> sled::Result<()> {
+        if applied.last() == self.written.last() {
+            return Ok(());
+        }
+        let mut batch = sled::Batch::default();
+        let mut digest = self.digest;
+        records::differences(&self.written.state, &applied.state, |difference| {
+            let Difference { key, old, new } = difference;
+            for value in old.iter().chain(&new) {
+                digest ^= hash(&key, value);
+            }
+            match new {
+                Some(value) => batch.insert(key, value),
+                None => batch.remove(key),
+            }
+        });
+        let progress = applied.progress.clone();
+        batch.insert(HEAD_KEY, HEAD.encode(&Head { progress, digest }));
+        self.db.apply_batch(batch)?;
+        (self.written, self.digest) = (applied, digest);
+        Ok(())
+    }
+}
+
+fn hash(key: &[u8], value: &[u8]) -> u64 {
+    xxh3_64_with_seed(value, xxh3_64(key))
+}

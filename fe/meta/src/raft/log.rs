@@ -1,0 +1,252 @@
+//! The Raft log and the vote, in raft-log.
+//!
+//! A write is buffered and readable at once, and is reported durable only after an fdatasync that
+//! began after it. One sync runs at a time and covers all that arrived during the one before, so
+//! concurrent writes share syncs and a lone write waits for no timer. A crash keeps a prefix of the
+//! writes.
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, RangeBounds};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_common::durable::{self, Format};
+use freshet_common::{Error, Result, error};
+use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::type_config::alias::LeaderIdOf;
+use openraft::{LogIdOptionExt, LogState, RaftLogReader};
+use parking_lot::Mutex;
+use raft_log::RaftLog;
+use raft_log::api::raft_log_writer::RaftLogWriter;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::TaskTracker;
+
+use super::types::{Entry, LogId, NodeId, Types, Vote};
+
+const ENTRY: Format = Format {
+    name: "metadata log entry",
+    tag: *b"FLOG",
+    version: 1,
+};
+
+/// Purging frees whole files, and the newest file's entries all stay in memory.
+const FILE_BYTES_MAX: usize = 4 << 20;
+const CACHE_BYTES_MAX: usize = 4 << 20;
+const READ_BUFFER_BYTES: usize = 256 << 10;
+const WAITERS_MAX: usize = 4096;
+
+#[derive(Clone)]
+pub(super) struct Log {
+    files: Arc<Mutex<RaftLog<Layout>>>,
+    /// Declared after `files`, so that the syncing task is the last to let go of them.
+    waiters: mpsc::Sender<Waiter>,
+}
+
+enum Waiter {
+    Entries(IOFlushed<Types>),
+    Other(Synced),
+}
+
+impl Log {
+    /// Blocks. The files stay open, and `storage` busy, until every clone is dropped.
+    pub fn open(directory: &Path, storage: &TaskTracker) -> Result<Self> {
+        let shown = directory.display();
+        let name = directory.to_str();
+        let name = name.ok_or_else(|| error!(Invalid, "{shown}: the path must be UTF-8"))?;
+        durable::create_directory(directory)?;
+        let mut config = raft_log::Config::new(name);
+        config.log_cache_capacity = Some(CACHE_BYTES_MAX);
+        config.wal.chunk_max_size = Some(FILE_BYTES_MAX);
+        config.wal.read_buffer_size = Some(READ_BUFFER_BYTES);
+        // raft-log can group syncs only by delaying each of them.
+        config.wal.flush_batch_wait = Some(Duration::ZERO);
+        let open = || {
+            let mut files = RaftLog::open(Arc::new(config))?;
+            // A process that was killed may have left entries that are readable but not synced.
+            files.flush(true, None)?;
+            files.wait_worker_idle()?;
+            Ok(files)
+        };
+        let files = open().map_err(|cause: io::Error| match cause.kind() {
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
+                error!(Damaged, "{shown}: the metadata log is damaged: {cause}")
+            }
+            _ => Error::io(shown, cause),
+        })?;
+        let files = Arc::new(Mutex::new(files));
+        let (waiters, waiting) = mpsc::channel(WAITERS_MAX);
+        storage.spawn(sync_for_waiters(files.clone(), waiting));
+        Ok(Self { files, waiters })
+    }
+
+    pub fn extent(&self) -> LogState<Types> {
+        let files = self.files.lock();
+        let state = files.log_state();
+        LogState {
+            last_purged_log_id: state.purged().copied().map(log_id),
+            last_log_id: state.last().copied().map(log_id),
+        }
+    }
+
+    async fn request_sync(&self, waiter: Waiter) -> io::Result<()> {
+        self.waiters.send(waiter).await.map_err(|_| stopped())
+    }
+}
+
+async fn sync_for_waiters(files: Arc<Mutex<RaftLog<Layout>>>, mut waiting: mpsc::Receiver<Waiter>) {
+    let mut waiters = Vec::new();
+    while waiting.recv_many(&mut waiters, WAITERS_MAX).await > 0 {
+        let (synced, done) = oneshot::channel();
+        let started = files.lock().flush(true, Some(Synced(synced)));
+        let result = match started {
+            Ok(()) => done.await.unwrap_or_else(|_| Err(stopped())),
+            Err(cause) => Err(cause),
+        };
+        for waiter in waiters.drain(..) {
+            let result = result.as_ref().copied();
+            let result = result.map_err(|cause| io::Error::new(cause.kind(), cause.to_string()));
+            match waiter {
+                Waiter::Entries(callback) => callback.io_completed(result),
+                Waiter::Other(synced) => raft_log::Callback::send(synced, result),
+            }
+        }
+    }
+}
+
+fn stopped() -> io::Error {
+    io::Error::other("the metadata log has stopped writing")
+}
+
+impl RaftLogReader<Types> for Log {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        let start = match range.start_bound() {
+            Bound::Included(index) => *index,
+            Bound::Excluded(index) => index.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(index) => index.saturating_add(1),
+            Bound::Excluded(index) => *index,
+            Bound::Unbounded => u64::MAX,
+        };
+        let stored: Vec<_> = self.files.lock().read(start, end.max(start)).collect();
+        let decode = |stored: io::Result<(StoredId, Vec<u8>)>| {
+            let (id, bytes) = stored?;
+            let payload = ENTRY.decode(&bytes).map_err(io::Error::other)?;
+            Ok(Entry {
+                log_id: log_id(id),
+                payload,
+            })
+        };
+        stored.into_iter().map(decode).collect()
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        let stored = self.files.lock().log_state().vote().copied();
+        Ok(stored.map(|(id, committed)| Vote {
+            leader_id: leader(id),
+            committed,
+        }))
+    }
+}
+
+/// The commit index is not stored: a node that restarts learns it from the next election.
+impl RaftLogStorage<Types> for Log {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        Ok(self.extent())
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.files
+            .lock()
+            .save_vote((stored_leader(vote.leader_id), vote.committed))?;
+        let (synced, done) = oneshot::channel();
+        self.request_sync(Waiter::Other(Synced(synced))).await?;
+        done.await.map_err(|_| stopped())?
+    }
+
+    async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+        I::IntoIter: Send,
+    {
+        let encode = |entry: Entry| (stored_id(entry.log_id), ENTRY.encode(&entry.payload));
+        self.files.lock().append(entries.into_iter().map(encode))?;
+        self.request_sync(Waiter::Entries(callback)).await
+    }
+
+    /// It becomes durable with the entries that replace those removed.
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        if last.next_index() < self.extent().last_log_id.next_index() {
+            self.files.lock().truncate(last.next_index())?;
+        }
+        Ok(())
+    }
+
+    /// The next sync makes it durable and then deletes the files.
+    async fn purge(&mut self, through: LogId) -> io::Result<()> {
+        self.files.lock().purge(stored_id(through)).map(drop)
+    }
+}
+
+/// What raft-log stores. The tuples sort as the openraft types that they stand for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Layout;
+
+/// A term and a node.
+type StoredLeader = (u64, NodeId);
+/// A leader and an index.
+type StoredId = (StoredLeader, u64);
+
+impl raft_log::Types for Layout {
+    type LogId = StoredId;
+    type LogPayload = Vec<u8>;
+    /// With whether a majority has granted it.
+    type Vote = (StoredLeader, bool);
+    type Callback = Synced;
+    type UserData = ();
+
+    fn log_index(id: &StoredId) -> u64 {
+        id.1
+    }
+
+    fn payload_size(payload: &Vec<u8>) -> u64 {
+        payload.len() as u64
+    }
+}
+
+struct Synced(oneshot::Sender<io::Result<()>>);
+
+impl raft_log::Callback for Synced {
+    fn send(self, result: io::Result<()>) {
+        // The receiver is gone only if Raft has stopped.
+        let _ = self.0.send(result);
+    }
+}
+
+fn stored_leader(leader: LeaderIdOf<Types>) -> StoredLeader {
+    (leader.term, leader.node_id)
+}
+
+fn leader((term, node_id): StoredLeader) -> LeaderIdOf<Types> {
+    LeaderIdOf::<Types> { term, node_id }
+}
+
+fn stored_id(id: LogId) -> StoredId {
+    (stored_leader(id.leader_id), id.index)
+}
+
+fn log_id((id, index): StoredId) -> LogId {
+    LogId::new(leader(id), index)
+}

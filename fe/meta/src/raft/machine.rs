@@ -1,0 +1,154 @@
+//! Applies committed entries to the [`State`] in memory, and recovers that state at start-up.
+//!
+//! A batch is published before any of its proposers is answered.
+
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::sync::Arc;
+
+use freshet_common::{Result, bail};
+use futures::{Stream, TryStreamExt};
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::StoredMembershipOf;
+use openraft::{EntryPayload, LogState, StoredMembership};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::task::TaskTracker;
+
+use super::checkpoint::{Checkpoint, WriteBehind};
+use super::snapshot::{Snapshot, SnapshotBuilder, SnapshotBytes, SnapshotFile};
+use super::types::{Applied, Entry, LogId, Progress, Types};
+use crate::{Outcome, State};
+
+pub(super) struct Machine {
+    applied: Arc<Mutex<Applied>>,
+    states: watch::Sender<Arc<State>>,
+    snapshot: Arc<SnapshotFile>,
+    _checkpoint: WriteBehind,
+}
+
+impl Machine {
+    /// Blocks. Raft then applies the rest of the log.
+    pub fn open(directory: &Path, log: &LogState<Types>, storage: &TaskTracker) -> Result<Self> {
+        let (snapshot, in_snapshot) = SnapshotFile::open(&directory.join("snapshot"), storage)?;
+        let checkpoint = Checkpoint::open(&directory.join("applied"))?;
+        let applied = starting_point(directory, &in_snapshot, checkpoint.applied(), log)?.clone();
+        let states = watch::Sender::new(applied.state.clone());
+        let applied = Arc::new(Mutex::new(applied));
+        let checkpoint = checkpoint.write_behind(applied.clone(), storage)?;
+        Ok(Self {
+            applied,
+            states,
+            snapshot,
+            _checkpoint: checkpoint,
+        })
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Arc<State>> {
+        self.states.subscribe()
+    }
+
+    fn applied(&self) -> Applied {
+        self.applied.lock().clone()
+    }
+
+    fn publish(&self, applied: Applied) {
+        let state = applied.state.clone();
+        *self.applied.lock() = applied;
+        self.states.send_replace(state);
+    }
+}
+
+fn starting_point<'a>(
+    directory: &Path,
+    snapshot: &'a Applied,
+    checkpoint: &'a Applied,
+    log: &LogState<Types>,
+) -> Result<&'a Applied> {
+    let directory = directory.display();
+    let newest = if checkpoint.last() >= snapshot.last() {
+        checkpoint
+    } else {
+        snapshot
+    };
+    let start = if newest.last() <= log.last_log_id {
+        newest
+    } else if newest.progress.last_membership.nodes().count() == 1 {
+        // A lone member applies only what it has synced, and has no peer to get it back from.
+        bail!(
+            Damaged,
+            "{directory}: the metadata log has lost entries that were committed"
+        );
+    } else {
+        // A follower may apply entries before it syncs them. Raft would purge the log up to a
+        // checkpoint that is ahead of it, and leave sled with the only copy.
+        snapshot
+    };
+    if start.last() < log.last_purged_log_id {
+        bail!(
+            Damaged,
+            "{directory}: the metadata snapshot is missing or older than the log"
+        );
+    }
+    Ok(start)
+}
+
+fn apply_entry(applied: &mut Applied, entry: Entry) -> Option<Result<Outcome>> {
+    applied.progress.last_log_id = Some(entry.log_id);
+    match entry.payload {
+        EntryPayload::Normal(proposal) => Some(Arc::make_mut(&mut applied.state).apply(&proposal)),
+        EntryPayload::Membership(members) => {
+            applied.progress.last_membership = StoredMembership::new(Some(entry.log_id), members);
+            None
+        }
+        EntryPayload::Blank => None,
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = SnapshotBytes;
+    type SnapshotBuilder = SnapshotBuilder;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
+        let progress = self.applied().progress;
+        Ok((progress.last_log_id, progress.last_membership))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let mut applied = self.applied();
+        let mut replies = Vec::new();
+        while let Some((entry, responder)) = entries.try_next().await? {
+            let id = entry.log_id;
+            // Raft stops on an error, but would not notice that this task had died.
+            let apply = AssertUnwindSafe(|| apply_entry(&mut applied, entry));
+            let outcome = panic::catch_unwind(apply)
+                .map_err(|_| io::Error::other(format!("applying entry {id} panicked")))?;
+            replies.extend(responder.map(|responder| (responder, outcome)));
+        }
+        self.publish(applied);
+        for (responder, outcome) in replies {
+            responder.send(outcome);
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
+        SnapshotBuilder {
+            file: self.snapshot.clone(),
+            applied: self.applied(),
+        }
+    }
+
+    async fn install_snapshot(&mut self, _: &Progress, bytes: SnapshotBytes) -> io::Result<()> {
+        self.publish(self.snapshot.install(bytes).await?);
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        self.snapshot.read().await
+    }
+}

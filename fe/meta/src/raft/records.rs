@@ -1,0 +1,103 @@
+//! A [`State`] as keyed records, which is how both snapshots and sled hold it.
+//!
+//! A key is one byte that names a map, then the map's key. Keys and values are MessagePack. Whoever
+//! stores the records supplies the version and the checksum.
+
+use std::sync::Arc;
+
+use freshet_common::{Result, bail, error};
+use imbl::OrdMap;
+use imbl::ordmap::DiffItem;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Counters, State};
+
+/// A record that two states disagree about. A value is `None` where the record is absent.
+pub(super) struct Difference {
+    pub key: Vec<u8>,
+    pub old: Option<Vec<u8>>,
+    pub new: Option<Vec<u8>>,
+}
+
+const COUNTERS: u8 = 0;
+
+macro_rules! maps {
+    ($($prefix:literal => $map:ident,)+) => {
+        /// Takes time in proportion to the differences, if one state descends from the other.
+        pub(super) fn differences(old: &State, new: &State, mut emit: impl FnMut(Difference)) {
+            // Exhaustive, so that a field cannot be added to the state and left unstored.
+            let State { counters, $($map),+ } = new;
+            compare(COUNTERS, &as_map(old.counters), &as_map(*counters), &mut emit);
+            $(compare($prefix, &old.$map, $map, &mut emit);)+
+        }
+
+        fn insert(state: &mut State, key: &[u8], value: &[u8]) -> Result<()> {
+            match key {
+                [COUNTERS, ..] => state.counters = decode(value)?,
+                $([$prefix, key @ ..] => drop(state.$map.insert(decode(key)?, decode(value)?)),)+
+                _ => bail!(Damaged, "a metadata record is of an unknown kind"),
+            }
+            Ok(())
+        }
+    };
+}
+
+// These numbers are on disk, so never change or reuse one.
+maps! {
+    1 => backends,
+    2 => databases,
+    3 => names,
+    4 => tables,
+    5 => tablets,
+    6 => streams,
+    7 => offsets,
+    8 => labels,
+    9 => feed,
+}
+
+pub(super) fn assemble<B: AsRef<[u8]>>(
+    records: impl IntoIterator<Item = Result<(B, B)>>,
+) -> Result<Arc<State>> {
+    let mut state = State::default();
+    for record in records {
+        let (key, value) = record?;
+        insert(&mut state, key.as_ref(), value.as_ref())?;
+    }
+    Ok(Arc::new(state))
+}
+
+/// The counters are one record, which the empty state lacks.
+fn as_map(counters: Counters) -> OrdMap<(), Counters> {
+    OrdMap::from_iter((counters != Counters::default()).then_some(((), counters)))
+}
+
+fn compare<K: Ord + Serialize, V: PartialEq + Serialize>(
+    prefix: u8,
+    old: &OrdMap<K, V>,
+    new: &OrdMap<K, V>,
+    emit: &mut impl FnMut(Difference),
+) {
+    for item in old.diff(new) {
+        let (key, old, new) = match item {
+            DiffItem::Add(key, new) => (key, None, Some(new)),
+            DiffItem::Update { old, new } => (new.0, Some(old.1), Some(new.1)),
+            DiffItem::Remove(key, old) => (key, Some(old), None),
+        };
+        emit(Difference {
+            key: encode(vec![prefix], key),
+            old: old.map(|value| encode(Vec::new(), value)),
+            new: new.map(|value| encode(Vec::new(), value)),
+        });
+    }
+}
+
+fn encode(mut bytes: Vec<u8>, value: &impl Serialize) -> Vec<u8> {
+    rmp_serde::encode::write_named(&mut bytes, value).expect("stored values serialize");
+    bytes
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    rmp_serde::from_slice(bytes)
+        .map_err(|cause| error!(Damaged, "a metadata record is damaged: {cause}"))
+}

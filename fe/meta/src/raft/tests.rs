@@ -1,0 +1,371 @@
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use freshet_common::{BackendId, ClusterId, DatabaseId, ErrorKind, WriteId};
+use openraft::storage::RaftStateMachine;
+use openraft::testing::log::{StoreBuilder, Suite};
+use openraft::{RaftSnapshotBuilder, StorageError};
+use tempfile::TempDir;
+
+use super::checkpoint::Checkpoint;
+use super::*;
+use crate::state::tests::{set_up, write};
+use crate::{Commit, Label};
+
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Snapshots only on demand, and then purges the whole log.
+async fn try_open(directory: &Path) -> Result<Meta> {
+    let config = Config {
+        max_in_snapshot_log_to_keep: 0,
+        ..config()
+    };
+    Meta::open_with(directory, "fe:1".into(), config).await
+}
+
+async fn found() -> (TempDir, Meta) {
+    let directory = TempDir::new().unwrap();
+    let meta = try_open(directory.path()).await.unwrap();
+    for command in set_up().into_iter().chain([Command::Found(ClusterId(1))]) {
+        meta.propose(command).await.unwrap();
+    }
+    (directory, meta)
+}
+
+async fn commit(meta: &Meta, commit: Commit) -> Tso {
+    match meta.propose(Command::Commit(commit)).await {
+        Ok(Outcome::Applied(tso)) => tso,
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Adds, changes and removes records.
+async fn work(meta: &Meta) {
+    let through = meta.latest().last_tso();
+    for _ in 0..20 {
+        let label = Label {
+            database: DatabaseId(1),
+            name: meta.latest().last_tso().to_string(),
+            write: WriteId(7),
+            keep: DEADLINE,
+        };
+        commit(
+            meta,
+            Commit {
+                labels: vec![label],
+                ..write(&[1, 2])
+            },
+        )
+        .await;
+    }
+    let forget = Command::ForgetFeed {
+        backend: BackendId(1),
+        through,
+    };
+    meta.propose(forget).await.unwrap();
+}
+
+async fn snapshot_and_purge(meta: &Meta) {
+    let applied = meta
+        .raft
+        .ensure_linearizable(ReadPolicy::ReadIndex)
+        .await
+        .unwrap();
+    meta.raft.trigger().snapshot().await.unwrap();
+    let wait = meta.raft.wait(Some(DEADLINE));
+    wait.purged(Some(*applied.log_id()), "purge").await.unwrap();
+}
+
+async fn close(meta: Meta) -> Arc<State> {
+    meta.shutdown().await.unwrap();
+    meta.latest()
+}
+
+async fn reopen(directory: &Path, expected: &State) -> Meta {
+    let meta = try_open(directory).await.unwrap();
+    assert_eq!(*meta.latest(), *expected);
+    meta
+}
+
+/// A closed node whose state needs both its snapshot and its log.
+async fn closed_with_history() -> (TempDir, Arc<State>) {
+    let (directory, meta) = found().await;
+    work(&meta).await;
+    snapshot_and_purge(&meta).await;
+    work(&meta).await;
+    (directory, close(meta).await)
+}
+
+/// A copy, since sled's threads can hold its lock for a moment after it is closed.
+fn copy_of_sled(directory: &Path) -> TempDir {
+    let copy = TempDir::new().unwrap();
+    for name in ["conf", "db"] {
+        fs::copy(directory.join("applied").join(name), copy.path().join(name)).unwrap();
+    }
+    copy
+}
+
+fn replace_sled(directory: &Path, with: &Path) {
+    fs::remove_dir_all(directory.join("applied")).unwrap();
+    fs::rename(with, directory.join("applied")).unwrap();
+}
+
+fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+    let mut bytes = fs::read(path).unwrap();
+    change(&mut bytes);
+    fs::write(path, bytes).unwrap();
+}
+
+fn flip_middle(path: &Path) {
+    edit(path, |bytes| {
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 1;
+    });
+}
+
+fn log_file(directory: &Path) -> PathBuf {
+    let files = fs::read_dir(directory.join("log")).unwrap();
+    let files = files.map(|file| file.unwrap().path());
+    files
+        .filter(|path| path.extension().is_some_and(|end| end == "wal"))
+        .max()
+        .unwrap()
+}
+
+struct Stores;
+
+impl StoreBuilder<Types, Log, Machine, TempDir> for Stores {
+    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+        let directory = TempDir::new().unwrap();
+        let (_, log, machine) = open_storage(directory.path(), &TaskTracker::new())
+            .await
+            .unwrap();
+        Ok((directory, log, machine))
+    }
+}
+
+#[tokio::test]
+async fn the_storage_passes_the_openraft_suite() {
+    Suite::test_all(Stores).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn concurrent_proposals_get_distinct_rising_tsos_and_are_visible_when_answered() {
+    let (_directory, meta) = found().await;
+    let client = |meta: Meta| async move {
+        let mut tsos = Vec::new();
+        for _ in 0..25 {
+            let tso = commit(&meta, write(&[1, 2])).await;
+            assert!(meta.latest().last_tso() >= tso);
+            tsos.push(tso);
+        }
+        assert!(tsos.is_sorted());
+        tsos
+    };
+    let clients = (0..16).map(|_| tokio::spawn(client(meta.clone())));
+    let mut tsos = futures::future::try_join_all(clients)
+        .await
+        .unwrap()
+        .concat();
+    tsos.sort();
+    assert!(tsos.is_sorted_by(|a, b| a < b));
+    let feed = close(meta)
+        .await
+        .feed_after(BackendId(1), Tso::ZERO)
+        .unwrap();
+    let committed = feed
+        .entries
+        .iter()
+        .filter(|entry| !entry.commits.is_empty());
+    assert_eq!(Vec::from_iter(committed.map(|entry| entry.tso)), tsos);
+}
+
+#[tokio::test]
+async fn a_refusal_is_returned_unchanged_and_a_stopped_node_is_unavailable() {
+    let (_directory, meta) = found().await;
+    let command = Command::Commit(write(&[1]));
+    let proposal = Proposal {
+        clock: Tso::ZERO,
+        command: command.clone(),
+    };
+    let refusal = State::clone(&meta.latest()).apply(&proposal).unwrap_err();
+    assert_eq!(meta.propose(command).await, Err(refusal));
+
+    let mut states = meta.watch();
+    assert!(!states.has_changed().unwrap());
+    let tso = commit(&meta, write(&[1, 2])).await;
+    states.changed().await.unwrap();
+    assert_eq!(states.borrow().last_tso(), tso);
+
+    meta.shutdown().await.unwrap();
+    assert_eq!(
+        meta.propose(Command::Tick).await.unwrap_err().kind,
+        ErrorKind::Unavailable
+    );
+    assert_eq!(
+        meta.linearize().await.unwrap_err().kind,
+        ErrorKind::Unavailable
+    );
+    assert_eq!(futures::FutureExt::now_or_never(meta.failed()), None);
+}
+
+#[tokio::test]
+async fn the_state_survives_restarts_snapshots_and_purges_and_sled_follows_it() {
+    let (directory, mut meta) = found().await;
+    for round in 0..4 {
+        work(&meta).await;
+        if round % 2 == 1 {
+            snapshot_and_purge(&meta).await;
+        }
+        let state = close(meta).await;
+        let sled = copy_of_sled(directory.path());
+        assert_eq!(
+            Checkpoint::open(sled.path()).unwrap().applied().state,
+            state
+        );
+        meta = reopen(directory.path(), &state).await;
+    }
+    close(meta).await;
+}
+
+#[tokio::test]
+async fn a_sled_that_is_missing_or_damaged_is_rebuilt() {
+    let damages: [fn(&Path); 6] = [
+        |sled| fs::remove_dir_all(sled).unwrap(),
+        |sled| edit(&sled.join("db"), |bytes| bytes.fill(0xA5)),
+        |sled| edit(&sled.join("db"), |bytes| bytes.truncate(1000)),
+        |sled| edit(&sled.join("db"), |bytes| bytes[2000] ^= 1),
+        |sled| flip_middle(&sled.join("conf")),
+        |sled| drop(sled::open(sled).unwrap().pop_min().unwrap().unwrap()),
+    ];
+    for damage in damages {
+        let (directory, state) = closed_with_history().await;
+        replace_sled(directory.path(), copy_of_sled(directory.path()).path());
+        damage(&directory.path().join("applied"));
+        close(reopen(directory.path(), &state).await).await;
+        let sled = copy_of_sled(directory.path());
+        assert_eq!(
+            Checkpoint::open(sled.path()).unwrap().applied().state,
+            state
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_sled_that_is_behind_the_log_or_the_snapshot_catches_up() {
+    for purge in [false, true] {
+        let (directory, state) = closed_with_history().await;
+        let old = copy_of_sled(directory.path());
+        let meta = reopen(directory.path(), &state).await;
+        work(&meta).await;
+        if purge {
+            snapshot_and_purge(&meta).await;
+        }
+        let state = close(meta).await;
+        replace_sled(directory.path(), old.path());
+        close(reopen(directory.path(), &state).await).await;
+    }
+}
+
+#[tokio::test]
+async fn a_torn_write_at_the_end_of_the_log_is_dropped() {
+    let (directory, state) = closed_with_history().await;
+    edit(&log_file(directory.path()), |bytes| {
+        bytes.extend([0, 0, 0, 1, 0, 0])
+    });
+    let meta = reopen(directory.path(), &state).await;
+    work(&meta).await;
+    let state = close(meta).await;
+    close(reopen(directory.path(), &state).await).await;
+}
+
+#[tokio::test]
+async fn damage_to_a_synced_file_stops_the_start() {
+    let damages: [fn(&Path); 7] = [
+        |meta| flip_middle(&meta.join("snapshot")),
+        |meta| flip_middle(&meta.join("node")),
+        |meta| edit(&log_file(meta), |bytes| *bytes.last_mut().unwrap() ^= 1),
+        |meta| edit(&log_file(meta), |bytes| bytes.truncate(bytes.len() - 1)),
+        |meta| fs::remove_dir_all(meta.join("log")).unwrap(),
+        |meta| fs::remove_file(meta.join("node")).unwrap(),
+        |meta| {
+            fs::remove_file(meta.join("snapshot")).unwrap();
+            fs::remove_dir_all(meta.join("applied")).unwrap();
+        },
+    ];
+    for (case, damage) in damages.into_iter().enumerate() {
+        let (directory, _) = closed_with_history().await;
+        replace_sled(directory.path(), copy_of_sled(directory.path()).path());
+        damage(directory.path());
+        let kind = try_open(directory.path())
+            .await
+            .err()
+            .map(|error| error.kind);
+        assert_eq!(kind, Some(ErrorKind::Damaged), "case {case}");
+    }
+}
+
+#[tokio::test]
+async fn an_installed_snapshot_is_published_and_an_older_one_never_replaces_it() {
+    let (_source, meta) = found().await;
+    work(&meta).await;
+    snapshot_and_purge(&meta).await;
+    let sent = meta.raft.get_snapshot().await.unwrap().unwrap();
+    let state = close(meta).await;
+
+    let (_target, _log, mut machine) = Stores.build().await.unwrap();
+    let mut overtaken = machine.get_snapshot_builder().await;
+    let torn = sent.snapshot[1..].to_vec();
+    machine
+        .install_snapshot(&sent.meta, torn)
+        .await
+        .unwrap_err();
+    machine
+        .install_snapshot(&sent.meta, sent.snapshot.clone())
+        .await
+        .unwrap();
+    assert_eq!(*machine.watch().borrow(), state);
+    overtaken.build_snapshot().await.unwrap();
+    let kept = machine.get_current_snapshot().await.unwrap().unwrap();
+    assert_eq!((kept.meta, kept.snapshot), (sent.meta, sent.snapshot));
+}
+
+#[tokio::test]
+async fn a_disk_failure_stops_the_node_and_loses_nothing() {
+    let (directory, meta) = found().await;
+    work(&meta).await;
+    let obstacle = directory.path().join("snapshot.tmp");
+    fs::create_dir(&obstacle).unwrap();
+    meta.raft.trigger().snapshot().await.unwrap();
+    let failure = tokio::time::timeout(DEADLINE, meta.failed()).await.unwrap();
+    assert_eq!(failure.kind, ErrorKind::Io);
+    assert_eq!(
+        meta.propose(Command::Tick).await.unwrap_err().kind,
+        ErrorKind::Unavailable
+    );
+    assert_eq!(meta.shutdown().await, Err(failure));
+
+    fs::remove_dir(obstacle).unwrap();
+    close(reopen(directory.path(), &meta.latest()).await).await;
+}
+
+#[tokio::test]
+async fn a_directory_has_one_user_whose_address_may_change() {
+    let (directory, meta) = found().await;
+    assert!(try_open(directory.path()).await.is_err());
+    close(meta).await;
+
+    let meta = Meta::open(directory.path(), "moved:2".into())
+        .await
+        .unwrap();
+    let members = meta
+        .raft
+        .with_raft_state(|state| state.membership_state.committed().clone());
+    let members = members.await.unwrap();
+    assert_eq!(
+        Vec::from_iter(members.nodes().map(|(_, node)| &node.addr)),
+        ["moved:2"]
+    );
+    close(meta).await;
+}

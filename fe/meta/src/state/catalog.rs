@@ -1,0 +1,156 @@
+//! Tables, views, partitions and tablets.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_common::partition::{Bounds, Partitioning};
+use freshet_common::schema::{Column, TableSchema};
+use freshet_common::{
+    BackendId, ColumnId, DatabaseId, PartitionId, ReplicaId, Result, StreamId, TableId, TabletId,
+    Tso, error,
+};
+use serde::{Deserialize, Serialize};
+
+pub const PARTITIONS_MAX: usize = 10_000;
+
+/// What a name in a database stands for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Object {
+    Table(TableId),
+    Stream(StreamId),
+    View(Arc<View>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Table {
+    pub id: TableId,
+    pub database: DatabaseId,
+    pub name: String,
+    pub definition: Arc<Definition>,
+    /// Counts the definitions that the table has had, from 1.
+    pub revision: u64,
+    /// Sorted by their bounds, which never overlap.
+    pub partitions: Vec<Arc<Partition>>,
+    /// History before this is unknown, because row binlog was off.
+    pub earliest_version: Option<Tso>,
+}
+
+/// Everything about a table that `CREATE TABLE ... LIKE` copies, its partitions aside.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Definition {
+    pub schema: Arc<TableSchema>,
+    /// Above the id of every column that the table has ever had.
+    pub next_column: ColumnId,
+    pub partitioning: Partitioning,
+    /// The columns whose hash picks a row's bucket. With none, any bucket will do.
+    pub hashed: Vec<ColumnId>,
+    /// The buckets and replicas of each new partition.
+    pub buckets: usize,
+    pub replicas: usize,
+    pub merge_on_write: bool,
+    pub binlog: BinlogProperties,
+    pub comment: String,
+    /// Accepted for Doris's sake, and kept only to be shown again.
+    pub inert_properties: BTreeMap<String, String>,
+}
+
+/// The `binlog.*` properties as they were set. The schema says what they add up to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BinlogProperties {
+    pub enable: bool,
+    pub row_format: bool,
+    pub need_historical_value: bool,
+    pub ttl_seconds: i64,
+    pub max_bytes: i64,
+    pub max_history_nums: i64,
+}
+
+impl Default for BinlogProperties {
+    fn default() -> Self {
+        Self {
+            enable: false,
+            row_format: false,
+            need_historical_value: false,
+            ttl_seconds: 86_400,
+            max_bytes: i64::MAX,
+            max_history_nums: i64::MAX,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    pub id: PartitionId,
+    pub name: String,
+    pub bounds: Bounds,
+    /// One for each bucket, in order.
+    pub tablets: Vec<TabletId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tablet {
+    pub table: TableId,
+    pub replicas: Arc<[Replica]>,
+    /// The TSO of the last commit that wrote to it, or zero.
+    pub version: Tso,
+    /// The table's revision whose schema the feed last gave to the replicas, or zero.
+    pub(crate) revision: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replica {
+    pub id: ReplicaId,
+    pub backend: BackendId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub query: String,
+    /// The default database when the view was created, which the query's names rely on.
+    pub default_database: Option<String>,
+    /// Names for the query's columns. With none, they keep their own.
+    pub columns: Vec<String>,
+}
+
+impl Table {
+    pub fn schema(&self) -> &Arc<TableSchema> {
+        &self.definition.schema
+    }
+
+    /// Partition names ignore letter case.
+    pub fn partition(&self, name: &str) -> Result<&Arc<Partition>> {
+        let mut partitions = self.partitions.iter();
+        let found = partitions.find(|partition| partition.name.eq_ignore_ascii_case(name));
+        found.ok_or_else(|| {
+            let table = &self.name;
+            error!(
+                UnknownPartition,
+                "Unknown partition '{name}' in table '{table}'"
+            )
+        })
+    }
+
+    /// The partitions that a PARTITION clause names, each once, or all if there is no clause.
+    pub fn select_partitions(&self, names: Option<&[String]>) -> Result<Vec<Arc<Partition>>> {
+        let Some(names) = names else {
+            return Ok(self.partitions.clone());
+        };
+        let named = names.iter().map(|name| self.partition(name).cloned());
+        let mut partitions = named.collect::<Result<Vec<_>>>()?;
+        partitions.sort_by(|a, b| a.bounds.cmp(&b.bounds));
+        partitions.dedup_by_key(|partition| partition.id);
+        Ok(partitions)
+    }
+}
+
+impl Definition {
+    /// The columns with these ids, which the definition itself must have named.
+    pub fn columns_by_id(&self, ids: &[ColumnId]) -> Vec<&Column> {
+        let column = |id: &ColumnId| self.schema.column(*id).expect("it cannot be dropped");
+        ids.iter().map(column).collect()
+    }
+
+    pub fn partition_columns(&self) -> Vec<&Column> {
+        self.columns_by_id(self.partitioning.columns())
+    }
+}

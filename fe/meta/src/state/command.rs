@@ -1,0 +1,179 @@
+//! The entries of the Raft log, and what applying one can come to.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_common::frontend::BackendAddress;
+use freshet_common::partition::Bounds;
+use freshet_common::{
+    BackendId, ClusterId, DatabaseId, PartitionId, ReplicaId, StreamId, TableId, TabletId, Tso,
+    WriteId,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Definition, Position, Replica, Stream, View};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Proposal {
+    /// The leader's clock.
+    pub clock: Tso,
+    pub command: Command,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    Commit(Commit),
+    /// Hands out ids ahead of the commit that uses them, so that rows can be staged into tablets
+    /// which that same commit creates.
+    ReserveIds {
+        count: u64,
+    },
+    /// Names the cluster, unless it has a name.
+    Found(ClusterId),
+    RegisterBackend {
+        id: BackendId,
+        address: BackendAddress,
+    },
+    ForgetFeed {
+        backend: BackendId,
+        through: Tso,
+    },
+    /// Drops the labels that have expired.
+    ForgetLabels,
+    /// Only takes a TSO.
+    Tick,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    Applied(Tso),
+    Reserved(Range<u64>),
+    /// Nothing happened, because a tablet is not at the version that the commit requires.
+    Overtaken,
+    /// Nothing happened, because a partition that the commit writes or consumes was dropped.
+    PartitionDropped,
+}
+
+/// A transaction or a DDL statement. All of it happens at one TSO, or none of it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub required_versions: Vec<(TabletId, Tso)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<Label>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub consumptions: Vec<Consumption>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<Change>,
+    /// In the order of the statements.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub writes: Vec<StagedWrite>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StagedWrite {
+    pub id: WriteId,
+    pub deadline: Tso,
+    /// Each tablet written, with the replicas that durably hold its share.
+    pub shares: Vec<(TabletId, Vec<ReplicaId>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    pub database: DatabaseId,
+    pub name: String,
+    pub write: WriteId,
+    pub keep: Duration,
+}
+
+/// One batch of a stream.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Consumption {
+    pub stream: StreamId,
+    pub moves: Vec<OffsetMove>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OffsetMove {
+    pub partition: PartitionId,
+    pub from: Position,
+    pub to: Position,
+}
+
+/// A change to the catalog.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    CreateDatabase {
+        id: DatabaseId,
+        name: String,
+    },
+    DropDatabase {
+        name: String,
+    },
+    CreateTable {
+        id: TableId,
+        database: DatabaseId,
+        name: String,
+        definition: Arc<Definition>,
+    },
+    /// Fails with a conflict unless the table is still at `revision`.
+    Redefine {
+        table: TableId,
+        revision: u64,
+        definition: Arc<Definition>,
+    },
+    RenameTable {
+        table: TableId,
+        name: String,
+    },
+    /// Gives `replacement` the name of `table`, which takes the other name or is dropped.
+    ReplaceTable {
+        table: TableId,
+        replacement: TableId,
+        swap: bool,
+    },
+    DropTable(TableId),
+    AddPartitions {
+        table: TableId,
+        partitions: Vec<NewPartition>,
+    },
+    /// Each takes the place, and the name, of the partition that has its bounds.
+    ReplacePartitions {
+        table: TableId,
+        partitions: Vec<NewPartition>,
+    },
+    RenamePartition {
+        table: TableId,
+        from: String,
+        to: String,
+    },
+    DropPartition {
+        table: TableId,
+        name: String,
+    },
+    CreateView {
+        database: DatabaseId,
+        name: String,
+        view: Arc<View>,
+        replace: bool,
+    },
+    DropView {
+        database: DatabaseId,
+        name: String,
+    },
+    CreateStream(Arc<Stream>),
+    CommentStream {
+        stream: StreamId,
+        comment: String,
+    },
+    DropStream(StreamId),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewPartition {
+    pub id: PartitionId,
+    pub name: String,
+    pub bounds: Bounds,
+    pub tablets: Vec<(TabletId, Arc<[Replica]>)>,
+}

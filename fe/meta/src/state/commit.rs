@@ -1,0 +1,128 @@
+//! The one commit point: rows, offsets and catalog changes take effect together here.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use freshet_common::frontend::TabletCommit;
+use freshet_common::{DatabaseId, Result, TabletId, WriteId, bail};
+
+use super::{Commit, Consumption, LabelUse, Offset, Outcome, State};
+
+impl State {
+    /// Leaves the state half changed unless the outcome is [`Outcome::Applied`].
+    pub(super) fn commit(&mut self, commit: &Commit) -> Result<Outcome> {
+        let tso = self.last_tso();
+        for label in &commit.labels {
+            self.check_label(label.database, &label.name)?;
+            let used = LabelUse {
+                write: label.write,
+                expires: tso.plus(label.keep),
+            };
+            self.labels
+                .insert((label.database, label.name.clone()), used);
+        }
+        // Before the changes, since a commit may overwrite the very partitions that it consumes.
+        for consumption in &commit.consumptions {
+            if !self.consume(consumption)? {
+                return Ok(Outcome::PartitionDropped);
+            }
+        }
+        for change in &commit.changes {
+            self.change(change)?;
+        }
+        for (id, version) in &commit.required_versions {
+            match self.tablets.get(id) {
+                None => return Ok(Outcome::PartitionDropped),
+                Some(tablet) if tablet.version != *version => return Ok(Outcome::Overtaken),
+                Some(_) => {}
+            }
+        }
+        let mut written = BTreeMap::<TabletId, Vec<WriteId>>::new();
+        for write in &commit.writes {
+            if tso > write.deadline {
+                bail!(
+                    LimitExceeded,
+                    "The write timed out before its commit, and was rolled back"
+                );
+            }
+            for (id, holders) in &write.shares {
+                let Some(tablet) = self.tablets.get(id) else {
+                    return Ok(Outcome::PartitionDropped);
+                };
+                let holding = tablet.replicas.iter().filter(|r| holders.contains(&r.id));
+                if holding.count() * 2 <= tablet.replicas.len() {
+                    bail!(
+                        Unavailable,
+                        "Too few replicas of tablet {id} hold the write"
+                    );
+                }
+                written.entry(*id).or_default().push(write.id);
+            }
+        }
+        for (tablet, writes) in written {
+            self.advance(tablet, writes);
+        }
+        Ok(Outcome::Applied(tso))
+    }
+
+    pub fn check_label(&self, database: DatabaseId, name: &str) -> Result<()> {
+        match self.labels.get(&(database, name.to_owned())) {
+            Some(used) if used.expires >= self.last_tso() => bail!(
+                LabelUsed,
+                "errCode = 2, detailMessage = Label [{name}] has already been used, relate to txn [{}]",
+                used.write
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Moves a stream's offsets. Returns false if the batch holds changes of a partition that is
+    /// gone: its offset went with it, so another consumer may have taken the same changes.
+    fn consume(&mut self, consumption: &Consumption) -> Result<bool> {
+        let stream = self.stream(consumption.stream)?.clone();
+        let table = self.tables.get(&stream.table);
+        let partitions = table.iter().flat_map(|table| &table.partitions);
+        let existing: BTreeSet<_> = partitions.map(|partition| partition.id).collect();
+        for step in &consumption.moves {
+            if !existing.contains(&step.partition) {
+                if step.from.tso() == step.to.tso() {
+                    continue;
+                }
+                return Ok(false);
+            }
+            if self.offset(stream.id, step.partition).position.tso() != step.from.tso() {
+                bail!(
+                    Conflict,
+                    "Stream '{}': target offset already consumed by another transaction, so this \
+                     one was rolled back",
+                    stream.name
+                );
+            }
+            let offset = Offset {
+                position: step.to,
+                consumed_by: Some(self.last_tso()),
+            };
+            self.offsets.insert((stream.id, step.partition), offset);
+        }
+        Ok(true)
+    }
+
+    /// Gives a tablet this commit's TSO as its version, and tells its replicas.
+    fn advance(&mut self, id: TabletId, writes: Vec<WriteId>) {
+        let mut tablet = self.tablets[&id].clone();
+        let table = &self.tables[&tablet.table];
+        let commit = TabletCommit {
+            tablet: id,
+            previous: tablet.version,
+            schema: (tablet.revision != table.revision).then(|| table.schema().clone()),
+            writes,
+        };
+        tablet.version = self.last_tso();
+        tablet.revision = table.revision;
+        for replica in tablet.replicas.iter() {
+            self.feed_entry(replica.backend)
+                .commits
+                .push(commit.clone());
+        }
+        self.tablets.insert(id, tablet);
+    }
+}

@@ -1,0 +1,90 @@
+//! Reading the state.
+
+use std::sync::Arc;
+
+use freshet_common::{
+    BackendId, ClusterId, DatabaseId, PartitionId, Result, StreamId, TableId, TabletId, Tso, error,
+};
+
+use super::{BackendEntry, Object, Offset, Partition, State, Stream, Table, Tablet};
+
+impl State {
+    pub fn cluster(&self) -> Option<ClusterId> {
+        self.counters.cluster
+    }
+
+    /// Every commit in this state is at or below it, and every later one is above it.
+    pub fn last_tso(&self) -> Tso {
+        self.counters.last_tso
+    }
+
+    pub fn backends(&self) -> impl Iterator<Item = (BackendId, &BackendEntry)> {
+        self.backends.iter().map(|(id, entry)| (*id, &**entry))
+    }
+
+    pub fn backend(&self, id: BackendId) -> Option<&BackendEntry> {
+        self.backends.get(&id).map(|entry| &**entry)
+    }
+
+    /// In order of name.
+    pub fn databases(&self) -> impl Iterator<Item = (&str, DatabaseId)> {
+        self.databases.iter().map(|(name, id)| (name.as_str(), *id))
+    }
+
+    pub fn database(&self, name: &str) -> Result<DatabaseId> {
+        let id = self.databases.get(name).copied();
+        id.ok_or_else(|| error!(UnknownDatabase, "Unknown database '{name}'"))
+    }
+
+    pub fn database_name(&self, id: DatabaseId) -> Result<&str> {
+        let found = self.databases().find(|(_, other)| *other == id);
+        let (name, _) = found.ok_or_else(|| error!(UnknownDatabase, "The database was dropped"))?;
+        Ok(name)
+    }
+
+    /// In order of name.
+    pub fn objects(&self, database: DatabaseId) -> impl Iterator<Item = (&str, &Object)> {
+        self.names
+            .range((database, String::new())..)
+            .take_while(move |(key, _)| key.0 == database)
+            .map(|(key, object)| (key.1.as_str(), object))
+    }
+
+    pub fn object(&self, database: DatabaseId, name: &str) -> Option<&Object> {
+        self.names.get(&(database, name.to_owned()))
+    }
+
+    pub fn table(&self, id: TableId) -> Result<&Arc<Table>> {
+        let table = self.tables.get(&id);
+        table.ok_or_else(|| error!(UnknownTable, "Unknown table: it has just been dropped"))
+    }
+
+    pub fn tablet(&self, id: TabletId) -> Option<&Tablet> {
+        self.tablets.get(&id)
+    }
+
+    /// The tablets of one of this state's partitions, in order of bucket.
+    pub fn tablets_of(&self, partition: &Partition) -> impl Iterator<Item = (TabletId, &Tablet)> {
+        partition.tablets.iter().map(|id| (*id, &self.tablets[id]))
+    }
+
+    /// The TSO of the last commit that wrote to a partition.
+    pub fn head(&self, partition: &Partition) -> Option<Tso> {
+        let versions = self.tablets_of(partition).map(|(_, tablet)| tablet.version);
+        versions.max().filter(|head| *head != Tso::ZERO)
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
+        self.streams.values()
+    }
+
+    pub fn stream(&self, id: StreamId) -> Result<&Arc<Stream>> {
+        let stream = self.streams.get(&id);
+        stream.ok_or_else(|| error!(UnknownTable, "Unknown table: the stream has been dropped"))
+    }
+
+    pub fn offset(&self, stream: StreamId, partition: PartitionId) -> Offset {
+        let offset = self.offsets.get(&(stream, partition));
+        offset.copied().unwrap_or_default()
+    }
+}

@@ -1,0 +1,122 @@
+//! The catalog, stream offsets, commit feed and TSO, as a pure state machine.
+//!
+//! Applying a proposal reads no clock and does no I/O, so every frontend reaches the same state and
+//! the same outcome. A proposal that is refused changes nothing. Cloning a [`State`] is cheap, and
+//! a clone is the snapshot that a statement reads.
+
+mod catalog;
+mod change;
+mod command;
+mod commit;
+mod feed;
+mod lookup;
+mod stream;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::sync::Arc;
+
+use freshet_common::frontend::{BackendAddress, FeedEntry};
+use freshet_common::{
+    BackendId, ClusterId, DatabaseId, PartitionId, Result, StreamId, TableId, TabletId, Tso,
+    WriteId,
+};
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+pub use catalog::*;
+pub use command::*;
+pub use stream::*;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct State {
+    pub(crate) counters: Counters,
+    pub(crate) backends: OrdMap<BackendId, Arc<BackendEntry>>,
+    pub(crate) databases: OrdMap<String, DatabaseId>,
+    /// Tables, views and streams share one namespace.
+    pub(crate) names: OrdMap<(DatabaseId, String), Object>,
+    pub(crate) tables: OrdMap<TableId, Arc<Table>>,
+    pub(crate) tablets: OrdMap<TabletId, Tablet>,
+    pub(crate) streams: OrdMap<StreamId, Arc<Stream>>,
+    pub(crate) offsets: OrdMap<(StreamId, PartitionId), Offset>,
+    pub(crate) labels: OrdMap<(DatabaseId, String), LabelUse>,
+    /// The entries that each backend has not yet called durable.
+    pub(crate) feed: OrdMap<(BackendId, Tso), Arc<FeedEntry>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Counters {
+    cluster: Option<ClusterId>,
+    last_tso: Tso,
+    last_id: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackendEntry {
+    pub address: BackendAddress,
+    /// The TSO of the newest feed entry that was forgotten.
+    pub forgotten_through: Tso,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LabelUse {
+    write: WriteId,
+    expires: Tso,
+}
+
+impl State {
+    /// Applies the next entry of the log. Each one that is accepted takes a TSO, so log order is
+    /// TSO order.
+    pub fn apply(&mut self, proposal: &Proposal) -> Result<Outcome> {
+        let tso = proposal.clock.max(self.last_tso().next());
+        let mut next = self.clone();
+        next.counters.last_tso = tso;
+        let outcome = next.execute(&proposal.command)?;
+        if matches!(outcome, Outcome::Applied(_) | Outcome::Reserved(_)) {
+            *self = next;
+        }
+        Ok(outcome)
+    }
+
+    /// This state as a transaction sees it that has made these changes and not yet committed.
+    pub fn with_changes(&self, changes: &[Change]) -> Result<Self> {
+        let mut state = self.clone();
+        changes.iter().try_for_each(|change| state.change(change))?;
+        Ok(state)
+    }
+
+    fn execute(&mut self, command: &Command) -> Result<Outcome> {
+        let tso = self.last_tso();
+        match command {
+            Command::Commit(commit) => return self.commit(commit),
+            Command::ReserveIds { count } => {
+                let first = self.counters.last_id + 1;
+                self.counters.last_id += count;
+                return Ok(Outcome::Reserved(first..first + count));
+            }
+            Command::Found(cluster) => {
+                self.counters.cluster.get_or_insert(*cluster);
+            }
+            Command::RegisterBackend { id, address } => {
+                let known = self.backends.get(id);
+                let entry = BackendEntry {
+                    address: address.clone(),
+                    forgotten_through: known.map_or(Tso::ZERO, |known| known.forgotten_through),
+                };
+                self.backends.insert(*id, Arc::new(entry));
+            }
+            Command::ForgetFeed { backend, through } => self.forget_feed(*backend, *through),
+            Command::ForgetLabels => self.forget_labels(|_, used| used.expires < tso),
+            Command::Tick => {}
+        }
+        Ok(Outcome::Applied(tso))
+    }
+
+    fn forget_labels(&mut self, forget: impl Fn(DatabaseId, &LabelUse) -> bool) {
+        for (key, used) in &self.labels.clone() {
+            if forget(key.0, used) {
+                self.labels.remove(key);
+            }
+        }
+    }
+}
