@@ -1,0 +1,203 @@
+//! What CREATE and ALTER statements say about tables, views and streams.
+//!
+//! The parser checks the form of each clause. Rules that relate one clause to another, such as
+//! that a key names a column or that a default suits its type, are left to the server.
+
+use freshet_common::schema::{ColumnDefault, ColumnType, KeyModel};
+use sqlparser::ast::Query;
+
+use crate::{Name, Properties};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CreateTable {
+    pub name: Name,
+    pub if_not_exists: bool,
+    pub columns: TableColumns,
+    /// `PRIMARY KEY` is given as a Unique Key.
+    pub key: Option<Key>,
+    /// The columns named by `INDEX` clauses, which have no other effect.
+    pub indexed_columns: Vec<String>,
+    pub comment: String,
+    pub partitioning: Option<Partitioning>,
+    pub distribution: Option<Distribution>,
+    pub properties: Properties,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum TableColumns {
+    /// One or more.
+    Defined(Vec<ColumnDefinition>),
+    /// `CREATE TABLE t [(names)] ... AS query`.
+    Query {
+        names: Option<Vec<String>>,
+        query: Box<Query>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ColumnDefinition {
+    pub name: String,
+    pub column_type: ColumnType,
+    pub nullable: bool,
+    /// `Null` if none is given. `DEFAULT NULL` on a NOT NULL column is refused by the parser.
+    pub default: ColumnDefault,
+    pub comment: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Key {
+    pub model: KeyModel,
+    pub columns: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Partitioning {
+    pub method: PartitionMethod,
+    /// Exactly one for `AutoRange`.
+    pub columns: Vec<String>,
+    pub partitions: Vec<PartitionItem>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PartitionMethod {
+    Range,
+    List,
+    AutoRange(CalendarUnit),
+    AutoList,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CalendarUnit {
+    Year,
+    Month,
+    Week,
+    Day,
+    Hour,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PartitionItem {
+    Single(PartitionDefinition),
+    /// `FROM (from) TO (to) INTERVAL step [unit]`. The step is above zero; integers have no unit.
+    Series {
+        from: String,
+        to: String,
+        step: u64,
+        unit: Option<CalendarUnit>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PartitionDefinition {
+    pub name: String,
+    pub values: PartitionValues,
+}
+
+/// Each `Vec<Bound>` is a tuple of one value or more, in the order of the partition columns.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PartitionValues {
+    /// A bare `MAXVALUE` is a tuple of one.
+    LessThan(Vec<Bound>),
+    Range {
+        low: Vec<Bound>,
+        high: Vec<Bound>,
+    },
+    In(Vec<Vec<Bound>>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Bound {
+    Null,
+    /// A string or a number.
+    Text(String),
+    MaxValue,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Distribution {
+    /// Empty for `RANDOM`.
+    pub hash_columns: Vec<String>,
+    /// Above zero. None if it is omitted or `AUTO`.
+    pub buckets: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AlterAction {
+    /// `ADD COLUMN (a INT, b INT)` gives one action for each.
+    AddColumn {
+        column: ColumnDefinition,
+        position: Option<Position>,
+    },
+    DropColumn {
+        name: String,
+    },
+    ModifyColumn {
+        column: ColumnDefinition,
+        position: Option<Position>,
+    },
+    /// `MODIFY COLUMN name COMMENT 'text'`.
+    ModifyColumnComment {
+        name: String,
+        comment: String,
+    },
+    RenameColumn {
+        from: String,
+        to: String,
+    },
+    OrderBy {
+        columns: Vec<String>,
+    },
+    AddPartition {
+        partition: PartitionDefinition,
+        if_not_exists: bool,
+    },
+    DropPartition {
+        name: String,
+        if_exists: bool,
+    },
+    RenamePartition {
+        from: String,
+        to: String,
+    },
+    Rename {
+        to: String,
+    },
+    ModifyComment {
+        comment: String,
+    },
+    SetProperties(Properties),
+    /// The other table is in the same database. Without `swap` the old table is dropped.
+    ReplaceWith {
+        table: String,
+        swap: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Position {
+    First,
+    After(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CreateView {
+    pub name: Name,
+    /// Never set together with `if_not_exists`.
+    pub or_replace: bool,
+    pub if_not_exists: bool,
+    pub columns: Option<Vec<String>>,
+    pub comment: String,
+    pub query: Box<Query>,
+    /// The query as written, which [`crate::parse_query`] reads back.
+    pub text: String,
+}
+
+/// `CREATE OR REPLACE STREAM` is refused by the parser.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CreateStream {
+    pub name: Name,
+    pub if_not_exists: bool,
+    pub base: Name,
+    pub comment: String,
+    pub properties: Properties,
+}

@@ -1,0 +1,155 @@
+//! ALTER TABLE and ALTER STREAM.
+
+use freshet_common::{Result, bail};
+
+use crate::parser::{Parser, unsupported};
+use crate::{AlterAction, ColumnDefinition, Position, Statement};
+
+#[rustfmt::skip]
+const UNSUPPORTED_ACTIONS: &[&str] = &[
+    "ADD CHECK", "ADD CONSTRAINT", "ADD FOREIGN KEY", "ADD FULLTEXT", "ADD INDEX", "ADD KEY",
+    "ADD PARTITIONS", "ADD PRIMARY KEY", "ADD ROLLUP", "ADD TEMPORARY", "ADD UNIQUE", "ALTER",
+    "AUTO_INCREMENT", "CHANGE", "COMMENT", "CONVERT", "DISABLE", "DROP CHECK", "DROP CONSTRAINT",
+    "DROP FOREIGN KEY", "DROP INDEX", "DROP KEY", "DROP PRIMARY KEY", "DROP ROLLUP",
+    "DROP TEMPORARY", "ENABLE", "ENGINE", "MODIFY DISTRIBUTION", "MODIFY ENGINE",
+    "MODIFY PARTITION", "RENAME INDEX", "RENAME ROLLUP", "REPLACE PARTITION", "TRUNCATE",
+];
+
+impl Parser<'_> {
+    pub(super) fn alter(&mut self) -> Result<Statement> {
+        if self.eat("STREAM") {
+            let name = self.name()?;
+            if !self.eat_any(&["SET COMMENT", "MODIFY COMMENT"]) {
+                return Err(self.other_form("ALTER STREAM ..."));
+            }
+            return Ok(Statement::AlterStream {
+                name,
+                comment: self.string()?,
+            });
+        }
+        if !self.eat("TABLE") {
+            return self.other_object("ALTER");
+        }
+        let table = self.name()?;
+        let actions = self
+            .list(Self::alter_actions)?
+            .into_iter()
+            .flatten()
+            .collect();
+        self.refuse("ALTER TABLE with", &["PROPERTIES", "TO", "IN", "FROM"])?;
+        Ok(Statement::AlterTable { table, actions })
+    }
+
+    fn alter_actions(&mut self) -> Result<Vec<AlterAction>> {
+        self.refuse("ALTER TABLE ...", UNSUPPORTED_ACTIONS)?;
+        if self.at("ADD PARTITION") || !self.eat_any(&["ADD COLUMN", "ADD"]) {
+            return Ok(vec![self.alter_action()?]);
+        }
+        let add = |parser: &mut Self| {
+            let (column, position) = parser.placed_column()?;
+            Ok(AlterAction::AddColumn { column, position })
+        };
+        if self.at("(") {
+            self.tuple(add)
+        } else {
+            Ok(vec![add(self)?])
+        }
+    }
+
+    fn alter_action(&mut self) -> Result<AlterAction> {
+        Ok(if self.eat("ADD PARTITION") {
+            let if_not_exists = self.eat("IF NOT EXISTS");
+            AlterAction::AddPartition {
+                partition: self.partition_definition()?,
+                if_not_exists,
+            }
+        } else if self.eat("DROP PARTITION") {
+            let if_exists = self.eat("IF EXISTS");
+            let name = self.identifier()?;
+            self.eat("FORCE");
+            AlterAction::DropPartition { name, if_exists }
+        } else if self.eat_any(&["DROP COLUMN", "DROP"]) {
+            AlterAction::DropColumn {
+                name: self.identifier()?,
+            }
+        } else if self.eat("MODIFY COMMENT") {
+            AlterAction::ModifyComment {
+                comment: self.string()?,
+            }
+        } else if self.eat_any(&["MODIFY COLUMN", "MODIFY"]) {
+            if self.ahead().at("COMMENT") {
+                let name = self.identifier()?;
+                AlterAction::ModifyColumnComment {
+                    name,
+                    comment: self.optional_comment()?,
+                }
+            } else {
+                let (column, position) = self.placed_column()?;
+                AlterAction::ModifyColumn { column, position }
+            }
+        } else if self.eat("RENAME COLUMN") {
+            let (from, to) = self.renaming()?;
+            AlterAction::RenameColumn { from, to }
+        } else if self.eat("RENAME PARTITION") {
+            let (from, to) = self.renaming()?;
+            AlterAction::RenamePartition { from, to }
+        } else if self.eat_any(&["RENAME TO", "RENAME AS", "RENAME"]) {
+            AlterAction::Rename {
+                to: self.sibling_table()?,
+            }
+        } else if self.eat("ORDER BY") {
+            AlterAction::OrderBy {
+                columns: self.identifiers()?,
+            }
+        } else if self.eat("SET") {
+            AlterAction::SetProperties(self.properties()?)
+        } else if self.eat("REPLACE WITH TABLE") {
+            self.replace_with()?
+        } else {
+            return Err(self.expected("ADD, DROP, MODIFY, RENAME, REPLACE or SET"));
+        })
+    }
+
+    fn placed_column(&mut self) -> Result<(ColumnDefinition, Option<Position>)> {
+        let (column, primary) = self.column_definition()?;
+        if primary {
+            return Err(unsupported("Changing a table's PRIMARY KEY"));
+        }
+        let position = if self.eat("FIRST") {
+            Some(Position::First)
+        } else {
+            self.after("AFTER", Self::identifier)?.map(Position::After)
+        };
+        Ok((column, position))
+    }
+
+    fn renaming(&mut self) -> Result<(String, String)> {
+        let from = self.identifier()?;
+        self.eat("TO");
+        Ok((from, self.identifier()?))
+    }
+
+    fn sibling_table(&mut self) -> Result<String> {
+        let table = self.name()?;
+        match table.database {
+            Some(_) => Err(unsupported(
+                "A database before the second table in ALTER TABLE",
+            )),
+            None => Ok(table.name),
+        }
+    }
+
+    fn replace_with(&mut self) -> Result<AlterAction> {
+        let table = self.sibling_table()?;
+        let mut swap = true;
+        for (key, value) in self.optional_properties()? {
+            swap = match (key.as_str(), value.to_ascii_lowercase().parse()) {
+                ("swap", Ok(swap)) => swap,
+                ("swap", Err(_)) => bail!(Invalid, "swap must be `true` or `false`, not '{value}'"),
+                _ => bail!(Invalid, "Unknown properties: {key}"),
+            };
+        }
+        self.eat("FORCE");
+        Ok(AlterAction::ReplaceWith { table, swap })
+    }
+}

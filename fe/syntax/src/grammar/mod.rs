@@ -1,0 +1,115 @@
+//! The rules for statements, as methods of [`Parser`]. A rule that is named after a statement
+//! starts after the keywords that chose it.
+
+mod alter;
+mod column;
+mod objects;
+mod partition;
+mod session;
+mod table;
+mod write;
+
+use freshet_common::{Error, Result};
+
+use crate::Statement;
+use crate::lexer::Kind;
+use crate::parser::{Parser, unsupported};
+
+/// First words of statements that MySQL or Doris has and Freshet does not.
+#[rustfmt::skip]
+const UNSUPPORTED_STATEMENTS: &[&str] = &[
+    "ADMIN", "ANALYZE", "BACKUP", "BUILD", "CALL", "CANCEL", "CHECK", "CHECKSUM", "CLEAN", "COPY",
+    "DEALLOCATE", "DO", "EXECUTE", "EXPORT", "GRANT", "HANDLER", "HELP", "INSTALL", "KILL", "LOAD",
+    "LOCK", "OPTIMIZE", "PAUSE", "PREPARE", "RECOVER", "REFRESH", "RELEASE", "RENAME", "REPAIR",
+    "REPLACE", "RESET", "RESTORE", "RESUME", "REVOKE", "SAVEPOINT", "STOP", "SWITCH", "SYNC",
+    "UNINSTALL", "UNLOCK", "UNSET", "XA",
+];
+
+impl Parser<'_> {
+    pub(crate) fn statement(&mut self) -> Result<Statement> {
+        if let Some(statement) = self.query_or_write()? {
+            return Ok(statement);
+        }
+        if self.at_end() {
+            return Ok(Statement::Empty);
+        }
+        let start = *self;
+        let first = self.advance();
+        match first.text.to_ascii_uppercase().as_str() {
+            "BEGIN" => self.transaction_control(Statement::Begin),
+            "START" if self.eat("TRANSACTION") => self.transaction_control(Statement::Begin),
+            "COMMIT" => self.transaction_control(Statement::Commit),
+            "ROLLBACK" => self.transaction_control(Statement::Rollback),
+            "CREATE" => self.create(),
+            "ALTER" => self.alter(),
+            "DROP" => self.drop_object(),
+            "TRUNCATE" => self.truncate(),
+            "USE" => Ok(Statement::Use {
+                database: self.database_name()?,
+            }),
+            "SET" => self.set().map(Statement::Set),
+            "SHOW" => self.show().map(Statement::Show),
+            "DESC" | "DESCRIBE" | "EXPLAIN" => self.describe_or_explain(),
+            "FLUSH" if self.eat_any(&["TABLES", "TABLE"]) => {
+                self.end_of("FLUSH TABLES")?;
+                Ok(Statement::FlushTables)
+            }
+            "FLUSH" => Err(self.other_form("FLUSH")),
+            word if UNSUPPORTED_STATEMENTS.contains(&word) => Err(unsupported(word)),
+            _ => Err(start.expected("a statement")),
+        }
+    }
+
+    fn query_or_write(&mut self) -> Result<Option<Statement>> {
+        Ok(Some(if self.eat("INSERT") {
+            Statement::Insert(self.insert()?)
+        } else if self.at_query() {
+            Statement::Query(self.query()?)
+        } else if self.eat("UPDATE") {
+            Statement::Update(Box::new(self.update()?))
+        } else if self.eat("DELETE") {
+            Statement::Delete(Box::new(self.delete()?))
+        } else if self.eat("MERGE INTO") {
+            Statement::Merge(Box::new(self.merge()?))
+        } else {
+            return Ok(None);
+        }))
+    }
+
+    fn at_query(&self) -> bool {
+        self.token.is_any(&["SELECT", "WITH", "("])
+    }
+
+    fn describe_or_explain(&mut self) -> Result<Statement> {
+        if let Some(statement) = self.query_or_write()? {
+            return Ok(Statement::Explain(Box::new(statement)));
+        }
+        // A word that is followed by more is an option, such as VERBOSE, rather than a table.
+        let start = *self;
+        let name = self.name()?;
+        if self.at_end() {
+            return Ok(Statement::Describe(name));
+        }
+        self.refuse("DESC ...", &["ALL"])?;
+        Err(start.other_form("EXPLAIN"))
+    }
+
+    /// The error for a statement that goes on in a way that no rule knows.
+    fn other_form(&self, statement: &str) -> Error {
+        match self.token.kind {
+            Kind::Word => unsupported(format_args!(
+                "{statement} {:.64}",
+                self.token.text.to_uppercase()
+            )),
+            _ => self.expected(&format!("more after {statement}")),
+        }
+    }
+
+    /// For statements that have many options elsewhere and no more here.
+    fn end_of(&self, statement: &str) -> Result<()> {
+        match self.token.kind {
+            Kind::Word => Err(self.other_form(&format!("{statement} with"))),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! CREATE, DROP and TRUNCATE, apart from the definition of a table.
+
+use freshet_common::{Result, bail};
+
+use crate::parser::{Parser, unsupported};
+use crate::{CreateStream, CreateView, Statement, parse_query};
+
+/// Words after CREATE, ALTER or DROP that start a statement in MySQL or Doris but not in Freshet.
+#[rustfmt::skip]
+const UNSUPPORTED_OBJECTS: &[&str] = &[
+    "AGGREGATE", "ALGORITHM", "ALIAS", "CATALOG", "DATABASE", "DEFINER", "DICTIONARY",
+    "ENCRYPTKEY", "EVENT", "EXTERNAL", "FILE", "FULLTEXT", "FUNCTION", "GLOBAL", "INDEX", "JOB",
+    "MATERIALIZED VIEW", "PROCEDURE", "READ ONLY", "REPOSITORY", "RESOURCE", "ROLE", "ROUTINE LOAD",
+    "ROW POLICY", "SCHEMA", "SEQUENCE", "SPATIAL", "STATS", "STORAGE", "SYSTEM", "TABLESPACE",
+    "TEMPORARY", "TRIGGER", "UNIQUE INDEX", "USER", "VIEW", "WORKLOAD",
+];
+
+impl Parser<'_> {
+    pub(super) fn create(&mut self) -> Result<Statement> {
+        let or_replace = self.eat("OR REPLACE");
+        if self.eat("VIEW") {
+            self.create_view(or_replace).map(Statement::CreateView)
+        } else if or_replace && self.at("STREAM") {
+            bail!(
+                Unsupported,
+                "CREATE OR REPLACE STREAM is not supported: streams do not support replace currently"
+            )
+        } else if or_replace {
+            Err(self.other_form("CREATE OR REPLACE"))
+        } else if self.eat("TABLE") {
+            self.create_table()
+        } else if self.eat("STREAM") {
+            self.create_stream().map(Statement::CreateStream)
+        } else if self.eat_any(&["DATABASE", "SCHEMA"]) {
+            let if_not_exists = self.eat("IF NOT EXISTS");
+            let name = self.database_name()?;
+            self.end_of("CREATE DATABASE")?;
+            Ok(Statement::CreateDatabase {
+                name,
+                if_not_exists,
+            })
+        } else if self.eat("INDEX") {
+            self.eat("IF NOT EXISTS");
+            let name = self.identifier()?;
+            self.expect("ON")?;
+            Ok(Statement::CreateIndex {
+                name,
+                table: self.name()?,
+                columns: self.index_body()?,
+            })
+        } else {
+            self.other_object("CREATE")
+        }
+    }
+
+    fn create_view(&mut self, or_replace: bool) -> Result<CreateView> {
+        let if_not_exists = self.eat("IF NOT EXISTS");
+        if or_replace && if_not_exists {
+            return Err(unsupported("OR REPLACE together with IF NOT EXISTS"));
+        }
+        let name = self.name()?;
+        let column = |parser: &mut Self| {
+            let name = parser.identifier()?;
+            parser.refuse("A view's column with a", &["COMMENT"])?;
+            Ok(name)
+        };
+        let columns = self.at("(").then(|| self.tuple(column)).transpose()?;
+        let comment = self.optional_comment()?;
+        self.expect("AS")?;
+        let start = self.token;
+        self.query()?;
+        let text = self.text_from(start).to_owned();
+        // Only the text is stored, so it has to parse without what surrounds it.
+        let query = parse_query(&text)?;
+        Ok(CreateView {
+            name,
+            or_replace,
+            if_not_exists,
+            columns,
+            comment,
+            query,
+            text,
+        })
+    }
+
+    fn create_stream(&mut self) -> Result<CreateStream> {
+        let if_not_exists = self.eat("IF NOT EXISTS");
+        let name = self.name()?;
+        self.expect("ON TABLE")?;
+        Ok(CreateStream {
+            name,
+            if_not_exists,
+            base: self.name()?,
+            comment: self.optional_comment()?,
+            properties: self.optional_properties()?,
+        })
+    }
+
+    /// Every drop is final, so FORCE means something only for a stream.
+    pub(super) fn drop_object(&mut self) -> Result<Statement> {
+        let object = self.token;
+        if !self.eat_any(&["TABLE", "VIEW", "STREAM", "DATABASE", "SCHEMA"]) {
+            return self.other_object("DROP");
+        }
+        let if_exists = self.eat("IF EXISTS");
+        if object.is_any(&["DATABASE", "SCHEMA"]) {
+            let name = self.database_name()?;
+            self.eat("FORCE");
+            return Ok(Statement::DropDatabase { name, if_exists });
+        }
+        let name = self.name()?;
+        if self.at(",") {
+            return Err(unsupported("Dropping several objects in one statement"));
+        }
+        let force = self.eat("FORCE");
+        self.refuse("DROP ...", &["CASCADE", "RESTRICT"])?;
+        Ok(if object.is("TABLE") {
+            Statement::DropTable { name, if_exists }
+        } else if object.is("VIEW") {
+            Statement::DropView { name, if_exists }
+        } else {
+            Statement::DropStream {
+                name,
+                if_exists,
+                force,
+            }
+        })
+    }
+
+    pub(super) fn truncate(&mut self) -> Result<Statement> {
+        self.eat("TABLE");
+        let (table, partitions) = (self.name()?, self.partition_names()?);
+        self.eat("FORCE");
+        Ok(Statement::Truncate { table, partitions })
+    }
+
+    pub(super) fn other_object(&self, verb: &str) -> Result<Statement> {
+        self.refuse(verb, UNSUPPORTED_OBJECTS)?;
+        Err(self.expected("a kind of object, such as TABLE or STREAM"))
+    }
+}

@@ -1,0 +1,243 @@
+//! INSERT, UPDATE, DELETE and MERGE.
+
+use freshet_common::{Result, bail};
+
+use crate::lexer::Kind;
+use crate::parser::{Parser, unsupported};
+use crate::{
+    Assignment, Cell, Delete, Insert, InsertSource, Merge, MergeAction, MergeClause, Name, Target,
+    Update,
+};
+
+const MODIFIERS: &[&str] = &["IGNORE", "LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED"];
+const ROW_LIMITS: &[&str] = &["ORDER BY", "LIMIT", "RETURNING"];
+const WORD_CELLS: &[(&str, Cell)] = &[
+    ("NULL", Cell::Null),
+    ("DEFAULT", Cell::Default),
+    ("TRUE", Cell::Bool(true)),
+    ("FALSE", Cell::Bool(false)),
+];
+
+impl Parser<'_> {
+    pub(super) fn insert(&mut self) -> Result<Insert> {
+        let overwrite = self.eat("OVERWRITE");
+        if !self.eat(if overwrite { "TABLE" } else { "INTO" }) {
+            self.refuse("INSERT", MODIFIERS)?;
+        }
+        let table = self.name()?;
+        let partitions = self.partition_names()?;
+        let mut label = self.label()?;
+        let columns = (self.at("(") && !self.ahead().at_query())
+            .then(|| self.tuple_or_empty(Self::identifier))
+            .transpose()?;
+        if label.is_none() {
+            label = self.label()?;
+        }
+        let source = if self.eat_any(&["VALUES", "VALUE"]) {
+            InsertSource::Values(self.rows()?)
+        } else if self.at_query() {
+            InsertSource::Query(self.query()?)
+        } else {
+            self.refuse("INSERT ...", &["SET"])?;
+            return Err(self.expected("VALUES or a query"));
+        };
+        self.refuse(
+            "INSERT ...",
+            &["ON DUPLICATE KEY UPDATE", "AS", "RETURNING"],
+        )?;
+        Ok(Insert {
+            table,
+            overwrite,
+            partitions,
+            label,
+            columns,
+            source,
+        })
+    }
+
+    fn label(&mut self) -> Result<Option<String>> {
+        // `WITH label AS (...)` starts a query.
+        if !self.at("WITH LABEL") || self.ahead().ahead().token.is_any(&["AS", "("]) {
+            return Ok(None);
+        }
+        self.after("WITH LABEL", Self::word_or_string)
+    }
+
+    fn rows(&mut self) -> Result<Vec<Vec<Cell>>> {
+        let mut width = 8;
+        self.list(|parser| {
+            let row = parser.row(width)?;
+            width = row.len();
+            Ok(row)
+        })
+    }
+
+    fn row(&mut self, likely_width: usize) -> Result<Vec<Cell>> {
+        self.expect("(")?;
+        if self.eat(")") {
+            return Ok(Vec::new());
+        }
+        let mut cells = Vec::with_capacity(likely_width);
+        loop {
+            cells.push(self.cell()?);
+            if !self.eat(",") {
+                self.expect(")")?;
+                return Ok(cells);
+            }
+        }
+    }
+
+    /// A literal that stands alone never reaches the expression parser.
+    pub(super) fn cell(&mut self) -> Result<Cell> {
+        let start = *self;
+        let literal = match self.token.kind {
+            Kind::Text => Some(Cell::Text(self.advance().value())),
+            Kind::Word => self.choose(WORD_CELLS),
+            _ => self.number().map(Cell::Number),
+        };
+        match literal {
+            Some(cell) if self.at_end_of_cell() => Ok(cell),
+            Some(Cell::Default) => Err(unsupported("DEFAULT within an expression")),
+            _ => {
+                *self = start;
+                Ok(Cell::Expr(Box::new(self.expression()?)))
+            }
+        }
+    }
+
+    pub(super) fn at_end_of_cell(&self) -> bool {
+        matches!(self.token.text, "," | ")" | ";" | "")
+            || self.token.is_any(&["FROM", "WHERE", "WHEN"])
+    }
+
+    pub(super) fn update(&mut self) -> Result<Update> {
+        self.refuse("UPDATE", MODIFIERS)?;
+        let target = self.target()?;
+        if self
+            .token
+            .is_any(&[",", "JOIN", "INNER", "LEFT", "RIGHT", "CROSS"])
+        {
+            bail!(
+                Unsupported,
+                "A join before SET is not supported; use UPDATE ... SET ... FROM"
+            );
+        }
+        self.expect("SET")?;
+        let assignments = self.list(|parser| parser.assignment(&target))?;
+        let from = self.after("FROM", Self::tables)?.unwrap_or_default();
+        let condition = self.after("WHERE", Self::expression)?;
+        self.refuse("UPDATE with", ROW_LIMITS)?;
+        Ok(Update {
+            target,
+            assignments,
+            from,
+            condition,
+        })
+    }
+
+    pub(super) fn delete(&mut self) -> Result<Delete> {
+        self.refuse("DELETE", MODIFIERS)?;
+        if self.at_identifier() && self.ahead().token.is_any(&["FROM", ",", "."]) {
+            bail!(
+                Unsupported,
+                "A table before FROM is not supported; use DELETE FROM ... USING"
+            );
+        }
+        self.expect("FROM")?;
+        let target = self.target()?;
+        let using = self.after("USING", Self::tables)?.unwrap_or_default();
+        let condition = self.after("WHERE", Self::expression)?;
+        self.refuse("DELETE with", ROW_LIMITS)?;
+        Ok(Delete {
+            target,
+            using,
+            condition,
+        })
+    }
+
+    pub(super) fn merge(&mut self) -> Result<Merge> {
+        let target = self.target()?;
+        self.expect("USING")?;
+        let source = self.joined_table()?;
+        self.expect("ON")?;
+        let on = self.expression()?;
+        let mut clauses = vec![self.merge_clause(&target)?];
+        while self.at("WHEN") {
+            clauses.push(self.merge_clause(&target)?);
+        }
+        Ok(Merge {
+            target,
+            source,
+            on,
+            clauses,
+        })
+    }
+
+    fn merge_clause(&mut self, target: &Target) -> Result<MergeClause> {
+        let Some(matched) = self.choose(&[("WHEN MATCHED", true), ("WHEN NOT MATCHED", false)])
+        else {
+            return Err(self.expected("WHEN MATCHED or WHEN NOT MATCHED"));
+        };
+        self.refuse("WHEN NOT MATCHED", &["BY SOURCE", "BY TARGET"])?;
+        let condition = self.after("AND", Self::expression)?;
+        self.expect("THEN")?;
+        let action = if !matched {
+            self.expect("INSERT")?;
+            let columns = self.at("(").then(|| self.identifiers()).transpose()?;
+            self.expect("VALUES")?;
+            MergeAction::Insert {
+                columns,
+                values: self.tuple(Self::cell)?,
+            }
+        } else if self.eat("UPDATE SET") {
+            MergeAction::Update(self.list(|parser| parser.assignment(target))?)
+        } else if self.eat("DELETE") {
+            MergeAction::Delete
+        } else {
+            return Err(self.expected("UPDATE SET or DELETE"));
+        };
+        Ok(MergeClause { condition, action })
+    }
+
+    fn target(&mut self) -> Result<Target> {
+        let table = self.name()?;
+        let partitions = self.partition_names()?;
+        let alias = (self.eat("AS") || self.at_identifier())
+            .then(|| self.identifier())
+            .transpose()?;
+        Ok(Target {
+            table,
+            partitions,
+            alias,
+        })
+    }
+
+    fn assignment(&mut self, target: &Target) -> Result<Assignment> {
+        let mut path = self.path()?;
+        let column = path.pop().expect("a path is not empty");
+        if !path.is_empty() {
+            let qualifier = Name::from_path(path)?;
+            if !target.is_called(&qualifier) {
+                bail!(
+                    UnknownColumn,
+                    "Unknown column '{qualifier}.{column}' in 'SET'"
+                );
+            }
+        }
+        self.expect("=")?;
+        Ok(Assignment {
+            column,
+            value: self.cell()?,
+        })
+    }
+}
+
+impl Target {
+    fn is_called(&self, name: &Name) -> bool {
+        match (&self.alias, &name.database) {
+            (Some(alias), None) => *alias == name.name,
+            (None, None) => self.table.name == name.name,
+            (_, Some(_)) => self.table == *name,
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Splits SQL into tokens by MySQL's rules, on demand and without allocating.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A keyword or an unquoted name.
+    Word,
+    /// A name in backticks.
+    QuotedName,
+    /// A string in either quote.
+    Text,
+    Number,
+    /// `0x1f` or `X'1f'`.
+    Hex,
+    /// `@name` or `@@name`.
+    Variable,
+    Symbol,
+    /// Text that no rule accepts, such as a string that is never closed.
+    Invalid,
+    End,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Token<'a> {
+    pub kind: Kind,
+    /// As written, with any quotes.
+    pub text: &'a str,
+    pub offset: usize,
+}
+
+impl Token<'_> {
+    /// Whether this is the given keyword or symbol.
+    pub fn is(&self, text: &str) -> bool {
+        self.text.eq_ignore_ascii_case(text)
+    }
+
+    pub fn is_any(&self, texts: &[&str]) -> bool {
+        texts.iter().any(|text| self.is(text))
+    }
+
+    /// The text with quotes and escapes resolved.
+    pub fn value(&self) -> String {
+        if !matches!(self.kind, Kind::Text | Kind::QuotedName) {
+            return self.text.to_owned();
+        }
+        let quote = self.text.as_bytes()[0];
+        let special = |byte| byte == quote || (byte == b'\\' && quote != b'`');
+        let mut rest = &self.text[1..self.text.len() - 1];
+        let mut value = String::with_capacity(rest.len());
+        while let Some(position) = rest.bytes().position(special) {
+            value.push_str(&rest[..position]);
+            let mut after = rest[position + 1..].chars();
+            match after.next().expect("the lexer saw the second character") {
+                '0' => value.push('\0'),
+                'b' => value.push('\x08'),
+                'n' => value.push('\n'),
+                'r' => value.push('\r'),
+                't' => value.push('\t'),
+                'Z' => value.push('\x1a'),
+                // These keep their backslash, for LIKE.
+                wildcard @ ('%' | '_') => value.extend(['\\', wildcard]),
+                other => value.push(other),
+            }
+            rest = after.as_str();
+        }
+        value.push_str(rest);
+        value
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Lexer<'a> {
+    pub sql: &'a str,
+    offset: usize,
+    /// Within `/*! ... */`, whose content MySQL runs.
+    in_executable_comment: bool,
+}
+
+impl<'a> Lexer<'a> {
+    pub fn new(sql: &'a str) -> Self {
+        Self {
+            sql,
+            offset: 0,
+            in_executable_comment: false,
+        }
+    }
+
+    pub fn next_token(&mut self) -> Token<'a> {
+        self.skip_ignored();
+        let offset = self.offset;
+        let (before, rest) = self.sql.as_bytes().split_at(offset);
+        let (kind, length) = match rest {
+            [] => (Kind::End, 0),
+            [b',' | b'(' | b')', ..] => (Kind::Symbol, 1),
+            [b'\'' | b'"', ..] => quoted(rest, Kind::Text),
+            [b'`', ..] => quoted(rest, Kind::QuotedName),
+            [b'x' | b'X', b'\'', tail @ ..] => {
+                let digits = count(tail, |byte| byte.is_ascii_hexdigit());
+                match tail.get(digits) {
+                    Some(b'\'') if digits.is_multiple_of(2) => (Kind::Hex, digits + 3),
+                    _ => (Kind::Invalid, rest.len()),
+                }
+            }
+            [b'0'..=b'9', ..] => number_or_word(rest),
+            [b'.', b'0'..=b'9', ..] if !ends_with_name(before) => number_or_word(rest),
+            [b'@', ..] => {
+                let signs = count(rest, |byte| byte == b'@');
+                match count(&rest[signs..], is_name_byte) {
+                    length @ 1.. if signs <= 2 => (Kind::Variable, signs + length),
+                    _ => (Kind::Invalid, signs),
+                }
+            }
+            [b'$', ..] | [b'/', b'*', ..] => (Kind::Invalid, rest.len()),
+            [first, ..] if is_name_byte(*first) => (Kind::Word, count(rest, is_name_byte)),
+            [b'<', b'=', b'>', ..] | [b'-', b'>', b'>', ..] => (Kind::Symbol, 3),
+            [b'<' | b'>' | b'!' | b':' | b'=', b'=', ..]
+            | [b'<' | b'>' | b'-', b'>', ..]
+            | [b'<', b'<', ..]
+            | [b'|', b'|', ..]
+            | [b'&', b'&', ..] => (Kind::Symbol, 2),
+            _ => (Kind::Symbol, 1),
+        };
+        self.offset += length;
+        Token {
+            kind,
+            text: &self.sql[offset..self.offset],
+            offset,
+        }
+    }
+
+    /// Skips spaces, comments, and the character set that may introduce a string.
+    fn skip_ignored(&mut self) {
+        loop {
+            let rest = &self.sql.as_bytes()[self.offset..];
+            self.offset += match rest {
+                [b' ' | b'\t'..=b'\r', ..] | [b'n' | b'N', b'\'', ..] => 1,
+                [b'#', ..] | [b'-', b'-'] | [b'-', b'-', 0..=b' ', ..] => {
+                    count(rest, |byte| byte != b'\n')
+                }
+                [b'/', b'*', b'!', tail @ ..] => {
+                    self.in_executable_comment = true;
+                    match count(tail, |byte| byte.is_ascii_digit()) {
+                        version_digits @ 5..=6 => 3 + version_digits,
+                        _ => 3,
+                    }
+                }
+                [b'*', b'/', ..] if self.in_executable_comment => {
+                    self.in_executable_comment = false;
+                    2
+                }
+                [b'/', b'*', ..] => match self.sql[self.offset + 2..].find("*/") {
+                    Some(length) => length + 4,
+                    None => return,
+                },
+                [b'_', ..] => {
+                    let (word, tail) = rest.split_at(count(rest, is_name_byte));
+                    let introduces = ["_utf8", "_utf8mb3", "_utf8mb4", "_binary"]
+                        .iter()
+                        .any(|name| word.eq_ignore_ascii_case(name.as_bytes()));
+                    match tail.trim_ascii_start() {
+                        [b'\'' | b'"', ..] if introduces => word.len(),
+                        _ => return,
+                    }
+                }
+                _ => return,
+            };
+        }
+    }
+}
+
+fn count(bytes: &[u8], accepts: impl Fn(u8) -> bool) -> usize {
+    bytes.iter().take_while(|byte| accepts(**byte)).count()
+}
+
+fn is_name_byte(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'$' | 0x80..)
+}
+
+fn ends_with_name(bytes: &[u8]) -> bool {
+    bytes
+        .last()
+        .is_some_and(|last| is_name_byte(*last) || *last == b'`')
+}
+
+fn quoted(bytes: &[u8], kind: Kind) -> (Kind, usize) {
+    let quote = bytes[0];
+    let mut length = 1;
+    while let Some(&byte) = bytes.get(length) {
+        if byte == quote && bytes.get(length + 1) != Some(&quote) {
+            return (kind, length + 1);
+        }
+        let escapes = byte == quote || (byte == b'\\' && kind == Kind::Text);
+        length += 1 + usize::from(escapes);
+    }
+    (Kind::Invalid, bytes.len())
+}
+
+/// A name may start with digits, as in `2nd`.
+fn number_or_word(bytes: &[u8]) -> (Kind, usize) {
+    let digits_from = |start: usize| start + count(&bytes[start..], |byte| byte.is_ascii_digit());
+    let integer_end = digits_from(0);
+    let mut end = integer_end;
+    if bytes.get(end) == Some(&b'.') {
+        end = digits_from(end + 1);
+    }
+    match bytes[end..] {
+        [b'e' | b'E', b'0'..=b'9', ..] => end = digits_from(end + 1),
+        [b'e' | b'E', b'+' | b'-', b'0'..=b'9', ..] => end = digits_from(end + 2),
+        [next, ..] if end == integer_end && is_name_byte(next) => {
+            let word = &bytes[..count(bytes, is_name_byte)];
+            let is_hex = word.len() > 2
+                && word.starts_with(b"0x")
+                && word[2..].iter().all(u8::is_ascii_hexdigit);
+            return (if is_hex { Kind::Hex } else { Kind::Word }, word.len());
+        }
+        _ => {}
+    }
+    (Kind::Number, end)
+}

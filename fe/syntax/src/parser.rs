@@ -1,0 +1,357 @@
+//! A cursor over tokens, with the pieces that all statements share.
+
+use std::collections::HashSet;
+use std::str::FromStr;
+
+use freshet_common::{Error, Result, bail, error};
+
+use crate::lexer::{Kind, Lexer, Token};
+use crate::{Name, Properties};
+
+/// How much of the statement an error quotes.
+const EXCERPT_CHARS: usize = 60;
+
+/// Words that give a statement its shape, and so need backticks to be names. MySQL reserves more.
+#[rustfmt::skip]
+const RESERVED: &[&str] = &[
+    "ALL", "AND", "AS", "ASC", "BETWEEN", "BY", "CASE", "CROSS", "DESC", "DISTINCT", "ELSE",
+    "EXCEPT", "EXISTS", "FALSE", "FOR", "FROM", "GROUP", "HAVING", "IN", "INNER", "INTERSECT",
+    "INTO", "IS", "JOIN", "LEFT", "LIKE", "LIMIT", "NATURAL", "NOT", "NULL", "ON", "OR", "ORDER",
+    "OUTER", "PARTITION", "RIGHT", "SELECT", "SET", "TABLE", "THEN", "TRUE", "UNION", "USING",
+    "VALUES", "WHEN", "WHERE", "WINDOW", "WITH", "XOR",
+];
+
+pub(crate) fn is_reserved(word: &str) -> bool {
+    RESERVED
+        .iter()
+        .any(|reserved| word.eq_ignore_ascii_case(reserved))
+}
+
+pub(crate) fn unsupported(what: impl std::fmt::Display) -> Error {
+    error!(Unsupported, "{what} is not supported")
+}
+
+/// A copy is a checkpoint to look ahead from or return to.
+///
+/// A *phrase* is keywords and symbols with single spaces between them, such as `IF NOT EXISTS`.
+#[derive(Clone, Copy)]
+pub(crate) struct Parser<'a> {
+    lexer: Lexer<'a>,
+    /// The next token to be consumed.
+    pub token: Token<'a>,
+    consumed_to: usize,
+}
+
+impl<'a> Parser<'a> {
+    /// Applies a rule that must cover all of `sql`, but for a final `;`.
+    pub fn whole<T>(sql: &'a str, rule: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let mut lexer = Lexer::new(sql);
+        let token = lexer.next_token();
+        let mut parser = Self {
+            lexer,
+            token,
+            consumed_to: 0,
+        };
+        let parsed = rule(&mut parser)?;
+        let terminated = parser.token.is(";");
+        while parser.eat(";") {}
+        match parser.token.kind {
+            Kind::End => Ok(parsed),
+            _ if terminated => Err(parser.expected("one statement at a time")),
+            _ => Err(parser.expected("the end of the statement")),
+        }
+    }
+
+    pub fn advance(&mut self) -> Token<'a> {
+        self.consumed_to = self.token.offset + self.token.text.len();
+        std::mem::replace(&mut self.token, self.lexer.next_token())
+    }
+
+    /// The parser as it will be after one token.
+    pub fn ahead(mut self) -> Self {
+        self.advance();
+        self
+    }
+
+    /// The text consumed since `start` was the next token.
+    pub fn text_from(&self, start: Token) -> &'a str {
+        &self.lexer.sql[start.offset..self.consumed_to]
+    }
+
+    pub fn at_end(&self) -> bool {
+        self.token.kind == Kind::End || self.token.is(";")
+    }
+
+    pub fn at(mut self, phrase: &str) -> bool {
+        self.eat(phrase)
+    }
+
+    /// Consumes all of the phrase, or nothing.
+    pub fn eat(&mut self, phrase: &str) -> bool {
+        match phrase.split_at_checked(self.token.text.len()) {
+            Some((first, rest)) if self.token.is(first) => match rest.strip_prefix(' ') {
+                Some(rest) => {
+                    let mut ahead = self.ahead();
+                    let matched = ahead.eat(rest);
+                    if matched {
+                        *self = ahead;
+                    }
+                    matched
+                }
+                None if rest.is_empty() => {
+                    self.advance();
+                    true
+                }
+                None => false,
+            },
+            _ => false,
+        }
+    }
+
+    pub fn eat_any(&mut self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|phrase| self.eat(phrase))
+    }
+
+    /// Consumes the first phrase that matches, and gives its meaning.
+    pub fn choose<T: Clone>(&mut self, choices: &[(&str, T)]) -> Option<T> {
+        let (_, meaning) = choices.iter().find(|(phrase, _)| self.eat(phrase))?;
+        Some(meaning.clone())
+    }
+
+    pub fn expect(&mut self, phrase: &str) -> Result<()> {
+        if self.eat(phrase) {
+            Ok(())
+        } else {
+            Err(self.expected(phrase))
+        }
+    }
+
+    /// Applies a rule if the phrase that introduces it is next.
+    pub fn after<T>(
+        &mut self,
+        phrase: &str,
+        rule: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.eat(phrase).then(|| rule(self)).transpose()
+    }
+
+    /// Fails as unsupported if one of the phrases is next.
+    pub fn refuse(&self, context: &str, phrases: &[&str]) -> Result<()> {
+        match phrases.iter().find(|phrase| self.at(phrase)) {
+            Some(phrase) => Err(unsupported(format!("{context} {phrase}").trim_start())),
+            None => Ok(()),
+        }
+    }
+
+    pub fn expected(&self, what: &str) -> Error {
+        let what = match self.token.text.as_bytes() {
+            [b'\'' | b'"' | b'`', ..] if self.token.kind == Kind::Invalid => "a closing quote",
+            [b'/', b'*', ..] => "the end of the comment",
+            _ => what,
+        };
+        self.syntax_error(self.token.offset, Some(what))
+    }
+
+    pub fn syntax_error(&self, offset: usize, expected: Option<&str>) -> Error {
+        let (before, rest) = self.lexer.sql.split_at(offset);
+        let line = before.matches('\n').count() + 1;
+        let column = before.chars().rev().take_while(|c| *c != '\n').count() + 1;
+        let excerpt: String = rest.chars().take(EXCERPT_CHARS).collect();
+        let expected = expected.map_or(String::new(), |what| format!(": expected {what}"));
+        error!(
+            Syntax,
+            "Syntax error near '{excerpt}' at line {line}, column {column}{expected}"
+        )
+    }
+
+    /// One item or more, with commas between.
+    pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.eat(",") {
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    pub fn parenthesized<T>(&mut self, rule: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.expect("(")?;
+        let parsed = rule(self)?;
+        self.expect(")")?;
+        Ok(parsed)
+    }
+
+    /// A list in parentheses.
+    pub fn tuple<T>(&mut self, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        self.parenthesized(|parser| parser.list(item))
+    }
+
+    pub fn tuple_or_empty<T>(
+        &mut self,
+        item: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        if self.eat("( )") {
+            Ok(Vec::new())
+        } else {
+            self.tuple(item)
+        }
+    }
+
+    pub fn at_identifier(&self) -> bool {
+        match self.token.kind {
+            Kind::Word => !is_reserved(self.token.text),
+            Kind::QuotedName => self.token.text != "``",
+            _ => false,
+        }
+    }
+
+    pub fn identifier(&mut self) -> Result<String> {
+        if self.at_identifier() {
+            Ok(self.advance().value())
+        } else {
+            Err(self.expected("a name"))
+        }
+    }
+
+    pub fn identifiers(&mut self) -> Result<Vec<String>> {
+        self.tuple(Self::identifier)
+    }
+
+    /// Names joined by periods. A reserved word is a name after a period.
+    pub fn path(&mut self) -> Result<Vec<String>> {
+        let mut parts = vec![self.identifier()?];
+        while self.eat(".") {
+            parts.push(match self.token.kind {
+                Kind::Word => self.advance().value(),
+                _ => self.identifier()?,
+            });
+        }
+        Ok(parts)
+    }
+
+    pub fn name(&mut self) -> Result<Name> {
+        Name::from_path(self.path()?)
+    }
+
+    pub fn database_name(&mut self) -> Result<String> {
+        let name = self.name()?;
+        name.database.as_deref().map(check_catalog).transpose()?;
+        Ok(name.name)
+    }
+
+    pub fn string(&mut self) -> Result<String> {
+        match self.token.kind {
+            Kind::Text => Ok(self.advance().value()),
+            _ => Err(self.expected("a quoted string")),
+        }
+    }
+
+    /// The text of a string, a name or any word.
+    pub fn word_or_string(&mut self) -> Result<String> {
+        match self.token.kind {
+            Kind::Word | Kind::QuotedName => Ok(self.advance().value()),
+            _ => self.string(),
+        }
+    }
+
+    /// A number with its sign, if one is next.
+    pub fn number(&mut self) -> Option<String> {
+        if self.token.kind == Kind::Number {
+            return Some(self.advance().value());
+        }
+        let sign = match self.token.text {
+            "-" => "-",
+            "+" => "",
+            _ => return None,
+        };
+        (self.ahead().token.kind == Kind::Number).then(|| {
+            self.advance();
+            [sign, self.advance().text].concat()
+        })
+    }
+
+    /// The text of a string, a number or a truth value, as a column would convert it.
+    pub fn literal(&mut self) -> Result<String> {
+        if let Some(digit) = self.choose(&[("TRUE", "1"), ("FALSE", "0")]) {
+            return Ok(digit.to_owned());
+        }
+        self.number().map_or_else(|| self.string(), Ok)
+    }
+
+    /// A whole number with no sign that fits `T`.
+    pub fn unsigned<T: FromStr>(&mut self, what: &str) -> Result<T> {
+        match self.token.text.parse() {
+            Ok(number) if self.token.kind == Kind::Number => {
+                self.advance();
+                Ok(number)
+            }
+            _ => Err(self.expected(what)),
+        }
+    }
+
+    /// `("key" = "value", ...)`.
+    pub fn properties(&mut self) -> Result<Properties> {
+        let properties = self.tuple_or_empty(|parser| {
+            let key = parser.word_or_string()?;
+            parser.expect("=")?;
+            Ok((
+                key,
+                parser
+                    .number()
+                    .map_or_else(|| parser.word_or_string(), Ok)?,
+            ))
+        })?;
+        let mut keys = HashSet::new();
+        if let Some((key, _)) = properties.iter().find(|(key, _)| !keys.insert(key)) {
+            bail!(Invalid, "Duplicate property '{key}'");
+        }
+        Ok(properties)
+    }
+
+    pub fn optional_properties(&mut self) -> Result<Properties> {
+        Ok(self
+            .after("PROPERTIES", Self::properties)?
+            .unwrap_or_default())
+    }
+
+    pub fn optional_comment(&mut self) -> Result<String> {
+        Ok(self.after("COMMENT", Self::string)?.unwrap_or_default())
+    }
+
+    /// `PARTITION (p, ...)`, `PARTITIONS (p, ...)` or `PARTITION p`, if it is next.
+    pub fn partition_names(&mut self) -> Result<Option<Vec<String>>> {
+        self.refuse("", &["TEMPORARY PARTITION", "PARTITION ( * )"])?;
+        if self.at("PARTITION (") || self.at("PARTITIONS (") {
+            self.advance();
+            return self.identifiers().map(Some);
+        }
+        self.after("PARTITION", |parser| Ok(vec![parser.identifier()?]))
+    }
+}
+
+impl Name {
+    /// From `[[internal.]database.]name`.
+    pub(crate) fn from_path(mut path: Vec<String>) -> Result<Self> {
+        match path.as_slice() {
+            [_] | [_, _] => {}
+            [catalog, _, _] => check_catalog(catalog)?,
+            _ => bail!(
+                Syntax,
+                "Syntax error: '{}' is not a table name",
+                path.join(".")
+            ),
+        }
+        let name = path.pop().expect("the path is not empty");
+        Ok(Self {
+            database: path.pop(),
+            name,
+        })
+    }
+}
+
+fn check_catalog(catalog: &str) -> Result<()> {
+    if catalog.eq_ignore_ascii_case("internal") {
+        Ok(())
+    } else {
+        Err(unsupported(format_args!("Catalog '{catalog}'")))
+    }
+}

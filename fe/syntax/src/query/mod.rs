@@ -1,0 +1,147 @@
+//! Queries, expressions and lists of tables, which sqlparser parses.
+//!
+//! The tokens of such a part are translated (`translate`), parsed with MySQL's precedence
+//! (`dialect`), and the tree is then cleared of what the translation put in (`restore`).
+
+mod dialect;
+mod keywords;
+mod restore;
+mod size;
+mod translate;
+
+use freshet_common::{Error, Result, bail, error};
+use sqlparser::ast::{Expr, Query, TableWithJoins, VisitMut};
+use sqlparser::parser::{Parser as SqlParser, ParserError};
+use sqlparser::tokenizer::{Location, Span, Token as SqlToken};
+
+use self::dialect::FreshetDialect;
+use self::size::{NESTING_MAX, TOKENS_MAX};
+use crate::lexer::{Kind, Token};
+use crate::parser::Parser;
+
+/// sqlparser recurses a few times for each level of nesting.
+const RECURSION_MAX: usize = 8 * NESTING_MAX;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Part {
+    Query,
+    Expression,
+    Tables,
+}
+
+impl<'a> Parser<'a> {
+    pub(crate) fn query(&mut self) -> Result<Box<Query>> {
+        self.delegate(Part::Query, |parser| parser.parse_query())
+    }
+
+    pub(crate) fn expression(&mut self) -> Result<Expr> {
+        self.delegate(Part::Expression, |parser| parser.parse_expr())
+    }
+
+    pub(crate) fn tables(&mut self) -> Result<Vec<TableWithJoins>> {
+        self.delegate(Part::Tables, |parser| {
+            parser.parse_comma_separated(SqlParser::parse_table_and_joins)
+        })
+    }
+
+    pub(crate) fn joined_table(&mut self) -> Result<TableWithJoins> {
+        self.delegate(Part::Tables, |parser| parser.parse_table_and_joins())
+    }
+
+    /// Applies one of sqlparser's rules, and consumes what it does.
+    fn delegate<T: VisitMut>(
+        &mut self,
+        part: Part,
+        rule: impl FnOnce(&mut SqlParser) -> Result<T, ParserError>,
+    ) -> Result<T> {
+        let mut end = *self;
+        let tokens = end.take_part(part)?;
+        let stack_bytes = size::stack_bytes(&tokens)?;
+        let (translated, sources) = translate::translate(*self, &tokens, part)?;
+        let dialect = FreshetDialect::new(translated.len());
+        let mut parser = SqlParser::new(&dialect)
+            .with_recursion_limit(RECURSION_MAX)
+            .with_tokens_with_locations(translated);
+        let parsed = stacker::maybe_grow(stack_bytes, stack_bytes, || {
+            let mut parsed = rule(&mut parser).map_err(|error| end.explain(error, &dialect))?;
+            restore::restore(&mut parsed, sources)?;
+            Ok::<_, Error>(parsed)
+        })?;
+        match parser.peek_token_ref() {
+            next if next.token == SqlToken::EOF => *self = end,
+            next => {
+                while self.token.offset < offset_of(next.span) {
+                    self.advance();
+                }
+            }
+        }
+        Ok(parsed)
+    }
+
+    /// Consumes tokens up to one that the part cannot hold. It stops early enough that a statement
+    /// of many parts is read in linear time.
+    fn take_part(&mut self, part: Part) -> Result<Vec<Token<'a>>> {
+        let mut tokens = Vec::new();
+        let (mut depth, mut open_cases) = (0_usize, 0_usize);
+        while !self.at_end() {
+            let ends = match self.token.text {
+                ")" => true,
+                "," => part == Part::Expression,
+                _ if part == Part::Query => self.at("ON DUPLICATE KEY"),
+                _ => open_cases == 0 && (self.at("WHEN MATCHED") || self.at("WHEN NOT MATCHED")),
+            };
+            if depth == 0 && ends {
+                break;
+            }
+            match self.token.kind {
+                Kind::Invalid => return Err(self.expected("a name, a value or an operator")),
+                _ if self.token.is("(") => depth += 1,
+                _ if self.token.is(")") => depth -= 1,
+                _ if self.token.is("CASE") => open_cases += 1,
+                _ if self.token.is("END") => open_cases = open_cases.saturating_sub(1),
+                _ => {}
+            }
+            if tokens.len() == TOKENS_MAX {
+                bail!(
+                    LimitExceeded,
+                    "A query or expression can have at most {TOKENS_MAX} tokens"
+                );
+            }
+            tokens.push(self.advance());
+        }
+        Ok(tokens)
+    }
+
+    /// Turns sqlparser's error into ours. The parser is at the end of the part.
+    fn explain(&self, error: ParserError, dialect: &FreshetDialect) -> Error {
+        let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error
+        else {
+            return error!(
+                LimitExceeded,
+                "The statement is nested too deeply; the limit is {NESTING_MAX} levels"
+            );
+        };
+        let located = message.rsplit_once(" at Line: 1, Column: ");
+        let offset = located
+            .and_then(|(_, column)| column.parse::<usize>().ok()?.checked_sub(1))
+            .unwrap_or(self.token.offset);
+        if offset < dialect.furthest_offset() {
+            // The error is from a second reading, tried after the likelier one failed further on.
+            return self.syntax_error(dialect.furthest_offset(), None);
+        }
+        let expected = message
+            .strip_prefix("Expected: ")
+            .and_then(|rest| rest.split_once(", found"));
+        self.syntax_error(offset, expected.map(|(expected, _)| expected))
+    }
+}
+
+/// Spans treat the statement as one line of bytes, so that they lead back to an offset.
+fn span_of(token: &Token) -> Span {
+    let at = |offset: usize| Location::new(1, offset as u64 + 1);
+    Span::new(at(token.offset), at(token.offset + token.text.len()))
+}
+
+fn offset_of(span: Span) -> usize {
+    span.start.column.saturating_sub(1) as usize
+}

@@ -1,0 +1,93 @@
+//! Limits on the size of a query, checked before a tree is built: even dropping one recurses.
+
+use freshet_common::{Result, bail};
+
+use crate::lexer::{Kind, Token};
+
+pub(super) const TOKENS_MAX: usize = 2_000_000;
+pub(super) const NESTING_MAX: usize = 200;
+/// Operators above any one value in the finished tree: a chain of 10,000 terms, nested.
+pub(super) const HEIGHT_MAX: usize = 10_000 + 2 * NESTING_MAX;
+/// Counting tokens overstates the height, since the terms of a chain have operators of their own.
+const ESTIMATED_HEIGHT_MAX: usize = 8 * HEIGHT_MAX;
+
+/// Upper bounds for a build without optimisation.
+const STACK_BYTES_PER_NESTING: usize = 192 << 10;
+const STACK_BYTES_PER_DROPPED_LEVEL: usize = 256;
+
+#[rustfmt::skip]
+const OPERATOR_WORDS: &[&str] = &[
+    "AND", "BETWEEN", "BINARY", "CASE", "DIV", "IN", "INTERVAL", "IS", "LIKE", "MOD", "NOT", "OR",
+    "REGEXP", "RLIKE", "XOR",
+];
+
+/// What is known of the text within one pair of parentheses.
+#[derive(Default)]
+struct Level {
+    set_operators: usize,
+    /// In the present item of a list.
+    operators: usize,
+    tallest_child: usize,
+    tallest_item: usize,
+}
+
+impl Level {
+    fn end_item(&mut self) {
+        self.tallest_item = self.tallest_item.max(self.operators + self.tallest_child);
+        (self.operators, self.tallest_child) = (0, 0);
+    }
+
+    fn height(mut self) -> usize {
+        self.end_item();
+        1 + self.set_operators + self.tallest_item
+    }
+}
+
+/// The stack that is enough to parse these tokens and to drop the tree, if they are within limits.
+pub(super) fn stack_bytes(tokens: &[Token]) -> Result<usize> {
+    let mut outer = Vec::new();
+    let mut level = Level::default();
+    let close = |inner: Level, mut parent: Level| {
+        parent.tallest_child = parent.tallest_child.max(inner.height());
+        parent
+    };
+    for token in tokens {
+        match (token.kind, token.text) {
+            (_, "(") if outer.len() == NESTING_MAX => {
+                bail!(
+                    LimitExceeded,
+                    "The statement is nested more than {NESTING_MAX} levels deep"
+                )
+            }
+            (_, "(") => outer.push(std::mem::take(&mut level)),
+            (_, ")") => {
+                level = close(
+                    level,
+                    outer.pop().expect("a part closes only what it opens"),
+                )
+            }
+            (_, ",") => level.end_item(),
+            (_, ".") => {}
+            (Kind::Symbol, _) => level.operators += 1,
+            (Kind::Word, _) if token.is_any(OPERATOR_WORDS) => level.operators += 1,
+            (Kind::Word, _) if token.is_any(&["UNION", "EXCEPT", "INTERSECT"]) => {
+                level.set_operators += 1;
+            }
+            _ => {}
+        }
+    }
+    let height = outer.into_iter().rev().fold(level, close).height();
+    if height > ESTIMATED_HEIGHT_MAX {
+        return Err(chain_too_long());
+    }
+    // A qualified name adds up to three levels that the height leaves out.
+    let nesting = (height + 3).min(super::RECURSION_MAX);
+    Ok(nesting * STACK_BYTES_PER_NESTING + height * STACK_BYTES_PER_DROPPED_LEVEL)
+}
+
+pub(super) fn chain_too_long() -> freshet_common::Error {
+    freshet_common::error!(
+        LimitExceeded,
+        "A chain of operators is too long; the limit is 10000 terms"
+    )
+}

@@ -1,0 +1,299 @@
+//! Turns our tokens into sqlparser's, working around what it cannot parse.
+//!
+//! - What follows a table's name, such as `@incr(...)`, is parsed here and set aside.
+//! - Operators that it lacks or gives the wrong precedence become custom operators.
+//! - A derived table is marked LATERAL. Unmarked, sqlparser tries it both as a query and as a join,
+//!   which takes exponential time when they nest.
+
+use std::collections::HashMap;
+
+use freshet_common::Result;
+use sqlparser::keywords::Keyword;
+use sqlparser::tokenizer::{Token as SqlToken, TokenWithSpan, Word};
+
+use super::{Part, keywords, span_of};
+use crate::Source;
+use crate::lexer::{Kind, Token};
+use crate::parser::{Parser, unsupported};
+
+pub(super) const DIV: &str = "DIV";
+pub(super) const MOD: &str = "MOD";
+pub(super) const IS_DISTINCT: &str = "IS DISTINCT FROM";
+pub(super) const IS_NOT_DISTINCT: &str = "IS NOT DISTINCT FROM";
+
+/// The periods in `catalog.database.table.column`.
+const PERIODS_MAX: usize = 3;
+
+const NOTHING: Token = Token {
+    kind: Kind::End,
+    text: "",
+    offset: 0,
+};
+
+/// Table references, by the offset of their name.
+pub(super) type Sources = HashMap<usize, Source>;
+
+/// `parser` is at the first of `tokens`.
+pub(super) fn translate<'a>(
+    parser: Parser<'a>,
+    tokens: &[Token<'a>],
+    part: Part,
+) -> Result<(Vec<TokenWithSpan>, Sources)> {
+    let mut translator = Translator {
+        parser,
+        tokens,
+        index: 0,
+        clause: if part == Part::Tables {
+            Clause::Table
+        } else {
+            Clause::Other
+        },
+        outer: Vec::new(),
+        output: Vec::with_capacity(tokens.len()),
+        sources: Sources::new(),
+    };
+    while translator.index < tokens.len() {
+        translator.step()?;
+    }
+    Ok((translator.output, translator.sources))
+}
+
+/// Where in a query the next token is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Clause {
+    /// After SELECT, where FROM introduces tables. It does not in `TRIM(a FROM b)`.
+    Projection,
+    /// At the start of a table reference.
+    Table,
+    /// Elsewhere in a FROM clause.
+    From,
+    Other,
+}
+
+struct Translator<'a, 'b> {
+    /// Lags behind `index`, and catches up to parse a table reference.
+    parser: Parser<'a>,
+    tokens: &'b [Token<'a>],
+    index: usize,
+    clause: Clause,
+    /// The clause to return to at each closing parenthesis.
+    outer: Vec<Clause>,
+    output: Vec<TokenWithSpan>,
+    sources: Sources,
+}
+
+impl<'a> Translator<'a, '_> {
+    fn peek(&self, distance: isize) -> Token<'a> {
+        let index = self.index.checked_add_signed(distance);
+        *index
+            .and_then(|index| self.tokens.get(index))
+            .unwrap_or(&NOTHING)
+    }
+
+    /// Puts one token in the place of the next `replaced`.
+    fn emit(&mut self, token: SqlToken, replaced: usize) {
+        self.output
+            .push(TokenWithSpan::new(token, span_of(&self.peek(0))));
+        self.index += replaced;
+    }
+
+    fn step(&mut self) -> Result<()> {
+        let (previous, token, next) = (self.peek(-1), self.peek(0), self.peek(1));
+        if !previous.is(".")
+            && let Some(clause) = keywords::unsupported_clause(&token, &next)
+        {
+            return Err(unsupported(clause));
+        }
+        if self.clause == Clause::Table {
+            return self.table();
+        }
+        let translated = match token.kind {
+            Kind::Word if previous.is(".") => name(&token),
+            Kind::Word => return self.word(),
+            Kind::QuotedName | Kind::Variable => name(&token),
+            Kind::Text => SqlToken::SingleQuotedString(token.value()),
+            Kind::Number => SqlToken::Number(token.value(), false),
+            Kind::Hex => SqlToken::HexStringLiteral(token.text[2..].trim_end_matches('\'').into()),
+            Kind::Symbol | Kind::Invalid | Kind::End => self.symbol()?,
+        };
+        self.emit(translated, 1);
+        Ok(())
+    }
+
+    fn word(&mut self) -> Result<()> {
+        let (previous, token, next) = (self.peek(-1), self.peek(0), self.peek(1));
+        if token.is("b") && next.kind == Kind::Text && next.offset == token.offset + 1 {
+            return Err(unsupported("A bit literal"));
+        }
+        for operator in [DIV, MOD, IS_DISTINCT, IS_NOT_DISTINCT] {
+            if (0..)
+                .zip(operator.split(' '))
+                .all(|(distance, word)| self.peek(distance).is(word))
+            {
+                self.emit(
+                    SqlToken::CustomBinaryOperator(operator.into()),
+                    operator.split(' ').count(),
+                );
+                return Ok(());
+            }
+        }
+        let SqlToken::Word(mut word) = SqlToken::make_word(token.text, None) else {
+            unreachable!("make_word makes a word");
+        };
+        if !keywords::applies(word.keyword, &previous, &next) {
+            word.keyword = Keyword::NoKeyword;
+        }
+        self.clause = match (word.keyword, self.clause) {
+            (Keyword::SELECT, _) => Clause::Projection,
+            (Keyword::FROM, Clause::Projection) if next.is("DUAL") && !self.peek(2).is(".") => {
+                self.index += 2;
+                self.clause = Clause::Other;
+                return Ok(());
+            }
+            (Keyword::FROM, Clause::Projection) | (Keyword::JOIN, Clause::From) => Clause::Table,
+            (
+                Keyword::WHERE
+                | Keyword::GROUP
+                | Keyword::HAVING
+                | Keyword::WINDOW
+                | Keyword::ORDER
+                | Keyword::LIMIT
+                | Keyword::UNION
+                | Keyword::EXCEPT
+                | Keyword::INTERSECT,
+                _,
+            ) => Clause::Other,
+            (_, clause) => clause,
+        };
+        self.emit(SqlToken::Word(word), 1);
+        Ok(())
+    }
+
+    fn symbol(&mut self) -> Result<SqlToken> {
+        let token = self.peek(0);
+        Ok(match token.text {
+            "(" => {
+                self.outer
+                    .push(std::mem::replace(&mut self.clause, Clause::Other));
+                SqlToken::LParen
+            }
+            ")" => {
+                self.clause = self.outer.pop().expect("a part closes only what it opens");
+                SqlToken::RParen
+            }
+            "," => {
+                if self.clause == Clause::From {
+                    self.clause = Clause::Table;
+                }
+                SqlToken::Comma
+            }
+            "." if self.period_joins_names() => SqlToken::Period,
+            "=" | "==" => SqlToken::Eq,
+            "<>" | "!=" => SqlToken::Neq,
+            "<" => SqlToken::Lt,
+            ">" => SqlToken::Gt,
+            "<=" => SqlToken::LtEq,
+            ">=" => SqlToken::GtEq,
+            "<=>" => SqlToken::Spaceship,
+            "+" => SqlToken::Plus,
+            "-" => SqlToken::Minus,
+            "*" => SqlToken::Mul,
+            "/" => SqlToken::Div,
+            "%" => SqlToken::Mod,
+            "&" => SqlToken::Ampersand,
+            "|" => SqlToken::Pipe,
+            "^" => SqlToken::Caret,
+            "~" => SqlToken::Tilde,
+            "!" => SqlToken::ExclamationMark,
+            "<<" => SqlToken::ShiftLeft,
+            ">>" => SqlToken::ShiftRight,
+            "->" => SqlToken::Arrow,
+            "->>" => SqlToken::LongArrow,
+            "&&" => SqlToken::make_keyword("AND"),
+            "||" => SqlToken::make_keyword("OR"),
+            _ => return Err(self.parser.syntax_error(token.offset, None)),
+        })
+    }
+
+    fn period_joins_names(&self) -> bool {
+        let is_name = |token: Token| matches!(token.kind, Kind::Word | Kind::QuotedName);
+        (is_name(self.peek(-1)) || self.peek(-1).kind == Kind::Variable)
+            && (is_name(self.peek(1)) || self.peek(1).is("*"))
+            && !(1..=PERIODS_MAX as isize).all(|earlier| self.peek(-2 * earlier).is("."))
+    }
+
+    fn table(&mut self) -> Result<()> {
+        self.clause = Clause::From;
+        if self.peek(0).is("(") {
+            let is_query = self.opens_query();
+            if is_query {
+                self.emit(SqlToken::make_keyword("LATERAL"), 0);
+            }
+            self.emit(SqlToken::LParen, 1);
+            self.outer.push(Clause::From);
+            self.clause = if is_query {
+                Clause::Other
+            } else {
+                Clause::Table
+            };
+            return Ok(());
+        }
+        let start = self.peek(0).offset;
+        while self.parser.token.offset < start {
+            self.parser.advance();
+        }
+        let table = self.parser.name()?;
+        let name_end = self.parser.token.offset;
+        let source = self.parser.source(table)?;
+        if self.peek(1).is(".") && self.peek(3).is(".") {
+            // The catalog, which has been checked.
+            self.index += 2;
+        }
+        self.sources.insert(self.peek(0).offset, source);
+        while let Some(token) = self.tokens.get(self.index)
+            && token.offset < self.parser.token.offset
+        {
+            match token.text {
+                _ if token.offset >= name_end => self.index += 1,
+                "." => self.emit(SqlToken::Period, 1),
+                _ => self.emit(name(token), 1),
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells `((SELECT 1) UNION (SELECT 2))` from the join `((SELECT 1) a JOIN b)`.
+    fn opens_query(&self) -> bool {
+        let rest = &self.tokens[self.index..];
+        let opened = rest.iter().take_while(|token| token.is("(")).count();
+        if !self
+            .peek(opened as isize)
+            .is_any(&["SELECT", "WITH", "VALUES"])
+        {
+            return false;
+        }
+        // Each parenthesis but the first must close on a query that goes on or ends.
+        let (mut depth, mut unclosed) = (opened, opened);
+        for pair in rest[opened..].windows(2) {
+            match pair[0].text {
+                _ if unclosed == 1 => break,
+                "(" => depth += 1,
+                ")" if depth > unclosed => depth -= 1,
+                ")" if pair[1].is_any(&[")", "UNION", "EXCEPT", "INTERSECT", "ORDER", "LIMIT"]) => {
+                    (depth, unclosed) = (depth - 1, unclosed - 1);
+                }
+                ")" => return false,
+                _ => {}
+            }
+        }
+        true
+    }
+}
+
+fn name(token: &Token) -> SqlToken {
+    SqlToken::Word(Word {
+        value: token.value(),
+        quote_style: (token.kind == Kind::QuotedName).then_some('`'),
+        keyword: Keyword::NoKeyword,
+    })
+}
