@@ -1,0 +1,108 @@
+//! MySQL's operators, casts and everyday functions, as DataFusion functions.
+//!
+//! Every function takes arguments of any type and converts them as MySQL does, so a planner inserts
+//! no casts around them. None holds session state: the time and the zone come from the [`Clock`] in
+//! the session's options. Failures are `DataFusionError::External` holding a
+//! [`freshet_common::Error`], and results have only the types that columns have, plus `UInt64`.
+//!
+//! A planner must
+//! 1. register [`scalar_functions`], [`aggregate_functions`] and [`window_functions`] in place of
+//!    DataFusion's defaults,
+//! 2. put a [`Clock`] in each statement's options,
+//! 3. register [`SettleCalls`] as a function rewrite, and
+//! 4. pass the fields of JSON columns through [`mark_json`].
+//!
+//! Syntax that is not a plain call maps to these functions:
+//!
+//! | Syntax | Call |
+//! |---|---|
+//! | `x + INTERVAL n unit`, `x - INTERVAL n unit` | `date_add(x, n, 'unit')`, `date_sub(x, n, 'unit')` |
+//! | `ADDDATE(x, INTERVAL n unit)`, `SUBDATE` | the same; without a unit they count days |
+//! | `TIMESTAMPADD(unit, n, x)`, `TIMESTAMPDIFF(unit, a, b)` | the same, with `'unit'` as text |
+//! | `EXTRACT(unit FROM x)` | `extract('unit', x)` |
+//! | `TRIM([BOTH \| LEADING \| TRAILING] [r] FROM x)` | `trim(x[, r])`, `ltrim(x[, r])`, `rtrim(x[, r])` |
+//! | `SUBSTRING(x FROM p FOR n)`, `POSITION(a IN b)` | `substring(x, p, n)`, `locate(a, b)` |
+//! | `x REGEXP p` | `regexp_like(x, p)` |
+//! | `x -> p`, `x ->> p` | `json_extract(x, p)`, `json_unquote(json_extract(x, p))` |
+//! | `GROUP_CONCAT(a, b ORDER BY c SEPARATOR s)` | `group_concat(a, b, s ORDER BY c)`; a lone argument is joined by commas |
+//!
+//! IF, IFNULL, NULLIF, COALESCE, GREATEST and LEAST only choose among values. The planner builds
+//! them with [`common_type`] and [`convert`], and of them only DataFusion's `coalesce`, `nullif`,
+//! `greatest` and `least` are listed here, unchanged; the last two skip NULLs, which MySQL's do not.
+
+#[macro_use]
+mod rows;
+
+mod aggregate;
+mod arithmetic;
+mod casts;
+mod clock;
+mod conversion;
+mod dates;
+mod decimal;
+mod function;
+mod json;
+mod math;
+mod settle;
+mod strings;
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use datafusion::functions::core;
+use datafusion::functions_window::all_default_window_functions;
+use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF, WindowUDF};
+
+pub use arithmetic::{Operator, arithmetic, bit_not, negate};
+pub use casts::{cast, common_type, convert, truth};
+pub use clock::Clock;
+pub use json::{is_json, mark_json};
+pub use settle::SettleCalls;
+
+static SCALARS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
+    let ours = [
+        arithmetic::functions(),
+        casts::functions(),
+        dates::functions(),
+        json::functions(),
+        math::functions(),
+        settle::functions(),
+        strings::functions(),
+    ];
+    let ours = ours
+        .into_iter()
+        .flatten()
+        .map(|function| Arc::new(ScalarUDF::from(function)));
+    ours.chain([
+        core::coalesce(),
+        core::nullif(),
+        core::greatest(),
+        core::least(),
+    ])
+    .map(|function| (function.name().to_owned(), function))
+    .collect()
+});
+
+/// Every scalar function, including those that operators and casts call.
+pub fn scalar_functions() -> Vec<Arc<ScalarUDF>> {
+    SCALARS.values().cloned().collect()
+}
+
+/// Every aggregate function. Each also works over a window.
+pub fn aggregate_functions() -> Vec<Arc<AggregateUDF>> {
+    aggregate::functions()
+}
+
+/// The functions that work only over a window. DataFusion's all mean what MySQL's do.
+pub fn window_functions() -> Vec<Arc<WindowUDF>> {
+    all_default_window_functions()
+}
+
+/// Calls a scalar function by its main name, in lower case.
+///
+/// # Panics
+///
+/// If there is no such function.
+pub fn call(name: &str, arguments: Vec<Expr>) -> Expr {
+    SCALARS[name].call(arguments)
+}

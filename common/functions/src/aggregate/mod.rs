@@ -1,0 +1,210 @@
+//! Aggregate functions. Each takes arguments of any type, and also works over a window.
+
+mod extreme;
+mod fold;
+mod joined;
+mod numbers;
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::{Result, internal_err};
+use datafusion::functions_aggregate::{any_value, count, grouping, min_max};
+use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
+use datafusion::logical_expr::utils::{AggregateOrderSensitivity, format_state_name};
+use datafusion::logical_expr::{
+    Accumulator, AggregateUDF, AggregateUDFImpl, GroupsAccumulator, Signature, Volatility,
+};
+use freshet_common::error;
+
+use crate::function::{check_arity, external};
+
+pub(crate) fn functions() -> Vec<Arc<AggregateUDF>> {
+    let ours = [
+        numbers::functions(),
+        joined::functions(),
+        extreme::functions(),
+    ];
+    let theirs = [
+        count::count_udaf(),
+        min_max::min_udaf(),
+        min_max::max_udaf(),
+        any_value::any_value_udaf(),
+        grouping::grouping_udaf(),
+    ];
+    ours.into_iter()
+        .flatten()
+        .map(|function| Arc::new(function.into()))
+        .chain(theirs)
+        .collect()
+}
+
+/// The one `AggregateUDFImpl`.
+#[derive(Clone)]
+struct Aggregate {
+    name: String,
+    aliases: Vec<String>,
+    arity: RangeInclusive<usize>,
+    signature: Signature,
+    method: Arc<dyn Method>,
+}
+
+/// How a family of aggregates computes.
+trait Method: Send + Sync {
+    fn result(&self, arguments: &[FieldRef]) -> Field;
+
+    /// The types of a partial result.
+    fn state(&self, call: &StateFieldsArgs) -> Vec<DataType>;
+
+    fn accumulator(&self, call: &AccumulatorArgs) -> Result<Box<dyn Accumulator>>;
+
+    /// For a window frame that rows also leave, if the method has a way.
+    fn sliding(&self, _call: &AccumulatorArgs) -> Option<Box<dyn Accumulator>> {
+        None
+    }
+
+    /// For many groups at once, if the method has a way.
+    fn groups(&self, _call: &AccumulatorArgs) -> Option<Box<dyn GroupsAccumulator>> {
+        None
+    }
+
+    /// Whether its accumulators take the ORDER BY columns after the arguments, and sort by them.
+    fn sorts(&self) -> bool {
+        false
+    }
+}
+
+impl Aggregate {
+    /// `names` holds the main name and any aliases, with spaces between.
+    fn new(names: &str, arity: RangeInclusive<usize>, method: impl Method + 'static) -> Self {
+        let mut aliases: Vec<_> = names.split(' ').map(str::to_owned).collect();
+        Self {
+            name: aliases.remove(0),
+            aliases,
+            arity,
+            signature: Signature::user_defined(Volatility::Immutable),
+            method: Arc::new(method),
+        }
+    }
+}
+
+impl AggregateUDFImpl for Aggregate {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn aliases(&self) -> &[String] {
+        &self.aliases
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
+        Ok(types.to_vec())
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
+        internal_err!("the type of {} comes from its fields", self.name)
+    }
+
+    fn return_field(&self, arguments: &[FieldRef]) -> Result<FieldRef> {
+        check_arity(&self.name, &self.arity, arguments.len()).map_err(external)?;
+        Ok(Arc::new(
+            self.method.result(arguments).with_name(&self.name),
+        ))
+    }
+
+    fn state_fields(&self, call: StateFieldsArgs) -> Result<Vec<FieldRef>> {
+        let field = |(index, data_type): (usize, _)| {
+            Field::new(
+                format_state_name(call.name, &index.to_string()),
+                data_type,
+                true,
+            )
+            .into()
+        };
+        Ok(self
+            .method
+            .state(&call)
+            .into_iter()
+            .enumerate()
+            .map(field)
+            .collect())
+    }
+
+    fn accumulator(&self, call: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
+        self.method.accumulator(&call)
+    }
+
+    fn create_sliding_accumulator(&self, call: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
+        let distinct = if call.is_distinct {
+            " with DISTINCT"
+        } else {
+            ""
+        };
+        self.method
+            .sliding(&call)
+            .filter(|_| !call.is_distinct)
+            .ok_or_else(|| {
+                let name = self.name.to_uppercase();
+                external(error!(
+                    Unsupported,
+                    "{name}{distinct} over a frame whose start moves is not supported"
+                ))
+            })
+    }
+
+    fn groups_accumulator_supported(&self, call: AccumulatorArgs) -> bool {
+        !call.is_distinct && self.method.groups(&call).is_some()
+    }
+
+    fn create_groups_accumulator(
+        &self,
+        call: AccumulatorArgs,
+    ) -> Result<Box<dyn GroupsAccumulator>> {
+        self.method.groups(&call).map_or_else(
+            || internal_err!("{} takes one group at a time", self.name),
+            Ok,
+        )
+    }
+
+    fn order_sensitivity(&self) -> AggregateOrderSensitivity {
+        if self.method.sorts() {
+            AggregateOrderSensitivity::Beneficial
+        } else {
+            AggregateOrderSensitivity::Insensitive
+        }
+    }
+
+    fn with_beneficial_ordering(
+        self: Arc<Self>,
+        _: bool,
+    ) -> Result<Option<Arc<dyn AggregateUDFImpl>>> {
+        Ok(Some(self))
+    }
+}
+
+impl PartialEq for Aggregate {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Aggregate {}
+
+impl Hash for Aggregate {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+impl fmt::Debug for Aggregate {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.name)
+    }
+}

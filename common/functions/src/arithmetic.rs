@@ -1,0 +1,310 @@
+//! Arithmetic and bit operators. A result is exact or an error, never wrapped, and a zero divisor
+//! gives NULL.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, ArrowNativeTypeOp, BooleanArray, Float64Array, Int64Array, PrimitiveArray,
+};
+use arrow::buffer::NullBuffer;
+use arrow::compute::try_binary;
+use arrow::datatypes::{ArrowPrimitiveType, Float64Type, i256};
+use arrow::error::ArrowError;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, lit};
+use freshet_common::Result;
+
+use crate::call;
+use crate::conversion::{to_bigints, to_exact, to_floats};
+use crate::decimal::{Numeric, divide_rounding};
+use crate::function::{Call, Function};
+use crate::rows::{Bits, Int};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operator {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    IntegerDivide,
+    Modulo,
+    BitAnd,
+    BitOr,
+    BitXor,
+    ShiftLeft,
+    ShiftRight,
+}
+
+use Operator::*;
+
+/// `left operator right`, for operands of any type.
+pub fn arithmetic(operator: Operator, left: Expr, right: Expr) -> Expr {
+    call(
+        operator.name(),
+        vec![widen_literal(left), widen_literal(right)],
+    )
+}
+
+/// `-value`. A literal stays one, so that `ROUND(x, -1)` has a constant number of digits.
+pub fn negate(value: Expr) -> Expr {
+    let value = widen_literal(value);
+    let number = value
+        .as_literal()
+        .filter(|literal| literal.data_type().is_numeric());
+    match number.and_then(|number| number.arithmetic_negate().ok()) {
+        Some(negated) => lit(negated),
+        None => call("negative", vec![value]),
+    }
+}
+
+/// `~value`.
+pub fn bit_not(value: Expr) -> Expr {
+    call("bitnot", vec![value])
+}
+
+/// An unsigned literal is too large for a BIGINT. Other unsigned values, such as row numbers, are
+/// computed as BIGINTs.
+fn widen_literal(operand: Expr) -> Expr {
+    match operand {
+        Expr::Literal(ScalarValue::UInt64(Some(value)), _) => lit(ScalarValue::Decimal256(
+            Some(i256::from_i128(value.into())),
+            39,
+            0,
+        )),
+        other => other,
+    }
+}
+
+pub(crate) fn functions() -> Vec<Function> {
+    let numeric = [Add, Subtract, Multiply, Divide, IntegerDivide, Modulo].map(|operator| {
+        Function::new(
+            operator.name(),
+            2..=2,
+            move |call| {
+                let [left, right] = [0, 1].map(|index| Numeric::of(call.data_type(index)));
+                Ok(operator.result(left, right).data_type())
+            },
+            move |call| operator.evaluate(&call.arguments[0], &call.arguments[1]),
+        )
+    });
+    let shift = |places: u64| u32::try_from(places).unwrap_or(u32::MAX);
+    let others = [
+        unary("negative", |value| -value, i128::checked_neg),
+        unary("abs", f64::abs, i128::checked_abs),
+        function!(BitAnd.name(), |left: Bits, right: Bits| -> Bits {
+            left & right
+        }),
+        function!(BitOr.name(), |left: Bits, right: Bits| -> Bits {
+            left | right
+        }),
+        function!(BitXor.name(), |left: Bits, right: Bits| -> Bits {
+            left ^ right
+        }),
+        function!(ShiftLeft.name(), |bits: Bits, places: Bits| -> Bits {
+            bits.unbounded_shl(shift(places))
+        }),
+        function!(ShiftRight.name(), |bits: Bits, places: Bits| -> Bits {
+            bits.unbounded_shr(shift(places))
+        }),
+        function!("bitnot", |bits: Bits| -> Bits { !bits }),
+        function!("bit_count", |bits: Bits| -> Int {
+            bits.count_ones().into()
+        }),
+    ];
+    numeric.into_iter().chain(others).collect()
+}
+
+/// A function whose result is the same kind of number as its argument.
+fn unary(name: &str, float: fn(f64) -> f64, exact: fn(i128) -> Option<i128>) -> Function {
+    let kernel = move |call: &Call| -> Result<ArrayRef> {
+        let values = &call.arguments[0];
+        match Numeric::of(call.returns) {
+            Numeric::Float => Ok(Arc::new(to_floats(values)?.unary::<_, Float64Type>(float))),
+            result => {
+                let values = to_exact(values, result)?;
+                result
+                    .pack(values.try_unary(|value| exact(value).ok_or_else(|| result.overflow()))?)
+            }
+        }
+    };
+    Function::new(
+        name,
+        1..=1,
+        |call| Ok(Numeric::of(call.data_type(0)).data_type()),
+        kernel,
+    )
+}
+
+impl Operator {
+    fn name(self) -> &'static str {
+        match self {
+            Add => "add",
+            Subtract => "subtract",
+            Multiply => "multiply",
+            Divide => "divide",
+            IntegerDivide => "int_divide",
+            Modulo => "mod",
+            BitAnd => "bitand",
+            BitOr => "bitor",
+            BitXor => "bitxor",
+            ShiftLeft => "bit_shift_left",
+            ShiftRight => "bit_shift_right",
+        }
+    }
+
+    fn result(self, left: Numeric, right: Numeric) -> Numeric {
+        let either = |kind| left == kind || right == kind;
+        let decimal = [left, right]
+            .iter()
+            .any(|side| matches!(side, Numeric::Decimal { .. }));
+        let whole = left.whole_digits().max(right.whole_digits());
+        let scale = left.scale().max(right.scale());
+        match self {
+            IntegerDivide if either(Numeric::LargeInteger) => Numeric::LargeInteger,
+            IntegerDivide => Numeric::BIGINT,
+            _ if either(Numeric::Float) => Numeric::Float,
+            Divide => Numeric::decimal(left.whole_digits() + right.scale(), left.quotient_scale()),
+            Multiply if decimal => Numeric::decimal(
+                left.whole_digits() + right.whole_digits(),
+                left.scale_plus(right.scale()).max(scale),
+            ),
+            Modulo if decimal => Numeric::decimal(whole, scale),
+            _ if decimal => Numeric::decimal(whole + 1, scale),
+            _ if either(Numeric::LargeInteger) => Numeric::LargeInteger,
+            _ => Numeric::BIGINT,
+        }
+    }
+
+    fn evaluate(self, left: &ArrayRef, right: &ArrayRef) -> Result<ArrayRef> {
+        let kinds = [left, right].map(|side| Numeric::of(side.data_type()));
+        let result = self.result(kinds[0], kinds[1]);
+        match kinds {
+            [Numeric::Float, _] | [_, Numeric::Float] => {
+                let floats = self.on_floats(to_floats(left)?, to_floats(right)?, result)?;
+                if self == IntegerDivide {
+                    result.pack(to_exact(&floats, result)?)
+                } else {
+                    Ok(floats)
+                }
+            }
+            [Numeric::Integer { .. }, Numeric::Integer { .. }] if self != Divide => {
+                self.on_bigints(to_bigints(left)?, to_bigints(right)?, result)
+            }
+            _ => {
+                let exponents = self.exponents(kinds[0].scale(), kinds[1].scale(), result.scale());
+                let narrow = powers_of_ten::<i128>(exponents);
+                let wide = powers_of_ten::<i256>(exponents);
+                let (left, right) = (to_exact(left, kinds[0])?, to_exact(right, kinds[1])?);
+                result.pack(self.zip(left, right, result, |left, right| {
+                    narrow
+                        .and_then(|factors| self.on_scaled(left, right, factors))
+                        .or_else(|| {
+                            self.on_scaled(i256::from_i128(left), i256::from_i128(right), wide?)?
+                                .to_i128()
+                        })
+                })?)
+            }
+        }
+    }
+
+    fn on_floats(
+        self,
+        left: Float64Array,
+        right: Float64Array,
+        result: Numeric,
+    ) -> Result<ArrayRef> {
+        let finite = |value: f64| value.is_finite().then_some(value);
+        Ok(Arc::new(match self {
+            Add => self.zip(left, right, result, |left, right| finite(left + right)),
+            Subtract => self.zip(left, right, result, |left, right| finite(left - right)),
+            Multiply => self.zip(left, right, result, |left, right| finite(left * right)),
+            Divide => self.zip(left, right, result, |left, right| finite(left / right)),
+            IntegerDivide => self.zip(left, right, result, |left, right| {
+                finite((left / right).trunc())
+            }),
+            _ => self.zip(left, right, result, |left, right| finite(left % right)),
+        }?))
+    }
+
+    fn on_bigints(self, left: Int64Array, right: Int64Array, result: Numeric) -> Result<ArrayRef> {
+        Ok(Arc::new(match self {
+            Add => self.zip(left, right, result, i64::checked_add),
+            Subtract => self.zip(left, right, result, i64::checked_sub),
+            Multiply => self.zip(left, right, result, i64::checked_mul),
+            IntegerDivide => self.zip(left, right, result, i64::checked_div),
+            _ => self.zip(left, right, result, |left, right| {
+                Some(left.wrapping_rem(right))
+            }),
+        }?))
+    }
+
+    /// The powers of ten that [`Self::on_scaled`] needs, from the three scales.
+    fn exponents(self, left: u8, right: u8, result: u8) -> [u8; 2] {
+        match self {
+            Multiply => [0, left + right - result],
+            Divide => [result + right - left, 0],
+            _ => [right.saturating_sub(left), left.saturating_sub(right)],
+        }
+    }
+
+    /// `factors` line the operands up, or for a product, drop its surplus digits.
+    #[inline]
+    fn on_scaled<T: ArrowNativeTypeOp>(self, left: T, right: T, factors: [T; 2]) -> Option<T> {
+        let scale = |value: T, factor: T| {
+            if factor == T::ONE {
+                Some(value)
+            } else {
+                value.mul_checked(factor).ok()
+            }
+        };
+        if self == Multiply {
+            let product = left.mul_checked(right).ok()?;
+            return if factors[1] == T::ONE {
+                Some(product)
+            } else {
+                divide_rounding(product, factors[1])
+            };
+        }
+        let (left, right) = (scale(left, factors[0])?, scale(right, factors[1])?);
+        match self {
+            Add => left.add_checked(right).ok(),
+            Subtract => left.sub_checked(right).ok(),
+            Divide => divide_rounding(left, right),
+            IntegerDivide => left.div_checked(right).ok(),
+            _ => left.mod_checked(right).ok(),
+        }
+    }
+
+    /// Applies `compute` to each pair of values. `None` from it is an overflow.
+    fn zip<T: ArrowPrimitiveType>(
+        self,
+        left: PrimitiveArray<T>,
+        mut right: PrimitiveArray<T>,
+        result: Numeric,
+        compute: impl Fn(T::Native, T::Native) -> Option<T::Native>,
+    ) -> Result<PrimitiveArray<T>> {
+        if matches!(self, Divide | IntegerDivide | Modulo) {
+            let (usable, _) =
+                BooleanArray::from_unary(&right, |divisor| !divisor.is_zero()).into_parts();
+            let nulls = NullBuffer::union(right.nulls(), Some(&usable.into()));
+            right = PrimitiveArray::new(right.values().clone(), nulls);
+        }
+        let checked = |left, right| {
+            compute(left, right).ok_or_else(|| ArrowError::ArithmeticOverflow(String::new()))
+        };
+        let values = match (left.len(), right.len()) {
+            (1, rows) if left.is_null(0) => Ok(PrimitiveArray::new_null(rows)),
+            (rows, 1) if right.is_null(0) => Ok(PrimitiveArray::new_null(rows)),
+            (1, _) => right.try_unary(|right| checked(left.value(0), right)),
+            (_, 1) => left.try_unary(|left| checked(left, right.value(0))),
+            _ => try_binary(&left, &right, checked),
+        };
+        values.map_err(|_| result.overflow())
+    }
+}
+
+fn powers_of_ten<T: ArrowNativeTypeOp>(exponents: [u8; 2]) -> Option<[T; 2]> {
+    let ten = (0..10).fold(T::ZERO, |sum, _| sum.add_wrapping(T::ONE));
+    let [left, right] = exponents.map(|exponent| ten.pow_checked(exponent.into()).ok());
+    Some([left?, right?])
+}

@@ -1,0 +1,185 @@
+//! CAST, implicit conversion, and the type that several values share.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef};
+use arrow::datatypes::{DataType, Float32Type, TimeUnit, TimestampMicrosecondType};
+use chrono::DateTime;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{self, Expr, lit};
+use freshet_common::schema::{ColumnType, DATETIME_PRECISION_MAX};
+use freshet_common::value::to_text;
+use freshet_common::{Result, bail};
+
+use crate::conversion::{
+    from_moments, to_bits, to_booleans, to_exact, to_floats, to_integers, to_moments,
+};
+use crate::decimal::Numeric;
+use crate::function::{Call, Function};
+use crate::rows::in_calendar;
+use crate::{call, is_json, json};
+
+/// `CAST(value AS target)`. A number that the target cannot hold is an error, and CHAR(n) keeps n
+/// characters.
+pub fn cast(value: Expr, target: ColumnType) -> Expr {
+    match target {
+        ColumnType::Json => call("json_parse", vec![value]),
+        ColumnType::Char { bytes } | ColumnType::Varchar { bytes } => {
+            call("left", vec![value, lit(i64::from(bytes))])
+        }
+        ColumnType::DateTime {
+            precision: digits @ (1 | 2 | 4 | 5),
+        } => call(
+            CAST_TO,
+            vec![value, null_of(&target.arrow()), lit(i64::from(digits))],
+        ),
+        _ => convert(value, &target.arrow()),
+    }
+}
+
+/// As [`cast`], to an Arrow type. `UInt64` stands for `CAST(value AS UNSIGNED)`.
+pub fn convert(value: Expr, target: &DataType) -> Expr {
+    call(CAST_TO, vec![value, null_of(target)])
+}
+
+/// Whether a value counts as true: whether it is a number other than zero.
+pub fn truth(value: Expr) -> Expr {
+    convert(value, &DataType::Boolean)
+}
+
+/// The type of a choice among values of these types, as in CASE, COALESCE or UNION. Types of
+/// different families meet in text.
+pub fn common_type(types: &[DataType]) -> DataType {
+    types
+        .iter()
+        .fold(DataType::Null, |common, next| common_to_both(&common, next))
+}
+
+fn common_to_both(left: &DataType, right: &DataType) -> DataType {
+    let is_number = |side: &DataType| side.is_numeric() || *side == DataType::Boolean;
+    match (left, right) {
+        (DataType::Null, only) | (only, DataType::Null) => only.clone(),
+        _ if left == right => left.clone(),
+        (DataType::Timestamp(left, _), DataType::Timestamp(right, _)) => {
+            DataType::Timestamp(*left.max(right), None)
+        }
+        (DataType::Date32, moment @ DataType::Timestamp(..))
+        | (moment @ DataType::Timestamp(..), DataType::Date32) => moment.clone(),
+        _ if is_number(left) && is_number(right) => {
+            let kinds = [left, right].map(|side| match side {
+                DataType::UInt64 => Numeric::decimal(20, 0),
+                _ => Numeric::of(side),
+            });
+            common_number(kinds[0], kinds[1]).data_type()
+        }
+        _ => DataType::Utf8,
+    }
+}
+
+fn common_number(left: Numeric, right: Numeric) -> Numeric {
+    let scale = left.scale().max(right.scale());
+    match (left, right) {
+        (Numeric::Float, _) | (_, Numeric::Float) => Numeric::Float,
+        (Numeric::Integer { .. }, Numeric::Integer { .. }) => Numeric::BIGINT,
+        (Numeric::LargeInteger, _) | (_, Numeric::LargeInteger) if scale == 0 => {
+            Numeric::LargeInteger
+        }
+        _ => Numeric::decimal(left.whole_digits().max(right.whole_digits()), scale),
+    }
+}
+
+/// `cast_to(value, NULL of the target type[, digits of a datetime])`
+const CAST_TO: &str = "cast_to";
+
+fn null_of(data_type: &DataType) -> Expr {
+    lit(ScalarValue::try_from(data_type).unwrap_or(ScalarValue::Null))
+}
+
+pub(crate) fn functions() -> Vec<Function> {
+    let cast_to = Function::new(
+        CAST_TO,
+        2..=3,
+        |call| Ok(call.data_type(1).clone()),
+        evaluate,
+    );
+    vec![cast_to.with_shortcut(plain_cast)]
+}
+
+/// Where nothing can be lost, DataFusion's own cast does the same, and it can move that one off a
+/// column and onto a literal.
+fn plain_cast(arguments: &[Expr], source: &DataType) -> Option<Expr> {
+    let [value, Expr::Literal(target, _)] = arguments else {
+        return None;
+    };
+    let target = target.data_type();
+    let widens = source.is_signed_integer()
+        && target.is_signed_integer()
+        && source.primitive_width() < target.primitive_width();
+    match widens {
+        true => Some(logical_expr::cast(value.clone(), target)),
+        // JSON that is cast to text must lose its mark.
+        false => (*source == target && !target.is_string()).then(|| value.clone()),
+    }
+}
+
+fn evaluate(call: &Call) -> Result<ArrayRef> {
+    let target = call.returns;
+    let mut values = call.arguments[0].clone();
+    if is_json(&call.fields[0]) && !target.is_string() {
+        values = json::scalars(&values)?;
+    }
+    let digits = match (call.arguments.get(2), target) {
+        (Some(digits), _) => to_integers(digits)?
+            .iter()
+            .next()
+            .flatten()
+            .unwrap_or(0)
+            .clamp(0, 6) as u8,
+        (None, DataType::Timestamp(TimeUnit::Second, _)) => 0,
+        (None, DataType::Timestamp(TimeUnit::Millisecond, _)) => 3,
+        (None, _) => DATETIME_PRECISION_MAX,
+    };
+    Ok(match target {
+        DataType::Null => arrow::array::new_null_array(target, values.len()),
+        DataType::Boolean => Arc::new(to_booleans(&values)?),
+        DataType::UInt64 => Arc::new(to_bits(&values)?),
+        DataType::Float64 => Arc::new(to_floats(&values)?),
+        DataType::Float32 => Arc::new(
+            to_floats(&values)?.try_unary::<_, Float32Type, freshet_common::Error>(|value| {
+                if (value as f32).is_infinite() {
+                    bail!(Overflow, "FLOAT value is out of range");
+                }
+                Ok(value as f32)
+            })?,
+        ),
+        DataType::Date32 | DataType::Timestamp(..) => {
+            from_moments(&round_moments(&values, digits)?, target)?
+        }
+        text if text.is_string() => arrow::compute::cast(&to_text(&values)?, text)?,
+        number if number.is_numeric() && Numeric::of(number) != Numeric::Float => {
+            let kind = Numeric::of(number);
+            let exact = kind.pack(to_exact(&values, kind)?)?;
+            let narrowed = arrow::compute::cast(&exact, number)?;
+            if narrowed.null_count() > exact.null_count() {
+                let name = ColumnType::holding(number).unwrap_or(ColumnType::BigInt);
+                bail!(
+                    Overflow,
+                    "{} value is out of range",
+                    name.to_string().to_uppercase()
+                );
+            }
+            narrowed
+        }
+        other => bail!(Unsupported, "A cast to {other} is not supported"),
+    })
+}
+
+fn round_moments(values: &ArrayRef, digits: u8) -> Result<ArrayRef> {
+    let step = 10_i64.pow((DATETIME_PRECISION_MAX - digits).into());
+    Ok(Arc::new(
+        to_moments(values)?.unary_opt::<_, TimestampMicrosecondType>(|moment| {
+            let rounded = moment.checked_add(step / 2)?.div_euclid(step) * step;
+            in_calendar(&DateTime::from_timestamp_micros(rounded)?).then_some(rounded)
+        }),
+    ))
+}

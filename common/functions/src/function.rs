@@ -1,0 +1,262 @@
+//! The one `ScalarUDFImpl`. A function is a row of a table: names, an argument count, a result type
+//! and a kernel.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array};
+use arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::{DataFusionError, Result as PlanResult, ScalarValue, internal_err};
+use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility,
+};
+use freshet_common::{Error, Result, bail};
+
+use crate::conversion::to_integers;
+use crate::{Clock, mark_json};
+
+#[derive(Clone)]
+pub struct Function {
+    name: String,
+    aliases: Vec<String>,
+    arity: RangeInclusive<usize>,
+    signature: Signature,
+    returns: Arc<Returns>,
+    returns_json: bool,
+    kernel: Arc<Kernel>,
+    shortcut: Option<Shortcut>,
+    /// Which arguments count as literals, once [`Function::settled`] has fixed that.
+    literals: Option<Vec<Option<ScalarValue>>>,
+}
+
+type Returns = dyn Fn(&Arguments) -> Result<DataType> + Send + Sync;
+type Kernel = dyn Fn(&Call) -> Result<ArrayRef> + Send + Sync;
+
+/// Gives an equal expression that the optimizer can see through, from the arguments and the type
+/// of the first.
+type Shortcut = fn(&[Expr], &DataType) -> Option<Expr>;
+
+/// What is known of a call when it is planned.
+pub struct Arguments<'a> {
+    fields: &'a [FieldRef],
+    literals: &'a [Option<&'a ScalarValue>],
+}
+
+/// A call on one batch.
+pub struct Call<'a> {
+    /// Each has `rows` values, or one that stands for them all.
+    pub arguments: Vec<ArrayRef>,
+    pub fields: &'a [FieldRef],
+    pub rows: usize,
+    /// The planned type. A kernel must follow it rather than work it out again, since the optimizer
+    /// may have turned more arguments into literals.
+    pub returns: &'a DataType,
+    options: &'a ConfigOptions,
+}
+
+impl Function {
+    /// `names` holds the main name and any aliases, with spaces between.
+    pub fn new(
+        names: &str,
+        arity: RangeInclusive<usize>,
+        returns: impl Fn(&Arguments) -> Result<DataType> + Send + Sync + 'static,
+        kernel: impl Fn(&Call) -> Result<ArrayRef> + Send + Sync + 'static,
+    ) -> Self {
+        let mut aliases: Vec<_> = names.split(' ').map(str::to_owned).collect();
+        Self {
+            name: aliases.remove(0),
+            aliases,
+            arity,
+            signature: Signature::user_defined(Volatility::Immutable),
+            returns: Arc::new(returns),
+            returns_json: false,
+            kernel: Arc::new(kernel),
+            shortcut: None,
+            literals: None,
+        }
+    }
+
+    /// Reads the [`Clock`], so is constant only within a statement.
+    pub fn stable(mut self) -> Self {
+        self.signature.volatility = Volatility::Stable;
+        self
+    }
+
+    /// Gives each row its own value.
+    pub fn volatile(mut self) -> Self {
+        self.signature.volatility = Volatility::Volatile;
+        self
+    }
+
+    pub fn returning_json(mut self) -> Self {
+        self.returns_json = true;
+        self
+    }
+
+    pub fn with_shortcut(mut self, shortcut: Shortcut) -> Self {
+        self.shortcut = Some(shortcut);
+        self
+    }
+
+    /// A copy whose result type stays the same if other arguments later become literals, or `None`
+    /// if this is such a copy.
+    pub fn settled(&self, arguments: &[Expr]) -> Option<Self> {
+        let literals = arguments
+            .iter()
+            .map(|argument| argument.as_literal().cloned());
+        self.literals.is_none().then(|| Self {
+            literals: Some(literals.collect()),
+            ..self.clone()
+        })
+    }
+}
+
+impl ScalarUDFImpl for Function {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn aliases(&self) -> &[String] {
+        &self.aliases
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn coerce_types(&self, types: &[DataType]) -> PlanResult<Vec<DataType>> {
+        Ok(types.to_vec())
+    }
+
+    fn return_type(&self, _: &[DataType]) -> PlanResult<DataType> {
+        internal_err!("the type of {} depends on its literals", self.name)
+    }
+
+    fn return_field_from_args(&self, call: ReturnFieldArgs) -> PlanResult<FieldRef> {
+        check_arity(&self.name, &self.arity, call.arg_fields.len()).map_err(external)?;
+        let literals: Vec<_> = match &self.literals {
+            Some(literals) => literals.iter().map(Option::as_ref).collect(),
+            None => call.scalar_arguments.to_vec(),
+        };
+        let arguments = Arguments {
+            fields: call.arg_fields,
+            literals: &literals,
+        };
+        let field = Field::new(
+            &self.name,
+            (self.returns)(&arguments).map_err(external)?,
+            true,
+        );
+        Ok(Arc::new(if self.returns_json {
+            mark_json(field)
+        } else {
+            field
+        }))
+    }
+
+    fn simplify(
+        &self,
+        arguments: Vec<Expr>,
+        context: &SimplifyContext,
+    ) -> PlanResult<ExprSimplifyResult> {
+        if let Some(shortcut) = self.shortcut
+            && let Some(simpler) = shortcut(&arguments, &context.get_data_type(&arguments[0])?)
+        {
+            return Ok(ExprSimplifyResult::Simplified(simpler));
+        }
+        Ok(ExprSimplifyResult::Original(arguments))
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> PlanResult<ColumnarValue> {
+        let constant = self.signature.volatility != Volatility::Volatile
+            && call
+                .args
+                .iter()
+                .all(|value| matches!(value, ColumnarValue::Scalar(_)));
+        let arguments = call.args.into_iter().map(|value| value.into_array(1));
+        let call = Call {
+            arguments: arguments.collect::<PlanResult<_>>()?,
+            fields: &call.arg_fields,
+            rows: if constant { 1 } else { call.number_rows },
+            returns: call.return_field.data_type(),
+            options: &call.config_options,
+        };
+        let values = (self.kernel)(&call).map_err(external)?;
+        Ok(if constant || values.len() != call.rows {
+            ColumnarValue::Scalar(ScalarValue::try_from_array(&values, 0)?)
+        } else {
+            ColumnarValue::Array(values)
+        })
+    }
+}
+
+impl PartialEq for Function {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name && self.literals == other.literals
+    }
+}
+
+impl Eq for Function {}
+
+impl Hash for Function {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+impl fmt::Debug for Function {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.name)
+    }
+}
+
+impl Arguments<'_> {
+    pub fn count(&self) -> usize {
+        self.fields.len()
+    }
+
+    pub fn data_type(&self, index: usize) -> &DataType {
+        self.fields[index].data_type()
+    }
+
+    /// The argument, if it is a text literal.
+    pub fn text(&self, index: usize) -> Option<&str> {
+        (*self.literals.get(index)?)?.try_as_str()?
+    }
+
+    /// The argument as an integer, if it is a literal other than NULL.
+    pub fn integer(&self, index: usize) -> Option<i64> {
+        let literal = (*self.literals.get(index)?)?.to_array().ok()?;
+        let integers: Int64Array = to_integers(&literal).ok()?;
+        integers.iter().next()?
+    }
+}
+
+impl Call<'_> {
+    pub fn clock(&self) -> Result<Clock> {
+        let clock = self.options.extensions.get::<Clock>().copied();
+        clock.ok_or_else(|| Error::internal("the statement has no clock"))
+    }
+}
+
+pub fn check_arity(name: &str, arity: &RangeInclusive<usize>, count: usize) -> Result<()> {
+    if !arity.contains(&count) {
+        return wrong_count(name);
+    }
+    Ok(())
+}
+
+pub fn wrong_count<T>(name: &str) -> Result<T> {
+    bail!(
+        FunctionArguments,
+        "Incorrect parameter count in the call to native function '{name}'"
+    )
+}
+
+pub fn external(error: Error) -> DataFusionError {
+    DataFusionError::External(Box::new(error))
+}

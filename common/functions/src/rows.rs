@@ -1,0 +1,346 @@
+//! Turns a closure over one row into a kernel over batches.
+//!
+//! The closure's annotations name kinds rather than Rust types. Each argument is converted to its
+//! kind a whole array at a time, and a row with a NULL argument gives NULL without a call.
+//!
+//! | Kind | As a parameter | As the result |
+//! |---|---|---|
+//! | [`Text`] | `&str` | any `AsRef<str>` |
+//! | [`Int`], [`Bits`], [`Real`] | `i64`, `u64`, `f64` | the same |
+//! | [`Flag`] | | `bool` |
+//! | [`Moment`] | `NaiveDateTime` | the same, cut to the planned type |
+//! | [`Day`] | `NaiveDate` | the same |
+//! | `Option<K>` | may be left out | may be NULL |
+//! | [`Nullable<K>`] | NULL arrives as `None` | |
+//! | [`Rest<K>`] | all further arguments, as an iterator of options | |
+//! | `Result<K>` | | may fail |
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, BooleanArray, Float64Array, Int64Array, PrimitiveBuilder, StringArray,
+    StringBuilder, TimestampMicrosecondArray, UInt64Array,
+};
+use arrow::datatypes::{
+    ArrowPrimitiveType, DataType, Date32Type, Float64Type, Int64Type, TimeUnit,
+    TimestampMicrosecondType, UInt64Type,
+};
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime};
+use freshet_common::value::to_text;
+use freshet_common::{Result, bail, error};
+
+use crate::conversion::{from_moments, to_bits, to_floats, to_integers, to_moments};
+use crate::function::Call;
+
+/// The most text that one call builds for one batch. Arrow's offsets end at 2 GiB.
+const BATCH_BYTES_MAX: usize = 1 << 30;
+
+/// Runs a closure on each row of a [`Call`].
+macro_rules! rows {
+    ($call:expr, || -> $output:ty $body:block) => {
+        <$output as $crate::rows::Output<_>>::collect($call, (0..$call.rows).map(|_| Ok(Some($body))))
+    };
+    ($call:expr, |$($name:ident: $kind:ty),* $(,)?| -> $output:ty $body:block) => {{
+        use $crate::rows::{Output, Parameter};
+        let call: &$crate::function::Call = $call;
+        let mut indexes = 0..;
+        $(let $name = <$kind>::column(call, indexes.next().unwrap_or_default())?;)*
+        let arguments = (0..call.rows).map(|row| Some(($(<$kind>::at(&$name, row)?,)*)));
+        <$output>::collect(call, arguments.map(|row| Ok(row.map(|($($name,)*)| $body))))
+    }};
+}
+
+/// Builds a [`Function`](crate::function::Function) from its names and a closure over one row.
+macro_rules! function {
+    ($names:expr, || -> $output:ty $body:block) => {
+        $crate::function::Function::new(
+            $names,
+            0..=0,
+            |_| Ok(<$output as $crate::rows::Typed>::TYPE),
+            move |call| rows!(call, || -> $output $body),
+        )
+    };
+    ($names:expr, |$($name:ident: $kind:ty),* $(,)?| -> $output:ty $body:block) => {
+        $crate::function::Function::new(
+            $names,
+            $crate::rows::arity(&[$(<$kind as $crate::rows::Parameter>::COUNT),*]),
+            |_| Ok(<$output as $crate::rows::Typed>::TYPE),
+            move |call| rows!(call, |$($name: $kind),*| -> $output $body),
+        )
+    };
+}
+
+pub struct Text;
+pub struct Int;
+pub struct Bits;
+pub struct Real;
+pub struct Flag;
+pub struct Moment;
+pub struct Day;
+pub struct Nullable<K>(PhantomData<K>);
+pub struct Rest<K>(PhantomData<K>);
+
+pub trait Parameter {
+    /// The fewest and the most arguments that it takes.
+    const COUNT: (usize, usize) = (1, 1);
+    type Column: 'static;
+    type Value<'a>;
+
+    fn column(call: &Call, index: usize) -> Result<Self::Column>;
+
+    /// `None` makes the row's result NULL.
+    fn at(column: &Self::Column, row: usize) -> Option<Self::Value<'_>>;
+}
+
+pub trait Typed {
+    const TYPE: DataType;
+}
+
+pub trait Output<V> {
+    fn collect(call: &Call, rows: impl Iterator<Item = Result<Option<V>>>) -> Result<ArrayRef>;
+}
+
+pub fn arity(counts: &[(usize, usize)]) -> std::ops::RangeInclusive<usize> {
+    let most = counts
+        .iter()
+        .fold(0, |sum: usize, count| sum.saturating_add(count.1));
+    counts.iter().map(|count| count.0).sum()..=most
+}
+
+/// Where `row` is in an argument, unless it is NULL there.
+#[inline]
+pub fn position(array: &impl Array, row: usize) -> Option<usize> {
+    let index = if array.len() == 1 { 0 } else { row };
+    array.is_valid(index).then_some(index)
+}
+
+macro_rules! parameter {
+    ($kind:ty, $array:ty, $convert:expr, $value:ty, $read:expr) => {
+        impl Parameter for $kind {
+            type Column = $array;
+            type Value<'a> = $value;
+
+            fn column(call: &Call, index: usize) -> Result<$array> {
+                $convert(&call.arguments[index])
+            }
+
+            #[inline]
+            fn at(column: &$array, row: usize) -> Option<Self::Value<'_>> {
+                $read(column.value(position(column, row)?))
+            }
+        }
+    };
+}
+
+parameter!(Text, StringArray, to_text, &'a str, Some);
+parameter!(Int, Int64Array, to_integers, i64, Some);
+parameter!(Bits, UInt64Array, to_bits, u64, Some);
+parameter!(Real, Float64Array, to_floats, f64, Some);
+parameter!(
+    Moment,
+    TimestampMicrosecondArray,
+    to_moments,
+    NaiveDateTime,
+    moment
+);
+parameter!(Day, TimestampMicrosecondArray, to_moments, NaiveDate, day);
+
+fn moment(microseconds: i64) -> Option<NaiveDateTime> {
+    Some(DateTime::from_timestamp_micros(microseconds)?.naive_utc())
+}
+
+fn day(microseconds: i64) -> Option<NaiveDate> {
+    Some(moment(microseconds)?.date())
+}
+
+impl<K: Parameter> Parameter for Option<K> {
+    const COUNT: (usize, usize) = (0, 1);
+    type Column = Option<K::Column>;
+    type Value<'a> = Option<K::Value<'a>>;
+
+    fn column(call: &Call, index: usize) -> Result<Self::Column> {
+        (index < call.arguments.len())
+            .then(|| K::column(call, index))
+            .transpose()
+    }
+
+    fn at(column: &Self::Column, row: usize) -> Option<Self::Value<'_>> {
+        column
+            .as_ref()
+            .map_or(Some(None), |column| K::at(column, row).map(Some))
+    }
+}
+
+impl<K: Parameter> Parameter for Nullable<K> {
+    type Column = K::Column;
+    type Value<'a> = Option<K::Value<'a>>;
+
+    fn column(call: &Call, index: usize) -> Result<Self::Column> {
+        K::column(call, index)
+    }
+
+    fn at(column: &Self::Column, row: usize) -> Option<Self::Value<'_>> {
+        Some(K::at(column, row))
+    }
+}
+
+impl<K: Parameter> Parameter for Rest<K> {
+    const COUNT: (usize, usize) = (1, usize::MAX);
+    type Column = Vec<K::Column>;
+    type Value<'a> = RestOfRow<'a, K>;
+
+    fn column(call: &Call, first: usize) -> Result<Self::Column> {
+        (first..call.arguments.len())
+            .map(|index| K::column(call, index))
+            .collect()
+    }
+
+    fn at(columns: &Self::Column, row: usize) -> Option<Self::Value<'_>> {
+        Some(RestOfRow(columns.iter(), row))
+    }
+}
+
+pub struct RestOfRow<'a, K: Parameter>(std::slice::Iter<'a, K::Column>, usize);
+
+impl<'a, K: Parameter> Iterator for RestOfRow<'a, K> {
+    type Item = Option<K::Value<'a>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(K::at(self.0.next()?, self.1))
+    }
+}
+
+macro_rules! typed {
+    ($($kind:ty => $data_type:expr),*) => {
+        $(impl Typed for $kind { const TYPE: DataType = $data_type; })*
+    };
+}
+
+typed!(
+    Text => DataType::Utf8,
+    Int => DataType::Int64,
+    Bits => DataType::UInt64,
+    Real => DataType::Float64,
+    Flag => DataType::Boolean,
+    Moment => DataType::Timestamp(TimeUnit::Second, None),
+    Day => DataType::Date32
+);
+
+impl<K: Typed> Typed for Option<K> {
+    const TYPE: DataType = K::TYPE;
+}
+
+impl<K: Typed> Typed for Result<K> {
+    const TYPE: DataType = K::TYPE;
+}
+
+impl<V, K: Output<V>> Output<Option<V>> for Option<K> {
+    fn collect(
+        call: &Call,
+        rows: impl Iterator<Item = Result<Option<Option<V>>>>,
+    ) -> Result<ArrayRef> {
+        K::collect(call, rows.map(|row| row.map(Option::flatten)))
+    }
+}
+
+impl<V, K: Output<V>> Output<Result<V>> for Result<K> {
+    fn collect(
+        call: &Call,
+        rows: impl Iterator<Item = Result<Option<Result<V>>>>,
+    ) -> Result<ArrayRef> {
+        K::collect(call, rows.map(|row| row?.transpose()))
+    }
+}
+
+impl<V: AsRef<str>> Output<V> for Text {
+    fn collect(call: &Call, rows: impl Iterator<Item = Result<Option<V>>>) -> Result<ArrayRef> {
+        let mut texts = StringBuilder::with_capacity(call.rows, 0);
+        for row in rows {
+            let row = row?;
+            let text = row.as_ref().map(V::as_ref);
+            if texts.values_slice().len() + text.map_or(0, str::len) > BATCH_BYTES_MAX {
+                bail!(
+                    LimitExceeded,
+                    "A function built more than 1 GiB of text for one batch of rows"
+                );
+            }
+            texts.append_option(text);
+        }
+        Ok(Arc::new(texts.finish()))
+    }
+}
+
+impl Output<i64> for Int {
+    fn collect(call: &Call, rows: impl Iterator<Item = Result<Option<i64>>>) -> Result<ArrayRef> {
+        primitives::<Int64Type>(call, rows)
+    }
+}
+
+impl Output<u64> for Bits {
+    fn collect(call: &Call, rows: impl Iterator<Item = Result<Option<u64>>>) -> Result<ArrayRef> {
+        primitives::<UInt64Type>(call, rows)
+    }
+}
+
+/// Not-a-number, which means an argument outside the function's domain, becomes NULL.
+impl Output<f64> for Real {
+    fn collect(call: &Call, rows: impl Iterator<Item = Result<Option<f64>>>) -> Result<ArrayRef> {
+        let checked = rows.map(|row| match row? {
+            Some(value) if value.is_infinite() => {
+                Err(error!(Overflow, "DOUBLE value is out of range"))
+            }
+            value => Ok(value.filter(|value| !value.is_nan())),
+        });
+        primitives::<Float64Type>(call, checked)
+    }
+}
+
+impl Output<bool> for Flag {
+    fn collect(_: &Call, rows: impl Iterator<Item = Result<Option<bool>>>) -> Result<ArrayRef> {
+        Ok(Arc::new(rows.collect::<Result<BooleanArray>>()?))
+    }
+}
+
+impl Output<NaiveDateTime> for Moment {
+    fn collect(
+        call: &Call,
+        rows: impl Iterator<Item = Result<Option<NaiveDateTime>>>,
+    ) -> Result<ArrayRef> {
+        let microseconds = rows.map(|row| {
+            Ok(row?
+                .filter(in_calendar)
+                .map(|moment| moment.and_utc().timestamp_micros()))
+        });
+        from_moments(
+            &primitives::<TimestampMicrosecondType>(call, microseconds)?,
+            call.returns,
+        )
+    }
+}
+
+impl Output<NaiveDate> for Day {
+    fn collect(
+        call: &Call,
+        rows: impl Iterator<Item = Result<Option<NaiveDate>>>,
+    ) -> Result<ArrayRef> {
+        let days = rows.map(|row| Ok(row?.filter(in_calendar).map(Date32Type::from_naive_date)));
+        primitives::<Date32Type>(call, days)
+    }
+}
+
+/// A date outside these years becomes NULL.
+pub fn in_calendar(date: &impl Datelike) -> bool {
+    (0..=9999).contains(&date.year())
+}
+
+fn primitives<T: ArrowPrimitiveType>(
+    call: &Call,
+    rows: impl Iterator<Item = Result<Option<T::Native>>>,
+) -> Result<ArrayRef> {
+    let mut values = PrimitiveBuilder::<T>::with_capacity(call.rows);
+    for row in rows {
+        values.append_option(row?);
+    }
+    Ok(Arc::new(values.finish()))
+}
