@@ -1,0 +1,99 @@
+//! Column definitions, from which drivers choose the type of each value.
+
+use arrow::datatypes::DataType;
+use bytes::BufMut;
+use freshet_common::schema::{ColumnType, ResultColumn, STRING_BYTES_MAX, VARCHAR_BYTES_MAX};
+use mysql_common::constants::{ColumnFlags, ColumnType as MySqlType};
+use mysql_common::io::BufMutExt;
+
+/// The collation of all text, which compares by bytes.
+pub(crate) const UTF8MB4_BIN: u8 = 46;
+const BINARY: u8 = 63;
+/// Drivers divide a length by this to get the most characters, and each byte can be one.
+const UTF8MB4_BYTES: u32 = 4;
+const FLOATING_DECIMALS: u8 = 31;
+const FIXED_FIELDS_BYTES: u8 = 12;
+
+/// The payload of a column definition. `mysql_common` writes its length and collation in the wrong
+/// order.
+pub(crate) fn definition(column: &ResultColumn, table: &str) -> Vec<u8> {
+    let (mysql_type, length, decimals) = describe(column);
+    let is_text = matches!(
+        mysql_type,
+        MySqlType::MYSQL_TYPE_STRING
+            | MySqlType::MYSQL_TYPE_VAR_STRING
+            | MySqlType::MYSQL_TYPE_BLOB
+            | MySqlType::MYSQL_TYPE_JSON
+    );
+    let mut flags = ColumnFlags::empty();
+    flags.set(ColumnFlags::NOT_NULL_FLAG, !column.nullable);
+    flags.set(ColumnFlags::BINARY_FLAG, !is_text);
+    flags.set(
+        ColumnFlags::BLOB_FLAG,
+        mysql_type == MySqlType::MYSQL_TYPE_BLOB,
+    );
+    flags.set(
+        ColumnFlags::UNSIGNED_FLAG,
+        column.data_type == DataType::UInt64,
+    );
+
+    let mut payload = Vec::new();
+    // The catalog and database, then the table and column, each as shown and as stored.
+    for name in ["def", "", table, table, &column.name, &column.name] {
+        payload.put_lenenc_str(name.as_bytes());
+    }
+    payload.put_u8(FIXED_FIELDS_BYTES);
+    payload.put_u16_le(if is_text { UTF8MB4_BIN } else { BINARY }.into());
+    payload.put_u32_le(if is_text {
+        length * UTF8MB4_BYTES
+    } else {
+        length
+    });
+    payload.put_u8(mysql_type as u8);
+    payload.put_u16_le(flags.bits());
+    payload.put_u8(decimals);
+    payload.put_u16_le(0);
+    payload
+}
+
+/// The type, the most characters in a value, and the digits after the point.
+fn describe(column: &ResultColumn) -> (MySqlType, u32, u8) {
+    use MySqlType::*;
+
+    let column_type = match (column.declared, &column.data_type) {
+        (Some(declared), _) => declared,
+        (None, DataType::Null) => return (MYSQL_TYPE_NULL, 0, 0),
+        (None, DataType::UInt64) => ColumnType::BigInt,
+        (None, data_type) => ColumnType::holding(data_type)
+            .filter(|holding| *holding != ColumnType::String)
+            .unwrap_or(ColumnType::Varchar {
+                bytes: VARCHAR_BYTES_MAX,
+            }),
+    };
+    let point = |digits: u8| u32::from(digits > 0);
+    match column_type {
+        ColumnType::Boolean => (MYSQL_TYPE_TINY, 1, 0),
+        ColumnType::TinyInt => (MYSQL_TYPE_TINY, 4, 0),
+        ColumnType::SmallInt => (MYSQL_TYPE_SHORT, 6, 0),
+        ColumnType::Int => (MYSQL_TYPE_LONG, 11, 0),
+        ColumnType::BigInt => (MYSQL_TYPE_LONGLONG, 20, 0),
+        ColumnType::LargeInt => (MYSQL_TYPE_NEWDECIMAL, 40, 0),
+        ColumnType::Float => (MYSQL_TYPE_FLOAT, 12, FLOATING_DECIMALS),
+        ColumnType::Double => (MYSQL_TYPE_DOUBLE, 22, FLOATING_DECIMALS),
+        ColumnType::Decimal { precision, scale } => (
+            MYSQL_TYPE_NEWDECIMAL,
+            1 + u32::from(precision) + point(scale),
+            scale,
+        ),
+        ColumnType::Date => (MYSQL_TYPE_DATE, 10, 0),
+        ColumnType::DateTime { precision } => (
+            MYSQL_TYPE_DATETIME,
+            19 + point(precision) + u32::from(precision),
+            precision,
+        ),
+        ColumnType::Char { bytes } => (MYSQL_TYPE_STRING, bytes, 0),
+        ColumnType::Varchar { bytes } => (MYSQL_TYPE_VAR_STRING, bytes, 0),
+        ColumnType::String => (MYSQL_TYPE_BLOB, STRING_BYTES_MAX, 0),
+        ColumnType::Json => (MYSQL_TYPE_JSON, STRING_BYTES_MAX, 0),
+    }
+}

@@ -1,0 +1,217 @@
+//! A mock database served over loopback, to a real driver and to a client that writes raw packets.
+
+mod driver;
+mod packets;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, new_null_array};
+use arrow::datatypes::DataType;
+use async_trait::async_trait;
+use freshet_common::schema::{ColumnType, ResultColumn};
+use freshet_common::{Result, bail, error};
+use futures::{StreamExt, stream};
+use tokio::net::TcpListener;
+use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Login, Response, Server, Session, Status, serve};
+
+struct Fixture {
+    address: SocketAddr,
+    /// What sessions did that a client cannot see.
+    events: mpsc::UnboundedReceiver<&'static str>,
+    /// Lets the statement `wait` finish.
+    release: Arc<Notify>,
+    shutdown: CancellationToken,
+    serving: JoinHandle<()>,
+}
+
+impl Fixture {
+    async fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let (sender, events) = mpsc::unbounded_channel();
+        let (release, shutdown) = (Arc::new(Notify::new()), CancellationToken::new());
+        let server = Arc::new(MockServer {
+            events: sender,
+            release: release.clone(),
+        });
+        let serving = tokio::spawn(serve(listener, server, shutdown.clone()));
+        Self {
+            address,
+            events,
+            release,
+            shutdown,
+            serving,
+        }
+    }
+
+    async fn next_event(&mut self) -> &'static str {
+        self.events.recv().await.unwrap()
+    }
+}
+
+#[derive(Clone)]
+struct MockServer {
+    events: mpsc::UnboundedSender<&'static str>,
+    release: Arc<Notify>,
+}
+
+#[async_trait]
+impl Server for MockServer {
+    async fn connect(&self, login: Login) -> Result<Box<dyn Session>> {
+        if login.has_password != (login.user == "secretive") {
+            bail!(AccessDenied, "Access denied for user '{}'", login.user);
+        }
+        let database = login.database.unwrap_or_default();
+        Ok(Box::new(MockSession {
+            server: self.clone(),
+            database,
+            in_transaction: false,
+        }))
+    }
+}
+
+struct MockSession {
+    server: MockServer,
+    database: String,
+    in_transaction: bool,
+}
+
+impl MockSession {
+    fn report(&self, event: &'static str) {
+        // The test may have ended.
+        self.server.events.send(event).ok();
+    }
+}
+
+impl Drop for MockSession {
+    fn drop(&mut self) {
+        self.report("dropped");
+    }
+}
+
+#[async_trait]
+impl Session for MockSession {
+    async fn query(&mut self, sql: &str) -> Result<Response> {
+        let numbers = |range| Ok(batch(Arc::new(Int64Array::from_iter_values(range))));
+        let failure = || Err(error!(Overflow, "too big"));
+        let batches = match sql {
+            "numbers" => {
+                stream::iter([numbers(0..0), numbers(0..50_000), numbers(50_000..50_001)]).boxed()
+            }
+            "nothing" => stream::empty().boxed(),
+            "fail early" => stream::iter([numbers(0..0), failure()]).boxed(),
+            "fail late" => stream::iter([numbers(0..2), failure()]).boxed(),
+            "panic late" => stream::iter([numbers(0..2)])
+                .chain(stream::poll_fn(|_| panic!("oh no")))
+                .boxed(),
+            "endless" => stream::repeat(numbers(0..1000)).boxed(),
+            "stalled" => stream::pending().boxed(),
+            _ => return self.statement(sql).await,
+        };
+        Ok(Response::Rows {
+            columns: vec![column(ColumnType::BigInt)],
+            batches,
+        })
+    }
+
+    async fn use_database(&mut self, name: &str) -> Result<()> {
+        if name == "missing" {
+            bail!(UnknownDatabase, "Unknown database '{name}'");
+        }
+        self.database = name.to_owned();
+        Ok(())
+    }
+
+    async fn reset(&mut self) {
+        self.in_transaction = false;
+    }
+
+    async fn table_columns(&mut self, _: &str) -> Result<Vec<ResultColumn>> {
+        Ok(vec![column(ColumnType::Int), column(ColumnType::Date)])
+    }
+
+    fn status(&self) -> Status {
+        Status {
+            autocommit: true,
+            in_transaction: self.in_transaction,
+            warnings: 2,
+        }
+    }
+}
+
+impl MockSession {
+    async fn statement(&mut self, sql: &str) -> Result<Response> {
+        match sql {
+            "begin" => self.in_transaction = true,
+            "missing" => bail!(UnknownTable, "Unknown table 't'"),
+            "panic" => panic!("oh no"),
+            "wait" => {
+                self.report("started");
+                self.server.release.notified().await;
+                self.report("finished");
+            }
+            "database" => return Ok(echo(&self.database)),
+            "types" => return Ok(nulls_of_each_type()),
+            _ => return Ok(echo(sql)),
+        }
+        Ok(Response::Done {
+            affected_rows: 300,
+            info: "all done".into(),
+        })
+    }
+}
+
+fn column(column_type: ColumnType) -> ResultColumn {
+    ResultColumn {
+        name: column_type.to_string(),
+        declared: Some(column_type),
+        data_type: column_type.arrow(),
+        nullable: true,
+    }
+}
+
+fn batch(array: ArrayRef) -> RecordBatch {
+    RecordBatch::try_from_iter([("value", array)]).unwrap()
+}
+
+fn echo(text: &str) -> Response {
+    let batch = batch(Arc::new(StringArray::from(vec![text])));
+    Response::Rows {
+        columns: vec![column(ColumnType::String)],
+        batches: stream::iter([Ok(batch)]).boxed(),
+    }
+}
+
+fn nulls_of_each_type() -> Response {
+    let declared = [
+        ColumnType::Boolean,
+        ColumnType::LargeInt,
+        ColumnType::Decimal {
+            precision: 10,
+            scale: 2,
+        },
+        ColumnType::DateTime { precision: 2 },
+        ColumnType::Varchar { bytes: 12 },
+        ColumnType::Json,
+    ];
+    let computed =
+        [DataType::Null, DataType::UInt64, DataType::Float64].map(|data_type| ResultColumn {
+            declared: None,
+            data_type,
+            ..column(ColumnType::Int)
+        });
+    let columns: Vec<_> = declared.map(column).into_iter().chain(computed).collect();
+    let arrays = columns
+        .iter()
+        .map(|column| (&column.name, new_null_array(&column.data_type, 1)));
+    let batch = RecordBatch::try_from_iter(arrays).unwrap();
+    Response::Rows {
+        columns,
+        batches: stream::iter([Ok(batch)]).boxed(),
+    }
+}
