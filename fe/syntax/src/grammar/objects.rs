@@ -87,10 +87,15 @@ impl Parser<'_> {
         let if_not_exists = self.eat("IF NOT EXISTS");
         let name = self.name()?;
         self.expect("ON TABLE")?;
+        let base = self.name()?;
+        self.refuse(
+            "CREATE STREAM ...",
+            &["FOR VERSION AS OF", "FOR TIME AS OF"],
+        )?;
         Ok(CreateStream {
             name,
             if_not_exists,
-            base: self.name()?,
+            base,
             comment: self.optional_comment()?,
             properties: self.optional_properties()?,
         })

@@ -19,8 +19,8 @@ use self::size::{NESTING_MAX, TOKENS_MAX};
 use crate::lexer::{Kind, Token};
 use crate::parser::Parser;
 
-/// sqlparser recurses a few times for each level of nesting.
-const RECURSION_MAX: usize = 8 * NESTING_MAX;
+/// Within each level of nesting, sqlparser may recurse once for each level of precedence.
+const RECURSION_MAX: usize = 16 * NESTING_MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Part {

@@ -80,8 +80,9 @@ pub(super) fn stack_bytes(tokens: &[Token]) -> Result<usize> {
     if height > ESTIMATED_HEIGHT_MAX {
         return Err(chain_too_long());
     }
-    // A qualified name adds up to three levels that the height leaves out.
-    let nesting = (height + 3).min(super::RECURSION_MAX);
+    // A qualified name adds up to three levels that the height leaves out. Past the cap, the height
+    // comes from chains, which are parsed in a loop.
+    let nesting = (height + 3).min(4 * NESTING_MAX);
     Ok(nesting * STACK_BYTES_PER_NESTING + height * STACK_BYTES_PER_DROPPED_LEVEL)
 }
 

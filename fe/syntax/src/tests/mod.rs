@@ -1,0 +1,31 @@
+mod definitions;
+mod limits;
+mod queries;
+mod statements;
+
+use freshet_common::ErrorKind;
+
+use crate::{Name, Statement, parse};
+
+#[track_caller]
+fn parsed(sql: &str) -> Statement {
+    parse(sql).unwrap_or_else(|error| panic!("{sql:.200}: {error}"))
+}
+
+/// The message of an error of the given kind.
+#[track_caller]
+fn refused(sql: &str, kind: ErrorKind) -> String {
+    let Err(error) = parse(sql) else {
+        panic!("{sql:.200} was accepted")
+    };
+    assert_eq!(error.kind, kind, "{sql:.200}: {error}");
+    error.message
+}
+
+fn name(path: &str) -> Name {
+    Name::from_path(strings(path.split('.'))).unwrap()
+}
+
+fn strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    texts.into_iter().map(str::to_owned).collect()
+}
