@@ -45,6 +45,8 @@ mod json;
 mod math;
 mod settle;
 mod strings;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};

@@ -373,11 +373,9 @@ fn contains(target: &Value, wanted: &Value) -> bool {
             let wanted = wanted
                 .as_array()
                 .map_or(std::slice::from_ref(wanted), Vec::as_slice);
-            wanted.iter().all(|wanted| {
-                items
-                    .iter()
-                    .any(|item| item.is_array() == wanted.is_array() && contains(item, wanted))
-            })
+            wanted
+                .iter()
+                .all(|wanted| items.iter().any(|item| contains(item, wanted)))
         }
         (Value::Number(left), Value::Number(right)) if left.is_f64() || right.is_f64() => {
             left.as_f64() == right.as_f64()

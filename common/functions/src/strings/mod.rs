@@ -292,11 +292,8 @@ fn padding<'a>(text: &'a str, width: i64, filler: &str) -> Result<Option<(&'a st
         return Ok(None);
     }
     let missing = width - length(text);
-    if missing <= 0 {
+    if missing <= 0 || filler.is_empty() {
         return Ok(Some((split(text, width).0, String::new())));
-    }
-    if filler.is_empty() {
-        return Ok(Some(("", String::new())));
     }
     let mut padding = repeat(filler, missing / length(filler))?;
     padding.push_str(split(filler, missing % length(filler)).0);

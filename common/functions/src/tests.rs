@@ -1,0 +1,272 @@
+//! What SQL scripts cannot show: behaviour over many inputs, batches and partitions.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Decimal128Array, Int64Array, RecordBatch};
+use arrow::compute::concat_batches;
+use arrow::datatypes::{Decimal128Type, i256};
+use datafusion::common::config::{ConfigOptions, ExtensionOptions};
+use datafusion::common::{DataFusionError, Result, ScalarValue};
+use datafusion::datasource::MemTable;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::logical_expr::{ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF};
+use datafusion::prelude::{SessionConfig, SessionContext};
+use freshet_common::value::to_text;
+use freshet_common::{Error, ErrorKind};
+use itertools::Itertools;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+
+/// Calls a function as DataFusion does, and checks the result against the planned type.
+fn invoke(function: &ScalarUDF, args: Vec<ColumnarValue>, rows: usize) -> Result<ArrayRef> {
+    let field =
+        |value: &ColumnarValue| arrow::datatypes::Field::new("", value.data_type(), true).into();
+    let arg_fields: Vec<_> = args.iter().map(field).collect();
+    let literals = args.iter().map(|value| match value {
+        ColumnarValue::Scalar(literal) => Some(literal),
+        ColumnarValue::Array(_) => None,
+    });
+    let return_field = function.return_field_from_args(ReturnFieldArgs {
+        arg_fields: &arg_fields,
+        scalar_arguments: &literals.collect_vec(),
+    })?;
+    let mut options = ConfigOptions::new();
+    options.extensions.insert(Clock::default());
+    let planned = return_field.data_type().clone();
+    let call = ScalarFunctionArgs {
+        args,
+        arg_fields,
+        number_rows: rows,
+        return_field,
+        config_options: options.into(),
+    };
+    let values = function.invoke_with_args(call)?.into_array_of_size(rows)?;
+    assert_eq!(*values.data_type(), planned, "{}", function.name());
+    Ok(values)
+}
+
+fn kind_of(error: &DataFusionError) -> ErrorKind {
+    match error {
+        DataFusionError::External(cause) => cause.downcast_ref::<Error>().expect("our error").kind,
+        other => panic!("not our error: {other}"),
+    }
+}
+
+fn awkward_values() -> Vec<ScalarValue> {
+    let texts = [
+        "",
+        "é",
+        "-1.5e3x",
+        "1e999",
+        "day",
+        "second",
+        "day_microsecond",
+        "0000-01-01",
+        "9999-12-31 23:59:59.999999",
+        "-838:59:59",
+        "%Y %U %W %f %",
+        "$[last]",
+        "$**.a",
+        r#"{"a": [1]}"#,
+        "(a)|",
+        "+14:00",
+    ];
+    let integers = [0, 1, -1, 2, 36, i64::MIN, i64::MAX];
+    let others = [
+        ScalarValue::Null,
+        ScalarValue::Utf8(None),
+        true.into(),
+        i8::MIN.into(),
+        u64::MAX.into(),
+        f64::MAX.into(),
+        (-0.5_f32).into(),
+        ScalarValue::Decimal128(Some(10_i128.pow(38) - 1), 38, 0),
+        ScalarValue::Decimal128(Some(1 - 10_i128.pow(38)), 38, 38),
+        ScalarValue::Decimal256(Some(i256::from_i128(i128::MIN)), 39, 0),
+        ScalarValue::Date32(Some(2_932_896)),
+        ScalarValue::TimestampMillisecond(Some(-1), None),
+    ];
+    texts
+        .map(Into::into)
+        .into_iter()
+        .chain(integers.map(Into::into))
+        .chain(others)
+        .collect()
+}
+
+#[test]
+fn awkward_arguments_give_the_planned_type_or_a_clear_error() {
+    let mut random = StdRng::seed_from_u64(1);
+    let values = awkward_values();
+    let ours = scalar_functions()
+        .into_iter()
+        .filter(|function| function.inner().is::<function::Function>());
+    for function in ours.sorted_by_key(|function| function.name().to_owned()) {
+        for _ in 0..600 {
+            let rows = random.random_range(0..3);
+            let arguments = (0..random.random_range(0..5)).map(|_| {
+                let value = values.choose(&mut random).unwrap();
+                match random.random() {
+                    true => ColumnarValue::Scalar(value.clone()),
+                    false => ColumnarValue::Array(value.to_array_of_size(rows).unwrap()),
+                }
+            });
+            let arguments = arguments.collect_vec();
+            if let Err(error) = invoke(&function, arguments.clone(), rows) {
+                assert_ne!(
+                    kind_of(&error),
+                    ErrorKind::Internal,
+                    "{function:?} {arguments:?}: {error}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_decimal_quotient_is_the_nearest_with_ties_away_from_zero() {
+    let mut random = StdRng::seed_from_u64(2);
+    for _ in 0..2000 {
+        let mut operand = || {
+            let limit = 10_i128.pow(random.random_range(1..=38));
+            let (value, scale) = (
+                random.random_range(1 - limit..limit),
+                random.random_range(0..20),
+            );
+            (
+                i256::from_i128(value),
+                scale,
+                Decimal128Array::from(vec![value])
+                    .with_precision_and_scale(38, scale)
+                    .unwrap(),
+            )
+        };
+        let ((dividend, _, left), (divisor, scale, right)) = (operand(), operand());
+        let dividend = dividend * i256::from(10).wrapping_pow(scale as u32 + 4);
+        let operands = [left, right].map(|side| ColumnarValue::Array(Arc::new(side)));
+        match invoke(&SCALARS["divide"], operands.into(), 1) {
+            Ok(values) if divisor == i256::ZERO => assert_eq!(values.null_count(), 1),
+            Ok(values) => {
+                let product =
+                    i256::from_i128(values.as_primitive::<Decimal128Type>().value(0)) * divisor;
+                let twice_error =
+                    (product.wrapping_abs() - dividend.wrapping_abs()) * i256::from(2);
+                assert!(
+                    -divisor.wrapping_abs() < twice_error && twice_error <= divisor.wrapping_abs(),
+                    "{dividend} / {divisor}"
+                );
+                assert!(product == i256::ZERO || product.signum() == dividend.signum());
+            }
+            Err(error) => {
+                assert_eq!(kind_of(&error), ErrorKind::Overflow);
+                assert!(
+                    (dividend / divisor).wrapping_abs() >= i256::from_i128(10_i128.pow(38) - 1)
+                );
+            }
+        }
+    }
+}
+
+/// The rows of a query over the same table, cut into `partitions` parts.
+async fn answer(sql: &str, partitions: usize) -> Vec<Vec<Option<String>>> {
+    let mut random = StdRng::seed_from_u64(3);
+    let values: Int64Array = (0..600)
+        .map(|_| {
+            random
+                .random_ratio(9, 10)
+                .then(|| random.random_range(-20..20) << 58)
+        })
+        .collect();
+    let columns: [(_, ArrayRef); 3] = [
+        ("id", Arc::new(Int64Array::from_iter_values(0..600))),
+        (
+            "g",
+            Arc::new(Int64Array::from_iter_values((0..600).map(|id| id % 7))),
+        ),
+        ("v", Arc::new(values)),
+    ];
+    let batch = RecordBatch::try_from_iter(columns).unwrap();
+    let size = 600 / partitions;
+    let parts = (0..partitions)
+        .map(|part| vec![batch.slice(part * size, size)])
+        .collect();
+    let state = SessionStateBuilder::new()
+        .with_config(SessionConfig::new().with_target_partitions(partitions))
+        .with_scalar_functions(scalar_functions())
+        .with_aggregate_functions(aggregate_functions())
+        .build();
+    let context = SessionContext::new_with_state(state);
+    context
+        .register_table(
+            "t",
+            Arc::new(MemTable::try_new(batch.schema(), parts).unwrap()),
+        )
+        .unwrap();
+    let batches = context.sql(sql).await.unwrap().collect().await.unwrap();
+    let result = concat_batches(&batches[0].schema(), &batches).unwrap();
+    let texts = |column| {
+        to_text(column)
+            .unwrap()
+            .iter()
+            .map(|text| text.map(str::to_owned))
+            .collect()
+    };
+    result.columns().iter().map(texts).collect()
+}
+
+#[tokio::test]
+async fn partial_results_merge_to_the_whole() {
+    let calls = "sum(v), avg(v), sum(DISTINCT v), avg(DISTINCT g), sum(v) FILTER (WHERE id > 300), bit_xor(v), \
+        round(std(id), 6), sum(concat(id)), group_concat(v, '-' ORDER BY id DESC), group_concat(DISTINCT v, ','), \
+        max_by(v, id), min_by(v, id), json_objectagg(id, v)";
+    for sql in [
+        format!("SELECT {calls} FROM t"),
+        format!("SELECT {calls} FROM t GROUP BY g ORDER BY g"),
+    ] {
+        assert_eq!(answer(&sql, 4).await, answer(&sql, 1).await);
+    }
+}
+
+#[tokio::test]
+async fn a_moving_frame_agrees_with_aggregating_its_rows() {
+    let framed = "SELECT sum(v) OVER (ORDER BY id ROWS BETWEEN 5 PRECEDING AND 2 FOLLOWING) FROM t ORDER BY id";
+    let joined = "SELECT sum(b.v) FROM t a JOIN t b ON b.id BETWEEN a.id - 5 AND a.id + 2 GROUP BY a.id ORDER BY a.id";
+    assert_eq!(answer(framed, 4).await, answer(joined, 1).await);
+}
+
+#[test]
+fn no_name_is_taken_twice() {
+    let mut names = Vec::new();
+    macro_rules! add {
+        ($functions:expr) => {
+            for function in $functions {
+                names.push(function.name().to_owned());
+                names.extend_from_slice(function.aliases());
+            }
+        };
+    }
+    add!(scalar_functions());
+    add!(aggregate_functions());
+    add!(window_functions());
+    assert_eq!(
+        names.iter().duplicates().collect::<HashSet<_>>(),
+        HashSet::new()
+    );
+}
+
+#[test]
+fn a_clock_survives_its_text_form() {
+    let sent = Clock {
+        time_zone: "-03:30".parse().unwrap(),
+        ..Clock::default()
+    };
+    let mut received = Clock::default();
+    for entry in sent.entries() {
+        received.set(&entry.key, &entry.value.unwrap()).unwrap();
+    }
+    assert_eq!(received, sent);
+}
