@@ -1,0 +1,13 @@
+//! The frontend: it serves SQL and loads, and commits them through the metadata's Raft group.
+
+mod context;
+mod ddl;
+mod names;
+mod node;
+mod read;
+mod session;
+mod show;
+mod transaction;
+mod write;
+
+pub use node::{Listeners, Node};

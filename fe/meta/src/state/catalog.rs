@@ -110,6 +110,7 @@ pub struct View {
     pub default_database: Option<String>,
     /// Names for the query's columns. With none, they keep their own.
     pub columns: Vec<String>,
+    pub comment: String,
 }
 
 impl Table {

@@ -314,7 +314,7 @@ fn arrange_partitions(table: &mut Table) -> Result<()> {
         };
         if let Some(other) = overlapped {
             bail!(
-                Invalid,
+                DuplicatePartition,
                 "Partitions '{other}' and '{}' overlap",
                 partition.name
             );

@@ -1,0 +1,125 @@
+//! The DataFusion leaf that reads some partitions of one table.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
+};
+use freshet_common::schema::TableSchema;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::{Output, PartitionRead};
+
+/// Each of its output streams reads an equal share of the tablets, one after another.
+#[derive(Debug)]
+pub struct ScanExec {
+    name: String,
+    table: Arc<TableSchema>,
+    partitions: Vec<PartitionRead>,
+    /// How many partitions the table has, read or not.
+    partition_count: usize,
+    outputs: Arc<[Output]>,
+    properties: Arc<PlanProperties>,
+}
+
+impl ScanExec {
+    pub fn new(
+        name: String,
+        table: Arc<TableSchema>,
+        partitions: Vec<PartitionRead>,
+        partition_count: usize,
+        outputs: Arc<[Output]>,
+        schema: SchemaRef,
+        parallelism: usize,
+    ) -> Self {
+        let tablets: usize = partitions
+            .iter()
+            .map(|partition| partition.tablets.len())
+            .sum();
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(schema),
+            Partitioning::UnknownPartitioning(tablets.min(parallelism).max(1)),
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
+        Self {
+            name,
+            table,
+            partitions,
+            partition_count,
+            outputs,
+            properties: Arc::new(properties),
+        }
+    }
+}
+
+impl DisplayAs for ScanExec {
+    fn fmt_as(&self, _: DisplayFormatType, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let partitions = self.partitions.iter();
+        let described: Vec<_> = partitions
+            .map(|p| format!("{}: {}", p.name, p.description))
+            .collect();
+        write!(
+            formatter,
+            "Scan: {}, partitions={}/{} [{}]",
+            self.name,
+            self.partitions.len(),
+            self.partition_count,
+            described.join("; ")
+        )
+    }
+}
+
+impl ExecutionPlan for ScanExec {
+    fn name(&self) -> &str {
+        "ScanExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        Vec::new()
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(
+        self: Arc<Self>,
+        _: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(self)
+    }
+
+    fn execute(&self, share: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let shares = self.properties.partitioning.partition_count();
+        let tablets = self
+            .partitions
+            .iter()
+            .flat_map(|partition| &partition.tablets);
+        let tablets: Vec<_> = tablets.skip(share).step_by(shares).cloned().collect();
+        let (table, outputs, schema) = (self.table.clone(), self.outputs.clone(), self.schema());
+        let batches = stream::iter(tablets)
+            .then(move |tablet| tablet.open(table.clone(), outputs.clone(), schema.clone()))
+            .try_flatten()
+            .map_err(|error| DataFusionError::External(Box::new(error)));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            batches,
+        )))
+    }
+}

@@ -1,0 +1,156 @@
+//! Reading one tablet, and turning what the backend sends into the columns that SQL names.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, AsArray, Int8Array, Int64Array, RecordBatch, RecordBatchOptions, StringArray,
+};
+use arrow::compute::{binary, take};
+use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
+use freshet_common::backend::{Backend, Batches, ChangeOp, Scan, ScanColumn, Source};
+use freshet_common::schema::TableSchema;
+use freshet_common::{ErrorKind, Result, TabletId, Tso, error};
+use futures::StreamExt;
+
+/// Indexed by [`ChangeOp`].
+const CHANGE_TYPES: [&str; 4] = ["APPEND", "DELETE", "UPDATE_BEFORE", "UPDATE_AFTER"];
+
+/// What a scan reads of one partition.
+#[derive(Clone, Debug)]
+pub struct PartitionRead {
+    pub name: String,
+    /// What is read, for EXPLAIN.
+    pub description: String,
+    /// Leaves out tablets that are known to give no rows.
+    pub tablets: Vec<Arc<TabletRead>>,
+}
+
+pub struct TabletRead {
+    pub tablet: TabletId,
+    pub version: Tso,
+    pub source: Source,
+    /// Set if the rows are a stream's initial rows, which all have the partition's head as TSO.
+    pub initial_rows_at: Option<Tso>,
+    /// In the order in which to try them.
+    pub replicas: Vec<Arc<dyn Backend>>,
+}
+
+/// Where a column of a scan comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Output {
+    Stored(ScanColumn),
+    /// A change's op, as a stream names it.
+    ChangeType,
+    /// Distinct for the two rows of an update, which share a record.
+    ChangeLsn,
+    TabletId,
+    /// Always 0, since deleted rows are never read.
+    DeleteSign,
+}
+
+impl TabletRead {
+    pub(crate) async fn open(
+        self: Arc<Self>,
+        table: Arc<TableSchema>,
+        outputs: Arc<[Output]>,
+        schema: SchemaRef,
+    ) -> Result<Batches> {
+        let mut columns = Vec::new();
+        for column in outputs.iter().flat_map(|output| self.inputs(*output)) {
+            if !columns.contains(&column) {
+                columns.push(column);
+            }
+        }
+        let scan = Scan {
+            tablet: self.tablet,
+            version: self.version,
+            schema: table,
+            source: self.source.clone(),
+            columns: columns.clone(),
+        };
+        let batches = self.scan_any_replica(scan).await?.map(move |batch| {
+            let batch = batch?;
+            let arrays = outputs
+                .iter()
+                .map(|output| self.derive(*output, &columns, &batch));
+            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+            let arrays = arrays.collect::<Result<_>>()?;
+            Ok(RecordBatch::try_new_with_options(
+                schema.clone(),
+                arrays,
+                &options,
+            )?)
+        });
+        Ok(batches.boxed())
+    }
+
+    async fn scan_any_replica(&self, scan: Scan) -> Result<Batches> {
+        let mut failure = error!(Unavailable, "tablet {} has no replica", self.tablet);
+        for replica in &self.replicas {
+            match replica.scan(scan.clone()).await {
+                Err(error) if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Damaged) => {
+                    failure = error;
+                }
+                result => return result,
+            }
+        }
+        Err(failure)
+    }
+
+    fn inputs(&self, output: Output) -> Vec<ScanColumn> {
+        match (output, self.initial_rows_at) {
+            (Output::Stored(ScanColumn::Tso) | Output::ChangeType | Output::ChangeLsn, Some(_))
+            | (Output::TabletId | Output::DeleteSign, _) => Vec::new(),
+            (Output::Stored(column), _) => vec![column],
+            (Output::ChangeType, None) => vec![ScanColumn::Op],
+            (Output::ChangeLsn, None) => vec![ScanColumn::Op, ScanColumn::Lsn],
+        }
+    }
+
+    fn derive(
+        &self,
+        output: Output,
+        columns: &[ScanColumn],
+        batch: &RecordBatch,
+    ) -> Result<ArrayRef> {
+        let rows = batch.num_rows();
+        let constant = |value| Arc::new(Int64Array::from_value(value, rows));
+        let stored = |column| {
+            let position = columns.iter().position(|other| *other == column);
+            batch.column(position.expect("every input was asked for"))
+        };
+        Ok(match (output, self.initial_rows_at) {
+            (Output::TabletId, _) => constant(self.tablet.0 as i64),
+            (Output::DeleteSign, _) => Arc::new(Int8Array::from_value(0, rows)),
+            (Output::Stored(ScanColumn::Tso), Some(head)) => constant(head.0),
+            (Output::Stored(column), _) => stored(column).clone(),
+            (Output::ChangeType, Some(_)) => Arc::new(StringArray::new_repeated(
+                CHANGE_TYPES[ChangeOp::Append as usize],
+                rows,
+            )),
+            (Output::ChangeType, None) => take(
+                &StringArray::from_iter_values(CHANGE_TYPES),
+                stored(ScanColumn::Op),
+                None,
+            )?,
+            (Output::ChangeLsn, Some(_)) => constant(0),
+            (Output::ChangeLsn, None) => {
+                let ops = stored(ScanColumn::Op).as_primitive::<Int8Type>();
+                let lsns = stored(ScanColumn::Lsn).as_primitive::<Int64Type>();
+                let number = |op, lsn| 2 * lsn - i64::from(op == ChangeOp::UpdateBefore as i8);
+                Arc::new(binary::<_, _, _, Int64Type>(ops, lsns, number)?)
+            }
+        })
+    }
+}
+
+impl fmt::Debug for TabletRead {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            formatter,
+            "tablet {} at {}: {:?}",
+            self.tablet, self.version, self.source
+        )
+    }
+}

@@ -1,0 +1,85 @@
+//! One attempt at one statement.
+
+use std::sync::Arc;
+
+use chrono::{NaiveDateTime, Utc};
+use freshet_common::{Result, Tso};
+use freshet_meta::{Change, State};
+use freshet_mysql::SERVER_VERSION;
+use freshet_planner::Environment;
+
+use crate::names::Names;
+use crate::node::{Node, Snapshot};
+use crate::session::{Client, Variables};
+use crate::transaction::Transaction;
+
+/// What a statement reads, and what it has done so far. Dropping it undoes the statement.
+pub struct Context<'a> {
+    pub node: &'a Arc<Node>,
+    pub variables: &'a Variables,
+    pub environment: Environment,
+    pub snapshot: Snapshot,
+    /// The snapshot with the uncommitted catalog changes of the transaction and of this statement.
+    pub state: Arc<State>,
+    /// The transaction's earlier statements.
+    pub earlier: &'a Transaction,
+    /// This statement's work, which joins the transaction only if the statement succeeds.
+    pub work: Transaction,
+    pub warnings: Vec<String>,
+    /// Set when a read ends at a past TSO that a commit could still take. The attempt then fails,
+    /// and is repeated once that TSO is settled.
+    pub unsettled: Option<Tso>,
+}
+
+impl<'a> Context<'a> {
+    pub async fn new(
+        node: &'a Arc<Node>,
+        client: &'a Client,
+        earlier: &'a Transaction,
+    ) -> Result<Self> {
+        let snapshot = node.snapshot().await?;
+        let state = match earlier.changes.as_slice() {
+            [] => snapshot.state.clone(),
+            changes => Arc::new(snapshot.state.with_changes(changes)?),
+        };
+        let environment = Environment {
+            database: client.database.clone(),
+            user: client.user.clone(),
+            connection_id: client.connection_id,
+            version: SERVER_VERSION.to_owned(),
+            time_zone: client.variables.time_zone,
+            now: Utc::now(),
+            variables: client.variables.clone(),
+        };
+        Ok(Self {
+            node,
+            variables: &client.variables,
+            environment,
+            snapshot,
+            state,
+            earlier,
+            work: earlier.next_statement(),
+            warnings: Vec::new(),
+            unsettled: None,
+        })
+    }
+
+    pub fn names(&self) -> Names<'_> {
+        Names {
+            state: &self.state,
+            default_database: self.environment.database.as_deref(),
+        }
+    }
+
+    /// When the statement began, in the session's zone.
+    pub fn now(&self) -> NaiveDateTime {
+        self.environment.time_zone.local(self.environment.now)
+    }
+
+    /// Makes a change that only this transaction sees until it commits.
+    pub fn change(&mut self, change: Change) -> Result<()> {
+        self.state = Arc::new(self.state.with_changes(std::slice::from_ref(&change))?);
+        self.work.changes.push(change);
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+//! DDL. Each statement is checked against its snapshot and becomes a list of catalog changes,
+//! which the session commits.
+
+mod alter;
+mod column;
+mod partitions;
+mod properties;
+mod stream;
+mod table;
+
+use std::sync::Arc;
+
+use freshet_common::{DatabaseId, Result, bail};
+use freshet_meta::{Change, View};
+use freshet_syntax::{CreateView, Name};
+use itertools::Itertools;
+
+pub use alter::alter_table;
+pub use partitions::automatic_partitions;
+pub use properties::properties_of;
+pub use stream::{comment_stream, create_stream, drop_stream};
+pub use table::{create_index, create_table, create_table_like, drop_table, truncate};
+
+use crate::context::Context;
+use crate::names::{Kind, allow_missing, check_new_name, is_system_database};
+use crate::read;
+
+pub async fn create_database(
+    context: &mut Context<'_>,
+    name: &str,
+    if_not_exists: bool,
+) -> Result<()> {
+    check_new_name("database", name)?;
+    if is_system_database(name) || context.state.database(name).is_ok() {
+        if if_not_exists {
+            return Ok(());
+        }
+        bail!(
+            DatabaseExists,
+            "Can't create database '{name}'; database exists"
+        );
+    }
+    let id = DatabaseId(context.node.reserve_id().await?);
+    context.change(Change::CreateDatabase {
+        id,
+        name: name.to_owned(),
+    })
+}
+
+pub fn drop_database(context: &mut Context<'_>, name: &str, if_exists: bool) -> Result<()> {
+    if is_system_database(name) {
+        bail!(Invalid, "Database '{name}' is read-only");
+    }
+    allow_missing(
+        context.change(Change::DropDatabase {
+            name: name.to_owned(),
+        }),
+        if_exists,
+    )
+    .map(drop)
+}
+
+pub fn create_view(context: &mut Context<'_>, create: &CreateView) -> Result<()> {
+    let may_exist = create.if_not_exists || create.or_replace;
+    let names = context.names();
+    if names
+        .vacancy(&create.name, Kind::View, may_exist)?
+        .is_none()
+        && create.if_not_exists
+    {
+        return Ok(());
+    }
+    let view = View {
+        query: create.text.clone(),
+        default_database: context.environment.database.clone(),
+        columns: create.columns.clone().unwrap_or_default(),
+        comment: create.comment.clone(),
+    };
+    context.change(Change::CreateView {
+        database: names.database_of(&create.name)?,
+        name: create.name.name.clone(),
+        view: Arc::new(view),
+        replace: create.or_replace,
+    })?;
+    // Reading the new view also finds a definition that leads back to itself.
+    let columns = read::columns_of(context, &create.name)?;
+    if let Some(column) = columns
+        .iter()
+        .duplicates_by(|column| column.name.to_lowercase())
+        .next()
+    {
+        bail!(DuplicateColumn, "Duplicate column name '{}'", column.name);
+    }
+    Ok(())
+}
+
+pub fn drop_view(context: &mut Context<'_>, name: &Name, if_exists: bool) -> Result<()> {
+    let names = context.names();
+    if allow_missing(names.view(name, Some("DROP")), if_exists)?.is_none() {
+        return Ok(());
+    }
+    context.change(Change::DropView {
+        database: names.database_of(name)?,
+        name: name.name.clone(),
+    })
+}

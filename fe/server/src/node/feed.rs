@@ -1,0 +1,76 @@
+//! What the frontend does for backends: registration, the commit feed and heartbeats.
+
+use async_trait::async_trait;
+use freshet_common::frontend::{Feed, Frontend, Heartbeat, HeartbeatReply, Registration};
+use freshet_common::{BackendId, ClusterId, Result, Tso, bail};
+use freshet_meta::Command;
+use futures::{StreamExt, stream};
+
+use super::Node;
+
+#[async_trait]
+impl Frontend for Node {
+    async fn register(&self, registration: Registration) -> Result<ClusterId> {
+        let Registration {
+            backend: id,
+            cluster: claimed,
+            address,
+        } = registration;
+        let state = self.snapshot().await?.state;
+        let cluster = state
+            .cluster()
+            .expect("the cluster is founded when a frontend opens");
+        if let Some(other) = claimed.filter(|claimed| *claimed != cluster) {
+            bail!(
+                AccessDenied,
+                "the backend belongs to cluster {other}, and this is cluster {cluster}"
+            );
+        }
+        if state
+            .backend(id)
+            .is_none_or(|known| known.address != address)
+        {
+            self.meta
+                .propose(Command::RegisterBackend { id, address })
+                .await?;
+        }
+        self.backends.heard_from(id);
+        Ok(cluster)
+    }
+
+    /// The first batch is sent at once, even if it is empty.
+    async fn follow(&self, backend: BackendId, after: Tso) -> Result<Feed> {
+        self.meta.linearize().await?;
+        let mut states = self.meta.watch();
+        let first = states.borrow_and_update().feed_after(backend, after)?;
+        let rest = stream::try_unfold(
+            (states, first.through),
+            move |(mut states, sent)| async move {
+                let newer = states.wait_for(|state| state.last_tso() > sent).await;
+                let Ok(state) = newer.map(|state| state.clone()) else {
+                    bail!(Unavailable, "the frontend is shutting down");
+                };
+                let batch = state.feed_after(backend, sent)?;
+                let through = batch.through;
+                Ok(Some((batch, (states, through))))
+            },
+        );
+        Ok(stream::iter([Ok(first)]).chain(rest).boxed())
+    }
+
+    async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
+        let Heartbeat {
+            backend,
+            durable_through: through,
+        } = heartbeat;
+        self.backends.heard_from(backend);
+        if self.meta.latest().has_feed_through(backend, through) {
+            self.meta
+                .propose(Command::ForgetFeed { backend, through })
+                .await?;
+        }
+        Ok(HeartbeatReply {
+            oldest_snapshot: self.snapshots.oldest(&self.meta),
+        })
+    }
+}

@@ -1,0 +1,129 @@
+//! The MySQL, HTTP and gRPC servers of a frontend, and its housekeeping.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use freshet_common::backend::Backend;
+use freshet_common::{Error, Result, bail, rpc};
+use freshet_meta::Command;
+use freshet_mysql::{Login, Session as _};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use super::Node;
+use crate::session::Session;
+use crate::write::Loads;
+
+/// Each round also takes a TSO, which lets idle backends see that abandoned writes have expired.
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Listeners {
+    pub query: TcpListener,
+    pub http: TcpListener,
+    pub rpc: TcpListener,
+}
+
+impl Node {
+    /// Serves until `shutdown`, or until the metadata can no longer be stored. A backend in the
+    /// same process shares the RPC port.
+    pub async fn run(
+        self: Arc<Self>,
+        listeners: Listeners,
+        local_backend: Option<Arc<dyn Backend>>,
+        shutdown: CancellationToken,
+    ) -> Result<()> {
+        let services = rpc::Services {
+            frontend: Some(self.clone()),
+            backend: local_backend,
+        };
+        let mysql = async {
+            let sessions = Arc::new(Sessions(self.clone()));
+            freshet_mysql::serve(listeners.query, sessions, shutdown.clone()).await;
+            Ok(())
+        };
+        let servers = async {
+            tokio::try_join!(
+                mysql,
+                self.clone().serve_http(listeners.http, &shutdown),
+                rpc::serve(listeners.rpc, services, shutdown.clone()),
+            )
+        };
+        tokio::select! {
+            served = servers => served?,
+            error = self.meta.failed() => return Err(error),
+            () = self.keep_house() => unreachable!("housekeeping has no end"),
+        };
+        self.meta.shutdown().await
+    }
+
+    async fn serve_http(
+        self: Arc<Self>,
+        listener: TcpListener,
+        shutdown: &CancellationToken,
+    ) -> Result<()> {
+        let routes = axum::Router::new()
+            .route("/api/live", get(async || "live\n"))
+            .route("/api/health", get(health))
+            .with_state(self.clone())
+            .merge(freshet_load::router(Arc::new(Loads(self))));
+        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        let server = axum::serve(
+            listener,
+            routes.into_make_service_with_connect_info::<SocketAddr>(),
+        );
+        let served = shutdown.run_until_cancelled(server.into_future()).await;
+        served
+            .unwrap_or(Ok(()))
+            .map_err(|cause| Error::io("the HTTP server", cause))
+    }
+
+    async fn keep_house(&self) {
+        loop {
+            tokio::time::sleep(HOUSEKEEPING_INTERVAL).await;
+            self.turns.forget_idle();
+            if let Err(error) = self.meta.propose(Command::ForgetLabels).await {
+                tracing::warn!("expired labels were not dropped: {error}");
+            }
+        }
+    }
+}
+
+async fn health(State(node): State<Arc<Node>>) -> (StatusCode, String) {
+    match node.snapshot().await {
+        Ok(_) => (StatusCode::OK, "ready\n".to_owned()),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
+    }
+}
+
+/// The only account is root. It has no password, so it is accepted only from loopback.
+pub fn authenticate(user: &str, has_password: bool, peer: SocketAddr) -> Result<()> {
+    let host = peer.ip().to_canonical();
+    if user != "root" || has_password || !host.is_loopback() {
+        let password = if has_password { "YES" } else { "NO" };
+        bail!(
+            AccessDenied,
+            "Access denied for user '{user}'@'{host}' (using password: {password})"
+        );
+    }
+    Ok(())
+}
+
+struct Sessions(Arc<Node>);
+
+#[async_trait]
+impl freshet_mysql::Server for Sessions {
+    async fn connect(&self, login: Login) -> Result<Box<dyn freshet_mysql::Session>> {
+        authenticate(&login.user, login.has_password, login.peer)?;
+        let mut session = Session::new(self.0.clone(), &login);
+        if let Some(database) = &login.database {
+            session.use_database(database).await?;
+        }
+        Ok(Box::new(session))
+    }
+}

@@ -1,0 +1,99 @@
+//! Telling from its text alone whether a statement consumes a stream.
+
+use std::ops::ControlFlow;
+
+use freshet_meta::{Object, State};
+use freshet_syntax::{Cell, InsertSource, MergeAction, Read, Source, Statement};
+use sqlparser::ast::{TableFactor, Visit, Visitor};
+
+use crate::names::Names;
+
+/// Views can be made to name each other in a circle.
+const VIEW_DEPTH_MAX: usize = 64;
+
+/// Whether the statement writes a table while reading a stream. It need not be valid: it may have
+/// failed before its query was planned.
+pub fn consumes(statement: &Statement, state: &State, default_database: Option<&str>) -> bool {
+    let mut finder = StreamFinder {
+        names: Names {
+            state,
+            default_database,
+        },
+        view_depth: 0,
+    };
+    match statement {
+        Statement::Insert(insert) => match &insert.source {
+            InsertSource::Query(query) => finder.finds(query),
+            InsertSource::Values(rows) => finder.finds_in_cells(rows.iter().flatten()),
+        },
+        Statement::Update(update) => {
+            finder.finds(&update.from)
+                || finder.finds(&update.condition)
+                || finder.finds_in_cells(update.assignments.iter().map(|set| &set.value))
+        }
+        Statement::Delete(delete) => finder.finds(&delete.using) || finder.finds(&delete.condition),
+        Statement::Merge(merge) => {
+            finder.finds(&merge.source)
+                || finder.finds(&merge.on)
+                || merge.clauses.iter().any(|clause| {
+                    finder.finds(&clause.condition)
+                        || match &clause.action {
+                            MergeAction::Update(sets) => {
+                                finder.finds_in_cells(sets.iter().map(|set| &set.value))
+                            }
+                            MergeAction::Insert { values, .. } => finder.finds_in_cells(values),
+                            MergeAction::Delete => false,
+                        }
+                })
+        }
+        _ => false,
+    }
+}
+
+struct StreamFinder<'a> {
+    names: Names<'a>,
+    view_depth: usize,
+}
+
+impl StreamFinder<'_> {
+    fn finds(&mut self, node: &impl Visit) -> bool {
+        node.visit(self).is_break()
+    }
+
+    fn finds_in_cells<'c>(&mut self, cells: impl IntoIterator<Item = &'c Cell>) -> bool {
+        cells
+            .into_iter()
+            .any(|cell| matches!(cell, Cell::Expr(value) if self.finds(value)))
+    }
+}
+
+impl Visitor for StreamFinder<'_> {
+    type Break = ();
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
+        let Ok(Some(Source::Table { name, read, .. })) = Source::of(factor) else {
+            return ControlFlow::Continue(());
+        };
+        let found = match self.names.object(&name) {
+            Ok(Object::Stream(_)) => !matches!(read, Read::Form { name, .. } if name == "snapshot"),
+            Ok(Object::View(_)) if self.view_depth == VIEW_DEPTH_MAX => true,
+            Ok(Object::View(view)) => {
+                let names = Names {
+                    default_database: view.default_database.as_deref(),
+                    ..self.names
+                };
+                let mut inner = StreamFinder {
+                    names,
+                    view_depth: self.view_depth + 1,
+                };
+                freshet_syntax::parse_query(&view.query).is_ok_and(|query| inner.finds(&query))
+            }
+            _ => false,
+        };
+        if found {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    }
+}

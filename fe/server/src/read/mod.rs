@@ -1,0 +1,99 @@
+//! Queries: deciding what each table reference reads, and running the plan.
+
+mod history;
+mod mentions;
+mod provider;
+mod prune;
+mod resolver;
+mod stream;
+
+use freshet_common::Result;
+use freshet_common::schema::ResultColumn;
+use freshet_mysql::Response;
+use freshet_planner::Plan;
+use freshet_syntax::{Name, Read, Source};
+use futures::StreamExt;
+use sqlparser::ast::{Expr, Query, SelectItem, SetExpr, TableWithJoins, WildcardAdditionalOptions};
+
+pub use history::has_old_values;
+pub use mentions::consumes;
+
+use crate::context::Context;
+
+/// Why a query is planned, which decides what reading a stream does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Only its plan or its columns are wanted.
+    Show,
+    Select,
+    /// Its rows are written to a table, so it consumes the streams that it reads.
+    Write,
+}
+
+pub fn plan(context: &mut Context<'_>, query: Box<Query>, purpose: Purpose) -> Result<Plan> {
+    let (node, environment) = (context.node, context.environment.clone());
+    let mut resolver = resolver::Resolver { context, purpose };
+    node.planner.plan(*query, &mut resolver, &environment)
+}
+
+pub async fn run(context: &mut Context<'_>, query: &Query) -> Result<Response> {
+    let plan = plan(context, Box::new(query.clone()), Purpose::Select)?;
+    // Tablets are scanned as the client reads, so the snapshot must last as long as the rows.
+    let snapshot = context.snapshot.clone();
+    let batches = plan.execute().await?.inspect(move |_| {
+        let _held = &snapshot;
+    });
+    Ok(Response::Rows {
+        columns: plan.columns().to_vec(),
+        batches: batches.boxed(),
+    })
+}
+
+/// What `SELECT *` would give of a table, view or stream.
+pub fn columns_of(context: &mut Context<'_>, name: &Name) -> Result<Vec<ResultColumn>> {
+    let query = select_all(name.clone(), None);
+    Ok(plan(context, query, Purpose::Show)?.columns().to_vec())
+}
+
+pub fn select(
+    values: impl IntoIterator<Item = Expr>,
+    from: Vec<TableWithJoins>,
+    condition: Option<Expr>,
+) -> Box<Query> {
+    select_items(
+        values.into_iter().map(SelectItem::UnnamedExpr).collect(),
+        from,
+        condition,
+    )
+}
+
+pub fn select_all(name: Name, condition: Option<Expr>) -> Box<Query> {
+    let source = Source::Table {
+        name,
+        read: Read::Present,
+        partitions: None,
+        tablets: None,
+    };
+    let from = TableWithJoins {
+        relation: source.into_factor(None),
+        joins: Vec::new(),
+    };
+    let all = SelectItem::Wildcard(WildcardAdditionalOptions::default());
+    select_items(vec![all], vec![from], condition)
+}
+
+fn select_items(
+    items: Vec<SelectItem>,
+    from: Vec<TableWithJoins>,
+    condition: Option<Expr>,
+) -> Box<Query> {
+    // sqlparser's nodes have dozens of fields and no defaults.
+    let mut query = freshet_syntax::parse_query("SELECT 1").expect("the template parses");
+    let SetExpr::Select(select) = &mut *query.body else {
+        unreachable!("the template is a SELECT");
+    };
+    select.projection = items;
+    select.from = from;
+    select.selection = condition;
+    query
+}

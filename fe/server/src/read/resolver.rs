@@ -1,0 +1,256 @@
+//! Turns each table reference of a query into something that the planner can scan.
+
+use std::sync::Arc;
+
+use freshet_common::backend::{self, ScanColumn};
+use freshet_common::schema::{ColumnType, KeyModel, Recording};
+use freshet_common::{Result, TabletId, Tso, bail, error};
+use freshet_meta::{Object, Partition, State, Table};
+use freshet_planner::{Catalog, Relation};
+use freshet_scan::{Output, PartitionRead, TabletRead};
+use freshet_syntax::{Name, Read, Source};
+
+use super::Purpose;
+use super::provider::{Columns, TableRead};
+use crate::context::Context;
+use crate::names::{self, Names};
+use crate::show;
+
+pub struct Resolver<'r, 'a> {
+    pub context: &'r mut Context<'a>,
+    pub purpose: Purpose,
+}
+
+/// The part of a table that a reference names.
+pub struct Selection {
+    pub table: Arc<Table>,
+    pub partitions: Vec<Arc<Partition>>,
+    pub tablets: Option<Vec<TabletId>>,
+}
+
+impl Selection {
+    pub fn new(
+        table: &Arc<Table>,
+        partitions: Option<&[String]>,
+        tablets: Option<&[u64]>,
+    ) -> Result<Self> {
+        let partitions = table.select_partitions(partitions)?;
+        let tablets = tablets.map(|ids| ids.iter().copied().map(TabletId).collect::<Vec<_>>());
+        for id in tablets.iter().flatten() {
+            if !partitions
+                .iter()
+                .any(|partition| partition.tablets.contains(id))
+            {
+                bail!(Invalid, "Unknown tablet {id} in table '{}'", table.name);
+            }
+        }
+        Ok(Self {
+            table: table.clone(),
+            partitions,
+            tablets,
+        })
+    }
+}
+
+impl Catalog for Resolver<'_, '_> {
+    fn resolve(&mut self, source: &Source, default_database: Option<&str>) -> Result<Relation> {
+        let state = self.context.state.clone();
+        let names = Names {
+            state: &state,
+            default_database,
+        };
+        let (name, read, partitions, tablets) = match source {
+            Source::Table {
+                name,
+                read,
+                partitions,
+                tablets,
+            } => (name, read, partitions.as_deref(), tablets.as_deref()),
+            Source::Function { name, parameters } if name == "binlog" || name == "changelog" => {
+                return self.binlog(names, parameters);
+            }
+            Source::Function { name, .. } => {
+                bail!(UnknownFunction, "Unknown table function '{name}'")
+            }
+        };
+        let plain = || match (read, partitions, tablets) {
+            (Read::Present, None, None) => Ok(()),
+            _ => Err(error!(
+                Unsupported,
+                "'{name}' is a view, so @ forms, time travel, PARTITION and TABLET are not supported on it"
+            )),
+        };
+        if names::is_system_database(names.database_name(name.database.as_deref())?) {
+            plain()?;
+            return show::system_table(&state, &name.name)?.into_relation();
+        }
+        match names.object(name)? {
+            Object::View(view) => {
+                plain()?;
+                Ok(Relation::View {
+                    query: freshet_syntax::parse_query(&view.query)?,
+                    database: view.default_database.clone(),
+                    columns: view.columns.clone(),
+                })
+            }
+            Object::Stream(id) => self.stream(names, state.stream(*id)?, read, partitions, tablets),
+            Object::Table(id) => self.table(
+                name,
+                read,
+                &Selection::new(state.table(*id)?, partitions, tablets)?,
+            ),
+        }
+    }
+}
+
+impl Resolver<'_, '_> {
+    fn table(&mut self, name: &Name, read: &Read, selection: &Selection) -> Result<Relation> {
+        match read {
+            Read::Present => self.present(selection),
+            Read::Form {
+                name: form,
+                parameters,
+            } if form == "incr" => self.incr(selection, parameters),
+            Read::Form { name: form, .. } => {
+                bail!(
+                    Invalid,
+                    "Invalid param type for olap table: '{name}' has no @{form}(), only @incr()"
+                )
+            }
+            Read::AsOfVersion(version) => self.past(selection, *version),
+            Read::AsOfTime(time) => self.past(selection, Tso::last_of(self.unix_ms(time)?)),
+        }
+    }
+
+    fn present(&self, selection: &Selection) -> Result<Relation> {
+        let schema = selection.table.schema();
+        let mut columns = Columns::visible(schema, true);
+        let shown = self.context.variables.show_hidden_columns;
+        let for_dml = self.purpose != Purpose::Select;
+        if shown && schema.model == KeyModel::Unique {
+            columns.add(
+                names::DELETE_SIGN,
+                ColumnType::TinyInt,
+                Output::DeleteSign,
+                false,
+            );
+        }
+        for column in schema
+            .columns
+            .iter()
+            .filter(|column| column.hidden && (shown || for_dml))
+        {
+            let output = Output::Stored(ScanColumn::Value(column.id));
+            columns.add(&column.name, column.column_type, output, !shown);
+        }
+        if shown && schema.recording != Recording::Off {
+            columns.add(
+                names::COMMIT_TSO,
+                ColumnType::BigInt,
+                Output::Stored(ScanColumn::Tso),
+                false,
+            );
+        }
+        if for_dml {
+            columns.add(
+                names::ROW_TABLET,
+                ColumnType::BigInt,
+                Output::TabletId,
+                true,
+            );
+            columns.add(
+                names::ROW_TSO,
+                ColumnType::BigInt,
+                Output::Stored(ScanColumn::Tso),
+                true,
+            );
+            columns.add(
+                names::ROW_LSN,
+                ColumnType::BigInt,
+                Output::Stored(ScanColumn::Lsn),
+                true,
+            );
+        }
+        let earlier = self.context.earlier;
+        self.relation(selection, columns, |tablet| backend::Source::Rows {
+            staged: earlier.staged_in(tablet),
+        })
+    }
+
+    /// Reads the selected tablets as of the statement's snapshot.
+    pub(super) fn relation(
+        &self,
+        selection: &Selection,
+        columns: Columns,
+        source: impl Fn(TabletId) -> backend::Source,
+    ) -> Result<Relation> {
+        let mut read = TableRead::new(&selection.table.name, &selection.table, columns);
+        for partition in &selection.partitions {
+            let mut part = self.partition(&self.context.state, partition, &source, None)?;
+            if let Some(wanted) = &selection.tablets {
+                part.tablets.retain(|read| wanted.contains(&read.tablet));
+            }
+            read.add(partition, part);
+        }
+        Ok(read.into_relation())
+    }
+
+    pub(super) fn partition(
+        &self,
+        state: &State,
+        partition: &Partition,
+        source: impl Fn(TabletId) -> backend::Source,
+        initial_rows_at: Option<Tso>,
+    ) -> Result<PartitionRead> {
+        let mut tablets = Vec::new();
+        for (id, tablet) in state.tablets_of(partition) {
+            let source = source(id);
+            if may_give_rows(&source, tablet.version) {
+                tablets.push(Arc::new(TabletRead {
+                    tablet: id,
+                    version: tablet.version,
+                    source,
+                    initial_rows_at,
+                    replicas: self
+                        .context
+                        .node
+                        .backends
+                        .replicas(&self.context.state, tablet)?,
+                }));
+            }
+        }
+        let head = state.head(partition).unwrap_or_default();
+        let description = describe(&source(partition.tablets[0]), head);
+        Ok(PartitionRead {
+            name: partition.name.clone(),
+            description,
+            tablets,
+        })
+    }
+}
+
+fn may_give_rows(source: &backend::Source, version: Tso) -> bool {
+    match source {
+        backend::Source::Rows { staged } => version != Tso::ZERO || !staged.is_empty(),
+        backend::Source::RowsAt(tso) => version.min(*tso) != Tso::ZERO,
+        backend::Source::Records(window) | backend::Source::Changes(window, _) => {
+            window.after < window.through.min(version)
+        }
+    }
+}
+
+fn describe(source: &backend::Source, head: Tso) -> String {
+    let range = |window: &backend::Window| {
+        format!(
+            "in TSO window ({}, {}]",
+            window.after,
+            window.through.min(head)
+        )
+    };
+    match source {
+        backend::Source::Rows { .. } => format!("rows at TSO {head}"),
+        backend::Source::RowsAt(tso) => format!("rows at TSO {tso}"),
+        backend::Source::Records(window) => format!("records {}", range(window)),
+        backend::Source::Changes(window, mode) => format!("{} {}", mode.name(), range(window)),
+    }
+}

@@ -1,0 +1,96 @@
+//! Hands a statement to the module that carries it out.
+
+use freshet_common::{Result, bail};
+use freshet_mysql::Response;
+use freshet_syntax::Statement;
+use futures::future::try_join_all;
+
+use super::done;
+use crate::context::Context;
+use crate::{ddl, read, show, write};
+
+/// Does everything but commit.
+pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result<Response> {
+    match statement {
+        Statement::Query(query) => return read::run(context, query).await,
+        Statement::Explain(statement) => {
+            let plan = match &**statement {
+                Statement::Query(query) => {
+                    Some(read::plan(context, query.clone(), read::Purpose::Show)?)
+                }
+                statement => write::plan(context, statement)?,
+            };
+            return show::plan(plan).await;
+        }
+        Statement::Show(show) => return show::show(context, show).await,
+        Statement::Describe(name) => return show::describe(context, name),
+
+        Statement::Insert(insert) => return write::insert(context, insert).await.map(done),
+        Statement::Update(update) => return write::update(context, update).await.map(done),
+        Statement::Delete(delete) => return write::delete(context, delete).await.map(done),
+        Statement::Merge(merge) => return write::merge(context, merge).await.map(done),
+
+        Statement::CreateDatabase {
+            name,
+            if_not_exists,
+        } => {
+            ddl::create_database(context, name, *if_not_exists).await?;
+        }
+        Statement::DropDatabase { name, if_exists } => {
+            ddl::drop_database(context, name, *if_exists)?
+        }
+        Statement::CreateTable(create) => {
+            return ddl::create_table(context, create).await.map(done);
+        }
+        Statement::CreateTableLike {
+            name,
+            if_not_exists,
+            like,
+        } => {
+            ddl::create_table_like(context, name, *if_not_exists, like).await?;
+        }
+        Statement::CreateIndex {
+            name,
+            table,
+            columns,
+        } => ddl::create_index(context, name, table, columns)?,
+        Statement::AlterTable { table, actions } => {
+            ddl::alter_table(context, table, actions).await?
+        }
+        Statement::Truncate { table, partitions } => {
+            let table = context.names().table(table, None)?.clone();
+            ddl::truncate(context, &table, partitions.as_deref()).await?;
+        }
+        Statement::DropTable { name, if_exists } => ddl::drop_table(context, name, *if_exists)?,
+        Statement::CreateView(create) => ddl::create_view(context, create)?,
+        Statement::DropView { name, if_exists } => ddl::drop_view(context, name, *if_exists)?,
+        Statement::CreateStream(create) => ddl::create_stream(context, create).await?,
+        Statement::AlterStream { name, comment } => ddl::comment_stream(context, name, comment)?,
+        Statement::DropStream {
+            name,
+            if_exists,
+            force,
+        } => {
+            ddl::drop_stream(context, name, *if_exists, *force)?;
+        }
+        Statement::FlushTables => flush(context).await?,
+
+        Statement::Empty
+        | Statement::Begin
+        | Statement::Commit
+        | Statement::Rollback
+        | Statement::Use { .. }
+        | Statement::Set(_) => bail!(Internal, "the session runs this statement itself"),
+    }
+    Ok(done(0))
+}
+
+async fn flush(context: &Context<'_>) -> Result<()> {
+    let state = &context.state;
+    let backends = state
+        .backends()
+        .map(|(id, _)| context.node.backends.connect(state, id));
+    let backends = backends.collect::<Result<Vec<_>>>()?;
+    try_join_all(backends.iter().map(|backend| backend.flush())).await?;
+    Ok(())
+}

@@ -1,0 +1,290 @@
+//! SHOW, DESC and EXPLAIN.
+
+mod listing;
+mod statement;
+mod system;
+
+use freshet_common::schema::Column;
+use freshet_common::schema::ColumnType::{self, BigInt};
+use freshet_common::{ColumnId, Result, bail};
+use freshet_meta::{Object, Table};
+use freshet_mysql::Response;
+use freshet_planner::Plan;
+use freshet_syntax::{Name, Scope, Show};
+use itertools::Itertools;
+
+pub use system::system_table;
+
+use crate::context::Context;
+use crate::names::{Kind, SYSTEM_DATABASE, is_system_database};
+use crate::read;
+use crate::session::Variables;
+use listing::{Listing, cells};
+
+/// MySQL's code for a warning that has no other.
+const GENERAL_WARNING: u16 = 1105;
+
+pub async fn show(context: &mut Context<'_>, show: &Show) -> Result<Response> {
+    let names = context.names();
+    let verb = Some("SHOW CREATE");
+    let (listing, filter) = match show {
+        Show::Databases { filter } => {
+            let mut listing = Listing::of_text(&["Database"]);
+            let databases = context
+                .state
+                .databases()
+                .map(|(name, _)| name)
+                .chain([SYSTEM_DATABASE]);
+            databases
+                .sorted()
+                .for_each(|name| listing.push(cells![name]));
+            (listing, filter)
+        }
+        Show::Tables {
+            full,
+            database,
+            filter,
+        } => (
+            objects(context, database, &[Kind::Table, Kind::View], *full)?,
+            filter,
+        ),
+        Show::Views { database, filter } => {
+            (objects(context, database, &[Kind::View], false)?, filter)
+        }
+        Show::Streams { database, filter } => {
+            (objects(context, database, &[Kind::Stream], false)?, filter)
+        }
+        Show::Columns {
+            full,
+            table,
+            filter,
+        } => (columns(context, table, *full)?, filter),
+        Show::Variables {
+            scope: Scope::Session,
+            filter,
+        } => (variables(context.variables)?, filter),
+        Show::Variables {
+            scope: Scope::Global,
+            filter,
+        } => (variables(&Variables::default())?, filter),
+        Show::Partitions { table, filter } => {
+            (partitions(context, names.table(table, None)?), filter)
+        }
+        Show::Tablets { table } => (tablets(context, names.table(table, None)?), &None),
+        Show::CreateDatabase(name) => {
+            context.state.database(name)?;
+            return created(
+                "Database",
+                name,
+                &format!("CREATE DATABASE {}", statement::identifier(name)),
+            );
+        }
+        // As in MySQL, SHOW CREATE TABLE takes a view too.
+        Show::CreateTable(name) if !matches!(names.object(name)?, Object::View(_)) => {
+            return created(
+                "Table",
+                &name.name,
+                &statement::create_table(names.table(name, verb)?),
+            );
+        }
+        Show::CreateTable(name) | Show::CreateView(name) => {
+            return created(
+                "View",
+                &name.name,
+                &statement::create_view(&name.name, names.view(name, verb)?),
+            );
+        }
+        Show::CreateStream(name) => {
+            let text = statement::create_stream(&context.state, names.stream(name, verb)?)?;
+            return created("Stream", &name.name, &text);
+        }
+        Show::Warnings => bail!(Internal, "the session shows its own warnings"),
+    };
+    listing.filtered(context, filter.as_ref()).await
+}
+
+pub fn describe(context: &mut Context<'_>, name: &Name) -> Result<Response> {
+    columns(context, name, false)?.into_response()
+}
+
+pub fn warnings(warnings: &[String]) -> Result<Response> {
+    let mut listing = Listing::new(&[
+        ("Level", ColumnType::String),
+        ("Code", ColumnType::Int),
+        ("Message", ColumnType::String),
+    ]);
+    warnings
+        .iter()
+        .for_each(|warning| listing.push(cells!["Warning", GENERAL_WARNING, warning]));
+    listing.into_response()
+}
+
+/// One row for each line of a plan. With none, the statement is an INSERT of values.
+pub async fn plan(plan: Option<Plan>) -> Result<Response> {
+    let text = match plan {
+        Some(plan) => plan.explain().await?,
+        None => "Values".to_owned(),
+    };
+    let mut listing = Listing::of_text(&["Explain String"]);
+    text.lines().for_each(|line| listing.push(cells![line]));
+    listing.into_response()
+}
+
+fn created(kind: &str, name: &str, statement: &str) -> Result<Response> {
+    let mut listing = Listing::of_text(&[kind, &format!("Create {kind}")]);
+    listing.push(cells![name, statement]);
+    listing.into_response()
+}
+
+fn objects(
+    context: &Context<'_>,
+    database: &Option<String>,
+    kinds: &[Kind],
+    full: bool,
+) -> Result<Listing> {
+    let database = context.names().database_name(database.as_deref())?;
+    let found: Vec<_> = if is_system_database(database) {
+        system::SYSTEM_TABLES.map(|name| (name, Kind::View)).into()
+    } else {
+        let objects = context.state.objects(context.state.database(database)?);
+        objects
+            .map(|(name, object)| (name, Kind::of(object)))
+            .collect()
+    };
+    let width = 1 + usize::from(full);
+    let mut listing = Listing::of_text(&[&format!("Tables_in_{database}"), "Table_type"][..width]);
+    for (name, kind) in found.into_iter().filter(|(_, kind)| kinds.contains(kind)) {
+        let table_type = if kind == Kind::View {
+            "VIEW"
+        } else {
+            "BASE TABLE"
+        };
+        listing.push(cells![name, table_type][..width].to_vec());
+    }
+    Ok(listing)
+}
+
+/// The columns of `SELECT *`, with what the table beneath says about each.
+fn columns(context: &mut Context<'_>, name: &Name, full: bool) -> Result<Listing> {
+    let results = read::columns_of(context, name)?;
+    let names = context.names();
+    let schema = match names.object(name) {
+        Ok(Object::Table(id)) => Some(context.state.table(*id)?.schema()),
+        Ok(Object::Stream(id)) => Some(names.base_table(context.state.stream(*id)?)?.schema()),
+        _ => None,
+    };
+    let mut listing = Listing::of_text(match full {
+        true => &[
+            "Field",
+            "Type",
+            "Collation",
+            "Null",
+            "Key",
+            "Default",
+            "Extra",
+            "Privileges",
+            "Comment",
+        ],
+        false => &["Field", "Type", "Null", "Key", "Default", "Extra"],
+    });
+    for result in results {
+        let stored =
+            schema.and_then(|schema| Some((schema, schema.position_of_name(&result.name)?)));
+        let is_key = stored.is_some_and(|(schema, position)| position < schema.key_count);
+        let column = stored
+            .map(|(schema, position)| schema.columns[position].clone())
+            .unwrap_or_else(|| {
+                let column_type = result
+                    .declared
+                    .or(ColumnType::holding(&result.data_type))
+                    .unwrap_or(ColumnType::String);
+                Column {
+                    nullable: result.nullable,
+                    ..Column::new(ColumnId(0), result.name, column_type)
+                }
+            });
+        let mut row = cells![
+            column.name,
+            column.column_type,
+            if column.nullable { "Yes" } else { "No" },
+            is_key
+        ];
+        row.push(statement::default_value(&column.default));
+        row.extend(cells![if is_key { "" } else { "NONE" }]);
+        if full {
+            row.insert(
+                2,
+                column
+                    .column_type
+                    .bytes_max()
+                    .map(|_| "utf8mb4_0900_bin".to_owned()),
+            );
+            row.extend(cells!["", column.comment]);
+        }
+        listing.push(row);
+    }
+    Ok(listing)
+}
+
+fn variables(variables: &Variables) -> Result<Listing> {
+    let mut listing = Listing::of_text(&["Variable_name", "Value"]);
+    for (name, text) in variables.shown()? {
+        listing.push(cells![name, text]);
+    }
+    Ok(listing)
+}
+
+fn partitions(context: &Context<'_>, table: &Table) -> Listing {
+    let text = ColumnType::String;
+    let mut listing = Listing::new(&[
+        ("PartitionId", BigInt),
+        ("PartitionName", text),
+        ("VisibleVersion", BigInt),
+        ("PartitionKey", text),
+        ("Range", text),
+        ("DistributionKey", text),
+        ("Buckets", BigInt),
+        ("ReplicationNum", BigInt),
+    ]);
+    let definition = &table.definition;
+    let columns = definition.partition_columns();
+    let [partitioned, hashed] = [&columns, &definition.columns_by_id(&definition.hashed)]
+        .map(|columns| columns.iter().map(|column| &column.name).join(", "));
+    for partition in &table.partitions {
+        listing.push(cells![
+            partition.id,
+            partition.name,
+            context.state.head(partition).unwrap_or_default(),
+            partitioned,
+            statement::partition_values(&partition.bounds, &columns).unwrap_or_default(),
+            hashed,
+            partition.tablets.len(),
+            definition.replicas,
+        ]);
+    }
+    listing
+}
+
+fn tablets(context: &Context<'_>, table: &Table) -> Listing {
+    let mut listing = Listing::new(&[
+        ("TabletId", BigInt),
+        ("ReplicaId", BigInt),
+        ("BackendId", ColumnType::LargeInt),
+        ("PartitionName", ColumnType::String),
+        ("Version", BigInt),
+    ]);
+    for partition in &table.partitions {
+        for (id, tablet) in context.state.tablets_of(partition) {
+            for replica in tablet.replicas.iter() {
+                listing.push(cells![
+                    id,
+                    replica.id,
+                    replica.backend,
+                    partition.name,
+                    tablet.version
+                ]);
+            }
+        }
+    }
+    listing
+}

@@ -1,0 +1,259 @@
+//! Work that has not committed, and the way that it commits.
+//!
+//! Rows are staged on backends as each statement runs. The commit is one Raft entry that names
+//! them, along with the stream offsets to move and the catalog changes. Dropping a transaction rolls
+//! it back.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use freshet_common::backend::{Check, Condition};
+use freshet_common::write::Staged;
+use freshet_common::{
+    Error, ErrorKind, PartitionId, ReplicaId, Result, StreamId, TableId, TabletId, Tso, WriteId,
+    bail, error,
+};
+use freshet_meta::{
+    Change, Command, Commit, Consumption, Label, OffsetMove, Outcome, StagedWrite, State,
+};
+use futures::future::try_join_all;
+
+use crate::node::{Node, Snapshot, Turn};
+
+#[derive(Default)]
+pub struct Transaction {
+    pub changes: Vec<Change>,
+    pub writes: Vec<PendingWrite>,
+    /// Tablets that this statement's changes drop, along with what earlier ones wrote to them.
+    pub overwritten: BTreeSet<TabletId>,
+    pub labels: Vec<Label>,
+    /// The snapshot in which each stream was first read. It fixes the stream's batch.
+    pub pins: BTreeMap<StreamId, Snapshot>,
+    pub consumed: BTreeMap<StreamId, BTreeMap<PartitionId, OffsetMove>>,
+    /// The LSN of the last row staged.
+    pub last_lsn: i64,
+    /// A statement that consumes a stream has failed, so one target would miss the batch.
+    pub missed_batch: bool,
+}
+
+pub struct PendingWrite {
+    pub staged: Staged,
+    pub deadline: Tso,
+    pub table: TableId,
+    /// Each tablet written, with the replicas that hold its share.
+    pub shares: BTreeMap<TabletId, Vec<ReplicaId>>,
+    /// The snapshot whose rows the write was computed from. `None` for one that never conflicts.
+    pub based_on: Option<Snapshot>,
+}
+
+/// How a commit ended, unless it ended in an error that running again would not cure.
+pub enum Verdict {
+    Committed,
+    /// Nothing was written, because rows or partitions changed after they were read.
+    Outdated(Error),
+}
+
+impl Transaction {
+    /// An empty transaction for the next statement's work, to be passed to [`Self::absorb`].
+    pub fn next_statement(&self) -> Self {
+        Self {
+            last_lsn: self.last_lsn,
+            ..Self::default()
+        }
+    }
+
+    pub fn absorb(&mut self, statement: Self) {
+        for write in &mut self.writes {
+            write
+                .shares
+                .retain(|tablet, _| !statement.overwritten.contains(tablet));
+        }
+        self.changes.extend(statement.changes);
+        self.writes.extend(statement.writes);
+        self.labels.extend(statement.labels);
+        self.pins.extend(statement.pins);
+        for (stream, moves) in statement.consumed {
+            self.consumed.entry(stream).or_default().extend(moves);
+        }
+        self.last_lsn = statement.last_lsn;
+    }
+
+    /// The writes that a read of `tablet` must lay on top of it.
+    pub fn staged_in(&self, tablet: TabletId) -> Vec<WriteId> {
+        let writes = self
+            .writes
+            .iter()
+            .filter(|write| write.shares.contains_key(&tablet));
+        writes.map(|write| write.staged.id()).collect()
+    }
+
+    /// Commits, or fails with the reason.
+    pub async fn commit(self, node: &Node) -> Result<()> {
+        match self.try_commit(node, &mut None).await? {
+            Verdict::Committed => Ok(()),
+            Verdict::Outdated(error) => Err(error),
+        }
+    }
+
+    /// Commits within `turn`, if there is one. After [`Verdict::Outdated`] there may be, and a
+    /// statement that runs again while holding it cannot be overtaken.
+    pub async fn try_commit(mut self, node: &Node, turn: &mut Option<Turn>) -> Result<Verdict> {
+        if self.missed_batch {
+            bail!(
+                Invalid,
+                "The transaction was rolled back, because a statement that consumes a stream failed \
+                 and its target would miss the batch"
+            );
+        }
+        self.writes.retain(|write| !write.shares.is_empty());
+        let is_empty = self.changes.is_empty() && self.writes.is_empty();
+        if is_empty && self.labels.is_empty() && self.consumed.is_empty() {
+            return Ok(Verdict::Committed);
+        }
+        let tables: BTreeSet<_> = self.writes.iter().map(|write| write.table).collect();
+        turn.take_if(|turn| turn.tables != tables);
+        let mut outcome = {
+            let _passage = match turn {
+                Some(_) => Vec::new(),
+                None => node.turns.together(&tables).await,
+            };
+            self.propose(node, self.required_versions(|based_on| based_on))
+                .await?
+        };
+        while outcome == Outcome::Overtaken {
+            if turn.is_none() {
+                *turn = Some(node.turns.alone(tables.clone()).await);
+            }
+            let present = node.snapshot().await?;
+            if let Some(table) = self.first_conflict(node, &present.state).await? {
+                let table = &present.state.table(table)?.name;
+                return Ok(Verdict::Outdated(error!(
+                    Conflict,
+                    "Another transaction changed the same rows of table '{table}' first, so this one \
+                     was rolled back; try restarting transaction"
+                )));
+            }
+            outcome = self
+                .propose(node, self.required_versions(|_| &present.state))
+                .await?;
+        }
+        Ok(match outcome {
+            Outcome::PartitionDropped => Verdict::Outdated(error!(
+                Conflict,
+                "A table or partition that the transaction used was dropped, truncated or \
+                 overwritten, so it was rolled back; try restarting transaction"
+            )),
+            _ => Verdict::Committed,
+        })
+    }
+
+    /// Each tablet written by a write that can conflict, with the state that the write read.
+    fn conditional_shares(&self) -> impl Iterator<Item = (&PendingWrite, TabletId, &State)> {
+        self.writes.iter().flat_map(|write| {
+            let shares = move |based_on| write.shares.keys().map(move |id| (write, *id, based_on));
+            write
+                .based_on
+                .iter()
+                .map(|snapshot| &*snapshot.state)
+                .flat_map(shares)
+        })
+    }
+
+    /// `checked` maps the state that a write read to the latest in which its rows are unchanged.
+    fn required_versions<'a>(
+        &'a self,
+        checked: impl Fn(&'a State) -> &'a State,
+    ) -> Vec<(TabletId, Tso)> {
+        let shares = self.conditional_shares();
+        shares
+            .map(|(_, id, based_on)| (id, version_in(checked(based_on), id)))
+            .collect()
+    }
+
+    /// A table in which another commit has changed a row that this transaction changes.
+    async fn first_conflict(&self, node: &Node, present: &State) -> Result<Option<TableId>> {
+        let mut checks = Vec::new();
+        for (write, id, based_on) in self.conditional_shares() {
+            let read = version_in(based_on, id);
+            if present
+                .tablet(id)
+                .is_some_and(|tablet| tablet.version != read)
+            {
+                let holds = write.check(node, present, id, Condition::UnchangedSince(read));
+                checks.push(async move { Ok::<_, Error>((!holds.await?).then_some(write.table)) });
+            }
+        }
+        Ok(try_join_all(checks).await?.into_iter().flatten().next())
+    }
+
+    async fn propose(
+        &mut self,
+        node: &Node,
+        required_versions: Vec<(TabletId, Tso)>,
+    ) -> Result<Outcome> {
+        // A proposal that is sure to fail is not worth a sync.
+        let latest = node.meta.latest();
+        let is_past = |(id, version): &(TabletId, Tso)| version_in(&latest, *id) > *version;
+        if required_versions.iter().any(is_past) {
+            return Ok(Outcome::Overtaken);
+        }
+        let consumptions = self.consumed.iter().map(|(stream, moves)| Consumption {
+            stream: *stream,
+            moves: moves.values().copied().collect(),
+        });
+        let writes = self.writes.iter().map(|write| StagedWrite {
+            id: write.staged.id(),
+            deadline: write.deadline,
+            shares: write.shares.clone().into_iter().collect(),
+        });
+        let commit = Commit {
+            required_versions,
+            labels: self.labels.clone(),
+            consumptions: consumptions.collect(),
+            changes: self.changes.clone(),
+            writes: writes.collect(),
+        };
+        self.set_may_be_committed(true);
+        let outcome = node.meta.propose(Command::Commit(commit)).await;
+        self.set_may_be_committed(match &outcome {
+            Ok(outcome) => matches!(outcome, Outcome::Applied(_)),
+            Err(error) => error.kind == ErrorKind::OutcomeUnknown,
+        });
+        outcome
+    }
+
+    fn set_may_be_committed(&mut self, may_be_committed: bool) {
+        for write in &mut self.writes {
+            write.staged.set_may_be_committed(may_be_committed);
+        }
+    }
+}
+
+impl PendingWrite {
+    /// Asks a replica whether a condition holds for this write's share of a tablet in `state`.
+    pub async fn check(
+        &self,
+        node: &Node,
+        state: &State,
+        id: TabletId,
+        condition: Condition,
+    ) -> Result<bool> {
+        let tablet = state
+            .tablet(id)
+            .ok_or_else(|| error!(Internal, "tablet {id} is unknown"))?;
+        let check = Check {
+            tablet: id,
+            version: tablet.version,
+            schema: state.table(self.table)?.schema().clone(),
+            write: self.staged.id(),
+            condition,
+        };
+        node.backends.replicas(state, tablet)?[0].check(check).await
+    }
+}
+
+/// A tablet that a state does not have yet is empty in it.
+fn version_in(state: &State, tablet: TabletId) -> Tso {
+    state
+        .tablet(tablet)
+        .map_or(Tso::ZERO, |tablet| tablet.version)
+}
