@@ -82,11 +82,13 @@ fn shortcut(array: &ArrayRef, target: ColumnType) -> Option<ArrayRef> {
     use DataType::{Boolean, Date32, Decimal128, Decimal256, LargeUtf8, Timestamp, Utf8, Utf8View};
 
     let source = array.data_type();
-    let whole = source.is_integer() || matches!(source, Decimal128(_, 0) | Decimal256(_, 0));
+    let whole = source.is_integer() || matches!(source, Decimal128(_, 0));
     let castable = match (target, source) {
         (ColumnType::Date | ColumnType::DateTime { .. }, Timestamp(unit, _)) => {
             return from_timestamps(array, ticks_per_second(*unit), target);
         }
+        // Arrow's cast of this type to a narrower integer can drop high bits without an error.
+        (_, Decimal256(_, scale)) => target == ColumnType::LargeInt && *scale == 0,
         (ColumnType::Boolean, Boolean) | (ColumnType::Date, Date32) => true,
         (ColumnType::Float | ColumnType::Double, _) => source.is_integer() || source.is_floating(),
         (ColumnType::Decimal { .. }, _) => whole || matches!(source, Decimal128(..)),
