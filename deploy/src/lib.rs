@@ -1,0 +1,106 @@
+//! The `freshet` program: its command line, its configuration, and the nodes that it starts.
+
+mod cli;
+mod config;
+mod demo;
+mod network;
+mod nodes;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::{self, ExitCode};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::EnvFilter;
+
+use crate::cli::{Cli, Command, LogFormat};
+use crate::nodes::Server;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Planning a deeply nested statement recurses.
+const THREAD_STACK_BYTES: usize = 16 << 20;
+/// How long blocking work may go on after the nodes have stopped. To cut it off is as safe as a crash.
+const BLOCKING_WORK_GRACE: Duration = Duration::from_secs(5);
+
+/// Runs the command in the process's arguments.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging(&cli);
+    match run(cli.command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "freshet: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Server(role) => until_signal(async |shutdown| {
+            let server = Server::claim(role).await?;
+            let greeting = server.greeting();
+            // A server is of use even if nobody reads its output.
+            let greet = move || drop(io::stdout().write_all(greeting.as_bytes()));
+            server.run(greet, shutdown).await
+        }),
+        Command::Demo => {
+            let directory = tempfile::Builder::new().prefix("freshet-demo-").tempdir();
+            let directory = directory.context("cannot make a temporary directory")?;
+            until_signal(async |shutdown| demo::run(directory.path(), shutdown).await)
+        }
+    }
+}
+
+/// Runs `work`, and asks it to stop on SIGTERM or Ctrl-C. A second signal ends the process at once.
+fn until_signal(work: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .thread_stack_size(THREAD_STACK_BYTES)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let shutdown = CancellationToken::new();
+        let stop = shutdown.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::select! {
+                    _ = terminate.recv() => {}
+                    _ = interrupt.recv() => {}
+                }
+                if stop.is_cancelled() {
+                    process::exit(1);
+                }
+                tracing::info!("shutting down");
+                stop.cancel();
+            }
+        });
+        work(shutdown.child_token()).await
+    });
+    runtime.shutdown_timeout(BLOCKING_WORK_GRACE);
+    outcome
+}
+
+fn start_logging(cli: &Cli) {
+    let default = match cli.command {
+        Command::Server(_) => "warn,freshet=info,openraft=error",
+        Command::Demo => "error",
+    };
+    let filter = std::env::var(EnvFilter::DEFAULT_ENV)
+        .ok()
+        .filter(|filter| !filter.is_empty());
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(filter.as_deref().unwrap_or(default)))
+        .with_writer(io::stderr)
+        .log_internal_errors(false);
+    match cli.log_format {
+        LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().init(),
+    }
+}

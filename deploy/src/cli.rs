@@ -1,0 +1,114 @@
+//! The command line. Doc comments here are its help text.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+#[derive(Parser)]
+#[command(name = "freshet", version, about)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// The form of the log on standard error. RUST_LOG filters it
+    #[arg(
+        long,
+        global = true,
+        value_name = "FORMAT",
+        default_value = "text",
+        display_order = 100
+    )]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Server(Role),
+    /// Play the quick start on a temporary server, printing its SQL and results
+    Demo,
+}
+
+#[derive(Subcommand)]
+pub enum Role {
+    /// Run a whole database in one process
+    Standalone {
+        #[command(flatten)]
+        ports: FrontendPorts,
+        #[command(flatten)]
+        node: NodeFlags,
+    },
+    /// Run a frontend, which serves SQL and keeps the metadata
+    Fe {
+        #[command(flatten)]
+        ports: FrontendPorts,
+        /// The RPC addresses of the founding frontends. Only this one is supported yet
+        #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+        peers: Vec<String>,
+        /// Frontends of a running cluster to join. Not supported yet
+        #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+        join: Vec<String>,
+        #[command(flatten)]
+        node: NodeFlags,
+    },
+    /// Run a backend, which stores rows
+    Be {
+        /// The RPC addresses of the cluster's frontends
+        #[arg(long, required = true, value_name = "HOST:PORT", value_delimiter = ',')]
+        frontends: Vec<String>,
+        /// The port for health checks; 0 picks a free one [default: 8040]
+        #[arg(long, value_name = "PORT")]
+        http_port: Option<u16>,
+        /// The port for other nodes; 0 picks a free one [default: 9060]
+        #[arg(long, value_name = "PORT")]
+        rpc_port: Option<u16>,
+        #[command(flatten)]
+        node: NodeFlags,
+    },
+}
+
+#[derive(Args)]
+pub struct FrontendPorts {
+    /// The port for MySQL clients; 0 picks a free one [default: 9030]
+    #[arg(long, value_name = "PORT")]
+    pub query_port: Option<u16>,
+    /// The port for loads and health checks; 0 picks a free one [default: 8030]
+    #[arg(long, value_name = "PORT")]
+    pub http_port: Option<u16>,
+    /// The port for other nodes; 0 picks a free one [default: 9020]
+    #[arg(long, value_name = "PORT")]
+    pub rpc_port: Option<u16>,
+}
+
+#[derive(Args)]
+pub struct NodeFlags {
+    /// Where the node keeps its files
+    #[arg(long, value_name = "DIR", default_value = "./freshet-data")]
+    pub data_dir: PathBuf,
+    /// A file of `key = value` settings. Flags override it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The IP address to listen on
+    #[arg(long, value_name = "IP", default_value_t = LOOPBACK)]
+    pub bind: IpAddr,
+    /// The host by which other nodes reach this one [default: its RPC port's address]
+    #[arg(long, value_name = "HOST")]
+    pub advertise: Option<String>,
+}
+
+impl Role {
+    pub fn node(&self) -> &NodeFlags {
+        match self {
+            Self::Standalone { node, .. } | Self::Fe { node, .. } | Self::Be { node, .. } => node,
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The configuration file: `key = value` lines and `#` comments.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use freshet_common::settings::Settings;
+use ini::Ini;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub settings: Settings,
+    pub query_port: Option<u16>,
+    pub http_port: Option<u16>,
+    pub rpc_port: Option<u16>,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let name = path.display();
+        let bytes = fs::read(path).with_context(|| format!("cannot read {name}"))?;
+        let (config, unknown) =
+            Self::parse(&String::from_utf8_lossy(&bytes)).context(name.to_string())?;
+        // Doris's files hold many keys that mean nothing here.
+        for (line, key) in unknown {
+            tracing::warn!("{name}: line {line}: ignoring the unknown setting {key}");
+        }
+        Ok(config)
+    }
+
+    /// Also gives the unknown keys, with their lines.
+    fn parse(text: &str) -> Result<(Self, Vec<(usize, String)>)> {
+        let mut config = Self::default();
+        let mut unknown = Vec::new();
+        // The parser does not say where it found a key, so it is given one line at a time.
+        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+            let entries = Ini::load_from_str_noescape(line.trim())
+                .map_err(|_| anyhow!("line {number}: expected `key = value`, not {line:.80?}"))?;
+            for (key, value) in entries.general_section() {
+                let value = value.split('#').next().unwrap_or_default().trim();
+                match config.set(key, value) {
+                    Ok(true) => {}
+                    Ok(false) => unknown.push((number, key.to_owned())),
+                    Err(expected) => {
+                        return Err(anyhow!(
+                            "line {number}: {key} must be {expected}, not {value:?}"
+                        ));
+                    }
+                }
+            }
+        }
+        Ok((config, unknown))
+    }
+
+    /// False if there is no such key.
+    fn set(&mut self, key: &str, value: &str) -> Result<bool, Expected> {
+        let settings = &mut self.settings;
+        match key {
+            "query_port" => self.query_port = Some(port(value)?),
+            "http_port" => self.http_port = Some(port(value)?),
+            "rpc_port" => self.rpc_port = Some(port(value)?),
+            "enable_feature_binlog" | "enable_feature_changelog" => {
+                settings.enable_feature_binlog = flag(value)?
+            }
+            "enable_table_stream" => settings.enable_table_stream = flag(value)?,
+            "label_keep_max_second" => settings.label_keep = Duration::from_secs(count(value)?),
+            "mem_limit" => settings.mem_limit_bytes = Some(positive_size(value)?),
+            "logged_write_bytes_max" => {
+                settings.logged_write_bytes_max = size(value).ok_or(SIZE)?
+            }
+            "write_buffer_bytes" => settings.write_buffer_bytes = positive_size(value)?,
+            "memtable_bytes" => settings.memtable_bytes = positive_size(value)?,
+            "checkpoint_interval_ms" => {
+                settings.checkpoint_interval = Duration::from_millis(count(value)?)
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
+/// What a bad value should have been.
+type Expected = &'static str;
+
+const SIZE: Expected = "a size, such as 1048576, 512K, 64M or 8G";
+
+fn port(value: &str) -> Result<u16, Expected> {
+    value.parse().map_err(|_| "a port from 0 to 65535")
+}
+
+fn flag(value: &str) -> Result<bool, Expected> {
+    value
+        .to_ascii_lowercase()
+        .parse()
+        .map_err(|_| "true or false")
+}
+
+fn count(value: &str) -> Result<u64, Expected> {
+    let count = value.parse::<u32>().ok().filter(|count| *count > 0);
+    count
+        .map(u64::from)
+        .ok_or("a whole number from 1 to 4294967295")
+}
+
+fn positive_size(value: &str) -> Result<usize, Expected> {
+    size(value).filter(|bytes| *bytes > 0).ok_or(SIZE)
+}
+
+fn size(value: &str) -> Option<usize> {
+    let number = value.trim_end_matches(char::is_alphabetic);
+    let shift = match value[number.len()..].to_ascii_uppercase().as_str() {
+        "" | "B" => 0,
+        "K" | "KB" | "KIB" => 10,
+        "M" | "MB" | "MIB" => 20,
+        "G" | "GB" | "GIB" => 30,
+        "T" | "TB" | "TIB" => 40,
+        _ => return None,
+    };
+    number.trim().parse::<usize>().ok()?.checked_mul(1 << shift)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_reach_their_settings() {
+        let text = "\u{feff}# Ports\r\n\r\n  query_port=0\nenable_feature_changelog = FALSE # for now\n\
+                    JAVA_OPTS=\"-Xmx8g -Da=b\"\nmem_limit = 2 GiB\ncheckpoint_interval_ms = 50";
+        let (config, unknown) = Config::parse(text).unwrap();
+        let settings = Settings {
+            enable_feature_binlog: false,
+            mem_limit_bytes: Some(2 << 30),
+            checkpoint_interval: Duration::from_millis(50),
+            ..Settings::default()
+        };
+        assert_eq!(
+            config,
+            Config {
+                settings,
+                query_port: Some(0),
+                ..Config::default()
+            }
+        );
+        assert_eq!(unknown, [(5, "JAVA_OPTS".to_owned())]);
+    }
+
+    #[test]
+    fn a_bad_line_is_named() {
+        for line in [
+            "http_port = 65536",
+            "memtable_bytes = 0",
+            "mem_limit = 99999999999T",
+            "enable_table_stream =",
+            "rpc_port 9020",
+        ] {
+            let error = Config::parse(&format!("# One\n\n{line}\n"))
+                .unwrap_err()
+                .to_string();
+            let key = line.split(' ').next().unwrap();
+            assert!(
+                error.starts_with("line 3: ") && error.contains(key),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_samples_state_the_defaults() {
+        for sample in [
+            include_str!("../conf/fe.conf"),
+            include_str!("../conf/be.conf"),
+        ] {
+            let (config, unknown) = Config::parse(sample).unwrap();
+            assert_eq!((config.settings, unknown), (Settings::default(), vec![]));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Where a node listens, and the address that it gives to other nodes.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Result, bail, ensure};
+use freshet_common::frontend::BackendAddress;
+use tokio::net::{TcpListener, lookup_host};
+
+use crate::cli::{FrontendPorts, LOOPBACK, Role};
+use crate::config::Config;
+
+/// A node's ports, bound but not yet served.
+pub struct Network {
+    /// A backend has none.
+    pub query: Option<Port>,
+    pub http: Port,
+    pub rpc: Port,
+    advertised_host: String,
+}
+
+pub struct Port {
+    pub listener: TcpListener,
+    pub address: SocketAddr,
+}
+
+impl Network {
+    pub async fn bind(role: &Role, config: &Config) -> Result<Self> {
+        let ip = role.node().bind;
+        // Whoever reaches an RPC port can read and write every table.
+        let rpc_ip = match role {
+            _ if ip.is_loopback() => ip,
+            Role::Standalone { .. } => LOOPBACK,
+            _ => bail!(
+                "cannot bind to {ip}: calls between nodes are not authenticated yet, so `fe` and `be` listen only on loopback"
+            ),
+        };
+        let (query, http, rpc) = match *role {
+            Role::Standalone { ref ports, .. } | Role::Fe { ref ports, .. } => {
+                let FrontendPorts {
+                    query_port,
+                    http_port,
+                    rpc_port,
+                } = *ports;
+                (
+                    Some(query_port.or(config.query_port).unwrap_or(9030)),
+                    http_port.or(config.http_port).unwrap_or(8030),
+                    rpc_port.or(config.rpc_port).unwrap_or(9020),
+                )
+            }
+            Role::Be {
+                http_port,
+                rpc_port,
+                ..
+            } => (
+                None,
+                http_port.or(config.http_port).unwrap_or(8040),
+                rpc_port.or(config.rpc_port).unwrap_or(9060),
+            ),
+        };
+        let host = role
+            .node()
+            .advertise
+            .clone()
+            .unwrap_or_else(|| rpc_ip.to_string());
+        let network = Self {
+            query: match query {
+                Some(port) => Some(Port::bind(ip, port, "--query-port").await?),
+                None => None,
+            },
+            http: Port::bind(ip, http, "--http-port").await?,
+            rpc: Port::bind(rpc_ip, rpc, "--rpc-port").await?,
+            advertised_host: match host.parse() {
+                Ok(IpAddr::V6(_)) => format!("[{host}]"),
+                _ => host,
+            },
+        };
+        if let Role::Fe { peers, join, .. } = role {
+            network.check_alone(peers, join).await?;
+        }
+        Ok(network)
+    }
+
+    pub fn rpc_address(&self) -> String {
+        format!("{}:{}", self.advertised_host, self.rpc.address.port())
+    }
+
+    pub fn backend_address(&self) -> BackendAddress {
+        BackendAddress {
+            host: self.advertised_host.clone(),
+            rpc_port: self.rpc.address.port(),
+            http_port: self.http.address.port(),
+        }
+    }
+
+    async fn check_alone(&self, peers: &[String], join: &[String]) -> Result<()> {
+        ensure!(
+            join.is_empty(),
+            "--join is not supported yet: a cluster has one frontend"
+        );
+        let own = self.rpc_address();
+        let alone = match peers {
+            [] => true,
+            [peer] => {
+                *peer == own
+                    || lookup_host(peer)
+                        .await
+                        .is_ok_and(|mut found| found.any(|peer| peer == self.rpc.address))
+            }
+            _ => false,
+        };
+        ensure!(
+            alone,
+            "several frontends are not supported yet: --peers may name only this one, {own}"
+        );
+        Ok(())
+    }
+}
+
+impl Port {
+    async fn bind(ip: IpAddr, port: u16, flag: &str) -> Result<Self> {
+        match TcpListener::bind((ip, port)).await {
+            Ok(listener) => Ok(Self {
+                address: listener.local_addr()?,
+                listener,
+            }),
+            Err(cause) if cause.kind() == ErrorKind::AddrInUse => {
+                bail!("port {port} on {ip} is already in use; choose another with {flag}")
+            }
+            Err(cause) => bail!("cannot listen on {}: {cause}", SocketAddr::new(ip, port)),
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Starts and stops the nodes of one process.
+//!
+//! The data directory and every port are claimed before a file is opened, so a start that is
+//! refused changes no data. If one part of the process ends, the others are stopped too.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use axum::http::StatusCode;
+use axum::routing::get;
+use freshet_common::backend::Backend;
+use freshet_common::durable::DirectoryLock;
+use freshet_common::frontend::{BackendAddress, Frontend};
+use freshet_common::rpc::{self, RemoteFrontend, Services};
+use freshet_common::settings::Settings;
+use freshet_fe::Listeners;
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
+use tokio_util::sync::CancellationToken;
+
+use crate::cli::{LOOPBACK, Role};
+use crate::config::Config;
+use crate::network::Network;
+
+/// A process that has its directory and its ports, and has not yet opened its data.
+pub struct Server {
+    role: Role,
+    settings: Settings,
+    network: Network,
+}
+
+impl Server {
+    pub async fn claim(role: Role) -> Result<Self> {
+        let flags = role.node();
+        let config = flags
+            .config
+            .as_deref()
+            .map(Config::read)
+            .transpose()?
+            .unwrap_or_default();
+        let network = Network::bind(&role, &config).await?;
+        // Threads may write until the process ends, so only its end releases the lock.
+        std::mem::forget(DirectoryLock::acquire(&flags.data_dir)?);
+        Ok(Self {
+            role,
+            settings: config.settings,
+            network,
+        })
+    }
+
+    /// Where a MySQL client on this machine connects.
+    pub fn query_address(&self) -> Option<SocketAddr> {
+        let mut address = self.network.query.as_ref()?.address;
+        if address.ip().is_unspecified() {
+            address.set_ip(LOOPBACK);
+        }
+        Some(address)
+    }
+
+    /// What to print once the server is ready. Scripts read its first line.
+    pub fn greeting(&self) -> String {
+        let Network { http, rpc, .. } = &self.network;
+        let ports = format!(
+            "http_port={} rpc_port={}",
+            http.address.port(),
+            rpc.address.port()
+        );
+        let Some(query) = self.query_address() else {
+            return format!("Freshet is ready: {ports}\n");
+        };
+        let (host, port) = (query.ip(), query.port());
+        format!(
+            "Freshet is ready: query_port={port} {ports}\nConnect with: mysql -h {host} -P {port} -u root\n"
+        )
+    }
+
+    /// Serves until `shutdown` or a fatal error. Calls `on_ready` once clients can be served.
+    pub async fn run(self, on_ready: impl FnOnce(), shutdown: CancellationToken) -> Result<()> {
+        let mut parts = Parts {
+            services: JoinSet::new(),
+            backend: None,
+            stop_backend: CancellationToken::new(),
+            shutdown: shutdown.clone(),
+        };
+        let started = shutdown.run_until_cancelled(self.start(&mut parts)).await;
+        match started {
+            Some(Ok(true)) => on_ready(),
+            _ => shutdown.cancel(),
+        }
+        let stopped = parts.wait().await;
+        started.transpose().and(stopped)
+    }
+
+    /// False if the backend ended before it was ready.
+    async fn start(self, parts: &mut Parts) -> Result<bool> {
+        let address = self.network.backend_address();
+        let shutdown = parts.shutdown.clone();
+        match &self.role {
+            Role::Standalone { .. } => {
+                let (frontend, backend) =
+                    tokio::try_join!(self.open_frontend(), self.open_backend())?;
+                frontend.attach_local_backend(backend.id(), backend.clone());
+                // Until the frontend runs, early clients wait rather than hear that it has no backend.
+                if !parts
+                    .start_backend(backend.clone(), frontend.clone(), address)
+                    .await
+                {
+                    return Ok(false);
+                }
+                parts.spawn(frontend.run(
+                    self.listeners(),
+                    Some(backend as Arc<dyn Backend>),
+                    shutdown,
+                ));
+            }
+            Role::Fe { .. } => {
+                let frontend = self.open_frontend().await?;
+                parts.spawn(frontend.run(self.listeners(), None, shutdown));
+            }
+            Role::Be { frontends, .. } => {
+                let frontend = Arc::new(RemoteFrontend::new(frontends)?);
+                let opening = self.open_backend();
+                let ready = Arc::new(AtomicBool::new(false));
+                parts.spawn(serve_health(
+                    self.network.http.listener,
+                    ready.clone(),
+                    shutdown.clone(),
+                ));
+                let backend = opening.await?;
+                let services = Services {
+                    frontend: None,
+                    backend: Some(backend.clone()),
+                };
+                parts.spawn(rpc::serve(self.network.rpc.listener, services, shutdown));
+                tracing::info!("joining the cluster at {}", frontends.join(","));
+                if !parts.start_backend(backend, frontend, address).await {
+                    return Ok(false);
+                }
+                ready.store(true, Ordering::Relaxed);
+            }
+        }
+        Ok(true)
+    }
+
+    fn directory(&self, name: &str) -> PathBuf {
+        self.role.node().data_dir.join(name)
+    }
+
+    async fn open_frontend(&self) -> Result<Arc<freshet_fe::Node>> {
+        let directory = self.directory("fe");
+        let opened = freshet_fe::Node::open(&directory, &self.settings, self.network.rpc_address());
+        opened.await.context("cannot open the frontend")
+    }
+
+    fn open_backend(&self) -> impl Future<Output = Result<Arc<freshet_be::Node>>> + use<> {
+        let (directory, settings) = (self.directory("be"), self.settings.clone());
+        let opening = spawn_blocking(move || freshet_be::Node::open(&directory, &settings));
+        async { opening.await?.context("cannot open the backend") }
+    }
+
+    fn listeners(self) -> Listeners {
+        let Network {
+            query, http, rpc, ..
+        } = self.network;
+        Listeners {
+            query: query.expect("a frontend has a query port").listener,
+            http: http.listener,
+            rpc: rpc.listener,
+        }
+    }
+}
+
+/// The tasks of a running process.
+struct Parts {
+    /// Those that take requests. They stop first, so that open work can finish on the backend.
+    services: JoinSet<freshet_common::Result<()>>,
+    backend: Option<JoinHandle<freshet_common::Result<()>>>,
+    stop_backend: CancellationToken,
+    shutdown: CancellationToken,
+}
+
+impl Parts {
+    fn spawn(
+        &mut self,
+        service: impl Future<Output = freshet_common::Result<()>> + Send + 'static,
+    ) {
+        self.services.spawn(self.vital(service));
+    }
+
+    /// Waits until the backend is ready. False if it ended first.
+    async fn start_backend(
+        &mut self,
+        backend: Arc<freshet_be::Node>,
+        frontend: Arc<dyn Frontend>,
+        address: BackendAddress,
+    ) -> bool {
+        let (ready, readiness) = oneshot::channel();
+        let stop = self.stop_backend.clone();
+        let running = async move { backend.run(frontend, address, ready, stop).await };
+        self.backend = Some(tokio::spawn(self.vital(running)));
+        readiness.await.is_ok()
+    }
+
+    /// Makes the end of `part`, by a panic too, shut the process down.
+    fn vital<F: Future>(&self, part: F) -> impl Future<Output = F::Output> + use<F> {
+        let guard = self.shutdown.clone().drop_guard();
+        async move {
+            let _guard = guard;
+            part.await
+        }
+    }
+
+    /// Waits for the shutdown and for every part to end, and gives the first failure.
+    async fn wait(mut self) -> Result<()> {
+        self.shutdown.cancelled().await;
+        let mut outcomes = Vec::new();
+        while let Some(outcome) = self.services.join_next().await {
+            outcomes.push(outcome);
+        }
+        self.stop_backend.cancel();
+        if let Some(backend) = self.backend {
+            outcomes.push(backend.await);
+        }
+        outcomes.into_iter().try_for_each(|outcome| Ok(outcome??))
+    }
+}
+
+/// A backend's HTTP port.
+async fn serve_health(
+    listener: TcpListener,
+    ready: Arc<AtomicBool>,
+    shutdown: CancellationToken,
+) -> freshet_common::Result<()> {
+    let health = async move || match ready.load(Ordering::Relaxed) {
+        true => (StatusCode::OK, "ready\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
+    };
+    let routes = axum::Router::new()
+        .route("/api/live", get(async || "live\n"))
+        .route("/api/health", get(health));
+    let served = shutdown
+        .run_until_cancelled(axum::serve(listener, routes).into_future())
+        .await;
+    served
+        .unwrap_or(Ok(()))
+        .map_err(|cause| freshet_common::Error::io("the HTTP server", cause))
+}
