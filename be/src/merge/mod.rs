@@ -1,0 +1,188 @@
+//! Merge on write: what a commit does to a tablet's parts, and the records that it leaves.
+//!
+//! [`merge`] depends on nothing but its arguments, so every replica and every replay agrees on each
+//! row, TSO and LSN. Apply keeps its result. A transaction that reads its own writes runs it on a
+//! copy of the parts and throws the result away.
+//!
+//! All the runs of all the writes are merged by key, so each key is decided once, however many
+//! statements wrote it.
+
+mod output;
+mod probe;
+mod unique;
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use freshet_common::backend::{RecordOp, WriteKind};
+use freshet_common::schema::{Column, KeyModel, Recording, TableSchema};
+use freshet_common::{ColumnId, Result, TabletId, Tso};
+use roaring::RoaringBitmap;
+
+pub use probe::{PROBE_ROWS, Probe, find_removed};
+
+use crate::segment::{BUFFER_BYTES_MAX, Keys, RowRef, Rows, Segment, merge_by_key};
+use crate::stage::StagedWrite;
+use crate::tablet::{Part, RecordRun};
+use output::{Outcome, Output, Status};
+
+pub struct Commit<'a> {
+    pub tablet: TabletId,
+    pub tso: Tso,
+    pub schema: &'a TableSchema,
+    pub writes: &'a [Arc<StagedWrite>],
+    pub recording: Recording,
+    /// A new segment is cut once it is this large.
+    pub segment_bytes: usize,
+}
+
+/// Decides whether a new segment goes to memory or to a file.
+type Keep<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<Segment>;
+
+/// Marks the rows that the commit replaces as dead, adds its parts, and returns its records.
+pub fn merge(parts: &mut Vec<Part>, commit: &Commit, keep: Keep) -> Result<Vec<RecordRun>> {
+    let (new_parts, records) = match commit.schema.model {
+        KeyModel::Unique => {
+            let inputs = Inputs::new(parts, commit)?;
+            let mut output = Output::new(commit, &inputs, keep);
+            let kills = unique::upsert(parts, &inputs, commit.schema, &mut output)?;
+            kill(parts, commit.tso, kills);
+            output.finish()?
+        }
+        KeyModel::Duplicate => {
+            let inputs = Inputs::new(&[], commit)?;
+            let mut output = Output::new(commit, &inputs, keep);
+            for row in inputs.staged_by_key() {
+                output.push(&Outcome {
+                    layers: &[row],
+                    status: Status::Live,
+                    op: Some(RecordOp::Append),
+                    before: None,
+                })?;
+            }
+            output.finish()?
+        }
+    };
+    parts.extend(new_parts);
+    remove(parts, commit)?;
+    Ok(records)
+}
+
+/// The parts with a transaction's uncommitted writes laid on top, all in memory.
+pub fn overlay(
+    mut parts: Vec<Part>,
+    tablet: TabletId,
+    schema: &TableSchema,
+    writes: &[Arc<StagedWrite>],
+) -> Result<Vec<Part>> {
+    let commit = Commit {
+        tablet,
+        tso: Tso::MAX,
+        schema,
+        writes,
+        recording: Recording::Off,
+        segment_bytes: BUFFER_BYTES_MAX,
+    };
+    merge(&mut parts, &commit, &mut |rows| {
+        Ok(Segment::in_memory(rows))
+    })?;
+    Ok(parts)
+}
+
+/// A removal names rows that were there before it, so all removals can follow all inserts.
+fn remove(parts: &mut [Part], commit: &Commit) -> Result<()> {
+    let writes = commit.writes.iter();
+    let removals = writes.filter(|write| write.kind == WriteKind::Removal);
+    for run in removals.flat_map(|write| write.runs(commit.tablet)) {
+        let mut kills = vec![RoaringBitmap::new(); parts.len()];
+        let found = find_removed(parts, &*run.rows()?, commit.schema, commit.tso)?;
+        for at in found.into_iter().flatten() {
+            kills[at.source as usize].insert(at.row);
+        }
+        kill(parts, commit.tso, kills);
+    }
+    Ok(())
+}
+
+fn kill(parts: &mut [Part], tso: Tso, kills: Vec<RoaringBitmap>) {
+    for (part, rows) in parts.iter_mut().zip(kills) {
+        part.kill(tso, rows);
+    }
+}
+
+/// The segments that a merge reads: the tablet's parts, then the staged runs in order.
+struct Inputs<'a> {
+    rows: Vec<Arc<Rows>>,
+    keys: Vec<Arc<Keys>>,
+    part_count: usize,
+    runs: Vec<Run<'a>>,
+}
+
+struct Run<'a> {
+    segment: &'a Segment,
+    /// The position of its write in the commit.
+    write: usize,
+    /// The columns of a partial update.
+    given: Option<&'a [ColumnId]>,
+}
+
+impl<'a> Inputs<'a> {
+    fn new(parts: &[Part], commit: &Commit<'a>) -> Result<Self> {
+        let mut runs = Vec::new();
+        for (position, write) in commit.writes.iter().enumerate() {
+            let given = match &write.kind {
+                WriteKind::Rows => None,
+                WriteKind::Partial { given } => Some(&given[..]),
+                WriteKind::Removal => continue,
+            };
+            runs.extend(write.runs(commit.tablet).iter().map(|segment| Run {
+                segment,
+                write: position,
+                given,
+            }));
+        }
+        let stored = parts.iter().map(|part| &part.segment);
+        let segments = stored.chain(runs.iter().map(|run| run.segment));
+        let rows = segments.map(Segment::rows).collect::<Result<Vec<_>>>()?;
+        Ok(Self {
+            keys: keys_of(&rows, commit.schema.keys())?,
+            rows,
+            part_count: parts.len(),
+            runs,
+        })
+    }
+
+    /// Every staged row, by key and then in the order written.
+    fn staged_by_key(&self) -> impl Iterator<Item = RowRef> {
+        let runs = self.rows.iter().enumerate().skip(self.part_count);
+        let runs = runs.map(|(run, rows)| (0..rows.len()).map(move |row| RowRef::new(run, row)));
+        merge_by_key(&self.keys, runs)
+    }
+
+    /// The position of a staged row's run. `None` for a stored row.
+    fn run_index(&self, row: RowRef) -> Option<usize> {
+        (row.source as usize).checked_sub(self.part_count)
+    }
+
+    fn run(&self, row: RowRef) -> Option<&Run<'a>> {
+        self.run_index(row).map(|run| &self.runs[run])
+    }
+
+    fn given(&self, row: RowRef) -> Option<&'a [ColumnId]> {
+        self.run(row)?.given
+    }
+
+    fn gives(&self, row: RowRef, column: ColumnId) -> bool {
+        self.given(row).is_none_or(|given| given.contains(&column))
+    }
+
+    /// The layer that a column's value comes from: the last that gives it, or else the first.
+    fn layer_with(&self, layers: &[RowRef], column: ColumnId) -> RowRef {
+        let giver = layers[1..].iter().rfind(|row| self.gives(**row, column));
+        *giver.unwrap_or(&layers[0])
+    }
+}
+
+fn keys_of(sources: &[Arc<Rows>], columns: &[Column]) -> Result<Vec<Arc<Keys>>> {
+    sources.iter().map(|rows| rows.keys(columns)).collect()
+}

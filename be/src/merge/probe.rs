@@ -1,0 +1,116 @@
+//! Finding stored rows by searching the sorted parts.
+
+use std::sync::Arc;
+
+use freshet_common::backend::{REMOVED_LSN_FIELD, REMOVED_TSO_FIELD};
+use freshet_common::schema::TableSchema;
+use freshet_common::{Result, Tso};
+
+use crate::segment::{Keys, RowRef, Rows};
+use crate::tablet::Part;
+
+/// How many keys to look up at a time.
+pub const PROBE_ROWS: usize = 4096;
+
+/// Looks up rising keys in a Unique Key tablet. Each part is searched onward from the last key.
+pub struct Probe<'a> {
+    cursors: Vec<Cursor<'a>>,
+}
+
+struct Cursor<'a> {
+    part: &'a Part,
+    keys: Arc<Keys>,
+    /// The rows before this are at or below the last key sought.
+    position: u32,
+}
+
+impl<'a> Probe<'a> {
+    pub fn new(parts: &'a [Part], schema: &TableSchema) -> Result<Self> {
+        let cursors = parts.iter().map(|part| {
+            Ok(Cursor {
+                part,
+                keys: part.segment.rows()?.keys(schema.keys())?,
+                position: 0,
+            })
+        });
+        let cursors = cursors.collect::<Result<_>>()?;
+        Ok(Self { cursors })
+    }
+
+    /// Each key's live row or tombstone. Keys must not fall, within a call or between calls.
+    pub fn find(&mut self, wanted: &[(&Keys, u32)]) -> Vec<Option<RowRef>> {
+        let mut found = vec![None; wanted.len()];
+        let mut missing: Vec<usize> = (0..wanted.len()).collect();
+        for (source, cursor) in self.cursors.iter_mut().enumerate().rev() {
+            let last_row = cursor.part.segment.row_count() - 1;
+            let compare = |key: usize, row| wanted[key].0.compare(wanted[key].1, &cursor.keys, row);
+            let start = missing.partition_point(|key| compare(*key, 0).is_lt());
+            let end = missing.partition_point(|key| compare(*key, last_row).is_le());
+            for &key in &missing[start..end] {
+                let row = cursor.find(wanted[key].0, wanted[key].1);
+                found[key] = row.map(|row| RowRef::new(source, row));
+            }
+            if start < end {
+                missing.retain(|key| found[*key].is_none());
+            }
+            if missing.is_empty() {
+                break;
+            }
+        }
+        found
+    }
+}
+
+impl Cursor<'_> {
+    fn find(&mut self, keys: &Keys, key: u32) -> Option<u32> {
+        let compare = |row| self.keys.compare(row, keys, key);
+        let rest = self.position..self.part.segment.row_count();
+        self.position = Keys::seek(rest, |row| compare(row).is_le());
+        // Newest first, since a key's older rows are the dead ones.
+        let earlier = (0..self.position).rev();
+        let mut equal = earlier.take_while(|row| compare(*row).is_eq());
+        equal.find(|row| !self.part.dead.contains(*row))
+    }
+}
+
+/// The row that each row of a removal names, if it is live. Rows of the removal's own transaction
+/// are sought with `own_tso`.
+pub fn find_removed(
+    parts: &[Part],
+    removal: &Rows,
+    schema: &TableSchema,
+    own_tso: Tso,
+) -> Result<Vec<Option<RowRef>>> {
+    let keys = removal.keys(schema.keys())?;
+    let lsns = removal.numbers(REMOVED_LSN_FIELD);
+    let named = removal.numbers(REMOVED_TSO_FIELD);
+    let tsos = named.iter().map(|tso| match Tso(*tso) {
+        Tso::MAX => own_tso,
+        committed => committed,
+    });
+    let mut by_tso: Vec<(Tso, u32)> = tsos.zip(0..).collect();
+    by_tso.sort_unstable();
+
+    let mut found = vec![None; by_tso.len()];
+    for (source, part) in parts.iter().enumerate() {
+        let start = by_tso.partition_point(|(tso, _)| *tso < part.span.first);
+        let end = by_tso.partition_point(|(tso, _)| *tso <= part.span.last);
+        if start == end {
+            continue;
+        }
+        let rows = part.segment.rows()?;
+        let stored_keys = rows.keys(schema.keys())?;
+        for &(tso, wanted) in &by_tso[start..end] {
+            let identity = (tso, lsns[wanted as usize]);
+            let compare = |row| {
+                let by_age = || (part.span.tso_of(&rows, row), rows.lsn(row)).cmp(&identity);
+                stored_keys.compare(row, &keys, wanted).then_with(by_age)
+            };
+            let row = Keys::seek(0..rows.len(), |row| compare(row).is_lt());
+            if row < rows.len() && compare(row).is_eq() && part.is_live(row) {
+                found[wanted as usize] = Some(RowRef::new(source, row));
+            }
+        }
+    }
+    Ok(found)
+}

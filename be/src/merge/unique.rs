@@ -1,0 +1,163 @@
+//! What a transaction's rows do to each key of a Unique Key table.
+
+use std::slice;
+use std::sync::Arc;
+
+use freshet_common::backend::{Action, RecordOp};
+use freshet_common::schema::TableSchema;
+use freshet_common::{ColumnId, Result};
+use roaring::RoaringBitmap;
+
+use super::output::{Outcome, Output, Status};
+use super::{Inputs, PROBE_ROWS, Probe, keys_of};
+use crate::segment::{Keys, RowRef};
+use crate::tablet::Part;
+
+/// Sends each changed key's outcome to `output`, and returns the rows replaced in each part.
+pub fn upsert(
+    parts: &[Part],
+    inputs: &Inputs,
+    schema: &TableSchema,
+    output: &mut Output,
+) -> Result<Vec<RoaringBitmap>> {
+    let mut key = Key::new(inputs, schema)?;
+    let mut probe = Probe::new(parts, schema)?;
+    let mut kills = vec![RoaringBitmap::new(); parts.len()];
+    let mut staged = inputs.staged_by_key().peekable();
+    let (mut rows, mut ends, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
+    while staged.peek().is_some() {
+        rows.clear();
+        ends.clear();
+        wanted.clear();
+        while wanted.len() < PROBE_ROWS
+            && let Some(first) = staged.next()
+        {
+            wanted.push((&**first.of(&inputs.keys), first.row));
+            rows.push(first);
+            while let Some(row) = staged.next_if(|row| row.compare(first, &inputs.keys).is_eq()) {
+                rows.push(row);
+            }
+            ends.push(rows.len());
+        }
+
+        let mut start = 0;
+        for (&end, stored) in ends.iter().zip(probe.find(&wanted)) {
+            let before = stored.filter(|at| !at.of(parts).tombstones.contains(at.row));
+            if key.decide(stored, before.is_some(), &rows[start..end]) {
+                if let Some(at) = stored {
+                    kills[at.source as usize].insert(at.row);
+                }
+                output.push(&key.outcome(before))?;
+            }
+            start = end;
+        }
+    }
+    Ok(kills)
+}
+
+/// One key's state as the writes go by. It is reused from key to key.
+struct Key<'a> {
+    inputs: &'a Inputs<'a>,
+    /// The sequence column, and its values in each input.
+    sequence: Option<(ColumnId, Vec<Arc<Keys>>)>,
+    status: Status,
+    /// A whole row, then the partial updates laid over it.
+    layers: Vec<RowRef>,
+}
+
+impl<'a> Key<'a> {
+    fn new(inputs: &'a Inputs, schema: &TableSchema) -> Result<Self> {
+        let mut sequence = None;
+        if let Some(column) = schema.sequence.and_then(|id| schema.column(id)) {
+            sequence = Some((column.id, keys_of(&inputs.rows, slice::from_ref(column))?));
+        }
+        Ok(Self {
+            inputs,
+            sequence,
+            status: Status::Absent,
+            layers: Vec::new(),
+        })
+    }
+
+    /// Lays the key's staged rows over what is stored. Returns whether any took effect.
+    fn decide(&mut self, stored: Option<RowRef>, is_live: bool, staged: &[RowRef]) -> bool {
+        self.status = match stored {
+            None => Status::Absent,
+            Some(_) if is_live => Status::Live,
+            Some(_) => Status::Tombstone,
+        };
+        self.layers.clear();
+        self.layers.extend(stored);
+        let inputs = self.inputs;
+        let write_of = |row: &RowRef| inputs.run(*row).map(|run| run.write);
+        let mut took_effect = false;
+        for rows in staged.chunk_by(|left, right| write_of(left) == write_of(right)) {
+            if let Some(winner) = self.winner(rows) {
+                self.take(winner);
+                took_effect = true;
+            }
+        }
+        took_effect
+    }
+
+    /// Of one write's rows, the last that does not lose on the sequence column.
+    fn winner(&self, rows: &[RowRef]) -> Option<RowRef> {
+        let Some((column, values)) = &self.sequence else {
+            return rows.last().copied();
+        };
+        let has_value = self.status != Status::Absent;
+        let mut highest = has_value.then(|| self.inputs.layer_with(&self.layers, *column));
+        let mut winner = None;
+        for &row in rows {
+            if self.action(row) == Action::Delete {
+                highest = None;
+            } else if self.inputs.gives(row, *column) {
+                if highest.is_some_and(|highest| row.compare(highest, values).is_lt()) {
+                    continue;
+                }
+                highest = Some(row);
+            }
+            winner = Some(row);
+        }
+        winner
+    }
+
+    fn take(&mut self, row: RowRef) {
+        let (status, keeps_values) = match (self.action(row), &self.sequence) {
+            (Action::Put, _) => {
+                let is_partial = self.inputs.given(row).is_some();
+                (Status::Live, is_partial && self.status == Status::Live)
+            }
+            (Action::DeleteSign, Some((column, _))) => {
+                let omits_sequence = !self.inputs.gives(row, *column);
+                let keeps_sequence = omits_sequence && self.status != Status::Absent;
+                (Status::Tombstone, keeps_sequence)
+            }
+            (Action::DeleteSign | Action::Delete, _) => (Status::Absent, false),
+        };
+        if !keeps_values {
+            self.layers.clear();
+        }
+        self.layers.push(row);
+        self.status = status;
+    }
+
+    fn action(&self, row: RowRef) -> Action {
+        row.of(&self.inputs.rows).action(row.row)
+    }
+
+    fn outcome(&self, before: Option<RowRef>) -> Outcome<'_> {
+        let op = match (before.is_some(), self.status == Status::Live) {
+            (false, true) => Some(RecordOp::Append),
+            (true, true) => Some(RecordOp::Update),
+            (true, false) => Some(RecordOp::Delete),
+            (false, false) => None,
+        };
+        Outcome {
+            layers: &self.layers,
+            status: self.status,
+            op,
+            before,
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! A backend's life in its cluster: following the feed, heartbeats and housekeeping.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_common::frontend::{BackendAddress, Frontend, Heartbeat, Registration};
+use freshet_common::{ErrorKind, Result, bail};
+use futures::TryStreamExt;
+use tokio::sync::{SetOnce, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::Node;
+use crate::storage::Storage;
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+const TIDY_INTERVAL: Duration = Duration::from_millis(250);
+
+impl Node {
+    /// Joins the cluster and applies its commits until `shutdown`. `ready` fires once the backend
+    /// has applied the first batch of its feed.
+    ///
+    /// An error means that the process must stop: a commit could not be applied or saved, or the
+    /// cluster refused this backend. Nothing is lost by stopping at any point.
+    pub async fn run(
+        self: Arc<Self>,
+        frontend: Arc<dyn Frontend>,
+        address: BackendAddress,
+        ready: oneshot::Sender<()>,
+        shutdown: CancellationToken,
+    ) -> Result<()> {
+        let connected = SetOnce::new();
+        let announce = async {
+            connected.wait().await;
+            self.storage.caught_up().await;
+            let _ = ready.send(());
+            self.send_heartbeats(&*frontend).await
+        };
+        let outcome = tokio::select! {
+            () = shutdown.cancelled() => Ok(()),
+            fault = self.storage.fault() => Err(fault),
+            Err(cause) = self.stay_connected(&*frontend, &address, &connected) => Err(cause),
+            Err(cause) = self.keep_house() => Err(cause),
+            never = announce => match never {},
+        };
+        self.storage.settle().await;
+        outcome
+    }
+
+    async fn stay_connected(
+        &self,
+        frontend: &dyn Frontend,
+        address: &BackendAddress,
+        connected: &SetOnce<()>,
+    ) -> Result<Infallible> {
+        let mut reported = None;
+        loop {
+            let registration = Registration {
+                backend: self.id(),
+                cluster: self.cluster(),
+                address: address.clone(),
+            };
+            let cause = match frontend.register(registration).await {
+                Ok(cluster) => {
+                    self.join(cluster).await?;
+                    let Err(cause) = self.follow(frontend, connected).await;
+                    if cause.kind == ErrorKind::Damaged {
+                        return Err(cause);
+                    }
+                    cause
+                }
+                Err(cause) => match cause.kind {
+                    ErrorKind::Unavailable | ErrorKind::OutcomeUnknown => cause,
+                    _ => return Err(cause),
+                },
+            };
+            if reported.as_ref() != Some(&cause) {
+                tracing::info!("waiting for a frontend: {cause}");
+                reported = Some(cause);
+            }
+            sleep(RECONNECT_PAUSE).await;
+        }
+    }
+
+    async fn follow(&self, frontend: &dyn Frontend, connected: &SetOnce<()>) -> Result<Infallible> {
+        let mut feed = frontend.follow(self.id(), self.storage.position()).await?;
+        while let Some(batch) = feed.try_next().await? {
+            self.storage.dispatch(batch);
+            let _ = connected.set(());
+            // A feed that is always ready must not starve the heartbeats.
+            tokio::task::consume_budget().await;
+        }
+        bail!(Unavailable, "the commit feed has ended")
+    }
+
+    async fn send_heartbeats(&self, frontend: &dyn Frontend) -> Infallible {
+        loop {
+            let heartbeat = Heartbeat {
+                backend: self.id(),
+                durable_through: self.storage.staging.durable_through(),
+            };
+            match timeout(HEARTBEAT_TIMEOUT, frontend.heartbeat(heartbeat)).await {
+                Ok(Ok(reply)) => self.storage.raise_horizon(reply.oldest_snapshot),
+                Ok(Err(cause)) => tracing::debug!("a heartbeat failed: {cause}"),
+                Err(_) => tracing::debug!("a heartbeat was not answered"),
+            }
+            sleep(HEARTBEAT_INTERVAL).await;
+        }
+    }
+
+    async fn keep_house(&self) -> Result<Infallible> {
+        let storage = &self.storage;
+        let interval = storage.settings.checkpoint_interval;
+        let mut last_checkpoint = Instant::now();
+        loop {
+            sleep(TIDY_INTERVAL.min(interval)).await;
+            if last_checkpoint.elapsed() >= interval || storage.staging.needs_checkpoint() {
+                storage.spawn(Storage::checkpoint).await?;
+                last_checkpoint = Instant::now();
+            } else {
+                let tidy = |storage: &Storage| {
+                    storage.tidy();
+                    Ok(())
+                };
+                storage.spawn(tidy).await?;
+            }
+        }
+    }
+}

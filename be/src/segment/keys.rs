@@ -1,0 +1,180 @@
+//! The order of keys. Rows are compared where they lie, so a mapped segment needs no index.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, StringArray};
+use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
+use arrow::datatypes::{ArrowNativeType, DataType, i256};
+use freshet_common::{Result, bail};
+use itertools::Itertools;
+
+use super::RowRef;
+
+/// Some columns of one segment. NULL equals NULL and is lowest, and text compares by bytes.
+pub struct Keys {
+    columns: Vec<KeyColumn>,
+}
+
+struct KeyColumn {
+    values: Values,
+    nulls: Option<NullBuffer>,
+}
+
+enum Values {
+    Boolean(BooleanBuffer),
+    Bits8(ScalarBuffer<i8>),
+    Bits16(ScalarBuffer<i16>),
+    Bits32(ScalarBuffer<i32>),
+    Bits64(ScalarBuffer<i64>),
+    Bits128(ScalarBuffer<i128>),
+    Bits256(ScalarBuffer<i256>),
+    Text(StringArray),
+}
+
+impl Keys {
+    pub fn new(arrays: &[ArrayRef]) -> Result<Self> {
+        let columns = arrays.iter().map(KeyColumn::new).collect::<Result<_>>()?;
+        Ok(Self { columns })
+    }
+
+    /// Both sides must have the same types.
+    #[inline]
+    pub fn compare(&self, row: u32, other: &Self, other_row: u32) -> Ordering {
+        let (row, other_row) = (row as usize, other_row as usize);
+        if let (Some(left), Some(right)) = (self.lone_bigint(), other.lone_bigint()) {
+            return left[row].cmp(&right[other_row]);
+        }
+        let pairs = self.columns.iter().zip(&other.columns);
+        let mut orders = pairs.map(|(left, right)| left.compare(row, right, other_row));
+        orders
+            .find(|order| order.is_ne())
+            .unwrap_or(Ordering::Equal)
+    }
+
+    /// The stable permutation that sorts the first `rows` rows, or `None` if they are in order.
+    pub fn sorting(&self, rows: u32) -> Option<Vec<u32>> {
+        if (1..rows).all(|row| self.compare(row - 1, self, row).is_le()) {
+            return None;
+        }
+        Some(match self.lone_values() {
+            Some(Values::Bits32(values)) => sort_integers(values),
+            Some(Values::Bits64(values)) => sort_integers(values),
+            _ => {
+                let mut order: Vec<u32> = (0..rows).collect();
+                order.sort_by(|left, right| self.compare(*left, self, *right));
+                order
+            }
+        })
+    }
+
+    /// The first of `rows` that is not `before` what is sought. It gallops from the start, so the
+    /// cost is logarithmic in the distance.
+    #[inline]
+    pub fn seek(rows: Range<u32>, before: impl Fn(u32) -> bool) -> u32 {
+        let (mut low, mut high, mut step) = (rows.start, rows.end, 1);
+        while step <= high - low {
+            let row = low + step - 1;
+            if !before(row) {
+                high = row;
+                break;
+            }
+            low = row + 1;
+            step *= 2;
+        }
+        while low < high {
+            let middle = low + (high - low) / 2;
+            if before(middle) {
+                low = middle + 1;
+            } else {
+                high = middle;
+            }
+        }
+        low
+    }
+
+    #[inline]
+    fn lone_values(&self) -> Option<&Values> {
+        match &self.columns[..] {
+            [column] if column.nulls.is_none() => Some(&column.values),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn lone_bigint(&self) -> Option<&[i64]> {
+        match self.lone_values()? {
+            Values::Bits64(values) => Some(values),
+            _ => None,
+        }
+    }
+}
+
+fn sort_integers<T: Ord + Copy>(values: &[T]) -> Vec<u32> {
+    let mut pairs: Vec<(T, u32)> = values.iter().copied().zip(0..).collect();
+    pairs.sort_unstable();
+    pairs.into_iter().map(|(_, row)| row).collect()
+}
+
+impl KeyColumn {
+    fn new(array: &ArrayRef) -> Result<Self> {
+        fn native<T: ArrowNativeType>(array: &ArrayRef) -> ScalarBuffer<T> {
+            let data = array.to_data();
+            ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
+        }
+        let values = match array.data_type() {
+            DataType::Boolean => Values::Boolean(array.as_boolean().values().clone()),
+            DataType::Int8 => Values::Bits8(native(array)),
+            DataType::Int16 => Values::Bits16(native(array)),
+            DataType::Int32 | DataType::Date32 => Values::Bits32(native(array)),
+            DataType::Int64 | DataType::Timestamp(..) => Values::Bits64(native(array)),
+            DataType::Decimal128(..) => Values::Bits128(native(array)),
+            DataType::Decimal256(..) => Values::Bits256(native(array)),
+            DataType::Utf8 => Values::Text(array.as_string().clone()),
+            other => bail!(Unsupported, "a key of type {other} is not supported"),
+        };
+        let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0);
+        Ok(Self {
+            values,
+            nulls: nulls.cloned(),
+        })
+    }
+
+    #[inline]
+    fn is_valid(&self, row: usize) -> bool {
+        self.nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row))
+    }
+
+    #[inline]
+    fn compare(&self, row: usize, other: &Self, at: usize) -> Ordering {
+        let (valid, other_valid) = (self.is_valid(row), other.is_valid(at));
+        if !(valid && other_valid) {
+            return valid.cmp(&other_valid);
+        }
+        match (&self.values, &other.values) {
+            (Values::Boolean(left), Values::Boolean(right)) => {
+                left.value(row).cmp(&right.value(at))
+            }
+            (Values::Bits8(left), Values::Bits8(right)) => left[row].cmp(&right[at]),
+            (Values::Bits16(left), Values::Bits16(right)) => left[row].cmp(&right[at]),
+            (Values::Bits32(left), Values::Bits32(right)) => left[row].cmp(&right[at]),
+            (Values::Bits64(left), Values::Bits64(right)) => left[row].cmp(&right[at]),
+            (Values::Bits128(left), Values::Bits128(right)) => left[row].cmp(&right[at]),
+            (Values::Bits256(left), Values::Bits256(right)) => left[row].cmp(&right[at]),
+            (Values::Text(left), Values::Text(right)) => left.value(row).cmp(right.value(at)),
+            _ => panic!("compared keys have different types"),
+        }
+    }
+}
+
+/// Merges sorted runs of rows. Equal keys come in the order of their sources.
+pub fn merge_by_key(
+    keys: &[Arc<Keys>],
+    runs: impl IntoIterator<Item = impl Iterator<Item = RowRef>>,
+) -> impl Iterator<Item = RowRef> {
+    runs.into_iter().kmerge_by(|left: &RowRef, right: &RowRef| {
+        let order = left.compare(*right, keys);
+        order.then(left.source.cmp(&right.source)).is_lt()
+    })
+}

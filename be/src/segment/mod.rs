@@ -1,0 +1,95 @@
+//! Segments: immutable batches sorted by key, then TSO, then LSN, in memory or in a file.
+//!
+//! A segment names its columns by id and keeps the types it was written with. Readers ask for a
+//! column as the table now defines it, and get it cast or backfilled.
+
+mod gather;
+pub mod ipc;
+mod keys;
+mod rows;
+mod store;
+
+use std::sync::Arc;
+
+use arrow::array::{Array, RecordBatch};
+use freshet_common::Result;
+
+pub use gather::{Budget, Gather, RowRef};
+pub use keys::{Keys, merge_by_key};
+pub use rows::{Rows, stored_batch};
+pub use store::{SegmentName, SegmentStore};
+
+use store::SegmentFile;
+
+/// No buffer setting may exceed this. A segment stays within twice as much, which keeps the 32-bit
+/// offsets of its text columns from overflowing.
+pub const BUFFER_BYTES_MAX: usize = 256 << 20;
+
+#[derive(Clone)]
+pub enum Segment {
+    Memory { rows: Arc<Rows>, bytes: usize },
+    File(Arc<SegmentFile>),
+}
+
+impl Segment {
+    pub fn in_memory(batch: RecordBatch) -> Self {
+        Self::Memory {
+            bytes: batch_bytes(&batch),
+            rows: Arc::new(Rows::new(batch)),
+        }
+    }
+
+    /// Blocks on a file's first use, to verify it.
+    pub fn rows(&self) -> Result<Arc<Rows>> {
+        match self {
+            Self::Memory { rows, .. } => Ok(Arc::clone(rows)),
+            Self::File(file) => file.rows(),
+        }
+    }
+
+    /// Once this has succeeded, [`Self::rows`] does not block.
+    pub async fn load(&self) -> Result<()> {
+        if let Self::File(file) = self
+            && !file.is_loaded()
+        {
+            let file = Arc::clone(file);
+            tokio::task::spawn_blocking(move || file.rows()).await??;
+        }
+        Ok(())
+    }
+
+    pub fn row_count(&self) -> u32 {
+        match self {
+            Self::Memory { rows, .. } => rows.len(),
+            Self::File(file) => file.name.rows,
+        }
+    }
+
+    /// `None` for a segment in memory.
+    pub fn name(&self) -> Option<SegmentName> {
+        match self {
+            Self::Memory { .. } => None,
+            Self::File(file) => Some(file.name),
+        }
+    }
+
+    pub fn is_file(&self) -> bool {
+        matches!(self, Self::File(_))
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Memory { bytes, .. } => *bytes,
+            Self::File(_) => 0,
+        }
+    }
+}
+
+/// The size of a batch's own rows, leaving out the rest of any buffers that it is a slice of.
+pub fn batch_bytes(batch: &RecordBatch) -> usize {
+    let sizes = batch.columns().iter().map(|column| {
+        let size = column.to_data().get_slice_memory_size();
+        size.unwrap_or_else(|_| column.get_buffer_memory_size())
+    });
+    sizes.sum()
+}

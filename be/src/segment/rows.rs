@@ -1,0 +1,154 @@
+//! A loaded segment.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
+use arrow::buffer::{OffsetBuffer, ScalarBuffer};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Int8Type, Int64Type, Schema};
+use freshet_common::backend::{ACTION_FIELD, Action, LSN_FIELD};
+use freshet_common::schema::{Column, ColumnType, TableSchema};
+use freshet_common::{ColumnId, Result, Tso, value};
+use parking_lot::Mutex;
+
+use super::Keys;
+
+/// Only in segments that were merged from several commits.
+const TSO_FIELD: &str = "tso";
+
+type Signature = Vec<(ColumnId, ColumnType)>;
+
+/// A batch whose first columns are a table's, each named by [`Column::stored_field`].
+pub struct Rows {
+    batch: RecordBatch,
+    ids: Vec<ColumnId>,
+    text_offsets: Vec<OffsetBuffer<i32>>,
+    actions: ScalarBuffer<i8>,
+    lsns: ScalarBuffer<i64>,
+    tsos: ScalarBuffer<i64>,
+    /// Kept so that a widened key is cast once, not by every commit.
+    keys: Mutex<Vec<(Signature, Arc<Keys>)>>,
+}
+
+impl Rows {
+    pub fn new(batch: RecordBatch) -> Self {
+        let id = |field: &Arc<Field>| field.name().strip_prefix('c')?.parse().ok().map(ColumnId);
+        let texts = batch.columns().iter().filter_map(AsArray::as_string_opt);
+        let actions = batch.column_by_name(ACTION_FIELD);
+        let actions = actions.map(|actions| actions.as_primitive::<Int8Type>().values().clone());
+        Self {
+            ids: batch.schema_ref().fields().iter().map_while(id).collect(),
+            text_offsets: texts.map(|text| text.offsets().clone()).collect(),
+            actions: actions.unwrap_or_default(),
+            lsns: numbers(&batch, LSN_FIELD),
+            tsos: numbers(&batch, TSO_FIELD),
+            keys: Mutex::default(),
+            batch,
+        }
+    }
+
+    pub fn batch(&self) -> &RecordBatch {
+        &self.batch
+    }
+
+    pub fn len(&self) -> u32 {
+        self.batch.num_rows() as u32
+    }
+
+    /// The column as it was written, unless these rows are older than it.
+    pub fn stored(&self, id: ColumnId) -> Option<&ArrayRef> {
+        let position = self.ids.iter().position(|stored| *stored == id)?;
+        Some(self.batch.column(position))
+    }
+
+    /// Part of a column, as the table now defines it.
+    pub fn slice(&self, column: &Column, rows: Range<u32>) -> Result<ArrayRef> {
+        match self.stored(column.id) {
+            Some(stored) => widen(stored.slice(rows.start as usize, rows.len()), column),
+            None => backfill(column, rows.len()),
+        }
+    }
+
+    /// The given columns, ready to compare.
+    pub fn keys(&self, columns: &[Column]) -> Result<Arc<Keys>> {
+        let signature = || columns.iter().map(|key| (key.id, key.column_type));
+        let mut cache = self.keys.lock();
+        let mut cached = cache.iter();
+        if let Some((_, keys)) = cached.find(|(known, _)| signature().eq(known.iter().copied())) {
+            return Ok(Arc::clone(keys));
+        }
+        let arrays = columns.iter().map(|key| self.slice(key, 0..self.len()));
+        let keys = Arc::new(Keys::new(&arrays.collect::<Result<Vec<_>>>()?)?);
+        cache.push((signature().collect(), Arc::clone(&keys)));
+        Ok(keys)
+    }
+
+    pub fn text_bytes(&self, row: u32) -> usize {
+        let row = row as usize;
+        let lengths = self.text_offsets.iter();
+        lengths.map(|at| (at[row + 1] - at[row]) as usize).sum()
+    }
+
+    /// Only for staged rows.
+    pub fn action(&self, row: u32) -> Action {
+        match self.actions[row as usize] {
+            code if code == Action::Put as i8 => Action::Put,
+            code if code == Action::DeleteSign as i8 => Action::DeleteSign,
+            _ => Action::Delete,
+        }
+    }
+
+    /// Not for before-images.
+    pub fn lsn(&self, row: u32) -> i64 {
+        self.lsns[row as usize]
+    }
+
+    /// `None` if all the rows are of one commit, whose TSO the tablet knows.
+    pub fn own_tso(&self, row: u32) -> Option<Tso> {
+        self.tsos.get(row as usize).copied().map(Tso)
+    }
+
+    /// A BIGINT column that is not the table's. Empty if there is none of this name.
+    pub fn numbers(&self, name: &str) -> ScalarBuffer<i64> {
+        numbers(&self.batch, name)
+    }
+}
+
+fn numbers(batch: &RecordBatch, name: &str) -> ScalarBuffer<i64> {
+    let column = batch.column_by_name(name);
+    let values = column.map(|column| column.as_primitive::<Int64Type>().values().clone());
+    values.unwrap_or_default()
+}
+
+pub fn widen(stored: ArrayRef, column: &Column) -> Result<ArrayRef> {
+    let data_type = column.column_type.arrow();
+    if *stored.data_type() == data_type {
+        return Ok(stored);
+    }
+    Ok(cast(&stored, &data_type)?)
+}
+
+pub fn backfill(column: &Column, rows: usize) -> Result<ArrayRef> {
+    value::repeat(column.backfill.as_deref(), column.column_type, rows)
+}
+
+/// Lays out a segment from all of a table's columns.
+pub fn stored_batch(
+    schema: &TableSchema,
+    mut columns: Vec<ArrayRef>,
+    tsos: Option<Vec<i64>>,
+    lsns: Option<Vec<i64>>,
+) -> Result<RecordBatch> {
+    let mut fields: Vec<_> = schema.columns.iter().map(Column::stored_field).collect();
+    for (name, values) in [(TSO_FIELD, tsos), (LSN_FIELD, lsns)] {
+        if let Some(values) = values {
+            fields.push(Field::new(name, DataType::Int64, false));
+            columns.push(Arc::new(Int64Array::from(values)));
+        }
+    }
+    Ok(RecordBatch::try_new(
+        Arc::new(Schema::new(fields)),
+        columns,
+    )?)
+}

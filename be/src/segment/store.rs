@@ -1,0 +1,201 @@
+//! The directory of segment files.
+//!
+//! A file is an Arrow IPC file of one batch, then the tag `FSEG`, a little-endian `u32` version and
+//! a little-endian CRC-32 of all that. It is written once, synced, and never changed.
+//!
+//! A file lives as long as something holds its [`Segment`]: a staged write that the log still
+//! names, a tablet's state or its last saved manifest, or a scan. Dropping a segment deletes
+//! nothing, so neither does stopping a node. Only [`SegmentStore::sweep`] does.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock, Weak};
+
+use arrow::array::RecordBatch;
+use arrow::buffer::Buffer;
+use bytes::Bytes;
+use freshet_common::{Error, Result, bail, durable, error};
+use memmap2::Mmap;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{Rows, Segment, ipc};
+
+const TAG: [u8; 4] = *b"FSEG";
+const VERSION: u32 = 1;
+
+pub struct SegmentStore {
+    directory: PathBuf,
+    files: Mutex<HashMap<PathBuf, Weak<SegmentFile>>>,
+}
+
+/// How the log and manifests refer to a file.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SegmentName {
+    /// Random, so that a stale log record can never name a newer file.
+    pub id: u64,
+    pub rows: u32,
+    pub checksum: u32,
+}
+
+impl SegmentStore {
+    /// Files that nobody asks for by [`Self::named`] go at the first sweep.
+    pub fn open(directory: PathBuf) -> Result<Self> {
+        let files = crate::list_directory(&directory)?;
+        let files = files.into_iter().map(|path| (path, Weak::new()));
+        Ok(Self {
+            files: Mutex::new(files.collect()),
+            directory,
+        })
+    }
+
+    /// The segment in a file, which is not opened until it is read.
+    pub fn named(&self, name: SegmentName) -> Segment {
+        let path = self.path(name.id);
+        let mut files = self.files.lock();
+        let known = files.entry(path.clone()).or_default();
+        let file = known.upgrade().unwrap_or_else(|| {
+            Arc::new(SegmentFile {
+                name,
+                path,
+                rows: OnceLock::new(),
+                loading: Mutex::new(()),
+            })
+        });
+        *known = Arc::downgrade(&file);
+        Segment::File(file)
+    }
+
+    /// Writes and syncs a file. Call [`Self::sync`] before storing its name.
+    pub fn write(&self, batch: &RecordBatch) -> Result<Segment> {
+        let id = rand::random();
+        let path = self.path(id);
+        let file = File::create_new(&path).map_err(|cause| Error::io(path.display(), cause))?;
+        let checksum = write_file(&file, batch).map_err(|cause| {
+            self.files.lock().insert(path.clone(), Weak::new());
+            Error::io(path.display(), cause)
+        })?;
+        let rows = batch.num_rows() as u32;
+        Ok(self.named(SegmentName { id, rows, checksum }))
+    }
+
+    /// The same rows in a file.
+    pub fn spill(&self, segment: &Segment) -> Result<Segment> {
+        match segment {
+            Segment::Memory { rows, .. } => self.write(rows.batch()),
+            Segment::File(_) => Ok(segment.clone()),
+        }
+    }
+
+    /// Makes the names of the files written so far durable.
+    pub fn sync(&self) -> Result<()> {
+        durable::sync_directory(&self.directory)
+    }
+
+    /// Deletes the files that nothing holds.
+    pub fn sweep(&self) {
+        let mut files = self.files.lock();
+        let unused = files.extract_if(|_, file| file.strong_count() == 0);
+        let unused: Vec<_> = unused.collect();
+        drop(files);
+        for (path, _) in unused {
+            if let Err(cause) = fs::remove_file(&path)
+                && cause.kind() != io::ErrorKind::NotFound
+            {
+                tracing::warn!("cannot delete {}: {cause}", path.display());
+            }
+        }
+    }
+
+    fn path(&self, id: u64) -> PathBuf {
+        self.directory.join(format!("{id:016x}.segment"))
+    }
+}
+
+pub struct SegmentFile {
+    pub name: SegmentName,
+    path: PathBuf,
+    rows: OnceLock<Arc<Rows>>,
+    loading: Mutex<()>,
+}
+
+impl SegmentFile {
+    pub fn is_loaded(&self) -> bool {
+        self.rows.get().is_some()
+    }
+
+    pub fn rows(&self) -> Result<Arc<Rows>> {
+        let _loading = (!self.is_loaded()).then(|| self.loading.lock());
+        if let Some(rows) = self.rows.get() {
+            return Ok(Arc::clone(rows));
+        }
+        let rows = Arc::new(Rows::new(self.read()?));
+        Ok(Arc::clone(self.rows.get_or_init(|| rows)))
+    }
+
+    fn read(&self) -> Result<RecordBatch> {
+        let path = self.path.display();
+        let bytes = map(&self.path).map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound => error!(Damaged, "segment file {path} is missing"),
+            _ => Error::io(&path, cause),
+        })?;
+        let expected = self.name.checksum;
+        let (ipc_bytes, version) = bytes
+            .strip_suffix(&expected.to_le_bytes())
+            .filter(|body| crc32fast::hash(body) == expected)
+            .and_then(|body| body.split_last_chunk())
+            .and_then(|(body, version)| Some((body.strip_suffix(&TAG)?.len(), *version)))
+            .ok_or_else(|| error!(Damaged, "segment file {path} is damaged: wrong checksum"))?;
+        let version = u32::from_le_bytes(version);
+        if version > VERSION {
+            bail!(
+                Unsupported,
+                "segment file {path} has format version {version}, but this build reads up to \
+                 {VERSION}"
+            );
+        }
+        ipc::read_verified(&bytes.slice_with_length(0, ipc_bytes))
+    }
+}
+
+/// The mapping needs no file descriptor, and outlives the file's deletion.
+fn map(path: &Path) -> io::Result<Buffer> {
+    let file = File::open(path)?;
+    // SAFETY: a segment file is never changed or truncated, and the data directory is locked.
+    #[allow(unsafe_code)]
+    let mapping = unsafe { Mmap::map(&file) }?;
+    Ok(Bytes::from_owner(mapping).into())
+}
+
+fn write_file(file: &File, batch: &RecordBatch) -> io::Result<u32> {
+    let mut output = Checksummed {
+        output: BufWriter::new(file),
+        hasher: crc32fast::Hasher::new(),
+    };
+    ipc::write(batch, &mut output).map_err(io::Error::other)?;
+    output.write_all(&[TAG, VERSION.to_le_bytes()].concat())?;
+    let checksum = output.hasher.clone().finalize();
+    output.write_all(&checksum.to_le_bytes())?;
+    output.flush()?;
+    file.sync_all()?;
+    Ok(checksum)
+}
+
+struct Checksummed<W> {
+    output: W,
+    hasher: crc32fast::Hasher,
+}
+
+impl<W: Write> Write for Checksummed<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.output.write(bytes)?;
+        self.hasher.update(&bytes[..written]);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.output.flush()
+    }
+}

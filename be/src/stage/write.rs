@@ -1,0 +1,131 @@
+//! A staged write, and its form in the log.
+
+use std::collections::BTreeMap;
+
+use arrow::buffer::Buffer;
+use bytes::Bytes;
+use freshet_common::backend::WriteKind;
+use freshet_common::durable::Format;
+use freshet_common::{Result, TabletId, Tso, WriteId};
+use serde::{Deserialize, Serialize};
+
+use crate::segment::{Segment, SegmentName, SegmentStore, ipc};
+
+const RECORD: Format = Format {
+    name: "log record",
+    tag: *b"FLOG",
+    version: 1,
+};
+
+/// One backend's shares of a write.
+#[derive(Clone)]
+pub struct StagedWrite {
+    pub id: WriteId,
+    pub deadline: Tso,
+    pub kind: WriteKind,
+    /// Each share is one or more runs, sorted by key and then LSN. A later run has higher LSNs.
+    pub shares: BTreeMap<TabletId, Vec<Segment>>,
+}
+
+impl StagedWrite {
+    pub fn runs(&self, tablet: TabletId) -> &[Segment] {
+        self.shares.get(&tablet).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn all_runs(&self) -> impl Iterator<Item = &Segment> {
+        self.shares.values().flatten()
+    }
+
+    /// The same write with every run in a file.
+    pub fn spilled(&self, segments: &SegmentStore) -> Result<Self> {
+        let mut spilled = self.clone();
+        for run in spilled.shares.values_mut().flatten() {
+            *run = segments.spill(run)?;
+        }
+        Ok(spilled)
+    }
+}
+
+pub enum LogRecord {
+    /// Replaces any earlier record of the same write.
+    Staged(StagedWrite),
+    Aborted(Vec<WriteId>),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Stored {
+    Staged {
+        id: WriteId,
+        deadline: Tso,
+        kind: WriteKind,
+        runs: Vec<(TabletId, StoredRun)>,
+    },
+    Aborted(Vec<WriteId>),
+}
+
+#[derive(Serialize, Deserialize)]
+enum StoredRun {
+    Ipc(Bytes),
+    File(SegmentName),
+}
+
+impl LogRecord {
+    pub fn encode_staged(write: &StagedWrite) -> Result<Bytes> {
+        let mut runs = Vec::new();
+        for (tablet, share) in &write.shares {
+            for run in share {
+                let run = match run.name() {
+                    Some(name) => StoredRun::File(name),
+                    None => {
+                        let mut bytes = Vec::new();
+                        ipc::write(run.rows()?.batch(), &mut bytes)?;
+                        StoredRun::Ipc(bytes.into())
+                    }
+                };
+                runs.push((*tablet, run));
+            }
+        }
+        let mut record = RECORD.encode(&Stored::Staged {
+            id: write.id,
+            deadline: write.deadline,
+            kind: write.kind.clone(),
+            runs,
+        });
+        // It is held until a checkpoint.
+        record.shrink_to_fit();
+        Ok(record.into())
+    }
+
+    pub fn encode_aborted(writes: Vec<WriteId>) -> Bytes {
+        RECORD.encode(&Stored::Aborted(writes)).into()
+    }
+
+    pub fn decode(record: &[u8], segments: &SegmentStore) -> Result<Self> {
+        match RECORD.decode(record)? {
+            Stored::Aborted(writes) => Ok(Self::Aborted(writes)),
+            Stored::Staged {
+                id,
+                deadline,
+                kind,
+                runs,
+            } => {
+                let mut shares = BTreeMap::<_, Vec<_>>::new();
+                for (tablet, run) in runs {
+                    shares.entry(tablet).or_default().push(match run {
+                        StoredRun::File(name) => segments.named(name),
+                        StoredRun::Ipc(bytes) => {
+                            let aligned = Buffer::from_slice_ref(&bytes);
+                            Segment::in_memory(ipc::read_verified(&aligned)?)
+                        }
+                    });
+                }
+                Ok(Self::Staged(StagedWrite {
+                    id,
+                    deadline,
+                    kind,
+                    shares,
+                }))
+            }
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! A segment of a table's rows, with the versions at which they were born and died.
+
+use freshet_common::{Result, Tso};
+use roaring::RoaringBitmap;
+use serde::{Deserialize, Serialize};
+
+use super::Mask;
+use crate::segment::{Rows, Segment};
+
+/// Among all the parts of a Unique Key tablet, a key has at most one row that is not dead.
+///
+/// A manifest stores this, with the segment's name for `S`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Part<S = Segment> {
+    pub segment: S,
+    pub span: Span,
+    /// Rows of deleted keys. Scans skip them, but their sequence values reject lower writes.
+    pub tombstones: Mask,
+    /// The rows that never took effect, or have been replaced or removed.
+    pub dead: Mask,
+    /// Which dead rows each recent commit killed, oldest first. Older versions still see those.
+    pub kills: imbl::Vector<(Tso, Mask)>,
+}
+
+/// The first and last commits that a segment holds rows of.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Span {
+    pub first: Tso,
+    pub last: Tso,
+}
+
+impl Span {
+    pub fn only(tso: Tso) -> Self {
+        Self {
+            first: tso,
+            last: tso,
+        }
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self {
+            first: self.first.min(other.first),
+            last: self.last.max(other.last),
+        }
+    }
+
+    #[inline]
+    pub fn tso_of(self, rows: &Rows, row: u32) -> Tso {
+        rows.own_tso(row).unwrap_or(self.last)
+    }
+}
+
+impl<S> Part<S> {
+    pub fn map<T>(&self, convert: impl Fn(&S) -> T) -> Part<T> {
+        Part {
+            segment: convert(&self.segment),
+            span: self.span,
+            tombstones: self.tombstones.clone(),
+            dead: self.dead.clone(),
+            kills: self.kills.clone(),
+        }
+    }
+}
+
+impl Part {
+    /// The part as a reader of `version` sees it, with the rows written after `born_through` dead.
+    pub fn at(&self, version: Tso, born_through: Tso) -> Result<Self> {
+        let mut dead = self.dead_at(version);
+        if self.span.last > born_through {
+            let rows = self.segment.rows()?;
+            let is_unborn = |row: &u32| self.span.tso_of(&rows, *row) > born_through;
+            *dead.edit() |= (0..rows.len()).filter(is_unborn).collect::<RoaringBitmap>();
+        }
+        Ok(Self {
+            segment: self.segment.clone(),
+            span: self.span,
+            tombstones: self.tombstones.clone(),
+            dead,
+            kills: imbl::Vector::new(),
+        })
+    }
+
+    pub fn dead_at(&self, version: Tso) -> Mask {
+        let mut dead = self.dead.clone();
+        let later = self
+            .kills
+            .iter()
+            .rev()
+            .take_while(|(tso, _)| *tso > version);
+        for (_, rows) in later {
+            *dead.edit() -= &**rows;
+        }
+        dead
+    }
+
+    pub fn is_live(&self, row: u32) -> bool {
+        !self.dead.contains(row) && !self.tombstones.contains(row)
+    }
+
+    /// None of `rows` may be dead already.
+    pub fn kill(&mut self, tso: Tso, rows: RoaringBitmap) {
+        if !rows.is_empty() {
+            *self.dead.edit() |= &rows;
+            self.kills.push_back((tso, rows.into()));
+        }
+    }
+
+    /// Forgets when rows died, up to `horizon`. Returns the oldest version that is still right.
+    pub fn fold(&mut self, horizon: Tso) -> Tso {
+        let mut floor = Tso::ZERO;
+        while let Some((tso, _)) = self.kills.front()
+            && *tso <= horizon
+        {
+            floor = *tso;
+            self.kills.pop_front();
+        }
+        floor
+    }
+
+    /// Whether no version that is kept has any of these rows.
+    pub fn is_spent(&self) -> bool {
+        self.kills.is_empty() && self.dead.len() == u64::from(self.segment.row_count())
+    }
+}

@@ -1,0 +1,144 @@
+//! Everything that a tablet holds, as a value. Readers share it and never see it change.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use freshet_common::backend::Window;
+use freshet_common::schema::TableSchema;
+use freshet_common::{Result, Tso, bail};
+
+use super::memtable::{merge_from, merge_tier};
+use super::{Part, RecordRun};
+use crate::merge::{Commit, merge};
+use crate::segment::{Segment, SegmentStore, batch_bytes};
+
+#[derive(Clone, Default)]
+pub struct State {
+    /// The last commit applied.
+    pub version: Tso,
+    pub schema: Option<Arc<TableSchema>>,
+    /// The oldest version whose rows can still be told. [`Tso::MAX`] once the tablet is erased.
+    pub floor: Tso,
+    pub dropped: Option<Tso>,
+    pub parts: Vec<Part>,
+    /// The runs that the last spill left in files, in the order of their last TSOs.
+    pub old_records: Arc<Vec<RecordRun>>,
+    pub new_records: Vec<RecordRun>,
+}
+
+impl State {
+    /// Whether the tablet was dropped before every snapshot that is in use.
+    pub fn is_erased(&self) -> bool {
+        self.floor == Tso::MAX
+    }
+
+    /// The parts that have rows written at or before `born_through`, to be read at `version`.
+    pub fn parts_for(&self, version: Tso, born_through: Tso) -> Result<Vec<Part>> {
+        if Tso::ZERO < version && version < self.floor {
+            bail!(
+                Unavailable,
+                "the snapshot at version {version} is too old: its rows are no longer kept"
+            );
+        }
+        let parts = self.parts.iter();
+        let parts = parts.filter(|part| part.span.first <= born_through);
+        Ok(parts.cloned().collect())
+    }
+
+    /// The parts as a reader of `version` sees them. It may block to load files.
+    pub fn parts_at(&self, version: Tso) -> Result<Vec<Part>> {
+        let parts = self.parts_for(version, version)?;
+        parts.iter().map(|part| part.at(version, version)).collect()
+    }
+
+    /// The runs that may have records in a window.
+    pub fn records_in(&self, window: Window) -> Vec<RecordRun> {
+        let is_over = |run: &RecordRun| run.span.last <= window.after;
+        let recent = &self.old_records[self.old_records.partition_point(is_over)..];
+        let runs = recent.iter().chain(&self.new_records);
+        let runs = runs.filter(|run| !is_over(run) && run.span.first <= window.through);
+        runs.cloned().collect()
+    }
+
+    /// Memory is spilled first, so that rows with different columns never have to be merged.
+    pub fn alter(&mut self, schema: Arc<TableSchema>, segments: &SegmentStore) -> Result<()> {
+        if self.schema.as_ref() != Some(&schema) {
+            self.spill(segments)?;
+            self.schema = Some(schema);
+        }
+        Ok(())
+    }
+
+    /// After an error the state is half changed, and must not be used.
+    pub fn apply(&mut self, commit: &Commit, segments: &SegmentStore) -> Result<()> {
+        let memtable_bytes = commit.segment_bytes;
+        let mut new_bytes = 0;
+        let mut keep = |batch: RecordBatch| {
+            new_bytes += batch_bytes(&batch);
+            if new_bytes < memtable_bytes {
+                Ok(Segment::in_memory(batch))
+            } else {
+                segments.write(&batch)
+            }
+        };
+        let records = merge(&mut self.parts, commit, &mut keep)?;
+        self.new_records.extend(records);
+        self.version = commit.tso;
+        if self.heap_bytes() >= memtable_bytes {
+            return self.spill(segments);
+        }
+        merge_tier(&mut self.parts, commit.schema)?;
+        merge_tier(&mut self.new_records, commit.schema)
+    }
+
+    /// Moves everything in memory into files.
+    pub fn spill(&mut self, segments: &SegmentStore) -> Result<()> {
+        let Some(schema) = &self.schema else {
+            return Ok(());
+        };
+        merge_from(&mut self.parts, 0, schema)?;
+        for part in &mut self.parts {
+            part.segment = segments.spill(&part.segment)?;
+        }
+        if self.new_records.is_empty() {
+            return Ok(());
+        }
+        merge_from(&mut self.new_records, 0, schema)?;
+        self.new_records.sort_by_key(|run| run.span.last);
+        let old_records = Arc::make_mut(&mut self.old_records);
+        for mut run in self.new_records.drain(..) {
+            run.rows = segments.spill(&run.rows)?;
+            if let Some(before) = &mut run.before {
+                *before = segments.spill(before)?;
+            }
+            old_records.push(run);
+        }
+        Ok(())
+    }
+
+    /// Forgets what only snapshots older than `horizon` could read. Returns whether that let go of
+    /// any segment or erased the tablet.
+    pub fn fold(&mut self, horizon: Tso) -> bool {
+        if self.dropped.is_some_and(|dropped| dropped <= horizon) && !self.is_erased() {
+            *self = Self {
+                version: self.version,
+                floor: Tso::MAX,
+                dropped: self.dropped,
+                ..Self::default()
+            };
+            return true;
+        }
+        for part in &mut self.parts {
+            self.floor = self.floor.max(part.fold(horizon));
+        }
+        let count = self.parts.len();
+        self.parts.retain(|part| !part.is_spent());
+        self.parts.len() < count
+    }
+
+    fn heap_bytes(&self) -> usize {
+        let parts = self.parts.iter().map(|part| &part.segment);
+        let records = self.new_records.iter().flat_map(RecordRun::segments);
+        parts.chain(records).map(Segment::heap_bytes).sum()
+    }
+}
