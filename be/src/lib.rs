@@ -24,6 +24,8 @@ mod segment;
 mod stage;
 mod storage;
 mod tablet;
+#[cfg(test)]
+mod tests;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -155,9 +155,16 @@ impl Staging {
 
     /// Drops the writes that can no longer commit, given every commit at or below `through`.
     pub fn expire(&self, through: Tso) {
-        self.inner.lock().writes.retain(
-            |_, entry| !matches!(&entry.status, Status::Undecided(w) if w.deadline < through),
-        );
+        let mut inner = self.inner.lock();
+        let expired = inner.writes.extract_if(|_, entry| match &entry.status {
+            Status::Undecided(write) => write.deadline < through,
+            Status::Committed { .. } => false,
+        });
+        let ids: Vec<_> = expired.map(|(id, _)| id).collect();
+        if !ids.is_empty() {
+            // Nobody waits for this: a write that a crash brings back expires again.
+            inner.log.append(LogRecord::encode_aborted(ids));
+        }
     }
 
     pub fn durable_through(&self) -> Tso {

@@ -1,0 +1,244 @@
+//! A node in a temporary directory, fed by a frontend that the test controls.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Int64Type};
+use async_trait::async_trait;
+use freshet_common::backend::{Backend, Scan, StagePart, Tally, Write};
+use freshet_common::frontend::*;
+use freshet_common::schema::TableSchema;
+use freshet_common::settings::Settings;
+use freshet_common::{BackendId, ClusterId, Result, TabletId, Tso, WriteId, bail};
+use futures::{StreamExt, TryStreamExt, stream};
+use tempfile::TempDir;
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use crate::Node;
+
+/// Values of every type are small whole numbers, cast on the way in and out.
+pub type Cells = Vec<Option<i64>>;
+
+pub struct Harness {
+    pub directory: TempDir,
+    pub settings: Settings,
+    pub frontend: Arc<MockFrontend>,
+    running: Option<(Arc<Node>, JoinHandle<Result<()>>)>,
+    shutdown: CancellationToken,
+    tablets: HashMap<TabletId, (Tso, Arc<TableSchema>)>,
+}
+
+impl Harness {
+    pub async fn new(settings: Settings) -> Self {
+        let mut harness = Self {
+            directory: TempDir::new().unwrap(),
+            settings,
+            frontend: Arc::default(),
+            running: None,
+            shutdown: CancellationToken::new(),
+            tablets: HashMap::new(),
+        };
+        assert!(harness.start().await);
+        harness
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.running.as_ref().unwrap().0
+    }
+
+    /// Returns whether the node became ready.
+    pub async fn start(&mut self) -> bool {
+        let node = Node::open(self.directory.path(), &self.settings).unwrap();
+        let address = BackendAddress {
+            host: "127.0.0.1".into(),
+            rpc_port: 1,
+            http_port: 2,
+        };
+        let (ready, is_ready) = oneshot::channel();
+        self.shutdown = CancellationToken::new();
+        let (frontend, shutdown) = (self.frontend.clone(), self.shutdown.clone());
+        let run = tokio::spawn(Arc::clone(&node).run(frontend, address, ready, shutdown));
+        self.running = Some((node, run));
+        is_ready.await.is_ok()
+    }
+
+    /// Stops the node and saves nothing, so its files are as a crash leaves them.
+    pub async fn stop(&mut self) {
+        self.shutdown.cancel();
+        self.stopped().await.unwrap();
+    }
+
+    /// Waits for the node to stop by itself.
+    pub async fn stopped(&mut self) -> Result<()> {
+        self.running.take().unwrap().1.await.unwrap()
+    }
+
+    pub async fn restart(&mut self) {
+        self.stop().await;
+        assert!(self.start().await);
+    }
+
+    pub async fn stage(&self, write: &Write, shares: &[(TabletId, Vec<Cells>)]) -> Result<()> {
+        let parts = stream::iter(sealed_parts(write, shares));
+        self.node().stage(write.clone(), parts.boxed()).await
+    }
+
+    pub fn commit(
+        &mut self,
+        schema: &Arc<TableSchema>,
+        writes: &[(TabletId, Vec<WriteId>)],
+    ) -> Tso {
+        let tso = self.frontend.next_tso();
+        let commits = writes.iter().map(|(tablet, writes)| {
+            let known = self.tablets.insert(*tablet, (tso, Arc::clone(schema)));
+            let (previous, sent) = known.unzip();
+            TabletCommit {
+                tablet: *tablet,
+                previous: previous.unwrap_or_default(),
+                schema: (sent.as_ref() != Some(schema)).then(|| Arc::clone(schema)),
+                writes: writes.clone(),
+            }
+        });
+        self.frontend.publish(commits.collect(), Vec::new())
+    }
+
+    /// The rows, sorted.
+    pub async fn scan(&self, scan: Scan) -> Result<Vec<Cells>> {
+        let layout = scan.batch_schema()?;
+        let batches: Vec<_> = self.node().scan(scan).await?.try_collect().await?;
+        let mut rows = Vec::new();
+        for batch in batches {
+            assert_eq!(batch.schema(), layout);
+            let start = rows.len();
+            rows.resize(start + batch.num_rows(), Cells::new());
+            for column in batch.columns() {
+                let values = cast(column, &DataType::Int64)?;
+                let values = values.as_primitive::<Int64Type>();
+                let cells = rows[start..].iter_mut().zip(values);
+                cells.for_each(|(row, value)| row.push(value));
+            }
+        }
+        rows.sort();
+        Ok(rows)
+    }
+
+    pub fn files(&self, folder: &str) -> Vec<PathBuf> {
+        let entries = self.directory.path().join(folder).read_dir().unwrap();
+        entries.map(|entry| entry.unwrap().path()).collect()
+    }
+
+    pub async fn eventually(&self, condition: impl Fn(&Self) -> bool) {
+        let wait = async {
+            while !condition(self) {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let limit = Duration::from_secs(60);
+        tokio::time::timeout(limit, wait).await.unwrap();
+    }
+}
+
+/// Each row of a share has a cell for every column of [`Write::batch_schema`].
+pub fn sealed_parts(write: &Write, shares: &[(TabletId, Vec<Cells>)]) -> Vec<StagePart> {
+    let layout = write.batch_schema();
+    let (mut parts, mut tallies) = (Vec::new(), Vec::new());
+    for (tablet, rows) in shares {
+        let mut tally = Tally::default();
+        for rows in rows.chunks(rows.len() / 3 + 1) {
+            let columns = layout.fields().iter().enumerate().map(|(at, field)| {
+                let values: Int64Array = rows.iter().map(|row| row[at]).collect();
+                cast(&values, field.data_type()).unwrap()
+            });
+            let columns: Vec<ArrayRef> = columns.collect();
+            let batch = RecordBatch::try_new(Arc::clone(&layout), columns).unwrap();
+            tally.add(&batch);
+            let tablet = *tablet;
+            parts.push(StagePart::Rows { tablet, batch });
+        }
+        tallies.push((*tablet, tally));
+    }
+    parts.push(StagePart::Seal(tallies));
+    parts
+}
+
+#[derive(Default)]
+pub struct MockFrontend {
+    pub state: watch::Sender<Cluster>,
+}
+
+#[derive(Default)]
+pub struct Cluster {
+    pub id: u64,
+    pub oldest_snapshot: Tso,
+    pub durable_through: Tso,
+    pub registrations: usize,
+    /// While this is set, feeds end and registrations fail.
+    pub is_down: bool,
+    entries: Vec<FeedEntry>,
+    last_tso: Tso,
+}
+
+impl MockFrontend {
+    /// TSOs are spaced out, so that tests can name times between commits.
+    pub fn next_tso(&self) -> Tso {
+        Tso(self.state.borrow().last_tso.0 + 2)
+    }
+
+    pub fn publish(&self, commits: Vec<TabletCommit>, dropped: Vec<TabletId>) -> Tso {
+        let tso = self.next_tso();
+        self.state.send_modify(|cluster| {
+            cluster.last_tso = tso;
+            cluster.entries.push(FeedEntry {
+                tso,
+                commits,
+                dropped,
+            });
+        });
+        tso
+    }
+}
+
+#[async_trait]
+impl Frontend for MockFrontend {
+    async fn register(&self, _: Registration) -> Result<ClusterId> {
+        self.state.send_modify(|cluster| cluster.registrations += 1);
+        let cluster = self.state.borrow();
+        if cluster.is_down {
+            bail!(Unavailable, "the frontend is down");
+        }
+        Ok(ClusterId(cluster.id))
+    }
+
+    async fn follow(&self, _: BackendId, after: Tso) -> Result<Feed> {
+        if after < self.state.borrow().durable_through {
+            bail!(Damaged, "those entries were forgotten");
+        }
+        let mut changes = self.state.subscribe();
+        changes.mark_changed();
+        let feed = stream::unfold((changes, after), |(mut changes, after)| async move {
+            changes.changed().await.ok()?;
+            let cluster = changes.borrow_and_update();
+            let entries = cluster.entries.iter().filter(|entry| entry.tso > after);
+            let (through, is_up) = (cluster.last_tso, !cluster.is_down);
+            let entries = entries.cloned().collect();
+            drop(cluster);
+            is_up.then_some((Ok(FeedBatch { entries, through }), (changes, through)))
+        });
+        Ok(feed.boxed())
+    }
+
+    async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
+        self.state.send_modify(|cluster| {
+            assert!(cluster.durable_through <= heartbeat.durable_through);
+            cluster.durable_through = heartbeat.durable_through;
+        });
+        let oldest_snapshot = self.state.borrow().oldest_snapshot;
+        Ok(HeartbeatReply { oldest_snapshot })
+    }
+}

@@ -1,0 +1,6 @@
+//! Tests of a whole node, through the `Backend` and `Frontend` traits.
+
+mod faults;
+mod harness;
+mod model;
+mod random;

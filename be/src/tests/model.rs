@@ -1,0 +1,304 @@
+//! What a tablet should hold, worked out row by row, with a full copy of every version.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use freshet_common::backend::{
+    Action, ChangeMode, ChangeOp, RecordOp, ScanColumn, Source, Window, Write, WriteKind,
+};
+use freshet_common::schema::{Column, KeyModel, Recording, TableSchema};
+use freshet_common::{ColumnId, Tso};
+
+use super::harness::Cells;
+
+#[derive(Clone, Debug, Default)]
+pub struct Row {
+    pub key: Cells,
+    pub values: BTreeMap<ColumnId, Option<i64>>,
+    pub tso: Tso,
+    pub lsn: i64,
+}
+
+impl Row {
+    pub fn get(&self, column: &Column) -> Option<i64> {
+        let backfill = column.backfill.as_ref().map(|text| text.parse().unwrap());
+        self.values.get(&column.id).copied().unwrap_or(backfill)
+    }
+
+    fn key_only(&self, schema: &TableSchema) -> Self {
+        let mut row = self.clone();
+        let nulls = schema.values().iter().map(|column| (column.id, None));
+        row.values.extend(nulls);
+        row
+    }
+
+    fn stamped(&self, like: &Self) -> Self {
+        let (tso, lsn) = (like.tso, like.lsn);
+        Self {
+            tso,
+            lsn,
+            ..self.clone()
+        }
+    }
+}
+
+/// One tablet's share of a write.
+#[derive(Clone)]
+pub struct Share {
+    pub write: Write,
+    pub rows: Vec<Cells>,
+}
+
+impl Share {
+    pub fn key(&self, cells: &Cells) -> Cells {
+        cells[..self.write.schema.key_count].to_vec()
+    }
+
+    pub fn action(cells: &Cells) -> Action {
+        [Action::Put, Action::DeleteSign, Action::Delete][cells[cells.len() - 2].unwrap() as usize]
+    }
+
+    /// The TSO and LSN that a row of a removal names.
+    pub fn removed(&self, cells: &Cells) -> (Tso, i64) {
+        let named = &cells[self.write.schema.key_count..];
+        (Tso(named[0].unwrap()), named[1].unwrap())
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Contents {
+    pub live: Vec<Row>,
+    /// The sequence values that delete signs left.
+    tombstones: BTreeMap<Cells, Option<i64>>,
+}
+
+impl Contents {
+    pub fn find(&self, key: &Cells) -> Option<&Row> {
+        self.live.iter().find(|row| row.key == *key)
+    }
+
+    /// Returns the rows that took effect, in order.
+    pub fn write(&mut self, shares: &[Share], schema: &TableSchema, tso: Tso) -> Vec<Row> {
+        let mut effective = Vec::new();
+        for share in shares {
+            let at_start = self.clone();
+            for cells in &share.rows {
+                if share.write.kind == WriteKind::Removal {
+                    let (removed_tso, lsn) = share.removed(cells);
+                    let identity = (removed_tso.min(tso), lsn);
+                    self.live.retain(|row| (row.tso, row.lsn) != identity);
+                    continue;
+                }
+                let ids = share.write.schema.columns.iter().map(|column| column.id);
+                let row = Row {
+                    key: share.key(cells),
+                    values: ids.zip(cells.iter().copied()).collect(),
+                    tso,
+                    lsn: cells[cells.len() - 1].unwrap(),
+                };
+                let (action, kind) = (Share::action(cells), &share.write.kind);
+                if schema.model == KeyModel::Duplicate {
+                    self.live.push(row.clone());
+                } else if !self.upsert(row.clone(), action, kind, &at_start, schema) {
+                    continue;
+                }
+                effective.push(row);
+            }
+        }
+        effective
+    }
+
+    fn sequence(&self, key: &Cells, column: &Column) -> Option<Option<i64>> {
+        let live = self.find(key).map(|row| row.get(column));
+        live.or(self.tombstones.get(key).copied())
+    }
+
+    fn upsert(
+        &mut self,
+        mut row: Row,
+        action: Action,
+        kind: &WriteKind,
+        at_start: &Self,
+        schema: &TableSchema,
+    ) -> bool {
+        let omits = |id| matches!(kind, WriteKind::Partial { given } if !given.contains(&id));
+        let sequence = schema.sequence.and_then(|id| schema.column(id));
+        if let Some(column) = sequence
+            && action != Action::Delete
+            && !omits(column.id)
+            && Some(row.get(column)) < self.sequence(&row.key, column)
+        {
+            return false;
+        }
+        self.live.retain(|live| live.key != row.key);
+        self.tombstones.remove(&row.key);
+        if action == Action::Put {
+            if let Some(stored) = at_start.find(&row.key) {
+                let kept = schema.values().iter().filter(|column| omits(column.id));
+                let kept = kept.map(|column| (column.id, stored.get(column)));
+                row.values.extend(kept);
+            }
+            self.live.push(row);
+        } else if let (Action::DeleteSign, Some(column)) = (action, sequence) {
+            let stored = at_start.sequence(&row.key, column);
+            let value = stored.filter(|_| omits(column.id));
+            let value = value.unwrap_or(row.get(column));
+            self.tombstones.insert(row.key, value);
+        }
+        true
+    }
+}
+
+struct Record {
+    op: RecordOp,
+    /// For a delete, only its key, TSO and LSN mean anything.
+    row: Row,
+    before: Option<Row>,
+}
+
+/// A row of a scan: its values, op and before-image.
+type Output = (Row, i8, Option<Row>);
+
+#[derive(Default)]
+pub struct Model {
+    pub versions: BTreeMap<Tso, Contents>,
+    records: Vec<Record>,
+    /// The last version with no records.
+    pub earliest: Tso,
+}
+
+impl Model {
+    pub fn version_at(&self, tso: Tso) -> Tso {
+        let last = self.versions.range(..=tso).next_back();
+        last.map_or(Tso::ZERO, |(version, _)| *version)
+    }
+
+    pub fn at(&self, tso: Tso) -> Contents {
+        let contents = self.versions.get(&self.version_at(tso));
+        contents.cloned().unwrap_or_default()
+    }
+
+    pub fn overlaid(&self, version: Tso, staged: &[Share], schema: &TableSchema) -> Contents {
+        let mut contents = self.at(version);
+        contents.write(staged, schema, Tso::MAX);
+        contents
+    }
+
+    pub fn commit(&mut self, tso: Tso, shares: &[Share], schema: &TableSchema) {
+        let (old, mut new) = (self.at(tso), self.at(tso));
+        let effective = new.write(shares, schema, tso);
+        if schema.recording == Recording::Off {
+            self.earliest = tso;
+        } else if schema.model == KeyModel::Duplicate {
+            let (op, before) = (RecordOp::Append, || None);
+            self.records.extend(effective.into_iter().map(|row| Record {
+                op,
+                row,
+                before: before(),
+            }));
+        } else {
+            let last: BTreeMap<_, _> = effective.iter().map(|row| (&row.key, row)).collect();
+            for (key, written) in last {
+                let (op, row) = match (old.find(key), new.find(key)) {
+                    (None, None) => continue,
+                    (None, Some(row)) => (RecordOp::Append, row),
+                    (Some(_), Some(row)) => (RecordOp::Update, row),
+                    (Some(_), None) => (RecordOp::Delete, written),
+                };
+                let keeps_before = schema.recording == Recording::RecordsAndBeforeImages;
+                let (row, before) = (row.clone(), old.find(key).filter(|_| keeps_before).cloned());
+                self.records.push(Record { op, row, before });
+            }
+        }
+        self.versions.insert(tso, new);
+    }
+
+    pub fn scan(
+        &self,
+        version: Tso,
+        source: &Source,
+        staged: &[Share],
+        schema: &TableSchema,
+        columns: &[ScanColumn],
+    ) -> Vec<Cells> {
+        let plain = |rows: Vec<Row>| rows.into_iter().map(|row| (row, 0, None)).collect();
+        let is_unique = schema.model == KeyModel::Unique;
+        let outputs: Vec<Output> = match *source {
+            Source::Rows { .. } => plain(self.overlaid(version, staged, schema).live),
+            Source::RowsAt(tso) if is_unique => plain(self.at(tso.min(version)).live),
+            Source::RowsAt(tso) => {
+                let mut rows = self.at(version).live;
+                rows.retain(|row| row.tso <= tso);
+                plain(rows)
+            }
+            Source::Changes(window, ChangeMode::MinDelta) if is_unique => {
+                self.net_changes(window, version, schema)
+            }
+            Source::Records(window) | Source::Changes(window, _) => {
+                let records = self.records_in(window, version);
+                let outputs = records.flat_map(|record| record.outputs(source, schema));
+                outputs.collect()
+            }
+        };
+        let cells = outputs.iter().map(|(row, op, before)| {
+            let cells = columns.iter().map(|column| match *column {
+                ScanColumn::Value(id) => row.get(schema.column(id).unwrap()),
+                ScanColumn::Before(id) => before.as_ref()?.get(schema.column(id).unwrap()),
+                ScanColumn::Op => Some(i64::from(*op)),
+                ScanColumn::Tso => Some(row.tso.0),
+                ScanColumn::Lsn => Some(row.lsn),
+            });
+            cells.collect()
+        });
+        itertools::sorted(cells).collect()
+    }
+
+    fn records_in(&self, window: Window, version: Tso) -> impl Iterator<Item = &Record> {
+        let tsos = window.after.next()..=window.through.min(version);
+        let records = self.records.iter();
+        records.filter(move |record| tsos.contains(&record.row.tso))
+    }
+
+    /// Compares the two ends of the window. Records only give the TSOs and LSNs.
+    fn net_changes(&self, window: Window, version: Tso, schema: &TableSchema) -> Vec<Output> {
+        let (start, end) = (self.at(window.after), self.at(window.through.min(version)));
+        let rows = || self.records_in(window, version).map(|record| &record.row);
+        let mut outputs = Vec::new();
+        let mut push = |row, op: ChangeOp| outputs.push((row, op as i8, None));
+        for key in rows().map(|row| &row.key).collect::<BTreeSet<_>>() {
+            let history: Vec<_> = rows().filter(|row| row.key == *key).collect();
+            let (first, last) = (history[0], history[history.len() - 1]);
+            match (start.find(key), end.find(key)) {
+                (None, Some(new)) => push(new.stamped(last), ChangeOp::Append),
+                (Some(old), None) => push(old.stamped(last), ChangeOp::Delete),
+                (Some(old), Some(new)) if schema.visible().any(|c| old.get(c) != new.get(c)) => {
+                    push(old.stamped(first), ChangeOp::UpdateBefore);
+                    push(new.stamped(last), ChangeOp::UpdateAfter);
+                }
+                _ => {}
+            }
+        }
+        outputs
+    }
+}
+
+impl Record {
+    fn outputs(&self, source: &Source, schema: &TableSchema) -> Vec<Output> {
+        let new = self.row.clone();
+        let old = self.before.as_ref().map(|before| before.stamped(&new));
+        let old = old.unwrap_or_else(|| new.key_only(schema));
+        let change = |row, op: ChangeOp| (row, op as i8, None);
+        match (source, self.op) {
+            (Source::Records(_), op @ RecordOp::Delete) => {
+                vec![(old, op as i8, self.before.clone())]
+            }
+            (Source::Records(_), op) => vec![(new, op as i8, self.before.clone())],
+            (_, RecordOp::Append) => vec![change(new, ChangeOp::Append)],
+            (Source::Changes(_, ChangeMode::AppendOnly), _) => Vec::new(),
+            (_, RecordOp::Delete) => vec![change(old, ChangeOp::Delete)],
+            (_, RecordOp::Update) => vec![
+                change(old, ChangeOp::UpdateBefore),
+                change(new, ChangeOp::UpdateAfter),
+            ],
+        }
+    }
+}

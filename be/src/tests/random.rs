@@ -1,0 +1,366 @@
+//! Seeded histories of writes, ALTERs, checkpoints and crashes, compared with the model.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_common::backend::*;
+use freshet_common::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
+use freshet_common::settings::Settings;
+use freshet_common::{ColumnId, TabletId, Tso, WriteId};
+use rand::prelude::*;
+
+use super::harness::{Cells, Harness};
+use super::model::{Model, Share};
+
+const TABLETS: [TabletId; 2] = [TabletId(0), TabletId(1)];
+const INTEGERS: [ColumnType; 5] = [
+    ColumnType::TinyInt,
+    ColumnType::SmallInt,
+    ColumnType::Int,
+    ColumnType::BigInt,
+    ColumnType::LargeInt,
+];
+const OTHER_TYPES: [ColumnType; 3] = [
+    ColumnType::Varchar { bytes: 8 },
+    ColumnType::Decimal {
+        precision: 10,
+        scale: 2,
+    },
+    ColumnType::Double,
+];
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn histories_match_the_model() {
+    let histories = (0..18).map(|seed| async move { History::new(seed).await.run(50).await });
+    futures::future::join_all(histories).await;
+}
+
+struct History {
+    seed: u64,
+    random: StdRng,
+    harness: Harness,
+    schema: Arc<TableSchema>,
+    models: [Model; 2],
+    /// The open transaction's shares, by tablet.
+    staged: [Vec<Share>; 2],
+    horizon: Tso,
+    /// The last id given to a column or write, or LSN to a row.
+    counter: u32,
+}
+
+impl History {
+    /// The seed picks the kind of table and the settings in turn, so that every pair is covered.
+    async fn new(seed: u64) -> Self {
+        let mut settings = Settings::default();
+        if seed % 3 >= 1 {
+            (settings.logged_write_bytes_max, settings.write_buffer_bytes) = (300, 4000);
+        }
+        if seed % 3 == 2 {
+            (settings.memtable_bytes, settings.write_buffer_bytes) = (700, 1000);
+            settings.checkpoint_interval = Duration::from_millis(200);
+        }
+        use {KeyModel::*, Recording::*};
+        let (model, key_count, has_sequence, recording) = [
+            (Unique, 1, false, RecordsAndBeforeImages),
+            (Unique, 2, true, RecordsAndBeforeImages),
+            (Unique, 1, true, Records),
+            (Unique, 2, false, Off),
+            (Duplicate, 1, false, Records),
+            (Duplicate, 0, false, Off),
+        ][(seed / 3 % 6) as usize];
+        let mut random = StdRng::seed_from_u64(seed);
+        let types = [&INTEGERS[..], &OTHER_TYPES[..2]].concat();
+        let column = |id| Column::new(ColumnId(id), "", *types.choose(&mut random).unwrap());
+        let mut columns: Vec<_> = (0..4).map(column).collect();
+        if has_sequence {
+            (columns[3].column_type, columns[3].hidden) = (ColumnType::Int, seed % 2 == 0);
+        }
+        let schema = TableSchema {
+            model,
+            columns,
+            key_count,
+            sequence: has_sequence.then_some(ColumnId(3)),
+            recording,
+        };
+        Self {
+            seed,
+            random,
+            harness: Harness::new(settings).await,
+            schema: Arc::new(schema),
+            models: Default::default(),
+            staged: Default::default(),
+            horizon: Tso::ZERO,
+            counter: 4,
+        }
+    }
+
+    async fn run(mut self, steps: usize) {
+        for _ in 0..steps {
+            self.stage().await;
+            self.disturb().await;
+            if self.random.random_bool(0.6) {
+                self.commit();
+            }
+            if self.random.random_bool(0.6) {
+                self.compare().await;
+            }
+        }
+        self.commit();
+        self.harness.restart().await;
+        self.compare().await;
+        assert!(self.models.iter().all(|model| model.versions.len() > 5));
+    }
+
+    async fn disturb(&mut self) {
+        let storage = Arc::clone(&self.harness.node().storage);
+        match self.random.random_range(0..30) {
+            0..=2 => self.alter(),
+            3 | 4 => self.harness.node().flush().await.unwrap(),
+            crash @ 5..=7 => {
+                if crash == 7 {
+                    // Half a checkpoint, which leaves the manifests ahead of the log.
+                    storage.save_tablets(Tso::ZERO).unwrap();
+                }
+                drop(storage);
+                self.harness.restart().await;
+            }
+            8..=11 => {
+                self.horizon = self.tso_from(self.horizon).min(self.now());
+                storage.raise_horizon(self.horizon);
+            }
+            12 => {
+                let shares = self.staged.iter_mut().flat_map(|shares| shares.drain(..));
+                let ids = shares.map(|share| share.write.id).collect();
+                self.harness.node().abort(ids).await.unwrap();
+            }
+            _ => {}
+        }
+    }
+
+    fn alter(&mut self) {
+        let id = ColumnId(self.next_number());
+        let (schema, random) = (Arc::make_mut(&mut self.schema), &mut self.random);
+        let position = random.random_range(0..schema.columns.len());
+        let column = &mut schema.columns[position];
+        let wider = INTEGERS.iter().skip_while(|t| **t != column.column_type);
+        if schema.recording == Recording::Off && random.random() {
+            schema.recording = match schema.model {
+                KeyModel::Unique => Recording::RecordsAndBeforeImages,
+                KeyModel::Duplicate => Recording::Records,
+            };
+        } else if let Some(wider) = wider.skip(1).choose(random).filter(|_| random.random()) {
+            column.column_type = *wider;
+        } else if position > schema.key_count && Some(column.id) != schema.sequence {
+            schema.columns.remove(position);
+        } else {
+            let column_type = *INTEGERS.iter().chain(&OTHER_TYPES).choose(random).unwrap();
+            let mut column = Column::new(id, "", column_type);
+            column.backfill = random.random::<bool>().then(|| "1".to_string());
+            schema.columns.insert(schema.key_count, column);
+        }
+    }
+
+    async fn stage(&mut self) {
+        let schema = Arc::clone(&self.schema);
+        let kind = match (schema.model, self.random.random_bool(0.35)) {
+            (_, false) => WriteKind::Rows,
+            (KeyModel::Duplicate, true) => WriteKind::Removal,
+            (KeyModel::Unique, true) => {
+                let values = schema.values().iter().filter(|_| self.random.random());
+                let given = schema.keys().iter().chain(values).map(|c| c.id).collect();
+                WriteKind::Partial { given }
+            }
+        };
+        let write = Write {
+            id: WriteId(self.next_number().into()),
+            deadline: Tso::MAX,
+            schema,
+            kind,
+        };
+        let mut shares = Vec::new();
+        for tablet in TABLETS {
+            let count = *[0, 1, 1, 2, 4, 24].choose(&mut self.random).unwrap();
+            let mut rows = match write.kind {
+                WriteKind::Removal => self.removals(tablet, count.min(8)),
+                _ => (0..count).map(|_| self.row()).collect(),
+            };
+            for row in &mut rows {
+                row.push(Some(self.next_number().into()));
+            }
+            shares.push((tablet, rows));
+        }
+        self.harness.stage(&write, &shares).await.unwrap();
+        for (tablet, rows) in shares.into_iter().filter(|(_, rows)| !rows.is_empty()) {
+            let write = write.clone();
+            let share = Share { write, rows };
+            self.compare_checks(tablet, &share).await;
+            self.staged[tablet.0 as usize].push(share);
+        }
+    }
+
+    /// Few distinct values, so that keys collide and updates often change nothing.
+    fn row(&mut self) -> Cells {
+        let (schema, random) = (&self.schema, &mut self.random);
+        let cells = schema.columns.iter().enumerate().map(|(position, column)| {
+            let limit = match position {
+                0 => 11,
+                _ if Some(column.id) == schema.sequence => 3,
+                _ => 1,
+            };
+            Some(random.random_range(-1..limit)).filter(|_| random.random_bool(0.93))
+        });
+        let mut cells: Cells = cells.collect();
+        cells.push(Some(match schema.model {
+            KeyModel::Unique => *[0, 0, 0, 0, 1, 2].choose(random).unwrap(),
+            KeyModel::Duplicate => 0,
+        }));
+        cells
+    }
+
+    /// They come from any version, so some have been removed already.
+    fn removals(&mut self, tablet: TabletId, count: usize) -> Vec<Cells> {
+        let (version, index) = (self.version(tablet), tablet.0 as usize);
+        let contents = self.models[index].overlaid(version, &self.staged[index], &self.schema);
+        let rows = contents.live.choose_multiple(&mut self.random, count);
+        let cells = rows.map(|row| [&row.key[..], &[Some(row.tso.0), Some(row.lsn)]].concat());
+        cells.collect()
+    }
+
+    fn commit(&mut self) {
+        let staged = TABLETS.into_iter().zip(std::mem::take(&mut self.staged));
+        let staged: Vec<_> = staged.filter(|(_, shares)| !shares.is_empty()).collect();
+        let writes = staged.iter().map(|(tablet, shares)| (*tablet, ids(shares)));
+        let tso = self.harness.commit(&self.schema, &Vec::from_iter(writes));
+        for (tablet, shares) in staged {
+            self.models[tablet.0 as usize].commit(tso, &shares, &self.schema);
+        }
+    }
+
+    async fn compare_checks(&mut self, tablet: TabletId, share: &Share) {
+        let [since, version] = {
+            let (one, other) = (self.version(tablet), self.version(tablet));
+            [one.min(other), one.max(other)]
+        };
+        let (model, staged) = (
+            &self.models[tablet.0 as usize],
+            &self.staged[tablet.0 as usize],
+        );
+        let (past, present) = (model.at(since), model.at(version));
+        let is_unchanged = |cells: &Cells| match (&share.write.kind, self.schema.model) {
+            (WriteKind::Removal, _) => {
+                let (removed, mut live) = (share.removed(cells), present.live.iter());
+                removed.0 == Tso::MAX || live.any(|row| (row.tso, row.lsn) == removed)
+            }
+            (_, KeyModel::Duplicate) => true,
+            (_, KeyModel::Unique) => {
+                let [old, new] = [&past, &present].map(|rows| rows.find(&share.key(cells)));
+                old.map(|row| (row.tso, row.lsn)) == new.map(|row| (row.tso, row.lsn))
+            }
+        };
+        let unchanged = share.rows.iter().all(is_unchanged);
+        let mut cases = vec![(Condition::UnchangedSince(since), unchanged)];
+        if let WriteKind::Partial { .. } = share.write.kind {
+            let overlaid = model.overlaid(version, staged, &self.schema);
+            let mut puts = share
+                .rows
+                .iter()
+                .filter(|r| Share::action(r) == Action::Put);
+            let are_live = puts.all(|cells| overlaid.find(&share.key(cells)).is_some());
+            let earlier = ids(staged);
+            cases.push((Condition::KeysLive { earlier }, are_live));
+        }
+        for (condition, expected) in cases {
+            let check = Check {
+                tablet,
+                version,
+                schema: Arc::clone(&self.schema),
+                write: share.write.id,
+                condition,
+            };
+            let actual = self.harness.node().check(check.clone()).await;
+            assert_eq!(actual, Ok(expected), "seed {}: {check:?}", self.seed);
+        }
+    }
+
+    async fn compare(&mut self) {
+        let tablet = *TABLETS.choose(&mut self.random).unwrap();
+        let (version, index) = (self.version(tablet), tablet.0 as usize);
+        let after = self.tso_from(self.models[index].earliest);
+        let through = self.tso_from(after.previous());
+        let window = Window { after, through };
+        let staged = [Vec::new(), ids(&self.staged[index])];
+        let mut sources = Vec::from(staged.map(|staged| Source::Rows { staged }));
+        sources.extend([Window::ALL, window].map(Source::Records));
+        let modes = [ChangeMode::AppendOnly, ChangeMode::Detail];
+        sources.extend(modes.map(|mode| Source::Changes(window, mode)));
+        if self.schema.recording == Recording::RecordsAndBeforeImages
+            || self.schema.model == KeyModel::Duplicate
+        {
+            sources.push(Source::Changes(window, ChangeMode::MinDelta));
+            sources.push(Source::RowsAt(after));
+        }
+        for source in sources {
+            let columns = self.columns(&source);
+            let staged = match &source {
+                Source::Rows { staged } => &self.staged[index][..staged.len()],
+                _ => &[],
+            };
+            let expected =
+                self.models[index].scan(version, &source, staged, &self.schema, &columns);
+            let scan = Scan {
+                tablet,
+                version,
+                schema: Arc::clone(&self.schema),
+                source,
+                columns,
+            };
+            let actual = self.harness.scan(scan.clone()).await;
+            assert_eq!(actual, Ok(expected), "seed {}: {scan:?}", self.seed);
+        }
+    }
+
+    /// Usually all that the source has, but sometimes a few or none.
+    fn columns(&mut self, source: &Source) -> Vec<ScanColumn> {
+        let ids = || self.schema.columns.iter().map(|column| column.id);
+        let mut columns: Vec<_> = ids().map(ScanColumn::Value).collect();
+        if !matches!(source, Source::RowsAt(_)) {
+            columns.extend([ScanColumn::Tso, ScanColumn::Lsn]);
+        }
+        if matches!(source, Source::Records(_) | Source::Changes(..)) {
+            columns.push(ScanColumn::Op);
+        }
+        if matches!(source, Source::Records(_)) {
+            columns.extend(ids().map(ScanColumn::Before));
+        }
+        if self.random.random_bool(0.2) {
+            columns.shuffle(&mut self.random);
+            columns.truncate(self.random.random_range(0..3));
+        }
+        columns
+    }
+
+    /// The latest version, or any that a reader could still have.
+    fn version(&mut self, tablet: TabletId) -> Tso {
+        let snapshots = [Tso::MAX, self.tso_from(self.horizon)];
+        let snapshot = snapshots.choose(&mut self.random).unwrap();
+        self.models[tablet.0 as usize].version_at(*snapshot)
+    }
+
+    fn now(&self) -> Tso {
+        self.harness.frontend.next_tso().previous()
+    }
+
+    fn tso_from(&mut self, lowest: Tso) -> Tso {
+        let tsos = lowest.0..=self.now().0;
+        Tso(self.random.random_range(tsos))
+    }
+
+    fn next_number(&mut self) -> u32 {
+        self.counter += 1;
+        self.counter
+    }
+}
+
+fn ids(shares: &[Share]) -> Vec<WriteId> {
+    shares.iter().map(|share| share.write.id).collect()
+}
