@@ -1,0 +1,139 @@
+//! A blocking MySQL client that keeps each cell as the text that the server sent.
+
+use anyhow::{Context, Result, bail, ensure};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, OptsBuilder, Row, Value};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::PATIENCE;
+
+/// One connection, as `root`. Dropping it closes the socket without a goodbye.
+pub struct Client {
+    connection: Conn,
+    runtime: Runtime,
+}
+
+/// Cells as scripts write them: `NULL` for SQL NULL and `(empty)` for the empty string.
+pub type Rows = Vec<Vec<String>>;
+
+#[derive(Debug)]
+pub struct Reply {
+    /// The rows affected, or else those returned.
+    pub count: u64,
+    pub rows: Rows,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SqlError {
+    #[error("error {code} ({state}): {message}")]
+    Server {
+        code: u16,
+        state: String,
+        message: String,
+    },
+    /// The server gave no answer, so the statement may or may not have run.
+    #[error("no answer: {0}")]
+    NoAnswer(String),
+}
+
+impl Client {
+    pub fn connect(port: u16, database: Option<&str>) -> Result<Self> {
+        let options = OptsBuilder::default()
+            .ip_or_hostname("127.0.0.1")
+            .tcp_port(port)
+            .user(Some("root"))
+            .db_name(database)
+            .prefer_socket(false);
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let connection = block_on(&runtime, Conn::new(options)).context("cannot connect")?;
+        Ok(Self {
+            connection,
+            runtime,
+        })
+    }
+
+    /// For statements whose failure the caller wants to judge.
+    pub fn attempt(&mut self, sql: &str) -> Result<Reply, SqlError> {
+        let rows: Vec<Row> = block_on(&self.runtime, self.connection.query(sql))?;
+        let cells = |row: Row| row.unwrap().into_iter().map(cell).collect();
+        Ok(Reply {
+            count: self.connection.affected_rows().max(rows.len() as u64),
+            rows: rows.into_iter().map(cells).collect(),
+        })
+    }
+
+    /// Returns the number of rows affected.
+    pub fn execute(&mut self, sql: &str) -> Result<u64> {
+        Ok(self.attempt(sql).with_context(|| sql.to_owned())?.count)
+    }
+
+    pub fn query(&mut self, sql: &str) -> Result<Rows> {
+        Ok(self.attempt(sql).with_context(|| sql.to_owned())?.rows)
+    }
+
+    /// The only cell of the result.
+    pub fn number(&mut self, sql: &str) -> Result<i64> {
+        let text = self.query(sql)?.concat().join(" | ");
+        text.parse()
+            .with_context(|| format!("{sql}: {text:?} is not one number"))
+    }
+
+    /// Checks the result against rows written as in a script, in order.
+    pub fn expect_rows(&mut self, sql: &str, expected: &[&str]) -> Result<()> {
+        let rows: Vec<_> = self.query(sql)?.iter().map(|row| row.join(" | ")).collect();
+        ensure!(rows == expected, "{sql}: expected {expected:?}, got {rows:?}");
+        Ok(())
+    }
+
+    /// Checks that the server refuses `sql` with `text` in its message, and that the connection lives on.
+    pub fn expect_error(&mut self, sql: &str, text: &str) -> Result<SqlError> {
+        let Err(error) = self.attempt(sql) else {
+            bail!("{sql}: expected an error with {text:?}, but it succeeded");
+        };
+        ensure!(
+            error.mentions(text),
+            "{sql}: expected an error with {text:?}, got {error}"
+        );
+        self.execute("SELECT 1")?;
+        Ok(error)
+    }
+}
+
+impl SqlError {
+    /// Whether the server's message contains `text`, letter case aside.
+    pub fn mentions(&self, text: &str) -> bool {
+        matches!(self, Self::Server { message, .. } if message.to_lowercase().contains(&text.to_lowercase()))
+    }
+
+    pub fn code(&self) -> Option<u16> {
+        match self {
+            Self::Server { code, .. } => Some(*code),
+            Self::NoAnswer(_) => None,
+        }
+    }
+}
+
+fn block_on<T>(
+    runtime: &Runtime,
+    request: impl Future<Output = mysql_async::Result<T>>,
+) -> Result<T, SqlError> {
+    match runtime.block_on(async { tokio::time::timeout(PATIENCE, request).await }) {
+        Ok(Ok(reply)) => Ok(reply),
+        Ok(Err(mysql_async::Error::Server(error))) => Err(SqlError::Server {
+            code: error.code,
+            state: error.state,
+            message: error.message,
+        }),
+        Ok(Err(error)) => Err(SqlError::NoAnswer(error.to_string())),
+        Err(elapsed) => Err(SqlError::NoAnswer(elapsed.to_string())),
+    }
+}
+
+fn cell(value: Value) -> String {
+    match value {
+        Value::NULL => "NULL".to_owned(),
+        Value::Bytes(bytes) if bytes.is_empty() => "(empty)".to_owned(),
+        Value::Bytes(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+        other => unreachable!("the text protocol sent {other:?}"),
+    }
+}

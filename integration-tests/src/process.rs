@@ -1,0 +1,120 @@
+//! One run of the `freshet` program.
+//!
+//! A process is killed when its [`Process`] is dropped. It also holds the reading end of a pipe from the
+//! tests and exits when that closes, so it does not outlive them even if they are killed.
+
+use std::fs;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::NamedTempFile;
+
+use crate::wait_until;
+
+/// The environment variable that makes `freshet-under-test` exit at the end of its standard input.
+pub const EXIT_WITH_STDIN: &str = "FRESHET_EXIT_WITH_STDIN";
+
+pub struct Process {
+    child: Child,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+/// What a server listens on.
+#[derive(Clone, Copy, Debug)]
+pub struct Ports {
+    /// Backends have none.
+    pub query: Option<u16>,
+    pub http: u16,
+    pub rpc: u16,
+}
+
+#[derive(Debug)]
+pub struct Exit {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        let (stdout, stderr) = (NamedTempFile::new()?, NamedTempFile::new()?);
+        let child = command
+            .env(EXIT_WITH_STDIN, "1")
+            .env_remove("FRESHET_ROOT_PASSWORD")
+            .stdin(Stdio::piped())
+            .stdout(stdout.reopen()?)
+            .stderr(stderr.reopen()?)
+            .spawn()
+            .with_context(|| format!("cannot start {command:?}"))?;
+        Ok(Self {
+            child,
+            stdout,
+            stderr,
+        })
+    }
+
+    /// Waits for the line in which a server says how to reach it.
+    pub fn wait_until_ready(&mut self) -> Result<Ports> {
+        let mut ports = None;
+        wait_until("the server is ready", || {
+            if let Some(status) = self.child.try_wait()? {
+                bail!("the server ended with {status}:\n{}", self.log());
+            }
+            ports = Ports::announced_in(&fs::read_to_string(&self.stdout)?);
+            Ok(ports.is_some())
+        })?;
+        ports.context("no ports")
+    }
+
+    pub fn wait_for_exit(&mut self) -> Result<Exit> {
+        // `Child::wait` would close standard input first, which ends the process early.
+        wait_until("the process ends", || Ok(self.child.try_wait()?.is_some()))?;
+        Ok(Exit {
+            status: self.child.wait()?,
+            stdout: fs::read_to_string(&self.stdout)?,
+            stderr: self.log(),
+        })
+    }
+
+    /// Sends SIGTERM and waits.
+    pub fn terminate(&mut self) -> Result<Exit> {
+        kill_process(Pid::from_child(&self.child), Signal::TERM)?;
+        self.wait_for_exit()
+    }
+
+    /// Sends SIGKILL and waits. Does nothing to a process that has ended.
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    /// Standard error so far.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stderr).unwrap_or_default()).into_owned()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+impl Ports {
+    fn announced_in(output: &str) -> Option<Self> {
+        let line = output
+            .split_inclusive('\n')
+            .find(|line| line.starts_with("Freshet is ready") && line.ends_with('\n'))?;
+        let port = |name: &str| {
+            let mut digits = line.split_once(name)?.1.split(|c: char| !c.is_ascii_digit());
+            digits.next()?.parse().ok()
+        };
+        Some(Self {
+            query: port("query_port="),
+            http: port("http_port=")?,
+            rpc: port("rpc_port=")?,
+        })
+    }
+}

@@ -1,0 +1,229 @@
+//! CSV Stream Load over HTTP: one request is one commit, or nothing.
+
+use std::fmt::Write;
+
+use anyhow::{Result, ensure};
+use freshet_integration_tests::{Client, Database, wait_until};
+use libtest_mimic::Trial;
+use serde_json::json;
+use ureq::SendBody;
+
+use crate::FULL_BINLOG;
+use crate::servers::SharedCluster;
+
+const ALL_ROWS: &str = "SELECT * FROM books ORDER BY id";
+const ROW_COUNT: &str = "SELECT COUNT(*) FROM books";
+
+pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
+    cluster.database_trials(
+        "load",
+        &[
+            ("reply_describes_the_load", reply_describes_the_load),
+            ("separators", separators),
+            ("nulls_and_empty_fields", nulls_and_empty_fields),
+            ("file_dressing_is_ignored", file_dressing_is_ignored),
+            ("last_row_wins", last_row_wins),
+            ("bad_row_loads_nothing", bad_row_loads_nothing),
+            ("cut_connection_loads_nothing", cut_connection_loads_nothing),
+            ("login_is_needed", login_is_needed),
+            ("target_must_be_a_table", target_must_be_a_table),
+            ("label_is_used_once", label_is_used_once),
+            ("rows_find_their_partitions", rows_find_their_partitions),
+        ],
+    )
+}
+
+fn reply_describes_the_load(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let body = "1,Emma,7.50\n2,Kim,12\n";
+    let reply = database.load("books").header("label", "day:1").send(body)?;
+    let expected = json!({
+        "Status": "Success", "Message": "OK", "Label": "day:1", "TwoPhaseCommit": "false",
+        "NumberTotalRows": 2, "NumberLoadedRows": 2, "NumberFilteredRows": 0,
+        "NumberUnselectedRows": 0, "LoadBytes": body.len(),
+    });
+    for (field, value) in expected.as_object().into_iter().flatten() {
+        ensure!(reply.json[field] == *value, "{field} is not {value} in {}", reply.json);
+    }
+    for field in ["TxnId", "LoadTimeMs"] {
+        ensure!(reply.json[field].is_u64(), "{field} is no number in {}", reply.json);
+    }
+
+    let empty = database.load("books").send("")?;
+    empty.expect("Success", &[])?;
+    let labelled = empty.json["Label"].as_str().is_some_and(|label| !label.is_empty());
+    ensure!(labelled && empty.json["NumberTotalRows"] == 0, "{}", empty.json);
+    client.expect_rows(ALL_ROWS, &["1 | Emma | 7.50", "2 | Kim | 12.00"])
+}
+
+fn separators(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let by_tabs = database.load("books").without_header("column_separator");
+    by_tabs.send("1\ta,b\t1\n")?.expect("Success", &[])?;
+    for (separator, body) in [("||", "2||a|b||2"), (r"\x01", "3\x01c\x013"), (r"\t", "4\td\t4")] {
+        let load = database.load("books").header("column_separator", separator);
+        load.send(body)?.expect("Success", &[])?;
+    }
+    client.expect_rows(
+        ALL_ROWS,
+        &["1 | a,b | 1.00", "2 | a|b | 2.00", "3 | c | 3.00", "4 | d | 4.00"],
+    )
+}
+
+fn nulls_and_empty_fields(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let reply = database.load("books").send("1,\\N,\\N\n2,,\n3,\"é\",1.005\n")?;
+    reply.expect("Success", &[])?;
+    client.expect_rows(ALL_ROWS, &["1 | NULL | NULL", "2 | (empty) | NULL", "3 | \"é\" | 1.01"])
+}
+
+fn file_dressing_is_ignored(database: &Database) -> Result<()> {
+    let mut client = database.connect()?;
+    client.execute("CREATE TABLE notes (id INT NOT NULL, body VARCHAR(2)) DUPLICATE KEY(id)")?;
+    let reply = database.load("notes").send("\u{feff}1,ab\r\n\r\n\n2,\r\n1,ab\r\n\r\n3,\\N")?;
+    reply.expect("Success", &[])?;
+    ensure!(reply.json["NumberTotalRows"] == 4, "{}", reply.json);
+    client.expect_rows(
+        "SELECT * FROM notes ORDER BY id",
+        &["1 | ab", "1 | ab", "2 | (empty)", "3 | NULL"],
+    )
+}
+
+/// The body is chunked, and long enough to be decoded in several pieces.
+fn last_row_wins(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    client.execute("INSERT INTO books VALUES (0, 'old', 0)")?;
+    client.execute(r#"CREATE STREAM feed ON TABLE books PROPERTIES ("type" = "detail")"#)?;
+    let mut body = String::new();
+    for line in 0..100_000 {
+        writeln!(body, "{},edition {},{line}", line % 1000, line / 1000)?;
+    }
+    let reply = database.load("books").send(SendBody::from_reader(&mut body.as_bytes()))?;
+    reply.expect("Success", &[])?;
+    ensure!(reply.json["NumberLoadedRows"] == 100_000, "{}", reply.json);
+    client.expect_rows(
+        "SELECT title, COUNT(*), SUM(price = 99000 + id) FROM books GROUP BY title",
+        &["edition 99 | 1000 | 1000"],
+    )?;
+    client.expect_rows(
+        "SELECT __DORIS_STREAM_CHANGE_TYPE_COL__, title, COUNT(*) FROM feed GROUP BY 1, 2 ORDER BY 1",
+        &["APPEND | edition 99 | 999", "UPDATE_AFTER | edition 99 | 1", "UPDATE_BEFORE | old | 1"],
+    )?;
+    client.expect_rows(
+        "SELECT COUNT(DISTINCT __DORIS_STREAM_SEQUENCE_COL__), COUNT(DISTINCT __DORIS_STREAM_LSN_COL__)
+         FROM feed",
+        &["1 | 1001"],
+    )
+}
+
+fn bad_row_loads_nothing(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let bad_rows: [(&[u8], &str); 7] = [
+        (b"3,Kim,cheap", "price"),
+        (b"3,Kim,123456789012", "price"),
+        (b"3,A title that is far too long,1", "title"),
+        (b"3,\xff\xfe,1", "title"),
+        (b"\\N,Kim,1", "id"),
+        (b"3,Kim", ""),
+        (b"3,Kim,1,1", ""),
+    ];
+    for (row, column) in bad_rows {
+        let body = [b"1,Emma,7\n\n", row, b"\n4,Ada,also bad\n"].concat();
+        let reply = database.load("books").send(&body[..])?;
+        reply.expect("Fail", &["too many filtered rows", "line 3", column])?;
+    }
+    let late = "1,Emma,7\n".repeat(50_000) + "2,Kim,cheap\n";
+    database.load("books").send(&late)?.expect("Fail", &["line 50001", "price"])?;
+    client.expect_rows(ROW_COUNT, &["0"])?;
+    client.expect_rows(r#"SELECT COUNT(*) FROM binlog("table" = "books")"#, &["0"])
+}
+
+fn cut_connection_loads_nothing(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let rows = "1,Emma,7\n".repeat(2000);
+    let one_chunk = format!("{:x}\r\n{rows}\r\n", rows.len());
+    for (framing, value, start) in [
+        ("content-length", "1000000", &rows),
+        ("transfer-encoding", "chunked", &one_chunk),
+    ] {
+        let load = || database.load("books").header("label", framing);
+        load().header(framing, value).send_and_hang_up(start)?;
+        // The label comes free only once the cut load has been given up.
+        wait_until("the label is free", || {
+            Ok(load().send("2,Kim,1\n")?.status() == "Success")
+        })?;
+    }
+    client.expect_rows(ALL_ROWS, &["2 | Kim | 1.00"])
+}
+
+fn login_is_needed(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    for load in [
+        database.load("books").without_header("authorization"),
+        database.load("books").login("root", "guess"),
+        database.load("books").login("stranger", ""),
+    ] {
+        let reply = load.send("1,Emma,7\n")?;
+        ensure!(reply.http_status == 401, "expected 401, got {reply:?}");
+    }
+    client.expect_rows(ROW_COUNT, &["0"])
+}
+
+fn target_must_be_a_table(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    client.execute("CREATE STREAM feed ON TABLE books")?;
+    database.load("ghosts").send("1,Emma,7\n")?.expect("Fail", &["ghosts"])?;
+    database.load("feed").send("1,Emma,7\n")?.expect("Fail", &["feed"])?;
+    client.expect_rows(ROW_COUNT, &["0"])
+}
+
+fn label_is_used_once(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let load = |label| database.load("books").header("label", label);
+    load("monday").send("1,Emma,cheap\n")?.expect("Fail", &[])?;
+    let first = load("monday").send("1,Emma,7\n")?;
+    first.expect("Success", &[])?;
+
+    let again = load("monday").send("2,Kim,8\n")?;
+    let message = format!(
+        "errCode = 2, detailMessage = Label [monday] has already been used, relate to txn [{}]",
+        first.json["TxnId"]
+    );
+    again.expect("Label Already Exists", &[&message])?;
+    ensure!(again.json["ExistingJobStatus"] == "FINISHED", "{}", again.json);
+
+    client.expect_error(
+        "INSERT INTO books WITH LABEL monday VALUES (3, 'Ada', 9)",
+        "has already been used",
+    )?;
+    client.execute("INSERT INTO books WITH LABEL tuesday VALUES (4, 'Nana', 9)")?;
+    load("tuesday").send("5,She,1\n")?.expect("Label Already Exists", &[])?;
+    load("not a label").send("6,It,1\n")?.expect("Fail", &["abel"])?;
+    client.expect_rows("SELECT id FROM books ORDER BY id", &["1", "4"])
+}
+
+fn rows_find_their_partitions(database: &Database) -> Result<()> {
+    let mut client = database.connect()?;
+    client.execute(
+        "CREATE TABLE fixed (day DATE NOT NULL, n INT) DUPLICATE KEY(day)
+         PARTITION BY RANGE(day) (PARTITION jan VALUES LESS THAN ('2026-02-01'))",
+    )?;
+    client.execute(
+        "CREATE TABLE growing (day DATE NOT NULL, n INT) DUPLICATE KEY(day)
+         AUTO PARTITION BY RANGE (date_trunc(day, 'month')) ()",
+    )?;
+    let body = "2026-01-31,1\n2026-02-01,2\n";
+    database.load("fixed").send(body)?.expect("Fail", &["no partition"])?;
+    database.load("growing").send(body)?.expect("Success", &[])?;
+    client.expect_rows("SELECT n FROM fixed", &[])?;
+    client.expect_rows("SELECT n FROM growing PARTITION (p20260201000000)", &["2"])
+}
+
+fn books(database: &Database) -> Result<Client> {
+    let mut client = database.connect()?;
+    client.execute(&format!(
+        "CREATE TABLE books (id INT NOT NULL, title VARCHAR(12), price DECIMAL(10, 2)) UNIQUE KEY(id)
+         DISTRIBUTED BY HASH(id) BUCKETS 3 {FULL_BINLOG}"
+    ))?;
+    Ok(client)
+}

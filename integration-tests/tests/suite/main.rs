@@ -1,0 +1,51 @@
+//! Every test that needs a running server, in one binary so that servers can be shared.
+
+mod concurrency;
+mod errors;
+mod kill;
+mod loading;
+mod model;
+mod servers;
+mod startup;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::{fs, io};
+
+use freshet_integration_tests::script;
+use libtest_mimic::{Arguments, Trial};
+
+use servers::SharedCluster;
+
+/// The properties of a Unique Key table that supports every kind of read.
+const FULL_BINLOG: &str = r#"PROPERTIES ("binlog.enable" = "true", "binlog.format" = "ROW",
+    "binlog.need_historical_value" = "true")"#;
+
+fn main() -> io::Result<ExitCode> {
+    let shared = [SharedCluster::standalone(), SharedCluster::separate()];
+    // The long tests go first, so that the short ones fill the other threads meanwhile.
+    let mut trials = Vec::new();
+    trials.extend(model::trials());
+    trials.extend(kill::trials());
+    trials.extend(concurrency::trials(&shared));
+    trials.extend(startup::trials());
+    for cluster in &shared {
+        trials.extend(errors::trials(cluster));
+        trials.extend(loading::trials(cluster));
+        trials.extend(script_trials(cluster)?);
+    }
+    Ok(libtest_mimic::run(&Arguments::from_args(), trials).exit_code())
+}
+
+fn script_trials(cluster: &SharedCluster) -> io::Result<Vec<Trial>> {
+    let mut paths = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("cases"))?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<io::Result<Vec<PathBuf>>>()?;
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "case"));
+    paths.sort();
+    let trial = |path: PathBuf| {
+        let name = path.file_stem().unwrap_or_default().display().to_string();
+        cluster.trial("script", &name, move |cluster| script::play(cluster, &path))
+    };
+    Ok(paths.into_iter().map(trial).collect())
+}

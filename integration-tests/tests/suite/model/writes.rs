@@ -1,0 +1,344 @@
+//! Random writes. Each builds its SQL and, beside it, the changes that the SQL means.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use rand::Rng;
+
+use super::World;
+use super::checks::text;
+use super::predicate::Predicate;
+use super::reference::{AMOUNT, Change, Column, ID, Id, Kind, PART, REV, Row, TAG, Transaction, Value};
+use super::sources::SourceRow;
+
+/// A statement, and what it should do.
+#[derive(Default)]
+struct Write {
+    sql: String,
+    table: Id,
+    changes: Vec<Change>,
+    /// UPDATE, DELETE or MERGE.
+    by_condition: bool,
+    /// Whether it reports one affected row per change.
+    counted: bool,
+    consumes: Option<(Id, Vec<Id>)>,
+    /// The partitions that INSERT OVERWRITE empties first.
+    overwrites: Option<Vec<Id>>,
+    /// Reasons to fail, other than those that its rows give.
+    causes: Vec<&'static str>,
+}
+
+impl World<'_> {
+    pub fn insert_values(&mut self) -> Result<()> {
+        let table = self.pick_target();
+        let unique = self.table(table).unique;
+        let partial = unique && self.chance(0.2);
+        let signs = unique && !partial && self.chance(0.35);
+        let mut columns = self.table(table).columns.clone();
+        columns.retain(|column| match column.id {
+            PART | ID => true,
+            _ if partial => self.chance(0.5),
+            AMOUNT | REV => true,
+            _ => self.chance(0.85),
+        });
+        let mut write = self.write_to(table);
+        let mut tuples = Vec::new();
+        for _ in 0..self.random.random_range(1..=6) {
+            let row = self.random_row(table, &columns);
+            let deleted = signs && self.chance(0.5);
+            let values = columns.iter().map(|column| column.of(&row));
+            let values = values.chain(signs.then_some(Some(deleted.into())));
+            tuples.push(format!("({})", values.map(text).format(", ")));
+            write.changes.push(match (partial, deleted) {
+                (true, _) => Change::Patch(row),
+                (_, true) => Change::DeleteSign(row),
+                _ => Change::Put(row),
+            });
+        }
+        let names = columns.iter().map(|column| &*column.name);
+        let names = names.chain(signs.then_some("__DORIS_DELETE_SIGN__")).join(", ");
+        let opening = self.insert_opening(&mut write, !partial);
+        write.sql = format!("{opening} ({names}) VALUES {}", tuples.join(", "));
+        if !partial {
+            return self.perform(write);
+        }
+        self.sessions.execute("SET enable_unique_key_partial_update = true")?;
+        self.perform(write)?;
+        self.sessions.execute("SET enable_unique_key_partial_update = false").map(drop)
+    }
+
+    /// A load belongs to no session, so it passes the current one's transaction by.
+    pub fn load(&mut self) -> Result<()> {
+        let Some(table) = self.pick_table(|table| table.columns.iter().all(|column| !column.hidden)) else {
+            return self.insert_values();
+        };
+        let columns = self.table(table).columns.clone();
+        let lines = if self.table(table).unique { self.pick(&[3, 8, 300]) } else { 6 };
+        let rows = (0..lines).map(|_| self.random_row(table, &columns)).collect_vec();
+        let mut changes = rows.into_iter().map(Change::Put).collect_vec();
+        if self.chance(0.9) {
+            changes.retain(|change| self.flaw(table, change).is_none());
+        }
+        let line = |change: &Change| columns.iter().map(|column| text(column.of(change.row()))).join(",");
+        let body = changes.iter().map(line).join("\n").replace("NULL", r"\N");
+        let reply = self.sessions.load(&self.table(table).name.clone(), &body)?;
+        if changes.iter().any(|change| self.flaw(table, change).is_some()) {
+            return reply.expect("Fail", &[]);
+        }
+        reply.expect("Success", &[])?;
+        let mut transaction = Transaction::default();
+        transaction.changes.extend(changes.into_iter().map(|change| (table, change)));
+        self.commit(transaction);
+        Ok(())
+    }
+
+    pub fn update(&mut self) -> Result<()> {
+        let Some(table) = self.pick_table(|table| table.unique) else {
+            return self.delete();
+        };
+        let columns = self.table(table).visible_columns().skip(2).cloned().collect_vec();
+        let column = &columns[self.random.random_range(0..columns.len())];
+        let increase = matches!(column.id, AMOUNT | REV) && self.chance(0.6);
+        let (step, constant) = (self.pick(&[-1, 0, 1, 2]), self.random_value());
+        let predicate = Predicate::random(&mut self.random, &self.reference.tables[&table]);
+        let mut write = self.write_to(table);
+        write.by_condition = true;
+        for row in self.visible_rows(table, None).iter().filter(|row| predicate.holds(row)) {
+            let value = if increase { column.of(row).map(|old| old + step) } else { constant };
+            write.changes.push(Change::Patch(self.new_row(row.key(), [(column.id, value)])));
+        }
+        let value = if increase { format!("{} + {step}", column.name) } else { text(constant) };
+        let name = &self.table(table).name;
+        write.sql = format!("UPDATE {name} SET {} = {value} WHERE {predicate}", column.name);
+        self.perform(write)
+    }
+
+    pub fn delete(&mut self) -> Result<()> {
+        let table = self.pick_target();
+        let (clause, partitions) = self.pick_partitions(table);
+        let predicate = Predicate::random(&mut self.random, &self.reference.tables[&table]);
+        let rows = self.visible_rows(table, Some(&partitions)).into_iter();
+        self.perform(Write {
+            sql: format!("DELETE FROM {}{clause} WHERE {predicate}", self.table(table).name),
+            changes: rows.filter(|row| predicate.holds(row)).map(Change::Delete).collect(),
+            by_condition: true,
+            ..self.write_to(table)
+        })
+    }
+
+    /// Into a Unique Key table, a stream's changes are applied as a mirror would apply them.
+    pub fn insert_select(&mut self) -> Result<()> {
+        let table = self.pick_target();
+        let mut source = self.pick_source(table);
+        let mut names = "part, id, amount, tag".to_owned();
+        let mut values = names.clone();
+        if let Some(sequence) = self.table(table).column(REV) {
+            names += &format!(", {}", sequence.name);
+            values += ", amount";
+        }
+        let mirror = self.table(table).unique && source.has_changes;
+        if mirror {
+            names += ", __DORIS_DELETE_SIGN__";
+            values += ", IF(__DORIS_STREAM_CHANGE_TYPE_COL__ = 'DELETE', 1, 0)";
+            source.sql += " AND __DORIS_STREAM_CHANGE_TYPE_COL__ <> 'UPDATE_BEFORE'
+                ORDER BY __DORIS_STREAM_SEQUENCE_COL__, __DORIS_STREAM_LSN_COL__";
+            source.rows.retain(|row| row.kind != Kind::UpdateBefore);
+        } else if self.table(table).unique {
+            source.sql += " ORDER BY amount, tag";
+            source.rows.sort_by_key(|row| (row.amount, row.tag));
+        }
+        let mut write = self.write_to(table);
+        for from in source.rows {
+            let row = self.copy(table, from);
+            let deleted = mirror && from.kind == Kind::Delete;
+            write.changes.push(if deleted { Change::DeleteSign(row) } else { Change::Put(row) });
+        }
+        write.consumes = source.consumes;
+        let opening = self.insert_opening(&mut write, true);
+        write.sql = format!("{opening} ({names}) SELECT {values} FROM {}", source.sql);
+        self.perform(write)
+    }
+
+    /// DELETE USING, UPDATE FROM or MERGE.
+    pub fn write_by_join(&mut self) -> Result<()> {
+        const ON: &str = "t.part = s.part AND t.id <=> s.id";
+        let Some(table) = self.pick_table(|table| table.unique) else {
+            return self.insert_select();
+        };
+        let source = self.pick_source(table);
+        let mut sources: BTreeMap<_, Vec<SourceRow>> = BTreeMap::new();
+        for row in source.rows {
+            sources.entry((row.part, row.id)).or_default().push(row);
+        }
+        let stored = self.visible_rows(table, None);
+        let name = self.table(table).name.clone();
+        let mut write = self.write_to(table);
+        (write.by_condition, write.consumes) = (true, source.consumes);
+        let matched = stored.iter().filter_map(|row| Some((row, sources.get(&row.key())?)));
+        match self.random.random_range(0..4) {
+            0 => {
+                write.changes.extend(matched.map(|(row, _)| Change::Delete(row.clone())));
+                write.sql = format!("DELETE FROM {name} t USING (SELECT * FROM {}) s WHERE {ON}", source.sql);
+            }
+            1 => {
+                for (row, sources) in matched {
+                    write.causes.extend((sources.len() > 1).then_some("more than one"));
+                    write.changes.push(Change::Patch(self.new_row(row.key(), [(TAG, sources[0].tag)])));
+                }
+                write.sql = format!("UPDATE {name} t SET tag = s.tag FROM (SELECT * FROM {}) s WHERE {ON}", source.sql);
+            }
+            _ => {
+                for (key, rows) in &sources {
+                    let amount = rows.iter().filter_map(|row| row.amount).max();
+                    let tag = rows.iter().filter_map(|row| row.tag).max();
+                    write.changes.push(match stored.iter().find(|row| row.key() == *key) {
+                        Some(row) if tag.is_some_and(|tag| tag < 2) => Change::Delete(row.clone()),
+                        Some(_) => Change::Patch(self.new_row(*key, [(AMOUNT, amount)])),
+                        None => Change::Put(self.copy(table, SourceRow { amount, tag, ..rows[0] })),
+                    });
+                }
+                let sequence = self.table(table).column(REV);
+                write.counted = false;
+                write.sql = format!(
+                    "MERGE INTO {name} t
+                     USING (SELECT part, id, MAX(amount) AS amount, MAX(tag) AS tag FROM {} GROUP BY part, id) s
+                     ON {ON}
+                     WHEN MATCHED AND s.tag < 2 THEN DELETE
+                     WHEN MATCHED THEN UPDATE SET amount = s.amount
+                     WHEN NOT MATCHED THEN INSERT (part, id, amount, tag{}) VALUES (s.part, s.id, s.amount, s.tag{})",
+                    source.sql,
+                    sequence.map(|column| format!(", {}", column.name)).unwrap_or_default(),
+                    if sequence.is_some() { ", s.amount" } else { "" },
+                );
+            }
+        }
+        self.perform(write)
+    }
+
+    /// Sends the statement, and holds the server to the outcome that the reference expects.
+    fn perform(&mut self, mut write: Write) -> Result<()> {
+        write.causes.extend(write.changes.iter().filter_map(|change| self.flaw(write.table, change)));
+        let succeeds = write.causes.is_empty();
+        if succeeds {
+            let (count, expected) = (self.sessions.execute(&write.sql)?, write.changes.len() as u64);
+            ensure!(
+                !write.counted || count == expected,
+                "{}: expected {expected} affected rows, got {count}",
+                write.sql
+            );
+        } else {
+            self.sessions.expect_failure(&write.sql, &write.causes)?;
+            self.count("failed statements");
+        }
+        self.record(write, succeeds);
+        Ok(())
+    }
+
+    /// Adds the write to the session's transaction, or commits it alone.
+    fn record(&mut self, write: Write, succeeded: bool) {
+        let open = self.transactions[self.sessions.current].take();
+        let alone = open.is_none();
+        let mut transaction = open.unwrap_or_default();
+        if succeeded {
+            if let Some((stream, partitions)) = write.consumes {
+                let pin = transaction.pin(&self.reference, stream);
+                pin.consumed.extend(partitions.into_iter().filter(|id| pin.positions.contains_key(id)));
+            }
+            if let Some(partitions) = write.overwrites {
+                self.empty_partitions(write.table, &partitions);
+            }
+            for change in &write.changes {
+                if write.by_condition || self.needs_stored_row(write.table, change) {
+                    transaction.guard(&self.reference, write.table, change, write.by_condition);
+                }
+            }
+            transaction.changes.extend(write.changes.into_iter().map(|change| (write.table, change)));
+        } else {
+            transaction.consume_failed |= write.consumes.is_some();
+        }
+        if alone {
+            self.commit(transaction);
+        } else {
+            self.transactions[self.sessions.current] = Some(transaction);
+        }
+    }
+
+    /// What the error says if this change cannot be written.
+    fn flaw(&self, id: Id, change: &Change) -> Option<&'static str> {
+        let (table, row) = (self.table(id), change.row());
+        if table.partition_of(row.key().0).is_none() {
+            return Some("no partition");
+        }
+        let lacks_amount = if self.needs_stored_row(id, change) {
+            self.visible_rows(id, None).iter().all(|stored| stored.key() != row.key())
+        } else {
+            let writes_row = matches!(change, Change::Put(_) | Change::Patch(_));
+            writes_row && table.column(AMOUNT).is_some_and(|amount| amount.required && amount.of(row).is_none())
+        };
+        lacks_amount.then_some("amount")
+    }
+
+    /// Whether it omits a column that a new key could not do without.
+    fn needs_stored_row(&self, table: Id, change: &Change) -> bool {
+        let required = self.table(table).column(AMOUNT).is_some_and(|amount| amount.required);
+        required && matches!(change, Change::Patch(row) if !row.cells.contains_key(&AMOUNT))
+    }
+
+    /// `INSERT INTO t`, or now and then an overwrite.
+    fn insert_opening(&mut self, write: &mut Write, may_overwrite: bool) -> String {
+        let name = self.table(write.table).name.clone();
+        if !may_overwrite || self.transaction().is_some() || self.chance(0.96) {
+            return format!("INSERT INTO {name}");
+        }
+        let (clause, partitions) = self.pick_partitions(write.table);
+        let is_outside = |change: &Change| {
+            let partition = self.table(write.table).partition_of(change.row().key().0);
+            partition.is_some_and(|partition| !partitions.contains(&partition.id))
+        };
+        write.causes.extend(write.changes.iter().any(is_outside).then_some("partition"));
+        write.overwrites = Some(partitions);
+        format!("INSERT OVERWRITE TABLE {name}{clause}")
+    }
+
+    fn pick_target(&mut self) -> Id {
+        self.pick_table(|_| true).expect("there are tables")
+    }
+
+    fn write_to(&self, table: Id) -> Write {
+        Write {
+            table,
+            counted: true,
+            ..Write::default()
+        }
+    }
+
+    /// Keys and values are few, so that rows are often rewritten, and often as they were.
+    fn random_row(&mut self, table: Id, columns: &[Column]) -> Row {
+        let part = if self.chance(0.01) { 5 } else { self.pick(&self.parts(table)) };
+        let id = self.pick(&[None, Some(0), Some(1), Some(2)]);
+        let cells = columns[2..].iter().map(|column| match self.random_value() {
+            None if column.required && self.chance(0.85) => (column.id, Some(0)),
+            value => (column.id, value),
+        });
+        let cells = cells.collect_vec();
+        self.new_row((Some(part), id), cells)
+    }
+
+    fn random_value(&mut self) -> Value {
+        self.pick(&[None, Some(1), Some(1), Some(1), Some(2), Some(4), Some(5)])
+    }
+
+    /// A copied row's sequence value is its amount.
+    fn copy(&mut self, table: Id, from: SourceRow) -> Row {
+        let sequence = self.table(table).has_sequence().then_some((REV, from.amount));
+        self.new_row((from.part, from.id), [(AMOUNT, from.amount), (TAG, from.tag)].into_iter().chain(sequence))
+    }
+
+    fn new_row(&mut self, (part, id): (Value, Value), cells: impl IntoIterator<Item = (Id, Value)>) -> Row {
+        Row {
+            stamp: self.reference.new_id(),
+            cells: [(PART, part), (ID, id)].into_iter().chain(cells).collect(),
+        }
+    }
+}
