@@ -81,7 +81,10 @@ impl Client {
     /// Checks the result against rows written as in a script, in order.
     pub fn expect_rows(&mut self, sql: &str, expected: &[&str]) -> Result<()> {
         let rows: Vec<_> = self.query(sql)?.iter().map(|row| row.join(" | ")).collect();
-        ensure!(rows == expected, "{sql}: expected {expected:?}, got {rows:?}");
+        ensure!(
+            rows == expected,
+            "{sql}: expected {expected:?}, got {rows:?}"
+        );
         Ok(())
     }
 

@@ -29,7 +29,9 @@ pub struct Cluster {
 pub enum Topology {
     Standalone,
     /// One frontend, and each backend in a process of its own.
-    Separate { backends: usize },
+    Separate {
+        backends: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,8 +139,12 @@ impl Cluster {
 
     pub fn create_database(&self) -> Result<Database<'_>> {
         // One width, so that no name is the start of another.
-        let name = format!("test_{:04}", self.databases_made.fetch_add(1, Ordering::Relaxed));
-        self.connect()?.execute(&format!("CREATE DATABASE {name}"))?;
+        let name = format!(
+            "test_{:04}",
+            self.databases_made.fetch_add(1, Ordering::Relaxed)
+        );
+        self.connect()?
+            .execute(&format!("CREATE DATABASE {name}"))?;
         Ok(Database {
             cluster: self,
             name,

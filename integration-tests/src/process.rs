@@ -108,7 +108,10 @@ impl Ports {
             .split_inclusive('\n')
             .find(|line| line.starts_with("Freshet is ready") && line.ends_with('\n'))?;
         let port = |name: &str| {
-            let mut digits = line.split_once(name)?.1.split(|c: char| !c.is_ascii_digit());
+            let mut digits = line
+                .split_once(name)?
+                .1
+                .split(|c: char| !c.is_ascii_digit());
             digits.next()?.parse().ok()
         };
         Some(Self {

@@ -13,11 +13,12 @@ use arrow::error::ArrowError;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, lit};
 use freshet_common::Result;
+use freshet_common::value::to_text;
 
 use crate::call;
 use crate::conversion::{to_bigints, to_exact, to_floats};
 use crate::decimal::{Numeric, divide_rounding};
-use crate::function::{Call, Function};
+use crate::function::{Call, Function, wrong_count};
 use crate::rows::{Bits, Int};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,11 +38,28 @@ pub enum Operator {
 
 use Operator::*;
 
+const NUMERIC: [Operator; 6] = [Add, Subtract, Multiply, Divide, IntegerDivide, Modulo];
+
+/// `arithmetic_chain('add divide', a, b, c)`
+const CHAIN: &str = "arithmetic_chain";
+
 /// `left operator right`, for operands of any type.
 pub fn arithmetic(operator: Operator, left: Expr, right: Expr) -> Expr {
     call(
         operator.name(),
         vec![widen_literal(left), widen_literal(right)],
+    )
+}
+
+/// Applies numeric operators from left to right in one call, so that a long chain is not a deep tree.
+pub fn arithmetic_chain(first: Expr, steps: impl Iterator<Item = (Operator, Expr)>) -> Expr {
+    let (names, operands): (Vec<_>, Vec<_>) = steps
+        .map(|(operator, operand)| (operator.name(), operand))
+        .unzip();
+    let operands = [first].into_iter().chain(operands).map(widen_literal);
+    call(
+        CHAIN,
+        [lit(names.join(" "))].into_iter().chain(operands).collect(),
     )
 }
 
@@ -76,7 +94,7 @@ fn widen_literal(operand: Expr) -> Expr {
 }
 
 pub(crate) fn functions() -> Vec<Function> {
-    let numeric = [Add, Subtract, Multiply, Divide, IntegerDivide, Modulo].map(|operator| {
+    let numeric = NUMERIC.map(|operator| {
         Function::new(
             operator.name(),
             2..=2,
@@ -89,6 +107,7 @@ pub(crate) fn functions() -> Vec<Function> {
     });
     let shift = |places: u64| u32::try_from(places).unwrap_or(u32::MAX);
     let others = [
+        chain(),
         unary("negative", |value| -value, i128::checked_neg),
         unary("abs", f64::abs, i128::checked_abs),
         function!(BitAnd.name(), |left: Bits, right: Bits| -> Bits {
@@ -112,6 +131,39 @@ pub(crate) fn functions() -> Vec<Function> {
         }),
     ];
     numeric.into_iter().chain(others).collect()
+}
+
+fn chain() -> Function {
+    let operators = |names: Option<&str>, operands: usize| -> Result<Vec<Operator>> {
+        let named = |name| NUMERIC.into_iter().find(|one| one.name() == name);
+        let operators = names.and_then(|names| names.split(' ').map(named).collect());
+        operators
+            .filter(|operators: &Vec<_>| operators.len() + 1 == operands)
+            .map_or_else(|| wrong_count(CHAIN), Ok)
+    };
+    Function::new(
+        CHAIN,
+        3..=usize::MAX,
+        move |call| {
+            let steps = operators(call.text(0), call.count() - 1)?.into_iter();
+            let result =
+                steps
+                    .zip(2..)
+                    .fold(call.data_type(1).clone(), |left, (operator, index)| {
+                        let right = Numeric::of(call.data_type(index));
+                        operator.result(Numeric::of(&left), right).data_type()
+                    });
+            Ok(result)
+        },
+        move |call| {
+            let names = to_text(&call.arguments[0])?;
+            let steps = operators(names.iter().next().flatten(), call.arguments.len() - 1)?;
+            let mut steps = steps.into_iter().zip(&call.arguments[2..]);
+            steps.try_fold(call.arguments[1].clone(), |left, (operator, right)| {
+                operator.evaluate(&left, right)
+            })
+        },
+    )
 }
 
 /// A function whose result is the same kind of number as its argument.

@@ -55,7 +55,7 @@ use datafusion::functions::core;
 use datafusion::functions_window::all_default_window_functions;
 use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF, WindowUDF};
 
-pub use arithmetic::{Operator, arithmetic, bit_not, negate};
+pub use arithmetic::{Operator, arithmetic, arithmetic_chain, bit_not, negate};
 pub use casts::{cast, common_type, convert, truth};
 pub use clock::Clock;
 pub use json::{is_json, mark_json};

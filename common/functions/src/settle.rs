@@ -7,9 +7,10 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::expr_rewriter::FunctionRewrite;
 use datafusion::logical_expr::{Expr, ExprSchemable, Operator, ScalarUDF};
+use freshet_common::error;
 
 use crate::function::Function;
-use crate::rows::{Rest, Text};
+use crate::rows::{Flag, Int, Rest, Text};
 use crate::{call, is_json};
 
 /// Fixes the result type of each call, so that folding `ROUND(x, 1 + 1)` cannot change it. It also
@@ -76,14 +77,20 @@ fn unquote_for(side: &mut Expr, other: &Expr, schema: &DFSchema) -> bool {
 }
 
 pub(crate) fn functions() -> Vec<Function> {
-    // Equal only for equal tuples, and NULL if any member is.
-    vec![function!(
-        "tuple_key",
-        |members: Rest<Text>| -> Option<Text> {
+    vec![
+        // Equal only for equal tuples, and NULL if any member is.
+        function!("tuple_key", |members: Rest<Text>| -> Option<Text> {
             { members }.try_fold(String::new(), |mut key, member| {
                 write!(key, "{}:{}", member?.len(), member?).ok()?;
                 Some(key)
             })
-        }
-    )]
+        }),
+        // Guards a subquery that stands for one value.
+        function!("single_row", |rows: Int| -> freshet_common::Result<Flag> {
+            match rows {
+                ..=1 => Ok(true),
+                _ => Err(error!(SubqueryRows, "Subquery returns more than 1 row")),
+            }
+        }),
+    ]
 }

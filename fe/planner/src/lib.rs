@@ -1,0 +1,27 @@
+//! Turns a parsed query into a DataFusion plan with MySQL's names, types and errors, and runs it.
+//!
+//! The planner knows nothing of the catalog or of backends: a [`Catalog`] gives it a provider for
+//! each table that a query names, and an [`Environment`] describes the session.
+//!
+//! Names and types are settled here, not by DataFusion's own SQL front end. Every column of a plan
+//! gets a name that is unique in its statement, every implicit conversion is spelled out, and every
+//! subquery becomes a join. DataFusion is left to optimize and execute.
+
+mod binder;
+mod catalog;
+mod environment;
+mod error;
+mod expression;
+mod nodes;
+mod plan;
+mod planner;
+mod query;
+mod scope;
+mod subquery;
+mod typed;
+
+pub use catalog::{Catalog, Relation, RelationColumn};
+pub use environment::{Environment, Variables};
+pub use error::from_datafusion;
+pub use plan::Plan;
+pub use planner::Planner;

@@ -35,5 +35,9 @@ impl Comparison {
 }
 
 fn row_matches(want: &[&str], row: &[String]) -> bool {
-    want.len() == row.len() && want.iter().zip(row).all(|(want, got)| *want == "_" || want == got)
+    want.len() == row.len()
+        && want
+            .iter()
+            .zip(row)
+            .all(|(want, got)| *want == "_" || want == got)
 }

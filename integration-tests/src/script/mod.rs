@@ -62,8 +62,12 @@ impl Player<'_> {
                 self.client()?.expect_error(sql, &text)?;
             }
             ["query"] => self.expect_rows(record, Comparison::InOrder, Duration::ZERO)?,
-            ["query", "rowsort"] => self.expect_rows(record, Comparison::AnyOrder, Duration::ZERO)?,
-            ["query", "contains"] => self.expect_rows(record, Comparison::Contains, Duration::ZERO)?,
+            ["query", "rowsort"] => {
+                self.expect_rows(record, Comparison::AnyOrder, Duration::ZERO)?
+            }
+            ["query", "contains"] => {
+                self.expect_rows(record, Comparison::Contains, Duration::ZERO)?
+            }
             ["query", "eventually"] => self.expect_rows(record, Comparison::InOrder, EVENTUALLY)?,
             ["let", name] => {
                 let first = self.client()?.query(sql)?.into_iter().flatten().next();
@@ -79,7 +83,11 @@ impl Player<'_> {
 
     fn expect_rows(&mut self, record: &Record, how: Comparison, patience: Duration) -> Result<()> {
         let sql = self.fill(&record.sql)?;
-        let expected: Vec<_> = record.expected.iter().map(|line| self.fill(line)).try_collect()?;
+        let expected: Vec<_> = record
+            .expected
+            .iter()
+            .map(|line| self.fill(line))
+            .try_collect()?;
         let deadline = Instant::now() + patience;
         loop {
             let rows = self.client()?.query(&sql)?;

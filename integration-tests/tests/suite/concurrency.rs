@@ -20,11 +20,23 @@ pub fn trials([standalone, separate]: &[SharedCluster; 2]) -> Vec<Trial> {
         ("four_clients_add_to_one_row", |database| {
             clients_add_to_one_row(database, 4, 20)
         }),
-        ("different_keys_never_conflict", different_keys_never_conflict),
+        (
+            "different_keys_never_conflict",
+            different_keys_never_conflict,
+        ),
         ("transfers_keep_their_sum", transfers_keep_their_sum),
-        ("dropped_connection_rolls_back", dropped_connection_rolls_back),
-        ("racing_consumers_deliver_once", racing_consumers_deliver_once),
-        ("writers_share_an_auto_partition", writers_share_an_auto_partition),
+        (
+            "dropped_connection_rolls_back",
+            dropped_connection_rolls_back,
+        ),
+        (
+            "racing_consumers_deliver_once",
+            racing_consumers_deliver_once,
+        ),
+        (
+            "writers_share_an_auto_partition",
+            writers_share_an_auto_partition,
+        ),
     ];
     [(standalone, long), (standalone, short), (separate, short)]
         .into_iter()
@@ -61,7 +73,10 @@ fn different_keys_never_conflict(database: &Database) -> Result<()> {
         }
         Ok(())
     })?;
-    client.expect_rows("SELECT cents, COUNT(*) FROM accounts GROUP BY cents", &["24 | 6"])
+    client.expect_rows(
+        "SELECT cents, COUNT(*) FROM accounts GROUP BY cents",
+        &["24 | 6"],
+    )
 }
 
 fn transfers_keep_their_sum(database: &Database) -> Result<()> {
@@ -81,7 +96,10 @@ fn transfers_keep_their_sum(database: &Database) -> Result<()> {
                 format!("INSERT INTO ledger VALUES ({from}, -{cents}), ({to}, {cents})"),
                 "COMMIT".to_owned(),
             ];
-            match transfer.iter().try_for_each(|sql| client.attempt(sql).map(drop)) {
+            match transfer
+                .iter()
+                .try_for_each(|sql| client.attempt(sql).map(drop))
+            {
                 Ok(()) => committed += 1,
                 Err(error) => ensure!(error.code() == Some(DEADLOCK), "a transfer got {error}"),
             }
@@ -101,7 +119,9 @@ fn transfers_keep_their_sum(database: &Database) -> Result<()> {
 fn dropped_connection_rolls_back(database: &Database) -> Result<()> {
     let mut client = accounts(database, 2, 10)?;
     client.execute("CREATE TABLE seen (id INT, cents BIGINT) DUPLICATE KEY(id)")?;
-    client.execute(r#"CREATE STREAM feed ON TABLE accounts PROPERTIES ("show_initial_rows" = "true")"#)?;
+    client.execute(
+        r#"CREATE STREAM feed ON TABLE accounts PROPERTIES ("show_initial_rows" = "true")"#,
+    )?;
     for opening in ["BEGIN", "SET autocommit = 0"] {
         let mut leaver = database.connect()?;
         leaver.execute(opening)?;
@@ -120,7 +140,8 @@ fn racing_consumers_deliver_once(database: &Database) -> Result<()> {
     const CONSUME: &str =
         "INSERT INTO seen SELECT id, cents, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM feed";
     let mut client = accounts(database, WRITERS, 0)?;
-    client.execute("CREATE TABLE seen (id INT, cents BIGINT, kind VARCHAR(16)) DUPLICATE KEY(id)")?;
+    client
+        .execute("CREATE TABLE seen (id INT, cents BIGINT, kind VARCHAR(16)) DUPLICATE KEY(id)")?;
     client.execute(r#"CREATE STREAM feed ON TABLE accounts PROPERTIES ("type" = "detail")"#)?;
     let writing = AtomicUsize::new(WRITERS);
     let delivered = AtomicUsize::new(0);
@@ -174,8 +195,14 @@ fn writers_share_an_auto_partition(database: &Database) -> Result<()> {
             client.execute(&insert).map(drop)
         })
     })?;
-    client.expect_rows("SELECT COUNT(*), COUNT(DISTINCT day, guest) FROM visits", &["60 | 60"])?;
-    client.expect_rows("SELECT COUNT(*) FROM visits PARTITION (p20260315000000)", &["6"])
+    client.expect_rows(
+        "SELECT COUNT(*), COUNT(DISTINCT day, guest) FROM visits",
+        &["60 | 60"],
+    )?;
+    client.expect_rows(
+        "SELECT COUNT(*) FROM visits PARTITION (p20260315000000)",
+        &["6"],
+    )
 }
 
 /// Makes accounts numbered from 0, few enough buckets that different keys share a tablet.
@@ -197,7 +224,9 @@ fn in_parallel(
     count: usize,
     work: impl Fn(usize, &mut Client) -> Result<()> + Sync,
 ) -> Result<()> {
-    let clients: Vec<_> = (0..count).map(|_| database.connect()).collect::<Result<_>>()?;
+    let clients: Vec<_> = (0..count)
+        .map(|_| database.connect())
+        .collect::<Result<_>>()?;
     thread::scope(|scope| {
         let work = &work;
         let threads: Vec<_> = (0..)

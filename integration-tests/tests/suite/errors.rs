@@ -53,7 +53,14 @@ const MISTAKES: &[Mistake] = &[
 ];
 
 /// Words of the implementation, which mean nothing to someone who wrote SQL.
-const JARGON: &[&str] = &["DataFusion", "Arrow", "Utf8", "Int64", "Int32", "internal error"];
+const JARGON: &[&str] = &[
+    "DataFusion",
+    "Arrow",
+    "Utf8",
+    "Int64",
+    "Int32",
+    "internal error",
+];
 
 pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
     cluster.database_trials(
@@ -82,15 +89,26 @@ fn common_mistakes(database: &Database) -> Result<()> {
 fn no_database(database: &Database) -> Result<()> {
     let mut client = database.cluster.connect()?;
     expect_code(&mut client, 1046, "3D000", "database", "SELECT * FROM pets")?;
-    expect_code(&mut client, 1046, "3D000", "database", "CREATE TABLE pets (k INT)")?;
+    expect_code(
+        &mut client,
+        1046,
+        "3D000",
+        "database",
+        "CREATE TABLE pets (k INT)",
+    )?;
 
     let missing = Database {
         cluster: database.cluster,
         name: "nowhere".to_owned(),
     };
     let refusal = missing.connect().err();
-    let code = refusal.as_ref().and_then(|error| error.downcast_ref::<SqlError>()?.code());
-    ensure!(code == Some(1049), "logging in to a missing database gave {refusal:?}");
+    let code = refusal
+        .as_ref()
+        .and_then(|error| error.downcast_ref::<SqlError>()?.code());
+    ensure!(
+        code == Some(1049),
+        "logging in to a missing database gave {refusal:?}"
+    );
     Ok(())
 }
 
@@ -98,7 +116,9 @@ fn write_conflict(database: &Database) -> Result<()> {
     let mut client = pets(database)?;
     client.execute("BEGIN")?;
     client.execute("UPDATE pets SET legs = legs + 1")?;
-    database.connect()?.execute("UPDATE pets SET legs = 8 WHERE id = 2")?;
+    database
+        .connect()?
+        .execute("UPDATE pets SET legs = 8 WHERE id = 2")?;
     expect_code(&mut client, 1213, "40001", "", "COMMIT")?;
     client.expect_rows("SELECT id, legs FROM pets ORDER BY id", &["1 | 4", "2 | 8"])
 }

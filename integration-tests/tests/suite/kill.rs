@@ -98,7 +98,10 @@ fn run(cluster: &Cluster) -> Result<()> {
             .and_then(|()| history.verify(&mut database.connect()?))
             .with_context(|| format!("round {round}, which killed node {victim}"))?;
     }
-    ensure!(history.interrupted.load(SeqCst) > 0, "no kill interrupted anything");
+    ensure!(
+        history.interrupted.load(SeqCst) > 0,
+        "no kill interrupted anything"
+    );
 
     let mut client = database.connect()?;
     client.execute(CONSUME)?;
@@ -125,7 +128,10 @@ fn kill_under_load(database: &Database, history: &History, victim: usize) -> Res
         let threads = WORKERS.map(|worker| scope.spawn(move || work(worker)));
         let warmed_up = wait_until("every kind of worker has succeeded", || {
             let gave_up = threads.iter().any(|thread| thread.is_finished());
-            Ok(gave_up || WORKERS.iter().all(|worker| succeeded.lock().contains(worker)))
+            Ok(gave_up
+                || WORKERS
+                    .iter()
+                    .all(|worker| succeeded.lock().contains(worker)))
         });
         thread::sleep(Duration::from_millis(rand::rng().random_range(0..400)));
         killing.store(true, SeqCst);
@@ -180,7 +186,9 @@ impl History {
                     Outcome::Acknowledged
                 }
                 (Outcome::Failed | Outcome::Unknown, None) => Outcome::Failed,
-                (_, rows) => bail!("batch {number} is {batch:?}, but the table has {rows:?} rows of it"),
+                (_, rows) => {
+                    bail!("batch {number} is {batch:?}, but the table has {rows:?} rows of it")
+                }
             };
         }
         for copy in [
@@ -197,7 +205,10 @@ impl History {
 
         let delivered = client.number("SELECT COUNT(*) FROM delivered")? as u64;
         let consumed = self.rows_consumed.swap(delivered, SeqCst);
-        ensure!(delivered >= consumed, "{consumed} rows were consumed, but {delivered} are there");
+        ensure!(
+            delivered >= consumed,
+            "{consumed} rows were consumed, but {delivered} are there"
+        );
 
         let is_tallied = |batch: &&Batch| {
             batch.worker == Worker::Transactor && batch.outcome == Outcome::Acknowledged
@@ -236,7 +247,9 @@ fn write_batch(
             client.execute("COMMIT")?;
         }
         _ => {
-            let values = (0..rows).map(|n| format!("({batch}, {n}, 'inserted')")).join(", ");
+            let values = (0..rows)
+                .map(|n| format!("({batch}, {n}, 'inserted')"))
+                .join(", ");
             client.execute(&format!("INSERT INTO events VALUES {values}"))?;
         }
     }
@@ -245,8 +258,8 @@ fn write_batch(
 
 /// An error from the server promises that nothing was written, unless it says that it cannot tell.
 fn outcome_of(error: &anyhow::Error) -> Outcome {
-    let answered = error.is::<LoadRefused>()
-        || matches!(error.downcast_ref(), Some(SqlError::Server { .. }));
+    let answered =
+        error.is::<LoadRefused>() || matches!(error.downcast_ref(), Some(SqlError::Server { .. }));
     if answered && !format!("{error:#}").contains("unknown") {
         Outcome::Failed
     } else {
@@ -258,7 +271,11 @@ fn outcome_of(error: &anyhow::Error) -> Outcome {
 fn batch_sizes(client: &mut Client, source: &str) -> Result<BTreeMap<usize, u64>> {
     let sql = format!("SELECT batch, COUNT(*), COUNT(DISTINCT n) FROM {source} GROUP BY batch");
     let size = |row: Vec<String>| {
-        ensure!(row[1] == row[2], "{source} repeats rows of batch {}", row[0]);
+        ensure!(
+            row[1] == row[2],
+            "{source} repeats rows of batch {}",
+            row[0]
+        );
         Ok((row[0].parse()?, row[1].parse()?))
     };
     client.query(&sql)?.into_iter().map(size).collect()

@@ -43,16 +43,30 @@ fn reply_describes_the_load(database: &Database) -> Result<()> {
         "NumberUnselectedRows": 0, "LoadBytes": body.len(),
     });
     for (field, value) in expected.as_object().into_iter().flatten() {
-        ensure!(reply.json[field] == *value, "{field} is not {value} in {}", reply.json);
+        ensure!(
+            reply.json[field] == *value,
+            "{field} is not {value} in {}",
+            reply.json
+        );
     }
     for field in ["TxnId", "LoadTimeMs"] {
-        ensure!(reply.json[field].is_u64(), "{field} is no number in {}", reply.json);
+        ensure!(
+            reply.json[field].is_u64(),
+            "{field} is no number in {}",
+            reply.json
+        );
     }
 
     let empty = database.load("books").send("")?;
     empty.expect("Success", &[])?;
-    let labelled = empty.json["Label"].as_str().is_some_and(|label| !label.is_empty());
-    ensure!(labelled && empty.json["NumberTotalRows"] == 0, "{}", empty.json);
+    let labelled = empty.json["Label"]
+        .as_str()
+        .is_some_and(|label| !label.is_empty());
+    ensure!(
+        labelled && empty.json["NumberTotalRows"] == 0,
+        "{}",
+        empty.json
+    );
     client.expect_rows(ALL_ROWS, &["1 | Emma | 7.50", "2 | Kim | 12.00"])
 }
 
@@ -60,27 +74,43 @@ fn separators(database: &Database) -> Result<()> {
     let mut client = books(database)?;
     let by_tabs = database.load("books").without_header("column_separator");
     by_tabs.send("1\ta,b\t1\n")?.expect("Success", &[])?;
-    for (separator, body) in [("||", "2||a|b||2"), (r"\x01", "3\x01c\x013"), (r"\t", "4\td\t4")] {
+    for (separator, body) in [
+        ("||", "2||a|b||2"),
+        (r"\x01", "3\x01c\x013"),
+        (r"\t", "4\td\t4"),
+    ] {
         let load = database.load("books").header("column_separator", separator);
         load.send(body)?.expect("Success", &[])?;
     }
     client.expect_rows(
         ALL_ROWS,
-        &["1 | a,b | 1.00", "2 | a|b | 2.00", "3 | c | 3.00", "4 | d | 4.00"],
+        &[
+            "1 | a,b | 1.00",
+            "2 | a|b | 2.00",
+            "3 | c | 3.00",
+            "4 | d | 4.00",
+        ],
     )
 }
 
 fn nulls_and_empty_fields(database: &Database) -> Result<()> {
     let mut client = books(database)?;
-    let reply = database.load("books").send("1,\\N,\\N\n2,,\n3,\"é\",1.005\n")?;
+    let reply = database
+        .load("books")
+        .send("1,\\N,\\N\n2,,\n3,\"é\",1.005\n")?;
     reply.expect("Success", &[])?;
-    client.expect_rows(ALL_ROWS, &["1 | NULL | NULL", "2 | (empty) | NULL", "3 | \"é\" | 1.01"])
+    client.expect_rows(
+        ALL_ROWS,
+        &["1 | NULL | NULL", "2 | (empty) | NULL", "3 | \"é\" | 1.01"],
+    )
 }
 
 fn file_dressing_is_ignored(database: &Database) -> Result<()> {
     let mut client = database.connect()?;
     client.execute("CREATE TABLE notes (id INT NOT NULL, body VARCHAR(2)) DUPLICATE KEY(id)")?;
-    let reply = database.load("notes").send("\u{feff}1,ab\r\n\r\n\n2,\r\n1,ab\r\n\r\n3,\\N")?;
+    let reply = database
+        .load("notes")
+        .send("\u{feff}1,ab\r\n\r\n\n2,\r\n1,ab\r\n\r\n3,\\N")?;
     reply.expect("Success", &[])?;
     ensure!(reply.json["NumberTotalRows"] == 4, "{}", reply.json);
     client.expect_rows(
@@ -98,7 +128,9 @@ fn last_row_wins(database: &Database) -> Result<()> {
     for line in 0..100_000 {
         writeln!(body, "{},edition {},{line}", line % 1000, line / 1000)?;
     }
-    let reply = database.load("books").send(SendBody::from_reader(&mut body.as_bytes()))?;
+    let reply = database
+        .load("books")
+        .send(SendBody::from_reader(&mut body.as_bytes()))?;
     reply.expect("Success", &[])?;
     ensure!(reply.json["NumberLoadedRows"] == 100_000, "{}", reply.json);
     client.expect_rows(
@@ -133,7 +165,10 @@ fn bad_row_loads_nothing(database: &Database) -> Result<()> {
         reply.expect("Fail", &["too many filtered rows", "line 3", column])?;
     }
     let late = "1,Emma,7\n".repeat(50_000) + "2,Kim,cheap\n";
-    database.load("books").send(&late)?.expect("Fail", &["line 50001", "price"])?;
+    database
+        .load("books")
+        .send(&late)?
+        .expect("Fail", &["line 50001", "price"])?;
     client.expect_rows(ROW_COUNT, &["0"])?;
     client.expect_rows(r#"SELECT COUNT(*) FROM binlog("table" = "books")"#, &["0"])
 }
@@ -172,8 +207,14 @@ fn login_is_needed(database: &Database) -> Result<()> {
 fn target_must_be_a_table(database: &Database) -> Result<()> {
     let mut client = books(database)?;
     client.execute("CREATE STREAM feed ON TABLE books")?;
-    database.load("ghosts").send("1,Emma,7\n")?.expect("Fail", &["ghosts"])?;
-    database.load("feed").send("1,Emma,7\n")?.expect("Fail", &["feed"])?;
+    database
+        .load("ghosts")
+        .send("1,Emma,7\n")?
+        .expect("Fail", &["ghosts"])?;
+    database
+        .load("feed")
+        .send("1,Emma,7\n")?
+        .expect("Fail", &["feed"])?;
     client.expect_rows(ROW_COUNT, &["0"])
 }
 
@@ -190,15 +231,23 @@ fn label_is_used_once(database: &Database) -> Result<()> {
         first.json["TxnId"]
     );
     again.expect("Label Already Exists", &[&message])?;
-    ensure!(again.json["ExistingJobStatus"] == "FINISHED", "{}", again.json);
+    ensure!(
+        again.json["ExistingJobStatus"] == "FINISHED",
+        "{}",
+        again.json
+    );
 
     client.expect_error(
         "INSERT INTO books WITH LABEL monday VALUES (3, 'Ada', 9)",
         "has already been used",
     )?;
     client.execute("INSERT INTO books WITH LABEL tuesday VALUES (4, 'Nana', 9)")?;
-    load("tuesday").send("5,She,1\n")?.expect("Label Already Exists", &[])?;
-    load("not a label").send("6,It,1\n")?.expect("Fail", &["abel"])?;
+    load("tuesday")
+        .send("5,She,1\n")?
+        .expect("Label Already Exists", &[])?;
+    load("not a label")
+        .send("6,It,1\n")?
+        .expect("Fail", &["abel"])?;
     client.expect_rows("SELECT id FROM books ORDER BY id", &["1", "4"])
 }
 
@@ -213,8 +262,14 @@ fn rows_find_their_partitions(database: &Database) -> Result<()> {
          AUTO PARTITION BY RANGE (date_trunc(day, 'month')) ()",
     )?;
     let body = "2026-01-31,1\n2026-02-01,2\n";
-    database.load("fixed").send(body)?.expect("Fail", &["no partition"])?;
-    database.load("growing").send(body)?.expect("Success", &[])?;
+    database
+        .load("fixed")
+        .send(body)?
+        .expect("Fail", &["no partition"])?;
+    database
+        .load("growing")
+        .send(body)?
+        .expect("Success", &[])?;
     client.expect_rows("SELECT n FROM fixed", &[])?;
     client.expect_rows("SELECT n FROM growing PARTITION (p20260201000000)", &["2"])
 }

@@ -41,7 +41,10 @@ fn script_trials(cluster: &SharedCluster) -> io::Result<Vec<Trial>> {
     let mut paths = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("cases"))?
         .map(|entry| Ok(entry?.path()))
         .collect::<io::Result<Vec<PathBuf>>>()?;
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == "case"));
+    paths.retain(|path| {
+        path.extension()
+            .is_some_and(|extension| extension == "case")
+    });
     paths.sort();
     let trial = |path: PathBuf| {
         let name = path.file_stem().unwrap_or_default().display().to_string();

@@ -55,7 +55,8 @@ impl SharedCluster {
     ) -> Trial {
         let shared = self.clone();
         trial(&full_name(group, self.topology, name), move || {
-            let start = || Cluster::start(Path::new(PROGRAM), shared.topology, shared.configuration);
+            let start =
+                || Cluster::start(Path::new(PROGRAM), shared.topology, shared.configuration);
             match shared.cluster.get_or_init(start) {
                 Ok(cluster) => cluster.observe(test),
                 Err(error) => Err(anyhow!("{error:#}")),
@@ -65,7 +66,9 @@ impl SharedCluster {
 
     pub fn database_trials(&self, group: &str, tests: &[DatabaseTest]) -> Vec<Trial> {
         let trial = |&(name, test): &DatabaseTest| {
-            self.trial(group, name, move |cluster| test(&cluster.create_database()?))
+            self.trial(group, name, move |cluster| {
+                test(&cluster.create_database()?)
+            })
         };
         tests.iter().map(trial).collect()
     }

@@ -22,7 +22,13 @@ pub fn trials() -> Vec<Trial> {
         standalone("unknown_setting_is_tolerated", unknown_setting_is_tolerated),
         standalone("locked_data_directory", locked_data_directory),
         standalone("sigterm_stops_cleanly", sigterm_stops_cleanly),
-        private_trial("startup", "sigterm_stops_cleanly", SEPARATE, "", sigterm_stops_cleanly),
+        private_trial(
+            "startup",
+            "sigterm_stops_cleanly",
+            SEPARATE,
+            "",
+            sigterm_stops_cleanly,
+        ),
         trial("startup::port_in_use", port_in_use),
         trial("startup::bad_setting", bad_setting),
         trial("startup::demo", demo),
@@ -62,11 +68,16 @@ fn binlog_switched_off(cluster: &Cluster) -> Result<()> {
         )?;
     }
     reconfigure(cluster, "")?;
-    database.connect()?.expect_rows("SELECT * FROM s", &["1 | 1"])
+    database
+        .connect()?
+        .expect_rows("SELECT * FROM s", &["1 | 1"])
 }
 
 fn unknown_setting_is_tolerated(cluster: &Cluster) -> Result<()> {
-    reconfigure(cluster, "# From a Doris installation.\nedit_log_port = 9010\n")?;
+    reconfigure(
+        cluster,
+        "# From a Doris installation.\nedit_log_port = 9010\n",
+    )?;
     cluster.connect()?.expect_rows("SELECT 1", &["1"])?;
     let log = cluster.terminate(0)?.stderr;
     ensure!(log.contains("edit_log_port"), "no warning names the key");
@@ -75,8 +86,14 @@ fn unknown_setting_is_tolerated(cluster: &Cluster) -> Result<()> {
 
 fn locked_data_directory(cluster: &Cluster) -> Result<()> {
     let directory = cluster.data_directory(0);
-    expect_refusal(&mut standalone(&directory, None), &[&directory.display().to_string()])?;
-    cluster.create_database()?.connect()?.execute(&create_table("t"))?;
+    expect_refusal(
+        &mut standalone(&directory, None),
+        &[&directory.display().to_string()],
+    )?;
+    cluster
+        .create_database()?
+        .connect()?
+        .execute(&create_table("t"))?;
     Ok(())
 }
 
@@ -95,7 +112,10 @@ fn sigterm_stops_cleanly(cluster: &Cluster) -> Result<()> {
     (0..cluster.node_count()).try_for_each(|node| cluster.restart(node))?;
 
     let mut client = database.connect()?;
-    client.expect_error("INSERT INTO t WITH LABEL once VALUES (3, 3)", "already been used")?;
+    client.expect_error(
+        "INSERT INTO t WITH LABEL once VALUES (3, 3)",
+        "already been used",
+    )?;
     client.expect_rows("SELECT * FROM t", &["1 | 1"])?;
     client.expect_rows("SELECT * FROM s", &["1 | 1"])
 }
@@ -122,12 +142,22 @@ fn bad_setting() -> Result<()> {
 
 fn demo() -> Result<()> {
     let directory = tempfile::tempdir()?;
-    let exit = Process::spawn(Command::new(PROGRAM).arg("demo").current_dir(&directory))?.wait_for_exit()?;
+    let exit = Process::spawn(Command::new(PROGRAM).arg("demo").current_dir(&directory))?
+        .wait_for_exit()?;
     ensure!(exit.status.success(), "{exit:?}");
-    for text in ["CREATE STREAM", "UPDATE_BEFORE", "UPDATE_AFTER", "DELETE", "APPEND"] {
+    for text in [
+        "CREATE STREAM",
+        "UPDATE_BEFORE",
+        "UPDATE_AFTER",
+        "DELETE",
+        "APPEND",
+    ] {
         ensure!(exit.stdout.contains(text), "no {text} in:\n{}", exit.stdout);
     }
-    ensure!(fs::read_dir(&directory)?.count() == 0, "the demo left files behind");
+    ensure!(
+        fs::read_dir(&directory)?.count() == 0,
+        "the demo left files behind"
+    );
     Ok(())
 }
 
@@ -144,7 +174,9 @@ fn reconfigure(cluster: &Cluster, configuration: &str) -> Result<()> {
 fn standalone(data_directory: &Path, fixed: Option<(&str, &str)>) -> Command {
     let mut command = Command::new(PROGRAM);
     command.env_remove("RUST_LOG");
-    command.args(["standalone", "--data-dir"]).arg(data_directory);
+    command
+        .args(["standalone", "--data-dir"])
+        .arg(data_directory);
     for flag in PORT_FLAGS {
         let fixed = fixed.filter(|(fixed, _)| *fixed == flag);
         command.args([flag, fixed.map_or("0", |(_, port)| port)]);

@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef};
-use datafusion::common::{Result, internal_err};
+use datafusion::common::{Result, ScalarValue, internal_err};
 use datafusion::functions_aggregate::{any_value, count, grouping, min_max};
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::utils::{AggregateOrderSensitivity, format_state_name};
@@ -68,6 +68,11 @@ trait Method: Send + Sync {
 
     /// For many groups at once, if the method has a way.
     fn groups(&self, _call: &AccumulatorArgs) -> Option<Box<dyn GroupsAccumulator>> {
+        None
+    }
+
+    /// The result for no rows, if that is not NULL.
+    fn of_nothing(&self) -> Option<ScalarValue> {
         None
     }
 
@@ -171,6 +176,11 @@ impl AggregateUDFImpl for Aggregate {
             || internal_err!("{} takes one group at a time", self.name),
             Ok,
         )
+    }
+
+    fn default_value(&self, data_type: &DataType) -> Result<ScalarValue> {
+        let value = self.method.of_nothing();
+        value.map_or_else(|| data_type.try_into(), Ok)
     }
 
     fn order_sensitivity(&self) -> AggregateOrderSensitivity {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Decimal128Array, Float64Array, UInt64Array};
 use arrow::datatypes::{DataType, Decimal128Type, Field, FieldRef, Float64Type, UInt64Type, i256};
+use datafusion::common::ScalarValue;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, GroupsAccumulator};
 use freshet_common::Result;
@@ -107,6 +108,13 @@ impl Summary {
 }
 
 impl Method for Summary {
+    fn of_nothing(&self) -> Option<ScalarValue> {
+        match self {
+            Self::Bits(pick) => Some(pick(&BitCounts::default()).into()),
+            _ => None,
+        }
+    }
+
     fn result(&self, arguments: &[FieldRef]) -> Field {
         let data_type = match self {
             Self::Bits(_) => DataType::UInt64,

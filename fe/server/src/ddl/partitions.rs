@@ -83,7 +83,11 @@ impl<'a> PartitionList<'a> {
         match (&self.definition.partitioning, values) {
             (Partitioning::Range { .. }, PartitionValues::LessThan(high)) => {
                 let high = self.range_end(name, high)?;
-                let below = self.upper_bounds.range::<Tuple, _>(..&high).next_back().cloned();
+                let below = self
+                    .upper_bounds
+                    .range::<Tuple, _>(..&high)
+                    .next_back()
+                    .cloned();
                 let low = below.unwrap_or_else(|| vec![Datum::Min; self.columns.len()]);
                 self.add_range(name.clone(), low, high)
             }

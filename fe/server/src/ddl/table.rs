@@ -37,7 +37,7 @@ pub async fn create_table(context: &mut Context<'_>, create: &CreateTable) -> Re
     let (columns, plan) = match &create.columns {
         TableColumns::Defined(columns) => (columns.clone(), None),
         TableColumns::Query { names, query } => {
-            let plan = read::plan(context, query.clone(), Purpose::Write)?;
+            let plan = read::plan(context, query, Purpose::Write)?;
             (
                 columns_for(create, names.as_deref(), plan.columns())?,
                 Some(plan),

@@ -30,14 +30,14 @@ pub enum Purpose {
     Write,
 }
 
-pub fn plan(context: &mut Context<'_>, query: Box<Query>, purpose: Purpose) -> Result<Plan> {
+pub fn plan(context: &mut Context<'_>, query: &Query, purpose: Purpose) -> Result<Plan> {
     let (node, environment) = (context.node, context.environment.clone());
     let mut resolver = resolver::Resolver { context, purpose };
-    node.planner.plan(*query, &mut resolver, &environment)
+    node.planner.plan(query, &mut resolver, &environment)
 }
 
 pub async fn run(context: &mut Context<'_>, query: &Query) -> Result<Response> {
-    let plan = plan(context, Box::new(query.clone()), Purpose::Select)?;
+    let plan = plan(context, query, Purpose::Select)?;
     // Tablets are scanned as the client reads, so the snapshot must last as long as the rows.
     let snapshot = context.snapshot.clone();
     let batches = plan.execute().await?.inspect(move |_| {
@@ -52,7 +52,7 @@ pub async fn run(context: &mut Context<'_>, query: &Query) -> Result<Response> {
 /// What `SELECT *` would give of a table, view or stream.
 pub fn columns_of(context: &mut Context<'_>, name: &Name) -> Result<Vec<ResultColumn>> {
     let query = select_all(name.clone(), None);
-    Ok(plan(context, query, Purpose::Show)?.columns().to_vec())
+    Ok(plan(context, &query, Purpose::Show)?.columns().to_vec())
 }
 
 pub fn select(

@@ -10,6 +10,7 @@ use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use freshet_common::backend::ScanColumn;
 use freshet_common::schema::{ColumnType, TableSchema};
+use freshet_functions::mark_json;
 use freshet_meta::{Partition, Table};
 use freshet_planner::{Relation, RelationColumn};
 use freshet_scan::{Output, PartitionRead, ScanExec};
@@ -47,8 +48,11 @@ impl Columns {
             declared,
             hidden,
         });
-        self.fields
-            .push(Field::new(name.to_lowercase(), declared.arrow(), true));
+        let field = Field::new(name.to_lowercase(), declared.arrow(), true);
+        self.fields.push(match declared {
+            ColumnType::Json => mark_json(field),
+            _ => field,
+        });
         self.outputs.push(output);
     }
 }

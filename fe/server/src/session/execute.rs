@@ -15,9 +15,7 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
         Statement::Query(query) => return read::run(context, query).await,
         Statement::Explain(statement) => {
             let plan = match &**statement {
-                Statement::Query(query) => {
-                    Some(read::plan(context, query.clone(), read::Purpose::Show)?)
-                }
+                Statement::Query(query) => Some(read::plan(context, query, read::Purpose::Show)?),
                 statement => write::plan(context, statement)?,
             };
             return show::plan(plan).await;

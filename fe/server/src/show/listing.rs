@@ -100,7 +100,7 @@ impl Listing {
             context
                 .node
                 .planner
-                .plan(*query, &mut OnlyTable(Some(self)), &context.environment)?;
+                .plan(&query, &mut OnlyTable(Some(self)), &context.environment)?;
         Ok(Response::Rows {
             columns: plan.columns().to_vec(),
             batches: plan.execute().await?,

@@ -31,7 +31,7 @@ pub async fn insert(context: &mut Context<'_>, insert: &Insert) -> Result<u64> {
     // The query reads the table as it was, so it is resolved before an overwrite replaces anything.
     let before = context.state.clone();
     let plan = match &insert.source {
-        InsertSource::Query(query) => Some(read::plan(context, query.clone(), Purpose::Write)?),
+        InsertSource::Query(query) => Some(read::plan(context, query, Purpose::Write)?),
         InsertSource::Values(_) => None,
     };
     let partitions = insert.partitions.as_deref();

@@ -37,7 +37,7 @@ pub async fn merge(context: &mut Context<'_>, merge: &Merge) -> Result<u64> {
         query,
         steps,
     } = MergeQuery::new(context, merge)?;
-    let plan = read::plan(context, query, Purpose::Write)?;
+    let plan = read::plan(context, &query, Purpose::Write)?;
     let mut writer = open_writer(context, &target.table, None, WriteKind::Rows)?;
     let mut matched = Matched::default();
     let mut count = 0;

@@ -28,7 +28,9 @@ pub fn plan(context: &mut Context<'_>, statement: &Statement) -> Result<Option<P
             context.names().table(&insert.table, None)?;
             match &insert.source {
                 InsertSource::Values(_) => return Ok(None),
-                InsertSource::Query(query) => query.clone(),
+                InsertSource::Query(query) => {
+                    return read::plan(context, query, Purpose::Show).map(Some);
+                }
             }
         }
         Statement::Update(update) => modify::update_query(context, update)?.1,
@@ -36,5 +38,5 @@ pub fn plan(context: &mut Context<'_>, statement: &Statement) -> Result<Option<P
         Statement::Merge(merge) => merge::MergeQuery::new(context, merge)?.query,
         _ => bail!(Unsupported, "EXPLAIN is not supported for this statement"),
     };
-    read::plan(context, query, Purpose::Show).map(Some)
+    read::plan(context, &query, Purpose::Show).map(Some)
 }

@@ -26,7 +26,7 @@ use crate::read::{self, Purpose};
 /// Returns the number of rows matched.
 pub async fn update(context: &mut Context<'_>, update: &Update) -> Result<u64> {
     let (target, query) = update_query(context, update)?;
-    let plan = read::plan(context, query, Purpose::Write)?;
+    let plan = read::plan(context, &query, Purpose::Write)?;
     let shape = target.whole_rows(context.now())?;
     let mut writer = open_writer(context, &target.table, None, WriteKind::Rows)?;
     let mut matched = Matched::default();
@@ -68,7 +68,7 @@ pub fn update_query(context: &Context<'_>, update: &Update) -> Result<(TargetTab
 /// Returns the number of rows deleted.
 pub async fn delete(context: &mut Context<'_>, delete: &Delete) -> Result<u64> {
     let (target, query) = delete_query(context, delete)?;
-    let plan = read::plan(context, query, Purpose::Write)?;
+    let plan = read::plan(context, &query, Purpose::Write)?;
     let schema = target.table.schema();
     let kind = match schema.model {
         KeyModel::Unique => WriteKind::Rows,

@@ -54,7 +54,7 @@ async fn evaluate(context: &mut Context<'_>, rows: &[Vec<Cell>]) -> Result<Vec<O
     let mut texts = Vec::new();
     for chunk in expressions.chunks(EXPRESSIONS_PER_QUERY) {
         let query = read::select(chunk.iter().copied().cloned(), Vec::new(), None);
-        let mut batches = read::plan(context, query, Purpose::Write)?
+        let mut batches = read::plan(context, &query, Purpose::Write)?
             .execute()
             .await?;
         while let Some(batch) = batches.try_next().await? {

@@ -11,7 +11,9 @@ use rand::seq::IndexedRandom;
 
 use super::World;
 use super::predicate::Predicate;
-use super::reference::{Column, Commit, Event, Form, Id, Kind, Mode, Partition, Row, Stream, Table, Value};
+use super::reference::{
+    Column, Commit, Event, Form, Id, Kind, Mode, Partition, Row, Stream, Table, Value,
+};
 use super::sessions::UTC_OFFSET_HOURS;
 
 /// The bits of a TSO below its milliseconds.
@@ -22,7 +24,13 @@ const ANY: &str = "_";
 
 impl World<'_> {
     pub fn audit_everything(&mut self) -> Result<()> {
-        self.reference.tables.keys().copied().collect_vec().into_iter().try_for_each(|id| self.audit(id))
+        self.reference
+            .tables
+            .keys()
+            .copied()
+            .collect_vec()
+            .into_iter()
+            .try_for_each(|id| self.audit(id))
     }
 
     /// Compares a table, its binlog and its streams in full, from a session with no transaction.
@@ -30,12 +38,21 @@ impl World<'_> {
         if self.transactions[self.sessions.current].take().is_some() {
             self.sessions.reconnect()?;
         }
-        let partitions = self.table(table).partitions.iter().map(|p| p.id).collect_vec();
+        let partitions = self
+            .table(table)
+            .partitions
+            .iter()
+            .map(|p| p.id)
+            .collect_vec();
         self.compare_table(table, "", &partitions, &Predicate::Always)?;
         if self.table(table).binlog.is_some() {
             self.compare_binlog(table)?;
         }
-        let streams = self.reference.streams.iter().filter(|(_, stream)| stream.table == table);
+        let streams = self
+            .reference
+            .streams
+            .iter()
+            .filter(|(_, stream)| stream.table == table);
         for stream in streams.map(|(id, _)| *id).collect_vec() {
             self.compare_stream(stream, Form::Changes, "", &partitions, &Predicate::Always)?;
         }
@@ -49,9 +66,22 @@ impl World<'_> {
         self.compare_table(table, &clause, &partitions, &predicate)
     }
 
-    fn compare_table(&mut self, id: Id, clause: &str, partitions: &[Id], filter: &Predicate) -> Result<()> {
-        let expected = shown(self.table(id), &self.visible_rows(id, Some(partitions)), filter);
-        let sql = format!("SELECT * FROM {}{clause} WHERE {filter}", self.table(id).name);
+    fn compare_table(
+        &mut self,
+        id: Id,
+        clause: &str,
+        partitions: &[Id],
+        filter: &Predicate,
+    ) -> Result<()> {
+        let expected = shown(
+            self.table(id),
+            &self.visible_rows(id, Some(partitions)),
+            filter,
+        );
+        let sql = format!(
+            "SELECT * FROM {}{clause} WHERE {filter}",
+            self.table(id).name
+        );
         self.compare(&sql, expected)
     }
 
@@ -67,7 +97,11 @@ impl World<'_> {
         let table = self.table(id);
         let before_images = table.unique && table.remembers_the_past();
         let mut expected = Vec::new();
-        for (commit, record) in table.partitions.iter().flat_map(|partition| partition.records(..)) {
+        for (commit, record) in table
+            .partitions
+            .iter()
+            .flat_map(|partition| partition.records(..))
+        {
             let mut values = table.values(record.row());
             if record.after.is_none() && !before_images {
                 values[2..].fill(None);
@@ -96,10 +130,19 @@ impl World<'_> {
         };
         let table = self.reference.streams[&id].table;
         let filter = self.pick_filter(table);
-        if self.transaction().is_some_and(|open| !open.pins.contains_key(&id)) {
+        if self
+            .transaction()
+            .is_some_and(|open| !open.pins.contains_key(&id))
+        {
             return self.check_first_read(id, &filter);
         }
-        let form = self.pick(&[Form::Changes, Form::Changes, Form::Changes, Form::Snapshot, Form::Reset]);
+        let form = self.pick(&[
+            Form::Changes,
+            Form::Changes,
+            Form::Changes,
+            Form::Snapshot,
+            Form::Reset,
+        ]);
         let (clause, partitions) = self.pick_partitions(table);
         self.compare_stream(id, form, &clause, &partitions, &filter)
     }
@@ -115,7 +158,9 @@ impl World<'_> {
             is_idle &= progress.offset == partition.head() && !progress.owes_initial_rows;
             partitions.push(partition.id);
         }
-        let open = self.transactions[self.sessions.current].as_mut().expect("one is open");
+        let open = self.transactions[self.sessions.current]
+            .as_mut()
+            .expect("one is open");
         if has_records {
             open.pin(&self.reference, id);
         }
@@ -123,9 +168,19 @@ impl World<'_> {
         self.compare_stream(id, Form::Changes, "", &partitions, filter)
     }
 
-    fn compare_stream(&mut self, id: Id, form: Form, clause: &str, partitions: &[Id], filter: &Predicate) -> Result<()> {
+    fn compare_stream(
+        &mut self,
+        id: Id,
+        form: Form,
+        clause: &str,
+        partitions: &[Id],
+        filter: &Predicate,
+    ) -> Result<()> {
         let stream = &self.reference.streams[&id];
-        let (base, from) = (stream.table, format!("{}{}{clause} WHERE {filter}", stream.name, form.suffix()));
+        let (base, from) = (
+            stream.table,
+            format!("{}{}{clause} WHERE {filter}", stream.name, form.suffix()),
+        );
         let mut events = self.stream_events(id, form, partitions);
         events.retain(|event| filter.holds(&event.row));
         if form != Form::Changes {
@@ -139,13 +194,23 @@ impl World<'_> {
 
         // A transaction may still be reading initial rows that another has since consumed.
         let may_be_initial = self.transaction().is_some()
-            || stream.progress.values().any(|progress| progress.owes_initial_rows);
+            || stream
+                .progress
+                .values()
+                .any(|progress| progress.owes_initial_rows);
         self.learn_tsos(base)?;
         let table = self.table(base);
         let expected = events.iter().map(|event| {
-            let partition = table.partition_of(event.row.key().0).expect("the row is in one");
+            let partition = table
+                .partition_of(event.row.key().0)
+                .expect("the row is in one");
             let cells = table.values(&event.row).into_iter().map(text);
-            cells.chain([event.kind.name().to_owned(), self.tso_in(partition, event.commit)]).collect()
+            cells
+                .chain([
+                    event.kind.name().to_owned(),
+                    self.tso_in(partition, event.commit),
+                ])
+                .collect()
         });
         let expected = expected.collect();
         let sql = format!(
@@ -159,8 +224,15 @@ impl World<'_> {
     }
 
     pub fn check_consumption(&mut self) -> Result<()> {
-        let bases: BTreeSet<_> = self.reference.streams.values().map(|stream| stream.table).collect();
-        bases.into_iter().try_for_each(|table| self.learn_tsos(table))?;
+        let bases: BTreeSet<_> = self
+            .reference
+            .streams
+            .values()
+            .map(|stream| stream.table)
+            .collect();
+        bases
+            .into_iter()
+            .try_for_each(|table| self.learn_tsos(table))?;
         let expected = self.reference.streams.values().flat_map(|stream| {
             let partitions = self.table(stream.table).partitions.iter();
             partitions.map(|partition| self.consumption_row(stream, partition))
@@ -173,8 +245,13 @@ impl World<'_> {
 
     fn consumption_row(&self, stream: &Stream, partition: &Partition) -> Vec<String> {
         let (progress, head) = (stream.position(partition).progress, partition.head());
-        let [offset_tso, head_tso] = [progress.offset, head].map(|commit| self.tso_in(partition, commit));
-        let (status, lag) = match (progress.offset, offset_tso.parse::<i64>(), head_tso.parse::<i64>()) {
+        let [offset_tso, head_tso] =
+            [progress.offset, head].map(|commit| self.tso_in(partition, commit));
+        let (status, lag) = match (
+            progress.offset,
+            offset_tso.parse::<i64>(),
+            head_tso.parse::<i64>(),
+        ) {
             (0, ..) if head == 0 => ("N/A", "0".to_owned()),
             (0, ..) if partition.has_records(..) => ("N/A", "N/A".to_owned()),
             (0, ..) => ("N/A", ANY.to_owned()),
@@ -183,7 +260,13 @@ impl World<'_> {
             _ => (&*offset_tso, ANY.to_owned()),
         };
         let consumed = u8::from(progress.ever_consumed).to_string();
-        vec![stream.name.clone(), partition.name.clone(), status.to_owned(), lag, consumed]
+        vec![
+            stream.name.clone(),
+            partition.name.clone(),
+            status.to_owned(),
+            lag,
+            consumed,
+        ]
     }
 
     pub fn check_incr(&mut self) -> Result<()> {
@@ -214,13 +297,24 @@ impl World<'_> {
         }
         let partitions = partitions.iter().filter_map(|id| table.partition(*id));
         let events = partitions.flat_map(|partition| partition.events(table, mode, start, end));
-        let expected = events.filter_map(|Event { kind, mut row, commit }| {
-            if !table.remembers_the_past() && matches!(kind, Kind::Delete | Kind::UpdateBefore) {
-                row.cells.extend(table.columns[2..].iter().map(|column| (column.id, None)));
-            }
-            let values = table.values(&row).into_iter().chain([Some(kind as i64), Some(self.tsos[&commit])]);
-            filter.holds(&row).then(|| values.map(text).collect())
-        });
+        let expected = events.filter_map(
+            |Event {
+                 kind,
+                 mut row,
+                 commit,
+             }| {
+                if !table.remembers_the_past() && matches!(kind, Kind::Delete | Kind::UpdateBefore)
+                {
+                    row.cells
+                        .extend(table.columns[2..].iter().map(|column| (column.id, None)));
+                }
+                let values = table
+                    .values(&row)
+                    .into_iter()
+                    .chain([Some(kind as i64), Some(self.tsos[&commit])]);
+                filter.holds(&row).then(|| values.map(text).collect())
+            },
+        );
         self.compare(&sql, expected.collect())
     }
 
@@ -237,14 +331,23 @@ impl World<'_> {
             (format!("VERSION AS OF {version}"), version)
         } else {
             let millisecond = (tso >> COUNTER_BITS) - self.pick(&[0, 1]);
-            (format!("TIME AS OF '{}'", time_text(millisecond)), ((millisecond + 1) << COUNTER_BITS) - 1)
+            (
+                format!("TIME AS OF '{}'", time_text(millisecond)),
+                ((millisecond + 1) << COUNTER_BITS) - 1,
+            )
         };
         let commit = self.last_commit_before(id, version + 1);
         let filter = self.pick_filter(id);
         let table = self.table(id);
-        let rows = table.partitions.iter().flat_map(|partition| partition.rows_at(commit));
+        let rows = table
+            .partitions
+            .iter()
+            .flat_map(|partition| partition.rows_at(commit));
         let expected = shown(table, &rows.cloned().collect_vec(), &filter);
-        self.compare(&format!("SELECT * FROM {} FOR {point} WHERE {filter}", table.name), expected)
+        self.compare(
+            &format!("SELECT * FROM {} FOR {point} WHERE {filter}", table.name),
+            expected,
+        )
     }
 
     /// Pairs the table's commits with the TSOs in its binlog. A commit has one TSO, in every table and for
@@ -255,9 +358,16 @@ impl World<'_> {
             return Ok(());
         }
         let name = &self.reference.tables[&table].name;
-        let sql = format!(r#"SELECT DISTINCT __DORIS_BINLOG_TSO__ FROM binlog("table" = "{name}") ORDER BY 1"#);
+        let sql = format!(
+            r#"SELECT DISTINCT __DORIS_BINLOG_TSO__ FROM binlog("table" = "{name}") ORDER BY 1"#
+        );
         let tsos = self.sessions.observe(&sql)?.concat();
-        ensure!(tsos.len() == commits.len(), "{sql}: expected {} rows, got {}", commits.len(), tsos.len());
+        ensure!(
+            tsos.len() == commits.len(),
+            "{sql}: expected {} rows, got {}",
+            commits.len(),
+            tsos.len()
+        );
         for (commit, tso) in commits.into_iter().zip(tsos) {
             let tso = tso.parse()?;
             let known = *self.tsos.entry(commit).or_insert(tso);
@@ -272,7 +382,11 @@ impl World<'_> {
     }
 
     fn recorded_commits(&self, table: Id) -> Vec<Commit> {
-        let records = self.table(table).partitions.iter().flat_map(|partition| partition.records(..));
+        let records = self
+            .table(table)
+            .partitions
+            .iter()
+            .flat_map(|partition| partition.records(..));
         records.map(|(commit, _)| commit).sorted().dedup().collect()
     }
 
@@ -281,11 +395,17 @@ impl World<'_> {
     }
 
     fn history_start(&self, table: Id) -> Commit {
-        self.table(table).binlog.and_then(|binlog| binlog.turned_on_after).unwrap_or(0)
+        self.table(table)
+            .binlog
+            .and_then(|binlog| binlog.turned_on_after)
+            .unwrap_or(0)
     }
 
     fn last_commit_before(&self, table: Id, tso: i64) -> Commit {
-        let commit = self.recorded_commits(table).into_iter().rfind(|commit| self.tsos[commit] < tso);
+        let commit = self
+            .recorded_commits(table)
+            .into_iter()
+            .rfind(|commit| self.tsos[commit] < tso);
         commit.unwrap_or(self.history_start(table))
     }
 
@@ -312,12 +432,15 @@ pub fn text(value: Value) -> String {
 
 fn shown(table: &Table, rows: &[Row], filter: &Predicate) -> Rows {
     let rows = rows.iter().filter(|row| filter.holds(row));
-    rows.map(|row| table.values(row).into_iter().map(text).collect()).collect()
+    rows.map(|row| table.values(row).into_iter().map(text).collect())
+        .collect()
 }
 
 fn time_text(unix_milliseconds: i64) -> String {
     let time = DateTime::from_timestamp_millis(unix_milliseconds).expect("a TSO holds a time");
-    (time + TimeDelta::hours(UTC_OFFSET_HOURS)).format("%Y-%m-%d %H:%M:%S%.3f").to_string()
+    (time + TimeDelta::hours(UTC_OFFSET_HOURS))
+        .format("%Y-%m-%d %H:%M:%S%.3f")
+        .to_string()
 }
 
 /// Order does not matter.
@@ -328,16 +451,26 @@ fn compare_rows(sql: &str, mut expected: Rows, mut rows: Rows) -> Result<()> {
     let lines = |rows: &Rows| rows.iter().map(|row| row.join(" | ")).collect_vec();
     let expected = lines(&expected);
     if !Comparison::AnyOrder.accepts(&expected, &rows) {
-        bail!("{sql}\nexpected:\n{}\ngot:\n{}", expected.join("\n"), lines(&rows).join("\n"));
+        bail!(
+            "{sql}\nexpected:\n{}\ngot:\n{}",
+            expected.join("\n"),
+            lines(&rows).join("\n")
+        );
     }
     Ok(())
 }
 
 /// Removes the last column, the LSN. If `distinct`, no two rows may share it and the TSO before it.
 fn take_lsns(rows: &mut Rows, distinct: bool) -> Result<()> {
-    let places = rows.iter_mut().map(|row| (row.pop(), row.last().cloned())).collect_vec();
+    let places = rows
+        .iter_mut()
+        .map(|row| (row.pop(), row.last().cloned()))
+        .collect_vec();
     let repeat = places.iter().duplicates().next();
-    ensure!(!distinct || repeat.is_none(), "two rows have the LSN and TSO {repeat:?}");
+    ensure!(
+        !distinct || repeat.is_none(),
+        "two rows have the LSN and TSO {repeat:?}"
+    );
     Ok(())
 }
 

@@ -18,12 +18,25 @@ pub const SLOTS: i64 = 3;
 const STREAMS_MAX: usize = 5;
 /// A table is replaced once its partitions have this many versions between them.
 const VERSIONS_MAX: usize = 90;
-const VALUE_TYPES: &[&str] = &["INT", "BIGINT", "LARGEINT", "VARCHAR(8)", "STRING", "DECIMAL(12, 0)", "DOUBLE"];
+const VALUE_TYPES: &[&str] = &[
+    "INT",
+    "BIGINT",
+    "LARGEINT",
+    "VARCHAR(8)",
+    "STRING",
+    "DECIMAL(12, 0)",
+    "DOUBLE",
+];
 
 impl World<'_> {
     pub fn change_definitions(&mut self) -> Result<()> {
         let is_old = |table: &Table| {
-            table.partitions.iter().map(|p| p.versions.len()).sum::<usize>() > VERSIONS_MAX
+            table
+                .partitions
+                .iter()
+                .map(|p| p.versions.len())
+                .sum::<usize>()
+                > VERSIONS_MAX
         };
         if let Some(table) = self.pick_table(is_old) {
             return self.drop_table(table);
@@ -32,7 +45,8 @@ impl World<'_> {
         if self.reference.streams.len() < STREAMS_MAX / 2 {
             return self.create_stream(table);
         }
-        let operations: [(u32, fn(&mut Self, Id) -> Result<()>); 8] = [
+        type Operation<H> = fn(&mut H, Id) -> Result<()>;
+        let operations: [(u32, Operation<Self>); 8] = [
             (10, Self::create_stream),
             (4, Self::add_column),
             (3, Self::drop_column),
@@ -54,8 +68,14 @@ impl World<'_> {
         let mut properties = Vec::new();
         let mut columns = vec![
             (column(PART, "part", true), "INT"),
-            (column(ID, "id", false), self.pick(&["INT", "BIGINT", "LARGEINT", "VARCHAR(4)"])),
-            (column(AMOUNT, "amount", !sequence && self.chance(0.3)), self.pick(&["INT", "BIGINT"])),
+            (
+                column(ID, "id", false),
+                self.pick(&["INT", "BIGINT", "LARGEINT", "VARCHAR(4)"]),
+            ),
+            (
+                column(AMOUNT, "amount", !sequence && self.chance(0.3)),
+                self.pick(&["INT", "BIGINT"]),
+            ),
             (self.column_with_default(TAG, "tag"), self.pick(VALUE_TYPES)),
         ];
         if sequence && self.chance(0.5) {
@@ -79,15 +99,23 @@ impl World<'_> {
         } else {
             let slots = 0..self.random.random_range(2..=SLOTS);
             partitions.extend(slots.map(|slot| self.new_partition(slot)));
-            let kind = if layout == Layout::Range { "RANGE" } else { "LIST" };
-            let parts = partitions.iter().map(|partition| partition_sql(layout, partition));
+            let kind = if layout == Layout::Range {
+                "RANGE"
+            } else {
+                "LIST"
+            };
+            let parts = partitions
+                .iter()
+                .map(|partition| partition_sql(layout, partition));
             partitioning = format!("PARTITION BY {kind} (part) ({})", parts.format(", "));
         }
         let declared = columns.iter().filter(|(column, _)| !column.hidden);
         let sql = format!(
             "CREATE TABLE {name} ({}) {} KEY(part, id) {partitioning}
              DISTRIBUTED BY HASH({}) BUCKETS {} PROPERTIES ({})",
-            declared.map(|(column, sql_type)| column_sql(column, sql_type)).format(", "),
+            declared
+                .map(|(column, sql_type)| column_sql(column, sql_type))
+                .format(", "),
             if unique { "UNIQUE" } else { "DUPLICATE" },
             self.pick(&["id", "part, id"]),
             self.random.random_range(1..=3),
@@ -109,12 +137,17 @@ impl World<'_> {
     fn drop_table(&mut self, id: Id) -> Result<()> {
         self.audit(id)?;
         self.unsettle_transactions(id);
-        let streams = self.reference.streams.iter().filter(|(_, stream)| stream.table == id);
+        let streams = self
+            .reference
+            .streams
+            .iter()
+            .filter(|(_, stream)| stream.table == id);
         for stream in streams.map(|(id, _)| *id).collect_vec() {
             self.drop_stream(stream)?;
         }
         let table = self.reference.tables.remove(&id).expect("the table exists");
-        self.sessions.execute(&format!("DROP TABLE {}", table.name))?;
+        self.sessions
+            .execute(&format!("DROP TABLE {}", table.name))?;
         self.create_table()
     }
 
@@ -129,7 +162,12 @@ impl World<'_> {
         }
         let id = self.reference.new_id();
         let mode = match self.table(table).remembers_the_past() {
-            true => self.pick(&[Mode::AppendOnly, Mode::Detail, Mode::MinDelta, Mode::MinDelta]),
+            true => self.pick(&[
+                Mode::AppendOnly,
+                Mode::Detail,
+                Mode::MinDelta,
+                Mode::MinDelta,
+            ]),
             false => Mode::AppendOnly,
         };
         let initial_rows = self.chance(0.4);
@@ -138,7 +176,13 @@ impl World<'_> {
             self.table(table).name,
             mode.name()
         ))?;
-        let stream = Stream::new(format!("s{id}"), table, self.table(table), mode, initial_rows);
+        let stream = Stream::new(
+            format!("s{id}"),
+            table,
+            self.table(table),
+            mode,
+            initial_rows,
+        );
         self.reference.streams.insert(id, stream);
         Ok(())
     }
@@ -147,8 +191,14 @@ impl World<'_> {
         for open in self.transactions.iter_mut().flatten() {
             open.undefined |= open.pins.contains_key(&id);
         }
-        let stream = self.reference.streams.remove(&id).expect("the stream exists");
-        self.sessions.execute(&format!("DROP STREAM {}", stream.name)).map(drop)
+        let stream = self
+            .reference
+            .streams
+            .remove(&id)
+            .expect("the stream exists");
+        self.sessions
+            .execute(&format!("DROP STREAM {}", stream.name))
+            .map(drop)
     }
 
     fn turn_binlog_on(&mut self, table: Id) -> Result<()> {
@@ -176,7 +226,10 @@ impl World<'_> {
             change += &format!(" AFTER {}", columns[place - 1].name);
         }
         self.alter(table, &change)?;
-        self.reference.table_mut(table).columns.insert(place, column);
+        self.reference
+            .table_mut(table)
+            .columns
+            .insert(place, column);
         Ok(())
     }
 
@@ -191,11 +244,15 @@ impl World<'_> {
 
     fn add_partition(&mut self, id: Id) -> Result<()> {
         let table = self.table(id);
-        let Some(slot) = (0..SLOTS).find(|slot| table.partition_of(Some(2 * slot)).is_none()) else {
+        let Some(slot) = (0..SLOTS).find(|slot| table.partition_of(Some(2 * slot)).is_none())
+        else {
             return self.create_stream(id);
         };
         let partition = self.new_partition(slot);
-        self.alter(id, &format!("ADD {}", partition_sql(self.table(id).layout, &partition)))?;
+        self.alter(
+            id,
+            &format!("ADD {}", partition_sql(self.table(id).layout, &partition)),
+        )?;
         self.reference.table_mut(id).partitions.push(partition);
         Ok(())
     }
@@ -213,7 +270,10 @@ impl World<'_> {
 
     fn truncate(&mut self, table: Id) -> Result<()> {
         let (clause, partitions) = self.pick_partitions(table);
-        self.sessions.execute(&format!("TRUNCATE TABLE {}{clause}", self.table(table).name))?;
+        self.sessions.execute(&format!(
+            "TRUNCATE TABLE {}{clause}",
+            self.table(table).name
+        ))?;
         self.empty_partitions(table, &partitions);
         Ok(())
     }
@@ -221,7 +281,10 @@ impl World<'_> {
     pub fn empty_partitions(&mut self, table: Id, partitions: &[Id]) {
         self.unsettle_transactions(table);
         let all = self.table(table).partitions.iter();
-        for index in all.positions(|partition| partitions.contains(&partition.id)).collect_vec() {
+        for index in all
+            .positions(|partition| partitions.contains(&partition.id))
+            .collect_vec()
+        {
             self.reference.truncate(table, index);
         }
     }
@@ -236,14 +299,22 @@ impl World<'_> {
                 return Ok(());
             }
         } else {
-            self.alter(id, &format!("RENAME PARTITION {} {name}", self.table(id).partitions[0].name))?;
+            self.alter(
+                id,
+                &format!(
+                    "RENAME PARTITION {} {name}",
+                    self.table(id).partitions[0].name
+                ),
+            )?;
         }
         self.reference.table_mut(id).partitions[0].name = name;
         Ok(())
     }
 
     fn alter(&mut self, table: Id, change: &str) -> Result<()> {
-        self.sessions.execute(&format!("ALTER TABLE {} {change}", self.table(table).name)).map(drop)
+        self.sessions
+            .execute(&format!("ALTER TABLE {} {change}", self.table(table).name))
+            .map(drop)
     }
 
     /// Nothing is promised to a transaction whose partitions may go from under it.
@@ -286,11 +357,18 @@ fn column(id: Id, name: &str, required: bool) -> Column {
 fn column_sql(column: &Column, sql_type: &str) -> String {
     let null = if column.required { " NOT NULL" } else { "" };
     let default = column.default.map(|value| format!(" DEFAULT '{value}'"));
-    format!("{} {sql_type}{null}{}", column.name, default.unwrap_or_default())
+    format!(
+        "{} {sql_type}{null}{}",
+        column.name,
+        default.unwrap_or_default()
+    )
 }
 
 fn partition_sql(layout: Layout, partition: &Partition) -> String {
-    let (name, low) = (&partition.name, 2 * partition.slot.expect("the table is partitioned"));
+    let (name, low) = (
+        &partition.name,
+        2 * partition.slot.expect("the table is partitioned"),
+    );
     match layout {
         Layout::List => format!("PARTITION {name} VALUES IN ({low}, {})", low + 1),
         _ => format!("PARTITION {name} VALUES [('{low}'), ('{}'))", low + 2),

@@ -37,8 +37,20 @@ const TABLES: usize = 3;
 
 pub fn trials() -> Vec<Trial> {
     vec![
-        private_trial("model", "random_history", Topology::Standalone, "", |cluster| run(cluster, 1)),
-        private_trial("model", "random_history", SEPARATE, TINY_STORAGE, |cluster| run(cluster, 2)),
+        private_trial(
+            "model",
+            "random_history",
+            Topology::Standalone,
+            "",
+            |cluster| run(cluster, 1),
+        ),
+        private_trial(
+            "model",
+            "random_history",
+            SEPARATE,
+            TINY_STORAGE,
+            |cluster| run(cluster, 2),
+        ),
     ]
 }
 
@@ -64,7 +76,11 @@ fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
             format!("the last statements were:\n{recent}\nFRESHET_SEED={seed} failed at operation {operation}")
         })?;
         if operation % REPORT_EVERY == 0 {
-            eprintln!("{operation} operations in {:.0?}: {:?}", started.elapsed(), world.tally);
+            eprintln!(
+                "{operation} operations in {:.0?}: {:?}",
+                started.elapsed(),
+                world.tally
+            );
         }
     }
     Ok(())
@@ -73,7 +89,9 @@ fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
 fn setting(name: &str, default: u64) -> Result<u64> {
     match env::var(name) {
         Err(VarError::NotPresent) => Ok(default),
-        text => text?.parse().with_context(|| format!("{name} is not a number")),
+        text => text?
+            .parse()
+            .with_context(|| format!("{name} is not a number")),
     }
 }
 
@@ -103,7 +121,8 @@ impl World<'_> {
             None if self.chance(0.12) => return self.change_definitions(),
             None => {}
         }
-        let operations: [(u32, fn(&mut Self) -> Result<()>); 14] = [
+        type Operation<H> = fn(&mut H) -> Result<()>;
+        let operations: [(u32, Operation<Self>); 14] = [
             (60, Self::insert_values),
             (12, Self::load),
             (20, Self::update),
@@ -140,7 +159,11 @@ impl World<'_> {
             }
             Fate::Fails(causes) => {
                 self.sessions.expect_failure("COMMIT", &causes)?;
-                self.count(Some(causes[0]).filter(|cause| !cause.is_empty()).unwrap_or("other failed commits"));
+                self.count(
+                    Some(causes[0])
+                        .filter(|cause| !cause.is_empty())
+                        .unwrap_or("other failed commits"),
+                );
             }
             _ if self.chance(0.3) => return self.sessions.reconnect(),
             _ => _ = self.sessions.execute("ROLLBACK")?,
@@ -151,13 +174,19 @@ impl World<'_> {
     fn commit(&mut self, transaction: Transaction) {
         // DELETE on a Duplicate Key table takes rows out of the past, and so perhaps out of a pinned batch.
         for (table, change) in &transaction.changes {
-            if matches!(change, reference::Change::Delete(_)) && !self.reference.tables[table].unique {
+            if matches!(change, reference::Change::Delete(_))
+                && !self.reference.tables[table].unique
+            {
                 for open in self.transactions.iter_mut().flatten() {
                     open.undefined |= open.pins_table(&self.reference, *table);
                 }
             }
         }
-        if transaction.pins.values().any(|pin| !pin.consumed.is_empty()) {
+        if transaction
+            .pins
+            .values()
+            .any(|pin| !pin.consumed.is_empty())
+        {
             self.count("consumes");
         }
         transaction.commit(&mut self.reference);
@@ -168,7 +197,9 @@ impl World<'_> {
     }
 
     fn restart(&mut self) -> Result<()> {
-        let node = self.random.random_range(0..self.sessions.database.cluster.node_count());
+        let node = self
+            .random
+            .random_range(0..self.sessions.database.cluster.node_count());
         self.transactions = Default::default();
         self.count("restarts");
         self.sessions.restart(node)?;
@@ -184,16 +215,33 @@ impl World<'_> {
     }
 
     fn pick_table(&mut self, fits: impl Fn(&Table) -> bool) -> Option<Id> {
-        let tables = self.reference.tables.iter().filter(|(_, table)| fits(table));
+        let tables = self
+            .reference
+            .tables
+            .iter()
+            .filter(|(_, table)| fits(table));
         tables.map(|(id, _)| *id).choose(&mut self.random)
     }
 
     /// Prefers a stream that a transaction has pinned, to provoke races and repeated reads.
     fn pick_stream(&mut self) -> Option<Id> {
-        let pinned = self.transactions.iter().flatten().flat_map(|open| open.pins.keys());
+        let pinned = self
+            .transactions
+            .iter()
+            .flatten()
+            .flat_map(|open| open.pins.keys());
         let pinned = pinned.filter(|id| self.reference.streams.contains_key(id));
-        let pinned = pinned.copied().choose(&mut self.random).filter(|_| self.chance(0.6));
-        pinned.or_else(|| self.reference.streams.keys().copied().choose(&mut self.random))
+        let pinned = pinned
+            .copied()
+            .choose(&mut self.random)
+            .filter(|_| self.chance(0.6));
+        pinned.or_else(|| {
+            self.reference
+                .streams
+                .keys()
+                .copied()
+                .choose(&mut self.random)
+        })
     }
 
     /// A PARTITION clause or none, and the partitions that it means.
@@ -202,11 +250,19 @@ impl World<'_> {
         let mut clause = String::new();
         if self.random.random_bool(0.25) {
             let count = self.random.random_range(1..=2);
-            partitions = partitions.into_iter().choose_multiple(&mut self.random, count);
-            let names: Vec<_> = partitions.iter().map(|partition| &*partition.name).collect();
+            partitions = partitions
+                .into_iter()
+                .choose_multiple(&mut self.random, count);
+            let names: Vec<_> = partitions
+                .iter()
+                .map(|partition| &*partition.name)
+                .collect();
             clause = format!(" PARTITION ({})", names.join(", "));
         }
-        (clause, partitions.iter().map(|partition| partition.id).collect())
+        (
+            clause,
+            partitions.iter().map(|partition| partition.id).collect(),
+        )
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {

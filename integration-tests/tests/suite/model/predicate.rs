@@ -21,7 +21,11 @@ pub enum Predicate {
 
 impl Predicate {
     pub fn random(random: &mut impl Rng, table: &Table) -> Self {
-        let column = table.visible_columns().choose(random).expect("there are columns").clone();
+        let column = table
+            .visible_columns()
+            .choose(random)
+            .expect("there are columns")
+            .clone();
         let value = random.random_range(0..6);
         match random.random_range(0..10) {
             0 => Self::IsNull(column),
@@ -70,7 +74,9 @@ impl fmt::Display for Predicate {
             Self::Below(column, bound) => write!(f, "{} < {bound}", column.name),
             Self::AtLeast(column, bound) => write!(f, "{} >= {bound}", column.name),
             Self::Equals(column, value) => write!(f, "{} = {value}", column.name),
-            Self::In(column, values) => write!(f, "{} IN ({})", column.name, values.iter().format(", ")),
+            Self::In(column, values) => {
+                write!(f, "{} IN ({})", column.name, values.iter().format(", "))
+            }
             Self::And(sides) => write!(f, "({} AND {})", sides[0], sides[1]),
             Self::Or(sides) => write!(f, "({} OR {})", sides[0], sides[1]),
         }

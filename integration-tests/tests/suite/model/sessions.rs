@@ -82,7 +82,10 @@ impl<'a> Sessions<'a> {
     }
 
     fn client(&mut self, session: usize, sql: &str) -> &mut Client {
-        self.note(format!("/* {session} */ {};", sql.split_whitespace().join(" ")));
+        self.note(format!(
+            "/* {session} */ {};",
+            sql.split_whitespace().join(" ")
+        ));
         &mut self.clients[session]
     }
 

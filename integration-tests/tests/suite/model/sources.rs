@@ -65,7 +65,11 @@ impl World<'_> {
             None => self.pick_table(|_| true).expect("there are tables"),
         };
         let (clause, partitions) = self.pick_partitions(base);
-        let form = if self.chance(0.15) { Form::Reset } else { Form::Changes };
+        let form = if self.chance(0.15) {
+            Form::Reset
+        } else {
+            Form::Changes
+        };
         let (name, mut rows): (_, Vec<_>) = match stream {
             Some(id) => {
                 let events = self.stream_events(id, form, &partitions).into_iter();
@@ -74,14 +78,20 @@ impl World<'_> {
             }
             None => {
                 let rows = self.visible_rows(base, Some(&partitions)).into_iter();
-                (self.table(base).name.clone(), rows.map(|row| (row, Kind::Append)).collect())
+                (
+                    self.table(base).name.clone(),
+                    rows.map(|row| (row, Kind::Append)).collect(),
+                )
             }
         };
 
         let table = &self.reference.tables[&base];
         let mut predicate = Predicate::seldom(&mut self.random, table);
         if self.chance(0.9) {
-            predicate = predicate.and(Predicate::In(self.table(base).columns[0].clone(), self.parts(target)));
+            predicate = predicate.and(Predicate::In(
+                self.table(base).columns[0].clone(),
+                self.parts(target),
+            ));
         }
         if rows.iter().filter(|(row, _)| predicate.holds(row)).count() > COPIED_ROWS_MAX {
             predicate = Predicate::IsNull(self.table(base).columns[0].clone());
@@ -90,8 +100,15 @@ impl World<'_> {
 
         let table = self.table(base);
         let source_row = |(row, kind): (Row, Kind)| {
-            let [part, id, amount, tag] = [PART, ID, AMOUNT, TAG].map(|column| table.value(&row, column));
-            SourceRow { part, id, amount, tag, kind }
+            let [part, id, amount, tag] =
+                [PART, ID, AMOUNT, TAG].map(|column| table.value(&row, column));
+            SourceRow {
+                part,
+                id,
+                amount,
+                tag,
+                kind,
+            }
         };
         Source {
             sql: format!("{name}{clause} WHERE {predicate}"),
@@ -104,6 +121,7 @@ impl World<'_> {
     /// The values of `part` for which the table has a partition.
     pub fn parts(&self, table: Id) -> Vec<i64> {
         let all = 0..2 * super::definitions::SLOTS;
-        all.filter(|part| self.table(table).partition_of(Some(*part)).is_some()).collect()
+        all.filter(|part| self.table(table).partition_of(Some(*part)).is_some())
+            .collect()
     }
 }

@@ -9,7 +9,9 @@ use rand::Rng;
 use super::World;
 use super::checks::text;
 use super::predicate::Predicate;
-use super::reference::{AMOUNT, Change, Column, ID, Id, Kind, PART, REV, Row, TAG, Transaction, Value};
+use super::reference::{
+    AMOUNT, Change, Column, ID, Id, Kind, PART, REV, Row, TAG, Transaction, Value,
+};
 use super::sources::SourceRow;
 
 /// A statement, and what it should do.
@@ -57,38 +59,61 @@ impl World<'_> {
             });
         }
         let names = columns.iter().map(|column| &*column.name);
-        let names = names.chain(signs.then_some("__DORIS_DELETE_SIGN__")).join(", ");
+        let names = names
+            .chain(signs.then_some("__DORIS_DELETE_SIGN__"))
+            .join(", ");
         let opening = self.insert_opening(&mut write, !partial);
         write.sql = format!("{opening} ({names}) VALUES {}", tuples.join(", "));
         if !partial {
             return self.perform(write);
         }
-        self.sessions.execute("SET enable_unique_key_partial_update = true")?;
+        self.sessions
+            .execute("SET enable_unique_key_partial_update = true")?;
         self.perform(write)?;
-        self.sessions.execute("SET enable_unique_key_partial_update = false").map(drop)
+        self.sessions
+            .execute("SET enable_unique_key_partial_update = false")
+            .map(drop)
     }
 
     /// A load belongs to no session, so it passes the current one's transaction by.
     pub fn load(&mut self) -> Result<()> {
-        let Some(table) = self.pick_table(|table| table.columns.iter().all(|column| !column.hidden)) else {
+        let Some(table) =
+            self.pick_table(|table| table.columns.iter().all(|column| !column.hidden))
+        else {
             return self.insert_values();
         };
         let columns = self.table(table).columns.clone();
-        let lines = if self.table(table).unique { self.pick(&[3, 8, 300]) } else { 6 };
-        let rows = (0..lines).map(|_| self.random_row(table, &columns)).collect_vec();
+        let lines = if self.table(table).unique {
+            self.pick(&[3, 8, 300])
+        } else {
+            6
+        };
+        let rows = (0..lines)
+            .map(|_| self.random_row(table, &columns))
+            .collect_vec();
         let mut changes = rows.into_iter().map(Change::Put).collect_vec();
         if self.chance(0.9) {
             changes.retain(|change| self.flaw(table, change).is_none());
         }
-        let line = |change: &Change| columns.iter().map(|column| text(column.of(change.row()))).join(",");
+        let line = |change: &Change| {
+            columns
+                .iter()
+                .map(|column| text(column.of(change.row())))
+                .join(",")
+        };
         let body = changes.iter().map(line).join("\n").replace("NULL", r"\N");
         let reply = self.sessions.load(&self.table(table).name.clone(), &body)?;
-        if changes.iter().any(|change| self.flaw(table, change).is_some()) {
+        if changes
+            .iter()
+            .any(|change| self.flaw(table, change).is_some())
+        {
             return reply.expect("Fail", &[]);
         }
         reply.expect("Success", &[])?;
         let mut transaction = Transaction::default();
-        transaction.changes.extend(changes.into_iter().map(|change| (table, change)));
+        transaction
+            .changes
+            .extend(changes.into_iter().map(|change| (table, change)));
         self.commit(transaction);
         Ok(())
     }
@@ -97,20 +122,42 @@ impl World<'_> {
         let Some(table) = self.pick_table(|table| table.unique) else {
             return self.delete();
         };
-        let columns = self.table(table).visible_columns().skip(2).cloned().collect_vec();
+        let columns = self
+            .table(table)
+            .visible_columns()
+            .skip(2)
+            .cloned()
+            .collect_vec();
         let column = &columns[self.random.random_range(0..columns.len())];
         let increase = matches!(column.id, AMOUNT | REV) && self.chance(0.6);
         let (step, constant) = (self.pick(&[-1, 0, 1, 2]), self.random_value());
         let predicate = Predicate::random(&mut self.random, &self.reference.tables[&table]);
         let mut write = self.write_to(table);
         write.by_condition = true;
-        for row in self.visible_rows(table, None).iter().filter(|row| predicate.holds(row)) {
-            let value = if increase { column.of(row).map(|old| old + step) } else { constant };
-            write.changes.push(Change::Patch(self.new_row(row.key(), [(column.id, value)])));
+        for row in self
+            .visible_rows(table, None)
+            .iter()
+            .filter(|row| predicate.holds(row))
+        {
+            let value = if increase {
+                column.of(row).map(|old| old + step)
+            } else {
+                constant
+            };
+            write
+                .changes
+                .push(Change::Patch(self.new_row(row.key(), [(column.id, value)])));
         }
-        let value = if increase { format!("{} + {step}", column.name) } else { text(constant) };
+        let value = if increase {
+            format!("{} + {step}", column.name)
+        } else {
+            text(constant)
+        };
         let name = &self.table(table).name;
-        write.sql = format!("UPDATE {name} SET {} = {value} WHERE {predicate}", column.name);
+        write.sql = format!(
+            "UPDATE {name} SET {} = {value} WHERE {predicate}",
+            column.name
+        );
         self.perform(write)
     }
 
@@ -120,8 +167,14 @@ impl World<'_> {
         let predicate = Predicate::random(&mut self.random, &self.reference.tables[&table]);
         let rows = self.visible_rows(table, Some(&partitions)).into_iter();
         self.perform(Write {
-            sql: format!("DELETE FROM {}{clause} WHERE {predicate}", self.table(table).name),
-            changes: rows.filter(|row| predicate.holds(row)).map(Change::Delete).collect(),
+            sql: format!(
+                "DELETE FROM {}{clause} WHERE {predicate}",
+                self.table(table).name
+            ),
+            changes: rows
+                .filter(|row| predicate.holds(row))
+                .map(Change::Delete)
+                .collect(),
             by_condition: true,
             ..self.write_to(table)
         })
@@ -152,7 +205,11 @@ impl World<'_> {
         for from in source.rows {
             let row = self.copy(table, from);
             let deleted = mirror && from.kind == Kind::Delete;
-            write.changes.push(if deleted { Change::DeleteSign(row) } else { Change::Put(row) });
+            write.changes.push(if deleted {
+                Change::DeleteSign(row)
+            } else {
+                Change::Put(row)
+            });
         }
         write.consumes = source.consumes;
         let opening = self.insert_opening(&mut write, true);
@@ -175,28 +232,53 @@ impl World<'_> {
         let name = self.table(table).name.clone();
         let mut write = self.write_to(table);
         (write.by_condition, write.consumes) = (true, source.consumes);
-        let matched = stored.iter().filter_map(|row| Some((row, sources.get(&row.key())?)));
+        let matched = stored
+            .iter()
+            .filter_map(|row| Some((row, sources.get(&row.key())?)));
         match self.random.random_range(0..4) {
             0 => {
-                write.changes.extend(matched.map(|(row, _)| Change::Delete(row.clone())));
-                write.sql = format!("DELETE FROM {name} t USING (SELECT * FROM {}) s WHERE {ON}", source.sql);
+                write
+                    .changes
+                    .extend(matched.map(|(row, _)| Change::Delete(row.clone())));
+                write.sql = format!(
+                    "DELETE FROM {name} t USING (SELECT * FROM {}) s WHERE {ON}",
+                    source.sql
+                );
             }
             1 => {
                 for (row, sources) in matched {
-                    write.causes.extend((sources.len() > 1).then_some("more than one"));
-                    write.changes.push(Change::Patch(self.new_row(row.key(), [(TAG, sources[0].tag)])));
+                    write
+                        .causes
+                        .extend((sources.len() > 1).then_some("more than one"));
+                    write.changes.push(Change::Patch(
+                        self.new_row(row.key(), [(TAG, sources[0].tag)]),
+                    ));
                 }
-                write.sql = format!("UPDATE {name} t SET tag = s.tag FROM (SELECT * FROM {}) s WHERE {ON}", source.sql);
+                write.sql = format!(
+                    "UPDATE {name} t SET tag = s.tag FROM (SELECT * FROM {}) s WHERE {ON}",
+                    source.sql
+                );
             }
             _ => {
                 for (key, rows) in &sources {
                     let amount = rows.iter().filter_map(|row| row.amount).max();
                     let tag = rows.iter().filter_map(|row| row.tag).max();
-                    write.changes.push(match stored.iter().find(|row| row.key() == *key) {
-                        Some(row) if tag.is_some_and(|tag| tag < 2) => Change::Delete(row.clone()),
-                        Some(_) => Change::Patch(self.new_row(*key, [(AMOUNT, amount)])),
-                        None => Change::Put(self.copy(table, SourceRow { amount, tag, ..rows[0] })),
-                    });
+                    write
+                        .changes
+                        .push(match stored.iter().find(|row| row.key() == *key) {
+                            Some(row) if tag.is_some_and(|tag| tag < 2) => {
+                                Change::Delete(row.clone())
+                            }
+                            Some(_) => Change::Patch(self.new_row(*key, [(AMOUNT, amount)])),
+                            None => Change::Put(self.copy(
+                                table,
+                                SourceRow {
+                                    amount,
+                                    tag,
+                                    ..rows[0]
+                                },
+                            )),
+                        });
                 }
                 let sequence = self.table(table).column(REV);
                 write.counted = false;
@@ -218,10 +300,18 @@ impl World<'_> {
 
     /// Sends the statement, and holds the server to the outcome that the reference expects.
     fn perform(&mut self, mut write: Write) -> Result<()> {
-        write.causes.extend(write.changes.iter().filter_map(|change| self.flaw(write.table, change)));
+        write.causes.extend(
+            write
+                .changes
+                .iter()
+                .filter_map(|change| self.flaw(write.table, change)),
+        );
         let succeeds = write.causes.is_empty();
         if succeeds {
-            let (count, expected) = (self.sessions.execute(&write.sql)?, write.changes.len() as u64);
+            let (count, expected) = (
+                self.sessions.execute(&write.sql)?,
+                write.changes.len() as u64,
+            );
             ensure!(
                 !write.counted || count == expected,
                 "{}: expected {expected} affected rows, got {count}",
@@ -243,7 +333,11 @@ impl World<'_> {
         if succeeded {
             if let Some((stream, partitions)) = write.consumes {
                 let pin = transaction.pin(&self.reference, stream);
-                pin.consumed.extend(partitions.into_iter().filter(|id| pin.positions.contains_key(id)));
+                pin.consumed.extend(
+                    partitions
+                        .into_iter()
+                        .filter(|id| pin.positions.contains_key(id)),
+                );
             }
             if let Some(partitions) = write.overwrites {
                 self.empty_partitions(write.table, &partitions);
@@ -253,7 +347,12 @@ impl World<'_> {
                     transaction.guard(&self.reference, write.table, change, write.by_condition);
                 }
             }
-            transaction.changes.extend(write.changes.into_iter().map(|change| (write.table, change)));
+            transaction.changes.extend(
+                write
+                    .changes
+                    .into_iter()
+                    .map(|change| (write.table, change)),
+            );
         } else {
             transaction.consume_failed |= write.consumes.is_some();
         }
@@ -271,17 +370,25 @@ impl World<'_> {
             return Some("no partition");
         }
         let lacks_amount = if self.needs_stored_row(id, change) {
-            self.visible_rows(id, None).iter().all(|stored| stored.key() != row.key())
+            self.visible_rows(id, None)
+                .iter()
+                .all(|stored| stored.key() != row.key())
         } else {
             let writes_row = matches!(change, Change::Put(_) | Change::Patch(_));
-            writes_row && table.column(AMOUNT).is_some_and(|amount| amount.required && amount.of(row).is_none())
+            writes_row
+                && table
+                    .column(AMOUNT)
+                    .is_some_and(|amount| amount.required && amount.of(row).is_none())
         };
         lacks_amount.then_some("amount")
     }
 
     /// Whether it omits a column that a new key could not do without.
     fn needs_stored_row(&self, table: Id, change: &Change) -> bool {
-        let required = self.table(table).column(AMOUNT).is_some_and(|amount| amount.required);
+        let required = self
+            .table(table)
+            .column(AMOUNT)
+            .is_some_and(|amount| amount.required);
         required && matches!(change, Change::Patch(row) if !row.cells.contains_key(&AMOUNT))
     }
 
@@ -296,7 +403,9 @@ impl World<'_> {
             let partition = self.table(write.table).partition_of(change.row().key().0);
             partition.is_some_and(|partition| !partitions.contains(&partition.id))
         };
-        write.causes.extend(write.changes.iter().any(is_outside).then_some("partition"));
+        write
+            .causes
+            .extend(write.changes.iter().any(is_outside).then_some("partition"));
         write.overwrites = Some(partitions);
         format!("INSERT OVERWRITE TABLE {name}{clause}")
     }
@@ -315,7 +424,11 @@ impl World<'_> {
 
     /// Keys and values are few, so that rows are often rewritten, and often as they were.
     fn random_row(&mut self, table: Id, columns: &[Column]) -> Row {
-        let part = if self.chance(0.01) { 5 } else { self.pick(&self.parts(table)) };
+        let part = if self.chance(0.01) {
+            5
+        } else {
+            self.pick(&self.parts(table))
+        };
         let id = self.pick(&[None, Some(0), Some(1), Some(2)]);
         let cells = columns[2..].iter().map(|column| match self.random_value() {
             None if column.required && self.chance(0.85) => (column.id, Some(0)),
@@ -331,11 +444,23 @@ impl World<'_> {
 
     /// A copied row's sequence value is its amount.
     fn copy(&mut self, table: Id, from: SourceRow) -> Row {
-        let sequence = self.table(table).has_sequence().then_some((REV, from.amount));
-        self.new_row((from.part, from.id), [(AMOUNT, from.amount), (TAG, from.tag)].into_iter().chain(sequence))
+        let sequence = self
+            .table(table)
+            .has_sequence()
+            .then_some((REV, from.amount));
+        self.new_row(
+            (from.part, from.id),
+            [(AMOUNT, from.amount), (TAG, from.tag)]
+                .into_iter()
+                .chain(sequence),
+        )
     }
 
-    fn new_row(&mut self, (part, id): (Value, Value), cells: impl IntoIterator<Item = (Id, Value)>) -> Row {
+    fn new_row(
+        &mut self,
+        (part, id): (Value, Value),
+        cells: impl IntoIterator<Item = (Id, Value)>,
+    ) -> Row {
         Row {
             stamp: self.reference.new_id(),
             cells: [(PART, part), (ID, id)].into_iter().chain(cells).collect(),

@@ -87,12 +87,15 @@ impl Partition {
     /// Applies all that one transaction wrote here.
     pub fn commit(&mut self, commit: Commit, changes: &[&Change], unique: bool, recorded: bool) {
         let before = self.contents.clone();
-        changes.iter().for_each(|change| self.contents.apply(change, unique));
+        changes
+            .iter()
+            .for_each(|change| self.contents.apply(change, unique));
         let keys_written: BTreeSet<_> = changes.iter().map(|change| change.row().key()).collect();
         let mut records = Vec::new();
         if unique {
             records.extend(keys_written.iter().filter_map(|&key| {
-                let [before, after] = [&before, &self.contents].map(|side| find(&side.rows, key).cloned());
+                let [before, after] =
+                    [&before, &self.contents].map(|side| find(&side.rows, key).cloned());
                 let stamp = |row: &Option<Row>| row.as_ref().map(|row| row.stamp);
                 (stamp(&before) != stamp(&after)).then_some(Record { before, after })
             }));
@@ -128,15 +131,26 @@ impl Partition {
     }
 
     pub fn rows_at(&self, commit: Commit) -> &[Row] {
-        let version = self.versions.iter().rfind(|version| version.commit <= commit);
+        let version = self
+            .versions
+            .iter()
+            .rfind(|version| version.commit <= commit);
         version.map_or(&[], |version| &version.rows)
     }
 
-    pub fn records(&self, commits: impl RangeBounds<Commit>) -> impl Iterator<Item = (Commit, &Record)> {
+    pub fn records(
+        &self,
+        commits: impl RangeBounds<Commit>,
+    ) -> impl Iterator<Item = (Commit, &Record)> {
         self.versions
             .iter()
             .filter(move |version| commits.contains(&version.commit))
-            .flat_map(|version| version.records.iter().map(|record| (version.commit, record)))
+            .flat_map(|version| {
+                version
+                    .records
+                    .iter()
+                    .map(|record| (version.commit, record))
+            })
     }
 
     pub fn has_records(&self, commits: impl RangeBounds<Commit>) -> bool {
@@ -161,7 +175,12 @@ impl Partition {
         records
             .into_iter()
             .flat_map(|(commit, record)| {
-                transition(record.before.as_ref(), record.after.as_ref(), commit, commit)
+                transition(
+                    record.before.as_ref(),
+                    record.after.as_ref(),
+                    commit,
+                    commit,
+                )
             })
             .filter(|event| mode != Mode::AppendOnly || event.kind == Kind::Append)
             .collect()
@@ -206,7 +225,10 @@ impl Contents {
 impl Record {
     /// The new row, or the old one of a delete.
     pub fn row(&self) -> &Row {
-        self.after.as_ref().or(self.before.as_ref()).expect("a record has a row")
+        self.after
+            .as_ref()
+            .or(self.before.as_ref())
+            .expect("a record has a row")
     }
 
     fn key(&self) -> Key {

@@ -51,12 +51,22 @@ impl Stream {
 
     pub fn position(&self, partition: &Partition) -> Position {
         Position {
-            progress: self.progress.get(&partition.id).copied().unwrap_or_default(),
+            progress: self
+                .progress
+                .get(&partition.id)
+                .copied()
+                .unwrap_or_default(),
             head: partition.head(),
         }
     }
 
-    pub fn read(&self, table: &Table, partition: &Partition, at: Position, form: Form) -> Vec<Event> {
+    pub fn read(
+        &self,
+        table: &Table,
+        partition: &Partition,
+        at: Position,
+        form: Form,
+    ) -> Vec<Event> {
         let commit = match form {
             Form::Changes if !at.progress.owes_initial_rows => {
                 return partition.events(table, self.mode, at.progress.offset, at.head);

@@ -78,11 +78,15 @@ impl Table {
 
     /// What `SELECT *` shows.
     pub fn values(&self, row: &Row) -> Vec<Value> {
-        self.visible_columns().map(|column| column.of(row)).collect()
+        self.visible_columns()
+            .map(|column| column.of(row))
+            .collect()
     }
 
     pub fn partition_of(&self, part: Value) -> Option<&Partition> {
-        self.partitions.iter().find(|partition| partition.holds(part))
+        self.partitions
+            .iter()
+            .find(|partition| partition.holds(part))
     }
 
     pub fn partition(&self, id: Id) -> Option<&Partition> {
@@ -91,7 +95,8 @@ impl Table {
 
     /// Whether the values that a change replaced can be read.
     pub fn remembers_the_past(&self) -> bool {
-        self.binlog.is_some_and(|binlog| binlog.before_images || !self.unique)
+        self.binlog
+            .is_some_and(|binlog| binlog.before_images || !self.unique)
     }
 }
 

@@ -68,8 +68,11 @@ impl Transaction {
         let table = &reference.tables[&id];
         let key = change.row().key();
         let partition = table.partition_of(key.0).expect("the row was checked");
-        let own_row = self.changes_to(id, partition).any(|own| own.row().key() == key);
-        let may_lose = !matches!(change, Change::Delete(_)) && change.row().cells.contains_key(&REV);
+        let own_row = self
+            .changes_to(id, partition)
+            .any(|own| own.row().key() == key);
+        let may_lose =
+            !matches!(change, Change::Delete(_)) && change.row().cells.contains_key(&REV);
         self.guards.push(Guard {
             table: id,
             key,
@@ -80,7 +83,8 @@ impl Transaction {
     }
 
     pub fn involves(&self, reference: &Reference, table: Id) -> bool {
-        self.changes.iter().any(|(written, _)| *written == table) || self.pins_table(reference, table)
+        self.changes.iter().any(|(written, _)| *written == table)
+            || self.pins_table(reference, table)
     }
 
     pub fn pins_table(&self, reference: &Reference, table: Id) -> bool {
@@ -101,7 +105,10 @@ impl Transaction {
         for guard in &self.guards {
             let partition = reference.tables[&guard.table].partition_of(guard.key.0);
             let partition = partition.expect("dropping it leaves the transaction undefined");
-            let mut later = partition.versions.iter().filter(|v| v.commit > guard.read_after);
+            let mut later = partition
+                .versions
+                .iter()
+                .filter(|v| v.commit > guard.read_after);
             let stamp = find(&partition.contents.rows, guard.key).map(|row| row.stamp);
             if guard.binding && stamp != guard.stamp {
                 causes.push("error 1213");
@@ -118,7 +125,8 @@ impl Transaction {
                 if partition.has_records(read.offset + 1..=now.offset) {
                     causes.push("target offset already consumed");
                 } else {
-                    undefined |= (read.offset, read.owes_initial_rows) != (now.offset, now.owes_initial_rows);
+                    undefined |= (read.offset, read.owes_initial_rows)
+                        != (now.offset, now.owes_initial_rows);
                 }
             }
         }
@@ -159,7 +167,9 @@ impl Transaction {
         table: Id,
         partition: &Partition,
     ) -> impl Iterator<Item = &'a Change> {
-        let here = move |(id, change): &&(Id, Change)| *id == table && partition.holds(change.row().key().0);
+        let here = move |(id, change): &&(Id, Change)| {
+            *id == table && partition.holds(change.row().key().0)
+        };
         self.changes.iter().filter(here).map(|(_, change)| change)
     }
 }

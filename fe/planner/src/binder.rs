@@ -1,0 +1,89 @@
+//! The state of planning one statement. Its methods are spread over the modules that bind queries,
+//! expressions and subqueries.
+
+use std::collections::HashMap;
+
+use datafusion::common::Column;
+use freshet_common::bail;
+
+use crate::error::Result;
+use crate::query::Calls;
+use crate::subquery::Subquery;
+use crate::{Catalog, Environment};
+
+/// The parser limits nesting, but not what views and common table expressions expand to, nor a
+/// chain of operators that cannot be flattened.
+const DEPTH_MAX: usize = 1_000;
+const QUERIES_MAX: usize = 25_000;
+
+const STACK_BYTES_PER_LEVEL: usize = 512 << 10;
+
+pub struct Binder<'a> {
+    pub catalog: &'a mut dyn Catalog,
+    pub environment: &'a Environment,
+    /// The aggregate and window calls of the SELECT that is being bound.
+    pub calls: Calls,
+    /// By the column that will hold each one's result once it is joined in.
+    pub subqueries: HashMap<Column, Subquery>,
+    columns: usize,
+    queries: usize,
+    depth: usize,
+}
+
+impl<'a> Binder<'a> {
+    pub fn new(catalog: &'a mut dyn Catalog, environment: &'a Environment) -> Self {
+        Self {
+            catalog,
+            environment,
+            calls: Calls::default(),
+            subqueries: HashMap::new(),
+            columns: 0,
+            queries: 0,
+            depth: 0,
+        }
+    }
+
+    /// A column name that the statement has not used. The label is only for EXPLAIN and errors.
+    pub fn fresh(&mut self, label: &str) -> Column {
+        self.columns += 1;
+        Column::new_unqualified(format!("{label:.64}#{}", self.columns))
+    }
+
+    /// Binds something that lies `levels` deeper in the plan.
+    pub fn nested<T>(
+        &mut self,
+        levels: usize,
+        bind: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        if self.depth + levels > DEPTH_MAX {
+            bail!(
+                LimitExceeded,
+                "The statement is nested too deeply: its operators, joins, subqueries and views \
+                 stand more than {DEPTH_MAX} levels high"
+            );
+        }
+        self.depth += levels;
+        let bound = stacker::maybe_grow(STACK_BYTES_PER_LEVEL, 8 * STACK_BYTES_PER_LEVEL, || {
+            bind(self)
+        });
+        self.depth -= levels;
+        bound
+    }
+
+    pub fn count_query(&mut self) -> Result<()> {
+        self.queries += 1;
+        if self.queries > QUERIES_MAX {
+            bail!(
+                LimitExceeded,
+                "The statement expands to more than {QUERIES_MAX} SELECTs"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The label that [`Binder::fresh`] was given.
+pub fn label(column: &Column) -> &str {
+    let parts = column.name.rsplit_once('#');
+    parts.map_or(&column.name, |(label, _)| label)
+}

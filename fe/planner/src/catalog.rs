@@ -1,0 +1,38 @@
+//! Where the planner gets tables and views from.
+
+use std::sync::Arc;
+
+use datafusion::catalog::TableProvider;
+use freshet_common::Result;
+use freshet_common::schema::ColumnType;
+use freshet_syntax::Source;
+use sqlparser::ast::Query;
+
+pub trait Catalog {
+    /// Called once for each table reference that does not name a CTE, wherever it stands, even if
+    /// the optimizer will remove it. `database` is the default in force: inside a view, the view's.
+    fn resolve(&mut self, source: &Source, database: Option<&str>) -> Result<Relation>;
+}
+
+pub enum Relation {
+    /// The provider's fields are in the order of `columns`, and those of JSON columns are marked
+    /// with [`freshet_functions::mark_json`].
+    Table {
+        provider: Arc<dyn TableProvider>,
+        columns: Vec<RelationColumn>,
+    },
+    /// `columns` renames the query's columns, unless it is empty.
+    View {
+        query: Box<Query>,
+        database: Option<String>,
+        columns: Vec<String>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct RelationColumn {
+    pub name: String,
+    pub declared: ColumnType,
+    /// Can be named in any clause, but is left out of `*`, `t.*` and NATURAL joins.
+    pub hidden: bool,
+}

@@ -1,0 +1,65 @@
+//! DataFusion's errors as ours.
+
+use std::error::Error as StdError;
+use std::fmt::Display;
+use std::iter;
+
+use datafusion::error::DataFusionError;
+use freshet_common::{Error, error};
+
+pub type Result<T, E = Failure> = std::result::Result<T, E>;
+
+/// Lets `?` take both our errors and DataFusion's.
+#[derive(Debug)]
+pub struct Failure(pub Error);
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl From<DataFusionError> for Failure {
+    fn from(error: DataFusionError) -> Self {
+        Self(from_datafusion(error))
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.0
+    }
+}
+
+/// Recovers our own error if a function or a scan raised one.
+pub fn from_datafusion(error: DataFusionError) -> Error {
+    let mut causes = iter::successors(Some(&error as &dyn StdError), |cause| (*cause).source());
+    if let Some(ours) = causes.find_map(|cause| cause.downcast_ref::<Error>()) {
+        return ours.clone();
+    }
+    match error.find_root() {
+        DataFusionError::ResourcesExhausted(_) => error!(
+            OutOfMemory,
+            "The query needs more memory than mem_limit leaves free"
+        ),
+        DataFusionError::NotImplemented(cause) | DataFusionError::Plan(cause) => {
+            error!(Unsupported, "This query is not supported: {cause}")
+        }
+        DataFusionError::Execution(cause) => error!(Invalid, "{cause}"),
+        DataFusionError::IoError(cause) => Error::io("a query's spill file", cause),
+        other => Error::internal(other),
+    }
+}
+
+pub fn unsupported<T>(what: impl Display) -> Result<T> {
+    let what = what.to_string();
+    Err(error!(Unsupported, "{what:.200} is not supported").into())
+}
+
+pub fn wrong_operand_count<T>(expected: usize) -> Result<T> {
+    Err(error!(
+        OperandColumns,
+        "Operand should contain {expected} column(s)"
+    )
+    .into())
+}

@@ -1,0 +1,258 @@
+//! Calls of scalar and aggregate functions.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use arrow::datatypes::DataType;
+use datafusion::common::{Column, ScalarValue};
+use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF};
+use freshet_common::bail;
+use sqlparser::ast::{
+    self, DuplicateTreatment, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause,
+    FunctionArguments, OrderByExpr, Value,
+};
+
+use super::choice::{choice, is_choice};
+use crate::binder::Binder;
+use crate::error::{Result, unsupported};
+use crate::query::sort_key;
+use crate::scope::{Clause, Scope};
+use crate::typed::Typed;
+
+/// A table of functions by each of their names.
+macro_rules! by_name {
+    ($functions:expr) => {
+        LazyLock::new(|| {
+            let mut table = HashMap::new();
+            for function in $functions {
+                table.insert(function.name().to_owned(), function.clone());
+                for alias in function.aliases() {
+                    table.insert(alias.clone(), function.clone());
+                }
+            }
+            table
+        })
+    };
+}
+
+type Table<T> = LazyLock<HashMap<String, Arc<T>>>;
+
+static SCALARS: Table<ScalarUDF> = by_name!(freshet_functions::scalar_functions());
+pub static AGGREGATES: Table<AggregateUDF> = by_name!(freshet_functions::aggregate_functions());
+pub static WINDOWS: Table<datafusion::logical_expr::WindowUDF> =
+    by_name!(freshet_functions::window_functions());
+
+/// What stands between a call's parentheses.
+#[derive(Default)]
+pub struct Arguments<'a> {
+    pub values: Vec<&'a ast::Expr>,
+    pub is_star: bool,
+    pub distinct: bool,
+    pub order: &'a [OrderByExpr],
+    pub separator: Option<&'a Value>,
+}
+
+impl<'a> Arguments<'a> {
+    fn of(function: &'a Function) -> Result<Self> {
+        let mut arguments = Self::default();
+        let list = match &function.args {
+            FunctionArguments::None => return Ok(arguments),
+            FunctionArguments::List(list) => list,
+            FunctionArguments::Subquery(_) => return unsupported(function),
+        };
+        arguments.distinct = list.duplicate_treatment == Some(DuplicateTreatment::Distinct);
+        for argument in &list.args {
+            match argument {
+                FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => arguments.values.push(value),
+                FunctionArg::Unnamed(FunctionArgExpr::Wildcard) if list.args.len() == 1 => {
+                    arguments.is_star = true
+                }
+                other => return unsupported(format_args!("The argument {other}")),
+            }
+        }
+        for clause in &list.clauses {
+            match clause {
+                FunctionArgumentClause::OrderBy(order) => arguments.order = order,
+                FunctionArgumentClause::Separator(text) => arguments.separator = Some(&text.value),
+                other => return unsupported(format_args!("{other} within a call")),
+            }
+        }
+        Ok(arguments)
+    }
+
+    fn check(&self, name: &str) -> Result<()> {
+        let misplaced = match () {
+            _ if self.is_star && (name != "count" || self.distinct) => "*",
+            _ if self.distinct && !AGGREGATES.contains_key(name) => "DISTINCT",
+            _ if self.separator.is_some() && name != "group_concat" => "SEPARATOR",
+            _ if !self.order.is_empty() && name != "group_concat" => "ORDER BY",
+            _ => return Ok(()),
+        };
+        bail!(Syntax, "{} does not take {misplaced}", name.to_uppercase())
+    }
+}
+
+impl Binder<'_> {
+    pub(super) fn call(&mut self, function: &Function, scope: &Scope) -> Result<Typed> {
+        let name = match function.name.0.as_slice() {
+            [part] if let Some(part) = part.as_ident() => part.value.to_lowercase(),
+            _ => bail!(UnknownFunction, "FUNCTION {} does not exist", function.name),
+        };
+        let arguments = Arguments::of(function)?;
+        arguments.check(&name)?;
+        if let Some(window) = &function.over {
+            return self.window_call(&name, &arguments, window, scope);
+        }
+        if let Some(aggregate) = AGGREGATES.get(&name) {
+            return self.aggregate_call(aggregate, &arguments, scope);
+        }
+        if WINDOWS.contains_key(&name) {
+            bail!(Syntax, "{} needs an OVER clause", function.name);
+        }
+        if let Some(value) = self.session_value(&name) {
+            return match arguments.values.as_slice() {
+                [] => Ok(Typed::literal(value)),
+                _ => wrong_count(&name),
+            };
+        }
+        if !is_choice(&name) && !SCALARS.contains_key(&name) {
+            bail!(UnknownFunction, "FUNCTION {} does not exist", function.name);
+        }
+
+        let mut values = Vec::new();
+        for (index, argument) in arguments.values.into_iter().enumerate() {
+            match (name.as_str(), index, argument) {
+                ("timestampadd" | "timestampdiff", 0, ast::Expr::Identifier(unit)) => {
+                    values.push(Typed::literal(unit.value.as_str()))
+                }
+                ("date_add" | "date_sub" | "adddate" | "subdate", 1, ast::Expr::Interval(span)) => {
+                    values.extend(self.interval(span, scope)?)
+                }
+                _ => values.push(self.expression(argument, scope)?),
+            }
+        }
+        if is_choice(&name) {
+            return choice(&name, values)?.map_or_else(|| wrong_count(&name), Ok);
+        }
+        scalar(&name, values)
+    }
+
+    fn session_value(&self, name: &str) -> Option<ScalarValue> {
+        let environment = self.environment;
+        Some(match name {
+            "database" | "schema" => ScalarValue::Utf8(environment.database.clone()),
+            "user" | "current_user" | "session_user" | "system_user" => {
+                environment.user.as_str().into()
+            }
+            "version" => environment.version.as_str().into(),
+            "connection_id" => i64::from(environment.connection_id).into(),
+            _ => return None,
+        })
+    }
+
+    fn aggregate_call(
+        &mut self,
+        function: &Arc<AggregateUDF>,
+        arguments: &Arguments,
+        scope: &Scope,
+    ) -> Result<Typed> {
+        let name = function.name();
+        if scope.in_aggregate
+            || matches!(scope.clause, Clause::On | Clause::Where | Clause::GroupBy)
+        {
+            bail!(
+                Grouping,
+                "Invalid use of group function {}",
+                name.to_uppercase()
+            );
+        }
+        let scope = Scope {
+            in_aggregate: true,
+            ..*scope
+        };
+        let values = self.aggregate_arguments(name, arguments, &scope)?;
+        let mut order = Vec::new();
+        for key in arguments.order {
+            order.push(sort_key(self.expression(&key.expr, &scope)?, key));
+        }
+        let declared = declared_result(name, &values);
+        let mut call = Typed::build(values, |values| {
+            let (function, distinct) = (function.clone(), arguments.distinct);
+            let call =
+                AggregateFunction::new_udf(function, values, distinct, None, Vec::new(), None);
+            Expr::AggregateFunction(call)
+        })?;
+        if let Expr::AggregateFunction(function) = &mut call.expr {
+            function.params.order_by = order;
+        }
+        if name == "grouping" {
+            call = Typed::new(call.expr, DataType::Int64);
+        }
+        call.declared = declared.or(call.declared);
+        let fresh = self.fresh(name);
+        Ok(call.read_from(remember(&mut self.calls.aggregates, &call.expr, fresh)))
+    }
+
+    pub(super) fn aggregate_arguments(
+        &mut self,
+        name: &str,
+        arguments: &Arguments,
+        scope: &Scope,
+    ) -> Result<Vec<Typed>> {
+        let mut values = self.expressions(arguments.values.iter().copied(), scope)?;
+        match (name, values.len()) {
+            ("count", 0) if arguments.is_star => values.push(Typed::literal(1_i64)),
+            ("count", 2..) if arguments.distinct => {}
+            ("group_concat", 1..) => values.push(match arguments.separator {
+                Some(separator) => super::literal::value(separator)?,
+                None => Typed::literal(","),
+            }),
+            (_, 0) | ("count" | "min" | "max" | "any_value", 2..) => return wrong_count(name),
+            _ => {}
+        }
+        Ok(values)
+    }
+}
+
+/// Calls a function that is known to exist.
+pub fn scalar(name: &str, arguments: Vec<Typed>) -> Result<Typed> {
+    Typed::build(arguments, |arguments| SCALARS[name].call(arguments))
+}
+
+/// The column for a call's result. Equal calls share one.
+pub fn remember(calls: &mut Vec<(Expr, Column)>, call: &Expr, fresh: Column) -> Column {
+    if let Some((_, known)) = calls.iter().find(|(known, _)| known == call) {
+        return known.clone();
+    }
+    calls.push((call.clone(), fresh.clone()));
+    fresh
+}
+
+/// A function that picks one of its first argument's values keeps that argument's declared type.
+pub fn declared_result(
+    name: &str,
+    arguments: &[Typed],
+) -> Option<freshet_common::schema::ColumnType> {
+    let picks = matches!(
+        name,
+        "min"
+            | "max"
+            | "any_value"
+            | "min_by"
+            | "max_by"
+            | "lag"
+            | "lead"
+            | "first_value"
+            | "last_value"
+            | "nth_value"
+    );
+    arguments.first().filter(|_| picks)?.declared
+}
+
+pub fn wrong_count<T>(name: &str) -> Result<T> {
+    bail!(
+        FunctionArguments,
+        "Incorrect parameter count in the call to native function '{name}'"
+    )
+}

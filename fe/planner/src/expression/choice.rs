@@ -1,0 +1,125 @@
+//! CASE and the functions that choose among values, which first meet in one type.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Case, Expr, Operator};
+use freshet_common::schema::ColumnType;
+use freshet_functions::{call, common_type};
+use itertools::Itertools;
+use sqlparser::ast::{self, CaseWhen};
+
+use super::compare;
+use crate::binder::Binder;
+use crate::error::Result;
+use crate::nodes::balanced;
+use crate::scope::Scope;
+use crate::typed::Typed;
+
+impl Binder<'_> {
+    pub(super) fn case(
+        &mut self,
+        operand: Option<&ast::Expr>,
+        branches: &[CaseWhen],
+        otherwise: Option<&ast::Expr>,
+        scope: &Scope,
+    ) -> Result<Typed> {
+        let operand = self.expressions(operand, scope)?.pop();
+        let mut conditions = Vec::new();
+        for branch in branches {
+            let condition = self.expression(&branch.condition, scope)?;
+            conditions.push(match &operand {
+                Some(operand) => compare(operand.clone(), Operator::Eq, condition)?,
+                None => condition.truth(),
+            });
+        }
+        let results = branches.iter().map(|branch| &branch.result);
+        let results = self.expressions(results.chain(otherwise), scope)?;
+        Ok(choose(conditions, results))
+    }
+}
+
+/// The call, if `name` is one of these functions and takes that many arguments.
+pub fn choice(name: &str, mut arguments: Vec<Typed>) -> Result<Option<Typed>> {
+    Ok(Some(match (name, arguments.len()) {
+        ("if", 3) => choose(vec![arguments.remove(0).truth()], arguments),
+        ("ifnull" | "nvl", 2) | ("coalesce", 1..) => coalesce(arguments),
+        ("isnull", 1) => Typed::boolean(arguments.remove(0).expr.is_null()),
+        ("nullif", 2) => {
+            let (other, value) = (arguments.remove(1), arguments.remove(0));
+            let same = compare(value.clone(), Operator::Eq, other)?;
+            choose(vec![same], vec![Typed::literal(ScalarValue::Null), value])
+        }
+        ("greatest" | "least", 2..) => {
+            let shared = plain_type(&arguments);
+            let values = converted(arguments, &shared);
+            let known = values.iter().cloned().map(Expr::is_not_null).collect();
+            let extreme = Typed {
+                expr: call(name, values),
+                ..shared
+            };
+            choose(
+                balanced(known, Expr::and).into_iter().collect(),
+                vec![extreme],
+            )
+        }
+        _ => return Ok(None),
+    }))
+}
+
+pub fn is_choice(name: &str) -> bool {
+    matches!(
+        name,
+        "if" | "ifnull" | "nvl" | "coalesce" | "isnull" | "nullif" | "greatest" | "least"
+    )
+}
+
+pub fn coalesce(values: Vec<Typed>) -> Typed {
+    let shared = plain_type(&values);
+    Typed {
+        expr: call("coalesce", converted(values, &shared)),
+        ..shared
+    }
+}
+
+/// A result for each condition, and perhaps one for when none holds.
+fn choose(conditions: Vec<Expr>, results: Vec<Typed>) -> Typed {
+    let shared = plain_type(&results);
+    let mut results = converted(results, &shared).into_iter().map(Box::new);
+    let branches = conditions.into_iter().map(Box::new).zip(&mut results);
+    let branches = branches.collect();
+    Typed {
+        expr: Expr::Case(Case::new(None, branches, results.next())),
+        ..shared
+    }
+}
+
+/// A NULL of the type that these values meet in.
+pub fn shared_type<'a>(values: impl Iterator<Item = &'a Typed>) -> Typed {
+    let typed: Vec<_> = values.filter(|one| !one.data_type().is_null()).collect();
+    let types: Vec<_> = typed.iter().map(|one| one.data_type().clone()).collect();
+    let mut shared = Typed::literal(ScalarValue::Null).convert(&common_type(&types));
+    if let Ok(declared @ Some(_)) = typed.iter().map(|one| one.declared).all_equal_value() {
+        shared.declared = declared;
+        shared.field = Arc::clone(&typed[0].field);
+    }
+    shared
+}
+
+/// DataFusion's CASE drops the mark of JSON, and cannot give values that have no type.
+fn plain_type(values: &[Typed]) -> Typed {
+    let shared = shared_type(values.iter());
+    match shared.declared {
+        Some(ColumnType::Json) => Typed::new(shared.expr, DataType::Utf8),
+        _ if shared.data_type().is_null() => shared.convert(&DataType::Boolean),
+        _ => shared,
+    }
+}
+
+fn converted(values: Vec<Typed>, shared: &Typed) -> Vec<Expr> {
+    let values = values.into_iter();
+    values
+        .map(|one| one.convert(shared.data_type()).expr)
+        .collect()
+}

@@ -1,0 +1,124 @@
+//! Comparing values of different types.
+//!
+//! Exact numbers compare exactly. Text meets a date as a date, and a number as a DOUBLE unless it is
+//! a literal that spells an exact one. A literal takes the other side's type whenever that loses
+//! nothing, which leaves the column bare for partition pruning.
+
+use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, TimeUnit};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, Operator, binary_expr, cast};
+use freshet_common::bail;
+use freshet_common::value::parse;
+use freshet_functions::common_type;
+
+use super::literal;
+use crate::error::{Result, wrong_operand_count};
+use crate::nodes::balanced;
+use crate::typed::Typed;
+
+pub fn compare(left: Typed, operator: Operator, right: Typed) -> Result<Expr> {
+    let (left, right) = comparable(left, right)?;
+    Ok(binary_expr(left, operator, right))
+}
+
+/// Compares `(a, b)` with `(c, d)`, or one value with another.
+pub fn compare_rows(left: Vec<Typed>, operator: Operator, right: Vec<Typed>) -> Result<Expr> {
+    if left.len() != right.len() {
+        return wrong_operand_count(left.len());
+    }
+    let pairs = left.into_iter().zip(right);
+    let mut pairs: Vec<_> = pairs
+        .map(|(left, right)| comparable(left, right))
+        .collect::<Result<_>>()?;
+    let apply = |(left, right)| binary_expr(left, operator, right);
+    let each = |pairs: Vec<_>| pairs.into_iter().map(apply).collect();
+    let strict = match operator {
+        Operator::Lt | Operator::LtEq => Operator::Lt,
+        Operator::Gt | Operator::GtEq => Operator::Gt,
+        Operator::NotEq | Operator::IsDistinctFrom => {
+            return Ok(balanced(each(pairs), Expr::or).expect("a row has a member"));
+        }
+        _ => return Ok(balanced(each(pairs), Expr::and).expect("a row has a member")),
+    };
+    let last = apply(pairs.pop().expect("a row has a member"));
+    Ok(pairs.into_iter().rfold(last, |rest, (left, right)| {
+        binary_expr(left.clone(), strict, right.clone()).or(left.eq(right).and(rest))
+    }))
+}
+
+/// Both sides, in one type.
+pub fn comparable(left: Typed, right: Typed) -> Result<(Expr, Expr)> {
+    let right = adapt_literal(right, left.data_type())?;
+    let left = adapt_literal(left, right.data_type())?;
+    let (one, other) = (left.data_type(), right.data_type());
+    if one == other && !one.is_null() {
+        return Ok((left.expr, right.expr));
+    }
+    if let Some(target) = exact_type(one, other) {
+        return Ok((widen(left, &target), widen(right, &target)));
+    }
+    let is_moment = |side: &DataType| side.is_temporal() || side.is_string();
+    let target = match (one, other) {
+        (DataType::Null, DataType::Null) => DataType::Boolean,
+        (DataType::Null, only) | (only, DataType::Null) => only.clone(),
+        _ if one.is_temporal() && other.is_temporal() => common_type(&[one.clone(), other.clone()]),
+        _ if is_moment(one) && is_moment(other) => DataType::Timestamp(TimeUnit::Microsecond, None),
+        _ => DataType::Float64,
+    };
+    Ok((left.convert(&target).expr, right.convert(&target).expr))
+}
+
+fn adapt_literal(side: Typed, other: &DataType) -> Result<Typed> {
+    let Some(value) = side.expr.as_literal().filter(|value| !value.is_null()) else {
+        return Ok(side);
+    };
+    let is_number = other.is_numeric() || *other == DataType::Boolean;
+    let read = match value {
+        ScalarValue::Utf8(Some(text)) if other.is_temporal() => match parse::datetime(text) {
+            Some(moment) => Some(literal::moment(moment)),
+            None => bail!(BadTime, "Incorrect DATETIME value: '{text:.64}'"),
+        },
+        ScalarValue::Utf8(Some(text)) if is_number => literal::number(text.trim()),
+        ScalarValue::Int64(Some(digits)) if other.is_temporal() => {
+            parse::datetime(&digits.to_string()).map(literal::moment)
+        }
+        _ => None,
+    };
+    let value = read.unwrap_or_else(|| value.clone());
+    let own = value.data_type();
+    let is_kin = exact_type(&own, other).is_some() || (own.is_temporal() && other.is_temporal());
+    let narrowed = is_kin.then(|| value.cast_to(other).ok()).flatten();
+    let is_same = |narrowed: &ScalarValue| narrowed.cast_to(&own).is_ok_and(|back| back == value);
+    Ok(match narrowed.filter(is_same) {
+        Some(narrowed) => Typed::literal(narrowed),
+        None if own == *side.data_type() => side,
+        None => Typed::literal(value),
+    })
+}
+
+/// A type that holds every value of both, if both are exact numbers.
+fn exact_type(one: &DataType, other: &DataType) -> Option<DataType> {
+    let digits = |side: &DataType| match side {
+        DataType::Decimal128(precision, scale) | DataType::Decimal256(precision, scale) => {
+            Some((precision - *scale as u8, *scale as u8))
+        }
+        DataType::UInt64 => Some((20, 0)),
+        _ => (side.is_integer() || *side == DataType::Boolean).then_some((19, 0)),
+    };
+    let ((one_whole, one_scale), (other_whole, other_scale)) = (digits(one)?, digits(other)?);
+    let scale = one_scale.max(other_scale);
+    let is_small = |side: &DataType| side.is_signed_integer() || *side == DataType::Boolean;
+    Some(match one_whole.max(other_whole) + scale {
+        _ if is_small(one) && is_small(other) => DataType::Int64,
+        precision @ ..=DECIMAL128_MAX_PRECISION => DataType::Decimal128(precision, scale as i8),
+        precision => DataType::Decimal256(precision.min(DECIMAL256_MAX_PRECISION), scale as i8),
+    })
+}
+
+fn widen(value: Typed, target: &DataType) -> Expr {
+    match value.data_type() {
+        same if same == target => value.expr,
+        DataType::Boolean => widen(value.convert(&DataType::Int64), target),
+        _ => cast(value.expr, target.clone()),
+    }
+}

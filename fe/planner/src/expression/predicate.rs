@@ -1,0 +1,178 @@
+//! The forms that test a value: IS, IN, BETWEEN, LIKE, REGEXP, EXISTS, ANY and ALL.
+
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, Operator, lit};
+use freshet_common::bail;
+use itertools::Itertools;
+use sqlparser::ast::{self, BinaryOperator, Value};
+
+use super::call::scalar;
+use super::compare::comparable;
+use super::{compare, compare_rows, comparison_operator, negated_if};
+use crate::binder::Binder;
+use crate::error::{Result, unsupported};
+use crate::nodes::balanced;
+use crate::scope::Scope;
+use crate::typed::Typed;
+
+impl Binder<'_> {
+    pub(super) fn predicate(&mut self, expr: &ast::Expr, scope: &Scope) -> Result<Expr> {
+        use ast::Expr::*;
+        let mut bind = |operand: &ast::Expr| self.expression(operand, scope);
+        Ok(match expr {
+            IsNull(value) | IsUnknown(value) => bind(value)?.expr.is_null(),
+            IsNotNull(value) | IsNotUnknown(value) => bind(value)?.expr.is_not_null(),
+            IsTrue(value) => bind(value)?.truth().is_true(),
+            IsNotTrue(value) => bind(value)?.truth().is_not_true(),
+            IsFalse(value) => bind(value)?.truth().is_false(),
+            IsNotFalse(value) => bind(value)?.truth().is_not_false(),
+            IsDistinctFrom(left, right) => {
+                compare(bind(left)?, Operator::IsDistinctFrom, bind(right)?)?
+            }
+            IsNotDistinctFrom(left, right) => {
+                compare(bind(left)?, Operator::IsNotDistinctFrom, bind(right)?)?
+            }
+            Between {
+                expr,
+                negated,
+                low,
+                high,
+            } => {
+                let value = bind(expr)?;
+                let above = compare(value.clone(), Operator::GtEq, bind(low)?)?;
+                negated_if(
+                    *negated,
+                    above.and(compare(value, Operator::LtEq, bind(high)?)?),
+                )
+            }
+            Like {
+                negated,
+                any: false,
+                expr,
+                pattern,
+                escape_char,
+            } => {
+                let escape = escape_char.as_ref().map(|escape| &escape.value);
+                let matches = bind(expr)?
+                    .text()
+                    .like(like_pattern(bind(pattern)?, escape)?);
+                negated_if(*negated, matches)
+            }
+            RLike {
+                negated,
+                expr,
+                pattern,
+                ..
+            } => {
+                let matches = scalar("regexp_like", vec![bind(expr)?, bind(pattern)?])?;
+                negated_if(*negated, matches.truth())
+            }
+            InList {
+                expr,
+                list,
+                negated,
+            } => negated_if(*negated, self.in_list(expr, list, scope)?),
+            InSubquery {
+                expr,
+                subquery,
+                negated,
+            } => {
+                let operands = self.row(expr, scope)?;
+                negated_if(*negated, self.any(operands, Operator::Eq, subquery, scope)?)
+            }
+            Exists { subquery, negated } => negated_if(*negated, self.exists(subquery, scope)?),
+            AnyOp {
+                left,
+                compare_op,
+                right,
+                ..
+            } => self.quantified(left, compare_op, right, false, scope)?,
+            AllOp {
+                left,
+                compare_op,
+                right,
+            } => self.quantified(left, compare_op, right, true, scope)?,
+            other => return unsupported(format_args!("The expression {other}")),
+        })
+    }
+
+    /// Each member is compared by its own type, so those of one type share a hash set.
+    fn in_list(&mut self, value: &ast::Expr, list: &[ast::Expr], scope: &Scope) -> Result<Expr> {
+        let operands = self.row(value, scope)?;
+        let mut tests = Vec::new();
+        let mut sets: Vec<(Expr, Vec<Expr>)> = Vec::new();
+        for member in list {
+            let mut member = self.row(member, scope)?;
+            if operands.len() > 1 || member.len() > 1 || operands[0].expr.as_literal().is_some() {
+                tests.push(compare_rows(operands.clone(), Operator::Eq, member)?);
+                continue;
+            }
+            let (operand, member) = comparable(operands[0].clone(), member.remove(0))?;
+            match sets.iter_mut().find(|(known, _)| *known == operand) {
+                // DataFusion's rewrites of lists overlook NULL.
+                _ if member.as_literal().is_some_and(ScalarValue::is_null) => {
+                    tests.push(lit(ScalarValue::Boolean(None)))
+                }
+                _ if member.any_column_refs() => tests.push(operand.eq(member)),
+                Some((_, members)) => members.push(member),
+                None => sets.push((operand, vec![member])),
+            }
+        }
+        let sets = sets.into_iter();
+        let tests = sets
+            .map(|(operand, members)| operand.in_list(members, false))
+            .chain(tests);
+        Ok(balanced(tests.collect(), Expr::or).unwrap_or(lit(false)))
+    }
+
+    /// `x > ALL (q)` is `NOT (x <= ANY (q))`.
+    fn quantified(
+        &mut self,
+        left: &ast::Expr,
+        op: &BinaryOperator,
+        right: &ast::Expr,
+        is_all: bool,
+        scope: &Scope,
+    ) -> Result<Expr> {
+        let operator = comparison_operator(op).filter(|_| *op != BinaryOperator::Spaceship);
+        let operator = operator.and_then(|one| if is_all { one.negate() } else { Some(one) });
+        let (Some(operator), ast::Expr::Subquery(query)) = (operator, right) else {
+            bail!(Syntax, "ANY and ALL need a comparison and a subquery");
+        };
+        let operands = self.row(left, scope)?;
+        Ok(negated_if(
+            is_all,
+            self.any(operands, operator, query, scope)?,
+        ))
+    }
+}
+
+/// DataFusion's only escape character is the backslash.
+fn like_pattern(pattern: Typed, escape: Option<&Value>) -> Result<Expr> {
+    let escape = match escape {
+        None => return Ok(pattern.text()),
+        Some(Value::SingleQuotedString(escape)) => escape.chars().at_most_one().ok(),
+        Some(_) => None,
+    };
+    let Some(escape) = escape else {
+        bail!(FunctionArguments, "ESCAPE takes one character");
+    };
+    let pattern = match (escape, pattern.text()) {
+        (Some('\\'), pattern) => return Ok(pattern),
+        (_, Expr::Literal(ScalarValue::Utf8(Some(pattern)), _)) => pattern,
+        _ => return unsupported("ESCAPE with a pattern that is not a literal"),
+    };
+    let mut rewritten = String::new();
+    let mut characters = pattern.chars();
+    while let Some(mut character) = characters.next() {
+        let is_escape = Some(character) == escape;
+        if is_escape {
+            character = characters.next().unwrap_or(character);
+        }
+        if character == '\\' || (is_escape && matches!(character, '%' | '_')) {
+            rewritten.push('\\');
+        }
+        rewritten.push(character);
+    }
+    Ok(lit(rewritten))
+}

@@ -1,0 +1,159 @@
+//! Calls with an OVER clause.
+
+use arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::expr::WindowFunction;
+use datafusion::logical_expr::{Expr, WindowFrame, WindowFunctionDefinition};
+use freshet_common::bail;
+use sqlparser::ast::{Ident, NamedWindowDefinition, NamedWindowExpr, WindowSpec, WindowType};
+
+use super::call::{AGGREGATES, Arguments, WINDOWS, declared_result, remember, wrong_count};
+use super::shared_type;
+use crate::binder::Binder;
+use crate::error::{Result, unsupported};
+use crate::query::sort_key;
+use crate::scope::{Clause, Scope};
+use crate::typed::Typed;
+
+impl Binder<'_> {
+    pub(super) fn window_call(
+        &mut self,
+        name: &str,
+        arguments: &Arguments,
+        window: &WindowType,
+        scope: &Scope,
+    ) -> Result<Typed> {
+        let is_allowed = matches!(scope.clause, Clause::Select | Clause::OrderBy);
+        if !is_allowed || scope.in_aggregate || scope.in_window {
+            bail!(
+                Grouping,
+                "You cannot use the window function '{name}' in this context"
+            );
+        }
+        if !arguments.order.is_empty() || name == "grouping" {
+            return unsupported(format_args!(
+                "This call of {} with OVER",
+                name.to_uppercase()
+            ));
+        }
+        let scope = &Scope {
+            in_window: true,
+            ..*scope
+        };
+        let (function, values): (WindowFunctionDefinition, _) =
+            match (WINDOWS.get(name), AGGREGATES.get(name)) {
+                (Some(function), _) => {
+                    let values = self.expressions(arguments.values.iter().copied(), scope)?;
+                    (function.clone().into(), check_arguments(name, values)?)
+                }
+                (_, Some(function)) => {
+                    let values = self.aggregate_arguments(function.name(), arguments, scope)?;
+                    (function.clone().into(), values)
+                }
+                _ => bail!(UnknownFunction, "Window function {name} does not exist"),
+            };
+
+        let window = match window {
+            WindowType::WindowSpec(window) => complete(window, scope.windows, 0)?,
+            WindowType::NamedWindow(name) => named(name, scope.windows, 0)?,
+        };
+        let partition = self.expressions(&window.partition_by, scope)?;
+        let mut order = Vec::new();
+        for key in &window.order_by {
+            order.push(sort_key(self.expression(&key.expr, scope)?, key));
+        }
+        let frame = match window.window_frame {
+            Some(frame) => WindowFrame::try_from(frame)?,
+            None => WindowFrame::new((!order.is_empty()).then_some(false)),
+        };
+        frame.regularize_order_bys(&mut order)?;
+
+        let declared = declared_result(name, &values);
+        let mut call = Typed::build(values, |values| {
+            Expr::from(WindowFunction::new(function.clone(), values))
+        })?;
+        if let Expr::WindowFunction(function) = &mut call.expr {
+            let parameters = &mut function.params;
+            parameters.partition_by = partition.into_iter().map(|key| key.expr).collect();
+            parameters.order_by = order;
+            parameters.window_frame = frame;
+            parameters.distinct = arguments.distinct;
+        }
+        call.declared = declared.or(call.declared);
+        let fresh = self.fresh(name);
+        let result = call.read_from(remember(&mut self.calls.windows, &call.expr, fresh));
+        Ok(match name {
+            "row_number" | "rank" | "dense_rank" | "ntile" => result.convert(&DataType::Int64),
+            _ => result,
+        })
+    }
+}
+
+fn check_arguments(name: &str, mut values: Vec<Typed>) -> Result<Vec<Typed>> {
+    let (counts, constant) = match name {
+        "ntile" => (1..=1, Some((0, 1))),
+        "nth_value" => (2..=2, Some((1, 1))),
+        "lag" | "lead" => (1..=3, Some((1, 0))),
+        "first_value" | "last_value" => (1..=1, None),
+        _ => (0..=0, None),
+    };
+    if !counts.contains(&values.len()) {
+        return wrong_count(name);
+    }
+    if let Some((index, lowest)) = constant
+        && let Some(value) = values.get(index)
+        && !matches!(value.expr.as_literal(), Some(ScalarValue::Int64(Some(n))) if *n >= lowest)
+    {
+        bail!(
+            FunctionArguments,
+            "Incorrect arguments to {name}: it needs a whole number from {lowest}"
+        );
+    }
+    if let [value, _, default] = values.as_mut_slice() {
+        if default.expr.any_column_refs() {
+            return unsupported(format_args!("A default of {name} that is not constant"));
+        }
+        let shared = shared_type([&*value, &*default].into_iter());
+        *value = value.clone().convert(shared.data_type());
+        *default = default.clone().convert(shared.data_type());
+    }
+    Ok(values)
+}
+
+/// Fills in what a window takes from the named one that it builds on.
+fn complete(
+    window: &WindowSpec,
+    definitions: &[NamedWindowDefinition],
+    depth: usize,
+) -> Result<WindowSpec> {
+    let Some(name) = &window.window_name else {
+        return Ok(window.clone());
+    };
+    let mut base = named(name, definitions, depth)?;
+    let orders_twice = !window.order_by.is_empty() && !base.order_by.is_empty();
+    if !window.partition_by.is_empty() || orders_twice || base.window_frame.is_some() {
+        bail!(
+            Invalid,
+            "A window cannot redefine a part of window '{name}'"
+        );
+    }
+    base.order_by.extend(window.order_by.iter().cloned());
+    base.window_frame = window.window_frame.clone();
+    Ok(base)
+}
+
+fn named(name: &Ident, definitions: &[NamedWindowDefinition], depth: usize) -> Result<WindowSpec> {
+    /// As in MySQL.
+    const WINDOWS_MAX: usize = 127;
+    if depth > WINDOWS_MAX {
+        bail!(Invalid, "Window '{name}' is defined in terms of itself");
+    }
+    let definition = definitions
+        .iter()
+        .find(|definition| definition.0.value.eq_ignore_ascii_case(&name.value));
+    match definition.map(|definition| &definition.1) {
+        Some(NamedWindowExpr::WindowSpec(window)) => complete(window, definitions, depth + 1),
+        Some(NamedWindowExpr::NamedWindow(other)) => named(other, definitions, depth + 1),
+        None => bail!(Invalid, "Window name '{name}' is not defined"),
+    }
+}

@@ -1,0 +1,108 @@
+//! Plan nodes, built without the name resolution that DataFusion's builder would repeat.
+
+use std::sync::Arc;
+
+use datafusion::common::{Column, JoinConstraint, JoinType, NullEquality};
+use datafusion::functions_window::row_number::row_number;
+use datafusion::logical_expr::{
+    Aggregate, Distinct, Expr, ExprFunctionExt, Filter, Join, LogicalPlan, Operator, Projection,
+    SortExpr, Window, WindowFrame, binary_expr,
+};
+
+use crate::error::Result;
+
+pub fn columns(plan: &LogicalPlan) -> Vec<Expr> {
+    let columns = plan.schema().columns();
+    columns.into_iter().map(Expr::Column).collect()
+}
+
+pub fn named(value: Expr, column: &Column) -> Expr {
+    value.alias(&column.name)
+}
+
+pub fn project(plan: LogicalPlan, values: Vec<Expr>) -> Result<LogicalPlan> {
+    let projection = Projection::try_new(values, Arc::new(plan))?;
+    Ok(LogicalPlan::Projection(projection))
+}
+
+/// Adds columns to those that a plan has.
+pub fn extend(plan: LogicalPlan, values: Vec<Expr>) -> Result<LogicalPlan> {
+    if values.is_empty() {
+        return Ok(plan);
+    }
+    let all = columns(&plan).into_iter().chain(values).collect();
+    project(plan, all)
+}
+
+pub fn filter(plan: LogicalPlan, conditions: Vec<Expr>) -> Result<LogicalPlan> {
+    Ok(match balanced(conditions, Expr::and) {
+        Some(condition) => LogicalPlan::Filter(Filter::try_new(condition, Arc::new(plan))?),
+        None => plan,
+    })
+}
+
+pub fn join(
+    left: LogicalPlan,
+    right: LogicalPlan,
+    kind: JoinType,
+    conditions: Vec<Expr>,
+) -> Result<LogicalPlan> {
+    Ok(LogicalPlan::Join(Join::try_new(
+        Arc::new(left),
+        Arc::new(right),
+        Vec::new(),
+        balanced(conditions, Expr::and),
+        kind,
+        JoinConstraint::On,
+        NullEquality::NullEqualsNothing,
+        false,
+    )?))
+}
+
+pub fn aggregate(plan: LogicalPlan, keys: Vec<Expr>, calls: Vec<Expr>) -> Result<LogicalPlan> {
+    let aggregate = Aggregate::try_new(Arc::new(plan), keys, calls)?;
+    Ok(LogicalPlan::Aggregate(aggregate))
+}
+
+pub fn distinct(plan: LogicalPlan) -> LogicalPlan {
+    LogicalPlan::Distinct(Distinct::All(Arc::new(plan)))
+}
+
+pub fn window(plan: LogicalPlan, call: Expr) -> Result<LogicalPlan> {
+    let window = Window::try_new(vec![call], Arc::new(plan))?;
+    Ok(LogicalPlan::Window(window))
+}
+
+/// Adds a column that counts the rows of each group from 1.
+pub fn number_rows(
+    plan: LogicalPlan,
+    groups: Vec<Expr>,
+    order: Vec<SortExpr>,
+    column: &Column,
+) -> Result<LogicalPlan> {
+    let call = row_number()
+        .partition_by(groups)
+        .order_by(order)
+        .window_frame(WindowFrame::new(Some(true)));
+    window(plan, named(call.build()?, column))
+}
+
+/// The conditions that two lists are equal, with NULL equal to NULL.
+pub fn same_values(left: &[Expr], right: &[Expr]) -> Vec<Expr> {
+    let same = |(left, right): (&Expr, &Expr)| {
+        binary_expr(left.clone(), Operator::IsNotDistinctFrom, right.clone())
+    };
+    left.iter().zip(right).map(same).collect()
+}
+
+/// Joins terms with an associative operator, keeping their order, into a tree of the least height.
+pub fn balanced<T>(mut terms: Vec<T>, combine: impl Fn(T, T) -> T + Copy) -> Option<T> {
+    if terms.len() <= 1 {
+        return terms.pop();
+    }
+    let later = terms.split_off(terms.len().div_ceil(2));
+    Some(combine(
+        balanced(terms, combine)?,
+        balanced(later, combine)?,
+    ))
+}

@@ -1,0 +1,205 @@
+//! What a FROM clause names: tables, views, common table expressions and derived tables.
+
+use datafusion::common::{Column, JoinType, TableReference};
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
+use freshet_common::bail;
+use freshet_syntax::{Name, Read, Source};
+use itertools::Itertools;
+use sqlparser::ast::{Cte, JoinConstraint, TableAlias, TableFactor, TableWithJoins};
+
+use super::numbers::numbers;
+use crate::Relation;
+use crate::binder::Binder;
+use crate::error::{Result, unsupported};
+use crate::scope::{Definitions, Named, Rows, Surroundings};
+use crate::typed::Typed;
+
+impl Binder<'_> {
+    pub(super) fn from(&mut self, tables: &[TableWithJoins], around: Surroundings) -> Result<Rows> {
+        let Some((first, others)) = tables.split_first() else {
+            return Ok(Rows {
+                plan: LogicalPlanBuilder::empty(true).build()?,
+                columns: Vec::new(),
+            });
+        };
+        self.nested(others.len(), |binder| {
+            let mut rows = binder.joined_tables(first, around)?;
+            for other in others {
+                let other = binder.joined_tables(other, around)?;
+                rows = binder.join(rows, other, JoinType::Inner, &JoinConstraint::None, around)?;
+            }
+            Ok(rows)
+        })
+    }
+
+    pub(super) fn table(&mut self, factor: &TableFactor, around: Surroundings) -> Result<Rows> {
+        match (factor, Source::of(factor)?) {
+            (TableFactor::Table { alias, .. }, Some(source)) => {
+                let (rows, database, name) = match &source {
+                    Source::Function { name, .. } => (self.source(&source, around)?, None, name),
+                    Source::Table { name, .. } => match find_definition(name, around)? {
+                        Some((cte, before)) => {
+                            (self.defined(&source, cte, before)?, None, &name.name)
+                        }
+                        None => {
+                            let database = name.database.as_deref().or(around.database);
+                            (self.source(&source, around)?, database, &name.name)
+                        }
+                    },
+                };
+                match alias {
+                    Some(alias) => aliased(rows, alias),
+                    None => qualified(rows, database, name),
+                }
+            }
+            (
+                TableFactor::Derived {
+                    subquery, alias, ..
+                },
+                _,
+            ) => {
+                let rows = self.query(subquery, around)?;
+                match alias {
+                    Some(alias) => aliased(rows, alias),
+                    None => bail!(Invalid, "Every derived table must have its own alias"),
+                }
+            }
+            (
+                TableFactor::NestedJoin {
+                    table_with_joins,
+                    alias: None,
+                },
+                _,
+            ) => self.joined_tables(table_with_joins, around),
+            _ => unsupported(format_args!("The table reference {factor}")),
+        }
+    }
+
+    /// A common table expression is bound at each use, so one that is never used reads no stream.
+    fn defined(&mut self, source: &Source, cte: &Cte, before: Definitions) -> Result<Rows> {
+        if !matches!(
+            source,
+            Source::Table {
+                read: Read::Present,
+                partitions: None,
+                tablets: None,
+                ..
+            }
+        ) {
+            let name = &cte.alias.name.value;
+            bail!(
+                Unsupported,
+                "'{name}' is a common table expression, so @ forms, time travel, PARTITION and \
+                 TABLET are not supported on it"
+            );
+        }
+        let around = Surroundings {
+            definitions: Some(&before),
+            ..before.around
+        };
+        aliased(self.query(&cte.query, around)?, &cte.alias)
+    }
+
+    fn source(&mut self, source: &Source, around: Surroundings) -> Result<Rows> {
+        let (relation, name) = match source {
+            Source::Function { name, parameters } if name == "numbers" => {
+                (numbers(parameters)?, name)
+            }
+            Source::Function { name, .. }
+            | Source::Table {
+                name: Name { name, .. },
+                ..
+            } => (self.catalog.resolve(source, around.database)?, name),
+        };
+        match relation {
+            Relation::View {
+                query,
+                database,
+                columns,
+            } => {
+                let rows = self.query(&query, Surroundings::top(database.as_deref()))?;
+                renamed(rows, name, columns)
+            }
+            Relation::Table { provider, columns } => {
+                let table = TableReference::bare(name.as_str());
+                let schema = provider.schema();
+                let scan =
+                    LogicalPlanBuilder::scan(table.clone(), provider_as_source(provider), None)?;
+                let columns = columns.into_iter().zip(schema.fields());
+                let columns = columns.map(|(column, field)| {
+                    let value = Typed {
+                        expr: Expr::Column(Column::new(Some(table.clone()), field.name())),
+                        field: field.as_ref().clone().with_nullable(true).into(),
+                        declared: Some(column.declared),
+                    };
+                    Named {
+                        hidden: column.hidden,
+                        ..Named::new(column.name, value)
+                    }
+                });
+                self.rename(scan.build()?, columns.collect())
+            }
+        }
+    }
+}
+
+/// The common table expression that a name stands for, and the ones that its query can see.
+fn find_definition<'a>(
+    name: &Name,
+    around: Surroundings<'a>,
+) -> Result<Option<(&'a Cte, Definitions<'a>)>> {
+    let is_named = |cte: &Cte| name.database.is_none() && cte.alias.name.value == name.name;
+    let mut next = around.definitions;
+    while let Some(with) = next {
+        if with.recursive && with.unfinished.is_some_and(is_named) {
+            return unsupported("A recursive common table expression");
+        }
+        if let Some(index) = with.tables.iter().position(is_named) {
+            let before = Definitions {
+                tables: &with.tables[..index],
+                unfinished: Some(&with.tables[index]),
+                ..*with
+            };
+            return Ok(Some((&with.tables[index], before)));
+        }
+        next = with.around.definitions;
+    }
+    Ok(None)
+}
+
+fn aliased(rows: Rows, alias: &TableAlias) -> Result<Rows> {
+    let names = alias.columns.iter().map(|column| column.name.value.clone());
+    let rows = renamed(rows, &alias.name.value, names.collect())?;
+    qualified(rows, None, &alias.name.value)
+}
+
+/// No names leave the columns as they are.
+fn renamed(mut rows: Rows, table: &str, names: Vec<String>) -> Result<Rows> {
+    let shown = rows.columns.iter_mut().filter(|column| !column.hidden);
+    let shown: Vec<_> = shown.collect();
+    if !names.is_empty() && names.len() != shown.len() {
+        bail!(
+            OperandColumns,
+            "'{table}' has {} columns but {} column names",
+            shown.len(),
+            names.len()
+        );
+    }
+    for (column, name) in shown.into_iter().zip(names) {
+        column.name = name;
+    }
+    Ok(rows)
+}
+
+fn qualified(mut rows: Rows, database: Option<&str>, table: &str) -> Result<Rows> {
+    let names = rows.columns.iter().map(|column| &column.name);
+    if let Some(name) = names.duplicates_by(|name| name.to_lowercase()).next() {
+        bail!(DuplicateColumn, "Duplicate column name '{name}'");
+    }
+    for column in &mut rows.columns {
+        column.database = database.map(str::to_owned);
+        column.table = Some(table.to_owned());
+    }
+    Ok(rows)
+}

@@ -1,0 +1,208 @@
+//! Queries: WITH, the body, ORDER BY and LIMIT.
+
+mod from;
+mod grouping;
+mod join;
+mod numbers;
+mod select;
+mod sets;
+
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, SortExpr};
+use freshet_common::bail;
+use itertools::Itertools;
+use sqlparser::ast::{self, LimitClause, OrderByExpr, OrderByKind, Query, SetExpr, Value};
+
+pub use grouping::Calls;
+
+use crate::binder::Binder;
+use crate::error::{Result, unsupported};
+use crate::nodes;
+use crate::scope::{Clause, Definitions, Named, Rows, Scope, Surroundings};
+use crate::typed::Typed;
+
+impl Binder<'_> {
+    pub fn query(&mut self, query: &Query, around: Surroundings) -> Result<Rows> {
+        let definitions = query.with.as_ref().map(|with| Definitions {
+            tables: &with.cte_tables,
+            recursive: with.recursive,
+            unfinished: None,
+            around,
+        });
+        let defined = definitions.iter().flat_map(|with| with.tables);
+        if let Some(name) = defined.map(|cte| &cte.alias.name.value).duplicates().next() {
+            bail!(DuplicateAlias, "Not unique table/alias: '{name}'");
+        }
+        let around = Surroundings {
+            definitions: definitions.as_ref().or(around.definitions),
+            ..around
+        };
+        let order = match query.order_by.as_ref().map(|order| &order.kind) {
+            None => &[][..],
+            Some(OrderByKind::Expressions(order)) => order,
+            Some(OrderByKind::All(_)) => return unsupported("ORDER BY ALL"),
+        };
+        let mut rows = self.nested(1, |binder| match &*query.body {
+            SetExpr::Select(select) => binder.select(select, order, around),
+            body => {
+                let rows = binder.body(body, around)?;
+                binder.order_result(rows, order, around)
+            }
+        })?;
+        if let Some(limit) = &query.limit_clause {
+            rows.plan = apply_limit(rows.plan, limit)?;
+        }
+        Ok(rows)
+    }
+
+    fn body(&mut self, body: &SetExpr, around: Surroundings) -> Result<Rows> {
+        match body {
+            SetExpr::Select(select) => self.select(select, &[], around),
+            SetExpr::Query(query) => self.query(query, around),
+            SetExpr::SetOperation { .. } => self.set_operations(body, around),
+            SetExpr::Values(values) => self.values(values, around),
+            other => unsupported(format_args!("The query {other}")),
+        }
+    }
+
+    /// ORDER BY after a UNION or a parenthesis, which sees only the result's columns.
+    fn order_result(
+        &mut self,
+        rows: Rows,
+        order: &[OrderByExpr],
+        around: Surroundings,
+    ) -> Result<Rows> {
+        if order.is_empty() {
+            return Ok(rows);
+        }
+        let scope = Scope {
+            selected: &rows.columns,
+            ..Scope::new(Clause::OrderBy, &rows.columns, around)
+        };
+        let outer_calls = std::mem::take(&mut self.calls);
+        let order = self.order_by(order, &scope)?;
+        if !std::mem::replace(&mut self.calls, outer_calls).is_empty() {
+            bail!(
+                Grouping,
+                "The ORDER BY of a UNION cannot hold an aggregate or window function"
+            );
+        }
+        self.output(rows.plan, rows.columns, false, order)
+    }
+
+    fn order_by(&mut self, order: &[OrderByExpr], scope: &Scope) -> Result<Vec<SortExpr>> {
+        let mut keys = Vec::new();
+        for key in order {
+            let selected = match &key.expr {
+                ast::Expr::Identifier(name) => scope.find_selected(&name.value)?,
+                other => by_position(other, scope)?,
+            };
+            let value = match selected {
+                Some(selected) => selected.clone(),
+                None => self.expression(&key.expr, scope)?,
+            };
+            keys.push(sort_key(value, key));
+        }
+        Ok(keys)
+    }
+
+    /// Computes the items into new columns, and leaves the plan with only those.
+    fn rename(&mut self, plan: LogicalPlan, items: Vec<Named>) -> Result<Rows> {
+        self.output(plan, items, false, Vec::new())
+    }
+
+    /// The last steps of a SELECT: its list, DISTINCT and ORDER BY.
+    fn output(
+        &mut self,
+        plan: LogicalPlan,
+        mut items: Vec<Named>,
+        distinct: bool,
+        mut order: Vec<SortExpr>,
+    ) -> Result<Rows> {
+        let mut computed = Vec::new();
+        for item in &mut items {
+            let column = self.fresh(&item.name);
+            let read = item.value.read_from(column.clone());
+            computed.push((std::mem::replace(&mut item.value, read).expr, column));
+        }
+        for key in &mut order {
+            let known = computed.iter().position(|(value, _)| *value == key.expr);
+            let index = known.unwrap_or_else(|| {
+                computed.push((key.expr.clone(), self.fresh("order")));
+                computed.len() - 1
+            });
+            key.expr = Expr::Column(computed[index].1.clone());
+        }
+        let has_extra_keys = computed.len() > items.len();
+        let plan = self.join_subqueries(plan, computed.iter().map(|(value, _)| value))?;
+        let values = computed
+            .into_iter()
+            .map(|(value, column)| nodes::named(value, &column));
+        let mut plan = nodes::project(plan, values.collect())?;
+        if distinct {
+            plan = nodes::distinct(plan);
+        }
+        if !order.is_empty() {
+            plan = LogicalPlanBuilder::from(plan).sort(order)?.build()?;
+        }
+        if has_extra_keys {
+            let selected = items.iter().map(|item| item.value.expr.clone());
+            plan = nodes::project(plan, selected.collect())?;
+        }
+        Ok(Rows {
+            plan,
+            columns: items,
+        })
+    }
+}
+
+/// NULL is the lowest value.
+pub fn sort_key(value: Typed, key: &OrderByExpr) -> SortExpr {
+    let ascending = key.options.asc.unwrap_or(true);
+    let nulls_first = key.options.nulls_first.unwrap_or(ascending);
+    value.expr.sort(ascending, nulls_first)
+}
+
+/// The item of the select list that a whole number stands for.
+fn by_position<'a>(key: &ast::Expr, scope: &Scope<'a>) -> Result<Option<&'a Typed>> {
+    let Some(position) = whole_number(key) else {
+        return Ok(None);
+    };
+    let index = position.checked_sub(1);
+    let Some(item) = index.and_then(|index| scope.selected.get(index)) else {
+        let clause = scope.clause;
+        bail!(UnknownColumn, "Unknown column '{key}' in '{clause}'");
+    };
+    Ok(Some(&item.value))
+}
+
+/// No plan has more rows than a BIGINT counts, so larger numbers all mean the same.
+fn whole_number(expr: &ast::Expr) -> Option<usize> {
+    const LARGEST: usize = i64::MAX as usize / 2;
+    match expr {
+        ast::Expr::Value(ast::ValueWithSpan {
+            value: Value::Number(digits, _),
+            ..
+        }) if digits.bytes().all(|digit| digit.is_ascii_digit()) => {
+            Some(digits.parse().unwrap_or(LARGEST).min(LARGEST))
+        }
+        _ => None,
+    }
+}
+
+fn apply_limit(plan: LogicalPlan, clause: &LimitClause) -> Result<LogicalPlan> {
+    let (offset, limit) = match clause {
+        LimitClause::OffsetCommaLimit { offset, limit } => (Some(offset), Some(limit)),
+        LimitClause::LimitOffset { limit, offset, .. } => {
+            (offset.as_ref().map(|offset| &offset.value), limit.as_ref())
+        }
+    };
+    let count = |expr: &ast::Expr| -> Result<usize> {
+        let Some(count) = whole_number(expr) else {
+            bail!(Syntax, "LIMIT and OFFSET take a whole number, not {expr}");
+        };
+        Ok(count)
+    };
+    let skipped = offset.map(count).transpose()?.unwrap_or(0);
+    let limited = LogicalPlanBuilder::from(plan).limit(skipped, limit.map(count).transpose()?)?;
+    Ok(limited.build()?)
+}

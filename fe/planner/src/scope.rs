@@ -1,0 +1,211 @@
+//! What a name means at a given place in a query.
+
+use std::fmt;
+
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use freshet_common::bail;
+use itertools::Itertools;
+use sqlparser::ast::{Cte, Ident, NamedWindowDefinition};
+
+use crate::error::Result;
+use crate::typed::Typed;
+
+/// A plan, and what SQL calls its columns. For a whole query they match the plan's one for one.
+pub struct Rows {
+    pub plan: LogicalPlan,
+    pub columns: Vec<Named>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Named {
+    pub database: Option<String>,
+    pub table: Option<String>,
+    pub name: String,
+    pub value: Typed,
+    /// Left out of `*` and `t.*`.
+    pub hidden: bool,
+    /// A USING join has put one column in the place of this and another, so it needs its table.
+    pub merged: bool,
+}
+
+impl Named {
+    pub fn new(name: impl Into<String>, value: Typed) -> Self {
+        Self {
+            database: None,
+            table: None,
+            name: name.into(),
+            value,
+            hidden: false,
+            merged: false,
+        }
+    }
+
+    /// Column names ignore letter case.
+    pub fn is_called(&self, name: &str) -> bool {
+        let lower = |text| str::chars(text).flat_map(char::to_lowercase);
+        lower(&self.name).eq(lower(name))
+    }
+
+    /// Whether this prefix, such as `db.t` or none, reaches the column.
+    pub fn is_under(&self, prefix: &[&str]) -> bool {
+        let (database, table) = (self.database.as_deref(), self.table.as_deref());
+        match *prefix {
+            [] => !self.merged,
+            [named] => table == Some(named),
+            [within, named] | ["internal", within, named] => {
+                (database, table) == (Some(within), Some(named))
+            }
+            _ => false,
+        }
+    }
+}
+
+/// What a query inherits from the place where it stands.
+#[derive(Clone, Copy)]
+pub struct Surroundings<'a> {
+    pub database: Option<&'a str>,
+    pub definitions: Option<&'a Definitions<'a>>,
+    pub outer: Option<&'a Scope<'a>>,
+}
+
+impl<'a> Surroundings<'a> {
+    pub fn top(database: Option<&'a str>) -> Self {
+        Self {
+            database,
+            definitions: None,
+            outer: None,
+        }
+    }
+}
+
+/// The common table expressions of one WITH.
+#[derive(Clone, Copy)]
+pub struct Definitions<'a> {
+    pub tables: &'a [Cte],
+    pub recursive: bool,
+    /// The one that follows `tables`, while its own query is being bound.
+    pub unfinished: Option<&'a Cte>,
+    pub around: Surroundings<'a>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Clause {
+    On,
+    Where,
+    GroupBy,
+    Select,
+    Having,
+    OrderBy,
+}
+
+/// As MySQL's errors name them.
+impl fmt::Display for Clause {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::On => "on clause",
+            Self::Where => "where clause",
+            Self::GroupBy => "group statement",
+            Self::Select => "field list",
+            Self::Having => "having clause",
+            Self::OrderBy => "order clause",
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    pub clause: Clause,
+    pub columns: &'a [Named],
+    /// The select list, in the clauses that can name its items.
+    pub selected: &'a [Named],
+    pub group_keys: &'a [Expr],
+    pub windows: &'a [NamedWindowDefinition],
+    pub in_aggregate: bool,
+    pub in_window: bool,
+    pub around: Surroundings<'a>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(clause: Clause, columns: &'a [Named], around: Surroundings<'a>) -> Self {
+        Self {
+            clause,
+            columns,
+            selected: &[],
+            group_keys: &[],
+            windows: &[],
+            in_aggregate: false,
+            in_window: false,
+            around,
+        }
+    }
+
+    pub fn within(&self, clause: Clause) -> Self {
+        Self { clause, ..*self }
+    }
+
+    /// The surroundings of a subquery that stands here.
+    pub fn for_subquery(&self) -> Surroundings<'_> {
+        Surroundings {
+            outer: Some(self),
+            ..self.around
+        }
+    }
+
+    pub fn resolve(&self, path: &[Ident]) -> Result<Typed> {
+        let path: Vec<_> = path.iter().map(|part| part.value.as_str()).collect();
+        if let Some(value) = self.find(&path)? {
+            return Ok(value.clone());
+        }
+        let mut outer = self.around.outer;
+        while let Some(scope) = outer {
+            if let Some(value) = scope.find(&path)?
+                && let Expr::Column(column) = &value.expr
+            {
+                return Ok(Typed {
+                    expr: Expr::OuterReferenceColumn(value.field.clone(), column.clone()),
+                    ..value.clone()
+                });
+            }
+            outer = scope.around.outer;
+        }
+        let (path, clause) = (path.join("."), self.clause);
+        bail!(UnknownColumn, "Unknown column '{path}' in '{clause}'")
+    }
+
+    pub fn find_selected(&self, name: &str) -> Result<Option<&'a Typed>> {
+        let matches = self.selected.iter().filter(|item| item.is_called(name));
+        let distinct = matches.dedup_by(|one, other| one.value.expr == other.value.expr);
+        self.only(distinct, &[name])
+    }
+
+    /// A column wins over an item of the select list, except in HAVING, where only a grouped one does.
+    fn find(&self, path: &[&str]) -> Result<Option<&'a Typed>> {
+        let (name, prefix) = path.split_last().expect("a name has a part");
+        let matches = self
+            .columns
+            .iter()
+            .filter(|column| column.is_called(name) && column.is_under(prefix));
+        let is_grouped = |column: &Named| self.group_keys.contains(&column.value.expr);
+        let prefers_selected =
+            self.clause == Clause::Having && !self.in_aggregate && !matches.clone().any(is_grouped);
+        if prefix.is_empty()
+            && (prefers_selected || matches.clone().next().is_none())
+            && let Some(selected) = self.find_selected(name)?
+        {
+            return Ok(Some(selected));
+        }
+        self.only(matches, path)
+    }
+
+    fn only(
+        &self,
+        matches: impl Iterator<Item = &'a Named>,
+        path: &[&str],
+    ) -> Result<Option<&'a Typed>> {
+        let Ok(found) = matches.at_most_one() else {
+            let (path, clause) = (path.join("."), self.clause);
+            bail!(AmbiguousColumn, "Column '{path}' in {clause} is ambiguous");
+        };
+        Ok(found.map(|column| &column.value))
+    }
+}

@@ -1,0 +1,188 @@
+//! Joining a subquery to the rows that need its result.
+
+use std::collections::BTreeSet;
+
+use datafusion::common::{Column, JoinType, ScalarValue};
+use datafusion::functions_aggregate::expr_fn::{count, max};
+use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, FetchType, LogicalPlan, Operator, lit};
+use freshet_common::bail;
+use freshet_functions::call;
+
+use super::decorrelate::Outer;
+use super::{Subquery, Usage};
+use crate::binder::{Binder, label};
+use crate::error::Result;
+use crate::nodes;
+
+/// What DataFusion calls the column that a mark join adds.
+const MARK: &str = "mark";
+
+/// A subquery that no longer reads the outer row, and how to match its rows with the outer ones.
+struct Joinable {
+    plan: LogicalPlan,
+    conditions: Vec<Expr>,
+}
+
+impl Binder<'_> {
+    /// Adds the columns that these expressions expect from subqueries.
+    pub fn join_subqueries<'e>(
+        &mut self,
+        plan: LogicalPlan,
+        readers: impl IntoIterator<Item = &'e Expr>,
+    ) -> Result<LogicalPlan> {
+        let columns = readers.into_iter().flat_map(Expr::column_refs);
+        let missing = columns.filter(|column| !plan.schema().has_column(column));
+        let missing: BTreeSet<_> = missing.cloned().collect();
+        if missing.is_empty() {
+            return Ok(plan);
+        }
+        let outer = plan.clone();
+        self.nested(missing.len(), |binder| binder.supply(plan, missing, &outer))
+    }
+
+    /// Keeps the rows for which a condition is true. A part of it that only asks whether a subquery
+    /// has a match becomes a semi or anti join, which hashes the subquery.
+    pub fn filter(&mut self, plan: LogicalPlan, condition: Expr) -> Result<LogicalPlan> {
+        let mut parts = Vec::new();
+        split(condition, true, &mut parts);
+        let (mut plain, mut tests, mut others) = (Vec::new(), Vec::new(), Vec::new());
+        for (part, wanted) in parts {
+            let is_known = |column: &&Column| plan.schema().has_column(column);
+            let subquery = part.try_as_col().and_then(|one| self.subqueries.get(one));
+            let list = match subquery {
+                _ if part.column_refs().iter().all(is_known) => &mut plain,
+                Some(subquery) if matches!(subquery.usage, Usage::Exists(_)) => {
+                    tests.push((subquery.clone(), wanted));
+                    continue;
+                }
+                _ => &mut others,
+            };
+            list.push(if wanted { part } else { !part });
+        }
+        plain.retain(|part| *part != lit(true));
+        let mut plan = nodes::filter(plan, plain)?;
+        let outer = plan.clone();
+        self.nested(tests.len(), |binder| {
+            for (subquery, wanted) in tests {
+                let kind = match wanted {
+                    true => JoinType::RightSemi,
+                    false => JoinType::RightAnti,
+                };
+                plan = binder.supply(plan, subquery.operands(), &outer)?;
+                let inner = binder.joinable(subquery, &outer)?;
+                plan = nodes::join(inner.plan, plan, kind, inner.conditions)?;
+            }
+            nodes::filter(binder.join_subqueries(plan, &others)?, others)
+        })
+    }
+
+    /// `outer` is `plan` before any of these joins, which is cheaper to read a second time.
+    fn supply(
+        &mut self,
+        mut plan: LogicalPlan,
+        columns: BTreeSet<Column>,
+        outer: &LogicalPlan,
+    ) -> Result<LogicalPlan> {
+        for column in columns {
+            if plan.schema().has_column(&column) {
+                continue;
+            }
+            let Some(subquery) = self.subqueries.get(&column).cloned() else {
+                let name = label(&column).to_uppercase();
+                bail!(Grouping, "Invalid use of group or window function {name}");
+            };
+            plan = self.supply(plan, subquery.operands(), outer)?;
+            let mut kept = nodes::columns(&plan);
+            let (kind, result) = match subquery.usage {
+                Usage::Exists(_) => (JoinType::LeftMark, Column::new_unqualified(MARK).into()),
+                Usage::Value => (JoinType::Left, nodes::columns(&subquery.plan).remove(0)),
+            };
+            let inner = self.joinable(subquery, outer)?;
+            kept.push(nodes::named(result, &column));
+            plan = nodes::project(nodes::join(plan, inner.plan, kind, inner.conditions)?, kept)?;
+        }
+        Ok(plan)
+    }
+
+    fn joinable(&mut self, subquery: Subquery, outer: &LogicalPlan) -> Result<Joinable> {
+        let outer = Outer::new(outer, &subquery.plan);
+        let mut joinable = match subquery.usage {
+            Usage::Exists(condition) => {
+                let mut joinable = match outer.pull_up_filters(&subquery.plan)? {
+                    Some((plan, conditions)) => Joinable { plan, conditions },
+                    None => {
+                        let (plan, keys) = self.for_every_row(&subquery.plan, &outer)?;
+                        let conditions = nodes::same_values(&outer.columns(), &keys);
+                        Joinable { plan, conditions }
+                    }
+                };
+                joinable.conditions.extend(condition);
+                joinable
+            }
+            Usage::Value => {
+                let (mut plan, keys) = self.for_every_row(&subquery.plan, &outer)?;
+                if !has_one_row_at_most(&subquery.plan) {
+                    let value = subquery.plan.schema().columns().remove(0);
+                    let rows = self.fresh("rows");
+                    let calls = vec![
+                        nodes::named(max(value.clone().into()), &value),
+                        nodes::named(count(lit(1_i64)), &rows),
+                    ];
+                    plan = nodes::aggregate(plan, keys.clone(), calls)?;
+                    plan = nodes::filter(plan, vec![call("single_row", vec![rows.into()])])?;
+                }
+                let conditions = nodes::same_values(&outer.columns(), &keys);
+                Joinable { plan, conditions }
+            }
+        };
+        if joinable.conditions.is_empty() {
+            joinable.conditions.push(lit(true));
+        }
+        Ok(joinable)
+    }
+}
+
+/// Breaks up the demand that a condition be true, or be false, into such demands on its parts.
+fn split(condition: Expr, wanted: bool, parts: &mut Vec<(Expr, bool)>) {
+    let (both, either) = match wanted {
+        true => (Operator::And, Operator::Or),
+        false => (Operator::Or, Operator::And),
+    };
+    match condition {
+        Expr::Not(inner) => split(*inner, !wanted, parts),
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) if op == both => {
+            split(*left, wanted, parts);
+            split(*right, wanted, parts);
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op, right })
+            if op == either && is_never(&right, both) =>
+        {
+            split(*left, wanted, parts)
+        }
+        other => parts.push((other, wanted)),
+    }
+}
+
+/// Whether this is NULL, or needs NULL to pass, where `both` is the operator that needs both sides.
+fn is_never(condition: &Expr, both: Operator) -> bool {
+    match condition {
+        Expr::Literal(value, _) => ScalarValue::is_null(value),
+        Expr::BinaryExpr(sides) => sides.op == both && is_never(&sides.right, both),
+        _ => false,
+    }
+}
+
+fn has_one_row_at_most(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::EmptyRelation(_) => true,
+        LogicalPlan::Aggregate(aggregate) => aggregate.group_expr.is_empty(),
+        LogicalPlan::Limit(limit) => {
+            matches!(limit.get_fetch_type(), Ok(FetchType::Literal(Some(0 | 1))))
+        }
+        LogicalPlan::Projection(_)
+        | LogicalPlan::Filter(_)
+        | LogicalPlan::Sort(_)
+        | LogicalPlan::Distinct(Distinct::All(_)) => has_one_row_at_most(plan.inputs()[0]),
+        _ => false,
+    }
+}

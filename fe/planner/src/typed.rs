@@ -1,0 +1,91 @@
+//! An expression with its type, which is worked out once, as the expression is built.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::{Column, DFSchema, ScalarValue};
+use datafusion::logical_expr::{Expr, ExprSchemable, lit};
+use freshet_common::schema::ColumnType;
+use freshet_functions::{convert, is_json};
+
+use crate::error::Result;
+
+#[derive(Clone, Debug)]
+pub struct Typed {
+    pub expr: Expr,
+    /// Says the type, and whether text is JSON. Only a plan's schema knows what can be NULL.
+    pub field: FieldRef,
+    pub declared: Option<ColumnType>,
+}
+
+impl Typed {
+    pub fn new(expr: Expr, data_type: DataType) -> Self {
+        Self {
+            expr,
+            field: Arc::new(Field::new("", data_type, true)),
+            declared: None,
+        }
+    }
+
+    pub fn literal(value: impl Into<ScalarValue>) -> Self {
+        let value = value.into();
+        let data_type = value.data_type();
+        Self::new(lit(value), data_type)
+    }
+
+    pub fn boolean(expr: Expr) -> Self {
+        Self::new(expr, DataType::Boolean)
+    }
+
+    /// What `make` builds of these arguments. It is first given stand-ins, since DataFusion would
+    /// otherwise work out the type of every argument again, at every level.
+    pub fn build(arguments: Vec<Self>, make: impl Fn(Vec<Expr>) -> Expr) -> Result<Self> {
+        let stand_ins = arguments.iter().map(|argument| match &argument.expr {
+            literal @ Expr::Literal(..) => literal.clone(),
+            _ => Expr::ScalarVariable(argument.field.clone(), Vec::new()),
+        });
+        let (_, field) = make(stand_ins.collect()).to_field(&DFSchema::empty())?;
+        Ok(Self {
+            expr: make(arguments.into_iter().map(|value| value.expr).collect()),
+            declared: is_json(&field).then_some(ColumnType::Json),
+            field: Arc::new(Field::clone(&field).with_name("").with_nullable(true)),
+        })
+    }
+
+    pub fn map(self, make: impl Fn(Expr) -> Expr) -> Result<Self> {
+        Self::build(vec![self], |mut only| make(only.remove(0)))
+    }
+
+    /// The same values, once they have been computed into a column.
+    pub fn read_from(&self, column: Column) -> Self {
+        Self {
+            expr: Expr::Column(column),
+            field: self.field.clone(),
+            declared: self.declared,
+        }
+    }
+
+    pub fn data_type(&self) -> &DataType {
+        self.field.data_type()
+    }
+
+    /// Converts by MySQL's rules.
+    pub fn convert(self, target: &DataType) -> Self {
+        if self.data_type() == target {
+            return self;
+        }
+        let null = ScalarValue::try_from(target).ok();
+        match null.filter(|_| self.expr.as_literal().is_some_and(ScalarValue::is_null)) {
+            Some(null) => Self::literal(null),
+            None => Self::new(convert(self.expr, target), target.clone()),
+        }
+    }
+
+    pub fn truth(self) -> Expr {
+        self.convert(&DataType::Boolean).expr
+    }
+
+    pub fn text(self) -> Expr {
+        self.convert(&DataType::Utf8).expr
+    }
+}
