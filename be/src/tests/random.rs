@@ -73,7 +73,7 @@ impl History {
         let column = |id| Column::new(ColumnId(id), "", *types.choose(&mut random).unwrap());
         let mut columns: Vec<_> = (0..4).map(column).collect();
         if has_sequence {
-            (columns[3].column_type, columns[3].hidden) = (ColumnType::Int, seed % 2 == 0);
+            (columns[3].column_type, columns[3].hidden) = (ColumnType::Int, seed.is_multiple_of(2));
         }
         let schema = TableSchema {
             model,

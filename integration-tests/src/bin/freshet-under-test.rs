@@ -10,5 +10,5 @@ fn main() -> ExitCode {
             process::exit(1);
         });
     }
-    ExitCode::SUCCESS
+    freshet::main()
 }

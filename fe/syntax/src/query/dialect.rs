@@ -3,7 +3,9 @@
 use std::any::TypeId;
 use std::cell::Cell;
 
-use sqlparser::ast::{CastKind, DataType, Expr, Ident, ObjectName, UnaryOperator};
+use sqlparser::ast::{
+    CastKind, DataType, DateTimeField, Expr, Ident, Interval, ObjectName, UnaryOperator,
+};
 use sqlparser::dialect::{Dialect, MySqlDialect, Precedence};
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
@@ -108,6 +110,24 @@ fn operand(parser: &mut Parser) -> Result<Box<Expr>, ParserError> {
     parser.parse_subexpr(Binding::Prefix as u8).map(Box::new)
 }
 
+/// sqlparser knows no unit such as DAY_SECOND, so any word is taken, for the function to check.
+fn interval(parser: &mut Parser) -> Result<Expr, ParserError> {
+    let value = Box::new(parser.parse_expr()?);
+    let unit = parser.next_token();
+    match &unit.token {
+        Token::Word(word) if word.quote_style.is_none() && !at_reserved_word(&unit.token) => {
+            Ok(Expr::Interval(Interval {
+                value,
+                leading_field: Some(DateTimeField::Custom(Ident::new(&word.value))),
+                leading_precision: None,
+                last_field: None,
+                fractional_seconds_precision: None,
+            }))
+        }
+        _ => parser.expected("a unit of time", unit),
+    }
+}
+
 fn keyword_of(token: &Token) -> Keyword {
     match token {
         Token::Word(word) => word.keyword,
@@ -157,7 +177,7 @@ impl Dialect for FreshetDialect {
                 }),
             (_, Keyword::NOT) => self.nest(parser, |parser| parser.parse_not()),
             (_, Keyword::CASE) => self.nest(parser, |parser| parser.parse_case_expr()),
-            (_, Keyword::INTERVAL) => self.nest(parser, |parser| parser.parse_interval()),
+            (_, Keyword::INTERVAL) => self.nest(parser, interval),
             (_, Keyword::BINARY) => self.nest(parser, |parser| {
                 Ok(Expr::Cast {
                     kind: CastKind::Cast,
@@ -231,7 +251,7 @@ impl Dialect for FreshetDialect {
             && self.is_column_alias(keyword, parser)
     }
 
-    fn require_interval_qualifier(&self) -> bool {
+    fn allow_extract_custom(&self) -> bool {
         true
     }
 
