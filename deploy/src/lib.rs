@@ -23,7 +23,7 @@ use crate::nodes::Server;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Planning a deeply nested statement recurses.
-const THREAD_STACK_BYTES: usize = 16 << 20;
+const THREAD_STACK_BYTES: usize = 64 << 20;
 /// How long blocking work may go on after the nodes have stopped. To cut it off is as safe as a crash.
 const BLOCKING_WORK_GRACE: Duration = Duration::from_secs(5);
 

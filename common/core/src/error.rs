@@ -40,11 +40,15 @@ pub enum ErrorKind {
     WrongObject,
     /// An INSERT has more or fewer values than columns.
     ValueCount,
-    /// A subquery or a side of a UNION has the wrong number of columns.
+    /// A subquery or a row has the wrong number of columns.
     OperandColumns,
+    /// The sides of a UNION have different numbers of columns.
+    UnionColumns,
     FunctionArguments,
     /// A column is neither grouped nor aggregated.
     Grouping,
+    /// An aggregate or window function stands where none can.
+    MisplacedAggregate,
     BadVariableValue,
     BadDefault,
     MissingDefault,

@@ -16,8 +16,6 @@ use crate::{Catalog, Environment};
 const DEPTH_MAX: usize = 1_000;
 const QUERIES_MAX: usize = 25_000;
 
-const STACK_BYTES_PER_LEVEL: usize = 512 << 10;
-
 pub struct Binder<'a> {
     pub catalog: &'a mut dyn Catalog,
     pub environment: &'a Environment,
@@ -50,6 +48,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds something that lies `levels` deeper in the plan.
+    #[recursive::recursive]
     pub fn nested<T>(
         &mut self,
         levels: usize,
@@ -63,9 +62,7 @@ impl<'a> Binder<'a> {
             );
         }
         self.depth += levels;
-        let bound = stacker::maybe_grow(STACK_BYTES_PER_LEVEL, 8 * STACK_BYTES_PER_LEVEL, || {
-            bind(self)
-        });
+        let bound = bind(self);
         self.depth -= levels;
         bound
     }

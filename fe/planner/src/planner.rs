@@ -16,6 +16,10 @@ use crate::binder::Binder;
 use crate::scope::Surroundings;
 use crate::{Catalog, Environment, Plan, from_datafusion};
 
+/// DataFusion moves to a new stack when less than this is left. Its default is too little, since
+/// cloning or dropping an expression recurses without a check.
+const STACK_BYTES_FREE_MIN: usize = 8 << 20;
+
 pub struct Planner {
     /// Copied for each query. Expressions hold their own functions, so it lists none.
     template: SessionState,
@@ -24,6 +28,8 @@ pub struct Planner {
 impl Planner {
     /// Empties `spill_directory` of what an earlier process left there.
     pub fn new(memory_bytes: usize, spill_directory: &Path) -> Result<Self> {
+        recursive::set_minimum_stack_size(STACK_BYTES_FREE_MIN);
+        recursive::set_stack_allocation_size(4 * STACK_BYTES_FREE_MIN);
         if spill_directory.exists() {
             fs::remove_dir_all(spill_directory)
                 .map_err(|cause| Error::io(spill_directory.display(), cause))?;

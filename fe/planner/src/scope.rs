@@ -168,8 +168,12 @@ impl<'a> Scope<'a> {
             }
             outer = scope.around.outer;
         }
-        let (path, clause) = (path.join("."), self.clause);
-        bail!(UnknownColumn, "Unknown column '{path}' in '{clause}'")
+        let (name, prefix) = path.split_last().expect("a name has a part");
+        let place = match prefix {
+            [] => self.clause.to_string(),
+            _ => prefix.join("."),
+        };
+        bail!(UnknownColumn, "Unknown column '{name}' in '{place}'")
     }
 
     pub fn find_selected(&self, name: &str) -> Result<Option<&'a Typed>> {

@@ -162,7 +162,7 @@ impl Binder<'_> {
             || matches!(scope.clause, Clause::On | Clause::Where | Clause::GroupBy)
         {
             bail!(
-                Grouping,
+                MisplacedAggregate,
                 "Invalid use of group function {}",
                 name.to_uppercase()
             );

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use sqlparser::ast::{self, BinaryOperator, Interval};
 
 use super::call::scalar;
+use super::predicate::unknown_if_null;
 use super::{compare_rows, comparison_operator};
 use crate::binder::Binder;
 use crate::error::{Result, unsupported};
@@ -16,6 +17,9 @@ use crate::typed::Typed;
 
 /// A shorter run stays nested, where GROUP BY and the optimizer can recognise its parts.
 const NESTED_STEPS_MAX: usize = 16;
+
+/// The operator, and the conversions of the result so far.
+const LEVELS_PER_RUN: usize = 4;
 
 /// An operator and its right operand.
 type Step<'a> = (&'a BinaryOperator, &'a ast::Expr);
@@ -44,8 +48,11 @@ impl Binder<'_> {
         let together =
             |one: &Step, next: &Step| family(one).is_some() && family(one) == family(next);
         let runs: Vec<_> = steps.chunk_by(together).collect();
-        self.nested(runs.len() - 1, |binder| {
-            let mut left = binder.row(first, scope)?;
+        self.nested(LEVELS_PER_RUN * (runs.len() - 1), |binder| {
+            let mut left = match hexadecimal(first, steps[0].0) {
+                Some(number) => vec![number],
+                None => binder.row(first, scope)?,
+            };
             for run in runs {
                 left = vec![binder.run(left, run, scope)?];
             }
@@ -66,7 +73,9 @@ impl Binder<'_> {
             return self.lone_step(left, op, right, scope);
         };
         let mut terms = vec![left];
-        terms.extend(self.expressions(run.iter().map(|(_, right)| *right), scope)?);
+        for (op, right) in run {
+            terms.push(self.operand(right, op, scope)?);
+        }
         let logical = |terms: Vec<Typed>, combine: fn(Expr, Expr) -> Expr| {
             let truths = terms.into_iter().map(Typed::truth).collect();
             Ok(Typed::boolean(
@@ -75,7 +84,17 @@ impl Binder<'_> {
         };
         match family {
             Family::And => logical(terms, Expr::and),
-            Family::Or => logical(terms, Expr::or),
+            Family::Or => {
+                // DataFusion turns these into a list.
+                let mut columns = terms.iter().map(|term| equated_column(&term.expr));
+                let unknown = columns
+                    .all_equal_value()
+                    .ok()
+                    .flatten()
+                    .map(unknown_if_null);
+                terms.extend(unknown.map(Typed::boolean));
+                logical(terms, Expr::or)
+            }
             Family::Xor => logical(terms, |one, other| {
                 datafusion::logical_expr::binary_expr(one, Comparison::NotEq, other)
             }),
@@ -110,7 +129,7 @@ impl Binder<'_> {
             let [count, unit] = self.interval(interval, scope)?;
             return scalar(name, vec![left, count, unit]);
         }
-        let operands = vec![left, self.expression(right, scope)?];
+        let operands = vec![left, self.operand(right, op, scope)?];
         let shift = |operands, operator| {
             Typed::build(operands, |mut sides| {
                 arithmetic(operator, sides.remove(0), sides.remove(0))
@@ -125,6 +144,10 @@ impl Binder<'_> {
         }
     }
 
+    fn operand(&mut self, expr: &ast::Expr, op: &BinaryOperator, scope: &Scope) -> Result<Typed> {
+        hexadecimal(expr, op).map_or_else(|| self.expression(expr, scope), Ok)
+    }
+
     /// The count, and the unit as text.
     pub(super) fn interval(&mut self, interval: &Interval, scope: &Scope) -> Result<[Typed; 2]> {
         let (Some(unit), None) = (&interval.leading_field, &interval.last_field) else {
@@ -133,6 +156,36 @@ impl Binder<'_> {
         let unit = Typed::literal(unit.to_string().as_str());
         Ok([self.expression(&interval.value, scope)?, unit])
     }
+}
+
+/// Beside an operator on numbers, `0xFF` is one. Elsewhere it would be bytes, which have no type.
+fn hexadecimal(expr: &ast::Expr, op: &BinaryOperator) -> Option<Typed> {
+    let ast::Expr::Value(literal) = expr else {
+        return None;
+    };
+    let (ast::Value::HexStringLiteral(digits), None) = (&literal.value, comparison_operator(op))
+    else {
+        return None;
+    };
+    let number = u64::from_str_radix(digits, 16).ok()?;
+    super::literal::number(&number.to_string()).map(Typed::literal)
+}
+
+fn equated_column(condition: &Expr) -> Option<&Expr> {
+    let Expr::BinaryExpr(sides) = condition else {
+        return None;
+    };
+    let column = [&*sides.left, &*sides.right]
+        .into_iter()
+        .find(|side| side.as_literal().is_none());
+    column.filter(|column| {
+        let has_literal = sides
+            .left
+            .as_literal()
+            .or(sides.right.as_literal())
+            .is_some();
+        sides.op == Comparison::Eq && has_literal && !column.is_volatile()
+    })
 }
 
 fn family((op, right): &Step) -> Option<Family> {

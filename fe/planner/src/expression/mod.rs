@@ -9,7 +9,9 @@ mod literal;
 mod predicate;
 mod window;
 
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, Operator};
+use freshet_common::bail;
 use freshet_functions::{bit_not, negate};
 use sqlparser::ast::{self, CeilFloorKind, Ident, TrimWhereField, UnaryOperator, Value};
 
@@ -22,12 +24,17 @@ use crate::error::{Result, unsupported};
 use crate::scope::Scope;
 use crate::typed::Typed;
 
+/// Literals do not count, so a list of them can be as long as a statement.
+const OPERATIONS_MAX: usize = 100_000;
+
 impl Binder<'_> {
     pub fn expression(&mut self, mut expr: &ast::Expr, scope: &Scope) -> Result<Typed> {
         while let ast::Expr::Nested(inner) = expr {
             expr = inner;
         }
-        self.nested(1, |binder| binder.form(expr, scope))
+        let bound = self.nested(1, |binder| binder.form(expr, scope))?;
+        check_size(&bound.expr)?;
+        Ok(bound)
     }
 
     fn expressions<'e>(
@@ -180,6 +187,22 @@ impl Binder<'_> {
         };
         scalar(name, self.expressions(arguments, scope)?).map(Some)
     }
+}
+
+/// Forms such as BETWEEN repeat their operand, so nesting them doubles the size at each level.
+fn check_size(expr: &Expr) -> Result<()> {
+    let mut operations = 0;
+    expr.apply(|part| {
+        operations += usize::from(part.as_literal().is_none());
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    if operations > OPERATIONS_MAX {
+        bail!(
+            LimitExceeded,
+            "An expression expands to more than {OPERATIONS_MAX} operations"
+        );
+    }
+    Ok(())
 }
 
 fn comparison_operator(op: &ast::BinaryOperator) -> Option<Operator> {

@@ -5,7 +5,9 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, WindowFrame, WindowFunctionDefinition};
 use freshet_common::bail;
-use sqlparser::ast::{Ident, NamedWindowDefinition, NamedWindowExpr, WindowSpec, WindowType};
+use sqlparser::ast::{
+    self, Ident, NamedWindowDefinition, NamedWindowExpr, WindowFrameBound, WindowSpec, WindowType,
+};
 
 use super::call::{AGGREGATES, Arguments, WINDOWS, declared_result, remember, wrong_count};
 use super::shared_type;
@@ -26,7 +28,7 @@ impl Binder<'_> {
         let is_allowed = matches!(scope.clause, Clause::Select | Clause::OrderBy);
         if !is_allowed || scope.in_aggregate || scope.in_window {
             bail!(
-                Grouping,
+                MisplacedAggregate,
                 "You cannot use the window function '{name}' in this context"
             );
         }
@@ -63,7 +65,7 @@ impl Binder<'_> {
             order.push(sort_key(self.expression(&key.expr, scope)?, key));
         }
         let frame = match window.window_frame {
-            Some(frame) => WindowFrame::try_from(frame)?,
+            Some(frame) => bind_frame(frame)?,
             None => WindowFrame::new((!order.is_empty()).then_some(false)),
         };
         frame.regularize_order_bys(&mut order)?;
@@ -118,6 +120,34 @@ fn check_arguments(name: &str, mut values: Vec<Typed>) -> Result<Vec<Typed>> {
         *default = default.clone().convert(shared.data_type());
     }
     Ok(values)
+}
+
+fn bind_frame(mut frame: ast::WindowFrame) -> Result<WindowFrame> {
+    for bound in [&mut frame.start_bound]
+        .into_iter()
+        .chain(&mut frame.end_bound)
+    {
+        let (WindowFrameBound::Preceding(Some(offset)) | WindowFrameBound::Following(Some(offset))) =
+            bound
+        else {
+            continue;
+        };
+        let (count, is_interval) = match &mut **offset {
+            ast::Expr::Interval(interval) => (&mut *interval.value, true),
+            count => (count, false),
+        };
+        let ast::Expr::Value(literal) = count else {
+            bail!(
+                Invalid,
+                "A window frame's offset must be a literal, not {count}"
+            );
+        };
+        // DataFusion reads the count of an interval only as text.
+        if is_interval && let ast::Value::Number(digits, _) = &literal.value {
+            literal.value = ast::Value::SingleQuotedString(digits.clone());
+        }
+    }
+    Ok(frame.try_into()?)
 }
 
 /// Fills in what a window takes from the named one that it builds on.

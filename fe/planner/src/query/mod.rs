@@ -82,7 +82,7 @@ impl Binder<'_> {
         let order = self.order_by(order, &scope)?;
         if !std::mem::replace(&mut self.calls, outer_calls).is_empty() {
             bail!(
-                Grouping,
+                MisplacedAggregate,
                 "The ORDER BY of a UNION cannot hold an aggregate or window function"
             );
         }

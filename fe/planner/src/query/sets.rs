@@ -96,7 +96,7 @@ impl Binder<'_> {
     fn align(&mut self, operands: Vec<Rows>) -> Result<(Vec<Named>, Vec<LogicalPlan>)> {
         if !operands.iter().map(|rows| rows.columns.len()).all_equal() {
             bail!(
-                OperandColumns,
+                UnionColumns,
                 "The used SELECT statements have a different number of columns"
             );
         }

@@ -89,7 +89,10 @@ impl Binder<'_> {
             }
             let Some(subquery) = self.subqueries.get(&column).cloned() else {
                 let name = label(&column).to_uppercase();
-                bail!(Grouping, "Invalid use of group or window function {name}");
+                bail!(
+                    MisplacedAggregate,
+                    "Invalid use of group or window function {name}"
+                );
             };
             plan = self.supply(plan, subquery.operands(), outer)?;
             let mut kept = nodes::columns(&plan);
