@@ -6,6 +6,7 @@ pub mod durable;
 mod error;
 pub mod frontend;
 mod ids;
+pub mod log_file;
 pub mod partition;
 pub mod rpc;
 pub mod schema;

@@ -10,7 +10,6 @@ use freshet_proto as proto;
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 use proto::backend_client::BackendClient;
-use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::backend_messages::{
@@ -20,6 +19,7 @@ use super::backend_messages::{
 use super::encoding::{
     decode_batch, decode_writes, encode_batch, encode_writes, error_from, required,
 };
+use super::{Channel, Credentials};
 use crate::backend::{Backend, Batches, Check, Scan, StagePart, Write};
 use crate::{Error, Result, WriteId};
 
@@ -31,8 +31,8 @@ pub struct RemoteBackend {
 }
 
 impl RemoteBackend {
-    pub fn new(address: &str) -> Result<Self> {
-        let client = BackendClient::new(super::channel(address)?);
+    pub fn new(address: &str, credentials: &Credentials) -> Result<Self> {
+        let client = BackendClient::new(credentials.channel(address)?);
         Ok(Self {
             name: format!("backend {address}").into(),
             client: client.max_decoding_message_size(super::MESSAGE_BYTES_MAX),

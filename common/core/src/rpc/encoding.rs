@@ -15,9 +15,13 @@ use crate::{Error, Result, WriteId, bail, error};
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let details = rmp_serde::to_vec_named(&error).expect("errors serialize");
-        Self::with_details(Code::Aborted, error.message, details.into())
+        status_of(Code::Aborted, error)
     }
+}
+
+pub fn status_of(code: Code, error: Error) -> Status {
+    let details = rmp_serde::to_vec_named(&error).expect("errors serialize");
+    Status::with_details(code, error.message, details.into())
 }
 
 /// The error that `peer` returned. A status that holds none came from the transport.

@@ -1,42 +1,39 @@
 //! Both ends of the frontend's gRPC service.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use freshet_proto as proto;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use proto::frontend_client::FrontendClient;
-use tonic::transport::Channel;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::encoding::{decode_schema, decode_writes, encode_schema, encode_writes, error_from};
+use super::failover::{Failover, Target};
+use super::{Channel, Credentials};
 use crate::frontend::{
     BackendAddress, Feed, FeedBatch, FeedEntry, Frontend, Heartbeat, HeartbeatReply, Registration,
     TabletCommit,
 };
-use crate::{BackendId, ClusterId, ErrorKind, Result, TabletId, Tso, bail, error};
+use crate::{BackendId, ClusterId, Result, TabletId, Tso, bail, error};
 
-/// The frontends of a cluster. Calls go to one of them until it is unavailable, then to the next.
+/// The frontends of a cluster. Calls go to one that is in touch with the leader. When it is given
+/// up, its open calls and its feed fail as unavailable.
 pub struct RemoteFrontend {
-    peers: Vec<(String, FrontendClient<Channel>)>,
-    current: AtomicUsize,
+    failover: Failover,
+    credentials: Credentials,
+    /// After that, a refusal only means that a stranger has taken a frontend's address.
+    was_accepted: AtomicBool,
 }
 
 impl RemoteFrontend {
-    pub fn new(addresses: &[String]) -> Result<Self> {
-        if addresses.is_empty() {
-            bail!(Invalid, "a backend needs the address of a frontend");
-        }
-        let peers = addresses.iter().map(|address| {
-            let client = FrontendClient::new(super::channel(address)?);
-            let client = client.max_decoding_message_size(super::MESSAGE_BYTES_MAX);
-            Ok((format!("frontend {address}"), client))
-        });
+    pub fn new(addresses: &[String], credentials: &Credentials) -> Result<Self> {
         Ok(Self {
-            peers: peers.collect::<Result<_>>()?,
-            current: AtomicUsize::new(0),
+            failover: Failover::start(addresses, credentials)?,
+            credentials: credentials.clone(),
+            was_accepted: AtomicBool::new(false),
         })
     }
 
@@ -44,17 +41,25 @@ impl RemoteFrontend {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let current = self.current.load(Ordering::Relaxed);
-        let (name, client) = &self.peers[current];
-        let reply = send(client.clone()).await;
-        reply.map(Response::into_inner).map_err(|status| {
-            let error = error_from(name, &status);
-            if error.kind == ErrorKind::Unavailable {
-                self.current
-                    .store((current + 1) % self.peers.len(), Ordering::Relaxed);
+        let (Target { address, channel }, given_up) = self.failover.choice();
+        let client = FrontendClient::new(channel);
+        let reply = tokio::select! {
+            reply = send(client.max_decoding_message_size(super::MESSAGE_BYTES_MAX)) => reply,
+            () = given_up => bail!(Unavailable, "frontend {address} does not answer"),
+        };
+        match reply {
+            Ok(reply) => {
+                self.was_accepted.store(true, Ordering::Relaxed);
+                Ok(reply.into_inner())
             }
-            error
-        })
+            Err(status)
+                if status.code() == Code::Unauthenticated
+                    && self.was_accepted.load(Ordering::Relaxed) =>
+            {
+                bail!(Unavailable, "frontend {address}: {}", status.message())
+            }
+            Err(status) => Err(error_from(&format!("frontend {address}"), &status)),
+        }
     }
 }
 
@@ -69,7 +74,9 @@ impl Frontend for RemoteFrontend {
             http_port: registration.address.http_port.into(),
         };
         let reply = self.call(|mut client| async move { client.register(request).await });
-        Ok(ClusterId(reply.await?.cluster))
+        let cluster = ClusterId(reply.await?.cluster);
+        self.credentials.join(cluster)?;
+        Ok(cluster)
     }
 
     async fn follow(&self, backend: BackendId, after: Tso) -> Result<Feed> {
@@ -77,11 +84,12 @@ impl Frontend for RemoteFrontend {
             backend: backend.0,
             after: after.0,
         };
+        let (_, given_up) = self.failover.choice();
         let messages = self.call(|mut client| async move { client.follow(request).await });
         let decode = |message: Result<_, Status>| {
             decode_feed(message.map_err(|status| error_from("the frontend", &status))?)
         };
-        Ok(messages.await?.map(decode).boxed())
+        Ok(messages.await?.map(decode).take_until(given_up).boxed())
     }
 
     async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
