@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_common::durable::{self, Format};
+use freshet_common::log_file::{self, SyncMark};
 use freshet_common::{Error, Result, error};
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::type_config::alias::LeaderIdOf;
@@ -62,14 +63,7 @@ impl Log {
         config.wal.read_buffer_size = Some(READ_BUFFER_BYTES);
         // raft-log can group syncs only by delaying each of them.
         config.wal.flush_batch_wait = Some(Duration::ZERO);
-        let open = || {
-            let mut files = RaftLog::open(Arc::new(config))?;
-            // A process that was killed may have left entries that are readable but not synced.
-            files.flush(true, None)?;
-            files.wait_worker_idle()?;
-            Ok(files)
-        };
-        let files = open().map_err(|cause: io::Error| match cause.kind() {
+        let (files, mark) = log_file::open(config).map_err(|cause| match cause.kind() {
             io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
                 error!(Damaged, "{shown}: the metadata log is damaged: {cause}")
             }
@@ -77,7 +71,7 @@ impl Log {
         })?;
         let files = Arc::new(Mutex::new(files));
         let (waiters, waiting) = mpsc::channel(WAITERS_MAX);
-        storage.spawn(sync_for_waiters(files.clone(), waiting));
+        storage.spawn(sync_for_waiters(files.clone(), mark, waiting));
         Ok(Self { files, waiters })
     }
 
@@ -95,15 +89,24 @@ impl Log {
     }
 }
 
-async fn sync_for_waiters(files: Arc<Mutex<RaftLog<Layout>>>, mut waiting: mpsc::Receiver<Waiter>) {
+async fn sync_for_waiters(
+    files: Arc<Mutex<RaftLog<Layout>>>,
+    mark: SyncMark,
+    mut waiting: mpsc::Receiver<Waiter>,
+) {
     let mut waiters = Vec::new();
     while waiting.recv_many(&mut waiters, WAITERS_MAX).await > 0 {
         let (synced, done) = oneshot::channel();
-        let started = files.lock().flush(true, Some(Synced(synced)));
-        let result = match started {
-            Ok(()) => done.await.unwrap_or_else(|_| Err(stopped())),
-            Err(cause) => Err(cause),
+        let sync = async {
+            let end = {
+                let mut files = files.lock();
+                files.flush(true, Some(Synced(synced)))?;
+                log_file::end_of(&mut files)?
+            };
+            done.await.map_err(|_| stopped())??;
+            mark.advance(end)
         };
+        let result = sync.await;
         for waiter in waiters.drain(..) {
             let result = result.as_ref().copied();
             let result = result.map_err(|cause| io::Error::new(cause.kind(), cause.to_string()));

@@ -18,35 +18,45 @@ use tokio_util::task::TaskTracker;
 
 use super::checkpoint::{Checkpoint, WriteBehind};
 use super::snapshot::{Snapshot, SnapshotBuilder, SnapshotBytes, SnapshotFile};
-use super::types::{Applied, Entry, LogId, Progress, Types};
+use super::types::{Applied, Entry, LogId, NodeId, Progress, Submission, Types};
 use crate::{Outcome, State};
 
 pub(super) struct Machine {
     applied: Arc<Mutex<Applied>>,
     states: watch::Sender<Arc<State>>,
+    index: watch::Sender<u64>,
     snapshot: Arc<SnapshotFile>,
     _checkpoint: WriteBehind,
 }
 
 impl Machine {
     /// Blocks. Raft then applies the rest of the log.
-    pub fn open(directory: &Path, log: &LogState<Types>, storage: &TaskTracker) -> Result<Self> {
+    pub fn open(
+        directory: &Path,
+        id: NodeId,
+        log: &LogState<Types>,
+        storage: &TaskTracker,
+    ) -> Result<Self> {
         let (snapshot, in_snapshot) = SnapshotFile::open(&directory.join("snapshot"), storage)?;
         let checkpoint = Checkpoint::open(&directory.join("applied"))?;
-        let applied = starting_point(directory, &in_snapshot, checkpoint.applied(), log)?.clone();
+        let applied =
+            starting_point(directory, id, &in_snapshot, checkpoint.applied(), log)?.clone();
         let states = watch::Sender::new(applied.state.clone());
+        let index = watch::Sender::new(applied.index());
         let applied = Arc::new(Mutex::new(applied));
         let checkpoint = checkpoint.write_behind(applied.clone(), storage)?;
         Ok(Self {
             applied,
             states,
+            index,
             snapshot,
             _checkpoint: checkpoint,
         })
     }
 
-    pub fn watch(&self) -> watch::Receiver<Arc<State>> {
-        self.states.subscribe()
+    /// The state, and the index of an entry that it includes.
+    pub fn watch(&self) -> (watch::Receiver<Arc<State>>, watch::Receiver<u64>) {
+        (self.states.subscribe(), self.index.subscribe())
     }
 
     fn applied(&self) -> Applied {
@@ -54,14 +64,16 @@ impl Machine {
     }
 
     fn publish(&self, applied: Applied) {
-        let state = applied.state.clone();
+        let (state, index) = (applied.state.clone(), applied.index());
         *self.applied.lock() = applied;
         self.states.send_replace(state);
+        self.index.send_replace(index);
     }
 }
 
 fn starting_point<'a>(
     directory: &Path,
+    id: NodeId,
     snapshot: &'a Applied,
     checkpoint: &'a Applied,
     log: &LogState<Types>,
@@ -74,7 +86,7 @@ fn starting_point<'a>(
     };
     let start = if newest.last() <= log.last_log_id {
         newest
-    } else if newest.progress.last_membership.nodes().count() == 1 {
+    } else if newest.progress.last_membership.voter_ids().eq([id]) {
         // A lone member applies only what it has synced, and has no peer to get it back from.
         bail!(
             Damaged,
@@ -97,7 +109,9 @@ fn starting_point<'a>(
 fn apply_entry(applied: &mut Applied, entry: Entry) -> Option<Result<Outcome>> {
     applied.progress.last_log_id = Some(entry.log_id);
     match entry.payload {
-        EntryPayload::Normal(proposal) => Some(Arc::make_mut(&mut applied.state).apply(&proposal)),
+        EntryPayload::Normal(Submission { id, proposal }) => {
+            Arc::make_mut(&mut applied.state).apply_once(id, &proposal)
+        }
         EntryPayload::Membership(members) => {
             applied.progress.last_membership = StoredMembership::new(Some(entry.log_id), members);
             None

@@ -1,9 +1,14 @@
 //! The Raft group that replicates the [`State`], and its storage.
 //!
+//! Any frontend takes any statement. [`errands`] carries its proposals and read barriers to the
+//! leader, which stamps the time ([`clocks`]) and hands out [`turns`]. [`entry`] and [`members`]
+//! form and change the group, and [`peers`] keeps what frontends know of each other outside the log.
+//!
 //! | Path | Holds | Synced |
 //! |---|---|---|
-//! | `node` | This member's id | Yes |
+//! | `node` | This member's id, and its cluster's | Yes |
 //! | `log/` | The vote, and the entries since shortly before the snapshot | Yes |
+//! | `log.synced` | How far the log is synced, which tells a torn write from damage | Soon after |
 //! | `snapshot` | The state as of one entry | Yes |
 //! | `applied/` | A recent state, in sled, which shortens start-up | No |
 //!
@@ -11,88 +16,92 @@
 //! purged only behind a synced snapshot. A commit waits for one sync of the log and for no other
 //! I/O. If a synced file is damaged, the node refuses to start rather than forget a commit.
 
+mod calls;
 mod checkpoint;
+mod clocks;
+mod entry;
+mod errands;
+mod identity;
+mod leases;
+mod liveness;
 mod log;
 mod machine;
+mod members;
 mod network;
+mod peers;
 mod records;
+mod service;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod types;
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use freshet_common::durable::{self, Format};
-use freshet_common::{Error, Result, Tso, bail, error};
+use freshet_common::{Error, Result, durable, error};
 use openraft::async_runtime::WatchReceiver;
-use openraft::errors::{ClientWriteError, Fatal, RaftError};
-use openraft::{BasicNode, ChangeMembers, Config, Raft, ReadPolicy, ServerState, SnapshotPolicy};
+use openraft::errors::Fatal;
+use openraft::metrics::RaftServerMetrics;
+use openraft::{Config, Raft, SnapshotPolicy};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use self::entry::Place;
+use self::identity::IdentityFile;
+pub use self::leases::Snapshot;
+pub use self::liveness::Liveness;
 use self::log::Log;
 use self::machine::Machine;
-use self::network::NoPeers;
-use self::types::{NodeId, Types};
-use crate::{Command, Outcome, Proposal, State};
-
-const NODE: Format = Format {
-    name: "frontend's identity",
-    tag: *b"FNOD",
-    version: 1,
-};
+pub use self::members::Member;
+use self::network::Network;
+use self::peers::Peers;
+pub use self::turns::Turn;
+use self::types::{Members, NodeId, Types};
+use crate::State;
 
 const ENTRIES_PER_SNAPSHOT: u64 = 30_000;
+/// Lets a frontend that is asked to remove itself answer before it stops.
+const REMOVAL_GRACE: Duration = Duration::from_secs(1);
 
-/// This frontend's member of the metadata group. Clones share it.
-#[derive(Clone)]
+/// This frontend's member of the metadata group. It runs until [`Self::shutdown`].
 pub struct Meta {
+    /// What the group hears from backends.
+    pub backends: Arc<Liveness>,
+    id: NodeId,
+    identity: IdentityFile,
+    place: Place,
     raft: Raft<Types, Machine>,
     states: watch::Receiver<Arc<State>>,
-    /// Everything that has files open.
-    storage: TaskTracker,
+    /// Of an entry that `states` includes.
+    applied_index: watch::Receiver<u64>,
+    peers: Arc<Peers>,
+    turns: turns::Turns,
+    leases: Arc<leases::Leases>,
+    /// Held while the membership is being changed.
+    changing: Arc<tokio::sync::Mutex<()>>,
+    /// What keeps this frontend from entering the group.
+    awaited: Mutex<Option<String>>,
+    removal: CancellationToken,
+    /// Everything that must end before the files can be opened again.
+    tasks: TaskTracker,
 }
 
 impl Meta {
-    /// Opens a group of one, or founds it, and returns once this node leads and has applied its
-    /// whole log.
-    pub async fn open(directory: &Path, rpc_address: String) -> Result<Self> {
-        Self::open_with(directory, rpc_address, config()).await
+    /// Opens this frontend's files and starts Raft. [`Self::enter`] comes next.
+    pub async fn open(directory: &Path, place: Place) -> Result<Arc<Self>> {
+        Self::open_with(directory, place, config()).await
     }
 
-    /// Returns once the command is synced, applied and visible to [`Self::latest`].
-    ///
-    /// An error of kind `OutcomeUnknown` means that the command may have taken effect, or may yet,
-    /// and so does dropping the future. Any other error means that it did not.
-    pub async fn propose(&self, command: Command) -> Result<Outcome> {
-        if let Err(cause) = &self.raft.metrics().borrow_watched().running_state {
-            return Err(unavailable(cause));
-        }
-        let proposal = Proposal {
-            clock: Tso::from_clock(),
-            command,
-        };
-        match self.raft.client_write(proposal).await {
-            Ok(response) => response.data.expect("a proposal has an outcome"),
-            Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_))) => {
-                Err(unavailable("this frontend is not the leader"))
-            }
-            Err(cause) => bail!(
-                OutcomeUnknown,
-                "The outcome of the commit is unknown, so check before repeating it: {cause}"
-            ),
-        }
-    }
-
-    /// Waits until [`Self::latest`] holds every commit that was acknowledged before this call.
-    pub async fn linearize(&self) -> Result<()> {
-        let read = self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await;
-        read.map(drop).map_err(unavailable)
+    /// A hint, since it may be out of date by the time that it is acted on.
+    pub fn is_leader(&self) -> bool {
+        self.role(|role| role.state.is_leader())
     }
 
     /// The newest state that this node has applied.
@@ -108,12 +117,15 @@ impl Meta {
         states
     }
 
-    /// Resolves if Raft stops on a fatal error, such as a disk failure. The process should then
-    /// exit. It never resolves because of [`Self::shutdown`].
+    /// Resolves if Raft stops on a fatal error, such as a disk failure, or if this frontend is
+    /// removed. The process should then exit. It never resolves because of [`Self::shutdown`].
     pub async fn failed(&self) -> Error {
-        // Unlike the full metrics, these do not change with every commit.
         let mut role = self.raft.server_metrics();
-        while role.changed().await.is_ok() {}
+        let stopped = async { while role.changed().await.is_ok() {} };
+        if self.removal.run_until_cancelled(stopped).await.is_none() {
+            tokio::time::sleep(REMOVAL_GRACE).await;
+            return members::removed();
+        }
         match self.failure().await {
             Some(failure) => failure,
             None => std::future::pending().await,
@@ -123,57 +135,61 @@ impl Meta {
     /// Stops Raft and closes its files. Returns the fatal error, if one had stopped it already.
     pub async fn shutdown(&self) -> Result<()> {
         self.raft.shutdown().await?;
-        self.storage.close();
-        self.storage.wait().await;
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.peers.forget_all();
         self.failure().await.map_or(Ok(()), Err)
     }
 
-    async fn open_with(directory: &Path, rpc_address: String, config: Config) -> Result<Self> {
-        let storage = TaskTracker::new();
-        let (id, log, machine) = open_storage(directory, &storage).await?;
-        let states = machine.watch();
+    async fn open_with(directory: &Path, place: Place, config: Config) -> Result<Arc<Self>> {
+        let tasks = TaskTracker::new();
+        let (identity, log, machine) = open_storage(directory, &tasks).await?;
+        let id = identity.get().id;
+        if let Some(cluster) = identity.get().cluster {
+            place.credentials.join(cluster)?;
+        }
+        let (states, applied_index) = machine.watch();
+        let peers = Arc::new(Peers::new(place.credentials.clone()));
         let config = Arc::new(config.validate().map_err(Error::internal)?);
-        let raft = Raft::new(id, config, NoPeers, log, machine).await;
-        let raft = raft.map_err(|cause| Error::io(directory.display(), cause))?;
-        let meta = Self {
-            raft,
+        let raft = Raft::new(id, config, Network(peers.clone()), log, machine).await;
+        let meta = Arc::new(Self {
+            backends: Arc::default(),
+            id,
+            identity,
+            place,
+            raft: raft.map_err(|cause| Error::io(directory.display(), cause))?,
             states,
-            storage,
-        };
-        if let Err(cause) = meta.lead(id, BasicNode::new(rpc_address)).await {
+            applied_index,
+            peers,
+            turns: Default::default(),
+            leases: Arc::default(),
+            changing: Arc::default(),
+            awaited: Mutex::default(),
+            removal: CancellationToken::new(),
+            tasks,
+        });
+        // Raft has published its role by the time that it answers.
+        let started = meta.raft.with_raft_state(|_| ()).await.map_err(unavailable);
+        meta.tasks.spawn(meta.clone().tend());
+        if let Err(cause) = started.and(meta.enter_if_alone().await) {
             meta.shutdown().await?;
             return Err(cause);
         }
         Ok(meta)
     }
 
-    async fn lead(&self, id: NodeId, node: BasicNode) -> Result<()> {
-        let raft = &self.raft;
-        let members = BTreeMap::from([(id, node)]);
-        let known = raft.with_raft_state(|state| state.membership_state.effective().clone());
-        let known = known.await.map_err(unavailable)?;
-        if known.log_id().is_none() {
-            raft.initialize(members.clone())
-                .await
-                .map_err(unavailable)?;
-        } else if known.voter_ids().eq([id]) {
-            raft.trigger().elect(false).await.map_err(unavailable)?;
-        } else {
-            bail!(Damaged, "the metadata log does not belong to frontend {id}");
-        }
-        let wait = raft.wait(None);
-        wait.state(ServerState::Leader, "start")
-            .await
-            .map_err(unavailable)?;
-        self.linearize().await?;
-        if known
-            .get_node(&id)
-            .is_some_and(|known| *known != members[&id])
-        {
-            let moved = raft.change_membership(ChangeMembers::SetNodes(members), true);
-            moved.await.map_err(unavailable)?;
-        }
-        Ok(())
+    /// Unlike Raft's full metrics, these do not change with every commit.
+    fn role<T>(&self, read: impl FnOnce(&RaftServerMetrics<Types>) -> T) -> T {
+        read(&self.raft.server_metrics().borrow_watched())
+    }
+
+    fn leader(&self) -> Option<NodeId> {
+        self.role(|role| role.current_leader)
+    }
+
+    /// The newest in the log, which Raft obeys even before it is committed.
+    fn membership(&self) -> Arc<Members> {
+        self.role(|role| role.membership_config.clone())
     }
 
     async fn failure(&self) -> Option<Error> {
@@ -188,10 +204,12 @@ impl Meta {
 fn config() -> Config {
     Config {
         cluster_name: "freshet".into(),
-        // In milliseconds. The heartbeat interval is also the time limit of an append.
-        heartbeat_interval: 250,
-        election_timeout_min: 750,
-        election_timeout_max: 1_250,
+        // In milliseconds. A follower stands once it has not heard the leader for the longest
+        // election timeout plus a random one: 1.5 to 1.9 seconds.
+        heartbeat_interval: 200,
+        election_timeout_min: 550,
+        election_timeout_max: 950,
+        backoff: "100ms 100ms 100ms".into(),
         install_snapshot_timeout: 60_000,
         enable_pre_vote: Some(true),
         // A leader that resumed its term would not know what it had committed, and could serve
@@ -203,29 +221,21 @@ fn config() -> Config {
     }
 }
 
-async fn open_storage(directory: &Path, storage: &TaskTracker) -> Result<(NodeId, Log, Machine)> {
-    let (directory, storage) = (directory.to_owned(), storage.clone());
+async fn open_storage(
+    directory: &Path,
+    tasks: &TaskTracker,
+) -> Result<(IdentityFile, Log, Machine)> {
+    let (directory, tasks) = (directory.to_owned(), tasks.clone());
     let open = move || {
         durable::create_directory(&directory)?;
         // First, because its lock keeps other processes away from the rest.
-        let log = Log::open(&directory.join("log"), &storage)?;
-        let id = node_id(&directory.join("node"), &log)?;
-        let machine = Machine::open(&directory, &log.extent(), &storage)?;
-        Ok((id, log, machine))
+        let log = Log::open(&directory.join("log"), &tasks)?;
+        let extent = log.extent();
+        let identity = IdentityFile::open(&directory.join("node"), extent.last_log_id.is_some())?;
+        let machine = Machine::open(&directory, identity.get().id, &extent, &tasks)?;
+        Ok((identity, log, machine))
     };
     spawn_blocking(open).await?
-}
-
-fn node_id(path: &Path, log: &Log) -> Result<NodeId> {
-    if let Some(id) = NODE.load(path)? {
-        return Ok(id);
-    }
-    if log.extent().last_log_id.is_some() {
-        bail!(Damaged, "{}: the {} is missing", path.display(), NODE.name);
-    }
-    let id = rand::random();
-    NODE.save(path, &id)?;
-    Ok(id)
 }
 
 fn unavailable(cause: impl Display) -> Error {

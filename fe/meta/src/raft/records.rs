@@ -54,6 +54,7 @@ maps! {
     7 => offsets,
     8 => labels,
     9 => feed,
+    32 => outcomes,
 }
 
 pub(super) fn assemble<B: AsRef<[u8]>>(

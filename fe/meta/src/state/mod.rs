@@ -10,6 +10,7 @@ mod command;
 mod commit;
 mod feed;
 mod lookup;
+mod outcomes;
 mod stream;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -26,6 +27,7 @@ use serde::{Deserialize, Serialize};
 
 pub use catalog::*;
 pub use command::*;
+pub(crate) use outcomes::ProposalId;
 pub use stream::*;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,6 +44,8 @@ pub struct State {
     pub(crate) labels: OrdMap<(DatabaseId, String), LabelUse>,
     /// The entries that each backend has not yet called durable.
     pub(crate) feed: OrdMap<(BackendId, Tso), Arc<FeedEntry>>,
+    /// What came of the proposals that may still be sent again.
+    pub(crate) outcomes: OrdMap<ProposalId, Result<Outcome>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

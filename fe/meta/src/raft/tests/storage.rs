@@ -1,43 +1,40 @@
-use std::fs;
-use std::path::PathBuf;
-use std::time::Duration;
+//! One member's files: restarts, crashes and damage.
 
-use freshet_common::{BackendId, ClusterId, DatabaseId, ErrorKind, WriteId};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use freshet_common::{BackendId, DatabaseId, ErrorKind, Result, WriteId};
 use openraft::storage::RaftStateMachine;
 use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{RaftSnapshotBuilder, StorageError};
 use tempfile::TempDir;
+use tokio_util::task::TaskTracker;
 
-use super::checkpoint::Checkpoint;
+use super::super::checkpoint::Checkpoint;
+use super::super::{Log, Machine, Types, open_storage};
 use super::*;
 use crate::state::tests::{set_up, write};
-use crate::{Commit, Label};
+use crate::{Label, Place, Proposal, State};
 
-const DEADLINE: Duration = Duration::from_secs(60);
-
-/// Snapshots only on demand, and then purges the whole log.
-async fn try_open(directory: &Path) -> Result<Meta> {
-    let config = Config {
-        max_in_snapshot_log_to_keep: 0,
-        ..config()
-    };
-    Meta::open_with(directory, "fe:1".into(), config).await
+fn at(address: &str) -> Place {
+    Place {
+        address: address.into(),
+        ..Place::default()
+    }
 }
 
-async fn found() -> (TempDir, Meta) {
+async fn try_open(directory: &Path) -> Result<Arc<Meta>> {
+    Meta::open_with(directory, at("127.0.0.1:1"), purging_config()).await
+}
+
+async fn found() -> (TempDir, Arc<Meta>) {
     let directory = TempDir::new().unwrap();
     let meta = try_open(directory.path()).await.unwrap();
-    for command in set_up().into_iter().chain([Command::Found(ClusterId(1))]) {
+    for command in set_up() {
         meta.propose(command).await.unwrap();
     }
     (directory, meta)
-}
-
-async fn commit(meta: &Meta, commit: Commit) -> Tso {
-    match meta.propose(Command::Commit(commit)).await {
-        Ok(Outcome::Applied(tso)) => tso,
-        other => panic!("{other:?}"),
-    }
 }
 
 /// Adds, changes and removes records.
@@ -66,23 +63,12 @@ async fn work(meta: &Meta) {
     meta.propose(forget).await.unwrap();
 }
 
-async fn snapshot_and_purge(meta: &Meta) {
-    let applied = meta
-        .raft
-        .ensure_linearizable(ReadPolicy::ReadIndex)
-        .await
-        .unwrap();
-    meta.raft.trigger().snapshot().await.unwrap();
-    let wait = meta.raft.wait(Some(DEADLINE));
-    wait.purged(Some(*applied.log_id()), "purge").await.unwrap();
-}
-
-async fn close(meta: Meta) -> Arc<State> {
+async fn close(meta: Arc<Meta>) -> Arc<State> {
     meta.shutdown().await.unwrap();
     meta.latest()
 }
 
-async fn reopen(directory: &Path, expected: &State) -> Meta {
+async fn reopen(directory: &Path, expected: &State) -> Arc<Meta> {
     let meta = try_open(directory).await.unwrap();
     assert_eq!(*meta.latest(), *expected);
     meta
@@ -153,7 +139,7 @@ async fn the_storage_passes_the_openraft_suite() {
 #[tokio::test(flavor = "multi_thread")]
 async fn concurrent_proposals_get_distinct_rising_tsos_and_are_visible_when_answered() {
     let (_directory, meta) = found().await;
-    let client = |meta: Meta| async move {
+    let client = |meta: Arc<Meta>| async move {
         let mut tsos = Vec::new();
         for _ in 0..25 {
             let tso = commit(&meta, write(&[1, 2])).await;
@@ -268,22 +254,67 @@ async fn a_sled_that_is_behind_the_log_or_the_snapshot_catches_up() {
     }
 }
 
+/// Adds to the log what a crash leaves of writes that were never synced.
+async fn add_unsynced(directory: &Path, tear: fn(&mut Vec<u8>)) {
+    let (mark, sled) = (directory.join("log.synced"), copy_of_sled(directory));
+    let old_mark = fs::read(&mark).unwrap();
+    let synced_bytes = fs::read(log_file(directory)).unwrap().len();
+    let meta = try_open(directory).await.unwrap();
+    work(&meta).await;
+    close(meta).await;
+    edit(&log_file(directory), |bytes| {
+        let mut unsynced = bytes.split_off(synced_bytes);
+        tear(&mut unsynced);
+        bytes.extend(unsynced);
+    });
+    fs::write(mark, old_mark).unwrap();
+    replace_sled(directory, sled.path());
+}
+
 #[tokio::test]
 async fn a_torn_write_at_the_end_of_the_log_is_dropped() {
+    let tears: [fn(&mut Vec<u8>); 5] = [
+        |unsynced| unsynced.truncate(6),
+        |unsynced| unsynced.fill(0),
+        |unsynced| unsynced.fill(0xA5),
+        |unsynced| unsynced[12..].fill(0),
+        // A later page reached the disk, and an earlier one did not.
+        |unsynced| unsynced[12..512].fill(0),
+    ];
+    for tear in tears {
+        let (directory, state) = closed_with_history().await;
+        add_unsynced(directory.path(), tear).await;
+        let meta = reopen(directory.path(), &state).await;
+        work(&meta).await;
+        let state = close(meta).await;
+        close(reopen(directory.path(), &state).await).await;
+    }
+}
+
+#[tokio::test]
+async fn a_torn_mark_does_not_stop_the_start() {
     let (directory, state) = closed_with_history().await;
-    edit(&log_file(directory.path()), |bytes| {
-        bytes.extend([0, 0, 0, 1, 0, 0])
-    });
-    let meta = reopen(directory.path(), &state).await;
-    work(&meta).await;
-    let state = close(meta).await;
+    flip_middle(&directory.path().join("log.synced"));
     close(reopen(directory.path(), &state).await).await;
 }
 
 #[tokio::test]
+async fn synced_entries_are_missed_even_without_sled_to_tell() {
+    let (directory, _) = closed_with_history().await;
+    fs::remove_dir_all(directory.path().join("applied")).unwrap();
+    let file = log_file(directory.path());
+    edit(&file, |bytes| bytes.truncate(bytes.len() - 1));
+    let damaged = fs::read(&file).unwrap();
+    let error = try_open(directory.path()).await.err().unwrap();
+    assert_eq!(error.kind, ErrorKind::Damaged);
+    assert_eq!(fs::read(&file).unwrap(), damaged);
+}
+
+#[tokio::test]
 async fn damage_to_a_synced_file_stops_the_start() {
-    let damages: [fn(&Path); 7] = [
+    let damages: [fn(&Path); 8] = [
         |meta| flip_middle(&meta.join("snapshot")),
+        |meta| flip_middle(&log_file(meta)),
         |meta| flip_middle(&meta.join("node")),
         |meta| edit(&log_file(meta), |bytes| *bytes.last_mut().unwrap() ^= 1),
         |meta| edit(&log_file(meta), |bytes| bytes.truncate(bytes.len() - 1)),
@@ -325,7 +356,7 @@ async fn an_installed_snapshot_is_published_and_an_older_one_never_replaces_it()
         .install_snapshot(&sent.meta, sent.snapshot.clone())
         .await
         .unwrap();
-    assert_eq!(*machine.watch().borrow(), state);
+    assert_eq!(*machine.watch().0.borrow(), state);
     overtaken.build_snapshot().await.unwrap();
     let kept = machine.get_current_snapshot().await.unwrap().unwrap();
     assert_eq!((kept.meta, kept.snapshot), (sent.meta, sent.snapshot));
@@ -356,7 +387,7 @@ async fn a_directory_has_one_user_whose_address_may_change() {
     assert!(try_open(directory.path()).await.is_err());
     close(meta).await;
 
-    let meta = Meta::open(directory.path(), "moved:2".into())
+    let meta = Meta::open(directory.path(), at("127.0.0.1:2"))
         .await
         .unwrap();
     let members = meta
@@ -365,7 +396,7 @@ async fn a_directory_has_one_user_whose_address_may_change() {
     let members = members.await.unwrap();
     assert_eq!(
         Vec::from_iter(members.nodes().map(|(_, node)| &node.addr)),
-        ["moved:2"]
+        ["127.0.0.1:2"]
     );
     close(meta).await;
 }

@@ -1,0 +1,93 @@
+//! The cluster's time. A TSO never goes back, so one stamp from a clock that is a year ahead would
+//! spoil every later one. A clock is therefore believed only while it is near a majority's.
+
+use std::time::{Duration, Instant};
+
+use freshet_common::Tso;
+
+use super::Meta;
+use super::types::NodeId;
+
+const SKEW_MAX: Duration = Duration::from_secs(1);
+const READING_AGE_MAX: Duration = Duration::from_secs(10);
+
+/// A peer's clock, carried forward by this machine's monotonic one. So a jump of this machine's
+/// wall clock shows at once.
+#[derive(Clone, Copy)]
+pub(super) struct Reading {
+    clock: Tso,
+    taken: Instant,
+}
+
+impl Reading {
+    /// From a reply that has just arrived, to a call sent at `sent`.
+    pub fn new(clock: Tso, sent: Instant) -> Self {
+        let taken = sent + sent.elapsed() / 2;
+        Self { clock, taken }
+    }
+
+    pub fn now(self) -> Option<Tso> {
+        let age = self.taken.elapsed();
+        (age < READING_AGE_MAX).then(|| self.clock.plus(age))
+    }
+}
+
+impl Meta {
+    /// This machine's clock, unless it is wrong and another frontend's is right.
+    pub fn now(&self) -> Tso {
+        let believed = self.believed_clocks();
+        let own = believed.iter().find(|(id, _)| *id == self.id);
+        let clock = own.or(believed.first());
+        clock.map_or_else(Tso::from_clock, |(_, clock)| *clock)
+    }
+
+    /// This machine's clock, if a commit may be stamped with it.
+    pub(super) fn stamp(&self) -> Option<Tso> {
+        let mut believed = self.believed_clocks().into_iter();
+        believed.find_map(|(id, clock)| (id == self.id).then_some(clock))
+    }
+
+    pub(super) fn believed_clocks(&self) -> Vec<(NodeId, Tso)> {
+        let read = |id| match id == self.id {
+            true => (id, Some(Tso::from_clock())),
+            false => (id, self.peers.clock(id)),
+        };
+        near_a_majority(&Vec::from_iter(self.membership().voter_ids().map(read)))
+    }
+}
+
+fn near_a_majority(voters: &[(NodeId, Option<Tso>)]) -> Vec<(NodeId, Tso)> {
+    let known = || {
+        voters
+            .iter()
+            .filter_map(|(id, clock)| Some((*id, (*clock)?)))
+    };
+    let is_believed = |(_, clock): &(NodeId, Tso)| {
+        let is_near =
+            |(_, other): &(NodeId, Tso)| clock.max(other) <= &clock.min(other).plus(SKEW_MAX);
+        known().filter(is_near).count() * 2 > voters.len()
+    };
+    known().filter(is_believed).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn believed(clocks_ms: &[Option<i64>]) -> Vec<NodeId> {
+        let voters = (0..).zip(clocks_ms.iter().map(|ms| ms.map(Tso::first_of)));
+        let believed = near_a_majority(&Vec::from_iter(voters));
+        believed.into_iter().map(|(id, _)| id).collect()
+    }
+
+    #[test]
+    fn a_clock_is_believed_only_near_a_majority() {
+        assert_eq!(believed(&[Some(5)]), [0]);
+        assert_eq!(believed(&[Some(0), Some(1_000), None]), [0, 1]);
+        assert_eq!(believed(&[Some(9_000), Some(100), Some(0)]), [1, 2]);
+        assert_eq!(believed(&[Some(0), Some(9_000), Some(9_100)]), [1, 2]);
+        assert!(believed(&[Some(0), Some(1_001), None]).is_empty());
+        assert!(believed(&[Some(0), None, None]).is_empty());
+        assert!(believed(&[Some(0), Some(0), Some(9_000), Some(9_000)]).is_empty());
+    }
+}

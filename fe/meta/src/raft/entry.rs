@@ -1,0 +1,241 @@
+//! How a frontend comes to be a voter in its group.
+//!
+//! A group begins with one member, and all the others join it. Of several founders, the one with
+//! the least address begins, and only after every one of them has said that it has no cluster. So a
+//! founder that lost its disk joins again, or waits, and never begins a second cluster.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use freshet_common::rpc::Credentials;
+use freshet_common::{ClusterId, ErrorKind, Result, bail, error};
+use futures::future::{join_all, select_ok};
+use itertools::Itertools;
+use openraft::{BasicNode, ChangeMembers, ReadPolicy, ServerState};
+use tokio::time::sleep;
+
+use super::calls::{Applicant, Call, Greeting, Link};
+use super::errands::PATIENCE;
+use super::identity::Identity;
+use super::members::removed;
+use super::peers::GREETING_TIMEOUT;
+use super::{Meta, unavailable};
+use crate::Command;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// Longer than the member that is asked may take, so that its reason is heard.
+const JOIN_TIMEOUT: Duration = PATIENCE.saturating_add(Duration::from_secs(2));
+
+/// Where a frontend is, and how it finds its cluster. With no founders and nothing to join, a new
+/// frontend founds a cluster alone.
+#[derive(Clone, Default)]
+pub struct Place {
+    /// The `HOST:PORT` by which other nodes reach its RPC port.
+    pub address: String,
+    /// Every founding frontend, this one included.
+    pub founders: Vec<String>,
+    /// Frontends of a running cluster.
+    pub join: Vec<String>,
+    pub credentials: Credentials,
+}
+
+impl Meta {
+    /// Returns once this frontend is a voter and has caught up, however long the others take to
+    /// start. [`Self::routes`] must be served meanwhile.
+    pub async fn enter(&self) -> Result<()> {
+        loop {
+            let cause = tokio::select! {
+                entered = self.try_enter() => match entered {
+                    Err(cause) if cause.kind == ErrorKind::Unavailable => cause.message,
+                    entered => return entered,
+                },
+                () = self.removal.cancelled() => return Err(removed()),
+            };
+            if self.awaited.lock().replace(cause.clone()).as_ref() != Some(&cause) {
+                tracing::info!("waiting for other frontends: {cause}");
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    pub(super) fn require_entered(&self) -> Result<()> {
+        if self.identity.get().admitted_at.is_some() {
+            return Ok(());
+        }
+        let awaited = self.awaited.lock();
+        let cause = awaited.as_deref().unwrap_or("it is starting");
+        bail!(
+            Unavailable,
+            "This frontend has not joined its cluster yet: {cause}"
+        )
+    }
+
+    /// A frontend that depends on no other enters at once.
+    pub(super) async fn enter_if_alone(&self) -> Result<()> {
+        let members = self.membership();
+        if members.log_id().is_none() && self.seeds().next().is_none() {
+            if let Some(cluster) = self.identity.get().cluster {
+                bail!(
+                    Invalid,
+                    "this frontend was joining cluster {cluster}; start it with --join to finish"
+                );
+            }
+            self.found().await?;
+        } else if members.voter_ids().eq([self.id]) {
+            let elected = self.raft.trigger().elect(false).await;
+            elected.map_err(unavailable)?;
+            self.lead_alone().await?;
+        }
+        if self.seeds().next().is_none() && self.membership().voter_ids().eq([self.id]) {
+            self.record_admission().await?;
+        }
+        Ok(())
+    }
+
+    async fn try_enter(&self) -> Result<()> {
+        if self.identity.get().cluster.is_none() {
+            self.find_cluster().await?;
+        }
+        if !self.is_voter_here() {
+            self.ask_to_join().await?;
+        }
+        self.catch_up().await?;
+        if !self.is_voter_here() {
+            bail!(Unavailable, "this frontend is not a voter yet");
+        }
+        // Until then, a commit would have fewer copies than the operator asked for.
+        let (voters, founders) = (
+            self.membership().voter_ids().count(),
+            self.place.founders.len(),
+        );
+        if self.identity.get().admitted_at.is_none() && voters * 2 <= founders {
+            bail!(Unavailable, "{voters} of {founders} founders have joined");
+        }
+        self.record_admission().await
+    }
+
+    async fn find_cluster(&self) -> Result<()> {
+        let links = self.links(self.seeds())?;
+        let greet = async |link: &Link| link.call::<Greeting>(&Call::Hello, GREETING_TIMEOUT).await;
+        let replies = join_all(links.iter().map(greet)).await;
+        let clusters = replies.iter().flatten().filter_map(|reply| reply.cluster);
+        match clusters.unique().at_most_one() {
+            Ok(Some(cluster)) => return self.adopt(cluster).await,
+            Ok(None) => {}
+            Err(_) => bail!(
+                Invalid,
+                "the frontends at {} are not of one cluster",
+                self.seeds().join(", ")
+            ),
+        }
+        let replies: Vec<_> = replies.into_iter().try_collect()?;
+        if self.place.founders.is_empty() {
+            bail!(Unavailable, "the frontends to join have no cluster yet");
+        }
+        if replies.iter().all(|reply| reply.id != self.id) {
+            let address = &self.place.address;
+            bail!(Invalid, "--peers must list this frontend too, {address}");
+        }
+        let own = self.greeting().founders;
+        if let Some(other) = replies.iter().find(|reply| reply.founders != own) {
+            let address = &other.address;
+            bail!(Unavailable, "frontend {address} was given other --peers");
+        }
+        let first = replies
+            .iter()
+            .min_by_key(|reply| (&reply.address, reply.id));
+        match first.expect("it is among them") {
+            first if first.id == self.id => self.found().await,
+            first => bail!(Unavailable, "{} is to found the cluster", first.address),
+        }
+    }
+
+    async fn found(&self) -> Result<()> {
+        let initialized = self.raft.initialize(self.own_node()).await;
+        initialized.map_err(unavailable)?;
+        self.lead_alone().await
+    }
+
+    async fn lead_alone(&self) -> Result<()> {
+        let wait = self.raft.wait(None);
+        let leads = wait.state(ServerState::Leader, "start").await;
+        leads.map_err(unavailable)?;
+        // With no time limit, since it replays the log.
+        let read = self.raft.ensure_linearizable(ReadPolicy::ReadIndex);
+        read.await.map_err(unavailable)?;
+        if self.latest().cluster().is_none() {
+            let cluster = ClusterId(rand::random());
+            self.propose(Command::Found(cluster)).await?;
+        }
+        let cluster = self.latest().cluster();
+        self.adopt(cluster.expect("it has just been founded"))
+            .await?;
+        if !self.is_voter_here() {
+            let moved = ChangeMembers::SetNodes(self.own_node());
+            let moved = self.raft.change_membership(moved, true).await;
+            moved.map_err(unavailable)?;
+        }
+        Ok(())
+    }
+
+    async fn adopt(&self, cluster: ClusterId) -> Result<()> {
+        self.place.credentials.join(cluster)?;
+        (self.identity.update(|own| own.cluster = Some(cluster))).await
+    }
+
+    /// Asks to be a voter at this address.
+    async fn ask_to_join(&self) -> Result<()> {
+        let members = self.members().into_iter().filter(|it| it.id != self.id);
+        let members: Vec<_> = members.map(|member| member.address).collect();
+        let links = self.links(self.seeds().chain(&members))?;
+        if links.is_empty() {
+            bail!(
+                Invalid,
+                "this frontend knows no other; start it with --join"
+            );
+        }
+        let greet = |link: Link| {
+            Box::pin(async move {
+                let reply: Greeting = link.call(&Call::Hello, GREETING_TIMEOUT).await?;
+                match reply.id != self.id && reply.members.0.contains(&reply.id) {
+                    true => Ok(link),
+                    false => Err(error!(Unavailable, "no member of the cluster answers")),
+                }
+            })
+        };
+        let (member, _) = select_ok(links.into_iter().map(greet)).await?;
+        let applicant = Applicant {
+            id: self.id,
+            address: self.place.address.clone(),
+            is_returning: self.identity.get().admitted_at.is_some(),
+        };
+        member
+            .call::<u64>(&Call::Join(applicant), JOIN_TIMEOUT)
+            .await?;
+        Ok(())
+    }
+
+    async fn record_admission(&self) -> Result<()> {
+        let index = *self.applied_index.borrow();
+        let admit = |own: &mut Identity| _ = own.admitted_at.get_or_insert(index);
+        self.identity.update(admit).await
+    }
+
+    fn is_voter_here(&self) -> bool {
+        let mut members = self.members().into_iter();
+        members.any(|it| it.id == self.id && it.is_voter && it.address == self.place.address)
+    }
+
+    fn own_node(&self) -> BTreeMap<u64, BasicNode> {
+        BTreeMap::from([(self.id, BasicNode::new(&self.place.address))])
+    }
+
+    fn seeds(&self) -> impl Iterator<Item = &String> {
+        self.place.founders.iter().chain(&self.place.join)
+    }
+
+    fn links<'a>(&self, addresses: impl Iterator<Item = &'a String>) -> Result<Vec<Link>> {
+        let link = |address: &String| Link::new(address, None, &self.place.credentials);
+        addresses.unique().map(link).collect()
+    }
+}

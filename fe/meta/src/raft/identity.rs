@@ -1,0 +1,76 @@
+//! Who a frontend is. The id is random and lives with the log, so a frontend that loses its disk
+//! comes back as a stranger, which has no vote until the group admits it.
+
+use std::path::{Path, PathBuf};
+
+use freshet_common::durable::Format;
+use freshet_common::{ClusterId, Result, bail};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use super::types::NodeId;
+
+const NODE: Format = Format {
+    name: "frontend's identity",
+    tag: *b"FNOD",
+    version: 1,
+};
+
+pub(super) struct IdentityFile {
+    path: PathBuf,
+    saved: Mutex<Identity>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Identity {
+    pub id: NodeId,
+    pub cluster: Option<ClusterId>,
+    /// The index of a committed membership in which it is a voter. If a later one lacks it, it was
+    /// removed.
+    pub admitted_at: Option<u64>,
+}
+
+impl IdentityFile {
+    /// Blocks.
+    pub fn open(path: &Path, has_log: bool) -> Result<Self> {
+        let shown = path.display();
+        let identity = match NODE.load::<Identity>(path)? {
+            Some(identity) if identity.admitted_at.is_some() && !has_log => {
+                bail!(Damaged, "{shown}: this frontend's metadata log is missing")
+            }
+            Some(identity) => identity,
+            None if has_log => bail!(Damaged, "{shown}: the {} is missing", NODE.name),
+            None => {
+                let identity = Identity {
+                    // Positive as a signed number too, so that SQL can show it as a BIGINT.
+                    id: rand::random::<u64>() >> 1,
+                    cluster: None,
+                    admitted_at: None,
+                };
+                NODE.save(path, &identity)?;
+                identity
+            }
+        };
+        Ok(Self {
+            path: path.to_owned(),
+            saved: Mutex::new(identity),
+        })
+    }
+
+    pub fn get(&self) -> Identity {
+        *self.saved.lock()
+    }
+
+    /// Only start-up changes it, one step at a time.
+    pub async fn update(&self, change: impl FnOnce(&mut Identity)) -> Result<()> {
+        let mut identity = self.get();
+        change(&mut identity);
+        if identity != self.get() {
+            let path = self.path.clone();
+            spawn_blocking(move || NODE.save(&path, &identity)).await??;
+            *self.saved.lock() = identity;
+        }
+        Ok(())
+    }
+}
