@@ -70,7 +70,7 @@ impl Node {
         self.id
     }
 
-    pub(crate) fn cluster(&self) -> Option<ClusterId> {
+    pub fn cluster(&self) -> Option<ClusterId> {
         *self.cluster.lock()
     }
 

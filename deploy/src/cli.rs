@@ -36,6 +36,44 @@ pub enum Command {
     Server(Role),
     /// Play the quick start on a temporary server, printing its SQL and results
     Demo,
+    /// Inspect or change a running cluster
+    Admin(Admin),
+}
+
+#[derive(Args)]
+pub struct Admin {
+    /// The RPC addresses of frontends. The first to answer is used
+    #[arg(
+        long,
+        global = true,
+        value_name = "HOST:PORT",
+        value_delimiter = ',',
+        default_value = "127.0.0.1:9020"
+    )]
+    pub frontends: Vec<String>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: AdminCommand,
+}
+
+#[derive(Subcommand)]
+pub enum AdminCommand {
+    /// List the nodes
+    Status,
+    /// List each stream's offsets
+    Streams,
+    /// Make a frontend the leader
+    TransferLeader {
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
+    /// Take a frontend out of the cluster for good
+    RemoveFrontend {
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
 }
 
 #[derive(Subcommand)]
@@ -51,11 +89,16 @@ pub enum Role {
     Fe {
         #[command(flatten)]
         ports: FrontendPorts,
-        /// The RPC addresses of the founding frontends. Only this one is supported yet
+        /// The RPC addresses of all the founding frontends, this one included
         #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
         peers: Vec<String>,
-        /// Frontends of a running cluster to join. Not supported yet
-        #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+        /// The RPC addresses of frontends of a running cluster, to join it
+        #[arg(
+            long,
+            conflicts_with = "peers",
+            value_name = "HOST:PORT",
+            value_delimiter = ','
+        )]
         join: Vec<String>,
         #[command(flatten)]
         node: NodeFlags,

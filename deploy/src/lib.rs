@@ -1,5 +1,6 @@
 //! The `freshet` program: its command line, its configuration, and the nodes that it starts.
 
+mod admin;
 mod cli;
 mod config;
 mod demo;
@@ -49,6 +50,10 @@ fn run(command: Command) -> Result<()> {
             let greet = move || drop(io::stdout().write_all(greeting.as_bytes()));
             server.run(greet, shutdown).await
         }),
+        Command::Admin(admin) => until_signal(async |interrupt| {
+            let outcome = interrupt.run_until_cancelled(admin::run(admin)).await;
+            outcome.context("interrupted; what was already started goes on")?
+        }),
         Command::Demo => {
             let directory = tempfile::Builder::new().prefix("freshet-demo-").tempdir();
             let directory = directory.context("cannot make a temporary directory")?;
@@ -90,7 +95,7 @@ fn until_signal(work: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Resu
 fn start_logging(cli: &Cli) {
     let default = match cli.command {
         Command::Server(_) => "warn,freshet=info,openraft=error",
-        Command::Demo => "error",
+        Command::Demo | Command::Admin(_) => "error",
     };
     let filter = std::env::var(EnvFilter::DEFAULT_ENV)
         .ok()

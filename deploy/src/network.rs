@@ -3,9 +3,10 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use freshet_common::frontend::BackendAddress;
-use tokio::net::{TcpListener, lookup_host};
+use freshet_common::rpc::{Credentials, TOKEN_VARIABLE};
+use tokio::net::TcpListener;
 
 use crate::cli::{FrontendPorts, LOOPBACK, Role};
 use crate::config::Config;
@@ -25,14 +26,22 @@ pub struct Port {
 }
 
 impl Network {
-    pub async fn bind(role: &Role, config: &Config) -> Result<Self> {
+    pub async fn bind(role: &Role, config: &Config, credentials: &Credentials) -> Result<Self> {
         let ip = role.node().bind;
         // Whoever reaches an RPC port can read and write every table.
         let rpc_ip = match role {
-            _ if ip.is_loopback() => ip,
+            _ if ip.is_loopback() || credentials.has_token() => ip,
             Role::Standalone { .. } => LOOPBACK,
             _ => bail!(
-                "cannot bind to {ip}: calls between nodes are not authenticated yet, so `fe` and `be` listen only on loopback"
+                "cannot bind to {ip}: set {TOKEN_VARIABLE}, to the same secret on every node, to listen beyond loopback"
+            ),
+        };
+        let host = match (&role.node().advertise, role) {
+            (Some(host), _) => host.clone(),
+            _ if !rpc_ip.is_unspecified() => rpc_ip.to_string(),
+            (None, Role::Standalone { .. }) => LOOPBACK.to_string(),
+            _ => bail!(
+                "other nodes cannot reach this one at {rpc_ip}: name its host with --advertise"
             ),
         };
         let (query, http, rpc) = match *role {
@@ -58,12 +67,7 @@ impl Network {
                 rpc_port.or(config.rpc_port).unwrap_or(9060),
             ),
         };
-        let host = role
-            .node()
-            .advertise
-            .clone()
-            .unwrap_or_else(|| rpc_ip.to_string());
-        let network = Self {
+        Ok(Self {
             query: match query {
                 Some(port) => Some(Port::bind(ip, port, "--query-port").await?),
                 None => None,
@@ -74,11 +78,7 @@ impl Network {
                 Ok(IpAddr::V6(_)) => format!("[{host}]"),
                 _ => host,
             },
-        };
-        if let Role::Fe { peers, join, .. } = role {
-            network.check_alone(peers, join).await?;
-        }
-        Ok(network)
+        })
     }
 
     pub fn rpc_address(&self) -> String {
@@ -91,29 +91,6 @@ impl Network {
             rpc_port: self.rpc.address.port(),
             http_port: self.http.address.port(),
         }
-    }
-
-    async fn check_alone(&self, peers: &[String], join: &[String]) -> Result<()> {
-        ensure!(
-            join.is_empty(),
-            "--join is not supported yet: a cluster has one frontend"
-        );
-        let own = self.rpc_address();
-        let alone = match peers {
-            [] => true,
-            [peer] => {
-                *peer == own
-                    || lookup_host(peer)
-                        .await
-                        .is_ok_and(|mut found| found.any(|peer| peer == self.rpc.address))
-            }
-            _ => false,
-        };
-        ensure!(
-            alone,
-            "several frontends are not supported yet: --peers may name only this one, {own}"
-        );
-        Ok(())
     }
 }
 

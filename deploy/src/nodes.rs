@@ -14,9 +14,9 @@ use axum::routing::get;
 use freshet_common::backend::Backend;
 use freshet_common::durable::DirectoryLock;
 use freshet_common::frontend::{BackendAddress, Frontend};
-use freshet_common::rpc::{self, RemoteFrontend, Services};
+use freshet_common::rpc::{self, Credentials, RemoteFrontend, Services};
 use freshet_common::settings::Settings;
-use freshet_fe::Listeners;
+use freshet_fe::{Listeners, Place};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
@@ -31,6 +31,7 @@ pub struct Server {
     role: Role,
     settings: Settings,
     network: Network,
+    credentials: Credentials,
 }
 
 impl Server {
@@ -42,13 +43,15 @@ impl Server {
             .map(Config::read)
             .transpose()?
             .unwrap_or_default();
-        let network = Network::bind(&role, &config).await?;
+        let credentials = Credentials::from_environment()?;
+        let network = Network::bind(&role, &config, &credentials).await?;
         // Threads may write until the process ends, so only its end releases the lock.
         std::mem::forget(DirectoryLock::acquire(&flags.data_dir)?);
         Ok(Self {
             role,
             settings: config.settings,
             network,
+            credentials,
         })
     }
 
@@ -84,6 +87,8 @@ impl Server {
             services: JoinSet::new(),
             backend: None,
             stop_backend: CancellationToken::new(),
+            member: None,
+            stop_member: CancellationToken::new(),
             shutdown: shutdown.clone(),
         };
         let started = shutdown.run_until_cancelled(self.start(&mut parts)).await;
@@ -104,25 +109,28 @@ impl Server {
                 let (frontend, backend) =
                     tokio::try_join!(self.open_frontend(), self.open_backend())?;
                 frontend.attach_local_backend(backend.id(), backend.clone());
-                // Until the frontend runs, early clients wait rather than hear that it has no backend.
+                let (clients, rpc) = self.listeners();
+                parts.start_member(frontend.clone(), rpc, Some(backend.clone()));
+                frontend.enter().await?;
+                // Until they are served, early clients wait rather than hear that it has no backend.
                 if !parts
-                    .start_backend(backend.clone(), frontend.clone(), address)
+                    .start_backend(backend, frontend.clone(), address)
                     .await
                 {
                     return Ok(false);
                 }
-                parts.spawn(frontend.run(
-                    self.listeners(),
-                    Some(backend as Arc<dyn Backend>),
-                    shutdown,
-                ));
+                parts.spawn(frontend.serve_clients(clients, shutdown));
             }
             Role::Fe { .. } => {
                 let frontend = self.open_frontend().await?;
-                parts.spawn(frontend.run(self.listeners(), None, shutdown));
+                let (clients, rpc) = self.listeners();
+                parts.start_member(frontend.clone(), rpc, None);
+                // Meanwhile, clients are told what it is waiting for.
+                parts.spawn(frontend.clone().serve_clients(clients, shutdown));
+                frontend.enter().await?;
             }
             Role::Be { frontends, .. } => {
-                let frontend = Arc::new(RemoteFrontend::new(frontends)?);
+                let frontend = Arc::new(RemoteFrontend::new(frontends, &self.credentials)?);
                 let opening = self.open_backend();
                 let ready = Arc::new(AtomicBool::new(false));
                 parts.spawn(serve_health(
@@ -131,11 +139,19 @@ impl Server {
                     shutdown.clone(),
                 ));
                 let backend = opening.await?;
+                if let Some(cluster) = backend.cluster() {
+                    self.credentials.join(cluster)?;
+                }
                 let services = Services {
-                    frontend: None,
                     backend: Some(backend.clone()),
+                    ..Services::default()
                 };
-                parts.spawn(rpc::serve(self.network.rpc.listener, services, shutdown));
+                parts.spawn(rpc::serve(
+                    self.network.rpc.listener,
+                    services,
+                    self.credentials.clone(),
+                    shutdown,
+                ));
                 tracing::info!("joining the cluster at {}", frontends.join(","));
                 if !parts.start_backend(backend, frontend, address).await {
                     return Ok(false);
@@ -152,7 +168,17 @@ impl Server {
 
     async fn open_frontend(&self) -> Result<Arc<freshet_fe::Node>> {
         let directory = self.directory("fe");
-        let opened = freshet_fe::Node::open(&directory, &self.settings, self.network.rpc_address());
+        let (founders, join) = match &self.role {
+            Role::Fe { peers, join, .. } => (peers.clone(), join.clone()),
+            _ => Default::default(),
+        };
+        let place = Place {
+            address: self.network.rpc_address(),
+            founders,
+            join,
+            credentials: self.credentials.clone(),
+        };
+        let opened = freshet_fe::Node::open(&directory, &self.settings, place);
         opened.await.context("cannot open the frontend")
     }
 
@@ -162,15 +188,16 @@ impl Server {
         async { opening.await?.context("cannot open the backend") }
     }
 
-    fn listeners(self) -> Listeners {
+    /// The ports for clients, and the RPC port.
+    fn listeners(self) -> (Listeners, TcpListener) {
         let Network {
             query, http, rpc, ..
         } = self.network;
-        Listeners {
+        let clients = Listeners {
             query: query.expect("a frontend has a query port").listener,
             http: http.listener,
-            rpc: rpc.listener,
-        }
+        };
+        (clients, rpc.listener)
     }
 }
 
@@ -180,6 +207,9 @@ struct Parts {
     services: JoinSet<freshet_common::Result<()>>,
     backend: Option<JoinHandle<freshet_common::Result<()>>>,
     stop_backend: CancellationToken,
+    /// The frontend's part in its Raft group. It stops last, since the others commit through it.
+    member: Option<JoinHandle<freshet_common::Result<()>>>,
+    stop_member: CancellationToken,
     shutdown: CancellationToken,
 }
 
@@ -189,6 +219,16 @@ impl Parts {
         service: impl Future<Output = freshet_common::Result<()>> + Send + 'static,
     ) {
         self.services.spawn(self.vital(service));
+    }
+
+    fn start_member(
+        &mut self,
+        frontend: Arc<freshet_fe::Node>,
+        listener: TcpListener,
+        local_backend: Option<Arc<dyn Backend>>,
+    ) {
+        let running = frontend.serve_cluster(listener, local_backend, self.stop_member.clone());
+        self.member = Some(tokio::spawn(self.vital(running)));
     }
 
     /// Waits until the backend is ready. False if it ended first.
@@ -224,6 +264,10 @@ impl Parts {
         self.stop_backend.cancel();
         if let Some(backend) = self.backend {
             outcomes.push(backend.await);
+        }
+        self.stop_member.cancel();
+        if let Some(member) = self.member {
+            outcomes.push(member.await);
         }
         outcomes.into_iter().try_for_each(|outcome| Ok(outcome??))
     }

@@ -5,79 +5,124 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
 use parking_lot::Mutex;
+use rustix::process::Signal;
+use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Client, Exit, Load, Ports, Process};
+use crate::node::Node;
+use crate::{Client, Exit, Load, Ports, Process, Role, TOKEN_VARIABLE, wait_until};
 
 const LOG_LINES_SHOWN: usize = 25;
 
-/// Nodes are numbered from 0, frontends first.
+/// Nodes are numbered from 0: frontends, then backends, then those that were added.
 pub struct Cluster {
-    nodes: Vec<Mutex<Node>>,
+    pub topology: Topology,
+    nodes: Mutex<Vec<Arc<Mutex<Node>>>>,
+    /// The frontend that clients use unless they name one.
+    entrance: AtomicUsize,
     program: PathBuf,
     databases_made: AtomicU32,
     // Last, so that it goes after the processes that write to it.
     directory: TempDir,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topology {
     Standalone,
     /// One frontend, and each backend in a process of its own.
     Separate {
         backends: usize,
     },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Standalone,
-    Frontend,
-    Backend,
-}
-
-struct Node {
-    role: Role,
-    process: Option<Process>,
-    /// Those of its latest run.
-    ports: Option<Ports>,
-    /// The logs of the runs that have ended.
-    earlier_log: String,
+    /// Three frontends and three backends, with a token. Clients enter through a follower.
+    Replicated,
 }
 
 impl Cluster {
     /// Returns once every node is ready. `configuration` is the text of all their configuration files.
     pub fn start(program: &Path, topology: Topology, configuration: &str) -> Result<Self> {
-        let roles = match topology {
-            Topology::Standalone => vec![Role::Standalone],
-            Topology::Separate { backends } => {
-                [vec![Role::Frontend], vec![Role::Backend; backends]].concat()
+        let cluster = Self::prepare(program, topology, configuration)?;
+        cluster.observe(|cluster| {
+            cluster.restart_all()?;
+            if topology == Topology::Replicated {
+                cluster.enter_through((cluster.leader()? + 1) % 3);
             }
-        };
-        let node = |role| Node {
-            role,
-            process: None,
-            ports: None,
-            earlier_log: String::new(),
+            Ok(())
+        })?;
+        Ok(cluster)
+    }
+
+    /// A cluster none of whose nodes has run yet.
+    pub fn prepare(program: &Path, topology: Topology, configuration: &str) -> Result<Self> {
+        let (role, frontends, backends) = match topology {
+            Topology::Standalone => (Role::Standalone, 1, 0),
+            Topology::Separate { backends } => (Role::Frontend, 1, backends),
+            Topology::Replicated => (Role::Frontend, 3, 3),
         };
         let cluster = Self {
-            nodes: roles.into_iter().map(node).map(Mutex::new).collect(),
+            topology,
+            nodes: Mutex::default(),
+            entrance: AtomicUsize::new(0),
             program: program.to_owned(),
             databases_made: AtomicU32::new(0),
             directory: tempfile::Builder::new().prefix("freshet-").tempdir()?,
         };
         cluster.configure(configuration)?;
-        (0..cluster.node_count()).try_for_each(|node| cluster.restart(node))?;
+        for _ in 0..frontends {
+            cluster.add(role, &[])?;
+        }
+        if frontends > 1 {
+            let peers = cluster.frontend_addresses();
+            (0..frontends).for_each(|node| cluster.set_flags(node, &["--peers", &peers]));
+        }
+        for _ in 0..backends {
+            cluster.add(
+                Role::Backend,
+                &["--frontends", &cluster.frontend_addresses()],
+            )?;
+        }
         Ok(cluster)
     }
 
     pub fn node_count(&self) -> usize {
-        self.nodes.len()
+        self.nodes.lock().len()
+    }
+
+    /// Whether or not they are running.
+    pub fn frontends(&self) -> Vec<usize> {
+        let is_frontend = |node: &usize| self.node(*node).lock().role != Role::Backend;
+        (0..self.node_count()).filter(is_frontend).collect()
+    }
+
+    /// Starts one more backend, and gives its number.
+    pub fn add_backend(&self) -> Result<usize> {
+        let node = self.add(Role::Backend, &["--frontends", &self.frontend_addresses()])?;
+        self.restart(node).map(|()| node)
+    }
+
+    /// Starts one more frontend, and gives its number.
+    pub fn add_frontend(&self) -> Result<usize> {
+        let node = self.add(Role::Frontend, &["--join", &self.frontend_addresses()])?;
+        self.restart(node).map(|()| node)
+    }
+
+    /// Adds a node without starting it. `flags` tell it where the others are.
+    pub fn add(&self, role: Role, flags: &[&str]) -> Result<usize> {
+        let mut node = Node::new(role)?;
+        node.flags = flags.iter().map(ToString::to_string).collect();
+        let mut nodes = self.nodes.lock();
+        nodes.push(Arc::new(Mutex::new(node)));
+        Ok(nodes.len() - 1)
+    }
+
+    /// Replaces those given to [`Self::add`], from the node's next start.
+    pub fn set_flags(&self, node: usize, flags: &[&str]) {
+        self.node(node).lock().flags = flags.iter().map(ToString::to_string).collect();
     }
 
     /// Takes effect on each node at its next start.
@@ -89,52 +134,131 @@ impl Cluster {
         self.directory.path().join(format!("node-{node}"))
     }
 
+    /// They stay the same when it restarts.
     pub fn ports(&self, node: usize) -> Ports {
-        let ports = self.nodes[node].lock().ports;
-        ports.expect("every node has been started")
+        self.node(node).lock().ports
+    }
+
+    /// Of its RPC port, by which the cluster knows it.
+    pub fn address(&self, node: usize) -> String {
+        format!("127.0.0.1:{}", self.ports(node).rpc)
+    }
+
+    /// Its standard error, over all its runs.
+    pub fn log(&self, node: usize) -> String {
+        self.node(node).lock().log()
     }
 
     /// Sends SIGKILL.
     pub fn kill(&self, node: usize) {
-        self.nodes[node].lock().kill();
+        self.node(node).lock().kill();
     }
 
     /// Sends SIGTERM and waits.
     pub fn terminate(&self, node: usize) -> Result<Exit> {
-        let mut node = self.nodes[node].lock();
-        node.process.as_mut().context("not running")?.terminate()
+        self.node(node).lock().running()?.terminate()
     }
 
-    /// Kills the node if it is running, and starts it on the same data.
+    pub fn wait_for_exit(&self, node: usize) -> Result<Exit> {
+        self.node(node).lock().running()?.wait_for_exit()
+    }
+
+    /// Sends SIGSTOP.
+    pub fn freeze(&self, node: usize) -> Result<()> {
+        self.node(node).lock().running()?.signal(Signal::STOP)
+    }
+
+    pub fn thaw(&self, node: usize) -> Result<()> {
+        self.node(node).lock().running()?.signal(Signal::CONT)
+    }
+
+    /// Kills the node and deletes its data.
+    pub fn wipe(&self, node: usize) -> Result<()> {
+        self.kill(node);
+        Ok(fs::remove_dir_all(self.data_directory(node))?)
+    }
+
+    /// Kills the node if it is running, starts it on the same data, and waits until it is ready.
     pub fn restart(&self, index: usize) -> Result<()> {
+        let node = self.node(index);
+        let mut node = node.lock();
+        self.spawn(index, &mut node)?;
+        node.running()?.wait_until_ready().map(drop)
+    }
+
+    /// Restarts every node at once.
+    pub fn restart_all(&self) -> Result<()> {
+        (0..self.node_count()).for_each(|node| self.kill(node));
+        (0..self.node_count()).try_for_each(|node| self.launch(node))?;
+        (0..self.node_count()).try_for_each(|node| self.wait_until_ready(node))
+    }
+
+    /// Like [`Self::restart`], without the wait. A frontend is ready only with a majority.
+    pub fn launch(&self, node: usize) -> Result<()> {
+        self.spawn(node, &mut self.node(node).lock())
+    }
+
+    pub fn wait_until_ready(&self, node: usize) -> Result<()> {
+        let ready = self.node(node).lock().running()?.wait_until_ready();
+        ready.map(drop)
+    }
+
+    /// The program, with this cluster's token.
+    pub fn command(&self) -> Command {
+        let token = match self.topology {
+            Topology::Replicated => "a-secret-for-tests",
+            _ => "",
+        };
         let mut command = Command::new(&self.program);
-        let role = self.nodes[index].lock().role;
-        match role {
-            Role::Standalone => command.args(["standalone", "--query-port", "0"]),
-            Role::Frontend => command.args(["fe", "--query-port", "0"]),
-            Role::Backend => {
-                let frontend = format!("127.0.0.1:{}", self.ports(0).rpc);
-                command.args(["be", "--frontends", &frontend])
-            }
-        };
-        let mut node = self.nodes[index].lock();
-        node.kill();
-        // Backends know a frontend by its RPC port.
-        let rpc_port = match node.ports {
-            Some(ports) if role == Role::Frontend => ports.rpc,
-            _ => 0,
-        };
-        command.args(["--http-port", "0", "--rpc-port", &rpc_port.to_string()]);
-        command.arg("--data-dir").arg(self.data_directory(index));
-        command.arg("--config").arg(self.configuration_file());
-        let process = node.process.insert(Process::spawn(&mut command)?);
-        node.ports = Some(process.wait_until_ready()?);
-        Ok(())
+        command.env(TOKEN_VARIABLE, token);
+        command
+    }
+
+    /// Runs `freshet admin`, which is given every frontend unless `arguments` name some.
+    pub fn admin(&self, arguments: &[&str]) -> Result<Exit> {
+        let mut command = self.command();
+        command.arg("admin").args(arguments);
+        if !arguments.contains(&"--frontends") {
+            command.args(["--frontends", &self.frontend_addresses()]);
+        }
+        Process::spawn(&mut command)?.wait_for_exit()
+    }
+
+    /// The last thing that `freshet admin --json` prints, which must succeed.
+    pub fn admin_json(&self, arguments: &[&str]) -> Result<Value> {
+        let exit = self.admin(&[arguments, &["--json"]].concat())?;
+        ensure!(exit.status.success(), "admin {arguments:?}: {exit:?}");
+        let last = exit.stdout.lines().last().unwrap_or_default();
+        Ok(serde_json::from_str(last)?)
+    }
+
+    /// Waits until there is one.
+    pub fn leader(&self) -> Result<usize> {
+        let mut leader = None;
+        wait_until("a frontend leads", || {
+            let status = self.admin_json(&["status"]).unwrap_or_default();
+            let mut frontends = status["frontends"].as_array().into_iter().flatten();
+            let leading = frontends.find(|frontend| frontend["is_leader"] == true);
+            let is_it =
+                |node: &usize| leading.is_some_and(|it| it["address"] == self.address(*node));
+            leader = self.frontends().into_iter().find(is_it);
+            Ok(leader.is_some())
+        })?;
+        leader.context("no leader")
+    }
+
+    /// Sends the clients that name no frontend to this one, from now on.
+    pub fn enter_through(&self, frontend: usize) {
+        self.entrance.store(frontend, Ordering::Relaxed);
     }
 
     /// A connection with no database selected.
     pub fn connect(&self) -> Result<Client> {
-        Client::connect(self.query_port(), None)
+        self.connect_to(self.entrance())
+    }
+
+    pub fn connect_to(&self, frontend: usize) -> Result<Client> {
+        Client::connect(self.query_port(frontend)?, None)
     }
 
     pub fn create_database(&self) -> Result<Database<'_>> {
@@ -154,10 +278,13 @@ impl Cluster {
     /// Runs a test, and adds the end of each node's log to its failure.
     pub fn observe(&self, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         test(self).map_err(|error| {
-            let logs = self.nodes.iter().enumerate().map(|(index, node)| {
-                let node = node.lock();
-                let tail = node.log().lines().tail(LOG_LINES_SHOWN).join("\n");
-                format!("--- log of node {index} ({:?}) ---\n{tail}", node.role)
+            let logs = (0..self.node_count()).map(|node| {
+                let role = self.node(node).lock().role;
+                let tail = self.log(node).lines().tail(LOG_LINES_SHOWN).join("\n");
+                format!(
+                    "--- log of node {node} ({role:?} at {}) ---\n{tail}",
+                    self.address(node)
+                )
             });
             anyhow!("{error:#}\n{}", logs.format("\n"))
         })
@@ -165,8 +292,8 @@ impl Cluster {
 
     /// A server survives a panic in one of its tasks, so only its log may tell.
     pub fn check_no_panic(&self) -> Result<()> {
-        for (index, node) in self.nodes.iter().enumerate() {
-            let log = node.lock().log();
+        for index in 0..self.node_count() {
+            let log = self.log(index);
             let lines = log.lines().skip_while(|line| !line.contains("panicked at"));
             let panic = lines.take(LOG_LINES_SHOWN).join("\n");
             ensure!(panic.is_empty(), "node {index} panicked:\n{panic}");
@@ -174,27 +301,35 @@ impl Cluster {
         Ok(())
     }
 
-    fn query_port(&self) -> u16 {
-        self.ports(0).query.expect("node 0 is a frontend")
+    fn node(&self, index: usize) -> Arc<Mutex<Node>> {
+        self.nodes.lock()[index].clone()
+    }
+
+    fn spawn(&self, index: usize, node: &mut Node) -> Result<()> {
+        node.kill();
+        let mut command = self.command();
+        command.args(node.arguments());
+        command.arg("--data-dir").arg(self.data_directory(index));
+        command.arg("--config").arg(self.configuration_file());
+        node.process = Some(Process::spawn(&mut command)?);
+        Ok(())
+    }
+
+    fn frontend_addresses(&self) -> String {
+        let frontends = self.frontends().into_iter();
+        frontends.map(|node| self.address(node)).join(",")
+    }
+
+    fn entrance(&self) -> usize {
+        self.entrance.load(Ordering::Relaxed)
+    }
+
+    fn query_port(&self, frontend: usize) -> Result<u16> {
+        self.ports(frontend).query.context("it is a backend")
     }
 
     fn configuration_file(&self) -> PathBuf {
         self.directory.path().join("freshet.conf")
-    }
-}
-
-impl Node {
-    fn kill(&mut self) {
-        if let Some(mut process) = self.process.take() {
-            process.kill();
-            self.earlier_log += &process.log();
-            self.earlier_log += "(the process ended)\n";
-        }
-    }
-
-    fn log(&self) -> String {
-        let latest = self.process.as_ref().map(Process::log);
-        self.earlier_log.clone() + &latest.unwrap_or_default()
     }
 }
 
@@ -206,11 +341,20 @@ pub struct Database<'a> {
 
 impl Database<'_> {
     pub fn connect(&self) -> Result<Client> {
-        Client::connect(self.cluster.query_port(), Some(&self.name))
+        self.connect_to(self.cluster.entrance())
+    }
+
+    pub fn connect_to(&self, frontend: usize) -> Result<Client> {
+        Client::connect(self.cluster.query_port(frontend)?, Some(&self.name))
     }
 
     /// Begins a Stream Load of comma-separated rows, addressed to the frontend.
     pub fn load(&self, table: &str) -> Load {
-        Load::new(self.cluster.ports(0).http, &self.name, table).header("column_separator", ",")
+        Load::new(
+            self.cluster.ports(self.cluster.entrance()).http,
+            &self.name,
+            table,
+        )
+        .header("column_separator", ",")
     }
 }

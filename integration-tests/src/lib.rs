@@ -6,6 +6,7 @@
 mod client;
 mod cluster;
 mod load;
+mod node;
 mod process;
 pub mod script;
 
@@ -15,9 +16,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 pub use client::{Client, Reply, Rows, SqlError};
-pub use cluster::{Cluster, Database, Role, Topology};
+pub use cluster::{Cluster, Database, Topology};
 pub use load::{Load, LoadReply};
-pub use process::{EXIT_WITH_STDIN, Exit, Ports, Process};
+pub use node::Role;
+pub use process::{EXIT_WITH_STDIN, Exit, Ports, Process, TOKEN_VARIABLE};
 
 /// How long anything may take before it counts as hung. Generous, for busy machines.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -14,6 +14,7 @@ use crate::wait_until;
 
 /// The environment variable that makes `freshet-under-test` exit at the end of its standard input.
 pub const EXIT_WITH_STDIN: &str = "FRESHET_EXIT_WITH_STDIN";
+pub const TOKEN_VARIABLE: &str = "FRESHET_CLUSTER_TOKEN";
 
 pub struct Process {
     child: Child,
@@ -40,6 +41,9 @@ pub struct Exit {
 impl Process {
     pub fn spawn(command: &mut Command) -> Result<Self> {
         let (stdout, stderr) = (NamedTempFile::new()?, NamedTempFile::new()?);
+        if command.get_envs().all(|(name, _)| name != TOKEN_VARIABLE) {
+            command.env_remove(TOKEN_VARIABLE);
+        }
         let child = command
             .env(EXIT_WITH_STDIN, "1")
             .env_remove("FRESHET_ROOT_PASSWORD")
@@ -80,8 +84,16 @@ impl Process {
 
     /// Sends SIGTERM and waits.
     pub fn terminate(&mut self) -> Result<Exit> {
-        kill_process(Pid::from_child(&self.child), Signal::TERM)?;
+        self.signal(Signal::TERM)?;
         self.wait_for_exit()
+    }
+
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        // The id of a process that has ended may be another's by now.
+        if let Some(status) = self.child.try_wait()? {
+            bail!("the process had ended with {status}:\n{}", self.log());
+        }
+        Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }
 
     /// Sends SIGKILL and waits. Does nothing to a process that has ended.

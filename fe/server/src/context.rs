@@ -48,7 +48,7 @@ impl<'a> Context<'a> {
             connection_id: client.connection_id,
             version: SERVER_VERSION.to_owned(),
             time_zone: client.variables.time_zone,
-            now: Utc::now(),
+            now: node.meta.wall_clock(),
             variables: client.variables.clone(),
         };
         Ok(Self {

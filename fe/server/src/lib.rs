@@ -10,4 +10,5 @@ mod show;
 mod transaction;
 mod write;
 
+pub use freshet_meta::Place;
 pub use node::{Listeners, Node};

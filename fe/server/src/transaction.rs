@@ -12,9 +12,7 @@ use freshet_common::{
     Error, ErrorKind, PartitionId, ReplicaId, Result, StreamId, TableId, TabletId, Tso, WriteId,
     bail, error,
 };
-use freshet_meta::{
-    Change, Command, Commit, Consumption, Label, OffsetMove, Outcome, StagedWrite, State,
-};
+use freshet_meta::{Change, Commit, Consumption, Label, OffsetMove, Outcome, StagedWrite, State};
 use futures::future::try_join_all;
 
 use crate::node::{Node, Snapshot, Turn};
@@ -111,18 +109,14 @@ impl Transaction {
         }
         let tables: BTreeSet<_> = self.writes.iter().map(|write| write.table).collect();
         turn.take_if(|turn| turn.tables != tables);
-        let mut outcome = {
-            let _passage = match turn {
-                Some(_) => Vec::new(),
-                None => node.turns.together(&tables).await,
-            };
-            self.propose(node, self.required_versions(|based_on| based_on))
-                .await?
-        };
+        let none = BTreeSet::new();
+        let yields_on = if turn.is_some() { &none } else { &tables };
+        let read = self.required_versions(|based_on| based_on);
+        let mut outcome = self.propose(node, read, yields_on).await?;
         while outcome == Outcome::Overtaken {
-            if turn.is_none() {
-                *turn = Some(node.turns.alone(tables.clone()).await);
-            }
+            // A turn in which the commit was overtaken has lapsed.
+            *turn = None;
+            *turn = Some(node.meta.take_turn(tables.clone()).await?);
             let present = node.snapshot().await?;
             if let Some(table) = self.first_conflict(node, &present.state).await? {
                 let table = &present.state.table(table)?.name;
@@ -133,7 +127,7 @@ impl Transaction {
                 )));
             }
             outcome = self
-                .propose(node, self.required_versions(|_| &present.state))
+                .propose(node, self.required_versions(|_| &present.state), &none)
                 .await?;
         }
         Ok(match outcome {
@@ -189,13 +183,8 @@ impl Transaction {
         &mut self,
         node: &Node,
         required_versions: Vec<(TabletId, Tso)>,
+        yields_on: &BTreeSet<TableId>,
     ) -> Result<Outcome> {
-        // A proposal that is sure to fail is not worth a sync.
-        let latest = node.meta.latest();
-        let is_past = |(id, version): &(TabletId, Tso)| version_in(&latest, *id) > *version;
-        if required_versions.iter().any(is_past) {
-            return Ok(Outcome::Overtaken);
-        }
         let consumptions = self.consumed.iter().map(|(stream, moves)| Consumption {
             stream: *stream,
             moves: moves.values().copied().collect(),
@@ -213,7 +202,7 @@ impl Transaction {
             writes: writes.collect(),
         };
         self.set_may_be_committed(true);
-        let outcome = node.meta.propose(Command::Commit(commit)).await;
+        let outcome = node.meta.commit(commit, yields_on).await;
         self.set_may_be_committed(match &outcome {
             Ok(outcome) => matches!(outcome, Outcome::Applied(_)),
             Err(error) => error.kind == ErrorKind::OutcomeUnknown,

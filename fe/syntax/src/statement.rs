@@ -83,6 +83,10 @@ pub enum Statement {
     Show(Show),
     Describe(Name),
     FlushTables,
+
+    DropFrontend {
+        address: String,
+    },
 }
 
 /// The name of a table, view or stream.
@@ -271,6 +275,8 @@ pub enum Show {
     CreateView(Name),
     CreateStream(Name),
     Warnings,
+    Frontends,
+    Backends,
 }
 
 /// Which rows a SHOW statement keeps.

@@ -12,7 +12,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
-use crate::{Client, Cluster, Database};
+use crate::{Client, Cluster, Database, Topology};
 pub use matching::Comparison;
 use record::Record;
 
@@ -20,7 +20,10 @@ const EVENTUALLY: Duration = Duration::from_secs(20);
 
 /// Plays one script in a database of its own, up to its first failure.
 pub fn play(cluster: &Cluster, path: &Path) -> Result<()> {
-    let text = fs::read_to_string(path)?;
+    let mut text = fs::read_to_string(path)?;
+    if cluster.topology == Topology::Replicated {
+        text = text.replace(r#""replication_num" = "1""#, r#""replication_num" = "3""#);
+    }
     let database = cluster.create_database()?;
     let drop_database = format!("DROP DATABASE IF EXISTS {}", database.name);
     let mut player = Player {

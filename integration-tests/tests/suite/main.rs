@@ -1,9 +1,12 @@
 //! Every test that needs a running server, in one binary so that servers can be shared.
 
+mod admin;
 mod concurrency;
 mod errors;
+mod frontends;
 mod kill;
 mod loading;
+mod membership;
 mod model;
 mod servers;
 mod startup;
@@ -22,11 +25,18 @@ const FULL_BINLOG: &str = r#"PROPERTIES ("binlog.enable" = "true", "binlog.forma
     "binlog.need_historical_value" = "true")"#;
 
 fn main() -> io::Result<ExitCode> {
-    let shared = [SharedCluster::standalone(), SharedCluster::separate()];
+    let shared = [
+        SharedCluster::standalone(),
+        SharedCluster::separate(),
+        SharedCluster::replicated(),
+    ];
     // The long tests go first, so that the short ones fill the other threads meanwhile.
     let mut trials = Vec::new();
     trials.extend(model::trials());
     trials.extend(kill::trials());
+    trials.extend(frontends::trials());
+    trials.extend(membership::trials());
+    trials.extend(admin::trials());
     trials.extend(concurrency::trials(&shared));
     trials.extend(startup::trials());
     for cluster in &shared {

@@ -39,6 +39,10 @@ impl SharedCluster {
         Self::new(SEPARATE, TINY_STORAGE)
     }
 
+    pub fn replicated() -> Self {
+        Self::new(Topology::Replicated, "")
+    }
+
     fn new(topology: Topology, configuration: &'static str) -> Self {
         Self {
             topology,
@@ -97,5 +101,6 @@ fn full_name(group: &str, topology: Topology, name: &str) -> String {
     match topology {
         Topology::Standalone => format!("{group}::standalone::{name}"),
         Topology::Separate { .. } => format!("{group}::cluster::{name}"),
+        Topology::Replicated => format!("{group}::replicated::{name}"),
     }
 }

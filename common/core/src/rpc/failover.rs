@@ -128,6 +128,7 @@ impl Prober {
             if !self.known.contains_key(&address)
                 && let Ok(target) = Target::new(&address, &self.credentials)
             {
+                tracing::info!("learned of frontend {address}");
                 self.known.insert(address, target);
             }
         }

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use chrono::{DateTime, Utc};
 use freshet_common::Tso;
 
 use super::Meta;
@@ -34,11 +35,17 @@ impl Reading {
 
 impl Meta {
     /// This machine's clock, unless it is wrong and another frontend's is right.
-    pub fn now(&self) -> Tso {
+    pub fn wall_clock(&self) -> DateTime<Utc> {
         let believed = self.believed_clocks();
-        let own = believed.iter().find(|(id, _)| *id == self.id);
-        let clock = own.or(believed.first());
-        clock.map_or_else(Tso::from_clock, |(_, clock)| *clock)
+        let is_right = believed.iter().any(|(id, _)| *id == self.id);
+        let better = believed.first().filter(|_| !is_right);
+        let better = better.and_then(|(_, clock)| DateTime::from_timestamp_millis(clock.unix_ms()));
+        better.unwrap_or_else(Utc::now)
+    }
+
+    /// [`Self::wall_clock`] as a TSO.
+    pub fn now(&self) -> Tso {
+        Tso::first_of(self.wall_clock().timestamp_millis())
     }
 
     /// This machine's clock, if a commit may be stamped with it.

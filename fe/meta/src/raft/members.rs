@@ -86,8 +86,9 @@ impl Meta {
             let wait = self.raft.wait(Some(HAND_OVER_TIMEOUT));
             let is_over = |leader: Option<NodeId>| leader.is_some_and(|leader| leader != self.id);
             let over = wait.metrics(|raft| is_over(raft.current_leader), "hand over");
-            if over.await.is_err() {
-                tracing::warn!("no frontend has taken over the leadership yet");
+            match over.await {
+                Ok(_) => tracing::info!("another frontend has taken over the leadership"),
+                Err(_) => tracing::warn!("the leadership was given up, but nobody has it yet"),
             }
         }
     }

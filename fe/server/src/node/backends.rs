@@ -1,26 +1,35 @@
 //! Connections to backends, and which of them are alive.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dashmap::DashMap;
 use freshet_common::backend::Backend;
 use freshet_common::frontend::BackendAddress;
-use freshet_common::rpc::RemoteBackend;
+use freshet_common::rpc::{Credentials, RemoteBackend};
 use freshet_common::{BackendId, Result, error};
-use freshet_meta::{State, Tablet};
+use freshet_meta::{Liveness, Meta, State, Tablet};
 
 /// Several heartbeats.
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub struct Backends {
     local: DashMap<BackendId, Arc<dyn Backend>>,
     remote: DashMap<BackendId, (BackendAddress, Arc<dyn Backend>)>,
-    last_heard: DashMap<BackendId, Instant>,
+    credentials: Credentials,
+    liveness: Arc<Liveness>,
 }
 
 impl Backends {
+    pub fn new(meta: &Meta, credentials: &Credentials) -> Self {
+        Self {
+            local: DashMap::new(),
+            remote: DashMap::new(),
+            credentials: credentials.clone(),
+            liveness: meta.backends.clone(),
+        }
+    }
+
     pub fn attach(&self, id: BackendId, backend: Arc<dyn Backend>) {
         self.local.insert(id, backend);
     }
@@ -36,10 +45,10 @@ impl Backends {
         if let Some(known) = self.remote.get(&id).filter(|known| known.0 == *address) {
             return Ok(known.1.clone());
         }
-        let backend = Arc::new(RemoteBackend::new(&format!(
-            "{}:{}",
-            address.host, address.rpc_port
-        ))?);
+        let backend = Arc::new(RemoteBackend::new(
+            &format!("{}:{}", address.host, address.rpc_port),
+            &self.credentials,
+        )?);
         self.remote.insert(id, (address.clone(), backend.clone()));
         Ok(backend)
     }
@@ -56,12 +65,13 @@ impl Backends {
     }
 
     pub fn heard_from(&self, id: BackendId) {
-        self.last_heard.insert(id, Instant::now());
+        self.liveness.heard_from(id);
     }
 
+    /// Whether any frontend has heard from it lately.
     pub fn is_alive(&self, id: BackendId) -> bool {
-        self.last_heard
-            .get(&id)
+        self.liveness
+            .last_heard(id)
             .is_some_and(|heard| heard.elapsed() < SILENCE_MAX)
     }
 }

@@ -19,7 +19,7 @@ impl Frontend for Node {
         let state = self.snapshot().await?.state;
         let cluster = state
             .cluster()
-            .expect("the cluster is founded when a frontend opens");
+            .expect("the cluster is founded before a frontend enters it");
         if let Some(other) = claimed.filter(|claimed| *claimed != cluster) {
             bail!(
                 AccessDenied,
@@ -70,7 +70,7 @@ impl Frontend for Node {
                 .await?;
         }
         Ok(HeartbeatReply {
-            oldest_snapshot: self.snapshots.oldest(&self.meta),
+            oldest_snapshot: self.meta.oldest_snapshot(),
         })
     }
 }

@@ -1,60 +1,57 @@
 //! One frontend process: what its sessions share, and the servers that it runs.
 
+mod admin;
 mod backends;
 mod feed;
 mod placement;
 mod servers;
-mod snapshots;
-mod turns;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_common::backend::Backend;
+use freshet_common::rpc::Credentials;
 use freshet_common::settings::Settings;
-use freshet_common::{BackendId, ClusterId, Result, Tso};
-use freshet_meta::{Command, Meta};
+use freshet_common::{BackendId, Result, Tso, bail};
+use freshet_meta::{Command, Meta, Place};
 use freshet_planner::Planner;
 
+pub(crate) use freshet_meta::{Snapshot, Turn};
 pub use servers::Listeners;
 pub(crate) use servers::authenticate;
-pub(crate) use snapshots::Snapshot;
-pub(crate) use turns::Turn;
 
 const DEFAULT_MEMORY_PERCENT: u64 = 60;
+/// More than two frontends' clocks can differ while both are believed.
+const SETTLING_WAIT_MAX: Duration = Duration::from_secs(3);
 
 pub struct Node {
     pub(crate) settings: Settings,
-    pub(crate) meta: Meta,
+    pub(crate) meta: Arc<Meta>,
     pub(crate) planner: Planner,
     pub(crate) backends: backends::Backends,
-    pub(crate) turns: turns::Turns,
-    snapshots: Arc<snapshots::Snapshots>,
+    credentials: Credentials,
 }
 
 impl Node {
-    pub async fn open(
-        directory: &Path,
-        settings: &Settings,
-        rpc_address: String,
-    ) -> Result<Arc<Self>> {
-        let meta = Meta::open(directory, rpc_address).await?;
-        if meta.latest().cluster().is_none() {
-            meta.propose(Command::Found(ClusterId(rand::random())))
-                .await?;
-        }
+    pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Arc<Self>> {
+        let credentials = place.credentials.clone();
+        let meta = Meta::open(directory, place).await?;
         let memory_bytes = settings
             .mem_limit_bytes
             .unwrap_or_else(default_memory_bytes);
         Ok(Arc::new(Self {
             settings: settings.clone(),
+            backends: backends::Backends::new(&meta, &credentials),
             meta,
             planner: Planner::new(memory_bytes, &directory.join("spill"))?,
-            backends: Default::default(),
-            turns: Default::default(),
-            snapshots: Default::default(),
+            credentials,
         }))
+    }
+
+    /// Returns once this frontend can take statements. [`Self::serve_cluster`] must be running.
+    pub async fn enter(&self) -> Result<()> {
+        self.meta.enter().await
     }
 
     /// Makes calls to a backend in this process go to it directly.
@@ -64,18 +61,27 @@ impl Node {
 
     /// A snapshot that holds every commit acknowledged before this call.
     pub(crate) async fn snapshot(&self) -> Result<Snapshot> {
-        self.meta.linearize().await?;
-        Ok(self.snapshots.take(&self.meta))
+        self.meta.snapshot().await
     }
 
     /// Returns once no commit can still take a TSO at or below `tso`, which must not lie ahead of
-    /// the clock by more than its own millisecond.
+    /// [`Meta::now`] by more than its own millisecond.
     pub(crate) async fn settle(&self, tso: Tso) -> Result<()> {
+        let mut clock = self.meta.now();
         while self.meta.latest().last_tso() < tso {
-            if Tso::from_clock() < tso {
-                tokio::time::sleep(Duration::from_millis(1)).await;
+            if clock < tso {
+                let wait = Duration::from_millis(tso.unix_ms().abs_diff(clock.unix_ms()) + 1);
+                if wait > SETTLING_WAIT_MAX {
+                    bail!(
+                        Unavailable,
+                        "This frontend's clock is {wait:?} ahead of the leader's"
+                    );
+                }
+                tokio::time::sleep(wait).await;
             }
             self.meta.propose(Command::Tick).await?;
+            self.meta.linearize().await?;
+            clock = self.meta.latest().last_tso();
         }
         Ok(())
     }

@@ -26,40 +26,49 @@ const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(60);
 pub struct Listeners {
     pub query: TcpListener,
     pub http: TcpListener,
-    pub rpc: TcpListener,
 }
 
 impl Node {
-    /// Serves until `shutdown`, or until the metadata can no longer be stored. A backend in the
-    /// same process shares the RPC port.
-    pub async fn run(
+    /// Serves other nodes until `shutdown`, and then hands over the leadership. It fails if the
+    /// metadata can no longer be stored, or this frontend is removed. A backend in the same process
+    /// shares the RPC port.
+    pub async fn serve_cluster(
         self: Arc<Self>,
-        listeners: Listeners,
+        listener: TcpListener,
         local_backend: Option<Arc<dyn Backend>>,
         shutdown: CancellationToken,
     ) -> Result<()> {
         let services = rpc::Services {
             frontend: Some(self.clone()),
             backend: local_backend,
+            others: self.add_admin_routes(self.meta.routes())?,
         };
+        let credentials = self.credentials.clone();
+        let leave = async {
+            shutdown.cancelled().await;
+            self.meta.step_down().await;
+        };
+        tokio::select! {
+            served = rpc::serve(listener, services, credentials, CancellationToken::new()) => served?,
+            () = leave => {}
+            error = self.meta.failed() => return Err(error),
+            () = self.keep_house() => unreachable!("housekeeping has no end"),
+        };
+        self.meta.shutdown().await
+    }
+
+    /// Serves SQL, loads and health checks until `shutdown`.
+    pub async fn serve_clients(
+        self: Arc<Self>,
+        listeners: Listeners,
+        shutdown: CancellationToken,
+    ) -> Result<()> {
         let mysql = async {
             let sessions = Arc::new(Sessions(self.clone()));
             freshet_mysql::serve(listeners.query, sessions, shutdown.clone()).await;
             Ok(())
         };
-        let servers = async {
-            tokio::try_join!(
-                mysql,
-                self.clone().serve_http(listeners.http, &shutdown),
-                rpc::serve(listeners.rpc, services, shutdown.clone()),
-            )
-        };
-        tokio::select! {
-            served = servers => served?,
-            error = self.meta.failed() => return Err(error),
-            () = self.keep_house() => unreachable!("housekeeping has no end"),
-        };
-        self.meta.shutdown().await
+        tokio::try_join!(mysql, self.clone().serve_http(listeners.http, &shutdown)).map(drop)
     }
 
     async fn serve_http(
@@ -86,8 +95,9 @@ impl Node {
     async fn keep_house(&self) {
         loop {
             tokio::time::sleep(HOUSEKEEPING_INTERVAL).await;
-            self.turns.forget_idle();
-            if let Err(error) = self.meta.propose(Command::ForgetLabels).await {
+            if self.meta.is_leader()
+                && let Err(error) = self.meta.propose(Command::ForgetLabels).await
+            {
                 tracing::warn!("expired labels were not dropped: {error}");
             }
         }

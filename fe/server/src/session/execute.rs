@@ -72,6 +72,7 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
             ddl::drop_stream(context, name, *if_exists, *force)?;
         }
         Statement::FlushTables => flush(context).await?,
+        Statement::DropFrontend { address } => context.node.meta.remove_member(address).await?,
 
         Statement::Empty
         | Statement::Begin

@@ -1,5 +1,6 @@
 //! SHOW, DESC and EXPLAIN.
 
+mod cluster;
 mod listing;
 mod statement;
 mod system;
@@ -71,6 +72,8 @@ pub async fn show(context: &mut Context<'_>, show: &Show) -> Result<Response> {
             (partitions(context, names.table(table, None)?), filter)
         }
         Show::Tablets { table } => (tablets(context, names.table(table, None)?), &None),
+        Show::Frontends => (cluster::frontends(context), &None),
+        Show::Backends => (cluster::backends(context), &None),
         Show::CreateDatabase(name) => {
             context.state.database(name)?;
             return created(

@@ -69,7 +69,7 @@ impl TableWriter {
     ) -> Result<Self> {
         let write = Write {
             id: WriteId::random(),
-            deadline: state.last_tso().max(Tso::from_clock()).plus(timeout),
+            deadline: state.last_tso().max(node.meta.now()).plus(timeout),
             schema: table.schema().clone(),
             kind,
         };

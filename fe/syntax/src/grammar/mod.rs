@@ -1,6 +1,7 @@
 //! The rules for statements, as methods of [`Parser`]. A rule that is named after a statement
 //! starts after the keywords that chose it.
 
+mod admin;
 mod alter;
 mod column;
 mod objects;
@@ -41,6 +42,7 @@ impl Parser<'_> {
             "COMMIT" => self.transaction_control(Statement::Commit),
             "ROLLBACK" => self.transaction_control(Statement::Rollback),
             "CREATE" => self.create(),
+            "ALTER" if self.eat("SYSTEM") => self.alter_system(),
             "ALTER" => self.alter(),
             "DROP" => self.drop_object(),
             "TRUNCATE" => self.truncate(),

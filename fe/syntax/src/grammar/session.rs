@@ -206,6 +206,10 @@ impl Parser<'_> {
             Show::CreateStream(self.name()?)
         } else if self.eat("WARNINGS") {
             Show::Warnings
+        } else if self.eat("FRONTENDS") {
+            Show::Frontends
+        } else if self.eat("BACKENDS") {
+            Show::Backends
         } else if self.eat("CREATE") {
             return Err(self.other_form("SHOW CREATE"));
         } else {

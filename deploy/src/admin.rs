@@ -1,0 +1,131 @@
+//! `freshet admin`: calls the admin service, and prints its reply as tables or as JSON.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, anyhow, bail};
+use comfy_table::Table;
+use comfy_table::presets::NOTHING;
+use freshet_common::rpc::{self, Channel, Credentials};
+use freshet_proto::LocateRequest;
+use freshet_proto::admin::admin_client::AdminClient;
+use freshet_proto::admin::{NodeAddress, StatusRequest, StreamsRequest};
+use freshet_proto::group_client::GroupClient;
+use futures::future::select_ok;
+use serde::Serialize;
+use serde_json::Value;
+use tonic::{Code, Response, Status};
+
+use crate::cli::{Admin, AdminCommand};
+
+pub async fn run(admin: Admin) -> Result<()> {
+    let (address, channel) = choose_frontend(&admin.frontends).await?;
+    let mut client = AdminClient::new(channel).max_decoding_message_size(rpc::MESSAGE_BYTES_MAX);
+    let printer = Printer {
+        frontend: format!("frontend {address}"),
+        json: admin.json,
+    };
+    match admin.command {
+        AdminCommand::Status => {
+            let status = printer.print(client.status(StatusRequest {}).await)?;
+            if status.unavailable.is_some() {
+                bail!("the cluster cannot take statements through {address}");
+            }
+        }
+        AdminCommand::Streams => _ = printer.print(client.streams(StreamsRequest {}).await)?,
+        AdminCommand::TransferLeader { address } => {
+            printer.print(client.transfer_leader(NodeAddress { address }).await)?;
+        }
+        AdminCommand::RemoveFrontend { address } => {
+            printer.print(client.remove_frontend(NodeAddress { address }).await)?;
+        }
+    }
+    Ok(())
+}
+
+/// The first frontend to answer, even if only to say that it has no majority.
+async fn choose_frontend(addresses: &[String]) -> Result<(&str, Channel)> {
+    let credentials = Credentials::from_environment()?;
+    let mut probes = Vec::new();
+    for address in addresses {
+        let channel = credentials.channel(address)?;
+        if addresses.len() == 1 {
+            return Ok((address, channel));
+        }
+        probes.push(Box::pin(async move {
+            match GroupClient::new(channel.clone())
+                .locate(LocateRequest {})
+                .await
+            {
+                Err(status) if status.code() != Code::Aborted => {
+                    Err(rpc::error_from(&format!("frontend {address}"), &status))
+                }
+                _ => Ok((address.as_str(), channel)),
+            }
+        }));
+    }
+    Ok(select_ok(probes).await?.0)
+}
+
+struct Printer {
+    frontend: String,
+    json: bool,
+}
+
+impl Printer {
+    fn print<T: Serialize>(&self, reply: Result<Response<T>, Status>) -> Result<T> {
+        let reply = reply.map_err(|status| self.error(&status))?.into_inner();
+        let fields = serde_json::to_value(&reply)?;
+        let text = match self.json {
+            true => format!("{fields}\n"),
+            false => as_text(&fields),
+        };
+        match io::stdout().write_all(text.as_bytes()) {
+            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(cause.into()),
+            _ => Ok(reply),
+        }
+    }
+
+    fn error(&self, status: &Status) -> anyhow::Error {
+        match status.code() {
+            Code::Unimplemented => anyhow!("{} is not a frontend's RPC port", self.frontend),
+            _ => rpc::error_from(&self.frontend, status).into(),
+        }
+    }
+}
+
+/// A table for each list in a message, and a line for each other field that is set.
+fn as_text(message: &Value) -> String {
+    let fields = message.as_object().into_iter().flatten();
+    let parts = fields.filter_map(|(name, value)| {
+        let name = name.replace('_', " ");
+        match value {
+            Value::Null => None,
+            Value::Array(rows) if rows.is_empty() => Some(format!("{name}: none\n")),
+            Value::Array(rows) => Some(format!("{name}:\n{}\n", table(rows).trim_fmt())),
+            value => Some(format!("{name}: {}\n", cell(value))),
+        }
+    });
+    parts.collect::<Vec<_>>().join("\n")
+}
+
+fn table(rows: &[Value]) -> Table {
+    let mut table = Table::new();
+    table.load_preset(NOTHING);
+    for row in rows {
+        match row {
+            Value::Object(fields) => table
+                .set_header(fields.keys().map(|name| name.to_uppercase()))
+                .add_row(fields.values().map(cell)),
+            value => table.add_row([cell(value)]),
+        };
+    }
+    table
+}
+
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".to_owned(),
+        Value::String(text) => text.clone(),
+        value => value.to_string(),
+    }
+}

@@ -1,0 +1,111 @@
+//! The admin gRPC service, which `freshet admin` calls.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use freshet_common::{Error, Result};
+use freshet_meta::State;
+use freshet_proto::admin::admin_server::{Admin, AdminServer};
+use freshet_proto::admin::{
+    self, Backend, ClusterStatus, Frontend, Frontends, NodeAddress, StatusRequest, StreamOffset,
+    StreamOffsets, StreamsRequest,
+};
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+use tonic_reflection::server::Builder;
+
+use super::Node;
+
+struct Service(Arc<Node>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+impl Node {
+    pub(super) fn add_admin_routes(self: &Arc<Self>, routes: Routes) -> Result<Routes> {
+        let reflection =
+            || Builder::configure().register_encoded_file_descriptor_set(admin::DESCRIPTORS);
+        // Many clients still speak only the older version.
+        Ok(routes
+            .add_service(AdminServer::new(Service(self.clone())))
+            .add_service(reflection().build_v1().map_err(Error::internal)?)
+            .add_service(reflection().build_v1alpha().map_err(Error::internal)?))
+    }
+
+    pub(crate) fn frontend_statuses(&self) -> Vec<Frontend> {
+        let members = self.meta.members().into_iter();
+        let frontends = members.map(|member| Frontend {
+            id: member.id,
+            address: member.address,
+            alive: member.is_alive,
+            is_leader: member.is_leader && member.is_alive,
+            is_voter: member.is_voter,
+        });
+        frontends.collect()
+    }
+
+    /// In order of address.
+    pub(crate) fn backend_statuses(&self, state: &State) -> Vec<Backend> {
+        let backends = state.backends().map(|(id, entry)| Backend {
+            id: id.0,
+            address: format!("{}:{}", entry.address.host, entry.address.rpc_port),
+            http_port: entry.address.http_port.into(),
+            alive: self.backends.is_alive(id),
+        });
+        let mut backends: Vec<_> = backends.collect();
+        backends.sort_by(|a, b| a.address.cmp(&b.address));
+        backends
+    }
+}
+
+#[async_trait]
+impl Admin for Service {
+    async fn status(&self, _: Request<StatusRequest>) -> Reply<ClusterStatus> {
+        let node = &self.0;
+        let unavailable = node.meta.linearize().await.err().map(|cause| cause.message);
+        let state = node.meta.latest();
+        Ok(Response::new(ClusterStatus {
+            frontends: node.frontend_statuses(),
+            backends: node.backend_statuses(&state),
+            unavailable,
+        }))
+    }
+
+    async fn streams(&self, _: Request<StreamsRequest>) -> Reply<StreamOffsets> {
+        let state = self.0.snapshot().await?.state;
+        let mut offsets = Vec::new();
+        for stream in state.streams() {
+            let table = state.table(stream.table);
+            for partition in table.iter().flat_map(|table| &table.partitions) {
+                let offset = state.offset(stream.id, partition.id).position.tso();
+                let head = state.head(partition);
+                offsets.push(StreamOffset {
+                    database: state.database_name(stream.database)?.to_owned(),
+                    stream: stream.name.clone(),
+                    partition: partition.name.clone(),
+                    offset: offset.map(|tso| tso.0),
+                    head: head.map(|tso| tso.0),
+                    has_backlog: head > offset,
+                });
+            }
+        }
+        Ok(Response::new(StreamOffsets { offsets }))
+    }
+
+    async fn transfer_leader(&self, request: Request<NodeAddress>) -> Reply<Frontends> {
+        self.0
+            .meta
+            .transfer_leadership(&request.get_ref().address)
+            .await?;
+        let frontends = self.0.frontend_statuses();
+        Ok(Response::new(Frontends { frontends }))
+    }
+
+    async fn remove_frontend(&self, request: Request<NodeAddress>) -> Reply<Frontends> {
+        let address = &request.get_ref().address;
+        self.0.meta.remove_member(address).await?;
+        let mut frontends = self.0.frontend_statuses();
+        // A frontend is not sent the entry that removes it.
+        frontends.retain(|frontend| frontend.address != *address);
+        Ok(Response::new(Frontends { frontends }))
+    }
+}

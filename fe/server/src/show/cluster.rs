@@ -1,0 +1,59 @@
+//! The statements that show a cluster's nodes. Columns have Doris's names where Doris has them.
+
+use freshet_common::schema::ColumnType::{self, BigInt, Int};
+
+use super::listing::{Listing, cells};
+use crate::context::Context;
+
+/// Doris shows truth as `true` or `false`.
+const TEXT: ColumnType = ColumnType::String;
+
+pub fn frontends(context: &Context<'_>) -> Listing {
+    let mut listing = Listing::new(&[
+        ("FrontendId", BigInt),
+        ("Host", TEXT),
+        ("RpcPort", Int),
+        ("IsMaster", TEXT),
+        ("Join", TEXT),
+        ("Alive", TEXT),
+    ]);
+    for frontend in context.node.frontend_statuses() {
+        let (host, port) = split(&frontend.address);
+        listing.push(cells![
+            frontend.id,
+            host,
+            port,
+            frontend.is_leader,
+            frontend.is_voter,
+            frontend.alive
+        ]);
+    }
+    listing
+}
+
+pub fn backends(context: &Context<'_>) -> Listing {
+    let mut listing = Listing::new(&[
+        ("BackendId", BigInt),
+        ("Host", TEXT),
+        ("RpcPort", Int),
+        ("HttpPort", Int),
+        ("Alive", TEXT),
+    ]);
+    for backend in context.node.backend_statuses(&context.state) {
+        let (host, port) = split(&backend.address);
+        listing.push(cells![
+            backend.id,
+            host,
+            port,
+            backend.http_port,
+            backend.alive
+        ]);
+    }
+    listing
+}
+
+fn split(address: &str) -> (&str, &str) {
+    address
+        .rsplit_once(':')
+        .expect("a node's address has a port")
+}

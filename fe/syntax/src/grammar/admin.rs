@@ -1,0 +1,16 @@
+//! The statements that administer a cluster.
+
+use freshet_common::Result;
+
+use crate::Statement;
+use crate::parser::Parser;
+
+impl Parser<'_> {
+    pub(super) fn alter_system(&mut self) -> Result<Statement> {
+        if self.eat("DROP FOLLOWER") {
+            let address = self.string()?;
+            return Ok(Statement::DropFrontend { address });
+        }
+        Err(self.other_form("ALTER SYSTEM"))
+    }
+}

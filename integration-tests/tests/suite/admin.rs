@@ -1,0 +1,75 @@
+//! `freshet admin`, and the gRPC service behind it.
+
+use anyhow::{Context, Result, bail, ensure};
+use freshet_integration_tests::{Cluster, Topology};
+use libtest_mimic::Trial;
+use serde_json::json;
+use tonic::transport::Endpoint;
+use tonic_reflection::pb::v1::ServerReflectionRequest;
+use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
+use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
+use tonic_reflection::pb::v1::server_reflection_response::MessageResponse;
+
+use crate::FULL_BINLOG;
+use crate::servers::private_trial;
+
+pub fn trials() -> Vec<Trial> {
+    let standalone = |name, test| private_trial("admin", name, Topology::Standalone, "", test);
+    vec![
+        standalone("streams_show_their_backlog", streams_show_their_backlog),
+        standalone("the_service_describes_itself", the_service_describes_itself),
+    ]
+}
+
+fn streams_show_their_backlog(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let mut client = database.connect()?;
+    for table in ["t", "copy"] {
+        client.execute(&format!(
+            "CREATE TABLE {table} (k INT, v INT) UNIQUE KEY(k) {FULL_BINLOG}"
+        ))?;
+    }
+    for (sql, has_backlog) in [
+        ("CREATE STREAM orders ON TABLE t", false),
+        ("INSERT INTO t VALUES (1, 1)", true),
+        ("INSERT INTO copy SELECT k, v FROM orders", false),
+    ] {
+        client.execute(sql)?;
+        let offset = &cluster.admin_json(&["streams"])?["offsets"][0];
+        let shown = json!([offset["database"], offset["stream"], offset["has_backlog"]]);
+        ensure!(
+            shown == json!([database.name, "orders", has_backlog]),
+            "after {sql}: {offset}"
+        );
+    }
+    let text = cluster.admin(&["streams"])?.stdout;
+    ensure!(
+        text.contains("HAS_BACKLOG") && text.contains(" orders "),
+        "{text}"
+    );
+    Ok(())
+}
+
+fn the_service_describes_itself(cluster: &Cluster) -> Result<()> {
+    let endpoint = Endpoint::from_shared(format!("http://{}", cluster.address(0)))?;
+    let request = ServerReflectionRequest {
+        host: String::new(),
+        message_request: Some(MessageRequest::ListServices(String::new())),
+    };
+    let reply = tokio::runtime::Runtime::new()?.block_on(async {
+        let mut client = ServerReflectionClient::new(endpoint.connect().await?);
+        let replies = client.server_reflection_info(tokio_stream::once(request));
+        replies
+            .await?
+            .into_inner()
+            .message()
+            .await?
+            .context("no reply")
+    })?;
+    let Some(MessageResponse::ListServicesResponse(list)) = reply.message_response else {
+        bail!("{reply:?}");
+    };
+    let mut names = list.service.iter().map(|service| &service.name);
+    ensure!(names.any(|name| name == "freshet.admin.Admin"), "{list:?}");
+    Ok(())
+}
