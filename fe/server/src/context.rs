@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use chrono::{NaiveDateTime, Utc};
+use chrono::NaiveDateTime;
 use freshet_common::{Result, Tso};
 use freshet_meta::{Change, State};
 use freshet_mysql::SERVER_VERSION;

@@ -12,7 +12,7 @@ use rand::{Rng, SeedableRng};
 use crate::FULL_BINLOG;
 use crate::servers::{DatabaseTest, SharedCluster};
 
-pub fn trials([standalone, separate]: &[SharedCluster; 2]) -> Vec<Trial> {
+pub fn trials([standalone, separate, replicated]: &[SharedCluster; 3]) -> Vec<Trial> {
     let long: &[DatabaseTest] = &[("sixteen_clients_add_to_one_row", |database| {
         clients_add_to_one_row(database, 16, 200)
     })];
@@ -38,10 +38,15 @@ pub fn trials([standalone, separate]: &[SharedCluster; 2]) -> Vec<Trial> {
             writers_share_an_auto_partition,
         ),
     ];
-    [(standalone, long), (standalone, short), (separate, short)]
-        .into_iter()
-        .flat_map(|(cluster, tests)| cluster.database_trials("concurrency", tests))
-        .collect()
+    [
+        (standalone, long),
+        (standalone, short),
+        (separate, short),
+        (replicated, short),
+    ]
+    .into_iter()
+    .flat_map(|(cluster, tests)| cluster.database_trials("concurrency", tests))
+    .collect()
 }
 
 fn clients_add_to_one_row(database: &Database, clients: usize, times: usize) -> Result<()> {

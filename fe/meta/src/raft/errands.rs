@@ -76,23 +76,24 @@ impl Meta {
     }
 
     pub(super) async fn ask_leader(&self, mut errand: Errand) -> Result<Done> {
-        let mut progress = Attempts {
+        let mut attempts = Attempts {
             is_in_doubt: false,
             cause: None,
         };
         let deadline = Instant::now() + PATIENCE;
         tokio::select! {
             biased;
-            done = timeout_at(deadline, self.keep_asking(&mut errand, &mut progress)) => {
+            // Boxed, or it would be part of every statement's future.
+            done = timeout_at(deadline, Box::pin(self.keep_asking(&mut errand, &mut attempts))) => {
                 if let Ok(Some(done)) = done {
                     return done;
                 }
             }
             () = self.majority_is_lost() => {}
         }
-        let cause = progress.cause.as_deref();
+        let cause = attempts.cause.as_deref();
         let cause = self.explain(cause.unwrap_or("the leader does not answer"));
-        if progress.is_in_doubt
+        if attempts.is_in_doubt
             && let Some(subject) = errand.subject()
         {
             bail!(

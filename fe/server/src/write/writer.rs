@@ -10,9 +10,7 @@ use arrow::datatypes::SchemaRef;
 use freshet_common::backend::{Write, WriteKind};
 use freshet_common::partition::Tuple;
 use freshet_common::write::{PartitionFinder, Stager, Unplaced, bucket_of_each};
-use freshet_common::{
-    ColumnId, Error, ErrorKind, ReplicaId, Result, TabletId, Tso, WriteId, error,
-};
+use freshet_common::{ColumnId, Error, ErrorKind, ReplicaId, Result, TabletId, WriteId, error};
 use freshet_meta::{Change, Command, Commit, Partition, State, Table};
 use itertools::Itertools;
 
