@@ -29,6 +29,18 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
+/// Waits until a frontend that is starting refuses a statement with `text`. It must not answer one.
+pub fn wait_for_refusal(cluster: &Cluster, frontend: usize, text: &str) -> Result<()> {
+    wait_until(&format!("node {frontend} says {text:?}"), || {
+        // The driver sends a statement of its own as it connects.
+        let shown = cluster
+            .connect_to(frontend)
+            .and_then(|mut client| client.query("SHOW DATABASES"));
+        let refusal = shown.err().context("it answered")?;
+        Ok(format!("{refusal:#}").contains(text))
+    })
+}
+
 fn others(node: usize) -> [usize; 2] {
     [(node + 1) % 3, (node + 2) % 3]
 }
@@ -204,9 +216,7 @@ fn a_wiped_frontend_has_no_vote(cluster: &Cluster) -> Result<()> {
         cluster.launch(node)?;
     }
     for node in [behind, wiped] {
-        wait_until("it listens", || Ok(cluster.connect_to(node).is_ok()))?;
-        let shown = cluster.connect_to(node)?.attempt("SHOW DATABASES");
-        ensure!(shown.is_err(), "node {node} answered {shown:?}");
+        wait_for_refusal(cluster, node, "no majority")?;
     }
 
     cluster.restart(intact)?;

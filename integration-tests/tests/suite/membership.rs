@@ -3,10 +3,11 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use freshet_integration_tests::{Cluster, Process, Role, TOKEN_VARIABLE, Topology, wait_until};
 use libtest_mimic::Trial;
 
+use crate::frontends::wait_for_refusal;
 use crate::servers::{PROGRAM, private_trial, trial};
 
 const PAIR: Topology = Topology::Separate { backends: 1 };
@@ -51,16 +52,11 @@ fn founders_start_in_any_order() -> Result<()> {
         (3..6).try_for_each(|backend| cluster.launch(backend))?;
         for &node in &order[1..] {
             cluster.launch(node)?;
-            wait_until("it says what it waits for", || {
-                let Ok(mut client) = cluster.connect_to(node) else {
-                    return Ok(false);
-                };
-                let refusal = client
-                    .attempt("SHOW DATABASES")
-                    .err()
-                    .context("it answered")?;
-                Ok(refusal.mentions("not joined") && refusal.mentions("127.0.0.1"))
-            })?;
+            wait_for_refusal(
+                cluster,
+                node,
+                "not joined its cluster yet: frontend 127.0.0.1",
+            )?;
         }
         cluster.launch(order[0])?;
         (0..6).try_for_each(|node| cluster.wait_until_ready(node))?;
