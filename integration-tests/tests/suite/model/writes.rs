@@ -93,7 +93,7 @@ impl World<'_> {
             .collect_vec();
         let mut changes = rows.into_iter().map(Change::Put).collect_vec();
         if self.chance(0.9) {
-            changes.retain(|change| self.flaw(table, change).is_none());
+            changes.retain(|change| self.flaws(table, change).is_empty());
         }
         let line = |change: &Change| {
             columns
@@ -105,7 +105,7 @@ impl World<'_> {
         let reply = self.sessions.load(&self.table(table).name.clone(), &body)?;
         if changes
             .iter()
-            .any(|change| self.flaw(table, change).is_some())
+            .any(|change| !self.flaws(table, change).is_empty())
         {
             return reply.expect("Fail", &[]);
         }
@@ -304,7 +304,7 @@ impl World<'_> {
             write
                 .changes
                 .iter()
-                .filter_map(|change| self.flaw(write.table, change)),
+                .flat_map(|change| self.flaws(write.table, change)),
         );
         let succeeds = write.causes.is_empty();
         if succeeds {
@@ -363,12 +363,10 @@ impl World<'_> {
         }
     }
 
-    /// What the error says if this change cannot be written.
-    fn flaw(&self, id: Id, change: &Change) -> Option<&'static str> {
+    /// What the error may say if this change cannot be written.
+    fn flaws(&self, id: Id, change: &Change) -> Vec<&'static str> {
         let (table, row) = (self.table(id), change.row());
-        if table.partition_of(row.key().0).is_none() {
-            return Some("no partition");
-        }
+        let lacks_partition = table.partition_of(row.key().0).is_none();
         let lacks_amount = if self.needs_stored_row(id, change) {
             self.visible_rows(id, None)
                 .iter()
@@ -380,7 +378,9 @@ impl World<'_> {
                     .column(AMOUNT)
                     .is_some_and(|amount| amount.required && amount.of(row).is_none())
         };
-        lacks_amount.then_some("amount")
+        let flaws = [(lacks_partition, "no partition"), (lacks_amount, "amount")];
+        let flaws = flaws.into_iter().filter(|(applies, _)| *applies);
+        flaws.map(|(_, text)| text).collect()
     }
 
     /// Whether it omits a column that a new key could not do without.
