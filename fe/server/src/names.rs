@@ -103,8 +103,10 @@ impl<'a> Names<'a> {
     pub fn object(self, name: &Name) -> Result<&'a Object> {
         let database = self.database_name(name.database.as_deref())?;
         let unknown = || format!("Unknown table '{database}.{}'", name.name);
-        let id = self.database_of(name);
-        let id = id.map_err(|cause| Error::new(cause.kind, format!("{}: {cause}", unknown())))?;
+        let id = self.database_of(name).map_err(|cause| match cause.kind {
+            ErrorKind::UnknownDatabase => Error::new(cause.kind, format!("{}: {cause}", unknown())),
+            _ => cause,
+        })?;
         let object = self.state.object(id, &name.name);
         object.ok_or_else(|| Error::new(ErrorKind::UnknownTable, unknown()))
     }

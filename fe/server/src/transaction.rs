@@ -31,6 +31,8 @@ pub struct Transaction {
     pub last_lsn: i64,
     /// A statement that consumes a stream has failed, so one target would miss the batch.
     pub missed_batch: bool,
+    /// It was opened by BEGIN or with autocommit off, so later statements may use its pins.
+    pub spans_statements: bool,
 }
 
 pub struct PendingWrite {
@@ -165,6 +167,10 @@ impl Transaction {
 
     /// A table in which another commit has changed a row that this transaction changes.
     async fn first_conflict(&self, node: &Node, present: &State) -> Result<Option<TableId>> {
+        // Racing consumers often change the same rows too, but the race is the cause to report.
+        for consumption in self.consumptions() {
+            present.check_unconsumed(&consumption)?;
+        }
         let mut checks = Vec::new();
         for (write, id, based_on) in self.conditional_shares() {
             let read = version_in(based_on, id);
@@ -185,10 +191,6 @@ impl Transaction {
         required_versions: Vec<(TabletId, Tso)>,
         yields_on: &BTreeSet<TableId>,
     ) -> Result<Outcome> {
-        let consumptions = self.consumed.iter().map(|(stream, moves)| Consumption {
-            stream: *stream,
-            moves: moves.values().copied().collect(),
-        });
         let writes = self.writes.iter().map(|write| StagedWrite {
             id: write.staged.id(),
             deadline: write.deadline,
@@ -197,7 +199,7 @@ impl Transaction {
         let commit = Commit {
             required_versions,
             labels: self.labels.clone(),
-            consumptions: consumptions.collect(),
+            consumptions: self.consumptions().collect(),
             changes: self.changes.clone(),
             writes: writes.collect(),
         };
@@ -208,6 +210,13 @@ impl Transaction {
             Err(error) => error.kind == ErrorKind::OutcomeUnknown,
         });
         outcome
+    }
+
+    fn consumptions(&self) -> impl Iterator<Item = Consumption> {
+        self.consumed.iter().map(|(stream, moves)| Consumption {
+            stream: *stream,
+            moves: moves.values().copied().collect(),
+        })
     }
 
     fn set_may_be_committed(&mut self, may_be_committed: bool) {

@@ -133,6 +133,8 @@ pub enum AlterAction {
     },
     ModifyColumn {
         column: ColumnDefinition,
+        /// The definition says KEY, as Doris requires of a key column.
+        is_key: bool,
         position: Option<Position>,
     },
     /// `MODIFY COLUMN name COMMENT 'text'`.

@@ -148,8 +148,8 @@ impl<'a> Lexer<'a> {
                     2
                 }
                 [b'/', b'*', ..] => match self.sql[self.offset + 2..].find("*/") {
-                    Some(length) => length + 4,
-                    None => return,
+                    Some(length) if !sets_variable(&rest[..length + 4]) => length + 4,
+                    _ => return,
                 },
                 [b'_', ..] => {
                     let (word, tail) = rest.split_at(count(rest, is_name_byte));
@@ -165,6 +165,17 @@ impl<'a> Lexer<'a> {
             };
         }
     }
+}
+
+/// Whether the text starts with a SET_VAR hint. Other hints only steer a plan and can be skipped,
+/// but this one changes what the statement means.
+pub(crate) fn sets_variable(text: &[u8]) -> bool {
+    const HINT: &[u8] = b"SET_VAR";
+    let words = text.windows(HINT.len());
+    text.starts_with(b"/*+")
+        && words
+            .take_while(|word| !word.starts_with(b"*/"))
+            .any(|word| word.eq_ignore_ascii_case(HINT))
 }
 
 fn count(bytes: &[u8], accepts: impl Fn(u8) -> bool) -> usize {

@@ -8,6 +8,7 @@
 
 mod definition;
 mod grammar;
+mod guess;
 mod lexer;
 mod parser;
 mod query;
@@ -21,6 +22,7 @@ use freshet_common::{Result, bail};
 use sqlparser::ast::{DataType, Query};
 
 pub use definition::*;
+pub use guess::names_read_by_write;
 use parser::Parser;
 pub use source::{Read, Source};
 pub use statement::*;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use freshet_common::{Error, Result, bail, error};
 
-use crate::lexer::{Kind, Lexer, Token};
+use crate::lexer::{Kind, Lexer, Token, sets_variable};
 use crate::{Name, Properties};
 
 /// How much of the statement an error quotes.
@@ -43,15 +43,19 @@ pub(crate) struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    /// Applies a rule that must cover all of `sql`, but for a final `;`.
-    pub fn whole<T>(sql: &'a str, rule: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub fn new(sql: &'a str) -> Self {
         let mut lexer = Lexer::new(sql);
         let token = lexer.next_token();
-        let mut parser = Self {
+        Self {
             lexer,
             token,
             consumed_to: 0,
-        };
+        }
+    }
+
+    /// Applies a rule that must cover all of `sql`, but for a final `;`.
+    pub fn whole<T>(sql: &'a str, rule: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let mut parser = Self::new(sql);
         let parsed = rule(&mut parser)?;
         let terminated = parser.token.is(";");
         while parser.eat(";") {}
@@ -146,6 +150,7 @@ impl<'a> Parser<'a> {
     pub fn expected(&self, what: &str) -> Error {
         let what = match self.token.text.as_bytes() {
             [b'\'' | b'"' | b'`', ..] if self.token.kind == Kind::Invalid => "a closing quote",
+            hint if sets_variable(hint) => return unsupported("The SET_VAR hint"),
             [b'/', b'*', ..] => "the end of the comment",
             _ => what,
         };

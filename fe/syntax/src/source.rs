@@ -246,7 +246,7 @@ impl Parser<'_> {
             let name = self.advance().text[1..].to_lowercase();
             read = Read::Form {
                 name,
-                parameters: self.parameters()?,
+                parameters: self.form_parameters()?,
             };
         }
         let (mut partitions, mut tablets) = (None, None);
@@ -283,6 +283,19 @@ impl Parser<'_> {
             return Err(arguments.expected("parameters of the form \"name\" = \"value\""));
         }
         self.properties()
+    }
+
+    /// A bare argument becomes a name with no value, so that the form refuses it in its own words.
+    fn form_parameters(&mut self) -> Result<Properties> {
+        if self.at("( )") || self.ahead().ahead().at("=") {
+            return self.properties();
+        }
+        self.tuple(|parser| {
+            let argument = parser
+                .number()
+                .map_or_else(|| parser.word_or_string(), Ok)?;
+            Ok((argument, String::new()))
+        })
     }
 
     fn time_travel(&mut self) -> Result<Option<Read>> {

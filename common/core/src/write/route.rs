@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Int8Type, Int16Type, Int32Type};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Result;
@@ -13,6 +13,7 @@ use crate::partition::{Bounds, Datum, Tuple};
 ///
 /// This is part of the stored format: a key that hashed elsewhere would be stored twice. Each
 /// value's little-endian bytes are hashed with XXH3, seeded by the hash so far, and NULL adds one.
+/// A narrower integer counts as a BIGINT, so that its column can widen.
 pub fn bucket_of_each(columns: &[ArrayRef], rows: usize, buckets: usize) -> Vec<usize> {
     let mut hashes = vec![0; rows];
     for column in columns.iter().filter(|_| buckets > 1) {
@@ -21,11 +22,12 @@ pub fn bucket_of_each(columns: &[ArrayRef], rows: usize, buckets: usize) -> Vec<
                 let texts = column.as_string::<i32>();
                 mix(&mut hashes, column, |row| texts.value(row).as_bytes());
             }
+            DataType::Int8 => mix_as_bigint::<Int8Type>(&mut hashes, column),
+            DataType::Int16 => mix_as_bigint::<Int16Type>(&mut hashes, column),
+            DataType::Int32 => mix_as_bigint::<Int32Type>(&mut hashes, column),
             DataType::Boolean => {
                 let flags = column.as_boolean();
-                mix(&mut hashes, column, |row| {
-                    if flags.value(row) { &[1] } else { &[0] }
-                });
+                mix(&mut hashes, column, |row| [u8::from(flags.value(row))]);
             }
             other => {
                 let width = other
@@ -41,12 +43,17 @@ pub fn bucket_of_each(columns: &[ArrayRef], rows: usize, buckets: usize) -> Vec<
     hashes.into_iter().map(bucket).collect()
 }
 
-fn mix<'a>(hashes: &mut [u64], column: &dyn Array, bytes: impl Fn(usize) -> &'a [u8]) {
+fn mix_as_bigint<T: ArrowPrimitiveType<Native: Into<i64>>>(hashes: &mut [u64], column: &dyn Array) {
+    let values = column.as_primitive::<T>().values();
+    mix(hashes, column, |row| values[row].into().to_le_bytes());
+}
+
+fn mix<B: AsRef<[u8]>>(hashes: &mut [u64], column: &dyn Array, bytes: impl Fn(usize) -> B) {
     let nulls = column.nulls();
     for (row, hash) in hashes.iter_mut().enumerate() {
         *hash = match nulls {
             Some(nulls) if nulls.is_null(row) => hash.wrapping_add(1),
-            _ => xxh3_64_with_seed(bytes(row), *hash),
+            _ => xxh3_64_with_seed(bytes(row).as_ref(), *hash),
         };
     }
 }
@@ -139,7 +146,7 @@ mod tests {
         ]));
         let columns = [numbers, texts];
         let whole = bucket_of_each(&columns, 4, 1024);
-        assert_eq!(whole, [0, 0, 0, 0]);
+        assert_eq!(whole, [733, 130, 311, 744]);
         let sliced = columns.map(|column| column.slice(1, 3));
         assert_eq!(bucket_of_each(&sliced, 3, 1024), whole[1..]);
     }

@@ -75,6 +75,11 @@ impl State {
         }
     }
 
+    /// Fails as a commit would if another consumer has taken this batch.
+    pub fn check_unconsumed(&self, consumption: &Consumption) -> Result<()> {
+        self.clone().consume(consumption).map(drop)
+    }
+
     /// Moves a stream's offsets. Returns false if the batch holds changes of a partition that is
     /// gone: its offset went with it, so another consumer may have taken the same changes.
     fn consume(&mut self, consumption: &Consumption) -> Result<bool> {

@@ -155,7 +155,11 @@ fn redefine(context: &Context<'_>, table: &Table, action: &AlterAction) -> Resul
                 );
             }
         }
-        AlterAction::ModifyColumn { column, position } => {
+        AlterAction::ModifyColumn {
+            column,
+            is_key,
+            position,
+        } => {
             let index = position_of(&column.name)?;
             let moves = position.is_some();
             if has_binlog && (moves || !only_lengthens(&schema.columns[index], column)) {
@@ -163,6 +167,13 @@ fn redefine(context: &Context<'_>, table: &Table, action: &AlterAction) -> Resul
                     table,
                     "MODIFY COLUMN can only lengthen a VARCHAR",
                 ));
+            }
+            if *is_key && index >= schema.key_count {
+                bail!(
+                    Unsupported,
+                    "Making '{}' a key column is not supported",
+                    column.name
+                );
             }
             schema.columns[index] = modified(old, index, column)?;
             if moves {
@@ -281,9 +292,8 @@ fn modified(definition: &Definition, index: usize, wanted: &ColumnDefinition) ->
     let places_rows =
         definition.hashed.contains(&old.id) || definition.partitioning.columns().contains(&old.id);
     let is_sequence = definition.schema.sequence == Some(old.id);
-    if places_rows && (from.arrow() != to.arrow() || to == ColumnType::String && from != to)
-        || is_sequence && matches!(to, ColumnType::Decimal { .. })
-    {
+    let is_ordinal = to.integer_bits().is_some() || to.is_temporal();
+    if places_rows && !keeps_places(from, to) || is_sequence && !is_ordinal {
         bail!(
             Unsupported,
             "Changing column '{name}' to {to} is not supported: it places or orders rows"
@@ -294,6 +304,15 @@ fn modified(definition: &Definition, index: usize, wanted: &ColumnDefinition) ->
         backfill: backfill(old.backfill.as_deref(), from, to)?,
         ..new_column(old.id, wanted)?
     })
+}
+
+/// Whether a widened value has the same hash, and can still be a partition's bound.
+fn keeps_places(from: ColumnType, to: ColumnType) -> bool {
+    match to {
+        ColumnType::SmallInt | ColumnType::Int | ColumnType::BigInt => true,
+        ColumnType::String => from == to,
+        _ => from.arrow() == to.arrow(),
+    }
 }
 
 /// The text of a value as it was stored and then widened, so that rows which are older than their

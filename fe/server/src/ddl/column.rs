@@ -108,7 +108,8 @@ pub fn widens(from: ColumnType, to: ColumnType) -> bool {
     use ColumnType::*;
     match (from, to) {
         _ if from == to => true,
-        (Float, Double) | (Date, DateTime { .. }) => true,
+        (TinyInt | SmallInt, Float) | (TinyInt | SmallInt | Int | Float, Double) => true,
+        (Date, DateTime { .. }) => true,
         (DateTime { precision: from }, DateTime { precision: to }) => from <= to,
         (Char { .. }, Char { .. }) | (Char { .. } | Varchar { .. }, Varchar { .. } | String) => {
             from.bytes_max() <= to.bytes_max()

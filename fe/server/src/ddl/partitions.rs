@@ -130,7 +130,12 @@ impl<'a> PartitionList<'a> {
             );
         };
         let period = unit.map(|unit| period_of(unit, column)).transpose()?;
-        let (start, end) = (Datum::parse(from, column)?, Datum::parse(to, column)?);
+        // Doris writes the ends of an hourly series without minutes, as "2026-01-01 06".
+        let parse = |text: &str| match text.contains(' ') && !text.contains(':') {
+            true => Datum::parse(&format!("{text}:00"), column),
+            false => Datum::parse(text, column),
+        };
+        let (start, end) = (parse(from)?, parse(to)?);
         if start >= end {
             bail!(Invalid, "Partitions FROM '{from}' TO '{to}' hold no values");
         }

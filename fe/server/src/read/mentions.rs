@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use freshet_meta::{Object, State};
-use freshet_syntax::{Cell, InsertSource, MergeAction, Read, Source, Statement};
+use freshet_syntax::{Cell, InsertSource, MergeAction, Name, Read, Source, Statement};
 use sqlparser::ast::{TableFactor, Visit, Visitor};
 
 use crate::names::Names;
@@ -14,13 +14,7 @@ const VIEW_DEPTH_MAX: usize = 64;
 /// Whether the statement writes a table while reading a stream. It need not be valid: it may have
 /// failed before its query was planned.
 pub fn consumes(statement: &Statement, state: &State, default_database: Option<&str>) -> bool {
-    let mut finder = StreamFinder {
-        names: Names {
-            state,
-            default_database,
-        },
-        view_depth: 0,
-    };
+    let mut finder = StreamFinder::new(state, default_database);
     match statement {
         Statement::Insert(insert) => match &insert.source {
             InsertSource::Query(query) => finder.finds(query),
@@ -50,12 +44,44 @@ pub fn consumes(statement: &Statement, state: &State, default_database: Option<&
     }
 }
 
+/// The same for text that does not parse. In doubt it says yes, since a wrong no loses a batch.
+pub fn may_consume(sql: &str, state: &State, default_database: Option<&str>) -> bool {
+    let finder = StreamFinder::new(state, default_database);
+    let names = freshet_syntax::names_read_by_write(sql);
+    names.iter().any(|name| finder.reaches_stream(name))
+}
+
 struct StreamFinder<'a> {
     names: Names<'a>,
     view_depth: usize,
 }
 
-impl StreamFinder<'_> {
+impl<'a> StreamFinder<'a> {
+    fn new(state: &'a State, default_database: Option<&'a str>) -> Self {
+        Self {
+            names: Names {
+                state,
+                default_database,
+            },
+            view_depth: 0,
+        }
+    }
+
+    fn reaches_stream(&self, name: &Name) -> bool {
+        match self.names.object(name) {
+            Ok(Object::Stream(_)) => true,
+            Ok(Object::View(_)) if self.view_depth == VIEW_DEPTH_MAX => true,
+            Ok(Object::View(view)) => {
+                let mut inner = StreamFinder {
+                    view_depth: self.view_depth + 1,
+                    ..StreamFinder::new(self.names.state, view.default_database.as_deref())
+                };
+                freshet_syntax::parse_query(&view.query).is_ok_and(|query| inner.finds(&query))
+            }
+            _ => false,
+        }
+    }
+
     fn finds(&mut self, node: &impl Visit) -> bool {
         node.visit(self).is_break()
     }
@@ -74,23 +100,8 @@ impl Visitor for StreamFinder<'_> {
         let Ok(Some(Source::Table { name, read, .. })) = Source::of(factor) else {
             return ControlFlow::Continue(());
         };
-        let found = match self.names.object(&name) {
-            Ok(Object::Stream(_)) => !matches!(read, Read::Form { name, .. } if name == "snapshot"),
-            Ok(Object::View(_)) if self.view_depth == VIEW_DEPTH_MAX => true,
-            Ok(Object::View(view)) => {
-                let names = Names {
-                    default_database: view.default_database.as_deref(),
-                    ..self.names
-                };
-                let mut inner = StreamFinder {
-                    names,
-                    view_depth: self.view_depth + 1,
-                };
-                freshet_syntax::parse_query(&view.query).is_ok_and(|query| inner.finds(&query))
-            }
-            _ => false,
-        };
-        if found {
+        let is_snapshot = matches!(read, Read::Form { name, .. } if name == "snapshot");
+        if !is_snapshot && self.reaches_stream(&name) {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())

@@ -7,18 +7,19 @@ mod prune;
 mod resolver;
 mod stream;
 
-use freshet_common::Result;
 use freshet_common::schema::ResultColumn;
+use freshet_common::{Result, error};
 use freshet_mysql::Response;
-use freshet_planner::Plan;
+use freshet_planner::{Catalog, Plan, Relation};
 use freshet_syntax::{Name, Read, Source};
 use futures::StreamExt;
 use sqlparser::ast::{Expr, Query, SelectItem, SetExpr, TableWithJoins, WildcardAdditionalOptions};
 
 pub use history::has_old_values;
-pub use mentions::consumes;
+pub use mentions::{consumes, may_consume};
 
 use crate::context::Context;
+use resolver::Resolver;
 
 /// Why a query is planned, which decides what reading a stream does.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,13 +32,34 @@ pub enum Purpose {
 }
 
 pub fn plan(context: &mut Context<'_>, query: &Query, purpose: Purpose) -> Result<Plan> {
-    let (node, environment) = (context.node, context.environment.clone());
-    let mut resolver = resolver::Resolver { context, purpose };
-    node.planner.plan(query, &mut resolver, &environment)
+    Resolver::new(context, purpose).plan(query)
+}
+
+/// Plans a query whose only table is `relation`, whatever the query calls it.
+pub fn plan_over(context: &Context<'_>, query: &Query, relation: Relation) -> Result<Plan> {
+    let mut catalog = OnlyTable(Some(relation));
+    let planner = &context.node.planner;
+    planner.plan(query, &mut catalog, &context.environment)
+}
+
+struct OnlyTable(Option<Relation>);
+
+impl Catalog for OnlyTable {
+    fn resolve(&mut self, _: &Source, _: Option<&str>) -> Result<Relation> {
+        let relation = self.0.take();
+        relation.ok_or_else(|| {
+            error!(
+                Unsupported,
+                "Reading another table in this statement is not supported"
+            )
+        })
+    }
 }
 
 pub async fn run(context: &mut Context<'_>, query: &Query) -> Result<Response> {
-    let plan = plan(context, query, Purpose::Select)?;
+    let mut resolver = Resolver::new(context, Purpose::Select);
+    let plan = resolver.plan(query)?;
+    resolver.pin_streams_with_records().await?;
     // Tablets are scanned as the client reads, so the snapshot must last as long as the rows.
     let snapshot = context.snapshot.clone();
     let batches = plan.execute().await?.inspect(move |_| {

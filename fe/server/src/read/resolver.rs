@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use freshet_common::backend::{self, ScanColumn};
 use freshet_common::schema::{ColumnType, KeyModel, Recording};
-use freshet_common::{Result, TabletId, Tso, bail, error};
+use freshet_common::{Result, StreamId, TabletId, Tso, bail, error};
 use freshet_meta::{Object, Partition, State, Table};
-use freshet_planner::{Catalog, Relation};
+use freshet_planner::{Catalog, Plan, Relation};
 use freshet_scan::{Output, PartitionRead, TabletRead};
 use freshet_syntax::{Name, Read, Source};
+use sqlparser::ast::Query;
 
 use super::Purpose;
 use super::provider::{Columns, TableRead};
@@ -19,6 +20,8 @@ use crate::show;
 pub struct Resolver<'r, 'a> {
     pub context: &'r mut Context<'a>,
     pub purpose: Purpose,
+    /// The records in each window that a SELECT reads of a stream which is not yet pinned.
+    pub unpinned: Vec<(StreamId, Relation)>,
 }
 
 /// The part of a table that a reference names.
@@ -103,7 +106,20 @@ impl Catalog for Resolver<'_, '_> {
     }
 }
 
-impl Resolver<'_, '_> {
+impl<'r, 'a> Resolver<'r, 'a> {
+    pub fn new(context: &'r mut Context<'a>, purpose: Purpose) -> Self {
+        Self {
+            context,
+            purpose,
+            unpinned: Vec::new(),
+        }
+    }
+
+    pub fn plan(&mut self, query: &Query) -> Result<Plan> {
+        let (node, environment) = (self.context.node, self.context.environment.clone());
+        node.planner.plan(query, self, &environment)
+    }
+
     fn table(&mut self, name: &Name, read: &Read, selection: &Selection) -> Result<Relation> {
         match read {
             Read::Present => self.present(selection),

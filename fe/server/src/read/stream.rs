@@ -4,18 +4,22 @@
 //! snapshot to the head in it. The commit moves the offsets on the condition that they still stand
 //! where they were read.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use freshet_common::backend::{ScanColumn, Source, Window};
 use freshet_common::schema::ColumnType;
 use freshet_common::{Result, Tso, bail};
-use freshet_meta::{OffsetMove, Position, Stream};
+use freshet_meta::{OffsetMove, Position, Stream, Table};
 use freshet_planner::Relation;
 use freshet_scan::Output;
 use freshet_syntax::Read;
+use futures::TryStreamExt;
 
-use super::Purpose;
 use super::history::require_old_values;
 use super::provider::{Columns, TableRead};
 use super::resolver::Resolver;
+use super::{Purpose, plan_over};
 use crate::names::Names;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,10 +98,15 @@ impl Resolver<'_, '_> {
             });
         }
 
-        // A SELECT that finds nothing pins nothing, so that a client can poll with autocommit off.
-        let has_records = moves.iter().any(|step| step.from.tso() != step.to.tso());
+        let earlier = self.context.earlier;
+        let may_pin = earlier.spans_statements && !earlier.pins.contains_key(&stream.id);
+        let is_behind = moves.iter().any(|step| step.from.tso() != step.to.tso());
+        if self.purpose == Purpose::Select && may_pin && is_behind {
+            let records = self.records(table, &moves)?;
+            self.unpinned.push((stream.id, records));
+        }
         let work = &mut self.context.work;
-        if self.purpose == Purpose::Write || has_records {
+        if self.purpose == Purpose::Write {
             work.pins.insert(stream.id, pin);
         }
         if consumes {
@@ -105,6 +114,48 @@ impl Resolver<'_, '_> {
             consumed.extend(moves.into_iter().map(|step| (step.partition, step)));
         }
         Ok(relation.into_relation())
+    }
+
+    /// A SELECT that finds no records pins nothing, so that a client can poll with autocommit off.
+    /// Only the backends can tell: a head also moves for a write that leaves no record, such as one
+    /// that loses on the sequence column.
+    pub(super) async fn pin_streams_with_records(self) -> Result<()> {
+        for (stream, records) in self.unpinned {
+            let query = freshet_syntax::parse_query("SELECT 1 FROM records LIMIT 1")?;
+            let mut batches = plan_over(self.context, &query, records)?.execute().await?;
+            while let Some(batch) = batches.try_next().await? {
+                if batch.num_rows() > 0 {
+                    let pin = self.context.snapshot.clone();
+                    self.context.work.pins.insert(stream, pin);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The records, or the initial rows, that these moves pass over in the statement's snapshot.
+    fn records(&self, table: &Arc<Table>, moves: &[OffsetMove]) -> Result<Relation> {
+        let state = &self.context.snapshot.state;
+        let starts: BTreeMap<_, _> = moves
+            .iter()
+            .map(|step| (step.partition, step.from))
+            .collect();
+        let mut read = TableRead::new(&table.name, table, Columns::visible(table.schema(), false));
+        for partition in &state.table(table.id)?.partitions {
+            let source = match starts.get(&partition.id) {
+                None => continue,
+                Some(Position::OwesInitialRows) => Source::Rows { staged: Vec::new() },
+                Some(start) => Source::Records(Window {
+                    after: start.tso().unwrap_or(Tso::ZERO),
+                    through: Tso::MAX,
+                }),
+            };
+            read.add(
+                partition,
+                self.partition(state, partition, |_| source.clone(), None)?,
+            );
+        }
+        Ok(read.into_relation())
     }
 }
 

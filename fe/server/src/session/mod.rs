@@ -94,7 +94,7 @@ impl Session {
             | Statement::Update(_)
             | Statement::Delete(_)
             | Statement::Merge(_) => {
-                return match self.transaction.is_some() || !self.client.variables.autocommit {
+                return match self.is_transactional() {
                     true => self.run_in_transaction(statement).await,
                     false => self.run_alone(statement).await,
                 };
@@ -105,6 +105,19 @@ impl Session {
             }
         }
         Ok(done(0))
+    }
+
+    /// Whether the next query or write joins a transaction, or opens one.
+    fn is_transactional(&self) -> bool {
+        self.transaction.is_some() || !self.client.variables.autocommit
+    }
+
+    /// A consuming statement leaves its target without the batch even if it never ran.
+    fn note_unparsed(&mut self, sql: &str) {
+        let database = self.client.database.as_deref();
+        if self.is_transactional() && read::may_consume(sql, &self.node.meta.latest(), database) {
+            self.transaction.get_or_insert_default().missed_batch = true;
+        }
     }
 
     async fn run_alone(&mut self, statement: &Statement) -> Result<Response> {
@@ -132,6 +145,7 @@ impl Session {
 
     async fn run_in_transaction(&mut self, statement: &Statement) -> Result<Response> {
         let mut transaction = self.transaction.take().unwrap_or_default();
+        transaction.spans_statements = true;
         let response = match self.attempt(statement, &transaction).await {
             Ok(finished) => {
                 transaction.absorb(finished.work);
@@ -233,7 +247,7 @@ fn is_catalog_refusal(kind: ErrorKind) -> bool {
 #[async_trait]
 impl freshet_mysql::Session for Session {
     async fn query(&mut self, sql: &str) -> Result<Response> {
-        let statement = freshet_syntax::parse(sql)?;
+        let statement = freshet_syntax::parse(sql).inspect_err(|_| self.note_unparsed(sql))?;
         let response = self.run(&statement).await?;
         if let Statement::DropDatabase { name, .. } = &statement {
             self.client.database.take_if(|current| current == name);

@@ -6,10 +6,10 @@ use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{Field, Schema};
 use datafusion::datasource::MemTable;
 use freshet_common::schema::{Column, ColumnType, ResultColumn};
-use freshet_common::{ColumnId, Error, Result, bail, value};
+use freshet_common::{ColumnId, Error, Result, value};
 use freshet_mysql::Response;
-use freshet_planner::{Catalog, Relation, RelationColumn};
-use freshet_syntax::{Filter, Name, Source};
+use freshet_planner::{Relation, RelationColumn};
+use freshet_syntax::{Filter, Name};
 use futures::{StreamExt, stream};
 use sqlparser::ast::{Expr, Ident, Value};
 
@@ -96,11 +96,7 @@ impl Listing {
             },
             Some(condition),
         );
-        let plan =
-            context
-                .node
-                .planner
-                .plan(&query, &mut OnlyTable(Some(self)), &context.environment)?;
+        let plan = read::plan_over(context, &query, self.into_relation()?)?;
         Ok(Response::Rows {
             columns: plan.columns().to_vec(),
             batches: plan.execute().await?,
@@ -140,19 +136,5 @@ impl Listing {
             fields.push(Field::new(name.to_lowercase(), column_type.arrow(), true));
         }
         Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)?)
-    }
-}
-
-struct OnlyTable(Option<Listing>);
-
-impl Catalog for OnlyTable {
-    fn resolve(&mut self, _: &Source, _: Option<&str>) -> Result<Relation> {
-        match self.0.take() {
-            Some(listing) => listing.into_relation(),
-            None => bail!(
-                Unsupported,
-                "Reading a table in the WHERE of a SHOW statement is not supported"
-            ),
-        }
     }
 }

@@ -128,6 +128,11 @@ impl Shape {
         })
     }
 
+    pub fn takes_text(&self, input: usize) -> bool {
+        let column = self.inputs[input].map(|position| &self.table.schema().columns[position]);
+        column.is_some_and(|column| column.column_type.bytes_max().is_some())
+    }
+
     /// What `DEFAULT` stands for in a supplied column.
     pub fn default_of(&self, input: usize) -> Option<String> {
         match self.inputs[input] {

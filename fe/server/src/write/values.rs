@@ -20,18 +20,21 @@ pub async fn columns(
     shape: &Shape,
     rows: &[Vec<Cell>],
 ) -> Result<Vec<ArrayRef>> {
-    let mut computed = evaluate(context, rows).await?.into_iter();
+    let mut computed = evaluate(context, shape, rows).await?.into_iter();
     let mut builders: Vec<_> = (0..shape.width())
         .map(|_| StringBuilder::with_capacity(rows.len(), 0))
         .collect();
     for row in rows {
         for (input, builder) in builders.iter_mut().enumerate() {
             match row.get(input).unwrap_or(&Cell::Default) {
+                Cell::Number(text) if !is_respelled(text, shape, input) => {
+                    builder.append_value(text)
+                }
                 Cell::Null => builder.append_null(),
                 Cell::Default => builder.append_option(shape.default_of(input)),
                 Cell::Bool(value) => builder.append_value(if *value { "1" } else { "0" }),
-                Cell::Number(text) | Cell::Text(text) => builder.append_value(text),
-                Cell::Expr(_) => {
+                Cell::Text(text) => builder.append_value(text),
+                Cell::Number(_) | Cell::Expr(_) => {
                     builder.append_option(computed.next().expect("each was evaluated"))
                 }
             }
@@ -43,17 +46,34 @@ pub async fn columns(
         .collect())
 }
 
-/// The value of each cell that is an expression, in order.
-async fn evaluate(context: &mut Context<'_>, rows: &[Vec<Cell>]) -> Result<Vec<Option<String>>> {
+/// Whether a number goes into a text column, and is not written as it is shown: `1.5e0`, `007`.
+fn is_respelled(number: &str, shape: &Shape, input: usize) -> bool {
+    shape.takes_text(input)
+        && (number.contains(['e', 'E'])
+            || matches!(
+                number.trim_start_matches('-').as_bytes(),
+                [b'.', ..] | [b'0', b'0'..=b'9', ..] | [.., b'.']
+            ))
+}
+
+/// The value of each cell that is an expression or a respelled number, in order.
+async fn evaluate(
+    context: &mut Context<'_>,
+    shape: &Shape,
+    rows: &[Vec<Cell>],
+) -> Result<Vec<Option<String>>> {
     let mut expressions = Vec::new();
-    for cell in rows.iter().flatten() {
-        if let Cell::Expr(expression) = cell {
-            expressions.push(&**expression);
+    for (input, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
+        if matches!(cell, Cell::Expr(_))
+            || matches!(cell, Cell::Number(text) if is_respelled(text, shape, input))
+        {
+            expressions.push(cell);
         }
     }
     let mut texts = Vec::new();
     for chunk in expressions.chunks(EXPRESSIONS_PER_QUERY) {
-        let query = read::select(chunk.iter().copied().cloned(), Vec::new(), None);
+        let values = chunk.iter().flat_map(|&cell| cell.clone().into_expr());
+        let query = read::select(values, Vec::new(), None);
         let mut batches = read::plan(context, &query, Purpose::Write)?
             .execute()
             .await?;

@@ -3,7 +3,7 @@
 use freshet_common::{Result, bail};
 
 use crate::parser::{Parser, unsupported};
-use crate::{AlterAction, ColumnDefinition, Position, Statement};
+use crate::{AlterAction, Position, Statement};
 
 #[rustfmt::skip]
 const UNSUPPORTED_ACTIONS: &[&str] = &[
@@ -46,7 +46,11 @@ impl Parser<'_> {
             return Ok(vec![self.alter_action()?]);
         }
         let add = |parser: &mut Self| {
-            let (column, position) = parser.placed_column()?;
+            let (column, is_key) = parser.column_definition("KEY")?;
+            if is_key {
+                return Err(unsupported("Adding a key column"));
+            }
+            let position = parser.position()?;
             Ok(AlterAction::AddColumn { column, position })
         };
         if self.at("(") {
@@ -84,8 +88,12 @@ impl Parser<'_> {
                     comment: self.optional_comment()?,
                 }
             } else {
-                let (column, position) = self.placed_column()?;
-                AlterAction::ModifyColumn { column, position }
+                let (column, is_key) = self.column_definition("KEY")?;
+                AlterAction::ModifyColumn {
+                    column,
+                    is_key,
+                    position: self.position()?,
+                }
             }
         } else if self.eat("RENAME COLUMN") {
             let (from, to) = self.renaming()?;
@@ -110,17 +118,11 @@ impl Parser<'_> {
         })
     }
 
-    fn placed_column(&mut self) -> Result<(ColumnDefinition, Option<Position>)> {
-        let (column, primary) = self.column_definition()?;
-        if primary {
-            return Err(unsupported("Changing a table's PRIMARY KEY"));
+    fn position(&mut self) -> Result<Option<Position>> {
+        if self.eat("FIRST") {
+            return Ok(Some(Position::First));
         }
-        let position = if self.eat("FIRST") {
-            Some(Position::First)
-        } else {
-            self.after("AFTER", Self::identifier)?.map(Position::After)
-        };
-        Ok((column, position))
+        Ok(self.after("AFTER", Self::identifier)?.map(Position::After))
     }
 
     fn renaming(&mut self) -> Result<(String, String)> {

@@ -20,19 +20,19 @@ const DISPLAY_WIDTH_MAX: u32 = 255;
 #[rustfmt::skip]
 const UNSUPPORTED_OPTIONS: &[&str] = &[
     "AS", "AUTO_INCREMENT", "BITMAP_UNION", "CHARACTER SET", "CHARSET", "CHECK", "COLLATE",
-    "GENERATED", "GENERIC", "HLL_UNION", "KEY", "MAX", "MIN", "ON UPDATE", "QUANTILE_UNION",
-    "REFERENCES", "REPLACE", "REPLACE_IF_NOT_NULL", "SUM", "UNIQUE",
+    "GENERATED", "GENERIC", "HLL_UNION", "KEY", "MAX", "MIN", "ON UPDATE", "PRIMARY KEY",
+    "QUANTILE_UNION", "REFERENCES", "REPLACE", "REPLACE_IF_NOT_NULL", "SUM", "UNIQUE",
 ];
 
 impl Parser<'_> {
-    /// A column, and whether it calls itself the PRIMARY KEY.
-    pub(super) fn column_definition(&mut self) -> Result<(ColumnDefinition, bool)> {
+    /// A column, and whether it has `key_mark`, the phrase by which it calls itself a key here.
+    pub(super) fn column_definition(&mut self, key_mark: &str) -> Result<(ColumnDefinition, bool)> {
         let name = self.identifier()?;
         let column_type = self.column_type().map_err(|error| match error.kind {
             ErrorKind::Syntax => error,
             kind => Error::new(kind, format!("Column '{name}': {error}")),
         })?;
-        let (mut nullable, mut default, mut comment, mut primary) = (None, None, None, false);
+        let (mut nullable, mut default, mut comment, mut is_key) = (None, None, None, false);
         loop {
             if nullable.is_none() && (self.at("NULL") || self.at("NOT NULL")) {
                 nullable = self.choose(&[("NULL", true), ("NOT NULL", false)]);
@@ -40,8 +40,8 @@ impl Parser<'_> {
                 default = Some(self.column_default()?);
             } else if comment.is_none() && self.eat("COMMENT") {
                 comment = Some(self.string()?);
-            } else if !primary && self.eat("PRIMARY KEY") {
-                primary = true;
+            } else if !is_key && self.eat(key_mark) {
+                is_key = true;
             } else {
                 break;
             }
@@ -60,7 +60,7 @@ impl Parser<'_> {
             default: default.unwrap_or(ColumnDefault::Null),
             comment: comment.unwrap_or_default(),
         };
-        Ok((column, primary))
+        Ok((column, is_key))
     }
 
     fn column_default(&mut self) -> Result<ColumnDefault> {

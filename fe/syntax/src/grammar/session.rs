@@ -169,7 +169,11 @@ impl Parser<'_> {
         Ok(if self.eat("VARIABLES") {
             Show::Variables {
                 scope: scope.unwrap_or(Scope::Session),
-                filter: self.filter()?,
+                // The names are in lower case, and match in any.
+                filter: self.filter()?.map(|filter| match filter {
+                    Filter::Like(pattern) => Filter::Like(pattern.to_lowercase()),
+                    other => other,
+                }),
             }
         } else if scope.is_some() {
             return Err(self.other_form("SHOW"));

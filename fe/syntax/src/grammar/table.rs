@@ -131,7 +131,7 @@ impl Parser<'_> {
             elements.indexed_columns.extend(self.index_body()?);
             return Ok(());
         }
-        let (column, primary) = self.column_definition()?;
+        let (column, primary) = self.column_definition("PRIMARY KEY")?;
         if primary {
             elements.set_key(KeyModel::Unique, vec![column.name.clone()])?;
         }

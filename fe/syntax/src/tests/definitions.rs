@@ -219,6 +219,7 @@ fn alter_actions() {
         add("b", None),
         add("c", Some(Position::After("a".into()))),
         AlterAction::ModifyColumn {
+            is_key: false,
             column: int_column("a"),
             position: Some(Position::First),
         },

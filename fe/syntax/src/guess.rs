@@ -1,0 +1,40 @@
+//! What can still be told about a statement that does not parse.
+
+use crate::Name;
+use crate::parser::Parser;
+
+const WRITE_VERBS: &[&str] = &["INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE"];
+const BEFORE_A_TABLE: &[&str] = &["FROM", "JOIN", "USING", ","];
+
+/// If the text looks like a write, each name in it that stands where a table could be read, other
+/// than through `@snapshot()`. Some may be columns.
+pub fn names_read_by_write(sql: &str) -> Vec<Name> {
+    let mut parser = Parser::new(sql);
+    let may_write = parser.token.is_any(WRITE_VERBS) || parser.at("WITH");
+    let (mut names, mut has_verb) = (Vec::new(), false);
+    while may_write && !parser.at_end() {
+        let token = parser.advance();
+        has_verb |= token.is_any(WRITE_VERBS) && !parser.at("(");
+        if token.is_any(BEFORE_A_TABLE)
+            && let Some(name) = parser.bare_name()
+            && !parser.at("@snapshot")
+        {
+            names.push(name);
+        }
+    }
+    if has_verb { names } else { Vec::new() }
+}
+
+impl Parser<'_> {
+    /// As [`Parser::name`], but with no syntax error, which costs a pass over the text to locate.
+    fn bare_name(&mut self) -> Option<Name> {
+        let mut path = Vec::new();
+        while self.at_identifier() {
+            path.push(self.advance().value());
+            if !self.eat(".") {
+                return Name::from_path(path).ok();
+            }
+        }
+        None
+    }
+}
