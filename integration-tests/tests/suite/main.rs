@@ -8,6 +8,7 @@ mod kill;
 mod loading;
 mod membership;
 mod model;
+mod recreate;
 mod servers;
 mod startup;
 
@@ -42,6 +43,7 @@ fn main() -> io::Result<ExitCode> {
     for cluster in &shared {
         trials.extend(errors::trials(cluster));
         trials.extend(loading::trials(cluster));
+        trials.extend(recreate::trials(cluster));
         trials.extend(script_trials(cluster)?);
     }
     Ok(libtest_mimic::run(&Arguments::from_args(), trials).exit_code())
