@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef};
-use arrow::datatypes::{DataType, Float32Type, TimeUnit, TimestampMicrosecondType};
+use arrow::datatypes::{DataType, Decimal128Type, Float32Type, TimeUnit, TimestampMicrosecondType};
 use chrono::DateTime;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{self, Expr, lit};
@@ -12,7 +12,8 @@ use freshet_common::value::to_text;
 use freshet_common::{Result, bail};
 
 use crate::conversion::{
-    from_moments, to_bits, to_booleans, to_exact, to_floats, to_integers, to_moments,
+    from_moments, from_text, leading_decimal, leading_float, to_bits, to_booleans, to_exact,
+    to_floats, to_integers, to_moments,
 };
 use crate::decimal::Numeric;
 use crate::function::{Call, Function};
@@ -102,7 +103,28 @@ pub(crate) fn functions() -> Vec<Function> {
         |call| Ok(call.data_type(1).clone()),
         evaluate,
     );
-    vec![cast_to.with_shortcut(plain_cast)]
+    let beside_bigint = Function::new(
+        "text_beside_bigint",
+        1..=1,
+        |_| Ok(BESIDE_BIGINT),
+        |call| text_beside_bigint(&call.arguments[0]),
+    );
+    vec![cast_to.with_shortcut(plain_cast), beside_bigint]
+}
+
+/// Has room for every BIGINT and for a fraction.
+const BESIDE_BIGINT: DataType = DataType::Decimal128(38, 18);
+
+/// Text as a number that compares exactly with a BIGINT, such as a TSO, which a DOUBLE would not.
+/// A larger number than the type holds becomes its largest.
+fn text_beside_bigint(texts: &ArrayRef) -> Result<ArrayRef> {
+    let largest = 10_i128.pow(38) - 1;
+    let numbers = from_text::<Decimal128Type>(texts, |text| {
+        let beyond = || largest * leading_float(text).signum() as i128;
+        let scaled = leading_decimal(text, 18).unwrap_or_else(beyond);
+        Ok(Some(scaled.clamp(-largest, largest)))
+    })?;
+    Ok(Arc::new(numbers.with_data_type(BESIDE_BIGINT)))
 }
 
 /// Where nothing can be lost, DataFusion's own cast does the same, and it can move that one off a

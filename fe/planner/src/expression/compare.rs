@@ -1,16 +1,17 @@
 //! Comparing values of different types.
 //!
-//! Exact numbers compare exactly. Text meets a date as a date, and a number as a DOUBLE unless it is
-//! a literal that spells an exact one. A literal takes the other side's type whenever that loses
-//! nothing, which leaves the column bare for partition pruning.
+//! Exact numbers compare exactly. Text meets a date as a date. It meets a number as a DOUBLE,
+//! unless the number is a BIGINT or the text is a literal. A literal takes the other side's type
+//! whenever that loses nothing, which leaves the column bare for partition pruning.
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator, binary_expr, cast};
 use freshet_common::bail;
 use freshet_common::value::parse;
-use freshet_functions::common_type;
+use freshet_functions::{common_type, is_json};
 
+use super::call::scalar;
 use super::literal;
 use crate::error::{Result, wrong_operand_count};
 use crate::nodes::balanced;
@@ -50,6 +51,8 @@ pub fn compare_rows(left: Vec<Typed>, operator: Operator, right: Vec<Typed>) -> 
 pub fn comparable(left: Typed, right: Typed) -> Result<(Expr, Expr)> {
     let right = adapt_literal(right, left.data_type())?;
     let left = adapt_literal(left, right.data_type())?;
+    let right = adapt_text(right, left.data_type())?;
+    let left = adapt_text(left, right.data_type())?;
     let (one, other) = (left.data_type(), right.data_type());
     if one == other && !one.is_null() {
         return Ok((left.expr, right.expr));
@@ -66,6 +69,15 @@ pub fn comparable(left: Typed, right: Typed) -> Result<(Expr, Expr)> {
         _ => DataType::Float64,
     };
     Ok((left.convert(&target).expr, right.convert(&target).expr))
+}
+
+fn adapt_text(side: Typed, other: &DataType) -> Result<Typed> {
+    match (side.data_type(), other) {
+        (DataType::Utf8, DataType::Int64) if !is_json(&side.field) => {
+            scalar("text_beside_bigint", vec![side])
+        }
+        _ => Ok(side),
+    }
 }
 
 fn adapt_literal(side: Typed, other: &DataType) -> Result<Typed> {
