@@ -7,6 +7,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use std::collections::BTreeSet;
+
 use freshet_common::backend::{ScanColumn, Source, Window};
 use freshet_common::schema::ColumnType;
 use freshet_common::{Result, Tso, bail};
@@ -70,7 +72,14 @@ impl Resolver<'_, '_> {
             .clone();
         let mut relation = TableRead::new(&stream.name, table, columns);
         let mut moves = Vec::new();
-        for partition in pin.state.table(table.id)?.select_partitions(partitions)? {
+        let mut pinned = pin.state.table(table.id)?.partitions.to_vec();
+        if partitions.is_some() {
+            // The statement uses today's names, which may have changed since the batch was pinned.
+            let named = table.select_partitions(partitions)?;
+            let bounds: BTreeSet<_> = named.iter().map(|partition| &partition.bounds).collect();
+            pinned.retain(|partition| bounds.contains(&partition.bounds));
+        }
+        for partition in pinned {
             let head = pin.state.head(&partition);
             let from = pin.state.offset(stream.id, partition.id).position;
             let offset = from.tso().unwrap_or(Tso::ZERO);
