@@ -4,10 +4,8 @@
 //! snapshot to the head in it. The commit moves the offsets on the condition that they still stand
 //! where they were read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-
-use std::collections::BTreeSet;
 
 use freshet_common::backend::{ScanColumn, Source, Window};
 use freshet_common::schema::ColumnType;
@@ -72,7 +70,7 @@ impl Resolver<'_, '_> {
             .clone();
         let mut relation = TableRead::new(&stream.name, table, columns);
         let mut moves = Vec::new();
-        let mut pinned = pin.state.table(table.id)?.partitions.to_vec();
+        let mut pinned = pin.state.table(table.id)?.partitions.clone();
         if partitions.is_some() {
             // The statement uses today's names, which may have changed since the batch was pinned.
             let named = table.select_partitions(partitions)?;
