@@ -2,9 +2,12 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
-use anyhow::{Result, ensure};
-use freshet_integration_tests::{Cluster, Process, Role, TOKEN_VARIABLE, Topology, wait_until};
+use anyhow::{Context, Result, ensure};
+use freshet_integration_tests::{
+    Client, Cluster, Process, Role, TOKEN_VARIABLE, Topology, wait_until,
+};
 use libtest_mimic::Trial;
 
 use crate::frontends::wait_for_refusal;
@@ -15,6 +18,10 @@ const PAIR: Topology = Topology::Separate { backends: 1 };
 pub fn trials() -> Vec<Trial> {
     let private = |name, topology, test| private_trial("membership", name, topology, "", test);
     vec![
+        trial(
+            "membership::the_local_cluster_script",
+            the_local_cluster_script,
+        ),
         trial(
             "membership::founders_start_in_any_order",
             founders_start_in_any_order,
@@ -41,6 +48,31 @@ pub fn trials() -> Vec<Trial> {
             other_clusters_are_refused,
         ),
     ]
+}
+
+fn the_local_cluster_script() -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/local-cluster");
+    // Above the default ports, and below those of the other tests.
+    let offset = rand::random_range(20..50) * 100 + 3;
+    let mut command = Command::new(script);
+    command.arg(directory.path()).env("FRESHET", PROGRAM);
+    let mut script = Process::spawn(command.env("PORT_OFFSET", offset.to_string()))?;
+    let port = script.wait_until_ready()?.query.context("no query port")?;
+    let mut client = Client::connect(port, None)?;
+    for statement in ["SHOW FRONTENDS", "SHOW BACKENDS"] {
+        let rows = client.query(statement)?;
+        ensure!(rows.len() == 3, "{statement}: {rows:?}");
+    }
+    let exit = script.terminate()?;
+    ensure!(exit.status.success(), "{exit:?}");
+    for port in port..port + 3 {
+        ensure!(
+            Client::connect(port, None).is_err(),
+            "port {port} is still served"
+        );
+    }
+    Ok(())
 }
 
 fn founders_start_in_any_order() -> Result<()> {

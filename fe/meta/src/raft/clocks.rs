@@ -21,10 +21,11 @@ pub(super) struct Reading {
 }
 
 impl Reading {
-    /// From a reply that has just arrived, to a call sent at `sent`.
-    pub fn new(clock: Tso, sent: Instant) -> Self {
-        let taken = sent + sent.elapsed() / 2;
-        Self { clock, taken }
+    /// From a reply that has just arrived, to a call sent at `sent`. A slow one tells too little.
+    pub fn new(clock: Tso, sent: Instant) -> Option<Self> {
+        let round_trip = sent.elapsed();
+        let taken = sent + round_trip / 2;
+        (round_trip <= SKEW_MAX).then_some(Self { clock, taken })
     }
 
     pub fn now(self) -> Option<Tso> {

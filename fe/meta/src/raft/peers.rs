@@ -140,7 +140,7 @@ impl Meta {
                         if peer.down_since.take().is_some() {
                             tracing::info!("frontend {} is up", link.address);
                         }
-                        peer.clock = Some(Reading::new(greeting.clock, sent));
+                        peer.clock = Reading::new(greeting.clock, sent).or(peer.clock);
                         peer.oldest_snapshot = greeting.oldest_snapshot;
                     }
                     Err(cause) if peer.down_since.is_none() => {

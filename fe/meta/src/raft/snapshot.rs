@@ -13,6 +13,7 @@ use freshet_common::{Error, Result};
 use openraft::RaftSnapshotBuilder;
 use openraft::type_config::alias::SnapshotOf;
 use parking_lot::Mutex;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use tokio_util::task::TaskTracker;
@@ -65,6 +66,8 @@ impl SnapshotFile {
             };
             let bytes = fs::read(&file.path);
             let snapshot = bytes.map_err(|cause| Error::io(file.path.display(), cause))?;
+            // Damage should stop this node, and not the one that it is sent to.
+            SNAPSHOT.decode::<IgnoredAny>(&snapshot)?;
             Ok(Some(Snapshot { meta, snapshot }))
         })
         .await

@@ -363,6 +363,15 @@ async fn an_installed_snapshot_is_published_and_an_older_one_never_replaces_it()
 }
 
 #[tokio::test]
+async fn a_snapshot_that_was_damaged_after_the_start_is_not_sent() {
+    let (directory, _log, mut machine) = Stores.build().await.unwrap();
+    let mut builder = machine.get_snapshot_builder().await;
+    builder.build_snapshot().await.unwrap();
+    flip_middle(&directory.path().join("snapshot"));
+    assert!(machine.get_current_snapshot().await.is_err());
+}
+
+#[tokio::test]
 async fn a_disk_failure_stops_the_node_and_loses_nothing() {
     let (directory, meta) = found().await;
     work(&meta).await;
