@@ -94,7 +94,8 @@ fn until_signal(work: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Resu
 
 fn start_logging(cli: &Cli) {
     let default = match cli.command {
-        Command::Server(_) => "warn,freshet=info,openraft=error",
+        // That module logs an error for each call that reaches Raft after it has stopped.
+        Command::Server(_) => "warn,freshet=info,openraft=error,openraft::raft::raft_inner=off",
         Command::Demo | Command::Admin(_) => "error",
     };
     let filter = std::env::var(EnvFilter::DEFAULT_ENV)

@@ -21,8 +21,9 @@ use crate::{Result, bail};
 const PROBE_INTERVAL: Duration = Duration::from_millis(300);
 /// How long the chosen frontend has before the others are asked too.
 const HEAD_START: Duration = Duration::from_millis(500);
-/// Then all are asked afresh, since one that was down may be back.
-const ROUND_TIMEOUT: Duration = Duration::from_secs(2);
+/// Then all are asked afresh, since one that was down may be back. It outlasts an election, during
+/// which none answers.
+const ROUND_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Failover {
     choice: watch::Receiver<Target>,

@@ -33,6 +33,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A silent peer is given up after one ping goes unanswered for the timeout.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// A node that wakes from a freeze finds many calls already cancelled, which is no reason to drop
+/// the connection.
+const CANCELLED_CALLS_MAX: usize = 4096;
 
 /// What a node offers on its RPC port.
 #[derive(Default)]
@@ -63,6 +66,7 @@ pub async fn serve(
     let server = Server::builder()
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
+        .http2_max_pending_accept_reset_streams(Some(CANCELLED_CALLS_MAX))
         .layer(InterceptorLayer::new(move |call| credentials.admit(call)))
         .add_routes(routes.routes())
         .serve_with_incoming(incoming);

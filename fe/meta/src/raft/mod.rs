@@ -205,10 +205,10 @@ fn config() -> Config {
     Config {
         cluster_name: "freshet".into(),
         // In milliseconds. A follower stands once it has not heard the leader for the longest
-        // election timeout plus a random one: 1.5 to 1.9 seconds.
+        // election timeout plus a random one: 1.35 to 1.7 seconds.
         heartbeat_interval: 200,
-        election_timeout_min: 550,
-        election_timeout_max: 950,
+        election_timeout_min: 500,
+        election_timeout_max: 850,
         backoff: "100ms 100ms 100ms".into(),
         install_snapshot_timeout: 60_000,
         enable_pre_vote: Some(true),
