@@ -32,10 +32,11 @@ pub(super) enum Call {
     Join(Applicant),
 }
 
-/// What only the leader can do. Each is safe to repeat, except a proposal without an id.
+/// What only the leader can do. Each is safe to repeat.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Errand {
     Propose {
+        /// Set just before the first attempt.
         id: Option<ProposalId>,
         command: Command,
         /// It is put off if somebody has a turn at one of these.

@@ -37,6 +37,9 @@ impl Reading {
 impl Meta {
     /// This machine's clock, unless it is wrong and another frontend's is right.
     pub fn wall_clock(&self) -> DateTime<Utc> {
+        if self.is_alone() {
+            return Utc::now();
+        }
         let believed = self.believed_clocks();
         let is_right = believed.iter().any(|(id, _)| *id == self.id);
         let better = believed.first().filter(|_| !is_right);
@@ -51,6 +54,9 @@ impl Meta {
 
     /// This machine's clock, if a commit may be stamped with it.
     pub(super) fn stamp(&self) -> Option<Tso> {
+        if self.is_alone() {
+            return Some(Tso::from_clock());
+        }
         let mut believed = self.believed_clocks().into_iter();
         believed.find_map(|(id, clock)| (id == self.id).then_some(clock))
     }

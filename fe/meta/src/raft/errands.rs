@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
-use freshet_common::{Result, TableId, bail};
+use freshet_common::{Error, Result, TableId, error};
 use itertools::Itertools;
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
@@ -48,6 +48,9 @@ impl Meta {
     }
 
     pub(super) async fn catch_up(&self) -> Result<()> {
+        if self.leads_alone() && self.confirm_leadership().await.is_ok() {
+            return Ok(());
+        }
         let deadline = Instant::now() + PATIENCE;
         let index = self.ask_leader(Errand::ConfirmLeadership).await?.index;
         match self.has_applied(index, deadline).await {
@@ -64,6 +67,14 @@ impl Meta {
         command: Command,
         yields_on: BTreeSet<TableId>,
     ) -> Result<Option<Outcome>> {
+        if self.leads_alone() {
+            return match self.append(None, command, &yields_on).await {
+                Ok(done) => done.outcome.transpose(),
+                Err(Miss::Declined(cause)) => Err(unavailable(cause)),
+                Err(Miss::Lost(cause)) => Err(unknown("commit", &cause)),
+                Err(Miss::Refused(error)) => Err(error),
+            };
+        }
         let deadline = Instant::now() + PATIENCE;
         let errand = Errand::Propose {
             id: None,
@@ -93,18 +104,20 @@ impl Meta {
         }
         let cause = attempts.cause.as_deref();
         let cause = self.explain(cause.unwrap_or("the leader does not answer"));
-        if attempts.is_in_doubt
-            && let Some(subject) = errand.subject()
-        {
-            bail!(
-                OutcomeUnknown,
-                "The outcome of the {subject} is unknown, so check before repeating it: {cause}"
-            );
-        }
-        Err(unavailable(cause))
+        Err(match errand.subject().filter(|_| attempts.is_in_doubt) {
+            Some(subject) => unknown(subject, &cause),
+            None => unavailable(cause),
+        })
     }
 
-    /// `None` if there is no point in going on. `attempts` is true wherever this is dropped.
+    /// A group of one loses no replies, so it need not pay for ids, timers and remembered outcomes.
+    fn leads_alone(&self) -> bool {
+        self.is_alone()
+            && self.is_leader()
+            && self.raft.metrics().borrow_watched().running_state.is_ok()
+    }
+
+    /// `None` if Raft has stopped. `attempts` is true wherever this is dropped.
     async fn keep_asking(
         &self,
         errand: &mut Errand,
@@ -121,9 +134,7 @@ impl Meta {
                 sleep(RETRY_PAUSE).await;
                 continue;
             };
-            if !self.prepare(errand, attempts.is_in_doubt) {
-                return None;
-            }
+            self.prepare(errand, attempts.is_in_doubt);
             let was_in_doubt = std::mem::replace(&mut attempts.is_in_doubt, true);
             attempts.cause = Some(match self.attempt(leader, errand.clone()).await {
                 Ok(done) => return Some(Ok(done)),
@@ -138,22 +149,17 @@ impl Meta {
         }
     }
 
-    /// Readies a proposal for its next attempt. False if it must not be sent again.
-    fn prepare(&self, errand: &mut Errand, is_in_doubt: bool) -> bool {
-        let Errand::Propose { id, yields_on, .. } = errand else {
-            return true;
-        };
-        if is_in_doubt {
+    /// Readies a proposal for its next attempt. It keeps its id once an attempt is in doubt.
+    fn prepare(&self, errand: &mut Errand, is_in_doubt: bool) {
+        match errand {
             // To be put off would read as having had no effect.
-            yields_on.clear();
-            return id.is_some();
+            Errand::Propose { yields_on, .. } if is_in_doubt => yields_on.clear(),
+            Errand::Propose { id, .. } => {
+                let now = self.now().max(self.latest().last_tso());
+                *id = Some(ProposalId::random(now.plus(PROPOSAL_LIFE)));
+            }
+            _ => {}
         }
-        // A group of one loses no replies, so it need not pay for remembering them.
-        *id = (self.membership().nodes().count() > 1).then(|| {
-            let now = self.now().max(self.latest().last_tso());
-            ProposalId::random(now.plus(PROPOSAL_LIFE))
-        });
-        true
     }
 
     async fn attempt(&self, leader: NodeId, errand: Errand) -> Result<Done, Miss> {
@@ -161,8 +167,8 @@ impl Meta {
             if leader == self.id {
                 return self.run_errand(errand).await;
             }
-            let unknown = || Miss::Declined("the leader's address is not known yet".into());
-            let link = self.peers.link(leader).ok_or_else(unknown)?;
+            let untracked = || Miss::Declined("the leader's address is not known yet".into());
+            let link = self.peers.link(leader).ok_or_else(untracked)?;
             Box::pin(link.run_errand(errand)).await
         };
         tokio::select! {
@@ -301,6 +307,13 @@ impl From<RaftError<Types, ClientWriteError<Types>>> for Miss {
             error => Self::Lost(error.to_string()),
         }
     }
+}
+
+fn unknown(subject: &str, cause: &str) -> Error {
+    error!(
+        OutcomeUnknown,
+        "The outcome of the {subject} is unknown, so check before repeating it: {cause}"
+    )
 }
 
 fn no_backing() -> Miss {

@@ -187,6 +187,15 @@ impl Meta {
         self.role(|role| role.current_leader)
     }
 
+    fn is_alone(&self) -> bool {
+        self.role(|role| {
+            role.membership_config
+                .nodes()
+                .map(|(id, _)| *id)
+                .eq([self.id])
+        })
+    }
+
     /// The newest in the log, which Raft obeys even before it is committed.
     fn membership(&self) -> Arc<Members> {
         self.role(|role| role.membership_config.clone())

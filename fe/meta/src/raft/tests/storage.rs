@@ -15,7 +15,7 @@ use super::super::checkpoint::Checkpoint;
 use super::super::{Log, Machine, Types, open_storage};
 use super::*;
 use crate::state::tests::{set_up, write};
-use crate::{Label, Place, Proposal, State};
+use crate::{Change, Label, Place, Proposal, State};
 
 fn at(address: &str) -> Place {
     Place {
@@ -170,7 +170,12 @@ async fn concurrent_proposals_get_distinct_rising_tsos_and_are_visible_when_answ
 #[tokio::test]
 async fn a_refusal_is_returned_unchanged_and_a_stopped_node_is_unavailable() {
     let (_directory, meta) = found().await;
-    let command = Command::Commit(write(&[1]));
+    let command = Command::Commit(Commit {
+        changes: vec![Change::DropDatabase {
+            name: "missing".into(),
+        }],
+        ..Commit::default()
+    });
     let proposal = Proposal {
         clock: Tso::ZERO,
         command: command.clone(),
