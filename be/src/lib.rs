@@ -3,11 +3,14 @@
 //! A write is *staged* (`stage`) as sorted runs, in the log or in files. When the feed names it in a
 //! commit, each tablet (`tablet`) *merges* it (`merge`): the rows that it replaces are marked dead
 //! and the changes are recorded. Scans (`scan`) read an immutable state, so they neither merge nor
-//! block apply. A checkpoint (`storage`) saves every tablet's manifest and purges the log.
+//! block apply. A `checkpoint` saves every tablet's manifest and purges the log.
+//!
+//! A tablet that lacks a write or is damaged *stalls*, while the others go on. It `recover`s by
+//! fetching the write, or the whole tablet, from a peer as a `parcel`.
 //!
 //! ```text
 //! identity               the backend's id, and its cluster's
-//! log/                   staged writes, and the feed position of the last checkpoint
+//! log/                   staged writes, and the last checkpoint's feed position and stalled jobs
 //! segments/ID.segment    rows: staged, live, after-images or before-images
 //! tablets/ID.manifest    which segments a tablet owns, and which of their rows count
 //! ```
@@ -15,9 +18,13 @@
 //! There is no clean shutdown to depend on. Every start loads the manifests, reads the staged writes
 //! from the log and follows the feed from the last checkpoint.
 
+mod audit;
 mod check;
+mod checkpoint;
 mod merge;
 mod node;
+mod parcel;
+mod recover;
 mod run;
 mod scan;
 mod segment;

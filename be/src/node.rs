@@ -2,20 +2,25 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use freshet_common::backend::{Backend, Batches, Check, Condition, Scan, Source, StagePart, Write};
 use freshet_common::durable::{self, Format};
+use freshet_common::link::Link;
+use freshet_common::replica::{Audit, Digest, Lack, Parcel, Report};
 use freshet_common::settings::Settings;
-use freshet_common::{BackendId, ClusterId, ErrorKind, Result, WriteId, bail};
+use freshet_common::{BackendId, ClusterId, ErrorKind, Result, TabletId, WriteId, bail};
 use futures::stream::BoxStream;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout};
 
 use crate::stage::{StagedWrite, receive};
 use crate::storage::Storage;
-use crate::{check, scan};
+use crate::{audit, check, parcel, scan};
 
 const IDENTITY: Format = Format {
     name: "backend identity",
@@ -23,12 +28,20 @@ const IDENTITY: Format = Format {
     version: 1,
 };
 
+/// A backend that has had no feed for this long takes no more writes, since frontends must keep
+/// the commits of those that it holds until it is back.
+const CUT_OFF_AFTER: Duration = Duration::from_secs(10);
+/// How long a write then waits for the feed to come back.
+const CUT_OFF_WAIT: Duration = Duration::from_secs(3);
+
 /// The storage engine of one data directory. Commits are applied only while [`Node::run`] runs.
 pub struct Node {
-    id: BackendId,
+    link: Link,
     cluster: Mutex<Option<ClusterId>>,
     identity_file: PathBuf,
     pub(crate) storage: Arc<Storage>,
+    /// `None` while it follows the feed.
+    pub(crate) feed_lost_at: watch::Sender<Option<Instant>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,15 +72,16 @@ impl Node {
             }
         };
         Ok(Arc::new(Self {
-            id: identity.backend,
+            link: Link::new(identity.backend, identity.backend),
             cluster: Mutex::new(identity.cluster),
             identity_file,
             storage: Arc::new(Storage::open(directory, settings)?),
+            feed_lost_at: watch::Sender::new(Some(Instant::now())),
         }))
     }
 
     pub fn id(&self) -> BackendId {
-        self.id
+        self.link.id()
     }
 
     pub fn cluster(&self) -> Option<ClusterId> {
@@ -86,33 +100,56 @@ impl Node {
         }
         let path = self.identity_file.clone();
         let identity = Identity {
-            backend: self.id,
+            backend: self.id(),
             cluster: Some(cluster),
         };
-        let save = move |_: &Storage| IDENTITY.save(&path, &identity);
+        let save = move |_: &Arc<Storage>| IDENTITY.save(&path, &identity);
         self.storage.spawn(save).await?;
         *self.cluster.lock() = Some(cluster);
         Ok(())
     }
 
-    fn undecided(&self, ids: &[WriteId]) -> Result<Vec<Arc<StagedWrite>>> {
+    fn undecided(&self, ids: &[WriteId], tablet: TabletId) -> Result<Vec<Arc<StagedWrite>>> {
         let staging = &self.storage.staging;
-        ids.iter().map(|id| staging.undecided(*id)).collect()
+        ids.iter()
+            .map(|id| staging.undecided(*id, tablet))
+            .collect()
+    }
+
+    async fn wait_until_writable(&self) -> Result<()> {
+        let lost_at = *self.feed_lost_at.borrow();
+        if lost_at.is_some_and(|moment| moment.elapsed() > CUT_OFF_AFTER) {
+            let mut feed = self.feed_lost_at.subscribe();
+            if timeout(CUT_OFF_WAIT, feed.wait_for(Option::is_none))
+                .await
+                .is_err()
+            {
+                bail!(Unavailable, "the backend cannot reach a frontend");
+            }
+        }
+        self.storage.segments.disk.check_room()?;
+        self.storage.staging.wait_for_room().await
     }
 }
 
 #[async_trait]
 impl Backend for Node {
+    fn link(&self) -> &Link {
+        &self.link
+    }
+
     async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()> {
         let storage = &self.storage;
+        let _arrival = storage.staging.arrival(write.id);
         tokio::select! {
             biased;
             fault = storage.fault() => bail!(Unavailable, "the backend has stopped: {fault}"),
-            () = storage.staging.wait_for_room() => {}
+            writable = self.wait_until_writable() => writable?,
         }
         let received = receive(write, parts, &storage.segments, &storage.settings).await?;
+        let mut tablets = received.write.shares.keys();
+        tablets.try_for_each(|tablet| storage.check_intact(*tablet))?;
         storage.staging.add(received).await.inspect_err(|cause| {
-            // The log takes nothing more after a failed write.
             if cause.kind == ErrorKind::Io {
                 storage.fail(cause);
             }
@@ -125,7 +162,7 @@ impl Backend for Node {
 
     async fn scan(&self, scan: Scan) -> Result<Batches> {
         let staged = match &scan.source {
-            Source::Rows { staged } => self.undecided(staged)?,
+            Source::Rows { staged } => self.undecided(staged, scan.tablet)?,
             _ => Vec::new(),
         };
         let state = self.storage.state_at(scan.tablet, scan.version).await?;
@@ -133,9 +170,9 @@ impl Backend for Node {
     }
 
     async fn check(&self, check: Check) -> Result<bool> {
-        let write = self.storage.staging.undecided(check.write)?;
+        let write = self.storage.staging.undecided(check.write, check.tablet)?;
         let earlier = match &check.condition {
-            Condition::KeysLive { earlier } => self.undecided(earlier)?,
+            Condition::KeysLive { earlier } => self.undecided(earlier, check.tablet)?,
             Condition::UnchangedSince(_) => Vec::new(),
         };
         let state = self.storage.state_at(check.tablet, check.version).await?;
@@ -143,6 +180,20 @@ impl Backend for Node {
     }
 
     async fn flush(&self) -> Result<()> {
-        self.storage.spawn(Storage::checkpoint).await
+        self.storage.spawn(|storage| storage.checkpoint()).await
+    }
+
+    async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel> {
+        parcel::send(&self.storage, tablet, lack).await
+    }
+
+    async fn report(&self, tablets: Vec<TabletId>) -> Result<Report> {
+        let storage = Arc::clone(&self.storage);
+        Ok(spawn_blocking(move || storage.report(tablets)).await?)
+    }
+
+    async fn audit(&self, audit: Audit) -> Result<Digest> {
+        let state = self.storage.state_at(audit.tablet, audit.version).await?;
+        audit::digest(state, audit).await
     }
 }

@@ -4,24 +4,29 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dashmap::DashMap;
+use freshet_common::backend::Backend;
 use freshet_common::frontend::{BackendAddress, Frontend, Heartbeat, Registration};
-use freshet_common::{ErrorKind, Result, bail};
+use freshet_common::rpc::{Credentials, RemoteBackend};
+use freshet_common::{BackendId, ErrorKind, Result, bail};
 use futures::TryStreamExt;
 use tokio::sync::{SetOnce, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::Node;
+use crate::recover::{Connect, Recovery};
 use crate::storage::Storage;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+const CHECKPOINT_RETRY_PAUSE: Duration = Duration::from_secs(2);
 const TIDY_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Node {
     /// Joins the cluster and applies its commits until `shutdown`. `ready` fires once the backend
-    /// has applied the first batch of its feed.
+    /// has applied what it can of the first batch of its feed. It calls its peers with `credentials`.
     ///
     /// An error means that the process must stop: a commit could not be applied or saved, or the
     /// cluster refused this backend. Nothing is lost by stopping at any point.
@@ -29,9 +34,30 @@ impl Node {
         self: Arc<Self>,
         frontend: Arc<dyn Frontend>,
         address: BackendAddress,
+        credentials: Credentials,
         ready: oneshot::Sender<()>,
         shutdown: CancellationToken,
     ) -> Result<()> {
+        let peers = DashMap::new();
+        let connect = |id: BackendId, address: &BackendAddress| {
+            let open = || RemoteBackend::new(id, &address.rpc(), &credentials).map(Arc::new);
+            let peer = peers.entry((id, address.rpc())).or_try_insert_with(open)?;
+            Ok(Arc::clone(&peer) as Arc<dyn Backend>)
+        };
+        self.run_among(&connect, frontend, address, ready, shutdown)
+            .await
+    }
+
+    pub(crate) async fn run_among(
+        &self,
+        peers: Connect<'_>,
+        frontend: Arc<dyn Frontend>,
+        address: BackendAddress,
+        ready: oneshot::Sender<()>,
+        shutdown: CancellationToken,
+    ) -> Result<()> {
+        self.storage.start();
+        let recovery = Recovery::new(self.id(), &self.storage, &*frontend, peers);
         let connected = SetOnce::new();
         let announce = async {
             connected.wait().await;
@@ -43,7 +69,8 @@ impl Node {
             () = shutdown.cancelled() => Ok(()),
             fault = self.storage.fault() => Err(fault),
             Err(cause) = self.stay_connected(&*frontend, &address, &connected) => Err(cause),
-            Err(cause) = self.keep_house() => Err(cause),
+            never = self.keep_house() => match never {},
+            never = recovery.run() => match never {},
             never = announce => match never {},
         };
         self.storage.settle().await;
@@ -67,6 +94,9 @@ impl Node {
                 Ok(cluster) => {
                     self.join(cluster).await?;
                     let Err(cause) = self.follow(frontend, connected).await;
+                    self.feed_lost_at.send_modify(|lost_at| {
+                        lost_at.get_or_insert_with(Instant::now);
+                    });
                     if cause.kind == ErrorKind::Damaged {
                         return Err(cause);
                     }
@@ -90,6 +120,8 @@ impl Node {
         while let Some(batch) = feed.try_next().await? {
             self.storage.dispatch(batch);
             let _ = connected.set(());
+            self.feed_lost_at
+                .send_if_modified(|lost_at| lost_at.take().is_some());
             // A feed that is always ready must not starve the heartbeats.
             tokio::task::consume_budget().await;
         }
@@ -111,21 +143,26 @@ impl Node {
         }
     }
 
-    async fn keep_house(&self) -> Result<Infallible> {
+    /// A failure here is a fault, which stops the node, unless the disk is full.
+    async fn keep_house(&self) -> Infallible {
         let storage = &self.storage;
         let interval = storage.settings.checkpoint_interval;
         let mut last_checkpoint = Instant::now();
         loop {
             sleep(TIDY_INTERVAL.min(interval)).await;
-            if last_checkpoint.elapsed() >= interval || storage.staging.needs_checkpoint() {
-                storage.spawn(Storage::checkpoint).await?;
-                last_checkpoint = Instant::now();
-            } else {
-                let tidy = |storage: &Storage| {
-                    storage.tidy();
-                    Ok(())
-                };
-                storage.spawn(tidy).await?;
+            let is_due =
+                last_checkpoint.elapsed() >= interval || storage.staging.needs_checkpoint();
+            let work = move |storage: &Arc<Storage>| {
+                storage.tidy();
+                if is_due { storage.checkpoint() } else { Ok(()) }
+            };
+            match storage.spawn(work).await {
+                Ok(()) if is_due => last_checkpoint = Instant::now(),
+                Ok(()) => {}
+                Err(cause) => {
+                    tracing::warn!("a checkpoint failed: {cause}");
+                    sleep(CHECKPOINT_RETRY_PAUSE).await;
+                }
             }
         }
     }

@@ -1,52 +1,60 @@
-//! All of a backend's data: applying the feed to it, waiting for it, and checkpoints.
+//! All of a backend's data: applying the feed to it, and waiting for it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, thread};
 
 use dashmap::DashMap;
-use freshet_common::frontend::FeedBatch;
+use freshet_common::frontend::{FeedBatch, FeedEntry, Holding};
+use freshet_common::replica::{Health, Report};
 use freshet_common::settings::Settings;
 use freshet_common::{Error, Result, TabletId, Tso, bail, error};
 use parking_lot::Mutex;
-use tokio::sync::{SetOnce, watch};
+use tokio::sync::{SetOnce, mpsc, watch};
+use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use crate::segment::{BUFFER_BYTES_MAX, SegmentStore};
 use crate::stage::Staging;
-use crate::tablet::{Context, Job, State, Tablet};
+use crate::tablet::{Context, Job, Need, Progress, State, Tablet, Task, View};
 
 /// How long a read waits to hear of its version. Applying it may then take any time.
 const FEED_WAIT: Duration = Duration::from_secs(10);
-const PARALLEL_SAVES_MAX: usize = 4;
-/// A checkpoint spills undecided writes above this fraction of the largest write that is logged.
-const SPILLED_WRITE_DIVISOR: usize = 16;
+/// How long a read waits for a tablet that has stalled.
+const STALL_WAIT: Duration = Duration::from_secs(4);
 const MANIFEST_EXTENSION: &str = "manifest";
+
+/// A tablet whose worker has stopped until the need is met. Each has one at most.
+pub type Stall = (Arc<Tablet>, Need);
 
 pub struct Storage {
     pub settings: Settings,
     pub segments: Arc<SegmentStore>,
     pub staging: Staging,
+    pub checkpointing: Mutex<()>,
+    pub stalls: tokio::sync::Mutex<mpsc::UnboundedReceiver<Stall>>,
+    stall_sender: mpsc::UnboundedSender<Stall>,
     manifests: PathBuf,
     tablets: DashMap<TabletId, Arc<Tablet>>,
     /// Every feed entry at or below this has been queued on its tablets.
     position: watch::Sender<Tso>,
     /// No reader has a snapshot older than this.
     horizon: Mutex<Tso>,
-    checkpointing: Mutex<()>,
     /// Why the node must stop.
     fault: SetOnce<Error>,
     /// The blocking work that may change files.
     tasks: TaskTracker,
+    /// Tablets that had work to do when the directory was opened.
+    unstarted: Mutex<Vec<Arc<Tablet>>>,
 }
 
 impl Storage {
     pub fn open(directory: &Path, settings: &Settings) -> Result<Self> {
-        let segments = Arc::new(SegmentStore::open(directory.join("segments"))?);
-        let staging = Staging::open(&directory.join("log"), &segments)?;
+        let segments = SegmentStore::open(directory.join("segments"), settings.disk_reserve_bytes)?;
+        let (staging, checkpoint) = Staging::open(&directory.join("log"), &segments, settings)?;
         let manifests = directory.join("tablets");
         let tablets = DashMap::new();
         for path in crate::list_directory(&manifests)? {
@@ -56,18 +64,45 @@ impl Storage {
                 fs::remove_file(&path).map_err(|cause| Error::io(path.display(), cause))?;
             }
         }
-        Ok(Self {
+        let (stall_sender, stalls) = mpsc::unbounded_channel();
+        let storage = Self {
             settings: settings.clone(),
-            position: watch::Sender::new(staging.durable_through()),
-            segments,
+            position: watch::Sender::new(checkpoint.through),
+            segments: Arc::new(segments),
             staging,
+            checkpointing: Mutex::default(),
+            stalls: stalls.into(),
+            stall_sender,
             manifests,
             tablets,
             horizon: Mutex::default(),
-            checkpointing: Mutex::default(),
             fault: SetOnce::new(),
             tasks: TaskTracker::new(),
-        })
+            unstarted: Mutex::default(),
+        };
+        let mut idle = storage.all_tablets();
+        idle.retain(|tablet| tablet.health() != Health::Sound && tablet.wake());
+        if !idle.is_empty() {
+            // They belong to a damaged manifest, and may be the only copy of their rows.
+            storage.segments.spare_unnamed();
+        }
+        for (id, jobs) in checkpoint.stalled {
+            for Job { tso, task } in jobs {
+                let find = |write| storage.staging.commit(write, tso, true);
+                let job = match task {
+                    Task::Commit { commit, .. } => Job::commit(tso, commit, find),
+                    task => Job { tso, task },
+                };
+                idle.extend(storage.enqueue(id, job));
+            }
+        }
+        *storage.unstarted.lock() = idle;
+        Ok(storage)
+    }
+
+    pub fn start(self: &Arc<Self>) {
+        let unstarted = std::mem::take(&mut *self.unstarted.lock());
+        unstarted.into_iter().for_each(|tablet| self.work(tablet));
     }
 
     pub fn position(&self) -> Tso {
@@ -83,50 +118,72 @@ impl Storage {
     pub fn dispatch(self: &Arc<Self>, batch: FeedBatch) {
         let position = self.position();
         let mut idle = Vec::new();
-        let mut enqueue = |tablet: Arc<Tablet>, job| {
-            if tablet.enqueue(job) {
-                idle.push(tablet);
-            }
-        };
         for entry in batch.entries.into_iter().filter(|new| new.tso > position) {
-            let tso = entry.tso;
-            let mut committed = HashMap::new();
-            for commit in entry.commits {
-                let writes = commit.writes.iter().map(|id| {
-                    let write = committed.entry(*id);
-                    write
-                        .or_insert_with(|| self.staging.commit(*id, tso))
-                        .clone()
-                });
-                // Every write must be marked as committed, even after one that is missing.
-                let writes = Vec::from_iter(writes).into_iter().collect();
-                let tablet = self.tablet_or_new(commit.tablet);
-                let job = Job::Commit {
-                    tso,
-                    commit,
-                    writes,
-                };
-                enqueue(tablet, job);
-            }
-            for tablet in entry.dropped.iter().filter_map(|id| self.tablet(*id)) {
-                enqueue(tablet, Job::Drop(tso));
-            }
+            self.dispatch_entry(entry, &mut idle);
         }
-        for tablet in idle {
-            // Readers wait for the tablet's state, and a failure is a fault.
-            drop(self.spawn(move |storage| {
-                while tablet.work(storage.context())? {}
-                Ok(())
-            }));
-        }
+        idle.into_iter().for_each(|tablet| self.work(tablet));
         self.position.send_replace(batch.through.max(position));
     }
 
-    /// Waits until everything dispatched so far has been applied.
+    fn dispatch_entry(&self, entry: FeedEntry, idle: &mut Vec<Arc<Tablet>>) {
+        let tso = entry.tso;
+        let is_wanted = entry.commits.iter().any(|c| c.holding != Holding::All);
+        let mut committed = HashMap::new();
+        for commit in entry.commits {
+            let find = |id| {
+                let commit = || self.staging.commit(id, tso, is_wanted);
+                committed.entry(id).or_insert_with(commit).clone()
+            };
+            idle.extend(self.enqueue(commit.tablet, Job::commit(tso, commit, find)));
+        }
+        for (id, version) in entry.required {
+            let task = Task::Reach(version);
+            idle.extend(self.enqueue(id, Job { tso, task }));
+        }
+        let mut dropped = entry.dropped;
+        if let Some(kept) = entry.kept.map(HashSet::<_>::from_iter) {
+            let known = self.tablets.iter().map(|tablet| *tablet.key());
+            dropped.extend(known.filter(|id| !kept.contains(id)));
+        }
+        for id in dropped
+            .into_iter()
+            .filter(|id| self.tablets.contains_key(id))
+        {
+            let task = Task::Drop;
+            idle.extend(self.enqueue(id, Job { tso, task }));
+        }
+    }
+
+    /// Returns the tablet if it needs a worker. The map stays locked, so that the tablet cannot be
+    /// removed in between.
+    fn enqueue(&self, id: TabletId, job: Job) -> Option<Arc<Tablet>> {
+        let manifest = || self.manifests.join(format!("{id}.{MANIFEST_EXTENSION}"));
+        let new = || Arc::new(Tablet::new(id, manifest()));
+        let tablet = self.tablets.entry(id).or_insert_with(new);
+        tablet.enqueue(job).then(|| Arc::clone(&tablet))
+    }
+
+    /// Runs a tablet's worker. Readers wait for its state, and a failure is a fault.
+    pub fn work(self: &Arc<Self>, tablet: Arc<Tablet>) {
+        drop(self.spawn(move |storage| {
+            loop {
+                match tablet.work(storage.context())? {
+                    Progress::Continue => {}
+                    Progress::Stop => return Ok(()),
+                    Progress::Stalled(need) => {
+                        let stalled = storage.stall_sender.send((tablet, need));
+                        return stalled.map_err(Error::internal);
+                    }
+                }
+            }
+        }));
+    }
+
+    /// Waits until every tablet has applied what was dispatched so far, or has stalled.
     pub async fn caught_up(&self) {
         let position = self.position();
         for tablet in self.all_tablets() {
-            tablet.caught_up(position).await;
+            tablet.caught_up(position, is_unsound).await;
         }
     }
 
@@ -135,65 +192,93 @@ impl Storage {
         if version == Tso::ZERO {
             return Ok(Arc::default());
         }
-        let state = match self.tablet(id).map(|tablet| tablet.state()) {
-            Some(state) if state.version >= version => Some(state),
+        let view = match self.tablet(id).map(|tablet| tablet.view()) {
+            Some(view) if view.state.version >= version => Some(view),
             _ => tokio::select! {
-                state = self.wait_for(id, version) => state?,
+                view = self.wait_for(id, version) => view?,
                 fault = self.fault() => bail!(Unavailable, "the backend has stopped: {fault}"),
             },
         };
-        let state = state.filter(|state| !state.is_erased());
-        state.ok_or_else(|| {
-            error!(
+        match view.map(|view| (view.health, view.state)) {
+            Some((Health::Damaged(cause), _)) => Err(cause),
+            Some((_, state)) if state.version >= version && !state.is_erased() => Ok(state),
+            _ => bail!(
                 Unavailable,
                 "tablet {id} was dropped or is not on this backend"
-            )
-        })
+            ),
+        }
     }
 
-    async fn wait_for(&self, id: TabletId, version: Tso) -> Result<Option<Arc<State>>> {
+    async fn wait_for(&self, id: TabletId, version: Tso) -> Result<Option<View>> {
         let mut position = self.position.subscribe();
         let heard = position.wait_for(|position| *position >= version);
-        if tokio::time::timeout(FEED_WAIT, heard).await.is_err() {
+        if timeout(FEED_WAIT, heard).await.is_err() {
             bail!(
                 Unavailable,
                 "the backend has not heard of version {version}: it cannot reach a frontend"
             );
         }
-        Ok(match self.tablet(id) {
-            Some(tablet) => Some(tablet.caught_up(version).await),
-            None => None,
-        })
+        let Some(tablet) = self.tablet(id) else {
+            return Ok(None);
+        };
+        tablet.caught_up(version, is_unsound).await;
+        let recovered = tablet.caught_up(version, |health| matches!(health, Health::Damaged(_)));
+        let view = timeout(STALL_WAIT, recovered).await;
+        let behind = |_| {
+            error!(
+                Unavailable,
+                "the replica of tablet {id} is still catching up"
+            )
+        };
+        view.map(Some).map_err(behind)
     }
 
-    /// Moves everything dispatched so far into manifests, so that the log and the frontends can
-    /// forget it. A crash at any step leaves manifests that are ahead of the durable position, and
-    /// the replay skips what they already hold.
-    pub fn checkpoint(&self) -> Result<()> {
-        let _checkpointing = self.checkpointing.lock();
-        let purge_below = self.staging.begin_checkpoint();
-        let through = self.position();
-        self.staging.expire(through);
-        let gone = self.save_tablets(through)?;
-        let spill_bytes = self.settings.logged_write_bytes_max / SPILLED_WRITE_DIVISOR;
-        self.staging
-            .finish_checkpoint(purge_below, through, &self.segments, spill_bytes)?;
-        for tablet in gone {
-            tablet.remove_manifest()?;
-            self.tablets.remove(&tablet.id());
+    /// Fails if a tablet is damaged, since rows that nobody could read must not be acknowledged.
+    pub fn check_intact(&self, id: TabletId) -> Result<()> {
+        match self.tablets.get(&id).map(|tablet| tablet.health()) {
+            Some(Health::Damaged(cause)) => Err(cause),
+            _ => Ok(()),
         }
-        self.segments.sweep();
-        Ok(())
     }
 
-    /// Drops expired writes and deletes the files that nothing holds.
-    pub fn tidy(&self) {
+    pub fn report(&self, asked: Vec<TabletId>) -> Report {
+        let asked = HashSet::<_>::from_iter(asked);
+        let mut tablets = self.all_tablets();
+        tablets.retain(|tablet| asked.contains(&tablet.id()) || is_unsound(&tablet.health()));
+        Report {
+            is_full: self.segments.disk.is_full(),
+            replicas: tablets.iter().map(|tablet| tablet.report()).collect(),
+        }
+    }
+
+    /// Drops expired writes, deletes the files that nothing holds, and acts on damage. It blocks.
+    pub fn tidy(self: &Arc<Self>) {
         self.staging.expire(self.position());
+        self.staging.forget_recent(self.segments.disk.is_full());
         self.segments.sweep();
+        self.segments.disk.measure();
+        if self.segments.take_alarm() {
+            let mut tablets = self.all_tablets();
+            tablets.retain(|tablet| tablet.look_for_damage() && tablet.wake());
+            tablets.into_iter().for_each(|tablet| self.work(tablet));
+        }
+    }
+
+    /// For once a checkpoint at `through` is durable.
+    pub fn remove_gone_tablets(&self, through: Tso) -> Result<()> {
+        let mut outcome = Ok(());
+        self.tablets.retain(|_, tablet| {
+            let is_gone = outcome.is_ok() && tablet.is_gone(through);
+            if is_gone {
+                outcome = tablet.remove_manifest();
+            }
+            !is_gone
+        });
+        outcome
     }
 
     /// Starts blocking work that dropping the future does not stop, and whose failure is a fault.
-    pub fn spawn<F: FnOnce(&Self) -> Result<()> + Send + 'static>(
+    pub fn spawn<F: FnOnce(&Arc<Self>) -> Result<()> + Send + 'static>(
         self: &Arc<Self>,
         work: F,
     ) -> impl Future<Output = Result<()>> + use<F> {
@@ -206,9 +291,12 @@ impl Storage {
         async { task.await? }
     }
 
+    /// Stops the node, unless the cause is a full disk: that can be waited out.
     pub fn fail(&self, cause: &Error) {
-        // The first fault is the cause of any others.
-        let _ = self.fault.set(cause.clone());
+        if !self.segments.disk.explains(cause) {
+            // The first fault is the cause of any others.
+            let _ = self.fault.set(cause.clone());
+        }
     }
 
     pub async fn fault(&self) -> Error {
@@ -221,28 +309,7 @@ impl Storage {
         self.tasks.wait().await;
     }
 
-    /// Returns the tablets that can be removed once the checkpoint is durable.
-    pub fn save_tablets(&self, through: Tso) -> Result<Vec<Arc<Tablet>>> {
-        let unsaved = Mutex::new(self.all_tablets());
-        let next = || unsaved.lock().pop();
-        let gone = Mutex::new(Vec::new());
-        let save = || {
-            while let Some(tablet) = next() {
-                if tablet.save(through, self.context())? {
-                    gone.lock().push(tablet);
-                }
-            }
-            Ok::<_, Error>(())
-        };
-        thread::scope(|scope| {
-            let threads = [(); PARALLEL_SAVES_MAX].map(|()| scope.spawn(save));
-            let mut threads = threads.into_iter();
-            threads.try_for_each(|thread| thread.join().expect("saving a tablet panicked"))
-        })?;
-        Ok(gone.into_inner())
-    }
-
-    fn context(&self) -> Context<'_> {
+    pub fn context(&self) -> Context<'_> {
         Context {
             segments: &self.segments,
             memtable_bytes: self.settings.memtable_bytes.min(BUFFER_BYTES_MAX),
@@ -250,20 +317,18 @@ impl Storage {
         }
     }
 
-    fn tablet(&self, id: TabletId) -> Option<Arc<Tablet>> {
-        self.tablets.get(&id).map(|tablet| Arc::clone(&tablet))
-    }
-
-    fn tablet_or_new(&self, id: TabletId) -> Arc<Tablet> {
-        let manifest = || self.manifests.join(format!("{id}.{MANIFEST_EXTENSION}"));
-        let new = || Arc::new(Tablet::new(id, manifest()));
-        Arc::clone(&self.tablets.entry(id).or_insert_with(new))
-    }
-
-    fn all_tablets(&self) -> Vec<Arc<Tablet>> {
+    pub fn all_tablets(&self) -> Vec<Arc<Tablet>> {
         let tablets = self.tablets.iter();
         tablets.map(|tablet| Arc::clone(&tablet)).collect()
     }
+
+    fn tablet(&self, id: TabletId) -> Option<Arc<Tablet>> {
+        self.tablets.get(&id).map(|tablet| Arc::clone(&tablet))
+    }
+}
+
+fn is_unsound(health: &Health) -> bool {
+    *health != Health::Sound
 }
 
 fn tablet_of(manifest: &Path) -> Option<TabletId> {

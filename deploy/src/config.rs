@@ -74,6 +74,10 @@ impl Config {
             "checkpoint_interval_ms" => {
                 settings.checkpoint_interval = Duration::from_millis(count(value)?)
             }
+            "backend_dead_seconds" => settings.backend_dead = Duration::from_secs(count(value)?),
+            "feed_commits_max" => settings.feed_commits_max = count(value)? as usize,
+            "catch_up_bytes_max" => settings.catch_up_bytes_max = size(value).ok_or(SIZE)?,
+            "disk_reserve_bytes" => settings.disk_reserve_bytes = positive_size(value)?,
             _ => return Ok(false),
         }
         Ok(true)

@@ -103,7 +103,7 @@ impl Server {
     /// False if the backend ended before it was ready.
     async fn start(self, parts: &mut Parts) -> Result<bool> {
         let address = self.network.backend_address();
-        let shutdown = parts.shutdown.clone();
+        let (credentials, shutdown) = (self.credentials.clone(), parts.shutdown.clone());
         match &self.role {
             Role::Standalone { .. } => {
                 let (frontend, backend) =
@@ -114,7 +114,7 @@ impl Server {
                 frontend.enter().await?;
                 // Until they are served, early clients wait rather than hear that it has no backend.
                 if !parts
-                    .start_backend(backend, frontend.clone(), address)
+                    .start_backend(backend, frontend.clone(), address, credentials)
                     .await
                 {
                     return Ok(false);
@@ -153,7 +153,10 @@ impl Server {
                     shutdown,
                 ));
                 tracing::info!("joining the cluster at {}", frontends.join(","));
-                if !parts.start_backend(backend, frontend, address).await {
+                if !parts
+                    .start_backend(backend, frontend, address, credentials)
+                    .await
+                {
                     return Ok(false);
                 }
                 ready.store(true, Ordering::Relaxed);
@@ -237,10 +240,15 @@ impl Parts {
         backend: Arc<freshet_be::Node>,
         frontend: Arc<dyn Frontend>,
         address: BackendAddress,
+        credentials: Credentials,
     ) -> bool {
         let (ready, readiness) = oneshot::channel();
         let stop = self.stop_backend.clone();
-        let running = async move { backend.run(frontend, address, ready, stop).await };
+        let running = async move {
+            backend
+                .run(frontend, address, credentials, ready, stop)
+                .await
+        };
         self.backend = Some(tokio::spawn(self.vital(running)));
         readiness.await.is_ok()
     }

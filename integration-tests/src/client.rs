@@ -71,6 +71,16 @@ impl Client {
         Ok(self.attempt(sql).with_context(|| sql.to_owned())?.rows)
     }
 
+    /// Reads a result no faster than `each` takes its rows.
+    pub fn for_each_row(&mut self, sql: &str, mut each: impl FnMut(Vec<String>)) -> Result<()> {
+        let read = async {
+            let result = self.connection.query_iter(sql).await?;
+            let take = |row: Row| each(row.unwrap().into_iter().map(cell).collect());
+            result.for_each_and_drop(take).await
+        };
+        block_on(&self.runtime, read).with_context(|| sql.to_owned())
+    }
+
     /// The only cell of the result.
     pub fn number(&mut self, sql: &str) -> Result<i64> {
         let text = self.query(sql)?.concat().join(" | ");

@@ -157,7 +157,7 @@ impl Request {
                 ScanColumn::Value(_) => true,
                 ScanColumn::Before(_) => matches!(scan.source, Source::Records(_)),
                 ScanColumn::Op => matches!(scan.source, Source::Records(_) | Source::Changes(..)),
-                ScanColumn::Tso | ScanColumn::Lsn => !matches!(scan.source, Source::RowsAt(_)),
+                ScanColumn::Tso | ScanColumn::Lsn => true,
             };
             if !is_offered {
                 bail!(Internal, "a scan of {:?} has no {column:?}", scan.source);

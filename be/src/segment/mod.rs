@@ -3,8 +3,9 @@
 //! A segment names its columns by id and keeps the types it was written with. Readers ask for a
 //! column as the table now defines it, and get it cast or backfilled.
 
+mod disk;
 mod gather;
-pub mod ipc;
+mod ipc;
 mod keys;
 mod rows;
 mod store;
@@ -12,8 +13,12 @@ mod store;
 use std::sync::Arc;
 
 use arrow::array::{Array, RecordBatch};
-use freshet_common::Result;
+use arrow::buffer::Buffer;
+use bytes::Bytes;
+use freshet_common::{Error, Result};
+use serde::{Deserialize, Serialize};
 
+pub use disk::Disk;
 pub use gather::{Budget, Gather, RowRef};
 pub use keys::{Keys, merge_by_key};
 pub use rows::{Rows, stored_batch};
@@ -31,7 +36,31 @@ pub enum Segment {
     File(Arc<SegmentFile>),
 }
 
+/// A segment as the log and parcels hold it.
+#[derive(Serialize, Deserialize)]
+pub enum Packed {
+    Ipc(Bytes),
+    File(SegmentName),
+}
+
 impl Segment {
+    pub fn pack(&self) -> Result<Packed> {
+        Ok(match self {
+            Self::File(file) => Packed::File(file.name),
+            Self::Memory { rows, .. } => {
+                let mut bytes = Vec::new();
+                ipc::write(rows.batch(), &mut bytes)?;
+                Packed::Ipc(bytes.into())
+            }
+        })
+    }
+
+    /// The caller has verified a checksum of what held the bytes.
+    pub fn from_ipc(bytes: &[u8]) -> Result<Self> {
+        let aligned = Buffer::from_slice_ref(bytes);
+        Ok(Self::in_memory(ipc::read_verified(&aligned)?))
+    }
+
     pub fn in_memory(batch: RecordBatch) -> Self {
         Self::Memory {
             bytes: batch_bytes(&batch),
@@ -75,6 +104,17 @@ impl Segment {
 
     pub fn is_file(&self) -> bool {
         matches!(self, Self::File(_))
+    }
+
+    pub fn damage(&self) -> Option<&Error> {
+        match self {
+            Self::Memory { .. } => None,
+            Self::File(file) => file.damage(),
+        }
+    }
+
+    pub fn file_bytes(&self) -> u64 {
+        self.name().map_or(0, |name| name.bytes)
     }
 
     pub fn heap_bytes(&self) -> usize {

@@ -11,24 +11,32 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use bytes::Bytes;
-use freshet_common::{Error, Result, bail, durable, error};
+use freshet_common::replica::Parcel;
+use freshet_common::{Error, ErrorKind, Result, bail, durable, error};
+use futures::TryStreamExt;
 use memmap2::Mmap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
 
-use super::{Rows, Segment, ipc};
+use super::{Disk, Rows, Segment, ipc};
 
 const TAG: [u8; 4] = *b"FSEG";
 const VERSION: u32 = 1;
+/// The tag, the version and the checksum.
+const TRAILER_BYTES: usize = 12;
 
 pub struct SegmentStore {
+    pub disk: Disk,
     directory: PathBuf,
     files: Mutex<HashMap<PathBuf, Weak<SegmentFile>>>,
+    has_new_damage: Arc<AtomicBool>,
 }
 
 /// How the log and manifests refer to a file.
@@ -37,16 +45,19 @@ pub struct SegmentName {
     /// Random, so that a stale log record can never name a newer file.
     pub id: u64,
     pub rows: u32,
+    pub bytes: u64,
     pub checksum: u32,
 }
 
 impl SegmentStore {
     /// Files that nobody asks for by [`Self::named`] go at the first sweep.
-    pub fn open(directory: PathBuf) -> Result<Self> {
+    pub fn open(directory: PathBuf, reserve_bytes: usize) -> Result<Self> {
         let files = crate::list_directory(&directory)?;
         let files = files.into_iter().map(|path| (path, Weak::new()));
         Ok(Self {
+            disk: Disk::new(directory.clone(), reserve_bytes),
             files: Mutex::new(files.collect()),
+            has_new_damage: Arc::default(),
             directory,
         })
     }
@@ -62,6 +73,8 @@ impl SegmentStore {
                 path,
                 rows: OnceLock::new(),
                 loading: Mutex::new(()),
+                damage: OnceLock::new(),
+                alarm: Arc::clone(&self.has_new_damage),
             })
         });
         *known = Arc::downgrade(&file);
@@ -73,12 +86,50 @@ impl SegmentStore {
         let id = rand::random();
         let path = self.path(id);
         let file = File::create_new(&path).map_err(|cause| Error::io(path.display(), cause))?;
-        let checksum = write_file(&file, batch).map_err(|cause| {
+        let written = write_file(&file, batch);
+        self.disk.measure();
+        let (bytes, checksum) = written.map_err(|cause| {
             self.files.lock().insert(path.clone(), Weak::new());
             Error::io(path.display(), cause)
         })?;
         let rows = batch.num_rows() as u32;
-        Ok(self.named(SegmentName { id, rows, checksum }))
+        Ok(self.named(SegmentName {
+            id,
+            rows,
+            bytes,
+            checksum,
+        }))
+    }
+
+    /// Stores the next chunks of a parcel, which are a peer's file, as [`Self::write`] would.
+    pub async fn receive(&self, theirs: SegmentName, parcel: &mut Parcel) -> Result<Segment> {
+        let id = rand::random();
+        // Named first, so that a sweep deletes what a failure leaves.
+        let (segment, path) = (self.named(SegmentName { id, ..theirs }), self.path(id));
+        let failure = |cause| Error::io(path.display(), cause);
+        let mut file = tokio::fs::File::create_new(&path).await.map_err(failure)?;
+        let mut received = 0;
+        while received < theirs.bytes {
+            self.disk.check_room()?;
+            let chunk = parcel.try_next().await?;
+            let chunk = chunk.ok_or_else(|| error!(Unavailable, "a peer's file ended early"))?;
+            file.write_all(&chunk).await.map_err(failure)?;
+            received += chunk.len() as u64;
+        }
+        file.flush().await.map_err(failure)?;
+        file.sync_all().await.map_err(failure)?;
+        segment.load().await?;
+        Ok(segment)
+    }
+
+    /// Whether a file has been found damaged since the last call.
+    pub fn take_alarm(&self) -> bool {
+        self.has_new_damage.swap(false, Ordering::AcqRel)
+    }
+
+    /// Keeps sweeps away from the files that nothing has named so far, until the next start.
+    pub fn spare_unnamed(&self) {
+        self.files.lock().retain(|_, file| file.strong_count() > 0);
     }
 
     /// The same rows in a file.
@@ -119,6 +170,8 @@ pub struct SegmentFile {
     path: PathBuf,
     rows: OnceLock<Arc<Rows>>,
     loading: Mutex<()>,
+    damage: OnceLock<Error>,
+    alarm: Arc<AtomicBool>,
 }
 
 impl SegmentFile {
@@ -126,27 +179,46 @@ impl SegmentFile {
         self.rows.get().is_some()
     }
 
+    pub fn damage(&self) -> Option<&Error> {
+        self.damage.get()
+    }
+
     pub fn rows(&self) -> Result<Arc<Rows>> {
+        if let Some(damage) = self.damage() {
+            return Err(damage.clone());
+        }
         let _loading = (!self.is_loaded()).then(|| self.loading.lock());
         if let Some(rows) = self.rows.get() {
             return Ok(Arc::clone(rows));
         }
-        let rows = Arc::new(Rows::new(self.read()?));
+        let bytes = self.verified_bytes()?;
+        let ipc_bytes = Buffer::from(bytes.slice(..bytes.len() - TRAILER_BYTES));
+        let rows = Arc::new(Rows::new(ipc::read_verified(&ipc_bytes)?));
         Ok(Arc::clone(self.rows.get_or_init(|| rows)))
     }
 
-    fn read(&self) -> Result<RecordBatch> {
+    /// Reads the whole file, even if it has been loaded. Once found damaged, it is never read again.
+    pub fn verified_bytes(&self) -> Result<Bytes> {
+        self.read().inspect_err(|cause| {
+            if cause.kind == ErrorKind::Damaged {
+                let _ = self.damage.set(cause.clone());
+                self.alarm.store(true, Ordering::Release);
+            }
+        })
+    }
+
+    fn read(&self) -> Result<Bytes> {
         let path = self.path.display();
         let bytes = map(&self.path).map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => error!(Damaged, "segment file {path} is missing"),
             _ => Error::io(&path, cause),
         })?;
         let expected = self.name.checksum;
-        let (ipc_bytes, version) = bytes
+        let version = bytes
             .strip_suffix(&expected.to_le_bytes())
             .filter(|body| crc32fast::hash(body) == expected)
             .and_then(|body| body.split_last_chunk())
-            .and_then(|(body, version)| Some((body.strip_suffix(&TAG)?.len(), *version)))
+            .and_then(|(body, version)| body.ends_with(&TAG).then_some(*version))
             .ok_or_else(|| error!(Damaged, "segment file {path} is damaged: wrong checksum"))?;
         let version = u32::from_le_bytes(version);
         if version > VERSION {
@@ -156,20 +228,21 @@ impl SegmentFile {
                  {VERSION}"
             );
         }
-        ipc::read_verified(&bytes.slice_with_length(0, ipc_bytes))
+        Ok(bytes)
     }
 }
 
 /// The mapping needs no file descriptor, and outlives the file's deletion.
-fn map(path: &Path) -> io::Result<Buffer> {
+fn map(path: &Path) -> io::Result<Bytes> {
     let file = File::open(path)?;
     // SAFETY: a segment file is never changed or truncated, and the data directory is locked.
     #[allow(unsafe_code)]
     let mapping = unsafe { Mmap::map(&file) }?;
-    Ok(Bytes::from_owner(mapping).into())
+    Ok(Bytes::from_owner(mapping))
 }
 
-fn write_file(file: &File, batch: &RecordBatch) -> io::Result<u32> {
+/// Gives the file's size and checksum.
+fn write_file(file: &File, batch: &RecordBatch) -> io::Result<(u64, u32)> {
     let mut output = Checksummed {
         output: BufWriter::new(file),
         hasher: crc32fast::Hasher::new(),
@@ -180,7 +253,7 @@ fn write_file(file: &File, batch: &RecordBatch) -> io::Result<u32> {
     output.write_all(&checksum.to_le_bytes())?;
     output.flush()?;
     file.sync_all()?;
-    Ok(checksum)
+    Ok((file.metadata()?.len(), checksum))
 }
 
 struct Checksummed<W> {

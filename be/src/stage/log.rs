@@ -2,14 +2,18 @@
 //!
 //! A thread takes every request that is waiting, appends them and syncs once. A lone writer never
 //! waits for company, and writers that arrive during a sync share the next.
+//!
+//! A group that fails, as on a full disk, is written again ahead of the next one. Its writers are
+//! told of the failure, but the log has no gap, so a checkpoint can rely on all that came before it.
 
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{io, iter};
 
 use bytes::Bytes;
+use freshet_common::log_file::{self, SyncMark};
 use freshet_common::{Error, Result, error};
 use raft_log::api::raft_log_writer::RaftLogWriter;
 use raft_log::codeq::{Decode, Encode};
@@ -19,6 +23,8 @@ use tokio::sync::oneshot;
 /// Only whole chunk files are deleted, so this much purged log may stay on disk.
 const CHUNK_BYTES: usize = 16 << 20;
 const READ_BUFFER_BYTES: usize = 1 << 20;
+
+type Files = (RaftLog<Types>, SyncMark);
 
 pub struct Log {
     next_index: u64,
@@ -36,7 +42,7 @@ pub struct Contents {
 pub struct Synced(oneshot::Receiver<Result<()>>);
 
 struct Request {
-    change: Change,
+    change: Option<Change>,
     done: oneshot::Sender<Result<()>>,
 }
 
@@ -48,16 +54,17 @@ enum Change {
 impl Log {
     pub fn open(directory: &Path) -> Result<(Self, Contents)> {
         freshet_common::durable::create_directory(directory)?;
-        let (store, contents) = recover(directory).map_err(|cause| match cause.kind() {
+        let (files, contents) = recover(directory).map_err(|cause| match cause.kind() {
             io::ErrorKind::InvalidData => {
                 error!(Damaged, "log {} is damaged: {cause}", directory.display())
             }
             _ => Error::io(directory.display(), cause),
         })?;
-        let next_index = store.log_state().last().map_or(0, |last| last + 1);
+        let next_index = files.0.log_state().last().map_or(0, |last| last + 1);
         let (sender, requests) = mpsc::channel();
         let thread = thread::Builder::new().name("freshet-log".into());
-        let thread = thread.spawn(move || write_groups(store, &requests));
+        let directory = directory.to_owned();
+        let thread = thread.spawn(move || write_groups(&directory, files, &requests));
         let writer = Some((sender, thread.map_err(failure)?));
         Ok((Self { next_index, writer }, contents))
     }
@@ -69,18 +76,22 @@ impl Log {
     pub fn append(&mut self, record: Bytes) -> Synced {
         let index = self.next_index;
         self.next_index += 1;
-        self.request(Change::Append { index, record })
+        self.request(Some(Change::Append { index, record }))
     }
 
     /// Replaces the checkpoint value, then forgets the records below an index.
     pub fn checkpoint(&self, value: Bytes, purge_below: u64) -> Synced {
-        self.request(Change::Checkpoint { value, purge_below })
+        self.request(Some(Change::Checkpoint { value, purge_below }))
     }
 
-    fn request(&self, change: Change) -> Synced {
+    pub fn sync(&self) -> Synced {
+        self.request(None)
+    }
+
+    fn request(&self, change: Option<Change>) -> Synced {
         let (done, synced) = oneshot::channel();
         if let Some((requests, _)) = &self.writer {
-            // If the thread has failed, `done` is dropped, which `Synced` reports.
+            // If the thread has panicked, `done` is dropped, which `Synced` reports.
             let _ = requests.send(Request { change, done });
         }
         Synced(synced)
@@ -115,61 +126,69 @@ fn failure(cause: impl std::fmt::Display) -> Error {
     Error::io("the backend's log", cause)
 }
 
-fn recover(directory: &Path) -> io::Result<(RaftLog<Types>, Contents)> {
+fn config(directory: &Path) -> io::Result<Config> {
     let directory = directory.to_str();
     let mut config = Config::new(directory.ok_or(io::ErrorKind::InvalidFilename)?);
     config.wal.chunk_max_size = Some(CHUNK_BYTES);
     config.wal.read_buffer_size = Some(READ_BUFFER_BYTES);
     config.wal.flush_batch_wait = Some(Duration::ZERO);
     config.log_cache_capacity = Some(CHUNK_BYTES);
-    let mut store = RaftLog::<Types>::open(Arc::new(config))?;
-    // What a killed process wrote may be readable without being durable.
-    sync(&mut store)?;
+    Ok(config)
+}
+
+fn recover(directory: &Path) -> io::Result<(Files, Contents)> {
+    let (store, mark) = log_file::open::<Types>(config(directory)?)?;
     let records = store.read(0, u64::MAX);
     let records = records.map(|record| record.map(|(index, record)| (index, record.0)));
     let contents = Contents {
         checkpoint: store.log_state().user_data.clone().map(|value| value.0),
         records: records.collect::<io::Result<_>>()?,
     };
-    Ok((store, contents))
+    Ok(((store, mark), contents))
 }
 
-/// Stops at the first failure, since what the file then holds is unknown.
-fn write_groups(mut store: RaftLog<Types>, requests: &mpsc::Receiver<Request>) {
+fn write_groups(directory: &Path, files: Files, requests: &mpsc::Receiver<Request>) {
+    let (mut files, mut unwritten) = (Some(files), Vec::new());
     while let Ok(first) = requests.recv() {
-        let group = iter::once(first).chain(requests.try_iter());
-        let (changes, waiters): (Vec<_>, Vec<_>) = group.map(|r| (r.change, r.done)).unzip();
-        let outcome = write_group(&mut store, changes).map_err(failure);
+        let mut waiters = Vec::new();
+        for request in iter::once(first).chain(requests.try_iter()) {
+            unwritten.extend(request.change);
+            waiters.push(request.done);
+        }
+        let mut write = || {
+            let open = files.take().map(Ok);
+            let mut open = open.unwrap_or_else(|| log_file::reopen(config(directory)?))?;
+            write_group(&mut open, &unwritten)?;
+            files = Some(open);
+            unwritten.clear();
+            io::Result::Ok(())
+        };
+        let outcome = write().map_err(failure);
         for waiter in waiters {
             let _ = waiter.send(outcome.clone());
-        }
-        if outcome.is_err() {
-            return;
         }
     }
 }
 
-fn write_group(store: &mut RaftLog<Types>, changes: Vec<Change>) -> io::Result<()> {
+fn write_group((store, mark): &mut Files, changes: &[Change]) -> io::Result<()> {
     for change in changes {
         match change {
             Change::Append { index, record } => {
-                store.append([(index, Payload(record))])?;
+                store.append([(*index, Payload(record.clone()))])?;
             }
             Change::Checkpoint { value, purge_below } => {
-                store.save_user_data(Some(Payload(value)))?;
+                store.save_user_data(Some(Payload(value.clone())))?;
                 if let Some(last) = purge_below.checked_sub(1) {
                     store.purge(last)?;
                 }
             }
         }
     }
-    sync(store)
-}
-
-fn sync(store: &mut RaftLog<Types>) -> io::Result<()> {
     let (callback, synced) = mpsc::sync_channel(1);
     store.flush(true, Some(callback))?;
-    synced.recv().map_err(io::Error::other)?
+    let end = log_file::end_of(store)?;
+    synced.recv().map_err(io::Error::other)??;
+    mark.advance(end)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

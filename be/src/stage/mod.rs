@@ -3,27 +3,33 @@
 //! A write is *undecided* until the feed names it, it is aborted or it expires. A committed write
 //! stays here, and in the log, until a checkpoint has passed its commit, because a restart would
 //! apply it again. Holding a write also keeps its files from being swept.
+//!
+//! A commit needs only a majority, so the feed may name a write that arrives later, or never.
 
 mod log;
+mod purge;
 mod receive;
+mod recent;
 mod write;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use freshet_common::durable::Format;
-use freshet_common::{Result, Tso, WriteId, bail, error};
+use freshet_common::settings::Settings;
+use freshet_common::{Result, TabletId, Tso, WriteId, bail, error};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+pub use purge::Checkpoint;
 pub use receive::{Received, receive};
 pub use write::StagedWrite;
 
 use crate::segment::{Segment, SegmentStore};
 use log::Log;
+use recent::Recent;
 use write::LogRecord;
 
 /// This much new or committed data calls for an early checkpoint, which bounds the log, the time
@@ -31,29 +37,25 @@ use write::LogRecord;
 const CHECKPOINT_BYTES: usize = 128 << 20;
 /// Staging waits while committed writes hold this much memory.
 const BACKLOG_BYTES_MAX: usize = 3 * CHECKPOINT_BYTES;
-
-const CHECKPOINT: Format = Format {
-    name: "log checkpoint",
-    tag: *b"FCKP",
-    version: 1,
-};
-
-#[derive(Serialize, Deserialize)]
-struct Checkpoint {
-    /// Every feed entry at or below this is in the tablets' manifests.
-    through: Tso,
-}
+const BACKLOG_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Staging {
     /// One lock covers the writes and the order of their records.
     inner: Mutex<Inner>,
     /// The size of the committed writes' records.
     backlog_bytes: watch::Sender<usize>,
+    /// The writes whose parts are coming in.
+    arriving: Mutex<HashSet<WriteId>>,
 }
 
 struct Inner {
     log: Log,
     writes: HashMap<WriteId, Entry>,
+    /// Commits of writes that were not here.
+    awaited: HashMap<WriteId, Tso>,
+    recent: Recent,
+    /// The backlog that the last checkpoint had to leave for stalled tablets.
+    stalled_bytes: usize,
     /// Staged since the last checkpoint began.
     fresh_bytes: usize,
     /// Where the last checkpoint left the log and the feed.
@@ -69,42 +71,75 @@ struct Entry {
 
 enum Status {
     Undecided(Arc<StagedWrite>),
-    Committed { tso: Tso, _files: Vec<Segment> },
+    Committed {
+        tso: Tso,
+        files: Vec<Segment>,
+        /// Another replica may lack it.
+        is_wanted: bool,
+    },
+}
+
+/// Marks a write as arriving until it is dropped.
+pub struct Arrival<'a>(&'a Staging, WriteId);
+
+impl Drop for Arrival<'_> {
+    fn drop(&mut self) {
+        self.0.arriving.lock().remove(&self.1);
+    }
 }
 
 impl Staging {
     /// Every write in the log comes back undecided, until the feed is replayed.
-    pub fn open(directory: &Path, segments: &SegmentStore) -> Result<Self> {
+    pub fn open(
+        directory: &Path,
+        segments: &SegmentStore,
+        settings: &Settings,
+    ) -> Result<(Self, Checkpoint)> {
         let (log, contents) = Log::open(directory)?;
-        let durable_through = match contents.checkpoint {
-            Some(bytes) => CHECKPOINT.decode::<Checkpoint>(&bytes)?.through,
-            None => Tso::ZERO,
-        };
+        let checkpoint = Checkpoint::decode(contents.checkpoint)?;
         let first_index = contents.records.first().map(|(index, _)| *index);
         let mut inner = Inner {
             purged_below: first_index.unwrap_or(log.next_index()),
             log,
             writes: HashMap::new(),
+            awaited: HashMap::new(),
+            recent: Recent::new(settings),
+            stalled_bytes: 0,
             fresh_bytes: 0,
-            durable_through,
+            durable_through: checkpoint.through,
         };
         for (index, record) in contents.records {
             inner.fresh_bytes += record.len();
-            match LogRecord::decode(&record, segments)? {
+            match LogRecord::decode(&record, None, segments)? {
                 LogRecord::Staged(write) => inner.insert(index, record, write),
                 LogRecord::Aborted(ids) => ids.iter().for_each(|id| drop(inner.writes.remove(id))),
             }
         }
-        Ok(Self {
+        let staging = Self {
             inner: Mutex::new(inner),
             backlog_bytes: watch::Sender::new(0),
-        })
+            arriving: Mutex::default(),
+        };
+        Ok((staging, checkpoint))
     }
 
     /// Waits until apply and checkpoints have caught up enough.
-    pub async fn wait_for_room(&self) {
+    pub async fn wait_for_room(&self) -> Result<()> {
         let mut backlog = self.backlog_bytes.subscribe();
-        let _ = backlog.wait_for(|bytes| *bytes < BACKLOG_BYTES_MAX).await;
+        let room = backlog.wait_for(|bytes| *bytes < BACKLOG_BYTES_MAX);
+        if tokio::time::timeout(BACKLOG_WAIT, room).await.is_err() {
+            bail!(Unavailable, "the backend is too far behind its commits");
+        }
+        Ok(())
+    }
+
+    pub fn arrival(&self, id: WriteId) -> Arrival<'_> {
+        self.arriving.lock().insert(id);
+        Arrival(self, id)
+    }
+
+    pub fn is_arriving(&self, id: WriteId) -> bool {
+        self.arriving.lock().contains(&id)
     }
 
     /// Returns once the write is durable. Dropping the future leaves the write to expire.
@@ -118,6 +153,9 @@ impl Staging {
             inner.fresh_bytes += received.bytes.max(received.record.len());
             let index = inner.log.next_index();
             inner.insert(index, received.record.clone(), received.write);
+            if let Some(tso) = inner.awaited.remove(&id) {
+                self.mark_committed(&mut inner, id, tso, false);
+            }
             inner.log.append(received.record)
         };
         synced.wait().await
@@ -135,22 +173,75 @@ impl Staging {
         synced.wait().await
     }
 
-    pub fn undecided(&self, id: WriteId) -> Result<Arc<StagedWrite>> {
+    pub fn undecided(&self, id: WriteId, tablet: TabletId) -> Result<Arc<StagedWrite>> {
         let write = self.inner.lock().undecided(id).cloned();
-        write.ok_or_else(|| error!(Unavailable, "write {id} has expired or was rolled back"))
+        write
+            .filter(|write| write.has_share(tablet))
+            .ok_or_else(|| {
+                error!(
+                    Unavailable,
+                    "write {id} has expired, was rolled back or never reached this backend"
+                )
+            })
     }
 
-    /// Hands a write over to apply. `None` if it is not here.
-    pub fn commit(&self, id: WriteId, tso: Tso) -> Option<Arc<StagedWrite>> {
+    /// A tablet's share of a write, in whatever state it is kept. It may block.
+    pub fn share(
+        &self,
+        id: WriteId,
+        tablet: TabletId,
+        segments: &SegmentStore,
+    ) -> Result<Option<Arc<StagedWrite>>> {
+        let inner = self.inner.lock();
+        let Some(entry) = inner.writes.get(&id).or_else(|| inner.recent.get(id)) else {
+            return Ok(None);
+        };
+        let write = match &entry.status {
+            Status::Undecided(write) => Some(Arc::clone(write)),
+            Status::Committed { files, .. } => {
+                let (record, _files) = (entry.record.clone(), files.clone());
+                drop(inner);
+                match LogRecord::decode(&record, Some(tablet), segments)? {
+                    LogRecord::Staged(write) => Some(Arc::new(write)),
+                    LogRecord::Aborted(_) => None,
+                }
+            }
+        };
+        Ok(write.filter(|write| write.has_share(tablet)))
+    }
+
+    /// Hands a write over to apply, the first time only. `None` if it is not here.
+    pub fn commit(&self, id: WriteId, tso: Tso, is_wanted: bool) -> Option<Arc<StagedWrite>> {
         let mut inner = self.inner.lock();
+        if !inner.writes.contains_key(&id) {
+            inner.awaited.insert(id, tso);
+        }
+        self.mark_committed(&mut inner, id, tso, is_wanted)
+    }
+
+    fn mark_committed(
+        &self,
+        inner: &mut Inner,
+        id: WriteId,
+        tso: Tso,
+        is_wanted: bool,
+    ) -> Option<Arc<StagedWrite>> {
         let write = Arc::clone(inner.undecided(id)?);
         let entry = inner.writes.get_mut(&id)?;
         let files = write.all_runs().filter(|run| run.is_file());
-        let _files = files.cloned().collect();
-        entry.status = Status::Committed { tso, _files };
+        entry.status = Status::Committed {
+            tso,
+            files: files.cloned().collect(),
+            is_wanted,
+        };
         self.backlog_bytes
             .send_modify(|bytes| *bytes += entry.record.len());
         Some(write)
+    }
+
+    /// Lets go of the applied writes that were kept for peers: of the old ones, or of all.
+    pub fn forget_recent(&self, all: bool) {
+        self.inner.lock().recent.trim(all);
     }
 
     /// Drops the writes that can no longer commit, given every commit at or below `through`.
@@ -169,93 +260,6 @@ impl Staging {
 
     pub fn durable_through(&self) -> Tso {
         self.inner.lock().durable_through
-    }
-
-    pub fn needs_checkpoint(&self) -> bool {
-        let backlog_bytes = *self.backlog_bytes.borrow();
-        self.inner.lock().fresh_bytes.max(backlog_bytes) >= CHECKPOINT_BYTES
-    }
-
-    /// Returns the index below which [`Self::finish_checkpoint`] may purge.
-    pub fn begin_checkpoint(&self) -> u64 {
-        let mut inner = self.inner.lock();
-        inner.fresh_bytes = 0;
-        inner.log.next_index()
-    }
-
-    /// Records that the manifests hold every commit at or below `through`, and purges the log.
-    /// Writes that are still needed are logged again first: as files if they are undecided and
-    /// their runs average `spill_bytes`, so that a long transaction does not fill memory.
-    pub fn finish_checkpoint(
-        &self,
-        purge_below: u64,
-        through: Tso,
-        segments: &SegmentStore,
-        spill_bytes: usize,
-    ) -> Result<()> {
-        let is_done =
-            |entry: &Entry| matches!(entry.status, Status::Committed { tso, .. } if tso <= through);
-        let spilled = self.spill(purge_below, segments, spill_bytes)?;
-        let synced = {
-            let inner = &mut *self.inner.lock();
-            if (purge_below, through) == (inner.purged_below, inner.durable_through) {
-                return Ok(());
-            }
-            for (write, record) in spilled {
-                if inner.undecided(write.id).is_some() {
-                    inner.insert(0, record, write);
-                }
-            }
-            for entry in inner.writes.values_mut() {
-                if entry.index < purge_below && !is_done(entry) {
-                    entry.index = inner.log.next_index();
-                    inner.log.append(entry.record.clone());
-                }
-            }
-            let checkpoint = CHECKPOINT.encode(&Checkpoint { through });
-            inner.log.checkpoint(checkpoint.into(), purge_below)
-        };
-        synced.wait_blocking()?;
-
-        let mut inner = self.inner.lock();
-        (inner.purged_below, inner.durable_through) = (purge_below, through);
-        let done: Vec<_> = inner.writes.extract_if(|_, entry| is_done(entry)).collect();
-        drop(inner);
-        let done_bytes: usize = done.iter().map(|(_, entry)| entry.record.len()).sum();
-        self.backlog_bytes.send_modify(|bytes| *bytes -= done_bytes);
-        Ok(())
-    }
-
-    fn spill(
-        &self,
-        below: u64,
-        segments: &SegmentStore,
-        spill_bytes: usize,
-    ) -> Result<Vec<(StagedWrite, Bytes)>> {
-        let is_large = |write: &StagedWrite| {
-            let bytes: usize = write.all_runs().map(Segment::heap_bytes).sum();
-            bytes > spill_bytes * write.shares.len()
-        };
-        let inner = self.inner.lock();
-        let large = inner
-            .writes
-            .values()
-            .filter_map(|entry| match &entry.status {
-                Status::Undecided(write) if entry.index < below && is_large(write) => Some(write),
-                _ => None,
-            });
-        let large: Vec<_> = large.cloned().collect();
-        drop(inner);
-        let mut spilled = Vec::new();
-        for write in large {
-            let write = write.spilled(segments)?;
-            let record = LogRecord::encode_staged(&write)?;
-            spilled.push((write, record));
-        }
-        if !spilled.is_empty() {
-            segments.sync()?;
-        }
-        Ok(spilled)
     }
 }
 

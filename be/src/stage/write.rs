@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use arrow::buffer::Buffer;
 use bytes::Bytes;
 use freshet_common::backend::WriteKind;
 use freshet_common::durable::Format;
 use freshet_common::{Result, TabletId, Tso, WriteId};
 use serde::{Deserialize, Serialize};
 
-use crate::segment::{Segment, SegmentName, SegmentStore, ipc};
+use crate::segment::{Packed, Segment, SegmentStore};
 
 const RECORD: Format = Format {
     name: "log record",
@@ -30,6 +29,11 @@ pub struct StagedWrite {
 impl StagedWrite {
     pub fn runs(&self, tablet: TabletId) -> &[Segment] {
         self.shares.get(&tablet).map_or(&[], Vec::as_slice)
+    }
+
+    /// A backend may hold a write without this share: the writer did not know of its replica.
+    pub fn has_share(&self, tablet: TabletId) -> bool {
+        self.shares.contains_key(&tablet)
     }
 
     pub fn all_runs(&self) -> impl Iterator<Item = &Segment> {
@@ -58,15 +62,9 @@ enum Stored {
         id: WriteId,
         deadline: Tso,
         kind: WriteKind,
-        runs: Vec<(TabletId, StoredRun)>,
+        runs: Vec<(TabletId, Packed)>,
     },
     Aborted(Vec<WriteId>),
-}
-
-#[derive(Serialize, Deserialize)]
-enum StoredRun {
-    Ipc(Bytes),
-    File(SegmentName),
 }
 
 impl LogRecord {
@@ -74,15 +72,7 @@ impl LogRecord {
         let mut runs = Vec::new();
         for (tablet, share) in &write.shares {
             for run in share {
-                let run = match run.name() {
-                    Some(name) => StoredRun::File(name),
-                    None => {
-                        let mut bytes = Vec::new();
-                        ipc::write(run.rows()?.batch(), &mut bytes)?;
-                        StoredRun::Ipc(bytes.into())
-                    }
-                };
-                runs.push((*tablet, run));
+                runs.push((*tablet, run.pack()?));
             }
         }
         let mut record = RECORD.encode(&Stored::Staged {
@@ -100,7 +90,8 @@ impl LogRecord {
         RECORD.encode(&Stored::Aborted(writes)).into()
     }
 
-    pub fn decode(record: &[u8], segments: &SegmentStore) -> Result<Self> {
+    /// Leaves out every share but that of `only`, if it is given.
+    pub fn decode(record: &[u8], only: Option<TabletId>, segments: &SegmentStore) -> Result<Self> {
         match RECORD.decode(record)? {
             Stored::Aborted(writes) => Ok(Self::Aborted(writes)),
             Stored::Staged {
@@ -110,13 +101,11 @@ impl LogRecord {
                 runs,
             } => {
                 let mut shares = BTreeMap::<_, Vec<_>>::new();
-                for (tablet, run) in runs {
+                let is_wanted = |(tablet, _): &(_, _)| only.is_none_or(|only| only == *tablet);
+                for (tablet, run) in runs.into_iter().filter(is_wanted) {
                     shares.entry(tablet).or_default().push(match run {
-                        StoredRun::File(name) => segments.named(name),
-                        StoredRun::Ipc(bytes) => {
-                            let aligned = Buffer::from_slice_ref(&bytes);
-                            Segment::in_memory(ipc::read_verified(&aligned)?)
-                        }
+                        Packed::File(name) => segments.named(name),
+                        Packed::Ipc(bytes) => Segment::from_ipc(&bytes)?,
                     });
                 }
                 Ok(Self::Staged(StagedWrite {

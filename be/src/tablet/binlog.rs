@@ -35,7 +35,7 @@ pub struct Record {
 }
 
 impl<S> RecordRun<S> {
-    pub fn map<T>(&self, convert: impl Fn(&S) -> T) -> RecordRun<T> {
+    pub fn map<T>(&self, mut convert: impl FnMut(&S) -> T) -> RecordRun<T> {
         RecordRun {
             rows: convert(&self.rows),
             span: self.span,

@@ -17,43 +17,57 @@ const MANIFEST: Format = Format {
     version: 1,
 };
 
-/// A [`State`] that has nothing in memory.
+/// A [`State`] with something else in place of each segment: on disk its file's name.
 #[derive(Serialize, Deserialize)]
-struct Manifest {
+pub struct Manifest<S> {
     version: Tso,
     schema: Option<Arc<TableSchema>>,
     floor: Tso,
+    claimed: Tso,
     dropped: Option<Tso>,
-    parts: Vec<Part<SegmentName>>,
-    records: Vec<RecordRun<SegmentName>>,
+    parts: Vec<Part<S>>,
+    records: Vec<RecordRun<S>>,
+    new_records: Vec<RecordRun<S>>,
+}
+
+impl<S> Manifest<S> {
+    pub fn of(state: &State, mut name: impl FnMut(&Segment) -> S) -> Self {
+        let mut runs = |runs: &[RecordRun]| runs.iter().map(|run| run.map(&mut name)).collect();
+        Self {
+            version: state.version,
+            schema: state.schema.clone(),
+            floor: state.floor,
+            claimed: state.claimed,
+            dropped: state.dropped,
+            records: runs(&state.old_records),
+            new_records: runs(&state.new_records),
+            parts: state.parts.iter().map(|part| part.map(&mut name)).collect(),
+        }
+    }
+
+    pub fn into_state(self, open: impl Fn(&S) -> Segment) -> State {
+        let runs = |runs: &[RecordRun<S>]| runs.iter().map(|run| run.map(&open)).collect();
+        State {
+            version: self.version,
+            schema: self.schema,
+            floor: self.floor,
+            claimed: self.claimed,
+            dropped: self.dropped,
+            parts: self.parts.iter().map(|part| part.map(&open)).collect(),
+            old_records: Arc::new(runs(&self.records)),
+            new_records: runs(&self.new_records),
+        }
+    }
 }
 
 /// The state must have been spilled.
 pub fn save(path: &Path, state: &State) -> Result<()> {
-    assert!(state.new_records.is_empty(), "a saved state is spilled");
     let name = |segment: &Segment| segment.name().expect("a saved state is spilled");
-    let manifest = Manifest {
-        version: state.version,
-        schema: state.schema.clone(),
-        floor: state.floor,
-        dropped: state.dropped,
-        parts: state.parts.iter().map(|part| part.map(name)).collect(),
-        records: state.old_records.iter().map(|run| run.map(name)).collect(),
-    };
-    MANIFEST.save(path, &manifest)
+    MANIFEST.save(path, &Manifest::of(state, name))
 }
 
 pub fn load(path: &Path, segments: &SegmentStore) -> Result<State> {
-    let manifest: Option<Manifest> = MANIFEST.load(path)?;
+    let manifest: Option<Manifest<SegmentName>> = MANIFEST.load(path)?;
     let manifest = manifest.ok_or_else(|| Error::io(path.display(), "the file has vanished"))?;
-    let open = |name: &SegmentName| segments.named(*name);
-    Ok(State {
-        version: manifest.version,
-        schema: manifest.schema,
-        floor: manifest.floor,
-        dropped: manifest.dropped,
-        parts: manifest.parts.iter().map(|part| part.map(open)).collect(),
-        old_records: Arc::new(manifest.records.iter().map(|run| run.map(open)).collect()),
-        new_records: Vec::new(),
-    })
+    Ok(manifest.into_state(|name| segments.named(*name)))
 }

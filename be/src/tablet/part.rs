@@ -51,7 +51,7 @@ impl Span {
 }
 
 impl<S> Part<S> {
-    pub fn map<T>(&self, convert: impl Fn(&S) -> T) -> Part<T> {
+    pub fn map<T>(&self, mut convert: impl FnMut(&S) -> T) -> Part<T> {
         Part {
             segment: convert(&self.segment),
             span: self.span,

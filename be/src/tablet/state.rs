@@ -6,6 +6,7 @@ use arrow::array::RecordBatch;
 use freshet_common::backend::Window;
 use freshet_common::schema::TableSchema;
 use freshet_common::{Result, Tso, bail};
+use itertools::Itertools;
 
 use super::memtable::{merge_from, merge_tier};
 use super::{Part, RecordRun};
@@ -19,6 +20,9 @@ pub struct State {
     pub schema: Option<Arc<TableSchema>>,
     /// The oldest version whose rows can still be told. [`Tso::MAX`] once the tablet is erased.
     pub floor: Tso,
+    /// The last feed entry that gave this backend the tablet, or a commit to it. A replica can
+    /// leave and come back, so a drop counts only if it is later.
+    pub claimed: Tso,
     pub dropped: Option<Tso>,
     pub parts: Vec<Part>,
     /// The runs that the last spill left in files, in the order of their last TSOs.
@@ -30,6 +34,51 @@ impl State {
     /// Whether the tablet was dropped before every snapshot that is in use.
     pub fn is_erased(&self) -> bool {
         self.floor == Tso::MAX
+    }
+
+    pub fn erase(&mut self) {
+        *self = Self {
+            version: self.version,
+            floor: Tso::MAX,
+            claimed: self.claimed,
+            dropped: self.dropped,
+            ..Self::default()
+        };
+    }
+
+    /// Takes note of a feed entry that needs the tablet here. False if it has since been erased.
+    pub fn claim(&mut self, tso: Tso) -> bool {
+        if self.dropped.is_some_and(|dropped| dropped >= tso) {
+            return !self.is_erased();
+        }
+        if self.is_erased() {
+            *self = Self::default();
+        }
+        (self.claimed, self.dropped) = (self.claimed.max(tso), None);
+        true
+    }
+
+    /// A segment that is both data and binlog comes more than once.
+    pub fn segments(&self) -> impl Iterator<Item = &Segment> {
+        let runs = self.old_records.iter().chain(&self.new_records);
+        let parts = self.parts.iter().map(|part| &part.segment);
+        parts.chain(runs.flat_map(RecordRun::segments))
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Segment> {
+        let files = self.segments().filter(|segment| segment.is_file());
+        files.unique_by(|file| file.name().map(|name| name.id))
+    }
+
+    pub fn live_rows(&self) -> u64 {
+        let hidden = |part: &Part| part.dead.union_len(&part.tombstones);
+        let live = |part: &Part| u64::from(part.segment.row_count()) - hidden(part);
+        self.parts.iter().map(live).sum()
+    }
+
+    /// In files and in memory, with the binlog.
+    pub fn bytes(&self) -> u64 {
+        self.files().map(Segment::file_bytes).sum::<u64>() + self.heap_bytes() as u64
     }
 
     /// The parts that have rows written at or before `born_through`, to be read at `version`.
@@ -120,12 +169,7 @@ impl State {
     /// any segment or erased the tablet.
     pub fn fold(&mut self, horizon: Tso) -> bool {
         if self.dropped.is_some_and(|dropped| dropped <= horizon) && !self.is_erased() {
-            *self = Self {
-                version: self.version,
-                floor: Tso::MAX,
-                dropped: self.dropped,
-                ..Self::default()
-            };
+            self.erase();
             return true;
         }
         for part in &mut self.parts {

@@ -5,17 +5,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use freshet_common::backend::*;
+use freshet_common::replica::Health;
 use freshet_common::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
 use freshet_common::settings::Settings;
 use freshet_common::{ColumnId, ErrorKind, TabletId, Tso, WriteId};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::harness::{Cells, Harness, sealed_parts};
+use super::harness::{Cells, Harness, flip_a_byte, sealed_parts};
 use crate::Node;
 
-const TABLET: TabletId = TabletId(7);
+pub const TABLET: TabletId = TabletId(7);
 
-fn schema() -> Arc<TableSchema> {
+pub fn schema() -> Arc<TableSchema> {
     let column = |id| Column::new(ColumnId(id), "", ColumnType::BigInt);
     Arc::new(TableSchema {
         model: KeyModel::Unique,
@@ -35,7 +36,7 @@ async fn with_files() -> Harness {
     Harness::new(settings).await
 }
 
-fn new_write(deadline: Tso) -> Write {
+pub fn new_write(deadline: Tso) -> Write {
     Write {
         id: WriteId::random(),
         deadline,
@@ -44,16 +45,16 @@ fn new_write(deadline: Tso) -> Write {
     }
 }
 
-fn share(keys: impl Iterator<Item = i64>, value: i64) -> [(TabletId, Vec<Cells>); 1] {
+pub fn share(keys: impl Iterator<Item = i64>, value: i64) -> [(TabletId, Vec<Cells>); 1] {
     let rows = keys.zip(1..).map(|(key, lsn)| [key, value, 0, lsn]);
     [(TABLET, rows.map(|row| row.map(Some).into()).collect())]
 }
 
-fn rows(keys: Range<i64>, value: i64) -> Vec<Cells> {
+pub fn rows(keys: Range<i64>, value: i64) -> Vec<Cells> {
     keys.map(|key| vec![Some(key), Some(value)]).collect()
 }
 
-fn table(version: Tso) -> Scan {
+pub fn table(version: Tso) -> Scan {
     Scan {
         tablet: TABLET,
         version,
@@ -79,7 +80,7 @@ impl Harness {
         self.commit_one(write)
     }
 
-    async fn checkpoint(&self) {
+    pub async fn checkpoint(&self) {
         let last = Tso(self.frontend.next_tso().0 - 2);
         self.eventually(|harness| harness.node().storage.position() == last)
             .await;
@@ -92,7 +93,7 @@ impl Harness {
 }
 
 #[tokio::test]
-async fn a_flipped_byte_in_a_segment_fails_reads_and_stops_apply() {
+async fn a_flipped_byte_in_a_segment_fails_reads_and_writes_and_loses_no_commit() {
     let mut harness = with_files().await;
     let version = harness.put(0..100, 1).await;
     harness.checkpoint().await;
@@ -111,33 +112,38 @@ async fn a_flipped_byte_in_a_segment_fails_reads_and_stops_apply() {
         assert!(harness.start().await);
         assert_eq!(harness.scan_error(table(version)).await, ErrorKind::Damaged);
     }
-    harness.put(0..1, 2).await;
-    let fault = harness.stopped().await.unwrap_err();
-    assert_eq!(fault.kind, ErrorKind::Damaged);
+    harness.restart().await;
+    let version = harness.put(0..100, 2).await;
+    assert_eq!(harness.scan_error(table(version)).await, ErrorKind::Damaged);
+    let refusal = harness.stage(&new_write(Tso::MAX), &share(0..1, 3)).await;
+    assert_eq!(refusal.unwrap_err().kind, ErrorKind::Damaged);
+    harness.checkpoint().await;
 
+    harness.stop().await;
     fs::write(path, intact).unwrap();
     assert!(harness.start().await);
-    assert_eq!(harness.scan(table(version)).await, Ok(rows(0..100, 1)));
+    assert_eq!(harness.scan(table(version)).await, Ok(rows(0..100, 2)));
 }
 
 #[tokio::test]
-async fn a_damaged_manifest_or_log_is_refused_at_start() {
+async fn a_damaged_manifest_keeps_its_files_and_a_damaged_log_is_refused() {
     let mut harness = Harness::new(Settings::default()).await;
-    harness.put(0..100, 1).await;
+    let version = harness.put(0..100, 1).await;
     harness.checkpoint().await;
     harness.stop().await;
-    for folder in ["tablets", "log"] {
-        let files = harness.files(folder).into_iter();
-        let path = files.max_by_key(|path| path.metadata().unwrap().len());
-        let path = path.unwrap();
-        let intact = fs::read(&path).unwrap();
-        let mut bytes = intact.clone();
-        bytes[intact.len() / 2] ^= 1;
-        fs::write(&path, bytes).unwrap();
-        let opened = Node::open(harness.directory.path(), &harness.settings);
-        assert_eq!(opened.err().map(|e| e.kind), Some(ErrorKind::Damaged));
-        fs::write(&path, intact).unwrap();
-    }
+    let (path, intact) = flip_a_byte(harness.files("tablets"));
+    assert!(harness.start().await);
+    assert_eq!(harness.scan_error(table(version)).await, ErrorKind::Damaged);
+    harness.checkpoint().await;
+    harness.stop().await;
+    fs::write(path, intact).unwrap();
+    assert!(harness.start().await);
+    assert_eq!(harness.scan(table(version)).await, Ok(rows(0..100, 1)));
+
+    harness.stop().await;
+    flip_a_byte(harness.files("log"));
+    let opened = Node::open(harness.directory.path(), &harness.settings);
+    assert_eq!(opened.err().map(|e| e.kind), Some(ErrorKind::Damaged));
 }
 
 #[tokio::test]
@@ -192,7 +198,14 @@ async fn a_write_with_lost_doubled_or_unsealed_parts_keeps_nothing() {
         () = harness.eventually(|h| !h.files("segments").is_empty()) => {}
     }
     harness.eventually(|h| h.files("segments").is_empty()).await;
-    assert!(harness.node().storage.staging.undecided(write.id).is_err());
+    assert!(
+        harness
+            .node()
+            .storage
+            .staging
+            .undecided(write.id, TABLET)
+            .is_err()
+    );
 }
 
 #[tokio::test]
@@ -256,13 +269,32 @@ async fn a_directory_keeps_its_id_and_refuses_another_cluster() {
 }
 
 #[tokio::test]
-async fn a_commit_without_its_rows_stops_the_node() {
+async fn a_commit_waits_for_a_write_that_is_late() {
     let mut harness = Harness::new(Settings::default()).await;
-    let version = harness.commit_one(WriteId::random());
-    let kind = harness.scan_error(table(version)).await;
-    assert_eq!(kind, ErrorKind::Unavailable);
-    let fault = harness.stopped().await.unwrap_err();
-    assert!(fault.message.contains("staged rows are missing"), "{fault}");
+    let late = new_write(Tso::MAX);
+    harness.commit_one(late.id);
+    let version = harness.put(5..10, 1).await;
+    harness.checkpoint().await;
+    let report = harness.node().report(Vec::new()).await.unwrap();
+    assert_eq!(report.replicas[0].health, Health::Behind);
+
+    harness.restart().await;
+    harness.stage(&late, &share(0..10, 2)).await.unwrap();
+    let expected = [rows(0..5, 2), rows(5..10, 1)].concat();
+    assert_eq!(harness.scan(table(version)).await, Ok(expected));
+}
+
+#[tokio::test]
+async fn a_full_disk_refuses_writes_and_still_applies_and_serves_commits() {
+    let mut harness = Harness::new(Settings::default()).await;
+    let staged = harness.stage_keys(0..10, 1).await;
+    harness.settings.disk_reserve_bytes = usize::MAX;
+    harness.restart().await;
+    let refusal = harness.stage(&new_write(Tso::MAX), &share(0..1, 2)).await;
+    assert!(refusal.unwrap_err().message.contains("disk is full"));
+    assert!(harness.node().report(Vec::new()).await.unwrap().is_full);
+    let version = harness.commit_one(staged);
+    assert_eq!(harness.scan(table(version)).await, Ok(rows(0..10, 1)));
 }
 
 #[tokio::test]

@@ -1,6 +1,8 @@
 //! A node in a temporary directory, fed by a frontend that the test controls.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,11 +11,12 @@ use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use async_trait::async_trait;
+use dashmap::DashMap;
 use freshet_common::backend::{Backend, Scan, StagePart, Tally, Write};
 use freshet_common::frontend::*;
 use freshet_common::schema::TableSchema;
 use freshet_common::settings::Settings;
-use freshet_common::{BackendId, ClusterId, Result, TabletId, Tso, WriteId, bail};
+use freshet_common::{BackendId, ClusterId, Result, TabletId, Tso, WriteId, bail, error};
 use futures::{StreamExt, TryStreamExt, stream};
 use tempfile::TempDir;
 use tokio::sync::{oneshot, watch};
@@ -25,7 +28,11 @@ use crate::Node;
 /// Values of every type are small whole numbers, cast on the way in and out.
 pub type Cells = Vec<Option<i64>>;
 
+/// The nodes that are running and can be reached.
+pub type Network = Arc<DashMap<BackendId, Arc<Node>>>;
+
 pub struct Harness {
+    pub network: Network,
     pub directory: TempDir,
     pub settings: Settings,
     pub frontend: Arc<MockFrontend>,
@@ -36,7 +43,12 @@ pub struct Harness {
 
 impl Harness {
     pub async fn new(settings: Settings) -> Self {
+        Self::on(Network::default(), settings).await
+    }
+
+    pub async fn on(network: Network, settings: Settings) -> Self {
         let mut harness = Self {
+            network,
             directory: TempDir::new().unwrap(),
             settings,
             frontend: Arc::default(),
@@ -55,15 +67,19 @@ impl Harness {
     /// Returns whether the node became ready.
     pub async fn start(&mut self) -> bool {
         let node = Node::open(self.directory.path(), &self.settings).unwrap();
-        let address = BackendAddress {
-            host: "127.0.0.1".into(),
-            rpc_port: 1,
-            http_port: 2,
-        };
+        self.network.insert(node.id(), Arc::clone(&node));
         let (ready, is_ready) = oneshot::channel();
         self.shutdown = CancellationToken::new();
         let (frontend, shutdown) = (self.frontend.clone(), self.shutdown.clone());
-        let run = tokio::spawn(Arc::clone(&node).run(frontend, address, ready, shutdown));
+        let (network, running) = (Arc::clone(&self.network), Arc::clone(&node));
+        let run = tokio::spawn(async move {
+            let connect = |id, _: &BackendAddress| {
+                let peer = network.get(&id).map(|peer| Arc::clone(&peer) as _);
+                peer.ok_or_else(|| error!(Unavailable, "the peer is down"))
+            };
+            let run = running.run_among(&connect, frontend, address(), ready, shutdown);
+            run.await
+        });
         self.running = Some((node, run));
         is_ready.await.is_ok()
     }
@@ -76,7 +92,13 @@ impl Harness {
 
     /// Waits for the node to stop by itself.
     pub async fn stopped(&mut self) -> Result<()> {
-        self.running.take().unwrap().1.await.unwrap()
+        let (node, run) = self.running.take().unwrap();
+        let outcome = run.await.unwrap();
+        self.network.remove(&node.id());
+        // A peer may still be calling it, which keeps its files open.
+        self.eventually(|_| Arc::strong_count(&node) + Arc::strong_count(&node.storage) == 2)
+            .await;
+        outcome
     }
 
     pub async fn restart(&mut self) {
@@ -103,6 +125,7 @@ impl Harness {
                 previous: previous.unwrap_or_default(),
                 schema: (sent.as_ref() != Some(schema)).then(|| Arc::clone(schema)),
                 writes: writes.clone(),
+                holding: Holding::All,
             }
         });
         self.frontend.publish(commits.collect(), Vec::new())
@@ -144,6 +167,25 @@ impl Harness {
     }
 }
 
+/// Damages the largest of these files. Gives its path and what it held.
+pub fn flip_a_byte(files: Vec<PathBuf>) -> (PathBuf, Vec<u8>) {
+    let size = |path: &PathBuf| path.metadata().unwrap().len();
+    let path = files.into_iter().max_by_key(size).unwrap();
+    let intact = std::fs::read(&path).unwrap();
+    let (file, at) = (File::options().write(true).open(&path), intact.len() / 2);
+    let flipped = file.unwrap().write_all_at(&[intact[at] ^ 1], at as u64);
+    flipped.unwrap();
+    (path, intact)
+}
+
+pub fn address() -> BackendAddress {
+    BackendAddress {
+        host: "127.0.0.1".into(),
+        rpc_port: 1,
+        http_port: 2,
+    }
+}
+
 /// Each row of a share has a cell for every column of [`Write::batch_schema`].
 pub fn sealed_parts(write: &Write, shares: &[(TabletId, Vec<Cells>)]) -> Vec<StagePart> {
     let layout = write.batch_schema();
@@ -180,6 +222,7 @@ pub struct Cluster {
     pub registrations: usize,
     /// While this is set, feeds end and registrations fail.
     pub is_down: bool,
+    pub locations: HashMap<TabletId, Location>,
     entries: Vec<FeedEntry>,
     last_tso: Tso,
 }
@@ -191,14 +234,19 @@ impl MockFrontend {
     }
 
     pub fn publish(&self, commits: Vec<TabletCommit>, dropped: Vec<TabletId>) -> Tso {
+        self.publish_entry(FeedEntry {
+            commits,
+            dropped,
+            ..FeedEntry::default()
+        })
+    }
+
+    /// Gives the entry the next TSO.
+    pub fn publish_entry(&self, entry: FeedEntry) -> Tso {
         let tso = self.next_tso();
         self.state.send_modify(|cluster| {
             cluster.last_tso = tso;
-            cluster.entries.push(FeedEntry {
-                tso,
-                commits,
-                dropped,
-            });
+            cluster.entries.push(FeedEntry { tso, ..entry });
         });
         tso
     }
@@ -240,5 +288,14 @@ impl Frontend for MockFrontend {
         });
         let oldest_snapshot = self.state.borrow().oldest_snapshot;
         Ok(HeartbeatReply { oldest_snapshot })
+    }
+
+    /// A test that has placed no tablet leaves the node with no way to recover.
+    async fn locate(&self, tablet: TabletId, _: Tso) -> Result<Option<Location>> {
+        let locations = &self.state.borrow().locations;
+        if locations.is_empty() {
+            bail!(Unavailable, "no tablet has been placed");
+        }
+        Ok(locations.get(&tablet).cloned())
     }
 }

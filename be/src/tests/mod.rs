@@ -4,3 +4,4 @@ mod faults;
 mod harness;
 mod model;
 mod random;
+mod replicas;

@@ -8,6 +8,8 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
+use crate::link::Link;
+use crate::replica::{Audit, Digest, Lack, Parcel, Report};
 use crate::schema::TableSchema;
 use crate::{ColumnId, Result, TabletId, Tso, WriteId, error};
 
@@ -16,6 +18,8 @@ pub type Batches = BoxStream<'static, Result<RecordBatch>>;
 /// A backend, in this process or behind gRPC.
 #[async_trait]
 pub trait Backend: Send + Sync {
+    fn link(&self) -> &Link;
+
     /// Takes this backend's shares of a write, and returns once they are durable. If `parts` ends
     /// without a seal, or the future is dropped before it, nothing is kept.
     async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()>;
@@ -31,6 +35,15 @@ pub trait Backend: Send + Sync {
 
     /// Moves everything applied so far from memory and the log into segment files.
     async fn flush(&self) -> Result<()>;
+
+    /// Sends a peer what its replica of a tablet lacks.
+    async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel>;
+
+    /// Tells how its replicas of these tablets stand, without waiting for any.
+    async fn report(&self, tablets: Vec<TabletId>) -> Result<Report>;
+
+    /// Waits as `scan` does, then reads all of a replica's files again.
+    async fn audit(&self, audit: Audit) -> Result<Digest>;
 }
 
 /// One attempt at one statement's changes to one table.
@@ -213,7 +226,8 @@ pub enum ScanColumn {
     Before(ColumnId),
     /// Only for [`Source::Records`] and [`Source::Changes`].
     Op,
-    /// With the LSN, a live row's identity. Not for [`Source::RowsAt`].
+    /// With the LSN, a live row's identity. A row that [`Source::RowsAt`] takes from a
+    /// before-image has those of its record.
     Tso,
     Lsn,
 }

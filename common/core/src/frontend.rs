@@ -23,6 +23,16 @@ pub trait Frontend: Send + Sync {
     async fn follow(&self, backend: BackendId, after: Tso) -> Result<Feed>;
 
     async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply>;
+
+    /// Where a tablet's replicas are, at or after the TSO `seen`. `None` if it has been dropped.
+    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Location>>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    pub version: Tso,
+    /// Every backend with a replica, be it joining or leaving. Live ones come first.
+    pub backends: Vec<(BackendId, BackendAddress)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +50,13 @@ pub struct BackendAddress {
     pub http_port: u16,
 }
 
+impl BackendAddress {
+    /// `HOST:PORT`, as operators name a backend and as its callers reach it.
+    pub fn rpc(&self) -> String {
+        format!("{}:{}", self.host, self.rpc_port)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct FeedBatch {
     pub entries: Vec<FeedEntry>,
@@ -52,8 +69,15 @@ pub struct FeedBatch {
 pub struct FeedEntry {
     pub tso: Tso,
     pub commits: Vec<TabletCommit>,
+    /// Replicas that must copy a peer unless they have reached a version: new ones, and those
+    /// whose commits were left out of the feed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub required: Vec<(TabletId, Tso)>,
     /// Snapshots older than `tso` may still read these.
     pub dropped: Vec<TabletId>,
+    /// Drops every tablet but these. It stands for drops that were left out of the feed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept: Option<Vec<TabletId>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,6 +89,18 @@ pub struct TabletCommit {
     pub schema: Option<Arc<TableSchema>>,
     /// In the order of the transaction's statements.
     pub writes: Vec<WriteId>,
+    pub holding: Holding,
+}
+
+/// Which replicas were known to hold a commit's writes when it was proposed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Holding {
+    /// Every replica holds them all.
+    All,
+    /// This one holds some, and others may come to ask for them.
+    Here,
+    /// This one holds none, so no write depends on its hearing of the commit.
+    Elsewhere,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,13 +4,18 @@
 pub mod backend;
 pub mod durable;
 mod error;
+pub mod failover;
 pub mod frontend;
 mod ids;
+pub mod link;
 pub mod log_file;
 pub mod partition;
+pub mod replica;
 pub mod rpc;
 pub mod schema;
 pub mod settings;
+#[cfg(test)]
+mod tests;
 mod time_zone;
 mod tso;
 pub mod value;

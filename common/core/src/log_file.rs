@@ -36,9 +36,19 @@ pub struct SyncMark {
 /// Blocks, and returns a log that is wholly synced. Damage is [`io::ErrorKind::InvalidData`], and
 /// changes no file.
 pub fn open<T: Types>(config: Config) -> io::Result<(RaftLog<T>, SyncMark)> {
+    open_with(config, true)
+}
+
+/// For a process that has closed its log after a failed write. What lies past the mark may be
+/// readable and yet never reach the disk, so it is cut off.
+pub fn reopen<T: Types>(config: Config) -> io::Result<(RaftLog<T>, SyncMark)> {
+    open_with(config, false)
+}
+
+fn open_with<T: Types>(config: Config, keeps_unsynced: bool) -> io::Result<(RaftLog<T>, SyncMark)> {
     let config = Arc::new(config);
     let mark_path = Path::new(&config.wal.dir).with_added_extension("synced");
-    cut_torn_tail::<T>(&config, &mark_path)?;
+    cut_torn_tail::<T>(&config, &mark_path, keeps_unsynced)?;
     let mut log = RaftLog::open(config)?;
     // A process that was killed may have left records that are readable but not synced.
     log.flush(true, None)?;
@@ -96,7 +106,11 @@ fn read_mark(path: &Path) -> io::Result<u64> {
     Ok(digits.map_or(0, |digits| digits.parse().unwrap_or(0)))
 }
 
-fn cut_torn_tail<T: Types>(config: &Arc<Config>, mark_path: &Path) -> io::Result<()> {
+fn cut_torn_tail<T: Types>(
+    config: &Arc<Config>,
+    mark_path: &Path,
+    keeps_unsynced: bool,
+) -> io::Result<()> {
     // It holds the directory's lock.
     let records = Dump::<T>::new(config.clone())?;
     let (intact, synced) = (intact_end(&records)?, read_mark(mark_path)?);
@@ -104,13 +118,18 @@ fn cut_torn_tail<T: Types>(config: &Arc<Config>, mark_path: &Path) -> io::Result
         let cause = format!("it was synced up to byte {synced}, but is intact only up to {intact}");
         return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
     }
+    let end = if keeps_unsynced || synced == 0 {
+        intact
+    } else {
+        synced
+    };
     for entry in fs::read_dir(&config.wal.dir)? {
         let entry = entry?;
         let name = entry.file_name();
         let Ok(start) = chunked_wal::Config::parse_chunk_file_name(&name.to_string_lossy()) else {
             continue;
         };
-        let kept = intact.saturating_sub(start);
+        let kept = end.saturating_sub(start);
         if kept == 0 {
             fs::remove_file(entry.path())?;
         } else if kept < entry.metadata()?.len() {

@@ -18,6 +18,15 @@ pub struct Settings {
     pub memtable_bytes: usize,
     /// How often a backend moves small commits into files, so that its log can be purged.
     pub checkpoint_interval: Duration,
+    /// A backend that has been silent for this long has its replicas rebuilt elsewhere.
+    pub backend_dead: Duration,
+    /// The commits to tablets that are listed for a backend that has missed them. Past this it
+    /// copies those tablets instead.
+    pub feed_commits_max: usize,
+    /// The memory in which a backend keeps applied writes that a peer may have missed.
+    pub catch_up_bytes_max: usize,
+    /// With less free disk than this, a backend takes no writes and no copies.
+    pub disk_reserve_bytes: usize,
 }
 
 impl Default for Settings {
@@ -31,6 +40,10 @@ impl Default for Settings {
             write_buffer_bytes: 128 << 20,
             memtable_bytes: 16 << 20,
             checkpoint_interval: Duration::from_secs(30),
+            backend_dead: Duration::from_secs(300),
+            feed_commits_max: 50_000,
+            catch_up_bytes_max: 128 << 20,
+            disk_reserve_bytes: 256 << 20,
         }
     }
 }

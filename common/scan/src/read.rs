@@ -10,7 +10,7 @@ use arrow::compute::{binary, take};
 use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
 use freshet_common::backend::{Backend, Batches, ChangeOp, Scan, ScanColumn, Source};
 use freshet_common::schema::TableSchema;
-use freshet_common::{ErrorKind, Result, TabletId, Tso, error};
+use freshet_common::{Result, TabletId, Tso, failover};
 use futures::StreamExt;
 
 /// Indexed by [`ChangeOp`].
@@ -69,7 +69,8 @@ impl TabletRead {
             source: self.source.clone(),
             columns: columns.clone(),
         };
-        let batches = self.scan_any_replica(scan).await?.map(move |batch| {
+        let batches = failover::scan(self.replicas.clone(), scan).await?;
+        let batches = batches.map(move |batch| {
             let batch = batch?;
             let arrays = outputs
                 .iter()
@@ -83,19 +84,6 @@ impl TabletRead {
             )?)
         });
         Ok(batches.boxed())
-    }
-
-    async fn scan_any_replica(&self, scan: Scan) -> Result<Batches> {
-        let mut failure = error!(Unavailable, "tablet {} has no replica", self.tablet);
-        for replica in &self.replicas {
-            match replica.scan(scan.clone()).await {
-                Err(error) if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Damaged) => {
-                    failure = error;
-                }
-                result => return result,
-            }
-        }
-        Err(failure)
     }
 
     fn inputs(&self, output: Output) -> Vec<ScanColumn> {

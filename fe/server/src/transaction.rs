@@ -10,9 +10,11 @@ use freshet_common::backend::{Check, Condition};
 use freshet_common::write::Staged;
 use freshet_common::{
     Error, ErrorKind, PartitionId, ReplicaId, Result, StreamId, TableId, TabletId, Tso, WriteId,
-    bail, error,
+    bail, error, failover,
 };
-use freshet_meta::{Change, Commit, Consumption, Label, OffsetMove, Outcome, StagedWrite, State};
+use freshet_meta::{
+    Change, Commit, Consumption, Label, OffsetMove, Outcome, Replica, StagedWrite, State,
+};
 use futures::future::try_join_all;
 
 use crate::node::{Node, Snapshot, Turn};
@@ -39,8 +41,10 @@ pub struct PendingWrite {
     pub staged: Staged,
     pub deadline: Tso,
     pub table: TableId,
-    /// Each tablet written, with the replicas that hold its share.
-    pub shares: BTreeMap<TabletId, Vec<ReplicaId>>,
+    /// Each tablet written, with the replicas that were sent its share.
+    pub shares: BTreeMap<TabletId, Vec<Replica>>,
+    /// The write knows nothing of moves that began after this, so they wait until it is released.
+    pub _began: Snapshot,
     /// The snapshot whose rows the write was computed from. `None` for one that never conflicts.
     pub based_on: Option<Snapshot>,
 }
@@ -138,6 +142,11 @@ impl Transaction {
                 "A table or partition that the transaction used was dropped, truncated or \
                  overwritten, so it was rolled back; try restarting transaction"
             )),
+            Outcome::ReplicasMoved => Verdict::Outdated(error!(
+                Conflict,
+                "Replicas that held the transaction's rows were replaced, so it was rolled back; try \
+                 restarting transaction"
+            )),
             _ => Verdict::Committed,
         })
     }
@@ -194,7 +203,7 @@ impl Transaction {
         let writes = self.writes.iter().map(|write| StagedWrite {
             id: write.staged.id(),
             deadline: write.deadline,
-            shares: write.shares.clone().into_iter().collect(),
+            shares: write.holders(),
         });
         let commit = Commit {
             required_versions,
@@ -227,6 +236,15 @@ impl Transaction {
 }
 
 impl PendingWrite {
+    fn holders(&self) -> Vec<(TabletId, Vec<ReplicaId>)> {
+        let holders = |sent: &[Replica]| {
+            let holders = sent.iter().filter(|r| self.staged.is_held_by(r.backend));
+            holders.map(|replica| replica.id).collect()
+        };
+        let shares = self.shares.iter();
+        shares.map(|(id, sent)| (*id, holders(sent))).collect()
+    }
+
     /// Asks a replica whether a condition holds for this write's share of a tablet in `state`.
     pub async fn check(
         &self,
@@ -245,7 +263,8 @@ impl PendingWrite {
             write: self.staged.id(),
             condition,
         };
-        node.backends.replicas(state, tablet)?[0].check(check).await
+        let replicas = node.backends.replicas(state, tablet)?;
+        Box::pin(failover::check(replicas, check)).await
     }
 }
 

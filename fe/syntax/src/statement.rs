@@ -87,6 +87,10 @@ pub enum Statement {
     DropFrontend {
         address: String,
     },
+    DecommissionBackend {
+        address: String,
+    },
+    CheckTable(Name),
 }
 
 /// The name of a table, view or stream.

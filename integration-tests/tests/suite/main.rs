@@ -9,6 +9,7 @@ mod loading;
 mod membership;
 mod model;
 mod recreate;
+mod replicas;
 mod servers;
 mod startup;
 
@@ -36,6 +37,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(model::trials());
     trials.extend(kill::trials());
     trials.extend(frontends::trials());
+    trials.extend(replicas::trials());
     trials.extend(membership::trials());
     trials.extend(admin::trials());
     trials.extend(concurrency::trials(&shared));

@@ -19,24 +19,41 @@ use super::backend_messages::{
 use super::encoding::{
     decode_batch, decode_writes, encode_batch, encode_writes, error_from, required,
 };
+use super::replica_messages::{
+    decode_audit, decode_digest, decode_fetch, decode_report, encode_audit, encode_digest,
+    encode_fetch, encode_report,
+};
 use super::{Channel, Credentials};
 use crate::backend::{Backend, Batches, Check, Scan, StagePart, Write};
-use crate::{Error, Result, WriteId};
+use crate::link::Link;
+use crate::replica::{Audit, Digest, Lack, Parcel, Report};
+use crate::{BackendId, Error, Result, TabletId, WriteId, bail};
+
+/// A backend that lost its disk comes back under a new id, perhaps at the same address. It must
+/// not be counted as holding what is sent to the old one, so each call names the one it is for.
+const BACKEND_HEADER: &str = "freshet-backend";
 
 /// A backend in another process.
 #[derive(Clone)]
 pub struct RemoteBackend {
-    name: Arc<str>,
+    link: Arc<Link>,
     client: BackendClient<Channel>,
 }
 
 impl RemoteBackend {
-    pub fn new(address: &str, credentials: &Credentials) -> Result<Self> {
+    pub fn new(id: BackendId, address: &str, credentials: &Credentials) -> Result<Self> {
         let client = BackendClient::new(credentials.channel(address)?);
         Ok(Self {
-            name: format!("backend {address}").into(),
+            link: Arc::new(Link::new(id, address)),
             client: client.max_decoding_message_size(super::MESSAGE_BYTES_MAX),
         })
+    }
+
+    fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        let id = self.link.id().0.into();
+        request.metadata_mut().insert(BACKEND_HEADER, id);
+        request
     }
 
     fn reply<T>(&self, reply: Result<Response<T>, Status>) -> Result<T> {
@@ -46,29 +63,34 @@ impl RemoteBackend {
     }
 
     fn error(&self, status: &Status) -> Error {
-        error_from(&self.name, status)
+        error_from(&self.link.to_string(), status)
     }
 }
 
 #[async_trait]
 impl Backend for RemoteBackend {
+    fn link(&self) -> &Link {
+        &self.link
+    }
+
     async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()> {
         let messages = stream::iter([encode_header(&write)]).chain(parts.map(encode_part));
-        let messages = StageRequests(messages.boxed());
+        let messages = self.request(StageRequests(messages.boxed()));
         self.reply(self.client.clone().stage(messages).await)
             .map(drop)
     }
 
     async fn abort(&self, writes: Vec<WriteId>) -> Result<()> {
-        let request = proto::Writes {
+        let request = self.request(proto::Writes {
             ids: encode_writes(&writes),
-        };
+        });
         self.reply(self.client.clone().abort(request).await)
             .map(drop)
     }
 
     async fn scan(&self, scan: Scan) -> Result<Batches> {
-        let messages = self.reply(self.client.clone().scan(encode_scan(&scan)).await)?;
+        let request = self.request(encode_scan(&scan));
+        let messages = self.reply(self.client.clone().scan(request).await)?;
         let this = self.clone();
         let decode = move |message: Result<_, Status>| {
             decode_batch(message.map_err(|status| this.error(&status))?)
@@ -77,13 +99,36 @@ impl Backend for RemoteBackend {
     }
 
     async fn check(&self, check: Check) -> Result<bool> {
-        let reply = self.reply(self.client.clone().check(encode_check(&check)).await)?;
+        let request = self.request(encode_check(&check));
+        let reply = self.reply(self.client.clone().check(request).await)?;
         Ok(reply.holds)
     }
 
     async fn flush(&self) -> Result<()> {
-        self.reply(self.client.clone().flush(proto::FlushRequest {}).await)
+        let request = self.request(proto::FlushRequest {});
+        self.reply(self.client.clone().flush(request).await)
             .map(drop)
+    }
+
+    async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel> {
+        let request = self.request(encode_fetch(tablet, &lack));
+        let chunks = self.reply(self.client.clone().fetch(request).await)?;
+        let this = self.clone();
+        let chunks = chunks.map_err(move |status| this.error(&status));
+        Ok(chunks.map_ok(|chunk| chunk.bytes).boxed())
+    }
+
+    async fn report(&self, tablets: Vec<TabletId>) -> Result<Report> {
+        let tablets = tablets.iter().map(|tablet| tablet.0).collect();
+        let request = self.request(proto::ReportRequest { tablets });
+        let reply = self.reply(self.client.clone().report(request).await);
+        reply.map(decode_report)
+    }
+
+    async fn audit(&self, audit: Audit) -> Result<Digest> {
+        let request = self.request(encode_audit(&audit));
+        let reply = self.reply(self.client.clone().audit(request).await);
+        reply.map(decode_digest)
     }
 }
 
@@ -100,14 +145,26 @@ impl Stream for StageRequests {
 
 pub(super) struct Service(pub Arc<dyn Backend>);
 
+impl Service {
+    fn accept<T>(&self, request: Request<T>) -> Result<T> {
+        let named = request.metadata().get(BACKEND_HEADER);
+        let named = named.and_then(|id| id.to_str().ok()?.parse().ok());
+        if BackendId(required(named)?) != self.0.link().id() {
+            bail!(Unavailable, "another backend now has its address");
+        }
+        Ok(request.into_inner())
+    }
+}
+
 type Reply<T> = Result<Response<T>, Status>;
 
 #[async_trait]
 impl proto::backend_server::Backend for Service {
     type ScanStream = BoxStream<'static, Result<proto::Batch, Status>>;
+    type FetchStream = BoxStream<'static, Result<proto::Chunk, Status>>;
 
     async fn stage(&self, request: Request<Streaming<proto::StageRequest>>) -> Reply<proto::Done> {
-        let mut messages = request.into_inner();
+        let mut messages = self.accept(request)?;
         let write = decode_header(required(messages.message().await?)?)?;
         // Ending the parts before their seal makes the backend discard the write and fail the call.
         let parts = messages.scan((), |(), message| {
@@ -125,24 +182,43 @@ impl proto::backend_server::Backend for Service {
 
     async fn abort(&self, request: Request<proto::Writes>) -> Reply<proto::Done> {
         self.0
-            .abort(decode_writes(request.into_inner().ids))
+            .abort(decode_writes(self.accept(request)?.ids))
             .await?;
         Ok(Response::new(proto::Done {}))
     }
 
     async fn scan(&self, request: Request<proto::ScanRequest>) -> Reply<Self::ScanStream> {
-        let batches = self.0.scan(decode_scan(request.into_inner())?).await?;
+        let batches = self.0.scan(decode_scan(self.accept(request)?)?).await?;
         let messages = batches.map_ok(|batch| encode_batch(&batch)).err_into();
         Ok(Response::new(messages.boxed()))
     }
 
     async fn check(&self, request: Request<proto::CheckRequest>) -> Reply<proto::CheckReply> {
-        let holds = self.0.check(decode_check(request.into_inner())?).await?;
+        let holds = self.0.check(decode_check(self.accept(request)?)?).await?;
         Ok(Response::new(proto::CheckReply { holds }))
     }
 
-    async fn flush(&self, _: Request<proto::FlushRequest>) -> Reply<proto::Done> {
+    async fn flush(&self, request: Request<proto::FlushRequest>) -> Reply<proto::Done> {
+        self.accept(request)?;
         self.0.flush().await?;
         Ok(Response::new(proto::Done {}))
+    }
+
+    async fn fetch(&self, request: Request<proto::FetchRequest>) -> Reply<Self::FetchStream> {
+        let (tablet, lack) = decode_fetch(self.accept(request)?)?;
+        let parcel = self.0.fetch(tablet, lack).await?;
+        let chunks = parcel.map_ok(|bytes| proto::Chunk { bytes }).err_into();
+        Ok(Response::new(chunks.boxed()))
+    }
+
+    async fn report(&self, request: Request<proto::ReportRequest>) -> Reply<proto::ReportReply> {
+        let tablets = self.accept(request)?.tablets.into_iter().map(TabletId);
+        let report = self.0.report(tablets.collect()).await?;
+        Ok(Response::new(encode_report(report)))
+    }
+
+    async fn audit(&self, request: Request<proto::AuditRequest>) -> Reply<proto::Digest> {
+        let digest = self.0.audit(decode_audit(self.accept(request)?)?).await?;
+        Ok(Response::new(encode_digest(digest)))
     }
 }

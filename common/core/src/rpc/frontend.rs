@@ -10,14 +10,14 @@ use futures::{StreamExt, TryStreamExt};
 use proto::frontend_client::FrontendClient;
 use tonic::{Code, Request, Response, Status};
 
-use super::encoding::{decode_schema, decode_writes, encode_schema, encode_writes, error_from};
+use super::encoding::error_from;
 use super::failover::{Failover, Target};
-use super::{Channel, Credentials};
-use crate::frontend::{
-    BackendAddress, Feed, FeedBatch, FeedEntry, Frontend, Heartbeat, HeartbeatReply, Registration,
-    TabletCommit,
+use super::feed_messages::{
+    decode_address, decode_feed, decode_location, encode_feed, encode_location,
 };
-use crate::{BackendId, ClusterId, Result, TabletId, Tso, bail, error};
+use super::{Channel, Credentials};
+use crate::frontend::{Feed, Frontend, Heartbeat, HeartbeatReply, Location, Registration};
+use crate::{BackendId, ClusterId, Result, TabletId, Tso, bail};
 
 /// The frontends of a cluster. Calls go to one that is in touch with the leader. When it is given
 /// up, its open calls and its feed fail as unavailable.
@@ -102,6 +102,15 @@ impl Frontend for RemoteFrontend {
             oldest_snapshot: Tso(reply.await?.oldest_snapshot),
         })
     }
+
+    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Location>> {
+        let request = proto::LocateTabletRequest {
+            tablet: tablet.0,
+            seen: seen.0,
+        };
+        let reply = self.call(|mut client| async move { client.locate(request).await });
+        decode_location(reply.await?)
+    }
 }
 
 pub(super) struct Service(pub Arc<dyn Frontend>);
@@ -115,15 +124,10 @@ impl proto::frontend_server::Frontend for Service {
         request: Request<proto::RegisterRequest>,
     ) -> Result<Response<proto::RegisterReply>, Status> {
         let request = request.into_inner();
-        let port = |port| u16::try_from(port).map_err(|_| error!(Invalid, "{port} is not a port"));
         let registration = Registration {
             backend: BackendId(request.backend),
             cluster: request.cluster.map(ClusterId),
-            address: BackendAddress {
-                host: request.host,
-                rpc_port: port(request.rpc_port)?,
-                http_port: port(request.http_port)?,
-            },
+            address: decode_address(request.host, request.rpc_port, request.http_port)?,
         };
         let cluster = self.0.register(registration).await?.0;
         Ok(Response::new(proto::RegisterReply { cluster }))
@@ -150,52 +154,13 @@ impl proto::frontend_server::Frontend for Service {
         let oldest_snapshot = self.0.heartbeat(heartbeat).await?.oldest_snapshot.0;
         Ok(Response::new(proto::HeartbeatReply { oldest_snapshot }))
     }
-}
 
-fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
-    let commit = |commit: &TabletCommit| proto::TabletCommit {
-        tablet: commit.tablet.0,
-        previous: commit.previous.0,
-        schema: commit.schema.as_deref().map(encode_schema),
-        writes: encode_writes(&commit.writes),
-    };
-    let entry = |entry: &FeedEntry| proto::FeedEntry {
-        tso: entry.tso.0,
-        commits: entry.commits.iter().map(commit).collect(),
-        dropped: entry.dropped.iter().map(|tablet| tablet.0).collect(),
-    };
-    proto::FeedBatch {
-        entries: batch.entries.iter().map(entry).collect(),
-        through: batch.through.0,
+    async fn locate(
+        &self,
+        request: Request<proto::LocateTabletRequest>,
+    ) -> Result<Response<proto::LocateTabletReply>, Status> {
+        let proto::LocateTabletRequest { tablet, seen } = request.into_inner();
+        let location = self.0.locate(TabletId(tablet), Tso(seen)).await?;
+        Ok(Response::new(encode_location(location)))
     }
-}
-
-fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
-    let commit = |commit: proto::TabletCommit| {
-        Ok(TabletCommit {
-            tablet: TabletId(commit.tablet),
-            previous: Tso(commit.previous),
-            schema: commit.schema.as_deref().map(decode_schema).transpose()?,
-            writes: decode_writes(commit.writes),
-        })
-    };
-    let entry = |entry: proto::FeedEntry| {
-        Ok(FeedEntry {
-            tso: Tso(entry.tso),
-            commits: entry
-                .commits
-                .into_iter()
-                .map(commit)
-                .collect::<Result<_>>()?,
-            dropped: entry.dropped.into_iter().map(TabletId).collect(),
-        })
-    };
-    Ok(FeedBatch {
-        entries: message
-            .entries
-            .into_iter()
-            .map(entry)
-            .collect::<Result<_>>()?,
-        through: Tso(message.through),
-    })
 }

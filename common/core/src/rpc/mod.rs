@@ -5,7 +5,9 @@ mod backend_messages;
 mod credentials;
 mod encoding;
 mod failover;
+mod feed_messages;
 mod frontend;
+mod replica_messages;
 
 use std::sync::Arc;
 use std::time::Duration;

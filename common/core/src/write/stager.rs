@@ -1,34 +1,42 @@
-//! Sending one write's rows to the backends that hold its tablets.
+//! Sending one write's rows to every replica of its tablets, at the pace of a majority.
+//!
+//! A backend that fails or falls far behind is left out of the write. The write fails only when a
+//! tablet has no majority left; a backend that is merely silent is then waited for until the
+//! transport gives it up.
 
+use std::collections::BTreeSet;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use futures::StreamExt;
-use futures::future::join_all;
-use tokio::sync::mpsc;
-use tokio::task::JoinHandle;
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
-use crate::backend::{Backend, StagePart, Tally, Write};
-use crate::{BackendId, Result, TabletId, WriteId, bail};
+use super::lane::{Call, Lane};
+use crate::backend::{Backend, Write};
+use crate::{BackendId, Result, TabletId, WriteId, bail, failover};
 
-/// Batches that may wait for one backend before the writer does.
-const BATCHES_IN_FLIGHT: usize = 16;
+/// How long a write that is safe waits to be safe after a move too.
+const MOVE_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The backends that take a tablet's rows.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Homes {
+    /// A majority of these must hold a write.
+    pub present: Vec<BackendId>,
+    /// What `present` will be after the tablet's move, or empty if it is not moving.
+    pub next: Vec<BackendId>,
+}
 
 /// A write that is being staged. Dropping it ends each backend's stream without a seal, so that
 /// nothing is kept.
 pub struct Stager {
     write: Write,
     lanes: BTreeMap<BackendId, Lane>,
-}
-
-/// The stream of parts to one backend.
-struct Lane {
-    backend: Arc<dyn Backend>,
-    parts: mpsc::Sender<StagePart>,
-    call: JoinHandle<Result<()>>,
-    tallies: BTreeMap<TabletId, Tally>,
+    /// Each set of homes written, with one of its tablets.
+    homes: BTreeMap<Homes, TabletId>,
+    progress: Arc<Notify>,
 }
 
 impl Stager {
@@ -36,6 +44,8 @@ impl Stager {
         Self {
             write,
             lanes: BTreeMap::new(),
+            homes: BTreeMap::new(),
+            progress: Arc::default(),
         }
     }
 
@@ -43,90 +53,132 @@ impl Stager {
         &self.write
     }
 
-    /// Sends rows to one replica. `connect` is called the first time that its backend is named.
-    /// After an error the stager can only be dropped.
+    /// Sends rows to a tablet's homes, which must be the same each time. `connect` is called the
+    /// first time that a backend is named. After an error the stager can only be dropped.
     pub async fn send(
         &mut self,
-        backend: BackendId,
-        connect: impl FnOnce() -> Result<Arc<dyn Backend>>,
         tablet: TabletId,
+        homes: &Homes,
+        connect: impl Fn(BackendId) -> Result<Arc<dyn Backend>>,
         batch: RecordBatch,
     ) -> Result<()> {
-        let lane = match self.lanes.entry(backend) {
-            Entry::Occupied(lane) => lane.into_mut(),
-            Entry::Vacant(slot) => slot.insert(Lane::open(connect()?, self.write.clone())),
-        };
-        lane.tallies.entry(tablet).or_default().add(&batch);
-        if lane
-            .parts
-            .send(StagePart::Rows { tablet, batch })
-            .await
-            .is_err()
-        {
-            (&mut lane.call).await??;
-            bail!(
-                Internal,
-                "backend {backend} took a write that was not sealed"
-            );
+        if !self.homes.contains_key(homes) {
+            self.homes.insert(homes.clone(), tablet);
         }
-        Ok(())
+        for backend in homes.all() {
+            let lane = match self.lanes.entry(backend) {
+                Entry::Occupied(lane) => lane.into_mut(),
+                Entry::Vacant(slot) => {
+                    let (write, progress) = (self.write.clone(), Arc::clone(&self.progress));
+                    slot.insert(Lane::open(connect(backend)?, write, progress))
+                }
+            };
+            lane.send(tablet, &batch);
+        }
+        let call = |backend: &BackendId| &*self.lanes[backend].call;
+        loop {
+            for backend in homes.all() {
+                if call(&backend).is_overflowing() && self.can_spare(backend) {
+                    call(&backend).abandon();
+                }
+            }
+            if is_majority(&homes.present, |backend| call(backend).is_keeping_up())
+                && !homes.all().any(|backend| call(&backend).is_overflowing())
+            {
+                return Ok(());
+            }
+            check_majority_is_left(tablet, homes.present.iter().map(call))?;
+            self.progress.notified().await;
+        }
     }
 
-    /// Returns once every backend has made its shares durable.
+    /// Returns once a majority of each tablet's replicas has made its share durable.
     pub async fn seal(self) -> Result<Staged> {
+        let lanes = self.lanes.into_iter();
         let staged = Staged {
             id: self.write.id,
-            backends: self
-                .lanes
-                .values()
-                .map(|lane| lane.backend.clone())
-                .collect(),
+            calls: lanes.map(|(id, lane)| (id, lane.seal())).collect(),
             may_be_committed: false,
         };
-        let replies = join_all(self.lanes.into_values().map(Lane::seal)).await;
-        replies.into_iter().collect::<Result<()>>()?;
+        let call = |backend: &BackendId| &*staged.calls[backend];
+        let is_held = |backends: &[_]| is_majority(backends, |backend| call(backend).is_held());
+        for (homes, tablet) in &self.homes {
+            while !is_held(&homes.present) {
+                check_majority_is_left(*tablet, homes.present.iter().map(call))?;
+                self.progress.notified().await;
+            }
+        }
+        let moves: BTreeSet<_> = self.homes.keys().map(|homes| &homes.next).collect();
+        let settle = async {
+            for next in moves {
+                let is_possible = || is_majority(next, |id| call(id).failure().is_none());
+                while is_possible() && !is_held(next) {
+                    self.progress.notified().await;
+                }
+            }
+        };
+        // A slow replica must not stop writes. At worst, this one is refused after the move.
+        let _ = timeout(MOVE_PATIENCE, settle).await;
+        staged.calls.values().for_each(Call::finish_late);
         Ok(staged)
+    }
+
+    /// Whether every tablet so far has a majority without this backend, now and after its move.
+    fn can_spare(&self, spared: BackendId) -> bool {
+        let is_left = |id: &BackendId| *id != spared && self.lanes[id].call.failure().is_none();
+        let mut homes = self.homes.keys();
+        homes.all(|homes| {
+            is_majority(&homes.present, is_left)
+                && (!homes.next.contains(&spared) || is_majority(&homes.next, is_left))
+        })
     }
 }
 
-impl Lane {
-    fn open(backend: Arc<dyn Backend>, write: Write) -> Self {
-        let (parts, receiver) = mpsc::channel(BATCHES_IN_FLIGHT);
-        let callee = backend.clone();
-        let call = async move {
-            callee
-                .stage(write, ReceiverStream::new(receiver).boxed())
-                .await
-        };
-        Self {
-            backend,
-            parts,
-            call: tokio::spawn(call),
-            tallies: BTreeMap::new(),
-        }
+impl Homes {
+    fn all(&self) -> impl Iterator<Item = BackendId> {
+        let joining = self.next.iter().filter(|id| !self.present.contains(id));
+        self.present.iter().chain(joining).copied()
     }
+}
 
-    async fn seal(self) -> Result<()> {
-        // If the backend has hung up, the call's result says why.
-        let _ = self
-            .parts
-            .send(StagePart::Seal(self.tallies.into_iter().collect()))
-            .await;
-        drop(self.parts);
-        self.call.await?
+fn is_majority(backends: &[BackendId], test: impl Fn(&BackendId) -> bool) -> bool {
+    backends.iter().filter(|backend| test(backend)).count() * 2 > backends.len()
+}
+
+fn check_majority_is_left<'a>(
+    tablet: TabletId,
+    calls: impl ExactSizeIterator<Item = &'a Call>,
+) -> Result<()> {
+    let replicas = calls.len();
+    let failures = calls.filter_map(|call| Some((call.link(), call.failure()?)));
+    let failures: Vec<_> = failures.collect();
+    match &failures[..] {
+        _ if failures.len() * 2 < replicas => Ok(()),
+        [(_, only)] if replicas == 1 => Err((*only).clone()),
+        _ => bail!(
+            Unavailable,
+            "Nothing was written, because tablet {tablet} needs {} of its {replicas} replicas: {}",
+            replicas / 2 + 1,
+            failover::describe(failures.into_iter())
+        ),
     }
 }
 
 /// A write that backends hold durably. Dropping it aborts the write, unless it may be committed.
 pub struct Staged {
     id: WriteId,
-    backends: Vec<Arc<dyn Backend>>,
+    calls: BTreeMap<BackendId, Arc<Call>>,
     may_be_committed: bool,
 }
 
 impl Staged {
     pub fn id(&self) -> WriteId {
         self.id
+    }
+
+    /// Whether a backend has made all that it was sent durable. Late ones may yet do so.
+    pub fn is_held_by(&self, backend: BackendId) -> bool {
+        self.calls.get(&backend).is_some_and(|call| call.is_held())
     }
 
     /// Must be true from before a commit is proposed until that commit is known to have failed:
@@ -143,13 +195,8 @@ impl Drop for Staged {
         else {
             return;
         };
-        let id = self.id;
-        for backend in self.backends.drain(..) {
-            runtime.spawn(async move {
-                if let Err(error) = backend.abort(vec![id]).await {
-                    tracing::debug!("write {id} was not aborted: {error}");
-                }
-            });
+        for call in std::mem::take(&mut self.calls).into_values() {
+            runtime.spawn(call.abort(self.id));
         }
     }
 }

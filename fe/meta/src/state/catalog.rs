@@ -11,6 +11,8 @@ use freshet_common::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::{Leaving, Move};
+
 pub const PARTITIONS_MAX: usize = 10_000;
 
 /// What a name in a database stands for.
@@ -44,8 +46,9 @@ pub struct Definition {
     pub partitioning: Partitioning,
     /// The columns whose hash picks a row's bucket. With none, any bucket will do.
     pub hashed: Vec<ColumnId>,
-    /// The buckets and replicas of each new partition.
+    /// The buckets of each new partition.
     pub buckets: usize,
+    /// The replicas that each tablet should have.
     pub replicas: usize,
     pub merge_on_write: bool,
     pub binlog: BinlogProperties,
@@ -90,7 +93,12 @@ pub struct Partition {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tablet {
     pub table: TableId,
+    /// Those that are read, and of which a majority must hold each write.
     pub replicas: Arc<[Replica]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moving: Option<Arc<Move>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub leaving: Vec<Leaving>,
     /// The TSO of the last commit that wrote to it, or zero.
     pub version: Tso,
     /// The table's revision whose schema the feed last gave to the replicas, or zero.

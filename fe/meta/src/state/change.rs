@@ -71,7 +71,7 @@ impl State {
             Change::DropTable(table) => self.drop_table(*table)?,
             Change::AddPartitions { table, partitions } => {
                 for new in partitions {
-                    let partition = self.create_partition(*table, new, &new.name);
+                    let partition = self.create_partition(*table, new, &new.name)?;
                     self.table_mut(*table)?.partitions.push(partition);
                 }
                 arrange_partitions(self.table_mut(*table)?)?;
@@ -204,22 +204,31 @@ impl State {
         table: TableId,
         new: &NewPartition,
         name: &str,
-    ) -> Arc<Partition> {
+    ) -> Result<Arc<Partition>> {
         for (id, replicas) in &new.tablets {
+            if let Some(gone) = replicas.iter().find(|r| self.backend(r.backend).is_none()) {
+                bail!(
+                    Unavailable,
+                    "Backend {} was removed during the statement",
+                    gone.backend
+                );
+            }
             let tablet = Tablet {
                 table,
                 replicas: replicas.clone(),
+                moving: None,
+                leaving: Vec::new(),
                 version: Tso::ZERO,
                 revision: 0,
             };
             self.tablets.insert(*id, tablet);
         }
-        Arc::new(Partition {
+        Ok(Arc::new(Partition {
             id: new.id,
             name: name.to_owned(),
             bounds: new.bounds.clone(),
             tablets: new.tablets.iter().map(|(id, _)| *id).collect(),
-        })
+        }))
     }
 
     fn replace_partition(&mut self, id: TableId, new: &NewPartition) -> Result<()> {
@@ -228,7 +237,7 @@ impl State {
             .binary_search_by(|partition| partition.bounds.cmp(&new.bounds))
             .map_err(|_| error!(UnknownPartition, "Partition '{}' was dropped", new.name))?;
         let old = partitions[position].clone();
-        let partition = self.create_partition(id, new, &old.name);
+        let partition = self.create_partition(id, new, &old.name)?;
         self.table_mut(id)?.partitions[position] = partition;
         self.discard_partition(id, &old);
         Ok(())
@@ -241,11 +250,8 @@ impl State {
                 .tablets
                 .remove(id)
                 .expect("a partition's tablets exist");
-            // Backends first hear of a tablet from its first commit.
-            if tablet.version != Tso::ZERO {
-                for replica in tablet.replicas.iter() {
-                    self.feed_entry(replica.backend).dropped.push(*id);
-                }
+            for replica in tablet.all_replicas() {
+                self.drop_replica(*id, &tablet, replica);
             }
         }
         for stream in self.streams.values().filter(|stream| stream.table == table) {

@@ -12,7 +12,7 @@ use freshet_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, Position, Replica, Stream, View};
+use super::{Definition, Position, Replica, Step, Stream, View};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proposal {
@@ -39,6 +39,11 @@ pub enum Command {
         backend: BackendId,
         through: Tso,
     },
+    /// Starts to drain the backend at `HOST:PORT`, and any that had the address before it.
+    Decommission {
+        address: String,
+    },
+    Repair(Vec<Step>),
     /// Drops the labels that have expired.
     ForgetLabels,
     /// Only takes a TSO.
@@ -53,6 +58,8 @@ pub enum Outcome {
     Overtaken,
     /// Nothing happened, because a partition that the commit writes or consumes was dropped.
     PartitionDropped,
+    /// Nothing happened, because too few of a write's holders are still replicas.
+    ReplicasMoved,
 }
 
 /// A transaction or a DDL statement. All of it happens at one TSO, or none of it.

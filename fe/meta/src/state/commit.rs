@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use freshet_common::frontend::TabletCommit;
-use freshet_common::{DatabaseId, Result, TabletId, WriteId, bail};
+use freshet_common::frontend::{Holding, TabletCommit};
+use freshet_common::{DatabaseId, ReplicaId, Result, TabletId, WriteId, bail};
 
 use super::{Commit, Consumption, LabelUse, Offset, Outcome, State};
 
@@ -36,7 +36,7 @@ impl State {
                 Some(_) => {}
             }
         }
-        let mut written = BTreeMap::<TabletId, Vec<WriteId>>::new();
+        let mut written = BTreeMap::<TabletId, Vec<_>>::new();
         for write in &commit.writes {
             if tso > write.deadline {
                 bail!(
@@ -50,16 +50,16 @@ impl State {
                 };
                 let holding = tablet.replicas.iter().filter(|r| holders.contains(&r.id));
                 if holding.count() * 2 <= tablet.replicas.len() {
-                    bail!(
-                        Unavailable,
-                        "Too few replicas of tablet {id} hold the write"
-                    );
+                    return Ok(Outcome::ReplicasMoved);
                 }
-                written.entry(*id).or_default().push(write.id);
+                written
+                    .entry(*id)
+                    .or_default()
+                    .push((write.id, &holders[..]));
             }
         }
         for (tablet, writes) in written {
-            self.advance(tablet, writes);
+            self.advance(tablet, &writes);
         }
         Ok(Outcome::Applied(tso))
     }
@@ -111,22 +111,31 @@ impl State {
         Ok(true)
     }
 
-    /// Gives a tablet this commit's TSO as its version, and tells its replicas.
-    fn advance(&mut self, id: TabletId, writes: Vec<WriteId>) {
+    /// Gives a tablet this commit's TSO as its version, and tells its replicas. Each write comes
+    /// with its holders.
+    fn advance(&mut self, id: TabletId, writes: &[(WriteId, &[ReplicaId])]) {
         let mut tablet = self.tablets[&id].clone();
         let table = &self.tables[&tablet.table];
+        let holdings = |replica| writes.iter().map(move |(_, held)| held.contains(&replica));
+        let is_everywhere = tablet.fed().all(|r| holdings(r.id).all(|holds| holds));
         let commit = TabletCommit {
             tablet: id,
             previous: tablet.version,
             schema: (tablet.revision != table.revision).then(|| table.schema().clone()),
-            writes,
+            writes: writes.iter().map(|(write, _)| *write).collect(),
+            holding: Holding::All,
         };
         tablet.version = self.last_tso();
         tablet.revision = table.revision;
-        for replica in tablet.replicas.iter() {
-            self.feed_entry(replica.backend)
-                .commits
-                .push(commit.clone());
+        for replica in tablet.fed() {
+            let mut commit = commit.clone();
+            if !is_everywhere {
+                commit.holding = match holdings(replica.id).any(|holds| holds) {
+                    true => Holding::Here,
+                    false => Holding::Elsewhere,
+                };
+            }
+            self.feed_entry(replica.backend).commits.push(commit);
         }
         self.tablets.insert(id, tablet);
     }

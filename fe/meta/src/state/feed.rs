@@ -1,13 +1,16 @@
 //! Each backend's ordered feed of the commits that touch its tablets.
 //!
 //! An entry is kept until its backend has made it durable, so the feed grows with what backends
-//! hold in memory and not with history.
+//! hold in memory and not with history. The feed of a backend that stays away is *condensed*: each
+//! run of commits that it holds no write of becomes one order to copy the tablet. The commits that
+//! it does hold are never left out, since it may turn out to be their last holder.
 
+use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use freshet_common::frontend::{FeedBatch, FeedEntry};
-use freshet_common::{BackendId, Result, Tso, bail};
+use freshet_common::frontend::{FeedBatch, FeedEntry, Holding};
+use freshet_common::{BackendId, Result, TabletId, Tso, bail};
 
 use super::State;
 
@@ -50,6 +53,53 @@ impl State {
         if let (Some(newest), Some(entry)) = (durable.last(), self.backends.get_mut(&backend)) {
             Arc::make_mut(entry).forgotten_through = *newest;
         }
+    }
+
+    /// How many commits and drops condensing would look at, counting no further than `limit`.
+    pub(super) fn missed_in_feed(&self, backend: BackendId, through: Tso, limit: usize) -> usize {
+        let missed = self.feed_between(backend, Tso::ZERO, through);
+        let missed = missed.flat_map(|entry| {
+            let commits = entry.commits.iter();
+            let commits = commits.filter(|commit| commit.holding == Holding::Elsewhere);
+            commits.map(|commit| &commit.tablet).chain(&entry.dropped)
+        });
+        missed.take(limit).count()
+    }
+
+    /// A backend may have been sent any part of these entries, so what stands for a run of commits
+    /// takes the place of the last.
+    pub(super) fn condense_feed(&mut self, backend: BackendId, through: Tso) {
+        let tablets = self.tablets.iter();
+        let kept = tablets.filter(|(_, tablet)| tablet.is_on(backend));
+        let kept: BTreeSet<_> = kept.map(|(id, _)| *id).collect();
+        let old = self.feed_between(backend, Tso::ZERO, through);
+        let old: Vec<_> = old.cloned().collect();
+        // From the newest back: the tablets whose next step is a copy, which covers earlier ones.
+        let mut copied = BTreeSet::<TabletId>::new();
+        for entry in old.into_iter().rev() {
+            let mut new = FeedEntry {
+                tso: entry.tso,
+                ..FeedEntry::default()
+            };
+            let mut missed = entry.required;
+            for commit in entry.commits {
+                if commit.holding == Holding::Elsewhere {
+                    missed.push((commit.tablet, entry.tso));
+                } else if kept.contains(&commit.tablet) {
+                    copied.remove(&commit.tablet);
+                    new.commits.push(commit);
+                }
+            }
+            missed.retain(|(id, _)| kept.contains(id) && copied.insert(*id));
+            new.required = missed;
+            let key = (backend, entry.tso);
+            if new.commits.is_empty() && new.required.is_empty() {
+                self.feed.remove(&key);
+            } else {
+                self.feed.insert(key, Arc::new(new));
+            }
+        }
+        self.feed_entry(backend).kept = Some(kept.into_iter().collect());
     }
 
     /// The entry that the command being applied sends to a backend.

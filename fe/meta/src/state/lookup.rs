@@ -1,5 +1,6 @@
 //! Reading the state.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_common::{
@@ -24,6 +25,29 @@ impl State {
 
     pub fn backend(&self, id: BackendId) -> Option<&BackendEntry> {
         self.backends.get(&id).map(|entry| &**entry)
+    }
+
+    /// The replicas on each backend, with those that are joining or leaving.
+    pub fn replica_counts(&self) -> BTreeMap<BackendId, usize> {
+        let mut counts: BTreeMap<_, _> = self.backends.keys().map(|id| (*id, 0)).collect();
+        for replica in self.tablets.values().flat_map(Tablet::all_replicas) {
+            *counts.entry(replica.backend).or_default() += 1;
+        }
+        counts
+    }
+
+    /// The replicas at `HOST:PORT`, or `None` if no backend has that address.
+    pub fn replicas_at(&self, address: &str) -> Option<usize> {
+        let counts = self.replica_counts();
+        let there = self.backends_at(address).map(|id| counts[&id]);
+        there.reduce(|sum, count| sum + count)
+    }
+
+    /// There are several if a backend came back without its data.
+    pub(super) fn backends_at(&self, address: &str) -> impl Iterator<Item = BackendId> {
+        let there = self.backends();
+        let there = there.filter(move |(_, entry)| entry.address.rpc() == address);
+        there.map(|(id, _)| id)
     }
 
     /// In order of name.
@@ -61,6 +85,15 @@ impl State {
 
     pub fn tablet(&self, id: TabletId) -> Option<&Tablet> {
         self.tablets.get(&id)
+    }
+
+    pub fn tablets(&self) -> impl Iterator<Item = (TabletId, &Tablet)> {
+        self.tablets.iter().map(|(id, tablet)| (*id, tablet))
+    }
+
+    /// How many replicas one of this state's tablets should have.
+    pub fn replicas_wanted(&self, tablet: &Tablet) -> usize {
+        self.tables[&tablet.table].definition.replicas
     }
 
     /// The tablets of one of this state's partitions, in order of bucket.

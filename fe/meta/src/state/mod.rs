@@ -10,8 +10,13 @@ mod command;
 mod commit;
 mod feed;
 mod lookup;
+mod moves;
 mod outcomes;
+mod repair;
+#[cfg(test)]
+mod repair_tests;
 mod stream;
+mod survey;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -27,8 +32,10 @@ use serde::{Deserialize, Serialize};
 
 pub use catalog::*;
 pub use command::*;
+pub use moves::*;
 pub(crate) use outcomes::ProposalId;
 pub use stream::*;
+pub use survey::*;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
@@ -60,6 +67,8 @@ pub struct BackendEntry {
     pub address: BackendAddress,
     /// The TSO of the newest feed entry that was forgotten.
     pub forgotten_through: Tso,
+    /// When it was decommissioned. It is removed once its replicas have moved.
+    pub draining: Option<Tso>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,10 +115,13 @@ impl State {
                 let entry = BackendEntry {
                     address: address.clone(),
                     forgotten_through: known.map_or(Tso::ZERO, |known| known.forgotten_through),
+                    draining: known.and_then(|known| known.draining),
                 };
                 self.backends.insert(*id, Arc::new(entry));
             }
             Command::ForgetFeed { backend, through } => self.forget_feed(*backend, *through),
+            Command::Decommission { address } => self.decommission(address)?,
+            Command::Repair(steps) => steps.iter().for_each(|step| self.take_step(*step)),
             Command::ForgetLabels => self.forget_labels(|_, used| used.expires < tso),
             Command::Tick => {}
         }

@@ -8,9 +8,9 @@ use freshet_common::{ColumnId, ErrorKind, ReplicaId};
 use super::*;
 
 const DATABASE: DatabaseId = DatabaseId(1);
-const TABLE: TableId = TableId(2);
+pub(super) const TABLE: TableId = TableId(2);
 const PARTITION: PartitionId = PartitionId(3);
-const TABLET: TabletId = TabletId(4);
+pub(super) const TABLET: TabletId = TabletId(4);
 const STREAM: StreamId = StreamId(5);
 
 fn partition(id: PartitionId, tablet: TabletId) -> Vec<NewPartition> {
@@ -159,7 +159,7 @@ fn tsos_rise_when_the_clock_goes_back() {
 #[test]
 fn a_write_needs_a_majority_its_deadline_and_its_versions() {
     let mut state = new_state();
-    assert_eq!(refused(&state, write(&[1, 9])), Err(ErrorKind::Unavailable));
+    assert_eq!(refused(&state, write(&[1, 9])), Ok(Outcome::ReplicasMoved));
 
     let mut late = write(&[1, 2]);
     late.writes[0].deadline = state.last_tso();

@@ -203,17 +203,12 @@ fn redefine(context: &Context<'_>, table: &Table, action: &AlterAction) -> Resul
         AlterAction::ModifyComment { comment } => new.comment = comment.clone(),
         AlterAction::SetProperties(settings) => {
             properties::apply(&mut new, &table.name, settings)?;
-            let fixed = |definition: &Definition| {
-                (
-                    definition.replicas,
-                    definition.merge_on_write,
-                    definition.schema.sequence,
-                )
-            };
+            let fixed =
+                |definition: &Definition| (definition.merge_on_write, definition.schema.sequence);
             if fixed(old) != fixed(&new) {
                 bail!(
                     Unsupported,
-                    "Changing the replication, merge on write or sequence column of table '{}' is not supported",
+                    "Changing the merge on write or sequence column of table '{}' is not supported",
                     table.name
                 );
             }

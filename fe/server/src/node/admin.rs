@@ -45,11 +45,14 @@ impl Node {
 
     /// In order of address.
     pub(crate) fn backend_statuses(&self, state: &State) -> Vec<Backend> {
+        let counts = state.replica_counts();
         let backends = state.backends().map(|(id, entry)| Backend {
             id: id.0,
-            address: format!("{}:{}", entry.address.host, entry.address.rpc_port),
+            address: entry.address.rpc(),
             http_port: entry.address.http_port.into(),
             alive: self.backends.is_alive(id),
+            decommissioned: entry.draining.is_some(),
+            tablet_num: counts[&id] as u64,
         });
         let mut backends: Vec<_> = backends.collect();
         backends.sort_by(|a, b| a.address.cmp(&b.address));
@@ -66,6 +69,7 @@ impl Admin for Service {
         Ok(Response::new(ClusterStatus {
             frontends: node.frontend_statuses(),
             backends: node.backend_statuses(&state),
+            under_replicated_tablets: node.under_replicated_tablets(&state).await as u64,
             unavailable,
         }))
     }

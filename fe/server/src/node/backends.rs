@@ -1,7 +1,7 @@
 //! Connections to backends, and which of them are alive.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use freshet_common::backend::Backend;
@@ -18,6 +18,7 @@ pub struct Backends {
     remote: DashMap<BackendId, (BackendAddress, Arc<dyn Backend>)>,
     credentials: Credentials,
     liveness: Arc<Liveness>,
+    started: Instant,
 }
 
 impl Backends {
@@ -27,6 +28,7 @@ impl Backends {
             remote: DashMap::new(),
             credentials: credentials.clone(),
             liveness: meta.backends.clone(),
+            started: Instant::now(),
         }
     }
 
@@ -45,10 +47,7 @@ impl Backends {
         if let Some(known) = self.remote.get(&id).filter(|known| known.0 == *address) {
             return Ok(known.1.clone());
         }
-        let backend = Arc::new(RemoteBackend::new(
-            &format!("{}:{}", address.host, address.rpc_port),
-            &self.credentials,
-        )?);
+        let backend = Arc::new(RemoteBackend::new(id, &address.rpc(), &self.credentials)?);
         self.remote.insert(id, (address.clone(), backend.clone()));
         Ok(backend)
     }
@@ -66,6 +65,12 @@ impl Backends {
 
     pub fn heard_from(&self, id: BackendId) {
         self.liveness.heard_from(id);
+    }
+
+    /// Since any frontend heard from it, as far as this process can know.
+    pub fn silence(&self, id: BackendId) -> Duration {
+        let heard = self.liveness.last_heard(id);
+        heard.unwrap_or(self.started).elapsed()
     }
 
     /// Whether any frontend has heard from it lately.

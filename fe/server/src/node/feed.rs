@@ -1,8 +1,8 @@
 //! What the frontend does for backends: registration, the commit feed and heartbeats.
 
 use async_trait::async_trait;
-use freshet_common::frontend::{Feed, Frontend, Heartbeat, HeartbeatReply, Registration};
-use freshet_common::{BackendId, ClusterId, Result, Tso, bail};
+use freshet_common::frontend::{Feed, Frontend, Heartbeat, HeartbeatReply, Location, Registration};
+use freshet_common::{BackendId, ClusterId, Result, TabletId, Tso, bail};
 use freshet_meta::Command;
 use futures::{StreamExt, stream};
 
@@ -24,6 +24,12 @@ impl Frontend for Node {
             bail!(
                 AccessDenied,
                 "the backend belongs to cluster {other}, and this is cluster {cluster}"
+            );
+        }
+        if claimed.is_some() && state.backend(id).is_none() {
+            bail!(
+                AccessDenied,
+                "backend {id} was removed from the cluster; to add it again, empty its data directory"
             );
         }
         if state
@@ -72,5 +78,22 @@ impl Frontend for Node {
         Ok(HeartbeatReply {
             oldest_snapshot: self.meta.oldest_snapshot(),
         })
+    }
+
+    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Location>> {
+        let state = self.meta.latest();
+        if state.last_tso() < seen {
+            bail!(Unavailable, "the frontend has not reached TSO {seen}");
+        }
+        Ok(state.tablet(tablet).map(|tablet| {
+            let ids = tablet.all_replicas().map(|replica| replica.backend);
+            let homes = ids.filter_map(|id| Some((id, state.backend(id)?.address.clone())));
+            let mut backends: Vec<_> = homes.collect();
+            backends.sort_by_cached_key(|(id, _)| !self.backends.is_alive(*id));
+            Location {
+                version: tablet.version,
+                backends,
+            }
+        }))
     }
 }

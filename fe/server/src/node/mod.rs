@@ -4,6 +4,8 @@ mod admin;
 mod backends;
 mod feed;
 mod placement;
+mod repair;
+mod replicas;
 mod servers;
 
 use std::path::Path;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use freshet_common::partition::Bounds;
-use freshet_common::{PartitionId, ReplicaId, Result, TabletId, bail};
+use freshet_common::{BackendId, PartitionId, ReplicaId, Result, TabletId, bail};
 use freshet_meta::{Command, Definition, NewPartition, Outcome, Replica};
 
 use super::Node;
@@ -30,36 +30,20 @@ impl Node {
                 "The statement would create {tablet_count} tablets, past the limit of {NEW_TABLETS_MAX}"
             );
         }
-        let mut backends: Vec<_> = self.meta.latest().backends().map(|(id, _)| id).collect();
-        let alive = backends
-            .iter()
-            .copied()
-            .filter(|id| self.backends.is_alive(*id));
-        let alive: Vec<_> = alive.collect();
-        if alive.len() >= copies {
-            backends = alive;
-        }
-        assert!(
-            backends.len() >= copies,
-            "a table's replicas were checked against the backends"
-        );
-
+        let (live, dead) = self.homes(copies)?;
         let mut tablet_ids = self
             .reserve_ids(tablet_count * (1 + copies) + partitions.len())
             .await?;
-        let mut other_ids = tablet_ids.start + tablet_count as u64..;
+        let first_id = tablet_ids.start;
+        let mut other_ids = first_id + tablet_count as u64..;
         let mut next_id = || other_ids.next().expect("the range has no end");
         let mut placed = Vec::new();
         for (name, bounds) in partitions {
             let tablets = tablet_ids.by_ref().take(buckets).map(|id| {
-                let homes = backends
-                    .iter()
-                    .cycle()
-                    .skip(id as usize % backends.len())
-                    .take(copies);
+                let homes = spread(&live, &dead, copies, (id - first_id) as usize).into_iter();
                 let replicas = homes.map(|backend| Replica {
                     id: ReplicaId(next_id()),
-                    backend: *backend,
+                    backend,
                 });
                 (TabletId(id), replicas.collect())
             });
@@ -74,6 +58,29 @@ impl Node {
         Ok(placed)
     }
 
+    /// The live and the dead backends that take new replicas, each with the emptiest first.
+    fn homes(&self, copies: usize) -> Result<(Vec<BackendId>, Vec<BackendId>)> {
+        let state = self.meta.latest();
+        let staying = state
+            .backends()
+            .filter(|(_, entry)| entry.draining.is_none());
+        let mut backends: Vec<_> = staying.map(|(id, _)| id).collect();
+        if backends.len() < copies {
+            bail!(
+                Invalid,
+                "replication_num is {copies}, but the number of backends that are not being \
+                 decommissioned is {}",
+                backends.len()
+            );
+        }
+        if backends.len() > copies {
+            let counts = state.replica_counts();
+            backends.sort_by_key(|id| counts[id]);
+        }
+        let backends = backends.into_iter();
+        Ok(backends.partition(|id| self.backends.is_alive(*id)))
+    }
+
     async fn reserve_ids(&self, count: usize) -> Result<Range<u64>> {
         match self
             .meta
@@ -86,4 +93,17 @@ impl Node {
             other => bail!(Internal, "reserving ids came to {other:?}"),
         }
     }
+}
+
+/// The backends of a statement's `nth` tablet. The first serves its reads, so that takes turns too.
+fn spread(live: &[BackendId], dead: &[BackendId], copies: usize, nth: usize) -> Vec<BackendId> {
+    let deal = |backends: &[BackendId], count: usize| -> Vec<_> {
+        let start = (nth * count).checked_rem(backends.len()).unwrap_or(0);
+        let round = backends.iter().cycle().skip(start);
+        round.take(count).copied().collect()
+    };
+    let mut homes = deal(live, copies.min(live.len()));
+    homes.extend(deal(dead, copies - homes.len()));
+    homes.rotate_left(nth * copies / live.len().max(copies) % copies);
+    homes
 }

@@ -52,6 +52,7 @@ impl Node {
             served = rpc::serve(listener, services, credentials, CancellationToken::new()) => served?,
             () = leave => {}
             error = self.meta.failed() => return Err(error),
+            () = self.keep_repairing() => unreachable!("repair has no end"),
             () = self.keep_house() => unreachable!("housekeeping has no end"),
         };
         self.meta.shutdown().await

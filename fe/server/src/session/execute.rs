@@ -2,7 +2,7 @@
 
 use freshet_common::{Result, bail};
 use freshet_mysql::Response;
-use freshet_syntax::Statement;
+use freshet_syntax::{Name, Statement};
 use futures::future::try_join_all;
 
 use super::done;
@@ -73,6 +73,8 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
         }
         Statement::FlushTables => flush(context).await?,
         Statement::DropFrontend { address } => context.node.meta.remove_member(address).await?,
+        Statement::DecommissionBackend { address } => context.node.decommission(address).await?,
+        Statement::CheckTable(name) => check_table(context, name).await?,
 
         Statement::Empty
         | Statement::Begin
@@ -84,10 +86,25 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
     Ok(done(0))
 }
 
+async fn check_table(context: &Context<'_>, name: &Name) -> Result<()> {
+    let table = context.names().table(name, None)?;
+    let problems = context.node.check_table(&context.snapshot, table).await?;
+    match &problems[..] {
+        [] => Ok(()),
+        [first, ..] => bail!(
+            Damaged,
+            "Table '{}' failed its check, with {} problem(s). The first: {first}",
+            table.name,
+            problems.len()
+        ),
+    }
+}
+
 async fn flush(context: &Context<'_>) -> Result<()> {
     let state = &context.state;
     let backends = state
         .backends()
+        .filter(|(id, _)| context.node.backends.is_alive(*id))
         .map(|(id, _)| context.node.backends.connect(state, id));
     let backends = backends.collect::<Result<Vec<_>>>()?;
     try_join_all(backends.iter().map(|backend| backend.flush())).await?;

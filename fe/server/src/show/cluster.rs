@@ -38,6 +38,8 @@ pub fn backends(context: &Context<'_>) -> Listing {
         ("RpcPort", Int),
         ("HttpPort", Int),
         ("Alive", TEXT),
+        ("SystemDecommissioned", TEXT),
+        ("TabletNum", BigInt),
     ]);
     for backend in context.node.backend_statuses(&context.state) {
         let (host, port) = split(&backend.address);
@@ -46,7 +48,9 @@ pub fn backends(context: &Context<'_>) -> Listing {
             host,
             port,
             backend.http_port,
-            backend.alive
+            backend.alive,
+            backend.decommissioned,
+            backend.tablet_num
         ]);
     }
     listing

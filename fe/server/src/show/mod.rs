@@ -71,9 +71,9 @@ pub async fn show(context: &mut Context<'_>, show: &Show) -> Result<Response> {
         Show::Partitions { table, filter } => {
             (partitions(context, names.table(table, None)?), filter)
         }
-        Show::Tablets { table } => (tablets(context, names.table(table, None)?), &None),
         Show::Frontends => (cluster::frontends(context), &None),
         Show::Backends => (cluster::backends(context), &None),
+        Show::Tablets { table } => (tablets(context, names.table(table, None)?).await, &None),
         Show::CreateDatabase(name) => {
             context.state.database(name)?;
             return created(
@@ -268,26 +268,28 @@ fn partitions(context: &Context<'_>, table: &Table) -> Listing {
     listing
 }
 
-fn tablets(context: &Context<'_>, table: &Table) -> Listing {
+async fn tablets(context: &Context<'_>, table: &Table) -> Listing {
     let mut listing = Listing::new(&[
         ("TabletId", BigInt),
         ("ReplicaId", BigInt),
         ("BackendId", ColumnType::LargeInt),
         ("PartitionName", ColumnType::String),
         ("Version", BigInt),
+        ("RowCount", BigInt),
+        ("DataSize", BigInt),
+        ("State", ColumnType::String),
     ]);
-    for partition in &table.partitions {
-        for (id, tablet) in context.state.tablets_of(partition) {
-            for replica in tablet.replicas.iter() {
-                listing.push(cells![
-                    id,
-                    replica.id,
-                    replica.backend,
-                    partition.name,
-                    tablet.version
-                ]);
-            }
-        }
+    for status in context.node.replica_statuses(&context.state, table).await {
+        let mut row = cells![
+            status.tablet,
+            status.replica,
+            status.backend,
+            status.partition
+        ];
+        row.push(status.version.map(|version| version.to_string()));
+        row.extend([status.rows, status.bytes].map(|figure| figure.map(|it| it.to_string())));
+        row.extend(cells![status.condition]);
+        listing.push(row);
     }
     listing
 }

@@ -105,6 +105,7 @@ pub(super) fn open_writer(
     let last_lsn = context.work.last_lsn;
     TableWriter::new(
         context.node,
+        &context.snapshot,
         &context.state,
         table,
         partitions,

@@ -29,7 +29,8 @@ impl Loader for Loads {
 
     async fn begin(&self, request: LoadRequest) -> Result<Box<dyn Load>> {
         let node = self.0.clone();
-        let state = node.snapshot().await?.state;
+        let snapshot = node.snapshot().await?;
+        let state = snapshot.state.clone();
         let name = Name {
             database: Some(request.database),
             name: request.table,
@@ -44,6 +45,7 @@ impl Loader for Loads {
             shape: Shape::new(table, None, false, TimeZone::system().local(Utc::now()))?,
             writer: TableWriter::new(
                 &node,
+                &snapshot,
                 &state,
                 table,
                 None,

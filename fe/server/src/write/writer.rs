@@ -9,9 +9,9 @@ use arrow::compute::take_record_batch;
 use arrow::datatypes::SchemaRef;
 use freshet_common::backend::{Write, WriteKind};
 use freshet_common::partition::Tuple;
-use freshet_common::write::{PartitionFinder, Stager, Unplaced, bucket_of_each};
-use freshet_common::{ColumnId, Error, ErrorKind, ReplicaId, Result, TabletId, WriteId, error};
-use freshet_meta::{Change, Command, Commit, Partition, State, Table};
+use freshet_common::write::{Homes, PartitionFinder, Stager, Unplaced, bucket_of_each};
+use freshet_common::{ColumnId, Error, ErrorKind, Result, TabletId, WriteId, error};
+use freshet_meta::{Change, Command, Commit, Partition, Replica, State, Table, Tablet};
 use itertools::Itertools;
 
 use crate::ddl;
@@ -36,7 +36,8 @@ pub struct TableWriter {
     new_partitions: NewPartitions,
     stager: Stager,
     batch_schema: SchemaRef,
-    shares: BTreeMap<TabletId, Vec<ReplicaId>>,
+    shares: BTreeMap<TabletId, (Homes, Vec<Replica>)>,
+    snapshot: Snapshot,
     last_lsn: i64,
     /// Where the next batch goes in a table with no hashed columns.
     next_bucket: usize,
@@ -56,8 +57,11 @@ enum NewPartitions {
 }
 
 impl TableWriter {
+    /// `state` is the snapshot's, with any changes that have not been committed.
+    #[allow(clippy::too_many_arguments)]
     pub fn new(
         node: &Arc<Node>,
+        snapshot: &Snapshot,
         state: &Arc<State>,
         table: &Arc<Table>,
         partitions: Option<&[String]>,
@@ -85,6 +89,7 @@ impl TableWriter {
             next_bucket: write.id.0 as usize,
             stager: Stager::new(write),
             shares: BTreeMap::new(),
+            snapshot: snapshot.clone(),
             last_lsn,
         })
     }
@@ -156,11 +161,13 @@ impl TableWriter {
             work.changes.extend(changes);
         }
         work.last_lsn = self.last_lsn;
+        let shares = self.shares.into_iter();
         work.writes.push(PendingWrite {
             deadline: self.stager.write().deadline,
-            staged: self.stager.seal().await?,
+            staged: Box::pin(self.stager.seal()).await?,
             table: self.table.id,
-            shares: self.shares,
+            shares: shares.map(|(id, (_, sent))| (id, sent)).collect(),
+            _began: self.snapshot,
             based_on,
         });
         Ok(())
@@ -182,19 +189,12 @@ impl TableWriter {
             };
             let (partition, state) = &self.partitions[slot / buckets];
             let id = partition.tablets[slot % buckets];
-            let replicas = &state
-                .tablet(id)
-                .expect("a partition's tablets exist")
-                .replicas;
-            for replica in replicas.iter() {
-                let connect = || self.node.backends.connect(state, replica.backend);
-                self.stager
-                    .send(replica.backend, connect, id, share.clone())
-                    .await?;
-            }
-            self.shares
-                .entry(id)
-                .or_insert_with(|| replicas.iter().map(|replica| replica.id).collect());
+            let (homes, _) = self.shares.entry(id).or_insert_with(|| {
+                let tablet = state.tablet(id).expect("a partition's tablets exist");
+                (homes_of(tablet), tablet.fed().collect())
+            });
+            let connect = |backend| self.node.backends.connect(state, backend);
+            self.stager.send(id, homes, connect, share).await?;
         }
         Ok(())
     }
@@ -288,6 +288,14 @@ impl TableWriter {
             self.table.name,
             values.format(", ")
         )
+    }
+}
+
+fn homes_of(tablet: &Tablet) -> Homes {
+    let next = tablet.next_replicas().filter(|_| tablet.moving.is_some());
+    Homes {
+        present: tablet.replicas.iter().map(|r| r.backend).collect(),
+        next: next.map(|replica| replica.backend).collect(),
     }
 }
 

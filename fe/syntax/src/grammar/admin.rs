@@ -11,6 +11,10 @@ impl Parser<'_> {
             let address = self.string()?;
             return Ok(Statement::DropFrontend { address });
         }
+        if self.eat("DECOMMISSION BACKEND") {
+            let address = self.string()?;
+            return Ok(Statement::DecommissionBackend { address });
+        }
         Err(self.other_form("ALTER SYSTEM"))
     }
 }

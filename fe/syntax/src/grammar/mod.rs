@@ -52,6 +52,7 @@ impl Parser<'_> {
             "SET" => self.set().map(Statement::Set),
             "SHOW" => self.show().map(Statement::Show),
             "DESC" | "DESCRIBE" | "EXPLAIN" => self.describe_or_explain(),
+            "ADMIN" if self.eat("CHECK TABLE") => Ok(Statement::CheckTable(self.name()?)),
             "FLUSH" if self.eat_any(&["TABLES", "TABLE"]) => {
                 self.end_of("FLUSH TABLES")?;
                 Ok(Statement::FlushTables)

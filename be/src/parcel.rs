@@ -1,0 +1,175 @@
+//! Writes and whole tablets on their way from one backend to another.
+//!
+//! The first chunk is a checksummed label: the contents, with a number in place of each segment,
+//! and the segments that were in memory. The files follow in order, byte for byte, and both ends
+//! verify each one. The receiver gives them names of its own.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use freshet_common::backend::WriteKind;
+use freshet_common::durable::Format;
+use freshet_common::replica::{Lack, Parcel};
+use freshet_common::{Result, TabletId, Tso, WriteId, bail, error};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use crate::segment::{Packed, Segment, SegmentStore};
+use crate::stage::StagedWrite;
+use crate::storage::Storage;
+use crate::tablet::{Manifest, Shares, State};
+
+const LABEL: Format = Format {
+    name: "parcel from a peer",
+    tag: *b"FPAR",
+    version: 1,
+};
+const CHUNK_BYTES: usize = 1 << 20;
+/// No more writes are gathered once they hold this much.
+const SHARES_BYTES_MAX: u64 = 16 << 20;
+
+/// One tablet's shares of some writes.
+pub type PackedShares = Vec<(WriteId, WriteKind, Vec<usize>)>;
+
+#[derive(Serialize, Deserialize)]
+struct Label<T> {
+    segments: Vec<Packed>,
+    contents: T,
+}
+
+pub async fn send(storage: &Arc<Storage>, tablet: TabletId, lack: Lack) -> Result<Parcel> {
+    let mut packer = Packer::default();
+    match lack {
+        Lack::Version(version) => {
+            let state = storage.state_at(tablet, version).await?;
+            let pack = move || {
+                let manifest = Manifest::of(&state, |segment| packer.number(segment));
+                packer.seal(manifest)
+            };
+            spawn_blocking(pack).await?
+        }
+        Lack::Writes(ids) => {
+            let storage = Arc::clone(storage);
+            let pack = move || {
+                let shares = gather(&storage, tablet, &ids)?;
+                if !ids.first().is_some_and(|first| shares.contains_key(first)) {
+                    bail!(Unavailable, "the write is not here");
+                }
+                let shares = shares.into_values().map(|write| {
+                    let runs = write.runs(tablet).iter().map(|run| packer.number(run));
+                    (write.id, write.kind.clone(), runs.collect())
+                });
+                let shares: PackedShares = shares.collect();
+                packer.seal(shares)
+            };
+            spawn_blocking(pack).await?
+        }
+    }
+}
+
+/// A tablet's shares of the first of these writes that the backend has. It blocks.
+pub fn gather(storage: &Storage, tablet: TabletId, ids: &[WriteId]) -> Result<Shares> {
+    let (mut shares, mut bytes) = (Shares::new(), 0);
+    for id in ids {
+        if let Some(write) = storage.staging.share(*id, tablet, &storage.segments)? {
+            let size = |run: &Segment| run.file_bytes() + run.heap_bytes() as u64;
+            bytes += write.runs(tablet).iter().map(size).sum::<u64>();
+            shares.insert(*id, write);
+        }
+        if bytes >= SHARES_BYTES_MAX {
+            break;
+        }
+    }
+    Ok(shares)
+}
+
+#[derive(Default)]
+struct Packer {
+    segments: Vec<Segment>,
+    numbers_of_files: HashMap<u64, usize>,
+}
+
+impl Packer {
+    fn number(&mut self, segment: &Segment) -> usize {
+        let mut add = || {
+            self.segments.push(segment.clone());
+            self.segments.len() - 1
+        };
+        match segment.name() {
+            Some(name) => *self.numbers_of_files.entry(name.id).or_insert_with(add),
+            None => add(),
+        }
+    }
+
+    fn seal(self, contents: impl Serialize) -> Result<Parcel> {
+        let segments = self.segments.iter().map(Segment::pack);
+        let segments = segments.collect::<Result<_>>()?;
+        let label = Bytes::from(LABEL.encode(&Label { segments, contents }));
+        let files = stream::iter(self.segments).then(|segment| async move {
+            let bytes = match segment {
+                Segment::File(file) => spawn_blocking(move || file.verified_bytes()).await??,
+                Segment::Memory { .. } => Bytes::new(),
+            };
+            let starts = (0..bytes.len()).step_by(CHUNK_BYTES);
+            let chunk = move |at| Ok(bytes.slice(at..bytes.len().min(at + CHUNK_BYTES)));
+            Result::<_>::Ok(stream::iter(starts.map(chunk)))
+        });
+        Ok(stream::iter([Ok(label)]).chain(files.try_flatten()).boxed())
+    }
+}
+
+/// A parcel whose label has come.
+pub struct Delivery<T> {
+    label: Label<T>,
+    files: Parcel,
+}
+
+impl<T: DeserializeOwned> Delivery<T> {
+    pub async fn open(mut parcel: Parcel) -> Result<Self> {
+        let label = parcel.try_next().await?;
+        let label = label.ok_or_else(|| error!(Unavailable, "a peer sent an empty parcel"))?;
+        Ok(Self {
+            label: LABEL.decode(&label)?,
+            files: parcel,
+        })
+    }
+
+    async fn unpack(mut self, store: &SegmentStore) -> Result<(T, Vec<Segment>)> {
+        let mut segments = Vec::new();
+        for packed in self.label.segments {
+            segments.push(match packed {
+                Packed::Ipc(bytes) => Segment::from_ipc(&bytes)?,
+                Packed::File(name) => store.receive(name, &mut self.files).await?,
+            });
+        }
+        Ok((self.label.contents, segments))
+    }
+}
+
+impl Delivery<Manifest<usize>> {
+    pub async fn into_state(self, store: &SegmentStore) -> Result<State> {
+        let (manifest, segments) = self.unpack(store).await?;
+        Ok(manifest.into_state(|number| segments[*number].clone()))
+    }
+}
+
+impl Delivery<PackedShares> {
+    /// They are not logged: after a crash they are fetched again.
+    pub async fn into_shares(self, tablet: TabletId, store: &SegmentStore) -> Result<Shares> {
+        let (shares, segments) = self.unpack(store).await?;
+        let shares = shares.into_iter().map(|(id, kind, runs)| {
+            let runs = runs.into_iter().map(|number| segments[number].clone());
+            let write = StagedWrite {
+                id,
+                deadline: Tso::MAX,
+                kind,
+                shares: [(tablet, runs.collect())].into(),
+            };
+            (id, Arc::new(write))
+        });
+        Ok(shares.collect())
+    }
+}

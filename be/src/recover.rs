@@ -1,0 +1,197 @@
+//! Getting stalled tablets what they need from their peers.
+//!
+//! A missing write is looked for here, since it may only have been late, and then on the peers. If
+//! none has it any more, one of them has applied it, and the tablet is copied. Replicas that lack
+//! different writes cannot wait for each other for ever: the earliest commit that none has applied
+//! is still in the logs of a majority.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_common::backend::Backend;
+use freshet_common::failover::{Replicas, ask_any};
+use freshet_common::frontend::{BackendAddress, Frontend};
+use freshet_common::replica::Lack;
+use freshet_common::{BackendId, Result, TabletId, Tso, WriteId, bail, error};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::parcel::{self, Delivery, PackedShares};
+use crate::storage::Storage;
+use crate::tablet::{Manifest, Need, Shares, Tablet};
+
+const PARALLEL_FETCHES_MAX: usize = 16;
+const PARALLEL_COPIES_MAX: usize = 4;
+/// How long a write that is still coming from its writer is waited for.
+const ARRIVAL_WAIT: Duration = Duration::from_secs(3);
+const ARRIVAL_POLL: Duration = Duration::from_millis(2);
+const LOCATE_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_PAUSE_MIN: Duration = Duration::from_millis(50);
+const RETRY_PAUSE_MAX: Duration = Duration::from_secs(1);
+
+/// Gives the way to a peer.
+pub type Connect<'a> = &'a (dyn Fn(BackendId, &BackendAddress) -> Result<Arc<dyn Backend>> + Sync);
+
+pub struct Recovery<'a> {
+    backend: BackendId,
+    storage: &'a Arc<Storage>,
+    frontend: &'a dyn Frontend,
+    connect: Connect<'a>,
+    fetches: Semaphore,
+    copies: Semaphore,
+}
+
+/// The other backends of a tablet, and its version.
+struct Peers(Replicas, Tso);
+
+impl<'a> Recovery<'a> {
+    pub fn new(
+        backend: BackendId,
+        storage: &'a Arc<Storage>,
+        frontend: &'a dyn Frontend,
+        connect: Connect<'a>,
+    ) -> Self {
+        Self {
+            backend,
+            storage,
+            frontend,
+            connect,
+            fetches: Semaphore::new(PARALLEL_FETCHES_MAX),
+            copies: Semaphore::new(PARALLEL_COPIES_MAX),
+        }
+    }
+
+    pub async fn run(&self) -> Infallible {
+        let mut stalls = self.storage.stalls.lock().await;
+        let mut recoveries = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                Some((tablet, need)) = stalls.recv() => recoveries.push(self.recover(tablet, need)),
+                Some(()) = recoveries.next() => {}
+            }
+        }
+    }
+
+    /// Tries until the need is met or the tablet is dropped, then starts its worker again.
+    async fn recover(&self, tablet: Arc<Tablet>, need: Need) {
+        let (mut pause, mut reported) = (RETRY_PAUSE_MIN, None);
+        while let Err(cause) = self.meet(&tablet, &need).await {
+            if pause == RETRY_PAUSE_MAX && reported.as_ref() != Some(&cause) {
+                tracing::warn!("tablet {} cannot catch up yet: {cause}", tablet.id());
+                reported = Some(cause);
+            }
+            sleep(pause).await;
+            pause = RETRY_PAUSE_MAX.min(pause * 2);
+        }
+        self.storage.work(tablet);
+    }
+
+    async fn meet(&self, tablet: &Arc<Tablet>, need: &Need) -> Result<()> {
+        match need {
+            Need::Writes(ids, version) => match self.fetch(tablet, ids).await? {
+                true => Ok(()),
+                false => self.copy(tablet, Some(*version)).await,
+            },
+            Need::Version(version) => self.copy(tablet, Some(*version)).await,
+            Need::Replacement => self.copy(tablet, None).await,
+            Need::Room => {
+                sleep(RETRY_PAUSE_MAX).await;
+                // The drop that would make room may be queued behind the commit that needs it.
+                self.peers(tablet).await.map(drop)
+            }
+        }
+    }
+
+    /// False if no peer has the first of the writes.
+    async fn fetch(&self, tablet: &Arc<Tablet>, ids: &[WriteId]) -> Result<bool> {
+        let (id, staging) = (tablet.id(), &self.storage.staging);
+        let deadline = Instant::now() + ARRIVAL_WAIT;
+        while staging.is_arriving(ids[0]) && Instant::now() < deadline {
+            sleep(ARRIVAL_POLL).await;
+        }
+        let _permit = self.fetches.acquire().await;
+        let (storage, wanted) = (Arc::clone(self.storage), ids.to_vec());
+        let late = spawn_blocking(move || parcel::gather(&storage, id, &wanted)).await??;
+        let missing = ids.iter().filter(|write| !late.contains_key(write));
+        let (missing, is_enough) = (missing.copied().collect(), late.contains_key(&ids[0]));
+        self.supply(tablet, late).await?;
+        if is_enough {
+            return Ok(true);
+        }
+        let Some(Peers(peers, _)) = self.peers(tablet).await? else {
+            return Ok(true);
+        };
+        let Ok(delivery) = order::<PackedShares>(id, peers, Lack::Writes(missing)).await else {
+            return Ok(false);
+        };
+        let shares = delivery.into_shares(id, &self.storage.segments).await;
+        // The peer's file may be damaged, and would be offered again.
+        let Ok(shares) = shares else {
+            return Ok(false);
+        };
+        self.supply(tablet, shares).await.map(|()| true)
+    }
+
+    async fn supply(&self, tablet: &Arc<Tablet>, shares: Shares) -> Result<()> {
+        if shares.is_empty() {
+            return Ok(());
+        }
+        let tablet = Arc::clone(tablet);
+        Ok(spawn_blocking(move || tablet.supply(&shares)).await?)
+    }
+
+    /// With no version given, the tablet's latest is copied.
+    async fn copy(&self, tablet: &Arc<Tablet>, version: Option<Tso>) -> Result<()> {
+        let _permit = self.copies.acquire().await;
+        let Some(Peers(peers, latest)) = self.peers(tablet).await? else {
+            return Ok(());
+        };
+        let (id, segments) = (tablet.id(), &self.storage.segments);
+        if peers.is_empty() {
+            bail!(Unavailable, "it has no other replica");
+        }
+        segments.disk.check_room()?;
+        let lack = Lack::Version(version.unwrap_or(latest).max(tablet.state().version));
+        let delivery = order::<Manifest<usize>>(id, peers, lack).await?;
+        let copy = delivery.into_state(segments).await?;
+        let (version, bytes, tablet) = (copy.version, copy.bytes(), Arc::clone(tablet));
+        let install = move |storage: &Arc<Storage>| tablet.install(copy, storage.context());
+        self.storage.spawn(install).await?;
+        tracing::info!("copied tablet {id} from a peer: {bytes} bytes at version {version}");
+        Ok(())
+    }
+
+    /// `None` if this backend no longer has a replica of the tablet, which is then erased.
+    async fn peers(&self, tablet: &Arc<Tablet>) -> Result<Option<Peers>> {
+        let seen = self.storage.position().max(tablet.state().claimed);
+        let location = timeout(LOCATE_TIMEOUT, self.frontend.locate(tablet.id(), seen)).await;
+        let location = location.map_err(|_| error!(Unavailable, "no frontend answers"))??;
+        let is_own = |(id, _): &(BackendId, _)| *id == self.backend;
+        let Some(location) = location.filter(|location| location.backends.iter().any(is_own))
+        else {
+            let tablet = Arc::clone(tablet);
+            spawn_blocking(move || tablet.abandon(seen)).await?;
+            return Ok(None);
+        };
+        let others = location.backends.into_iter().filter(|home| !is_own(home));
+        let others = others.filter_map(|(id, address)| (self.connect)(id, &address).ok());
+        Ok(Some(Peers(others.collect(), location.version)))
+    }
+}
+
+async fn order<T: DeserializeOwned>(
+    tablet: TabletId,
+    peers: Replicas,
+    lack: Lack,
+) -> Result<Delivery<T>> {
+    let ask = |peer: Arc<dyn Backend>| {
+        let lack = lack.clone();
+        async move { Delivery::open(peer.fetch(tablet, lack).await?).await }
+    };
+    ask_any(tablet, peers, ask).await
+}

@@ -1,0 +1,64 @@
+//! Whether the disk has room.
+//!
+//! New writes and copies are refused while less than a reserve is free. The reserve is left to
+//! the log, apply and checkpoints, which cannot refuse what has been committed.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use freshet_common::{Error, ErrorKind, Result, bail};
+
+pub struct Disk {
+    directory: PathBuf,
+    reserve_bytes: u64,
+    is_full: AtomicBool,
+}
+
+impl Disk {
+    pub fn new(directory: PathBuf, reserve_bytes: usize) -> Self {
+        let disk = Self {
+            directory,
+            reserve_bytes: reserve_bytes as u64,
+            is_full: AtomicBool::new(false),
+        };
+        disk.measure();
+        disk
+    }
+
+    /// As of the last measurement.
+    pub fn is_full(&self) -> bool {
+        self.is_full.load(Ordering::Relaxed)
+    }
+
+    pub fn measure(&self) {
+        // A file system that cannot tell gets no protection.
+        let is_full = rustix::fs::statvfs(&self.directory)
+            .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < self.reserve_bytes);
+        if self.is_full.swap(is_full, Ordering::Relaxed) != is_full {
+            match self.check_room() {
+                Ok(()) => tracing::info!("the disk has room again"),
+                Err(cause) => tracing::warn!("{cause}"),
+            }
+        }
+    }
+
+    pub fn check_room(&self) -> Result<()> {
+        if self.is_full() {
+            bail!(
+                Io,
+                "the disk is full: {} has less than disk_reserve_bytes ({}) free",
+                self.directory.display(),
+                self.reserve_bytes
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether a failure is for lack of room, and so worth trying again.
+    pub fn explains(&self, cause: &Error) -> bool {
+        // A sweep may have made room since the failure, which was measured when it happened.
+        let was_full = self.is_full();
+        self.measure();
+        cause.kind == ErrorKind::Io && (was_full || self.is_full())
+    }
+}

@@ -1,0 +1,137 @@
+//! The log's part in a checkpoint: recording it, and forgetting the writes that it covers.
+
+use std::collections::HashSet;
+
+use bytes::Bytes;
+use freshet_common::durable::Format;
+use freshet_common::{Result, TabletId, Tso};
+use serde::{Deserialize, Serialize};
+
+use super::{CHECKPOINT_BYTES, Entry, LogRecord, StagedWrite, Staging, Status};
+use crate::segment::{Segment, SegmentStore};
+use crate::tablet::Job;
+
+const CHECKPOINT: Format = Format {
+    name: "log checkpoint",
+    tag: *b"FCKP",
+    version: 1,
+};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// Every feed entry at or below this is in the tablets' manifests, or in `stalled`.
+    pub through: Tso,
+    /// What stalled tablets have yet to apply. The log keeps the writes that these jobs name.
+    pub stalled: Vec<(TabletId, Vec<Job>)>,
+}
+
+impl Checkpoint {
+    pub(super) fn decode(stored: Option<Bytes>) -> Result<Self> {
+        stored.map_or(Ok(Self::default()), |bytes| CHECKPOINT.decode(&bytes))
+    }
+}
+
+impl Staging {
+    pub fn needs_checkpoint(&self) -> bool {
+        let backlog_bytes = *self.backlog_bytes.borrow();
+        let inner = self.inner.lock();
+        let backlog_bytes = backlog_bytes.saturating_sub(inner.stalled_bytes);
+        inner.fresh_bytes.max(backlog_bytes) >= CHECKPOINT_BYTES
+    }
+
+    /// Returns the index below which [`Self::finish_checkpoint`] may purge.
+    pub fn begin_checkpoint(&self) -> u64 {
+        let mut inner = self.inner.lock();
+        inner.fresh_bytes = 0;
+        inner.log.next_index()
+    }
+
+    /// Records a checkpoint whose manifests have been saved, and purges the log.
+    /// Writes that are still needed are logged again first: as files if they are undecided and
+    /// their runs average `spill_bytes`, so that a long transaction does not fill memory.
+    pub fn finish_checkpoint(
+        &self,
+        purge_below: u64,
+        checkpoint: &Checkpoint,
+        segments: &SegmentStore,
+        spill_bytes: usize,
+    ) -> Result<()> {
+        // Retries against a log that cannot be written must not pile up records in it.
+        let writable = self.inner.lock().log.sync();
+        writable.wait_blocking()?;
+        let through = checkpoint.through;
+        let jobs = checkpoint.stalled.iter().flat_map(|(_, jobs)| jobs);
+        let unapplied: HashSet<_> = jobs.flat_map(Job::write_ids).collect();
+        let is_done = |id: &_, entry: &Entry| {
+            matches!(entry.status, Status::Committed { tso, .. } if tso <= through)
+                && !unapplied.contains(id)
+        };
+        let encoded = CHECKPOINT.encode(checkpoint);
+        let spilled = self.spill(purge_below, segments, spill_bytes)?;
+        let synced = {
+            let inner = &mut *self.inner.lock();
+            if (purge_below, through) == (inner.purged_below, inner.durable_through) {
+                return Ok(());
+            }
+            for (write, record) in spilled {
+                if inner.undecided(write.id).is_some() {
+                    inner.insert(0, record, write);
+                }
+            }
+            for (id, entry) in &mut inner.writes {
+                if entry.index < purge_below && !is_done(id, entry) {
+                    entry.index = inner.log.next_index();
+                    inner.log.append(entry.record.clone());
+                }
+            }
+            inner.log.checkpoint(encoded.into(), purge_below)
+        };
+        synced.wait_blocking()?;
+
+        let mut inner = self.inner.lock();
+        // A late write gets until the checkpoint after its commit's.
+        let previous = inner.durable_through;
+        inner.awaited.retain(|_, tso| *tso > previous);
+        (inner.purged_below, inner.durable_through) = (purge_below, through);
+        let mut done: Vec<_> = inner.writes.extract_if(|id, e| is_done(id, e)).collect();
+        let done_bytes: usize = done.iter().map(|(_, entry)| entry.record.len()).sum();
+        let stalled = unapplied.iter().filter_map(|id| inner.writes.get(id));
+        inner.stalled_bytes = stalled.map(|entry| entry.record.len()).sum();
+        inner.recent.take_wanted(&mut done);
+        drop(inner);
+        self.backlog_bytes.send_modify(|bytes| *bytes -= done_bytes);
+        Ok(())
+    }
+
+    fn spill(
+        &self,
+        below: u64,
+        segments: &SegmentStore,
+        spill_bytes: usize,
+    ) -> Result<Vec<(StagedWrite, Bytes)>> {
+        let is_large = |write: &StagedWrite| {
+            let bytes: usize = write.all_runs().map(Segment::heap_bytes).sum();
+            bytes > spill_bytes * write.shares.len()
+        };
+        let inner = self.inner.lock();
+        let large = inner
+            .writes
+            .values()
+            .filter_map(|entry| match &entry.status {
+                Status::Undecided(write) if entry.index < below && is_large(write) => Some(write),
+                _ => None,
+            });
+        let large: Vec<_> = large.cloned().collect();
+        drop(inner);
+        let mut spilled = Vec::new();
+        for write in large {
+            let write = write.spilled(segments)?;
+            let record = LogRecord::encode_staged(&write)?;
+            spilled.push((write, record));
+        }
+        if !spilled.is_empty() {
+            segments.sync()?;
+        }
+        Ok(spilled)
+    }
+}

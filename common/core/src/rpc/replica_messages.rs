@@ -1,0 +1,102 @@
+//! What backends ask and tell about replicas, to and from their protobuf messages.
+
+use freshet_proto as proto;
+use proto::fetch_request::Lack as LackMessage;
+
+use super::encoding::{decode_schema, decode_writes, encode_schema, encode_writes, required};
+use crate::replica::{Audit, Digest, Health, Lack, ReplicaReport, Report, Sum};
+use crate::{Error, ErrorKind, Result, TabletId, Tso};
+
+pub fn encode_fetch(tablet: TabletId, lack: &Lack) -> proto::FetchRequest {
+    let lack = match lack {
+        Lack::Writes(writes) => LackMessage::Writes(proto::Writes {
+            ids: encode_writes(writes),
+        }),
+        Lack::Version(version) => LackMessage::Version(version.0),
+    };
+    proto::FetchRequest {
+        tablet: tablet.0,
+        lack: Some(lack),
+    }
+}
+
+pub fn decode_fetch(message: proto::FetchRequest) -> Result<(TabletId, Lack)> {
+    let lack = match required(message.lack)? {
+        LackMessage::Writes(writes) => Lack::Writes(decode_writes(writes.ids)),
+        LackMessage::Version(version) => Lack::Version(Tso(version)),
+    };
+    Ok((TabletId(message.tablet), lack))
+}
+
+pub fn encode_report(report: Report) -> proto::ReportReply {
+    let replica = |replica: ReplicaReport| proto::ReplicaReport {
+        tablet: replica.tablet.0,
+        is_behind: replica.health == Health::Behind,
+        damage: match replica.health {
+            Health::Damaged(cause) => Some(cause.message),
+            Health::Sound | Health::Behind => None,
+        },
+        version: replica.version.0,
+        saved_version: replica.saved_version.0,
+        saved_claim: replica.saved_claim.0,
+        rows: replica.rows,
+        bytes: replica.bytes,
+    };
+    proto::ReportReply {
+        is_full: report.is_full,
+        replicas: report.replicas.into_iter().map(replica).collect(),
+    }
+}
+
+pub fn decode_report(message: proto::ReportReply) -> Report {
+    let replica = |replica: proto::ReplicaReport| ReplicaReport {
+        tablet: TabletId(replica.tablet),
+        health: match replica.damage {
+            Some(message) => Health::Damaged(Error::new(ErrorKind::Damaged, message)),
+            None if replica.is_behind => Health::Behind,
+            None => Health::Sound,
+        },
+        version: Tso(replica.version),
+        saved_version: Tso(replica.saved_version),
+        saved_claim: Tso(replica.saved_claim),
+        rows: replica.rows,
+        bytes: replica.bytes,
+    };
+    Report {
+        is_full: message.is_full,
+        replicas: message.replicas.into_iter().map(replica).collect(),
+    }
+}
+
+pub fn encode_audit(audit: &Audit) -> proto::AuditRequest {
+    proto::AuditRequest {
+        tablet: audit.tablet.0,
+        version: audit.version.0,
+        schema: encode_schema(&audit.schema),
+    }
+}
+
+pub fn decode_audit(message: proto::AuditRequest) -> Result<Audit> {
+    Ok(Audit {
+        tablet: TabletId(message.tablet),
+        version: Tso(message.version),
+        schema: decode_schema(&message.schema)?,
+    })
+}
+
+pub fn encode_digest(Digest { rows, records }: Digest) -> proto::Digest {
+    proto::Digest {
+        rows: rows.count,
+        rows_hash: rows.hash,
+        records: records.count,
+        records_hash: records.hash,
+    }
+}
+
+pub fn decode_digest(message: proto::Digest) -> Digest {
+    let sum = |count, hash| Sum { count, hash };
+    Digest {
+        rows: sum(message.rows, message.rows_hash),
+        records: sum(message.records, message.records_hash),
+    }
+}

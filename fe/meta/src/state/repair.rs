@@ -1,0 +1,322 @@
+//! What the leader should do next about replicas, as a pure function of the state and of what it
+//! has seen of the backends. Nothing is remembered between rounds, so a new leader just goes on.
+
+use std::collections::{BTreeMap, HashMap};
+
+use freshet_common::replica::{Health, ReplicaReport};
+use freshet_common::settings::Settings;
+use freshet_common::{BackendId, TableId, TabletId, Tso};
+
+use super::{Leaving, Move, Replica, State, Step, Survey, Tablet};
+
+/// The replicas that may be joining on one backend.
+const JOINING_MAX: usize = 16;
+/// Bounds the size of a Raft entry.
+const TABLET_STEPS_MAX: usize = 1024;
+/// Backends are balanced enough if they differ by one replica, or by this fraction of the fuller.
+const IMBALANCE_DIVISOR: usize = 20;
+/// A live backend is expected to call a commit durable within this many checkpoint intervals.
+const CHECKPOINTS_OF_GRACE: u32 = 4;
+
+impl State {
+    /// The tablets whose replicas [`Self::plan_repairs`] needs reports on.
+    pub fn moving_tablets(&self) -> impl Iterator<Item = (TabletId, &Tablet)> {
+        let tablets = self.tablets();
+        tablets.filter(|(_, tablet)| tablet.moving.is_some() || !tablet.leaving.is_empty())
+    }
+
+    /// The tablets that have fewer sound replicas on live backends than their tables ask for.
+    pub fn under_replicated(&self, survey: &Survey) -> usize {
+        let short = self.tablets().filter(|(id, tablet)| {
+            let sound = tablet.replicas.iter().filter(|r| survey.is_sound(*id, **r));
+            sound.count() < self.replicas_wanted(tablet)
+        });
+        short.count()
+    }
+
+    pub fn plan_repairs(&self, survey: &Survey, settings: &Settings) -> Vec<Step> {
+        let mut plan = Plan::new(self, survey, settings);
+        let needs = self.tablets().filter_map(|(id, t)| plan.repair(id, t));
+        let mut steps: Vec<_> = needs.take(TABLET_STEPS_MAX).collect();
+        // Copies that safety calls for come first.
+        if !plan.has_unsettled_needs {
+            steps.extend(plan.balance());
+        }
+        steps.extend(plan.backend_steps());
+        steps
+    }
+}
+
+struct Plan<'a> {
+    state: &'a State,
+    survey: &'a Survey,
+    settings: &'a Settings,
+    /// As they will be once every move, planned or begun, is over.
+    loads: BTreeMap<BackendId, Load>,
+    has_unsettled_needs: bool,
+}
+
+#[derive(Default)]
+struct Load {
+    replicas: usize,
+    by_table: HashMap<TableId, usize>,
+    joining: usize,
+    /// It has been dead for too long, or a new backend has its address.
+    is_lost: bool,
+    is_draining: bool,
+    /// It can be given replicas.
+    is_open: bool,
+}
+
+impl Load {
+    fn of(&self, table: TableId) -> usize {
+        self.by_table.get(&table).copied().unwrap_or(0)
+    }
+
+    fn add(&mut self, table: TableId) {
+        self.replicas += 1;
+        *self.by_table.entry(table).or_default() += 1;
+    }
+
+    fn remove(&mut self, table: TableId) {
+        self.replicas -= 1;
+        *self.by_table.entry(table).or_default() -= 1;
+    }
+
+    fn exceeds(&self, other: &Self) -> bool {
+        self.replicas > other.replicas + (self.replicas / IMBALANCE_DIVISOR).max(1)
+    }
+}
+
+impl<'a> Plan<'a> {
+    fn new(state: &'a State, survey: &'a Survey, settings: &'a Settings) -> Self {
+        let mut loads = BTreeMap::new();
+        for (id, entry) in state.backends() {
+            let (findings, is_draining) = (survey.reports.get(&id), entry.draining.is_some());
+            let is_dead = survey.silences.get(&id) >= Some(&settings.backend_dead);
+            let load = Load {
+                is_lost: is_dead || is_displaced(state, survey, id),
+                is_open: findings.is_some_and(|findings| !findings.is_full) && !is_draining,
+                is_draining,
+                ..Load::default()
+            };
+            loads.insert(id, load);
+        }
+        let mut plan = Self {
+            state,
+            survey,
+            settings,
+            loads,
+            has_unsettled_needs: false,
+        };
+        for (_, tablet) in state.tablets() {
+            for replica in tablet.next_replicas() {
+                plan.load_mut(replica.backend).add(tablet.table);
+            }
+            if let Some(joining) = tablet.joining() {
+                plan.load_mut(joining.backend).joining += 1;
+            }
+        }
+        plan
+    }
+
+    fn load_mut(&mut self, backend: BackendId) -> &mut Load {
+        let load = self.loads.get_mut(&backend);
+        load.expect("a backend with replicas is in the cluster")
+    }
+
+    /// The next step for one tablet, balance aside.
+    fn repair(&mut self, id: TabletId, tablet: &Tablet) -> Option<Step> {
+        let mut leaving = tablet.leaving.iter();
+        if let Some(done) = leaving.find(|leaving| self.may_erase(id, tablet, leaving)) {
+            return Some(Step::Erase(id, done.replica));
+        }
+        if let Some(moving) = &tablet.moving {
+            return self.follow_up(id, tablet, moving);
+        }
+        let replicas = tablet.replicas.iter().copied();
+        let worst = replicas.max_by_key(|replica| {
+            let (load, is_sound) = (
+                &self.loads[&replica.backend],
+                self.survey.is_sound(id, *replica),
+            );
+            (load.is_lost, load.is_draining, !is_sound, load.replicas)
+        })?;
+        let (count, wanted) = (tablet.replicas.len(), self.state.replicas_wanted(tablet));
+        if count > wanted {
+            let others = tablet.fed().filter(|other| *other != worst);
+            let is_safe = self.is_sound_majority(id, others);
+            return is_safe.then(|| self.begin(id, tablet, None, Some(worst)));
+        }
+        let load = &self.loads[&worst.backend];
+        let replaces = (load.is_lost || load.is_draining).then_some(worst);
+        if (replaces.is_none() && count == wanted) || !self.has_source(id, tablet) {
+            return None;
+        }
+        let homes = self.loads.iter();
+        let homes = homes.filter(|(backend, load)| load.is_open && !tablet.is_on(**backend));
+        let (to, load) = homes.min_by_key(|(_, load)| (load.replicas, load.of(tablet.table)))?;
+        self.has_unsettled_needs = true;
+        let to = (load.joining < JOINING_MAX).then_some(*to)?;
+        Some(self.begin(id, tablet, Some(to), replaces))
+    }
+
+    fn has_source(&self, id: TabletId, tablet: &Tablet) -> bool {
+        let leaving = tablet.leaving.iter().map(|leaving| &leaving.replica);
+        let mut sources = tablet.replicas.iter().chain(leaving);
+        let is_readable = |replica: &Replica| {
+            !self.survey.silences.contains_key(&replica.backend)
+                && !matches!(self.survey.health(id, *replica), Some(Health::Damaged(_)))
+        };
+        tablet.version == Tso::ZERO || sources.any(is_readable)
+    }
+
+    /// Writes that began before the move know nothing of it, so the switch waits for them.
+    fn follow_up(&self, id: TabletId, tablet: &Tablet, moving: &Move) -> Option<Step> {
+        let cancel = Step::Cancel(id, moving.since);
+        match moving.adds {
+            Some(joining) if !self.may_go_on(joining.backend) => return Some(cancel),
+            Some(joining) if !self.is_copied(id, joining, moving) => {
+                return (!self.has_source(id, tablet)).then_some(cancel);
+            }
+            None if !self.is_sound_majority(id, tablet.next_replicas()) => return Some(cancel),
+            _ => {}
+        }
+        let is_lost = |old: Replica| self.loads[&old.backend].is_lost;
+        let is_due =
+            moving.removes.is_some_and(is_lost) || moving.since <= self.survey.oldest_snapshot;
+        is_due.then_some(Step::Switch(id, moving.since))
+    }
+
+    /// A backend that is only too busy to report goes on with its copies.
+    fn may_go_on(&self, backend: BackendId) -> bool {
+        let is_full = self.survey.reports.get(&backend).is_some_and(|f| f.is_full);
+        !(is_full
+            || self.loads[&backend].is_draining
+            || self.survey.silences.contains_key(&backend))
+    }
+
+    fn is_copied(&self, id: TabletId, joining: Replica, moving: &Move) -> bool {
+        // What is left of an earlier replica on that backend may be about to be erased.
+        let is_claimed = |report: &ReplicaReport| report.saved_claim >= moving.since;
+        self.survey.has_saved(id, joining, moving.version)
+            && (moving.version == Tso::ZERO
+                || self.survey.report(id, joining).is_some_and(is_claimed))
+    }
+
+    fn is_sound_majority(&self, id: TabletId, replicas: impl Iterator<Item = Replica>) -> bool {
+        let (sound, others): (Vec<_>, Vec<_>) =
+            replicas.partition(|r| self.survey.is_sound(id, *r));
+        sound.len() > others.len()
+    }
+
+    fn may_erase(&self, id: TabletId, tablet: &Tablet, leaving: &Leaving) -> bool {
+        let has_saved = |replica: &&Replica| self.survey.has_saved(id, **replica, leaving.version);
+        let may_be_read = !self.loads[&leaving.replica.backend].is_lost
+            && self.survey.oldest_snapshot < leaving.since;
+        !may_be_read && tablet.replicas.iter().filter(has_saved).count() * 2 > tablet.replicas.len()
+    }
+
+    /// Moves replicas to the emptiest backends, first those of the tables that they have least of.
+    fn balance(&mut self) -> Vec<Step> {
+        let mut steps = BTreeMap::new();
+        for table_gap_min in [2, 0] {
+            for (id, tablet) in self.state.tablets() {
+                if !self.is_uneven() {
+                    break;
+                }
+                if !steps.contains_key(&id)
+                    && let Some((from, to)) = self.better_home(id, tablet, table_gap_min)
+                {
+                    steps.insert(id, self.begin(id, tablet, Some(to), Some(from)));
+                }
+            }
+        }
+        steps.into_values().collect()
+    }
+
+    fn is_uneven(&self) -> bool {
+        let loads = || self.loads.values().filter(|load| load.is_open);
+        let fullest = loads().max_by_key(|load| load.replicas);
+        let mut free = loads().filter(|load| load.joining < JOINING_MAX);
+        fullest.is_some_and(|fullest| free.any(|load| fullest.exceeds(load)))
+    }
+
+    fn better_home(
+        &self,
+        id: TabletId,
+        tablet: &Tablet,
+        table_gap_min: usize,
+    ) -> Option<(Replica, BackendId)> {
+        let is_settled = tablet.all_replicas().count() == self.state.replicas_wanted(tablet)
+            && tablet.moving.is_none()
+            && tablet.leaving.is_empty()
+            && tablet.replicas.iter().all(|r| self.survey.is_sound(id, *r));
+        let from = tablet.replicas.iter().filter(|_| is_settled);
+        let from = from.max_by_key(|replica| self.loads[&replica.backend].replicas)?;
+        let fuller = &self.loads[&from.backend];
+        let homes = self.loads.iter().filter(|(backend, load)| {
+            load.is_open
+                && load.joining < JOINING_MAX
+                && fuller.exceeds(load)
+                && fuller
+                    .of(tablet.table)
+                    .saturating_sub(load.of(tablet.table))
+                    >= table_gap_min
+                && !tablet.is_on(**backend)
+        });
+        let (to, _) = homes.min_by_key(|(_, load)| load.replicas)?;
+        Some((*from, *to))
+    }
+
+    fn begin(
+        &mut self,
+        id: TabletId,
+        tablet: &Tablet,
+        to: Option<BackendId>,
+        removes: Option<Replica>,
+    ) -> Step {
+        if let Some(load) = to.map(|to| self.load_mut(to)) {
+            load.add(tablet.table);
+            load.joining += 1;
+        }
+        if let Some(removed) = removes {
+            self.load_mut(removed.backend).remove(tablet.table);
+        }
+        Step::Begin {
+            tablet: id,
+            to,
+            removes,
+        }
+    }
+
+    fn backend_steps(&self) -> Vec<Step> {
+        let (state, survey) = (self.state, self.survey);
+        let step = |(backend, count)| {
+            // A statement that began before the draining may yet create tablets on it.
+            let draining = state.backend(backend)?.draining;
+            let is_drained = draining.is_some_and(|since| since <= survey.oldest_snapshot);
+            if count == 0 && (is_drained || is_displaced(state, survey, backend)) {
+                return Some(Step::Remove(backend));
+            }
+            let mut through = state.last_tso();
+            if !survey.silences.contains_key(&backend) {
+                let grace = self.settings.checkpoint_interval * CHECKPOINTS_OF_GRACE;
+                through = Tso(through.0 - Tso::ZERO.plus(grace).0).max(Tso::ZERO);
+            }
+            let limit = self.settings.feed_commits_max;
+            let is_too_long = state.missed_in_feed(backend, through, limit + 1) > limit;
+            is_too_long.then_some(Step::CondenseFeed { backend, through })
+        };
+        let counts = state.replica_counts().into_iter();
+        counts.filter_map(step).collect()
+    }
+}
+
+/// Whether a backend is silent while another answers at its address.
+fn is_displaced(state: &State, survey: &Survey, id: BackendId) -> bool {
+    let address = state.backend(id).map(|entry| entry.address.rpc());
+    let is_answering = |other| survey.reports.contains_key(&other);
+    survey.silences.contains_key(&id)
+        && address.is_some_and(|address| state.backends_at(&address).any(is_answering))
+}

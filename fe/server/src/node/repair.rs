@@ -1,0 +1,97 @@
+//! The leader's rounds of repair: it asks the backends how they stand, and proposes the steps that
+//! [`State::plan_repairs`] makes of that.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use freshet_common::{BackendId, Result, TabletId};
+use freshet_meta::{Command, State, Step, Survey, Tablet};
+use futures::future::join_all;
+use tokio::time::{sleep, timeout};
+
+use super::Node;
+
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// While replicas are moving.
+const BUSY_INTERVAL: Duration = Duration::from_millis(200);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl Node {
+    pub(super) async fn keep_repairing(&self) {
+        loop {
+            let state = self.meta.latest();
+            let mut interval = IDLE_INTERVAL;
+            if self.meta.is_leader() && state.backends().count() > 1 {
+                if let Err(error) = self.repair(&state).await {
+                    tracing::warn!("a round of repairs failed: {error}");
+                }
+                let state = self.meta.latest();
+                if state.moving_tablets().any(|(_, t)| t.moving.is_some()) {
+                    interval = BUSY_INTERVAL;
+                }
+            }
+            sleep(interval).await;
+        }
+    }
+
+    async fn repair(&self, state: &State) -> Result<()> {
+        let survey = self.survey(state, state.moving_tablets()).await;
+        let steps = state.plan_repairs(&survey, &self.settings);
+        if !steps.is_empty() {
+            steps.iter().for_each(log);
+            self.meta.propose(Command::Repair(steps)).await?;
+        }
+        Ok(())
+    }
+
+    /// Asks every live backend about its replicas of these tablets, and for any that are not sound.
+    pub(super) async fn survey<'a>(
+        &self,
+        state: &State,
+        tablets: impl Iterator<Item = (TabletId, &'a Tablet)>,
+    ) -> Survey {
+        let mut survey = Survey {
+            oldest_snapshot: self.meta.oldest_snapshot(),
+            ..Survey::default()
+        };
+        let mut questions = BTreeMap::<BackendId, Vec<_>>::new();
+        for (id, _) in state.backends() {
+            if self.backends.is_alive(id) {
+                questions.insert(id, Vec::new());
+            } else {
+                survey.silences.insert(id, self.backends.silence(id));
+            }
+        }
+        for (id, tablet) in tablets {
+            for replica in tablet.all_replicas() {
+                questions
+                    .entry(replica.backend)
+                    .and_modify(|ids| ids.push(id));
+            }
+        }
+        let ask = |(id, tablets)| async move {
+            let backend = self.backends.connect(state, id).ok()?;
+            let report = timeout(REPORT_TIMEOUT, backend.report(tablets)).await;
+            Some((id, report.ok()?.ok()?.into()))
+        };
+        let answers = join_all(questions.into_iter().map(ask)).await;
+        survey.reports.extend(answers.into_iter().flatten());
+        survey
+    }
+}
+
+fn log(step: &Step) {
+    match *step {
+        Step::Begin {
+            tablet,
+            to: Some(backend),
+            ..
+        } => tracing::info!("copying tablet {tablet} to backend {backend}"),
+        Step::Cancel(tablet, _) => tracing::info!("giving up a move of tablet {tablet}"),
+        Step::CondenseFeed { backend, .. } => {
+            tracing::info!("backend {backend} has missed too many commits, and will copy tablets");
+        }
+        Step::Remove(backend) => tracing::info!("removing backend {backend}"),
+        Step::Begin { .. } | Step::Switch(..) | Step::Erase(..) => tracing::debug!("{step:?}"),
+    }
+}

@@ -1,0 +1,182 @@
+//! One replica of three fails, and comes back.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Result, ensure};
+use freshet_integration_tests::{Cluster, wait_until};
+
+use super::workload::{TABLES, Workload};
+use super::{BACKENDS, is_settled, wait_for_under_replicated};
+
+const COPIED: &str = "copied tablet";
+
+pub fn any_one_backend_can_be_killed_or_frozen(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let workload = Workload::create(&database, 3)?;
+    workload.during(|| {
+        for node in BACKENDS {
+            cluster.kill(node);
+            workload.advance()?;
+            cluster.restart(node)?;
+            cluster.freeze(node)?;
+            workload.advance()?;
+            cluster.thaw(node)?;
+        }
+        Ok(())
+    })
+}
+
+pub fn a_backend_that_missed_too_much_copies_its_tablets(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let workload = Workload::create(&database, 3)?;
+    let mut client = database.connect()?;
+    client.execute("CREATE TABLE dropped AS SELECT 1 AS k")?;
+    client.execute(r#"CREATE TABLE sole (k INT) DISTRIBUTED BY HASH (k) BUCKETS 3 PROPERTIES ("replication_num" = "1")"#)?;
+    workload.during(|| {
+        client.execute("INSERT INTO sole SELECT k FROM accounts")?;
+        cluster.kill(3);
+        client.execute("DROP TABLE dropped")?;
+        let is_condensed = || Ok(cluster.log(0).contains("has missed too many commits"));
+        workload.wait_until("its feed is condensed", is_condensed)?;
+        wait_for_under_replicated(cluster, 13)?;
+        cluster.restart(3)?;
+        wait_for_under_replicated(cluster, 0)
+    })?;
+    ensure!(cluster.log(3).contains(COPIED));
+    client.expect_rows("SELECT count(*) FROM sole", &["40"])?;
+    let manifests = cluster.data_directory(3).join("be/tablets");
+    wait_until("it has only its tablets", || {
+        Ok(fs::read_dir(&manifests)?.count() == 13)
+    })
+}
+
+pub fn a_write_with_no_majority_fails_and_names_the_backends(cluster: &Cluster) -> Result<()> {
+    let mut client = cluster.create_database()?.connect()?;
+    client.execute("CREATE TABLE t (k INT)")?;
+    client.execute("INSERT INTO t VALUES (1)")?;
+    client.execute("ADMIN CHECK TABLE t")?;
+    cluster.kill(1);
+    cluster.freeze(2)?;
+    let error = client.expect_error("INSERT INTO t VALUES (2)", &cluster.address(1))?;
+    ensure!(error.mentions(&cluster.address(2)), "{error}");
+    client.expect_rows("SELECT k FROM t", &["1"])?;
+
+    cluster.kill(2);
+    cluster.kill(3);
+    let error = client.expect_error("SELECT k FROM t", &cluster.address(1))?;
+    ensure!(error.mentions(&cluster.address(3)), "{error}");
+    cluster.restart(1)?;
+    cluster.restart(2)?;
+    client.execute("INSERT INTO t VALUES (3)")?;
+    client.expect_rows("SELECT k FROM t ORDER BY k", &["1", "3"])
+}
+
+/// The table is too large for the buffers on its way, so a reader that pauses leaves the scan halfway.
+pub fn a_scan_goes_on_when_its_backend_is_killed(cluster: &Cluster) -> Result<()> {
+    const ROWS: usize = 40_000;
+    let database = cluster.create_database()?;
+    let mut client = database.connect()?;
+    client.execute(
+        "CREATE TABLE t (k INT, v STRING) DUPLICATE KEY (k) DISTRIBUTED BY HASH (k) BUCKETS 1",
+    )?;
+    let padding = "x".repeat(1500);
+    for start in (0..ROWS).step_by(2000) {
+        let rows: String = (start..start + 2000)
+            .map(|k| format!("{k},{padding}\n"))
+            .collect();
+        database.load("t").send(rows)?.expect("Success", &[])?;
+    }
+    client.execute("ADMIN CHECK TABLE t")?;
+    let first = client.query("SHOW TABLETS FROM t")?[0][2].clone();
+    let backends = client.query("SHOW BACKENDS")?;
+    let is_first = |node: &usize| {
+        let port = cluster.ports(*node).rpc.to_string();
+        backends.iter().any(|row| row[0] == first && row[2] == port)
+    };
+    let mut keys = Vec::new();
+    client.for_each_row("SELECT k, v FROM t", |row| {
+        if keys.is_empty() {
+            BACKENDS
+                .into_iter()
+                .filter(is_first)
+                .for_each(|node| cluster.kill(node));
+        }
+        keys.push(row[0].parse::<usize>().ok());
+    })?;
+    keys.sort_unstable();
+    ensure!(
+        keys.iter().copied().eq((0..ROWS).map(Some)),
+        "{} rows",
+        keys.len()
+    );
+    ensure!(
+        cluster.log(0).contains("goes on at"),
+        "no scan was cut short"
+    );
+    Ok(())
+}
+
+pub fn a_flipped_byte_is_never_read_and_is_repaired(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let workload = Workload::create(&database, 3)?;
+    let mut client = database.connect()?;
+    workload.during(|| Ok(()))?;
+    client.execute("FLUSH TABLES")?;
+    cluster.kill(1);
+    flip_a_byte_in_every_segment(cluster, 1)?;
+    cluster.restart(1)?;
+    workload.check_rows()?;
+    wait_until("the damage has been found and repaired", || {
+        let mut check = |table| client.attempt(&format!("ADMIN CHECK TABLE {table}"));
+        Ok(TABLES.into_iter().all(|table| check(table).is_ok()))
+    })?;
+    ensure!(cluster.log(1).contains("is damaged") && cluster.log(1).contains(COPIED));
+
+    // Files that a backend has already read are verified again by a check.
+    flip_a_byte_in_every_segment(cluster, 2)?;
+    let error = client.expect_error("ADMIN CHECK TABLE events", "is damaged")?;
+    ensure!(error.mentions(&cluster.address(2)), "{error}");
+    wait_until("the damage has been repaired", || {
+        Ok(client.attempt("ADMIN CHECK TABLE events").is_ok())
+    })
+}
+
+fn flip_a_byte_in_every_segment(cluster: &Cluster, node: usize) -> Result<()> {
+    for entry in fs::read_dir(cluster.data_directory(node).join("be/segments"))? {
+        // A running backend may be writing or deleting the file.
+        let Ok(file) = File::options().read(true).write(true).open(entry?.path()) else {
+            continue;
+        };
+        let (mut byte, at) = ([0], file.metadata()?.len() / 2);
+        if file.read_at(&mut byte, at)? == 1 {
+            file.write_all_at(&[byte[0] ^ 1], at)?;
+        }
+    }
+    Ok(())
+}
+
+/// A reserve that no disk has makes the disk full.
+pub fn a_full_disk_loses_nothing(cluster: &Cluster) -> Result<()> {
+    const FULL: &str = "disk_reserve_bytes = 1000000T";
+    let database = cluster.create_database()?;
+    let workload = Workload::create(&database, 3)?;
+    let mut client = database.connect()?;
+    workload.during(|| {
+        cluster.configure(FULL)?;
+        cluster.restart(1)?;
+        let is_behind = || Ok(!is_settled(&mut client, &TABLES, 36)?);
+        workload.wait_until("the full backend is behind", is_behind)?;
+        workload.advance()?;
+        cluster.configure("")?;
+        cluster.restart(1)?;
+        wait_for_under_replicated(cluster, 0)
+    })?;
+    cluster.configure(FULL)?;
+    cluster.restart(2)?;
+    cluster.restart(3)?;
+    client.expect_error("INSERT INTO events VALUES (0, 0)", "disk is full")?;
+    cluster.configure("")?;
+    cluster.restart(2)?;
+    workload.check_rows()
+}

@@ -1,0 +1,75 @@
+//! Backends die, freeze, lose their disks, join and leave, while clients go on.
+
+mod faults;
+mod moves;
+mod workload;
+
+use anyhow::{Context, Result};
+use freshet_integration_tests::{Client, Cluster, Topology, wait_until};
+use libtest_mimic::Trial;
+
+use crate::servers::private_trial;
+
+/// Node 0 is the frontend.
+const BACKENDS: [usize; 3] = [1, 2, 3];
+
+macro_rules! storage {
+    ($more:literal) => {
+        concat!(
+            "logged_write_bytes_max = 2048\ncheckpoint_interval_ms = 1000\n",
+            $more
+        )
+    };
+}
+
+pub fn trials() -> Vec<Trial> {
+    let usual = storage!("");
+    let forgetful = storage!("feed_commits_max = 20\ncatch_up_bytes_max = 0");
+    let impatient = storage!("backend_dead_seconds = 1");
+    macro_rules! trials {
+        ($($module:ident::$test:ident with $configuration:ident,)+) => {{
+            let topology = Topology::Separate { backends: BACKENDS.len() };
+            vec![$(
+                private_trial("replicas", stringify!($test), topology, $configuration, $module::$test)
+            ),+]
+        }};
+    }
+    trials![
+        faults::any_one_backend_can_be_killed_or_frozen with usual,
+        faults::a_backend_that_missed_too_much_copies_its_tablets with forgetful,
+        faults::a_write_with_no_majority_fails_and_names_the_backends with usual,
+        faults::a_scan_goes_on_when_its_backend_is_killed with usual,
+        faults::a_flipped_byte_is_never_read_and_is_repaired with usual,
+        faults::a_full_disk_loses_nothing with usual,
+        moves::a_wiped_backend_comes_back_as_a_new_one with usual,
+        moves::a_dead_backends_replicas_are_rebuilt with impatient,
+        moves::a_new_backend_gets_its_share_and_another_is_drained with usual,
+        moves::a_sole_replica_moves_without_failing_an_open_transaction with usual,
+        moves::replication_num_can_be_changed with usual,
+    ]
+}
+
+/// Whether every replica of these tables is in use and has no commit to catch up on.
+fn is_settled(client: &mut Client, tables: &[&str], replicas: usize) -> Result<bool> {
+    let mut states = Vec::new();
+    for table in tables {
+        let rows = client.query(&format!("SHOW TABLETS FROM {table}"))?;
+        states.extend(rows.into_iter().filter_map(|mut row| row.pop()));
+    }
+    Ok(states.len() == replicas && states.iter().all(|state| state == "NORMAL"))
+}
+
+/// The number of replicas at a node's address, or `None` if no backend has it.
+fn replicas_on(cluster: &Cluster, client: &mut Client, node: usize) -> Result<Option<usize>> {
+    let port = cluster.ports(node).rpc.to_string();
+    let backends = client.query("SHOW BACKENDS")?;
+    let row = backends.iter().find(|row| row[2] == port);
+    let count = |row: &Vec<String>| Ok(row.last().context("no TabletNum")?.parse()?);
+    row.map(count).transpose()
+}
+
+fn wait_for_under_replicated(cluster: &Cluster, tablets: u64) -> Result<()> {
+    wait_until(&format!("{tablets} tablets are under-replicated"), || {
+        Ok(cluster.admin_json(&["status"])?["under_replicated_tablets"] == tablets)
+    })
+}
