@@ -66,6 +66,7 @@ impl Config {
             "enable_table_stream" => settings.enable_table_stream = flag(value)?,
             "label_keep_max_second" => settings.label_keep = Duration::from_secs(count(value)?),
             "mem_limit" => settings.mem_limit_bytes = Some(positive_size(value)?),
+            "distributed_rows_min" => settings.distributed_rows_min = count(value)?,
             "logged_write_bytes_max" => {
                 settings.logged_write_bytes_max = size(value).ok_or(SIZE)?
             }

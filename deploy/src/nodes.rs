@@ -17,6 +17,7 @@ use freshet_common::frontend::{BackendAddress, Frontend};
 use freshet_common::rpc::{self, Credentials, RemoteFrontend, Services};
 use freshet_common::settings::Settings;
 use freshet_fe::{Listeners, Place};
+use freshet_scan::distributed::{Peers, add_worker};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
@@ -132,6 +133,7 @@ impl Server {
             Role::Be { frontends, .. } => {
                 let frontend = Arc::new(RemoteFrontend::new(frontends, &self.credentials)?);
                 let opening = self.open_backend();
+                let directory = self.directory("be");
                 let ready = Arc::new(AtomicBool::new(false));
                 parts.spawn(serve_health(
                     self.network.http.listener,
@@ -142,9 +144,12 @@ impl Server {
                 if let Some(cluster) = backend.cluster() {
                     self.credentials.join(cluster)?;
                 }
+                let runtime = freshet_scan::runtime(&self.settings, &directory)?;
+                let peers = Peers::new(&self.credentials);
                 let services = Services {
+                    frontend: None,
                     backend: Some(backend.clone()),
-                    ..Services::default()
+                    others: add_worker(Default::default(), backend.clone(), peers, runtime),
                 };
                 parts.spawn(rpc::serve(
                     self.network.rpc.listener,

@@ -150,7 +150,7 @@ pub struct Scan {
     pub columns: Vec<ScanColumn>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     /// The live rows, with the reader's own staged writes laid on top in order.
     Rows { staged: Vec<WriteId> },
@@ -163,7 +163,7 @@ pub enum Source {
 }
 
 /// The commits with `after < TSO <= through`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     pub after: Tso,
     pub through: Tso,
@@ -219,7 +219,7 @@ pub enum ChangeOp {
     UpdateAfter = 3,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ScanColumn {
     Value(ColumnId),
     /// A record's before-image. Only for [`Source::Records`].

@@ -10,6 +10,8 @@ pub struct Settings {
     pub label_keep: Duration,
     /// Memory for queries. `None` is 60% of the machine's or the container's.
     pub mem_limit_bytes: Option<usize>,
+    /// A query runs on the backends if the tablets that it reads hold this many rows.
+    pub distributed_rows_min: u64,
     /// A write whose shares on one backend exceed this is staged as segment files, not in the log.
     pub logged_write_bytes_max: usize,
     /// The rows of one write that a backend holds in memory before it sorts them into files.
@@ -36,6 +38,7 @@ impl Default for Settings {
             enable_table_stream: true,
             label_keep: Duration::from_secs(3 * 24 * 3600),
             mem_limit_bytes: None,
+            distributed_rows_min: 100_000,
             logged_write_bytes_max: 1 << 20,
             write_buffer_bytes: 128 << 20,
             memtable_bytes: 16 << 20,

@@ -7,7 +7,7 @@ use datafusion::common::config::{ConfigEntry, ConfigExtension, ExtensionOptions}
 use datafusion::common::{Result, config_datafusion_err, config_err};
 use freshet_common::TimeZone;
 
-use crate::function::external;
+use crate::external;
 
 /// Lives in DataFusion's options, whose text form carries it to other nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::{DataFusionError, Result as PlanResult, ScalarValue, internal_err};
+use datafusion::common::{Result as PlanResult, ScalarValue, internal_err};
 use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility,
@@ -17,7 +17,7 @@ use datafusion::logical_expr::{
 use freshet_common::{Error, Result, bail};
 
 use crate::conversion::to_integers;
-use crate::{Clock, mark_json};
+use crate::{Clock, external, mark_json};
 
 #[derive(Clone)]
 pub struct Function {
@@ -95,6 +95,10 @@ impl Function {
     pub fn returning_json(mut self) -> Self {
         self.returns_json = true;
         self
+    }
+
+    pub fn returns_json(&self) -> bool {
+        self.returns_json
     }
 
     pub fn with_shortcut(mut self, shortcut: Shortcut) -> Self {
@@ -255,8 +259,4 @@ pub fn wrong_count<T>(name: &str) -> Result<T> {
         FunctionArguments,
         "Incorrect parameter count in the call to native function '{name}'"
     )
-}
-
-pub fn external(error: Error) -> DataFusionError {
-    DataFusionError::External(Box::new(error))
 }

@@ -2,8 +2,8 @@
 //!
 //! Every function takes arguments of any type and converts them as MySQL does, so a planner inserts
 //! no casts around them. None holds session state: the time and the zone come from the [`Clock`] in
-//! the session's options. Failures are `DataFusionError::External` holding a
-//! [`freshet_common::Error`], and results have only the types that columns have, plus `UInt64`.
+//! the session's options. Failures hold a [`freshet_common::Error`], which
+//! [`recover`] finds, and results have only the types that columns have, plus `UInt64`.
 //!
 //! A planner must
 //! 1. register [`scalar_functions`], [`aggregate_functions`] and [`window_functions`] in place of
@@ -40,6 +40,7 @@ mod clock;
 mod conversion;
 mod dates;
 mod decimal;
+mod error;
 mod function;
 mod json;
 mod math;
@@ -58,6 +59,7 @@ use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF, WindowUDF};
 pub use arithmetic::{Operator, arithmetic, arithmetic_chain, bit_not, negate};
 pub use casts::{cast, common_type, convert, truth};
 pub use clock::Clock;
+pub use error::{external, recover};
 pub use json::{is_json, mark_json};
 pub use settle::SettleCalls;
 
@@ -107,4 +109,10 @@ pub fn window_functions() -> Vec<Arc<WindowUDF>> {
 /// If there is no such function.
 pub fn call(name: &str, arguments: Vec<Expr>) -> Expr {
     SCALARS[name].call(arguments)
+}
+
+/// Whether a function marks its result as JSON.
+pub fn returns_json(function: &ScalarUDF) -> bool {
+    let ours = function.inner().downcast_ref::<function::Function>();
+    ours.is_some_and(function::Function::returns_json)
 }

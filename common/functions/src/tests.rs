@@ -50,10 +50,7 @@ fn invoke(function: &ScalarUDF, args: Vec<ColumnarValue>, rows: usize) -> Result
 }
 
 fn kind_of(error: &DataFusionError) -> ErrorKind {
-    match error {
-        DataFusionError::External(cause) => cause.downcast_ref::<Error>().expect("our error").kind,
-        other => panic!("not our error: {other}"),
-    }
+    crate::recover(error).expect("our error").kind
 }
 
 fn awkward_values() -> Vec<ScalarValue> {

@@ -1,11 +1,12 @@
 //! The DataFusion leaf that reads some partitions of one table.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::error::{DataFusionError, Result};
+use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
@@ -13,20 +14,22 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
+use freshet_common::TabletId;
 use freshet_common::schema::TableSchema;
+use freshet_functions::external;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::{Output, PartitionRead};
+use crate::{Output, PartitionRead, TabletRead};
 
 /// Each of its output streams reads an equal share of the tablets, one after another.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ScanExec {
-    name: String,
-    table: Arc<TableSchema>,
+    pub(crate) name: String,
+    pub(crate) table: Arc<TableSchema>,
     partitions: Vec<PartitionRead>,
     /// How many partitions the table has, read or not.
     partition_count: usize,
-    outputs: Arc<[Output]>,
+    pub(crate) outputs: Arc<[Output]>,
     properties: Arc<PlanProperties>,
 }
 
@@ -58,6 +61,28 @@ impl ScanExec {
             outputs,
             properties: Arc::new(properties),
         }
+    }
+
+    pub(crate) fn tablets(&self) -> impl Iterator<Item = &Arc<TabletRead>> {
+        let partitions = self.partitions.iter();
+        partitions.flat_map(|partition| &partition.tablets)
+    }
+
+    /// The scan of only these tablets. It keeps its streams, even if some are then empty.
+    pub(crate) fn narrowed(&self, wanted: &BTreeSet<TabletId>) -> Self {
+        let mut scan = self.clone();
+        for partition in &mut scan.partitions {
+            partition
+                .tablets
+                .retain(|read| wanted.contains(&read.tablet));
+        }
+        scan
+    }
+
+    pub(crate) fn with_streams(mut self, streams: usize) -> Self {
+        Arc::make_mut(&mut self.properties).partitioning =
+            Partitioning::UnknownPartitioning(streams);
+        self
     }
 }
 
@@ -107,16 +132,17 @@ impl ExecutionPlan for ScanExec {
 
     fn execute(&self, share: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let shares = self.properties.partitioning.partition_count();
-        let tablets = self
-            .partitions
-            .iter()
-            .flat_map(|partition| &partition.tablets);
-        let tablets: Vec<_> = tablets.skip(share).step_by(shares).cloned().collect();
+        let tablets: Vec<_> = self
+            .tablets()
+            .skip(share)
+            .step_by(shares)
+            .cloned()
+            .collect();
         let (table, outputs, schema) = (self.table.clone(), self.outputs.clone(), self.schema());
         let batches = stream::iter(tablets)
             .then(move |tablet| tablet.open(table.clone(), outputs.clone(), schema.clone()))
             .try_flatten()
-            .map_err(|error| DataFusionError::External(Box::new(error)));
+            .map_err(external);
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
             batches,

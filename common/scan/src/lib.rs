@@ -1,8 +1,11 @@
-//! The plan node that reads tablets. It runs on any node, since it reaches tablets only through
-//! the `Backend` trait.
+//! The part of a query that runs on both kinds of node: the plan node that reads tablets, and the
+//! means of sending stages to backends.
 
+pub mod distributed;
 mod exec;
 mod read;
+mod runtime;
 
 pub use exec::ScanExec;
 pub use read::{Output, PartitionRead, TabletRead};
+pub use runtime::{configure, runtime};

@@ -10,8 +10,9 @@ use arrow::compute::{binary, take};
 use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
 use freshet_common::backend::{Backend, Batches, ChangeOp, Scan, ScanColumn, Source};
 use freshet_common::schema::TableSchema;
-use freshet_common::{Result, TabletId, Tso, failover};
+use freshet_common::{BackendId, Result, TabletId, Tso, failover};
 use futures::StreamExt;
+use serde::{Deserialize, Serialize};
 
 /// Indexed by [`ChangeOp`].
 const CHANGE_TYPES: [&str; 4] = ["APPEND", "DELETE", "UPDATE_BEFORE", "UPDATE_AFTER"];
@@ -37,7 +38,7 @@ pub struct TabletRead {
 }
 
 /// Where a column of a scan comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Output {
     Stored(ScanColumn),
     /// A change's op, as a stream names it.
@@ -50,6 +51,10 @@ pub enum Output {
 }
 
 impl TabletRead {
+    pub(crate) fn holders(&self) -> impl Iterator<Item = BackendId> {
+        self.replicas.iter().map(|replica| replica.link().id())
+    }
+
     pub(crate) async fn open(
         self: Arc<Self>,
         table: Arc<TableSchema>,

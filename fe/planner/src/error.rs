@@ -1,8 +1,6 @@
 //! DataFusion's errors as ours.
 
-use std::error::Error as StdError;
 use std::fmt::Display;
-use std::iter;
 
 use datafusion::error::DataFusionError;
 use freshet_common::{Error, error};
@@ -33,9 +31,8 @@ impl From<Failure> for Error {
 
 /// Recovers our own error if a function or a scan raised one.
 pub fn from_datafusion(error: DataFusionError) -> Error {
-    let mut causes = iter::successors(Some(&error as &dyn StdError), |cause| (*cause).source());
-    if let Some(ours) = causes.find_map(|cause| cause.downcast_ref::<Error>()) {
-        return ours.clone();
+    if let Some(ours) = freshet_functions::recover(&error) {
+        return ours;
     }
     match error.find_root() {
         DataFusionError::ResourcesExhausted(_) => error!(
@@ -49,6 +46,20 @@ pub fn from_datafusion(error: DataFusionError) -> Error {
         DataFusionError::IoError(cause) => Error::io("a query's spill file", cause),
         other => Error::internal(other),
     }
+}
+
+/// In a query that runs in stages, a failure that is neither ours nor a lack of memory comes from
+/// the way between the nodes.
+pub fn from_stage(error: DataFusionError) -> Error {
+    let is_memory = matches!(error.find_root(), DataFusionError::ResourcesExhausted(_));
+    if is_memory || freshet_functions::recover(&error).is_some() {
+        return from_datafusion(error);
+    }
+    let cause = error.find_root().message();
+    error!(
+        Unavailable,
+        "A backend failed to run its part of the query: {cause}"
+    )
 }
 
 pub fn unsupported<T>(what: impl Display) -> Result<T> {

@@ -22,6 +22,5 @@ mod typed;
 
 pub use catalog::{Catalog, Relation, RelationColumn};
 pub use environment::{Environment, Variables};
-pub use error::from_datafusion;
 pub use plan::Plan;
 pub use planner::Planner;

@@ -11,6 +11,7 @@ mod model;
 mod recreate;
 mod replicas;
 mod servers;
+mod stages;
 mod startup;
 
 use std::path::{Path, PathBuf};
@@ -39,6 +40,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(frontends::trials());
     trials.extend(replicas::trials());
     trials.extend(membership::trials());
+    trials.extend(stages::trials());
     trials.extend(admin::trials());
     trials.extend(concurrency::trials(&shared));
     trials.extend(startup::trials());

@@ -19,6 +19,9 @@ memtable_bytes = 2048
 checkpoint_interval_ms = 200
 ";
 
+/// Makes even the smallest query run on the backends.
+pub const ALWAYS_IN_STAGES: &str = "distributed_rows_min = 1";
+
 /// A test's name, and what it does in its new database.
 pub type DatabaseTest = (&'static str, fn(&Database) -> Result<()>);
 
@@ -40,7 +43,7 @@ impl SharedCluster {
     }
 
     pub fn replicated() -> Self {
-        Self::new(Topology::Replicated, "")
+        Self::new(Topology::Replicated, ALWAYS_IN_STAGES)
     }
 
     fn new(topology: Topology, configuration: &'static str) -> Self {

@@ -10,7 +10,7 @@ use arrow::datatypes::{ArrowPrimitiveType, DataType};
 use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::{Accumulator, EmitTo, GroupsAccumulator};
 
-use crate::function::external;
+use crate::external;
 
 /// A summary of some values. The default is that of none.
 pub trait Fold: Copy + Default + Debug + Send + Sync + 'static {

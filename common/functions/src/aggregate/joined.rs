@@ -18,7 +18,7 @@ use freshet_common::value::to_text;
 use itertools::Itertools;
 
 use super::{Aggregate, Method};
-use crate::function::external;
+use crate::external;
 use crate::strings::check_size;
 use crate::{json, mark_json};
 

@@ -20,7 +20,8 @@ use datafusion::logical_expr::{
 };
 use freshet_common::error;
 
-use crate::function::{check_arity, external};
+use crate::external;
+use crate::function::check_arity;
 
 pub(crate) fn functions() -> Vec<Arc<AggregateUDF>> {
     let ours = [

@@ -16,14 +16,14 @@ use freshet_common::backend::Backend;
 use freshet_common::rpc::Credentials;
 use freshet_common::settings::Settings;
 use freshet_common::{BackendId, Result, Tso, bail};
-use freshet_meta::{Command, Meta, Place};
+use freshet_meta::{Command, Meta, Place, State};
 use freshet_planner::Planner;
+use freshet_scan::distributed::{Coordinator, Peers};
 
 pub(crate) use freshet_meta::{Snapshot, Turn};
 pub use servers::Listeners;
 pub(crate) use servers::authenticate;
 
-const DEFAULT_MEMORY_PERCENT: u64 = 60;
 /// More than two frontends' clocks can differ while both are believed.
 const SETTLING_WAIT_MAX: Duration = Duration::from_secs(3);
 
@@ -32,6 +32,7 @@ pub struct Node {
     pub(crate) meta: Arc<Meta>,
     pub(crate) planner: Planner,
     pub(crate) backends: backends::Backends,
+    peers: Peers,
     credentials: Credentials,
 }
 
@@ -39,14 +40,12 @@ impl Node {
     pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Arc<Self>> {
         let credentials = place.credentials.clone();
         let meta = Meta::open(directory, place).await?;
-        let memory_bytes = settings
-            .mem_limit_bytes
-            .unwrap_or_else(default_memory_bytes);
         Ok(Arc::new(Self {
             settings: settings.clone(),
             backends: backends::Backends::new(&meta, &credentials),
             meta,
-            planner: Planner::new(memory_bytes, &directory.join("spill"))?,
+            planner: Planner::new(freshet_scan::runtime(settings, directory)?)?,
+            peers: Peers::new(&credentials),
             credentials,
         }))
     }
@@ -59,6 +58,19 @@ impl Node {
     /// Makes calls to a backend in this process go to it directly.
     pub fn attach_local_backend(&self, id: BackendId, backend: Arc<dyn Backend>) {
         self.backends.attach(id, backend);
+    }
+
+    /// The means to spread a query, if there are several backends.
+    pub(crate) fn coordinator(&self, state: &State) -> Option<Coordinator> {
+        state.backends().nth(1)?;
+        let ids = state.backends().map(|(id, _)| id);
+        let addresses = state.backends().map(|(id, one)| (id, one.address.rpc()));
+        Some(Coordinator {
+            peers: self.peers.clone(),
+            addresses: addresses.collect(),
+            alive: ids.filter(|id| self.backends.is_alive(*id)).collect(),
+            rows_min: self.settings.distributed_rows_min,
+        })
     }
 
     /// A snapshot that holds every commit acknowledged before this call.
@@ -87,12 +99,4 @@ impl Node {
         }
         Ok(())
     }
-}
-
-fn default_memory_bytes() -> usize {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    let container = system.cgroup_limits().map(|limits| limits.total_memory);
-    let bytes = container.unwrap_or(system.total_memory()) / 100 * DEFAULT_MEMORY_PERCENT;
-    usize::try_from(bytes).unwrap_or(usize::MAX)
 }

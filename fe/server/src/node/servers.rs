@@ -13,6 +13,7 @@ use freshet_common::backend::Backend;
 use freshet_common::{Error, Result, bail, rpc};
 use freshet_meta::Command;
 use freshet_mysql::{Login, Session as _};
+use freshet_scan::distributed::add_worker;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -38,10 +39,14 @@ impl Node {
         local_backend: Option<Arc<dyn Backend>>,
         shutdown: CancellationToken,
     ) -> Result<()> {
+        let mut routes = self.add_admin_routes(self.meta.routes())?;
+        if let Some(local) = local_backend.clone() {
+            routes = add_worker(routes, local, self.peers.clone(), self.planner.runtime());
+        }
         let services = rpc::Services {
             frontend: Some(self.clone()),
             backend: local_backend,
-            others: self.add_admin_routes(self.meta.routes())?,
+            others: routes,
         };
         let credentials = self.credentials.clone();
         let leave = async {

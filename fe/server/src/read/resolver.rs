@@ -117,7 +117,11 @@ impl<'r, 'a> Resolver<'r, 'a> {
 
     pub fn plan(&mut self, query: &Query) -> Result<Plan> {
         let (node, environment) = (self.context.node, self.context.environment.clone());
-        node.planner.plan(query, self, &environment)
+        let mut plan = node.planner.plan(query, self, &environment)?;
+        if let Some(coordinator) = self.context.node.coordinator(&self.context.state) {
+            plan.spread_by(coordinator);
+        }
+        Ok(plan)
     }
 
     fn table(&mut self, name: &Name, read: &Read, selection: &Selection) -> Result<Relation> {

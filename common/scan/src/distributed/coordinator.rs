@@ -1,0 +1,176 @@
+//! The frontend's side: whether a query is worth spreading, and which backend runs what.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::error::Result;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::physical_plan::{ExecutionPlan, displayable};
+use datafusion_distributed::{
+    DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedExec, DistributedExt,
+    DistributedLeafExec, RouteTasksEvent, RouteTasksEventResponse, ScaleUpLeafNodeEvent,
+    ScaleUpLeafNodeEventResponse, SessionStateBuilderExt, WorkerResolver, display_plan_ascii,
+};
+use freshet_common::backend::Backend;
+use freshet_common::{BackendId, TabletId};
+use freshet_functions::{Clock, external};
+use futures::future::join_all;
+use itertools::Itertools;
+use rand::seq::SliceRandom;
+use tokio::time::timeout;
+use url::Url;
+
+use super::Peers;
+use super::codec::Codec;
+use super::peers::url_of;
+use crate::{ScanExec, TabletRead};
+
+/// A backend that takes longer to answer is given no part of the query.
+const SURVEY_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// The cluster, as one statement sees it.
+#[derive(Clone)]
+pub struct Coordinator {
+    pub peers: Peers,
+    /// The RPC address of every backend.
+    pub addresses: BTreeMap<BackendId, String>,
+    pub alive: BTreeSet<BackendId>,
+    /// A query whose tablets hold fewer rows runs on the frontend.
+    pub rows_min: u64,
+}
+
+impl Coordinator {
+    /// A session that plans the query in stages, if `local`, its plan for one node, reads enough
+    /// from at least two backends that answer now.
+    pub async fn session_for(
+        &self,
+        local: &Arc<dyn ExecutionPlan>,
+        session: &SessionState,
+    ) -> Result<Option<SessionState>> {
+        let mut tablets = Vec::new();
+        local.apply(|node| {
+            let scan = node.downcast_ref::<ScanExec>();
+            tablets.extend(scan.into_iter().flat_map(ScanExec::tablets).cloned());
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        let mut workers = self.survey(&tablets).await;
+        if workers.len() < 2 {
+            return Ok(None);
+        }
+        // A stage of one task goes to the first.
+        workers.shuffle(&mut rand::rng());
+        self.session(workers, session).map(Some)
+    }
+
+    /// The backends that hold some of the tablets and answer, or none if there are too few rows.
+    async fn survey(&self, tablets: &[Arc<TabletRead>]) -> Vec<BackendId> {
+        let mut held: BTreeMap<_, (&Arc<dyn Backend>, BTreeSet<TabletId>)> = BTreeMap::new();
+        for read in tablets {
+            for replica in &read.replicas {
+                let link = replica.link();
+                if self.alive.contains(&link.id()) && !link.is_suspect() {
+                    let (_, ids) = held.entry(link.id()).or_insert((replica, BTreeSet::new()));
+                    ids.insert(read.tablet);
+                }
+            }
+        }
+        if held.len() < 2 || tablets.len() < 2 {
+            return Vec::new();
+        }
+        let ask = held.iter().map(|(id, (backend, ids))| async move {
+            let report = backend.report(ids.iter().copied().collect());
+            let replicas = timeout(SURVEY_TIMEOUT, report).await.ok()?.ok()?.replicas;
+            let asked = replicas.into_iter().filter(|one| ids.contains(&one.tablet));
+            Some((*id, asked.map(|one| (one.tablet, one.rows)).collect_vec()))
+        });
+        let (workers, sizes): (Vec<_>, Vec<_>) = join_all(ask).await.into_iter().flatten().unzip();
+        let sizes = sizes.into_iter().flatten().into_grouping_map().max();
+        match sizes.values().sum::<u64>() >= self.rows_min {
+            true => workers,
+            false => Vec::new(),
+        }
+    }
+
+    fn session(&self, workers: Vec<BackendId>, local: &SessionState) -> Result<SessionState> {
+        let urls = workers.iter().map(|id| url_of(&self.addresses[id]));
+        let urls: Vec<_> = urls.try_collect().map_err(external)?;
+        let mut config = local.config().clone();
+        let options = config.options_mut();
+        // Stages are cut where DataFusion repartitions, which it does not for a single stream.
+        options.execution.target_partitions = options.execution.target_partitions.max(2);
+        // These filters are shared through memory.
+        options.set(
+            "datafusion.optimizer.enable_dynamic_filter_pushdown",
+            "false",
+        )?;
+        let clock = options.extensions.get::<Clock>().copied();
+
+        let count = workers.len();
+        let want_tasks = move |event: DesiredTaskCountEvent| {
+            let scan = event.plan.downcast_ref::<ScanExec>()?;
+            let tasks = scan.tablets().count().clamp(1, count);
+            Some(Ok(DesiredTaskCountEventResponse::desired(tasks)))
+        };
+        let split = move |event: ScaleUpLeafNodeEvent| {
+            let variants = split(event.plan.downcast_ref()?, &workers[..event.task_count]);
+            let leaf = DistributedLeafExec::try_new(event.plan.clone(), variants);
+            Some(leaf.map(|leaf| ScaleUpLeafNodeEventResponse::new(Arc::new(leaf))))
+        };
+        let route = {
+            let urls = urls.clone();
+            move |event: RouteTasksEvent| {
+                let first = urls[..event.task_count].to_vec();
+                Some(Ok(RouteTasksEventResponse::new(first)))
+            }
+        };
+        Ok(SessionStateBuilder::new_from_existing(local.clone())
+            .with_config(config)
+            .with_distributed_planner()
+            .with_distributed_option_extension(clock.expect("every statement has a clock"))
+            .with_distributed_worker_resolver(Workers(urls))
+            .with_distributed_channel_resolver(self.peers.clone())
+            .with_distributed_user_codec(Codec::Coordinator(self.addresses.clone()))
+            .with_distributed_desired_task_count_handler(want_tasks)
+            .with_distributed_scale_up_leaf_node_handler(split)
+            .with_distributed_route_tasks_handler(route)
+            // Otherwise the branches of a UNION number their tasks anew, away from their tablets.
+            .with_distributed_children_isolator_unions(false)?
+            .with_distributed_metrics_collection(false)?
+            .with_distributed_compression(None)?
+            .build())
+    }
+}
+
+/// One scan for each worker. A tablet goes to the least busy of those that hold it, if any does.
+fn split(scan: &ScanExec, workers: &[BackendId]) -> Vec<Arc<dyn ExecutionPlan>> {
+    let mut shares = vec![BTreeSet::new(); workers.len()];
+    for read in scan.tablets() {
+        let is_remote = |task: usize| !read.holders().contains(&workers[task]);
+        let task = (0..workers.len()).min_by_key(|task| (is_remote(*task), shares[*task].len()));
+        shares[task.expect("a stage has a task")].insert(read.tablet);
+    }
+    let narrow = |share| Arc::new(scan.narrowed(share)) as _;
+    shares.iter().map(narrow).collect()
+}
+
+pub fn is_staged(plan: &dyn ExecutionPlan) -> bool {
+    plan.is::<DistributedExec>()
+}
+
+/// One line for each step, in boxes if the plan has stages.
+pub fn describe(plan: &dyn ExecutionPlan) -> String {
+    match is_staged(plan) {
+        true => display_plan_ascii(plan, false),
+        false => displayable(plan).indent(false).to_string(),
+    }
+}
+
+struct Workers(Vec<Url>);
+
+impl WorkerResolver for Workers {
+    fn get_urls(&self) -> Result<Vec<Url>> {
+        Ok(self.0.clone())
+    }
+}

@@ -1,0 +1,44 @@
+//! The service through which a backend runs stages.
+
+use std::future::ready;
+use std::sync::Arc;
+
+use datafusion::error::Result;
+use datafusion::execution::SessionState;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion_distributed::{DistributedExt, Worker, WorkerQueryContext};
+use freshet_common::backend::Backend;
+use freshet_functions::{Clock, aggregate_functions, scalar_functions, window_functions};
+use tonic::service::Routes;
+
+use super::Peers;
+use super::codec::Codec;
+
+/// The routes must be served by [`freshet_common::rpc::serve`], which checks every caller.
+pub fn add_worker(
+    routes: Routes,
+    local: Arc<dyn Backend>,
+    peers: Peers,
+    runtime: Arc<RuntimeEnv>,
+) -> Routes {
+    let start = move |query| ready(session(query, local.clone(), peers.clone()));
+    let worker = Worker::from_session_builder(start).with_runtime_env(runtime);
+    routes.add_service(worker.into_worker_server())
+}
+
+fn session(
+    query: WorkerQueryContext,
+    local: Arc<dyn Backend>,
+    peers: Peers,
+) -> Result<SessionState> {
+    let mut builder = query.builder;
+    crate::configure(builder.config().get_or_insert_default());
+    Ok(builder
+        .with_scalar_functions(scalar_functions())
+        .with_aggregate_functions(aggregate_functions())
+        .with_window_functions(window_functions())
+        .with_distributed_option_extension_from_headers::<Clock>(&query.headers)?
+        .with_distributed_channel_resolver(peers.clone())
+        .with_distributed_user_codec(Codec::Worker { local, peers })
+        .build())
+}
