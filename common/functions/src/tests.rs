@@ -13,7 +13,7 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::{ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use freshet_common::value::to_text;
-use freshet_common::{Error, ErrorKind};
+use freshet_common::ErrorKind;
 use itertools::Itertools;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
