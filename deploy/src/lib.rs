@@ -96,7 +96,7 @@ fn start_logging(cli: &Cli) {
     let default = match cli.command {
         // That module logs an error for each call that reaches Raft after it has stopped.
         Command::Server(_) => "warn,freshet=info,openraft=error,openraft::raft::raft_inner=off",
-        Command::Demo | Command::Admin(_) => "error",
+        Command::Demo | Command::Admin(_) => "error,openraft::raft::raft_inner=off",
     };
     let filter = std::env::var(EnvFilter::DEFAULT_ENV)
         .ok()
