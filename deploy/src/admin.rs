@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use freshet_common::rpc::{self, Channel, Credentials};
@@ -31,12 +31,36 @@ pub async fn run(admin: Admin) -> Result<()> {
                 bail!("the cluster cannot take statements through {address}");
             }
         }
+        AdminCommand::Tablets { table } => _ = printer.print(client.tablets(table).await)?,
         AdminCommand::Streams => _ = printer.print(client.streams(StreamsRequest {}).await)?,
         AdminCommand::TransferLeader { address } => {
             printer.print(client.transfer_leader(NodeAddress { address }).await)?;
         }
         AdminCommand::RemoveFrontend { address } => {
             printer.print(client.remove_frontend(NodeAddress { address }).await)?;
+        }
+        AdminCommand::Decommission { address } => {
+            let failed = |status| printer.error(&status);
+            let started = client.decommission(NodeAddress { address }).await;
+            let mut progress = started.map_err(failed)?.into_inner();
+            while let Some(step) = (progress.message().await.map_err(failed))
+                .context("the backend goes on draining, but its progress cannot be followed")?
+            {
+                let text = match step.removed {
+                    true => "The backend was removed, and can be stopped".to_owned(),
+                    false => format!("replicas left: {}", step.replicas_left),
+                };
+                printer.write(&serde_json::to_value(step)?, |_| text + "\n")?;
+            }
+        }
+        AdminCommand::Check { table } => {
+            if !printer
+                .print(client.check(table).await)?
+                .problems
+                .is_empty()
+            {
+                bail!("the table failed its check");
+            }
         }
     }
     Ok(())
@@ -74,14 +98,18 @@ struct Printer {
 impl Printer {
     fn print<T: Serialize>(&self, reply: Result<Response<T>, Status>) -> Result<T> {
         let reply = reply.map_err(|status| self.error(&status))?.into_inner();
-        let fields = serde_json::to_value(&reply)?;
+        self.write(&serde_json::to_value(&reply)?, as_text)?;
+        Ok(reply)
+    }
+
+    fn write(&self, message: &Value, as_text: impl FnOnce(&Value) -> String) -> Result<()> {
         let text = match self.json {
-            true => format!("{fields}\n"),
-            false => as_text(&fields),
+            true => format!("{message}\n"),
+            false => as_text(message),
         };
         match io::stdout().write_all(text.as_bytes()) {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(cause.into()),
-            _ => Ok(reply),
+            _ => Ok(()),
         }
     }
 

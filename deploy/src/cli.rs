@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use freshet_proto::admin::TableName;
 
 pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -62,6 +63,11 @@ pub struct Admin {
 pub enum AdminCommand {
     /// List the nodes
     Status,
+    /// List a table's replicas
+    Tablets {
+        #[arg(value_name = "DB.TABLE", value_parser = table_name)]
+        table: TableName,
+    },
     /// List each stream's offsets
     Streams,
     /// Make a frontend the leader
@@ -74,6 +80,26 @@ pub enum AdminCommand {
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
+    /// Move a backend's replicas away, and then remove it
+    Decommission {
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
+    /// Verify a table's checksums, and that its replicas agree
+    Check {
+        #[arg(value_name = "DB.TABLE", value_parser = table_name)]
+        table: TableName,
+    },
+}
+
+fn table_name(text: &str) -> Result<TableName, &'static str> {
+    let (database, table) = text
+        .split_once('.')
+        .ok_or("name the database too, as in shop.orders")?;
+    Ok(TableName {
+        database: database.to_owned(),
+        table: table.to_owned(),
+    })
 }
 
 #[derive(Subcommand)]

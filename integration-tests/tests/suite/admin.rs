@@ -11,14 +11,65 @@ use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
 use tonic_reflection::pb::v1::server_reflection_response::MessageResponse;
 
 use crate::FULL_BINLOG;
-use crate::servers::private_trial;
+use crate::servers::{SEPARATE, private_trial};
 
 pub fn trials() -> Vec<Trial> {
     let standalone = |name, test| private_trial("admin", name, Topology::Standalone, "", test);
     vec![
+        private_trial(
+            "admin",
+            "a_backend_is_checked_and_drained",
+            SEPARATE,
+            "",
+            a_backend_is_checked_and_drained,
+        ),
         standalone("streams_show_their_backlog", streams_show_their_backlog),
         standalone("the_service_describes_itself", the_service_describes_itself),
     ]
+}
+
+fn a_backend_is_checked_and_drained(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let mut client = database.connect()?;
+    client.execute(
+        r#"CREATE TABLE t (k INT) DUPLICATE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 2
+        PROPERTIES ("replication_num" = "1")"#,
+    )?;
+    client.execute("INSERT INTO t VALUES (1), (2), (3), (4), (5)")?;
+    let table = format!("{}.t", database.name);
+    let expect_failure = |arguments: &[&str], text: &str| {
+        let exit = cluster.admin(arguments)?;
+        let says_so = exit.stdout.contains(text) || exit.stderr.contains(text);
+        ensure!(!exit.status.success() && says_so, "{arguments:?}: {exit:?}");
+        Ok(())
+    };
+    let (leaving, staying) = (cluster.address(1), cluster.address(2));
+    expect_failure(&["tablets", "t"], "name the database")?;
+    expect_failure(&["check", "nowhere.t"], "Unknown table")?;
+    expect_failure(&["status", "--frontends", &leaving], "not a frontend")?;
+    expect_failure(&["decommission", "nowhere:1"], "No backend")?;
+
+    let last = cluster.admin_json(&["decommission", &leaving])?;
+    ensure!(
+        last == json!({"replicas_left": 0, "removed": true}),
+        "{last}"
+    );
+    expect_failure(&["decommission", &staying], "too few backends")?;
+    ensure!(
+        cluster.admin_json(&["check", &table])? == json!({"problems": []}),
+        "problems"
+    );
+    let shown = cluster.admin_json(&["tablets", &table])?;
+    let replicas = shown["replicas"].as_array().context("no replicas")?;
+    let rows: u64 = replicas
+        .iter()
+        .filter_map(|replica| replica["rows"].as_u64())
+        .sum();
+    let have_moved = replicas.iter().all(|replica| replica["backend"] == staying);
+    ensure!(replicas.len() == 2 && rows == 5 && have_moved, "{shown}");
+
+    cluster.kill(2);
+    expect_failure(&["check", &table], &staying)
 }
 
 fn streams_show_their_backlog(cluster: &Cluster) -> Result<()> {

@@ -44,8 +44,8 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(admin::trials());
     trials.extend(concurrency::trials(&shared));
     trials.extend(startup::trials());
+    trials.extend(shared[..2].iter().flat_map(errors::trials));
     for cluster in &shared {
-        trials.extend(errors::trials(cluster));
         trials.extend(loading::trials(cluster));
         trials.extend(recreate::trials(cluster));
         trials.extend(script_trials(cluster)?);

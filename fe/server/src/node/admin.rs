@@ -1,20 +1,27 @@
 //! The admin gRPC service, which `freshet admin` calls.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use freshet_common::{Error, Result};
-use freshet_meta::State;
+use freshet_meta::{State, Table};
 use freshet_proto::admin::admin_server::{Admin, AdminServer};
 use freshet_proto::admin::{
-    self, Backend, ClusterStatus, Frontend, Frontends, NodeAddress, StatusRequest, StreamOffset,
-    StreamOffsets, StreamsRequest,
+    self, Backend, ClusterStatus, Draining, Frontend, Frontends, NodeAddress, Problems, Replica,
+    Replicas, StatusRequest, StreamOffset, StreamOffsets, StreamsRequest, TableName,
 };
+use freshet_syntax::Name;
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 use tonic_reflection::server::Builder;
 
 use super::Node;
+use crate::names::Names;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 struct Service(Arc<Node>);
 
@@ -62,6 +69,8 @@ impl Node {
 
 #[async_trait]
 impl Admin for Service {
+    type DecommissionStream = BoxStream<'static, Result<Draining, Status>>;
+
     async fn status(&self, _: Request<StatusRequest>) -> Reply<ClusterStatus> {
         let node = &self.0;
         let unavailable = node.meta.linearize().await.err().map(|cause| cause.message);
@@ -72,6 +81,27 @@ impl Admin for Service {
             under_replicated_tablets: node.under_replicated_tablets(&state).await as u64,
             unavailable,
         }))
+    }
+
+    async fn tablets(&self, request: Request<TableName>) -> Reply<Replicas> {
+        let state = self.0.snapshot().await?.state;
+        let table = table_named(&state, request.into_inner())?;
+        let statuses = self.0.replica_statuses(&state, table).await;
+        let replicas = statuses.into_iter().map(|status| {
+            let backend = state.backend(status.backend);
+            Replica {
+                partition: status.partition,
+                tablet: status.tablet.0,
+                replica: status.replica.0,
+                backend: backend.map(|it| it.address.rpc()).unwrap_or_default(),
+                state: status.condition.to_owned(),
+                version: status.version.map(|tso| tso.0),
+                rows: status.rows,
+                bytes: status.bytes,
+            }
+        });
+        let replicas = replicas.collect();
+        Ok(Response::new(Replicas { replicas }))
     }
 
     async fn streams(&self, _: Request<StreamsRequest>) -> Reply<StreamOffsets> {
@@ -112,4 +142,56 @@ impl Admin for Service {
         frontends.retain(|frontend| frontend.address != *address);
         Ok(Response::new(Frontends { frontends }))
     }
+
+    async fn decommission(&self, request: Request<NodeAddress>) -> Reply<Self::DecommissionStream> {
+        let (node, address) = (self.0.clone(), request.into_inner().address);
+        node.decommission(&address).await?;
+        let progress = stream::try_unfold(None, move |last| {
+            let (node, address) = (node.clone(), address.clone());
+            async move {
+                let next = next_progress(&node, &address, last).await?;
+                Ok(next.map(|next| (next, Some(next))))
+            }
+        });
+        Ok(Response::new(progress.boxed()))
+    }
+
+    async fn check(&self, request: Request<TableName>) -> Reply<Problems> {
+        let snapshot = self.0.snapshot().await?;
+        let table = table_named(&snapshot.state, request.into_inner())?;
+        let problems = self.0.check_table(&snapshot, table).await?;
+        Ok(Response::new(Problems { problems }))
+    }
+}
+
+fn table_named(state: &State, name: TableName) -> Result<&Arc<Table>> {
+    let names = Names {
+        state,
+        default_database: None,
+    };
+    let name = Name {
+        database: Some(name.database),
+        name: name.table,
+    };
+    names.table(&name, None)
+}
+
+/// Waits until the draining of a backend has moved on from `last`. `None` if that was the end.
+async fn next_progress(
+    node: &Node,
+    address: &str,
+    last: Option<Draining>,
+) -> Result<Option<Draining>> {
+    while !last.is_some_and(|last| last.removed) {
+        let left = node.snapshot().await?.state.replicas_at(address);
+        let now = Draining {
+            replicas_left: left.unwrap_or(0) as u64,
+            removed: left.is_none(),
+        };
+        if Some(now) != last {
+            return Ok(Some(now));
+        }
+        tokio::time::sleep(PROGRESS_INTERVAL).await;
+    }
+    Ok(None)
 }
