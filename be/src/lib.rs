@@ -11,6 +11,7 @@
 //! ```text
 //! identity               the backend's id, and its cluster's
 //! log/                   staged writes, and the last checkpoint's feed position and stalled jobs
+//! log.synced             how far the log is synced
 //! segments/ID.segment    rows: staged, live, after-images or before-images
 //! tablets/ID.manifest    which segments a tablet owns, and which of their rows count
 //! ```

@@ -23,6 +23,12 @@ impl State {
         self.backends.iter().map(|(id, entry)| (*id, &**entry))
     }
 
+    /// The backends that are not being decommissioned.
+    pub fn staying_backends(&self) -> impl Iterator<Item = BackendId> {
+        let staying = self.backends().filter(|(_, b)| b.draining.is_none());
+        staying.map(|(id, _)| id)
+    }
+
     pub fn backend(&self, id: BackendId) -> Option<&BackendEntry> {
         self.backends.get(&id).map(|entry| &**entry)
     }

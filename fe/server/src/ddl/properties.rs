@@ -86,7 +86,7 @@ pub fn check_feasible(
             "Row binlog needs enable_feature_binlog = true in the FE configuration"
         );
     }
-    match context.state.backends().count() {
+    match context.state.staying_backends().count() {
         0 => bail!(Unavailable, "No backend has joined the cluster yet"),
         backends if backends < definition.replicas => bail!(
             Invalid,

@@ -44,7 +44,7 @@ pub async fn create_table(context: &mut Context<'_>, create: &CreateTable) -> Re
             )
         }
     };
-    let definition = define(create, &columns, context.state.backends().count())?;
+    let definition = define(create, &columns, context.state.staying_backends().count())?;
     let mut partitions = PartitionList::new(&definition, []);
     match &create.partitioning {
         Some(clause) => clause

@@ -61,10 +61,7 @@ impl Node {
     /// The live and the dead backends that take new replicas, each with the emptiest first.
     fn homes(&self, copies: usize) -> Result<(Vec<BackendId>, Vec<BackendId>)> {
         let state = self.meta.latest();
-        let staying = state
-            .backends()
-            .filter(|(_, entry)| entry.draining.is_none());
-        let mut backends: Vec<_> = staying.map(|(id, _)| id).collect();
+        let mut backends: Vec<_> = state.staying_backends().collect();
         if backends.len() < copies {
             bail!(
                 Invalid,

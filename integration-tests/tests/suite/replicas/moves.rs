@@ -78,6 +78,8 @@ pub fn a_new_backend_gets_its_share_and_another_is_drained(cluster: &Cluster) ->
         })?;
         client.execute(&decommission(cluster, 1))?;
         client.expect_error(&decommission(cluster, 2), "too few backends")?;
+        let four = r#"ALTER TABLE events SET ("replication_num" = "4")"#;
+        client.expect_error(four, "number of backends is 3")?;
         workload.wait_until("the drained backend is removed", || {
             Ok(replicas_on(cluster, &mut client, 1)?.is_none())
         })
