@@ -9,7 +9,6 @@ mod nodes;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::{self, ExitCode};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -25,8 +24,6 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Planning a deeply nested statement recurses.
 const THREAD_STACK_BYTES: usize = 64 << 20;
-/// How long blocking work may go on after the nodes have stopped. To cut it off is as safe as a crash.
-const BLOCKING_WORK_GRACE: Duration = Duration::from_secs(5);
 
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
@@ -88,7 +85,9 @@ fn until_signal(work: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Resu
         });
         work(shutdown.child_token()).await
     });
-    runtime.shutdown_timeout(BLOCKING_WORK_GRACE);
+    // Tasks must end with the process, as in a crash. If they were cancelled one by one, a stage of a
+    // query could lose its producer first, and tell its reader that the rows are complete.
+    std::mem::forget(runtime);
     outcome
 }
 

@@ -63,6 +63,15 @@ fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
     client.expect_rows(JOIN, &JOINED)?;
     let log = cluster.log(0);
     ensure!(!log.contains("runs again on the frontend"), "{log}");
+
+    // A backend that stops halfway never cuts a result short.
+    let (mut rows, mut stopped) = (0, None);
+    let read = client.for_each_row("SELECT MD5(REPEAT(k, 20000)) FROM t", |_| {
+        rows += 1;
+        stopped.get_or_insert_with(|| cluster.terminate(3));
+    });
+    stopped.transpose()?;
+    ensure!(read.is_err() || rows == 1000, "{rows} rows");
     Ok(())
 }
 

@@ -6,6 +6,7 @@
 
 mod codec;
 mod coordinator;
+mod panics;
 mod peers;
 mod worker;
 

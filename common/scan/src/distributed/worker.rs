@@ -9,10 +9,16 @@ use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion_distributed::{DistributedExt, Worker, WorkerQueryContext};
 use freshet_common::backend::Backend;
 use freshet_functions::{Clock, aggregate_functions, scalar_functions, window_functions};
-use tonic::service::Routes;
+use futures::TryFutureExt;
+use tonic::body::Body;
+use tonic::codegen::http::Request;
+use tonic::service::{LayerExt, Routes};
+use tower::layer::layer_fn;
+use tower::{ServiceExt, service_fn};
 
 use super::Peers;
 use super::codec::Codec;
+use super::panics::Watch;
 
 /// The routes must be served by [`freshet_common::rpc::serve`], which checks every caller.
 pub fn add_worker(
@@ -23,7 +29,14 @@ pub fn add_worker(
 ) -> Routes {
     let start = move |query| ready(session(query, local.clone(), peers.clone()));
     let worker = Worker::from_session_builder(start).with_runtime_env(runtime);
-    routes.add_service(worker.into_worker_server())
+    let server = worker.into_worker_server();
+    let guarded = server.clone();
+    let guarded = service_fn(move |request: Request<Body>| {
+        let watch = Watch::start();
+        let reply = guarded.clone().oneshot(request);
+        reply.map_ok(|reply| reply.map(|body| watch.guard(body)))
+    });
+    routes.add_service(layer_fn(|_| guarded.clone()).named_layer(server))
 }
 
 fn session(
