@@ -4,11 +4,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dashmap::DashMap;
-use freshet_common::backend::Backend;
 use freshet_common::frontend::{BackendAddress, Frontend, Heartbeat, Registration};
-use freshet_common::rpc::{Credentials, RemoteBackend};
-use freshet_common::{BackendId, ErrorKind, Result, bail};
+use freshet_common::rpc::Connections;
+use freshet_common::{ErrorKind, Result, bail};
 use futures::TryStreamExt;
 use tokio::sync::{SetOnce, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -26,7 +24,7 @@ const TIDY_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Node {
     /// Joins the cluster and applies its commits until `shutdown`. `ready` fires once the backend
-    /// has applied what it can of the first batch of its feed. It calls its peers with `credentials`.
+    /// has applied what it can of the first batch of its feed.
     ///
     /// An error means that the process must stop: a commit could not be applied or saved, or the
     /// cluster refused this backend. Nothing is lost by stopping at any point.
@@ -34,16 +32,11 @@ impl Node {
         self: Arc<Self>,
         frontend: Arc<dyn Frontend>,
         address: BackendAddress,
-        credentials: Credentials,
+        peers: Connections,
         ready: oneshot::Sender<()>,
         shutdown: CancellationToken,
     ) -> Result<()> {
-        let peers = DashMap::new();
-        let connect = |id: BackendId, address: &BackendAddress| {
-            let open = || RemoteBackend::new(id, &address.rpc(), &credentials).map(Arc::new);
-            let peer = peers.entry((id, address.rpc())).or_try_insert_with(open)?;
-            Ok(Arc::clone(&peer) as Arc<dyn Backend>)
-        };
+        let connect = |id, address: &BackendAddress| peers.connect(id, &address.rpc());
         self.run_among(&connect, frontend, address, ready, shutdown)
             .await
     }

@@ -14,7 +14,7 @@ use axum::routing::get;
 use freshet_common::backend::Backend;
 use freshet_common::durable::DirectoryLock;
 use freshet_common::frontend::{BackendAddress, Frontend};
-use freshet_common::rpc::{self, Credentials, RemoteFrontend, Services};
+use freshet_common::rpc::{self, Connections, Credentials, RemoteFrontend, Services};
 use freshet_common::settings::Settings;
 use freshet_fe::{Listeners, Place};
 use freshet_scan::distributed::{Peers, add_worker};
@@ -104,18 +104,19 @@ impl Server {
     /// False if the backend ended before it was ready.
     async fn start(self, parts: &mut Parts) -> Result<bool> {
         let address = self.network.backend_address();
-        let (credentials, shutdown) = (self.credentials.clone(), parts.shutdown.clone());
+        let shutdown = parts.shutdown.clone();
         match &self.role {
             Role::Standalone { .. } => {
                 let (frontend, backend) =
                     tokio::try_join!(self.open_frontend(), self.open_backend())?;
-                frontend.attach_local_backend(backend.id(), backend.clone());
+                let connections = frontend.connections().clone();
+                connections.attach(backend.clone());
                 let (clients, rpc) = self.listeners();
                 parts.start_member(frontend.clone(), rpc, Some(backend.clone()));
                 frontend.enter().await?;
                 // Until they are served, early clients wait rather than hear that it has no backend.
                 if !parts
-                    .start_backend(backend, frontend.clone(), address, credentials)
+                    .start_backend(backend, frontend.clone(), address, connections)
                     .await
                 {
                     return Ok(false);
@@ -145,11 +146,13 @@ impl Server {
                     self.credentials.join(cluster)?;
                 }
                 let runtime = freshet_scan::runtime(&self.settings, &directory)?;
-                let peers = Peers::new(&self.credentials);
+                let connections = Connections::new(&self.credentials);
+                connections.attach(backend.clone());
+                let peers = Peers::new(&connections);
                 let services = Services {
                     frontend: None,
                     backend: Some(backend.clone()),
-                    others: add_worker(Default::default(), backend.clone(), peers, runtime),
+                    others: add_worker(Default::default(), frontend.clone(), peers, runtime),
                 };
                 parts.spawn(rpc::serve(
                     self.network.rpc.listener,
@@ -159,7 +162,7 @@ impl Server {
                 ));
                 tracing::info!("joining the cluster at {}", frontends.join(","));
                 if !parts
-                    .start_backend(backend, frontend, address, credentials)
+                    .start_backend(backend, frontend, address, connections)
                     .await
                 {
                     return Ok(false);
@@ -245,13 +248,13 @@ impl Parts {
         backend: Arc<freshet_be::Node>,
         frontend: Arc<dyn Frontend>,
         address: BackendAddress,
-        credentials: Credentials,
+        connections: Connections,
     ) -> bool {
         let (ready, readiness) = oneshot::channel();
         let stop = self.stop_backend.clone();
         let running = async move {
             backend
-                .run(frontend, address, credentials, ready, stop)
+                .run(frontend, address, connections, ready, stop)
                 .await
         };
         self.backend = Some(tokio::spawn(self.vital(running)));

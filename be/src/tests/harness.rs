@@ -1,6 +1,6 @@
 //! A node in a temporary directory, fed by a frontend that the test controls.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -12,10 +12,13 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use async_trait::async_trait;
 use dashmap::DashMap;
+use freshet_common::TableId;
 use freshet_common::backend::{Backend, Scan, StagePart, Tally, Write};
 use freshet_common::frontend::*;
+use freshet_common::partition::Tuple;
 use freshet_common::schema::TableSchema;
 use freshet_common::settings::Settings;
+use freshet_common::write::Layout;
 use freshet_common::{BackendId, ClusterId, Result, TabletId, Tso, WriteId, bail, error};
 use futures::{StreamExt, TryStreamExt, stream};
 use tempfile::TempDir;
@@ -297,5 +300,9 @@ impl Frontend for MockFrontend {
             bail!(Unavailable, "no tablet has been placed");
         }
         Ok(locations.get(&tablet).cloned())
+    }
+
+    async fn partitions_for(&self, _: TableId, _: &BTreeSet<Tuple>) -> Result<Layout> {
+        bail!(Unsupported, "these tests have no catalog")
     }
 }

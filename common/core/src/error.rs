@@ -75,6 +75,8 @@ pub enum ErrorKind {
     LimitExceeded,
     OutOfMemory,
     Unavailable,
+    /// A backend failed while it ran a stage of the query.
+    StageLost,
 
     /// The commit may or may not have happened.
     OutcomeUnknown,

@@ -1,13 +1,16 @@
 //! What a backend asks of a frontend: to join the cluster and to be told of commits.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
+use crate::partition::Tuple;
 use crate::schema::TableSchema;
-use crate::{BackendId, ClusterId, Result, TabletId, Tso, WriteId};
+use crate::write::Layout;
+use crate::{BackendId, ClusterId, Result, TableId, TabletId, Tso, WriteId};
 
 pub type Feed = BoxStream<'static, Result<FeedBatch>>;
 
@@ -26,6 +29,10 @@ pub trait Frontend: Send + Sync {
 
     /// Where a tablet's replicas are, at or after the TSO `seen`. `None` if it has been dropped.
     async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Location>>;
+
+    /// The partitions of a table that hold any of these tuples, once AUTO PARTITION has made what it
+    /// can.
+    async fn partitions_for(&self, table: TableId, tuples: &BTreeSet<Tuple>) -> Result<Layout>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

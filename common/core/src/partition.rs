@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::schema::{Column, ColumnType};
 use crate::value::ColumnBuilder;
-use crate::{ColumnId, Result, bail};
+use crate::{ColumnId, PartitionId, Result, TabletId, bail};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Partitioning {
@@ -33,6 +33,22 @@ impl Partitioning {
             Self::Range { columns, .. } | Self::List { columns, .. } => columns,
         }
     }
+
+    pub fn is_automatic(&self) -> bool {
+        matches!(
+            self,
+            Self::Range { auto: Some(_), .. } | Self::List { auto: true, .. }
+        )
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    pub id: PartitionId,
+    pub name: String,
+    pub bounds: Bounds,
+    /// One for each bucket, in order.
+    pub tablets: Vec<TabletId>,
 }
 
 /// The values of the partition columns that one partition holds.

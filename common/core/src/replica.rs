@@ -4,9 +4,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
+use serde::{Deserialize, Serialize};
 
 use crate::schema::TableSchema;
-use crate::{Error, Result, TabletId, Tso, WriteId};
+use crate::{BackendId, Error, ReplicaId, Result, TabletId, Tso, WriteId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replica {
+    pub id: ReplicaId,
+    pub backend: BackendId,
+}
 
 /// Stored data on its way between backends. Only they know its format.
 pub type Parcel = BoxStream<'static, Result<Bytes>>;

@@ -5,7 +5,10 @@ use std::fmt;
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use crate::ColumnId;
+use crate::{ColumnId, Result, error};
+
+/// Supplied with a row of a Unique Key table, to delete its key.
+pub const DELETE_SIGN: &str = "__DORIS_DELETE_SIGN__";
 
 pub const CHAR_BYTES_MAX: u32 = 255;
 pub const VARCHAR_BYTES_MAX: u32 = 65_533;
@@ -239,6 +242,12 @@ impl TableSchema {
     pub fn position_of_name(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| column.is_named(name))
     }
+}
+
+/// The position of a column in a table.
+pub fn column_position(schema: &TableSchema, name: &str, table: &str) -> Result<usize> {
+    let position = schema.position_of_name(name);
+    position.ok_or_else(|| error!(UnknownColumn, "Unknown column '{name}' in '{table}'"))
 }
 
 /// One column of a query's result.

@@ -78,6 +78,7 @@ impl ErrorCode {
             ErrorKind::Invalid
             | ErrorKind::LabelUsed
             | ErrorKind::LimitExceeded
+            | ErrorKind::StageLost
             | ErrorKind::Unavailable => (1105, "HY000"),
         };
         Self { number, sql_state }

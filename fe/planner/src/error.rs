@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use datafusion::error::DataFusionError;
-use freshet_common::{Error, error};
+use freshet_common::{Error, ErrorKind, error};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -49,16 +49,19 @@ pub fn from_datafusion(error: DataFusionError) -> Error {
 }
 
 /// In a query that runs in stages, a failure that is neither ours nor a lack of memory comes from
-/// the way between the nodes.
+/// the way between the nodes. A replica that one backend cannot reach may answer another node.
 pub fn from_stage(error: DataFusionError) -> Error {
-    let is_memory = matches!(error.find_root(), DataFusionError::ResourcesExhausted(_));
-    if is_memory || freshet_functions::recover(&error).is_some() {
+    let is_lost = match freshet_functions::recover(&error) {
+        Some(ours) => ours.kind == ErrorKind::Unavailable,
+        None => !matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)),
+    };
+    if !is_lost {
         return from_datafusion(error);
     }
-    let cause = error.find_root().message();
+    tracing::warn!("a stage of a query failed: {}", error.find_root());
     error!(
-        Unavailable,
-        "A backend failed to run its part of the query: {cause}"
+        StageLost,
+        "A backend failed while it ran its part of the query; run the query again"
     )
 }
 

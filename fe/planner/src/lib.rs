@@ -22,5 +22,5 @@ mod typed;
 
 pub use catalog::{Catalog, Relation, RelationColumn};
 pub use environment::{Environment, Variables};
-pub use plan::Plan;
+pub use plan::{MakeSink, Outflow, Plan};
 pub use planner::Planner;

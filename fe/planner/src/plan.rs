@@ -4,20 +4,33 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result as DataFusionResult;
-use datafusion::execution::SessionState;
+use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use freshet_common::Result;
 use freshet_common::backend::Batches;
 use freshet_common::schema::ResultColumn;
-use freshet_common::{ErrorKind, Result};
 use freshet_functions::returns_json;
-use freshet_scan::distributed::{Coordinator, describe, is_staged};
+use freshet_scan::distributed::{Coordinator, Sink, describe, is_staged, writes_on_backends};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::error::{from_datafusion, from_stage};
+use crate::error::{Failure, from_datafusion, from_stage};
 use crate::scope::Rows;
 
-type Physical = Arc<dyn ExecutionPlan>;
+/// Called only for a query that runs in stages, since a sink lists every tablet of its table.
+pub type MakeSink<'a> = &'a (dyn Fn() -> Result<Sink> + Sync);
+
+pub enum Outflow {
+    Rows(Batches),
+    /// The rows have been written, and these hold [`freshet_scan::distributed::TaskReceipt`]s.
+    Receipts(Batches),
+}
+
+struct Physical {
+    plan: Arc<dyn ExecutionPlan>,
+    context: Arc<TaskContext>,
+    has_sink: bool,
+}
 
 pub struct Plan {
     session: SessionState,
@@ -52,54 +65,68 @@ impl Plan {
         self.coordinator = Some(coordinator);
     }
 
-    /// Dropping the stream stops the query. If a backend fails before the first row, the query runs
-    /// again on this node, where each scan can turn to another replica.
+    /// Dropping the stream stops the query. It waits for the first rows of a query in stages, so
+    /// that if a backend fails before them the caller can still run it again.
     pub async fn execute(&self) -> Result<Batches> {
-        let (local, staged) = self.physical().await.map_err(from_datafusion)?;
-        if let Some((staged, session)) = staged {
-            let mut batches = run(staged, &session)?;
-            match batches.next().await {
-                Some(Err(error)) if error.kind == ErrorKind::Unavailable => {
-                    tracing::warn!("a query runs again on the frontend: {error}");
-                }
-                first => return Ok(stream::iter(first).chain(batches).boxed()),
-            }
-        }
-        run(local, &self.session)
+        self.physical(None).await?.run().await
+    }
+
+    /// Has the backends write the rows to a sink, if the query can run on them to its end.
+    pub async fn execute_into(&self, sink: MakeSink<'_>) -> Result<Outflow> {
+        let physical = self.physical(Some(sink)).await?;
+        Ok(match physical.has_sink {
+            true => Outflow::Receipts(physical.run().await?),
+            false => Outflow::Rows(physical.run().await?),
+        })
     }
 
     /// One line for each step, indented under the step that it feeds.
-    pub async fn explain(&self) -> Result<String> {
-        let (local, staged) = self.physical().await.map_err(from_datafusion)?;
-        Ok(describe(staged.map_or(local, |(plan, _)| plan).as_ref()))
+    pub async fn explain(&self, sink: Option<MakeSink<'_>>) -> Result<String> {
+        Ok(describe(self.physical(sink).await?.plan.as_ref()))
     }
 
-    /// The plan for this node alone, and the one in stages if that is the one to run.
-    async fn physical(&self) -> DataFusionResult<(Physical, Option<(Physical, SessionState)>)> {
+    async fn physical(&self, sink: Option<MakeSink<'_>>) -> Result<Physical, Failure> {
         let optimized = self.session.optimize(&self.logical)?;
-        let create = async |session: &SessionState| {
+        let create = async |session: &SessionState, has_sink| {
             let planner = session.query_planner();
-            planner.create_physical_plan(&optimized, session).await
+            let plan = planner.create_physical_plan(&optimized, session).await?;
+            Ok::<_, Failure>(Physical {
+                plan,
+                context: session.task_ctx(),
+                has_sink,
+            })
         };
-        let local = create(&self.session).await?;
+        // Only a physical plan tells which tablets are read.
+        let local = create(&self.session, false).await?;
         if let Some(coordinator) = &self.coordinator
             && !computes_json(&self.logical)?
-            && let Some(session) = coordinator.session_for(&local, &self.session).await?
+            && let Some(workers) = coordinator.workers_for(&local.plan).await?
         {
-            return Ok((local, Some((create(&session).await?, session))));
+            let session = |sink| coordinator.session(workers.clone(), &self.session, sink);
+            if let Some(sink) = sink {
+                let writing = create(&session(Some(sink()?))?, true).await?;
+                if writes_on_backends(writing.plan.as_ref()) {
+                    return Ok(writing);
+                }
+            }
+            return create(&session(None)?, false).await;
         }
-        Ok((local, None))
+        Ok(local)
     }
 }
 
-fn run(plan: Physical, session: &SessionState) -> Result<Batches> {
-    let explain = if is_staged(plan.as_ref()) {
-        from_stage
-    } else {
-        from_datafusion
-    };
-    let batches = execute_stream(plan, session.task_ctx()).map_err(explain)?;
-    Ok(batches.map_err(explain).boxed())
+impl Physical {
+    async fn run(self) -> Result<Batches> {
+        let Self { plan, context, .. } = self;
+        if !is_staged(plan.as_ref()) {
+            let batches = execute_stream(plan, context).map_err(from_datafusion)?;
+            return Ok(batches.map_err(from_datafusion).boxed());
+        }
+        let batches = execute_stream(plan, context).map_err(from_stage)?;
+        let mut batches = batches.map_err(from_stage);
+        let first = batches.try_next().await?;
+        Ok(stream::iter(first.map(Ok)).chain(batches).boxed())
+    }
 }
 
 /// A plan that is sent to a backend loses the mark that tells a function's JSON from text.

@@ -29,6 +29,8 @@ pub struct Context<'a> {
     /// Set when a read ends at a past TSO that a commit could still take. The attempt then fails,
     /// and is repeated once that TSO is settled.
     pub unsettled: Option<Tso>,
+    /// Whether large queries may run in stages on the backends.
+    pub may_spread: bool,
 }
 
 impl<'a> Context<'a> {
@@ -61,6 +63,7 @@ impl<'a> Context<'a> {
             work: earlier.next_statement(),
             warnings: Vec::new(),
             unsettled: None,
+            may_spread: true,
         })
     }
 

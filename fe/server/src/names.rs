@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use freshet_common::schema::TableSchema;
+pub use freshet_common::schema::{DELETE_SIGN, column_position};
 use freshet_common::{DatabaseId, Error, ErrorKind, Result, bail, error};
 use freshet_meta::{Object, State, Stream, Table, View};
 use freshet_syntax::Name;
 
 pub const SYSTEM_DATABASE: &str = "information_schema";
 
-pub const DELETE_SIGN: &str = "__DORIS_DELETE_SIGN__";
 pub const SEQUENCE: &str = "__DORIS_SEQUENCE_COL__";
 pub const COMMIT_TSO: &str = "__DORIS_COMMIT_TSO_COL__";
 
@@ -33,12 +32,6 @@ pub fn check_new_name(what: &str, name: &str) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// The position of a column in a table.
-pub fn column_position(schema: &TableSchema, name: &str, table: &str) -> Result<usize> {
-    let position = schema.position_of_name(name);
-    position.ok_or_else(|| error!(UnknownColumn, "Unknown column '{name}' in '{table}'"))
 }
 
 /// Turns the error for a missing database or object into `None`, if the statement said IF EXISTS.

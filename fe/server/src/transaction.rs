@@ -40,6 +40,7 @@ pub struct Transaction {
 pub struct PendingWrite {
     pub staged: Staged,
     pub deadline: Tso,
+    pub last_lsn: i64,
     pub table: TableId,
     /// Each tablet written, with the replicas that were sent its share.
     pub shares: BTreeMap<TabletId, Vec<Replica>>,

@@ -1,7 +1,10 @@
 //! Queries that run on the backends.
 
+use std::thread;
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
-use freshet_integration_tests::{Client, Cluster, Topology};
+use freshet_integration_tests::{Client, Cluster, Topology, wait_until};
 use libtest_mimic::Trial;
 
 use crate::FULL_BINLOG;
@@ -12,13 +15,23 @@ const JOIN: &str = "SELECT a.k % 2, COUNT(*), SUM(b.v) FROM t a JOIN t b ON a.v 
 const JOINED: [&str; 2] = ["0 | 450 | 1800", "1 | 450 | 2250"];
 
 pub fn trials() -> Vec<Trial> {
-    vec![private_trial(
-        "stages",
-        "large_queries_run_on_backends",
-        Topology::Separate { backends: 3 },
-        "distributed_rows_min = 1000",
-        large_queries_run_on_backends,
-    )]
+    let trial = |name, test: fn(&Cluster) -> Result<()>| {
+        let topology = Topology::Separate { backends: 3 };
+        private_trial(
+            "stages",
+            name,
+            topology,
+            "distributed_rows_min = 1000",
+            test,
+        )
+    };
+    vec![
+        trial(
+            "large_queries_run_on_backends",
+            large_queries_run_on_backends,
+        ),
+        trial("writes_outlive_a_backend", writes_outlive_a_backend),
+    ]
 }
 
 fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
@@ -33,7 +46,7 @@ fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
 
     client
         .execute(r#"INSERT INTO t SELECT number, number % 10 FROM numbers("number" = "1000")"#)?;
-    freshet_integration_tests::wait_until("the join has stages", || {
+    wait_until("the join has stages", || {
         Ok(plan(&mut client, JOIN)?.contains("NetworkShuffleExec"))
     })?;
     client.expect_rows(JOIN, &JOINED)?;
@@ -56,6 +69,8 @@ fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
         client.expect_error("SELECT SUM(9223372036854775807 + v) FROM t", "out of range")?;
     ensure!(error.code() == Some(1690), "{error}");
 
+    writes_from_backends(&mut client)?;
+
     cluster.freeze(1)?;
     client.expect_rows(JOIN, &JOINED)?;
     cluster.thaw(1)?;
@@ -73,6 +88,65 @@ fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
     stopped.transpose()?;
     ensure!(read.is_err() || rows == 1000, "{rows} rows");
     Ok(())
+}
+
+fn writes_from_backends(client: &mut Client) -> Result<()> {
+    client.execute(&format!(
+        "CREATE TABLE copy (v INT NOT NULL, k INT, n TINYINT) UNIQUE KEY(v, k)
+        AUTO PARTITION BY LIST(v) () DISTRIBUTED BY HASH(k) BUCKETS 2 {FULL_BINLOG}"
+    ))?;
+    let insert = |n| format!("INSERT INTO copy SELECT v, k, {n} FROM t");
+    ensure!(plan(client, &insert("1"))?.contains("Write: copy"));
+    let ordered = format!("{} ORDER BY k", insert("1"));
+    ensure!(!plan(client, &ordered)?.contains("Write: copy"));
+
+    client.expect_error(&insert("k"), "Out of range")?;
+    client.execute("BEGIN")?;
+    ensure!(client.execute(&insert("1"))? == 1000);
+    ensure!(client.execute(&format!("{} WHERE k < 10", insert("2")))? == 10);
+    client.execute("COMMIT")?;
+    client.expect_rows("SELECT COUNT(*), SUM(n) FROM copy", &["1000 | 1010"])?;
+    client.expect_rows(
+        r#"SELECT COUNT(*), COUNT(DISTINCT __DORIS_BINLOG_LSN__) FROM binlog("table" = "copy")"#,
+        &["1000 | 1000"],
+    )
+}
+
+/// Each backend is killed in turn, at a different point of a statement that it is helping with.
+fn writes_outlive_a_backend(cluster: &Cluster) -> Result<()> {
+    const ROWS: u64 = 2000;
+    let database = cluster.create_database()?;
+    let mut client = database.connect()?;
+    for table in ["t", "copy"] {
+        client.execute(&format!(
+            "CREATE TABLE {table} (k INT, v STRING) DUPLICATE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 6"
+        ))?;
+    }
+    client.execute(&format!(
+        r#"INSERT INTO t SELECT number, '' FROM numbers("number" = "{ROWS}")"#
+    ))?;
+    let insert = "INSERT INTO copy SELECT k, MD5(REPEAT(k, 2000)) FROM t";
+    let mut rounds = 0;
+    while !cluster.log(0).contains("runs again on the frontend") {
+        rounds += 1;
+        ensure!(rounds <= 10, "no statement was caught halfway");
+        let victim = 1 + rounds as usize % 3;
+        wait_until("the insert has stages", || {
+            Ok(plan(&mut client, insert)?.contains("input_tasks=3"))
+        })?;
+        let written = thread::scope(|scope| {
+            let writing = scope.spawn(|| client.execute(insert));
+            thread::sleep(Duration::from_millis(100) * rounds);
+            cluster.kill(victim);
+            writing.join().expect("the client does not panic")
+        })?;
+        ensure!(written == ROWS);
+        cluster.restart(victim)?;
+    }
+    client.expect_rows(
+        "SELECT COUNT(*), MIN(n), MAX(n) FROM (SELECT COUNT(*) n FROM copy GROUP BY k) AS counts",
+        &[&format!("{ROWS} | {rounds} | {rounds}")],
+    )
 }
 
 fn plan(client: &mut Client, query: &str) -> Result<String> {

@@ -8,8 +8,7 @@ use proto::stage_request::Part;
 use proto::write_header::Kind;
 
 use super::encoding::{
-    decode_batch, decode_schema, decode_writes, encode_batch, encode_schema, encode_writes,
-    required,
+    decode, decode_batch, decode_writes, encode, encode_batch, encode_writes, required,
 };
 use crate::backend::{
     ChangeMode, Check, Condition, Scan, ScanColumn, Source, StagePart, Tally, Window, Write,
@@ -26,7 +25,7 @@ pub fn encode_header(write: &Write) -> proto::StageRequest {
     let header = proto::WriteHeader {
         id: write.id.0,
         deadline: write.deadline.0,
-        schema: encode_schema(&write.schema),
+        schema: encode(&write.schema),
         kind: kind.into(),
         given,
     };
@@ -49,7 +48,7 @@ pub fn decode_header(message: proto::StageRequest) -> Result<Write> {
     Ok(Write {
         id: WriteId(header.id),
         deadline: Tso(header.deadline),
-        schema: decode_schema(&header.schema)?,
+        schema: decode(&header.schema)?,
         kind,
     })
 }
@@ -126,7 +125,7 @@ pub fn encode_scan(scan: &Scan) -> proto::ScanRequest {
     proto::ScanRequest {
         tablet: scan.tablet.0,
         version: scan.version.0,
-        schema: encode_schema(&scan.schema),
+        schema: encode(&scan.schema),
         source: Some(source),
         columns: columns.collect(),
     }
@@ -159,7 +158,7 @@ pub fn decode_scan(message: proto::ScanRequest) -> Result<Scan> {
     Ok(Scan {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
-        schema: decode_schema(&message.schema)?,
+        schema: decode(&message.schema)?,
         source,
         columns: columns.collect::<Result<_>>()?,
     })
@@ -175,7 +174,7 @@ pub fn encode_check(check: &Check) -> proto::CheckRequest {
     proto::CheckRequest {
         tablet: check.tablet.0,
         version: check.version.0,
-        schema: encode_schema(&check.schema),
+        schema: encode(&check.schema),
         write: check.write.0,
         condition: Some(condition),
     }
@@ -191,7 +190,7 @@ pub fn decode_check(message: proto::CheckRequest) -> Result<Check> {
     Ok(Check {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
-        schema: decode_schema(&message.schema)?,
+        schema: decode(&message.schema)?,
         write: WriteId(message.write),
         condition,
     })

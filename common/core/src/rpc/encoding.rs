@@ -1,16 +1,15 @@
 //! Errors, schemas and batches as they cross the wire.
 
-use std::sync::Arc;
-
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 use bytes::Bytes;
 use freshet_proto as proto;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tonic::{Code, Status};
 
-use crate::schema::TableSchema;
 use crate::{Error, Result, WriteId, bail, error};
 
 impl From<Error> for Status {
@@ -20,8 +19,8 @@ impl From<Error> for Status {
 }
 
 pub fn status_of(code: Code, error: Error) -> Status {
-    let details = rmp_serde::to_vec_named(&error).expect("errors serialize");
-    Status::with_details(code, error.message, details.into())
+    let details = encode(&error);
+    Status::with_details(code, error.message, details)
 }
 
 /// The error that `peer` returned. A status that holds none came from the transport.
@@ -42,24 +41,24 @@ pub fn decode_writes(ids: Vec<u64>) -> Vec<WriteId> {
     ids.into_iter().map(WriteId).collect()
 }
 
-pub fn encode_schema(schema: &TableSchema) -> Bytes {
-    rmp_serde::to_vec_named(schema)
-        .expect("schemas serialize")
-        .into()
+/// For the types that travel inside a message as MessagePack, which is how they are stored too.
+pub fn encode(value: &impl Serialize) -> Bytes {
+    let bytes = rmp_serde::to_vec_named(value);
+    bytes.expect("plain data serializes").into()
 }
 
-pub fn decode_schema(bytes: &[u8]) -> Result<Arc<TableSchema>> {
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     rmp_serde::from_slice(bytes)
-        .map_err(|cause| error!(Invalid, "an RPC message holds a bad schema: {cause}"))
+        .map_err(|cause| error!(Invalid, "an RPC message is malformed: {cause}"))
 }
 
 pub fn encode_batch(batch: &RecordBatch) -> proto::Batch {
-    let encode = || {
+    let write = || {
         let mut writer = StreamWriter::try_new(Vec::new(), batch.schema_ref())?;
         writer.write(batch)?;
         writer.into_inner()
     };
-    let ipc = encode().expect("every column type can be written to memory");
+    let ipc = write().expect("every column type can be written to memory");
     proto::Batch {
         crc32: crc32fast::hash(&ipc),
         ipc: ipc.into(),

@@ -4,7 +4,7 @@ use freshet_proto as proto;
 use proto::locate_tablet_reply::Home;
 use proto::tablet_commit::Holding as HoldingMessage;
 
-use super::encoding::{decode_schema, decode_writes, encode_schema, encode_writes, required};
+use super::encoding::{decode, decode_writes, encode, encode_writes, required};
 use crate::frontend::{BackendAddress, FeedBatch, FeedEntry, Holding, Location, TabletCommit};
 use crate::{BackendId, Result, TabletId, Tso, error};
 
@@ -17,7 +17,7 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
     let commit = |commit: &TabletCommit| proto::TabletCommit {
         tablet: commit.tablet.0,
         previous: commit.previous.0,
-        schema: commit.schema.as_deref().map(encode_schema),
+        schema: commit.schema.as_ref().map(encode),
         writes: encode_writes(&commit.writes),
         holding: i32::from(match commit.holding {
             Holding::All => HoldingMessage::All,
@@ -48,7 +48,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
         Ok(TabletCommit {
             tablet: TabletId(commit.tablet),
             previous: Tso(commit.previous),
-            schema: commit.schema.as_deref().map(decode_schema).transpose()?,
+            schema: commit.schema.as_deref().map(decode).transpose()?,
             writes: decode_writes(commit.writes),
             holding: match required(HoldingMessage::try_from(commit.holding).ok())? {
                 HoldingMessage::All => Holding::All,

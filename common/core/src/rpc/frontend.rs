@@ -1,5 +1,6 @@
 //! Both ends of the frontend's gRPC service.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,14 +11,16 @@ use futures::{StreamExt, TryStreamExt};
 use proto::frontend_client::FrontendClient;
 use tonic::{Code, Request, Response, Status};
 
-use super::encoding::error_from;
+use super::encoding::{decode, encode, error_from};
 use super::failover::{Failover, Target};
 use super::feed_messages::{
     decode_address, decode_feed, decode_location, encode_feed, encode_location,
 };
 use super::{Channel, Credentials};
 use crate::frontend::{Feed, Frontend, Heartbeat, HeartbeatReply, Location, Registration};
-use crate::{BackendId, ClusterId, Result, TabletId, Tso, bail};
+use crate::partition::Tuple;
+use crate::write::Layout;
+use crate::{BackendId, ClusterId, Result, TableId, TabletId, Tso, bail};
 
 /// The frontends of a cluster. Calls go to one that is in touch with the leader. When it is given
 /// up, its open calls and its feed fail as unavailable.
@@ -86,10 +89,10 @@ impl Frontend for RemoteFrontend {
         };
         let (_, given_up) = self.failover.choice();
         let messages = self.call(|mut client| async move { client.follow(request).await });
-        let decode = |message: Result<_, Status>| {
+        let batch_of = |message: Result<_, Status>| {
             decode_feed(message.map_err(|status| error_from("the frontend", &status))?)
         };
-        Ok(messages.await?.map(decode).take_until(given_up).boxed())
+        Ok(messages.await?.map(batch_of).take_until(given_up).boxed())
     }
 
     async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
@@ -110,6 +113,15 @@ impl Frontend for RemoteFrontend {
         };
         let reply = self.call(|mut client| async move { client.locate(request).await });
         decode_location(reply.await?)
+    }
+
+    async fn partitions_for(&self, table: TableId, tuples: &BTreeSet<Tuple>) -> Result<Layout> {
+        let request = proto::PartitionsForRequest {
+            table: table.0,
+            tuples: encode(tuples),
+        };
+        let reply = self.call(|mut client| async move { client.partitions_for(request).await });
+        decode(&reply.await?.layout)
     }
 }
 
@@ -162,5 +174,15 @@ impl proto::frontend_server::Frontend for Service {
         let proto::LocateTabletRequest { tablet, seen } = request.into_inner();
         let location = self.0.locate(TabletId(tablet), Tso(seen)).await?;
         Ok(Response::new(encode_location(location)))
+    }
+
+    async fn partitions_for(
+        &self,
+        request: Request<proto::PartitionsForRequest>,
+    ) -> Result<Response<proto::PartitionsForReply>, Status> {
+        let proto::PartitionsForRequest { table, tuples } = request.into_inner();
+        let tuples = decode(&tuples)?;
+        let layout = encode(&self.0.partitions_for(TableId(table), &tuples).await?);
+        Ok(Response::new(proto::PartitionsForReply { layout }))
     }
 }

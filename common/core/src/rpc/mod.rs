@@ -2,6 +2,7 @@
 
 mod backend;
 mod backend_messages;
+mod connections;
 mod credentials;
 mod encoding;
 mod failover;
@@ -21,8 +22,9 @@ use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
 pub use backend::RemoteBackend;
+pub use connections::Connections;
 pub use credentials::{Channel, Credentials, TOKEN_VARIABLE};
-pub use encoding::error_from;
+pub use encoding::{decode, encode, error_from};
 pub use frontend::RemoteFrontend;
 
 use crate::backend::Backend;
@@ -58,7 +60,8 @@ pub async fn serve(
 ) -> Result<()> {
     let mut routes = RoutesBuilder::from(services.others);
     if let Some(frontend) = services.frontend {
-        routes.add_service(FrontendServer::new(frontend::Service(frontend)));
+        let service = FrontendServer::new(frontend::Service(frontend));
+        routes.add_service(service.max_decoding_message_size(MESSAGE_BYTES_MAX));
     }
     if let Some(backend) = services.backend {
         let service = BackendServer::new(backend::Service(backend));

@@ -3,7 +3,7 @@
 use freshet_proto as proto;
 use proto::fetch_request::Lack as LackMessage;
 
-use super::encoding::{decode_schema, decode_writes, encode_schema, encode_writes, required};
+use super::encoding::{decode, decode_writes, encode, encode_writes, required};
 use crate::replica::{Audit, Digest, Health, Lack, ReplicaReport, Report, Sum};
 use crate::{Error, ErrorKind, Result, TabletId, Tso};
 
@@ -72,7 +72,7 @@ pub fn encode_audit(audit: &Audit) -> proto::AuditRequest {
     proto::AuditRequest {
         tablet: audit.tablet.0,
         version: audit.version.0,
-        schema: encode_schema(&audit.schema),
+        schema: encode(&audit.schema),
     }
 }
 
@@ -80,7 +80,7 @@ pub fn decode_audit(message: proto::AuditRequest) -> Result<Audit> {
     Ok(Audit {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
-        schema: decode_schema(&message.schema)?,
+        schema: decode(&message.schema)?,
     })
 }
 

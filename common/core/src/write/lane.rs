@@ -46,13 +46,7 @@ impl Lane {
     /// `progress` is told whenever the backend takes a batch, and when the call ends.
     pub fn open(backend: Arc<dyn Backend>, write: Write, progress: Arc<Notify>) -> Self {
         let (parts, receiver) = mpsc::unbounded_channel();
-        let call = Arc::new(Call {
-            backend,
-            queued_batches: AtomicUsize::new(0),
-            queued_bytes: AtomicUsize::new(0),
-            outcome: SetOnce::new(),
-            abandoned: CancellationToken::new(),
-        });
+        let call = Call::new(backend, SetOnce::new());
         tokio::spawn(Arc::clone(&call).run(write, receiver, progress));
         Self {
             call,
@@ -82,6 +76,21 @@ impl Lane {
 }
 
 impl Call {
+    fn new(backend: Arc<dyn Backend>, outcome: SetOnce<Result<()>>) -> Arc<Self> {
+        Arc::new(Self {
+            backend,
+            queued_batches: AtomicUsize::new(0),
+            queued_bytes: AtomicUsize::new(0),
+            outcome,
+            abandoned: CancellationToken::new(),
+        })
+    }
+
+    /// Stands for a call that another node made.
+    pub fn finished(backend: Arc<dyn Backend>) -> Arc<Self> {
+        Self::new(backend, SetOnce::from(Ok(())))
+    }
+
     pub fn link(&self) -> &Link {
         self.backend.link()
     }

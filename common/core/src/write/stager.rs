@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -21,7 +22,7 @@ use crate::{BackendId, Result, TabletId, WriteId, bail, failover};
 const MOVE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The backends that take a tablet's rows.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Homes {
     /// A majority of these must hold a write.
     pub present: Vec<BackendId>,
@@ -172,6 +173,16 @@ pub struct Staged {
 }
 
 impl Staged {
+    /// Takes over a write that another node has staged on these backends.
+    pub fn adopt(id: WriteId, backends: Vec<Arc<dyn Backend>>) -> Self {
+        let call = |backend: Arc<dyn Backend>| (backend.link().id(), Call::finished(backend));
+        Self {
+            id,
+            calls: backends.into_iter().map(call).collect(),
+            may_be_committed: false,
+        }
+    }
+
     pub fn id(&self) -> WriteId {
         self.id
     }

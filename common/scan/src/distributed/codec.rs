@@ -1,4 +1,4 @@
-//! Scans as they travel to workers.
+//! Scans and writes as they travel to workers.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,23 +11,28 @@ use datafusion::error::DataFusionError;
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
-use freshet_common::backend::{Backend, Source};
+use freshet_common::backend::Source;
+use freshet_common::rpc::{Connections, decode, encode};
 use freshet_common::schema::TableSchema;
+use freshet_common::write::Site;
 use freshet_common::{BackendId, Error, Result, TabletId, Tso};
 use freshet_functions::external;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::Peers;
+use super::write::{Sink, WriteExec};
 use crate::{Output, PartitionRead, ScanExec, TabletRead};
 
 pub enum Codec {
     /// It knows the RPC address of every backend.
     Coordinator(BTreeMap<BackendId, String>),
-    Worker {
-        local: Arc<dyn Backend>,
-        peers: Peers,
-    },
+    Worker(Site),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Scan(ScanMessage),
+    Write(Sink),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,11 +56,11 @@ struct TabletMessage {
     replicas: Vec<BackendId>,
 }
 
-fn encode(
+fn scan_message(
     scan: &ScanExec,
     streams: usize,
     addresses: &BTreeMap<BackendId, String>,
-) -> Result<Vec<u8>> {
+) -> Result<ScanMessage> {
     let tablets = scan.tablets().map(|read| TabletMessage {
         tablet: read.tablet,
         version: read.version,
@@ -63,7 +68,7 @@ fn encode(
         initial_rows_at: read.initial_rows_at,
         replicas: read.holders().collect(),
     });
-    let message = ScanMessage {
+    Ok(ScanMessage {
         name: scan.name.clone(),
         table: scan.table.clone(),
         tablets: tablets.collect(),
@@ -73,21 +78,18 @@ fn encode(
             .into(),
         streams,
         addresses: addresses.clone(),
-    };
-    rmp_serde::to_vec_named(&message).map_err(Error::internal)
+    })
 }
 
-fn decode(bytes: &[u8], local: &Arc<dyn Backend>, peers: &Peers) -> Result<ScanExec> {
-    let message: ScanMessage = rmp_serde::from_slice(bytes).map_err(Error::internal)?;
-    let own = local.link().id();
+fn scan_of(message: ScanMessage, backends: &Connections) -> Result<ScanExec> {
     let connect = |id: BackendId| match message.addresses.get(&id) {
-        _ if id == own => Ok(local.clone()),
-        Some(address) => peers.backend(id, address.clone()),
+        Some(address) => backends.connect(id, address),
         None => Err(Error::internal(format!("backend {id} has no address"))),
     };
     let mut tablets = Vec::new();
     for mut read in message.tablets {
-        read.replicas.sort_by_key(|id| *id != own);
+        read.replicas
+            .sort_by_key(|id| backends.local(*id).is_none());
         tablets.push(Arc::new(TabletRead {
             tablet: read.tablet,
             version: read.version,
@@ -122,25 +124,34 @@ impl PhysicalExtensionCodec for Codec {
         bytes: &mut Vec<u8>,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<(), DataFusionError> {
-        let (Self::Coordinator(addresses), Some(scan)) = (self, node.downcast_ref()) else {
-            return not_impl_err!("{} cannot be sent to a backend", node.name());
+        let message = match (self, node.downcast_ref(), node.downcast_ref::<WriteExec>()) {
+            (Self::Coordinator(addresses), Some(scan), _) => {
+                let streams = node.output_partitioning().partition_count();
+                Message::Scan(scan_message(scan, streams, addresses).map_err(external)?)
+            }
+            (Self::Coordinator(_), _, Some(write)) => Message::Write(write.sink.clone()),
+            _ => return not_impl_err!("{} cannot be sent to a backend", node.name()),
         };
-        let streams = node.output_partitioning().partition_count();
-        bytes.extend(encode(scan, streams, addresses).map_err(external)?);
+        bytes.extend(encode(&message));
         Ok(())
     }
 
     fn try_decode(
         &self,
         bytes: &[u8],
-        _: &[Arc<dyn ExecutionPlan>],
+        inputs: &[Arc<dyn ExecutionPlan>],
         _: &TaskContext,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
-        let Self::Worker { local, peers } = self else {
+        let Self::Worker(site) = self else {
             return not_impl_err!("a frontend runs no stage of another's query");
         };
-        Ok(Arc::new(decode(bytes, local, peers).map_err(external)?))
+        Ok(match decode(bytes).map_err(external)? {
+            Message::Scan(scan) => Arc::new(scan_of(scan, &site.connections).map_err(external)?),
+            Message::Write(sink) => {
+                Arc::new(WriteExec::new(inputs[0].clone(), sink, Some(site.clone())))
+            }
+        })
     }
 }
 

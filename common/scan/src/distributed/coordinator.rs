@@ -22,9 +22,9 @@ use rand::seq::SliceRandom;
 use tokio::time::timeout;
 use url::Url;
 
-use super::Peers;
 use super::codec::Codec;
 use super::peers::url_of;
+use super::{Peers, Sink};
 use crate::{ScanExec, TabletRead};
 
 /// A backend that takes longer to answer is given no part of the query.
@@ -42,13 +42,12 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    /// A session that plans the query in stages, if `local`, its plan for one node, reads enough
-    /// from at least two backends that answer now.
-    pub async fn session_for(
+    /// The backends to run a query on, if `local`, its plan for one node, reads enough from at least
+    /// two that answer now.
+    pub async fn workers_for(
         &self,
         local: &Arc<dyn ExecutionPlan>,
-        session: &SessionState,
-    ) -> Result<Option<SessionState>> {
+    ) -> Result<Option<Vec<BackendId>>> {
         let mut tablets = Vec::new();
         local.apply(|node| {
             let scan = node.downcast_ref::<ScanExec>();
@@ -56,12 +55,9 @@ impl Coordinator {
             Ok(TreeNodeRecursion::Continue)
         })?;
         let mut workers = self.survey(&tablets).await;
-        if workers.len() < 2 {
-            return Ok(None);
-        }
         // A stage of one task goes to the first.
         workers.shuffle(&mut rand::rng());
-        self.session(workers, session).map(Some)
+        Ok((workers.len() >= 2).then_some(workers))
     }
 
     /// The backends that hold some of the tablets and answer, or none if there are too few rows.
@@ -93,7 +89,13 @@ impl Coordinator {
         }
     }
 
-    fn session(&self, workers: Vec<BackendId>, local: &SessionState) -> Result<SessionState> {
+    /// A session that plans queries in stages. With a sink, they give [`super::TaskReceipt`]s.
+    pub fn session(
+        &self,
+        workers: Vec<BackendId>,
+        local: &SessionState,
+        sink: Option<Sink>,
+    ) -> Result<SessionState> {
         let urls = workers.iter().map(|id| url_of(&self.addresses[id]));
         let urls: Vec<_> = urls.try_collect().map_err(external)?;
         let mut config = local.config().clone();
@@ -125,8 +127,11 @@ impl Coordinator {
                 Some(Ok(RouteTasksEventResponse::new(first)))
             }
         };
-        Ok(SessionStateBuilder::new_from_existing(local.clone())
-            .with_config(config)
+        let mut builder = SessionStateBuilder::new_from_existing(local.clone()).with_config(config);
+        if let Some(sink) = sink {
+            builder = builder.with_query_planner(Arc::new(sink));
+        }
+        Ok(builder
             .with_distributed_planner()
             .with_distributed_option_extension(clock.expect("every statement has a clock"))
             .with_distributed_worker_resolver(Workers(urls))

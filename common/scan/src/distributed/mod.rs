@@ -9,7 +9,9 @@ mod coordinator;
 mod panics;
 mod peers;
 mod worker;
+mod write;
 
 pub use coordinator::{Coordinator, describe, is_staged};
 pub use peers::Peers;
 pub use worker::add_worker;
+pub use write::{Sink, TaskReceipt, writes_on_backends};

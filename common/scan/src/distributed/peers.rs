@@ -1,4 +1,4 @@
-//! A process's connections to the backends that run stages and hold tablets.
+//! A process's connections to the backends that run stages.
 
 use std::sync::Arc;
 
@@ -7,9 +7,8 @@ use dashmap::DashMap;
 use datafusion::error::DataFusionError;
 use datafusion_distributed::grpc::{BoxCloneSyncChannel, create_worker_client};
 use datafusion_distributed::{ChannelResolver, WorkerChannel};
-use freshet_common::backend::Backend;
-use freshet_common::rpc::{Credentials, RemoteBackend};
-use freshet_common::{BackendId, Error, Result};
+use freshet_common::rpc::Connections;
+use freshet_common::{Error, Result};
 use freshet_functions::external;
 use tonic::body::Body;
 use tower::ServiceExt;
@@ -18,27 +17,16 @@ use url::{Position, Url};
 /// Clones share the connections.
 #[derive(Clone)]
 pub struct Peers {
-    credentials: Credentials,
+    pub(super) backends: Connections,
     workers: Arc<DashMap<Url, BoxCloneSyncChannel>>,
-    backends: Arc<DashMap<(BackendId, String), Arc<dyn Backend>>>,
 }
 
 impl Peers {
-    pub fn new(credentials: &Credentials) -> Self {
+    pub fn new(backends: &Connections) -> Self {
         Self {
-            credentials: credentials.clone(),
+            backends: backends.clone(),
             workers: Arc::default(),
-            backends: Arc::default(),
         }
-    }
-
-    pub(super) fn backend(&self, id: BackendId, address: String) -> Result<Arc<dyn Backend>> {
-        let connect = || {
-            let backend = RemoteBackend::new(id, &address, &self.credentials)?;
-            Ok::<Arc<dyn Backend>, Error>(Arc::new(backend))
-        };
-        let known = self.backends.entry((id, address.clone()));
-        Ok(known.or_try_insert_with(connect)?.clone())
     }
 }
 
@@ -55,7 +43,8 @@ impl ChannelResolver for Peers {
     ) -> Result<Box<dyn WorkerChannel>, DataFusionError> {
         let connect = || {
             let address = &url[Position::BeforeHost..Position::AfterPort];
-            let channel = self.credentials.channel(address).map_err(external)?;
+            let credentials = self.backends.credentials();
+            let channel = credentials.channel(address).map_err(external)?;
             let channel = channel.map_response(|response| response.map(Body::new));
             Ok::<_, DataFusionError>(BoxCloneSyncChannel::new(channel))
         };

@@ -7,7 +7,8 @@ use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion_distributed::{DistributedExt, Worker, WorkerQueryContext};
-use freshet_common::backend::Backend;
+use freshet_common::frontend::Frontend;
+use freshet_common::write::Site;
 use freshet_functions::{Clock, aggregate_functions, scalar_functions, window_functions};
 use futures::TryFutureExt;
 use tonic::body::Body;
@@ -20,14 +21,15 @@ use super::Peers;
 use super::codec::Codec;
 use super::panics::Watch;
 
-/// The routes must be served by [`freshet_common::rpc::serve`], which checks every caller.
+/// The routes must be served by [`freshet_common::rpc::serve`], which checks every caller. The
+/// backend must be attached to the connections of `peers`.
 pub fn add_worker(
     routes: Routes,
-    local: Arc<dyn Backend>,
+    frontend: Arc<dyn Frontend>,
     peers: Peers,
     runtime: Arc<RuntimeEnv>,
 ) -> Routes {
-    let start = move |query| ready(session(query, local.clone(), peers.clone()));
+    let start = move |query| ready(session(query, frontend.clone(), peers.clone()));
     let worker = Worker::from_session_builder(start).with_runtime_env(runtime);
     let server = worker.into_worker_server();
     let guarded = server.clone();
@@ -41,9 +43,13 @@ pub fn add_worker(
 
 fn session(
     query: WorkerQueryContext,
-    local: Arc<dyn Backend>,
+    frontend: Arc<dyn Frontend>,
     peers: Peers,
 ) -> Result<SessionState> {
+    let site = Site {
+        frontend,
+        connections: peers.backends.clone(),
+    };
     let mut builder = query.builder;
     crate::configure(builder.config().get_or_insert_default());
     Ok(builder
@@ -51,7 +57,7 @@ fn session(
         .with_aggregate_functions(aggregate_functions())
         .with_window_functions(window_functions())
         .with_distributed_option_extension_from_headers::<Clock>(&query.headers)?
-        .with_distributed_channel_resolver(peers.clone())
-        .with_distributed_user_codec(Codec::Worker { local, peers })
+        .with_distributed_channel_resolver(peers)
+        .with_distributed_user_codec(Codec::Worker(site))
         .build())
 }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::partition::{Bounds, Partitioning};
+pub use freshet_common::partition::Partition;
+use freshet_common::partition::Partitioning;
+pub use freshet_common::replica::Replica;
 use freshet_common::schema::{Column, TableSchema};
-use freshet_common::{
-    BackendId, ColumnId, DatabaseId, PartitionId, ReplicaId, Result, StreamId, TableId, TabletId,
-    Tso, error,
-};
+use freshet_common::write::Target;
+use freshet_common::{ColumnId, DatabaseId, Result, StreamId, TableId, Tso, error};
 use serde::{Deserialize, Serialize};
 
 use super::{Leaving, Move};
@@ -82,15 +82,6 @@ impl Default for BinlogProperties {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Partition {
-    pub id: PartitionId,
-    pub name: String,
-    pub bounds: Bounds,
-    /// One for each bucket, in order.
-    pub tablets: Vec<TabletId>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tablet {
     pub table: TableId,
     /// Those that are read, and of which a majority must hold each write.
@@ -103,12 +94,6 @@ pub struct Tablet {
     pub version: Tso,
     /// The table's revision whose schema the feed last gave to the replicas, or zero.
     pub(crate) revision: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Replica {
-    pub id: ReplicaId,
-    pub backend: BackendId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,6 +109,17 @@ pub struct View {
 impl Table {
     pub fn schema(&self) -> &Arc<TableSchema> {
         &self.definition.schema
+    }
+
+    pub fn target(&self) -> Arc<Target> {
+        Arc::new(Target {
+            table: self.id,
+            name: self.name.clone(),
+            schema: self.schema().clone(),
+            partitioned_by: self.definition.partitioning.columns().to_vec(),
+            hashed: self.definition.hashed.clone(),
+            buckets: self.definition.buckets,
+        })
     }
 
     /// Partition names ignore letter case.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::compute::cast;
 use freshet_common::partition::Partitioning;
 use freshet_common::schema::{Column, ColumnDefault, ColumnType, Recording, TableSchema};
+use freshet_common::write::default_text;
 use freshet_common::{ColumnId, Error, Result, bail, error, value};
 use freshet_meta::{Change, Definition, Table};
 use freshet_syntax::{AlterAction, ColumnDefinition, Name, Position};
@@ -15,7 +16,6 @@ use super::partitions::PartitionList;
 use super::properties;
 use crate::context::Context;
 use crate::names::{Kind, check_new_name, column_position};
-use crate::write::default_text;
 
 pub async fn alter_table(
     context: &mut Context<'_>,

@@ -3,10 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dashmap::DashMap;
 use freshet_common::backend::Backend;
-use freshet_common::frontend::BackendAddress;
-use freshet_common::rpc::{Credentials, RemoteBackend};
+use freshet_common::rpc::{Connections, Credentials};
 use freshet_common::{BackendId, Result, error};
 use freshet_meta::{Liveness, Meta, State, Tablet};
 
@@ -14,9 +12,7 @@ use freshet_meta::{Liveness, Meta, State, Tablet};
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 
 pub struct Backends {
-    local: DashMap<BackendId, Arc<dyn Backend>>,
-    remote: DashMap<BackendId, (BackendAddress, Arc<dyn Backend>)>,
-    credentials: Credentials,
+    pub connections: Connections,
     liveness: Arc<Liveness>,
     started: Instant,
 }
@@ -24,32 +20,20 @@ pub struct Backends {
 impl Backends {
     pub fn new(meta: &Meta, credentials: &Credentials) -> Self {
         Self {
-            local: DashMap::new(),
-            remote: DashMap::new(),
-            credentials: credentials.clone(),
+            connections: Connections::new(credentials),
             liveness: meta.backends.clone(),
             started: Instant::now(),
         }
     }
 
-    pub fn attach(&self, id: BackendId, backend: Arc<dyn Backend>) {
-        self.local.insert(id, backend);
-    }
-
     pub fn connect(&self, state: &State, id: BackendId) -> Result<Arc<dyn Backend>> {
-        if let Some(local) = self.local.get(&id) {
-            return Ok(local.clone());
+        if let Some(local) = self.connections.local(id) {
+            return Ok(local);
         }
         let entry = state
             .backend(id)
             .ok_or_else(|| error!(Internal, "backend {id} is unknown"))?;
-        let address = &entry.address;
-        if let Some(known) = self.remote.get(&id).filter(|known| known.0 == *address) {
-            return Ok(known.1.clone());
-        }
-        let backend = Arc::new(RemoteBackend::new(id, &address.rpc(), &self.credentials)?);
-        self.remote.insert(id, (address.clone(), backend.clone()));
-        Ok(backend)
+        self.connections.connect(id, &entry.address.rpc())
     }
 
     /// The backends that hold a tablet, the live ones first.

@@ -1,12 +1,17 @@
 //! What the frontend does for backends: registration, the commit feed and heartbeats.
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
 use freshet_common::frontend::{Feed, Frontend, Heartbeat, HeartbeatReply, Location, Registration};
-use freshet_common::{BackendId, ClusterId, Result, TabletId, Tso, bail};
+use freshet_common::partition::Tuple;
+use freshet_common::write::Layout;
+use freshet_common::{BackendId, ClusterId, Result, TableId, TabletId, Tso, bail};
 use freshet_meta::Command;
 use futures::{StreamExt, stream};
 
 use super::Node;
+use crate::write::{layout, published_partitions};
 
 #[async_trait]
 impl Frontend for Node {
@@ -95,5 +100,10 @@ impl Frontend for Node {
                 backends,
             }
         }))
+    }
+
+    async fn partitions_for(&self, table: TableId, tuples: &BTreeSet<Tuple>) -> Result<Layout> {
+        let (state, partitions) = published_partitions(self, table, tuples).await?;
+        Ok(layout(&state, partitions))
     }
 }

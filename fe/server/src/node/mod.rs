@@ -12,10 +12,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::backend::Backend;
-use freshet_common::rpc::Credentials;
+use freshet_common::rpc::{Connections, Credentials};
 use freshet_common::settings::Settings;
-use freshet_common::{BackendId, Result, Tso, bail};
+use freshet_common::{Result, Tso, bail};
 use freshet_meta::{Command, Meta, Place, State};
 use freshet_planner::Planner;
 use freshet_scan::distributed::{Coordinator, Peers};
@@ -40,12 +39,13 @@ impl Node {
     pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Arc<Self>> {
         let credentials = place.credentials.clone();
         let meta = Meta::open(directory, place).await?;
+        let backends = backends::Backends::new(&meta, &credentials);
         Ok(Arc::new(Self {
             settings: settings.clone(),
-            backends: backends::Backends::new(&meta, &credentials),
             meta,
             planner: Planner::new(freshet_scan::runtime(settings, directory)?)?,
-            peers: Peers::new(&credentials),
+            peers: Peers::new(&backends.connections),
+            backends,
             credentials,
         }))
     }
@@ -55,9 +55,9 @@ impl Node {
         self.meta.enter().await
     }
 
-    /// Makes calls to a backend in this process go to it directly.
-    pub fn attach_local_backend(&self, id: BackendId, backend: Arc<dyn Backend>) {
-        self.backends.attach(id, backend);
+    /// Those that a backend in this process shares.
+    pub fn connections(&self) -> &Connections {
+        &self.backends.connections
     }
 
     /// The means to spread a query, if there are several backends.

@@ -40,8 +40,9 @@ impl Node {
         shutdown: CancellationToken,
     ) -> Result<()> {
         let mut routes = self.add_admin_routes(self.meta.routes())?;
-        if let Some(local) = local_backend.clone() {
-            routes = add_worker(routes, local, self.peers.clone(), self.planner.runtime());
+        if local_backend.is_some() {
+            let (peers, runtime) = (self.peers.clone(), self.planner.runtime());
+            routes = add_worker(routes, self.clone(), peers, runtime);
         }
         let services = rpc::Services {
             frontend: Some(self.clone()),

@@ -118,7 +118,9 @@ impl<'r, 'a> Resolver<'r, 'a> {
     pub fn plan(&mut self, query: &Query) -> Result<Plan> {
         let (node, environment) = (self.context.node, self.context.environment.clone());
         let mut plan = node.planner.plan(query, self, &environment)?;
-        if let Some(coordinator) = self.context.node.coordinator(&self.context.state) {
+        if self.context.may_spread
+            && let Some(coordinator) = node.coordinator(&self.context.state)
+        {
             plan.spread_by(coordinator);
         }
         Ok(plan)

@@ -15,10 +15,13 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
         Statement::Query(query) => return read::run(context, query).await,
         Statement::Explain(statement) => {
             let plan = match &**statement {
-                Statement::Query(query) => Some(read::plan(context, query, read::Purpose::Show)?),
-                statement => write::plan(context, statement)?,
+                Statement::Query(query) => {
+                    let plan = read::plan(context, query, read::Purpose::Show)?;
+                    Some(plan.explain(None).await?)
+                }
+                statement => write::explain(context, statement).await?,
             };
-            return show::plan(plan).await;
+            return show::plan(plan);
         }
         Statement::Show(show) => return show::show(context, show).await,
         Statement::Describe(name) => return show::describe(context, name),

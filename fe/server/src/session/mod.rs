@@ -164,9 +164,17 @@ impl Session {
     }
 
     async fn attempt(&self, statement: &Statement, earlier: &Transaction) -> Result<Finished> {
+        let mut may_spread = true;
         loop {
             let mut context = Context::new(&self.node, &self.client, earlier).await?;
+            context.may_spread = may_spread;
             let response = execute::execute(&mut context, statement).await;
+            if may_spread && matches!(&response, Err(error) if error.kind == ErrorKind::StageLost) {
+                // Here each scan can turn to another replica.
+                tracing::warn!("a statement runs again on the frontend");
+                may_spread = false;
+                continue;
+            }
             let Context {
                 work,
                 warnings,

@@ -10,7 +10,6 @@ use freshet_common::schema::ColumnType::{self, BigInt};
 use freshet_common::{ColumnId, Result, bail};
 use freshet_meta::{Object, Table};
 use freshet_mysql::Response;
-use freshet_planner::Plan;
 use freshet_syntax::{Name, Scope, Show};
 use itertools::Itertools;
 
@@ -123,11 +122,8 @@ pub fn warnings(warnings: &[String]) -> Result<Response> {
 }
 
 /// One row for each line of a plan. With none, the statement is an INSERT of values.
-pub async fn plan(plan: Option<Plan>) -> Result<Response> {
-    let text = match plan {
-        Some(plan) => plan.explain().await?,
-        None => "Values".to_owned(),
-    };
+pub fn plan(plan: Option<String>) -> Result<Response> {
+    let text = plan.as_deref().unwrap_or("Values");
     let mut listing = Listing::of_text(&["Explain String"]);
     text.lines().for_each(|line| listing.push(cells![line]));
     listing.into_response()

@@ -8,13 +8,13 @@ use async_trait::async_trait;
 use chrono::Utc;
 use freshet_common::backend::WriteKind;
 use freshet_common::schema::Column;
+use freshet_common::write::Shape;
 use freshet_common::{Result, TimeZone, WriteId};
 use freshet_load::{Load, LoadRequest, Loader};
 use freshet_meta::{Label, Table};
 use freshet_syntax::Name;
 
-use super::shape::Shape;
-use super::writer::TableWriter;
+use super::writer::{CatalogPlacement, Writer, finish};
 use crate::names::Names;
 use crate::node::{Node, authenticate};
 use crate::transaction::Transaction;
@@ -42,12 +42,13 @@ impl Loader for Loads {
         .table(&name, None)?;
         state.check_label(table.database, &request.label)?;
         Ok(Box::new(TableLoad {
-            shape: Shape::new(table, None, false, TimeZone::system().local(Utc::now()))?,
-            writer: TableWriter::new(
-                &node,
-                &snapshot,
-                &state,
-                table,
+            shape: Shape::new(
+                table.target(),
+                None,
+                false,
+                TimeZone::system().local(Utc::now()),
+            )?,
+            writer: CatalogPlacement::new(&node, &snapshot, &state, table).open(
                 None,
                 WriteKind::Rows,
                 request.timeout,
@@ -65,7 +66,7 @@ struct TableLoad {
     table: Arc<Table>,
     label: String,
     shape: Shape,
-    writer: TableWriter,
+    writer: Writer,
 }
 
 #[async_trait]
@@ -92,7 +93,7 @@ impl Load for TableLoad {
             write: self.writer.id(),
             keep: self.node.settings.label_keep,
         });
-        self.writer.finish(&mut transaction, None).await?;
+        finish(self.writer, &mut transaction, None).await?;
         transaction.commit(&self.node).await
     }
 }

@@ -10,6 +10,7 @@ use arrow::datatypes::DataType;
 use freshet_common::Result;
 use freshet_common::backend::WriteKind;
 use freshet_common::schema::TableSchema;
+use freshet_common::write::Shape;
 use freshet_syntax::{Cell, Merge, MergeAction, MergeClause, Source};
 use futures::TryStreamExt;
 use sqlparser::ast::helpers::attached_token::AttachedToken;
@@ -18,9 +19,8 @@ use sqlparser::ast::{
     TableWithJoins, Value, VisitMut, VisitorMut,
 };
 
-use super::insert::open_writer;
 use super::modify::{Matched, TargetTable, expression};
-use super::shape::Shape;
+use super::writer::{finish, open_writer};
 use crate::context::Context;
 use crate::names::ROW_LSN;
 use crate::read::{self, Purpose};
@@ -38,7 +38,7 @@ pub async fn merge(context: &mut Context<'_>, merge: &Merge) -> Result<u64> {
         steps,
     } = MergeQuery::new(context, merge)?;
     let plan = read::plan(context, &query, Purpose::Write)?;
-    let mut writer = open_writer(context, &target.table, None, WriteKind::Rows)?;
+    let mut writer = open_writer(context, &target.table, WriteKind::Rows)?;
     let mut matched = Matched::default();
     let mut count = 0;
     let mut batches = plan.execute().await?;
@@ -60,9 +60,7 @@ pub async fn merge(context: &mut Context<'_>, merge: &Merge) -> Result<u64> {
             count += rows.num_rows() as u64;
         }
     }
-    writer
-        .finish(&mut context.work, Some(context.snapshot.clone()))
-        .await?;
+    finish(writer, &mut context.work, Some(context.snapshot.clone())).await?;
     Ok(count)
 }
 
@@ -125,7 +123,7 @@ impl MergeQuery {
                     Some((target.whole_rows(now)?, values.map(select).collect()))
                 }
                 MergeAction::Insert { columns, values } => {
-                    let shape = Shape::new(&target.table, columns.as_deref(), false, now)?;
+                    let shape = Shape::new(target.table.target(), columns.as_deref(), false, now)?;
                     shape.check_width(values.len(), "in MERGE")?;
                     let position = |(input, cell): (usize, &Cell)| {
                         select(source_only.qualify(expression(cell, shape.default_of(input))))

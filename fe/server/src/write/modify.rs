@@ -10,15 +10,14 @@ use arrow::datatypes::Int64Type;
 use chrono::NaiveDateTime;
 use freshet_common::backend::{Action, WriteKind};
 use freshet_common::schema::{Column, KeyModel};
+use freshet_common::write::{Rows, Shape, default_text};
 use freshet_common::{Result, bail};
 use freshet_meta::Table;
 use freshet_syntax::{Assignment, Cell, Delete, Read, Source, Target, Update};
 use futures::TryStreamExt;
 use sqlparser::ast::{Expr, Ident, Query, TableAlias, TableFactor, TableWithJoins};
 
-use super::insert::open_writer;
-use super::shape::{Shape, default_text};
-use super::writer::Rows;
+use super::writer::{finish, open_writer};
 use crate::context::Context;
 use crate::names::{ROW_LSN, ROW_TABLET, ROW_TSO, column_position};
 use crate::read::{self, Purpose};
@@ -28,7 +27,7 @@ pub async fn update(context: &mut Context<'_>, update: &Update) -> Result<u64> {
     let (target, query) = update_query(context, update)?;
     let plan = read::plan(context, &query, Purpose::Write)?;
     let shape = target.whole_rows(context.now())?;
-    let mut writer = open_writer(context, &target.table, None, WriteKind::Rows)?;
+    let mut writer = open_writer(context, &target.table, WriteKind::Rows)?;
     let mut matched = Matched::default();
     let mut count = 0;
     let mut batches = plan.execute().await?;
@@ -40,9 +39,7 @@ pub async fn update(context: &mut Context<'_>, update: &Update) -> Result<u64> {
         writer.write(shape.fill(values, batch.num_rows())?).await?;
         count += batch.num_rows() as u64;
     }
-    writer
-        .finish(&mut context.work, Some(context.snapshot.clone()))
-        .await?;
+    finish(writer, &mut context.work, Some(context.snapshot.clone())).await?;
     Ok(count)
 }
 
@@ -74,7 +71,7 @@ pub async fn delete(context: &mut Context<'_>, delete: &Delete) -> Result<u64> {
         KeyModel::Unique => WriteKind::Rows,
         KeyModel::Duplicate => WriteKind::Removal,
     };
-    let mut writer = open_writer(context, &target.table, None, kind)?;
+    let mut writer = open_writer(context, &target.table, kind)?;
     let mut matched = Matched::default();
     let mut count = 0;
     let mut batches = plan.execute().await?;
@@ -95,9 +92,7 @@ pub async fn delete(context: &mut Context<'_>, delete: &Delete) -> Result<u64> {
         }
         count += batch.num_rows() as u64;
     }
-    writer
-        .finish(&mut context.work, Some(context.snapshot.clone()))
-        .await?;
+    finish(writer, &mut context.work, Some(context.snapshot.clone())).await?;
     Ok(count)
 }
 
@@ -189,7 +184,7 @@ impl TargetTable {
             .iter()
             .map(|column| column.name.clone())
             .collect();
-        Shape::new(&self.table, Some(&names), false, now)
+        Shape::new(self.table.target(), Some(&names), false, now)
     }
 
     /// The new value of each column of the table that is assigned one.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, StringBuilder};
 use freshet_common::Result;
 use freshet_common::value::to_text;
+use freshet_common::write::Shape;
 use freshet_syntax::Cell;
 use futures::TryStreamExt;
 
-use super::shape::Shape;
 use crate::context::Context;
 use crate::read::{self, Purpose};
 

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int8Array};
 use arrow::compute::nullif;
 use chrono::{NaiveDateTime, SubsecRound};
-use freshet_common::backend::{Action, WriteKind};
-use freshet_common::schema::{Column, ColumnDefault, ColumnType, KeyModel};
-use freshet_common::value::{self, Misfit};
-use freshet_common::{ColumnId, Error, Result, bail, error};
-use freshet_meta::Table;
+use serde::{Deserialize, Serialize};
 
-use super::writer::Rows;
-use crate::names::{DELETE_SIGN, column_position};
+use super::{Rows, Target};
+use crate::backend::{Action, WriteKind};
+use crate::schema::{Column, ColumnDefault, ColumnType, DELETE_SIGN, KeyModel, column_position};
+use crate::value::{self, Misfit};
+use crate::{ColumnId, Error, Result, bail, error};
 
 /// A statement's column list, checked against its table.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Shape {
-    table: Arc<Table>,
+    table: Arc<Target>,
     /// For each supplied column, its position in the table, or `None` for the delete sign.
     inputs: Vec<Option<usize>>,
     /// For each column of the table, the supplied column that feeds it.
@@ -28,12 +28,12 @@ pub struct Shape {
 impl Shape {
     /// With no `names`, the visible columns are supplied. `now` is for defaults.
     pub fn new(
-        table: &Arc<Table>,
+        table: Arc<Target>,
         names: Option<&[String]>,
         partial: bool,
         now: NaiveDateTime,
     ) -> Result<Self> {
-        let schema = table.schema();
+        let schema = table.schema.clone();
         let is_unique = schema.model == KeyModel::Unique;
         let inputs: Vec<_> = match names {
             None => schema
@@ -44,7 +44,7 @@ impl Shape {
                 let input =
                     |name: &String| match is_unique && name.eq_ignore_ascii_case(DELETE_SIGN) {
                         true => Ok(None),
-                        false => column_position(schema, name, &table.name).map(Some),
+                        false => column_position(&schema, name, &table.name).map(Some),
                     };
                 names.iter().map(input).collect::<Result<_>>()?
             }
@@ -61,7 +61,7 @@ impl Shape {
         }
         let partial = partial && is_unique && names.is_some();
         let shape = Self {
-            table: table.clone(),
+            table,
             inputs,
             sources,
             partial,
@@ -90,6 +90,10 @@ impl Shape {
         Ok(shape)
     }
 
+    pub fn target(&self) -> &Arc<Target> {
+        &self.table
+    }
+
     pub fn width(&self) -> usize {
         self.inputs.len()
     }
@@ -107,7 +111,7 @@ impl Shape {
     }
 
     pub fn write_kind(&self) -> WriteKind {
-        let columns = &self.table.schema().columns;
+        let columns = &self.table.schema.columns;
         let given = self
             .inputs
             .iter()
@@ -129,21 +133,21 @@ impl Shape {
     }
 
     pub fn takes_text(&self, input: usize) -> bool {
-        let column = self.inputs[input].map(|position| &self.table.schema().columns[position]);
+        let column = self.inputs[input].map(|position| &self.table.schema.columns[position]);
         column.is_some_and(|column| column.column_type.bytes_max().is_some())
     }
 
     /// What `DEFAULT` stands for in a supplied column.
     pub fn default_of(&self, input: usize) -> Option<String> {
         match self.inputs[input] {
-            Some(position) => default_text(&self.table.schema().columns[position], self.now),
+            Some(position) => default_text(&self.table.schema.columns[position], self.now),
             None => Some("0".to_owned()),
         }
     }
 
     /// Converts the supplied columns, which may have any type, and fills in the others.
     pub fn fill(&self, supplied: &[ArrayRef], count: usize) -> Result<Rows> {
-        let schema = self.table.schema();
+        let schema = &self.table.schema;
         let deletes = self.deletes(supplied)?;
         if deletes.is_some() && self.partial && self.omitted_sequence().is_some() {
             return Err(self.sequence_needed());
@@ -198,7 +202,7 @@ impl Shape {
     }
 
     fn omitted(&self) -> impl Iterator<Item = &Column> {
-        let columns = self.table.schema().columns.iter().zip(&self.sources);
+        let columns = self.table.schema.columns.iter().zip(&self.sources);
         columns
             .filter(|(_, source)| source.is_none())
             .map(|(column, _)| column)
@@ -206,7 +210,7 @@ impl Shape {
 
     fn omitted_sequence(&self) -> Option<&Column> {
         self.omitted()
-            .find(|column| self.table.schema().sequence == Some(column.id))
+            .find(|column| self.table.schema.sequence == Some(column.id))
     }
 
     fn sequence_needed(&self) -> Error {
