@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use freshet_common::settings::Settings;
+use freshet_common::settings::{Limits, Settings};
 use ini::Ini;
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -64,6 +64,29 @@ impl Config {
                 settings.enable_feature_binlog = flag(value)?
             }
             "enable_table_stream" => settings.enable_table_stream = flag(value)?,
+            "max_allowed_packet" => settings.limits.packet_bytes_max = packet_size(value)?,
+            "login_packet_bytes_max" => {
+                settings.limits.login_packet_bytes_max = packet_size(value)?
+            }
+            "nesting_max" => {
+                let expected = "a whole number from 1 to 500";
+                settings.limits.nesting_max =
+                    up_to(value, Limits::NESTING_CEILING).ok_or(expected)?
+            }
+            "columns_max" => settings.limits.columns_max = count(value)? as usize,
+            "partitions_max" => {
+                let expected = "a whole number from 1 to 100000";
+                settings.limits.partitions_max =
+                    up_to(value, Limits::PARTITIONS_CEILING).ok_or(expected)?
+            }
+            "buckets_max" => settings.limits.buckets_max = count(value)? as usize,
+            "max_connections" | "qe_max_connection" => {
+                settings.limits.connections_max = count(value)? as usize
+            }
+            "connect_timeout" => settings.limits.login_timeout = Duration::from_secs(count(value)?),
+            "transaction_timeout_seconds" => {
+                settings.limits.transaction_timeout = Duration::from_secs(count(value)?)
+            }
             "label_keep_max_second" => settings.label_keep = Duration::from_secs(count(value)?),
             "mem_limit" => settings.mem_limit_bytes = Some(positive_size(value)?),
             "distributed_rows_min" => settings.distributed_rows_min = count(value)?,
@@ -106,6 +129,17 @@ fn count(value: &str) -> Result<u64, Expected> {
     count
         .map(u64::from)
         .ok_or("a whole number from 1 to 4294967295")
+}
+
+fn up_to(value: &str, ceiling: usize) -> Option<usize> {
+    let count = value.parse().ok();
+    count.filter(|count| (1..=ceiling).contains(count))
+}
+
+/// MySQL's range, which its drivers rely on.
+fn packet_size(value: &str) -> Result<usize, Expected> {
+    let bytes = size(value).filter(|bytes| (1 << 10..=1 << 30).contains(bytes));
+    bytes.ok_or("a size from 1K to 1G")
 }
 
 fn positive_size(value: &str) -> Result<usize, Expected> {
@@ -158,6 +192,8 @@ mod tests {
             "memtable_bytes = 0",
             "mem_limit = 99999999999T",
             "enable_table_stream =",
+            "nesting_max = 501",
+            "max_allowed_packet = 100",
             "rpc_port 9020",
         ] {
             let error = Config::parse(&format!("# One\n\n{line}\n"))

@@ -26,6 +26,9 @@ pub enum ErrorKind {
     NoDatabaseSelected,
     UnknownDatabase,
     UnknownTable,
+    NoDatabaseToDrop,
+    NoTableToDrop,
+    UnknownConnection,
     UnknownColumn,
     UnknownPartition,
     UnknownFunction,
@@ -70,6 +73,8 @@ pub enum ErrorKind {
     // The same request may succeed later. Nothing was written.
     /// Another commit changed a row or moved an offset first.
     Conflict,
+    /// Stopped by KILL, or because the client left.
+    Interrupted,
     LabelUsed,
     AccessDenied,
     LimitExceeded,
@@ -98,6 +103,10 @@ impl Error {
     /// An I/O failure on `subject`, such as a path or an address.
     pub fn io(subject: impl Display, cause: impl Display) -> Self {
         Self::new(ErrorKind::Io, format!("{subject}: {cause}"))
+    }
+
+    pub fn interrupted() -> Self {
+        Self::new(ErrorKind::Interrupted, "Query execution was interrupted")
     }
 
     pub fn internal(cause: impl Display) -> Self {

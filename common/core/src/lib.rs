@@ -10,6 +10,7 @@ mod ids;
 pub mod link;
 pub mod log_file;
 pub mod partition;
+mod password;
 pub mod replica;
 pub mod rpc;
 pub mod schema;
@@ -23,5 +24,6 @@ pub mod write;
 
 pub use error::{Error, ErrorKind, Result};
 pub use ids::*;
+pub use password::Password;
 pub use time_zone::TimeZone;
 pub use tso::Tso;

@@ -1,6 +1,7 @@
 //! Column types, columns, and the part of a table's definition that backends need.
 
 use std::fmt;
+use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use serde::{Deserialize, Serialize};
@@ -176,10 +177,8 @@ impl Column {
         }
     }
 
-    /// Column names ignore letter case.
     pub fn is_named(&self, name: &str) -> bool {
-        let lower = |text| str::chars(text).flat_map(char::to_lowercase);
-        lower(&self.name).eq(lower(name))
+        is_same_column_name(&self.name, name)
     }
 
     /// The column in staged and stored batches. It is always nullable there, since a row that
@@ -187,6 +186,15 @@ impl Column {
     pub fn stored_field(&self) -> Field {
         Field::new(format!("c{}", self.id), self.column_type.arrow(), true)
     }
+}
+
+/// Column names ignore letter case.
+pub fn is_same_column_name(one: &str, other: &str) -> bool {
+    if one.is_ascii() && other.is_ascii() {
+        return one.eq_ignore_ascii_case(other);
+    }
+    let lower = |text| str::chars(text).flat_map(char::to_lowercase);
+    lower(one).eq(lower(other))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -254,9 +262,21 @@ pub fn column_position(schema: &TableSchema, name: &str, table: &str) -> Result<
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ResultColumn {
     pub name: String,
+    pub origin: Option<Arc<Origin>>,
     /// The declared type if the values come straight from a column or a cast, as it says more
     /// than the Arrow type: a VARCHAR's length, a DATETIME's digits, or that text is JSON.
     pub declared: Option<ColumnType>,
     pub data_type: DataType,
     pub nullable: bool,
+}
+
+/// The column of a FROM clause that a result shows unchanged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// Empty for a derived table, as is `table`.
+    pub database: String,
+    pub table: String,
+    /// What the query calls the table.
+    pub alias: String,
+    pub column: String,
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 pub struct Settings {
     pub enable_feature_binlog: bool,
     pub enable_table_stream: bool,
+    pub limits: Limits,
     /// How long a committed label refuses reuse.
     pub label_keep: Duration,
     /// Memory for queries. `None` is 60% of the machine's or the container's.
@@ -36,6 +37,7 @@ impl Default for Settings {
         Self {
             enable_feature_binlog: true,
             enable_table_stream: true,
+            limits: Limits::default(),
             label_keep: Duration::from_secs(3 * 24 * 3600),
             mem_limit_bytes: None,
             distributed_rows_min: 100_000,
@@ -47,6 +49,50 @@ impl Default for Settings {
             feed_commits_max: 50_000,
             catch_up_bytes_max: 128 << 20,
             disk_reserve_bytes: 256 << 20,
+        }
+    }
+}
+
+/// What a frontend takes from its clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The longest command or row.
+    pub packet_bytes_max: usize,
+    pub login_packet_bytes_max: usize,
+    /// Of expressions and subqueries.
+    pub nesting_max: usize,
+    /// Of a table.
+    pub columns_max: usize,
+    /// Of a table.
+    pub partitions_max: usize,
+    /// Of a partition.
+    pub buckets_max: usize,
+    pub connections_max: usize,
+    pub login_timeout: Duration,
+    /// How long work may wait for its commit.
+    pub transaction_timeout: Duration,
+}
+
+impl Limits {
+    /// The highest `nesting_max` that threads have the stack for.
+    pub const NESTING_CEILING: usize = 500;
+    /// The highest `partitions_max`. The metadata checks this one, since frontends may differ in
+    /// their settings and must agree on every commit.
+    pub const PARTITIONS_CEILING: usize = 100_000;
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            packet_bytes_max: 64 << 20,
+            login_packet_bytes_max: 16 << 10,
+            nesting_max: 200,
+            columns_max: 2048,
+            partitions_max: 10_000,
+            buckets_max: 1024,
+            connections_max: 1024,
+            login_timeout: Duration::from_secs(10),
+            transaction_timeout: Duration::from_secs(3600),
         }
     }
 }

@@ -60,6 +60,7 @@ pub use arithmetic::{Operator, arithmetic, arithmetic_chain, bit_not, negate};
 pub use casts::{cast, common_type, convert, truth};
 pub use clock::Clock;
 pub use error::{external, recover};
+pub use function::wrong_count;
 pub use json::{is_json, mark_json};
 pub use settle::SettleCalls;
 

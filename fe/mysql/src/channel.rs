@@ -1,65 +1,96 @@
 //! Packets over a socket. What is sent waits in a buffer until `flush`, so that a small reply is
 //! one write. An `io::Error` from here means that the connection is over.
 
-use std::io;
+use std::io::{self, Cursor};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use freshet_common::settings::Limits;
 use mysql_common::constants::MAX_PAYLOAD_LEN;
 use mysql_common::proto::codec::error::PacketCodecError;
 use mysql_common::proto::codec::{PacketCodec, packet_to_chunks};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::{ErrorCode, PACKET_BYTES_MAX};
+use crate::ErrorCode;
 
-const LOGIN_PACKET_BYTES_MAX: usize = 16 << 10;
 const HEADER_BYTES: usize = 4;
 const READ_BYTES: usize = 8 << 10;
 /// Rows are flushed once this much is waiting.
 const FLUSH_BYTES: usize = 64 << 10;
 /// A buffer that grew past this is freed rather than kept for an idle connection.
 const KEPT_BUFFER_BYTES_MAX: usize = 4 * FLUSH_BYTES;
+/// How much of a client's next commands is read in looking for the end of its input.
+const READ_AHEAD_BYTES_MAX: usize = 64 << 10;
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
 pub(crate) struct Channel {
-    stream: TcpStream,
-    shutdown: CancellationToken,
+    stream: Box<dyn Stream>,
+    /// Cancelled at shutdown, and by KILL CONNECTION.
+    closing: CancellationToken,
+    limits: Limits,
+    is_admitted: bool,
     codec: PacketCodec,
     input: BytesMut,
     output: BytesMut,
 }
 
 impl Channel {
-    pub fn new(stream: TcpStream, shutdown: CancellationToken) -> io::Result<Self> {
+    pub fn new(stream: TcpStream, limits: Limits, closing: CancellationToken) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        let mut codec = PacketCodec::default();
-        codec.max_allowed_packet = LOGIN_PACKET_BYTES_MAX;
         Ok(Self {
-            stream,
-            shutdown,
-            codec,
+            stream: Box::new(stream),
+            closing,
+            limits,
+            is_admitted: false,
+            codec: PacketCodec::default(),
             input: BytesMut::new(),
             output: BytesMut::new(),
         })
     }
 
+    /// Goes on under TLS, and gives the cipher suite. Whatever has been read ahead counts as part
+    /// of the TLS handshake, so nothing sent in the clear can pass for a later packet.
+    pub async fn encrypt(&mut self, config: Arc<rustls::ServerConfig>) -> io::Result<&'static str> {
+        let plain = std::mem::replace(&mut self.stream, Box::new(tokio::io::empty()));
+        let (reader, writer) = tokio::io::split(plain);
+        let reader = AsyncReadExt::chain(Cursor::new(self.input.split()), reader);
+        let accepted = TlsAcceptor::from(config).accept(tokio::io::join(reader, writer));
+        let accepted = self.closing.run_until_cancelled(accepted).await;
+        let stream = accepted.ok_or_else(closed)??;
+        let suite = stream.get_ref().1.negotiated_cipher_suite();
+        self.stream = Box::new(stream);
+        Ok(suite
+            .and_then(|it| it.suite().as_str())
+            .unwrap_or("unknown"))
+    }
+
     /// Lifts the small limit on packets that holds until login.
     pub fn admit(&mut self) {
-        self.codec.max_allowed_packet = PACKET_BYTES_MAX;
+        self.is_admitted = true;
     }
 
     pub async fn receive_command(&mut self) -> io::Result<Vec<u8>> {
-        if self.shutdown.is_cancelled() {
-            return Err(shutting_down());
+        if self.closing.is_cancelled() {
+            return Err(closed());
         }
         self.codec.reset_seq_id();
         self.receive().await
     }
 
     pub async fn receive(&mut self) -> io::Result<Vec<u8>> {
+        self.codec.max_allowed_packet = match self.is_admitted {
+            true => self.limits.packet_bytes_max,
+            false => self.limits.login_packet_bytes_max,
+        };
         let mut payload = Vec::new();
         loop {
             match self.codec.decode(&mut self.input, &mut payload) {
@@ -76,28 +107,22 @@ impl Channel {
     }
 
     async fn read_more(&mut self) -> io::Result<()> {
-        self.input.reserve(READ_BYTES);
-        match self
-            .shutdown
-            .run_until_cancelled(self.stream.read_buf(&mut self.input))
-            .await
-        {
-            None => Err(shutting_down()),
-            Some(Ok(0)) => Err(io::ErrorKind::UnexpectedEof.into()),
-            Some(read) => read.map(drop),
-        }
+        let reading = read_into(&mut self.input, &mut self.stream);
+        let read = self.closing.run_until_cancelled(reading).await;
+        read.ok_or_else(closed)?
     }
 
     /// The input starts with the header of the chunk that passed the limit.
     async fn refuse_large_packet<T>(&mut self) -> io::Result<T> {
         let limit = self.codec.max_allowed_packet;
-        let sequence = if limit == PACKET_BYTES_MAX {
+        let (setting, sequence) = if self.is_admitted {
             // A client reads no reply until it has sent everything.
-            timeout(DISCARD_TIMEOUT, self.discard_packet()).await??
+            let sequence = timeout(DISCARD_TIMEOUT, self.discard_packet()).await??;
+            ("max_allowed_packet", sequence)
         } else {
-            self.input[HEADER_BYTES - 1]
+            ("login_packet_bytes_max", self.input[HEADER_BYTES - 1])
         };
-        let message = format!("Got a packet bigger than 'max_allowed_packet' ({limit} bytes)");
+        let message = format!("Got a packet bigger than '{setting}' ({limit} bytes)");
         let payload = ErrorCode::PACKET_TOO_LARGE.packet(&message);
         packet_to_chunks(
             sequence.wrapping_add(1),
@@ -129,6 +154,8 @@ impl Channel {
     }
 
     pub fn send(&mut self, mut payload: &[u8]) -> io::Result<()> {
+        // The limit is on what is received. Rows are held to it as they are made.
+        self.codec.max_allowed_packet = usize::MAX;
         self.codec
             .encode(&mut payload, &mut self.output)
             .map_err(io::Error::other)
@@ -138,33 +165,56 @@ impl Channel {
         self.output.len() >= FLUSH_BYTES
     }
 
-    /// At shutdown it still writes what the socket takes at once, such as the answer to a commit.
+    /// When closing it still writes what the socket takes at once, such as the answer to a commit.
+    /// If it is dropped, what it has not written stays in the buffer.
     pub async fn flush(&mut self) -> io::Result<()> {
-        let writing = tokio::task::coop::unconstrained(self.stream.write_all(&self.output));
+        let is_large = self.output.len() > KEPT_BUFFER_BYTES_MAX;
+        let writing = tokio::task::coop::unconstrained(async {
+            self.stream.write_all_buf(&mut self.output).await?;
+            self.stream.flush().await
+        });
         tokio::select! {
             biased;
             written = writing => written?,
-            () = self.shutdown.cancelled() => return Err(shutting_down()),
+            () = self.closing.cancelled() => return Err(closed()),
         }
-        if self.output.len() > KEPT_BUFFER_BYTES_MAX {
+        if is_large {
             self.output = BytesMut::new();
         }
-        self.output.clear();
         Ok(())
     }
 
-    /// Waits for `work`, unless the client leaves or the server shuts down first.
-    pub async fn while_open<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
-        let mut byte = [0];
+    /// Resolves when the client has gone.
+    pub async fn deserted(&mut self) -> io::Error {
+        while self.input.len() < READ_AHEAD_BYTES_MAX {
+            if let Err(error) = read_into(&mut self.input, &mut self.stream).await {
+                return error;
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// Waits for `work`, unless the client leaves or the connection is closed first.
+    pub async fn while_open<T>(&mut self, work: impl Future<Output = T>) -> io::Result<T> {
+        let closing = self.closing.clone();
         tokio::select! {
             biased;
-            () = self.shutdown.cancelled() => Err(shutting_down()),
+            () = closing.cancelled() => Err(closed()),
             output = work => Ok(output),
-            Ok(0) | Err(_) = self.stream.peek(&mut byte) => Err(io::ErrorKind::UnexpectedEof.into()),
+            // Work that uses up the task's turn each time must not keep this from being noticed.
+            error = tokio::task::coop::unconstrained(self.deserted()) => Err(error),
         }
     }
 }
 
-fn shutting_down() -> io::Error {
-    io::Error::other("the server is shutting down")
+async fn read_into(input: &mut BytesMut, stream: &mut Box<dyn Stream>) -> io::Result<()> {
+    input.reserve(READ_BYTES);
+    match stream.read_buf(input).await? {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        _ => Ok(()),
+    }
+}
+
+fn closed() -> io::Error {
+    io::Error::other("the connection was killed, or the server is shutting down")
 }

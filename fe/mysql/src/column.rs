@@ -16,7 +16,7 @@ const FIXED_FIELDS_BYTES: u8 = 12;
 
 /// The payload of a column definition. `mysql_common` writes its length and collation in the wrong
 /// order.
-pub(crate) fn definition(column: &ResultColumn, table: &str) -> Vec<u8> {
+pub(crate) fn definition(column: &ResultColumn) -> Vec<u8> {
     let (mysql_type, length, decimals) = describe(column);
     let is_text = matches!(
         mysql_type,
@@ -38,8 +38,17 @@ pub(crate) fn definition(column: &ResultColumn, table: &str) -> Vec<u8> {
     );
 
     let mut payload = Vec::new();
-    // The catalog and database, then the table and column, each as shown and as stored.
-    for name in ["def", "", table, table, &column.name, &column.name] {
+    let [database, alias, table, stored] = match column.origin.as_deref() {
+        Some(origin) => [
+            &origin.database,
+            &origin.alias,
+            &origin.table,
+            &origin.column,
+        ]
+        .map(String::as_str),
+        None => [""; 4],
+    };
+    for name in ["def", database, alias, table, &column.name, stored] {
         payload.put_lenenc_str(name.as_bytes());
     }
     payload.put_u8(FIXED_FIELDS_BYTES);
@@ -57,7 +66,7 @@ pub(crate) fn definition(column: &ResultColumn, table: &str) -> Vec<u8> {
 }
 
 /// The type, the most characters in a value, and the digits after the point.
-fn describe(column: &ResultColumn) -> (MySqlType, u32, u8) {
+pub(crate) fn describe(column: &ResultColumn) -> (MySqlType, u32, u8) {
     use MySqlType::*;
 
     let column_type = match (column.declared, &column.data_type) {

@@ -1,6 +1,8 @@
 //! The numbers by which drivers recognise errors.
 
-use freshet_common::ErrorKind;
+use std::io;
+
+use freshet_common::{Error, ErrorKind};
 
 /// Longer messages are cut, as they may quote a value of any length.
 const MESSAGE_BYTES_MAX: usize = 4096;
@@ -26,10 +28,33 @@ impl ErrorCode {
         number: 1153,
         sql_state: "08S01",
     };
-    /// Some drivers fall back to plain queries when they get this one.
-    pub(crate) const CANNOT_PREPARE: Self = Self {
-        number: 1295,
+    pub(crate) const TOO_MANY_CONNECTIONS: Self = Self {
+        number: 1040,
+        sql_state: "08004",
+    };
+    pub(crate) const READ_TIMEOUT: Self = Self {
+        number: 1159,
+        sql_state: "08S01",
+    };
+    pub(crate) const BAD_ARGUMENTS: Self = Self {
+        number: 1210,
         sql_state: "HY000",
+    };
+    pub(crate) const UNKNOWN_STATEMENT: Self = Self {
+        number: 1243,
+        sql_state: "HY000",
+    };
+    pub(crate) const TOO_MANY_PARAMETERS: Self = Self {
+        number: 1390,
+        sql_state: "HY000",
+    };
+    pub(crate) const NO_CURSOR: Self = Self {
+        number: 1421,
+        sql_state: "HY000",
+    };
+    pub(crate) const TOO_MANY_STATEMENTS: Self = Self {
+        number: 1461,
+        sql_state: "42000",
     };
 
     pub fn of(kind: ErrorKind) -> Self {
@@ -40,6 +65,10 @@ impl ErrorCode {
             ErrorKind::NoDatabaseSelected => (1046, "3D000"),
             ErrorKind::UnknownDatabase => (1049, "42000"),
             ErrorKind::UnknownTable => (1146, "42S02"),
+            ErrorKind::NoDatabaseToDrop => (1008, "HY000"),
+            ErrorKind::NoTableToDrop => (1051, "42S02"),
+            ErrorKind::UnknownConnection => (1094, "HY000"),
+            ErrorKind::Interrupted => (1317, "70100"),
             ErrorKind::UnknownColumn => (1054, "42S22"),
             ErrorKind::UnknownPartition => (1735, "HY000"),
             ErrorKind::UnknownFunction => (1305, "42000"),
@@ -84,6 +113,20 @@ impl ErrorCode {
         Self { number, sql_state }
     }
 
+    pub(crate) fn because(self, message: impl Into<String>) -> Failure {
+        Failure::Command(self, message.into())
+    }
+
+    /// An ERR packet in place of the greeting, where clients expect no SQLSTATE.
+    pub(crate) fn greeting(self, message: &str) -> Vec<u8> {
+        [
+            b"\xff".as_slice(),
+            &self.number.to_le_bytes(),
+            message.as_bytes(),
+        ]
+        .concat()
+    }
+
     /// The payload of an ERR packet.
     pub(crate) fn packet(self, message: &str) -> Vec<u8> {
         let message = &message[..message.floor_char_boundary(MESSAGE_BYTES_MAX)];
@@ -96,5 +139,25 @@ impl ErrorCode {
             message.as_bytes(),
         ]
         .concat()
+    }
+}
+
+/// Why a reply did not reach its normal end.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// The client is told. Once it has logged in, the connection goes on.
+    Command(ErrorCode, String),
+    Connection(io::Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Command(ErrorCode::of(error.kind), error.message)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Connection(error)
     }
 }

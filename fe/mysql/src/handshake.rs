@@ -1,29 +1,34 @@
-//! The greeting, and the client's answer to it.
+//! Logging in: the greeting and the client's answer to it, or a later change of user.
 
 use std::io;
 use std::net::SocketAddr;
 
+use freshet_common::error;
 use mysql_common::constants::{CapabilityFlags, StatusFlags};
 use mysql_common::io::ParseBuf;
-use mysql_common::packets::{AuthPlugin, AuthSwitchRequest, HandshakePacket, HandshakeResponse};
+use mysql_common::packets::{AuthSwitchRequest, HandshakePacket, HandshakeResponse};
 use mysql_common::proto::MySerialize;
-use rand::Rng;
 
 use crate::channel::Channel;
 use crate::column::UTF8MB4_BIN;
-use crate::{ErrorCode, Login, SERVER_VERSION};
+use crate::error_code::Failure;
+use crate::reader::Reader;
+use crate::scramble::{Nonce, Plugin, Proof};
+use crate::{ErrorCode, Login, Options, SERVER_VERSION, Server, Session};
 
 const PROTOCOL_VERSION: u8 = 10;
-const NONCE_BYTES: usize = 20;
 
 const CAPABILITIES: CapabilityFlags = CapabilityFlags::CLIENT_LONG_PASSWORD
     .union(CapabilityFlags::CLIENT_FOUND_ROWS)
     .union(CapabilityFlags::CLIENT_LONG_FLAG)
     .union(CapabilityFlags::CLIENT_CONNECT_WITH_DB)
+    .union(CapabilityFlags::CLIENT_LOCAL_FILES)
     .union(CapabilityFlags::CLIENT_PROTOCOL_41)
     .union(CapabilityFlags::CLIENT_TRANSACTIONS)
     .union(CapabilityFlags::CLIENT_SECURE_CONNECTION)
+    .union(CapabilityFlags::CLIENT_MULTI_STATEMENTS)
     .union(CapabilityFlags::CLIENT_MULTI_RESULTS)
+    .union(CapabilityFlags::CLIENT_PS_MULTI_RESULTS)
     .union(CapabilityFlags::CLIENT_PLUGIN_AUTH)
     .union(CapabilityFlags::CLIENT_PLUGIN_AUTH_LENENC_CLIENT_DATA)
     .union(CapabilityFlags::CLIENT_DEPRECATE_EOF);
@@ -31,70 +36,128 @@ const CAPABILITIES: CapabilityFlags = CapabilityFlags::CLIENT_LONG_PASSWORD
 /// `caching_sha2_password`'s word that no more is needed.
 const FAST_AUTHENTICATION_DONE: &[u8] = &[1, 3];
 
-pub(crate) struct Handshake {
+/// Who a client says that it is.
+pub(crate) struct Claim {
     pub login: Login,
-    /// Those that both sides set.
-    pub capabilities: CapabilityFlags,
-    /// A packet that the client's password plugin awaits before the OK.
-    pub before_ok: Option<&'static [u8]>,
+    proof: Proof,
 }
 
-pub(crate) async fn exchange(
+impl Claim {
+    /// Checks the proof and opens a session. Only the OK is left to send.
+    pub async fn admit(
+        &self,
+        channel: &mut Channel,
+        server: &dyn Server,
+    ) -> Result<Box<dyn Session>, Failure> {
+        let Login { user, peer, .. } = &self.login;
+        let password = channel.while_open(server.password(user, *peer)).await??;
+        if !password.is_some_and(|password| self.proof.proves(&password)) {
+            let host = peer.ip().to_canonical();
+            let used = if self.proof.is_empty() { "NO" } else { "YES" };
+            return Err(error!(
+                AccessDenied,
+                "Access denied for user '{user}'@'{host}' (using password: {used})"
+            )
+            .into());
+        }
+        let connecting = server.connect(self.login.clone());
+        let session = channel.while_open(connecting).await??;
+        if self.proof.plugin == Plugin::CachingSha2 && !self.proof.is_empty() {
+            channel.send(FAST_AUTHENTICATION_DONE)?;
+        }
+        Ok(session)
+    }
+}
+
+/// Also gives the capabilities that both sides set.
+pub(crate) async fn greet(
     channel: &mut Channel,
     connection_id: u32,
     peer: SocketAddr,
-) -> io::Result<Handshake> {
-    // Clients read it as a C string.
-    let mut nonce: [u8; NONCE_BYTES + 1] =
-        std::array::from_fn(|_| rand::rng().random_range(b'!'..=b'~'));
-    nonce[NONCE_BYTES] = 0;
-    let (head, tail) = nonce
-        .split_first_chunk()
-        .expect("the nonce is longer than its head");
+    options: &Options,
+) -> Result<(Claim, CapabilityFlags), Failure> {
+    let mut offered = CAPABILITIES;
+    offered.set(CapabilityFlags::CLIENT_SSL, options.tls.is_some());
+    let nonce = Nonce::random();
+    let (head, tail) = (nonce.0.split_first_chunk()).expect("the nonce is longer than its head");
     let greeting = HandshakePacket::new(
         PROTOCOL_VERSION,
         SERVER_VERSION.as_bytes(),
         connection_id,
         *head,
         Some(tail),
-        CAPABILITIES,
+        offered,
         UTF8MB4_BIN,
         StatusFlags::SERVER_STATUS_AUTOCOMMIT,
-        Some(b"caching_sha2_password".as_slice()),
+        Some(Plugin::CachingSha2.name()),
     );
     let mut answer = ask(channel, greeting).await?;
-    let response = match read_response(&mut answer) {
-        Ok(response) => response,
-        Err(reason) => {
-            channel.send(&ErrorCode::BAD_HANDSHAKE.packet(&format!("Bad handshake: {reason}")))?;
-            channel.flush().await?;
-            return Err(io::Error::other(reason));
-        }
-    };
+    let mut cipher = None;
+    if claimed(&answer)?.contains(CapabilityFlags::CLIENT_SSL) {
+        let config = options.tls.clone();
+        let config = config.ok_or_else(|| bad("this server has no TLS certificate"))?;
+        cipher = Some(channel.encrypt(config).await?);
+        answer = channel.receive().await?;
+    }
+    // Clients claim capabilities that were not offered, and then leave out their fields.
+    let capabilities = claimed(&answer)? & offered;
+    answer[..4].copy_from_slice(&capabilities.bits().to_le_bytes());
+    let response: HandshakeResponse = ParseBuf(&answer).parse(()).map_err(|_| malformed())?;
 
-    let is_sha2 = response.auth_plugin() == Some(&AuthPlugin::CachingSha2Password);
-    let proof = if is_sha2 || response.auth_plugin().is_none() {
-        response.scramble_buf().to_vec()
-    } else {
-        // A client that starts with another plugin may hold back its proof until it is asked.
-        ask(
-            channel,
-            AuthSwitchRequest::new(b"mysql_native_password".as_slice(), nonce.as_slice()),
-        )
-        .await?
+    let given = |plugin| Proof {
+        plugin,
+        nonce,
+        scramble: response.scramble_buf().to_vec(),
     };
-    let has_password = !matches!(proof.as_slice(), [] | [0]);
-    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-    Ok(Handshake {
+    let proof = match response.auth_plugin().map(|plugin| plugin.as_bytes()) {
+        None => given(Plugin::Native),
+        Some(name) if name == Plugin::CachingSha2.name() => given(Plugin::CachingSha2),
+        // A client that starts with another plugin may hold back its proof until it is asked.
+        Some(_) => ask_for_proof(channel, Plugin::Native).await?,
+    };
+    let login = Login {
+        connection_id,
+        user: text(response.user()),
+        database: response.db_name().filter(|name| !name.is_empty()).map(text),
+        peer,
+        cipher,
+    };
+    Ok((Claim { login, proof }, capabilities))
+}
+
+/// The proof within the command answers the greeting's nonce, so a fresh one is asked for.
+pub(crate) async fn change_user(
+    channel: &mut Channel,
+    arguments: &[u8],
+    earlier: &Login,
+) -> Result<Claim, Failure> {
+    let mut reader = Reader(arguments);
+    let user = reader.terminated().ok_or_else(malformed)?;
+    let length = reader.byte().ok_or_else(malformed)?;
+    reader.bytes(length.into()).ok_or_else(malformed)?;
+    let database = reader.terminated().ok_or_else(malformed)?;
+    let _collation = reader.u16();
+    let plugin = match reader.terminated() {
+        Some(name) if name == Plugin::CachingSha2.name() => Plugin::CachingSha2,
+        _ => Plugin::Native,
+    };
+    Ok(Claim {
         login: Login {
-            connection_id,
-            user: text(response.user()),
-            database: response.db_name().filter(|name| !name.is_empty()).map(text),
-            peer,
-            has_password,
+            user: text(user),
+            database: (!database.is_empty()).then(|| text(database)),
+            ..earlier.clone()
         },
-        capabilities: response.capabilities(),
-        before_ok: (is_sha2 && has_password).then_some(FAST_AUTHENTICATION_DONE),
+        proof: ask_for_proof(channel, plugin).await?,
+    })
+}
+
+async fn ask_for_proof(channel: &mut Channel, plugin: Plugin) -> io::Result<Proof> {
+    let nonce = Nonce::random();
+    let request = AuthSwitchRequest::new(plugin.name(), nonce.0.as_slice());
+    Ok(Proof {
+        plugin,
+        nonce,
+        scramble: ask(channel, request).await?,
     })
 }
 
@@ -106,17 +169,22 @@ async fn ask(channel: &mut Channel, question: impl MySerialize) -> io::Result<Ve
     channel.receive().await
 }
 
-fn read_response(payload: &mut [u8]) -> Result<HandshakeResponse<'_>, &'static str> {
-    const MALFORMED: &str = "the response is malformed";
-    let flags = payload.first_chunk_mut().ok_or(MALFORMED)?;
-    let claimed = CapabilityFlags::from_bits_retain(u32::from_le_bytes(*flags));
-    if claimed.contains(CapabilityFlags::CLIENT_SSL) {
-        return Err("TLS is not supported");
+fn claimed(answer: &[u8]) -> Result<CapabilityFlags, Failure> {
+    let flags = CapabilityFlags::from_bits_retain(Reader(answer).u32().ok_or_else(malformed)?);
+    match flags.contains(CapabilityFlags::CLIENT_PROTOCOL_41) {
+        true => Ok(flags),
+        false => Err(bad("the protocol from before MySQL 4.1 is not supported")),
     }
-    if !claimed.contains(CapabilityFlags::CLIENT_PROTOCOL_41) {
-        return Err("the protocol from before MySQL 4.1 is not supported");
-    }
-    // Clients claim capabilities that were not offered, and then leave out their fields.
-    *flags = (claimed & CAPABILITIES).bits().to_le_bytes();
-    ParseBuf(payload).parse(()).map_err(|_| MALFORMED)
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+fn malformed() -> Failure {
+    bad("the response is malformed")
+}
+
+fn bad(reason: &str) -> Failure {
+    ErrorCode::BAD_HANDSHAKE.because(format!("Bad handshake: {reason}"))
 }

@@ -1,15 +1,22 @@
-//! The server side of MySQL's text protocol.
+//! The server side of MySQL's protocol.
 //!
-//! Each connection is one task that owns one [`Session`]. A statement that has started always runs
-//! to its end, so a client that leaves cannot interrupt a commit; only the sending of rows can be
-//! cut short. Bad input ends at most its own connection.
+//! Each connection is one task that owns one [`Session`]. A statement that has started is always
+//! polled to its end. KILL, or a client that leaves, only asks it to stop, so neither can cut a
+//! commit short. Bad input ends at most its own connection.
 
 mod channel;
 mod column;
 mod connection;
 mod error_code;
+mod files;
 mod handshake;
+mod parameter;
+mod prepared;
+mod processes;
+mod reader;
 mod reply;
+mod row;
+mod scramble;
 mod session;
 #[cfg(test)]
 mod tests;
@@ -17,43 +24,55 @@ mod tests;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use freshet_common::settings::Limits;
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use connection::Service;
 pub use error_code::ErrorCode;
-pub use session::{Login, Response, Server, Session, Status};
+pub use files::ClientFiles;
+pub use processes::{Kill, Process, Processes};
+pub use session::{Binding, Login, Prepared, Request, Response, Server, Session, Status};
 
 /// Drivers choose features by the leading MySQL version, and some fail without one.
 pub const SERVER_VERSION: &str = concat!("8.0.33-Freshet-", env!("CARGO_PKG_VERSION"));
 
-/// The longest command or row: MySQL's `max_allowed_packet`.
-pub const PACKET_BYTES_MAX: usize = 64 << 20;
-
 /// Accepting fails when file descriptors run out, and would fail again at once.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
+#[derive(Clone, Default)]
+pub struct Options {
+    pub limits: Limits,
+    /// With this, a client may ask for TLS.
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+    /// Where the connections are listed.
+    pub processes: Arc<Processes>,
+}
+
 /// Serves clients until `shutdown`. It then closes each connection as soon as no statement is
 /// running on it, and returns when every session has been dropped.
-pub async fn serve(listener: TcpListener, server: Arc<dyn Server>, shutdown: CancellationToken) {
+pub async fn serve(
+    listener: TcpListener,
+    server: Arc<dyn Server>,
+    options: Options,
+    shutdown: CancellationToken,
+) {
     let connections = TaskTracker::new();
     let service = Arc::new(Service {
         server,
         started: Instant::now(),
-        connections: connections.clone(),
+        seats: Semaphore::new(options.limits.connections_max),
+        options,
     });
-    let mut connection_id = 0_u32;
     while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {
         match accepted {
             Ok((stream, peer)) => {
-                connection_id = connection_id.checked_add(1).unwrap_or(1);
-                let (service, shutdown) = (service.clone(), shutdown.child_token());
+                let (service, closing) = (service.clone(), shutdown.child_token());
                 connections.spawn(async move {
-                    let ended =
-                        connection::run(stream, peer, connection_id, &service, shutdown).await;
-                    if let Err(error) = ended {
-                        tracing::debug!(connection_id, %peer, %error, "MySQL connection ended");
+                    if let Err(error) = connection::run(stream, peer, &service, closing).await {
+                        tracing::debug!(%peer, %error, "MySQL connection ended");
                     }
                 });
             }

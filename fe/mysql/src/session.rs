@@ -3,13 +3,25 @@
 use std::net::SocketAddr;
 
 use async_trait::async_trait;
-use freshet_common::Result;
 use freshet_common::backend::Batches;
 use freshet_common::schema::ResultColumn;
+use freshet_common::value::Parameter;
+use freshet_common::{Password, Result};
+use tokio_util::sync::CancellationToken;
+
+use crate::ClientFiles;
 
 #[async_trait]
 pub trait Server: Send + Sync {
-    /// Admits a client, or refuses it with the error that it is to see.
+    /// An id that no other connection has, on any server that a KILL of it could reach.
+    async fn connection_id(&self) -> Result<u32>;
+
+    /// The password of the account that `user` names, or `None` if no such account may log in from
+    /// `peer`.
+    async fn password(&self, user: &str, peer: SocketAddr) -> Result<Option<Password>>;
+
+    /// Opens a session for a client that has proved its password, or gives the error that it is
+    /// to see.
     async fn connect(&self, login: Login) -> Result<Box<dyn Session>>;
 }
 
@@ -19,19 +31,33 @@ pub struct Login {
     pub user: String,
     pub database: Option<String>,
     pub peer: SocketAddr,
-    /// The client offered a password that is not empty. It has not been checked.
-    pub has_password: bool,
+    /// The cipher suite, if the connection is under TLS.
+    pub cipher: Option<&'static str>,
 }
 
-/// The state of one connection. It is dropped when the connection ends, however that happens, and
+/// The state of one connection. It is dropped when the connection ends or changes its user, and
 /// must then roll back whatever is open.
 #[async_trait]
 pub trait Session: Send {
     /// Runs one statement. The future is always polled to completion, even if the client leaves
     /// or the server shuts down. The batches of its response may be dropped unread.
-    async fn query(&mut self, sql: &str) -> Result<Response>;
+    async fn query(&mut self, request: Request<'_>) -> Result<Response>;
+
+    /// Checks a statement that may hold `?`, and runs nothing.
+    async fn prepare(&mut self, sql: &str) -> Result<Prepared>;
+
+    /// The first statement of `sql`, and the rest if that holds another.
+    fn split<'a>(&self, sql: &'a str) -> (&'a str, Option<&'a str>);
+
+    /// Hears of statements that the client sent, and that failed without reaching [`Self::query`].
+    fn note_unrun(&mut self, sql: &str);
+
+    /// Polled while the client is awaited, and dropped when its command comes.
+    async fn idle(&mut self);
 
     async fn use_database(&mut self, name: &str) -> Result<()>;
+
+    fn database(&self) -> Option<&str>;
 
     /// Rolls back and forgets variables. The current database stays.
     async fn reset(&mut self);
@@ -40,6 +66,30 @@ pub trait Session: Send {
     async fn table_columns(&mut self, table: &str) -> Result<Vec<ResultColumn>>;
 
     fn status(&self) -> Status;
+}
+
+pub struct Request<'a> {
+    pub sql: &'a str,
+    /// Only a prepared statement has one.
+    pub binding: Option<Binding<'a>>,
+    /// Cancelled by KILL, and when the client leaves. The statement should then fail with nothing
+    /// written, unless its commit has begun.
+    pub interrupt: CancellationToken,
+    pub files: ClientFiles,
+}
+
+#[derive(Clone, Copy)]
+pub struct Binding<'a> {
+    /// One for each `?`, in order.
+    pub parameters: &'a [Parameter],
+    /// The current database when the statement was prepared, which its names still refer to.
+    pub database: Option<&'a str>,
+}
+
+pub struct Prepared {
+    pub parameters: usize,
+    /// Those of its result, if they can be told yet. Each execution states them again.
+    pub columns: Vec<ResultColumn>,
 }
 
 pub enum Response {

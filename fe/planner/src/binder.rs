@@ -13,7 +13,8 @@ use crate::{Catalog, Environment};
 
 /// The parser limits nesting, but not what views and common table expressions expand to, nor a
 /// chain of operators that cannot be flattened.
-const DEPTH_MAX: usize = 1_000;
+const DEPTH_MIN: usize = 1_000;
+const LEVELS_PER_NESTING: usize = 5;
 const QUERIES_MAX: usize = 25_000;
 
 pub struct Binder<'a> {
@@ -54,11 +55,12 @@ impl<'a> Binder<'a> {
         levels: usize,
         bind: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        if self.depth + levels > DEPTH_MAX {
+        let depth_max = DEPTH_MIN.max(LEVELS_PER_NESTING * self.environment.nesting_max);
+        if self.depth + levels > depth_max {
             bail!(
                 LimitExceeded,
                 "The statement is nested too deeply: its operators, joins, subqueries and views \
-                 stand more than {DEPTH_MAX} levels high"
+                 stand more than {depth_max} levels high"
             );
         }
         self.depth += levels;

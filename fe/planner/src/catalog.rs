@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::Field;
 use datafusion::catalog::TableProvider;
 use freshet_common::Result;
 use freshet_common::schema::ColumnType;
@@ -35,4 +36,15 @@ pub struct RelationColumn {
     pub declared: ColumnType,
     /// Can be named in any clause, but is left out of `*`, `t.*` and NATURAL joins.
     pub hidden: bool,
+}
+
+const CASELESS: &str = "freshet.caseless";
+
+/// Makes comparisons with a text column ignore letter case.
+pub fn mark_caseless(field: Field) -> Field {
+    field.with_metadata([(CASELESS.to_owned(), String::new())].into())
+}
+
+pub(crate) fn is_caseless(field: &Field) -> bool {
+    field.metadata().contains_key(CASELESS)
 }

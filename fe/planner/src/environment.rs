@@ -16,6 +16,7 @@ pub struct Environment {
     pub time_zone: TimeZone,
     /// When the statement began.
     pub now: DateTime<Utc>,
+    pub nesting_max: usize,
     pub variables: Arc<dyn Variables>,
 }
 

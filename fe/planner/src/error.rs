@@ -66,8 +66,7 @@ pub fn from_stage(error: DataFusionError) -> Error {
 }
 
 pub fn unsupported<T>(what: impl Display) -> Result<T> {
-    let what = what.to_string();
-    Err(error!(Unsupported, "{what:.200} is not supported").into())
+    Err(freshet_syntax::unsupported(what).into())
 }
 
 pub fn wrong_operand_count<T>(expected: usize) -> Result<T> {

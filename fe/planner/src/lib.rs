@@ -20,7 +20,7 @@ mod scope;
 mod subquery;
 mod typed;
 
-pub use catalog::{Catalog, Relation, RelationColumn};
+pub use catalog::{Catalog, Relation, RelationColumn, mark_caseless};
 pub use environment::{Environment, Variables};
 pub use plan::{MakeSink, Outflow, Plan};
 pub use planner::Planner;

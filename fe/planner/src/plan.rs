@@ -44,6 +44,7 @@ impl Plan {
         let described = rows.columns.into_iter().zip(rows.plan.schema().fields());
         let columns = described.map(|(column, field)| ResultColumn {
             name: column.name,
+            origin: column.origin,
             declared: column.value.declared,
             data_type: field.data_type().clone(),
             nullable: field.is_nullable(),

@@ -1,9 +1,11 @@
 //! What a name means at a given place in a query.
 
 use std::fmt;
+use std::sync::Arc;
 
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use freshet_common::bail;
+use freshet_common::schema::{Origin, is_same_column_name};
 use itertools::Itertools;
 use sqlparser::ast::{Cte, Ident, NamedWindowDefinition};
 
@@ -22,6 +24,7 @@ pub struct Named {
     pub table: Option<String>,
     pub name: String,
     pub value: Typed,
+    pub origin: Option<Arc<Origin>>,
     /// Left out of `*` and `t.*`.
     pub hidden: bool,
     /// A USING join has put one column in the place of this and another, so it needs its table.
@@ -35,15 +38,14 @@ impl Named {
             table: None,
             name: name.into(),
             value,
+            origin: None,
             hidden: false,
             merged: false,
         }
     }
 
-    /// Column names ignore letter case.
     pub fn is_called(&self, name: &str) -> bool {
-        let lower = |text| str::chars(text).flat_map(char::to_lowercase);
-        lower(&self.name).eq(lower(name))
+        is_same_column_name(&self.name, name)
     }
 
     /// Whether this prefix, such as `db.t` or none, reaches the column.

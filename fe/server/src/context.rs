@@ -16,6 +16,7 @@ use crate::transaction::Transaction;
 /// What a statement reads, and what it has done so far. Dropping it undoes the statement.
 pub struct Context<'a> {
     pub node: &'a Arc<Node>,
+    pub client: &'a Client,
     pub variables: &'a Variables,
     pub environment: Environment,
     pub snapshot: Snapshot,
@@ -46,15 +47,17 @@ impl<'a> Context<'a> {
         };
         let environment = Environment {
             database: client.database.clone(),
-            user: client.user.clone(),
-            connection_id: client.connection_id,
+            user: format!("{}@{}", client.login.user, client.login.peer.ip()),
+            connection_id: client.login.connection_id,
             version: SERVER_VERSION.to_owned(),
             time_zone: client.variables.time_zone,
             now: node.meta.wall_clock(),
+            nesting_max: node.settings.limits.nesting_max,
             variables: client.variables.clone(),
         };
         Ok(Self {
             node,
+            client,
             variables: &client.variables,
             environment,
             snapshot,

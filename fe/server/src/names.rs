@@ -34,11 +34,14 @@ pub fn check_new_name(what: &str, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Turns the error for a missing database or object into `None`, if the statement said IF EXISTS.
-pub fn allow_missing<T>(found: Result<T>, if_exists: bool) -> Result<Option<T>> {
+/// The object of a DROP. A missing one is `None` if the statement said IF EXISTS.
+pub fn to_drop<T>(found: Result<T>, if_exists: bool) -> Result<Option<T>> {
     let missing = |kind| matches!(kind, ErrorKind::UnknownDatabase | ErrorKind::UnknownTable);
     match found {
         Err(error) if if_exists && missing(error.kind) => Ok(None),
+        Err(error) if missing(error.kind) => {
+            Err(Error::new(ErrorKind::NoTableToDrop, error.message))
+        }
         found => found.map(Some),
     }
 }

@@ -6,16 +6,25 @@ use crate::parser::Parser;
 const WRITE_VERBS: &[&str] = &["INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE"];
 const BEFORE_A_TABLE: &[&str] = &["FROM", "JOIN", "USING", ","];
 
-/// If the text looks like a write, each name in it that stands where a table could be read, other
+/// For each statement of the text that looks like a write, each name in it that stands where a table could be read, other
 /// than through `@snapshot()`. Some may be columns.
 pub fn names_read_by_write(sql: &str) -> Vec<Name> {
     let mut parser = Parser::new(sql);
+    let mut names = read_by_write(&mut parser);
+    while parser.eat(";") {
+        names.extend(read_by_write(&mut parser));
+    }
+    names
+}
+
+fn read_by_write(parser: &mut Parser) -> Vec<Name> {
     let may_write = parser.token.is_any(WRITE_VERBS) || parser.at("WITH");
     let (mut names, mut has_verb) = (Vec::new(), false);
-    while may_write && !parser.at_end() {
+    while !parser.at_end() {
         let token = parser.advance();
         has_verb |= token.is_any(WRITE_VERBS) && !parser.at("(");
-        if token.is_any(BEFORE_A_TABLE)
+        if may_write
+            && token.is_any(BEFORE_A_TABLE)
             && let Some(name) = parser.bare_name()
             && !parser.at("@snapshot")
         {

@@ -1,5 +1,7 @@
 //! Splits SQL into tokens by MySQL's rules, on demand and without allocating.
 
+use freshet_common::{Result, error};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// A keyword or an unquoted name.
@@ -35,6 +37,18 @@ impl Token<'_> {
 
     pub fn is_any(&self, texts: &[&str]) -> bool {
         texts.iter().any(|text| self.is(text))
+    }
+
+    /// The text that `X'6162'` spells, which is how drivers write a string of bytes.
+    pub fn hex_text(&self) -> Option<Result<String>> {
+        let digits = self.text.get(2..).filter(|_| self.kind == Kind::Hex)?;
+        let bytes = hex::decode(digits.strip_suffix('\'')?).ok()?;
+        Some(String::from_utf8(bytes).map_err(|_| {
+            error!(
+                BadValue,
+                "Incorrect string value: {:.64} is not UTF-8 text", self.text
+            )
+        }))
     }
 
     /// The text with quotes and escapes resolved.
@@ -82,6 +96,11 @@ impl<'a> Lexer<'a> {
             offset: 0,
             in_executable_comment: false,
         }
+    }
+
+    /// Those before the end.
+    pub fn tokens(mut self) -> impl Iterator<Item = Token<'a>> {
+        std::iter::from_fn(move || Some(self.next_token()).filter(|token| token.kind != Kind::End))
     }
 
     pub fn next_token(&mut self) -> Token<'a> {
@@ -157,7 +176,7 @@ impl<'a> Lexer<'a> {
                         .iter()
                         .any(|name| word.eq_ignore_ascii_case(name.as_bytes()));
                     match tail.trim_ascii_start() {
-                        [b'\'' | b'"', ..] if introduces => word.len(),
+                        [b'\'' | b'"', ..] | [b'x' | b'X', b'\'', ..] if introduces => word.len(),
                         _ => return,
                     }
                 }

@@ -10,6 +10,7 @@ mod definition;
 mod grammar;
 mod guess;
 mod lexer;
+mod parameter;
 mod parser;
 mod query;
 mod source;
@@ -23,25 +24,54 @@ use sqlparser::ast::{DataType, Query};
 
 pub use definition::*;
 pub use guess::names_read_by_write;
+use lexer::Lexer;
+pub use parameter::Parameters;
 use parser::Parser;
+pub use parser::unsupported;
 pub use source::{Read, Source};
 pub use statement::*;
 
+/// As in MySQL, a longer expression is cut short to name its column.
+pub const NAME_CHARACTERS_MAX: usize = 256;
+
 /// Parses one statement, which may end with `;`.
-pub fn parse(sql: &str) -> Result<Statement> {
+pub fn parse(sql: &str, parameters: &Parameters, nesting_max: usize) -> Result<Statement> {
     if sql.chars().all(|c| c.is_whitespace() || c == ';') {
         bail!(EmptyQuery, "Query was empty");
     }
-    Parser::whole(sql, Parser::statement)
+    let mut parser = Parser::new(sql);
+    (parser.parameters, parser.nesting_max) = (parameters, nesting_max);
+    parser.whole(Parser::statement)
 }
 
+/// The first statement of `sql`, and the rest if that holds more than comments.
+pub fn split(sql: &str) -> (&str, Option<&str>) {
+    // Most queries are one statement, and a long INSERT should not be read twice to find that out.
+    if !sql.trim_end().trim_end_matches(';').contains(';') {
+        return (sql, None);
+    }
+    let mut tokens = Lexer::new(sql).tokens().skip_while(|token| token.is(";"));
+    let Some(mut end) = tokens.find(|token| token.is(";")) else {
+        return (sql, None);
+    };
+    let first = &sql[..end.offset];
+    for token in tokens {
+        if !token.is(";") {
+            return (first, Some(&sql[end.offset + 1..]));
+        }
+        end = token;
+    }
+    (first, None)
+}
+
+/// For text that has been within the limit on nesting before, such as a view's.
 pub fn parse_query(sql: &str) -> Result<Box<Query>> {
-    Parser::whole(sql, Parser::query)
+    Parser::new(sql).whole(Parser::query)
 }
 
 /// Parses a type as a column definition spells it.
 pub fn parse_column_type(text: &str) -> Result<ColumnType> {
-    Parser::whole(text, Parser::column_type)
+    Parser::new(text).whole(Parser::column_type)
 }
 
 /// The type that a cast names. There `CHAR` has no length limit, and `SIGNED` is BIGINT.

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::str::FromStr;
 
+use freshet_common::settings::Limits;
 use freshet_common::{Error, Result, bail, error};
 
 use crate::lexer::{Kind, Lexer, Token, sets_variable};
-use crate::{Name, Properties};
+use crate::{Name, Parameters, Properties};
 
 /// How much of the statement an error quotes.
 const EXCERPT_CHARS: usize = 60;
@@ -27,8 +28,8 @@ pub(crate) fn is_reserved(word: &str) -> bool {
         .any(|reserved| word.eq_ignore_ascii_case(reserved))
 }
 
-pub(crate) fn unsupported(what: impl std::fmt::Display) -> Error {
-    error!(Unsupported, "{what} is not supported")
+pub fn unsupported(what: impl std::fmt::Display) -> Error {
+    error!(Unsupported, "{:.200} is not supported", what.to_string())
 }
 
 /// A copy is a checkpoint to look ahead from or return to.
@@ -40,6 +41,8 @@ pub(crate) struct Parser<'a> {
     /// The next token to be consumed.
     pub token: Token<'a>,
     consumed_to: usize,
+    pub parameters: &'a Parameters<'a>,
+    pub nesting_max: usize,
 }
 
 impl<'a> Parser<'a> {
@@ -50,12 +53,14 @@ impl<'a> Parser<'a> {
             lexer,
             token,
             consumed_to: 0,
+            parameters: Parameters::NONE,
+            nesting_max: Limits::NESTING_CEILING,
         }
     }
 
-    /// Applies a rule that must cover all of `sql`, but for a final `;`.
-    pub fn whole<T>(sql: &'a str, rule: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let mut parser = Self::new(sql);
+    /// Applies a rule that must cover all of the text, but for a final `;`.
+    pub fn whole<T>(self, rule: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let mut parser = self;
         let parsed = rule(&mut parser)?;
         let terminated = parser.token.is(";");
         while parser.eat(";") {}
@@ -244,6 +249,10 @@ impl<'a> Parser<'a> {
     }
 
     pub fn string(&mut self) -> Result<String> {
+        if let Some(text) = self.parameters.text(&self.token) {
+            self.advance();
+            return Ok(text.to_owned());
+        }
         match self.token.kind {
             Kind::Text => Ok(self.advance().value()),
             _ => Err(self.expected("a quoted string")),
@@ -284,8 +293,12 @@ impl<'a> Parser<'a> {
 
     /// A whole number with no sign that fits `T`.
     pub fn unsigned<T: FromStr>(&mut self, what: &str) -> Result<T> {
-        match self.token.text.parse() {
-            Ok(number) if self.token.kind == Kind::Number => {
+        let digits = match self.token.kind {
+            Kind::Number => Some(self.token.value()),
+            _ => (self.parameters.whole_number(&self.token)).map(|number| number.to_string()),
+        };
+        match digits.and_then(|digits| digits.parse().ok()) {
+            Some(number) => {
                 self.advance();
                 Ok(number)
             }

@@ -83,6 +83,10 @@ pub enum Statement {
     Show(Show),
     Describe(Name),
     FlushTables,
+    Kill {
+        connection: u64,
+        query_only: bool,
+    },
 
     DropFrontend {
         address: String,
@@ -278,6 +282,27 @@ pub enum Show {
     CreateTable(Name),
     CreateView(Name),
     CreateStream(Name),
+    Status {
+        filter: Option<Filter>,
+    },
+    TableStatus {
+        database: Option<String>,
+        filter: Option<Filter>,
+    },
+    Index {
+        table: Name,
+        filter: Option<Filter>,
+    },
+    CharacterSets {
+        filter: Option<Filter>,
+    },
+    Collations {
+        filter: Option<Filter>,
+    },
+    Engines,
+    Processes {
+        full: bool,
+    },
     Warnings,
     Frontends,
     Backends,

@@ -7,6 +7,7 @@ mod builder;
 mod convert;
 pub mod json;
 mod misfit;
+mod parameter;
 pub mod parse;
 #[cfg(test)]
 mod tests;
@@ -15,4 +16,5 @@ mod text;
 pub use builder::ColumnBuilder;
 pub use convert::{convert, repeat};
 pub use misfit::Misfit;
+pub use parameter::Parameter;
 pub use text::{TextFormatter, to_text, write_float};

@@ -13,8 +13,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Leaving, Move};
 
-pub const PARTITIONS_MAX: usize = 10_000;
-
 /// What a name in a database stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Object {

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use freshet_common::partition::{Bounds, Partitioning};
 use freshet_common::schema::Recording;
+use freshet_common::settings::Limits;
 use freshet_common::{DatabaseId, PartitionId, Result, StreamId, TableId, Tso, bail, error};
 use itertools::Itertools;
 
 use super::{
-    Change, Definition, NewPartition, Object, Offset, PARTITIONS_MAX, Partition, Position, State,
-    Stream, Table, Tablet,
+    Change, Definition, NewPartition, Object, Offset, Partition, Position, State, Stream, Table,
+    Tablet,
 };
 
 impl State {
@@ -289,11 +290,12 @@ impl State {
 
 /// Sorts a table's partitions, and checks that no two share a name or a value.
 fn arrange_partitions(table: &mut Table) -> Result<()> {
-    if table.partitions.len() > PARTITIONS_MAX {
+    if table.partitions.len() > Limits::PARTITIONS_CEILING {
         bail!(
             LimitExceeded,
-            "Table '{}' would have more than the limit of {PARTITIONS_MAX} partitions",
-            table.name
+            "Table '{}' would have more than the limit of {} partitions",
+            table.name,
+            Limits::PARTITIONS_CEILING
         );
     }
     let names = table.partitions.iter().map(|partition| &partition.name);

@@ -1,11 +1,14 @@
 //! What `mysql_async` sees. It deprecates EOF and takes the password plugin that is offered.
 
+use freshet_common::settings::Limits;
 use mysql_async::consts::ColumnType::*;
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Error, OptsBuilder, Row, Value};
+use mysql_async::{ChangeUserOpts, Conn, Error, OptsBuilder, Row, Value};
 
 use super::Fixture;
-use crate::PACKET_BYTES_MAX;
+use crate::{Kill, Options};
+
+const PACKET_BYTES_MAX: usize = 20 << 20;
 
 fn options(fixture: &Fixture) -> OptsBuilder {
     // With these set, the driver does not ask the server for them.
@@ -34,13 +37,24 @@ async fn text(connection: &mut Conn, sql: &str) -> String {
 }
 
 #[tokio::test]
-async fn login_passes_on_the_user_database_and_presence_of_a_password() {
+async fn only_the_right_password_logs_in() {
     let fixture = Fixture::start().await;
-    let with_password = options(&fixture).pass(Some("word"));
-    let refused = Conn::new(with_password.clone()).await;
-    assert_eq!(refusal(refused), "1045 28000 Access denied for user 'root'");
+    let login = |user, password| options(&fixture).user(Some(user)).pass(Some(password));
+    for (user, password, used) in [
+        ("root", "word", "YES"),
+        ("secretive", "", "NO"),
+        ("secretive", "wort", "YES"),
+        ("nobody", "", "NO"),
+    ] {
+        assert_eq!(
+            refusal(Conn::new(login(user, password)).await),
+            format!(
+                "1045 28000 Access denied for user '{user}'@'127.0.0.1' (using password: {used})"
+            )
+        );
+    }
 
-    let mut connection = Conn::new(with_password.user(Some("secretive")).db_name(Some("shop")))
+    let mut connection = Conn::new(login("secretive", "word").db_name(Some("shop")))
         .await
         .unwrap();
     assert_eq!(connection.server_version(), (8, 0, 33));
@@ -119,22 +133,40 @@ async fn the_connection_outlives_errors_and_panics() {
         assert_eq!(refusal(connection.query::<i64, _>(sql).await), expected);
         assert_eq!(text(&mut connection, "still here").await, "still here");
     }
-    assert!(refusal(connection.prep("SELECT ?").await).starts_with("1295"));
     connection.ping().await.unwrap();
 }
 
 #[tokio::test]
 async fn packets_span_chunks_up_to_the_limit() {
-    let fixture = Fixture::start().await;
+    let limits = Limits {
+        packet_bytes_max: PACKET_BYTES_MAX,
+        ..Limits::default()
+    };
+    let fixture = Fixture::with(Options {
+        limits,
+        ..Options::default()
+    })
+    .await;
     let mut connection = connect(&fixture).await;
     // The first fills a chunk exactly on the way in, and the second on the way out.
     for length in [0xff_fffe, 0xff_fffb, 17 << 20] {
         let sql = "x".repeat(length);
         assert!(text(&mut connection, &sql).await == sql);
     }
+    // The driver sends so long a value as long data.
+    let value = "y".repeat(17 << 20);
+    let echoed: String = connection
+        .exec_first("?", (&value,))
+        .await
+        .unwrap()
+        .unwrap();
+    assert_eq!(echoed.len(), value.len() + r#"[Text("")]"#.len());
+    let too_long = ("y".repeat(PACKET_BYTES_MAX + 1),);
+    assert!(refusal(connection.exec_drop("?", too_long).await).starts_with("1153"));
+
     let largest_command = "x".repeat(PACKET_BYTES_MAX - 1);
     assert!(refusal(connection.query_drop(largest_command).await).contains("A row is bigger"));
-    let too_large = "x".repeat(PACKET_BYTES_MAX + (20 << 20));
+    let too_large = "x".repeat(PACKET_BYTES_MAX + (14 << 20));
     assert!(refusal(connection.query_drop(too_large).await).starts_with("1153"));
 }
 
@@ -155,4 +187,100 @@ async fn shutdown_answers_a_running_statement_and_drops_every_session() {
         ["finished", "dropped"]
     );
     fixture.serving.await.unwrap();
+}
+
+#[tokio::test]
+async fn a_change_of_user_needs_the_password_and_ends_the_session() {
+    let mut fixture = Fixture::start().await;
+    let mut connection = connect(&fixture).await;
+    let to = |password: &str| {
+        let user = ChangeUserOpts::new().with_user(Some("secretive".into()));
+        user.with_pass(Some(password.into()))
+            .with_db_name(Some("vault".into()))
+    };
+    connection.change_user(to("word")).await.unwrap();
+    assert_eq!(fixture.next_event().await, "dropped");
+    assert_eq!(text(&mut connection, "database").await, "vault");
+    assert_eq!(fixture.processes.list()[0].user, "secretive");
+
+    assert!(refusal(connection.change_user(to("wort")).await).starts_with("1045"));
+    assert_eq!(fixture.next_event().await, "dropped");
+}
+
+#[tokio::test]
+async fn parameters_of_each_type_arrive_as_values() {
+    let fixture = Fixture::start().await;
+    let mut connection = connect(&fixture).await;
+    let values = vec![
+        Value::NULL,
+        Value::Int(i64::MIN),
+        Value::UInt(u64::MAX),
+        Value::Float(0.5),
+        Value::Double(-1250.0),
+        Value::from("o'b"),
+        Value::Date(2026, 1, 2, 3, 4, 5, 60),
+        Value::Time(true, 1, 2, 3, 4, 0),
+    ];
+    let echoed: Option<String> = connection.exec_first("????????", values).await.unwrap();
+    assert_eq!(
+        echoed.unwrap(),
+        r#"[Null, Number("-9223372036854775808"), Number("18446744073709551615"), Number("5e-1"), "#
+            .to_owned()
+            + r#"Number("-1.25e3"), Text("o'b"), DateTime("2026-01-02 03:04:05.000060"), Text("-26:03:04")]"#
+    );
+    for (value, fault) in [
+        (Value::Double(f64::NAN), "is not a finite number"),
+        (Value::Bytes(vec![0xff]), "is not UTF-8 text"),
+    ] {
+        let refused = refusal(connection.exec_drop("?", (value,)).await);
+        assert_eq!(refused, format!("1210 HY000 Parameter 1 {fault}"));
+    }
+}
+
+#[tokio::test]
+async fn several_statements_run_until_one_fails() {
+    let mut fixture = Fixture::start().await;
+    let mut connection = connect(&fixture).await;
+    let mut results = connection.query_iter("a;begin;b").await.unwrap();
+    for expected in [&["a"][..], &[], &["b"]] {
+        assert_eq!(results.collect::<String>().await.unwrap(), expected);
+    }
+    assert!(refusal(connection.query_drop("a;missing;wait").await).starts_with("1146"));
+    assert_eq!(fixture.next_event().await, "unrun");
+}
+
+#[tokio::test]
+async fn kill_asks_a_statement_to_stop_and_reports_what_it_did() {
+    let mut fixture = Fixture::start().await;
+    let mut connection = connect(&fixture).await;
+    let (id, processes) = (connection.id(), fixture.processes.clone());
+    let kill = |kill| assert_eq!(processes.kill(id, kill, Some("root")), Ok(true));
+    assert!(processes.kill(id, Kill::Query, Some("secretive")).is_err());
+    assert_eq!(processes.kill(id + 1, Kill::Query, None), Ok(false));
+    kill(Kill::Query);
+    assert_eq!(
+        text(&mut connection, "not the next one").await,
+        "not the next one"
+    );
+
+    let (stopped, ()) = tokio::join!(connection.query_drop("linger"), async {
+        assert_eq!(fixture.next_event().await, "started");
+        assert_eq!(processes.list()[0].statement.as_deref(), Some("linger"));
+        kill(Kill::Query);
+        assert_eq!(fixture.next_event().await, "interrupted");
+    });
+    assert!(refusal(stopped).starts_with("1317"));
+
+    let rows = connection.query_iter("endless").await.unwrap();
+    kill(Kill::Query);
+    assert!(refusal(rows.drop_result().await).starts_with("1317"));
+
+    // Like a commit, this one goes on regardless.
+    let (finished, ()) = tokio::join!(connection.query_drop("wait"), async {
+        assert_eq!(fixture.next_event().await, "started");
+        kill(Kill::Connection);
+        fixture.release.notify_one();
+    });
+    finished.unwrap();
+    assert!(connection.ping().await.is_err());
 }

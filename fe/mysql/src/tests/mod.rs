@@ -2,22 +2,26 @@
 
 mod driver;
 mod packets;
+mod raw;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, new_null_array};
 use arrow::datatypes::DataType;
 use async_trait::async_trait;
-use freshet_common::schema::{ColumnType, ResultColumn};
-use freshet_common::{Result, bail, error};
-use futures::{StreamExt, stream};
+use freshet_common::schema::{ColumnType, Origin, ResultColumn};
+use freshet_common::{Error, Password, Result, bail, error};
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Login, Response, Server, Session, Status, serve};
+use crate::{
+    Login, Options, Prepared, Processes, Request, Response, Server, Session, Status, serve,
+};
 
 struct Fixture {
     address: SocketAddr,
@@ -25,12 +29,17 @@ struct Fixture {
     events: mpsc::UnboundedReceiver<&'static str>,
     /// Lets the statement `wait` finish.
     release: Arc<Notify>,
+    processes: Arc<Processes>,
     shutdown: CancellationToken,
     serving: JoinHandle<()>,
 }
 
 impl Fixture {
     async fn start() -> Self {
+        Self::with(Options::default()).await
+    }
+
+    async fn with(options: Options) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let (sender, events) = mpsc::unbounded_channel();
@@ -38,12 +47,15 @@ impl Fixture {
         let server = Arc::new(MockServer {
             events: sender,
             release: release.clone(),
+            last_id: Arc::default(),
         });
-        let serving = tokio::spawn(serve(listener, server, shutdown.clone()));
+        let processes = options.processes.clone();
+        let serving = tokio::spawn(serve(listener, server, options, shutdown.clone()));
         Self {
             address,
             events,
             release,
+            processes,
             shutdown,
             serving,
         }
@@ -58,14 +70,24 @@ impl Fixture {
 struct MockServer {
     events: mpsc::UnboundedSender<&'static str>,
     release: Arc<Notify>,
+    last_id: Arc<AtomicU32>,
 }
 
 #[async_trait]
 impl Server for MockServer {
+    async fn connection_id(&self) -> Result<u32> {
+        Ok(self.last_id.fetch_add(1, Ordering::Relaxed) + 1)
+    }
+
+    async fn password(&self, user: &str, _: SocketAddr) -> Result<Option<Password>> {
+        Ok(match user {
+            "root" => Some(Password::None),
+            "secretive" => Some(Password::new("word")),
+            _ => None,
+        })
+    }
+
     async fn connect(&self, login: Login) -> Result<Box<dyn Session>> {
-        if login.has_password != (login.user == "secretive") {
-            bail!(AccessDenied, "Access denied for user '{}'", login.user);
-        }
         let database = login.database.unwrap_or_default();
         Ok(Box::new(MockSession {
             server: self.clone(),
@@ -96,10 +118,13 @@ impl Drop for MockSession {
 
 #[async_trait]
 impl Session for MockSession {
-    async fn query(&mut self, sql: &str) -> Result<Response> {
+    async fn query(&mut self, request: Request<'_>) -> Result<Response> {
+        if let Some(binding) = request.binding {
+            return Ok(echo(&format!("{:?}", binding.parameters)));
+        }
         let numbers = |range| Ok(batch(Arc::new(Int64Array::from_iter_values(range))));
         let failure = || Err(error!(Overflow, "too big"));
-        let batches = match sql {
+        let batches = match request.sql {
             "numbers" => {
                 stream::iter([numbers(0..0), numbers(0..50_000), numbers(50_000..50_001)]).boxed()
             }
@@ -111,12 +136,34 @@ impl Session for MockSession {
                 .boxed(),
             "endless" => stream::repeat(numbers(0..1000)).boxed(),
             "stalled" => stream::pending().boxed(),
-            _ => return self.statement(sql).await,
+            _ => return self.statement(request).await,
         };
         Ok(Response::Rows {
             columns: vec![column(ColumnType::BigInt)],
             batches,
         })
+    }
+
+    async fn prepare(&mut self, sql: &str) -> Result<Prepared> {
+        Ok(Prepared {
+            parameters: sql.matches('?').count(),
+            columns: vec![column(ColumnType::String)],
+        })
+    }
+
+    fn split<'a>(&self, sql: &'a str) -> (&'a str, Option<&'a str>) {
+        let parts = sql.split_once(';');
+        parts.map_or((sql, None), |(first, rest)| (first, Some(rest)))
+    }
+
+    fn note_unrun(&mut self, _: &str) {
+        self.report("unrun");
+    }
+
+    async fn idle(&mut self) {}
+
+    fn database(&self) -> Option<&str> {
+        Some(&self.database)
     }
 
     async fn use_database(&mut self, name: &str) -> Result<()> {
@@ -145,7 +192,8 @@ impl Session for MockSession {
 }
 
 impl MockSession {
-    async fn statement(&mut self, sql: &str) -> Result<Response> {
+    async fn statement(&mut self, request: Request<'_>) -> Result<Response> {
+        let sql = request.sql;
         match sql {
             "begin" => self.in_transaction = true,
             "missing" => bail!(UnknownTable, "Unknown table 't'"),
@@ -154,6 +202,22 @@ impl MockSession {
                 self.report("started");
                 self.server.release.notified().await;
                 self.report("finished");
+            }
+            "linger" => {
+                self.report("started");
+                request.interrupt.cancelled().await;
+                self.report("interrupted");
+                return Err(Error::interrupted());
+            }
+            "load" => {
+                let file = request.files.open("rows.csv").await?;
+                let bytes: Result<Vec<_>> = file.try_collect().await;
+                let bytes = bytes.inspect_err(|_| self.report("cut short"))?;
+                return Ok(echo(&String::from_utf8_lossy(&bytes.concat())));
+            }
+            "load badly" => {
+                request.files.open("rows.csv").await?.try_next().await?;
+                bail!(BadValue, "a bad first line");
             }
             "database" => return Ok(echo(&self.database)),
             "types" => return Ok(nulls_of_each_type()),
@@ -169,6 +233,12 @@ impl MockSession {
 fn column(column_type: ColumnType) -> ResultColumn {
     ResultColumn {
         name: column_type.to_string(),
+        origin: Some(Arc::new(Origin {
+            database: "d".into(),
+            table: "t".into(),
+            alias: "a".into(),
+            column: "c".into(),
+        })),
         declared: Some(column_type),
         data_type: column_type.arrow(),
         nullable: true,

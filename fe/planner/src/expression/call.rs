@@ -8,6 +8,7 @@ use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF};
 use freshet_common::bail;
+use freshet_functions::wrong_count;
 use sqlparser::ast::{
     self, DuplicateTreatment, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause,
     FunctionArguments, OrderByExpr, Value,
@@ -113,7 +114,7 @@ impl Binder<'_> {
         if let Some(value) = self.session_value(&name) {
             return match arguments.values.as_slice() {
                 [] => Ok(Typed::literal(value)),
-                _ => wrong_count(&name),
+                _ => Ok(wrong_count(&name)?),
             };
         }
         if !is_choice(&name) && !SCALARS.contains_key(&name) {
@@ -133,7 +134,7 @@ impl Binder<'_> {
             }
         }
         if is_choice(&name) {
-            return choice(&name, values)?.map_or_else(|| wrong_count(&name), Ok);
+            return Ok(choice(&name, values)?.map_or_else(|| wrong_count(&name), Ok)?);
         }
         scalar(&name, values)
     }
@@ -208,7 +209,7 @@ impl Binder<'_> {
                 Some(separator) => super::literal::value(separator)?,
                 None => Typed::literal(","),
             }),
-            (_, 0) | ("count" | "min" | "max" | "any_value", 2..) => return wrong_count(name),
+            (_, 0) | ("count" | "min" | "max" | "any_value", 2..) => wrong_count(name)?,
             _ => {}
         }
         Ok(values)
@@ -248,11 +249,4 @@ pub fn declared_result(
             | "nth_value"
     );
     arguments.first().filter(|_| picks)?.declared
-}
-
-pub fn wrong_count<T>(name: &str) -> Result<T> {
-    bail!(
-        FunctionArguments,
-        "Incorrect parameter count in the call to native function '{name}'"
-    )
 }

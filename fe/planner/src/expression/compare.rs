@@ -13,6 +13,7 @@ use freshet_functions::{common_type, is_json};
 
 use super::call::scalar;
 use super::literal;
+use crate::catalog::is_caseless;
 use crate::error::{Result, wrong_operand_count};
 use crate::nodes::balanced;
 use crate::typed::Typed;
@@ -49,6 +50,11 @@ pub fn compare_rows(left: Vec<Typed>, operator: Operator, right: Vec<Typed>) -> 
 
 /// Both sides, in one type.
 pub fn comparable(left: Typed, right: Typed) -> Result<(Expr, Expr)> {
+    let are_texts = left.data_type().is_string() && right.data_type().is_string();
+    if are_texts && (is_caseless(&left.field) || is_caseless(&right.field)) {
+        let lower = |side| scalar("lower", vec![side]).map(|lower| lower.expr);
+        return Ok((lower(left)?, lower(right)?));
+    }
     let right = adapt_literal(right, left.data_type())?;
     let left = adapt_literal(left, right.data_type())?;
     let right = adapt_text(right, left.data_type())?;

@@ -10,6 +10,7 @@ use super::call::scalar;
 use super::compare::comparable;
 use super::{compare, compare_rows, comparison_operator, negated_if};
 use crate::binder::Binder;
+use crate::catalog::is_caseless;
 use crate::error::{Result, unsupported};
 use crate::nodes::balanced;
 use crate::scope::Scope;
@@ -53,9 +54,11 @@ impl Binder<'_> {
                 escape_char,
             } => {
                 let escape = escape_char.as_ref().map(|escape| &escape.value);
-                let matches = bind(expr)?
-                    .text()
-                    .like(like_pattern(bind(pattern)?, escape)?);
+                let (value, pattern) = (bind(expr)?, like_pattern(bind(pattern)?, escape)?);
+                let matches = match is_caseless(&value.field) {
+                    true => value.text().ilike(pattern),
+                    false => value.text().like(pattern),
+                };
                 negated_if(*negated, matches)
             }
             RLike {

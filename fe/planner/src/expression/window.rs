@@ -9,13 +9,14 @@ use sqlparser::ast::{
     self, Ident, NamedWindowDefinition, NamedWindowExpr, WindowFrameBound, WindowSpec, WindowType,
 };
 
-use super::call::{AGGREGATES, Arguments, WINDOWS, declared_result, remember, wrong_count};
+use super::call::{AGGREGATES, Arguments, WINDOWS, declared_result, remember};
 use super::shared_type;
 use crate::binder::Binder;
 use crate::error::{Result, unsupported};
 use crate::query::sort_key;
 use crate::scope::{Clause, Scope};
 use crate::typed::Typed;
+use freshet_functions::wrong_count;
 
 impl Binder<'_> {
     pub(super) fn window_call(
@@ -100,7 +101,7 @@ fn check_arguments(name: &str, mut values: Vec<Typed>) -> Result<Vec<Typed>> {
         _ => (0..=0, None),
     };
     if !counts.contains(&values.len()) {
-        return wrong_count(name);
+        return Ok(wrong_count(name)?);
     }
     if let Some((index, lowest)) = constant
         && let Some(value) = values.get(index)

@@ -1,9 +1,12 @@
 //! What a FROM clause names: tables, views, common table expressions and derived tables.
 
+use std::sync::Arc;
+
 use datafusion::common::{Column, JoinType, TableReference};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use freshet_common::bail;
+use freshet_common::schema::Origin;
 use freshet_syntax::{Name, Read, Source};
 use itertools::Itertools;
 use sqlparser::ast::{Cte, JoinConstraint, TableAlias, TableFactor, TableWithJoins};
@@ -48,10 +51,14 @@ impl Binder<'_> {
                         }
                     },
                 };
-                match alias {
+                let rows = match alias {
                     Some(alias) => aliased(rows, alias),
                     None => qualified(rows, database, name),
-                }
+                };
+                Ok(with_origin(
+                    rows?,
+                    database.map(|database| (database, &**name)),
+                ))
             }
             (
                 TableFactor::Derived {
@@ -61,7 +68,7 @@ impl Binder<'_> {
             ) => {
                 let rows = self.query(subquery, around)?;
                 match alias {
-                    Some(alias) => aliased(rows, alias),
+                    Some(alias) => Ok(with_origin(aliased(rows, alias)?, None)),
                     None => bail!(Invalid, "Every derived table must have its own alias"),
                 }
             }
@@ -172,6 +179,20 @@ fn aliased(rows: Rows, alias: &TableAlias) -> Result<Rows> {
     let names = alias.columns.iter().map(|column| column.name.value.clone());
     let rows = renamed(rows, &alias.name.value, names.collect())?;
     qualified(rows, None, &alias.name.value)
+}
+
+/// `stored` is the database and the name of the table, if the rows are a table's.
+fn with_origin(mut rows: Rows, stored: Option<(&str, &str)>) -> Rows {
+    let (database, table) = stored.unwrap_or_default();
+    for column in &mut rows.columns {
+        column.origin = Some(Arc::new(Origin {
+            database: database.to_owned(),
+            table: table.to_owned(),
+            alias: column.table.clone().unwrap_or_default(),
+            column: column.name.clone(),
+        }));
+    }
+    rows
 }
 
 /// No names leave the columns as they are.

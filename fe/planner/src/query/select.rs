@@ -1,8 +1,12 @@
 //! One SELECT, from its tables to its list.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, SortExpr};
 use freshet_common::bail;
+use freshet_syntax::NAME_CHARACTERS_MAX;
 use sqlparser::ast::{
     self, Distinct, OrderByExpr, Select, SelectItem, SelectItemQualifiedWildcardKind, Value,
 };
@@ -11,9 +15,6 @@ use crate::binder::{Binder, label};
 use crate::error::{Result, unsupported};
 use crate::nodes;
 use crate::scope::{Clause, Named, Rows, Scope, Surroundings};
-
-/// As in MySQL, a longer expression is cut short to name its column.
-const NAME_CHARACTERS_MAX: usize = 256;
 
 impl Binder<'_> {
     pub(super) fn select(
@@ -99,6 +100,15 @@ impl Binder<'_> {
                 }
                 other => return unsupported(other),
             }
+        }
+        let origins = scope
+            .columns
+            .iter()
+            .filter_map(|column| Some((column.value.expr.try_as_col()?, column.origin.as_ref()?)));
+        let origins: HashMap<_, _> = origins.collect();
+        for item in &mut items {
+            let origin = item.value.expr.try_as_col().and_then(|it| origins.get(it));
+            item.origin = origin.map(|origin| Arc::clone(origin));
         }
         Ok(items)
     }

@@ -59,8 +59,15 @@ async fn change_for(
                 return Ok(None);
             }
             let existing = table.partitions.iter().map(|partition| &partition.bounds);
-            let mut list = PartitionList::new(&table.definition, existing);
+            let mut list = PartitionList::new(
+                &table.definition,
+                existing,
+                context.node.settings.limits.partitions_max,
+            );
             list.add(partition)?;
+            context
+                .node
+                .check_partition_count(&table.name, table.partitions.len() + 1)?;
             let partitions = context.node.place(&table.definition, list.added).await?;
             Change::AddPartitions {
                 table: table.id,
@@ -216,7 +223,9 @@ fn redefine(context: &Context<'_>, table: &Table, action: &AlterAction) -> Resul
         }
         _ => bail!(Unsupported, "ALTER TABLE ... ORDER BY is not supported"),
     }
-    check_columns(&new.schema)?;
+    // A table that has more than a lowered limit can still be changed.
+    let columns_max = context.node.settings.limits.columns_max;
+    check_columns(&new.schema, columns_max.max(old.schema.visible().count()))?;
     Ok(new)
 }
 

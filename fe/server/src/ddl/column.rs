@@ -7,7 +7,6 @@ use itertools::Itertools;
 
 use crate::names;
 
-const COLUMNS_MAX: usize = 2048;
 const NAME_CHARS_MAX: usize = 256;
 
 const HIDDEN_NAMES: [&str; 6] = [
@@ -52,11 +51,11 @@ pub fn new_column(id: ColumnId, definition: &ColumnDefinition) -> Result<Column>
 }
 
 /// Checks a table's columns as a whole.
-pub fn check_columns(schema: &TableSchema) -> Result<()> {
-    if schema.visible().count() > COLUMNS_MAX {
+pub fn check_columns(schema: &TableSchema, columns_max: usize) -> Result<()> {
+    if schema.visible().count() > columns_max {
         bail!(
             LimitExceeded,
-            "Too many columns: the limit is {COLUMNS_MAX}"
+            "Too many columns: the limit is {columns_max} ('columns_max')"
         );
     }
     if let Some(column) = schema

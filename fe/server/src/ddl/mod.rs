@@ -22,7 +22,7 @@ pub use stream::{comment_stream, create_stream, drop_stream};
 pub use table::{create_index, create_table, create_table_like, drop_table, truncate};
 
 use crate::context::Context;
-use crate::names::{Kind, allow_missing, check_new_name, is_system_database};
+use crate::names::{Kind, check_new_name, is_system_database, to_drop};
 use crate::read;
 
 pub async fn create_database(
@@ -51,13 +51,15 @@ pub fn drop_database(context: &mut Context<'_>, name: &str, if_exists: bool) -> 
     if is_system_database(name) {
         bail!(Invalid, "Database '{name}' is read-only");
     }
-    allow_missing(
-        context.change(Change::DropDatabase {
-            name: name.to_owned(),
-        }),
-        if_exists,
-    )
-    .map(drop)
+    let name = name.to_owned();
+    match context.state.database(&name) {
+        Ok(_) => context.change(Change::DropDatabase { name }),
+        Err(_) if if_exists => Ok(()),
+        Err(_) => bail!(
+            NoDatabaseToDrop,
+            "Can't drop database '{name}'; database doesn't exist"
+        ),
+    }
 }
 
 pub fn create_view(context: &mut Context<'_>, create: &CreateView) -> Result<()> {
@@ -96,7 +98,7 @@ pub fn create_view(context: &mut Context<'_>, create: &CreateView) -> Result<()>
 
 pub fn drop_view(context: &mut Context<'_>, name: &Name, if_exists: bool) -> Result<()> {
     let names = context.names();
-    if allow_missing(names.view(name, Some("DROP")), if_exists)?.is_none() {
+    if to_drop(names.view(name, Some("DROP")), if_exists)?.is_none() {
         return Ok(());
     }
     context.change(Change::DropView {

@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashSet};
 
 use freshet_common::partition::{Bounds, Datum, Partitioning, Period, Tuple};
 use freshet_common::schema::{Column, ColumnType};
+use freshet_common::settings::Limits;
 use freshet_common::{Result, bail};
-use freshet_meta::{Definition, PARTITIONS_MAX, Table};
+use freshet_meta::{Definition, Table};
 use freshet_syntax::{Bound, CalendarUnit, PartitionDefinition, PartitionItem, PartitionValues};
 use itertools::Itertools;
 
@@ -43,6 +44,8 @@ pub struct PartitionList<'a> {
     definition: &'a Definition,
     columns: Vec<&'a Column>,
     upper_bounds: BTreeSet<Tuple>,
+    /// Stops a series that would take long to spell out.
+    added_max: usize,
     pub added: Vec<(String, Bounds)>,
 }
 
@@ -50,6 +53,7 @@ impl<'a> PartitionList<'a> {
     pub fn new<'b>(
         definition: &'a Definition,
         existing: impl IntoIterator<Item = &'b Bounds>,
+        added_max: usize,
     ) -> Self {
         let upper_bounds = existing.into_iter().filter_map(|bounds| match bounds {
             Bounds::Range { high, .. } => Some(high.clone()),
@@ -59,6 +63,7 @@ impl<'a> PartitionList<'a> {
             definition,
             columns: definition.partition_columns(),
             upper_bounds: upper_bounds.collect(),
+            added_max,
             added: Vec::new(),
         }
     }
@@ -184,10 +189,11 @@ impl<'a> PartitionList<'a> {
                 "Partition '{name}' holds no values: its lower bound is not below its upper bound"
             );
         }
-        if self.added.len() == PARTITIONS_MAX {
+        if self.added.len() == self.added_max {
             bail!(
                 LimitExceeded,
-                "A table cannot have more than the limit of {PARTITIONS_MAX} partitions"
+                "A table cannot have more than the limit of {} partitions ('partitions_max')",
+                self.added_max
             );
         }
         self.upper_bounds.insert(high.clone());
@@ -274,7 +280,7 @@ pub fn automatic_partitions(
         });
     let mut partitions: Vec<(String, Bounds)> = partitions.dedup().collect::<Option<_>>()?;
     // One too many is enough for the table to refuse them.
-    partitions.truncate(PARTITIONS_MAX + 1);
+    partitions.truncate(Limits::PARTITIONS_CEILING + 1);
     let mut taken: HashSet<_> = table
         .partitions
         .iter()

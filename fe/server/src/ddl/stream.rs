@@ -10,7 +10,7 @@ use freshet_syntax::{CreateStream, Name};
 
 use super::properties::{parse_flag, refuse_unknown};
 use crate::context::Context;
-use crate::names::{Kind, allow_missing};
+use crate::names::{Kind, to_drop};
 use crate::read::has_old_values;
 
 const TYPE: &str = "type";
@@ -103,7 +103,7 @@ pub fn drop_stream(
     force: bool,
 ) -> Result<()> {
     let names = context.names();
-    let Some(stream) = allow_missing(names.stream(name, Some("DROP")), if_exists)? else {
+    let Some(stream) = to_drop(names.stream(name, Some("DROP")), if_exists)? else {
         return Ok(());
     };
     if !force && names.base_table(stream).is_err() {

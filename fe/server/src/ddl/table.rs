@@ -8,6 +8,7 @@ use freshet_common::schema::{
     Column, ColumnDefault, ColumnType, KeyModel, Recording, ResultColumn, TableSchema,
     VARCHAR_BYTES_MAX,
 };
+use freshet_common::settings::Limits;
 use freshet_common::{ColumnId, DatabaseId, Result, TableId, bail, error};
 use freshet_meta::{BinlogProperties, Change, Definition, Partition, Table};
 use freshet_syntax::{ColumnDefinition, CreateTable, Name, PartitionMethod, TableColumns};
@@ -17,12 +18,11 @@ use super::column::{check_columns, new_column};
 use super::partitions::{PartitionList, period_of};
 use super::properties;
 use crate::context::Context;
-use crate::names::{Kind, allow_missing, column_position};
+use crate::names::{Kind, column_position, to_drop};
 use crate::read::{self, Purpose};
 use crate::write;
 
-const DEFAULT_BUCKETS: u32 = 4;
-const BUCKETS_MAX: u32 = 1024;
+const DEFAULT_BUCKETS: usize = 4;
 const DEFAULT_REPLICAS: usize = 3;
 
 /// Returns the number of rows that AS put into the table.
@@ -44,8 +44,14 @@ pub async fn create_table(context: &mut Context<'_>, create: &CreateTable) -> Re
             )
         }
     };
-    let definition = define(create, &columns, context.state.staying_backends().count())?;
-    let mut partitions = PartitionList::new(&definition, []);
+    let limits = &context.node.settings.limits;
+    let definition = define(
+        create,
+        &columns,
+        context.state.staying_backends().count(),
+        limits,
+    )?;
+    let mut partitions = PartitionList::new(&definition, [], limits.partitions_max);
     match &create.partitioning {
         Some(clause) => clause
             .partitions
@@ -134,7 +140,7 @@ pub async fn truncate(
 }
 
 pub fn drop_table(context: &mut Context<'_>, name: &Name, if_exists: bool) -> Result<()> {
-    match allow_missing(context.names().table(name, Some("DROP")), if_exists)? {
+    match to_drop(context.names().table(name, Some("DROP")), if_exists)? {
         Some(table) => context.change(Change::DropTable(table.id)),
         None => Ok(()),
     }
@@ -155,6 +161,9 @@ async fn add_table(
     partitions: Vec<(String, Bounds)>,
 ) -> Result<Arc<Table>> {
     properties::check_feasible(context, &definition, Recording::Off)?;
+    context
+        .node
+        .check_partition_count(&name.name, partitions.len())?;
     let id = TableId(context.node.reserve_id().await?);
     let partitions = context.node.place(&definition, partitions).await?;
     context.change(Change::CreateTable {
@@ -225,6 +234,7 @@ fn define(
     create: &CreateTable,
     columns: &[ColumnDefinition],
     backends: usize,
+    limits: &Limits,
 ) -> Result<Definition> {
     let table = &create.name.name;
     let numbered = (0..)
@@ -255,11 +265,14 @@ fn define(
         .distribution
         .as_ref()
         .and_then(|clause| clause.buckets)
-        .unwrap_or(DEFAULT_BUCKETS);
-    if buckets > BUCKETS_MAX {
+        .map_or(DEFAULT_BUCKETS.min(limits.buckets_max), |count| {
+            count as usize
+        });
+    if buckets > limits.buckets_max {
         bail!(
             LimitExceeded,
-            "BUCKETS {buckets} is past the limit of {BUCKETS_MAX}"
+            "BUCKETS {buckets} is past the limit of {} ('buckets_max')",
+            limits.buckets_max
         );
     }
     let mut definition = Definition {
@@ -267,7 +280,7 @@ fn define(
         partitioning: partitioning(create, &schema)?,
         hashed: hashed(create, &schema)?,
         schema: Arc::new(schema),
-        buckets: buckets as usize,
+        buckets,
         replicas: DEFAULT_REPLICAS.min(backends),
         merge_on_write: true,
         binlog: BinlogProperties::default(),
@@ -275,7 +288,7 @@ fn define(
         inert_properties: BTreeMap::new(),
     };
     properties::apply(&mut definition, table, &create.properties)?;
-    check_columns(&definition.schema)?;
+    check_columns(&definition.schema, limits.columns_max)?;
     Ok(definition)
 }
 

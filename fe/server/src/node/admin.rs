@@ -8,8 +8,9 @@ use freshet_common::{Error, Result};
 use freshet_meta::{State, Table};
 use freshet_proto::admin::admin_server::{Admin, AdminServer};
 use freshet_proto::admin::{
-    self, Backend, ClusterStatus, Draining, Frontend, Frontends, NodeAddress, Problems, Replica,
-    Replicas, StatusRequest, StreamOffset, StreamOffsets, StreamsRequest, TableName,
+    self, Backend, ClusterStatus, Draining, Frontend, Frontends, KillRequest, Killed, NodeAddress,
+    Problems, Replica, Replicas, StatusRequest, StreamOffset, StreamOffsets, StreamsRequest,
+    TableName,
 };
 use freshet_syntax::Name;
 use futures::StreamExt;
@@ -154,6 +155,11 @@ impl Admin for Service {
             }
         });
         Ok(Response::new(progress.boxed()))
+    }
+
+    async fn kill(&self, request: Request<KillRequest>) -> Reply<Killed> {
+        let found = self.0.kill_here(request.get_ref())?;
+        Ok(Response::new(Killed { found }))
     }
 
     async fn check(&self, request: Request<TableName>) -> Reply<Problems> {

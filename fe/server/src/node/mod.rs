@@ -2,6 +2,7 @@
 
 mod admin;
 mod backends;
+mod connections;
 mod feed;
 mod placement;
 mod repair;
@@ -10,12 +11,13 @@ mod servers;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use freshet_common::rpc::{Connections, Credentials};
 use freshet_common::settings::Settings;
 use freshet_common::{Result, Tso, bail};
 use freshet_meta::{Command, Meta, Place, State};
+use freshet_mysql::Processes;
 use freshet_planner::Planner;
 use freshet_scan::distributed::{Coordinator, Peers};
 
@@ -31,6 +33,8 @@ pub struct Node {
     pub(crate) meta: Arc<Meta>,
     pub(crate) planner: Planner,
     pub(crate) backends: backends::Backends,
+    pub(crate) processes: Arc<Processes>,
+    pub(crate) started: Instant,
     peers: Peers,
     credentials: Credentials,
 }
@@ -44,6 +48,8 @@ impl Node {
             settings: settings.clone(),
             meta,
             planner: Planner::new(freshet_scan::runtime(settings, directory)?)?,
+            processes: Arc::default(),
+            started: Instant::now(),
             peers: Peers::new(&backends.connections),
             backends,
             credentials,

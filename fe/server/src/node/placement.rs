@@ -16,6 +16,18 @@ impl Node {
         Ok(self.reserve_ids(1).await?.start)
     }
 
+    /// `count` is how many partitions a table is about to have.
+    pub(crate) fn check_partition_count(&self, table: &str, count: usize) -> Result<()> {
+        let limit = self.settings.limits.partitions_max;
+        if count > limit {
+            bail!(
+                LimitExceeded,
+                "Table '{table}' would have more than the limit of {limit} partitions ('partitions_max')"
+            );
+        }
+        Ok(())
+    }
+
     /// Spreads the tablets of these partitions evenly, over live backends if there are enough.
     pub(crate) async fn place(
         &self,
@@ -78,7 +90,7 @@ impl Node {
         Ok(backends.partition(|id| self.backends.is_alive(*id)))
     }
 
-    async fn reserve_ids(&self, count: usize) -> Result<Range<u64>> {
+    pub(super) async fn reserve_ids(&self, count: usize) -> Result<Range<u64>> {
         match self
             .meta
             .propose(Command::ReserveIds {

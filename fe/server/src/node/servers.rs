@@ -10,14 +10,16 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use axum::serve::ListenerExt;
 use freshet_common::backend::Backend;
-use freshet_common::{Error, Result, bail, rpc};
+use freshet_common::{Error, Password, Result, bail, rpc};
 use freshet_meta::Command;
 use freshet_mysql::{Login, Session as _};
 use freshet_scan::distributed::add_worker;
 use tokio::net::TcpListener;
+use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::Node;
+use super::connections::IDS_RESERVED;
 use crate::session::Session;
 use crate::write::Loads;
 
@@ -71,8 +73,20 @@ impl Node {
         shutdown: CancellationToken,
     ) -> Result<()> {
         let mysql = async {
-            let sessions = Arc::new(Sessions(self.clone()));
-            freshet_mysql::serve(listeners.query, sessions, shutdown.clone()).await;
+            let (supply, ids) = mpsc::channel(IDS_RESERVED);
+            let sessions = Arc::new(Sessions {
+                node: self.clone(),
+                ids: Mutex::new(ids),
+            });
+            let options = freshet_mysql::Options {
+                limits: self.settings.limits,
+                tls: None,
+                processes: self.processes.clone(),
+            };
+            tokio::select! {
+                () = freshet_mysql::serve(listeners.query, sessions, options, shutdown.clone()) => {}
+                () = self.supply_connection_ids(supply) => {}
+            }
             Ok(())
         };
         tokio::try_join!(mysql, self.clone().serve_http(listeners.http, &shutdown)).map(drop)
@@ -131,13 +145,26 @@ pub fn authenticate(user: &str, has_password: bool, peer: SocketAddr) -> Result<
     Ok(())
 }
 
-struct Sessions(Arc<Node>);
+struct Sessions {
+    node: Arc<Node>,
+    ids: Mutex<mpsc::Receiver<u32>>,
+}
 
 #[async_trait]
 impl freshet_mysql::Server for Sessions {
+    async fn connection_id(&self) -> Result<u32> {
+        let id = self.ids.lock().await.recv().await;
+        id.ok_or_else(|| Error::internal("the supply of connection ids has ended"))
+    }
+
+    async fn password(&self, user: &str, peer: SocketAddr) -> Result<Option<Password>> {
+        Ok(authenticate(user, false, peer)
+            .ok()
+            .map(|()| Password::None))
+    }
+
     async fn connect(&self, login: Login) -> Result<Box<dyn freshet_mysql::Session>> {
-        authenticate(&login.user, login.has_password, login.peer)?;
-        let mut session = Session::new(self.0.clone(), &login);
+        let mut session = Session::new(self.node.clone(), &login);
         if let Some(database) = &login.database {
             session.use_database(database).await?;
         }

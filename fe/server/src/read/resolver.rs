@@ -15,7 +15,7 @@ use super::Purpose;
 use super::provider::{Columns, TableRead};
 use crate::context::Context;
 use crate::names::{self, Names};
-use crate::show;
+use crate::show::SystemTable;
 
 pub struct Resolver<'r, 'a> {
     pub context: &'r mut Context<'a>,
@@ -85,7 +85,13 @@ impl Catalog for Resolver<'_, '_> {
         };
         if names::is_system_database(names.database_name(name.database.as_deref())?) {
             plain()?;
-            return show::system_table(&state, &name.name)?.into_relation();
+            let table = SystemTable::named(&name.name)?;
+            // The rows of `columns` come from planning views, which may themselves read it.
+            let listing = match self.purpose {
+                Purpose::Show => table.without_rows(),
+                _ => table.with_rows(self.context)?,
+            };
+            return listing.into_relation();
         }
         match names.object(name)? {
             Object::View(view) => {

@@ -12,7 +12,10 @@ use crate::{ddl, read, show, write};
 /// Does everything but commit.
 pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result<Response> {
     match statement {
-        Statement::Query(query) => return read::run(context, query).await,
+        Statement::Query(query) => {
+            let limited = context.variables.limited(query);
+            return read::run(context, limited.as_ref().unwrap_or(query)).await;
+        }
         Statement::Explain(statement) => {
             let plan = match &**statement {
                 Statement::Query(query) => {
@@ -83,6 +86,7 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
         | Statement::Begin
         | Statement::Commit
         | Statement::Rollback
+        | Statement::Kill { .. }
         | Statement::Use { .. }
         | Statement::Set(_) => bail!(Internal, "the session runs this statement itself"),
     }

@@ -1,17 +1,20 @@
 //! One client's connection: its settings, its open transaction, and how its statements are run.
 
 mod execute;
+mod expiry;
+mod protocol;
 mod variables;
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use freshet_common::schema::ResultColumn;
-use freshet_common::{ErrorKind, Result};
-use freshet_mysql::{Login, Response, Status};
+use freshet_common::{Error, ErrorKind, Result};
+use freshet_mysql::{ClientFiles, Login, Response};
 use freshet_syntax::{Setting, Show, Statement};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-pub use variables::Variables;
+use expiry::Expiry;
+pub use variables::{CHARACTER_SET, COLLATION, Variables};
 
 use crate::context::Context;
 use crate::names::{SYSTEM_DATABASE, is_system_database};
@@ -27,16 +30,19 @@ pub struct Session {
     node: Arc<Node>,
     client: Client,
     transaction: Option<Transaction>,
+    expiry: Expiry,
     /// Those of the last statement.
     warnings: Vec<String>,
 }
 
 /// Who is connected, and what they have set.
 pub struct Client {
-    pub user: String,
-    pub connection_id: u32,
+    pub login: Login,
     pub database: Option<String>,
     pub variables: Arc<Variables>,
+    /// These two belong to the running statement.
+    pub files: ClientFiles,
+    interrupt: CancellationToken,
 }
 
 /// What a statement that succeeded has to show for it.
@@ -56,12 +62,14 @@ pub fn done(affected_rows: u64) -> Response {
 impl Session {
     pub fn new(node: Arc<Node>, login: &Login) -> Self {
         let client = Client {
-            user: format!("{}@{}", login.user, login.peer.ip()),
-            connection_id: login.connection_id,
+            login: login.clone(),
             database: None,
-            variables: Arc::default(),
+            variables: Arc::new(Variables::new(node.settings.limits)),
+            files: ClientFiles::default(),
+            interrupt: CancellationToken::new(),
         };
         Self {
+            expiry: Expiry::new(node.settings.limits.transaction_timeout),
             node,
             client,
             transaction: None,
@@ -74,6 +82,10 @@ impl Session {
             return show::warnings(&self.warnings);
         }
         self.warnings.clear();
+        if self.client.interrupt.is_cancelled() {
+            self.note_failure(statement);
+            return Err(Error::interrupted());
+        }
         match statement {
             Statement::Empty => {}
             Statement::Begin => {
@@ -81,7 +93,14 @@ impl Session {
                 self.transaction = Some(Transaction::default());
             }
             Statement::Commit => self.commit().await?,
-            Statement::Rollback => self.transaction = None,
+            Statement::Rollback => drop(self.end_transaction()),
+            Statement::Kill {
+                connection,
+                query_only,
+            } => {
+                let owner = Some(self.client.login.user.as_str());
+                self.node.kill(*connection, *query_only, owner).await?
+            }
             Statement::Use { database } => self.select_database(database).await?,
             Statement::Set(settings) => self.set(settings).await?,
             Statement::Show(_) | Statement::Describe(_) | Statement::Explain(_) => {
@@ -112,14 +131,6 @@ impl Session {
         self.transaction.is_some() || !self.client.variables.autocommit
     }
 
-    /// A consuming statement leaves its target without the batch even if it never ran.
-    fn note_unparsed(&mut self, sql: &str) {
-        let database = self.client.database.as_deref();
-        if self.is_transactional() && read::may_consume(sql, &self.node.meta.latest(), database) {
-            self.transaction.get_or_insert_default().missed_batch = true;
-        }
-    }
-
     async fn run_alone(&mut self, statement: &Statement) -> Result<Response> {
         let mut turn = None;
         let mut attempts = 0;
@@ -144,31 +155,53 @@ impl Session {
     }
 
     async fn run_in_transaction(&mut self, statement: &Statement) -> Result<Response> {
+        let began = Instant::now();
         let mut transaction = self.transaction.take().unwrap_or_default();
         transaction.spans_statements = true;
-        let response = match self.attempt(statement, &transaction).await {
-            Ok(finished) => {
-                transaction.absorb(finished.work);
-                self.warnings = finished.warnings;
-                Ok(finished.response)
-            }
-            Err(error) => {
-                let database = self.client.database.as_deref();
-                transaction.missed_batch |=
-                    read::consumes(statement, &self.node.meta.latest(), database);
-                Err(error)
-            }
+        let attempt = tokio::select! {
+            biased;
+            () = self.expiry.reached() => Err(self.expiry.error()),
+            attempt = self.attempt(statement, &transaction) => attempt,
         };
+        let response = attempt.map(|finished| {
+            transaction.absorb(finished.work);
+            self.warnings = finished.warnings;
+            finished.response
+        });
+        self.expiry.watch(&transaction, began);
         self.transaction = Some(transaction);
-        response
+        response.inspect_err(|_| self.note_failure(statement))
     }
 
+    fn note_failure(&mut self, statement: &Statement) {
+        let database = self.client.database.as_deref();
+        if self.is_transactional() && read::consumes(statement, &self.node.meta.latest(), database)
+        {
+            self.transaction.get_or_insert_default().missed_batch = true;
+        }
+    }
+
+    /// Nothing has been committed when this returns, so it is the only part of a statement that
+    /// KILL stops. A change to the cluster's nodes takes effect by itself, and is seen through.
     async fn attempt(&self, statement: &Statement, earlier: &Transaction) -> Result<Finished> {
+        let attempt = self.attempt_until_settled(statement, earlier);
+        if let Statement::DropFrontend { .. } | Statement::DecommissionBackend { .. } = statement {
+            return attempt.await;
+        }
+        let finished = self.client.interrupt.run_until_cancelled(attempt).await;
+        finished.unwrap_or_else(|| Err(Error::interrupted()))
+    }
+
+    async fn attempt_until_settled(
+        &self,
+        statement: &Statement,
+        earlier: &Transaction,
+    ) -> Result<Finished> {
         let mut may_spread = true;
         loop {
             let mut context = Context::new(&self.node, &self.client, earlier).await?;
             context.may_spread = may_spread;
-            let response = execute::execute(&mut context, statement).await;
+            let response = Box::pin(execute::execute(&mut context, statement)).await;
             if may_spread && matches!(&response, Err(error) if error.kind == ErrorKind::StageLost) {
                 // Here each scan can turn to another replica.
                 tracing::warn!("a statement runs again on the frontend");
@@ -195,10 +228,23 @@ impl Session {
     }
 
     async fn commit(&mut self) -> Result<()> {
-        match self.transaction.take() {
+        let has_expired = self.expiry.has_passed();
+        match self.end_transaction() {
+            Some(_) if has_expired => Err(self.expiry.error()),
             Some(transaction) => transaction.commit(&self.node).await,
             None => Ok(()),
         }
+    }
+
+    fn end_transaction(&mut self) -> Option<Transaction> {
+        self.expiry.clear();
+        self.transaction.take()
+    }
+
+    /// Frees what the transaction holds. It stays open and fails each query and write, so that the
+    /// client's next ones cannot commit without the earlier ones.
+    fn expire(&mut self) {
+        self.transaction = Some(Transaction::default());
     }
 
     async fn select_database(&mut self, name: &str) -> Result<()> {
@@ -228,7 +274,7 @@ impl Session {
                 }
                 None => None,
             };
-            variables.set(setting, value)?;
+            self.warnings.extend(variables.set(setting, value)?);
         }
         if variables.autocommit && !self.client.variables.autocommit {
             self.commit().await?;
@@ -250,46 +296,4 @@ fn is_catalog_refusal(kind: ErrorKind) -> bool {
             | UnknownTable
             | UnknownPartition
     )
-}
-
-#[async_trait]
-impl freshet_mysql::Session for Session {
-    async fn query(&mut self, sql: &str) -> Result<Response> {
-        let statement = freshet_syntax::parse(sql).inspect_err(|_| self.note_unparsed(sql))?;
-        let response = self.run(&statement).await?;
-        if let Statement::DropDatabase { name, .. } = &statement {
-            self.client.database.take_if(|current| current == name);
-        }
-        Ok(response)
-    }
-
-    async fn use_database(&mut self, name: &str) -> Result<()> {
-        self.select_database(name).await
-    }
-
-    async fn reset(&mut self) {
-        self.transaction = None;
-        self.client.variables = Arc::default();
-        self.warnings.clear();
-    }
-
-    async fn table_columns(&mut self, table: &str) -> Result<Vec<ResultColumn>> {
-        let none = Transaction::default();
-        let mut context = Context::new(&self.node, &self.client, &none).await?;
-        read::columns_of(
-            &mut context,
-            &freshet_syntax::Name {
-                database: None,
-                name: table.to_owned(),
-            },
-        )
-    }
-
-    fn status(&self) -> Status {
-        Status {
-            autocommit: self.client.variables.autocommit,
-            in_transaction: self.transaction.is_some(),
-            warnings: u16::try_from(self.warnings.len()).unwrap_or(u16::MAX),
-        }
-    }
 }

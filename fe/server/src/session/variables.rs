@@ -3,14 +3,28 @@
 use std::collections::BTreeMap;
 
 use datafusion::common::ScalarValue;
+use freshet_common::settings::Limits;
 use freshet_common::value::to_text;
 use freshet_common::{Result, TimeZone, bail, error};
 use freshet_mysql::{Response, SERVER_VERSION};
 use freshet_syntax::{Cell, Scope, Setting};
 use futures::TryStreamExt;
-use sqlparser::ast::Expr;
+use sqlparser::ast::{Expr, LimitClause, Query, Value};
 
-const UTF8_NAMES: [&str; 3] = ["utf8mb4", "utf8mb3", "utf8"];
+pub const CHARACTER_SET: &str = "utf8mb4";
+/// It compares by bytes, and pads nothing.
+pub const COLLATION: &str = "utf8mb4_0900_bin";
+
+const UTF8_NAMES: [&str; 3] = [CHARACTER_SET, "utf8mb3", "utf8"];
+const SQL_MODE: &str = "ONLY_FULL_GROUP_BY,STRICT_TRANS_TABLES";
+/// Modes that ask for nothing but what Freshet always does.
+#[rustfmt::skip]
+const MODES_IN_FORCE: &[&str] = &[
+    "NO_AUTO_VALUE_ON_ZERO", "NO_ENGINE_SUBSTITUTION", "NO_ZERO_DATE", "NO_ZERO_IN_DATE",
+    "ONLY_FULL_GROUP_BY", "STRICT_ALL_TABLES", "STRICT_TRANS_TABLES",
+];
+/// MySQL's largest value. No connection is closed for being idle or slow.
+const TIMEOUT_SECONDS: i64 = 31_536_000;
 
 #[derive(Clone)]
 pub struct Variables {
@@ -18,22 +32,40 @@ pub struct Variables {
     pub time_zone: TimeZone,
     pub show_hidden_columns: bool,
     pub enable_unique_key_partial_update: bool,
+    /// For a SELECT that has no LIMIT of its own.
+    select_limit: u64,
+    limits: Limits,
     user: BTreeMap<String, ScalarValue>,
 }
 
-impl Default for Variables {
-    fn default() -> Self {
+impl Variables {
+    pub fn new(limits: Limits) -> Self {
         Self {
             autocommit: true,
             time_zone: TimeZone::system(),
             show_hidden_columns: false,
             enable_unique_key_partial_update: false,
+            select_limit: u64::MAX,
+            limits,
             user: BTreeMap::new(),
         }
     }
-}
 
-impl Variables {
+    /// The query under `sql_select_limit`, if that applies to it.
+    pub fn limited(&self, query: &Query) -> Option<Query> {
+        (self.select_limit != u64::MAX && query.limit_clause.is_none()).then(|| Query {
+            limit_clause: Some(LimitClause::LimitOffset {
+                limit: Some(Expr::value(Value::Number(
+                    self.select_limit.to_string(),
+                    false,
+                ))),
+                offset: None,
+                limit_by: Vec::new(),
+            }),
+            ..query.clone()
+        })
+    }
+
     /// Every system variable as SHOW VARIABLES has it, in order of name.
     pub fn shown(&self) -> Result<Vec<(&'static str, String)>> {
         let text = |(name, value): (_, ScalarValue)| match value {
@@ -46,6 +78,7 @@ impl Variables {
 
     fn all(&self) -> BTreeMap<&'static str, ScalarValue> {
         let number = |value: i64| ScalarValue::from(value);
+        let limits = &self.limits;
         BTreeMap::from([
             ("autocommit", self.autocommit.into()),
             (
@@ -53,30 +86,51 @@ impl Variables {
                 self.enable_unique_key_partial_update.into(),
             ),
             ("show_hidden_columns", self.show_hidden_columns.into()),
+            ("sql_select_limit", self.select_limit.into()),
             ("time_zone", self.time_zone.to_string().into()),
             // The rest cannot be changed. Shells and drivers read them when they connect.
             ("auto_increment_increment", number(1)),
-            ("character_set_client", "utf8mb4".into()),
-            ("character_set_connection", "utf8mb4".into()),
-            ("character_set_database", "utf8mb4".into()),
-            ("character_set_results", "utf8mb4".into()),
-            ("character_set_server", "utf8mb4".into()),
-            ("collation_connection", "utf8mb4_0900_bin".into()),
+            ("character_set_client", CHARACTER_SET.into()),
+            ("character_set_connection", CHARACTER_SET.into()),
+            ("character_set_database", CHARACTER_SET.into()),
+            ("character_set_results", CHARACTER_SET.into()),
+            ("character_set_server", CHARACTER_SET.into()),
+            ("collation_connection", COLLATION.into()),
+            ("collation_database", COLLATION.into()),
+            ("collation_server", COLLATION.into()),
+            (
+                "connect_timeout",
+                number(limits.login_timeout.as_secs() as i64),
+            ),
+            ("init_connect", "".into()),
+            ("interactive_timeout", number(TIMEOUT_SECONDS)),
+            ("license", "".into()),
+            ("local_infile", true.into()),
             ("lower_case_table_names", number(0)),
-            ("max_allowed_packet", number(64 << 20)),
+            ("max_allowed_packet", number(limits.packet_bytes_max as i64)),
+            ("max_connections", number(limits.connections_max as i64)),
+            ("net_buffer_length", number(16 << 10)),
+            ("net_read_timeout", number(TIMEOUT_SECONDS)),
+            ("net_write_timeout", number(TIMEOUT_SECONDS)),
+            ("performance_schema", false.into()),
             ("socket", ScalarValue::Utf8(None)),
-            ("sql_mode", "ONLY_FULL_GROUP_BY,STRICT_TRANS_TABLES".into()),
+            ("sql_mode", SQL_MODE.into()),
             ("system_time_zone", TimeZone::system().to_string().into()),
             ("transaction_isolation", "READ-COMMITTED".into()),
+            ("transaction_read_only", false.into()),
+            ("tx_isolation", "READ-COMMITTED".into()),
             ("version", SERVER_VERSION.into()),
             ("version_comment", "Freshet".into()),
-            // MySQL's largest value, since idle connections are never closed.
-            ("wait_timeout", number(31_536_000)),
+            ("wait_timeout", number(TIMEOUT_SECONDS)),
         ])
     }
 
-    /// `computed` is the value of the setting's [`expression_of`], if it has one.
-    pub fn set(&mut self, setting: &Setting, computed: Option<ScalarValue>) -> Result<()> {
+    /// `computed` is the value of the setting's [`expression_of`], if it has one. May give a warning.
+    pub fn set(
+        &mut self,
+        setting: &Setting,
+        computed: Option<ScalarValue>,
+    ) -> Result<Option<String>> {
         match setting {
             Setting::User { name, .. } => {
                 self.user
@@ -106,29 +160,45 @@ impl Variables {
                 let text = match (computed, value) {
                     (Some(value), _) => text_of(&value)?,
                     (None, Cell::Text(text) | Cell::Number(text)) => text.clone(),
-                    (None, _) => text_of(&Self::default().value_of(name)?)?,
+                    (None, _) => text_of(&Self::new(self.limits).value_of(name)?)?,
                 };
-                self.set_system(name, &text)?;
+                return self.set_system(name, &text);
             }
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn set_system(&mut self, name: &str, text: &str) -> Result<()> {
-        let flag = || match text.to_ascii_lowercase().as_str() {
-            "1" | "on" | "true" => Ok(true),
-            "0" | "off" | "false" => Ok(false),
-            _ => bail!(
+    fn set_system(&mut self, name: &str, text: &str) -> Result<Option<String>> {
+        let refusal = || {
+            error!(
                 BadVariableValue,
                 "Variable '{name}' can't be set to the value of '{text}'"
-            ),
+            )
         };
-        let flag: Result<bool> = flag();
+        let lower = text.to_ascii_lowercase();
+        let flag = match lower.as_str() {
+            "1" | "on" | "true" => Ok(true),
+            "0" | "off" | "false" => Ok(false),
+            _ => Err(refusal()),
+        };
         match name {
             "autocommit" => self.autocommit = flag?,
             "enable_unique_key_partial_update" => self.enable_unique_key_partial_update = flag?,
             "show_hidden_columns" => self.show_hidden_columns = flag?,
             "time_zone" => self.time_zone = text.parse()?,
+            "sql_select_limit" => self.select_limit = text.parse().map_err(|_| refusal())?,
+            "sql_mode" => return check_modes(text),
+            // MySQL's JDBC driver asks for results in their columns' own character set.
+            "character_set_results" if lower == "null" => {}
+            "character_set_client" | "character_set_connection" | "character_set_results"
+                if UTF8_NAMES.contains(&lower.as_str()) => {}
+            // Pools and drivers raise these.
+            "interactive_timeout" | "net_read_timeout" | "net_write_timeout" | "wait_timeout" => {
+                text.parse::<u64>().map_err(|_| refusal())?;
+                return Ok(Some(format!(
+                    "'{name}' has no effect: no connection is closed for being idle or slow"
+                )));
+            }
             _ => {
                 let fixed = text_of(&self.value_of(name)?)?;
                 if !fixed.eq_ignore_ascii_case(text) {
@@ -139,7 +209,7 @@ impl Variables {
                 }
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     fn value_of(&self, name: &str) -> Result<ScalarValue> {
@@ -156,6 +226,17 @@ impl freshet_planner::Variables for Variables {
     fn user(&self, name: &str) -> ScalarValue {
         self.user.get(name).cloned().unwrap_or(ScalarValue::Null)
     }
+}
+
+/// MariaDB's JDBC driver adds to the mode when it connects.
+fn check_modes(text: &str) -> Result<Option<String>> {
+    let text = text.to_ascii_uppercase();
+    let modes: Vec<_> = text.split(',').filter(|mode| !mode.is_empty()).collect();
+    if let Some(mode) = modes.iter().find(|mode| !MODES_IN_FORCE.contains(mode)) {
+        bail!(Unsupported, "The sql_mode {mode:.64} is not supported");
+    }
+    let is_looser = SQL_MODE.split(',').any(|mode| !modes.contains(&mode));
+    Ok(is_looser.then(|| format!("'sql_mode' stays {SQL_MODE}")))
 }
 
 /// What must be evaluated before a setting can be made.

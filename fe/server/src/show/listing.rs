@@ -1,5 +1,6 @@
 //! A small result that is built in memory, such as that of a SHOW statement or a system table.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
@@ -8,7 +9,7 @@ use datafusion::datasource::MemTable;
 use freshet_common::schema::{Column, ColumnType, ResultColumn};
 use freshet_common::{ColumnId, Error, Result, value};
 use freshet_mysql::Response;
-use freshet_planner::{Relation, RelationColumn};
+use freshet_planner::{Relation, RelationColumn, mark_caseless};
 use freshet_syntax::{Filter, Name};
 use futures::{StreamExt, stream};
 use sqlparser::ast::{Expr, Ident, Value};
@@ -18,17 +19,37 @@ use crate::read;
 
 pub struct Listing {
     columns: Vec<(String, ColumnType)>,
+    caseless: &'static [&'static str],
     /// Each cell as text.
     rows: Vec<Vec<Option<String>>>,
 }
 
-/// The cells of a row that holds no NULL.
+/// The cells of a row.
 macro_rules! cells {
     ($($value:expr),+ $(,)?) => {
-        vec![$(Some($value.to_string())),+]
+        vec![$($crate::show::listing::ToCell::to_cell(&$value)),+]
     };
 }
 pub(super) use cells;
+
+pub const NULL: Option<&str> = None;
+
+/// Takes whatever has a text, or an `Option` of that. `Kind` only keeps the two apart.
+pub trait ToCell<Kind> {
+    fn to_cell(&self) -> Option<String>;
+}
+
+impl<T: Display + ?Sized> ToCell<()> for T {
+    fn to_cell(&self) -> Option<String> {
+        Some(self.to_string())
+    }
+}
+
+impl<T: Display> ToCell<Option<()>> for Option<T> {
+    fn to_cell(&self) -> Option<String> {
+        self.as_ref().map(T::to_string)
+    }
+}
 
 impl Listing {
     pub fn new(columns: &[(&str, ColumnType)]) -> Self {
@@ -37,6 +58,7 @@ impl Listing {
             .map(|(name, column_type)| (name.to_string(), *column_type));
         Self {
             columns: columns.collect(),
+            caseless: &[],
             rows: Vec::new(),
         }
     }
@@ -48,6 +70,11 @@ impl Listing {
                 .map(|name| (*name, ColumnType::String))
                 .collect::<Vec<_>>(),
         )
+    }
+
+    /// Makes comparisons with these columns ignore letter case.
+    pub fn ignoring_case_in(self, caseless: &'static [&'static str]) -> Self {
+        Self { caseless, ..self }
     }
 
     pub fn push(&mut self, row: Vec<Option<String>>) {
@@ -62,6 +89,7 @@ impl Listing {
             .into_iter()
             .map(|(name, column_type)| ResultColumn {
                 name,
+                origin: None,
                 declared: Some(column_type),
                 data_type: column_type.arrow(),
                 nullable: true,
@@ -133,7 +161,11 @@ impl Listing {
                 Some(_) => texts,
                 None => value::convert(&texts, &Column::new(ColumnId(0), name, *column_type))?,
             });
-            fields.push(Field::new(name.to_lowercase(), column_type.arrow(), true));
+            let field = Field::new(name.to_lowercase(), column_type.arrow(), true);
+            fields.push(match self.caseless.contains(&name.as_str()) {
+                true => mark_caseless(field),
+                false => field,
+            });
         }
         Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)?)
     }

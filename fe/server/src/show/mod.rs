@@ -2,24 +2,27 @@
 
 mod cluster;
 mod listing;
+mod server;
 mod statement;
 mod system;
+mod visible;
 
-use freshet_common::schema::Column;
 use freshet_common::schema::ColumnType::{self, BigInt};
-use freshet_common::{ColumnId, Result, bail};
+use freshet_common::{Result, bail};
 use freshet_meta::{Object, Table};
 use freshet_mysql::Response;
 use freshet_syntax::{Name, Scope, Show};
 use itertools::Itertools;
 
-pub use system::system_table;
+pub use system::SystemTable;
 
 use crate::context::Context;
-use crate::names::{Kind, SYSTEM_DATABASE, is_system_database};
+use crate::names::{Kind, is_system_database};
 use crate::read;
-use crate::session::Variables;
+use crate::session::{COLLATION, Variables};
 use listing::{Listing, cells};
+
+const ENGINE: &str = "OLAP";
 
 /// MySQL's code for a warning that has no other.
 const GENERAL_WARNING: u16 = 1105;
@@ -30,14 +33,9 @@ pub async fn show(context: &mut Context<'_>, show: &Show) -> Result<Response> {
     let (listing, filter) = match show {
         Show::Databases { filter } => {
             let mut listing = Listing::of_text(&["Database"]);
-            let databases = context
-                .state
-                .databases()
-                .map(|(name, _)| name)
-                .chain([SYSTEM_DATABASE]);
-            databases
-                .sorted()
-                .for_each(|name| listing.push(cells![name]));
+            for name in visible::databases(context) {
+                listing.push(cells![name]);
+            }
             (listing, filter)
         }
         Show::Tables {
@@ -66,10 +64,23 @@ pub async fn show(context: &mut Context<'_>, show: &Show) -> Result<Response> {
         Show::Variables {
             scope: Scope::Global,
             filter,
-        } => (variables(&Variables::default())?, filter),
+        } => (
+            variables(&Variables::new(context.node.settings.limits))?,
+            filter,
+        ),
         Show::Partitions { table, filter } => {
             (partitions(context, names.table(table, None)?), filter)
         }
+        Show::TableStatus { database, filter } => {
+            let database = names.database_name(database.as_deref())?;
+            (system::table_status(context, database)?, filter)
+        }
+        Show::Index { table, filter } => (system::index(names.table(table, None)?), filter),
+        Show::Status { filter } => (server::status(context), filter),
+        Show::CharacterSets { filter } => (server::character_sets(), filter),
+        Show::Collations { filter } => (server::collations(), filter),
+        Show::Engines => (server::engines(), &None),
+        Show::Processes { full } => (server::processes(context, *full), &None),
         Show::Frontends => (cluster::frontends(context), &None),
         Show::Backends => (cluster::backends(context), &None),
         Show::Tablets { table } => (tablets(context, names.table(table, None)?).await, &None),
@@ -143,9 +154,10 @@ fn objects(
 ) -> Result<Listing> {
     let database = context.names().database_name(database.as_deref())?;
     let found: Vec<_> = if is_system_database(database) {
-        system::SYSTEM_TABLES.map(|name| (name, Kind::View)).into()
+        let tables = system::SYSTEM_TABLES.iter();
+        tables.map(|table| (table.name, Kind::View)).collect()
     } else {
-        let objects = context.state.objects(context.state.database(database)?);
+        let objects = visible::objects(context, database)?.into_iter();
         objects
             .map(|(name, object)| (name, Kind::of(object)))
             .collect()
@@ -192,16 +204,7 @@ fn columns(context: &mut Context<'_>, name: &Name, full: bool) -> Result<Listing
         let is_key = stored.is_some_and(|(schema, position)| position < schema.key_count);
         let column = stored
             .map(|(schema, position)| schema.columns[position].clone())
-            .unwrap_or_else(|| {
-                let column_type = result
-                    .declared
-                    .or(ColumnType::holding(&result.data_type))
-                    .unwrap_or(ColumnType::String);
-                Column {
-                    nullable: result.nullable,
-                    ..Column::new(ColumnId(0), result.name, column_type)
-                }
-            });
+            .unwrap_or_else(|| system::column_for(result));
         let mut row = cells![
             column.name,
             column.column_type,
@@ -213,10 +216,7 @@ fn columns(context: &mut Context<'_>, name: &Name, full: bool) -> Result<Listing
         if full {
             row.insert(
                 2,
-                column
-                    .column_type
-                    .bytes_max()
-                    .map(|_| "utf8mb4_0900_bin".to_owned()),
+                column.column_type.bytes_max().map(|_| COLLATION.to_owned()),
             );
             row.extend(cells!["", column.comment]);
         }
@@ -226,7 +226,8 @@ fn columns(context: &mut Context<'_>, name: &Name, full: bool) -> Result<Listing
 }
 
 fn variables(variables: &Variables) -> Result<Listing> {
-    let mut listing = Listing::of_text(&["Variable_name", "Value"]);
+    let mut listing =
+        Listing::of_text(&["Variable_name", "Value"]).ignoring_case_in(&["Variable_name"]);
     for (name, text) in variables.shown()? {
         listing.push(cells![name, text]);
     }
@@ -276,16 +277,16 @@ async fn tablets(context: &Context<'_>, table: &Table) -> Listing {
         ("State", ColumnType::String),
     ]);
     for status in context.node.replica_statuses(&context.state, table).await {
-        let mut row = cells![
+        listing.push(cells![
             status.tablet,
             status.replica,
             status.backend,
-            status.partition
-        ];
-        row.push(status.version.map(|version| version.to_string()));
-        row.extend([status.rows, status.bytes].map(|figure| figure.map(|it| it.to_string())));
-        row.extend(cells![status.condition]);
-        listing.push(row);
+            status.partition,
+            status.version,
+            status.rows,
+            status.bytes,
+            status.condition
+        ]);
     }
     listing
 }

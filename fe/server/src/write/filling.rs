@@ -1,6 +1,7 @@
 //! Stages the rows of an INSERT, as one write or as one from each backend.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use freshet_common::backend::Batches;
 use freshet_common::write::Shape;
@@ -12,7 +13,7 @@ use freshet_syntax::Cell;
 use futures::TryStreamExt;
 
 use super::values;
-use super::writer::{CatalogPlacement, STATEMENT_TIMEOUT, Writer, finish};
+use super::writer::{CatalogPlacement, Writer, finish};
 use crate::context::Context;
 use crate::node::Snapshot;
 
@@ -23,6 +24,7 @@ pub struct Filling<'a> {
     partitions: Option<&'a [String]>,
     shape: &'a Shape,
     last_lsn: i64,
+    timeout: Duration,
     based_on: Option<Snapshot>,
 }
 
@@ -38,6 +40,7 @@ impl<'a> Filling<'a> {
             partitions,
             shape,
             last_lsn: context.work.last_lsn,
+            timeout: context.node.settings.limits.transaction_timeout,
             based_on: shape.needed_by_new_keys().map(|_| context.snapshot.clone()),
         }
     }
@@ -99,17 +102,13 @@ impl<'a> Filling<'a> {
 
     fn writer(&self) -> Result<Writer> {
         let (placement, kind) = (self.placement.clone(), self.shape.write_kind());
-        placement.open(self.partitions, kind, STATEMENT_TIMEOUT, self.last_lsn)
+        placement.open(self.partitions, kind, self.timeout, self.last_lsn)
     }
 
     pub fn sink(&self) -> Result<Sink> {
         let (placement, shape) = (&self.placement, self.shape.clone());
         Ok(Sink {
-            commission: Arc::new(placement.commission(
-                self.partitions,
-                shape,
-                STATEMENT_TIMEOUT,
-            )?),
+            commission: Arc::new(placement.commission(self.partitions, shape, self.timeout)?),
             last_lsn: self.last_lsn,
         })
     }

@@ -50,6 +50,7 @@ pub async fn new_partitions(
     let Some(missing) = ddl::automatic_partitions(table, tuples) else {
         return Ok(None);
     };
+    node.check_partition_count(&table.name, table.partitions.len() + missing.len())?;
     Ok(Some(Change::AddPartitions {
         table: table.id,
         partitions: node.place(&table.definition, missing).await?,

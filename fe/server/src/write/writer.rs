@@ -19,9 +19,6 @@ use crate::context::Context;
 use crate::node::{Node, Snapshot};
 use crate::transaction::{PendingWrite, Transaction};
 
-/// How long a statement's rows may wait for their commit.
-pub const STATEMENT_TIMEOUT: Duration = Duration::from_secs(3600);
-
 pub type Writer = TableWriter<CatalogPlacement>;
 
 /// One table, as a write finds it in the catalog.
@@ -136,7 +133,8 @@ impl CatalogPlacement {
 
 pub fn open_writer(context: &Context<'_>, table: &Arc<Table>, kind: WriteKind) -> Result<Writer> {
     let placement = CatalogPlacement::of(context, table);
-    placement.open(None, kind, STATEMENT_TIMEOUT, context.work.last_lsn)
+    let timeout = context.node.settings.limits.transaction_timeout;
+    placement.open(None, kind, timeout, context.work.last_lsn)
 }
 
 /// Waits until the write is durable, and adds it to `work`. With `based_on`, it commits only if no

@@ -20,7 +20,7 @@ use crate::parser::{Parser, unsupported};
 #[rustfmt::skip]
 const UNSUPPORTED_STATEMENTS: &[&str] = &[
     "ADMIN", "ANALYZE", "BACKUP", "BUILD", "CALL", "CANCEL", "CHECK", "CHECKSUM", "CLEAN", "COPY",
-    "DEALLOCATE", "DO", "EXECUTE", "EXPORT", "GRANT", "HANDLER", "HELP", "INSTALL", "KILL", "LOAD",
+    "DEALLOCATE", "DO", "EXECUTE", "EXPORT", "GRANT", "HANDLER", "HELP", "INSTALL", "LOAD",
     "LOCK", "OPTIMIZE", "PAUSE", "PREPARE", "RECOVER", "REFRESH", "RELEASE", "RENAME", "REPAIR",
     "REPLACE", "RESET", "RESTORE", "RESUME", "REVOKE", "SAVEPOINT", "STOP", "SWITCH", "SYNC",
     "UNINSTALL", "UNLOCK", "UNSET", "XA",
@@ -50,6 +50,7 @@ impl Parser<'_> {
                 database: self.database_name()?,
             }),
             "SET" => self.set().map(Statement::Set),
+            "KILL" => self.kill(),
             "SHOW" => self.show().map(Statement::Show),
             "DESC" | "DESCRIBE" | "EXPLAIN" => self.describe_or_explain(),
             "ADMIN" if self.eat("CHECK TABLE") => Ok(Statement::CheckTable(self.name()?)),

@@ -1,4 +1,4 @@
-//! Transactions, SET and SHOW.
+//! Transactions, KILL, SET and SHOW.
 
 use freshet_common::Result;
 
@@ -42,6 +42,14 @@ impl Parser<'_> {
             self.refuse("Ending a transaction with", &["AND CHAIN", "RELEASE"])?;
         }
         Ok(statement)
+    }
+
+    pub(super) fn kill(&mut self) -> Result<Statement> {
+        let query_only = self.choose(&[("QUERY", true), ("CONNECTION", false)]);
+        Ok(Statement::Kill {
+            connection: self.unsigned("a connection id")?,
+            query_only: query_only.unwrap_or(false),
+        })
     }
 
     pub(super) fn set(&mut self) -> Result<Vec<Setting>> {
@@ -162,6 +170,8 @@ impl Parser<'_> {
                 table: self.in_table()?,
                 filter: self.filter()?,
             });
+        } else if self.eat("PROCESSLIST") {
+            return Ok(Show::Processes { full });
         } else if full {
             return Err(self.other_form("SHOW FULL"));
         }
@@ -174,6 +184,10 @@ impl Parser<'_> {
                     Filter::Like(pattern) => Filter::Like(pattern.to_lowercase()),
                     other => other,
                 }),
+            }
+        } else if self.eat("STATUS") {
+            Show::Status {
+                filter: self.filter()?,
             }
         } else if scope.is_some() {
             return Err(self.other_form("SHOW"));
@@ -208,6 +222,26 @@ impl Parser<'_> {
             Show::CreateView(self.name()?)
         } else if self.eat("CREATE STREAM") {
             Show::CreateStream(self.name()?)
+        } else if self.eat("TABLE STATUS") {
+            Show::TableStatus {
+                database: self.in_database()?,
+                filter: self.filter()?,
+            }
+        } else if self.eat_any(&["INDEX", "INDEXES", "KEYS"]) {
+            Show::Index {
+                table: self.in_table()?,
+                filter: self.filter()?,
+            }
+        } else if self.eat_any(&["CHARACTER SET", "CHAR SET", "CHARSET"]) {
+            Show::CharacterSets {
+                filter: self.filter()?,
+            }
+        } else if self.eat("COLLATION") {
+            Show::Collations {
+                filter: self.filter()?,
+            }
+        } else if self.eat_any(&["ENGINES", "STORAGE ENGINES"]) {
+            Show::Engines
         } else if self.eat("WARNINGS") {
             Show::Warnings
         } else if self.eat("FRONTENDS") {

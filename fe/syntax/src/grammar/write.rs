@@ -3,6 +3,7 @@
 use freshet_common::{Result, bail};
 
 use crate::lexer::Kind;
+use crate::parameter;
 use crate::parser::{Parser, unsupported};
 use crate::{
     Assignment, Cell, Delete, Insert, InsertSource, Merge, MergeAction, MergeClause, Name, Target,
@@ -93,6 +94,14 @@ impl Parser<'_> {
         let literal = match self.token.kind {
             Kind::Text => Some(Cell::Text(self.advance().value())),
             Kind::Word => self.choose(WORD_CELLS),
+            Kind::Hex if let Some(text) = self.token.hex_text() => {
+                self.advance();
+                text.ok().map(Cell::Text)
+            }
+            _ if let Some(cell) = self.parameter().map(parameter::cell) => {
+                self.advance();
+                Some(cell)
+            }
             _ => self.number().map(Cell::Number),
         };
         match literal {

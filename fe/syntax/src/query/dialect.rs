@@ -12,7 +12,6 @@ use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Token;
 
 use super::offset_of;
-use super::size::NESTING_MAX;
 use super::translate::{DIV, MOD};
 use crate::parser::is_reserved;
 
@@ -43,6 +42,7 @@ enum Binding {
 pub(super) struct FreshetDialect {
     /// Open constructs that nest without parentheses, such as NOT and CASE.
     nesting: Cell<usize>,
+    nesting_max: usize,
     last_index: Cell<usize>,
     /// How many more tokens may be read again. Some nestings would double that at each level.
     rereads_left: Cell<Option<usize>>,
@@ -50,9 +50,10 @@ pub(super) struct FreshetDialect {
 }
 
 impl FreshetDialect {
-    pub fn new(token_count: usize) -> Self {
+    pub fn new(token_count: usize, nesting_max: usize) -> Self {
         Self {
             nesting: Cell::new(0),
+            nesting_max,
             last_index: Cell::new(0),
             rereads_left: Cell::new(Some(4 * token_count + 100_000)),
             furthest_offset: Cell::new(0),
@@ -86,7 +87,7 @@ impl FreshetDialect {
         rule: impl FnOnce(&mut Parser) -> Result<Expr, ParserError>,
     ) -> Result<Expr, ParserError> {
         let outer = self.nesting.get();
-        if outer == NESTING_MAX {
+        if outer == self.nesting_max {
             return Err(ParserError::RecursionLimitExceeded);
         }
         parser.advance_token();
@@ -168,7 +169,7 @@ impl Dialect for FreshetDialect {
             (Token::Plus, _) => self.unary(parser, UnaryOperator::Plus),
             (Token::Tilde, _) => self.unary(parser, UnaryOperator::BitwiseNot),
             (Token::ExclamationMark, _) => self.unary(parser, UnaryOperator::Not),
-            (Token::Number(..) | Token::SingleQuotedString(_), _) => {
+            (Token::Number(..) | Token::SingleQuotedString(_) | Token::Placeholder(_), _) => {
                 parser.parse_value().map(Expr::Value)
             }
             (Token::CustomBinaryOperator(name), _) if name == MOD && is_call => self

@@ -9,18 +9,18 @@ mod restore;
 mod size;
 mod translate;
 
-use freshet_common::{Error, Result, bail, error};
+use freshet_common::{Error, Result, bail};
 use sqlparser::ast::{Expr, Query, TableWithJoins, VisitMut};
 use sqlparser::parser::{Parser as SqlParser, ParserError};
 use sqlparser::tokenizer::{Location, Span, Token as SqlToken};
 
 use self::dialect::FreshetDialect;
-use self::size::{NESTING_MAX, TOKENS_MAX};
+use self::size::TOKENS_MAX;
 use crate::lexer::{Kind, Token};
 use crate::parser::Parser;
 
 /// Within each level of nesting, sqlparser may recurse once for each level of precedence.
-const RECURSION_MAX: usize = 16 * NESTING_MAX;
+const RECURSIONS_PER_NESTING: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Part {
@@ -56,15 +56,15 @@ impl<'a> Parser<'a> {
     ) -> Result<T> {
         let mut end = *self;
         let tokens = end.take_part(part)?;
-        let stack_bytes = size::stack_bytes(&tokens)?;
+        let stack_bytes = size::stack_bytes(&tokens, self.nesting_max)?;
         let (translated, sources) = translate::translate(*self, &tokens, part)?;
-        let dialect = FreshetDialect::new(translated.len());
+        let dialect = FreshetDialect::new(translated.len(), self.nesting_max);
         let mut parser = SqlParser::new(&dialect)
-            .with_recursion_limit(RECURSION_MAX)
+            .with_recursion_limit(RECURSIONS_PER_NESTING * (self.nesting_max + 1))
             .with_tokens_with_locations(translated);
         let parsed = stacker::maybe_grow(stack_bytes, stack_bytes, || {
             let mut parsed = rule(&mut parser).map_err(|error| end.explain(error, &dialect))?;
-            restore::restore(&mut parsed, sources)?;
+            restore::restore(&mut parsed, sources, self.parameters)?;
             Ok::<_, Error>(parsed)
         })?;
         match parser.peek_token_ref() {
@@ -116,10 +116,7 @@ impl<'a> Parser<'a> {
     fn explain(&self, error: ParserError, dialect: &FreshetDialect) -> Error {
         let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error
         else {
-            return error!(
-                LimitExceeded,
-                "The statement is nested too deeply; the limit is {NESTING_MAX} levels"
-            );
+            return size::too_deep(self.nesting_max);
         };
         let located = message.rsplit_once(" at Line: 1, Column: ");
         let offset = located

@@ -1,29 +1,40 @@
-//! Undoes in the tree what `translate` did to the tokens, and checks the tree's height.
+//! Undoes in the tree what `translate` did to the tokens, binds parameters, and checks the tree's height.
 
 use std::ops::ControlFlow;
 
 use freshet_common::{Error, Result, error};
 use sqlparser::ast::{
-    BinaryOperator, Expr, Query, SetExpr, TableFactor, Value, VisitMut, VisitorMut,
+    BinaryOperator, Expr, Ident, Query, Select, SelectItem, SetExpr, TableFactor, Value, VisitMut,
+    VisitorMut, visit_expressions,
 };
 
 use super::offset_of;
 use super::size::{HEIGHT_MAX, chain_too_long};
 use super::translate::{DIV, IS_DISTINCT, MOD, Sources};
+use crate::{NAME_CHARACTERS_MAX, Parameters, parameter};
 
-pub(super) fn restore(tree: &mut impl VisitMut, sources: Sources) -> Result<()> {
-    match tree.visit(&mut Restorer { sources, height: 0 }) {
+pub(super) fn restore(
+    tree: &mut impl VisitMut,
+    sources: Sources,
+    parameters: &Parameters,
+) -> Result<()> {
+    match tree.visit(&mut Restorer {
+        sources,
+        parameters,
+        height: 0,
+    }) {
         ControlFlow::Continue(()) => Ok(()),
         ControlFlow::Break(error) => Err(error),
     }
 }
 
-struct Restorer {
+struct Restorer<'a> {
     sources: Sources,
+    parameters: &'a Parameters<'a>,
     height: usize,
 }
 
-impl Restorer {
+impl Restorer<'_> {
     fn descend(&mut self, levels: usize) -> ControlFlow<Error> {
         self.height += levels;
         if self.height > HEIGHT_MAX {
@@ -33,7 +44,7 @@ impl Restorer {
     }
 }
 
-impl VisitorMut for Restorer {
+impl VisitorMut for Restorer<'_> {
     type Break = Error;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
@@ -45,12 +56,37 @@ impl VisitorMut for Restorer {
         ControlFlow::Continue(())
     }
 
+    /// A result's column is named after what was written, whatever is bound to it.
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        for item in select
+            .projection
+            .iter_mut()
+            .filter(|_| self.parameters.count() > 0)
+        {
+            if let SelectItem::UnnamedExpr(expr) = item
+                && has_placeholder(expr)
+            {
+                *item = SelectItem::ExprWithAlias {
+                    alias: Ident::with_quote(
+                        '`',
+                        format!("{:.NAME_CHARACTERS_MAX$}", expr.to_string()),
+                    ),
+                    expr: std::mem::replace(expr, Expr::value(Value::Null)),
+                };
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
     fn pre_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<Error> {
         self.descend(1)
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         self.height -= 1;
+        if let Some(value) = placeholder(expr).and_then(|offset| self.parameters.at(offset)) {
+            *expr = parameter::expression(value);
+        }
         if let Expr::BinaryOp { left, op, right } = expr
             && let BinaryOperator::Custom(name) = op
         {
@@ -91,6 +127,22 @@ impl VisitorMut for Restorer {
         }
         ControlFlow::Continue(())
     }
+}
+
+/// The offset of a `?`.
+fn placeholder(expr: &Expr) -> Option<usize> {
+    match expr {
+        Expr::Value(literal) if matches!(literal.value, Value::Placeholder(_)) => {
+            Some(offset_of(literal.span))
+        }
+        _ => None,
+    }
+}
+
+fn has_placeholder(expr: &Expr) -> bool {
+    let found =
+        |part: &Expr| placeholder(part).map_or(ControlFlow::Continue(()), ControlFlow::Break);
+    visit_expressions(expr, found).is_break()
 }
 
 /// The height of a tree of UNION and the like, which the visitor has no hook for.

@@ -1,13 +1,13 @@
 //! Limits on the size of a query, checked before a tree is built: even dropping one recurses.
 
-use freshet_common::{Result, bail};
+use freshet_common::settings::Limits;
+use freshet_common::{Error, Result, error};
 
 use crate::lexer::{Kind, Token};
 
 pub(super) const TOKENS_MAX: usize = 2_000_000;
-pub(super) const NESTING_MAX: usize = 200;
 /// Operators above any one value in the finished tree: a chain of 10,000 terms, nested.
-pub(super) const HEIGHT_MAX: usize = 10_000 + 2 * NESTING_MAX;
+pub(super) const HEIGHT_MAX: usize = 10_000 + Limits::NESTING_CEILING;
 /// Counting tokens overstates the height, since the terms of a chain have operators of their own.
 const ESTIMATED_HEIGHT_MAX: usize = 8 * HEIGHT_MAX;
 
@@ -44,7 +44,7 @@ impl Level {
 }
 
 /// The stack that is enough to parse these tokens and to drop the tree, if they are within limits.
-pub(super) fn stack_bytes(tokens: &[Token]) -> Result<usize> {
+pub(super) fn stack_bytes(tokens: &[Token], nesting_max: usize) -> Result<usize> {
     let mut outer = Vec::new();
     let mut level = Level::default();
     let close = |inner: Level, mut parent: Level| {
@@ -53,12 +53,7 @@ pub(super) fn stack_bytes(tokens: &[Token]) -> Result<usize> {
     };
     for token in tokens {
         match (token.kind, token.text) {
-            (_, "(") if outer.len() == NESTING_MAX => {
-                bail!(
-                    LimitExceeded,
-                    "The statement is nested more than {NESTING_MAX} levels deep"
-                )
-            }
+            (_, "(") if outer.len() == nesting_max => return Err(too_deep(nesting_max)),
             (_, "(") => outer.push(std::mem::take(&mut level)),
             (_, ")") => {
                 level = close(
@@ -82,12 +77,19 @@ pub(super) fn stack_bytes(tokens: &[Token]) -> Result<usize> {
     }
     // A qualified name adds up to three levels that the height leaves out. Past the cap, the height
     // comes from chains, which are parsed in a loop.
-    let nesting = (height + 3).min(4 * NESTING_MAX);
+    let nesting = (height + 3).min(4 * nesting_max + 3);
     Ok(nesting * STACK_BYTES_PER_NESTING + height * STACK_BYTES_PER_DROPPED_LEVEL)
 }
 
-pub(super) fn chain_too_long() -> freshet_common::Error {
-    freshet_common::error!(
+pub(super) fn too_deep(nesting_max: usize) -> Error {
+    error!(
+        LimitExceeded,
+        "The statement is nested too deeply: 'nesting_max' is {nesting_max} levels"
+    )
+}
+
+pub(super) fn chain_too_long() -> Error {
+    error!(
         LimitExceeded,
         "A chain of operators is too long; the limit is 10000 terms"
     )

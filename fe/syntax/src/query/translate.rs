@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 
-use freshet_common::Result;
+use freshet_common::{Result, bail};
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token as SqlToken, TokenWithSpan, Word};
 
@@ -23,6 +23,9 @@ pub(super) const IS_NOT_DISTINCT: &str = "IS NOT DISTINCT FROM";
 
 /// The periods in `catalog.database.table.column`.
 const PERIODS_MAX: usize = 3;
+
+/// Beside one of these, `X'41'` is a number and not text.
+const NUMBER_OPERATORS: &[&str] = &["+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>", DIV, MOD];
 
 const NOTHING: Token = Token {
     kind: Kind::End,
@@ -113,6 +116,13 @@ impl<'a> Translator<'a, '_> {
             Kind::QuotedName | Kind::Variable => name(&token),
             Kind::Text => SqlToken::SingleQuotedString(token.value()),
             Kind::Number => SqlToken::Number(token.value(), false),
+            Kind::Hex
+                if !previous.is_any(NUMBER_OPERATORS)
+                    && !next.is_any(NUMBER_OPERATORS)
+                    && let Some(text) = token.hex_text() =>
+            {
+                SqlToken::SingleQuotedString(text?)
+            }
             Kind::Hex => SqlToken::HexStringLiteral(token.text[2..].trim_end_matches('\'').into()),
             Kind::Symbol | Kind::Invalid | Kind::End => self.symbol()?,
         };
@@ -209,10 +219,28 @@ impl<'a> Translator<'a, '_> {
             ">>" => SqlToken::ShiftRight,
             "->" => SqlToken::Arrow,
             "->>" => SqlToken::LongArrow,
+            "?" if self.parser.parameters.at(token.offset).is_some() => self.placeholder()?,
             "&&" => SqlToken::make_keyword("AND"),
             "||" => SqlToken::make_keyword("OR"),
             _ => return Err(self.parser.syntax_error(token.offset, None)),
         })
+    }
+
+    /// A count of rows must be a literal. Any other value waits for `restore`.
+    fn placeholder(&self) -> Result<SqlToken> {
+        let counts_rows = self.peek(-1).is_any(&["LIMIT", "OFFSET"])
+            || (self.peek(-1).is(",") && self.peek(-3).is("LIMIT"))
+            || self.peek(1).is_any(&["PRECEDING", "FOLLOWING"]);
+        if !counts_rows {
+            return Ok(SqlToken::Placeholder("?".to_owned()));
+        }
+        match self.parser.parameters.whole_number(&self.peek(0)) {
+            Some(count) => Ok(SqlToken::Number(count.to_string(), false)),
+            None => bail!(
+                BadValue,
+                "A parameter that counts rows must be a whole number from 0"
+            ),
+        }
     }
 
     fn period_joins_names(&self) -> bool {

@@ -5,8 +5,8 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use super::{parsed, refused};
-use crate::{InsertSource, Statement, parse};
+use super::{parse, parsed, refused};
+use crate::{InsertSource, Statement};
 
 /// What goes before and after the core at each level.
 const NESTINGS: &[(&str, &str)] = &[

@@ -1,11 +1,18 @@
 mod definitions;
 mod limits;
+mod parameters;
 mod queries;
 mod statements;
 
 use freshet_common::ErrorKind;
 
-use crate::{Name, Statement, parse};
+use freshet_common::settings::Limits;
+
+use crate::{Name, Parameters, Statement};
+
+fn parse(sql: &str) -> freshet_common::Result<Statement> {
+    crate::parse(sql, Parameters::NONE, Limits::default().nesting_max)
+}
 
 #[track_caller]
 fn parsed(sql: &str) -> Statement {

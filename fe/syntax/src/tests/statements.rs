@@ -86,8 +86,8 @@ fn what_is_not_supported_says_so() {
         "EXPLAIN ANALYZE SELECT 1",
         "ADMIN COMPACT TABLE t",
         "LOAD DATA LOCAL INFILE 'f' INTO TABLE t",
-        "KILL QUERY 1",
-        "SHOW PROCESSLIST",
+        "LOCK TABLES t READ",
+        "SHOW TRIGGERS",
     ] {
         assert!(
             refused(sql, ErrorKind::Unsupported).contains("not supported"),
@@ -112,7 +112,7 @@ fn literal_cells_skip_the_expression_parser() {
     ];
     assert_eq!(insert(sql).source, InsertSource::Values(vec![row, vec![]]));
 
-    let sql = "INSERT t VALUE (1 + 2, --1, 'a' 'b', f(1, 2), NULL IS NULL, X'6162', -3)";
+    let sql = "INSERT t VALUE (1 + 2, --1, 'a' 'b', f(1, 2), NULL IS NULL, 0x6162, -3)";
     let InsertSource::Values(mut rows) = insert(sql).source else {
         panic!()
     };

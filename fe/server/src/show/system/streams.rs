@@ -1,45 +1,17 @@
-//! The tables of `information_schema`.
+//! The system tables that list streams and their progress.
 
-use freshet_common::schema::ColumnType::{self, BigInt, Boolean};
-use freshet_common::{Result, Tso, bail};
-use freshet_meta::{Offset, State};
+use freshet_common::{Result, Tso};
+use freshet_meta::Offset;
 
-use super::listing::{Listing, cells};
-use crate::names::SYSTEM_DATABASE;
+use crate::context::Context;
+use crate::show::listing::{Listing, cells};
+use crate::show::visible;
 
-pub const SYSTEM_TABLES: [&str; 2] = [CONSUMPTION, STREAMS];
-
-const CONSUMPTION: &str = "table_stream_consumption";
-const STREAMS: &str = "table_streams";
-const NAME: ColumnType = ColumnType::Varchar { bytes: 64 };
 const NOT_APPLICABLE: &str = "N/A";
 
-pub fn system_table(state: &State, name: &str) -> Result<Listing> {
-    match name.to_ascii_lowercase().as_str() {
-        STREAMS => streams(state),
-        CONSUMPTION => consumption(state),
-        _ => bail!(UnknownTable, "Unknown table '{SYSTEM_DATABASE}.{name}'"),
-    }
-}
-
-fn streams(state: &State) -> Result<Listing> {
-    let mut listing = Listing::new(&[
-        ("DB_NAME", NAME),
-        ("STREAM_NAME", NAME),
-        ("STREAM_ID", BigInt),
-        ("STREAM_TYPE", NAME),
-        ("CONSUME_TYPE", NAME),
-        ("STREAM_COMMENT", ColumnType::String),
-        ("BASE_TABLE_NAME", NAME),
-        ("BASE_TABLE_DB", NAME),
-        ("BASE_TABLE_CTL", NAME),
-        ("BASE_TABLE_TYPE", NAME),
-        ("ENABLED", Boolean),
-        ("IS_STALE", Boolean),
-        ("STALE_REASON", ColumnType::String),
-    ]);
-    for stream in state.streams() {
-        let database = state.database_name(stream.database)?;
+pub fn streams(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
+    let state = &context.state;
+    for (database, stream) in visible::streams(context)? {
         let mut row = cells![
             database,
             stream.name,
@@ -75,23 +47,14 @@ fn streams(state: &State) -> Result<Listing> {
         });
         listing.push(row);
     }
-    Ok(listing)
+    Ok(())
 }
 
-fn consumption(state: &State) -> Result<Listing> {
-    let mut listing = Listing::new(&[
-        ("DB_NAME", NAME),
-        ("STREAM_NAME", NAME),
-        ("STREAM_ID", BigInt),
-        ("UNIT", NAME),
-        ("CONSUMPTION_STATUS", NAME),
-        ("LAG", NAME),
-        ("LAST_CONSUMPTION_TIME", BigInt),
-    ]);
+pub fn consumption(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
+    let state = &context.state;
     let text =
         |number: Option<i64>| number.map_or(NOT_APPLICABLE.to_owned(), |number| number.to_string());
-    for stream in state.streams() {
-        let database = state.database_name(stream.database)?;
+    for (database, stream) in visible::streams(context)? {
         for partition in state
             .table(stream.table)
             .iter()
@@ -118,5 +81,5 @@ fn consumption(state: &State) -> Result<Listing> {
             ]);
         }
     }
-    Ok(listing)
+    Ok(())
 }

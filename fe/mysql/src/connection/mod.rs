@@ -1,0 +1,312 @@
+//! One connection: login, then one reply to each command.
+
+mod statements;
+
+use std::io;
+use std::net::SocketAddr;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Instant;
+
+use freshet_common::{Error, Result, error};
+use futures::FutureExt;
+use mysql_common::constants::{CapabilityFlags, Command};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio::time::timeout_at;
+use tokio_util::sync::CancellationToken;
+
+use crate::channel::Channel;
+use crate::error_code::Failure;
+use crate::prepared::Statements;
+use crate::processes::Listed;
+use crate::reader::Reader;
+use crate::reply::Ending;
+use crate::row::NULL;
+use crate::{ErrorCode, Login, Options, Server, Session, column, handshake};
+
+const QUIT: u8 = Command::COM_QUIT as u8;
+const INIT_DB: u8 = Command::COM_INIT_DB as u8;
+const QUERY: u8 = Command::COM_QUERY as u8;
+const FIELD_LIST: u8 = Command::COM_FIELD_LIST as u8;
+const STATISTICS: u8 = Command::COM_STATISTICS as u8;
+const KILL: u8 = Command::COM_PROCESS_KILL as u8;
+const PING: u8 = Command::COM_PING as u8;
+const CHANGE_USER: u8 = Command::COM_CHANGE_USER as u8;
+const PREPARE: u8 = Command::COM_STMT_PREPARE as u8;
+const EXECUTE: u8 = Command::COM_STMT_EXECUTE as u8;
+const SEND_LONG_DATA: u8 = Command::COM_STMT_SEND_LONG_DATA as u8;
+const CLOSE_STATEMENT: u8 = Command::COM_STMT_CLOSE as u8;
+const RESET_STATEMENT: u8 = Command::COM_STMT_RESET as u8;
+const SET_OPTION: u8 = Command::COM_SET_OPTION as u8;
+const FETCH: u8 = Command::COM_STMT_FETCH as u8;
+const RESET_CONNECTION: u8 = Command::COM_RESET_CONNECTION as u8;
+
+/// What the connections of one listener share.
+pub(crate) struct Service {
+    pub server: Arc<dyn Server>,
+    pub options: Options,
+    pub started: Instant,
+    /// Each connection holds one, also while it logs in.
+    pub seats: Semaphore,
+}
+
+impl Service {
+    /// Runs a step of a login that began at `start`.
+    async fn in_login_time<T>(
+        &self,
+        start: Instant,
+        step: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let limit = self.options.limits.login_timeout;
+        let finished = timeout_at((start + limit).into(), guarded(step)).await;
+        finished.map_err(|_| {
+            ErrorCode::READ_TIMEOUT.because(format!(
+                "Logging in took longer than 'connect_timeout' ({} s)",
+                limit.as_secs()
+            ))
+        })?
+    }
+}
+
+pub(crate) async fn run(
+    stream: TcpStream,
+    peer: SocketAddr,
+    service: &Service,
+    closing: CancellationToken,
+) -> io::Result<()> {
+    let Service {
+        server, options, ..
+    } = service;
+    let start = Instant::now();
+    let mut channel = Channel::new(stream, options.limits, closing.clone())?;
+    let seated = service.in_login_time(start, async {
+        let seat = service.seats.try_acquire().map_err(|_| {
+            ErrorCode::TOO_MANY_CONNECTIONS.because(format!(
+                "Too many connections: 'max_connections' is {}",
+                options.limits.connections_max
+            ))
+        })?;
+        Ok((seat, channel.while_open(server.connection_id()).await??))
+    });
+    let (_seat, id) = match seated.await {
+        Ok(seated) => seated,
+        Err(failure) => return Err(dismiss(&mut channel, failure, ErrorCode::greeting).await),
+    };
+    let admitted = service.in_login_time(start, async {
+        let (claim, capabilities) = handshake::greet(&mut channel, id, peer, options).await?;
+        let session = claim.admit(&mut channel, &**server).await?;
+        Ok((session, claim.login, capabilities))
+    });
+    let (session, login, capabilities) = match admitted.await {
+        Ok(admitted) => admitted,
+        Err(failure) => return Err(dismiss(&mut channel, failure, ErrorCode::packet).await),
+    };
+    channel.admit();
+    let connection = Connection {
+        session,
+        listed: options.processes.add(&login, closing),
+        channel,
+        login,
+        capabilities,
+        statements: Statements::new(options.limits.packet_bytes_max),
+        service,
+    };
+    connection.serve().await
+}
+
+/// Tells a client why its connection ends.
+async fn dismiss(
+    channel: &mut Channel,
+    failure: Failure,
+    packet: fn(ErrorCode, &str) -> Vec<u8>,
+) -> io::Error {
+    match failure {
+        Failure::Command(code, message) => {
+            if channel.send(&packet(code, &message)).is_ok() {
+                // The client may have gone.
+                let _ = channel.flush().await;
+            }
+            io::Error::other(message)
+        }
+        Failure::Connection(error) => error,
+    }
+}
+
+struct Connection<'a> {
+    /// Declared first, so that it has rolled back by the time that anyone sees the connection go.
+    session: Box<dyn Session>,
+    listed: Listed<'a>,
+    channel: Channel,
+    login: Login,
+    /// Those that both sides set.
+    capabilities: CapabilityFlags,
+    statements: Statements,
+    service: &'a Service,
+}
+
+impl Connection<'_> {
+    async fn serve(mut self) -> io::Result<()> {
+        self.channel.send(&self.ending(false).ok(0, ""))?;
+        loop {
+            self.listed.rest(&self.login.user, self.session.database());
+            let command = self.next_command().await?;
+            if command.first() == Some(&QUIT) {
+                return Ok(());
+            }
+            // The output only ever holds whole packets, so an ERR can follow whatever was sent.
+            match guarded(self.answer(&command)).await {
+                Ok(()) => {}
+                Err(Failure::Command(code, message)) => {
+                    self.channel.send(&code.packet(&message))?
+                }
+                Err(Failure::Connection(error)) => return Err(error),
+            }
+        }
+    }
+
+    async fn next_command(&mut self) -> io::Result<Vec<u8>> {
+        let mut receiving = std::pin::pin!(async {
+            self.channel.flush().await?;
+            self.channel.receive_command().await
+        });
+        tokio::select! {
+            biased;
+            command = &mut receiving => command,
+            () = self.session.idle() => receiving.await,
+        }
+    }
+
+    async fn answer(&mut self, command: &[u8]) -> Result<(), Failure> {
+        match command {
+            [QUERY, sql @ ..] => return self.query(sql).await,
+            [PREPARE, sql @ ..] => return self.prepare(sql).await,
+            [EXECUTE, arguments @ ..] => return self.execute(arguments).await,
+            [FIELD_LIST, arguments @ ..] => return self.send_fields(arguments).await,
+            [KILL, arguments @ ..] => {
+                let id = Reader(arguments).u32().unwrap_or(0);
+                return self.query(format!("KILL {id}").as_bytes()).await;
+            }
+            [STATISTICS, ..] => return Ok(self.channel.send(self.statistics().as_bytes())?),
+            [SET_OPTION, option @ (0 | 1), 0] => {
+                let multiple = CapabilityFlags::CLIENT_MULTI_STATEMENTS;
+                self.capabilities.set(multiple, *option == 0);
+                return Ok(self.end_list(false)?);
+            }
+            // The client reads no reply to these two.
+            [SEND_LONG_DATA, arguments @ ..] => {
+                self.statements.add_long_data(arguments);
+                return Ok(());
+            }
+            [CLOSE_STATEMENT, arguments @ ..] => {
+                self.statements.close(arguments);
+                return Ok(());
+            }
+
+            [PING, ..] => {}
+            [INIT_DB, name @ ..] => {
+                let name = text(name, "database name")?;
+                self.session.use_database(name).await?;
+            }
+            [RESET_STATEMENT, arguments @ ..] => self.statements.reset(arguments)?,
+            [RESET_CONNECTION, ..] => {
+                self.session.reset().await;
+                self.statements.clear();
+            }
+            [CHANGE_USER, arguments @ ..] => self.change_user(arguments).await?,
+
+            [FETCH, ..] => {
+                return Err(ErrorCode::NO_CURSOR.because("The statement has no open cursor"));
+            }
+            [code, ..] => {
+                let message = format!("Command {code:#04x} is not supported");
+                return Err(ErrorCode::UNKNOWN_COMMAND.because(message));
+            }
+            [] => return Err(ErrorCode::UNKNOWN_COMMAND.because("The command is empty")),
+        }
+        Ok(self.channel.send(&self.ending(false).ok(0, ""))?)
+    }
+
+    /// A refusal ends the connection, so that it cannot go on as the earlier user.
+    async fn change_user(&mut self, arguments: &[u8]) -> io::Result<()> {
+        let (channel, service, earlier) = (&mut self.channel, self.service, &self.login);
+        let admitted = service.in_login_time(Instant::now(), async {
+            let claim = handshake::change_user(channel, arguments, earlier).await?;
+            Ok((claim.admit(channel, &*service.server).await?, claim.login))
+        });
+        match admitted.await {
+            Ok(admitted) => (self.session, self.login) = admitted,
+            Err(failure) => return Err(dismiss(channel, failure, ErrorCode::packet).await),
+        }
+        self.statements.clear();
+        Ok(())
+    }
+
+    fn statistics(&self) -> String {
+        let processes = &self.service.options.processes;
+        format!(
+            "Uptime: {}  Threads: {}  Questions: {}",
+            self.service.started.elapsed().as_secs(),
+            processes.count(),
+            processes.questions()
+        )
+    }
+
+    /// The arguments are a table's name, a NUL, and a pattern for the columns.
+    async fn send_fields(&mut self, arguments: &[u8]) -> Result<(), Failure> {
+        let arguments = text(arguments, "table name")?;
+        let (table, pattern) = arguments.split_once('\0').unwrap_or((arguments, ""));
+        if !matches!(pattern.trim_end_matches('\0'), "" | "%") {
+            return Err(error!(Unsupported, "A pattern in COM_FIELD_LIST is not supported").into());
+        }
+        for column in self.session.table_columns(table).await? {
+            let mut payload = column::definition(&column);
+            // The column's default.
+            payload.push(NULL);
+            self.channel.send(&payload)?;
+        }
+        Ok(self.end_list(false)?)
+    }
+
+    fn ending(&self, has_more: bool) -> Ending {
+        Ending {
+            status: self.session.status(),
+            has_more,
+        }
+    }
+
+    fn end_list(&mut self, has_more: bool) -> io::Result<()> {
+        let deprecates_eof = self.can(CapabilityFlags::CLIENT_DEPRECATE_EOF);
+        let payload = self.ending(has_more).end_of_list(deprecates_eof);
+        self.channel.send(&payload)
+    }
+
+    fn can(&self, capability: CapabilityFlags) -> bool {
+        self.capabilities.contains(capability)
+    }
+}
+
+fn text<'a>(bytes: &'a [u8], what: &str) -> Result<&'a str> {
+    str::from_utf8(bytes).map_err(|error| {
+        error!(
+            BadValue,
+            "The {what} is not valid UTF-8 at byte {}",
+            error.valid_up_to()
+        )
+    })
+}
+
+/// Turns a panic into an internal error.
+async fn guarded<T, E: From<Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    AssertUnwindSafe(work)
+        .catch_unwind()
+        .await
+        .unwrap_or_else(|panic| {
+            let message = panic.downcast_ref::<String>().map(String::as_str);
+            let message = message
+                .or(panic.downcast_ref::<&str>().copied())
+                .unwrap_or("a panic");
+            tracing::error!(panic = message, "a MySQL command panicked");
+            Err(Error::internal(message).into())
+        })
+}

@@ -1,0 +1,216 @@
+//! The commands that prepare and run statements, and the results that they send.
+
+use std::io;
+use std::pin::pin;
+
+use arrow::datatypes::DataType;
+use bytes::BufMut;
+use freshet_common::backend::Batches;
+use freshet_common::schema::ResultColumn;
+use freshet_common::{Error, Result};
+use futures::TryStreamExt;
+use mysql_common::constants::CapabilityFlags;
+use mysql_common::io::BufMutExt;
+use tokio_util::sync::CancellationToken;
+
+use super::{Connection, guarded, text};
+use crate::error_code::Failure;
+use crate::prepared::Source;
+use crate::row::{Encoding, Rows};
+use crate::{Binding, ClientFiles, ErrorCode, Request, Response, column};
+
+impl Connection<'_> {
+    /// Runs the statements in turn, up to the first that fails.
+    pub(super) async fn query(&mut self, sql: &[u8]) -> Result<(), Failure> {
+        let sql = self.statement_text(sql)?;
+        let interrupt = self.listed.begin(sql);
+        let mut rest = Some(sql);
+        while let Some(mut sql) = rest {
+            (sql, rest) = match self.can(CapabilityFlags::CLIENT_MULTI_STATEMENTS) {
+                true => self.session.split(sql),
+                false => (sql, None),
+            };
+            let sent = self.run(sql, None, &interrupt, rest.is_some()).await;
+            if let (Err(_), Some(rest)) = (&sent, rest) {
+                self.session.note_unrun(rest);
+            }
+            sent?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn prepare(&mut self, sql: &[u8]) -> Result<(), Failure> {
+        let sql = self.statement_text(sql)?;
+        let sent = self.send_prepared(sql).await;
+        sent.inspect_err(|_| self.session.note_unrun(sql))
+    }
+
+    pub(super) async fn execute(&mut self, arguments: &[u8]) -> Result<(), Failure> {
+        let (source, parameters) = self.statements.bind(arguments)?;
+        let binding = Binding {
+            parameters: &parameters.inspect_err(|_| self.session.note_unrun(&source.sql))?,
+            database: source.database.as_deref(),
+        };
+        let interrupt = self.listed.begin(&source.sql);
+        (self.run(&source.sql, Some(binding), &interrupt, false)).await
+    }
+
+    fn statement_text<'a>(&mut self, sql: &'a [u8]) -> Result<&'a str> {
+        text(sql, "statement")
+            .inspect_err(|_| self.session.note_unrun(&String::from_utf8_lossy(sql)))
+    }
+
+    async fn send_prepared(&mut self, sql: &str) -> Result<(), Failure> {
+        let prepared = self.session.prepare(sql).await?;
+        let counts = [prepared.columns.len(), prepared.parameters].map(u16::try_from);
+        let [Ok(columns), Ok(parameters)] = counts else {
+            return Err(ErrorCode::TOO_MANY_PARAMETERS.because(format!(
+                "A prepared statement can have at most {} parameters, and as many columns",
+                u16::MAX
+            )));
+        };
+        let source = Source {
+            sql: sql.to_owned(),
+            database: self.session.database().map(str::to_owned),
+        };
+        let mut payload = vec![0];
+        payload.put_u32_le(self.statements.add(source, parameters)?);
+        payload.put_u16_le(columns);
+        payload.put_u16_le(parameters);
+        // A filler, and no warnings.
+        payload.put_bytes(0, 3);
+        self.channel.send(&payload)?;
+        let parameter = ResultColumn {
+            name: "?".to_owned(),
+            origin: None,
+            declared: None,
+            data_type: DataType::Utf8,
+            nullable: true,
+        };
+        self.send_definitions(&vec![parameter; prepared.parameters], false)?;
+        Ok(self.send_definitions(&prepared.columns, false)?)
+    }
+
+    async fn run(
+        &mut self,
+        sql: &str,
+        binding: Option<Binding<'_>>,
+        interrupt: &CancellationToken,
+        has_more: bool,
+    ) -> Result<(), Failure> {
+        match self.attend(sql, binding, interrupt).await?? {
+            Response::Done {
+                affected_rows,
+                info,
+            } => {
+                let payload = self.ending(has_more).ok(affected_rows, &info);
+                self.channel.send(&payload)?;
+            }
+            Response::Rows { columns, batches } => {
+                let encoding = binding.map_or(Encoding::Text, |_| Encoding::Binary);
+                let sending = self.send_rows(&columns, batches, encoding, has_more);
+                let sent = interrupt.run_until_cancelled(sending).await;
+                sent.ok_or_else(Error::interrupted)??;
+                self.end_list(has_more)?;
+            }
+        }
+        if has_more && self.channel.is_full() {
+            self.channel.flush().await?;
+        }
+        Ok(())
+    }
+
+    /// Waits for a statement to end, and meanwhile relays the file that it may ask for. If the client
+    /// leaves, it interrupts the statement, and still waits.
+    async fn attend(
+        &mut self,
+        sql: &str,
+        binding: Option<Binding<'_>>,
+        interrupt: &CancellationToken,
+    ) -> io::Result<Result<Response>> {
+        let sends_files = self.can(CapabilityFlags::CLIENT_LOCAL_FILES) && binding.is_none();
+        let (files, mut wanted) = ClientFiles::new(sends_files);
+        let request = Request {
+            sql,
+            binding,
+            interrupt: interrupt.clone(),
+            files,
+        };
+        let (session, channel) = (&mut self.session, &mut self.channel);
+        let ended = CancellationToken::new();
+        let running = async {
+            let _ending = ended.drop_guard_ref();
+            guarded(session.query(request)).await
+        };
+        let watching = async {
+            let mut stop = pin!(ended.cancelled());
+            loop {
+                tokio::select! {
+                    biased;
+                    () = &mut stop => return Ok(()),
+                    Some(file) = wanted.recv() => {
+                        wanted.close();
+                        file.relay(channel, &ended).await?;
+                    }
+                    error = channel.deserted() => return Err(error),
+                }
+            }
+        };
+        let watching = async { watching.await.inspect_err(|_| interrupt.cancel()) };
+        let (response, watched) = tokio::join!(running, watching);
+        watched.map(|()| response)
+    }
+
+    /// Dropping it stops the query, and leaves only whole packets to be sent.
+    async fn send_rows(
+        &mut self,
+        columns: &[ResultColumn],
+        mut batches: Batches,
+        encoding: Encoding,
+        has_more: bool,
+    ) -> Result<(), Failure> {
+        let bytes_max = self.service.options.limits.packet_bytes_max;
+        // Until there is a row to send, a failure is the whole reply.
+        let first = next_rows(&mut batches, columns, encoding);
+        let mut next = self.channel.while_open(first).await??;
+        let mut count = Vec::new();
+        count.put_lenenc_int(columns.len() as u64);
+        self.channel.send(&count)?;
+        self.send_definitions(columns, has_more)?;
+        while let Some(mut rows) = next {
+            for row in 0..rows.count {
+                self.channel.send(rows.payload(row, bytes_max)?)?;
+                if self.channel.is_full() {
+                    self.channel.flush().await?;
+                    tokio::task::coop::consume_budget().await;
+                }
+            }
+            let later = next_rows(&mut batches, columns, encoding);
+            next = self.channel.while_open(later).await??;
+        }
+        Ok(())
+    }
+
+    fn send_definitions(&mut self, columns: &[ResultColumn], has_more: bool) -> io::Result<()> {
+        for column in columns {
+            self.channel.send(&column::definition(column))?;
+        }
+        if columns.is_empty() || self.can(CapabilityFlags::CLIENT_DEPRECATE_EOF) {
+            return Ok(());
+        }
+        self.end_list(has_more)
+    }
+}
+
+async fn next_rows(
+    batches: &mut Batches,
+    columns: &[ResultColumn],
+    encoding: Encoding,
+) -> Result<Option<Rows>> {
+    while let Some(batch) = batches.try_next().await? {
+        if batch.num_rows() > 0 {
+            return Rows::new(&batch, columns, encoding).map(Some);
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,180 @@
+//! The statements that one connection has prepared, and the commands that bind values to them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use freshet_common::value::Parameter;
+
+use crate::ErrorCode;
+use crate::error_code::Failure;
+use crate::parameter::{self, WireType};
+use crate::reader::Reader;
+
+/// MySQL's default for `max_prepared_stmt_count`.
+const STATEMENTS_MAX: usize = 16_382;
+/// The cursor flags and the iteration count. A cursor is never opened: clients see that in the
+/// reply, and read the rows at once.
+const EXECUTE_OPTIONS_BYTES: usize = 5;
+
+pub(crate) struct Statements {
+    by_id: HashMap<u32, Statement>,
+    last_id: u32,
+    /// The bound on all of their text, and on all of their long data.
+    bytes_max: usize,
+    text_bytes: usize,
+    long_bytes: usize,
+}
+
+pub(crate) struct Source {
+    pub sql: String,
+    pub database: Option<String>,
+}
+
+struct Statement {
+    source: Arc<Source>,
+    parameters: u16,
+    /// A client may send them with the first execution alone.
+    types: Vec<WireType>,
+    long_data: HashMap<u16, Vec<u8>>,
+    /// Long data gets no reply, so a fault in it is told at the next execution.
+    fault: Option<Failure>,
+}
+
+impl Statements {
+    pub fn new(bytes_max: usize) -> Self {
+        Self {
+            by_id: HashMap::new(),
+            last_id: 0,
+            bytes_max,
+            text_bytes: 0,
+            long_bytes: 0,
+        }
+    }
+
+    pub fn add(&mut self, source: Source, parameters: u16) -> Result<u32, Failure> {
+        if self.by_id.len() == STATEMENTS_MAX || self.text_bytes + source.sql.len() > self.bytes_max
+        {
+            return Err(ErrorCode::TOO_MANY_STATEMENTS.because(format!(
+                "A connection can hold {STATEMENTS_MAX} prepared statements, with no more text than \
+                 'max_allowed_packet' ({} bytes); close some",
+                self.bytes_max
+            )));
+        }
+        // Zero is no id, and MariaDB's drivers take the largest for "the one just prepared".
+        let mut ids = (self.last_id + 1..u32::MAX).chain(1..);
+        let id = ids.find(|id| !self.by_id.contains_key(id));
+        self.last_id = id.expect("most ids are free");
+        self.text_bytes += source.sql.len();
+        let statement = Statement {
+            source: Arc::new(source),
+            parameters,
+            types: Vec::new(),
+            long_data: HashMap::new(),
+            fault: None,
+        };
+        self.by_id.insert(self.last_id, statement);
+        Ok(self.last_id)
+    }
+
+    /// Ids go on rising, so that one from before can never name a later statement.
+    pub fn clear(&mut self) {
+        *self = Self {
+            last_id: self.last_id,
+            ..Self::new(self.bytes_max)
+        };
+    }
+
+    pub fn close(&mut self, arguments: &[u8]) {
+        let id = Reader(arguments).u32();
+        if let Some(statement) = id.and_then(|id| self.by_id.remove(&id)) {
+            self.text_bytes -= statement.source.sql.len();
+            self.long_bytes -= bytes_in(&statement.long_data);
+        }
+    }
+
+    pub fn reset(&mut self, arguments: &[u8]) -> Result<(), Failure> {
+        let statement = find(&mut self.by_id, &mut Reader(arguments))?;
+        self.long_bytes -= bytes_in(&std::mem::take(&mut statement.long_data));
+        statement.fault = None;
+        Ok(())
+    }
+
+    pub fn add_long_data(&mut self, arguments: &[u8]) {
+        let mut reader = Reader(arguments);
+        let Ok(statement) = find(&mut self.by_id, &mut reader) else {
+            return;
+        };
+        match reader.u16().filter(|index| *index < statement.parameters) {
+            None => statement.fault = Some(bad("Long data was sent for no parameter")),
+            Some(_) if self.long_bytes + reader.0.len() > self.bytes_max => {
+                statement.fault = Some(ErrorCode::PACKET_TOO_LARGE.because(format!(
+                    "Long data is bigger than 'max_allowed_packet' ({} bytes)",
+                    self.bytes_max
+                )));
+            }
+            Some(index) => {
+                self.long_bytes += reader.0.len();
+                let value = statement.long_data.entry(index).or_default();
+                value.extend_from_slice(reader.0);
+            }
+        }
+    }
+
+    /// The statement that an execute command names, and its values if they can be read.
+    pub fn bind(&mut self, arguments: &[u8]) -> Result<(Arc<Source>, Values), Failure> {
+        let mut reader = Reader(arguments);
+        let statement = find(&mut self.by_id, &mut reader)?;
+        let long_data = std::mem::take(&mut statement.long_data);
+        self.long_bytes -= bytes_in(&long_data);
+        let values = statement.values(reader, long_data);
+        let values = statement.fault.take().map_or(values, Err);
+        Ok((statement.source.clone(), values))
+    }
+}
+
+type Values = Result<Vec<Parameter>, Failure>;
+
+impl Statement {
+    fn values(&mut self, mut reader: Reader, mut long_data: HashMap<u16, Vec<u8>>) -> Values {
+        let count = usize::from(self.parameters);
+        let cut_short = || bad("The command to execute is cut short");
+        reader.bytes(EXECUTE_OPTIONS_BYTES).ok_or_else(cut_short)?;
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let nulls = reader.bytes(count.div_ceil(8)).ok_or_else(cut_short)?;
+        if reader.byte().ok_or_else(cut_short)? != 0 {
+            let types = reader.bytes(2 * count).ok_or_else(cut_short)?;
+            self.types = types.as_chunks().0.to_vec();
+        } else if self.types.is_empty() {
+            return Err(bad("The types of the parameters were never sent"));
+        }
+        let value = |(index, wire_type): (usize, &WireType)| {
+            let value = match long_data.remove(&(index as u16)) {
+                Some(bytes) => parameter::text(bytes),
+                None if nulls[index / 8] & (1 << (index % 8)) != 0 => Ok(Parameter::Null),
+                None => parameter::read(*wire_type, &mut reader),
+            };
+            value.map_err(|fault| bad(format!("Parameter {} {fault}", index + 1)))
+        };
+        self.types.iter().enumerate().map(value).collect()
+    }
+}
+
+fn find<'a>(
+    by_id: &'a mut HashMap<u32, Statement>,
+    reader: &mut Reader,
+) -> Result<&'a mut Statement, Failure> {
+    let id = reader.u32().unwrap_or(0);
+    by_id.get_mut(&id).ok_or_else(|| {
+        ErrorCode::UNKNOWN_STATEMENT.because(format!("Unknown prepared statement handler ({id})"))
+    })
+}
+
+fn bytes_in(long_data: &HashMap<u16, Vec<u8>>) -> usize {
+    long_data.values().map(Vec::len).sum()
+}
+
+fn bad(message: impl Into<String>) -> Failure {
+    ErrorCode::BAD_ARGUMENTS.because(message)
+}

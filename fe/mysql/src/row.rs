@@ -1,0 +1,153 @@
+//! The payloads of rows: text for a query, and binary for a prepared statement.
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::compute::cast;
+use arrow::datatypes::{
+    ArrowPrimitiveType, DataType, Float32Type, Float64Type, Int64Type, TimestampMicrosecondType,
+    UInt64Type,
+};
+use bytes::BufMut;
+use chrono::{DateTime, Datelike, Timelike};
+use freshet_common::schema::ResultColumn;
+use freshet_common::value::TextFormatter;
+use freshet_common::{Error, Result, bail};
+use mysql_common::constants::ColumnType::*;
+use mysql_common::io::BufMutExt;
+
+use crate::column::describe;
+
+pub(crate) const NULL: u8 = 0xfb;
+/// A binary row starts with a zero byte and two unused bits, and then has a bit for each NULL.
+const BITS_BEFORE_NULLS: usize = 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Encoding {
+    Text,
+    Binary,
+}
+
+/// Writes the rows of one batch.
+pub(crate) struct Rows {
+    pub count: usize,
+    encoding: Encoding,
+    columns: Vec<(Values, Option<NullBuffer>)>,
+    cell: String,
+    payload: Vec<u8>,
+}
+
+enum Values {
+    Text(TextFormatter),
+    /// With the bytes that each takes.
+    Signed(ScalarBuffer<i64>, usize),
+    Unsigned(ScalarBuffer<u64>),
+    Float(ScalarBuffer<f32>),
+    Double(ScalarBuffer<f64>),
+    Microseconds(ScalarBuffer<i64>),
+}
+
+impl Rows {
+    pub fn new(batch: &RecordBatch, columns: &[ResultColumn], encoding: Encoding) -> Result<Self> {
+        if batch.num_columns() != columns.len() {
+            return Err(Error::internal(
+                "a batch does not have its result's columns",
+            ));
+        }
+        let columns = batch.columns().iter().zip(columns).map(|(array, column)| {
+            Ok((Values::new(array, column, encoding)?, array.logical_nulls()))
+        });
+        Ok(Self {
+            count: batch.num_rows(),
+            encoding,
+            columns: columns.collect::<Result<_>>()?,
+            cell: String::new(),
+            payload: Vec::new(),
+        })
+    }
+
+    pub fn payload(&mut self, row: usize, bytes_max: usize) -> Result<&[u8]> {
+        let payload = &mut self.payload;
+        payload.clear();
+        if self.encoding == Encoding::Binary {
+            payload.resize((BITS_BEFORE_NULLS + self.columns.len()).div_ceil(8), 0);
+        }
+        for (bit, (values, nulls)) in (BITS_BEFORE_NULLS..).zip(&self.columns) {
+            let is_null = nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
+            match values {
+                _ if is_null && self.encoding == Encoding::Text => payload.push(NULL),
+                _ if is_null => payload[bit / 8] |= 1 << (bit % 8),
+                Values::Text(formatter) => {
+                    self.cell.clear();
+                    formatter.write(row, &mut self.cell);
+                    payload.put_lenenc_str(self.cell.as_bytes());
+                }
+                Values::Signed(values, width) => payload.put_int_le(values[row], *width),
+                Values::Unsigned(values) => payload.put_u64_le(values[row]),
+                Values::Float(values) => payload.put_f32_le(values[row]),
+                Values::Double(values) => payload.put_f64_le(values[row]),
+                Values::Microseconds(values) => put_moment(values[row], payload)?,
+            }
+            if payload.len() > bytes_max {
+                bail!(
+                    LimitExceeded,
+                    "A row is bigger than 'max_allowed_packet' ({bytes_max} bytes)"
+                );
+            }
+        }
+        Ok(payload)
+    }
+}
+
+impl Values {
+    /// A binary value takes the form that its column's definition announces.
+    fn new(array: &dyn Array, column: &ResultColumn, encoding: Encoding) -> Result<Self> {
+        let text = || TextFormatter::new(array, column.declared).map(Self::Text);
+        if encoding == Encoding::Text {
+            return text();
+        }
+        let signed = |width| values::<Int64Type>(array).map(|values| Self::Signed(values, width));
+        match describe(column).0 {
+            MYSQL_TYPE_TINY => signed(1),
+            MYSQL_TYPE_SHORT => signed(2),
+            MYSQL_TYPE_LONG => signed(4),
+            MYSQL_TYPE_LONGLONG if column.data_type == DataType::UInt64 => {
+                values::<UInt64Type>(array).map(Self::Unsigned)
+            }
+            MYSQL_TYPE_LONGLONG => signed(8),
+            MYSQL_TYPE_FLOAT => values::<Float32Type>(array).map(Self::Float),
+            MYSQL_TYPE_DOUBLE => values::<Float64Type>(array).map(Self::Double),
+            MYSQL_TYPE_DATE | MYSQL_TYPE_DATETIME => {
+                values::<TimestampMicrosecondType>(array).map(Self::Microseconds)
+            }
+            _ => text(),
+        }
+    }
+}
+
+fn values<T: ArrowPrimitiveType>(array: &dyn Array) -> Result<ScalarBuffer<T::Native>> {
+    let converted = cast(array, &T::DATA_TYPE)?;
+    Ok(converted.as_primitive::<T>().values().clone())
+}
+
+/// The last fields are left out if they are zero, so a DATE has only its own.
+fn put_moment(micros: i64, payload: &mut Vec<u8>) -> Result<()> {
+    let moment = DateTime::from_timestamp_micros(micros);
+    let Some(moment) = moment.filter(|moment| (0..=9999).contains(&moment.year())) else {
+        bail!(Overflow, "A date is outside the years 0000 to 9999");
+    };
+    let micros = moment.timestamp_subsec_micros();
+    let length = match (moment.num_seconds_from_midnight(), micros) {
+        (0, 0) => 4,
+        (_, 0) => 7,
+        _ => 11,
+    };
+    payload.put_u8(length);
+    let end = payload.len() + usize::from(length);
+    payload.put_u16_le(moment.year() as u16);
+    let (month, day) = (moment.month(), moment.day());
+    let fields = [month, day, moment.hour(), moment.minute(), moment.second()];
+    payload.extend(fields.map(|field| field as u8));
+    payload.put_u32_le(micros);
+    payload.truncate(end);
+    Ok(())
+}

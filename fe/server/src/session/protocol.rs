@@ -1,0 +1,139 @@
+//! A session as the MySQL protocol drives it.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use freshet_common::schema::ResultColumn;
+use freshet_common::{ErrorKind, Result};
+use freshet_mysql::{Prepared, Request, Response, Status};
+use freshet_syntax::{Name, Parameters, Statement};
+
+use super::{Session, Variables};
+use crate::context::Context;
+use crate::read::{self, Purpose};
+use crate::transaction::Transaction;
+
+impl Session {
+    fn parse(&self, sql: &str, parameters: &Parameters) -> Result<Statement> {
+        freshet_syntax::parse(sql, parameters, self.node.settings.limits.nesting_max)
+    }
+
+    async fn parse_and_run(&mut self, request: &Request<'_>) -> Result<(Statement, Response)> {
+        let sql = request.sql;
+        let parsed = match request.binding {
+            Some(binding) => Parameters::bound(sql, binding.parameters)
+                .and_then(|parameters| self.parse(sql, &parameters)),
+            None => self.parse(sql, Parameters::NONE),
+        };
+        let statement = parsed.inspect_err(|_| freshet_mysql::Session::note_unrun(self, sql))?;
+        let response = self.run(&statement).await?;
+        Ok((statement, response))
+    }
+}
+
+#[async_trait]
+impl freshet_mysql::Session for Session {
+    async fn query(&mut self, request: Request<'_>) -> Result<Response> {
+        self.client.interrupt = request.interrupt.clone();
+        self.client.files = request.files.clone();
+        let current = request.binding.map(|binding| {
+            let prepared_in = binding.database.map(str::to_owned);
+            std::mem::replace(&mut self.client.database, prepared_in)
+        });
+        let ran = self.parse_and_run(&request).await;
+        if let Some(current) = current
+            && !matches!(ran, Ok((Statement::Use { .. }, _)))
+        {
+            self.client.database = current;
+        }
+        let (statement, response) = ran?;
+        if let Statement::DropDatabase { name, .. } = &statement {
+            self.client.database.take_if(|current| current == name);
+        }
+        Ok(response)
+    }
+
+    async fn prepare(&mut self, sql: &str) -> Result<Prepared> {
+        let parameters = Parameters::unbound(sql);
+        let mut columns = Vec::new();
+        if let Statement::Query(query) = self.parse(sql, &parameters)? {
+            let none = Transaction::default();
+            let mut context = Context::new(&self.node, &self.client, &none).await?;
+            match read::plan(&mut context, &query, Purpose::Show) {
+                Ok(plan) => columns = plan.columns().to_vec(),
+                Err(error) if parameters.count() == 0 || is_about_names(error.kind) => {
+                    return Err(error);
+                }
+                // What stands in for a value may be at fault, as in `@incr("startTimestamp" = ?)`.
+                Err(_) => {}
+            }
+        }
+        Ok(Prepared {
+            parameters: parameters.count(),
+            columns,
+        })
+    }
+
+    fn split<'a>(&self, sql: &'a str) -> (&'a str, Option<&'a str>) {
+        freshet_syntax::split(sql)
+    }
+
+    /// A consuming statement leaves its target without the batch even if it never ran.
+    fn note_unrun(&mut self, sql: &str) {
+        let database = self.client.database.as_deref();
+        if self.is_transactional() && read::may_consume(sql, &self.node.meta.latest(), database) {
+            self.transaction.get_or_insert_default().missed_batch = true;
+        }
+    }
+
+    async fn idle(&mut self) {
+        self.expiry.reached().await;
+        self.expire();
+    }
+
+    async fn use_database(&mut self, name: &str) -> Result<()> {
+        self.select_database(name).await
+    }
+
+    fn database(&self) -> Option<&str> {
+        self.client.database.as_deref()
+    }
+
+    async fn reset(&mut self) {
+        self.end_transaction();
+        self.client.variables = Arc::new(Variables::new(self.node.settings.limits));
+        self.warnings.clear();
+    }
+
+    async fn table_columns(&mut self, table: &str) -> Result<Vec<ResultColumn>> {
+        let none = Transaction::default();
+        let mut context = Context::new(&self.node, &self.client, &none).await?;
+        let name = Name {
+            database: None,
+            name: table.to_owned(),
+        };
+        read::columns_of(&mut context, &name)
+    }
+
+    fn status(&self) -> Status {
+        Status {
+            autocommit: self.client.variables.autocommit,
+            in_transaction: self.transaction.is_some(),
+            warnings: u16::try_from(self.warnings.len()).unwrap_or(u16::MAX),
+        }
+    }
+}
+
+fn is_about_names(kind: ErrorKind) -> bool {
+    use ErrorKind::*;
+    matches!(
+        kind,
+        AccessDenied
+            | AmbiguousColumn
+            | NoDatabaseSelected
+            | UnknownColumn
+            | UnknownDatabase
+            | UnknownFunction
+            | UnknownTable
+    )
+}

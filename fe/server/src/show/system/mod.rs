@@ -1,0 +1,116 @@
+//! The tables of `information_schema`.
+
+mod columns;
+mod objects;
+mod streams;
+
+use freshet_common::schema::ColumnType::{self, BigInt, Boolean};
+use freshet_common::{Result, error};
+
+pub use columns::{column_for, index};
+pub use objects::table_status;
+
+use super::listing::Listing;
+use crate::context::Context;
+use crate::names::SYSTEM_DATABASE;
+
+const NAME: ColumnType = ColumnType::Varchar { bytes: 64 };
+const TEXT: ColumnType = ColumnType::String;
+const TIME: ColumnType = ColumnType::DateTime { precision: 0 };
+
+/// MySQL's only catalog.
+const CATALOG: &str = "def";
+
+/// Tools spell the values of these in either case, as in JDBC's `IS_NULLABLE = 'yes'`.
+#[rustfmt::skip]
+const CASELESS_COLUMNS: &[&str] = &[
+    "COLUMN_KEY", "COLUMN_NAME", "DATA_TYPE", "INDEX_NAME", "IS_NULLABLE", "TABLE_TYPE",
+];
+
+pub struct SystemTable {
+    pub name: &'static str,
+    columns: &'static [(&'static str, ColumnType)],
+    fill: fn(&mut Context<'_>, &mut Listing) -> Result<()>,
+}
+
+/// In order of name.
+#[rustfmt::skip]
+pub const SYSTEM_TABLES: &[SystemTable] = &[
+    SystemTable { name: "columns", fill: columns::columns, columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("COLUMN_NAME", NAME), ("ORDINAL_POSITION", BigInt), ("COLUMN_DEFAULT", TEXT),
+        ("IS_NULLABLE", NAME), ("DATA_TYPE", NAME), ("CHARACTER_MAXIMUM_LENGTH", BigInt),
+        ("CHARACTER_OCTET_LENGTH", BigInt), ("NUMERIC_PRECISION", BigInt),
+        ("NUMERIC_SCALE", BigInt), ("DATETIME_PRECISION", BigInt), ("CHARACTER_SET_NAME", NAME),
+        ("COLLATION_NAME", NAME), ("COLUMN_TYPE", NAME), ("COLUMN_KEY", NAME), ("EXTRA", NAME),
+        ("COLUMN_COMMENT", TEXT), ("GENERATION_EXPRESSION", TEXT),
+    ] },
+    SystemTable { name: "key_column_usage", fill: columns::key_column_usage, columns: &[
+        ("CONSTRAINT_CATALOG", NAME), ("CONSTRAINT_SCHEMA", NAME), ("CONSTRAINT_NAME", NAME),
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("COLUMN_NAME", NAME), ("ORDINAL_POSITION", BigInt),
+        ("POSITION_IN_UNIQUE_CONSTRAINT", BigInt), ("REFERENCED_TABLE_SCHEMA", NAME),
+        ("REFERENCED_TABLE_NAME", NAME), ("REFERENCED_COLUMN_NAME", NAME),
+    ] },
+    SystemTable { name: "partitions", fill: objects::partitions, columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("PARTITION_NAME", NAME), ("SUBPARTITION_NAME", NAME),
+        ("PARTITION_ORDINAL_POSITION", BigInt), ("PARTITION_METHOD", NAME),
+        ("PARTITION_EXPRESSION", TEXT), ("PARTITION_DESCRIPTION", TEXT),
+    ] },
+    // There are no stored routines.
+    SystemTable { name: "routines", fill: |_, _| Ok(()), columns: &[
+        ("SPECIFIC_NAME", NAME), ("ROUTINE_CATALOG", NAME), ("ROUTINE_SCHEMA", NAME),
+        ("ROUTINE_NAME", NAME), ("ROUTINE_TYPE", NAME), ("DATA_TYPE", NAME),
+        ("ROUTINE_DEFINITION", TEXT), ("ROUTINE_COMMENT", TEXT),
+    ] },
+    SystemTable { name: "schemata", fill: objects::schemata, columns: &[
+        ("CATALOG_NAME", NAME), ("SCHEMA_NAME", NAME), ("DEFAULT_CHARACTER_SET_NAME", NAME),
+        ("DEFAULT_COLLATION_NAME", NAME), ("SQL_PATH", TEXT),
+    ] },
+    SystemTable { name: "statistics", fill: columns::statistics, columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("NON_UNIQUE", BigInt), ("INDEX_SCHEMA", NAME), ("INDEX_NAME", NAME),
+        ("SEQ_IN_INDEX", BigInt), ("COLUMN_NAME", NAME), ("COLLATION", NAME),
+        ("CARDINALITY", BigInt), ("SUB_PART", BigInt), ("PACKED", NAME), ("NULLABLE", NAME),
+        ("INDEX_TYPE", NAME), ("COMMENT", TEXT), ("INDEX_COMMENT", TEXT),
+    ] },
+    SystemTable { name: "table_stream_consumption", fill: streams::consumption, columns: &[
+        ("DB_NAME", NAME), ("STREAM_NAME", NAME), ("STREAM_ID", BigInt), ("UNIT", NAME),
+        ("CONSUMPTION_STATUS", NAME), ("LAG", NAME), ("LAST_CONSUMPTION_TIME", BigInt),
+    ] },
+    SystemTable { name: "table_streams", fill: streams::streams, columns: &[
+        ("DB_NAME", NAME), ("STREAM_NAME", NAME), ("STREAM_ID", BigInt), ("STREAM_TYPE", NAME),
+        ("CONSUME_TYPE", NAME), ("STREAM_COMMENT", TEXT), ("BASE_TABLE_NAME", NAME),
+        ("BASE_TABLE_DB", NAME), ("BASE_TABLE_CTL", NAME), ("BASE_TABLE_TYPE", NAME),
+        ("ENABLED", Boolean), ("IS_STALE", Boolean), ("STALE_REASON", TEXT),
+    ] },
+    SystemTable { name: "tables", fill: objects::tables, columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("TABLE_TYPE", NAME), ("ENGINE", NAME), ("TABLE_ROWS", BigInt), ("DATA_LENGTH", BigInt),
+        ("INDEX_LENGTH", BigInt), ("AUTO_INCREMENT", BigInt), ("CREATE_TIME", TIME),
+        ("UPDATE_TIME", TIME), ("TABLE_COLLATION", NAME), ("TABLE_COMMENT", TEXT),
+    ] },
+    SystemTable { name: "views", fill: objects::views, columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("VIEW_DEFINITION", TEXT), ("CHECK_OPTION", NAME), ("IS_UPDATABLE", NAME),
+    ] },
+];
+
+impl SystemTable {
+    pub fn named(name: &str) -> Result<&'static Self> {
+        let mut tables = SYSTEM_TABLES.iter();
+        let found = tables.find(|table| table.name.eq_ignore_ascii_case(name));
+        found.ok_or_else(|| error!(UnknownTable, "Unknown table '{SYSTEM_DATABASE}.{name}'"))
+    }
+
+    pub fn without_rows(&self) -> Listing {
+        Listing::new(self.columns).ignoring_case_in(CASELESS_COLUMNS)
+    }
+
+    pub fn with_rows(&self, context: &mut Context<'_>) -> Result<Listing> {
+        let mut listing = self.without_rows();
+        (self.fill)(context, &mut listing)?;
+        Ok(listing)
+    }
+}

@@ -1,0 +1,118 @@
+//! The system tables that list databases, tables, views and partitions.
+
+use freshet_common::Result;
+use freshet_common::partition::Partitioning;
+use freshet_common::schema::ColumnType::BigInt;
+use freshet_meta::Object;
+use itertools::Itertools;
+
+use super::{CATALOG, NAME, SYSTEM_TABLES, TEXT, TIME};
+use crate::context::Context;
+use crate::names::SYSTEM_DATABASE;
+use crate::session::{CHARACTER_SET, COLLATION};
+use crate::show::listing::{Listing, NULL, cells};
+use crate::show::{ENGINE, statement, visible};
+
+pub fn schemata(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
+    for name in visible::databases(context) {
+        listing.push(cells![CATALOG, name, CHARACTER_SET, COLLATION, NULL]);
+    }
+    Ok(())
+}
+
+pub fn tables(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
+    for (database, name, object) in visible::all_objects(context)? {
+        if let Some(status) = status(context, object)? {
+            let kind = if matches!(object, Object::View(_)) {
+                "VIEW"
+            } else {
+                "BASE TABLE"
+            };
+            listing.push([cells![CATALOG, database, name, kind], status].concat());
+        }
+    }
+    for table in SYSTEM_TABLES {
+        let names = cells![CATALOG, SYSTEM_DATABASE, table.name, "SYSTEM VIEW"];
+        listing.push([names, view_status("")].concat());
+    }
+    Ok(())
+}
+
+/// For SHOW TABLE STATUS.
+pub fn table_status(context: &Context<'_>, database: &str) -> Result<Listing> {
+    let mut listing = Listing::new(&[
+        ("Name", NAME),
+        ("Engine", NAME),
+        ("Rows", BigInt),
+        ("Data_length", BigInt),
+        ("Index_length", BigInt),
+        ("Auto_increment", BigInt),
+        ("Create_time", TIME),
+        ("Update_time", TIME),
+        ("Collation", NAME),
+        ("Comment", TEXT),
+    ]);
+    for (name, object) in visible::objects(context, database)? {
+        if let Some(status) = status(context, object)? {
+            listing.push([cells![name], status].concat());
+        }
+    }
+    Ok(listing)
+}
+
+/// The cells from the engine to the comment. Sizes are unknown here, since backends keep them.
+fn status(context: &Context<'_>, object: &Object) -> Result<Option<Vec<Option<String>>>> {
+    let table = match object {
+        Object::Stream(_) => return Ok(None),
+        Object::View(view) => return Ok(Some(view_status(&view.comment))),
+        Object::Table(id) => context.state.table(*id)?,
+    };
+    let heads = table.partitions.iter().map(|it| context.state.head(it));
+    let written = heads.max().flatten();
+    let written = written.and_then(|tso| chrono::DateTime::from_timestamp(tso.unix_ms() / 1000, 0));
+    let written = written.map(|time| context.environment.time_zone.local(time).to_string());
+    let comment = &table.definition.comment;
+    Ok(Some(cells![
+        ENGINE, NULL, NULL, NULL, NULL, NULL, written, COLLATION, comment
+    ]))
+}
+
+fn view_status(comment: &str) -> Vec<Option<String>> {
+    cells![NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, comment]
+}
+
+pub fn views(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
+    for (database, name, object) in visible::all_objects(context)? {
+        if let Object::View(view) = object {
+            listing.push(cells![CATALOG, database, name, view.query, "NONE", "NO"]);
+        }
+    }
+    Ok(())
+}
+
+pub fn partitions(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
+    for (database, table) in visible::tables(context)? {
+        let method = match table.definition.partitioning {
+            Partitioning::None => None,
+            Partitioning::Range { .. } => Some("RANGE"),
+            Partitioning::List { .. } => Some("LIST"),
+        };
+        let columns = table.definition.partition_columns();
+        let expression = method.map(|_| columns.iter().map(|column| &column.name).join(", "));
+        for (position, partition) in (1_usize..).zip(&table.partitions) {
+            let values = statement::partition_values(&partition.bounds, &columns);
+            listing.push(cells![
+                CATALOG,
+                database,
+                table.name,
+                partition.name,
+                NULL,
+                position,
+                method,
+                expression,
+                values
+            ]);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! The `?` of prepared statements. A bound value goes into the tree as a value, and is never read
+//! as SQL.
+
+use freshet_common::value::Parameter;
+use freshet_common::{Result, bail};
+use sqlparser::ast::{DataType, Expr, TypedString, Value};
+
+use crate::Cell;
+use crate::lexer::{Kind, Lexer, Token};
+use crate::parser::Parser;
+
+/// The values of a statement's placeholders.
+pub struct Parameters<'a> {
+    /// Where each `?` stands.
+    offsets: Vec<usize>,
+    /// `None` while the statement is only being prepared.
+    values: Option<&'a [Parameter]>,
+}
+
+impl<'a> Parameters<'a> {
+    /// For a statement that was not prepared, in which a `?` is an error.
+    pub const NONE: &'static Parameters<'static> = &Parameters {
+        offsets: Vec::new(),
+        values: None,
+    };
+
+    /// Lets `sql` be checked before it has values. Each `?` reads as NULL, or as zero where NULL
+    /// cannot stand.
+    pub fn unbound(sql: &str) -> Self {
+        let placeholders = Lexer::new(sql).tokens().filter(|token| token.is("?"));
+        Self {
+            offsets: placeholders.map(|token| token.offset).collect(),
+            values: None,
+        }
+    }
+
+    pub fn bound(sql: &str, values: &'a [Parameter]) -> Result<Self> {
+        let Self { offsets, .. } = Self::unbound(sql);
+        if offsets.len() != values.len() {
+            let (wanted, given) = (offsets.len(), values.len());
+            bail!(
+                Invalid,
+                "The statement takes {wanted} parameters, not {given}"
+            );
+        }
+        let values = Some(values);
+        Ok(Self { offsets, values })
+    }
+
+    pub fn count(&self) -> usize {
+        self.offsets.len()
+    }
+
+    /// The value of the `?` at this offset, if one is there.
+    pub(crate) fn at(&self, offset: usize) -> Option<&'a Parameter> {
+        let index = self.offsets.binary_search(&offset).ok()?;
+        Some(
+            self.values
+                .map_or(&Parameter::Null, |values| &values[index]),
+        )
+    }
+
+    /// The value as text, for a place that takes no expression. NULL has none.
+    pub(crate) fn text(&self, token: &Token) -> Option<&'a str> {
+        match self.at(token.offset)? {
+            Parameter::Null => self.values.is_none().then_some("0"),
+            Parameter::Number(text)
+            | Parameter::Text(text)
+            | Parameter::Date(text)
+            | Parameter::DateTime(text) => Some(text),
+        }
+    }
+
+    /// The value as digits. Some drivers bind every number as a DOUBLE, and some as text.
+    pub(crate) fn whole_number(&self, token: &Token) -> Option<u64> {
+        const EXACT_MAX: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+        let text = self.text(token)?;
+        let is_exact = |float: &f64| float.fract() == 0.0 && (0.0..EXACT_MAX).contains(float);
+        let float = || text.parse().ok().filter(is_exact).map(|float| float as u64);
+        text.parse().ok().or_else(float)
+    }
+}
+
+impl Parser<'_> {
+    /// The value of the next token, if that is a `?`.
+    pub(crate) fn parameter(&self) -> Option<&Parameter> {
+        (self.token.kind == Kind::Symbol)
+            .then(|| self.parameters.at(self.token.offset))
+            .flatten()
+    }
+}
+
+/// A column converts text to its own type, so a date needs none here.
+pub(crate) fn cell(parameter: &Parameter) -> Cell {
+    match parameter {
+        Parameter::Null => Cell::Null,
+        Parameter::Number(text) => Cell::Number(text.clone()),
+        Parameter::Text(text) | Parameter::Date(text) | Parameter::DateTime(text) => {
+            Cell::Text(text.clone())
+        }
+    }
+}
+
+pub(crate) fn expression(parameter: &Parameter) -> Expr {
+    let (data_type, text) = match parameter {
+        Parameter::Date(text) => (DataType::Date, text),
+        Parameter::DateTime(text) => (DataType::Datetime(None), text),
+        // The parentheses keep `ORDER BY ?` from naming a column by its position.
+        plain => {
+            let value = cell(plain).into_expr().expect("a parameter is not DEFAULT");
+            return Expr::Nested(Box::new(value));
+        }
+    };
+    Expr::TypedString(TypedString {
+        data_type,
+        value: Value::SingleQuotedString(text.clone()).into(),
+        uses_odbc_syntax: false,
+    })
+}
