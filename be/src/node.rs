@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use freshet_common::backend::{Backend, Batches, Check, Condition, Scan, Source, StagePart, Write};
 use freshet_common::durable::{self, Format};
 use freshet_common::link::Link;
-use freshet_common::replica::{Audit, Digest, Lack, Parcel, Report};
+use freshet_common::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use freshet_common::settings::Settings;
 use freshet_common::{BackendId, ClusterId, ErrorKind, Result, TabletId, WriteId, bail};
 use futures::stream::BoxStream;
@@ -185,6 +185,12 @@ impl Backend for Node {
 
     async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel> {
         parcel::send(&self.storage, tablet, lack).await
+    }
+
+    async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+        let (held, missing) = self.storage.staging.carried(shares).await?;
+        self.storage.wanted_shares.send_replace(missing);
+        Ok(held)
     }
 
     async fn report(&self, tablets: Vec<TabletId>) -> Result<Report> {

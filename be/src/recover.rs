@@ -4,6 +4,8 @@
 //! none has it any more, one of them has applied it, and the tablet is copied. Replicas that lack
 //! different writes cannot wait for each other for ever: the earliest commit that none has applied
 //! is still in the logs of a majority.
+//!
+//! A replica also fetches its shares of prepared writes, so that they outlast their first holders.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -12,16 +14,17 @@ use std::time::Duration;
 use freshet_common::backend::Backend;
 use freshet_common::failover::{Replicas, ask_any};
 use freshet_common::frontend::{BackendAddress, Frontend};
-use freshet_common::replica::Lack;
+use freshet_common::replica::{Lack, PreparedShare};
 use freshet_common::{BackendId, Result, TabletId, Tso, WriteId, bail, error};
-use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use futures::{StreamExt, stream};
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::parcel::{self, Delivery, PackedShares};
+use crate::stage::StagedWrite;
 use crate::storage::Storage;
 use crate::tablet::{Manifest, Need, Shares, Tablet};
 
@@ -67,6 +70,61 @@ impl<'a> Recovery<'a> {
     }
 
     pub async fn run(&self) -> Infallible {
+        tokio::select! {
+            never = self.recover_stalled() => never,
+            never = self.carry_prepared() => never,
+        }
+    }
+
+    /// The leader asks again in each round of repairs, which is the only retry.
+    async fn carry_prepared(&self) -> Infallible {
+        let mut wanted = self.storage.wanted_shares.subscribe();
+        loop {
+            wanted
+                .changed()
+                .await
+                .expect("the storage holds the sender");
+            let shares = wanted.borrow_and_update().clone();
+            let carry = |share: PreparedShare| async move {
+                if let Err(cause) = self.carry(share).await {
+                    tracing::debug!("prepared write {} was not fetched: {cause}", share.write);
+                }
+            };
+            stream::iter(shares)
+                .for_each_concurrent(PARALLEL_COPIES_MAX, carry)
+                .await;
+        }
+    }
+
+    async fn carry(&self, share: PreparedShare) -> Result<()> {
+        let PreparedShare {
+            write,
+            tablet,
+            deadline,
+        } = share;
+        let Storage {
+            staging, segments, ..
+        } = &**self.storage;
+        if staging.is_arriving(write) || staging.undecided(write, tablet).is_ok() {
+            return Ok(());
+        }
+        segments.disk.check_room()?;
+        let Some(Peers(peers, _)) = self.locate(tablet, self.storage.position()).await? else {
+            return Ok(());
+        };
+        let delivery = order::<PackedShares>(tablet, peers, Lack::Writes(vec![write])).await?;
+        let shares = delivery.into_shares(tablet, segments).await?;
+        let adopt = move |storage: &Arc<Storage>| {
+            storage.segments.sync()?;
+            shares
+                .into_values()
+                .map(Arc::unwrap_or_clone)
+                .try_for_each(|write| storage.staging.adopt(StagedWrite { deadline, ..write }))
+        };
+        self.storage.spawn(adopt).await
+    }
+
+    async fn recover_stalled(&self) -> Infallible {
         let mut stalls = self.storage.stalls.lock().await;
         let mut recoveries = FuturesUnordered::new();
         loop {
@@ -169,13 +227,21 @@ impl<'a> Recovery<'a> {
     /// `None` if this backend no longer has a replica of the tablet, which is then erased.
     async fn peers(&self, tablet: &Arc<Tablet>) -> Result<Option<Peers>> {
         let seen = self.storage.position().max(tablet.state().claimed);
-        let location = timeout(LOCATE_TIMEOUT, self.frontend.locate(tablet.id(), seen)).await;
+        let peers = self.locate(tablet.id(), seen).await?;
+        if peers.is_none() {
+            let tablet = Arc::clone(tablet);
+            spawn_blocking(move || tablet.abandon(seen)).await?;
+        }
+        Ok(peers)
+    }
+
+    /// `None` if this backend has no replica of the tablet, at or after the TSO `seen`.
+    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Peers>> {
+        let location = timeout(LOCATE_TIMEOUT, self.frontend.locate(tablet, seen)).await;
         let location = location.map_err(|_| error!(Unavailable, "no frontend answers"))??;
         let is_own = |(id, _): &(BackendId, _)| *id == self.backend;
         let Some(location) = location.filter(|location| location.backends.iter().any(is_own))
         else {
-            let tablet = Arc::clone(tablet);
-            spawn_blocking(move || tablet.abandon(seen)).await?;
             return Ok(None);
         };
         let others = location.backends.into_iter().filter(|home| !is_own(home));

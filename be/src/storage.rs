@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use freshet_common::frontend::{FeedBatch, FeedEntry, Holding};
-use freshet_common::replica::{Health, Report};
+use freshet_common::replica::{Health, PreparedShare, Report};
 use freshet_common::settings::Settings;
 use freshet_common::{Error, Result, TabletId, Tso, bail, error};
 use parking_lot::Mutex;
@@ -37,6 +37,8 @@ pub struct Storage {
     pub checkpointing: Mutex<()>,
     pub stalls: tokio::sync::Mutex<mpsc::UnboundedReceiver<Stall>>,
     stall_sender: mpsc::UnboundedSender<Stall>,
+    /// The shares of prepared writes that it lacked when it was last asked.
+    pub wanted_shares: watch::Sender<Vec<PreparedShare>>,
     manifests: PathBuf,
     tablets: DashMap<TabletId, Arc<Tablet>>,
     /// Every feed entry at or below this has been queued on its tablets.
@@ -73,6 +75,7 @@ impl Storage {
             checkpointing: Mutex::default(),
             stalls: stalls.into(),
             stall_sender,
+            wanted_shares: watch::Sender::default(),
             manifests,
             tablets,
             horizon: Mutex::default(),

@@ -37,8 +37,33 @@ pub enum Command {
     Server(Role),
     /// Play the quick start on a temporary server, printing its SQL and results
     Demo,
+    /// Load a CSV, JSON, Parquet or Arrow file into a table, all of it or nothing
+    Load(Load),
     /// Inspect or change a running cluster
     Admin(Admin),
+}
+
+#[derive(Args)]
+pub struct Load {
+    #[arg(value_name = "DB.TABLE", value_parser = table_name)]
+    pub table: TableName,
+    /// Its extension gives the format and the compression, as in orders.csv.gz
+    pub file: PathBuf,
+    /// The HTTP address of a frontend
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8030")]
+    pub frontend: String,
+    /// The account. Its password is taken from FRESHET_PASSWORD
+    #[arg(long, value_name = "NAME", default_value = "root")]
+    pub user: String,
+    /// Makes the load safe to repeat: a label that has committed is refused
+    #[arg(long)]
+    pub label: Option<String>,
+    /// How long the load may take
+    #[arg(long, value_name = "SECONDS", default_value_t = 14_400)]
+    pub timeout: u64,
+    /// Use HTTPS, and trust the certificates in this PEM file
+    #[arg(long, value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -134,7 +159,7 @@ pub enum Role {
         /// The RPC addresses of the cluster's frontends
         #[arg(long, required = true, value_name = "HOST:PORT", value_delimiter = ',')]
         frontends: Vec<String>,
-        /// The port for health checks; 0 picks a free one [default: 8040]
+        /// The port for loads and health checks; 0 picks a free one [default: 8040]
         #[arg(long, value_name = "PORT")]
         http_port: Option<u16>,
         /// The port for other nodes; 0 picks a free one [default: 9060]

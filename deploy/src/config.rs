@@ -93,6 +93,10 @@ impl Config {
             "logged_write_bytes_max" => {
                 settings.logged_write_bytes_max = size(value).ok_or(SIZE)?
             }
+            "load_row_bytes_max" => {
+                let bytes = size(value).filter(|bytes| (1..=64 << 20).contains(bytes));
+                settings.load_row_bytes_max = bytes.ok_or("a size from 1 to 64M")?
+            }
             "write_buffer_bytes" => settings.write_buffer_bytes = positive_size(value)?,
             "memtable_bytes" => settings.memtable_bytes = positive_size(value)?,
             "checkpoint_interval_ms" => {

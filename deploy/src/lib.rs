@@ -4,6 +4,7 @@ mod admin;
 mod cli;
 mod config;
 mod demo;
+mod load;
 mod network;
 mod nodes;
 
@@ -51,6 +52,7 @@ fn run(command: Command) -> Result<()> {
             let outcome = interrupt.run_until_cancelled(admin::run(admin)).await;
             outcome.context("interrupted; what was already started goes on")?
         }),
+        Command::Load(load) => load::run(&load),
         Command::Demo => {
             let directory = tempfile::Builder::new().prefix("freshet-demo-").tempdir();
             let directory = directory.context("cannot make a temporary directory")?;
@@ -95,7 +97,9 @@ fn start_logging(cli: &Cli) {
     let default = match cli.command {
         // That module logs an error for each call that reaches Raft after it has stopped.
         Command::Server(_) => "warn,freshet=info,openraft=error,openraft::raft::raft_inner=off",
-        Command::Demo | Command::Admin(_) => "error,openraft::raft::raft_inner=off",
+        Command::Demo | Command::Load(_) | Command::Admin(_) => {
+            "error,openraft::raft::raft_inner=off"
+        }
     };
     let filter = std::env::var(EnvFilter::DEFAULT_ENV)
         .ok()

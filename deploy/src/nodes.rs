@@ -16,7 +16,10 @@ use freshet_common::durable::DirectoryLock;
 use freshet_common::frontend::{BackendAddress, Frontend};
 use freshet_common::rpc::{self, Connections, Credentials, RemoteFrontend, Services};
 use freshet_common::settings::Settings;
+use freshet_common::write::Site;
 use freshet_fe::{Listeners, Place};
+use freshet_load::http::Service;
+use freshet_load::{RemoteLoader, Resources};
 use freshet_scan::distributed::{Peers, add_worker};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -136,8 +139,16 @@ impl Server {
                 let opening = self.open_backend();
                 let directory = self.directory("be");
                 let ready = Arc::new(AtomicBool::new(false));
-                parts.spawn(serve_health(
+                let connections = Connections::new(&self.credentials);
+                let site = Site {
+                    frontend: frontend.clone(),
+                    connections: connections.clone(),
+                };
+                let loader = Arc::new(RemoteLoader(frontend.clone()));
+                let resources = Resources::new(&self.settings, &directory);
+                parts.spawn(serve_backend_http(
                     self.network.http.listener,
+                    Service::new(loader, site, resources),
                     ready.clone(),
                     shutdown.clone(),
                 ));
@@ -146,7 +157,6 @@ impl Server {
                     self.credentials.join(cluster)?;
                 }
                 let runtime = freshet_scan::runtime(&self.settings, &directory)?;
-                let connections = Connections::new(&self.credentials);
                 connections.attach(backend.clone());
                 let peers = Peers::new(&connections);
                 let services = Services {
@@ -290,8 +300,9 @@ impl Parts {
 }
 
 /// A backend's HTTP port.
-async fn serve_health(
+async fn serve_backend_http(
     listener: TcpListener,
+    loads: Service,
     ready: Arc<AtomicBool>,
     shutdown: CancellationToken,
 ) -> freshet_common::Result<()> {
@@ -301,9 +312,16 @@ async fn serve_health(
     };
     let routes = axum::Router::new()
         .route("/api/live", get(async || "live\n"))
-        .route("/api/health", get(health));
+        .route("/api/health", get(health))
+        .merge(loads.into_router());
     let served = shutdown
-        .run_until_cancelled(axum::serve(listener, routes).into_future())
+        .run_until_cancelled(
+            axum::serve(
+                listener,
+                routes.into_make_service_with_connect_info::<SocketAddr>(),
+            )
+            .into_future(),
+        )
         .await;
     served
         .unwrap_or(Ok(()))

@@ -52,6 +52,13 @@ impl Client {
         })
     }
 
+    /// What to send the next time that the server asks for a local file.
+    pub fn offer_file(&mut self, text: &str) {
+        let file = tokio_stream::iter([Ok(text.to_owned().into())]);
+        self.connection
+            .set_infile_handler(async { Ok(Box::pin(file) as _) });
+    }
+
     /// For statements whose failure the caller wants to judge.
     pub fn attempt(&mut self, sql: &str) -> Result<Reply, SqlError> {
         let rows: Vec<Row> = block_on(&self.runtime, self.connection.query(sql))?;

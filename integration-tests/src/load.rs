@@ -7,6 +7,8 @@ use std::net::{Shutdown, TcpStream};
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
+use ureq::http::Request;
+use ureq::http::request::Builder;
 use ureq::{Agent, AsSendBody};
 
 use crate::PATIENCE;
@@ -21,6 +23,8 @@ pub struct Load {
 #[derive(Debug)]
 pub struct LoadReply {
     pub http_status: u16,
+    pub location: Option<String>,
+    pub text: String,
     /// Null if the body is not JSON.
     pub json: Value,
 }
@@ -50,29 +54,32 @@ impl Load {
         self
     }
 
-    /// An error means that there was no answer. Text and bytes go with their length, a reader in chunks.
-    pub fn send(&self, body: impl AsSendBody) -> Result<LoadReply> {
-        let agent: Agent = Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false)
-            .timeout_global(Some(PATIENCE))
-            .build()
-            .into();
-        let mut request = agent.put(format!("http://127.0.0.1:{}{}", self.port, self.path));
-        for (name, value) in &self.headers {
-            request = request.header(*name, value);
-        }
-        let mut response = request.send(body).context("no answer to the load")?;
-        let text = response.body_mut().read_to_string()?;
-        Ok(LoadReply {
-            http_status: response.status().as_u16(),
-            json: serde_json::from_str(&text).unwrap_or_default(),
-        })
+    /// Addresses it to another node's HTTP port.
+    pub fn at(self, port: u16) -> Self {
+        Self { port, ..self }
     }
 
-    /// Sends `start` as it is and hangs up, then waits for the server to hang up too. The caller
-    /// supplies the header that frames the body.
-    pub fn send_and_hang_up(&self, start: &str) -> Result<()> {
+    /// An error means that there was no answer. Text and bytes go with their length, a reader in chunks.
+    pub fn send(&self, body: impl AsSendBody) -> Result<LoadReply> {
+        self.call(Request::put(self.url(&self.path)), body)
+    }
+
+    /// Commits or aborts the load that the header `txn_id` or `label` names.
+    pub fn decide(&self, operation: &str) -> Result<LoadReply> {
+        let request = Request::put(self.url(&self.path) + "_2pc");
+        self.call(request.header("txn_operation", operation), "")
+    }
+
+    pub fn look_up(&self, path: &str) -> Result<LoadReply> {
+        self.get(&self.url(path))
+    }
+
+    pub fn get(&self, url: &str) -> Result<LoadReply> {
+        self.call(Request::get(url), ())
+    }
+
+    /// Sends the headers, and `start` as it is. The caller supplies the header that frames the body.
+    pub fn start(&self, start: &str) -> Result<TcpStream> {
         let mut socket = TcpStream::connect(("127.0.0.1", self.port))?;
         socket.set_read_timeout(Some(PATIENCE))?;
         write!(socket, "PUT {} HTTP/1.1\r\nhost: 127.0.0.1\r\n", self.path)?;
@@ -80,20 +87,72 @@ impl Load {
             write!(socket, "{name}: {value}\r\n")?;
         }
         write!(socket, "\r\n{start}")?;
+        Ok(socket)
+    }
+
+    /// Starts the load and hangs up, then waits for the server to hang up too.
+    pub fn send_and_hang_up(&self, start: &str) -> Result<()> {
+        let mut socket = self.start(start)?;
         socket.shutdown(Shutdown::Write)?;
         // A reset is as good as a close.
         let _ = socket.read_to_end(&mut Vec::new());
         Ok(())
     }
+
+    fn url(&self, path: &str) -> String {
+        format!("http://127.0.0.1:{}{path}", self.port)
+    }
+
+    fn call(&self, mut request: Builder, body: impl AsSendBody) -> Result<LoadReply> {
+        let agent: Agent = Agent::config_builder()
+            .proxy(None)
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_await_100(Some(PATIENCE))
+            .timeout_global(Some(PATIENCE))
+            .build()
+            .into();
+        for (name, value) in &self.headers {
+            request = request.header(*name, value);
+        }
+        let mut response = agent
+            .run(request.body(body)?)
+            .context("no answer to the load")?;
+        let text = response.body_mut().read_to_string()?;
+        let location = response.headers().get("location");
+        Ok(LoadReply {
+            http_status: response.status().as_u16(),
+            location: location.and_then(|value| Some(value.to_str().ok()?.to_owned())),
+            json: serde_json::from_str(&text).unwrap_or_default(),
+            text,
+        })
+    }
 }
 
 impl LoadReply {
     pub fn status(&self) -> &str {
-        self.json["Status"].as_str().unwrap_or_default()
+        self.field("Status", "status")
     }
 
     pub fn message(&self) -> &str {
-        self.json["Message"].as_str().unwrap_or_default()
+        self.field("Message", "msg")
+    }
+
+    /// Checks that the load was refused, since its label's load has this status.
+    pub fn expect_label(&self, status: &str) -> Result<()> {
+        self.expect("Label Already Exists", &["has already been used"])?;
+        ensure!(
+            self.json["ExistingJobStatus"] == status,
+            "expected {status}, got {}",
+            self.json
+        );
+        Ok(())
+    }
+
+    /// A decision's reply has names of its own.
+    fn field(&self, of_load: &str, of_decision: &str) -> &str {
+        let value = self.json.get(of_load).or(self.json.get(of_decision));
+        value.and_then(Value::as_str).unwrap_or_default()
     }
 
     /// Checks for HTTP 200 with this `Status`, and each of `texts` in the `Message`.

@@ -6,6 +6,7 @@
 //!
 //! A commit needs only a majority, so the feed may name a write that arrives later, or never.
 
+mod carry;
 mod log;
 mod purge;
 mod receive;

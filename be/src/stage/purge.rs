@@ -1,6 +1,7 @@
 //! The log's part in a checkpoint: recording it, and forgetting the writes that it covers.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use freshet_common::durable::Format;
@@ -74,7 +75,9 @@ impl Staging {
                 return Ok(());
             }
             for (write, record) in spilled {
-                if inner.undecided(write.id).is_some() {
+                // It may have been given another share meanwhile.
+                let is_same = |own: &Arc<StagedWrite>| own.shares.len() == write.shares.len();
+                if inner.undecided(write.id).is_some_and(is_same) {
                     inner.insert(0, record, write);
                 }
             }

@@ -9,7 +9,7 @@ use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
 use crate::link::Link;
-use crate::replica::{Audit, Digest, Lack, Parcel, Report};
+use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use crate::schema::TableSchema;
 use crate::{ColumnId, Result, TabletId, Tso, WriteId, error};
 
@@ -38,6 +38,9 @@ pub trait Backend: Send + Sync {
 
     /// Sends a peer what its replica of a tablet lacks.
     async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel>;
+
+    /// Returns those of the shares that it holds durably, and starts to fetch the rest from peers.
+    async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>>;
 
     /// Tells how its replicas of these tablets stand, without waiting for any.
     async fn report(&self, tablets: Vec<TabletId>) -> Result<Report>;

@@ -21,11 +21,19 @@ pub type Parcel = BoxStream<'static, Result<Bytes>>;
 /// What a replica lacks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Lack {
-    /// Its shares of these committed writes. A peer sends those that it has, or fails if the first
+    /// Its shares of these committed or prepared writes. A peer sends those that it has, or fails if the first
     /// is not among them.
     Writes(Vec<WriteId>),
     /// The whole tablet, at this version or a later one.
     Version(Tso),
+}
+
+/// One tablet's part of a two-phase load that waits for its decision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PreparedShare {
+    pub write: WriteId,
+    pub tablet: TabletId,
+    pub deadline: Tso,
 }
 
 /// A backend's account of itself.

@@ -9,6 +9,8 @@ pub struct Settings {
     pub limits: Limits,
     /// How long a committed label refuses reuse.
     pub label_keep: Duration,
+    /// One row of a loaded file, after decompression.
+    pub load_row_bytes_max: usize,
     /// Memory for queries. `None` is 60% of the machine's or the container's.
     pub mem_limit_bytes: Option<usize>,
     /// A query runs on the backends if the tablets that it reads hold this many rows.
@@ -39,6 +41,7 @@ impl Default for Settings {
             enable_table_stream: true,
             limits: Limits::default(),
             label_keep: Duration::from_secs(3 * 24 * 3600),
+            load_row_bytes_max: 16 << 20,
             mem_limit_bytes: None,
             distributed_rows_min: 100_000,
             logged_write_bytes_max: 1 << 20,

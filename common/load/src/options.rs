@@ -1,94 +1,123 @@
 //! What a request's headers ask of a load. A header with an empty value counts as absent.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use axum::http::{HeaderMap, HeaderValue};
-use freshet_common::schema::Column;
 use freshet_common::{Result, bail, error};
+
+use crate::decode::JsonPath;
+use crate::{Compression, Csv, Deletes, Dialect, Format, Json, MappingRequest, Tolerance};
 
 pub const TIMEOUT_DEFAULT: Duration = Duration::from_secs(600);
 const TIMEOUT_SECONDS_MAX: u64 = 3 * 24 * 3600;
 const LABEL_BYTES_MAX: usize = 128;
 
-/// Headers of the protocol that must keep their default, if they have one. Ignoring any other value
-/// would load the wrong rows.
-const FIXED_HEADERS: &[(&str, Option<&str>)] = &[
-    ("format", Some("csv")),
-    ("compress_type", None),
-    ("line_delimiter", Some(r"\n")),
-    ("enclose", None),
-    ("escape", None),
-    ("skip_lines", Some("0")),
-    ("hidden_columns", None),
-    ("read_json_by_line", Some("false")),
-    ("strip_outer_array", Some("false")),
-    ("jsonpaths", None),
-    ("where", None),
-    ("merge_type", Some("APPEND")),
-    ("delete", None),
-    ("function_column.sequence_col", None),
-    ("partial_columns", Some("false")),
-    ("strict_mode", Some("true")),
-    ("max_filter_ratio", Some("0")),
-    ("two_phase_commit", Some("false")),
-];
-
 pub struct Options {
-    pub separator: Vec<u8>,
+    pub format: Format,
+    pub mapping: MappingRequest,
+    pub tolerance: Tolerance,
     pub timeout: Duration,
-    columns: Option<String>,
+    pub is_two_phase: bool,
 }
 
 impl Options {
-    pub fn parse(headers: &HeaderMap) -> Result<Self> {
-        for &(name, default) in FIXED_HEADERS {
-            if let Some(value) = text(headers, name)
-                && !default.is_some_and(|default| same_value(&value, default))
-            {
-                bail!(Unsupported, "the header `{name}: {value}` is not supported");
-            }
-        }
-        let separator = bytes(headers, "column_separator").map_or(vec![b'\t'], unescape);
-        if separator.contains(&b'\n') {
-            bail!(Invalid, "column_separator cannot hold a line end");
-        }
-        let timeout = text(headers, "timeout")
-            .map(|value| parse_timeout(&value))
-            .transpose()?;
+    pub fn parse(headers: Headers) -> Result<Self> {
+        let seconds = |seconds: &u64| (1..=TIMEOUT_SECONDS_MAX).contains(seconds);
+        let range = format!("from 1 to {TIMEOUT_SECONDS_MAX} seconds");
+        let timeout = headers.number("timeout", &range, seconds)?;
+        let ratio = |ratio: &f64| (0.0..=1.0).contains(ratio);
+        let ratio = headers.number("max_filter_ratio", "from 0 to 1", ratio)?;
         Ok(Self {
-            separator,
-            timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
-            columns: text(headers, "columns"),
+            format: format(headers)?,
+            mapping: mapping(headers)?,
+            tolerance: Tolerance {
+                is_strict: headers.choice("strict_mode", &FLAGS)?.unwrap_or(true),
+                filter_ratio_max: ratio.unwrap_or(0.0),
+            },
+            timeout: timeout.map_or(TIMEOUT_DEFAULT, Duration::from_secs),
+            is_two_phase: headers.flag("two_phase_commit")?,
         })
-    }
-
-    /// Refuses a `columns` header that says anything but the default: `columns`, in order.
-    pub fn check_columns(&self, columns: &[Column]) -> Result<()> {
-        let Some(header) = &self.columns else {
-            return Ok(());
-        };
-        let names: Vec<_> = header
-            .split(',')
-            .map(|name| name.trim().trim_matches('`'))
-            .collect();
-        if names.len() != columns.len()
-            || !columns
-                .iter()
-                .zip(names)
-                .all(|(column, name)| column.is_named(name))
-        {
-            bail!(
-                Unsupported,
-                "the header `columns: {header}` is not supported: it may only list the table's columns in order"
-            );
-        }
-        Ok(())
     }
 }
 
+fn format(headers: Headers) -> Result<Format> {
+    let names = ["csv", "csv_with_names", "json", "parquet", "arrow"];
+    let name = headers.choice("format", &names.map(|name| (name, name)))?;
+    let compression = headers.choice("compress_type", &Compression::NAMES)?;
+    let line_delimiter = headers.escaped("line_delimiter").unwrap_or(vec![b'\n']);
+    Ok(match name.unwrap_or("csv") {
+        name @ ("parquet" | "arrow") if compression.is_some() => {
+            bail!(Invalid, "compress_type is for CSV and JSON, not for {name}")
+        }
+        "parquet" => Format::Parquet,
+        "arrow" => Format::Arrow,
+        "json" => {
+            // Objects are read by line unless they are in an array, whatever this says.
+            headers.flag("read_json_by_line")?;
+            Format::Json(Json {
+                line_delimiter: (!headers.flag("strip_outer_array")?).then_some(line_delimiter),
+                paths: headers.text("jsonpaths")?.map(json_paths).transpose()?,
+                compression,
+            })
+        }
+        name => {
+            let dialects = [
+                ("plain", Dialect::Plain),
+                ("spreadsheet", Dialect::Spreadsheet),
+            ];
+            let dialect = headers.choice("csv_dialect", &dialects)?;
+            let skip_lines = headers.number("skip_lines", "a count of lines", |_| true)?;
+            Format::Csv(Csv {
+                separator: headers.escaped("column_separator").unwrap_or(vec![b'\t']),
+                line_delimiter,
+                enclose: headers.byte("enclose")?,
+                escape: headers.byte("escape")?,
+                skip_lines: skip_lines.unwrap_or(0),
+                has_header: name == "csv_with_names",
+                compression,
+                ..Csv::new(dialect.unwrap_or(Dialect::Plain))
+            })
+        }
+    })
+}
+
+fn json_paths(text: &str) -> Result<Vec<JsonPath>> {
+    let paths: Vec<String> = serde_json::from_str(text).map_err(|cause| {
+        error!(
+            Invalid,
+            r#"jsonpaths must be a JSON array such as ["$.id", "$.a.b"]: {cause}"#
+        )
+    })?;
+    paths.iter().map(|path| path.parse()).collect()
+}
+
+fn mapping(headers: Headers) -> Result<MappingRequest> {
+    let text = |name| Ok::<_, freshet_common::Error>(headers.text(name)?.map(str::to_owned));
+    let types = ["APPEND", "DELETE", "MERGE"].map(|name| (name, name));
+    let deletes = match (headers.choice("merge_type", &types)?, text("delete")?) {
+        (Some("MERGE"), Some(condition)) => Deletes::Where(condition),
+        (Some("MERGE"), None) => bail!(Invalid, "`merge_type: MERGE` needs the header `delete`"),
+        (_, Some(_)) => bail!(Invalid, "The header `delete` needs `merge_type: MERGE`"),
+        (Some("DELETE"), None) => Deletes::All,
+        (_, None) => Deletes::None,
+    };
+    Ok(MappingRequest {
+        columns: text("columns")?,
+        hidden_columns: text("hidden_columns")?,
+        filter: text("where")?,
+        deletes,
+        sequence: text("function_column.sequence_col")?,
+        is_partial: headers.flag("partial_columns")?,
+    })
+}
+
 /// The label that the client gave, unchecked, or else a new one.
-pub fn label(headers: &HeaderMap) -> String {
-    text(headers, "label").unwrap_or_else(|| format!("load_{:032x}", rand::random::<u128>()))
+pub fn label(headers: Headers) -> String {
+    match headers.bytes("label") {
+        Some(label) => String::from_utf8_lossy(label).into_owned(),
+        None => format!("load_{:032x}", rand::random::<u128>()),
+    }
 }
 
 /// Checks the form of a label, whether from a load or from `INSERT ... WITH LABEL`.
@@ -103,35 +132,71 @@ pub fn check_label(label: &str) -> Result<()> {
     Ok(())
 }
 
-fn bytes<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u8]> {
-    headers
-        .get(name)
-        .map(HeaderValue::as_bytes)
-        .filter(|value| !value.is_empty())
-}
+const FLAGS: [(&str, bool); 2] = [("true", true), ("false", false)];
 
-fn text(headers: &HeaderMap, name: &str) -> Option<String> {
-    bytes(headers, name).map(|value| String::from_utf8_lossy(value).into_owned())
-}
+#[derive(Clone, Copy)]
+pub struct Headers<'a>(pub &'a HeaderMap);
 
-fn same_value(value: &str, default: &str) -> bool {
-    match (value.parse::<f64>(), default.parse::<f64>()) {
-        (Ok(value), Ok(default)) => value == default,
-        _ => unescape(value.as_bytes()).eq_ignore_ascii_case(&unescape(default.as_bytes())),
+impl<'a> Headers<'a> {
+    pub fn text(self, name: &str) -> Result<Option<&'a str>> {
+        let text = self.bytes(name).map(str::from_utf8).transpose();
+        text.map_err(|_| error!(Invalid, "The header `{name}` is not UTF-8 text"))
     }
-}
 
-fn parse_timeout(value: &str) -> Result<Duration> {
-    let seconds = value
-        .parse()
-        .ok()
-        .filter(|seconds| (1..=TIMEOUT_SECONDS_MAX).contains(seconds));
-    seconds.map(Duration::from_secs).ok_or_else(|| {
-        error!(
-            Invalid,
-            "timeout must be from 1 to {TIMEOUT_SECONDS_MAX} seconds, not `{value}`"
-        )
-    })
+    /// The meaning of the value, in any letter case.
+    pub fn choice<T: Copy>(self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+        let Some(value) = self.text(name)? else {
+            return Ok(None);
+        };
+        match choices
+            .iter()
+            .find(|(word, _)| word.eq_ignore_ascii_case(value))
+        {
+            Some((_, meaning)) => Ok(Some(*meaning)),
+            None => {
+                let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
+                bail!(
+                    Invalid,
+                    "{name} must be one of {}, not `{value:.100}`",
+                    words.join(", ")
+                )
+            }
+        }
+    }
+
+    pub fn flag(self, name: &str) -> Result<bool> {
+        Ok(self.choice(name, &FLAGS)?.unwrap_or(false))
+    }
+
+    pub fn number<T: FromStr>(
+        self,
+        name: &str,
+        expected: &str,
+        is_allowed: impl Fn(&T) -> bool,
+    ) -> Result<Option<T>> {
+        let parse = |value: &str| {
+            let number = value.parse().ok().filter(&is_allowed);
+            number.ok_or_else(|| error!(Invalid, "{name} must be {expected}, not `{value:.100}`"))
+        };
+        self.text(name)?.map(parse).transpose()
+    }
+
+    fn bytes(self, name: &str) -> Option<&'a [u8]> {
+        let value = self.0.get(name).map(HeaderValue::as_bytes);
+        value.filter(|value| !value.is_empty())
+    }
+
+    fn escaped(self, name: &str) -> Option<Vec<u8>> {
+        self.bytes(name).map(unescape)
+    }
+
+    fn byte(self, name: &str) -> Result<Option<u8>> {
+        match self.escaped(name).as_deref() {
+            None => Ok(None),
+            Some([byte]) => Ok(Some(*byte)),
+            Some(_) => bail!(Invalid, "{name} must be one byte"),
+        }
+    }
 }
 
 /// Reads `\t`, `\n`, `\r`, `\\`, and `\x` with pairs of hex digits. Any other byte stands for itself.

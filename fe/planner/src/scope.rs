@@ -98,6 +98,7 @@ pub enum Clause {
     Select,
     Having,
     OrderBy,
+    Load,
 }
 
 /// As MySQL's errors name them.
@@ -110,6 +111,7 @@ impl fmt::Display for Clause {
             Self::Select => "field list",
             Self::Having => "having clause",
             Self::OrderBy => "order clause",
+            Self::Load => "the load's fields",
         })
     }
 }

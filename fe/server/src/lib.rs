@@ -2,6 +2,7 @@
 
 mod context;
 mod ddl;
+mod load;
 mod names;
 mod node;
 mod read;

@@ -212,6 +212,7 @@ impl Transaction {
             consumptions: self.consumptions().collect(),
             changes: self.changes.clone(),
             writes: writes.collect(),
+            load: None,
         };
         self.set_may_be_committed(true);
         let outcome = node.meta.commit(commit, yields_on).await;

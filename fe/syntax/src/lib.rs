@@ -20,7 +20,7 @@ mod tests;
 
 use freshet_common::schema::ColumnType;
 use freshet_common::{Result, bail};
-use sqlparser::ast::{DataType, Query};
+use sqlparser::ast::{DataType, Expr, Query};
 
 pub use definition::*;
 pub use guess::names_read_by_write;
@@ -67,6 +67,19 @@ pub fn split(sql: &str) -> (&str, Option<&str>) {
 /// For text that has been within the limit on nesting before, such as a view's.
 pub fn parse_query(sql: &str) -> Result<Box<Query>> {
     Parser::new(sql).whole(Parser::query)
+}
+
+pub fn parse_expression(sql: &str, nesting_max: usize) -> Result<Expr> {
+    let mut parser = Parser::new(sql);
+    parser.nesting_max = nesting_max;
+    parser.whole(Parser::expression)
+}
+
+/// Parses a Stream Load's `columns`: names, each with its value if it is derived.
+pub fn parse_load_columns(text: &str, nesting_max: usize) -> Result<Vec<(String, Option<Expr>)>> {
+    let mut parser = Parser::new(text);
+    parser.nesting_max = nesting_max;
+    parser.whole(|parser| parser.list(Parser::load_column))
 }
 
 /// Parses a type as a column definition spells it.

@@ -22,6 +22,7 @@ pub enum Statement {
     Update(Box<Update>),
     Delete(Box<Delete>),
     Merge(Box<Merge>),
+    LoadData(Box<LoadData>),
 
     Begin,
     Commit,
@@ -169,6 +170,23 @@ pub struct Target {
     pub table: Name,
     pub partitions: Option<Vec<String>>,
     pub alias: Option<String>,
+}
+
+/// `LOAD DATA LOCAL INFILE`, with MySQL's defaults filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoadData {
+    pub file: String,
+    pub table: Name,
+    pub partitions: Option<Vec<String>>,
+    pub separator: String,
+    pub enclose: Option<u8>,
+    pub escape: Option<u8>,
+    pub line_prefix: String,
+    pub line_delimiter: String,
+    pub ignored_lines: u64,
+    /// Columns, and variables with their `@`. With none, the table's columns.
+    pub fields: Vec<String>,
+    pub assignments: Vec<(String, Expr)>,
 }
 
 /// `column = value`. A qualifier on the column has been checked against the target and dropped.

@@ -40,6 +40,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(frontends::trials());
     trials.extend(replicas::trials());
     trials.extend(membership::trials());
+    trials.extend(loading::fault_trials());
     trials.extend(stages::trials());
     trials.extend(admin::trials());
     trials.extend(concurrency::trials(&shared));

@@ -20,13 +20,13 @@ use super::encoding::{
     decode_batch, decode_writes, encode_batch, encode_writes, error_from, required,
 };
 use super::replica_messages::{
-    decode_audit, decode_digest, decode_fetch, decode_report, encode_audit, encode_digest,
-    encode_fetch, encode_report,
+    decode_audit, decode_digest, decode_fetch, decode_report, decode_shares, encode_audit,
+    encode_digest, encode_fetch, encode_report, encode_shares,
 };
 use super::{Channel, Credentials};
 use crate::backend::{Backend, Batches, Check, Scan, StagePart, Write};
 use crate::link::Link;
-use crate::replica::{Audit, Digest, Lack, Parcel, Report};
+use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use crate::{BackendId, Error, Result, TabletId, WriteId, bail};
 
 /// A backend that lost its disk comes back under a new id, perhaps at the same address. It must
@@ -116,6 +116,12 @@ impl Backend for RemoteBackend {
         let this = self.clone();
         let chunks = chunks.map_err(move |status| this.error(&status));
         Ok(chunks.map_ok(|chunk| chunk.bytes).boxed())
+    }
+
+    async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+        let request = self.request(encode_shares(shares));
+        let reply = self.reply(self.client.clone().carry(request).await);
+        reply.map(decode_shares)
     }
 
     async fn report(&self, tablets: Vec<TabletId>) -> Result<Report> {
@@ -209,6 +215,11 @@ impl proto::backend_server::Backend for Service {
         let parcel = self.0.fetch(tablet, lack).await?;
         let chunks = parcel.map_ok(|bytes| proto::Chunk { bytes }).err_into();
         Ok(Response::new(chunks.boxed()))
+    }
+
+    async fn carry(&self, request: Request<proto::PreparedShares>) -> Reply<proto::PreparedShares> {
+        let held = self.0.carry(decode_shares(self.accept(request)?)).await?;
+        Ok(Response::new(encode_shares(held)))
     }
 
     async fn report(&self, request: Request<proto::ReportRequest>) -> Reply<proto::ReportReply> {

@@ -44,10 +44,20 @@ impl RemoteFrontend {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
+        let client = |channel| {
+            FrontendClient::new(channel).max_decoding_message_size(super::MESSAGE_BYTES_MAX)
+        };
+        self.call_on(|channel| send(client(channel))).await
+    }
+
+    /// Calls any service of the chosen frontend.
+    pub async fn call_on<T, F>(&self, send: impl FnOnce(Channel) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
         let (Target { address, channel }, given_up) = self.failover.choice();
-        let client = FrontendClient::new(channel);
         let reply = tokio::select! {
-            reply = send(client.max_decoding_message_size(super::MESSAGE_BYTES_MAX)) => reply,
+            reply = send(channel) => reply,
             () = given_up => bail!(Unavailable, "frontend {address} does not answer"),
         };
         match reply {

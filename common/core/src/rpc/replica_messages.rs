@@ -4,8 +4,8 @@ use freshet_proto as proto;
 use proto::fetch_request::Lack as LackMessage;
 
 use super::encoding::{decode, decode_writes, encode, encode_writes, required};
-use crate::replica::{Audit, Digest, Health, Lack, ReplicaReport, Report, Sum};
-use crate::{Error, ErrorKind, Result, TabletId, Tso};
+use crate::replica::{Audit, Digest, Health, Lack, PreparedShare, ReplicaReport, Report, Sum};
+use crate::{Error, ErrorKind, Result, TabletId, Tso, WriteId};
 
 pub fn encode_fetch(tablet: TabletId, lack: &Lack) -> proto::FetchRequest {
     let lack = match lack {
@@ -26,6 +26,25 @@ pub fn decode_fetch(message: proto::FetchRequest) -> Result<(TabletId, Lack)> {
         LackMessage::Version(version) => Lack::Version(Tso(version)),
     };
     Ok((TabletId(message.tablet), lack))
+}
+
+pub fn encode_shares(shares: Vec<PreparedShare>) -> proto::PreparedShares {
+    let share = |share: PreparedShare| proto::prepared_shares::Share {
+        write: share.write.0,
+        tablet: share.tablet.0,
+        deadline: share.deadline.0,
+    };
+    let shares = shares.into_iter().map(share).collect();
+    proto::PreparedShares { shares }
+}
+
+pub fn decode_shares(message: proto::PreparedShares) -> Vec<PreparedShare> {
+    let share = |share: proto::prepared_shares::Share| PreparedShare {
+        write: WriteId(share.write),
+        tablet: TabletId(share.tablet),
+        deadline: Tso(share.deadline),
+    };
+    message.shares.into_iter().map(share).collect()
 }
 
 pub fn encode_report(report: Report) -> proto::ReportReply {

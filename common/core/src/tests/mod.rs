@@ -15,7 +15,7 @@ use tokio::sync::SetOnce;
 
 use crate::backend::*;
 use crate::link::Link;
-use crate::replica::{Audit, Digest, Lack, Parcel, Report};
+use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use crate::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
 use crate::{BackendId, ColumnId, Result, TabletId, WriteId, bail, error};
 
@@ -142,6 +142,10 @@ impl Backend for Fake {
 
     async fn fetch(&self, _: TabletId, _: Lack) -> Result<Parcel> {
         Err(error!(Invalid, "no replica would answer this"))
+    }
+
+    async fn carry(&self, _: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+        pending().await
     }
 
     async fn report(&self, _: Vec<TabletId>) -> Result<Report> {

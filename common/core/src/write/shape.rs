@@ -132,6 +132,13 @@ impl Shape {
         })
     }
 
+    /// Why the write cannot add a key, if it is a partial update that cannot.
+    pub fn new_key_error(&self) -> Option<Error> {
+        let cause = missing_default(self.needed_by_new_keys()?);
+        let message = format!("A partial update cannot add a new key: {cause}");
+        Some(Error::new(cause.kind, message))
+    }
+
     pub fn takes_text(&self, input: usize) -> bool {
         let column = self.inputs[input].map(|position| &self.table.schema.columns[position]);
         column.is_some_and(|column| column.column_type.bytes_max().is_some())

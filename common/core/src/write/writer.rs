@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Homes, PartitionFinder, Staged, Stager, Unplaced, bucket_of_each};
 use crate::backend::{Backend, Write};
-use crate::partition::{Partition, Tuple};
+use crate::partition::{Datum, Partition, Tuple};
 use crate::replica::Replica;
 use crate::schema::TableSchema;
 use crate::{BackendId, ColumnId, Error, Result, TableId, TabletId, Tso, WriteId, bail, error};
@@ -138,6 +138,20 @@ impl<P: Placement> TableWriter<P> {
         let mut columns = rows.columns;
         columns.push(Arc::new(rows.actions));
         self.send(columns, slots.collect()).await
+    }
+
+    /// Each row that fits none of the partitions found so far, with its error.
+    pub fn unplaced(&self, rows: &Rows) -> Result<Vec<(usize, Error)>> {
+        let ids = self.target.partitioned_by.iter();
+        let positions = ids.filter_map(|id| self.target.schema.position(*id));
+        let columns = positions.map(|position| Datum::all_of(&rows.columns[position]));
+        let columns: Vec<_> = columns.try_collect()?;
+        let unplaced = (0..rows.actions.len()).filter_map(|row| {
+            let tuple: Tuple = columns.iter().map(|column| column[row].clone()).collect();
+            let is_unplaced = self.finder.find(&tuple).is_none();
+            is_unplaced.then(|| (row, self.no_partition(&[tuple].into())))
+        });
+        Ok(unplaced.collect())
     }
 
     /// Removes rows of a Duplicate Key table. The columns are their keys, TSOs and LSNs.

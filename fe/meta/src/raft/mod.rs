@@ -1,8 +1,9 @@
 //! The Raft group that replicates the [`State`], and its storage.
 //!
 //! Any frontend takes any statement. [`errands`] carries its proposals and read barriers to the
-//! leader, which stamps the time ([`clocks`]) and hands out [`turns`]. [`entry`] and [`members`]
-//! form and change the group, and [`peers`] keeps what frontends know of each other outside the log.
+//! leader, which stamps the time ([`clocks`]) and hands out [`turns`] and [`labels`].
+//! [`entry`] and [`members`] form and change the group, and [`peers`] keeps what frontends know of
+//! each other outside the log.
 //!
 //! | Path | Holds | Synced |
 //! |---|---|---|
@@ -22,6 +23,7 @@ mod clocks;
 mod entry;
 mod errands;
 mod identity;
+mod labels;
 mod leases;
 mod liveness;
 mod log;
@@ -55,6 +57,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::entry::Place;
 use self::identity::IdentityFile;
+pub use self::labels::LabelHold;
 pub use self::leases::Snapshot;
 pub use self::liveness::Liveness;
 use self::log::Log;
@@ -83,6 +86,7 @@ pub struct Meta {
     applied_index: watch::Receiver<u64>,
     peers: Arc<Peers>,
     turns: turns::Turns,
+    labels: labels::Labels,
     leases: Arc<leases::Leases>,
     /// Held while the membership is being changed.
     changing: Arc<tokio::sync::Mutex<()>>,
@@ -162,6 +166,7 @@ impl Meta {
             applied_index,
             peers,
             turns: Default::default(),
+            labels: Default::default(),
             leases: Arc::default(),
             changing: Arc::default(),
             awaited: Mutex::default(),

@@ -54,6 +54,8 @@ maps! {
     7 => offsets,
     8 => labels,
     9 => feed,
+    20 => prepared_loads,
+    21 => decided_loads,
     32 => outcomes,
 }
 

@@ -6,7 +6,10 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use freshet_common::{Result, TableId, bail, rpc};
 use freshet_proto::group_server::{Group, GroupServer};
-use freshet_proto::{GroupCall, GroupReply, LocateReply, LocateRequest, TurnGranted, TurnRequest};
+use freshet_proto::{
+    GroupCall, GroupReply, LabelAnswer, LabelRequest, LocateReply, LocateRequest, TurnGranted,
+    TurnRequest,
+};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt};
 use serde::Serialize;
@@ -15,7 +18,11 @@ use tonic::{Request, Response, Status};
 
 use super::calls::{Call, Errand, decode, encode};
 use super::snapshot::Snapshot;
+use super::turns::Held;
+use super::types::NodeId;
 use super::{Meta, unavailable};
+
+type Open<T> = BoxStream<'static, Result<T, Status>>;
 
 struct Service(Arc<Meta>);
 
@@ -57,7 +64,8 @@ fn reply(answer: Result<impl Serialize, impl std::fmt::Display>) -> Result<Bytes
 
 #[async_trait]
 impl Group for Service {
-    type TakeTurnStream = BoxStream<'static, Result<TurnGranted, Status>>;
+    type TakeTurnStream = Open<TurnGranted>;
+    type HoldLabelStream = Open<LabelAnswer>;
 
     async fn call(&self, request: Request<GroupCall>) -> Result<Response<GroupReply>, Status> {
         let reply = self.0.answer(request.into_inner()).await?;
@@ -77,18 +85,28 @@ impl Group for Service {
                 return Err(unavailable("the leader cannot reach this frontend").into());
             }
         };
-        // In a task, because the stream is not polled while a frozen holder's connection is full.
-        let (open, closed) = tokio::sync::oneshot::channel::<()>();
-        let lease = tokio::spawn(async move {
-            tokio::select! {
-                _ = closed => {}
-                () = meta.peers.goes_down(request.holder) => {}
-            }
-            drop(locks);
-        });
-        let end = lease.map(move |_| drop(open));
-        let granted = stream::iter([Ok(TurnGranted {})]).chain(stream::pending());
-        Ok(Response::new(granted.take_until(end).boxed()))
+        Ok(Response::new(lend(
+            meta,
+            request.holder,
+            locks,
+            TurnGranted {},
+        )))
+    }
+
+    async fn hold_label(
+        &self,
+        request: Request<LabelRequest>,
+    ) -> Result<Response<Self::HoldLabelStream>, Status> {
+        let (meta, request) = (self.0.clone(), request.into_inner());
+        let taken = meta.labels.take(&request).await;
+        let user = taken.as_ref().err().map(|user| user.0);
+        let held = taken.unwrap_or_default();
+        Ok(Response::new(lend(
+            meta,
+            request.holder,
+            held,
+            LabelAnswer { user },
+        )))
     }
 
     async fn locate(&self, _: Request<LocateRequest>) -> Result<Response<LocateReply>, Status> {
@@ -97,4 +115,20 @@ impl Group for Service {
         let frontends = members.map(|member| member.address).collect();
         Ok(Response::new(LocateReply { frontends }))
     }
+}
+
+/// Sends `answer`, and keeps `held` while the stream is open and the holder is up.
+fn lend<T: Send + 'static>(meta: Arc<Meta>, holder: NodeId, held: Held, answer: T) -> Open<T> {
+    // In a task, because the stream is not polled while a frozen holder's connection is full.
+    let (open, closed) = tokio::sync::oneshot::channel::<()>();
+    let lease = tokio::spawn(async move {
+        tokio::select! {
+            _ = closed => {}
+            () = meta.peers.goes_down(holder) => {}
+        }
+        drop(held);
+    });
+    let end = lease.map(move |_| drop(open));
+    let answered = stream::iter([Ok(answer)]).chain(stream::pending());
+    answered.take_until(end).boxed()
 }

@@ -66,12 +66,24 @@ impl Meta {
     }
 
     async fn wait_for_turn(&self, tables: &BTreeSet<TableId>, alone: bool) -> Result<Held> {
+        let ask = |leader| self.ask_for_turn(leader, tables, alone);
+        Ok(self.get_from_leader(ask).await?.1)
+    }
+
+    /// Asks whoever leads until one answers, provided that the group has a leader.
+    pub(super) async fn get_from_leader<T, F>(
+        &self,
+        ask: impl Fn(NodeId) -> F,
+    ) -> Result<(NodeId, T)>
+    where
+        F: Future<Output = Option<T>>,
+    {
         loop {
             if let Some(leader) = self.leader() {
                 tokio::select! {
                     biased;
-                    held = self.ask_for_turn(leader, tables, alone) => match held {
-                        Some(held) => return Ok(held),
+                    answer = ask(leader) => match answer {
+                        Some(answer) => return Ok((leader, answer)),
                         None => sleep(RETRY_PAUSE).await,
                     },
                     () = self.leader_changes_from(leader) => {}

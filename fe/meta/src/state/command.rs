@@ -12,7 +12,7 @@ use freshet_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, Position, Replica, Step, Stream, View};
+use super::{Definition, Load, LoadCommit, Position, Replica, Step, Stream, View};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proposal {
@@ -44,7 +44,10 @@ pub enum Command {
         address: String,
     },
     Repair(Vec<Step>),
-    /// Drops the labels that have expired.
+    PrepareLoad(Arc<Load>),
+    /// The load may be prepared, or only staged.
+    AbortLoad(Arc<Load>),
+    /// Drops the labels and the loads that have expired.
     ForgetLabels,
     /// Only takes a TSO.
     Tick,
@@ -76,6 +79,8 @@ pub struct Commit {
     /// In the order of the statements.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub writes: Vec<StagedWrite>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub load: Option<LoadCommit>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,22 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use freshet_common::frontend::{Holding, TabletCommit};
-use freshet_common::{DatabaseId, ReplicaId, Result, TabletId, WriteId, bail};
+use freshet_common::{ReplicaId, Result, TabletId, WriteId, bail};
 
-use super::{Commit, Consumption, LabelUse, Offset, Outcome, State};
+use super::{Commit, Consumption, Offset, Outcome, StagedWrite, State, is_majority};
 
 impl State {
     /// Leaves the state half changed unless the outcome is [`Outcome::Applied`].
     pub(super) fn commit(&mut self, commit: &Commit) -> Result<Outcome> {
         let tso = self.last_tso();
+        let load = commit.load.as_ref().map(|load| self.commit_load(load));
+        let load = load.transpose()?;
         for label in &commit.labels {
-            self.check_label(label.database, &label.name)?;
-            let used = LabelUse {
-                write: label.write,
-                expires: tso.plus(label.keep),
-            };
-            self.labels
-                .insert((label.database, label.name.clone()), used);
+            self.take_label(label, tso.plus(label.keep))?;
         }
         // Before the changes, since a commit may overwrite the very partitions that it consumes.
         for consumption in &commit.consumptions {
@@ -37,21 +33,15 @@ impl State {
             }
         }
         let mut written = BTreeMap::<TabletId, Vec<_>>::new();
-        for write in &commit.writes {
-            if tso > write.deadline {
-                bail!(
-                    LimitExceeded,
-                    "The write timed out before its commit, and was rolled back"
-                );
+        for write in commit
+            .writes
+            .iter()
+            .chain(load.as_ref().map(|it| &it.write))
+        {
+            if let Some(refusal) = self.check_write(write)? {
+                return Ok(refusal);
             }
             for (id, holders) in &write.shares {
-                let Some(tablet) = self.tablets.get(id) else {
-                    return Ok(Outcome::PartitionDropped);
-                };
-                let holding = tablet.replicas.iter().filter(|r| holders.contains(&r.id));
-                if holding.count() * 2 <= tablet.replicas.len() {
-                    return Ok(Outcome::ReplicasMoved);
-                }
                 written
                     .entry(*id)
                     .or_default()
@@ -64,15 +54,20 @@ impl State {
         Ok(Outcome::Applied(tso))
     }
 
-    pub fn check_label(&self, database: DatabaseId, name: &str) -> Result<()> {
-        match self.labels.get(&(database, name.to_owned())) {
-            Some(used) if used.expires >= self.last_tso() => bail!(
-                LabelUsed,
-                "errCode = 2, detailMessage = Label [{name}] has already been used, relate to txn [{}]",
-                used.write
-            ),
-            _ => Ok(()),
+    /// The outcome that a commit of this write would be refused with, if any.
+    pub(super) fn check_write(&self, write: &StagedWrite) -> Result<Option<Outcome>> {
+        if self.last_tso() > write.deadline {
+            bail!(
+                LimitExceeded,
+                "The write timed out before its commit, and was rolled back"
+            );
         }
+        let mut shares = write.shares.iter();
+        Ok(shares.find_map(|(id, holders)| match self.tablets.get(id) {
+            None => Some(Outcome::PartitionDropped),
+            Some(tablet) if is_majority(&tablet.replicas, holders) => None,
+            Some(_) => Some(Outcome::ReplicasMoved),
+        }))
     }
 
     /// Fails as a commit would if another consumer has taken this batch.

@@ -9,6 +9,9 @@ mod change;
 mod command;
 mod commit;
 mod feed;
+#[cfg(test)]
+mod load_tests;
+mod loads;
 mod lookup;
 mod moves;
 mod outcomes;
@@ -32,6 +35,7 @@ use serde::{Deserialize, Serialize};
 
 pub use catalog::*;
 pub use command::*;
+pub use loads::*;
 pub use moves::*;
 pub(crate) use outcomes::ProposalId;
 pub use stream::*;
@@ -49,6 +53,8 @@ pub struct State {
     pub(crate) streams: OrdMap<StreamId, Arc<Stream>>,
     pub(crate) offsets: OrdMap<(StreamId, PartitionId), Offset>,
     pub(crate) labels: OrdMap<(DatabaseId, String), LabelUse>,
+    pub(crate) prepared_loads: OrdMap<WriteId, Arc<Load>>,
+    pub(crate) decided_loads: OrdMap<WriteId, DecidedLoad>,
     /// The entries that each backend has not yet called durable.
     pub(crate) feed: OrdMap<(BackendId, Tso), Arc<FeedEntry>>,
     /// What came of the proposals that may still be sent again.
@@ -122,7 +128,9 @@ impl State {
             Command::ForgetFeed { backend, through } => self.forget_feed(*backend, *through),
             Command::Decommission { address } => self.decommission(address)?,
             Command::Repair(steps) => steps.iter().for_each(|step| self.take_step(*step)),
-            Command::ForgetLabels => self.forget_labels(|_, used| used.expires < tso),
+            Command::PrepareLoad(load) => return self.prepare_load(load),
+            Command::AbortLoad(load) => self.abort_load(load)?,
+            Command::ForgetLabels => self.forget_expired_loads(),
             Command::Tick => {}
         }
         Ok(Outcome::Applied(tso))

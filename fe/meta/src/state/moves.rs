@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use freshet_common::{BackendId, ReplicaId, Result, TabletId, Tso, bail};
+use freshet_common::{BackendId, ReplicaId, Result, TabletId, Tso, WriteId, bail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +48,8 @@ pub enum Step {
     Switch(TabletId, Tso),
     /// Drops a leaving replica.
     Erase(TabletId, Replica),
+    /// Counts a replica among the holders of its share of a prepared write.
+    Hold(TabletId, ReplicaId, WriteId),
     CondenseFeed {
         backend: BackendId,
         through: Tso,
@@ -125,6 +127,7 @@ impl State {
                 }
                 return;
             }
+            Step::Hold(tablet, replica, write) => return self.add_holder(write, tablet, replica),
             Step::Remove(backend) => {
                 if !self.tablets.values().any(|tablet| tablet.is_on(backend)) {
                     self.forget_feed(backend, Tso::MAX);
@@ -152,7 +155,9 @@ impl State {
                     self.drop_replica(id, tablet, joining);
                 }
             }
-            (Step::Switch(_, since), Some(moving)) if moving.since == since => {
+            (Step::Switch(_, since), Some(moving))
+                if moving.since == since && self.may_switch(id, tablet) =>
+            {
                 tablet.replicas = tablet.next_replicas().collect();
                 tablet.moving = None;
                 tablet.leaving.extend(moving.removes.map(|replica| Leaving {
@@ -167,6 +172,10 @@ impl State {
             }
             _ => {}
         }
+    }
+
+    pub(super) fn may_switch(&self, id: TabletId, tablet: &Tablet) -> bool {
+        self.carries_prepared(id, &tablet.next_replicas().collect_vec())
     }
 
     fn begin_move(

@@ -185,7 +185,7 @@ impl<'a> Plan<'a> {
         let is_lost = |old: Replica| self.loads[&old.backend].is_lost;
         let is_due =
             moving.removes.is_some_and(is_lost) || moving.since <= self.survey.oldest_snapshot;
-        is_due.then_some(Step::Switch(id, moving.since))
+        (is_due && self.state.may_switch(id, tablet)).then_some(Step::Switch(id, moving.since))
     }
 
     /// A backend that is only too busy to report goes on with its copies.

@@ -160,7 +160,10 @@ impl Binder<'_> {
     ) -> Result<Typed> {
         let name = function.name();
         if scope.in_aggregate
-            || matches!(scope.clause, Clause::On | Clause::Where | Clause::GroupBy)
+            || matches!(
+                scope.clause,
+                Clause::On | Clause::Where | Clause::GroupBy | Clause::Load
+            )
         {
             bail!(
                 MisplacedAggregate,

@@ -244,7 +244,7 @@ fn series_name_format(period: Period) -> &'static str {
     }
 }
 
-/// The partitions that AUTO PARTITION makes for these tuples, or `None` if it makes none for one.
+/// The partitions that AUTO PARTITION makes for these tuples, or `None` if it makes none.
 pub fn automatic_partitions(
     table: &Table,
     tuples: &BTreeSet<Tuple>,
@@ -278,7 +278,8 @@ pub fn automatic_partitions(
             }
             _ => None,
         });
-    let mut partitions: Vec<(String, Bounds)> = partitions.dedup().collect::<Option<_>>()?;
+    let mut partitions: Vec<(String, Bounds)> = partitions.flatten().dedup().collect();
+    partitions.first()?;
     // One too many is enough for the table to refuse them.
     partitions.truncate(Limits::PARTITIONS_CEILING + 1);
     let mut taken: HashSet<_> = table

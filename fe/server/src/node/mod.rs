@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use freshet_common::rpc::{Connections, Credentials};
 use freshet_common::settings::Settings;
 use freshet_common::{Result, Tso, bail};
+use freshet_load::Resources;
 use freshet_meta::{Command, Meta, Place, State};
 use freshet_mysql::Processes;
 use freshet_planner::Planner;
@@ -35,6 +36,7 @@ pub struct Node {
     pub(crate) backends: backends::Backends,
     pub(crate) processes: Arc<Processes>,
     pub(crate) started: Instant,
+    pub(crate) load_resources: Resources,
     peers: Peers,
     credentials: Credentials,
 }
@@ -50,6 +52,7 @@ impl Node {
             planner: Planner::new(freshet_scan::runtime(settings, directory)?)?,
             processes: Arc::default(),
             started: Instant::now(),
+            load_resources: Resources::new(settings, directory),
             peers: Peers::new(&backends.connections),
             backends,
             credentials,

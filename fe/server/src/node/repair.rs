@@ -1,12 +1,14 @@
 //! The leader's rounds of repair: it asks the backends how they stand, and proposes the steps that
 //! [`State::plan_repairs`] makes of that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use freshet_common::replica::PreparedShare;
 use freshet_common::{BackendId, Result, TabletId};
-use freshet_meta::{Command, State, Step, Survey, Tablet};
+use freshet_meta::{Command, Replica, State, Step, Survey, Tablet};
 use futures::future::join_all;
+use itertools::Itertools;
 use tokio::time::{sleep, timeout};
 
 use super::Node;
@@ -36,12 +38,29 @@ impl Node {
 
     async fn repair(&self, state: &State) -> Result<()> {
         let survey = self.survey(state, state.moving_tablets()).await;
-        let steps = state.plan_repairs(&survey, &self.settings);
+        let mut steps = self.carry_prepared(state).await;
+        steps.extend(state.plan_repairs(&survey, &self.settings));
         if !steps.is_empty() {
             steps.iter().for_each(log);
             self.meta.propose(Command::Repair(steps)).await?;
         }
         Ok(())
+    }
+
+    /// Has live backends fetch the shares of prepared writes that they lack, and notes who has.
+    async fn carry_prepared(&self, state: &State) -> Vec<Step> {
+        let lacking = state.uncarried_shares();
+        let lacking = lacking.filter(|(replica, _)| self.backends.is_alive(replica.backend));
+        let ask = |(id, lacking): (BackendId, Vec<(Replica, PreparedShare)>)| async move {
+            let replicas: HashMap<_, _> = lacking.into_iter().map(|(r, it)| (it, r.id)).collect();
+            let backend = self.backends.connect(state, id).ok()?;
+            let held = backend.carry(replicas.keys().copied().collect());
+            let held = timeout(REPORT_TIMEOUT, held).await.ok()?.ok()?.into_iter();
+            Some(held.map(move |share| Step::Hold(share.tablet, replicas[&share], share.write)))
+        };
+        let questions = lacking.into_group_map_by(|(replica, _)| replica.backend);
+        let answers = join_all(questions.into_iter().map(ask)).await;
+        answers.into_iter().flatten().flatten().collect()
     }
 
     /// Asks every live backend about its replicas of these tablets, and for any that are not sound.
@@ -92,6 +111,8 @@ fn log(step: &Step) {
             tracing::info!("backend {backend} has missed too many commits, and will copy tablets");
         }
         Step::Remove(backend) => tracing::info!("removing backend {backend}"),
-        Step::Begin { .. } | Step::Switch(..) | Step::Erase(..) => tracing::debug!("{step:?}"),
+        Step::Begin { .. } | Step::Switch(..) | Step::Erase(..) | Step::Hold(..) => {
+            tracing::debug!("{step:?}")
+        }
     }
 }

@@ -20,8 +20,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::Node;
 use super::connections::IDS_RESERVED;
+use crate::load::{self, Loads};
 use crate::session::Session;
-use crate::write::Loads;
 
 /// Each round also takes a TSO, which lets idle backends see that abandoned writes have expired.
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(60);
@@ -42,6 +42,7 @@ impl Node {
         shutdown: CancellationToken,
     ) -> Result<()> {
         let mut routes = self.add_admin_routes(self.meta.routes())?;
+        routes = freshet_load::add_loader(routes, Arc::new(Loads(self.clone())));
         if local_backend.is_some() {
             let (peers, runtime) = (self.peers.clone(), self.planner.runtime());
             routes = add_worker(routes, self.clone(), peers, runtime);
@@ -101,7 +102,7 @@ impl Node {
             .route("/api/live", get(async || "live\n"))
             .route("/api/health", get(health))
             .with_state(self.clone())
-            .merge(freshet_load::router(Arc::new(Loads(self))));
+            .merge(load::routes(self));
         let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
         let server = axum::serve(
             listener,

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 
 use super::done;
 use crate::context::Context;
-use crate::{ddl, read, show, write};
+use crate::{ddl, load, read, show, write};
 
 /// Does everything but commit.
 pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result<Response> {
@@ -33,6 +33,7 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
         Statement::Update(update) => return write::update(context, update).await.map(done),
         Statement::Delete(delete) => return write::delete(context, delete).await.map(done),
         Statement::Merge(merge) => return write::merge(context, merge).await.map(done),
+        Statement::LoadData(statement) => return load::load_data(context, statement).await,
 
         Statement::CreateDatabase {
             name,

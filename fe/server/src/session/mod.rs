@@ -112,7 +112,8 @@ impl Session {
             | Statement::Insert(_)
             | Statement::Update(_)
             | Statement::Delete(_)
-            | Statement::Merge(_) => {
+            | Statement::Merge(_)
+            | Statement::LoadData(_) => {
                 return match self.is_transactional() {
                     true => self.run_in_transaction(statement).await,
                     false => self.run_alone(statement).await,

@@ -3,23 +3,24 @@
 use std::sync::Arc;
 
 use freshet_common::backend::Condition;
-use freshet_common::write::{Shape, missing_default};
-use freshet_common::{Error, Result, WriteId, bail};
+use freshet_common::write::Shape;
+use freshet_common::{Result, WriteId, bail};
 use freshet_meta::{Label, Table};
 use freshet_planner::Plan;
 use freshet_syntax::{Insert, InsertSource};
 
 use super::filling::Filling;
 use crate::context::Context;
-use crate::ddl;
 use crate::read::{self, Purpose};
+use crate::{ddl, load};
 
 /// Returns the number of rows supplied.
 pub async fn insert(context: &mut Context<'_>, insert: &Insert) -> Result<u64> {
     let (table, shape) = target_of(context, insert)?;
     if let Some(label) = &insert.label {
         freshet_load::check_label(label)?;
-        context.state.check_label(table.database, label)?;
+        let claim = load::claim_label(context.node, table.database, label, WriteId::random());
+        claim.await.map_err(|refusal| refusal.error)?;
     }
 
     // The rows are computed from the table as it was before an overwrite replaced anything.
@@ -48,15 +49,7 @@ pub async fn insert(context: &mut Context<'_>, insert: &Insert) -> Result<u64> {
     };
     context.state = after;
 
-    if let Some(column) = shape.needed_by_new_keys()
-        && !all_keys_live(context).await?
-    {
-        let cause = missing_default(column);
-        return Err(Error::new(
-            cause.kind,
-            format!("A partial update cannot add a new key: {cause}"),
-        ));
-    }
+    check_new_keys(context, &shape).await?;
     if let Some(name) = &insert.label {
         let write = context.work.writes[0].staged.id();
         add_label(context, &table, name, write)?;
@@ -91,6 +84,14 @@ fn target_of(context: &Context<'_>, insert: &Insert) -> Result<(Arc<Table>, Shap
     let columns = insert.columns.as_deref();
     let shape = Shape::new(table.target(), columns, partial, context.now())?;
     Ok((table, shape))
+}
+
+/// Fails a partial update that has put a key which it cannot add.
+pub async fn check_new_keys(context: &Context<'_>, shape: &Shape) -> Result<()> {
+    match shape.new_key_error() {
+        Some(error) if !all_keys_live(context).await? => Err(error),
+        _ => Ok(()),
+    }
 }
 
 /// Whether the statement's writes only put keys that the transaction sees as live.

@@ -1,8 +1,7 @@
-//! Statements and loads that change rows. Each ends in a staged write; the session commits it.
+//! Statements that change rows. Each ends in a staged write; the session commits it.
 
 mod filling;
 mod insert;
-mod load;
 mod merge;
 mod modify;
 mod partitions;
@@ -12,11 +11,11 @@ mod writer;
 use freshet_common::{Result, bail};
 use freshet_syntax::Statement;
 
-pub use insert::{insert, insert_planned};
-pub use load::Loads;
+pub use insert::{check_new_keys, insert, insert_planned};
 pub use merge::merge;
 pub use modify::{delete, update};
 pub use partitions::{layout, published_partitions};
+pub use writer::{CatalogPlacement, finish};
 
 use crate::context::Context;
 use crate::read::{self, Purpose};

@@ -4,6 +4,7 @@
 mod admin;
 mod alter;
 mod column;
+mod load;
 mod objects;
 mod partition;
 mod session;
@@ -50,6 +51,7 @@ impl Parser<'_> {
                 database: self.database_name()?,
             }),
             "SET" => self.set().map(Statement::Set),
+            "LOAD" if self.eat("DATA") => Ok(Statement::LoadData(Box::new(self.load_data()?))),
             "KILL" => self.kill(),
             "SHOW" => self.show().map(Statement::Show),
             "DESC" | "DESCRIBE" | "EXPLAIN" => self.describe_or_explain(),

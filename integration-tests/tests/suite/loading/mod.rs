@@ -1,36 +1,72 @@
-//! CSV Stream Load over HTTP: one request is one commit, or nothing.
+//! Loading files: one request is one commit, or nothing.
+
+mod command;
+mod connectors;
+mod faults;
+mod infile;
+mod mapping;
 
 use std::fmt::Write;
 
 use anyhow::{Result, ensure};
-use freshet_integration_tests::{Client, Database, wait_until};
+use freshet_integration_tests::{Client, Database, Topology, wait_until};
 use libtest_mimic::Trial;
 use serde_json::json;
 use ureq::SendBody;
 
 use crate::FULL_BINLOG;
-use crate::servers::SharedCluster;
+use crate::servers::{SEPARATE, SharedCluster, private_trial};
 
 const ALL_ROWS: &str = "SELECT * FROM books ORDER BY id";
 const ROW_COUNT: &str = "SELECT COUNT(*) FROM books";
 
 pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
+    macro_rules! named {
+        ($($module:ident::$test:ident,)+) => { &[$((stringify!($test), $module::$test)),+] };
+    }
     cluster.database_trials(
         "load",
-        &[
-            ("reply_describes_the_load", reply_describes_the_load),
-            ("separators", separators),
-            ("nulls_and_empty_fields", nulls_and_empty_fields),
-            ("file_dressing_is_ignored", file_dressing_is_ignored),
-            ("last_row_wins", last_row_wins),
-            ("bad_row_loads_nothing", bad_row_loads_nothing),
-            ("cut_connection_loads_nothing", cut_connection_loads_nothing),
-            ("login_is_needed", login_is_needed),
-            ("target_must_be_a_table", target_must_be_a_table),
-            ("label_is_used_once", label_is_used_once),
-            ("rows_find_their_partitions", rows_find_their_partitions),
+        named![
+            self::reply_describes_the_load,
+            self::separators,
+            self::nulls_and_empty_fields,
+            self::file_dressing_is_ignored,
+            self::last_row_wins,
+            self::bad_row_loads_nothing,
+            self::cut_connection_loads_nothing,
+            self::login_is_needed,
+            self::target_must_be_a_table,
+            self::label_is_used_once,
+            self::rows_find_their_partitions,
+            mapping::columns_are_derived_and_rows_selected,
+            mapping::filtered_rows_are_listed,
+            mapping::keys_are_deleted,
+            mapping::sequence_values_pick_the_winner,
+            mapping::some_columns_are_updated,
+            connectors::look_ups_lead_to_a_backend,
+            connectors::a_client_that_waits_is_redirected,
+            connectors::a_running_load_has_its_label,
+            connectors::a_prepared_load_waits_for_its_decision,
+            infile::a_clients_file_loads_like_an_insert,
+            command::saved_forms_give_the_same_rows,
+            command::a_doubtful_file_loads_nothing,
         ],
     )
+}
+
+pub fn fault_trials() -> Vec<Trial> {
+    const STORAGE: &str = "logged_write_bytes_max = 2048\ncheckpoint_interval_ms = 500";
+    macro_rules! trial {
+        ($test:ident, $topology:expr) => {
+            private_trial("load", stringify!($test), $topology, STORAGE, faults::$test)
+        };
+    }
+    vec![
+        trial!(a_retried_load_lands_once, Topology::Standalone),
+        trial!(a_retried_load_lands_once, Topology::Replicated),
+        trial!(loads_outlast_their_frontends, Topology::Replicated),
+        trial!(a_prepared_load_moves_with_its_replicas, SEPARATE),
+    ]
 }
 
 fn reply_describes_the_load(database: &Database) -> Result<()> {

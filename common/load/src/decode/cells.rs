@@ -1,0 +1,113 @@
+//! Builds the arrays of a file's fields, a value at a time.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, NullArray};
+use freshet_common::Result;
+use freshet_common::schema::ColumnType;
+use freshet_common::value::{ColumnBuilder, Misfit};
+
+use super::Place;
+use super::rows::{Batch, Faults, Mapper};
+
+/// Each `push` adds exactly one value to a slot: NULL, if the row is at fault.
+pub struct Cells<'a> {
+    mapper: &'a Mapper,
+    /// `None` for a slot that nothing uses, or that is not being built.
+    builders: Vec<Option<ColumnBuilder>>,
+    pub faults: Faults,
+}
+
+impl<'a> Cells<'a> {
+    /// Ready for the values of every field.
+    pub fn new(mapper: &'a Mapper, rows: usize) -> Self {
+        let mut cells = Self::idle(mapper);
+        (0..mapper.mapping.fields().len()).for_each(|index| cells.open(index, rows));
+        cells
+    }
+
+    /// Ready for no values, until a slot is opened.
+    pub fn idle(mapper: &'a Mapper) -> Self {
+        Self {
+            mapper,
+            builders: mapper.mapping.slots.iter().map(|_| None).collect(),
+            faults: Faults::default(),
+        }
+    }
+
+    pub fn open(&mut self, index: usize, rows: usize) {
+        let slot = &self.mapper.mapping.slots[index];
+        let builder = || ColumnBuilder::new(slot.column.column_type, rows);
+        self.builders[index] = slot.is_used().then(builder);
+    }
+
+    pub fn close(&mut self, index: usize, rows: usize) -> ArrayRef {
+        match self.builders[index].take() {
+            Some(mut builder) => builder.finish(),
+            None => Arc::new(NullArray::new(rows)),
+        }
+    }
+
+    #[inline]
+    pub fn push_text(&mut self, row: usize, index: usize, text: &str) {
+        if let Some(builder) = &mut self.builders[index]
+            && let Err(misfit) = builder.push_text(text)
+        {
+            self.mend(row, index, text, misfit);
+        }
+    }
+
+    #[inline]
+    pub fn push_null(&mut self, index: usize) {
+        if let Some(builder) = &mut self.builders[index] {
+            builder.push_null();
+        }
+    }
+
+    pub fn push_default(&mut self, row: usize, index: usize) {
+        match &self.mapper.mapping.slots[index].default {
+            Some(text) => self.push_text(row, index, text),
+            None => self.push_null(index),
+        }
+    }
+
+    pub fn push_undecodable(&mut self, row: usize, index: usize) {
+        let name = &self.mapper.mapping.slots[index].column.name;
+        let cause = || format!("The value for column '{name}' is not UTF-8 text");
+        self.push_misfit(row, index, cause);
+    }
+
+    /// For a value that cannot be converted.
+    pub fn push_misfit(&mut self, row: usize, index: usize, cause: impl FnOnce() -> String) {
+        let slot = &self.mapper.mapping.slots[index];
+        self.push_null(index);
+        if self.mapper.tolerance.is_strict && slot.is_used() {
+            self.faults.blame_slot(row, index, slot, cause);
+        }
+    }
+
+    /// For a row none of whose fields has been pushed.
+    pub fn refuse_row(&mut self, row: usize, cause: String) {
+        (0..self.builders.len()).for_each(|index| self.push_null(index));
+        self.faults.blame_row(row, cause);
+    }
+
+    pub fn finish(mut self, places: &[Place]) -> Result<Batch> {
+        let (mapper, rows) = (self.mapper, places.len());
+        let fields = (0..mapper.mapping.fields().len()).map(|index| self.close(index, rows));
+        mapper.finish(fields.collect(), self, places)
+    }
+
+    #[cold]
+    fn mend(&mut self, row: usize, index: usize, text: &str, misfit: Misfit) {
+        let column = &self.mapper.mapping.slots[index].column;
+        let may_cut = !self.mapper.tolerance.is_strict && column.column_type != ColumnType::Json;
+        match column.column_type.bytes_max() {
+            Some(bytes_max) if may_cut && misfit == Misfit::TooLong => {
+                let end = text.floor_char_boundary(bytes_max as usize);
+                self.push_text(row, index, &text[..end]);
+            }
+            _ => self.push_misfit(row, index, || misfit.error(column, text).message),
+        }
+    }
+}

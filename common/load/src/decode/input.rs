@@ -1,0 +1,105 @@
+//! A file that is still arriving, as a blocking reader, and its decompression.
+
+use std::io::{self, BufRead, Read};
+
+use bytes::{Buf, Bytes};
+use freshet_common::{Error, Result, error};
+use tokio::sync::mpsc;
+
+use crate::Compression;
+
+/// It ends when the sender is dropped, so the sender must report a file that was cut short.
+pub struct Input {
+    pieces: mpsc::Receiver<Bytes>,
+    piece: Bytes,
+}
+
+impl Input {
+    pub fn new(pieces: mpsc::Receiver<Bytes>) -> Self {
+        let piece = Bytes::new();
+        Self { pieces, piece }
+    }
+}
+
+impl Read for Input {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.fill_buf()?.read(buffer)?;
+        self.consume(length);
+        Ok(length)
+    }
+}
+
+impl BufRead for Input {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.piece.is_empty()
+            && let Some(piece) = self.pieces.blocking_recv()
+        {
+            self.piece = piece;
+        }
+        Ok(&self.piece)
+    }
+
+    fn consume(&mut self, length: usize) {
+        self.piece.advance(length);
+    }
+}
+
+/// Reads all of `file`, which may be several compressed files joined. One that stops early, or has
+/// anything else after it, is an error. No bytes at all are an empty file.
+pub fn decompress<'a>(
+    mut file: impl BufRead + 'a,
+    compression: Option<Compression>,
+) -> Result<Box<dyn Read + 'a>> {
+    let is_empty = file.fill_buf().map_err(unreadable)?.is_empty();
+    Ok(match compression.filter(|_| !is_empty) {
+        None => Box::new(file),
+        Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        Some(Compression::Bzip2) => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
+        Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(file).map_err(unreadable)?),
+        Some(Compression::Lz4) => Box::new(Lz4(lz4_flex::frame::FrameDecoder::new(Frames(file)))),
+        Some(Compression::Deflate) => Box::new(Zlib(flate2::bufread::ZlibDecoder::new(file))),
+    })
+}
+
+pub fn unreadable(cause: io::Error) -> Error {
+    error!(BadValue, "The file cannot be decompressed: {cause}")
+}
+
+/// The library stops after one stream.
+struct Zlib<R>(flate2::bufread::ZlibDecoder<R>);
+
+impl<R: BufRead> Read for Zlib<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        if length == 0 && !buffer.is_empty() && !self.0.get_mut().fill_buf()?.is_empty() {
+            return Err(io::Error::other("more bytes follow the deflate stream"));
+        }
+        Ok(length)
+    }
+}
+
+/// The library reports an end after each frame.
+struct Lz4<R: Read>(lz4_flex::frame::FrameDecoder<Frames<R>>);
+
+impl<R: BufRead> Read for Lz4<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let length = self.0.read(buffer)?;
+            if length > 0 || buffer.is_empty() || self.0.get_mut().0.fill_buf()?.is_empty() {
+                return Ok(length);
+            }
+        }
+    }
+}
+
+/// Makes an error of an end within a frame, which the library would take for the frame's end.
+struct Frames<R>(R);
+
+impl<R: Read> Read for Frames<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(buffer)? {
+            0 if !buffer.is_empty() => Err(io::Error::other("it ends within a frame")),
+            length => Ok(length),
+        }
+    }
+}

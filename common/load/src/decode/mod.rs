@@ -1,0 +1,341 @@
+//! The one decoder behind every way of loading a file.
+//!
+//! A thread of the load's own decompresses the file and cuts it into pieces of whole rows. A few
+//! pieces at a time are decoded in parallel, straight into Arrow arrays, and their rows are written
+//! in file order. Every queue on the way is bounded, so memory does not grow with the file.
+
+mod arrow_stream;
+mod cells;
+mod columns;
+mod csv;
+mod input;
+mod json;
+mod json_array;
+mod json_path;
+mod parquet_file;
+mod records;
+mod rows;
+mod spreadsheet;
+
+use std::io::BufRead;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, thread};
+
+use arrow::array::{ArrayRef, RecordBatch};
+use async_trait::async_trait;
+use bytes::Bytes;
+use freshet_common::settings::Settings;
+use freshet_common::{Error, Result, bail, error};
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, TryStreamExt};
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio_stream::wrappers::ReceiverStream;
+
+pub use self::csv::split_line;
+pub use self::input::decompress;
+pub use self::json_path::JsonPath;
+use self::records::{Chunk, Records};
+use self::rows::{Batch, Mapper};
+use crate::{Csv, Dialect, Format, Mapping};
+
+const BODY_PIECES_QUEUED_MAX: usize = 8;
+const PIECES_IN_FLIGHT_MAX: usize = 8;
+const PIECE_ROWS_MAX: usize = 32 << 10;
+/// What a piece's rows may come to, once they have every column.
+const PIECE_BYTES_MAX: usize = 16 << 20;
+/// Reading a Parquet schema recurses.
+const READER_STACK_BYTES: usize = 64 << 20;
+/// The filtered rows of one load that are described.
+const BAD_ROWS_MAX: usize = 100;
+
+/// The Parquet and Arrow libraries panic on some damage.
+pub const READER_FAILED: &str = "The file cannot be read, and is probably damaged";
+
+/// What a node allows its loads.
+#[derive(Clone, Debug)]
+pub struct Resources {
+    /// Where a Parquet file waits, under no name, until its end has arrived.
+    pub spool_directory: PathBuf,
+    pub row_bytes_max: usize,
+}
+
+impl Resources {
+    /// `directory` is the node's own.
+    pub fn new(settings: &Settings, directory: &Path) -> Self {
+        Self {
+            spool_directory: directory.to_owned(),
+            row_bytes_max: settings.load_row_bytes_max,
+        }
+    }
+}
+
+/// What becomes of a row that does not fit.
+#[derive(Clone, Copy, Debug)]
+pub struct Tolerance {
+    /// If not, a value that cannot be converted becomes NULL, and an overlong string is cut.
+    pub is_strict: bool,
+    pub filter_ratio_max: f64,
+}
+
+impl Tolerance {
+    pub const NONE: Self = Self {
+        is_strict: true,
+        filter_ratio_max: 0.0,
+    };
+}
+
+/// Where the rows go.
+#[async_trait]
+pub trait Sink: Send {
+    /// About what a row takes once its omitted columns are filled in, the file's text aside.
+    fn row_bytes(&self) -> usize;
+
+    /// Takes one array for each stored slot. Returns the rows that it left out, in order, each
+    /// with the cause.
+    async fn write(&mut self, columns: Vec<ArrayRef>, rows: usize) -> Result<Vec<(usize, String)>>;
+}
+
+/// What has been read so far.
+#[derive(Debug, Default)]
+pub struct Counts {
+    pub bytes: u64,
+    pub loaded_rows: u64,
+    pub filtered_rows: u64,
+    pub unselected_rows: u64,
+    /// The first filtered rows.
+    pub bad_rows: Vec<BadRow>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BadRow {
+    place: Place,
+    /// The position in its line of the field at fault, from 1.
+    field: Option<usize>,
+    cause: String,
+}
+
+/// Where a row starts, from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Place {
+    Line(u64),
+    Row(u64),
+}
+
+impl fmt::Display for BadRow {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.place {
+            Place::Line(line) => write!(formatter, "line {line}")?,
+            Place::Row(row) => write!(formatter, "row {row}")?,
+        }
+        if let Some(field) = self.field {
+            write!(formatter, ", column {field}")?;
+        }
+        write!(formatter, ": {}", self.cause)
+    }
+}
+
+pub struct Decoder {
+    format: Format,
+    mapper: Mapper,
+    resources: Resources,
+}
+
+/// Decodes one piece of a file.
+type Job = Box<dyn FnOnce() -> Result<Batch> + Send>;
+
+impl Decoder {
+    pub fn new(
+        format: Format,
+        mapping: Mapping,
+        tolerance: Tolerance,
+        resources: Resources,
+    ) -> Result<Self> {
+        match &format {
+            Format::Csv(csv) => csv.check()?,
+            Format::Json(json) => json::check_paths(json, mapping.fields())?,
+            Format::Parquet | Format::Arrow => {}
+        }
+        Ok(Self {
+            mapper: Mapper::new(mapping, tolerance, matches!(format, Format::Csv(_)))?,
+            format,
+            resources,
+        })
+    }
+
+    /// Writes the file's rows. It succeeds only after the proper end of `file`, and then the
+    /// caller may commit.
+    pub async fn run(
+        self,
+        file: impl Stream<Item = Result<Bytes>> + Unpin,
+        sink: &mut impl Sink,
+        counts: &mut Counts,
+    ) -> Result<()> {
+        let ratio_max = self.mapper.tolerance.filter_ratio_max;
+        let row_bytes = sink.row_bytes() + self.mapper.row_bytes();
+        let rows_max = (PIECE_BYTES_MAX / row_bytes.max(1)).clamp(1, PIECE_ROWS_MAX);
+        let (feed, input) = mpsc::channel(BODY_PIECES_QUEUED_MAX);
+        let jobs = self.start_reading(input::Input::new(input), rows_max)?;
+        let mut bytes = 0;
+        let pump = async {
+            let (mut file, feed) = (file, feed);
+            while let Some(piece) = file.try_next().await? {
+                bytes += piece.len() as u64;
+                // If the reader has stopped, its last job says why.
+                if feed.send(piece).await.is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        let outcome = tokio::try_join!(pump, write_all(jobs, sink, counts, ratio_max));
+        counts.bytes = bytes;
+        outcome?;
+        let judged = counts.filtered_rows + counts.loaded_rows;
+        match counts.filtered_rows > 0 && counts.filtered_rows as f64 / judged as f64 > ratio_max {
+            true => Err(counts.too_many_filtered()),
+            false => Ok(()),
+        }
+    }
+
+    /// The thread waits for the client, so it is not taken from the pool that storage needs.
+    fn start_reading(
+        self,
+        input: input::Input,
+        rows_max: usize,
+    ) -> Result<mpsc::Receiver<Result<Job>>> {
+        let (sender, jobs) = mpsc::channel(1);
+        let read = move || {
+            let emit = |job| {
+                let sent = sender.blocking_send(Ok(job));
+                sent.map_err(|_| error!(Unavailable, "the load has ended"))
+            };
+            let read = AssertUnwindSafe(|| Arc::new(self).read(input, rows_max, emit));
+            // The end of the jobs must never pass for the end of the file.
+            let outcome = catch_unwind(read);
+            let outcome = outcome.unwrap_or_else(|_| Err(error!(BadValue, "{READER_FAILED}")));
+            if let Err(error) = outcome {
+                let _ = sender.blocking_send(Err(error));
+            }
+        };
+        let reader = thread::Builder::new().name("load".into());
+        let started = reader.stack_size(READER_STACK_BYTES).spawn(read);
+        started.map_err(|cause| Error::io("a thread for the load", cause))?;
+        Ok(jobs)
+    }
+
+    /// Reads to the end of `input`, or fails.
+    fn read(
+        self: Arc<Self>,
+        input: impl BufRead,
+        rows_max: usize,
+        emit: impl Fn(Job) -> Result<()>,
+    ) -> Result<()> {
+        type Decode = dyn Fn(&Chunk, &Mapper) -> Result<Batch> + Send + Sync;
+        let (fields, resources) = (self.mapper.mapping.fields(), &self.resources);
+        let mut next_row = 1;
+        let emit_columns = |batch: RecordBatch| {
+            columns::slices(&batch, rows_max).try_for_each(|slice| {
+                let (this, first_row) = (self.clone(), next_row);
+                next_row += slice.num_rows() as u64;
+                emit(Box::new(move || {
+                    columns::decode(&slice, first_row, &this.mapper)
+                }))
+            })
+        };
+        let (compression, framing, decode): (_, Box<dyn records::Framing>, Arc<Decode>) =
+            match &self.format {
+                Format::Parquet => {
+                    return parquet_file::read(input, fields, resources, emit_columns);
+                }
+                Format::Arrow => return arrow_stream::read(input, fields, resources, emit_columns),
+                Format::Csv(format) => {
+                    let scanner = csv::Scanner::new(format.clone());
+                    let framing = Box::new(csv::Lines::new(format.clone()));
+                    let decode = move |chunk: &_, mapper: &_| scanner.decode(chunk, mapper);
+                    (format.compression, framing, Arc::new(decode))
+                }
+                Format::Json(format) => {
+                    let framing: Box<dyn records::Framing> = match format.line_delimiter.clone() {
+                        None => Box::new(json_array::Elements::default()),
+                        Some(line_delimiter) => Box::new(csv::Lines::new(Csv {
+                            line_delimiter,
+                            ..Csv::new(Dialect::Plain)
+                        })),
+                    };
+                    let objects = json::Objects::new(format, fields);
+                    let decode = move |chunk: &_, mapper: &_| objects.decode(chunk, mapper);
+                    (format.compression, framing, Arc::new(decode))
+                }
+            };
+        let text = decompress(input, compression)?;
+        let mut records = Records::new(text, framing, rows_max, resources.row_bytes_max)?;
+        while let Some(chunk) = records.next_chunk()? {
+            let (this, decode) = (self.clone(), decode.clone());
+            emit(Box::new(move || decode(&chunk, &this.mapper)))?;
+        }
+        Ok(())
+    }
+}
+
+/// Writes the rows of each job in order.
+async fn write_all(
+    jobs: mpsc::Receiver<Result<Job>>,
+    sink: &mut impl Sink,
+    counts: &mut Counts,
+    ratio_max: f64,
+) -> Result<()> {
+    let mut batches = run_in_parallel(jobs);
+    while let Some(mut batch) = batches.try_next().await? {
+        let rows = batch.places.len();
+        let is_doomed = ratio_max == 0.0 && batch.filtered_rows > 0;
+        let left_out = match rows == 0 || is_doomed {
+            true => Vec::new(),
+            false => sink.write(batch.columns, rows).await?,
+        };
+        counts.loaded_rows += (rows - left_out.len()) as u64;
+        counts.filtered_rows += batch.filtered_rows + left_out.len() as u64;
+        counts.unselected_rows += batch.unselected_rows;
+        let left_out = left_out.into_iter().take(BAD_ROWS_MAX);
+        batch.bad_rows.extend(left_out.map(|(row, cause)| BadRow {
+            place: batch.places[row],
+            field: None,
+            cause,
+        }));
+        batch.bad_rows.sort_by_key(|bad| bad.place);
+        counts.bad_rows.append(&mut batch.bad_rows);
+        counts.bad_rows.truncate(BAD_ROWS_MAX);
+        if ratio_max == 0.0 && counts.filtered_rows > 0 {
+            return Err(counts.too_many_filtered());
+        }
+    }
+    Ok(())
+}
+
+fn run_in_parallel(jobs: mpsc::Receiver<Result<Job>>) -> BoxStream<'static, Result<Batch>> {
+    let running = ReceiverStream::new(jobs).map(|job| async { spawn_blocking(job?).await? });
+    running.buffered(PIECES_IN_FLIGHT_MAX).boxed()
+}
+
+impl Counts {
+    fn too_many_filtered(&self) -> Error {
+        error!(BadValue, "too many filtered rows: {}", self.bad_rows[0])
+    }
+}
+
+/// Fails unless `bytes` is within the limit on one row.
+fn check_row_bytes(bytes: usize, bytes_max: usize, place: impl fmt::Display) -> Result<()> {
+    if bytes > bytes_max {
+        let limit = match bytes_max % (1 << 20) {
+            0 => format!("{} MiB", bytes_max >> 20),
+            _ => format!("{bytes_max} bytes"),
+        };
+        bail!(
+            LimitExceeded,
+            "{place} is longer than the limit of {limit} for one row (load_row_bytes_max)"
+        );
+    }
+    Ok(())
+}

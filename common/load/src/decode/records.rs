@@ -1,0 +1,151 @@
+//! Cuts text into chunks of whole records, which can be decoded apart.
+
+use std::io::Read;
+use std::ops::Range;
+
+use bytes::Bytes;
+use freshet_common::{Error, Result, error};
+
+use super::input::unreadable;
+use super::{Place, check_row_bytes};
+
+const READ_BYTES: usize = 1 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+const UTF_16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
+
+/// Finds where records end.
+pub trait Framing {
+    /// What `text` starts with, which is not empty. `None` asks for more text, and is not an
+    /// answer if it `is_last`. An error is the cause of the file's refusal.
+    fn next(&mut self, text: &[u8], is_last: bool) -> Result<Option<Frame>, String>;
+
+    /// Checks that the file may end here.
+    fn finish(&self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+pub struct Frame {
+    pub content: Content,
+    /// The bytes that it takes, which are at least one, and the line ends among them.
+    pub length: usize,
+    pub lines: u64,
+}
+
+pub enum Content {
+    Record(Range<usize>),
+    /// A line that the load asked to skip.
+    Skipped,
+    Blank,
+}
+
+pub struct Chunk {
+    pub bytes: Bytes,
+    pub records: Vec<Range<usize>>,
+    /// Of each record.
+    pub places: Vec<Place>,
+}
+
+pub struct Records<R> {
+    text: R,
+    framing: Box<dyn Framing>,
+    pending: Bytes,
+    is_last: bool,
+    line: u64,
+    /// Since the last row. It has a row's limit, or a file could expand without end and hold no row.
+    blank_bytes: usize,
+    rows_max: usize,
+    row_bytes_max: usize,
+}
+
+impl<R: Read> Records<R> {
+    pub fn new(
+        text: R,
+        framing: Box<dyn Framing>,
+        rows_max: usize,
+        row_bytes_max: usize,
+    ) -> Result<Self> {
+        let mut records = Self {
+            text,
+            framing,
+            pending: Bytes::new(),
+            is_last: false,
+            line: 1,
+            blank_bytes: 0,
+            rows_max,
+            row_bytes_max,
+        };
+        records.read_more()?;
+        let start = &records.pending;
+        if UTF_16_MARKS.iter().any(|mark| start.starts_with(mark)) {
+            return Err(records.refuse("The file is UTF-16, not UTF-8 text".into()));
+        }
+        if start.starts_with(BYTE_ORDER_MARK) {
+            records.pending = start.slice(BYTE_ORDER_MARK.len()..);
+        }
+        Ok(records)
+    }
+
+    pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+        loop {
+            let (mut records, mut places, mut at) = (Vec::new(), Vec::new(), 0);
+            while at < self.pending.len() && records.len() < self.rows_max {
+                let frame = match self.framing.next(&self.pending[at..], self.is_last) {
+                    Ok(Some(frame)) => frame,
+                    Err(cause) if records.is_empty() => return Err(self.refuse(cause)),
+                    // An earlier row may be at fault, so it is met again after those are decoded.
+                    Ok(None) | Err(_) => break,
+                };
+                match frame.content {
+                    Content::Record(record) => {
+                        self.check_length(record.len())?;
+                        self.blank_bytes = 0;
+                        records.push(at + record.start..at + record.end);
+                        places.push(Place::Line(self.line));
+                    }
+                    Content::Skipped => {}
+                    Content::Blank => self.blank_bytes += frame.length,
+                }
+                at += frame.length;
+                self.line += frame.lines;
+            }
+            let bytes = self.pending.split_to(at);
+            if !records.is_empty() {
+                return Ok(Some(Chunk {
+                    bytes,
+                    records,
+                    places,
+                }));
+            }
+            if self.is_last {
+                self.framing.finish().map_err(|cause| self.refuse(cause))?;
+                return Ok(None);
+            }
+            // What is pending may end in most of a line end, which is no part of the row.
+            self.check_length(self.pending.len().saturating_sub(READ_BYTES / 2))?;
+            self.read_more()?;
+        }
+    }
+
+    fn read_more(&mut self) -> Result<()> {
+        let mut bytes = Vec::with_capacity(self.pending.len() + READ_BYTES);
+        bytes.extend_from_slice(&self.pending);
+        let mut more = self.text.by_ref().take(READ_BYTES as u64);
+        self.is_last = more.read_to_end(&mut bytes).map_err(unreadable)? < READ_BYTES;
+        self.pending = bytes.into();
+        Ok(())
+    }
+
+    #[inline]
+    fn check_length(&self, bytes: usize) -> Result<()> {
+        let line = self.line;
+        let row = format_args!("line {line}: The row");
+        check_row_bytes(bytes, self.row_bytes_max, row)?;
+        let blanks = format_args!("line {line}: The run of blank lines");
+        check_row_bytes(self.blank_bytes, self.row_bytes_max, blanks)
+    }
+
+    fn refuse(&self, cause: String) -> Error {
+        error!(BadValue, "line {}: {cause}", self.line)
+    }
+}

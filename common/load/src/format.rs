@@ -1,0 +1,112 @@
+//! How a file's bytes are laid out.
+
+use freshet_common::{Result, bail};
+
+use crate::decode::JsonPath;
+
+#[derive(Clone, Debug)]
+pub enum Format {
+    Csv(Csv),
+    Json(Json),
+    Parquet,
+    /// An IPC stream.
+    Arrow,
+}
+
+#[derive(Clone, Debug)]
+pub struct Csv {
+    pub dialect: Dialect,
+    pub separator: Vec<u8>,
+    pub line_delimiter: Vec<u8>,
+    /// If not empty, a row starts after this, and a line without it is skipped.
+    pub line_prefix: Vec<u8>,
+    pub enclose: Option<u8>,
+    pub escape: Option<u8>,
+    pub skip_lines: u64,
+    /// The first row is not data.
+    pub has_header: bool,
+    pub compression: Option<Compression>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// `escape` protects only itself and the enclosing byte.
+    Plain,
+    /// As `Plain`, but a row of empty fields is blank, and a number may be written for a locale.
+    Spreadsheet,
+    /// `escape` protects any byte, and makes control characters of some letters.
+    MySql,
+}
+
+#[derive(Clone, Debug)]
+pub struct Json {
+    /// What ends each object, or `None` if the objects are in an array.
+    pub line_delimiter: Option<Vec<u8>>,
+    /// One for each source field. Without them, fields are found by name.
+    pub paths: Option<Vec<JsonPath>>,
+    pub compression: Option<Compression>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compression {
+    Gzip,
+    Bzip2,
+    /// The frame format.
+    Lz4,
+    Zstd,
+    /// With zlib's header and checksum, as in HTTP.
+    Deflate,
+}
+
+impl Compression {
+    /// As the header `compress_type` names them.
+    pub const NAMES: [(&str, Self); 5] = [
+        ("gz", Self::Gzip),
+        ("bz2", Self::Bzip2),
+        ("lz4", Self::Lz4),
+        ("zstd", Self::Zstd),
+        ("deflate", Self::Deflate),
+    ];
+}
+
+impl Csv {
+    /// Tabs between fields, a newline after each row, and no quoting.
+    pub fn new(dialect: Dialect) -> Self {
+        Self {
+            dialect,
+            separator: b"\t".to_vec(),
+            line_delimiter: b"\n".to_vec(),
+            line_prefix: Vec::new(),
+            enclose: None,
+            escape: None,
+            skip_lines: 0,
+            has_header: false,
+            compression: None,
+        }
+    }
+
+    /// Refuses markers that could not be told apart.
+    pub(crate) fn check(&self) -> Result<()> {
+        let (separator, delimiter) = (&self.separator, &self.line_delimiter);
+        if separator.is_empty() || delimiter.is_empty() {
+            bail!(
+                Unsupported,
+                "An empty separator or line end is not supported"
+            );
+        }
+        if memchr::memmem::find(separator, delimiter).is_some() {
+            bail!(Invalid, "The separator of fields cannot hold a line end");
+        }
+        for byte in self.enclose.iter().chain(&self.escape) {
+            if separator.contains(byte) || delimiter.contains(byte) || !byte.is_ascii() {
+                bail!(
+                    Invalid,
+                    "`{}` cannot enclose or escape: that takes an ASCII character that is not in \
+                     the separator or the line end",
+                    byte.escape_ascii()
+                );
+            }
+        }
+        Ok(())
+    }
+}

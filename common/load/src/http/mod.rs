@@ -1,0 +1,111 @@
+//! The HTTP routes that frontends and backends share.
+
+mod bad_rows;
+mod decide;
+mod reply;
+mod upload;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, put};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use freshet_common::write::Site;
+use freshet_common::{Error, ErrorKind, Result, bail};
+
+use crate::{Caller, Loader, Need, Resources};
+
+/// Gives the `HOST:PORT` of a backend that should take a load in this node's place.
+pub type Redirect = Box<dyn Fn() -> Option<String> + Send + Sync>;
+
+/// One node's means to take loads.
+pub struct Service {
+    loader: Arc<dyn Loader>,
+    site: Site,
+    redirect: Redirect,
+    resources: Resources,
+    /// Of every URL that is handed out.
+    scheme: &'static str,
+    bad_rows: bad_rows::Logs,
+}
+
+impl Service {
+    pub fn new(loader: Arc<dyn Loader>, site: Site, resources: Resources) -> Self {
+        Self {
+            loader,
+            site,
+            redirect: Box::new(|| None),
+            resources,
+            scheme: "http",
+            bad_rows: Default::default(),
+        }
+    }
+
+    pub fn with_redirect(self, redirect: Redirect) -> Self {
+        Self { redirect, ..self }
+    }
+
+    /// The server must supply `ConnectInfo<SocketAddr>`.
+    pub fn into_router(self) -> Router {
+        Router::new()
+            .route("/api/{database}/{table}/_stream_load", put(upload::serve))
+            .route("/api/{database}/_stream_load_2pc", put(decide::serve))
+            .route(
+                "/api/{database}/{table}/_stream_load_2pc",
+                put(decide::serve),
+            )
+            .route(bad_rows::PATH, get(bad_rows::serve))
+            .with_state(Arc::new(self))
+    }
+
+    fn url(&self, authority: &str, path: &str) -> String {
+        format!("{}://{authority}{path}", self.scheme)
+    }
+}
+
+/// Reads a request's credentials, and has a frontend check them.
+pub async fn authorize(
+    loader: &dyn Loader,
+    headers: &HeaderMap,
+    peer: SocketAddr,
+    need: &Need,
+) -> Result<Caller> {
+    let credentials = headers
+        .get(AUTHORIZATION)
+        .and_then(|value| value.to_str().ok()?.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))
+        .and_then(|(_, encoded)| {
+            String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()
+        });
+    let Some((user, password)) = credentials.as_ref().and_then(|pair| pair.split_once(':')) else {
+        bail!(
+            AccessDenied,
+            "This needs HTTP Basic authentication, such as curl's `-u root:`. To follow a redirect \
+             with it, curl needs `--location-trusted`"
+        );
+    };
+    let caller = Caller {
+        user: user.to_owned(),
+        password: password.to_owned(),
+        peer,
+    };
+    loader.authorize(&caller, need).await.map(|()| caller)
+}
+
+/// Connectors read a failure from the body, so only a refusal of access has a status of its own.
+pub fn json_reply(body: &serde_json::Value, failure: Option<&Error>) -> Response {
+    let body = ([(CONTENT_TYPE, "application/json")], format!("{body:#}\n"));
+    match failure.map(|error| error.kind) {
+        Some(ErrorKind::AccessDenied) => challenge(body),
+        _ => body.into_response(),
+    }
+}
+
+fn challenge(body: impl IntoResponse) -> Response {
+    let challenge = [(WWW_AUTHENTICATE, r#"Basic realm="freshet""#)];
+    (StatusCode::UNAUTHORIZED, challenge, body).into_response()
+}

@@ -1,0 +1,52 @@
+//! The JSON that answers a load. Connectors parse its names and its statuses.
+
+use std::time::Instant;
+
+use axum::response::Response;
+use freshet_common::WriteId;
+use serde_json::json;
+
+use super::json_reply;
+use crate::{Counts, Refusal};
+
+/// What is known of a load so far.
+pub struct Progress {
+    pub label: String,
+    pub is_two_phase: bool,
+    pub started: Instant,
+    pub id: Option<WriteId>,
+    pub counts: Counts,
+    pub error_url: Option<String>,
+}
+
+impl Progress {
+    pub fn reply(&self, outcome: Result<(), Refusal>) -> Response {
+        let counts = &self.counts;
+        let (status, message, loaded_rows) = match &outcome {
+            Ok(()) => ("Success", "OK", counts.loaded_rows),
+            Err(Refusal { error, label: None }) => ("Fail", error.message.as_str(), 0),
+            Err(Refusal { error, .. }) => ("Label Already Exists", error.message.as_str(), 0),
+        };
+        let mut reply = json!({
+            "TxnId": self.id.map_or(json!(-1), |id| json!(id.0)),
+            "Label": self.label,
+            "TwoPhaseCommit": self.is_two_phase.to_string(),
+            "Status": status,
+            "Message": message,
+            "NumberTotalRows": loaded_rows + counts.filtered_rows + counts.unselected_rows,
+            "NumberLoadedRows": loaded_rows,
+            "NumberFilteredRows": counts.filtered_rows,
+            "NumberUnselectedRows": counts.unselected_rows,
+            "LoadBytes": counts.bytes,
+            "LoadTimeMs": self.started.elapsed().as_millis() as u64,
+        });
+        let refusal = outcome.as_ref().err();
+        if let Some(status) = refusal.and_then(|refusal| refusal.label) {
+            reply["ExistingJobStatus"] = json!(status);
+        }
+        if let Some(url) = &self.error_url {
+            reply["ErrorURL"] = json!(url);
+        }
+        json_reply(&reply, refusal.map(|refusal| &refusal.error))
+    }
+}

@@ -1,0 +1,161 @@
+//! One Stream Load, from the login to the reply.
+//!
+//! The commit starts only after the body's proper end, and then runs even if the client leaves.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::{Body, BodyDataStream};
+use axum::extract::{ConnectInfo, Path, State};
+use axum::http::header::{EXPECT, HOST, LOCATION};
+use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use freshet_common::{Error, Result, WriteId, error};
+use futures::stream::Fuse;
+use futures::{StreamExt, TryStreamExt};
+use tokio::time::timeout;
+
+use super::reply::Progress;
+use super::{Service, authorize};
+use crate::options::{self, Headers, Options, TIMEOUT_DEFAULT, check_label};
+use crate::{Caller, Decoder, LoadRequest, Need, Refusal, StagedLoad, TableName, TableSink};
+
+/// After a failure, a client that sends nothing for this long is taken to be waiting for the reply.
+const DRAIN_PAUSE_MAX: Duration = Duration::from_secs(5);
+/// How long a client that failed to log in may go on sending.
+const STRANGER_DRAIN_MAX: Duration = Duration::from_secs(10);
+
+pub async fn serve(
+    State(service): State<Arc<Service>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Path(table): Path<TableName>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    let expects = headers.get(EXPECT).map(|value| value.as_bytes());
+    let mut upload = Upload {
+        body: body.into_data_stream().fuse(),
+        is_held_back: expects.is_some_and(|value| value.eq_ignore_ascii_case(b"100-continue")),
+        progress: Progress {
+            label: options::label(Headers(&headers)),
+            is_two_phase: Headers(&headers).flag("two_phase_commit") == Ok(true),
+            started: Instant::now(),
+            id: None,
+            counts: Default::default(),
+            error_url: None,
+        },
+    };
+    let need = Need::Load(table.clone());
+    let caller = match authorize(&*service.loader, &headers, peer, &need).await {
+        Ok(caller) => caller,
+        Err(error) => return upload.finish(Err(error.into()), STRANGER_DRAIN_MAX).await,
+    };
+    if upload.is_held_back
+        && let Some(backend) = (service.redirect)()
+    {
+        let location = service.url(&backend, uri.path());
+        let advice = error!(
+            Invalid,
+            "Nothing was loaded: follow the redirect to {location}, as curl does with \
+             `--location-trusted`, or send no `Expect` header"
+        );
+        let reply = upload.progress.reply(Err(advice.into()));
+        return (
+            StatusCode::TEMPORARY_REDIRECT,
+            [(LOCATION, location)],
+            reply,
+        )
+            .into_response();
+    }
+    // The server drops this future if the client hangs up. A task sees a commit through.
+    let task = tokio::spawn(async move {
+        let outcome = upload.load(&service, caller, table.clone(), &headers).await;
+        let progress = &mut upload.progress;
+        if let Some(path) = service.bad_rows.keep(table, &progress.counts) {
+            let host = Headers(&headers).text(HOST.as_str()).ok().flatten();
+            progress.error_url = Some(service.url(host.unwrap_or("localhost"), &path));
+        }
+        upload.finish(outcome, TIMEOUT_DEFAULT).await
+    });
+    task.await.unwrap_or_else(|cause| {
+        let message = Error::from(cause).message;
+        (StatusCode::INTERNAL_SERVER_ERROR, message).into_response()
+    })
+}
+
+struct Upload {
+    body: Fuse<BodyDataStream>,
+    /// The client sends no body until `100 Continue`, which the first read of the body sends.
+    is_held_back: bool,
+    progress: Progress,
+}
+
+impl Upload {
+    async fn load(
+        &mut self,
+        service: &Service,
+        caller: Caller,
+        table: TableName,
+        headers: &HeaderMap,
+    ) -> Result<(), Refusal> {
+        check_label(&self.progress.label)?;
+        let options = Options::parse(Headers(headers))?;
+        let request = LoadRequest {
+            id: WriteId::random(),
+            table,
+            label: self.progress.label.clone(),
+            user: format!("{}@{}", caller.user, caller.peer.ip()),
+            timeout: options.timeout,
+            mapping: options.mapping,
+        };
+        let (plan, _hold) = service.loader.begin(&request).await?;
+        self.progress.id = Some(request.id);
+        let resources = service.resources.clone();
+        let decoder = Decoder::new(options.format, plan.mapping, options.tolerance, resources)?;
+        let mut sink = TableSink {
+            writer: plan.commission.open(&service.site, request.id, 0),
+            shape: plan.commission.shape,
+        };
+
+        self.is_held_back = false;
+        let cut_short = |cause| error!(Io, "The request's body was cut short: {cause}");
+        let file = self.body.by_ref().map_err(cut_short);
+        let decoding = decoder.run(file, &mut sink, &mut self.progress.counts);
+        let seconds = options.timeout.as_secs();
+        let late = |_| {
+            error!(
+                LimitExceeded,
+                "The load was aborted at its timeout of {seconds} s"
+            )
+        };
+        timeout(options.timeout, decoding).await.map_err(late)??;
+
+        let (sealed, _) = sink.writer.seal().await?;
+        let staged = StagedLoad {
+            database: plan.database,
+            table: sink.shape.target().table,
+            label: request.label,
+            receipt: sealed.into_receipt(),
+            new_key_error: sink.shape.new_key_error(),
+            is_two_phase: options.is_two_phase,
+        };
+        service.loader.finish(&staged).await
+    }
+
+    /// Reads the rest of the body first: closing a socket that has unread data resets it, and a
+    /// client that is still sending would see only that.
+    async fn finish(mut self, outcome: Result<(), Refusal>, drain_max: Duration) -> Response {
+        if let Err(Refusal { error, .. }) = &outcome {
+            tracing::debug!(label = self.progress.label, "a load failed: {error}");
+        }
+        if outcome.is_err() && !self.is_held_back {
+            let drain = async {
+                while let Ok(Some(Ok(_))) = timeout(DRAIN_PAUSE_MAX, self.body.next()).await {}
+            };
+            let _ = timeout(drain_max, drain).await;
+        }
+        self.progress.reply(outcome)
+    }
+}

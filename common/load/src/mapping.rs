@@ -1,0 +1,160 @@
+//! How a file's fields become the columns of a write. A frontend plans it, and any node runs it.
+
+use std::sync::{Arc, LazyLock};
+
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use bytes::Bytes;
+use chrono::{DateTime, Utc};
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::error::DataFusionError;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::logical_expr::Expr;
+use datafusion::logical_expr::expr_rewriter::FunctionRewrite;
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion_proto::bytes::Serializeable;
+use freshet_common::schema::{Column, ColumnType};
+use freshet_common::{Error, Result, error};
+use freshet_functions::{Clock, SettleCalls, mark_json, recover, scalar_functions};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mapping {
+    /// The file's fields in order, then the derived columns.
+    pub slots: Vec<Slot>,
+    /// A boolean. Rows for which it is not true are unselected.
+    pub filter: Option<Expression>,
+    /// The slot that tells whether a row deletes its key.
+    pub delete_sign: Option<usize>,
+    pub now: DateTime<Utc>,
+    pub time_zone: String,
+}
+
+/// One value of each row.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Slot {
+    /// What its values must fit.
+    pub column: Column,
+    /// The text of its value in a row that lacks it.
+    pub default: Option<String>,
+    /// It goes to the table.
+    pub is_stored: bool,
+    /// An expression reads it.
+    pub is_read: bool,
+    /// If not, a row that deletes its key may hold anything in it.
+    pub matters_to_deletes: bool,
+    /// For a derived column. It reads only earlier slots.
+    pub expression: Option<Expression>,
+}
+
+impl Slot {
+    /// The slot at `index`, as expressions know it.
+    pub fn field(&self, index: usize) -> Field {
+        let field = Field::new(index.to_string(), self.column.column_type.arrow(), true);
+        match self.column.column_type {
+            ColumnType::Json => mark_json(field),
+            _ => field,
+        }
+    }
+
+    pub(crate) fn is_used(&self) -> bool {
+        self.is_stored || self.is_read
+    }
+}
+
+/// A DataFusion expression over [`Slot::field`]s, serialized.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Expression(Bytes);
+
+impl Expression {
+    pub fn new(expr: &Expr) -> Result<Self> {
+        let too_deep = |cause| {
+            error!(
+                LimitExceeded,
+                "The expression is too complex for a load: {cause:.200}"
+            )
+        };
+        let bytes = expr.to_bytes().map_err(|cause| too_deep(cause.to_string()));
+        bytes.map(Self)
+    }
+}
+
+/// An expression that is ready to run.
+pub(crate) struct Formula {
+    physical: Arc<dyn PhysicalExpr>,
+    inputs: Vec<usize>,
+    schema: SchemaRef,
+}
+
+impl Mapping {
+    pub(crate) fn fields(&self) -> &[Slot] {
+        &self.slots[..self.slots.partition_point(|slot| slot.expression.is_none())]
+    }
+
+    /// Compiles an expression that reads the slots before `end`.
+    pub(crate) fn compile(&self, expression: &Expression, end: usize) -> Result<Formula> {
+        static TEMPLATE: LazyLock<SessionState> = LazyLock::new(|| {
+            let builder = SessionStateBuilder::new();
+            builder.with_scalar_functions(scalar_functions()).build()
+        });
+        let mut session = TEMPLATE.clone();
+        session.config_mut().options_mut().extensions.insert(Clock {
+            now: self.now,
+            time_zone: self.time_zone.parse()?,
+        });
+        session.mark_start_execution();
+        let inputs: Vec<_> = (0..end).filter(|slot| self.slots[*slot].is_read).collect();
+        let fields = inputs.iter().map(|slot| self.slots[*slot].field(*slot));
+        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        let physical = physical(&session, expression, schema.clone()).map_err(explain)?;
+        Ok(Formula {
+            physical,
+            inputs,
+            schema,
+        })
+    }
+}
+
+/// The steps that a query's expressions go through.
+fn physical(
+    session: &SessionState,
+    expression: &Expression,
+    schema: SchemaRef,
+) -> Result<Arc<dyn PhysicalExpr>, DataFusionError> {
+    let (schema, options) = (DFSchema::try_from(schema)?, session.config_options());
+    let expr = Expr::from_bytes_with_ctx(&expression.0, &session.task_ctx())?;
+    let expr = expr.transform_up(|part| SettleCalls.rewrite(part, &schema, options))?;
+    let context = SimplifyContext::builder()
+        .with_schema(Arc::new(schema.clone()))
+        .with_config_options(options.clone());
+    let simplifier = ExprSimplifier::new(context.build());
+    let expr = simplifier.simplify(simplifier.coerce(expr.data, &schema)?)?;
+    session.create_physical_expr(expr, &schema)
+}
+
+impl Formula {
+    /// Its inputs among the values of the slots so far.
+    pub fn inputs(&self, slots: &[ArrayRef], rows: usize) -> Result<RecordBatch> {
+        let columns = self.inputs.iter().map(|slot| slots[*slot].clone());
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        let schema = self.schema.clone();
+        Ok(RecordBatch::try_new_with_options(
+            schema,
+            columns.collect(),
+            &options,
+        )?)
+    }
+
+    pub fn evaluate(&self, inputs: &RecordBatch) -> Result<ArrayRef> {
+        let values = self.physical.evaluate(inputs);
+        let values = values.and_then(|values| values.into_array(inputs.num_rows()));
+        values.map_err(explain)
+    }
+}
+
+fn explain(cause: DataFusionError) -> Error {
+    recover(&cause).unwrap_or_else(|| error!(Invalid, "{}", cause.find_root().message()))
+}

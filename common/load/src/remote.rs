@@ -1,0 +1,160 @@
+//! Both ends of the [`Loader`] over gRPC. A call whose frontend fails is sent again to the next.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use freshet_common::rpc::{Channel, MESSAGE_BYTES_MAX, RemoteFrontend, decode, encode};
+use freshet_common::{ErrorKind, Result, WriteId, error};
+use freshet_proto::LoadMessage;
+use freshet_proto::loads_client::LoadsClient;
+use freshet_proto::loads_server::{Loads, LoadsServer};
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+
+use crate::{Caller, Decision, Hold, LoadRequest, Loader, Need, Plan, Refusal, StagedLoad};
+
+/// Long enough to find another frontend, through an election.
+const PATIENCE: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Serialize, Deserialize)]
+enum Call {
+    Authorize(Caller, Need),
+    Finish(StagedLoad),
+    Decide(Caller, Decision),
+}
+
+pub struct RemoteLoader(pub Arc<RemoteFrontend>);
+
+impl RemoteLoader {
+    /// Also tells whether an attempt before the last may have had its effect.
+    async fn persist<T, F>(&self, send: impl Fn(LoadsClient<Channel>) -> F) -> (Result<T>, bool)
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let (deadline, mut is_in_doubt) = (Instant::now() + PATIENCE, false);
+        let client =
+            |channel| LoadsClient::new(channel).max_decoding_message_size(MESSAGE_BYTES_MAX);
+        loop {
+            match self.0.call_on(|channel| send(client(channel))).await {
+                Err(error) if error.kind == ErrorKind::Unavailable => {
+                    is_in_doubt = true;
+                    if Instant::now() >= deadline {
+                        return (Err(error), is_in_doubt);
+                    }
+                }
+                outcome => return (outcome, is_in_doubt),
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, Refusal> {
+        let request = message(&call);
+        let send = |mut client: LoadsClient<Channel>| {
+            let request = request.clone();
+            async move { client.call(request).await }
+        };
+        let (reply, is_in_doubt) = self.persist(send).await;
+        let reply = reply
+            .map_err(Refusal::from)
+            .and_then(|reply| decode(&reply.body)?);
+        let may_have_committed = is_in_doubt && !matches!(call, Call::Authorize(..));
+        reply.map_err(|refusal| match refusal.error {
+            cause if may_have_committed && cause.kind == ErrorKind::Unavailable => error!(
+                OutcomeUnknown,
+                "The outcome of the commit is unknown, so check before repeating it: {cause}"
+            )
+            .into(),
+            _ => refusal,
+        })
+    }
+}
+
+#[async_trait]
+impl Loader for RemoteLoader {
+    async fn authorize(&self, caller: &Caller, need: &Need) -> Result<()> {
+        let reply = self.call(Call::Authorize(caller.clone(), need.clone()));
+        reply.await.map_err(|refusal| refusal.error)
+    }
+
+    async fn begin(&self, request: &LoadRequest) -> Result<(Plan, Hold), Refusal> {
+        let send = |mut client: LoadsClient<Channel>| async move {
+            let mut open = client.begin(message(request)).await?.into_inner();
+            let first = open.message().await?;
+            let first = first.ok_or_else(|| Status::unavailable("it sent no plan"))?;
+            Ok(Response::new((first.body, open)))
+        };
+        let (plan, open): (Bytes, _) = self.persist(send).await.0?;
+        let plan: Result<Plan, Refusal> = decode(&plan)?;
+        Ok((plan?, Box::new(open)))
+    }
+
+    async fn finish(&self, load: &StagedLoad) -> Result<(), Refusal> {
+        self.call(Call::Finish(load.clone())).await
+    }
+
+    async fn decide(&self, caller: &Caller, decision: &Decision) -> Result<WriteId> {
+        let reply = self.call(Call::Decide(caller.clone(), decision.clone()));
+        reply.await.map_err(|refusal| refusal.error)
+    }
+}
+
+/// The routes must be served by [`freshet_common::rpc::serve`], which checks every caller.
+pub fn add_loader(routes: Routes, loader: Arc<dyn Loader>) -> Routes {
+    let server = LoadsServer::new(Service(loader));
+    routes.add_service(server.max_decoding_message_size(MESSAGE_BYTES_MAX))
+}
+
+struct Service(Arc<dyn Loader>);
+
+#[async_trait]
+impl Loads for Service {
+    type BeginStream = BoxStream<'static, Result<LoadMessage, Status>>;
+
+    async fn call(&self, request: Request<LoadMessage>) -> Result<Response<LoadMessage>, Status> {
+        let loader = &self.0;
+        Ok(Response::new(match decode(&request.into_inner().body)? {
+            Call::Authorize(caller, need) => message(
+                &loader
+                    .authorize(&caller, &need)
+                    .await
+                    .map_err(Refusal::from),
+            ),
+            Call::Finish(load) => message(&loader.finish(&load).await),
+            Call::Decide(caller, decision) => message(
+                &loader
+                    .decide(&caller, &decision)
+                    .await
+                    .map_err(Refusal::from),
+            ),
+        }))
+    }
+
+    async fn begin(
+        &self,
+        request: Request<LoadMessage>,
+    ) -> Result<Response<Self::BeginStream>, Status> {
+        let begun = self.0.begin(&decode(&request.into_inner().body)?).await;
+        let plan = message(&begun.as_ref().map(|(plan, _)| plan));
+        let hold = begun.map(|(_, hold)| hold);
+        let holding = stream::once(async move {
+            let _hold = hold;
+            std::future::pending().await
+        });
+        Ok(Response::new(
+            stream::iter([Ok(plan)]).chain(holding).boxed(),
+        ))
+    }
+}
+
+fn message(body: &impl Serialize) -> LoadMessage {
+    LoadMessage { body: encode(body) }
+}

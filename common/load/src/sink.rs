@@ -1,0 +1,53 @@
+//! Writes decoded rows to a table.
+
+use arrow::array::{ArrayRef, BooleanArray};
+use arrow::compute::filter;
+use async_trait::async_trait;
+use freshet_common::schema::{Column, ColumnDefault};
+use freshet_common::write::{Placement, Shape, TableWriter};
+use freshet_common::{ErrorKind, Result};
+
+use crate::decode::Sink;
+
+/// What a value of text takes in an array, besides its bytes.
+const OFFSET_BYTES: usize = 4;
+
+pub struct TableSink<P> {
+    pub shape: Shape,
+    pub writer: TableWriter<P>,
+}
+
+#[async_trait]
+impl<P: Placement> Sink for TableSink<P> {
+    fn row_bytes(&self) -> usize {
+        let bytes = |column: &Column| match (
+            column.column_type.arrow().primitive_width(),
+            &column.default,
+        ) {
+            (Some(width), _) => width,
+            (None, ColumnDefault::Literal(text)) => OFFSET_BYTES + text.len(),
+            (None, _) => OFFSET_BYTES,
+        };
+        self.shape.target().schema.columns.iter().map(bytes).sum()
+    }
+
+    /// It leaves out the rows that have no partition.
+    async fn write(&mut self, columns: Vec<ArrayRef>, rows: usize) -> Result<Vec<(usize, String)>> {
+        match self.writer.write(self.shape.fill(&columns, rows)?).await {
+            Err(error) if error.kind == ErrorKind::NoPartition => {}
+            outcome => return outcome.map(|()| Vec::new()),
+        }
+        let unplaced = self.writer.unplaced(&self.shape.fill(&columns, rows)?)?;
+        let mut is_placed = vec![true; rows];
+        unplaced.iter().for_each(|(row, _)| is_placed[*row] = false);
+        let is_placed = BooleanArray::from(is_placed);
+        let placed = columns.iter().map(|column| filter(column, &is_placed));
+        let placed = placed.collect::<Result<Vec<_>, _>>()?;
+        let placed = self.shape.fill(&placed, is_placed.true_count())?;
+        self.writer.write(placed).await?;
+        Ok(unplaced
+            .into_iter()
+            .map(|(row, cause)| (row, cause.message))
+            .collect())
+    }
+}

@@ -1,0 +1,110 @@
+//! The decoder, from headers and bytes to rows.
+
+mod columnar;
+mod random;
+mod text;
+
+use arrow::array::{Array, ArrayRef};
+use async_trait::async_trait;
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use bytes::Bytes;
+use freshet_common::schema::{Column, ColumnType};
+use freshet_common::value::to_text;
+use freshet_common::{ColumnId, Result};
+use futures::stream;
+use itertools::Itertools;
+
+use crate::decode::Sink;
+use crate::options::{Headers, Options};
+use crate::{Counts, Decoder, Format, Mapping, Resources, Slot, Tolerance};
+
+const ROW_BYTES_MAX: usize = 4096;
+const PRICE: ColumnType = ColumnType::Decimal {
+    precision: 10,
+    scale: 2,
+};
+/// The columns `a`, `b` and `c` of most tests.
+const TYPES: [ColumnType; 3] = [ColumnType::Int, ColumnType::String, PRICE];
+
+/// Each row, as its values with bars between.
+#[derive(Default)]
+struct Collected(Vec<String>);
+
+#[async_trait]
+impl Sink for Collected {
+    fn row_bytes(&self) -> usize {
+        0
+    }
+
+    async fn write(&mut self, columns: Vec<ArrayRef>, rows: usize) -> Result<Vec<(usize, String)>> {
+        let columns: Vec<_> = columns.iter().map(to_text).try_collect()?;
+        self.0.extend((0..rows).map(|row| {
+            let texts = columns.iter();
+            (texts.map(|it| {
+                if it.is_null(row) {
+                    "NULL"
+                } else {
+                    it.value(row)
+                }
+            }))
+            .join("|")
+        }));
+        Ok(Vec::new())
+    }
+}
+
+fn options(headers: &[(&'static str, &str)]) -> Result<Options> {
+    let header = |(name, value): &(&'static str, &str)| {
+        let value = HeaderValue::from_bytes(value.as_bytes()).unwrap();
+        (HeaderName::from_static(name), value)
+    };
+    Options::parse(Headers(&HeaderMap::from_iter(headers.iter().map(header))))
+}
+
+/// The file arrives in pieces that have nothing to do with its rows.
+fn decode(
+    format: Format,
+    tolerance: Tolerance,
+    types: &[ColumnType],
+    file: &[u8],
+) -> (Result<Vec<String>>, Counts) {
+    let slot = |(name, column_type): (char, &ColumnType)| Slot {
+        column: Column::new(ColumnId(0), name, *column_type),
+        default: None,
+        is_stored: true,
+        is_read: false,
+        matters_to_deletes: false,
+        expression: None,
+    };
+    let mapping = Mapping {
+        slots: ('a'..).zip(types).map(slot).collect(),
+        filter: None,
+        delete_sign: None,
+        now: Default::default(),
+        time_zone: "+02:00".into(),
+    };
+    let resources = Resources {
+        spool_directory: std::env::temp_dir(),
+        row_bytes_max: ROW_BYTES_MAX,
+    };
+    let (mut rows, mut counts) = (Collected::default(), Counts::default());
+    let pieces = file.chunks(file.len() / 7 + 1);
+    let file = stream::iter(pieces.map(|piece| Ok(Bytes::copy_from_slice(piece))));
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap();
+    let outcome = Decoder::new(format, mapping, tolerance, resources)
+        .and_then(|decoder| runtime.block_on(decoder.run(file, &mut rows, &mut counts)));
+    (outcome.map(|()| rows.0), counts)
+}
+
+fn load(headers: &[(&'static str, &str)], file: impl AsRef<[u8]>) -> Result<Vec<String>> {
+    let options = options(headers)?;
+    decode(options.format, options.tolerance, &TYPES, file.as_ref()).0
+}
+
+#[track_caller]
+fn assert_refused(outcome: Result<Vec<String>>, text: &str) {
+    let message = outcome.expect_err(text).message;
+    assert!(message.contains(text), "{message:?} lacks {text:?}");
+}

@@ -1,0 +1,185 @@
+//! Commits, prepares and aborts loads whose rows are staged.
+//!
+//! The same load may have been sent to another frontend too. So its rows are discarded only after
+//! its abort is in the log, behind which no copy of its commit can succeed.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use freshet_common::backend::{Check, Condition};
+use freshet_common::write::Staged;
+use freshet_common::{ErrorKind, Result, TabletId, Tso, WriteId, bail, failover};
+use freshet_load::{Decision, LoadName, Refusal, StagedLoad};
+use freshet_meta::{
+    Command, Commit, Label, Load, LoadCommit, LoadStatus, Outcome, StagedWrite, State,
+};
+use futures::future::try_join_all;
+
+use super::check_label;
+use crate::node::Node;
+
+pub async fn finish(node: &Node, staged: &StagedLoad) -> Result<(), Refusal> {
+    let load = Arc::new(describe(node, staged));
+    let outcome = match staged.is_two_phase {
+        true => prepare(node, &load).await,
+        false => commit(node, &load, LoadCommit::Staged(load.clone())).await,
+    };
+    let Err(error) = outcome else {
+        return Ok(());
+    };
+    if matches!(
+        error.kind,
+        ErrorKind::Unavailable | ErrorKind::OutcomeUnknown
+    ) {
+        return Err(error.into());
+    }
+    let mut state = node.snapshot().await?.state;
+    if state.load_status(load.write.id).is_none() {
+        // The status tells what came of it.
+        let _ = abort(node, &load).await;
+        state = node.snapshot().await?.state;
+    }
+    match state.load_status(load.write.id) {
+        Some(LoadStatus::Prepared(_) | LoadStatus::Committed) => Ok(()),
+        Some(LoadStatus::Aborted) if error.kind == ErrorKind::LabelUsed => {
+            check_label(&state, staged.database, &staged.label).and(Err(error.into()))
+        }
+        Some(LoadStatus::Aborted) => Err(error.into()),
+        None => bail!(Unavailable, "{error}"),
+    }
+}
+
+/// The load that a decision names, and its table's name, which is empty once that is dropped.
+pub fn find<'a>(state: &'a State, decision: &Decision) -> Result<(WriteId, &'a str)> {
+    let database = state.database(&decision.database)?;
+    let (id, name) = match &decision.load {
+        LoadName::Id(id) => (Some(*id), id.to_string()),
+        LoadName::Label(label) => (
+            state.label_use(database, label).map(|(id, _)| id),
+            label.clone(),
+        ),
+    };
+    let found = id.and_then(|id| {
+        let (owner, table) = state.load_target(id)?;
+        let table = state.table(table).map_or("", |table| &table.name);
+        let is_other = |named: &String| !table.is_empty() && named != table;
+        (owner == database && !decision.table.as_ref().is_some_and(is_other)).then_some((id, table))
+    });
+    found.ok_or_else(|| LoadStatus::refusal(None, name))
+}
+
+/// A commit that is refused leaves the load prepared.
+pub async fn decide(node: &Node, state: &State, id: WriteId, is_commit: bool) -> Result<()> {
+    match state.load_status(id) {
+        Some(LoadStatus::Prepared(load)) if is_commit => {
+            commit(node, load, LoadCommit::Prepared(id)).await
+        }
+        Some(LoadStatus::Prepared(load)) => abort(node, load).await,
+        status => Err(LoadStatus::refusal(status, id)),
+    }
+}
+
+fn describe(node: &Node, staged: &StagedLoad) -> Load {
+    let receipt = &staged.receipt;
+    let shares = receipt.shares.iter();
+    let shares = shares.map(|(id, holders)| (*id, holders.iter().map(|it| it.id).collect()));
+    Load {
+        table: staged.table,
+        label: Label {
+            database: staged.database,
+            name: staged.label.clone(),
+            write: receipt.write,
+            keep: node.settings.label_keep,
+        },
+        write: StagedWrite {
+            id: receipt.write,
+            deadline: receipt.deadline,
+            shares: shares.collect(),
+        },
+        new_key_error: staged.new_key_error.clone(),
+    }
+}
+
+async fn prepare(node: &Node, load: &Arc<Load>) -> Result<()> {
+    check_no_key_is_new(node, load).await?;
+    explain(
+        node.meta
+            .propose(Command::PrepareLoad(load.clone()))
+            .await?,
+    )
+}
+
+async fn commit(node: &Node, load: &Load, step: LoadCommit) -> Result<()> {
+    let (tables, none) = (BTreeSet::from([load.table]), BTreeSet::new());
+    let mut turn = None;
+    loop {
+        let commit = Commit {
+            required_versions: check_no_key_is_new(node, load).await?,
+            load: Some(step.clone()),
+            ..Commit::default()
+        };
+        let yields_on = if turn.is_some() { &none } else { &tables };
+        match node.meta.commit(commit, yields_on).await? {
+            Outcome::Overtaken => drop(turn.take()),
+            outcome => return explain(outcome),
+        }
+        turn = Some(node.meta.take_turn(tables.clone()).await?);
+    }
+}
+
+async fn abort(node: &Node, load: &Arc<Load>) -> Result<()> {
+    node.meta.propose(Command::AbortLoad(load.clone())).await?;
+    let state = node.meta.latest();
+    let backends = state
+        .backends()
+        .filter_map(|(id, _)| node.backends.connect(&state, id).ok());
+    drop(Staged::adopt(load.write.id, backends.collect()));
+    Ok(())
+}
+
+/// For a load that cannot add a key. Gives the versions at which all of its keys are live.
+async fn check_no_key_is_new(node: &Node, load: &Load) -> Result<Vec<(TabletId, Tso)>> {
+    let Some(error) = &load.new_key_error else {
+        return Ok(Vec::new());
+    };
+    let snapshot = node.snapshot().await?;
+    let state = &snapshot.state;
+    // The commit itself refuses a tablet that is gone.
+    let tablets = load.write.shares.iter();
+    let tablets = tablets.filter_map(|(id, _)| Some((*id, state.tablet(*id)?)));
+    let checks = tablets.map(|(id, tablet)| {
+        let check = state.table(load.table).map(|table| Check {
+            tablet: id,
+            version: tablet.version,
+            schema: table.schema().clone(),
+            write: load.write.id,
+            condition: Condition::KeysLive {
+                earlier: Vec::new(),
+            },
+        });
+        let (replicas, version) = (node.backends.replicas(state, tablet), tablet.version);
+        async move {
+            match failover::check(replicas?, check?).await? {
+                true => Ok((id, version)),
+                false => Err(error.clone()),
+            }
+        }
+    });
+    let checks: Vec<_> = checks.collect();
+    try_join_all(checks).await
+}
+
+fn explain(outcome: Outcome) -> Result<()> {
+    match outcome {
+        Outcome::PartitionDropped => bail!(
+            Conflict,
+            "The load cannot commit, because its table or a partition was dropped, truncated or \
+             overwritten"
+        ),
+        Outcome::ReplicasMoved => bail!(
+            Conflict,
+            "Nothing was loaded, because replicas that held the rows were replaced; try again"
+        ),
+        _ => Ok(()),
+    }
+}

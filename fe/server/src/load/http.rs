@@ -1,0 +1,125 @@
+//! A frontend's routes for loads: the redirect, and the look-ups that connectors begin with.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{ConnectInfo, Path, Query, State};
+use axum::http::HeaderMap;
+use axum::response::Response;
+use axum::routing::get;
+use freshet_common::Result;
+use freshet_common::schema::{Column, ColumnType, KeyModel};
+use freshet_common::write::Site;
+use freshet_load::http::{Service, authorize, json_reply};
+use freshet_load::{Need, TableName};
+use rand::seq::IteratorRandom;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Loads, find_table};
+use crate::node::Node;
+
+pub fn routes(node: Arc<Node>) -> Router {
+    let loads = Arc::new(Loads(node.clone()));
+    let site = Site {
+        frontend: node.clone(),
+        connections: node.connections().clone(),
+    };
+    let service = Service::new(loads.clone(), site, node.load_resources.clone());
+    let service = service.with_redirect(Box::new(move || choose_backend(&node)));
+    Router::new()
+        .route("/api/backends", get(backends))
+        .route("/api/{database}/{table}/_schema", get(schema))
+        .with_state(loads)
+        .merge(service.into_router())
+}
+
+/// None if a backend shares this process, or if none is alive.
+fn choose_backend(node: &Node) -> Option<String> {
+    let state = node.meta.latest();
+    if state
+        .backends()
+        .any(|(id, _)| node.connections().local(id).is_some())
+    {
+        return None;
+    }
+    let open = state.backends();
+    let open = open.filter(|(id, entry)| node.backends.is_alive(*id) && entry.draining.is_none());
+    let (_, entry) = open.choose(&mut rand::rng())?;
+    Some(format!(
+        "{}:{}",
+        entry.address.host, entry.address.http_port
+    ))
+}
+
+#[derive(Deserialize)]
+struct Wanted {
+    #[serde(default)]
+    is_alive: bool,
+}
+
+async fn backends(
+    State(loads): State<Arc<Loads>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Query(wanted): Query<Wanted>,
+    headers: HeaderMap,
+) -> Response {
+    let look_up = async {
+        authorize(&*loads, &headers, peer, &Need::Login).await?;
+        let state = loads.0.snapshot().await?.state;
+        let listed = state.backends().filter_map(|(id, entry)| {
+            let (address, is_alive) = (&entry.address, loads.0.backends.is_alive(id));
+            (is_alive || !wanted.is_alive).then(
+                || json!({"ip": address.host, "http_port": address.http_port, "is_alive": is_alive}),
+            )
+        });
+        Ok(json!({"backends": listed.collect::<Value>()}))
+    };
+    reply(look_up.await)
+}
+
+async fn schema(
+    State(loads): State<Arc<Loads>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Path(name): Path<TableName>,
+    headers: HeaderMap,
+) -> Response {
+    let look_up = async {
+        authorize(&*loads, &headers, peer, &Need::See(name.clone())).await?;
+        let state = loads.0.snapshot().await?.state;
+        let schema = find_table(&state, &name)?.schema();
+        let keys = match schema.model {
+            KeyModel::Unique => "UNIQUE_KEYS",
+            KeyModel::Duplicate => "DUP_KEYS",
+        };
+        let columns: Value = schema.visible().map(describe).collect();
+        Ok(json!({"status": 200, "keysType": keys, "properties": columns}))
+    };
+    reply(look_up.await)
+}
+
+/// Connectors take a type's name alone, and a decimal's digits beside it.
+fn describe(column: &Column) -> Value {
+    let spelled = column.column_type.to_string().to_uppercase();
+    let name = match column.column_type {
+        ColumnType::String => "STRING",
+        _ => spelled.split_once('(').map_or(&*spelled, |(name, _)| name),
+    };
+    let mut described = json!({"name": column.name, "type": name, "comment": column.comment});
+    if let ColumnType::Decimal { precision, scale } = column.column_type {
+        described["precision"] = json!(precision);
+        described["scale"] = json!(scale);
+    }
+    described
+}
+
+fn reply(data: Result<Value>) -> Response {
+    match data {
+        Ok(data) => json_reply(&json!({"code": 0, "msg": "success", "data": data}), None),
+        Err(error) => json_reply(
+            &json!({"code": 1, "msg": error.message, "data": null}),
+            Some(&error),
+        ),
+    }
+}

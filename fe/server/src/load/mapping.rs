@@ -1,0 +1,209 @@
+//! Plans how a file's fields become a table's columns.
+
+use freshet_common::schema::{Column, ColumnType, DELETE_SIGN, KeyModel};
+use freshet_common::write::{Shape, default_text};
+use freshet_common::{ColumnId, Error, Result, bail};
+use freshet_load::{Deletes, Expression, Mapping, MappingRequest, Slot};
+use freshet_meta::Table;
+use freshet_planner::{Environment, RowScope};
+use freshet_syntax::{parse_expression, parse_load_columns};
+use sqlparser::ast::{Expr, Ident, Value};
+
+/// What a field that is not stored is read as. Only the limit on a row bounds it.
+const TEMPORARY: ColumnType = ColumnType::Varchar { bytes: u32::MAX };
+
+/// What a load says of its columns. A name that is not in the table is temporary.
+#[derive(Default)]
+pub struct Specification {
+    /// With none, the table's visible columns.
+    pub fields: Vec<String>,
+    /// Each can use the fields, and those before it.
+    pub derived: Vec<(String, Expr)>,
+    pub filter: Option<Expr>,
+    pub deletes: Option<Expr>,
+    pub is_partial: bool,
+}
+
+impl Specification {
+    pub fn parse(request: &MappingRequest, table: &Table, nesting_max: usize) -> Result<Self> {
+        let within =
+            |header, cause: Error| Error::new(cause.kind, format!("In `{header}`: {cause}"));
+        let list =
+            |header, text| parse_load_columns(text, nesting_max).map_err(|it| within(header, it));
+        let expression =
+            |header, text| parse_expression(text, nesting_max).map_err(|it| within(header, it));
+        let mut specification = Self {
+            is_partial: request.is_partial,
+            ..Self::default()
+        };
+        let listed = match (&request.columns, &request.hidden_columns) {
+            (Some(columns), _) => list("columns", columns)?,
+            (None, Some(hidden)) => {
+                specification.fields = visible_names(table);
+                list("hidden_columns", hidden)?
+            }
+            (None, None) => Vec::new(),
+        };
+        for (name, expr) in listed {
+            match expr {
+                None => specification.fields.push(name),
+                Some(expr) => specification.derived.push((name, expr)),
+            }
+        }
+        if let Some(filter) = &request.filter {
+            specification.filter = Some(expression("where", filter)?);
+        }
+        specification.deletes = match &request.deletes {
+            Deletes::None => None,
+            Deletes::All => Some(Expr::value(Value::Boolean(true))),
+            Deletes::Where(condition) => Some(expression("delete", condition)?),
+        };
+        if let Some(source) = &request.sequence {
+            specification.add_sequence(source.trim_matches('`'), table)?;
+        }
+        Ok(specification)
+    }
+
+    fn add_sequence(&mut self, source: &str, table: &Table) -> Result<()> {
+        let schema = table.schema();
+        let Some(sequence) = schema.sequence.and_then(|id| schema.column(id)) else {
+            bail!(Invalid, "Table '{}' has no sequence column", table.name);
+        };
+        if sequence.is_named(source) {
+            return Ok(());
+        }
+        if self.names(sequence) || (self.fields.is_empty() && !sequence.hidden) {
+            bail!(
+                Invalid,
+                "The sequence column '{}' is loaded itself, so it cannot come from '{source}'",
+                sequence.name
+            );
+        }
+        let value = Expr::Identifier(Ident::with_quote('`', source));
+        self.derived.push((sequence.name.clone(), value));
+        Ok(())
+    }
+
+    fn names(&self, column: &Column) -> bool {
+        let derived = self.derived.iter().map(|(name, _)| name);
+        self.fields
+            .iter()
+            .chain(derived)
+            .any(|name| column.is_named(name))
+    }
+
+    pub fn plan(mut self, table: &Table, environment: &Environment) -> Result<(Mapping, Shape)> {
+        if self.fields.is_empty() {
+            self.fields = visible_names(table);
+        }
+        let (schema, now) = (table.schema(), environment.time_zone.local(environment.now));
+        let sign = Column {
+            nullable: false,
+            ..Column::new(ColumnId(0), DELETE_SIGN, ColumnType::Boolean)
+        };
+        let deletes = self.deletes.is_some() || self.names(&sign);
+        if schema.model != KeyModel::Unique && (deletes || self.is_partial) {
+            bail!(
+                Invalid,
+                "Only a load into a Unique Key table can delete keys or update some columns, and \
+                 '{}' is not one",
+                table.name
+            );
+        }
+        let mut targets = schema.columns.iter().chain([&sign]);
+        if !targets.any(|column| self.names(column)) {
+            bail!(
+                UnknownColumn,
+                "The load names no column of table '{}'",
+                table.name
+            );
+        }
+        let target = |name: &str| {
+            schema
+                .columns
+                .iter()
+                .chain([&sign])
+                .find(|it| it.is_named(name))
+        };
+        let stored = |column: &Column, expression| {
+            let is_sign = *column == sign;
+            Slot {
+                column: column.clone(),
+                default: if is_sign {
+                    Some("0".into())
+                } else {
+                    default_text(column, now)
+                },
+                is_stored: true,
+                is_read: false,
+                matters_to_deletes: is_sign
+                    || schema.keys().contains(column)
+                    || schema.sequence == Some(column.id),
+                expression,
+            }
+        };
+
+        let (mut slots, mut scope) = (Vec::new(), RowScope::new(environment));
+        let mut add = |slot: Slot, scope: &mut RowScope| {
+            let (column, field) = (&slot.column, slot.field(slots.len()));
+            scope.add_field(&column.name, field, column.column_type);
+            slots.push(slot);
+        };
+        for name in &self.fields {
+            let is_derived =
+                |column: &&Column| self.derived.iter().any(|it| column.is_named(&it.0));
+            let slot = match target(name).filter(|column| !is_derived(column)) {
+                Some(column) => stored(column, None),
+                None => temporary(name),
+            };
+            add(slot, &mut scope);
+        }
+        for (name, expr) in &self.derived {
+            match target(name) {
+                Some(column) => {
+                    let expression = Expression::new(&scope.value(expr)?)?;
+                    add(stored(column, Some(expression)), &mut scope);
+                }
+                None => scope.add_alias(name, expr)?,
+            }
+        }
+        if let Some(condition) = &self.deletes {
+            let expression = Expression::new(&scope.condition(condition)?)?;
+            add(stored(&sign, Some(expression)), &mut scope);
+        }
+        let filter = self
+            .filter
+            .map(|filter| Expression::new(&scope.condition(&filter)?));
+        for (index, slot) in slots.iter_mut().enumerate() {
+            slot.is_read = scope.reads(&slot.field(index));
+        }
+
+        let names = slots.iter().filter(|slot| slot.is_stored);
+        let names: Vec<_> = names.map(|slot| slot.column.name.clone()).collect();
+        let shape = Shape::new(table.target(), Some(&names), self.is_partial, now)?;
+        let mapping = Mapping {
+            filter: filter.transpose()?,
+            delete_sign: slots.iter().position(|slot| slot.column == sign),
+            slots,
+            now: environment.now,
+            time_zone: environment.time_zone.to_string(),
+        };
+        Ok((mapping, shape))
+    }
+}
+
+fn temporary(name: &str) -> Slot {
+    Slot {
+        column: Column::new(ColumnId(0), name, TEMPORARY),
+        default: None,
+        is_stored: false,
+        is_read: false,
+        matters_to_deletes: false,
+        expression: None,
+    }
+}
+
+fn visible_names(table: &Table) -> Vec<String> {
+    let columns = table.schema().visible();
+    columns.map(|column| column.name.clone()).collect()
+}

@@ -1,0 +1,140 @@
+//! What Flink and Spark do: look-ups, the redirect, labels and two-phase commit.
+
+use std::io::{Read, Write};
+
+use anyhow::{Context, Result, ensure};
+use freshet_integration_tests::{Database, Topology, wait_until};
+use serde_json::json;
+
+use super::{ALL_ROWS, ROW_COUNT, books};
+
+pub fn look_ups_lead_to_a_backend(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let load = || database.load("books");
+    let schema = load().look_up(&format!("/api/{}/books/_schema", database.name))?;
+    let expected = json!({"code": 0, "msg": "success", "data": {
+        "status": 200, "keysType": "UNIQUE_KEYS", "properties": [
+            {"name": "id", "type": "INT", "comment": ""},
+            {"name": "title", "type": "VARCHAR", "comment": ""},
+            {"name": "price", "type": "DECIMAL", "comment": "", "precision": 10, "scale": 2},
+        ],
+    }});
+    ensure!(schema.json == expected, "{schema:?}");
+    let path = "/api/backends?is_alive=true";
+    ensure!(load().login("stranger", "").look_up(path)?.http_status == 401);
+    let listed = load().look_up(path)?.json;
+    let port = listed["data"]["backends"][0]["http_port"].as_u64();
+    let port = u16::try_from(port.with_context(|| listed.to_string())?)?;
+
+    ensure!(load().at(port).login("root", "guess").send("")?.http_status == 401);
+    let mapped = load()
+        .at(port)
+        .header("columns", "id, title, price = id * 2");
+    mapped.send("1,Emma\n")?.expect("Success", &[])?;
+    client.expect_rows(ALL_ROWS, &["1 | Emma | 2.00"])
+}
+
+pub fn a_client_that_waits_is_redirected(database: &Database) -> Result<()> {
+    let mut client = database.connect()?;
+    client.execute(
+        "CREATE TABLE t (day DATE) DUPLICATE KEY(day) AUTO PARTITION BY RANGE (date_trunc(day, 'month')) ()",
+    )?;
+    let load = || database.load("t").header("expect", "100-continue");
+    let mut reply = load().send("2026-01-31\n2026-02-01\n")?;
+    if database.cluster.topology != Topology::Standalone {
+        let path = format!("/api/{}/t/_stream_load", database.name);
+        let location = reply.location.as_deref().unwrap_or_default();
+        let port = location.strip_prefix("http://127.0.0.1:");
+        let port = port.and_then(|rest| rest.strip_suffix(&path)?.parse().ok());
+        let port = port.filter(|_| reply.http_status == 307);
+        let port = port.with_context(|| format!("no redirect: {reply:?}"))?;
+        reply = load().at(port).send("2026-01-31\n2026-02-01\n")?;
+    }
+    reply.expect("Success", &[])?;
+    client.expect_rows("SELECT COUNT(*) FROM t", &["2"])
+}
+
+pub fn a_running_load_has_its_label(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let cluster = database.cluster;
+    let last = cluster.ports(cluster.node_count() - 1).http;
+    let load = || database.load("books").header("label", "slow");
+    let slow = load().at(last).header("expect", "100-continue");
+    let mut socket = slow
+        .header("content-length", "9")
+        .header("connection", "close")
+        .start("")?;
+    // The server asks for the body once it has the label.
+    socket.read_exact(&mut [0; 12])?;
+    for node in 0..cluster.node_count() {
+        let reply = load().at(cluster.ports(node).http).send("2,Kim,8\n")?;
+        reply.expect_label("RUNNING")?;
+    }
+    client.expect_error(
+        "INSERT INTO books WITH LABEL slow VALUES (3, 'Ada', 9)",
+        "already been used",
+    )?;
+    socket.write_all(b"1,Emma,7\n")?;
+    socket.read_to_end(&mut Vec::new())?;
+    load().send("2,Kim,8\n")?.expect_label("FINISHED")?;
+    client.expect_rows(ALL_ROWS, &["1 | Emma | 7.00"])
+}
+
+pub fn a_prepared_load_waits_for_its_decision(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let last = database
+        .cluster
+        .ports(database.cluster.node_count() - 1)
+        .http;
+    let load =
+        |label| (database.load("books").header("two_phase_commit", "true")).header("label", label);
+    let first = load("a").at(last).send("1,first,1\n")?;
+    first.expect("Success", &[])?;
+    ensure!(first.json["TwoPhaseCommit"] == "true", "{first:?}");
+    load("b").send("2,never,2\n")?.expect("Success", &[])?;
+    load("a").send("")?.expect_label("PRECOMMITTED")?;
+    client.expect_rows(ROW_COUNT, &["0"])?;
+    // The commit's place in history is where it is decided.
+    client.execute("INSERT INTO books VALUES (1, 'overwritten', 0)")?;
+
+    let id = first.json["TxnId"].to_string();
+    let by_id = |id: &str| database.load("books").header("txn_id", id);
+    ensure!(
+        by_id(&id)
+            .login("stranger", "")
+            .decide("commit")?
+            .http_status
+            == 401
+    );
+    let done = format!("transaction [{id}] commit successfully.");
+    by_id(&id).decide("commit")?.expect("Success", &[&done])?;
+    let visible = format!(
+        "errCode = 2, detailMessage = transaction [{id}] is already visible, not pre-committed."
+    );
+    for operation in ["commit", "abort"] {
+        by_id(&id)
+            .at(last)
+            .decide(operation)?
+            .expect("Fail", &[&visible])?;
+    }
+    by_id("12")
+        .decide("commit")?
+        .expect("Fail", &["transaction [12] not found"])?;
+    load("b")
+        .at(last)
+        .decide("abort")?
+        .expect("Success", &["abort successfully."])?;
+    load("b")
+        .decide("commit")?
+        .expect("Fail", &["is already aborted"])?;
+    load("a").send("")?.expect_label("FINISHED")?;
+
+    load("b")
+        .header("timeout", "2")
+        .send("3,late,3\n")?
+        .expect("Success", &[])?;
+    let mut prepared = || Ok(load("b").send("4,second,4\n")?.status() == "Success");
+    wait_until("the undecided load has timed out", &mut prepared)?;
+    load("b").decide("commit")?.expect("Success", &[])?;
+    client.expect_rows(ALL_ROWS, &["1 | first | 1.00", "4 | second | 4.00"])
+}
