@@ -59,6 +59,10 @@ impl Client {
             .set_infile_handler(async { Ok(Box::pin(file) as _) });
     }
 
+    pub fn id(&self) -> u32 {
+        self.connection.id()
+    }
+
     /// For statements whose failure the caller wants to judge.
     pub fn attempt(&mut self, sql: &str) -> Result<Reply, SqlError> {
         let rows: Vec<Row> = block_on(&self.runtime, self.connection.query(sql))?;
@@ -76,6 +80,12 @@ impl Client {
 
     pub fn query(&mut self, sql: &str) -> Result<Rows> {
         Ok(self.attempt(sql).with_context(|| sql.to_owned())?.rows)
+    }
+
+    /// Runs a prepared statement, which the driver keeps for the next call with the same text.
+    pub fn prepared(&mut self, sql: &str, values: Vec<Value>) -> Result<Vec<Vec<Value>>, SqlError> {
+        let rows: Vec<Row> = block_on(&self.runtime, self.connection.exec(sql, values))?;
+        Ok(rows.into_iter().map(Row::unwrap).collect())
     }
 
     /// Reads a result no faster than `each` takes its rows.

@@ -145,6 +145,10 @@ impl Cluster {
     }
 
     /// Its standard error, over all its runs.
+    pub fn process_id(&self, node: usize) -> Result<u32> {
+        Ok(self.node(node).lock().running()?.id())
+    }
+
     pub fn log(&self, node: usize) -> String {
         self.node(node).lock().log()
     }

@@ -88,6 +88,10 @@ impl Process {
         self.wait_for_exit()
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         // The id of a process that has ended may be another's by now.
         if let Some(status) = self.child.try_wait()? {

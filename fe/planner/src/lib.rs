@@ -18,6 +18,7 @@ mod planner;
 mod query;
 mod row;
 mod scope;
+mod seal;
 mod subquery;
 mod typed;
 

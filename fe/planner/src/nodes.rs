@@ -1,4 +1,5 @@
-//! Plan nodes, built without the name resolution that DataFusion's builder would repeat.
+//! Plan nodes, built without the name resolution that DataFusion's builder would repeat. Their
+//! expressions are [`bounded`] here.
 
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use datafusion::logical_expr::{
 };
 
 use crate::error::Result;
+use crate::seal::bounded;
 
 pub fn columns(plan: &LogicalPlan) -> Vec<Expr> {
     let columns = plan.schema().columns();
@@ -21,7 +23,7 @@ pub fn named(value: Expr, column: &Column) -> Expr {
 }
 
 pub fn project(plan: LogicalPlan, values: Vec<Expr>) -> Result<LogicalPlan> {
-    let projection = Projection::try_new(values, Arc::new(plan))?;
+    let projection = Projection::try_new(all_bounded(values, &plan)?, Arc::new(plan))?;
     Ok(LogicalPlan::Projection(projection))
 }
 
@@ -36,7 +38,10 @@ pub fn extend(plan: LogicalPlan, values: Vec<Expr>) -> Result<LogicalPlan> {
 
 pub fn filter(plan: LogicalPlan, conditions: Vec<Expr>) -> Result<LogicalPlan> {
     Ok(match balanced(conditions, Expr::and) {
-        Some(condition) => LogicalPlan::Filter(Filter::try_new(condition, Arc::new(plan))?),
+        Some(condition) => {
+            let condition = bounded(condition, plan.schema())?;
+            LogicalPlan::Filter(Filter::try_new(condition, Arc::new(plan))?)
+        }
         None => plan,
     })
 }
@@ -47,11 +52,14 @@ pub fn join(
     kind: JoinType,
     conditions: Vec<Expr>,
 ) -> Result<LogicalPlan> {
+    let condition = balanced(conditions, Expr::and)
+        .map(|condition| bounded(condition, &left.schema().join(right.schema())?))
+        .transpose()?;
     Ok(LogicalPlan::Join(Join::try_new(
         Arc::new(left),
         Arc::new(right),
         Vec::new(),
-        balanced(conditions, Expr::and),
+        condition,
         kind,
         JoinConstraint::On,
         NullEquality::NullEqualsNothing,
@@ -60,6 +68,7 @@ pub fn join(
 }
 
 pub fn aggregate(plan: LogicalPlan, keys: Vec<Expr>, calls: Vec<Expr>) -> Result<LogicalPlan> {
+    let calls = all_bounded(calls, &plan)?;
     let aggregate = Aggregate::try_new(Arc::new(plan), keys, calls)?;
     Ok(LogicalPlan::Aggregate(aggregate))
 }
@@ -69,8 +78,15 @@ pub fn distinct(plan: LogicalPlan) -> LogicalPlan {
 }
 
 pub fn window(plan: LogicalPlan, call: Expr) -> Result<LogicalPlan> {
-    let window = Window::try_new(vec![call], Arc::new(plan))?;
+    let window = Window::try_new(all_bounded(vec![call], &plan)?, Arc::new(plan))?;
     Ok(LogicalPlan::Window(window))
+}
+
+fn all_bounded(values: Vec<Expr>, input: &LogicalPlan) -> Result<Vec<Expr>> {
+    let values = values
+        .into_iter()
+        .map(|value| bounded(value, input.schema()));
+    Ok(values.collect::<Result<_, _>>()?)
 }
 
 /// Adds a column that counts the rows of each group from 1.

@@ -16,6 +16,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::error::{Failure, from_datafusion, from_stage};
 use crate::scope::Rows;
+use crate::seal::is_sealed;
 
 /// Called only for a query that runs in stages, since a sink lists every tablet of its table.
 pub type MakeSink<'a> = &'a (dyn Fn() -> Result<Sink> + Sync);
@@ -100,7 +101,7 @@ impl Plan {
         // Only a physical plan tells which tablets are read.
         let local = create(&self.session, false).await?;
         if let Some(coordinator) = &self.coordinator
-            && !computes_json(&self.logical)?
+            && !must_stay(&self.logical)?
             && let Some(workers) = coordinator.workers_for(&local.plan).await?
         {
             let session = |sink| coordinator.session(workers.clone(), &self.session, sink);
@@ -130,14 +131,18 @@ impl Physical {
     }
 }
 
-/// A plan that is sent to a backend loses the mark that tells a function's JSON from text.
-fn computes_json(plan: &LogicalPlan) -> DataFusionResult<bool> {
-    let is_json =
-        |part: &Expr| Ok(matches!(part, Expr::ScalarFunction(call) if returns_json(&call.func)));
+/// A plan that is sent to a backend loses the mark that tells a function's JSON from text, and
+/// a sealed part cannot be sent at all.
+fn must_stay(plan: &LogicalPlan) -> DataFusionResult<bool> {
+    let stays = |part: &Expr| {
+        Ok(
+            matches!(part, Expr::ScalarFunction(call) if returns_json(&call.func) || is_sealed(&call.func)),
+        )
+    };
     plan.exists(|node| {
         let mut found = false;
         node.apply_expressions(|expr| {
-            found |= expr.exists(is_json)?;
+            found |= expr.exists(stays)?;
             Ok(TreeNodeRecursion::Continue)
         })?;
         Ok(found)

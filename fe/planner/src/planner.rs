@@ -12,6 +12,7 @@ use sqlparser::ast::Query;
 use crate::binder::Binder;
 use crate::error::from_datafusion;
 use crate::scope::Surroundings;
+use crate::seal::bound_plan;
 use crate::{Catalog, Environment, Plan};
 
 pub struct Planner {
@@ -44,7 +45,8 @@ impl Planner {
         environment: &Environment,
     ) -> Result<Plan> {
         let around = Surroundings::top(environment.database.as_deref());
-        let rows = Binder::new(catalog, environment).query(query, around)?;
+        let mut rows = Binder::new(catalog, environment).query(query, around)?;
+        rows.plan = bound_plan(rows.plan).map_err(from_datafusion)?;
         let mut session = self.template.clone();
         session.config_mut().options_mut().extensions.insert(Clock {
             now: environment.now,

@@ -1,13 +1,16 @@
 //! Every test that needs a running server, in one binary so that servers can be shared.
 
 mod admin;
+mod cancelling;
 mod concurrency;
 mod errors;
 mod frontends;
 mod kill;
+mod limits;
 mod loading;
 mod membership;
 mod model;
+mod prepared;
 mod recreate;
 mod replicas;
 mod servers;
@@ -43,6 +46,9 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(loading::fault_trials());
     trials.extend(stages::trials());
     trials.extend(admin::trials());
+    trials.extend(cancelling::trials());
+    trials.extend(limits::trials(&shared[0]));
+    trials.extend(prepared::trials(&shared[0]));
     trials.extend(concurrency::trials(&shared));
     trials.extend(startup::trials());
     trials.extend(shared[..2].iter().flat_map(errors::trials));

@@ -15,6 +15,7 @@ use crate::binder::Binder;
 use crate::error::Result;
 use crate::nodes::balanced;
 use crate::scope::Scope;
+use crate::seal::{evaluating_once, is_large};
 use crate::typed::Typed;
 
 impl Binder<'_> {
@@ -25,18 +26,19 @@ impl Binder<'_> {
         otherwise: Option<&ast::Expr>,
         scope: &Scope,
     ) -> Result<Typed> {
-        let operand = self.expressions(operand, scope)?.pop();
-        let mut conditions = Vec::new();
-        for branch in branches {
-            let condition = self.expression(&branch.condition, scope)?;
-            conditions.push(match &operand {
-                Some(operand) => compare(operand.clone(), Operator::Eq, condition)?,
-                None => condition.truth(),
-            });
-        }
-        let results = branches.iter().map(|branch| &branch.result);
-        let results = self.expressions(results.chain(otherwise), scope)?;
-        Ok(choose(conditions, results))
+        evaluating_once(self.expressions(operand, scope)?, |operand| {
+            let mut conditions = Vec::new();
+            for branch in branches {
+                let condition = self.expression(&branch.condition, scope)?;
+                conditions.push(match operand.first() {
+                    Some(operand) => compare(operand.clone(), Operator::Eq, condition)?,
+                    None => condition.truth(),
+                });
+            }
+            let results = branches.iter().map(|branch| &branch.result);
+            let results = self.expressions(results.chain(otherwise), scope)?;
+            Ok(choose(conditions, results))
+        })
     }
 }
 
@@ -44,14 +46,17 @@ impl Binder<'_> {
 pub fn choice(name: &str, mut arguments: Vec<Typed>) -> Result<Option<Typed>> {
     Ok(Some(match (name, arguments.len()) {
         ("if", 3) => choose(vec![arguments.remove(0).truth()], arguments),
-        ("ifnull" | "nvl", 2) | ("coalesce", 1..) => coalesce(arguments),
+        ("ifnull" | "nvl", 2) | ("coalesce", 1..) => first_known(arguments)?,
         ("isnull", 1) => Typed::boolean(arguments.remove(0).expr.is_null()),
-        ("nullif", 2) => {
+        ("nullif", 2) => evaluating_once(arguments, |mut arguments| {
             let (other, value) = (arguments.remove(1), arguments.remove(0));
             let same = compare(value.clone(), Operator::Eq, other)?;
-            choose(vec![same], vec![Typed::literal(ScalarValue::Null), value])
-        }
-        ("greatest" | "least", 2..) => {
+            Ok(choose(
+                vec![same],
+                vec![Typed::literal(ScalarValue::Null), value],
+            ))
+        })?,
+        ("greatest" | "least", 2..) => evaluating_once(arguments, |arguments| {
             let shared = plain_type(&arguments);
             let values = converted(arguments, &shared);
             let known = values.iter().cloned().map(Expr::is_not_null).collect();
@@ -59,11 +64,11 @@ pub fn choice(name: &str, mut arguments: Vec<Typed>) -> Result<Option<Typed>> {
                 expr: call(name, values),
                 ..shared
             };
-            choose(
-                balanced(known, Expr::and).into_iter().collect(),
+            Ok(choose(
+                Vec::from_iter(balanced(known, Expr::and)),
                 vec![extreme],
-            )
-        }
+            ))
+        })?,
         _ => return Ok(None),
     }))
 }
@@ -73,6 +78,29 @@ pub fn is_choice(name: &str) -> bool {
         name,
         "if" | "ifnull" | "nvl" | "coalesce" | "isnull" | "nullif" | "greatest" | "least"
     )
+}
+
+/// COALESCE. DataFusion would compute each value twice, so the call is cut where a large one starts.
+fn first_known(values: Vec<Typed>) -> Result<Typed> {
+    let shared = plain_type(&values);
+    let values = converted(values, &shared).into_iter().rev();
+    let mut later: Vec<Typed> = Vec::new();
+    for expr in values {
+        let value = Typed {
+            expr,
+            ..shared.clone()
+        };
+        let value = match !later.is_empty() && is_large(&value.expr)? {
+            true => evaluating_once(vec![value], |mut values| {
+                values.extend(later.drain(..).rev());
+                Ok(coalesce(values))
+            })?,
+            false => value,
+        };
+        later.push(value);
+    }
+    later.reverse();
+    Ok(coalesce(later))
 }
 
 pub fn coalesce(values: Vec<Typed>) -> Typed {

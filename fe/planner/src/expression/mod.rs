@@ -189,7 +189,7 @@ impl Binder<'_> {
     }
 }
 
-/// Forms such as BETWEEN repeat their operand, so nesting them doubles the size at each level.
+/// Some forms repeat their operands, so nesting them multiplies the size.
 fn check_size(expr: &Expr) -> Result<()> {
     let mut operations = 0;
     expr.apply(|part| {

@@ -14,6 +14,7 @@ use crate::catalog::is_caseless;
 use crate::error::{Result, unsupported};
 use crate::nodes::balanced;
 use crate::scope::Scope;
+use crate::seal::evaluating_once;
 use crate::typed::Typed;
 
 impl Binder<'_> {
@@ -39,12 +40,12 @@ impl Binder<'_> {
                 low,
                 high,
             } => {
-                let value = bind(expr)?;
-                let above = compare(value.clone(), Operator::GtEq, bind(low)?)?;
-                negated_if(
-                    *negated,
-                    above.and(compare(value, Operator::LtEq, bind(high)?)?),
-                )
+                let within = evaluating_once(vec![bind(expr)?], |value| {
+                    let above = compare(value[0].clone(), Operator::GtEq, bind(low)?)?;
+                    let below = compare(value[0].clone(), Operator::LtEq, bind(high)?)?;
+                    Ok(Typed::boolean(above.and(below)))
+                })?;
+                negated_if(*negated, within.expr)
             }
             Like {
                 negated,
@@ -74,7 +75,12 @@ impl Binder<'_> {
                 expr,
                 list,
                 negated,
-            } => negated_if(*negated, self.in_list(expr, list, scope)?),
+            } => {
+                let listed = evaluating_once(self.row(expr, scope)?, |operands| {
+                    self.in_list(operands, list, scope).map(Typed::boolean)
+                })?;
+                negated_if(*negated, listed.expr)
+            }
             InSubquery {
                 expr,
                 subquery,
@@ -100,8 +106,7 @@ impl Binder<'_> {
     }
 
     /// Each member is compared by its own type, so those of one type share a hash set.
-    fn in_list(&mut self, value: &ast::Expr, list: &[ast::Expr], scope: &Scope) -> Result<Expr> {
-        let operands = self.row(value, scope)?;
+    fn in_list(&mut self, operands: Vec<Typed>, list: &[ast::Expr], scope: &Scope) -> Result<Expr> {
         let mut tests = Vec::new();
         let mut sets: Vec<(Expr, Vec<Expr>)> = Vec::new();
         for member in list {

@@ -1,0 +1,197 @@
+//! An expression as a function of its columns, which the optimizer cannot see into.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, OnceLock};
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{Column, DFSchema};
+use datafusion::error::Result;
+use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::expr_rewriter::FunctionRewrite;
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ExprSchemable, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF,
+    ScalarUDFImpl, Signature, Volatility,
+};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
+use freshet_functions::SettleCalls;
+
+use super::share::stand_in_index;
+
+#[derive(Debug)]
+struct Sealed {
+    /// Holds a hash of the body, since DataFusion tells expressions apart by name in places.
+    name: String,
+    body: Expr,
+    parameters: SchemaRef,
+    result: FieldRef,
+    signature: Signature,
+    /// Made at the first call, which brings the statement's clock.
+    compiled: OnceLock<Arc<dyn PhysicalExpr>>,
+}
+
+/// A call with the value of `body`. If there are `operands`, the body's stand-ins are for them.
+pub fn seal(body: Expr, operands: Vec<Expr>, schema: &DFSchema) -> Result<Expr> {
+    let mut parameters = Parameters::default();
+    let has_operands = !operands.is_empty();
+    parameters.arguments = operands;
+    parameters.fields = vec![None; parameters.arguments.len()];
+    let body = body.transform_up(|part| {
+        let index = match &part {
+            Expr::ScalarVariable(_, name) if has_operands => stand_in_index(name),
+            Expr::Column(_) | Expr::OuterReferenceColumn(..) | Expr::ScalarVariable(..) => {
+                parameters.index_of(&part)
+            }
+            _ => return Ok(Transformed::no(part)),
+        };
+        parameters.fields[index] = Some(part.to_field(schema)?.1);
+        Ok(Transformed::yes(parameter(index)))
+    })?;
+    // An operand that the body does not read is left out.
+    let all = parameters.arguments.into_iter().zip(parameters.fields);
+    let read = all.enumerate().filter_map(|(index, (argument, field))| {
+        Some((argument, parameter_field(index, &*field?)))
+    });
+    let (arguments, fields) = read.unzip();
+    let volatility = match body.data.is_volatile() {
+        true => Volatility::Volatile,
+        false => Volatility::Stable,
+    };
+    Ok(function(body.data, fields, volatility)?.call(arguments))
+}
+
+/// A column's value, in a form that stays where it is put. DataFusion moves no filter past a
+/// volatile call, and does not merge a projection into one that reads its column twice.
+pub fn fence(column: Expr, schema: &DFSchema) -> Result<Expr> {
+    let field = column.to_field(schema)?.1;
+    let fields = vec![parameter_field(0, &field), parameter_field(1, &field)];
+    let function = function(parameter(0), fields, Volatility::Volatile)?;
+    Ok(function.call(vec![column.clone(), column]))
+}
+
+/// Such a call cannot be sent to another node.
+pub fn is_sealed(function: &ScalarUDF) -> bool {
+    function.inner().downcast_ref::<Sealed>().is_some()
+}
+
+#[derive(Default)]
+struct Parameters {
+    arguments: Vec<Expr>,
+    fields: Vec<Option<FieldRef>>,
+    indexes: HashMap<Expr, usize>,
+}
+
+impl Parameters {
+    fn index_of(&mut self, leaf: &Expr) -> usize {
+        *self.indexes.entry(leaf.clone()).or_insert_with(|| {
+            self.arguments.push(leaf.clone());
+            self.fields.push(None);
+            self.fields.len() - 1
+        })
+    }
+}
+
+fn parameter(index: usize) -> Expr {
+    Column::new_unqualified(index.to_string()).into()
+}
+
+fn parameter_field(index: usize, like: &Field) -> Field {
+    like.clone()
+        .with_name(index.to_string())
+        .with_nullable(true)
+}
+
+fn function(body: Expr, fields: Vec<Field>, volatility: Volatility) -> Result<ScalarUDF> {
+    let parameters = Arc::new(Schema::new(fields));
+    let result = body.to_field(&DFSchema::try_from(parameters.clone())?)?.1;
+    let mut hasher = DefaultHasher::new();
+    body.hash(&mut hasher);
+    let name = format!("part_{:x}", hasher.finish());
+    Ok(ScalarUDF::from(Sealed {
+        result: Arc::new(Field::clone(&result).with_name(&name).with_nullable(true)),
+        name,
+        body,
+        parameters,
+        signature: Signature::user_defined(volatility),
+        compiled: OnceLock::new(),
+    }))
+}
+
+impl Sealed {
+    /// The steps that the analyzer and the optimizer would have taken.
+    fn compile(&self, options: &Arc<ConfigOptions>) -> Result<Arc<dyn PhysicalExpr>> {
+        let schema = Arc::new(DFSchema::try_from(self.parameters.clone())?);
+        let settle = |part| SettleCalls.rewrite(part, &schema, options);
+        let settled = self.body.clone().transform_up(settle)?.data;
+        let context = SimplifyContext::builder()
+            .with_schema(schema.clone())
+            .with_config_options(options.clone());
+        let simplifier = ExprSimplifier::new(context.build());
+        let simplified = simplifier.simplify(simplifier.coerce(settled, &schema)?)?;
+        let mut properties = ExecutionProps::new();
+        properties.mark_start_execution(options.clone());
+        create_physical_expr(&simplified, &schema, &properties, &Default::default())
+    }
+}
+
+impl ScalarUDFImpl for Sealed {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn coerce_types(&self, _: &[DataType]) -> Result<Vec<DataType>> {
+        let fields = self.parameters.fields().iter();
+        Ok(fields.map(|field| field.data_type().clone()).collect())
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
+        Ok(self.result.data_type().clone())
+    }
+
+    fn return_field_from_args(&self, _: ReturnFieldArgs) -> Result<FieldRef> {
+        Ok(self.result.clone())
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let compiled = match self.compiled.get() {
+            Some(compiled) => compiled,
+            None => {
+                let compiled = self.compile(&call.config_options)?;
+                self.compiled.get_or_init(|| compiled)
+            }
+        };
+        let rows = call.number_rows;
+        let arrays = call.args.into_iter().map(|value| value.into_array(rows));
+        let batch = RecordBatch::try_new_with_options(
+            self.parameters.clone(),
+            arrays.collect::<Result<_>>()?,
+            &RecordBatchOptions::new().with_row_count(Some(rows)),
+        )?;
+        compiled.evaluate(&batch)
+    }
+}
+
+impl PartialEq for Sealed {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+            || (&self.name, &self.parameters, &self.body)
+                == (&other.name, &other.parameters, &other.body)
+    }
+}
+
+impl Eq for Sealed {}
+
+impl Hash for Sealed {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}

@@ -1,0 +1,102 @@
+"""One server for all the tests, and a new database for each."""
+
+import atexit
+import functools
+import itertools
+import os
+import re
+import subprocess
+import tempfile
+import time
+import unittest
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pymysql
+
+HOST = "127.0.0.1"
+PASSWORD = ""
+PATIENCE_SECONDS = 60
+TOOLS = Path(os.environ["FRESHET_TOOLS"])
+
+CREATE = Path("create.sql").read_text().split(";")
+CONSUME = "INSERT INTO audit SELECT id, status, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM changes"
+
+_database_numbers = itertools.count(1000)
+
+
+@dataclass(frozen=True)
+class Ports:
+    query: int
+    http: int
+
+
+@functools.cache
+def server() -> Ports:
+    """Starts the server on first use. It ends with this process."""
+    directory = tempfile.TemporaryDirectory()
+    atexit.register(directory.cleanup)
+    command = [os.environ["FRESHET_BINARY"], "standalone", f"--data-dir={directory.name}"]
+    process = subprocess.Popen(
+        [*command, "--query-port=0", "--http-port=0", "--rpc-port=0"],
+        env={**os.environ, "FRESHET_ROOT_PASSWORD": PASSWORD, "RUST_LOG": "warn"},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(process.communicate)
+    atexit.register(process.kill)
+    assert process.stdout is not None
+    ready = re.search(r"query_port=(\d+) http_port=(\d+)", process.stdout.readline())
+    assert ready, "the server did not start"
+    return Ports(int(ready[1]), int(ready[2]))
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+
+
+class DatabaseTest(unittest.TestCase):
+    """The main job writes orders 1 and 2, reads them from the stream, consumes them in a
+    transaction that rolls back, and consumes them again in one that commits."""
+
+    def setUp(self) -> None:
+        self.port = server().query
+        self.database = f"shop{next(_database_numbers)}"
+        self.observer = self.enterContext(
+            pymysql.connect(
+                host=HOST, port=self.port, user="root", password=PASSWORD, autocommit=True
+            )
+        )
+        self.query(f"CREATE DATABASE {self.database}")
+        self.observer.select_db(self.database)
+
+    def query(self, sql: str) -> list[tuple[object, ...]]:
+        with self.observer.cursor() as cursor:
+            cursor.execute(sql)
+            return list(cursor.fetchall())
+
+    def create(self) -> None:
+        for statement in CREATE:
+            self.query(statement)
+
+    def output_of(self, *command: str | Path, given: str = "", **environment: str) -> str:
+        ended = subprocess.run(
+            command,
+            input=given,
+            env={**os.environ, **environment},
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE_SECONDS,
+            check=False,
+        )
+        self.assertEqual(ended.returncode, 0, ended.stdout + ended.stderr)
+        return ended.stdout
+
+    def assert_job_done(self) -> None:
+        audit = self.query("SELECT * FROM audit ORDER BY id")
+        self.assertEqual(audit, [(1, "new", "APPEND"), (2, "o'b\\é", "APPEND")])
+        self.assertEqual(self.query("SELECT * FROM changes"), [])
