@@ -11,13 +11,13 @@ use dashmap::DashMap;
 use freshet_common::frontend::{FeedBatch, FeedEntry, Holding};
 use freshet_common::replica::{Health, PreparedShare, Report};
 use freshet_common::settings::Settings;
-use freshet_common::{Error, Result, TabletId, Tso, bail, error};
+use freshet_common::{Error, Result, TabletId, Tso, bail, error, memory};
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
-use crate::segment::{BUFFER_BYTES_MAX, SegmentStore};
+use crate::segment::{BUFFER_BYTES_MAX, SegmentStore, TIGHT_BUFFER_BYTES};
 use crate::stage::Staging;
 use crate::tablet::{Context, Job, Need, Progress, State, Tablet, Task, View};
 
@@ -313,9 +313,13 @@ impl Storage {
     }
 
     pub fn context(&self) -> Context<'_> {
+        let bytes_max = match memory::is_tight() {
+            true => TIGHT_BUFFER_BYTES,
+            false => BUFFER_BYTES_MAX,
+        };
         Context {
             segments: &self.segments,
-            memtable_bytes: self.settings.memtable_bytes.min(BUFFER_BYTES_MAX),
+            memtable_bytes: self.settings.memtable_bytes.min(bytes_max),
             horizon: *self.horizon.lock(),
         }
     }

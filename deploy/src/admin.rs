@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use freshet_common::rpc::{self, Channel, Credentials};
+use freshet_common::tls::Authority;
 use freshet_proto::LocateRequest;
 use freshet_proto::admin::admin_client::AdminClient;
 use freshet_proto::admin::{NodeAddress, StatusRequest, StreamsRequest};
@@ -18,7 +19,11 @@ use tonic::{Code, Response, Status};
 use crate::cli::{Admin, AdminCommand};
 
 pub async fn run(admin: Admin) -> Result<()> {
-    let (address, channel) = choose_frontend(&admin.frontends).await?;
+    let mut credentials = Credentials::from_environment()?;
+    if let Some(path) = &admin.tls_ca {
+        credentials = credentials.trusting(Authority::read(path)?);
+    }
+    let (address, channel) = choose_frontend(&admin.frontends, &credentials).await?;
     let mut client = AdminClient::new(channel).max_decoding_message_size(rpc::MESSAGE_BYTES_MAX);
     let printer = Printer {
         frontend: format!("frontend {address}"),
@@ -67,8 +72,10 @@ pub async fn run(admin: Admin) -> Result<()> {
 }
 
 /// The first frontend to answer, even if only to say that it has no majority.
-async fn choose_frontend(addresses: &[String]) -> Result<(&str, Channel)> {
-    let credentials = Credentials::from_environment()?;
+async fn choose_frontend<'a>(
+    addresses: &'a [String],
+    credentials: &Credentials,
+) -> Result<(&'a str, Channel)> {
     let mut probes = Vec::new();
     for address in addresses {
         let channel = credentials.channel(address)?;

@@ -49,19 +49,28 @@ pub struct Load {
     pub table: TableName,
     /// Its extension gives the format and the compression, as in orders.csv.gz
     pub file: PathBuf,
-    /// The HTTP address of a frontend
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8030")]
-    pub frontend: String,
-    /// The account. Its password is taken from FRESHET_PASSWORD
-    #[arg(long, value_name = "NAME", default_value = "root")]
-    pub user: String,
+    #[command(flatten)]
+    pub login: Login,
+    #[arg(long, value_name = "PORT", default_value_t = 8030)]
+    pub http_port: u16,
     /// Makes the load safe to repeat: a label that has committed is refused
     #[arg(long)]
     pub label: Option<String>,
     /// How long the load may take
     #[arg(long, value_name = "SECONDS", default_value_t = 14_400)]
     pub timeout: u64,
-    /// Use HTTPS, and trust the certificates in this PEM file
+}
+
+/// How a client reaches a frontend.
+#[derive(Args)]
+pub struct Login {
+    /// A frontend's name or address
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// The account. Its password is taken from FRESHET_PASSWORD
+    #[arg(long, value_name = "NAME", default_value = "root")]
+    pub user: String,
+    /// Use TLS, and trust the certificates in this PEM file
     #[arg(long, value_name = "FILE")]
     pub tls_ca: Option<PathBuf>,
 }
@@ -77,6 +86,9 @@ pub struct Admin {
         default_value = "127.0.0.1:9020"
     )]
     pub frontends: Vec<String>,
+    /// The certificate authority of a cluster that uses TLS
+    #[arg(long, global = true, value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,

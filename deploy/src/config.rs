@@ -1,11 +1,13 @@
 //! The configuration file: `key = value` lines and `#` comments.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use freshet_common::rpc::Credentials;
 use freshet_common::settings::{Limits, Settings};
+use freshet_common::tls::{Authority, ServerTls};
 use ini::Ini;
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -14,6 +16,9 @@ pub struct Config {
     pub query_port: Option<u16>,
     pub http_port: Option<u16>,
     pub rpc_port: Option<u16>,
+    tls_cert: Option<PathBuf>,
+    tls_key: Option<PathBuf>,
+    tls_ca: Option<PathBuf>,
 }
 
 impl Config {
@@ -27,6 +32,21 @@ impl Config {
             tracing::warn!("{name}: line {line}: ignoring the unknown setting {key}");
         }
         Ok(config)
+    }
+
+    /// The token in the environment, with the certificates that the file names.
+    pub fn credentials(&self) -> Result<Credentials> {
+        let credentials = Credentials::from_environment()?;
+        Ok(match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
+            (None, None, None) if self.settings.require_secure_transport => {
+                bail!("require_secure_transport needs tls_cert, tls_key and tls_ca")
+            }
+            (None, None, None) => credentials,
+            (Some(certificate), Some(key), Some(authority)) => credentials
+                .presenting(ServerTls::read(certificate, key)?)
+                .trusting(Authority::read(authority)?),
+            _ => bail!("TLS needs all three of tls_cert, tls_key and tls_ca"),
+        })
     }
 
     /// Also gives the unknown keys, with their lines.
@@ -60,10 +80,14 @@ impl Config {
             "query_port" => self.query_port = Some(port(value)?),
             "http_port" => self.http_port = Some(port(value)?),
             "rpc_port" => self.rpc_port = Some(port(value)?),
+            "tls_cert" => self.tls_cert = Some(path(value)?),
+            "tls_key" => self.tls_key = Some(path(value)?),
+            "tls_ca" => self.tls_ca = Some(path(value)?),
             "enable_feature_binlog" | "enable_feature_changelog" => {
                 settings.enable_feature_binlog = flag(value)?
             }
             "enable_table_stream" => settings.enable_table_stream = flag(value)?,
+            "require_secure_transport" => settings.require_secure_transport = flag(value)?,
             "max_allowed_packet" => settings.limits.packet_bytes_max = packet_size(value)?,
             "login_packet_bytes_max" => {
                 settings.limits.login_packet_bytes_max = packet_size(value)?
@@ -119,6 +143,11 @@ const SIZE: Expected = "a size, such as 1048576, 512K, 64M or 8G";
 
 fn port(value: &str) -> Result<u16, Expected> {
     value.parse().map_err(|_| "a port from 0 to 65535")
+}
+
+fn path(value: &str) -> Result<PathBuf, Expected> {
+    let path = (!value.is_empty()).then(|| value.into());
+    path.ok_or("a file's path")
 }
 
 fn flag(value: &str) -> Result<bool, Expected> {

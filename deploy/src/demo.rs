@@ -32,7 +32,7 @@ pub async fn run(directory: &Path, shutdown: CancellationToken) -> Result<()> {
             advertise: None,
         },
     };
-    let server = Server::claim(role).await?;
+    let server = Server::claim(role, None).await?;
     let address = server
         .query_address()
         .expect("a standalone server has a query port");

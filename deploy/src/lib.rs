@@ -13,6 +13,8 @@ use std::process::{self, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use freshet_common::memory::Counted;
+use mimalloc::MiMalloc;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
@@ -21,7 +23,7 @@ use crate::cli::{Cli, Command, LogFormat};
 use crate::nodes::Server;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Counted<MiMalloc> = Counted(MiMalloc);
 
 /// Planning a deeply nested statement recurses.
 const THREAD_STACK_BYTES: usize = 64 << 20;
@@ -42,7 +44,7 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::Server(role) => until_signal(async |shutdown| {
-            let server = Server::claim(role).await?;
+            let server = Server::claim(role, nodes::root_password()?).await?;
             let greeting = server.greeting();
             // A server is of use even if nobody reads its output.
             let greet = move || drop(io::stdout().write_all(greeting.as_bytes()));

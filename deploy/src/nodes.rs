@@ -3,12 +3,13 @@
 //! The data directory and every port are claimed before a file is opened, so a start that is
 //! refused changes no data. If one part of the process ends, the others are stopped too.
 
+use std::env::{self, VarError};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use axum::http::StatusCode;
 use axum::routing::get;
 use freshet_common::backend::Backend;
@@ -17,7 +18,8 @@ use freshet_common::frontend::{BackendAddress, Frontend};
 use freshet_common::rpc::{self, Connections, Credentials, RemoteFrontend, Services};
 use freshet_common::settings::Settings;
 use freshet_common::write::Site;
-use freshet_fe::{Listeners, Place};
+use freshet_common::{Password, http};
+use freshet_fe::{Listeners, Place, ROOT_PASSWORD_VARIABLE};
 use freshet_load::http::Service;
 use freshet_load::{RemoteLoader, Resources};
 use freshet_scan::distributed::{Peers, add_worker};
@@ -36,10 +38,11 @@ pub struct Server {
     settings: Settings,
     network: Network,
     credentials: Credentials,
+    root_password: Option<Password>,
 }
 
 impl Server {
-    pub async fn claim(role: Role) -> Result<Self> {
+    pub async fn claim(role: Role, root_password: Option<Password>) -> Result<Self> {
         let flags = role.node();
         let config = flags
             .config
@@ -47,7 +50,7 @@ impl Server {
             .map(Config::read)
             .transpose()?
             .unwrap_or_default();
-        let credentials = Credentials::from_environment()?;
+        let credentials = config.credentials()?;
         let network = Network::bind(&role, &config, &credentials).await?;
         // Threads may write until the process ends, so only its end releases the lock.
         std::mem::forget(DirectoryLock::acquire(&flags.data_dir)?);
@@ -56,6 +59,7 @@ impl Server {
             settings: config.settings,
             network,
             credentials,
+            root_password,
         })
     }
 
@@ -80,8 +84,9 @@ impl Server {
             return format!("Freshet is ready: {ports}\n");
         };
         let (host, port) = (query.ip(), query.port());
+        let prompt = self.root_password.as_ref().map_or("", |_| " -p");
         format!(
-            "Freshet is ready: query_port={port} {ports}\nConnect with: mysql -h {host} -P {port} -u root\n"
+            "Freshet is ready: query_port={port} {ports}\nConnect with: mysql -h {host} -P {port} -u root{prompt}\n"
         )
     }
 
@@ -148,8 +153,14 @@ impl Server {
                 let resources = Resources::new(&self.settings, &directory);
                 parts.spawn(serve_backend_http(
                     self.network.http.listener,
-                    Service::new(loader, site, resources),
+                    Service::new(
+                        loader,
+                        site,
+                        resources,
+                        self.credentials.server_tls().is_some(),
+                    ),
                     ready.clone(),
+                    self.credentials.clone(),
                     shutdown.clone(),
                 ));
                 let backend = opening.await?;
@@ -198,6 +209,7 @@ impl Server {
             founders,
             join,
             credentials: self.credentials.clone(),
+            root_password: self.root_password.clone(),
         };
         let opened = freshet_fe::Node::open(&directory, &self.settings, place);
         opened.await.context("cannot open the frontend")
@@ -219,6 +231,14 @@ impl Server {
             http: http.listener,
         };
         (clients, rpc.listener)
+    }
+}
+
+pub fn root_password() -> Result<Option<Password>> {
+    match env::var(ROOT_PASSWORD_VARIABLE) {
+        Ok(clear) => Ok((!clear.is_empty()).then(|| Password::new(&clear))),
+        Err(VarError::NotPresent) => Ok(None),
+        Err(VarError::NotUnicode(_)) => bail!("{ROOT_PASSWORD_VARIABLE} is not UTF-8"),
     }
 }
 
@@ -304,6 +324,7 @@ async fn serve_backend_http(
     listener: TcpListener,
     loads: Service,
     ready: Arc<AtomicBool>,
+    credentials: Credentials,
     shutdown: CancellationToken,
 ) -> freshet_common::Result<()> {
     let health = async move || match ready.load(Ordering::Relaxed) {
@@ -314,16 +335,5 @@ async fn serve_backend_http(
         .route("/api/live", get(async || "live\n"))
         .route("/api/health", get(health))
         .merge(loads.into_router());
-    let served = shutdown
-        .run_until_cancelled(
-            axum::serve(
-                listener,
-                routes.into_make_service_with_connect_info::<SocketAddr>(),
-            )
-            .into_future(),
-        )
-        .await;
-    served
-        .unwrap_or(Ok(()))
-        .map_err(|cause| freshet_common::Error::io("the HTTP server", cause))
+    http::serve(listener, routes, credentials.server_tls(), &shutdown).await
 }

@@ -16,7 +16,7 @@ from pathlib import Path
 import pymysql
 
 HOST = "127.0.0.1"
-PASSWORD = ""
+PASSWORD = "a secret"
 PATIENCE_SECONDS = 60
 TOOLS = Path(os.environ["FRESHET_TOOLS"])
 

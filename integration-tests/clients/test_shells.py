@@ -40,7 +40,9 @@ class MySqlShell(DatabaseTest):
         self.assert_job_done()
 
     def test_status_and_use(self) -> None:
-        shown = self.output_of(*self.command("--loose-commands"), given="use information_schema\nstatus\n")
+        shown = self.output_of(
+            *self.command("--loose-commands"), given="use information_schema\nstatus\n"
+        )
         self.assertRegex(shown, r"Current database:\s+information_schema")
         self.assertRegex(shown, r"Server characterset:\s+utf8mb4")
         self.assertRegex(shown, r"Threads: \d+")

@@ -7,7 +7,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::PATIENCE;
 
-/// One connection, as `root`. Dropping it closes the socket without a goodbye.
+/// One connection, as `root` unless told otherwise. Dropping it closes the socket without a goodbye.
 pub struct Client {
     connection: Conn,
     runtime: Runtime,
@@ -38,10 +38,15 @@ pub enum SqlError {
 
 impl Client {
     pub fn connect(port: u16, database: Option<&str>) -> Result<Self> {
+        Self::log_in(port, "root", "", database)
+    }
+
+    pub fn log_in(port: u16, user: &str, password: &str, database: Option<&str>) -> Result<Self> {
         let options = OptsBuilder::default()
             .ip_or_hostname("127.0.0.1")
             .tcp_port(port)
-            .user(Some("root"))
+            .user(Some(user))
+            .pass(Some(password))
             .db_name(database)
             .prefer_socket(false);
         let runtime = Builder::new_current_thread().enable_all().build()?;

@@ -16,6 +16,7 @@ use crate::PATIENCE;
 /// One request, as `root` unless told otherwise.
 pub struct Load {
     port: u16,
+    database: String,
     path: String,
     headers: BTreeMap<&'static str, String>,
 }
@@ -33,6 +34,7 @@ impl Load {
     pub fn new(port: u16, database: &str, table: &str) -> Self {
         let load = Self {
             port,
+            database: database.to_owned(),
             path: format!("/api/{database}/{table}/_stream_load"),
             headers: BTreeMap::new(),
         };
@@ -67,6 +69,13 @@ impl Load {
     /// Commits or aborts the load that the header `txn_id` or `label` names.
     pub fn decide(&self, operation: &str) -> Result<LoadReply> {
         let request = Request::put(self.url(&self.path) + "_2pc");
+        self.call(request.header("txn_operation", operation), "")
+    }
+
+    /// The same, by the route that names no table.
+    pub fn decide_in_database(&self, operation: &str) -> Result<LoadReply> {
+        let path = format!("/api/{}/_stream_load_2pc", self.database);
+        let request = Request::put(self.url(&path));
         self.call(request.header("txn_operation", operation), "")
     }
 

@@ -12,9 +12,10 @@ mod store;
 
 use std::sync::Arc;
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use bytes::Bytes;
+pub use freshet_common::memory::batch_bytes;
 use freshet_common::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +30,8 @@ use store::SegmentFile;
 /// No buffer setting may exceed this. A segment stays within twice as much, which keeps the 32-bit
 /// offsets of its text columns from overflowing.
 pub const BUFFER_BYTES_MAX: usize = 256 << 20;
+/// What any buffer shrinks to while memory is tight.
+pub const TIGHT_BUFFER_BYTES: usize = 2 << 20;
 
 #[derive(Clone)]
 pub enum Segment {
@@ -123,13 +126,4 @@ impl Segment {
             Self::File(_) => 0,
         }
     }
-}
-
-/// The size of a batch's own rows, leaving out the rest of any buffers that it is a slice of.
-pub fn batch_bytes(batch: &RecordBatch) -> usize {
-    let sizes = batch.columns().iter().map(|column| {
-        let size = column.to_data().get_slice_memory_size();
-        size.unwrap_or_else(|_| column.get_buffer_memory_size())
-    });
-    sizes.sum()
 }

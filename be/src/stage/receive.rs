@@ -14,14 +14,16 @@ use bytes::Bytes;
 use freshet_common::backend::{ACTION_FIELD, Action, StagePart, Tally, Write};
 use freshet_common::schema::KeyModel;
 use freshet_common::settings::Settings;
-use freshet_common::{Result, TabletId, bail};
+use freshet_common::{Result, TabletId, bail, memory};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::write::{LogRecord, StagedWrite};
-use crate::segment::{BUFFER_BYTES_MAX, Keys, Segment, SegmentStore, batch_bytes};
+use crate::segment::{
+    BUFFER_BYTES_MAX, Keys, Segment, SegmentStore, TIGHT_BUFFER_BYTES, batch_bytes,
+};
 
 /// Sorting this much takes less time than handing it to another thread.
 const INLINE_BYTES_MAX: usize = 64 << 10;
@@ -96,7 +98,8 @@ impl Receiver {
                 pieces.push(piece.slice(0, rows / 2));
                 continue;
             }
-            if self.buffered_bytes + bytes > self.buffer_bytes_max {
+            let is_crowding = self.buffered_bytes > TIGHT_BUFFER_BYTES && memory::is_tight();
+            if is_crowding || self.buffered_bytes + bytes > self.buffer_bytes_max {
                 self.spill().await?;
             }
             self.total_bytes += bytes;

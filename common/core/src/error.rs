@@ -33,6 +33,8 @@ pub enum ErrorKind {
     UnknownPartition,
     UnknownFunction,
     UnknownVariable,
+    UnknownAccount,
+    AccountExists,
     AmbiguousColumn,
     DatabaseExists,
     TableExists,
@@ -76,7 +78,10 @@ pub enum ErrorKind {
     /// Stopped by KILL, or because the client left.
     Interrupted,
     LabelUsed,
+    /// The caller is not who it must be.
     AccessDenied,
+    /// The account lacks a privilege.
+    PrivilegeDenied,
     LimitExceeded,
     OutOfMemory,
     Unavailable,

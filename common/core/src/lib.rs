@@ -1,14 +1,17 @@
 //! What frontends and backends share: ids, schemas, values, errors, settings, durable files, and
 //! the two traits through which they talk to each other.
 
+pub mod access;
 pub mod backend;
 pub mod durable;
 mod error;
 pub mod failover;
 pub mod frontend;
+pub mod http;
 mod ids;
 pub mod link;
 pub mod log_file;
+pub mod memory;
 pub mod partition;
 mod password;
 pub mod replica;
@@ -18,6 +21,7 @@ pub mod settings;
 #[cfg(test)]
 mod tests;
 mod time_zone;
+pub mod tls;
 mod tso;
 pub mod value;
 pub mod write;

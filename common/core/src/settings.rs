@@ -7,11 +7,13 @@ pub struct Settings {
     pub enable_feature_binlog: bool,
     pub enable_table_stream: bool,
     pub limits: Limits,
+    /// Whether MySQL clients must use TLS.
+    pub require_secure_transport: bool,
     /// How long a committed label refuses reuse.
     pub label_keep: Duration,
     /// One row of a loaded file, after decompression.
     pub load_row_bytes_max: usize,
-    /// Memory for queries. `None` is 60% of the machine's or the container's.
+    /// The heap that work spills or fails to stay within. `None` is 60% of the machine's or the container's.
     pub mem_limit_bytes: Option<usize>,
     /// A query runs on the backends if the tablets that it reads hold this many rows.
     pub distributed_rows_min: u64,
@@ -40,6 +42,7 @@ impl Default for Settings {
             enable_feature_binlog: true,
             enable_table_stream: true,
             limits: Limits::default(),
+            require_secure_transport: false,
             label_keep: Duration::from_secs(3 * 24 * 3600),
             load_row_bytes_max: 16 << 20,
             mem_limit_bytes: None,

@@ -28,13 +28,15 @@ use arrow::datatypes::{
 };
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime};
 use freshet_common::value::to_text;
-use freshet_common::{Result, bail, error};
+use freshet_common::{Result, bail, error, memory};
 
 use crate::conversion::{from_moments, to_bits, to_floats, to_integers, to_moments};
 use crate::function::Call;
 
 /// The most text that one call builds for one batch. Arrow's offsets end at 2 GiB.
 const BATCH_BYTES_MAX: usize = 1 << 30;
+/// Less text than this is built without asking for memory.
+const UNCHECKED_BYTES_MAX: usize = 1 << 20;
 
 /// Runs a closure on each row of a [`Call`].
 macro_rules! rows {
@@ -256,10 +258,17 @@ impl<V, K: Output<V>> Output<Result<V>> for Result<K> {
 impl<V: AsRef<str>> Output<V> for Text {
     fn collect(call: &Call, rows: impl Iterator<Item = Result<Option<V>>>) -> Result<ArrayRef> {
         let mut texts = StringBuilder::with_capacity(call.rows, 0);
+        let mut checked_bytes = UNCHECKED_BYTES_MAX;
         for row in rows {
             let row = row?;
             let text = row.as_ref().map(V::as_ref);
-            if texts.values_slice().len() + text.map_or(0, str::len) > BATCH_BYTES_MAX {
+            let bytes = texts.values_slice().len() + text.map_or(0, str::len);
+            if bytes > checked_bytes {
+                // The builder doubles as it grows.
+                checked_bytes = 2 * bytes;
+                memory::check(bytes, 2 * checked_bytes)?;
+            }
+            if bytes > BATCH_BYTES_MAX {
                 bail!(
                     LimitExceeded,
                     "A function built more than 1 GiB of text for one batch of rows"

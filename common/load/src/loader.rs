@@ -13,7 +13,7 @@ use crate::Mapping;
 /// A frontend, in this process or behind gRPC. Each call is safe to repeat, on any frontend.
 #[async_trait]
 pub trait Loader: Send + Sync {
-    /// The one check behind every HTTP route. It refuses with `AccessDenied`.
+    /// The one check behind every HTTP route. It refuses with `AccessDenied` or `PrivilegeDenied`.
     async fn authorize(&self, caller: &Caller, need: &Need) -> Result<()>;
 
     /// Takes the label, and plans the load. The label is `RUNNING` until the hold is dropped.
@@ -49,12 +49,12 @@ pub struct TableName {
     pub table: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct LoadRequest {
     pub id: WriteId,
     pub table: TableName,
     pub label: String,
-    pub user: String,
+    pub caller: Caller,
     /// Until it must have committed.
     pub timeout: Duration,
     pub mapping: MappingRequest,

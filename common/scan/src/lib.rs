@@ -3,9 +3,12 @@
 
 pub mod distributed;
 mod exec;
+mod meter;
+mod pool;
 mod read;
 mod runtime;
 
 pub use exec::ScanExec;
+pub use meter::MeterWindows;
 pub use read::{Output, PartitionRead, TabletRead};
 pub use runtime::{configure, runtime};

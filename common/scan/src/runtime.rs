@@ -4,11 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::prelude::SessionConfig;
 use freshet_common::settings::Settings;
-use freshet_common::{Error, Result};
+use freshet_common::{Error, Result, memory};
+
+use crate::pool::Pool;
 
 const DEFAULT_MEMORY_PERCENT: u64 = 60;
 
@@ -16,7 +17,7 @@ const DEFAULT_MEMORY_PERCENT: u64 = 60;
 /// cloning or dropping an expression recurses without a check.
 const STACK_BYTES_FREE_MIN: usize = 8 << 20;
 
-/// Spills into a folder of the node's `directory`, emptied of what an earlier process left there.
+/// Sets the limit on memory. Spills into a folder of the node's `directory`, emptied of what an earlier process left there.
 pub fn runtime(settings: &Settings, directory: &Path) -> Result<Arc<RuntimeEnv>> {
     recursive::set_minimum_stack_size(STACK_BYTES_FREE_MIN);
     recursive::set_stack_allocation_size(4 * STACK_BYTES_FREE_MIN);
@@ -24,10 +25,12 @@ pub fn runtime(settings: &Settings, directory: &Path) -> Result<Arc<RuntimeEnv>>
     if spill.exists() {
         fs::remove_dir_all(&spill).map_err(|cause| Error::io(spill.display(), cause))?;
     }
-    let memory_bytes = settings.mem_limit_bytes;
-    let pool = FairSpillPool::new(memory_bytes.unwrap_or_else(default_memory_bytes));
+    let limit_bytes = settings
+        .mem_limit_bytes
+        .unwrap_or_else(default_memory_bytes);
+    memory::set_limit(limit_bytes);
     RuntimeEnvBuilder::new()
-        .with_memory_pool(Arc::new(pool))
+        .with_memory_pool(Arc::new(Pool::new(limit_bytes)))
         .with_temp_file_path(&spill)
         .build_arc()
         .map_err(|cause| Error::io(spill.display(), cause))

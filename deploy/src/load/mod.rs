@@ -3,19 +3,19 @@
 mod header;
 
 use std::env;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use freshet_common::tls::{self, Authority};
 use freshet_load::{Compression, decompress};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
 use ureq::http::{Response, StatusCode};
-use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body, SendBody};
 use url::Url;
 
@@ -124,25 +124,22 @@ impl Client {
             .http_status_as_error(false)
             .timeout_connect(Some(CONNECT_TIMEOUT));
         let mut scheme = "http";
-        if let Some(path) = &load.tls_ca {
-            let pem = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-            let roots = parse_pem(&pem).filter_map(|item| match item {
-                Ok(PemItem::Certificate(certificate)) => Some(certificate),
-                _ => None,
-            });
-            #[expect(deprecated, reason = "ring needs no cmake, and the servers use it too")]
-            let provider = rustls::crypto::ring::default_provider();
+        if let Some(path) = &load.login.tls_ca {
+            let trusted = Authority::read(path)?;
+            let roots = trusted.certificates.iter();
+            let roots = roots.map(|der| Certificate::from_der(der).to_owned());
             let tls = TlsConfig::builder()
-                .unversioned_rustls_crypto_provider(Arc::new(provider))
+                .unversioned_rustls_crypto_provider(tls::provider())
                 .root_certs(RootCerts::from(roots));
             (config, scheme) = (config.tls_config(tls.build()), "https");
         }
-        let url = Url::parse(&format!("{scheme}://{}/api", load.frontend));
-        let mut url = url.with_context(|| format!("{} is not HOST:PORT", load.frontend))?;
+        let (host, port) = (&load.login.host, load.http_port);
+        let url = Url::parse(&format!("{scheme}://{host}:{port}/api"));
+        let mut url = url.with_context(|| format!("{host} is not a host's name or address"))?;
         (url.path_segments_mut().expect("it has a host"))
             .extend([&load.table.database, &load.table.table]);
         let password = env::var(PASSWORD_VARIABLE).unwrap_or_default();
-        let credentials = BASE64_STANDARD.encode(format!("{}:{password}", load.user));
+        let credentials = BASE64_STANDARD.encode(format!("{}:{password}", load.login.user));
         Ok(Self {
             agent: config.build().into(),
             url,
@@ -184,7 +181,7 @@ fn read(mut response: Response<Body>) -> Result<Value> {
     let reply: Value = serde_json::from_str(&text)
         .ok()
         .with_context(|| format!("the answer is not a frontend's: {status} {text:.200}"))?;
-    if status == StatusCode::UNAUTHORIZED {
+    if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
         let message = reply["msg"].as_str().or(reply["Message"].as_str());
         bail!(
             "{}; see --user and {PASSWORD_VARIABLE}",

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use freshet_common::memory;
 use freshet_common::settings::Limits;
 use mysql_common::constants::MAX_PAYLOAD_LEN;
 use mysql_common::proto::codec::error::PacketCodecError;
@@ -87,18 +88,31 @@ impl Channel {
     }
 
     pub async fn receive(&mut self) -> io::Result<Vec<u8>> {
-        self.codec.max_allowed_packet = match self.is_admitted {
-            true => self.limits.packet_bytes_max,
-            false => self.limits.login_packet_bytes_max,
+        let (setting, limit) = match self.is_admitted {
+            true => ("max_allowed_packet", self.limits.packet_bytes_max),
+            false => ("login_packet_bytes_max", self.limits.login_packet_bytes_max),
         };
+        self.codec.max_allowed_packet = limit;
         let mut payload = Vec::new();
         loop {
             match self.codec.decode(&mut self.input, &mut payload) {
                 Ok(true) => break,
-                Ok(false) => self.read_more().await?,
-                Err(PacketCodecError::PacketTooLarge) => return self.refuse_large_packet().await,
+                Ok(false) => {}
+                Err(PacketCodecError::PacketTooLarge) => {
+                    let message = format!("Got a packet bigger than '{setting}' ({limit} bytes)");
+                    return self.refuse(ErrorCode::PACKET_TOO_LARGE, &message).await;
+                }
                 Err(error) => return Err(io::Error::other(error)),
             }
+            // A buffer that grows doubles.
+            let held = payload.len() + self.input.len();
+            if held > memory::SLIGHT_BYTES
+                && let Err(error) = memory::check(held, held)
+            {
+                drop(payload);
+                return self.refuse(ErrorCode::of(error.kind), &error.message).await;
+            }
+            self.read_more().await?;
         }
         if payload.len() > KEPT_BUFFER_BYTES_MAX {
             self.input = BytesMut::from(&self.input[..]);
@@ -112,18 +126,14 @@ impl Channel {
         read.ok_or_else(closed)?
     }
 
-    /// The input starts with the header of the chunk that passed the limit.
-    async fn refuse_large_packet<T>(&mut self) -> io::Result<T> {
-        let limit = self.codec.max_allowed_packet;
-        let (setting, sequence) = if self.is_admitted {
+    /// The input starts with the header of a chunk of the packet that is refused.
+    async fn refuse<T>(&mut self, code: ErrorCode, message: &str) -> io::Result<T> {
+        let sequence = match self.is_admitted {
             // A client reads no reply until it has sent everything.
-            let sequence = timeout(DISCARD_TIMEOUT, self.discard_packet()).await??;
-            ("max_allowed_packet", sequence)
-        } else {
-            ("login_packet_bytes_max", self.input[HEADER_BYTES - 1])
+            true => timeout(DISCARD_TIMEOUT, self.discard_packet()).await??,
+            false => self.input.get(HEADER_BYTES - 1).copied().unwrap_or(0),
         };
-        let message = format!("Got a packet bigger than '{setting}' ({limit} bytes)");
-        let payload = ErrorCode::PACKET_TOO_LARGE.packet(&message);
+        let payload = code.packet(message);
         packet_to_chunks(
             sequence.wrapping_add(1),
             &mut payload.as_slice(),

@@ -56,6 +56,10 @@ impl ErrorCode {
         number: 1461,
         sql_state: "42000",
     };
+    pub(crate) const TLS_REQUIRED: Self = Self {
+        number: 3159,
+        sql_state: "HY000",
+    };
 
     pub fn of(kind: ErrorKind) -> Self {
         let (number, sql_state) = match kind {
@@ -99,6 +103,8 @@ impl ErrorCode {
             ErrorKind::NoPartition => (1526, "HY000"),
             ErrorKind::SubqueryRows => (1242, "21000"),
             ErrorKind::Conflict => (1213, "40001"),
+            ErrorKind::UnknownAccount | ErrorKind::AccountExists => (1396, "HY000"),
+            ErrorKind::PrivilegeDenied => (1142, "42000"),
             ErrorKind::AccessDenied => (1045, "28000"),
             ErrorKind::OutOfMemory => (1037, "HY001"),
             ErrorKind::OutcomeUnknown => (1180, "HY000"),

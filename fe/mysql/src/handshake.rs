@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use freshet_common::error;
+use freshet_common::access::login_refusal;
 use mysql_common::constants::{CapabilityFlags, StatusFlags};
 use mysql_common::io::ParseBuf;
 use mysql_common::packets::{AuthSwitchRequest, HandshakePacket, HandshakeResponse};
@@ -51,16 +51,10 @@ impl Claim {
     ) -> Result<Box<dyn Session>, Failure> {
         let Login { user, peer, .. } = &self.login;
         let password = channel.while_open(server.password(user, *peer)).await??;
-        if !password.is_some_and(|password| self.proof.proves(&password)) {
-            let host = peer.ip().to_canonical();
-            let used = if self.proof.is_empty() { "NO" } else { "YES" };
-            return Err(error!(
-                AccessDenied,
-                "Access denied for user '{user}'@'{host}' (using password: {used})"
-            )
-            .into());
-        }
-        let connecting = server.connect(self.login.clone());
+        let Some(password) = password.filter(|password| self.proof.proves(password)) else {
+            return Err(login_refusal(user, peer.ip(), !self.proof.is_empty()).into());
+        };
+        let connecting = server.connect(self.login.clone(), password);
         let session = channel.while_open(connecting).await??;
         if self.proof.plugin == Plugin::CachingSha2 && !self.proof.is_empty() {
             channel.send(FAST_AUTHENTICATION_DONE)?;
@@ -98,6 +92,9 @@ pub(crate) async fn greet(
         let config = config.ok_or_else(|| bad("this server has no TLS certificate"))?;
         cipher = Some(channel.encrypt(config).await?);
         answer = channel.receive().await?;
+    } else if options.requires_tls {
+        let advice = "This server has 'require_secure_transport' set, so connect with TLS";
+        return Err(ErrorCode::TLS_REQUIRED.because(advice));
     }
     // Clients claim capabilities that were not offered, and then leave out their fields.
     let capabilities = claimed(&answer)? & offered;

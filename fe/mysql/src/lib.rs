@@ -47,6 +47,7 @@ pub struct Options {
     pub limits: Limits,
     /// With this, a client may ask for TLS.
     pub tls: Option<Arc<rustls::ServerConfig>>,
+    pub requires_tls: bool,
     /// Where the connections are listed.
     pub processes: Arc<Processes>,
 }

@@ -72,8 +72,8 @@ impl Processes {
         };
         if owner.is_some_and(|owner| owner != entry.process.user) {
             bail!(
-                AccessDenied,
-                "Access denied: you are not the owner of connection {id}"
+                PrivilegeDenied,
+                "Access denied: connection {id} is another user's, so KILL needs ADMIN_PRIV on *.*"
             );
         }
         match kill {
@@ -119,7 +119,7 @@ impl Listed<'_> {
     /// Returns the token by which the statement is asked to stop.
     pub fn begin(&self, sql: &str) -> CancellationToken {
         self.processes.questions.fetch_add(1, Ordering::Relaxed);
-        let statement = sql[..sql.floor_char_boundary(STATEMENT_BYTES_MAX)].to_owned();
+        let statement = without_secrets(&sql[..sql.floor_char_boundary(STATEMENT_BYTES_MAX)]);
         self.update(|entry| {
             entry.process.statement = Some(statement);
             entry.process.since = Instant::now();
@@ -146,5 +146,32 @@ impl Listed<'_> {
 impl Drop for Listed<'_> {
     fn drop(&mut self) {
         self.processes.entries.lock().remove(&self.id);
+    }
+}
+
+/// Ends a statement at the first word that a password may follow.
+fn without_secrets(sql: &str) -> String {
+    let lower = sql.to_ascii_lowercase();
+    let ends = ["identified", "password"].map(|word| Some(lower.find(word)? + word.len()));
+    match ends.into_iter().flatten().min() {
+        Some(end) => format!("{} ...", &sql[..end]),
+        None => sql.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_listed_statement_holds_no_password() {
+        for (sql, listed) in [
+            (
+                "CREATE USER é Identified BY 'x'",
+                "CREATE USER é Identified ...",
+            ),
+            ("SET PASSWORD = PASSWORD('x')", "SET PASSWORD ..."),
+            ("SELECT 'x'", "SELECT 'x'"),
+        ] {
+            assert_eq!(super::without_secrets(sql), listed);
+        }
     }
 }

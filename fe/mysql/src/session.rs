@@ -20,9 +20,9 @@ pub trait Server: Send + Sync {
     /// `peer`.
     async fn password(&self, user: &str, peer: SocketAddr) -> Result<Option<Password>>;
 
-    /// Opens a session for a client that has proved its password, or gives the error that it is
+    /// Opens a session for a client that has proved `password`, or gives the error that it is
     /// to see.
-    async fn connect(&self, login: Login) -> Result<Box<dyn Session>>;
+    async fn connect(&self, login: Login, password: Password) -> Result<Box<dyn Session>>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

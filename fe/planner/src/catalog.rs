@@ -13,6 +13,9 @@ pub trait Catalog {
     /// Called once for each table reference that does not name a CTE, wherever it stands, even if
     /// the optimizer will remove it. `database` is the default in force: inside a view, the view's.
     fn resolve(&mut self, source: &Source, database: Option<&str>) -> Result<Relation>;
+
+    /// Called when the names in the last view that is still open have all been resolved.
+    fn close_view(&mut self) {}
 }
 
 pub enum Relation {

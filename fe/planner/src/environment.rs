@@ -9,8 +9,10 @@ use freshet_common::{Result, TimeZone};
 #[derive(Clone)]
 pub struct Environment {
     pub database: Option<String>,
-    /// As `USER()` shows it, such as `root@%`.
+    /// The client's name and address, such as `root@127.0.0.1`.
     pub user: String,
+    /// The account that it logged in to, such as `root@%`.
+    pub account: String,
     pub connection_id: u32,
     pub version: String,
     pub time_zone: TimeZone,

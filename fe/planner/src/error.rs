@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use datafusion::error::DataFusionError;
-use freshet_common::{Error, ErrorKind, error};
+use freshet_common::{Error, ErrorKind, error, memory};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -35,10 +35,7 @@ pub fn from_datafusion(error: DataFusionError) -> Error {
         return ours;
     }
     match error.find_root() {
-        DataFusionError::ResourcesExhausted(_) => error!(
-            OutOfMemory,
-            "The query needs more memory than mem_limit leaves free"
-        ),
+        DataFusionError::ResourcesExhausted(_) => memory::exhausted(),
         DataFusionError::NotImplemented(cause) | DataFusionError::Plan(cause) => {
             error!(Unsupported, "This query is not supported: {cause}")
         }

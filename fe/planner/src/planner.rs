@@ -7,6 +7,7 @@ use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder}
 use datafusion::prelude::SessionConfig;
 use freshet_common::Result;
 use freshet_functions::{Clock, SettleCalls};
+use freshet_scan::MeterWindows;
 use sqlparser::ast::Query;
 
 use crate::binder::Binder;
@@ -27,6 +28,7 @@ impl Planner {
         let mut template = SessionStateBuilder::new()
             .with_config(config)
             .with_runtime_env(runtime)
+            .with_physical_optimizer_rule(Arc::new(MeterWindows))
             .build();
         template
             .register_function_rewrite(Arc::new(SettleCalls))

@@ -1,13 +1,16 @@
 //! One attempt at one statement.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use chrono::NaiveDateTime;
+use freshet_common::access::AccountName;
 use freshet_common::{Result, Tso};
 use freshet_meta::{Change, State};
 use freshet_mysql::SERVER_VERSION;
 use freshet_planner::Environment;
 
+use crate::access::Rights;
 use crate::names::Names;
 use crate::node::{Node, Snapshot};
 use crate::session::{Client, Variables};
@@ -20,6 +23,7 @@ pub struct Context<'a> {
     pub variables: &'a Variables,
     pub environment: Environment,
     pub snapshot: Snapshot,
+    pub rights: Rights,
     /// The snapshot with the uncommitted catalog changes of the transaction and of this statement.
     pub state: Arc<State>,
     /// The transaction's earlier statements.
@@ -45,21 +49,18 @@ impl<'a> Context<'a> {
             [] => snapshot.state.clone(),
             changes => Arc::new(snapshot.state.with_changes(changes)?),
         };
+        let (account, peer) = (&client.identity.name, client.login.peer.ip());
         let environment = Environment {
             database: client.database.clone(),
-            user: format!("{}@{}", client.login.user, client.login.peer.ip()),
             connection_id: client.login.connection_id,
-            version: SERVER_VERSION.to_owned(),
-            time_zone: client.variables.time_zone,
-            now: node.meta.wall_clock(),
-            nesting_max: node.settings.limits.nesting_max,
-            variables: client.variables.clone(),
+            ..environment(node, account, peer, client.variables.clone())
         };
         Ok(Self {
             node,
             client,
             variables: &client.variables,
             environment,
+            rights: Rights::of(&state, &client.identity)?,
             snapshot,
             state,
             earlier,
@@ -87,5 +88,25 @@ impl<'a> Context<'a> {
         self.state = Arc::new(self.state.with_changes(std::slice::from_ref(&change))?);
         self.work.changes.push(change);
         Ok(())
+    }
+}
+
+/// For work that has no connection, and no current database.
+pub fn environment(
+    node: &Node,
+    account: &AccountName,
+    peer: IpAddr,
+    variables: Arc<Variables>,
+) -> Environment {
+    Environment {
+        database: None,
+        user: format!("{}@{}", account.user, peer.to_canonical()),
+        account: format!("{}@{}", account.user, account.host),
+        connection_id: 0,
+        version: SERVER_VERSION.to_owned(),
+        time_zone: variables.time_zone,
+        now: node.meta.wall_clock(),
+        nesting_max: node.settings.limits.nesting_max,
+        variables,
     }
 }

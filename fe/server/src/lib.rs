@@ -1,5 +1,6 @@
 //! The frontend: it serves SQL and loads, and commits them through the metadata's Raft group.
 
+mod access;
 mod context;
 mod ddl;
 mod load;
@@ -12,4 +13,4 @@ mod transaction;
 mod write;
 
 pub use freshet_meta::Place;
-pub use node::{Listeners, Node};
+pub use node::{Listeners, Node, ROOT_PASSWORD_VARIABLE};

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use freshet_common::access::Level;
 pub use freshet_common::schema::{DELETE_SIGN, column_position};
 use freshet_common::{DatabaseId, Error, ErrorKind, Result, bail, error};
 use freshet_meta::{Object, State, Stream, Table, View};
 use freshet_syntax::Name;
 
 pub const SYSTEM_DATABASE: &str = "information_schema";
+/// It is not listed, and holds only the tables that tools read by name.
+pub const MYSQL_DATABASE: &str = "mysql";
 
 pub const SEQUENCE: &str = "__DORIS_SEQUENCE_COL__";
 pub const COMMIT_TSO: &str = "__DORIS_COMMIT_TSO_COL__";
@@ -85,6 +88,12 @@ impl<'a> Names<'a> {
     {
         let name = given.or(self.default_database);
         name.ok_or_else(|| error!(NoDatabaseSelected, "No database selected"))
+    }
+
+    /// What a privilege on this name is granted on, whether or not anything has the name.
+    pub fn level(self, name: &Name) -> Result<Level> {
+        let database = self.database_name(name.database.as_deref())?;
+        Ok(Level::Object(database.to_owned(), name.name.clone()))
     }
 
     /// The database of an object that may not exist yet.

@@ -6,6 +6,7 @@
 //! A clause that Freshet does not support is an error, so a [`Statement`] holds nothing that its
 //! reader may ignore. Time and memory are linear in the text, and trees are of bounded height.
 
+mod account;
 mod definition;
 mod grammar;
 mod guess;
@@ -22,6 +23,7 @@ use freshet_common::schema::ColumnType;
 use freshet_common::{Result, bail};
 use sqlparser::ast::{DataType, Expr, Query};
 
+pub use account::*;
 pub use definition::*;
 pub use guess::names_read_by_write;
 use lexer::Lexer;

@@ -243,9 +243,7 @@ impl<'a> Parser<'a> {
     }
 
     pub fn database_name(&mut self) -> Result<String> {
-        let name = self.name()?;
-        name.database.as_deref().map(check_catalog).transpose()?;
-        Ok(name.name)
+        self.name()?.into_database()
     }
 
     pub fn string(&mut self) -> Result<String> {
@@ -363,6 +361,12 @@ impl Name {
             database: path.pop(),
             name,
         })
+    }
+
+    /// Takes it as a database's name, which a catalog's may come before.
+    pub(crate) fn into_database(self) -> Result<String> {
+        self.database.as_deref().map(check_catalog).transpose()?;
+        Ok(self.name)
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use sqlparser::ast::{Expr, Query, TableWithJoins, UnaryOperator, Value};
 
-use crate::{AlterAction, CreateStream, CreateTable, CreateView};
+use crate::{AccountStatement, AlterAction, CreateStream, CreateTable, CreateView};
 
 /// `"key" = "value"` pairs in the order written. No key occurs twice.
 pub type Properties = Vec<(String, String)>;
@@ -89,6 +89,7 @@ pub enum Statement {
         query_only: bool,
     },
 
+    Account(AccountStatement),
     DropFrontend {
         address: String,
     },

@@ -1,5 +1,6 @@
 //! Every test that needs a running server, in one binary so that servers can be shared.
 
+mod access;
 mod admin;
 mod cancelling;
 mod concurrency;
@@ -9,6 +10,7 @@ mod kill;
 mod limits;
 mod loading;
 mod membership;
+mod memory;
 mod model;
 mod prepared;
 mod recreate;
@@ -16,6 +18,7 @@ mod replicas;
 mod servers;
 mod stages;
 mod startup;
+mod tls;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -45,6 +48,9 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(membership::trials());
     trials.extend(loading::fault_trials());
     trials.extend(stages::trials());
+    trials.extend(memory::trials());
+    trials.extend(access::trials(&shared[0]));
+    trials.extend(tls::trials());
     trials.extend(admin::trials());
     trials.extend(cancelling::trials());
     trials.extend(limits::trials(&shared[0]));

@@ -1,4 +1,5 @@
-//! What every gRPC call carries and every server checks: the cluster's token and its id.
+//! What every gRPC call carries and every server checks: the cluster's token and its id, and
+//! TLS if the cluster uses it.
 
 use std::sync::{Arc, OnceLock};
 
@@ -11,7 +12,8 @@ use tonic::{Code, Request, Status};
 
 use super::encoding::status_of;
 use super::{CONNECT_TIMEOUT, PING_INTERVAL, PING_TIMEOUT};
-use crate::{ClusterId, Result, bail, error};
+use crate::tls::{Authority, ServerTls};
+use crate::{ClusterId, Error, Result, bail, error};
 
 pub const TOKEN_VARIABLE: &str = "FRESHET_CLUSTER_TOKEN";
 
@@ -27,6 +29,8 @@ pub struct Credentials {
     token: Option<AsciiMetadataValue>,
     /// Unset in a node that has yet to join a cluster, and in `freshet admin`.
     cluster: Arc<OnceLock<ClusterId>>,
+    authority: Option<Arc<Authority>>,
+    server_tls: Option<Arc<ServerTls>>,
 }
 
 impl Credentials {
@@ -46,8 +50,23 @@ impl Credentials {
         });
         Ok(Self {
             token: header,
-            cluster: Arc::default(),
+            ..Self::default()
         })
+    }
+
+    /// Makes every call go over TLS, to a server that the authority vouches for.
+    pub fn trusting(mut self, authority: Authority) -> Self {
+        self.authority = Some(Arc::new(authority));
+        self
+    }
+
+    pub fn presenting(mut self, tls: ServerTls) -> Self {
+        self.server_tls = Some(Arc::new(tls));
+        self
+    }
+
+    pub fn server_tls(&self) -> Option<&ServerTls> {
+        self.server_tls.as_deref()
     }
 
     pub fn from_environment() -> Result<Self> {
@@ -76,10 +95,21 @@ impl Credentials {
 
     /// A channel that connects on first use, and resolves the host again whenever it reconnects.
     pub fn channel(&self, address: &str) -> Result<Channel> {
-        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+        let scheme = self.authority.as_ref().map_or("http", |_| "https");
+        let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
             .ok()
             .filter(|endpoint| endpoint.uri().port().is_some())
             .ok_or_else(|| error!(Invalid, "'{address}' is not a HOST:PORT address"))?;
+        if let Some(authority) = &self.authority {
+            // A certificate names an IPv6 address without its brackets.
+            let host = endpoint.uri().host().unwrap_or_default();
+            let tls = authority
+                .rpc
+                .clone()
+                .domain_name(host.trim_matches(['[', ']']));
+            let secured = endpoint.tls_config(tls.timeout(CONNECT_TIMEOUT));
+            endpoint = secured.map_err(|cause| Error::io(address, cause))?;
+        }
         let channel = endpoint
             .connect_timeout(CONNECT_TIMEOUT)
             .http2_keep_alive_interval(PING_INTERVAL)

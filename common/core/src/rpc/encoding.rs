@@ -1,5 +1,8 @@
 //! Errors, schemas and batches as they cross the wire.
 
+use std::error::Error as _;
+use std::iter::successors;
+
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use arrow::ipc::reader::StreamDecoder;
@@ -25,8 +28,13 @@ pub fn status_of(code: Code, error: Error) -> Status {
 
 /// The error that `peer` returned. A status that holds none came from the transport.
 pub fn error_from(peer: &str, status: &Status) -> Error {
-    rmp_serde::from_slice(status.details())
-        .unwrap_or_else(|_| error!(Unavailable, "{peer} is unavailable: {}", status.message()))
+    rmp_serde::from_slice(status.details()).unwrap_or_else(|_| {
+        // Only the last cause tells a refused connection from a refused certificate.
+        let causes = successors(status.source(), |cause| (*cause).source());
+        let cause = causes.last().map(ToString::to_string);
+        let cause = cause.as_deref().unwrap_or(status.message());
+        error!(Unavailable, "{peer} is unavailable: {cause}")
+    })
 }
 
 pub fn required<T>(field: Option<T>) -> Result<T> {

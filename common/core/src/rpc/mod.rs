@@ -68,7 +68,12 @@ pub async fn serve(
         routes.add_service(service.max_decoding_message_size(MESSAGE_BYTES_MAX));
     }
     let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-    let server = Server::builder()
+    let mut server = Server::builder();
+    if let Some(tls) = credentials.server_tls() {
+        let secured = server.tls_config(tls.rpc.clone().timeout(PING_TIMEOUT));
+        server = secured.map_err(|cause| Error::io("the RPC server", cause))?;
+    }
+    let server = server
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
         .http2_max_pending_accept_reset_streams(Some(CANCELLED_CALLS_MAX))

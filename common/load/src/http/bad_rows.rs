@@ -8,10 +8,9 @@ use axum::extract::{ConnectInfo, Path, State};
 use axum::http::header::X_CONTENT_TYPE_OPTIONS;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use freshet_common::ErrorKind;
 use parking_lot::Mutex;
 
-use super::{Service, authorize, challenge};
+use super::{Service, authorize, marking_denial};
 use crate::{Counts, Need, TableName};
 
 pub const PATH: &str = "/api/_load_error_log/{name}";
@@ -74,7 +73,9 @@ pub async fn serve(
             let gone = format!("A node keeps the last {LOGS_MAX} of these, until it restarts\n");
             (StatusCode::NOT_FOUND, gone).into_response()
         }
-        (Err(error), _) if error.kind == ErrorKind::AccessDenied => challenge(format!("{error}\n")),
-        (Err(error), _) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")).into_response(),
+        (Err(error), _) => {
+            let unserved = (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n"));
+            marking_denial(Some(&error), unserved)
+        }
     }
 }

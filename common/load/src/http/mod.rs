@@ -34,13 +34,13 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(loader: Arc<dyn Loader>, site: Site, resources: Resources) -> Self {
+    pub fn new(loader: Arc<dyn Loader>, site: Site, resources: Resources, has_tls: bool) -> Self {
         Self {
             loader,
             site,
             redirect: Box::new(|| None),
             resources,
-            scheme: "http",
+            scheme: if has_tls { "https" } else { "http" },
             bad_rows: Default::default(),
         }
     }
@@ -99,13 +99,16 @@ pub async fn authorize(
 /// Connectors read a failure from the body, so only a refusal of access has a status of its own.
 pub fn json_reply(body: &serde_json::Value, failure: Option<&Error>) -> Response {
     let body = ([(CONTENT_TYPE, "application/json")], format!("{body:#}\n"));
-    match failure.map(|error| error.kind) {
-        Some(ErrorKind::AccessDenied) => challenge(body),
-        _ => body.into_response(),
-    }
+    marking_denial(failure, body)
 }
 
-fn challenge(body: impl IntoResponse) -> Response {
+fn marking_denial(failure: Option<&Error>, body: impl IntoResponse) -> Response {
     let challenge = [(WWW_AUTHENTICATE, r#"Basic realm="freshet""#)];
-    (StatusCode::UNAUTHORIZED, challenge, body).into_response()
+    match failure.map(|error| error.kind) {
+        Some(ErrorKind::AccessDenied) => {
+            (StatusCode::UNAUTHORIZED, challenge, body).into_response()
+        }
+        Some(ErrorKind::PrivilegeDenied) => (StatusCode::FORBIDDEN, body).into_response(),
+        _ => body.into_response(),
+    }
 }

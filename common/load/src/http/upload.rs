@@ -106,7 +106,7 @@ impl Upload {
             id: WriteId::random(),
             table,
             label: self.progress.label.clone(),
-            user: format!("{}@{}", caller.user, caller.peer.ip()),
+            caller,
             timeout: options.timeout,
             mapping: options.mapping,
         };

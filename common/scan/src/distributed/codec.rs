@@ -1,4 +1,4 @@
-//! Scans and writes as they travel to workers.
+//! Our own plan nodes as they travel to workers.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,6 +21,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::write::{Sink, WriteExec};
+use crate::meter::MeterExec;
 use crate::{Output, PartitionRead, ScanExec, TabletRead};
 
 pub enum Codec {
@@ -33,6 +34,7 @@ pub enum Codec {
 enum Message {
     Scan(ScanMessage),
     Write(Sink),
+    Meter { holds_all: bool },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -124,14 +126,17 @@ impl PhysicalExtensionCodec for Codec {
         bytes: &mut Vec<u8>,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<(), DataFusionError> {
-        let message = match (self, node.downcast_ref(), node.downcast_ref::<WriteExec>()) {
-            (Self::Coordinator(addresses), Some(scan), _) => {
+        let message =
+            if let (Self::Coordinator(addresses), Some(scan)) = (self, node.downcast_ref()) {
                 let streams = node.output_partitioning().partition_count();
                 Message::Scan(scan_message(scan, streams, addresses).map_err(external)?)
-            }
-            (Self::Coordinator(_), _, Some(write)) => Message::Write(write.sink.clone()),
-            _ => return not_impl_err!("{} cannot be sent to a backend", node.name()),
-        };
+            } else if let Some(write) = node.downcast_ref::<WriteExec>() {
+                Message::Write(write.sink.clone())
+            } else if let Some(&MeterExec { holds_all, .. }) = node.downcast_ref() {
+                Message::Meter { holds_all }
+            } else {
+                return not_impl_err!("{} cannot be sent to a backend", node.name());
+            };
         bytes.extend(encode(&message));
         Ok(())
     }
@@ -148,6 +153,10 @@ impl PhysicalExtensionCodec for Codec {
         };
         Ok(match decode(bytes).map_err(external)? {
             Message::Scan(scan) => Arc::new(scan_of(scan, &site.connections).map_err(external)?),
+            Message::Meter { holds_all } => Arc::new(MeterExec {
+                input: inputs[0].clone(),
+                holds_all,
+            }),
             Message::Write(sink) => {
                 Arc::new(WriteExec::new(inputs[0].clone(), sink, Some(site.clone())))
             }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use freshet_common::rpc::Credentials;
-use freshet_common::{ClusterId, ErrorKind, Result, bail, error};
+use freshet_common::{ClusterId, ErrorKind, Password, Result, bail, error};
 use futures::future::{join_all, select_ok};
 use itertools::Itertools;
 use openraft::{BasicNode, ChangeMembers, ReadPolicy, ServerState};
@@ -37,6 +37,8 @@ pub struct Place {
     /// Frontends of a running cluster.
     pub join: Vec<String>,
     pub credentials: Credentials,
+    /// Counts only if this frontend founds the cluster.
+    pub root_password: Option<Password>,
 }
 
 impl Meta {
@@ -164,8 +166,11 @@ impl Meta {
         let read = self.raft.ensure_linearizable(ReadPolicy::ReadIndex);
         read.await.map_err(unavailable)?;
         if self.latest().cluster().is_none() {
-            let cluster = ClusterId(rand::random());
-            self.propose(Command::Found(cluster)).await?;
+            let found = Command::Found {
+                cluster: ClusterId(rand::random()),
+                root_password: self.place.root_password.clone().unwrap_or(Password::None),
+            };
+            self.propose(found).await?;
         }
         let cluster = self.latest().cluster();
         self.adopt(cluster.expect("it has just been founded"))

@@ -54,8 +54,9 @@ maps! {
     7 => offsets,
     8 => labels,
     9 => feed,
-    20 => prepared_loads,
-    21 => decided_loads,
+    10 => accounts,
+    11 => prepared_loads,
+    12 => decided_loads,
     32 => outcomes,
 }
 

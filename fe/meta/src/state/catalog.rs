@@ -11,7 +11,7 @@ use freshet_common::write::Target;
 use freshet_common::{ColumnId, DatabaseId, Result, StreamId, TableId, Tso, error};
 use serde::{Deserialize, Serialize};
 
-use super::{Leaving, Move};
+use super::{Identity, Leaving, Move};
 
 /// What a name in a database stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,6 +101,8 @@ pub struct View {
     pub default_database: Option<String>,
     /// Names for the query's columns. With none, they keep their own.
     pub columns: Vec<String>,
+    /// The account that made it, with whose privileges its query runs.
+    pub definer: Identity,
     pub comment: String,
 }
 

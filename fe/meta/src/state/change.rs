@@ -114,6 +114,7 @@ impl State {
                     bail!(UnknownTable, "Unknown table '{name}'");
                 }
             }
+            Change::Account(name, change) => self.change_account(name, change)?,
             Change::CreateStream(stream) => self.create_stream(stream)?,
             Change::CommentStream { stream, comment } => {
                 let mut changed = self.stream(*stream)?.clone();

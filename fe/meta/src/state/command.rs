@@ -4,15 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use freshet_common::access::AccountName;
 use freshet_common::frontend::BackendAddress;
 use freshet_common::partition::Bounds;
 use freshet_common::{
-    BackendId, ClusterId, DatabaseId, PartitionId, ReplicaId, StreamId, TableId, TabletId, Tso,
-    WriteId,
+    BackendId, ClusterId, DatabaseId, PartitionId, Password, ReplicaId, StreamId, TableId,
+    TabletId, Tso, WriteId,
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Definition, Load, LoadCommit, Position, Replica, Step, Stream, View};
+use super::{AccountChange, Definition, Load, LoadCommit, Position, Replica, Step, Stream, View};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proposal {
@@ -29,8 +30,11 @@ pub enum Command {
     ReserveIds {
         count: u64,
     },
-    /// Names the cluster, unless it has a name.
-    Found(ClusterId),
+    /// Names the cluster and makes its first account, unless it has a name.
+    Found {
+        cluster: ClusterId,
+        root_password: Password,
+    },
     RegisterBackend {
         id: BackendId,
         address: BackendAddress,
@@ -180,6 +184,7 @@ pub enum Change {
         comment: String,
     },
     DropStream(StreamId),
+    Account(AccountName, AccountChange),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

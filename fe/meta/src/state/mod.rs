@@ -4,6 +4,7 @@
 //! the same outcome. A proposal that is refused changes nothing. Cloning a [`State`] is cheap, and
 //! a clone is the snapshot that a statement reads.
 
+mod accounts;
 mod catalog;
 mod change;
 mod command;
@@ -25,6 +26,7 @@ pub(crate) mod tests;
 
 use std::sync::Arc;
 
+use freshet_common::access::AccountName;
 use freshet_common::frontend::{BackendAddress, FeedEntry};
 use freshet_common::{
     BackendId, ClusterId, DatabaseId, PartitionId, Result, StreamId, TableId, TabletId, Tso,
@@ -33,6 +35,7 @@ use freshet_common::{
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+pub use accounts::*;
 pub use catalog::*;
 pub use command::*;
 pub use loads::*;
@@ -55,6 +58,7 @@ pub struct State {
     pub(crate) labels: OrdMap<(DatabaseId, String), LabelUse>,
     pub(crate) prepared_loads: OrdMap<WriteId, Arc<Load>>,
     pub(crate) decided_loads: OrdMap<WriteId, DecidedLoad>,
+    pub(crate) accounts: OrdMap<AccountName, Arc<Account>>,
     /// The entries that each backend has not yet called durable.
     pub(crate) feed: OrdMap<(BackendId, Tso), Arc<FeedEntry>>,
     /// What came of the proposals that may still be sent again.
@@ -113,8 +117,14 @@ impl State {
                 self.counters.last_id += count;
                 return Ok(Outcome::Reserved(first..first + count));
             }
-            Command::Found(cluster) => {
-                self.counters.cluster.get_or_insert(*cluster);
+            Command::Found {
+                cluster,
+                root_password,
+            } => {
+                if self.counters.cluster.is_none() {
+                    self.counters.cluster = Some(*cluster);
+                    self.create_root(root_password)?;
+                }
             }
             Command::RegisterBackend { id, address } => {
                 let known = self.backends.get(id);

@@ -87,7 +87,7 @@ impl Server for MockServer {
         })
     }
 
-    async fn connect(&self, login: Login) -> Result<Box<dyn Session>> {
+    async fn connect(&self, login: Login, _: Password) -> Result<Box<dyn Session>> {
         let database = login.database.unwrap_or_default();
         Ok(Box::new(MockSession {
             server: self.clone(),

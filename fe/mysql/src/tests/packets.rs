@@ -145,11 +145,7 @@ async fn a_bad_login_gets_an_error() {
 async fn the_native_plugin_works_with_and_without_tls() {
     let signed = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     let (certificate, key) = (signed.cert.der(), signed.signing_key.serialize_der());
-    #[expect(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but builds without cmake"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = freshet_common::tls::provider();
     let server =
         ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
     let server = server.unwrap().with_no_client_auth();

@@ -143,9 +143,8 @@ impl Binder<'_> {
         let environment = self.environment;
         Some(match name {
             "database" | "schema" => ScalarValue::Utf8(environment.database.clone()),
-            "user" | "current_user" | "session_user" | "system_user" => {
-                environment.user.as_str().into()
-            }
+            "user" | "session_user" | "system_user" => environment.user.as_str().into(),
+            "current_user" => environment.account.as_str().into(),
             "version" => environment.version.as_str().into(),
             "connection_id" => i64::from(environment.connection_id).into(),
             _ => return None,

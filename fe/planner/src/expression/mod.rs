@@ -111,7 +111,7 @@ impl Binder<'_> {
             return scope.resolve(path);
         }
         if path.len() == 1 && first.value.eq_ignore_ascii_case("current_user") {
-            return Ok(Typed::literal(self.environment.user.as_str()));
+            return Ok(Typed::literal(self.environment.account.as_str()));
         }
         if !first.value.starts_with('@') {
             return scope.resolve(path);

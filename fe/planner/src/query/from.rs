@@ -125,8 +125,9 @@ impl Binder<'_> {
                 database,
                 columns,
             } => {
-                let rows = self.query(&query, Surroundings::top(database.as_deref()))?;
-                renamed(rows, name, columns)
+                let rows = self.query(&query, Surroundings::top(database.as_deref()));
+                self.catalog.close_view();
+                renamed(rows?, name, columns)
             }
             Relation::Table { provider, columns } => {
                 let table = TableReference::bare(name.as_str());

@@ -22,7 +22,7 @@ pub use stream::{comment_stream, create_stream, drop_stream};
 pub use table::{create_index, create_table, create_table_like, drop_table, truncate};
 
 use crate::context::Context;
-use crate::names::{Kind, check_new_name, is_system_database, to_drop};
+use crate::names::{Kind, MYSQL_DATABASE, check_new_name, is_system_database, to_drop};
 use crate::read;
 
 pub async fn create_database(
@@ -31,7 +31,7 @@ pub async fn create_database(
     if_not_exists: bool,
 ) -> Result<()> {
     check_new_name("database", name)?;
-    if is_system_database(name) || context.state.database(name).is_ok() {
+    if is_system_database(name) || name == MYSQL_DATABASE || context.state.database(name).is_ok() {
         if if_not_exists {
             return Ok(());
         }
@@ -76,6 +76,7 @@ pub fn create_view(context: &mut Context<'_>, create: &CreateView) -> Result<()>
         query: create.text.clone(),
         default_database: context.environment.database.clone(),
         columns: create.columns.clone().unwrap_or_default(),
+        definer: context.rights.account().identity(),
         comment: create.comment.clone(),
     };
     context.change(Change::CreateView {

@@ -26,7 +26,8 @@ pub fn routes(node: Arc<Node>) -> Router {
         frontend: node.clone(),
         connections: node.connections().clone(),
     };
-    let service = Service::new(loads.clone(), site, node.load_resources.clone());
+    let has_tls = node.credentials.server_tls().is_some();
+    let service = Service::new(loads.clone(), site, node.load_resources.clone(), has_tls);
     let service = service.with_redirect(Box::new(move || choose_backend(&node)));
     Router::new()
         .route("/api/backends", get(backends))

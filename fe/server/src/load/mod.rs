@@ -9,13 +9,13 @@ mod statement;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use freshet_common::{DatabaseId, Result, TimeZone, WriteId};
+use freshet_common::access::{Level, Privilege};
+use freshet_common::{DatabaseId, Result, WriteId};
 use freshet_load::{
     Caller, Decision, Hold, LabelStatus, LoadRequest, Loader, Need, Plan, Refusal, StagedLoad,
     TableName,
 };
 use freshet_meta::{LabelHold, LoadStatus, State, Table, label_used};
-use freshet_mysql::SERVER_VERSION;
 use freshet_planner::Environment;
 use freshet_syntax::Name;
 
@@ -23,8 +23,10 @@ pub use http::routes;
 pub use statement::load_data;
 
 use self::mapping::Specification;
+use crate::access::Rights;
+use crate::context::environment;
 use crate::names::Names;
-use crate::node::{Node, authenticate};
+use crate::node::Node;
 use crate::session::Variables;
 use crate::write::CatalogPlacement;
 
@@ -32,23 +34,19 @@ pub struct Loads(pub Arc<Node>);
 
 #[async_trait]
 impl Loader for Loads {
-    async fn authorize(&self, caller: &Caller, _: &Need) -> Result<()> {
-        authenticate(&caller.user, !caller.password.is_empty(), caller.peer)
+    async fn authorize(&self, caller: &Caller, need: &Need) -> Result<()> {
+        admit(&self.0.snapshot().await?.state, caller, need).map(drop)
     }
 
     async fn begin(&self, request: &LoadRequest) -> Result<(Plan, Hold), Refusal> {
-        let node = &self.0;
+        let (node, caller) = (&self.0, &request.caller);
         let snapshot = node.snapshot().await?;
+        let rights = admit(&snapshot.state, caller, &Need::Load(request.table.clone()))?;
         let table = find_table(&snapshot.state, &request.table)?;
+        let variables = Arc::new(Variables::new(node.settings.limits));
         let environment = Environment {
             database: Some(request.table.database.clone()),
-            user: request.user.clone(),
-            connection_id: 0,
-            version: SERVER_VERSION.to_owned(),
-            time_zone: TimeZone::system(),
-            now: node.meta.wall_clock(),
-            nesting_max: node.settings.limits.nesting_max,
-            variables: Arc::new(Variables::new(node.settings.limits)),
+            ..environment(node, &rights.account().name, caller.peer.ip(), variables)
         };
         let specification = Specification::parse(&request.mapping, table, environment.nesting_max)?;
         let (mapping, shape) = specification.plan(table, &environment)?;
@@ -67,23 +65,36 @@ impl Loader for Loads {
     }
 
     async fn decide(&self, caller: &Caller, decision: &Decision) -> Result<WriteId> {
-        let authorize = |table: &str| {
-            let need = Need::Load(TableName {
-                database: decision.database.clone(),
-                table: table.to_owned(),
-            });
-            async move { self.authorize(caller, &need).await }
-        };
-        if let Some(table) = &decision.table {
-            authorize(table).await?;
-        }
         let state = self.0.snapshot().await?.state;
+        let rights = admit(&state, caller, &Need::Login)?;
+        let require = |table: &str| {
+            let level = Level::Object(decision.database.clone(), table.to_owned());
+            rights.require(Privilege::Load, &level)
+        };
+        match &decision.table {
+            Some(table) => require(table)?,
+            None => rights.require_database(&decision.database)?,
+        }
         let (id, table) = commit::find(&state, decision)?;
-        authorize(table).await?;
+        // The refusal must not name a table that the caller did not.
+        if require(table).is_err() {
+            rights.require(Privilege::Load, &Level::Database(decision.database.clone()))?;
+        }
         commit::decide(&self.0, &state, id, decision.is_commit)
             .await
             .map(|()| id)
     }
+}
+
+fn admit(state: &State, caller: &Caller, need: &Need) -> Result<Rights> {
+    let rights = Rights::log_in(state, &caller.user, &caller.password, caller.peer.ip())?;
+    let (privilege, name) = match need {
+        Need::Login => return Ok(rights),
+        Need::See(name) => (Privilege::Show, name),
+        Need::Load(name) => (Privilege::Load, name),
+    };
+    let level = Level::Object(name.database.clone(), name.table.clone());
+    rights.require(privilege, &level).map(|()| rights)
 }
 
 /// Holds a label, unless a running, prepared or committed write has it.

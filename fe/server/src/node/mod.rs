@@ -13,9 +13,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use freshet_common::access::AccountName;
 use freshet_common::rpc::{Connections, Credentials};
 use freshet_common::settings::Settings;
-use freshet_common::{Result, Tso, bail};
+use freshet_common::{Password, Result, Tso, bail};
 use freshet_load::Resources;
 use freshet_meta::{Command, Meta, Place, State};
 use freshet_mysql::Processes;
@@ -24,7 +25,8 @@ use freshet_scan::distributed::{Coordinator, Peers};
 
 pub(crate) use freshet_meta::{Snapshot, Turn};
 pub use servers::Listeners;
-pub(crate) use servers::authenticate;
+
+pub const ROOT_PASSWORD_VARIABLE: &str = "FRESHET_ROOT_PASSWORD";
 
 /// More than two frontends' clocks can differ while both are believed.
 const SETTLING_WAIT_MAX: Duration = Duration::from_secs(3);
@@ -38,12 +40,14 @@ pub struct Node {
     pub(crate) started: Instant,
     pub(crate) load_resources: Resources,
     peers: Peers,
-    credentials: Credentials,
+    pub(crate) credentials: Credentials,
+    expects_root_password: bool,
 }
 
 impl Node {
     pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Arc<Self>> {
         let credentials = place.credentials.clone();
+        let expects_root_password = place.root_password.is_some();
         let meta = Meta::open(directory, place).await?;
         let backends = backends::Backends::new(&meta, &credentials);
         Ok(Arc::new(Self {
@@ -56,12 +60,21 @@ impl Node {
             peers: Peers::new(&backends.connections),
             backends,
             credentials,
+            expects_root_password,
         }))
     }
 
     /// Returns once this frontend can take statements. [`Self::serve_cluster`] must be running.
     pub async fn enter(&self) -> Result<()> {
-        self.meta.enter().await
+        self.meta.enter().await?;
+        let state = self.meta.latest();
+        let root = state.account(&AccountName::root());
+        if self.expects_root_password && root.is_ok_and(|root| root.password == Password::None) {
+            tracing::warn!(
+                "root has no password: {ROOT_PASSWORD_VARIABLE} counts only when a cluster is founded, so use SET PASSWORD"
+            );
+        }
+        Ok(())
     }
 
     /// Those that a backend in this process shares.

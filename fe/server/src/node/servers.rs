@@ -8,9 +8,9 @@ use async_trait::async_trait;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
-use axum::serve::ListenerExt;
+use freshet_common::access::login_refusal;
 use freshet_common::backend::Backend;
-use freshet_common::{Error, Password, Result, bail, rpc};
+use freshet_common::{Error, Password, Result, http, rpc};
 use freshet_meta::Command;
 use freshet_mysql::{Login, Session as _};
 use freshet_scan::distributed::add_worker;
@@ -81,7 +81,8 @@ impl Node {
             });
             let options = freshet_mysql::Options {
                 limits: self.settings.limits,
-                tls: None,
+                tls: self.credentials.server_tls().map(|tls| tls.config.clone()),
+                requires_tls: self.settings.require_secure_transport,
                 processes: self.processes.clone(),
             };
             tokio::select! {
@@ -102,16 +103,8 @@ impl Node {
             .route("/api/live", get(async || "live\n"))
             .route("/api/health", get(health))
             .with_state(self.clone())
-            .merge(load::routes(self));
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let server = axum::serve(
-            listener,
-            routes.into_make_service_with_connect_info::<SocketAddr>(),
-        );
-        let served = shutdown.run_until_cancelled(server.into_future()).await;
-        served
-            .unwrap_or(Ok(()))
-            .map_err(|cause| Error::io("the HTTP server", cause))
+            .merge(load::routes(self.clone()));
+        http::serve(listener, routes, self.credentials.server_tls(), shutdown).await
     }
 
     async fn keep_house(&self) {
@@ -133,19 +126,6 @@ async fn health(State(node): State<Arc<Node>>) -> (StatusCode, String) {
     }
 }
 
-/// The only account is root. It has no password, so it is accepted only from loopback.
-pub fn authenticate(user: &str, has_password: bool, peer: SocketAddr) -> Result<()> {
-    let host = peer.ip().to_canonical();
-    if user != "root" || has_password || !host.is_loopback() {
-        let password = if has_password { "YES" } else { "NO" };
-        bail!(
-            AccessDenied,
-            "Access denied for user '{user}'@'{host}' (using password: {password})"
-        );
-    }
-    Ok(())
-}
-
 struct Sessions {
     node: Arc<Node>,
     ids: Mutex<mpsc::Receiver<u32>>,
@@ -159,13 +139,23 @@ impl freshet_mysql::Server for Sessions {
     }
 
     async fn password(&self, user: &str, peer: SocketAddr) -> Result<Option<Password>> {
-        Ok(authenticate(user, false, peer)
-            .ok()
-            .map(|()| Password::None))
+        let state = self.node.snapshot().await?.state;
+        let account = state.account_for(user, peer.ip());
+        Ok(account.map(|account| account.password.clone()))
     }
 
-    async fn connect(&self, login: Login) -> Result<Box<dyn freshet_mysql::Session>> {
-        let mut session = Session::new(self.node.clone(), &login);
+    async fn connect(
+        &self,
+        login: Login,
+        password: Password,
+    ) -> Result<Box<dyn freshet_mysql::Session>> {
+        let (state, peer) = (self.node.meta.latest(), login.peer.ip());
+        // Another account may have taken the name since its password was looked up.
+        let account = state.account_for(&login.user, peer);
+        let Some(account) = account.filter(|account| account.password == password) else {
+            return Err(login_refusal(&login.user, peer, password != Password::None));
+        };
+        let mut session = Session::new(self.node.clone(), &login, account.identity());
         if let Some(database) = &login.database {
             session.use_database(database).await?;
         }

@@ -32,7 +32,9 @@ impl Resolver<'_, '_> {
             }
         }
         let name = table.ok_or_else(|| error!(Invalid, "binlog() needs the parameter 'table'"))?;
-        let table = names.table(&Name { database, name }, None)?;
+        let name = Name { database, name };
+        self.authorize(names, &name)?;
+        let table = names.table(&name, None)?;
         let schema = table.schema();
         if schema.recording == Recording::Off {
             bail!(

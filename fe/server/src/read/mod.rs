@@ -24,7 +24,9 @@ use resolver::Resolver;
 /// Why a query is planned, which decides what reading a stream does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// Only its plan or its columns are wanted.
+    /// Only its columns are wanted.
+    Describe,
+    /// Only its plan is wanted.
     Show,
     Select,
     /// Its rows are written to a table, so it consumes the streams that it reads.
@@ -74,7 +76,7 @@ pub async fn run(context: &mut Context<'_>, query: &Query) -> Result<Response> {
 /// What `SELECT *` would give of a table, view or stream.
 pub fn columns_of(context: &mut Context<'_>, name: &Name) -> Result<Vec<ResultColumn>> {
     let query = select_all(name.clone(), None);
-    Ok(plan(context, &query, Purpose::Show)?.columns().to_vec())
+    Ok(plan(context, &query, Purpose::Describe)?.columns().to_vec())
 }
 
 pub fn select(

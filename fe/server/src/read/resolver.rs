@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use freshet_common::access::Privilege;
 use freshet_common::backend::{self, ScanColumn};
 use freshet_common::schema::{ColumnType, KeyModel, Recording};
 use freshet_common::{Result, StreamId, TabletId, Tso, bail, error};
@@ -13,6 +14,7 @@ use sqlparser::ast::Query;
 
 use super::Purpose;
 use super::provider::{Columns, TableRead};
+use crate::access::Rights;
 use crate::context::Context;
 use crate::names::{self, Names};
 use crate::show::SystemTable;
@@ -22,6 +24,8 @@ pub struct Resolver<'r, 'a> {
     pub purpose: Purpose,
     /// The records in each window that a SELECT reads of a stream which is not yet pinned.
     pub unpinned: Vec<(StreamId, Relation)>,
+    /// The definers of the views whose queries are being resolved, the innermost last.
+    definers: Vec<Rights>,
 }
 
 /// The part of a table that a reference names.
@@ -76,6 +80,7 @@ impl Catalog for Resolver<'_, '_> {
                 bail!(UnknownFunction, "Unknown table function '{name}'")
             }
         };
+        self.authorize(names, name)?;
         let plain = || match (read, partitions, tablets) {
             (Read::Present, None, None) => Ok(()),
             _ => Err(error!(
@@ -83,12 +88,12 @@ impl Catalog for Resolver<'_, '_> {
                 "'{name}' is a view, so @ forms, time travel, PARTITION and TABLET are not supported on it"
             )),
         };
-        if names::is_system_database(names.database_name(name.database.as_deref())?) {
+        let database = names.database_name(name.database.as_deref())?;
+        if let Some(table) = SystemTable::named(database, &name.name)? {
             plain()?;
-            let table = SystemTable::named(&name.name)?;
             // The rows of `columns` come from planning views, which may themselves read it.
             let listing = match self.purpose {
-                Purpose::Show => table.without_rows(),
+                Purpose::Describe | Purpose::Show => table.without_rows(),
                 _ => table.with_rows(self.context)?,
             };
             return listing.into_relation();
@@ -96,8 +101,17 @@ impl Catalog for Resolver<'_, '_> {
         match names.object(name)? {
             Object::View(view) => {
                 plain()?;
+                let query = freshet_syntax::parse_query(&view.query)?;
+                let definer = Rights::of(&state, &view.definer).map_err(|_| {
+                    error!(
+                        PrivilegeDenied,
+                        "Access denied: view '{name}' was made by account {}, which has been dropped; create the view again",
+                        view.definer.name
+                    )
+                })?;
+                self.definers.push(definer);
                 Ok(Relation::View {
-                    query: freshet_syntax::parse_query(&view.query)?,
+                    query,
                     database: view.default_database.clone(),
                     columns: view.columns.clone(),
                 })
@@ -110,6 +124,10 @@ impl Catalog for Resolver<'_, '_> {
             ),
         }
     }
+
+    fn close_view(&mut self) {
+        self.definers.pop();
+    }
 }
 
 impl<'r, 'a> Resolver<'r, 'a> {
@@ -118,6 +136,17 @@ impl<'r, 'a> Resolver<'r, 'a> {
             context,
             purpose,
             unpinned: Vec::new(),
+            definers: Vec::new(),
+        }
+    }
+
+    /// Fails unless the name may be read. It must come before the name is looked up.
+    pub(super) fn authorize(&self, names: Names<'_>, name: &Name) -> Result<()> {
+        let level = names.level(name)?;
+        match (self.definers.last(), self.purpose) {
+            (Some(definer), _) => definer.require(Privilege::Select, &level),
+            (None, Purpose::Describe) => self.context.rights.require(Privilege::Show, &level),
+            (None, _) => self.context.rights.require(Privilege::Select, &level),
         }
     }
 

@@ -7,11 +7,13 @@ use futures::future::try_join_all;
 
 use super::done;
 use crate::context::Context;
-use crate::{ddl, load, read, show, write};
+use crate::{access, ddl, load, read, show, write};
 
 /// Does everything but commit.
 pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result<Response> {
+    access::authorize(context, statement)?;
     match statement {
+        Statement::Account(statement) => return access::run(context, statement),
         Statement::Query(query) => {
             let limited = context.variables.limited(query);
             return read::run(context, limited.as_ref().unwrap_or(query)).await;

@@ -8,6 +8,7 @@ mod variables;
 use std::sync::Arc;
 
 use freshet_common::{Error, ErrorKind, Result};
+use freshet_meta::Identity;
 use freshet_mysql::{ClientFiles, Login, Response};
 use freshet_syntax::{Setting, Show, Statement};
 use tokio::time::Instant;
@@ -16,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use expiry::Expiry;
 pub use variables::{CHARACTER_SET, COLLATION, Variables};
 
+use crate::access::Rights;
 use crate::context::Context;
 use crate::names::{SYSTEM_DATABASE, is_system_database};
 use crate::node::Node;
@@ -38,6 +40,7 @@ pub struct Session {
 /// Who is connected, and what they have set.
 pub struct Client {
     pub login: Login,
+    pub identity: Identity,
     pub database: Option<String>,
     pub variables: Arc<Variables>,
     /// These two belong to the running statement.
@@ -60,9 +63,10 @@ pub fn done(affected_rows: u64) -> Response {
 }
 
 impl Session {
-    pub fn new(node: Arc<Node>, login: &Login) -> Self {
+    pub fn new(node: Arc<Node>, login: &Login, identity: Identity) -> Self {
         let client = Client {
             login: login.clone(),
+            identity,
             database: None,
             variables: Arc::new(Variables::new(node.settings.limits)),
             files: ClientFiles::default(),
@@ -98,7 +102,9 @@ impl Session {
                 connection,
                 query_only,
             } => {
-                let owner = Some(self.client.login.user.as_str());
+                let state = self.node.snapshot().await?.state;
+                let rights = Rights::of(&state, &self.client.identity)?;
+                let owner = rights.confined_to();
                 self.node.kill(*connection, *query_only, owner).await?
             }
             Statement::Use { database } => self.select_database(database).await?,
@@ -252,7 +258,9 @@ impl Session {
         let name = if is_system_database(name) {
             SYSTEM_DATABASE
         } else {
-            self.node.snapshot().await?.state.database(name)?;
+            let state = self.node.snapshot().await?.state;
+            Rights::of(&state, &self.client.identity)?.require_database(name)?;
+            state.database(name)?;
             name
         };
         self.client.database = Some(name.to_owned());

@@ -1,5 +1,7 @@
 //! A session as the MySQL protocol drives it.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -7,11 +9,14 @@ use freshet_common::schema::ResultColumn;
 use freshet_common::{ErrorKind, Result};
 use freshet_mysql::{Prepared, Request, Response, Status};
 use freshet_syntax::{Name, Parameters, Statement};
+use tokio::task::block_in_place;
 
 use super::{Session, Variables};
 use crate::context::Context;
 use crate::read::{self, Purpose};
 use crate::transaction::Transaction;
+
+const SHORT_STATEMENT_BYTES: usize = 2 << 10;
 
 impl Session {
     fn parse(&self, sql: &str, parameters: &Parameters) -> Result<Statement> {
@@ -29,31 +34,8 @@ impl Session {
         let response = self.run(&statement).await?;
         Ok((statement, response))
     }
-}
 
-#[async_trait]
-impl freshet_mysql::Session for Session {
-    async fn query(&mut self, request: Request<'_>) -> Result<Response> {
-        self.client.interrupt = request.interrupt.clone();
-        self.client.files = request.files.clone();
-        let current = request.binding.map(|binding| {
-            let prepared_in = binding.database.map(str::to_owned);
-            std::mem::replace(&mut self.client.database, prepared_in)
-        });
-        let ran = self.parse_and_run(&request).await;
-        if let Some(current) = current
-            && !matches!(ran, Ok((Statement::Use { .. }, _)))
-        {
-            self.client.database = current;
-        }
-        let (statement, response) = ran?;
-        if let Statement::DropDatabase { name, .. } = &statement {
-            self.client.database.take_if(|current| current == name);
-        }
-        Ok(response)
-    }
-
-    async fn prepare(&mut self, sql: &str) -> Result<Prepared> {
+    async fn describe(&self, sql: &str) -> Result<Prepared> {
         let parameters = Parameters::unbound(sql);
         let mut columns = Vec::new();
         if let Statement::Query(query) = self.parse(sql, &parameters)? {
@@ -72,6 +54,33 @@ impl freshet_mysql::Session for Session {
             parameters: parameters.count(),
             columns,
         })
+    }
+}
+
+#[async_trait]
+impl freshet_mysql::Session for Session {
+    async fn query(&mut self, request: Request<'_>) -> Result<Response> {
+        self.client.interrupt = request.interrupt.clone();
+        self.client.files = request.files.clone();
+        let current = request.binding.map(|binding| {
+            let prepared_in = binding.database.map(str::to_owned);
+            std::mem::replace(&mut self.client.database, prepared_in)
+        });
+        let ran = aside_if_long(request.sql, self.parse_and_run(&request)).await;
+        if let Some(current) = current
+            && !matches!(ran, Ok((Statement::Use { .. }, _)))
+        {
+            self.client.database = current;
+        }
+        let (statement, response) = ran?;
+        if let Statement::DropDatabase { name, .. } = &statement {
+            self.client.database.take_if(|current| current == name);
+        }
+        Ok(response)
+    }
+
+    async fn prepare(&mut self, sql: &str) -> Result<Prepared> {
+        aside_if_long(sql, self.describe(sql)).await
     }
 
     fn split<'a>(&self, sql: &'a str) -> (&'a str, Option<&'a str>) {
@@ -124,6 +133,16 @@ impl freshet_mysql::Session for Session {
     }
 }
 
+/// Parsing and planning never yield, so a long statement gives up its place among the runtime's
+/// workers while it is polled. Otherwise a few of them would hold up other clients, and Raft.
+async fn aside_if_long<T>(sql: &str, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    match sql.len() > SHORT_STATEMENT_BYTES {
+        true => poll_fn(|task| block_in_place(|| work.as_mut().poll(task))).await,
+        false => work.await,
+    }
+}
+
 fn is_about_names(kind: ErrorKind) -> bool {
     use ErrorKind::*;
     matches!(
@@ -131,6 +150,7 @@ fn is_about_names(kind: ErrorKind) -> bool {
         AccessDenied
             | AmbiguousColumn
             | NoDatabaseSelected
+            | PrivilegeDenied
             | UnknownColumn
             | UnknownDatabase
             | UnknownFunction

@@ -1,6 +1,7 @@
 //! SHOW, DESC and EXPLAIN.
 
 mod cluster;
+mod grants;
 mod listing;
 mod server;
 mod statement;
@@ -14,6 +15,7 @@ use freshet_mysql::Response;
 use freshet_syntax::{Name, Scope, Show};
 use itertools::Itertools;
 
+pub use grants::grants;
 pub use system::SystemTable;
 
 use crate::context::Context;

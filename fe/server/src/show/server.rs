@@ -11,7 +11,6 @@ const TEXT: ColumnType = ColumnType::String;
 /// How much of a statement SHOW PROCESSLIST gives without FULL.
 const INFO_CHARS_MAX: usize = 100;
 
-/// The connections of the session's own user.
 pub fn processes(context: &Context<'_>, full: bool) -> Listing {
     let mut listing = Listing::new(&[
         ("Id", BigInt),
@@ -25,7 +24,8 @@ pub fn processes(context: &Context<'_>, full: bool) -> Listing {
     ]);
     let chars_max = if full { usize::MAX } else { INFO_CHARS_MAX };
     let processes = context.node.processes.list().into_iter();
-    for process in processes.filter(|process| process.user == context.client.login.user) {
+    let owner = context.rights.confined_to();
+    for process in processes.filter(|process| owner.is_none_or(|owner| owner == process.user)) {
         let (command, state) = match process.statement {
             Some(_) => ("Query", "executing"),
             None => ("Sleep", ""),

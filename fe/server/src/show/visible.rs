@@ -12,6 +12,7 @@ use crate::names::{SYSTEM_DATABASE, is_system_database};
 /// In order of name, with `information_schema` among them.
 pub fn databases<'a>(context: &'a Context<'_>) -> Vec<&'a str> {
     let names = context.state.databases().map(|(name, _)| name);
+    let names = names.filter(|name| context.rights.sees_database(name));
     names.chain([SYSTEM_DATABASE]).sorted().collect()
 }
 
@@ -21,7 +22,9 @@ pub fn objects<'a>(context: &'a Context<'_>, database: &str) -> Result<Vec<(&'a 
         return Ok(Vec::new());
     }
     let state = &context.state;
-    Ok(state.objects(state.database(database)?).collect())
+    let objects = state.objects(state.database(database)?);
+    let seen = objects.filter(|(name, _)| context.rights.sees(database, name));
+    Ok(seen.collect())
 }
 
 /// Each object of each database, after the names of both.

@@ -11,7 +11,7 @@ use chrono::NaiveDateTime;
 use freshet_common::backend::{Action, WriteKind};
 use freshet_common::schema::{Column, KeyModel};
 use freshet_common::write::{Rows, Shape, default_text};
-use freshet_common::{Result, bail};
+use freshet_common::{Result, bail, memory};
 use freshet_meta::Table;
 use freshet_syntax::{Assignment, Cell, Delete, Read, Source, Target, Update};
 use futures::TryStreamExt;
@@ -78,7 +78,7 @@ pub async fn delete(context: &mut Context<'_>, delete: &Delete) -> Result<u64> {
     while let Some(mut batch) = batches.try_next().await? {
         if !delete.using.is_empty() {
             batch =
-                filter_record_batch(&batch, &matched.add(&batch.columns()[schema.key_count..]))?;
+                filter_record_batch(&batch, &matched.add(&batch.columns()[schema.key_count..])?)?;
         }
         match schema.model {
             KeyModel::Unique => writer.write(target.deletions(&batch, 0)).await?,
@@ -244,16 +244,19 @@ pub struct Matched(HashSet<(i64, i64)>);
 
 impl Matched {
     /// Tells which rows are new. `identity` starts with their TSOs and LSNs.
-    fn add(&mut self, identity: &[ArrayRef]) -> BooleanArray {
+    fn add(&mut self, identity: &[ArrayRef]) -> Result<BooleanArray> {
         let [tsos, lsns] = [0, 1].map(|index| identity[index].as_primitive::<Int64Type>().values());
-        tsos.iter()
-            .zip(lsns)
-            .map(|(tso, lsn)| self.0.insert((*tso, *lsn)))
-            .collect()
+        let wanted = self.0.len() + tsos.len();
+        if wanted > self.0.capacity() {
+            // A hash table doubles, and keeps some of its slots free.
+            memory::check(0, 3 * wanted * size_of::<(i64, i64)>())?;
+        }
+        let rows = tsos.iter().zip(lsns);
+        Ok(rows.map(|(tso, lsn)| self.0.insert((*tso, *lsn))).collect())
     }
 
     pub fn add_once(&mut self, identity: &[ArrayRef], table: &Table, verb: &str) -> Result<()> {
-        if self.add(identity).false_count() > 0 {
+        if self.add(identity)?.false_count() > 0 {
             bail!(
                 Invalid,
                 "{verb} matches a row of table '{}' with more than one source row",

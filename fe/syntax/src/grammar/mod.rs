@@ -1,6 +1,7 @@
 //! The rules for statements, as methods of [`Parser`]. A rule that is named after a statement
 //! starts after the keywords that chose it.
 
+mod accounts;
 mod admin;
 mod alter;
 mod column;
@@ -21,9 +22,9 @@ use crate::parser::{Parser, unsupported};
 #[rustfmt::skip]
 const UNSUPPORTED_STATEMENTS: &[&str] = &[
     "ADMIN", "ANALYZE", "BACKUP", "BUILD", "CALL", "CANCEL", "CHECK", "CHECKSUM", "CLEAN", "COPY",
-    "DEALLOCATE", "DO", "EXECUTE", "EXPORT", "GRANT", "HANDLER", "HELP", "INSTALL", "LOAD",
+    "DEALLOCATE", "DO", "EXECUTE", "EXPORT", "HANDLER", "HELP", "INSTALL", "LOAD",
     "LOCK", "OPTIMIZE", "PAUSE", "PREPARE", "RECOVER", "REFRESH", "RELEASE", "RENAME", "REPAIR",
-    "REPLACE", "RESET", "RESTORE", "RESUME", "REVOKE", "SAVEPOINT", "STOP", "SWITCH", "SYNC",
+    "REPLACE", "RESET", "RESTORE", "RESUME", "SAVEPOINT", "STOP", "SWITCH", "SYNC",
     "UNINSTALL", "UNLOCK", "UNSET", "XA",
 ];
 
@@ -34,6 +35,9 @@ impl Parser<'_> {
         }
         if self.at_end() {
             return Ok(Statement::Empty);
+        }
+        if let Some(statement) = self.account_statement()? {
+            return Ok(statement);
         }
         let start = *self;
         let first = self.advance();

@@ -54,7 +54,6 @@ impl Parser<'_> {
 
     pub(super) fn set(&mut self) -> Result<Vec<Setting>> {
         let others = [
-            "PASSWORD",
             "PROPERTY",
             "ROLE",
             "DEFAULT ROLE",

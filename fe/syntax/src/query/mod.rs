@@ -57,6 +57,7 @@ impl<'a> Parser<'a> {
         let mut end = *self;
         let tokens = end.take_part(part)?;
         let stack_bytes = size::stack_bytes(&tokens, self.nesting_max)?;
+        size::check_memory(&tokens)?;
         let (translated, sources) = translate::translate(*self, &tokens, part)?;
         let dialect = FreshetDialect::new(translated.len(), self.nesting_max);
         let mut parser = SqlParser::new(&dialect)

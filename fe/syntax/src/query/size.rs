@@ -1,7 +1,7 @@
 //! Limits on the size of a query, checked before a tree is built: even dropping one recurses.
 
 use freshet_common::settings::Limits;
-use freshet_common::{Error, Result, error};
+use freshet_common::{Error, Result, error, memory};
 
 use crate::lexer::{Kind, Token};
 
@@ -10,6 +10,9 @@ pub(super) const TOKENS_MAX: usize = 2_000_000;
 pub(super) const HEIGHT_MAX: usize = 10_000 + Limits::NESTING_CEILING;
 /// Counting tokens overstates the height, since the terms of a chain have operators of their own.
 const ESTIMATED_HEIGHT_MAX: usize = 8 * HEIGHT_MAX;
+
+/// What the trees of parsing and planning come to.
+const HEAP_BYTES_PER_TOKEN: usize = 1 << 10;
 
 /// Upper bounds for a build without optimisation.
 const STACK_BYTES_PER_NESTING: usize = 192 << 10;
@@ -79,6 +82,13 @@ pub(super) fn stack_bytes(tokens: &[Token], nesting_max: usize) -> Result<usize>
     // comes from chains, which are parsed in a loop.
     let nesting = (height + 3).min(4 * nesting_max + 3);
     Ok(nesting * STACK_BYTES_PER_NESTING + height * STACK_BYTES_PER_DROPPED_LEVEL)
+}
+
+pub(super) fn check_memory(tokens: &[Token]) -> Result<()> {
+    match tokens.len() * HEAP_BYTES_PER_TOKEN {
+        ..=memory::SLIGHT_BYTES => Ok(()),
+        bytes => memory::check(0, bytes),
+    }
 }
 
 pub(super) fn too_deep(nesting_max: usize) -> Error {

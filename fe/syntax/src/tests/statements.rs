@@ -85,15 +85,9 @@ fn what_is_not_supported_says_so() {
         "START TRANSACTION READ ONLY",
         "EXPLAIN ANALYZE SELECT 1",
         "ADMIN COMPACT TABLE t",
-<<<<<<< HEAD
-        "LOAD DATA LOCAL INFILE 'f' INTO TABLE t",
+        "LOAD DATA INFILE 'f' INTO TABLE t",
         "LOCK TABLES t READ",
         "SHOW TRIGGERS",
-=======
-        "LOAD DATA INFILE 'f' INTO TABLE t",
-        "KILL QUERY 1",
-        "SHOW PROCESSLIST",
->>>>>>> 183f652 (wip)
     ] {
         assert!(
             refused(sql, ErrorKind::Unsupported).contains("not supported"),

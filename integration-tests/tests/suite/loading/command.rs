@@ -32,10 +32,7 @@ fn load(database: &Database, name: &str, contents: &[u8]) -> Result<Exit> {
         .arg("load")
         .arg(format!("{}.sales", database.name))
         .arg(path);
-    command.arg(format!(
-        "--frontend=127.0.0.1:{}",
-        database.cluster.ports(0).http
-    ));
+    command.arg(format!("--http-port={}", database.cluster.ports(0).http));
     Process::spawn(&mut command)?.wait_for_exit()
 }
 

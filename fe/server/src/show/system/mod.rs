@@ -1,4 +1,4 @@
-//! The tables of `information_schema`.
+//! The tables of `information_schema` and `mysql`.
 
 mod columns;
 mod objects;
@@ -12,7 +12,7 @@ pub use objects::table_status;
 
 use super::listing::Listing;
 use crate::context::Context;
-use crate::names::SYSTEM_DATABASE;
+use crate::names::{MYSQL_DATABASE, is_system_database};
 
 const NAME: ColumnType = ColumnType::Varchar { bytes: 64 };
 const TEXT: ColumnType = ColumnType::String;
@@ -97,11 +97,24 @@ pub const SYSTEM_TABLES: &[SystemTable] = &[
     ] },
 ];
 
+#[rustfmt::skip]
+const MYSQL_TABLES: &[SystemTable] = &[
+    // There is no help on the server.
+    SystemTable { name: "help_topic", fill: |_, _| Ok(()), columns: &[("name", NAME)] },
+    SystemTable { name: "user", fill: objects::users, columns: &[("Host", NAME), ("User", NAME)] },
+];
+
 impl SystemTable {
-    pub fn named(name: &str) -> Result<&'static Self> {
-        let mut tables = SYSTEM_TABLES.iter();
-        let found = tables.find(|table| table.name.eq_ignore_ascii_case(name));
-        found.ok_or_else(|| error!(UnknownTable, "Unknown table '{SYSTEM_DATABASE}.{name}'"))
+    /// `None` if the database is a user's.
+    pub fn named(database: &str, name: &str) -> Result<Option<&'static Self>> {
+        let tables = match database {
+            MYSQL_DATABASE => MYSQL_TABLES,
+            _ if is_system_database(database) => SYSTEM_TABLES,
+            _ => return Ok(None),
+        };
+        let found = tables.iter().find(|it| it.name.eq_ignore_ascii_case(name));
+        let unknown = || error!(UnknownTable, "Unknown table '{database}.{name}'");
+        found.map(Some).ok_or_else(unknown)
     }
 
     pub fn without_rows(&self) -> Listing {

@@ -1,4 +1,4 @@
-//! The system tables that list databases, tables, views and partitions.
+//! The system tables that list accounts, databases, tables, views and partitions.
 
 use freshet_common::Result;
 use freshet_common::partition::Partitioning;
@@ -12,6 +12,13 @@ use crate::names::SYSTEM_DATABASE;
 use crate::session::{CHARACTER_SET, COLLATION};
 use crate::show::listing::{Listing, NULL, cells};
 use crate::show::{ENGINE, statement, visible};
+
+pub fn users(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
+    for account in context.state.accounts() {
+        listing.push(cells![account.name.host, account.name.user]);
+    }
+    Ok(())
+}
 
 pub fn schemata(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
     for name in visible::databases(context) {

@@ -1,0 +1,194 @@
+//! The terms of access control: accounts' names, privileges, and what they are granted on.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, bail, error};
+
+const USER_CHARS_MAX: usize = 64;
+const LOCAL_HOST: &str = "localhost";
+const WILDCARD: char = '%';
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct AccountName {
+    pub user: String,
+    /// Where its clients may come from: `localhost`, an IP address, or the start of one and `%`.
+    pub host: String,
+}
+
+impl AccountName {
+    /// With no host, clients may come from anywhere.
+    pub fn new(user: String, host: Option<String>) -> Result<Self> {
+        // HTTP's Basic authentication cannot carry a colon in a name.
+        if user.is_empty() || user.chars().count() > USER_CHARS_MAX || user.contains([':', '\0']) {
+            bail!(
+                Invalid,
+                "Incorrect user name '{user:.100}': it must have 1 to {USER_CHARS_MAX} characters, and no colon"
+            );
+        }
+        let host = host.map_or(WILDCARD.to_string(), |host| host.to_lowercase());
+        let is_address_start = |start: &str| {
+            let is_v4 = start.chars().all(|c| c.is_ascii_digit() || c == '.');
+            let is_v6 =
+                start.contains(':') && start.chars().all(|c| c.is_ascii_hexdigit() || c == ':');
+            start.len() < 40 && (is_v4 || is_v6)
+        };
+        let host = match (host.parse::<IpAddr>(), host.strip_suffix(WILDCARD)) {
+            (Ok(address), _) => address.to_canonical().to_string(),
+            (_, Some(start)) if is_address_start(start) => host,
+            _ if host == LOCAL_HOST => host,
+            _ => bail!(
+                Invalid,
+                "Incorrect host '{host:.100}': it must be '%', 'localhost', an IP address, or the start of one such as '10.1.%'"
+            ),
+        };
+        Ok(Self { user, host })
+    }
+
+    pub fn root() -> Self {
+        Self {
+            user: "root".to_owned(),
+            host: WILDCARD.to_string(),
+        }
+    }
+
+    /// `None` if a client at `peer` cannot use this account. Of a user's accounts that it can use,
+    /// the closest fit applies.
+    pub fn fit(&self, peer: IpAddr) -> Option<usize> {
+        let peer = peer.to_canonical();
+        match self.host.strip_suffix(WILDCARD) {
+            Some(start) => peer.to_string().starts_with(start).then_some(start.len()),
+            None if self.host == LOCAL_HOST => peer.is_loopback().then_some(usize::MAX - 1),
+            None => (self.host == peer.to_string()).then_some(usize::MAX),
+        }
+    }
+}
+
+/// As SQL writes it.
+impl fmt::Display for AccountName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let user = self.user.replace('\\', "\\\\").replace('\'', "''");
+        write!(formatter, "'{user}'@'{}'", self.host)
+    }
+}
+
+/// It is the same whether the account or the password was wrong.
+pub fn login_refusal(user: &str, peer: IpAddr, has_password: bool) -> Error {
+    let password = if has_password { "YES" } else { "NO" };
+    error!(
+        AccessDenied,
+        "Access denied for user '{user}'@'{}' (using password: {password})",
+        peer.to_canonical()
+    )
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Privilege {
+    Select,
+    Load,
+    Alter,
+    Create,
+    Drop,
+    Show,
+    /// Every other privilege, and the right to grant them.
+    Admin,
+}
+
+impl Privilege {
+    pub const ALL: [Self; 7] = [
+        Self::Select,
+        Self::Load,
+        Self::Alter,
+        Self::Create,
+        Self::Drop,
+        Self::Show,
+        Self::Admin,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Select => "SELECT_PRIV",
+            Self::Load => "LOAD_PRIV",
+            Self::Alter => "ALTER_PRIV",
+            Self::Create => "CREATE_PRIV",
+            Self::Drop => "DROP_PRIV",
+            Self::Show => "SHOW_PRIV",
+            Self::Admin => "ADMIN_PRIV",
+        }
+    }
+
+    pub fn implies(self, other: Self) -> bool {
+        self == other || self == Self::Admin || other == Self::Show
+    }
+}
+
+/// What a privilege is granted on. It goes by name, so it may be granted before the object exists,
+/// and outlasts it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Level {
+    Global,
+    Database(String),
+    /// A database, and a table, view or stream in it.
+    Object(String, String),
+}
+
+impl Level {
+    pub fn database(&self) -> Option<&str> {
+        match self {
+            Self::Global => None,
+            Self::Database(database) | Self::Object(database, _) => Some(database),
+        }
+    }
+
+    /// The next level up, whose grants cover this one too.
+    pub fn parent(&self) -> Option<Self> {
+        match self {
+            Self::Global => None,
+            Self::Database(_) => Some(Self::Global),
+            Self::Object(database, _) => Some(Self::Database(database.clone())),
+        }
+    }
+}
+
+/// As SQL writes it.
+impl fmt::Display for Level {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let quoted = |name: &str| format!("`{}`", name.replace('`', "``"));
+        match self {
+            Self::Global => formatter.write_str("*.*"),
+            Self::Database(database) => write!(formatter, "{}.*", quoted(database)),
+            Self::Object(database, name) => {
+                write!(formatter, "{}.{}", quoted(database), quoted(name))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(host: &str) -> Result<AccountName> {
+        AccountName::new("ann".to_owned(), Some(host.to_owned()))
+    }
+
+    #[test]
+    fn the_closest_host_fits_best() {
+        let fit = |host, peer: &str| at(host).unwrap().fit(peer.parse().unwrap());
+        let fits = ["%", "127.%", "127.0.%", "LocalHost", "127.0.0.1"]
+            .map(|host| fit(host, "::ffff:127.0.0.1").unwrap());
+        assert!(fits.is_sorted_by(|a, b| a < b), "{fits:?}");
+        for host in ["127.%", "localhost", "10.1.2.30", "10.1.2.30%", "fe80:%"] {
+            assert_eq!(fit(host, "10.1.2.3"), None, "{host}");
+        }
+    }
+
+    #[test]
+    fn hosts_that_could_never_match_are_refused() {
+        for host in ["", "db.example", "%.1", "10.%.3", "10.0.0.0/8", "abc%"] {
+            assert!(at(host).is_err(), "{host}");
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Accounts and their grants.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::iter;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use freshet_common::access::{AccountName, Level, Privilege};
+use freshet_common::{Password, Result, Tso, bail, error};
+use serde::{Deserialize, Serialize};
+
+use super::State;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Account {
+    pub name: AccountName,
+    /// Tells it from a namesake that was dropped.
+    pub created: Tso,
+    pub password: Password,
+    /// No set is empty.
+    pub grants: BTreeMap<Level, BTreeSet<Privilege>>,
+}
+
+/// One account for as long as it exists, whatever happens to its password and grants.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub name: AccountName,
+    created: Tso,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum AccountChange {
+    Create(Password),
+    Drop,
+    SetPassword(Password),
+    Grant(Level, BTreeSet<Privilege>),
+    Revoke(Level, BTreeSet<Privilege>),
+}
+
+impl Account {
+    pub fn identity(&self) -> Identity {
+        Identity {
+            name: self.name.clone(),
+            created: self.created,
+        }
+    }
+
+    pub fn has(&self, wanted: Privilege, level: &Level) -> bool {
+        let levels = iter::successors(Some(level.clone()), Level::parent);
+        let mut held = levels.flat_map(|level| self.grants.get(&level)).flatten();
+        held.any(|privilege| privilege.implies(wanted))
+    }
+
+    /// Whether it has any privilege on a database or on something in it.
+    pub fn has_any_in(&self, database: &str) -> bool {
+        let mut levels = self.grants.keys();
+        levels.any(|level| level.database().is_none_or(|name| name == database))
+    }
+}
+
+impl State {
+    pub fn accounts(&self) -> impl Iterator<Item = &Arc<Account>> {
+        self.accounts.values()
+    }
+
+    pub fn account(&self, name: &AccountName) -> Result<&Arc<Account>> {
+        let account = self.accounts.get(name);
+        account.ok_or_else(|| error!(UnknownAccount, "Account {name} does not exist"))
+    }
+
+    /// `None` once the account has been dropped.
+    pub fn account_of(&self, identity: &Identity) -> Option<&Arc<Account>> {
+        let account = self.accounts.get(&identity.name)?;
+        (account.created == identity.created).then_some(account)
+    }
+
+    /// The account that a client must log in to. One with no password is only for loopback.
+    pub fn account_for(&self, user: &str, peer: IpAddr) -> Option<&Arc<Account>> {
+        let first = AccountName {
+            user: user.to_owned(),
+            host: String::new(),
+        };
+        let named = (self.accounts.range(first..)).take_while(|(name, _)| name.user == user);
+        let fitting = named.filter_map(|(name, account)| Some((name.fit(peer)?, account)));
+        let (_, account) = fitting.max_by_key(|(fit, _)| *fit)?;
+        let is_open = account.password == Password::None;
+        (!is_open || peer.to_canonical().is_loopback()).then_some(account)
+    }
+
+    pub(super) fn create_root(&mut self, password: &Password) -> Result<()> {
+        let root = AccountName::root();
+        self.change_account(&root, &AccountChange::Create(password.clone()))?;
+        let everything = AccountChange::Grant(Level::Global, [Privilege::Admin].into());
+        self.change_account(&root, &everything)
+    }
+
+    pub(super) fn change_account(
+        &mut self,
+        name: &AccountName,
+        change: &AccountChange,
+    ) -> Result<()> {
+        let mut account = match change {
+            AccountChange::Create(_) if self.accounts.contains_key(name) => {
+                bail!(AccountExists, "Account {name} already exists")
+            }
+            AccountChange::Create(_) => Account {
+                name: name.clone(),
+                created: self.last_tso(),
+                password: Password::None,
+                grants: BTreeMap::new(),
+            },
+            AccountChange::Drop | AccountChange::Revoke(..) if *name == AccountName::root() => {
+                bail!(
+                    Invalid,
+                    "Account {name} cannot be dropped or lose a privilege"
+                )
+            }
+            _ => Account::clone(self.account(name)?),
+        };
+        match change {
+            AccountChange::Drop => {
+                self.accounts.remove(name);
+                return Ok(());
+            }
+            AccountChange::Create(password) | AccountChange::SetPassword(password) => {
+                account.password = password.clone();
+            }
+            AccountChange::Grant(level, privileges) => {
+                let held = account.grants.entry(level.clone()).or_default();
+                held.extend(privileges);
+            }
+            AccountChange::Revoke(level, privileges) => {
+                let held = account.grants.entry(level.clone()).or_default();
+                // Otherwise one could believe that a privilege from a higher level was gone.
+                if held.is_disjoint(privileges) {
+                    bail!(
+                        Invalid,
+                        "There is no such grant for {name} on {level}; see SHOW GRANTS"
+                    );
+                }
+                held.retain(|privilege| !privileges.contains(privilege));
+            }
+        }
+        account.grants.retain(|_, held| !held.is_empty());
+        self.accounts.insert(name.clone(), Arc::new(account));
+        Ok(())
+    }
+}

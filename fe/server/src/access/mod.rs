@@ -1,0 +1,88 @@
+//! Who may do what. Every check reads the statement's own snapshot, so a change to an account holds
+//! on every frontend from the moment that it is acknowledged.
+//!
+//! [`authorize`] checks what a statement acts on, before anything else, so that a refusal never
+//! tells whether an object exists. What a query reads is checked as each name is resolved.
+
+mod accounts;
+mod statements;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use freshet_common::access::{Level, Privilege, login_refusal};
+use freshet_common::{Result, bail, error};
+use freshet_meta::{Account, Identity, State};
+
+pub use accounts::run;
+pub use statements::authorize;
+
+use crate::names::is_system_database;
+
+/// An account as one snapshot has it.
+#[derive(Clone)]
+pub struct Rights(Arc<Account>);
+
+impl Rights {
+    pub fn of(state: &State, identity: &Identity) -> Result<Self> {
+        let account = state.account_of(identity).cloned();
+        account.map(Self).ok_or_else(|| {
+            error!(
+                AccessDenied,
+                "Access denied: account {} has been dropped", identity.name
+            )
+        })
+    }
+
+    /// For a client that sends its password as it is.
+    pub fn log_in(state: &State, user: &str, password: &str, peer: IpAddr) -> Result<Self> {
+        let account = state.account_for(user, peer);
+        let account = account.filter(|account| account.password.matches(password));
+        let refusal = || login_refusal(user, peer, !password.is_empty());
+        account.cloned().map(Self).ok_or_else(refusal)
+    }
+
+    pub fn account(&self) -> &Account {
+        &self.0
+    }
+
+    pub fn require(&self, privilege: Privilege, level: &Level) -> Result<()> {
+        if !self.has(privilege, level) {
+            bail!(
+                PrivilegeDenied,
+                "Access denied: account {} needs {} on {level}",
+                self.0.name,
+                privilege.name()
+            );
+        }
+        Ok(())
+    }
+
+    /// Any privilege on the database, or on something in it, will do.
+    pub fn require_database(&self, database: &str) -> Result<()> {
+        match self.sees_database(database) {
+            true => Ok(()),
+            false => self.require(Privilege::Show, &Level::Database(database.to_owned())),
+        }
+    }
+
+    /// The user whose connections alone it may list and stop. An administrator has none.
+    pub fn confined_to(&self) -> Option<&str> {
+        (!self.has(Privilege::Admin, &Level::Global)).then_some(&self.0.name.user)
+    }
+
+    pub fn sees_database(&self, database: &str) -> bool {
+        is_system_database(database) || self.0.has_any_in(database)
+    }
+
+    pub fn sees(&self, database: &str, name: &str) -> bool {
+        let level = Level::Object(database.to_owned(), name.to_owned());
+        self.has(Privilege::Show, &level)
+    }
+
+    /// Anyone may read the system tables, which list only what their reader sees.
+    fn has(&self, privilege: Privilege, level: &Level) -> bool {
+        let is_system = level.database().is_some_and(is_system_database);
+        (is_system && Privilege::Select.implies(privilege)) || self.0.has(privilege, level)
+    }
+}

@@ -1,0 +1,186 @@
+//! The privileges that each statement needs on what it acts on.
+
+use freshet_common::Result;
+use freshet_common::access::Privilege::{self, Admin, Alter, Create, Drop, Load, Select, Show};
+use freshet_common::access::{AccountName, Level};
+use freshet_syntax::{
+    self as syntax, AccountStatement, AlterAction, Name, Statement, TableColumns,
+};
+
+use super::Rights;
+use super::accounts::level_of;
+use crate::context::Context;
+use crate::names::Names;
+
+/// No match here has a wildcard arm, so that a new statement cannot be left unguarded.
+pub fn authorize(context: &Context<'_>, statement: &Statement) -> Result<()> {
+    let guard = Guard {
+        rights: &context.rights,
+        names: context.names(),
+    };
+    guard.statement(statement)
+}
+
+struct Guard<'a> {
+    rights: &'a Rights,
+    names: Names<'a>,
+}
+
+impl Guard<'_> {
+    fn statement(&self, statement: &Statement) -> Result<()> {
+        match statement {
+            Statement::Empty
+            | Statement::Query(_)
+            | Statement::Begin
+            | Statement::Commit
+            | Statement::Rollback
+            | Statement::Set(_) => Ok(()),
+            // The session runs these two, and checks them.
+            Statement::Use { .. } | Statement::Kill { .. } => Ok(()),
+            Statement::Explain(statement) => self.statement(statement),
+            Statement::Show(show) => self.show(show),
+            Statement::Describe(name) => self.on(Show, name),
+            Statement::Account(statement) => self.account(statement),
+
+            Statement::Insert(insert) => self.on(Load, &insert.table),
+            Statement::Update(update) => self.on(Load, &update.target.table),
+            Statement::Delete(delete) => self.on(Load, &delete.target.table),
+            Statement::Merge(merge) => self.on(Load, &merge.target.table),
+            Statement::LoadData(load) => self.on(Load, &load.table),
+            Statement::Truncate { table, .. } => self.on(Load, table),
+
+            Statement::CreateDatabase { name, .. } => self.on_database(Create, name),
+            Statement::DropDatabase { name, .. } => self.on_database(Drop, name),
+            Statement::CreateTable(create) => {
+                self.on(Create, &create.name)?;
+                match create.columns {
+                    TableColumns::Defined(_) => Ok(()),
+                    TableColumns::Query { .. } => self.on(Load, &create.name),
+                }
+            }
+            Statement::CreateTableLike { name, like, .. } => {
+                self.on(Create, name)?;
+                self.on(Show, like)
+            }
+            Statement::CreateView(create) => {
+                self.on(Create, &create.name)?;
+                match create.or_replace && self.names.object(&create.name).is_ok() {
+                    true => self.on(Drop, &create.name),
+                    false => Ok(()),
+                }
+            }
+            Statement::CreateStream(create) => {
+                let database = self.names.database_name(create.name.database.as_deref())?;
+                self.on_database(Create, database)?;
+                self.on(Select, &create.base)
+            }
+            Statement::AlterTable { table, actions } => {
+                self.on(Alter, table)?;
+                actions.iter().try_for_each(|one| self.action(table, one))
+            }
+            Statement::CreateIndex { table: name, .. } | Statement::AlterStream { name, .. } => {
+                self.on(Alter, name)
+            }
+            Statement::DropTable { name, .. }
+            | Statement::DropView { name, .. }
+            | Statement::DropStream { name, .. } => self.on(Drop, name),
+
+            Statement::CheckTable(name) => self.on(Admin, name),
+            Statement::FlushTables
+            | Statement::DropFrontend { .. }
+            | Statement::DecommissionBackend { .. } => self.admin(),
+        }
+    }
+
+    fn show(&self, show: &syntax::Show) -> Result<()> {
+        use syntax::Show::*;
+        match show {
+            CharacterSets { .. }
+            | Collations { .. }
+            | Databases { .. }
+            | Engines
+            | Processes { .. }
+            | Status { .. }
+            | Variables { .. }
+            | Warnings => Ok(()),
+            Tables { database, .. }
+            | TableStatus { database, .. }
+            | Views { database, .. }
+            | Streams { database, .. } => {
+                let database = self.names.database_name(database.as_deref())?;
+                self.rights.require_database(database)
+            }
+            CreateDatabase(database) => self.rights.require_database(database),
+            Columns { table: name, .. }
+            | Index { table: name, .. }
+            | Partitions { table: name, .. }
+            | Tablets { table: name }
+            | CreateTable(name)
+            | CreateView(name)
+            | CreateStream(name) => self.on(Show, name),
+            Frontends | Backends => self.admin(),
+        }
+    }
+
+    fn account(&self, statement: &AccountStatement) -> Result<()> {
+        let is_own = |name: &AccountName| *name == self.rights.account().name;
+        match statement {
+            AccountStatement::SetPassword { name, .. } | AccountStatement::ShowGrants(name)
+                if name.as_ref().is_none_or(is_own) =>
+            {
+                Ok(())
+            }
+            AccountStatement::Grant(grant) | AccountStatement::Revoke(grant) => {
+                let level = level_of(self.names, &grant.target)?;
+                self.rights.require(Admin, &level)
+            }
+            AccountStatement::Create { .. }
+            | AccountStatement::SetPassword { .. }
+            | AccountStatement::Drop { .. }
+            | AccountStatement::ShowGrants(_)
+            | AccountStatement::ShowAllGrants => self.admin(),
+        }
+    }
+
+    /// Beyond ALTER_PRIV on the table, which is all that the actions on it alone need.
+    fn action(&self, table: &Name, action: &AlterAction) -> Result<()> {
+        let beside = |name: &String| Name {
+            database: table.database.clone(),
+            name: name.clone(),
+        };
+        if let AlterAction::Rename { to } = action {
+            self.renaming(table, &beside(to))?;
+        }
+        if let AlterAction::ReplaceWith { table: other, swap } = action {
+            self.renaming(&beside(other), table)?;
+            match swap {
+                true => self.renaming(table, &beside(other))?,
+                false => self.on(Drop, table)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Grants go by name, so a new name must give no privilege that the old one did not.
+    fn renaming(&self, from: &Name, to: &Name) -> Result<()> {
+        self.on(Alter, to)?;
+        let mut gained = Privilege::ALL.into_iter();
+        gained.try_for_each(|privilege| match self.on(privilege, to) {
+            Ok(()) => self.on(privilege, from),
+            Err(_) => Ok(()),
+        })
+    }
+
+    fn on(&self, privilege: Privilege, name: &Name) -> Result<()> {
+        self.rights.require(privilege, &self.names.level(name)?)
+    }
+
+    fn on_database(&self, privilege: Privilege, name: &str) -> Result<()> {
+        let level = Level::Database(name.to_owned());
+        self.rights.require(privilege, &level)
+    }
+
+    fn admin(&self) -> Result<()> {
+        self.rights.require(Admin, &Level::Global)
+    }
+}

@@ -1,0 +1,45 @@
+//! The statements on accounts and grants, as plain data. A missing name stands for the caller.
+
+use std::collections::BTreeSet;
+
+use freshet_common::Password;
+use freshet_common::access::{AccountName, Privilege};
+
+use crate::Name;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum AccountStatement {
+    Create {
+        if_not_exists: bool,
+        name: AccountName,
+        password: Password,
+    },
+    SetPassword {
+        if_exists: bool,
+        name: Option<AccountName>,
+        password: Password,
+    },
+    Drop {
+        if_exists: bool,
+        names: Vec<AccountName>,
+    },
+    Grant(Grant),
+    Revoke(Grant),
+    ShowGrants(Option<AccountName>),
+    ShowAllGrants,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Grant {
+    pub privileges: BTreeSet<Privilege>,
+    pub target: GrantTarget,
+    pub accounts: Vec<AccountName>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum GrantTarget {
+    Global,
+    /// With no name, the current one.
+    Database(Option<String>),
+    Object(Name),
+}

@@ -1,0 +1,414 @@
+//! Accounts and grants.
+
+use anyhow::{Context, Result, ensure};
+use freshet_integration_tests::{Client, Cluster, Database, Load, Topology};
+use itertools::Itertools;
+use libtest_mimic::Trial;
+
+use crate::FULL_BINLOG;
+use crate::servers::{SharedCluster, private_trial};
+
+const PASSWORD: &str = "it's ä secret";
+const PRIVILEGES: [&str; 6] = ["SELECT", "LOAD", "ALTER", "CREATE", "DROP", "SHOW"];
+
+/// Each statement, in an order in which all can succeed, after what it needs. An object is named
+/// within the test's database, `*` is that database, and `*.*` is the cluster.
+#[rustfmt::skip]
+const NEEDS: &[(&str, &str)] = &[
+    ("SELECT t", "SELECT * FROM t"),
+    ("SELECT t", "SELECT 1 WHERE EXISTS (SELECT * FROM t LIMIT 0)"),
+    ("SELECT t", "WITH c AS (SELECT * FROM t) SELECT * FROM c"),
+    ("SELECT t", "SELECT * FROM t@incr()"),
+    ("SELECT t", "SELECT * FROM t FOR VERSION AS OF {version}"),
+    ("SELECT t", r#"SELECT * FROM binlog("table" = "t")"#),
+    ("SELECT t", "SET @most = (SELECT MAX(v) FROM t)"),
+    ("SELECT t", "EXPLAIN SELECT * FROM t"),
+    ("SELECT t", "SHOW VARIABLES WHERE Value IN (SELECT v FROM t)"),
+    ("SELECT v", "SELECT * FROM v"),
+    ("SELECT v, SELECT t", "SELECT * FROM v JOIN t USING (k)"),
+    ("SELECT s", "SELECT * FROM s"),
+    ("SELECT s", "SELECT * FROM s@snapshot()"),
+    ("SHOW t", "DESCRIBE t"),
+    ("SHOW t", "SHOW FULL COLUMNS FROM t"),
+    ("SHOW t", "SHOW CREATE TABLE t"),
+    ("SHOW t", "SHOW INDEX FROM t"),
+    ("SELECT mysql.user", "SELECT user, host FROM mysql.user"),
+    ("SHOW t", "SHOW PARTITIONS FROM t"),
+    ("SHOW t", "SHOW TABLETS FROM t"),
+    ("SHOW v", "SHOW CREATE VIEW v"),
+    ("SHOW s", "SHOW CREATE STREAM s"),
+    ("LOAD u", "INSERT INTO u VALUES (1, 1)"),
+    ("LOAD u", "EXPLAIN INSERT INTO u VALUES (1, 1)"),
+    ("LOAD u, SELECT t", "INSERT INTO u VALUES (2, (SELECT MAX(v) FROM t))"),
+    ("LOAD u, SELECT s", "INSERT INTO u SELECT k, v FROM s"),
+    ("LOAD u, SELECT t", "INSERT OVERWRITE TABLE u SELECT * FROM t"),
+    ("LOAD u, SELECT u", "UPDATE u SET v = 2"),
+    ("LOAD u, SELECT u", "DELETE FROM u WHERE k = 2"),
+    ("LOAD u, SELECT u, SELECT t", "MERGE INTO u USING t ON u.k = t.k WHEN MATCHED THEN DELETE"),
+    ("LOAD u", "TRUNCATE TABLE u"),
+    ("CREATE a", "CREATE TABLE a (k INT)"),
+    ("CREATE b, SHOW t", "CREATE TABLE b LIKE t"),
+    ("CREATE c, LOAD c, SELECT t", "CREATE TABLE c AS SELECT * FROM t"),
+    ("CREATE w, SELECT t", "CREATE VIEW w AS SELECT * FROM t"),
+    ("CREATE w, DROP w", "CREATE OR REPLACE VIEW w AS SELECT 1"),
+    ("CREATE *, SELECT t", "CREATE STREAM r ON TABLE t"),
+    ("ALTER u", "ALTER TABLE u ADD COLUMN n INT"),
+    ("ALTER u", "CREATE INDEX i ON u (v)"),
+    ("ALTER a, ALTER d", "ALTER TABLE a RENAME d"),
+    ("ALTER d, ALTER b", "ALTER TABLE d REPLACE WITH TABLE b"),
+    ("ALTER d, ALTER b, DROP d, DROP b", r#"ALTER TABLE d REPLACE WITH TABLE b PROPERTIES ("swap" = "false")"#),
+    ("ALTER r", "ALTER STREAM r SET COMMENT 'new'"),
+    ("DROP r", "DROP STREAM r"),
+    ("DROP w", "DROP VIEW w"),
+    ("DROP d", "DROP TABLE d"),
+    ("DROP missing", "DROP TABLE IF EXISTS missing"),
+    ("ADMIN t", "ADMIN CHECK TABLE t"),
+    ("ADMIN t", "GRANT SELECT ON t TO {other}"),
+    ("ADMIN *", "GRANT SELECT ON {db}.* TO {other}"),
+    ("ADMIN t", "REVOKE SELECT ON t FROM {other}"),
+    ("ADMIN *.*", "CREATE USER {other}_2"),
+    ("ADMIN *.*", "SHOW GRANTS FOR {other}"),
+    ("ADMIN *.*", "SHOW ALL GRANTS"),
+    ("ADMIN *.*", "ALTER USER {other} IDENTIFIED BY 'new'"),
+    ("ADMIN *.*", "SET PASSWORD FOR {other} = PASSWORD('newer')"),
+    ("ADMIN *.*", "DROP USER {other}_2"),
+    ("ADMIN *.*", "FLUSH TABLES"),
+    ("ADMIN *.*", "SHOW FRONTENDS"),
+    ("ADMIN *.*", "SHOW BACKENDS"),
+    ("DROP *", "DROP DATABASE {db}"),
+    ("CREATE *", "CREATE DATABASE {db}"),
+];
+
+pub fn trials(shared: &SharedCluster) -> Vec<Trial> {
+    let mut trials = shared.database_trials(
+        "access",
+        &[
+            ("each_statement_needs_its_privileges", each_statement),
+            ("each_route_needs_its_privileges", each_route),
+            (
+                "connections_are_their_users_own",
+                connections_are_their_users_own,
+            ),
+            ("strangers_see_nothing", strangers_see_nothing),
+            ("views_read_as_their_definer", views_read_as_their_definer),
+            ("renaming_gains_nothing", renaming_gains_nothing),
+            ("grants_are_listed_and_checked", grants_are_listed),
+        ],
+    );
+    trials.push(private_trial(
+        "access",
+        "accounts_hold_on_every_frontend",
+        Topology::Replicated,
+        "",
+        accounts_hold_on_every_frontend,
+    ));
+    trials
+}
+
+/// A database with tables `t` and `u`, a view `v` and a stream `s`, and an account of its name.
+pub struct Scene<'a> {
+    pub database: &'a Database<'a>,
+    pub root: Client,
+    pub user: Client,
+}
+
+impl<'a> Scene<'a> {
+    pub fn new(database: &'a Database<'a>) -> Result<Self> {
+        let (mut root, name) = (database.connect()?, &database.name);
+        for table in ["t", "u"] {
+            root.execute(&format!(
+                "CREATE TABLE {table} (k INT, v INT) UNIQUE KEY(k) {FULL_BINLOG}"
+            ))?;
+        }
+        root.execute("CREATE VIEW v AS SELECT k FROM t")?;
+        root.execute("CREATE STREAM s ON TABLE t")?;
+        root.execute("INSERT INTO t VALUES (1, 10)")?;
+        root.execute(&format!("CREATE USER {name} IDENTIFIED BY \"{PASSWORD}\""))?;
+        // This lets it select the database.
+        root.execute(&format!("GRANT SHOW_PRIV ON nothing TO {name}"))?;
+        let mut user = log_in(database.cluster, 0, name, PASSWORD)?;
+        user.execute(&format!("USE {name}"))?;
+        Ok(Self {
+            database,
+            root,
+            user,
+        })
+    }
+
+    /// `grant` is a privilege without `_PRIV`, and what it is on.
+    pub fn change(&mut self, verb: &str, grant: &str) -> Result<()> {
+        let (privilege, object) = grant.split_once(' ').context("no object")?;
+        let preposition = if verb == "GRANT" { "TO" } else { "FROM" };
+        let name = &self.database.name;
+        let sql = format!("{verb} {privilege}_PRIV ON {object} {preposition} {name}");
+        self.root.execute(&sql).map(drop)
+    }
+
+    pub fn expect_denied(&mut self, sql: &str) -> Result<()> {
+        let error = self.user.expect_error(sql, "denied")?;
+        ensure!(error.code() == Some(1142), "{sql}: {error}");
+        Ok(())
+    }
+
+    fn holding(
+        &mut self,
+        grants: &[String],
+        act: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let grants = || grants.iter().unique();
+        grants().try_for_each(|grant| self.change("GRANT", grant))?;
+        act(self).with_context(|| format!("holding {:?}", grants().collect_vec()))?;
+        grants().try_for_each(|grant| self.change("REVOKE", grant))
+    }
+}
+
+pub fn log_in(cluster: &Cluster, frontend: usize, user: &str, password: &str) -> Result<Client> {
+    let port = cluster.ports(frontend).query.context("it is a backend")?;
+    Client::log_in(port, user, password, None)
+}
+
+/// With any one of its privileges missing a statement is denied, whatever else is held on that
+/// object. With those alone it runs.
+fn each_statement(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    let other = format!("{}_other", database.name);
+    scene.root.execute(&format!("CREATE USER {other}"))?;
+    let version = r#"SELECT MAX(__DORIS_BINLOG_TSO__) FROM binlog("table" = "t")"#;
+    let version = scene.root.number(version)?.to_string();
+    for (needs, sql) in NEEDS {
+        let sql = sql.replace("{db}", &database.name);
+        let sql = sql
+            .replace("{other}", &other)
+            .replace("{version}", &version);
+        let needs: Vec<_> = needs.split(", ").map(str::to_owned).collect();
+        for missing in &needs {
+            let (privilege, object) = missing.split_once(' ').context("no object")?;
+            let others = PRIVILEGES
+                .iter()
+                .filter(|other| ![privilege, *other].contains(&"SHOW"));
+            let others = others.map(|other| format!("{other} {object}"));
+            let mut held: Vec<_> = needs.iter().cloned().chain(others).collect();
+            held.retain(|grant| grant != missing);
+            scene.holding(&held, |scene| scene.expect_denied(&sql))?;
+        }
+        scene.holding(&needs, |scene| scene.user.execute(&sql).map(drop))?;
+    }
+    scene.expect_denied("LOAD DATA LOCAL INFILE 'rows' INTO TABLE u")?;
+    scene.expect_denied("ALTER SYSTEM DROP FOLLOWER '127.0.0.1:1'")?;
+    scene.expect_denied("ALTER SYSTEM DECOMMISSION BACKEND '127.0.0.1:1'")
+}
+
+fn each_route(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    let (cluster, name) = (database.cluster, &database.name);
+    let schema = format!("/api/{name}/u/_schema");
+    for node in [0, cluster.node_count() - 1] {
+        let label = format!("at{node}");
+        let root = || Load::new(cluster.ports(node).http, name, "u").header("label", &label);
+        let prepared = root().header("two_phase_commit", "true");
+        let prepared = prepared
+            .header("max_filter_ratio", "1")
+            .send("1\t1\nbad\t2")?;
+        let bad_rows = prepared.json["ErrorURL"].as_str().context("no ErrorURL")?;
+        let statuses = |load: Load| -> Result<_> {
+            let replies = [
+                load.send("2\t2")?,
+                load.get(bad_rows)?,
+                load.decide("commit")?,
+                load.decide_in_database("commit")?,
+                load.at(cluster.ports(0).http).look_up(&schema)?,
+            ];
+            Ok(replies.map(|reply| reply.http_status))
+        };
+        let user = || root().login(name, PASSWORD);
+        ensure!(statuses(root().without_header("authorization"))? == [401; 5]);
+        ensure!(statuses(root().login(name, "wrong"))? == [401; 5]);
+        ensure!(statuses(user())? == [403; 5]);
+        scene.holding(&["SELECT u".into(), "LOAD t".into()], |scene| {
+            ensure!(statuses(user())? == [403, 403, 403, 403, 200]);
+            scene.root.expect_rows("SELECT * FROM u", &[])
+        })?;
+        scene.holding(&["LOAD u".into()], |scene| {
+            ensure!(statuses(user())? == [200; 5]);
+            scene.root.expect_rows("SELECT * FROM u", &["1 | 1"])
+        })?;
+        scene.root.execute("TRUNCATE TABLE u")?;
+    }
+    let stranger = Load::new(cluster.ports(0).http, name, "u").login(name, "wrong");
+    ensure!(stranger.look_up("/api/backends")?.http_status == 401);
+    Ok(())
+}
+
+fn connections_are_their_users_own(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    let lists = |client: &mut Client, id: u32| -> Result<bool> {
+        let rows = client.query("SHOW PROCESSLIST")?;
+        Ok(rows.iter().any(|row| row[0] == id.to_string()))
+    };
+    let mut root = log_in(database.cluster, 0, "root", "")?;
+    ensure!(lists(&mut root, scene.user.id())? && !lists(&mut scene.user, root.id())?);
+    scene.expect_denied(&format!("KILL {}", root.id()))?;
+    scene.expect_denied(&format!("KILL QUERY {}", scene.root.id()))?;
+    root.execute(&format!("KILL {}", scene.user.id()))?;
+    ensure!(scene.user.attempt("SELECT 1").is_err());
+    Ok(())
+}
+
+fn strangers_see_nothing(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    let (hidden, name) = (database.cluster.create_database()?.name, &database.name);
+    // What exists and what does not get the same answer.
+    for other in [&hidden, "no_such_database"] {
+        for sql in [
+            "USE",
+            "SHOW TABLES FROM",
+            "SHOW TABLE STATUS FROM",
+            "SHOW STREAMS FROM",
+            "SHOW CREATE DATABASE",
+        ] {
+            scene.expect_denied(&format!("{sql} {other}"))?;
+        }
+        scene.expect_denied(&format!("SELECT * FROM {other}.t"))?;
+    }
+    scene.expect_denied("SELECT * FROM no_such_table")?;
+    let user = &mut scene.user;
+    user.expect_rows("SHOW DATABASES", &["information_schema", name])?;
+    for listing in ["SHOW TABLES", "SHOW VIEWS", "SHOW STREAMS"] {
+        user.expect_rows(listing, &[])?;
+    }
+    for table in user.query("SHOW TABLES FROM information_schema")?.concat() {
+        let cells = user.query(&format!("SELECT * FROM information_schema.{table}"))?;
+        let is_secret = |cell: &&String| ["t", "u", "v", "s", &hidden].contains(&cell.as_str());
+        let leaked = cells.iter().flatten().find(is_secret);
+        ensure!(leaked.is_none(), "{table} shows {leaked:?}");
+    }
+    scene.change("GRANT", "LOAD u")?;
+    scene.change("GRANT", "SHOW s")?;
+    scene.user.expect_rows("SHOW TABLES", &["u"])?;
+    let streams = "SELECT STREAM_NAME FROM information_schema.table_streams";
+    scene.user.expect_rows(streams, &["s"])
+}
+
+fn views_read_as_their_definer(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    for grant in ["CREATE own", "SELECT own", "SELECT t"] {
+        scene.change("GRANT", grant)?;
+    }
+    scene.user.execute("CREATE VIEW own AS SELECT v FROM t")?;
+    scene.user.expect_rows("SELECT * FROM own", &["10"])?;
+    scene.change("REVOKE", "SELECT t")?;
+    scene.expect_denied("SELECT * FROM own")?;
+    scene
+        .root
+        .execute(&format!("DROP USER {}", database.name))?;
+    let read = scene
+        .root
+        .expect_error("SELECT * FROM own", "has been dropped");
+    read.map(drop)
+}
+
+fn renaming_gains_nothing(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    for grant in ["ALTER *", "SELECT public", "SELECT u"] {
+        scene.change("GRANT", grant)?;
+    }
+    scene.expect_denied("ALTER TABLE t RENAME public")?;
+    scene.expect_denied("ALTER TABLE t REPLACE WITH TABLE u")?;
+    scene.expect_denied("ALTER TABLE u REPLACE WITH TABLE t")?;
+    scene.user.execute("ALTER TABLE u RENAME public").map(drop)
+}
+
+fn grants_are_listed(database: &Database) -> Result<()> {
+    let Scene {
+        mut root, mut user, ..
+    } = Scene::new(database)?;
+    let name = &database.name;
+    root.execute(&format!(
+        "GRANT ALL PRIVILEGES ON `{name}`.* TO '{name}'@'%'"
+    ))?;
+    root.execute(&format!(
+        "REVOKE INSERT, DROP, SHOW VIEW ON internal.{name}.* FROM {name}"
+    ))?;
+    root.execute(&format!("REVOKE ALL ON nothing FROM {name}"))?;
+    let granted =
+        format!("GRANT SELECT_PRIV, ALTER_PRIV, CREATE_PRIV ON `{name}`.* TO '{name}'@'%'");
+    user.expect_rows("SHOW GRANTS", &[&granted])?;
+    root.execute(&granted)?;
+    for (sql, cause) in [
+        (format!("REVOKE SELECT ON t FROM {name}"), "no such grant"),
+        (format!("CREATE USER {name}"), "already exists"),
+        (
+            format!("GRANT SELECT ON t TO {name}@localhost"),
+            "does not exist",
+        ),
+        (format!("GRANT SELECT (k) ON t TO {name}"), "not supported"),
+        (
+            format!("GRANT SELECT ON t TO {name} WITH GRANT OPTION"),
+            "not supported",
+        ),
+        (format!("GRANT FILE ON *.* TO {name}"), "a privilege"),
+        ("CREATE USER a@'db.example'".to_owned(), "Incorrect host"),
+        (
+            "CREATE USER a IDENTIFIED BY 'b' ACCOUNT LOCK".to_owned(),
+            "not supported",
+        ),
+        ("DROP USER root".to_owned(), "cannot be dropped"),
+    ] {
+        root.expect_error(&sql, cause)?;
+    }
+    Ok(())
+}
+
+fn accounts_hold_on_every_frontend(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let mut scene = Scene::new(&database)?;
+    let name = &database.name;
+    let expect_refused = |frontend, user: &str, password| {
+        let refusal = log_in(cluster, frontend, user, password).err();
+        let refusal = format!("{:#}", refusal.context("the login succeeded")?);
+        ensure!(refusal.contains("1045"), "{refusal}");
+        Ok(())
+    };
+    for frontend in cluster.frontends() {
+        let mut user = log_in(cluster, frontend, name, PASSWORD)?;
+        let read = format!("SELECT v FROM {name}.t");
+        scene.change("GRANT", "SELECT t")?;
+        user.expect_rows(&read, &["10"])?;
+        scene.change("REVOKE", "SELECT t")?;
+        user.expect_error(&read, "denied")?;
+        for (user, password) in [
+            (&**name, ""),
+            (name, "wrong"),
+            ("nobody", ""),
+            ("root", "x"),
+        ] {
+            expect_refused(frontend, user, password)?;
+        }
+    }
+
+    scene.user.execute("SET PASSWORD = 'another secret'")?;
+    cluster.restart_all()?;
+    expect_refused(1, name, PASSWORD)?;
+    let mut user = log_in(cluster, 2, name, "another secret")?;
+
+    // A namesake does not take over the open connections of a dropped account.
+    let mut root = database.connect()?;
+    root.execute(&format!("DROP USER {name}"))?;
+    root.execute(&format!(
+        "CREATE USER {name}@localhost IDENTIFIED BY 'near'"
+    ))?;
+    root.execute(&format!("CREATE USER {name} IDENTIFIED BY 'far'"))?;
+    let refusal = user.attempt("SELECT 1").err().context("it still works")?;
+    ensure!(refusal.mentions("has been dropped"), "{refusal}");
+    expect_refused(0, name, "far")?;
+    let account = format!("{name}@localhost");
+    log_in(cluster, 0, name, "near")?.expect_rows("SELECT CURRENT_USER()", &[&account])?;
+
+    for node in cluster.frontends() {
+        ensure!(
+            !cluster.log(node).contains("secret"),
+            "a password was logged"
+        );
+    }
+    Ok(())
+}
