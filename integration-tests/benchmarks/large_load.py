@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Loads a large CSV file by Stream Load, and checks the server's peak heap.
 
-The heap is measured as in large_result.py, until the rows can be read. The file and the data take
-about three times the file's size in TMPDIR. Needs `curl` and the `mariadb` shell.
+The heap is watched until the rows can be read. The file and the data take about three times the
+file's size in TMPDIR. Needs `curl` and the `mariadb` shell.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from large_result import MIB, heap_samples, server
+from servers import HOST, MIB, standalone
 
 HEAP_BYTES_MAX = 1024 * MIB
 BLOCK_ROWS = 100_000
@@ -57,16 +57,15 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as directory:
         file = Path(directory, "rows.csv")
         rows = write_file(file, arguments.mib * MIB)
-        with server(arguments.binary.resolve(), f"{directory}/data") as (pid, shell):
-            output([*shell, CREATE])
-            port = output([*shell, "SHOW BACKENDS"]).split("\t")[3]
+        with standalone(arguments.binary, Path(directory, "data")) as server:
+            output(server.shell(CREATE))
             curl = ["curl", "-sS", "--noproxy", "*", "-u", "root:", "-H", "column_separator: ,"]
-            url = f"http://127.0.0.1:{port}/api/bench/t/_stream_load"
+            url = f"http://{HOST}:{server.http_port}/api/bench/t/_stream_load"
             start = time.monotonic()
-            with heap_samples(pid) as samples:
+            with server.heap_samples() as samples:
                 reply = json.loads(output([*curl, "-T", str(file), url]))
                 loaded = time.monotonic() - start
-                found = int(output([*shell, "SELECT COUNT(*) FROM bench.t"]))
+                found = int(output(server.shell("SELECT COUNT(*) FROM bench.t")))
             read = time.monotonic() - start
     print(
         f"{reply['Message']}: {found:,} of {rows:,} rows, {reply['LoadBytes'] / MIB:.0f} MiB; "

@@ -1,25 +1,20 @@
 #!/usr/bin/env python3
 """Streams a large result to a client that stalls, and checks the server's peak heap.
 
-The heap is the anonymous resident memory that Linux reports, which leaves out the segment files
-that the server maps. Needs the `mariadb` shell.
+Needs the `mariadb` shell.
 """
 
 import argparse
-import re
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-MIB = 1 << 20
+from servers import MIB, Server, standalone
+
 HEAP_BYTES_MAX = 256 * MIB
 STALL_SECONDS = 5
-SAMPLE_SECONDS = 0.01
 
 FILL = """
 CREATE DATABASE bench;
@@ -33,50 +28,10 @@ FLUSH TABLES;
 """
 
 
-@contextmanager
-def server(binary: Path, directory: str) -> Iterator[tuple[int, list[str]]]:
-    """Gives its process id, and the command that runs the SQL which is added to it."""
-    ports = ["--query-port=0", "--http-port=0", "--rpc-port=0"]
-    command = [str(binary), "standalone", f"--data-dir={directory}", *ports]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout is not None
-            ready = re.search(r"query_port=(\d+)", process.stdout.readline())
-            assert ready, "the server did not start"
-            shell = ["mariadb", "--no-defaults", "--host=127.0.0.1", f"--port={ready[1]}"]
-            yield process.pid, [*shell, "--user=root", "--quick", "--skip-column-names", "-e"]
-        finally:
-            process.terminate()
-
-
-def heap_bytes(pid: int) -> int:
-    found = re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    assert found, "the server has ended"
-    return int(found[1]) << 10
-
-
-@contextmanager
-def heap_samples(pid: int) -> Iterator[list[int]]:
-    samples = [heap_bytes(pid)]
-    done = threading.Event()
-
-    def sample() -> None:
-        while not done.wait(SAMPLE_SECONDS):
-            samples.append(heap_bytes(pid))
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        yield samples
-    finally:
-        done.set()
-        sampler.join()
-
-
-def read_all(shell: list[str], stall_seconds: float) -> tuple[int, int]:
+def read_all(server: Server, stall_seconds: float) -> tuple[int, int]:
     """The rows and the bytes of the result."""
     rows = size = 0
-    with subprocess.Popen([*shell, "SELECT * FROM bench.t"], stdout=subprocess.PIPE) as client:
+    with subprocess.Popen(server.shell("SELECT * FROM bench.t"), stdout=subprocess.PIPE) as client:
         assert client.stdout is not None
         time.sleep(stall_seconds)
         while chunk := client.stdout.read(MIB):
@@ -90,19 +45,18 @@ def main() -> int:
     parser.add_argument("binary", type=Path, help="the freshet program")
     parser.add_argument("--rows", type=int, default=10_000_000)
     arguments = parser.parse_args()
-    binary = arguments.binary.resolve()
 
     passed = True
     with tempfile.TemporaryDirectory() as directory:
-        with server(binary, directory) as (_, shell):
+        with standalone(arguments.binary, Path(directory)) as server:
             fill = FILL.format(rows=arguments.rows)
-            subprocess.run([*shell, fill], stdout=subprocess.DEVNULL, check=True)
+            subprocess.run(server.shell(fill), stdout=subprocess.DEVNULL, check=True)
         # A new process has nothing left over from the write.
-        with server(binary, directory) as (pid, shell):
+        with standalone(arguments.binary, Path(directory)) as server:
             for client, stall_seconds in [("stalling", STALL_SECONDS), ("steady", 0)]:
                 start = time.monotonic()
-                with heap_samples(pid) as samples:
-                    rows, size = read_all(shell, stall_seconds)
+                with server.heap_samples() as samples:
+                    rows, size = read_all(server, stall_seconds)
                 seconds = time.monotonic() - start - stall_seconds
                 print(
                     f"{client} client: {rows:,} rows, {size / MIB:.0f} MiB in {seconds:.1f} s; "

@@ -41,12 +41,13 @@ pub struct Exit {
 impl Process {
     pub fn spawn(command: &mut Command) -> Result<Self> {
         let (stdout, stderr) = (NamedTempFile::new()?, NamedTempFile::new()?);
-        if command.get_envs().all(|(name, _)| name != TOKEN_VARIABLE) {
-            command.env_remove(TOKEN_VARIABLE);
+        for variable in [TOKEN_VARIABLE, "FRESHET_ROOT_PASSWORD"] {
+            if command.get_envs().all(|(name, _)| name != variable) {
+                command.env_remove(variable);
+            }
         }
         let child = command
             .env(EXIT_WITH_STDIN, "1")
-            .env_remove("FRESHET_ROOT_PASSWORD")
             .stdin(Stdio::piped())
             .stdout(stdout.reopen()?)
             .stderr(stderr.reopen()?)

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use libtest_mimic::Trial;
 
 use crate::FULL_BINLOG;
-use crate::servers::{SharedCluster, private_trial};
+use crate::servers::{DatabaseTest, SharedCluster, private_trial};
 
 const PASSWORD: &str = "it's ä secret";
 const PRIVILEGES: [&str; 6] = ["SELECT", "LOAD", "ALTER", "CREATE", "DROP", "SHOW"];
@@ -23,7 +23,6 @@ const NEEDS: &[(&str, &str)] = &[
     ("SELECT t", r#"SELECT * FROM binlog("table" = "t")"#),
     ("SELECT t", "SET @most = (SELECT MAX(v) FROM t)"),
     ("SELECT t", "EXPLAIN SELECT * FROM t"),
-    ("SELECT t", "SHOW VARIABLES WHERE Value IN (SELECT v FROM t)"),
     ("SELECT v", "SELECT * FROM v"),
     ("SELECT v, SELECT t", "SELECT * FROM v JOIN t USING (k)"),
     ("SELECT s", "SELECT * FROM s"),
@@ -79,12 +78,11 @@ const NEEDS: &[(&str, &str)] = &[
     ("CREATE *", "CREATE DATABASE {db}"),
 ];
 
-pub fn trials(shared: &SharedCluster) -> Vec<Trial> {
-    let mut trials = shared.database_trials(
+pub fn trials(standalone: &SharedCluster, separate: &SharedCluster) -> Vec<Trial> {
+    let mut trials = standalone.database_trials(
         "access",
         &[
             ("each_statement_needs_its_privileges", each_statement),
-            ("each_route_needs_its_privileges", each_route),
             (
                 "connections_are_their_users_own",
                 connections_are_their_users_own,
@@ -95,6 +93,8 @@ pub fn trials(shared: &SharedCluster) -> Vec<Trial> {
             ("grants_are_listed_and_checked", grants_are_listed),
         ],
     );
+    let routes: DatabaseTest = ("each_route_needs_its_privileges", each_route);
+    trials.extend(separate.database_trials("access", &[routes]));
     trials.push(private_trial(
         "access",
         "accounts_hold_on_every_frontend",

@@ -49,7 +49,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(loading::fault_trials());
     trials.extend(stages::trials());
     trials.extend(memory::trials());
-    trials.extend(access::trials(&shared[0]));
+    trials.extend(access::trials(&shared[0], &shared[1]));
     trials.extend(tls::trials());
     trials.extend(admin::trials());
     trials.extend(cancelling::trials());

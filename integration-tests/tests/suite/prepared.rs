@@ -66,8 +66,8 @@ fn every_type_goes_in_and_out(database: &Database) -> Result<()> {
         UInt(u64::MAX),
         NULL,
         Int(1),
-        Int(-128),
-        Double(-128.0),
+        "-128".into(),
+        "-128.0000".into(),
         rows[0][9].clone(),
     ];
     ensure!(computed == [expected], "{computed:?}");

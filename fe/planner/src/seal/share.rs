@@ -78,5 +78,5 @@ fn copied_nodes(expr: &Expr) -> datafusion::error::Result<usize> {
             false => TreeNodeRecursion::Continue,
         })
     })?;
-    Ok(nodes)
+    Ok(nodes.min(COPIED_NODES_MAX + 1))
 }

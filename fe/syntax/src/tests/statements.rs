@@ -66,7 +66,7 @@ fn what_is_not_supported_says_so() {
         "CREATE UNIQUE INDEX i ON t (k)",
         "CREATE OR REPLACE STREAM s ON TABLE t",
         "CREATE JOB j ON SCHEDULE EVERY 1 SECOND DO INSERT INTO t VALUES (1)",
-        "CREATE USER u",
+        "CREATE ROLE r",
         "ALTER STREAM s SEEK TO VERSION 1",
         "ALTER TABLE t ADD ROLLUP r (k)",
         "INSERT IGNORE INTO t VALUES (1)",

@@ -1,0 +1,99 @@
+"""Starts servers for the benchmarks, and watches what they use.
+
+The heap is the anonymous resident memory that Linux reports, which leaves out the segment files
+that a server maps.
+"""
+
+import os
+import re
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+HOST = "127.0.0.1"
+MIB = 1 << 20
+SAMPLE_SECONDS = 0.01
+LOCAL_CLUSTER = Path(__file__).parents[2] / "deploy/local-cluster"
+# It keeps a benchmark's cluster clear of one on the usual ports.
+PORT_OFFSET = 7000
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    query_port: int
+    http_port: int
+
+    def shell(self, sql: str) -> list[str]:
+        """The command that runs `sql` in the `mariadb` shell."""
+        login = [f"--host={HOST}", f"--port={self.query_port}", "--user=root"]
+        return ["mariadb", "--no-defaults", *login, "--quick", "--skip-column-names", "-e", sql]
+
+    def heap_bytes(self) -> int:
+        found = re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{self.pid}/status").read_text())
+        assert found, "the server has ended"
+        return int(found[1]) << 10
+
+    def open_files(self) -> int:
+        """Descriptors, and mappings of files."""
+        mappings = Path(f"/proc/{self.pid}/maps").read_text().splitlines()
+        return len(os.listdir(f"/proc/{self.pid}/fd")) + sum(" /" in line for line in mappings)
+
+    @contextmanager
+    def heap_samples(self) -> Iterator[list[int]]:
+        samples = [self.heap_bytes()]
+        done = threading.Event()
+
+        def sample() -> None:
+            while not done.wait(SAMPLE_SECONDS):
+                samples.append(self.heap_bytes())
+
+        sampler = threading.Thread(target=sample)
+        sampler.start()
+        try:
+            yield samples
+        finally:
+            done.set()
+            sampler.join()
+
+
+@contextmanager
+def standalone(binary: Path, directory: Path, settings: str = "") -> Iterator[Server]:
+    directory.mkdir(parents=True, exist_ok=True)
+    config = directory / "freshet.conf"
+    config.write_text(settings)
+    ports = ["--query-port=0", "--http-port=0", "--rpc-port=0"]
+    places = [f"--data-dir={directory}", f"--config={config}"]
+    with _running([str(binary.resolve()), "standalone", *places, *ports], {}) as server:
+        yield server
+
+
+@contextmanager
+def cluster(binary: Path, directory: Path) -> Iterator[Server]:
+    """Three frontends and three backends. The ports are the first frontend's."""
+    environment = {"FRESHET": str(binary.resolve()), "PORT_OFFSET": str(PORT_OFFSET)}
+    with _running([str(LOCAL_CLUSTER), str(directory)], environment) as server:
+        yield server
+
+
+def disk_bytes(directory: Path) -> int:
+    # A file that goes while it is counted makes `du` complain, and no more.
+    counted = subprocess.run(["du", "-sB1", directory], capture_output=True, check=False)
+    return int(counted.stdout.split()[0])
+
+
+@contextmanager
+def _running(command: list[str], environment: dict[str, str]) -> Iterator[Server]:
+    environment = {"RUST_LOG": "warn", **os.environ, **environment}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout is not None
+            ready = re.search(r"query_port=(\d+) http_port=(\d+)", process.stdout.readline())
+            assert ready, "the server did not start"
+            yield Server(process.pid, int(ready[1]), int(ready[2]))
+        finally:
+            process.terminate()
+            process.communicate()
