@@ -28,6 +28,7 @@ mod parcel;
 mod recover;
 mod run;
 mod scan;
+mod scrub;
 mod segment;
 mod stage;
 mod storage;

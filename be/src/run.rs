@@ -63,6 +63,7 @@ impl Node {
             fault = self.storage.fault() => Err(fault),
             Err(cause) = self.stay_connected(&*frontend, &address, &connected) => Err(cause),
             never = self.keep_house() => match never {},
+            never = self.storage.keep_scrubbing() => match never {},
             never = recovery.run() => match never {},
             never = announce => match never {},
         };

@@ -130,6 +130,9 @@ impl Config {
             "feed_commits_max" => settings.feed_commits_max = count(value)? as usize,
             "catch_up_bytes_max" => settings.catch_up_bytes_max = size(value).ok_or(SIZE)?,
             "disk_reserve_bytes" => settings.disk_reserve_bytes = positive_size(value)?,
+            "scrub_interval_seconds" => {
+                settings.scrub_interval = Duration::from_secs(count(value)?)
+            }
             _ => return Ok(false),
         }
         Ok(true)

@@ -16,7 +16,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::node::Node;
-use crate::{Client, Exit, Load, Ports, Process, Role, TOKEN_VARIABLE, wait_until};
+use crate::{Client, Exit, Load, Machine, Ports, Process, Role, TOKEN_VARIABLE, wait_until};
 
 const LOG_LINES_SHOWN: usize = 25;
 
@@ -27,6 +27,7 @@ pub struct Cluster {
     /// The frontend that clients use unless they name one.
     entrance: AtomicUsize,
     program: PathBuf,
+    is_simulated: bool,
     databases_made: AtomicU32,
     // Last, so that it goes after the processes that write to it.
     directory: TempDir,
@@ -46,15 +47,14 @@ pub enum Topology {
 impl Cluster {
     /// Returns once every node is ready. `configuration` is the text of all their configuration files.
     pub fn start(program: &Path, topology: Topology, configuration: &str) -> Result<Self> {
-        let cluster = Self::prepare(program, topology, configuration)?;
-        cluster.observe(|cluster| {
-            cluster.restart_all()?;
-            if topology == Topology::Replicated {
-                cluster.enter_through((cluster.leader()? + 1) % 3);
-            }
-            Ok(())
-        })?;
-        Ok(cluster)
+        Self::prepare(program, topology, configuration)?.start_all()
+    }
+
+    /// Like [`Self::start`], with each node on a [`Machine`] that can be made to fail.
+    pub fn simulate(program: &Path, topology: Topology, configuration: &str) -> Result<Self> {
+        let mut cluster = Self::prepare(program, topology, configuration)?;
+        cluster.is_simulated = true;
+        cluster.start_all()
     }
 
     /// A cluster none of whose nodes has run yet.
@@ -69,6 +69,7 @@ impl Cluster {
             nodes: Mutex::default(),
             entrance: AtomicUsize::new(0),
             program: program.to_owned(),
+            is_simulated: false,
             databases_made: AtomicU32::new(0),
             directory: tempfile::Builder::new().prefix("freshet-").tempdir()?,
         };
@@ -134,6 +135,10 @@ impl Cluster {
         self.directory.path().join(format!("node-{node}"))
     }
 
+    pub fn machine(&self, node: usize) -> Machine {
+        Machine::of(self.data_directory(node))
+    }
+
     /// They stay the same when it restarts.
     pub fn ports(&self, node: usize) -> Ports {
         self.node(node).lock().ports
@@ -145,12 +150,22 @@ impl Cluster {
     }
 
     /// Its standard error, over all its runs.
-    pub fn process_id(&self, node: usize) -> Result<u32> {
-        Ok(self.node(node).lock().running()?.id())
-    }
-
     pub fn log(&self, node: usize) -> String {
         self.node(node).lock().log()
+    }
+
+    /// Its standard error since it was last started, unless it has been killed.
+    pub fn latest_log(&self, node: usize) -> Result<String> {
+        Ok(self.node(node).lock().running()?.log())
+    }
+
+    /// Whether it has ended without being killed by [`Self::kill`].
+    pub fn has_exited(&self, node: usize) -> Result<bool> {
+        self.node(node).lock().running()?.has_exited()
+    }
+
+    pub fn process_id(&self, node: usize) -> Result<u32> {
+        Ok(self.node(node).lock().running()?.id())
     }
 
     /// Sends SIGKILL.
@@ -305,6 +320,17 @@ impl Cluster {
         Ok(())
     }
 
+    fn start_all(self) -> Result<Self> {
+        self.observe(|cluster| {
+            cluster.restart_all()?;
+            if cluster.topology == Topology::Replicated {
+                cluster.enter_through((cluster.leader()? + 1) % 3);
+            }
+            Ok(())
+        })?;
+        Ok(self)
+    }
+
     fn node(&self, index: usize) -> Arc<Mutex<Node>> {
         self.nodes.lock()[index].clone()
     }
@@ -315,6 +341,9 @@ impl Cluster {
         command.args(node.arguments());
         command.arg("--data-dir").arg(self.data_directory(index));
         command.arg("--config").arg(self.configuration_file());
+        if self.is_simulated {
+            self.machine(index).host(&mut command, node.ports.rpc)?;
+        }
         node.process = Some(Process::spawn(&mut command)?);
         Ok(())
     }

@@ -6,6 +6,7 @@
 mod client;
 mod cluster;
 mod load;
+mod machine;
 mod node;
 mod process;
 pub mod script;
@@ -18,6 +19,7 @@ use anyhow::{Result, ensure};
 pub use client::{Client, Reply, Rows, SqlError};
 pub use cluster::{Cluster, Database, Topology};
 pub use load::{Load, LoadReply};
+pub use machine::Machine;
 pub use node::Role;
 pub use process::{EXIT_WITH_STDIN, Exit, Ports, Process, TOKEN_VARIABLE};
 

@@ -73,9 +73,13 @@ impl Process {
         ports.context("no ports")
     }
 
+    pub fn has_exited(&mut self) -> Result<bool> {
+        Ok(self.child.try_wait()?.is_some())
+    }
+
     pub fn wait_for_exit(&mut self) -> Result<Exit> {
         // `Child::wait` would close standard input first, which ends the process early.
-        wait_until("the process ends", || Ok(self.child.try_wait()?.is_some()))?;
+        wait_until("the process ends", || self.has_exited())?;
         Ok(Exit {
             status: self.child.wait()?,
             stdout: fs::read_to_string(&self.stdout)?,

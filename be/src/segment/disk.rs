@@ -32,8 +32,8 @@ impl Disk {
 
     pub fn measure(&self) {
         // A file system that cannot tell gets no protection.
-        let is_full = rustix::fs::statvfs(&self.directory)
-            .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < self.reserve_bytes);
+        let is_full =
+            fs2::available_space(&self.directory).is_ok_and(|free| free < self.reserve_bytes);
         if self.is_full.swap(is_full, Ordering::Relaxed) != is_full {
             match self.check_room() {
                 Ok(()) => tracing::info!("the disk has room again"),

@@ -34,6 +34,8 @@ pub struct Settings {
     pub catch_up_bytes_max: usize,
     /// With less free disk than this, a backend takes no writes and no copies.
     pub disk_reserve_bytes: usize,
+    /// The pause between a backend's passes over its segment files, to verify their checksums.
+    pub scrub_interval: Duration,
 }
 
 impl Default for Settings {
@@ -55,6 +57,7 @@ impl Default for Settings {
             feed_commits_max: 50_000,
             catch_up_bytes_max: 128 << 20,
             disk_reserve_bytes: 256 << 20,
+            scrub_interval: Duration::from_secs(600),
         }
     }
 }

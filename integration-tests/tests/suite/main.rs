@@ -5,8 +5,9 @@ mod admin;
 mod cancelling;
 mod concurrency;
 mod errors;
+#[cfg(target_os = "linux")]
+mod faults;
 mod frontends;
-mod kill;
 mod limits;
 mod loading;
 mod membership;
@@ -19,6 +20,7 @@ mod servers;
 mod stages;
 mod startup;
 mod tls;
+mod workload;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -41,8 +43,9 @@ fn main() -> io::Result<ExitCode> {
     ];
     // The long tests go first, so that the short ones fill the other threads meanwhile.
     let mut trials = Vec::new();
+    #[cfg(target_os = "linux")]
+    trials.extend(faults::trials());
     trials.extend(model::trials());
-    trials.extend(kill::trials());
     trials.extend(frontends::trials());
     trials.extend(replicas::trials());
     trials.extend(membership::trials());
@@ -57,6 +60,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(prepared::trials(&shared[0]));
     trials.extend(concurrency::trials(&shared));
     trials.extend(startup::trials());
+    trials.extend(workload::trials());
     trials.extend(shared[..2].iter().flat_map(errors::trials));
     for cluster in &shared {
         trials.extend(loading::trials(cluster));

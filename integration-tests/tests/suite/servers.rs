@@ -1,9 +1,10 @@
 //! Gives tests their servers: shared ones for those that only need a database, private ones for the rest.
 
+use std::env::{self, VarError};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use freshet_integration_tests::{Cluster, Database, Topology};
 use libtest_mimic::Trial;
 
@@ -100,7 +101,16 @@ pub fn trial(name: &str, test: impl FnOnce() -> Result<()> + Send + 'static) -> 
     Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
 }
 
-fn full_name(group: &str, topology: Topology, name: &str) -> String {
+pub fn setting(name: &str, default: u64) -> Result<u64> {
+    match env::var(name) {
+        Err(VarError::NotPresent) => Ok(default),
+        text => text?
+            .parse()
+            .with_context(|| format!("{name} is not a number")),
+    }
+}
+
+pub fn full_name(group: &str, topology: Topology, name: &str) -> String {
     match topology {
         Topology::Standalone => format!("{group}::standalone::{name}"),
         Topology::Separate { .. } => format!("{group}::cluster::{name}"),

@@ -52,7 +52,8 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    /// Runs a step of a login that began at `start`.
+    /// Runs a step of a login that began at `start`. Checking the account is not such a step: it
+    /// waits for the cluster, whose own error says what is down.
     async fn in_login_time<T>(
         &self,
         start: Instant,
@@ -93,8 +94,9 @@ pub(crate) async fn run(
         Ok(seated) => seated,
         Err(failure) => return Err(dismiss(&mut channel, failure, ErrorCode::greeting).await),
     };
-    let admitted = service.in_login_time(start, async {
-        let (claim, capabilities) = handshake::greet(&mut channel, id, peer, options).await?;
+    let admitted = guarded(async {
+        let greeted = handshake::greet(&mut channel, id, peer, options);
+        let (claim, capabilities) = service.in_login_time(start, greeted).await?;
         let session = claim.admit(&mut channel, &**server).await?;
         Ok((session, claim.login, capabilities))
     });
@@ -230,8 +232,9 @@ impl Connection<'_> {
     /// A refusal ends the connection, so that it cannot go on as the earlier user.
     async fn change_user(&mut self, arguments: &[u8]) -> io::Result<()> {
         let (channel, service, earlier) = (&mut self.channel, self.service, &self.login);
-        let admitted = service.in_login_time(Instant::now(), async {
-            let claim = handshake::change_user(channel, arguments, earlier).await?;
+        let admitted = guarded(async {
+            let claimed = handshake::change_user(channel, arguments, earlier);
+            let claim = service.in_login_time(Instant::now(), claimed).await?;
             Ok((claim.admit(channel, &*service.server).await?, claim.login))
         });
         match admitted.await {

@@ -134,7 +134,12 @@ struct Sessions {
 #[async_trait]
 impl freshet_mysql::Server for Sessions {
     async fn connection_id(&self) -> Result<u32> {
-        let id = self.ids.lock().await.recv().await;
+        let id = tokio::select! {
+            biased;
+            id = async { self.ids.lock().await.recv().await } => id,
+            // None has been reserved yet, and the client should learn why.
+            Err(cause) = self.node.meta.linearize() => return Err(cause),
+        };
         id.ok_or_else(|| Error::internal("the supply of connection ids has ended"))
     }
 

@@ -17,7 +17,6 @@ mod sources;
 mod writes;
 
 use std::collections::BTreeMap;
-use std::env::{self, VarError};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -27,7 +26,7 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, SeedableRng};
 
-use crate::servers::{SEPARATE, TINY_STORAGE, private_trial};
+use crate::servers::{SEPARATE, TINY_STORAGE, private_trial, setting};
 use reference::{Commit, Fate, Id, Reference, Table, Transaction};
 use sessions::{SESSIONS, Sessions};
 
@@ -84,15 +83,6 @@ fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn setting(name: &str, default: u64) -> Result<u64> {
-    match env::var(name) {
-        Err(VarError::NotPresent) => Ok(default),
-        text => text?
-            .parse()
-            .with_context(|| format!("{name} is not a number")),
-    }
 }
 
 /// The server and the reference, kept in step.

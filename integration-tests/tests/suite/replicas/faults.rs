@@ -2,18 +2,19 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use freshet_integration_tests::{Cluster, wait_until};
 
-use super::workload::{TABLES, Workload};
-use super::{BACKENDS, is_settled, wait_for_under_replicated};
+use super::{BACKENDS, wait_for_under_replicated, workload};
 
 const COPIED: &str = "copied tablet";
 
 pub fn any_one_backend_can_be_killed_or_frozen(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
-    let workload = Workload::create(&database, 3)?;
+    let workload = workload(&database, 3)?;
     workload.during(|| {
         for node in BACKENDS {
             cluster.kill(node);
@@ -29,7 +30,7 @@ pub fn any_one_backend_can_be_killed_or_frozen(cluster: &Cluster) -> Result<()> 
 
 pub fn a_backend_that_missed_too_much_copies_its_tablets(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
-    let workload = Workload::create(&database, 3)?;
+    let workload = workload(&database, 3)?;
     let mut client = database.connect()?;
     client.execute("CREATE TABLE dropped AS SELECT 1 AS k")?;
     client.execute(r#"CREATE TABLE sole (k INT) DISTRIBUTED BY HASH (k) BUCKETS 3 PROPERTIES ("replication_num" = "1")"#)?;
@@ -117,32 +118,29 @@ pub fn a_scan_goes_on_when_its_backend_is_killed(cluster: &Cluster) -> Result<()
     Ok(())
 }
 
-pub fn a_flipped_byte_is_never_read_and_is_repaired(cluster: &Cluster) -> Result<()> {
-    let database = cluster.create_database()?;
-    let workload = Workload::create(&database, 3)?;
-    let mut client = database.connect()?;
-    workload.during(|| Ok(()))?;
-    client.execute("FLUSH TABLES")?;
-    cluster.kill(1);
-    flip_a_byte_in_every_segment(cluster, 1)?;
+/// The fault suite has bytes that flip before a file is read.
+pub fn a_byte_flipped_after_it_was_read_is_found_and_repaired(cluster: &Cluster) -> Result<()> {
+    let mut client = cluster.create_database()?.connect()?;
+    client.execute(r#"CREATE TABLE t AS SELECT number AS k FROM numbers("number" = "5000")"#)?;
+    cluster.configure("scrub_interval_seconds = 1")?;
     cluster.restart(1)?;
-    workload.check_rows()?;
-    wait_until("the damage has been found and repaired", || {
-        let mut check = |table| client.attempt(&format!("ADMIN CHECK TABLE {table}"));
-        Ok(TABLES.into_iter().all(|table| check(table).is_ok()))
-    })?;
-    ensure!(cluster.log(1).contains("is damaged") && cluster.log(1).contains(COPIED));
+    client.execute("FLUSH TABLES")?;
+    client.execute("ADMIN CHECK TABLE t")?;
 
-    // Files that a backend has already read are verified again by a check.
+    flip_a_byte_in_every_segment(cluster, 1)?;
+    wait_until("the scrub has had a replica copied", || {
+        Ok(cluster.log(1).contains("failed its scrub") && cluster.log(1).contains(COPIED))
+    })?;
     flip_a_byte_in_every_segment(cluster, 2)?;
-    let error = client.expect_error("ADMIN CHECK TABLE events", "is damaged")?;
+    let error = client.expect_error("ADMIN CHECK TABLE t", "is damaged")?;
     ensure!(error.mentions(&cluster.address(2)), "{error}");
     wait_until("the damage has been repaired", || {
-        Ok(client.attempt("ADMIN CHECK TABLE events").is_ok())
-    })
+        Ok(client.attempt("ADMIN CHECK TABLE t").is_ok())
+    })?;
+    client.expect_rows("SELECT SUM(k) FROM t", &["12497500"])
 }
 
-fn flip_a_byte_in_every_segment(cluster: &Cluster, node: usize) -> Result<()> {
+pub fn flip_a_byte_in_every_segment(cluster: &Cluster, node: usize) -> Result<()> {
     for entry in fs::read_dir(cluster.data_directory(node).join("be/segments"))? {
         // A running backend may be writing or deleting the file.
         let Ok(file) = File::options().read(true).write(true).open(entry?.path()) else {
@@ -156,27 +154,42 @@ fn flip_a_byte_in_every_segment(cluster: &Cluster, node: usize) -> Result<()> {
     Ok(())
 }
 
-/// A reserve that no disk has makes the disk full.
-pub fn a_full_disk_loses_nothing(cluster: &Cluster) -> Result<()> {
-    const FULL: &str = "disk_reserve_bytes = 1000000T";
-    let database = cluster.create_database()?;
-    let workload = Workload::create(&database, 3)?;
-    let mut client = database.connect()?;
-    workload.during(|| {
-        cluster.configure(FULL)?;
-        cluster.restart(1)?;
-        let is_behind = || Ok(!is_settled(&mut client, &TABLES, 36)?);
-        workload.wait_until("the full backend is behind", is_behind)?;
-        workload.advance()?;
-        cluster.configure("")?;
-        cluster.restart(1)?;
-        wait_for_under_replicated(cluster, 0)
-    })?;
-    cluster.configure(FULL)?;
+/// A reserve that no disk has makes the disk full. The fault suite fills one under load.
+pub fn a_full_disk_fails_only_writes_that_need_it(cluster: &Cluster) -> Result<()> {
+    let mut client = cluster.create_database()?.connect()?;
+    client.execute("CREATE TABLE t (k INT)")?;
+    cluster.configure("disk_reserve_bytes = 1000000T")?;
+    cluster.restart(1)?;
+    client.execute("INSERT INTO t VALUES (1)")?;
     cluster.restart(2)?;
-    cluster.restart(3)?;
-    client.expect_error("INSERT INTO events VALUES (0, 0)", "disk is full")?;
+    client.expect_error("INSERT INTO t VALUES (2)", "disk is full")?;
     cluster.configure("")?;
-    cluster.restart(2)?;
-    workload.check_rows()
+    cluster.restart(1)?;
+    client.execute("INSERT INTO t VALUES (3)")?;
+    client.expect_rows("SELECT k FROM t ORDER BY k", &["1", "3"])
+}
+
+/// Nobody is left to abort the write, so only its deadline can free its files.
+pub fn rows_staged_by_a_frontend_that_died_are_dropped(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let mut client = database.connect()?;
+    client.execute("CREATE TABLE t (k INT) DISTRIBUTED BY HASH (k) BUCKETS 1")?;
+    let files = || {
+        let list = |node| fs::read_dir(cluster.data_directory(node).join("be/segments"));
+        let counts = BACKENDS.into_iter().map(|node| Ok(list(node)?.count()));
+        counts.sum::<Result<usize>>()
+    };
+    client.execute("BEGIN")?;
+    client.execute(r#"INSERT INTO t SELECT number FROM numbers("number" = "1000")"#)?;
+    cluster.kill(0);
+    ensure!(files()? > 0, "the rows are not in files");
+    cluster.restart(0)?;
+    let mut client = database.connect()?;
+    wait_until("the files are gone", || {
+        // Any commit tells the backends the time.
+        thread::sleep(Duration::from_millis(200));
+        cluster.create_database()?;
+        Ok(files()? == 0)
+    })?;
+    client.expect_rows("SELECT COUNT(*) FROM t", &["0"])
 }

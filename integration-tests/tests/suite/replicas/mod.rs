@@ -2,13 +2,14 @@
 
 mod faults;
 mod moves;
-mod workload;
 
 use anyhow::{Context, Result};
-use freshet_integration_tests::{Client, Cluster, Topology, wait_until};
+use freshet_integration_tests::{Client, Cluster, Database, Topology, wait_until};
 use libtest_mimic::Trial;
 
 use crate::servers::private_trial;
+use crate::workload::{Errors, TABLETS, Workload, table_names};
+pub use faults::flip_a_byte_in_every_segment;
 
 /// Node 0 is the frontend.
 const BACKENDS: [usize; 3] = [1, 2, 3];
@@ -26,6 +27,7 @@ pub fn trials() -> Vec<Trial> {
     let usual = storage!("");
     let forgetful = storage!("feed_commits_max = 20\ncatch_up_bytes_max = 0");
     let impatient = storage!("backend_dead_seconds = 1");
+    let hasty = storage!("transaction_timeout_seconds = 3");
     macro_rules! trials {
         ($($module:ident::$test:ident with $configuration:ident,)+) => {{
             let topology = Topology::Separate { backends: BACKENDS.len() };
@@ -39,9 +41,9 @@ pub fn trials() -> Vec<Trial> {
         faults::a_backend_that_missed_too_much_copies_its_tablets with forgetful,
         faults::a_write_with_no_majority_fails_and_names_the_backends with usual,
         faults::a_scan_goes_on_when_its_backend_is_killed with usual,
-        faults::a_flipped_byte_is_never_read_and_is_repaired with usual,
-        faults::a_full_disk_loses_nothing with usual,
-        moves::a_wiped_backend_comes_back_as_a_new_one with usual,
+        faults::a_byte_flipped_after_it_was_read_is_found_and_repaired with usual,
+        faults::a_full_disk_fails_only_writes_that_need_it with usual,
+        faults::rows_staged_by_a_frontend_that_died_are_dropped with hasty,
         moves::a_dead_backends_replicas_are_rebuilt with impatient,
         moves::a_new_backend_gets_its_share_and_another_is_drained with usual,
         moves::a_sole_replica_moves_without_failing_an_open_transaction with usual,
@@ -49,14 +51,19 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
-/// Whether every replica of these tables is in use and has no commit to catch up on.
-fn is_settled(client: &mut Client, tables: &[&str], replicas: usize) -> Result<bool> {
+/// Clients that expect every statement to succeed, whatever happens to the backends.
+fn workload<'a>(database: &'a Database<'a>, replicas: usize) -> Result<Workload<'a>> {
+    Workload::create(database, replicas, Errors::Forbidden, 1)
+}
+
+/// Whether each of the workload's tablets has this many replicas, all in use and caught up.
+fn is_settled(client: &mut Client, replicas: usize) -> Result<bool> {
     let mut states = Vec::new();
-    for table in tables {
+    for table in table_names() {
         let rows = client.query(&format!("SHOW TABLETS FROM {table}"))?;
         states.extend(rows.into_iter().filter_map(|mut row| row.pop()));
     }
-    Ok(states.len() == replicas && states.iter().all(|state| state == "NORMAL"))
+    Ok(states.len() == TABLETS * replicas && states.iter().all(|state| state == "NORMAL"))
 }
 
 /// The number of replicas at a node's address, or `None` if no backend has it.

@@ -5,8 +5,8 @@ use std::fs;
 use anyhow::{Result, ensure};
 use freshet_integration_tests::{Client, Cluster, wait_until};
 
-use super::workload::{TABLES, Workload};
-use super::{BACKENDS, is_settled, replicas_on};
+use super::{BACKENDS, is_settled, replicas_on, workload};
+use crate::workload::table_names;
 
 fn decommission(cluster: &Cluster, node: usize) -> String {
     let address = cluster.address(node);
@@ -23,33 +23,16 @@ fn is_empty(cluster: &Cluster, node: usize) -> Result<bool> {
     Ok(fs::read_dir(manifests)?.count() == 0)
 }
 
-pub fn a_wiped_backend_comes_back_as_a_new_one(cluster: &Cluster) -> Result<()> {
-    let database = cluster.create_database()?;
-    let workload = Workload::create(&database, 3)?;
-    let mut client = database.connect()?;
-    let before = backend_ids(&mut client)?;
-    workload.during(|| {
-        cluster.wipe(2)?;
-        cluster.restart(2)?;
-        workload.wait_until("the old backend has been replaced", || {
-            let ids = backend_ids(&mut client)?;
-            Ok(ids.len() == 3 && ids != before && is_settled(&mut client, &TABLES, 36)?)
-        })
-    })?;
-    cluster.wipe(1)?;
-    workload.check_rows()
-}
-
 pub fn a_dead_backends_replicas_are_rebuilt(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
-    let workload = Workload::create(&database, 3)?;
+    let workload = workload(&database, 3)?;
     let mut client = database.connect()?;
     workload.during(|| {
         cluster.kill(1);
         let spare = cluster.add_backend()?;
         workload.wait_until("the spare has every tablet", || {
             let is_moved = replicas_on(cluster, &mut client, spare)? == Some(12);
-            Ok(is_moved && is_settled(&mut client, &TABLES, 36)?)
+            Ok(is_moved && is_settled(&mut client, 3)?)
         })?;
         cluster.kill(2);
         workload.advance()?;
@@ -60,21 +43,21 @@ pub fn a_dead_backends_replicas_are_rebuilt(cluster: &Cluster) -> Result<()> {
         cluster.restart(1)?;
         workload.wait_until("it has a share", || {
             let has_share = replicas_on(cluster, &mut client, 1)? == Some(9);
-            Ok(has_share && is_settled(&mut client, &TABLES, 36)?)
+            Ok(has_share && is_settled(&mut client, 3)?)
         })
     })
 }
 
 pub fn a_new_backend_gets_its_share_and_another_is_drained(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
-    let workload = Workload::create(&database, 3)?;
+    let workload = workload(&database, 3)?;
     let mut client = database.connect()?;
     client.expect_error(&decommission(cluster, 1), "too few backends")?;
     workload.during(|| {
         let new = cluster.add_backend()?;
         workload.wait_until("the new backend has its share", || {
             let has_share = replicas_on(cluster, &mut client, new)? == Some(9);
-            Ok(has_share && is_settled(&mut client, &TABLES, 36)?)
+            Ok(has_share && is_settled(&mut client, 3)?)
         })?;
         client.execute(&decommission(cluster, 1))?;
         client.expect_error(&decommission(cluster, 2), "too few backends")?;
@@ -95,7 +78,7 @@ pub fn a_new_backend_gets_its_share_and_another_is_drained(cluster: &Cluster) ->
 
 pub fn a_sole_replica_moves_without_failing_an_open_transaction(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
-    let workload = Workload::create(&database, 1)?;
+    let workload = workload(&database, 1)?;
     let (mut client, mut open) = (database.connect()?, database.connect()?);
     client.execute(r#"CREATE TABLE t (k INT) DISTRIBUTED BY HASH (k) BUCKETS 3 PROPERTIES ("replication_num" = "1")"#)?;
     open.execute("BEGIN")?;
@@ -116,7 +99,7 @@ pub fn a_sole_replica_moves_without_failing_an_open_transaction(cluster: &Cluste
 
 pub fn replication_num_can_be_changed(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
-    let workload = Workload::create(&database, 1)?;
+    let workload = workload(&database, 1)?;
     let mut client = database.connect()?;
     let alter = |table: &str, replicas: usize| {
         format!(r#"ALTER TABLE {table} SET ("replication_num" = "{replicas}")"#)
@@ -124,14 +107,14 @@ pub fn replication_num_can_be_changed(cluster: &Cluster) -> Result<()> {
     client.expect_error(&alter("events", 4), "number of backends is 3")?;
     for replicas in [3, 1] {
         workload.during(|| {
-            for table in TABLES {
-                client.execute(&alter(table, replicas))?;
+            for table in table_names() {
+                client.execute(&alter(&table, replicas))?;
             }
-            let is_done = || is_settled(&mut client, &TABLES, 12 * replicas);
+            let is_done = || is_settled(&mut client, replicas);
             workload.wait_until("the tablets have their replicas", is_done)
         })?;
     }
-    for table in TABLES {
+    for table in table_names() {
         client.execute(&format!("DROP TABLE {table} FORCE"))?;
     }
     for node in BACKENDS {

@@ -1,0 +1,147 @@
+//! The data directory's disk, which fills up, stalls, and keeps only what was synced.
+//!
+//! A sync goes to the simulated [`Disk`] and not to the real one.
+
+use std::ffi::{CStr, OsStr};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering::Relaxed;
+
+use freshet_machine::{Crash, Disk, Event, Moment, Synced};
+use libc::{c_char, c_int, c_void, iovec, off64_t, size_t, ssize_t};
+
+use crate::{Duty, MACHINE, POLL_INTERVAL, duty};
+
+#[unsafe(no_mangle)]
+extern "C" fn fsync(file: c_int) -> c_int {
+    sync(file).unwrap_or_else(|| real!(fsync(file: c_int) -> c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn fdatasync(file: c_int) -> c_int {
+    sync(file).unwrap_or_else(|| real!(fdatasync(file: c_int) -> c_int))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn write(file: c_int, bytes: *const c_void, count: size_t) -> ssize_t {
+    refuse_if_full(file).unwrap_or_else(
+        || real!(write(file: c_int, bytes: *const c_void, count: size_t) -> ssize_t),
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn writev(file: c_int, slices: *const iovec, count: c_int) -> ssize_t {
+    refuse_if_full(file).unwrap_or_else(
+        || real!(writev(file: c_int, slices: *const iovec, count: c_int) -> ssize_t),
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pwrite64(
+    file: c_int,
+    bytes: *const c_void,
+    count: size_t,
+    offset: off64_t,
+) -> ssize_t {
+    refuse_if_full(file).unwrap_or_else(|| {
+        overwrite(file, offset, || {
+            real!(pwrite64(file: c_int, bytes: *const c_void, count: size_t, offset: off64_t) -> ssize_t)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ftruncate64(file: c_int, length: off64_t) -> c_int {
+    let truncate = || real!(ftruncate64(file: c_int, length: off64_t) -> c_int);
+    overwrite(file, length, truncate)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rename(from: *const c_char, to: *const c_char) -> c_int {
+    // SAFETY: our caller passes a C string.
+    let path = OsStr::from_bytes(unsafe { CStr::from_ptr(to) }.to_bytes());
+    let _no_sync_meanwhile = is_data(Path::new(path)).then(disk);
+    real!(rename(from: *const c_char, to: *const c_char) -> c_int)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn statvfs(path: *const c_char, figures: *mut libc::statvfs) -> c_int {
+    let status = real!(statvfs(path: *const c_char, figures: *mut libc::statvfs) -> c_int);
+    if status == 0 && duty().is_some_and(|duty| duty.orders.is_disk_full) {
+        // SAFETY: the real function has just written there.
+        let figures = unsafe { &mut *figures };
+        (figures.f_bfree, figures.f_bavail) = (0, 0);
+    }
+    status
+}
+
+/// `None` for a file outside the data directory.
+fn sync(file: c_int) -> Option<c_int> {
+    data_path(file)?;
+    while let Some(duty) = duty().filter(|duty| duty.orders.is_disk_stalled) {
+        duty.tell(Event::SyncStalled);
+        std::thread::sleep(POLL_INTERVAL);
+    }
+    let (duty, mut disk) = (duty()?, disk());
+    // Asked again, since only the lock keeps it from being renamed.
+    let path = data_path(file)?;
+    let crash = duty.orders.crash.as_ref();
+    let crash = crash.filter(|crash| is_due(&duty, crash, &path));
+    if crash.is_none_or(|crash| crash.moment == Moment::After) {
+        disk.sync(&path).expect("the simulated disk works");
+    }
+    if crash.is_some() {
+        duty.tell(Event::Crashed);
+        // SAFETY: it takes no pointer.
+        unsafe { libc::raise(libc::SIGKILL) };
+    }
+    Some(0)
+}
+
+fn is_due(duty: &Duty, crash: &Crash, path: &Path) -> bool {
+    let directory = duty.orders.data_directory.join(&crash.directory);
+    let matches = match crash.synced {
+        Synced::File => path.parent() == Some(&directory),
+        Synced::Names => path == directory,
+    };
+    matches && duty.syncs_seen.fetch_add(1, Relaxed) >= crash.spared
+}
+
+fn refuse_if_full(file: c_int) -> Option<ssize_t> {
+    let duty = duty().filter(|duty| duty.orders.is_disk_full)?;
+    data_path(file)?;
+    duty.tell(Event::WriteRefused);
+    // SAFETY: it points to this thread's error number.
+    unsafe { *libc::__errno_location() = libc::ENOSPC };
+    Some(-1)
+}
+
+fn overwrite<T>(file: c_int, offset: off64_t, change: impl FnOnce() -> T) -> T {
+    let Some(status) = data_path(file).and_then(|_| fs::metadata(link_to(file)).ok()) else {
+        return change();
+    };
+    let mut disk = disk();
+    disk.note_overwrite(status.ino(), offset as u64);
+    change()
+}
+
+fn disk() -> MutexGuard<'static, Disk> {
+    let machine = MACHINE.get().expect("it has a data directory");
+    machine.disk.lock().expect("a panic aborts")
+}
+
+fn data_path(file: c_int) -> Option<PathBuf> {
+    let path = fs::read_link(link_to(file)).ok();
+    path.filter(|path| is_data(path))
+}
+
+fn is_data(path: &Path) -> bool {
+    duty().is_some_and(|duty| path.starts_with(&duty.orders.data_directory))
+}
+
+fn link_to(file: c_int) -> String {
+    format!("/proc/self/fd/{file}")
+}

@@ -1,0 +1,312 @@
+//! One client of one frontend: the statements of each kind of operation, and what its errors mean.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use chrono::DateTime;
+use freshet_integration_tests::{Client, Load, PATIENCE, Ports, SqlError};
+use itertools::Itertools;
+use rand::Rng;
+use rand::rngs::StdRng;
+use rand::seq::index::sample;
+
+use super::history::{ACCOUNTS, Action, Id, Operation, Outcome, Read, Table, first_tso_of};
+use super::tables::{SOURCE_ROWS, numbers};
+use super::{Errors, Workload};
+
+/// An event's key is its operation's id times this, plus a small number.
+const KEYS_PER_OPERATION: i64 = 100_000;
+const SMALL_ROWS: usize = 3;
+/// Enough to be staged as files.
+const LOADED_ROWS: usize = 150;
+const COPIED_ROWS: usize = 1_000;
+const REGISTERS: usize = 8;
+/// How many operations back a read looks.
+const READ_SPAN: Id = 100;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Insert,
+    Load,
+    Upsert,
+    Transfer,
+    Consume,
+    Mirror,
+    Read,
+    Window,
+    Audit,
+    /// Creates or drops a table or a column.
+    Define,
+    /// A large `INSERT ... SELECT`.
+    Copy,
+}
+
+pub struct Session<'a> {
+    workload: &'a Workload<'a>,
+    pub frontend: usize,
+    ports: Ports,
+    client: Option<Client>,
+    pub random: StdRng,
+    /// The statement that drops each object that this session has made, by name.
+    made: BTreeMap<String, String>,
+    /// Whether the operation in hand has sent what would commit it.
+    is_committing: bool,
+}
+
+/// A Stream Load that did not succeed. `None` if it had no answer.
+#[derive(Debug, thiserror::Error)]
+#[error("load: {0:?}")]
+struct LoadError(Option<String>);
+
+impl<'a> Session<'a> {
+    pub fn new(workload: &'a Workload<'a>, frontend: usize) -> Self {
+        Self {
+            workload,
+            frontend,
+            ports: workload.database.cluster.ports(frontend),
+            client: None,
+            random: workload.fork_random(),
+            made: BTreeMap::new(),
+            is_committing: false,
+        }
+    }
+
+    /// Does one operation and records it. An error means that the server did what it never may.
+    pub fn perform(&mut self, kind: Kind) -> Result<Operation> {
+        let (id, began) = (self.workload.next_id(), self.workload.now());
+        let mut action = self.plan(kind, id);
+        self.is_committing = false;
+        let result = self.run(kind, id, &mut action);
+        let ended = self.workload.now();
+        let outcome = match result {
+            Ok(()) => Outcome::Acknowledged,
+            Err(error) => {
+                // That rolls back whatever is open.
+                self.client = None;
+                let has_hung = (ended - began) as u128 >= PATIENCE.as_micros();
+                let outcome = self.outcome_of(&error).filter(|_| !has_hung);
+                let place = || format!("{kind:?} {id} through node {}", self.frontend);
+                outcome.ok_or(error).with_context(place)?
+            }
+        };
+        let operation = Operation {
+            frontend: self.frontend,
+            began,
+            ended,
+            action,
+            outcome,
+        };
+        self.workload.record(id, kind, operation.clone());
+        Ok(operation)
+    }
+
+    /// Like [`Self::perform`], for when nothing is wrong.
+    pub fn succeed(&mut self, kind: Kind) -> Result<Operation> {
+        let operation = self.perform(kind)?;
+        ensure!(operation.is_acknowledged(), "{kind:?}: {operation:?}");
+        Ok(operation)
+    }
+
+    fn plan(&mut self, kind: Kind, id: Id) -> Action {
+        match kind {
+            Kind::Insert => Action::Write(Table::Events, SMALL_ROWS),
+            Kind::Load => Action::Write(Table::Events, LOADED_ROWS),
+            Kind::Copy => Action::Write(Table::Events, COPIED_ROWS),
+            Kind::Upsert => Action::Write(Table::Registers, SMALL_ROWS),
+            Kind::Transfer => {
+                // Among few accounts, so that transfers conflict.
+                let accounts = sample(&mut self.random, ACCOUNTS as usize / 4, 2).into_iter();
+                Action::Transfer(accounts.map(|k| k as i64).zip([-id, id]).collect())
+            }
+            Kind::Consume => Action::Consume(Table::Delivered, None),
+            Kind::Mirror => Action::Consume(Table::Mirror, None),
+            Kind::Read | Kind::Window => Action::Read(Read {
+                from: id - READ_SPAN,
+                ..Read::default()
+            }),
+            Kind::Audit => Action::Audit(Vec::new()),
+            Kind::Define => match self.made.keys().next() {
+                Some(name) if self.random.random() => Action::Drop(name.clone()),
+                _ => Action::Create(format!("made_{id}")),
+            },
+        }
+    }
+
+    /// Adds what it learns to `action`.
+    fn run(&mut self, kind: Kind, id: Id, action: &mut Action) -> Result<()> {
+        let first_key = id * KEYS_PER_OPERATION;
+        match action {
+            Action::Write(_, rows) if kind == Kind::Load => self.load(id, *rows)?,
+            Action::Write(table, rows) => {
+                let values = |keys: Vec<i64>| {
+                    let rows = keys.iter().map(|k| format!("({k}, {id}, {id})"));
+                    format!("VALUES {}", rows.format(", "))
+                };
+                let source = match kind {
+                    Kind::Copy => copy_query(id),
+                    Kind::Upsert => {
+                        let keys = sample(&mut self.random, REGISTERS, *rows).into_iter();
+                        values(keys.map(|k| k as i64).collect())
+                    }
+                    _ => values((first_key..).take(*rows).collect()),
+                };
+                self.commit(&format!("INSERT INTO {} (k, op, v) {source}", table.name()))?;
+            }
+            Action::Transfer(moves) => {
+                let client = self.client()?;
+                client.execute("BEGIN")?;
+                for (k, amount) in moves {
+                    let change = format!("op = {id}, v = v + {amount} WHERE k = {k}");
+                    client.execute(&format!("UPDATE accounts SET {change}"))?;
+                }
+                client.execute(&format!(
+                    "INSERT INTO events (k, op, v) VALUES ({first_key}, {id}, 0)"
+                ))?;
+                self.commit("COMMIT")?;
+            }
+            Action::Consume(table, count) => {
+                let source = match table {
+                    Table::Delivered => "__DORIS_STREAM_SEQUENCE_COL__ FROM news",
+                    _ => "v FROM changes WHERE __DORIS_STREAM_CHANGE_TYPE_COL__ <> 'UPDATE_BEFORE'",
+                };
+                let sql = format!("INSERT INTO {} SELECT k, {id}, {source}", table.name());
+                *count = Some(self.commit(&sql)?);
+            }
+            Action::Create(name) => self.create(name)?,
+            Action::Drop(name) => {
+                let sql = self.made.remove(name).expect("it was made");
+                self.commit(&sql)?;
+            }
+            Action::Read(read) if kind == Kind::Window => self.read_window(read)?,
+            Action::Read(read) => {
+                let sql = count_events("events", read.from);
+                read.rows_seen = by_operation(numbers(self.client()?, &sql)?);
+            }
+            Action::Audit(totals) => *totals = self.audit()?,
+        }
+        Ok(())
+    }
+
+    fn load(&mut self, id: Id, rows: usize) -> Result<()> {
+        let keys = (id * KEYS_PER_OPERATION..).take(rows);
+        let body = keys.map(|k| format!("{k}\t{id}\t0")).join("\n");
+        let load = Load::new(self.ports.http, &self.workload.database.name, "events");
+        self.is_committing = true;
+        match load.send(body) {
+            Ok(reply) if reply.status() == "Success" => Ok(()),
+            Ok(reply) => bail!(LoadError(Some(reply.message().to_owned()))),
+            Err(_) => bail!(LoadError(None)),
+        }
+    }
+
+    fn create(&mut self, name: &str) -> Result<()> {
+        let (create, drop) = match self.random.random() {
+            true => (
+                format!("CREATE TABLE {name} AS SELECT k FROM accounts"),
+                format!("DROP TABLE {name}"),
+            ),
+            false => (
+                format!("ALTER TABLE registers ADD COLUMN {name} INT DEFAULT 7"),
+                format!("ALTER TABLE registers DROP COLUMN {name}"),
+            ),
+        };
+        self.commit(&create)?;
+        self.made.insert(name.to_owned(), drop);
+        Ok(())
+    }
+
+    /// The window ends just now, among the commits that are under way.
+    fn read_window(&mut self, read: &mut Read) -> Result<()> {
+        let now = self.workload.now();
+        let end = DateTime::from_timestamp_micros(now).context("no such time")?;
+        let end = end.format("%F %T%.3f");
+        let window =
+            format!(r#"events@incr("endTimestamp" = "{end}", "incrementType" = "DETAIL")"#);
+        let counts = count_events(&window, read.from);
+        let sql = format!("{counts} UNION ALL SELECT -1, IF(NOW(3) >= '{end}', 1, 0)");
+        read.rows_seen = by_operation(numbers(self.client()?, &sql)?);
+        // By a clock that is behind, the window has not ended, and nothing is promised of it.
+        match read.rows_seen.remove(&-1) {
+            Some(1) => read.before = Some(first_tso_of(now)),
+            _ => read.from = Id::MAX,
+        }
+        Ok(())
+    }
+
+    /// The balances, the accounts that are missing, and the events neither delivered nor pending.
+    fn audit(&mut self) -> Result<Vec<i64>> {
+        let sql = format!(
+            "SELECT SUM(v), {ACCOUNTS} - COUNT(*), 0 FROM accounts
+            UNION ALL SELECT 0, 0, COUNT(*) FROM events
+            UNION ALL SELECT 0, 0, -COUNT(*) FROM delivered
+            UNION ALL SELECT 0, 0, -COUNT(*) FROM news"
+        );
+        let rows = numbers::<3>(self.client()?, &sql)?;
+        let total = |column: usize| rows.iter().map(|row| row[column]).sum();
+        Ok((0..3).map(total).collect())
+    }
+
+    fn commit(&mut self, sql: &str) -> Result<usize> {
+        self.client()?;
+        self.is_committing = true;
+        Ok(self.client()?.execute(sql)? as usize)
+    }
+
+    fn client(&mut self) -> Result<&mut Client> {
+        if self.client.is_none() {
+            let port = self.ports.query.context("it is a backend")?;
+            let mut client = Client::connect(port, Some(&self.workload.database.name))?;
+            client.execute("SET time_zone = '+00:00'")?;
+            self.client = Some(client);
+        }
+        self.client.as_mut().context("no connection")
+    }
+
+    /// `None` for an error that nothing excuses.
+    fn outcome_of(&self, error: &anyhow::Error) -> Option<Outcome> {
+        const CONFLICT: u16 = 1213;
+        const OUTCOME_UNKNOWN: u16 = 1180;
+        const UNAVAILABLE: u16 = 1105;
+        const DISK: u16 = 1030;
+        let text = error.root_cause().to_string();
+        let is_race = ["offset already consumed", "changed the same rows"];
+        let is_race = is_race.iter().any(|race| text.contains(race));
+        if !is_race && self.workload.errors == Errors::Forbidden {
+            return None;
+        }
+        let is_unknown = match (error.downcast_ref(), error.downcast_ref()) {
+            (Some(SqlError::NoAnswer(_)), _) | (_, Some(LoadError(None))) => self.is_committing,
+            (Some(SqlError::Server { code, .. }), _) => match *code {
+                OUTCOME_UNKNOWN => true,
+                CONFLICT | UNAVAILABLE | DISK => false,
+                _ => return None,
+            },
+            (_, Some(LoadError(Some(message)))) if !message.contains("internal error") => {
+                message.contains("outcome of the commit is unknown")
+            }
+            _ => return None,
+        };
+        Some(match is_unknown {
+            true => Outcome::Unknown(text),
+            false => Outcome::Failed(text),
+        })
+    }
+}
+
+/// The hashing keeps the backends at it for long enough to be interrupted.
+pub fn copy_query(id: Id) -> String {
+    format!(
+        "SELECT {} + k, {id}, LENGTH(MD5(REPEAT(k, 200))) FROM source WHERE k % {} = 0",
+        id * KEYS_PER_OPERATION,
+        SOURCE_ROWS / COPIED_ROWS
+    )
+}
+
+fn count_events(source: &str, from: Id) -> String {
+    format!("SELECT op, COUNT(*) FROM {source} WHERE op >= {from} GROUP BY op")
+}
+
+fn by_operation(rows: Vec<[i64; 2]>) -> BTreeMap<Id, usize> {
+    let counts = rows.into_iter().map(|[id, count]| (id, count as usize));
+    counts.collect()
+}
