@@ -22,6 +22,7 @@
 mod audit;
 mod check;
 mod checkpoint;
+mod count;
 mod merge;
 mod node;
 mod parcel;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use freshet_common::backend::{Backend, Batches, Check, Condition, Scan, Source, StagePart, Write};
+use freshet_common::count::{Census, Count};
 use freshet_common::durable::{self, Format};
 use freshet_common::link::Link;
 use freshet_common::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
@@ -20,7 +21,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::stage::{StagedWrite, receive};
 use crate::storage::Storage;
-use crate::{audit, check, parcel, scan};
+use crate::{audit, check, count, parcel, scan};
 
 const IDENTITY: Format = Format {
     name: "backend identity",
@@ -177,6 +178,11 @@ impl Backend for Node {
         };
         let state = self.storage.state_at(check.tablet, check.version).await?;
         spawn_blocking(move || check::holds(&state, &check, &write, &earlier)).await?
+    }
+
+    async fn count(&self, count: Count) -> Result<Census> {
+        let state = self.storage.state_at(count.tablet, count.version).await?;
+        count::census(&state, count).await
     }
 
     async fn flush(&self) -> Result<()> {

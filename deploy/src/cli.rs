@@ -39,6 +39,8 @@ pub enum Command {
     Demo,
     /// Load a CSV, JSON, Parquet or Arrow file into a table, all of it or nothing
     Load(Load),
+    /// Print a stream's changes
+    Tail(Tail),
     /// Inspect or change a running cluster
     Admin(Admin),
 }
@@ -59,6 +61,41 @@ pub struct Load {
     /// How long the load may take
     #[arg(long, value_name = "SECONDS", default_value_t = 14_400)]
     pub timeout: u64,
+}
+
+#[derive(Args)]
+pub struct Tail {
+    #[arg(value_name = "DB.STREAM", value_parser = table_name)]
+    pub stream: TableName,
+    /// Acknowledge each batch once it has been written and flushed
+    #[arg(long)]
+    pub consume: bool,
+    /// Keep waiting for more changes
+    #[arg(long, requires = "consume")]
+    pub follow: bool,
+    #[arg(long, default_value = "table")]
+    pub format: TailFormat,
+    /// The most records in a consumed batch, unless one commit has more
+    #[arg(
+        long,
+        value_name = "COUNT",
+        default_value_t = 10_000,
+        requires = "consume"
+    )]
+    pub max_rows: u64,
+    #[command(flatten)]
+    pub login: Login,
+    #[arg(long, value_name = "PORT", default_value_t = 9030)]
+    pub query_port: u16,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum TailFormat {
+    Table,
+    /// One object a line, with the stream's columns
+    Json,
+    /// One object a line, with `before`, `after`, `op`, `ts_ms` and `source`
+    Debezium,
 }
 
 /// How a client reaches a frontend.

@@ -4,16 +4,15 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use comfy_table::presets::ASCII_FULL_CONDENSED;
-use comfy_table::{CellAlignment, Table, TableComponent};
+use anyhow::Result;
 use mysql_async::prelude::Queryable;
-use mysql_async::{Column, Conn, OptsBuilder, Row};
+use mysql_async::{Conn, Row};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{FrontendPorts, LOOPBACK, NodeFlags, Role};
+use crate::cli::{FrontendPorts, LOOPBACK, Login, NodeFlags, Role};
 use crate::nodes::Server;
+use crate::sql::{self, table};
 
 /// Each statement ends a line with its semicolon, and its comments come before it.
 const SCRIPT: &str = include_str!("../demo.sql");
@@ -50,29 +49,16 @@ pub async fn run(directory: &Path, shutdown: CancellationToken) -> Result<()> {
             .unwrap_or(Ok(()))
     };
     let (served, played) = tokio::join!(server.run(on_ready, shutdown.clone()), client);
-    let reader_left = |error: &anyhow::Error| {
-        error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
-    };
-    served.and(played.or_else(|error| {
-        if reader_left(&error) {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    }))
+    served.and(played.or_else(sql::unless_reader_left))
 }
 
 async fn play(address: SocketAddr) -> Result<()> {
-    let options = OptsBuilder::default()
-        .ip_or_hostname(address.ip().to_string())
-        .tcp_port(address.port())
-        .user(Some("root"))
-        .prefer_socket(false);
-    let mut connection = Conn::new(options)
-        .await
-        .context("cannot connect to the demo's server")?;
+    let login = Login {
+        host: address.ip().to_string(),
+        user: "root".to_owned(),
+        tls_ca: None,
+    };
+    let mut connection = sql::connect(&login, address.port(), None).await?;
     let mut out = io::stdout();
     let mut statement = String::new();
     for line in SCRIPT.lines().filter(|line| !line.is_empty()) {
@@ -106,29 +92,7 @@ async fn execute(connection: &mut Conn, statement: &str) -> Result<String> {
             (0, _, 0) => "OK".to_owned(),
             (0, _, affected) => format!("OK, {} affected", counted(affected)),
             (_, 0, _) => "Empty set".to_owned(),
-            (_, count, _) => format!("{}\n{}", table(&columns, rows), counted(count as u64)),
+            (_, count, _) => format!("{}\n{}", table(&columns, &rows), counted(count as u64)),
         },
     )
-}
-
-fn table(columns: &[Column], rows: Vec<Row>) -> Table {
-    let mut table = Table::new();
-    table
-        .load_preset(ASCII_FULL_CONDENSED)
-        .set_style(TableComponent::MiddleHeaderIntersections, '+');
-    table.set_header(columns.iter().map(Column::name_str));
-    for row in rows {
-        let cell = |index| {
-            row.get::<Option<String>, _>(index)
-                .flatten()
-                .unwrap_or_else(|| "NULL".to_owned())
-        };
-        table.add_row((0..columns.len()).map(cell));
-    }
-    for (shown, column) in table.column_iter_mut().zip(columns) {
-        if column.column_type().is_numeric_type() {
-            shown.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    table
 }

@@ -7,6 +7,8 @@ mod demo;
 mod load;
 mod network;
 mod nodes;
+mod sql;
+mod tail;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::{self, ExitCode};
@@ -55,6 +57,12 @@ fn run(command: Command) -> Result<()> {
             outcome.context("interrupted; what was already started goes on")?
         }),
         Command::Load(load) => load::run(&load),
+        Command::Tail(tail) => until_signal(async |interrupt| {
+            match interrupt.run_until_cancelled(tail::run(&tail)).await {
+                None if tail.follow => Ok(()),
+                outcome => outcome.context("interrupted")?,
+            }
+        }),
         Command::Demo => {
             let directory = tempfile::Builder::new().prefix("freshet-demo-").tempdir();
             let directory = directory.context("cannot make a temporary directory")?;
@@ -99,7 +107,7 @@ fn start_logging(cli: &Cli) {
     let default = match cli.command {
         // That module logs an error for each call that reaches Raft after it has stopped.
         Command::Server(_) => "warn,freshet=info,openraft=error,openraft::raft::raft_inner=off",
-        Command::Demo | Command::Load(_) | Command::Admin(_) => {
+        Command::Demo | Command::Load(_) | Command::Tail(_) | Command::Admin(_) => {
             "error,openraft::raft::raft_inner=off"
         }
     };

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
+use crate::count::{Census, Count};
 use crate::link::Link;
 use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use crate::schema::TableSchema;
@@ -32,6 +33,9 @@ pub trait Backend: Send + Sync {
 
     /// Waits as `scan` does, then tells whether the condition holds for each row of the write.
     async fn check(&self, check: Check) -> Result<bool>;
+
+    /// Waits as `scan` does, then counts binlog records without reading their values.
+    async fn count(&self, count: Count) -> Result<Census>;
 
     /// Moves everything applied so far from memory and the log into segment files.
     async fn flush(&self) -> Result<()>;

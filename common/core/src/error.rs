@@ -35,6 +35,8 @@ pub enum ErrorKind {
     UnknownVariable,
     UnknownAccount,
     AccountExists,
+    UnknownJob,
+    JobExists,
     AmbiguousColumn,
     DatabaseExists,
     TableExists,

@@ -3,6 +3,7 @@
 
 pub mod access;
 pub mod backend;
+pub mod count;
 pub mod durable;
 mod error;
 pub mod failover;

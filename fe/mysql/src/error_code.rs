@@ -104,6 +104,8 @@ impl ErrorCode {
             ErrorKind::SubqueryRows => (1242, "21000"),
             ErrorKind::Conflict => (1213, "40001"),
             ErrorKind::UnknownAccount | ErrorKind::AccountExists => (1396, "HY000"),
+            ErrorKind::JobExists => (1537, "HY000"),
+            ErrorKind::UnknownJob => (1539, "HY000"),
             ErrorKind::PrivilegeDenied => (1142, "42000"),
             ErrorKind::AccessDenied => (1045, "28000"),
             ErrorKind::OutOfMemory => (1037, "HY001"),

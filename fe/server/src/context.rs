@@ -1,11 +1,12 @@
 //! One attempt at one statement.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use chrono::NaiveDateTime;
 use freshet_common::access::AccountName;
-use freshet_common::{Result, Tso};
+use freshet_common::{Result, StreamId, Tso};
 use freshet_meta::{Change, State};
 use freshet_mysql::SERVER_VERSION;
 use freshet_planner::Environment;
@@ -13,8 +14,9 @@ use freshet_planner::Environment;
 use crate::access::Rights;
 use crate::names::Names;
 use crate::node::{Node, Snapshot};
+use crate::read::Next;
 use crate::session::{Client, Variables};
-use crate::transaction::Transaction;
+use crate::transaction::{Pin, Transaction};
 
 /// What a statement reads, and what it has done so far. Dropping it undoes the statement.
 pub struct Context<'a> {
@@ -34,6 +36,9 @@ pub struct Context<'a> {
     /// Set when a read ends at a past TSO that a commit could still take. The attempt then fails,
     /// and is repeated once that TSO is settled.
     pub unsettled: Option<Tso>,
+    /// Set when a read needs a batch that is not `measured`. That too fails the attempt.
+    pub unmeasured: Option<Next>,
+    pub measured: BTreeMap<StreamId, Pin>,
     /// Whether large queries may run in stages on the backends.
     pub may_spread: bool,
 }
@@ -67,6 +72,8 @@ impl<'a> Context<'a> {
             work: earlier.next_statement(),
             warnings: Vec::new(),
             unsettled: None,
+            unmeasured: None,
+            measured: BTreeMap::new(),
             may_spread: true,
         })
     }

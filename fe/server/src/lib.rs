@@ -3,6 +3,7 @@
 mod access;
 mod context;
 mod ddl;
+mod jobs;
 mod load;
 mod names;
 mod node;

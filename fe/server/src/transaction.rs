@@ -5,6 +5,8 @@
 //! it back.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use freshet_common::backend::{Check, Condition};
 use freshet_common::write::Staged;
@@ -13,7 +15,7 @@ use freshet_common::{
     bail, error, failover,
 };
 use freshet_meta::{
-    Change, Commit, Consumption, Label, OffsetMove, Outcome, Replica, StagedWrite, State,
+    Change, Commit, Consumption, Label, OffsetMove, Outcome, Replica, StagedWrite, State, Ticket,
 };
 use futures::future::try_join_all;
 
@@ -26,15 +28,44 @@ pub struct Transaction {
     /// Tablets that this statement's changes drop, along with what earlier ones wrote to them.
     pub overwritten: BTreeSet<TabletId>,
     pub labels: Vec<Label>,
-    /// The snapshot in which each stream was first read. It fixes the stream's batch.
-    pub pins: BTreeMap<StreamId, Snapshot>,
-    pub consumed: BTreeMap<StreamId, BTreeMap<PartitionId, OffsetMove>>,
+    pub pins: BTreeMap<StreamId, Pin>,
+    /// Each of these streams is pinned.
+    pub consumed: BTreeMap<StreamId, Consumed>,
+    /// For each `SELECT ... FOR UPDATE`, whether all of its rows have been sent to the client.
+    pub deliveries: Vec<Arc<AtomicBool>>,
+    /// The run of a job that this is, with the rows that it wrote.
+    pub run: Option<(Ticket, u64)>,
     /// The LSN of the last row staged.
     pub last_lsn: i64,
     /// A statement that consumes a stream has failed, so one target would miss the batch.
     pub missed_batch: bool,
     /// It was opened by BEGIN or with autocommit off, so later statements may use its pins.
     pub spans_statements: bool,
+}
+
+/// Fixes a stream's batch, from its first read on.
+#[derive(Clone)]
+pub struct Pin {
+    /// It has the offsets and the heads.
+    pub snapshot: Snapshot,
+    /// The last commit of a batch that ends before the heads.
+    pub end: Option<Tso>,
+}
+
+impl Pin {
+    pub fn whole(snapshot: Snapshot) -> Self {
+        Self {
+            snapshot,
+            end: None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Consumed {
+    pub moves: BTreeMap<PartitionId, OffsetMove>,
+    /// It was read through `@reset()`.
+    pub resets: bool,
 }
 
 pub struct PendingWrite {
@@ -76,9 +107,12 @@ impl Transaction {
         self.writes.extend(statement.writes);
         self.labels.extend(statement.labels);
         self.pins.extend(statement.pins);
-        for (stream, moves) in statement.consumed {
-            self.consumed.entry(stream).or_default().extend(moves);
+        for (stream, more) in statement.consumed {
+            let consumed = self.consumed.entry(stream).or_default();
+            consumed.moves.extend(more.moves);
+            consumed.resets |= more.resets;
         }
+        self.deliveries.extend(statement.deliveries);
         self.last_lsn = statement.last_lsn;
     }
 
@@ -102,7 +136,7 @@ impl Transaction {
     /// Commits within `turn`, if there is one. After [`Verdict::Outdated`] there may be, and a
     /// statement that runs again while holding it cannot be overtaken.
     pub async fn try_commit(mut self, node: &Node, turn: &mut Option<Turn>) -> Result<Verdict> {
-        if self.missed_batch {
+        if self.missed_batch || !self.deliveries.iter().all(|it| it.load(Ordering::Acquire)) {
             bail!(
                 Invalid,
                 "The transaction was rolled back, because a statement that consumes a stream failed \
@@ -111,7 +145,7 @@ impl Transaction {
         }
         self.writes.retain(|write| !write.shares.is_empty());
         let is_empty = self.changes.is_empty() && self.writes.is_empty();
-        if is_empty && self.labels.is_empty() && self.consumed.is_empty() {
+        if is_empty && self.labels.is_empty() && self.consumed.is_empty() && self.run.is_none() {
             return Ok(Verdict::Committed);
         }
         let tables: BTreeSet<_> = self.writes.iter().map(|write| write.table).collect();
@@ -213,6 +247,7 @@ impl Transaction {
             changes: self.changes.clone(),
             writes: writes.collect(),
             load: None,
+            run: self.run.clone(),
         };
         self.set_may_be_committed(true);
         let outcome = node.meta.commit(commit, yields_on).await;
@@ -224,9 +259,14 @@ impl Transaction {
     }
 
     fn consumptions(&self) -> impl Iterator<Item = Consumption> {
-        self.consumed.iter().map(|(stream, moves)| Consumption {
-            stream: *stream,
-            moves: moves.values().copied().collect(),
+        self.consumed.iter().map(|(stream, consumed)| {
+            let pinned = self.pins[stream].snapshot.state.stream(*stream);
+            Consumption {
+                stream: *stream,
+                generation: pinned.expect("it was read there").generation,
+                moves: consumed.moves.values().copied().collect(),
+                resets: consumed.resets,
+            }
         })
     }
 

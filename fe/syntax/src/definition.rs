@@ -3,6 +3,7 @@
 //! The parser checks the form of each clause. Rules that relate one clause to another, such as
 //! that a key names a column or that a default suits its type, are left to the server.
 
+use freshet_common::Tso;
 use freshet_common::schema::{ColumnDefault, ColumnType, KeyModel};
 use sqlparser::ast::Query;
 
@@ -200,6 +201,16 @@ pub struct CreateStream {
     pub name: Name,
     pub if_not_exists: bool,
     pub base: Name,
+    pub start: Option<SeekPoint>,
     pub comment: String,
     pub properties: Properties,
+}
+
+/// Where in its table's history a stream is put.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SeekPoint {
+    Version(Tso),
+    Time(String),
+    Earliest,
+    Latest,
 }

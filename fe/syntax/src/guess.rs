@@ -6,8 +6,8 @@ use crate::parser::Parser;
 const WRITE_VERBS: &[&str] = &["INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE"];
 const BEFORE_A_TABLE: &[&str] = &["FROM", "JOIN", "USING", ","];
 
-/// For each statement of the text that looks like a write, each name in it that stands where a table could be read, other
-/// than through `@snapshot()`. Some may be columns.
+/// For each statement of the text that looks like a write or a `SELECT ... FOR UPDATE`, each name
+/// in it that stands where a table could be read, other than through `@snapshot()`. Some may be columns.
 pub fn names_read_by_write(sql: &str) -> Vec<Name> {
     let mut parser = Parser::new(sql);
     let mut names = read_by_write(&mut parser);
@@ -18,7 +18,7 @@ pub fn names_read_by_write(sql: &str) -> Vec<Name> {
 }
 
 fn read_by_write(parser: &mut Parser) -> Vec<Name> {
-    let may_write = parser.token.is_any(WRITE_VERBS) || parser.at("WITH");
+    let may_write = parser.token.is_any(WRITE_VERBS) || parser.token.is_any(&["WITH", "SELECT"]);
     let (mut names, mut has_verb) = (Vec::new(), false);
     while !parser.at_end() {
         let token = parser.advance();

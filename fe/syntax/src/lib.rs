@@ -10,6 +10,7 @@ mod account;
 mod definition;
 mod grammar;
 mod guess;
+mod job;
 mod lexer;
 mod parameter;
 mod parser;
@@ -26,7 +27,8 @@ use sqlparser::ast::{DataType, Expr, Query};
 pub use account::*;
 pub use definition::*;
 pub use guess::names_read_by_write;
-use lexer::Lexer;
+pub use job::*;
+use lexer::Kind;
 pub use parameter::Parameters;
 use parser::Parser;
 pub use parser::unsupported;
@@ -52,18 +54,26 @@ pub fn split(sql: &str) -> (&str, Option<&str>) {
     if !sql.trim_end().trim_end_matches(';').contains(';') {
         return (sql, None);
     }
-    let mut tokens = Lexer::new(sql).tokens().skip_while(|token| token.is(";"));
-    let Some(mut end) = tokens.find(|token| token.is(";")) else {
+    let mut parser = Parser::new(sql);
+    while parser.eat(";") {}
+    parser.skip_statement();
+    let mut end = parser.token;
+    if end.kind == Kind::End {
         return (sql, None);
-    };
-    let first = &sql[..end.offset];
-    for token in tokens {
-        if !token.is(";") {
-            return (first, Some(&sql[end.offset + 1..]));
-        }
-        end = token;
     }
-    (first, None)
+    let first = &sql[..end.offset];
+    while parser.token.is(";") {
+        end = parser.advance();
+    }
+    let has_more = parser.token.kind != Kind::End;
+    (first, has_more.then(|| &sql[end.offset + 1..]))
+}
+
+/// Parses one write or more, with `;` between them.
+pub fn parse_job_body(sql: &str, nesting_max: usize) -> Result<Vec<Statement>> {
+    let mut parser = Parser::new(sql);
+    parser.nesting_max = nesting_max;
+    parser.job_body()
 }
 
 /// For text that has been within the limit on nesting before, such as a view's.

@@ -304,7 +304,11 @@ impl Parser<'_> {
                 parser.string().map(Read::AsOfTime)
             });
         }
-        let version = self.unsigned("a version from 0 to 9223372036854775807")?;
-        Ok(Some(Read::AsOfVersion(Tso(version))))
+        Ok(Some(Read::AsOfVersion(self.version()?)))
+    }
+
+    pub(crate) fn version(&mut self) -> Result<Tso> {
+        self.unsigned("a version from 0 to 9223372036854775807")
+            .map(Tso)
     }
 }

@@ -5,7 +5,9 @@ use std::fmt;
 
 use sqlparser::ast::{Expr, Query, TableWithJoins, UnaryOperator, Value};
 
-use crate::{AccountStatement, AlterAction, CreateStream, CreateTable, CreateView};
+use crate::{
+    AccountStatement, AlterAction, CreateStream, CreateTable, CreateView, JobStatement, SeekPoint,
+};
 
 /// `"key" = "value"` pairs in the order written. No key occurs twice.
 pub type Properties = Vec<(String, String)>;
@@ -15,6 +17,8 @@ pub enum Statement {
     /// Nothing but comments.
     Empty,
     Query(Box<Query>),
+    /// A query that consumes the streams that it reads, when its transaction commits.
+    QueryForUpdate(Box<Query>),
     /// Holds a query or a write.
     Explain(Box<Statement>),
 
@@ -71,11 +75,17 @@ pub enum Statement {
         name: Name,
         comment: String,
     },
+    SeekStream {
+        name: Name,
+        point: SeekPoint,
+    },
     DropStream {
         name: Name,
         if_exists: bool,
         force: bool,
     },
+
+    Job(JobStatement),
 
     Use {
         database: String,

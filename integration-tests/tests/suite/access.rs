@@ -27,6 +27,7 @@ const NEEDS: &[(&str, &str)] = &[
     ("SELECT v, SELECT t", "SELECT * FROM v JOIN t USING (k)"),
     ("SELECT s", "SELECT * FROM s"),
     ("SELECT s", "SELECT * FROM s@snapshot()"),
+    ("SELECT s", "SELECT * FROM s@next()"),
     ("SHOW t", "DESCRIBE t"),
     ("SHOW t", "SHOW FULL COLUMNS FROM t"),
     ("SHOW t", "SHOW CREATE TABLE t"),
@@ -57,6 +58,12 @@ const NEEDS: &[(&str, &str)] = &[
     ("ALTER d, ALTER b", "ALTER TABLE d REPLACE WITH TABLE b"),
     ("ALTER d, ALTER b, DROP d, DROP b", r#"ALTER TABLE d REPLACE WITH TABLE b PROPERTIES ("swap" = "false")"#),
     ("ALTER r", "ALTER STREAM r SET COMMENT 'new'"),
+    ("ALTER r", "ALTER STREAM r SEEK TO EARLIEST"),
+    ("CREATE *, SELECT r, LOAD u", "CREATE JOB {other} ON STREAM r DO INSERT INTO u (k) SELECT k FROM r"),
+    ("ADMIN *", "PAUSE JOB {db}"),
+    ("ADMIN *", "RESUME JOB {db}"),
+    ("ADMIN *", "CREATE OR REPLACE JOB {db} ON SCHEDULE EVERY 1 WEEK DO DELETE FROM u WHERE k = 0"),
+    ("ADMIN *", "DROP JOB {db}_2"),
     ("DROP r", "DROP STREAM r"),
     ("DROP w", "DROP VIEW w"),
     ("DROP d", "DROP TABLE d"),
@@ -173,6 +180,10 @@ fn each_statement(database: &Database) -> Result<()> {
     let mut scene = Scene::new(database)?;
     let other = format!("{}_other", database.name);
     scene.root.execute(&format!("CREATE USER {other}"))?;
+    for job in [database.name.clone(), format!("{}_2", database.name)] {
+        let sql = format!("CREATE JOB {job} ON SCHEDULE EVERY 1 WEEK DO DELETE FROM u WHERE k = 0");
+        scene.root.execute(&sql)?;
+    }
     let version = r#"SELECT MAX(__DORIS_BINLOG_TSO__) FROM binlog("table" = "t")"#;
     let version = scene.root.number(version)?.to_string();
     for (needs, sql) in NEEDS {

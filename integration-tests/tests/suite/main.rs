@@ -13,6 +13,7 @@ mod loading;
 mod membership;
 mod memory;
 mod model;
+mod pipelines;
 mod prepared;
 mod recreate;
 mod replicas;
@@ -59,6 +60,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(limits::trials(&shared[0]));
     trials.extend(prepared::trials(&shared[0]));
     trials.extend(concurrency::trials(&shared));
+    trials.extend(pipelines::trials(&shared));
     trials.extend(startup::trials());
     trials.extend(workload::trials());
     trials.extend(shared[..2].iter().flat_map(errors::trials));

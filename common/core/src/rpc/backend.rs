@@ -13,8 +13,8 @@ use proto::backend_client::BackendClient;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::backend_messages::{
-    decode_check, decode_header, decode_part, decode_scan, encode_check, encode_header,
-    encode_part, encode_scan,
+    decode_census, decode_check, decode_count, decode_header, decode_part, decode_scan,
+    encode_census, encode_check, encode_count, encode_header, encode_part, encode_scan,
 };
 use super::encoding::{
     decode_batch, decode_writes, encode_batch, encode_writes, error_from, required,
@@ -25,6 +25,7 @@ use super::replica_messages::{
 };
 use super::{Channel, Credentials};
 use crate::backend::{Backend, Batches, Check, Scan, StagePart, Write};
+use crate::count::{Census, Count};
 use crate::link::Link;
 use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use crate::{BackendId, Error, Result, TabletId, WriteId, bail};
@@ -102,6 +103,12 @@ impl Backend for RemoteBackend {
         let request = self.request(encode_check(&check));
         let reply = self.reply(self.client.clone().check(request).await)?;
         Ok(reply.holds)
+    }
+
+    async fn count(&self, count: Count) -> Result<Census> {
+        let request = self.request(encode_count(count));
+        let reply = self.reply(self.client.clone().count(request).await);
+        reply.map(decode_census)
     }
 
     async fn flush(&self) -> Result<()> {
@@ -202,6 +209,11 @@ impl proto::backend_server::Backend for Service {
     async fn check(&self, request: Request<proto::CheckRequest>) -> Reply<proto::CheckReply> {
         let holds = self.0.check(decode_check(self.accept(request)?)?).await?;
         Ok(Response::new(proto::CheckReply { holds }))
+    }
+
+    async fn count(&self, request: Request<proto::CountRequest>) -> Reply<proto::CountReply> {
+        let census = self.0.count(decode_count(self.accept(request)?)).await?;
+        Ok(Response::new(encode_census(census)))
     }
 
     async fn flush(&self, request: Request<proto::FlushRequest>) -> Reply<proto::Done> {

@@ -14,6 +14,7 @@ use crate::backend::{
     ChangeMode, Check, Condition, Scan, ScanColumn, Source, StagePart, Tally, Window, Write,
     WriteKind,
 };
+use crate::count::{Census, Count};
 use crate::{ColumnId, Result, TabletId, Tso, WriteId, bail};
 
 pub fn encode_header(write: &Write) -> proto::StageRequest {
@@ -194,4 +195,38 @@ pub fn decode_check(message: proto::CheckRequest) -> Result<Check> {
         write: WriteId(message.write),
         condition,
     })
+}
+
+pub fn encode_count(count: Count) -> proto::CountRequest {
+    proto::CountRequest {
+        tablet: count.tablet.0,
+        version: count.version.0,
+        after: count.after.0,
+        listed_max: count.listed_max,
+    }
+}
+
+pub fn decode_count(message: proto::CountRequest) -> Count {
+    Count {
+        tablet: TabletId(message.tablet),
+        version: Tso(message.version),
+        after: Tso(message.after),
+        listed_max: message.listed_max,
+    }
+}
+
+pub fn encode_census(census: Census) -> proto::CountReply {
+    let size = |(Tso(tso), records)| proto::CommitSize { tso, records };
+    proto::CountReply {
+        records: census.records,
+        first: census.first.into_iter().map(size).collect(),
+    }
+}
+
+pub fn decode_census(message: proto::CountReply) -> Census {
+    let first = message.first.into_iter();
+    Census {
+        records: message.records,
+        first: first.map(|size| (Tso(size.tso), size.records)).collect(),
+    }
 }

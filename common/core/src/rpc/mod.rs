@@ -24,7 +24,7 @@ use tonic::transport::server::TcpIncoming;
 pub use backend::RemoteBackend;
 pub use connections::Connections;
 pub use credentials::{Channel, Credentials, TOKEN_VARIABLE};
-pub use encoding::{decode, encode, error_from};
+pub use encoding::{decode, decode_batch, encode, encode_batch, error_from};
 pub use frontend::RemoteFrontend;
 
 use crate::backend::Backend;

@@ -14,6 +14,7 @@ use futures::{StreamExt, stream};
 use tokio::sync::SetOnce;
 
 use crate::backend::*;
+use crate::count::{Census, Count};
 use crate::link::Link;
 use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use crate::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
@@ -134,6 +135,10 @@ impl Backend for Fake {
 
     async fn check(&self, _: Check) -> Result<bool> {
         self.script.before_batch(0).await.map(|()| true)
+    }
+
+    async fn count(&self, _: Count) -> Result<Census> {
+        pending().await
     }
 
     async fn flush(&self) -> Result<()> {

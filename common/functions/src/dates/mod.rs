@@ -9,7 +9,7 @@ use arrow::array::{ArrayRef, Decimal128Array};
 use arrow::datatypes::DataType;
 use chrono::{DateTime, NaiveDateTime, SubsecRound, TimeDelta, Utc};
 use freshet_common::schema::{ColumnType, DATETIME_PRECISION_MAX};
-use freshet_common::{Result, TimeZone, bail};
+use freshet_common::{Result, TimeZone, Tso, bail};
 
 use self::time_of_day::Time;
 use crate::Clock;
@@ -36,6 +36,8 @@ pub(crate) fn functions() -> Vec<Function> {
         time_now("utc_time", utc),
         Function::new("unix_timestamp", 0..=1, unix_timestamp_type, unix_timestamp),
         Function::new("from_unixtime", 1..=2, from_unixtime_type, from_unixtime),
+        Function::new("tso_to_time", 1..=1, |_| Ok(datetime_type(3)), tso_to_time),
+        Function::new("time_to_tso", 1..=1, |_| Ok(DataType::Int64), time_to_tso),
     ];
     let plain = vec![
         Function::new(
@@ -210,6 +212,24 @@ fn from_unixtime(call: &Call) -> Result<ArrayRef> {
     }
     rows!(call, |time: Seconds, pattern: Text| -> Option<Text> {
         format::show(local(time)?, pattern)
+    })
+}
+
+fn tso_to_time(call: &Call) -> Result<ArrayRef> {
+    let zone = call.clock()?.time_zone;
+    rows!(call, |tso: Int| -> Option<Moment> {
+        let instant = DateTime::from_timestamp_millis(Tso(tso).unix_ms()).filter(|_| tso >= 0);
+        Some(zone.local(instant?))
+    })
+}
+
+/// A time that no TSO has gives NULL.
+fn time_to_tso(call: &Call) -> Result<ArrayRef> {
+    let zone = call.clock()?.time_zone;
+    rows!(call, |moment: Moment| -> Option<Int> {
+        let unix_ms = zone.instant(moment).timestamp_millis();
+        let tso = Tso::last_of(unix_ms);
+        (tso.unix_ms() == unix_ms).then_some(tso.0)
     })
 }
 

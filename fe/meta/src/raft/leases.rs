@@ -26,17 +26,22 @@ impl Meta {
     /// A snapshot that holds every commit acknowledged before this call.
     pub async fn snapshot(&self) -> Result<Snapshot> {
         self.linearize().await?;
+        Ok(self.latest_snapshot())
+    }
+
+    /// A snapshot of [`Self::latest`], which asks no other frontend.
+    pub fn latest_snapshot(&self) -> Snapshot {
         let mut held = self.leases.0.lock();
         let state = self.latest();
         let tso = state.last_tso();
         *held.entry(tso).or_default() += 1;
-        Ok(Snapshot {
+        Snapshot {
             state,
             _lease: Arc::new(Lease {
                 leases: self.leases.clone(),
                 tso,
             }),
-        })
+        }
     }
 
     /// No frontend holds an older snapshot or will take one, unless its lease has run out.

@@ -108,6 +108,16 @@ impl Meta {
         self.role(|role| role.state.is_leader())
     }
 
+    /// Resolves once [`Self::is_leader`] differs from `leads`.
+    pub async fn lead_changes_from(&self, leads: bool) {
+        let mut role = self.raft.server_metrics();
+        while self.is_leader() == leads {
+            if role.changed().await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+
     /// The newest state that this node has applied.
     pub fn latest(&self) -> Arc<State> {
         self.states.borrow().clone()

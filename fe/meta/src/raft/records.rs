@@ -57,6 +57,9 @@ maps! {
     10 => accounts,
     11 => prepared_loads,
     12 => decided_loads,
+    20 => jobs,
+    21 => job_progress,
+    22 => job_runs,
     32 => outcomes,
 }
 

@@ -81,6 +81,7 @@ impl State {
                 for new in partitions {
                     self.replace_partition(*table, new)?;
                 }
+                self.note_truncation(*table, "TRUNCATE or INSERT OVERWRITE")?;
             }
             Change::RenamePartition { table, from, to } => {
                 let table = self.table_mut(*table)?;
@@ -96,6 +97,7 @@ impl State {
                     .partitions
                     .retain(|p| p.id != dropped.id);
                 self.discard_partition(*table, &dropped);
+                self.note_truncation(*table, "DROP PARTITION")?;
             }
             Change::CreateView {
                 database,
@@ -117,11 +119,16 @@ impl State {
             Change::Account(name, change) => self.change_account(name, change)?,
             Change::CreateStream(stream) => self.create_stream(stream)?,
             Change::CommentStream { stream, comment } => {
-                let mut changed = self.stream(*stream)?.clone();
-                Arc::make_mut(&mut changed).comment = comment.clone();
-                self.streams.insert(*stream, changed);
+                self.stream_mut(*stream)?.comment = comment.clone();
             }
+            Change::SeekStream(stream, point) => self.seek(*stream, *point)?,
             Change::DropStream(stream) => self.drop_stream(*stream)?,
+            Change::CreateJob(job) => self.create_job(job)?,
+            Change::ChangeJob {
+                name,
+                since,
+                change,
+            } => self.change_job(name, *since, *change)?,
         }
         Ok(())
     }
@@ -147,6 +154,7 @@ impl State {
                 Object::View(_) => drop(self.names.remove(&(id, name.to_owned()))),
             }
         }
+        self.drop_jobs_in(id);
         self.forget_labels(|database, _| database == id);
         self.databases.remove(name);
         Ok(())

@@ -13,7 +13,10 @@ use freshet_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{AccountChange, Definition, Load, LoadCommit, Position, Replica, Step, Stream, View};
+use super::{
+    AccountChange, Definition, Failure, Job, JobChange, Load, LoadCommit, Position, Replica,
+    SeekPoint, Step, Stream, Ticket, View,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proposal {
@@ -51,6 +54,8 @@ pub enum Command {
     PrepareLoad(Arc<Load>),
     /// The load may be prepared, or only staged.
     AbortLoad(Arc<Load>),
+    /// Notes that a job's run failed. If its commit is still on its way, that will be refused.
+    FailRun(Ticket, Failure),
     /// Drops the labels and the loads that have expired.
     ForgetLabels,
     /// Only takes a TSO.
@@ -85,6 +90,9 @@ pub struct Commit {
     pub writes: Vec<StagedWrite>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub load: Option<LoadCommit>,
+    /// The run of a job that this is, with the rows that it wrote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<(Ticket, u64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,7 +115,11 @@ pub struct Label {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Consumption {
     pub stream: StreamId,
+    /// The stream's, when the batch was read.
+    pub generation: u64,
     pub moves: Vec<OffsetMove>,
+    /// The batch is the whole table, so it revives a stale stream.
+    pub resets: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -183,7 +195,15 @@ pub enum Change {
         stream: StreamId,
         comment: String,
     },
+    SeekStream(StreamId, SeekPoint),
     DropStream(StreamId),
+    CreateJob(Arc<Job>),
+    /// Fails with a conflict unless the job is still as it has been `since`.
+    ChangeJob {
+        name: String,
+        since: Tso,
+        change: JobChange,
+    },
     Account(AccountName, AccountChange),
 }
 

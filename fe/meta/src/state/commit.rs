@@ -11,6 +11,9 @@ impl State {
     /// Leaves the state half changed unless the outcome is [`Outcome::Applied`].
     pub(super) fn commit(&mut self, commit: &Commit) -> Result<Outcome> {
         let tso = self.last_tso();
+        if let Some((ticket, rows)) = &commit.run {
+            self.end_run(ticket, Ok(*rows))?;
+        }
         let load = commit.load.as_ref().map(|load| self.commit_load(load));
         let load = load.transpose()?;
         for label in &commit.labels {
@@ -79,6 +82,17 @@ impl State {
     /// gone: its offset went with it, so another consumer may have taken the same changes.
     fn consume(&mut self, consumption: &Consumption) -> Result<bool> {
         let stream = self.stream(consumption.stream)?.clone();
+        if stream.generation != consumption.generation {
+            bail!(
+                Conflict,
+                "Stream '{}' was moved by SEEK or turned stale after its batch was read, so the \
+                 transaction was rolled back",
+                stream.name
+            );
+        }
+        if consumption.resets && stream.stale.is_some() {
+            self.stream_mut(stream.id)?.stale = None;
+        }
         let table = self.tables.get(&stream.table);
         let partitions = table.iter().flat_map(|table| &table.partitions);
         let existing: BTreeSet<_> = partitions.map(|partition| partition.id).collect();

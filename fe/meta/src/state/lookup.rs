@@ -1,11 +1,13 @@
 //! Reading the state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use freshet_common::{
     BackendId, ClusterId, DatabaseId, PartitionId, Result, StreamId, TableId, TabletId, Tso, error,
 };
+use imbl::OrdMap;
+use imbl::ordmap::DiffItem;
 
 use super::{BackendEntry, Object, Offset, Partition, State, Stream, Table, Tablet};
 
@@ -117,6 +119,10 @@ impl State {
         self.streams.values()
     }
 
+    pub fn streams_on(&self, table: TableId) -> impl Iterator<Item = &Arc<Stream>> {
+        self.streams().filter(move |stream| stream.table == table)
+    }
+
     pub fn stream(&self, id: StreamId) -> Result<&Arc<Stream>> {
         let stream = self.streams.get(&id);
         stream.ok_or_else(|| error!(UnknownTable, "Unknown table: the stream has been dropped"))
@@ -126,4 +132,27 @@ impl State {
         let offset = self.offsets.get(&(stream, partition));
         offset.copied().unwrap_or_default()
     }
+
+    /// The tables on which a stream may have more to give than in an earlier state, or have become
+    /// unreadable. It takes time in proportion to the differences.
+    pub fn stirred_since(&self, old: &Self) -> BTreeSet<TableId> {
+        let written = changed(&old.tablets, &self.tablets).map(|tablet| tablet.table);
+        let altered = changed(&old.tables, &self.tables).map(|table| table.id);
+        let moved = changed(&old.streams, &self.streams).map(|stream| stream.table);
+        written.chain(altered).chain(moved).collect()
+    }
+
+    pub fn has_jobs_of(&self, other: &Self) -> bool {
+        changed(&other.jobs, &self.jobs).next().is_none()
+    }
+}
+
+fn changed<'a, K: Ord, V: PartialEq>(
+    old: &'a OrdMap<K, V>,
+    new: &'a OrdMap<K, V>,
+) -> impl Iterator<Item = &'a V> {
+    old.diff(new).map(|item| match item {
+        DiffItem::Add(_, value) | DiffItem::Remove(_, value) => value,
+        DiffItem::Update { new, .. } => new.1,
+    })
 }

@@ -11,6 +11,9 @@ mod command;
 mod commit;
 mod feed;
 #[cfg(test)]
+mod job_tests;
+mod jobs;
+#[cfg(test)]
 mod load_tests;
 mod loads;
 mod lookup;
@@ -19,6 +22,7 @@ mod outcomes;
 mod repair;
 #[cfg(test)]
 mod repair_tests;
+mod seek;
 mod stream;
 mod survey;
 #[cfg(test)]
@@ -38,9 +42,11 @@ use serde::{Deserialize, Serialize};
 pub use accounts::*;
 pub use catalog::*;
 pub use command::*;
+pub use jobs::*;
 pub use loads::*;
 pub use moves::*;
 pub(crate) use outcomes::ProposalId;
+pub use seek::*;
 pub use stream::*;
 pub use survey::*;
 
@@ -59,6 +65,11 @@ pub struct State {
     pub(crate) prepared_loads: OrdMap<WriteId, Arc<Load>>,
     pub(crate) decided_loads: OrdMap<WriteId, DecidedLoad>,
     pub(crate) accounts: OrdMap<AccountName, Arc<Account>>,
+    pub(crate) jobs: OrdMap<String, Arc<Job>>,
+    /// Apart from the jobs, since it changes with every run.
+    pub(crate) job_progress: OrdMap<String, Progress>,
+    /// The latest runs of each job, by number.
+    pub(crate) job_runs: OrdMap<(String, u64), Arc<Run>>,
     /// The entries that each backend has not yet called durable.
     pub(crate) feed: OrdMap<(BackendId, Tso), Arc<FeedEntry>>,
     /// What came of the proposals that may still be sent again.
@@ -140,6 +151,7 @@ impl State {
             Command::Repair(steps) => steps.iter().for_each(|step| self.take_step(*step)),
             Command::PrepareLoad(load) => return self.prepare_load(load),
             Command::AbortLoad(load) => self.abort_load(load)?,
+            Command::FailRun(ticket, failure) => self.end_run(ticket, Err(failure))?,
             Command::ForgetLabels => self.forget_expired_loads(),
             Command::Tick => {}
         }

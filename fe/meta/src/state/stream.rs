@@ -13,7 +13,12 @@ pub struct Stream {
     pub table: TableId,
     pub mode: ChangeMode,
     pub show_initial_rows: bool,
+    pub stale_on_truncate: bool,
     pub comment: String,
+    /// Rises when the stream is moved or turns stale, which voids the batches that are open.
+    pub generation: u64,
+    /// Why its window no longer accounts for the table's changes.
+    pub stale: Option<String>,
 }
 
 /// How far a stream has consumed one partition.

@@ -54,7 +54,10 @@ pub(crate) fn set_up() -> Vec<Command> {
         table: TABLE,
         mode: ChangeMode::Detail,
         show_initial_rows: false,
+        stale_on_truncate: false,
         comment: String::new(),
+        generation: 0,
+        stale: None,
     };
     let changes = vec![
         Change::CreateDatabase {
@@ -108,7 +111,9 @@ fn consume(through: Tso) -> Commit {
     };
     let consumptions = vec![Consumption {
         stream: STREAM,
+        generation: 0,
         moves: vec![step],
+        resets: false,
     }];
     Commit {
         consumptions,

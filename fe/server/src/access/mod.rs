@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use freshet_common::access::{Level, Privilege, login_refusal};
 use freshet_common::{Result, bail, error};
-use freshet_meta::{Account, Identity, State};
+use freshet_meta::{Account, Identity, Job, State};
 
 pub use accounts::run;
 pub use statements::authorize;
@@ -69,6 +69,17 @@ impl Rights {
     /// The user whose connections alone it may list and stop. An administrator has none.
     pub fn confined_to(&self) -> Option<&str> {
         (!self.has(Privilege::Admin, &Level::Global)).then_some(&self.0.name.user)
+    }
+
+    /// A job acts for its creator, and its errors can quote rows. So only that account and
+    /// administrators of the job's database may see or change it.
+    pub fn require_job(&self, state: &State, job: &Job) -> Result<()> {
+        let database = job.database.map(|id| state.database_name(id)).transpose()?;
+        let level = database.map_or(Level::Global, |name| Level::Database(name.to_owned()));
+        match job.definer == self.0.identity() {
+            true => Ok(()),
+            false => self.require(Privilege::Admin, &level),
+        }
     }
 
     pub fn sees_database(&self, database: &str) -> bool {

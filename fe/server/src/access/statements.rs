@@ -4,7 +4,7 @@ use freshet_common::Result;
 use freshet_common::access::Privilege::{self, Admin, Alter, Create, Drop, Load, Select, Show};
 use freshet_common::access::{AccountName, Level};
 use freshet_syntax::{
-    self as syntax, AccountStatement, AlterAction, Name, Statement, TableColumns,
+    self as syntax, AccountStatement, AlterAction, JobStatement, Name, Statement, TableColumns,
 };
 
 use super::Rights;
@@ -31,6 +31,7 @@ impl Guard<'_> {
         match statement {
             Statement::Empty
             | Statement::Query(_)
+            | Statement::QueryForUpdate(_)
             | Statement::Begin
             | Statement::Commit
             | Statement::Rollback
@@ -41,6 +42,7 @@ impl Guard<'_> {
             Statement::Show(show) => self.show(show),
             Statement::Describe(name) => self.on(Show, name),
             Statement::Account(statement) => self.account(statement),
+            Statement::Job(statement) => self.job(statement),
 
             Statement::Insert(insert) => self.on(Load, &insert.table),
             Statement::Update(update) => self.on(Load, &update.target.table),
@@ -78,9 +80,9 @@ impl Guard<'_> {
                 self.on(Alter, table)?;
                 actions.iter().try_for_each(|one| self.action(table, one))
             }
-            Statement::CreateIndex { table: name, .. } | Statement::AlterStream { name, .. } => {
-                self.on(Alter, name)
-            }
+            Statement::CreateIndex { table: name, .. }
+            | Statement::AlterStream { name, .. }
+            | Statement::SeekStream { name, .. } => self.on(Alter, name),
             Statement::DropTable { name, .. }
             | Statement::DropView { name, .. }
             | Statement::DropStream { name, .. } => self.on(Drop, name),
@@ -139,6 +141,22 @@ impl Guard<'_> {
             | AccountStatement::Drop { .. }
             | AccountStatement::ShowGrants(_)
             | AccountStatement::ShowAllGrants => self.admin(),
+        }
+    }
+
+    /// A body is checked when it is planned, and again in each run.
+    fn job(&self, statement: &JobStatement) -> Result<()> {
+        let (name, changes_it) = match statement {
+            JobStatement::Create(create) => {
+                let database = self.names.default_database.map(str::to_owned);
+                (self.rights).require(Create, &database.map_or(Level::Global, Level::Database))?;
+                (&create.name, create.or_replace)
+            }
+            JobStatement::Change { name, .. } => (name, true),
+        };
+        match self.names.state.job(name) {
+            Ok(job) if changes_it => self.rights.require_job(self.names.state, job),
+            _ => Ok(()),
         }
     }
 

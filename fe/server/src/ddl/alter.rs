@@ -26,6 +26,9 @@ pub async fn alter_table(
     for action in actions {
         let table = context.state.table(id)?.clone();
         if let Some(change) = change_for(context, name, &table, action).await? {
+            if let Change::DropPartition { .. } = change {
+                super::stream::warn_of_truncation(context, &table)?;
+            }
             context.change(change)?;
         }
     }

@@ -18,7 +18,7 @@ use itertools::Itertools;
 pub use alter::alter_table;
 pub use partitions::automatic_partitions;
 pub use properties::properties_of;
-pub use stream::{comment_stream, create_stream, drop_stream};
+pub use stream::{comment_stream, create_stream, drop_stream, seek_stream};
 pub use table::{create_index, create_table, create_table_like, drop_table, truncate};
 
 use crate::context::Context;

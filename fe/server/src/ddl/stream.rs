@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use freshet_common::backend::ChangeMode;
 use freshet_common::schema::Recording;
-use freshet_common::{Result, StreamId, bail, error};
-use freshet_meta::{Change, Object, Stream};
-use freshet_syntax::{CreateStream, Name};
+use freshet_common::{Result, StreamId, Tso, bail, error};
+use freshet_meta::{self as meta, Change, Object, Stream, Table};
+use freshet_syntax::{CreateStream, Name, SeekPoint};
+use itertools::Itertools;
 
 use super::properties::{parse_flag, refuse_unknown};
 use crate::context::Context;
@@ -15,6 +16,7 @@ use crate::read::has_old_values;
 
 const TYPE: &str = "type";
 const SHOW_INITIAL_ROWS: &str = "show_initial_rows";
+const ON_TRUNCATE: &str = "on_truncate";
 
 pub async fn create_stream(context: &mut Context<'_>, create: &CreateStream) -> Result<()> {
     if !context.node.settings.enable_table_stream {
@@ -34,7 +36,7 @@ pub async fn create_stream(context: &mut Context<'_>, create: &CreateStream) -> 
             create.base
         );
     };
-    let table = context.state.table(*id)?;
+    let table = &context.state.table(*id)?.clone();
 
     let property = |key: &str| {
         let found = create
@@ -55,8 +57,16 @@ pub async fn create_stream(context: &mut Context<'_>, create: &CreateStream) -> 
         SHOW_INITIAL_ROWS,
         property(SHOW_INITIAL_ROWS).unwrap_or("false"),
     )?;
+    let stale_on_truncate = match property(ON_TRUNCATE).unwrap_or("ignore") {
+        value if value.eq_ignore_ascii_case("ignore") => false,
+        value if value.eq_ignore_ascii_case("stale") => true,
+        value => bail!(
+            Invalid,
+            "{ON_TRUNCATE} must be `ignore` or `stale`, not '{value}'"
+        ),
+    };
     let is_known = |key: &str| {
-        [TYPE, SHOW_INITIAL_ROWS]
+        [TYPE, SHOW_INITIAL_ROWS, ON_TRUNCATE]
             .iter()
             .any(|known| known.eq_ignore_ascii_case(key))
     };
@@ -76,16 +86,94 @@ pub async fn create_stream(context: &mut Context<'_>, create: &CreateStream) -> 
             mode.name()
         );
     }
+    if show_initial_rows && create.start.is_some() {
+        bail!(
+            Invalid,
+            "A stream that starts in the past cannot have {SHOW_INITIAL_ROWS}; its @snapshot() gives \
+             the table at that point"
+        );
+    }
+    let start = create
+        .start
+        .as_ref()
+        .map(|start| resolve(context, table, start));
+    let start = start.transpose()?;
+    let id = StreamId(context.node.reserve_id().await?);
     let stream = Stream {
-        id: StreamId(context.node.reserve_id().await?),
+        id,
         database,
         name: create.name.name.clone(),
         table: table.id,
         mode,
         show_initial_rows,
+        stale_on_truncate,
         comment: create.comment.clone(),
+        generation: 0,
+        stale: None,
     };
-    context.change(Change::CreateStream(Arc::new(stream)))
+    context.change(Change::CreateStream(Arc::new(stream)))?;
+    start.map_or(Ok(()), |start| {
+        context.change(Change::SeekStream(id, start))
+    })
+}
+
+pub fn seek_stream(context: &mut Context<'_>, name: &Name, point: &SeekPoint) -> Result<()> {
+    let names = context.names();
+    let stream = names.stream(name, Some("ALTER"))?;
+    let (id, table) = (stream.id, names.base_table(stream)?.clone());
+    let point = resolve(context, &table, point)?;
+    context.change(Change::SeekStream(id, point))
+}
+
+fn resolve(context: &mut Context<'_>, table: &Table, point: &SeekPoint) -> Result<meta::SeekPoint> {
+    let (tso, written) = match point {
+        SeekPoint::Earliest => return Ok(meta::SeekPoint::Earliest),
+        SeekPoint::Latest => return Ok(meta::SeekPoint::Latest),
+        SeekPoint::Version(tso) => (*tso, format!("Version {tso}")),
+        SeekPoint::Time(time) => (
+            Tso::last_of(context.unix_ms(time)?),
+            format!("Time '{time}'"),
+        ),
+    };
+    let now = Tso::last_of(context.environment.now.timestamp_millis());
+    if tso > now.max(context.state.last_tso()) {
+        bail!(
+            Invalid,
+            "{written} is in the future, so a stream cannot be put there"
+        );
+    }
+    if let Some(earliest) = table.earliest_version.filter(|earliest| tso < *earliest) {
+        return Err(context.before_earliest(table, earliest));
+    }
+    context.require_settled(tso)?;
+    Ok(meta::SeekPoint::Version(tso))
+}
+
+/// For a statement that takes a table's rows away and records no deletes.
+pub fn warn_of_truncation(context: &mut Context<'_>, table: &Table) -> Result<()> {
+    let (mut named, mut unseen) = (Vec::new(), 0);
+    for stream in context.state.streams_on(table.id) {
+        let database = context.state.database_name(stream.database)?;
+        let effect = if stream.stale_on_truncate {
+            " (now stale)"
+        } else {
+            ""
+        };
+        match context.rights.sees(database, &stream.name) {
+            true => named.push(format!("{database}.{}{effect}", stream.name)),
+            false => unseen += 1,
+        }
+    }
+    named.extend((unseen > 0).then(|| format!("{unseen} that this account cannot see")));
+    let warning = format!(
+        "Rows were removed from table '{}' with no DELETE rows for its streams: {}",
+        table.name,
+        named.iter().format(", ")
+    );
+    if !named.is_empty() && !context.warnings.contains(&warning) {
+        context.warnings.push(warning);
+    }
+    Ok(())
 }
 
 pub fn comment_stream(context: &mut Context<'_>, name: &Name, comment: &str) -> Result<()> {

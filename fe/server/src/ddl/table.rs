@@ -133,6 +133,7 @@ pub async fn truncate(
         .work
         .overwritten
         .extend(old.iter().flat_map(|partition| &partition.tablets));
+    super::stream::warn_of_truncation(context, table)?;
     context.change(Change::ReplacePartitions {
         table: table.id,
         partitions,

@@ -8,6 +8,7 @@ mod placement;
 mod repair;
 mod replicas;
 mod servers;
+mod wakers;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -37,6 +38,7 @@ pub struct Node {
     pub(crate) planner: Planner,
     pub(crate) backends: backends::Backends,
     pub(crate) processes: Arc<Processes>,
+    pub(crate) wakers: wakers::Wakers,
     pub(crate) started: Instant,
     pub(crate) load_resources: Resources,
     peers: Peers,
@@ -55,6 +57,7 @@ impl Node {
             meta,
             planner: Planner::new(freshet_scan::runtime(settings, directory)?)?,
             processes: Arc::default(),
+            wakers: Default::default(),
             started: Instant::now(),
             load_resources: Resources::new(settings, directory),
             peers: Peers::new(&backends.connections),

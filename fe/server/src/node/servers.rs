@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Node;
 use super::connections::IDS_RESERVED;
+use crate::jobs;
 use crate::load::{self, Loads};
 use crate::session::Session;
 
@@ -62,12 +63,13 @@ impl Node {
             () = leave => {}
             error = self.meta.failed() => return Err(error),
             () = self.keep_repairing() => unreachable!("repair has no end"),
+            () = self.wakers.keep_waking(&self.meta) => unreachable!("waking has no end"),
             () = self.keep_house() => unreachable!("housekeeping has no end"),
         };
         self.meta.shutdown().await
     }
 
-    /// Serves SQL, loads and health checks until `shutdown`.
+    /// Serves SQL, loads and health checks, and runs jobs, until `shutdown`.
     pub async fn serve_clients(
         self: Arc<Self>,
         listeners: Listeners,
@@ -88,6 +90,7 @@ impl Node {
             tokio::select! {
                 () = freshet_mysql::serve(listeners.query, sessions, options, shutdown.clone()) => {}
                 () = self.supply_connection_ids(supply) => {}
+                () = jobs::keep_running(&self) => unreachable!("jobs have no end"),
             }
             Ok(())
         };

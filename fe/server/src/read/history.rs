@@ -12,6 +12,7 @@ use freshet_syntax::{Name, Properties};
 
 use super::provider::Columns;
 use super::resolver::{Resolver, Selection};
+use crate::context::Context;
 use crate::names::Names;
 
 impl Resolver<'_, '_> {
@@ -88,8 +89,8 @@ impl Resolver<'_, '_> {
                 )
             };
             match key.to_ascii_lowercase().as_str() {
-                "starttimestamp" => start = Some(Tso::first_of(self.unix_ms(value)?)),
-                "endtimestamp" => end = Some(Tso::first_of(self.unix_ms(value)?)),
+                "starttimestamp" => start = Some(Tso::first_of(self.context.unix_ms(value)?)),
+                "endtimestamp" => end = Some(Tso::first_of(self.context.unix_ms(value)?)),
                 "incrementtype" => mode = ChangeMode::named(value).ok_or_else(unsupported)?,
                 _ => return Err(unsupported()),
             }
@@ -100,13 +101,13 @@ impl Resolver<'_, '_> {
         if let Some(earliest) = table.earliest_version
             && start.is_some_and(|start| start <= earliest)
         {
-            return Err(self.before_earliest(table, earliest));
+            return Err(self.context.before_earliest(table, earliest));
         }
         let window = Window {
             after: start.map_or(Tso::ZERO, Tso::previous),
             through: end.map_or(Tso::MAX, Tso::previous),
         };
-        self.require_settled(window.through)?;
+        self.context.require_settled(window.through)?;
         let mut columns = Columns::visible(table.schema(), has_old_values(table.schema()));
         add_record_columns(&mut columns, true);
         self.relation(selection, columns, |_| Source::Changes(window, mode))
@@ -126,47 +127,44 @@ impl Resolver<'_, '_> {
             .earliest_version
             .filter(|earliest| version < *earliest)
         {
-            return Err(self.before_earliest(table, earliest));
+            return Err(self.context.before_earliest(table, earliest));
         }
-        self.require_settled(version)?;
+        self.context.require_settled(version)?;
         self.relation(selection, Columns::visible(table.schema(), true), |_| {
             Source::RowsAt(version)
         })
     }
+}
 
-    pub(super) fn unix_ms(&self, text: &str) -> Result<i64> {
+impl Context<'_> {
+    pub fn unix_ms(&self, text: &str) -> Result<i64> {
         let local = parse::datetime(text).ok_or_else(|| {
             error!(
                 BadTime,
                 "Invalid TIMESTAMP format: '{text}' is not yyyy-MM-dd HH:mm:ss[.SSS]"
             )
         })?;
-        Ok(self
-            .context
-            .environment
-            .time_zone
-            .instant(local)
-            .timestamp_millis())
+        Ok(self.environment.time_zone.instant(local).timestamp_millis())
     }
 
     /// A read that ends in the past must give the same rows every time, so no commit may still be
     /// able to take a TSO at or below its end.
-    fn require_settled(&mut self, end: Tso) -> Result<()> {
-        let is_past = end.unix_ms() <= self.context.environment.now.timestamp_millis();
-        if is_past && self.context.state.last_tso() < end {
-            self.context.unsettled = Some(end);
+    pub fn require_settled(&mut self, end: Tso) -> Result<()> {
+        let is_past = end.unix_ms() <= self.environment.now.timestamp_millis();
+        if is_past && self.state.last_tso() < end {
+            self.unsettled = Some(end);
             bail!(Unavailable, "TSO {end} is not settled yet");
         }
         Ok(())
     }
 
-    fn before_earliest(&self, table: &Table, earliest: Tso) -> Error {
+    pub fn before_earliest(&self, table: &Table, earliest: Tso) -> Error {
         let first_start =
             DateTime::from_timestamp_millis(earliest.unix_ms() + 1).unwrap_or_default();
-        let time = self.context.environment.time_zone.local(first_start);
+        let time = self.environment.time_zone.local(first_start);
         error!(
             Invalid,
-            "The read reaches before the history of table '{}', whose earliest version is {earliest} ({})",
+            "The statement reaches before the history of table '{}', whose earliest version is {earliest} ({})",
             table.name,
             time.format("%Y-%m-%d %H:%M:%S%.3f")
         )

@@ -11,11 +11,12 @@ use crate::names::Names;
 /// Views can be made to name each other in a circle.
 const VIEW_DEPTH_MAX: usize = 64;
 
-/// Whether the statement writes a table while reading a stream. It need not be valid: it may have
+/// Whether the statement reads a stream for a write or FOR UPDATE. It need not be valid: it may have
 /// failed before its query was planned.
 pub fn consumes(statement: &Statement, state: &State, default_database: Option<&str>) -> bool {
     let mut finder = StreamFinder::new(state, default_database);
     match statement {
+        Statement::QueryForUpdate(query) => finder.finds(query),
         Statement::Insert(insert) => match &insert.source {
             InsertSource::Query(query) => finder.finds(query),
             InsertSource::Values(rows) => finder.finds_in_cells(rows.iter().flatten()),

@@ -2,13 +2,20 @@
 
 mod history;
 mod mentions;
+mod next;
+mod pending;
 mod provider;
 mod prune;
 mod resolver;
 mod stream;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Poll, ready};
+
+use freshet_common::backend::Batches;
 use freshet_common::schema::ResultColumn;
-use freshet_common::{Result, error};
+use freshet_common::{Result, bail, error};
 use freshet_mysql::Response;
 use freshet_planner::{Catalog, Plan, Relation};
 use freshet_syntax::{Name, Read, Source};
@@ -17,6 +24,8 @@ use sqlparser::ast::{Expr, Query, SelectItem, SetExpr, TableWithJoins, WildcardA
 
 pub use history::has_old_values;
 pub use mentions::{consumes, may_consume};
+pub use next::Next;
+pub use pending::Windows;
 
 use crate::context::Context;
 use resolver::Resolver;
@@ -31,6 +40,20 @@ pub enum Purpose {
     Select,
     /// Its rows are written to a table, so it consumes the streams that it reads.
     Write,
+    /// As for a write, but it is not run.
+    Rehearse,
+    /// `FOR UPDATE`: it consumes the streams that it reads, and its rows go to the client.
+    Acknowledge,
+}
+
+impl Purpose {
+    fn consumes(self) -> bool {
+        matches!(self, Self::Write | Self::Rehearse | Self::Acknowledge)
+    }
+
+    fn runs(self) -> bool {
+        matches!(self, Self::Select | Self::Write | Self::Acknowledge)
+    }
 }
 
 pub fn plan(context: &mut Context<'_>, query: &Query, purpose: Purpose) -> Result<Plan> {
@@ -62,15 +85,49 @@ pub async fn run(context: &mut Context<'_>, query: &Query) -> Result<Response> {
     let mut resolver = Resolver::new(context, Purpose::Select);
     let plan = resolver.plan(query)?;
     resolver.pin_streams_with_records().await?;
-    // Tablets are scanned as the client reads, so the snapshot must last as long as the rows.
-    let snapshot = context.snapshot.clone();
-    let batches = plan.execute().await?.inspect(move |_| {
-        let _held = &snapshot;
+    Ok(Response::Rows {
+        columns: plan.columns().to_vec(),
+        batches: execute(context, &plan).await?,
+    })
+}
+
+pub async fn run_for_update(context: &mut Context<'_>, query: &Query) -> Result<Response> {
+    if !context.earlier.spans_statements {
+        bail!(
+            Invalid,
+            "SELECT ... FOR UPDATE needs a transaction, whose COMMIT acknowledges the batch; use BEGIN"
+        );
+    }
+    let plan = plan(context, query, Purpose::Acknowledge)?;
+    if context.work.consumed.is_empty() {
+        bail!(
+            Unsupported,
+            "FOR UPDATE is not supported on a query that consumes no stream: there are no row locks"
+        );
+    }
+    let mut batches = execute(context, &plan).await?;
+    let is_delivered = Arc::new(AtomicBool::new(false));
+    context.work.deliveries.push(is_delivered.clone());
+    let mut has_failed = false;
+    let batches = futures::stream::poll_fn(move |task| {
+        let batch = ready!(batches.poll_next_unpin(task));
+        has_failed |= matches!(batch, Some(Err(_)));
+        is_delivered.store(batch.is_none() && !has_failed, Ordering::Release);
+        Poll::Ready(batch)
     });
     Ok(Response::Rows {
         columns: plan.columns().to_vec(),
         batches: batches.boxed(),
     })
+}
+
+/// Tablets are scanned as the client reads, so the snapshots must last as long as the rows.
+async fn execute(context: &Context<'_>, plan: &Plan) -> Result<Batches> {
+    let snapshots = (context.snapshot.clone(), context.measured.clone());
+    let batches = plan.execute().await?.inspect(move |_| {
+        let _held = &snapshots;
+    });
+    Ok(batches.boxed())
 }
 
 /// What `SELECT *` would give of a table, view or stream.

@@ -13,17 +13,22 @@ use freshet_syntax::{Name, Read, Source};
 use sqlparser::ast::Query;
 
 use super::Purpose;
+use super::next::Next;
+use super::pending::Windows;
 use super::provider::{Columns, TableRead};
 use crate::access::Rights;
 use crate::context::Context;
 use crate::names::{self, Names};
 use crate::show::SystemTable;
+use crate::transaction::Pin;
 
 pub struct Resolver<'r, 'a> {
     pub context: &'r mut Context<'a>,
     pub purpose: Purpose,
-    /// The records in each window that a SELECT reads of a stream which is not yet pinned.
-    pub unpinned: Vec<(StreamId, Relation)>,
+    /// What a SELECT reads of each stream that its transaction has not pinned.
+    pub unpinned: Vec<(StreamId, Pin, Windows)>,
+    /// It is waited for only once the whole query has proved valid.
+    pub unmeasured: Option<Next>,
     /// The definers of the views whose queries are being resolved, the innermost last.
     definers: Vec<Rights>,
 }
@@ -92,9 +97,9 @@ impl Catalog for Resolver<'_, '_> {
         if let Some(table) = SystemTable::named(database, &name.name)? {
             plain()?;
             // The rows of `columns` come from planning views, which may themselves read it.
-            let listing = match self.purpose {
-                Purpose::Describe | Purpose::Show => table.without_rows(),
-                _ => table.with_rows(self.context)?,
+            let listing = match self.purpose.runs() {
+                true => table.with_rows(self.context)?,
+                false => table.without_rows(),
             };
             return listing.into_relation();
         }
@@ -136,6 +141,7 @@ impl<'r, 'a> Resolver<'r, 'a> {
             context,
             purpose,
             unpinned: Vec::new(),
+            unmeasured: None,
             definers: Vec::new(),
         }
     }
@@ -153,6 +159,10 @@ impl<'r, 'a> Resolver<'r, 'a> {
     pub fn plan(&mut self, query: &Query) -> Result<Plan> {
         let (node, environment) = (self.context.node, self.context.environment.clone());
         let mut plan = node.planner.plan(query, self, &environment)?;
+        if self.unmeasured.is_some() {
+            self.context.unmeasured = self.unmeasured.take();
+            bail!(Unavailable, "The batch of @next is not measured yet");
+        }
         if self.context.may_spread
             && let Some(coordinator) = node.coordinator(&self.context.state)
         {
@@ -175,7 +185,7 @@ impl<'r, 'a> Resolver<'r, 'a> {
                 )
             }
             Read::AsOfVersion(version) => self.past(selection, *version),
-            Read::AsOfTime(time) => self.past(selection, Tso::last_of(self.unix_ms(time)?)),
+            Read::AsOfTime(time) => self.past(selection, Tso::last_of(self.context.unix_ms(time)?)),
         }
     }
 
@@ -183,7 +193,7 @@ impl<'r, 'a> Resolver<'r, 'a> {
         let schema = selection.table.schema();
         let mut columns = Columns::visible(schema, true);
         let shown = self.context.variables.show_hidden_columns;
-        let for_dml = self.purpose != Purpose::Select;
+        let for_dml = !matches!(self.purpose, Purpose::Select | Purpose::Acknowledge);
         if shown && schema.model == KeyModel::Unique {
             columns.add(
                 names::DELETE_SIGN,

@@ -1,26 +1,25 @@
-//! Reading a stream, and noting what a write consumes of it.
+//! Reading a stream, and noting what a statement consumes of it.
 //!
-//! A batch is fixed by one snapshot, the pin: each partition's window runs from the offset in that
-//! snapshot to the head in it. The commit moves the offsets on the condition that they still stand
-//! where they were read.
-
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+//! A batch is fixed by a [`Pin`]: each partition's window runs from the offset in the pin's snapshot
+//! to the head in it, or to the pin's end. The commit moves the offsets on the condition that they
+//! still stand where they were read.
 
 use freshet_common::backend::{ScanColumn, Source, Window};
 use freshet_common::schema::ColumnType;
 use freshet_common::{Result, Tso, bail};
-use freshet_meta::{OffsetMove, Position, Stream, Table};
+use freshet_meta::{OffsetMove, Position, Stream};
 use freshet_planner::Relation;
 use freshet_scan::Output;
 use freshet_syntax::Read;
-use futures::TryStreamExt;
 
+use super::Purpose;
 use super::history::require_old_values;
+use super::next::Next;
+use super::pending::Windows;
 use super::provider::{Columns, TableRead};
 use super::resolver::Resolver;
-use super::{Purpose, plan_over};
 use crate::names::Names;
+use crate::transaction::Pin;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
@@ -47,7 +46,7 @@ impl Resolver<'_, '_> {
                 stream.name
             );
         }
-        let consumes = self.purpose == Purpose::Write && form != Form::Snapshot;
+        let consumes = self.purpose.consumes() && form != Form::Snapshot;
         if consumes && !self.context.node.settings.enable_feature_binlog {
             bail!(
                 Invalid,
@@ -61,109 +60,107 @@ impl Resolver<'_, '_> {
             Form::Reset => {}
         }
 
-        let pin = self
-            .context
-            .earlier
+        let (earlier, measured) = (self.context.earlier, &self.context.measured);
+        let pinned = earlier
             .pins
             .get(&stream.id)
-            .unwrap_or(&self.context.snapshot)
-            .clone();
-        let mut relation = TableRead::new(&stream.name, table, columns);
-        let mut moves = Vec::new();
-        let mut pinned = pin.state.table(table.id)?.partitions.clone();
-        if partitions.is_some() {
-            // The statement uses today's names, which may have changed since the batch was pinned.
-            let named = table.select_partitions(partitions)?;
-            let bounds: BTreeSet<_> = named.iter().map(|partition| &partition.bounds).collect();
-            pinned.retain(|partition| bounds.contains(&partition.bounds));
+            .or(measured.get(&stream.id))
+            .cloned();
+        let is_fixed = pinned.is_some();
+        let pin = pinned.unwrap_or_else(|| Pin::whole(self.context.snapshot.clone()));
+        if self.purpose != Purpose::Describe {
+            check_readable(&pin, stream, form, partitions.is_some())?;
         }
-        for partition in pinned {
-            let head = pin.state.head(&partition);
-            let from = pin.state.offset(stream.id, partition.id).position;
-            let offset = from.tso().unwrap_or(Tso::ZERO);
-            let owes_rows = form == Form::Changes && from == Position::OwesInitialRows;
-            let source = match form {
-                Form::Snapshot => Source::RowsAt(offset),
-                Form::Changes if !owes_rows => Source::Changes(
-                    Window {
-                        after: offset,
-                        through: Tso::MAX,
-                    },
-                    stream.mode,
-                ),
-                Form::Changes | Form::Reset => Source::Rows { staged: Vec::new() },
-            };
-            let initial_rows_at = head.filter(|_| owes_rows);
-            relation.add(
-                &partition,
-                self.partition(&pin.state, &partition, |_| source.clone(), initial_rows_at)?,
-            );
-            moves.push(OffsetMove {
-                partition: partition.id,
-                from,
-                to: Position::caught_up(head),
-            });
+        let named = partitions
+            .map(|_| table.select_partitions(partitions))
+            .transpose()?;
+        let mut windows = Windows::of(&pin.snapshot, stream.id)?;
+        windows.narrow(named.as_deref());
+        if let Read::Form { parameters, .. } = read
+            && form == Form::Changes
+        {
+            let next = Next::new(stream, named, parameters)?;
+            if !is_fixed && self.purpose.runs() {
+                self.unmeasured.get_or_insert(next);
+            }
         }
 
-        let earlier = self.context.earlier;
-        let may_pin = earlier.spans_statements && !earlier.pins.contains_key(&stream.id);
-        let is_behind = moves.iter().any(|step| step.from.tso() != step.to.tso());
-        if self.purpose == Purpose::Select && may_pin && is_behind {
-            let records = self.records(table, &moves)?;
-            self.unpinned.push((stream.id, records));
+        let mut relation = TableRead::new(&stream.name, table, columns);
+        let mut moves = Vec::new();
+        let (state, through) = (&pin.snapshot.state, pin.end.unwrap_or(Tso::MAX));
+        for (partition, from) in &windows.starts {
+            let (head, after) = (state.head(partition), from.tso().unwrap_or(Tso::ZERO));
+            let owes_rows = *from == Position::OwesInitialRows;
+            let mut step = OffsetMove {
+                partition: partition.id,
+                from: *from,
+                to: *from,
+            };
+            if owes_rows && through < windows.initial_rows_at {
+                moves.push(step);
+                continue;
+            }
+            let source = match form {
+                Form::Snapshot => Source::RowsAt(after),
+                Form::Changes if !owes_rows => {
+                    Source::Changes(Window { after, through }, stream.mode)
+                }
+                Form::Changes | Form::Reset => Source::Rows { staged: Vec::new() },
+            };
+            let initial_rows_at = head.filter(|_| owes_rows && form == Form::Changes);
+            relation.add(
+                partition,
+                self.partition(state, partition, |_| source.clone(), initial_rows_at)?,
+            );
+            step.to = Position::caught_up(head.map(|head| head.min(through).max(after)));
+            moves.push(step);
         }
+
         let work = &mut self.context.work;
-        if self.purpose == Purpose::Write {
+        if self.purpose.consumes() {
             work.pins.insert(stream.id, pin);
+        } else if self.purpose == Purpose::Select
+            && earlier.spans_statements
+            && !earlier.pins.contains_key(&stream.id)
+        {
+            self.unpinned.push((stream.id, pin, windows));
         }
         if consumes {
             let consumed = work.consumed.entry(stream.id).or_default();
-            consumed.extend(moves.into_iter().map(|step| (step.partition, step)));
+            consumed.resets |= form == Form::Reset;
+            (consumed.moves).extend(moves.into_iter().map(|step| (step.partition, step)));
         }
         Ok(relation.into_relation())
     }
 
     /// A SELECT that finds no records pins nothing, so that a client can poll with autocommit off.
-    /// Only the backends can tell: a head also moves for a write that leaves no record, such as one
-    /// that loses on the sequence column.
     pub(super) async fn pin_streams_with_records(self) -> Result<()> {
-        for (stream, records) in self.unpinned {
-            let query = freshet_syntax::parse_query("SELECT 1 FROM records LIMIT 1")?;
-            let mut batches = plan_over(self.context, &query, records)?.execute().await?;
-            while let Some(batch) = batches.try_next().await? {
-                if batch.num_rows() > 0 {
-                    let pin = self.context.snapshot.clone();
-                    self.context.work.pins.insert(stream, pin);
-                }
+        for (stream, pin, windows) in self.unpinned {
+            if windows.have_records(self.context.node).await? {
+                self.context.work.pins.insert(stream, pin);
             }
         }
         Ok(())
     }
+}
 
-    /// The records, or the initial rows, that these moves pass over in the statement's snapshot.
-    fn records(&self, table: &Arc<Table>, moves: &[OffsetMove]) -> Result<Relation> {
-        let state = &self.context.snapshot.state;
-        let starts: BTreeMap<_, _> = moves
-            .iter()
-            .map(|step| (step.partition, step.from))
-            .collect();
-        let mut read = TableRead::new(&table.name, table, Columns::visible(table.schema(), false));
-        for partition in &state.table(table.id)?.partitions {
-            let source = match starts.get(&partition.id) {
-                None => continue,
-                Some(Position::OwesInitialRows) => Source::Rows { staged: Vec::new() },
-                Some(start) => Source::Records(Window {
-                    after: start.tso().unwrap_or(Tso::ZERO),
-                    through: Tso::MAX,
-                }),
-            };
-            read.add(
-                partition,
-                self.partition(state, partition, |_| source.clone(), None)?,
-            );
-        }
-        Ok(read.into_relation())
+fn check_readable(pin: &Pin, stream: &Stream, form: Form, is_partial: bool) -> Result<()> {
+    let name = &stream.name;
+    if let Some(reason) = &pin.snapshot.state.stream(stream.id)?.stale
+        && (form != Form::Reset || is_partial)
+    {
+        bail!(
+            Invalid,
+            "Stream '{name}' is stale. {reason}. Consume all of {name}@reset(), or use ALTER STREAM {name} SEEK"
+        );
     }
+    if form == Form::Reset && pin.end.is_some() {
+        bail!(
+            Invalid,
+            "{name}@reset() cannot be read along with a batch that @next has shortened"
+        );
+    }
+    Ok(())
 }
 
 fn form_of(read: &Read, stream: &str) -> Result<Form> {
@@ -171,12 +168,13 @@ fn form_of(read: &Read, stream: &str) -> Result<Form> {
         Read::Present => Ok(Form::Changes),
         Read::Form { name, parameters } => {
             let form = match name.as_str() {
+                "next" => return Ok(Form::Changes),
                 "snapshot" => Form::Snapshot,
                 "reset" => Form::Reset,
                 _ => bail!(
                     Invalid,
                     "Invalid param type for olap table stream: '{stream}' has no @{name}(), only \
-                     @snapshot() and @reset()"
+                     @next(), @snapshot() and @reset()"
                 ),
             };
             if !parameters.is_empty() {

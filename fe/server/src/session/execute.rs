@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 
 use super::done;
 use crate::context::Context;
-use crate::{access, ddl, load, read, show, write};
+use crate::{access, ddl, jobs, load, read, show, write};
 
 /// Does everything but commit.
 pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result<Response> {
@@ -18,9 +18,11 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
             let limited = context.variables.limited(query);
             return read::run(context, limited.as_ref().unwrap_or(query)).await;
         }
+        // `sql_select_limit` does not apply, since the rows past it would be lost.
+        Statement::QueryForUpdate(query) => return read::run_for_update(context, query).await,
         Statement::Explain(statement) => {
             let plan = match &**statement {
-                Statement::Query(query) => {
+                Statement::Query(query) | Statement::QueryForUpdate(query) => {
                     let plan = read::plan(context, query, read::Purpose::Show)?;
                     Some(plan.explain(None).await?)
                 }
@@ -73,6 +75,8 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
         Statement::DropView { name, if_exists } => ddl::drop_view(context, name, *if_exists)?,
         Statement::CreateStream(create) => ddl::create_stream(context, create).await?,
         Statement::AlterStream { name, comment } => ddl::comment_stream(context, name, comment)?,
+        Statement::SeekStream { name, point } => ddl::seek_stream(context, name, point)?,
+        Statement::Job(statement) => jobs::define(context, statement).await?,
         Statement::DropStream {
             name,
             if_exists,

@@ -2,9 +2,11 @@
 
 mod execute;
 mod expiry;
+mod job;
 mod protocol;
 mod variables;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_common::{Error, ErrorKind, Result};
@@ -15,12 +17,13 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use expiry::Expiry;
+pub use job::PassedOver;
 pub use variables::{CHARACTER_SET, COLLATION, Variables};
 
 use crate::access::Rights;
 use crate::context::Context;
 use crate::names::{SYSTEM_DATABASE, is_system_database};
-use crate::node::Node;
+use crate::node::{Node, Turn};
 use crate::transaction::{Transaction, Verdict};
 use crate::{read, show};
 
@@ -53,6 +56,8 @@ struct Finished {
     response: Response,
     work: Transaction,
     warnings: Vec<String>,
+    /// When its last attempt began, which is after any wait for a stream.
+    began: Instant,
 }
 
 pub fn done(affected_rows: u64) -> Response {
@@ -112,9 +117,10 @@ impl Session {
             Statement::Show(_) | Statement::Describe(_) | Statement::Explain(_) => {
                 let none = Transaction::default();
                 let earlier = self.transaction.as_ref().unwrap_or(&none);
-                return Ok(self.attempt(statement, earlier).await?.response);
+                return Ok(self.attempt(statement, earlier, None).await?.response);
             }
             Statement::Query(_)
+            | Statement::QueryForUpdate(_)
             | Statement::Insert(_)
             | Statement::Update(_)
             | Statement::Delete(_)
@@ -143,7 +149,8 @@ impl Session {
         let mut attempts = 0;
         loop {
             attempts += 1;
-            let finished = self.attempt(statement, &Transaction::default()).await?;
+            let none = Transaction::default();
+            let finished = self.attempt(statement, &none, turn.as_ref()).await?;
             let is_ddl = !finished.work.changes.is_empty() && finished.work.consumed.is_empty();
             let error = match finished.work.try_commit(&self.node, &mut turn).await {
                 Ok(Verdict::Committed) => {
@@ -162,20 +169,19 @@ impl Session {
     }
 
     async fn run_in_transaction(&mut self, statement: &Statement) -> Result<Response> {
-        let began = Instant::now();
         let mut transaction = self.transaction.take().unwrap_or_default();
         transaction.spans_statements = true;
         let attempt = tokio::select! {
             biased;
             () = self.expiry.reached() => Err(self.expiry.error()),
-            attempt = self.attempt(statement, &transaction) => attempt,
+            attempt = self.attempt(statement, &transaction, None) => attempt,
         };
         let response = attempt.map(|finished| {
             transaction.absorb(finished.work);
+            self.expiry.watch(&transaction, finished.began);
             self.warnings = finished.warnings;
             finished.response
         });
-        self.expiry.watch(&transaction, began);
         self.transaction = Some(transaction);
         response.inspect_err(|_| self.note_failure(statement))
     }
@@ -190,8 +196,14 @@ impl Session {
 
     /// Nothing has been committed when this returns, so it is the only part of a statement that
     /// KILL stops. A change to the cluster's nodes takes effect by itself, and is seen through.
-    async fn attempt(&self, statement: &Statement, earlier: &Transaction) -> Result<Finished> {
-        let attempt = self.attempt_until_settled(statement, earlier);
+    async fn attempt(
+        &self,
+        statement: &Statement,
+        earlier: &Transaction,
+        turn: Option<&Turn>,
+    ) -> Result<Finished> {
+        // To wait for a stream within a turn would hold up other writers.
+        let attempt = self.attempt_until_settled(statement, earlier, turn.is_none());
         if let Statement::DropFrontend { .. } | Statement::DecommissionBackend { .. } = statement {
             return attempt.await;
         }
@@ -203,11 +215,13 @@ impl Session {
         &self,
         statement: &Statement,
         earlier: &Transaction,
+        may_wait: bool,
     ) -> Result<Finished> {
-        let mut may_spread = true;
+        let (mut may_spread, mut measured) = (true, BTreeMap::new());
         loop {
+            let began = Instant::now();
             let mut context = Context::new(&self.node, &self.client, earlier).await?;
-            context.may_spread = may_spread;
+            (context.may_spread, context.measured) = (may_spread, measured.clone());
             let response = Box::pin(execute::execute(&mut context, statement)).await;
             if may_spread && matches!(&response, Err(error) if error.kind == ErrorKind::StageLost) {
                 // Here each scan can turn to another replica.
@@ -215,21 +229,19 @@ impl Session {
                 may_spread = false;
                 continue;
             }
-            let Context {
-                work,
-                warnings,
-                unsettled,
-                ..
-            } = context;
-            match unsettled {
-                Some(tso) => self.node.settle(tso).await?,
-                None => {
-                    return Ok(Finished {
-                        response: response?,
-                        work,
-                        warnings,
-                    });
-                }
+            if let Some(tso) = context.unsettled {
+                self.node.settle(tso).await?;
+            } else if let Some(next) = context.unmeasured.take() {
+                drop(context);
+                let pin = Box::pin(next.measure(&self.node, may_wait)).await?;
+                measured.insert(next.stream, pin);
+            } else {
+                return Ok(Finished {
+                    response: response?,
+                    work: context.work,
+                    warnings: context.warnings,
+                    began,
+                });
             }
         }
     }
@@ -277,7 +289,7 @@ impl Session {
                     let none = Transaction::default();
                     let earlier = self.transaction.as_ref().unwrap_or(&none);
                     Some(
-                        variables::only_value(self.attempt(&query, earlier).await?.response)
+                        variables::only_value(self.attempt(&query, earlier, None).await?.response)
                             .await?,
                     )
                 }

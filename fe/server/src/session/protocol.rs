@@ -38,7 +38,9 @@ impl Session {
     async fn describe(&self, sql: &str) -> Result<Prepared> {
         let parameters = Parameters::unbound(sql);
         let mut columns = Vec::new();
-        if let Statement::Query(query) = self.parse(sql, &parameters)? {
+        if let Statement::Query(query) | Statement::QueryForUpdate(query) =
+            self.parse(sql, &parameters)?
+        {
             let none = Transaction::default();
             let mut context = Context::new(&self.node, &self.client, &none).await?;
             match read::plan(&mut context, &query, Purpose::Show) {

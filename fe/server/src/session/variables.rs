@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
 use freshet_common::settings::Limits;
 use freshet_common::value::to_text;
-use freshet_common::{Result, TimeZone, bail, error};
+use freshet_common::{Error, Result, TimeZone, bail, error, rpc};
+use freshet_meta::SavedSettings;
 use freshet_mysql::{Response, SERVER_VERSION};
 use freshet_syntax::{Cell, Scope, Setting};
 use futures::TryStreamExt;
@@ -49,6 +51,47 @@ impl Variables {
             limits,
             user: BTreeMap::new(),
         }
+    }
+
+    /// Those that bear on a write.
+    pub fn save(&self) -> Result<SavedSettings> {
+        let system = [
+            "enable_unique_key_partial_update",
+            "show_hidden_columns",
+            "time_zone",
+        ];
+        let system = system.map(|name| Ok((name.to_owned(), text_of(&self.value_of(name)?)?)));
+        let mut saved = SavedSettings {
+            system: system.into_iter().collect::<Result<_>>()?,
+            user: None,
+        };
+        if !self.user.is_empty() {
+            let mut columns = Vec::new();
+            for (name, value) in &self.user {
+                columns.push((name, value.to_array().map_err(Error::internal)?));
+            }
+            let batch = rpc::encode_batch(&RecordBatch::try_from_iter(columns)?);
+            saved.user = Some((batch.ipc.into(), batch.crc32));
+        }
+        Ok(saved)
+    }
+
+    pub fn restore(limits: Limits, saved: &SavedSettings) -> Result<Self> {
+        let mut variables = Self::new(limits);
+        for (name, text) in &saved.system {
+            variables.set_system(name, text)?;
+        }
+        if let Some((ipc, crc32)) = saved.user.clone() {
+            let batch = rpc::decode_batch(freshet_proto::Batch {
+                ipc: ipc.into(),
+                crc32,
+            })?;
+            for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+                let value = ScalarValue::try_from_array(column, 0).map_err(Error::internal)?;
+                variables.user.insert(field.name().clone(), value);
+            }
+        }
+        Ok(variables)
     }
 
     /// The query under `sql_select_limit`, if that applies to it.
@@ -256,8 +299,7 @@ pub async fn only_value(response: Response) -> Result<ScalarValue> {
     if let Response::Rows { mut batches, .. } = response {
         while let Some(batch) = batches.try_next().await? {
             if batch.num_rows() > 0 {
-                return ScalarValue::try_from_array(batch.column(0), 0)
-                    .map_err(freshet_common::Error::internal);
+                return ScalarValue::try_from_array(batch.column(0), 0).map_err(Error::internal);
             }
         }
     }
@@ -265,7 +307,7 @@ pub async fn only_value(response: Response) -> Result<ScalarValue> {
 }
 
 fn text_of(value: &ScalarValue) -> Result<String> {
-    let array = value.to_array().map_err(freshet_common::Error::internal)?;
+    let array = value.to_array().map_err(Error::internal)?;
     let text = to_text(&array)?;
     Ok(text.iter().next().flatten().unwrap_or("NULL").to_owned())
 }

@@ -1,27 +1,43 @@
 //! A small result that is built in memory, such as that of a SHOW statement or a system table.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::datatypes::{Field, Schema};
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
 use datafusion::datasource::MemTable;
+use datafusion::logical_expr::{self, TableType};
+use datafusion::physical_plan::ExecutionPlan;
 use freshet_common::schema::{Column, ColumnType, ResultColumn};
-use freshet_common::{ColumnId, Error, Result, value};
+use freshet_common::{ColumnId, Result, value};
+use freshet_functions::external;
 use freshet_mysql::Response;
 use freshet_planner::{Relation, RelationColumn, mark_caseless};
 use freshet_syntax::{Filter, Name};
+use futures::future::BoxFuture;
 use futures::{StreamExt, stream};
 use sqlparser::ast::{Expr, Ident, Value};
 
 use crate::context::Context;
 use crate::read;
 
+/// Each cell as text.
+pub type Row = Vec<Option<String>>;
+
+#[derive(Clone)]
 pub struct Listing {
     columns: Vec<(String, ColumnType)>,
     caseless: &'static [&'static str],
-    /// Each cell as text.
-    rows: Vec<Vec<Option<String>>>,
+    rows: Vec<Row>,
+    deferred: Option<Deferred>,
+}
+
+#[derive(Clone)]
+struct Deferred {
+    first_column: usize,
+    compute: Arc<dyn Fn() -> BoxFuture<'static, Vec<Row>> + Send + Sync>,
 }
 
 /// The cells of a row.
@@ -60,6 +76,7 @@ impl Listing {
             columns: columns.collect(),
             caseless: &[],
             rows: Vec::new(),
+            deferred: None,
         }
     }
 
@@ -77,9 +94,21 @@ impl Listing {
         Self { caseless, ..self }
     }
 
-    pub fn push(&mut self, row: Vec<Option<String>>) {
+    pub fn push(&mut self, row: Row) {
         assert_eq!(row.len(), self.columns.len());
         self.rows.push(row);
+    }
+
+    /// Has `compute` replace the last `count` cells of each row, if a query reads one of them.
+    pub fn defer(
+        &mut self,
+        count: usize,
+        compute: impl Fn() -> BoxFuture<'static, Vec<Row>> + Send + Sync + 'static,
+    ) {
+        self.deferred = Some(Deferred {
+            first_column: self.columns.len() - count,
+            compute: Arc::new(compute),
+        });
     }
 
     pub fn into_response(self) -> Result<Response> {
@@ -132,20 +161,17 @@ impl Listing {
     }
 
     pub fn into_relation(self) -> Result<Relation> {
-        let batch = self.batch()?;
-        let provider =
-            MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(Error::internal)?;
-        let columns = self
-            .columns
-            .into_iter()
-            .map(|(name, declared)| RelationColumn {
-                name,
-                declared,
-                hidden: false,
-            });
+        let columns = self.columns.iter().map(|(name, declared)| RelationColumn {
+            name: name.clone(),
+            declared: *declared,
+            hidden: false,
+        });
         Ok(Relation::Table {
-            provider: Arc::new(provider),
             columns: columns.collect(),
+            provider: Arc::new(Listed {
+                batch: self.batch()?,
+                listing: self,
+            }),
         })
     }
 
@@ -168,5 +194,52 @@ impl Listing {
             });
         }
         Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)?)
+    }
+}
+
+/// A listing as DataFusion reads it.
+struct Listed {
+    listing: Listing,
+    batch: RecordBatch,
+}
+
+#[async_trait]
+impl TableProvider for Listed {
+    fn schema(&self) -> SchemaRef {
+        self.batch.schema()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[logical_expr::Expr],
+        limit: Option<usize>,
+    ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
+        let mut batch = self.batch.clone();
+        if let Some(Deferred {
+            first_column,
+            compute,
+        }) = &self.listing.deferred
+            && projection.is_none_or(|read| read.iter().any(|column| column >= first_column))
+        {
+            let mut listing = self.listing.clone();
+            for (row, cells) in listing.rows.iter_mut().zip(compute().await) {
+                row.splice(first_column.., cells);
+            }
+            batch = listing.batch().map_err(external)?;
+        }
+        let table = MemTable::try_new(batch.schema(), vec![vec![batch]])?;
+        table.scan(session, projection, filters, limit).await
+    }
+}
+
+impl fmt::Debug for Listed {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.batch.fmt(formatter)
     }
 }

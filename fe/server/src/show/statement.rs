@@ -74,6 +74,9 @@ pub fn create_stream(state: &State, stream: &Stream) -> Result<String> {
     lines.extend(comment(&stream.comment));
     lines.push("PROPERTIES (".to_owned());
     lines.push(format!("\"type\" = \"{}\",", stream.mode.name()));
+    if stream.stale_on_truncate {
+        lines.push("\"on_truncate\" = \"stale\",".to_owned());
+    }
     lines.push(format!(
         "\"show_initial_rows\" = \"{}\"",
         stream.show_initial_rows

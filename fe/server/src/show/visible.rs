@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use freshet_common::Result;
-use freshet_meta::{Object, Stream, Table};
+use freshet_meta::{Job, Object, Stream, Table};
 use itertools::Itertools;
 
 use crate::context::Context;
@@ -58,4 +58,10 @@ pub fn streams<'a>(context: &'a Context<'_>) -> Result<Vec<(&'a str, &'a Arc<Str
     }
     streams.sort_by_key(|(_, stream)| stream.id);
     Ok(streams)
+}
+
+/// In order of name.
+pub fn jobs<'a>(context: &'a Context<'_>) -> impl Iterator<Item = &'a Arc<Job>> {
+    let jobs = context.state.jobs();
+    jobs.filter(|job| context.rights.require_job(&context.state, job).is_ok())
 }

@@ -7,7 +7,7 @@ use freshet_common::write::Shape;
 use freshet_common::{Result, WriteId, bail};
 use freshet_meta::{Label, Table};
 use freshet_planner::Plan;
-use freshet_syntax::{Insert, InsertSource};
+use freshet_syntax::{Cell, Insert, InsertSource};
 
 use super::filling::Filling;
 use crate::context::Context;
@@ -38,12 +38,7 @@ pub async fn insert(context: &mut Context<'_>, insert: &Insert) -> Result<u64> {
             filling.query(context, &plan).await?
         }
         InsertSource::Values(rows) => {
-            for (index, row) in rows.iter().enumerate() {
-                // MySQL reads `VALUES ()` as a row of defaults.
-                if !row.is_empty() || insert.columns.is_some() {
-                    shape.check_width(row.len(), format_args!("at row {}", index + 1))?;
-                }
-            }
+            check_widths(insert, &shape, rows)?;
             filling.values(context, rows).await?
         }
     };
@@ -76,6 +71,36 @@ pub(super) async fn explain(context: &mut Context<'_>, insert: &Insert) -> Resul
     let plan = read::plan(context, query, Purpose::Show)?;
     let filling = Filling::new(context, &table, insert.partitions.as_deref(), &shape);
     plan.explain(Some(&|| filling.sink())).await.map(Some)
+}
+
+pub(super) fn rehearse(context: &mut Context<'_>, insert: &Insert) -> Result<()> {
+    let (table, shape) = target_of(context, insert)?;
+    table.select_partitions(insert.partitions.as_deref())?;
+    match &insert.source {
+        InsertSource::Query(query) => {
+            let plan = read::plan(context, query, Purpose::Rehearse)?;
+            shape.check_width(plan.columns().len(), "in the query")
+        }
+        InsertSource::Values(rows) => {
+            for cell in rows.iter().flatten() {
+                if let Cell::Expr(value) = cell {
+                    let query = read::select([(**value).clone()], Vec::new(), None);
+                    read::plan(context, &query, Purpose::Rehearse)?;
+                }
+            }
+            check_widths(insert, &shape, rows)
+        }
+    }
+}
+
+fn check_widths(insert: &Insert, shape: &Shape, rows: &[Vec<Cell>]) -> Result<()> {
+    for (index, row) in rows.iter().enumerate() {
+        // MySQL reads `VALUES ()` as a row of defaults.
+        if !row.is_empty() || insert.columns.is_some() {
+            shape.check_width(row.len(), format_args!("at row {}", index + 1))?;
+        }
+    }
+    Ok(())
 }
 
 fn target_of(context: &Context<'_>, insert: &Insert) -> Result<(Arc<Table>, Shape)> {

@@ -3,7 +3,7 @@
 use freshet_common::{Result, bail};
 
 use crate::parser::{Parser, unsupported};
-use crate::{AlterAction, Position, Statement};
+use crate::{AlterAction, Position, SeekPoint, Statement};
 
 #[rustfmt::skip]
 const UNSUPPORTED_ACTIONS: &[&str] = &[
@@ -19,6 +19,10 @@ impl Parser<'_> {
     pub(super) fn alter(&mut self) -> Result<Statement> {
         if self.eat("STREAM") {
             let name = self.name()?;
+            if self.eat("SEEK") {
+                let point = self.seek_point()?;
+                return Ok(Statement::SeekStream { name, point });
+            }
             if !self.eat_any(&["SET COMMENT", "MODIFY COMMENT"]) {
                 return Err(self.other_form("ALTER STREAM ..."));
             }
@@ -38,6 +42,21 @@ impl Parser<'_> {
             .collect();
         self.refuse("ALTER TABLE with", &["PROPERTIES", "TO", "IN", "FROM"])?;
         Ok(Statement::AlterTable { table, actions })
+    }
+
+    fn seek_point(&mut self) -> Result<SeekPoint> {
+        self.expect("TO")?;
+        if self.eat("VERSION") {
+            return self.version().map(SeekPoint::Version);
+        }
+        if self.eat("TIME") {
+            return self.string().map(SeekPoint::Time);
+        }
+        let end = self.choose(&[
+            ("EARLIEST", SeekPoint::Earliest),
+            ("LATEST", SeekPoint::Latest),
+        ]);
+        end.ok_or_else(|| self.expected("VERSION, TIME, EARLIEST or LATEST"))
     }
 
     fn alter_actions(&mut self) -> Result<Vec<AlterAction>> {

@@ -5,6 +5,7 @@ mod accounts;
 mod admin;
 mod alter;
 mod column;
+mod jobs;
 mod load;
 mod objects;
 mod partition;
@@ -39,6 +40,9 @@ impl Parser<'_> {
         if let Some(statement) = self.account_statement()? {
             return Ok(statement);
         }
+        if let Some(statement) = self.job_statement()? {
+            return Ok(Statement::Job(statement));
+        }
         let start = *self;
         let first = self.advance();
         match first.text.to_ascii_uppercase().as_str() {
@@ -71,10 +75,17 @@ impl Parser<'_> {
     }
 
     fn query_or_write(&mut self) -> Result<Option<Statement>> {
-        Ok(Some(if self.eat("INSERT") {
+        let statement = if self.eat("INSERT") {
             Statement::Insert(self.insert()?)
         } else if self.at_query() {
-            Statement::Query(self.query()?)
+            let query = self.query()?;
+            match self.eat("FOR UPDATE") {
+                true => {
+                    self.end_of("FOR UPDATE")?;
+                    Statement::QueryForUpdate(query)
+                }
+                false => Statement::Query(query),
+            }
         } else if self.eat("UPDATE") {
             Statement::Update(Box::new(self.update()?))
         } else if self.eat("DELETE") {
@@ -83,7 +94,9 @@ impl Parser<'_> {
             Statement::Merge(Box::new(self.merge()?))
         } else {
             return Ok(None);
-        }))
+        };
+        self.refuse("A write with", &["FOR UPDATE"])?;
+        Ok(Some(statement))
     }
 
     fn at_query(&self) -> bool {

@@ -3,13 +3,13 @@
 use freshet_common::{Result, bail};
 
 use crate::parser::{Parser, unsupported};
-use crate::{CreateStream, CreateView, Statement, parse_query};
+use crate::{CreateStream, CreateView, SeekPoint, Statement, parse_query};
 
 /// Words after CREATE, ALTER or DROP that start a statement in MySQL or Doris but not in Freshet.
 #[rustfmt::skip]
 const UNSUPPORTED_OBJECTS: &[&str] = &[
     "AGGREGATE", "ALGORITHM", "ALIAS", "CATALOG", "DATABASE", "DEFINER", "DICTIONARY",
-    "ENCRYPTKEY", "EVENT", "EXTERNAL", "FILE", "FULLTEXT", "FUNCTION", "GLOBAL", "INDEX", "JOB",
+    "ENCRYPTKEY", "EVENT", "EXTERNAL", "FILE", "FULLTEXT", "FUNCTION", "GLOBAL", "INDEX",
     "MATERIALIZED VIEW", "PROCEDURE", "READ ONLY", "REPOSITORY", "RESOURCE", "ROLE", "ROUTINE LOAD",
     "ROW POLICY", "SCHEMA", "SEQUENCE", "SPATIAL", "STATS", "STORAGE", "SYSTEM", "TABLESPACE",
     "TEMPORARY", "TRIGGER", "UNIQUE INDEX", "VIEW", "WORKLOAD",
@@ -88,14 +88,17 @@ impl Parser<'_> {
         let name = self.name()?;
         self.expect("ON TABLE")?;
         let base = self.name()?;
-        self.refuse(
-            "CREATE STREAM ...",
-            &["FOR VERSION AS OF", "FOR TIME AS OF"],
-        )?;
+        let start = match self.after("FOR VERSION AS OF", Self::version)? {
+            Some(version) => Some(SeekPoint::Version(version)),
+            None => self
+                .after("FOR TIME AS OF", Self::string)?
+                .map(SeekPoint::Time),
+        };
         Ok(CreateStream {
             name,
             if_not_exists,
             base,
+            start,
             comment: self.optional_comment()?,
             properties: self.optional_properties()?,
         })

@@ -46,7 +46,11 @@ pub(super) fn applies(keyword: Keyword, previous: &Token, next: &Token) -> bool 
 /// The clause that these two tokens start, if MySQL or Doris has it in queries and Freshet does not.
 pub(super) fn unsupported_clause(token: &Token, next: &Token) -> Option<&'static str> {
     const CLAUSES: &[(&str, &[&str], &str)] = &[
-        ("FOR", &["UPDATE"], "SELECT ... FOR UPDATE"),
+        (
+            "FOR",
+            &["UPDATE"],
+            "FOR UPDATE other than at the end of a SELECT statement",
+        ),
         ("FOR", &["SHARE"], "SELECT ... FOR SHARE"),
         ("LOCK", &["IN"], "LOCK IN SHARE MODE"),
         ("USE", &["INDEX", "KEY"], "An index hint"),

@@ -88,7 +88,7 @@ impl<'a> Parser<'a> {
             let ends = match self.token.text {
                 ")" => true,
                 "," => part == Part::Expression,
-                _ if part == Part::Query => self.at("ON DUPLICATE KEY"),
+                _ if part == Part::Query => self.at("ON DUPLICATE KEY") || self.at("FOR UPDATE"),
                 _ => open_cases == 0 && (self.at("WHEN MATCHED") || self.at("WHEN NOT MATCHED")),
             };
             if depth == 0 && ends {

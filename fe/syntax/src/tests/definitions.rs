@@ -275,6 +275,7 @@ fn other_objects() {
         name: name("s"),
         if_not_exists: false,
         base: name("d.t"),
+        start: None,
         comment: "c".into(),
         properties: vec![("type".into(), "detail".into())],
     };

@@ -1,4 +1,5 @@
 mod definitions;
+mod jobs;
 mod limits;
 mod parameters;
 mod queries;

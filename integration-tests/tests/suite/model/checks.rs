@@ -143,6 +143,9 @@ impl World<'_> {
             Form::Snapshot,
             Form::Reset,
         ]);
+        if form == Form::Reset && !self.may_reset(id) {
+            return self.check_table();
+        }
         let (clause, partitions) = self.pick_partitions(table);
         self.compare_stream(id, form, &clause, &partitions, &filter)
     }
@@ -162,7 +165,7 @@ impl World<'_> {
             .as_mut()
             .expect("one is open");
         if has_records {
-            open.pin(&self.reference, id);
+            open.pin(&self.reference, id, None);
         }
         open.undefined |= !has_records && !is_idle;
         self.compare_stream(id, Form::Changes, "", &partitions, filter)
@@ -181,7 +184,7 @@ impl World<'_> {
             stream.table,
             format!("{}{}{clause} WHERE {filter}", stream.name, form.suffix()),
         );
-        let mut events = self.stream_events(id, form, partitions);
+        let mut events = self.stream_events(id, form, partitions, None);
         events.retain(|event| filter.holds(&event.row));
         if form != Form::Changes {
             let sql = format!("SELECT * FROM {from}");
@@ -238,7 +241,7 @@ impl World<'_> {
             partitions.map(|partition| self.consumption_row(stream, partition))
         });
         let expected = expected.collect();
-        let sql = "SELECT STREAM_NAME, UNIT, CONSUMPTION_STATUS, LAG, LAST_CONSUMPTION_TIME <> -1
+        let sql = "SELECT STREAM_NAME, UNIT, CONSUMPTION_STATUS, LAG, LAST_CONSUMPTION_TIME <> -1, PENDING_RECORDS
                    FROM information_schema.table_stream_consumption";
         compare_rows(sql, expected, self.sessions.observe(sql)?)
     }
@@ -260,12 +263,17 @@ impl World<'_> {
             _ => (&*offset_tso, ANY.to_owned()),
         };
         let consumed = u8::from(progress.ever_consumed).to_string();
+        let pending = match progress.owes_initial_rows {
+            true => partition.contents.rows.len(),
+            false => partition.records(progress.offset + 1..).count(),
+        };
         vec![
             stream.name.clone(),
             partition.name.clone(),
             status.to_owned(),
             lag,
             consumed,
+            pending.to_string(),
         ]
     }
 
@@ -352,7 +360,7 @@ impl World<'_> {
 
     /// Pairs the table's commits with the TSOs in its binlog. A commit has one TSO, in every table and for
     /// good, and TSOs rise with commits.
-    fn learn_tsos(&mut self, table: Id) -> Result<()> {
+    pub fn learn_tsos(&mut self, table: Id) -> Result<()> {
         let commits = self.recorded_commits(table);
         if commits.iter().all(|commit| self.tsos.contains_key(commit)) {
             return Ok(());
@@ -381,7 +389,7 @@ impl World<'_> {
         Ok(())
     }
 
-    fn recorded_commits(&self, table: Id) -> Vec<Commit> {
+    pub fn recorded_commits(&self, table: Id) -> Vec<Commit> {
         let records = self
             .table(table)
             .partitions

@@ -8,6 +8,7 @@
 //! FRESHET_SEED=7 FRESHET_MODEL_OPERATIONS=100000 cargo test --release -p freshet-integration-tests -- model::
 //! ```
 
+mod batches;
 mod checks;
 mod definitions;
 mod predicate;
@@ -109,6 +110,7 @@ impl World<'_> {
             None if self.reference.tables.len() < TABLES => return self.create_table(),
             None if self.chance(0.08) => return self.begin(),
             None if self.chance(0.12) => return self.change_definitions(),
+            None if self.chance(0.03) => return self.seek_and_replay(),
             None => {}
         }
         type Operation<H> = fn(&mut H) -> Result<()>;

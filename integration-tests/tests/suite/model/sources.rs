@@ -4,7 +4,9 @@ use itertools::Itertools;
 
 use super::World;
 use super::predicate::Predicate;
-use super::reference::{AMOUNT, Event, Form, ID, Id, Kind, PART, Row, TAG, Transaction, Value};
+use super::reference::{
+    AMOUNT, Commit, Event, Form, ID, Id, Kind, PART, Row, TAG, Transaction, Value,
+};
 
 /// More rows than this are not copied, so that tables that feed each other stay small.
 const COPIED_ROWS_MAX: usize = 40;
@@ -16,8 +18,15 @@ pub struct Source {
     pub rows: Vec<SourceRow>,
     /// It has the virtual columns, and they give the order of each key's rows.
     pub has_changes: bool,
-    /// The stream and the partitions that writing these rows consumes.
-    pub consumes: Option<(Id, Vec<Id>)>,
+    pub consumes: Option<Batch>,
+}
+
+/// What is read of a stream.
+pub struct Batch {
+    pub stream: Id,
+    pub partitions: Vec<Id>,
+    /// Where `@next` ends it, unless it is pinned already.
+    pub end: Option<Commit>,
 }
 
 /// The columns that all tables have.
@@ -42,7 +51,13 @@ impl World<'_> {
     }
 
     /// What the stream gives the session: its pinned batch if it has one.
-    pub fn stream_events(&self, id: Id, form: Form, partitions: &[Id]) -> Vec<Event> {
+    pub fn stream_events(
+        &self,
+        id: Id,
+        form: Form,
+        partitions: &[Id],
+        end: Option<Commit>,
+    ) -> Vec<Event> {
         let stream = &self.reference.streams[&id];
         let table = self.table(stream.table);
         let pin = self.transaction().and_then(|open| open.pins.get(&id));
@@ -50,7 +65,7 @@ impl World<'_> {
             let partition = table.partition(*id)?;
             let position = match pin {
                 Some(pin) => *pin.positions.get(id)?,
-                None => stream.position(partition),
+                None => stream.position(partition).until(end),
             };
             Some(stream.read(table, partition, position, form))
         });
@@ -65,15 +80,16 @@ impl World<'_> {
             None => self.pick_table(|_| true).expect("there are tables"),
         };
         let (clause, partitions) = self.pick_partitions(base);
-        let form = if self.chance(0.15) {
-            Form::Reset
-        } else {
-            Form::Changes
+        let (form, next) = match stream {
+            Some(id) if self.may_reset(id) && self.chance(0.15) => (Form::Reset, None),
+            Some(id) if self.chance(0.4) => (Form::Changes, self.pick_next(id, &partitions)),
+            _ => (Form::Changes, None),
         };
+        let (suffix, end) = next.unwrap_or((form.suffix().to_owned(), None));
         let (name, mut rows): (_, Vec<_>) = match stream {
             Some(id) => {
-                let events = self.stream_events(id, form, &partitions).into_iter();
-                let name = format!("{}{}", self.reference.streams[&id].name, form.suffix());
+                let events = self.stream_events(id, form, &partitions, end).into_iter();
+                let name = format!("{}{suffix}", self.reference.streams[&id].name);
                 (name, events.map(|event| (event.row, event.kind)).collect())
             }
             None => {
@@ -114,7 +130,11 @@ impl World<'_> {
             sql: format!("{name}{clause} WHERE {predicate}"),
             rows: rows.into_iter().map(source_row).collect_vec(),
             has_changes: stream.is_some() && form == Form::Changes && table.unique,
-            consumes: stream.map(|stream| (stream, partitions)),
+            consumes: stream.map(|stream| Batch {
+                stream,
+                partitions,
+                end,
+            }),
         }
     }
 

@@ -12,7 +12,7 @@ use super::predicate::Predicate;
 use super::reference::{
     AMOUNT, Change, Column, ID, Id, Kind, PART, REV, Row, TAG, Transaction, Value,
 };
-use super::sources::SourceRow;
+use super::sources::{Batch, SourceRow};
 
 /// A statement, and what it should do.
 #[derive(Default)]
@@ -24,7 +24,7 @@ struct Write {
     by_condition: bool,
     /// Whether it reports one affected row per change.
     counted: bool,
-    consumes: Option<(Id, Vec<Id>)>,
+    consumes: Option<Batch>,
     /// The partitions that INSERT OVERWRITE empties first.
     overwrites: Option<Vec<Id>>,
     /// Reasons to fail, other than those that its rows give.
@@ -331,8 +331,13 @@ impl World<'_> {
         let alone = open.is_none();
         let mut transaction = open.unwrap_or_default();
         if succeeded {
-            if let Some((stream, partitions)) = write.consumes {
-                let pin = transaction.pin(&self.reference, stream);
+            if let Some(Batch {
+                stream,
+                partitions,
+                end,
+            }) = write.consumes
+            {
+                let pin = transaction.pin(&self.reference, stream, end);
                 pin.consumed.extend(
                     partitions
                         .into_iter()

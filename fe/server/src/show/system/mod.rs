@@ -1,6 +1,7 @@
 //! The tables of `information_schema` and `mysql`.
 
 mod columns;
+mod jobs;
 mod objects;
 mod streams;
 
@@ -17,6 +18,7 @@ use crate::names::{MYSQL_DATABASE, is_system_database};
 const NAME: ColumnType = ColumnType::Varchar { bytes: 64 };
 const TEXT: ColumnType = ColumnType::String;
 const TIME: ColumnType = ColumnType::DateTime { precision: 0 };
+const EXACT_TIME: ColumnType = ColumnType::DateTime { precision: 3 };
 
 /// MySQL's only catalog.
 const CATALOG: &str = "def";
@@ -44,6 +46,15 @@ pub const SYSTEM_TABLES: &[SystemTable] = &[
         ("NUMERIC_SCALE", BigInt), ("DATETIME_PRECISION", BigInt), ("CHARACTER_SET_NAME", NAME),
         ("COLLATION_NAME", NAME), ("COLUMN_TYPE", NAME), ("COLUMN_KEY", NAME), ("EXTRA", NAME),
         ("COLUMN_COMMENT", TEXT), ("GENERATION_EXPRESSION", TEXT),
+    ] },
+    SystemTable { name: "job_runs", fill: jobs::runs, columns: &[
+        ("JOB_NAME", NAME), ("START_TIME", EXACT_TIME), ("DURATION_MS", BigInt),
+        ("ROWS_WRITTEN", BigInt), ("COMMIT_TSO", BigInt), ("ERROR", TEXT),
+    ] },
+    SystemTable { name: "jobs", fill: jobs::jobs, columns: &[
+        ("JOB_NAME", NAME), ("DB_NAME", NAME), ("DEFINER", TEXT), ("TRIGGER_ON", TEXT),
+        ("STATUS", NAME), ("DEFINITION", TEXT), ("LAST_RUN_TIME", EXACT_TIME), ("LAST_ERROR", TEXT),
+        ("JOB_COMMENT", TEXT),
     ] },
     SystemTable { name: "key_column_usage", fill: columns::key_column_usage, columns: &[
         ("CONSTRAINT_CATALOG", NAME), ("CONSTRAINT_SCHEMA", NAME), ("CONSTRAINT_NAME", NAME),
@@ -78,6 +89,7 @@ pub const SYSTEM_TABLES: &[SystemTable] = &[
     SystemTable { name: "table_stream_consumption", fill: streams::consumption, columns: &[
         ("DB_NAME", NAME), ("STREAM_NAME", NAME), ("STREAM_ID", BigInt), ("UNIT", NAME),
         ("CONSUMPTION_STATUS", NAME), ("LAG", NAME), ("LAST_CONSUMPTION_TIME", BigInt),
+        ("PENDING_RECORDS", BigInt), ("LAG_MS", BigInt),
     ] },
     SystemTable { name: "table_streams", fill: streams::streams, columns: &[
         ("DB_NAME", NAME), ("STREAM_NAME", NAME), ("STREAM_ID", BigInt), ("STREAM_TYPE", NAME),

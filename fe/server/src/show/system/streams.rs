@@ -1,13 +1,23 @@
 //! The system tables that list streams and their progress.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use freshet_common::{Result, Tso};
 use freshet_meta::Offset;
+use futures::{FutureExt, StreamExt, stream};
+use tokio::time::{Instant, timeout_at};
 
 use crate::context::Context;
-use crate::show::listing::{Listing, cells};
+use crate::node::Node;
+use crate::read::Windows;
+use crate::show::listing::{Listing, NULL, Row, cells};
 use crate::show::visible;
 
 const NOT_APPLICABLE: &str = "N/A";
+const PARTITIONS_AT_ONCE: usize = 16;
+/// A backlog that no backend has told by then is NULL, so that the table can be read in an outage.
+const BACKLOG_WAIT: Duration = Duration::from_secs(5);
 
 pub fn streams(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
     let state = &context.state;
@@ -28,8 +38,8 @@ pub fn streams(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
                     "internal",
                     "OLAP",
                     true,
-                    false,
-                    NOT_APPLICABLE
+                    stream.stale.is_some(),
+                    stream.stale.as_deref().unwrap_or(NOT_APPLICABLE)
                 ]
             }
             Err(_) => {
@@ -51,15 +61,13 @@ pub fn streams(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
 }
 
 pub fn consumption(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
-    let state = &context.state;
+    let (state, mut windows) = (&context.snapshot.state, Vec::new());
     let text =
         |number: Option<i64>| number.map_or(NOT_APPLICABLE.to_owned(), |number| number.to_string());
     for (database, stream) in visible::streams(context)? {
-        for partition in state
-            .table(stream.table)
-            .iter()
-            .flat_map(|table| &table.partitions)
-        {
+        let of_stream = Windows::of(&context.snapshot, stream.id).into_iter();
+        for window in of_stream.flat_map(Windows::one_by_one) {
+            let (partition, _) = &window.starts[0];
             let Offset {
                 position,
                 consumed_by,
@@ -77,9 +85,35 @@ pub fn consumption(context: &mut Context<'_>, listing: &mut Listing) -> Result<(
                 partition.name,
                 text(offset),
                 text(lag),
-                time
+                time,
+                NULL,
+                NULL
             ]);
+            windows.push(window);
         }
     }
+    let (node, now_ms) = (
+        context.node.clone(),
+        context.environment.now.timestamp_millis(),
+    );
+    let windows = Arc::<[Windows]>::from(windows);
+    listing.defer(2, move || {
+        backlogs(node.clone(), windows.clone(), now_ms).boxed()
+    });
     Ok(())
+}
+
+async fn backlogs(node: Arc<Node>, windows: Arc<[Windows]>, now_ms: i64) -> Vec<Row> {
+    let (node, windows, deadline) = (&node, &windows, Instant::now() + BACKLOG_WAIT);
+    let backlog = |index: usize| async move {
+        match timeout_at(deadline, windows[index].census(node, 0)).await {
+            Ok(Ok(census)) => {
+                let age_ms = census.oldest().map_or(0, |tso| now_ms - tso.unix_ms());
+                cells![census.records, age_ms.max(0)]
+            }
+            _ => cells![NULL, NULL],
+        }
+    };
+    let backlogs = stream::iter(0..windows.len()).map(backlog);
+    backlogs.buffered(PARTITIONS_AT_ONCE).collect().await
 }

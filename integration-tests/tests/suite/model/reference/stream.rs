@@ -60,6 +60,24 @@ impl Stream {
         }
     }
 
+    /// The last commit of an `@next` batch, if it ends before the heads.
+    pub fn batch_end(&self, table: &Table, partitions: &[Id], max_rows: usize) -> Option<Commit> {
+        let partitions = partitions.iter().filter_map(|id| table.partition(*id));
+        let records = partitions.flat_map(|p| p.records(self.position(p).progress.offset + 1..));
+        let mut commits: Vec<_> = records.map(|(commit, _)| commit).collect();
+        commits.sort();
+        let left_out = *commits.get(max_rows)?;
+        let within = commits.iter().rfind(|commit| **commit < left_out);
+        Some(*within.unwrap_or(&left_out)).filter(|end| Some(end) < commits.last())
+    }
+
+    pub fn seek(&mut self, table: &Table, commit: Commit) {
+        for partition in &table.partitions {
+            let progress = self.progress.entry(partition.id).or_default();
+            (progress.offset, progress.owes_initial_rows) = (commit.min(partition.head()), false);
+        }
+    }
+
     pub fn read(
         &self,
         table: &Table,
@@ -77,6 +95,17 @@ impl Stream {
         let rows = partition.rows_at(commit).iter().cloned();
         let kind = Kind::Append;
         rows.map(|row| Event { kind, row, commit }).collect()
+    }
+}
+
+impl Position {
+    /// As a batch sees it that ends at `end`.
+    pub fn until(self, end: Option<Commit>) -> Self {
+        let head = self.head.min(end.unwrap_or(Commit::MAX));
+        Self {
+            head: head.max(self.progress.offset),
+            ..self
+        }
     }
 }
 

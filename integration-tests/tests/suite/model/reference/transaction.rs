@@ -23,6 +23,9 @@ pub struct Pin {
     /// By partition.
     pub positions: BTreeMap<Id, Position>,
     pub consumed: BTreeSet<Id>,
+    pub is_shortened: bool,
+    /// SEEK has moved the stream since.
+    pub is_void: bool,
 }
 
 /// A key whose state a write relied on.
@@ -53,12 +56,16 @@ impl Transaction {
     }
 
     /// The stream's pin, which the first call takes.
-    pub fn pin(&mut self, reference: &Reference, id: Id) -> &mut Pin {
+    pub fn pin(&mut self, reference: &Reference, id: Id, end: Option<Commit>) -> &mut Pin {
         let stream = &reference.streams[&id];
         let partitions = reference.tables[&stream.table].partitions.iter();
         self.pins.entry(id).or_insert_with(|| Pin {
-            positions: partitions.map(|p| (p.id, stream.position(p))).collect(),
+            positions: partitions
+                .map(|p| (p.id, stream.position(p).until(end)))
+                .collect(),
             consumed: BTreeSet::new(),
+            is_shortened: end.is_some(),
+            is_void: false,
         })
     }
 
@@ -117,6 +124,11 @@ impl Transaction {
             }
         }
         for (id, pin) in &self.pins {
+            if pin.is_void {
+                undefined |= pin.consumed.is_empty();
+                causes.extend(pin.consumed.first().map(|_| "SEEK"));
+                continue;
+            }
             let stream = &reference.streams[id];
             let partitions = reference.tables[&stream.table].partitions.iter();
             for partition in partitions.filter(|partition| pin.consumed.contains(&partition.id)) {

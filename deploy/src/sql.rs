@@ -1,0 +1,74 @@
+//! What the commands that speak SQL to a frontend share.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use comfy_table::presets::ASCII_FULL_CONDENSED;
+use comfy_table::{CellAlignment, Table, TableComponent};
+use mysql_async::{Column, Conn, OptsBuilder, Row, SslOpts, Value};
+
+use crate::cli::Login;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub async fn connect(login: &Login, port: u16, password: Option<String>) -> Result<Conn> {
+    let tls = login.tls_ca.clone().map(|authority| {
+        SslOpts::default()
+            .with_disable_built_in_roots(true)
+            .with_root_certs(vec![authority.into()])
+    });
+    let options = OptsBuilder::default()
+        .ip_or_hostname(&login.host)
+        .tcp_port(port)
+        .user(Some(&login.user))
+        .pass(password)
+        .ssl_opts(tls)
+        .prefer_socket(false);
+    let connected =
+        async { anyhow::Ok(tokio::time::timeout(CONNECT_TIMEOUT, Conn::new(options)).await??) };
+    let failure = || format!("cannot log in to a frontend at {}:{port}", login.host);
+    connected.await.with_context(failure)
+}
+
+/// A cell of the text protocol.
+pub fn text(row: &Row, column: usize) -> Option<&str> {
+    match row.as_ref(column)? {
+        Value::Bytes(bytes) => str::from_utf8(bytes).ok(),
+        _ => None,
+    }
+}
+
+/// As the mysql shell would show it, but with control characters escaped.
+pub fn table(columns: &[Column], rows: &[Row]) -> Table {
+    let printable = |text: &str| -> String {
+        let escaped = |c: char| match c.is_control() {
+            true => c.escape_default().to_string(),
+            false => c.to_string(),
+        };
+        text.chars().map(escaped).collect()
+    };
+    let mut table = Table::new();
+    table
+        .load_preset(ASCII_FULL_CONDENSED)
+        .set_style(TableComponent::MiddleHeaderIntersections, '+');
+    table.set_header(columns.iter().map(|column| printable(&column.name_str())));
+    for row in rows {
+        table
+            .add_row((0..columns.len()).map(|index| printable(text(row, index).unwrap_or("NULL"))));
+    }
+    for (shown, column) in table.column_iter_mut().zip(columns) {
+        if column.column_type().is_numeric_type() {
+            shown.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table
+}
+
+/// Output that nobody reads any more, as under `head`, is no failure.
+pub fn unless_reader_left(error: Error) -> Result<()> {
+    match error.downcast_ref::<io::Error>() {
+        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        _ => Err(error),
+    }
+}

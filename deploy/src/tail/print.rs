@@ -1,0 +1,178 @@
+//! The formats of `freshet tail`.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result};
+use freshet_common::Tso;
+use mysql_async::Row;
+use mysql_async::consts::ColumnType::*;
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
+
+use super::VIRTUAL_COLUMNS;
+use crate::cli::TailFormat;
+use crate::sql::{table, text};
+
+/// A table is held in memory until its widths are known.
+const TABLE_ROWS_MAX: usize = 1000;
+
+/// A stream's base table.
+pub struct Base {
+    pub database: String,
+    pub table: String,
+    /// Key columns come first.
+    pub key_count: usize,
+}
+
+pub struct Printer {
+    format: TailFormat,
+    base: Base,
+    out: BufWriter<File>,
+    is_file: bool,
+    table_rows: Vec<Row>,
+    /// By key. Under `min_delta`, other keys' rows can come between the two of an update.
+    befores: HashMap<Vec<Option<String>>, Row>,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    before: Option<Object<'a>>,
+    after: Option<Object<'a>>,
+    op: char,
+    ts_ms: i64,
+    source: Source<'a>,
+}
+
+#[derive(Serialize)]
+struct Source<'a> {
+    db: &'a str,
+    table: &'a str,
+    tso: i64,
+    lsn: i64,
+}
+
+/// A row's first columns.
+struct Object<'a>(&'a Row, usize);
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Cell<'a> {
+    Flag(bool),
+    Json(&'a RawValue),
+    Text(&'a str),
+}
+
+impl Printer {
+    pub fn new(format: TailFormat, base: Base) -> Result<Self> {
+        let out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        Ok(Self {
+            format,
+            base,
+            is_file: out.metadata()?.is_file(),
+            out: BufWriter::new(out),
+            table_rows: Vec::new(),
+            befores: HashMap::new(),
+        })
+    }
+
+    /// Takes rows in the order of events.
+    pub fn print(&mut self, row: Row) -> Result<()> {
+        match self.format {
+            TailFormat::Json => self.write_line(serde_json::to_string(&Object(&row, row.len()))?),
+            TailFormat::Debezium => self.print_envelope(row),
+            TailFormat::Table => {
+                self.table_rows.push(row);
+                match self.table_rows.len() {
+                    TABLE_ROWS_MAX => self.print_table(),
+                    _ => Ok(()),
+                }
+            }
+        }
+    }
+
+    /// A file is synced too, since the stream is about to forget the batch.
+    pub fn finish_batch(&mut self) -> Result<()> {
+        self.print_table()?;
+        self.out.flush()?;
+        if self.is_file {
+            self.out.get_ref().sync_data()?;
+        }
+        Ok(())
+    }
+
+    fn print_table(&mut self) -> Result<()> {
+        let rows = std::mem::take(&mut self.table_rows);
+        match rows.first() {
+            Some(first) => self.write_line(table(first.columns_ref(), &rows).to_string()),
+            None => Ok(()),
+        }
+    }
+
+    fn print_envelope(&mut self, row: Row) -> Result<()> {
+        let width = row.len() - VIRTUAL_COLUMNS.len();
+        let number = |column| text(&row, column)?.parse::<i64>().ok();
+        let (tso, lsn) = number(width + 1)
+            .zip(number(width + 2))
+            .context("a change has no position")?;
+        let key = || {
+            let cells = (0..self.base.key_count).map(|column| text(&row, column));
+            cells
+                .map(|cell| cell.map(str::to_owned))
+                .collect::<Vec<_>>()
+        };
+        let old;
+        let (op, before, after) = match text(&row, width) {
+            Some("UPDATE_BEFORE") => {
+                self.befores.insert(key(), row);
+                return Ok(());
+            }
+            Some("UPDATE_AFTER") => {
+                old = self.befores.remove(&key());
+                ('u', old.as_ref(), Some(&row))
+            }
+            Some("DELETE") => ('d', Some(&row), None),
+            _ if lsn == 0 => ('r', None, Some(&row)),
+            _ => ('c', None, Some(&row)),
+        };
+        let envelope = Envelope {
+            before: before.map(|row| Object(row, width)),
+            after: after.map(|row| Object(row, width)),
+            op,
+            ts_ms: Tso(tso).unix_ms(),
+            source: Source {
+                db: &self.base.database,
+                table: &self.base.table,
+                tso,
+                lsn,
+            },
+        };
+        self.write_line(serde_json::to_string(&envelope)?)
+    }
+
+    /// In one piece, so that the buffer never sends out half a line.
+    fn write_line(&mut self, line: String) -> Result<()> {
+        Ok(self.out.write_all((line + "\n").as_bytes())?)
+    }
+}
+
+impl Serialize for Object<'_> {
+    /// Decimals are strings, since most readers would round a number.
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self(row, width) = *self;
+        let columns = row.columns_ref()[..width].iter().enumerate();
+        serializer.collect_map(columns.map(|(index, column)| {
+            let cell = text(row, index).map(|text| match column.column_type() {
+                MYSQL_TYPE_TINY if column.column_length() == 1 => Cell::Flag(text != "0"),
+                MYSQL_TYPE_TINY | MYSQL_TYPE_SHORT | MYSQL_TYPE_LONG | MYSQL_TYPE_LONGLONG
+                | MYSQL_TYPE_FLOAT | MYSQL_TYPE_DOUBLE | MYSQL_TYPE_JSON => {
+                    serde_json::from_str(text).map_or(Cell::Text(text), Cell::Json)
+                }
+                _ => Cell::Text(text),
+            });
+            (column.name_str(), cell)
+        }))
+    }
+}

@@ -1,0 +1,151 @@
+//! CREATE, PAUSE, RESUME and DROP JOB.
+
+use std::sync::Arc;
+
+use freshet_common::access::Privilege;
+use freshet_common::{Error, Result, Tso, bail};
+use freshet_meta::{Change, Job, JobChange, JobStatus, Series, Trigger};
+use freshet_syntax::{CreateJob, JobAction, JobStatement, JobTrigger, Name};
+
+use crate::context::Context;
+use crate::names::check_new_name;
+use crate::{access, write};
+
+/// Every frontend keeps each body in memory.
+const BODY_BYTES_MAX: usize = 1 << 20;
+
+pub async fn define(context: &mut Context<'_>, statement: &JobStatement) -> Result<()> {
+    let (action, name) = match statement {
+        JobStatement::Create(create) => return create_job(context, create).await,
+        JobStatement::Change {
+            name, if_exists, ..
+        } if *if_exists && context.state.job(name).is_err() => {
+            return Ok(());
+        }
+        JobStatement::Change { action, name, .. } => (action, name),
+    };
+    change_job(
+        context,
+        name,
+        match action {
+            JobAction::Pause => JobChange::Pause,
+            JobAction::Resume => JobChange::Resume,
+            JobAction::Drop => JobChange::Drop,
+        },
+    )
+}
+
+fn change_job(context: &mut Context<'_>, name: &str, change: JobChange) -> Result<()> {
+    let (name, since) = (name.to_owned(), context.state.job(name)?.since);
+    context.change(Change::ChangeJob {
+        name,
+        since,
+        change,
+    })
+}
+
+async fn create_job(context: &mut Context<'_>, create: &CreateJob) -> Result<()> {
+    let name = &create.name;
+    check_new_name("job", name)?;
+    if create.body.len() > BODY_BYTES_MAX {
+        bail!(
+            LimitExceeded,
+            "The body of job '{name}' is longer than the limit of {BODY_BYTES_MAX} bytes"
+        );
+    }
+    if context.state.job(name).is_ok() {
+        match create {
+            CreateJob {
+                if_not_exists: true,
+                ..
+            } => return Ok(()),
+            CreateJob {
+                or_replace: true, ..
+            } => change_job(context, name, JobChange::Drop)?,
+            _ => bail!(JobExists, "Job '{name}' already exists"),
+        }
+    }
+    let here = Name {
+        database: None,
+        name: name.clone(),
+    };
+    let database = context
+        .environment
+        .database
+        .as_ref()
+        .map(|_| context.names().database_of(&here));
+    let job = Job {
+        name: name.clone(),
+        database: database.transpose()?,
+        definer: context.rights.account().identity(),
+        trigger: trigger(context, &create.trigger)?,
+        trigger_text: create.trigger_text.clone(),
+        comment: create.comment.clone(),
+        body: create.body.clone(),
+        settings: context.variables.save()?,
+        status: JobStatus::Running,
+        since: Tso::ZERO,
+    };
+    rehearse(context, &job).await?;
+    context.change(Change::CreateJob(Arc::new(job)))
+}
+
+fn trigger(context: &mut Context<'_>, trigger: &JobTrigger) -> Result<Trigger> {
+    let now_ms = context.environment.now.timestamp_millis();
+    Ok(match trigger {
+        JobTrigger::Streams(streams) => {
+            let names = context.names();
+            let qualified = streams.iter().map(|name| {
+                context
+                    .rights
+                    .require(Privilege::Select, &names.level(name)?)?;
+                names.stream(name, None)?;
+                let database = names.database_name(name.database.as_deref())?;
+                Ok((database.to_owned(), name.name.clone()))
+            });
+            Trigger::Streams(qualified.collect::<Result<_>>()?)
+        }
+        JobTrigger::At(time) => {
+            let unix_ms = context.unix_ms(time)?;
+            if unix_ms < now_ms {
+                (context.warnings).push(format!("'{time}' has passed, so the job runs at once"));
+            }
+            Trigger::At { unix_ms }
+        }
+        JobTrigger::Every {
+            seconds,
+            starts,
+            ends,
+        } => {
+            let time_or = |time: &Option<String>, default| {
+                time.as_ref()
+                    .map_or(Ok(default), |time| context.unix_ms(time))
+            };
+            let interval_ms = seconds * 1000;
+            Trigger::Every(Series {
+                first_ms: time_or(starts, now_ms + interval_ms)?,
+                interval_ms,
+                end_ms: time_or(ends, i64::MAX)?,
+            })
+        }
+    })
+}
+
+/// It has a context of its own, so that what the body would consume does not commit with the job.
+async fn rehearse(context: &mut Context<'_>, job: &Job) -> Result<()> {
+    let mut stage = Context::new(context.node, context.client, context.earlier).await?;
+    let body = freshet_syntax::parse_job_body(&job.body, context.environment.nesting_max)?;
+    for (number, statement) in (1..).zip(&body) {
+        let checked = access::authorize(&stage, statement)
+            .and_then(|()| write::rehearse(&mut stage, statement));
+        context.unsettled = stage.unsettled;
+        checked.map_err(|cause| {
+            let name = &job.name;
+            Error::new(
+                cause.kind,
+                format!("In statement {number} of job '{name}': {cause}"),
+            )
+        })?;
+    }
+    super::require_consumed(job, &stage.work)
+}

@@ -1,0 +1,83 @@
+//! A session with no connection, in which a job runs.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use freshet_common::{PartitionId, Result, StreamId, Tso, bail};
+use freshet_meta::{Job, State, Ticket};
+use freshet_mysql::{Login, Response};
+use freshet_syntax::Statement;
+
+use super::{ATTEMPTS_MAX, Session, Variables};
+use crate::jobs;
+use crate::node::Node;
+use crate::read::Windows;
+use crate::transaction::{Transaction, Verdict};
+
+/// The heads of the partitions that a run left alone in the streams that it consumed.
+pub type PassedOver = BTreeMap<(StreamId, PartitionId), Tso>;
+
+impl Session {
+    pub fn of_job(node: &Arc<Node>, state: &State, job: &Job) -> Result<Self> {
+        let login = Login {
+            connection_id: 0,
+            user: job.definer.name.user.clone(),
+            database: None,
+            peer: (Ipv4Addr::LOCALHOST, 0).into(),
+            cipher: None,
+        };
+        let mut session = Self::new(node.clone(), &login, job.definer.clone());
+        let database = job.database.map(|id| state.database_name(id)).transpose()?;
+        session.client.database = database.map(str::to_owned);
+        session.client.variables =
+            Arc::new(Variables::restore(node.settings.limits, &job.settings)?);
+        Ok(session)
+    }
+
+    /// Runs the body as one transaction. Like a lone statement, it runs again within a turn if
+    /// another commit changes its rows first.
+    pub async fn run_job(
+        &self,
+        job: &Job,
+        body: &[Statement],
+        ticket: &Ticket,
+    ) -> Result<PassedOver> {
+        let (mut turn, mut attempts) = (None, 0);
+        loop {
+            attempts += 1;
+            let (mut transaction, mut rows) = (Transaction::default(), 0);
+            for statement in body {
+                let finished = self.attempt(statement, &transaction, turn.as_ref()).await?;
+                let Response::Done { affected_rows, .. } = finished.response else {
+                    bail!(Internal, "a statement of a job gave rows");
+                };
+                rows += affected_rows;
+                transaction.absorb(finished.work);
+            }
+            jobs::require_consumed(job, &transaction)?;
+            let passed_over = passed_over(&transaction)?;
+            transaction.run = Some((ticket.clone(), rows));
+            match transaction.try_commit(&self.node, &mut turn).await? {
+                Verdict::Committed => return Ok(passed_over),
+                Verdict::Outdated(error) if attempts == ATTEMPTS_MAX => return Err(error),
+                Verdict::Outdated(_) => {}
+            }
+        }
+    }
+}
+
+fn passed_over(transaction: &Transaction) -> Result<PassedOver> {
+    let mut heads = PassedOver::new();
+    for (stream, consumed) in &transaction.consumed {
+        let pin = &transaction.pins[stream];
+        for (partition, _) in Windows::of(&pin.snapshot, *stream)?.starts {
+            if !consumed.moves.contains_key(&partition.id)
+                && let Some(head) = pin.snapshot.state.head(&partition)
+            {
+                heads.insert((*stream, partition.id), head);
+            }
+        }
+    }
+    Ok(heads)
+}

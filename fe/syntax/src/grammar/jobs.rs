@@ -1,0 +1,163 @@
+//! CREATE, PAUSE, RESUME and DROP JOB.
+
+use freshet_common::{Error, Result, bail};
+
+use crate::lexer::Kind;
+use crate::parser::{Parser, unsupported};
+use crate::{CreateJob, JobAction, JobStatement, JobTrigger, Statement, parse_job_body};
+
+const ACTIONS: &[(&str, JobAction)] = &[
+    ("PAUSE JOB", JobAction::Pause),
+    ("RESUME JOB", JobAction::Resume),
+    ("DROP JOB", JobAction::Drop),
+];
+/// Each says whether it replaces.
+const CREATIONS: &[(&str, bool)] = &[("CREATE JOB", false), ("CREATE OR REPLACE JOB", true)];
+const UNIT_SECONDS: &[(&str, i64)] = &[
+    ("SECOND", 1),
+    ("MINUTE", 60),
+    ("HOUR", 3600),
+    ("DAY", 86_400),
+    ("WEEK", 604_800),
+];
+
+impl<'a> Parser<'a> {
+    pub(super) fn job_statement(&mut self) -> Result<Option<JobStatement>> {
+        if let Some(or_replace) = self.choose(CREATIONS) {
+            return Ok(Some(JobStatement::Create(self.create_job(or_replace)?)));
+        }
+        let Some(action) = self.choose(ACTIONS) else {
+            return Ok(None);
+        };
+        let if_exists = self.eat("IF EXISTS");
+        let name = match self.eat("WHERE") {
+            true => self.expect("JOBNAME =").and_then(|()| self.string())?,
+            false => self.identifier()?,
+        };
+        Ok(Some(JobStatement::Change {
+            action,
+            name,
+            if_exists,
+        }))
+    }
+
+    fn create_job(&mut self, or_replace: bool) -> Result<CreateJob> {
+        let if_not_exists = self.eat("IF NOT EXISTS");
+        if or_replace && if_not_exists {
+            return Err(unsupported("OR REPLACE together with IF NOT EXISTS"));
+        }
+        let name = self.identifier()?;
+        self.expect("ON")?;
+        let start = self.token;
+        let trigger = self.trigger()?;
+        let trigger_text = self.text_from(start).to_owned();
+        let comment = self.optional_comment()?;
+        self.expect("DO")?;
+        let body = self.body_text()?.trim().to_owned();
+        // Only the text is stored, so it has to parse without what surrounds it.
+        parse_job_body(&body, self.nesting_max).map_err(|cause| {
+            Error::new(cause.kind, format!("In the body of job '{name}': {cause}"))
+        })?;
+        Ok(CreateJob {
+            name,
+            or_replace,
+            if_not_exists,
+            trigger,
+            trigger_text,
+            comment,
+            body,
+        })
+    }
+
+    fn trigger(&mut self) -> Result<JobTrigger> {
+        if self.eat("STREAM") {
+            return self.list(Self::name).map(JobTrigger::Streams);
+        }
+        if !self.eat("SCHEDULE") {
+            return Err(self.expected("STREAM or SCHEDULE"));
+        }
+        if self.eat("AT") {
+            return self.string().map(JobTrigger::At);
+        }
+        if !self.eat("EVERY") {
+            return Err(self.expected("EVERY or AT"));
+        }
+        let count: std::num::NonZeroU32 = self.unsigned("a number from 1 to 4294967295")?;
+        let unit = self.choose(UNIT_SECONDS);
+        let unit = unit.ok_or_else(|| self.expected("SECOND, MINUTE, HOUR, DAY or WEEK"))?;
+        Ok(JobTrigger::Every {
+            seconds: i64::from(count.get()) * unit,
+            starts: self.after("STARTS", Self::string)?,
+            ends: self.after("ENDS", Self::string)?,
+        })
+    }
+
+    fn body_text(&mut self) -> Result<String> {
+        if self.eat("BEGIN") {
+            let block = self.block().map(str::to_owned);
+            return block
+                .ok_or_else(|| self.expected("END; in a shell, quote the job's body instead"));
+        }
+        if self.at_end() || self.token.kind != Kind::Word {
+            return self.string();
+        }
+        let start = self.token;
+        while !self.at_end() {
+            self.advance();
+        }
+        Ok(self.text_from(start).to_owned())
+    }
+
+    /// Consumes the END that closes a BEGIN, and gives the text before it. The `;` before END is
+    /// optional, and END also closes a CASE and can name a column.
+    fn block(&mut self) -> Option<&'a str> {
+        let (start, mut text) = (self.token, "");
+        let (mut previous, mut open_cases) = (";", 0_usize);
+        while self.token.kind != Kind::End {
+            let token = self.advance();
+            if token.is("END") && previous != "." {
+                if previous == ";" || (open_cases == 0 && self.at_end() && !self.at("; END")) {
+                    return Some(text);
+                }
+                open_cases = open_cases.saturating_sub(1);
+            }
+            open_cases += usize::from(token.is("CASE") && previous != ".");
+            (previous, text) = (token.text, self.text_from(start));
+        }
+        None
+    }
+
+    /// Consumes tokens up to the `;` that ends the statement. One in a job's block does not.
+    pub(crate) fn skip_statement(&mut self) {
+        let is_job = self.choose(CREATIONS).is_some();
+        while !self.at_end() {
+            if is_job && self.eat("DO BEGIN") {
+                self.block();
+            } else {
+                self.advance();
+            }
+        }
+    }
+
+    pub(crate) fn job_body(&mut self) -> Result<Vec<Statement>> {
+        let mut statements = Vec::new();
+        while statements.is_empty() || self.token.kind != Kind::End {
+            if !self.token.is_any(&["INSERT", "UPDATE", "DELETE", "MERGE"]) {
+                return Err(self.expected("INSERT, UPDATE, DELETE or MERGE"));
+            }
+            let statement = self.statement()?;
+            if matches!(&statement, Statement::Insert(insert) if insert.label.is_some()) {
+                bail!(
+                    Unsupported,
+                    "WITH LABEL is not supported in a job: a label commits only once"
+                );
+            }
+            statements.push(statement);
+            if !self.at_end() {
+                return Err(self.expected("the end of the statement"));
+            }
+            while self.eat(";") {}
+        }
+        Ok(statements)
+    }
+}

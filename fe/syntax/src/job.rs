@@ -1,0 +1,43 @@
+//! The statements about jobs.
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum JobStatement {
+    Create(CreateJob),
+    Change {
+        action: JobAction,
+        name: String,
+        if_exists: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobAction {
+    Pause,
+    Resume,
+    Drop,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CreateJob {
+    pub name: String,
+    pub or_replace: bool,
+    pub if_not_exists: bool,
+    pub trigger: JobTrigger,
+    /// What follows ON, as it was written.
+    pub trigger_text: String,
+    pub comment: String,
+    /// Text that [`crate::parse_job_body`] accepts.
+    pub body: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum JobTrigger {
+    Streams(Vec<crate::Name>),
+    At(String),
+    Every {
+        /// Above zero.
+        seconds: i64,
+        starts: Option<String>,
+        ends: Option<String>,
+    },
+}

@@ -1,0 +1,191 @@
+//! `freshet tail`.
+
+use std::collections::BTreeSet;
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use freshet_integration_tests::{Database, EXIT_WITH_STDIN, Process};
+use serde_json::{Value, json};
+
+use super::{set_up, wait_for_row};
+use crate::FULL_BINLOG;
+use crate::servers::DatabaseTest;
+
+pub const TESTS: &[DatabaseTest] = &[
+    ("tail_prints_each_format", each_format),
+    (
+        "tail_misses_nothing_when_it_is_killed",
+        killed_again_and_again,
+    ),
+    ("tail_follows_until_it_is_stopped", follows),
+];
+
+fn command(database: &Database, stream: &str, flags: &str) -> Result<Command> {
+    let port = database.cluster.ports(0).query.context("it is a backend")?;
+    let mut command = database.cluster.command();
+    command.args([
+        "tail",
+        &format!("{}.{stream}", database.name),
+        &format!("--query-port={port}"),
+    ]);
+    command.args(flags.split_whitespace());
+    Ok(command)
+}
+
+fn output(database: &Database, flags: &str) -> Result<String> {
+    let exit = Process::spawn(&mut command(database, "s", flags)?)?.wait_for_exit()?;
+    ensure!(exit.status.success(), "{exit:?}");
+    Ok(exit.stdout)
+}
+
+fn objects(text: &str) -> Result<Vec<Value>> {
+    text.lines()
+        .map(|line| serde_json::from_str(line).context(line.to_owned()))
+        .collect()
+}
+
+fn each_format(database: &Database) -> Result<()> {
+    let mut client = database.connect()?;
+    client.execute(&format!(
+        "CREATE TABLE t (k INT, tso STRING, price DECIMAL(6, 2), paid BOOLEAN, doc JSON) UNIQUE KEY(k) {FULL_BINLOG}"
+    ))?;
+    client.execute(r#"INSERT INTO t VALUES (1, 'a"\nb', 1.5, TRUE, '{"n":\n[1]}')"#)?;
+    client.execute(r#"CREATE STREAM s ON TABLE t PROPERTIES ("show_initial_rows" = "true")"#)?;
+    let shown = output(database, "")?;
+    ensure!(
+        shown.contains(r#"| 1 | a"\nb |  1.50 |"#) && shown.contains("| APPEND |"),
+        "{shown}"
+    );
+    let row = json!({"k": 1, "tso": "a\"\nb", "price": "1.50", "paid": true, "doc": {"n": [1]}});
+    let line = objects(&output(database, "--format=json")?)?.remove(0);
+    ensure!(
+        line["tso"] == row["tso"] && line["__DORIS_STREAM_CHANGE_TYPE_COL__"] == "APPEND",
+        "{line}"
+    );
+    let tso = client.number("SELECT __DORIS_STREAM_SEQUENCE_COL__ FROM s")?;
+    let source = json!({"db": database.name, "table": "t", "tso": tso, "lsn": 0});
+    let initial =
+        json!({"before": null, "after": row, "op": "r", "ts_ms": tso >> 18, "source": source});
+    let printed = objects(&output(database, "--format=debezium --consume")?)?;
+    ensure!(printed == [initial], "{printed:?}");
+
+    client.execute("INSERT INTO t (k, price) VALUES (2, 2), (3, 3)")?;
+    output(database, "--consume")?;
+    // The two rows of key 1 then have the others between them.
+    client.execute("UPDATE t SET price = 10 WHERE k <= 2")?;
+    client.execute("DELETE FROM t WHERE k = 3")?;
+    client.execute("INSERT INTO t (k, price) VALUES (4, 4)")?;
+    client.execute("UPDATE t SET price = 11 WHERE k = 1")?;
+    let printed = objects(&output(database, "--format=debezium --consume")?)?;
+    let brief = |it: &Value| json!([it["op"], it["before"]["price"], it["after"]["price"]]);
+    let printed: Value = printed.iter().map(brief).collect();
+    let expected = json!([
+        ["u", "2.00", "10.00"],
+        ["d", "3.00", null],
+        ["c", null, "4.00"],
+        ["u", "1.50", "11.00"]
+    ]);
+    ensure!(printed == expected, "{printed}");
+
+    // The first batch folds to nothing, which is not the end.
+    for sql in [
+        "INSERT INTO t (k) VALUES (5)",
+        "DELETE FROM t WHERE k = 5",
+        "INSERT INTO t (k) VALUES (6)",
+    ] {
+        client.execute(sql)?;
+    }
+    let printed = objects(&output(database, "--format=json --consume --max-rows=2")?)?;
+    ensure!(printed.len() == 1 && printed[0]["k"] == 6, "{printed:?}");
+
+    for (stream, flags, cause) in [
+        ("s", "--follow", "--consume"),
+        ("t", "", "not a stream"),
+        ("r", "", "Unknown table"),
+    ] {
+        let exit = Process::spawn(&mut command(database, stream, flags)?)?.wait_for_exit()?;
+        ensure!(
+            !exit.status.success() && exit.stderr.contains(cause),
+            "{exit:?}"
+        );
+    }
+    Ok(())
+}
+
+/// A commit's lines are more than a pipe holds, so the kills come in the middle of batches as well
+/// as around their commits.
+fn killed_again_and_again(database: &Database) -> Result<()> {
+    const COMMITS: usize = 12;
+    const ROWS: usize = 700;
+    let mut client = set_up(database)?;
+    for commit in 0..COMMITS {
+        let first = commit * ROWS;
+        client.execute(&format!(
+            r#"INSERT INTO t SELECT {first} + number, 0 FROM numbers("number" = "{ROWS}")"#
+        ))?;
+    }
+    let mut printed = String::new();
+    for lines in [
+        0,
+        1,
+        ROWS / 2,
+        ROWS - 1,
+        ROWS,
+        ROWS,
+        ROWS + 1,
+        2 * ROWS,
+        ROWS + 50,
+    ] {
+        let mut command = command(
+            database,
+            "s",
+            "--consume --follow --format=json --max-rows=1",
+        )?;
+        command
+            .env(EXIT_WITH_STDIN, "1")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut tail = command.spawn()?;
+        let mut out = BufReader::new(tail.stdout.take().expect("it is piped"));
+        for _ in 0..lines {
+            ensure!(out.read_line(&mut printed)? > 0, "tail ended by itself");
+        }
+        tail.kill()?;
+        tail.wait()?;
+        out.read_to_string(&mut printed)?;
+        // A pipe may have taken only part of the last write.
+        printed.truncate(printed.rfind('\n').map_or(0, |end| end + 1));
+    }
+    ensure!(client.number("SELECT COUNT(*) FROM s")? < (COMMITS * ROWS) as i64);
+    printed += &output(database, "--consume --format=json")?;
+    let keys: BTreeSet<_> = objects(&printed)?
+        .iter()
+        .map(|row| row["k"].as_u64())
+        .collect();
+    ensure!(
+        keys.len() == COMMITS * ROWS,
+        "{} keys were printed",
+        keys.len()
+    );
+    client.expect_rows("SELECT * FROM s", &[])
+}
+
+fn follows(database: &Database) -> Result<()> {
+    let mut client = set_up(database)?;
+    let mut tail = Process::spawn(&mut command(
+        database,
+        "s",
+        "--consume --follow --format=json",
+    )?)?;
+    for key in 1..=3 {
+        client.execute(&format!("INSERT INTO t VALUES ({key}, 0)"))?;
+        wait_for_row(&mut client, "SELECT 1 WHERE NOT EXISTS (SELECT * FROM s)")?;
+    }
+    let exit = tail.terminate()?;
+    ensure!(
+        exit.status.success() && objects(&exit.stdout)?.len() == 3,
+        "{exit:?}"
+    );
+    Ok(())
+}
