@@ -12,15 +12,12 @@ use tokio::task::spawn_blocking;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::scan::scan;
-use crate::segment::Segment;
 use crate::tablet::State;
 
 /// `state` has reached the audit's version.
 pub async fn digest(state: Arc<State>, audit: Audit) -> Result<Digest> {
-    for segment in state.files() {
-        if let Segment::File(file) = segment.clone() {
-            spawn_blocking(move || file.verified_bytes()).await??;
-        }
+    for file in state.files().cloned().collect::<Vec<_>>() {
+        spawn_blocking(move || file.verify()).await??;
     }
     let ids = || audit.schema.columns.iter().map(|column| column.id);
     let row = || {
@@ -39,12 +36,17 @@ pub async fn digest(state: Arc<State>, audit: Audit) -> Result<Digest> {
             schema: Arc::clone(&audit.schema),
             source,
             columns,
+            filters: Vec::new(),
         };
         sum(Arc::clone(&state), request)
     };
+    let kept = Window {
+        after: audit.records_after,
+        ..Window::ALL
+    };
     Ok(Digest {
         rows: sum(Source::Rows { staged: Vec::new() }, row).await?,
-        records: sum(Source::Records(Window::ALL), record).await?,
+        records: sum(Source::Records(kept), record).await?,
     })
 }
 

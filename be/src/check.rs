@@ -44,7 +44,7 @@ pub fn holds(
             })
         }
         Condition::KeysLive { .. } => {
-            let parts = overlay(present, check.tablet, schema, earlier)?;
+            let parts = overlay(state, check.version, check.tablet, schema, earlier)?;
             every_run(&|run| {
                 let mut rows = (0..).zip(identities(&parts, run, schema)?);
                 Ok(rows.all(|(row, live)| live.is_some() || run.action(row) != Action::Put))

@@ -3,7 +3,8 @@
 //! A write is *staged* (`stage`) as sorted runs, in the log or in files. When the feed names it in a
 //! commit, each tablet (`tablet`) *merges* it (`merge`): the rows that it replaces are marked dead
 //! and the changes are recorded. Scans (`scan`) read an immutable state, so they neither merge nor
-//! block apply. A `checkpoint` saves every tablet's manifest and purges the log.
+//! block apply. A `checkpoint` saves every tablet's manifest and purges the log, and
+//! `compact` rewrites files in the background.
 //!
 //! A tablet that lacks a write or is damaged *stalls*, while the others go on. It `recover`s by
 //! fetching the write, or the whole tablet, from a peer as a `parcel`.
@@ -22,6 +23,7 @@
 mod audit;
 mod check;
 mod checkpoint;
+mod compact;
 mod count;
 mod merge;
 mod node;
@@ -36,6 +38,7 @@ mod storage;
 mod tablet;
 #[cfg(test)]
 mod tests;
+mod weigh;
 
 use std::fs;
 use std::path::{Path, PathBuf};

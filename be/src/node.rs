@@ -11,17 +11,18 @@ use freshet_common::durable::{self, Format};
 use freshet_common::link::Link;
 use freshet_common::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use freshet_common::settings::Settings;
+use freshet_common::upkeep::{Compaction, Weighing, Weight};
 use freshet_common::{BackendId, ClusterId, ErrorKind, Result, TabletId, WriteId, bail};
 use futures::stream::BoxStream;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::stage::{StagedWrite, receive};
 use crate::storage::Storage;
-use crate::{audit, check, count, parcel, scan};
+use crate::{audit, check, count, parcel, scan, weigh};
 
 const IDENTITY: Format = Format {
     name: "backend identity",
@@ -34,6 +35,9 @@ const IDENTITY: Format = Format {
 const CUT_OFF_AFTER: Duration = Duration::from_secs(10);
 /// How long a write then waits for the feed to come back.
 const CUT_OFF_WAIT: Duration = Duration::from_secs(3);
+
+/// How long an estimate waits for commits to be applied. After that it does without them.
+const ESTIMATE_WAIT: Duration = Duration::from_millis(200);
 
 /// The storage engine of one data directory. Commits are applied only while [`Node::run`] runs.
 pub struct Node {
@@ -170,6 +174,18 @@ impl Backend for Node {
         scan::scan(state, scan, staged).await
     }
 
+    async fn estimate(&self, scans: Vec<Scan>) -> Result<Vec<u64>> {
+        let (deadline, mut states) = (Instant::now() + ESTIMATE_WAIT, Vec::new());
+        for scan in &scans {
+            let _ = timeout_at(deadline, self.storage.state_at(scan.tablet, scan.version)).await;
+            let tablet = self.storage.tablet(scan.tablet);
+            states.push(tablet.map(|tablet| tablet.state()).unwrap_or_default());
+        }
+        let each = scans.into_iter().zip(states);
+        let rows = each.map(|(scan, state)| scan::estimate(&state, &scan));
+        spawn_blocking(|| rows.collect()).await?
+    }
+
     async fn check(&self, check: Check) -> Result<bool> {
         let write = self.storage.staging.undecided(check.write, check.tablet)?;
         let earlier = match &check.condition {
@@ -207,5 +223,14 @@ impl Backend for Node {
     async fn audit(&self, audit: Audit) -> Result<Digest> {
         let state = self.storage.state_at(audit.tablet, audit.version).await?;
         audit::digest(state, audit).await
+    }
+
+    async fn weigh(&self, weighing: Weighing) -> Result<Weight> {
+        let state = (self.storage.state_at(weighing.tablet, weighing.version)).await?;
+        spawn_blocking(move || weigh::weigh(&state, weighing)).await?
+    }
+
+    async fn compact(&self, compaction: Compaction) -> Result<()> {
+        self.storage.compact_now(compaction).await
     }
 }

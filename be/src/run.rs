@@ -64,6 +64,7 @@ impl Node {
             Err(cause) = self.stay_connected(&*frontend, &address, &connected) => Err(cause),
             never = self.keep_house() => match never {},
             never = self.storage.keep_scrubbing() => match never {},
+            never = self.storage.keep_compacting() => match never {},
             never = recovery.run() => match never {},
             never = announce => match never {},
         };

@@ -15,6 +15,7 @@ use freshet_common::{Error, Result, TabletId, Tso, bail, error, memory};
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::segment::{BUFFER_BYTES_MAX, SegmentStore, TIGHT_BUFFER_BYTES};
@@ -39,6 +40,8 @@ pub struct Storage {
     stall_sender: mpsc::UnboundedSender<Stall>,
     /// The shares of prepared writes that it lacked when it was last asked.
     pub wanted_shares: watch::Sender<Vec<PreparedShare>>,
+    /// Ends the work that can be left undone.
+    pub stopping: CancellationToken,
     manifests: PathBuf,
     tablets: DashMap<TabletId, Arc<Tablet>>,
     /// Every feed entry at or below this has been queued on its tablets.
@@ -76,6 +79,7 @@ impl Storage {
             stalls: stalls.into(),
             stall_sender,
             wanted_shares: watch::Sender::default(),
+            stopping: CancellationToken::new(),
             manifests,
             tablets,
             horizon: Mutex::default(),
@@ -142,6 +146,12 @@ impl Storage {
         for (id, version) in entry.required {
             let task = Task::Reach(version);
             idle.extend(self.enqueue(id, Job { tso, task }));
+        }
+        for (id, through) in entry.cleaned {
+            if self.tablets.contains_key(&id) {
+                let task = Task::Clean(through);
+                idle.extend(self.enqueue(id, Job { tso, task }));
+            }
         }
         let mut dropped = entry.dropped;
         if let Some(kept) = entry.kept.map(HashSet::<_>::from_iter) {
@@ -212,7 +222,8 @@ impl Storage {
         }
     }
 
-    async fn wait_for(&self, id: TabletId, version: Tso) -> Result<Option<View>> {
+    /// Waits until the feed has been queued up to a TSO.
+    pub async fn hear_of(&self, version: Tso) -> Result<()> {
         let mut position = self.position.subscribe();
         let heard = position.wait_for(|position| *position >= version);
         if timeout(FEED_WAIT, heard).await.is_err() {
@@ -221,6 +232,11 @@ impl Storage {
                 "the backend has not heard of version {version}: it cannot reach a frontend"
             );
         }
+        Ok(())
+    }
+
+    async fn wait_for(&self, id: TabletId, version: Tso) -> Result<Option<View>> {
+        self.hear_of(version).await?;
         let Some(tablet) = self.tablet(id) else {
             return Ok(None);
         };
@@ -294,6 +310,16 @@ impl Storage {
         async { task.await? }
     }
 
+    /// Starts blocking work that changes nothing if it fails, and so is no fault.
+    pub fn attempt<T: Send + 'static, F: FnOnce(&Self) -> Result<T> + Send + 'static>(
+        self: &Arc<Self>,
+        work: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F> {
+        let storage = Arc::clone(self);
+        let task = self.tasks.spawn_blocking(move || work(&storage));
+        async { task.await? }
+    }
+
     /// Stops the node, unless the cause is a full disk: that can be waited out.
     pub fn fail(&self, cause: &Error) {
         if !self.segments.disk.explains(cause) {
@@ -308,6 +334,7 @@ impl Storage {
 
     /// Waits for the work that has been started.
     pub async fn settle(&self) {
+        self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
     }
@@ -329,7 +356,7 @@ impl Storage {
         tablets.map(|tablet| Arc::clone(&tablet)).collect()
     }
 
-    fn tablet(&self, id: TabletId) -> Option<Arc<Tablet>> {
+    pub fn tablet(&self, id: TabletId) -> Option<Arc<Tablet>> {
         self.tablets.get(&id).map(|tablet| Arc::clone(&tablet))
     }
 }

@@ -37,6 +37,7 @@ pub async fn run(admin: Admin) -> Result<()> {
             }
         }
         AdminCommand::Tablets { table } => _ = printer.print(client.tablets(table).await)?,
+        AdminCommand::Compact { table } => _ = printer.print(client.compact(table).await)?,
         AdminCommand::Streams => _ = printer.print(client.streams(StreamsRequest {}).await)?,
         AdminCommand::TransferLeader { address } => {
             printer.print(client.transfer_leader(NodeAddress { address }).await)?;

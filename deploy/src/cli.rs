@@ -159,6 +159,11 @@ pub enum AdminCommand {
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
+    /// Apply a table's retention now, and rewrite its files in the compressed format
+    Compact {
+        #[arg(value_name = "DB.TABLE", value_parser = table_name)]
+        table: TableName,
+    },
     /// Verify a table's checksums, and that its replicas agree
     Check {
         #[arg(value_name = "DB.TABLE", value_parser = table_name)]

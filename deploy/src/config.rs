@@ -126,6 +126,12 @@ impl Config {
             "checkpoint_interval_ms" => {
                 settings.checkpoint_interval = Duration::from_millis(count(value)?)
             }
+            "compaction_interval_ms" => {
+                settings.compaction_interval = Duration::from_millis(count(value)?)
+            }
+            "compress_after_seconds" => {
+                settings.compress_after = Duration::from_secs(count(value)?)
+            }
             "backend_dead_seconds" => settings.backend_dead = Duration::from_secs(count(value)?),
             "feed_commits_max" => settings.feed_commits_max = count(value)? as usize,
             "catch_up_bytes_max" => settings.catch_up_bytes_max = size(value).ok_or(SIZE)?,

@@ -23,7 +23,7 @@ pub use probe::{PROBE_ROWS, Probe, find_removed};
 
 use crate::segment::{BUFFER_BYTES_MAX, Keys, RowRef, Rows, Segment, merge_by_key};
 use crate::stage::StagedWrite;
-use crate::tablet::{Part, RecordRun};
+use crate::tablet::{Part, RecordRun, State};
 use output::{Outcome, Output, Status};
 
 pub struct Commit<'a> {
@@ -32,6 +32,8 @@ pub struct Commit<'a> {
     pub schema: &'a TableSchema,
     pub writes: &'a [Arc<StagedWrite>],
     pub recording: Recording,
+    /// A tombstone up to this counts as absent, as it is wherever compaction has taken it.
+    pub tombstones_expired: Tso,
     /// A new segment is cut once it is this large.
     pub segment_bytes: usize,
 }
@@ -45,7 +47,7 @@ pub fn merge(parts: &mut Vec<Part>, commit: &Commit, keep: Keep) -> Result<Vec<R
         KeyModel::Unique => {
             let inputs = Inputs::new(parts, commit)?;
             let mut output = Output::new(commit, &inputs, keep);
-            let kills = unique::upsert(parts, &inputs, commit.schema, &mut output)?;
+            let kills = unique::upsert(parts, &inputs, commit, &mut output)?;
             kill(parts, commit.tso, kills);
             output.finish()?
         }
@@ -68,19 +70,22 @@ pub fn merge(parts: &mut Vec<Part>, commit: &Commit, keep: Keep) -> Result<Vec<R
     Ok(records)
 }
 
-/// The parts with a transaction's uncommitted writes laid on top, all in memory.
+/// The parts at a version, with a transaction's uncommitted writes laid on top, all in memory.
 pub fn overlay(
-    mut parts: Vec<Part>,
+    state: &State,
+    version: Tso,
     tablet: TabletId,
     schema: &TableSchema,
     writes: &[Arc<StagedWrite>],
 ) -> Result<Vec<Part>> {
+    let mut parts = state.parts_at(version)?;
     let commit = Commit {
         tablet,
         tso: Tso::MAX,
         schema,
         writes,
         recording: Recording::Off,
+        tombstones_expired: state.tombstones_expired,
         segment_bytes: BUFFER_BYTES_MAX,
     };
     merge(&mut parts, &commit, &mut |rows| {

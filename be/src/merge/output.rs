@@ -178,11 +178,9 @@ impl<'a> Output<'a> {
             // Later kills are scattered, which run containers take slowly.
             dead.remove_run_compression();
             self.parts.push(Part {
-                segment: segment.clone(),
-                span: Span::only(self.commit.tso),
                 tombstones: draft.tombstones.into(),
                 dead: dead.into(),
-                kills: imbl::Vector::new(),
+                ..Part::new(segment.clone(), Span::only(self.commit.tso))
             });
         }
         self.cut_records(segment, draft.ops, draft.before)

@@ -9,7 +9,7 @@ use freshet_common::{ColumnId, Result};
 use roaring::RoaringBitmap;
 
 use super::output::{Outcome, Output, Status};
-use super::{Inputs, PROBE_ROWS, Probe, keys_of};
+use super::{Commit, Inputs, PROBE_ROWS, Probe, keys_of};
 use crate::segment::{Keys, RowRef};
 use crate::tablet::Part;
 
@@ -17,9 +17,14 @@ use crate::tablet::Part;
 pub fn upsert(
     parts: &[Part],
     inputs: &Inputs,
-    schema: &TableSchema,
+    commit: &Commit,
     output: &mut Output,
 ) -> Result<Vec<RoaringBitmap>> {
+    let schema = commit.schema;
+    let has_expired = |at: RowRef| {
+        let rows = at.of(&inputs.rows);
+        at.of(parts).span.tso_of(rows, at.row) <= commit.tombstones_expired
+    };
     let mut key = Key::new(inputs, schema)?;
     let mut probe = Probe::new(parts, schema)?;
     let mut kills = vec![RoaringBitmap::new(); parts.len()];
@@ -43,7 +48,8 @@ pub fn upsert(
         let mut start = 0;
         for (&end, stored) in ends.iter().zip(probe.find(&wanted)) {
             let before = stored.filter(|at| !at.of(parts).tombstones.contains(at.row));
-            if key.decide(stored, before.is_some(), &rows[start..end]) {
+            let standing = before.or_else(|| stored.filter(|at| !has_expired(*at)));
+            if key.decide(standing, before.is_some(), &rows[start..end]) {
                 if let Some(at) = stored {
                     kills[at.source as usize].insert(at.row);
                 }

@@ -2,45 +2,75 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::{iter, slice};
 
 use arrow::array::{ArrayRef, BooleanArray, BooleanBufferBuilder, Int64Array, RecordBatch};
 use arrow::compute::{FilterBuilder, FilterPredicate};
 use freshet_common::Result;
 use freshet_common::backend::ScanColumn;
+use itertools::Either;
 
+use super::sieve::Ranges;
 use super::{BATCH_ROWS, Request};
-use crate::segment::Rows;
+use crate::segment::{Gather, RowRef, Rows};
 use crate::tablet::Part;
+
+/// Ranges that are shorter than this on average share batches.
+const SLICE_ROWS_MIN: usize = 256;
 
 pub fn batches(
     request: Arc<Request>,
     part: Part,
+    ranges: Ranges,
 ) -> Result<impl Iterator<Item = Result<RecordBatch>>> {
     let rows = part.segment.rows()?;
     let step = BATCH_ROWS.min(request.budget.sliced_rows());
-    Ok((0..rows.len()).step_by(step).map(move |start| {
-        let end = rows.len().min(start + step as u32);
-        batch(&request, &part, &rows, start..end)
-    }))
+    let count: usize = ranges.iter().map(Range::len).sum();
+    if ranges.len() > 1 && count < ranges.len() * SLICE_ROWS_MIN {
+        let mut wanted = ranges.into_iter().flatten().peekable();
+        return Ok(Either::Left(iter::from_fn(move || {
+            wanted.peek()?;
+            let live = wanted.by_ref().take(step).filter(|row| part.is_live(*row));
+            Some(gathered(&request, &part, &rows, &Vec::from_iter(live)))
+        })));
+    }
+    let slices = ranges.into_iter().flat_map(move |range| {
+        let starts = range.clone().step_by(step);
+        starts.map(move |start| start..range.end.min(start + step as u32))
+    });
+    let batches = slices.map(move |range| sliced(&request, &part, &rows, range));
+    Ok(Either::Right(batches))
 }
 
-fn batch(request: &Request, part: &Part, rows: &Rows, range: Range<u32>) -> Result<RecordBatch> {
+fn gathered(request: &Request, part: &Part, rows: &Arc<Rows>, live: &[u32]) -> Result<RecordBatch> {
+    let picks = live.iter().map(|row| RowRef::new(0, *row));
+    let values = Gather::new(slice::from_ref(rows), picks);
+    request.batch(live.len(), |column| match column {
+        ScanColumn::Value(id) => values.column(request.column(id)),
+        _ => Ok(stamps(column, part, rows, live.iter().copied())),
+    })
+}
+
+fn sliced(request: &Request, part: &Part, rows: &Rows, range: Range<u32>) -> Result<RecordBatch> {
     let live = live_filter(part, &range);
     let count = live.as_ref().map_or(range.len(), FilterPredicate::count);
-    let numbers = |number: &dyn Fn(u32) -> i64| -> ArrayRef {
-        Arc::new(Int64Array::from_iter_values(range.clone().map(number)))
-    };
     request.batch(count, |column| {
         let all = match column {
             ScanColumn::Value(id) => rows.slice(request.column(id), range.clone())?,
-            ScanColumn::Tso => numbers(&|row| part.span.tso_of(rows, row).0),
-            ScanColumn::Lsn => numbers(&|row| rows.lsn(row)),
-            ScanColumn::Before(_) | ScanColumn::Op => unreachable!("the request was checked"),
+            _ => stamps(column, part, rows, range.clone()),
         };
         match &live {
             Some(live) => Ok(live.filter(&all)?),
             None => Ok(all),
         }
+    })
+}
+
+fn stamps(column: ScanColumn, part: &Part, rows: &Rows, of: impl Iterator<Item = u32>) -> ArrayRef {
+    Arc::new(match column {
+        ScanColumn::Tso => Int64Array::from_iter_values(of.map(|at| part.span.tso_of(rows, at).0)),
+        ScanColumn::Lsn => Int64Array::from_iter_values(of.map(|row| rows.lsn(row))),
+        _ => unreachable!("the request was checked"),
     })
 }
 

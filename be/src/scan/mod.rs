@@ -4,8 +4,10 @@
 //! by whoever polls the stream, each in a bounded time.
 
 mod changes;
+mod estimate;
 mod live;
 mod net;
+mod sieve;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,7 +24,9 @@ use crate::segment::Budget;
 use crate::stage::StagedWrite;
 use crate::tablet::{Part, RecordReader, RecordRun, State};
 use changes::Shape;
+pub use estimate::estimate;
 use net::Fold;
+use sieve::Sieve;
 
 const BATCH_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 32 << 20;
@@ -45,7 +49,7 @@ pub async fn scan(state: Arc<State>, scan: Scan, staged: Vec<Arc<StagedWrite>>) 
         }
         Source::Rows { .. } => {
             let (tablet, schema) = (scan.tablet, Arc::clone(&scan.schema));
-            let lay = move || overlay(state.parts_at(version)?, tablet, &schema, &staged);
+            let lay = move || overlay(&state, version, tablet, &schema, &staged);
             let parts = tokio::task::spawn_blocking(lay).await??;
             live_rows(&request, parts, Tso::MAX, Tso::MAX)
         }
@@ -63,14 +67,14 @@ pub async fn scan(state: Arc<State>, scan: Scan, staged: Vec<Arc<StagedWrite>>) 
                 unchanged
             }
         }
-        Source::Records(window) => unfolded(&request, &state, visible(window), Shape::Record),
+        Source::Records(window) => unfolded(&request, &state, visible(window), Shape::Record)?,
         Source::Changes(window, ChangeMode::MinDelta) if is_unique => {
             folded(&request, &state, visible(window), Fold::Difference)?
         }
         Source::Changes(window, ChangeMode::Detail) => {
-            unfolded(&request, &state, visible(window), Shape::Detail)
+            unfolded(&request, &state, visible(window), Shape::Detail)?
         }
-        Source::Changes(window, _) => unfolded(&request, &state, visible(window), Shape::Append),
+        Source::Changes(window, _) => unfolded(&request, &state, visible(window), Shape::Append)?,
     };
     Ok(paced(batches).boxed())
 }
@@ -81,23 +85,39 @@ fn live_rows(request: &Arc<Request>, parts: Vec<Part>, version: Tso, born_throug
         let request = Arc::clone(&request);
         async move {
             part.segment.load().await?;
-            let part = part.at(version, born_through)?;
-            live::batches(request, part).map(stream::iter)
+            let rows = part.segment.rows()?;
+            let mut ranges = request.sieve.search(&rows)?;
+            if request.sieve.uses_zones() && part.segment.is_file() {
+                let request = Arc::clone(&request);
+                let narrow = move || request.sieve.skip_zones(&rows, ranges);
+                ranges = tokio::task::spawn_blocking(narrow).await??;
+            }
+            let part = match ranges.is_empty() {
+                true => part,
+                false => part.at(version, born_through)?,
+            };
+            live::batches(request, part, ranges).map(stream::iter)
         }
     });
     parts.try_flatten().boxed()
 }
 
-fn unfolded(request: &Arc<Request>, state: &State, window: Window, shape: Shape) -> Batches {
+fn unfolded(
+    request: &Arc<Request>,
+    state: &State,
+    window: Window,
+    shape: Shape,
+) -> Result<Batches> {
+    state.check_kept(window)?;
     let request = Arc::clone(request);
     let runs = stream::iter(state.records_in(window)).then(move |run| {
         let request = Arc::clone(&request);
         async move {
-            let reader = read(vec![run], window).await;
+            let reader = read(&request, vec![run], window).await;
             reader.map(|reader| stream::iter(changes::batches(request, reader, shape)))
         }
     });
-    runs.try_flatten().boxed()
+    Ok(runs.try_flatten().boxed())
 }
 
 fn folded(request: &Arc<Request>, state: &State, window: Window, fold: Fold) -> Result<Batches> {
@@ -107,21 +127,26 @@ fn folded(request: &Arc<Request>, state: &State, window: Window, fold: Fold) -> 
             "this read requires base table to enable binlog.need_historical_value=true"
         );
     }
+    state.check_kept(window)?;
     let (request, runs) = (Arc::clone(request), state.records_in(window));
     let batches = stream::once(async move {
-        net::batches(request, read(runs, window).await?, fold).map(stream::iter)
+        let reader = read(&request, runs, window).await?;
+        net::batches(request, reader, fold).map(stream::iter)
     });
     Ok(batches.try_flatten().boxed())
 }
 
-async fn read(runs: Vec<RecordRun>, window: Window) -> Result<RecordReader> {
+async fn read(request: &Request, runs: Vec<RecordRun>, window: Window) -> Result<RecordReader> {
     for run in &runs {
         run.rows.load().await?;
         if let Some(before) = &run.before {
             before.load().await?;
         }
     }
-    RecordReader::new(&runs, window)
+    let sieve = &request.sieve;
+    RecordReader::of_rows(&runs, window, |rows| {
+        sieve.searches().then(|| sieve.search(rows)).transpose()
+    })
 }
 
 /// Yields to the runtime now and then, and drops the empty batches that stand for work done.
@@ -148,6 +173,7 @@ struct Request {
     layout: SchemaRef,
     /// For one batch.
     budget: Budget,
+    sieve: Sieve,
 }
 
 impl Request {
@@ -166,6 +192,7 @@ impl Request {
         Ok(Self {
             layout: scan.batch_schema()?,
             budget: Budget::new(&scan.schema, BATCH_BYTES),
+            sieve: Sieve::new(&scan)?,
             scan,
         })
     }

@@ -31,9 +31,7 @@ impl Disk {
     }
 
     pub fn measure(&self) {
-        // A file system that cannot tell gets no protection.
-        let is_full =
-            fs2::available_space(&self.directory).is_ok_and(|free| free < self.reserve_bytes);
+        let is_full = self.lacks(0);
         if self.is_full.swap(is_full, Ordering::Relaxed) != is_full {
             match self.check_room() {
                 Ok(()) => tracing::info!("the disk has room again"),
@@ -52,6 +50,24 @@ impl Disk {
             );
         }
         Ok(())
+    }
+
+    /// For work that can wait, and so must not be what stops the writes.
+    pub fn check_room_for(&self, bytes: u64) -> Result<()> {
+        if self.lacks(bytes) {
+            bail!(
+                Io,
+                "the disk is too full: {} lacks {bytes} bytes beyond disk_reserve_bytes",
+                self.directory.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// A file system that cannot tell gets no protection.
+    fn lacks(&self, bytes: u64) -> bool {
+        let needed = self.reserve_bytes.saturating_add(bytes);
+        fs2::available_space(&self.directory).is_ok_and(|free| free < needed)
     }
 
     /// Whether a failure is for lack of room, and so worth trying again.

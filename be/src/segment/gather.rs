@@ -3,12 +3,12 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, UInt32Array, new_empty_array, new_null_array};
-use arrow::compute::{interleave, take};
+use arrow::array::{Array, ArrayRef, new_empty_array, new_null_array};
+use arrow::compute::interleave;
 use freshet_common::Result;
 use freshet_common::schema::{Column, TableSchema};
 
-use super::rows::{backfill, widen};
+use super::rows::backfill;
 use super::{Keys, Rows};
 
 /// A choice of rows, from which any column can be built.
@@ -63,41 +63,41 @@ impl<'a> Gather<'a> {
             }
             _ => {}
         }
-        let stored = self.sources.iter().map(|rows| (*rows)?.stored(column.id));
-        let stored: Vec<_> = stored.collect();
-        let current = stored.iter().map(|array| {
-            let array = array.filter(|array| *array.data_type() == data_type);
-            array.map(Arc::as_ref)
+        let current = self.sources.iter().map(|rows| {
+            let stored = (*rows)?.stored(column.id);
+            stored.filter(|array| *array.data_type() == data_type)
         });
-        match current.collect::<Option<Vec<&dyn Array>>>() {
+        let current: Vec<_> = current.collect();
+        let arrays = current.iter().map(|array| array.map(Arc::as_ref));
+        match arrays.collect::<Option<Vec<&dyn Array>>>() {
             Some(arrays) => Ok(interleave(&arrays, &self.picks)?),
-            None => self.converted(column, &stored),
+            None => self.converted(column, &current),
         }
     }
 
-    /// Casts only the picked rows of an older type, and repeats one value for the rest.
-    fn converted(&self, column: &Column, stored: &[Option<&ArrayRef>]) -> Result<ArrayRef> {
-        let data_type = column.column_type.arrow();
-        let is_narrow = |array: &ArrayRef| *array.data_type() != data_type;
-        let narrow = stored.iter().map(|array| array.is_some_and(is_narrow));
-        let mut to_widen: Vec<_> = narrow.map(|narrow| narrow.then(Vec::new)).collect();
+    /// Of a source that lacks the `current` column, it casts or decompresses only the picked rows, or
+    /// repeats one value.
+    fn converted(&self, column: &Column, current: &[Option<&ArrayRef>]) -> Result<ArrayRef> {
+        let to_take = self.sources.iter().zip(current).map(|(rows, current)| {
+            let is_stored = rows.is_some_and(|rows| rows.has(column.id));
+            (is_stored && current.is_none()).then(Vec::new)
+        });
+        let mut to_take: Vec<_> = to_take.collect();
         let mut picks = self.picks.clone();
         for (source, row) in &mut picks {
-            if let Some(rows) = &mut to_widen[*source] {
+            if let Some(rows) = &mut to_take[*source] {
                 rows.push(*row as u32);
                 *row = rows.len() - 1;
-            } else if stored[*source].is_none() {
+            } else if current[*source].is_none() {
                 *row = 0;
             }
         }
-        let sources = itertools::izip!(&self.sources, stored, to_widen);
+        let sources = itertools::izip!(&self.sources, current, to_take);
         let arrays = sources.map(|source| match source {
-            (None, ..) => Ok(new_null_array(&data_type, 1)),
-            (_, None, _) => backfill(column, 1),
-            (_, Some(array), None) => Ok(Arc::clone(array)),
-            (_, Some(array), Some(rows)) => {
-                widen(take(array, &UInt32Array::from(rows), None)?, column)
-            }
+            (None, ..) => Ok(new_null_array(&column.column_type.arrow(), 1)),
+            (_, Some(array), _) => Ok(Arc::clone(array)),
+            (Some(source), None, Some(rows)) => source.take(column, rows),
+            (_, None, None) => backfill(column, 1),
         });
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let arrays: Vec<_> = arrays.iter().map(Arc::as_ref).collect();

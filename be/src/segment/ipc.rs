@@ -30,7 +30,11 @@ fn decode(bytes: &Buffer) -> Option<RecordBatch> {
     let decoder = FileDecoder::new(Arc::new(fb_to_schema(footer.schema()?)), footer.version());
     // SAFETY: the checksum shows that these are the bytes that Arrow wrote from valid arrays.
     #[allow(unsafe_code)]
-    let decoder = unsafe { decoder.with_skip_validation(true) };
+    let mut decoder = unsafe { decoder.with_skip_validation(true) };
+    for block in footer.dictionaries().into_iter().flatten() {
+        let message = bytes.slice(block.offset() as usize);
+        decoder.read_dictionary(block, &message).ok()?;
+    }
     let block = footer.recordBatches()?.iter().next()?;
     let message = bytes.slice(block.offset() as usize);
     decoder.read_record_batch(block, &message).ok()?

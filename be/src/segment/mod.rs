@@ -3,12 +3,15 @@
 //! A segment names its columns by id and keeps the types it was written with. Readers ask for a
 //! column as the table now defines it, and get it cast or backfilled.
 
+mod compressed;
 mod disk;
 mod gather;
 mod ipc;
 mod keys;
+mod numbers;
 mod rows;
 mod store;
+mod zones;
 
 use std::sync::Arc;
 
@@ -24,6 +27,7 @@ pub use gather::{Budget, Gather, RowRef};
 pub use keys::{Keys, merge_by_key};
 pub use rows::{Rows, stored_batch};
 pub use store::{SegmentName, SegmentStore};
+pub use zones::Zones;
 
 use store::SegmentFile;
 
@@ -67,7 +71,7 @@ impl Segment {
     pub fn in_memory(batch: RecordBatch) -> Self {
         Self::Memory {
             bytes: batch_bytes(&batch),
-            rows: Arc::new(Rows::new(batch)),
+            rows: Arc::new(Rows::new(batch, None)),
         }
     }
 
@@ -103,6 +107,29 @@ impl Segment {
             Self::Memory { .. } => None,
             Self::File(file) => Some(file.name),
         }
+    }
+
+    /// `None` for a segment in memory.
+    pub fn id(&self) -> Option<u64> {
+        self.name().map(|name| name.id)
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.name().is_some_and(|name| name.is_compressed)
+    }
+
+    /// Reads all of a file again, to compare it with its checksum.
+    pub fn verify(&self) -> Result<()> {
+        match self {
+            Self::Memory { .. } => Ok(()),
+            Self::File(file) => file.verified_bytes().map(drop),
+        }
+    }
+
+    /// The size of its rows before compression.
+    pub fn data_bytes(&self) -> u64 {
+        let in_memory = self.heap_bytes() as u64;
+        self.name().map_or(in_memory, |name| name.data_bytes)
     }
 
     pub fn is_file(&self) -> bool {

@@ -1,49 +1,57 @@
 //! A loaded segment.
 
+use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
-use arrow::compute::cast;
+use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Field, Int8Type, Int64Type, Schema};
 use freshet_common::backend::{ACTION_FIELD, Action, LSN_FIELD};
 use freshet_common::schema::{Column, ColumnType, TableSchema};
 use freshet_common::{ColumnId, Result, Tso, value};
 use parking_lot::Mutex;
 
-use super::Keys;
+use super::compressed::Compressed;
+use super::numbers::Numbers;
+use super::{Keys, Zones};
 
 /// Only in segments that were merged from several commits.
 const TSO_FIELD: &str = "tso";
 
 type Signature = Vec<(ColumnId, ColumnType)>;
 
-/// A batch whose first columns are a table's, each named by [`Column::stored_field`].
+/// A batch whose first columns are a table's, each named by [`Column::stored_field`]. In a
+/// compressed segment, some of the table's columns are not in the batch.
 pub struct Rows {
     batch: RecordBatch,
+    compressed: Option<Box<Compressed>>,
     ids: Vec<ColumnId>,
     text_offsets: Vec<OffsetBuffer<i32>>,
     actions: ScalarBuffer<i8>,
-    lsns: ScalarBuffer<i64>,
-    tsos: ScalarBuffer<i64>,
+    lsns: Option<Numbers>,
+    tsos: Option<Numbers>,
     /// Kept so that a widened key is cast once, not by every commit.
     keys: Mutex<Vec<(Signature, Arc<Keys>)>>,
+    zones: Mutex<Vec<(ColumnId, ColumnType, Arc<Zones>)>>,
 }
 
 impl Rows {
-    pub fn new(batch: RecordBatch) -> Self {
-        let id = |field: &Arc<Field>| field.name().strip_prefix('c')?.parse().ok().map(ColumnId);
+    pub fn new(batch: RecordBatch, compressed: Option<Compressed>) -> Self {
+        let fields = batch.schema_ref().fields().iter();
         let texts = batch.columns().iter().filter_map(AsArray::as_string_opt);
         let actions = batch.column_by_name(ACTION_FIELD);
         let actions = actions.map(|actions| actions.as_primitive::<Int8Type>().values().clone());
         Self {
-            ids: batch.schema_ref().fields().iter().map_while(id).collect(),
+            ids: fields.map_while(|field| column_id(field)).collect(),
+            compressed: compressed.map(Box::new),
             text_offsets: texts.map(|text| text.offsets().clone()).collect(),
             actions: actions.unwrap_or_default(),
-            lsns: numbers(&batch, LSN_FIELD),
-            tsos: numbers(&batch, TSO_FIELD),
+            lsns: batch.column_by_name(LSN_FIELD).map(Numbers::new),
+            tsos: batch.column_by_name(TSO_FIELD).map(Numbers::new),
             keys: Mutex::default(),
+            zones: Mutex::default(),
             batch,
         }
     }
@@ -56,18 +64,54 @@ impl Rows {
         self.batch.num_rows() as u32
     }
 
-    /// The column as it was written, unless these rows are older than it.
+    /// The column as it was written, unless it is compressed or these rows are older than it.
     pub fn stored(&self, id: ColumnId) -> Option<&ArrayRef> {
         let position = self.ids.iter().position(|stored| *stored == id)?;
         Some(self.batch.column(position))
     }
 
+    /// False if these rows are older than the column.
+    pub fn has(&self, id: ColumnId) -> bool {
+        self.stored(id).is_some() || self.compressed(id).is_some()
+    }
+
+    fn compressed(&self, id: ColumnId) -> Option<(&Compressed, usize)> {
+        let compressed = self.compressed.as_deref()?;
+        Some((compressed, compressed.position(id)?))
+    }
+
     /// Part of a column, as the table now defines it.
     pub fn slice(&self, column: &Column, rows: Range<u32>) -> Result<ArrayRef> {
-        match self.stored(column.id) {
-            Some(stored) => widen(stored.slice(rows.start as usize, rows.len()), column),
+        if let Some(stored) = self.stored(column.id) {
+            return widen(stored.slice(rows.start as usize, rows.len()), column);
+        }
+        match self.compressed(column.id) {
+            Some((values, position)) => widen(values.read(position, iter::once(rows))?, column),
             None => backfill(column, rows.len()),
         }
+    }
+
+    /// Any rows of a column, as the table now defines it.
+    pub fn take(&self, column: &Column, rows: Vec<u32>) -> Result<ArrayRef> {
+        if let Some(stored) = self.stored(column.id) {
+            return widen(take(stored, &UInt32Array::from(rows), None)?, column);
+        }
+        match self.compressed(column.id) {
+            Some((values, position)) => widen(values.take(position, &rows)?, column),
+            None => backfill(column, rows.len()),
+        }
+    }
+
+    /// They are worked out when a filter first needs them, which costs writes nothing.
+    pub fn zones(&self, column: &Column) -> Result<Arc<Zones>> {
+        let (id, column_type) = (column.id, column.column_type);
+        let mut cache = self.zones.lock();
+        if let Some((.., zones)) = cache.iter().find(|it| (it.0, it.1) == (id, column_type)) {
+            return Ok(Arc::clone(zones));
+        }
+        let zones = Arc::new(Zones::new(self, column)?);
+        cache.push((id, column_type, Arc::clone(&zones)));
+        Ok(zones)
     }
 
     /// The given columns, ready to compare.
@@ -84,10 +128,15 @@ impl Rows {
         Ok(keys)
     }
 
+    /// At least as much as the row has.
     pub fn text_bytes(&self, row: u32) -> usize {
+        let compressed = self.compressed.as_ref().map_or(0, |it| it.text_bytes(row));
         let row = row as usize;
         let lengths = self.text_offsets.iter();
-        lengths.map(|at| (at[row + 1] - at[row]) as usize).sum()
+        compressed
+            + lengths
+                .map(|at| (at[row + 1] - at[row]) as usize)
+                .sum::<usize>()
     }
 
     /// Only for staged rows.
@@ -100,28 +149,31 @@ impl Rows {
     }
 
     /// Not for before-images.
+    #[inline]
     pub fn lsn(&self, row: u32) -> i64 {
-        self.lsns[row as usize]
+        self.lsns.as_ref().expect("these rows have LSNs").get(row)
     }
 
     /// `None` if all the rows are of one commit, whose TSO the tablet knows.
+    #[inline]
     pub fn own_tso(&self, row: u32) -> Option<Tso> {
-        self.tsos.get(row as usize).copied().map(Tso)
+        self.tsos.as_ref().map(|tsos| Tso(tsos.get(row)))
     }
 
     /// A BIGINT column that is not the table's. Empty if there is none of this name.
     pub fn numbers(&self, name: &str) -> ScalarBuffer<i64> {
-        numbers(&self.batch, name)
+        let column = self.batch.column_by_name(name);
+        let values = column.map(|column| column.as_primitive::<Int64Type>().values().clone());
+        values.unwrap_or_default()
     }
 }
 
-fn numbers(batch: &RecordBatch, name: &str) -> ScalarBuffer<i64> {
-    let column = batch.column_by_name(name);
-    let values = column.map(|column| column.as_primitive::<Int64Type>().values().clone());
-    values.unwrap_or_default()
+/// `None` for a column that is not the table's.
+pub fn column_id(field: &Field) -> Option<ColumnId> {
+    field.name().strip_prefix('c')?.parse().ok().map(ColumnId)
 }
 
-pub fn widen(stored: ArrayRef, column: &Column) -> Result<ArrayRef> {
+fn widen(stored: ArrayRef, column: &Column) -> Result<ArrayRef> {
     let data_type = column.column_type.arrow();
     if *stored.data_type() == data_type {
         return Ok(stored);

@@ -1,7 +1,7 @@
 //! The directory of segment files.
 //!
 //! A file is an Arrow IPC file of one batch, then the tag `FSEG`, a little-endian `u32` version and
-//! a little-endian CRC-32 of all that. It is written once, synced, and never changed.
+//! a little-endian CRC-32 of all that. A [`compressed`] one has the tag `FSEZ`. It is written once, synced, and never changed.
 //!
 //! A file lives as long as something holds its [`Segment`]: a staged write that the log still
 //! names, a tablet's state or its last saved manifest, or a scan. Dropping a segment deletes
@@ -18,16 +18,17 @@ use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use bytes::Bytes;
 use freshet_common::replica::Parcel;
-use freshet_common::{Error, ErrorKind, Result, bail, durable, error};
+use freshet_common::{ColumnId, Error, ErrorKind, Result, bail, durable, error};
 use futures::TryStreamExt;
 use memmap2::Mmap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 
-use super::{Disk, Rows, Segment, ipc};
+use super::{Disk, Rows, Segment, batch_bytes, compressed, ipc};
 
 const TAG: [u8; 4] = *b"FSEG";
+const COMPRESSED_TAG: [u8; 4] = *b"FSEZ";
 const VERSION: u32 = 1;
 /// The tag, the version and the checksum.
 const TRAILER_BYTES: usize = 12;
@@ -47,6 +48,9 @@ pub struct SegmentName {
     pub rows: u32,
     pub bytes: u64,
     pub checksum: u32,
+    /// The size of its rows in memory.
+    pub data_bytes: u64,
+    pub is_compressed: bool,
 }
 
 impl SegmentStore {
@@ -83,10 +87,19 @@ impl SegmentStore {
 
     /// Writes and syncs a file. Call [`Self::sync`] before storing its name.
     pub fn write(&self, batch: &RecordBatch) -> Result<Segment> {
+        self.create(batch, None)
+    }
+
+    /// The same, with every column of the table compressed but the `searched` ones.
+    pub fn write_compressed(&self, batch: &RecordBatch, searched: &[ColumnId]) -> Result<Segment> {
+        self.create(batch, Some(compressed::encode(batch, searched)?))
+    }
+
+    fn create(&self, batch: &RecordBatch, compressed: Option<Vec<u8>>) -> Result<Segment> {
         let id = rand::random();
         let path = self.path(id);
         let file = File::create_new(&path).map_err(|cause| Error::io(path.display(), cause))?;
-        let written = write_file(&file, batch);
+        let written = write_file(&file, batch, compressed.as_deref());
         self.disk.measure();
         let (bytes, checksum) = written.map_err(|cause| {
             self.files.lock().insert(path.clone(), Weak::new());
@@ -98,6 +111,8 @@ impl SegmentStore {
             rows,
             bytes,
             checksum,
+            data_bytes: batch_bytes(batch) as u64,
+            is_compressed: compressed.is_some(),
         }))
     }
 
@@ -192,8 +207,12 @@ impl SegmentFile {
             return Ok(Arc::clone(rows));
         }
         let bytes = self.verified_bytes()?;
-        let ipc_bytes = Buffer::from(bytes.slice(..bytes.len() - TRAILER_BYTES));
-        let rows = Arc::new(Rows::new(ipc::read_verified(&ipc_bytes)?));
+        let body = bytes.slice(..bytes.len() - TRAILER_BYTES);
+        let (plain, values) = match self.name.is_compressed {
+            true => compressed::read_verified(&body)?,
+            false => (ipc::read_verified(&Buffer::from(body))?, None),
+        };
+        let rows = Arc::new(Rows::new(plain, values));
         Ok(Arc::clone(self.rows.get_or_init(|| rows)))
     }
 
@@ -213,12 +232,12 @@ impl SegmentFile {
             io::ErrorKind::NotFound => error!(Damaged, "segment file {path} is missing"),
             _ => Error::io(&path, cause),
         })?;
-        let expected = self.name.checksum;
+        let (expected, tag) = (self.name.checksum, tag(self.name.is_compressed));
         let version = bytes
             .strip_suffix(&expected.to_le_bytes())
             .filter(|body| crc32fast::hash(body) == expected)
             .and_then(|body| body.split_last_chunk())
-            .and_then(|(body, version)| body.ends_with(&TAG).then_some(*version))
+            .and_then(|(body, version)| body.ends_with(&tag).then_some(*version))
             .ok_or_else(|| error!(Damaged, "segment file {path} is damaged: wrong checksum"))?;
         let version = u32::from_le_bytes(version);
         if version > VERSION {
@@ -241,14 +260,25 @@ fn map(path: &Path) -> io::Result<Bytes> {
     Ok(Bytes::from_owner(mapping))
 }
 
+fn tag(is_compressed: bool) -> [u8; 4] {
+    if is_compressed { COMPRESSED_TAG } else { TAG }
+}
+
 /// Gives the file's size and checksum.
-fn write_file(file: &File, batch: &RecordBatch) -> io::Result<(u64, u32)> {
+fn write_file(
+    file: &File,
+    batch: &RecordBatch,
+    compressed: Option<&[u8]>,
+) -> io::Result<(u64, u32)> {
     let mut output = Checksummed {
         output: BufWriter::new(file),
         hasher: crc32fast::Hasher::new(),
     };
-    ipc::write(batch, &mut output).map_err(io::Error::other)?;
-    output.write_all(&[TAG, VERSION.to_le_bytes()].concat())?;
+    match compressed {
+        Some(bytes) => output.write_all(bytes)?,
+        None => ipc::write(batch, &mut output).map_err(io::Error::other)?,
+    }
+    output.write_all(&[tag(compressed.is_some()), VERSION.to_le_bytes()].concat())?;
     let checksum = output.hasher.clone().finalize();
     output.write_all(&checksum.to_le_bytes())?;
     output.flush()?;

@@ -36,6 +36,8 @@ use write::LogRecord;
 /// This much new or committed data calls for an early checkpoint, which bounds the log, the time
 /// that a restart takes and the entries that frontends keep.
 const CHECKPOINT_BYTES: usize = 128 << 20;
+/// A write counts as at least this much new data, since a restart takes time for each.
+const WRITE_BYTES_MIN: usize = 8 << 10;
 /// Staging waits while committed writes hold this much memory.
 const BACKLOG_BYTES_MAX: usize = 3 * CHECKPOINT_BYTES;
 const BACKLOG_WAIT: Duration = Duration::from_secs(60);
@@ -110,7 +112,7 @@ impl Staging {
             durable_through: checkpoint.through,
         };
         for (index, record) in contents.records {
-            inner.fresh_bytes += record.len();
+            inner.fresh_bytes += record.len().max(WRITE_BYTES_MIN);
             match LogRecord::decode(&record, None, segments)? {
                 LogRecord::Staged(write) => inner.insert(index, record, write),
                 LogRecord::Aborted(ids) => ids.iter().for_each(|id| drop(inner.writes.remove(id))),
@@ -151,7 +153,10 @@ impl Staging {
             if inner.writes.contains_key(&id) {
                 bail!(Internal, "write {id} was staged twice");
             }
-            inner.fresh_bytes += received.bytes.max(received.record.len());
+            inner.fresh_bytes += received
+                .bytes
+                .max(received.record.len())
+                .max(WRITE_BYTES_MIN);
             let index = inner.log.next_index();
             inner.insert(index, received.record.clone(), received.write);
             if let Some(tso) = inner.awaited.remove(&id) {

@@ -1,5 +1,8 @@
 //! Runs of binlog records, and reading them.
 
+use std::collections::BTreeMap;
+use std::iter::Peekable;
+use std::ops::Range;
 use std::sync::Arc;
 
 use freshet_common::backend::{RecordOp, Window};
@@ -51,6 +54,37 @@ impl<S> RecordRun<S> {
     }
 }
 
+impl RecordRun {
+    /// Whether these are one run in files. Runs that share a file have different rows of it.
+    pub fn is(&self, other: &Self) -> bool {
+        self.rows.id() == other.rows.id() && self.recorded.min() == other.recorded.min()
+    }
+
+    /// The size of its records before compression.
+    pub fn data_bytes(&self) -> u64 {
+        let own = self.rows.data_bytes() * self.recorded.len() / u64::from(self.rows.row_count());
+        own + self.before.as_ref().map_or(0, Segment::data_bytes)
+    }
+
+    /// How many records each commit in a window has here. It may block to load a file.
+    pub fn commits_in(&self, window: Window) -> Result<BTreeMap<Tso, u64>> {
+        let mut commits = BTreeMap::new();
+        let mut add = |tso, records| {
+            if Span::only(tso).is_within(window) {
+                *commits.entry(tso).or_default() += records;
+            }
+        };
+        if self.span.first == self.span.last {
+            add(self.span.last, self.recorded.len());
+        } else {
+            let rows = self.rows.rows()?;
+            let tsos = self.recorded.iter().map(|row| self.span.tso_of(&rows, row));
+            tsos.for_each(|tso| add(tso, 1));
+        }
+        Ok(commits)
+    }
+}
+
 /// The masks of a run that is being built.
 #[derive(Default)]
 pub struct Ops {
@@ -94,6 +128,15 @@ pub struct RecordReader {
 
 impl RecordReader {
     pub fn new(runs: &[RecordRun], window: Window) -> Result<Self> {
+        Self::of_rows(runs, window, |_| Ok(None))
+    }
+
+    /// Reads only the ranges of each run's rows that `wanted` gives, if it gives any.
+    pub fn of_rows(
+        runs: &[RecordRun],
+        window: Window,
+        wanted: impl Fn(&Rows) -> Result<Option<Vec<Range<u32>>>>,
+    ) -> Result<Self> {
         let mut sources: Vec<_> = runs.iter().map(|run| run.rows.rows()).try_collect()?;
         let mut cursors = Vec::new();
         for (source, run) in runs.iter().enumerate() {
@@ -102,7 +145,19 @@ impl RecordReader {
                 next_before = Some(RowRef::new(sources.len(), 0));
                 sources.push(before.rows()?);
             }
-            let rows_of = |mask: &Mask| RoaringBitmap::clone(mask).into_iter();
+            let (mut jumps, mut only) = (Vec::new(), None);
+            if let Some(ranges) = wanted(&sources[source])? {
+                let only = only.insert(RoaringBitmap::new());
+                for range in ranges {
+                    let passed = |mask: &Mask| mask.range_cardinality(..range.start) as u32;
+                    jumps.push((range.start, passed(&run.updated) + passed(&run.deleted)));
+                    only.insert_range(range);
+                }
+            }
+            let rows_of = |mask: &Mask| match &only {
+                Some(only) => (&**mask & only).into_iter(),
+                None => RoaringBitmap::clone(mask).into_iter(),
+            };
             cursors.push(Cursor {
                 source,
                 rows: Arc::clone(&sources[source]),
@@ -111,6 +166,7 @@ impl RecordReader {
                 recorded: rows_of(&run.recorded),
                 updated: rows_of(&run.updated).peekable(),
                 deleted: rows_of(&run.deleted).peekable(),
+                jumps: jumps.into_iter().peekable(),
                 next_before,
             });
         }
@@ -144,8 +200,10 @@ struct Cursor {
     span: Span,
     window: Window,
     recorded: roaring::bitmap::IntoIter,
-    updated: std::iter::Peekable<roaring::bitmap::IntoIter>,
-    deleted: std::iter::Peekable<roaring::bitmap::IntoIter>,
+    updated: Peekable<roaring::bitmap::IntoIter>,
+    deleted: Peekable<roaring::bitmap::IntoIter>,
+    /// The first row of each range that is read, and the number of before-images ahead of it.
+    jumps: Peekable<std::vec::IntoIter<(u32, u32)>>,
     next_before: Option<RowRef>,
 }
 
@@ -162,6 +220,9 @@ impl Iterator for Cursor {
             } else {
                 RecordOp::Append
             };
+            while let Some((_, row)) = self.jumps.next_if(|(start, _)| *start <= row) {
+                self.next_before = self.next_before.map(|at| RowRef { row, ..at });
+            }
             let before = self.next_before.filter(|_| op != RecordOp::Append);
             if let Some(before) = before {
                 let row = before.row + 1;

@@ -32,6 +32,8 @@ pub enum Task {
     },
     /// Be at this version or a later one.
     Reach(Tso),
+    /// Let go of the records up to this commit.
+    Clean(Tso),
     Drop,
 }
 
@@ -65,14 +67,14 @@ impl Job {
         match self.task {
             Task::Commit { .. } => self.tso,
             Task::Reach(version) => version,
-            Task::Drop => Tso::ZERO,
+            Task::Clean(_) | Task::Drop => Tso::ZERO,
         }
     }
 
     pub fn write_ids(&self) -> &[WriteId] {
         match &self.task {
             Task::Commit { commit, .. } => &commit.writes,
-            Task::Reach(_) | Task::Drop => &[],
+            Task::Reach(_) | Task::Clean(_) | Task::Drop => &[],
         }
     }
 
@@ -95,6 +97,10 @@ impl Job {
                 }
                 return Ok(None);
             }
+            Task::Clean(through) => {
+                state.clean(tso, *through);
+                return Ok(None);
+            }
             _ if !state.claim(tso) || self.version() <= state.version => return Ok(None),
             Task::Reach(version) => return Ok(Some(Need::Version(*version))),
             Task::Commit { commit, writes } => (commit, writes),
@@ -108,16 +114,19 @@ impl Job {
             return Ok(Some(Need::Writes(self.missing_writes().collect(), tso)));
         };
         if let Some(schema) = &commit.schema {
-            state.alter(Arc::clone(schema), context.segments)?;
+            state.alter(Arc::clone(schema), tso, context.segments)?;
         }
         let (tablet, schema) = (commit.tablet, state.schema.clone());
         let schema = schema.ok_or_else(|| error!(Damaged, "tablet {tablet} has no schema"))?;
+        let expired = commit.tombstones_expired.unwrap_or_default();
+        state.tombstones_expired = state.tombstones_expired.max(expired);
         let commit = Commit {
             tablet,
             tso,
             schema: &schema,
             writes: &writes,
             recording: schema.recording,
+            tombstones_expired: state.tombstones_expired,
             segment_bytes: context.memtable_bytes,
         };
         state.apply(&commit, context.segments).map(|()| None)
@@ -126,7 +135,7 @@ impl Job {
     fn missing_writes(&self) -> impl Iterator<Item = WriteId> {
         let writes = match &self.task {
             Task::Commit { writes, .. } => &writes[..],
-            Task::Reach(_) | Task::Drop => &[],
+            Task::Reach(_) | Task::Clean(_) | Task::Drop => &[],
         };
         let slots = self.write_ids().iter().zip(writes);
         slots.filter(|(_, slot)| slot.is_none()).map(|(id, _)| *id)
@@ -139,8 +148,12 @@ pub fn missing_writes(jobs: &VecDeque<Job>) -> Vec<WriteId> {
     ahead.flat_map(Job::missing_writes).collect()
 }
 
-/// Puts one copy in place of each run of commits that other replicas hold.
+/// Puts one copy in place of each run of commits that other replicas hold. The last cleaning stands
+/// for the earlier ones.
 pub fn condense(jobs: &mut VecDeque<Job>) {
+    let is_cleaning = |job: &Job| matches!(job.task, Task::Clean(_));
+    let last_cleaning = jobs.iter().rfind(|job| is_cleaning(job)).map(|job| job.tso);
+    jobs.retain(|job| !is_cleaning(job) || Some(job.tso) == last_cleaning);
     for mut job in std::mem::take(jobs) {
         if matches!(&job.task, Task::Commit { commit, .. } if commit.holding == Holding::Elsewhere)
         {

@@ -22,6 +22,10 @@ const MANIFEST: Format = Format {
 pub struct Manifest<S> {
     version: Tso,
     schema: Option<Arc<TableSchema>>,
+    altered: Tso,
+    tombstones_expired: Tso,
+    cleaned: Tso,
+    cleanings: imbl::Vector<(Tso, Tso)>,
     floor: Tso,
     claimed: Tso,
     dropped: Option<Tso>,
@@ -36,6 +40,10 @@ impl<S> Manifest<S> {
         Self {
             version: state.version,
             schema: state.schema.clone(),
+            altered: state.altered,
+            tombstones_expired: state.tombstones_expired,
+            cleaned: state.cleaned,
+            cleanings: state.cleanings.clone(),
             floor: state.floor,
             claimed: state.claimed,
             dropped: state.dropped,
@@ -50,6 +58,10 @@ impl<S> Manifest<S> {
         State {
             version: self.version,
             schema: self.schema,
+            altered: self.altered,
+            tombstones_expired: self.tombstones_expired,
+            cleaned: self.cleaned,
+            cleanings: self.cleanings,
             floor: self.floor,
             claimed: self.claimed,
             dropped: self.dropped,

@@ -2,16 +2,12 @@
 //!
 //! All of a tablet's segments in memory have its present columns, so a merge only copies rows.
 
-use std::collections::BTreeMap;
-
-use freshet_common::backend::Window;
+use arrow::array::RecordBatch;
 use freshet_common::schema::TableSchema;
-use freshet_common::{Result, Tso};
-use itertools::Itertools;
-use roaring::RoaringBitmap;
+use freshet_common::{ColumnId, Result, Tso};
 
-use super::{Ops, Part, RecordReader, RecordRun, Span};
-use crate::segment::{Gather, RowRef, Segment, merge_by_key, stored_batch};
+use super::{Part, RecordRun, Rewriter};
+use crate::segment::Segment;
 
 /// A segment is merged once the newer ones hold this many times its rows. Both the number of
 /// segments and the times that a row is copied are then logarithmic.
@@ -23,8 +19,8 @@ pub trait Mergeable: Sized {
 
     fn row_count(&self) -> usize;
 
-    /// Merges items in memory, given oldest first. `None` if nothing is left of them.
-    fn merge(items: &[Self], schema: &TableSchema) -> Result<Option<Self>>;
+    /// Merges items in memory, given oldest first.
+    fn merge(items: &[Self], rewriter: &mut Rewriter) -> Result<Vec<Self>>;
 }
 
 /// Merges the newest items in memory if they have caught up with an older one.
@@ -50,13 +46,14 @@ pub fn merge_from<T: Mergeable>(
     let inputs = items.extract_if(start.., |item| item.is_in_memory());
     let inputs: Vec<_> = inputs.collect();
     if !inputs.is_empty() {
-        items.extend(T::merge(&inputs, schema)?);
+        let mut rewriter = Rewriter {
+            schema,
+            segment_bytes: usize::MAX,
+            keep: &mut |batch: RecordBatch, _: &[ColumnId]| Ok(Segment::in_memory(batch)),
+        };
+        items.extend(T::merge(&inputs, &mut rewriter)?);
     }
     Ok(())
-}
-
-fn span_of(spans: impl Iterator<Item = Span>) -> Span {
-    spans.reduce(Span::union).expect("a merge has inputs")
 }
 
 impl Mergeable for Part {
@@ -68,52 +65,9 @@ impl Mergeable for Part {
         self.segment.row_count() as usize
     }
 
-    /// Leaves out the rows that no kept version sees.
-    fn merge(parts: &[Self], schema: &TableSchema) -> Result<Option<Self>> {
-        let sources: Vec<_> = parts.iter().map(|part| part.segment.rows()).try_collect()?;
-        let keys = sources.iter().map(|rows| rows.keys(schema.keys()));
-        let keys: Vec<_> = keys.try_collect()?;
-        let runs = parts.iter().enumerate().map(|(source, part)| {
-            let gone = part.dead_at(Tso::ZERO);
-            let rows = (0..part.segment.row_count()).filter(move |row| !gone.contains(*row));
-            rows.map(move |row| RowRef::new(source, row))
-        });
-        let order: Vec<_> = merge_by_key(&keys, runs).collect();
-        if order.is_empty() {
-            return Ok(None);
-        }
-
-        let mut moved: Vec<_> = parts.iter().map(|p| vec![None; p.row_count()]).collect();
-        for (new_row, old) in (0u32..).zip(&order) {
-            moved[old.source as usize][old.row as usize] = Some(new_row);
-        }
-        let (mut tombstones, mut dead) = (RoaringBitmap::new(), RoaringBitmap::new());
-        let mut kills = BTreeMap::<Tso, RoaringBitmap>::new();
-        for (part, moved) in parts.iter().zip(&moved) {
-            let new_row = |row: u32| moved[row as usize];
-            tombstones.extend(part.tombstones.iter().filter_map(new_row));
-            dead.extend(part.dead.iter().filter_map(new_row));
-            for (tso, rows) in &part.kills {
-                let killed = kills.entry(*tso).or_default();
-                killed.extend(rows.iter().filter_map(new_row));
-            }
-        }
-
-        let tso = |at: &RowRef| {
-            let rows = at.of(&sources);
-            at.of(parts).span.tso_of(rows, at.row).0
-        };
-        let tsos = order.iter().map(tso).collect();
-        let lsns = order.iter().map(|at| at.lsn(&sources)).collect();
-        let columns = Gather::new(&sources, order).columns(schema)?;
-        let kills = kills.into_iter().map(|(tso, rows)| (tso, rows.into()));
-        Ok(Some(Self {
-            segment: Segment::in_memory(stored_batch(schema, columns, Some(tsos), Some(lsns))?),
-            span: span_of(parts.iter().map(|part| part.span)),
-            tombstones: tombstones.into(),
-            dead: dead.into(),
-            kills: kills.collect(),
-        }))
+    fn merge(parts: &[Self], rewriter: &mut Rewriter) -> Result<Vec<Self>> {
+        let copies = rewriter.parts(parts, Tso::ZERO)?;
+        Ok(copies.into_parts(parts.iter().map(Some)))
     }
 }
 
@@ -126,26 +80,7 @@ impl Mergeable for RecordRun {
         self.recorded.len() as usize
     }
 
-    fn merge(runs: &[Self], schema: &TableSchema) -> Result<Option<Self>> {
-        let reader = RecordReader::new(runs, Window::ALL)?;
-        let (sources, keys) = (reader.sources.clone(), reader.keys(schema)?);
-        let records: Vec<_> = reader.by_key(keys).collect();
-        let mut ops = Ops::default();
-        for (row, record) in (0..).zip(&records) {
-            ops.insert(row, record.op);
-        }
-        let tsos = records.iter().map(|record| record.tso.0).collect();
-        let lsns = records.iter().map(|r| r.at.lsn(&sources)).collect();
-        let columns = Gather::new(&sources, records.iter().map(|r| r.at)).columns(schema)?;
-        let rows = Segment::in_memory(stored_batch(schema, columns, Some(tsos), Some(lsns))?);
-
-        let mut before = None;
-        if runs.iter().any(|run| run.before.is_some()) {
-            let old_rows = Gather::new(&sources, records.iter().filter_map(|r| r.before));
-            let batch = stored_batch(schema, old_rows.columns(schema)?, None, None)?;
-            before = Some(Segment::in_memory(batch));
-        }
-        let span = span_of(runs.iter().map(|run| run.span));
-        Ok(Some(ops.into_run(rows, span, before)))
+    fn merge(runs: &[Self], rewriter: &mut Rewriter) -> Result<Vec<Self>> {
+        rewriter.records(runs, Tso::ZERO)
     }
 }

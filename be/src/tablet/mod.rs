@@ -12,6 +12,7 @@ mod manifest;
 mod mask;
 mod memtable;
 mod part;
+mod rewrite;
 mod state;
 
 use std::collections::VecDeque;
@@ -29,6 +30,7 @@ pub use job::{Job, Need, Shares, Task};
 pub use manifest::Manifest;
 pub use mask::Mask;
 pub use part::{Part, Span};
+pub use rewrite::{Copies, ROW_BYTES_MIN, Rewriter};
 pub use state::State;
 
 use crate::segment::SegmentStore;
@@ -43,6 +45,8 @@ pub struct Tablet {
     /// Held by whoever is building the next state.
     writer: Mutex<Writer>,
     view: watch::Sender<View>,
+    /// Held by whoever is rewriting its files.
+    pub compacting: Mutex<()>,
 }
 
 /// What readers see of a tablet.
@@ -98,6 +102,7 @@ impl Tablet {
             queue: Mutex::default(),
             writer: Mutex::default(),
             view: watch::Sender::new(view),
+            compacting: Mutex::default(),
         }
     }
 
@@ -148,6 +153,7 @@ impl Tablet {
             saved_claim: saved.claimed,
             rows: view.state.live_rows(),
             bytes: view.state.bytes(),
+            binlog_bytes: view.state.binlog_bytes(),
         }
     }
 
@@ -222,9 +228,25 @@ impl Tablet {
             return Ok(());
         }
         (copy.claimed, copy.dropped) = (own.claimed, own.dropped);
+        // The peer may not have heard of these yet.
+        copy.clean(Tso::ZERO, own.cleaned);
+        for (tso, through) in &own.cleanings {
+            copy.clean(*tso, *through);
+        }
         self.replace(&mut writer, copy);
         self.apply_queued(&mut writer, context)?;
         self.save_state(&mut writer, context)
+    }
+
+    /// Changes how the state is stored, between two commits.
+    pub fn edit(&self, context: Context, edit: impl FnOnce(&mut State)) {
+        let mut writer = self.writer.lock();
+        let mut state = State::clone(&self.state());
+        // The edit may leave out what the horizon has passed, and the state must then say so.
+        state.fold(context.horizon);
+        edit(&mut state);
+        writer.is_unsaved = true;
+        self.view.send_modify(|view| view.state = Arc::new(state));
     }
 
     /// Erases a stalled tablet that this backend no longer had at `tso`, with its jobs up to then.

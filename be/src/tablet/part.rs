@@ -1,5 +1,10 @@
 //! A segment of a table's rows, with the versions at which they were born and died.
 
+use std::sync::Arc;
+
+use freshet_common::backend::Window;
+use freshet_common::partition::{Datum, Tuple};
+use freshet_common::schema::TableSchema;
 use freshet_common::{Result, Tso};
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
@@ -20,6 +25,9 @@ pub struct Part<S = Segment> {
     pub dead: Mask,
     /// Which dead rows each recent commit killed, oldest first. Older versions still see those.
     pub kills: imbl::Vector<(Tso, Mask)>,
+    pub last_kill: Tso,
+    /// A file's first and last keys, which tell compaction what overlaps.
+    pub extent: Option<Arc<(Tuple, Tuple)>>,
 }
 
 /// The first and last commits that a segment holds rows of.
@@ -44,6 +52,10 @@ impl Span {
         }
     }
 
+    pub fn is_within(self, window: Window) -> bool {
+        window.after < self.first && self.last <= window.through
+    }
+
     #[inline]
     pub fn tso_of(self, rows: &Rows, row: u32) -> Tso {
         rows.own_tso(row).unwrap_or(self.last)
@@ -58,11 +70,45 @@ impl<S> Part<S> {
             tombstones: self.tombstones.clone(),
             dead: self.dead.clone(),
             kills: self.kills.clone(),
+            last_kill: self.last_kill,
+            extent: self.extent.clone(),
         }
     }
 }
 
 impl Part {
+    /// All its rows are live.
+    pub fn new(segment: Segment, span: Span) -> Self {
+        Self {
+            segment,
+            span,
+            tombstones: Mask::default(),
+            dead: Mask::default(),
+            kills: imbl::Vector::new(),
+            last_kill: Tso::ZERO,
+            extent: None,
+        }
+    }
+
+    /// Gives a file its extent, unless it has one.
+    pub fn note_extent(&mut self, schema: &TableSchema) -> Result<()> {
+        if self.extent.is_none() && self.segment.is_file() {
+            let rows = self.segment.rows()?;
+            let (mut first, mut last) = (Tuple::new(), Tuple::new());
+            for key in schema.keys() {
+                let mut ends = Datum::all_of(&rows.take(key, vec![0, rows.len() - 1])?)?;
+                last.extend(ends.pop());
+                first.extend(ends.pop());
+            }
+            self.extent = Some(Arc::new((first, last)));
+        }
+        Ok(())
+    }
+
+    pub fn live_rows(&self) -> u64 {
+        u64::from(self.segment.row_count()) - self.dead.union_len(&self.tombstones)
+    }
+
     /// The part as a reader of `version` sees it, with the rows written after `born_through` dead.
     pub fn at(&self, version: Tso, born_through: Tso) -> Result<Self> {
         let mut dead = self.dead_at(version);
@@ -72,11 +118,9 @@ impl Part {
             *dead.edit() |= (0..rows.len()).filter(is_unborn).collect::<RoaringBitmap>();
         }
         Ok(Self {
-            segment: self.segment.clone(),
-            span: self.span,
             tombstones: self.tombstones.clone(),
             dead,
-            kills: imbl::Vector::new(),
+            ..Self::new(self.segment.clone(), self.span)
         })
     }
 
@@ -102,6 +146,7 @@ impl Part {
         if !rows.is_empty() {
             *self.dead.edit() |= &rows;
             self.kills.push_back((tso, rows.into()));
+            self.last_kill = tso;
         }
     }
 

@@ -18,6 +18,10 @@ pub struct State {
     /// The last commit applied.
     pub version: Tso,
     pub schema: Option<Arc<TableSchema>>,
+    /// The commit that brought the schema.
+    pub altered: Tso,
+    /// As in [`Commit`]. It never falls, so a longer TTL brings no tombstone back.
+    pub tombstones_expired: Tso,
     /// The oldest version whose rows can still be told. [`Tso::MAX`] once the tablet is erased.
     pub floor: Tso,
     /// The last feed entry that gave this backend the tablet, or a commit to it. A replica can
@@ -28,6 +32,10 @@ pub struct State {
     /// The runs that the last spill left in files, in the order of their last TSOs.
     pub old_records: Arc<Vec<RecordRun>>,
     pub new_records: Vec<RecordRun>,
+    /// The records up to this may be gone. Those that share a run with later ones are never read.
+    pub cleaned: Tso,
+    /// When retention took the records up to each later commit. Older snapshots may still read them.
+    pub cleanings: imbl::Vector<(Tso, Tso)>,
 }
 
 impl State {
@@ -58,6 +66,26 @@ impl State {
         true
     }
 
+    /// Takes note that at `tso` retention took the records up to `through`.
+    pub fn clean(&mut self, tso: Tso, through: Tso) {
+        let known = self.cleanings.back().map_or(self.cleaned, |last| last.1);
+        if through > known && !self.is_erased() {
+            self.cleanings.push_back((tso, through));
+        }
+    }
+
+    /// Fails if records of the window may have been cleaned up.
+    pub fn check_kept(&self, window: Window) -> Result<()> {
+        if window.after < self.cleaned.min(window.through) {
+            bail!(
+                Unavailable,
+                "the snapshot is too old: binlog records up to version {} are no longer kept",
+                self.cleaned
+            );
+        }
+        Ok(())
+    }
+
     /// A segment that is both data and binlog comes more than once.
     pub fn segments(&self) -> impl Iterator<Item = &Segment> {
         let runs = self.old_records.iter().chain(&self.new_records);
@@ -67,18 +95,22 @@ impl State {
 
     pub fn files(&self) -> impl Iterator<Item = &Segment> {
         let files = self.segments().filter(|segment| segment.is_file());
-        files.unique_by(|file| file.name().map(|name| name.id))
+        files.unique_by(|file| file.id())
     }
 
     pub fn live_rows(&self) -> u64 {
-        let hidden = |part: &Part| part.dead.union_len(&part.tombstones);
-        let live = |part: &Part| u64::from(part.segment.row_count()) - hidden(part);
-        self.parts.iter().map(live).sum()
+        self.parts.iter().map(Part::live_rows).sum()
     }
 
     /// In files and in memory, with the binlog.
     pub fn bytes(&self) -> u64 {
         self.files().map(Segment::file_bytes).sum::<u64>() + self.heap_bytes() as u64
+    }
+
+    /// Those of the bytes that only the binlog needs.
+    pub fn binlog_bytes(&self) -> u64 {
+        let bytes = |part: &Part| part.segment.file_bytes() + part.segment.heap_bytes() as u64;
+        self.bytes() - self.parts.iter().map(bytes).sum::<u64>()
     }
 
     /// The parts that have rows written at or before `born_through`, to be read at `version`.
@@ -110,10 +142,15 @@ impl State {
     }
 
     /// Memory is spilled first, so that rows with different columns never have to be merged.
-    pub fn alter(&mut self, schema: Arc<TableSchema>, segments: &SegmentStore) -> Result<()> {
+    pub fn alter(
+        &mut self,
+        schema: Arc<TableSchema>,
+        tso: Tso,
+        segments: &SegmentStore,
+    ) -> Result<()> {
         if self.schema.as_ref() != Some(&schema) {
             self.spill(segments)?;
-            self.schema = Some(schema);
+            (self.schema, self.altered) = (Some(schema), tso);
         }
         Ok(())
     }
@@ -132,6 +169,9 @@ impl State {
         };
         let records = merge(&mut self.parts, commit, &mut keep)?;
         self.new_records.extend(records);
+        for part in &mut self.parts {
+            part.note_extent(commit.schema)?;
+        }
         self.version = commit.tso;
         if self.heap_bytes() >= memtable_bytes {
             return self.spill(segments);
@@ -148,6 +188,7 @@ impl State {
         merge_from(&mut self.parts, 0, schema)?;
         for part in &mut self.parts {
             part.segment = segments.spill(&part.segment)?;
+            part.note_extent(schema)?;
         }
         if self.new_records.is_empty() {
             return Ok(());
@@ -166,7 +207,7 @@ impl State {
     }
 
     /// Forgets what only snapshots older than `horizon` could read. Returns whether that let go of
-    /// any segment or erased the tablet.
+    /// any segment or record, or erased the tablet.
     pub fn fold(&mut self, horizon: Tso) -> bool {
         if self.dropped.is_some_and(|dropped| dropped <= horizon) && !self.is_erased() {
             self.erase();
@@ -177,7 +218,23 @@ impl State {
         }
         let count = self.parts.len();
         self.parts.retain(|part| !part.is_spent());
-        self.parts.len() < count
+        self.fold_records(horizon) || self.parts.len() < count
+    }
+
+    fn fold_records(&mut self, horizon: Tso) -> bool {
+        let was_cleaned = self.cleaned;
+        while let Some(&(tso, through)) = self.cleanings.front()
+            && tso <= horizon
+        {
+            self.cleaned = through;
+            self.cleanings.pop_front();
+        }
+        let cleaned = self.cleaned;
+        if cleaned > was_cleaned {
+            Arc::make_mut(&mut self.old_records).retain(|run| run.span.last > cleaned);
+            self.new_records.retain(|run| run.span.last > cleaned);
+        }
+        cleaned > was_cleaned
     }
 
     fn heap_bytes(&self) -> usize {

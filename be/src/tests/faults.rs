@@ -28,7 +28,7 @@ pub fn schema() -> Arc<TableSchema> {
 }
 
 /// A node that stages every write as a file.
-async fn with_files() -> Harness {
+pub async fn with_files() -> Harness {
     let settings = Settings {
         logged_write_bytes_max: 0,
         ..Settings::default()
@@ -61,11 +61,12 @@ pub fn table(version: Tso) -> Scan {
         schema: schema(),
         source: Source::Rows { staged: Vec::new() },
         columns: [0, 1].map(|id| ScanColumn::Value(ColumnId(id))).into(),
+        filters: Vec::new(),
     }
 }
 
 impl Harness {
-    async fn stage_keys(&self, keys: impl Iterator<Item = i64>, value: i64) -> WriteId {
+    pub async fn stage_keys(&self, keys: impl Iterator<Item = i64>, value: i64) -> WriteId {
         let write = new_write(Tso::MAX);
         self.stage(&write, &share(keys, value)).await.unwrap();
         write.id
@@ -75,19 +76,19 @@ impl Harness {
         self.commit(&schema(), &[(TABLET, vec![write])])
     }
 
-    async fn put(&mut self, keys: impl Iterator<Item = i64>, value: i64) -> Tso {
+    pub async fn put(&mut self, keys: impl Iterator<Item = i64>, value: i64) -> Tso {
         let write = self.stage_keys(keys, value).await;
         self.commit_one(write)
     }
 
     pub async fn checkpoint(&self) {
-        let last = Tso(self.frontend.next_tso().0 - 2);
+        let last = self.frontend.last_tso();
         self.eventually(|harness| harness.node().storage.position() == last)
             .await;
         self.node().flush().await.unwrap();
     }
 
-    async fn scan_error(&self, scan: Scan) -> ErrorKind {
+    pub async fn scan_error(&self, scan: Scan) -> ErrorKind {
         self.scan(scan).await.unwrap_err().kind
     }
 }

@@ -39,6 +39,8 @@ pub struct Harness {
     pub directory: TempDir,
     pub settings: Settings,
     pub frontend: Arc<MockFrontend>,
+    /// Sent with each commit.
+    pub tombstones_expired: Option<Tso>,
     running: Option<(Arc<Node>, JoinHandle<Result<()>>)>,
     shutdown: CancellationToken,
     tablets: HashMap<TabletId, (Tso, Arc<TableSchema>)>,
@@ -55,6 +57,7 @@ impl Harness {
             directory: TempDir::new().unwrap(),
             settings,
             frontend: Arc::default(),
+            tombstones_expired: None,
             running: None,
             shutdown: CancellationToken::new(),
             tablets: HashMap::new(),
@@ -129,6 +132,7 @@ impl Harness {
                 schema: (sent.as_ref() != Some(schema)).then(|| Arc::clone(schema)),
                 writes: writes.clone(),
                 holding: Holding::All,
+                tombstones_expired: self.tombstones_expired,
             }
         });
         self.frontend.publish(commits.collect(), Vec::new())
@@ -231,9 +235,13 @@ pub struct Cluster {
 }
 
 impl MockFrontend {
+    pub fn last_tso(&self) -> Tso {
+        self.state.borrow().last_tso
+    }
+
     /// TSOs are spaced out, so that tests can name times between commits.
     pub fn next_tso(&self) -> Tso {
-        Tso(self.state.borrow().last_tso.0 + 2)
+        Tso(self.last_tso().0 + 2)
     }
 
     pub fn publish(&self, commits: Vec<TabletCommit>, dropped: Vec<TabletId>) -> Tso {

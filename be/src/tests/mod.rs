@@ -5,3 +5,4 @@ mod harness;
 mod model;
 mod random;
 mod replicas;
+mod upkeep;

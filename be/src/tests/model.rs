@@ -67,8 +67,8 @@ impl Share {
 #[derive(Clone, Default)]
 pub struct Contents {
     pub live: Vec<Row>,
-    /// The sequence values that delete signs left.
-    tombstones: BTreeMap<Cells, Option<i64>>,
+    /// The sequence values that delete signs left, and when.
+    tombstones: BTreeMap<Cells, (Option<i64>, Tso)>,
 }
 
 impl Contents {
@@ -109,7 +109,7 @@ impl Contents {
 
     fn sequence(&self, key: &Cells, column: &Column) -> Option<Option<i64>> {
         let live = self.find(key).map(|row| row.get(column));
-        live.or(self.tombstones.get(key).copied())
+        live.or(self.tombstones.get(key).map(|(value, _)| *value))
     }
 
     fn upsert(
@@ -142,7 +142,7 @@ impl Contents {
             let stored = at_start.sequence(&row.key, column);
             let value = stored.filter(|_| omits(column.id));
             let value = value.unwrap_or(row.get(column));
-            self.tombstones.insert(row.key, value);
+            self.tombstones.insert(row.key, (value, row.tso));
         }
         true
     }
@@ -162,7 +162,7 @@ type Output = (Row, i8, Option<Row>);
 pub struct Model {
     pub versions: BTreeMap<Tso, Contents>,
     records: Vec<Record>,
-    /// The last version with no records.
+    /// The last version with no records, or whose records were cleaned up.
     pub earliest: Tso,
 }
 
@@ -183,8 +183,16 @@ impl Model {
         contents
     }
 
-    pub fn commit(&mut self, tso: Tso, shares: &[Share], schema: &TableSchema) {
+    pub fn commit(
+        &mut self,
+        tso: Tso,
+        shares: &[Share],
+        schema: &TableSchema,
+        expired: Option<Tso>,
+    ) {
         let (old, mut new) = (self.at(tso), self.at(tso));
+        new.tombstones
+            .retain(|_, (_, written)| Some(*written) > expired);
         let effective = new.write(shares, schema, tso);
         if schema.recording == Recording::Off {
             self.earliest = tso;

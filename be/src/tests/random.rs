@@ -1,9 +1,14 @@
-//! Seeded histories of writes, ALTERs, checkpoints and crashes, compared with the model.
+//! Seeded histories of writes, ALTERs, checkpoints, compactions, cleanings and crashes,
+//! compared with the model.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::array::Int64Array;
+use arrow::compute::cast;
 use freshet_common::backend::*;
+use freshet_common::filter::Filter;
+use freshet_common::frontend::FeedEntry;
 use freshet_common::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
 use freshet_common::settings::Settings;
 use freshet_common::{ColumnId, TabletId, Tso, WriteId};
@@ -11,6 +16,7 @@ use rand::prelude::*;
 
 use super::harness::{Cells, Harness};
 use super::model::{Model, Share};
+use crate::compact::{Rewritten, Urgency};
 
 const TABLETS: [TabletId; 2] = [TabletId(0), TabletId(1)];
 const INTEGERS: [ColumnType; 5] = [
@@ -44,6 +50,8 @@ struct History {
     /// The open transaction's shares, by tablet.
     staged: [Vec<Share>; 2],
     horizon: Tso,
+    /// Compactions that have written their files, and swap them in some commits later.
+    rewritten: Vec<(TabletId, Rewritten)>,
     /// The last id given to a column or write, or LSN to a row.
     counter: u32,
 }
@@ -58,6 +66,8 @@ impl History {
         if seed % 3 == 2 {
             (settings.memtable_bytes, settings.write_buffer_bytes) = (700, 1000);
             settings.checkpoint_interval = Duration::from_millis(200);
+            settings.compaction_interval = Duration::from_millis(50);
+            settings.compress_after = Duration::from_secs(seed % 2);
         }
         use {KeyModel::*, Recording::*};
         let (model, key_count, has_sequence, recording) = [
@@ -90,6 +100,7 @@ impl History {
             models: Default::default(),
             staged: Default::default(),
             horizon: Tso::ZERO,
+            rewritten: Vec::new(),
             counter: 4,
         }
     }
@@ -98,6 +109,7 @@ impl History {
         for _ in 0..steps {
             self.stage().await;
             self.disturb().await;
+            self.keep_up();
             if self.random.random_bool(0.6) {
                 self.commit();
             }
@@ -122,6 +134,7 @@ impl History {
                     storage.save_tablets(Tso::ZERO).unwrap();
                 }
                 drop(storage);
+                self.rewritten.clear();
                 self.harness.restart().await;
             }
             8..=11 => {
@@ -132,6 +145,43 @@ impl History {
                 let shares = self.staged.iter_mut().flat_map(|shares| shares.drain(..));
                 let ids = shares.map(|share| share.write.id).collect();
                 self.harness.node().abort(ids).await.unwrap();
+            }
+            _ => {}
+        }
+    }
+
+    fn keep_up(&mut self) {
+        let storage = Arc::clone(&self.harness.node().storage);
+        let id = *TABLETS.choose(&mut self.random).unwrap();
+        match self.random.random_range(0..12) {
+            0 | 1 => {
+                let Some(tablet) = storage.tablet(id) else {
+                    return;
+                };
+                tablet
+                    .save(Tso::ZERO, usize::MAX, storage.context())
+                    .unwrap();
+                let urgency = [Urgency::Background, Urgency::Ordered].choose(&mut self.random);
+                let (state, tasks) = storage.plan(&tablet, *urgency.unwrap());
+                for task in tasks {
+                    let rewritten = storage.rewrite(&state, task, || Ok(())).unwrap();
+                    self.rewritten.push((id, rewritten));
+                }
+            }
+            2..=5 => {
+                for (id, rewritten) in self.rewritten.drain(..) {
+                    let tablet = storage.tablet(id).unwrap();
+                    tablet.edit(storage.context(), |state| rewritten.swap_into(state));
+                }
+            }
+            6 => {
+                let earliest = self.models[id.0 as usize].earliest;
+                let through = self.tso_from(earliest).min(self.tso_from(earliest));
+                self.models[id.0 as usize].earliest = through;
+                self.harness.frontend.publish_entry(FeedEntry {
+                    cleaned: vec![(id, through)],
+                    ..FeedEntry::default()
+                });
             }
             _ => {}
         }
@@ -230,9 +280,18 @@ impl History {
         let staged = TABLETS.into_iter().zip(std::mem::take(&mut self.staged));
         let staged: Vec<_> = staged.filter(|(_, shares)| !shares.is_empty()).collect();
         let writes = staged.iter().map(|(tablet, shares)| (*tablet, ids(shares)));
+        let expired = self
+            .random
+            .random_bool(0.1)
+            .then(|| self.tso_from(Tso::ZERO));
+        self.harness.tombstones_expired = expired;
         let tso = self.harness.commit(&self.schema, &Vec::from_iter(writes));
         for (tablet, shares) in staged {
-            self.models[tablet.0 as usize].commit(tso, &shares, &self.schema);
+            self.models[tablet.0 as usize].commit(tso, &shares, &self.schema, expired);
+        }
+        if expired.is_some() {
+            // Writes that are laid over an older version may or may not meet the expired tombstones.
+            self.horizon = tso;
         }
     }
 
@@ -290,7 +349,11 @@ impl History {
         let window = Window { after, through };
         let staged = [Vec::new(), ids(&self.staged[index])];
         let mut sources = Vec::from(staged.map(|staged| Source::Rows { staged }));
-        sources.extend([Window::ALL, window].map(Source::Records));
+        let kept = Window {
+            after: self.models[index].earliest,
+            ..Window::ALL
+        };
+        sources.extend([kept, window].map(Source::Records));
         let modes = [ChangeMode::AppendOnly, ChangeMode::Detail];
         sources.extend(modes.map(|mode| Source::Changes(window, mode)));
         if self.schema.recording == Recording::RecordsAndBeforeImages
@@ -305,17 +368,59 @@ impl History {
                 Source::Rows { staged } => &self.staged[index][..staged.len()],
                 _ => &[],
             };
-            let expected =
+            let mut expected =
                 self.models[index].scan(version, &source, staged, &self.schema, &columns);
-            let scan = Scan {
+            let mut scan = Scan {
                 tablet,
                 version,
                 schema: Arc::clone(&self.schema),
                 source,
                 columns,
+                filters: Vec::new(),
             };
-            let actual = self.harness.scan(scan.clone()).await;
+            let passes = self.add_filters(&mut scan);
+            let mut actual = self.harness.scan(scan.clone()).await;
+            expected.retain(&passes);
+            actual.iter_mut().for_each(|rows| rows.retain(&passes));
             assert_eq!(actual, Ok(expected), "seed {}: {scan:?}", self.seed);
+        }
+    }
+
+    /// Gives the test of the rows that the scan must then have. It may have others too.
+    fn add_filters(&mut self, scan: &mut Scan) -> impl Fn(&Cells) -> bool + use<> {
+        let mut tests = Vec::new();
+        for (position, column) in scan.columns.iter().enumerate() {
+            let ScanColumn::Value(id) = *column else {
+                continue;
+            };
+            // The cells are in order as numbers, which text is not, and floats take no filter.
+            let data_type = self.schema.column(id).unwrap().column_type.arrow();
+            if !data_type.is_numeric() || data_type.is_floating() || self.random.random_bool(0.7) {
+                continue;
+            }
+            let points = (-1..11).filter(|_| self.random.random());
+            let mut ranges: Vec<_> = points.map(|point| (Some(point), Some(point))).collect();
+            if self.random.random() {
+                let end = self.random.random_range(-1..8);
+                ranges = vec![
+                    (None, Some(end - 3)),
+                    (Some(end), Some(end + 1)),
+                    (Some(end + 3), None),
+                ];
+                ranges.retain(|_| self.random.random());
+            }
+            let (lows, highs): (Vec<_>, Vec<_>) = ranges.iter().copied().unzip();
+            let [lows, highs] =
+                [lows, highs].map(|ends| cast(&Int64Array::from(ends), &data_type).unwrap());
+            scan.filters.push(Filter::new(id, lows, highs).unwrap());
+            tests.push((position, ranges));
+        }
+        move |row| {
+            tests.iter().all(|(position, ranges)| {
+                let (value, mut ranges) = (row[*position], ranges.iter());
+                value.is_some()
+                    && ranges.any(|(low, high)| *low <= value && value <= high.or(value))
+            })
         }
     }
 

@@ -67,6 +67,7 @@ impl Group {
                 previous,
                 schema: (previous == Tso::ZERO).then(schema),
                 writes: vec![write.id],
+                tombstones_expired: None,
                 holding: match holders.contains(&node) {
                     true => Holding::Here,
                     false => Holding::Elsewhere,
@@ -138,6 +139,7 @@ impl Group {
             tablet: TABLET,
             version: self.version,
             schema: schema(),
+            records_after: Tso::ZERO,
         }
     }
 }
@@ -209,6 +211,7 @@ async fn a_write_that_came_without_a_tablets_share_is_not_applied_as_empty() {
             previous: Tso::ZERO,
             schema: Some(schema()),
             writes: vec![write.id],
+            tombstones_expired: None,
             holding: Holding::Here,
         }],
         ..FeedEntry::default()
@@ -299,7 +302,7 @@ async fn a_stalled_tablet_that_is_dropped_lets_go_of_everything() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn replicas_agree_after_random_majorities_restarts_and_checkpoints() {
+async fn replicas_agree_after_random_majorities_restarts_checkpoints_and_compactions() {
     for seed in 0..6 {
         println!("seed {seed}");
         let mut random = StdRng::seed_from_u64(seed);
@@ -313,7 +316,8 @@ async fn replicas_agree_after_random_majorities_restarts_and_checkpoints() {
         let network = group.nodes[0].network.clone();
         for _ in 0..60 {
             let node = random.random_range(0..3);
-            match random.random_range(0..10) {
+            match random.random_range(0..11) {
+                10 => group.nodes[node].compact(Tso::ZERO).await.unwrap(),
                 0 => group.nodes[node].restart().await,
                 1 | 2 => group.checkpoint(&[node]).await,
                 // Until its next restart.

@@ -9,9 +9,11 @@ use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
 use crate::count::{Census, Count};
+use crate::filter::Filter;
 use crate::link::Link;
 use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use crate::schema::TableSchema;
+use crate::upkeep::{Compaction, Weighing, Weight};
 use crate::{ColumnId, Result, TabletId, Tso, WriteId, error};
 
 pub type Batches = BoxStream<'static, Result<RecordBatch>>;
@@ -30,6 +32,9 @@ pub trait Backend: Send + Sync {
 
     /// Waits until the tablet has reached the scan's version, then reads it as of that version.
     async fn scan(&self, scan: Scan) -> Result<Batches>;
+
+    /// About how many rows each scan would read. It waits only briefly for their versions.
+    async fn estimate(&self, scans: Vec<Scan>) -> Result<Vec<u64>>;
 
     /// Waits as `scan` does, then tells whether the condition holds for each row of the write.
     async fn check(&self, check: Check) -> Result<bool>;
@@ -51,6 +56,12 @@ pub trait Backend: Send + Sync {
 
     /// Waits as `scan` does, then reads all of a replica's files again.
     async fn audit(&self, audit: Audit) -> Result<Digest>;
+
+    /// Waits as `scan` does, then sums up a window of the binlog.
+    async fn weigh(&self, weighing: Weighing) -> Result<Weight>;
+
+    /// Returns once the new files are in the manifests, and the unused old ones are deleted.
+    async fn compact(&self, compaction: Compaction) -> Result<()>;
 }
 
 /// One attempt at one statement's changes to one table.
@@ -155,6 +166,8 @@ pub struct Scan {
     pub source: Source,
     /// May be empty; the batches then only count rows.
     pub columns: Vec<ScanColumn>,
+    /// At most one for each column.
+    pub filters: Vec<Filter>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

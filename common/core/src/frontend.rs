@@ -85,6 +85,10 @@ pub struct FeedEntry {
     /// Drops every tablet but these. It stands for drops that were left out of the feed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept: Option<Vec<TabletId>>,
+    /// Retention has taken these tablets' records, up to a commit. Snapshots older than `tso` may
+    /// still read them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cleaned: Vec<(TabletId, Tso)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,6 +101,10 @@ pub struct TabletCommit {
     /// In the order of the transaction's statements.
     pub writes: Vec<WriteId>,
     pub holding: Holding,
+    /// From this commit on, a delete sign written at or before this TSO rejects no write. It comes
+    /// with the commit, so that replicas agree whether or not they have compacted the sign away.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tombstones_expired: Option<Tso>,
 }
 
 /// Which replicas were known to hold a commit's writes when it was proposed.

@@ -7,6 +7,7 @@ pub mod count;
 pub mod durable;
 mod error;
 pub mod failover;
+pub mod filter;
 pub mod frontend;
 pub mod http;
 mod ids;
@@ -24,6 +25,7 @@ mod tests;
 mod time_zone;
 pub mod tls;
 mod tso;
+pub mod upkeep;
 pub mod value;
 pub mod write;
 

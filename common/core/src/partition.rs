@@ -4,7 +4,7 @@ use std::fmt;
 
 use arrow::array::{Array, AsArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Decimal256Type, Int64Type, TimeUnit};
+use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, Int64Type, TimeUnit};
 use chrono::{DateTime, Datelike, Days, Months, NaiveDateTime, NaiveTime, TimeDelta, Timelike};
 use serde::{Deserialize, Serialize};
 
@@ -86,7 +86,7 @@ impl Datum {
         Ok(Self::all_of(&builder.finish())?.remove(0))
     }
 
-    /// Each value of a partition column.
+    /// Each value of a partition column or a key column. A DECIMAL gives its digits.
     pub fn all_of(array: &dyn Array) -> Result<Vec<Self>> {
         let number = |value: Option<i128>| value.map_or(Self::Null, Self::Number);
         Ok(match array.data_type() {
@@ -94,6 +94,10 @@ impl Datum {
                 let texts = array.as_string::<i32>().iter();
                 let text = |text: &str| Self::Text(text.to_owned());
                 texts.map(|value| value.map_or(Self::Null, text)).collect()
+            }
+            DataType::Decimal128(..) => {
+                let values = array.as_primitive::<Decimal128Type>().iter();
+                values.map(number).collect()
             }
             DataType::Decimal256(_, 0) => {
                 let values = array.as_primitive::<Decimal256Type>().iter();

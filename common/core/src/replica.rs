@@ -56,6 +56,8 @@ pub struct ReplicaReport {
     pub saved_claim: Tso,
     pub rows: u64,
     pub bytes: u64,
+    /// Those of the bytes that only the binlog needs.
+    pub binlog_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,6 +75,8 @@ pub struct Audit {
     pub tablet: TabletId,
     pub version: Tso,
     pub schema: Arc<TableSchema>,
+    /// Earlier records have been cleaned up, which each replica does in its own time.
+    pub records_after: Tso,
 }
 
 /// Equal on replicas that agree on every value, TSO and LSN, however their files are laid out.

@@ -15,7 +15,7 @@ pub struct Settings {
     pub load_row_bytes_max: usize,
     /// The heap that work spills or fails to stay within. `None` is 60% of the machine's or the container's.
     pub mem_limit_bytes: Option<usize>,
-    /// A query runs on the backends if the tablets that it reads hold this many rows.
+    /// A query runs on the backends if it reads this many rows.
     pub distributed_rows_min: u64,
     /// A write whose shares on one backend exceed this is staged as segment files, not in the log.
     pub logged_write_bytes_max: usize,
@@ -25,6 +25,10 @@ pub struct Settings {
     pub memtable_bytes: usize,
     /// How often a backend moves small commits into files, so that its log can be purged.
     pub checkpoint_interval: Duration,
+    /// How often a backend looks for files to merge, and the leader for records to clean up.
+    pub compaction_interval: Duration,
+    /// Rows and records that no commit has touched for this long are compressed.
+    pub compress_after: Duration,
     /// A backend that has been silent for this long has its replicas rebuilt elsewhere.
     pub backend_dead: Duration,
     /// The commits to tablets that are listed for a backend that has missed them. Past this it
@@ -53,6 +57,8 @@ impl Default for Settings {
             write_buffer_bytes: 128 << 20,
             memtable_bytes: 16 << 20,
             checkpoint_interval: Duration::from_secs(30),
+            compaction_interval: Duration::from_secs(5),
+            compress_after: Duration::from_secs(600),
             backend_dead: Duration::from_secs(300),
             feed_commits_max: 50_000,
             catch_up_bytes_max: 128 << 20,

@@ -46,6 +46,10 @@ impl Tso {
         Self((self.0 - 1).max(0))
     }
 
+    pub fn minus(self, duration: Duration) -> Self {
+        Self((self.0 - Self::ZERO.plus(duration).0).max(0))
+    }
+
     pub fn plus(self, duration: Duration) -> Self {
         let ms = i64::try_from(duration.as_millis()).unwrap_or(i64::MAX);
         Self(self.0.saturating_add(Self::first_of(ms).0))

@@ -15,9 +15,11 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
 use freshet_common::TabletId;
-use freshet_common::schema::TableSchema;
+use freshet_common::filter::Filter;
+use freshet_common::schema::{KeyModel, TableSchema};
 use freshet_functions::external;
 use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
 
 use crate::{Output, PartitionRead, TabletRead};
 
@@ -30,6 +32,7 @@ pub struct ScanExec {
     /// How many partitions the table has, read or not.
     partition_count: usize,
     pub(crate) outputs: Arc<[Output]>,
+    pub(crate) filters: Arc<[Filter]>,
     properties: Arc<PlanProperties>,
 }
 
@@ -59,8 +62,24 @@ impl ScanExec {
             partitions,
             partition_count,
             outputs,
+            filters: Arc::default(),
             properties: Arc::new(properties),
         }
+    }
+
+    pub fn with_filters(mut self, filters: Vec<Filter>) -> Self {
+        self.filters = filters.into();
+        self
+    }
+
+    /// How many keys it reads at most, if its filters spell them out.
+    pub(crate) fn keys_max(&self) -> Option<u64> {
+        let mut keys = self.table.keys().iter();
+        let first = (self.table.model == KeyModel::Unique).then_some(1_u64)?;
+        keys.try_fold(first, |count, key| {
+            let filter = self.filters.iter().find(|filter| filter.column == key.id)?;
+            Some(count.saturating_mul(filter.points()?.len() as u64))
+        })
     }
 
     pub(crate) fn tablets(&self) -> impl Iterator<Item = &Arc<TabletRead>> {
@@ -99,7 +118,14 @@ impl DisplayAs for ScanExec {
             self.partitions.len(),
             self.partition_count,
             described.join("; ")
-        )
+        )?;
+        if !self.filters.is_empty() {
+            let columns = (self.filters.iter()).filter_map(|it| self.table.column(it.column));
+            let names = columns.map(|column| &column.name).join(", ");
+            let tablets = self.tablets().count();
+            write!(formatter, ", tablets={tablets}, pruned by [{names}]")?;
+        }
+        Ok(())
     }
 }
 
@@ -139,8 +165,12 @@ impl ExecutionPlan for ScanExec {
             .cloned()
             .collect();
         let (table, outputs, schema) = (self.table.clone(), self.outputs.clone(), self.schema());
+        let filters = self.filters.clone();
         let batches = stream::iter(tablets)
-            .then(move |tablet| tablet.open(table.clone(), outputs.clone(), schema.clone()))
+            .then(move |tablet| {
+                let scan = tablet.scan(&table, &filters);
+                tablet.open(scan, outputs.clone(), schema.clone())
+            })
             .try_flatten()
             .map_err(external);
         Ok(Box::pin(RecordBatchStreamAdapter::new(

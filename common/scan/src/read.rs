@@ -9,6 +9,7 @@ use arrow::array::{
 use arrow::compute::{binary, take};
 use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
 use freshet_common::backend::{Backend, Batches, ChangeOp, Scan, ScanColumn, Source};
+use freshet_common::filter::Filter;
 use freshet_common::schema::TableSchema;
 use freshet_common::{BackendId, Result, TabletId, Tso, failover};
 use futures::StreamExt;
@@ -55,9 +56,21 @@ impl TabletRead {
         self.replicas.iter().map(|replica| replica.link().id())
     }
 
+    /// It has no columns yet.
+    pub(crate) fn scan(&self, table: &Arc<TableSchema>, filters: &[Filter]) -> Scan {
+        Scan {
+            tablet: self.tablet,
+            version: self.version,
+            schema: Arc::clone(table),
+            source: self.source.clone(),
+            columns: Vec::new(),
+            filters: filters.to_vec(),
+        }
+    }
+
     pub(crate) async fn open(
         self: Arc<Self>,
-        table: Arc<TableSchema>,
+        mut scan: Scan,
         outputs: Arc<[Output]>,
         schema: SchemaRef,
     ) -> Result<Batches> {
@@ -67,13 +80,7 @@ impl TabletRead {
                 columns.push(column);
             }
         }
-        let scan = Scan {
-            tablet: self.tablet,
-            version: self.version,
-            schema: table,
-            source: self.source.clone(),
-            columns: columns.clone(),
-        };
+        scan.columns = columns.clone();
         let batches = failover::scan(self.replicas.clone(), scan).await?;
         let batches = batches.map(move |batch| {
             let batch = batch?;

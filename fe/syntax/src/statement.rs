@@ -107,6 +107,7 @@ pub enum Statement {
         address: String,
     },
     CheckTable(Name),
+    CompactTable(Name),
 }
 
 /// The name of a table, view or stream.

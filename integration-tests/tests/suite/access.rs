@@ -69,6 +69,7 @@ const NEEDS: &[(&str, &str)] = &[
     ("DROP d", "DROP TABLE d"),
     ("DROP missing", "DROP TABLE IF EXISTS missing"),
     ("ADMIN t", "ADMIN CHECK TABLE t"),
+    ("ADMIN t", "ADMIN COMPACT TABLE t"),
     ("ADMIN t", "GRANT SELECT ON t TO {other}"),
     ("ADMIN *", "GRANT SELECT ON {db}.* TO {other}"),
     ("ADMIN t", "REVOKE SELECT ON t FROM {other}"),

@@ -20,6 +20,7 @@ mod replicas;
 mod servers;
 mod stages;
 mod startup;
+mod storage;
 mod tls;
 mod workload;
 
@@ -52,6 +53,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(membership::trials());
     trials.extend(loading::fault_trials());
     trials.extend(stages::trials());
+    trials.extend(storage::trials());
     trials.extend(memory::trials());
     trials.extend(access::trials(&shared[0], &shared[1]));
     trials.extend(tls::trials());

@@ -18,6 +18,8 @@ logged_write_bytes_max = 2048
 write_buffer_bytes = 4096
 memtable_bytes = 2048
 checkpoint_interval_ms = 200
+compaction_interval_ms = 200
+compress_after_seconds = 1
 ";
 
 /// Makes even the smallest query run on the backends.

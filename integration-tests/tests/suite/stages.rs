@@ -55,6 +55,19 @@ fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
         &["200 | 1700"],
     )?;
 
+    // What counts is how much is left to read once it has been pruned.
+    client.execute("CREATE STREAM recent ON TABLE t")?;
+    client.execute("INSERT INTO t SELECT * FROM t WHERE k < 50")?;
+    for (from, is_spread) in [
+        ("t", true),
+        ("t WHERE k IN (1, 2, 3, 4, 5)", false),
+        ("t WHERE k < 100", false),
+        ("recent", false),
+    ] {
+        let plan = plan(&mut client, &format!("SELECT v, COUNT(*) FROM {from} GROUP BY v"))?;
+        ensure!(plan.contains("Stage") == is_spread, "{from}: {plan}");
+    }
+
     // A backend sees the session's time zone and its transaction, and its errors keep their codes.
     client.execute("SET time_zone = '+05:00'")?;
     client.expect_rows(

@@ -23,11 +23,16 @@ use super::replica_messages::{
     decode_audit, decode_digest, decode_fetch, decode_report, decode_shares, encode_audit,
     encode_digest, encode_fetch, encode_report, encode_shares,
 };
+use super::upkeep_messages::{
+    decode_compaction, decode_weighing, decode_weight, encode_compaction, encode_weighing,
+    encode_weight,
+};
 use super::{Channel, Credentials};
 use crate::backend::{Backend, Batches, Check, Scan, StagePart, Write};
 use crate::count::{Census, Count};
 use crate::link::Link;
 use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
+use crate::upkeep::{Compaction, Weighing, Weight};
 use crate::{BackendId, Error, Result, TabletId, WriteId, bail};
 
 /// A backend that lost its disk comes back under a new id, perhaps at the same address. It must
@@ -99,6 +104,13 @@ impl Backend for RemoteBackend {
         Ok(messages.map(decode).boxed())
     }
 
+    async fn estimate(&self, scans: Vec<Scan>) -> Result<Vec<u64>> {
+        let scans = scans.iter().map(encode_scan).collect();
+        let request = self.request(proto::EstimateRequest { scans });
+        let reply = self.reply(self.client.clone().estimate(request).await)?;
+        Ok(reply.rows)
+    }
+
     async fn check(&self, check: Check) -> Result<bool> {
         let request = self.request(encode_check(&check));
         let reply = self.reply(self.client.clone().check(request).await)?;
@@ -142,6 +154,18 @@ impl Backend for RemoteBackend {
         let request = self.request(encode_audit(&audit));
         let reply = self.reply(self.client.clone().audit(request).await);
         reply.map(decode_digest)
+    }
+
+    async fn weigh(&self, weighing: Weighing) -> Result<Weight> {
+        let request = self.request(encode_weighing(weighing));
+        let reply = self.reply(self.client.clone().weigh(request).await);
+        reply.map(decode_weight)
+    }
+
+    async fn compact(&self, compaction: Compaction) -> Result<()> {
+        let request = self.request(encode_compaction(compaction));
+        self.reply(self.client.clone().compact(request).await)
+            .map(drop)
     }
 }
 
@@ -206,6 +230,15 @@ impl proto::backend_server::Backend for Service {
         Ok(Response::new(messages.boxed()))
     }
 
+    async fn estimate(
+        &self,
+        request: Request<proto::EstimateRequest>,
+    ) -> Reply<proto::EstimateReply> {
+        let scans = self.accept(request)?.scans.into_iter().map(decode_scan);
+        let rows = self.0.estimate(scans.collect::<Result<_>>()?).await?;
+        Ok(Response::new(proto::EstimateReply { rows }))
+    }
+
     async fn check(&self, request: Request<proto::CheckRequest>) -> Reply<proto::CheckReply> {
         let holds = self.0.check(decode_check(self.accept(request)?)?).await?;
         Ok(Response::new(proto::CheckReply { holds }))
@@ -243,5 +276,16 @@ impl proto::backend_server::Backend for Service {
     async fn audit(&self, request: Request<proto::AuditRequest>) -> Reply<proto::Digest> {
         let digest = self.0.audit(decode_audit(self.accept(request)?)?).await?;
         Ok(Response::new(encode_digest(digest)))
+    }
+
+    async fn weigh(&self, request: Request<proto::WeighRequest>) -> Reply<proto::Weight> {
+        let weight = self.0.weigh(decode_weighing(self.accept(request)?)).await?;
+        Ok(Response::new(encode_weight(weight)))
+    }
+
+    async fn compact(&self, request: Request<proto::CompactRequest>) -> Reply<proto::Done> {
+        let compaction = decode_compaction(self.accept(request)?);
+        self.0.compact(compaction).await?;
+        Ok(Response::new(proto::Done {}))
     }
 }

@@ -129,6 +129,7 @@ pub fn encode_scan(scan: &Scan) -> proto::ScanRequest {
         schema: encode(&scan.schema),
         source: Some(source),
         columns: columns.collect(),
+        filters: encode(&scan.filters),
     }
 }
 
@@ -162,6 +163,7 @@ pub fn decode_scan(message: proto::ScanRequest) -> Result<Scan> {
         schema: decode(&message.schema)?,
         source,
         columns: columns.collect::<Result<_>>()?,
+        filters: decode(&message.filters)?,
     })
 }
 

@@ -19,6 +19,7 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         previous: commit.previous.0,
         schema: commit.schema.as_ref().map(encode),
         writes: encode_writes(&commit.writes),
+        tombstones_expired: commit.tombstones_expired.map(|tso| tso.0),
         holding: i32::from(match commit.holding {
             Holding::All => HoldingMessage::All,
             Holding::Here => HoldingMessage::Here,
@@ -29,6 +30,7 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         tso: entry.tso.0,
         commits: entry.commits.iter().map(commit).collect(),
         required: entry.required.iter().map(version).collect(),
+        cleaned: entry.cleaned.iter().map(version).collect(),
         dropped: ids(&entry.dropped),
         kept: entry
             .kept
@@ -50,6 +52,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
             previous: Tso(commit.previous),
             schema: commit.schema.as_deref().map(decode).transpose()?,
             writes: decode_writes(commit.writes),
+            tombstones_expired: commit.tombstones_expired.map(Tso),
             holding: match required(HoldingMessage::try_from(commit.holding).ok())? {
                 HoldingMessage::All => Holding::All,
                 HoldingMessage::Here => Holding::Here,
@@ -66,6 +69,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
                 .map(commit)
                 .collect::<Result<_>>()?,
             required: entry.required.into_iter().map(version).collect(),
+            cleaned: entry.cleaned.into_iter().map(version).collect(),
             dropped: ids(entry.dropped),
             kept: entry.kept.map(|kept| ids(kept.ids)),
         })

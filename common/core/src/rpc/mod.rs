@@ -9,6 +9,7 @@ mod failover;
 mod feed_messages;
 mod frontend;
 mod replica_messages;
+mod upkeep_messages;
 
 use std::sync::Arc;
 use std::time::Duration;

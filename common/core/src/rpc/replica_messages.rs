@@ -60,6 +60,7 @@ pub fn encode_report(report: Report) -> proto::ReportReply {
         saved_claim: replica.saved_claim.0,
         rows: replica.rows,
         bytes: replica.bytes,
+        binlog_bytes: replica.binlog_bytes,
     };
     proto::ReportReply {
         is_full: report.is_full,
@@ -80,6 +81,7 @@ pub fn decode_report(message: proto::ReportReply) -> Report {
         saved_claim: Tso(replica.saved_claim),
         rows: replica.rows,
         bytes: replica.bytes,
+        binlog_bytes: replica.binlog_bytes,
     };
     Report {
         is_full: message.is_full,
@@ -92,6 +94,7 @@ pub fn encode_audit(audit: &Audit) -> proto::AuditRequest {
         tablet: audit.tablet.0,
         version: audit.version.0,
         schema: encode(&audit.schema),
+        records_after: audit.records_after.0,
     }
 }
 
@@ -100,6 +103,7 @@ pub fn decode_audit(message: proto::AuditRequest) -> Result<Audit> {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
         schema: decode(&message.schema)?,
+        records_after: Tso(message.records_after),
     })
 }
 

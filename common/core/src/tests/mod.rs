@@ -18,6 +18,7 @@ use crate::count::{Census, Count};
 use crate::link::Link;
 use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use crate::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
+use crate::upkeep::{Compaction, Weighing, Weight};
 use crate::{BackendId, ColumnId, Result, TabletId, WriteId, bail, error};
 
 const TABLET: TabletId = TabletId(7);
@@ -133,6 +134,10 @@ impl Backend for Fake {
         Ok(batches.boxed())
     }
 
+    async fn estimate(&self, _: Vec<Scan>) -> Result<Vec<u64>> {
+        pending().await
+    }
+
     async fn check(&self, _: Check) -> Result<bool> {
         self.script.before_batch(0).await.map(|()| true)
     }
@@ -158,6 +163,14 @@ impl Backend for Fake {
     }
 
     async fn audit(&self, _: Audit) -> Result<Digest> {
+        pending().await
+    }
+
+    async fn weigh(&self, _: Weighing) -> Result<Weight> {
+        pending().await
+    }
+
+    async fn compact(&self, _: Compaction) -> Result<()> {
         pending().await
     }
 }

@@ -13,6 +13,7 @@ fn replicas(faults: [Fault; 3]) -> Replicas {
 
 async fn read(replicas: Replicas, columns: Vec<ScanColumn>) -> Result<Vec<RecordBatch>> {
     let scan = Scan {
+        filters: Vec::new(),
         tablet: TABLET,
         version: Tso(9),
         schema: schema(),

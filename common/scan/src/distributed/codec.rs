@@ -12,6 +12,7 @@ use datafusion::execution::TaskContext;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use freshet_common::backend::Source;
+use freshet_common::filter::Filter;
 use freshet_common::rpc::{Connections, decode, encode};
 use freshet_common::schema::TableSchema;
 use freshet_common::write::Site;
@@ -43,6 +44,7 @@ struct ScanMessage {
     table: Arc<TableSchema>,
     tablets: Vec<TabletMessage>,
     outputs: Arc<[Output]>,
+    filters: Vec<Filter>,
     /// An Arrow stream with no batches.
     schema: bytes::Bytes,
     streams: usize,
@@ -75,6 +77,7 @@ fn scan_message(
         table: scan.table.clone(),
         tablets: tablets.collect(),
         outputs: scan.outputs.clone(),
+        filters: scan.filters.to_vec(),
         schema: StreamWriter::try_new(Vec::new(), &scan.schema())?
             .into_inner()?
             .into(),
@@ -116,7 +119,9 @@ fn scan_of(message: ScanMessage, backends: &Connections) -> Result<ScanExec> {
         schema,
         1,
     );
-    Ok(scan.with_streams(message.streams))
+    Ok(scan
+        .with_filters(message.filters)
+        .with_streams(message.streams))
 }
 
 impl PhysicalExtensionCodec for Codec {

@@ -13,8 +13,8 @@ use datafusion_distributed::{
     DistributedLeafExec, RouteTasksEvent, RouteTasksEventResponse, ScaleUpLeafNodeEvent,
     ScaleUpLeafNodeEventResponse, SessionStateBuilderExt, WorkerResolver, display_plan_ascii,
 };
+use freshet_common::BackendId;
 use freshet_common::backend::Backend;
-use freshet_common::{BackendId, TabletId};
 use freshet_functions::{Clock, external};
 use futures::future::join_all;
 use itertools::Itertools;
@@ -25,7 +25,7 @@ use url::Url;
 use super::codec::Codec;
 use super::peers::url_of;
 use super::{Peers, Sink};
-use crate::{ScanExec, TabletRead};
+use crate::ScanExec;
 
 /// A backend that takes longer to answer is given no part of the query.
 const SURVEY_TIMEOUT: Duration = Duration::from_millis(500);
@@ -37,7 +37,7 @@ pub struct Coordinator {
     /// The RPC address of every backend.
     pub addresses: BTreeMap<BackendId, String>,
     pub alive: BTreeSet<BackendId>,
-    /// A query whose tablets hold fewer rows runs on the frontend.
+    /// A query that reads fewer rows runs on the frontend.
     pub rows_min: u64,
 }
 
@@ -48,40 +48,54 @@ impl Coordinator {
         &self,
         local: &Arc<dyn ExecutionPlan>,
     ) -> Result<Option<Vec<BackendId>>> {
-        let mut tablets = Vec::new();
+        let mut scans = Vec::new();
         local.apply(|node| {
-            let scan = node.downcast_ref::<ScanExec>();
-            tablets.extend(scan.into_iter().flat_map(ScanExec::tablets).cloned());
+            scans.extend(node.downcast_ref::<ScanExec>().cloned());
             Ok(TreeNodeRecursion::Continue)
         })?;
-        let mut workers = self.survey(&tablets).await;
+        let mut workers = self.survey(&scans).await;
         // A stage of one task goes to the first.
         workers.shuffle(&mut rand::rng());
         Ok((workers.len() >= 2).then_some(workers))
     }
 
     /// The backends that hold some of the tablets and answer, or none if there are too few rows.
-    async fn survey(&self, tablets: &[Arc<TabletRead>]) -> Vec<BackendId> {
-        let mut held: BTreeMap<_, (&Arc<dyn Backend>, BTreeSet<TabletId>)> = BTreeMap::new();
-        for read in tablets {
+    async fn survey(&self, scans: &[ScanExec]) -> Vec<BackendId> {
+        let mut keys = scans.iter().map(ScanExec::keys_max);
+        let keys = keys.fold_options(0, u64::saturating_add);
+        let reads = scans
+            .iter()
+            .flat_map(|scan| scan.tablets().map(move |read| (scan, read)));
+        let reads = reads.collect_vec();
+        if reads.len() < 2 || keys.is_some_and(|keys| keys < self.rows_min) {
+            return Vec::new();
+        }
+        // By backend, the positions of the reads that it can serve.
+        let mut held: BTreeMap<_, (&Arc<dyn Backend>, Vec<usize>)> = BTreeMap::new();
+        for (position, (_, read)) in reads.iter().enumerate() {
             for replica in &read.replicas {
                 let link = replica.link();
                 if self.alive.contains(&link.id()) && !link.is_suspect() {
-                    let (_, ids) = held.entry(link.id()).or_insert((replica, BTreeSet::new()));
-                    ids.insert(read.tablet);
+                    let (_, positions) = held.entry(link.id()).or_insert((replica, Vec::new()));
+                    positions.push(position);
                 }
             }
         }
-        if held.len() < 2 || tablets.len() < 2 {
+        if held.len() < 2 {
             return Vec::new();
         }
-        let ask = held.iter().map(|(id, (backend, ids))| async move {
-            let report = backend.report(ids.iter().copied().collect());
-            let replicas = timeout(SURVEY_TIMEOUT, report).await.ok()?.ok()?.replicas;
-            let asked = replicas.into_iter().filter(|one| ids.contains(&one.tablet));
-            Some((*id, asked.map(|one| (one.tablet, one.rows)).collect_vec()))
-        });
-        let (workers, sizes): (Vec<_>, Vec<_>) = join_all(ask).await.into_iter().flatten().unzip();
+        let mut questions = Vec::new();
+        for (id, (backend, positions)) in held {
+            let asked = positions.iter().map(|position| reads[*position]);
+            let asked = asked.map(|(scan, read)| read.scan(&scan.table, &scan.filters));
+            let estimate = timeout(SURVEY_TIMEOUT, backend.estimate(asked.collect()));
+            questions.push(async move {
+                let rows = estimate.await.ok()?.ok()?;
+                Some((id, positions.into_iter().zip(rows)))
+            });
+        }
+        let answers = join_all(questions).await.into_iter().flatten();
+        let (workers, sizes): (Vec<_>, Vec<_>) = answers.unzip();
         let sizes = sizes.into_iter().flatten().into_grouping_map().max();
         match sizes.values().sum::<u64>() >= self.rows_min {
             true => workers,

@@ -290,7 +290,7 @@ impl Errand {
     fn subject(&self) -> Option<&'static str> {
         match self {
             Self::Propose { command, .. } => match command {
-                Command::Tick | Command::ReserveIds { .. } => None,
+                Command::Tick | Command::Clean(_) | Command::ReserveIds { .. } => None,
                 _ => Some("commit"),
             },
             Self::Remove(_) => Some("removal"),

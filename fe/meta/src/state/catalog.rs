@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use freshet_common::partition::Partition;
 use freshet_common::partition::Partitioning;
@@ -31,8 +32,10 @@ pub struct Table {
     pub revision: u64,
     /// Sorted by their bounds, which never overlap.
     pub partitions: Vec<Arc<Partition>>,
-    /// History before this is unknown, because row binlog was off.
+    /// History before this is unknown, because row binlog was off or records were cleaned up.
     pub earliest_version: Option<Tso>,
+    /// Whether any record has been cleaned up.
+    pub is_cleaned: bool,
 }
 
 /// Everything about a table that `CREATE TABLE ... LIKE` copies, its partitions aside.
@@ -66,6 +69,12 @@ pub struct BinlogProperties {
     pub max_history_nums: i64,
 }
 
+impl BinlogProperties {
+    pub fn ttl(&self) -> Duration {
+        Duration::from_secs(self.ttl_seconds.unsigned_abs())
+    }
+}
+
 impl Default for BinlogProperties {
     fn default() -> Self {
         Self {
@@ -90,6 +99,8 @@ pub struct Tablet {
     pub leaving: Vec<Leaving>,
     /// The TSO of the last commit that wrote to it, or zero.
     pub version: Tso,
+    /// The last commit whose records here were cleaned up, or zero.
+    pub(crate) cleaned: Tso,
     /// The table's revision whose schema the feed last gave to the replicas, or zero.
     pub(crate) revision: u64,
 }

@@ -42,6 +42,7 @@ impl State {
                     revision: 1,
                     partitions: Vec::new(),
                     earliest_version: None,
+                    is_cleaned: false,
                 };
                 self.tables.insert(*id, Arc::new(table));
             }
@@ -160,7 +161,7 @@ impl State {
         Ok(())
     }
 
-    fn table_mut(&mut self, id: TableId) -> Result<&mut Table> {
+    pub(super) fn table_mut(&mut self, id: TableId) -> Result<&mut Table> {
         self.table(id)?;
         Ok(Arc::make_mut(&mut self.tables[&id]))
     }
@@ -229,6 +230,7 @@ impl State {
                 moving: None,
                 leaving: Vec::new(),
                 version: Tso::ZERO,
+                cleaned: Tso::ZERO,
                 revision: 0,
             };
             self.tablets.insert(*id, tablet);

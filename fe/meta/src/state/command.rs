@@ -51,6 +51,8 @@ pub enum Command {
         address: String,
     },
     Repair(Vec<Step>),
+    /// Comes to [`Outcome::Overtaken`] if some of the records must now be kept.
+    Clean(super::Cleaning),
     PrepareLoad(Arc<Load>),
     /// The load may be prepared, or only staged.
     AbortLoad(Arc<Load>),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use freshet_common::frontend::{Holding, TabletCommit};
 use freshet_common::{ReplicaId, Result, TabletId, WriteId, bail};
 
-use super::{Commit, Consumption, Offset, Outcome, StagedWrite, State, is_majority};
+use super::{Commit, Consumption, Offset, Outcome, Position, StagedWrite, State, is_majority};
 
 impl State {
     /// Leaves the state half changed unless the outcome is [`Outcome::Applied`].
@@ -117,6 +117,15 @@ impl State {
             };
             self.offsets.insert((stream.id, step.partition), offset);
         }
+        // Whole rows hold back no record, so those that followed them may have gone since the read.
+        if consumption.resets
+            || consumption
+                .moves
+                .iter()
+                .any(|it| it.from == Position::OwesInitialRows)
+        {
+            self.note_lost_records(&self.stream(stream.id)?.clone())?;
+        }
         Ok(true)
     }
 
@@ -127,12 +136,14 @@ impl State {
         let table = &self.tables[&tablet.table];
         let holdings = |replica| writes.iter().map(move |(_, held)| held.contains(&replica));
         let is_everywhere = tablet.fed().all(|r| holdings(r.id).all(|holds| holds));
+        let aged = self.last_tso().minus(table.definition.binlog.ttl());
         let commit = TabletCommit {
             tablet: id,
             previous: tablet.version,
             schema: (tablet.revision != table.revision).then(|| table.schema().clone()),
             writes: writes.iter().map(|(write, _)| *write).collect(),
             holding: Holding::All,
+            tombstones_expired: table.schema().sequence.map(|_| aged),
         };
         tablet.version = self.last_tso();
         tablet.revision = table.revision;

@@ -76,6 +76,7 @@ impl State {
         let old: Vec<_> = old.cloned().collect();
         // From the newest back: the tablets whose next step is a copy, which covers earlier ones.
         let mut copied = BTreeSet::<TabletId>::new();
+        let mut cleaned = BTreeSet::<TabletId>::new();
         for entry in old.into_iter().rev() {
             let mut new = FeedEntry {
                 tso: entry.tso,
@@ -92,8 +93,10 @@ impl State {
             }
             missed.retain(|(id, _)| kept.contains(id) && copied.insert(*id));
             new.required = missed;
+            new.cleaned = entry.cleaned;
+            (new.cleaned).retain(|(id, _)| kept.contains(id) && cleaned.insert(*id));
             let key = (backend, entry.tso);
-            if new.commits.is_empty() && new.required.is_empty() {
+            if new.commits.is_empty() && new.required.is_empty() && new.cleaned.is_empty() {
                 self.feed.remove(&key);
             } else {
                 self.feed.insert(key, Arc::new(new));

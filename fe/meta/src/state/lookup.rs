@@ -86,6 +86,10 @@ impl State {
         self.names.get(&(database, name.to_owned()))
     }
 
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.tables.values()
+    }
+
     pub fn table(&self, id: TableId) -> Result<&Arc<Table>> {
         let table = self.tables.get(&id);
         table.ok_or_else(|| error!(UnknownTable, "Unknown table: it has just been dropped"))

@@ -22,6 +22,7 @@ mod outcomes;
 mod repair;
 #[cfg(test)]
 mod repair_tests;
+mod retention;
 mod seek;
 mod stream;
 mod survey;
@@ -46,6 +47,7 @@ pub use jobs::*;
 pub use loads::*;
 pub use moves::*;
 pub(crate) use outcomes::ProposalId;
+pub use retention::Cleaning;
 pub use seek::*;
 pub use stream::*;
 pub use survey::*;
@@ -152,6 +154,7 @@ impl State {
             Command::PrepareLoad(load) => return self.prepare_load(load),
             Command::AbortLoad(load) => self.abort_load(load)?,
             Command::FailRun(ticket, failure) => self.end_run(ticket, Err(failure))?,
+            Command::Clean(cleaning) => return self.clean(cleaning),
             Command::ForgetLabels => self.forget_expired_loads(),
             Command::Tick => {}
         }

@@ -129,6 +129,7 @@ impl World {
                 .tablets()
                 .map(|(tablet, Tablet { version, .. })| {
                     let report = ReplicaReport {
+                        binlog_bytes: 0,
                         tablet,
                         health: Health::Sound,
                         version: *version,

@@ -87,7 +87,7 @@ impl Guard<'_> {
             | Statement::DropView { name, .. }
             | Statement::DropStream { name, .. } => self.on(Drop, name),
 
-            Statement::CheckTable(name) => self.on(Admin, name),
+            Statement::CheckTable(name) | Statement::CompactTable(name) => self.on(Admin, name),
             Statement::FlushTables
             | Statement::DropFrontend { .. }
             | Statement::DecommissionBackend { .. } => self.admin(),

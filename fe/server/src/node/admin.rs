@@ -99,6 +99,7 @@ impl Admin for Service {
                 version: status.version.map(|tso| tso.0),
                 rows: status.rows,
                 bytes: status.bytes,
+                binlog_bytes: status.binlog_bytes,
             }
         });
         let replicas = replicas.collect();
@@ -160,6 +161,13 @@ impl Admin for Service {
     async fn kill(&self, request: Request<KillRequest>) -> Reply<Killed> {
         let found = self.0.kill_here(request.get_ref())?;
         Ok(Response::new(Killed { found }))
+    }
+
+    async fn compact(&self, request: Request<TableName>) -> Reply<Replicas> {
+        let state = self.0.snapshot().await?.state;
+        let table = table_named(&state, request.get_ref().clone())?;
+        self.0.compact_table(table.id).await?;
+        self.tablets(request).await
     }
 
     async fn check(&self, request: Request<TableName>) -> Reply<Problems> {

@@ -7,6 +7,7 @@ mod feed;
 mod placement;
 mod repair;
 mod replicas;
+mod retention;
 mod servers;
 mod wakers;
 

@@ -21,6 +21,7 @@ pub struct ReplicaStatus {
     pub version: Option<Tso>,
     pub rows: Option<u64>,
     pub bytes: Option<u64>,
+    pub binlog_bytes: Option<u64>,
 }
 
 impl Node {
@@ -45,6 +46,7 @@ impl Node {
                         version: health.map(|_| report.map_or(Tso::ZERO, |r| r.version)),
                         rows: health.map(|_| report.map_or(0, |report| report.rows)),
                         bytes: health.map(|_| report.map_or(0, |report| report.bytes)),
+                        binlog_bytes: health.map(|_| report.map_or(0, |it| it.binlog_bytes)),
                     }
                 }));
             }
@@ -77,6 +79,7 @@ impl Node {
                 tablet: id,
                 version: tablet.version,
                 schema: table.schema().clone(),
+                records_after: table.earliest_version.unwrap_or_default(),
             };
             self.check_tablet(state, tablet, audit)
         });

@@ -64,6 +64,7 @@ impl Node {
             error = self.meta.failed() => return Err(error),
             () = self.keep_repairing() => unreachable!("repair has no end"),
             () = self.wakers.keep_waking(&self.meta) => unreachable!("waking has no end"),
+            () = self.keep_cleaning() => unreachable!("retention has no end"),
             () = self.keep_house() => unreachable!("housekeeping has no end"),
         };
         self.meta.shutdown().await

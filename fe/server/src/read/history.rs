@@ -64,7 +64,11 @@ impl Resolver<'_, '_> {
         }
         add_record_columns(&mut columns, false);
         let selection = Selection::new(table, partitions.as_deref(), tablets.as_deref())?;
-        self.relation(&selection, columns, |_| Source::Records(Window::ALL))
+        let kept = Window {
+            after: table.earliest_version.unwrap_or_default(),
+            ..Window::ALL
+        };
+        self.relation(&selection, columns, |_| Source::Records(kept))
     }
 
     pub(super) fn incr(
@@ -99,7 +103,7 @@ impl Resolver<'_, '_> {
             require_old_values(table, "MIN_DELTA")?;
         }
         if let Some(earliest) = table.earliest_version
-            && start.is_some_and(|start| start <= earliest)
+            && start.map_or(table.is_cleaned, |start| start <= earliest)
         {
             return Err(self.context.before_earliest(table, earliest));
         }

@@ -1,5 +1,6 @@
 //! Queries: deciding what each table reference reads, and running the plan.
 
+mod filters;
 mod history;
 mod mentions;
 mod next;

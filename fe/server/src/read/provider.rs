@@ -1,5 +1,6 @@
 //! A resolved table reference, as DataFusion sees it.
 
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
@@ -15,6 +16,7 @@ use freshet_meta::{Partition, Table};
 use freshet_planner::{Relation, RelationColumn};
 use freshet_scan::{Output, PartitionRead, ScanExec};
 
+use super::filters::{Hashed, Operand};
 use super::prune;
 
 /// The columns that a reference offers.
@@ -93,6 +95,24 @@ impl TableRead {
             provider: Arc::new(self),
         }
     }
+
+    /// The table's own columns that some of the conditions name.
+    fn operands<'a>(&'a self, conditions: impl Iterator<Item = &'a Expr>) -> Vec<Operand<'a>> {
+        let names = conditions
+            .flat_map(Expr::column_refs)
+            .map(|it| it.name.as_str());
+        let operand = |name| match self.outputs[self.schema.index_of(name).ok()?] {
+            Output::Stored(ScanColumn::Value(id)) => {
+                let column = self.table.schema().column(id)?;
+                Some(Operand { name, column })
+            }
+            _ => None,
+        };
+        BTreeSet::from_iter(names)
+            .into_iter()
+            .filter_map(operand)
+            .collect()
+    }
 }
 
 #[async_trait]
@@ -105,17 +125,21 @@ impl TableProvider for TableRead {
         TableType::Base
     }
 
-    /// Filters only rule out whole partitions. A key never changes partition, so that is safe
-    /// below a fold too.
+    /// Filters only spare reading. Partitions, buckets and keys are ruled out below a fold too,
+    /// which is safe since all the records of a key go or stay together.
     fn supports_filters_pushdown(
         &self,
         filters: &[&Expr],
     ) -> Result<Vec<TableProviderFilterPushDown>> {
-        let support = match self.table.definition.partitioning.columns() {
-            [] => TableProviderFilterPushDown::Unsupported,
-            _ => TableProviderFilterPushDown::Inexact,
+        let is_partitioned = !self.table.definition.partitioning.columns().is_empty();
+        let support = |filter: &&Expr| {
+            let operands = self.operands([*filter].into_iter());
+            match is_partitioned || operands.iter().any(|it| it.is_confined_by(filter)) {
+                true => TableProviderFilterPushDown::Inexact,
+                false => TableProviderFilterPushDown::Unsupported,
+            }
         };
-        Ok(vec![support; filters.len()])
+        Ok(filters.iter().map(support).collect())
     }
 
     async fn scan(
@@ -127,14 +151,32 @@ impl TableProvider for TableRead {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let definition = &self.table.definition;
         let needed = prune::needed(session, &self.schema, filters, definition, &self.partitions)?;
-        let reads = self.reads.iter().zip(needed).filter(|(_, needed)| *needed);
+        let mut ranges = Vec::new();
+        for operand in self.operands(filters.iter()) {
+            ranges.extend(operand.filter(filters)?);
+        }
+        let (hashed, mut buckets) = (Hashed::new(&definition.hashed, &ranges)?, HashMap::new());
+        let mut reads = Vec::new();
+        for position in (0..needed.len()).filter(|position| needed[*position]) {
+            let (mut read, all) = (
+                self.reads[position].clone(),
+                &self.partitions[position].tablets,
+            );
+            if let Some(hashed) = &hashed {
+                let buckets = buckets.entry(all.len());
+                let buckets = buckets.or_insert_with(|| hashed.buckets(all.len()));
+                let wanted: BTreeSet<_> = buckets.iter().map(|bucket| all[*bucket]).collect();
+                read.tablets.retain(|read| wanted.contains(&read.tablet));
+            }
+            reads.push(read);
+        }
         let projection = projection
             .cloned()
             .unwrap_or_else(|| (0..self.outputs.len()).collect());
-        Ok(Arc::new(ScanExec::new(
+        let scan = ScanExec::new(
             self.name.clone(),
             definition.schema.clone(),
-            reads.map(|(read, _)| read.clone()).collect(),
+            reads,
             self.table.partitions.len(),
             projection
                 .iter()
@@ -142,6 +184,7 @@ impl TableProvider for TableRead {
                 .collect(),
             Arc::new(self.schema.project(&projection)?),
             session.config().target_partitions(),
-        )))
+        );
+        Ok(Arc::new(scan.with_filters(ranges)))
     }
 }

@@ -29,6 +29,9 @@ pub fn needed(
     partitions: &[Arc<Partition>],
 ) -> Result<Vec<bool>> {
     let everything = || Ok(vec![true; partitions.len()]);
+    if definition.partitioning.columns().is_empty() {
+        return everything();
+    }
     let Some(filter) = conjunction(unnormalize_cols(filters.to_vec())) else {
         return everything();
     };

@@ -93,6 +93,7 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
         | Statement::Begin
         | Statement::Commit
         | Statement::Rollback
+        | Statement::CompactTable(_)
         | Statement::Kill { .. }
         | Statement::Use { .. }
         | Statement::Set(_) => bail!(Internal, "the session runs this statement itself"),

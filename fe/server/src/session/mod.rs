@@ -12,7 +12,7 @@ use std::sync::Arc;
 use freshet_common::{Error, ErrorKind, Result};
 use freshet_meta::Identity;
 use freshet_mysql::{ClientFiles, Login, Response};
-use freshet_syntax::{Setting, Show, Statement};
+use freshet_syntax::{Name, Setting, Show, Statement};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -25,7 +25,7 @@ use crate::context::Context;
 use crate::names::{SYSTEM_DATABASE, is_system_database};
 use crate::node::{Node, Turn};
 use crate::transaction::{Transaction, Verdict};
-use crate::{read, show};
+use crate::{access, read, show};
 
 /// A statement runs again when what it read has changed. Rows cannot change during its second
 /// attempt, so further ones are only needed while DDL keeps replacing its table.
@@ -113,6 +113,12 @@ impl Session {
                 self.node.kill(*connection, *query_only, owner).await?
             }
             Statement::Use { database } => self.select_database(database).await?,
+            Statement::CompactTable(name) => {
+                self.commit().await?;
+                let compaction = Box::pin(self.compact(statement, name));
+                let outcome = self.client.interrupt.run_until_cancelled(compaction).await;
+                outcome.unwrap_or_else(|| Err(Error::interrupted()))?
+            }
             Statement::Set(settings) => self.set(settings).await?,
             Statement::Show(_) | Statement::Describe(_) | Statement::Explain(_) => {
                 let none = Transaction::default();
@@ -244,6 +250,16 @@ impl Session {
                 });
             }
         }
+    }
+
+    /// It lets go of its snapshot first, which would keep the files that it is meant to remove.
+    async fn compact(&self, statement: &Statement, name: &Name) -> Result<()> {
+        let none = Transaction::default();
+        let context = Context::new(&self.node, &self.client, &none).await?;
+        access::authorize(&context, statement)?;
+        let table = context.names().table(name, None)?.id;
+        drop(context);
+        self.node.compact_table(table).await
     }
 
     async fn commit(&mut self) -> Result<()> {

@@ -276,6 +276,7 @@ async fn tablets(context: &Context<'_>, table: &Table) -> Listing {
         ("Version", BigInt),
         ("RowCount", BigInt),
         ("DataSize", BigInt),
+        ("BinlogSize", BigInt),
         ("State", ColumnType::String),
     ]);
     for status in context.node.replica_statuses(&context.state, table).await {
@@ -287,6 +288,7 @@ async fn tablets(context: &Context<'_>, table: &Table) -> Listing {
             status.version,
             status.rows,
             status.bytes,
+            status.binlog_bytes,
             status.condition
         ]);
     }

@@ -64,6 +64,7 @@ impl Parser<'_> {
             "SHOW" => self.show().map(Statement::Show),
             "DESC" | "DESCRIBE" | "EXPLAIN" => self.describe_or_explain(),
             "ADMIN" if self.eat("CHECK TABLE") => Ok(Statement::CheckTable(self.name()?)),
+            "ADMIN" if self.eat("COMPACT TABLE") => Ok(Statement::CompactTable(self.name()?)),
             "FLUSH" if self.eat_any(&["TABLES", "TABLE"]) => {
                 self.end_of("FLUSH TABLES")?;
                 Ok(Statement::FlushTables)

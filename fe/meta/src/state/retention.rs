@@ -1,0 +1,117 @@
+//! Cleaning up a table's oldest binlog records.
+//!
+//! A frontend finds out from the backends which commits could go, and proposes that. Whether they
+//! still may is checked here, where no stream can be created or moved in between. The table's
+//! earliest version moves first, and backends hear of it through the feed.
+
+use std::collections::BTreeMap;
+
+use freshet_common::{PartitionId, Result, TableId, TabletId, Tso};
+use serde::{Deserialize, Serialize};
+
+use super::{Outcome, Partition, Position, State, Stream, Table};
+
+/// Takes all of a table's records up to some commit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cleaning {
+    pub table: TableId,
+    /// The definition whose properties it obeys.
+    pub revision: u64,
+    /// Each tablet that has such records, with the last commit among them.
+    pub tablets: BTreeMap<TabletId, Tso>,
+    /// The commits up to this go for `binlog.max_bytes`, whatever their age and whoever wants them.
+    pub oversize_through: Tso,
+}
+
+impl State {
+    /// For each partition that some stream is behind in, the lowest such offset.
+    pub fn unconsumed(&self, table: &Table) -> BTreeMap<PartitionId, Tso> {
+        let streams = self.streams_on(table.id);
+        let streams: Vec<_> = streams.filter(|stream| stream.stale.is_none()).collect();
+        let lowest = |partition: &Partition| {
+            let starts = streams.iter().filter_map(|it| self.start(it, partition));
+            starts.min().filter(|at| Some(*at) < self.head(partition))
+        };
+        let partitions = table.partitions.iter();
+        let behind = partitions.filter_map(|partition| Some((partition.id, lowest(partition)?)));
+        behind.collect()
+    }
+
+    /// Whether some stream's next offset is whichever head its consumer's snapshot has.
+    pub fn awaits_whole_rows(&self, table: &Table) -> bool {
+        self.streams_on(table.id).any(|stream| {
+            let mut partitions = table.partitions.iter();
+            stream.stale.is_some() || partitions.any(|it| self.start(stream, it).is_none())
+        })
+    }
+
+    pub(super) fn clean(&mut self, cleaning: &Cleaning) -> Result<Outcome> {
+        let (tso, table) = (self.last_tso(), self.table(cleaning.table)?.clone());
+        if table.revision != cleaning.revision {
+            return Ok(Outcome::Overtaken);
+        }
+        let aged = tso.minus(table.definition.binlog.ttl());
+        let unconsumed = self.unconsumed(&table);
+        let mut newest = None;
+        for partition in &table.partitions {
+            let free = unconsumed
+                .get(&partition.id)
+                .map_or(aged, |at| aged.min(*at));
+            for id in &partition.tablets {
+                let Some(&through) = cleaning.tablets.get(id) else {
+                    continue;
+                };
+                if through > free.max(cleaning.oversize_through) {
+                    return Ok(Outcome::Overtaken);
+                }
+                newest = newest.max(Some(through));
+                let tablet = &mut self.tablets[id];
+                tablet.cleaned = tablet.cleaned.max(through);
+                for replica in tablet.clone().fed() {
+                    let entry = self.feed_entry(replica.backend);
+                    entry.cleaned.push((*id, through));
+                }
+            }
+        }
+        let changed = self.table_mut(table.id)?;
+        changed.earliest_version = changed.earliest_version.max(newest);
+        changed.is_cleaned |= newest.is_some();
+        for stream in self.clone().streams_on(table.id) {
+            self.note_lost_records(stream)?;
+        }
+        Ok(Outcome::Applied(tso))
+    }
+
+    /// Turns a stream stale if its window has lost a record. A partition whose offset is at its head
+    /// has none to lose, however old that offset is.
+    pub(super) fn note_lost_records(&mut self, stream: &Stream) -> Result<()> {
+        let table = self.tables.get(&stream.table);
+        let Some(table) = table.filter(|table| table.is_cleaned && stream.stale.is_none()) else {
+            return Ok(());
+        };
+        let lost = table.partitions.iter().filter_map(|partition| {
+            let start = self.start(stream, partition)?;
+            let cleaned = self.tablets_of(partition).map(|(_, tablet)| tablet.cleaned);
+            cleaned.max().filter(|cleaned| *cleaned > start)
+        });
+        match lost.max() {
+            None => Ok(()),
+            Some(through) => self.turn_stale(
+                stream.id,
+                format!(
+                    "Records that it had not consumed, up to version {through}, were cleaned up to \
+                     keep the binlog within binlog.max_bytes"
+                ),
+            ),
+        }
+    }
+
+    /// The stream's window is the partition's records after this. `None` if it owes initial rows.
+    fn start(&self, stream: &Stream, partition: &Partition) -> Option<Tso> {
+        match self.offset(stream.id, partition.id).position {
+            Position::Start => Some(Tso::ZERO),
+            Position::OwesInitialRows => None,
+            Position::At(tso) => Some(tso),
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Finding the binlog records that may go, and `ADMIN COMPACT TABLE`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_common::backend::{Backend, Window};
+use freshet_common::failover::ask_any;
+use freshet_common::schema::Recording;
+use freshet_common::upkeep::{Compaction, Weighing, Weight};
+use freshet_common::{BackendId, Result, TableId, TabletId, Tso, bail};
+use freshet_meta::{Cleaning, Command, Outcome, State, Table};
+use futures::future::try_join_all;
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use itertools::Itertools;
+use tokio::time::{Instant, sleep};
+
+use super::Node;
+
+const PARALLEL_TABLES_MAX: usize = 4;
+const PARALLEL_WEIGHINGS_MAX: usize = 8;
+/// After a round the leader rests this many times as long, within limits, so that very many tablets
+/// do not keep it busy.
+const REST_RATIO: u32 = 20;
+const REST_MAX: Duration = Duration::from_secs(60);
+/// Against ALTERs and SEEKs that overtake a cleaning.
+const ATTEMPTS_MAX: usize = 5;
+/// How long an order to compact waits for older snapshots to be let go. What they can still read
+/// stays, and goes later in the background.
+const SNAPSHOT_WAIT: Duration = Duration::from_secs(1);
+const SNAPSHOT_POLL: Duration = Duration::from_millis(10);
+
+impl Node {
+    pub(super) async fn keep_cleaning(&self) {
+        let mut rest = Duration::ZERO;
+        loop {
+            sleep(rest.min(REST_MAX).max(self.settings.compaction_interval)).await;
+            let began = Instant::now();
+            if self.meta.is_leader() {
+                let tables = self.meta.latest().tables().map(|it| it.id).collect_vec();
+                let clean = |id| async move {
+                    if let Err(cause) = self.clean(&self.meta.latest(), id, self.meta.now()).await {
+                        tracing::debug!("the binlog of table {id} was not cleaned up: {cause}");
+                    }
+                };
+                (stream::iter(tables).for_each_concurrent(PARALLEL_TABLES_MAX, clean)).await;
+            }
+            rest = began.elapsed() * REST_RATIO;
+        }
+    }
+
+    /// Applies retention, and has the live backends compress the table. The caller must hold no
+    /// snapshot, which would keep the old files.
+    pub(crate) async fn compact_table(&self, id: TableId) -> Result<()> {
+        self.clean_now(id).await?;
+        let state = self.meta.latest();
+        let (after, deadline) = (state.last_tso(), Instant::now() + SNAPSHOT_WAIT);
+        while self.meta.oldest_snapshot() < after && Instant::now() < deadline {
+            sleep(SNAPSHOT_POLL).await;
+        }
+        let mut orders = BTreeMap::<BackendId, Vec<TabletId>>::new();
+        for partition in &state.table(id)?.partitions {
+            for (id, tablet) in state.tablets_of(partition) {
+                let holders = tablet.replicas.iter().map(|replica| replica.backend);
+                let (alive, silent): (Vec<_>, _) =
+                    holders.partition(|it| self.backends.is_alive(*it));
+                for backend in if alive.is_empty() { silent } else { alive } {
+                    orders.entry(backend).or_default().push(id);
+                }
+            }
+        }
+        let state = &*state;
+        let order = |(backend, tablets)| async move {
+            let compaction = Compaction {
+                tablets,
+                after,
+                oldest_snapshot: self.meta.oldest_snapshot(),
+            };
+            let backend = self.backends.connect(state, backend)?;
+            backend.compact(compaction).await
+        };
+        try_join_all(orders.into_iter().map(order)).await.map(drop)
+    }
+
+    async fn clean_now(&self, id: TableId) -> Result<()> {
+        for _ in 0..ATTEMPTS_MAX {
+            // Ages are measured by the leader's clock.
+            self.meta.propose(Command::Tick).await?;
+            let snapshot = self.snapshot().await?;
+            let state = &snapshot.state;
+            if self.clean(state, id, state.last_tso()).await? {
+                return Ok(());
+            }
+        }
+        bail!(
+            Conflict,
+            "The table's binlog was not cleaned up, because the table or its streams kept being altered"
+        )
+    }
+
+    /// False if it was overtaken.
+    async fn clean(&self, state: &State, id: TableId, now: Tso) -> Result<bool> {
+        let table = state.table(id)?;
+        if table.schema().recording == Recording::Off {
+            return Ok(true);
+        }
+        let binlog = Binlog {
+            node: self,
+            state,
+            table,
+        };
+        let cleaning = binlog.cleaning(now).await?;
+        if cleaning.tablets.is_empty() {
+            return Ok(true);
+        }
+        Ok(self.meta.propose(Command::Clean(cleaning)).await? != Outcome::Overtaken)
+    }
+}
+
+/// The records that a table has kept.
+struct Binlog<'a> {
+    node: &'a Node,
+    state: &'a State,
+    table: &'a Table,
+}
+
+impl Binlog<'_> {
+    async fn cleaning(&self, now: Tso) -> Result<Cleaning> {
+        let oversize_through = self.oversize_through().await?;
+        let through = self.unwanted_through(now).await?.max(oversize_through);
+        let weights = self.weigh(self.up_to(through), 0).await?.into_iter();
+        let tablets = weights.filter_map(|(id, weight)| Some((id, weight.commits?.1)));
+        Ok(Cleaning {
+            table: self.table.id,
+            revision: self.table.revision,
+            tablets: tablets.collect(),
+            oversize_through,
+        })
+    }
+
+    /// Every record up to this is older than the TTL, and has been consumed by every stream.
+    async fn unwanted_through(&self, now: Tso) -> Result<Tso> {
+        let mut through = now.minus(self.table.definition.binlog.ttl());
+        if self.state.awaits_whole_rows(self.table) {
+            through = through.min(self.node.meta.oldest_snapshot());
+        }
+        let unconsumed = self.state.unconsumed(self.table);
+        let windows = self.table.partitions.iter().filter_map(|partition| {
+            let after = *unconsumed.get(&partition.id)?;
+            let window = Window { after, through };
+            Some(partition.tablets.iter().map(move |id| (*id, window)))
+        });
+        let weights = self
+            .weigh(windows.flatten().collect(), 0)
+            .await?
+            .into_iter();
+        let wanted = weights.filter_map(|(_, weight)| weight.commits);
+        Ok(wanted.fold(through, |through, (first, _)| through.min(first.previous())))
+    }
+
+    /// The commits up to this must go for the rest to fit in `binlog.max_bytes`.
+    async fn oversize_through(&self) -> Result<Tso> {
+        let bytes_max = self.table.definition.binlog.max_bytes;
+        if bytes_max == i64::MAX {
+            return Ok(Tso::ZERO);
+        }
+        let weights = self.weigh(self.up_to(Tso::MAX), 0).await?;
+        let bytes: u64 = weights.iter().map(|(_, weight)| weight.bytes).sum();
+        let mut excess = bytes.saturating_sub(bytes_max.max(0) as u64);
+        let mut through = Tso::ZERO;
+        if excess > 0 {
+            let weights = self.weigh(self.up_to(Tso::MAX), excess).await?.into_iter();
+            let mut commits = weights.map(|(_, weight)| weight.oldest).kmerge();
+            while excess > 0
+                && let Some((tso, bytes)) = commits.next()
+            {
+                (through, excess) = (tso, excess.saturating_sub(bytes));
+            }
+        }
+        Ok(through)
+    }
+
+    fn up_to(&self, through: Tso) -> Vec<(TabletId, Window)> {
+        let window = Window {
+            through,
+            ..Window::ALL
+        };
+        let tablets = self.table.partitions.iter().flat_map(|it| &it.tablets);
+        tablets.map(|id| (*id, window)).collect()
+    }
+
+    /// Leaves out the tablets that can have no kept record in their window.
+    async fn weigh(
+        &self,
+        windows: Vec<(TabletId, Window)>,
+        listed_bytes: u64,
+    ) -> Result<Vec<(TabletId, Weight)>> {
+        let earliest = self.table.earliest_version.unwrap_or_default();
+        let mut questions = Vec::new();
+        for (id, mut window) in windows {
+            let tablet = self.state.tablet(id).expect("a partition's tablets exist");
+            window.after = window.after.max(earliest);
+            if window.after < window.through.min(tablet.version) {
+                let weighing = Weighing {
+                    tablet: id,
+                    version: tablet.version,
+                    window,
+                    listed_bytes,
+                };
+                let replicas = self.node.backends.replicas(self.state, tablet)?;
+                let ask =
+                    move |replica: Arc<dyn Backend>| async move { replica.weigh(weighing).await };
+                questions.push(
+                    ask_any(id, replicas, ask)
+                        .map_ok(move |weight| (id, weight))
+                        .boxed(),
+                );
+            }
+        }
+        let answers = stream::iter(questions).buffer_unordered(PARALLEL_WEIGHINGS_MAX);
+        answers.try_collect().await
+    }
+}
