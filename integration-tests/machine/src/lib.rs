@@ -71,6 +71,7 @@ pub enum Event {
     PacketLost,
     WriteRefused,
     SyncStalled,
+    CrashPlanned,
     Crashed,
 }
 

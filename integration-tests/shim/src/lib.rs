@@ -99,6 +99,9 @@ extern "C" fn start() {
                 *machine.duty.write().expect("a panic aborts") = Duty::new(orders);
                 losses = network::cut_open_sockets();
             }
+            if let Some(duty) = duty().filter(|duty| duty.orders.crash.is_some()) {
+                duty.tell(Event::CrashPlanned);
+            }
             if let Some(duty) = duty().filter(|_| losses.have_risen()) {
                 duty.tell(Event::PacketLost);
             }

@@ -64,7 +64,10 @@ fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
         ("t WHERE k < 100", false),
         ("recent", false),
     ] {
-        let plan = plan(&mut client, &format!("SELECT v, COUNT(*) FROM {from} GROUP BY v"))?;
+        let plan = plan(
+            &mut client,
+            &format!("SELECT v, COUNT(*) FROM {from} GROUP BY v"),
+        )?;
         ensure!(plan.contains("Stage") == is_spread, "{from}: {plan}");
     }
 

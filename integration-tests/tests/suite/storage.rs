@@ -63,9 +63,10 @@ fn disk_use_follows_the_rows_and_not_their_history(cluster: &Cluster) -> Result<
     client.execute(&format!("DROP DATABASE {}", database.name))?;
     ensure!(segment_bytes(cluster)? >= loaded);
     drop(leaving);
-    wait_until("the dropped tables and the abandoned write are gone", || {
-        Ok(segment_bytes(cluster)? == 0)
-    })
+    wait_until(
+        "the dropped tables and the abandoned write are gone",
+        || Ok(segment_bytes(cluster)? == 0),
+    )
 }
 
 fn a_replica_that_missed_a_cleaning_agrees_and_lets_go_too(cluster: &Cluster) -> Result<()> {

@@ -92,7 +92,9 @@ fn plain_number(text: &str, scale: u8) -> Result<Cow<'_, str>, &'static str> {
     let others = GROUP_MARKS.iter().filter(|other| **other != mark);
     let group_mark = others.copied().find(|other| is_grouped(before, *other));
     Ok(match group_mark {
-        Some(other) if is_point && is_digits(after) => format!("{sign}{}.{after}", before.replace(other, "")).into(),
+        Some(other) if is_point && is_digits(after) => {
+            format!("{sign}{}.{after}", before.replace(other, "")).into()
+        }
         _ if GROUP_MARKS.contains(&mark) && is_grouped(digits, mark) => {
             text.replace(mark, "").into()
         }

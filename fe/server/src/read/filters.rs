@@ -122,11 +122,11 @@ fn intersection<'e>(mut one: &[Range<'e>], mut other: &[Range<'e>]) -> Ranges<'e
     let mut common = Ranges::new();
     while let (Some(&left), Some(&right)) = (one.first(), other.first()) {
         let low = std::cmp::max_by(left.0, right.0, |left, right| order(*left, *right));
-        let (high, ended) = match ends_first(left, right) {
-            true => (left.1, &mut one),
-            false => (right.1, &mut other),
-        };
-        *ended = &ended[1..];
+        let high;
+        match ends_first(left, right) {
+            true => (high, one) = (left.1, &one[1..]),
+            false => (high, other) = (right.1, &other[1..]),
+        }
         if !ends_before(high, low) {
             common.push((low, high));
         }

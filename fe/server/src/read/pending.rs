@@ -105,6 +105,7 @@ impl Windows {
                 schema: self.table.schema().clone(),
                 source: Source::Rows { staged: Vec::new() },
                 columns: Vec::new(),
+                filters: Vec::new(),
             };
             let (mut batches, mut rows) = (failover::scan(replicas, scan).await?, 0);
             while let Some(batch) = batches.try_next().await? {

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use freshet_machine::{Event, Loss, Moment};
 use itertools::Itertools;
 use rand::Rng;
@@ -50,9 +50,18 @@ impl Episode {
 }
 
 impl Scene<'_> {
+    /// Plays episodes while the clients work, and then runs the checkers.
+    pub fn play_all(&self, mut episodes: impl Iterator<Item = (Episode, Duration)>) -> Result<()> {
+        self.workload.during(|| {
+            episodes.try_for_each(|(episode, hold)| {
+                let played = self.play(episode, hold);
+                played.with_context(|| format!("{episode:?}, held for {hold:?}"))
+            })
+        })
+    }
+
     /// A fault that can last is kept up for `hold` more than it has to be.
-    pub fn play(&self, episode: Episode, hold: Duration) -> Result<()> {
-if std::env::var_os("TRACE").is_some() { eprintln!("{} {}", chrono::Utc::now().format("%T%.1f"), format!("play {episode:?}")); } // TRACE
+    fn play(&self, episode: Episode, hold: Duration) -> Result<()> {
         let wait = || {
             thread::sleep(hold);
             Ok(())

@@ -85,7 +85,6 @@ impl Step {
 
 impl Scene<'_> {
     pub fn inflict(&self, fault: Fault, node: usize, meanwhile: Meanwhile) -> Result<()> {
-if std::env::var_os("TRACE").is_some() { eprintln!("{} {}", chrono::Utc::now().format("%T%.1f"), format!("  strike {node}")); } // TRACE
         self.struck.borrow_mut().push(node);
         self.catch_clients_at_work();
         let (cluster, machine) = (self.cluster, self.cluster.machine(node));
@@ -129,16 +128,22 @@ if std::env::var_os("TRACE").is_some() { eprintln!("{} {}", chrono::Utc::now().f
 
     /// Returns once the node has been killed there.
     pub fn crash(&self, node: usize, step: Step, moment: Moment) -> Result<()> {
+        let spared = self.random().random_range(0..4);
+        self.order_crash(node, step, moment, spared)?;
+        self.confirm(&[node], Event::Crashed)
+    }
+
+    /// The first `spared` syncs of that step pass.
+    pub fn order_crash(&self, node: usize, step: Step, moment: Moment, spared: u32) -> Result<()> {
         let (directory, synced) = step.sync();
         let crash = Crash {
             directory: directory.into(),
             synced,
             moment,
-            spared: self.random().random_range(0..4),
+            spared,
         };
         let machine = self.cluster.machine(node);
-        machine.order(|orders| orders.crash = Some(crash))?;
-        self.confirm(&[node], Event::Crashed)
+        machine.order(|orders| orders.crash = Some(crash))
     }
 
     /// Each link is a sender and a receiver.

@@ -10,13 +10,15 @@
 //! | A fault | Give [`Fault`] a variant, carry it out in [`Scene::inflict`], and list it in [`Fault::random`] |
 //! | A sync to crash at | Give [`Step`] a variant |
 //! | An operation for all clients | Give [`Kind`](crate::workload::Kind) a variant, and judge it in a checker |
-//! | A test with its own settings, tables or checks | Pass a function to [`simulated`]. Within [`with_scene`] it can set things up, [`Scene::play`] episodes [`Workload::during`] the work, and check. See [`power`]. |
+//! | A test with its own settings, tables or checks | Pass a function to [`simulated`]. Within [`with_scene`] it can set things up, [`Scene::play_all`] its episodes, and check. See [`power`]. |
 
+mod chain;
 mod episode;
 mod fault;
 mod long_run;
 mod power;
 mod scene;
+mod upkeep;
 
 use std::path::Path;
 use std::time::Duration;
@@ -39,6 +41,9 @@ use scene::Victim::{Backend, Follower, Leader};
 use scene::{Scene, Stage};
 
 const DAY_MS: i64 = 86_400_000;
+
+/// No checkpoint, compaction or retention but those that a test asks for.
+const BY_ORDER_ONLY: &str = "checkpoint_interval_ms = 3600000\ncompaction_interval_ms = 3600000";
 
 const FRONTEND_EPISODES: &[Episode] = &[
     One(Leader, Fault::Kill),
@@ -66,11 +71,20 @@ const CLUSTER_EPISODES: &[Episode] = &[
     Episode::Blackout(Backend, Torn),
 ];
 
+const CHAIN_EPISODES: &[Episode] = &[
+    One(Leader, Fault::Kill),
+    One(Backend, Fault::Wipe),
+    Episode::Two(
+        Leader,
+        Fault::Crash(Step::RaftLog, After, None),
+        Fault::Kill,
+    ),
+];
+
 pub fn trials() -> Vec<Trial> {
     let scripted = |name, topology, episodes: Vec<Episode>| {
         simulated(name, topology, "", move |stage| {
-            let episodes = episodes.iter().map(|episode| (*episode, Duration::ZERO));
-            round(stage, episodes).map(drop)
+            with_scene(stage, |scene| scene.play_all(without_holds(&episodes)))
         })
     };
     let steps = iproduct!(Step::ALL, [(Before, Torn), (After, Dropped)]);
@@ -82,7 +96,11 @@ pub fn trials() -> Vec<Trial> {
         scripted("frontends", replicated, FRONTEND_EPISODES.into()),
         scripted("backends", replicated, BACKEND_EPISODES.into()),
         scripted("each_step_of_a_commit", Topology::Standalone, steps),
+        simulated("a_chain_of_jobs", replicated, "", |stage| {
+            round(stage, without_holds(CHAIN_EPISODES)).map(drop)
+        }),
         power::trial(),
+        upkeep::trial(),
     ];
     trials.extend(long_run::trial());
     trials
@@ -120,6 +138,8 @@ fn configuration(settings: &str) -> String {
         write_buffer_bytes = 16384
         memtable_bytes = 8192
         checkpoint_interval_ms = 500
+        compaction_interval_ms = 700
+        compress_after_seconds = 3
         distributed_rows_min = {SOURCE_ROWS}
         scrub_interval_seconds = 10
         {settings}"
@@ -144,14 +164,16 @@ fn with_scene<T>(stage: &Stage, play: impl FnOnce(&Scene) -> Result<T>) -> Resul
     database.connect()?.execute(&drop).map(|_| played)
 }
 
-fn round(stage: &Stage, mut episodes: impl Iterator<Item = (Episode, Duration)>) -> Result<Tally> {
+/// A round with [a chain of jobs](chain) beside the clients.
+fn round(stage: &Stage, episodes: impl Iterator<Item = (Episode, Duration)>) -> Result<Tally> {
     with_scene(stage, |scene| {
-        scene.workload.during(|| {
-            episodes.try_for_each(|(episode, hold)| {
-                let played = scene.play(episode, hold);
-                played.with_context(|| format!("{episode:?}, held for {hold:?}"))
-            })
-        })?;
+        scene.start_chain()?;
+        scene.play_all(episodes)?;
+        scene.check_chain()?;
         Ok(scene.workload.tally())
     })
+}
+
+fn without_holds(episodes: &[Episode]) -> impl Iterator<Item = (Episode, Duration)> {
+    episodes.iter().map(|episode| (*episode, Duration::ZERO))
 }

@@ -7,15 +7,12 @@ use freshet_machine::Loss::{Dropped, Torn};
 use libtest_mimic::Trial;
 
 use super::scene::Stage;
-use super::{simulated, with_scene};
+use super::{BY_ORDER_ONLY, simulated, with_scene};
 use crate::workload::{Kind, Session};
 
 pub fn trial() -> Trial {
-    let (topology, settings) = (
-        Topology::Separate { backends: 1 },
-        "checkpoint_interval_ms = 3600000",
-    );
-    simulated("power_loss", topology, settings, power_loss)
+    let topology = Topology::Separate { backends: 1 };
+    simulated("power_loss", topology, BY_ORDER_ONLY, power_loss)
 }
 
 fn power_loss(stage: &Stage) -> Result<()> {

@@ -132,7 +132,6 @@ impl Scene<'_> {
     }
 
     pub fn start(&self, nodes: &[usize]) -> Result<()> {
-if std::env::var_os("TRACE").is_some() { eprintln!("{} {}", chrono::Utc::now().format("%T%.1f"), format!("  start {nodes:?}")); } // TRACE
         let mut nodes = nodes.iter().copied();
         nodes
             .clone()

@@ -155,7 +155,6 @@ impl<'a> Workload<'a> {
         what: &str,
         mut condition: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
-if std::env::var_os("TRACE").is_some() { eprintln!("{} {}", chrono::Utc::now().format("%T%.1f"), format!("  wait {what}")); } // TRACE
         wait_until(what, || {
             ensure!(!self.state.lock().has_ended, "a client failed");
             let holds = condition()?;
@@ -169,7 +168,6 @@ if std::env::var_os("TRACE").is_some() { eprintln!("{} {}", chrono::Utc::now().f
     /// For while no client is at work. It drains the streams, and runs every checker.
     pub fn check_promises(&self) -> Result<()> {
         let mut client = self.database.connect()?;
-if std::env::var_os("TRACE").is_some() { eprintln!("{} {}", chrono::Utc::now().format("%T%.1f"), format!("  check")); } // TRACE
         let mut session = Session::new(self, 0);
         let mut evidence = None;
         // A write whose outcome was unknown may commit even now.
@@ -274,7 +272,6 @@ if std::env::var_os("TRACE").is_some() { eprintln!("{} {}", chrono::Utc::now().f
             let met = [(kind, None), (kind, Some(operation.frontend))];
             state.wanted.retain(|wanted| !met.contains(wanted));
         }
-if !operation.is_acknowledged() || operation.duration().as_secs() >= 3 { if std::env::var_os("TRACE").is_some() { eprintln!("{} {}", chrono::Utc::now().format("%T%.1f"), format!("      {kind:?} at {} {:.1?} {:?}", operation.frontend, operation.duration(), operation.outcome)); } } // TRACE
         state.history.insert(id, operation);
     }
 }
