@@ -17,8 +17,11 @@ use crate::seal::bound_plan;
 use crate::{Catalog, Environment, Plan};
 
 pub struct Planner {
-    /// Copied for each query. Expressions hold their own functions, so it lists none.
-    template: SessionState,
+    runtime: Arc<RuntimeEnv>,
+    /// Copies a template, which lists no functions since expressions hold their own. It is a closure
+    /// to hide the template's type: the compiler takes seconds to prove that type `Sync`, and would
+    /// do so again for each async trait method that holds a planner.
+    new_session: Box<dyn Fn() -> SessionState + Send + Sync>,
 }
 
 impl Planner {
@@ -27,17 +30,20 @@ impl Planner {
         freshet_scan::configure(&mut config);
         let mut template = SessionStateBuilder::new()
             .with_config(config)
-            .with_runtime_env(runtime)
+            .with_runtime_env(runtime.clone())
             .with_physical_optimizer_rule(Arc::new(MeterWindows))
             .build();
         template
             .register_function_rewrite(Arc::new(SettleCalls))
             .map_err(from_datafusion)?;
-        Ok(Self { template })
+        Ok(Self {
+            runtime,
+            new_session: Box::new(move || template.clone()),
+        })
     }
 
     pub fn runtime(&self) -> Arc<RuntimeEnv> {
-        self.template.runtime_env().clone()
+        self.runtime.clone()
     }
 
     pub fn plan(
@@ -49,7 +55,7 @@ impl Planner {
         let around = Surroundings::top(environment.database.as_deref());
         let mut rows = Binder::new(catalog, environment).query(query, around)?;
         rows.plan = bound_plan(rows.plan).map_err(from_datafusion)?;
-        let mut session = self.template.clone();
+        let mut session = (self.new_session)();
         session.config_mut().options_mut().extensions.insert(Clock {
             now: environment.now,
             time_zone: environment.time_zone,
