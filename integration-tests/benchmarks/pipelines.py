@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures how soon a job passes a write on, what idle jobs and readers cost, and a backlog's drain.
+"""Measures how soon a job passes a write on, what idle jobs cost, and how a backlog drains.
 
 It fails if a target is missed. Needs PyMySQL.
 """

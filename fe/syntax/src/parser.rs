@@ -4,13 +4,14 @@ use std::collections::HashSet;
 use std::str::FromStr;
 
 use freshet_common::settings::Limits;
-use freshet_common::{Error, Result, bail, error};
+use freshet_common::{Error, Result, bail, error, memory};
 
 use crate::lexer::{Kind, Lexer, Token, sets_variable};
 use crate::{Name, Parameters, Properties};
 
 /// How much of the statement an error quotes.
 const EXCERPT_CHARS: usize = 60;
+const ITEMS_PER_MEMORY_CHECK: usize = 256;
 
 /// Words that give a statement its shape, and so need backticks to be names. MySQL reserves more.
 #[rustfmt::skip]
@@ -30,6 +31,16 @@ pub(crate) fn is_reserved(word: &str) -> bool {
 
 pub fn unsupported(what: impl std::fmt::Display) -> Error {
     error!(Unsupported, "{:.200} is not supported", what.to_string())
+}
+
+/// Adds to a list that grows with the statement, whose items are many times the size of their text.
+pub(crate) fn push<T>(items: &mut Vec<T>, item: T) -> Result<()> {
+    items.push(item);
+    if items.len().is_multiple_of(ITEMS_PER_MEMORY_CHECK) {
+        let held = size_of_val(&items[..]);
+        memory::check(held, held)?;
+    }
+    Ok(())
 }
 
 /// A copy is a checkpoint to look ahead from or return to.
@@ -178,7 +189,7 @@ impl<'a> Parser<'a> {
     pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = vec![item(self)?];
         while self.eat(",") {
-            items.push(item(self)?);
+            push(&mut items, item(self)?)?;
         }
         Ok(items)
     }

@@ -50,6 +50,7 @@ fn overreach(client: &mut Client) -> Result<()> {
         format!("SELECT LENGTH(GROUP_CONCAT(s)) FROM {WIDE}"),
         format!("WITH w AS (SELECT * FROM {WIDE}) SELECT COUNT(*) FROM w a JOIN w b ON a.s = b.s"),
         r#"SELECT MAX(REPEAT(number, 100000)) FROM numbers("number" = "8000")"#.to_owned(),
+        format!("INSERT INTO t VALUES {}(1,1)", "(1,1),".repeat(1_500_000)),
     ] {
         let error = client.expect_error(&query, "mem_limit")?;
         ensure!(error.code() == Some(1037), "{error}");

@@ -4,7 +4,7 @@ use freshet_common::{Result, bail};
 
 use crate::lexer::Kind;
 use crate::parameter;
-use crate::parser::{Parser, unsupported};
+use crate::parser::{Parser, push, unsupported};
 use crate::{
     Assignment, Cell, Delete, Insert, InsertSource, Merge, MergeAction, MergeClause, Name, Target,
     Update,
@@ -80,7 +80,7 @@ impl Parser<'_> {
         }
         let mut cells = Vec::with_capacity(likely_width);
         loop {
-            cells.push(self.cell()?);
+            push(&mut cells, self.cell()?)?;
             if !self.eat(",") {
                 self.expect(")")?;
                 return Ok(cells);

@@ -85,7 +85,6 @@ fn what_is_not_supported_says_so() {
         "ROLLBACK TO s",
         "START TRANSACTION READ ONLY",
         "EXPLAIN ANALYZE SELECT 1",
-        "ADMIN COMPACT TABLE t",
         "LOAD DATA INFILE 'f' INTO TABLE t",
         "LOCK TABLES t READ",
         "SHOW TRIGGERS",

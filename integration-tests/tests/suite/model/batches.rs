@@ -42,12 +42,12 @@ impl World<'_> {
             (stream.name.clone(), stream.table)
         };
         self.learn_tsos(table)?;
-        let turned_on_after = self.table(table).binlog.and_then(|it| it.turned_on_after);
+        let earliest = self.table(table).earliest();
         let (point, commit) = match self.recorded_commits(table).choose(&mut self.random) {
             Some(commit) if self.chance(0.7) => (format!("VERSION {}", self.tsos[commit]), *commit),
             // The reference cannot tell an offset before its first commit from none.
-            _ if turned_on_after != Some(0) && self.chance(0.7) => {
-                ("EARLIEST".to_owned(), turned_on_after.unwrap_or(0))
+            _ if earliest != Some(0) && self.chance(0.7) => {
+                ("EARLIEST".to_owned(), earliest.unwrap_or(0))
             }
             _ => ("LATEST".to_owned(), Commit::MAX),
         };

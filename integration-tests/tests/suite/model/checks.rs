@@ -97,11 +97,7 @@ impl World<'_> {
         let table = self.table(id);
         let before_images = table.unique && table.remembers_the_past();
         let mut expected = Vec::new();
-        for (commit, record) in table
-            .partitions
-            .iter()
-            .flat_map(|partition| partition.records(..))
-        {
+        for (commit, record) in table.kept_records() {
             let mut values = table.values(record.row());
             if record.after.is_none() && !before_images {
                 values[2..].fill(None);
@@ -300,8 +296,15 @@ impl World<'_> {
             table.name,
             parameters.join(", ")
         );
+        let mut refusals = Vec::new();
         if mode == Mode::MinDelta && !table.remembers_the_past() {
-            return self.sessions.expect_failure(&sql, NEEDS_BEFORE_IMAGES);
+            refusals.extend(NEEDS_BEFORE_IMAGES);
+        }
+        if table.cleaned_through().is_some() && !sql.contains("startTimestamp") {
+            refusals.push("earliest version");
+        }
+        if !refusals.is_empty() {
+            return self.sessions.expect_failure(&sql, &refusals);
         }
         let partitions = partitions.iter().filter_map(|id| table.partition(*id));
         let events = partitions.flat_map(|partition| partition.events(table, mode, start, end));
@@ -390,23 +393,20 @@ impl World<'_> {
     }
 
     pub fn recorded_commits(&self, table: Id) -> Vec<Commit> {
-        let records = self
-            .table(table)
-            .partitions
-            .iter()
-            .flat_map(|partition| partition.records(..));
+        let records = self.table(table).kept_records();
         records.map(|(commit, _)| commit).sorted().dedup().collect()
     }
 
+    /// The millisecond before it is still within the table's history.
     fn pick_tso(&mut self, table: Id) -> Option<i64> {
-        Some(self.tsos[self.recorded_commits(table).choose(&mut self.random)?])
+        let tso = self.tsos[self.recorded_commits(table).choose(&mut self.random)?];
+        let cleaned = self.table(table).cleaned_through();
+        let is_clear = |commit| (tso >> COUNTER_BITS) > (self.tsos[&commit] >> COUNTER_BITS);
+        cleaned.is_none_or(is_clear).then_some(tso)
     }
 
     fn history_start(&self, table: Id) -> Commit {
-        self.table(table)
-            .binlog
-            .and_then(|binlog| binlog.turned_on_after)
-            .unwrap_or(0)
+self.table(table).earliest().unwrap_or(0)
     }
 
     fn last_commit_before(&self, table: Id, tso: i64) -> Commit {

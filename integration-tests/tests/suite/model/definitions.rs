@@ -311,7 +311,7 @@ impl World<'_> {
         Ok(())
     }
 
-    fn alter(&mut self, table: Id, change: &str) -> Result<()> {
+    pub fn alter(&mut self, table: Id, change: &str) -> Result<()> {
         self.sessions
             .execute(&format!("ALTER TABLE {} {change}", self.table(table).name))
             .map(drop)
@@ -328,6 +328,7 @@ impl World<'_> {
         Binlog {
             before_images: unique && self.chance(0.85),
             turned_on_after: None,
+cleaned_through: None,
         }
     }
 

@@ -15,6 +15,7 @@ mod predicate;
 mod reference;
 mod sessions;
 mod sources;
+mod upkeep;
 mod writes;
 
 use std::collections::BTreeMap;
@@ -111,6 +112,7 @@ impl World<'_> {
             None if self.chance(0.08) => return self.begin(),
             None if self.chance(0.12) => return self.change_definitions(),
             None if self.chance(0.03) => return self.seek_and_replay(),
+            None if self.chance(0.025) => return self.compact(),
             None => {}
         }
         type Operation<H> = fn(&mut H) -> Result<()>;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::partition::Record;
 use super::{Commit, Id, Partition};
 
 /// Whatever a column's SQL type, it holds small whole numbers, which all types show alike.
@@ -38,6 +39,8 @@ pub struct Binlog {
     pub before_images: bool,
     /// The last commit before it was turned on, if ALTER did that.
     pub turned_on_after: Option<Commit>,
+    /// The last commit whose records retention has taken.
+    pub cleaned_through: Option<Commit>,
 }
 
 #[derive(Clone)]
@@ -91,6 +94,21 @@ impl Table {
 
     pub fn partition(&self, id: Id) -> Option<&Partition> {
         self.partitions.iter().find(|partition| partition.id == id)
+    }
+
+    pub fn cleaned_through(&self) -> Option<Commit> {
+        self.binlog?.cleaned_through
+    }
+
+    /// The commit that its earliest version stands for, if it has one.
+    pub fn earliest(&self) -> Option<Commit> {
+        self.cleaned_through().or(self.binlog?.turned_on_after)
+    }
+
+    /// Those that retention has left.
+    pub fn kept_records(&self) -> impl Iterator<Item = (Commit, &Record)> {
+        let first = self.cleaned_through().unwrap_or(0) + 1;
+        self.partitions.iter().flat_map(move |it| it.records(first..))
     }
 
     /// Whether the values that a change replaced can be read.
