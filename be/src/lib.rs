@@ -26,6 +26,7 @@ mod checkpoint;
 mod compact;
 mod count;
 mod merge;
+mod metrics;
 mod node;
 mod parcel;
 mod recover;

@@ -121,15 +121,23 @@ impl Node {
             .collect()
     }
 
-    async fn wait_until_writable(&self) -> Result<()> {
+    /// Fails while it takes no writes for want of a feed.
+    pub fn check_health(&self) -> Result<()> {
         let lost_at = *self.feed_lost_at.borrow();
         if lost_at.is_some_and(|moment| moment.elapsed() > CUT_OFF_AFTER) {
+            bail!(Unavailable, "the backend cannot reach a frontend");
+        }
+        Ok(())
+    }
+
+    async fn wait_until_writable(&self) -> Result<()> {
+        if let Err(cut_off) = self.check_health() {
             let mut feed = self.feed_lost_at.subscribe();
             if timeout(CUT_OFF_WAIT, feed.wait_for(Option::is_none))
                 .await
                 .is_err()
             {
-                bail!(Unavailable, "the backend cannot reach a frontend");
+                return Err(cut_off);
             }
         }
         self.storage.segments.disk.check_room()?;

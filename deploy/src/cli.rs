@@ -10,6 +10,11 @@ pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 #[derive(Parser)]
 #[command(name = "freshet", version, about)]
+#[command(after_help = "Examples:
+  freshet demo
+  freshet standalone
+  freshet load shop.orders orders.csv
+  freshet admin status")]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -36,12 +41,23 @@ pub enum Command {
     #[command(flatten)]
     Server(Role),
     /// Play the quick start on a temporary server, printing its SQL and results
+    #[command(after_help = "Example:
+  freshet demo")]
     Demo,
     /// Load a CSV, JSON, Parquet or Arrow file into a table, all of it or nothing
+    #[command(after_help = "Examples:
+  freshet load shop.orders orders.csv
+  freshet load shop.orders orders.parquet --host db.example.com --label monday")]
     Load(Load),
     /// Print a stream's changes
+    #[command(after_help = "Examples:
+  freshet tail shop.changes
+  freshet tail shop.changes --consume --follow --format json")]
     Tail(Tail),
     /// Inspect or change a running cluster
+    #[command(after_help = "Examples:
+  freshet admin status
+  freshet admin streams --frontends a:9020,b:9020 --json")]
     Admin(Admin),
 }
 
@@ -136,35 +152,52 @@ pub struct Admin {
 #[derive(Subcommand)]
 pub enum AdminCommand {
     /// List the nodes
+    #[command(after_help = "Examples:
+  freshet admin status
+  freshet admin status --frontends a:9020,b:9020 --json")]
     Status,
     /// List a table's replicas
+    #[command(after_help = "Example:
+  freshet admin tablets shop.orders")]
     Tablets {
         #[arg(value_name = "DB.TABLE", value_parser = table_name)]
         table: TableName,
     },
     /// List each stream's offsets
+    #[command(after_help = "Example:
+  freshet admin streams")]
     Streams,
     /// Make a frontend the leader
+    #[command(after_help = "Example:
+  freshet admin transfer-leader b:9020")]
     TransferLeader {
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
     /// Take a frontend out of the cluster for good
+    #[command(after_help = "Example:
+  freshet admin remove-frontend c:9020")]
     RemoveFrontend {
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
     /// Move a backend's replicas away, and then remove it
+    #[command(after_help = "Example:
+  freshet admin decommission c:9060")]
     Decommission {
         #[arg(value_name = "HOST:PORT")]
         address: String,
     },
     /// Apply a table's retention now, and rewrite its files in the compressed format
+    #[command(after_help = "Example:
+  freshet admin compact shop.orders")]
     Compact {
         #[arg(value_name = "DB.TABLE", value_parser = table_name)]
         table: TableName,
     },
     /// Verify a table's checksums, and that its replicas agree
+    #[command(after_help = "Example:
+  freshet admin check shop.orders")]
     Check {
         #[arg(value_name = "DB.TABLE", value_parser = table_name)]
         table: TableName,
@@ -184,6 +217,9 @@ fn table_name(text: &str) -> Result<TableName, &'static str> {
 #[derive(Subcommand)]
 pub enum Role {
     /// Run a whole database in one process
+    #[command(after_help = "Examples:
+  freshet standalone
+  FRESHET_ROOT_PASSWORD=... freshet standalone --bind 0.0.0.0 --data-dir /var/lib/freshet")]
     Standalone {
         #[command(flatten)]
         ports: FrontendPorts,
@@ -191,6 +227,10 @@ pub enum Role {
         node: NodeFlags,
     },
     /// Run a frontend, which serves SQL and keeps the metadata
+    #[command(after_help = "Examples:
+  freshet fe --data-dir fe-data
+  FRESHET_CLUSTER_TOKEN=... freshet fe --bind 0.0.0.0 --advertise a --peers a:9020,b:9020,c:9020
+  FRESHET_CLUSTER_TOKEN=... freshet fe --bind 0.0.0.0 --advertise d --join a:9020")]
     Fe {
         #[command(flatten)]
         ports: FrontendPorts,
@@ -209,11 +249,14 @@ pub enum Role {
         node: NodeFlags,
     },
     /// Run a backend, which stores rows
+    #[command(after_help = "Examples:
+  freshet be --data-dir be-data --frontends 127.0.0.1:9020
+  FRESHET_CLUSTER_TOKEN=... freshet be --bind 0.0.0.0 --advertise a --frontends a:9020,b:9020,c:9020")]
     Be {
         /// The RPC addresses of the cluster's frontends
         #[arg(long, required = true, value_name = "HOST:PORT", value_delimiter = ',')]
         frontends: Vec<String>,
-        /// The port for loads and health checks; 0 picks a free one [default: 8040]
+        /// The port for loads, health checks and metrics; 0 picks a free one [default: 8040]
         #[arg(long, value_name = "PORT")]
         http_port: Option<u16>,
         /// The port for other nodes; 0 picks a free one [default: 9060]
@@ -229,7 +272,7 @@ pub struct FrontendPorts {
     /// The port for MySQL clients; 0 picks a free one [default: 9030]
     #[arg(long, value_name = "PORT")]
     pub query_port: Option<u16>,
-    /// The port for loads and health checks; 0 picks a free one [default: 8030]
+    /// The port for loads, the console and metrics; 0 picks a free one [default: 8030]
     #[arg(long, value_name = "PORT")]
     pub http_port: Option<u16>,
     /// The port for other nodes; 0 picks a free one [default: 9020]
@@ -258,5 +301,32 @@ impl Role {
         match self {
             Self::Standalone { node, .. } | Self::Fe { node, .. } | Self::Be { node, .. } => node,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn check_examples(command: &clap::Command, path: &str) {
+        let help = command.get_after_help().map(ToString::to_string);
+        let help = help.unwrap_or_default();
+        let examples: Vec<_> = help.lines().skip(1).collect();
+        assert!(!examples.is_empty(), "{path} has no example");
+        for example in examples {
+            let start = example.find(path).expect(example);
+            let parsed = Cli::try_parse_from(example[start..].split_whitespace());
+            assert!(parsed.is_ok(), "{example}");
+        }
+        for inner in command.get_subcommands() {
+            check_examples(inner, &format!("{path} {}", inner.get_name()));
+        }
+    }
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        check_examples(&Cli::command(), "freshet");
     }
 }

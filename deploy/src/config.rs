@@ -139,6 +139,9 @@ impl Config {
             "scrub_interval_seconds" => {
                 settings.scrub_interval = Duration::from_secs(count(value)?)
             }
+            "grace_shutdown_wait_seconds" => {
+                settings.shutdown_grace = Duration::from_secs(count(value)?)
+            }
             _ => return Ok(false),
         }
         Ok(true)

@@ -5,6 +5,7 @@ mod cli;
 mod config;
 mod demo;
 mod load;
+mod monitor;
 mod network;
 mod nodes;
 mod sql;

@@ -7,11 +7,8 @@ use std::env::{self, VarError};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail};
-use axum::http::StatusCode;
-use axum::routing::get;
 use freshet_common::backend::Backend;
 use freshet_common::durable::DirectoryLock;
 use freshet_common::frontend::{BackendAddress, Frontend};
@@ -30,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::cli::{LOOPBACK, Role};
 use crate::config::Config;
+use crate::monitor::Monitor;
 use crate::network::Network;
 
 /// A process that has its directory and its ports, and has not yet opened its data.
@@ -113,6 +111,7 @@ impl Server {
     async fn start(self, parts: &mut Parts) -> Result<bool> {
         let address = self.network.backend_address();
         let shutdown = parts.shutdown.clone();
+        let data_directory = self.role.node().data_dir.clone();
         match &self.role {
             Role::Standalone { .. } => {
                 let (frontend, backend) =
@@ -124,26 +123,29 @@ impl Server {
                 frontend.enter().await?;
                 // Until they are served, early clients wait rather than hear that it has no backend.
                 if !parts
-                    .start_backend(backend, frontend.clone(), address, connections)
+                    .start_backend(backend.clone(), frontend.clone(), address, connections)
                     .await
                 {
                     return Ok(false);
                 }
-                parts.spawn(frontend.serve_clients(clients, shutdown));
+                let monitor = Monitor::new(data_directory, Some(frontend.clone()));
+                monitor.watch(backend);
+                parts.spawn(frontend.serve_clients(clients, monitor.routes(), shutdown));
             }
             Role::Fe { .. } => {
                 let frontend = self.open_frontend().await?;
                 let (clients, rpc) = self.listeners();
                 parts.start_member(frontend.clone(), rpc, None);
+                let routes = Monitor::new(data_directory, Some(frontend.clone())).routes();
                 // Meanwhile, clients are told what it is waiting for.
-                parts.spawn(frontend.clone().serve_clients(clients, shutdown));
+                parts.spawn(frontend.clone().serve_clients(clients, routes, shutdown));
                 frontend.enter().await?;
             }
             Role::Be { frontends, .. } => {
                 let frontend = Arc::new(RemoteFrontend::new(frontends, &self.credentials)?);
                 let opening = self.open_backend();
                 let directory = self.directory("be");
-                let ready = Arc::new(AtomicBool::new(false));
+                let monitor = Monitor::new(data_directory, None);
                 let connections = Connections::new(&self.credentials);
                 let site = Site {
                     frontend: frontend.clone(),
@@ -151,18 +153,14 @@ impl Server {
                 };
                 let loader = Arc::new(RemoteLoader(frontend.clone()));
                 let resources = Resources::new(&self.settings, &directory);
-                parts.spawn(serve_backend_http(
-                    self.network.http.listener,
-                    Service::new(
-                        loader,
-                        site,
-                        resources,
-                        self.credentials.server_tls().is_some(),
-                    ),
-                    ready.clone(),
-                    self.credentials.clone(),
-                    shutdown.clone(),
-                ));
+                let tls = self.credentials.server_tls().cloned();
+                let loads = Service::new(loader, site, resources, tls.is_some());
+                let routes = monitor.routes().merge(loads.into_router());
+                let (listener, grace) = (self.network.http.listener, self.settings.shutdown_grace);
+                let closing = shutdown.clone();
+                parts.spawn(async move {
+                    http::serve(listener, routes, tls.as_ref(), &closing, grace).await
+                });
                 let backend = opening.await?;
                 if let Some(cluster) = backend.cluster() {
                     self.credentials.join(cluster)?;
@@ -183,12 +181,12 @@ impl Server {
                 ));
                 tracing::info!("joining the cluster at {}", frontends.join(","));
                 if !parts
-                    .start_backend(backend, frontend, address, connections)
+                    .start_backend(backend.clone(), frontend, address, connections)
                     .await
                 {
                     return Ok(false);
                 }
-                ready.store(true, Ordering::Relaxed);
+                monitor.watch(backend);
             }
         }
         Ok(true)
@@ -317,23 +315,4 @@ impl Parts {
         }
         outcomes.into_iter().try_for_each(|outcome| Ok(outcome??))
     }
-}
-
-/// A backend's HTTP port.
-async fn serve_backend_http(
-    listener: TcpListener,
-    loads: Service,
-    ready: Arc<AtomicBool>,
-    credentials: Credentials,
-    shutdown: CancellationToken,
-) -> freshet_common::Result<()> {
-    let health = async move || match ready.load(Ordering::Relaxed) {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
-    };
-    let routes = axum::Router::new()
-        .route("/api/live", get(async || "live\n"))
-        .route("/api/health", get(health))
-        .merge(loads.into_router());
-    http::serve(listener, routes, credentials.server_tls(), &shutdown).await
 }

@@ -1,6 +1,7 @@
 //! Counting binlog records by commit, which sizes a stream's next batch and its backlog.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::{TabletId, Tso};
 
@@ -35,6 +36,12 @@ impl Census {
 
     pub fn oldest(&self) -> Option<Tso> {
         self.first.keys().next().copied()
+    }
+
+    /// Of the oldest record, or zero.
+    pub fn age(&self, now_ms: i64) -> Duration {
+        let age_ms = self.oldest().map_or(0, |tso| now_ms - tso.unix_ms());
+        Duration::from_millis(age_ms.max(0) as u64)
     }
 
     /// Of those that are listed.

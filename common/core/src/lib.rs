@@ -14,6 +14,7 @@ mod ids;
 pub mod link;
 pub mod log_file;
 pub mod memory;
+pub mod metrics;
 pub mod partition;
 mod password;
 pub mod replica;

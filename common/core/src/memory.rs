@@ -32,6 +32,11 @@ pub fn set_limit(bytes: usize) {
     LIMIT.store(bytes, Relaxed);
 }
 
+/// `None` until it has been set.
+pub fn limit() -> Option<usize> {
+    Some(LIMIT.load(Relaxed)).filter(|bytes| *bytes != usize::MAX)
+}
+
 /// Zero unless [`Counted`] is the global allocator.
 pub fn heap_bytes() -> usize {
     let shards = ALLOCATED.iter().map(|shard| shard.0.load(Relaxed));

@@ -40,6 +40,8 @@ pub struct Settings {
     pub disk_reserve_bytes: usize,
     /// The pause between a backend's passes over its segment files, to verify their checksums.
     pub scrub_interval: Duration,
+    /// How long running writes and loads may go on after SIGTERM.
+    pub shutdown_grace: Duration,
 }
 
 impl Default for Settings {
@@ -64,6 +66,7 @@ impl Default for Settings {
             catch_up_bytes_max: 128 << 20,
             disk_reserve_bytes: 256 << 20,
             scrub_interval: Duration::from_secs(600),
+            shutdown_grace: Duration::from_secs(10),
         }
     }
 }

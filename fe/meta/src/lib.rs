@@ -3,5 +3,5 @@
 mod raft;
 mod state;
 
-pub use raft::{LabelHold, Liveness, Member, Meta, Place, Snapshot, Turn};
+pub use raft::{LabelHold, Liveness, Member, Meta, Place, RaftStatus, Snapshot, Turn};
 pub use state::*;

@@ -18,6 +18,7 @@ const STATEMENT_BYTES_MAX: usize = 4096;
 pub struct Processes {
     entries: Mutex<BTreeMap<u32, Entry>>,
     questions: AtomicU64,
+    errors: Mutex<BTreeMap<u16, u64>>,
 }
 
 /// A connection that has logged in.
@@ -62,6 +63,17 @@ impl Processes {
     /// How many commands have run statements.
     pub fn questions(&self) -> u64 {
         self.questions.load(Ordering::Relaxed)
+    }
+
+    /// How many commands have failed with each error code.
+    pub fn errors(&self) -> BTreeMap<u16, u64> {
+        self.errors.lock().clone()
+    }
+
+    /// Asks every statement to stop, and those that its connection has yet to begin.
+    pub fn interrupt_all(&self) {
+        let entries = self.entries.lock();
+        entries.values().for_each(|entry| entry.killed.cancel());
     }
 
     /// False if there is no such connection here. With an `owner`, it must be that user's.
@@ -126,6 +138,10 @@ impl Listed<'_> {
             entry.interrupt = entry.killed.child_token();
             entry.interrupt.clone()
         })
+    }
+
+    pub fn count_error(&self, code: u16) {
+        *self.processes.errors.lock().entry(code).or_default() += 1;
     }
 
     pub fn rest(&self, user: &str, database: Option<&str>) {

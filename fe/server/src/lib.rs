@@ -1,6 +1,7 @@
 //! The frontend: it serves SQL and loads, and commits them through the metadata's Raft group.
 
 mod access;
+mod console;
 mod context;
 mod ddl;
 mod jobs;

@@ -250,7 +250,7 @@ impl Transaction {
             run: self.run.clone(),
         };
         self.set_may_be_committed(true);
-        let outcome = node.meta.commit(commit, yields_on).await;
+        let outcome = node.commit(commit, yields_on).await;
         self.set_may_be_committed(match &outcome {
             Ok(outcome) => matches!(outcome, Outcome::Applied(_)),
             Err(error) => error.kind == ErrorKind::OutcomeUnknown,

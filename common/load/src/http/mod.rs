@@ -19,6 +19,9 @@ use freshet_common::{Error, ErrorKind, Result, bail};
 
 use crate::{Caller, Loader, Need, Resources};
 
+/// Asks a client for a SQL account's name and password.
+pub const CHALLENGE: &str = r#"Basic realm="freshet", charset="UTF-8""#;
+
 /// Gives the `HOST:PORT` of a backend that should take a load in this node's place.
 pub type Redirect = Box<dyn Fn() -> Option<String> + Send + Sync>;
 
@@ -103,7 +106,7 @@ pub fn json_reply(body: &serde_json::Value, failure: Option<&Error>) -> Response
 }
 
 fn marking_denial(failure: Option<&Error>, body: impl IntoResponse) -> Response {
-    let challenge = [(WWW_AUTHENTICATE, r#"Basic realm="freshet""#)];
+    let challenge = [(WWW_AUTHENTICATE, CHALLENGE)];
     match failure.map(|error| error.kind) {
         Some(ErrorKind::AccessDenied) => {
             (StatusCode::UNAUTHORIZED, challenge, body).into_response()

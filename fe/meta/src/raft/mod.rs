@@ -34,6 +34,7 @@ mod peers;
 mod records;
 mod service;
 mod snapshot;
+mod status;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -65,6 +66,7 @@ use self::machine::Machine;
 pub use self::members::Member;
 use self::network::Network;
 use self::peers::Peers;
+pub use self::status::RaftStatus;
 pub use self::turns::Turn;
 use self::types::{Members, NodeId, Types};
 use crate::State;

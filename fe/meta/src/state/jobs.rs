@@ -78,6 +78,8 @@ pub enum JobChange {
 pub struct Progress {
     /// How many have ended, in a commit or in a failure.
     pub runs: u64,
+    #[serde(default)]
+    pub failed_runs: u64,
     /// Those of its own since the last commit or RESUME.
     failures: u32,
     /// The oldest scheduled time that has not committed.
@@ -243,6 +245,7 @@ impl State {
                 }
             }
             (Err(failure), _) => {
+                progress.failed_runs += 1;
                 progress.failures += u32::from(!failure.is_outage);
                 if progress.failures == FAILURES_MAX {
                     status = JobStatus::Paused;

@@ -132,6 +132,14 @@ impl State {
         stream.ok_or_else(|| error!(UnknownTable, "Unknown table: the stream has been dropped"))
     }
 
+    /// Why a stream no longer accounts for its table's changes.
+    pub fn stale_reason<'a>(&self, stream: &'a Stream) -> Option<&'a str> {
+        match self.tables.contains_key(&stream.table) {
+            true => stream.stale.as_deref(),
+            false => Some("The base table was dropped"),
+        }
+    }
+
     pub fn offset(&self, stream: StreamId, partition: PartitionId) -> Offset {
         let offset = self.offsets.get(&(stream, partition));
         offset.copied().unwrap_or_default()

@@ -160,6 +160,7 @@ impl Connection<'_> {
             match guarded(self.answer(&command)).await {
                 Ok(()) => {}
                 Err(Failure::Command(code, message)) => {
+                    self.listed.count_error(code.number);
                     self.channel.send(&code.packet(&message))?
                 }
                 Err(Failure::Connection(error)) => return Err(error),

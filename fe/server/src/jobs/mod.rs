@@ -62,7 +62,7 @@ pub fn require_consumed(job: &Job, work: &Transaction) -> Result<()> {
     Ok(())
 }
 
-fn trigger_names(job: &Job) -> impl Iterator<Item = Name> {
+pub fn trigger_names(job: &Job) -> impl Iterator<Item = Name> {
     let streams = match &job.trigger {
         Trigger::Streams(streams) => &streams[..],
         Trigger::At { .. } | Trigger::Every(_) => &[],

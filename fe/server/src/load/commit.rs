@@ -119,7 +119,7 @@ async fn commit(node: &Node, load: &Load, step: LoadCommit) -> Result<()> {
             ..Commit::default()
         };
         let yields_on = if turn.is_some() { &none } else { &tables };
-        match node.meta.commit(commit, yields_on).await? {
+        match node.commit(commit, yields_on).await? {
             Outcome::Overtaken => drop(turn.take()),
             outcome => return explain(outcome),
         }

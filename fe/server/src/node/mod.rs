@@ -2,8 +2,10 @@
 
 mod admin;
 mod backends;
+mod backlogs;
 mod connections;
 mod feed;
+mod metrics;
 mod placement;
 mod repair;
 mod replicas;
@@ -16,6 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use freshet_common::access::AccountName;
+use freshet_common::metrics::Histogram;
 use freshet_common::rpc::{Connections, Credentials};
 use freshet_common::settings::Settings;
 use freshet_common::{Password, Result, Tso, bail};
@@ -25,6 +28,7 @@ use freshet_mysql::Processes;
 use freshet_planner::Planner;
 use freshet_scan::distributed::{Coordinator, Peers};
 
+pub(crate) use backlogs::Sample;
 pub(crate) use freshet_meta::{Snapshot, Turn};
 pub use servers::Listeners;
 
@@ -40,6 +44,8 @@ pub struct Node {
     pub(crate) backends: backends::Backends,
     pub(crate) processes: Arc<Processes>,
     pub(crate) wakers: wakers::Wakers,
+    pub(crate) backlogs: backlogs::Backlogs,
+    commit_seconds: Histogram,
     pub(crate) started: Instant,
     pub(crate) load_resources: Resources,
     peers: Peers,
@@ -59,6 +65,8 @@ impl Node {
             planner: Planner::new(freshet_scan::runtime(settings, directory)?)?,
             processes: Arc::default(),
             wakers: Default::default(),
+            backlogs: Default::default(),
+            commit_seconds: metrics::commit_histogram(),
             started: Instant::now(),
             load_resources: Resources::new(settings, directory),
             peers: Peers::new(&backends.connections),
@@ -79,6 +87,11 @@ impl Node {
             );
         }
         Ok(())
+    }
+
+    /// Fails, as a statement would, unless it can take one.
+    pub async fn check_health(&self) -> Result<()> {
+        self.meta.linearize().await
     }
 
     /// Those that a backend in this process shares.

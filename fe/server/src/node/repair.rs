@@ -64,7 +64,7 @@ impl Node {
     }
 
     /// Asks every live backend about its replicas of these tablets, and for any that are not sound.
-    pub(super) async fn survey<'a>(
+    pub(crate) async fn survey<'a>(
         &self,
         state: &State,
         tablets: impl Iterator<Item = (TabletId, &'a Tablet)>,

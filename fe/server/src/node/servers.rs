@@ -5,9 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use axum::extract::State;
-use axum::http::StatusCode;
-use axum::routing::get;
+use axum::Router;
 use freshet_common::access::login_refusal;
 use freshet_common::backend::Backend;
 use freshet_common::{Error, Password, Result, http, rpc};
@@ -20,9 +18,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::Node;
 use super::connections::IDS_RESERVED;
-use crate::jobs;
 use crate::load::{self, Loads};
 use crate::session::Session;
+use crate::{console, jobs};
 
 /// Each round also takes a TSO, which lets idle backends see that abandoned writes have expired.
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(60);
@@ -65,15 +63,17 @@ impl Node {
             () = self.keep_repairing() => unreachable!("repair has no end"),
             () = self.wakers.keep_waking(&self.meta) => unreachable!("waking has no end"),
             () = self.keep_cleaning() => unreachable!("retention has no end"),
+            () = self.keep_sampling() => unreachable!("sampling has no end"),
             () = self.keep_house() => unreachable!("housekeeping has no end"),
         };
         self.meta.shutdown().await
     }
 
-    /// Serves SQL, loads and health checks, and runs jobs, until `shutdown`.
+    /// Serves SQL, loads, the console and the `other` HTTP routes, and runs jobs, until `shutdown`.
     pub async fn serve_clients(
         self: Arc<Self>,
         listeners: Listeners,
+        other: Router,
         shutdown: CancellationToken,
     ) -> Result<()> {
         let mysql = async {
@@ -91,24 +91,26 @@ impl Node {
             tokio::select! {
                 () = freshet_mysql::serve(listeners.query, sessions, options, shutdown.clone()) => {}
                 () = self.supply_connection_ids(supply) => {}
-                () = jobs::keep_running(&self) => unreachable!("jobs have no end"),
+                () = self.run_jobs_and_wind_down(&shutdown) => unreachable!("it never returns"),
             }
             Ok(())
         };
-        tokio::try_join!(mysql, self.clone().serve_http(listeners.http, &shutdown)).map(drop)
+        let routes = other
+            .merge(load::routes(self.clone()))
+            .merge(console::routes(self.clone()));
+        let (tls, grace) = (self.credentials.server_tls(), self.settings.shutdown_grace);
+        let http = http::serve(listeners.http, routes, tls, &shutdown, grace);
+        tokio::try_join!(mysql, http).map(drop)
     }
 
-    async fn serve_http(
-        self: Arc<Self>,
-        listener: TcpListener,
-        shutdown: &CancellationToken,
-    ) -> Result<()> {
-        let routes = axum::Router::new()
-            .route("/api/live", get(async || "live\n"))
-            .route("/api/health", get(health))
-            .with_state(self.clone())
-            .merge(load::routes(self.clone()));
-        http::serve(listener, routes, self.credentials.server_tls(), shutdown).await
+    /// Runs jobs until `shutdown`, and then sees to it that every statement ends. It never returns.
+    async fn run_jobs_and_wind_down(self: &Arc<Self>, shutdown: &CancellationToken) {
+        shutdown.run_until_cancelled(jobs::keep_running(self)).await;
+        self.wakers.closing.cancel();
+        tokio::time::sleep(self.settings.shutdown_grace).await;
+        tracing::warn!("interrupting the statements that outlasted grace_shutdown_wait_seconds");
+        self.processes.interrupt_all();
+        std::future::pending().await
     }
 
     async fn keep_house(&self) {
@@ -120,13 +122,6 @@ impl Node {
                 tracing::warn!("expired labels were not dropped: {error}");
             }
         }
-    }
-}
-
-async fn health(State(node): State<Arc<Node>>) -> (StatusCode, String) {
-    match node.snapshot().await {
-        Ok(_) => (StatusCode::OK, "ready\n".to_owned()),
-        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
     }
 }
 

@@ -12,6 +12,8 @@ pub struct Wakers {
     tables: DashMap<TableId, CancellationToken>,
     /// For the one task that starts and stops jobs.
     pub jobs: Notify,
+    /// Ends every wait, since the frontend is shutting down.
+    pub closing: CancellationToken,
 }
 
 impl Wakers {

@@ -1,4 +1,4 @@
-//! Telling from its text alone whether a statement consumes a stream.
+//! Telling from its text alone what a statement reads, and whether it consumes a stream.
 
 use std::ops::ControlFlow;
 
@@ -14,7 +14,25 @@ const VIEW_DEPTH_MAX: usize = 64;
 /// Whether the statement reads a stream for a write or FOR UPDATE. It need not be valid: it may have
 /// failed before its query was planned.
 pub fn consumes(statement: &Statement, state: &State, default_database: Option<&str>) -> bool {
-    let mut finder = StreamFinder::new(state, default_database);
+    search(statement, &mut StreamFinder::new(state, default_database))
+}
+
+/// The names that a write reads from.
+pub fn sources(statement: &Statement) -> Vec<Name> {
+    let mut lister = Lister(Vec::new());
+    search(statement, &mut lister);
+    lister.0
+}
+
+/// The same for text that does not parse. In doubt it says yes, since a wrong no loses a batch.
+pub fn may_consume(sql: &str, state: &State, default_database: Option<&str>) -> bool {
+    let finder = StreamFinder::new(state, default_database);
+    let names = freshet_syntax::names_read_by_write(sql);
+    names.iter().any(|name| finder.reaches_stream(name))
+}
+
+/// Visits all that a write or FOR UPDATE reads, until the finder has found what it seeks.
+fn search(statement: &Statement, finder: &mut impl Finder) -> bool {
     match statement {
         Statement::QueryForUpdate(query) => finder.finds(query),
         Statement::Insert(insert) => match &insert.source {
@@ -45,11 +63,31 @@ pub fn consumes(statement: &Statement, state: &State, default_database: Option<&
     }
 }
 
-/// The same for text that does not parse. In doubt it says yes, since a wrong no loses a batch.
-pub fn may_consume(sql: &str, state: &State, default_database: Option<&str>) -> bool {
-    let finder = StreamFinder::new(state, default_database);
-    let names = freshet_syntax::names_read_by_write(sql);
-    names.iter().any(|name| finder.reaches_stream(name))
+trait Finder: Visitor + Sized {
+    fn finds(&mut self, node: &impl Visit) -> bool {
+        node.visit(self).is_break()
+    }
+
+    fn finds_in_cells<'c>(&mut self, cells: impl IntoIterator<Item = &'c Cell>) -> bool {
+        cells
+            .into_iter()
+            .any(|cell| matches!(cell, Cell::Expr(value) if self.finds(value)))
+    }
+}
+
+impl<V: Visitor> Finder for V {}
+
+struct Lister(Vec<Name>);
+
+impl Visitor for Lister {
+    type Break = ();
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
+        if let Ok(Some(Source::Table { name, .. })) = Source::of(factor) {
+            self.0.push(name);
+        }
+        ControlFlow::Continue(())
+    }
 }
 
 struct StreamFinder<'a> {
@@ -81,16 +119,6 @@ impl<'a> StreamFinder<'a> {
             }
             _ => false,
         }
-    }
-
-    fn finds(&mut self, node: &impl Visit) -> bool {
-        node.visit(self).is_break()
-    }
-
-    fn finds_in_cells<'c>(&mut self, cells: impl IntoIterator<Item = &'c Cell>) -> bool {
-        cells
-            .into_iter()
-            .any(|cell| matches!(cell, Cell::Expr(value) if self.finds(value)))
     }
 }
 

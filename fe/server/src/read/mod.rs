@@ -24,7 +24,7 @@ use futures::StreamExt;
 use sqlparser::ast::{Expr, Query, SelectItem, SetExpr, TableWithJoins, WildcardAdditionalOptions};
 
 pub use history::has_old_values;
-pub use mentions::{consumes, may_consume};
+pub use mentions::{consumes, may_consume, sources};
 pub use next::Next;
 pub use pending::Windows;
 

@@ -71,7 +71,12 @@ impl Next {
                 return Ok(pin);
             }
             drop(pin);
-            let _ = timeout_at(deadline, stir.cancelled()).await;
+            tokio::select! {
+                _ = timeout_at(deadline, stir.cancelled()) => {}
+                () = node.wakers.closing.cancelled() => {
+                    bail!(Unavailable, "This frontend is shutting down, so the wait has ended")
+                }
+            }
         }
     }
 

@@ -67,16 +67,22 @@ pub fn done(affected_rows: u64) -> Response {
     }
 }
 
-impl Session {
-    pub fn new(node: Arc<Node>, login: &Login, identity: Identity) -> Self {
-        let client = Client {
+impl Client {
+    pub fn new(node: &Node, login: &Login, identity: Identity) -> Self {
+        Self {
             login: login.clone(),
             identity,
             database: None,
             variables: Arc::new(Variables::new(node.settings.limits)),
             files: ClientFiles::default(),
             interrupt: CancellationToken::new(),
-        };
+        }
+    }
+}
+
+impl Session {
+    pub fn new(node: Arc<Node>, login: &Login, identity: Identity) -> Self {
+        let client = Client::new(&node, login, identity);
         Self {
             expiry: Expiry::new(node.settings.limits.transaction_timeout),
             node,

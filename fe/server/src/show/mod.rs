@@ -6,7 +6,7 @@ mod listing;
 mod server;
 mod statement;
 mod system;
-mod visible;
+pub mod visible;
 
 use freshet_common::schema::ColumnType::{self, BigInt};
 use freshet_common::{Result, bail};

@@ -32,29 +32,16 @@ pub fn streams(context: &mut Context<'_>, listing: &mut Listing) -> Result<()> {
         ];
         row.extend(match state.table(stream.table) {
             Ok(table) => {
-                cells![
-                    table.name,
-                    state.database_name(table.database)?,
-                    "internal",
-                    "OLAP",
-                    true,
-                    stream.stale.is_some(),
-                    stream.stale.as_deref().unwrap_or(NOT_APPLICABLE)
-                ]
+                let database = state.database_name(table.database)?;
+                cells![table.name, database, "internal", "OLAP", true]
             }
             Err(_) => {
                 let unknown = NOT_APPLICABLE;
-                cells![
-                    unknown,
-                    unknown,
-                    unknown,
-                    unknown,
-                    false,
-                    true,
-                    "The base table was dropped"
-                ]
+                cells![unknown, unknown, unknown, unknown, false]
             }
         });
+        let stale = state.stale_reason(stream);
+        row.extend(cells![stale.is_some(), stale.unwrap_or(NOT_APPLICABLE)]);
         listing.push(row);
     }
     Ok(())
@@ -107,10 +94,7 @@ async fn backlogs(node: Arc<Node>, windows: Arc<[Windows]>, now_ms: i64) -> Vec<
     let (node, windows, deadline) = (&node, &windows, Instant::now() + BACKLOG_WAIT);
     let backlog = |index: usize| async move {
         match timeout_at(deadline, windows[index].census(node, 0)).await {
-            Ok(Ok(census)) => {
-                let age_ms = census.oldest().map_or(0, |tso| now_ms - tso.unix_ms());
-                cells![census.records, age_ms.max(0)]
-            }
+            Ok(Ok(census)) => cells![census.records, census.age(now_ms).as_millis()],
             _ => cells![NULL, NULL],
         }
     };

@@ -1,0 +1,138 @@
+//! The web console: one read-only page, behind the SQL accounts.
+//!
+//! It lists what `SHOW` would list for the same account. The templates escape every value, and the
+//! page's policy lets a browser load nothing but this frontend's own style sheet and script.
+
+mod chart;
+mod diagram;
+mod figures;
+mod layout;
+mod page;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use askama::Template;
+use axum::Router;
+use axum::extract::{ConnectInfo, State};
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use freshet_common::{Error, ErrorKind, Result};
+use freshet_load::Need;
+use freshet_load::http::{CHALLENGE, authorize};
+use freshet_mysql::Login;
+use tokio::task::block_in_place;
+
+use crate::access::Rights;
+use crate::context::Context;
+use crate::load::Loads;
+use crate::node::Node;
+use crate::session::Client;
+use crate::transaction::Transaction;
+use page::Page;
+
+const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+#[derive(Template)]
+#[template(path = "refusal.html")]
+struct Refusal<'a> {
+    heading: &'a str,
+    message: &'a str,
+    /// Whether the browser should keep trying.
+    may_pass: bool,
+}
+
+pub fn routes(node: Arc<Node>) -> Router {
+    let asset = |kind, text| get(move || async move { reply(kind, text) });
+    Router::new()
+        .route("/", get(serve))
+        .route(
+            "/console.css",
+            asset("text/css", include_str!("../../assets/console.css")),
+        )
+        .route(
+            "/console.js",
+            asset("text/javascript", include_str!("../../assets/console.js")),
+        )
+        .route(
+            "/console.svg",
+            asset("image/svg+xml", include_str!("../../assets/console.svg")),
+        )
+        .with_state(node)
+}
+
+async fn serve(
+    State(node): State<Arc<Node>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+) -> Response {
+    let error = match render(&node, peer, &headers).await {
+        Ok(page) => return html(page),
+        Err(error) => error,
+    };
+    let page = |heading| {
+        let refusal = Refusal {
+            heading,
+            message: &error.message,
+            may_pass: error.kind != ErrorKind::AccessDenied,
+        };
+        html(refusal.to_string())
+    };
+    match error.kind {
+        ErrorKind::AccessDenied => {
+            let challenge = [(WWW_AUTHENTICATE, CHALLENGE)];
+            let page = page("Log in with a SQL account");
+            (StatusCode::UNAUTHORIZED, challenge, page).into_response()
+        }
+        _ => {
+            let page = page("The cluster cannot answer");
+            (StatusCode::SERVICE_UNAVAILABLE, page).into_response()
+        }
+    }
+}
+
+async fn render(node: &Arc<Node>, peer: SocketAddr, headers: &HeaderMap) -> Result<String> {
+    let caller = authorize(&Loads(node.clone()), headers, peer, &Need::Login).await?;
+    let rights = Rights::log_in(
+        &node.meta.latest(),
+        &caller.user,
+        &caller.password,
+        peer.ip(),
+    )?;
+    let login = Login {
+        connection_id: 0,
+        user: caller.user,
+        database: None,
+        peer,
+        cipher: None,
+    };
+    let client = Client::new(node, &login, rights.account().identity());
+    let none = Transaction::default();
+    let context = Context::new(node, &client, &none).await?;
+    let survey = node.survey(&context.state, context.state.tablets()).await;
+    // It parses every job's body, and a catalog can be large.
+    block_in_place(|| {
+        Page::new(&context, &survey)?
+            .render()
+            .map_err(Error::internal)
+    })
+}
+
+fn html(page: String) -> Response {
+    reply("text/html; charset=utf-8", page)
+}
+
+fn reply(kind: &'static str, body: impl IntoResponse) -> Response {
+    let headers = [
+        (CONTENT_TYPE, kind),
+        (CONTENT_SECURITY_POLICY, POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (CACHE_CONTROL, "no-store"),
+    ];
+    (headers, body).into_response()
+}

@@ -1,0 +1,114 @@
+//! Each stream's backlog over the last half hour, for the console and for metrics.
+//!
+//! Every frontend samples on its own, and keeps the samples in memory. Backends are asked only about
+//! a stream whose table or offsets have changed since its last sample.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use freshet_common::count::Census;
+use freshet_common::{PartitionId, StreamId, Tso};
+use freshet_meta::Position;
+use futures::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
+
+use super::Node;
+use crate::read::Windows;
+
+const INTERVAL: Duration = Duration::from_secs(5);
+const SAMPLES_MAX: usize = 360;
+const STREAMS_AT_ONCE: usize = 8;
+const COUNT_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Backlogs(DashMap<StreamId, Track>);
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub unix_ms: i64,
+    pub records: u64,
+    /// The age of the oldest of them.
+    pub lag: Duration,
+}
+
+#[derive(Default)]
+struct Track {
+    samples: VecDeque<Sample>,
+    /// `None` if the last attempt to count failed.
+    counted: Option<(Extent, Census)>,
+}
+
+/// All that a stream's backlog depends on.
+#[derive(PartialEq)]
+struct Extent {
+    earliest_version: Option<Tso>,
+    /// Each with its offset and its head.
+    partitions: Vec<(PartitionId, Position, Option<Tso>)>,
+}
+
+impl Backlogs {
+    /// `None` for a new stream, one whose table is gone, and one that no backend could count.
+    pub fn latest(&self, stream: StreamId) -> Option<Sample> {
+        let track = self.0.get(&stream)?;
+        track.counted.as_ref().and(track.samples.back().copied())
+    }
+
+    /// Oldest first.
+    pub fn samples(&self, stream: StreamId) -> Vec<Sample> {
+        let track = self.0.get(&stream);
+        track.map_or(Vec::new(), |track| track.samples.iter().copied().collect())
+    }
+}
+
+impl Node {
+    pub(super) async fn keep_sampling(&self) {
+        loop {
+            let state = self.meta.latest();
+            self.backlogs.0.retain(|id, _| state.stream(*id).is_ok());
+            let streams: Vec<_> = state.streams().map(|stream| stream.id).collect();
+            drop(state);
+            (stream::iter(streams).for_each_concurrent(STREAMS_AT_ONCE, |id| self.sample(id)))
+                .await;
+            sleep(INTERVAL).await;
+        }
+    }
+
+    async fn sample(&self, stream: StreamId) {
+        let unix_ms = self.meta.wall_clock().timestamp_millis();
+        let counted = self.count_backlog(stream).await;
+        let mut track = self.backlogs.0.entry(stream).or_default();
+        if let Some((_, census)) = &counted {
+            if track.samples.len() == SAMPLES_MAX {
+                track.samples.pop_front();
+            }
+            track.samples.push_back(Sample {
+                unix_ms,
+                records: census.records,
+                lag: census.age(unix_ms),
+            });
+        }
+        track.counted = counted;
+    }
+
+    async fn count_backlog(&self, stream: StreamId) -> Option<(Extent, Census)> {
+        let snapshot = self.meta.latest_snapshot();
+        let (state, windows) = (&snapshot.state, Windows::of(&snapshot, stream).ok()?);
+        let table = state.table(state.stream(stream).ok()?.table).ok()?;
+        let starts = windows.starts.iter();
+        let partitions = starts.map(|(partition, at)| (partition.id, *at, state.head(partition)));
+        let extent = Extent {
+            earliest_version: table.earliest_version,
+            partitions: partitions.collect(),
+        };
+        let known = self.backlogs.0.get(&stream).and_then(|track| {
+            let (counted, census) = track.counted.as_ref()?;
+            (*counted == extent).then(|| census.clone())
+        });
+        let census = match known {
+            Some(census) => census,
+            None => (timeout(COUNT_TIMEOUT, windows.census(self, 0)).await.ok()?).ok()?,
+        };
+        Some((extent, census))
+    }
+}
