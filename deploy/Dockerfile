@@ -1,0 +1,24 @@
+# syntax=docker/dockerfile:1
+# From the top of the checkout: docker build -f deploy/Dockerfile -t freshet:0.1.0 .
+
+FROM rust:1.95-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN --mount=type=cache,target=/usr/local/cargo/registry \
+    --mount=type=cache,target=/source/target \
+    cargo build --release --locked --package freshet \
+    && install -s target/release/freshet /freshet
+
+FROM debian:bookworm-slim
+# The certificates are for backups to S3, and curl is for health checks.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates curl \
+    && rm -rf /var/lib/apt/lists/* \
+    && install --directory --owner=10001 --group=10001 /var/lib/freshet
+COPY --from=build /freshet /usr/local/bin/freshet
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+WORKDIR /var/lib/freshet
+EXPOSE 9030 8030 9020 8040 9060
+ENTRYPOINT ["freshet"]
+CMD ["standalone", "--bind=0.0.0.0", "--data-dir=/var/lib/freshet"]

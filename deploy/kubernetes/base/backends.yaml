@@ -1,0 +1,128 @@
+# Gives each pod a name that outlasts its address.
+apiVersion: v1
+kind: Service
+metadata:
+  name: freshet-be
+spec:
+  clusterIP: None
+  # A backend takes writes while it is still catching up.
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/component: backend
+  ports:
+    - {name: http, port: 8040}
+    - {name: rpc, port: 9060}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: freshet-be
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/component: backend
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: freshet-be
+spec:
+  replicas: 3
+  serviceName: freshet-be
+  # They start together. Updates still go one pod at a time.
+  podManagementPolicy: Parallel
+  # Time to fetch the writes that it missed, before the next pod stops.
+  minReadySeconds: 30
+  selector:
+    matchLabels:
+      app.kubernetes.io/component: backend
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: backend
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8040"
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 50
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      # Two on one machine would make its loss the loss of a majority.
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/component: backend
+      containers:
+        - name: freshet
+          image: freshet
+          args:
+            - be
+            - --config=/etc/freshet/be.conf
+            - --data-dir=/var/lib/freshet
+            - --log-format=json
+            - --bind=0.0.0.0
+            - --advertise=$(POD).freshet-be.$(NAMESPACE).svc
+            - --frontends=freshet-fe-0.freshet-fe.$(NAMESPACE).svc:9020
+            - --frontends=freshet-fe-1.freshet-fe.$(NAMESPACE).svc:9020
+            - --frontends=freshet-fe-2.freshet-fe.$(NAMESPACE).svc:9020
+          env:
+            - name: POD
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+            - name: FRESHET_CLUSTER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: freshet-cluster-token, key: token}
+          ports:
+            - {name: http, containerPort: 8040}
+            - {name: rpc, containerPort: 9060}
+          # Up to 10 minutes to read its log.
+          startupProbe:
+            httpGet: {path: /api/live, port: http}
+            periodSeconds: 2
+            failureThreshold: 300
+          # Not /api/health, since a restart does not bring the frontends back.
+          livenessProbe:
+            httpGet: {path: /api/live, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /api/health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 4
+          resources:
+            requests: {cpu: "2", memory: 8Gi}
+            limits: {memory: 8Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/freshet}
+            - {name: config, mountPath: /etc/freshet, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: config
+          configMap: {name: freshet-be}
+        - name: tmp
+          emptyDir: {}
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 100Gi}

@@ -1,0 +1,54 @@
+# Every frontend reports the cluster's streams, jobs and tablets, so each rule merges their figures.
+# Where one Prometheus watches several clusters, give each cluster its own `job` label.
+groups:
+  - name: freshet
+    rules:
+      - alert: FreshetNoLeader
+        expr: max by (job) (freshet_raft_has_leader) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: No frontend reaches a leader, so every statement fails. Bring a majority of them back.
+
+      - alert: FreshetNodeDown
+        # A node that has been seen in the last day, and now cannot be scraped.
+        expr: up == 0 and on (job, instance) last_over_time(freshet_build_info[1d])
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+
+      - alert: FreshetTabletsUnderReplicated
+        expr: min by (job) (freshet_under_replicated_tablets) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} tablets lack a replica. Stop no backend until there are none."
+
+      - alert: FreshetStreamStale
+        expr: max by (job, database, stream) (freshet_stream_stale) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Stream {{ $labels.database }}.{{ $labels.stream }} is stale, and cannot be consumed."
+
+      - alert: FreshetStreamLagging
+        expr: max by (job, database, stream) (freshet_stream_lag_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Stream {{ $labels.database }}.{{ $labels.stream }} is {{ $value | humanizeDuration }} behind."
+
+      - alert: FreshetJobPaused
+        expr: max by (job, job_name) (freshet_job_paused) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} is paused. See LAST_ERROR in information_schema.jobs."
+
+      - alert: FreshetDiskFilling
+        expr: freshet_disk_free_bytes / freshet_disk_size_bytes < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has less than a tenth of its disk free."
