@@ -1,5 +1,7 @@
 //! A blocking MySQL client that keeps each cell as the text that the server sent.
 
+use std::net::{Ipv4Addr, SocketAddr};
+
 use anyhow::{Context, Result, bail, ensure};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, OptsBuilder, Row, Value};
@@ -42,9 +44,18 @@ impl Client {
     }
 
     pub fn log_in(port: u16, user: &str, password: &str, database: Option<&str>) -> Result<Self> {
+        Self::log_in_at((Ipv4Addr::LOCALHOST, port).into(), user, password, database)
+    }
+
+    pub fn log_in_at(
+        address: SocketAddr,
+        user: &str,
+        password: &str,
+        database: Option<&str>,
+    ) -> Result<Self> {
         let options = OptsBuilder::default()
-            .ip_or_hostname("127.0.0.1")
-            .tcp_port(port)
+            .ip_or_hostname(address.ip().to_string())
+            .tcp_port(address.port())
             .user(Some(user))
             .pass(Some(password))
             .db_name(database)

@@ -18,7 +18,7 @@ use anyhow::{Result, ensure};
 
 pub use client::{Client, Reply, Rows, SqlError};
 pub use cluster::{Cluster, Database, Topology};
-pub use load::{Load, LoadReply};
+pub use load::{Load, LoadReply, get};
 pub use machine::Machine;
 pub use node::Role;
 pub use process::{EXIT_WITH_STDIN, Exit, Ports, Process, TOKEN_VARIABLE};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -28,6 +28,12 @@ pub struct LoadReply {
     pub text: String,
     /// Null if the body is not JSON.
     pub json: Value,
+}
+
+/// A plain request, with no login.
+pub fn get(address: SocketAddr, path: &str) -> Result<LoadReply> {
+    let anonymous = Load::new(address.port(), "", "").without_header("authorization");
+    anonymous.get(&format!("http://{address}{path}"))
 }
 
 impl Load {

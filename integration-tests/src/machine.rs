@@ -16,7 +16,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub(crate) fn of(data: PathBuf) -> Self {
+    pub fn of(data: PathBuf) -> Self {
         let directory = data.with_added_extension("machine");
         Self { data, directory }
     }
@@ -39,7 +39,7 @@ impl Machine {
     }
 
     /// Makes a command run on this machine.
-    pub(crate) fn host(&self, command: &mut Command, rpc_port: u16) -> Result<()> {
+    pub fn host(&self, command: &mut Command, rpc_port: u16) -> Result<()> {
         if !self.data.exists() {
             fs::create_dir(&self.data)?;
             self.disk()?.sync_everything()?;

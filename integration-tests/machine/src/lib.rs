@@ -6,8 +6,10 @@
 mod disk;
 mod power;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Write};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -30,6 +32,8 @@ pub struct Orders {
     pub port: u16,
     /// Each link (from, to) that loses every packet.
     pub cut_links: Vec<(u16, u16)>,
+    /// The only names that it can resolve.
+    pub hosts: BTreeMap<String, Ipv4Addr>,
     /// Added to the wall clock.
     pub clock_error_ms: i64,
     pub is_disk_full: bool,

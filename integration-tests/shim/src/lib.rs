@@ -25,6 +25,7 @@ macro_rules! real {
 
 mod clock;
 mod files;
+mod names;
 mod network;
 
 use std::io::{self, Write};

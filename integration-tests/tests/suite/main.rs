@@ -8,16 +8,20 @@ mod errors;
 #[cfg(target_os = "linux")]
 mod faults;
 mod frontends;
+#[cfg(target_os = "linux")]
+mod kubernetes;
 mod limits;
 mod loading;
 mod membership;
 mod memory;
 mod model;
+mod monitoring;
 mod pipelines;
 mod prepared;
 mod recreate;
 mod replicas;
 mod servers;
+mod shutdown;
 mod stages;
 mod startup;
 mod storage;
@@ -49,6 +53,8 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(faults::trials());
     trials.extend(model::trials());
     trials.extend(frontends::trials());
+    #[cfg(target_os = "linux")]
+    trials.extend(kubernetes::trials());
     trials.extend(replicas::trials());
     trials.extend(membership::trials());
     trials.extend(loading::fault_trials());
@@ -63,7 +69,9 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(prepared::trials(&shared[0]));
     trials.extend(concurrency::trials(&shared));
     trials.extend(pipelines::trials(&shared));
+    trials.extend(monitoring::trials());
     trials.extend(startup::trials());
+    trials.extend(shutdown::trials());
     trials.extend(workload::trials());
     trials.extend(shared[..2].iter().flat_map(errors::trials));
     for cluster in &shared {

@@ -1,0 +1,187 @@
+//! The health routes and the metrics.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use freshet_integration_tests::{Cluster, LoadReply, Topology, get, wait_until};
+use itertools::Itertools;
+use libtest_mimic::Trial;
+
+use crate::FULL_BINLOG;
+use crate::servers::private_trial;
+
+const MANUAL: &str = include_str!("../../../docs/monitoring.md");
+const ALERTS: &str = include_str!("../../../deploy/prometheus/alerts.yaml");
+const SCRAPE_PAUSE: Duration = Duration::from_millis(100);
+
+pub fn trials() -> Vec<Trial> {
+    vec![
+        private_trial(
+            "monitoring",
+            "metrics_follow_the_work",
+            Topology::Standalone,
+            // So that files are left for it to merge.
+            "compaction_interval_ms = 3600000",
+            metrics_follow_the_work,
+        ),
+        private_trial(
+            "monitoring",
+            "an_outage_shows",
+            Topology::Replicated,
+            "",
+            an_outage_shows,
+        ),
+    ]
+}
+
+fn metrics_follow_the_work(cluster: &Cluster) -> Result<()> {
+    let mut client = cluster.create_database()?.connect()?;
+    for sql in [
+        &format!(
+            "CREATE TABLE t (k INT, v INT) UNIQUE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 1 {FULL_BINLOG}"
+        ),
+        &format!("CREATE TABLE gone (k INT) UNIQUE KEY(k) {FULL_BINLOG}"),
+        r#"CREATE STREAM `s"\` ON TABLE t"#,
+        "CREATE STREAM orphan ON TABLE gone",
+        "CREATE JOB stuck ON STREAM orphan DO INSERT INTO t SELECT k, k FROM orphan",
+        "DROP TABLE gone",
+    ] {
+        client.execute(sql)?;
+    }
+    let before = scrape(cluster, 0)?;
+    for k in 0..8 {
+        client.execute(&format!("INSERT INTO t VALUES ({k}, 0)"))?;
+        client.execute("SELECT * FROM t")?;
+        client.execute("FLUSH TABLES")?;
+    }
+    client.expect_error("SELECT * FROM missing", "Unknown table")?;
+    let after = scrape(cluster, 0)?;
+    for (series, rise) in [
+        ("freshet_commit_duration_seconds_count", 8.0),
+        ("freshet_statements_total", 26.0),
+        (r#"freshet_statement_errors_total{code="1146"}"#, 1.0),
+        (r#"freshet_replicas{state="normal"}"#, 1.0),
+        ("freshet_compaction_backlog_tablets", 1.0),
+    ] {
+        let risen = after.get(series).context(series)? - before.get(series).unwrap_or(&0.0);
+        ensure!(risen == rise, "{series} rose by {risen}");
+    }
+    for size in [
+        "heap",
+        "heap_limit",
+        "resident",
+        "disk_free",
+        "data",
+        "binlog",
+        "compaction_backlog",
+    ] {
+        ensure!(after[&format!("freshet_{size}_bytes")] > 0.0, "{size}");
+    }
+
+    let backlog = r#"freshet_stream_backlog_records{database="test_0000",stream="s\"\\"}"#;
+    wait_for(cluster, 0, backlog, Some(8.0))?;
+    let stale = r#"freshet_stream_stale{database="test_0000",stream="orphan"}"#;
+    wait_for(cluster, 0, stale, Some(1.0))?;
+    client.execute("PAUSE JOB stuck")?;
+    wait_for(
+        cluster,
+        0,
+        r#"freshet_job_paused{job_name="stuck"}"#,
+        Some(1.0),
+    )?;
+    let failed = client.number("SELECT COUNT(ERROR) FROM information_schema.job_runs")?;
+    ensure!(failed > 0);
+    let failures = r#"freshet_job_failures_total{job_name="stuck"}"#;
+    wait_for(cluster, 0, failures, Some(failed as f64))?;
+
+    let text = fetch(cluster, 0, "/metrics")?.text;
+    let types = text.lines().filter(|line| line.starts_with("# TYPE"));
+    let served: BTreeSet<_> = types.flat_map(metric_names).collect();
+    let documented = MANUAL
+        .lines()
+        .filter(|line| line.starts_with("| `freshet_"));
+    let documented: BTreeSet<_> = documented.flat_map(metric_names).collect();
+    let odd = served.symmetric_difference(&documented).collect_vec();
+    ensure!(
+        odd.is_empty(),
+        "served or documented, but not both: {odd:?}"
+    );
+    for name in metric_names(ALERTS) {
+        ensure!(served.contains(name), "an alert needs {name}");
+    }
+
+    client.execute("DROP STREAM orphan FORCE")?;
+    wait_for(cluster, 0, stale, None)
+}
+
+fn an_outage_shows(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let mut client = database.connect()?;
+    client.execute("CREATE TABLE t (k INT) DISTRIBUTED BY HASH(k) BUCKETS 2")?;
+    let leader = cluster.leader()?;
+    for node in 0..cluster.node_count() {
+        ensure!(fetch(cluster, node, "/api/health")?.http_status == 200);
+        let leads = (node < 3).then_some(f64::from(node == leader));
+        wait_for(cluster, node, "freshet_raft_is_leader", leads)?;
+    }
+    let short = "freshet_under_replicated_tablets";
+    wait_for(cluster, leader, short, Some(0.0))?;
+    cluster.kill(5);
+    wait_for(cluster, leader, short, Some(2.0))?;
+
+    let followers = (0..3).filter(|node| *node != leader).collect_vec();
+    followers.iter().for_each(|node| cluster.kill(*node));
+    wait_for(cluster, leader, "freshet_raft_has_leader", Some(0.0))?;
+    wait_for(cluster, leader, short, None)?;
+    let down = cluster.address(followers[0]);
+    let is_up = format!(r#"freshet_frontend_up{{address="{down}"}}"#);
+    wait_for(cluster, leader, &is_up, Some(0.0))?;
+    let health = fetch(cluster, leader, "/api/health")?;
+    ensure!(
+        health.http_status == 503 && health.text.contains(&down),
+        "{health:?}"
+    );
+    ensure!(fetch(cluster, leader, "/api/live")?.http_status == 200);
+    let console = database
+        .load("t")
+        .at(cluster.ports(leader).http)
+        .look_up("/")?;
+    ensure!(
+        console.http_status == 503 && console.text.contains(&down),
+        "{console:?}"
+    );
+    Ok(())
+}
+
+fn fetch(cluster: &Cluster, node: usize, path: &str) -> Result<LoadReply> {
+    get((Ipv4Addr::LOCALHOST, cluster.ports(node).http).into(), path)
+}
+
+/// By name, with the labels as they are written.
+fn scrape(cluster: &Cluster, node: usize) -> Result<BTreeMap<String, f64>> {
+    let text = fetch(cluster, node, "/metrics")?.text;
+    let samples = text.lines().filter(|line| !line.starts_with('#'));
+    let parse = |line: &str| {
+        let (series, value) = line.rsplit_once(' ').context("no value")?;
+        Ok((series.to_owned(), value.parse()?))
+    };
+    samples.map(parse).collect()
+}
+
+fn wait_for(cluster: &Cluster, node: usize, series: &str, value: Option<f64>) -> Result<()> {
+    wait_until(&format!("{series} is {value:?} on node {node}"), || {
+        let has_come = scrape(cluster, node)?.get(series) == value.as_ref();
+        if !has_come {
+            thread::sleep(SCRAPE_PAUSE);
+        }
+        Ok(has_come)
+    })
+}
+
+fn metric_names(text: &str) -> impl Iterator<Item = &str> {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    words.filter(|word| word.starts_with("freshet_"))
+}
