@@ -187,6 +187,7 @@ fn each_statement(database: &Database) -> Result<()> {
     }
     let version = r#"SELECT MAX(__DORIS_BINLOG_TSO__) FROM binlog("table" = "t")"#;
     let version = scene.root.number(version)?.to_string();
+    scene.expect_denied("LOAD DATA LOCAL INFILE 'rows' INTO TABLE u")?;
     for (needs, sql) in NEEDS {
         let sql = sql.replace("{db}", &database.name);
         let sql = sql
@@ -205,7 +206,6 @@ fn each_statement(database: &Database) -> Result<()> {
         }
         scene.holding(&needs, |scene| scene.user.execute(&sql).map(drop))?;
     }
-    scene.expect_denied("LOAD DATA LOCAL INFILE 'rows' INTO TABLE u")?;
     scene.expect_denied("ALTER SYSTEM DROP FOLLOWER '127.0.0.1:1'")?;
     scene.expect_denied("ALTER SYSTEM DECOMMISSION BACKEND '127.0.0.1:1'")
 }

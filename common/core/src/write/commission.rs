@@ -34,6 +34,8 @@ pub struct Commission {
     pub layout: Layout,
     /// Rows may go only to the layout's partitions.
     pub is_confined: bool,
+    /// The table commits with the write, so no frontend knows of it or of more partitions.
+    pub is_table_new: bool,
 }
 
 /// What a backend needs to carry out commissions.
@@ -67,7 +69,7 @@ impl Commission {
         };
         let placement = LayoutPlacement {
             site: site.clone(),
-            table: target.table,
+            published: (!self.is_table_new).then_some(target.table),
             tablets: self.layout.tablets.clone(),
             addresses: self.layout.addresses.clone(),
         };
@@ -106,7 +108,7 @@ impl Sealed {
 /// Starts from a commission's layout, and asks a frontend for any partition beyond it.
 pub struct LayoutPlacement {
     site: Site,
-    table: TableId,
+    published: Option<TableId>,
     tablets: BTreeMap<TabletId, Destination>,
     addresses: BTreeMap<BackendId, String>,
 }
@@ -124,8 +126,10 @@ impl Placement for LayoutPlacement {
     }
 
     async fn partitions_for(&mut self, tuples: &BTreeSet<Tuple>) -> Result<Vec<Arc<Partition>>> {
-        let frontend = &self.site.frontend;
-        let more = frontend.partitions_for(self.table, tuples).await?;
+        let Some(table) = self.published else {
+            return Ok(Vec::new());
+        };
+        let more = self.site.frontend.partitions_for(table, tuples).await?;
         self.tablets.extend(more.tablets);
         self.addresses.extend(more.addresses);
         Ok(more.partitions)

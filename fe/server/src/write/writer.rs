@@ -100,6 +100,7 @@ impl CatalogPlacement {
             deadline: self.deadline(timeout),
             layout: layout(&self.states[0], self.table.select_partitions(partitions)?),
             is_confined: partitions.is_some(),
+            is_table_new: self.private_changes.is_some(),
         })
     }
 

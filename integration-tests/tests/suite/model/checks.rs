@@ -406,7 +406,7 @@ impl World<'_> {
     }
 
     fn history_start(&self, table: Id) -> Commit {
-self.table(table).earliest().unwrap_or(0)
+        self.table(table).earliest().unwrap_or(0)
     }
 
     fn last_commit_before(&self, table: Id, tso: i64) -> Commit {

@@ -328,7 +328,7 @@ impl World<'_> {
         Binlog {
             before_images: unique && self.chance(0.85),
             turned_on_after: None,
-cleaned_through: None,
+            cleaned_through: None,
         }
     }
 

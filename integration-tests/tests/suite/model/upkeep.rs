@@ -66,6 +66,9 @@ impl World<'_> {
 
     fn set_ttl(&mut self, table: Id, ttl: Duration) -> Result<()> {
         let seconds = ttl.as_secs();
-        self.alter(table, &format!(r#"SET ("binlog.ttl_seconds" = "{seconds}")"#))
+        self.alter(
+            table,
+            &format!(r#"SET ("binlog.ttl_seconds" = "{seconds}")"#),
+        )
     }
 }

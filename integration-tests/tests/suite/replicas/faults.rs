@@ -33,6 +33,13 @@ pub fn a_backend_that_missed_too_much_copies_its_tablets(cluster: &Cluster) -> R
     let workload = workload(&database, 3)?;
     let mut client = database.connect()?;
     client.execute("CREATE TABLE dropped AS SELECT 1 AS k")?;
+    client.execute("FLUSH TABLES")?;
+    let dropped = client.query("SHOW TABLETS FROM dropped")?;
+    let manifests = cluster.data_directory(3).join("be/tablets");
+    let has_manifest = |row: &Vec<String>| manifests.join(format!("{}.manifest", row[0])).exists();
+    wait_until("it has saved the table", || {
+        Ok(dropped.iter().any(has_manifest))
+    })?;
     client.execute(r#"CREATE TABLE sole (k INT) DISTRIBUTED BY HASH (k) BUCKETS 3 PROPERTIES ("replication_num" = "1")"#)?;
     workload.during(|| {
         client.execute("INSERT INTO sole SELECT k FROM accounts")?;
@@ -46,9 +53,8 @@ pub fn a_backend_that_missed_too_much_copies_its_tablets(cluster: &Cluster) -> R
     })?;
     ensure!(cluster.log(3).contains(COPIED));
     client.expect_rows("SELECT count(*) FROM sole", &["40"])?;
-    let manifests = cluster.data_directory(3).join("be/tablets");
-    wait_until("it has only its tablets", || {
-        Ok(fs::read_dir(&manifests)?.count() == 13)
+    wait_until("it has let go of the dropped table", || {
+        Ok(!dropped.iter().any(has_manifest))
     })
 }
 

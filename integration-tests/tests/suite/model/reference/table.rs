@@ -108,7 +108,9 @@ impl Table {
     /// Those that retention has left.
     pub fn kept_records(&self) -> impl Iterator<Item = (Commit, &Record)> {
         let first = self.cleaned_through().unwrap_or(0) + 1;
-        self.partitions.iter().flat_map(move |it| it.records(first..))
+        self.partitions
+            .iter()
+            .flat_map(move |it| it.records(first..))
     }
 
     /// Whether the values that a change replaced can be read.
