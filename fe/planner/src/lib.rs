@@ -17,6 +17,7 @@ mod plan;
 mod planner;
 mod query;
 mod row;
+mod rules;
 mod scope;
 mod seal;
 mod subquery;

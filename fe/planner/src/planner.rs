@@ -4,18 +4,16 @@ use std::sync::Arc;
 
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
-use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::prelude::SessionConfig;
 use freshet_common::Result;
 use freshet_functions::{Clock, SettleCalls};
-use freshet_scan::MeterWindows;
 use sqlparser::ast::Query;
 
 use crate::binder::Binder;
 use crate::error::from_datafusion;
 use crate::scope::Surroundings;
 use crate::seal::bound_plan;
-use crate::{Catalog, Environment, Plan};
+use crate::{Catalog, Environment, Plan, rules};
 
 pub struct Planner {
     runtime: Arc<RuntimeEnv>,
@@ -29,15 +27,11 @@ impl Planner {
     pub fn new(runtime: Arc<RuntimeEnv>) -> Result<Self> {
         let mut config = SessionConfig::new();
         freshet_scan::configure(&mut config);
-        let mut rules = PhysicalOptimizer::new().rules;
-        // Scans take their conditions from the logical plan. Offering them again would inline each
-        // projection on the way, fenced or not, which can double a condition at every step.
-        rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
-        rules.push(Arc::new(MeterWindows));
         let mut template = SessionStateBuilder::new()
             .with_config(config)
             .with_runtime_env(runtime.clone())
-            .with_physical_optimizer_rules(rules)
+            .with_optimizer_rules(rules::logical())
+.with_physical_optimizer_rules(rules::physical())
             .build();
         template
             .register_function_rewrite(Arc::new(SettleCalls))
