@@ -7,7 +7,7 @@
 //! `compact` rewrites files in the background.
 //!
 //! A tablet that lacks a write or is damaged *stalls*, while the others go on. It `recover`s by
-//! fetching the write, or the whole tablet, from a peer as a `parcel`.
+//! fetching the write, or the whole tablet, from a peer as a `parcel`. A `backup` holds parcels too.
 //!
 //! ```text
 //! identity               the backend's id, and its cluster's
@@ -21,6 +21,7 @@
 //! from the log and follows the feed from the last checkpoint.
 
 mod audit;
+mod backup;
 mod check;
 mod checkpoint;
 mod compact;

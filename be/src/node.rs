@@ -12,7 +12,7 @@ use freshet_common::link::Link;
 use freshet_common::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use freshet_common::settings::Settings;
 use freshet_common::upkeep::{Compaction, Weighing, Weight};
-use freshet_common::{BackendId, ClusterId, ErrorKind, Result, TabletId, WriteId, bail};
+use freshet_common::{BackendId, ClusterId, ErrorKind, Result, TabletId, Tso, WriteId, bail};
 use futures::stream::BoxStream;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -215,6 +215,10 @@ impl Backend for Node {
 
     async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel> {
         parcel::send(&self.storage, tablet, lack).await
+    }
+
+    async fn install(&self, tablet: TabletId, since: Tso, parcel: Parcel) -> Result<()> {
+        self.storage.restore(tablet, since, parcel).await
     }
 
     async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {

@@ -1,4 +1,4 @@
-//! Writes and whole tablets on their way from one backend to another.
+//! Writes and whole tablets on their way from one backend to another, or through a backup.
 //!
 //! The first chunk is a checksummed label: the contents, with a number in place of each segment,
 //! and the segments that were in memory. The files follow in order, byte for byte, and both ends
@@ -23,7 +23,7 @@ use crate::storage::Storage;
 use crate::tablet::{Manifest, Shares, State};
 
 const LABEL: Format = Format {
-    name: "parcel from a peer",
+    name: "parcel's label",
     tag: *b"FPAR",
     version: 1,
 };
@@ -45,11 +45,12 @@ pub async fn send(storage: &Arc<Storage>, tablet: TabletId, lack: Lack) -> Resul
     match lack {
         Lack::Version(version) => {
             let state = storage.state_at(tablet, version).await?;
-            let pack = move || {
-                let manifest = Manifest::of(&state, |segment| packer.number(segment));
-                packer.seal(manifest)
-            };
-            spawn_blocking(pack).await?
+            spawn_blocking(move || packer.seal_tablet(&state)).await?
+        }
+        Lack::Cut(cut) => {
+            let state = storage.state_at(tablet, cut.version).await?;
+            let pack = move |storage: &Storage| packer.seal_tablet(&storage.cut(&state, cut)?);
+            storage.attempt(pack).await
         }
         Lack::Writes(ids) => {
             let storage = Arc::clone(storage);
@@ -102,6 +103,11 @@ impl Packer {
             Some(name) => *self.numbers_of_files.entry(name.id).or_insert_with(add),
             None => add(),
         }
+    }
+
+    fn seal_tablet(mut self, state: &State) -> Result<Parcel> {
+        let manifest = Manifest::of(state, |segment| self.number(segment));
+        self.seal(manifest)
     }
 
     fn seal(self, contents: impl Serialize) -> Result<Parcel> {

@@ -176,6 +176,15 @@ impl Storage {
         tablet.enqueue(job).then(|| Arc::clone(&tablet))
     }
 
+    /// Gives a tablet that no feed entry has named, and that those up to `tso` will not drop.
+    pub fn claim(self: &Arc<Self>, id: TabletId, tso: Tso) -> Option<Arc<Tablet>> {
+        let task = Task::Reach(Tso::ZERO);
+        if let Some(idle) = self.enqueue(id, Job { tso, task }) {
+            self.work(idle);
+        }
+        self.tablet(id)
+    }
+
     /// Runs a tablet's worker. Readers wait for its state, and a failure is a fault.
     pub fn work(self: &Arc<Self>, tablet: Arc<Tablet>) {
         drop(self.spawn(move |storage| {

@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tonic::{Code, Response, Status};
 
+use crate::backup;
 use crate::cli::{Admin, AdminCommand};
 
 pub async fn run(admin: Admin) -> Result<()> {
@@ -58,6 +59,14 @@ pub async fn run(admin: Admin) -> Result<()> {
                 };
                 printer.write(&serde_json::to_value(step)?, |_| text + "\n")?;
             }
+        }
+        AdminCommand::Backup { url } => {
+            let saved = backup::save(client, &url, |status| printer.error(&status)).await;
+            printer.show(&saved.with_context(|| format!("no backup was made in {url}"))?)?;
+        }
+        AdminCommand::Restore { url } => {
+            let restored = backup::restore(client, &url, |status| printer.error(&status)).await;
+            printer.show(&restored.with_context(|| format!("cannot restore {url}"))?)?;
         }
         AdminCommand::Check { table } => {
             if !printer
@@ -106,8 +115,11 @@ struct Printer {
 impl Printer {
     fn print<T: Serialize>(&self, reply: Result<Response<T>, Status>) -> Result<T> {
         let reply = reply.map_err(|status| self.error(&status))?.into_inner();
-        self.write(&serde_json::to_value(&reply)?, as_text)?;
-        Ok(reply)
+        self.show(&reply).map(|()| reply)
+    }
+
+    fn show(&self, message: &impl Serialize) -> Result<()> {
+        self.write(&serde_json::to_value(message)?, as_text)
     }
 
     fn write(&self, message: &Value, as_text: impl FnOnce(&Value) -> String) -> Result<()> {

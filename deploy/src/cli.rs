@@ -202,6 +202,22 @@ pub enum AdminCommand {
         #[arg(value_name = "DB.TABLE", value_parser = table_name)]
         table: TableName,
     },
+    /// Copy the whole cluster, as of one moment, to a folder on this machine or to S3
+    #[command(after_help = "Examples:
+  freshet admin backup /backups/monday
+  freshet admin backup s3://backups/monday")]
+    Backup {
+        /// A folder, or s3://BUCKET/PREFIX with the AWS_* variables set
+        url: String,
+    },
+    /// Fill an empty cluster, of any size, from a backup
+    #[command(after_help = "Examples:
+  freshet admin restore /backups/monday
+  freshet admin restore s3://backups/monday")]
+    Restore {
+        /// A folder on this machine, or s3://BUCKET/PREFIX with the AWS_* variables set
+        url: String,
+    },
 }
 
 fn table_name(text: &str) -> Result<TableName, &'static str> {

@@ -1,6 +1,7 @@
 //! The `freshet` program: its command line, its configuration, and the nodes that it starts.
 
 mod admin;
+mod backup;
 mod cli;
 mod config;
 mod demo;
@@ -55,7 +56,8 @@ fn run(command: Command) -> Result<()> {
         }),
         Command::Admin(admin) => until_signal(async |interrupt| {
             let outcome = interrupt.run_until_cancelled(admin::run(admin)).await;
-            outcome.context("interrupted; what was already started goes on")?
+            outcome
+                .context("interrupted; what was started goes on, except a backup or a restore")?
         }),
         Command::Load(load) => load::run(&load),
         Command::Tail(tail) => until_signal(async |interrupt| {

@@ -16,6 +16,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
+use freshet_common::backend::Window;
 use freshet_common::replica::Health;
 use freshet_common::upkeep::Compaction;
 use freshet_common::{ColumnId, Result, bail, memory};
@@ -175,7 +176,11 @@ impl Storage {
                 Rewritten::Parts(parts, copies)
             }
             Inputs::Runs(runs) => {
-                let copies = rewriter.records(&runs, state.cleaned)?;
+                let kept = Window {
+                    after: state.cleaned,
+                    ..Window::ALL
+                };
+                let copies = rewriter.records(&runs, kept)?;
                 Rewritten::Runs(runs, copies)
             }
         };

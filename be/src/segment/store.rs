@@ -232,20 +232,24 @@ impl SegmentFile {
             io::ErrorKind::NotFound => error!(Damaged, "segment file {path} is missing"),
             _ => Error::io(&path, cause),
         })?;
-        let (expected, tag) = (self.name.checksum, tag(self.name.is_compressed));
-        let version = bytes
-            .strip_suffix(&expected.to_le_bytes())
-            .filter(|body| crc32fast::hash(body) == expected)
+        let damaged = || error!(Damaged, "segment file {path} is damaged: wrong checksum");
+        let (body, checksum) = bytes.split_last_chunk().ok_or_else(damaged)?;
+        let checksum = u32::from_le_bytes(*checksum);
+        let version = Some(body)
+            .filter(|body| crc32fast::hash(body) == checksum)
             .and_then(|body| body.split_last_chunk())
-            .and_then(|(body, version)| body.ends_with(&tag).then_some(*version))
-            .ok_or_else(|| error!(Damaged, "segment file {path} is damaged: wrong checksum"))?;
-        let version = u32::from_le_bytes(version);
+            .filter(|(body, _)| body.ends_with(&tag(self.name.is_compressed)))
+            .map(|(_, version)| u32::from_le_bytes(*version))
+            .ok_or_else(damaged)?;
         if version > VERSION {
             bail!(
                 Unsupported,
                 "segment file {path} has format version {version}, but this build reads up to \
-                 {VERSION}"
+                 {VERSION}: it was written by a newer Freshet"
             );
+        }
+        if checksum != self.name.checksum {
+            return Err(damaged());
         }
         Ok(bytes)
     }

@@ -3,6 +3,7 @@
 //! All of a tablet's segments in memory have its present columns, so a merge only copies rows.
 
 use arrow::array::RecordBatch;
+use freshet_common::backend::Window;
 use freshet_common::schema::TableSchema;
 use freshet_common::{ColumnId, Result, Tso};
 
@@ -81,6 +82,6 @@ impl Mergeable for RecordRun {
     }
 
     fn merge(runs: &[Self], rewriter: &mut Rewriter) -> Result<Vec<Self>> {
-        rewriter.records(runs, Tso::ZERO)
+        rewriter.records(runs, Window::ALL)
     }
 }

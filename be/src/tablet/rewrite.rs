@@ -86,12 +86,8 @@ impl Rewriter<'_> {
         Ok(Copies { parts, moves })
     }
 
-    /// Leaves out the records up to `cleaned`.
-    pub fn records(&mut self, inputs: &[RecordRun], cleaned: Tso) -> Result<Vec<RecordRun>> {
-        let kept = Window {
-            after: cleaned,
-            ..Window::ALL
-        };
+    /// Leaves out the records that are outside the window.
+    pub fn records(&mut self, inputs: &[RecordRun], kept: Window) -> Result<Vec<RecordRun>> {
         let reader = RecordReader::new(inputs, kept)?;
         let (sources, keys) = (reader.sources.clone(), reader.keys(self.schema)?);
         let searched: Vec<_> = self.schema.keys().iter().map(|key| key.id).collect();

@@ -48,6 +48,10 @@ pub trait Backend: Send + Sync {
     /// Sends a peer what its replica of a tablet lacks.
     async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel>;
 
+    /// Durably makes a tablet of the parcel that was fetched for a cut. The backend keeps it unless
+    /// a feed entry after `since` drops it.
+    async fn install(&self, tablet: TabletId, since: Tso, parcel: Parcel) -> Result<()>;
+
     /// Returns those of the shares that it holds durably, and starts to fetch the rest from peers.
     async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>>;
 

@@ -40,7 +40,8 @@ impl Format {
         if version > self.version {
             bail!(
                 Unsupported,
-                "the {name} has format version {version}, but this build reads up to {}",
+                "the {name} has format version {version}, but this build reads up to {}: it was \
+                 written by a newer Freshet",
                 self.version
             );
         }

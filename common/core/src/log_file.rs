@@ -18,6 +18,7 @@ use raft_log::api::raft_log_writer::RaftLogWriter;
 use raft_log::codeq::OffsetSize;
 use raft_log::{Config, Dump, DumpApi, RaftLog, Types, chunked_wal};
 
+use crate::ErrorKind;
 use crate::durable::{self, Format};
 
 const MARK: Format = Format {
@@ -101,9 +102,14 @@ fn read_mark(path: &Path) -> io::Result<u64> {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(0),
         bytes => bytes?,
     };
-    let digits = MARK.decode::<String>(&bytes);
-    let digits = digits.inspect_err(|cause| tracing::warn!("{}: {cause}", path.display()));
-    Ok(digits.map_or(0, |digits| digits.parse().unwrap_or(0)))
+    match MARK.decode::<String>(&bytes) {
+        Ok(digits) => Ok(digits.parse().unwrap_or(0)),
+        Err(newer) if newer.kind == ErrorKind::Unsupported => Err(io::Error::other(newer)),
+        Err(cause) => {
+            tracing::warn!("{}: {cause}", path.display());
+            Ok(0)
+        }
+    }
 }
 
 fn cut_torn_tail<T: Types>(

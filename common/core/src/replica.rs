@@ -26,6 +26,17 @@ pub enum Lack {
     Writes(Vec<WriteId>),
     /// The whole tablet, at this version or a later one.
     Version(Tso),
+    /// The whole tablet as a snapshot has it, for a backup.
+    Cut(Cut),
+}
+
+/// A tablet as it stands in a snapshot that the caller holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cut {
+    pub version: Tso,
+    pub schema: Arc<TableSchema>,
+    /// Retention has taken the records up to this.
+    pub cleaned: Tso,
 }
 
 /// One tablet's part of a two-phase load that waits for its decision.

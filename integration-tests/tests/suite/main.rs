@@ -2,11 +2,13 @@
 
 mod access;
 mod admin;
+mod backup;
 mod cancelling;
 mod concurrency;
 mod errors;
 #[cfg(target_os = "linux")]
 mod faults;
+mod formats;
 mod frontends;
 #[cfg(target_os = "linux")]
 mod kubernetes;
@@ -60,6 +62,8 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(loading::fault_trials());
     trials.extend(stages::trials());
     trials.extend(storage::trials());
+    trials.extend(backup::trials());
+    trials.extend(formats::trials());
     trials.extend(memory::trials());
     trials.extend(access::trials(&shared[0], &shared[1]));
     trials.extend(tls::trials());

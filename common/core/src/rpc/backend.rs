@@ -10,6 +10,7 @@ use freshet_proto as proto;
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 use proto::backend_client::BackendClient;
+use proto::install_request::{Header as InstallHeader, Part as InstallPart};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::backend_messages::{
@@ -33,7 +34,7 @@ use crate::count::{Census, Count};
 use crate::link::Link;
 use crate::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
 use crate::upkeep::{Compaction, Weighing, Weight};
-use crate::{BackendId, Error, Result, TabletId, WriteId, bail};
+use crate::{BackendId, Error, Result, TabletId, Tso, WriteId, bail};
 
 /// A backend that lost its disk comes back under a new id, perhaps at the same address. It must
 /// not be counted as holding what is sent to the old one, so each call names the one it is for.
@@ -81,7 +82,7 @@ impl Backend for RemoteBackend {
 
     async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()> {
         let messages = stream::iter([encode_header(&write)]).chain(parts.map(encode_part));
-        let messages = self.request(StageRequests(messages.boxed()));
+        let messages = self.request(Requests(messages.boxed()));
         self.reply(self.client.clone().stage(messages).await)
             .map(drop)
     }
@@ -137,6 +138,20 @@ impl Backend for RemoteBackend {
         Ok(chunks.map_ok(|chunk| chunk.bytes).boxed())
     }
 
+    async fn install(&self, tablet: TabletId, since: Tso, parcel: Parcel) -> Result<()> {
+        let header = InstallPart::Header(InstallHeader {
+            tablet: tablet.0,
+            since: since.0,
+        });
+        // A parcel that fails is cut short, which the backend refuses.
+        let chunks = parcel.scan((), |(), chunk| ready(chunk.ok().map(InstallPart::Chunk)));
+        let parts = stream::iter([header]).chain(chunks);
+        let messages = parts.map(|part| proto::InstallRequest { part: Some(part) });
+        let messages = self.request(Requests(messages.boxed()));
+        self.reply(self.client.clone().install(messages).await)
+            .map(drop)
+    }
+
     async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
         let request = self.request(encode_shares(shares));
         let reply = self.reply(self.client.clone().carry(request).await);
@@ -170,10 +185,10 @@ impl Backend for RemoteBackend {
 }
 
 /// Hides the boxed stream's lifetime, with which rustc cannot prove that the call is `Send`.
-struct StageRequests(BoxStream<'static, proto::StageRequest>);
+struct Requests<T>(BoxStream<'static, T>);
 
-impl Stream for StageRequests {
-    type Item = proto::StageRequest;
+impl<T> Stream for Requests<T> {
+    type Item = T;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.0.poll_next_unpin(context)
@@ -260,6 +275,26 @@ impl proto::backend_server::Backend for Service {
         let parcel = self.0.fetch(tablet, lack).await?;
         let chunks = parcel.map_ok(|bytes| proto::Chunk { bytes }).err_into();
         Ok(Response::new(chunks.boxed()))
+    }
+
+    async fn install(
+        &self,
+        request: Request<Streaming<proto::InstallRequest>>,
+    ) -> Reply<proto::Done> {
+        let mut messages = self.accept(request)?;
+        let header = match required(messages.message().await?)?.part {
+            Some(InstallPart::Header(header)) => Some(header),
+            _ => None,
+        };
+        let header = required(header)?;
+        let parcel = messages.map(|message| match message.map(|message| message.part) {
+            Ok(Some(InstallPart::Chunk(chunk))) => Ok(chunk),
+            Ok(_) => required(None),
+            Err(status) => Err(error_from("the frontend", &status)),
+        });
+        let (tablet, since) = (TabletId(header.tablet), Tso(header.since));
+        self.0.install(tablet, since, parcel.boxed()).await?;
+        Ok(Response::new(proto::Done {}))
     }
 
     async fn carry(&self, request: Request<proto::PreparedShares>) -> Reply<proto::PreparedShares> {

@@ -4,7 +4,7 @@ use freshet_proto as proto;
 use proto::fetch_request::Lack as LackMessage;
 
 use super::encoding::{decode, decode_writes, encode, encode_writes, required};
-use crate::replica::{Audit, Digest, Health, Lack, PreparedShare, ReplicaReport, Report, Sum};
+use crate::replica::{Audit, Cut, Digest, Health, Lack, PreparedShare, ReplicaReport, Report, Sum};
 use crate::{Error, ErrorKind, Result, TabletId, Tso, WriteId};
 
 pub fn encode_fetch(tablet: TabletId, lack: &Lack) -> proto::FetchRequest {
@@ -13,6 +13,11 @@ pub fn encode_fetch(tablet: TabletId, lack: &Lack) -> proto::FetchRequest {
             ids: encode_writes(writes),
         }),
         Lack::Version(version) => LackMessage::Version(version.0),
+        Lack::Cut(cut) => LackMessage::Cut(proto::Cut {
+            version: cut.version.0,
+            schema: encode(&cut.schema),
+            cleaned: cut.cleaned.0,
+        }),
     };
     proto::FetchRequest {
         tablet: tablet.0,
@@ -24,6 +29,11 @@ pub fn decode_fetch(message: proto::FetchRequest) -> Result<(TabletId, Lack)> {
     let lack = match required(message.lack)? {
         LackMessage::Writes(writes) => Lack::Writes(decode_writes(writes.ids)),
         LackMessage::Version(version) => Lack::Version(Tso(version)),
+        LackMessage::Cut(cut) => Lack::Cut(Cut {
+            version: Tso(cut.version),
+            schema: decode(&cut.schema)?,
+            cleaned: Tso(cut.cleaned),
+        }),
     };
     Ok((TabletId(message.tablet), lack))
 }

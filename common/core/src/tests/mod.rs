@@ -154,6 +154,10 @@ impl Backend for Fake {
         Err(error!(Invalid, "no replica would answer this"))
     }
 
+    async fn install(&self, _: TabletId, _: Tso, _: Parcel) -> Result<()> {
+        pending().await
+    }
+
     async fn carry(&self, _: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
         pending().await
     }

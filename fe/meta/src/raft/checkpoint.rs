@@ -1,7 +1,7 @@
 //! A recent copy of the applied state in sled, so that start-up replays little of the log.
 //!
 //! A thread writes it behind the commits, in atomic batches. sled does not reliably sync, so
-//! nothing depends on it: a crash may leave it old, and one that cannot be read is started afresh.
+//! nothing depends on it: a crash may leave it old, and one that is damaged is started afresh.
 //! The head record carries a digest of all the others, which exposes any that were lost or changed.
 
 use std::path::Path;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use std::{fs, panic, thread};
 
 use freshet_common::durable::Format;
-use freshet_common::{Error, Result, bail};
+use freshet_common::{Error, ErrorKind, Result, bail};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
@@ -56,6 +56,10 @@ impl Checkpoint {
         let read = panic::catch_unwind(|| Self::read(path));
         read.unwrap_or_else(|_| Err(Error::internal("sled panicked")))
             .or_else(|cause| {
+                // A newer build has run here, and this one may never read the entries that it wrote.
+                if cause.kind == ErrorKind::Unsupported {
+                    bail!(Unsupported, "{}: {cause}", path.display());
+                }
                 tracing::warn!(
                     "rebuilding {} from the snapshot and the log: {cause}",
                     path.display()

@@ -19,7 +19,7 @@ use super::calls::{Done, Errand, Miss};
 use super::peers::GREETING_INTERVAL;
 use super::types::{NodeId, Submission, Types};
 use super::{Meta, unavailable};
-use crate::{Command, Outcome, Proposal, ProposalId};
+use crate::{Command, Outcome, Proposal, ProposalId, RestoreStep};
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -291,6 +291,8 @@ impl Errand {
         match self {
             Self::Propose { command, .. } => match command {
                 Command::Tick | Command::Clean(_) | Command::ReserveIds { .. } => None,
+                Command::Restore(_, RestoreStep::Finish) => Some("restore"),
+                Command::BeginRestore { .. } | Command::Restore(..) => None,
                 _ => Some("commit"),
             },
             Self::Remove(_) => Some("removal"),

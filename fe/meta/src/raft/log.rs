@@ -28,7 +28,7 @@ use super::types::{Entry, LogId, NodeId, Types, Vote};
 
 const ENTRY: Format = Format {
     name: "metadata log entry",
-    tag: *b"FLOG",
+    tag: *b"FENT",
     version: 1,
 };
 

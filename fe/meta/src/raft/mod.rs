@@ -45,6 +45,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use freshet_common::settings::Settings;
 use freshet_common::{Error, Result, durable, error};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
@@ -71,7 +72,6 @@ pub use self::turns::Turn;
 use self::types::{Members, NodeId, Types};
 use crate::State;
 
-const ENTRIES_PER_SNAPSHOT: u64 = 30_000;
 /// Lets a frontend that is asked to remove itself answer before it stops.
 const REMOVAL_GRACE: Duration = Duration::from_secs(1);
 
@@ -101,8 +101,8 @@ pub struct Meta {
 
 impl Meta {
     /// Opens this frontend's files and starts Raft. [`Self::enter`] comes next.
-    pub async fn open(directory: &Path, place: Place) -> Result<Arc<Self>> {
-        Self::open_with(directory, place, config()).await
+    pub async fn open(directory: &Path, place: Place, settings: &Settings) -> Result<Arc<Self>> {
+        Self::open_with(directory, place, config(settings)).await
     }
 
     /// A hint, since it may be out of date by the time that it is acted on.
@@ -227,7 +227,7 @@ impl Meta {
     }
 }
 
-fn config() -> Config {
+fn config(settings: &Settings) -> Config {
     Config {
         cluster_name: "freshet".into(),
         // In milliseconds. A follower stands once it has not heard the leader for the longest
@@ -241,7 +241,7 @@ fn config() -> Config {
         // A leader that resumed its term would not know what it had committed, and could serve
         // stale reads.
         enable_leader_restore: Some(false),
-        snapshot_policy: SnapshotPolicy::LogsSinceLast(ENTRIES_PER_SNAPSHOT),
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(settings.entries_per_snapshot),
         max_in_snapshot_log_to_keep: 5_000,
         ..Config::default()
     }

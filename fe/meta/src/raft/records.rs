@@ -60,6 +60,7 @@ maps! {
     20 => jobs,
     21 => job_progress,
     22 => job_runs,
+    23 => restored_items,
     32 => outcomes,
 }
 

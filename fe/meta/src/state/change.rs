@@ -17,6 +17,7 @@ use super::{
 
 impl State {
     pub(super) fn change(&mut self, change: &Change) -> Result<()> {
+        self.check_not_restoring()?;
         match change {
             Change::CreateDatabase { id, name } => {
                 if self.databases.insert(name.clone(), *id).is_some() {

@@ -58,6 +58,12 @@ pub enum Command {
     AbortLoad(Arc<Load>),
     /// Notes that a job's run failed. If its commit is still on its way, that will be refused.
     FailRun(Ticket, Failure),
+    /// Takes a TSO above `after`, the backup's. An earlier restore that is under way is given up.
+    BeginRestore {
+        after: Tso,
+    },
+    /// A step of the restore that began at this TSO.
+    Restore(Tso, super::RestoreStep),
     /// Drops the labels and the loads that have expired.
     ForgetLabels,
     /// Only takes a TSO.

@@ -69,9 +69,7 @@ impl State {
     /// A backend may have been sent any part of these entries, so what stands for a run of commits
     /// takes the place of the last.
     pub(super) fn condense_feed(&mut self, backend: BackendId, through: Tso) {
-        let tablets = self.tablets.iter();
-        let kept = tablets.filter(|(_, tablet)| tablet.is_on(backend));
-        let kept: BTreeSet<_> = kept.map(|(id, _)| *id).collect();
+        let kept: BTreeSet<_> = self.tablets_on(backend).collect();
         let old = self.feed_between(backend, Tso::ZERO, through);
         let old: Vec<_> = old.cloned().collect();
         // From the newest back: the tablets whose next step is a copy, which covers earlier ones.

@@ -34,9 +34,9 @@ pub enum LoadCommit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct DecidedLoad {
-    database: DatabaseId,
-    table: TableId,
+pub struct DecidedLoad {
+    pub(super) database: DatabaseId,
+    pub(super) table: TableId,
     is_committed: bool,
     kept_until: Tso,
 }
@@ -200,7 +200,7 @@ impl State {
     }
 
     /// It also frees the label, if the load has it.
-    fn decide(&mut self, load: &Load, is_committed: bool) {
+    pub(super) fn decide(&mut self, load: &Load, is_committed: bool) {
         let Load { label, write, .. } = load;
         self.prepared_loads.remove(&write.id);
         if let Some(used) = self.labels.get_mut(&(label.database, label.name.clone()))

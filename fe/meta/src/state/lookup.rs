@@ -103,6 +103,11 @@ impl State {
         self.tablets.iter().map(|(id, tablet)| (*id, tablet))
     }
 
+    pub(super) fn tablets_on(&self, backend: BackendId) -> impl Iterator<Item = TabletId> {
+        let tablets = self.tablets();
+        tablets.filter_map(move |(id, tablet)| tablet.is_on(backend).then_some(id))
+    }
+
     /// How many replicas one of this state's tablets should have.
     pub fn replicas_wanted(&self, tablet: &Tablet) -> usize {
         self.tables[&tablet.table].definition.replicas

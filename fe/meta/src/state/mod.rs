@@ -5,6 +5,7 @@
 //! a clone is the snapshot that a statement reads.
 
 mod accounts;
+mod backup;
 mod catalog;
 mod change;
 mod command;
@@ -22,6 +23,9 @@ mod outcomes;
 mod repair;
 #[cfg(test)]
 mod repair_tests;
+mod restore;
+#[cfg(test)]
+mod restore_tests;
 mod retention;
 mod seek;
 mod stream;
@@ -41,12 +45,14 @@ use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 pub use accounts::*;
+pub use backup::Item;
 pub use catalog::*;
 pub use command::*;
 pub use jobs::*;
 pub use loads::*;
 pub use moves::*;
 pub(crate) use outcomes::ProposalId;
+pub use restore::RestoreStep;
 pub use retention::Cleaning;
 pub use seek::*;
 pub use stream::*;
@@ -74,6 +80,8 @@ pub struct State {
     pub(crate) job_runs: OrdMap<(String, u64), Arc<Run>>,
     /// The entries that each backend has not yet called durable.
     pub(crate) feed: OrdMap<(BackendId, Tso), Arc<FeedEntry>>,
+    /// What the restore that is under way will put in the catalog, by when it was staged.
+    pub(crate) restored_items: OrdMap<Tso, Arc<[Item]>>,
     /// What came of the proposals that may still be sent again.
     pub(crate) outcomes: OrdMap<ProposalId, Result<Outcome>>,
 }
@@ -83,6 +91,9 @@ pub(crate) struct Counters {
     cluster: Option<ClusterId>,
     last_tso: Tso,
     last_id: u64,
+    /// When the restore that is under way began, which also names it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    restoring: Option<Tso>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,7 +106,7 @@ pub struct BackendEntry {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct LabelUse {
+pub struct LabelUse {
     write: WriteId,
     expires: Tso,
 }
@@ -155,6 +166,8 @@ impl State {
             Command::AbortLoad(load) => self.abort_load(load)?,
             Command::FailRun(ticket, failure) => self.end_run(ticket, Err(failure))?,
             Command::Clean(cleaning) => return self.clean(cleaning),
+            Command::BeginRestore { after } => return self.begin_restore(*after),
+            Command::Restore(since, step) => self.go_on_restoring(*since, step)?,
             Command::ForgetLabels => self.forget_expired_loads(),
             Command::Tick => {}
         }

@@ -122,7 +122,8 @@ impl State {
     pub(super) fn take_step(&mut self, step: Step) {
         let id = match step {
             Step::CondenseFeed { backend, through } => {
-                if self.backends.contains_key(&backend) {
+                // It drops the tablets that the catalog lacks, as it does those of a restore.
+                if self.backends.contains_key(&backend) && self.restoring().is_none() {
                     self.condense_feed(backend, through);
                 }
                 return;

@@ -103,7 +103,7 @@ pub(crate) fn write(holders: &[u64]) -> Commit {
     }
 }
 
-fn consume(through: Tso) -> Commit {
+pub(super) fn consume(through: Tso) -> Commit {
     let step = OffsetMove {
         partition: PARTITION,
         from: Position::Start,
@@ -121,7 +121,7 @@ fn consume(through: Tso) -> Commit {
     }
 }
 
-fn new_state() -> State {
+pub(super) fn new_state() -> State {
     let mut state = State::default();
     for command in set_up() {
         state
@@ -134,7 +134,7 @@ fn new_state() -> State {
     state
 }
 
-fn accepted(state: &mut State, commit: Commit) -> Tso {
+pub(super) fn accepted(state: &mut State, commit: Commit) -> Tso {
     match state.apply(&Proposal {
         clock: Tso::ZERO,
         command: Command::Commit(commit),

@@ -4,19 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_common::{Error, Result};
+use freshet_common::{Error, Result, rpc};
 use freshet_meta::{State, Table};
 use freshet_proto::admin::admin_server::{Admin, AdminServer};
 use freshet_proto::admin::{
-    self, Backend, ClusterStatus, Draining, Frontend, Frontends, KillRequest, Killed, NodeAddress,
-    Problems, Replica, Replicas, StatusRequest, StreamOffset, StreamOffsets, StreamsRequest,
-    TableName,
+    self, Backend, BackupPart, BackupRequest, ClusterStatus, Draining, Frontend, Frontends,
+    KillRequest, Killed, NodeAddress, Problems, Replica, Replicas, RestoreRequest, Restored,
+    StatusRequest, StreamOffset, StreamOffsets, StreamsRequest, TableName,
 };
 use freshet_syntax::Name;
-use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use tonic::service::Routes;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 use tonic_reflection::server::Builder;
 
 use super::Node;
@@ -32,9 +32,10 @@ impl Node {
     pub(super) fn add_admin_routes(self: &Arc<Self>, routes: Routes) -> Result<Routes> {
         let reflection =
             || Builder::configure().register_encoded_file_descriptor_set(admin::DESCRIPTORS);
+        let admin = AdminServer::new(Service(self.clone()));
         // Many clients still speak only the older version.
         Ok(routes
-            .add_service(AdminServer::new(Service(self.clone())))
+            .add_service(admin.max_decoding_message_size(rpc::MESSAGE_BYTES_MAX))
             .add_service(reflection().build_v1().map_err(Error::internal)?)
             .add_service(reflection().build_v1alpha().map_err(Error::internal)?))
     }
@@ -70,6 +71,7 @@ impl Node {
 
 #[async_trait]
 impl Admin for Service {
+    type BackupStream = BoxStream<'static, Result<BackupPart, Status>>;
     type DecommissionStream = BoxStream<'static, Result<Draining, Status>>;
 
     async fn status(&self, _: Request<StatusRequest>) -> Reply<ClusterStatus> {
@@ -156,6 +158,16 @@ impl Admin for Service {
             }
         });
         Ok(Response::new(progress.boxed()))
+    }
+
+    async fn backup(&self, _: Request<BackupRequest>) -> Reply<Self::BackupStream> {
+        Ok(Response::new(self.0.back_up().await?.err_into().boxed()))
+    }
+
+    async fn restore(&self, request: Request<Streaming<RestoreRequest>>) -> Reply<Restored> {
+        let pieces = request.into_inner().map_ok(|request| request.piece);
+        let pieces = pieces.map_err(|status| rpc::error_from("the backup's sender", &status));
+        Ok(Response::new(self.0.restore(pieces.boxed()).await?))
     }
 
     async fn kill(&self, request: Request<KillRequest>) -> Reply<Killed> {

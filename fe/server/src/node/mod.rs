@@ -3,12 +3,14 @@
 mod admin;
 mod backends;
 mod backlogs;
+mod backup;
 mod connections;
 mod feed;
 mod metrics;
 mod placement;
 mod repair;
 mod replicas;
+mod restore;
 mod retention;
 mod servers;
 mod wakers;
@@ -57,7 +59,7 @@ impl Node {
     pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Arc<Self>> {
         let credentials = place.credentials.clone();
         let expects_root_password = place.root_password.is_some();
-        let meta = Meta::open(directory, place).await?;
+        let meta = Meta::open(directory, place, settings).await?;
         let backends = backends::Backends::new(&meta, &credentials);
         Ok(Arc::new(Self {
             settings: settings.clone(),

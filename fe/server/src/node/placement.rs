@@ -105,7 +105,12 @@ impl Node {
 }
 
 /// The backends of a statement's `nth` tablet. The first serves its reads, so that takes turns too.
-fn spread(live: &[BackendId], dead: &[BackendId], copies: usize, nth: usize) -> Vec<BackendId> {
+pub(super) fn spread(
+    live: &[BackendId],
+    dead: &[BackendId],
+    copies: usize,
+    nth: usize,
+) -> Vec<BackendId> {
     let deal = |backends: &[BackendId], count: usize| -> Vec<_> {
         let start = (nth * count).checked_rem(backends.len()).unwrap_or(0);
         let round = backends.iter().cycle().skip(start);

@@ -64,6 +64,7 @@ impl Node {
             () = self.wakers.keep_waking(&self.meta) => unreachable!("waking has no end"),
             () = self.keep_cleaning() => unreachable!("retention has no end"),
             () = self.keep_sampling() => unreachable!("sampling has no end"),
+            () = self.keep_watching_restores() => unreachable!("watching has no end"),
             () = self.keep_house() => unreachable!("housekeeping has no end"),
         };
         self.meta.shutdown().await

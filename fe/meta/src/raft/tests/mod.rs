@@ -15,7 +15,7 @@ const DEADLINE: Duration = Duration::from_secs(60);
 fn purging_config() -> Config {
     Config {
         max_in_snapshot_log_to_keep: 0,
-        ..config()
+        ..config(&Default::default())
     }
 }
 

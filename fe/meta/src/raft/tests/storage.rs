@@ -401,7 +401,7 @@ async fn a_directory_has_one_user_whose_address_may_change() {
     assert!(try_open(directory.path()).await.is_err());
     close(meta).await;
 
-    let meta = Meta::open(directory.path(), at("127.0.0.1:2"))
+    let meta = Meta::open(directory.path(), at("127.0.0.1:2"), &Default::default())
         .await
         .unwrap();
     let members = meta

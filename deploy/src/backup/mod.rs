@@ -1,0 +1,191 @@
+//! `freshet admin backup` and `restore`: moving a backup's pieces between a frontend and a store.
+//!
+//! The pieces are packed into numbered parts. The manifest is written once every part is durable, so
+//! a backup without one is incomplete. Parts carry their backup's random id, so two that are made in
+//! one place never mix.
+
+mod progress;
+mod store;
+
+use std::mem;
+use std::pin::pin;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use freshet_common::durable::Format;
+use freshet_common::rpc::Channel;
+use freshet_proto::admin::admin_client::AdminClient;
+use freshet_proto::admin::{BackupRequest, RestoreRequest, Restored};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Code, Status};
+
+use progress::Progress;
+use store::Store;
+
+const MANIFEST: Format = Format {
+    name: "backup's manifest",
+    tag: *b"FBAK",
+    version: 1,
+};
+const PART: Format = Format {
+    name: "backup's part",
+    tag: *b"FBPT",
+    version: 1,
+};
+const MANIFEST_NAME: &str = "backup.manifest";
+/// A part ends with the piece that brings it to this size.
+const PART_BYTES: usize = 8 << 20;
+const PARALLEL_PARTS_MAX: usize = 4;
+const PARALLEL_LOOKUPS_MAX: usize = 16;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Manifest {
+    id: String,
+    tso: i64,
+    parts: u64,
+    bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Part {
+    /// That of its file, which tells if files have been mixed up.
+    name: String,
+    pieces: Vec<Bytes>,
+}
+
+impl Manifest {
+    fn part_name(&self, number: u64) -> String {
+        format!("{}-{number:06}.part", self.id)
+    }
+}
+
+pub async fn save(
+    mut client: AdminClient<Channel>,
+    url: &str,
+    failed: impl Fn(Status) -> anyhow::Error,
+) -> Result<Manifest> {
+    let store = Store::at(url)?;
+    ensure!(!store.has(MANIFEST_NAME).await?, "it already holds one");
+    let started = client.backup(BackupRequest {}).await;
+    let mut messages = started.map_err(&failed)?.into_inner();
+    let mut manifest = Manifest {
+        id: format!("{:016x}", rand::random::<u64>()),
+        ..Manifest::default()
+    };
+    let mut progress = Progress::new("tablets")?;
+    let (mut pieces, mut pending_bytes, mut writes) = (Vec::new(), 0, JoinSet::new());
+    let mut is_complete = false;
+    while !is_complete {
+        let message = messages.message().await.map_err(&failed)?;
+        let message = message.context("the frontend stopped before the end")?;
+        (manifest.tso, is_complete) = (message.tso, message.is_last);
+        manifest.bytes += message.piece.len() as u64;
+        pending_bytes += message.piece.len();
+        pieces.push(message.piece);
+        progress.show(message.tablets_sent, message.tablets, manifest.bytes);
+        if pending_bytes >= PART_BYTES || is_complete {
+            let part = Part {
+                name: manifest.part_name(manifest.parts),
+                pieces: mem::take(&mut pieces),
+            };
+            (manifest.parts, pending_bytes) = (manifest.parts + 1, 0);
+            let store = store.clone();
+            writes.spawn(async move { store.write(&part.name, PART.encode(&part)).await });
+        }
+        while (is_complete || writes.len() >= PARALLEL_PARTS_MAX)
+            && let Some(written) = writes.join_next().await
+        {
+            written??;
+        }
+    }
+    let written = store.write(MANIFEST_NAME, MANIFEST.encode(&manifest));
+    written.await.map(|()| manifest)
+}
+
+pub async fn restore(
+    mut client: AdminClient<Channel>,
+    url: &str,
+    failed: impl Fn(Status) -> anyhow::Error,
+) -> Result<Restored> {
+    let store = Store::at(url)?;
+    let manifest = read_manifest(&store).await?;
+    let (requests, sent) = mpsc::channel(1);
+    let mut call = pin!(client.restore(ReceiverStream::new(sent)));
+    let reply = tokio::select! {
+        reply = &mut call => reply,
+        fed = feed(&store, &manifest, requests) => {
+            // Also after a failure, since the frontend answers once it has cleaned up.
+            let reply = call.await;
+            fed?;
+            match reply {
+                Err(lost) if lost.code() != Code::Aborted => bail!(
+                    "the outcome is unknown, so check whether the cluster is empty: {}",
+                    failed(lost)
+                ),
+                reply => reply,
+            }
+        }
+    };
+    Ok(reply.map_err(failed)?.into_inner())
+}
+
+/// Also checks that no part is missing, which is better found before the others are sent.
+async fn read_manifest(store: &Store) -> Result<Manifest> {
+    ensure!(
+        store.has(MANIFEST_NAME).await?,
+        "there is no backup, or it is incomplete: {MANIFEST_NAME} is missing"
+    );
+    let manifest = MANIFEST.decode::<Manifest>(&store.read(MANIFEST_NAME).await?);
+    let manifest = manifest.context(MANIFEST_NAME)?;
+    let check = |name: String| async move {
+        let is_there = store.has(&name).await?;
+        ensure!(is_there, "the backup is incomplete: {name} is missing");
+        Ok(())
+    };
+    let names = stream::iter(0..manifest.parts).map(|number| Ok(manifest.part_name(number)));
+    (names.try_for_each_concurrent(PARALLEL_LOOKUPS_MAX, check)).await?;
+    Ok(manifest)
+}
+
+/// Stops early, with no error, if the call has ended.
+async fn feed(
+    store: &Store,
+    manifest: &Manifest,
+    requests: mpsc::Sender<RestoreRequest>,
+) -> Result<()> {
+    // As tasks, so that a download does not time out while the cluster is slow to take an earlier part.
+    let read = |number| {
+        let part = read_part(store.clone(), manifest.part_name(number));
+        AbortOnDropHandle::new(tokio::spawn(part))
+    };
+    let parts = stream::iter(0..manifest.parts).map(read);
+    let mut parts = parts.buffered(PARALLEL_PARTS_MAX);
+    let (mut progress, mut done, mut bytes) = (Progress::new("parts")?, 0, 0);
+    while let Some(part) = parts.try_next().await? {
+        for piece in part?.pieces {
+            progress.show(done, manifest.parts, bytes);
+            bytes += piece.len() as u64;
+            if requests.send(RestoreRequest { piece }).await.is_err() {
+                return Ok(());
+            }
+        }
+        done += 1;
+    }
+    Ok(())
+}
+
+async fn read_part(store: Store, name: String) -> Result<Part> {
+    let part = PART.decode::<Part>(&store.read(&name).await?);
+    let part = part.with_context(|| name.clone())?;
+    ensure!(
+        part.name == name,
+        "the backup is damaged: {name} holds what was written as {}",
+        part.name
+    );
+    Ok(part)
+}

@@ -1,0 +1,116 @@
+//! Where a backup's files are: in a folder on this machine, or under a prefix in S3.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::{env, io};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytes::Bytes;
+use freshet_common::durable;
+use object_store::aws::AmazonS3Builder;
+use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt};
+use tokio::task::spawn_blocking;
+use url::Url;
+
+/// All of one of these sets names a source of credentials. With none, the library would ask an
+/// address that exists only in EC2, and fail with an error about that.
+const CREDENTIAL_VARIABLES: [&[&str]; 5] = [
+    &["AWS_ACCESS_KEY_ID"],
+    &["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"],
+    &["AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"],
+    &[
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    ],
+    &["AWS_METADATA_ENDPOINT"],
+];
+
+#[derive(Clone)]
+pub enum Store {
+    /// Not an [`ObjectStore`], since the one for files never syncs.
+    Folder(PathBuf),
+    S3(Arc<dyn ObjectStore>),
+}
+
+impl Store {
+    pub fn at(url: &str) -> Result<Self> {
+        ensure!(!url.is_empty(), "the URL is empty");
+        match url.split_once("://") {
+            None => Ok(Self::Folder(url.into())),
+            Some(("file", _)) => {
+                let path = Url::parse(url)?.to_file_path();
+                let not_local = |()| anyhow!("a file URL has the form file:///PATH");
+                path.map(Self::Folder).map_err(not_local)
+            }
+            Some(("s3", place)) => Self::s3(place),
+            Some((scheme, _)) => bail!("{scheme}:// is not supported: give a folder or s3://"),
+        }
+    }
+
+    fn s3(place: &str) -> Result<Self> {
+        let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_".contains(c);
+        ensure!(
+            !bucket.is_empty() && bucket.chars().all(is_plain),
+            "{bucket:?} is not a bucket's name"
+        );
+        let prefix = object_store::path::Path::parse(prefix)?;
+        let are_set = |names: &&[&str]| names.iter().all(|name| env::var(name).is_ok());
+        ensure!(
+            CREDENTIAL_VARIABLES.iter().any(are_set),
+            "there are no credentials for S3: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        );
+        // HTTP is used only if the endpoint's URL asks for it.
+        let s3 = AmazonS3Builder::from_env().with_allow_http(true);
+        let s3 = s3.with_bucket_name(bucket).build()?;
+        Ok(Self::S3(Arc::new(PrefixStore::new(s3, prefix))))
+    }
+
+    /// Returns once the file is durable. It is never seen half written.
+    pub async fn write(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
+        match self.clone() {
+            Self::Folder(folder) => {
+                let path = folder.join(name);
+                let write = move || {
+                    durable::create_directory(&folder)?;
+                    durable::replace_file(&path, &bytes)
+                };
+                spawn_blocking(write).await??;
+            }
+            Self::S3(s3) => _ = s3.put(&name.into(), bytes.into()).await.map_err(brief)?,
+        }
+        Ok(())
+    }
+
+    pub async fn read(&self, name: &str) -> Result<Bytes> {
+        let bytes = match self {
+            Self::Folder(folder) => (tokio::fs::read(folder.join(name)).await)
+                .map(Bytes::from)
+                .map_err(anyhow::Error::from),
+            Self::S3(s3) => {
+                let read = async { s3.get(&name.into()).await?.bytes().await };
+                read.await.map_err(brief)
+            }
+        };
+        bytes.with_context(|| format!("cannot read {name}"))
+    }
+
+    pub async fn has(&self, name: &str) -> Result<bool> {
+        match self {
+            Self::Folder(folder) => match tokio::fs::metadata(folder.join(name)).await {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
+                found => Ok(found.map(|_| true)?),
+            },
+            Self::S3(s3) => match s3.head(&name.into()).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(false),
+                found => found.map(|_| true).map_err(brief),
+            },
+        }
+    }
+}
+
+/// The library's messages already hold their causes.
+fn brief(error: object_store::Error) -> anyhow::Error {
+    anyhow!("{error}")
+}

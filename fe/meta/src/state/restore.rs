@@ -1,0 +1,138 @@
+//! Filling an empty cluster from a backup.
+//!
+//! A restore stages its items outside the catalog, while backends are given its tablets. One entry
+//! then puts them all in the catalog, which nothing else may change meanwhile. However a restore
+//! ends, each backend is told to drop the tablets that the catalog lacks.
+
+use std::mem;
+use std::sync::Arc;
+
+use freshet_common::access::AccountName;
+use freshet_common::{Password, Result, Tso, bail};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::{Account, Item, Outcome, State};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RestoreStep {
+    /// Their ids have been reserved here, and their tablets placed.
+    Stage(Arc<[Item]>),
+    /// Every replica is durable on its backend.
+    Finish,
+    /// Does nothing to a restore that has ended.
+    GiveUp,
+}
+
+impl State {
+    /// When the restore that is under way began.
+    pub fn restoring(&self) -> Option<Tso> {
+        self.counters.restoring
+    }
+
+    /// Fails if the restore that began at `since` has ended.
+    pub fn check_restoring(&self, since: Tso) -> Result<()> {
+        if self.restoring() != Some(since) {
+            bail!(
+                Conflict,
+                "The restore was given up, because another began or its frontend was cut off"
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_not_restoring(&self) -> Result<()> {
+        if self.restoring().is_some() {
+            bail!(Unavailable, "The cluster is being restored from a backup");
+        }
+        Ok(())
+    }
+
+    pub(super) fn begin_restore(&mut self, after: Tso) -> Result<Outcome> {
+        self.check_empty()?;
+        let since = self.last_tso().max(after.next());
+        self.counters.last_tso = since;
+        self.end_restore();
+        self.counters.restoring = Some(since);
+        Ok(Outcome::Applied(since))
+    }
+
+    pub(super) fn go_on_restoring(&mut self, since: Tso, step: &RestoreStep) -> Result<()> {
+        match (step, self.check_restoring(since)) {
+            (RestoreStep::GiveUp, Err(_)) => {}
+            (_, Err(ended)) => return Err(ended),
+            (RestoreStep::GiveUp, Ok(())) => self.end_restore(),
+            (RestoreStep::Stage(items), Ok(())) => {
+                self.restored_items.insert(self.last_tso(), items.clone());
+            }
+            (RestoreStep::Finish, Ok(())) => {
+                for (_, items) in mem::take(&mut self.restored_items) {
+                    (items.iter().cloned()).try_for_each(|item| self.insert_item(item))?;
+                }
+                self.end_restore();
+            }
+        }
+        Ok(())
+    }
+
+    fn check_empty(&self) -> Result<()> {
+        let root = AccountName::root();
+        let accounts = self.accounts.keys().filter(|name| **name != root);
+        let mut contents = (self
+            .databases
+            .keys()
+            .map(|name| format!("database '{name}'")))
+        .chain(self.jobs.keys().map(|name| format!("job '{name}'")))
+        .chain(accounts.map(|name| format!("account {name}")));
+        match contents.next() {
+            Some(it) => bail!(
+                Invalid,
+                "A restore needs an empty cluster, and this one has {it}"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn end_restore(&mut self) {
+        self.counters.restoring = None;
+        self.restored_items.clear();
+        for backend in self.backends.keys().copied().collect_vec() {
+            self.feed_entry(backend).kept = Some(self.tablets_on(backend).collect());
+        }
+    }
+
+    fn insert_item(&mut self, item: Item) -> Result<()> {
+        match item {
+            Item::Database(name, id) => _ = self.databases.insert(name, id),
+            Item::Name(database, name, object) => _ = self.names.insert((database, name), object),
+            Item::Table(table) => _ = self.tables.insert(table.id, table),
+            Item::Tablet(id, tablet) => {
+                let mut homes = tablet.replicas.iter().map(|replica| replica.backend);
+                if let Some(gone) = homes.find(|home| self.backend(*home).is_none()) {
+                    bail!(Unavailable, "Backend {gone} was removed during the restore");
+                }
+                self.tablets.insert(id, tablet);
+            }
+            Item::Stream(stream) => _ = self.streams.insert(stream.id, stream),
+            Item::Offset(stream, partition, at) => _ = self.offsets.insert((stream, partition), at),
+            Item::Label(database, name, used) => _ = self.labels.insert((database, name), used),
+            Item::Load(write, load) => _ = self.decided_loads.insert(write, load),
+            Item::Account(account) => self.insert_account(account),
+            Item::Job(job, progress) => {
+                self.job_progress.insert(job.name.clone(), progress);
+                self.jobs.insert(job.name.clone(), job);
+            }
+            Item::Run(job, number, run) => _ = self.job_runs.insert((job, number), run),
+        }
+        Ok(())
+    }
+
+    /// A password that root has been given here stays, so that a restore locks no operator out.
+    fn insert_account(&mut self, mut account: Arc<Account>) {
+        let own = self.accounts.get(&account.name);
+        if let Some(own) = own.filter(|own| own.password != Password::None) {
+            Arc::make_mut(&mut account).password = own.password.clone();
+        }
+        self.accounts.insert(account.name.clone(), account);
+    }
+}

@@ -1,0 +1,281 @@
+//! Taking the pieces of a backup: staging its metadata, and passing its tablets on to backends.
+//!
+//! The frontend that restores holds a snapshot from before the restore began. Once no frontend does,
+//! the leader knows that it has gone, and gives the restore up.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use freshet_common::{BackendId, DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso};
+use freshet_common::{bail, error};
+use freshet_meta::{Command, Item, Outcome, Replica, RestoreStep, Table};
+use freshet_proto::admin::{LoweredReplication, Restored};
+use futures::future::try_join_all;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Node;
+use super::backup::{PIECE, Piece};
+use super::placement::spread;
+
+/// Backends sync some tablets while the next is sent.
+const DELIVERIES_MAX: usize = 4;
+const CHUNKS_AHEAD_MAX: usize = 2;
+/// This frontend may not yet have heard of a backend that has just started.
+const HEARTBEAT_WAIT: Duration = Duration::from_secs(1);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+type Pieces = BoxStream<'static, Result<Bytes>>;
+
+impl Node {
+    /// After any error but an unknown outcome, the cluster is as empty as before.
+    pub(super) async fn restore(&self, mut pieces: Pieces) -> Result<Restored> {
+        let Piece::Head { tso, last_id } = next(&mut pieces).await? else {
+            return Err(disorder());
+        };
+        let lease = self.snapshot().await?;
+        let since = match self
+            .meta
+            .propose(Command::BeginRestore { after: tso })
+            .await?
+        {
+            Outcome::Applied(since) => since,
+            other => bail!(Internal, "beginning a restore came to {other:?}"),
+        };
+        tracing::info!("restoring a backup as of TSO {tso}");
+        let restored = async {
+            let mut restore = Restore::new(self, since, last_id).await?;
+            restore.take_all(pieces).await?;
+            let finish = Command::Restore(since, RestoreStep::Finish);
+            self.meta.propose(finish).await?;
+            tracing::info!("restored the backup");
+            Ok(Restored {
+                tso: tso.0,
+                tables: restore.copies.len() as u64,
+                lowered_replication: restore.lowered,
+            })
+        };
+        let restored = restored.await;
+        if let Err(cause) = &restored {
+            self.give_up_restore(since, cause).await;
+        }
+        drop(lease);
+        restored
+    }
+
+    pub(super) async fn keep_watching_restores(&self) {
+        loop {
+            tokio::time::sleep(WATCH_INTERVAL).await;
+            let restoring = self.meta.latest().restoring();
+            if let Some(since) = restoring
+                && self.meta.is_leader()
+                && since <= self.meta.oldest_snapshot()
+            {
+                let cause = error!(Unavailable, "no frontend is working on it");
+                self.give_up_restore(since, &cause).await;
+            }
+        }
+    }
+
+    /// If this fails, the leader tries again.
+    async fn give_up_restore(&self, since: Tso, cause: &Error) {
+        tracing::warn!("giving up a restore: {cause}");
+        let give_up = Command::Restore(since, RestoreStep::GiveUp);
+        if let Err(cause) = self.meta.propose(give_up).await {
+            tracing::warn!("the restore was not given up: {cause}");
+        }
+    }
+}
+
+struct Restore<'a> {
+    node: &'a Node,
+    since: Tso,
+    /// What is added to the backup's ids.
+    shift: u64,
+    /// The live backends that take new replicas, and the addresses of the dead ones that would.
+    backends: Vec<BackendId>,
+    dead: Vec<String>,
+    databases: HashMap<DatabaseId, String>,
+    /// The replicas that each table's tablets get.
+    copies: HashMap<TableId, usize>,
+    lowered: Vec<LoweredReplication>,
+    placed: usize,
+    /// The tablets whose parcels are still to come.
+    awaited: HashMap<TabletId, Arc<[Replica]>>,
+    /// The last is that of the tablet that is being sent.
+    deliveries: VecDeque<Delivery>,
+}
+
+/// One tablet on its way to all its replicas. Dropping it cancels the calls.
+struct Delivery {
+    tablet: TabletId,
+    replicas: Arc<[Replica]>,
+    inlets: Vec<mpsc::Sender<Result<Bytes>>>,
+    installed: AbortOnDropHandle<Result<()>>,
+}
+
+impl<'a> Restore<'a> {
+    async fn new(node: &'a Node, since: Tso, last_id: u64) -> Result<Self> {
+        let state = node.snapshot().await?.state;
+        let is_alive = |id: &BackendId| node.backends.is_alive(*id);
+        if !state.staying_backends().all(|id| is_alive(&id)) {
+            tokio::time::sleep(HEARTBEAT_WAIT).await;
+        }
+        let (backends, dead): (Vec<_>, Vec<_>) = state.staying_backends().partition(is_alive);
+        let dead = dead.iter().filter_map(|id| state.backend(*id));
+        Ok(Self {
+            node,
+            since,
+            shift: node.reserve_ids(last_id as usize).await?.start - 1,
+            backends,
+            dead: dead.map(|entry| entry.address.rpc()).collect(),
+            databases: HashMap::new(),
+            copies: HashMap::new(),
+            lowered: Vec::new(),
+            placed: 0,
+            awaited: HashMap::new(),
+            deliveries: VecDeque::new(),
+        })
+    }
+
+    async fn take_all(&mut self, mut pieces: Pieces) -> Result<()> {
+        loop {
+            match next(&mut pieces).await? {
+                Piece::Head { .. } => return Err(disorder()),
+                Piece::Items(items) => self.stage(items).await?,
+                Piece::Tablet(id) => self.begin_tablet(TabletId(id.0 + self.shift)).await?,
+                Piece::Chunk(chunk) => self.pass_on(chunk).await?,
+                Piece::End if self.awaited.is_empty() => return self.wait_until_left(0).await,
+                Piece::End => bail!(Damaged, "the backup is incomplete: it lacks a tablet"),
+            }
+        }
+    }
+
+    async fn stage(&mut self, mut items: Vec<Item>) -> Result<()> {
+        let tablets = items.iter().filter(|item| matches!(item, Item::Tablet(..)));
+        let mut ids = match tablets.count() * self.backends.len() {
+            0 => 0..0,
+            count => self.node.reserve_ids(count).await?,
+        };
+        for item in &mut items {
+            item.shift_ids(self.shift);
+            match item {
+                Item::Database(name, id) => _ = self.databases.insert(*id, name.clone()),
+                Item::Table(table) => self.fit(Arc::make_mut(table))?,
+                Item::Tablet(id, tablet) => {
+                    let copies = *self.copies.get(&tablet.table).ok_or_else(disorder)?;
+                    let homes = spread(&self.backends, &[], copies, self.placed).into_iter();
+                    let replicas = homes.zip(&mut ids).map(|(backend, id)| Replica {
+                        id: ReplicaId(id),
+                        backend,
+                    });
+                    tablet.replicas = replicas.collect();
+                    self.placed += 1;
+                    if tablet.version != Tso::ZERO {
+                        self.awaited.insert(*id, tablet.replicas.clone());
+                    }
+                }
+                _ => {}
+            }
+        }
+        let stage = Command::Restore(self.since, RestoreStep::Stage(items.into()));
+        self.node.meta.propose(stage).await.map(drop)
+    }
+
+    /// With more replicas than backends, a table could never be given a new partition.
+    fn fit(&mut self, table: &mut Table) -> Result<()> {
+        let database = self.databases.get(&table.database).ok_or_else(disorder)?;
+        let (name, wanted) = (
+            format!("{database}.{}", table.name),
+            table.definition.replicas,
+        );
+        let copies = wanted.min(self.backends.len() + self.dead.len());
+        if copies == 0 {
+            bail!(Unavailable, "The cluster has no backend");
+        }
+        if copies > self.backends.len() {
+            let dead = self.dead.join(", ");
+            bail!(
+                Unavailable,
+                "Table '{name}' needs {copies} live backends (down: {dead})"
+            );
+        }
+        self.copies.insert(table.id, copies);
+        if copies < wanted {
+            Arc::make_mut(&mut table.definition).replicas = copies;
+            self.lowered.push(LoweredReplication {
+                table: name,
+                from: wanted as u64,
+                to: copies as u64,
+            });
+        }
+        Ok(())
+    }
+
+    async fn begin_tablet(&mut self, tablet: TabletId) -> Result<()> {
+        let replicas = match self.deliveries.pop_back_if(|last| last.tablet == tablet) {
+            Some(cut_short) => cut_short.replicas,
+            None => self.awaited.remove(&tablet).ok_or_else(disorder)?,
+        };
+        self.wait_until_left(DELIVERIES_MAX - 1).await?;
+        let (state, since) = (self.node.meta.latest(), self.since);
+        state.check_restoring(since)?;
+        let (mut inlets, mut installs) = (Vec::new(), Vec::new());
+        for replica in replicas.iter() {
+            let backend = self.node.backends.connect(&state, replica.backend)?;
+            let (inlet, mut chunks) = mpsc::channel(CHUNKS_AHEAD_MAX);
+            let parcel = stream::poll_fn(move |context| chunks.poll_recv(context)).boxed();
+            inlets.push(inlet);
+            installs.push(async move { backend.install(tablet, since, parcel).await });
+        }
+        let installed = tokio::spawn(async { try_join_all(installs).await.map(drop) });
+        self.deliveries.push_back(Delivery {
+            tablet,
+            replicas,
+            inlets,
+            installed: AbortOnDropHandle::new(installed),
+        });
+        Ok(())
+    }
+
+    async fn pass_on(&mut self, chunk: Bytes) -> Result<()> {
+        let inlets = &self.deliveries.back().ok_or_else(disorder)?.inlets;
+        let sends = inlets.iter().map(|inlet| inlet.send(Ok(chunk.clone())));
+        if try_join_all(sends).await.is_err() {
+            // A backend has failed, and its call tells why.
+            return self.wait_until_left(0).await.and(Err(disorder()));
+        }
+        Ok(())
+    }
+
+    /// Ends the parcel that is being sent, and waits for all but the latest deliveries.
+    async fn wait_until_left(&mut self, left: usize) -> Result<()> {
+        if let Some(last) = self.deliveries.back_mut() {
+            last.inlets.clear();
+        }
+        while self.deliveries.len() > left
+            && let Some(oldest) = self.deliveries.pop_front()
+        {
+            oldest.installed.await??;
+        }
+        Ok(())
+    }
+}
+
+async fn next(pieces: &mut Pieces) -> Result<Piece> {
+    match pieces.try_next().await? {
+        Some(bytes) => PIECE.decode(&bytes),
+        None => bail!(Damaged, "the backup is incomplete: it ends early"),
+    }
+}
+
+fn disorder() -> Error {
+    error!(
+        Damaged,
+        "the backup is damaged: its pieces are out of order"
+    )
+}

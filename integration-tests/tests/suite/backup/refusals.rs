@@ -1,0 +1,88 @@
+//! Backups that cannot be restored, and clusters that cannot take one.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use freshet_integration_tests::{Client, Cluster};
+
+use super::{Place, enter_shop, expect_empty, open_shop};
+
+pub fn an_incomplete_or_damaged_one_is_refused_by_name(cluster: &Cluster) -> Result<()> {
+    let place = Place::folder()?;
+    place.expect_failure("restore", cluster, &["there is no backup"])?;
+    let mut client = open_shop(cluster)?;
+    place.run("backup", cluster)?;
+    place.expect_failure("backup", cluster, &["already holds one"])?;
+    client.execute("DROP DATABASE shop")?;
+
+    let [first, last] = &place.parts()?[..] else {
+        bail!("the backup does not have two parts");
+    };
+    let manifest = &Path::new(&place.url).join("backup.manifest");
+    let flipped = |path| {
+        let mut bytes = fs::read(path)?;
+        let middle = bytes.len() / 2;
+        bytes[middle] ^= 1;
+        anyhow::Ok(bytes)
+    };
+    for (path, contents, verdict) in [
+        (manifest, None, "incomplete"),
+        (manifest, Some(flipped(manifest)?), "damaged"),
+        (last, None, "incomplete"),
+        (last, Some(flipped(last)?), "damaged"),
+        (last, Some(fs::read(last)?[..1000].to_vec()), "damaged"),
+        (last, Some(fs::read(first)?), "damaged"),
+        (first, Some(Vec::new()), "damaged"),
+    ] {
+        let intact = fs::read(path)?;
+        match contents {
+            Some(contents) => fs::write(path, contents)?,
+            None => fs::remove_file(path)?,
+        }
+        let name = path.file_name().context("no name")?.to_string_lossy();
+        place.expect_failure("restore", cluster, &[&name, verdict])?;
+        client.execute("CREATE DATABASE shop")?;
+        client.execute("DROP DATABASE shop")?;
+        fs::write(path, intact)?;
+    }
+    expect_empty(cluster)?;
+
+    // With no checkpoint, a restart replays the drop of a failed restore after the next one is in.
+    cluster.configure("checkpoint_interval_ms = 3600000")?;
+    cluster.restart(0)?;
+    let intact = fs::read(last)?;
+    fs::write(last, flipped(last)?)?;
+    place.expect_failure("restore", cluster, &["damaged"])?;
+    fs::write(last, intact)?;
+    place.run("restore", cluster)?;
+    cluster.restart(0)?;
+    enter_shop(cluster)?.execute("ADMIN COMPACT TABLE ballast")?;
+    enter_shop(cluster).map(drop)
+}
+
+pub fn only_an_empty_cluster_is_restored(cluster: &Cluster) -> Result<()> {
+    let port = cluster.ports(0).query.context("no query port")?;
+    let mut client = cluster.connect()?;
+    let mut place = Place::folder()?;
+    client.execute("SET PASSWORD = PASSWORD('old')")?;
+    place.run("backup", cluster)?;
+    for (create, name, drop) in [
+        ("CREATE DATABASE d", "database 'd'", "DROP DATABASE d"),
+        ("CREATE USER u", "account 'u'", "DROP USER u"),
+    ] {
+        client.execute(create)?;
+        place.expect_failure("restore", cluster, &["needs an empty cluster", name])?;
+        client.execute(drop)?;
+    }
+
+    place.url = format!("file://{}", place.url);
+    for (own, kept) in [("new", "new"), ("", "old")] {
+        client.execute(&format!("SET PASSWORD = PASSWORD('{own}')"))?;
+        let restored = place.run("restore", cluster)?;
+        ensure!(restored["tables"] == 0, "{restored}");
+        client = Client::log_in(port, "root", kept, None)?;
+    }
+    place.url = "ftp://nowhere/monday".into();
+    place.expect_failure("backup", cluster, &["ftp:// is not supported"])
+}

@@ -1,0 +1,192 @@
+//! A small server's files and its backup, with the answers that it gave.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use freshet_integration_tests::{Client, Cluster, Load, Topology, wait_until};
+
+use super::copy;
+use crate::servers::PROGRAM;
+
+/// Labels last for a century, and only the statements below make checkpoints or compact.
+const SETTINGS: &str = "
+label_keep_max_second = 3200000000
+entries_per_snapshot = 25
+checkpoint_interval_ms = 3600000
+compaction_interval_ms = 3600000
+";
+
+const COMPRESSED: &[&str] = &[
+    r#"CREATE TABLE orders (id INT, revision INT, status VARCHAR(16)) UNIQUE KEY(id)
+    DISTRIBUTED BY HASH(id) BUCKETS 2 PROPERTIES ("binlog.enable" = "true", "binlog.format" = "ROW",
+    "binlog.need_historical_value" = "true", "binlog.ttl_seconds" = "3200000000",
+    "function_column.sequence_col" = "revision")"#,
+    r#"CREATE TABLE kinds (day DATE, a BOOLEAN, b TINYINT, c SMALLINT, d INT, e BIGINT, f LARGEINT,
+    g FLOAT, h DOUBLE, i DECIMAL(20, 4), j DATETIME(6), k CHAR(4), l VARCHAR(16), m STRING, n JSON)
+    DUPLICATE KEY(day) AUTO PARTITION BY RANGE (date_trunc(day, 'year')) ()
+    DISTRIBUTED BY RANDOM BUCKETS 1"#,
+    "CREATE TABLE audit (id INT, kind VARCHAR(16)) DISTRIBUTED BY RANDOM BUCKETS 1",
+    "CREATE TABLE mirror LIKE audit",
+    "CREATE VIEW paid AS SELECT id FROM orders WHERE status = 'paid'",
+    r#"CREATE STREAM by_hand ON TABLE orders PROPERTIES ("type" = "detail")"#,
+    r#"CREATE STREAM by_job ON TABLE orders PROPERTIES ("type" = "detail")"#,
+    "CREATE JOB weekly ON SCHEDULE EVERY 1 WEEK STARTS '2200-01-01 00:00:00' DO DELETE FROM audit WHERE id > 0",
+    "CREATE USER reader IDENTIFIED BY 'secret'",
+    "GRANT SELECT_PRIV ON shop.paid TO reader",
+    "INSERT INTO orders VALUES (1, 1, 'new'), (2, 1, 'new'), (3, 1, 'new'), (4, 1, 'new'), (5, 1, 'new')",
+    "INSERT INTO orders VALUES (1, 2, 'paid'), (2, 2, 'paid')",
+    EVERY_KIND,
+    "ADMIN COMPACT TABLE orders",
+    "ADMIN COMPACT TABLE kinds",
+];
+const PLAIN: &[&str] = &[
+    CONSUME,
+    "ALTER TABLE orders ADD COLUMN note STRING DEFAULT 'none'",
+    "INSERT INTO orders VALUES (2, 3, 'sent', 'by boat'), (6, 1, 'new', NULL)",
+    "INSERT INTO orders (id, revision, __DORIS_DELETE_SIGN__) VALUES (3, 9, 1)",
+    EVERY_KIND,
+    "INSERT INTO kinds (day) VALUES ('1999-12-31')",
+    "FLUSH TABLES",
+];
+const LOGGED: &[&str] = &[
+    "UPDATE orders SET status = 'paid', revision = 2 WHERE id = 4",
+    "CREATE JOB copier ON STREAM by_job DO
+    INSERT INTO mirror SELECT id, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM by_job",
+];
+const EVERY_KIND: &str = r#"INSERT INTO kinds VALUES ('2024-02-29', TRUE, -128, 32767, -1,
+    9223372036854775807, '-170141183460469231731687303715884105727', 1.5, -2.25e100, 1234567890123456.7891,
+    '2024-02-29 23:59:59.999999', 'abcd', 'påskeøl', 'some text', '{"a": [1, null]}')"#;
+const CONSUME: &str = "INSERT INTO audit SELECT id, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM by_hand";
+
+/// None depends on the date or the time zone, or moves an offset.
+const QUESTIONS: &[&str] = &[
+    "SELECT * FROM orders ORDER BY id",
+    "SELECT * FROM orders WHERE id = 4",
+    "SELECT * FROM kinds ORDER BY day",
+    "SELECT * FROM audit ORDER BY 1, 2",
+    "SELECT * FROM mirror ORDER BY 1, 2",
+    r#"SELECT * FROM binlog("table" = "orders") ORDER BY __DORIS_BINLOG_TSO__, __DORIS_BINLOG_LSN__"#,
+    "SELECT *, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM by_hand ORDER BY 1, 2, 5",
+    "SELECT * FROM by_hand@snapshot() ORDER BY id",
+    "SELECT STREAM_NAME, UNIT, CONSUMPTION_STATUS, PENDING_RECORDS
+    FROM information_schema.table_stream_consumption ORDER BY 1",
+    "SELECT JOB_NAME, DB_NAME, DEFINER, TRIGGER_ON, STATUS FROM information_schema.jobs ORDER BY 1",
+    "SELECT JOB_NAME, ROWS_WRITTEN, COMMIT_TSO FROM information_schema.job_runs ORDER BY 3",
+];
+
+pub struct Fixture {
+    pub folder: PathBuf,
+}
+
+impl Fixture {
+    /// The server is killed, so that rows are in its log as well as in both kinds of segment.
+    pub fn make(folder: &Path) -> Result<Self> {
+        let fixture = Self {
+            folder: folder.to_owned(),
+        };
+        if folder.exists() {
+            fs::remove_dir_all(folder)?;
+        }
+        let cluster = Cluster::start(Path::new(PROGRAM), Topology::Standalone, SETTINGS)?;
+        cluster.observe(|cluster| {
+            cluster.connect()?.execute("CREATE DATABASE shop")?;
+            run(cluster, COMPRESSED)?;
+            load(cluster).send("0,loaded")?.expect("Success", &[])?;
+            run(cluster, PLAIN)?;
+            // A clean stop leaves `applied/` whole.
+            cluster.terminate(0)?;
+            cluster.restart(0)?;
+            let mut client = run(cluster, LOGGED)?;
+            wait_for_the_job(&mut client)?;
+            let answer = |sql: &&str| {
+                let rows = client.query(sql)?.into_iter().map(|row| row.join(" | "));
+                Ok((sql.to_string(), rows.collect()))
+            };
+            let answers: Answers = QUESTIONS.iter().map(answer).collect::<Result<_>>()?;
+            cluster.admin_json(&["backup", &fixture.backup().display().to_string()])?;
+            cluster.kill(0);
+            fs::write(
+                fixture.answers(),
+                serde_json::to_string_pretty(&answers)? + "\n",
+            )?;
+            copy(&cluster.data_directory(0), &fixture.data(), &["LOCK"])
+        })?;
+        Ok(fixture)
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.folder.join("data")
+    }
+
+    pub fn backup(&self) -> PathBuf {
+        self.folder.join("backup")
+    }
+
+    /// The server gives the answers that were recorded.
+    pub fn check_answers(&self, cluster: &Cluster) -> Result<()> {
+        let mut client = run(cluster, &[])?;
+        for (sql, rows) in serde_json::from_slice::<Answers>(&fs::read(self.answers())?)? {
+            client.expect_rows(&sql, &Vec::from_iter(rows.iter().map(String::as_str)))?;
+        }
+        Ok(())
+    }
+
+    /// It also goes on from there. Every fixture must pass this, so it may only ask what the oldest has.
+    pub fn check(&self, cluster: &Cluster) -> Result<()> {
+        self.check_answers(cluster)?;
+        // It applies retention too.
+        let mut client = run(cluster, &["ADMIN COMPACT TABLE orders"])?;
+        self.check_answers(cluster)?;
+        load(cluster).send("0,again")?.expect_label("FINISHED")?;
+        let port = cluster.ports(0).query.context("no query port")?;
+        let mut reader = Client::log_in(port, "reader", "secret", Some("shop"))?;
+        reader.expect_rows("SELECT * FROM paid ORDER BY id", &["1", "4"])?;
+        reader.expect_error("SELECT * FROM orders", "denied")?;
+
+        // Key 3 loses to its delete sign. The others must be hashed to where they are.
+        let upsert = "INSERT INTO orders VALUES (1, 5, 'a', ''), (2, 5, 'b', ''), (3, 5, 'c', ''), (5, 5, 'd', '')";
+        client.execute(upsert)?;
+        let rows = ["1 | a", "2 | b", "4 | paid", "5 | d", "6 | new"];
+        client.expect_rows("SELECT id, status FROM orders ORDER BY id", &rows)?;
+        client.execute(CONSUME)?;
+        wait_for_the_job(&mut client)?;
+        let counts = "SELECT kind, COUNT(*) FROM {} WHERE id > 0 GROUP BY kind ORDER BY kind";
+        for table in ["audit", "mirror"] {
+            let changes = [
+                "APPEND | 6",
+                "DELETE | 1",
+                "UPDATE_AFTER | 7",
+                "UPDATE_BEFORE | 7",
+            ];
+            client.expect_rows(&counts.replace("{}", table), &changes)?;
+        }
+        ensure!(client.execute(CONSUME)? == 0);
+        cluster.check_no_panic()
+    }
+
+    fn answers(&self) -> PathBuf {
+        self.folder.join("answers.json")
+    }
+}
+
+type Answers = Vec<(String, Vec<String>)>;
+
+fn run(cluster: &Cluster, statements: &[&str]) -> Result<Client> {
+    let mut client = cluster.connect()?;
+    for sql in ["USE shop"].iter().chain(statements) {
+        client.execute(sql)?;
+    }
+    Ok(client)
+}
+
+fn load(cluster: &Cluster) -> Load {
+    let load = Load::new(cluster.ports(0).http, "shop", "audit");
+    load.header("column_separator", ",").header("label", "once")
+}
+
+fn wait_for_the_job(client: &mut Client) -> Result<()> {
+    wait_until("the job has caught up", || {
+        Ok(client.number("SELECT COUNT(*) FROM by_job")? == 0)
+    })
+}
