@@ -31,7 +31,7 @@ impl Planner {
             .with_config(config)
             .with_runtime_env(runtime.clone())
             .with_optimizer_rules(rules::logical())
-.with_physical_optimizer_rules(rules::physical())
+            .with_physical_optimizer_rules(rules::physical())
             .build();
         template
             .register_function_rewrite(Arc::new(SettleCalls))

@@ -154,7 +154,7 @@ impl Backend for Fake {
         Err(error!(Invalid, "no replica would answer this"))
     }
 
-    async fn install(&self, _: TabletId, _: Tso, _: Parcel) -> Result<()> {
+    async fn install(&self, _: TabletId, _: crate::Tso, _: Parcel) -> Result<()> {
         pending().await
     }
 

@@ -9,6 +9,7 @@ use freshet_common::schema::ResultColumn;
 use freshet_common::{ErrorKind, Result};
 use freshet_mysql::{Prepared, Request, Response, Status};
 use freshet_syntax::{Name, Parameters, Statement};
+use futures::future::BoxFuture;
 use tokio::task::block_in_place;
 
 use super::{Session, Variables};
@@ -21,6 +22,34 @@ const SHORT_STATEMENT_BYTES: usize = 2 << 10;
 impl Session {
     fn parse(&self, sql: &str, parameters: &Parameters) -> Result<Statement> {
         freshet_syntax::parse(sql, parameters, self.node.settings.limits.nesting_max)
+    }
+
+    /// Boxed here, and not by `async_trait`, under whose bounds the compiler takes minutes to prove
+    /// that a future which holds a syntax tree is `Send`.
+    fn answer<'a>(&'a mut self, request: Request<'a>) -> BoxFuture<'a, Result<Response>> {
+        Box::pin(async move {
+            self.client.interrupt = request.interrupt.clone();
+            self.client.files = request.files.clone();
+            let current = request.binding.map(|binding| {
+                let prepared_in = binding.database.map(str::to_owned);
+                std::mem::replace(&mut self.client.database, prepared_in)
+            });
+            let ran = aside_if_long(request.sql, self.parse_and_run(&request)).await;
+            if let Some(current) = current
+                && !matches!(ran, Ok((Statement::Use { .. }, _)))
+            {
+                self.client.database = current;
+            }
+            let (statement, response) = ran?;
+            if let Statement::DropDatabase { name, .. } = &statement {
+                self.client.database.take_if(|current| current == name);
+            }
+            Ok(response)
+        })
+    }
+
+    fn describe_aside<'a>(&'a self, sql: &'a str) -> BoxFuture<'a, Result<Prepared>> {
+        Box::pin(aside_if_long(sql, self.describe(sql)))
     }
 
     async fn parse_and_run(&mut self, request: &Request<'_>) -> Result<(Statement, Response)> {
@@ -62,27 +91,11 @@ impl Session {
 #[async_trait]
 impl freshet_mysql::Session for Session {
     async fn query(&mut self, request: Request<'_>) -> Result<Response> {
-        self.client.interrupt = request.interrupt.clone();
-        self.client.files = request.files.clone();
-        let current = request.binding.map(|binding| {
-            let prepared_in = binding.database.map(str::to_owned);
-            std::mem::replace(&mut self.client.database, prepared_in)
-        });
-        let ran = aside_if_long(request.sql, self.parse_and_run(&request)).await;
-        if let Some(current) = current
-            && !matches!(ran, Ok((Statement::Use { .. }, _)))
-        {
-            self.client.database = current;
-        }
-        let (statement, response) = ran?;
-        if let Statement::DropDatabase { name, .. } = &statement {
-            self.client.database.take_if(|current| current == name);
-        }
-        Ok(response)
+        self.answer(request).await
     }
 
     async fn prepare(&mut self, sql: &str) -> Result<Prepared> {
-        aside_if_long(sql, self.describe(sql)).await
+        self.describe_aside(sql).await
     }
 
     fn split<'a>(&self, sql: &'a str) -> (&'a str, Option<&'a str>) {
