@@ -22,9 +22,9 @@
 
 mod audit;
 mod backup;
-mod check;
 mod checkpoint;
 mod compact;
+mod conflict;
 mod count;
 mod merge;
 mod metrics;

@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::stage::{StagedWrite, receive};
 use crate::storage::Storage;
-use crate::{audit, check, count, parcel, scan, weigh};
+use crate::{audit, conflict, count, parcel, scan, weigh};
 
 const IDENTITY: Format = Format {
     name: "backend identity",
@@ -201,7 +201,7 @@ impl Backend for Node {
             Condition::UnchangedSince(_) => Vec::new(),
         };
         let state = self.storage.state_at(check.tablet, check.version).await?;
-        spawn_blocking(move || check::holds(&state, &check, &write, &earlier)).await?
+        spawn_blocking(move || conflict::holds(&state, &check, &write, &earlier)).await?
     }
 
     async fn count(&self, count: Count) -> Result<Census> {

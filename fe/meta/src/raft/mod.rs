@@ -2,7 +2,7 @@
 //!
 //! Any frontend takes any statement. [`errands`] carries its proposals and read barriers to the
 //! leader, which stamps the time ([`clocks`]) and hands out [`turns`] and [`labels`].
-//! [`entry`] and [`members`] form and change the group, and [`peers`] keeps what frontends know of
+//! [`joining`] and [`members`] form and change the group, and [`peers`] keeps what frontends know of
 //! each other outside the log.
 //!
 //! | Path | Holds | Synced |
@@ -20,9 +20,9 @@
 mod calls;
 mod checkpoint;
 mod clocks;
-mod entry;
 mod errands;
 mod identity;
+mod joining;
 mod labels;
 mod leases;
 mod liveness;
@@ -57,8 +57,8 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::entry::Place;
 use self::identity::IdentityFile;
+pub use self::joining::Place;
 pub use self::labels::LabelHold;
 pub use self::leases::Snapshot;
 pub use self::liveness::Liveness;
