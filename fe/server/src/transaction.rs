@@ -66,6 +66,8 @@ pub struct Consumed {
     pub moves: BTreeMap<PartitionId, OffsetMove>,
     /// It was read through `@reset()`.
     pub resets: bool,
+    /// That read named no partitions.
+    pub resets_all: bool,
 }
 
 pub struct PendingWrite {
@@ -111,6 +113,7 @@ impl Transaction {
             let consumed = self.consumed.entry(stream).or_default();
             consumed.moves.extend(more.moves);
             consumed.resets |= more.resets;
+            consumed.resets_all |= more.resets_all;
         }
         self.deliveries.extend(statement.deliveries);
         self.last_lsn = statement.last_lsn;
@@ -266,6 +269,7 @@ impl Transaction {
                 generation: pinned.expect("it was read there").generation,
                 moves: consumed.moves.values().copied().collect(),
                 resets: consumed.resets,
+                resets_all: consumed.resets_all,
             }
         })
     }

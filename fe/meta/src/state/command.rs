@@ -126,8 +126,10 @@ pub struct Consumption {
     /// The stream's, when the batch was read.
     pub generation: u64,
     pub moves: Vec<OffsetMove>,
-    /// The batch is the whole table, so it revives a stale stream.
+    /// The batch is its partitions' whole rows, so it revives a stale stream.
     pub resets: bool,
+    /// It stands for the whole table, so also for partitions that were added after it was read.
+    pub resets_all: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use freshet_common::frontend::{Holding, TabletCommit};
-use freshet_common::{ReplicaId, Result, TabletId, WriteId, bail};
+use freshet_common::{ReplicaId, Result, TabletId, WriteId, bail, error};
 
 use super::{Commit, Consumption, Offset, Outcome, Position, StagedWrite, State, is_majority};
 
@@ -96,6 +96,22 @@ impl State {
         let table = self.tables.get(&stream.table);
         let partitions = table.iter().flat_map(|table| &table.partitions);
         let existing: BTreeSet<_> = partitions.map(|partition| partition.id).collect();
+        let taken = || {
+            error!(
+                Conflict,
+                "Stream '{}': target offset already consumed by another transaction, so this one \
+                 was rolled back",
+                stream.name
+            )
+        };
+        if consumption.resets_all {
+            // The reset would replace what was consumed of them, and they would not be sent again.
+            let read: BTreeSet<_> = consumption.moves.iter().map(|it| it.partition).collect();
+            let mut added = existing.difference(&read);
+            if added.any(|id| self.offset(stream.id, *id).position.tso().is_some()) {
+                return Err(taken());
+            }
+        }
         for step in &consumption.moves {
             if !existing.contains(&step.partition) {
                 if step.from.tso() == step.to.tso() {
@@ -104,12 +120,7 @@ impl State {
                 return Ok(false);
             }
             if self.offset(stream.id, step.partition).position.tso() != step.from.tso() {
-                bail!(
-                    Conflict,
-                    "Stream '{}': target offset already consumed by another transaction, so this \
-                     one was rolled back",
-                    stream.name
-                );
+                return Err(taken());
             }
             let offset = Offset {
                 position: step.to,

@@ -114,6 +114,7 @@ pub(super) fn consume(through: Tso) -> Commit {
         generation: 0,
         moves: vec![step],
         resets: false,
+        resets_all: false,
     }];
     Commit {
         consumptions,

@@ -128,6 +128,7 @@ impl Resolver<'_, '_> {
         if consumes {
             let consumed = work.consumed.entry(stream.id).or_default();
             consumed.resets |= form == Form::Reset;
+            consumed.resets_all |= form == Form::Reset && partitions.is_none();
             (consumed.moves).extend(moves.into_iter().map(|step| (step.partition, step)));
         }
         Ok(relation.into_relation())

@@ -27,6 +27,7 @@ pub struct Batch {
     pub partitions: Vec<Id>,
     /// Where `@next` ends it, unless it is pinned already.
     pub end: Option<Commit>,
+    pub resets_all: bool,
 }
 
 /// The columns that all tables have.
@@ -134,6 +135,7 @@ impl World<'_> {
                 stream,
                 partitions,
                 end,
+                resets_all: form == Form::Reset && clause.is_empty(),
             }),
         }
     }

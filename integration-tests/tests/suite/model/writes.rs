@@ -335,9 +335,11 @@ impl World<'_> {
                 stream,
                 partitions,
                 end,
+                resets_all,
             }) = write.consumes
             {
                 let pin = transaction.pin(&self.reference, stream, end);
+                pin.resets_all |= resets_all;
                 pin.consumed.extend(
                     partitions
                         .into_iter()

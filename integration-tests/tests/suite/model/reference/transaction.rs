@@ -23,6 +23,8 @@ pub struct Pin {
     /// By partition.
     pub positions: BTreeMap<Id, Position>,
     pub consumed: BTreeSet<Id>,
+    /// It was consumed through `@reset()`, with no partition named.
+    pub resets_all: bool,
     pub is_shortened: bool,
     /// SEEK has moved the stream since.
     pub is_void: bool,
@@ -64,6 +66,7 @@ impl Transaction {
                 .map(|p| (p.id, stream.position(p).until(end)))
                 .collect(),
             consumed: BTreeSet::new(),
+            resets_all: false,
             is_shortened: end.is_some(),
             is_void: false,
         })
@@ -131,6 +134,12 @@ impl Transaction {
             }
             let stream = &reference.streams[id];
             let partitions = reference.tables[&stream.table].partitions.iter();
+            let mut added = partitions
+                .clone()
+                .filter(|it| !pin.positions.contains_key(&it.id));
+            if pin.resets_all && added.any(|it| stream.position(it).progress.offset > 0) {
+                causes.push("target offset already consumed");
+            }
             for partition in partitions.filter(|partition| pin.consumed.contains(&partition.id)) {
                 let read = pin.positions[&partition.id].progress;
                 let now = stream.position(partition).progress;
