@@ -2,14 +2,21 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use freshet_common::frontend::BackendAddress;
 use freshet_common::rpc::{Credentials, TOKEN_VARIABLE};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 
 use crate::cli::{FrontendPorts, LOOPBACK, Role};
 use crate::config::Config;
+
+/// Frees the seat and the transaction of a client whose machine has vanished.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(10));
 
 /// A node's ports, bound but not yet served.
 pub struct Network {
@@ -97,10 +104,12 @@ impl Network {
 impl Port {
     async fn bind(ip: IpAddr, port: u16, flag: &str) -> Result<Self> {
         match TcpListener::bind((ip, port)).await {
-            Ok(listener) => Ok(Self {
-                address: listener.local_addr()?,
-                listener,
-            }),
+            Ok(listener) => {
+                // Accepted sockets inherit it.
+                SockRef::from(&listener).set_tcp_keepalive(&KEEPALIVE)?;
+                let address = listener.local_addr()?;
+                Ok(Self { listener, address })
+            }
             Err(cause) if cause.kind() == ErrorKind::AddrInUse => {
                 bail!("port {port} on {ip} is already in use; choose another with {flag}")
             }

@@ -41,6 +41,8 @@ pub struct Server {
 
 impl Server {
     pub async fn claim(role: Role, root_password: Option<Password>) -> Result<Self> {
+        // The usual soft limit, 1024, is less than `max_connections` alone may take.
+        rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
         let flags = role.node();
         let config = flags
             .config
@@ -156,10 +158,11 @@ impl Server {
                 let tls = self.credentials.server_tls().cloned();
                 let loads = Service::new(loader, site, resources, tls.is_some());
                 let routes = monitor.routes().merge(loads.into_router());
-                let (listener, grace) = (self.network.http.listener, self.settings.shutdown_grace);
+                let (listener, settings) = (self.network.http.listener, self.settings.clone());
                 let closing = shutdown.clone();
                 parts.spawn(async move {
-                    http::serve(listener, routes, tls.as_ref(), &closing, grace).await
+                    http::serve(listener, routes, tls.as_ref(), &settings, &closing).await;
+                    Ok(())
                 });
                 let backend = opening.await?;
                 if let Some(cluster) = backend.cluster() {

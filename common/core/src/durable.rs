@@ -1,8 +1,9 @@
 //! Files that survive power loss, and the envelope that gives stored values a version and a
 //! checksum.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use serde::Serialize;
@@ -87,12 +88,12 @@ pub fn sync_directory(path: &Path) -> Result<()> {
         .map_err(|cause| Error::io(path.display(), cause))
 }
 
-/// Durably creates a directory and any missing parents.
+/// Durably creates a directory and any missing parents, for their owner alone.
 pub fn create_directory(path: &Path) -> Result<()> {
     if !parent(path).is_dir() {
         create_directory(parent(path))?;
     }
-    match fs::create_dir(path) {
+    match DirBuilder::new().mode(0o700).create(path) {
         Err(cause) if !path.is_dir() => Err(Error::io(path.display(), cause)),
         // One that exists may have been made just before a crash, and never synced.
         _ => sync_directory(parent(path)),

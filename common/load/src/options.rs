@@ -13,6 +13,16 @@ pub const TIMEOUT_DEFAULT: Duration = Duration::from_secs(600);
 const TIMEOUT_SECONDS_MAX: u64 = 3 * 24 * 3600;
 const LABEL_BYTES_MAX: usize = 128;
 
+/// Doris's headers that change which rows are stored, each with the value that Freshet's way matches.
+const UNSUPPORTED: [(&str, Option<&str>); 6] = [
+    ("partitions", None),
+    ("temporary_partitions", None),
+    ("json_root", None),
+    ("timezone", None),
+    ("trim_double_quotes", Some("false")),
+    ("partial_update_new_key_behavior", Some("APPEND")),
+];
+
 pub struct Options {
     pub format: Format,
     pub mapping: MappingRequest,
@@ -23,6 +33,16 @@ pub struct Options {
 
 impl Options {
     pub fn parse(headers: Headers) -> Result<Self> {
+        for (name, harmless) in UNSUPPORTED {
+            if let Some(value) = headers.text(name)?
+                && !harmless.is_some_and(|it| it.eq_ignore_ascii_case(value))
+            {
+                bail!(
+                    Unsupported,
+                    "The header `{name}: {value:.100}` is not supported"
+                );
+            }
+        }
         let seconds = |seconds: &u64| (1..=TIMEOUT_SECONDS_MAX).contains(seconds);
         let range = format!("from 1 to {TIMEOUT_SECONDS_MAX} seconds");
         let timeout = headers.number("timeout", &range, seconds)?;
@@ -102,13 +122,15 @@ fn mapping(headers: Headers) -> Result<MappingRequest> {
         (Some("DELETE"), None) => Deletes::All,
         (_, None) => Deletes::None,
     };
+    let modes = [("UPSERT", false), ("UPDATE_FIXED_COLUMNS", true)];
+    let mode_is_partial = headers.choice("unique_key_update_mode", &modes)?;
     Ok(MappingRequest {
         columns: text("columns")?,
         hidden_columns: text("hidden_columns")?,
         filter: text("where")?,
         deletes,
         sequence: text("function_column.sequence_col")?,
-        is_partial: headers.flag("partial_columns")?,
+        is_partial: mode_is_partial.unwrap_or(headers.flag("partial_columns")?),
     })
 }
 

@@ -8,7 +8,7 @@ use freshet_load::{Csv, Dialect, split_line};
 
 use super::Headers;
 
-const SEPARATORS: [u8; 4] = *b",;\t|";
+const SEPARATORS: [&str; 6] = [", ", "; ", ",", ";", "\t", "|"];
 /// How far down the header may be.
 const LINES_MAX: usize = 100;
 
@@ -16,7 +16,7 @@ const LINES_MAX: usize = 100;
 struct Reading<'a> {
     /// From 1.
     line: usize,
-    separator: u8,
+    separator: &'static str,
     /// Each name in the line, with the column that it stands for.
     names: Vec<(String, Option<&'a String>)>,
 }
@@ -54,13 +54,13 @@ pub fn describe(head: &[u8], columns: &[String]) -> Result<Headers> {
         .split(|byte| *byte == line_end)
         .take(LINES_MAX)
         .collect();
-    let readings = (1..).zip(&lines).flat_map(|(number, line)| {
-        SEPARATORS
-            .into_iter()
-            .filter_map(move |separator| read(number, line, separator, columns))
+    let ways = (1..=lines.len()).flat_map(|line| SEPARATORS.map(|separator| (line, separator)));
+    let readings = ways.filter_map(|(line, separator)| read(&lines, line, separator, columns));
+    // A title may name a column, and rows of data may name several.
+    let is_sure = |reading: &Reading| reading.known() > 1 && reading.unknown().count() == 0;
+    let best = readings.clone().find(is_sure).or_else(|| {
+        readings.min_by_key(|reading| (Reverse(reading.known()), reading.unknown().count()))
     });
-    // A title may name a column or two, so the line that names the most wins.
-    let best = readings.min_by_key(|reading| (Reverse(reading.known()), reading.unknown().count()));
     let Some(header) = best.filter(|reading| reading.known() > 0) else {
         bail!(
             "no header: none of the first {LINES_MAX} lines names the table's columns ({})",
@@ -107,10 +107,14 @@ pub fn describe(head: &[u8], columns: &[String]) -> Result<Headers> {
             "Column {column:?} is not in the file, so it takes its default"
         )?;
     }
+    let escape = |byte| format!(r"\x{byte:02x}");
     Ok(vec![
         ("csv_dialect", "spreadsheet".into()),
-        ("column_separator", format!(r"\x{:02x}", header.separator)),
-        ("line_delimiter", format!(r"\x{line_end:02x}")),
+        (
+            "column_separator",
+            header.separator.bytes().map(escape).collect(),
+        ),
+        ("line_delimiter", escape(line_end)),
         ("enclose", "\"".into()),
         ("skip_lines", line.to_string()),
         ("columns", fields.join(",")),
@@ -118,17 +122,27 @@ pub fn describe(head: &[u8], columns: &[String]) -> Result<Headers> {
 }
 
 fn read<'a>(
+    lines: &[&[u8]],
     number: usize,
-    line: &[u8],
-    separator: u8,
+    separator: &'static str,
     columns: &'a [String],
 ) -> Option<Reading<'a>> {
     let format = Csv {
-        separator: vec![separator],
+        separator: separator.into(),
         enclose: Some(b'"'),
         ..Csv::new(Dialect::Spreadsheet)
     };
-    let names = split_line(line.strip_suffix(b"\r").unwrap_or(line), &format)?;
+    let split = |line: &[u8]| split_line(line.strip_suffix(b"\r").unwrap_or(line), &format);
+    let names = split(lines[number - 1])?;
+    // A space belongs to the separator only if the first row has it too.
+    if separator.ends_with(' ') {
+        let first_row = lines[number..]
+            .iter()
+            .find(|it| !it.trim_ascii().is_empty())?;
+        if names.len() < 2 || split(first_row)?.len() != names.len() {
+            return None;
+        }
+    }
     let name = |name: Vec<u8>| {
         let name = String::from_utf8_lossy(&name).trim().to_owned();
         let find = |wanted: &str| columns.iter().find(|it| it.to_lowercase() == wanted);

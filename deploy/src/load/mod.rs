@@ -25,6 +25,8 @@ pub const PASSWORD_VARIABLE: &str = "FRESHET_PASSWORD";
 /// The start of a file, in which its header must lie.
 const HEAD_BYTES: u64 = 1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than a frontend takes to say that its cluster is down.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const PROGRESS: &str = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
 type Headers = Vec<(&'static str, String)>;
@@ -33,7 +35,13 @@ pub fn run(load: &Load) -> Result<()> {
     let client = Client::new(load)?;
     let name = load.file.display();
     let file = File::open(&load.file).with_context(|| format!("cannot read {name}"))?;
-    let bytes = file.metadata()?.len();
+    let metadata = file.metadata()?;
+    // Its start is read twice, and its length is sent ahead.
+    ensure!(
+        metadata.is_file(),
+        "{name} is not a regular file; save it as one first"
+    );
+    let bytes = metadata.len();
     let mut headers = describe(&load.file, &client).with_context(|| name.to_string())?;
     headers.extend(load.label.clone().map(|label| ("label", label)));
     headers.push(("timeout", load.timeout.to_string()));
@@ -42,10 +50,20 @@ pub fn run(load: &Load) -> Result<()> {
     let progress = ProgressBar::new(bytes)
         .with_style(ProgressStyle::with_template(PROGRESS)?)
         .with_finish(ProgressFinish::AndClear);
-    let reply = client.send(&headers, progress.wrap_read(file));
+    let reply = client.send(&headers, progress.wrap_read(file), load.timeout);
     progress.finish_and_clear();
     let reply = reply?;
     let message = reply["Message"].as_str().unwrap_or_default();
+    let label = reply["Label"].as_str().unwrap_or_default();
+    match reply["ExistingJobStatus"].as_str() {
+        Some("FINISHED") => {
+            return Ok(writeln!(io::stdout(), "Already loaded with label {label}")?);
+        }
+        Some(_) => {
+            bail!("another load with label {label} has not ended; wait, and repeat this one")
+        }
+        None => {}
+    }
     if reply["Status"] != "Success" {
         bail!(
             "{name}: {}",
@@ -122,6 +140,7 @@ impl Client {
         let mut config = Agent::config_builder()
             .proxy(None)
             .http_status_as_error(false)
+            .timeout_global(Some(ANSWER_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT));
         let mut scheme = "http";
         if let Some(path) = &load.login.tls_ca {
@@ -150,9 +169,7 @@ impl Client {
     fn columns(&self) -> Result<Vec<String>> {
         let request = self.agent.get(format!("{}/_schema", self.url));
         let response = request.header("authorization", &self.authorization).call();
-        let address = self.url.authority();
-        let reply =
-            read(response.with_context(|| format!("cannot reach a frontend at {address}"))?)?;
+        let reply = read(response.with_context(|| self.unreachable())?)?;
         ensure!(
             reply["code"] == 0,
             "{}",
@@ -165,14 +182,27 @@ impl Client {
     }
 
     /// It asks for no redirect, since backends may be out of a client's reach.
-    fn send(&self, headers: &Headers, mut file: impl Read) -> Result<Value> {
-        let mut request = self.agent.put(format!("{}/_stream_load", self.url));
+    fn send(&self, headers: &Headers, mut file: impl Read, seconds: u64) -> Result<Value> {
+        let patience = Duration::from_secs(seconds).saturating_add(ANSWER_TIMEOUT);
+        let request = self.agent.put(format!("{}/_stream_load", self.url));
+        let mut request = request.config().timeout_global(Some(patience)).build();
         for (name, value) in headers {
             request = request.header(*name, value.as_bytes());
         }
         let request = request.header("authorization", &self.authorization);
-        let response = request.send(SendBody::from_reader(&mut file));
-        read(response.context("the load got no answer, so it may or may not have committed")?)
+        match request.send(SendBody::from_reader(&mut file)) {
+            Err(ureq::Error::Io(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused => {
+                Err(cause).context(self.unreachable())
+            }
+            sent => {
+                read(sent.context("the load got no answer, so it may or may not have committed")?)
+            }
+        }
+    }
+
+    fn unreachable(&self) -> String {
+        let address = self.url.authority();
+        format!("nothing was loaded: cannot reach a frontend at {address}")
     }
 }
 

@@ -1,5 +1,9 @@
 //! Input past a limit gets an error that names its setting, and input below one is served.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use freshet_integration_tests::{Cluster, Database, Topology, wait_until};
 use itertools::Itertools;
@@ -30,7 +34,26 @@ pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
     );
     trials.push(low("each_is_a_setting", each_is_a_setting));
     trials.push(low("an_old_transaction_ends", an_old_transaction_ends));
+    trials.push(low(
+        "silent_http_clients_are_dropped",
+        silent_http_clients_are_dropped,
+    ));
     trials
+}
+
+fn silent_http_clients_are_dropped(cluster: &Cluster) -> Result<()> {
+    let connect = || TcpStream::connect(("127.0.0.1", cluster.ports(0).http));
+    let mut silent = [connect()?, connect()?, connect()?];
+    silent[0].write_all(b"GET /api/health HT")?;
+    let (mut waiting, mut reply) = (connect()?, String::new());
+    waiting.write_all(b"GET /api/health HTTP/1.0\r\n\r\n")?;
+    for socket in silent.iter_mut().chain([&mut waiting]) {
+        socket.set_read_timeout(Some(Duration::from_secs(60)))?;
+        reply.clear();
+        socket.read_to_string(&mut reply)?;
+    }
+    ensure!(reply.contains("200 OK"), "{reply}");
+    Ok(())
 }
 
 fn each_is_a_setting(cluster: &Cluster) -> Result<()> {

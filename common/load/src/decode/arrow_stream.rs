@@ -11,7 +11,7 @@ use arrow::datatypes::SchemaRef;
 use arrow::ipc::convert::fb_to_schema;
 use arrow::ipc::reader::{read_dictionary, read_record_batch};
 use arrow::ipc::{Message, root_as_message};
-use freshet_common::{Error, Result, bail, error};
+use freshet_common::{Error, Result, bail, error, memory};
 
 use super::{Resources, columns};
 use crate::Slot;
@@ -105,6 +105,7 @@ impl Stream {
 }
 
 fn take(input: &mut impl Read, length: usize) -> Result<Vec<u8>> {
+    memory::check(0, length)?;
     let mut bytes = vec![0; length];
     let read = input.read_exact(&mut bytes);
     read.map_err(|_| damaged("it ends within a message"))?;

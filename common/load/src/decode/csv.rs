@@ -81,7 +81,7 @@ impl Scanner {
                 match text {
                     None => cells.push_undecodable(row, index),
                     Some(text) if !is_spreadsheet => cells.push_text(row, index, text),
-                    Some(text) => match spreadsheet::respell(text, &slot.column) {
+                    Some(text) => match spreadsheet::respell(text, &slot.column, &self.format) {
                         Ok(Some(text)) => cells.push_text(row, index, &text),
                         Ok(None) => cells.push_null(index),
                         Err(cause) => cells.push_misfit(row, index, || cause),

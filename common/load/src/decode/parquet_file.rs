@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema};
-use freshet_common::{Error, Result, bail, error};
+use freshet_common::{Error, Result, bail, error, memory};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
@@ -53,6 +53,7 @@ pub fn read(
         let row_bytes = (bytes / group.num_rows().unsigned_abs().max(1)) as usize;
         let place = format_args!("The average row of row group {}", index + 1);
         check_row_bytes(row_bytes, resources.row_bytes_max, place)?;
+        memory::check(0, row_bytes.max(PIECE_BYTES_MAX))?;
         let file = file.try_clone().map_err(no_room)?;
         let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata.clone())
             .with_row_groups(vec![index])
@@ -86,6 +87,7 @@ fn read_footer(file: &File) -> Result<ArrowReaderMetadata> {
             "The Parquet file's footer is past the limit of {FOOTER_BYTES_MAX} bytes"
         );
     }
+    memory::check(0, tail.metadata_length())?;
     let footer = before(file.len() - FOOTER_SIZE as u64, tail.metadata_length())?;
     if schema_elements(&footer).is_none_or(|count| count > SCHEMA_ELEMENTS_MAX) {
         bail!(

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::ops::Range;
 
 use bytes::Bytes;
-use freshet_common::{Error, Result, error};
+use freshet_common::{Error, Result, error, memory};
 
 use super::input::unreadable;
 use super::{Place, check_row_bytes};
@@ -128,6 +128,7 @@ impl<R: Read> Records<R> {
     }
 
     fn read_more(&mut self) -> Result<()> {
+        memory::check(self.pending.len(), self.pending.len() + READ_BYTES)?;
         let mut bytes = Vec::with_capacity(self.pending.len() + READ_BYTES);
         bytes.extend_from_slice(&self.pending);
         let mut more = self.text.by_ref().take(READ_BYTES as u64);

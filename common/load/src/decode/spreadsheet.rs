@@ -32,7 +32,11 @@ pub fn is_blank(line: &[u8], format: &Csv) -> bool {
 }
 
 /// The value as SQL would spell it, or `None` for NULL.
-pub fn respell<'a>(text: &'a str, column: &Column) -> Result<Option<Cow<'a, str>>, String> {
+pub fn respell<'a>(
+    text: &'a str,
+    column: &Column,
+    format: &Csv,
+) -> Result<Option<Cow<'a, str>>, String> {
     let (kind, value) = (column.column_type, text.trim());
     let ambiguous = |reason: &str| {
         let name = &column.name;
@@ -53,14 +57,15 @@ pub fn respell<'a>(text: &'a str, column: &Column) -> Result<Option<Cow<'a, str>
         _ if kind.integer_bits().is_some() => 0,
         _ => return Ok(Some(value.into())),
     };
-    if scale == 0 && value.contains('.') && value.contains("E+") {
+    if scale != u8::MAX && value.contains('.') && value.contains("E+") {
         return Err(ambiguous(
             "a spreadsheet drops digits to write it so; save it in full",
         ));
     }
-    let number = plain_number(value, scale).map_err(ambiguous)?;
-    let fraction = number.split_once('.').map_or("", |(_, fraction)| fraction);
-    if scale == 0 && is_digits(fraction) && fraction.bytes().any(|digit| digit != b'0') {
+    // Spreadsheets separate by semicolons where a point marks thousands.
+    let point_is_decimal = scale >= 3 && !format.separator.starts_with(b";");
+    let number = plain_number(value, point_is_decimal).map_err(ambiguous)?;
+    if scale == 0 && has_fraction(&number) {
         return Err(Misfit::BadValue.error(column, value).message);
     }
     Ok(Some(number))
@@ -68,7 +73,7 @@ pub fn respell<'a>(text: &'a str, column: &Column) -> Result<Option<Cow<'a, str>
 
 /// Takes out the marks between thousands, and makes a decimal comma a point. What is no such
 /// number is left as it is.
-fn plain_number(text: &str, scale: u8) -> Result<Cow<'_, str>, &'static str> {
+fn plain_number(text: &str, point_is_decimal: bool) -> Result<Cow<'_, str>, &'static str> {
     let digits = text.trim_start_matches(['-', '+']);
     let Some((last, mark)) = digits.char_indices().rfind(|(_, c)| !c.is_ascii_digit()) else {
         return Ok(text.into());
@@ -77,8 +82,7 @@ fn plain_number(text: &str, scale: u8) -> Result<Cow<'_, str>, &'static str> {
     let after = &digits[last + mark.len_utf8()..];
     let is_point = matches!(mark, '.' | ',');
     if is_point && is_digits(before) {
-        // A column with room for three decimals settles what a point means.
-        return match is_grouped(digits, mark) && (mark == ',' || scale < 3) {
+        return match is_grouped(digits, mark) && (mark == ',' || !point_is_decimal) {
             true => Err(
                 "its mark may stand for thousands or for decimals; write it without one, \
                  or with another number of decimals",
@@ -100,6 +104,13 @@ fn plain_number(text: &str, scale: u8) -> Result<Cow<'_, str>, &'static str> {
         }
         _ => text.into(),
     })
+}
+
+fn has_fraction(number: &str) -> bool {
+    match number.split_once('.') {
+        Some((_, fraction)) if is_digits(fraction) => fraction.bytes().any(|digit| digit != b'0'),
+        _ => number.contains(['e', 'E']) && number.parse().is_ok_and(|it: f64| it.fract() != 0.0),
+    }
 }
 
 /// Whether `text` is digits with `mark` between their thousands.

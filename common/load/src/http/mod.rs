@@ -9,18 +9,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use axum::http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use freshet_common::http::{CHALLENGE, credentials};
 use freshet_common::write::Site;
-use freshet_common::{Error, ErrorKind, Result, bail};
+use freshet_common::{Error, ErrorKind, Result};
 
 use crate::{Caller, Loader, Need, Resources};
-
-/// Asks a client for a SQL account's name and password.
-pub const CHALLENGE: &str = r#"Basic realm="freshet", charset="UTF-8""#;
 
 /// Gives the `HOST:PORT` of a backend that should take a load in this node's place.
 pub type Redirect = Box<dyn Fn() -> Option<String> + Send + Sync>;
@@ -77,23 +74,10 @@ pub async fn authorize(
     peer: SocketAddr,
     need: &Need,
 ) -> Result<Caller> {
-    let credentials = headers
-        .get(AUTHORIZATION)
-        .and_then(|value| value.to_str().ok()?.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))
-        .and_then(|(_, encoded)| {
-            String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()
-        });
-    let Some((user, password)) = credentials.as_ref().and_then(|pair| pair.split_once(':')) else {
-        bail!(
-            AccessDenied,
-            "This needs HTTP Basic authentication, such as curl's `-u root:`. To follow a redirect \
-             with it, curl needs `--location-trusted`"
-        );
-    };
+    let (user, password) = credentials(headers)?;
     let caller = Caller {
-        user: user.to_owned(),
-        password: password.to_owned(),
+        user,
+        password,
         peer,
     };
     loader.authorize(&caller, need).await.map(|()| caller)

@@ -90,12 +90,27 @@ fn a_spreadsheets_numbers_are_read_only_if_they_have_one_reading() {
         "1;x;1.234",
         "1;x;-12,345",
         "1.23457E+8;x;1",
+        "1;x;1.23457E+5",
     ] {
         assert_refused(load(&headers, row), "is ambiguous");
     }
-    for row in ["1.5;x;1", "1;x;1,23,4", "1;x;1.234,", "1;x;$5"] {
+    for row in [
+        "1.5;x;1",
+        "7.5e0;x;1",
+        "75e-1;x;1",
+        "1;x;1,23,4",
+        "1;x;1.234,",
+        "1;x;$5",
+    ] {
         assert_refused(load(&headers, row), "line 1, column");
     }
+    let double = |separator| {
+        let headers = [("column_separator", separator), headers[2]];
+        let format = options(&headers).unwrap().format;
+        decode(format, Tolerance::NONE, &[ColumnType::Double], b"1.234").0
+    };
+    assert_eq!(double(",").unwrap(), ["1.234"]);
+    assert_refused(double(";"), "is ambiguous");
     let date = |text: &str| {
         let format = options(&headers).unwrap().format;
         decode(
@@ -111,6 +126,22 @@ fn a_spreadsheets_numbers_are_read_only_if_they_have_one_reading() {
         date("03/04/2026"),
         "line 1, column 1: The value '03/04/2026' for column 'a' (date) is ambiguous",
     );
+}
+
+#[test]
+fn a_header_that_would_change_the_rows_is_never_ignored() {
+    for header in [
+        ("partitions", "p1"),
+        ("json_root", "$.rows"),
+        ("trim_double_quotes", "true"),
+        ("unique_key_update_mode", "UPDATE_FLEXIBLE_COLUMNS"),
+    ] {
+        let refusal = options(&[header]).err().unwrap();
+        assert!(refusal.message.contains(header.0), "{refusal}");
+    }
+    let fixed = ("unique_key_update_mode", "UPDATE_FIXED_COLUMNS");
+    let asked = options(&[fixed, ("trim_double_quotes", "false")]).unwrap();
+    assert!(asked.mapping.is_partial);
 }
 
 #[test]

@@ -118,6 +118,14 @@ impl State {
         partition.tablets.iter().map(|id| (*id, &self.tablets[id]))
     }
 
+    /// The tablets of one of this state's tables.
+    pub fn tablets_of_table<'a>(
+        &'a self,
+        table: &'a Table,
+    ) -> impl Iterator<Item = (TabletId, &'a Tablet)> {
+        table.partitions.iter().flat_map(|it| self.tablets_of(it))
+    }
+
     /// The TSO of the last commit that wrote to a partition.
     pub fn head(&self, partition: &Partition) -> Option<Tso> {
         let versions = self.tablets_of(partition).map(|(_, tablet)| tablet.version);

@@ -21,17 +21,17 @@ use axum::http::header::{
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use freshet_common::access::{Level, Privilege};
+use freshet_common::http::{CHALLENGE, credentials};
 use freshet_common::{Error, ErrorKind, Result};
-use freshet_load::Need;
-use freshet_load::http::{CHALLENGE, authorize};
 use freshet_mysql::Login;
 use tokio::task::block_in_place;
 
 use crate::access::Rights;
 use crate::context::Context;
-use crate::load::Loads;
 use crate::node::Node;
 use crate::session::Client;
+use crate::show::visible;
 use crate::transaction::Transaction;
 use page::Page;
 
@@ -97,16 +97,11 @@ async fn serve(
 }
 
 async fn render(node: &Arc<Node>, peer: SocketAddr, headers: &HeaderMap) -> Result<String> {
-    let caller = authorize(&Loads(node.clone()), headers, peer, &Need::Login).await?;
-    let rights = Rights::log_in(
-        &node.meta.latest(),
-        &caller.user,
-        &caller.password,
-        peer.ip(),
-    )?;
+    let (user, password) = credentials(headers)?;
+    let rights = Rights::log_in(&node.snapshot().await?.state, &user, &password, peer.ip())?;
     let login = Login {
         connection_id: 0,
-        user: caller.user,
+        user,
         database: None,
         peer,
         cipher: None,
@@ -114,7 +109,15 @@ async fn render(node: &Arc<Node>, peer: SocketAddr, headers: &HeaderMap) -> Resu
     let client = Client::new(node, &login, rights.account().identity());
     let none = Transaction::default();
     let context = Context::new(node, &client, &none).await?;
-    let survey = node.survey(&context.state, context.state.tablets()).await;
+    let survey = match rights.require(Privilege::Admin, &Level::Global) {
+        Ok(()) => node.survey(&context.state, context.state.tablets()).await,
+        Err(_) => {
+            let tables = visible::tables(&context)?.into_iter();
+            let tablets = tables.flat_map(|(_, table)| context.state.tablets_of_table(table));
+            node.survey(&context.state, tablets.collect::<Vec<_>>().into_iter())
+                .await
+        }
+    };
     // It parses every job's body, and a catalog can be large.
     block_in_place(|| {
         Page::new(&context, &survey)?

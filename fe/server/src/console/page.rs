@@ -254,7 +254,7 @@ impl<'a> JobRow<'a> {
 impl Size {
     fn of(state: &State, survey: &Survey, table: &Table) -> Option<Self> {
         let mut size = Self::default();
-        for (id, tablet) in table.partitions.iter().flat_map(|it| state.tablets_of(it)) {
+        for (id, tablet) in state.tablets_of_table(table) {
             let replicas = tablet.replicas.iter().copied();
             let answering = replicas.filter(|replica| survey.health(id, *replica).is_some());
             // A backend has no report on a tablet that was never written.

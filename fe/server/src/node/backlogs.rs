@@ -35,16 +35,24 @@ pub struct Sample {
 #[derive(Default)]
 struct Track {
     samples: VecDeque<Sample>,
-    /// `None` if the last attempt to count failed.
+    /// `None` if the last attempt to count failed, and no earlier count still holds.
     counted: Option<(Extent, Census)>,
 }
 
 /// All that a stream's backlog depends on.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Extent {
     earliest_version: Option<Tso>,
     /// Each with its offset and its head.
     partitions: Vec<(PartitionId, Position, Option<Tso>)>,
+}
+
+impl Extent {
+    fn starts_as(&self, other: &Self) -> bool {
+        let offsets =
+            |it: &Self| -> Vec<_> { it.partitions.iter().map(|it| (it.0, it.1)).collect() };
+        self.earliest_version == other.earliest_version && offsets(self) == offsets(other)
+    }
 }
 
 impl Backlogs {
@@ -101,13 +109,14 @@ impl Node {
             earliest_version: table.earliest_version,
             partitions: partitions.collect(),
         };
-        let known = self.backlogs.0.get(&stream).and_then(|track| {
-            let (counted, census) = track.counted.as_ref()?;
-            (*counted == extent).then(|| census.clone())
-        });
-        let census = match known {
-            Some(census) => census,
-            None => (timeout(COUNT_TIMEOUT, windows.census(self, 0)).await.ok()?).ok()?,
+        let last = (self.backlogs.0.get(&stream)).and_then(|track| track.counted.clone());
+        if last.as_ref().is_some_and(|(counted, _)| *counted == extent) {
+            return last;
+        }
+        let Ok(Ok(census)) = timeout(COUNT_TIMEOUT, windows.census(self, 0)).await else {
+            // Its records are still waiting, so an alert on their age must not fall silent.
+            return last
+                .filter(|(counted, census)| census.records > 0 && counted.starts_as(&extent));
         };
         Some((extent, census))
     }

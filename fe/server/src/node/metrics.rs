@@ -1,11 +1,7 @@
 //! What a frontend tells Prometheus.
 
-use std::collections::BTreeSet;
-use std::time::Instant;
-
 use freshet_common::metrics::{Histogram, Metrics, exponential_buckets};
-use freshet_common::{Result, TableId};
-use freshet_meta::{Commit, JobStatus, Outcome, State};
+use freshet_meta::{JobStatus, State};
 
 use super::Node;
 
@@ -15,20 +11,6 @@ pub(super) fn commit_histogram() -> Histogram {
 }
 
 impl Node {
-    /// [`freshet_meta::Meta::commit`], timed.
-    pub(crate) async fn commit(
-        &self,
-        commit: Commit,
-        yields_on: &BTreeSet<TableId>,
-    ) -> Result<Outcome> {
-        let began = Instant::now();
-        let outcome = self.meta.commit(commit, yields_on).await;
-        if let Ok(Outcome::Applied(_)) = outcome {
-            self.commit_seconds.observe(began.elapsed().as_secs_f64());
-        }
-        outcome
-    }
-
     /// It answers without a majority too, and then leaves out what may be stale.
     pub async fn measure(&self, metrics: &mut Metrics) {
         self.measure_clients(metrics);

@@ -4,17 +4,18 @@ mod admin;
 mod backends;
 mod backlogs;
 mod backup;
-mod connections;
+mod connection_ids;
 mod feed;
 mod metrics;
 mod placement;
 mod repair;
 mod replicas;
 mod restore;
-mod retention;
 mod servers;
+mod upkeep;
 mod wakers;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,9 +24,9 @@ use freshet_common::access::AccountName;
 use freshet_common::metrics::Histogram;
 use freshet_common::rpc::{Connections, Credentials};
 use freshet_common::settings::Settings;
-use freshet_common::{Password, Result, Tso, bail};
+use freshet_common::{Password, Result, TableId, Tso, bail};
 use freshet_load::Resources;
-use freshet_meta::{Command, Meta, Place, State};
+use freshet_meta::{Command, Commit, Meta, Outcome, Place, State};
 use freshet_mysql::Processes;
 use freshet_planner::Planner;
 use freshet_scan::distributed::{Coordinator, Peers};
@@ -117,6 +118,20 @@ impl Node {
     /// A snapshot that holds every commit acknowledged before this call.
     pub(crate) async fn snapshot(&self) -> Result<Snapshot> {
         self.meta.snapshot().await
+    }
+
+    /// [`Meta::commit`], timed.
+    pub(crate) async fn commit(
+        &self,
+        commit: Commit,
+        yields_on: &BTreeSet<TableId>,
+    ) -> Result<Outcome> {
+        let began = Instant::now();
+        let outcome = self.meta.commit(commit, yields_on).await;
+        if let Ok(Outcome::Applied(_)) = outcome {
+            self.commit_seconds.observe(began.elapsed().as_secs_f64());
+        }
+        outcome
     }
 
     /// Returns once no commit can still take a TSO at or below `tso`, which must not lie ahead of

@@ -30,7 +30,7 @@ impl Node {
         state: &State,
         table: &Table,
     ) -> Vec<ReplicaStatus> {
-        let tablets: Vec<_> = tablets_of(state, table).collect();
+        let tablets: Vec<_> = state.tablets_of_table(table).collect();
         let survey = self.survey(state, tablets.iter().copied()).await;
         let mut statuses = Vec::new();
         for partition in &table.partitions {
@@ -74,7 +74,7 @@ impl Node {
     ) -> Result<Vec<String>> {
         let state = &*snapshot.state;
         let table = state.table(table.id)?;
-        let checks = tablets_of(state, table).map(|(id, tablet)| {
+        let checks = state.tablets_of_table(table).map(|(id, tablet)| {
             let audit = Audit {
                 tablet: id,
                 version: tablet.version,
@@ -117,14 +117,6 @@ impl Node {
         }
         problems
     }
-}
-
-fn tablets_of<'a>(
-    state: &'a State,
-    table: &'a Table,
-) -> impl Iterator<Item = (TabletId, &'a Tablet)> {
-    let partitions = table.partitions.iter();
-    partitions.flat_map(|partition| state.tablets_of(partition))
 }
 
 fn condition(tablet: &Tablet, replica: Replica, health: Option<&Health>) -> &'static str {

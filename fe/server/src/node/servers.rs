@@ -17,7 +17,7 @@ use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::Node;
-use super::connections::IDS_RESERVED;
+use super::connection_ids::IDS_RESERVED;
 use crate::load::{self, Loads};
 use crate::session::Session;
 use crate::{console, jobs};
@@ -99,9 +99,9 @@ impl Node {
         let routes = other
             .merge(load::routes(self.clone()))
             .merge(console::routes(self.clone()));
-        let (tls, grace) = (self.credentials.server_tls(), self.settings.shutdown_grace);
-        let http = http::serve(listeners.http, routes, tls, &shutdown, grace);
-        tokio::try_join!(mysql, http).map(drop)
+        let tls = self.credentials.server_tls();
+        let http = http::serve(listeners.http, routes, tls, &self.settings, &shutdown);
+        tokio::join!(mysql, http).0
     }
 
     /// Runs jobs until `shutdown`, and then sees to it that every statement ends. It never returns.

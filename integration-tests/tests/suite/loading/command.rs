@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -27,11 +29,16 @@ fn load(database: &Database, name: &str, contents: &[u8]) -> Result<Exit> {
     let directory = tempfile::tempdir()?;
     let path = directory.path().join(name);
     fs::write(&path, contents)?;
+    load_path(database, &path, &[])
+}
+
+fn load_path(database: &Database, path: &Path, flags: &[&str]) -> Result<Exit> {
     let mut command = database.cluster.command();
     command
         .arg("load")
         .arg(format!("{}.sales", database.name))
-        .arg(path);
+        .arg(path)
+        .args(flags);
     command.arg(format!("--http-port={}", database.cluster.ports(0).http));
     Process::spawn(&mut command)?.wait_for_exit()
 }
@@ -139,4 +146,34 @@ pub fn a_doubtful_file_loads_nothing(database: &Database) -> Result<()> {
         );
     }
     client.expect_rows(ALL_ROWS, &[])
+}
+
+pub fn each_row_is_loaded_once(database: &Database) -> Result<()> {
+    let mut client = sales(database)?;
+    let directory = tempfile::tempdir()?;
+    let (spaced, device) = (
+        directory.path().join("a.csv"),
+        directory.path().join("b.json"),
+    );
+    fs::write(&spaced, "id, note\n1, \"a, b\"\n")?;
+    for said in ["Loaded 1 row", "Already loaded with label march"] {
+        let exit = load_path(database, &spaced, &["--label=march"])?;
+        ensure!(
+            exit.status.success() && exit.stdout.starts_with(said),
+            "{exit:?}"
+        );
+    }
+    symlink("/dev/null", &device)?;
+    let exit = load_path(database, &device, &[])?;
+    ensure!(exit.stderr.contains("not a regular file"), "{exit:?}");
+    // The quoted line names more columns than the header does.
+    load(
+        database,
+        "c.csv",
+        b"id,note\n2,\"x\nid,note,day\ny\"\n3,z\n",
+    )?;
+    client.expect_rows(
+        "SELECT id, LENGTH(note) FROM sales ORDER BY id",
+        &["1 | 4", "2 | 15", "3 | 1"],
+    )
 }

@@ -49,6 +49,7 @@ pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
             connectors::a_prepared_load_waits_for_its_decision,
             infile::a_clients_file_loads_like_an_insert,
             command::saved_forms_give_the_same_rows,
+            command::each_row_is_loaded_once,
             command::a_doubtful_file_loads_nothing,
         ],
     )
