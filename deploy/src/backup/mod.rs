@@ -103,7 +103,8 @@ pub async fn save(
             written??;
         }
     }
-    let written = store.write(MANIFEST_NAME, MANIFEST.encode(&manifest));
+    // Another backup may have ended here meanwhile.
+    let written = store.create(MANIFEST_NAME, MANIFEST.encode(&manifest));
     written.await.map(|()| manifest)
 }
 

@@ -1,5 +1,6 @@
 //! Where a backup's files are: in a folder on this machine, or under a prefix in S3.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::{env, io};
@@ -9,7 +10,8 @@ use bytes::Bytes;
 use freshet_common::durable;
 use object_store::aws::AmazonS3Builder;
 use object_store::prefix::PrefixStore;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 use url::Url;
 
@@ -69,18 +71,38 @@ impl Store {
 
     /// Returns once the file is durable. It is never seen half written.
     pub async fn write(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
-        match self.clone() {
+        self.put(name, bytes, PutMode::Overwrite).await
+    }
+
+    /// Like [`Self::write`], but it fails if the name is taken.
+    pub async fn create(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
+        self.put(name, bytes, PutMode::Create).await
+    }
+
+    async fn put(&self, name: &str, bytes: Vec<u8>, mode: PutMode) -> Result<()> {
+        let written = match self.clone() {
             Self::Folder(folder) => {
                 let path = folder.join(name);
                 let write = move || {
                     durable::create_directory(&folder)?;
-                    durable::replace_file(&path, &bytes)
+                    let mut file = NamedTempFile::new_in(&folder)?;
+                    file.write_all(&bytes)?;
+                    file.as_file().sync_all()?;
+                    let named = match mode {
+                        PutMode::Create => file.persist_noclobber(path),
+                        _ => file.persist(path),
+                    };
+                    named.map_err(|failure| failure.error)?;
+                    Ok(durable::sync_directory(&folder)?)
                 };
-                spawn_blocking(write).await??;
+                spawn_blocking(write).await?
             }
-            Self::S3(s3) => _ = s3.put(&name.into(), bytes.into()).await.map_err(brief)?,
-        }
-        Ok(())
+            Self::S3(s3) => {
+                let put = s3.put_opts(&name.into(), bytes.into(), mode.into()).await;
+                put.map(drop).map_err(brief)
+            }
+        };
+        written.with_context(|| format!("cannot write {name}"))
     }
 
     pub async fn read(&self, name: &str) -> Result<Bytes> {
@@ -113,4 +135,18 @@ impl Store {
 /// The library's messages already hold their causes.
 fn brief(error: object_store::Error) -> anyhow::Error {
     anyhow!("{error}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_the_first_of_two_creates_a_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::Folder(folder.path().join("new"));
+        store.create("a", b"first".into()).await.unwrap();
+        assert!(store.create("a", b"second".into()).await.is_err());
+        assert_eq!(store.read("a").await.unwrap(), "first");
+    }
 }
