@@ -4,7 +4,11 @@ groups:
   - name: freshet
     rules:
       - alert: FreshetNoLeader
-        expr: max by (job) (freshet_raft_has_leader) == 0
+        # The second part holds when no frontend can be scraped at all.
+        expr: >-
+          max by (job) (freshet_raft_has_leader) == 0
+          or (count by (job) (last_over_time(freshet_raft_has_leader[1d]))
+          unless count by (job) (freshet_raft_has_leader))
         for: 30s
         labels: {severity: critical}
         annotations:
