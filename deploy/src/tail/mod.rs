@@ -6,6 +6,7 @@
 mod print;
 
 use std::env;
+use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use mysql_async::prelude::Queryable;
@@ -53,11 +54,19 @@ async fn describe(connection: &mut Conn, tail: &Tail, stream: &str) -> Result<Ba
             .get::<String, _>("Key")
             .is_some_and(|key| key == "true")
     };
-    let listed = "SELECT BASE_TABLE_DB, BASE_TABLE_NAME FROM information_schema.table_streams
-        WHERE DB_NAME = ? AND STREAM_NAME = ?";
+    let listed = "SELECT BASE_TABLE_DB, BASE_TABLE_NAME, CONSUME_TYPE
+        FROM information_schema.table_streams WHERE DB_NAME = ? AND STREAM_NAME = ?";
     let name = (&tail.stream.database, &tail.stream.table);
     let base = connection.exec_first(listed, name).await?;
-    let (database, table) = base.with_context(|| format!("{stream} is not a stream"))?;
+    let (database, table, mode): (_, _, String) =
+        base.with_context(|| format!("{stream} is not a stream"))?;
+    if tail.consume && mode == "MIN_DELTA" {
+        writeln!(
+            io::stderr(),
+            "Warning: {stream} is a min_delta stream. If this is killed, a row that it has printed \
+             can cancel out against its delete, which is then never printed. Prefer a detail stream."
+        )?;
+    }
     Ok(Base {
         database,
         table,
