@@ -21,6 +21,7 @@ mod rules;
 mod scope;
 mod seal;
 mod subquery;
+mod text_groups;
 mod typed;
 
 pub use catalog::{Catalog, Relation, RelationColumn, mark_caseless};

@@ -11,6 +11,8 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use freshet_scan::MeterWindows;
 
+use crate::text_groups::GroupTextAsViews;
+
 /// The binder leaves no subqueries, and there are no nested types.
 const IDLE_RULES: [&str; 6] = [
     "rewrite_set_comparison",
@@ -36,6 +38,7 @@ pub fn physical() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
     // Scans take their conditions from the logical plan.
     rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
+    rules.push(Arc::new(GroupTextAsViews));
     rules.push(Arc::new(MeterWindows));
     rules
 }
