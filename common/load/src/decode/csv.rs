@@ -52,8 +52,13 @@ impl Scanner {
         let checked = str::from_utf8(bytes).unwrap_or_default();
         let is_spreadsheet = self.format.dialect == Dialect::Spreadsheet;
         let (mut fields, mut unescaped) = (Vec::with_capacity(slots.len()), Vec::new());
+        let bare_separator = self.bare_separator(bytes);
         for (row, record) in chunk.records.iter().enumerate() {
-            match self.split(bytes, record.clone(), slots.len(), &mut fields) {
+            let split = match bare_separator {
+                Some(mark) => Ok(split_bare(bytes, record, mark, slots.len(), &mut fields)),
+                None => self.split(bytes, record.clone(), slots.len(), &mut fields),
+            };
+            match split {
                 Ok(found) if found == slots.len() => {}
                 split => {
                     let wrong =
@@ -74,7 +79,9 @@ impl Scanner {
                     cells.push_null(index);
                     continue;
                 }
-                let text = match self.unescape(raw, field.is_enclosed, &mut unescaped) {
+                let is_escaped = bare_separator.is_none()
+                    && self.unescape(raw, field.is_enclosed, &mut unescaped);
+                let text = match is_escaped {
                     true => str::from_utf8(&unescaped).ok(),
                     false => (checked.get(field.text.clone())).or_else(|| str::from_utf8(raw).ok()),
                 };
@@ -90,6 +97,15 @@ impl Scanner {
             }
         }
         cells.finish(&chunk.places)
+    }
+
+    /// The separator, if it is one byte and nothing in `bytes` is enclosed or escaped.
+    fn bare_separator(&self, bytes: &[u8]) -> Option<u8> {
+        let mut special = self.format.enclose.iter().chain(&self.format.escape);
+        match self.format.separator[..] {
+            [separator] if special.all(|byte| memchr(*byte, bytes).is_none()) => Some(separator),
+            _ => None,
+        }
     }
 
     /// Counts the fields of `record`, a range of `bytes`, and keeps the first `wanted`.
@@ -213,6 +229,49 @@ impl Scanner {
     }
 }
 
+/// As [`Scanner::split`]. Most fields are too short to repay a search of their own, so this marks
+/// all the separators in a window at once.
+#[inline]
+fn split_bare(
+    bytes: &[u8],
+    record: &Range<usize>,
+    separator: u8,
+    wanted: usize,
+    fields: &mut Vec<Field>,
+) -> usize {
+    const WINDOW: usize = u32::BITS as usize;
+    let marks_in = |window: &[u8]| {
+        let bits = window.iter().enumerate();
+        bits.fold(0, |marks, (at, byte)| {
+            marks | u32::from(*byte == separator) << at
+        })
+    };
+    let (mut start, mut found) = (record.start, 0);
+    fields.clear();
+    let mut end_field = |end: usize| {
+        found += 1;
+        if found <= wanted {
+            let (text, is_enclosed) = (start..end, false);
+            fields.push(Field { text, is_enclosed });
+        }
+        start = end + 1;
+    };
+    for base in record.clone().step_by(WINDOW) {
+        // A fixed length lets the compiler use vector instructions.
+        let mut marks = match bytes[base..].first_chunk::<WINDOW>() {
+            Some(window) => marks_in(window),
+            None => marks_in(&bytes[base..]),
+        };
+        marks &= u32::MAX >> WINDOW.saturating_sub(record.end - base);
+        while marks != 0 {
+            end_field(base + marks.trailing_zeros() as usize);
+            marks &= marks - 1;
+        }
+    }
+    end_field(record.end);
+    found
+}
+
 const NEVER_CLOSED: &str = "A quoted field is never closed";
 
 fn mysql_escape(letter: u8) -> u8 {
@@ -318,5 +377,33 @@ impl Framing for Lines {
             length,
             lines,
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn both_ways_to_split_agree() {
+        let scanner = Scanner::new(Csv {
+            separator: b",".into(),
+            ..Csv::new(Dialect::Plain)
+        });
+        let mut random = StdRng::seed_from_u64(1);
+        let texts = |fields: Vec<Field>| Vec::from_iter(fields.into_iter().map(|it| it.text));
+        for _ in 0..2000 {
+            let bytes = Vec::from_iter((0..100).map(|_| b"abc,"[random.random_range(0..4)]));
+            let start = random.random_range(0..=bytes.len());
+            let record = start..random.random_range(start..=bytes.len());
+            let (wanted, mut quick, mut general) = (random.random_range(1..30), vec![], vec![]);
+            assert_eq!(
+                Ok(split_bare(&bytes, &record, b',', wanted, &mut quick)),
+                scanner.split(&bytes, record, wanted, &mut general)
+            );
+            assert_eq!(texts(quick), texts(general));
+        }
     }
 }
