@@ -11,6 +11,8 @@ use crate::tablet::Part;
 
 /// How many keys to look up at a time.
 pub const PROBE_ROWS: usize = 4096;
+/// Keys that lie this many rows apart on average are each a miss of the processor's cache.
+const SPARSE_ROWS_MIN: usize = 32;
 
 /// Looks up rising keys in a Unique Key tablet. Each part is searched onward from the last key.
 pub struct Probe<'a> {
@@ -46,8 +48,9 @@ impl<'a> Probe<'a> {
             let compare = |key: usize, row| wanted[key].0.compare(wanted[key].1, &cursor.keys, row);
             let start = missing.partition_point(|key| compare(*key, 0).is_lt());
             let end = missing.partition_point(|key| compare(*key, last_row).is_le());
-            for &key in &missing[start..end] {
-                let row = cursor.find(wanted[key].0, wanted[key].1);
+            let sought = Vec::from_iter(missing[start..end].iter().map(|key| wanted[*key]));
+            for (&key, after) in missing[start..end].iter().zip(cursor.pass(&sought)) {
+                let row = cursor.live_row(wanted[key], after);
                 found[key] = row.map(|row| RowRef::new(source, row));
             }
             if start < end {
@@ -62,12 +65,33 @@ impl<'a> Probe<'a> {
 }
 
 impl Cursor<'_> {
-    fn find(&mut self, keys: &Keys, key: u32) -> Option<u32> {
+    /// Moves past the keys, and gives the first row above each.
+    fn pass(&mut self, sought: &[(&Keys, u32)]) -> Vec<u32> {
+        let is_passed = |key: usize, row| {
+            let (keys, key) = sought[key];
+            self.keys.compare(row, keys, key).is_le()
+        };
+        let Some(last) = sought.len().checked_sub(1) else {
+            return Vec::new();
+        };
+        let mut start = self.position;
+        let rest = start..self.part.segment.row_count();
+        let end = Keys::seek(rest, |row| is_passed(last, row));
+        self.position = end;
+        if (end - start) as usize >= sought.len() * SPARSE_ROWS_MIN {
+            return Keys::seek_all(start..end, sought.len(), is_passed);
+        }
+        let gallop = |key| {
+            start = Keys::seek(start..end, |row| is_passed(key, row));
+            start
+        };
+        (0..sought.len()).map(gallop).collect()
+    }
+
+    fn live_row(&self, (keys, key): (&Keys, u32), after: u32) -> Option<u32> {
         let compare = |row| self.keys.compare(row, keys, key);
-        let rest = self.position..self.part.segment.row_count();
-        self.position = Keys::seek(rest, |row| compare(row).is_le());
         // Newest first, since a key's older rows are the dead ones.
-        let earlier = (0..self.position).rev();
+        let earlier = (0..after).rev();
         let mut equal = earlier.take_while(|row| compare(*row).is_eq());
         equal.find(|row| !self.part.dead.contains(*row))
     }

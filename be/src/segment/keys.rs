@@ -1,6 +1,7 @@
 //! The order of keys. Rows are compared where they lie, so a mapped segment needs no index.
 
 use std::cmp::Ordering;
+use std::hint::select_unpredictable;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -94,6 +95,24 @@ impl Keys {
         low
     }
 
+    /// As [`Self::seek`], for each of `count` things sought. The searches halve in step, so that
+    /// their waits for memory overlap.
+    pub fn seek_all(
+        rows: Range<u32>,
+        count: usize,
+        before: impl Fn(usize, u32) -> bool,
+    ) -> Vec<u32> {
+        let (mut lows, mut left) = (vec![rows.start; count], rows.end - rows.start);
+        while left > 0 {
+            let half = left.div_ceil(2);
+            for (sought, low) in lows.iter_mut().enumerate() {
+                *low += select_unpredictable(before(sought, *low + half - 1), half, 0);
+            }
+            left -= half;
+        }
+        lows
+    }
+
     #[inline]
     fn lone_values(&self) -> Option<&Values> {
         match &self.columns[..] {
@@ -177,4 +196,21 @@ pub fn merge_by_key(
         let order = left.compare(*right, keys);
         order.then(left.source.cmp(&right.source)).is_lt()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn searches_in_step_find_every_place() {
+        for end in 3..70 {
+            let before = |sought: usize, row| {
+                assert!((3..end).contains(&row));
+                row < 3 + sought as u32
+            };
+            let places = Vec::from_iter(3..=end);
+            assert_eq!(Keys::seek_all(3..end, places.len(), before), places);
+        }
+    }
 }
