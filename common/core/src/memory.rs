@@ -70,6 +70,10 @@ pub fn exhausted() -> Error {
 /// The size of a batch's own rows, leaving out the rest of any buffers that it is a slice of.
 pub fn batch_bytes(batch: &RecordBatch) -> usize {
     let sizes = batch.columns().iter().map(|column| {
+        // The general way allocates, which shows in a commit of one row.
+        if let (Some(width), None) = (column.data_type().primitive_width(), column.nulls()) {
+            return width * column.len();
+        }
         let size = column.to_data().get_slice_memory_size();
         size.unwrap_or_else(|_| column.get_buffer_memory_size())
     });
