@@ -23,6 +23,7 @@ mod seal;
 mod subquery;
 mod text_groups;
 mod typed;
+mod yielding;
 
 pub use catalog::{Catalog, Relation, RelationColumn, mark_caseless};
 pub use environment::{Environment, Variables};

@@ -12,6 +12,7 @@ use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use freshet_scan::MeterWindows;
 
 use crate::text_groups::GroupTextAsViews;
+use crate::yielding::YieldAfterJoins;
 
 /// The binder leaves no subqueries, and there are no nested types.
 const IDLE_RULES: [&str; 6] = [
@@ -39,6 +40,7 @@ pub fn physical() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     // Scans take their conditions from the logical plan.
     rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
     rules.push(Arc::new(GroupTextAsViews));
+    rules.push(Arc::new(YieldAfterJoins));
     rules.push(Arc::new(MeterWindows));
     rules
 }
