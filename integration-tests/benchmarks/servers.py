@@ -87,7 +87,7 @@ def disk_bytes(directory: Path) -> int:
 
 @contextmanager
 def _running(command: list[str], environment: dict[str, str]) -> Iterator[Server]:
-    environment = {"RUST_LOG": "warn", **os.environ, **environment}
+    environment = {"RUST_LOG": "warn,openraft=off", **os.environ, **environment}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None
