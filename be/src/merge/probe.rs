@@ -11,8 +11,6 @@ use crate::tablet::Part;
 
 /// How many keys to look up at a time.
 pub const PROBE_ROWS: usize = 4096;
-/// Keys that lie this many rows apart on average are each a miss of the processor's cache.
-const SPARSE_ROWS_MIN: usize = 32;
 
 /// Looks up rising keys in a Unique Key tablet. Each part is searched onward from the last key.
 pub struct Probe<'a> {
@@ -67,25 +65,10 @@ impl<'a> Probe<'a> {
 impl Cursor<'_> {
     /// Moves past the keys, and gives the first row above each.
     fn pass(&mut self, sought: &[(&Keys, u32)]) -> Vec<u32> {
-        let is_passed = |key: usize, row| {
-            let (keys, key) = sought[key];
-            self.keys.compare(row, keys, key).is_le()
-        };
-        let Some(last) = sought.len().checked_sub(1) else {
-            return Vec::new();
-        };
-        let mut start = self.position;
-        let rest = start..self.part.segment.row_count();
-        let end = Keys::seek(rest, |row| is_passed(last, row));
-        self.position = end;
-        if (end - start) as usize >= sought.len() * SPARSE_ROWS_MIN {
-            return Keys::seek_all(start..end, sought.len(), is_passed);
-        }
-        let gallop = |key| {
-            start = Keys::seek(start..end, |row| is_passed(key, row));
-            start
-        };
-        (0..sought.len()).map(gallop).collect()
+        let rest = self.position..self.part.segment.row_count();
+        let places = self.keys.first_above(rest, sought);
+        self.position = *places.last().unwrap_or(&self.position);
+        places
     }
 
     fn live_row(&self, (keys, key): (&Keys, u32), after: u32) -> Option<u32> {

@@ -13,6 +13,9 @@ use itertools::Itertools;
 
 use super::RowRef;
 
+/// Keys that lie this many rows apart on average are each a miss of the processor's cache.
+const SPARSE_ROWS_MIN: usize = 32;
+
 /// Some columns of one segment. NULL equals NULL and is lowest, and text compares by bytes.
 pub struct Keys {
     columns: Vec<KeyColumn>,
@@ -44,9 +47,15 @@ impl Keys {
     #[inline]
     pub fn compare(&self, row: u32, other: &Self, other_row: u32) -> Ordering {
         let (row, other_row) = (row as usize, other_row as usize);
-        if let (Some(left), Some(right)) = (self.lone_bigint(), other.lone_bigint()) {
-            return left[row].cmp(&right[other_row]);
+        match (self.lone_bigint(), other.lone_bigint()) {
+            (Some(left), Some(right)) => left[row].cmp(&right[other_row]),
+            _ => self.compare_columns(row, other, other_row),
         }
+    }
+
+    /// Kept apart so that [`Self::compare`] is small enough to inline.
+    #[inline(never)]
+    fn compare_columns(&self, row: usize, other: &Self, other_row: usize) -> Ordering {
         let pairs = self.columns.iter().zip(&other.columns);
         let mut orders = pairs.map(|(left, right)| left.compare(row, right, other_row));
         orders
@@ -95,13 +104,42 @@ impl Keys {
         low
     }
 
-    /// As [`Self::seek`], for each of `count` things sought. The searches halve in step, so that
-    /// their waits for memory overlap.
-    pub fn seek_all(
+    /// For each of the rising keys `sought`, the first of `rows` that is above it.
+    pub fn first_above(&self, rows: Range<u32>, sought: &[(&Self, u32)]) -> Vec<u32> {
+        let number = |(keys, row): &(&Self, u32)| Some(keys.lone_bigint()?[*row as usize]);
+        if let Some(stored) = self.lone_bigint()
+            && let Some(numbers) = sought.iter().map(number).collect::<Option<Vec<_>>>()
+        {
+            let is_passed = |key: usize, row| stored[row as usize] <= numbers[key];
+            return Self::seek_rising(rows, sought.len(), is_passed);
+        }
+        let is_passed = |key: usize, row| self.compare(row, sought[key].0, sought[key].1).is_le();
+        Self::seek_rising(rows, sought.len(), is_passed)
+    }
+
+    /// As [`Self::seek`], for each of `count` things sought, which are in order.
+    fn seek_rising(
         rows: Range<u32>,
         count: usize,
         before: impl Fn(usize, u32) -> bool,
     ) -> Vec<u32> {
+        let Some(last) = count.checked_sub(1) else {
+            return Vec::new();
+        };
+        let mut start = rows.start;
+        let end = Self::seek(rows, |row| before(last, row));
+        if (end - start) as usize >= count * SPARSE_ROWS_MIN {
+            return Self::seek_all(start..end, count, before);
+        }
+        let gallop = |sought| {
+            start = Self::seek(start..end, |row| before(sought, row));
+            start
+        };
+        (0..count).map(gallop).collect()
+    }
+
+    /// The searches halve in step, so that their waits for memory overlap.
+    fn seek_all(rows: Range<u32>, count: usize, before: impl Fn(usize, u32) -> bool) -> Vec<u32> {
         let (mut lows, mut left) = (vec![rows.start; count], rows.end - rows.start);
         while left > 0 {
             let half = left.div_ceil(2);
