@@ -17,7 +17,7 @@ use crate::servers::{ALWAYS_IN_STAGES, private_trial};
 
 const INTERRUPTED: Option<u16> = Some(1317);
 /// Over 3,000 rows, this takes hours. Each join holds one table, so memory does not end it either.
-const ENDLESS: &str = "SELECT MAX(a.k * b.k % 7 + c.k * d.k % 5)
+const ENDLESS: &str = "SELECT MAX(a.k + d.k)
     FROM t a JOIN (t b JOIN (t c JOIN t d ON c.v = d.v) ON b.v = c.v) ON a.v = b.v";
 
 pub fn trials() -> Vec<Trial> {
