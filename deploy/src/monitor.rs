@@ -118,7 +118,7 @@ async fn scrape(State(monitor): State<Arc<Monitor>>) -> Response {
 }
 
 fn resident_bytes() -> Option<u64> {
-    let (mut system, id) = (System::new(), sysinfo::get_current_pid().ok()?);
+    let (mut system, id) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
     let memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, memory);
     Some(system.process(id)?.memory())

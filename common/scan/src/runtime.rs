@@ -8,6 +8,7 @@ use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::prelude::SessionConfig;
 use freshet_common::settings::Settings;
 use freshet_common::{Error, Result, memory};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::pool::Pool;
 
@@ -17,7 +18,8 @@ const DEFAULT_MEMORY_PERCENT: u64 = 60;
 /// cloning or dropping an expression recurses without a check.
 const STACK_BYTES_FREE_MIN: usize = 8 << 20;
 
-/// Sets the limit on memory. Spills into a folder of the node's `directory`, emptied of what an earlier process left there.
+/// Sets the limit on memory. Spills into a folder of the node's `directory`, emptied of what an
+/// earlier process left there.
 pub fn runtime(settings: &Settings, directory: &Path) -> Result<Arc<RuntimeEnv>> {
     recursive::set_minimum_stack_size(STACK_BYTES_FREE_MIN);
     recursive::set_stack_allocation_size(4 * STACK_BYTES_FREE_MIN);
@@ -27,7 +29,7 @@ pub fn runtime(settings: &Settings, directory: &Path) -> Result<Arc<RuntimeEnv>>
     }
     let limit_bytes = settings
         .mem_limit_bytes
-        .unwrap_or_else(default_memory_bytes);
+        .map_or_else(default_memory_bytes, Ok)?;
     memory::set_limit(limit_bytes);
     RuntimeEnvBuilder::new()
         .with_memory_pool(Arc::new(Pool::new(limit_bytes)))
@@ -43,10 +45,17 @@ pub fn configure(config: &mut SessionConfig) {
     options.execution.skip_physical_aggregate_schema_check = true;
 }
 
-fn default_memory_bytes() -> usize {
-    let mut system = sysinfo::System::new();
+fn default_memory_bytes() -> Result<usize> {
+    let mut system = System::new().map_err(Error::internal)?;
     system.refresh_memory();
-    let container = system.cgroup_limits().map(|limits| limits.total_memory);
-    let bytes = container.unwrap_or(system.total_memory()) / 100 * DEFAULT_MEMORY_PERCENT;
-    usize::try_from(bytes).unwrap_or(usize::MAX)
+    let total = control_group_bytes(&mut system).unwrap_or(system.total_memory());
+    Ok(usize::try_from(total / 100 * DEFAULT_MEMORY_PERCENT).unwrap_or(usize::MAX))
+}
+
+/// The cap on this process's own group. Under systemd, that is not the root group.
+fn control_group_bytes(system: &mut System) -> Option<u64> {
+    let id = sysinfo::get_current_pid().ok()?;
+    let nothing = ProcessRefreshKind::nothing().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, nothing);
+    Some(system.process(id)?.cgroup_limits()?.total_memory)
 }
