@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use freshet_common::frontend::{BackendAddress, Frontend, Heartbeat, Registration};
 use freshet_common::rpc::Connections;
-use freshet_common::{ErrorKind, Result, bail};
+use freshet_common::{ClusterVersion, ErrorKind, Result, bail};
 use futures::TryStreamExt;
 use tokio::sync::{SetOnce, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -84,6 +84,7 @@ impl Node {
                 backend: self.id(),
                 cluster: self.cluster(),
                 address: address.clone(),
+                version: ClusterVersion::LATEST,
             };
             let cause = match frontend.register(registration).await {
                 Ok(cluster) => {
@@ -128,6 +129,7 @@ impl Node {
             let heartbeat = Heartbeat {
                 backend: self.id(),
                 durable_through: self.storage.staging.durable_through(),
+                version: ClusterVersion::LATEST,
             };
             match timeout(HEARTBEAT_TIMEOUT, frontend.heartbeat(heartbeat)).await {
                 Ok(Ok(reply)) => self.storage.raise_horizon(reply.oldest_snapshot),

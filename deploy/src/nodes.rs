@@ -130,6 +130,8 @@ impl Server {
                 {
                     return Ok(false);
                 }
+                // So that the first statement after an upgrade already has the new behaviour.
+                frontend.raise_version().await?;
                 let monitor = Monitor::new(data_directory, Some(frontend.clone()));
                 monitor.watch(backend);
                 parts.spawn(frontend.serve_clients(clients, monitor.routes(), shutdown));

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::partition::Tuple;
 use crate::schema::TableSchema;
 use crate::write::Layout;
-use crate::{BackendId, ClusterId, Result, TableId, TabletId, Tso, WriteId};
+use crate::{BackendId, ClusterId, ClusterVersion, Result, TableId, TabletId, Tso, WriteId};
 
 pub type Feed = BoxStream<'static, Result<FeedBatch>>;
 
@@ -48,6 +48,8 @@ pub struct Registration {
     /// The cluster that the data directory belongs to, once it has joined one.
     pub cluster: Option<ClusterId>,
     pub address: BackendAddress,
+    /// The highest that the backend supports.
+    pub version: ClusterVersion,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,6 +125,8 @@ pub struct Heartbeat {
     pub backend: BackendId,
     /// After a crash the backend will need no entry at or below this, so they can be forgotten.
     pub durable_through: Tso,
+    /// The highest that the backend supports.
+    pub version: ClusterVersion,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -28,6 +28,7 @@ pub mod tls;
 mod tso;
 pub mod upkeep;
 pub mod value;
+mod version;
 pub mod write;
 
 pub use error::{Error, ErrorKind, Result};
@@ -35,3 +36,4 @@ pub use ids::*;
 pub use password::Password;
 pub use time_zone::TimeZone;
 pub use tso::Tso;
+pub use version::ClusterVersion;

@@ -20,7 +20,7 @@ use super::{Channel, Credentials};
 use crate::frontend::{Feed, Frontend, Heartbeat, HeartbeatReply, Location, Registration};
 use crate::partition::Tuple;
 use crate::write::Layout;
-use crate::{BackendId, ClusterId, Result, TableId, TabletId, Tso, bail};
+use crate::{BackendId, ClusterId, ClusterVersion, Result, TableId, TabletId, Tso, bail};
 
 /// The frontends of a cluster. Calls go to one that is in touch with the leader. When it is given
 /// up, its open calls and its feed fail as unavailable.
@@ -85,6 +85,7 @@ impl Frontend for RemoteFrontend {
             host: registration.address.host,
             rpc_port: registration.address.rpc_port.into(),
             http_port: registration.address.http_port.into(),
+            version: Some(registration.version.0),
         };
         let reply = self.call(|mut client| async move { client.register(request).await });
         let cluster = ClusterId(reply.await?.cluster);
@@ -109,6 +110,7 @@ impl Frontend for RemoteFrontend {
         let request = proto::HeartbeatRequest {
             backend: heartbeat.backend.0,
             durable_through: heartbeat.durable_through.0,
+            version: Some(heartbeat.version.0),
         };
         let reply = self.call(|mut client| async move { client.heartbeat(request).await });
         Ok(HeartbeatReply {
@@ -150,6 +152,7 @@ impl proto::frontend_server::Frontend for Service {
             backend: BackendId(request.backend),
             cluster: request.cluster.map(ClusterId),
             address: decode_address(request.host, request.rpc_port, request.http_port)?,
+            version: request.version.map(ClusterVersion).unwrap_or_default(),
         };
         let cluster = self.0.register(registration).await?.0;
         Ok(Response::new(proto::RegisterReply { cluster }))
@@ -172,6 +175,7 @@ impl proto::frontend_server::Frontend for Service {
         let heartbeat = Heartbeat {
             backend: BackendId(request.backend),
             durable_through: Tso(request.durable_through),
+            version: request.version.map(ClusterVersion).unwrap_or_default(),
         };
         let oldest_snapshot = self.0.heartbeat(heartbeat).await?.oldest_snapshot.0;
         Ok(Response::new(proto::HeartbeatReply { oldest_snapshot }))

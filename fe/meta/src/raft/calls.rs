@@ -1,13 +1,15 @@
 //! What frontends say to one another, and the connection that carries it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error as _;
 use std::iter::successors;
 use std::time::Duration;
 
 use bytes::Bytes;
 use freshet_common::rpc::{self, Channel, Credentials};
-use freshet_common::{BackendId, ClusterId, Error, ErrorKind, Result, TableId, Tso, error};
+use freshet_common::{
+    BackendId, ClusterId, ClusterVersion, Error, ErrorKind, Result, TableId, Tso, error,
+};
 use freshet_proto::GroupCall;
 use freshet_proto::group_client::GroupClient;
 use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
@@ -55,6 +57,9 @@ pub(super) struct Applicant {
     pub address: String,
     /// It has been one before, so if it is not one now, it was removed.
     pub is_returning: bool,
+    /// The highest that it supports.
+    #[serde(default)]
+    pub version: ClusterVersion,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,6 +96,12 @@ pub(super) struct Greeting {
     pub oldest_snapshot: Tso,
     /// How long ago each backend was last heard from.
     pub backends: Vec<(BackendId, Duration)>,
+    /// The highest that it supports.
+    #[serde(default)]
+    pub version: ClusterVersion,
+    /// The highest that each backend supports.
+    #[serde(default)]
+    pub backend_versions: BTreeMap<BackendId, ClusterVersion>,
 }
 
 /// The way to one address. With a target, whoever else answers there refuses the call.

@@ -23,7 +23,7 @@ use super::types::{Applied, Progress};
 const HEAD: Format = Format {
     name: "metadata checkpoint",
     tag: *b"FAPP",
-    version: 1,
+    version: 2,
 };
 /// Sorts after the key of every other record.
 const HEAD_KEY: &[u8] = &[u8::MAX];

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use freshet_common::rpc::Credentials;
-use freshet_common::{ClusterId, ErrorKind, Password, Result, bail, error};
+use freshet_common::{ClusterId, ClusterVersion, ErrorKind, Password, Result, bail, error};
 use futures::future::{join_all, select_ok};
 use itertools::Itertools;
 use openraft::{BasicNode, ChangeMembers, ReadPolicy, ServerState};
@@ -171,6 +171,7 @@ impl Meta {
                 root_password: self.place.root_password.clone().unwrap_or(Password::None),
             };
             self.propose(found).await?;
+            self.raise_version().await?;
         }
         let cluster = self.latest().cluster();
         self.adopt(cluster.expect("it has just been founded"))
@@ -213,6 +214,7 @@ impl Meta {
             id: self.id,
             address: self.place.address.clone(),
             is_returning: self.identity.get().admitted_at.is_some(),
+            version: ClusterVersion::LATEST,
         };
         member
             .call::<u64>(&Call::Join(applicant), JOIN_TIMEOUT)

@@ -29,7 +29,7 @@ use super::types::{Entry, LogId, NodeId, Types, Vote};
 const ENTRY: Format = Format {
     name: "metadata log entry",
     tag: *b"FENT",
-    version: 1,
+    version: 2,
 };
 
 /// Purging frees whole files, and the newest file's entries all stay in memory.

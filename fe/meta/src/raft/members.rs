@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::{Error, Result, bail, error};
+use freshet_common::{ClusterVersion, Error, Result, bail, error};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{BasicNode, ChangeMembers};
 use tokio::sync::OwnedMutexGuard;
@@ -34,6 +34,8 @@ pub struct Member {
     pub is_voter: bool,
     pub is_leader: bool,
     pub is_alive: bool,
+    /// The highest that it last said it supports.
+    pub version: Option<ClusterVersion>,
 }
 
 /// The right to change the membership.
@@ -49,6 +51,10 @@ impl Meta {
             is_voter: members.voter_ids().any(|voter| voter == id),
             is_leader: leader == Some(id),
             is_alive: self.peers.is_up(id),
+            version: match id == self.id {
+                true => Some(ClusterVersion::LATEST),
+                false => self.peers.version(id),
+            },
         };
         let mut members: Vec<_> = members.nodes().map(member).collect();
         members.sort_by(|a, b| a.address.cmp(&b.address));
@@ -137,6 +143,8 @@ impl Meta {
         let Applicant { id, address, .. } = &applicant;
         let (changing, members) = self.begin_change().await?;
         Link::new(address, None, &self.peers.credentials).map_err(Miss::Refused)?;
+        let version = self.latest().cluster_version();
+        (version.admit("this frontend", applicant.version)).map_err(Miss::Refused)?;
         let known = members.iter().find(|member| member.id == *id);
         let node = BTreeMap::from([(*id, BasicNode::new(address))]);
         match known {

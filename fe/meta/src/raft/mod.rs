@@ -39,6 +39,7 @@ mod status;
 mod tests;
 mod turns;
 mod types;
+mod upgrade;
 
 use std::fmt::Display;
 use std::path::Path;

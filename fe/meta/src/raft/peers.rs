@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use freshet_common::Tso;
 use freshet_common::rpc::Credentials;
+use freshet_common::{ClusterVersion, Tso};
 use itertools::Itertools;
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -35,6 +35,7 @@ struct Peer {
     down_since: Option<Instant>,
     clock: Option<Reading>,
     oldest_snapshot: Tso,
+    version: Option<ClusterVersion>,
     _greeter: AbortOnDropHandle<()>,
 }
 
@@ -68,6 +69,11 @@ impl Peers {
 
     pub fn clock(&self, id: NodeId) -> Option<Tso> {
         self.known.lock().get(&id)?.clock?.now()
+    }
+
+    /// The highest that a peer last said it supports.
+    pub fn version(&self, id: NodeId) -> Option<ClusterVersion> {
+        self.known.lock().get(&id)?.version
     }
 
     /// The oldest snapshot that a peer may be reading.
@@ -104,6 +110,7 @@ impl Meta {
                     down_since: None,
                     clock: None,
                     oldest_snapshot: Tso::ZERO,
+                    version: None,
                     _greeter: AbortOnDropHandle::new(tokio::spawn(greeter)),
                 };
                 known.insert(id, peer);
@@ -123,6 +130,8 @@ impl Meta {
             clock: Tso::from_clock(),
             oldest_snapshot: self.oldest_own_snapshot(),
             backends: self.backends.silences(),
+            version: ClusterVersion::LATEST,
+            backend_versions: self.backends.versions(),
         }
     }
 
@@ -131,7 +140,7 @@ impl Meta {
             let sent = Instant::now();
             let reply = link.call::<Greeting>(&Call::Hello, GREETING_TIMEOUT).await;
             if let Ok(greeting) = &reply {
-                self.backends.merge(sent, &greeting.backends);
+                self.backends.merge(sent, greeting);
                 self.notice_removal(greeting);
             }
             if let Some(peer) = self.peers.known.lock().get_mut(&id) {
@@ -142,6 +151,7 @@ impl Meta {
                         }
                         peer.clock = Reading::new(greeting.clock, sent).or(peer.clock);
                         peer.oldest_snapshot = greeting.oldest_snapshot;
+                        peer.version = Some(greeting.version);
                     }
                     Err(cause) if peer.down_since.is_none() => {
                         tracing::warn!("a frontend is down: {cause}");

@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use bytes::Bytes;
 use freshet_common::durable::{self, Format};
-use freshet_common::{Error, Result};
+use freshet_common::{ClusterVersion, Error, Result};
 use openraft::RaftSnapshotBuilder;
 use openraft::type_config::alias::SnapshotOf;
 use parking_lot::Mutex;
@@ -26,7 +26,7 @@ use crate::State;
 const SNAPSHOT: Format = Format {
     name: "metadata snapshot",
     tag: *b"FSNP",
-    version: 1,
+    version: 2,
 };
 
 /// The contents of a snapshot file.
@@ -139,7 +139,16 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         let applied = self.applied.clone();
         let build = move |file: &SnapshotFile| {
-            let snapshot = SNAPSHOT.encode(&Contents::of(&applied));
+            // The file is sent to followers, which may be old until the cluster version rises.
+            let version = match applied.state.cluster_version() {
+                ClusterVersion::V1 => 1,
+                _ => SNAPSHOT.version,
+            };
+            let snapshot = Format {
+                version,
+                ..SNAPSHOT
+            }
+            .encode(&Contents::of(&applied));
             file.save(&applied.progress, &snapshot)?;
             Ok(Snapshot {
                 meta: applied.progress,

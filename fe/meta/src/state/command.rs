@@ -8,8 +8,8 @@ use freshet_common::access::AccountName;
 use freshet_common::frontend::BackendAddress;
 use freshet_common::partition::Bounds;
 use freshet_common::{
-    BackendId, ClusterId, DatabaseId, PartitionId, Password, ReplicaId, StreamId, TableId,
-    TabletId, Tso, WriteId,
+    BackendId, ClusterId, ClusterVersion, DatabaseId, PartitionId, Password, ReplicaId, StreamId,
+    TableId, TabletId, Tso, WriteId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,8 @@ pub enum Command {
         cluster: ClusterId,
         root_password: Password,
     },
+    /// Every node supports this version.
+    RaiseVersion(ClusterVersion),
     RegisterBackend {
         id: BackendId,
         address: BackendAddress,

@@ -32,14 +32,15 @@ mod stream;
 mod survey;
 #[cfg(test)]
 pub(crate) mod tests;
+mod upgrade;
 
 use std::sync::Arc;
 
 use freshet_common::access::AccountName;
 use freshet_common::frontend::{BackendAddress, FeedEntry};
 use freshet_common::{
-    BackendId, ClusterId, DatabaseId, PartitionId, Result, StreamId, TableId, TabletId, Tso,
-    WriteId,
+    BackendId, ClusterId, ClusterVersion, DatabaseId, PartitionId, Result, StreamId, TableId,
+    TabletId, Tso, WriteId,
 };
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
@@ -94,6 +95,8 @@ pub(crate) struct Counters {
     /// When the restore that is under way began, which also names it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     restoring: Option<Tso>,
+    #[serde(default)]
+    version: ClusterVersion,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -150,6 +153,7 @@ impl State {
                     self.create_root(root_password)?;
                 }
             }
+            Command::RaiseVersion(version) => self.raise_version(*version),
             Command::RegisterBackend { id, address } => {
                 let known = self.backends.get(id);
                 let entry = BackendEntry {

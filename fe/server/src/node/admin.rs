@@ -48,6 +48,7 @@ impl Node {
             alive: member.is_alive,
             is_leader: member.is_leader && member.is_alive,
             is_voter: member.is_voter,
+            version: member.version.map(|version| version.0),
         });
         frontends.collect()
     }
@@ -62,6 +63,7 @@ impl Node {
             alive: self.backends.is_alive(id),
             decommissioned: entry.draining.is_some(),
             tablet_num: counts[&id] as u64,
+            version: self.meta.backends.version(id).map(|version| version.0),
         });
         let mut backends: Vec<_> = backends.collect();
         backends.sort_by(|a, b| a.address.cmp(&b.address));
@@ -83,6 +85,7 @@ impl Admin for Service {
             backends: node.backend_statuses(&state),
             under_replicated_tablets: node.under_replicated_tablets(&state).await as u64,
             unavailable,
+            cluster_version: state.cluster_version().0,
         }))
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use freshet_common::backend::Backend;
 use freshet_common::rpc::{Connections, Credentials};
-use freshet_common::{BackendId, Result, error};
+use freshet_common::{BackendId, ClusterVersion, Result, error};
 use freshet_meta::{Liveness, Meta, State, Tablet};
 
 /// Several heartbeats.
@@ -47,8 +47,8 @@ impl Backends {
         ids.into_iter().map(|id| self.connect(state, id)).collect()
     }
 
-    pub fn heard_from(&self, id: BackendId) {
-        self.liveness.heard_from(id);
+    pub fn heard_from(&self, id: BackendId, version: ClusterVersion) {
+        self.liveness.heard_from(id, version);
     }
 
     /// Since any frontend heard from it, as far as this process can know.

@@ -22,7 +22,7 @@ use super::Node;
 pub(super) const PIECE: Format = Format {
     name: "backup's piece",
     tag: *b"FBPC",
-    version: 1,
+    version: 2,
 };
 /// A restore makes one Raft entry of each piece.
 const ITEMS_PER_PIECE: usize = 256;

@@ -20,6 +20,7 @@ impl Frontend for Node {
             backend: id,
             cluster: claimed,
             address,
+            version,
         } = registration;
         let state = self.snapshot().await?.state;
         let cluster = state
@@ -37,6 +38,7 @@ impl Frontend for Node {
                 "backend {id} was removed from the cluster; to add it again, empty its data directory"
             );
         }
+        state.cluster_version().admit("this backend", version)?;
         if state
             .backend(id)
             .is_none_or(|known| known.address != address)
@@ -45,7 +47,7 @@ impl Frontend for Node {
                 .propose(Command::RegisterBackend { id, address })
                 .await?;
         }
-        self.backends.heard_from(id);
+        self.backends.heard_from(id, version);
         Ok(cluster)
     }
 
@@ -73,9 +75,13 @@ impl Frontend for Node {
         let Heartbeat {
             backend,
             durable_through: through,
+            version,
         } = heartbeat;
-        self.backends.heard_from(backend);
-        if self.meta.latest().has_feed_through(backend, through) {
+        let state = self.meta.latest();
+        // One that registered just as the version rose never counts as alive.
+        state.cluster_version().admit("this backend", version)?;
+        self.backends.heard_from(backend, version);
+        if state.has_feed_through(backend, through) {
             self.meta
                 .propose(Command::ForgetFeed { backend, through })
                 .await?;

@@ -92,6 +92,11 @@ impl Node {
         Ok(())
     }
 
+    /// Raises the cluster version now, if every node supports a higher one.
+    pub async fn raise_version(&self) -> Result<()> {
+        self.meta.raise_version().await
+    }
+
     /// Fails, as a statement would, unless it can take one.
     pub async fn check_health(&self) -> Result<()> {
         self.meta.linearize().await

@@ -65,6 +65,7 @@ impl Node {
             () = self.keep_cleaning() => unreachable!("retention has no end"),
             () = self.keep_sampling() => unreachable!("sampling has no end"),
             () = self.keep_watching_restores() => unreachable!("watching has no end"),
+            () = self.meta.keep_raising_version() => unreachable!("it never returns"),
             () = self.keep_house() => unreachable!("housekeeping has no end"),
         };
         self.meta.shutdown().await

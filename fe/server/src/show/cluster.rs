@@ -16,6 +16,7 @@ pub fn frontends(context: &Context<'_>) -> Listing {
         ("IsMaster", TEXT),
         ("Join", TEXT),
         ("Alive", TEXT),
+        ("Version", Int),
     ]);
     for frontend in context.node.frontend_statuses() {
         let (host, port) = split(&frontend.address);
@@ -25,7 +26,8 @@ pub fn frontends(context: &Context<'_>) -> Listing {
             port,
             frontend.is_leader,
             frontend.is_voter,
-            frontend.alive
+            frontend.alive,
+            frontend.version
         ]);
     }
     listing
@@ -40,6 +42,7 @@ pub fn backends(context: &Context<'_>) -> Listing {
         ("Alive", TEXT),
         ("SystemDecommissioned", TEXT),
         ("TabletNum", BigInt),
+        ("Version", Int),
     ]);
     for backend in context.node.backend_statuses(&context.state) {
         let (host, port) = split(&backend.address);
@@ -50,7 +53,8 @@ pub fn backends(context: &Context<'_>) -> Listing {
             backend.http_port,
             backend.alive,
             backend.decommissioned,
-            backend.tablet_num
+            backend.tablet_num,
+            backend.version
         ]);
     }
     listing

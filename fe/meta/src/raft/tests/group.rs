@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_common::rpc::{self, Services};
-use freshet_common::{BackendId, TableId};
+use freshet_common::{BackendId, ClusterVersion, TableId};
 use futures::future::join_all;
 use tempfile::TempDir;
 use tokio::net::TcpListener;
@@ -172,7 +172,10 @@ async fn every_frontend_knows_of_the_snapshots_and_backends_of_the_others() {
     let held = snapshot.state.last_tso();
     let newest = commit(&third.meta, write(&[1, 2])).await;
     // A greeting that tells of this backend was made after the commit.
-    third.meta.backends.heard_from(BackendId(1));
+    third
+        .meta
+        .backends
+        .heard_from(BackendId(1), ClusterVersion::LATEST);
     for other in [&first.meta, &second.meta] {
         until(|| other.backends.last_heard(BackendId(1)).is_some()).await;
         until(|| other.oldest_snapshot() >= held).await;
