@@ -51,6 +51,12 @@ pub struct Definition {
     pub buckets: usize,
     /// The replicas that each tablet should have.
     pub replicas: usize,
+    /// It gave no `replication_num`, so `replicas` follows the number of backends.
+    #[serde(default)]
+    pub default_replicas: bool,
+    /// Its `replication_num` in a backup, until it has that many again after a restore lowered it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replicas_before_restore: Option<usize>,
     pub merge_on_write: bool,
     pub binlog: BinlogProperties,
     pub comment: String,
@@ -160,6 +166,8 @@ impl Table {
 }
 
 impl Definition {
+    pub const DEFAULT_REPLICAS: usize = 3;
+
     /// The columns with these ids, which the definition itself must have named.
     pub fn columns_by_id(&self, ids: &[ColumnId]) -> Vec<&Column> {
         let column = |id: &ColumnId| self.schema.column(*id).expect("it cannot be dropped");

@@ -42,6 +42,8 @@ pub(crate) fn set_up() -> Vec<Command> {
         hashed: Vec::new(),
         buckets: 1,
         replicas: 3,
+        default_replicas: false,
+        replicas_before_restore: None,
         merge_on_write: true,
         binlog: BinlogProperties::default(),
         comment: String::new(),

@@ -9,8 +9,8 @@ use freshet_common::schema::{
     VARCHAR_BYTES_MAX,
 };
 use freshet_common::settings::Limits;
-use freshet_common::{ColumnId, DatabaseId, Result, TableId, bail, error};
-use freshet_meta::{BinlogProperties, Change, Definition, Partition, Table};
+use freshet_common::{ClusterVersion, ColumnId, DatabaseId, Result, TableId, bail, error};
+use freshet_meta::{BinlogProperties, Change, Definition, Partition, State, Table};
 use freshet_syntax::{ColumnDefinition, CreateTable, Name, PartitionMethod, TableColumns};
 use itertools::Itertools;
 
@@ -23,7 +23,6 @@ use crate::read::{self, Purpose};
 use crate::write;
 
 const DEFAULT_BUCKETS: usize = 4;
-const DEFAULT_REPLICAS: usize = 3;
 
 /// Returns the number of rows that AS put into the table.
 pub async fn create_table(context: &mut Context<'_>, create: &CreateTable) -> Result<u64> {
@@ -45,12 +44,7 @@ pub async fn create_table(context: &mut Context<'_>, create: &CreateTable) -> Re
         }
     };
     let limits = &context.node.settings.limits;
-    let definition = define(
-        create,
-        &columns,
-        context.state.staying_backends().count(),
-        limits,
-    )?;
+    let definition = define(create, &columns, &context.state, limits)?;
     let mut partitions = PartitionList::new(&definition, [], limits.partitions_max);
     match &create.partitioning {
         Some(clause) => clause
@@ -234,7 +228,7 @@ fn columns_for(
 fn define(
     create: &CreateTable,
     columns: &[ColumnDefinition],
-    backends: usize,
+    state: &State,
     limits: &Limits,
 ) -> Result<Definition> {
     let table = &create.name.name;
@@ -282,7 +276,9 @@ fn define(
         hashed: hashed(create, &schema)?,
         schema: Arc::new(schema),
         buckets,
-        replicas: DEFAULT_REPLICAS.min(backends),
+        replicas: Definition::DEFAULT_REPLICAS.min(state.staying_backends().count()),
+        default_replicas: state.cluster_version() >= ClusterVersion::V2,
+        replicas_before_restore: None,
         merge_on_write: true,
         binlog: BinlogProperties::default(),
         comment: create.comment.clone(),
