@@ -29,6 +29,13 @@ groups:
         annotations:
           summary: "{{ $value }} tablets lack a replica. Stop no backend until there are none."
 
+      - alert: FreshetScrapeNeedsLogin
+        expr: min by (job) (freshet_scrape_needs_login) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The scrape has no login, so no alert on a stream or job can fire. Give it basic_auth.
+
       - alert: FreshetStreamStale
         expr: max by (job, database, stream) (freshet_stream_stale) == 1
         for: 1m

@@ -1,17 +1,19 @@
 //! The routes that every node serves without a login: `/api/live`, `/api/health` and `/metrics`.
 
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use axum::Router;
-use axum::extract::State;
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
+use axum::extract::{ConnectInfo, State};
+use axum::http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use freshet_common::http::CHALLENGE;
 use freshet_common::metrics::{self, Metrics};
-use freshet_common::{Result, bail, memory};
+use freshet_common::{ErrorKind, Result, bail, memory};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// Watches the nodes of one process.
@@ -53,11 +55,11 @@ impl Monitor {
         }
     }
 
-    async fn measure(&self) -> Result<Metrics> {
+    async fn measure(&self, peer: IpAddr, headers: &HeaderMap) -> Result<Metrics> {
         let mut metrics = Metrics::default();
         self.measure_process(&mut metrics);
         if let Some(frontend) = &self.frontend {
-            frontend.measure(&mut metrics).await;
+            frontend.measure(&mut metrics, peer, headers).await?;
         }
         if let Some(backend) = self.backend.get() {
             backend.measure(&mut metrics).await?;
@@ -110,9 +112,17 @@ async fn health(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
     }
 }
 
-async fn scrape(State(monitor): State<Arc<Monitor>>) -> Response {
-    match monitor.measure().await {
+async fn scrape(
+    State(monitor): State<Arc<Monitor>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+) -> Response {
+    match monitor.measure(peer.ip(), &headers).await {
         Ok(measured) => ([(CONTENT_TYPE, metrics::CONTENT_TYPE)], measured.text()).into_response(),
+        Err(error) if error.kind == ErrorKind::AccessDenied => {
+            let challenge = [(WWW_AUTHENTICATE, CHALLENGE)];
+            (StatusCode::UNAUTHORIZED, challenge, format!("{error}\n")).into_response()
+        }
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")).into_response(),
     }
 }

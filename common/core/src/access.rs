@@ -87,7 +87,11 @@ pub fn login_refusal(user: &str, peer: IpAddr, has_password: bool) -> Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Privilege {
     Select,
+    /// The next three together. An account that has all three at one level is stored with this.
     Load,
+    Insert,
+    Update,
+    Delete,
     Alter,
     Create,
     Drop,
@@ -97,9 +101,15 @@ pub enum Privilege {
 }
 
 impl Privilege {
-    pub const ALL: [Self; 7] = [
+    /// The parts of [`Self::Load`]. They can be granted apart from cluster version 2 on.
+    pub const WRITES: [Self; 3] = [Self::Insert, Self::Update, Self::Delete];
+
+    pub const ALL: [Self; 10] = [
         Self::Select,
         Self::Load,
+        Self::Insert,
+        Self::Update,
+        Self::Delete,
         Self::Alter,
         Self::Create,
         Self::Drop,
@@ -111,6 +121,9 @@ impl Privilege {
         match self {
             Self::Select => "SELECT_PRIV",
             Self::Load => "LOAD_PRIV",
+            Self::Insert => "INSERT",
+            Self::Update => "UPDATE",
+            Self::Delete => "DELETE",
             Self::Alter => "ALTER_PRIV",
             Self::Create => "CREATE_PRIV",
             Self::Drop => "DROP_PRIV",
@@ -119,8 +132,15 @@ impl Privilege {
         }
     }
 
+    pub fn is_part_of_load(self) -> bool {
+        Self::WRITES.contains(&self)
+    }
+
     pub fn implies(self, other: Self) -> bool {
-        self == other || self == Self::Admin || other == Self::Show
+        self == other
+            || self == Self::Admin
+            || other == Self::Show
+            || (self == Self::Load && other.is_part_of_load())
     }
 }
 

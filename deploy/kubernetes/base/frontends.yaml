@@ -53,6 +53,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/component: frontend
+      # These cannot carry a login, so such a scrape lacks streams and jobs. ../monitoring has one.
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8030"

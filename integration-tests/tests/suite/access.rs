@@ -1,7 +1,7 @@
 //! Accounts and grants.
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Client, Cluster, Database, Load, Topology};
+use freshet_integration_tests::{Client, Cluster, Database, Load, Topology, wait_until};
 use itertools::Itertools;
 use libtest_mimic::Trial;
 
@@ -9,7 +9,9 @@ use crate::FULL_BINLOG;
 use crate::servers::{DatabaseTest, SharedCluster, private_trial};
 
 const PASSWORD: &str = "it's ä secret";
-const PRIVILEGES: [&str; 6] = ["SELECT", "LOAD", "ALTER", "CREATE", "DROP", "SHOW"];
+const PRIVILEGES: [&str; 8] = [
+    "SELECT", "INSERT", "UPDATE", "DELETE", "ALTER", "CREATE", "DROP", "SHOW",
+];
 
 /// Each statement, in an order in which all can succeed, after what it needs. An object is named
 /// within the test's database, `*` is that database, and `*.*` is the cluster.
@@ -37,18 +39,28 @@ const NEEDS: &[(&str, &str)] = &[
     ("SHOW t", "SHOW TABLETS FROM t"),
     ("SHOW v", "SHOW CREATE VIEW v"),
     ("SHOW s", "SHOW CREATE STREAM s"),
-    ("LOAD u", "INSERT INTO u VALUES (1, 1)"),
-    ("LOAD u", "EXPLAIN INSERT INTO u VALUES (1, 1)"),
-    ("LOAD u, SELECT t", "INSERT INTO u VALUES (2, (SELECT MAX(v) FROM t))"),
-    ("LOAD u, SELECT s", "INSERT INTO u SELECT k, v FROM s"),
-    ("LOAD u, SELECT t", "INSERT OVERWRITE TABLE u SELECT * FROM t"),
-    ("LOAD u, SELECT u", "UPDATE u SET v = 2"),
-    ("LOAD u, SELECT u", "DELETE FROM u WHERE k = 2"),
-    ("LOAD u, SELECT u, SELECT t", "MERGE INTO u USING t ON u.k = t.k WHEN MATCHED THEN DELETE"),
-    ("LOAD u", "TRUNCATE TABLE u"),
+    ("INSERT u", "INSERT INTO u VALUES (1, 1)"),
+    ("INSERT u", "INSERT INTO u VALUES (1, 2)"),
+    ("INSERT u", "EXPLAIN INSERT INTO u VALUES (1, 1)"),
+    ("INSERT u, SELECT t", "INSERT INTO u VALUES (2, (SELECT MAX(v) FROM t))"),
+    ("INSERT u, SELECT s", "INSERT INTO u SELECT k, v FROM s"),
+    ("INSERT u, DELETE u", "INSERT INTO u (k, __DORIS_DELETE_SIGN__) VALUES (1, 1)"),
+    ("INSERT u, DELETE u", "INSERT INTO u (k, `__doris_delete_sign__`) SELECT 1, 1"),
+    ("INSERT u, DELETE u, SELECT t", "INSERT OVERWRITE TABLE u SELECT * FROM t"),
+    ("INSERT u", "LOAD DATA LOCAL INFILE 'rows' INTO TABLE u"),
+    ("INSERT u, DELETE u", "LOAD DATA LOCAL INFILE 'rows' INTO TABLE u (k, __DORIS_DELETE_SIGN__)"),
+    ("INSERT u, DELETE u", "LOAD DATA LOCAL INFILE 'rows' INTO TABLE u (k, v) SET __doris_delete_sign__ = 1"),
+    ("UPDATE u, SELECT u", "UPDATE u SET v = 2"),
+    ("DELETE u, SELECT u", "DELETE FROM u WHERE k = 2"),
+    ("DELETE u, SELECT u, SELECT t", "MERGE INTO u USING t ON u.k = t.k WHEN MATCHED THEN DELETE"),
+    ("UPDATE u, SELECT u, SELECT t", "MERGE INTO u USING t ON u.k = t.k WHEN MATCHED THEN UPDATE SET v = 3"),
+    ("INSERT u, UPDATE u, SELECT u, SELECT t",
+     "MERGE INTO u USING t ON u.k = t.k WHEN MATCHED THEN UPDATE SET v = 3 WHEN NOT MATCHED THEN INSERT VALUES (t.k, 0)"),
+    ("INSERT u, DELETE u, SELECT u, SELECT t",
+     "MERGE INTO u USING t ON FALSE WHEN NOT MATCHED THEN INSERT (k, __DORIS_DELETE_SIGN__) VALUES (t.k, 1)"),
     ("CREATE a", "CREATE TABLE a (k INT)"),
     ("CREATE b, SHOW t", "CREATE TABLE b LIKE t"),
-    ("CREATE c, LOAD c, SELECT t", "CREATE TABLE c AS SELECT * FROM t"),
+    ("CREATE c, INSERT c, SELECT t", "CREATE TABLE c AS SELECT * FROM t"),
     ("CREATE w, SELECT t", "CREATE VIEW w AS SELECT * FROM t"),
     ("CREATE w, DROP w", "CREATE OR REPLACE VIEW w AS SELECT 1"),
     ("CREATE *, SELECT t", "CREATE STREAM r ON TABLE t"),
@@ -59,7 +71,7 @@ const NEEDS: &[(&str, &str)] = &[
     ("ALTER d, ALTER b, DROP d, DROP b", r#"ALTER TABLE d REPLACE WITH TABLE b PROPERTIES ("swap" = "false")"#),
     ("ALTER r", "ALTER STREAM r SET COMMENT 'new'"),
     ("ALTER r", "ALTER STREAM r SEEK TO EARLIEST"),
-    ("CREATE *, SELECT r, LOAD u", "CREATE JOB {other} ON STREAM r DO INSERT INTO u (k) SELECT k FROM r"),
+    ("CREATE *, SELECT r, INSERT u", "CREATE JOB {other} ON STREAM r DO INSERT INTO u (k) SELECT k FROM r"),
     ("ADMIN *", "PAUSE JOB {db}"),
     ("ADMIN *", "RESUME JOB {db}"),
     ("ADMIN *", "CREATE OR REPLACE JOB {db} ON SCHEDULE EVERY 1 WEEK DO DELETE FROM u WHERE k = 0"),
@@ -103,6 +115,14 @@ pub fn trials(standalone: &SharedCluster, separate: &SharedCluster) -> Vec<Trial
     );
     let routes: DatabaseTest = ("each_route_needs_its_privileges", each_route);
     trials.extend(separate.database_trials("access", &[routes]));
+    let on_both: [DatabaseTest; 3] = [
+        ("truncate_needs_delete_or_drop", truncating),
+        ("a_load_that_deletes_needs_delete", deleting_loads),
+        ("a_reader_cannot_consume", a_reader_cannot_consume),
+    ];
+    for cluster in [standalone, separate] {
+        trials.extend(cluster.database_trials("access", &on_both));
+    }
     trials.push(private_trial(
         "access",
         "accounts_hold_on_every_frontend",
@@ -148,7 +168,11 @@ impl<'a> Scene<'a> {
         let (privilege, object) = grant.split_once(' ').context("no object")?;
         let preposition = if verb == "GRANT" { "TO" } else { "FROM" };
         let name = &self.database.name;
-        let sql = format!("{verb} {privilege}_PRIV ON {object} {preposition} {name}");
+        let suffix = match privilege {
+            "INSERT" | "UPDATE" | "DELETE" => "",
+            _ => "_PRIV",
+        };
+        let sql = format!("{verb} {privilege}{suffix} ON {object} {preposition} {name}");
         self.root.execute(&sql).map(drop)
     }
 
@@ -158,7 +182,7 @@ impl<'a> Scene<'a> {
         Ok(())
     }
 
-    fn holding(
+    pub fn holding(
         &mut self,
         grants: &[String],
         act: impl FnOnce(&mut Self) -> Result<()>,
@@ -187,8 +211,8 @@ fn each_statement(database: &Database) -> Result<()> {
     }
     let version = r#"SELECT MAX(__DORIS_BINLOG_TSO__) FROM binlog("table" = "t")"#;
     let version = scene.root.number(version)?.to_string();
-    scene.expect_denied("LOAD DATA LOCAL INFILE 'rows' INTO TABLE u")?;
     for (needs, sql) in NEEDS {
+        scene.user.offer_file("7\t1\n");
         let sql = sql.replace("{db}", &database.name);
         let sql = sql
             .replace("{other}", &other)
@@ -240,7 +264,7 @@ fn each_route(database: &Database) -> Result<()> {
             ensure!(statuses(user())? == [403, 403, 403, 403, 200]);
             scene.root.expect_rows("SELECT * FROM u", &[])
         })?;
-        scene.holding(&["LOAD u".into()], |scene| {
+        scene.holding(&["INSERT u".into()], |scene| {
             ensure!(statuses(user())? == [200; 5]);
             scene.root.expect_rows("SELECT * FROM u", &["1 | 1"])
         })?;
@@ -249,6 +273,115 @@ fn each_route(database: &Database) -> Result<()> {
     let stranger = Load::new(cluster.ports(0).http, name, "u").login(name, "wrong");
     ensure!(stranger.look_up("/api/backends")?.http_status == 401);
     Ok(())
+}
+
+fn truncating(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    for grant in ["SELECT u", "INSERT u", "UPDATE u", "ALTER u"] {
+        scene.change("GRANT", grant)?;
+    }
+    for grant in ["DELETE u", "DROP u", "LOAD *"] {
+        scene.user.execute("INSERT INTO u VALUES (1, 1)")?;
+        scene.expect_denied("TRUNCATE TABLE u")?;
+        scene.holding(&[grant.into()], |scene| {
+            scene.user.execute("TRUNCATE TABLE u").map(drop)
+        })?;
+        scene.user.expect_rows("SELECT * FROM u", &[])?;
+    }
+    Ok(())
+}
+
+fn deleting_loads(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    let (cluster, name) = (database.cluster, &database.name);
+    let port = cluster.ports(cluster.node_count() - 1).http;
+    let load = || database.load("u").at(port).login(name, PASSWORD);
+    scene.change("GRANT", "INSERT u")?;
+    for (deleting, row) in [
+        (load().header("merge_type", "DELETE"), "1,1"),
+        (
+            (load().header("merge_type", "MERGE")).header("delete", "v = 1"),
+            "1,1",
+        ),
+        (load().header("columns", "k,__doris_delete_sign__"), "1,1"),
+        (
+            load().header("columns", "k,v,__DORIS_DELETE_SIGN__=1"),
+            "1,1",
+        ),
+        (
+            load().header("hidden_columns", "__DORIS_DELETE_SIGN__"),
+            "1,1,1",
+        ),
+    ] {
+        load().send("1,1")?.expect("Success", &[])?;
+        let refusal = deleting.send(row)?;
+        ensure!(refusal.http_status == 403, "{refusal:?}");
+        scene.root.expect_rows("SELECT * FROM u", &["1 | 1"])?;
+        scene.holding(&["DELETE u".into()], |_| {
+            deleting.send(row)?.expect("Success", &[])
+        })?;
+        scene.root.expect_rows("SELECT * FROM u", &[])?;
+    }
+    Ok(())
+}
+
+fn a_reader_cannot_consume(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    let name = &database.name;
+    scene.root.execute("CREATE VIEW w AS SELECT k, v FROM s")?;
+    for grant in [
+        "SELECT *.*",
+        "SELECT w",
+        "SHOW s",
+        "INSERT *",
+        "CREATE *",
+        "LOAD u",
+    ] {
+        scene.change("GRANT", grant)?;
+    }
+    let job = format!("CREATE JOB {name} ON STREAM s DO INSERT INTO u SELECT k, v FROM s");
+    for sql in [
+        "INSERT INTO u SELECT k, v FROM s",
+        "INSERT INTO u SELECT k, v FROM s@reset()",
+        "INSERT INTO u SELECT k, v FROM s@next()",
+        "INSERT INTO u SELECT * FROM w",
+        "INSERT INTO u VALUES (1, (SELECT MAX(v) FROM s))",
+        "DELETE FROM u WHERE k IN (SELECT k FROM s)",
+        "MERGE INTO u USING s ON u.k = s.k WHEN MATCHED THEN DELETE",
+        &job,
+    ] {
+        scene.expect_denied(sql)?;
+    }
+    for source in ["s", "s@reset()", "w"] {
+        scene.user.execute("BEGIN")?;
+        scene.expect_denied(&format!("SELECT * FROM {source} FOR UPDATE"))?;
+        scene.user.execute("ROLLBACK")?;
+    }
+    (scene.user).execute("INSERT INTO u SELECT * FROM s@snapshot()")?;
+    scene.user.expect_rows("SELECT k FROM s", &["1"])?;
+
+    for (key, grants) in (2..).zip([&["SELECT s"][..], &["LOAD *"], &["UPDATE *", "DELETE s"]]) {
+        let grants = grants.iter().map(ToString::to_string).collect_vec();
+        scene.holding(&grants, |scene| {
+            ensure!(scene.user.execute("INSERT INTO u SELECT * FROM w")? == 1);
+            scene.user.expect_rows("SELECT k FROM s", &[])
+        })?;
+        (scene.root).execute(&format!("INSERT INTO t VALUES ({key}, 0)"))?;
+    }
+
+    // A job is checked in each run.
+    scene.holding(&["SELECT s".into()], |scene| {
+        scene.user.execute(&job)?;
+        wait_until("the job has run", || {
+            Ok(scene.root.number("SELECT COUNT(*) FROM s")? == 0)
+        })
+    })?;
+    scene.root.execute("INSERT INTO t VALUES (9, 0)")?;
+    let refused =
+        "SELECT COUNT(*) FROM information_schema.jobs WHERE LAST_ERROR LIKE '%to consume%'";
+    wait_until("a run is refused", || Ok(scene.user.number(refused)? == 1))?;
+    scene.user.execute(&format!("DROP JOB {name}"))?;
+    scene.user.expect_rows("SELECT k FROM s", &["9"])
 }
 
 fn connections_are_their_users_own(database: &Database) -> Result<()> {
@@ -327,6 +460,10 @@ fn renaming_gains_nothing(database: &Database) -> Result<()> {
     scene.expect_denied("ALTER TABLE t RENAME public")?;
     scene.expect_denied("ALTER TABLE t REPLACE WITH TABLE u")?;
     scene.expect_denied("ALTER TABLE u REPLACE WITH TABLE t")?;
+    for grant in ["INSERT t", "INSERT other", "DELETE other"] {
+        scene.change("GRANT", grant)?;
+    }
+    scene.expect_denied("ALTER TABLE t RENAME other")?;
     scene.user.execute("ALTER TABLE u RENAME public").map(drop)
 }
 
@@ -342,10 +479,20 @@ fn grants_are_listed(database: &Database) -> Result<()> {
         "REVOKE INSERT, DROP, SHOW VIEW ON internal.{name}.* FROM {name}"
     ))?;
     root.execute(&format!("REVOKE ALL ON nothing FROM {name}"))?;
-    let granted =
-        format!("GRANT SELECT_PRIV, ALTER_PRIV, CREATE_PRIV ON `{name}`.* TO '{name}'@'%'");
-    user.expect_rows("SHOW GRANTS", &[&granted])?;
-    root.execute(&granted)?;
+    for (change, writes) in [
+        ("GRANT UPDATE ON * TO", "UPDATE, DELETE, "),
+        ("GRANT INSERT ON * TO", "LOAD_PRIV, "),
+        ("GRANT DELETE ON * TO", "LOAD_PRIV, "),
+        ("REVOKE UPDATE, DELETE ON * FROM", "INSERT, "),
+        ("REVOKE LOAD_PRIV ON * FROM", ""),
+    ] {
+        root.execute(&format!("{change} {name}"))?;
+        let granted = format!(
+            "GRANT SELECT_PRIV, {writes}ALTER_PRIV, CREATE_PRIV ON `{name}`.* TO '{name}'@'%'"
+        );
+        user.expect_rows("SHOW GRANTS", &[&granted])?;
+        root.execute(&granted)?;
+    }
     for (sql, cause) in [
         (format!("REVOKE SELECT ON t FROM {name}"), "no such grant"),
         (format!("CREATE USER {name}"), "already exists"),

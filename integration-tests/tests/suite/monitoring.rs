@@ -29,6 +29,13 @@ pub fn trials() -> Vec<Trial> {
         ),
         private_trial(
             "monitoring",
+            "a_login_gets_the_names_that_it_may_see",
+            Topology::Standalone,
+            "",
+            names_follow_the_login,
+        ),
+        private_trial(
+            "monitoring",
             "an_outage_shows",
             Topology::Replicated,
             "",
@@ -117,6 +124,43 @@ fn metrics_follow_the_work(cluster: &Cluster) -> Result<()> {
     wait_for(cluster, 0, stale, None)
 }
 
+fn names_follow_the_login(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let mut root = database.connect()?;
+    for sql in [
+        &format!("CREATE TABLE t (k INT) UNIQUE KEY(k) {FULL_BINLOG}"),
+        "CREATE STREAM first_stream ON TABLE t",
+        "CREATE STREAM second_stream ON TABLE t",
+        "CREATE JOB weekly_job ON SCHEDULE EVERY 1 WEEK DO DELETE FROM t WHERE k = 0",
+        "CREATE USER watcher IDENTIFIED BY 'secret'",
+    ] {
+        root.execute(sql)?;
+    }
+    let names = [
+        &database.name,
+        "first_stream",
+        "second_stream",
+        "weekly_job",
+    ];
+    let scrape_with = |password| {
+        let request = database.load("t").login("watcher", password);
+        request.look_up("/metrics")
+    };
+    for (level, seen) in [("nothing", 0), ("first_stream", 2), ("*", 3), ("*.*", 4)] {
+        root.execute(&format!("GRANT SHOW_PRIV ON {level} TO watcher"))?;
+        let text = scrape_with("secret")?.text;
+        let found = names.into_iter().filter(|name| text.contains(name));
+        ensure!(found.collect_vec() == names[..seen], "{level}: {text}");
+        ensure!(text.contains("freshet_connections 1"), "{text}");
+    }
+    let refusal = scrape_with("wrong")?;
+    ensure!(
+        refusal.http_status == 401 && !refusal.text.contains("stream"),
+        "{refusal:?}"
+    );
+    Ok(())
+}
+
 fn an_outage_shows(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
     let mut client = database.connect()?;
@@ -145,6 +189,9 @@ fn an_outage_shows(cluster: &Cluster) -> Result<()> {
         "{health:?}"
     );
     ensure!(fetch(cluster, leader, "/api/live")?.http_status == 200);
+    let with_login = database.load("t").at(cluster.ports(leader).http);
+    let text = with_login.look_up("/metrics")?.text;
+    ensure!(text.contains("freshet_raft_has_leader 0"), "{text}");
     let console = database
         .load("t")
         .at(cluster.ports(leader).http)

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use freshet_common::access::{AccountName, Level, Privilege};
-use freshet_common::{Password, Result, Tso, bail, error};
+use freshet_common::{ClusterVersion, Password, Result, Tso, bail, error};
 use serde::{Deserialize, Serialize};
 
 use super::State;
@@ -17,7 +17,7 @@ pub struct Account {
     /// Tells it from a namesake that was dropped.
     pub created: Tso,
     pub password: Password,
-    /// No set is empty.
+    /// No set is empty, and none has all the parts of `LOAD_PRIV` in its place.
     pub grants: BTreeMap<Level, BTreeSet<Privilege>>,
 }
 
@@ -46,8 +46,18 @@ impl Account {
     }
 
     pub fn has(&self, wanted: Privilege, level: &Level) -> bool {
+        if wanted == Privilege::Load {
+            // The parts may come from different levels.
+            return Privilege::WRITES.iter().all(|part| self.has(*part, level));
+        }
         let levels = iter::successors(Some(level.clone()), Level::parent);
         let mut held = levels.flat_map(|level| self.grants.get(&level)).flatten();
+        held.any(|privilege| privilege.implies(wanted))
+    }
+
+    /// Like [`Self::has`], but grants at higher levels do not count.
+    pub fn has_at(&self, wanted: Privilege, level: &Level) -> bool {
+        let mut held = self.grants.get(level).into_iter().flatten();
         held.any(|privilege| privilege.implies(wanted))
     }
 
@@ -99,6 +109,12 @@ impl State {
         name: &AccountName,
         change: &AccountChange,
     ) -> Result<()> {
+        if let AccountChange::Grant(_, privileges) | AccountChange::Revoke(_, privileges) = change
+            && let Some(part) = privileges.iter().find(|it| it.is_part_of_load())
+        {
+            let feature = format!("{} apart from LOAD_PRIV", part.name());
+            self.require_version(ClusterVersion::V2, &feature)?;
+        }
         let mut account = match change {
             AccountChange::Create(_) if self.accounts.contains_key(name) => {
                 bail!(AccountExists, "Account {name} already exists")
@@ -127,22 +143,62 @@ impl State {
             }
             AccountChange::Grant(level, privileges) => {
                 let held = account.grants.entry(level.clone()).or_default();
-                held.extend(privileges);
+                *held = join_load(&split_load(held) | &split_load(privileges));
             }
             AccountChange::Revoke(level, privileges) => {
                 let held = account.grants.entry(level.clone()).or_default();
+                let (had, revoked) = (split_load(held), split_load(privileges));
                 // Otherwise one could believe that a privilege from a higher level was gone.
-                if held.is_disjoint(privileges) {
+                if had.is_disjoint(&revoked) {
                     bail!(
                         Invalid,
                         "There is no such grant for {name} on {level}; see SHOW GRANTS"
                     );
                 }
-                held.retain(|privilege| !privileges.contains(privilege));
+                *held = join_load(&had - &revoked);
             }
         }
         account.grants.retain(|_, held| !held.is_empty());
         self.accounts.insert(name.clone(), Arc::new(account));
+        Ok(())
+    }
+}
+
+/// Replaces `LOAD_PRIV` with its parts.
+fn split_load(privileges: &BTreeSet<Privilege>) -> BTreeSet<Privilege> {
+    let mut split = privileges.clone();
+    if split.remove(&Privilege::Load) {
+        split.extend(Privilege::WRITES);
+    }
+    split
+}
+
+/// Replaces the parts of `LOAD_PRIV` with it, if all are there. So a change that names no part
+/// stores none, which frontends at cluster version 1 rely on.
+fn join_load(mut privileges: BTreeSet<Privilege>) -> BTreeSet<Privilege> {
+    if privileges.is_superset(&Privilege::WRITES.into()) {
+        privileges.retain(|privilege| !privilege.is_part_of_load());
+        privileges.insert(Privilege::Load);
+    }
+    privileges
+}
+
+#[cfg(test)]
+mod tests {
+    use freshet_common::access::Privilege::{Delete, Insert, Load, Select};
+
+    use super::*;
+
+    #[test]
+    fn no_part_of_load_is_stored_before_version_2() -> Result<()> {
+        let (mut state, name) = (State::default(), AccountName::new("ann".into(), None)?);
+        let grant = |it: &[_]| AccountChange::Grant(Level::Global, it.iter().copied().collect());
+        state.change_account(&name, &AccountChange::Create(Password::None))?;
+        state.change_account(&name, &grant(&[Select, Load]))?;
+        assert!(state.change_account(&name, &grant(&[Insert])).is_err());
+        let account = state.account(&name)?;
+        assert_eq!(account.grants[&Level::Global], [Select, Load].into());
+        assert!(account.has(Delete, &Level::Global));
         Ok(())
     }
 }

@@ -51,6 +51,7 @@ fn with_job() -> State {
         settings: SavedSettings::default(),
         status: JobStatus::Running,
         since: Tso::ZERO,
+        cluster_version: ClusterVersion::LATEST,
     };
     apply(
         &mut state,

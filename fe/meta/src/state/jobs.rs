@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use freshet_common::{DatabaseId, Result, Tso, bail, error};
+use freshet_common::{ClusterVersion, DatabaseId, Result, Tso, bail, error};
 use serde::{Deserialize, Serialize};
 
 use super::{Identity, State};
@@ -31,6 +31,9 @@ pub struct Job {
     pub status: JobStatus,
     /// The commit that created it, or last changed its status.
     pub since: Tso,
+    /// The one at which it was created, which decides the grants that it needs to consume a stream.
+    #[serde(default)]
+    pub cluster_version: ClusterVersion,
 }
 
 /// The variables of the session that created a job.

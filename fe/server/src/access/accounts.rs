@@ -1,7 +1,9 @@
 //! The statements that change or list accounts and grants.
 
-use freshet_common::access::{AccountName, Level};
-use freshet_common::{Password, Result};
+use std::collections::BTreeSet;
+
+use freshet_common::access::{AccountName, Level, Privilege};
+use freshet_common::{ClusterVersion, Password, Result};
 use freshet_meta::{AccountChange, Change};
 use freshet_mysql::Response;
 use freshet_syntax::{AccountStatement, Grant, GrantTarget};
@@ -70,12 +72,27 @@ fn change_grants(context: &mut Context<'_>, grant: &Grant, is_giving: bool) -> R
     if let Level::Object(_, name) = &level {
         check_new_name("table", name)?;
     }
+    let privileges = privileges_meant(context, grant);
     let wanted = match is_giving {
-        true => AccountChange::Grant(level, grant.privileges.clone()),
-        false => AccountChange::Revoke(level, grant.privileges.clone()),
+        true => AccountChange::Grant(level, privileges),
+        false => AccountChange::Revoke(level, privileges),
     };
     let mut accounts = grant.accounts.iter();
     accounts.try_for_each(|name| change(context, name, wanted.clone()))
+}
+
+/// At cluster version 1, each of INSERT, UPDATE and DELETE is another name for `LOAD_PRIV`.
+fn privileges_meant(context: &mut Context<'_>, grant: &Grant) -> BTreeSet<Privilege> {
+    let mut privileges = grant.privileges.clone();
+    if context.state.cluster_version() < ClusterVersion::V2
+        && privileges.iter().any(|it| it.is_part_of_load())
+    {
+        privileges.retain(|it| !it.is_part_of_load());
+        privileges.insert(Privilege::Load);
+        let warning = "INSERT, UPDATE and DELETE each stand for all of LOAD_PRIV until every node has been upgraded";
+        context.warnings.push(warning.to_owned());
+    }
+    privileges
 }
 
 fn change(context: &mut Context<'_>, name: &AccountName, change: AccountChange) -> Result<()> {

@@ -2,9 +2,11 @@
 //! on every frontend from the moment that it is acknowledged.
 //!
 //! [`authorize`] checks what a statement acts on, before anything else, so that a refusal never
-//! tells whether an object exists. What a query reads is checked as each name is resolved.
+//! tells whether an object exists. What a query reads is checked as each name is resolved, and
+//! so is each stream that it would consume.
 
 mod accounts;
+mod consume;
 mod statements;
 
 use std::net::IpAddr;
@@ -15,6 +17,7 @@ use freshet_common::{Result, bail, error};
 use freshet_meta::{Account, Identity, Job, State};
 
 pub use accounts::run;
+pub use consume::authorize_consume;
 pub use statements::authorize;
 
 use crate::names::is_system_database;
@@ -48,9 +51,13 @@ impl Rights {
 
     pub fn require(&self, privilege: Privilege, level: &Level) -> Result<()> {
         if !self.has(privilege, level) {
+            let alternative = match privilege.is_part_of_load() {
+                true => " or LOAD_PRIV",
+                false => "",
+            };
             bail!(
                 PrivilegeDenied,
-                "Access denied: account {} needs {} on {level}",
+                "Access denied: account {} needs {}{alternative} on {level}",
                 self.0.name,
                 privilege.name()
             );
@@ -80,6 +87,12 @@ impl Rights {
             true => Ok(()),
             false => self.require(Privilege::Admin, &level),
         }
+    }
+
+    /// A job's name and counts quote no rows, so an account that sees every object may have them
+    /// too. Monitoring then needs no administrator's login.
+    pub fn sees_job_metrics(&self, state: &State, job: &Job) -> bool {
+        self.has(Privilege::Show, &Level::Global) || self.require_job(state, job).is_ok()
     }
 
     pub fn sees_database(&self, database: &str) -> bool {

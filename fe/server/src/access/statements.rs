@@ -1,10 +1,14 @@
 //! The privileges that each statement needs on what it acts on.
 
-use freshet_common::Result;
-use freshet_common::access::Privilege::{self, Admin, Alter, Create, Drop, Load, Select, Show};
+use freshet_common::access::Privilege::{
+    self, Admin, Alter, Create, Delete, Drop, Insert, Select, Show, Update,
+};
 use freshet_common::access::{AccountName, Level};
+use freshet_common::schema::{DELETE_SIGN, is_same_column_name};
+use freshet_common::{ClusterVersion, Result};
 use freshet_syntax::{
-    self as syntax, AccountStatement, AlterAction, JobStatement, Name, Statement, TableColumns,
+    self as syntax, AccountStatement, AlterAction, JobStatement, MergeAction, Name, Statement,
+    TableColumns,
 };
 
 use super::Rights;
@@ -44,12 +48,22 @@ impl Guard<'_> {
             Statement::Account(statement) => self.account(statement),
             Statement::Job(statement) => self.job(statement),
 
-            Statement::Insert(insert) => self.on(Load, &insert.table),
-            Statement::Update(update) => self.on(Load, &update.target.table),
-            Statement::Delete(delete) => self.on(Load, &delete.target.table),
-            Statement::Merge(merge) => self.on(Load, &merge.target.table),
-            Statement::LoadData(load) => self.on(Load, &load.table),
-            Statement::Truncate { table, .. } => self.on(Load, table),
+            Statement::Insert(insert) => {
+                self.insert(&insert.table, insert.columns.iter().flatten())?;
+                match insert.overwrite {
+                    true => self.on(Delete, &insert.table),
+                    false => Ok(()),
+                }
+            }
+            Statement::Update(update) => self.on(Update, &update.target.table),
+            Statement::Delete(delete) => self.on(Delete, &delete.target.table),
+            Statement::Merge(merge) => (merge.clauses.iter())
+                .try_for_each(|clause| self.merge_action(&merge.target.table, &clause.action)),
+            Statement::LoadData(load) => {
+                let assigned = load.assignments.iter().map(|(name, _)| name);
+                self.insert(&load.table, load.fields.iter().chain(assigned))
+            }
+            Statement::Truncate { table, .. } => self.truncate(table),
 
             Statement::CreateDatabase { name, .. } => self.on_database(Create, name),
             Statement::DropDatabase { name, .. } => self.on_database(Drop, name),
@@ -57,7 +71,7 @@ impl Guard<'_> {
                 self.on(Create, &create.name)?;
                 match create.columns {
                     TableColumns::Defined(_) => Ok(()),
-                    TableColumns::Query { .. } => self.on(Load, &create.name),
+                    TableColumns::Query { .. } => self.on(Insert, &create.name),
                 }
             }
             Statement::CreateTableLike { name, like, .. } => {
@@ -91,6 +105,35 @@ impl Guard<'_> {
             Statement::FlushTables
             | Statement::DropFrontend { .. }
             | Statement::DecommissionBackend { .. } => self.admin(),
+        }
+    }
+
+    /// Naming the delete sign is enough to need DELETE, so that no row has to be read to decide.
+    fn insert<'c>(
+        &self,
+        table: &Name,
+        mut columns: impl Iterator<Item = &'c String>,
+    ) -> Result<()> {
+        self.on(Insert, table)?;
+        match columns.any(|name| is_same_column_name(name, DELETE_SIGN)) {
+            true => self.on(Delete, table),
+            false => Ok(()),
+        }
+    }
+
+    fn merge_action(&self, table: &Name, action: &MergeAction) -> Result<()> {
+        match action {
+            MergeAction::Insert { columns, .. } => self.insert(table, columns.iter().flatten()),
+            MergeAction::Update(_) => self.on(Update, table),
+            MergeAction::Delete => self.on(Delete, table),
+        }
+    }
+
+    fn truncate(&self, table: &Name) -> Result<()> {
+        let is_drop_enough = self.names.state.cluster_version() >= ClusterVersion::V2;
+        match is_drop_enough && self.on(Drop, table).is_ok() {
+            true => Ok(()),
+            false => self.on(Delete, table),
         }
     }
 

@@ -85,6 +85,7 @@ async fn create_job(context: &mut Context<'_>, create: &CreateJob) -> Result<()>
         settings: context.variables.save()?,
         status: JobStatus::Running,
         since: Tso::ZERO,
+        cluster_version: context.state.cluster_version(),
     };
     rehearse(context, &job).await?;
     context.change(Change::CreateJob(Arc::new(job)))

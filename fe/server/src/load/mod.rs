@@ -50,6 +50,10 @@ impl Loader for Loads {
         };
         let specification = Specification::parse(&request.mapping, table, environment.nesting_max)?;
         let (mapping, shape) = specification.plan(table, &environment)?;
+        if mapping.delete_sign.is_some() {
+            let level = Level::Object(request.table.database.clone(), table.name.clone());
+            rights.require(Privilege::Delete, &level)?;
+        }
         let label = claim_label(node, table.database, &request.label, request.id).await?;
         let placement = CatalogPlacement::new(node, &snapshot, &snapshot.state, table);
         let plan = Plan {
@@ -69,7 +73,7 @@ impl Loader for Loads {
         let rights = admit(&state, caller, &Need::Login)?;
         let require = |table: &str| {
             let level = Level::Object(decision.database.clone(), table.to_owned());
-            rights.require(Privilege::Load, &level)
+            rights.require(Privilege::Insert, &level)
         };
         match &decision.table {
             Some(table) => require(table)?,
@@ -78,7 +82,10 @@ impl Loader for Loads {
         let (id, table) = commit::find(&state, decision)?;
         // The refusal must not name a table that the caller did not.
         if require(table).is_err() {
-            rights.require(Privilege::Load, &Level::Database(decision.database.clone()))?;
+            rights.require(
+                Privilege::Insert,
+                &Level::Database(decision.database.clone()),
+            )?;
         }
         commit::decide(&self.0, &state, id, decision.is_commit)
             .await
@@ -91,7 +98,7 @@ fn admit(state: &State, caller: &Caller, need: &Need) -> Result<Rights> {
     let (privilege, name) = match need {
         Need::Login => return Ok(rights),
         Need::See(name) => (Privilege::Show, name),
-        Need::Load(name) => (Privilege::Load, name),
+        Need::Load(name) => (Privilege::Insert, name),
     };
     let level = Level::Object(name.database.clone(), name.table.clone());
     rights.require(privilege, &level).map(|()| rights)

@@ -1,9 +1,53 @@
 //! What a frontend tells Prometheus.
+//!
+//! The node's own figures are for anyone. Those that name a database, stream or job are only for
+//! loopback, or for an account that may see that object.
 
+use std::net::IpAddr;
+use std::time::Duration;
+
+use axum::http::HeaderMap;
+use axum::http::header::AUTHORIZATION;
+use freshet_common::Result;
+use freshet_common::http::credentials;
 use freshet_common::metrics::{Histogram, Metrics, exponential_buckets};
-use freshet_meta::{JobStatus, State};
+use freshet_meta::{Job, JobStatus, State};
+use tokio::time::timeout;
 
 use super::Node;
+use crate::access::Rights;
+
+/// Well below Prometheus's default timeout, so that an election costs a scrape only its names.
+const LOGIN_WAIT_MAX: Duration = Duration::from_secs(2);
+
+/// Who asks for the metrics.
+enum Scraper {
+    /// On loopback, with no login.
+    Local,
+    /// From elsewhere, with no login.
+    Anonymous,
+    Account(Rights),
+    /// Its login could not be checked, for lack of a majority.
+    Unchecked,
+}
+
+impl Scraper {
+    fn sees_stream(&self, database: &str, stream: &str) -> bool {
+        match self {
+            Self::Local => true,
+            Self::Account(rights) => rights.sees(database, stream),
+            Self::Anonymous | Self::Unchecked => false,
+        }
+    }
+
+    fn sees_job(&self, state: &State, job: &Job) -> bool {
+        match self {
+            Self::Local => true,
+            Self::Account(rights) => rights.sees_job_metrics(state, job),
+            Self::Anonymous | Self::Unchecked => false,
+        }
+    }
+}
 
 /// From an eighth of a millisecond to 16 seconds.
 pub(super) fn commit_histogram() -> Histogram {
@@ -11,16 +55,45 @@ pub(super) fn commit_histogram() -> Histogram {
 }
 
 impl Node {
-    /// It answers without a majority too, and then leaves out what may be stale.
-    pub async fn measure(&self, metrics: &mut Metrics) {
+    /// It answers without a majority too, and then leaves out what may be stale. It fails only
+    /// if the request's `headers` give a wrong login.
+    pub async fn measure(
+        &self,
+        metrics: &mut Metrics,
+        peer: IpAddr,
+        headers: &HeaderMap,
+    ) -> Result<()> {
+        let scraper = self.identify_scraper(peer, headers).await?;
+        metrics.gauge(
+            "scrape_needs_login",
+            "1 if streams and jobs were left out because the request gave no login",
+            matches!(scraper, Scraper::Anonymous).into(),
+        );
         self.measure_clients(metrics);
         self.measure_raft(metrics);
         if self.meta.status().has_leader {
             let state = self.meta.latest();
-            self.measure_streams(&state, metrics);
-            measure_jobs(&state, metrics);
+            self.measure_streams(&state, &scraper, metrics);
+            measure_jobs(&state, &scraper, metrics);
             self.measure_backends(&state, metrics).await;
         }
+        Ok(())
+    }
+
+    async fn identify_scraper(&self, peer: IpAddr, headers: &HeaderMap) -> Result<Scraper> {
+        if !headers.contains_key(AUTHORIZATION) {
+            return Ok(match peer.to_canonical().is_loopback() {
+                true => Scraper::Local,
+                false => Scraper::Anonymous,
+            });
+        }
+        let (user, password) = credentials(headers)?;
+        if self.meta.status().has_leader
+            && let Ok(Ok(snapshot)) = timeout(LOGIN_WAIT_MAX, self.snapshot()).await
+        {
+            return Rights::log_in(&snapshot.state, &user, &password, peer).map(Scraper::Account);
+        }
+        Ok(Scraper::Unchecked)
     }
 
     fn measure_clients(&self, metrics: &mut Metrics) {
@@ -95,10 +168,13 @@ impl Node {
         );
     }
 
-    fn measure_streams(&self, state: &State, metrics: &mut Metrics) {
+    fn measure_streams(&self, state: &State, scraper: &Scraper, metrics: &mut Metrics) {
         let (mut stale, mut records, mut lags) = (Vec::new(), Vec::new(), Vec::new());
         for stream in state.streams() {
             let database = state.database_name(stream.database).unwrap_or_default();
+            if !scraper.sees_stream(database, &stream.name) {
+                continue;
+            }
             let labels = vec![
                 ("database", database.to_owned()),
                 ("stream", stream.name.clone()),
@@ -127,9 +203,10 @@ impl Node {
     }
 }
 
-fn measure_jobs(state: &State, metrics: &mut Metrics) {
+fn measure_jobs(state: &State, scraper: &Scraper, metrics: &mut Metrics) {
+    let seen = || state.jobs().filter(|job| scraper.sees_job(state, job));
     // Prometheus has a label of its own named `job`.
-    let jobs = || (state.jobs()).map(|job| (vec![("job_name", job.name.clone())], job));
+    let jobs = || seen().map(|job| (vec![("job_name", job.name.clone())], job));
     metrics.gauges(
         "job_paused",
         "1 if it was paused, by hand or by its failures",

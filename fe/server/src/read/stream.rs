@@ -18,6 +18,7 @@ use super::next::Next;
 use super::pending::Windows;
 use super::provider::{Columns, TableRead};
 use super::resolver::Resolver;
+use crate::access::authorize_consume;
 use crate::names::Names;
 use crate::transaction::Pin;
 
@@ -47,6 +48,9 @@ impl Resolver<'_, '_> {
             );
         }
         let consumes = self.purpose.consumes() && form != Form::Snapshot;
+        if consumes {
+            authorize_consume(self.context, stream)?;
+        }
         if consumes && !self.context.node.settings.enable_feature_binlog {
             bail!(
                 Invalid,

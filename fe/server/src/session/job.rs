@@ -19,7 +19,7 @@ use crate::transaction::{Transaction, Verdict};
 pub type PassedOver = BTreeMap<(StreamId, PartitionId), Tso>;
 
 impl Session {
-    pub fn of_job(node: &Arc<Node>, state: &State, job: &Job) -> Result<Self> {
+    pub fn of_job(node: &Arc<Node>, state: &State, job: &Arc<Job>) -> Result<Self> {
         let login = Login {
             connection_id: 0,
             user: job.definer.name.user.clone(),
@@ -29,6 +29,7 @@ impl Session {
         };
         let mut session = Self::new(node.clone(), &login, job.definer.clone());
         let database = job.database.map(|id| state.database_name(id)).transpose()?;
+        session.client.job = Some(job.clone());
         session.client.database = database.map(str::to_owned);
         session.client.variables =
             Arc::new(Variables::restore(node.settings.limits, &job.settings)?);

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_common::{Error, ErrorKind, Result};
-use freshet_meta::Identity;
+use freshet_meta::{Identity, Job};
 use freshet_mysql::{ClientFiles, Login, Response};
 use freshet_syntax::{Name, Setting, Show, Statement};
 use tokio::time::Instant;
@@ -44,6 +44,8 @@ pub struct Session {
 pub struct Client {
     pub login: Login,
     pub identity: Identity,
+    /// Set in the session that runs a job.
+    pub job: Option<Arc<Job>>,
     pub database: Option<String>,
     pub variables: Arc<Variables>,
     /// These two belong to the running statement.
@@ -72,6 +74,7 @@ impl Client {
         Self {
             login: login.clone(),
             identity,
+            job: None,
             database: None,
             variables: Arc::new(Variables::new(node.settings.limits)),
             files: ClientFiles::default(),

@@ -3,19 +3,16 @@
 use std::collections::BTreeSet;
 
 use freshet_common::access::AccountName;
-use freshet_common::access::Privilege::{self, Admin, Alter, Create, Drop, Load, Select, Show};
+use freshet_common::access::Privilege::{self, Admin, Alter, Create, Drop, Select, Show};
 use freshet_common::{Password, Result};
 
 use crate::lexer::Kind;
 use crate::parser::{Parser, unsupported};
 use crate::{AccountStatement, Grant, GrantTarget, Name, Statement};
 
-/// MySQL's names, the longer before those that they start with.
+/// MySQL's names where they differ from ours, the longer before those that they start with.
 const MYSQL_PRIVILEGES: &[(&str, Privilege)] = &[
     ("SELECT", Select),
-    ("INSERT", Load),
-    ("UPDATE", Load),
-    ("DELETE", Load),
     ("ALTER", Alter),
     ("INDEX", Alter),
     ("CREATE VIEW", Create),
@@ -119,7 +116,9 @@ impl Parser<'_> {
     fn grant(&mut self, is_giving: bool) -> Result<Grant> {
         let is_all = self.eat_any(&["ALL PRIVILEGES", "ALL"]);
         let mut privileges: BTreeSet<_> = match is_all {
-            true => Privilege::ALL.into(),
+            true => (Privilege::ALL.into_iter())
+                .filter(|privilege| !privilege.is_part_of_load())
+                .collect(),
             // MySQL's word for none.
             false if is_giving && self.eat("USAGE") => BTreeSet::new(),
             false => self.list(Self::privilege)?.into_iter().collect(),
