@@ -52,7 +52,7 @@ pub enum Command {
     /// Print a stream's changes
     #[command(after_help = "Examples:
   freshet tail shop.changes
-  freshet tail shop.changes --consume --follow --format json")]
+  freshet tail shop.changes --consume --follow --format json --exec ./deliver")]
     Tail(Tail),
     /// Inspect or change a running cluster
     #[command(after_help = "Examples:
@@ -83,9 +83,15 @@ pub struct Load {
 pub struct Tail {
     #[arg(value_name = "DB.STREAM", value_parser = table_name)]
     pub stream: TableName,
-    /// Acknowledge each batch once it has been written and flushed
+    /// Acknowledge each batch once it is synced to a file, shown, or taken by --exec
     #[arg(long)]
     pub consume: bool,
+    /// Run this shell command for each batch, which is its input. Exit code 0 acknowledges the batch
+    #[arg(long, value_name = "COMMAND", requires = "consume", value_parser = shell_command)]
+    pub exec: Option<String>,
+    /// Acknowledge each batch before printing it, which allows a pipe. A crash can lose changes
+    #[arg(long, requires = "consume", conflicts_with = "exec")]
+    pub at_most_once: bool,
     /// Keep waiting for more changes
     #[arg(long, requires = "consume")]
     pub follow: bool,
@@ -218,6 +224,14 @@ pub enum AdminCommand {
         /// A folder on this machine, or s3://BUCKET/PREFIX with the AWS_* variables set
         url: String,
     },
+}
+
+/// A blank command, as from an unset variable, would succeed and so discard every batch.
+fn shell_command(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        "" => Err("the command is empty"),
+        _ => Ok(text.to_owned()),
+    }
 }
 
 fn table_name(text: &str) -> Result<TableName, &'static str> {

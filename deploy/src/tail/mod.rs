@@ -1,12 +1,12 @@
 //! `freshet tail`: an ordinary outside consumer, over the MySQL protocol.
 //!
-//! A batch is committed only after all of it has left the process. So whenever this is killed, what
-//! it has not printed is still in the stream.
+//! Unless `--at-most-once` is given, a batch is committed only after all of it has been delivered.
+//! So whenever this is killed, what it has not delivered is still in the stream.
 
+mod delivery;
 mod print;
 
 use std::env;
-use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use mysql_async::prelude::Queryable;
@@ -15,6 +15,7 @@ use mysql_async::{Conn, Row};
 use crate::cli::{Tail, TailFormat};
 use crate::load::PASSWORD_VARIABLE;
 use crate::sql;
+use delivery::{Delivery, standard_output};
 use print::{Base, Printer};
 
 const VIRTUAL_COLUMNS: [(&str, &str); 3] = [
@@ -26,6 +27,7 @@ const VIRTUAL_COLUMNS: [(&str, &str); 3] = [
 const WAIT_MS: u32 = 10_000;
 
 pub async fn run(tail: &Tail) -> Result<()> {
+    let delivery = tail.consume.then(|| Delivery::choose(tail)).transpose()?;
     let password = env::var(PASSWORD_VARIABLE).ok();
     let mut connection = sql::connect(&tail.login, tail.query_port, password).await?;
     let quoted = |name: &str| format!("`{}`", name.replace('`', "``"));
@@ -35,11 +37,12 @@ pub async fn run(tail: &Tail) -> Result<()> {
         quoted(&tail.stream.table)
     );
     let base = describe(&mut connection, tail, &stream).await?;
-    let mut printer = Printer::new(tail.format, base)?;
-    if tail.consume {
-        consume(&mut connection, tail, &stream, &mut printer).await?;
+    if let Some(delivery) = &delivery {
+        consume(&mut connection, tail, &stream, &base, delivery).await?;
     } else {
-        let printed = print(&mut connection, &select(tail, &stream), &mut printer).await;
+        let out = standard_output()?;
+        let printer = Printer::new(tail.format, &base, &out);
+        let printed = print(&mut connection, &select(tail, &stream), printer).await;
         if let Err(error) = printed {
             return sql::unless_reader_left(error);
         }
@@ -54,19 +57,11 @@ async fn describe(connection: &mut Conn, tail: &Tail, stream: &str) -> Result<Ba
             .get::<String, _>("Key")
             .is_some_and(|key| key == "true")
     };
-    let listed = "SELECT BASE_TABLE_DB, BASE_TABLE_NAME, CONSUME_TYPE
+    let listed = "SELECT BASE_TABLE_DB, BASE_TABLE_NAME
         FROM information_schema.table_streams WHERE DB_NAME = ? AND STREAM_NAME = ?";
     let name = (&tail.stream.database, &tail.stream.table);
     let base = connection.exec_first(listed, name).await?;
-    let (database, table, mode): (_, _, String) =
-        base.with_context(|| format!("{stream} is not a stream"))?;
-    if tail.consume && mode == "MIN_DELTA" {
-        writeln!(
-            io::stderr(),
-            "Warning: {stream} is a min_delta stream. If this is killed, a row that it has printed \
-             can cancel out against its delete, which is then never printed. Prefer a detail stream."
-        )?;
-    }
+    let (database, table) = base.with_context(|| format!("{stream} is not a stream"))?;
     Ok(Base {
         database,
         table,
@@ -78,7 +73,8 @@ async fn consume(
     connection: &mut Conn,
     tail: &Tail,
     stream: &str,
-    printer: &mut Printer,
+    base: &Base,
+    delivery: &Delivery,
 ) -> Result<()> {
     let wait_ms = if tail.follow { WAIT_MS } else { 0 };
     let next = format!(
@@ -91,9 +87,17 @@ async fn consume(
     let started: Option<i64> = connection.query_first("SELECT time_to_tso(NOW(3))").await?;
     loop {
         connection.query_drop("BEGIN").await?;
-        print(connection, &fetch, printer).await?;
+        let mut batch = delivery.open_batch()?;
+        let printer = Printer::new(tail.format, base, &batch);
+        if print(connection, &fetch, printer).await? > 0 {
+            delivery.before_commit(&mut batch).await?;
+        }
         let committed = connection.query_drop("COMMIT").await;
-        committed.context("the last batch may not be acknowledged, so it may be printed again")?;
+        committed.context(match delivery {
+            Delivery::AtMostOnce => "the last batch was not printed, and may be acknowledged",
+            _ => "the last batch may not be acknowledged, so it may be delivered again",
+        })?;
+        delivery.after_commit(batch)?;
         if !tail.follow && !is_behind(connection, tail, started).await? {
             return Ok(());
         }
@@ -126,10 +130,12 @@ fn select(tail: &Tail, from: &str) -> String {
     )
 }
 
-async fn print(connection: &mut Conn, query: &str, printer: &mut Printer) -> Result<()> {
-    let mut rows = connection.query_iter(query).await?;
+/// Returns the number of rows.
+async fn print(connection: &mut Conn, query: &str, mut printer: Printer<'_>) -> Result<u64> {
+    let (mut rows, mut count) = (connection.query_iter(query).await?, 0);
     while let Some(row) = rows.next().await? {
         printer.print(row)?;
+        count += 1;
     }
-    printer.finish_batch()
+    printer.finish().map(|()| count)
 }

@@ -2,8 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::os::fd::AsFd;
+use std::io::{BufWriter, Write};
 
 use anyhow::{Context, Result};
 use freshet_common::Tso;
@@ -27,11 +26,11 @@ pub struct Base {
     pub key_count: usize,
 }
 
-pub struct Printer {
+/// Prints one batch.
+pub struct Printer<'a> {
     format: TailFormat,
-    base: Base,
-    out: BufWriter<File>,
-    is_file: bool,
+    base: &'a Base,
+    out: BufWriter<&'a File>,
     table_rows: Vec<Row>,
     /// By key. Under `min_delta`, other keys' rows can come between the two of an update.
     befores: HashMap<Vec<Option<String>>, Row>,
@@ -65,17 +64,15 @@ enum Cell<'a> {
     Text(&'a str),
 }
 
-impl Printer {
-    pub fn new(format: TailFormat, base: Base) -> Result<Self> {
-        let out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        Ok(Self {
+impl<'a> Printer<'a> {
+    pub fn new(format: TailFormat, base: &'a Base, out: &'a File) -> Self {
+        Self {
             format,
             base,
-            is_file: out.metadata()?.is_file(),
             out: BufWriter::new(out),
             table_rows: Vec::new(),
             befores: HashMap::new(),
-        })
+        }
     }
 
     /// Takes rows in the order of events.
@@ -93,14 +90,9 @@ impl Printer {
         }
     }
 
-    /// A file is synced too, since the stream is about to forget the batch.
-    pub fn finish_batch(&mut self) -> Result<()> {
+    pub fn finish(mut self) -> Result<()> {
         self.print_table()?;
-        self.out.flush()?;
-        if self.is_file {
-            self.out.get_ref().sync_data()?;
-        }
-        Ok(())
+        Ok(self.out.flush()?)
     }
 
     fn print_table(&mut self) -> Result<()> {

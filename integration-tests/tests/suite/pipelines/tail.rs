@@ -18,6 +18,8 @@ pub const TESTS: &[DatabaseTest] = &[
         "tail_misses_nothing_when_it_is_killed",
         killed_again_and_again,
     ),
+    ("tail_acknowledges_what_its_command_takes", exec),
+    ("tail_consumes_into_a_pipe_only_if_told_to", pipe),
     ("tail_follows_until_it_is_stopped", follows),
 ];
 
@@ -113,8 +115,8 @@ fn each_format(database: &Database) -> Result<()> {
     Ok(())
 }
 
-/// A commit's lines are more than a pipe holds, so the kills come in the middle of batches as well
-/// as around their commits.
+/// The command passes each batch on to a pipe. A commit's lines are more than that holds, so the
+/// kills come in the middle of batches as well as around their commits.
 fn killed_again_and_again(database: &Database) -> Result<()> {
     const COMMITS: usize = 12;
     const ROWS: usize = 700;
@@ -143,6 +145,7 @@ fn killed_again_and_again(database: &Database) -> Result<()> {
             "--consume --follow --format=json --max-rows=1",
         )?;
         command
+            .args(["--exec", "cat"])
             .env(EXIT_WITH_STDIN, "1")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
@@ -154,8 +157,6 @@ fn killed_again_and_again(database: &Database) -> Result<()> {
         tail.kill()?;
         tail.wait()?;
         out.read_to_string(&mut printed)?;
-        // A pipe may have taken only part of the last write.
-        printed.truncate(printed.rfind('\n').map_or(0, |end| end + 1));
     }
     ensure!(client.number("SELECT COUNT(*) FROM s")? < (COMMITS * ROWS) as i64);
     printed += &output(database, "--consume --format=json")?;
@@ -169,6 +170,59 @@ fn killed_again_and_again(database: &Database) -> Result<()> {
         keys.len()
     );
     client.expect_rows("SELECT * FROM s", &[])
+}
+
+fn exec(database: &Database) -> Result<()> {
+    let mut client = set_up(database)?;
+    for key in 1..=3 {
+        client.execute(&format!("INSERT INTO t VALUES ({key}, 0)"))?;
+    }
+    let run = |shell: &str| {
+        let mut command = command(database, "s", "--consume --format=json --max-rows=1")?;
+        Process::spawn(command.args(["--exec", shell]))?.wait_for_exit()
+    };
+    for failing in ["cat; exit 3", "kill -9 $$", "./no-such-program", " "] {
+        let exit = run(failing)?;
+        ensure!(
+            !exit.status.success() && exit.stderr.contains("--exec"),
+            "{exit:?}"
+        );
+        client.expect_rows("SELECT COUNT(*) FROM s", &["3"])?;
+    }
+    let exit = run(r#"grep -v '"k":2'"#)?;
+    ensure!(
+        !exit.status.success() && objects(&exit.stdout)?.len() == 1,
+        "{exit:?}"
+    );
+    client.expect_rows("SELECT k FROM s ORDER BY k", &["2", "3"])?;
+    // The command runs once for each batch, and not for an empty one.
+    for counts in [&["1", "1"][..], &[]] {
+        let exit = run("wc -l")?;
+        ensure!(
+            exit.status.success() && exit.stdout.split_whitespace().eq(counts.iter().copied()),
+            "{exit:?}"
+        );
+    }
+    client.expect_rows("SELECT * FROM s", &[])
+}
+
+fn pipe(database: &Database) -> Result<()> {
+    let mut client = set_up(database)?;
+    client.execute("INSERT INTO t VALUES (1, 0), (2, 0)")?;
+    for (flags, printed, left) in [
+        ("", 2, "2"),
+        ("--consume", 0, "2"),
+        ("--consume --at-most-once", 2, "0"),
+    ] {
+        let ended = command(database, "s", flags)?
+            .arg("--format=json")
+            .output()?;
+        let is_refused = String::from_utf8(ended.stderr)?.contains("--at-most-once");
+        ensure!(is_refused == (printed == 0) && ended.status.success() != is_refused);
+        ensure!(objects(&String::from_utf8(ended.stdout)?)?.len() == printed);
+        client.expect_rows("SELECT COUNT(*) FROM s", &[left])?;
+    }
+    Ok(())
 }
 
 fn follows(database: &Database) -> Result<()> {
