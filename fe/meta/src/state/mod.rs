@@ -23,6 +23,7 @@ mod outcomes;
 mod repair;
 #[cfg(test)]
 mod repair_tests;
+mod replication;
 mod restore;
 #[cfg(test)]
 mod restore_tests;

@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use freshet_common::{BackendId, ReplicaId, Result, TabletId, Tso, WriteId, bail};
+use freshet_common::{BackendId, ReplicaId, Result, TableId, TabletId, Tso, WriteId, bail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +56,8 @@ pub enum Step {
     },
     /// Forgets a backend that has no replica.
     Remove(BackendId),
+    /// Changes the number of replicas of a table whose number follows the backends.
+    SetReplicas(TableId, usize),
 }
 
 impl Tablet {
@@ -90,15 +92,21 @@ impl State {
         if named.is_empty() {
             bail!(Invalid, "No backend has the address '{address}'");
         }
-        let staying = self.backends();
-        let staying = staying.filter(|(id, entry)| entry.draining.is_none() && !named.contains(id));
-        let staying = staying.unique_by(|(_, entry)| entry.address.rpc()).count();
+        let tso = self.last_tso();
+        for id in named {
+            let entry = Arc::make_mut(&mut self.backends[&id]);
+            entry.draining.get_or_insert(tso);
+        }
+        let staying = self.staying_addresses();
         if staying == 0 {
             bail!(
                 Invalid,
                 "Backend {address} cannot be decommissioned: too few backends would remain, since \
                  it is the last"
             );
+        }
+        for step in self.plan_replication(0) {
+            self.take_step(step);
         }
         let mut tables = self.tables.values();
         if let Some(table) = tables.find(|table| table.definition.replicas > staying) {
@@ -110,11 +118,6 @@ impl State {
                 table.name,
                 table.definition.replicas
             );
-        }
-        let tso = self.last_tso();
-        for id in named {
-            let entry = Arc::make_mut(&mut self.backends[&id]);
-            entry.draining.get_or_insert(tso);
         }
         Ok(())
     }
@@ -129,6 +132,7 @@ impl State {
                 return;
             }
             Step::Hold(tablet, replica, write) => return self.add_holder(write, tablet, replica),
+            Step::SetReplicas(table, replicas) => return self.set_replicas(table, replicas),
             Step::Remove(backend) => {
                 if !self.tablets.values().any(|tablet| tablet.is_on(backend)) {
                     self.forget_feed(backend, Tso::MAX);

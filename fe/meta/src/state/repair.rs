@@ -36,8 +36,12 @@ impl State {
 
     pub fn plan_repairs(&self, survey: &Survey, settings: &Settings) -> Vec<Step> {
         let mut plan = Plan::new(self, survey, settings);
+        let open = plan.loads.values().filter(|load| load.is_open).count();
+        let mut steps = self.plan_replication(open);
+        steps.truncate(TABLET_STEPS_MAX);
+        plan.has_unsettled_needs = !steps.is_empty();
         let needs = self.tablets().filter_map(|(id, t)| plan.repair(id, t));
-        let mut steps: Vec<_> = needs.take(TABLET_STEPS_MAX).collect();
+        steps.extend(needs.take(TABLET_STEPS_MAX));
         // Copies that safety calls for come first.
         if !plan.has_unsettled_needs {
             steps.extend(plan.balance());

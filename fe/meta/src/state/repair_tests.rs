@@ -359,3 +359,36 @@ fn the_feed_of_a_dead_backend_does_not_grow_with_dropped_tablets() {
         assert!(world.feed(3).len() < 15);
     }
 }
+
+#[test]
+fn default_replicas_follow_the_backends_that_are_up() {
+    let mut world = World::new();
+    world
+        .apply(Command::RaiseVersion(ClusterVersion::V2))
+        .unwrap();
+    assert_eq!(world.decommission(3), Err(ErrorKind::Invalid));
+    let table = world.state.table_mut(TABLE).unwrap();
+    Arc::make_mut(&mut table.definition).default_replicas = true;
+    for port in [3, 2] {
+        world.decommission(port).unwrap();
+        world.settle();
+        assert_eq!(world.state.under_replicated(&world.survey()), 0);
+    }
+    assert_eq!(world.homes(), [1]);
+    assert_eq!(world.decommission(1), Err(ErrorKind::Invalid));
+
+    (4..=6).for_each(|id| world.register(id, id));
+    (world.silences, world.full) = (vec![(5, LONG_DEAD)], vec![6]);
+    world.settle();
+    assert_eq!(world.homes(), [1, 4]);
+    assert_eq!(world.state.under_replicated(&world.survey()), 0);
+    (world.silences, world.full) = (Vec::new(), Vec::new());
+    world.settle();
+    assert_eq!(world.homes().len(), 3);
+
+    // Backends that are down leave it under-replicated, and do not lower its number.
+    world.silences = vec![(5, LONG_DEAD), (6, LONG_DEAD)];
+    world.settle();
+    assert_eq!(world.homes().len(), 3);
+    assert_eq!(world.state.under_replicated(&world.survey()), 1);
+}

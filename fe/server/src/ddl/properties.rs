@@ -42,8 +42,8 @@ pub fn apply(definition: &mut Definition, table: &str, properties: &Properties) 
     for property @ (key, value) in properties {
         let key = key.to_ascii_lowercase();
         match key.as_str() {
-            "replication_num" => definition.replicas = parse_positive(&key, value)? as usize,
-            "replication_allocation" => definition.replicas = parse_allocation(value)?,
+            "replication_num" => definition.fix_replicas(parse_positive(&key, value)? as usize),
+            "replication_allocation" => definition.fix_replicas(parse_allocation(value)?),
             "enable_unique_key_merge_on_write" => {
                 definition.merge_on_write = parse_flag(&key, value)?
             }
@@ -88,11 +88,13 @@ pub fn check_feasible(
     }
     match context.state.staying_backends().count() {
         0 => bail!(Unavailable, "No backend has joined the cluster yet"),
-        backends if backends < definition.replicas => bail!(
-            Invalid,
-            "replication_num is {}, but the number of backends is {backends}",
-            definition.replicas
-        ),
+        backends if backends < definition.replicas && definition.replicas_goal().is_none() => {
+            bail!(
+                Invalid,
+                "replication_num is {}, but the number of backends is {backends}",
+                definition.replicas
+            )
+        }
         _ => Ok(()),
     }
 }
@@ -100,7 +102,11 @@ pub fn check_feasible(
 /// The properties that recreate a definition.
 pub fn properties_of(definition: &Definition) -> Properties {
     let (schema, binlog) = (&definition.schema, definition.binlog);
-    let mut properties = vec![("replication_num", definition.replicas.to_string())];
+    let mut properties = Vec::new();
+    // A copy that named today's number would never grow.
+    if !definition.default_replicas {
+        properties.push(("replication_num", definition.replicas.to_string()));
+    }
     if schema.model == KeyModel::Unique {
         properties.push((
             "enable_unique_key_merge_on_write",

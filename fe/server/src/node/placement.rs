@@ -34,7 +34,11 @@ impl Node {
         definition: &Definition,
         partitions: Vec<(String, Bounds)>,
     ) -> Result<Vec<NewPartition>> {
-        let (buckets, copies) = (definition.buckets, definition.replicas);
+        let (buckets, mut copies) = (definition.buckets, definition.replicas);
+        if definition.replicas_goal().is_some() {
+            // A backend may have been decommissioned since the statement read the definition.
+            copies = copies.min(self.meta.latest().staying_backends().count().max(1));
+        }
         let tablet_count = partitions.len() * buckets;
         if tablet_count > NEW_TABLETS_MAX {
             bail!(

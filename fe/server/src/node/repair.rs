@@ -110,6 +110,9 @@ fn log(step: &Step) {
         Step::CondenseFeed { backend, .. } => {
             tracing::info!("backend {backend} has missed too many commits, and will copy tablets");
         }
+        Step::SetReplicas(table, count) => {
+            tracing::info!("table {table} is to have {count} replicas");
+        }
         Step::Remove(backend) => tracing::info!("removing backend {backend}"),
         Step::Begin { .. } | Step::Switch(..) | Step::Erase(..) | Step::Hold(..) => {
             tracing::debug!("{step:?}")

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use freshet_common::{BackendId, DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso};
-use freshet_common::{bail, error};
+use freshet_common::{ClusterVersion, bail, error};
 use freshet_meta::{Command, Item, Outcome, Replica, RestoreStep, Table};
 use freshet_proto::admin::{LoweredReplication, Restored};
 use futures::future::try_join_all;
@@ -94,6 +94,7 @@ impl Node {
 struct Restore<'a> {
     node: &'a Node,
     since: Tso,
+    version: ClusterVersion,
     /// What is added to the backup's ids.
     shift: u64,
     /// The live backends that take new replicas, and the addresses of the dead ones that would.
@@ -130,6 +131,7 @@ impl<'a> Restore<'a> {
         Ok(Self {
             node,
             since,
+            version: state.cluster_version(),
             shift: node.reserve_ids(last_id as usize).await?.start - 1,
             backends,
             dead: dead.map(|entry| entry.address.rpc()).collect(),
@@ -206,7 +208,11 @@ impl<'a> Restore<'a> {
         }
         self.copies.insert(table.id, copies);
         if copies < wanted {
-            Arc::make_mut(&mut table.definition).replicas = copies;
+            let definition = Arc::make_mut(&mut table.definition);
+            if !definition.default_replicas && self.version >= ClusterVersion::V2 {
+                definition.replicas_before_restore.get_or_insert(wanted);
+            }
+            definition.replicas = copies;
             self.lowered.push(LoweredReplication {
                 table: name,
                 from: wanted as u64,

@@ -1,6 +1,7 @@
 //! Backends die, freeze, lose their disks, join and leave, while clients go on.
 
 mod faults;
+mod growth;
 mod moves;
 
 use anyhow::{Context, Result};
@@ -23,8 +24,10 @@ macro_rules! storage {
     };
 }
 
+const USUAL: &str = storage!("");
+
 pub fn trials() -> Vec<Trial> {
-    let usual = storage!("");
+    let usual = USUAL;
     let forgetful = storage!("feed_commits_max = 20\ncatch_up_bytes_max = 0");
     let impatient = storage!("backend_dead_seconds = 1");
     let hasty = storage!("transaction_timeout_seconds = 3");
@@ -36,7 +39,7 @@ pub fn trials() -> Vec<Trial> {
             ),+]
         }};
     }
-    trials![
+    let mut trials = trials![
         faults::any_one_backend_can_be_killed_or_frozen with usual,
         faults::a_backend_that_missed_too_much_copies_its_tablets with forgetful,
         faults::a_write_with_no_majority_fails_and_names_the_backends with usual,
@@ -48,7 +51,16 @@ pub fn trials() -> Vec<Trial> {
         moves::a_new_backend_gets_its_share_and_another_is_drained with usual,
         moves::a_sole_replica_moves_without_failing_an_open_transaction with usual,
         moves::replication_num_can_be_changed with usual,
-    ]
+        growth::a_restored_table_gets_its_replicas_back with usual,
+    ];
+    trials.push(private_trial(
+        "replicas",
+        "a_table_with_no_number_follows_the_backends",
+        Topology::Standalone,
+        usual,
+        growth::a_table_with_no_number_follows_the_backends,
+    ));
+    trials
 }
 
 /// Clients that expect every statement to succeed, whatever happens to the backends.
