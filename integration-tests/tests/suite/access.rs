@@ -1,12 +1,16 @@
 //! Accounts and grants.
 
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Client, Cluster, Database, Load, Topology, wait_until};
+use freshet_integration_tests::{Client, Cluster, Database, Load, Role, Topology, wait_until};
 use itertools::Itertools;
 use libtest_mimic::Trial;
 
 use crate::FULL_BINLOG;
-use crate::servers::{DatabaseTest, SharedCluster, private_trial};
+use crate::servers::{DatabaseTest, PROGRAM, SharedCluster, private_trial, trial};
 
 const PASSWORD: &str = "it's ä secret";
 const PRIVILEGES: [&str; 8] = [
@@ -123,6 +127,9 @@ pub fn trials(standalone: &SharedCluster, separate: &SharedCluster) -> Vec<Trial
     for cluster in [standalone, separate] {
         trials.extend(cluster.database_trials("access", &on_both));
     }
+    trials.push(trial("access::grants_and_jobs_outlast_an_upgrade", || {
+        Cluster::prepare(Path::new(PROGRAM), Topology::Standalone, "")?.observe(upgrading)
+    }));
     trials.push(private_trial(
         "access",
         "accounts_hold_on_every_frontend",
@@ -360,7 +367,11 @@ fn a_reader_cannot_consume(database: &Database) -> Result<()> {
     (scene.user).execute("INSERT INTO u SELECT * FROM s@snapshot()")?;
     scene.user.expect_rows("SELECT k FROM s", &["1"])?;
 
-    for (key, grants) in (2..).zip([&["SELECT s"][..], &["LOAD *"], &["UPDATE *", "DELETE s"]]) {
+    for (key, grants) in (2..).zip([
+        &["SELECT s"][..],
+        &["LOAD *"],
+        &["INSERT *.*", "UPDATE *", "DELETE s"],
+    ]) {
         let grants = grants.iter().map(ToString::to_string).collect_vec();
         scene.holding(&grants, |scene| {
             ensure!(scene.user.execute("INSERT INTO u SELECT * FROM w")? == 1);
@@ -382,6 +393,47 @@ fn a_reader_cannot_consume(database: &Database) -> Result<()> {
     wait_until("a run is refused", || Ok(scene.user.number(refused)? == 1))?;
     scene.user.execute(&format!("DROP JOB {name}"))?;
     scene.user.expect_rows("SELECT k FROM s", &["9"])
+}
+
+/// The frontend of the version 1 fixture stays at that version for as long as its backend is down.
+fn upgrading(cluster: &Cluster) -> Result<()> {
+    let old = cluster.add(Role::Frontend, &[])?;
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/v1/data");
+    let mut copy = Command::new("cp");
+    copy.arg("-R").arg(fixture).arg(cluster.data_directory(old));
+    ensure!(copy.status()?.success());
+    cluster.restart(old)?;
+    let mut root = cluster.connect_to(old)?;
+    for sql in [
+        "CREATE USER etl",
+        "GRANT SELECT, CREATE ON shop.* TO etl",
+        "GRANT INSERT ON shop.mirror TO etl",
+        "DROP JOB copier",
+    ] {
+        root.execute(sql)?;
+    }
+    let body = "INSERT INTO mirror SELECT id, 'by etl' FROM by_job";
+    let job = format!("CREATE OR REPLACE JOB etl ON STREAM by_job DO {body}");
+    let mut user = log_in(cluster, old, "etl", "")?;
+    user.execute("USE shop")?;
+    user.execute(&job)?;
+    cluster.kill(old);
+
+    fs::rename(cluster.data_directory(old), cluster.data_directory(0))?;
+    cluster.restart(0)?;
+    wait_until("the version has risen", || {
+        Ok(cluster.admin_json(&["status"])?["cluster_version"] != 1)
+    })?;
+    let mut user = log_in(cluster, 0, "etl", "")?;
+    user.execute("USE shop")?;
+    user.execute("DELETE FROM mirror WHERE id > 0")?;
+    (cluster.connect()?).execute("INSERT INTO shop.orders SELECT * FROM shop.orders")?;
+    wait_until("the job has run", || {
+        Ok(user.number("SELECT COUNT(*) FROM mirror")? > 0)
+    })?;
+    user.execute("PAUSE JOB etl")?;
+    user.expect_error(body, "to consume")?;
+    user.expect_error(&job, "to consume").map(drop)
 }
 
 fn connections_are_their_users_own(database: &Database) -> Result<()> {
