@@ -37,7 +37,7 @@ async fn of_mixed(run: &RecordRun, window: Window, listed_max: u64) -> Result<Ce
     run.rows.load().await?;
     let rows = run.rows.rows()?;
     let tsos = run.recorded.iter().map(|row| run.span.tso_of(&rows, row));
-    let tsos = tsos.filter(|tso| window.after < *tso && *tso <= window.through);
+    let tsos = tsos.filter(|tso| window.contains(*tso));
     let mut tsos: Vec<Tso> = tsos.collect();
     let records = tsos.len() as u64;
     if records > listed_max {

@@ -31,6 +31,7 @@ mod metrics;
 mod node;
 mod parcel;
 mod recover;
+mod room;
 mod run;
 mod scan;
 mod scrub;

@@ -140,7 +140,7 @@ impl Node {
                 return Err(cut_off);
             }
         }
-        self.storage.segments.disk.check_room()?;
+        self.storage.segments.disk.make_room().await?;
         self.storage.staging.wait_for_room().await
     }
 }

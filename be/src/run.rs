@@ -17,7 +17,7 @@ use crate::recover::{Connect, Recovery};
 use crate::storage::Storage;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
-const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const CHECKPOINT_RETRY_PAUSE: Duration = Duration::from_secs(2);
 const TIDY_INTERVAL: Duration = Duration::from_millis(250);
@@ -56,7 +56,10 @@ impl Node {
             connected.wait().await;
             self.storage.caught_up().await;
             let _ = ready.send(());
-            self.send_heartbeats(&*frontend).await
+            tokio::select! {
+                never = self.send_heartbeats(&*frontend) => never,
+                never = self.keep_making_room(&*frontend) => never,
+            }
         };
         let outcome = tokio::select! {
             () = shutdown.cancelled() => Ok(()),
@@ -124,14 +127,18 @@ impl Node {
         bail!(Unavailable, "the commit feed has ended")
     }
 
+    pub(crate) fn heartbeat(&self) -> Heartbeat {
+        Heartbeat {
+            backend: self.id(),
+            durable_through: self.storage.staging.durable_through(),
+            version: ClusterVersion::LATEST,
+            needs_room: false,
+        }
+    }
+
     async fn send_heartbeats(&self, frontend: &dyn Frontend) -> Infallible {
         loop {
-            let heartbeat = Heartbeat {
-                backend: self.id(),
-                durable_through: self.storage.staging.durable_through(),
-                version: ClusterVersion::LATEST,
-            };
-            match timeout(HEARTBEAT_TIMEOUT, frontend.heartbeat(heartbeat)).await {
+            match timeout(HEARTBEAT_TIMEOUT, frontend.heartbeat(self.heartbeat())).await {
                 Ok(Ok(reply)) => self.storage.raise_horizon(reply.oldest_snapshot),
                 Ok(Err(cause)) => tracing::debug!("a heartbeat failed: {cause}"),
                 Err(_) => tracing::debug!("a heartbeat was not answered"),

@@ -9,6 +9,7 @@
 
 mod output;
 mod probe;
+mod removal;
 mod unique;
 
 use std::sync::Arc;
@@ -43,17 +44,17 @@ type Keep<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<Segment>;
 
 /// Marks the rows that the commit replaces as dead, adds its parts, and returns its records.
 pub fn merge(parts: &mut Vec<Part>, commit: &Commit, keep: Keep) -> Result<Vec<RecordRun>> {
-    let (new_parts, records) = match commit.schema.model {
+    let (new_parts, mut records) = match commit.schema.model {
         KeyModel::Unique => {
             let inputs = Inputs::new(parts, commit)?;
-            let mut output = Output::new(commit, &inputs, keep);
+            let mut output = Output::new(commit, &inputs, &mut *keep);
             let kills = unique::upsert(parts, &inputs, commit, &mut output)?;
             kill(parts, commit.tso, kills);
             output.finish()?
         }
         KeyModel::Duplicate => {
             let inputs = Inputs::new(&[], commit)?;
-            let mut output = Output::new(commit, &inputs, keep);
+            let mut output = Output::new(commit, &inputs, &mut *keep);
             for row in inputs.staged_by_key() {
                 output.push(&Outcome {
                     layers: &[row],
@@ -66,7 +67,7 @@ pub fn merge(parts: &mut Vec<Part>, commit: &Commit, keep: Keep) -> Result<Vec<R
         }
     };
     parts.extend(new_parts);
-    remove(parts, commit)?;
+    records.extend(removal::remove(parts, commit, keep)?);
     Ok(records)
 }
 
@@ -92,21 +93,6 @@ pub fn overlay(
         Ok(Segment::in_memory(rows))
     })?;
     Ok(parts)
-}
-
-/// A removal names rows that were there before it, so all removals can follow all inserts.
-fn remove(parts: &mut [Part], commit: &Commit) -> Result<()> {
-    let writes = commit.writes.iter();
-    let removals = writes.filter(|write| write.kind == WriteKind::Removal);
-    for run in removals.flat_map(|write| write.runs(commit.tablet)) {
-        let mut kills = vec![RoaringBitmap::new(); parts.len()];
-        let found = find_removed(parts, &*run.rows()?, commit.schema, commit.tso)?;
-        for at in found.into_iter().flatten() {
-            kills[at.source as usize].insert(at.row);
-        }
-        kill(parts, commit.tso, kills);
-    }
-    Ok(())
 }
 
 fn kill(parts: &mut [Part], tso: Tso, kills: Vec<RoaringBitmap>) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch};
 use freshet_common::backend::{ChangeOp, RecordOp, ScanColumn};
+use freshet_common::schema::{KeyModel, Recording};
 use freshet_common::{Result, Tso};
 
 use super::{BATCH_ROWS, Request};
@@ -21,6 +22,10 @@ pub enum Shape {
     Append,
     /// Two for an update, and one for the others.
     Detail,
+    /// One for a delete, and none for the others.
+    Delete,
+    /// One for a Duplicate Key table's delete, if its row was written at or before this TSO.
+    RemovedRow(Tso),
 }
 
 /// Where the columns of one output row are.
@@ -56,12 +61,19 @@ pub fn batches(
     shape: Shape,
 ) -> impl Iterator<Item = Result<RecordBatch>> {
     let sources = reader.sources.clone();
-    let mut records = reader.unordered().peekable();
+    let schema = &request.scan.schema;
+    // Those that were kept only to repeat initial rows are not shown.
+    let hides_before = schema.model == KeyModel::Unique && schema.recording == Recording::Records;
+    let records = reader.unordered().map(move |record| Record {
+        before: record.before.filter(|_| !hides_before),
+        ..record
+    });
+    let mut records = records.peekable();
     iter::from_fn(move || {
         records.peek()?;
         let (mut changes, mut budget) = (Vec::new(), request.budget);
         for record in records.by_ref().take(BATCH_ROWS) {
-            expand(record, shape, &mut changes);
+            expand(record, shape, &sources, &mut changes);
             for row in iter::once(record.at).chain(record.before) {
                 budget.spend(row, &sources);
             }
@@ -73,9 +85,16 @@ pub fn batches(
     })
 }
 
-fn expand(record: Record, shape: Shape, changes: &mut Vec<Change>) {
+fn expand(record: Record, shape: Shape, sources: &[Arc<Rows>], changes: &mut Vec<Change>) {
     let change = |op| Change::new(record, op);
     match (shape, record.op) {
+        (Shape::Delete, RecordOp::Delete) => changes.push(change(ChangeOp::Delete)),
+        (Shape::RemovedRow(through), RecordOp::Delete)
+            if record.removed_row_tso(sources) <= Some(through) =>
+        {
+            changes.push(change(ChangeOp::Delete));
+        }
+        (Shape::Delete | Shape::RemovedRow(_), _) => {}
         (_, RecordOp::Append) => changes.push(change(ChangeOp::Append)),
         (Shape::Append, _) => {}
         (Shape::Detail, RecordOp::Update) => {

@@ -21,7 +21,7 @@ pub fn estimate(state: &State, scan: &Scan) -> Result<u64> {
     let (parts, after, through) = match scan.source {
         Source::Rows { .. } => (&state.parts[..], Tso::MAX, Tso::MAX),
         Source::RowsAt(tso) => (&state.parts[..], tso, Tso::MAX),
-        Source::Records(window) | Source::Changes(window, _) => {
+        Source::Records(window) | Source::Changes(window, _) | Source::Deletes(window) => {
             (&[][..], window.after, window.through)
         }
     };

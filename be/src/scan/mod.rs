@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
 use freshet_common::backend::{Batches, ChangeMode, Scan, ScanColumn, Source, Window};
-use freshet_common::schema::{Column, KeyModel, Recording};
+use freshet_common::schema::{Column, KeyModel};
 use freshet_common::{ColumnId, Result, Tso, bail};
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 
@@ -56,12 +56,15 @@ pub async fn scan(state: Arc<State>, scan: Scan, staged: Vec<Arc<StagedWrite>>) 
         Source::RowsAt(tso) => {
             let tso = tso.min(version);
             let unchanged = live_rows(&request, state.parts_for(version, tso)?, version, tso);
-            if is_unique && tso < version {
+            if tso < version {
                 let since = Window {
                     after: tso,
                     through: version,
                 };
-                let replaced = folded(&request, &state, since, Fold::Start)?;
+                let replaced = match is_unique {
+                    true => folded(&request, &state, since, Fold::Start)?,
+                    false => unfolded(&request, &state, since, Shape::RemovedRow(tso))?,
+                };
                 unchanged.chain(replaced).boxed()
             } else {
                 unchanged
@@ -74,6 +77,7 @@ pub async fn scan(state: Arc<State>, scan: Scan, staged: Vec<Arc<StagedWrite>>) 
         Source::Changes(window, ChangeMode::Detail) => {
             unfolded(&request, &state, visible(window), Shape::Detail)?
         }
+        Source::Deletes(window) => unfolded(&request, &state, visible(window), Shape::Delete)?,
         Source::Changes(window, _) => unfolded(&request, &state, visible(window), Shape::Append)?,
     };
     Ok(paced(batches).boxed())
@@ -110,7 +114,11 @@ fn unfolded(
 ) -> Result<Batches> {
     state.check_kept(window)?;
     let request = Arc::clone(request);
-    let runs = stream::iter(state.records_in(window)).then(move |run| {
+    let mut runs = state.records_in(window);
+    if let Shape::Delete | Shape::RemovedRow(_) = shape {
+        runs.retain(|run| !run.deleted.is_empty());
+    }
+    let runs = stream::iter(runs).then(move |run| {
         let request = Arc::clone(&request);
         async move {
             let reader = read(&request, vec![run], window).await;
@@ -121,14 +129,17 @@ fn unfolded(
 }
 
 fn folded(request: &Arc<Request>, state: &State, window: Window, fold: Fold) -> Result<Batches> {
-    if request.scan.schema.recording != Recording::RecordsAndBeforeImages {
+    state.check_kept(window)?;
+    let (request, runs) = (Arc::clone(request), state.records_in(window));
+    if runs
+        .iter()
+        .any(|run| run.span.is_within(window) && run.lacks_before_images())
+    {
         bail!(
             Invalid,
             "this read requires base table to enable binlog.need_historical_value=true"
         );
     }
-    state.check_kept(window)?;
-    let (request, runs) = (Arc::clone(request), state.records_in(window));
     let batches = stream::once(async move {
         let reader = read(&request, runs, window).await?;
         net::batches(request, reader, fold).map(stream::iter)
@@ -182,7 +193,7 @@ impl Request {
             let is_offered = match column {
                 ScanColumn::Value(_) => true,
                 ScanColumn::Before(_) => matches!(scan.source, Source::Records(_)),
-                ScanColumn::Op => matches!(scan.source, Source::Records(_) | Source::Changes(..)),
+                ScanColumn::Op => !matches!(scan.source, Source::Rows { .. } | Source::RowsAt(_)),
                 ScanColumn::Tso | ScanColumn::Lsn => true,
             };
             if !is_offered {

@@ -1,17 +1,28 @@
 //! Whether the disk has room.
 //!
 //! New writes and copies are refused while less than a reserve is free. The reserve is left to
-//! the log, apply and checkpoints, which cannot refuse what has been committed.
+//! the log, apply and checkpoints, which cannot refuse what has been committed. Before a write is
+//! refused, the recycle bin is given the chance to make room.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use freshet_common::{Error, ErrorKind, Result, bail};
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+
+/// How long a write waits for one purge of the recycle bin.
+const PURGE_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Disk {
     directory: PathBuf,
     reserve_bytes: u64,
     is_full: AtomicBool,
+    /// A write is waiting for room.
+    pub room_wanted: Notify,
+    /// Whether each attempt to purge the recycle bin found something.
+    pub purges: watch::Sender<bool>,
 }
 
 impl Disk {
@@ -20,6 +31,8 @@ impl Disk {
             directory,
             reserve_bytes: reserve_bytes as u64,
             is_full: AtomicBool::new(false),
+            room_wanted: Notify::new(),
+            purges: watch::Sender::default(),
         };
         disk.measure();
         disk
@@ -50,6 +63,19 @@ impl Disk {
             );
         }
         Ok(())
+    }
+
+    /// As [`Self::check_room`], but only once the recycle bin has nothing more to give up.
+    pub async fn make_room(&self) -> Result<()> {
+        if self.is_full() {
+            let mut purges = self.purges.subscribe();
+            self.room_wanted.notify_one();
+            while self.is_full()
+                && timeout(PURGE_WAIT, purges.changed()).await.is_ok()
+                && *purges.borrow_and_update()
+            {}
+        }
+        self.check_room()
     }
 
     /// For work that can wait, and so must not be what stops the writes.

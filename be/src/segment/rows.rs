@@ -17,7 +17,8 @@ use super::compressed::Compressed;
 use super::numbers::Numbers;
 use super::{Keys, Zones};
 
-/// Only in segments that were merged from several commits.
+/// Only in segments that were merged from several commits, and in a Duplicate Key table's
+/// before-images.
 const TSO_FIELD: &str = "tso";
 
 type Signature = Vec<(ColumnId, ColumnType)>;

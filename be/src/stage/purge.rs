@@ -15,7 +15,7 @@ use crate::tablet::Job;
 const CHECKPOINT: Format = Format {
     name: "log checkpoint",
     tag: *b"FCKP",
-    version: 1,
+    version: 2,
 };
 
 #[derive(Default, Serialize, Deserialize)]

@@ -192,11 +192,11 @@ impl Receiver {
         let (segments, key_count) = (Arc::clone(&self.segments), self.write.schema.key_count);
         let files = stream::iter(mem::take(&mut self.buffered)).map(move |(tablet, batches)| {
             let segments = Arc::clone(&segments);
-            let write = move || {
-                segments.disk.check_room()?;
-                Ok((tablet, segments.write(&sort(batches, key_count)?)?))
-            };
-            async move { spawn_blocking(write).await? }
+            async move {
+                segments.disk.make_room().await?;
+                let write = move || Ok((tablet, segments.write(&sort(batches, key_count)?)?));
+                spawn_blocking(write).await?
+            }
         });
         let runs = files.buffer_unordered(PARALLEL_FILES_MAX).try_collect();
         AbortOnDropHandle::new(tokio::spawn(runs))

@@ -37,6 +37,14 @@ pub struct Record {
     pub tso: Tso,
 }
 
+impl Record {
+    /// When the row that a Duplicate Key table's delete removed was written.
+    pub fn removed_row_tso(&self, sources: &[Arc<Rows>]) -> Option<Tso> {
+        let before = self.before?;
+        before.of(sources).own_tso(before.row)
+    }
+}
+
 impl<S> RecordRun<S> {
     pub fn map<T>(&self, mut convert: impl FnMut(&S) -> T) -> RecordRun<T> {
         RecordRun {
@@ -58,6 +66,10 @@ impl RecordRun {
     /// Whether these are one run in files. Runs that share a file have different rows of it.
     pub fn is(&self, other: &Self) -> bool {
         self.rows.id() == other.rows.id() && self.recorded.min() == other.recorded.min()
+    }
+
+    pub fn lacks_before_images(&self) -> bool {
+        self.before.is_none() && !(self.updated.is_empty() && self.deleted.is_empty())
     }
 
     /// The size of its records before compression.
@@ -229,7 +241,7 @@ impl Iterator for Cursor {
                 self.next_before = Some(RowRef { row, ..before });
             }
             let tso = self.span.tso_of(&self.rows, row);
-            if self.window.after < tso && tso <= self.window.through {
+            if self.window.contains(tso) {
                 let at = RowRef::new(self.source, row);
                 return Some(Record {
                     at,

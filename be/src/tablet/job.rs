@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use freshet_common::frontend::{Holding, TabletCommit};
+use freshet_common::schema::Recording;
 use freshet_common::{Result, Tso, WriteId, error};
 use serde::{Deserialize, Serialize};
 
@@ -125,7 +126,10 @@ impl Job {
             tso,
             schema: &schema,
             writes: &writes,
-            recording: schema.recording,
+            recording: match commit.keeps_before_images {
+                true => Recording::RecordsAndBeforeImages,
+                false => schema.recording,
+            },
             tombstones_expired: state.tombstones_expired,
             segment_bytes: context.memtable_bytes,
         };

@@ -249,7 +249,7 @@ impl Tablet {
         self.view.send_modify(|view| view.state = Arc::new(state));
     }
 
-    /// Erases a stalled tablet that this backend no longer had at `tso`, with its jobs up to then.
+    /// Erases at once a tablet that this backend no longer had at `tso`, with its jobs up to then.
     pub fn abandon(&self, tso: Tso) {
         let mut writer = self.writer.lock();
         self.queue.lock().jobs.retain(|job| job.tso > tso);

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use arrow::array::RecordBatch;
-use freshet_common::backend::Window;
+use freshet_common::backend::{RecordOp, Window};
 use freshet_common::schema::TableSchema;
 use freshet_common::{ColumnId, Result, Tso};
 use itertools::Itertools;
@@ -105,8 +105,14 @@ impl Rewriter<'_> {
             let (rows, span) = self.segment(&values, stamps, &searched)?;
             let mut before = None;
             if records.iter().any(|record| record.before.is_some()) {
-                let old_rows = Gather::new(&sources, records.iter().filter_map(|r| r.before));
-                let batch = stored_batch(self.schema, old_rows.columns(self.schema)?, None, None)?;
+                // They go by position, so a record that had none gets a row of NULLs.
+                let changes = records
+                    .iter()
+                    .filter(|record| record.op != RecordOp::Append);
+                let old_rows = Gather::new(&sources, changes.clone().map(|record| record.before));
+                let written = changes.map(|record| Some(record.removed_row_tso(&sources)?.0));
+                let columns = old_rows.columns(self.schema)?;
+                let batch = stored_batch(self.schema, columns, written.collect(), None)?;
                 before = Some((self.keep)(batch, &[])?);
             }
             runs.push(ops.into_run(rows, span, before));

@@ -16,7 +16,7 @@ use freshet_common::TableId;
 use freshet_common::backend::{Backend, Scan, StagePart, Tally, Write};
 use freshet_common::frontend::*;
 use freshet_common::partition::Tuple;
-use freshet_common::schema::TableSchema;
+use freshet_common::schema::{KeyModel, Recording, TableSchema};
 use freshet_common::settings::Settings;
 use freshet_common::write::Layout;
 use freshet_common::{BackendId, ClusterId, Result, TabletId, Tso, WriteId, bail, error};
@@ -133,6 +133,9 @@ impl Harness {
                 writes: writes.clone(),
                 holding: Holding::All,
                 tombstones_expired: self.tombstones_expired,
+                // Those that a Unique Key table did not ask for must not show, however runs merge.
+                keeps_before_images: schema.recording == Recording::Records
+                    && (schema.model == KeyModel::Duplicate || tso.0 % 3 == 0),
             }
         });
         self.frontend.publish(commits.collect(), Vec::new())
@@ -298,7 +301,10 @@ impl Frontend for MockFrontend {
             cluster.durable_through = heartbeat.durable_through;
         });
         let oldest_snapshot = self.state.borrow().oldest_snapshot;
-        Ok(HeartbeatReply { oldest_snapshot })
+        Ok(HeartbeatReply {
+            oldest_snapshot,
+            purged: None,
+        })
     }
 
     /// A test that has placed no tablet leaves the node with no way to recover.

@@ -69,6 +69,8 @@ pub struct Contents {
     pub live: Vec<Row>,
     /// The sequence values that delete signs left, and when.
     tombstones: BTreeMap<Cells, (Option<i64>, Tso)>,
+    /// The rows that the last write's removals took, each with the TSO and LSN of its removal.
+    removed: Vec<Row>,
 }
 
 impl Contents {
@@ -79,13 +81,19 @@ impl Contents {
     /// Returns the rows that took effect, in order.
     pub fn write(&mut self, shares: &[Share], schema: &TableSchema, tso: Tso) -> Vec<Row> {
         let mut effective = Vec::new();
+        self.removed.clear();
         for share in shares {
             let at_start = self.clone();
             for cells in &share.rows {
                 if share.write.kind == WriteKind::Removal {
                     let (removed_tso, lsn) = share.removed(cells);
                     let identity = (removed_tso.min(tso), lsn);
-                    self.live.retain(|row| (row.tso, row.lsn) != identity);
+                    let named = self
+                        .live
+                        .extract_if(.., |row| (row.tso, row.lsn) == identity);
+                    let lsn = cells[cells.len() - 1].unwrap();
+                    self.removed
+                        .extend(named.map(|row| Row { tso, lsn, ..row }));
                     continue;
                 }
                 let ids = share.write.schema.columns.iter().map(|column| column.id);
@@ -203,6 +211,11 @@ impl Model {
                 row,
                 before: before(),
             }));
+            self.records.extend(new.removed.iter().map(|row| Record {
+                op: RecordOp::Delete,
+                row: row.clone(),
+                before: Some(row.clone()),
+            }));
         } else {
             let last: BTreeMap<_, _> = effective.iter().map(|row| (&row.key, row)).collect();
             for (key, written) in last {
@@ -232,16 +245,11 @@ impl Model {
         let is_unique = schema.model == KeyModel::Unique;
         let outputs: Vec<Output> = match *source {
             Source::Rows { .. } => plain(self.overlaid(version, staged, schema).live),
-            Source::RowsAt(tso) if is_unique => plain(self.at(tso.min(version)).live),
-            Source::RowsAt(tso) => {
-                let mut rows = self.at(version).live;
-                rows.retain(|row| row.tso <= tso);
-                plain(rows)
-            }
+            Source::RowsAt(tso) => plain(self.at(tso.min(version)).live),
             Source::Changes(window, ChangeMode::MinDelta) if is_unique => {
                 self.net_changes(window, version, schema)
             }
-            Source::Records(window) | Source::Changes(window, _) => {
+            Source::Records(window) | Source::Changes(window, _) | Source::Deletes(window) => {
                 let records = self.records_in(window, version);
                 let outputs = records.flat_map(|record| record.outputs(source, schema));
                 outputs.collect()
@@ -300,8 +308,9 @@ impl Record {
                 vec![(old, op as i8, self.before.clone())]
             }
             (Source::Records(_), op) => vec![(new, op as i8, self.before.clone())],
+            (Source::Deletes(_), RecordOp::Append | RecordOp::Update) => Vec::new(),
             (_, RecordOp::Append) => vec![change(new, ChangeOp::Append)],
-            (Source::Changes(_, ChangeMode::AppendOnly), _) => Vec::new(),
+            (Source::Changes(_, ChangeMode::AppendOnly | ChangeMode::MinDelta), _) => Vec::new(),
             (_, RecordOp::Delete) => vec![change(old, ChangeOp::Delete)],
             (_, RecordOp::Update) => vec![
                 change(old, ChangeOp::UpdateBefore),

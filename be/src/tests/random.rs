@@ -356,6 +356,7 @@ impl History {
         sources.extend([kept, window].map(Source::Records));
         let modes = [ChangeMode::AppendOnly, ChangeMode::Detail];
         sources.extend(modes.map(|mode| Source::Changes(window, mode)));
+        sources.push(Source::Deletes(window));
         if self.schema.recording == Recording::RecordsAndBeforeImages
             || self.schema.model == KeyModel::Duplicate
         {

@@ -68,6 +68,7 @@ impl Group {
                 schema: (previous == Tso::ZERO).then(schema),
                 writes: vec![write.id],
                 tombstones_expired: None,
+                keeps_before_images: false,
                 holding: match holders.contains(&node) {
                     true => Holding::Here,
                     false => Holding::Elsewhere,
@@ -212,6 +213,7 @@ async fn a_write_that_came_without_a_tablets_share_is_not_applied_as_empty() {
             schema: Some(schema()),
             writes: vec![write.id],
             tombstones_expired: None,
+            keeps_before_images: false,
             holding: Holding::Here,
         }],
         ..FeedEntry::default()

@@ -182,8 +182,11 @@ pub enum Source {
     RowsAt(Tso),
     /// Binlog records, one row each. Their op is a [`RecordOp`].
     Records(Window),
-    /// Change rows. Their op is a [`ChangeOp`].
+    /// Change rows. Their op is a [`ChangeOp`]. On a Duplicate Key table, `min_delta` gives only
+    /// the appends: the delete that cancels one may be in another tablet.
     Changes(Window, ChangeMode),
+    /// Those of the change rows that are deletes.
+    Deletes(Window),
 }
 
 /// The commits with `after < TSO <= through`.
@@ -198,6 +201,10 @@ impl Window {
         after: Tso::ZERO,
         through: Tso::MAX,
     };
+
+    pub fn contains(self, tso: Tso) -> bool {
+        self.after < tso && tso <= self.through
+    }
 }
 
 /// A stream's type, or the `incrementType` of `@incr`.
@@ -243,12 +250,12 @@ pub enum ChangeOp {
     UpdateAfter = 3,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ScanColumn {
     Value(ColumnId),
     /// A record's before-image. Only for [`Source::Records`].
     Before(ColumnId),
-    /// Only for [`Source::Records`] and [`Source::Changes`].
+    /// Not for [`Source::Rows`] and [`Source::RowsAt`].
     Op,
     /// With the LSN, a live row's identity. A row that [`Source::RowsAt`] takes from a
     /// before-image has those of its record.
@@ -259,10 +266,16 @@ pub enum ScanColumn {
 impl Scan {
     /// The layout of this scan's batches.
     pub fn batch_schema(&self) -> Result<SchemaRef> {
-        let fields = self.columns.iter().enumerate().map(|(position, column)| {
+        ScanColumn::layout(&self.columns, &self.schema)
+    }
+}
+
+impl ScanColumn {
+    pub fn layout(columns: &[Self], schema: &TableSchema) -> Result<SchemaRef> {
+        let fields = columns.iter().enumerate().map(|(position, column)| {
             let data_type = match *column {
                 ScanColumn::Value(id) | ScanColumn::Before(id) => {
-                    let column = self.schema.column(id);
+                    let column = schema.column(id);
                     let column = column.ok_or_else(|| error!(Internal, "no column has id {id}"))?;
                     column.column_type.arrow()
                 }

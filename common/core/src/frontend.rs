@@ -107,6 +107,10 @@ pub struct TabletCommit {
     /// with the commit, so that replicas agree whether or not they have compacted the sign away.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tombstones_expired: Option<Tso>,
+    /// The commit records the rows that it replaces or removes, whatever the schema says. That is
+    /// how a Duplicate Key table's deletes are recorded, and how initial rows can be read again.
+    #[serde(default)]
+    pub keeps_before_images: bool,
 }
 
 /// Which replicas were known to hold a commit's writes when it was proposed.
@@ -127,11 +131,15 @@ pub struct Heartbeat {
     pub durable_through: Tso,
     /// The highest that the backend supports.
     pub version: ClusterVersion,
+    /// Asks to purge the oldest thing in the recycle bin that takes room on this backend.
+    pub needs_room: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HeartbeatReply {
     /// No reader has, or will take, a snapshot older than this. Each tablet must keep its last
     /// version at or below it, and every later one.
     pub oldest_snapshot: Tso,
+    /// The commit that purged something for `needs_room`, and the tablets that it dropped.
+    pub purged: Option<(Tso, Vec<TabletId>)>,
 }

@@ -1,5 +1,6 @@
 //! How a table's rows are divided into partitions.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use arrow::array::{Array, AsArray};
@@ -61,6 +62,78 @@ pub enum Bounds {
         high: Tuple,
     },
     List(Vec<Tuple>),
+}
+
+impl Bounds {
+    /// Whether every value of `other` is one of these. Both must be of one table.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::Range { low, high },
+                Self::Range {
+                    low: from,
+                    high: to,
+                },
+            ) => low <= from && to <= high,
+            (Self::List(own), Self::List(tuples)) => tuples.iter().all(|tuple| own.contains(tuple)),
+            _ => true,
+        }
+    }
+
+    /// Whether some value is in both. Both must be of one table.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::Range { low, high },
+                Self::Range {
+                    low: from,
+                    high: to,
+                },
+            ) => low < to && from < high,
+            (Self::List(own), Self::List(tuples)) => tuples.iter().any(|tuple| own.contains(tuple)),
+            _ => true,
+        }
+    }
+
+    /// Groups bounds that overlap, directly or through others. Gives each one's group, which is
+    /// the position of one of its members.
+    pub fn overlap_groups(all: &[&Self]) -> Vec<usize> {
+        let mut parents: Vec<_> = (0..all.len()).collect();
+        let root = |parents: &mut [usize], mut member: usize| {
+            while parents[member] != member {
+                parents[member] = parents[parents[member]];
+                member = parents[member];
+            }
+            member
+        };
+        let mut join = |one, other| {
+            let (one, other) = (root(&mut parents, one), root(&mut parents, other));
+            parents[one.max(other)] = one.min(other);
+        };
+        let mut order: Vec<_> = (0..all.len()).collect();
+        order.sort_by_key(|position| all[*position]);
+        // The range that reaches furthest so far, and the first list with each value.
+        let (mut furthest, mut owners) = (None, HashMap::new());
+        for position in order {
+            match all[position] {
+                Self::All => join(0, position),
+                Self::Range { low, high } => {
+                    if let Some((_, other)) = furthest.filter(|(end, _)| low < *end) {
+                        join(other, position);
+                    }
+                    furthest = furthest.max(Some((high, position)));
+                }
+                Self::List(tuples) => {
+                    for tuple in tuples {
+                        join(*owners.entry(tuple).or_insert(position), position);
+                    }
+                }
+            }
+        }
+        (0..all.len())
+            .map(|member| root(&mut parents, member))
+            .collect()
+    }
 }
 
 pub type Tuple = Vec<Datum>;

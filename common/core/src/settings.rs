@@ -11,6 +11,8 @@ pub struct Settings {
     pub require_secure_transport: bool,
     /// How long a committed label refuses reuse.
     pub label_keep: Duration,
+    /// How long a dropped database, table or partition can be recovered.
+    pub recycle_bin_keep: Duration,
     /// A frontend saves its metadata as a snapshot after this many entries of the Raft log.
     pub entries_per_snapshot: u64,
     /// One row of a loaded file, after decompression.
@@ -54,6 +56,7 @@ impl Default for Settings {
             limits: Limits::default(),
             require_secure_transport: false,
             label_keep: Duration::from_secs(3 * 24 * 3600),
+            recycle_bin_keep: Duration::from_secs(24 * 3600),
             entries_per_snapshot: 30_000,
             load_row_bytes_max: 16 << 20,
             mem_limit_bytes: None,

@@ -1,6 +1,6 @@
 //! The DataFusion leaf that reads some partitions of one table.
 
-use std::collections::BTreeSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -14,13 +14,12 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
-use freshet_common::TabletId;
 use freshet_common::filter::Filter;
 use freshet_common::schema::{KeyModel, TableSchema};
-use freshet_functions::external;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
+use crate::read::Reader;
 use crate::{Output, PartitionRead, TabletRead};
 
 /// Each of its output streams reads an equal share of the tablets, one after another.
@@ -87,13 +86,28 @@ impl ScanExec {
         partitions.flat_map(|partition| &partition.tablets)
     }
 
-    /// The scan of only these tablets. It keeps its streams, even if some are then empty.
-    pub(crate) fn narrowed(&self, wanted: &BTreeSet<TabletId>) -> Self {
+    /// What one stream must read whole: each group, and each read that is in none.
+    pub(crate) fn units(&self) -> Vec<Vec<Arc<TabletRead>>> {
+        let (mut units, mut groups) = (Vec::new(), HashMap::new());
+        for read in self.tablets() {
+            let unit = match read.group {
+                Some(group) => *groups.entry(group.id).or_insert(units.len()),
+                None => units.len(),
+            };
+            units.resize_with(units.len().max(unit + 1), Vec::new);
+            units[unit].push(read.clone());
+        }
+        units
+    }
+
+    /// The scan of only some of its reads. It keeps its streams, even if some are then empty.
+    pub(crate) fn narrowed(&self, wanted: &[Arc<TabletRead>]) -> Self {
+        let wanted: HashSet<_> = wanted.iter().map(Arc::as_ptr).collect();
         let mut scan = self.clone();
         for partition in &mut scan.partitions {
             partition
                 .tablets
-                .retain(|read| wanted.contains(&read.tablet));
+                .retain(|read| wanted.contains(&Arc::as_ptr(read)));
         }
         scan
     }
@@ -156,23 +170,22 @@ impl ExecutionPlan for ScanExec {
         Ok(self)
     }
 
-    fn execute(&self, share: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(
+        &self,
+        share: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
         let shares = self.properties.partitioning.partition_count();
-        let tablets: Vec<_> = self
-            .tablets()
-            .skip(share)
-            .step_by(shares)
-            .cloned()
-            .collect();
-        let (table, outputs, schema) = (self.table.clone(), self.outputs.clone(), self.schema());
-        let filters = self.filters.clone();
-        let batches = stream::iter(tablets)
-            .then(move |tablet| {
-                let scan = tablet.scan(&table, &filters);
-                tablet.open(scan, outputs.clone(), schema.clone())
-            })
-            .try_flatten()
-            .map_err(external);
+        let units = self.units().into_iter().skip(share).step_by(shares);
+        let reader = Reader {
+            table: self.table.clone(),
+            filters: self.filters.clone(),
+            context,
+        };
+        let (outputs, schema) = (self.outputs.clone(), self.schema());
+        let batches = stream::iter(units)
+            .then(move |reads| reader.clone().open(reads, outputs.clone(), schema.clone()))
+            .try_flatten();
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
             batches,

@@ -4,11 +4,16 @@
 pub mod distributed;
 mod exec;
 mod meter;
+mod pair;
 mod pool;
 mod read;
+mod removal;
 mod runtime;
+mod sort;
 
 pub use exec::ScanExec;
 pub use meter::MeterWindows;
+pub use pair::{Group, Pairing};
 pub use read::{Output, PartitionRead, TabletRead};
+pub use removal::Removal;
 pub use runtime::{configure, runtime};

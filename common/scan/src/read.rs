@@ -1,4 +1,4 @@
-//! Reading one tablet, and turning what the backend sends into the columns that SQL names.
+//! Reading tablets, and turning what the backends send into the columns that SQL names.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,12 +8,18 @@ use arrow::array::{
 };
 use arrow::compute::{binary, take};
 use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
-use freshet_common::backend::{Backend, Batches, ChangeOp, Scan, ScanColumn, Source};
+use datafusion::execution::TaskContext;
+use freshet_common::backend::{Backend, ChangeOp, Scan, ScanColumn, Source};
 use freshet_common::filter::Filter;
-use freshet_common::schema::TableSchema;
+use freshet_common::schema::{KeyModel, TableSchema};
 use freshet_common::{BackendId, Result, TabletId, Tso, failover};
-use futures::StreamExt;
+use freshet_functions::external;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
+
+use crate::{Group, Removal};
 
 /// Indexed by [`ChangeOp`].
 const CHANGE_TYPES: [&str; 4] = ["APPEND", "DELETE", "UPDATE_BEFORE", "UPDATE_AFTER"];
@@ -34,6 +40,10 @@ pub struct TabletRead {
     pub source: Source,
     /// Set if the rows are a stream's initial rows, which all have the partition's head as TSO.
     pub initial_rows_at: Option<Tso>,
+    /// Set if the rows are to be given as the deletes of a removed partition.
+    pub removal: Option<Removal>,
+    /// Set if its changes must be paired with those of other reads.
+    pub group: Option<Group>,
     /// In the order in which to try them.
     pub replicas: Vec<Arc<dyn Backend>>,
 }
@@ -49,6 +59,81 @@ pub enum Output {
     TabletId,
     /// Always 0, since deleted rows are never read.
     DeleteSign,
+}
+
+/// Batches that are laid out as some [`ScanColumn`]s.
+pub(crate) type Rows = BoxStream<'static, datafusion::error::Result<RecordBatch>>;
+
+/// What all the reads of one scan share.
+#[derive(Clone)]
+pub(crate) struct Reader {
+    pub table: Arc<TableSchema>,
+    pub filters: Arc<[Filter]>,
+    pub context: Arc<TaskContext>,
+}
+
+impl Reader {
+    /// Reads one tablet, or one group.
+    pub async fn open(
+        self,
+        reads: Vec<Arc<TabletRead>>,
+        outputs: Arc<[Output]>,
+        schema: SchemaRef,
+    ) -> datafusion::error::Result<Rows> {
+        let first = reads[0].clone();
+        let columns = outputs.iter().flat_map(|output| first.inputs(*output));
+        let columns: Vec<_> = columns.unique().collect();
+        let rows = match first.group {
+            Some(group) => group.pairing.read(&self, &reads, &columns).await?,
+            None => self.rows(&first, &columns).await?,
+        };
+        let batches = rows.map(move |batch| {
+            let batch = batch?;
+            let arrays = outputs
+                .iter()
+                .map(|output| first.derive(*output, &columns, &batch));
+            let arrays = arrays.collect::<Result<_>>().map_err(external)?;
+            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+            Ok(RecordBatch::try_new_with_options(
+                schema.clone(),
+                arrays,
+                &options,
+            )?)
+        });
+        Ok(batches.boxed())
+    }
+
+    pub async fn rows(
+        &self,
+        read: &TabletRead,
+        columns: &[ScanColumn],
+    ) -> datafusion::error::Result<Rows> {
+        match (read.removal, read.group) {
+            (Some(removal), _) => removal.read(self, read, columns).await,
+            (None, Some(_)) => {
+                read.stored_rows(&self.table, columns, &self.filters_on_identity())
+                    .await
+            }
+            (None, None) => read.stored_rows(&self.table, columns, &self.filters).await,
+        }
+    }
+
+    /// A filter on another column could take away one side of a pair, and so change the other.
+    pub fn filters_on_identity(&self) -> Vec<Filter> {
+        let is_key = |filter: &&Filter| self.table.keys().iter().any(|key| key.id == filter.column);
+        let filters = self.filters.iter();
+        let safe = filters.filter(|it| self.table.model == KeyModel::Duplicate || is_key(it));
+        safe.cloned().collect()
+    }
+
+    pub fn layout(&self, columns: &[ScanColumn]) -> datafusion::error::Result<SchemaRef> {
+        ScanColumn::layout(columns, &self.table).map_err(external)
+    }
+}
+
+pub(crate) fn position(columns: &[ScanColumn], column: ScanColumn) -> usize {
+    let position = columns.iter().position(|other| *other == column);
+    position.expect("every input was asked for")
 }
 
 impl TabletRead {
@@ -68,34 +153,19 @@ impl TabletRead {
         }
     }
 
-    pub(crate) async fn open(
-        self: Arc<Self>,
-        mut scan: Scan,
-        outputs: Arc<[Output]>,
-        schema: SchemaRef,
-    ) -> Result<Batches> {
-        let mut columns = Vec::new();
-        for column in outputs.iter().flat_map(|output| self.inputs(*output)) {
-            if !columns.contains(&column) {
-                columns.push(column);
-            }
-        }
-        scan.columns = columns.clone();
-        let batches = failover::scan(self.replicas.clone(), scan).await?;
-        let batches = batches.map(move |batch| {
-            let batch = batch?;
-            let arrays = outputs
-                .iter()
-                .map(|output| self.derive(*output, &columns, &batch));
-            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-            let arrays = arrays.collect::<Result<_>>()?;
-            Ok(RecordBatch::try_new_with_options(
-                schema.clone(),
-                arrays,
-                &options,
-            )?)
-        });
-        Ok(batches.boxed())
+    /// The rows as a backend gives them.
+    pub(crate) async fn stored_rows(
+        &self,
+        table: &Arc<TableSchema>,
+        columns: &[ScanColumn],
+        filters: &[Filter],
+    ) -> datafusion::error::Result<Rows> {
+        let scan = Scan {
+            columns: columns.to_vec(),
+            ..self.scan(table, filters)
+        };
+        let batches = failover::scan(self.replicas.clone(), scan).await;
+        Ok(batches.map_err(external)?.map_err(external).boxed())
     }
 
     fn inputs(&self, output: Output) -> Vec<ScanColumn> {
@@ -116,10 +186,7 @@ impl TabletRead {
     ) -> Result<ArrayRef> {
         let rows = batch.num_rows();
         let constant = |value| Arc::new(Int64Array::from_value(value, rows));
-        let stored = |column| {
-            let position = columns.iter().position(|other| *other == column);
-            batch.column(position.expect("every input was asked for"))
-        };
+        let stored = |column| batch.column(position(columns, column));
         Ok(match (output, self.initial_rows_at) {
             (Output::TabletId, _) => constant(self.tablet.0 as i64),
             (Output::DeleteSign, _) => Arc::new(Int8Array::from_value(0, rows)),

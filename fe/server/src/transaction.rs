@@ -50,6 +50,19 @@ pub struct Pin {
     pub snapshot: Snapshot,
     /// The last commit of a batch that ends before the heads.
     pub end: Option<Tso>,
+    /// The first reference that consumes the stream sets this.
+    pub redelivery: Redelivery,
+}
+
+/// What a batch makes of the one that a client was sent before, and did not acknowledge.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Redelivery {
+    /// There is none, or the reader consumes nothing or skips the backlog.
+    None,
+    /// It is that batch.
+    Only,
+    /// Its first reference was to other partitions. A later one gets that batch where there is one.
+    Also,
 }
 
 impl Pin {
@@ -57,17 +70,19 @@ impl Pin {
         Self {
             snapshot,
             end: None,
+            redelivery: Redelivery::None,
         }
     }
 }
 
-#[derive(Default)]
 pub struct Consumed {
     pub moves: BTreeMap<PartitionId, OffsetMove>,
     /// It was read through `@reset()`.
     pub resets: bool,
     /// That read named no partitions.
     pub resets_all: bool,
+    /// As in [`Consumption`].
+    pub named: Option<BTreeSet<String>>,
 }
 
 pub struct PendingWrite {
@@ -110,13 +125,22 @@ impl Transaction {
         self.labels.extend(statement.labels);
         self.pins.extend(statement.pins);
         for (stream, more) in statement.consumed {
-            let consumed = self.consumed.entry(stream).or_default();
-            consumed.moves.extend(more.moves);
-            consumed.resets |= more.resets;
-            consumed.resets_all |= more.resets_all;
+            self.add_consumed(stream, more);
         }
         self.deliveries.extend(statement.deliveries);
         self.last_lsn = statement.last_lsn;
+    }
+
+    pub fn add_consumed(&mut self, stream: StreamId, more: Consumed) {
+        let Some(consumed) = self.consumed.get_mut(&stream) else {
+            self.consumed.insert(stream, more);
+            return;
+        };
+        consumed.moves.extend(more.moves);
+        consumed.resets |= more.resets;
+        consumed.resets_all |= more.resets_all;
+        let both = consumed.named.take().zip(more.named);
+        consumed.named = both.map(|(some, others)| &some | &others);
     }
 
     /// The writes that a read of `tablet` must lay on top of it.
@@ -261,7 +285,7 @@ impl Transaction {
         outcome
     }
 
-    fn consumptions(&self) -> impl Iterator<Item = Consumption> {
+    pub fn consumptions(&self) -> impl Iterator<Item = Consumption> {
         self.consumed.iter().map(|(stream, consumed)| {
             let pinned = self.pins[stream].snapshot.state.stream(*stream);
             Consumption {
@@ -270,6 +294,7 @@ impl Transaction {
                 moves: consumed.moves.values().copied().collect(),
                 resets: consumed.resets,
                 resets_all: consumed.resets_all,
+                named: consumed.named.clone(),
             }
         })
     }

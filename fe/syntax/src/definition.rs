@@ -157,6 +157,8 @@ pub enum AlterAction {
     DropPartition {
         name: String,
         if_exists: bool,
+        /// It skips the recycle bin.
+        force: bool,
     },
     RenamePartition {
         from: String,
@@ -173,6 +175,8 @@ pub enum AlterAction {
     ReplaceWith {
         table: String,
         swap: bool,
+        /// Even if either has streams, and with no recycle bin.
+        force: bool,
     },
 }
 

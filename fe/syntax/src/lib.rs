@@ -15,6 +15,7 @@ mod lexer;
 mod parameter;
 mod parser;
 mod query;
+mod recycle_bin;
 mod source;
 mod statement;
 #[cfg(test)]
@@ -32,6 +33,7 @@ use lexer::Kind;
 pub use parameter::Parameters;
 use parser::Parser;
 pub use parser::unsupported;
+pub use recycle_bin::*;
 pub use source::{Read, Source};
 pub use statement::*;
 

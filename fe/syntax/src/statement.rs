@@ -6,7 +6,8 @@ use std::fmt;
 use sqlparser::ast::{Expr, Query, TableWithJoins, UnaryOperator, Value};
 
 use crate::{
-    AccountStatement, AlterAction, CreateStream, CreateTable, CreateView, JobStatement, SeekPoint,
+    AccountStatement, AlterAction, CreateStream, CreateTable, CreateView, JobStatement, Recover,
+    RecycledKind, SeekPoint,
 };
 
 /// `"key" = "value"` pairs in the order written. No key occurs twice.
@@ -39,6 +40,8 @@ pub enum Statement {
     DropDatabase {
         name: String,
         if_exists: bool,
+        /// It skips the recycle bin.
+        force: bool,
     },
     CreateTable(Box<CreateTable>),
     CreateTableLike {
@@ -64,7 +67,12 @@ pub enum Statement {
     DropTable {
         name: Name,
         if_exists: bool,
+        /// It skips the recycle bin.
+        force: bool,
     },
+    Recover(Recover),
+    /// `DROP CATALOG RECYCLE BIN`, of what has this id.
+    Purge(RecycledKind, u64),
     CreateView(CreateView),
     DropView {
         name: Name,
@@ -74,6 +82,10 @@ pub enum Statement {
     AlterStream {
         name: Name,
         comment: String,
+    },
+    SetStreamProperties {
+        name: Name,
+        properties: Properties,
     },
     SeekStream {
         name: Name,
@@ -327,6 +339,9 @@ pub enum Show {
         filter: Option<Filter>,
     },
     Collations {
+        filter: Option<Filter>,
+    },
+    RecycleBin {
         filter: Option<Filter>,
     },
     Engines,

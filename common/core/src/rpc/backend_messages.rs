@@ -109,6 +109,7 @@ pub fn encode_scan(scan: &Scan) -> proto::ScanRequest {
         Source::Changes(range, ChangeMode::AppendOnly) => SourceMessage::AppendOnly(window(range)),
         Source::Changes(range, ChangeMode::MinDelta) => SourceMessage::MinDelta(window(range)),
         Source::Changes(range, ChangeMode::Detail) => SourceMessage::Detail(window(range)),
+        Source::Deletes(range) => SourceMessage::Deletes(window(range)),
     };
     let columns = scan.columns.iter().map(|column| {
         let (kind, id) = match column {
@@ -147,6 +148,7 @@ pub fn decode_scan(message: proto::ScanRequest) -> Result<Scan> {
         SourceMessage::AppendOnly(range) => Source::Changes(window(range), ChangeMode::AppendOnly),
         SourceMessage::MinDelta(range) => Source::Changes(window(range), ChangeMode::MinDelta),
         SourceMessage::Detail(range) => Source::Changes(window(range), ChangeMode::Detail),
+        SourceMessage::Deletes(range) => Source::Deletes(window(range)),
     };
     let columns = message.columns.iter().map(|column| {
         Ok(match required(ColumnKind::try_from(column.kind).ok())? {

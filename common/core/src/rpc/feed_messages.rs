@@ -20,6 +20,7 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         schema: commit.schema.as_ref().map(encode),
         writes: encode_writes(&commit.writes),
         tombstones_expired: commit.tombstones_expired.map(|tso| tso.0),
+        keeps_before_images: commit.keeps_before_images,
         holding: i32::from(match commit.holding {
             Holding::All => HoldingMessage::All,
             Holding::Here => HoldingMessage::Here,
@@ -53,6 +54,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
             schema: commit.schema.as_deref().map(decode).transpose()?,
             writes: decode_writes(commit.writes),
             tombstones_expired: commit.tombstones_expired.map(Tso),
+            keeps_before_images: commit.keeps_before_images,
             holding: match required(HoldingMessage::try_from(commit.holding).ok())? {
                 HoldingMessage::All => Holding::All,
                 HoldingMessage::Here => Holding::Here,

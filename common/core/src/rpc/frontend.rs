@@ -111,10 +111,14 @@ impl Frontend for RemoteFrontend {
             backend: heartbeat.backend.0,
             durable_through: heartbeat.durable_through.0,
             version: Some(heartbeat.version.0),
+            needs_room: heartbeat.needs_room,
         };
         let reply = self.call(|mut client| async move { client.heartbeat(request).await });
+        let reply = reply.await?;
+        let purged = reply.purged.into_iter().map(TabletId).collect();
         Ok(HeartbeatReply {
-            oldest_snapshot: Tso(reply.await?.oldest_snapshot),
+            oldest_snapshot: Tso(reply.oldest_snapshot),
+            purged: reply.purged_at.map(|tso| (Tso(tso), purged)),
         })
     }
 
@@ -176,9 +180,15 @@ impl proto::frontend_server::Frontend for Service {
             backend: BackendId(request.backend),
             durable_through: Tso(request.durable_through),
             version: request.version.map(ClusterVersion).unwrap_or_default(),
+            needs_room: request.needs_room,
         };
-        let oldest_snapshot = self.0.heartbeat(heartbeat).await?.oldest_snapshot.0;
-        Ok(Response::new(proto::HeartbeatReply { oldest_snapshot }))
+        let reply = self.0.heartbeat(heartbeat).await?;
+        let (purged_at, purged) = reply.purged.unzip();
+        Ok(Response::new(proto::HeartbeatReply {
+            oldest_snapshot: reply.oldest_snapshot.0,
+            purged_at: purged_at.map(|tso| tso.0),
+            purged: purged.into_iter().flatten().map(|id| id.0).collect(),
+        }))
     }
 
     async fn locate(

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use super::write::{Sink, WriteExec};
 use crate::meter::MeterExec;
-use crate::{Output, PartitionRead, ScanExec, TabletRead};
+use crate::{Group, Output, PartitionRead, Removal, ScanExec, TabletRead};
 
 pub enum Codec {
     /// It knows the RPC address of every backend.
@@ -57,6 +57,8 @@ struct TabletMessage {
     version: Tso,
     source: Source,
     initial_rows_at: Option<Tso>,
+    removal: Option<Removal>,
+    group: Option<Group>,
     replicas: Vec<BackendId>,
 }
 
@@ -70,6 +72,8 @@ fn scan_message(
         version: read.version,
         source: read.source.clone(),
         initial_rows_at: read.initial_rows_at,
+        removal: read.removal,
+        group: read.group,
         replicas: read.holders().collect(),
     });
     Ok(ScanMessage {
@@ -100,6 +104,8 @@ fn scan_of(message: ScanMessage, backends: &Connections) -> Result<ScanExec> {
             version: read.version,
             source: read.source,
             initial_rows_at: read.initial_rows_at,
+            removal: read.removal,
+            group: read.group,
             replicas: read.replicas.into_iter().map(connect).try_collect()?,
         }));
     }

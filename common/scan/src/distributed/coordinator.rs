@@ -126,7 +126,7 @@ impl Coordinator {
         let count = workers.len();
         let want_tasks = move |event: DesiredTaskCountEvent| {
             let scan = event.plan.downcast_ref::<ScanExec>()?;
-            let tasks = scan.tablets().count().clamp(1, count);
+            let tasks = scan.units().len().clamp(1, count);
             Some(Ok(DesiredTaskCountEventResponse::desired(tasks)))
         };
         let split = move |event: ScaleUpLeafNodeEvent| {
@@ -164,13 +164,13 @@ impl Coordinator {
 
 /// One scan for each worker. A tablet goes to the least busy of those that hold it, if any does.
 fn split(scan: &ScanExec, workers: &[BackendId]) -> Vec<Arc<dyn ExecutionPlan>> {
-    let mut shares = vec![BTreeSet::new(); workers.len()];
-    for read in scan.tablets() {
-        let is_remote = |task: usize| !read.holders().contains(&workers[task]);
+    let mut shares = vec![Vec::new(); workers.len()];
+    for unit in scan.units() {
+        let is_remote = |task: usize| !unit[0].holders().contains(&workers[task]);
         let task = (0..workers.len()).min_by_key(|task| (is_remote(*task), shares[*task].len()));
-        shares[task.expect("a stage has a task")].insert(read.tablet);
+        shares[task.expect("a stage has a task")].extend(unit);
     }
-    let narrow = |share| Arc::new(scan.narrowed(share)) as _;
+    let narrow = |share: &Vec<_>| Arc::new(scan.narrowed(share)) as _;
     shares.iter().map(narrow).collect()
 }
 

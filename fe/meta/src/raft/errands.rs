@@ -291,7 +291,7 @@ impl Errand {
         match self {
             Self::Propose { command, .. } => match command {
                 Command::Tick | Command::Clean(_) | Command::ReserveIds { .. } => None,
-                Command::RaiseVersion(_) => None,
+                Command::RaiseVersion(_) | Command::RecordDelivery(_) => None,
                 Command::Restore(_, RestoreStep::Finish) => Some("restore"),
                 Command::BeginRestore { .. } | Command::Restore(..) => None,
                 _ => Some("commit"),

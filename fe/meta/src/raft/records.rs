@@ -57,6 +57,8 @@ maps! {
     10 => accounts,
     11 => prepared_loads,
     12 => decided_loads,
+    13 => retired,
+    14 => recycle_bin,
     20 => jobs,
     21 => job_progress,
     22 => job_runs,

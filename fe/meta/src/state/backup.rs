@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use freshet_common::replica::Cut;
-use freshet_common::{DatabaseId, PartitionId, StreamId, TabletId, WriteId};
+use freshet_common::{DatabaseId, PartitionId, StreamId, TableId, TabletId, WriteId};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Account, DecidedLoad, Job, LabelUse, Object, Offset, Progress, Run, State, Stream, Table,
-    Tablet,
+    Account, DecidedLoad, Job, LabelUse, Object, Offset, Partition, Progress, Recycled,
+    RecycledObject, RetiredPartition, Run, State, Stream, Table, Tablet,
 };
 
 /// One entry of one of the state's maps.
@@ -26,6 +26,10 @@ pub enum Item {
     Account(Arc<Account>),
     Job(Arc<Job>, Progress),
     Run(String, u64, Arc<Run>),
+    Retired(TableId, Arc<RetiredPartition>),
+    /// A table in the recycle bin has its other items too, but no name. A database there has the
+    /// names of its objects, but none of its own.
+    Recycled(Arc<Recycled>),
 }
 
 impl State {
@@ -44,6 +48,8 @@ impl State {
             names,
             tables,
             tablets,
+            retired,
+            recycle_bin,
             streams,
             offsets,
             labels,
@@ -81,6 +87,12 @@ impl State {
                 .into_iter()
                 .map(move |(id, it)| Item::Tablet(id, homeless(it))),
         )
+        .chain(
+            retired
+                .into_iter()
+                .map(|(key, it)| Item::Retired(key.0, it)),
+        )
+        .chain(recycle_bin.into_iter().map(|(_, it)| Item::Recycled(it)))
         .chain(streams.into_iter().map(|(_, stream)| Item::Stream(stream)))
         .chain(
             offsets
@@ -135,9 +147,29 @@ impl Item {
                 let table = Arc::make_mut(table);
                 table.id.0 += by;
                 table.database.0 += by;
-                for partition in table.partitions.iter_mut().map(Arc::make_mut) {
-                    partition.id.0 += by;
-                    partition.tablets.iter_mut().for_each(|id| id.0 += by);
+                table
+                    .partitions
+                    .iter_mut()
+                    .for_each(|it| shift_partition(it, by));
+            }
+            Self::Retired(table, retired) => {
+                let retired = Arc::make_mut(retired);
+                table.0 += by;
+                shift_partition(&mut retired.partition, by);
+                retired.overwritten_by.iter_mut().for_each(|id| id.0 += by);
+            }
+            Self::Recycled(recycled) => {
+                let recycled = Arc::make_mut(recycled);
+                recycled.database.0 += by;
+                match &mut recycled.object {
+                    RecycledObject::Database(jobs) => {
+                        jobs.iter_mut().for_each(|(job, _)| shift_job(job, by))
+                    }
+                    RecycledObject::Table(table) => table.0 += by,
+                    RecycledObject::Partition(table, partition) => {
+                        table.0 += by;
+                        shift_partition(partition, by);
+                    }
                 }
             }
             Self::Tablet(id, tablet) => {
@@ -158,12 +190,24 @@ impl Item {
                 load.database.0 += by;
                 load.table.0 += by;
             }
-            Self::Job(job, _) => {
-                if let Some(database) = &mut Arc::make_mut(job).database {
-                    database.0 += by;
-                }
-            }
+            Self::Job(job, _) => shift_job(job, by),
             Self::Account(_) | Self::Run(..) => {}
         }
     }
+}
+
+fn shift_partition(partition: &mut Arc<Partition>, by: u64) {
+    let partition = Arc::make_mut(partition);
+    partition.id.0 += by;
+    partition.tablets.iter_mut().for_each(|id| id.0 += by);
+}
+
+fn shift_job(job: &mut Arc<Job>, by: u64) {
+    let job = Arc::make_mut(job);
+    let claimed = job
+        .claims
+        .iter_mut()
+        .flatten()
+        .map(|claim| &mut claim.database);
+    claimed.chain(&mut job.database).for_each(|id| id.0 += by);
 }

@@ -36,6 +36,9 @@ pub struct Table {
     pub earliest_version: Option<Tso>,
     /// Whether any record has been cleaned up.
     pub is_cleaned: bool,
+    /// It is in the recycle bin, alone or with its database, and lookups do not find it.
+    #[serde(default)]
+    pub is_recycled: bool,
 }
 
 /// Everything about a table that `CREATE TABLE ... LIKE` copies, its partitions aside.
@@ -106,7 +109,13 @@ pub struct Tablet {
     /// The TSO of the last commit that wrote to it, or zero.
     pub version: Tso,
     /// The last commit whose records here were cleaned up, or zero.
-    pub(crate) cleaned: Tso,
+    pub cleaned: Tso,
+    /// In a Duplicate Key table, the last commit that recorded deletes here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_delete: Option<Tso>,
+    /// The commit that dropped or replaced its partition. It takes no write after that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub removed: Option<Tso>,
     /// The table's revision whose schema the feed last gave to the replicas, or zero.
     pub(crate) revision: u64,
 }

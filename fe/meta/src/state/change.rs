@@ -7,27 +7,25 @@ use std::sync::Arc;
 use freshet_common::partition::{Bounds, Partitioning};
 use freshet_common::schema::Recording;
 use freshet_common::settings::Limits;
-use freshet_common::{DatabaseId, PartitionId, Result, StreamId, TableId, Tso, bail, error};
+use freshet_common::{ClusterVersion, DatabaseId, Result, StreamId, TableId, Tso, bail, error};
 use itertools::Itertools;
 
 use super::{
-    Change, Definition, NewPartition, Object, Offset, Partition, Position, State, Stream, Table,
-    Tablet,
+    Change, Definition, NewPartition, Object, Offset, Partition, Position, RecycledObject,
+    RetiredPartition, State, Stream, Table, Tablet,
 };
 
 impl State {
     pub(super) fn change(&mut self, change: &Change) -> Result<()> {
         self.check_not_restoring()?;
         match change {
-            Change::CreateDatabase { id, name } => {
-                if self.databases.insert(name.clone(), *id).is_some() {
-                    bail!(
-                        DatabaseExists,
-                        "Can't create database '{name}'; database exists"
-                    );
-                }
+            Change::CreateDatabase { id, name } => self.name_database(*id, name)?,
+            Change::DropDatabase { name } => {
+                let id = self.database(name)?;
+                self.databases.remove(name);
+                self.discard_database(id);
             }
-            Change::DropDatabase { name } => self.drop_database(name)?,
+            Change::RecycleDatabase { name } => self.recycle_database(name)?,
             Change::CreateTable {
                 id,
                 database,
@@ -44,6 +42,7 @@ impl State {
                     partitions: Vec::new(),
                     earliest_version: None,
                     is_cleaned: false,
+                    is_recycled: false,
                 };
                 self.tables.insert(*id, Arc::new(table));
             }
@@ -62,16 +61,12 @@ impl State {
                 table,
                 replacement,
                 swap,
-            } => {
-                let name = self.release_table_name(*table)?;
-                let other_name = self.release_table_name(*replacement)?;
-                self.name_table(*table, &other_name)?;
-                self.name_table(*replacement, &name)?;
-                if !swap {
-                    self.drop_table(*table)?;
-                }
-            }
+                force,
+            } => self.replace_table(*table, *replacement, *swap, *force)?,
             Change::DropTable(table) => self.drop_table(*table)?,
+            Change::RecycleTable(id) => self.recycle_table(*id, &self.table(*id)?.name.clone())?,
+            Change::Recover { id, name } => self.recover(*id, name)?,
+            Change::Purge(id) => self.purge(*id)?,
             Change::AddPartitions { table, partitions } => {
                 for new in partitions {
                     let partition = self.create_partition(*table, new, &new.name)?;
@@ -79,11 +74,19 @@ impl State {
                 }
                 arrange_partitions(self.table_mut(*table)?)?;
             }
-            Change::ReplacePartitions { table, partitions } => {
+            Change::ReplacePartitions {
+                table,
+                partitions,
+                after_lsn,
+            } => {
+                let mut after_lsn = *after_lsn;
                 for new in partitions {
-                    self.replace_partition(*table, new)?;
+                    let old = self.replace_partition(*table, new)?;
+                    self.remove_partition(*table, &old, after_lsn)?;
+                    self.release_tablets(*table, &old);
+                    after_lsn = after_lsn.map(|lsn| lsn + RetiredPartition::lsn_count(&old));
                 }
-                self.note_truncation(*table, "TRUNCATE or INSERT OVERWRITE")?;
+                self.note_truncation(*table, "TRUNCATE or INSERT OVERWRITE");
             }
             Change::RenamePartition { table, from, to } => {
                 let table = self.table_mut(*table)?;
@@ -93,13 +96,23 @@ impl State {
                 }
                 arrange_partitions(table)?;
             }
-            Change::DropPartition { table, name } => {
+            Change::DropPartition {
+                table,
+                name,
+                after_lsn,
+                recycles,
+            } => {
                 let dropped = self.table(*table)?.partition(name)?.clone();
                 self.table_mut(*table)?
                     .partitions
                     .retain(|p| p.id != dropped.id);
-                self.discard_partition(*table, &dropped);
-                self.note_truncation(*table, "DROP PARTITION")?;
+                self.remove_partition(*table, &dropped, *after_lsn)?;
+                if *recycles {
+                    let object = RecycledObject::Partition(*table, dropped.clone());
+                    self.recycle(&dropped.name, self.table(*table)?.database, object);
+                }
+                self.release_tablets(*table, &dropped);
+                self.note_truncation(*table, "DROP PARTITION");
             }
             Change::CreateView {
                 database,
@@ -123,8 +136,15 @@ impl State {
             Change::CommentStream { stream, comment } => {
                 self.stream_mut(*stream)?.comment = comment.clone();
             }
+            Change::SetOnTruncate(stream, on_truncate) => {
+                self.stream_mut(*stream)?.on_truncate = Some(*on_truncate);
+            }
             Change::SeekStream(stream, point) => self.seek(*stream, *point)?,
-            Change::DropStream(stream) => self.drop_stream(*stream)?,
+            Change::DropStream(id) => {
+                let stream = self.stream(*id)?.clone();
+                self.names.remove(&(stream.database, stream.name.clone()));
+                self.discard_stream(*id);
+            }
             Change::CreateJob(job) => self.create_job(job)?,
             Change::ChangeJob {
                 name,
@@ -147,19 +167,29 @@ impl State {
         Ok(())
     }
 
-    fn drop_database(&mut self, name: &str) -> Result<()> {
-        let id = self.database(name)?;
+    pub(super) fn name_database(&mut self, id: DatabaseId, name: &str) -> Result<()> {
+        if self.databases.insert(name.to_owned(), id).is_some() {
+            bail!(
+                DatabaseExists,
+                "Can't create database '{name}'; database exists"
+            );
+        }
+        Ok(())
+    }
+
+    /// For a database that has lost its name.
+    pub(super) fn discard_database(&mut self, id: DatabaseId) {
         for (name, object) in self.clone().objects(id) {
+            self.names.remove(&(id, name.to_owned()));
             match object {
-                Object::Table(table) => self.drop_table(*table)?,
-                Object::Stream(stream) => self.drop_stream(*stream)?,
-                Object::View(_) => drop(self.names.remove(&(id, name.to_owned()))),
+                Object::Table(table) => self.discard_table(*table),
+                Object::Stream(stream) => self.discard_stream(*stream),
+                Object::View(_) => {}
             }
         }
+        self.purge_all(|recycled| recycled.database == id);
         self.drop_jobs_in(id);
         self.forget_labels(|database, _| database == id);
-        self.databases.remove(name);
-        Ok(())
     }
 
     pub(super) fn table_mut(&mut self, id: TableId) -> Result<&mut Table> {
@@ -186,13 +216,13 @@ impl State {
         Ok(())
     }
 
-    fn release_table_name(&mut self, id: TableId) -> Result<String> {
+    pub(super) fn release_table_name(&mut self, id: TableId) -> Result<String> {
         let table = self.table(id)?.clone();
         self.names.remove(&(table.database, table.name.clone()));
         Ok(table.name.clone())
     }
 
-    fn name_table(&mut self, id: TableId, name: &str) -> Result<()> {
+    pub(super) fn name_table(&mut self, id: TableId, name: &str) -> Result<()> {
         let table = self.table_mut(id)?;
         table.name = name.to_owned();
         if table.definition.partitioning == Partitioning::None {
@@ -202,13 +232,57 @@ impl State {
         self.claim_name(database, name, Object::Table(id))
     }
 
+    fn replace_table(
+        &mut self,
+        id: TableId,
+        replacement: TableId,
+        swap: bool,
+        force: bool,
+    ) -> Result<()> {
+        let is_careful = !force && self.cluster_version() >= ClusterVersion::V2;
+        if is_careful
+            && self
+                .streams_on(id)
+                .chain(self.streams_on(replacement))
+                .next()
+                .is_some()
+        {
+            bail!(
+                Conflict,
+                "A stream was created on one of the tables during the statement"
+            );
+        }
+        let name = self.release_table_name(id)?;
+        let other_name = self.release_table_name(replacement)?;
+        self.name_table(id, &other_name)?;
+        self.name_table(replacement, &name)?;
+        match (swap, is_careful) {
+            (true, _) => Ok(()),
+            (false, true) => self.recycle_table(id, &name),
+            (false, false) => self.drop_table(id),
+        }
+    }
+
     fn drop_table(&mut self, id: TableId) -> Result<()> {
         self.release_table_name(id)?;
-        for partition in &self.table(id)?.clone().partitions {
-            self.discard_partition(id, partition);
+        self.discard_table(id);
+        Ok(())
+    }
+
+    /// For a table that has lost its name.
+    pub(super) fn discard_table(&mut self, id: TableId) {
+        self.purge_all(
+            |it| matches!(it.object, RecycledObject::Partition(table, _) if table == id),
+        );
+        let before = self.clone();
+        for retired in before.retired_partitions(id) {
+            self.discard_retired(id, retired);
+        }
+        for partition in &before.tables[&id].partitions {
+            self.forget_offsets(id, partition.id);
+            self.release_tablets(id, partition);
         }
         self.tables.remove(&id);
-        Ok(())
     }
 
     fn create_partition(
@@ -232,6 +306,8 @@ impl State {
                 leaving: Vec::new(),
                 version: Tso::ZERO,
                 cleaned: Tso::ZERO,
+                last_delete: None,
+                removed: None,
                 revision: 0,
             };
             self.tablets.insert(*id, tablet);
@@ -244,7 +320,8 @@ impl State {
         }))
     }
 
-    fn replace_partition(&mut self, id: TableId, new: &NewPartition) -> Result<()> {
+    /// Returns the partition that had the place.
+    fn replace_partition(&mut self, id: TableId, new: &NewPartition) -> Result<Arc<Partition>> {
         let partitions = &self.table(id)?.partitions;
         let position = partitions
             .binary_search_by(|partition| partition.bounds.cmp(&new.bounds))
@@ -252,24 +329,7 @@ impl State {
         let old = partitions[position].clone();
         let partition = self.create_partition(id, new, &old.name)?;
         self.table_mut(id)?.partitions[position] = partition;
-        self.discard_partition(id, &old);
-        Ok(())
-    }
-
-    /// Removes a partition's tablets and offsets.
-    fn discard_partition(&mut self, table: TableId, partition: &Partition) {
-        for id in &partition.tablets {
-            let tablet = self
-                .tablets
-                .remove(id)
-                .expect("a partition's tablets exist");
-            for replica in tablet.all_replicas() {
-                self.drop_replica(*id, &tablet, replica);
-            }
-        }
-        for stream in self.streams.values().filter(|stream| stream.table == table) {
-            self.offsets.remove(&(stream.id, partition.id));
-        }
+        Ok(old)
     }
 
     fn create_stream(&mut self, stream: &Arc<Stream>) -> Result<()> {
@@ -280,23 +340,19 @@ impl State {
                     true => Position::OwesInitialRows,
                     false => Position::caught_up(self.head(partition)),
                 },
-                consumed_by: None,
+                ..Offset::default()
             };
             self.offsets.insert((stream.id, partition.id), offset);
         }
-        self.streams.insert(stream.id, stream.clone());
+        self.insert_stream(stream.clone());
         Ok(())
     }
 
-    fn drop_stream(&mut self, id: StreamId) -> Result<()> {
-        let stream = self.stream(id)?.clone();
-        self.names.remove(&(stream.database, stream.name.clone()));
+    fn discard_stream(&mut self, id: StreamId) {
         self.streams.remove(&id);
-        let keys = (id, PartitionId(0))..=(id, PartitionId(u64::MAX));
-        for (key, _) in self.offsets.clone().range(keys) {
-            self.offsets.remove(key);
+        for (partition, _) in self.clone().offsets_of(id) {
+            self.offsets.remove(&(id, partition));
         }
-        Ok(())
     }
 }
 

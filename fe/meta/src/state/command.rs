@@ -1,5 +1,6 @@
 //! The entries of the Raft log, and what applying one can come to.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,8 +15,8 @@ use freshet_common::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccountChange, Definition, Failure, Job, JobChange, Load, LoadCommit, Position, Replica,
-    SeekPoint, Step, Stream, Ticket, View,
+    AccountChange, Definition, Failure, Job, JobChange, Load, LoadCommit, OnTruncate, Position,
+    Replica, SeekPoint, Step, Stream, Ticket, View,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,6 +29,8 @@ pub struct Proposal {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
     Commit(Commit),
+    /// Notes where batches end that are about to be sent to a client, so that they can be repeated.
+    RecordDelivery(Vec<Consumption>),
     /// Hands out ids ahead of the commit that uses them, so that rows can be staged into tablets
     /// which that same commit creates.
     ReserveIds {
@@ -132,6 +135,9 @@ pub struct Consumption {
     pub resets: bool,
     /// It stands for the whole table, so also for partitions that were added after it was read.
     pub resets_all: bool,
+    /// The partitions that its PARTITION clauses named, in lower case. `None` is the whole stream.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub named: Option<BTreeSet<String>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -149,6 +155,10 @@ pub enum Change {
         name: String,
     },
     DropDatabase {
+        name: String,
+    },
+    /// Drops it into the recycle bin.
+    RecycleDatabase {
         name: String,
     },
     CreateTable {
@@ -172,8 +182,20 @@ pub enum Change {
         table: TableId,
         replacement: TableId,
         swap: bool,
+        /// Even if either has streams, and with no recycle bin.
+        #[serde(default)]
+        force: bool,
     },
     DropTable(TableId),
+    /// Drops it into the recycle bin.
+    RecycleTable(TableId),
+    /// Takes the database or table with this id out of the recycle bin.
+    Recover {
+        id: u64,
+        name: String,
+    },
+    /// Drops for good what has this id in the recycle bin.
+    Purge(u64),
     AddPartitions {
         table: TableId,
         partitions: Vec<NewPartition>,
@@ -182,6 +204,9 @@ pub enum Change {
     ReplacePartitions {
         table: TableId,
         partitions: Vec<NewPartition>,
+        /// The deletes of the old rows take their LSNs from after this.
+        #[serde(default)]
+        after_lsn: Option<i64>,
     },
     RenamePartition {
         table: TableId,
@@ -191,6 +216,12 @@ pub enum Change {
     DropPartition {
         table: TableId,
         name: String,
+        /// As in [`Self::ReplacePartitions`].
+        #[serde(default)]
+        after_lsn: Option<i64>,
+        /// It goes into the recycle bin.
+        #[serde(default)]
+        recycles: bool,
     },
     CreateView {
         database: DatabaseId,
@@ -207,6 +238,7 @@ pub enum Change {
         stream: StreamId,
         comment: String,
     },
+    SetOnTruncate(StreamId, OnTruncate),
     SeekStream(StreamId, SeekPoint),
     DropStream(StreamId),
     CreateJob(Arc<Job>),

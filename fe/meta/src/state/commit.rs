@@ -3,9 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use freshet_common::frontend::{Holding, TabletCommit};
-use freshet_common::{ReplicaId, Result, TabletId, WriteId, bail, error};
+use freshet_common::schema::{KeyModel, Recording};
+use freshet_common::{ClusterVersion, ReplicaId, Result, TableId, TabletId, WriteId, bail};
 
-use super::{Commit, Consumption, Offset, Outcome, Position, StagedWrite, State, is_majority};
+use super::{
+    Change, Claim, Commit, Consumption, Outcome, Position, StagedWrite, State, Tablet, is_majority,
+};
+
+/// Each tablet's writes in order, with their holders.
+type Written<'a> = BTreeMap<TabletId, Vec<(WriteId, &'a [ReplicaId])>>;
 
 impl State {
     /// Leaves the state half changed unless the outcome is [`Outcome::Applied`].
@@ -25,17 +31,18 @@ impl State {
                 return Ok(Outcome::PartitionDropped);
             }
         }
+        self.check_consumer(commit)?;
         for change in &commit.changes {
             self.change(change)?;
         }
         for (id, version) in &commit.required_versions {
-            match self.tablets.get(id) {
+            match self.writable_tablet(*id) {
                 None => return Ok(Outcome::PartitionDropped),
                 Some(tablet) if tablet.version != *version => return Ok(Outcome::Overtaken),
                 Some(_) => {}
             }
         }
-        let mut written = BTreeMap::<TabletId, Vec<_>>::new();
+        let mut written = Written::new();
         for write in commit
             .writes
             .iter()
@@ -51,8 +58,17 @@ impl State {
                     .push((write.id, &holders[..]));
             }
         }
+        let needing_before_images = self.needing_before_images(commit, &written);
         for (tablet, writes) in written {
-            self.advance(tablet, &writes);
+            self.advance(tablet, &writes, needing_before_images.contains(&tablet));
+        }
+        for change in &commit.changes {
+            if let Change::ReplacePartitions {
+                table, partitions, ..
+            } = change
+            {
+                self.note_overwrites(*table, partitions);
+            }
         }
         Ok(Outcome::Applied(tso))
     }
@@ -66,83 +82,74 @@ impl State {
             );
         }
         let mut shares = write.shares.iter();
-        Ok(shares.find_map(|(id, holders)| match self.tablets.get(id) {
-            None => Some(Outcome::PartitionDropped),
-            Some(tablet) if is_majority(&tablet.replicas, holders) => None,
-            Some(_) => Some(Outcome::ReplicasMoved),
-        }))
+        Ok(
+            shares.find_map(|(id, holders)| match self.writable_tablet(*id) {
+                None => Some(Outcome::PartitionDropped),
+                Some(tablet) if is_majority(&tablet.replicas, holders) => None,
+                Some(_) => Some(Outcome::ReplicasMoved),
+            }),
+        )
     }
 
-    /// Fails as a commit would if another consumer has taken this batch.
-    pub fn check_unconsumed(&self, consumption: &Consumption) -> Result<()> {
-        self.clone().consume(consumption).map(drop)
+    fn writable_tablet(&self, id: TabletId) -> Option<&Tablet> {
+        let tablet = self.tablets.get(&id)?;
+        (tablet.removed.is_none() && !self.tables[&tablet.table].is_recycled).then_some(tablet)
     }
 
-    /// Moves a stream's offsets. Returns false if the batch holds changes of a partition that is
-    /// gone: its offset went with it, so another consumer may have taken the same changes.
-    fn consume(&mut self, consumption: &Consumption) -> Result<bool> {
-        let stream = self.stream(consumption.stream)?.clone();
-        if stream.generation != consumption.generation {
-            bail!(
-                Conflict,
-                "Stream '{}' was moved by SEEK or turned stale after its batch was read, so the \
-                 transaction was rolled back",
-                stream.name
-            );
-        }
-        if consumption.resets && stream.stale.is_some() {
-            self.stream_mut(stream.id)?.stale = None;
-        }
-        let table = self.tables.get(&stream.table);
-        let partitions = table.iter().flat_map(|table| &table.partitions);
-        let existing: BTreeSet<_> = partitions.map(|partition| partition.id).collect();
-        let taken = || {
-            error!(
-                Conflict,
-                "Stream '{}': target offset already consumed by another transaction, so this one \
-                 was rolled back",
-                stream.name
-            )
-        };
-        if consumption.resets_all {
-            // The reset would replace what was consumed of them, and they would not be sent again.
-            let read: BTreeSet<_> = consumption.moves.iter().map(|it| it.partition).collect();
-            let mut added = existing.difference(&read);
-            if added.any(|id| self.offset(stream.id, *id).position.tso().is_some()) {
-                return Err(taken());
-            }
-        }
-        for step in &consumption.moves {
-            if !existing.contains(&step.partition) {
-                if step.from.tso() == step.to.tso() {
-                    continue;
-                }
-                return Ok(false);
-            }
-            if self.offset(stream.id, step.partition).position.tso() != step.from.tso() {
-                return Err(taken());
-            }
-            let offset = Offset {
-                position: step.to,
-                consumed_by: Some(self.last_tso()),
-            };
-            self.offsets.insert((stream.id, step.partition), offset);
-        }
-        // Whole rows hold back no record, so those that followed them may have gone since the read.
-        if consumption.resets
-            || consumption
-                .moves
+    /// Fails if a job owns what another job or a statement consumes.
+    fn check_consumer(&mut self, commit: &Commit) -> Result<()> {
+        let claim = |it: &Consumption| Ok(Claim::new(self.stream(it.stream)?, it.named.clone()));
+        let claims = commit
+            .consumptions
+            .iter()
+            .map(claim)
+            .collect::<Result<Vec<_>>>()?;
+        match &commit.run {
+            Some((ticket, _)) => self.claim_for_run(&ticket.job, claims),
+            None => claims
                 .iter()
-                .any(|it| it.from == Position::OwesInitialRows)
-        {
-            self.note_lost_records(&self.stream(stream.id)?.clone())?;
+                .try_for_each(|claim| self.check_unowned(claim)),
         }
-        Ok(true)
+    }
+
+    /// The written tablets whose records need before-images that their schema does not ask for.
+    fn needing_before_images(&self, commit: &Commit, written: &Written) -> BTreeSet<TabletId> {
+        if self.cluster_version() < ClusterVersion::V2 {
+            return BTreeSet::new();
+        }
+        let conditional: BTreeSet<_> = commit.required_versions.iter().map(|(id, _)| id).collect();
+        let mut owing = BTreeMap::new();
+        let needing = written.keys().filter(|id| {
+            let table = &self.tables[&self.tablets[*id].table];
+            match (table.schema().recording, table.schema().model) {
+                // Only a DELETE depends on the rows that such a table has.
+                (Recording::Records, KeyModel::Duplicate) => conditional.contains(id),
+                // Initial rows are repeated by reading the table as it was.
+                (Recording::Records, KeyModel::Unique) => *owing
+                    .entry(table.id)
+                    .or_insert_with(|| self.owes_initial_rows(table.id)),
+                _ => false,
+            }
+        });
+        needing.copied().collect()
+    }
+
+    fn owes_initial_rows(&self, table: TableId) -> bool {
+        let streams = self
+            .sound_streams_on(table)
+            .filter(|it| it.show_initial_rows);
+        let mut offsets = streams.flat_map(|stream| self.offsets_of(stream.id));
+        offsets.any(|(_, offset)| offset.position == Position::OwesInitialRows)
     }
 
     /// Gives a tablet this commit's TSO as its version, and tells its replicas. Each write comes
     /// with its holders.
-    fn advance(&mut self, id: TabletId, writes: &[(WriteId, &[ReplicaId])]) {
+    fn advance(
+        &mut self,
+        id: TabletId,
+        writes: &[(WriteId, &[ReplicaId])],
+        keeps_before_images: bool,
+    ) {
         let mut tablet = self.tablets[&id].clone();
         let table = &self.tables[&tablet.table];
         let holdings = |replica| writes.iter().map(move |(_, held)| held.contains(&replica));
@@ -155,9 +162,13 @@ impl State {
             writes: writes.iter().map(|(write, _)| *write).collect(),
             holding: Holding::All,
             tombstones_expired: table.schema().sequence.map(|_| aged),
+            keeps_before_images,
         };
         tablet.version = self.last_tso();
         tablet.revision = table.revision;
+        if keeps_before_images && table.schema().model == KeyModel::Duplicate {
+            tablet.last_delete = Some(tablet.version);
+        }
         for replica in tablet.fed() {
             let mut commit = commit.clone();
             if !is_everywhere {

@@ -52,6 +52,7 @@ fn with_job() -> State {
         status: JobStatus::Running,
         since: Tso::ZERO,
         cluster_version: ClusterVersion::LATEST,
+        claims: None,
     };
     apply(
         &mut state,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use freshet_common::{ClusterVersion, DatabaseId, Result, Tso, bail, error};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, State};
+use super::{Claim, Identity, State};
 
 const RUNS_KEPT: u64 = 100;
 /// A job pauses after this many failures in a row that are its own fault.
@@ -34,6 +34,9 @@ pub struct Job {
     /// The one at which it was created, which decides the grants that it needs to consume a stream.
     #[serde(default)]
     pub cluster_version: ClusterVersion,
+    /// What it consumes. `None` until a job from cluster version 1 has run at a later one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claims: Option<Vec<Claim>>,
 }
 
 /// The variables of the session that created a job.
@@ -92,7 +95,7 @@ pub struct Progress {
 /// Lets one run of a job end.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
-    job: String,
+    pub(super) job: String,
     since: Tso,
     number: u64,
     started_ms: i64,
@@ -156,6 +159,7 @@ impl State {
     pub(super) fn create_job(&mut self, job: &Job) -> Result<()> {
         let (name, since) = (&job.name, self.last_tso());
         job.database.map(|id| self.database_name(id)).transpose()?;
+        self.check_sole_job(job)?;
         let due_ms = match job.trigger {
             Trigger::Streams(_) => None,
             Trigger::At { unix_ms } => Some(unix_ms),
@@ -199,6 +203,7 @@ impl State {
             }
             (JobChange::Pause, JobStatus::Running) => self.set_status(name, JobStatus::Paused),
             (JobChange::Resume, JobStatus::Paused) => {
+                self.check_resumable(job)?;
                 self.job_progress[name].failures = 0;
                 self.set_status(name, JobStatus::Running);
             }

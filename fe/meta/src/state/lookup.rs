@@ -87,11 +87,11 @@ impl State {
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
-        self.tables.values()
+        self.tables.values().filter(|table| !table.is_recycled)
     }
 
     pub fn table(&self, id: TableId) -> Result<&Arc<Table>> {
-        let table = self.tables.get(&id);
+        let table = self.tables.get(&id).filter(|table| !table.is_recycled);
         table.ok_or_else(|| error!(UnknownTable, "Unknown table: it has just been dropped"))
     }
 
@@ -118,36 +118,66 @@ impl State {
         partition.tablets.iter().map(|id| (*id, &self.tablets[id]))
     }
 
-    /// The tablets of one of this state's tables.
+    /// The tablets of one of this state's tables, with those of its retired partitions.
     pub fn tablets_of_table<'a>(
         &'a self,
         table: &'a Table,
     ) -> impl Iterator<Item = (TabletId, &'a Tablet)> {
-        table.partitions.iter().flat_map(|it| self.tablets_of(it))
+        self.binlog_partitions(table)
+            .flat_map(|it| self.tablets_of(it))
+    }
+
+    /// A table's partitions, and then those that it has retired.
+    pub fn binlog_partitions<'a>(
+        &'a self,
+        table: &'a Table,
+    ) -> impl Iterator<Item = &'a Arc<Partition>> {
+        let retired = self.retired_partitions(table.id).map(|it| &it.partition);
+        table.partitions.iter().chain(retired)
     }
 
     /// The TSO of the last commit that wrote to a partition.
-    pub fn head(&self, partition: &Partition) -> Option<Tso> {
+    pub fn last_write(&self, partition: &Partition) -> Option<Tso> {
         let versions = self.tablets_of(partition).map(|(_, tablet)| tablet.version);
-        versions.max().filter(|head| *head != Tso::ZERO)
+        versions.max().filter(|version| *version != Tso::ZERO)
+    }
+
+    /// The TSO of the last commit that wrote to a partition, or of the one that removed it.
+    pub fn head(&self, partition: &Partition) -> Option<Tso> {
+        let removed = self.tablets[&partition.tablets[0]].removed;
+        removed.or_else(|| self.last_write(partition))
     }
 
     pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
-        self.streams.values()
+        self.streams.values().filter(|stream| !stream.is_recycled)
     }
 
     pub fn streams_on(&self, table: TableId) -> impl Iterator<Item = &Arc<Stream>> {
-        self.streams().filter(move |stream| stream.table == table)
+        self.all_streams_on(table)
+            .filter(|stream| !stream.is_recycled)
+    }
+
+    /// With those in the recycle bin.
+    pub(super) fn all_streams_on(&self, table: TableId) -> impl Iterator<Item = &Arc<Stream>> {
+        self.streams
+            .values()
+            .filter(move |stream| stream.table == table)
+    }
+
+    /// Those whose windows must be kept: all that are not stale.
+    pub(super) fn sound_streams_on(&self, table: TableId) -> impl Iterator<Item = &Arc<Stream>> {
+        self.all_streams_on(table)
+            .filter(|stream| stream.stale.is_none())
     }
 
     pub fn stream(&self, id: StreamId) -> Result<&Arc<Stream>> {
-        let stream = self.streams.get(&id);
+        let stream = self.streams.get(&id).filter(|stream| !stream.is_recycled);
         stream.ok_or_else(|| error!(UnknownTable, "Unknown table: the stream has been dropped"))
     }
 
     /// Why a stream no longer accounts for its table's changes.
     pub fn stale_reason<'a>(&self, stream: &'a Stream) -> Option<&'a str> {
-        match self.tables.contains_key(&stream.table) {
+        match self.table(stream.table).is_ok() {
             true => stream.stale.as_deref(),
             false => Some("The base table was dropped"),
         }
@@ -156,6 +186,17 @@ impl State {
     pub fn offset(&self, stream: StreamId, partition: PartitionId) -> Offset {
         let offset = self.offsets.get(&(stream, partition));
         offset.copied().unwrap_or_default()
+    }
+
+    /// Leaves out the partitions that have had none since they were added.
+    pub(super) fn offsets_of(
+        &self,
+        stream: StreamId,
+    ) -> impl Iterator<Item = (PartitionId, &Offset)> {
+        let keys = (stream, PartitionId(0))..=(stream, PartitionId(u64::MAX));
+        self.offsets
+            .range(keys)
+            .map(|(key, offset)| (key.1, offset))
     }
 
     /// The tables on which a stream may have more to give than in an earlier state, or have become

@@ -10,6 +10,7 @@ mod catalog;
 mod change;
 mod command;
 mod commit;
+mod consume;
 mod feed;
 #[cfg(test)]
 mod job_tests;
@@ -20,6 +21,9 @@ mod loads;
 mod lookup;
 mod moves;
 mod outcomes;
+mod ownership;
+mod progress;
+mod recycle_bin;
 mod repair;
 #[cfg(test)]
 mod repair_tests;
@@ -28,6 +32,7 @@ mod restore;
 #[cfg(test)]
 mod restore_tests;
 mod retention;
+mod retired;
 mod seek;
 mod stream;
 mod survey;
@@ -54,8 +59,12 @@ pub use jobs::*;
 pub use loads::*;
 pub use moves::*;
 pub(crate) use outcomes::ProposalId;
+pub use ownership::Claim;
+pub use progress::PartitionProgress;
+pub use recycle_bin::{Recycled, RecycledObject};
 pub use restore::RestoreStep;
 pub use retention::Cleaning;
+pub use retired::RetiredPartition;
 pub use seek::*;
 pub use stream::*;
 pub use survey::*;
@@ -69,6 +78,9 @@ pub struct State {
     pub(crate) names: OrdMap<(DatabaseId, String), Object>,
     pub(crate) tables: OrdMap<TableId, Arc<Table>>,
     pub(crate) tablets: OrdMap<TabletId, Tablet>,
+    pub(crate) retired: OrdMap<(TableId, PartitionId), Arc<RetiredPartition>>,
+    /// By the id of the database, table or partition.
+    pub(crate) recycle_bin: OrdMap<u64, Arc<Recycled>>,
     pub(crate) streams: OrdMap<StreamId, Arc<Stream>>,
     pub(crate) offsets: OrdMap<(StreamId, PartitionId), Offset>,
     pub(crate) labels: OrdMap<(DatabaseId, String), LabelUse>,
@@ -140,6 +152,9 @@ impl State {
         let tso = self.last_tso();
         match command {
             Command::Commit(commit) => return self.commit(commit),
+            Command::RecordDelivery(batches) => batches
+                .iter()
+                .try_for_each(|batch| self.record_delivery(batch))?,
             Command::ReserveIds { count } => {
                 let first = self.counters.last_id + 1;
                 self.counters.last_id += count;

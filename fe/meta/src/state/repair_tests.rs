@@ -84,7 +84,11 @@ impl World {
             tablets: ids.map(|id| (TabletId(id), replicas.clone())).collect(),
         }];
         let table = TABLE;
-        self.change(Change::ReplacePartitions { table, partitions });
+        self.change(Change::ReplacePartitions {
+            table,
+            partitions,
+            after_lsn: None,
+        });
     }
 
     fn set_replicas(&mut self, replicas: usize) {

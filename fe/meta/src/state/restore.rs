@@ -113,7 +113,9 @@ impl State {
                 }
                 self.tablets.insert(id, tablet);
             }
-            Item::Stream(stream) => _ = self.streams.insert(stream.id, stream),
+            Item::Retired(table, it) => _ = self.retired.insert((table, it.partition.id), it),
+            Item::Recycled(recycled) => _ = self.recycle_bin.insert(recycled.id(), recycled),
+            Item::Stream(stream) => self.insert_stream(stream),
             Item::Offset(stream, partition, at) => _ = self.offsets.insert((stream, partition), at),
             Item::Label(database, name, used) => _ = self.labels.insert((database, name), used),
             Item::Load(write, load) => _ = self.decided_loads.insert(write, load),

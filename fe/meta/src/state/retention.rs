@@ -6,10 +6,10 @@
 
 use std::collections::BTreeMap;
 
-use freshet_common::{PartitionId, Result, TableId, TabletId, Tso};
+use freshet_common::{PartitionId, Result, StreamId, TableId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
-use super::{Outcome, Partition, Position, State, Stream, Table};
+use super::{Outcome, Partition, State, Stream, Table};
 
 /// Takes all of a table's records up to some commit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,25 +21,27 @@ pub struct Cleaning {
     pub tablets: BTreeMap<TabletId, Tso>,
     /// The commits up to this go for `binlog.max_bytes`, whatever their age and whoever wants them.
     pub oversize_through: Tso,
+    /// The partitions that were retired up to this go, unless a stream needs them.
+    #[serde(default)]
+    pub retired_through: Tso,
 }
 
 impl State {
     /// For each partition that some stream is behind in, the lowest such offset.
     pub fn unconsumed(&self, table: &Table) -> BTreeMap<PartitionId, Tso> {
-        let streams = self.streams_on(table.id);
-        let streams: Vec<_> = streams.filter(|stream| stream.stale.is_none()).collect();
+        let streams: Vec<_> = self.sound_streams_on(table.id).collect();
         let lowest = |partition: &Partition| {
             let starts = streams.iter().filter_map(|it| self.start(it, partition));
             starts.min().filter(|at| Some(*at) < self.head(partition))
         };
-        let partitions = table.partitions.iter();
+        let partitions = self.binlog_partitions(table);
         let behind = partitions.filter_map(|partition| Some((partition.id, lowest(partition)?)));
         behind.collect()
     }
 
     /// Whether some stream's next offset is whichever head its consumer's snapshot has.
     pub fn awaits_whole_rows(&self, table: &Table) -> bool {
-        self.streams_on(table.id).any(|stream| {
+        self.all_streams_on(table.id).any(|stream| {
             let mut partitions = table.partitions.iter();
             stream.stale.is_some() || partitions.any(|it| self.start(stream, it).is_none())
         })
@@ -53,7 +55,7 @@ impl State {
         let aged = tso.minus(table.definition.binlog.ttl());
         let unconsumed = self.unconsumed(&table);
         let mut newest = None;
-        for partition in &table.partitions {
+        for partition in self.clone().binlog_partitions(&table) {
             let free = unconsumed
                 .get(&partition.id)
                 .map_or(aged, |at| aged.min(*at));
@@ -73,45 +75,49 @@ impl State {
                 }
             }
         }
+        let past = cleaning.retired_through.min(aged);
+        let past = past.max(table.earliest_version.max(newest).unwrap_or_default());
+        for retired in self.unneeded_retired(table.id, past) {
+            newest = newest.max(Some(retired.at));
+            self.discard_retired(table.id, &retired);
+        }
         let changed = self.table_mut(table.id)?;
         changed.earliest_version = changed.earliest_version.max(newest);
         changed.is_cleaned |= newest.is_some();
-        for stream in self.clone().streams_on(table.id) {
-            self.note_lost_records(stream)?;
+        for stream in self.clone().all_streams_on(table.id) {
+            self.note_lost_records(stream.id);
         }
         Ok(Outcome::Applied(tso))
     }
 
     /// Turns a stream stale if its window has lost a record. A partition whose offset is at its head
     /// has none to lose, however old that offset is.
-    pub(super) fn note_lost_records(&mut self, stream: &Stream) -> Result<()> {
+    pub(super) fn note_lost_records(&mut self, id: StreamId) {
+        let stream = &self.streams[&id];
         let table = self.tables.get(&stream.table);
         let Some(table) = table.filter(|table| table.is_cleaned && stream.stale.is_none()) else {
-            return Ok(());
+            return;
         };
-        let lost = table.partitions.iter().filter_map(|partition| {
+        let lost = self.binlog_partitions(table).filter_map(|partition| {
             let start = self.start(stream, partition)?;
             let cleaned = self.tablets_of(partition).map(|(_, tablet)| tablet.cleaned);
             cleaned.max().filter(|cleaned| *cleaned > start)
         });
-        match lost.max() {
-            None => Ok(()),
-            Some(through) => self.turn_stale(
-                stream.id,
-                format!(
-                    "Records that it had not consumed, up to version {through}, were cleaned up to \
-                     keep the binlog within binlog.max_bytes"
-                ),
-            ),
+        if let Some(through) = lost.max() {
+            let reason = format!(
+                "Records that it had not consumed, up to version {through}, were cleaned up to keep \
+                 the binlog within binlog.max_bytes"
+            );
+            self.turn_stale(id, reason);
         }
     }
 
-    /// The stream's window is the partition's records after this. `None` if it owes initial rows.
+    /// The stream needs the partition's records after this. `None` if it owes initial rows, or has
+    /// nothing more to read in a retired partition.
     fn start(&self, stream: &Stream, partition: &Partition) -> Option<Tso> {
-        match self.offset(stream.id, partition.id).position {
-            Position::Start => Some(Tso::ZERO),
-            Position::OwesInitialRows => None,
-            Position::At(tso) => Some(tso),
+        match self.retired_partition(stream.table, partition.id) {
+            Some(retired) if !self.needs_retired(stream, retired) => None,
+            _ => self.offset(stream.id, partition.id).start(),
         }
     }
 }

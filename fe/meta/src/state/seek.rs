@@ -5,7 +5,7 @@ use std::sync::Arc;
 use freshet_common::{Result, StreamId, TableId, Tso, bail};
 use serde::{Deserialize, Serialize};
 
-use super::{Offset, Position, State, Stream};
+use super::{Offset, OnTruncate, Position, State, Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SeekPoint {
@@ -33,12 +33,19 @@ impl State {
             ),
             SeekPoint::Version(tso) => Some(tso),
         };
-        for partition in &table.partitions {
+        let before = self.clone();
+        for partition in before.binlog_partitions(&table) {
             let offset = Offset {
                 position: Position::caught_up(tso.min(self.head(partition))),
+                delivered: None,
                 ..self.offset(id, partition.id)
             };
-            self.offsets.insert((id, partition.id), offset);
+            match self.retired_partition(table.id, partition.id) {
+                Some(retired) if Some(retired.at) <= tso => {
+                    self.offsets.remove(&(id, partition.id))
+                }
+                _ => self.offsets.insert((id, partition.id), offset),
+            };
         }
         let stream = self.stream_mut(id)?;
         stream.generation += 1;
@@ -46,20 +53,22 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn turn_stale(&mut self, id: StreamId, reason: String) -> Result<()> {
-        let stream = self.stream_mut(id)?;
+    /// The stream may be in the recycle bin.
+    pub(super) fn turn_stale(&mut self, id: StreamId, reason: String) {
+        let stream = Arc::make_mut(&mut self.streams[&id]);
         stream.generation += 1;
         stream.stale = Some(reason);
-        Ok(())
     }
 
     /// `cause` names the statements that can have taken the table's rows away.
-    pub(super) fn note_truncation(&mut self, table: TableId, cause: &str) -> Result<()> {
-        let streams = self.streams_on(table).filter(|it| it.stale_on_truncate);
-        for id in streams.map(|stream| stream.id).collect::<Vec<_>>() {
-            let reason = format!("The base table was truncated by {cause}, which emits no deletes");
-            self.turn_stale(id, reason)?;
+    pub(super) fn note_truncation(&mut self, table: TableId, cause: &str) {
+        for stream in self.clone().all_streams_on(table) {
+            if stream.on_truncate() == OnTruncate::Stale {
+                self.turn_stale(
+                    stream.id,
+                    format!("The base table was truncated by {cause}"),
+                );
+            }
         }
-        Ok(())
     }
 }

@@ -57,6 +57,8 @@ pub(crate) fn set_up() -> Vec<Command> {
         mode: ChangeMode::Detail,
         show_initial_rows: false,
         stale_on_truncate: false,
+        on_truncate: None,
+        is_recycled: false,
         comment: String::new(),
         generation: 0,
         stale: None,
@@ -117,6 +119,7 @@ pub(super) fn consume(through: Tso) -> Commit {
         moves: vec![step],
         resets: false,
         resets_all: false,
+        named: None,
     }];
     Commit {
         consumptions,
@@ -192,6 +195,7 @@ fn a_batch_is_consumed_once_even_if_its_partition_is_then_truncated() {
     let changes = vec![Change::ReplacePartitions {
         table: TABLE,
         partitions,
+        after_lsn: None,
     }];
     accepted(
         &mut state,

@@ -7,8 +7,8 @@ use freshet_common::access::{AccountName, Level};
 use freshet_common::schema::{DELETE_SIGN, is_same_column_name};
 use freshet_common::{ClusterVersion, Result};
 use freshet_syntax::{
-    self as syntax, AccountStatement, AlterAction, JobStatement, MergeAction, Name, Statement,
-    TableColumns,
+    self as syntax, AccountStatement, AlterAction, JobStatement, MergeAction, Name, Recover,
+    RecoveredObject, Statement, TableColumns,
 };
 
 use super::Rights;
@@ -96,13 +96,16 @@ impl Guard<'_> {
             }
             Statement::CreateIndex { table: name, .. }
             | Statement::AlterStream { name, .. }
+            | Statement::SetStreamProperties { name, .. }
             | Statement::SeekStream { name, .. } => self.on(Alter, name),
             Statement::DropTable { name, .. }
             | Statement::DropView { name, .. }
             | Statement::DropStream { name, .. } => self.on(Drop, name),
+            Statement::Recover(recover) => self.recover(recover),
 
             Statement::CheckTable(name) | Statement::CompactTable(name) => self.on(Admin, name),
             Statement::FlushTables
+            | Statement::Purge(..)
             | Statement::DropFrontend { .. }
             | Statement::DecommissionBackend { .. } => self.admin(),
         }
@@ -137,6 +140,31 @@ impl Guard<'_> {
         }
     }
 
+    /// It takes what dropping the object did, and what creating it would.
+    fn recover(&self, recover: &Recover) -> Result<()> {
+        match (&recover.object, &recover.new_name) {
+            (RecoveredObject::Partition { table, .. }, _) => self.on(Alter, table),
+            (RecoveredObject::Table(old), new) => {
+                let new = Name {
+                    name: new.as_ref().unwrap_or(&old.name).clone(),
+                    ..old.clone()
+                };
+                self.on(Drop, old)?;
+                self.on(Create, &new)?;
+                self.no_gain(old, &new)
+            }
+            (RecoveredObject::Database(old), None) => {
+                self.on_database(Drop, old)?;
+                self.on_database(Create, old)
+            }
+            // Under a new name, any of its objects could fall under another grant.
+            (RecoveredObject::Database(old), Some(new)) => {
+                self.on_database(Admin, old)?;
+                self.on_database(Create, new)
+            }
+        }
+    }
+
     fn show(&self, show: &syntax::Show) -> Result<()> {
         use syntax::Show::*;
         match show {
@@ -145,6 +173,7 @@ impl Guard<'_> {
             | Databases { .. }
             | Engines
             | Processes { .. }
+            | RecycleBin { .. }
             | Status { .. }
             | Variables { .. }
             | Warnings => Ok(()),
@@ -212,7 +241,10 @@ impl Guard<'_> {
         if let AlterAction::Rename { to } = action {
             self.renaming(table, &beside(to))?;
         }
-        if let AlterAction::ReplaceWith { table: other, swap } = action {
+        if let AlterAction::ReplaceWith {
+            table: other, swap, ..
+        } = action
+        {
             self.renaming(&beside(other), table)?;
             match swap {
                 true => self.renaming(table, &beside(other))?,
@@ -222,9 +254,13 @@ impl Guard<'_> {
         Ok(())
     }
 
-    /// Grants go by name, so a new name must give no privilege that the old one did not.
     fn renaming(&self, from: &Name, to: &Name) -> Result<()> {
         self.on(Alter, to)?;
+        self.no_gain(from, to)
+    }
+
+    /// Grants go by name, so a new name must give no privilege that the old one did not.
+    fn no_gain(&self, from: &Name, to: &Name) -> Result<()> {
         let mut gained = Privilege::ALL.into_iter();
         gained.try_for_each(|privilege| match self.on(privilege, to) {
             Ok(()) => self.on(privilege, from),

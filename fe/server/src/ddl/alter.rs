@@ -7,14 +7,17 @@ use arrow::compute::cast;
 use freshet_common::partition::Partitioning;
 use freshet_common::schema::{Column, ColumnDefault, ColumnType, Recording, TableSchema};
 use freshet_common::write::default_text;
-use freshet_common::{ColumnId, Error, Result, bail, error, value};
+use freshet_common::{ClusterVersion, ColumnId, Error, Result, TableId, bail, error, value};
 use freshet_meta::{Change, Definition, Table};
 use freshet_syntax::{AlterAction, ColumnDefinition, Name, Position};
 
 use super::column::{check_columns, new_column, widens};
 use super::partitions::PartitionList;
 use super::properties;
+use super::removal::drop_partition;
+use super::stream::list_streams;
 use crate::context::Context;
+use crate::jobs;
 use crate::names::{Kind, check_new_name, column_position};
 
 pub async fn alter_table(
@@ -23,21 +26,30 @@ pub async fn alter_table(
     actions: &[AlterAction],
 ) -> Result<()> {
     let id = context.names().table(name, Some("ALTER"))?.id;
+    let before = context.state.clone();
     for action in actions {
         let table = context.state.table(id)?.clone();
         if let Some(change) = change_for(context, name, &table, action).await? {
-            if let Change::DropPartition { .. } = change {
-                super::stream::warn_of_truncation(context, &table)?;
-            }
             context.change(change)?;
         }
+    }
+    if actions.iter().any(takes_a_name_away) {
+        jobs::check_names_kept(context, &before).await?;
     }
     Ok(())
 }
 
+fn takes_a_name_away(action: &AlterAction) -> bool {
+    use AlterAction::{DropColumn, Rename, RenameColumn, RenamePartition};
+    matches!(
+        action,
+        DropColumn { .. } | Rename { .. } | RenameColumn { .. } | RenamePartition { .. }
+    )
+}
+
 /// `None` if IF [NOT] EXISTS leaves nothing to do.
 async fn change_for(
-    context: &Context<'_>,
+    context: &mut Context<'_>,
     name: &Name,
     table: &Table,
     action: &AlterAction,
@@ -77,14 +89,15 @@ async fn change_for(
                 partitions,
             }
         }
-        AlterAction::DropPartition { name, if_exists } => {
+        AlterAction::DropPartition {
+            name,
+            if_exists,
+            force,
+        } => {
             if *if_exists && table.partition(name).is_err() {
                 return Ok(None);
             }
-            Change::DropPartition {
-                table: table.id,
-                name: name.clone(),
-            }
+            drop_partition(context, table, name, *force)?
         }
         AlterAction::RenamePartition { from, to } => {
             check_new_name("partition", to)?;
@@ -101,15 +114,23 @@ async fn change_for(
                 name: to.clone(),
             }
         }
-        AlterAction::ReplaceWith { table: other, swap } => {
+        AlterAction::ReplaceWith {
+            table: other,
+            swap,
+            force,
+        } => {
             let replacement = context.names().table(&beside(other), None)?.id;
             if replacement == table.id {
                 bail!(Invalid, "Table '{name}' cannot replace itself");
+            }
+            if !force && context.state.cluster_version() >= ClusterVersion::V2 {
+                refuse_streams(context, [table.id, replacement], name, other)?;
             }
             Change::ReplaceTable {
                 table: table.id,
                 replacement,
                 swap: *swap,
+                force: *force,
             }
         }
         action => {
@@ -121,6 +142,26 @@ async fn change_for(
             }
         }
     }))
+}
+
+fn refuse_streams(
+    context: &Context<'_>,
+    tables: [TableId; 2],
+    name: &Name,
+    other: &str,
+) -> Result<()> {
+    let streams = tables
+        .into_iter()
+        .flat_map(|id| context.state.streams_on(id));
+    match list_streams(context, streams.map(|stream| (stream, "")))? {
+        None => Ok(()),
+        Some(streams) => bail!(
+            Invalid,
+            "Table '{name}' cannot be replaced, since these streams would go on following the table \
+             that loses its name: {streams}. Use INSERT OVERWRITE TABLE {name} SELECT * FROM {other}, \
+             or add FORCE"
+        ),
+    }
 }
 
 fn redefine(context: &Context<'_>, table: &Table, action: &AlterAction) -> Result<Definition> {

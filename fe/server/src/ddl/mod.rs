@@ -5,12 +5,14 @@ mod alter;
 mod column;
 mod partitions;
 mod properties;
+mod recycle_bin;
+mod removal;
 mod stream;
 mod table;
 
 use std::sync::Arc;
 
-use freshet_common::{DatabaseId, Result, bail};
+use freshet_common::{DatabaseId, ErrorKind, Result, bail};
 use freshet_meta::{Change, View};
 use freshet_syntax::{CreateView, Name};
 use itertools::Itertools;
@@ -18,27 +20,24 @@ use itertools::Itertools;
 pub use alter::alter_table;
 pub use partitions::automatic_partitions;
 pub use properties::properties_of;
-pub use stream::{comment_stream, create_stream, drop_stream, seek_stream};
-pub use table::{create_index, create_table, create_table_like, drop_table, truncate};
+pub use recycle_bin::{purge, recover};
+pub use removal::truncate;
+pub use stream::{comment_stream, create_stream, drop_stream, seek_stream, set_stream_properties};
+pub use table::{create_index, create_table, create_table_like, drop_table};
 
 use crate::context::Context;
 use crate::names::{Kind, MYSQL_DATABASE, check_new_name, is_system_database, to_drop};
 use crate::read;
+use recycle_bin::recycles;
 
 pub async fn create_database(
     context: &mut Context<'_>,
     name: &str,
     if_not_exists: bool,
 ) -> Result<()> {
-    check_new_name("database", name)?;
-    if is_system_database(name) || name == MYSQL_DATABASE || context.state.database(name).is_ok() {
-        if if_not_exists {
-            return Ok(());
-        }
-        bail!(
-            DatabaseExists,
-            "Can't create database '{name}'; database exists"
-        );
+    match check_new_database(context, name) {
+        Err(error) if if_not_exists && error.kind == ErrorKind::DatabaseExists => return Ok(()),
+        checked => checked?,
     }
     let id = DatabaseId(context.node.reserve_id().await?);
     context.change(Change::CreateDatabase {
@@ -47,12 +46,29 @@ pub async fn create_database(
     })
 }
 
-pub fn drop_database(context: &mut Context<'_>, name: &str, if_exists: bool) -> Result<()> {
+fn check_new_database(context: &Context<'_>, name: &str) -> Result<()> {
+    check_new_name("database", name)?;
+    if is_system_database(name) || name == MYSQL_DATABASE || context.state.database(name).is_ok() {
+        bail!(
+            DatabaseExists,
+            "Can't create database '{name}'; database exists"
+        );
+    }
+    Ok(())
+}
+
+pub fn drop_database(
+    context: &mut Context<'_>,
+    name: &str,
+    if_exists: bool,
+    force: bool,
+) -> Result<()> {
     if is_system_database(name) {
         bail!(Invalid, "Database '{name}' is read-only");
     }
     let name = name.to_owned();
     match context.state.database(&name) {
+        Ok(_) if recycles(context, force) => context.change(Change::RecycleDatabase { name }),
         Ok(_) => context.change(Change::DropDatabase { name }),
         Err(_) if if_exists => Ok(()),
         Err(_) => bail!(

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use freshet_common::backend::ChangeMode;
 use freshet_common::schema::Recording;
-use freshet_common::{Result, StreamId, Tso, bail, error};
-use freshet_meta::{self as meta, Change, Object, Stream, Table};
-use freshet_syntax::{CreateStream, Name, SeekPoint};
-use itertools::Itertools;
+use freshet_common::{ClusterVersion, Result, StreamId, Tso, bail, error};
+use freshet_meta::{self as meta, Change, Object, OnTruncate, Stream, Table};
+use freshet_syntax::{CreateStream, Name, Properties, SeekPoint};
 
 use super::properties::{parse_flag, refuse_unknown};
 use crate::context::Context;
@@ -57,14 +56,17 @@ pub async fn create_stream(context: &mut Context<'_>, create: &CreateStream) -> 
         SHOW_INITIAL_ROWS,
         property(SHOW_INITIAL_ROWS).unwrap_or("false"),
     )?;
-    let stale_on_truncate = match property(ON_TRUNCATE).unwrap_or("ignore") {
-        value if value.eq_ignore_ascii_case("ignore") => false,
-        value if value.eq_ignore_ascii_case("stale") => true,
-        value => bail!(
-            Invalid,
-            "{ON_TRUNCATE} must be `ignore` or `stale`, not '{value}'"
-        ),
+    let is_upgraded = context.state.cluster_version() >= ClusterVersion::V2;
+    let on_truncate = match property(ON_TRUNCATE) {
+        Some(value) => parse_on_truncate(value)?,
+        None if is_upgraded => OnTruncate::Delete,
+        None => OnTruncate::Ignore,
     };
+    if on_truncate == OnTruncate::Delete {
+        context
+            .state
+            .require_version(ClusterVersion::V2, r#""on_truncate" = "delete""#)?;
+    }
     let is_known = |key: &str| {
         [TYPE, SHOW_INITIAL_ROWS, ON_TRUNCATE]
             .iter()
@@ -106,10 +108,12 @@ pub async fn create_stream(context: &mut Context<'_>, create: &CreateStream) -> 
         table: table.id,
         mode,
         show_initial_rows,
-        stale_on_truncate,
+        stale_on_truncate: on_truncate == OnTruncate::Stale,
+        on_truncate: is_upgraded.then_some(on_truncate),
         comment: create.comment.clone(),
         generation: 0,
         stale: None,
+        is_recycled: false,
     };
     context.change(Change::CreateStream(Arc::new(stream)))?;
     start.map_or(Ok(()), |start| {
@@ -149,29 +153,54 @@ fn resolve(context: &mut Context<'_>, table: &Table, point: &SeekPoint) -> Resul
     Ok(meta::SeekPoint::Version(tso))
 }
 
-/// For a statement that takes a table's rows away and records no deletes.
-pub fn warn_of_truncation(context: &mut Context<'_>, table: &Table) -> Result<()> {
+/// Names streams for a message, each followed by a remark. `None` if there are none.
+pub fn list_streams<'a>(
+    context: &Context<'_>,
+    streams: impl Iterator<Item = (&'a Arc<Stream>, &'a str)>,
+) -> Result<Option<String>> {
     let (mut named, mut unseen) = (Vec::new(), 0);
-    for stream in context.state.streams_on(table.id) {
+    for (stream, remark) in streams {
         let database = context.state.database_name(stream.database)?;
-        let effect = if stream.stale_on_truncate {
-            " (now stale)"
-        } else {
-            ""
-        };
         match context.rights.sees(database, &stream.name) {
-            true => named.push(format!("{database}.{}{effect}", stream.name)),
+            true => named.push(format!("{database}.{}{remark}", stream.name)),
             false => unseen += 1,
         }
     }
     named.extend((unseen > 0).then(|| format!("{unseen} that this account cannot see")));
-    let warning = format!(
-        "Rows were removed from table '{}' with no DELETE rows for its streams: {}",
-        table.name,
-        named.iter().format(", ")
-    );
-    if !named.is_empty() && !context.warnings.contains(&warning) {
-        context.warnings.push(warning);
+    Ok((!named.is_empty()).then(|| named.join(", ")))
+}
+
+fn parse_on_truncate(value: &str) -> Result<OnTruncate> {
+    OnTruncate::named(value).ok_or_else(|| {
+        error!(
+            Invalid,
+            "{ON_TRUNCATE} must be `delete`, `ignore` or `stale`, not '{value}'"
+        )
+    })
+}
+
+pub fn set_stream_properties(
+    context: &mut Context<'_>,
+    name: &Name,
+    properties: &Properties,
+) -> Result<()> {
+    context
+        .state
+        .require_version(ClusterVersion::V2, "ALTER STREAM ... SET")?;
+    let stream = context.names().stream(name, Some("ALTER"))?.id;
+    let is = |key: &str, known: &str| key.eq_ignore_ascii_case(known);
+    if let Some((key, _)) = properties
+        .iter()
+        .find(|(key, _)| is(key, TYPE) || is(key, SHOW_INITIAL_ROWS))
+    {
+        bail!(
+            Invalid,
+            "Property '{key}' is fixed when a stream is created"
+        );
+    }
+    refuse_unknown(properties.iter().filter(|(key, _)| !is(key, ON_TRUNCATE)))?;
+    for (_, value) in properties {
+        context.change(Change::SetOnTruncate(stream, parse_on_truncate(value)?))?;
     }
     Ok(())
 }

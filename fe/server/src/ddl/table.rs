@@ -1,4 +1,4 @@
-//! Creating, truncating and dropping tables.
+//! Creating and dropping tables.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,6 +17,7 @@ use itertools::Itertools;
 use super::column::{check_columns, new_column};
 use super::partitions::{PartitionList, period_of};
 use super::properties;
+use super::recycle_bin::recycles;
 use crate::context::Context;
 use crate::names::{Kind, column_position, to_drop};
 use crate::read::{self, Purpose};
@@ -65,7 +66,7 @@ pub async fn create_table(context: &mut Context<'_>, create: &CreateTable) -> Re
     )
     .await?;
     match plan {
-        Some(plan) => write::insert_planned(context, &table, &plan).await,
+        Some(plan) => write::insert_planned(context, &table, None, &plan).await,
         None => Ok(0),
     }
 }
@@ -112,36 +113,20 @@ pub fn create_index(
     Ok(())
 }
 
-/// Puts new, empty partitions in the place of those named, or of all.
-pub async fn truncate(
+pub fn drop_table(
     context: &mut Context<'_>,
-    table: &Table,
-    names: Option<&[String]>,
+    name: &Name,
+    if_exists: bool,
+    force: bool,
 ) -> Result<()> {
-    let old = table.select_partitions(names)?;
-    let partitions = context
-        .node
-        .place(&table.definition, outlines(&old))
-        .await?;
-    context
-        .work
-        .overwritten
-        .extend(old.iter().flat_map(|partition| &partition.tablets));
-    super::stream::warn_of_truncation(context, table)?;
-    context.change(Change::ReplacePartitions {
-        table: table.id,
-        partitions,
-    })
-}
-
-pub fn drop_table(context: &mut Context<'_>, name: &Name, if_exists: bool) -> Result<()> {
     match to_drop(context.names().table(name, Some("DROP")), if_exists)? {
+        Some(table) if recycles(context, force) => context.change(Change::RecycleTable(table.id)),
         Some(table) => context.change(Change::DropTable(table.id)),
         None => Ok(()),
     }
 }
 
-fn outlines(partitions: &[Arc<Partition>]) -> Vec<(String, Bounds)> {
+pub(super) fn outlines(partitions: &[Arc<Partition>]) -> Vec<(String, Bounds)> {
     partitions
         .iter()
         .map(|partition| (partition.name.clone(), partition.bounds.clone()))

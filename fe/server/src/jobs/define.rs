@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use freshet_common::access::Privilege;
-use freshet_common::{Error, Result, Tso, bail};
-use freshet_meta::{Change, Job, JobChange, JobStatus, Series, Trigger};
+use freshet_common::{ClusterVersion, Error, Result, Tso, bail};
+use freshet_meta::{Change, Claim, Consumption, Job, JobChange, JobStatus, Series, Trigger};
 use freshet_syntax::{CreateJob, JobAction, JobStatement, JobTrigger, Name};
 
 use crate::context::Context;
@@ -53,30 +53,35 @@ async fn create_job(context: &mut Context<'_>, create: &CreateJob) -> Result<()>
             "The body of job '{name}' is longer than the limit of {BODY_BYTES_MAX} bytes"
         );
     }
-    if context.state.job(name).is_ok() {
-        match create {
-            CreateJob {
-                if_not_exists: true,
-                ..
-            } => return Ok(()),
-            CreateJob {
-                or_replace: true, ..
-            } => change_job(context, name, JobChange::Drop)?,
-            _ => bail!(JobExists, "Job '{name}' already exists"),
-        }
-    }
     let here = Name {
         database: None,
         name: name.clone(),
     };
-    let database = context
-        .environment
-        .database
-        .as_ref()
-        .map(|_| context.names().database_of(&here));
-    let job = Job {
+    let database = context.environment.database.as_ref();
+    let database = database
+        .map(|_| context.names().database_of(&here))
+        .transpose()?;
+    let is_upgraded = context.state.cluster_version() >= ClusterVersion::V2;
+    match context.state.job(name) {
+        Err(_) => {}
+        Ok(_) if create.if_not_exists => return Ok(()),
+        Ok(_) if !create.or_replace => bail!(JobExists, "Job '{name}' already exists"),
+        Ok(old) if is_upgraded && old.database != database => {
+            let owner = old
+                .database
+                .map(|id| context.state.database_name(id))
+                .transpose()?;
+            let owner = owner.map_or("no database".to_owned(), |it| format!("database '{it}'"));
+            bail!(
+                JobExists,
+                "Job '{name}' already exists, and belongs to {owner}; use another name, or drop it first"
+            );
+        }
+        Ok(_) => change_job(context, name, JobChange::Drop)?,
+    }
+    let mut job = Job {
         name: name.clone(),
-        database: database.transpose()?,
+        database,
         definer: context.rights.account().identity(),
         trigger: trigger(context, &create.trigger)?,
         trigger_text: create.trigger_text.clone(),
@@ -86,8 +91,10 @@ async fn create_job(context: &mut Context<'_>, create: &CreateJob) -> Result<()>
         status: JobStatus::Running,
         since: Tso::ZERO,
         cluster_version: context.state.cluster_version(),
+        claims: None,
     };
-    rehearse(context, &job).await?;
+    let claims = rehearse(context, &job).await?;
+    job.claims = is_upgraded.then_some(claims);
     context.change(Change::CreateJob(Arc::new(job)))
 }
 
@@ -132,8 +139,9 @@ fn trigger(context: &mut Context<'_>, trigger: &JobTrigger) -> Result<Trigger> {
     })
 }
 
-/// It has a context of its own, so that what the body would consume does not commit with the job.
-async fn rehearse(context: &mut Context<'_>, job: &Job) -> Result<()> {
+/// Gives what the body would consume. It has a context of its own, so that this does not commit with
+/// the job.
+async fn rehearse(context: &mut Context<'_>, job: &Job) -> Result<Vec<Claim>> {
     let mut stage = Context::new(context.node, context.client, context.earlier).await?;
     let body = freshet_syntax::parse_job_body(&job.body, context.environment.nesting_max)?;
     for (number, statement) in (1..).zip(&body) {
@@ -148,5 +156,7 @@ async fn rehearse(context: &mut Context<'_>, job: &Job) -> Result<()> {
             )
         })?;
     }
-    super::require_consumed(job, &stage.work)
+    super::require_consumed(job, &stage.work)?;
+    let claim = |it: Consumption| Ok(Claim::new(stage.state.stream(it.stream)?, it.named));
+    stage.work.consumptions().map(claim).collect()
 }

@@ -4,6 +4,7 @@
 //! the [`freshet_meta::Ticket`] in its commit.
 
 mod define;
+mod names;
 mod runner;
 
 use std::collections::HashMap;
@@ -15,6 +16,7 @@ use freshet_syntax::Name;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use define::define;
+pub use names::check_names_kept;
 
 use crate::names::Names;
 use crate::node::Node;

@@ -115,14 +115,12 @@ impl Admin for Service {
         let state = self.0.snapshot().await?.state;
         let mut offsets = Vec::new();
         for stream in state.streams() {
-            let table = state.table(stream.table);
-            for partition in table.iter().flat_map(|table| &table.partitions) {
-                let offset = state.offset(stream.id, partition.id).position.tso();
-                let head = state.head(partition);
+            for progress in state.stream_progress(stream) {
+                let (offset, head) = (progress.offset, progress.head);
                 offsets.push(StreamOffset {
                     database: state.database_name(stream.database)?.to_owned(),
                     stream: stream.name.clone(),
-                    partition: partition.name.clone(),
+                    partition: progress.name,
                     offset: offset.map(|tso| tso.0),
                     head: head.map(|tso| tso.0),
                     has_backlog: head > offset,

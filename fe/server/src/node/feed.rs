@@ -76,6 +76,7 @@ impl Frontend for Node {
             backend,
             durable_through: through,
             version,
+            needs_room,
         } = heartbeat;
         let state = self.meta.latest();
         // One that registered just as the version rose never counts as alive.
@@ -87,6 +88,10 @@ impl Frontend for Node {
                 .await?;
         }
         Ok(HeartbeatReply {
+            purged: match needs_room {
+                true => self.purge_for_room(backend).await?,
+                false => None,
+            },
             oldest_snapshot: self.meta.oldest_snapshot(),
         })
     }

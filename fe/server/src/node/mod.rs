@@ -8,6 +8,7 @@ mod connection_ids;
 mod feed;
 mod metrics;
 mod placement;
+mod recycle_bin;
 mod repair;
 mod replicas;
 mod restore;

@@ -9,7 +9,7 @@ use freshet_common::failover::ask_any;
 use freshet_common::schema::Recording;
 use freshet_common::upkeep::{Compaction, Weighing, Weight};
 use freshet_common::{BackendId, Result, TableId, TabletId, Tso, bail};
-use freshet_meta::{Cleaning, Command, Outcome, State, Table};
+use freshet_meta::{Cleaning, Command, Outcome, Partition, State, Table};
 use futures::future::try_join_all;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use itertools::Itertools;
@@ -37,6 +37,9 @@ impl Node {
             sleep(rest.min(REST_MAX).max(self.settings.compaction_interval)).await;
             let began = Instant::now();
             if self.meta.is_leader() {
+                if let Err(cause) = self.purge_expired().await {
+                    tracing::debug!("the recycle bin was not purged: {cause}");
+                }
                 let tables = self.meta.latest().tables().map(|it| it.id).collect_vec();
                 let clean = |id| async move {
                     if let Err(cause) = self.clean(&self.meta.latest(), id, self.meta.now()).await {
@@ -59,7 +62,7 @@ impl Node {
             sleep(SNAPSHOT_POLL).await;
         }
         let mut orders = BTreeMap::<BackendId, Vec<TabletId>>::new();
-        for partition in &state.table(id)?.partitions {
+        for partition in state.binlog_partitions(state.table(id)?) {
             for (id, tablet) in state.tablets_of(partition) {
                 let holders = tablet.replicas.iter().map(|replica| replica.backend);
                 let (alive, silent): (Vec<_>, _) =
@@ -110,7 +113,10 @@ impl Node {
             table,
         };
         let cleaning = binlog.cleaning(now).await?;
-        if cleaning.tablets.is_empty() {
+        let past = cleaning
+            .retired_through
+            .max(table.earliest_version.unwrap_or_default());
+        if cleaning.tablets.is_empty() && state.unneeded_retired(id, past).is_empty() {
             return Ok(true);
         }
         Ok(self.meta.propose(Command::Clean(cleaning)).await? != Outcome::Overtaken)
@@ -127,14 +133,21 @@ struct Binlog<'a> {
 impl Binlog<'_> {
     async fn cleaning(&self, now: Tso) -> Result<Cleaning> {
         let oversize_through = self.oversize_through().await?;
-        let through = self.unwanted_through(now).await?.max(oversize_through);
-        let weights = self.weigh(self.up_to(through), 0).await?.into_iter();
+        let unwanted_through = self.unwanted_through(now).await?;
+        let mut windows = up_to(
+            &self.table.partitions,
+            unwanted_through.max(oversize_through),
+        );
+        let retired = self.state.retired_partitions(self.table.id);
+        windows.extend(up_to(retired.map(|it| &it.partition), unwanted_through));
+        let weights = self.weigh(windows, 0).await?.into_iter();
         let tablets = weights.filter_map(|(id, weight)| Some((id, weight.commits?.1)));
         Ok(Cleaning {
             table: self.table.id,
             revision: self.table.revision,
             tablets: tablets.collect(),
             oversize_through,
+            retired_through: unwanted_through,
         })
     }
 
@@ -145,11 +158,17 @@ impl Binlog<'_> {
             through = through.min(self.node.meta.oldest_snapshot());
         }
         let unconsumed = self.state.unconsumed(self.table);
-        let windows = self.table.partitions.iter().filter_map(|partition| {
-            let after = *unconsumed.get(&partition.id)?;
-            let window = Window { after, through };
-            Some(partition.tablets.iter().map(move |id| (*id, window)))
-        });
+        let wanted = self.state.retired_partitions(self.table.id);
+        let wanted = wanted.filter(|it| unconsumed.contains_key(&it.partition.id));
+        let through = wanted.fold(through, |through, it| through.min(it.at.previous()));
+        let windows = self
+            .state
+            .binlog_partitions(self.table)
+            .filter_map(|partition| {
+                let after = *unconsumed.get(&partition.id)?;
+                let window = Window { after, through };
+                Some(partition.tablets.iter().map(move |id| (*id, window)))
+            });
         let weights = self
             .weigh(windows.flatten().collect(), 0)
             .await?
@@ -158,18 +177,24 @@ impl Binlog<'_> {
         Ok(wanted.fold(through, |through, (first, _)| through.min(first.previous())))
     }
 
-    /// The commits up to this must go for the rest to fit in `binlog.max_bytes`.
+    /// The commits up to this must go for the rest to fit in `binlog.max_bytes`. Retired partitions
+    /// do not count, or a truncation could turn streams stale.
     async fn oversize_through(&self) -> Result<Tso> {
         let bytes_max = self.table.definition.binlog.max_bytes;
         if bytes_max == i64::MAX {
             return Ok(Tso::ZERO);
         }
-        let weights = self.weigh(self.up_to(Tso::MAX), 0).await?;
+        let weights = self
+            .weigh(up_to(&self.table.partitions, Tso::MAX), 0)
+            .await?;
         let bytes: u64 = weights.iter().map(|(_, weight)| weight.bytes).sum();
         let mut excess = bytes.saturating_sub(bytes_max.max(0) as u64);
         let mut through = Tso::ZERO;
         if excess > 0 {
-            let weights = self.weigh(self.up_to(Tso::MAX), excess).await?.into_iter();
+            let weights = self
+                .weigh(up_to(&self.table.partitions, Tso::MAX), excess)
+                .await?
+                .into_iter();
             let mut commits = weights.map(|(_, weight)| weight.oldest).kmerge();
             while excess > 0
                 && let Some((tso, bytes)) = commits.next()
@@ -178,15 +203,6 @@ impl Binlog<'_> {
             }
         }
         Ok(through)
-    }
-
-    fn up_to(&self, through: Tso) -> Vec<(TabletId, Window)> {
-        let window = Window {
-            through,
-            ..Window::ALL
-        };
-        let tablets = self.table.partitions.iter().flat_map(|it| &it.tablets);
-        tablets.map(|id| (*id, window)).collect()
     }
 
     /// Leaves out the tablets that can have no kept record in their window.
@@ -220,4 +236,16 @@ impl Binlog<'_> {
         let answers = stream::iter(questions).buffer_unordered(PARALLEL_WEIGHINGS_MAX);
         answers.try_collect().await
     }
+}
+
+fn up_to<'a>(
+    partitions: impl IntoIterator<Item = &'a Arc<Partition>>,
+    through: Tso,
+) -> Vec<(TabletId, Window)> {
+    let window = Window {
+        through,
+        ..Window::ALL
+    };
+    let tablets = partitions.into_iter().flat_map(|it| &it.tablets);
+    tablets.map(|id| (*id, window)).collect()
 }

@@ -1,5 +1,7 @@
 //! Reads of a table's row binlog that consume nothing: `binlog()`, `@incr` and time travel.
 
+use std::collections::BTreeSet;
+
 use chrono::DateTime;
 use freshet_common::backend::{ChangeMode, ScanColumn, Source, Window};
 use freshet_common::schema::{ColumnType, KeyModel, Recording, TableSchema};
@@ -10,8 +12,10 @@ use freshet_planner::Relation;
 use freshet_scan::Output;
 use freshet_syntax::{Name, Properties};
 
+use super::changes::Changes;
 use super::provider::Columns;
-use super::resolver::{Resolver, Selection};
+use super::resolver::Resolver;
+use super::selection::Selection;
 use crate::context::Context;
 use crate::names::Names;
 
@@ -64,11 +68,7 @@ impl Resolver<'_, '_> {
         }
         add_record_columns(&mut columns, false);
         let selection = Selection::new(table, partitions.as_deref(), tablets.as_deref())?;
-        let kept = Window {
-            after: table.earliest_version.unwrap_or_default(),
-            ..Window::ALL
-        };
-        self.relation(&selection, columns, |_| Source::Records(kept))
+        self.changes(&selection, columns, Window::ALL, None)
     }
 
     pub(super) fn incr(
@@ -114,7 +114,37 @@ impl Resolver<'_, '_> {
         self.context.require_settled(window.through)?;
         let mut columns = Columns::visible(table.schema(), has_old_values(table.schema()));
         add_record_columns(&mut columns, true);
-        self.relation(selection, columns, |_| Source::Changes(window, mode))
+        self.changes(selection, columns, window, Some(mode))
+    }
+
+    /// Like the transaction's other writes, an overwrite is not in the binlog before its commit. So
+    /// history is read from the snapshot.
+    fn changes(
+        &self,
+        selection: &Selection,
+        columns: Columns,
+        mut window: Window,
+        mode: Option<ChangeMode>,
+    ) -> Result<Relation> {
+        let (state, table) = (&self.context.snapshot.state, &selection.table);
+        window.after = window.after.max(table.earliest_version.unwrap_or_default());
+        let selection = selection.with_history(state, window.after)?;
+        let windows: Vec<_> = selection
+            .partitions
+            .iter()
+            .map(|it| (it.clone(), window))
+            .collect();
+        let changes = Changes {
+            state,
+            table,
+            mode,
+            sees_removed_rows: true,
+            windows: &windows,
+        };
+        let pieces = changes.pieces();
+        self.relation(state, &selection, columns, |position, _| {
+            pieces[position].clone()
+        })
     }
 
     pub(super) fn past(&mut self, selection: &Selection, version: Tso) -> Result<Relation> {
@@ -134,8 +164,18 @@ impl Resolver<'_, '_> {
             return Err(self.context.before_earliest(table, earliest));
         }
         self.context.require_settled(version)?;
-        self.relation(selection, Columns::visible(table.schema(), true), |_| {
-            Source::RowsAt(version)
+        let state = &self.context.snapshot.state;
+        let mut selection = selection.with_history(state, version)?;
+        let later = state
+            .retired_partitions(table.id)
+            .filter(|it| it.at > version);
+        let unborn: BTreeSet<_> = later.filter_map(|it| it.overwritten_by).collect();
+        selection
+            .partitions
+            .retain(|partition| !unborn.contains(&partition.id));
+        let columns = Columns::visible(table.schema(), true);
+        self.relation(state, &selection, columns, |_, _| {
+            vec![Source::RowsAt(version).into()]
         })
     }
 }

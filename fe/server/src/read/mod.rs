@@ -1,5 +1,8 @@
 //! Queries: deciding what each table reference reads, and running the plan.
 
+mod batch;
+mod changes;
+mod delivery;
 mod filters;
 mod history;
 mod mentions;
@@ -8,21 +11,24 @@ mod pending;
 mod provider;
 mod prune;
 mod resolver;
+mod selection;
 mod stream;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Poll, ready};
 
 use freshet_common::backend::Batches;
 use freshet_common::schema::ResultColumn;
-use freshet_common::{Result, bail, error};
+use freshet_common::{Result, error};
+use freshet_meta::{Partition, Table};
 use freshet_mysql::Response;
 use freshet_planner::{Catalog, Plan, Relation};
 use freshet_syntax::{Name, Read, Source};
 use futures::StreamExt;
-use sqlparser::ast::{Expr, Query, SelectItem, SetExpr, TableWithJoins, WildcardAdditionalOptions};
+use sqlparser::ast::{
+    Expr, Ident, Query, SelectItem, SetExpr, TableWithJoins, WildcardAdditionalOptions,
+};
 
+pub use delivery::run_for_update;
 pub use history::has_old_values;
 pub use mentions::{consumes, may_consume, sources};
 pub use next::Next;
@@ -30,6 +36,7 @@ pub use pending::Windows;
 
 use crate::context::Context;
 use resolver::Resolver;
+use selection::Selection;
 
 /// Why a query is planned, which decides what reading a stream does.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -92,34 +99,26 @@ pub async fn run(context: &mut Context<'_>, query: &Query) -> Result<Response> {
     })
 }
 
-pub async fn run_for_update(context: &mut Context<'_>, query: &Query) -> Result<Response> {
-    if !context.earlier.spans_statements {
-        bail!(
-            Invalid,
-            "SELECT ... FOR UPDATE needs a transaction, whose COMMIT acknowledges the batch; use BEGIN"
-        );
-    }
-    let plan = plan(context, query, Purpose::Acknowledge)?;
-    if context.work.consumed.is_empty() {
-        bail!(
-            Unsupported,
-            "FOR UPDATE is not supported on a query that consumes no stream: there are no row locks"
-        );
-    }
-    let mut batches = execute(context, &plan).await?;
-    let is_delivered = Arc::new(AtomicBool::new(false));
-    context.work.deliveries.push(is_delivered.clone());
-    let mut has_failed = false;
-    let batches = futures::stream::poll_fn(move |task| {
-        let batch = ready!(batches.poll_next_unpin(task));
-        has_failed |= matches!(batch, Some(Err(_)));
-        is_delivered.store(batch.is_none() && !has_failed, Ordering::Release);
-        Poll::Ready(batch)
-    });
-    Ok(Response::Rows {
-        columns: plan.columns().to_vec(),
-        batches: batches.boxed(),
-    })
+/// Plans a read of every column, hidden or not, of a partition that may have left its table.
+pub fn plan_partition(
+    context: &mut Context<'_>,
+    table: &Arc<Table>,
+    partition: &Arc<Partition>,
+) -> Result<Plan> {
+    let selection = Selection {
+        table: table.clone(),
+        partitions: vec![partition.clone()],
+        tablets: None,
+        is_whole: false,
+    };
+    let relation = Resolver::new(context, Purpose::Write).present(&selection)?;
+    let columns = table.schema().columns.iter();
+    let values = columns.map(|column| Expr::Identifier(Ident::with_quote('`', &column.name)));
+    let name = Name {
+        database: None,
+        name: table.name.clone(),
+    };
+    plan_over(context, &select(values, vec![whole(name)], None), relation)
 }
 
 /// Tablets are scanned as the client reads, so the snapshots must last as long as the rows.
@@ -150,18 +149,21 @@ pub fn select(
 }
 
 pub fn select_all(name: Name, condition: Option<Expr>) -> Box<Query> {
+    let all = SelectItem::Wildcard(WildcardAdditionalOptions::default());
+    select_items(vec![all], vec![whole(name)], condition)
+}
+
+fn whole(name: Name) -> TableWithJoins {
     let source = Source::Table {
         name,
         read: Read::Present,
         partitions: None,
         tablets: None,
     };
-    let from = TableWithJoins {
+    TableWithJoins {
         relation: source.into_factor(None),
         joins: Vec::new(),
-    };
-    let all = SelectItem::Wildcard(WildcardAdditionalOptions::default());
-    select_items(vec![all], vec![from], condition)
+    }
 }
 
 fn select_items(

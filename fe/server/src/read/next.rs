@@ -24,6 +24,8 @@ pub struct Next {
     partitions: Option<Vec<Arc<Partition>>>,
     records_max: Option<u64>,
     wait: Duration,
+    /// A consumer takes a batch that must be repeated as it is.
+    consumes: bool,
 }
 
 impl Next {
@@ -31,6 +33,7 @@ impl Next {
         stream: &Stream,
         partitions: Option<Vec<Arc<Partition>>>,
         parameters: &Properties,
+        consumes: bool,
     ) -> Result<Self> {
         let (mut records_max, mut wait_ms) = (None, 0);
         for (key, value) in parameters {
@@ -57,6 +60,7 @@ impl Next {
             partitions,
             records_max,
             wait: Duration::from_millis(wait_ms),
+            consumes,
         })
     }
 
@@ -89,6 +93,9 @@ impl Next {
             return Ok((pin, false));
         };
         windows.narrow(self.partitions.as_deref());
+        if self.consumes && windows.has_delivered() {
+            return Ok((pin, false));
+        }
         let census = windows.census(node, self.records_max.unwrap_or(0)).await?;
         pin.end = self.records_max.and_then(|most| census.batch_end(most));
         Ok((pin, census.records == 0))

@@ -1,13 +1,15 @@
 //! Counting what a stream has yet to consume. Only the backends can tell: a head also moves for a
 //! write that leaves no record, such as one that loses on the sequence column.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use freshet_common::backend::{Backend, Scan, Source};
 use freshet_common::count::{Census, Count};
-use freshet_common::{Result, StreamId, TabletId, Tso, failover};
-use freshet_meta::{Partition, Position, State, Table};
-use futures::{StreamExt, TryStreamExt, stream};
+use freshet_common::partition::Bounds;
+use freshet_common::{PartitionId, Result, StreamId, TabletId, Tso, failover};
+use freshet_meta::{Partition, Position, RetiredPartition, Stream, Table, Tablet};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use crate::node::{Node, Snapshot};
 
@@ -17,68 +19,146 @@ const TABLETS_AT_ONCE: usize = 32;
 #[derive(Clone)]
 pub struct Windows {
     snapshot: Snapshot,
+    stream: Arc<Stream>,
     table: Arc<Table>,
     pub starts: Vec<(Arc<Partition>, Position)>,
     /// Initial rows count as one commit, with this TSO: the latest head of those that owe them.
     pub initial_rows_at: Tso,
+    /// No PARTITION clause narrows it.
+    pub is_whole: bool,
 }
 
 impl Windows {
-    /// Those of all the partitions of the stream's base table.
+    /// Those of all the partitions of the stream's base table, and of the retired ones whose removal
+    /// it has yet to consume.
     pub fn of(snapshot: &Snapshot, stream: StreamId) -> Result<Self> {
         let state = &snapshot.state;
-        let table = state.table(state.stream(stream)?.table)?;
+        let stream = state.stream(stream)?;
+        let table = state.table(stream.table)?;
         let start = |partition: &Arc<Partition>| {
             (
                 partition.clone(),
-                state.offset(stream, partition.id).position,
+                state.offset(stream.id, partition.id).position,
             )
         };
-        let starts: Vec<_> = table.partitions.iter().map(start).collect();
+        let mut starts: Vec<_> = table.partitions.iter().map(start).collect();
         let owing = starts
             .iter()
             .filter(|(_, start)| *start == Position::OwesInitialRows);
-        let heads = owing.filter_map(|(partition, _)| state.head(partition));
+        let initial_rows_at = owing
+            .filter_map(|(partition, _)| state.head(partition))
+            .max();
+        starts.extend(
+            state
+                .retired_ahead_of(stream)
+                .map(|it| start(&it.partition)),
+        );
         Ok(Self {
             snapshot: snapshot.clone(),
+            stream: stream.clone(),
             table: table.clone(),
-            initial_rows_at: heads.max().unwrap_or_default(),
+            initial_rows_at: initial_rows_at.unwrap_or_default(),
+            is_whole: true,
             starts,
         })
     }
 
     /// Keeps the partitions that stand where one of these does. They may be of a later state, in
     /// which a partition has been renamed or truncated.
+    ///
+    /// It also keeps the retired partitions that overlap them, directly or through one another, so
+    /// that a key's delete is never consumed after its later changes.
     pub fn narrow(&mut self, named: Option<&[Arc<Partition>]>) {
-        if let Some(named) = named {
-            let is_named = |partition: &Partition| {
-                let found = named.binary_search_by(|other| other.bounds.cmp(&partition.bounds));
-                found.is_ok()
-            };
-            self.starts.retain(|(partition, _)| is_named(partition));
+        let Some(named) = named else { return };
+        self.is_whole = false;
+        let is_named = |partition: &Partition| {
+            let found = named.binary_search_by(|other| other.bounds.cmp(&partition.bounds));
+            found.is_ok()
+        };
+        let starts = std::mem::take(&mut self.starts).into_iter();
+        let starts = starts.filter(|(it, _)| self.retired(it).is_some() || is_named(it));
+        self.starts = starts.collect();
+        let kept = self.overlapping(|partition| self.retired(partition).is_none());
+        self.starts
+            .retain(|(partition, _)| kept.contains(&partition.id));
+    }
+
+    /// Those of some of its partitions.
+    pub fn only(&self, partitions: &[Arc<Partition>]) -> Self {
+        let state = &self.snapshot.state;
+        let start =
+            |it: &Arc<Partition>| (it.clone(), state.offset(self.stream.id, it.id).position);
+        Self {
+            snapshot: self.snapshot.clone(),
+            stream: self.stream.clone(),
+            table: self.table.clone(),
+            starts: partitions.iter().map(start).collect(),
+            initial_rows_at: self.initial_rows_at,
+            is_whole: false,
         }
     }
 
-    pub fn one_by_one(mut self) -> impl Iterator<Item = Self> {
-        let starts = std::mem::take(&mut self.starts).into_iter();
-        starts.map(move |start| Self {
-            starts: vec![start],
-            ..self.clone()
-        })
+    pub fn retired(&self, partition: &Partition) -> Option<&Arc<RetiredPartition>> {
+        self.snapshot
+            .state
+            .retired_partition(self.table.id, partition.id)
+    }
+
+    /// Where the batch ends that a client was sent of a partition, and did not acknowledge.
+    pub fn delivered(&self, partition: &Partition) -> Option<Tso> {
+        self.snapshot
+            .state
+            .offset(self.stream.id, partition.id)
+            .delivered
+    }
+
+    pub fn has_delivered(&self) -> bool {
+        self.starts
+            .iter()
+            .any(|(partition, _)| self.delivered(partition).is_some())
+    }
+
+    /// The chosen partitions, and those that overlap them directly or through others.
+    pub fn overlapping(&self, is_chosen: impl Fn(&Partition) -> bool) -> BTreeSet<PartitionId> {
+        let partitions = || self.starts.iter().map(|(partition, _)| partition);
+        let groups = Bounds::overlap_groups(&Vec::from_iter(partitions().map(|it| &it.bounds)));
+        let members = || partitions().zip(&groups);
+        let chosen: BTreeSet<_> = members()
+            .filter(|(it, _)| is_chosen(it))
+            .map(|(_, group)| group)
+            .collect();
+        members()
+            .filter(|(_, group)| chosen.contains(group))
+            .map(|(it, _)| it.id)
+            .collect()
     }
 
     pub async fn have_records(&self, node: &Node) -> Result<bool> {
-        Ok(self.census(node, 0).await?.records > 0)
+        Ok(self.has_delivered() || self.census(node, 0).await?.records > 0)
     }
 
-    /// It asks no backend about a tablet that has not been written since its start.
+    /// It asks no backend about a tablet that has not been written since its start. Each removed
+    /// row counts as a record, even if an overwrite wrote its key again.
     pub async fn census(&self, node: &Node, listed_max: u64) -> Result<Census> {
-        let state = &self.snapshot.state;
         let mut counts = Vec::new();
         for (partition, start) in &self.starts {
-            let tablets = state.tablets_of(partition);
-            let written = tablets.filter(|(_, it)| it.version > start.tso().unwrap_or_default());
-            counts.extend(written.map(|(id, _)| self.count(node, state, id, *start, listed_max)));
+            let (after, retired) = (start.tso().unwrap_or_default(), self.retired(partition));
+            let tablets = self.snapshot.state.tablets_of(partition);
+            for (id, tablet) in tablets.filter(|(_, it)| it.version != Tso::ZERO) {
+                let rows = |tso| self.count_rows(node, id, tablet, tso).boxed();
+                if *start == Position::OwesInitialRows {
+                    counts.extend(retired.is_none().then(|| rows(self.initial_rows_at)));
+                    continue;
+                }
+                if tablet.version > after {
+                    counts.push(
+                        self.count_records(node, id, tablet, after, listed_max)
+                            .boxed(),
+                    );
+                }
+                let removal = retired.filter(|it| it.at > after && self.stream.sees_removed_rows());
+                counts.extend(removal.map(|it| rows(it.at)));
+            }
         }
         let mut counts = stream::iter(counts).buffer_unordered(TABLETS_AT_ONCE);
         let mut census = Census::default();
@@ -88,41 +168,46 @@ impl Windows {
         Ok(census)
     }
 
-    async fn count(
+    /// The tablet's rows, as the records of one commit.
+    async fn count_rows(
         &self,
         node: &Node,
-        state: &State,
         id: TabletId,
-        start: Position,
+        tablet: &Tablet,
+        tso: Tso,
+    ) -> Result<Census> {
+        let scan = Scan {
+            tablet: id,
+            version: tablet.version,
+            schema: self.table.schema().clone(),
+            source: Source::Rows { staged: Vec::new() },
+            columns: Vec::new(),
+            filters: Vec::new(),
+        };
+        let replicas = node.backends.replicas(&self.snapshot.state, tablet)?;
+        let (mut batches, mut rows) = (failover::scan(replicas, scan).await?, 0);
+        while let Some(batch) = batches.try_next().await? {
+            rows += batch.num_rows() as u64;
+        }
+        Ok(Census::of_commit(tso, rows))
+    }
+
+    async fn count_records(
+        &self,
+        node: &Node,
+        id: TabletId,
+        tablet: &Tablet,
+        after: Tso,
         listed_max: u64,
     ) -> Result<Census> {
-        let tablet = state.tablet(id).expect("a partition's tablets exist");
-        let replicas = node.backends.replicas(state, tablet)?;
-        if start == Position::OwesInitialRows {
-            let scan = Scan {
-                tablet: id,
-                version: tablet.version,
-                schema: self.table.schema().clone(),
-                source: Source::Rows { staged: Vec::new() },
-                columns: Vec::new(),
-                filters: Vec::new(),
-            };
-            let (mut batches, mut rows) = (failover::scan(replicas, scan).await?, 0);
-            while let Some(batch) = batches.try_next().await? {
-                rows += batch.num_rows() as u64;
-            }
-            return Ok(Census::of_commit(self.initial_rows_at, rows));
-        }
         let count = Count {
             tablet: id,
             version: tablet.version,
             // Records that have been cleaned up may linger on a backend.
-            after: start
-                .tso()
-                .max(self.table.earliest_version)
-                .unwrap_or_default(),
+            after: after.max(tablet.cleaned),
             listed_max,
         };
+        let replicas = node.backends.replicas(&self.snapshot.state, tablet)?;
         let ask = |replica: Arc<dyn Backend>| async move { replica.count(count).await };
         failover::ask_any(id, replicas, ask).await
     }

@@ -96,6 +96,12 @@ impl TableRead {
         }
     }
 
+    /// The table's, with the removed ones that this reads.
+    fn partition_count(&self) -> usize {
+        let all = self.table.partitions.iter().chain(&self.partitions);
+        BTreeSet::from_iter(all.map(|partition| partition.id)).len()
+    }
+
     /// The table's own columns that some of the conditions name.
     fn operands<'a>(&'a self, conditions: impl Iterator<Item = &'a Expr>) -> Vec<Operand<'a>> {
         let names = conditions
@@ -177,7 +183,7 @@ impl TableProvider for TableRead {
             self.name.clone(),
             definition.schema.clone(),
             reads,
-            self.table.partitions.len(),
+            self.partition_count(),
             projection
                 .iter()
                 .map(|index| self.outputs[*index])

@@ -6,16 +6,19 @@ use freshet_common::access::Privilege;
 use freshet_common::backend::{self, ScanColumn};
 use freshet_common::schema::{ColumnType, KeyModel, Recording};
 use freshet_common::{Result, StreamId, TabletId, Tso, bail, error};
-use freshet_meta::{Object, Partition, State, Table};
+use freshet_meta::{Object, Partition, RetiredPartition, State, Table};
 use freshet_planner::{Catalog, Plan, Relation};
-use freshet_scan::{Output, PartitionRead, TabletRead};
+use freshet_scan::{Group, Output, PartitionRead, Removal, TabletRead};
 use freshet_syntax::{Name, Read, Source};
+use itertools::Itertools;
 use sqlparser::ast::Query;
 
 use super::Purpose;
+use super::changes::Piece;
 use super::next::Next;
 use super::pending::Windows;
 use super::provider::{Columns, TableRead};
+use super::selection::Selection;
 use crate::access::Rights;
 use crate::context::Context;
 use crate::names::{self, Names};
@@ -31,37 +34,6 @@ pub struct Resolver<'r, 'a> {
     pub unmeasured: Option<Next>,
     /// The definers of the views whose queries are being resolved, the innermost last.
     definers: Vec<Rights>,
-}
-
-/// The part of a table that a reference names.
-pub struct Selection {
-    pub table: Arc<Table>,
-    pub partitions: Vec<Arc<Partition>>,
-    pub tablets: Option<Vec<TabletId>>,
-}
-
-impl Selection {
-    pub fn new(
-        table: &Arc<Table>,
-        partitions: Option<&[String]>,
-        tablets: Option<&[u64]>,
-    ) -> Result<Self> {
-        let partitions = table.select_partitions(partitions)?;
-        let tablets = tablets.map(|ids| ids.iter().copied().map(TabletId).collect::<Vec<_>>());
-        for id in tablets.iter().flatten() {
-            if !partitions
-                .iter()
-                .any(|partition| partition.tablets.contains(id))
-            {
-                bail!(Invalid, "Unknown tablet {id} in table '{}'", table.name);
-            }
-        }
-        Ok(Self {
-            table: table.clone(),
-            partitions,
-            tablets,
-        })
-    }
 }
 
 impl Catalog for Resolver<'_, '_> {
@@ -189,7 +161,7 @@ impl<'r, 'a> Resolver<'r, 'a> {
         }
     }
 
-    fn present(&self, selection: &Selection) -> Result<Relation> {
+    pub(super) fn present(&self, selection: &Selection) -> Result<Relation> {
         let schema = selection.table.schema();
         let mut columns = Columns::visible(schema, true);
         let shown = self.context.variables.show_hidden_columns;
@@ -239,21 +211,24 @@ impl<'r, 'a> Resolver<'r, 'a> {
             );
         }
         let earlier = self.context.earlier;
-        self.relation(selection, columns, |tablet| backend::Source::Rows {
-            staged: earlier.staged_in(tablet),
+        self.relation(&self.context.state, selection, columns, |_, tablet| {
+            let staged = earlier.staged_in(tablet);
+            vec![backend::Source::Rows { staged }.into()]
         })
     }
 
-    /// Reads the selected tablets as of the statement's snapshot.
+    /// Reads the selected tablets. `pieces` gives those of each partition, by its position.
     pub(super) fn relation(
         &self,
+        state: &State,
         selection: &Selection,
         columns: Columns,
-        source: impl Fn(TabletId) -> backend::Source,
+        pieces: impl Fn(usize, TabletId) -> Vec<Piece>,
     ) -> Result<Relation> {
-        let mut read = TableRead::new(&selection.table.name, &selection.table, columns);
-        for partition in &selection.partitions {
-            let mut part = self.partition(&self.context.state, partition, &source, None)?;
+        let table = &selection.table;
+        let mut read = TableRead::new(&table.name, table, columns);
+        for (position, partition) in selection.partitions.iter().enumerate() {
+            let mut part = self.partition(state, table, partition, |id| pieces(position, id))?;
             if let Some(wanted) = &selection.tablets {
                 part.tablets.retain(|read| wanted.contains(&read.tablet));
             }
@@ -265,32 +240,46 @@ impl<'r, 'a> Resolver<'r, 'a> {
     pub(super) fn partition(
         &self,
         state: &State,
+        table: &Table,
         partition: &Partition,
-        source: impl Fn(TabletId) -> backend::Source,
-        initial_rows_at: Option<Tso>,
+        pieces: impl Fn(TabletId) -> Vec<Piece>,
     ) -> Result<PartitionRead> {
+        // With no hashed column, equal rows can be in any bucket.
+        let is_hashed = !table.definition.hashed.is_empty();
         let mut tablets = Vec::new();
-        for (id, tablet) in state.tablets_of(partition) {
-            let source = source(id);
-            if may_give_rows(&source, tablet.version) {
+        for (bucket, (id, tablet)) in state.tablets_of(partition).enumerate() {
+            let pieces = pieces(id).into_iter();
+            for piece in pieces.filter(|piece| may_give_rows(&piece.source, tablet.version)) {
+                let backends = &self.context.node.backends;
                 tablets.push(Arc::new(TabletRead {
                     tablet: id,
                     version: tablet.version,
-                    source,
-                    initial_rows_at,
-                    replicas: self
-                        .context
-                        .node
-                        .backends
-                        .replicas(&self.context.state, tablet)?,
+                    source: piece.source,
+                    initial_rows_at: piece.initial_rows_at,
+                    removal: piece.removal.map(|removal| Removal {
+                        after_lsn: removal.after_lsn
+                            + bucket as i64 * RetiredPartition::LSNS_PER_TABLET,
+                        ..removal
+                    }),
+                    group: piece.group.map(|(number, pairing)| Group {
+                        id: (number, if is_hashed { bucket } else { 0 }),
+                        pairing,
+                    }),
+                    replicas: backends.replicas(&self.context.state, tablet)?,
                 }));
             }
         }
         let head = state.head(partition).unwrap_or_default();
-        let description = describe(&source(partition.tablets[0]), head);
+        let first = pieces(partition.tablets[0]);
         Ok(PartitionRead {
             name: partition.name.clone(),
-            description,
+            description: match &first[..] {
+                [] => "nothing".to_owned(),
+                pieces => pieces
+                    .iter()
+                    .map(|piece| describe(piece, head))
+                    .join(" and "),
+            },
             tablets,
         })
     }
@@ -300,13 +289,13 @@ fn may_give_rows(source: &backend::Source, version: Tso) -> bool {
     match source {
         backend::Source::Rows { staged } => version != Tso::ZERO || !staged.is_empty(),
         backend::Source::RowsAt(tso) => version.min(*tso) != Tso::ZERO,
-        backend::Source::Records(window) | backend::Source::Changes(window, _) => {
-            window.after < window.through.min(version)
-        }
+        backend::Source::Records(window)
+        | backend::Source::Changes(window, _)
+        | backend::Source::Deletes(window) => window.after < window.through.min(version),
     }
 }
 
-fn describe(source: &backend::Source, head: Tso) -> String {
+fn describe(piece: &Piece, head: Tso) -> String {
     let range = |window: &backend::Window| {
         format!(
             "in TSO window ({}, {}]",
@@ -314,7 +303,11 @@ fn describe(source: &backend::Source, head: Tso) -> String {
             window.through.min(head)
         )
     };
-    match source {
+    if let Some(removal) = piece.removal {
+        return format!("deletes of the rows removed at TSO {}", removal.tso);
+    }
+    match &piece.source {
+        backend::Source::Deletes(window) => format!("deletes {}", range(window)),
         backend::Source::Rows { .. } => format!("rows at TSO {head}"),
         backend::Source::RowsAt(tso) => format!("rows at TSO {tso}"),
         backend::Source::Records(window) => format!("records {}", range(window)),

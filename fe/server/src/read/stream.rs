@@ -4,15 +4,18 @@
 //! to the head in it, or to the pin's end. The commit moves the offsets on the condition that they
 //! still stand where they were read.
 
-use freshet_common::backend::{ScanColumn, Source, Window};
+use std::collections::BTreeSet;
+
+use freshet_common::backend::ScanColumn;
 use freshet_common::schema::ColumnType;
-use freshet_common::{Result, Tso, bail};
-use freshet_meta::{OffsetMove, Position, Stream};
+use freshet_common::{Result, bail};
+use freshet_meta::{Claim, OffsetMove, Stream};
 use freshet_planner::Relation;
 use freshet_scan::Output;
 use freshet_syntax::Read;
 
 use super::Purpose;
+use super::batch::{Batch, Form};
 use super::history::require_old_values;
 use super::next::Next;
 use super::pending::Windows;
@@ -20,14 +23,7 @@ use super::provider::{Columns, TableRead};
 use super::resolver::Resolver;
 use crate::access::authorize_consume;
 use crate::names::Names;
-use crate::transaction::Pin;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Form {
-    Changes,
-    Snapshot,
-    Reset,
-}
+use crate::transaction::{Consumed, Pin, Redelivery, Transaction};
 
 impl Resolver<'_, '_> {
     pub(super) fn stream(
@@ -65,13 +61,10 @@ impl Resolver<'_, '_> {
         }
 
         let (earlier, measured) = (self.context.earlier, &self.context.measured);
-        let pinned = earlier
-            .pins
-            .get(&stream.id)
-            .or(measured.get(&stream.id))
-            .cloned();
-        let is_fixed = pinned.is_some();
-        let pin = pinned.unwrap_or_else(|| Pin::whole(self.context.snapshot.clone()));
+        let fixed = earlier.pins.get(&stream.id).or(measured.get(&stream.id));
+        let is_fixed = fixed.is_some();
+        let pinned = self.context.work.pins.get(&stream.id).or(fixed).cloned();
+        let mut pin = pinned.unwrap_or_else(|| Pin::whole(self.context.snapshot.clone()));
         if self.purpose != Purpose::Describe {
             check_readable(&pin, stream, form, partitions.is_some())?;
         }
@@ -79,63 +72,92 @@ impl Resolver<'_, '_> {
             .map(|_| table.select_partitions(partitions))
             .transpose()?;
         let mut windows = Windows::of(&pin.snapshot, stream.id)?;
+        let overlapping_delivered = match windows.has_delivered() {
+            true => windows.overlapping(|partition| windows.delivered(partition).is_some()),
+            false => BTreeSet::new(),
+        };
         windows.narrow(named.as_deref());
         if let Read::Form { parameters, .. } = read
             && form == Form::Changes
         {
-            let next = Next::new(stream, named, parameters)?;
+            let next = Next::new(stream, named, parameters, consumes)?;
             if !is_fixed && self.purpose.runs() {
                 self.unmeasured.get_or_insert(next);
             }
         }
+        let has_consumed = |work: &Transaction| work.consumed.contains_key(&stream.id);
+        let is_first_consumer =
+            consumes && !has_consumed(earlier) && !has_consumed(&self.context.work);
+        if is_first_consumer && form == Form::Changes && !overlapping_delivered.is_empty() {
+            pin.redelivery = match windows.has_delivered() {
+                true => Redelivery::Only,
+                false => Redelivery::Also,
+            };
+        }
 
+        let state = &pin.snapshot.state;
+        let batch = Batch {
+            pin: &pin,
+            stream: state.stream(stream.id)?,
+            table,
+            windows: &windows,
+            overlapping_delivered: &overlapping_delivered,
+        };
         let mut relation = TableRead::new(&stream.name, table, columns);
         let mut moves = Vec::new();
-        let (state, through) = (&pin.snapshot.state, pin.end.unwrap_or(Tso::MAX));
-        for (partition, from) in &windows.starts {
-            let (head, after) = (state.head(partition), from.tso().unwrap_or(Tso::ZERO));
-            let owes_rows = *from == Position::OwesInitialRows;
-            let mut step = OffsetMove {
-                partition: partition.id,
-                from: *from,
-                to: *from,
-            };
-            if owes_rows && through < windows.initial_rows_at {
-                moves.push(step);
-                continue;
+        for ((partition, _), (pieces, step)) in windows.starts.iter().zip(batch.read(form)?) {
+            if !pieces.is_empty() {
+                relation.add(
+                    partition,
+                    self.partition(state, table, partition, |_| pieces.clone())?,
+                );
             }
-            let source = match form {
-                Form::Snapshot => Source::RowsAt(after),
-                Form::Changes if !owes_rows => {
-                    Source::Changes(Window { after, through }, stream.mode)
-                }
-                Form::Changes | Form::Reset => Source::Rows { staged: Vec::new() },
-            };
-            let initial_rows_at = head.filter(|_| owes_rows && form == Form::Changes);
-            relation.add(
-                partition,
-                self.partition(state, partition, |_| source.clone(), initial_rows_at)?,
-            );
-            step.to = Position::caught_up(head.map(|head| head.min(through).max(after)));
             moves.push(step);
         }
 
-        let work = &mut self.context.work;
+        if consumes {
+            self.consume(stream, form, partitions, moves)?;
+        }
         if self.purpose.consumes() {
-            work.pins.insert(stream.id, pin);
+            self.context.work.pins.insert(stream.id, pin);
         } else if self.purpose == Purpose::Select
             && earlier.spans_statements
             && !earlier.pins.contains_key(&stream.id)
         {
             self.unpinned.push((stream.id, pin, windows));
         }
-        if consumes {
-            let consumed = work.consumed.entry(stream.id).or_default();
-            consumed.resets |= form == Form::Reset;
-            consumed.resets_all |= form == Form::Reset && partitions.is_none();
-            (consumed.moves).extend(moves.into_iter().map(|step| (step.partition, step)));
-        }
         Ok(relation.into_relation())
+    }
+
+    fn consume(
+        &mut self,
+        stream: &Stream,
+        form: Form,
+        partitions: Option<&[String]>,
+        moves: Vec<OffsetMove>,
+    ) -> Result<()> {
+        let named =
+            partitions.map(|names| names.iter().map(|name| name.to_ascii_lowercase()).collect());
+        // The commit checks this too, but FOR UPDATE would have sent its rows by then. A job's
+        // own rule is in its commit alone.
+        if self.purpose.runs() && self.context.client.job.is_none() {
+            self.context
+                .state
+                .check_unowned(&Claim::new(stream, named.clone()))?;
+        }
+        self.context.work.add_consumed(
+            stream.id,
+            Consumed {
+                moves: moves
+                    .into_iter()
+                    .map(|step| (step.partition, step))
+                    .collect(),
+                resets: form == Form::Reset,
+                resets_all: form == Form::Reset && partitions.is_none(),
+                named,
+            },
+        );
+        Ok(())
     }
 
     /// A SELECT that finds no records pins nothing, so that a client can poll with autocommit off.
@@ -163,6 +185,12 @@ fn check_readable(pin: &Pin, stream: &Stream, form: Form, is_partial: bool) -> R
         bail!(
             Invalid,
             "{name}@reset() cannot be read along with a batch that @next has shortened"
+        );
+    }
+    if form == Form::Reset && pin.redelivery != Redelivery::None {
+        bail!(
+            Invalid,
+            "{name}@reset() cannot be read along with a batch that is being repeated"
         );
     }
     Ok(())

@@ -45,9 +45,11 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
         } => {
             ddl::create_database(context, name, *if_not_exists).await?;
         }
-        Statement::DropDatabase { name, if_exists } => {
-            ddl::drop_database(context, name, *if_exists)?
-        }
+        Statement::DropDatabase {
+            name,
+            if_exists,
+            force,
+        } => ddl::drop_database(context, name, *if_exists, *force)?,
         Statement::CreateTable(create) => {
             return ddl::create_table(context, create).await.map(done);
         }
@@ -70,11 +72,20 @@ pub async fn execute(context: &mut Context<'_>, statement: &Statement) -> Result
             let table = context.names().table(table, None)?.clone();
             ddl::truncate(context, &table, partitions.as_deref()).await?;
         }
-        Statement::DropTable { name, if_exists } => ddl::drop_table(context, name, *if_exists)?,
+        Statement::DropTable {
+            name,
+            if_exists,
+            force,
+        } => ddl::drop_table(context, name, *if_exists, *force)?,
+        Statement::Recover(recover) => ddl::recover(context, recover).await?,
+        Statement::Purge(kind, id) => ddl::purge(context, *kind, *id)?,
         Statement::CreateView(create) => ddl::create_view(context, create)?,
         Statement::DropView { name, if_exists } => ddl::drop_view(context, name, *if_exists)?,
         Statement::CreateStream(create) => ddl::create_stream(context, create).await?,
         Statement::AlterStream { name, comment } => ddl::comment_stream(context, name, comment)?,
+        Statement::SetStreamProperties { name, properties } => {
+            ddl::set_stream_properties(context, name, properties)?
+        }
         Statement::SeekStream { name, point } => ddl::seek_stream(context, name, point)?,
         Statement::Job(statement) => jobs::define(context, statement).await?,
         Statement::DropStream {

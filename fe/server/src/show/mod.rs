@@ -3,6 +3,7 @@
 mod cluster;
 mod grants;
 mod listing;
+mod recycle_bin;
 mod server;
 mod statement;
 mod system;
@@ -81,6 +82,7 @@ pub async fn show(context: &mut Context<'_>, show: &Show) -> Result<Response> {
         Show::Status { filter } => (server::status(context), filter),
         Show::CharacterSets { filter } => (server::character_sets(), filter),
         Show::Collations { filter } => (server::collations(), filter),
+        Show::RecycleBin { filter } => (recycle_bin::recycle_bin(context), filter),
         Show::Engines => (server::engines(), &None),
         Show::Processes { full } => (server::processes(context, *full), &None),
         Show::Frontends => (cluster::frontends(context), &None),

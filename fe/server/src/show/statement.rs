@@ -3,7 +3,7 @@
 use freshet_common::Result;
 use freshet_common::partition::{Bounds, Datum, Partitioning};
 use freshet_common::schema::{Column, ColumnDefault, KeyModel};
-use freshet_meta::{State, Stream, Table, View};
+use freshet_meta::{OnTruncate, State, Stream, Table, View};
 use itertools::Itertools;
 
 use crate::ddl::properties_of;
@@ -74,8 +74,15 @@ pub fn create_stream(state: &State, stream: &Stream) -> Result<String> {
     lines.extend(comment(&stream.comment));
     lines.push("PROPERTIES (".to_owned());
     lines.push(format!("\"type\" = \"{}\",", stream.mode.name()));
-    if stream.stale_on_truncate {
-        lines.push("\"on_truncate\" = \"stale\",".to_owned());
+    // Each version's default is left out.
+    if stream
+        .on_truncate
+        .map_or(stream.stale_on_truncate, |it| it != OnTruncate::Delete)
+    {
+        lines.push(format!(
+            "\"on_truncate\" = \"{}\",",
+            stream.on_truncate().name()
+        ));
     }
     lines.push(format!(
         "\"show_initial_rows\" = \"{}\"",

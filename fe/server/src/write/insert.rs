@@ -52,13 +52,14 @@ pub async fn insert(context: &mut Context<'_>, insert: &Insert) -> Result<u64> {
     Ok(count)
 }
 
-/// Fills a table that this statement creates.
+/// Fills a table or a partition that this statement creates.
 pub async fn insert_planned(
     context: &mut Context<'_>,
     table: &Arc<Table>,
+    columns: Option<&[String]>,
     plan: &Plan,
 ) -> Result<u64> {
-    let shape = Shape::new(table.target(), None, false, context.now())?;
+    let shape = Shape::new(table.target(), columns, false, context.now())?;
     let filling = Filling::new(context, table, None, &shape);
     filling.query(context, plan).await
 }

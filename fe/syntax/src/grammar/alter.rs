@@ -23,6 +23,10 @@ impl Parser<'_> {
                 let point = self.seek_point()?;
                 return Ok(Statement::SeekStream { name, point });
             }
+            if !self.at("SET COMMENT") && self.eat("SET") {
+                let properties = self.properties()?;
+                return Ok(Statement::SetStreamProperties { name, properties });
+            }
             if !self.eat_any(&["SET COMMENT", "MODIFY COMMENT"]) {
                 return Err(self.other_form("ALTER STREAM ..."));
             }
@@ -89,8 +93,12 @@ impl Parser<'_> {
         } else if self.eat("DROP PARTITION") {
             let if_exists = self.eat("IF EXISTS");
             let name = self.identifier()?;
-            self.eat("FORCE");
-            AlterAction::DropPartition { name, if_exists }
+            let force = self.eat("FORCE");
+            AlterAction::DropPartition {
+                name,
+                if_exists,
+                force,
+            }
         } else if self.eat_any(&["DROP COLUMN", "DROP"]) {
             AlterAction::DropColumn {
                 name: self.identifier()?,
@@ -170,7 +178,7 @@ impl Parser<'_> {
                 _ => bail!(Invalid, "Unknown properties: {key}"),
             };
         }
-        self.eat("FORCE");
-        Ok(AlterAction::ReplaceWith { table, swap })
+        let force = self.eat("FORCE");
+        Ok(AlterAction::ReplaceWith { table, swap, force })
     }
 }

@@ -9,6 +9,7 @@ mod jobs;
 mod load;
 mod objects;
 mod partition;
+mod recycle_bin;
 mod session;
 mod table;
 mod write;
@@ -24,7 +25,7 @@ use crate::parser::{Parser, unsupported};
 const UNSUPPORTED_STATEMENTS: &[&str] = &[
     "ADMIN", "ANALYZE", "BACKUP", "BUILD", "CALL", "CANCEL", "CHECK", "CHECKSUM", "CLEAN", "COPY",
     "DEALLOCATE", "DO", "EXECUTE", "EXPORT", "HANDLER", "HELP", "INSTALL", "LOAD",
-    "LOCK", "OPTIMIZE", "PAUSE", "PREPARE", "RECOVER", "REFRESH", "RELEASE", "RENAME", "REPAIR",
+    "LOCK", "OPTIMIZE", "PAUSE", "PREPARE", "REFRESH", "RELEASE", "RENAME", "REPAIR",
     "REPLACE", "RESET", "RESTORE", "RESUME", "SAVEPOINT", "STOP", "SWITCH", "SYNC",
     "UNINSTALL", "UNLOCK", "UNSET", "XA",
 ];
@@ -53,6 +54,8 @@ impl Parser<'_> {
             "CREATE" => self.create(),
             "ALTER" if self.eat("SYSTEM") => self.alter_system(),
             "ALTER" => self.alter(),
+            "DROP" if self.eat("CATALOG RECYCLE BIN") => self.purge(),
+            "RECOVER" => self.recover().map(Statement::Recover),
             "DROP" => self.drop_object(),
             "TRUNCATE" => self.truncate(),
             "USE" => Ok(Statement::Use {

@@ -104,7 +104,7 @@ impl Parser<'_> {
         })
     }
 
-    /// Every drop is final, so FORCE means something only for a stream.
+    /// A view is never recycled, so FORCE means nothing for one.
     pub(super) fn drop_object(&mut self) -> Result<Statement> {
         let object = self.token;
         if !self.eat_any(&["TABLE", "VIEW", "STREAM", "DATABASE", "SCHEMA"]) {
@@ -113,8 +113,12 @@ impl Parser<'_> {
         let if_exists = self.eat("IF EXISTS");
         if object.is_any(&["DATABASE", "SCHEMA"]) {
             let name = self.database_name()?;
-            self.eat("FORCE");
-            return Ok(Statement::DropDatabase { name, if_exists });
+            let force = self.eat("FORCE");
+            return Ok(Statement::DropDatabase {
+                name,
+                if_exists,
+                force,
+            });
         }
         let name = self.name()?;
         if self.at(",") {
@@ -123,7 +127,11 @@ impl Parser<'_> {
         let force = self.eat("FORCE");
         self.refuse("DROP ...", &["CASCADE", "RESTRICT"])?;
         Ok(if object.is("TABLE") {
-            Statement::DropTable { name, if_exists }
+            Statement::DropTable {
+                name,
+                if_exists,
+                force,
+            }
         } else if object.is("VIEW") {
             Statement::DropView { name, if_exists }
         } else {

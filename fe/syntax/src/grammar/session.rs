@@ -241,6 +241,11 @@ impl Parser<'_> {
             }
         } else if self.eat_any(&["ENGINES", "STORAGE ENGINES"]) {
             Show::Engines
+        } else if self.eat("CATALOG RECYCLE BIN") {
+            self.refuse("SHOW CATALOG RECYCLE BIN with", &["LIKE"])?;
+            Show::RecycleBin {
+                filter: self.filter()?,
+            }
         } else if self.eat("WARNINGS") {
             Show::Warnings
         } else if self.eat("FRONTENDS") {

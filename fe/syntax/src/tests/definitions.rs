@@ -246,6 +246,7 @@ fn alter_actions() {
         AlterAction::DropPartition {
             name: "p".into(),
             if_exists: true,
+            force: true,
         },
         AlterAction::ModifyComment {
             comment: "c".into(),
@@ -258,6 +259,7 @@ fn alter_actions() {
         AlterAction::ReplaceWith {
             table: "u".into(),
             swap: false,
+            force: false,
         },
     ];
     assert_eq!(
@@ -304,6 +306,7 @@ fn other_objects() {
             Statement::DropTable {
                 name: name("d.2nd"),
                 if_exists: true,
+                force: true,
             },
         ),
         (

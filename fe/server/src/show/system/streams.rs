@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_common::{Result, Tso};
-use freshet_meta::Offset;
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
@@ -52,31 +51,28 @@ pub fn consumption(context: &mut Context<'_>, listing: &mut Listing) -> Result<(
     let text =
         |number: Option<i64>| number.map_or(NOT_APPLICABLE.to_owned(), |number| number.to_string());
     for (database, stream) in visible::streams(context)? {
-        let of_stream = Windows::of(&context.snapshot, stream.id).into_iter();
-        for window in of_stream.flat_map(Windows::one_by_one) {
-            let (partition, _) = &window.starts[0];
-            let Offset {
-                position,
-                consumed_by,
-            } = state.offset(stream.id, partition.id);
-            let offset = position.tso().map(|tso| tso.0);
-            let lag = match state.head(partition) {
+        let Ok(of_stream) = Windows::of(&context.snapshot, stream.id) else {
+            continue;
+        };
+        for progress in state.stream_progress(stream) {
+            let offset = progress.offset.map(|tso| tso.0);
+            let lag = match progress.head {
                 Some(head) => offset.map(|offset| head.0 - offset),
                 None => Some(0),
             };
-            let time = consumed_by.map_or(-1, Tso::unix_ms);
+            let time = progress.consumed_by.map_or(-1, Tso::unix_ms);
             listing.push(cells![
                 database,
                 stream.name,
                 stream.id,
-                partition.name,
+                progress.name,
                 text(offset),
                 text(lag),
                 time,
                 NULL,
                 NULL
             ]);
-            windows.push(window);
+            windows.push(of_stream.only(&progress.partitions));
         }
     }
     let (node, now_ms) = (

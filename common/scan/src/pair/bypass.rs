@@ -1,0 +1,98 @@
+//! Spares the sort most of its rows when there are few deletes or few appends.
+//!
+//! That is the usual case: a large table is truncated and a few rows follow, or a few rows are
+//! deleted among many appends. A row whose identity hashes unlike all of the few has no partner.
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::{filter_record_batch, not};
+use datafusion::common::HashSet;
+use datafusion::common::hash_utils::{RandomState, create_hashes};
+use datafusion::error::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::mpsc;
+
+use crate::read::Rows;
+
+/// A side that has more than this is not few.
+const FEW_BYTES_MAX: usize = 16 << 20;
+
+/// Gives the rows that have no partner, and those that may have one. The first only come while the
+/// second are being read.
+pub async fn bypass(one: Rows, other: Rows, identity: Vec<usize>) -> Result<(Rows, Rows)> {
+    let (mut few, mut many) = (Side::new(one), Side::new(other));
+    while few.read_ahead().await? {
+        if few.bytes > many.bytes {
+            (few, many) = (many, few);
+        }
+        if few.bytes > FEW_BYTES_MAX {
+            let all = few.into_rows().chain(many.into_rows());
+            return Ok((stream::empty().boxed(), all.boxed()));
+        }
+    }
+    if few.batches.is_empty() {
+        return Ok((many.into_rows(), stream::empty().boxed()));
+    }
+    let mut known = HashSet::new();
+    for batch in &few.batches {
+        known.extend(hashes(batch, &identity)?);
+    }
+    let split = move |batch: RecordBatch| {
+        let hashes = hashes(&batch, &identity)?;
+        let is_known =
+            BooleanArray::from(Vec::from_iter(hashes.iter().map(|it| known.contains(it))));
+        let lone = filter_record_batch(&batch, &not(&is_known)?)?;
+        Ok((lone, filter_record_batch(&batch, &is_known)?))
+    };
+    let (sender, mut receiver) = mpsc::channel(1);
+    let candidates = many.into_rows().and_then(move |batch| {
+        let (halves, sender): (Result<_>, _) = (split(batch), sender.clone());
+        async move {
+            let (lone, candidates) = halves?;
+            // The receiver goes only with the whole scan.
+            let _ = sender.send(Ok(lone)).await;
+            Ok(candidates)
+        }
+    });
+    let lone = stream::poll_fn(move |task| receiver.poll_recv(task));
+    let few = stream::iter(few.batches).map(Ok);
+    Ok((lone.boxed(), few.chain(candidates).boxed()))
+}
+
+fn hashes(batch: &RecordBatch, identity: &[usize]) -> Result<Vec<u64>> {
+    let mut hashes = vec![0; batch.num_rows()];
+    let columns = identity.iter().map(|position| batch.column(*position));
+    create_hashes(columns, &RandomState::default(), &mut hashes)?;
+    Ok(hashes)
+}
+
+struct Side {
+    batches: Vec<RecordBatch>,
+    bytes: usize,
+    rest: Rows,
+}
+
+impl Side {
+    fn new(rest: Rows) -> Self {
+        Self {
+            batches: Vec::new(),
+            bytes: 0,
+            rest,
+        }
+    }
+
+    /// False at the end.
+    async fn read_ahead(&mut self) -> Result<bool> {
+        let Some(batch) = self.rest.try_next().await? else {
+            return Ok(false);
+        };
+        for column in batch.columns() {
+            self.bytes += column.to_data().get_slice_memory_size()?;
+        }
+        self.batches.push(batch);
+        Ok(true)
+    }
+
+    fn into_rows(self) -> Rows {
+        stream::iter(self.batches).map(Ok).chain(self.rest).boxed()
+    }
+}

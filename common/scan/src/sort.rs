@@ -1,0 +1,63 @@
+//! Sorting a scan's rows within the query's memory, with spills to disk.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use arrow::compute::SortOptions;
+use arrow::datatypes::SchemaRef;
+use datafusion::error::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use futures::StreamExt;
+
+use crate::read::Rows;
+
+/// Sorts by the columns at some positions, of which there must be one at least.
+pub fn sorted(
+    rows: Rows,
+    schema: SchemaRef,
+    by: impl IntoIterator<Item = (usize, SortOptions)>,
+    context: Arc<TaskContext>,
+) -> Result<Rows> {
+    let order = by.into_iter().map(|(position, options)| {
+        let column = Column::new(schema.field(position).name(), position);
+        PhysicalSortExpr::new(Arc::new(column), options)
+    });
+    let order = LexOrdering::new(order).expect("there is a column to sort by");
+    let input = Arc::new(Input {
+        schema: schema.clone(),
+        rows: Mutex::new(Some(rows)),
+    });
+    let input = StreamingTableExec::try_new(schema, vec![input], None, [], false, None)?;
+    Ok(SortExec::new(order, Arc::new(input))
+        .execute(0, context)?
+        .boxed())
+}
+
+struct Input {
+    schema: SchemaRef,
+    rows: Mutex<Option<Rows>>,
+}
+
+impl PartitionStream for Input {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let rows = self.rows.lock().ok().and_then(|mut rows| rows.take());
+        let rows = rows.expect("the sort reads its input once");
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), rows))
+    }
+}
+
+impl fmt::Debug for Input {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Input")
+    }
+}

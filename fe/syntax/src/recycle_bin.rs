@@ -1,0 +1,25 @@
+//! The statements that take things out of the recycle bin.
+
+use crate::Name;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Recover {
+    pub object: RecoveredObject,
+    /// Chooses among namesakes. Without it, the one that was dropped last is recovered.
+    pub id: Option<u64>,
+    pub new_name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RecoveredObject {
+    Database(String),
+    Table(Name),
+    Partition { table: Name, name: String },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RecycledKind {
+    Database,
+    Table,
+    Partition,
+}
