@@ -64,8 +64,9 @@ pub async fn run(admin: Admin) -> Result<()> {
             let saved = backup::save(client, &url, |status| printer.error(&status)).await;
             printer.show(&saved.with_context(|| format!("no backup was made in {url}"))?)?;
         }
-        AdminCommand::Restore { url } => {
-            let restored = backup::restore(client, &url, |status| printer.error(&status)).await;
+        AdminCommand::Restore { url, part } => {
+            let failed = |status| printer.error(&status);
+            let restored = backup::restore(client, &url, part.selection(), failed).await;
             printer.show(&restored.with_context(|| format!("cannot restore {url}"))?)?;
         }
         AdminCommand::Check { table } => {

@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use freshet_proto::admin::TableName;
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use freshet_proto::admin::{RestoreSelection, TableName};
 
 pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -216,14 +216,59 @@ pub enum AdminCommand {
         /// A folder, or s3://BUCKET/PREFIX with the AWS_* variables set
         url: String,
     },
-    /// Fill an empty cluster, of any size, from a backup
+    /// Fill an empty cluster from a backup, or add one of its databases or tables to any cluster
     #[command(after_help = "Examples:
   freshet admin restore /backups/monday
-  freshet admin restore s3://backups/monday")]
+  freshet admin restore s3://backups/monday --database shop --as shop_monday
+  freshet admin restore /backups/monday --table shop.orders --as shop.orders_monday")]
     Restore {
         /// A folder on this machine, or s3://BUCKET/PREFIX with the AWS_* variables set
         url: String,
+        #[command(flatten)]
+        part: RestorePart,
     },
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("part").args(["database", "table"]))]
+pub struct RestorePart {
+    /// Restore only this database, with its streams, views and jobs. The jobs come back paused
+    #[arg(long, value_name = "DB")]
+    pub database: Option<String>,
+    /// Restore only this table, with its streams
+    #[arg(long, value_name = "DB.TABLE", value_parser = table_name)]
+    pub table: Option<TableName>,
+    /// Its new name: DB for a database, and TABLE or DB.TABLE for a table [default: its old one]
+    #[arg(long = "as", value_name = "NAME", requires = "part")]
+    pub new_name: Option<String>,
+    /// Take a backup from the future, which moves every table's commit times forward to its own
+    #[arg(long, requires = "part")]
+    pub advance_clock: bool,
+}
+
+impl RestorePart {
+    /// `None` stands for the whole backup.
+    pub fn selection(self) -> Option<RestoreSelection> {
+        let (database, table) = match self.table {
+            Some(name) => (name.database, Some(name.table)),
+            None => (self.database?, None),
+        };
+        let (new_database, new_table) = match (self.new_name, &table) {
+            (None, _) => (database.clone(), table.clone()),
+            (Some(name), None) => (name, None),
+            (Some(name), Some(_)) => match table_name(&name) {
+                Ok(name) => (name.database, Some(name.table)),
+                Err(_) => (database.clone(), Some(name)),
+            },
+        };
+        Some(RestoreSelection {
+            database,
+            table,
+            new_database,
+            new_table,
+            advance_clock: self.advance_clock,
+        })
+    }
 }
 
 /// A blank command, as from an unset variable, would succeed and so discard every batch.

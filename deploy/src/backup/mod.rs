@@ -15,7 +15,7 @@ use bytes::Bytes;
 use freshet_common::durable::Format;
 use freshet_common::rpc::Channel;
 use freshet_proto::admin::admin_client::AdminClient;
-use freshet_proto::admin::{BackupRequest, RestoreRequest, Restored};
+use freshet_proto::admin::{BackupRequest, RestoreRequest, RestoreSelection, Restored};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -111,21 +111,30 @@ pub async fn save(
 pub async fn restore(
     mut client: AdminClient<Channel>,
     url: &str,
+    selection: Option<RestoreSelection>,
     failed: impl Fn(Status) -> anyhow::Error,
 ) -> Result<Restored> {
     let store = Store::at(url)?;
     let manifest = read_manifest(&store).await?;
     let (requests, sent) = mpsc::channel(1);
-    let mut call = pin!(client.restore(ReceiverStream::new(sent)));
+    // It has no piece, so a frontend that knows of no selection fails, and does not restore everything.
+    let first = selection.map(|selection| RestoreRequest {
+        piece: Bytes::new(),
+        selection: Some(selection),
+    });
+    let mut call = pin!(client.restore(stream::iter(first).chain(ReceiverStream::new(sent))));
     let reply = tokio::select! {
         reply = &mut call => reply,
         fed = feed(&store, &manifest, requests) => {
             // Also after a failure, since the frontend answers once it has cleaned up.
             let reply = call.await;
-            fed?;
+            // The frontend may have had all that it wanted before the part that could not be read.
+            if reply.is_err() {
+                fed?;
+            }
             match reply {
                 Err(lost) if lost.code() != Code::Aborted => bail!(
-                    "the outcome is unknown, so check whether the cluster is empty: {}",
+                    "the outcome is unknown, so check whether anything was restored: {}",
                     failed(lost)
                 ),
                 reply => reply,
@@ -171,7 +180,11 @@ async fn feed(
         for piece in part?.pieces {
             progress.show(done, manifest.parts, bytes);
             bytes += piece.len() as u64;
-            if requests.send(RestoreRequest { piece }).await.is_err() {
+            let request = RestoreRequest {
+                piece,
+                selection: None,
+            };
+            if requests.send(request).await.is_err() {
                 return Ok(());
             }
         }

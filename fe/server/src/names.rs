@@ -20,7 +20,7 @@ pub const ROW_TABLET: &str = "__FRESHET_ROW_TABLET__";
 pub const ROW_TSO: &str = "__FRESHET_ROW_TSO__";
 pub const ROW_LSN: &str = "__FRESHET_ROW_LSN__";
 
-const NAME_CHARS_MAX: usize = 64;
+pub const NAME_CHARS_MAX: usize = 64;
 
 pub fn is_system_database(name: &str) -> bool {
     name.eq_ignore_ascii_case(SYSTEM_DATABASE)

@@ -16,6 +16,7 @@ mod parameter;
 mod parser;
 mod query;
 mod recycle_bin;
+mod rename;
 mod source;
 mod statement;
 #[cfg(test)]
@@ -34,6 +35,7 @@ pub use parameter::Parameters;
 use parser::Parser;
 pub use parser::unsupported;
 pub use recycle_bin::*;
+pub use rename::rename_database;
 pub use source::{Read, Source};
 pub use statement::*;
 

@@ -130,84 +130,78 @@ impl State {
 }
 
 impl Item {
-    /// Adds to each id. An empty cluster may have used the backup's ids for objects that it has
-    /// dropped, and whose files and open transactions are still about.
-    pub fn shift_ids(&mut self, by: u64) {
+    /// Visits each id that [`super::Command::ReserveIds`] handed out, so that a restore can change it.
+    pub fn visit_ids(&mut self, visit: &mut impl FnMut(&mut u64)) {
         match self {
-            Self::Database(_, database) | Self::Label(database, ..) => database.0 += by,
+            Self::Database(_, database) | Self::Label(database, ..) => visit(&mut database.0),
             Self::Name(database, _, object) => {
-                database.0 += by;
+                visit(&mut database.0);
                 match object {
-                    Object::Table(table) => table.0 += by,
-                    Object::Stream(stream) => stream.0 += by,
+                    Object::Table(table) => visit(&mut table.0),
+                    Object::Stream(stream) => visit(&mut stream.0),
                     Object::View(_) => {}
                 }
             }
             Self::Table(table) => {
                 let table = Arc::make_mut(table);
-                table.id.0 += by;
-                table.database.0 += by;
-                table
-                    .partitions
-                    .iter_mut()
-                    .for_each(|it| shift_partition(it, by));
+                visit(&mut table.id.0);
+                visit(&mut table.database.0);
+                for partition in &mut table.partitions {
+                    visit_partition_ids(partition, visit);
+                }
             }
             Self::Retired(table, retired) => {
                 let retired = Arc::make_mut(retired);
-                table.0 += by;
-                shift_partition(&mut retired.partition, by);
-                retired.overwritten_by.iter_mut().for_each(|id| id.0 += by);
+                visit(&mut table.0);
+                visit_partition_ids(&mut retired.partition, visit);
+                (retired.overwritten_by.iter_mut()).for_each(|id| visit(&mut id.0));
             }
             Self::Recycled(recycled) => {
                 let recycled = Arc::make_mut(recycled);
-                recycled.database.0 += by;
+                visit(&mut recycled.database.0);
                 match &mut recycled.object {
                     RecycledObject::Database(jobs) => {
-                        jobs.iter_mut().for_each(|(job, _)| shift_job(job, by))
+                        (jobs.iter_mut()).for_each(|(job, _)| visit_job_ids(job, visit));
                     }
-                    RecycledObject::Table(table) => table.0 += by,
+                    RecycledObject::Table(table) => visit(&mut table.0),
                     RecycledObject::Partition(table, partition) => {
-                        table.0 += by;
-                        shift_partition(partition, by);
+                        visit(&mut table.0);
+                        visit_partition_ids(partition, visit);
                     }
                 }
             }
             Self::Tablet(id, tablet) => {
-                id.0 += by;
-                tablet.table.0 += by;
+                visit(&mut id.0);
+                visit(&mut tablet.table.0);
             }
             Self::Stream(stream) => {
                 let stream = Arc::make_mut(stream);
-                stream.id.0 += by;
-                stream.database.0 += by;
-                stream.table.0 += by;
+                visit(&mut stream.id.0);
+                visit(&mut stream.database.0);
+                visit(&mut stream.table.0);
             }
             Self::Offset(stream, partition, _) => {
-                stream.0 += by;
-                partition.0 += by;
+                visit(&mut stream.0);
+                visit(&mut partition.0);
             }
             Self::Load(_, load) => {
-                load.database.0 += by;
-                load.table.0 += by;
+                visit(&mut load.database.0);
+                visit(&mut load.table.0);
             }
-            Self::Job(job, _) => shift_job(job, by),
+            Self::Job(job, _) => visit_job_ids(job, visit),
             Self::Account(_) | Self::Run(..) => {}
         }
     }
 }
 
-fn shift_partition(partition: &mut Arc<Partition>, by: u64) {
+fn visit_partition_ids(partition: &mut Arc<Partition>, visit: &mut impl FnMut(&mut u64)) {
     let partition = Arc::make_mut(partition);
-    partition.id.0 += by;
-    partition.tablets.iter_mut().for_each(|id| id.0 += by);
+    visit(&mut partition.id.0);
+    partition.tablets.iter_mut().for_each(|id| visit(&mut id.0));
 }
 
-fn shift_job(job: &mut Arc<Job>, by: u64) {
+fn visit_job_ids(job: &mut Arc<Job>, visit: &mut impl FnMut(&mut u64)) {
     let job = Arc::make_mut(job);
-    let claimed = job
-        .claims
-        .iter_mut()
-        .flatten()
-        .map(|claim| &mut claim.database);
-    claimed.chain(&mut job.database).for_each(|id| id.0 += by);
+    let claimed = job.claims.iter_mut().flatten().map(|it| &mut it.database);
+    (claimed.chain(&mut job.database)).for_each(|id| visit(&mut id.0));
 }

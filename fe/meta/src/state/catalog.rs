@@ -57,7 +57,7 @@ pub struct Definition {
     /// It gave no `replication_num`, so `replicas` follows the number of backends.
     #[serde(default)]
     pub default_replicas: bool,
-    /// Its `replication_num` in a backup, until it has that many again after a restore lowered it.
+    /// Its `replication_num` in a backup or the recycle bin, while it has fewer for lack of backends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replicas_before_restore: Option<usize>,
     pub merge_on_write: bool,

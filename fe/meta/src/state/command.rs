@@ -66,6 +66,9 @@ pub enum Command {
     /// Takes a TSO above `after`, the backup's. An earlier restore that is under way is given up.
     BeginRestore {
         after: Tso,
+        /// It adds one database or table to a cluster that is in use.
+        #[serde(default)]
+        is_partial: bool,
     },
     /// A step of the restore that began at this TSO.
     Restore(Tso, super::RestoreStep),

@@ -108,6 +108,9 @@ pub(crate) struct Counters {
     /// When the restore that is under way began, which also names it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     restoring: Option<Tso>,
+    /// That restore adds one database or table to a cluster that is in use.
+    #[serde(default)]
+    is_restore_partial: bool,
     #[serde(default)]
     version: ClusterVersion,
 }
@@ -186,7 +189,9 @@ impl State {
             Command::AbortLoad(load) => self.abort_load(load)?,
             Command::FailRun(ticket, failure) => self.end_run(ticket, Err(failure))?,
             Command::Clean(cleaning) => return self.clean(cleaning),
-            Command::BeginRestore { after } => return self.begin_restore(*after),
+            Command::BeginRestore { after, is_partial } => {
+                return self.begin_restore(*after, *is_partial);
+            }
             Command::Restore(since, step) => self.go_on_restoring(*since, step)?,
             Command::ForgetLabels => self.forget_expired_loads(),
             Command::Tick => {}

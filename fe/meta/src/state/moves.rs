@@ -105,10 +105,8 @@ impl State {
                  it is the last"
             );
         }
-        for step in self.plan_replication(0) {
-            self.take_step(step);
-        }
-        let mut tables = self.tables.values();
+        self.lower_replication();
+        let mut tables = self.tables();
         if let Some(table) = tables.find(|table| table.definition.replicas > staying) {
             bail!(
                 Invalid,

@@ -44,6 +44,24 @@ impl State {
         steps.collect()
     }
 
+    /// Fits what it may to the backends that stay. A table in the recycle bin must not hold up a
+    /// decommission, so it is treated as one in a backup is.
+    pub(super) fn lower_replication(&mut self) {
+        let staying = self.staying_addresses();
+        for (id, table) in &self.tables.clone() {
+            let (now, is_fixed) = (
+                table.definition.replicas,
+                table.definition.replicas_goal().is_none(),
+            );
+            if now > staying {
+                if is_fixed && table.is_recycled {
+                    self.definition_mut(*id).replicas_before_restore = Some(now);
+                }
+                self.set_replicas(*id, staying);
+            }
+        }
+    }
+
     /// The table's revision stays, since no statement's work depends on this number. If an ALTER
     /// that began earlier puts the old one back, the next round of repair sets it again.
     pub(super) fn set_replicas(&mut self, id: TableId, replicas: usize) {
@@ -52,9 +70,13 @@ impl State {
         if goal.is_none_or(|goal| replicas > goal.min(self.staying_addresses())) {
             return;
         }
-        let definition = Arc::make_mut(&mut Arc::make_mut(&mut self.tables[&id]).definition);
+        let definition = self.definition_mut(id);
         definition.replicas = replicas;
         (definition.replicas_before_restore).take_if(|asked| *asked == replicas);
+    }
+
+    fn definition_mut(&mut self, id: TableId) -> &mut Definition {
+        Arc::make_mut(&mut Arc::make_mut(&mut self.tables[&id]).definition)
     }
 
     /// A backend that came back without its data counts once.

@@ -1,14 +1,18 @@
-//! Filling an empty cluster from a backup.
+//! Restoring a whole backup into an empty cluster, or a part of one into any cluster.
 //!
 //! A restore stages its items outside the catalog, while backends are given its tablets. One entry
-//! then puts them all in the catalog, which nothing else may change meanwhile. However a restore
-//! ends, each backend is told to drop the tablets that the catalog lacks.
+//! then puts them all in the catalog.
+//!
+//! Nothing else may change the catalog during a whole restore. However it ends, each backend is told
+//! to drop the tablets that the catalog lacks. A partial one holds up no statement, so it checks its
+//! names at the end. If it is given up, backends are told to drop its own tablets and no others.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 
 use freshet_common::access::AccountName;
-use freshet_common::{Password, Result, Tso, bail};
+use freshet_common::{ClusterVersion, Password, Result, Tso, bail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -41,19 +45,52 @@ impl State {
         Ok(())
     }
 
+    /// Fails if a partial restore could not add these items, which have this cluster's ids.
+    pub fn check_names_free<'a>(&self, items: impl IntoIterator<Item = &'a Item>) -> Result<()> {
+        let mut new_databases = BTreeSet::new();
+        for item in items {
+            match item {
+                Item::Database(name, _) if self.databases.contains_key(name) => {
+                    bail!(DatabaseExists, "Database '{name}' already exists")
+                }
+                Item::Database(_, id) => _ = new_databases.insert(*id),
+                Item::Name(id, name, _) if !new_databases.contains(id) => {
+                    let database = self.database_name(*id)?;
+                    if self.object(*id, name).is_some() {
+                        bail!(
+                            TableExists,
+                            "'{name}' already exists in database '{database}'"
+                        );
+                    }
+                }
+                Item::Job(job, _) if self.jobs.contains_key(&job.name) => {
+                    bail!(JobExists, "Job '{}' already exists", job.name)
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn check_not_restoring(&self) -> Result<()> {
-        if self.restoring().is_some() {
+        if self.restoring().is_some() && !self.counters.is_restore_partial {
             bail!(Unavailable, "The cluster is being restored from a backup");
         }
         Ok(())
     }
 
-    pub(super) fn begin_restore(&mut self, after: Tso) -> Result<Outcome> {
-        self.check_empty()?;
+    pub(super) fn begin_restore(&mut self, after: Tso, is_partial: bool) -> Result<Outcome> {
+        match is_partial {
+            true => self.require_version(ClusterVersion::V2, "Restoring one database or table")?,
+            false => self.check_empty()?,
+        }
         let since = self.last_tso().max(after.next());
         self.counters.last_tso = since;
-        self.end_restore();
+        if !is_partial || self.restoring().is_some() {
+            self.end_restore();
+        }
         self.counters.restoring = Some(since);
+        self.counters.is_restore_partial = is_partial;
         Ok(Outcome::Applied(since))
     }
 
@@ -66,6 +103,9 @@ impl State {
                 self.restored_items.insert(self.last_tso(), items.clone());
             }
             (RestoreStep::Finish, Ok(())) => {
+                if self.counters.is_restore_partial {
+                    self.check_names_free(self.restored_items.values().flat_map(|it| it.iter()))?;
+                }
                 for (_, items) in mem::take(&mut self.restored_items) {
                     (items.iter().cloned()).try_for_each(|item| self.insert_item(item))?;
                 }
@@ -95,9 +135,25 @@ impl State {
 
     fn end_restore(&mut self) {
         self.counters.restoring = None;
-        self.restored_items.clear();
+        let abandoned = mem::take(&mut self.restored_items);
+        if mem::take(&mut self.counters.is_restore_partial) {
+            return self.drop_staged_tablets(abandoned.values().flat_map(|it| it.iter()));
+        }
         for backend in self.backends.keys().copied().collect_vec() {
             self.feed_entry(backend).kept = Some(self.tablets_on(backend).collect());
+        }
+    }
+
+    fn drop_staged_tablets<'a>(&mut self, items: impl Iterator<Item = &'a Item>) {
+        for item in items {
+            let Item::Tablet(id, tablet) = item else {
+                continue;
+            };
+            for replica in tablet.all_replicas() {
+                if self.backend(replica.backend).is_some() {
+                    self.drop_replica(*id, tablet, replica);
+                }
+            }
         }
     }
 

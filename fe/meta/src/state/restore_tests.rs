@@ -11,8 +11,10 @@ fn apply(state: &mut State, command: Command) -> Result<Outcome, ErrorKind> {
     outcome.map_err(|error| error.kind)
 }
 
+/// It is partial if the cluster is in use.
 fn begin(state: &mut State, after: Tso) -> Tso {
-    match apply(state, Command::BeginRestore { after }) {
+    let is_partial = state.databases().next().is_some();
+    match apply(state, Command::BeginRestore { after, is_partial }) {
         Ok(Outcome::Applied(since)) => since,
         other => panic!("{other:?}"),
     }
@@ -30,7 +32,7 @@ fn emptied(mut state: State) -> State {
 /// Its one tablet goes back to the same backends.
 fn stage(source: &State, shift: u64) -> RestoreStep {
     let items = source.items().map(|mut item| {
-        item.shift_ids(shift);
+        item.visit_ids(&mut |id| *id += shift);
         if let Item::Tablet(_, tablet) = &mut item {
             tablet.replicas = source.tablets[&TABLET].replicas.clone();
         }
@@ -98,4 +100,22 @@ fn repair_takes_no_tablet_from_under_a_restore() {
     let finish = apply(&mut state, Command::Restore(since, RestoreStep::Finish));
     assert_eq!(finish, Err(ErrorKind::Unavailable));
     assert_eq!(state.databases().count(), 0);
+}
+
+#[test]
+fn a_partial_restore_that_loses_its_name_drops_only_its_own_tablets() {
+    let mut state = new_state();
+    accepted(&mut state, write(&[1, 2]));
+    apply(&mut state, Command::RaiseVersion(ClusterVersion::V2)).unwrap();
+    let staged = stage(&state, 100);
+    let since = begin(&mut state, Tso::ZERO);
+    apply(&mut state, Command::Restore(since, staged)).unwrap();
+    let finish = apply(&mut state, Command::Restore(since, RestoreStep::Finish));
+    assert_eq!(finish, Err(ErrorKind::DatabaseExists));
+
+    apply(&mut state, Command::Restore(since, RestoreStep::GiveUp)).unwrap();
+    let feed = state.feed_after(BackendId(1), Tso::ZERO).unwrap().entries;
+    assert!(feed.iter().all(|entry| entry.kept.is_none()));
+    let dropped: Vec<_> = feed.into_iter().flat_map(|entry| entry.dropped).collect();
+    assert_eq!(dropped, [TabletId(TABLET.0 + 100)]);
 }

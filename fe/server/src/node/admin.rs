@@ -166,9 +166,18 @@ impl Admin for Service {
     }
 
     async fn restore(&self, request: Request<Streaming<RestoreRequest>>) -> Reply<Restored> {
-        let pieces = request.into_inner().map_ok(|request| request.piece);
-        let pieces = pieces.map_err(|status| rpc::error_from("the backup's sender", &status));
-        Ok(Response::new(self.0.restore(pieces.boxed()).await?))
+        let lost = |status| rpc::error_from("the backup's sender", &status);
+        let mut requests = request.into_inner().map_err(lost);
+        let (selection, first) = match requests.try_next().await? {
+            Some(RestoreRequest {
+                selection: Some(selection),
+                ..
+            }) => (Some(selection), None),
+            first => (None, first),
+        };
+        let requests = stream::iter(first.map(Ok)).chain(requests);
+        let pieces = requests.map_ok(|request| request.piece).boxed();
+        Ok(Response::new(self.0.restore(pieces, selection).await?))
     }
 
     async fn kill(&self, request: Request<KillRequest>) -> Reply<Killed> {

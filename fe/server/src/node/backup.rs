@@ -10,7 +10,7 @@ use freshet_common::backend::Backend;
 use freshet_common::durable::Format;
 use freshet_common::failover::ask_any;
 use freshet_common::replica::Lack;
-use freshet_common::{Error, Result, TabletId, Tso};
+use freshet_common::{ClusterVersion, Error, Result, TabletId, Tso};
 use freshet_meta::{Item, State, Tablet};
 use freshet_proto::admin::BackupPart;
 use futures::{Stream, TryStreamExt, stream};
@@ -25,7 +25,7 @@ pub(super) const PIECE: Format = Format {
     version: 2,
 };
 /// A restore makes one Raft entry of each piece.
-const ITEMS_PER_PIECE: usize = 256;
+pub(super) const ITEMS_PER_PIECE: usize = 256;
 const PIECES_AHEAD_MAX: usize = 2;
 
 /// A backup is these, in this order.
@@ -33,7 +33,10 @@ const PIECES_AHEAD_MAX: usize = 2;
 pub(super) enum Piece {
     Head {
         tso: Tso,
+        /// Only releases at cluster version 1 read it.
         last_id: u64,
+        #[serde(default)]
+        cluster_version: ClusterVersion,
     },
     Items(Vec<Item>),
     /// The chunks of its parcel follow. If the same tablet comes again, they were cut short.
@@ -80,7 +83,12 @@ impl Backup<'_> {
     async fn send_all(&mut self) -> Result<()> {
         let (tso, last_id) = (self.state.last_tso(), self.state.last_id());
         tracing::info!("sending a backup as of TSO {tso}");
-        self.send(Piece::Head { tso, last_id }).await?;
+        let head = Piece::Head {
+            tso,
+            last_id,
+            cluster_version: self.state.cluster_version(),
+        };
+        self.send(head).await?;
         let mut items = self.state.items().peekable();
         while items.peek().is_some() {
             let items = items.by_ref().take(ITEMS_PER_PIECE).collect();

@@ -1,6 +1,7 @@
 //! `freshet admin backup` and `restore`.
 
 mod interruptions;
+mod partial;
 mod refusals;
 mod s3;
 mod under_load;
@@ -51,7 +52,32 @@ pub fn trials() -> Vec<Trial> {
             Topology::Standalone,
             refusals::only_an_empty_cluster_is_restored,
         ),
+        trial(
+            "a_partial_restore_that_fails_leaves_nothing",
+            Topology::Replicated,
+            partial::a_partial_restore_that_fails_leaves_nothing,
+        ),
+        #[cfg(target_os = "linux")]
+        trial(
+            "one_from_the_future_moves_no_clock_unasked",
+            Topology::Standalone,
+            partial::a_backup_from_the_future_moves_no_clock_unasked,
+        ),
     ];
+    for topology in [Topology::Standalone, Topology::Replicated] {
+        trials.extend([
+            trial(
+                "a_database_comes_back_beside_its_original",
+                topology,
+                partial::a_database_comes_back_beside_its_original,
+            ),
+            trial(
+                "a_table_comes_back_with_its_streams",
+                topology,
+                partial::a_table_comes_back_with_its_streams,
+            ),
+        ]);
+    }
     trials.extend(s3::trials());
     trials
 }

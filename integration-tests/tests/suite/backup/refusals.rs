@@ -14,7 +14,7 @@ pub fn an_incomplete_or_damaged_one_is_refused_by_name(cluster: &Cluster) -> Res
     let mut client = open_shop(cluster)?;
     place.run("backup", cluster)?;
     place.expect_failure("backup", cluster, &["already holds one"])?;
-    client.execute("DROP DATABASE shop")?;
+    client.execute("DROP DATABASE shop FORCE")?;
 
     let [first, last] = &place.parts()?[..] else {
         bail!("the backup does not have two parts");
@@ -43,7 +43,7 @@ pub fn an_incomplete_or_damaged_one_is_refused_by_name(cluster: &Cluster) -> Res
         let name = path.file_name().context("no name")?.to_string_lossy();
         place.expect_failure("restore", cluster, &[&name, verdict])?;
         client.execute("CREATE DATABASE shop")?;
-        client.execute("DROP DATABASE shop")?;
+        client.execute("DROP DATABASE shop FORCE")?;
         fs::write(path, intact)?;
     }
     expect_empty(cluster)?;

@@ -54,7 +54,9 @@ pub fn a_table_with_no_number_follows_the_backends(cluster: &Cluster) -> Result<
     wait_for_replicas(&mut client, &[("fixed", 1), ("altered", 1)])?;
     client.execute("ADMIN CHECK TABLE free")?;
 
-    // One that is lost for good can still be removed.
+    // Neither a table in the recycle bin nor the loss of a backend holds up a decommission.
+    create(&mut client, "binned", Some(3))?;
+    client.execute("DROP TABLE binned")?;
     client.execute("DROP TABLE fixed FORCE")?;
     client.execute("DROP TABLE altered FORCE")?;
     cluster.kill(2);
@@ -68,7 +70,9 @@ pub fn a_table_with_no_number_follows_the_backends(cluster: &Cluster) -> Result<
         wait_for_replicas(&mut client, &[("free", count), ("twin", count)])?;
         client.execute("INSERT INTO free VALUES (4)")?;
     }
+    client.execute("RECOVER TABLE binned")?;
     wait_for_under_replicated(cluster, 0)?;
+    client.expect_rows("SELECT SUM(k) FROM binned", &["3"])?;
     client.expect_rows("SELECT SUM(k) FROM free", &["17"])
 }
 
@@ -78,6 +82,9 @@ pub fn a_restored_table_gets_its_replicas_back(source: &Cluster) -> Result<()> {
     for (table, replicas) in [("free", None), ("two", Some(2)), ("one", Some(1))] {
         create(&mut client, table, replicas)?;
     }
+    let binned = source.create_database()?;
+    create(&mut binned.connect()?, "t", None)?;
+    client.execute(&format!("DROP DATABASE {}", binned.name))?;
     let folder = TempDir::new()?;
     let url = folder.path().display().to_string();
     source.admin_json(&["backup", &url])?;
@@ -91,7 +98,11 @@ pub fn a_restored_table_gets_its_replicas_back(source: &Cluster) -> Result<()> {
         let mut client = target.connect()?;
         client.execute(&format!("USE {}", database.name))?;
         wait_for_replicas(&mut client, &[("free", 3), ("two", 2), ("one", 1)])?;
-        client.execute("ADMIN CHECK TABLE two").map(drop)
+        client.execute("ADMIN CHECK TABLE two")?;
+        client.execute(&format!("RECOVER DATABASE {}", binned.name))?;
+        client.execute(&format!("USE {}", binned.name))?;
+        wait_for_replicas(&mut client, &[("t", 3)])?;
+        client.expect_rows("SELECT SUM(k) FROM t", &["3"])
     })?;
     target.check_no_panic()
 }

@@ -1,25 +1,30 @@
 //! Taking the pieces of a backup: staging its metadata, and passing its tablets on to backends.
 //!
+//! A restore takes the whole backup into an empty cluster, or a [`selection`] of it into any.
+//!
 //! The frontend that restores holds a snapshot from before the restore began. Once no frontend does,
 //! the leader knows that it has gone, and gives the restore up.
 
-use std::collections::{HashMap, VecDeque};
+mod selection;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use freshet_common::{BackendId, DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso};
 use freshet_common::{ClusterVersion, bail, error};
-use freshet_meta::{Command, Item, Outcome, Replica, RestoreStep, Table};
-use freshet_proto::admin::{LoweredReplication, Restored};
+use freshet_meta::{Command, Item, Outcome, Replica, RestoreStep, State, Table};
+use freshet_proto::admin::{LoweredReplication, RestoreSelection, Restored};
 use futures::future::try_join_all;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::selection::{Selected, select};
 use super::Node;
-use super::backup::{PIECE, Piece};
+use super::backup::{ITEMS_PER_PIECE, PIECE, Piece};
 use super::placement::spread;
 
 /// Backends sync some tablets while the next is sent.
@@ -28,28 +33,63 @@ const CHUNKS_AHEAD_MAX: usize = 2;
 /// This frontend may not yet have heard of a backend that has just started.
 const HEARTBEAT_WAIT: Duration = Duration::from_secs(1);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a restore waits for this cluster's clock to reach the backup's.
+const CLOCK_WAIT_MAX: Duration = Duration::from_secs(30);
 
 type Pieces = BoxStream<'static, Result<Bytes>>;
 
 impl Node {
-    /// After any error but an unknown outcome, the cluster is as empty as before.
-    pub(super) async fn restore(&self, mut pieces: Pieces) -> Result<Restored> {
-        let Piece::Head { tso, last_id } = next(&mut pieces).await? else {
+    /// After any error but an unknown outcome, nothing has been restored.
+    pub(super) async fn restore(
+        &self,
+        mut pieces: Pieces,
+        selection: Option<RestoreSelection>,
+    ) -> Result<Restored> {
+        let Piece::Head {
+            tso,
+            cluster_version,
+            ..
+        } = next(&mut pieces).await?
+        else {
             return Err(disorder());
         };
+        let (items, after_items) = read_items(&mut pieces).await?;
         let lease = self.snapshot().await?;
-        let since = match self
-            .meta
-            .propose(Command::BeginRestore { after: tso })
-            .await?
-        {
+        let state = &lease.state;
+        state.require_version(cluster_version, "This backup")?;
+        let mut selected = match &selection {
+            Some(selection) => {
+                state.require_version(ClusterVersion::V2, "Restoring one database or table")?;
+                select(&items, selection, state)?
+            }
+            None => Selected {
+                items,
+                ..Selected::default()
+            },
+        };
+        let new_ids = self.renumber(&mut selected).await?;
+        if let Some(selection) = &selection {
+            state.check_names_free(&selected.items)?;
+            if !selection.advance_clock {
+                self.wait_for_clock(state, tso).await?;
+            }
+        }
+        let is_partial = selection.is_some();
+        let begin = Command::BeginRestore {
+            after: tso,
+            is_partial,
+        };
+        let since = match self.meta.propose(begin).await? {
             Outcome::Applied(since) => since,
             other => bail!(Internal, "beginning a restore came to {other:?}"),
         };
         tracing::info!("restoring a backup as of TSO {tso}");
         let restored = async {
-            let mut restore = Restore::new(self, since, last_id).await?;
-            restore.take_all(pieces).await?;
+            let mut restore = Restore::new(self, since, is_partial, new_ids).await?;
+            for items in selected.items.chunks(ITEMS_PER_PIECE) {
+                restore.stage(items.to_vec()).await?;
+            }
+            restore.take_tablets(after_items, pieces).await?;
             let finish = Command::Restore(since, RestoreStep::Finish);
             self.meta.propose(finish).await?;
             tracing::info!("restored the backup");
@@ -57,6 +97,7 @@ impl Node {
                 tso: tso.0,
                 tables: restore.copies.len() as u64,
                 lowered_replication: restore.lowered,
+                notes: selected.notes,
             })
         };
         let restored = restored.await;
@@ -65,6 +106,42 @@ impl Node {
         }
         drop(lease);
         restored
+    }
+
+    /// Gives the items new ids, in the order of their old ones, and returns both. This cluster may
+    /// have used the old ones, for the originals or for objects whose files are still about.
+    async fn renumber(&self, selected: &mut Selected) -> Result<BTreeMap<u64, u64>> {
+        let mut old_ids = BTreeSet::new();
+        for item in &mut selected.items {
+            item.visit_ids(&mut |id| _ = old_ids.insert(*id));
+        }
+        let reserved = self.reserve_ids(old_ids.len()).await?;
+        let mut new_ids: BTreeMap<_, _> = old_ids.into_iter().zip(reserved).collect();
+        new_ids.extend(&selected.existing_ids);
+        for item in &mut selected.items {
+            item.visit_ids(&mut |id| *id = new_ids[id]);
+        }
+        Ok(new_ids)
+    }
+
+    /// New commits must come after the restored ones. But a jump of the TSO would time out open
+    /// writes, and misdate the history of every table until the clock caught up.
+    async fn wait_for_clock(&self, state: &State, backup: Tso) -> Result<()> {
+        let now = self.meta.now().max(state.last_tso());
+        let ahead_ms = u64::try_from(backup.unix_ms() - now.unix_ms()).unwrap_or(0);
+        let ahead = Duration::from_millis(ahead_ms);
+        if ahead <= CLOCK_WAIT_MAX {
+            tokio::time::sleep(ahead).await;
+        } else if state.tables().next().is_some() {
+            bail!(
+                Invalid,
+                "The backup is {} seconds ahead of this cluster's clock. Wait or set the clock \
+                 right, or give --advance-clock, which can time out open writes and misdates \
+                 every table's commits until the clock has caught up",
+                ahead.as_secs()
+            );
+        }
+        Ok(())
     }
 
     pub(super) async fn keep_watching_restores(&self) {
@@ -95,8 +172,9 @@ struct Restore<'a> {
     node: &'a Node,
     since: Tso,
     version: ClusterVersion,
-    /// What is added to the backup's ids.
-    shift: u64,
+    is_partial: bool,
+    /// By their ids in the backup. What is not restored has none.
+    new_ids: BTreeMap<u64, u64>,
     /// The live backends that take new replicas, and the addresses of the dead ones that would.
     backends: Vec<BackendId>,
     dead: Vec<String>,
@@ -120,7 +198,12 @@ struct Delivery {
 }
 
 impl<'a> Restore<'a> {
-    async fn new(node: &'a Node, since: Tso, last_id: u64) -> Result<Self> {
+    async fn new(
+        node: &'a Node,
+        since: Tso,
+        is_partial: bool,
+        new_ids: BTreeMap<u64, u64>,
+    ) -> Result<Self> {
         let state = node.snapshot().await?.state;
         let is_alive = |id: &BackendId| node.backends.is_alive(*id);
         if !state.staying_backends().all(|id| is_alive(&id)) {
@@ -132,10 +215,11 @@ impl<'a> Restore<'a> {
             node,
             since,
             version: state.cluster_version(),
-            shift: node.reserve_ids(last_id as usize).await?.start - 1,
+            is_partial,
+            new_ids,
             backends,
             dead: dead.map(|entry| entry.address.rpc()).collect(),
-            databases: HashMap::new(),
+            databases: (state.databases().map(|(name, id)| (id, name.to_owned()))).collect(),
             copies: HashMap::new(),
             lowered: Vec::new(),
             placed: 0,
@@ -144,17 +228,30 @@ impl<'a> Restore<'a> {
         })
     }
 
-    async fn take_all(&mut self, mut pieces: Pieces) -> Result<()> {
+    /// Reads no further than the last tablet that is wanted.
+    async fn take_tablets(&mut self, mut piece: Piece, mut pieces: Pieces) -> Result<()> {
+        let mut is_wanted = true;
         loop {
-            match next(&mut pieces).await? {
-                Piece::Head { .. } => return Err(disorder()),
-                Piece::Items(items) => self.stage(items).await?,
-                Piece::Tablet(id) => self.begin_tablet(TabletId(id.0 + self.shift)).await?,
-                Piece::Chunk(chunk) => self.pass_on(chunk).await?,
-                Piece::End if self.awaited.is_empty() => return self.wait_until_left(0).await,
+            match piece {
+                Piece::Head { .. } | Piece::Items(_) => return Err(disorder()),
+                Piece::Tablet(id) => {
+                    let new_id = self.new_ids.get(&id.0).copied();
+                    is_wanted = new_id.is_some();
+                    match new_id {
+                        Some(id) => self.begin_tablet(TabletId(id)).await?,
+                        None if !self.is_partial => return Err(disorder()),
+                        None if self.awaited.is_empty() => break,
+                        None => self.wait_until_left(DELIVERIES_MAX).await?,
+                    }
+                }
+                Piece::Chunk(chunk) if is_wanted => self.pass_on(chunk).await?,
+                Piece::Chunk(_) => {}
+                Piece::End if self.awaited.is_empty() => break,
                 Piece::End => bail!(Damaged, "the backup is incomplete: it lacks a tablet"),
             }
+            piece = next(&mut pieces).await?;
         }
+        self.wait_until_left(0).await
     }
 
     async fn stage(&mut self, mut items: Vec<Item>) -> Result<()> {
@@ -164,7 +261,6 @@ impl<'a> Restore<'a> {
             count => self.node.reserve_ids(count).await?,
         };
         for item in &mut items {
-            item.shift_ids(self.shift);
             match item {
                 Item::Database(name, id) => _ = self.databases.insert(*id, name.clone()),
                 Item::Table(table) => self.fit(Arc::make_mut(table))?,
@@ -190,7 +286,11 @@ impl<'a> Restore<'a> {
 
     /// With more replicas than backends, a table could never be given a new partition.
     fn fit(&mut self, table: &mut Table) -> Result<()> {
-        let database = self.databases.get(&table.database).ok_or_else(disorder)?;
+        // A database in the recycle bin has no name.
+        let database = self
+            .databases
+            .get(&table.database)
+            .map_or("?", String::as_str);
         let (name, wanted) = (
             format!("{database}.{}", table.name),
             table.definition.replicas,
@@ -213,11 +313,13 @@ impl<'a> Restore<'a> {
                 definition.replicas_before_restore.get_or_insert(wanted);
             }
             definition.replicas = copies;
-            self.lowered.push(LoweredReplication {
-                table: name,
-                from: wanted as u64,
-                to: copies as u64,
-            });
+            if !table.is_recycled {
+                self.lowered.push(LoweredReplication {
+                    table: name,
+                    from: wanted as u64,
+                    to: copies as u64,
+                });
+            }
         }
         Ok(())
     }
@@ -269,6 +371,17 @@ impl<'a> Restore<'a> {
             oldest.installed.await??;
         }
         Ok(())
+    }
+}
+
+/// All the backup's metadata, and the piece that follows it.
+async fn read_items(pieces: &mut Pieces) -> Result<(Vec<Item>, Piece)> {
+    let mut all = Vec::new();
+    loop {
+        match next(pieces).await? {
+            Piece::Items(items) => all.extend(items),
+            other => return Ok((all, other)),
+        }
     }
 }
 
