@@ -79,6 +79,11 @@ impl Client {
         self.connection.id()
     }
 
+    /// The number that the last reply gave.
+    pub fn warning_count(&self) -> u16 {
+        self.connection.get_warnings()
+    }
+
     /// For statements whose failure the caller wants to judge.
     pub fn attempt(&mut self, sql: &str) -> Result<Reply, SqlError> {
         let rows: Vec<Row> = block_on(&self.runtime, self.connection.query(sql))?;

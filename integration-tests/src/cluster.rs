@@ -2,13 +2,13 @@
 //!
 //! Any node can be killed and restarted while other threads use the cluster.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::{fs, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use parking_lot::Mutex;
 use rustix::process::Signal;
@@ -309,13 +309,14 @@ impl Cluster {
         })
     }
 
-    /// A server survives a panic in one of its tasks, so only its log may tell.
+    /// A server survives a panic in one of its tasks, so only its log may tell. Each panic is
+    /// reported once: here, or else when the cluster is dropped.
     pub fn check_no_panic(&self) -> Result<()> {
         for index in 0..self.node_count() {
-            let log = self.log(index);
-            let lines = log.lines().skip_while(|line| !line.contains("panicked at"));
-            let panic = lines.take(LOG_LINES_SHOWN).join("\n");
-            ensure!(panic.is_empty(), "node {index} panicked:\n{panic}");
+            if let Some(panic) = self.node(index).lock().new_panic() {
+                let panic = panic.lines().take(LOG_LINES_SHOWN).join("\n");
+                bail!("node {index} panicked:\n{panic}");
+            }
         }
         Ok(())
     }
@@ -363,6 +364,16 @@ impl Cluster {
 
     fn configuration_file(&self) -> PathBuf {
         self.directory.path().join("freshet.conf")
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if !thread::panicking()
+            && let Err(panic) = self.check_no_panic()
+        {
+            panic!("{panic}");
+        }
     }
 }
 

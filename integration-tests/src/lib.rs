@@ -26,6 +26,9 @@ pub use process::{EXIT_WITH_STDIN, Exit, Ports, Process, TOKEN_VARIABLE};
 /// How long anything may take before it counts as hung. Generous, for busy machines.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// The message of a panic that a test provokes. Any other panic in a node's log fails the test.
+pub const REQUESTED_PANIC: &str = "a test asked for this panic";
+
 /// Polls until `condition` holds, for at most [`PATIENCE`].
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
     let deadline = Instant::now() + PATIENCE;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 
-use crate::{Ports, Process};
+use crate::{Ports, Process, REQUESTED_PANIC};
 
 /// Below the ports that the kernel gives to outgoing connections.
 const PORTS: Range<u16> = 15_000..32_000;
@@ -28,6 +28,7 @@ pub(crate) struct Node {
     _reservations: [UdpSocket; 3],
     /// The logs of the runs that have ended.
     earlier_log: String,
+    panics_reported: usize,
 }
 
 impl Node {
@@ -45,6 +46,7 @@ impl Node {
             },
             _reservations: reservations,
             earlier_log: String::new(),
+            panics_reported: 0,
         })
     }
 
@@ -77,6 +79,19 @@ impl Node {
     pub fn log(&self) -> String {
         let latest = self.process.as_ref().map(Process::log);
         self.earlier_log.clone() + &latest.unwrap_or_default()
+    }
+
+    /// The log from the first panic that no test asked for, and that no earlier call has seen.
+    pub fn new_panic(&mut self) -> Option<String> {
+        let log = self.log();
+        let reports = log.match_indices("panicked at").map(|(at, _)| &log[at..]);
+        // The message is on the line after the place.
+        let is_requested = |report: &&str| {
+            (report.lines().nth(1)).is_some_and(|message| message.contains(REQUESTED_PANIC))
+        };
+        let panics: Vec<_> = reports.filter(|report| !is_requested(report)).collect();
+        let seen = std::mem::replace(&mut self.panics_reported, panics.len());
+        panics.get(seen).map(ToString::to_string)
     }
 }
 

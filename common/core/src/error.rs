@@ -1,6 +1,7 @@
 //! The one error type. Its kind survives RPCs and Raft, and picks the code that a client sees.
 
 use std::fmt::Display;
+use std::sync::OnceLock;
 
 use arrow::error::ArrowError;
 use serde::{Deserialize, Serialize};
@@ -65,6 +66,9 @@ pub enum ErrorKind {
     BadValue,
     BadTime,
     BadJson,
+    /// Text that an expression needs as a number or a date is not wholly one.
+    Truncated,
+    DivisionByZero,
     /// Outside its column's range.
     OutOfRange,
     /// Outside the range of an expression's type.
@@ -118,6 +122,23 @@ impl Error {
 
     pub fn internal(cause: impl Display) -> Self {
         Self::new(ErrorKind::Internal, format!("internal error: {cause}"))
+    }
+}
+
+/// Fails, or panics, in the way that its argument chooses.
+type Injector = fn(i64) -> Result<()>;
+
+static INJECTOR: OnceLock<Injector> = OnceLock::new();
+
+impl Error {
+    /// Defines the SQL function `inject_error(n)`, through which tests provoke internal errors. Only
+    /// the program that the tests build calls this, so the product has no such function.
+    pub fn set_injector(injector: Injector) {
+        INJECTOR.get_or_init(|| injector);
+    }
+
+    pub fn injector() -> Option<Injector> {
+        INJECTOR.get().copied()
     }
 }
 

@@ -16,6 +16,7 @@ use freshet_common::Result;
 use freshet_common::value::to_text;
 
 use crate::call;
+use crate::check::{Check, Rule};
 use crate::conversion::{to_bigints, to_exact, to_floats};
 use crate::decimal::{Numeric, divide_rounding};
 use crate::function::{Call, Function, wrong_count};
@@ -104,6 +105,11 @@ pub(crate) fn functions() -> Vec<Function> {
             },
             move |call| operator.evaluate(&call.arguments[0], &call.arguments[1]),
         )
+        .checked_by(move |_| {
+            let mut checks = vec![Rule::Double.on(0), Rule::Double.on(1)];
+            checks.extend(operator.divides().then(|| Check::new(Rule::Division, 0..2)));
+            checks
+        })
     });
     let shift = |places: u64| u32::try_from(places).unwrap_or(u32::MAX);
     let others = [
@@ -164,6 +170,17 @@ fn chain() -> Function {
             })
         },
     )
+    .checked_by(|call| {
+        let operands = (1..call.count()).map(|index| Rule::Double.on(index));
+        let divisions = Check::new(Rule::ChainedDivision, 0..call.count());
+        operands.chain([divisions]).collect()
+    })
+}
+
+/// Whether each operand of a chain is a divisor, from the names of its operators.
+pub(crate) fn divisors_in_chain(names: &str) -> impl Iterator<Item = bool> {
+    let divides = |name| NUMERIC.iter().any(|it| it.name() == name && it.divides());
+    [false].into_iter().chain(names.split(' ').map(divides))
 }
 
 /// A function whose result is the same kind of number as its argument.
@@ -185,6 +202,7 @@ fn unary(name: &str, float: fn(f64) -> f64, exact: fn(i128) -> Option<i128>) -> 
         |call| Ok(Numeric::of(call.data_type(0)).data_type()),
         kernel,
     )
+    .converting(&[(0, Rule::Double)])
 }
 
 impl Operator {
@@ -202,6 +220,10 @@ impl Operator {
             ShiftLeft => "bit_shift_left",
             ShiftRight => "bit_shift_right",
         }
+    }
+
+    fn divides(self) -> bool {
+        matches!(self, Divide | IntegerDivide | Modulo)
     }
 
     fn result(self, left: Numeric, right: Numeric) -> Numeric {
@@ -335,7 +357,7 @@ impl Operator {
         result: Numeric,
         compute: impl Fn(T::Native, T::Native) -> Option<T::Native>,
     ) -> Result<PrimitiveArray<T>> {
-        if matches!(self, Divide | IntegerDivide | Modulo) {
+        if self.divides() {
             let (usable, _) =
                 BooleanArray::from_unary(&right, |divisor| !divisor.is_zero()).into_parts();
             let nulls = NullBuffer::union(right.nulls(), Some(&usable.into()));

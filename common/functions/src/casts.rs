@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef};
+use arrow::array::{Array, ArrayRef, BooleanArray, new_null_array};
+use arrow::compute::{concat, nullif};
 use arrow::datatypes::{DataType, Decimal128Type, Float32Type, TimeUnit, TimestampMicrosecondType};
 use chrono::DateTime;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{self, Expr, lit};
 use freshet_common::schema::{ColumnType, DATETIME_PRECISION_MAX};
 use freshet_common::value::to_text;
-use freshet_common::{Result, bail};
+use freshet_common::{ErrorKind, Result, bail};
 
+use crate::check::{Check, Rule};
 use crate::conversion::{
     from_moments, from_text, leading_decimal, leading_float, to_bits, to_booleans, to_exact,
     to_floats, to_integers, to_moments,
@@ -35,6 +37,17 @@ pub fn cast(value: Expr, target: ColumnType) -> Expr {
             vec![value, null_of(&target.arrow()), lit(i64::from(digits))],
         ),
         _ => convert(value, &target.arrow()),
+    }
+}
+
+/// Makes what [`cast`] or [`convert`] gave a `TRY_CAST`, which is NULL where that would guess or fail.
+pub fn try_cast(cast: Expr) -> Expr {
+    match cast {
+        Expr::ScalarFunction(cast) if cast.name() == CAST_TO => call(TRY_CAST_TO, cast.args),
+        Expr::ScalarFunction(cast) if cast.name() == "json_parse" => {
+            call(json::TRY_PARSE, cast.args)
+        }
+        to_text => to_text,
     }
 }
 
@@ -91,6 +104,7 @@ fn common_number(left: Numeric, right: Numeric) -> Numeric {
 
 /// `cast_to(value, NULL of the target type[, digits of a datetime])`
 const CAST_TO: &str = "cast_to";
+const TRY_CAST_TO: &str = "try_cast_to";
 
 fn null_of(data_type: &DataType) -> Expr {
     lit(ScalarValue::try_from(data_type).unwrap_or(ScalarValue::Null))
@@ -102,14 +116,66 @@ pub(crate) fn functions() -> Vec<Function> {
         2..=3,
         |call| Ok(call.data_type(1).clone()),
         evaluate,
-    );
+    )
+    .checked_by(|call| Vec::from_iter(check(call.data_type(1), call.is_json(0))));
     let beside_bigint = Function::new(
         "text_beside_bigint",
         1..=1,
         |_| Ok(BESIDE_BIGINT),
         |call| text_beside_bigint(&call.arguments[0]),
-    );
+    )
+    .converting(&[(0, Rule::Double)]);
     vec![cast_to.with_shortcut(plain_cast), beside_bigint]
+}
+
+pub(crate) fn try_cast_to() -> Function {
+    let kernel = |call: &Call| {
+        let mut values = call.arguments[0].clone();
+        let check = check(call.returns, is_json(&call.fields[0]));
+        if let Some(check) = check.filter(|check| check.rule.applies_to(values.data_type())) {
+            let mut is_guess = vec![false; values.len()];
+            check.run(&call.arguments[..1], &mut |row, _| is_guess[row] = true)?;
+            values = nullif(&values, &BooleanArray::from(is_guess))?;
+        }
+        null_on_overflow(call, values)
+    };
+    Function::new(
+        TRY_CAST_TO,
+        2..=3,
+        |call| Ok(call.data_type(1).clone()),
+        kernel,
+    )
+}
+
+/// An overflow does not tell its row, so the values are halved until it stands alone.
+fn null_on_overflow(call: &Call, values: ArrayRef) -> Result<ArrayRef> {
+    let (rows, mut arguments) = (values.len(), call.arguments.clone());
+    arguments[0] = values.clone();
+    match evaluate(&call.with(arguments, rows)) {
+        Err(error) if error.kind == ErrorKind::Overflow && rows <= 1 => {
+            Ok(new_null_array(call.returns, rows))
+        }
+        Err(error) if error.kind == ErrorKind::Overflow => {
+            let first = null_on_overflow(call, values.slice(0, rows / 2))?;
+            let second = null_on_overflow(call, values.slice(rows / 2, rows - rows / 2))?;
+            Ok(concat(&[&first, &second])?)
+        }
+        outcome => outcome,
+    }
+}
+
+fn check(target: &DataType, is_json: bool) -> Option<Check> {
+    let rule = match target {
+        DataType::Date32 | DataType::Timestamp(..) => Rule::DateTime,
+        DataType::Boolean | DataType::Float32 | DataType::Float64 => Rule::Double,
+        DataType::Decimal128(..) => Rule::Decimal,
+        integer if integer.is_numeric() => Rule::Integer,
+        _ => return None,
+    };
+    Some(Check {
+        unquotes_json: is_json,
+        ..rule.on(0)
+    })
 }
 
 /// Has room for every BIGINT and for a fraction.
@@ -162,7 +228,7 @@ fn evaluate(call: &Call) -> Result<ArrayRef> {
         (None, _) => DATETIME_PRECISION_MAX,
     };
     Ok(match target {
-        DataType::Null => arrow::array::new_null_array(target, values.len()),
+        DataType::Null => new_null_array(target, values.len()),
         DataType::Boolean => Arc::new(to_booleans(&values)?),
         DataType::UInt64 => Arc::new(to_bits(&values)?),
         DataType::Float64 => Arc::new(to_floats(&values)?),

@@ -189,6 +189,23 @@ fn leading_integer(text: &str) -> Option<i128> {
     }
 }
 
+/// Whether reading `text` as a number drops nothing but blanks.
+pub fn is_number(text: &str) -> bool {
+    /// A number without an exponent needs more digits than this to outgrow a DOUBLE.
+    const SHORT_BYTES: usize = 300;
+    let (text, number) = (text.trim_ascii(), leading_number(text));
+    let is_whole = text == number || text.strip_suffix('.') == Some(number);
+    let is_short = number.len() <= SHORT_BYTES && !number.contains(['e', 'E']);
+    is_whole && (is_short || number.parse().is_ok_and(f64::is_finite))
+}
+
+/// As [`is_number`], for an integer, which is cut at its point or its exponent.
+pub fn is_integer(text: &str) -> bool {
+    let text = text.trim_ascii();
+    let cut = &text[text.find(['.', 'e', 'E']).unwrap_or(text.len())..];
+    is_number(text) && cut.bytes().all(|byte| matches!(byte, b'.' | b'0'))
+}
+
 /// The longest start of `text` that is a number, or "0".
 fn leading_number(text: &str) -> &str {
     let text = text.trim_ascii_start();

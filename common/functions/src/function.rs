@@ -16,8 +16,9 @@ use datafusion::logical_expr::{
 };
 use freshet_common::{Error, Result, bail};
 
+use crate::check::{Check, Rule};
 use crate::conversion::to_integers;
-use crate::{Clock, external, mark_json};
+use crate::{Clock, Warnings, external, mark_json};
 
 #[derive(Clone)]
 pub struct Function {
@@ -28,12 +29,14 @@ pub struct Function {
     returns: Arc<Returns>,
     returns_json: bool,
     kernel: Arc<Kernel>,
+    checks: Option<Arc<Checks>>,
     shortcut: Option<Shortcut>,
     /// Which arguments count as literals, once [`Function::settled`] has fixed that.
     literals: Option<Vec<Option<ScalarValue>>>,
 }
 
 type Returns = dyn Fn(&Arguments) -> Result<DataType> + Send + Sync;
+type Checks = dyn Fn(&Arguments) -> Vec<Check> + Send + Sync;
 type Kernel = dyn Fn(&Call) -> Result<ArrayRef> + Send + Sync;
 
 /// Gives an equal expression that the optimizer can see through, from the arguments and the type
@@ -75,6 +78,7 @@ impl Function {
             returns: Arc::new(returns),
             returns_json: false,
             kernel: Arc::new(kernel),
+            checks: None,
             shortcut: None,
             literals: None,
         }
@@ -99,6 +103,47 @@ impl Function {
 
     pub fn returns_json(&self) -> bool {
         self.returns_json
+    }
+
+    /// Declares where the kernel may guess. The `function!` macro does so from its parameters' kinds.
+    pub fn checked_by(
+        mut self,
+        checks: impl Fn(&Arguments) -> Vec<Check> + Send + Sync + 'static,
+    ) -> Self {
+        self.checks = Some(Arc::new(checks));
+        self
+    }
+
+    /// Declares what the kernel converts the arguments at these positions to.
+    pub fn converting(self, rules: &[(usize, Rule)]) -> Self {
+        let rules = rules.to_vec();
+        self.checked_by(move |_| rules.iter().map(|(at, rule)| rule.on(*at)).collect())
+    }
+
+    /// The checks that some row of a call could fail.
+    pub fn checks(&self, fields: &[FieldRef], literals: &[Option<&ScalarValue>]) -> Vec<Check> {
+        let arguments = Arguments { fields, literals };
+        let mut checks = self.checks.as_ref().map_or(Vec::new(), |it| it(&arguments));
+        checks.retain(|check| check.may_fail(&arguments));
+        checks
+    }
+
+    fn warn(&self, call: &ScalarFunctionArgs) -> PlanResult<()> {
+        let warnings = Warnings::of(&call.config_options);
+        let Some(warnings) = warnings.filter(|_| self.checks.is_some() && call.number_rows > 0)
+        else {
+            return Ok(());
+        };
+        let literals = call.args.iter().map(|value| match value {
+            ColumnarValue::Scalar(literal) => Some(literal),
+            ColumnarValue::Array(_) => None,
+        });
+        for check in self.checks(&call.arg_fields, &literals.collect::<Vec<_>>()) {
+            let values = check.arguments.iter().map(|at| call.args[*at].to_array(1));
+            let values = values.collect::<PlanResult<Vec<_>>>()?;
+            (check.run(&values, &mut |_, describe| warnings.add(describe))).map_err(external)?;
+        }
+        Ok(())
     }
 
     pub fn with_shortcut(mut self, shortcut: Shortcut) -> Self {
@@ -176,6 +221,7 @@ impl ScalarUDFImpl for Function {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> PlanResult<ColumnarValue> {
+        self.warn(&call)?;
         let constant = self.signature.volatility != Volatility::Volatile
             && call
                 .args
@@ -227,20 +273,37 @@ impl Arguments<'_> {
         self.fields[index].data_type()
     }
 
+    pub fn is_json(&self, index: usize) -> bool {
+        crate::is_json(&self.fields[index])
+    }
+
+    pub fn literal(&self, index: usize) -> Option<&ScalarValue> {
+        *self.literals.get(index)?
+    }
+
     /// The argument, if it is a text literal.
     pub fn text(&self, index: usize) -> Option<&str> {
-        (*self.literals.get(index)?)?.try_as_str()?
+        self.literal(index)?.try_as_str()?
     }
 
     /// The argument as an integer, if it is a literal other than NULL.
     pub fn integer(&self, index: usize) -> Option<i64> {
-        let literal = (*self.literals.get(index)?)?.to_array().ok()?;
+        let literal = self.literal(index)?.to_array().ok()?;
         let integers: Int64Array = to_integers(&literal).ok()?;
         integers.iter().next()?
     }
 }
 
 impl Call<'_> {
+    /// The same call on other values.
+    pub fn with(&self, arguments: Vec<ArrayRef>, rows: usize) -> Self {
+        Self {
+            arguments,
+            rows,
+            ..*self
+        }
+    }
+
     pub fn clock(&self) -> Result<Clock> {
         let clock = self.options.extensions.get::<Clock>().copied();
         clock.ok_or_else(|| Error::internal("the statement has no clock"))

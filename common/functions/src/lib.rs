@@ -5,6 +5,10 @@
 //! the session's options. Failures hold a [`freshet_common::Error`], which
 //! [`recover`] finds, and results have only the types that columns have, plus `UInt64`.
 //!
+//! A conversion never fails for what its text holds, and a zero divisor gives NULL. Each function
+//! declares where it may guess in that way. From that a query gets its [`Warnings`], and a write its
+//! [`deferred`] errors.
+//!
 //! A planner must
 //! 1. register [`scalar_functions`], [`aggregate_functions`] and [`window_functions`] in place of
 //!    DataFusion's defaults,
@@ -36,10 +40,12 @@ mod rows;
 mod aggregate;
 mod arithmetic;
 mod casts;
+mod check;
 mod clock;
 mod conversion;
 mod dates;
 mod decimal;
+pub mod deferred;
 mod error;
 mod function;
 mod json;
@@ -48,21 +54,24 @@ mod settle;
 mod strings;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use datafusion::functions::core;
 use datafusion::functions_window::all_default_window_functions;
-use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF, WindowUDF};
+use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF, ScalarUDFImpl, WindowUDF};
 
+pub use aggregate::numeric_input;
 pub use arithmetic::{Operator, arithmetic, arithmetic_chain, bit_not, negate};
-pub use casts::{cast, common_type, convert, truth};
+pub use casts::{cast, common_type, convert, truth, try_cast};
 pub use clock::Clock;
 pub use error::{external, recover};
 pub use function::wrong_count;
 pub use json::{is_json, mark_json};
 pub use settle::SettleCalls;
+pub use warnings::Warnings;
 
 static SCALARS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
     let ours = [
@@ -73,6 +82,7 @@ static SCALARS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
         math::functions(),
         settle::functions(),
         strings::functions(),
+        planner_only(),
     ];
     let ours = ours
         .into_iter()
@@ -87,6 +97,23 @@ static SCALARS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
     .map(|function| (function.name().to_owned(), function))
     .collect()
 });
+
+/// SQL cannot call these by name, which keeps them from nodes of cluster version 1.
+fn planner_only() -> Vec<function::Function> {
+    [
+        deferred::functions(),
+        vec![casts::try_cast_to(), json::try_parse()],
+    ]
+    .concat()
+}
+
+/// The scalar functions that SQL can call by name.
+pub fn named_functions() -> Vec<Arc<ScalarUDF>> {
+    let hidden = planner_only();
+    let mut all = scalar_functions();
+    all.retain(|function| !hidden.iter().any(|it| it.name() == function.name()));
+    all
+}
 
 /// Every scalar function, including those that operators and casts call.
 pub fn scalar_functions() -> Vec<Arc<ScalarUDF>> {

@@ -6,6 +6,7 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use freshet_common::{Result, bail};
 
+use crate::check::Rule;
 use crate::conversion::{to_exact, to_integers};
 use crate::decimal::{Numeric, divide_rounding};
 use crate::function::{Arguments, Call, Function};
@@ -88,6 +89,7 @@ impl Rounding {
             move |call| Ok(self.result(call).data_type()),
             move |call| self.evaluate(call),
         )
+        .converting(&[(0, Rule::Double), (1, Rule::Integer)])
     }
 
     fn result(self, call: &Arguments) -> Numeric {

@@ -30,6 +30,7 @@ use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime};
 use freshet_common::value::to_text;
 use freshet_common::{Result, bail, error, memory};
 
+use crate::check::{Check, Rule};
 use crate::conversion::{from_moments, to_bits, to_floats, to_integers, to_moments};
 use crate::function::Call;
 
@@ -70,6 +71,10 @@ macro_rules! function {
             |_| Ok(<$output as $crate::rows::Typed>::TYPE),
             move |call| rows!(call, |$($name: $kind),*| -> $output $body),
         )
+        .checked_by(|call| {
+            let rules = [$(<$kind as $crate::rows::Parameter>::RULE),*];
+            $crate::rows::checks(&rules, call.count())
+        })
     };
 }
 
@@ -86,6 +91,8 @@ pub struct Rest<K>(PhantomData<K>);
 pub trait Parameter {
     /// The fewest and the most arguments that it takes.
     const COUNT: (usize, usize) = (1, 1);
+    /// What an argument must be for its conversion to be no guess.
+    const RULE: Option<Rule> = None;
     type Column: 'static;
     type Value<'a>;
 
@@ -110,6 +117,12 @@ pub fn arity(counts: &[(usize, usize)]) -> std::ops::RangeInclusive<usize> {
     counts.iter().map(|count| count.0).sum()..=most
 }
 
+/// One rule for each parameter. The last also serves any further arguments.
+pub fn checks(rules: &[Option<Rule>], count: usize) -> Vec<Check> {
+    let check = |index| Some((*rules.get(index).or(rules.last())?)?.on(index));
+    (0..count).filter_map(check).collect()
+}
+
 /// Where `row` is in an argument, unless it is NULL there.
 #[inline]
 pub fn position(array: &impl Array, row: usize) -> Option<usize> {
@@ -118,8 +131,9 @@ pub fn position(array: &impl Array, row: usize) -> Option<usize> {
 }
 
 macro_rules! parameter {
-    ($kind:ty, $array:ty, $convert:expr, $value:ty, $read:expr) => {
+    ($kind:ty, $rule:expr, $array:ty, $convert:expr, $value:ty, $read:expr) => {
         impl Parameter for $kind {
+            const RULE: Option<Rule> = $rule;
             type Column = $array;
             type Value<'a> = $value;
 
@@ -135,18 +149,26 @@ macro_rules! parameter {
     };
 }
 
-parameter!(Text, StringArray, to_text, &'a str, Some);
-parameter!(Int, Int64Array, to_integers, i64, Some);
-parameter!(Bits, UInt64Array, to_bits, u64, Some);
-parameter!(Real, Float64Array, to_floats, f64, Some);
+parameter!(Text, None, StringArray, to_text, &'a str, Some);
+parameter!(Int, Some(Rule::Integer), Int64Array, to_integers, i64, Some);
+parameter!(Bits, Some(Rule::Integer), UInt64Array, to_bits, u64, Some);
+parameter!(Real, Some(Rule::Double), Float64Array, to_floats, f64, Some);
 parameter!(
     Moment,
+    Some(Rule::DateTime),
     TimestampMicrosecondArray,
     to_moments,
     NaiveDateTime,
     moment
 );
-parameter!(Day, TimestampMicrosecondArray, to_moments, NaiveDate, day);
+parameter!(
+    Day,
+    Some(Rule::DateTime),
+    TimestampMicrosecondArray,
+    to_moments,
+    NaiveDate,
+    day
+);
 
 fn moment(microseconds: i64) -> Option<NaiveDateTime> {
     Some(DateTime::from_timestamp_micros(microseconds)?.naive_utc())
@@ -157,6 +179,7 @@ fn day(microseconds: i64) -> Option<NaiveDate> {
 }
 
 impl<K: Parameter> Parameter for Option<K> {
+    const RULE: Option<Rule> = K::RULE;
     const COUNT: (usize, usize) = (0, 1);
     type Column = Option<K::Column>;
     type Value<'a> = Option<K::Value<'a>>;
@@ -175,6 +198,7 @@ impl<K: Parameter> Parameter for Option<K> {
 }
 
 impl<K: Parameter> Parameter for Nullable<K> {
+    const RULE: Option<Rule> = K::RULE;
     type Column = K::Column;
     type Value<'a> = Option<K::Value<'a>>;
 
@@ -188,6 +212,7 @@ impl<K: Parameter> Parameter for Nullable<K> {
 }
 
 impl<K: Parameter> Parameter for Rest<K> {
+    const RULE: Option<Rule> = K::RULE;
     const COUNT: (usize, usize) = (1, usize::MAX);
     type Column = Vec<K::Column>;
     type Value<'a> = RestOfRow<'a, K>;

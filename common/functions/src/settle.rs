@@ -7,7 +7,7 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::expr_rewriter::FunctionRewrite;
 use datafusion::logical_expr::{Expr, ExprSchemable, Operator, ScalarUDF};
-use freshet_common::error;
+use freshet_common::{Error, error};
 
 use crate::function::Function;
 use crate::rows::{Flag, Int, Rest, Text};
@@ -77,7 +77,7 @@ fn unquote_for(side: &mut Expr, other: &Expr, schema: &DFSchema) -> bool {
 }
 
 pub(crate) fn functions() -> Vec<Function> {
-    vec![
+    let mut functions = vec![
         // Equal only for equal tuples, and NULL if any member is.
         function!("tuple_key", |members: Rest<Text>| -> Option<Text> {
             { members }.try_fold(String::new(), |mut key, member| {
@@ -92,5 +92,13 @@ pub(crate) fn functions() -> Vec<Function> {
                 _ => Err(error!(SubqueryRows, "Subquery returns more than 1 row")),
             }
         }),
-    ]
+    ];
+    functions.extend(Error::injector().map(|inject| {
+        function!(
+            "inject_error",
+            |choice: Int| -> freshet_common::Result<Int> { inject(choice).map(|()| choice) }
+        )
+        .volatile()
+    }));
+    functions
 }

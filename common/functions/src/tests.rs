@@ -124,6 +124,53 @@ fn awkward_arguments_give_the_planned_type_or_a_clear_error() {
     }
 }
 
+/// Guards against a function that converts text and does not declare it. If `7`, `07 x` and `7 y`
+/// give one result and `3` and `8` do not, the function has read the start of the text as a number.
+#[test]
+fn every_function_that_reads_a_number_from_text_checks_it() {
+    let fillers: [ScalarValue; 4] = [
+        2_i64.into(),
+        "abcdefghij".into(),
+        "2026-01-02 03:04:05".into(),
+        1234.56789012_f64.into(),
+    ];
+    for udf in named_functions() {
+        let Some(function) = udf.inner().downcast_ref::<function::Function>() else {
+            continue;
+        };
+        let shapes = (1..=3).flat_map(|count| {
+            let all = std::iter::repeat_n(&fillers, count).multi_cartesian_product();
+            all.cartesian_product(0..count)
+        });
+        for (filled, place) in shapes {
+            let with = |text: &str| {
+                let mut values = filled.iter().copied().cloned().collect_vec();
+                values[place] = text.into();
+                values
+            };
+            let result = |text| {
+                let values = with(text).into_iter().map(ColumnarValue::Scalar);
+                invoke(&udf, values.collect(), 1).ok()
+            };
+            let seven = result("7");
+            if seven.is_none()
+                || seven != result("07 x")
+                || seven != result("7 y")
+                || ["3", "8"].into_iter().any(|other| seven == result(other))
+            {
+                continue;
+            }
+            let values = with("7 y");
+            let field =
+                |value: &ScalarValue| arrow::datatypes::Field::new("", value.data_type(), true);
+            let fields = values.iter().map(|it| field(it).into()).collect_vec();
+            let checks = function.checks(&fields, &values.iter().map(Some).collect_vec());
+            let is_checked = checks.iter().any(|check| check.arguments[0] == place);
+            assert!(is_checked, "{function:?} of {values:?}");
+        }
+    }
+}
+
 #[test]
 fn a_decimal_quotient_is_the_nearest_with_ties_away_from_zero() {
     let mut random = StdRng::seed_from_u64(2);

@@ -52,6 +52,9 @@ pub trait Session: Send {
     /// Hears of statements that the client sent, and that failed without reaching [`Self::query`].
     fn note_unrun(&mut self, sql: &str);
 
+    /// Hears that a command ended in an internal error or a panic, also while its rows were sent.
+    fn note_internal_error(&mut self);
+
     /// Polled while the client is awaited, and dropped when its command comes.
     async fn idle(&mut self);
 

@@ -8,6 +8,7 @@ use freshet_common::bail;
 
 use crate::error::Result;
 use crate::query::Calls;
+use crate::strict::SubqueryColumns;
 use crate::subquery::Subquery;
 use crate::{Catalog, Environment};
 
@@ -24,6 +25,7 @@ pub struct Binder<'a> {
     pub calls: Calls,
     /// By the column that will hold each one's result once it is joined in.
     pub subqueries: HashMap<Column, Subquery>,
+    pub subquery_columns: SubqueryColumns,
     columns: usize,
     queries: usize,
     depth: usize,
@@ -36,6 +38,7 @@ impl<'a> Binder<'a> {
             environment,
             calls: Calls::default(),
             subqueries: HashMap::new(),
+            subquery_columns: SubqueryColumns::default(),
             columns: 0,
             queries: 0,
             depth: 0,

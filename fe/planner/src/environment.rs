@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use datafusion::common::ScalarValue;
-use freshet_common::{Result, TimeZone};
+use freshet_common::{ClusterVersion, Result, TimeZone};
+use freshet_functions::Warnings;
 
 #[derive(Clone)]
 pub struct Environment {
@@ -20,6 +21,20 @@ pub struct Environment {
     pub now: DateTime<Utc>,
     pub nesting_max: usize,
     pub variables: Arc<dyn Variables>,
+    pub guesses: Guesses,
+    pub require_version: Arc<RequireVersion>,
+}
+
+/// Fails, with the reason, if the cluster is not yet at the version that brings the named feature.
+type RequireVersion = dyn Fn(ClusterVersion, &str) -> Result<()> + Send + Sync;
+
+/// What comes of text that is not wholly the number or the date it is read as, and of a zero divisor.
+#[derive(Clone)]
+pub enum Guesses {
+    /// As in cluster version 1, whose nodes could run neither of the others.
+    Pass,
+    Warn(Warnings),
+    Fail,
 }
 
 /// Names arrive in lower case, without `@`, `session.`, `global.` or `local.`.

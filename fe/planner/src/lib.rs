@@ -20,13 +20,14 @@ mod row;
 mod rules;
 mod scope;
 mod seal;
+mod strict;
 mod subquery;
 mod text_groups;
 mod typed;
 mod yielding;
 
 pub use catalog::{Catalog, Relation, RelationColumn, mark_caseless};
-pub use environment::{Environment, Variables};
+pub use environment::{Environment, Guesses, Variables};
 pub use plan::{MakeSink, Outflow, Plan};
 pub use planner::Planner;
 pub use row::RowScope;

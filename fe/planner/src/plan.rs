@@ -11,7 +11,9 @@ use freshet_common::Result;
 use freshet_common::backend::Batches;
 use freshet_common::schema::ResultColumn;
 use freshet_functions::returns_json;
-use freshet_scan::distributed::{Coordinator, Sink, describe, is_staged, writes_on_backends};
+use freshet_scan::distributed::{
+    Coordinator, RemoteWarnings, Sink, describe, is_staged, writes_on_backends,
+};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::error::{Failure, from_datafusion, from_stage};
@@ -31,6 +33,7 @@ struct Physical {
     plan: Arc<dyn ExecutionPlan>,
     context: Arc<TaskContext>,
     has_sink: bool,
+    remote_warnings: Option<RemoteWarnings>,
 }
 
 pub struct Plan {
@@ -96,6 +99,7 @@ impl Plan {
                 plan,
                 context: session.task_ctx(),
                 has_sink,
+                remote_warnings: None,
             })
         };
         // Only a physical plan tells which tablets are read.
@@ -111,7 +115,10 @@ impl Plan {
                     return Ok(writing);
                 }
             }
-            return create(&session(None)?, false).await;
+            return Ok(Physical {
+                remote_warnings: coordinator.warnings(&workers, &self.session),
+                ..create(&session(None)?, false).await?
+            });
         }
         Ok(local)
     }
@@ -125,7 +132,12 @@ impl Physical {
             return Ok(batches.map_err(from_datafusion).boxed());
         }
         let batches = execute_stream(plan, context).map_err(from_stage)?;
-        let mut batches = batches.map_err(from_stage);
+        // The client is told the number of warnings along with the end of the rows.
+        let gathered = stream::iter(self.remote_warnings).filter_map(|warnings| async move {
+            warnings.gather().await;
+            None
+        });
+        let mut batches = batches.map_err(from_stage).chain(gathered).fuse().boxed();
         let first = batches.try_next().await?;
         Ok(stream::iter(first.map(Ok)).chain(batches).boxed())
     }

@@ -13,7 +13,7 @@ use crate::binder::Binder;
 use crate::error::from_datafusion;
 use crate::scope::Surroundings;
 use crate::seal::bound_plan;
-use crate::{Catalog, Environment, Plan, rules};
+use crate::{Catalog, Environment, Guesses, Plan, rules};
 
 pub struct Planner {
     runtime: Arc<RuntimeEnv>,
@@ -53,13 +53,21 @@ impl Planner {
         environment: &Environment,
     ) -> Result<Plan> {
         let around = Surroundings::top(environment.database.as_deref());
-        let mut rows = Binder::new(catalog, environment).query(query, around)?;
+        let mut binder = Binder::new(catalog, environment);
+        let mut rows = binder.query(query, around)?;
+        if let Guesses::Fail = environment.guesses {
+            rows.plan = binder.make_strict(rows.plan)?;
+        }
         rows.plan = bound_plan(rows.plan).map_err(from_datafusion)?;
         let mut session = (self.new_session)();
-        session.config_mut().options_mut().extensions.insert(Clock {
+        let extensions = &mut session.config_mut().options_mut().extensions;
+        extensions.insert(Clock {
             now: environment.now,
             time_zone: environment.time_zone,
         });
+        if let Guesses::Warn(warnings) = &environment.guesses {
+            extensions.insert(warnings.clone());
+        }
         session.mark_start_execution();
         Ok(Plan::new(session, rows))
     }

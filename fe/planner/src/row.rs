@@ -3,24 +3,30 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::datatypes::Field;
-use datafusion::common::Column;
+use arrow::datatypes::{Field, Schema};
+use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::Expr;
 use freshet_common::schema::ColumnType;
 use freshet_common::{Result, bail};
+use freshet_functions::deferred;
 use freshet_syntax::Source;
 use sqlparser::ast;
 
 use crate::binder::Binder;
+use crate::error::from_datafusion;
 use crate::scope::{Clause, Named, Scope, Surroundings};
+use crate::strict::{ColumnErrors, Errors};
 use crate::typed::Typed;
-use crate::{Catalog, Environment, Relation};
+use crate::{Catalog, Environment, Guesses, Relation};
 
 /// The names that a row's expressions can use. A later one hides an earlier namesake.
 pub struct RowScope<'a> {
     environment: &'a Environment,
     names: Vec<Named>,
+    fields: Vec<Field>,
     fields_read: BTreeSet<String>,
+    /// The deferred errors of the derived fields, which an expression that reads them takes on.
+    errors: ColumnErrors,
 }
 
 impl<'a> RowScope<'a> {
@@ -28,12 +34,15 @@ impl<'a> RowScope<'a> {
         Self {
             environment,
             names: Vec::new(),
+            fields: Vec::new(),
             fields_read: BTreeSet::new(),
+            errors: ColumnErrors::new(),
         }
     }
 
     /// Makes `name` stand for a field of the batches that the expressions will be given.
     pub fn add_field(&mut self, name: &str, field: Field, declared: ColumnType) {
+        self.fields.push(field.clone());
         let value = Typed {
             expr: Expr::Column(Column::new_unqualified(field.name())),
             field: Arc::new(field),
@@ -49,18 +58,37 @@ impl<'a> RowScope<'a> {
         Ok(())
     }
 
-    pub fn value(&mut self, expr: &ast::Expr) -> Result<Expr> {
-        Ok(self.bind(expr)?.expr)
+    /// The value of `field`, which is yet to be added.
+    pub fn derive(&mut self, field: &Field, expr: &ast::Expr) -> Result<Expr> {
+        let value = self.bind(expr)?.expr;
+        let (value, error) = self.raising(value)?;
+        let column = Column::new_unqualified(field.name());
+        self.errors.extend(error.map(|error| (column, error)));
+        Ok(value)
     }
 
     /// A boolean that is never NULL.
     pub fn condition(&mut self, expr: &ast::Expr) -> Result<Expr> {
-        Ok(self.bind(expr)?.truth().is_true())
+        let condition = self.bind(expr)?.truth().is_true();
+        Ok(self.raising(condition)?.0)
     }
 
     /// Whether any expression so far reads this field.
     pub fn reads(&self, field: &Field) -> bool {
         self.fields_read.contains(field.name())
+    }
+
+    /// A value that fails for a row on which it would guess, and its deferred error.
+    fn raising(&self, value: Expr) -> Result<(Expr, Option<Expr>)> {
+        if !matches!(self.environment.guesses, Guesses::Fail) {
+            return Ok((value, None));
+        }
+        let schema = DFSchema::try_from(Schema::new(self.fields.clone()));
+        let error = Errors::new(&schema.map_err(from_datafusion)?, &self.errors).of(&value)?;
+        Ok(match &error {
+            Some(raised) => (deferred::raise(value, raised.clone(), Vec::new()), error),
+            None => (value, None),
+        })
     }
 
     fn add(&mut self, name: &str, value: Typed) {

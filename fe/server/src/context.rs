@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use chrono::NaiveDateTime;
 use freshet_common::access::AccountName;
-use freshet_common::{Result, StreamId, Tso};
+use freshet_common::{ClusterVersion, Result, StreamId, Tso};
+use freshet_functions::Warnings;
 use freshet_meta::{Change, State};
 use freshet_mysql::SERVER_VERSION;
-use freshet_planner::Environment;
+use freshet_planner::{Environment, Guesses};
 
 use crate::access::Rights;
 use crate::names::Names;
@@ -98,6 +99,15 @@ impl<'a> Context<'a> {
     }
 }
 
+/// A write fails where a query guesses and warns.
+pub fn guesses(state: &State, is_write: bool) -> Guesses {
+    match is_write {
+        _ if state.cluster_version() < ClusterVersion::V2 => Guesses::Pass,
+        true => Guesses::Fail,
+        false => Guesses::Warn(Warnings::start()),
+    }
+}
+
 /// For work that has no connection, and no current database.
 pub fn environment(
     node: &Node,
@@ -105,6 +115,7 @@ pub fn environment(
     peer: IpAddr,
     variables: Arc<Variables>,
 ) -> Environment {
+    let state = node.meta.latest();
     Environment {
         database: None,
         user: format!("{}@{}", account.user, peer.to_canonical()),
@@ -115,5 +126,7 @@ pub fn environment(
         now: node.meta.wall_clock(),
         nesting_max: node.settings.limits.nesting_max,
         variables,
+        guesses: Guesses::Pass,
+        require_version: Arc::new(move |version, feature| state.require_version(version, feature)),
     }
 }

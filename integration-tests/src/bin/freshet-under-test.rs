@@ -1,7 +1,11 @@
-//! The `freshet` binary, except that it can be tied to the process that started it.
+//! The `freshet` binary, except that it can be tied to the process that started it, and that SQL can
+//! make it panic.
 
 use std::process::{self, ExitCode};
 use std::{env, io, thread};
+
+use freshet_common::{Error, Result};
+use freshet_integration_tests::REQUESTED_PANIC;
 
 fn main() -> ExitCode {
     if env::var_os(freshet_integration_tests::EXIT_WITH_STDIN).is_some() {
@@ -10,5 +14,17 @@ fn main() -> ExitCode {
             process::exit(1);
         });
     }
+    Error::set_injector(inject_error);
     freshet::main()
+}
+
+/// `inject_error(-1)` panics and `inject_error(-2)` gives an internal error. Other values pass.
+fn inject_error(choice: i64) -> Result<()> {
+    match choice {
+        -1 => panic!("{REQUESTED_PANIC}"),
+        -2 => Err(Error::internal("a test asked for this error")),
+        // Only the test of the check for panics uses this one.
+        -3 => panic!("a panic that counts as a bug"),
+        _ => Ok(()),
+    }
 }

@@ -1,7 +1,10 @@
 //! Common mistakes get the code and SQLSTATE that MySQL gives them, name their cause and write nothing.
 
+mod internal;
+mod warnings;
+
 use anyhow::{Result, ensure};
-use freshet_integration_tests::{Client, Database, SqlError};
+use freshet_integration_tests::{Client, Database, SqlError, Topology};
 use itertools::Itertools;
 use libtest_mimic::Trial;
 
@@ -50,6 +53,10 @@ const MISTAKES: &[Mistake] = &[
     (1264, "22003", "legs", "UPDATE pets SET legs = legs * 40"),
     (1406, "22001", "nickname", "INSERT INTO pets VALUES (3, 'bartholomew', 4, NULL)"),
     (1292, "22007", "born", "INSERT INTO pets VALUES (3, 'cy', 4, '2026-02-30')"),
+    (1292, "22007", "Truncated incorrect DOUBLE value: 'bo'", "DELETE FROM pets WHERE nickname = 0 AND id = 2"),
+    (1292, "22007", "Incorrect datetime value: 'abe'", "UPDATE pets SET born = DATE(nickname) WHERE id = 1"),
+    (1365, "22012", "Division by 0", "UPDATE pets SET legs = 8 DIV (legs - 2)"),
+    (1305, "42000", "raise_error", "SELECT raise_error(1, 'only the planner calls this')"),
     (1526, "HY000", "no partition", "INSERT INTO pets VALUES (3, 'cy', 4, NULL), (100, 'di', 4, NULL)"),
     (1690, "22003", "BIGINT", "SELECT 9223372036854775807 + id FROM pets"),
     (1242, "21000", "more than", "SELECT (SELECT id FROM pets)"),
@@ -67,14 +74,20 @@ const JARGON: &[&str] = &[
 ];
 
 pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
-    cluster.database_trials(
+    let mut trials = cluster.database_trials(
         "errors",
         &[
             ("common_mistakes", common_mistakes),
             ("no_database", no_database),
             ("write_conflict", write_conflict),
+            ("warnings_are_counted", warnings::warnings_are_counted),
         ],
-    )
+    );
+    trials.extend(internal::trials(cluster.topology));
+    if cluster.topology != Topology::Standalone {
+        trials.push(warnings::trial_in_stages());
+    }
+    trials
 }
 
 fn common_mistakes(database: &Database) -> Result<()> {

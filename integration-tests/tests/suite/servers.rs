@@ -31,7 +31,7 @@ pub type DatabaseTest = (&'static str, fn(&Database) -> Result<()>);
 /// Started by the first test that needs it, and stopped when the last handle goes.
 #[derive(Clone)]
 pub struct SharedCluster {
-    topology: Topology,
+    pub topology: Topology,
     configuration: &'static str,
     cluster: Arc<OnceLock<Result<Cluster>>>,
 }
@@ -68,7 +68,11 @@ impl SharedCluster {
             let start =
                 || Cluster::start(Path::new(PROGRAM), shared.topology, shared.configuration);
             match shared.cluster.get_or_init(start) {
-                Ok(cluster) => cluster.observe(test),
+                Ok(cluster) => {
+                    let outcome = cluster.observe(test);
+                    let shared = "under this test or another that shares the cluster";
+                    cluster.check_no_panic().context(shared).and(outcome)
+                }
                 Err(error) => Err(anyhow!("{error:#}")),
             }
         })
@@ -94,8 +98,8 @@ pub fn private_trial(
 ) -> Trial {
     trial(&full_name(group, topology, name), move || {
         let cluster = Cluster::start(Path::new(PROGRAM), topology, configuration)?;
-        cluster.observe(test)?;
-        cluster.check_no_panic()
+        let outcome = cluster.observe(test);
+        cluster.check_no_panic().and(outcome)
     })
 }
 

@@ -66,7 +66,7 @@ impl Misfit {
 }
 
 /// The start of `text` in quotes, with control characters made visible.
-fn quoted(text: &str) -> String {
+pub fn quoted(text: &str) -> String {
     let mut chars = text.chars();
     let mut shown = String::new();
     for char in chars.by_ref().take(QUOTED_CHARS_MAX) {

@@ -15,6 +15,6 @@ mod text;
 
 pub use builder::ColumnBuilder;
 pub use convert::{convert, repeat};
-pub use misfit::Misfit;
+pub use misfit::{Misfit, quoted};
 pub use parameter::Parameter;
 pub use text::{TextFormatter, to_text, write_float};

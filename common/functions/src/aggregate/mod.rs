@@ -43,6 +43,13 @@ pub(crate) fn functions() -> Vec<Arc<AggregateUDF>> {
         .collect()
 }
 
+/// The type as which an aggregate reads text, if it takes a number. An accumulator can neither warn
+/// nor defer an error, so a planner converts the text before it.
+pub fn numeric_input(function: &AggregateUDF) -> Option<DataType> {
+    let ours = function.inner().downcast_ref::<Aggregate>()?;
+    ours.method.numeric_input()
+}
+
 /// The one `AggregateUDFImpl`.
 #[derive(Clone)]
 struct Aggregate {
@@ -69,6 +76,10 @@ trait Method: Send + Sync {
 
     /// For many groups at once, if the method has a way.
     fn groups(&self, _call: &AccumulatorArgs) -> Option<Box<dyn GroupsAccumulator>> {
+        None
+    }
+
+    fn numeric_input(&self) -> Option<DataType> {
         None
     }
 

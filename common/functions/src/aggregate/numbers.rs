@@ -108,6 +108,13 @@ impl Summary {
 }
 
 impl Method for Summary {
+    fn numeric_input(&self) -> Option<DataType> {
+        Some(match self {
+            Self::Bits(_) => DataType::UInt64,
+            _ => DataType::Float64,
+        })
+    }
+
     fn of_nothing(&self) -> Option<ScalarValue> {
         match self {
             Self::Bits(pick) => Some(pick(&BitCounts::default()).into()),

@@ -10,6 +10,7 @@ use freshet_common::Result;
 use super::parts::{MONDAY_FIRST, WEEK_YEAR, first_week, full_year, week};
 use super::time_of_day::fraction_microseconds;
 use super::{Time, datetime_type};
+use crate::check::{Check, Rule};
 use crate::function::{Arguments, Call, Function};
 use crate::rows::{Moment, Text};
 
@@ -28,7 +29,8 @@ pub(super) fn functions() -> Vec<Function> {
             show(NaiveDate::default().and_time(time), pattern)
                 .filter(|_| !has_any(pattern, DATE_SPECIFIERS))
         }),
-        Function::new("str_to_date", 2..=2, read_type, read),
+        Function::new("str_to_date", 2..=2, read_type, read)
+            .checked_by(|_| vec![Check::new(Rule::Pattern, 0..2)]),
     ]
 }
 
@@ -141,6 +143,14 @@ fn read(call: &Call) -> Result<ArrayRef> {
     rows!(call, |text: Text, pattern: Text| -> Option<Moment> {
         let fields = Fields::of(text, pattern)?;
         Some(fields.date()?.and_time(fields.time()?))
+    })
+}
+
+/// Whether STR_TO_DATE reads all of `text`, and finds a real date or time in it.
+pub(crate) fn fits_pattern(text: &str, pattern: &str) -> bool {
+    Fields::of(text, pattern).is_some_and(|fields| {
+        let has_date = fields.date().is_some() || !has_any(pattern, DATE_SPECIFIERS);
+        has_date && fields.time().is_some() && fields.rest.trim_ascii().is_empty()
     })
 }
 

@@ -10,6 +10,7 @@ use freshet_common::{Result, error};
 
 use super::time_of_day::fraction_microseconds;
 use super::{Seconds, datetime_type, fraction_digits, parts};
+use crate::check::{Check, Rule};
 use crate::conversion::{DAY_MICROSECONDS, SECOND_MICROSECONDS};
 use crate::function::{Arguments, Call, Function};
 use crate::rows::{Int, Moment, Output, Parameter, Text, in_calendar};
@@ -84,14 +85,20 @@ pub(super) fn functions() -> Vec<Function> {
                     unit.between(start, end)
                 })
             },
-        ),
+        )
+        .converting(&[(1, Rule::DateTime), (2, Rule::DateTime)]),
         Function::new(
             "extract",
             2..=2,
             |call| units_named(call.text(0)).map(|_| DataType::Int64),
             extract,
-        ),
-        Function::new("date_trunc", 2..=2, truncated_type, truncate),
+        )
+        .checked_by(|call| match units_named(call.text(0)) {
+            Ok(units) if units[0] > Day => vec![Rule::Time.on(1)],
+            _ => vec![Rule::DateTime.on(1)],
+        }),
+        Function::new("date_trunc", 2..=2, truncated_type, truncate)
+            .checked_by(|call| vec![Rule::DateTime.on(1 - unit_position(call))]),
     ];
     // Doris has DAYS_ADD, DAYS_SUB and DAYS_DIFF for each unit.
     for (name, units) in UNITS {
@@ -245,6 +252,16 @@ impl Shift {
             move |call| self.result(call),
             move |call| self.evaluate(call),
         )
+        .checked_by(move |call| self.checks(call))
+    }
+
+    fn checks(self, call: &Arguments) -> Vec<Check> {
+        let amount = match self.units(call.count(), |index| units_named(call.text(index))) {
+            Ok([Second]) => Rule::Decimal,
+            Ok([_]) => Rule::Integer,
+            _ => Rule::Interval,
+        };
+        vec![Rule::DateTime.on(self.moment), amount.on(self.amount)]
     }
 
     fn units(self, count: usize, argument: impl Fn(usize) -> Result<Units>) -> Result<Units> {
@@ -328,6 +345,11 @@ fn has_no_time(text: &str) -> bool {
         && parse::datetime(text).is_none_or(|moment| moment.num_seconds_from_midnight() == 0)
 }
 
+/// Whether an amount of several units is numbers with only punctuation between them.
+pub(crate) fn is_compound_amount(text: &str) -> bool {
+    text.contains(|it: char| it.is_ascii_digit()) && !text.contains(char::is_alphabetic)
+}
+
 /// Reads an amount such as `'1 2:03'`. With too few numbers, the largest units are left out.
 fn compound_distance(text: &str, units: Units) -> Option<i64> {
     let mut numbers = text
@@ -378,8 +400,13 @@ fn extract(call: &Call) -> Result<ArrayRef> {
     })
 }
 
+/// Which argument of DATE_TRUNC is the unit.
+fn unit_position(call: &Arguments) -> usize {
+    usize::from(units_named(call.text(0)).is_err() && call.text(1).is_some())
+}
+
 fn truncated_type(call: &Arguments) -> Result<DataType> {
-    let unit_index = usize::from(units_named(call.text(0)).is_err() && call.text(1).is_some());
+    let unit_index = unit_position(call);
     single(units_named(call.text(unit_index))?)?;
     let source = call.data_type(1 - unit_index);
     Ok(if source.is_temporal() {

@@ -11,8 +11,12 @@ use chrono::{DateTime, NaiveDateTime, SubsecRound, TimeDelta, Utc};
 use freshet_common::schema::{ColumnType, DATETIME_PRECISION_MAX};
 use freshet_common::{Result, TimeZone, Tso, bail};
 
+pub(crate) use self::format::fits_pattern;
+pub(crate) use self::interval::is_compound_amount;
 use self::time_of_day::Time;
+pub(crate) use self::time_of_day::read_time;
 use crate::Clock;
+use crate::check::Rule;
 use crate::conversion::{to_exact, to_moments};
 use crate::decimal::{Numeric, rescale};
 use crate::function::{Arguments, Call, Function};
@@ -34,10 +38,14 @@ pub(crate) fn functions() -> Vec<Function> {
         today("utc_date", utc),
         time_now("curtime current_time", local),
         time_now("utc_time", utc),
-        Function::new("unix_timestamp", 0..=1, unix_timestamp_type, unix_timestamp),
-        Function::new("from_unixtime", 1..=2, from_unixtime_type, from_unixtime),
-        Function::new("tso_to_time", 1..=1, |_| Ok(datetime_type(3)), tso_to_time),
-        Function::new("time_to_tso", 1..=1, |_| Ok(DataType::Int64), time_to_tso),
+        Function::new("unix_timestamp", 0..=1, unix_timestamp_type, unix_timestamp)
+            .converting(&[(0, Rule::DateTime)]),
+        Function::new("from_unixtime", 1..=2, from_unixtime_type, from_unixtime)
+            .converting(&[(0, Rule::Decimal)]),
+        Function::new("tso_to_time", 1..=1, |_| Ok(datetime_type(3)), tso_to_time)
+            .converting(&[(0, Rule::Integer)]),
+        Function::new("time_to_tso", 1..=1, |_| Ok(DataType::Int64), time_to_tso)
+            .converting(&[(0, Rule::DateTime)]),
     ];
     let plain = vec![
         Function::new(
@@ -45,7 +53,8 @@ pub(crate) fn functions() -> Vec<Function> {
             3..=3,
             |call| Ok(datetime_type(fraction_digits(call, 0))),
             convert_zone,
-        ),
+        )
+        .converting(&[(0, Rule::DateTime)]),
         Function::new(
             "timestamp",
             1..=2,
@@ -64,7 +73,8 @@ pub(crate) fn functions() -> Vec<Function> {
                     moment.checked_add_signed(TimeDelta::microseconds(time.unwrap_or(0)))
                 })
             },
-        ),
+        )
+        .converting(&[(0, Rule::DateTime), (1, Rule::Time)]),
     ];
     let zoned = zoned.map(Function::stable).to_vec();
     [
@@ -149,6 +159,7 @@ fn fraction_digits(call: &Arguments, index: usize) -> u8 {
 struct Seconds;
 
 impl Parameter for Seconds {
+    const RULE: Option<Rule> = Some(Rule::Decimal);
     type Column = Decimal128Array;
     type Value<'a> = i64;
 

@@ -7,6 +7,7 @@ use freshet_common::Result;
 use freshet_common::value::parse;
 
 use super::Seconds;
+use crate::check::Rule;
 use crate::conversion::{DAY_MICROSECONDS, SECOND_MICROSECONDS, from_text, to_moments};
 use crate::function::{Call, Function};
 use crate::rows::{Int, Parameter, Text, position};
@@ -38,7 +39,8 @@ pub(super) fn functions() -> Vec<Function> {
                 }
                 _ => return None,
             }))
-        }),
+        })
+        .converting(&[(0, Rule::Time), (1, Rule::Time)]),
     ]
 }
 
@@ -46,6 +48,7 @@ pub(super) fn functions() -> Vec<Function> {
 pub(super) struct Time;
 
 impl Parameter for Time {
+    const RULE: Option<Rule> = Some(Rule::Time);
     type Column = Int64Array;
     type Value<'a> = i64;
 
@@ -55,15 +58,17 @@ impl Parameter for Time {
             DataType::Date32 | DataType::Timestamp(..) => {
                 Ok(to_moments(values)?.unary(|moment| moment.rem_euclid(DAY_MICROSECONDS)))
             }
-            _ => from_text(values, |text| {
-                Ok(duration(text).or_else(|| parse::datetime(text).map(since_midnight)))
-            }),
+            _ => from_text(values, |text| Ok(read_time(text))),
         }
     }
 
     fn at(column: &Int64Array, row: usize) -> Option<i64> {
         Some(column.value(position(column, row)?))
     }
+}
+
+pub(crate) fn read_time(text: &str) -> Option<i64> {
+    duration(text).or_else(|| parse::datetime(text).map(since_midnight))
 }
 
 pub(super) fn since_midnight(moment: NaiveDateTime) -> i64 {

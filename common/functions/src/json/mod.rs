@@ -224,6 +224,7 @@ pub(crate) fn scalars(documents: &ArrayRef) -> Result<ArrayRef> {
     let plain = |text: Option<&str>| match text {
         None | Some("null") => Ok(None),
         Some("true") => Ok(Some("1".to_owned())),
+        Some("false") => Ok(Some("0".to_owned())),
         Some(text) => unquote(text).map(Some),
     };
     Ok(Arc::new(
@@ -266,6 +267,17 @@ fn unquote(text: &str) -> Result<String> {
         .and_then(Value::as_str)
         .unwrap_or(text)
         .to_owned())
+}
+
+pub(crate) const TRY_PARSE: &str = "try_json_parse";
+
+/// `TRY_CAST(value AS JSON)`.
+pub(crate) fn try_parse() -> Function {
+    let kernel = |call: &Call| match call.arguments[0].data_type().is_string() {
+        true => rows!(call, |text: Text| -> Option<Text> { normalize(text) }),
+        false => cast_to_json(call),
+    };
+    Function::new(TRY_PARSE, 1..=1, |_| Ok(DataType::Utf8), kernel).returning_json()
 }
 
 fn cast_to_json(call: &Call) -> Result<ArrayRef> {

@@ -10,6 +10,7 @@ use itertools::Itertools;
 use md5::Md5;
 use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
 
+use crate::check::{Check, Rule};
 use crate::conversion::{leading_decimal, leading_float};
 use crate::function::{Call, Function};
 use crate::rows::{Bits, Int, Rest, Text};
@@ -29,12 +30,21 @@ pub(super) fn functions() -> Vec<Function> {
         }),
         function!("bin", |number: Text| -> Option<Text> {
             convert_base(number, 10, 2)
-        }),
+        })
+        .converting(&[(0, Rule::Integer)]),
         function!("oct", |number: Text| -> Option<Text> {
             convert_base(number, 10, 8)
-        }),
+        })
+        .converting(&[(0, Rule::Integer)]),
         function!("conv", |number: Text, from: Int, to: Int| -> Option<Text> {
             convert_base(number, from, to)
+        })
+        .checked_by(|_| {
+            vec![
+                Check::new(Rule::Digits, 0..2),
+                Rule::Integer.on(1),
+                Rule::Integer.on(2),
+            ]
         }),
         function!("char", |codes: Rest<Int>| -> Option<Text> {
             let bytes = codes.flatten().flat_map(|code| {
@@ -47,7 +57,8 @@ pub(super) fn functions() -> Vec<Function> {
         }),
         function!("format", |number: Text, digits: Int| -> Text {
             group_thousands(number, digits.clamp(0, 30) as u8)
-        }),
+        })
+        .converting(&[(0, Rule::Decimal), (1, Rule::Integer)]),
         function!("md5", |text: Text| -> Text { digest::<Md5>(text) }),
         function!("sha2", |text: Text, bits: Int| -> Option<Text> {
             match bits {

@@ -8,6 +8,7 @@ use arrow::datatypes::DataType;
 use freshet_common::{Result, bail};
 use itertools::Itertools;
 
+use crate::check::Rule;
 use crate::function::{Call, Function};
 use crate::rows::{Flag, Int, Nullable, Real, Rest, Text};
 
@@ -62,7 +63,13 @@ fn measuring() -> Vec<Function> {
                 rank(Some(wanted), set.split(',').map(Some))
             }
         }),
-        Function::new("field", 2..=usize::MAX, |_| Ok(DataType::Int64), field),
+        Function::new("field", 2..=usize::MAX, |_| Ok(DataType::Int64), field).checked_by(|call| {
+            let all = 0..call.count();
+            match compares_as_doubles(all.clone().map(|index| call.data_type(index))) {
+                true => all.map(|index| Rule::Double.on(index)).collect(),
+                false => Vec::new(),
+            }
+        }),
     ]
 }
 
@@ -216,12 +223,15 @@ fn rank<T: PartialEq>(wanted: Option<T>, mut choices: impl Iterator<Item = Optio
     index.map_or(0, |index| index as i64 + 1)
 }
 
-fn field(call: &Call) -> Result<ArrayRef> {
-    let any =
-        |test: fn(&DataType) -> bool| call.arguments.iter().any(|values| test(values.data_type()));
+fn compares_as_doubles<'a>(types: impl Iterator<Item = &'a DataType> + Clone) -> bool {
+    let any = |test: fn(&DataType) -> bool| types.clone().any(test);
     // Integers compare as text, since a DOUBLE cannot tell large ones apart.
     let fractions = any(|kind| kind.is_numeric() && !kind.is_integer());
-    if fractions || (any(DataType::is_numeric) && any(DataType::is_string)) {
+    fractions || (any(DataType::is_numeric) && any(DataType::is_string))
+}
+
+fn field(call: &Call) -> Result<ArrayRef> {
+    if compares_as_doubles(call.arguments.iter().map(|values| values.data_type())) {
         rows!(call, |wanted: Nullable<Real>, choices: Rest<Real>| -> Int {
             rank(wanted, choices)
         })

@@ -9,6 +9,7 @@ use freshet_common::{Result, bail, error};
 use regex::{Captures, Match, Regex, RegexBuilder};
 
 use super::{check_size, length, offset_of};
+use crate::check::Rule::Integer;
 use crate::function::{Call, Function};
 use crate::rows::{Flag, Int, Text};
 
@@ -25,10 +26,16 @@ pub(super) fn functions() -> Vec<Function> {
     };
     vec![
         function("regexp_like", 2..=3, DataType::Boolean, like),
-        function("regexp_substr", 2..=5, DataType::Utf8, substring),
-        function("regexp_instr", 2..=6, DataType::Int64, position),
-        function("regexp_replace", 3..=6, DataType::Utf8, replace),
-        function("regexp_extract", 3..=3, DataType::Utf8, extract),
+        function("regexp_substr", 2..=5, DataType::Utf8, substring)
+            .converting(&[(2, Integer), (3, Integer)]),
+        function("regexp_instr", 2..=6, DataType::Int64, position).converting(&[
+            (2, Integer),
+            (3, Integer),
+            (4, Integer),
+        ]),
+        function("regexp_replace", 3..=6, DataType::Utf8, replace)
+            .converting(&[(3, Integer), (4, Integer)]),
+        function("regexp_extract", 3..=3, DataType::Utf8, extract).converting(&[(2, Integer)]),
     ]
 }
 

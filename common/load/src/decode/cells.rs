@@ -79,8 +79,13 @@ impl<'a> Cells<'a> {
 
     /// For a value that cannot be converted.
     pub fn push_misfit(&mut self, row: usize, index: usize, cause: impl FnOnce() -> String) {
-        let slot = &self.mapper.mapping.slots[index];
         self.push_null(index);
+        self.blame_misfit(row, index, cause);
+    }
+
+    /// As [`Self::push_misfit`], once the NULL has been pushed.
+    pub fn blame_misfit(&mut self, row: usize, index: usize, cause: impl FnOnce() -> String) {
+        let slot = &self.mapper.mapping.slots[index];
         if self.mapper.tolerance.is_strict && slot.is_used() {
             self.faults.blame_slot(row, index, slot, cause);
         }

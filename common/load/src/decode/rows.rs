@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter;
 use freshet_common::value::{Misfit, TextFormatter, convert};
-use freshet_common::{Error, Result};
+use freshet_common::{Error, ErrorKind, Result};
 
 use super::cells::Cells;
 use super::{BAD_ROWS_MAX, BadRow, Place, Tolerance};
@@ -68,6 +68,13 @@ impl Faults {
     }
 }
 
+/// A derived value that would have been a guess. It is no fault if `where` rules its row out.
+struct Guess {
+    row: usize,
+    slot: usize,
+    cause: Error,
+}
+
 pub struct Mapper {
     pub mapping: Mapping,
     pub tolerance: Tolerance,
@@ -115,15 +122,24 @@ impl Mapper {
         places: &[Place],
     ) -> Result<Batch> {
         let rows = places.len();
+        let mut guesses = Vec::new();
         for formula in &self.derived {
-            let inputs = formula.inputs(&values, rows)?;
-            values.push(self.derive(formula, &inputs, values.len(), &mut cells)?);
+            let (inputs, index) = (formula.inputs(&values, rows)?, values.len());
+            values.push(self.derive(formula, &inputs, index, &mut cells, &mut guesses)?);
+        }
+        let (mut kept, failures) = match &self.filter {
+            Some(filter) => select(filter, &filter.inputs(&values, rows)?),
+            None => (vec![true; rows], BTreeMap::new()),
+        };
+        for Guess { row, slot, cause } in guesses {
+            if kept[row] || failures.contains_key(&row) {
+                cells.blame_misfit(row, slot, || self.in_column(&cause, slot));
+            }
         }
         let mut faults = cells.faults;
-        let mut kept = match &self.filter {
-            Some(filter) => select(filter, &filter.inputs(&values, rows)?, &mut faults),
-            None => vec![true; rows],
-        };
+        for (row, cause) in failures {
+            faults.blame_row(row, format!("{cause}, in `where`"));
+        }
         let signs = self
             .mapping
             .delete_sign
@@ -184,22 +200,36 @@ impl Mapper {
         inputs: &RecordBatch,
         index: usize,
         cells: &mut Cells,
+        guesses: &mut Vec<Guess>,
     ) -> Result<ArrayRef> {
         if let Ok(values) = formula.evaluate(inputs) {
             return self.fit(&values, index, cells);
         }
         // An error does not tell its row.
-        let (rows, name) = (inputs.num_rows(), &self.mapping.slots[index].column.name);
+        let rows = inputs.num_rows();
         cells.open(index, rows);
         for row in 0..rows {
             match formula.evaluate(&inputs.slice(row, 1)) {
                 Ok(value) => self.push_each(&value, row, index, cells)?,
-                Err(cause) => {
-                    cells.push_misfit(row, index, || format!("{cause}, for column '{name}'"))
+                Err(cause)
+                    if matches!(cause.kind, ErrorKind::Truncated | ErrorKind::DivisionByZero) =>
+                {
+                    cells.push_null(index);
+                    guesses.push(Guess {
+                        row,
+                        slot: index,
+                        cause,
+                    });
                 }
+                Err(cause) => cells.push_misfit(row, index, || self.in_column(&cause, index)),
             }
         }
         Ok(cells.close(index, rows))
+    }
+
+    fn in_column(&self, cause: &Error, slot: usize) -> String {
+        let name = &self.mapping.slots[slot].column.name;
+        format!("{cause}, for column '{name}'")
     }
 
     fn push_each(
@@ -226,19 +256,22 @@ impl Mapper {
     }
 }
 
-fn select(filter: &Formula, inputs: &RecordBatch, faults: &mut Faults) -> Vec<bool> {
+/// Whether each row passes, and the error of each for which the filter fails.
+fn select(filter: &Formula, inputs: &RecordBatch) -> (Vec<bool>, BTreeMap<usize, Error>) {
     let truths = |values: ArrayRef| -> Vec<_> {
         let values = values.as_boolean().iter();
         values.map(|value| value == Some(true)).collect()
     };
-    filter.evaluate(inputs).map(truths).unwrap_or_else(|_| {
+    let mut failures = BTreeMap::new();
+    let kept = filter.evaluate(inputs).map(truths).unwrap_or_else(|_| {
         let one = |row| match filter.evaluate(&inputs.slice(row, 1)) {
             Ok(value) => truths(value)[0],
             Err(cause) => {
-                faults.blame_row(row, format!("{cause}, in `where`"));
+                failures.insert(row, cause);
                 false
             }
         };
         (0..inputs.num_rows()).map(one).collect()
-    })
+    });
+    (kept, failures)
 }

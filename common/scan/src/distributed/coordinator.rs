@@ -15,7 +15,7 @@ use datafusion_distributed::{
 };
 use freshet_common::BackendId;
 use freshet_common::backend::Backend;
-use freshet_functions::{Clock, external};
+use freshet_functions::{Clock, Warnings, external};
 use futures::future::join_all;
 use itertools::Itertools;
 use rand::seq::SliceRandom;
@@ -24,7 +24,7 @@ use url::Url;
 
 use super::codec::Codec;
 use super::peers::url_of;
-use super::{Peers, Sink};
+use super::{Peers, RemoteWarnings, Sink};
 use crate::ScanExec;
 
 /// A backend that takes longer to answer is given no part of the query.
@@ -103,6 +103,18 @@ impl Coordinator {
         }
     }
 
+    /// What `workers` will have to add to the warnings of a session, if it keeps any.
+    pub fn warnings(&self, workers: &[BackendId], local: &SessionState) -> Option<RemoteWarnings> {
+        Some(RemoteWarnings {
+            into: Warnings::of(local.config_options())?.clone(),
+            peers: self.peers.clone(),
+            addresses: workers
+                .iter()
+                .map(|id| self.addresses[id].clone())
+                .collect(),
+        })
+    }
+
     /// A session that plans queries in stages. With a sink, they give [`super::TaskReceipt`]s.
     pub fn session(
         &self,
@@ -144,6 +156,9 @@ impl Coordinator {
         let mut builder = SessionStateBuilder::new_from_existing(local.clone()).with_config(config);
         if let Some(sink) = sink {
             builder = builder.with_query_planner(Arc::new(sink));
+        }
+        if let Some(warnings) = Warnings::of(local.config_options()) {
+            builder = builder.with_distributed_option_extension(warnings.clone());
         }
         Ok(builder
             .with_distributed_planner()

@@ -8,10 +8,12 @@ mod codec;
 mod coordinator;
 mod panics;
 mod peers;
+mod warnings;
 mod worker;
 mod write;
 
 pub use coordinator::{Coordinator, describe, is_staged};
 pub use peers::Peers;
+pub use warnings::RemoteWarnings;
 pub use worker::add_worker;
 pub use write::{Sink, TaskReceipt, writes_on_backends};

@@ -28,6 +28,17 @@ impl Peers {
             workers: Arc::default(),
         }
     }
+
+    pub(super) fn channel(&self, url: &Url) -> Result<BoxCloneSyncChannel> {
+        let connect = || {
+            let address = &url[Position::BeforeHost..Position::AfterPort];
+            let channel = self.backends.credentials().channel(address)?;
+            let channel = channel.map_response(|response| response.map(Body::new));
+            Ok::<_, Error>(BoxCloneSyncChannel::new(channel))
+        };
+        let known = self.workers.entry(url.clone());
+        Ok(known.or_try_insert_with(connect)?.clone())
+    }
 }
 
 /// Not `http`, whose URLs drop the port if it is 80.
@@ -41,16 +52,6 @@ impl ChannelResolver for Peers {
         &self,
         url: &Url,
     ) -> Result<Box<dyn WorkerChannel>, DataFusionError> {
-        let connect = || {
-            let address = &url[Position::BeforeHost..Position::AfterPort];
-            let credentials = self.backends.credentials();
-            let channel = credentials.channel(address).map_err(external)?;
-            let channel = channel.map_response(|response| response.map(Body::new));
-            Ok::<_, DataFusionError>(BoxCloneSyncChannel::new(channel))
-        };
-        let known = self.workers.entry(url.clone());
-        Ok(create_worker_client(
-            known.or_try_insert_with(connect)?.clone(),
-        ))
+        Ok(create_worker_client(self.channel(url).map_err(external)?))
     }
 }

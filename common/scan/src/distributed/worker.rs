@@ -9,7 +9,7 @@ use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion_distributed::{DistributedExt, Worker, WorkerQueryContext};
 use freshet_common::frontend::Frontend;
 use freshet_common::write::Site;
-use freshet_functions::{Clock, aggregate_functions, scalar_functions, window_functions};
+use freshet_functions::{Clock, Warnings, aggregate_functions, scalar_functions, window_functions};
 use futures::TryFutureExt;
 use tonic::body::Body;
 use tonic::codegen::http::Request;
@@ -20,6 +20,7 @@ use tower::{ServiceExt, service_fn};
 use super::Peers;
 use super::codec::Codec;
 use super::panics::Watch;
+use super::warnings::HeldWarnings;
 
 /// The routes must be served by [`freshet_common::rpc::serve`], which checks every caller. The
 /// backend must be attached to the connections of `peers`.
@@ -29,7 +30,12 @@ pub fn add_worker(
     peers: Peers,
     runtime: Arc<RuntimeEnv>,
 ) -> Routes {
-    let start = move |query| ready(session(query, frontend.clone(), peers.clone()));
+    let held = HeldWarnings::default();
+    let routes = routes.add_service(held.clone());
+    let start = move |query| {
+        let session = session(query, frontend.clone(), peers.clone());
+        ready(session.inspect(|session| held.hold(session)))
+    };
     let worker = Worker::from_session_builder(start).with_runtime_env(runtime);
     let server = worker.into_worker_server();
     let guarded = server.clone();
@@ -57,6 +63,7 @@ fn session(
         .with_aggregate_functions(aggregate_functions())
         .with_window_functions(window_functions())
         .with_distributed_option_extension_from_headers::<Clock>(&query.headers)?
+        .with_distributed_option_extension_from_headers::<Warnings>(&query.headers)?
         .with_distributed_channel_resolver(peers)
         .with_distributed_user_codec(Codec::Worker(site))
         .build())

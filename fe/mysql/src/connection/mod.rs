@@ -8,7 +8,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Instant;
 
-use freshet_common::{Error, Result, error};
+use freshet_common::{Error, ErrorKind, Result, error};
 use futures::FutureExt;
 use mysql_common::constants::{CapabilityFlags, Command};
 use tokio::net::TcpStream;
@@ -160,6 +160,9 @@ impl Connection<'_> {
             match guarded(self.answer(&command)).await {
                 Ok(()) => {}
                 Err(Failure::Command(code, message)) => {
+                    if code == ErrorCode::of(ErrorKind::Internal) {
+                        self.session.note_internal_error();
+                    }
                     self.listed.count_error(code.number);
                     self.channel.send(&code.packet(&message))?
                 }

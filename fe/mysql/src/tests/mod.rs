@@ -160,6 +160,8 @@ impl Session for MockSession {
         self.report("unrun");
     }
 
+    fn note_internal_error(&mut self) {}
+
     async fn idle(&mut self) {}
 
     fn database(&self) -> Option<&str> {

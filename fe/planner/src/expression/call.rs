@@ -8,13 +8,14 @@ use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF};
 use freshet_common::bail;
-use freshet_functions::wrong_count;
+use freshet_functions::{numeric_input, wrong_count};
 use sqlparser::ast::{
     self, DuplicateTreatment, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause,
     FunctionArguments, OrderByExpr, Value,
 };
 
 use super::choice::{choice, is_choice};
+use crate::Guesses;
 use crate::binder::Binder;
 use crate::error::{Result, unsupported};
 use crate::query::sort_key;
@@ -39,7 +40,7 @@ macro_rules! by_name {
 
 type Table<T> = LazyLock<HashMap<String, Arc<T>>>;
 
-static SCALARS: Table<ScalarUDF> = by_name!(freshet_functions::scalar_functions());
+static SCALARS: Table<ScalarUDF> = by_name!(freshet_functions::named_functions());
 pub static AGGREGATES: Table<AggregateUDF> = by_name!(freshet_functions::aggregate_functions());
 pub static WINDOWS: Table<datafusion::logical_expr::WindowUDF> =
     by_name!(freshet_functions::window_functions());
@@ -204,6 +205,13 @@ impl Binder<'_> {
         scope: &Scope,
     ) -> Result<Vec<Typed>> {
         let mut values = self.expressions(arguments.values.iter().copied(), scope)?;
+        if let [text] = &mut values[..]
+            && text.data_type().is_string()
+            && !matches!(self.environment.guesses, Guesses::Pass)
+            && let Some(number) = numeric_input(&AGGREGATES[name])
+        {
+            *text = text.clone().convert(&number);
+        }
         match (name, values.len()) {
             ("count", 0) if arguments.is_star => values.push(Typed::literal(1_i64)),
             ("count", 2..) if arguments.distinct => {}

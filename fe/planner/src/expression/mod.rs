@@ -11,8 +11,8 @@ mod window;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, Operator};
-use freshet_common::bail;
-use freshet_functions::{bit_not, negate};
+use freshet_common::{ClusterVersion, bail};
+use freshet_functions::{bit_not, negate, try_cast};
 use sqlparser::ast::{self, CeilFloorKind, Ident, TrimWhereField, UnaryOperator, Value};
 
 pub use choice::{coalesce, shared_type};
@@ -92,6 +92,18 @@ impl Binder<'_> {
                 data_type: Some(data_type),
                 ..
             } => cast::cast(self.expression(expr, scope)?, data_type),
+            Cast {
+                kind: ast::CastKind::TryCast,
+                expr,
+                data_type,
+                array: false,
+                format: None,
+            } => {
+                (self.environment.require_version)(ClusterVersion::V2, "TRY_CAST")?;
+                let mut value = cast::cast(self.expression(expr, scope)?, data_type)?;
+                value.expr = try_cast(value.expr);
+                Ok(value)
+            }
             Convert {
                 expr,
                 charset: Some(charset),

@@ -11,6 +11,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema};
 use datafusion::error::Result;
 use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::expr_rewriter::FunctionRewrite;
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{
@@ -72,6 +73,35 @@ pub fn fence(column: Expr, schema: &DFSchema) -> Result<Expr> {
     let fields = vec![parameter_field(0, &field), parameter_field(1, &field)];
     let function = function(parameter(0), fields, Volatility::Volatile)?;
     Ok(function.call(vec![column.clone(), column]))
+}
+
+/// A second sealed call, whose body `derive` makes of this one's. Beside each parameter it can read a
+/// companion, which is text and is computed outside the call.
+pub fn derive_from_sealed(
+    call: &ScalarFunction,
+    companions: Vec<Option<Expr>>,
+    derive: impl FnOnce(&Expr, &DFSchema, &HashMap<Column, Expr>) -> crate::error::Result<Option<Expr>>,
+) -> crate::error::Result<Option<Expr>> {
+    let sealed = call.func.inner().downcast_ref::<Sealed>();
+    let sealed = sealed.expect("the call is sealed");
+    let own = sealed.parameters.fields();
+    let mut fields: Vec<_> = own.iter().map(|field| Field::clone(field)).collect();
+    let (mut arguments, mut added) = (call.args.clone(), HashMap::new());
+    for (field, companion) in own.iter().zip(companions) {
+        if let Some(companion) = companion {
+            let name = format!("{}_companion", field.name());
+            let column = Column::new_unqualified(&name);
+            added.insert(Column::new_unqualified(field.name()), column.into());
+            fields.push(Field::new(name, DataType::Utf8, true));
+            arguments.push(companion);
+        }
+    }
+    let schema = DFSchema::try_from(Schema::new(fields.clone()))?;
+    let Some(body) = derive(&sealed.body, &schema, &added)? else {
+        return Ok(None);
+    };
+    let (body, volatility) = (super::bounded(body, &schema)?, sealed.signature.volatility);
+    Ok(Some(function(body, fields, volatility)?.call(arguments)))
 }
 
 /// Such a call cannot be sent to another node.

@@ -17,7 +17,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, Operator};
 
-pub use function::is_sealed;
+pub use function::{derive_from_sealed, is_sealed};
 pub use plan::bound_plan;
 pub use share::{evaluating_once, is_large};
 

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::nodes;
 
 /// What DataFusion calls the column that a mark join adds.
-const MARK: &str = "mark";
+pub const MARK: &str = "mark";
 
 /// A subquery that no longer reads the outer row, and how to match its rows with the outer ones.
 struct Joinable {
@@ -98,7 +98,11 @@ impl Binder<'_> {
             let mut kept = nodes::columns(&plan);
             let (kind, result) = match subquery.usage {
                 Usage::Exists(_) => (JoinType::LeftMark, Column::new_unqualified(MARK).into()),
-                Usage::Value => (JoinType::Left, nodes::columns(&subquery.plan).remove(0)),
+                Usage::Value => {
+                    let value = subquery.plan.schema().columns().remove(0);
+                    self.subquery_columns.values.insert(value.clone());
+                    (JoinType::Left, value.into())
+                }
             };
             let inner = self.joinable(subquery, outer)?;
             kept.push(nodes::named(result, &column));

@@ -183,6 +183,7 @@ impl Binder<'_> {
             .iter()
             .map(|column| nodes::named(column.clone().into(), &self.fresh(label(column))));
         let plan = nodes::distinct(nodes::project(outer.plan.clone(), values.collect())?);
+        self.subquery_columns.keys.extend(plan.schema().columns());
         let keys = nodes::columns(&plan);
         Ok((plan, keys))
     }

@@ -13,6 +13,8 @@ use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::{Expr, LogicalPlan, Operator, lit};
 use sqlparser::ast::Query;
 
+pub use attach::MARK;
+
 use crate::binder::Binder;
 use crate::error::{Result, wrong_operand_count};
 use crate::expression::compare_rows;

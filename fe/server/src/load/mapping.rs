@@ -144,7 +144,7 @@ impl Specification {
         };
 
         let (mut slots, mut scope) = (Vec::new(), RowScope::new(environment));
-        let mut add = |slot: Slot, scope: &mut RowScope| {
+        let add = |slots: &mut Vec<Slot>, slot: Slot, scope: &mut RowScope| {
             let (column, field) = (&slot.column, slot.field(slots.len()));
             scope.add_field(&column.name, field, column.column_type);
             slots.push(slot);
@@ -156,20 +156,22 @@ impl Specification {
                 Some(column) => stored(column, None),
                 None => temporary(name),
             };
-            add(slot, &mut scope);
+            add(&mut slots, slot, &mut scope);
         }
         for (name, expr) in &self.derived {
             match target(name) {
                 Some(column) => {
-                    let expression = Expression::new(&scope.value(expr)?)?;
-                    add(stored(column, Some(expression)), &mut scope);
+                    let mut slot = stored(column, None);
+                    let value = scope.derive(&slot.field(slots.len()), expr)?;
+                    slot.expression = Some(Expression::new(&value)?);
+                    add(&mut slots, slot, &mut scope);
                 }
                 None => scope.add_alias(name, expr)?,
             }
         }
         if let Some(condition) = &self.deletes {
             let expression = Expression::new(&scope.condition(condition)?)?;
-            add(stored(&sign, Some(expression)), &mut scope);
+            add(&mut slots, stored(&sign, Some(expression)), &mut scope);
         }
         let filter = self
             .filter

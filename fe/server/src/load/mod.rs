@@ -24,7 +24,7 @@ pub use statement::load_data;
 
 use self::mapping::Specification;
 use crate::access::Rights;
-use crate::context::environment;
+use crate::context::{environment, guesses};
 use crate::names::Names;
 use crate::node::Node;
 use crate::session::Variables;
@@ -46,6 +46,7 @@ impl Loader for Loads {
         let variables = Arc::new(Variables::new(node.settings.limits));
         let environment = Environment {
             database: Some(request.table.database.clone()),
+            guesses: guesses(&snapshot.state, true),
             ..environment(node, &rights.account().name, caller.peer.ip(), variables)
         };
         let specification = Specification::parse(&request.mapping, table, environment.nesting_max)?;

@@ -2,9 +2,11 @@
 
 mod execute;
 mod expiry;
+mod failure;
 mod job;
 mod protocol;
 mod variables;
+mod warnings;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,13 +21,14 @@ use tokio_util::sync::CancellationToken;
 use expiry::Expiry;
 pub use job::PassedOver;
 pub use variables::{CHARACTER_SET, COLLATION, Variables};
+use warnings::StatementWarnings;
 
 use crate::access::Rights;
-use crate::context::Context;
+use crate::context::{Context, guesses};
 use crate::names::{SYSTEM_DATABASE, is_system_database};
 use crate::node::{Node, Turn};
 use crate::transaction::{Transaction, Verdict};
-use crate::{access, read, show};
+use crate::{access, read};
 
 /// A statement runs again when what it read has changed. Rows cannot change during its second
 /// attempt, so further ones are only needed while DDL keeps replacing its table.
@@ -35,9 +38,11 @@ pub struct Session {
     node: Arc<Node>,
     client: Client,
     transaction: Option<Transaction>,
+    /// An internal error struck the transaction. It is open, holds nothing and can only be ended.
+    has_failed: bool,
     expiry: Expiry,
     /// Those of the last statement.
-    warnings: Vec<String>,
+    warnings: StatementWarnings,
 }
 
 /// Who is connected, and what they have set.
@@ -57,7 +62,7 @@ pub struct Client {
 struct Finished {
     response: Response,
     work: Transaction,
-    warnings: Vec<String>,
+    warnings: StatementWarnings,
     /// When its last attempt began, which is after any wait for a stream.
     began: Instant,
 }
@@ -91,15 +96,19 @@ impl Session {
             node,
             client,
             transaction: None,
-            warnings: Vec::new(),
+            has_failed: false,
+            warnings: StatementWarnings::default(),
         }
     }
 
     async fn run(&mut self, statement: &Statement) -> Result<Response> {
         if *statement == Statement::Show(Show::Warnings) {
-            return show::warnings(&self.warnings);
+            return self.warnings.show();
         }
-        self.warnings.clear();
+        self.warnings = StatementWarnings::default();
+        if self.has_failed {
+            return self.run_after_failure(statement);
+        }
         if self.client.interrupt.is_cancelled() {
             self.note_failure(statement);
             return Err(Error::interrupted());
@@ -110,7 +119,7 @@ impl Session {
                 self.commit().await?;
                 self.transaction = Some(Transaction::default());
             }
-            Statement::Commit => self.commit().await?,
+            Statement::Commit => self.end_by_commit().await?,
             Statement::Rollback => drop(self.end_transaction()),
             Statement::Kill {
                 connection,
@@ -184,20 +193,21 @@ impl Session {
     }
 
     async fn run_in_transaction(&mut self, statement: &Statement) -> Result<Response> {
-        let mut transaction = self.transaction.take().unwrap_or_default();
-        transaction.spans_statements = true;
+        // It stays in the session, where a panic cannot drop it.
+        self.transaction.get_or_insert_default().spans_statements = true;
+        let transaction = self.transaction.as_ref().expect("it was just opened");
         let attempt = tokio::select! {
             biased;
             () = self.expiry.reached() => Err(self.expiry.error()),
-            attempt = self.attempt(statement, &transaction, None) => attempt,
+            attempt = self.attempt(statement, transaction, None) => attempt,
         };
         let response = attempt.map(|finished| {
+            let transaction = self.transaction.as_mut().expect("it is still open");
             transaction.absorb(finished.work);
-            self.expiry.watch(&transaction, finished.began);
+            self.expiry.watch(transaction, finished.began);
             self.warnings = finished.warnings;
             finished.response
         });
-        self.transaction = Some(transaction);
         response.inspect_err(|_| self.note_failure(statement))
     }
 
@@ -237,6 +247,7 @@ impl Session {
             let began = Instant::now();
             let mut context = Context::new(&self.node, &self.client, earlier).await?;
             (context.may_spread, context.measured) = (may_spread, measured.clone());
+            context.environment.guesses = guesses(&context.state, writes(statement));
             let response = Box::pin(execute::execute(&mut context, statement)).await;
             if may_spread && matches!(&response, Err(error) if error.kind == ErrorKind::StageLost) {
                 // Here each scan can turn to another replica.
@@ -254,7 +265,10 @@ impl Session {
                 return Ok(Finished {
                     response: response?,
                     work: context.work,
-                    warnings: context.warnings,
+                    warnings: StatementWarnings::new(
+                        context.warnings,
+                        &context.environment.guesses,
+                    ),
                     began,
                 });
             }
@@ -271,7 +285,16 @@ impl Session {
         self.node.compact_table(table).await
     }
 
+    /// The commit that another statement implies. The client has not ended the transaction, so after
+    /// an internal error, or a panic, it is still open.
     async fn commit(&mut self) -> Result<()> {
+        self.has_failed = self.transaction.is_some();
+        let outcome = self.end_by_commit().await;
+        self.has_failed &= matches!(&outcome, Err(error) if error.kind == ErrorKind::Internal);
+        outcome
+    }
+
+    async fn end_by_commit(&mut self) -> Result<()> {
         let has_expired = self.expiry.has_passed();
         match self.end_transaction() {
             Some(_) if has_expired => Err(self.expiry.error()),
@@ -313,20 +336,34 @@ impl Session {
                     let query = Statement::Query(read::select([expression], Vec::new(), None));
                     let none = Transaction::default();
                     let earlier = self.transaction.as_ref().unwrap_or(&none);
-                    Some(
-                        variables::only_value(self.attempt(&query, earlier, None).await?.response)
-                            .await?,
-                    )
+                    let finished = self.attempt(&query, earlier, None).await?;
+                    let value = variables::only_value(finished.response).await?;
+                    self.warnings.absorb(finished.warnings);
+                    Some(value)
                 }
                 None => None,
             };
-            self.warnings.extend(variables.set(setting, value)?);
+            self.warnings.general.extend(variables.set(setting, value)?);
         }
         if variables.autocommit && !self.client.variables.autocommit {
             self.commit().await?;
         }
         self.client.variables = Arc::new(variables);
         Ok(())
+    }
+}
+
+/// Whether what a statement computes is stored, or would be without EXPLAIN.
+fn writes(statement: &Statement) -> bool {
+    match statement {
+        Statement::Explain(statement) => writes(statement),
+        Statement::Insert(_)
+        | Statement::Update(_)
+        | Statement::Delete(_)
+        | Statement::Merge(_)
+        | Statement::LoadData(_)
+        | Statement::CreateTable(_) => true,
+        _ => false,
     }
 }
 

@@ -12,7 +12,7 @@ use freshet_syntax::{Name, Parameters, Statement};
 use futures::future::BoxFuture;
 use tokio::task::block_in_place;
 
-use super::{Session, Variables};
+use super::{Session, StatementWarnings, Variables};
 use crate::context::Context;
 use crate::read::{self, Purpose};
 use crate::transaction::Transaction;
@@ -110,6 +110,10 @@ impl freshet_mysql::Session for Session {
         }
     }
 
+    fn note_internal_error(&mut self) {
+        self.fail_transaction();
+    }
+
     async fn idle(&mut self) {
         self.expiry.reached().await;
         self.expire();
@@ -125,8 +129,9 @@ impl freshet_mysql::Session for Session {
 
     async fn reset(&mut self) {
         self.end_transaction();
+        self.has_failed = false;
         self.client.variables = Arc::new(Variables::new(self.node.settings.limits));
-        self.warnings.clear();
+        self.warnings = StatementWarnings::default();
     }
 
     async fn table_columns(&mut self, table: &str) -> Result<Vec<ResultColumn>> {
@@ -143,7 +148,7 @@ impl freshet_mysql::Session for Session {
         Status {
             autocommit: self.client.variables.autocommit,
             in_transaction: self.transaction.is_some(),
-            warnings: u16::try_from(self.warnings.len()).unwrap_or(u16::MAX),
+            warnings: u16::try_from(self.warnings.count()).unwrap_or(u16::MAX),
         }
     }
 }

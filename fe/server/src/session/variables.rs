@@ -22,8 +22,8 @@ const SQL_MODE: &str = "ONLY_FULL_GROUP_BY,STRICT_TRANS_TABLES";
 /// Modes that ask for nothing but what Freshet always does.
 #[rustfmt::skip]
 const MODES_IN_FORCE: &[&str] = &[
-    "NO_AUTO_VALUE_ON_ZERO", "NO_ENGINE_SUBSTITUTION", "NO_ZERO_DATE", "NO_ZERO_IN_DATE",
-    "ONLY_FULL_GROUP_BY", "STRICT_ALL_TABLES", "STRICT_TRANS_TABLES",
+    "ERROR_FOR_DIVISION_BY_ZERO", "NO_AUTO_VALUE_ON_ZERO", "NO_ENGINE_SUBSTITUTION", "NO_ZERO_DATE",
+    "NO_ZERO_IN_DATE", "ONLY_FULL_GROUP_BY", "STRICT_ALL_TABLES", "STRICT_TRANS_TABLES",
 ];
 /// MySQL's largest value. No connection is closed for being idle or slow.
 const TIMEOUT_SECONDS: i64 = 31_536_000;

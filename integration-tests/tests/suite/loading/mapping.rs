@@ -1,7 +1,8 @@
 //! Column mappings, filters, deletes, partial updates, and the rows that are set aside.
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Database, LoadReply};
+use freshet_integration_tests::{Database, Load, LoadReply};
+use itertools::Itertools;
 use serde_json::json;
 
 use super::{ALL_ROWS, books};
@@ -52,6 +53,58 @@ pub fn columns_are_derived_and_rows_selected(database: &Database) -> Result<()> 
         reply.expect("Fail", &[cause])?;
     }
     Ok(())
+}
+
+pub fn a_guess_makes_a_bad_row(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let rows = "1,n,750\n2,n,7 cents\n3,word,free\n4,n,0\n";
+    let price = "price = cents / 100";
+    let cases = [
+        (price, "", [2, 2, 0], "1,4"),
+        (price, "kind = 'n'", [2, 1, 1], "1,4"),
+        (price, "price > 0", [1, 2, 1], "1"),
+        (price, "price > 0 AND kind = 'n'", [1, 1, 2], "1"),
+        ("price = 1", "cents = 0", [1, 2, 1], "4"),
+        ("price = 1", "cents = 0 AND id > 3", [1, 0, 3], "4"),
+        ("price = 1500 / cents", "", [1, 3, 0], "1"),
+        (
+            "price = IF(id = 1, 1500 / cents, 0)",
+            "",
+            [4, 0, 0],
+            "1,2,3,4",
+        ),
+        ("price = TRY_CAST(cents AS INT)", "", [4, 0, 0], "1,2,3,4"),
+        ("n = cents + 0, price = n * 2", "", [2, 2, 0], "1,4"),
+        (
+            "title = YEAR(IF(id = 1, '2026-01-02', cents))",
+            "",
+            [1, 3, 0],
+            "1",
+        ),
+    ];
+    // The last node is a backend, unless it is the only one.
+    let nodes = [0, database.cluster.node_count() - 1];
+    for ((derived, filter, counts, ids), node) in cases.into_iter().cartesian_product(nodes) {
+        let reply = Load::new(database.cluster.ports(node).http, &database.name, "books")
+            .header("column_separator", ",")
+            .header("columns", &format!("id, kind, cents, {derived}"))
+            .header("where", filter)
+            .header("max_filter_ratio", "1")
+            .send(rows)?;
+        expect_counts(&reply, counts).with_context(|| format!("{derived} where {filter}"))?;
+        client.expect_rows("SELECT GROUP_CONCAT(id ORDER BY id) FROM books", &[ids])?;
+        client.execute("DELETE FROM books")?;
+    }
+
+    let cause = "line 2: Truncated incorrect DOUBLE value: '7 cents', for column 'price'";
+    let load = database.load("books");
+    let reply = load.header("columns", "id, kind, cents, price = cents / 100");
+    reply.send(rows)?.expect("Fail", &[cause])?;
+    client.offer_file(rows);
+    let statement = "LOAD DATA LOCAL INFILE 'books.csv' INTO TABLE books FIELDS TERMINATED BY ','
+                     (id, @kind, @cents) SET price = @cents / 100";
+    client.expect_error(statement, cause)?;
+    client.expect_rows(ALL_ROWS, &[])
 }
 
 pub fn filtered_rows_are_listed(database: &Database) -> Result<()> {

@@ -1,0 +1,225 @@
+//! Finds the rows for which a function guesses: text that is not wholly the number or the date that
+//! it is read as, and zero divisors.
+//!
+//! The kernels know nothing of this. Warnings, deferred errors and `TRY_CAST` run the same checks
+//! beside them, so all three agree on what a guess is.
+
+use std::ops::Range;
+
+use arrow::array::{Array, ArrayRef, StringArray};
+use arrow::datatypes::DataType;
+use freshet_common::value::{parse, quoted, to_text};
+use freshet_common::{Error, Result, error};
+
+use crate::arithmetic::divisors_in_chain;
+use crate::conversion::{is_integer, is_number, to_floats, to_integers};
+use crate::dates::{fits_pattern, is_compound_amount, read_time};
+use crate::function::Arguments;
+use crate::json;
+use crate::rows::position;
+
+pub const DIVISION_BY_ZERO: &str = "Division by 0";
+
+/// A rule, and the arguments of a call that must keep it.
+pub struct Check {
+    pub rule: Rule,
+    pub arguments: Vec<usize>,
+    /// The first argument is JSON, and the kernel reads the scalar within it.
+    pub unquotes_json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    Double,
+    Decimal,
+    Integer,
+    DateTime,
+    Time,
+    /// An amount of several units, such as `'1 2:03'`.
+    Interval,
+    /// Text, and the pattern of STR_TO_DATE.
+    Pattern,
+    /// Text, and the base that it is written in.
+    Digits,
+    /// A dividend and a divisor.
+    Division,
+    /// The arguments of a chain of operators.
+    ChainedDivision,
+}
+
+/// Hears of each row that fails a check. The error is built only if it is asked for.
+type Report<'a> = dyn FnMut(usize, &dyn Fn() -> Error) + 'a;
+
+impl Rule {
+    /// As plans name them.
+    const NAMES: [(Self, &str); 10] = [
+        (Self::Double, "double"),
+        (Self::Decimal, "decimal"),
+        (Self::Integer, "integer"),
+        (Self::DateTime, "datetime"),
+        (Self::Time, "time"),
+        (Self::Interval, "interval"),
+        (Self::Pattern, "pattern"),
+        (Self::Digits, "digits"),
+        (Self::Division, "division"),
+        (Self::ChainedDivision, "chained division"),
+    ];
+
+    pub fn on(self, argument: usize) -> Check {
+        Check::new(self, argument..argument + 1)
+    }
+
+    pub fn name(self) -> &'static str {
+        let entry = Self::NAMES.iter().find(|(rule, _)| *rule == self);
+        entry.expect("every rule has a name").1
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        let entry = Self::NAMES.iter().find(|(_, known)| *known == name);
+        entry.map(|(rule, _)| *rule)
+    }
+
+    /// Whether a first argument of this type can break the rule.
+    pub fn applies_to(self, source: &DataType) -> bool {
+        match self {
+            // A number becomes a date by way of its text.
+            Self::DateTime | Self::Time => !source.is_temporal() && !source.is_null(),
+            Self::Pattern | Self::Division | Self::ChainedDivision => !source.is_null(),
+            _ => source.is_string(),
+        }
+    }
+
+    fn error(self, text: &str) -> Error {
+        let kind = match self {
+            Self::DateTime | Self::Pattern => "Incorrect datetime",
+            Self::Time => "Truncated incorrect time",
+            Self::Interval => "Incorrect INTERVAL",
+            Self::Decimal => "Truncated incorrect DECIMAL",
+            Self::Integer | Self::Digits => "Truncated incorrect INTEGER",
+            _ => "Truncated incorrect DOUBLE",
+        };
+        error!(Truncated, "{kind} value: {}", quoted(text))
+    }
+}
+
+impl Check {
+    pub fn new(rule: Rule, arguments: Range<usize>) -> Self {
+        Self {
+            rule,
+            arguments: arguments.collect(),
+            unquotes_json: false,
+        }
+    }
+
+    /// False if the types or the literals of a call show that every row passes.
+    pub fn may_fail(&self, call: &Arguments) -> bool {
+        let are_given = self.arguments.iter().all(|index| *index < call.count());
+        if !are_given || !self.rule.applies_to(call.data_type(self.arguments[0])) {
+            return false;
+        }
+        let literal = |index: &usize| call.literal(*index)?.to_array().ok();
+        let may_be_zero = |index: &usize| {
+            let divisor = literal(index).and_then(|divisor| to_floats(&divisor).ok());
+            divisor.is_none_or(|divisor| divisor.iter().any(|it| it == Some(0.0)))
+        };
+        match self.rule {
+            Rule::Division => may_be_zero(&self.arguments[1]),
+            Rule::ChainedDivision => divisors_in_chain(call.text(0).unwrap_or_default())
+                .zip(&self.arguments[1..])
+                .any(|(is_divisor, index)| is_divisor && may_be_zero(index)),
+            _ => {
+                let literals: Option<Vec<_>> = self.arguments.iter().map(literal).collect();
+                literals.is_none_or(|literals| {
+                    let mut fails = false;
+                    self.run(&literals, &mut |_, _| fails = true).is_err() || fails
+                })
+            }
+        }
+    }
+
+    /// Each of `values` is one of [`Self::arguments`], with a value for each row or one for all.
+    pub fn run(&self, values: &[ArrayRef], report: &mut Report) -> Result<()> {
+        let mut lengths = values.iter().map(|values| values.len());
+        let rows = lengths.find(|length| *length != 1).unwrap_or(1);
+        let mut each_text = |passes: &dyn Fn(usize, &str) -> bool| {
+            let texts = match self.unquotes_json {
+                true => to_text(&json::scalars(&values[0])?)?,
+                false => to_text(&values[0])?,
+            };
+            for row in 0..rows {
+                if let Some(text) = text_at(&texts, row).filter(|text| !passes(row, text)) {
+                    report(row, &|| self.rule.error(text));
+                }
+            }
+            Ok(())
+        };
+        match (self.rule, values) {
+            (Rule::Double | Rule::Decimal, [_]) => each_text(&|_, text| is_number(text)),
+            (Rule::Integer, [_]) => each_text(&|_, text| is_integer(text)),
+            (Rule::DateTime, [_]) => each_text(&|_, text| parse::date(text).is_some()),
+            (Rule::Time, [_]) => each_text(&|_, text| read_time(text).is_some()),
+            (Rule::Interval, [_]) => each_text(&|_, text| is_compound_amount(text)),
+            (Rule::Pattern, [_, patterns]) => {
+                let patterns = to_text(patterns)?;
+                each_text(&|row, text| {
+                    text_at(&patterns, row).is_none_or(|pattern| fits_pattern(text, pattern))
+                })
+            }
+            (Rule::Digits, [_, bases]) => {
+                let bases = to_integers(bases)?;
+                each_text(&|row, text| {
+                    position(&bases, row).is_none_or(|at| is_in_base(text, bases.value(at)))
+                })
+            }
+            (Rule::Division, [_, _]) => zero_divisors(values, [false, true], rows, report),
+            (Rule::ChainedDivision, [names, operands @ ..]) => {
+                let names = to_text(names)?;
+                let names = names.iter().next().flatten().unwrap_or_default();
+                zero_divisors(operands, divisors_in_chain(names), rows, report)
+            }
+            _ => crate::wrong_count(self.rule.name()),
+        }
+    }
+}
+
+pub fn text_at(texts: &StringArray, row: usize) -> Option<&str> {
+    Some(texts.value(position(texts, row)?))
+}
+
+/// With a base that is out of range, the result is NULL whatever the text is.
+fn is_in_base(text: &str, base: i64) -> bool {
+    let text = text.trim_ascii();
+    let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
+    match base.unsigned_abs() {
+        base @ 2..=36 => !digits.is_empty() && digits.chars().all(|it| it.is_digit(base as u32)),
+        _ => true,
+    }
+}
+
+/// As in MySQL, NULL divided by zero is NULL and no error.
+fn zero_divisors(
+    operands: &[ArrayRef],
+    are_divisors: impl IntoIterator<Item = bool>,
+    rows: usize,
+    report: &mut Report,
+) -> Result<()> {
+    for (index, is_divisor) in (0..operands.len()).zip(are_divisors) {
+        if !is_divisor {
+            continue;
+        }
+        let divisors = to_floats(&operands[index])?;
+        if !divisors.values().contains(&0.0) {
+            continue;
+        }
+        let earlier = operands[..index].iter();
+        let nulls: Vec<_> = earlier.filter_map(|it| it.logical_nulls()).collect();
+        for row in 0..rows {
+            if position(&divisors, row).is_some_and(|at| divisors.value(at) == 0.0)
+                && nulls.iter().all(|it| it.is_valid(row.min(it.len() - 1)))
+            {
+                report(row, &|| error!(DivisionByZero, "{DIVISION_BY_ZERO}"));
+            }
+        }
+    }
+    Ok(())
+}

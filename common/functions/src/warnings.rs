@@ -1,0 +1,113 @@
+//! The guesses that a query's functions have made, for `SHOW WARNINGS`.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
+use datafusion::common::{Result, config_datafusion_err, config_err};
+use freshet_common::Error;
+
+/// Further warnings are only counted.
+const LISTED_MAX: usize = 64;
+
+/// Lives in DataFusion's options, and clones share one list. Only its id travels to another node,
+/// which keeps a list of its own. The default has no id, and functions do not report to it.
+#[derive(Clone, Debug, Default)]
+pub struct Warnings {
+    id: Option<u64>,
+    list: Arc<Mutex<List>>,
+}
+
+#[derive(Debug, Default)]
+struct List {
+    count: u64,
+    listed: Vec<Error>,
+}
+
+impl Warnings {
+    /// An empty list for one statement.
+    pub fn start() -> Self {
+        Self {
+            id: Some(rand::random()),
+            list: Arc::default(),
+        }
+    }
+
+    /// The list that a query with these options reports to.
+    pub fn of(options: &ConfigOptions) -> Option<&Self> {
+        let warnings = options.extensions.get::<Self>()?;
+        warnings.id.map(|_| warnings)
+    }
+
+    pub fn id(&self) -> Option<u64> {
+        self.id
+    }
+
+    pub fn count(&self) -> u64 {
+        self.list().count
+    }
+
+    pub fn listed(&self) -> Vec<Error> {
+        self.list().listed.clone()
+    }
+
+    /// Whether no other handle is left, so that nothing more can be added.
+    pub fn is_final(&self) -> bool {
+        Arc::strong_count(&self.list) == 1
+    }
+
+    /// Adds the [`Self::count`] and the [`Self::listed`] warnings of another list.
+    pub fn merge(&self, count: u64, listed: Vec<Error>) {
+        let mut list = self.list();
+        list.count += count;
+        list.listed.extend(listed);
+        list.listed.truncate(LISTED_MAX);
+    }
+
+    pub(crate) fn add(&self, describe: &dyn Fn() -> Error) {
+        let mut list = self.list();
+        list.count += 1;
+        if list.listed.len() < LISTED_MAX {
+            list.listed.push(describe());
+        }
+    }
+
+    fn list(&self) -> MutexGuard<'_, List> {
+        self.list.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl ConfigExtension for Warnings {
+    const PREFIX: &'static str = "warnings";
+}
+
+impl ExtensionOptions for Warnings {
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn as_any_mut(&mut self) -> &mut dyn Any {
+        self
+    }
+
+    fn cloned(&self) -> Box<dyn ExtensionOptions> {
+        Box::new(self.clone())
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        if key != "id" {
+            return config_err!("warnings have no option {key}");
+        }
+        let id = value.parse();
+        self.id = Some(id.map_err(|cause| config_datafusion_err!("warnings.id: {cause}"))?);
+        Ok(())
+    }
+
+    fn entries(&self) -> Vec<ConfigEntry> {
+        vec![ConfigEntry {
+            key: "id".to_owned(),
+            value: self.id.map(|id| id.to_string()),
+            description: "Names the statement when its frontend collects the warnings",
+        }]
+    }
+}

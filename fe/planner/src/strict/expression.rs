@@ -1,0 +1,216 @@
+//! The deferred error of an expression: the first guess that its value depends on.
+
+use std::collections::HashMap;
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchema};
+use datafusion::logical_expr::expr::ScalarFunction;
+use datafusion::logical_expr::utils::split_binary;
+use datafusion::logical_expr::{Case, Expr, Operator};
+use freshet_functions::deferred;
+
+use crate::error::Result;
+use crate::nodes::balanced;
+use crate::seal::{derive_from_sealed, is_large, is_sealed};
+
+/// The error of each column that can have one.
+pub type ColumnErrors = HashMap<Column, Expr>;
+
+/// Works out errors for expressions over one set of columns. `None` means that no row has one.
+#[derive(Clone, Copy)]
+pub struct Errors<'a> {
+    schema: &'a DFSchema,
+    columns: &'a ColumnErrors,
+}
+
+#[derive(Clone)]
+pub struct Condition {
+    pub expr: Expr,
+    pub error: Option<Expr>,
+}
+
+/// What the reader of a boolean asks of it. To a filter, NULL rules a row out just as FALSE does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Question {
+    Value,
+    IsTrue,
+    IsFalse,
+}
+
+impl Condition {
+    /// True unless the row is ruled out without a guess.
+    pub fn may_pass(&self) -> Expr {
+        match &self.error {
+            Some(error) => self.expr.clone().or(error.clone().is_not_null()),
+            None => self.expr.clone(),
+        }
+    }
+}
+
+impl<'a> Errors<'a> {
+    pub fn new(schema: &'a DFSchema, columns: &'a ColumnErrors) -> Self {
+        Self { schema, columns }
+    }
+
+    pub fn of(self, value: &Expr) -> Result<Option<Expr>> {
+        self.answering(value, Question::Value)
+    }
+
+    pub fn of_all<'e>(self, values: impl IntoIterator<Item = &'e Expr>) -> Result<Option<Expr>> {
+        let errors = values.into_iter().map(|value| self.of(value));
+        let errors = errors.collect::<Result<Vec<_>>>()?;
+        Ok(deferred::first(errors.into_iter().flatten()))
+    }
+
+    pub fn condition(self, expr: Expr) -> Result<Condition> {
+        let error = self.answering(&expr, Question::IsTrue)?;
+        Ok(Condition { expr, error })
+    }
+
+    #[recursive::recursive]
+    fn answering(self, expr: &Expr, question: Question) -> Result<Option<Expr>> {
+        use Question::*;
+        match expr {
+            Expr::Column(column) => Ok(self.columns.get(column).cloned()),
+            Expr::IsTrue(operand) | Expr::IsNotTrue(operand) => self.answering(operand, IsTrue),
+            Expr::IsFalse(operand) | Expr::IsNotFalse(operand) => self.answering(operand, IsFalse),
+            Expr::Not(operand) => match question {
+                Value => self.answering(operand, Value),
+                IsTrue => self.answering(operand, IsFalse),
+                IsFalse => self.answering(operand, IsTrue),
+            },
+            Expr::BinaryExpr(sides) if matches!(sides.op, Operator::And | Operator::Or) => {
+                self.connective(split_binary(expr, sides.op), sides.op, question)
+            }
+            Expr::Case(case) if case.expr.is_none() => self.case(case, question),
+            Expr::ScalarFunction(call) if call.name() == "coalesce" => self.coalesce(&call.args),
+            Expr::ScalarFunction(call) if is_sealed(&call.func) => self.sealed(call),
+            Expr::ScalarFunction(call) => {
+                let within = self.of_all(&call.args)?;
+                let own = deferred::of_call(call, self.schema)?;
+                Ok(deferred::first(within.into_iter().chain(own)))
+            }
+            _ => {
+                let mut operands = Vec::new();
+                expr.apply_children(|operand| {
+                    operands.push(operand);
+                    Ok(TreeNodeRecursion::Continue)
+                })?;
+                self.of_all(operands)
+            }
+        }
+    }
+
+    /// AND or OR. Any operand that answers the question by itself excuses all the others.
+    fn connective(
+        self,
+        operands: Vec<&Expr>,
+        operator: Operator,
+        question: Question,
+    ) -> Result<Option<Expr>> {
+        let decides = match (operator, question) {
+            (Operator::And, Question::IsTrue) => Expr::is_not_true,
+            (Operator::And, _) => Expr::is_false,
+            (_, Question::IsFalse) => Expr::is_not_false,
+            _ => Expr::is_true,
+        };
+        // Operands with the same error go together, since a long list often compares one value.
+        let (mut groups, mut places) = (Vec::new(), HashMap::new());
+        for operand in operands {
+            let error = self.answering(operand, question)?;
+            let place = *places.entry(error.clone()).or_insert(groups.len());
+            if place == groups.len() {
+                groups.push((Vec::new(), error));
+            }
+            groups[place].0.push(operand);
+        }
+        if let [(_, only)] = &mut groups[..] {
+            return Ok(only.take());
+        }
+        let groups = groups.into_iter().map(|(operands, error)| {
+            let each = operands.into_iter().cloned().map(decides).collect();
+            let any = balanced(each, Expr::or).expect("a group has members");
+            (any, error)
+        });
+        Ok(Some(deferred::unless_decided(groups)))
+    }
+
+    fn case(self, case: &Case, question: Question) -> Result<Option<Expr>> {
+        let mut branches = Vec::new();
+        for (condition, result) in &case.when_then_expr {
+            let condition = self.condition(Expr::clone(condition))?;
+            branches.push((condition, self.answering(result, question)?));
+        }
+        let otherwise = case.else_expr.as_ref();
+        let otherwise = otherwise.map(|result| self.answering(result, question));
+        choice(branches, otherwise.transpose()?.flatten())
+    }
+
+    fn coalesce(self, values: &[Expr]) -> Result<Option<Expr>> {
+        let mut branches = Vec::new();
+        for value in values {
+            branches.push((self.condition(value.clone().is_not_null())?, None));
+        }
+        let last = branches.pop().and_then(|(condition, _)| condition.error);
+        choice(branches, last)
+    }
+
+    fn sealed(self, call: &ScalarFunction) -> Result<Option<Expr>> {
+        let errors = call.args.iter().map(|argument| self.of(argument));
+        derive_from_sealed(
+            call,
+            errors.collect::<Result<_>>()?,
+            |body, schema, columns| Errors::new(schema, columns).of(body),
+        )
+    }
+}
+
+/// The error of a CASE, from each condition and the error of its result. It is a CASE itself, so it
+/// evaluates nothing for a row that the value would not.
+fn choice(
+    branches: Vec<(Condition, Option<Expr>)>,
+    mut otherwise: Option<Expr>,
+) -> Result<Option<Expr>> {
+    let close = |mut reversed: Vec<_>, otherwise: Option<Expr>| {
+        reversed.reverse();
+        match reversed.is_empty() {
+            true => otherwise,
+            false => Some(Expr::Case(Case::new(
+                None,
+                reversed,
+                otherwise.map(Box::new),
+            ))),
+        }
+    };
+    let mut later = Vec::new();
+    for (condition, result) in branches.into_iter().rev() {
+        if result.is_some() || otherwise.is_some() || !later.is_empty() {
+            let result = result.unwrap_or_else(deferred::none);
+            later.push((Box::new(condition.expr), Box::new(result)));
+        }
+        let Some(error) = condition.error else {
+            continue;
+        };
+        // A branch of its own keeps the CASE flat, at the price of a copy.
+        if later.is_empty() || is_large(&error)? {
+            let rest = close(std::mem::take(&mut later), otherwise);
+            otherwise = deferred::first([error].into_iter().chain(rest));
+        } else {
+            later.push((Box::new(error.clone().is_not_null()), Box::new(error)));
+        }
+    }
+    Ok(close(later, otherwise))
+}
+
+pub fn when(condition: Expr, then: Expr, otherwise: Expr) -> Expr {
+    let branch = (Box::new(condition), Box::new(then));
+    Expr::Case(Case::new(None, vec![branch], Some(Box::new(otherwise))))
+}
+
+/// `error`, for the rows that meet all the conditions.
+pub fn only_where(conditions: Vec<Expr>, error: Expr) -> Expr {
+    match balanced(conditions, Expr::and) {
+        Some(all) => when(all, error, deferred::none()),
+        None => error,
+    }
+}

@@ -1,0 +1,260 @@
+//! Carries deferred errors through joins. A join gives every pair that may match, and a pair that
+//! matched by an error passes it on.
+
+use datafusion::common::{Column, DFSchema, JoinType};
+use datafusion::logical_expr::utils::{split_binary, split_conjunction_owned};
+use datafusion::logical_expr::{Expr, Join, Operator, lit};
+use freshet_functions::deferred;
+use itertools::Itertools;
+
+use super::expression::{Condition, only_where};
+use super::keys::{KeyErrors, reads_only};
+use super::relation::Checked;
+use super::{ColumnErrors, Errors};
+use crate::binder::Binder;
+use crate::error::Result;
+use crate::nodes;
+use crate::subquery::MARK;
+
+/// The left side, and the right one.
+type Sides = [Checked; 2];
+
+impl Binder<'_> {
+    /// `conditions` are those of the filters above it.
+    pub(super) fn check_inner_join(
+        &mut self,
+        join: &Join,
+        mut conditions: Vec<Expr>,
+    ) -> Result<Checked> {
+        conditions.extend(conditions_of(join));
+        let above = conditions.extract_if(.., |it| it.is_volatile() || !it.any_column_refs());
+        let above = above.collect();
+        let [left, right] = [&join.left, &join.right].map(|side| {
+            let own = conditions.extract_if(.., |it| reads_only(it, side.schema()));
+            self.check_where(side, own.collect())
+        });
+        let mut sides = [left?, right?];
+        let mut conditions = Pair::new(&sides)?.conditions(conditions)?;
+        let pairing = self.pairing(&mut sides, &mut conditions, [KeyErrors::MeetWildcards; 2])?;
+        let [left, right] = sides;
+        let errors = conditions.into_iter().filter_map(|it| it.error);
+        // As the binder does, it leaves the optimizer to place the conditions and order the tables.
+        let pairs = nodes::join(left.plan, right.plan, JoinType::Inner, Vec::new())?;
+        let joined = Checked {
+            plan: nodes::filter(pairs, pairing)?,
+            columns: left.columns.into_iter().chain(right.columns).collect(),
+            row: deferred::first(left.row.into_iter().chain(right.row).chain(errors)),
+        };
+        self.check_filter(joined, above)
+    }
+
+    pub(super) fn check_join(&mut self, join: &Join) -> Result<Checked> {
+        use JoinType::*;
+        let sides = [self.check(&join.left)?, self.check(&join.right)?];
+        let values = &self.subquery_columns.values;
+        let is_subquery = (join.right.schema().columns().iter()).any(|it| values.contains(it));
+        match join.join_type {
+            Left if is_subquery => self.check_scalar_subquery(join, sides),
+            Left => self.check_outer_join(join, sides, [false, true]),
+            Right => self.check_outer_join(join, sides, [true, false]),
+            Full => self.check_outer_join(join, sides, [true, true]),
+            LeftSemi | LeftAnti | LeftMark => self.check_existence(join, sides, 0),
+            RightSemi | RightAnti | RightMark => self.check_existence(join, sides, 1),
+            Inner => unreachable!("an inner join is checked along with its filters"),
+        }
+    }
+
+    /// Each outer row comes out once whatever it matches, so only the value can be in doubt.
+    fn check_scalar_subquery(&mut self, join: &Join, sides: Sides) -> Result<Checked> {
+        let [outer, inner] = sides;
+        let columns = nodes::columns(&inner.plan);
+        let sides = [outer, self.project_with_errors(inner, columns)?];
+        let keys = Pair::new(&sides)?.errors().of_all(&conditions_of(join))?;
+        let [outer, inner] = sides;
+        let mut joined = Checked {
+            plan: nodes::join(outer.plan, inner.plan, JoinType::Left, conditions_of(join))?,
+            columns: outer.columns.into_iter().chain(inner.columns).collect(),
+            row: outer.row,
+        };
+        let doubt = deferred::first(keys.into_iter().chain(inner.row));
+        add_error(&mut joined.columns, join.right.schema(), &doubt);
+        Ok(joined)
+    }
+
+    /// A pair that may not match could also have been a row with NULLs, so its error goes to every
+    /// column of the sides that `get_nulls`.
+    fn check_outer_join(
+        &mut self,
+        join: &Join,
+        sides: Sides,
+        gets_nulls: [bool; 2],
+    ) -> Result<Checked> {
+        let (mut is_pair, mut prepared) = (Vec::new(), Vec::new());
+        for (mut side, gets_nulls) in sides.into_iter().zip(gets_nulls) {
+            // Errors are stored first, so that they become NULL along with their side.
+            if gets_nulls {
+                let (mut items, is_there) = (nodes::columns(&side.plan), self.fresh("matched"));
+                items.push(nodes::named(lit(true), &is_there));
+                side = self.project_with_errors(side, items)?;
+                is_pair.push(Expr::Column(is_there).is_not_null());
+            }
+            prepared.push(side);
+        }
+        let mut sides = prepared.into_iter().collect_array().expect("two sides");
+        let mut conditions = Pair::new(&sides)?.conditions(conditions_of(join))?;
+        let handling = gets_nulls.map(|gets_nulls| match gets_nulls {
+            true => KeyErrors::Raised,
+            false => KeyErrors::MeetWildcards,
+        });
+        let pairing = self.pairing(&mut sides, &mut conditions, handling)?;
+
+        let of_pair = deferred::first(conditions.into_iter().filter_map(|it| it.error));
+        let of_rows = sides.iter().zip(gets_nulls);
+        let of_rows =
+            of_rows.filter_map(|(side, gets_nulls)| side.row.clone().filter(|_| gets_nulls));
+        let doubt = deferred::first(of_rows.chain(of_pair.map(|it| only_where(is_pair, it))));
+        let [left, right] = sides;
+        let mut columns = left.columns.into_iter().chain(right.columns).collect();
+        for (side, gets_nulls) in [&join.left, &join.right].into_iter().zip(gets_nulls) {
+            if gets_nulls {
+                add_error(&mut columns, side.schema(), &doubt);
+            }
+        }
+        Ok(Checked {
+            plan: nodes::join(left.plan, right.plan, join.join_type, pairing)?,
+            columns,
+            row: deferred::first(left.row.into_iter().chain(right.row).chain(doubt)),
+        })
+    }
+
+    /// A semi, anti or mark join, which gives only the rows of its `outer` side. Their errors stay
+    /// deferred. Those of the other side cannot leave the join, and are raised for pairs that match.
+    fn check_existence(&mut self, join: &Join, mut sides: Sides, outer: usize) -> Result<Checked> {
+        let pair = Pair::new(&sides)?;
+        let mut conditions = pair.conditions(conditions_of(join))?;
+        let [outer_schema, inner_schema] =
+            [outer, 1 - outer].map(|it| sides[it].plan.schema().clone());
+        let (mut of_outer, mut of_pair) = (Vec::new(), Vec::from_iter(sides[1 - outer].row.take()));
+        for condition in &conditions {
+            let (own, others): (Vec<_>, _) = (pair.error_parts(condition, &outer_schema)?)
+                .into_iter()
+                .partition(|error| reads_only(error, &outer_schema));
+            of_outer.extend(own);
+            of_pair.extend(others);
+        }
+        let (of_outer, of_pair) = (deferred::first(of_outer), deferred::first(of_pair));
+
+        // Unless a second condition links the sides, a row with an error would match every wildcard.
+        let is_on = |condition: &Condition, schema| reads_only(&condition.expr, schema);
+        let links = conditions.iter();
+        let links = links.filter(|it| !is_on(it, &outer_schema) && !is_on(it, &inner_schema));
+        let needs_pairs = links.count() > 1;
+        let outer_errors = match needs_pairs {
+            true => KeyErrors::MeetWildcards,
+            false => KeyErrors::Ignored,
+        };
+        let mut handling = [KeyErrors::Raised; 2];
+        handling[outer] = outer_errors;
+        let mut pairing = self.pairing(&mut sides, &mut conditions, handling)?;
+        if let Some(error) = of_pair {
+            let passing = conditions.iter().map(Condition::may_pass).collect();
+            let anchors = [&outer_schema, &inner_schema].map(|side| anchor(side, &conditions));
+            let anchors = anchors.into_iter().flatten().collect();
+            pairing.push(deferred::raise(
+                lit(true),
+                only_where(passing, error),
+                anchors,
+            ));
+        }
+
+        let row = sides[outer].row.take();
+        let columns = std::mem::take(&mut sides[outer].columns);
+        let mut kept = nodes::columns(&sides[outer].plan);
+        let [left, right] = sides.map(|side| side.plan);
+        // A row with an error must come out whether or not it has a match.
+        let kind = match of_outer {
+            Some(_) => [JoinType::LeftMark, JoinType::RightMark][outer],
+            None => join.join_type,
+        };
+        let plan = nodes::join(left, right, kind, pairing)?;
+        let mut joined = Checked { plan, columns, row };
+        let Some(error) = of_outer else {
+            return Ok(joined);
+        };
+        let mut mark = Column::new_unqualified(MARK);
+        let wanted = match join.join_type {
+            JoinType::LeftMark | JoinType::RightMark => None,
+            kind => Some(matches!(kind, JoinType::LeftSemi | JoinType::RightSemi)),
+        };
+        if wanted.is_some() {
+            let column = self.fresh(MARK);
+            kept.push(nodes::named(mark.into(), &column));
+            (joined.plan, mark) = (nodes::project(joined.plan, kept)?, column);
+        }
+        let is_marked = Expr::Column(mark.clone());
+        let own = conditions.iter().filter(|it| is_on(it, &outer_schema));
+        let counts = match needs_pairs {
+            true => vec![is_marked.clone()],
+            false => own.map(Condition::may_pass).collect(),
+        };
+        joined.columns.insert(mark, only_where(counts, error));
+        let test = wanted.map(|wanted| if wanted { is_marked } else { !is_marked });
+        self.check_filter(joined, Vec::from_iter(test))
+    }
+}
+
+/// The columns of both sides of a join, with their errors.
+struct Pair {
+    schema: DFSchema,
+    columns: ColumnErrors,
+}
+
+impl Pair {
+    fn new([left, right]: &Sides) -> Result<Self> {
+        let mut columns = left.columns.clone();
+        columns.extend(right.columns.clone());
+        let schema = left.plan.schema().join(right.plan.schema())?;
+        Ok(Self { schema, columns })
+    }
+
+    fn errors(&self) -> Errors<'_> {
+        Errors::new(&self.schema, &self.columns)
+    }
+
+    fn conditions(&self, all: Vec<Expr>) -> Result<Vec<Condition>> {
+        let each = all.into_iter().map(|one| self.errors().condition(one));
+        each.collect()
+    }
+
+    /// The errors of a condition, apart. An OR that can go wrong only on the outer side, as in the
+    /// NULL test of IN, is not excused by the other side, so that its errors can leave the join.
+    fn error_parts(&self, condition: &Condition, outer: &DFSchema) -> Result<Vec<Expr>> {
+        let operands = split_binary(&condition.expr, Operator::Or);
+        let is_mixed = !reads_only(&condition.expr, outer);
+        let error = match self.errors().of_all(operands)? {
+            Some(error) if is_mixed && reads_only(&error, outer) => Some(error),
+            _ => condition.error.clone(),
+        };
+        Ok(error.map(deferred::parts).unwrap_or_default())
+    }
+}
+
+fn conditions_of(join: &Join) -> Vec<Expr> {
+    let filter = join.filter.clone();
+    filter.map(split_conjunction_owned).unwrap_or_default()
+}
+
+fn add_error(columns: &mut ColumnErrors, side: &DFSchema, error: &Option<Expr>) {
+    for column in side.columns() {
+        let own = columns.remove(&column);
+        let error = deferred::first(error.iter().cloned().chain(own));
+        columns.extend(error.map(|error| (column, error)));
+    }
+}
+
+/// A column of one side, if possible one that the join reads anyway.
+fn anchor(side: &DFSchema, conditions: &[Condition]) -> Option<Expr> {
+    let read = conditions.iter().flat_map(|it| it.expr.column_refs());
+    let read = read.filter(|column| side.has_column(column)).min().cloned();
+    read.or(side.columns().into_iter().next()).map(Expr::Column)
+}

@@ -1,0 +1,296 @@
+//! Makes a write fail where a query would guess: on text that is not wholly the number or the date
+//! that it is read as, and on a zero divisor.
+//!
+//! A function that failed by itself would fail on rows that the statement rules out, since the
+//! optimizer evaluates conditions in any order and at any place. So functions stay lenient, and this
+//! pass, which runs before the optimizer, adds [deferred errors](freshet_functions::deferred) to the
+//! plan. They travel with the rows as plain values, and are raised at the end. At every step:
+//!
+//! - A value that has no error is right.
+//! - No row is missing because of a guess. A condition that has an error lets its row pass, and the
+//!   row carries the error. Any other condition can still drop it.
+//!
+//! Sorts, limits and windows mix rows in ways that an error cannot follow, so errors that bear on
+//! them are raised just below. A plan in which no function can guess is left as it is.
+
+mod expression;
+mod join;
+mod keys;
+mod relation;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchema, JoinType};
+use datafusion::functions_aggregate::expr_fn::max;
+use datafusion::logical_expr::utils::split_conjunction_owned;
+use datafusion::logical_expr::{
+    Aggregate, Distinct, Expr, LogicalPlan, LogicalPlanBuilder, Projection, SortExpr, Union,
+    Window, lit,
+};
+use freshet_functions::deferred;
+use itertools::Itertools;
+
+pub use expression::{ColumnErrors, Errors};
+
+use self::expression::{Condition, when};
+use self::keys::has_wildcards;
+use self::relation::Checked;
+use crate::binder::Binder;
+use crate::error::{Result, unsupported};
+use crate::nodes;
+
+/// The columns by which this pass knows the joins that subqueries have become.
+#[derive(Default)]
+pub struct SubqueryColumns {
+    /// Those that hold the value of a scalar subquery.
+    pub values: HashSet<Column>,
+    /// Those that list the outer values for which a subquery is computed.
+    pub keys: HashSet<Column>,
+}
+
+impl Binder<'_> {
+    /// The same rows, or a failure if any of them depends on a guess.
+    pub fn make_strict(&mut self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        if !may_guess(&plan)? {
+            return Ok(plan);
+        }
+        let columns = nodes::columns(&plan);
+        // The step that raises may reorder rows, and the last row of a key is the one that is kept.
+        let (unordered, order) = split_order(&plan)?;
+        let keys = order.iter().map(|key| key.expr.clone());
+        let checked = self.check(&unordered)?;
+        let checked = self.raise_errors(checked, &keys.chain(columns.clone()).collect_vec())?;
+        let mut plan = checked.plan;
+        if !order.is_empty() {
+            plan = LogicalPlanBuilder::from(plan).sort(order)?.build()?;
+        }
+        nodes::project(plan, columns)
+    }
+
+    fn check(&mut self, plan: &LogicalPlan) -> Result<Checked> {
+        self.check_where(plan, Vec::new())
+    }
+
+    /// The result has the columns of `plan`, and perhaps more. `conditions` are those of the filters
+    /// just above, among which an inner join finds its keys.
+    #[recursive::recursive]
+    fn check_where(&mut self, plan: &LogicalPlan, mut conditions: Vec<Expr>) -> Result<Checked> {
+        let checked = match plan {
+            LogicalPlan::Filter(filter) => {
+                conditions.extend(split_conjunction_owned(filter.predicate.clone()));
+                return self.check_where(&filter.input, conditions);
+            }
+            LogicalPlan::Join(join) if join.join_type == JoinType::Inner => {
+                return self.check_inner_join(join, conditions);
+            }
+            LogicalPlan::Join(join) => self.check_join(join)?,
+            LogicalPlan::TableScan(_) | LogicalPlan::EmptyRelation(_) => Checked::new(plan.clone()),
+            LogicalPlan::Projection(list) => self.check_projection(list)?,
+            LogicalPlan::Aggregate(aggregate) => self.check_aggregate(aggregate)?,
+            LogicalPlan::Distinct(Distinct::All(input)) => self.check_distinct(input)?,
+            LogicalPlan::Union(union) => self.check_union(union)?,
+            LogicalPlan::Window(window) => self.check_window(window)?,
+            LogicalPlan::Sort(sort) => {
+                let keys = sort.expr.iter().map(|key| key.expr.clone()).collect_vec();
+                self.check_below(plan, &keys)?
+            }
+            LogicalPlan::Limit(_) => self.check_below(plan, &[])?,
+            other => return unsupported(format_args!("{} in a write", other.display())),
+        };
+        self.check_filter(checked, conditions)
+    }
+
+    fn check_filter(&mut self, input: Checked, mut conditions: Vec<Expr>) -> Result<Checked> {
+        let mut checked = self.fix_random_values(input, &mut conditions)?;
+        let (mut passing, mut errors) = (Vec::new(), Vec::from_iter(checked.row.take()));
+        for condition in conditions {
+            let Condition { expr, error } = checked.errors().condition(condition)?;
+            match (expr, error) {
+                // Rows that were only let through are no proof that a subquery has too many.
+                (Expr::ScalarFunction(mut guard), Some(error)) if guard.name() == "single_row" => {
+                    guard.args[0] = when(error.is_null(), guard.args[0].clone(), lit(0_i64));
+                    passing.push(Expr::ScalarFunction(guard));
+                }
+                (expr, error) => {
+                    errors.extend(error.clone());
+                    passing.push(Condition { expr, error }.may_pass());
+                }
+            }
+        }
+        Ok(Checked {
+            plan: nodes::filter(checked.plan, passing)?,
+            row: deferred::first(errors),
+            ..checked
+        })
+    }
+
+    fn check_projection(&mut self, list: &Projection) -> Result<Checked> {
+        let (input, mut items) = (self.check(&list.input)?, list.expr.clone());
+        let outputs = list.schema.columns();
+        let is_key = |column| self.subquery_columns.keys.contains(column);
+        // A key too many does no harm, and the outer rows keep their own errors.
+        if !outputs.is_empty() && outputs.iter().all(is_key) {
+            return Ok(Checked::new(nodes::project(input.plan, items)?));
+        }
+        let input = self.fix_random_values(input, &mut items)?;
+        let mut columns = ColumnErrors::new();
+        for (item, output) in items.iter().zip(outputs) {
+            columns.extend(input.errors().of(item)?.map(|error| (output, error)));
+        }
+        self.project_with_errors(Checked { columns, ..input }, items)
+    }
+
+    /// A row that may not belong to its group puts the group and all of its aggregates in doubt.
+    fn check_aggregate(&mut self, aggregate: &Aggregate) -> Result<Checked> {
+        let input = self.check_grouped(&aggregate.input, &aggregate.group_expr)?;
+        let mut calls = aggregate.aggr_expr.clone();
+        let input = self.fix_random_values(input, &mut calls)?;
+        let mut added = Vec::new();
+        let mut of_any_row = |error: Expr| {
+            let column = self.fresh("error");
+            added.push(nodes::named(max(error), &column));
+            Expr::Column(column)
+        };
+        let keys = input.errors().of_all(&aggregate.group_expr)?;
+        let row = deferred::first(input.row.iter().cloned().chain(keys)).map(&mut of_any_row);
+        let mut columns = ColumnErrors::new();
+        for key in aggregate.group_expr.iter().flat_map(Expr::column_refs) {
+            if let (true, Some(error)) = (input.columns.contains_key(key), &row) {
+                columns.insert(key.clone(), error.clone());
+            }
+        }
+        for call in &calls {
+            let own = input.errors().of(call)?.map(&mut of_any_row);
+            let error = deferred::first(row.iter().cloned().chain(own));
+            let output = Column::new_unqualified(call.qualified_name().1);
+            columns.extend(error.map(|error| (output, error)));
+        }
+        calls.extend(added);
+        Ok(Checked {
+            plan: nodes::aggregate(input.plan, aggregate.group_expr.clone(), calls)?,
+            columns,
+            // Without keys there is one row in any case.
+            row: row.filter(|_| !aggregate.group_expr.is_empty()),
+        })
+    }
+
+    /// Errors count as columns here, so that a row which has one is not merged away.
+    fn check_distinct(&mut self, input: &LogicalPlan) -> Result<Checked> {
+        let columns = nodes::columns(input);
+        let mut checked = self.check_grouped(input, &columns)?;
+        let values = checked.errors().of_all(&columns)?;
+        checked.row = deferred::first(checked.row.into_iter().chain(values));
+        let mut checked = self.project_with_errors(checked, columns)?;
+        checked.plan = nodes::distinct(checked.plan);
+        Ok(checked)
+    }
+
+    /// Grouping reads all of its input, which after wildcards could be every pair of two tables, so
+    /// then it fails on the first. A correlated subquery cannot, since its outer row may be ruled out.
+    fn check_grouped(&mut self, input: &LogicalPlan, keys: &[Expr]) -> Result<Checked> {
+        let checked = self.check(input)?;
+        let mut keys = keys.iter().filter_map(Expr::try_as_col);
+        let is_correlated = keys.any(|key| self.subquery_columns.keys.contains(key));
+        match checked.row.is_some() && !is_correlated && has_wildcards(&checked.plan)? {
+            true => self.raise_errors(checked, &[]),
+            false => Ok(checked),
+        }
+    }
+
+    fn check_union(&mut self, union: &Union) -> Result<Checked> {
+        let mut inputs = Vec::new();
+        for input in &union.inputs {
+            let checked = self.check(input)?;
+            let columns = input.schema().columns();
+            let errors = columns.iter().map(|it| checked.columns.get(it).cloned());
+            let errors = errors.chain([checked.row.clone()]).collect_vec();
+            inputs.push((checked.plan, nodes::columns(input), errors));
+        }
+        // One place for each column's error, and the last for the row's.
+        let places = (0..=union.schema.fields().len()).map(|place| {
+            let is_needed = inputs.iter().any(|(.., errors)| errors[place].is_some());
+            is_needed.then(|| self.fresh("error"))
+        });
+        let mut places = places.collect_vec();
+        let mut plans = Vec::new();
+        for (plan, mut items, errors) in inputs {
+            for (error, column) in errors.into_iter().zip(&places) {
+                let error = error.unwrap_or_else(deferred::none);
+                items.extend(column.as_ref().map(|column| nodes::named(error, column)));
+            }
+            plans.push(Arc::new(nodes::project(plan, items)?));
+        }
+        let row = places.pop().flatten().map(Expr::Column);
+        let columns = union.schema.columns().into_iter().zip(places);
+        let columns = columns.filter_map(|(column, error)| Some((column, error?.into())));
+        Ok(Checked {
+            plan: LogicalPlan::Union(Union::try_new_with_loose_types(plans)?),
+            columns: columns.collect(),
+            row,
+        })
+    }
+
+    fn check_window(&mut self, window: &Window) -> Result<Checked> {
+        let (input, mut calls) = (self.check(&window.input)?, window.window_expr.clone());
+        let input = self.fix_random_values(input, &mut calls)?;
+        let input = self.raise_errors(input, &calls)?;
+        Ok(Checked {
+            plan: LogicalPlan::Window(Window::try_new(calls, Arc::new(input.plan))?),
+            ..input
+        })
+    }
+
+    /// For a step that passes its input's columns on, and reads `keys`.
+    fn check_below(&mut self, step: &LogicalPlan, keys: &[Expr]) -> Result<Checked> {
+        let input = self.check(step.inputs()[0])?;
+        let input = self.raise_errors(input, keys)?;
+        Ok(Checked {
+            plan: step.with_new_exprs(step.expressions(), vec![input.plan])?,
+            ..input
+        })
+    }
+}
+
+/// The rows of a query with the keys of its ORDER BY among their columns, and that order.
+fn split_order(plan: &LogicalPlan) -> Result<(LogicalPlan, Vec<SortExpr>)> {
+    let is_limited = matches!(plan, LogicalPlan::Limit(_));
+    let mut sorted = if is_limited { plan.inputs()[0] } else { plan };
+    // A projection above the sort only drops the sort's own keys.
+    if let LogicalPlan::Projection(list) = sorted
+        && list.expr.iter().all(|item| item.try_as_col().is_some())
+    {
+        sorted = &list.input;
+    }
+    let LogicalPlan::Sort(sort) = sorted else {
+        return Ok((plan.clone(), Vec::new()));
+    };
+    let rows = match is_limited {
+        true => plan.with_new_exprs(plan.expressions(), vec![sorted.clone()])?,
+        false => LogicalPlan::clone(&sort.input),
+    };
+    Ok((rows, sort.expr.clone()))
+}
+
+fn may_guess(plan: &LogicalPlan) -> Result<bool> {
+    let none = ColumnErrors::new();
+    let mut outcome = Ok(false);
+    plan.apply(|node| {
+        let schema = match node.inputs()[..] {
+            [input] => input.schema().clone(),
+            [left, right] if matches!(node, LogicalPlan::Join(_)) => {
+                Arc::new(DFSchema::join(left.schema(), right.schema())?)
+            }
+            _ => return Ok(TreeNodeRecursion::Continue),
+        };
+        node.apply_expressions(|expr| {
+            outcome = Errors::new(&schema, &none).of(expr).map(|it| it.is_some());
+            Ok(match outcome {
+                Ok(false) => TreeNodeRecursion::Continue,
+                _ => TreeNodeRecursion::Stop,
+            })
+        })
+    })?;
+    outcome
+}
