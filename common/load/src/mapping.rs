@@ -29,6 +29,10 @@ pub struct Mapping {
     pub filter: Option<Expression>,
     /// The slot that tells whether a row deletes its key.
     pub delete_sign: Option<usize>,
+    /// The load did not name its fields, so a file's header must not put them in another order.
+    /// It is left out when false, as it always is in cluster version 1.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub checks_header: bool,
     pub now: DateTime<Utc>,
     pub time_zone: String,
 }

@@ -301,17 +301,48 @@ pub fn split_line(line: &[u8], format: &Csv) -> Option<Vec<Vec<u8>>> {
 }
 
 /// Finds the rows of a file, and counts off what is skipped at its start.
-pub struct Lines(Scanner);
+pub struct Lines {
+    scanner: Scanner,
+    /// The names of the fields in order, if a header must agree with them.
+    expected: Vec<String>,
+}
 
 impl Lines {
     pub fn new(format: Csv) -> Self {
-        Self(Scanner::new(format))
+        Self {
+            scanner: Scanner::new(format),
+            expected: Vec::new(),
+        }
+    }
+
+    pub fn expecting(self, expected: Vec<String>) -> Self {
+        Self { expected, ..self }
+    }
+
+    /// Fields are read by position, so a column's name in another place means swapped values.
+    fn check_header(&self, header: &[u8]) -> Result<(), String> {
+        let names = split_line(header, &self.scanner.format).unwrap_or_default();
+        for (found, name) in names.iter().enumerate() {
+            let name = String::from_utf8_lossy(name);
+            let name = name.trim().trim_matches('"');
+            let mut expected = self.expected.iter();
+            let place = expected.position(|column| column.eq_ignore_ascii_case(name));
+            if let Some(place) = place.filter(|place| *place != found) {
+                return Err(format!(
+                    "The header has '{name}' as field {}, but it is column {} of the table; list \
+                     the file's fields in `columns`",
+                    found + 1,
+                    place + 1
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Given the first line end, finds the first that is in no enclosed field. The outer `None`
     /// means that such a field is still open.
     fn row_end(&self, text: &[u8], mut at: usize, mut end: Option<usize>) -> Option<Option<usize>> {
-        let scanner = &self.0;
+        let scanner = &self.scanner;
         loop {
             if scanner.is_enclosed(text, at) {
                 at = scanner.closing(text, at)?;
@@ -329,7 +360,7 @@ impl Lines {
 
 impl Framing for Lines {
     fn next(&mut self, text: &[u8], is_last: bool) -> Result<Option<Frame>, String> {
-        let (scanner, format) = (&self.0, &self.0.format);
+        let (scanner, format) = (&self.scanner, &self.scanner.format);
         let mut end = scanner.find(&scanner.delimiter, text, 0);
         let line = &text[..end.unwrap_or(text.len())];
         let start = match &format.line_prefix[..] {
@@ -366,7 +397,10 @@ impl Framing for Lines {
             Some(start) if start > end || is_blank(&text[start..end]) => Content::Blank,
             Some(start) if !format.has_header => Content::Record(start..end),
             _ => {
-                let format = &mut self.0.format;
+                if let Some(start) = start {
+                    self.check_header(&text[start..end])?;
+                }
+                let format = &mut self.scanner.format;
                 (format.skip_lines, format.has_header) =
                     (format.skip_lines.saturating_sub(1), false);
                 Content::Skipped

@@ -253,7 +253,9 @@ impl Decoder {
                 Format::Arrow => return arrow_stream::read(input, fields, resources, emit_columns),
                 Format::Csv(format) => {
                     let scanner = csv::Scanner::new(format.clone());
-                    let framing = Box::new(csv::Lines::new(format.clone()));
+                    let checked = fields.iter().filter(|_| self.mapper.mapping.checks_header);
+                    let names = checked.map(|slot| slot.column.name.clone()).collect();
+                    let framing = Box::new(csv::Lines::new(format.clone()).expecting(names));
                     let decode = move |chunk: &_, mapper: &_| scanner.decode(chunk, mapper);
                     (format.compression, framing, Arc::new(decode))
                 }

@@ -80,6 +80,7 @@ fn decode(
         slots: ('a'..).zip(types).map(slot).collect(),
         filter: None,
         delete_sign: None,
+        checks_header: false,
         now: Default::default(),
         time_zone: "+02:00".into(),
     };

@@ -5,7 +5,7 @@ use freshet_common::write::{Shape, default_text};
 use freshet_common::{ColumnId, Error, Result, bail};
 use freshet_load::{Deletes, Expression, Mapping, MappingRequest, Slot};
 use freshet_meta::Table;
-use freshet_planner::{Environment, RowScope};
+use freshet_planner::{Environment, Guesses, RowScope};
 use freshet_syntax::{parse_expression, parse_load_columns};
 use sqlparser::ast::{Expr, Ident, Value};
 
@@ -17,6 +17,8 @@ const TEMPORARY: ColumnType = ColumnType::Varchar { bytes: u32::MAX };
 pub struct Specification {
     /// With none, the table's visible columns.
     pub fields: Vec<String>,
+    /// The fields start with the table's columns, because the load did not list those.
+    pub has_default_fields: bool,
     /// Each can use the fields, and those before it.
     pub derived: Vec<(String, Expr)>,
     pub filter: Option<Expr>,
@@ -40,6 +42,7 @@ impl Specification {
             (Some(columns), _) => list("columns", columns)?,
             (None, Some(hidden)) => {
                 specification.fields = visible_names(table);
+                specification.has_default_fields = true;
                 list("hidden_columns", hidden)?
             }
             (None, None) => Vec::new(),
@@ -95,6 +98,7 @@ impl Specification {
     pub fn plan(mut self, table: &Table, environment: &Environment) -> Result<(Mapping, Shape)> {
         if self.fields.is_empty() {
             self.fields = visible_names(table);
+            self.has_default_fields = true;
         }
         let (schema, now) = (table.schema(), environment.time_zone.local(environment.now));
         let sign = Column {
@@ -187,6 +191,7 @@ impl Specification {
             filter: filter.transpose()?,
             delete_sign: slots.iter().position(|slot| slot.column == sign),
             slots,
+            checks_header: self.has_default_fields && matches!(environment.guesses, Guesses::Fail),
             now: environment.now,
             time_zone: environment.time_zone.to_string(),
         };

@@ -55,6 +55,18 @@ pub fn columns_are_derived_and_rows_selected(database: &Database) -> Result<()> 
     Ok(())
 }
 
+pub fn a_header_in_another_order_is_refused(database: &Database) -> Result<()> {
+    let mut client = books(database)?;
+    let load = || database.load("books").header("format", "csv_with_names");
+    let swapped = "Price,title,id\n7,Emma,1\n";
+    let cause = "line 1: The header has 'Price' as field 1, but it is column 3";
+    load().send(swapped)?.expect("Fail", &[cause])?;
+    let listed = load().header("columns", "price, title, id");
+    expect_counts(&listed.send(swapped)?, [1, 0, 0])?;
+    expect_counts(&load().send("id,name,price\n2,Kim,3\n")?, [1, 0, 0])?;
+    client.expect_rows(ALL_ROWS, &["1 | Emma | 7.00", "2 | Kim | 3.00"])
+}
+
 pub fn a_guess_makes_a_bad_row(database: &Database) -> Result<()> {
     let mut client = books(database)?;
     let rows = "1,n,750\n2,n,7 cents\n3,word,free\n4,n,0\n";

@@ -40,6 +40,7 @@ pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
             self::rows_find_their_partitions,
             mapping::columns_are_derived_and_rows_selected,
             mapping::filtered_rows_are_listed,
+            mapping::a_header_in_another_order_is_refused,
             mapping::a_guess_makes_a_bad_row,
             mapping::keys_are_deleted,
             mapping::sequence_values_pick_the_winner,
