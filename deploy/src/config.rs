@@ -112,6 +112,9 @@ impl Config {
                 settings.limits.transaction_timeout = Duration::from_secs(count(value)?)
             }
             "label_keep_max_second" => settings.label_keep = Duration::from_secs(count(value)?),
+            "catalog_trash_expire_second" => {
+                settings.recycle_bin_keep = Duration::from_secs(count(value)?);
+            }
             "entries_per_snapshot" => settings.entries_per_snapshot = count(value)?,
             "mem_limit" => settings.mem_limit_bytes = Some(positive_size(value)?),
             "distributed_rows_min" => settings.distributed_rows_min = count(value)?,

@@ -69,7 +69,7 @@ def pipeline(server: Server, database: str) -> Iterator[Session]:
     session.run(f"CREATE TABLE target {COLUMNS}")
     session.run("CREATE STREAM changes ON TABLE source")
     yield session
-    session.run(f"DROP DATABASE {database}")
+    session.run(f"DROP DATABASE {database} FORCE")
 
 
 def write_steadily(server: Server, writer: int, stop: Event) -> None:

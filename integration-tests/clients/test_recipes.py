@@ -21,6 +21,7 @@ CHANGES = [
     "DELETE FROM orders WHERE id = 1",
     "INSERT INTO orders VALUES (1, 'di', 12)",
     "DELETE FROM orders WHERE id = 4",
+    "INSERT OVERWRITE TABLE orders VALUES (1, 'di', 12), (2, 'bo', 21), (5, 'cy', 50)",
 ]
 SUMS = "SELECT customer, SUM(amount), COUNT(*) FROM orders GROUP BY customer"
 
@@ -63,8 +64,8 @@ class Recipes(DatabaseTest):
             self.query("SELECT * FROM mirror"), self.query("SELECT * FROM orders")
         )
         self.query("TRUNCATE TABLE orders")
-        stopped = "SELECT 1 FROM information_schema.jobs WHERE LAST_ERROR LIKE '%stale%'"
-        wait_until(lambda: self.query(stopped))
+        self.catch_up()
+        self.assertCountEqual(self.query("SELECT * FROM mirror"), [])
 
     def test_sum(self) -> None:
         self.paste(code("Keep a sum per customer"))
@@ -120,6 +121,9 @@ class Recipes(DatabaseTest):
         self.query(CHANGES[1])
         update = [(it["kind"], it["amount"]) for it in received.get(timeout=PATIENCE_SECONDS)]
         self.assertEqual(update, [("UPDATE_BEFORE", "10.00"), ("UPDATE_AFTER", "11.00")])
+        self.query("INSERT OVERWRITE TABLE orders SELECT * FROM orders WHERE id <> 3")
+        reload = [(it["kind"], it["id"]) for it in received.get(timeout=PATIENCE_SECONDS)]
+        self.assertEqual(reload, [("DELETE", 3)])
         self.catch_up()
 
     def test_replay(self) -> None:

@@ -37,6 +37,8 @@ pub struct Orders {
     /// Added to the wall clock.
     pub clock_error_ms: i64,
     pub is_disk_full: bool,
+    /// The disk reports as free what the backend's segment files leave of this.
+    pub segment_bytes_max: Option<u64>,
     /// Syncs hang, so whatever is acknowledged meanwhile did not wait for one.
     pub is_disk_stalled: bool,
     pub crash: Option<Crash>,

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
-use freshet_machine::{Crash, Disk, Event, Moment, Synced};
+use freshet_machine::{Crash, Disk, Event, Moment, Orders, Synced};
 use libc::{c_char, c_int, c_void, iovec, off64_t, size_t, ssize_t};
 
 use crate::{Duty, MACHINE, POLL_INTERVAL, duty};
@@ -70,12 +70,26 @@ unsafe extern "C" fn rename(from: *const c_char, to: *const c_char) -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn statvfs(path: *const c_char, figures: *mut libc::statvfs) -> c_int {
     let status = real!(statvfs(path: *const c_char, figures: *mut libc::statvfs) -> c_int);
-    if status == 0 && duty().is_some_and(|duty| duty.orders.is_disk_full) {
+    if status == 0
+        && let Some(free) = duty().and_then(|duty| free_bytes(&duty.orders))
+    {
         // SAFETY: the real function has just written there.
         let figures = unsafe { &mut *figures };
-        (figures.f_bfree, figures.f_bavail) = (0, 0);
+        let blocks = free / figures.f_frsize;
+        (figures.f_bfree, figures.f_bavail) = (blocks, blocks);
     }
     status
+}
+
+/// `None` if the real disk's figure stands.
+fn free_bytes(orders: &Orders) -> Option<u64> {
+    if orders.is_disk_full {
+        return Some(0);
+    }
+    let room = orders.segment_bytes_max?;
+    let files = fs::read_dir(orders.data_directory.join("be/segments")).ok()?;
+    let sizes = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len()));
+    Some(room.saturating_sub(sizes.sum()))
 }
 
 /// `None` for a file outside the data directory.

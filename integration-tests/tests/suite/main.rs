@@ -21,6 +21,7 @@ mod monitoring;
 mod pipelines;
 mod prepared;
 mod recreate;
+mod removals;
 mod replicas;
 mod servers;
 mod shutdown;
@@ -62,6 +63,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(loading::fault_trials());
     trials.extend(stages::trials());
     trials.extend(storage::trials());
+    trials.extend(removals::trials());
     trials.extend(backup::trials());
     trials.extend(formats::trials());
     trials.extend(memory::trials());

@@ -60,7 +60,7 @@ fn disk_use_follows_the_rows_and_not_their_history(cluster: &Cluster) -> Result<
     let mut leaving = database.connect()?;
     leaving.execute("BEGIN")?;
     upsert(&mut leaving, 0, 1)?;
-    client.execute(&format!("DROP DATABASE {}", database.name))?;
+    client.execute(&format!("DROP DATABASE {} FORCE", database.name))?;
     ensure!(segment_bytes(cluster)? >= loaded);
     drop(leaving);
     wait_until(
@@ -109,7 +109,7 @@ fn binlog_bytes(client: &mut Client) -> Result<u64> {
     replicas.iter().map(|row| Ok(row[7].parse::<u64>()?)).sum()
 }
 
-fn segment_bytes(cluster: &Cluster) -> Result<u64> {
+pub fn segment_bytes(cluster: &Cluster) -> Result<u64> {
     let files = fs::read_dir(cluster.data_directory(0).join("be/segments"))?;
     // A file may be deleted between the listing and the question.
     let sizes = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len()));

@@ -17,6 +17,7 @@ mod episode;
 mod fault;
 mod long_run;
 mod power;
+mod removals;
 mod scene;
 mod upkeep;
 
@@ -92,7 +93,11 @@ pub fn trials() -> Vec<Trial> {
     let steps = steps.chain([Episode::KillEveryNode; 2]).collect();
     let replicated = Topology::Replicated;
     let mut trials = vec![
-        scripted("whole_cluster", replicated, CLUSTER_EPISODES.into()),
+        simulated("whole_cluster", replicated, "", |stage| {
+            with_scene(stage, |scene| {
+                scene.with_removals(|| scene.play_all(without_holds(CLUSTER_EPISODES)))
+            })
+        }),
         scripted("frontends", replicated, FRONTEND_EPISODES.into()),
         scripted("backends", replicated, BACKEND_EPISODES.into()),
         scripted("each_step_of_a_commit", Topology::Standalone, steps),
@@ -164,11 +169,11 @@ fn with_scene<T>(stage: &Stage, play: impl FnOnce(&Scene) -> Result<T>) -> Resul
     database.connect()?.execute(&drop).map(|_| played)
 }
 
-/// A round with [a chain of jobs](chain) beside the clients.
+/// A round with [a chain of jobs](chain) and [removals] beside the clients.
 fn round(stage: &Stage, episodes: impl Iterator<Item = (Episode, Duration)>) -> Result<Tally> {
     with_scene(stage, |scene| {
         scene.start_chain()?;
-        scene.play_all(episodes)?;
+        scene.with_removals(|| scene.play_all(episodes))?;
         scene.check_chain()?;
         Ok(scene.workload.tally())
     })

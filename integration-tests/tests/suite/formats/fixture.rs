@@ -37,6 +37,12 @@ const COMPRESSED: &[&str] = &[
     "INSERT INTO orders VALUES (1, 1, 'new'), (2, 1, 'new'), (3, 1, 'new'), (4, 1, 'new'), (5, 1, 'new')",
     "INSERT INTO orders VALUES (1, 2, 'paid'), (2, 2, 'paid')",
     EVERY_KIND,
+    r#"CREATE TABLE taps (card INT, fare INT) DISTRIBUTED BY RANDOM BUCKETS 1
+    PROPERTIES ("changelog.enable" = "true", "changelog.ttl_seconds" = "3200000000")"#,
+    "INSERT INTO taps VALUES (1, 5), (1, 5), (2, 7)",
+    "CREATE STREAM fares ON TABLE taps",
+    "DELETE FROM taps WHERE card = 2",
+    "ADMIN COMPACT TABLE taps",
     "ADMIN COMPACT TABLE orders",
     "ADMIN COMPACT TABLE kinds",
 ];
@@ -47,6 +53,12 @@ const PLAIN: &[&str] = &[
     "INSERT INTO orders (id, revision, __DORIS_DELETE_SIGN__) VALUES (3, 9, 1)",
     EVERY_KIND,
     "INSERT INTO kinds (day) VALUES ('1999-12-31')",
+    "BEGIN",
+    UNACKNOWLEDGED,
+    "ROLLBACK",
+    "INSERT OVERWRITE TABLE taps VALUES (1, 5), (3, 9)",
+    "CREATE TABLE dropped DISTRIBUTED BY RANDOM BUCKETS 1 AS SELECT 1 AS k",
+    "DROP TABLE dropped",
     "FLUSH TABLES",
 ];
 const LOGGED: &[&str] = &[
@@ -57,6 +69,7 @@ const LOGGED: &[&str] = &[
 const EVERY_KIND: &str = r#"INSERT INTO kinds VALUES ('2024-02-29', TRUE, -128, 32767, -1,
     9223372036854775807, '-170141183460469231731687303715884105727', 1.5, -2.25e100, 1234567890123456.7891,
     '2024-02-29 23:59:59.999999', 'abcd', 'påskeøl', 'some text', '{"a": [1, null]}')"#;
+const UNACKNOWLEDGED: &str = "SELECT * FROM fares FOR UPDATE";
 const CONSUME: &str = "INSERT INTO audit SELECT id, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM by_hand";
 
 /// None depends on the date or the time zone, or moves an offset.
@@ -73,6 +86,12 @@ const QUESTIONS: &[&str] = &[
     FROM information_schema.table_stream_consumption ORDER BY 1",
     "SELECT JOB_NAME, DB_NAME, DEFINER, TRIGGER_ON, STATUS FROM information_schema.jobs ORDER BY 1",
     "SELECT JOB_NAME, ROWS_WRITTEN, COMMIT_TSO FROM information_schema.job_runs ORDER BY 3",
+    r#"SELECT * FROM binlog("table" = "taps") ORDER BY __DORIS_BINLOG_TSO__, __DORIS_BINLOG_LSN__"#,
+    "SELECT *, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM fares ORDER BY 1",
+    "SELECT * FROM fares@snapshot() ORDER BY 1",
+    "BEGIN",
+    UNACKNOWLEDGED,
+    "ROLLBACK",
 ];
 
 pub struct Fixture {

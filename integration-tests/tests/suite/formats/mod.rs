@@ -2,6 +2,7 @@
 
 mod fixture;
 mod newer;
+mod upgrade;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -25,6 +26,9 @@ pub fn trials() -> Vec<Trial> {
         #[cfg(target_os = "linux")]
         trial("formats::old_fixtures_open_whatever_the_date", || {
             each_fixture(opens_whatever_the_date)
+        }),
+        trial("formats::old_streams_keep_their_meaning", || {
+            stopped_server()?.observe(upgrade::old_streams_keep_their_meaning)
         }),
         trial("formats::a_newer_version_of_each_is_refused", || {
             let folder = TempDir::new()?;

@@ -1,0 +1,45 @@
+//! A [`Churn`] beside the workload's clients.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use rand::Rng;
+
+use super::scene::Scene;
+use crate::removals::Churn;
+
+const REST: Duration = Duration::from_millis(500);
+
+impl Scene<'_> {
+    /// Runs `play` while rows are being removed, and then checks the copies.
+    pub fn with_removals(&self, play: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (database, frontends) = (self.workload.database, self.cluster.frontends());
+        let seed = self.random().random();
+        let mut churn = Churn::create(&mut self.connect()?, &database.name, seed)?;
+        let is_over = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                for frontend in frontends
+                    .iter()
+                    .cycle()
+                    .take_while(|_| !is_over.load(Relaxed))
+                {
+                    let _ = (database.connect_to(*frontend)).and_then(|mut it| churn.step(&mut it));
+                    thread::sleep(REST);
+                }
+            });
+            let played = play();
+            is_over.store(true, Relaxed);
+            played
+        })?;
+        // A fault can have struck every attempt at some step.
+        self.workload
+            .wait_until("rows have been removed in every way", || {
+                let _ = churn.step(&mut self.connect()?);
+                Ok(churn.has_taken_every_step())
+            })?;
+        churn.check(&mut self.connect()?)
+    }
+}
