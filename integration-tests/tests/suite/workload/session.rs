@@ -203,7 +203,7 @@ impl<'a> Session<'a> {
         let (create, drop) = match self.random.random() {
             true => (
                 format!("CREATE TABLE {name} AS SELECT k FROM accounts"),
-                format!("DROP TABLE {name}"),
+                format!("DROP TABLE {name} FORCE"),
             ),
             false => (
                 format!("ALTER TABLE registers ADD COLUMN {name} INT DEFAULT 7"),
