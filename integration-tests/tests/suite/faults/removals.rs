@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+use freshet_integration_tests::wait_until;
 use rand::Rng;
 
 use super::scene::Scene;
@@ -35,11 +36,10 @@ impl Scene<'_> {
             played
         })?;
         // A fault can have struck every attempt at some step.
-        self.workload
-            .wait_until("rows have been removed in every way", || {
-                let _ = churn.step(&mut self.connect()?);
-                Ok(churn.has_taken_every_step())
-            })?;
+        wait_until("rows have been removed in every way", || {
+            let _ = churn.step(&mut self.connect()?);
+            Ok(churn.has_taken_every_step())
+        })?;
         churn.check(&mut self.connect()?)
     }
 }
