@@ -16,6 +16,20 @@ pub trait Catalog {
 
     /// Called when the names in the last view that is still open have all been resolved.
     fn close_view(&mut self) {}
+
+    /// Called for each column name of the query, and for each that a join matches by name.
+    fn note_binding(&mut self, _name: &str, _binding: Binding) {}
+}
+
+/// Where a column name was found. It can change with a table's columns while the query stays valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Binding {
+    /// In the FROM clause of the query that lies so many levels out.
+    Column { levels_out: usize },
+    /// In the select list of the query that lies so many levels out.
+    Selected { levels_out: usize },
+    /// On both sides of a USING or NATURAL join.
+    Shared,
 }
 
 pub enum Relation {

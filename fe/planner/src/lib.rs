@@ -26,7 +26,7 @@ mod text_groups;
 mod typed;
 mod yielding;
 
-pub use catalog::{Catalog, Relation, RelationColumn, mark_caseless};
+pub use catalog::{Binding, Catalog, Relation, RelationColumn, mark_caseless};
 pub use environment::{Environment, Guesses, Variables};
 pub use plan::{MakeSink, Outflow, Plan};
 pub use planner::Planner;

@@ -9,6 +9,7 @@ use freshet_common::schema::{Origin, is_same_column_name};
 use itertools::Itertools;
 use sqlparser::ast::{Cte, Ident, NamedWindowDefinition};
 
+use crate::Binding;
 use crate::error::Result;
 use crate::typed::Typed;
 
@@ -155,22 +156,22 @@ impl<'a> Scope<'a> {
         }
     }
 
-    pub fn resolve(&self, path: &[Ident]) -> Result<Typed> {
+    pub fn resolve(&self, path: &[Ident]) -> Result<(Typed, Binding)> {
         let path: Vec<_> = path.iter().map(|part| part.value.as_str()).collect();
-        if let Some(value) = self.find(&path)? {
-            return Ok(value.clone());
+        if let Some((value, binding)) = self.find(&path, 0)? {
+            return Ok((value.clone(), binding));
         }
-        let mut outer = self.around.outer;
-        while let Some(scope) = outer {
-            if let Some(value) = scope.find(&path)?
+        let outer = std::iter::successors(self.around.outer, |scope| scope.around.outer);
+        for (levels_out, scope) in (1..).zip(outer) {
+            if let Some((value, binding)) = scope.find(&path, levels_out)?
                 && let Expr::Column(column) = &value.expr
             {
-                return Ok(Typed {
+                let value = Typed {
                     expr: Expr::OuterReferenceColumn(value.field.clone(), column.clone()),
                     ..value.clone()
-                });
+                };
+                return Ok((value, binding));
             }
-            outer = scope.around.outer;
         }
         let (name, prefix) = path.split_last().expect("a name has a part");
         let place = match prefix {
@@ -187,7 +188,7 @@ impl<'a> Scope<'a> {
     }
 
     /// A column wins over an item of the select list, except in HAVING, where only a grouped one does.
-    fn find(&self, path: &[&str]) -> Result<Option<&'a Typed>> {
+    fn find(&self, path: &[&str], levels_out: usize) -> Result<Option<(&'a Typed, Binding)>> {
         let (name, prefix) = path.split_last().expect("a name has a part");
         let matches = self
             .columns
@@ -200,9 +201,10 @@ impl<'a> Scope<'a> {
             && (prefers_selected || matches.clone().next().is_none())
             && let Some(selected) = self.find_selected(name)?
         {
-            return Ok(Some(selected));
+            return Ok(Some((selected, Binding::Selected { levels_out })));
         }
-        self.only(matches, path)
+        let column = self.only(matches, path)?;
+        Ok(column.map(|column| (column, Binding::Column { levels_out })))
     }
 
     fn only(

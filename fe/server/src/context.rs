@@ -10,7 +10,7 @@ use freshet_common::{ClusterVersion, Result, StreamId, Tso};
 use freshet_functions::Warnings;
 use freshet_meta::{Change, State};
 use freshet_mysql::SERVER_VERSION;
-use freshet_planner::{Environment, Guesses};
+use freshet_planner::{Binding, Environment, Guesses};
 
 use crate::access::Rights;
 use crate::names::Names;
@@ -42,6 +42,8 @@ pub struct Context<'a> {
     pub measured: BTreeMap<StreamId, Pin>,
     /// Whether large queries may run in stages on the backends.
     pub may_spread: bool,
+    /// Where each column name of a rehearsed statement was found.
+    pub bindings: Vec<(String, Binding)>,
 }
 
 impl<'a> Context<'a> {
@@ -76,6 +78,7 @@ impl<'a> Context<'a> {
             unmeasured: None,
             measured: BTreeMap::new(),
             may_spread: true,
+            bindings: Vec::new(),
         })
     }
 

@@ -11,8 +11,8 @@ use freshet_common::{ClusterVersion, DatabaseId, Result, StreamId, TableId, Tso,
 use itertools::Itertools;
 
 use super::{
-    Change, Definition, NewPartition, Object, Offset, Partition, Position, RecycledObject,
-    RetiredPartition, State, Stream, Table, Tablet,
+    Change, Definition, NewPartition, Object, Offset, OnTruncate, Partition, Position,
+    RecycledObject, RetiredPartition, State, Stream, Table, Tablet,
 };
 
 impl State {
@@ -65,7 +65,11 @@ impl State {
             } => self.replace_table(*table, *replacement, *swap, *force)?,
             Change::DropTable(table) => self.drop_table(*table)?,
             Change::RecycleTable(id) => self.recycle_table(*id, &self.table(*id)?.name.clone())?,
-            Change::Recover { id, name } => self.recover(*id, name)?,
+            Change::Recover {
+                id,
+                name,
+                rewritten,
+            } => self.recover(*id, name, rewritten)?,
             Change::Purge(id) => self.purge(*id)?,
             Change::AddPartitions { table, partitions } => {
                 for new in partitions {
@@ -137,7 +141,7 @@ impl State {
                 self.stream_mut(*stream)?.comment = comment.clone();
             }
             Change::SetOnTruncate(stream, on_truncate) => {
-                self.stream_mut(*stream)?.on_truncate = Some(*on_truncate);
+                self.set_on_truncate(*stream, *on_truncate)?
             }
             Change::SeekStream(stream, point) => self.seek(*stream, *point)?,
             Change::DropStream(id) => {
@@ -152,6 +156,23 @@ impl State {
                 change,
             } => self.change_job(name, *since, *change)?,
         }
+        Ok(())
+    }
+
+    fn set_on_truncate(&mut self, id: StreamId, on_truncate: OnTruncate) -> Result<()> {
+        let stream = self.stream(id)?;
+        let is_sent =
+            |it: &Arc<RetiredPartition>| self.offset(id, it.partition.id).delivered.is_some();
+        // The batch must be sent again as it was, and the setting decides its rows.
+        if stream.on_truncate != Some(on_truncate) && self.retired_ahead_of(stream).any(is_sent) {
+            bail!(
+                Invalid,
+                "Stream '{}' has sent a batch with a truncation in it, which is not acknowledged \
+                 yet. Consume that batch before changing on_truncate",
+                stream.name
+            );
+        }
+        self.stream_mut(id)?.on_truncate = Some(on_truncate);
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! The entries of the Raft log, and what applying one can come to.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -196,6 +196,8 @@ pub enum Change {
     Recover {
         id: u64,
         name: String,
+        /// The SQL texts of a renamed database's views and jobs, and each with the new name in it.
+        rewritten: BTreeMap<String, String>,
     },
     /// Drops for good what has this id in the recycle bin.
     Purge(u64),

@@ -3,6 +3,7 @@
 //! What is in the bin keeps its place in the state, so its replicas are repaired and backed up like
 //! any others. It only loses its name, and is marked so that lookups by id do not find it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_common::{BackendId, DatabaseId, Result, TableId, TabletId, Tso, bail, error};
@@ -40,10 +41,17 @@ impl Recycled {
 }
 
 impl State {
-    /// Oldest first.
+    /// Oldest first. Of those that one commit dropped, a part comes before its whole.
     pub fn recycle_bin(&self) -> Vec<&Arc<Recycled>> {
         let mut all: Vec<_> = self.recycle_bin.values().collect();
-        all.sort_by_key(|recycled| recycled.dropped);
+        all.sort_by_key(|recycled| {
+            let size = match recycled.object {
+                RecycledObject::Partition(..) => 0,
+                RecycledObject::Table(_) => 1,
+                RecycledObject::Database(_) => 2,
+            };
+            (recycled.dropped, size)
+        });
         all
     }
 
@@ -114,15 +122,26 @@ impl State {
         self.recycle_bin.insert(recycled.id(), Arc::new(recycled));
     }
 
-    pub(super) fn recover(&mut self, id: u64, name: &str) -> Result<()> {
+    pub(super) fn recover(
+        &mut self,
+        id: u64,
+        name: &str,
+        rewritten: &BTreeMap<String, String>,
+    ) -> Result<()> {
         let recycled = self.take_recycled(id)?;
         match &recycled.object {
             RecycledObject::Database(jobs) => {
                 self.name_database(recycled.database, name)?;
                 self.mark_objects_recycled(recycled.database, false);
-                self.rename_in_views(recycled.database, &recycled.name, name);
+                let rewrite = |sql: &String| rewritten.get(sql).unwrap_or(sql).clone();
+                self.rename_in_views(recycled.database, &recycled.name, name, rewrite);
                 for (job, progress) in jobs {
-                    self.recover_job(job, *progress, &recycled.name, name);
+                    let job = Job {
+                        trigger_text: rewrite(&job.trigger_text),
+                        body: rewrite(&job.body),
+                        ..(**job).clone()
+                    };
+                    self.recover_job(&job, *progress, &recycled.name, name);
                 }
                 Ok(())
             }
@@ -178,22 +197,29 @@ impl State {
         }
     }
 
-    /// Names without a database must go on meaning the view's own neighbours.
-    fn rename_in_views(&mut self, database: DatabaseId, old: &str, new: &str) {
+    /// A view must go on reading its own neighbours, whoever takes the old name.
+    fn rename_in_views(
+        &mut self,
+        database: DatabaseId,
+        old: &str,
+        new: &str,
+        rewrite: impl Fn(&String) -> String,
+    ) {
         for (name, object) in self.clone().objects(database) {
-            if let Object::View(view) = object
-                && view.default_database.as_deref() == Some(old)
-            {
-                let mut view = view.clone();
-                Arc::make_mut(&mut view).default_database = Some(new.to_owned());
+            if let Object::View(view) = object {
+                let mut view = (**view).clone();
+                view.query = rewrite(&view.query);
+                if view.default_database.as_deref() == Some(old) {
+                    view.default_database = Some(new.to_owned());
+                }
                 self.names
-                    .insert((database, name.to_owned()), Object::View(view));
+                    .insert((database, name.to_owned()), Object::View(Arc::new(view)));
             }
         }
     }
 
-    /// It comes back paused if its database has a new name, since its body may use the old one, and
-    /// if another job has taken its name or its streams.
+    /// It comes back paused if its database has a new name, since it may still write to another
+    /// database, and if another job has taken its name or its streams.
     fn recover_job(&mut self, saved: &Job, progress: Progress, old: &str, new: &str) {
         let mut job = Job {
             since: self.last_tso(),

@@ -120,13 +120,13 @@ impl Binder<'_> {
     fn name(&mut self, path: &[Ident], scope: &Scope) -> Result<Typed> {
         let first = &path[0];
         if first.quote_style.is_some() {
-            return scope.resolve(path);
+            return self.column(path, scope);
         }
         if path.len() == 1 && first.value.eq_ignore_ascii_case("current_user") {
             return Ok(Typed::literal(self.environment.account.as_str()));
         }
         if !first.value.starts_with('@') {
-            return scope.resolve(path);
+            return self.column(path, scope);
         }
         let parts: Vec<_> = path.iter().map(|part| part.value.to_lowercase()).collect();
         let name = parts.join(".");
@@ -138,6 +138,13 @@ impl Binder<'_> {
                 _ => variables.system(name)?,
             },
         }))
+    }
+
+    fn column(&mut self, path: &[Ident], scope: &Scope) -> Result<Typed> {
+        let (value, binding) = scope.resolve(path)?;
+        let name = path.last().expect("a name has a part");
+        self.catalog.note_binding(&name.value, binding);
+        Ok(value)
     }
 
     fn unary(&mut self, op: UnaryOperator, operand: &ast::Expr, scope: &Scope) -> Result<Typed> {

@@ -6,6 +6,7 @@ use freshet_common::bail;
 use itertools::Itertools;
 use sqlparser::ast::{JoinConstraint, JoinOperator, TableWithJoins};
 
+use crate::Binding;
 use crate::binder::Binder;
 use crate::error::{Result, unsupported};
 use crate::expression::{coalesce, compare};
@@ -50,6 +51,10 @@ impl Binder<'_> {
     ) -> Result<Rows> {
         check_tables_differ(&left.columns, &right.columns)?;
         let shared = shared_columns(&left.columns, &right.columns, constraint)?;
+        for &(one, _) in &shared {
+            self.catalog
+                .note_binding(&left.columns[one].name, Binding::Shared);
+        }
         let condition = match constraint {
             JoinConstraint::On(condition) => {
                 let both = [&left.columns[..], &right.columns].concat();

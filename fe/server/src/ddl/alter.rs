@@ -33,17 +33,21 @@ pub async fn alter_table(
             context.change(change)?;
         }
     }
-    if actions.iter().any(takes_a_name_away) {
+    if actions.iter().any(changes_names) {
         jobs::check_names_kept(context, &before).await?;
     }
     Ok(())
 }
 
-fn takes_a_name_away(action: &AlterAction) -> bool {
-    use AlterAction::{DropColumn, Rename, RenameColumn, RenamePartition};
+fn changes_names(action: &AlterAction) -> bool {
+    use AlterAction::{AddColumn, DropColumn, Rename, RenameColumn, RenamePartition};
     matches!(
         action,
-        DropColumn { .. } | Rename { .. } | RenameColumn { .. } | RenamePartition { .. }
+        AddColumn { .. }
+            | DropColumn { .. }
+            | Rename { .. }
+            | RenameColumn { .. }
+            | RenamePartition { .. }
     )
 }
 

@@ -1,10 +1,11 @@
 //! RECOVER, and DROP CATALOG RECYCLE BIN.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_common::{ClusterVersion, Result, bail, error};
-use freshet_meta::{Change, Partition, Recycled, RecycledObject, State, Table};
-use freshet_syntax::{Name, Recover, RecoveredObject, RecycledKind};
+use freshet_meta::{Change, Object, Partition, Recycled, RecycledObject, State, Table};
+use freshet_syntax::{Name, Recover, RecoveredObject, RecycledKind, rename_database};
 
 use super::check_new_database;
 use crate::context::Context;
@@ -26,10 +27,14 @@ pub async fn recover(context: &mut Context<'_>, recover: &Recover) -> Result<()>
         RecoveredObject::Database(old) => {
             let is_it =
                 |it: &Recycled| it.name == *old && matches!(it.object, RecycledObject::Database(_));
-            let id = find(&state, recover, &format!("database '{old}'"), is_it)?.id();
+            let recycled = find(&state, recover, &format!("database '{old}'"), is_it)?;
             let name = new_name(old);
             check_new_database(context, &name)?;
-            context.change(Change::Recover { id, name })
+            context.change(Change::Recover {
+                id: recycled.id(),
+                rewritten: rewritten(&state, recycled, &name),
+                name,
+            })
         }
         RecoveredObject::Table(old) => {
             let database = names.database_of(old)?;
@@ -43,7 +48,11 @@ pub async fn recover(context: &mut Context<'_>, recover: &Recover) -> Result<()>
                 ..old.clone()
             };
             names.vacancy(&new, Kind::Table, false)?;
-            context.change(Change::Recover { id, name: new.name })
+            context.change(Change::Recover {
+                id,
+                name: new.name,
+                rewritten: BTreeMap::new(),
+            })
         }
         RecoveredObject::Partition { table, name } => {
             let what = format!("partition '{name}' of table '{table}'");
@@ -84,6 +93,29 @@ async fn recover_partition(
     let columns: Vec<_> = columns.map(|column| column.name.clone()).collect();
     write::insert_planned(context, &table, Some(&columns), &rows).await?;
     context.change(Change::Purge(old.id.0))
+}
+
+/// The texts of a dropped database's views and jobs, as they must be under a new name.
+fn rewritten(state: &State, recycled: &Recycled, name: &str) -> BTreeMap<String, String> {
+    let mut texts = Vec::new();
+    if let RecycledObject::Database(jobs) = &recycled.object
+        && recycled.name != name
+    {
+        texts.extend(
+            jobs.iter()
+                .flat_map(|(job, _)| [&job.trigger_text, &job.body]),
+        );
+        texts.extend(
+            state
+                .objects(recycled.database)
+                .filter_map(|(_, object)| match object {
+                    Object::View(view) => Some(&view.query),
+                    _ => None,
+                }),
+        );
+    }
+    let rewrite = |sql: &String| (sql.clone(), rename_database(sql, &recycled.name, name));
+    texts.into_iter().map(rewrite).collect()
 }
 
 fn find<'a>(

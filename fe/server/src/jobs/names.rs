@@ -1,36 +1,38 @@
-//! Keeps an ALTER TABLE from taking away a name that a job uses.
+//! Keeps an ALTER TABLE from taking away a name that a job uses, or giving it another meaning.
 //!
 //! Only the planner knows what a name in a body stands for. So each job is planned against the
-//! altered catalog, and one that now misses a name is what refuses the ALTER.
+//! catalog with and without the change.
 
 use std::sync::Arc;
 
-use freshet_common::{ClusterVersion, Error, ErrorKind, Result, bail};
+use freshet_common::{ClusterVersion, ErrorKind, Result, bail};
 use freshet_meta::{Job, JobStatus, State};
+use freshet_planner::Binding;
+use itertools::Itertools;
 
 use crate::context::Context;
-use crate::session::{Client, Variables};
+use crate::session::Client;
 use crate::write;
+
+/// Where a statement's column names were found, or why it could not be planned.
+type Planned = Result<Vec<(String, Binding)>>;
 
 /// `before` is the catalog without the statement's changes.
 pub async fn check_names_kept(context: &Context<'_>, before: &Arc<State>) -> Result<()> {
     if before.cluster_version() < ClusterVersion::V2 {
         return Ok(());
     }
-    for job in before
-        .jobs()
-        .filter(|job| job.status != JobStatus::Finished)
-    {
-        let missed = missed_names(context, job, &context.state).await?;
-        if missed.is_empty() {
-            continue;
-        }
-        let missed_before = missed_names(context, job, before).await?;
-        if let Some(cause) = missed.iter().find(|cause| !missed_before.contains(cause)) {
+    let can_run = |job: &&Arc<Job>| {
+        job.status != JobStatus::Finished && before.account_of(&job.definer).is_some()
+    };
+    for job in before.jobs().filter(can_run) {
+        let old = plan(context, job, before).await?;
+        let new = plan(context, job, &context.state).await?;
+        if let Some(harm) = old.iter().zip(&new).find_map(|(old, new)| harm(old, new)) {
             bail!(
                 Invalid,
-                "The table cannot be altered so, because job '{}' would then fail: {cause}. Replace \
-                 or drop the job first",
+                "The table cannot be altered so, because job '{}' would then {harm}. Replace or \
+                 drop the job first",
                 job.name
             );
         }
@@ -38,29 +40,41 @@ pub async fn check_names_kept(context: &Context<'_>, before: &Arc<State>) -> Res
     Ok(())
 }
 
-/// The errors of those of the job's statements that name something which `state` lacks.
-async fn missed_names(
-    context: &Context<'_>,
-    job: &Arc<Job>,
-    state: &Arc<State>,
-) -> Result<Vec<Error>> {
-    use ErrorKind::{UnknownColumn, UnknownPartition, UnknownTable};
-    if state.account_of(&job.definer).is_none() {
-        return Ok(Vec::new());
+fn harm(old: &Planned, new: &Planned) -> Option<String> {
+    use ErrorKind::{AmbiguousColumn, UnknownColumn, UnknownPartition, UnknownTable};
+    match (old, new) {
+        (Ok(old), Ok(new)) => {
+            // The longer list has the name that the other lacks.
+            let (longer, shorter) = if old.len() < new.len() {
+                (new, old)
+            } else {
+                (old, new)
+            };
+            let mut pairs = longer
+                .iter()
+                .zip_longest(shorter)
+                .map(|pair| pair.left_and_right());
+            let (name, _) = pairs.find(|(one, other)| one != other)?.0?;
+            Some(format!("mean something else by '{name}'"))
+        }
+        (_, Err(cause)) if old.as_ref().err() != Some(cause) => matches!(
+            cause.kind,
+            AmbiguousColumn | UnknownColumn | UnknownPartition | UnknownTable
+        )
+        .then(|| format!("fail: {cause}")),
+        _ => None,
     }
-    let node = context.node;
-    let mut client = Client::new(node, &context.client.login, job.definer.clone());
-    let database = job.database.map(|id| state.database_name(id)).transpose()?;
-    client.job = Some(job.clone());
-    client.database = database.map(str::to_owned);
-    client.variables = Arc::new(Variables::restore(node.settings.limits, &job.settings)?);
+}
+
+async fn plan(context: &Context<'_>, job: &Arc<Job>, state: &Arc<State>) -> Result<Vec<Planned>> {
+    let client = Client::of_job(context.node, state, job)?;
     let mut trial = Context::new(context.node, &client, context.earlier).await?;
     trial.state = state.clone();
     let body = freshet_syntax::parse_job_body(&job.body, context.environment.nesting_max)?;
-    let errors = body
-        .iter()
-        .filter_map(|statement| write::rehearse(&mut trial, statement).err());
-    Ok(errors
-        .filter(|it| matches!(it.kind, UnknownColumn | UnknownPartition | UnknownTable))
-        .collect())
+    let planned = body.iter().map(|statement| {
+        let outcome = write::rehearse(&mut trial, statement);
+        let bindings = std::mem::take(&mut trial.bindings);
+        outcome.map(|()| bindings)
+    });
+    Ok(planned.collect())
 }

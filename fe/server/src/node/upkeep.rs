@@ -38,7 +38,7 @@ impl Node {
             let began = Instant::now();
             if self.meta.is_leader() {
                 if let Err(cause) = self.purge_expired().await {
-                    tracing::debug!("the recycle bin was not purged: {cause}");
+                    tracing::warn!("the recycle bin was not purged: {cause}");
                 }
                 let tables = self.meta.latest().tables().map(|it| it.id).collect_vec();
                 let clean = |id| async move {

@@ -72,13 +72,27 @@ impl Windows {
         let Some(named) = named else { return };
         self.is_whole = false;
         let is_named = |partition: &Partition| {
-            let found = named.binary_search_by(|other| other.bounds.cmp(&partition.bounds));
-            found.is_ok()
+            let first = named.partition_point(|other| other.bounds < partition.bounds);
+            let mut alike = named[first..]
+                .iter()
+                .take_while(|other| other.bounds == partition.bounds);
+            match self.retired(partition) {
+                Some(_) => alike.any(|other| other.id == partition.id),
+                None => {
+                    alike.any(|other| self.retired(other).is_none() || other.name == partition.name)
+                }
+            }
         };
+        let named = self
+            .starts
+            .iter()
+            .map(|(it, _)| it)
+            .filter(|it| is_named(it));
+        let named: BTreeSet<_> = named.map(|it| it.id).collect();
         let starts = std::mem::take(&mut self.starts).into_iter();
-        let starts = starts.filter(|(it, _)| self.retired(it).is_some() || is_named(it));
+        let starts = starts.filter(|(it, _)| self.retired(it).is_some() || named.contains(&it.id));
         self.starts = starts.collect();
-        let kept = self.overlapping(|partition| self.retired(partition).is_none());
+        let kept = self.overlapping(|partition| named.contains(&partition.id));
         self.starts
             .retain(|(partition, _)| kept.contains(&partition.id));
     }
@@ -134,7 +148,11 @@ impl Windows {
     }
 
     pub async fn have_records(&self, node: &Node) -> Result<bool> {
-        Ok(self.has_delivered() || self.census(node, 0).await?.records > 0)
+        // A batch can end where it starts, as that of a partition which had nothing to send.
+        let is_sent = |(partition, start): &(Arc<Partition>, Position)| {
+            self.delivered(partition) > start.tso()
+        };
+        Ok(self.starts.iter().any(is_sent) || self.census(node, 0).await?.records > 0)
     }
 
     /// It asks no backend about a tablet that has not been written since its start. Each removed

@@ -7,7 +7,7 @@ use freshet_common::backend::{self, ScanColumn};
 use freshet_common::schema::{ColumnType, KeyModel, Recording};
 use freshet_common::{Result, StreamId, TabletId, Tso, bail, error};
 use freshet_meta::{Object, Partition, RetiredPartition, State, Table};
-use freshet_planner::{Catalog, Plan, Relation};
+use freshet_planner::{Binding, Catalog, Plan, Relation};
 use freshet_scan::{Group, Output, PartitionRead, Removal, TabletRead};
 use freshet_syntax::{Name, Read, Source};
 use itertools::Itertools;
@@ -104,6 +104,12 @@ impl Catalog for Resolver<'_, '_> {
 
     fn close_view(&mut self) {
         self.definers.pop();
+    }
+
+    fn note_binding(&mut self, name: &str, binding: Binding) {
+        if self.purpose == Purpose::Rehearse {
+            self.context.bindings.push((name.to_lowercase(), binding));
+        }
     }
 }
 

@@ -5,11 +5,12 @@
 //! still stand where they were read.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use freshet_common::backend::ScanColumn;
 use freshet_common::schema::ColumnType;
 use freshet_common::{Result, bail};
-use freshet_meta::{Claim, OffsetMove, Stream};
+use freshet_meta::{Claim, OffsetMove, Partition, Stream, Table};
 use freshet_planner::Relation;
 use freshet_scan::Output;
 use freshet_syntax::Read;
@@ -69,7 +70,7 @@ impl Resolver<'_, '_> {
             check_readable(&pin, stream, form, partitions.is_some())?;
         }
         let named = partitions
-            .map(|_| table.select_partitions(partitions))
+            .map(|names| self.named_partitions(stream, table, names))
             .transpose()?;
         let mut windows = Windows::of(&pin.snapshot, stream.id)?;
         let overlapping_delivered = match windows.has_delivered() {
@@ -127,6 +128,39 @@ impl Resolver<'_, '_> {
             self.unpinned.push((stream.id, pin, windows));
         }
         Ok(relation.into_relation())
+    }
+
+    /// In the order of their bounds. A dropped partition keeps its name until its deletes are
+    /// consumed. A new job cannot use that, since it would fail from then on.
+    fn named_partitions(
+        &self,
+        stream: &Stream,
+        table: &Table,
+        names: &[String],
+    ) -> Result<Vec<Arc<Partition>>> {
+        let mut named = Vec::new();
+        for name in names {
+            match table.partition(name) {
+                Ok(partition) => named.push(partition.clone()),
+                Err(unknown) => {
+                    let retired = self
+                        .context
+                        .state
+                        .retired_ahead_of(stream)
+                        .map(|it| &it.partition);
+                    let dropped = retired
+                        .filter(|it| it.name.eq_ignore_ascii_case(name))
+                        .cloned();
+                    let dropped: Vec<_> = dropped.collect();
+                    if dropped.is_empty() || self.purpose == Purpose::Rehearse {
+                        return Err(unknown);
+                    }
+                    named.extend(dropped);
+                }
+            }
+        }
+        named.sort_by(|one, other| one.bounds.cmp(&other.bounds));
+        Ok(named)
     }
 
     fn consume(

@@ -9,7 +9,7 @@ use freshet_meta::{Job, State, Ticket};
 use freshet_mysql::{Login, Response};
 use freshet_syntax::Statement;
 
-use super::{ATTEMPTS_MAX, Session, Variables};
+use super::{ATTEMPTS_MAX, Client, Session, Variables};
 use crate::jobs;
 use crate::node::Node;
 use crate::read::Windows;
@@ -18,8 +18,8 @@ use crate::transaction::{Transaction, Verdict};
 /// The heads of the partitions that a run left alone in the streams that it consumed.
 pub type PassedOver = BTreeMap<(StreamId, PartitionId), Tso>;
 
-impl Session {
-    pub fn of_job(node: &Arc<Node>, state: &State, job: &Arc<Job>) -> Result<Self> {
+impl Client {
+    pub fn of_job(node: &Node, state: &State, job: &Arc<Job>) -> Result<Self> {
         let login = Login {
             connection_id: 0,
             user: job.definer.name.user.clone(),
@@ -27,13 +27,22 @@ impl Session {
             peer: (Ipv4Addr::LOCALHOST, 0).into(),
             cipher: None,
         };
-        let mut session = Self::new(node.clone(), &login, job.definer.clone());
         let database = job.database.map(|id| state.database_name(id)).transpose()?;
-        session.client.job = Some(job.clone());
-        session.client.database = database.map(str::to_owned);
-        session.client.variables =
-            Arc::new(Variables::restore(node.settings.limits, &job.settings)?);
-        Ok(session)
+        Ok(Self {
+            job: Some(job.clone()),
+            database: database.map(str::to_owned),
+            variables: Arc::new(Variables::restore(node.settings.limits, &job.settings)?),
+            ..Self::new(node, &login, job.definer.clone())
+        })
+    }
+}
+
+impl Session {
+    pub fn of_job(node: &Arc<Node>, state: &State, job: &Arc<Job>) -> Result<Self> {
+        Ok(Self::of_client(
+            node.clone(),
+            Client::of_job(node, state, job)?,
+        ))
     }
 
     /// Runs the body as one transaction. Like a lone statement, it runs again within a turn if

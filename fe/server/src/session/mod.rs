@@ -91,6 +91,10 @@ impl Client {
 impl Session {
     pub fn new(node: Arc<Node>, login: &Login, identity: Identity) -> Self {
         let client = Client::new(&node, login, identity);
+        Self::of_client(node, client)
+    }
+
+    fn of_client(node: Arc<Node>, client: Client) -> Self {
         Self {
             expiry: Expiry::new(node.settings.limits.transaction_timeout),
             node,
