@@ -44,7 +44,7 @@ pub fn a_backend_that_missed_too_much_copies_its_tablets(cluster: &Cluster) -> R
     workload.during(|| {
         client.execute("INSERT INTO sole SELECT k FROM accounts")?;
         cluster.kill(3);
-        client.execute("DROP TABLE dropped")?;
+        client.execute("DROP TABLE dropped FORCE")?;
         let is_condensed = || Ok(cluster.log(0).contains("has missed too many commits"));
         workload.wait_until("its feed is condensed", is_condensed)?;
         wait_for_under_replicated(cluster, 13)?;

@@ -83,7 +83,7 @@ fn replicas_on(cluster: &Cluster, client: &mut Client, node: usize) -> Result<Op
     let port = cluster.ports(node).rpc.to_string();
     let backends = client.query("SHOW BACKENDS")?;
     let row = backends.iter().find(|row| row[2] == port);
-    let count = |row: &Vec<String>| Ok(row.last().context("no TabletNum")?.parse()?);
+    let count = |row: &Vec<String>| Ok(row.get(6).context("no TabletNum")?.parse()?);
     row.map(count).transpose()
 }
 
