@@ -50,6 +50,10 @@ impl State {
             if old.position.tso() != step.from.tso() {
                 return Err(taken(&stream));
             }
+            // The client that was sent another batch would miss the changes that undo it.
+            if !consumption.resets && step.differs_from_delivered(old) {
+                return Err(sent_to_another(&stream));
+            }
             if removal.is_some() && step.to.tso() >= removal {
                 self.offsets.remove(&key);
                 continue;
@@ -59,7 +63,7 @@ impl State {
                 consumed_by: Some(self.last_tso()),
                 delivered: old
                     .delivered
-                    .filter(|end| Some(*end) > step.to.tso() && !consumption.resets),
+                    .filter(|_| step.is_empty() && !consumption.resets),
             };
             self.offsets.insert(key, offset);
         }
@@ -82,15 +86,10 @@ impl State {
             if !exists || old.position.tso() != step.from.tso() {
                 return Err(taken(&stream));
             }
-            let delivered = step.to.tso();
-            if old.delivered.is_some() && old.delivered != delivered {
-                bail!(
-                    Conflict,
-                    "Stream '{}' has just sent its batch to another consumer; try restarting \
-                     transaction",
-                    stream.name
-                );
+            if step.differs_from_delivered(old) {
+                return Err(sent_to_another(&stream));
             }
+            let delivered = step.to.tso();
             self.offsets.insert(key, Offset { delivered, ..old });
         }
         self.note_lost_records(stream.id);
@@ -122,6 +121,19 @@ impl OffsetMove {
     pub fn is_empty(&self) -> bool {
         self.from.tso() == self.to.tso()
     }
+
+    /// Whether it passes other commits than a batch that was sent and not acknowledged.
+    fn differs_from_delivered(&self, offset: Offset) -> bool {
+        !self.is_empty() && offset.delivered.is_some() && offset.delivered != self.to.tso()
+    }
+}
+
+fn sent_to_another(stream: &Stream) -> Error {
+    error!(
+        Conflict,
+        "Stream '{}' has just sent its batch to another consumer; try restarting transaction",
+        stream.name
+    )
 }
 
 fn taken(stream: &Stream) -> Error {

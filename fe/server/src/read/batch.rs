@@ -81,6 +81,9 @@ impl Batch<'_> {
             (Redelivery::Only, delivered) | (Redelivery::Also, delivered @ Some(_)) => delivered,
             (Redelivery::Also, None) if self.overlapping_delivered.contains(&partition.id) => None,
             _ if from != Position::OwesInitialRows => Some(through),
+            // It has no rows to send. If it stayed owed, a consumer that read them before the removal
+            // could still commit them, after the changes that replaced them.
+            _ if self.windows.retired(partition).is_some() => Some(Tso::MAX),
             _ => (self.windows.initial_rows_at <= through).then_some(Tso::MAX),
         }
     }
