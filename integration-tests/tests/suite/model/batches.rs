@@ -1,36 +1,76 @@
-//! `@next`, SEEK and `FOR UPDATE`.
+//! `FOR UPDATE`, which hands batches to a consumer outside the database, and SEEK.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use freshet_integration_tests::Rows;
-use itertools::Itertools;
 use rand::seq::IndexedRandom;
 
 use super::World;
-use super::reference::{Commit, Id, Transaction};
+use super::predicate::Predicate;
+use super::reference::{Commit, Form, Id, Mode, OnTruncate, Read};
 
 /// How often each row was added, less how often it was taken away.
 type Sum = BTreeMap<Vec<String>, i64>;
 
 impl World<'_> {
-    /// An `@next` of some size, and where it ends the batch. Not while initial rows are owed, whose
-    /// place among the commits may be that of a write which left no record.
-    pub fn pick_next(&mut self, id: Id, partitions: &[Id]) -> Option<(String, Option<Commit>)> {
-        let max_rows = self.pick(&[1, 2, 3, 5, 8, 20]);
-        let stream = &self.reference.streams[&id];
-        let table = self.table(stream.table);
-        let end = stream.batch_end(table, partitions, max_rows);
-        let owes = table
-            .partitions
-            .iter()
-            .any(|p| stream.position(p).progress.owes_initial_rows);
-        (!owes).then(|| (format!(r#"@next("max_rows" = "{max_rows}")"#), end))
+    /// Reads a batch `FOR UPDATE`. The transaction may then stay open, commit, or end unacknowledged.
+    pub fn fetch(&mut self) -> Result<()> {
+        let Some(read) = (0..4).find_map(|_| self.pick_fetch()) else {
+            return self.insert_select();
+        };
+        if self.transaction().is_none() {
+            self.begin()?;
+        }
+        let stream = &self.reference.streams[&read.stream];
+        // The other types are repeated only for an initial row, and no filter may hide whether one was sent.
+        let filter = match stream.mode {
+            Mode::MinDelta => self.pick_filter(stream.table),
+            _ => Predicate::Always,
+        };
+        self.select_for_update(&read, &filter)?;
+        match self.pick(&[0, 1, 2, 3]) {
+            0 | 1 => self.roll_back(),
+            2 => self.end_transaction(),
+            _ => Ok(()),
+        }
     }
 
-    pub fn may_reset(&self, id: Id) -> bool {
-        let pin = self.transaction().and_then(|open| open.pins.get(&id));
-        pin.is_none_or(|pin| !pin.is_shortened)
+    /// Seldom one with no rows, which leaves nothing to repeat.
+    fn pick_fetch(&mut self) -> Option<Read> {
+        let id = self.pick_stream()?;
+        let read = self.pick_read(id, Form::Changes, true);
+        let (stream, table) = self.reference.stream(id);
+        let has_rows = !self.batch(&read).rows(table, stream.mode, &read).is_empty();
+        ((has_rows || self.chance(0.1)) && self.may_fetch(&read)).then_some(read)
+    }
+
+    /// The loser of a race may get its error from the query or from COMMIT. And it is open whether a batch
+    /// is repeated for initial rows that were owed, if there were none.
+    fn may_fetch(&self, read: &Read) -> bool {
+        let (stream, table) = self.reference.stream(read.stream);
+        let pin = self
+            .transaction()
+            .and_then(|open| open.pins.get(&read.stream));
+        let batch = self.batch(read);
+        let owes_none = batch.owes_initial_rows(read) && !batch.has_initial_rows(table, read);
+        pin.is_none_or(|pin| !pin.is_outdated(stream))
+            && (stream.mode == Mode::MinDelta || !owes_none)
+    }
+
+    fn select_for_update(&mut self, read: &Read, filter: &Predicate) -> Result<Rows> {
+        if self.batch(read).is_repeated_to(read) {
+            self.count("batches repeated");
+        }
+        let rows = self.compare_stream(read, filter)?;
+        self.pin_after_select(read);
+        if !rows.is_empty() {
+            let batch = self.batch(read);
+            let stream = self.reference.streams.get_mut(&read.stream);
+            let stream = stream.expect("the stream exists");
+            stream.deliver(&self.reference.tables[&stream.table], &batch, read);
+        }
+        Ok(rows)
     }
 
     pub fn seek_and_replay(&mut self) -> Result<()> {
@@ -55,55 +95,47 @@ impl World<'_> {
             .execute(&format!("ALTER STREAM {name} SEEK TO {point}"))?;
         let stream = self.reference.streams.get_mut(&id).expect("it exists");
         stream.seek(&self.reference.tables[&table], commit);
-        for open in self.transactions.iter_mut().flatten() {
-            open.pins.entry(id).and_modify(|pin| pin.is_void = true);
-        }
         self.count("seeks");
-        match self.chance(0.5) {
-            true => self.replay(id, &name, table),
-            false => self.audit(table),
+        // What `min_delta` gives an archive depends on where its batches end.
+        let stream = &self.reference.streams[&id];
+        let adds_up = stream.mode != Mode::MinDelta || stream.on_truncate != OnTruncate::Ignore;
+        if adds_up && self.chance(0.4) {
+            self.replay(id)?;
         }
+        self.audit(table)
     }
 
     /// Batches of any size add up to what one large batch gives.
-    fn replay(&mut self, id: Id, name: &str, table: Id) -> Result<()> {
-        let select = format!("SELECT *, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM {name}");
+    fn replay(&mut self, id: Id) -> Result<()> {
         let (mut whole, mut in_parts) = (Sum::new(), Sum::new());
-        add_up(&mut whole, self.sessions.query(&select)?);
-        let partitions = self
-            .table(table)
-            .partitions
-            .iter()
-            .map(|p| p.id)
-            .collect_vec();
-        while let Some((next, end)) = self.pick_next(id, &partitions) {
-            self.sessions.execute("BEGIN")?;
+        let mut read = self.whole_read(id);
+        add_up(&mut whole, self.compare_stream(&read, &Predicate::Always)?);
+        read.consumes = true;
+        loop {
+            read.max_rows = self.pick_max_rows(&read).map(|max_rows| 2 * max_rows);
+            let is_last = !self.batch(&read).is_bounded;
+            self.begin()?;
             add_up(
                 &mut in_parts,
-                self.sessions.query(&format!("{select}{next} FOR UPDATE"))?,
+                self.select_for_update(&read, &Predicate::Always)?,
             );
-            self.sessions.execute("COMMIT")?;
-            let mut transaction = Transaction::default();
-            transaction
-                .pin(&self.reference, id, end)
-                .consumed
-                .extend(&partitions);
-            self.commit(transaction);
-            if end.is_none() {
-                ensure!(
-                    in_parts == whole,
-                    "the batches add up to {in_parts:?}, not {whole:?}"
-                );
-                self.count("replays");
+            self.commit_transaction()?;
+            if is_last {
                 break;
             }
         }
-        self.audit(table)
+        ensure!(
+            in_parts == whole,
+            "the batches add up to {in_parts:?}, not {whole:?}"
+        );
+        self.count("replays");
+        Ok(())
     }
 }
 
 fn add_up(sum: &mut Sum, rows: Rows) {
     for mut row in rows {
+        let _sequence = row.pop();
         let takes_away = matches!(row.pop().as_deref(), Some("DELETE" | "UPDATE_BEFORE"));
         *sum.entry(row).or_default() += if takes_away { -1 } else { 1 };
     }

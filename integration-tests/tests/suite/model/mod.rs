@@ -2,7 +2,7 @@
 //!
 //! Three connections take turns on one thread, so a seed fixes the whole history. Where the documentation
 //! leaves a transaction's outcome open, it is rolled back. Tables are replaced as they age, so a long run
-//! keeps its pace.
+//! keeps its pace. [`copies`] plays histories of its own, and needs no reference to judge them.
 //!
 //! ```sh
 //! FRESHET_SEED=7 FRESHET_MODEL_OPERATIONS=100000 cargo test --release -p freshet-integration-tests -- model::
@@ -10,11 +10,21 @@
 
 mod batches;
 mod checks;
+mod consumer;
+mod copies;
 mod definitions;
+mod partitions;
 mod predicate;
+mod progress_checks;
+mod reads;
+mod recycle_bin;
 mod reference;
+mod rows;
 mod sessions;
 mod sources;
+mod stream_checks;
+mod streams;
+mod tsos;
 mod upkeep;
 mod writes;
 
@@ -32,7 +42,7 @@ use crate::servers::{SEPARATE, TINY_STORAGE, private_trial, setting};
 use reference::{Commit, Fate, Id, Reference, Table, Transaction};
 use sessions::{SESSIONS, Sessions};
 
-const DEFAULT_OPERATIONS: u64 = 1000;
+const DEFAULT_OPERATIONS: u64 = 800;
 const REPORT_EVERY: u64 = 10_000;
 const TABLES: usize = 3;
 
@@ -52,6 +62,9 @@ pub fn trials() -> Vec<Trial> {
             TINY_STORAGE,
             |cluster| run(cluster, 2),
         ),
+        private_trial("model", "copies", SEPARATE, TINY_STORAGE, |cluster| {
+            copies::run(cluster, 3)
+        }),
     ]
 }
 
@@ -76,7 +89,8 @@ fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
             let recent = world.sessions.recent_statements();
             format!("the last statements were:\n{recent}\nFRESHET_SEED={seed} failed at operation {operation}")
         })?;
-        if operation % REPORT_EVERY == 0 {
+        let ends_long_run = operation == operations && operations > DEFAULT_OPERATIONS;
+        if operation % REPORT_EVERY == 0 || ends_long_run {
             eprintln!(
                 "{operation} operations in {:.0?}: {:?}",
                 started.elapsed(),
@@ -104,29 +118,29 @@ impl World<'_> {
     /// One operation, on a random session.
     fn step(&mut self) -> Result<()> {
         self.sessions.current = self.random.random_range(0..SESSIONS);
-        let fate = self.transaction().map(|open| open.fate(&self.reference));
-        match fate {
+        match self.fate() {
             Some(Fate::Commits) if self.chance(0.85) => {}
-            Some(fate) => return self.end_transaction(fate),
+            Some(_) => return self.end_transaction(),
             None if self.reference.tables.len() < TABLES => return self.create_table(),
             None if self.chance(0.08) => return self.begin(),
-            None if self.chance(0.12) => return self.change_definitions(),
+            None if self.chance(0.17) => return self.change_definitions(),
             None if self.chance(0.03) => return self.seek_and_replay(),
             None if self.chance(0.025) => return self.compact(),
             None => {}
         }
         type Operation<H> = fn(&mut H) -> Result<()>;
-        let operations: [(u32, Operation<Self>); 14] = [
+        let operations: [(u32, Operation<Self>); 15] = [
             (60, Self::insert_values),
             (12, Self::load),
             (20, Self::update),
             (12, Self::delete),
             (36, Self::insert_select),
             (20, Self::write_by_join),
-            (16, Self::check_table),
+            (30, Self::fetch),
+            (12, Self::check_table),
             (8, Self::check_binlog),
             (40, Self::check_stream),
-            (8, Self::check_consumption),
+            (8, Self::check_progress),
             (20, Self::check_incr),
             (12, Self::check_past),
             (5, Self::flush),
@@ -143,15 +157,18 @@ impl World<'_> {
         Ok(())
     }
 
-    fn end_transaction(&mut self, fate: Fate) -> Result<()> {
-        let transaction = self.transactions[self.sessions.current].take();
-        match fate {
-            Fate::Commits if self.chance(0.8) => {
-                self.sessions.execute("COMMIT")?;
-                self.commit(transaction.expect("one is open"));
-                self.count("transactions committed");
+    fn end_transaction(&mut self) -> Result<()> {
+        match self.fate().expect("one is open") {
+            Fate::Commits if self.chance(0.08) => {
+                // DDL commits the open transaction first.
+                let transaction = self.take_transaction();
+                self.commit(transaction);
+                let table = self.pick_table(|_| true).expect("there are tables");
+                self.truncate(table)?;
             }
+            Fate::Commits if self.chance(0.85) => return self.commit_transaction(),
             Fate::Fails(causes) => {
+                self.take_transaction();
                 self.sessions.expect_failure("COMMIT", &causes)?;
                 self.count(
                     Some(causes[0])
@@ -159,23 +176,29 @@ impl World<'_> {
                         .unwrap_or("other failed commits"),
                 );
             }
-            _ if self.chance(0.3) => return self.sessions.reconnect(),
-            _ => _ = self.sessions.execute("ROLLBACK")?,
+            _ => return self.roll_back(),
         }
         self.sessions.execute("SET autocommit = 1").map(drop)
     }
 
-    fn commit(&mut self, transaction: Transaction) {
-        // DELETE on a Duplicate Key table takes rows out of the past, and so perhaps out of a pinned batch.
-        for (table, change) in &transaction.changes {
-            if matches!(change, reference::Change::Delete(_))
-                && !self.reference.tables[table].unique
-            {
-                for open in self.transactions.iter_mut().flatten() {
-                    open.undefined |= open.pins_table(&self.reference, *table);
-                }
-            }
+    fn commit_transaction(&mut self) -> Result<()> {
+        self.sessions.execute("COMMIT")?;
+        let transaction = self.take_transaction();
+        self.commit(transaction);
+        self.count("transactions committed");
+        self.sessions.execute("SET autocommit = 1").map(drop)
+    }
+
+    fn roll_back(&mut self) -> Result<()> {
+        self.take_transaction();
+        if self.chance(0.3) {
+            return self.sessions.reconnect();
         }
+        self.sessions.execute("ROLLBACK")?;
+        self.sessions.execute("SET autocommit = 1").map(drop)
+    }
+
+    fn commit(&mut self, transaction: Transaction) {
         if transaction
             .pins
             .values()
@@ -204,6 +227,16 @@ impl World<'_> {
         self.transactions[self.sessions.current].as_ref()
     }
 
+    fn take_transaction(&mut self) -> Transaction {
+        let open = self.transactions[self.sessions.current].take();
+        open.expect("one is open")
+    }
+
+    /// Of the session's transaction, if it has one.
+    fn fate(&self) -> Option<Fate> {
+        self.transaction().map(|open| open.fate(&self.reference))
+    }
+
     fn table(&self, id: Id) -> &Table {
         &self.reference.tables[&id]
     }
@@ -215,48 +248,6 @@ impl World<'_> {
             .iter()
             .filter(|(_, table)| fits(table));
         tables.map(|(id, _)| *id).choose(&mut self.random)
-    }
-
-    /// Prefers a stream that a transaction has pinned, to provoke races and repeated reads.
-    fn pick_stream(&mut self) -> Option<Id> {
-        let pinned = self
-            .transactions
-            .iter()
-            .flatten()
-            .flat_map(|open| open.pins.keys());
-        let pinned = pinned.filter(|id| self.reference.streams.contains_key(id));
-        let pinned = pinned
-            .copied()
-            .choose(&mut self.random)
-            .filter(|_| self.chance(0.6));
-        pinned.or_else(|| {
-            self.reference
-                .streams
-                .keys()
-                .copied()
-                .choose(&mut self.random)
-        })
-    }
-
-    /// A PARTITION clause or none, and the partitions that it means.
-    fn pick_partitions(&mut self, table: Id) -> (String, Vec<Id>) {
-        let mut partitions: Vec<_> = self.reference.tables[&table].partitions.iter().collect();
-        let mut clause = String::new();
-        if self.random.random_bool(0.25) {
-            let count = self.random.random_range(1..=2);
-            partitions = partitions
-                .into_iter()
-                .choose_multiple(&mut self.random, count);
-            let names: Vec<_> = partitions
-                .iter()
-                .map(|partition| &*partition.name)
-                .collect();
-            clause = format!(" PARTITION ({})", names.join(", "));
-        }
-        (
-            clause,
-            partitions.iter().map(|partition| partition.id).collect(),
-        )
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {

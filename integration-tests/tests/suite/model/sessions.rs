@@ -9,7 +9,7 @@ use itertools::Itertools;
 pub const SESSIONS: usize = 3;
 /// Of every connection. Not UTC, so that a time read in the wrong zone shows.
 pub const UTC_OFFSET_HOURS: i64 = 3;
-const STATEMENTS_KEPT: usize = 80;
+const STATEMENTS_KEPT: usize = 200;
 /// One more connection, which never has a transaction open.
 const OBSERVER: usize = SESSIONS;
 
@@ -54,6 +54,15 @@ impl<'a> Sessions<'a> {
             error.code().is_some() && causes.iter().any(|cause| error.to_string().contains(cause)),
             "{sql}: expected an error with one of {causes:?}, got {error}"
         );
+        Ok(())
+    }
+
+    /// It may fail, but only with an error that mentions `cause`.
+    pub fn execute_unless(&mut self, sql: &str, cause: &str) -> Result<()> {
+        if let Err(error) = self.client(self.current, sql).attempt(sql) {
+            self.note(format!("    -- {error}"));
+            ensure!(error.to_string().contains(cause), "{sql}: {error}");
+        }
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::World;
 use super::reference::{Commit, Id};
@@ -16,46 +16,67 @@ impl World<'_> {
     /// Other sessions' transactions stay open, and must go on reading what they could before.
     pub fn compact(&mut self) -> Result<()> {
         let table = self.pick_table(|_| true).expect("there are tables");
-        match self.last_unwanted(table)? {
-            Some(commit) if self.chance(0.6) => self.clean_up(table, commit)?,
-            _ => self.order_compaction(table)?,
+        if self.table(table).binlog.is_some() && self.chance(0.6) {
+            self.clean_up(table)?;
+        } else {
+            self.order_compaction(table)?;
         }
         self.audit(table)
     }
 
     /// No commit runs under the short TTL, so no delete sign expires.
-    fn clean_up(&mut self, table: Id, through: Commit) -> Result<()> {
+    fn clean_up(&mut self, table: Id) -> Result<()> {
+        self.learn_tsos(table)?;
+        let commits = self.recorded_commits(table);
+        let [least, most] = self
+            .first_wanted(table)
+            .map(|wanted| commits.partition_point(|commit| *commit < wanted));
+        if most == 0 {
+            return self.order_compaction(table);
+        }
         self.set_ttl(table, SHORT_TTL)?;
         thread::sleep(SHORT_TTL + CLOCK_MARGIN);
         self.order_compaction(table)?;
         self.set_ttl(table, LONG_TTL)?;
-        let binlog = self.reference.table_mut(table).binlog.as_mut();
-        binlog.expect("it had records").cleaned_through = Some(through);
-        self.count("clean-ups");
+
+        let taken = commits.len().saturating_sub(self.binlog_tsos(table)?.len());
+        ensure!(
+            (least..=most).contains(&taken),
+            "retention took {taken} commits, and not from {least} to {most}"
+        );
+        if let Some(last) = commits[..taken].last() {
+            let binlog = self.reference.table_mut(table).binlog.as_mut();
+            binlog.expect("it had records").cleaned_through = Some(*last);
+            self.count("clean-ups");
+        }
         Ok(())
     }
 
-    /// The last commit that retention would take. Not while initial rows are owed, since what is
-    /// kept then depends on the snapshots that are open.
-    fn last_unwanted(&mut self, id: Id) -> Result<Option<Commit>> {
-        if self.table(id).binlog.is_none() {
-            return Ok(None);
-        }
-        self.learn_tsos(id)?;
-        let mut first_wanted = Commit::MAX;
+    /// The first commit that streams may keep from retention, and the first that they must. It is open what
+    /// is kept for a stale stream, for initial rows that are owed, and for a removal that gives no deletes.
+    fn first_wanted(&self, id: Id) -> [Commit; 2] {
+        let (mut may, mut must) = (Commit::MAX, Commit::MAX);
+        let table = self.table(id);
         for stream in self.reference.streams.values().filter(|it| it.table == id) {
-            for partition in &self.table(id).partitions {
-                let progress = stream.position(partition).progress;
-                if progress.owes_initial_rows {
-                    return Ok(None);
+            for partition in &table.partitions {
+                let mut at = stream.position(table, partition);
+                may = partition
+                    .removals(at.progress.offset + 1..)
+                    .fold(may, Commit::min);
+                if stream.is_stale || at.progress.owes_initial_rows {
+                    may = 0;
                 }
-                if let Some((commit, _)) = partition.records(progress.offset + 1..).next() {
-                    first_wanted = first_wanted.min(commit);
+                if let (true, Some(end)) = (at.progress.owes_initial_rows, at.progress.delivered) {
+                    // What follows the initial rows that were sent is wanted.
+                    (at.progress.offset, at.progress.owes_initial_rows) = (end, false);
+                    at.fresh_start = at.fresh_start.filter(|removal| *removal <= end);
+                }
+                if let Some(window) = at.window(partition).filter(|_| !stream.is_stale) {
+                    must = window.record_commits().into_iter().fold(must, Commit::min);
                 }
             }
         }
-        let mut commits = self.recorded_commits(id).into_iter();
-        Ok(commits.rfind(|commit| *commit < first_wanted))
+        [may.min(must), must]
     }
 
     fn order_compaction(&mut self, table: Id) -> Result<()> {

@@ -7,12 +7,12 @@ use itertools::Itertools;
 use rand::Rng;
 
 use super::World;
-use super::checks::text;
 use super::predicate::Predicate;
 use super::reference::{
-    AMOUNT, Change, Column, ID, Id, Kind, PART, REV, Row, TAG, Transaction, Value,
+    AMOUNT, Change, Column, ID, Id, Kind, PART, REV, Read, Row, TAG, Transaction, Value,
 };
-use super::sources::{Batch, SourceRow};
+use super::rows::text;
+use super::sources::SourceRow;
 
 /// A statement, and what it should do.
 #[derive(Default)]
@@ -24,7 +24,7 @@ struct Write {
     by_condition: bool,
     /// Whether it reports one affected row per change.
     counted: bool,
-    consumes: Option<Batch>,
+    consumes: Option<Read>,
     /// The partitions that INSERT OVERWRITE empties first.
     overwrites: Option<Vec<Id>>,
     /// Reasons to fail, other than those that its rows give.
@@ -111,9 +111,9 @@ impl World<'_> {
         }
         reply.expect("Success", &[])?;
         let mut transaction = Transaction::default();
-        transaction
-            .changes
-            .extend(changes.into_iter().map(|change| (table, change)));
+        for change in changes {
+            transaction.change(&self.reference, table, change);
+        }
         self.commit(transaction);
         Ok(())
     }
@@ -220,9 +220,7 @@ impl World<'_> {
     /// DELETE USING, UPDATE FROM or MERGE.
     pub fn write_by_join(&mut self) -> Result<()> {
         const ON: &str = "t.part = s.part AND t.id <=> s.id";
-        let Some(table) = self.pick_table(|table| table.unique) else {
-            return self.insert_select();
-        };
+        let table = self.pick_target();
         let source = self.pick_source(table);
         let mut sources: BTreeMap<_, Vec<SourceRow>> = BTreeMap::new();
         for row in source.rows {
@@ -235,7 +233,8 @@ impl World<'_> {
         let matched = stored
             .iter()
             .filter_map(|row| Some((row, sources.get(&row.key())?)));
-        match self.random.random_range(0..4) {
+        let statements = if self.table(table).unique { 4 } else { 1 };
+        match self.random.random_range(0..statements) {
             0 => {
                 write
                     .changes
@@ -306,6 +305,12 @@ impl World<'_> {
                 .iter()
                 .flat_map(|change| self.flaws(write.table, change)),
         );
+        if let Some(read) = &write.consumes {
+            let stream = &self.reference.streams[&read.stream];
+            write
+                .causes
+                .extend(stream.refuses_as_stale(read).then_some("stale"));
+        }
         let succeeds = write.causes.is_empty();
         if succeeds {
             let (count, expected) = (
@@ -331,37 +336,27 @@ impl World<'_> {
         let alone = open.is_none();
         let mut transaction = open.unwrap_or_default();
         if succeeded {
-            if let Some(Batch {
-                stream,
-                partitions,
-                end,
-                resets_all,
-            }) = write.consumes
-            {
-                let pin = transaction.pin(&self.reference, stream, end);
-                pin.resets_all |= resets_all;
-                pin.consumed.extend(
-                    partitions
-                        .into_iter()
-                        .filter(|id| pin.positions.contains_key(id)),
-                );
+            if let Some(read) = &write.consumes {
+                transaction.pin(&self.reference, read);
             }
             if let Some(partitions) = write.overwrites {
-                self.empty_partitions(write.table, &partitions);
+                transaction.remove_rows(&self.reference, write.table, &partitions);
+                self.count(if alone {
+                    "overwrites"
+                } else {
+                    "overwrites in transactions"
+                });
             }
             for change in &write.changes {
                 if write.by_condition || self.needs_stored_row(write.table, change) {
                     transaction.guard(&self.reference, write.table, change, write.by_condition);
                 }
             }
-            transaction.changes.extend(
-                write
-                    .changes
-                    .into_iter()
-                    .map(|change| (write.table, change)),
-            );
-        } else {
-            transaction.consume_failed |= write.consumes.is_some();
+            for change in write.changes {
+                transaction.change(&self.reference, write.table, change);
+            }
+        } else if write.consumes.is_some() {
+            transaction.failure = Some("");
         }
         if alone {
             self.commit(transaction);
@@ -402,7 +397,7 @@ impl World<'_> {
     /// `INSERT INTO t`, or now and then an overwrite.
     fn insert_opening(&mut self, write: &mut Write, may_overwrite: bool) -> String {
         let name = self.table(write.table).name.clone();
-        if !may_overwrite || self.transaction().is_some() || self.chance(0.96) {
+        if !may_overwrite || self.chance(0.88) {
             return format!("INSERT INTO {name}");
         }
         let (clause, partitions) = self.pick_partitions(write.table);

@@ -1,18 +1,24 @@
 //! What the documentation says a database holds, written for plainness and not for speed.
 //!
-//! Every commit keeps a whole copy of each partition that it writes, and every read of the past compares
-//! or returns those copies. Commits are numbered from 1; the reference knows nothing of TSOs or tablets.
+//! Every commit keeps a whole copy of each partition that it writes, and the records that lead to it.
+//! Nothing is ever forgotten: a truncation is one more version of its partition, and a dropped partition
+//! stays with its table. Commits are numbered from 1; the reference knows nothing of TSOs or tablets.
 
+mod batch;
+mod events;
 mod partition;
+mod pin;
 mod stream;
 mod table;
 mod transaction;
 
 use std::collections::BTreeMap;
 
-pub use partition::{Change, Event, Kind, Mode, Partition};
-pub use stream::{Form, Position, Progress, Stream};
-pub use table::{AMOUNT, Binlog, Column, ID, Layout, PART, REV, Row, TAG, Table, Value};
+pub use batch::{Batch, Position};
+pub use events::{Event, Kind, Mode, Window, events};
+pub use partition::{Change, Partition, Status};
+pub use stream::{Form, OnTruncate, Progress, Read, Stream};
+pub use table::{AMOUNT, Binlog, Column, ID, Layout, PART, PARTS, REV, Row, TAG, Table, Value};
 pub use transaction::{Fate, Transaction};
 
 /// Tables, partitions, columns, streams and rows draw from one sequence.
@@ -23,8 +29,17 @@ pub type Commit = u64;
 pub struct Reference {
     pub tables: BTreeMap<Id, Table>,
     pub streams: BTreeMap<Id, Stream>,
+    /// Oldest first.
+    pub recycle_bin: Vec<DroppedTable>,
     pub last_commit: Commit,
     ids_taken: Id,
+}
+
+/// A table in the recycle bin, and the streams that wait for it.
+pub struct DroppedTable {
+    pub id: Id,
+    pub table: Table,
+    pub streams: BTreeMap<Id, Stream>,
 }
 
 impl Reference {
@@ -38,10 +53,18 @@ impl Reference {
         self.tables.get_mut(&table).expect("the table exists")
     }
 
-    /// Replaces a partition with a new, empty one of the same name.
-    pub fn truncate(&mut self, table: Id, index: usize) {
-        let id = self.new_id();
-        let old = &mut self.table_mut(table).partitions[index];
-        *old = Partition::new(id, old.name.clone(), old.slot);
+    pub fn stream_mut(&mut self, stream: Id) -> &mut Stream {
+        self.streams.get_mut(&stream).expect("the stream exists")
+    }
+
+    pub fn streams_on(&self, table: Id) -> Vec<Id> {
+        let streams = self.streams.iter().filter(|(_, it)| it.table == table);
+        streams.map(|(id, _)| *id).collect()
+    }
+
+    /// A stream and its table.
+    pub fn stream(&self, id: Id) -> (&Stream, &Table) {
+        let stream = &self.streams[&id];
+        (stream, &self.tables[&stream.table])
     }
 }

@@ -1,19 +1,29 @@
-//! What writes do to a partition, and what its history then shows.
+//! What writes do to a partition, and the records that they leave.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeBounds;
+use std::mem;
+use std::ops::{Range, RangeBounds};
 
 use super::table::Key;
-use super::{Commit, Id, REV, Row, Table, Value};
+use super::{Commit, Id, REV, Row, Value};
 
 pub struct Partition {
     pub id: Id,
     pub name: String,
-    /// Slot n holds the `part` values 2n and 2n + 1. An unpartitioned table's partition has none.
-    pub slot: Option<i64>,
+    /// The values of `part` that it holds.
+    pub parts: Range<i64>,
+    pub status: Status,
     pub contents: Contents,
     /// One for each commit that wrote here, to any effect or none.
-    pub versions: Vec<Version>,
+    versions: Vec<Version>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Live,
+    InRecycleBin,
+    /// And not to be recovered.
+    Dropped,
 }
 
 #[derive(Clone, Default)]
@@ -25,14 +35,27 @@ pub struct Contents {
 
 pub struct Version {
     pub commit: Commit,
-    pub rows: Vec<Row>,
-    pub records: Vec<Record>,
-    pub keys_written: BTreeSet<Key>,
+    rows: Vec<Row>,
+    records: Vec<Record>,
+    is_removal: bool,
+    has_changes: bool,
+    /// The keys of the stored rows that the commit aimed at, whether or not it changed them.
+    pub keys_changed: BTreeSet<Key>,
 }
 
 pub struct Record {
     pub before: Option<Row>,
     pub after: Option<Row>,
+    /// Whether it was a removal that took the old row.
+    pub by_removal: bool,
+}
+
+/// All that one transaction does to a partition.
+#[derive(Default)]
+pub struct Write {
+    /// Whether it first removes every row, as TRUNCATE, INSERT OVERWRITE and DROP PARTITION do.
+    pub is_removal: bool,
+    pub changes: Vec<Change>,
 }
 
 #[derive(Clone, Debug)]
@@ -45,89 +68,81 @@ pub enum Change {
     Delete(Row),
 }
 
-/// A row of a stream or of `@incr`.
-#[derive(Clone)]
-pub struct Event {
-    pub kind: Kind,
-    pub row: Row,
-    pub commit: Commit,
-}
-
-/// The numbers are `@incr`'s op codes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Append = 0,
-    Delete = 1,
-    UpdateBefore = 2,
-    UpdateAfter = 3,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    AppendOnly,
-    Detail,
-    MinDelta,
-}
-
 impl Partition {
-    pub fn new(id: Id, name: String, slot: Option<i64>) -> Self {
+    pub fn new(id: Id, name: String, parts: Range<i64>) -> Self {
         Self {
             id,
             name,
-            slot,
+            parts,
+            status: Status::Live,
             contents: Contents::default(),
             versions: Vec::new(),
         }
     }
 
-    pub fn holds(&self, part: Value) -> bool {
-        self.slot.is_none() || self.slot == part.map(|part| part / 2)
+    pub fn is_live(&self) -> bool {
+        self.status == Status::Live
     }
 
-    /// Applies all that one transaction wrote here.
-    pub fn commit(&mut self, commit: Commit, changes: &[&Change], unique: bool, recorded: bool) {
-        let before = self.contents.clone();
-        changes
-            .iter()
-            .for_each(|change| self.contents.apply(change, unique));
-        let keys_written: BTreeSet<_> = changes.iter().map(|change| change.row().key()).collect();
-        let mut records = Vec::new();
-        if unique {
-            records.extend(keys_written.iter().filter_map(|&key| {
-                let [before, after] =
-                    [&before, &self.contents].map(|side| find(&side.rows, key).cloned());
-                let stamp = |row: &Option<Row>| row.as_ref().map(|row| row.stamp);
-                (stamp(&before) != stamp(&after)).then_some(Record { before, after })
-            }));
-        } else {
-            for change in changes {
-                match change {
-                    Change::Delete(gone) => {
-                        for version in &mut self.versions {
-                            version.rows.retain(|row| row.stamp != gone.stamp);
-                        }
-                    }
-                    added => records.push(Record {
-                        before: None,
-                        after: Some(added.row().clone()),
-                    }),
-                }
-            }
+    pub fn holds(&self, part: Value) -> bool {
+        part.is_some_and(|part| self.parts.contains(&part))
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.parts.clone().any(|part| other.holds(Some(part)))
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        other.parts.clone().all(|part| self.holds(Some(part)))
+    }
+
+    /// What it would hold if the write committed now.
+    pub fn after(&self, write: &Write, unique: bool) -> Contents {
+        let mut contents = match write.is_removal {
+            true => Contents::default(),
+            false => self.contents.clone(),
+        };
+        for change in &write.changes {
+            contents.apply(change, unique);
         }
-        if !recorded {
-            records.clear();
-        }
+        contents
+    }
+
+    pub fn commit(&mut self, commit: Commit, write: &Write, unique: bool, recorded: bool) {
+        let after = self.after(write, unique);
+        let before = mem::replace(&mut self.contents, after).rows;
+        let rows = self.contents.rows.clone();
+        let records = match (recorded, unique) {
+            (false, _) => Vec::new(),
+            (true, true) => records_by_key(&before, &rows, write.is_removal),
+            (true, false) => records_by_row(&before, write),
+        };
+        let changes = write.changes.iter();
+        let changes = changes.filter(|change| unique || matches!(change, Change::Delete(_)));
         self.versions.push(Version {
             commit,
-            rows: self.contents.rows.clone(),
+            rows,
             records,
-            keys_written,
+            is_removal: write.is_removal,
+            has_changes: !write.changes.is_empty(),
+            keys_changed: changes.map(|change| change.row().key()).collect(),
         });
     }
 
-    /// The last commit that wrote here, or 0.
+    /// The last commit that wrote here, or that removed what had been written. 0 if there is none.
     pub fn head(&self) -> Commit {
-        self.versions.last().map_or(0, |version| version.commit)
+        let last_write = self.last_write();
+        let removal = self.removals(last_write + 1..).next();
+        removal.filter(|_| last_write > 0).unwrap_or(last_write)
+    }
+
+    pub fn last_write(&self) -> Commit {
+        let version = self.versions.iter().rfind(|version| version.has_changes);
+        version.map_or(0, |version| version.commit)
+    }
+
+    pub fn dropped_at(&self) -> Option<Commit> {
+        self.removals(..).last().filter(|_| !self.is_live())
     }
 
     pub fn rows_at(&self, commit: Commit) -> &[Row] {
@@ -138,57 +153,32 @@ impl Partition {
         version.map_or(&[], |version| &version.rows)
     }
 
+    pub fn versions(&self, commits: impl RangeBounds<Commit>) -> impl Iterator<Item = &Version> {
+        let versions = self.versions.iter();
+        versions.filter(move |version| commits.contains(&version.commit))
+    }
+
+    /// The commits that truncated, overwrote or dropped it.
+    pub fn removals(&self, commits: impl RangeBounds<Commit>) -> impl Iterator<Item = Commit> {
+        let removals = self.versions(commits).filter(|version| version.is_removal);
+        removals.map(|version| version.commit)
+    }
+
     pub fn records(
         &self,
         commits: impl RangeBounds<Commit>,
     ) -> impl Iterator<Item = (Commit, &Record)> {
-        self.versions
-            .iter()
-            .filter(move |version| commits.contains(&version.commit))
-            .flat_map(|version| {
-                version
-                    .records
-                    .iter()
-                    .map(|record| (version.commit, record))
-            })
+        self.versions(commits)
+            .flat_map(|it| it.records.iter().map(|record| (it.commit, record)))
     }
 
     pub fn has_records(&self, commits: impl RangeBounds<Commit>) -> bool {
         self.records(commits).next().is_some()
     }
-
-    /// The changes after commit `start`, up to and including `end`. Those of one key are in order.
-    pub fn events(&self, table: &Table, mode: Mode, start: Commit, end: Commit) -> Vec<Event> {
-        let records: Vec<_> = self.records(start + 1..=end).collect();
-        if mode == Mode::MinDelta && table.unique {
-            let mut spans = BTreeMap::new();
-            for (commit, record) in records {
-                spans.entry(record.key()).or_insert((commit, commit)).1 = commit;
-            }
-            let net_change = |(key, (first, last))| {
-                let [old, new] = [start, end].map(|commit| find(self.rows_at(commit), key));
-                let values = |row: Option<&Row>| row.map(|row| table.values(row));
-                (values(old) != values(new)).then(|| transition(old, new, first, last))
-            };
-            return spans.into_iter().filter_map(net_change).flatten().collect();
-        }
-        records
-            .into_iter()
-            .flat_map(|(commit, record)| {
-                transition(
-                    record.before.as_ref(),
-                    record.after.as_ref(),
-                    commit,
-                    commit,
-                )
-            })
-            .filter(|event| mode != Mode::AppendOnly || event.kind == Kind::Append)
-            .collect()
-    }
 }
 
 impl Contents {
-    pub fn apply(&mut self, change: &Change, unique: bool) {
+    fn apply(&mut self, change: &Change, unique: bool) {
         let row = change.row();
         if !unique {
             match change {
@@ -230,10 +220,6 @@ impl Record {
             .or(self.before.as_ref())
             .expect("a record has a row")
     }
-
-    fn key(&self) -> Key {
-        self.row().key()
-    }
 }
 
 impl Change {
@@ -243,38 +229,37 @@ impl Change {
     }
 }
 
-impl Kind {
-    pub fn name(self) -> &'static str {
-        ["APPEND", "DELETE", "UPDATE_BEFORE", "UPDATE_AFTER"][self as usize]
-    }
-}
-
-impl Mode {
-    pub const ALL: [Self; 3] = [Self::AppendOnly, Self::Detail, Self::MinDelta];
-
-    pub fn name(self) -> &'static str {
-        ["APPEND_ONLY", "DETAIL", "MIN_DELTA"][self as usize]
-    }
-}
-
 pub fn find(rows: &[Row], key: Key) -> Option<&Row> {
     rows.iter().find(|row| row.key() == key)
 }
 
-/// How a key's way from `old` to `new`, over the commits `first` to `last`, is reported.
-fn transition(old: Option<&Row>, new: Option<&Row>, first: Commit, last: Commit) -> Vec<Event> {
-    let event = |kind, row: &Row, commit| Event {
-        kind,
-        row: row.clone(),
-        commit,
+/// A Unique Key table records each key that the commit wrote or deleted, once.
+fn records_by_key(before: &[Row], after: &[Row], is_removal: bool) -> Vec<Record> {
+    let keys: BTreeSet<_> = before.iter().chain(after).map(Row::key).collect();
+    let records = keys.into_iter().filter_map(|key| {
+        let [before, after] = [before, after].map(|rows| find(rows, key).cloned());
+        let stamp = |row: &Option<Row>| row.as_ref().map(|row| row.stamp);
+        (stamp(&before) != stamp(&after)).then_some(Record {
+            by_removal: is_removal && before.is_some(),
+            before,
+            after,
+        })
+    });
+    records.collect()
+}
+
+/// A Duplicate Key table records each row that comes, and each that goes.
+fn records_by_row(before: &[Row], write: &Write) -> Vec<Record> {
+    let record = |before: Option<&Row>, after: Option<&Row>, by_removal| Record {
+        before: before.cloned(),
+        after: after.cloned(),
+        by_removal,
     };
-    match (old, new) {
-        (None, None) => vec![],
-        (None, Some(new)) => vec![event(Kind::Append, new, last)],
-        (Some(old), None) => vec![event(Kind::Delete, old, last)],
-        (Some(old), Some(new)) => vec![
-            event(Kind::UpdateBefore, old, first),
-            event(Kind::UpdateAfter, new, last),
-        ],
-    }
+    let removed = before.iter().filter(|_| write.is_removal);
+    let removed = removed.map(|row| record(Some(row), None, true));
+    let changed = write.changes.iter().map(|change| match change {
+        Change::Delete(row) => record(Some(row), None, false),
+        _ => record(None, Some(change.row()), false),
+    });
+    removed.chain(changed).collect()
 }

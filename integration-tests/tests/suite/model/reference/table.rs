@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::partition::Record;
 use super::{Commit, Id, Partition};
 
 /// Whatever a column's SQL type, it holds small whole numbers, which all types show alike.
@@ -10,6 +9,8 @@ pub type Value = Option<i64>;
 
 /// The first key column. It picks the partition.
 pub const PART: Id = 0;
+/// Its values are those below this, from 0.
+pub const PARTS: i64 = 6;
 /// The second key column.
 pub const ID: Id = 1;
 pub const AMOUNT: Id = 2;
@@ -23,6 +24,7 @@ pub struct Table {
     /// The two key columns come first.
     pub columns: Vec<Column>,
     pub layout: Layout,
+    /// Dropped ones too.
     pub partitions: Vec<Partition>,
     pub binlog: Option<Binlog>,
 }
@@ -86,14 +88,39 @@ impl Table {
             .collect()
     }
 
-    pub fn partition_of(&self, part: Value) -> Option<&Partition> {
-        self.partitions
-            .iter()
-            .find(|partition| partition.holds(part))
+    pub fn live_partitions(&self) -> impl Iterator<Item = &Partition> {
+        self.partitions.iter().filter(|it| it.is_live())
     }
 
-    pub fn partition(&self, id: Id) -> Option<&Partition> {
-        self.partitions.iter().find(|partition| partition.id == id)
+    pub fn partition_of(&self, part: Value) -> Option<&Partition> {
+        self.live_partitions().find(|it| it.holds(part))
+    }
+
+    pub fn partition_ids(&self) -> Vec<Id> {
+        self.partitions.iter().map(|it| it.id).collect()
+    }
+
+    pub fn partition(&self, id: Id) -> &Partition {
+        let partition = self.partitions.iter().find(|it| it.id == id);
+        partition.expect("the partition exists")
+    }
+
+    pub fn partition_mut(&mut self, id: Id) -> &mut Partition {
+        let partition = self.partitions.iter_mut().find(|it| it.id == id);
+        partition.expect("the partition exists")
+    }
+
+    /// These partitions, and the dropped ones that overlap them, directly or through one another.
+    /// Only those that are `eligible` are added.
+    pub fn with_overlapping(&self, named: &[Id], eligible: impl Fn(&Partition) -> bool) -> Vec<Id> {
+        let mut found = named.to_vec();
+        while let Some(next) = self.partitions.iter().find(|it| {
+            let is_new = !it.is_live() && eligible(it) && !found.contains(&it.id);
+            is_new && found.iter().any(|id| self.partition(*id).overlaps(it))
+        }) {
+            found.push(next.id);
+        }
+        found
     }
 
     pub fn cleaned_through(&self) -> Option<Commit> {
@@ -105,12 +132,9 @@ impl Table {
         self.cleaned_through().or(self.binlog?.turned_on_after)
     }
 
-    /// Those that retention has left.
-    pub fn kept_records(&self) -> impl Iterator<Item = (Commit, &Record)> {
-        let first = self.cleaned_through().unwrap_or(0) + 1;
-        self.partitions
-            .iter()
-            .flat_map(move |it| it.records(first..))
+    /// The first commit whose records retention has left.
+    pub fn first_kept(&self) -> Commit {
+        self.cleaned_through().unwrap_or(0) + 1
     }
 
     /// Whether the values that a change replaced can be read.

@@ -1,39 +1,32 @@
 //! What a transaction sees, whether it may commit, and what its commit does.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use super::partition::find;
-use super::table::Key;
-use super::{Change, Commit, Id, Partition, Position, Progress, REV, Reference, Row};
+use super::partition::{Write, find};
+use super::pin::Pin;
+use super::{Batch, Change, Commit, Id, Partition, REV, Read, Reference, Row};
+
+const CONFLICT: &str = "error 1213";
 
 /// A lone statement is a transaction that commits at once.
 #[derive(Default)]
 pub struct Transaction {
-    /// With their tables, in order.
-    pub changes: Vec<(Id, Change)>,
     /// By stream.
     pub pins: BTreeMap<Id, Pin>,
-    pub consume_failed: bool,
+    /// Something happened that must fail its commit, with an error that mentions this.
+    pub failure: Option<&'static str>,
     /// Something happened whose effect on it the documentation leaves open.
     pub undefined: bool,
+    /// By table and partition, each with the last commit before it began.
+    writes: BTreeMap<(Id, Id), (Commit, Write)>,
     guards: Vec<Guard>,
 }
 
-pub struct Pin {
-    /// By partition.
-    pub positions: BTreeMap<Id, Position>,
-    pub consumed: BTreeSet<Id>,
-    /// It was consumed through `@reset()`, with no partition named.
-    pub resets_all: bool,
-    pub is_shortened: bool,
-    /// SEEK has moved the stream since.
-    pub is_void: bool,
-}
-
-/// A key whose state a write relied on.
+/// A row whose state a write relied on.
 struct Guard {
     table: Id,
-    key: Key,
+    partition: Id,
+    row: Row,
     read_after: Commit,
     stamp: Option<Id>,
     /// Whether a change by another must fail the transaction, rather than only may.
@@ -50,56 +43,92 @@ pub enum Fate {
 impl Transaction {
     /// The partition's committed rows, with this transaction's writes on top.
     pub fn rows(&self, reference: &Reference, table: Id, partition: &Partition) -> Vec<Row> {
-        let mut contents = partition.contents.clone();
-        for change in self.changes_to(table, partition) {
-            contents.apply(change, reference.tables[&table].unique);
+        match self.writes.get(&(table, partition.id)) {
+            Some((_, write)) => partition.after(write, reference.tables[&table].unique).rows,
+            None => partition.contents.rows.clone(),
         }
-        contents.rows
     }
 
-    /// The stream's pin, which the first call takes.
-    pub fn pin(&mut self, reference: &Reference, id: Id, end: Option<Commit>) -> &mut Pin {
-        let stream = &reference.streams[&id];
-        let partitions = reference.tables[&stream.table].partitions.iter();
-        self.pins.entry(id).or_insert_with(|| Pin {
-            positions: partitions
-                .map(|p| (p.id, stream.position(p).until(end)))
-                .collect(),
-            consumed: BTreeSet::new(),
-            resets_all: false,
-            is_shortened: end.is_some(),
-            is_void: false,
-        })
+    pub fn change(&mut self, reference: &Reference, table: Id, change: Change) {
+        let partition = reference.tables[&table].partition_of(change.row().key().0);
+        let partition = partition.expect("the row was checked").id;
+        self.write(reference, table, partition).changes.push(change);
     }
 
-    /// Notes that `change` was made in the light of its key's state. `by_condition` is for UPDATE,
+    /// Empties partitions, of its own earlier writes too.
+    pub fn remove_rows(&mut self, reference: &Reference, table: Id, partitions: &[Id]) {
+        for partition in partitions {
+            *self.write(reference, table, *partition) = Write {
+                is_removal: true,
+                changes: Vec::new(),
+            };
+        }
+        for guard in &mut self.guards {
+            guard.binding &= !partitions.contains(&guard.partition);
+        }
+    }
+
+    fn write(&mut self, reference: &Reference, table: Id, partition: Id) -> &mut Write {
+        let start = (reference.last_commit, Write::default());
+        &mut self.writes.entry((table, partition)).or_insert(start).1
+    }
+
+    /// Notes that `change` was made in the light of its row's state. `by_condition` is for UPDATE,
     /// DELETE and MERGE, for which a conflict is promised.
     pub fn guard(&mut self, reference: &Reference, id: Id, change: &Change, by_condition: bool) {
-        let table = &reference.tables[&id];
-        let key = change.row().key();
-        let partition = table.partition_of(key.0).expect("the row was checked");
-        let own_row = self
-            .changes_to(id, partition)
-            .any(|own| own.row().key() == key);
-        let may_lose =
-            !matches!(change, Change::Delete(_)) && change.row().cells.contains_key(&REV);
+        let (table, row) = (&reference.tables[&id], change.row());
+        let partition = table.partition_of(row.key().0);
+        let partition = partition.expect("the row was checked");
+        let is_own = |(_, write): &(_, Write)| {
+            let mut changes = write.changes.iter();
+            write.is_removal || table.unique && changes.any(|own| own.row().key() == row.key())
+        };
+        let own_row = self.writes.get(&(id, partition.id)).is_some_and(is_own);
+        let may_lose = !matches!(change, Change::Delete(_)) && row.cells.contains_key(&REV);
         self.guards.push(Guard {
             table: id,
-            key,
+            partition: partition.id,
+            row: row.clone(),
             read_after: reference.last_commit,
-            stamp: find(&partition.contents.rows, key).map(|row| row.stamp),
-            binding: by_condition && table.unique && !own_row && !may_lose,
+            stamp: stored_stamp(partition, row, table.unique),
+            binding: by_condition && !own_row && !may_lose,
         });
     }
 
-    pub fn involves(&self, reference: &Reference, table: Id) -> bool {
-        self.changes.iter().any(|(written, _)| *written == table)
-            || self.pins_table(reference, table)
+    /// The batch that a read would get. A plain SELECT does not keep a consumer from one that is repeated.
+    pub fn batch(&self, reference: &Reference, read: &Read) -> Batch {
+        let (stream, table) = reference.stream(read.stream);
+        match self.pins.get(&read.stream) {
+            Some(pin) if !pin.consumed.is_empty() => pin.batch.clone(),
+            Some(pin) => pin.batch.clone().or_repeated(read),
+            None => stream.batch(table, read).or_repeated(read),
+        }
     }
 
-    pub fn pins_table(&self, reference: &Reference, table: Id) -> bool {
-        let mut streams = self.pins.keys().filter_map(|id| reference.streams.get(id));
-        streams.any(|stream| stream.table == table)
+    /// Fixes the read's batch, and takes note of what it consumes.
+    pub fn pin(&mut self, reference: &Reference, read: &Read) {
+        let batch = self.batch(reference, read);
+        let pin = Pin::new(
+            &reference.streams[&read.stream],
+            batch.clone(),
+            reference.last_commit,
+        );
+        let pin = self.pins.entry(read.stream).or_insert(pin);
+        if read.consumes {
+            pin.resets_all |= read.resets_all();
+            pin.consumed
+                .extend(batch.positions_in(read).map(|(id, _)| id));
+        }
+        pin.batch = batch;
+    }
+
+    pub fn writes_to(&self, table: Id) -> bool {
+        self.writes.keys().any(|(written, _)| *written == table)
+    }
+
+    pub fn overwrites(&self, table: Id) -> bool {
+        let mut writes = self.writes.iter();
+        writes.any(|((written, _), (_, write))| *written == table && write.is_removal)
     }
 
     /// What COMMIT would do now.
@@ -107,90 +136,81 @@ impl Transaction {
         if self.undefined {
             return Fate::Undefined;
         }
-        let mut causes = Vec::new();
-        let mut undefined = false;
-        if self.consume_failed {
-            causes.push("");
+        let mut fate = (self.failure).map_or(Fate::Commits, |cause| Fate::Fails(vec![cause]));
+        for ((table, partition), (start, write)) in &self.writes {
+            let Some(table) = reference.tables.get(table) else {
+                return Fate::Fails(vec![""]);
+            };
+            // An overwrite replaces whatever the partition has at its commit.
+            let partition = table.partition(*partition);
+            let is_truncated = !write.is_removal && partition.removals(start + 1..).count() > 0;
+            if is_truncated || !partition.is_live() {
+                fate = fate.and(Fate::Fails(vec![CONFLICT, "dropped"]));
+            }
         }
         for guard in &self.guards {
-            let partition = reference.tables[&guard.table].partition_of(guard.key.0);
-            let partition = partition.expect("dropping it leaves the transaction undefined");
-            let mut later = partition
-                .versions
-                .iter()
-                .filter(|v| v.commit > guard.read_after);
-            let stamp = find(&partition.contents.rows, guard.key).map(|row| row.stamp);
-            if guard.binding && stamp != guard.stamp {
-                causes.push("error 1213");
-            } else {
-                undefined |= later.any(|version| version.keys_written.contains(&guard.key));
-            }
+            fate = fate.and(guard.fate(reference));
         }
         for (id, pin) in &self.pins {
-            if pin.is_void {
-                undefined |= pin.consumed.is_empty();
-                causes.extend(pin.consumed.first().map(|_| "SEEK"));
-                continue;
-            }
-            let stream = &reference.streams[id];
-            let partitions = reference.tables[&stream.table].partitions.iter();
-            let mut added = partitions
-                .clone()
-                .filter(|it| !pin.positions.contains_key(&it.id));
-            if pin.resets_all && added.any(|it| stream.position(it).progress.offset > 0) {
-                causes.push("target offset already consumed");
-            }
-            for partition in partitions.filter(|partition| pin.consumed.contains(&partition.id)) {
-                let read = pin.positions[&partition.id].progress;
-                let now = stream.position(partition).progress;
-                if partition.has_records(read.offset + 1..=now.offset) {
-                    causes.push("target offset already consumed");
-                } else {
-                    undefined |= (read.offset, read.owes_initial_rows)
-                        != (now.offset, now.owes_initial_rows);
-                }
-            }
+            let (stream, table) = reference.stream(*id);
+            fate = fate.and(pin.fate(stream, table));
         }
-        match (undefined, causes.is_empty()) {
-            (false, true) => Fate::Commits,
-            (true, true) => Fate::Undefined,
-            (false, false) => Fate::Fails(causes),
-            (true, false) => Fate::Fails(vec![""]),
-        }
+        fate
     }
 
     pub fn commit(self, reference: &mut Reference) {
         reference.last_commit += 1;
-        for (&id, table) in &mut reference.tables {
-            for partition in &mut table.partitions {
-                let changes: Vec<_> = self.changes_to(id, partition).collect();
-                if !changes.is_empty() {
-                    let recorded = table.binlog.is_some();
-                    partition.commit(reference.last_commit, &changes, table.unique, recorded);
+        for (id, pin) in self.pins {
+            pin.commit(reference.stream_mut(id));
+        }
+        for ((id, partition), (_, write)) in self.writes {
+            let commit = reference.last_commit;
+            let table = reference.table_mut(id);
+            let (unique, recorded) = (table.unique, table.binlog.is_some());
+            let partition = table.partition_mut(partition);
+            partition.commit(commit, &write, unique, recorded);
+            if write.is_removal {
+                for stream in reference.streams_on(id) {
+                    reference.stream_mut(stream).note_removal();
                 }
             }
         }
-        for (id, pin) in self.pins {
-            let stream = reference.streams.get_mut(&id).expect("the stream exists");
-            for partition in pin.consumed {
-                let progress = Progress {
-                    offset: pin.positions[&partition].head,
-                    owes_initial_rows: false,
-                    ever_consumed: true,
-                };
-                stream.progress.insert(partition, progress);
-            }
+    }
+}
+
+impl Guard {
+    fn fate(&self, reference: &Reference) -> Fate {
+        let table = &reference.tables[&self.table];
+        let partition = table.partition(self.partition);
+        let mut later = partition.versions(self.read_after + 1..);
+        if self.binding && self.stamp != stored_stamp(partition, &self.row, table.unique) {
+            Fate::Fails(vec![CONFLICT])
+        } else if later.any(|version| version.keys_changed.contains(&self.row.key())) {
+            Fate::Undefined
+        } else {
+            Fate::Commits
         }
     }
+}
 
-    fn changes_to<'a>(
-        &'a self,
-        table: Id,
-        partition: &Partition,
-    ) -> impl Iterator<Item = &'a Change> {
-        let here = move |(id, change): &&(Id, Change)| {
-            *id == table && partition.holds(change.row().key().0)
-        };
-        self.changes.iter().filter(here).map(|(_, change)| change)
+impl Fate {
+    /// The fate of a transaction that both apply to.
+    pub fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Commits, fate) | (fate, Self::Commits) => fate,
+            (Self::Undefined, Self::Undefined) => Self::Undefined,
+            (Self::Fails(these), Self::Fails(those)) => Self::Fails([these, those].concat()),
+            _ => Self::Fails(vec![""]),
+        }
     }
+}
+
+/// Of the committed row that `row` stands for: the one with its key, or in a Duplicate Key table itself.
+fn stored_stamp(partition: &Partition, row: &Row, unique: bool) -> Option<Id> {
+    let rows = &partition.contents.rows;
+    let stored = match unique {
+        true => find(rows, row.key()),
+        false => rows.iter().find(|stored| stored.stamp == row.stamp),
+    };
+    stored.map(|stored| stored.stamp)
 }
