@@ -65,11 +65,15 @@ impl Consumer {
         sessions.execute(&sql).map(drop)
     }
 
-    /// Two batches are enough: one that may be repeated, and all that came after it.
+    /// Two batches are enough: one that may be repeated, and all that came after it. Each gets a second try,
+    /// since retention may take a removed partition from under it.
     pub fn catch_up_and_compare(&mut self, sessions: &mut Sessions) -> Result<()> {
         for _ in 0..2 {
             self.read_batch(sessions, "")?;
-            sessions.execute("COMMIT")?;
+            if !sessions.execute_unless("COMMIT", "dropped, truncated or overwritten")? {
+                self.read_batch(sessions, "")?;
+                sessions.execute("COMMIT")?;
+            }
         }
         let mut original = "SELECT * FROM t";
         let copy = match &self.target {

@@ -203,7 +203,10 @@ impl History<'_> {
         match self.random.random_range(0..10) {
             0 => self.sessions.reconnect(),
             1..4 => self.sessions.execute("ROLLBACK").map(drop),
-            _ => self.sessions.execute_unless("COMMIT", "error 1213"),
+            _ => self
+                .sessions
+                .execute_unless("COMMIT", "error 1213")
+                .map(drop),
         }
     }
 

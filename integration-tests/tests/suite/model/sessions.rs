@@ -57,13 +57,14 @@ impl<'a> Sessions<'a> {
         Ok(())
     }
 
-    /// It may fail, but only with an error that mentions `cause`.
-    pub fn execute_unless(&mut self, sql: &str, cause: &str) -> Result<()> {
-        if let Err(error) = self.client(self.current, sql).attempt(sql) {
-            self.note(format!("    -- {error}"));
-            ensure!(error.to_string().contains(cause), "{sql}: {error}");
-        }
-        Ok(())
+    /// Whether it succeeded. It may fail, but only with an error that mentions `cause`.
+    pub fn execute_unless(&mut self, sql: &str, cause: &str) -> Result<bool> {
+        let Err(error) = self.client(self.current, sql).attempt(sql) else {
+            return Ok(true);
+        };
+        self.note(format!("    -- {error}"));
+        ensure!(error.to_string().contains(cause), "{sql}: {error}");
+        Ok(false)
     }
 
     pub fn load(&mut self, table: &str, body: &str) -> Result<LoadReply> {

@@ -38,6 +38,7 @@ impl World<'_> {
         thread::sleep(SHORT_TTL + CLOCK_MARGIN);
         self.order_compaction(table)?;
         self.set_ttl(table, LONG_TTL)?;
+        self.unsettle_readers_of_removals(table);
 
         let taken = commits.len().saturating_sub(self.binlog_tsos(table)?.len());
         ensure!(
@@ -50,6 +51,21 @@ impl World<'_> {
             self.count("clean-ups");
         }
         Ok(())
+    }
+
+    /// A transaction may fail if retention takes a removal from its batch. Its stream does not keep one
+    /// that gives it no deletes.
+    fn unsettle_readers_of_removals(&mut self, id: Id) {
+        let table = &self.reference.tables[&id];
+        let streams = self.reference.streams_on(id);
+        for open in self.transactions.iter_mut().flatten() {
+            let pins = streams.iter().filter_map(|id| open.pins.get(id));
+            let mut positions = pins.flat_map(|pin| &pin.batch.positions);
+            open.undefined |= positions.any(|(id, at)| {
+                let mut removals = table.partition(*id).removals(at.progress.offset + 1..);
+                (at.progress.owes_initial_rows || !at.sees_removals) && removals.next().is_some()
+            });
+        }
     }
 
     /// The first commit that streams may keep from retention, and the first that they must. It is open what
