@@ -64,8 +64,9 @@ impl World<'_> {
     }
 
     pub fn alter_stream(&mut self, table: Id) -> Result<()> {
-        let streams = self.reference.streams_on(table).into_iter();
-        let Some(id) = streams.choose(&mut self.random) else {
+        let mut streams = self.reference.streams_on(table);
+        streams.retain(|id| !self.may_refuse_alter(*id));
+        let Some(id) = streams.into_iter().choose(&mut self.random) else {
             return self.create_stream(table);
         };
         let on_truncate = self.pick_on_truncate();
@@ -79,6 +80,15 @@ impl World<'_> {
         ))?;
         self.count("streams altered");
         self.audit(table)
+    }
+
+    /// `on_truncate` decides the rows of a batch that must be repeated, if its partition has been removed.
+    fn may_refuse_alter(&self, id: Id) -> bool {
+        let (stream, table) = self.reference.stream(id);
+        stream.progress.iter().any(|(id, progress)| {
+            let mut removals = table.partition(*id).removals(progress.offset + 1..);
+            progress.delivered.is_some() && removals.next().is_some()
+        })
     }
 
     /// Takes it out of the reference.
