@@ -3,7 +3,7 @@ use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=freshet");
-    let files = ["admin", "backend", "frontend", "group", "load"];
+    let files = ["admin", "backend", "frontend", "group", "load", "stages"];
     let files = protox::compile(files.map(|name| format!("freshet/{name}.proto")), ["."])?;
     tonic_prost_build::configure()
         .bytes(".")

@@ -111,6 +111,16 @@ impl Config {
             "transaction_timeout_seconds" => {
                 settings.limits.transaction_timeout = Duration::from_secs(count(value)?)
             }
+            "query_timeout" => {
+                let seconds = value
+                    .parse()
+                    .map_err(|_| "a whole number, or 0 for no limit")?;
+                settings.limits.query_timeout = Duration::from_secs(seconds)
+            }
+            "net_write_timeout" => {
+                settings.limits.write_timeout = Duration::from_secs(count(value)?)
+            }
+            "qe_slow_log_ms" => settings.slow_statement = Duration::from_millis(count(value)?),
             "label_keep_max_second" => settings.label_keep = Duration::from_secs(count(value)?),
             "catalog_trash_expire_second" => {
                 settings.recycle_bin_keep = Duration::from_secs(count(value)?);

@@ -5,6 +5,7 @@ mod backup;
 mod cli;
 mod config;
 mod demo;
+mod heap;
 mod load;
 mod monitor;
 mod network;
@@ -17,20 +18,13 @@ use std::process::{self, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use freshet_common::memory::Counted;
-use mimalloc::MiMalloc;
+use freshet_scan::THREAD_STACK_BYTES;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
 use crate::cli::{Cli, Command, LogFormat};
 use crate::nodes::Server;
-
-#[global_allocator]
-static ALLOCATOR: Counted<MiMalloc> = Counted(MiMalloc);
-
-/// Planning a deeply nested statement recurses.
-const THREAD_STACK_BYTES: usize = 64 << 20;
 
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
@@ -100,8 +94,7 @@ fn until_signal(work: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Resu
         });
         work(shutdown.child_token()).await
     });
-    // Tasks must end with the process, as in a crash. If they were cancelled one by one, a stage of a
-    // query could lose its producer first, and tell its reader that the rows are complete.
+    // Tasks end with the process, as in a crash, so nothing waits for a thread that is still at work.
     std::mem::forget(runtime);
     outcome
 }

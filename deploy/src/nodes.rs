@@ -24,9 +24,11 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::cli::{LOOPBACK, Role};
 use crate::config::Config;
+use crate::heap;
 use crate::monitor::Monitor;
 use crate::network::Network;
 
@@ -100,6 +102,7 @@ impl Server {
             stop_member: CancellationToken::new(),
             shutdown: shutdown.clone(),
         };
+        let _trimming = AbortOnDropHandle::new(tokio::spawn(heap::keep_trimming()));
         let started = shutdown.run_until_cancelled(self.start(&mut parts)).await;
         match started {
             Some(Ok(true)) => on_ready(),
@@ -170,7 +173,7 @@ impl Server {
                 if let Some(cluster) = backend.cluster() {
                     self.credentials.join(cluster)?;
                 }
-                let runtime = freshet_scan::runtime(&self.settings, &directory)?;
+                let runtime = freshet_scan::Runtime::new(&self.settings, &directory)?;
                 connections.attach(backend.clone());
                 let peers = Peers::new(&connections);
                 let services = Services {

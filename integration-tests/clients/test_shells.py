@@ -49,7 +49,7 @@ class MySqlShell(DatabaseTest):
 
     def test_ctrl_c_stops_the_query(self) -> None:
         def is_running() -> bool:
-            return any(row[-1] == ENDLESS for row in self.query("SHOW PROCESSLIST"))
+            return any(ENDLESS in row for row in self.query("SHOW PROCESSLIST"))
 
         command = self.command(f"--execute={ENDLESS}")
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as shell:

@@ -119,6 +119,11 @@ impl Client {
         block_on(&self.runtime, read).with_context(|| sql.to_owned())
     }
 
+    /// Reads no further than the start of the result. The next statement reads the rest first.
+    pub fn leave_unread(&mut self, sql: &str) -> Result<(), SqlError> {
+        block_on(&self.runtime, self.connection.query_iter(sql)).map(drop)
+    }
+
     /// The only cell of the result.
     pub fn number(&mut self, sql: &str) -> Result<i64> {
         let text = self.query(sql)?.concat().join(" | ");

@@ -83,6 +83,7 @@ pub enum ErrorKind {
     Conflict,
     /// Stopped by KILL, or because the client left.
     Interrupted,
+    TimedOut,
     LabelUsed,
     /// The caller is not who it must be.
     AccessDenied,

@@ -6,6 +6,7 @@ pub mod backend;
 pub mod count;
 pub mod durable;
 mod error;
+pub mod execution;
 pub mod failover;
 pub mod filter;
 pub mod frontend;

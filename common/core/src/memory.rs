@@ -2,13 +2,16 @@
 //!
 //! An allocation cannot be refused without ending the process, so whatever grows with its input asks
 //! here first, and spills or fails if there is no room. Segment files are mapped, and do not count.
+//! Before anything fails, a larger [`Execution`] is stopped in its place.
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::cmp::Reverse;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicIsize, AtomicUsize};
 
 use arrow::array::{Array, RecordBatch};
 
+use crate::execution::{Execution, Reservation};
 use crate::{Error, Result, error};
 
 /// Work that holds no more than this may go a little past the limit, so that small statements are
@@ -48,16 +51,67 @@ pub fn is_tight() -> bool {
     used_bytes() > LIMIT.load(Relaxed) / 4 * 3
 }
 
-/// Fails unless work that holds `held` bytes may take `more`.
+/// Whether work that holds `held` bytes may take `more`. It is for work that can spill or wait.
+pub fn has_room(held: usize, more: usize) -> bool {
+    shortfall(held, more) == 0
+}
+
+/// Fails unless work that holds `held` bytes may take `more`, if need be in place of larger work.
 pub fn check(held: usize, more: usize) -> Result<()> {
+    require(held, more, held)
+}
+
+/// [`check`] for a part of some work that holds `total` in all.
+pub fn require(held: usize, more: usize, total: usize) -> Result<()> {
+    let shortfall = shortfall(held, more);
+    if shortfall == 0 {
+        return Ok(());
+    }
+    // The memory of stopped work takes a moment to come free, so this much more is lent meanwhile.
+    let is_bearable = shortfall <= LIMIT.load(Relaxed) / OVERDRAFT_DIVISOR || more <= SLIGHT_BYTES;
+    // Executions count only their main buffers, so small work does not ask them to add up.
+    let wanted = if held.saturating_add(more) <= SMALL_BYTES {
+        1
+    } else {
+        shortfall
+    };
+    match is_bearable && stop_larger(total.saturating_add(more), wanted) {
+        true => Ok(()),
+        false => Err(exhausted()),
+    }
+}
+
+/// Stops the largest executions that hold more than `than`, until they come to `wanted`. If they
+/// cannot, it stops none. Those that are stopping already count first.
+pub fn stop_larger(than: usize, wanted: usize) -> bool {
+    let mut larger: Vec<_> = (Execution::all().into_iter())
+        .map(|it| (it.cause().is_some(), it.bytes(), it))
+        .filter(|(_, bytes, _)| *bytes > than)
+        .collect();
+    larger.sort_by_key(|(is_stopping, bytes, _)| Reverse((*is_stopping, *bytes)));
+    let mut freed = 0;
+    let Some(last) = larger.iter().position(|(_, bytes, _)| {
+        freed += bytes;
+        freed >= wanted
+    }) else {
+        return false;
+    };
+    for (_, bytes, execution) in &larger[..=last] {
+        execution.stop(error!(
+            OutOfMemory,
+            "The statement was stopped because the node reached mem_limit, and it held the most: {} MiB",
+            bytes >> 20
+        ));
+    }
+    true
+}
+
+fn shortfall(held: usize, more: usize) -> usize {
     let mut limit = LIMIT.load(Relaxed);
     if held.saturating_add(more) <= SMALL_BYTES {
         limit = limit.saturating_add(limit / OVERDRAFT_DIVISOR);
     }
-    match used_bytes().saturating_add(more) <= limit {
-        true => Ok(()),
-        false => Err(exhausted()),
-    }
+    used_bytes().saturating_add(more).saturating_sub(limit)
 }
 
 pub fn exhausted() -> Error {
@@ -85,21 +139,23 @@ fn used_bytes() -> usize {
 }
 
 /// Room that is kept for work which will take it with no chance to ask again.
-#[derive(Default)]
-pub struct Promise(usize);
+pub struct Promise(Reservation);
 
 impl Promise {
+    pub fn new(execution: &Execution) -> Self {
+        Self(execution.reserve())
+    }
+
     pub fn grow(&mut self, bytes: usize) -> Result<()> {
-        check(self.0, bytes)?;
+        self.0.grow(bytes)?;
         PROMISED.fetch_add(bytes, Relaxed);
-        self.0 += bytes;
         Ok(())
     }
 }
 
 impl Drop for Promise {
     fn drop(&mut self) {
-        PROMISED.fetch_sub(self.0, Relaxed);
+        PROMISED.fetch_sub(self.0.bytes(), Relaxed);
     }
 }
 

@@ -13,6 +13,8 @@ pub struct Settings {
     pub label_keep: Duration,
     /// How long a dropped database, table or partition can be recovered.
     pub recycle_bin_keep: Duration,
+    /// A statement, a job's run or a load that takes longer is logged.
+    pub slow_statement: Duration,
     /// A frontend saves its metadata as a snapshot after this many entries of the Raft log.
     pub entries_per_snapshot: u64,
     /// One row of a loaded file, after decompression.
@@ -57,6 +59,7 @@ impl Default for Settings {
             require_secure_transport: false,
             label_keep: Duration::from_secs(3 * 24 * 3600),
             recycle_bin_keep: Duration::from_secs(24 * 3600),
+            slow_statement: Duration::from_secs(5),
             entries_per_snapshot: 30_000,
             load_row_bytes_max: 16 << 20,
             mem_limit_bytes: None,
@@ -95,6 +98,10 @@ pub struct Limits {
     pub login_timeout: Duration,
     /// How long work may wait for its commit.
     pub transaction_timeout: Duration,
+    /// How long a statement or a job's run may take, unless its session says otherwise. Zero is no limit.
+    pub query_timeout: Duration,
+    /// How long a client may leave a reply unread, unless its session says otherwise.
+    pub write_timeout: Duration,
 }
 
 impl Limits {
@@ -117,6 +124,8 @@ impl Default for Limits {
             connections_max: 1024,
             login_timeout: Duration::from_secs(10),
             transaction_timeout: Duration::from_secs(3600),
+            query_timeout: Duration::ZERO,
+            write_timeout: Duration::from_secs(60),
         }
     }
 }

@@ -296,7 +296,7 @@ impl<V: AsRef<str>> Output<V> for Text {
             if bytes > BATCH_BYTES_MAX {
                 bail!(
                     LimitExceeded,
-                    "A function built more than 1 GiB of text for one batch of rows"
+                    "A function built more than 1 GiB of text for one batch of rows; SET batch_size to fewer rows"
                 );
             }
             texts.append_option(text);

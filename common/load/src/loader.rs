@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use freshet_common::execution::Execution;
 use freshet_common::write::{Commission, Receipt};
 use freshet_common::{DatabaseId, Error, Result, TableId, WriteId};
 use serde::{Deserialize, Serialize};
@@ -58,6 +59,13 @@ pub struct LoadRequest {
     /// Until it must have committed.
     pub timeout: Duration,
     pub mapping: MappingRequest,
+}
+
+impl LoadRequest {
+    /// If it is stopped on the frontend, it is stopped on the node that takes the load too.
+    pub fn execution(&self) -> Execution {
+        Execution::join(self.id.0)
+    }
 }
 
 /// The headers that hold names and SQL, which only a frontend can read.

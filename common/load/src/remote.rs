@@ -15,8 +15,9 @@ use futures::stream::{self, BoxStream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::{Caller, Decision, Hold, LoadRequest, Loader, Need, Plan, Refusal, StagedLoad};
 
@@ -92,9 +93,16 @@ impl Loader for RemoteLoader {
             let first = first.ok_or_else(|| Status::unavailable("it sent no plan"))?;
             Ok(Response::new((first.body, open)))
         };
-        let (plan, open): (Bytes, _) = self.persist(send).await.0?;
+        let (plan, mut open): (Bytes, Streaming<LoadMessage>) = self.persist(send).await.0?;
         let plan: Result<Plan, Refusal> = decode(&plan)?;
-        Ok((plan?, Box::new(open)))
+        let execution = request.execution();
+        let watching = tokio::spawn(async move {
+            while let Ok(Some(stop)) = open.message().await {
+                execution.stop(decode(&stop.body).unwrap_or_else(|malformed| malformed));
+            }
+        });
+        let hold = AbortOnDropHandle::new(watching);
+        Ok((plan?, Box::new(hold)))
     }
 
     async fn finish(&self, load: &StagedLoad) -> Result<(), Refusal> {
@@ -142,12 +150,14 @@ impl Loads for Service {
         &self,
         request: Request<LoadMessage>,
     ) -> Result<Response<Self::BeginStream>, Status> {
-        let begun = self.0.begin(&decode(&request.into_inner().body)?).await;
+        let request: LoadRequest = decode(&request.into_inner().body)?;
+        let execution = request.execution();
+        let begun = self.0.begin(&request).await;
         let plan = message(&begun.as_ref().map(|(plan, _)| plan));
         let hold = begun.map(|(_, hold)| hold);
         let holding = stream::once(async move {
             let _hold = hold;
-            std::future::pending().await
+            Ok(message(&execution.stopped().await))
         });
         Ok(Response::new(
             stream::iter([Ok(plan)]).chain(holding).boxed(),

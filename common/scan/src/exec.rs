@@ -20,7 +20,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 use crate::read::Reader;
-use crate::{Output, PartitionRead, TabletRead};
+use crate::{Output, PartitionRead, TabletRead, wide_rows};
 
 /// Each of its output streams reads an equal share of the tablets, one after another.
 #[derive(Clone, Debug)]
@@ -180,7 +180,7 @@ impl ExecutionPlan for ScanExec {
         let reader = Reader {
             table: self.table.clone(),
             filters: self.filters.clone(),
-            context,
+            context: context.clone(),
         };
         let (outputs, schema) = (self.outputs.clone(), self.schema());
         let batches = stream::iter(units)
@@ -188,7 +188,7 @@ impl ExecutionPlan for ScanExec {
             .try_flatten();
         Ok(Box::pin(RecordBatchStreamAdapter::new(
             self.schema(),
-            batches,
+            wide_rows::counted(batches.boxed(), &context),
         )))
     }
 }

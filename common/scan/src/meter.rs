@@ -19,6 +19,8 @@ use freshet_common::memory::{self, Promise, batch_bytes};
 use freshet_functions::external;
 use futures::StreamExt;
 
+use crate::runtime::execution_of;
+
 /// What a window operator's results take for each row, as they are gathered and then joined up.
 const RESULT_ROW_BYTES: usize = 64;
 
@@ -99,7 +101,8 @@ impl ExecutionPlan for MeterExec {
         share: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let (holds_all, mut promise, mut passed) = (self.holds_all, Promise::default(), 0);
+        let (holds_all, mut passed) = (self.holds_all, 0);
+        let mut promise = Promise::new(&execution_of(&context));
         let batches = self.input.execute(share, context)?.map(move |batch| {
             let batch = batch?;
             let bytes = batch_bytes(&batch) + batch.num_rows() * RESULT_ROW_BYTES;

@@ -1,22 +1,53 @@
 //! The memory that DataFusion's sorts, joins and aggregates ask for.
 
 use std::fmt;
+use std::sync::Arc;
 
 use datafusion::common::resources_datafusion_err;
 use datafusion::error::Result;
 use datafusion::execution::memory_pool::{
     FairSpillPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
 };
+use freshet_common::execution::Execution;
 use freshet_common::memory::{self, SMALL_BYTES};
 
-/// Shares half of `mem_limit` fairly, as long as the process has room. The other half is for what
-/// operators take before they ask, as when a hash table doubles, and for everything else.
-#[derive(Debug)]
-pub struct Pool(FairSpillPool);
+use crate::{Runtime, join};
+
+/// It spills if it is refused, though it does not say so. It copies all that it holds without asking.
+const NESTED_LOOP_CONSUMER: &str = "NestedLoopJoinLoad";
+
+/// One execution's way to the pool that all share.
+pub(crate) struct Pool {
+    pub shared: Arc<FairSpillPool>,
+    pub execution: Execution,
+    pub runtime: Runtime,
+}
 
 impl Pool {
-    pub fn new(limit_bytes: usize) -> Self {
-        Self(FairSpillPool::new(limit_bytes / 2))
+    fn take(&self, reservation: &MemoryReservation, bytes: usize) -> bool {
+        let (held, consumer) = (reservation.size(), reservation.consumer());
+        let is_small = held + bytes <= SMALL_BYTES;
+        // A join takes no fair share, since it gains nothing from memory unless it has enough.
+        let is_nested_loop = consumer.name().starts_with(NESTED_LOOP_CONSUMER);
+        if !is_small
+            && (consumer.can_spill() || is_nested_loop || consumer.name() == join::CONSUMER)
+        {
+            let copy = if is_nested_loop { held + bytes } else { 0 };
+            return memory::has_room(held, bytes + copy)
+                && self.shared.try_grow(reservation, bytes).is_ok();
+        }
+        let total = self.execution.bytes();
+        if memory::require(held, bytes, total).is_err() {
+            return false;
+        }
+        if !is_small && self.shared.try_grow(reservation, bytes).is_ok() {
+            return true;
+        }
+        let may_exceed = is_small || memory::stop_larger(total + bytes, bytes);
+        if may_exceed {
+            self.shared.grow(reservation, bytes);
+        }
+        may_exceed
     }
 }
 
@@ -26,38 +57,45 @@ impl MemoryPool for Pool {
     }
 
     fn register(&self, consumer: &MemoryConsumer) {
-        self.0.register(consumer);
+        self.shared.register(consumer);
     }
 
     fn unregister(&self, consumer: &MemoryConsumer) {
-        self.0.unregister(consumer);
+        self.shared.unregister(consumer);
     }
 
     fn grow(&self, reservation: &MemoryReservation, bytes: usize) {
-        self.0.grow(reservation, bytes);
+        self.shared.grow(reservation, bytes);
+        self.execution.grow(bytes);
     }
 
     fn shrink(&self, reservation: &MemoryReservation, bytes: usize) {
-        self.0.shrink(reservation, bytes);
+        self.shared.shrink(reservation, bytes);
+        self.execution.shrink(bytes);
     }
 
     fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Result<()> {
-        // Operators spill on this kind of error alone.
-        memory::check(reservation.size(), bytes)
-            .map_err(|cause| resources_datafusion_err!("{cause}"))?;
-        if reservation.size() + bytes > SMALL_BYTES {
-            return self.0.try_grow(reservation, bytes);
+        if self.take(reservation, bytes) {
+            self.execution.grow(bytes);
+            return Ok(());
         }
-        self.0.grow(reservation, bytes);
-        Ok(())
+        // Operators spill on this kind of error alone.
+        self.runtime.limit_spills();
+        Err(resources_datafusion_err!("{}", memory::exhausted()))
     }
 
     fn reserved(&self) -> usize {
-        self.0.reserved()
+        self.shared.reserved()
     }
 
     fn memory_limit(&self) -> MemoryLimit {
-        self.0.memory_limit()
+        self.shared.memory_limit()
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
     }
 }
 

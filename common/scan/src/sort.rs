@@ -29,14 +29,27 @@ pub fn sorted(
         PhysicalSortExpr::new(Arc::new(column), options)
     });
     let order = LexOrdering::new(order).expect("there is a column to sort by");
+    sorted_by(rows, schema, order, context)
+}
+
+pub fn sorted_by(
+    rows: Rows,
+    schema: SchemaRef,
+    order: LexOrdering,
+    context: Arc<TaskContext>,
+) -> Result<Rows> {
+    let sort = SortExec::new(order, as_plan(rows, schema)?);
+    Ok(sort.execute(0, context)?.boxed())
+}
+
+/// A leaf that gives the rows to one operator, once.
+pub fn as_plan(rows: Rows, schema: SchemaRef) -> Result<Arc<dyn ExecutionPlan>> {
     let input = Arc::new(Input {
         schema: schema.clone(),
         rows: Mutex::new(Some(rows)),
     });
-    let input = StreamingTableExec::try_new(schema, vec![input], None, [], false, None)?;
-    Ok(SortExec::new(order, Arc::new(input))
-        .execute(0, context)?
-        .boxed())
+    let plan = StreamingTableExec::try_new(schema, vec![input], None, [], false, None)?;
+    Ok(Arc::new(plan))
 }
 
 struct Input {
@@ -51,7 +64,7 @@ impl PartitionStream for Input {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let rows = self.rows.lock().ok().and_then(|mut rows| rows.take());
-        let rows = rows.expect("the sort reads its input once");
+        let rows = rows.expect("an operator reads its input once");
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), rows))
     }
 }

@@ -38,6 +38,8 @@ pub(crate) struct Channel {
     /// Cancelled at shutdown, and by KILL CONNECTION.
     closing: CancellationToken,
     limits: Limits,
+    /// A client that takes nothing of a reply for this long is cut off.
+    pub write_timeout: Duration,
     is_admitted: bool,
     codec: PacketCodec,
     input: BytesMut,
@@ -51,6 +53,7 @@ impl Channel {
             stream: Box::new(stream),
             closing,
             limits,
+            write_timeout: limits.write_timeout,
             is_admitted: false,
             codec: PacketCodec::default(),
             input: BytesMut::new(),
@@ -120,6 +123,11 @@ impl Channel {
         Ok(payload)
     }
 
+    /// A packet of a file. Its rows could not commit after a longer wait.
+    pub async fn receive_in_time(&mut self) -> io::Result<Vec<u8>> {
+        timeout(self.limits.transaction_timeout, self.receive()).await?
+    }
+
     async fn read_more(&mut self) -> io::Result<()> {
         let reading = read_into(&mut self.input, &mut self.stream);
         let read = self.closing.run_until_cancelled(reading).await;
@@ -180,8 +188,19 @@ impl Channel {
     pub async fn flush(&mut self) -> io::Result<()> {
         let is_large = self.output.len() > KEPT_BUFFER_BYTES_MAX;
         let writing = tokio::task::coop::unconstrained(async {
-            self.stream.write_all_buf(&mut self.output).await?;
-            self.stream.flush().await
+            let stalled = |_| {
+                tracing::warn!("a client was cut off, since it read nothing for net_write_timeout");
+                io::Error::from(io::ErrorKind::TimedOut)
+            };
+            while !self.output.is_empty() {
+                let written = timeout(self.write_timeout, self.stream.write_buf(&mut self.output));
+                if written.await.map_err(stalled)?? == 0 {
+                    return Err(io::ErrorKind::WriteZero.into());
+                }
+            }
+            timeout(self.write_timeout, self.stream.flush())
+                .await
+                .map_err(stalled)?
         });
         tokio::select! {
             biased;
@@ -197,7 +216,10 @@ impl Channel {
     /// Resolves when the client has gone.
     pub async fn deserted(&mut self) -> io::Error {
         while self.input.len() < READ_AHEAD_BYTES_MAX {
-            if let Err(error) = read_into(&mut self.input, &mut self.stream).await {
+            // Work that uses up the task's turn each time must not keep this from being noticed.
+            let reading =
+                tokio::task::coop::unconstrained(read_into(&mut self.input, &mut self.stream));
+            if let Err(error) = reading.await {
                 return error;
             }
         }
@@ -211,8 +233,7 @@ impl Channel {
             biased;
             () = closing.cancelled() => Err(closed()),
             output = work => Ok(output),
-            // Work that uses up the task's turn each time must not keep this from being noticed.
-            error = tokio::task::coop::unconstrained(self.deserted()) => Err(error),
+            error = self.deserted() => Err(error),
         }
     }
 }

@@ -73,6 +73,7 @@ impl ErrorCode {
             ErrorKind::NoTableToDrop => (1051, "42S02"),
             ErrorKind::UnknownConnection => (1094, "HY000"),
             ErrorKind::Interrupted => (1317, "70100"),
+            ErrorKind::TimedOut => (3024, "HY000"),
             ErrorKind::UnknownColumn => (1054, "42S22"),
             ErrorKind::UnknownPartition => (1735, "HY000"),
             ErrorKind::UnknownFunction => (1305, "42000"),

@@ -65,7 +65,7 @@ impl Wanted {
         channel.send(&[&[FILE_REQUEST], self.name.as_bytes()].concat())?;
         channel.flush().await?;
         loop {
-            let packet = Bytes::from(channel.receive().await?);
+            let packet = Bytes::from(channel.receive_in_time().await?);
             let is_last = packet.is_empty();
             let _ = ended.run_until_cancelled(self.packets.send(packet)).await;
             if is_last {

@@ -33,7 +33,7 @@ use tokio_util::task::TaskTracker;
 use connection::Service;
 pub use error_code::ErrorCode;
 pub use files::ClientFiles;
-pub use processes::{Kill, Process, Processes};
+pub use processes::{Kill, Listed, Process, ProcessKind, Processes};
 pub use session::{Binding, Login, Prepared, Request, Response, Server, Session, Status};
 
 /// Drivers choose features by the leading MySQL version, and some fail without one.

@@ -1,11 +1,14 @@
-//! The list of open connections, for SHOW PROCESSLIST and KILL.
+//! The list of connections, job runs and loads, for SHOW PROCESSLIST, KILL and the log of slow ones.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use freshet_common::{Result, bail};
+use freshet_common::execution::Execution;
+use freshet_common::settings::Settings;
+use freshet_common::{Error, ErrorKind, Result, bail};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -14,24 +17,39 @@ use crate::Login;
 /// How much of a running statement is kept to be shown.
 const STATEMENT_BYTES_MAX: usize = 4096;
 
-#[derive(Default)]
 pub struct Processes {
     entries: Mutex<BTreeMap<u32, Entry>>,
     questions: AtomicU64,
     errors: Mutex<BTreeMap<u16, u64>>,
+    slow_after: Duration,
+    slow_count: AtomicU64,
 }
 
-/// A connection that has logged in.
 #[derive(Clone, Debug)]
 pub struct Process {
     pub id: u32,
+    pub kind: ProcessKind,
     pub user: String,
     pub peer: SocketAddr,
     pub database: Option<String>,
-    /// The start of what it is running, if anything.
-    pub statement: Option<String>,
-    /// When it began that statement, or became idle.
+    pub running: Option<Running>,
+    /// When it began to run that, or became idle.
     pub since: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProcessKind {
+    Connection,
+    Job,
+    Load,
+}
+
+#[derive(Clone, Debug)]
+pub struct Running {
+    /// Its start.
+    pub statement: String,
+    /// Each statement has its own, so a KILL QUERY that comes late cannot stop the next one.
+    pub execution: Execution,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,27 +60,57 @@ pub enum Kill {
 
 struct Entry {
     process: Process,
-    /// Each command has its own, so a KILL QUERY that comes late cannot stop the next one.
-    interrupt: CancellationToken,
-    /// The parent of every interrupt.
-    killed: CancellationToken,
+    /// Whatever it begins is stopped at once.
+    is_killed: bool,
     closing: CancellationToken,
 }
 
+impl Entry {
+    fn interrupt(&self) {
+        if let Some(running) = &self.process.running {
+            running.execution.stop(Error::interrupted());
+        }
+    }
+}
+
+impl Default for Processes {
+    fn default() -> Self {
+        Self::new(Settings::default().slow_statement)
+    }
+}
+
 impl Processes {
+    pub fn new(slow_after: Duration) -> Self {
+        Self {
+            entries: Mutex::default(),
+            questions: AtomicU64::default(),
+            errors: Mutex::default(),
+            slow_after,
+            slow_count: AtomicU64::default(),
+        }
+    }
+
     /// In order of id.
     pub fn list(&self) -> Vec<Process> {
         let entries = self.entries.lock();
         entries.values().map(|it| it.process.clone()).collect()
     }
 
-    pub fn count(&self) -> usize {
-        self.entries.lock().len()
+    pub fn connection_count(&self) -> usize {
+        let entries = self.entries.lock();
+        let kinds = entries.values().map(|it| it.process.kind);
+        kinds
+            .filter(|kind| *kind == ProcessKind::Connection)
+            .count()
     }
 
     /// How many commands have run statements.
     pub fn questions(&self) -> u64 {
         self.questions.load(Ordering::Relaxed)
+    }
+
+    pub fn slow_count(&self) -> u64 {
+        self.slow_count.load(Ordering::Relaxed)
     }
 
     /// How many commands have failed with each error code.
@@ -72,14 +120,16 @@ impl Processes {
 
     /// Asks every statement to stop, and those that its connection has yet to begin.
     pub fn interrupt_all(&self) {
-        let entries = self.entries.lock();
-        entries.values().for_each(|entry| entry.killed.cancel());
+        for entry in self.entries.lock().values_mut() {
+            entry.is_killed = true;
+            entry.interrupt();
+        }
     }
 
-    /// False if there is no such connection here. With an `owner`, it must be that user's.
+    /// False if there is no such process here. With an `owner`, it must be that user's.
     pub fn kill(&self, id: u32, kill: Kill, owner: Option<&str>) -> Result<bool> {
-        let entries = self.entries.lock();
-        let Some(entry) = entries.get(&id) else {
+        let mut entries = self.entries.lock();
+        let Some(entry) = entries.get_mut(&id) else {
             return Ok(false);
         };
         if owner.is_some_and(|owner| owner != entry.process.user) {
@@ -88,79 +138,124 @@ impl Processes {
                 "Access denied: connection {id} is another user's, so KILL needs ADMIN_PRIV on *.*"
             );
         }
-        match kill {
-            Kill::Query => entry.interrupt.cancel(),
-            Kill::Connection => {
-                entry.killed.cancel();
-                entry.closing.cancel();
-            }
+        entry.interrupt();
+        if kill == Kill::Connection {
+            entry.is_killed = true;
+            entry.closing.cancel();
         }
         Ok(true)
     }
 
-    pub(crate) fn add(&self, login: &Login, closing: CancellationToken) -> Listed<'_> {
+    /// Lists a job's run or a load, until the result is dropped.
+    pub fn add_running(
+        self: &Arc<Self>,
+        kind: ProcessKind,
+        login: &Login,
+        statement: &str,
+        execution: &Execution,
+    ) -> Listed {
+        let listed = self.add(kind, login, CancellationToken::new());
+        listed.begin(statement, execution);
+        listed
+    }
+
+    pub(crate) fn add(
+        self: &Arc<Self>,
+        kind: ProcessKind,
+        login: &Login,
+        closing: CancellationToken,
+    ) -> Listed {
         let id = login.connection_id;
         let entry = Entry {
             process: Process {
                 id,
+                kind,
                 user: login.user.clone(),
                 peer: login.peer,
                 database: login.database.clone(),
-                statement: None,
+                running: None,
                 since: Instant::now(),
             },
-            interrupt: CancellationToken::new(),
-            killed: CancellationToken::new(),
+            is_killed: false,
             closing,
         };
         self.entries.lock().insert(id, entry);
         Listed {
-            processes: self,
+            processes: self.clone(),
             id,
+        }
+    }
+
+    fn log_slow(&self, process: &Process, running: &Running, time: Duration) {
+        self.slow_count.fetch_add(1, Ordering::Relaxed);
+        // Text is given as text, so that the log escapes it.
+        tracing::warn!(
+            id = process.id,
+            user = process.user,
+            database = process.database,
+            milliseconds = time.as_millis() as u64,
+            peak_bytes = running.execution.peak_bytes(),
+            statement = running.statement,
+            "slow statement"
+        );
+    }
+}
+
+/// A place in the list.
+pub struct Listed {
+    processes: Arc<Processes>,
+    id: u32,
+}
+
+impl Listed {
+    pub(crate) fn count_question(&self) {
+        self.processes.questions.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn begin(&self, sql: &str, execution: &Execution) {
+        let running = Running {
+            statement: without_secrets(&sql[..sql.floor_char_boundary(STATEMENT_BYTES_MAX)]),
+            execution: execution.clone(),
+        };
+        self.replace(Some(running), |_| {});
+    }
+
+    pub(crate) fn count_error(&self, code: u16) {
+        *self.processes.errors.lock().entry(code).or_default() += 1;
+    }
+
+    pub(crate) fn rest(&self, user: &str, database: Option<&str>) {
+        self.replace(None, |process| {
+            user.clone_into(&mut process.user);
+            process.database = database.map(str::to_owned);
+        });
+    }
+
+    /// Ends what it was running. An interruption passes on to the next statement of the same command.
+    fn replace(&self, next: Option<Running>, update: impl FnOnce(&mut Process)) {
+        let mut entries = self.processes.entries.lock();
+        let entry = entries.get_mut(&self.id).expect("ids are not shared");
+        let ended = std::mem::replace(&mut entry.process.running, next);
+        let began = std::mem::replace(&mut entry.process.since, Instant::now());
+        let cause = ended.as_ref().and_then(|it| it.execution.cause());
+        if entry.is_killed || cause.is_some_and(|it| it.kind == ErrorKind::Interrupted) {
+            entry.interrupt();
+        }
+        let slow = ended.and_then(|ended| {
+            let time = (entry.process.since - began).saturating_sub(ended.execution.idle_time());
+            (time >= self.processes.slow_after).then(|| (entry.process.clone(), ended, time))
+        });
+        update(&mut entry.process);
+        drop(entries);
+        if let Some((process, ended, time)) = slow {
+            self.processes.log_slow(&process, &ended, time);
         }
     }
 }
 
-/// A connection's place in the list, which it leaves when this is dropped.
-pub(crate) struct Listed<'a> {
-    processes: &'a Processes,
-    id: u32,
-}
-
-impl Listed<'_> {
-    /// Returns the token by which the statement is asked to stop.
-    pub fn begin(&self, sql: &str) -> CancellationToken {
-        self.processes.questions.fetch_add(1, Ordering::Relaxed);
-        let statement = without_secrets(&sql[..sql.floor_char_boundary(STATEMENT_BYTES_MAX)]);
-        self.update(|entry| {
-            entry.process.statement = Some(statement);
-            entry.process.since = Instant::now();
-            entry.interrupt = entry.killed.child_token();
-            entry.interrupt.clone()
-        })
-    }
-
-    pub fn count_error(&self, code: u16) {
-        *self.processes.errors.lock().entry(code).or_default() += 1;
-    }
-
-    pub fn rest(&self, user: &str, database: Option<&str>) {
-        self.update(|Entry { process, .. }| {
-            user.clone_into(&mut process.user);
-            process.database = database.map(str::to_owned);
-            process.statement = None;
-            process.since = Instant::now();
-        });
-    }
-
-    fn update<T>(&self, change: impl FnOnce(&mut Entry) -> T) -> T {
-        let mut entries = self.processes.entries.lock();
-        change(entries.get_mut(&self.id).expect("ids are not shared"))
-    }
-}
-
-impl Drop for Listed<'_> {
+impl Drop for Listed {
     fn drop(&mut self) {
+        self.replace(None, |_| {});
         self.processes.entries.lock().remove(&self.id);
     }
 }

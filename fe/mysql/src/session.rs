@@ -1,13 +1,14 @@
 //! What the protocol asks of the database behind it.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use freshet_common::backend::Batches;
+use freshet_common::execution::Execution;
 use freshet_common::schema::ResultColumn;
 use freshet_common::value::Parameter;
 use freshet_common::{Password, Result};
-use tokio_util::sync::CancellationToken;
 
 use crate::ClientFiles;
 
@@ -69,15 +70,18 @@ pub trait Session: Send {
     async fn table_columns(&mut self, table: &str) -> Result<Vec<ResultColumn>>;
 
     fn status(&self) -> Status;
+
+    /// How long the client may leave a reply unread.
+    fn write_timeout(&self) -> Duration;
 }
 
 pub struct Request<'a> {
     pub sql: &'a str,
     /// Only a prepared statement has one.
     pub binding: Option<Binding<'a>>,
-    /// Cancelled by KILL, and when the client leaves. The statement should then fail with nothing
+    /// Stopped by KILL, and when the client leaves. The statement should then fail with nothing
     /// written, unless its commit has begun.
-    pub interrupt: CancellationToken,
+    pub execution: Execution,
     pub files: ClientFiles,
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use datafusion::common::ScalarValue;
+use freshet_common::execution::Execution;
 use freshet_common::{ClusterVersion, Result, TimeZone};
 use freshet_functions::Warnings;
 
@@ -20,6 +21,9 @@ pub struct Environment {
     /// When the statement began.
     pub now: DateTime<Utc>,
     pub nesting_max: usize,
+    /// The most rows in a batch.
+    pub batch_size: usize,
+    pub execution: Execution,
     pub variables: Arc<dyn Variables>,
     pub guesses: Guesses,
     pub require_version: Arc<RequireVersion>,

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 
 use datafusion::error::DataFusionError;
-use freshet_common::{Error, ErrorKind, error, memory};
+use freshet_common::{Error, ErrorKind, error};
+use freshet_scan::known_error;
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -31,11 +32,10 @@ impl From<Failure> for Error {
 
 /// Recovers our own error if a function or a scan raised one.
 pub fn from_datafusion(error: DataFusionError) -> Error {
-    if let Some(ours) = freshet_functions::recover(&error) {
-        return ours;
+    if let Some(known) = known_error(&error) {
+        return known;
     }
     match error.find_root() {
-        DataFusionError::ResourcesExhausted(_) => memory::exhausted(),
         DataFusionError::NotImplemented(cause) | DataFusionError::Plan(cause) => {
             error!(Unsupported, "This query is not supported: {cause}")
         }
@@ -48,10 +48,7 @@ pub fn from_datafusion(error: DataFusionError) -> Error {
 /// In a query that runs in stages, a failure that is neither ours nor a lack of memory comes from
 /// the way between the nodes. A replica that one backend cannot reach may answer another node.
 pub fn from_stage(error: DataFusionError) -> Error {
-    let is_lost = match freshet_functions::recover(&error) {
-        Some(ours) => ours.kind == ErrorKind::Unavailable,
-        None => !matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)),
-    };
+    let is_lost = known_error(&error).is_none_or(|known| known.kind == ErrorKind::Unavailable);
     if !is_lost {
         return from_datafusion(error);
     }

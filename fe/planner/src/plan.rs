@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result as DataFusionResult;
+use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::physical_plan::ExecutionPlan;
 use freshet_common::Result;
 use freshet_common::backend::Batches;
 use freshet_common::schema::ResultColumn;
@@ -38,13 +39,14 @@ struct Physical {
 
 pub struct Plan {
     session: SessionState,
+    runtime: Arc<RuntimeEnv>,
     logical: LogicalPlan,
     columns: Vec<ResultColumn>,
     coordinator: Option<Coordinator>,
 }
 
 impl Plan {
-    pub(crate) fn new(session: SessionState, rows: Rows) -> Self {
+    pub(crate) fn new(session: SessionState, runtime: Arc<RuntimeEnv>, rows: Rows) -> Self {
         let described = rows.columns.into_iter().zip(rows.plan.schema().fields());
         let columns = described.map(|(column, field)| ResultColumn {
             name: column.name,
@@ -55,6 +57,7 @@ impl Plan {
         });
         Self {
             session,
+            runtime,
             columns: columns.collect(),
             logical: rows.plan,
             coordinator: None,
@@ -92,23 +95,32 @@ impl Plan {
 
     async fn physical(&self, sink: Option<MakeSink<'_>>) -> Result<Physical, Failure> {
         let optimized = self.session.optimize(&self.logical)?;
+        // A constant is repeated for each row of a batch.
+        let rows_max = self.session.config().batch_size();
+        let rows = freshet_scan::batch_rows(longest_text(&optimized)?, rows_max);
+        let narrowed = (rows < rows_max).then(|| {
+            let mut session = self.session.clone();
+            set_batch_size(&mut session, rows);
+            session
+        });
+        let base = narrowed.as_ref().unwrap_or(&self.session);
         let create = async |session: &SessionState, has_sink| {
             let planner = session.query_planner();
             let plan = planner.create_physical_plan(&optimized, session).await?;
             Ok::<_, Failure>(Physical {
                 plan,
-                context: session.task_ctx(),
+                context: Arc::new(TaskContext::from(session).with_runtime(self.runtime.clone())),
                 has_sink,
                 remote_warnings: None,
             })
         };
         // Only a physical plan tells which tablets are read.
-        let local = create(&self.session, false).await?;
+        let local = create(base, false).await?;
         if let Some(coordinator) = &self.coordinator
             && !must_stay(&self.logical)?
             && let Some(workers) = coordinator.workers_for(&local.plan).await?
         {
-            let session = |sink| coordinator.session(workers.clone(), &self.session, sink);
+            let session = |sink| coordinator.session(workers.clone(), base, sink);
             if let Some(sink) = sink {
                 let writing = create(&session(Some(sink()?))?, true).await?;
                 if writes_on_backends(writing.plan.as_ref()) {
@@ -116,7 +128,7 @@ impl Plan {
                 }
             }
             return Ok(Physical {
-                remote_warnings: coordinator.warnings(&workers, &self.session),
+                remote_warnings: coordinator.warnings(&workers, base),
                 ..create(&session(None)?, false).await?
             });
         }
@@ -128,10 +140,10 @@ impl Physical {
     async fn run(self) -> Result<Batches> {
         let Self { plan, context, .. } = self;
         if !is_staged(plan.as_ref()) {
-            let batches = execute_stream(plan, context).map_err(from_datafusion)?;
+            let batches = freshet_scan::execute(plan, context).map_err(from_datafusion)?;
             return Ok(batches.map_err(from_datafusion).boxed());
         }
-        let batches = execute_stream(plan, context).map_err(from_stage)?;
+        let batches = freshet_scan::execute(plan, context).map_err(from_stage)?;
         // The client is told the number of warnings along with the end of the rows.
         let gathered = stream::iter(self.remote_warnings).filter_map(|warnings| async move {
             warnings.gather().await;
@@ -141,6 +153,25 @@ impl Physical {
         let first = batches.try_next().await?;
         Ok(stream::iter(first.map(Ok)).chain(batches).boxed())
     }
+}
+
+pub(crate) fn set_batch_size(session: &mut SessionState, rows: usize) {
+    let config = session.config_mut();
+    if config.batch_size() != rows {
+        *config = config.clone().with_batch_size(rows);
+    }
+}
+
+/// The length of the plan's longest constant.
+fn longest_text(plan: &LogicalPlan) -> DataFusionResult<usize> {
+    let mut longest = 0;
+    let mut measure = |part: &Expr| {
+        let text = part.as_literal().and_then(|value| value.try_as_str()?);
+        longest = longest.max(text.map_or(0, str::len));
+        Ok(TreeNodeRecursion::Continue)
+    };
+    plan.apply(|node| node.apply_expressions(|expr| expr.apply(&mut measure)))?;
+    Ok(longest)
 }
 
 /// A plan that is sent to a backend loses the mark that tells a function's JSON from text, and

@@ -2,21 +2,22 @@
 
 use std::sync::Arc;
 
-use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::prelude::SessionConfig;
 use freshet_common::Result;
 use freshet_functions::{Clock, SettleCalls};
+use freshet_scan::Runtime;
 use sqlparser::ast::Query;
 
 use crate::binder::Binder;
 use crate::error::from_datafusion;
+use crate::plan::set_batch_size;
 use crate::scope::Surroundings;
 use crate::seal::bound_plan;
 use crate::{Catalog, Environment, Guesses, Plan, rules};
 
 pub struct Planner {
-    runtime: Arc<RuntimeEnv>,
+    runtime: Runtime,
     /// Copies a template, which lists no functions since expressions hold their own. It is a closure
     /// to hide the template's type: the compiler takes seconds to prove that type `Sync`, and would
     /// do so again for each async trait method that holds a planner.
@@ -24,12 +25,12 @@ pub struct Planner {
 }
 
 impl Planner {
-    pub fn new(runtime: Arc<RuntimeEnv>) -> Result<Self> {
+    pub fn new(runtime: Runtime) -> Result<Self> {
         let mut config = SessionConfig::new();
         freshet_scan::configure(&mut config);
         let mut template = SessionStateBuilder::new()
             .with_config(config)
-            .with_runtime_env(runtime.clone())
+            .with_runtime_env(runtime.environment.clone())
             .with_optimizer_rules(rules::logical())
             .with_physical_optimizer_rules(rules::physical())
             .build();
@@ -42,7 +43,7 @@ impl Planner {
         })
     }
 
-    pub fn runtime(&self) -> Arc<RuntimeEnv> {
+    pub fn runtime(&self) -> Runtime {
         self.runtime.clone()
     }
 
@@ -60,6 +61,10 @@ impl Planner {
         }
         rows.plan = bound_plan(rows.plan).map_err(from_datafusion)?;
         let mut session = (self.new_session)();
+        session
+            .config_mut()
+            .set_extension(Arc::new(environment.execution.clone()));
+        set_batch_size(&mut session, environment.batch_size);
         let extensions = &mut session.config_mut().options_mut().extensions;
         extensions.insert(Clock {
             now: environment.now,
@@ -69,6 +74,7 @@ impl Planner {
             extensions.insert(warnings.clone());
         }
         session.mark_start_execution();
-        Ok(Plan::new(session, rows))
+        let runtime = self.runtime.environment_for(&environment.execution);
+        Ok(Plan::new(session, runtime, rows))
     }
 }

@@ -9,7 +9,7 @@ use datafusion::optimizer::eliminate_outer_join::EliminateOuterJoin;
 use datafusion::optimizer::{ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
-use freshet_scan::MeterWindows;
+use freshet_scan::{MeterWindows, SpillJoins};
 
 use crate::text_groups::GroupTextAsViews;
 use crate::yielding::YieldAfterJoins;
@@ -41,6 +41,7 @@ pub fn physical() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
     rules.push(Arc::new(GroupTextAsViews));
     rules.push(Arc::new(YieldAfterJoins));
+    rules.push(Arc::new(SpillJoins));
     rules.push(Arc::new(MeterWindows));
     rules
 }

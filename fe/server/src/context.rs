@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use chrono::NaiveDateTime;
 use freshet_common::access::AccountName;
+use freshet_common::execution::Execution;
 use freshet_common::{ClusterVersion, Result, StreamId, Tso};
 use freshet_functions::Warnings;
 use freshet_meta::{Change, State};
@@ -61,7 +62,13 @@ impl<'a> Context<'a> {
         let environment = Environment {
             database: client.database.clone(),
             connection_id: client.login.connection_id,
-            ..environment(node, account, peer, client.variables.clone())
+            ..environment(
+                node,
+                account,
+                peer,
+                client.variables.clone(),
+                client.execution.clone(),
+            )
         };
         Ok(Self {
             node,
@@ -117,6 +124,7 @@ pub fn environment(
     account: &AccountName,
     peer: IpAddr,
     variables: Arc<Variables>,
+    execution: Execution,
 ) -> Environment {
     let state = node.meta.latest();
     Environment {
@@ -128,6 +136,8 @@ pub fn environment(
         time_zone: variables.time_zone,
         now: node.meta.wall_clock(),
         nesting_max: node.settings.limits.nesting_max,
+        batch_size: variables.batch_size,
+        execution,
         variables,
         guesses: Guesses::Pass,
         require_version: Arc::new(move |version, feature| state.require_version(version, feature)),

@@ -181,7 +181,9 @@ impl Transaction {
         let yields_on = if turn.is_some() { &none } else { &tables };
         let read = self.required_versions(|based_on| based_on);
         let mut outcome = self.propose(node, read, yields_on).await?;
+        let mut turns = 0..TURNS_MAX;
         while outcome == Outcome::Overtaken {
+            turns.next().ok_or_else(turns_kept_lapsing)?;
             // A turn in which the commit was overtaken has lapsed.
             *turn = None;
             *turn = Some(node.meta.take_turn(tables.clone()).await?);
@@ -344,4 +346,14 @@ fn version_in(state: &State, tablet: TabletId) -> Tso {
     state
         .tablet(tablet)
         .map_or(Tso::ZERO, |tablet| tablet.version)
+}
+
+/// A commit cannot be overtaken within its turn, so it needs another only if the leader has changed.
+pub const TURNS_MAX: usize = 20;
+
+pub fn turns_kept_lapsing() -> Error {
+    error!(
+        Unavailable,
+        "Nothing was committed, because this frontend kept losing touch with the leader"
+    )
 }

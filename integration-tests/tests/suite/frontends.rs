@@ -1,8 +1,9 @@
 //! Three frontends, of which some fail.
 
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use freshet_integration_tests::{Client, Cluster, Database, Topology, wait_until};
@@ -21,6 +22,7 @@ pub fn trials() -> Vec<Trial> {
             statements_survive_the_loss_of_any_one,
         ),
         trial("a_minority_says_what_is_down", a_minority_says_what_is_down),
+        trial("an_old_copy_catches_up", an_old_copy_catches_up),
         trial("a_wiped_frontend_has_no_vote", a_wiped_frontend_has_no_vote),
         trial(
             "a_transaction_keeps_its_snapshot",
@@ -194,6 +196,45 @@ fn a_minority_says_what_is_down(cluster: &Cluster) -> Result<()> {
             "{copies} rows after {commit}"
         );
     }
+    Ok(())
+}
+
+fn an_old_copy_catches_up(cluster: &Cluster) -> Result<()> {
+    let leader = cluster.leader()?;
+    let [follower, _] = others(leader);
+    let database = cluster.create_database()?;
+    let mut client = database.connect_to(leader)?;
+    client.execute("CREATE TABLE t (k INT)")?;
+    let directory = cluster.data_directory(follower);
+    let copy = directory.with_extension("old");
+    cluster.kill(follower);
+    ensure!(
+        Command::new("cp")
+            .arg("-R")
+            .args([&directory, &copy])
+            .status()?
+            .success()
+    );
+    cluster.restart(follower)?;
+    client.execute(&"INSERT INTO t VALUES (1);".repeat(20))?;
+    ensure!(
+        database
+            .connect_to(follower)?
+            .number("SELECT COUNT(*) FROM t")?
+            == 20
+    );
+
+    cluster.kill(follower);
+    fs::remove_dir_all(&directory)?;
+    fs::rename(copy, directory)?;
+    cluster.restart(follower)?;
+    client.execute("INSERT INTO t VALUES (1)")?;
+    ensure!(
+        database
+            .connect_to(follower)?
+            .number("SELECT COUNT(*) FROM t")?
+            == 21
+    );
     Ok(())
 }
 

@@ -20,6 +20,7 @@ mod model;
 mod monitoring;
 mod pipelines;
 mod prepared;
+mod processes;
 mod recreate;
 mod removals;
 mod replicas;
@@ -71,6 +72,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(tls::trials());
     trials.extend(admin::trials());
     trials.extend(cancelling::trials());
+    trials.extend(processes::trials());
     trials.extend(limits::trials(&shared[0]));
     trials.extend(prepared::trials(&shared[0]));
     trials.extend(concurrency::trials(&shared));

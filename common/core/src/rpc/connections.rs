@@ -3,8 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
+use tokio::runtime::Handle;
 
-use super::{Credentials, RemoteBackend};
+use super::{Channel, Credentials, RemoteBackend};
 use crate::backend::Backend;
 use crate::{BackendId, Result};
 
@@ -12,6 +13,8 @@ use crate::{BackendId, Result};
 #[derive(Clone)]
 pub struct Connections {
     credentials: Credentials,
+    /// A connection's tasks run where it was made, which must not be among a query's threads.
+    runtime: Handle,
     local: Arc<OnceLock<Arc<dyn Backend>>>,
     remote: Arc<DashMap<BackendId, (String, Arc<RemoteBackend>)>>,
 }
@@ -20,13 +23,16 @@ impl Connections {
     pub fn new(credentials: &Credentials) -> Self {
         Self {
             credentials: credentials.clone(),
+            runtime: Handle::current(),
             local: Arc::default(),
             remote: Arc::default(),
         }
     }
 
-    pub fn credentials(&self) -> &Credentials {
-        &self.credentials
+    /// A new connection to any node.
+    pub fn channel(&self, address: &str) -> Result<Channel> {
+        let _entered = self.runtime.enter();
+        self.credentials.channel(address)
     }
 
     /// Makes calls to the backend in this process go to it directly.
@@ -47,6 +53,7 @@ impl Connections {
         if let Some(known) = self.remote.get(&id).filter(|known| known.0 == address) {
             return Ok(known.1.clone());
         }
+        let _entered = self.runtime.enter();
         let backend = Arc::new(RemoteBackend::new(id, address, &self.credentials)?);
         self.remote
             .insert(id, (address.to_owned(), backend.clone()));

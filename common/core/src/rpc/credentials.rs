@@ -11,7 +11,7 @@ use tonic::transport::Endpoint;
 use tonic::{Code, Request, Status};
 
 use super::encoding::status_of;
-use super::{CONNECT_TIMEOUT, PING_INTERVAL, PING_TIMEOUT};
+use super::{CONNECT_TIMEOUT, CONNECTION_WINDOW_BYTES, PING_INTERVAL, PING_TIMEOUT};
 use crate::tls::{Authority, ServerTls};
 use crate::{ClusterId, Error, Result, bail, error};
 
@@ -112,6 +112,7 @@ impl Credentials {
         }
         let channel = endpoint
             .connect_timeout(CONNECT_TIMEOUT)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT)
             .connect_lazy();

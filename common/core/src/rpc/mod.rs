@@ -42,6 +42,10 @@ const PING_TIMEOUT: Duration = Duration::from_secs(10);
 /// the connection.
 const CANCELLED_CALLS_MAX: usize = 4096;
 
+/// HTTP/2's largest. Each call has a window of its own, which bounds its memory. If they also shared
+/// one, a few calls whose readers had stalled would hold up all the others.
+const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
+
 /// What a node offers on its RPC port.
 #[derive(Default)]
 pub struct Services {
@@ -75,6 +79,7 @@ pub async fn serve(
         server = secured.map_err(|cause| Error::io("the RPC server", cause))?;
     }
     let server = server
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
         .http2_max_pending_accept_reset_streams(Some(CANCELLED_CALLS_MAX))

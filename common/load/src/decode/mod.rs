@@ -26,6 +26,7 @@ use std::{fmt, thread};
 use arrow::array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use bytes::Bytes;
+use freshet_common::execution::{Execution, Reservation};
 use freshet_common::settings::Settings;
 use freshet_common::{Error, Result, bail, error};
 use futures::stream::BoxStream;
@@ -146,6 +147,9 @@ pub struct Decoder {
 /// Decodes one piece of a file.
 type Job = Box<dyn FnOnce() -> Result<Batch> + Send>;
 
+/// Each piece's rows count as the load's memory until they are written.
+type Decoded = BoxStream<'static, Result<(Batch, Reservation)>>;
+
 impl Decoder {
     pub fn new(
         format: Format,
@@ -172,6 +176,7 @@ impl Decoder {
         file: impl Stream<Item = Result<Bytes>> + Unpin,
         sink: &mut impl Sink,
         counts: &mut Counts,
+        execution: &Execution,
     ) -> Result<()> {
         let ratio_max = self.mapper.tolerance.filter_ratio_max;
         let row_bytes = sink.row_bytes() + self.mapper.row_bytes();
@@ -190,7 +195,15 @@ impl Decoder {
             }
             Ok(())
         };
-        let outcome = tokio::try_join!(pump, write_all(jobs, sink, counts, ratio_max));
+        let outcome = tokio::try_join!(
+            pump,
+            write_all(
+                run_in_parallel(jobs, execution.clone()),
+                sink,
+                counts,
+                ratio_max
+            )
+        );
         counts.bytes = bytes;
         outcome?;
         let judged = counts.filtered_rows + counts.loaded_rows;
@@ -284,13 +297,12 @@ impl Decoder {
 
 /// Writes the rows of each job in order.
 async fn write_all(
-    jobs: mpsc::Receiver<Result<Job>>,
+    mut batches: Decoded,
     sink: &mut impl Sink,
     counts: &mut Counts,
     ratio_max: f64,
 ) -> Result<()> {
-    let mut batches = run_in_parallel(jobs);
-    while let Some(mut batch) = batches.try_next().await? {
+    while let Some((mut batch, _reservation)) = batches.try_next().await? {
         let rows = batch.places.len();
         let is_doomed = ratio_max == 0.0 && batch.filtered_rows > 0;
         let left_out = match rows == 0 || is_doomed {
@@ -316,8 +328,22 @@ async fn write_all(
     Ok(())
 }
 
-fn run_in_parallel(jobs: mpsc::Receiver<Result<Job>>) -> BoxStream<'static, Result<Batch>> {
-    let running = ReceiverStream::new(jobs).map(|job| async { spawn_blocking(job?).await? });
+fn run_in_parallel(jobs: mpsc::Receiver<Result<Job>>, execution: Execution) -> Decoded {
+    let running = ReceiverStream::new(jobs).map(move |job| {
+        let mut reservation = execution.reserve();
+        let decode = move || {
+            let batch = job?()?;
+            reservation.resize(
+                batch
+                    .columns
+                    .iter()
+                    .map(|it| it.get_buffer_memory_size())
+                    .sum(),
+            )?;
+            Ok((batch, reservation))
+        };
+        async { spawn_blocking(decode).await? }
+    });
     running.buffered(PIECES_IN_FLIGHT_MAX).boxed()
 }
 

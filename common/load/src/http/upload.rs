@@ -110,6 +110,7 @@ impl Upload {
             timeout: options.timeout,
             mapping: options.mapping,
         };
+        let execution = request.execution();
         let (plan, _hold) = service.loader.begin(&request).await?;
         self.progress.id = Some(request.id);
         let resources = service.resources.clone();
@@ -122,7 +123,7 @@ impl Upload {
         self.is_held_back = false;
         let cut_short = |cause| error!(Io, "The request's body was cut short: {cause}");
         let file = self.body.by_ref().map_err(cut_short);
-        let decoding = decoder.run(file, &mut sink, &mut self.progress.counts);
+        let decoding = decoder.run(file, &mut sink, &mut self.progress.counts, &execution);
         let seconds = options.timeout.as_secs();
         let late = |_| {
             error!(
@@ -130,9 +131,12 @@ impl Upload {
                 "The load was aborted at its timeout of {seconds} s"
             )
         };
-        timeout(options.timeout, decoding).await.map_err(late)??;
+        execution
+            .run(timeout(options.timeout, decoding))
+            .await?
+            .map_err(late)??;
 
-        let (sealed, _) = sink.writer.seal().await?;
+        let (sealed, _) = execution.run(sink.writer.seal()).await??;
         let staged = StagedLoad {
             database: plan.database,
             table: sink.shape.target().table,

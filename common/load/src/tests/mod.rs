@@ -8,6 +8,7 @@ use arrow::array::{Array, ArrayRef};
 use async_trait::async_trait;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use bytes::Bytes;
+use freshet_common::execution::Execution;
 use freshet_common::schema::{Column, ColumnType};
 use freshet_common::value::to_text;
 use freshet_common::{ColumnId, Result};
@@ -94,8 +95,9 @@ fn decode(
     let runtime = tokio::runtime::Builder::new_current_thread()
         .build()
         .unwrap();
-    let outcome = Decoder::new(format, mapping, tolerance, resources)
-        .and_then(|decoder| runtime.block_on(decoder.run(file, &mut rows, &mut counts)));
+    let outcome = Decoder::new(format, mapping, tolerance, resources).and_then(|decoder| {
+        runtime.block_on(decoder.run(file, &mut rows, &mut counts, &Execution::start()))
+    });
     (outcome.map(|()| rows.0), counts)
 }
 

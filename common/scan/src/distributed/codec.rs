@@ -22,6 +22,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::write::{Sink, WriteExec};
+use crate::join::SpillExec;
 use crate::meter::MeterExec;
 use crate::{Group, Output, PartitionRead, Removal, ScanExec, TabletRead};
 
@@ -36,6 +37,7 @@ enum Message {
     Scan(ScanMessage),
     Write(Sink),
     Meter { holds_all: bool },
+    Spill,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -145,6 +147,8 @@ impl PhysicalExtensionCodec for Codec {
                 Message::Write(write.sink.clone())
             } else if let Some(&MeterExec { holds_all, .. }) = node.downcast_ref() {
                 Message::Meter { holds_all }
+            } else if node.is::<SpillExec>() {
+                Message::Spill
             } else {
                 return not_impl_err!("{} cannot be sent to a backend", node.name());
             };
@@ -167,6 +171,9 @@ impl PhysicalExtensionCodec for Codec {
             Message::Meter { holds_all } => Arc::new(MeterExec {
                 input: inputs[0].clone(),
                 holds_all,
+            }),
+            Message::Spill => Arc::new(SpillExec {
+                join: inputs[0].clone(),
             }),
             Message::Write(sink) => {
                 Arc::new(WriteExec::new(inputs[0].clone(), sink, Some(site.clone())))

@@ -15,15 +15,18 @@ use datafusion_distributed::{
 };
 use freshet_common::BackendId;
 use freshet_common::backend::Backend;
+use freshet_common::execution::Execution;
 use freshet_functions::{Clock, Warnings, external};
 use futures::future::join_all;
 use itertools::Itertools;
 use rand::seq::SliceRandom;
 use tokio::time::timeout;
+use tonic::codegen::http::HeaderMap;
 use url::Url;
 
 use super::codec::Codec;
 use super::peers::url_of;
+use super::worker::{BATCH_SIZE_HEADER, EXECUTION_HEADER};
 use super::{Peers, RemoteWarnings, Sink};
 use crate::ScanExec;
 
@@ -135,6 +138,14 @@ impl Coordinator {
         )?;
         let clock = options.extensions.get::<Clock>().copied();
 
+        let execution = config.get_extension::<Execution>();
+        let mut headers = HeaderMap::new();
+        headers.insert(
+            EXECUTION_HEADER,
+            execution.expect("every query has an execution").id().into(),
+        );
+        headers.insert(BATCH_SIZE_HEADER, config.batch_size().into());
+
         let count = workers.len();
         let want_tasks = move |event: DesiredTaskCountEvent| {
             let scan = event.plan.downcast_ref::<ScanExec>()?;
@@ -172,7 +183,7 @@ impl Coordinator {
             // Otherwise the branches of a UNION number their tasks anew, away from their tablets.
             .with_distributed_children_isolator_unions(false)?
             .with_distributed_metrics_collection(false)?
-            .with_distributed_compression(None)?
+            .with_distributed_passthrough_headers(headers)?
             .build())
     }
 }

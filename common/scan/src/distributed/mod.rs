@@ -6,7 +6,7 @@
 
 mod codec;
 mod coordinator;
-mod panics;
+mod exchange;
 mod peers;
 mod warnings;
 mod worker;

@@ -1,18 +1,23 @@
 //! A process's connections to the backends that run stages.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use dashmap::DashMap;
 use datafusion::error::DataFusionError;
-use datafusion_distributed::grpc::{BoxCloneSyncChannel, create_worker_client};
+use datafusion_distributed::grpc::BoxCloneSyncChannel;
 use datafusion_distributed::{ChannelResolver, WorkerChannel};
-use freshet_common::rpc::Connections;
+use freshet_common::rpc::{Connections, error_from};
 use freshet_common::{Error, Result};
 use freshet_functions::external;
+use freshet_proto::MemoryRequest;
+use freshet_proto::stages_client::StagesClient;
 use tonic::body::Body;
 use tower::ServiceExt;
 use url::{Position, Url};
+
+use super::exchange::Producer;
 
 /// Clones share the connections.
 #[derive(Clone)]
@@ -29,10 +34,20 @@ impl Peers {
         }
     }
 
+    /// What each execution holds on the backend at `address`, by its id.
+    pub async fn memory(&self, address: &str) -> Result<HashMap<u64, u64>> {
+        let mut client = StagesClient::new(self.channel(&url_of(address)?)?);
+        let reply = client.memory(MemoryRequest {}).await;
+        Ok(reply
+            .map_err(|status| error_from(address, &status))?
+            .into_inner()
+            .bytes)
+    }
+
     pub(super) fn channel(&self, url: &Url) -> Result<BoxCloneSyncChannel> {
         let connect = || {
             let address = &url[Position::BeforeHost..Position::AfterPort];
-            let channel = self.backends.credentials().channel(address)?;
+            let channel = self.backends.channel(address)?;
             let channel = channel.map_response(|response| response.map(Body::new));
             Ok::<_, Error>(BoxCloneSyncChannel::new(channel))
         };
@@ -52,6 +67,9 @@ impl ChannelResolver for Peers {
         &self,
         url: &Url,
     ) -> Result<Box<dyn WorkerChannel>, DataFusionError> {
-        Ok(create_worker_client(self.channel(url).map_err(external)?))
+        Ok(Box::new(Producer {
+            name: format!("Backend {}", url.authority()),
+            channel: self.channel(url).map_err(external)?,
+        }))
     }
 }

@@ -1,26 +1,33 @@
-//! The service through which a backend runs stages.
+//! The services through which a backend runs stages.
 
 use std::future::ready;
+use std::num::NonZero;
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
-use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion_distributed::{DistributedExt, Worker, WorkerQueryContext};
+use freshet_common::execution::Execution;
 use freshet_common::frontend::Frontend;
+use freshet_common::rpc::MESSAGE_BYTES_MAX;
 use freshet_common::write::Site;
 use freshet_functions::{Clock, Warnings, aggregate_functions, scalar_functions, window_functions};
-use futures::TryFutureExt;
-use tonic::body::Body;
-use tonic::codegen::http::Request;
-use tonic::service::{LayerExt, Routes};
-use tower::layer::layer_fn;
-use tower::{ServiceExt, service_fn};
+use freshet_proto::stages_server::{Stages, StagesServer};
+use freshet_proto::{ExchangePart, ExchangeRequest, MemoryReply, MemoryRequest};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
 
-use super::Peers;
 use super::codec::Codec;
-use super::panics::Watch;
 use super::warnings::HeldWarnings;
+use super::{Peers, exchange};
+use crate::Runtime;
+
+/// These come with each plan.
+pub(super) const EXECUTION_HEADER: &str = "freshet-execution";
+pub(super) const BATCH_SIZE_HEADER: &str = "freshet-batch-size";
 
 /// The routes must be served by [`freshet_common::rpc::serve`], which checks every caller. The
 /// backend must be attached to the connections of `peers`.
@@ -28,37 +35,43 @@ pub fn add_worker(
     routes: Routes,
     frontend: Arc<dyn Frontend>,
     peers: Peers,
-    runtime: Arc<RuntimeEnv>,
+    runtime: Runtime,
 ) -> Routes {
     let held = HeldWarnings::default();
     let routes = routes.add_service(held.clone());
     let start = move |query| {
-        let session = session(query, frontend.clone(), peers.clone());
+        let session = session(query, frontend.clone(), peers.clone(), &runtime);
         ready(session.inspect(|session| held.hold(session)))
     };
-    let worker = Worker::from_session_builder(start).with_runtime_env(runtime);
-    let server = worker.into_worker_server();
-    let guarded = server.clone();
-    let guarded = service_fn(move |request: Request<Body>| {
-        let watch = Watch::start();
-        let reply = guarded.clone().oneshot(request);
-        reply.map_ok(|reply| reply.map(|body| watch.guard(body)))
-    });
-    routes.add_service(layer_fn(|_| guarded.clone()).named_layer(server))
+    let worker = Worker::from_session_builder(start);
+    let stages = StagesServer::new(Service(worker.clone()));
+    routes
+        .add_service(stages.max_decoding_message_size(MESSAGE_BYTES_MAX))
+        .add_service(worker.into_worker_server())
 }
 
 fn session(
     query: WorkerQueryContext,
     frontend: Arc<dyn Frontend>,
     peers: Peers,
+    runtime: &Runtime,
 ) -> Result<SessionState> {
     let site = Site {
         frontend,
         connections: peers.backends.clone(),
     };
-    let mut builder = query.builder;
-    crate::configure(builder.config().get_or_insert_default());
+    let number = |name| query.headers.get(name)?.to_str().ok()?.parse::<u64>().ok();
+    let execution = number(EXECUTION_HEADER).map_or_else(Execution::start, Execution::join);
+    let mut builder = query
+        .builder
+        .with_runtime_env(runtime.environment_for(&execution));
+    let mut config = builder.config().take().unwrap_or_default();
+    crate::configure(&mut config);
+    if let Some(rows) = number(BATCH_SIZE_HEADER).and_then(NonZero::new) {
+        config = config.with_batch_size(rows.get() as usize);
+    }
     Ok(builder
+        .with_config(config.with_extension(Arc::new(execution)))
         .with_scalar_functions(scalar_functions())
         .with_aggregate_functions(aggregate_functions())
         .with_window_functions(window_functions())
@@ -67,4 +80,27 @@ fn session(
         .with_distributed_channel_resolver(peers)
         .with_distributed_user_codec(Codec::Worker(site))
         .build())
+}
+
+struct Service(Worker);
+
+#[async_trait]
+impl Stages for Service {
+    type ExchangeStream = BoxStream<'static, Result<ExchangePart, Status>>;
+
+    async fn exchange(
+        &self,
+        request: Request<ExchangeRequest>,
+    ) -> Result<Response<Self::ExchangeStream>, Status> {
+        let parts = exchange::send(self.0.clone(), request.into_inner()).await?;
+        Ok(Response::new(parts.err_into().boxed()))
+    }
+
+    async fn memory(&self, _: Request<MemoryRequest>) -> Result<Response<MemoryReply>, Status> {
+        let held = Execution::all()
+            .into_iter()
+            .map(|it| (it.id(), it.bytes() as u64));
+        let bytes = held.filter(|(_, bytes)| *bytes > 0).collect();
+        Ok(Response::new(MemoryReply { bytes }))
+    }
 }

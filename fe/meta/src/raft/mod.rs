@@ -242,6 +242,9 @@ fn config(settings: &Settings) -> Config {
         // A leader that resumed its term would not know what it had committed, and could serve
         // stale reads.
         enable_leader_restore: Some(false),
+        // A frontend that starts from an old copy of its folder is sent what it has lost. Until
+        // then it votes with too short a log, so the sooner the better.
+        allow_log_reversion: Some(true),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(settings.entries_per_snapshot),
         max_in_snapshot_log_to_keep: 5_000,
         ..Config::default()

@@ -104,7 +104,7 @@ pub struct Ticket {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     pub message: String,
-    /// Nodes were unavailable, so it does not count towards a pause.
+    /// Nodes, memory or disk were lacking, so it does not count towards a pause.
     pub is_outage: bool,
 }
 

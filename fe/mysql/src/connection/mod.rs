@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use crate::channel::Channel;
 use crate::error_code::Failure;
 use crate::prepared::Statements;
-use crate::processes::Listed;
+use crate::processes::{Listed, ProcessKind};
 use crate::reader::Reader;
 use crate::reply::Ending;
 use crate::row::NULL;
@@ -107,7 +107,9 @@ pub(crate) async fn run(
     channel.admit();
     let connection = Connection {
         session,
-        listed: options.processes.add(&login, closing),
+        listed: options
+            .processes
+            .add(ProcessKind::Connection, &login, closing),
         channel,
         login,
         capabilities,
@@ -138,7 +140,7 @@ async fn dismiss(
 struct Connection<'a> {
     /// Declared first, so that it has rolled back by the time that anyone sees the connection go.
     session: Box<dyn Session>,
-    listed: Listed<'a>,
+    listed: Listed,
     channel: Channel,
     login: Login,
     /// Those that both sides set.
@@ -152,6 +154,7 @@ impl Connection<'_> {
         self.channel.send(&self.ending(false).ok(0, ""))?;
         loop {
             self.listed.rest(&self.login.user, self.session.database());
+            self.channel.write_timeout = self.session.write_timeout();
             let command = self.next_command().await?;
             if command.first() == Some(&QUIT) {
                 return Ok(());
@@ -254,7 +257,7 @@ impl Connection<'_> {
         format!(
             "Uptime: {}  Threads: {}  Questions: {}",
             self.service.started.elapsed().as_secs(),
-            processes.count(),
+            processes.connection_count(),
             processes.questions()
         )
     }

@@ -6,6 +6,7 @@ use std::pin::pin;
 use arrow::datatypes::DataType;
 use bytes::BufMut;
 use freshet_common::backend::Batches;
+use freshet_common::execution::Execution;
 use freshet_common::schema::ResultColumn;
 use freshet_common::{Error, Result};
 use futures::TryStreamExt;
@@ -23,14 +24,14 @@ impl Connection<'_> {
     /// Runs the statements in turn, up to the first that fails.
     pub(super) async fn query(&mut self, sql: &[u8]) -> Result<(), Failure> {
         let sql = self.statement_text(sql)?;
-        let interrupt = self.listed.begin(sql);
+        self.listed.count_question();
         let mut rest = Some(sql);
         while let Some(mut sql) = rest {
             (sql, rest) = match self.can(CapabilityFlags::CLIENT_MULTI_STATEMENTS) {
                 true => self.session.split(sql),
                 false => (sql, None),
             };
-            let sent = self.run(sql, None, &interrupt, rest.is_some()).await;
+            let sent = self.run(sql, None, rest.is_some()).await;
             if let (Err(_), Some(rest)) = (&sent, rest) {
                 self.session.note_unrun(rest);
             }
@@ -51,8 +52,8 @@ impl Connection<'_> {
             parameters: &parameters.inspect_err(|_| self.session.note_unrun(&source.sql))?,
             database: source.database.as_deref(),
         };
-        let interrupt = self.listed.begin(&source.sql);
-        (self.run(&source.sql, Some(binding), &interrupt, false)).await
+        self.listed.count_question();
+        self.run(&source.sql, Some(binding), false).await
     }
 
     fn statement_text<'a>(&mut self, sql: &'a [u8]) -> Result<&'a str> {
@@ -95,10 +96,12 @@ impl Connection<'_> {
         &mut self,
         sql: &str,
         binding: Option<Binding<'_>>,
-        interrupt: &CancellationToken,
         has_more: bool,
     ) -> Result<(), Failure> {
-        match self.attend(sql, binding, interrupt).await?? {
+        let execution = Execution::start();
+        self.listed.begin(sql, &execution);
+        self.channel.write_timeout = self.session.write_timeout();
+        match self.attend(sql, binding, &execution).await?? {
             Response::Done {
                 affected_rows,
                 info,
@@ -109,8 +112,7 @@ impl Connection<'_> {
             Response::Rows { columns, batches } => {
                 let encoding = binding.map_or(Encoding::Text, |_| Encoding::Binary);
                 let sending = self.send_rows(&columns, batches, encoding, has_more);
-                let sent = interrupt.run_until_cancelled(sending).await;
-                sent.ok_or_else(Error::interrupted)??;
+                execution.run(sending).await??;
                 self.end_list(has_more)?;
             }
         }
@@ -126,14 +128,14 @@ impl Connection<'_> {
         &mut self,
         sql: &str,
         binding: Option<Binding<'_>>,
-        interrupt: &CancellationToken,
+        execution: &Execution,
     ) -> io::Result<Result<Response>> {
         let sends_files = self.can(CapabilityFlags::CLIENT_LOCAL_FILES) && binding.is_none();
         let (files, mut wanted) = ClientFiles::new(sends_files);
         let request = Request {
             sql,
             binding,
-            interrupt: interrupt.clone(),
+            execution: execution.clone(),
             files,
         };
         let (session, channel) = (&mut self.session, &mut self.channel);
@@ -156,7 +158,11 @@ impl Connection<'_> {
                 }
             }
         };
-        let watching = async { watching.await.inspect_err(|_| interrupt.cancel()) };
+        let watching = async {
+            watching
+                .await
+                .inspect_err(|_| execution.stop(Error::interrupted()))
+        };
         let (response, watched) = tokio::join!(running, watching);
         watched.map(|()| response)
     }
@@ -185,6 +191,7 @@ impl Connection<'_> {
                     tokio::task::coop::consume_budget().await;
                 }
             }
+            drop(rows);
             let later = next_rows(&mut batches, columns, encoding);
             next = self.channel.while_open(later).await??;
         }

@@ -265,7 +265,10 @@ async fn kill_asks_a_statement_to_stop_and_reports_what_it_did() {
 
     let (stopped, ()) = tokio::join!(connection.query_drop("linger"), async {
         assert_eq!(fixture.next_event().await, "started");
-        assert_eq!(processes.list()[0].statement.as_deref(), Some("linger"));
+        assert_eq!(
+            processes.list().remove(0).running.unwrap().statement,
+            "linger"
+        );
         kill(Kill::Query);
         assert_eq!(fixture.next_event().await, "interrupted");
     });

@@ -7,6 +7,7 @@ mod raw;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, new_null_array};
 use arrow::datatypes::DataType;
@@ -184,6 +185,10 @@ impl Session for MockSession {
         Ok(vec![column(ColumnType::Int), column(ColumnType::Date)])
     }
 
+    fn write_timeout(&self) -> Duration {
+        Options::default().limits.write_timeout
+    }
+
     fn status(&self) -> Status {
         Status {
             autocommit: true,
@@ -207,7 +212,7 @@ impl MockSession {
             }
             "linger" => {
                 self.report("started");
-                request.interrupt.cancelled().await;
+                request.execution.stopped().await;
                 self.report("interrupted");
                 return Err(Error::interrupted());
             }

@@ -258,11 +258,10 @@ pub fn automatic_partitions(
             } => {
                 let start = period.start(tuple[0].as_time()?);
                 let end = period.add(start, 1).map_or(Datum::Max, Datum::from_time);
-                let bounds = Bounds::Range {
-                    low: vec![Datum::from_time(start)],
-                    high: vec![end],
-                };
-                Some((start.format("p%Y%m%d%H%M%S").to_string(), bounds))
+                let (low, high) =
+                    gap_around(table, tuple, vec![Datum::from_time(start)], vec![end]);
+                let name = low[0].as_time()?.format("p%Y%m%d%H%M%S").to_string();
+                Some((name, Bounds::Range { low, high }))
             }
             Partitioning::List { auto: true, .. } => {
                 let values = tuple
@@ -296,4 +295,18 @@ pub fn automatic_partitions(
         }
     }
     Some(partitions)
+}
+
+/// Narrows a range to the part around a tuple that no partition has. None may hold the tuple.
+fn gap_around(table: &Table, tuple: &Tuple, mut low: Tuple, mut high: Tuple) -> (Tuple, Tuple) {
+    let all = &table.partitions;
+    let next =
+        all.partition_point(|it| matches!(&it.bounds, Bounds::Range { low, .. } if low <= tuple));
+    if let Some(Bounds::Range { high: end, .. }) = all[..next].last().map(|it| &it.bounds) {
+        low = low.max(end.clone());
+    }
+    if let Some(Bounds::Range { low: start, .. }) = all.get(next).map(|it| &it.bounds) {
+        high = high.min(start.clone());
+    }
+    (low, high)
 }

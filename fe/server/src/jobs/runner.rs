@@ -62,7 +62,7 @@ impl Runner {
         let (node, job) = (&self.node, &self.job);
         // A new leader may not have applied its predecessor's last run yet.
         node.meta.linearize().await?;
-        let session = Session::of_job(node, &node.meta.latest(), job)?;
+        let mut session = Session::of_job(node, job).await?;
         let body = freshet_syntax::parse_job_body(&job.body, node.settings.limits.nesting_max)?;
         while let Some(state) = self.triggered().await? {
             let ticket = state.ticket(job, node.meta.now().unix_ms());
@@ -128,14 +128,17 @@ impl Runner {
 
     /// This also decides a commit whose outcome is unknown: only one of the two can use the ticket.
     async fn record(&mut self, error: Error) {
-        use ErrorKind::{OutcomeUnknown, StageLost, Unavailable};
+        use ErrorKind::{Io, OutOfMemory, OutcomeUnknown, StageLost, Unavailable};
         let (meta, name) = (&self.node.meta, &self.job.name);
         let ticket = self.ticket.take();
         let ticket =
             ticket.unwrap_or_else(|| meta.latest().ticket(&self.job, meta.now().unix_ms()));
         let failure = Failure {
             message: error.message.chars().take(ERROR_CHARS_MAX).collect(),
-            is_outage: matches!(error.kind, Unavailable | StageLost | OutcomeUnknown),
+            is_outage: matches!(
+                error.kind,
+                Unavailable | StageLost | OutcomeUnknown | OutOfMemory | Io
+            ),
         };
         match meta.propose(Command::FailRun(ticket, failure)).await {
             Err(refusal) if refusal.kind == ErrorKind::Conflict => {}

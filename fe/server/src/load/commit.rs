@@ -17,6 +17,7 @@ use futures::future::try_join_all;
 
 use super::check_label;
 use crate::node::Node;
+use crate::transaction::{TURNS_MAX, turns_kept_lapsing};
 
 pub async fn finish(node: &Node, staged: &StagedLoad) -> Result<(), Refusal> {
     let load = Arc::new(describe(node, staged));
@@ -112,7 +113,7 @@ async fn prepare(node: &Node, load: &Arc<Load>) -> Result<()> {
 async fn commit(node: &Node, load: &Load, step: LoadCommit) -> Result<()> {
     let (tables, none) = (BTreeSet::from([load.table]), BTreeSet::new());
     let mut turn = None;
-    loop {
+    for _ in 0..TURNS_MAX {
         let commit = Commit {
             required_versions: check_no_key_is_new(node, load).await?,
             load: Some(step.clone()),
@@ -125,6 +126,7 @@ async fn commit(node: &Node, load: &Load, step: LoadCommit) -> Result<()> {
         }
         turn = Some(node.meta.take_turn(tables.clone()).await?);
     }
+    Err(turns_kept_lapsing())
 }
 
 async fn abort(node: &Node, load: &Arc<Load>) -> Result<()> {

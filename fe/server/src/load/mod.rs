@@ -16,6 +16,7 @@ use freshet_load::{
     TableName,
 };
 use freshet_meta::{LabelHold, LoadStatus, State, Table, label_used};
+use freshet_mysql::{Login, ProcessKind};
 use freshet_planner::Environment;
 use freshet_syntax::Name;
 
@@ -47,7 +48,13 @@ impl Loader for Loads {
         let environment = Environment {
             database: Some(request.table.database.clone()),
             guesses: guesses(&snapshot.state, true),
-            ..environment(node, &rights.account().name, caller.peer.ip(), variables)
+            ..environment(
+                node,
+                &rights.account().name,
+                caller.peer.ip(),
+                variables,
+                request.execution(),
+            )
         };
         let specification = Specification::parse(&request.mapping, table, environment.nesting_max)?;
         let (mapping, shape) = specification.plan(table, &environment)?;
@@ -62,7 +69,21 @@ impl Loader for Loads {
             mapping,
             commission: placement.commission(None, shape, request.timeout)?,
         };
-        Ok((plan, Box::new((label, placement))))
+        let login = Login {
+            connection_id: node.process_id().await?,
+            user: caller.user.clone(),
+            database: Some(request.table.database.clone()),
+            peer: caller.peer,
+            cipher: None,
+        };
+        let work = format!(
+            "Stream Load into {} with label {}",
+            table.name, request.label
+        );
+        let listed =
+            node.processes
+                .add_running(ProcessKind::Load, &login, &work, &environment.execution);
+        Ok((plan, Box::new((label, placement, listed))))
     }
 
     async fn finish(&self, load: &StagedLoad) -> Result<(), Refusal> {

@@ -49,7 +49,9 @@ pub async fn load_data(context: &mut Context<'_>, load: &LoadData) -> Result<Res
 
     let (mut sink, mut counts) = (TableSink { shape, writer }, Counts::default());
     let file = context.client.files.open(&load.file).await?;
-    decoder.run(file, &mut sink, &mut counts).await?;
+    decoder
+        .run(file, &mut sink, &mut counts, &context.client.execution)
+        .await?;
     let based_on = sink
         .shape
         .needed_by_new_keys()

@@ -9,8 +9,9 @@ use freshet_meta::{State, Table};
 use freshet_proto::admin::admin_server::{Admin, AdminServer};
 use freshet_proto::admin::{
     self, Backend, BackupPart, BackupRequest, ClusterStatus, Draining, Frontend, Frontends,
-    KillRequest, Killed, NodeAddress, Problems, Replica, Replicas, RestoreRequest, Restored,
-    StatusRequest, StreamOffset, StreamOffsets, StreamsRequest, TableName,
+    KillRequest, Killed, NodeAddress, Problems, ProcessList, ProcessesRequest, Replica, Replicas,
+    RestoreRequest, Restored, StatusRequest, StreamOffset, StreamOffsets, StreamsRequest,
+    TableName,
 };
 use freshet_syntax::Name;
 use futures::stream::{self, BoxStream};
@@ -178,6 +179,11 @@ impl Admin for Service {
         let requests = stream::iter(first.map(Ok)).chain(requests);
         let pieces = requests.map_ok(|request| request.piece).boxed();
         Ok(Response::new(self.0.restore(pieces, selection).await?))
+    }
+
+    async fn processes(&self, _: Request<ProcessesRequest>) -> Reply<ProcessList> {
+        let processes = self.0.processes_here();
+        Ok(Response::new(ProcessList { processes }))
     }
 
     async fn kill(&self, request: Request<KillRequest>) -> Reply<Killed> {

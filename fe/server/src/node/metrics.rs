@@ -4,6 +4,7 @@
 //! loopback, or for an account that may see that object.
 
 use std::net::IpAddr;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::http::HeaderMap;
@@ -71,6 +72,11 @@ impl Node {
         );
         self.measure_clients(metrics);
         self.measure_raft(metrics);
+        metrics.counter(
+            "retention_failures",
+            "Tries to clean up a binlog or the recycle bin that failed",
+            self.retention_failures.load(Ordering::Relaxed),
+        );
         if self.meta.status().has_leader {
             let state = self.meta.latest();
             self.measure_streams(&state, &scraper, metrics);
@@ -101,9 +107,14 @@ impl Node {
         metrics.gauge(
             "connections",
             "MySQL clients that are logged in",
-            processes.count() as u64,
+            processes.connection_count() as u64,
         );
         metrics.counter("statements", "Commands that ran SQL", processes.questions());
+        metrics.counter(
+            "slow_statements",
+            "Statements, job runs and loads that were logged as slow",
+            processes.slow_count(),
+        );
         let errors = processes.errors().into_iter();
         metrics.counters(
             "statement_errors",

@@ -4,10 +4,10 @@ mod admin;
 mod backends;
 mod backlogs;
 mod backup;
-mod connection_ids;
 mod feed;
 mod metrics;
 mod placement;
+mod processes;
 mod recycle_bin;
 mod repair;
 mod replicas;
@@ -19,13 +19,14 @@ mod wakers;
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use freshet_common::access::AccountName;
 use freshet_common::metrics::Histogram;
 use freshet_common::rpc::{Connections, Credentials};
 use freshet_common::settings::Settings;
-use freshet_common::{Password, Result, TableId, Tso, bail};
+use freshet_common::{ClusterVersion, Password, Result, TableId, Tso, bail};
 use freshet_load::Resources;
 use freshet_meta::{Command, Commit, Meta, Outcome, Place, State};
 use freshet_mysql::Processes;
@@ -43,10 +44,14 @@ const SETTLING_WAIT_MAX: Duration = Duration::from_secs(3);
 
 pub struct Node {
     pub(crate) settings: Settings,
+    /// Of its RPC port.
+    address: String,
     pub(crate) meta: Arc<Meta>,
     pub(crate) planner: Planner,
     pub(crate) backends: backends::Backends,
     pub(crate) processes: Arc<Processes>,
+    process_ids: processes::Ids,
+    retention_failures: AtomicU64,
     pub(crate) wakers: wakers::Wakers,
     pub(crate) backlogs: backlogs::Backlogs,
     commit_seconds: Histogram,
@@ -59,15 +64,18 @@ pub struct Node {
 
 impl Node {
     pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Arc<Self>> {
-        let credentials = place.credentials.clone();
+        let (address, credentials) = (place.address.clone(), place.credentials.clone());
         let expects_root_password = place.root_password.is_some();
         let meta = Meta::open(directory, place, settings).await?;
         let backends = backends::Backends::new(&meta, &credentials);
         Ok(Arc::new(Self {
             settings: settings.clone(),
+            address,
             meta,
-            planner: Planner::new(freshet_scan::runtime(settings, directory)?)?,
-            processes: Arc::default(),
+            planner: Planner::new(freshet_scan::Runtime::new(settings, directory)?)?,
+            processes: Arc::new(Processes::new(settings.slow_statement)),
+            process_ids: Default::default(),
+            retention_failures: Default::default(),
             wakers: Default::default(),
             backlogs: Default::default(),
             commit_seconds: metrics::commit_histogram(),
@@ -108,9 +116,11 @@ impl Node {
         &self.backends.connections
     }
 
-    /// The means to spread a query, if there are several backends.
+    /// The means to spread a query, if there are several backends and all can run its plan.
     pub(crate) fn coordinator(&self, state: &State) -> Option<Coordinator> {
-        state.backends().nth(1)?;
+        if state.backends().count() < 2 || state.cluster_version() < ClusterVersion::V2 {
+            return None;
+        }
         let ids = state.backends().map(|(id, _)| id);
         let addresses = state.backends().map(|(id, one)| (id, one.address.rpc()));
         Some(Coordinator {

@@ -8,16 +8,14 @@ use async_trait::async_trait;
 use axum::Router;
 use freshet_common::access::login_refusal;
 use freshet_common::backend::Backend;
-use freshet_common::{Error, Password, Result, http, rpc};
+use freshet_common::{Password, Result, http, rpc};
 use freshet_meta::Command;
 use freshet_mysql::{Login, Session as _};
 use freshet_scan::distributed::add_worker;
 use tokio::net::TcpListener;
-use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::Node;
-use super::connection_ids::IDS_RESERVED;
 use crate::load::{self, Loads};
 use crate::session::Session;
 use crate::{console, jobs};
@@ -79,11 +77,7 @@ impl Node {
         shutdown: CancellationToken,
     ) -> Result<()> {
         let mysql = async {
-            let (supply, ids) = mpsc::channel(IDS_RESERVED);
-            let sessions = Arc::new(Sessions {
-                node: self.clone(),
-                ids: Mutex::new(ids),
-            });
+            let sessions = Arc::new(Sessions { node: self.clone() });
             let options = freshet_mysql::Options {
                 limits: self.settings.limits,
                 tls: self.credentials.server_tls().map(|tls| tls.config.clone()),
@@ -92,7 +86,7 @@ impl Node {
             };
             tokio::select! {
                 () = freshet_mysql::serve(listeners.query, sessions, options, shutdown.clone()) => {}
-                () = self.supply_connection_ids(supply) => {}
+                () = self.keep_supplying_ids() => unreachable!("the supply has no end"),
                 () = self.run_jobs_and_wind_down(&shutdown) => unreachable!("it never returns"),
             }
             Ok(())
@@ -129,19 +123,12 @@ impl Node {
 
 struct Sessions {
     node: Arc<Node>,
-    ids: Mutex<mpsc::Receiver<u32>>,
 }
 
 #[async_trait]
 impl freshet_mysql::Server for Sessions {
     async fn connection_id(&self) -> Result<u32> {
-        let id = tokio::select! {
-            biased;
-            id = async { self.ids.lock().await.recv().await } => id,
-            // None has been reserved yet, and the client should learn why.
-            Err(cause) = self.node.meta.linearize() => return Err(cause),
-        };
-        id.ok_or_else(|| Error::internal("the supply of connection ids has ended"))
+        self.node.process_id().await
     }
 
     async fn password(&self, user: &str, peer: SocketAddr) -> Result<Option<Password>> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use freshet_common::backend::{Backend, Window};
@@ -32,24 +33,57 @@ const SNAPSHOT_POLL: Duration = Duration::from_millis(10);
 
 impl Node {
     pub(super) async fn keep_cleaning(&self) {
-        let mut rest = Duration::ZERO;
+        let (mut rest, mut failed_rounds) = (Duration::ZERO, 0_u32);
         loop {
             sleep(rest.min(REST_MAX).max(self.settings.compaction_interval)).await;
             let began = Instant::now();
-            if self.meta.is_leader() {
-                if let Err(cause) = self.purge_expired().await {
-                    tracing::warn!("the recycle bin was not purged: {cause}");
-                }
-                let tables = self.meta.latest().tables().map(|it| it.id).collect_vec();
-                let clean = |id| async move {
-                    if let Err(cause) = self.clean(&self.meta.latest(), id, self.meta.now()).await {
-                        tracing::debug!("the binlog of table {id} was not cleaned up: {cause}");
-                    }
-                };
-                (stream::iter(tables).for_each_concurrent(PARALLEL_TABLES_MAX, clean)).await;
+            let failures = match self.meta.is_leader() {
+                true => self.clean_all().await,
+                false => Vec::new(),
+            };
+            self.retention_failures
+                .fetch_add(failures.len() as u64, Ordering::Relaxed);
+            failed_rounds = if failures.is_empty() {
+                0
+            } else {
+                failed_rounds.saturating_add(1)
+            };
+            // One failure is usual in a failover. A long run of them is reported ever more rarely.
+            if failed_rounds > 1 && failed_rounds.is_power_of_two() {
+                tracing::warn!(
+                    "retention has failed {failed_rounds} times in a row: {}",
+                    failures[0]
+                );
             }
             rest = began.elapsed() * REST_RATIO;
         }
+    }
+
+    /// Says what failed.
+    async fn clean_all(&self) -> Vec<String> {
+        let purged = self.purge_expired().await;
+        let mut failures = Vec::from_iter(
+            purged
+                .err()
+                .map(|cause| format!("the recycle bin: {cause}")),
+        );
+        let tables = self
+            .meta
+            .latest()
+            .tables()
+            .map(|it| (it.id, it.name.clone()))
+            .collect_vec();
+        let clean = |(id, name)| async move {
+            let cleaned = self.clean(&self.meta.latest(), id, self.meta.now()).await;
+            cleaned
+                .err()
+                .map(|cause| format!("table '{name}': {cause}"))
+        };
+        let outcomes = stream::iter(tables)
+            .map(clean)
+            .buffer_unordered(PARALLEL_TABLES_MAX);
+        failures.extend(outcomes.collect::<Vec<_>>().await.into_iter().flatten());
+        failures
     }
 
     /// Applies retention, and has the live backends compress the table. The caller must hold no

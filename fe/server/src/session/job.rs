@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use freshet_common::execution::Execution;
 use freshet_common::{PartitionId, Result, StreamId, Tso, bail};
 use freshet_meta::{Job, State, Ticket};
-use freshet_mysql::{Login, Response};
+use freshet_mysql::{Login, ProcessKind, Response};
 use freshet_syntax::Statement;
 
 use super::{ATTEMPTS_MAX, Client, Session, Variables};
@@ -20,17 +21,17 @@ pub type PassedOver = BTreeMap<(StreamId, PartitionId), Tso>;
 
 impl Client {
     pub fn of_job(node: &Node, state: &State, job: &Arc<Job>) -> Result<Self> {
+        let database = job.database.map(|id| state.database_name(id)).transpose()?;
         let login = Login {
             connection_id: 0,
             user: job.definer.name.user.clone(),
-            database: None,
+            database: database.map(str::to_owned),
             peer: (Ipv4Addr::LOCALHOST, 0).into(),
             cipher: None,
         };
-        let database = job.database.map(|id| state.database_name(id)).transpose()?;
         Ok(Self {
             job: Some(job.clone()),
-            database: database.map(str::to_owned),
+            database: login.database.clone(),
             variables: Arc::new(Variables::restore(node.settings.limits, &job.settings)?),
             ..Self::new(node, &login, job.definer.clone())
         })
@@ -38,21 +39,26 @@ impl Client {
 }
 
 impl Session {
-    pub fn of_job(node: &Arc<Node>, state: &State, job: &Arc<Job>) -> Result<Self> {
-        Ok(Self::of_client(
-            node.clone(),
-            Client::of_job(node, state, job)?,
-        ))
+    pub async fn of_job(node: &Arc<Node>, job: &Arc<Job>) -> Result<Self> {
+        let mut client = Client::of_job(node, &node.meta.latest(), job)?;
+        client.login.connection_id = node.process_id().await?;
+        Ok(Self::of_client(node.clone(), client))
     }
 
     /// Runs the body as one transaction. Like a lone statement, it runs again within a turn if
     /// another commit changes its rows first.
     pub async fn run_job(
-        &self,
+        &mut self,
         job: &Job,
         body: &[Statement],
         ticket: &Ticket,
     ) -> Result<PassedOver> {
+        let (client, processes) = (&mut self.client, &self.node.processes);
+        client.execution = Execution::start();
+        client.variables.limit_time(&client.execution, None);
+        let work = format!("{}: {}", job.name, job.body);
+        let _listed =
+            processes.add_running(ProcessKind::Job, &client.login, &work, &client.execution);
         let (mut turn, mut attempts) = (None, 0);
         loop {
             attempts += 1;

@@ -11,12 +11,12 @@ mod warnings;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::{Error, ErrorKind, Result};
+use freshet_common::execution::Execution;
+use freshet_common::{ErrorKind, Result};
 use freshet_meta::{Identity, Job};
 use freshet_mysql::{ClientFiles, Login, Response};
 use freshet_syntax::{Name, Setting, Show, Statement};
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
 use expiry::Expiry;
 pub use job::PassedOver;
@@ -55,7 +55,7 @@ pub struct Client {
     pub variables: Arc<Variables>,
     /// These two belong to the running statement.
     pub files: ClientFiles,
-    interrupt: CancellationToken,
+    pub execution: Execution,
 }
 
 /// What a statement that succeeded has to show for it.
@@ -83,7 +83,7 @@ impl Client {
             database: None,
             variables: Arc::new(Variables::new(node.settings.limits)),
             files: ClientFiles::default(),
-            interrupt: CancellationToken::new(),
+            execution: Execution::start(),
         }
     }
 }
@@ -113,9 +113,9 @@ impl Session {
         if self.has_failed {
             return self.run_after_failure(statement);
         }
-        if self.client.interrupt.is_cancelled() {
+        if let Some(cause) = self.client.execution.cause().cloned() {
             self.note_failure(statement);
-            return Err(Error::interrupted());
+            return Err(cause);
         }
         match statement {
             Statement::Empty => {}
@@ -138,8 +138,7 @@ impl Session {
             Statement::CompactTable(name) => {
                 self.commit().await?;
                 let compaction = Box::pin(self.compact(statement, name));
-                let outcome = self.client.interrupt.run_until_cancelled(compaction).await;
-                outcome.unwrap_or_else(|| Err(Error::interrupted()))?
+                self.client.execution.run(compaction).await??
             }
             Statement::Set(settings) => self.set(settings).await?,
             Statement::Show(_) | Statement::Describe(_) | Statement::Explain(_) => {
@@ -224,7 +223,7 @@ impl Session {
     }
 
     /// Nothing has been committed when this returns, so it is the only part of a statement that
-    /// KILL stops. A change to the cluster's nodes takes effect by itself, and is seen through.
+    /// KILL or a timeout stops. A change to the cluster's nodes takes effect by itself, and is seen through.
     async fn attempt(
         &self,
         statement: &Statement,
@@ -236,8 +235,7 @@ impl Session {
         if let Statement::DropFrontend { .. } | Statement::DecommissionBackend { .. } = statement {
             return attempt.await;
         }
-        let finished = self.client.interrupt.run_until_cancelled(attempt).await;
-        finished.unwrap_or_else(|| Err(Error::interrupted()))
+        self.client.execution.run(attempt).await?
     }
 
     async fn attempt_until_settled(
@@ -263,6 +261,7 @@ impl Session {
                 self.node.settle(tso).await?;
             } else if let Some(next) = context.unmeasured.take() {
                 drop(context);
+                let _idle = self.client.execution.idle();
                 let pin = Box::pin(next.measure(&self.node, may_wait)).await?;
                 measured.insert(next.stream, pin);
             } else {

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use freshet_common::schema::ResultColumn;
@@ -28,7 +29,9 @@ impl Session {
     /// that a future which holds a syntax tree is `Send`.
     fn answer<'a>(&'a mut self, request: Request<'a>) -> BoxFuture<'a, Result<Response>> {
         Box::pin(async move {
-            self.client.interrupt = request.interrupt.clone();
+            self.client.execution = request.execution.clone();
+            let hinted = freshet_syntax::max_execution_time(request.sql);
+            self.client.variables.limit_time(&request.execution, hinted);
             self.client.files = request.files.clone();
             let current = request.binding.map(|binding| {
                 let prepared_in = binding.database.map(str::to_owned);
@@ -142,6 +145,10 @@ impl freshet_mysql::Session for Session {
             name: table.to_owned(),
         };
         read::columns_of(&mut context, &name)
+    }
+
+    fn write_timeout(&self) -> Duration {
+        self.client.variables.write_timeout
     }
 
     fn status(&self) -> Status {

@@ -1,9 +1,12 @@
 //! Session variables and user variables.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
+use freshet_common::execution::Execution;
 use freshet_common::settings::Limits;
 use freshet_common::value::to_text;
 use freshet_common::{Error, Result, TimeZone, bail, error, rpc};
@@ -25,8 +28,9 @@ const MODES_IN_FORCE: &[&str] = &[
     "ERROR_FOR_DIVISION_BY_ZERO", "NO_AUTO_VALUE_ON_ZERO", "NO_ENGINE_SUBSTITUTION", "NO_ZERO_DATE",
     "NO_ZERO_IN_DATE", "ONLY_FULL_GROUP_BY", "STRICT_ALL_TABLES", "STRICT_TRANS_TABLES",
 ];
-/// MySQL's largest value. No connection is closed for being idle or slow.
+/// MySQL's largest value. No connection is closed for being idle.
 const TIMEOUT_SECONDS: i64 = 31_536_000;
+const BATCH_SIZE_MAX: usize = 8192;
 
 #[derive(Clone)]
 pub struct Variables {
@@ -34,6 +38,12 @@ pub struct Variables {
     pub time_zone: TimeZone,
     pub show_hidden_columns: bool,
     pub enable_unique_key_partial_update: bool,
+    /// The most rows that a query works on at once.
+    pub batch_size: usize,
+    pub write_timeout: Duration,
+    /// Zero is no limit, for these two.
+    max_execution_time: Duration,
+    query_timeout: Duration,
     /// For a SELECT that has no LIMIT of its own.
     select_limit: u64,
     limits: Limits,
@@ -47,6 +57,10 @@ impl Variables {
             time_zone: TimeZone::system(),
             show_hidden_columns: false,
             enable_unique_key_partial_update: false,
+            batch_size: BATCH_SIZE_MAX,
+            write_timeout: limits.write_timeout,
+            max_execution_time: Duration::ZERO,
+            query_timeout: limits.query_timeout,
             select_limit: u64::MAX,
             limits,
             user: BTreeMap::new(),
@@ -65,6 +79,11 @@ impl Variables {
             system: system.into_iter().collect::<Result<_>>()?,
             user: None,
         };
+        if self.batch_size != BATCH_SIZE_MAX {
+            saved
+                .system
+                .extend([("batch_size".to_owned(), self.batch_size.to_string())]);
+        }
         if !self.user.is_empty() {
             let mut columns = Vec::new();
             for (name, value) in &self.user {
@@ -92,6 +111,24 @@ impl Variables {
             }
         }
         Ok(variables)
+    }
+
+    /// Gives a statement the shorter of its two limits. A hint stands in for `max_execution_time`.
+    pub fn limit_time(&self, execution: &Execution, hinted: Option<Duration>) {
+        let limits = [
+            (
+                hinted.unwrap_or(self.max_execution_time),
+                "max_execution_time",
+            ),
+            (self.query_timeout, "query_timeout"),
+        ];
+        if let Some((limit, name)) = limits
+            .into_iter()
+            .filter(|(limit, _)| !limit.is_zero())
+            .min()
+        {
+            execution.stop_after(limit, name);
+        }
     }
 
     /// The query under `sql_select_limit`, if that applies to it.
@@ -128,6 +165,13 @@ impl Variables {
                 "enable_unique_key_partial_update",
                 self.enable_unique_key_partial_update.into(),
             ),
+            ("batch_size", number(self.batch_size as i64)),
+            (
+                "max_execution_time",
+                (self.max_execution_time.as_millis() as u64).into(),
+            ),
+            ("net_write_timeout", self.write_timeout.as_secs().into()),
+            ("query_timeout", self.query_timeout.as_secs().into()),
             ("show_hidden_columns", self.show_hidden_columns.into()),
             ("sql_select_limit", self.select_limit.into()),
             ("time_zone", self.time_zone.to_string().into()),
@@ -154,7 +198,6 @@ impl Variables {
             ("max_connections", number(limits.connections_max as i64)),
             ("net_buffer_length", number(16 << 10)),
             ("net_read_timeout", number(TIMEOUT_SECONDS)),
-            ("net_write_timeout", number(TIMEOUT_SECONDS)),
             ("performance_schema", false.into()),
             ("socket", ScalarValue::Utf8(None)),
             ("sql_mode", SQL_MODE.into()),
@@ -224,7 +267,17 @@ impl Variables {
             "0" | "off" | "false" => Ok(false),
             _ => Err(refusal()),
         };
+        let within = |range: RangeInclusive<u64>| {
+            let number = text.parse().ok().filter(|number| range.contains(number));
+            number.ok_or_else(refusal)
+        };
         match name {
+            "batch_size" => self.batch_size = within(1..=BATCH_SIZE_MAX as u64)? as usize,
+            "max_execution_time" => {
+                self.max_execution_time = Duration::from_millis(within(0..=u64::MAX)?)
+            }
+            "net_write_timeout" => self.write_timeout = Duration::from_secs(within(1..=u64::MAX)?),
+            "query_timeout" => self.query_timeout = Duration::from_secs(within(0..=u64::MAX)?),
             "autocommit" => self.autocommit = flag?,
             "enable_unique_key_partial_update" => self.enable_unique_key_partial_update = flag?,
             "show_hidden_columns" => self.show_hidden_columns = flag?,
@@ -236,10 +289,10 @@ impl Variables {
             "character_set_client" | "character_set_connection" | "character_set_results"
                 if UTF8_NAMES.contains(&lower.as_str()) => {}
             // Pools and drivers raise these.
-            "interactive_timeout" | "net_read_timeout" | "net_write_timeout" | "wait_timeout" => {
+            "interactive_timeout" | "net_read_timeout" | "wait_timeout" => {
                 text.parse::<u64>().map_err(|_| refusal())?;
                 return Ok(Some(format!(
-                    "'{name}' has no effect: no connection is closed for being idle or slow"
+                    "'{name}' has no effect: no connection is closed for being idle"
                 )));
             }
             _ => {

@@ -84,7 +84,11 @@ pub async fn show(context: &mut Context<'_>, show: &Show) -> Result<Response> {
         Show::Collations { filter } => (server::collations(), filter),
         Show::RecycleBin { filter } => (recycle_bin::recycle_bin(context), filter),
         Show::Engines => (server::engines(), &None),
-        Show::Processes { full } => (server::processes(context, *full), &None),
+        Show::Processes { full } => {
+            let (listing, warnings) = Box::pin(server::processes(context, *full)).await;
+            context.warnings.extend(warnings);
+            (listing, &None)
+        }
         Show::Frontends => (cluster::frontends(context), &None),
         Show::Backends => (cluster::backends(context), &None),
         Show::Tablets { table } => (tablets(context, names.table(table, None)?).await, &None),

@@ -1,4 +1,4 @@
-//! The statements that show this frontend: its connections, its status and what it supports.
+//! The statements that show the server: its processes, its status and what it supports.
 
 use freshet_common::schema::ColumnType::{self, BigInt};
 
@@ -11,7 +11,9 @@ const TEXT: ColumnType = ColumnType::String;
 /// How much of a statement SHOW PROCESSLIST gives without FULL.
 const INFO_CHARS_MAX: usize = 100;
 
-pub fn processes(context: &Context<'_>, full: bool) -> Listing {
+/// Also gives a warning for each node whose part is missing.
+pub async fn processes(context: &Context<'_>, full: bool) -> (Listing, Vec<String>) {
+    let (processes, gaps) = context.node.all_processes(&context.state).await;
     let mut listing = Listing::new(&[
         ("Id", BigInt),
         ("User", TEXT),
@@ -21,43 +23,50 @@ pub fn processes(context: &Context<'_>, full: bool) -> Listing {
         ("Time", BigInt),
         ("State", TEXT),
         ("Info", TEXT),
+        ("Memory", BigInt),
+        ("Frontend", TEXT),
     ]);
     let chars_max = if full { usize::MAX } else { INFO_CHARS_MAX };
-    let processes = context.node.processes.list().into_iter();
     let owner = context.rights.confined_to();
-    for process in processes.filter(|process| owner.is_none_or(|owner| owner == process.user)) {
-        let (command, state) = match process.statement {
-            Some(_) => ("Query", "executing"),
-            None => ("Sleep", ""),
-        };
+    for process in processes
+        .into_iter()
+        .filter(|it| owner.is_none_or(|owner| owner == it.user))
+    {
+        let state = process.statement.as_ref().map_or("", |_| "executing");
         let info = process
             .statement
             .map(|sql| sql.chars().take(chars_max).collect::<String>());
         listing.push(cells![
             process.id,
             process.user,
-            process.peer,
+            process.host,
             process.database,
-            command,
-            process.since.elapsed().as_secs(),
+            process.command,
+            process.seconds,
             state,
-            info
+            info,
+            process.memory_bytes,
+            process.frontend
         ]);
     }
-    listing
+    let warnings = gaps
+        .iter()
+        .map(|cause| format!("The list is incomplete: {cause}"));
+    (listing, warnings.collect())
 }
 
 pub fn status(context: &Context<'_>) -> Listing {
     let processes = &context.node.processes;
-    let running = processes.list().into_iter().flat_map(|it| it.statement);
+    let running = processes.list().into_iter().flat_map(|it| it.running);
     let mut listing =
         Listing::of_text(&["Variable_name", "Value"]).ignoring_case_in(&["Variable_name"]);
     listing.push(cells!["Questions", processes.questions()]);
+    listing.push(cells!["Slow_queries", processes.slow_count()]);
     listing.push(cells![
         "Ssl_cipher",
         context.client.login.cipher.unwrap_or_default()
     ]);
-    listing.push(cells!["Threads_connected", processes.count()]);
+    listing.push(cells!["Threads_connected", processes.connection_count()]);
     listing.push(cells!["Threads_running", running.count()]);
     listing.push(cells!["Uptime", context.node.started.elapsed().as_secs()]);
     listing

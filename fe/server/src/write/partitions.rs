@@ -11,6 +11,9 @@ use freshet_meta::{Change, Command, Commit, Partition, State, Table, Tablet};
 use crate::ddl;
 use crate::node::Node;
 
+/// Each one is lost only to another statement that has changed the table's partitions.
+const ATTEMPTS_MAX: usize = 100;
+
 /// The partitions that hold any of the tuples, with a state that has them. New ones are committed
 /// at once, so that concurrent writers share them.
 pub async fn published_partitions(
@@ -18,7 +21,9 @@ pub async fn published_partitions(
     table: TableId,
     tuples: &BTreeSet<Tuple>,
 ) -> Result<(Arc<State>, Vec<Arc<Partition>>)> {
+    let mut attempts = 0;
     loop {
+        attempts += 1;
         let state = node.snapshot().await?.state;
         let found = holding(state.table(table)?, tuples);
         let change = match found.is_empty() {
@@ -34,7 +39,8 @@ pub async fn published_partitions(
         };
         match node.meta.propose(Command::Commit(commit)).await {
             // Another writer was quicker, and the next round finds its partitions.
-            Err(error) if error.kind == ErrorKind::DuplicatePartition => {}
+            Err(error)
+                if error.kind == ErrorKind::DuplicatePartition && attempts < ATTEMPTS_MAX => {}
             Err(error) => return Err(error),
             Ok(_) => {}
         }

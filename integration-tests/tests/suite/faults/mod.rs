@@ -15,6 +15,7 @@
 mod chain;
 mod episode;
 mod fault;
+mod greedy;
 mod long_run;
 mod power;
 mod removals;
@@ -107,6 +108,7 @@ pub fn trials() -> Vec<Trial> {
         power::trial(),
         upkeep::trial(),
     ];
+    trials.extend(greedy::trials());
     trials.extend(long_run::trial());
     trials
 }

@@ -1,0 +1,79 @@
+//! One side of a join, dealt into files by the hash of its keys.
+
+use std::sync::Arc;
+
+use arrow::array::UInt32Array;
+use arrow::compute::take_record_batch;
+use arrow::datatypes::SchemaRef;
+use datafusion::common::hash_utils::{RandomState, create_hashes};
+use datafusion::error::Result;
+use datafusion::execution::{SpillFile, TaskContext};
+use datafusion::physical_expr::PhysicalExprRef;
+use datafusion::physical_plan::SpillManager;
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, SpillMetrics};
+use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
+
+use crate::read::Rows;
+
+const PARTS: usize = 16;
+/// Apart from the seeds by which DataFusion has dealt these rows, and will look them up.
+const FIRST_SEED: u64 = 0x5eed;
+
+/// Its file goes with the last clone.
+#[derive(Clone)]
+pub(super) struct Part {
+    files: Arc<SpillManager>,
+    /// `None` if it has no rows.
+    file: Option<Arc<dyn SpillFile>>,
+}
+
+impl Part {
+    pub fn read(&self) -> Result<Rows> {
+        Ok(match &self.file {
+            Some(file) => self.files.read_spill_as_stream(file.clone(), None)?.boxed(),
+            None => stream::empty().boxed(),
+        })
+    }
+}
+
+/// Rows with equal keys get the same position on both sides, and each `depth` deals differently.
+pub(super) async fn split(
+    mut rows: Rows,
+    schema: SchemaRef,
+    keys: Vec<PhysicalExprRef>,
+    depth: u64,
+    context: &TaskContext,
+) -> Result<Vec<Part>> {
+    let metrics = SpillMetrics::new(&ExecutionPlanMetricsSet::new(), 0);
+    let files = Arc::new(SpillManager::new(context.runtime_env(), metrics, schema));
+    let writers = (0..PARTS).map(|_| files.create_in_progress_file("a join"));
+    let mut writers: Vec<_> = writers.try_collect()?;
+    let hasher = RandomState::with_seed(FIRST_SEED + depth);
+    while let Some(batch) = rows.try_next().await? {
+        let values = keys
+            .iter()
+            .map(|key| key.evaluate(&batch)?.into_array(batch.num_rows()));
+        let values: Vec<_> = values.try_collect()?;
+        let mut hashes = vec![0; batch.num_rows()];
+        create_hashes(&values, &hasher, &mut hashes)?;
+        let mut dealt = vec![Vec::new(); PARTS];
+        for (row, hash) in (0_u32..).zip(hashes) {
+            dealt[(hash >> 32) as usize % PARTS].push(row);
+        }
+        for (writer, rows) in writers
+            .iter_mut()
+            .zip(dealt)
+            .filter(|(_, it)| !it.is_empty())
+        {
+            writer.append_batch(&take_record_batch(&batch, &UInt32Array::from(rows))?)?;
+        }
+    }
+    let parts = writers.iter_mut().map(|writer| {
+        Ok(Part {
+            files: files.clone(),
+            file: writer.finish()?,
+        })
+    });
+    parts.collect()
+}
