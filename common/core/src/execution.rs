@@ -106,6 +106,15 @@ impl Execution {
         }
     }
 
+    /// Like [`Self::run`], but gives up only if `work` is not ready.
+    pub async fn wait_for<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            output = work => Ok(output),
+            cause = self.stopped() => Err(cause),
+        }
+    }
+
     /// Marks a wait for changes, which does not make a statement slow.
     pub fn idle(&self) -> Idle<'_> {
         Idle(self, Instant::now())

@@ -12,6 +12,7 @@ mod catalog;
 mod environment;
 mod error;
 mod expression;
+mod large_limits;
 mod nodes;
 mod plan;
 mod planner;

@@ -11,6 +11,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use freshet_scan::{MeterWindows, SpillJoins};
 
+use crate::large_limits::SortBeforeLargeLimits;
 use crate::text_groups::GroupTextAsViews;
 use crate::yielding::YieldAfterJoins;
 
@@ -40,6 +41,7 @@ pub fn physical() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     // Scans take their conditions from the logical plan.
     rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
     rules.push(Arc::new(GroupTextAsViews));
+    rules.push(Arc::new(SortBeforeLargeLimits));
     rules.push(Arc::new(YieldAfterJoins));
     rules.push(Arc::new(SpillJoins));
     rules.push(Arc::new(MeterWindows));

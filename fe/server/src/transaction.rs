@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use freshet_common::backend::{Check, Condition};
+use freshet_common::execution::Execution;
 use freshet_common::write::Staged;
 use freshet_common::{
     Error, ErrorKind, PartitionId, ReplicaId, Result, StreamId, TableId, TabletId, Tso, WriteId,
@@ -153,8 +154,8 @@ impl Transaction {
     }
 
     /// Commits, or fails with the reason.
-    pub async fn commit(self, node: &Node) -> Result<()> {
-        match self.try_commit(node, &mut None).await? {
+    pub async fn commit(self, node: &Node, execution: &Execution) -> Result<()> {
+        match self.try_commit(node, &mut None, execution).await? {
             Verdict::Committed => Ok(()),
             Verdict::Outdated(error) => Err(error),
         }
@@ -162,7 +163,12 @@ impl Transaction {
 
     /// Commits within `turn`, if there is one. After [`Verdict::Outdated`] there may be, and a
     /// statement that runs again while holding it cannot be overtaken.
-    pub async fn try_commit(mut self, node: &Node, turn: &mut Option<Turn>) -> Result<Verdict> {
+    pub async fn try_commit(
+        mut self,
+        node: &Node,
+        turn: &mut Option<Turn>,
+        execution: &Execution,
+    ) -> Result<Verdict> {
         if self.missed_batch || !self.deliveries.iter().all(|it| it.load(Ordering::Acquire)) {
             bail!(
                 Invalid,
@@ -180,13 +186,17 @@ impl Transaction {
         let none = BTreeSet::new();
         let yields_on = if turn.is_some() { &none } else { &tables };
         let read = self.required_versions(|based_on| based_on);
-        let mut outcome = self.propose(node, read, yields_on).await?;
+        let mut outcome = self.propose(node, read, yields_on, execution).await?;
         let mut turns = 0..TURNS_MAX;
         while outcome == Outcome::Overtaken {
             turns.next().ok_or_else(turns_kept_lapsing)?;
             // A turn in which the commit was overtaken has lapsed.
             *turn = None;
-            *turn = Some(node.meta.take_turn(tables.clone()).await?);
+            *turn = Some(
+                execution
+                    .wait_for(node.meta.take_turn(tables.clone()))
+                    .await??,
+            );
             let present = node.snapshot().await?;
             if let Some(table) = self.first_conflict(node, &present.state).await? {
                 let table = &present.state.table(table)?.name;
@@ -197,7 +207,12 @@ impl Transaction {
                 )));
             }
             outcome = self
-                .propose(node, self.required_versions(|_| &present.state), &none)
+                .propose(
+                    node,
+                    self.required_versions(|_| &present.state),
+                    &none,
+                    execution,
+                )
                 .await?;
         }
         Ok(match outcome {
@@ -263,6 +278,7 @@ impl Transaction {
         node: &Node,
         required_versions: Vec<(TabletId, Tso)>,
         yields_on: &BTreeSet<TableId>,
+        execution: &Execution,
     ) -> Result<Outcome> {
         let writes = self.writes.iter().map(|write| StagedWrite {
             id: write.staged.id(),
@@ -279,7 +295,7 @@ impl Transaction {
             run: self.run.clone(),
         };
         self.set_may_be_committed(true);
-        let outcome = node.commit(commit, yields_on).await;
+        let outcome = node.commit(commit, yields_on, execution).await;
         self.set_may_be_committed(match &outcome {
             Ok(outcome) => matches!(outcome, Outcome::Applied(_)),
             Err(error) => error.kind == ErrorKind::OutcomeUnknown,

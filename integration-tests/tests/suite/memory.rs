@@ -91,6 +91,11 @@ fn overreach(client: &mut Client) -> Result<()> {
         last = row.remove(0);
     })?;
     ensure!(rows == 500_000, "{rows} rows came in order");
+    let most = format!("SELECT s FROM {WIDE} ORDER BY s DESC LIMIT 450000");
+    client.expect_rows(
+        &format!("SELECT COUNT(*), MAX(s) FROM ({most}) AS most"),
+        &[&format!("450000 | {last}")],
+    )?;
     Ok(())
 }
 

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dashmap::DashMap;
+use freshet_common::execution::Execution;
 use freshet_common::{Result, TableId};
 use freshet_proto::TurnRequest;
 use tokio::sync::RwLock;
@@ -34,7 +35,13 @@ pub(super) type Held = Vec<Box<dyn Send + Sync>>;
 
 impl Meta {
     /// Proposes a commit, as [`Self::propose`] does, once nobody has a turn at one of `yields_on`.
-    pub async fn commit(&self, commit: Commit, yields_on: &BTreeSet<TableId>) -> Result<Outcome> {
+    /// Stopping the execution ends that wait, and nothing else.
+    pub async fn commit(
+        &self,
+        commit: Commit,
+        yields_on: &BTreeSet<TableId>,
+        execution: &Execution,
+    ) -> Result<Outcome> {
         // A follower asks for passage only if it has to, which saves a round trip.
         if !self.is_leader() && !self.is_overtaken(&commit) {
             let command = Command::Commit(commit.clone());
@@ -44,7 +51,11 @@ impl Meta {
         }
         let _passage = match self.is_overtaken(&commit) {
             true => Held::new(),
-            false => self.wait_for_turn(yields_on, false).await?,
+            false => {
+                execution
+                    .wait_for(self.wait_for_turn(yields_on, false))
+                    .await??
+            }
         };
         // A proposal that is sure to fail is not worth a sync.
         if self.is_overtaken(&commit) {

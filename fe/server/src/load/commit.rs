@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use freshet_common::backend::{Check, Condition};
+use freshet_common::execution::Execution;
 use freshet_common::write::Staged;
 use freshet_common::{ErrorKind, Result, TabletId, Tso, WriteId, bail, failover};
 use freshet_load::{Decision, LoadName, Refusal, StagedLoad};
@@ -112,7 +113,7 @@ async fn prepare(node: &Node, load: &Arc<Load>) -> Result<()> {
 
 async fn commit(node: &Node, load: &Load, step: LoadCommit) -> Result<()> {
     let (tables, none) = (BTreeSet::from([load.table]), BTreeSet::new());
-    let mut turn = None;
+    let (mut turn, execution) = (None, Execution::join(load.write.id.0));
     for _ in 0..TURNS_MAX {
         let commit = Commit {
             required_versions: check_no_key_is_new(node, load).await?,
@@ -120,11 +121,15 @@ async fn commit(node: &Node, load: &Load, step: LoadCommit) -> Result<()> {
             ..Commit::default()
         };
         let yields_on = if turn.is_some() { &none } else { &tables };
-        match node.commit(commit, yields_on).await? {
+        match node.commit(commit, yields_on, &execution).await? {
             Outcome::Overtaken => drop(turn.take()),
             outcome => return explain(outcome),
         }
-        turn = Some(node.meta.take_turn(tables.clone()).await?);
+        turn = Some(
+            execution
+                .wait_for(node.meta.take_turn(tables.clone()))
+                .await??,
+        );
     }
     Err(turns_kept_lapsing())
 }

@@ -23,6 +23,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use freshet_common::access::AccountName;
+use freshet_common::execution::Execution;
 use freshet_common::metrics::Histogram;
 use freshet_common::rpc::{Connections, Credentials};
 use freshet_common::settings::Settings;
@@ -141,9 +142,10 @@ impl Node {
         &self,
         commit: Commit,
         yields_on: &BTreeSet<TableId>,
+        execution: &Execution,
     ) -> Result<Outcome> {
         let began = Instant::now();
-        let outcome = self.meta.commit(commit, yields_on).await;
+        let outcome = self.meta.commit(commit, yields_on, execution).await;
         if let Ok(Outcome::Applied(_)) = outcome {
             self.commit_seconds.observe(began.elapsed().as_secs_f64());
         }

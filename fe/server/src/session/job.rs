@@ -74,7 +74,10 @@ impl Session {
             jobs::require_consumed(job, &transaction)?;
             let passed_over = passed_over(&transaction)?;
             transaction.run = Some((ticket.clone(), rows));
-            match transaction.try_commit(&self.node, &mut turn).await? {
+            match transaction
+                .try_commit(&self.node, &mut turn, &self.client.execution)
+                .await?
+            {
                 Verdict::Committed => return Ok(passed_over),
                 Verdict::Outdated(error) if attempts == ATTEMPTS_MAX => return Err(error),
                 Verdict::Outdated(_) => {}

@@ -179,7 +179,11 @@ impl Session {
             let none = Transaction::default();
             let finished = self.attempt(statement, &none, turn.as_ref()).await?;
             let is_ddl = !finished.work.changes.is_empty() && finished.work.consumed.is_empty();
-            let error = match finished.work.try_commit(&self.node, &mut turn).await {
+            let error = match finished
+                .work
+                .try_commit(&self.node, &mut turn, &self.client.execution)
+                .await
+            {
                 Ok(Verdict::Committed) => {
                     self.warnings = finished.warnings;
                     return Ok(finished.response);
@@ -222,8 +226,8 @@ impl Session {
         }
     }
 
-    /// Nothing has been committed when this returns, so it is the only part of a statement that
-    /// KILL or a timeout stops. A change to the cluster's nodes takes effect by itself, and is seen through.
+    /// Nothing has been committed when this returns, so KILL or a timeout can stop it anywhere.
+    /// A change to the cluster's nodes takes effect by itself, and is seen through.
     async fn attempt(
         &self,
         statement: &Statement,
@@ -301,7 +305,7 @@ impl Session {
         let has_expired = self.expiry.has_passed();
         match self.end_transaction() {
             Some(_) if has_expired => Err(self.expiry.error()),
-            Some(transaction) => transaction.commit(&self.node).await,
+            Some(transaction) => transaction.commit(&self.node, &self.client.execution).await,
             None => Ok(()),
         }
     }

@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use freshet_common::execution::Execution;
 use freshet_common::rpc::{self, Services};
 use freshet_common::{BackendId, ClusterVersion, TableId};
 use futures::future::join_all;
@@ -148,10 +149,14 @@ async fn a_turn_on_one_frontend_holds_up_commits_on_the_others() {
     for (holder, other) in [(0, 1), (1, 0), (1, 2)] {
         let turn = members[holder].meta.take_turn(busy.clone()).await.unwrap();
         let other = &members[other].meta;
-        let mut waiting = pin!(other.commit(write(&[1, 2]), &busy));
+        let execution = Execution::start();
+        let mut waiting = pin!(other.commit(write(&[1, 2]), &busy, &execution));
         let passing = async {
             for _ in 0..5 {
-                other.commit(write(&[1, 2]), &free).await.unwrap();
+                other
+                    .commit(write(&[1, 2]), &free, &execution)
+                    .await
+                    .unwrap();
             }
         };
         tokio::select! {

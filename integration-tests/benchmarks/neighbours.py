@@ -1,0 +1,115 @@
+#!/usr/bin/env python3
+"""Measures what heavy work costs other clients, and what it leaves in memory.
+
+It fails if a target is missed. Needs pymysql.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pymysql
+from servers import HOST, MIB, Server, standalone
+
+MEM_LIMIT_MIB = 512
+HEAVY_JOINS = 4
+WAIT_MS_MAX = 250
+PROBE_PAUSE_SECONDS = 0.01
+SETTLE_SECONDS = 5
+
+
+def run(server: Server, *statements: str) -> list[tuple[object, ...]]:
+    link = pymysql.connect(host=HOST, port=server.query_port, user="root", autocommit=True)
+    with link, link.cursor() as cursor:
+        for statement in ("CREATE DATABASE IF NOT EXISTS d", "USE d", *statements):
+            cursor.execute(statement)
+        return list(cursor.fetchall())
+
+
+def numbers(count: int) -> str:
+    return f'FROM numbers("number" = "{count}")'
+
+
+def beside_heavy_joins(server: Server) -> bool:
+    run(
+        server,
+        f"CREATE TABLE pairs AS SELECT number k, number % 20 g {numbers(90_000)}",
+        "CREATE TABLE small (k INT, v INT) UNIQUE KEY (k)",
+    )
+    join = "SELECT COUNT(*) FROM pairs a JOIN pairs b ON a.g = b.g AND a.k + b.k = 7"
+    probes = ["SELECT 1", "INSERT INTO d.small VALUES (1, 1)", "SELECT v FROM d.small WHERE k = 1"]
+    longest = dict.fromkeys(probes, 0.0)
+    link = pymysql.connect(host=HOST, port=server.query_port, user="root", autocommit=True)
+    with ThreadPoolExecutor(HEAVY_JOINS) as pool, link, link.cursor() as cursor:
+        joins = [pool.submit(run, server, join) for _ in range(HEAVY_JOINS)]
+        while not all(each.done() for each in joins):
+            for probe in probes:
+                time.sleep(PROBE_PAUSE_SECONDS)
+                began = time.monotonic()
+                cursor.execute(probe)
+                longest[probe] = max(longest[probe], (time.monotonic() - began) * 1000)
+        assert all(each.result() == [(0,)] for each in joins), "a join's answer is wrong"
+    for probe, wait in longest.items():
+        print(f"{probe}: at most {wait:.0f} ms beside {HEAVY_JOINS} heavy joins")
+    return max(longest.values()) <= WAIT_MS_MAX
+
+
+def within_memory(server: Server, name: str, work: Callable[[], object]) -> bool:
+    began = time.monotonic()
+    with server.heap_samples() as samples:
+        work()
+    seconds = time.monotonic() - began
+    time.sleep(SETTLE_SECONDS)
+    peak, after = max(samples) // MIB, server.heap_bytes() // MIB
+    print(f"{name}: {seconds:.1f} s, a peak of {peak} MiB, and {after} MiB afterwards")
+    return peak <= 2 * MEM_LIMIT_MIB and after <= MEM_LIMIT_MIB
+
+
+def large_work(server: Server) -> bool:
+    def load() -> None:
+        run(
+            server,
+            "CREATE TABLE text (k BIGINT, v STRING) UNIQUE KEY (k)",
+            f"INSERT INTO text SELECT number, REPEAT('x', 1000) {numbers(2_000_000)}",
+        )
+
+    def join() -> None:
+        sql = "SELECT COUNT(*) FROM text a JOIN text b ON a.k = b.k AND a.v <= b.v"
+        assert run(server, sql) == [(2_000_000,)], "the join's answer is wrong"
+
+    def long_text() -> None:
+        rows = run(
+            server,
+            "CREATE TABLE pages LIKE text",
+            f"INSERT INTO pages SELECT number, REPEAT('x', 300000) {numbers(8192)}",
+            "SELECT SUM(LENGTH(v)) FROM pages",
+        )
+        assert rows == [(8192 * 300_000,)], "some of the text is missing"
+
+    steps = {
+        "writing 2 GB": load,
+        "joining it to itself": join,
+        "writing and reading 8,192 values of 300 kB": long_text,
+    }
+    met = [within_memory(server, name, work) for name, work in steps.items()]
+    return all(met)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", type=Path, help="a release build of freshet")
+    binary = parser.parse_args().binary
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        standalone(binary, Path(directory), f"mem_limit = {MEM_LIMIT_MIB}M") as server,
+    ):
+        met = [beside_heavy_joins(server), large_work(server)]
+    sys.exit(0 if all(met) else "a target was missed")
+
+
+if __name__ == "__main__":
+    main()
