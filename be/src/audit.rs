@@ -12,10 +12,11 @@ use tokio::task::spawn_blocking;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::scan::scan;
+use crate::storage::Storage;
 use crate::tablet::State;
 
 /// `state` has reached the audit's version.
-pub async fn digest(state: Arc<State>, audit: Audit) -> Result<Digest> {
+pub async fn digest(storage: &Arc<Storage>, state: Arc<State>, audit: Audit) -> Result<Digest> {
     for file in state.files().cloned().collect::<Vec<_>>() {
         spawn_blocking(move || file.verify()).await??;
     }
@@ -38,7 +39,7 @@ pub async fn digest(state: Arc<State>, audit: Audit) -> Result<Digest> {
             columns,
             filters: Vec::new(),
         };
-        sum(Arc::clone(&state), request)
+        sum(storage, Arc::clone(&state), request)
     };
     let kept = Window {
         after: audit.records_after,
@@ -51,8 +52,8 @@ pub async fn digest(state: Arc<State>, audit: Audit) -> Result<Digest> {
 }
 
 /// Adding the rows' hashes leaves out their order, but not how often each comes.
-async fn sum(state: Arc<State>, request: Scan) -> Result<Sum> {
-    let mut batches = scan(state, request, Vec::new()).await?;
+async fn sum(storage: &Arc<Storage>, state: Arc<State>, request: Scan) -> Result<Sum> {
+    let mut batches = scan(storage, state, request, Vec::new()).await?;
     let mut sum = Sum::default();
     while let Some(batch) = batches.try_next().await? {
         sum.count += batch.num_rows() as u64;

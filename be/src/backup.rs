@@ -68,7 +68,6 @@ impl Storage {
         self.segments.disk.check_room()?;
         let delivery = Delivery::<Manifest<usize>>::open(parcel).await?;
         let copy = delivery.into_state(&self.segments).await?;
-        self.spawn(move |storage| tablet.install(copy, storage.context()))
-            .await
+        self.install(tablet, copy).await
     }
 }

@@ -8,9 +8,9 @@ use freshet_common::{Result, Tso};
 use itertools::Itertools;
 
 use crate::merge::{PROBE_ROWS, Probe, find_removed, overlay};
-use crate::segment::{RowRef, Rows};
+use crate::segment::{RowRef, Rows, read_intact};
 use crate::stage::StagedWrite;
-use crate::tablet::{Part, State};
+use crate::tablet::{Context, Part, State};
 
 /// `state` has reached the check's version, and `earlier` are the writes that the condition names.
 pub fn holds(
@@ -18,14 +18,15 @@ pub fn holds(
     check: &Check,
     write: &StagedWrite,
     earlier: &[Arc<StagedWrite>],
+    context: Context,
 ) -> Result<bool> {
     let schema = &*check.schema;
     let present = state.parts_at(check.version)?;
     let every_run = |test: &dyn Fn(&Rows) -> Result<bool>| {
-        let outcomes = write
-            .runs(check.tablet)
-            .iter()
-            .map(|run| test(&*run.rows()?));
+        let outcomes = write.runs(check.tablet).iter().map(|run| {
+            let rows = [run.rows()?];
+            read_intact(&rows, || test(&rows[0]))
+        });
         outcomes.process_results(|mut outcomes| outcomes.all(|holds| holds))
     };
     match check.condition {
@@ -44,7 +45,7 @@ pub fn holds(
             })
         }
         Condition::KeysLive { .. } => {
-            let parts = overlay(state, check.version, check.tablet, schema, earlier)?;
+            let parts = overlay(state, check.version, check.tablet, schema, earlier, context)?;
             every_run(&|run| {
                 let mut rows = (0..).zip(identities(&parts, run, schema)?);
                 Ok(rows.all(|(row, live)| live.is_some() || run.action(row) != Action::Put))
@@ -69,5 +70,6 @@ fn identities(parts: &[Part], run: &Rows, schema: &TableSchema) -> Result<Vec<Op
         let found = probe.find(&wanted).into_iter();
         identities.extend(found.map(|at| at.and_then(identity)));
     }
+    sources.iter().try_for_each(|rows| rows.check_intact())?;
     Ok(identities)
 }

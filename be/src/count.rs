@@ -6,7 +6,11 @@ use freshet_common::count::{Census, Count};
 use freshet_common::{Result, Tso};
 use itertools::Itertools;
 
+use crate::blocking::unless_quick;
 use crate::tablet::{RecordRun, State};
+
+/// Looking at more records than this takes too long for an async task.
+const QUICK_RECORDS_MAX: u64 = 8192;
 
 /// `state` has reached the count's version.
 pub async fn census(state: &State, count: Count) -> Result<Census> {
@@ -26,19 +30,23 @@ pub async fn census(state: &State, count: Count) -> Result<Census> {
         } else if span.first == span.last {
             census.add(Census::of_commit(span.last, records), count.listed_max);
         } else {
-            let mixed = of_mixed(&run, window, count.listed_max).await?;
+            let mixed = unless_quick(
+                !run.rows.is_file() && records <= QUICK_RECORDS_MAX,
+                move || of_mixed(&run, window, count.listed_max),
+            )
+            .await?;
             census.add(mixed, count.listed_max);
         }
     }
     Ok(census)
 }
 
-async fn of_mixed(run: &RecordRun, window: Window, listed_max: u64) -> Result<Census> {
-    run.rows.load().await?;
+fn of_mixed(run: &RecordRun, window: Window, listed_max: u64) -> Result<Census> {
     let rows = run.rows.rows()?;
     let tsos = run.recorded.iter().map(|row| run.span.tso_of(&rows, row));
     let tsos = tsos.filter(|tso| window.contains(*tso));
     let mut tsos: Vec<Tso> = tsos.collect();
+    rows.check_intact()?;
     let records = tsos.len() as u64;
     if records > listed_max {
         let last = *tsos.select_nth_unstable(listed_max as usize).1;

@@ -1,10 +1,10 @@
 //! Freshet's backend: the storage engine behind [`freshet_common::backend::Backend`].
 //!
 //! A write is *staged* (`stage`) as sorted runs, in the log or in files. When the feed names it in a
-//! commit, each tablet (`tablet`) *merges* it (`merge`): the rows that it replaces are marked dead
+//! commit (`apply`), each `tablet` *merges* it (`merge`): the rows that it replaces are marked dead
 //! and the changes are recorded. Scans (`scan`) read an immutable state, so they neither merge nor
 //! block apply. A `checkpoint` saves every tablet's manifest and purges the log, and
-//! `compact` rewrites files in the background.
+//! `compact` rewrites files in the background. Each buffer and cache has a `quota` of memory.
 //!
 //! A tablet that lacks a write or is damaged *stalls*, while the others go on. It `recover`s by
 //! fetching the write, or the whole tablet, from a peer as a `parcel`. A `backup` holds parcels too.
@@ -13,23 +13,27 @@
 //! identity               the backend's id, and its cluster's
 //! log/                   staged writes, and the last checkpoint's feed position and stalled jobs
 //! log.synced             how far the log is synced
-//! segments/ID.segment    rows: staged, live, after-images or before-images
+//! segments/ID.segment    segments of rows: staged, live, after-images or before-images
 //! tablets/ID.manifest    which segments a tablet owns, and which of their rows count
 //! ```
 //!
 //! There is no clean shutdown to depend on. Every start loads the manifests, reads the staged writes
 //! from the log and follows the feed from the last checkpoint.
 
+mod apply;
 mod audit;
 mod backup;
+mod blocking;
 mod checkpoint;
 mod compact;
 mod conflict;
 mod count;
+mod directory;
 mod merge;
 mod metrics;
 mod node;
 mod parcel;
+mod quota;
 mod recover;
 mod room;
 mod run;
@@ -43,19 +47,4 @@ mod tablet;
 mod tests;
 mod weigh;
 
-use std::fs;
-use std::path::{Path, PathBuf};
-
-use freshet_common::{Error, Result, durable};
-
 pub use node::Node;
-
-/// Creates a directory if need be, and lists it. It is synced first, since a killed process may have
-/// left names that are visible but not durable.
-fn list_directory(directory: &Path) -> Result<Vec<PathBuf>> {
-    durable::create_directory(directory)?;
-    durable::sync_directory(directory)?;
-    fs::read_dir(directory)
-        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
-        .map_err(|cause| Error::io(directory.display(), cause))
-}

@@ -1,6 +1,7 @@
 //! What a backend tells Prometheus.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use freshet_common::Result;
 use freshet_common::metrics::Metrics;
@@ -9,7 +10,16 @@ use tokio::task::spawn_blocking;
 
 use crate::Node;
 use crate::compact::Urgency;
+use crate::segment::Mapping;
 use crate::storage::Storage;
+
+/// How often each kind of work has failed since the node started.
+#[derive(Default)]
+pub struct Failures {
+    pub commits: AtomicU64,
+    pub checkpoints: AtomicU64,
+    pub compactions: AtomicU64,
+}
 
 #[derive(Default)]
 struct Totals {
@@ -18,7 +28,6 @@ struct Totals {
     damaged: u64,
     data_bytes: u64,
     binlog_bytes: u64,
-    files: u64,
     tablets_to_compact: u64,
     bytes_to_compact: u64,
 }
@@ -40,7 +49,45 @@ impl Node {
             "What their binlogs add to that",
             totals.binlog_bytes,
         );
-        metrics.gauge("segment_files", "The files that they own", totals.files);
+        let (segments, failures) = (&self.storage.segments, &self.storage.failures);
+        metrics.gauge(
+            "segment_files",
+            "The files that hold them, and staged writes",
+            segments.file_count() as u64,
+        );
+        metrics.gauge(
+            "mapped_files",
+            "Segment files that are mapped",
+            Mapping::count() as u64,
+        );
+        let buffers = [
+            ("write_buffers", self.storage.write_buffers.bytes()),
+            ("undecided_writes", self.storage.staging.undecided_bytes()),
+            ("memtables", self.storage.memtables.bytes()),
+            ("loaded_segments", segments.loaded_bytes()),
+        ];
+        let buffers = buffers.map(|(name, bytes)| (vec![("use", name.to_owned())], bytes as u64));
+        metrics.gauges(
+            "storage_heap_bytes",
+            "The heap that the backend's buffers and caches hold",
+            buffers.into_iter(),
+        );
+        let failures = [
+            ("apply", &failures.commits),
+            ("checkpoint", &failures.checkpoints),
+            ("compaction", &failures.compactions),
+        ];
+        let failures = failures.map(|(work, count)| {
+            (
+                vec![("work", work.to_owned())],
+                count.load(Ordering::Relaxed),
+            )
+        });
+        metrics.counters(
+            "storage_failures",
+            "Attempts that failed, and will be made again",
+            failures.into_iter(),
+        );
         metrics.gauge(
             "compaction_backlog_tablets",
             "Replicas with files to merge or to compress",
@@ -76,7 +123,6 @@ impl Totals {
             }
             totals.data_bytes += report.bytes - report.binlog_bytes;
             totals.binlog_bytes += report.binlog_bytes;
-            totals.files += state.files().count() as u64;
             totals.tablets_to_compact += u64::from(!tasks.is_empty());
             let inputs = tasks.iter().flat_map(|task| task.inputs.segments());
             totals.bytes_to_compact += inputs.map(|file| file.file_bytes()).sum::<u64>();

@@ -141,6 +141,10 @@ impl Node {
             }
         }
         self.storage.segments.disk.make_room().await?;
+        if self.storage.staging.needs_spill() {
+            let spill = |storage: &Storage| storage.staging.spill_all(&storage.segments);
+            self.storage.attempt(spill).await?;
+        }
         self.storage.staging.wait_for_room().await
     }
 }
@@ -154,14 +158,16 @@ impl Backend for Node {
     async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()> {
         let storage = &self.storage;
         let _arrival = storage.staging.arrival(write.id);
-        tokio::select! {
+        let take = async {
+            self.wait_until_writable().await?;
+            let received = receive(write, parts, storage).await?;
+            storage.admit(&received.write).await.map(|()| received)
+        };
+        let received = tokio::select! {
             biased;
             fault = storage.fault() => bail!(Unavailable, "the backend has stopped: {fault}"),
-            writable = self.wait_until_writable() => writable?,
-        }
-        let received = receive(write, parts, &storage.segments, &storage.settings).await?;
-        let mut tablets = received.write.shares.keys();
-        tablets.try_for_each(|tablet| storage.check_intact(*tablet))?;
+            received = take => received?,
+        };
         storage.staging.add(received).await.inspect_err(|cause| {
             if cause.kind == ErrorKind::Io {
                 storage.fail(cause);
@@ -179,7 +185,7 @@ impl Backend for Node {
             _ => Vec::new(),
         };
         let state = self.storage.state_at(scan.tablet, scan.version).await?;
-        scan::scan(state, scan, staged).await
+        scan::scan(&self.storage, state, scan, staged).await
     }
 
     async fn estimate(&self, scans: Vec<Scan>) -> Result<Vec<u64>> {
@@ -201,7 +207,10 @@ impl Backend for Node {
             Condition::UnchangedSince(_) => Vec::new(),
         };
         let state = self.storage.state_at(check.tablet, check.version).await?;
-        spawn_blocking(move || conflict::holds(&state, &check, &write, &earlier)).await?
+        let holds = move |storage: &Storage| {
+            conflict::holds(&state, &check, &write, &earlier, storage.context())
+        };
+        self.storage.attempt(holds).await
     }
 
     async fn count(&self, count: Count) -> Result<Census> {
@@ -210,7 +219,7 @@ impl Backend for Node {
     }
 
     async fn flush(&self) -> Result<()> {
-        self.storage.spawn(|storage| storage.checkpoint()).await
+        self.storage.attempt(Storage::checkpoint).await
     }
 
     async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel> {
@@ -234,7 +243,7 @@ impl Backend for Node {
 
     async fn audit(&self, audit: Audit) -> Result<Digest> {
         let state = self.storage.state_at(audit.tablet, audit.version).await?;
-        audit::digest(state, audit).await
+        audit::digest(&self.storage, state, audit).await
     }
 
     async fn weigh(&self, weighing: Weighing) -> Result<Weight> {

@@ -1,7 +1,7 @@
 //! Writes and whole tablets on their way from one backend to another, or through a backup.
 //!
 //! The first chunk is a checksummed label: the contents, with a number in place of each segment,
-//! and the segments that were in memory. The files follow in order, byte for byte, and both ends
+//! and the segments that were in memory. The stored ones follow in order, byte for byte, and both ends
 //! verify each one. The receiver gives them names of its own.
 
 use std::collections::HashMap;
@@ -17,7 +17,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use crate::segment::{Packed, Segment, SegmentStore};
+use crate::blocking::unless_quick;
+use crate::segment::{Packed, Segment, SegmentId, SegmentName, SegmentStore};
 use crate::stage::StagedWrite;
 use crate::storage::Storage;
 use crate::tablet::{Manifest, Shares, State};
@@ -28,6 +29,8 @@ const LABEL: Format = Format {
     version: 1,
 };
 const CHUNK_BYTES: usize = 1 << 20;
+/// Decoding a larger label takes too long for an async task.
+const QUICK_LABEL_BYTES_MAX: usize = 64 << 10;
 /// No more writes are gathered once they hold this much.
 const SHARES_BYTES_MAX: u64 = 16 << 20;
 
@@ -90,7 +93,7 @@ pub fn gather(storage: &Storage, tablet: TabletId, ids: &[WriteId]) -> Result<Sh
 #[derive(Default)]
 struct Packer {
     segments: Vec<Segment>,
-    numbers_of_files: HashMap<u64, usize>,
+    numbers_of_files: HashMap<SegmentId, usize>,
 }
 
 impl Packer {
@@ -99,8 +102,8 @@ impl Packer {
             self.segments.push(segment.clone());
             self.segments.len() - 1
         };
-        match segment.name() {
-            Some(name) => *self.numbers_of_files.entry(name.id).or_insert_with(add),
+        match segment.id() {
+            Some(id) => *self.numbers_of_files.entry(id).or_insert_with(add),
             None => add(),
         }
     }
@@ -114,13 +117,14 @@ impl Packer {
         let segments = self.segments.iter().map(Segment::pack);
         let segments = segments.collect::<Result<_>>()?;
         let label = Bytes::from(LABEL.encode(&Label { segments, contents }));
-        let files = stream::iter(self.segments).then(|segment| async move {
-            let bytes = match segment {
-                Segment::File(file) => spawn_blocking(move || file.verified_bytes()).await??,
-                Segment::Memory { .. } => Bytes::new(),
-            };
+        let stored = self.segments.into_iter().filter_map(|it| match it {
+            Segment::File(stored) => Some(stored),
+            Segment::Memory { .. } => None,
+        });
+        let files = stream::iter(Vec::from_iter(stored)).then(|stored| async move {
+            let bytes = spawn_blocking(move || stored.verified_bytes()).await??;
             let starts = (0..bytes.len()).step_by(CHUNK_BYTES);
-            let chunk = move |at| Ok(bytes.slice(at..bytes.len().min(at + CHUNK_BYTES)));
+            let chunk = move |at| bytes.copy(at..bytes.len().min(at + CHUNK_BYTES));
             Result::<_>::Ok(stream::iter(starts.map(chunk)))
         });
         Ok(stream::iter([Ok(label)]).chain(files.try_flatten()).boxed())
@@ -129,34 +133,60 @@ impl Packer {
 
 /// A parcel whose label has come.
 pub struct Delivery<T> {
-    label: Label<T>,
+    contents: T,
+    segments: Vec<Incoming>,
     files: Parcel,
 }
 
-impl<T: DeserializeOwned> Delivery<T> {
+enum Incoming {
+    InLabel(Segment),
+    ToCome(SegmentName),
+}
+
+impl<T: DeserializeOwned + Send + 'static> Delivery<T> {
     pub async fn open(mut parcel: Parcel) -> Result<Self> {
         let label = parcel.try_next().await?;
         let label = label.ok_or_else(|| error!(Unavailable, "a peer sent an empty parcel"))?;
+        let is_quick = label.len() <= QUICK_LABEL_BYTES_MAX;
+        let decode = move || {
+            let Label { segments, contents } = LABEL.decode(&label)?;
+            let segments = segments.into_iter().map(|packed| match packed {
+                Packed::Ipc(bytes) => Segment::from_ipc(&bytes).map(Incoming::InLabel),
+                Packed::File(name) => Ok(Incoming::ToCome(name)),
+            });
+            Ok((contents, segments.collect::<Result<_>>()?))
+        };
+        let (contents, segments) = unless_quick(is_quick, decode).await?;
         Ok(Self {
-            label: LABEL.decode(&label)?,
+            contents,
+            segments,
             files: parcel,
         })
     }
 
-    async fn unpack(mut self, store: &SegmentStore) -> Result<(T, Vec<Segment>)> {
+    /// Of the segments that are still to come.
+    pub fn bytes_left(&self) -> u64 {
+        let sizes = self.segments.iter().map(|segment| match segment {
+            Incoming::InLabel(_) => 0,
+            Incoming::ToCome(name) => name.bytes,
+        });
+        sizes.sum()
+    }
+
+    async fn unpack(mut self, store: &Arc<SegmentStore>) -> Result<(T, Vec<Segment>)> {
         let mut segments = Vec::new();
-        for packed in self.label.segments {
-            segments.push(match packed {
-                Packed::Ipc(bytes) => Segment::from_ipc(&bytes)?,
-                Packed::File(name) => store.receive(name, &mut self.files).await?,
+        for segment in self.segments {
+            segments.push(match segment {
+                Incoming::InLabel(segment) => segment,
+                Incoming::ToCome(name) => store.receive(name, &mut self.files).await?,
             });
         }
-        Ok((self.label.contents, segments))
+        Ok((self.contents, segments))
     }
 }
 
 impl Delivery<Manifest<usize>> {
-    pub async fn into_state(self, store: &SegmentStore) -> Result<State> {
+    pub async fn into_state(self, store: &Arc<SegmentStore>) -> Result<State> {
         let (manifest, segments) = self.unpack(store).await?;
         Ok(manifest.into_state(|number| segments[*number].clone()))
     }
@@ -164,7 +194,7 @@ impl Delivery<Manifest<usize>> {
 
 impl Delivery<PackedShares> {
     /// They are not logged: after a crash they are fetched again.
-    pub async fn into_shares(self, tablet: TabletId, store: &SegmentStore) -> Result<Shares> {
+    pub async fn into_shares(self, tablet: TabletId, store: &Arc<SegmentStore>) -> Result<Shares> {
         let (shares, segments) = self.unpack(store).await?;
         let shares = shares.into_iter().map(|(id, kind, runs)| {
             let runs = runs.into_iter().map(|number| segments[number].clone());

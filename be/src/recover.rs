@@ -29,7 +29,10 @@ use crate::storage::Storage;
 use crate::tablet::{Manifest, Need, Shares, Tablet};
 
 const PARALLEL_FETCHES_MAX: usize = 16;
-const PARALLEL_COPIES_MAX: usize = 4;
+/// A small tablet's copy is mostly round trips and syncs, which many can share.
+const PARALLEL_SMALL_COPIES_MAX: usize = 32;
+const SMALL_COPY_BYTES_MAX: u64 = 4 << 20;
+const PARALLEL_LARGE_COPIES_MAX: usize = 4;
 /// How long a write that is still coming from its writer is waited for.
 const ARRIVAL_WAIT: Duration = Duration::from_secs(3);
 const ARRIVAL_POLL: Duration = Duration::from_millis(2);
@@ -46,7 +49,8 @@ pub struct Recovery<'a> {
     frontend: &'a dyn Frontend,
     connect: Connect<'a>,
     fetches: Semaphore,
-    copies: Semaphore,
+    small_copies: Semaphore,
+    large_copies: Semaphore,
 }
 
 /// The other backends of a tablet, and its version.
@@ -65,7 +69,8 @@ impl<'a> Recovery<'a> {
             frontend,
             connect,
             fetches: Semaphore::new(PARALLEL_FETCHES_MAX),
-            copies: Semaphore::new(PARALLEL_COPIES_MAX),
+            small_copies: Semaphore::new(PARALLEL_SMALL_COPIES_MAX),
+            large_copies: Semaphore::new(PARALLEL_LARGE_COPIES_MAX),
         }
     }
 
@@ -91,7 +96,7 @@ impl<'a> Recovery<'a> {
                 }
             };
             stream::iter(shares)
-                .for_each_concurrent(PARALLEL_COPIES_MAX, carry)
+                .for_each_concurrent(PARALLEL_LARGE_COPIES_MAX, carry)
                 .await;
         }
     }
@@ -146,7 +151,7 @@ impl<'a> Recovery<'a> {
             sleep(pause).await;
             pause = RETRY_PAUSE_MAX.min(pause * 2);
         }
-        self.storage.work(tablet);
+        self.storage.work(vec![tablet]);
     }
 
     async fn meet(&self, tablet: &Arc<Tablet>, need: &Need) -> Result<()> {
@@ -156,6 +161,7 @@ impl<'a> Recovery<'a> {
                 false => self.copy(tablet, Some(*version)).await,
             },
             Need::Version(version) => self.copy(tablet, Some(*version)).await,
+            Need::Replacement if tablet.can_work() => Ok(()),
             Need::Replacement => self.copy(tablet, None).await,
             Need::Room => {
                 sleep(RETRY_PAUSE_MAX).await;
@@ -205,23 +211,46 @@ impl<'a> Recovery<'a> {
 
     /// With no version given, the tablet's latest is copied.
     async fn copy(&self, tablet: &Arc<Tablet>, version: Option<Tso>) -> Result<()> {
-        let _permit = self.copies.acquire().await;
-        let Some(Peers(peers, latest)) = self.peers(tablet).await? else {
+        let mut permit = self.small_copies.acquire().await;
+        let mut delivery = self.order_copy(tablet, version).await?;
+        if (delivery.as_ref()).is_some_and(|it| it.bytes_left() > SMALL_COPY_BYTES_MAX) {
+            permit = match self.large_copies.try_acquire() {
+                Ok(large) => Ok(large),
+                // A stream that waited unread would hold up the others on its connection.
+                Err(_) => {
+                    drop((permit, delivery));
+                    let large = self.large_copies.acquire().await;
+                    delivery = self.order_copy(tablet, version).await?;
+                    large
+                }
+            };
+        }
+        let Some(delivery) = delivery else {
             return Ok(());
         };
-        let (id, segments) = (tablet.id(), &self.storage.segments);
+        let copy = delivery.into_state(&self.storage.segments).await?;
+        let (id, version, bytes) = (tablet.id(), copy.version, copy.bytes());
+        self.storage.install(Arc::clone(tablet), copy).await?;
+        drop(permit);
+        tracing::info!("copied tablet {id} from a peer: {bytes} bytes at version {version}");
+        Ok(())
+    }
+
+    /// `None` if the tablet is no longer wanted here.
+    async fn order_copy(
+        &self,
+        tablet: &Arc<Tablet>,
+        version: Option<Tso>,
+    ) -> Result<Option<Delivery<Manifest<usize>>>> {
+        let Some(Peers(peers, latest)) = self.peers(tablet).await? else {
+            return Ok(None);
+        };
         if peers.is_empty() {
             bail!(Unavailable, "it has no other replica");
         }
-        segments.disk.check_room()?;
+        self.storage.segments.disk.check_room()?;
         let lack = Lack::Version(version.unwrap_or(latest).max(tablet.state().version));
-        let delivery = order::<Manifest<usize>>(id, peers, lack).await?;
-        let copy = delivery.into_state(segments).await?;
-        let (version, bytes, tablet) = (copy.version, copy.bytes(), Arc::clone(tablet));
-        let install = move |storage: &Arc<Storage>| tablet.install(copy, storage.context());
-        self.storage.spawn(install).await?;
-        tracing::info!("copied tablet {id} from a peer: {bytes} bytes at version {version}");
-        Ok(())
+        order(tablet.id(), peers, lack).await.map(Some)
     }
 
     /// `None` if this backend no longer has a replica of the tablet, which is then erased.
@@ -250,7 +279,7 @@ impl<'a> Recovery<'a> {
     }
 }
 
-async fn order<T: DeserializeOwned>(
+async fn order<T: DeserializeOwned + Send + 'static>(
     tablet: TabletId,
     peers: Replicas,
     lack: Lack,

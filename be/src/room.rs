@@ -1,7 +1,6 @@
 //! Has the recycle bin purged, oldest first, while this backend's disk is full.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_common::frontend::{Frontend, Heartbeat};
@@ -49,7 +48,7 @@ impl Node {
         };
         self.storage.hear_of(tso).await?;
         // The files cannot wait for older snapshots to end, since the waiting write holds one.
-        let erase = move |storage: &Arc<Storage>| {
+        let erase = move |storage: &Storage| {
             for tablet in tablets.iter().filter_map(|id| storage.tablet(*id)) {
                 tablet.abandon(tso);
             }
@@ -57,6 +56,6 @@ impl Node {
             storage.segments.disk.measure();
             Ok(())
         };
-        self.storage.spawn(erase).await.map(|()| true)
+        self.storage.attempt(erase).await.map(|()| true)
     }
 }

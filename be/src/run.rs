@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::Node;
+use crate::blocking::unless_quick;
 use crate::recover::{Connect, Recovery};
 use crate::storage::Storage;
 
@@ -21,12 +22,14 @@ pub(crate) const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const CHECKPOINT_RETRY_PAUSE: Duration = Duration::from_secs(2);
 const TIDY_INTERVAL: Duration = Duration::from_millis(250);
+/// Queueing more commits than this would hold up the heartbeats.
+const QUICK_COMMITS_MAX: usize = 1024;
 
 impl Node {
     /// Joins the cluster and applies its commits until `shutdown`. `ready` fires once the backend
     /// has applied what it can of the first batch of its feed.
     ///
-    /// An error means that the process must stop: a commit could not be applied or saved, or the
+    /// An error means that the process must stop: the log or a shared file could not be synced, or the
     /// cluster refused this backend. Nothing is lost by stopping at any point.
     pub async fn run(
         self: Arc<Self>,
@@ -65,7 +68,8 @@ impl Node {
             () = shutdown.cancelled() => Ok(()),
             fault = self.storage.fault() => Err(fault),
             Err(cause) = self.stay_connected(&*frontend, &address, &connected) => Err(cause),
-            never = self.keep_house() => match never {},
+            never = self.keep_tidying() => match never {},
+            never = self.keep_checkpointing() => match never {},
             never = self.storage.keep_scrubbing() => match never {},
             never = self.storage.keep_compacting() => match never {},
             never = recovery.run() => match never {},
@@ -117,7 +121,13 @@ impl Node {
     async fn follow(&self, frontend: &dyn Frontend, connected: &SetOnce<()>) -> Result<Infallible> {
         let mut feed = frontend.follow(self.id(), self.storage.position()).await?;
         while let Some(batch) = feed.try_next().await? {
-            self.storage.dispatch(batch);
+            let commits: usize = batch.entries.iter().map(|it| it.commits.len()).sum();
+            let storage = Arc::clone(&self.storage);
+            let dispatch = move || {
+                storage.dispatch(batch);
+                Ok(())
+            };
+            unless_quick(commits <= QUICK_COMMITS_MAX, dispatch).await?;
             let _ = connected.set(());
             self.feed_lost_at
                 .send_if_modified(|lost_at| lost_at.take().is_some());
@@ -147,25 +157,24 @@ impl Node {
         }
     }
 
-    /// A failure here is a fault, which stops the node, unless the disk is full.
-    async fn keep_house(&self) -> Infallible {
+    async fn keep_tidying(&self) -> Infallible {
+        loop {
+            sleep(TIDY_INTERVAL).await;
+            // A failure is a fault, which ends the run.
+            let _ = self.storage.spawn(Storage::tidy).await;
+        }
+    }
+
+    async fn keep_checkpointing(&self) -> Infallible {
         let storage = &self.storage;
         let interval = storage.settings.checkpoint_interval;
         let mut last_checkpoint = Instant::now();
         loop {
             sleep(TIDY_INTERVAL.min(interval)).await;
-            let is_due =
-                last_checkpoint.elapsed() >= interval || storage.staging.needs_checkpoint();
-            let work = move |storage: &Arc<Storage>| {
-                storage.tidy();
-                if is_due { storage.checkpoint() } else { Ok(()) }
-            };
-            match storage.spawn(work).await {
-                Ok(()) if is_due => last_checkpoint = Instant::now(),
-                Ok(()) => {}
-                Err(cause) => {
-                    tracing::warn!("a checkpoint failed: {cause}");
-                    sleep(CHECKPOINT_RETRY_PAUSE).await;
+            if last_checkpoint.elapsed() >= interval || storage.needs_checkpoint() {
+                match storage.attempt(Storage::checkpoint).await {
+                    Ok(()) => last_checkpoint = Instant::now(),
+                    Err(_) => sleep(CHECKPOINT_RETRY_PAUSE).await,
                 }
             }
         }

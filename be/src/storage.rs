@@ -1,14 +1,12 @@
-//! All of a backend's data: applying the feed to it, and waiting for it.
+//! All of a backend's data: opening it, waiting for it, and running work on it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fs;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use freshet_common::frontend::{FeedBatch, FeedEntry, Holding};
 use freshet_common::replica::{Health, PreparedShare, Report};
 use freshet_common::settings::Settings;
 use freshet_common::{Error, Result, TabletId, Tso, bail, error, memory};
@@ -18,9 +16,13 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::blocking::catch_panic;
+use crate::directory::Directory;
+use crate::metrics::Failures;
+use crate::quota::{Quotas, Usage};
 use crate::segment::{BUFFER_BYTES_MAX, SegmentStore, TIGHT_BUFFER_BYTES};
 use crate::stage::Staging;
-use crate::tablet::{Context, Job, Need, Progress, State, Tablet, Task, View};
+use crate::tablet::{Context, Job, Need, State, Tablet, Task, View};
 
 /// How long a read waits to hear of its version. Applying it may then take any time.
 const FEED_WAIT: Duration = Duration::from_secs(10);
@@ -33,16 +35,23 @@ pub type Stall = (Arc<Tablet>, Need);
 
 pub struct Storage {
     pub settings: Settings,
+    pub quotas: Quotas,
+    pub memtables: Arc<Usage>,
+    pub write_buffers: Arc<Usage>,
+    pub failures: Failures,
     pub segments: Arc<SegmentStore>,
     pub staging: Staging,
     pub checkpointing: Mutex<()>,
+    /// Tablets whose copies wait to be saved, and the turn to save them.
+    pub installed: Mutex<Vec<Arc<Tablet>>>,
+    pub saving_installed: Mutex<()>,
     pub stalls: tokio::sync::Mutex<mpsc::UnboundedReceiver<Stall>>,
-    stall_sender: mpsc::UnboundedSender<Stall>,
+    pub stall_sender: mpsc::UnboundedSender<Stall>,
     /// The shares of prepared writes that it lacked when it was last asked.
     pub wanted_shares: watch::Sender<Vec<PreparedShare>>,
     /// Ends the work that can be left undone.
     pub stopping: CancellationToken,
-    manifests: PathBuf,
+    pub manifests: Directory,
     tablets: DashMap<TabletId, Arc<Tablet>>,
     /// Every feed entry at or below this has been queued on its tablets.
     position: watch::Sender<Tso>,
@@ -58,13 +67,13 @@ pub struct Storage {
 
 impl Storage {
     pub fn open(directory: &Path, settings: &Settings) -> Result<Self> {
-        let segments = SegmentStore::open(directory.join("segments"), settings.disk_reserve_bytes)?;
+        let segments = SegmentStore::open(directory.join("segments"), settings)?;
         let (staging, checkpoint) = Staging::open(&directory.join("log"), &segments, settings)?;
-        let manifests = directory.join("tablets");
-        let tablets = DashMap::new();
-        for path in crate::list_directory(&manifests)? {
+        let (manifests, paths) = Directory::open(directory.join("tablets"))?;
+        let (tablets, memtables) = (DashMap::new(), Arc::default());
+        for path in paths {
             if let Some(id) = tablet_of(&path) {
-                tablets.insert(id, Arc::new(Tablet::open(id, path, &segments)?));
+                tablets.insert(id, Arc::new(Tablet::open(id, path, &memtables, &segments)?));
             } else if path.extension().is_some_and(|extension| extension == "tmp") {
                 fs::remove_file(&path).map_err(|cause| Error::io(path.display(), cause))?;
             }
@@ -72,10 +81,16 @@ impl Storage {
         let (stall_sender, stalls) = mpsc::unbounded_channel();
         let storage = Self {
             settings: settings.clone(),
+            quotas: Quotas::new(settings),
+            memtables,
+            write_buffers: Arc::default(),
+            failures: Failures::default(),
             position: watch::Sender::new(checkpoint.through),
             segments: Arc::new(segments),
             staging,
             checkpointing: Mutex::default(),
+            installed: Mutex::default(),
+            saving_installed: Mutex::default(),
             stalls: stalls.into(),
             stall_sender,
             wanted_shares: watch::Sender::default(),
@@ -109,7 +124,7 @@ impl Storage {
 
     pub fn start(self: &Arc<Self>) {
         let unstarted = std::mem::take(&mut *self.unstarted.lock());
-        unstarted.into_iter().for_each(|tablet| self.work(tablet));
+        self.work(unstarted);
     }
 
     pub fn position(&self) -> Tso {
@@ -121,57 +136,19 @@ impl Storage {
         *horizon = oldest_snapshot.max(*horizon);
     }
 
-    /// Queues a batch on its tablets, which apply it in parallel. It never waits for them.
-    pub fn dispatch(self: &Arc<Self>, batch: FeedBatch) {
-        let position = self.position();
-        let mut idle = Vec::new();
-        for entry in batch.entries.into_iter().filter(|new| new.tso > position) {
-            self.dispatch_entry(entry, &mut idle);
-        }
-        idle.into_iter().for_each(|tablet| self.work(tablet));
-        self.position.send_replace(batch.through.max(position));
-    }
-
-    fn dispatch_entry(&self, entry: FeedEntry, idle: &mut Vec<Arc<Tablet>>) {
-        let tso = entry.tso;
-        let is_wanted = entry.commits.iter().any(|c| c.holding != Holding::All);
-        let mut committed = HashMap::new();
-        for commit in entry.commits {
-            let find = |id| {
-                let commit = || self.staging.commit(id, tso, is_wanted);
-                committed.entry(id).or_insert_with(commit).clone()
-            };
-            idle.extend(self.enqueue(commit.tablet, Job::commit(tso, commit, find)));
-        }
-        for (id, version) in entry.required {
-            let task = Task::Reach(version);
-            idle.extend(self.enqueue(id, Job { tso, task }));
-        }
-        for (id, through) in entry.cleaned {
-            if self.tablets.contains_key(&id) {
-                let task = Task::Clean(through);
-                idle.extend(self.enqueue(id, Job { tso, task }));
-            }
-        }
-        let mut dropped = entry.dropped;
-        if let Some(kept) = entry.kept.map(HashSet::<_>::from_iter) {
-            let known = self.tablets.iter().map(|tablet| *tablet.key());
-            dropped.extend(known.filter(|id| !kept.contains(id)));
-        }
-        for id in dropped
-            .into_iter()
-            .filter(|id| self.tablets.contains_key(id))
-        {
-            let task = Task::Drop;
-            idle.extend(self.enqueue(id, Job { tso, task }));
-        }
+    pub fn advance_to(&self, position: Tso) {
+        self.position.send_replace(position);
     }
 
     /// Returns the tablet if it needs a worker. The map stays locked, so that the tablet cannot be
     /// removed in between.
-    fn enqueue(&self, id: TabletId, job: Job) -> Option<Arc<Tablet>> {
-        let manifest = || self.manifests.join(format!("{id}.{MANIFEST_EXTENSION}"));
-        let new = || Arc::new(Tablet::new(id, manifest()));
+    pub fn enqueue(&self, id: TabletId, job: Job) -> Option<Arc<Tablet>> {
+        let manifest = || {
+            self.manifests
+                .path()
+                .join(format!("{id}.{MANIFEST_EXTENSION}"))
+        };
+        let new = || Arc::new(Tablet::new(id, manifest(), &self.memtables));
         let tablet = self.tablets.entry(id).or_insert_with(new);
         tablet.enqueue(job).then(|| Arc::clone(&tablet))
     }
@@ -179,26 +156,8 @@ impl Storage {
     /// Gives a tablet that no feed entry has named, and that those up to `tso` will not drop.
     pub fn claim(self: &Arc<Self>, id: TabletId, tso: Tso) -> Option<Arc<Tablet>> {
         let task = Task::Reach(Tso::ZERO);
-        if let Some(idle) = self.enqueue(id, Job { tso, task }) {
-            self.work(idle);
-        }
+        self.work(Vec::from_iter(self.enqueue(id, Job { tso, task })));
         self.tablet(id)
-    }
-
-    /// Runs a tablet's worker. Readers wait for its state, and a failure is a fault.
-    pub fn work(self: &Arc<Self>, tablet: Arc<Tablet>) {
-        drop(self.spawn(move |storage| {
-            loop {
-                match tablet.work(storage.context())? {
-                    Progress::Continue => {}
-                    Progress::Stop => return Ok(()),
-                    Progress::Stalled(need) => {
-                        let stalled = storage.stall_sender.send((tablet, need));
-                        return stalled.map_err(Error::internal);
-                    }
-                }
-            }
-        }));
     }
 
     /// Waits until every tablet has applied what was dispatched so far, or has stalled.
@@ -261,14 +220,6 @@ impl Storage {
         view.map(Some).map_err(behind)
     }
 
-    /// Fails if a tablet is damaged, since rows that nobody could read must not be acknowledged.
-    pub fn check_intact(&self, id: TabletId) -> Result<()> {
-        match self.tablets.get(&id).map(|tablet| tablet.health()) {
-            Some(Health::Damaged(cause)) => Err(cause),
-            _ => Ok(()),
-        }
-    }
-
     pub fn report(&self, asked: Vec<TabletId>) -> Report {
         let asked = HashSet::<_>::from_iter(asked);
         let mut tablets = self.all_tablets();
@@ -280,7 +231,7 @@ impl Storage {
     }
 
     /// Drops expired writes, deletes the files that nothing holds, and acts on damage. It blocks.
-    pub fn tidy(self: &Arc<Self>) {
+    pub fn tidy(self: &Arc<Self>) -> Result<()> {
         self.staging.expire(self.position());
         self.staging.forget_recent(self.segments.disk.is_full());
         self.segments.sweep();
@@ -288,8 +239,9 @@ impl Storage {
         if self.segments.take_alarm() {
             let mut tablets = self.all_tablets();
             tablets.retain(|tablet| tablet.look_for_damage() && tablet.wake());
-            tablets.into_iter().for_each(|tablet| self.work(tablet));
+            self.work(tablets);
         }
+        self.segments.check_synced()
     }
 
     /// For once a checkpoint at `through` is durable.
@@ -312,9 +264,7 @@ impl Storage {
     ) -> impl Future<Output = Result<()>> + use<F> {
         let storage = Arc::clone(self);
         let task = self.tasks.spawn_blocking(move || {
-            let outcome = catch_unwind(AssertUnwindSafe(|| work(&storage)));
-            let outcome = outcome.unwrap_or_else(|_| Err(Error::internal("the backend panicked")));
-            outcome.inspect_err(|cause| storage.fail(cause))
+            catch_panic(|| work(&storage)).inspect_err(|cause| storage.fail(cause))
         });
         async { task.await? }
     }
@@ -351,12 +301,17 @@ impl Storage {
     pub fn context(&self) -> Context<'_> {
         let bytes_max = match memory::is_tight() {
             true => TIGHT_BUFFER_BYTES,
-            false => BUFFER_BYTES_MAX,
+            false => BUFFER_BYTES_MAX.min(self.quotas.one_memtable()),
         };
+        // Past the quota, those above half their fair share make room.
+        let quota = self.quotas.memtables();
+        let is_crowded = self.memtables.bytes() > quota;
         Context {
             segments: &self.segments,
             memtable_bytes: self.settings.memtable_bytes.min(bytes_max),
+            footprint_max: is_crowded.then(|| quota / 2 / self.memtables.holders().max(1)),
             horizon: *self.horizon.lock(),
+            failures: &self.failures.commits,
         }
     }
 
@@ -370,7 +325,7 @@ impl Storage {
     }
 }
 
-fn is_unsound(health: &Health) -> bool {
+pub fn is_unsound(health: &Health) -> bool {
     *health != Health::Sound
 }
 

@@ -17,8 +17,6 @@ use crate::tablet::{Part, ROW_BYTES_MIN, RecordRun, Span, State};
 const TIER_RATIO: u64 = 3;
 /// A part is rewritten once one in this many of its rows is gone.
 const GONE_DIVISOR: u64 = 3;
-/// Each row of a task takes 4 bytes of memory.
-const TASK_ROWS_MAX: u64 = 16 << 20;
 
 /// Sizes, as divisors of a full segment's.
 const SMALL_PART: u64 = 8;
@@ -36,6 +34,8 @@ pub struct Policy {
     pub quiet_through: Tso,
     /// No reader has a snapshot older than this. The state has been folded up to it.
     pub horizon: Tso,
+    /// Of the parts that one task merges.
+    pub rows_max: u64,
 }
 
 pub struct Task {
@@ -83,7 +83,7 @@ pub fn all(state: &State, policy: Policy) -> Vec<Task> {
     let is_done = |part: &&Part| part.segment.is_compressed() && files.gone_rows(part) == 0;
     let parts = match files.parts.iter().all(is_done) {
         true => Vec::new(),
-        false => groups(files.parts.iter().copied(), TASK_ROWS_MAX, rows_of),
+        false => groups(files.parts.iter().copied(), policy.rows_max, rows_of),
     };
     let runs = files.runs.iter().copied();
     let runs = runs.filter(|run| !run.rows.is_compressed() || run.span.first <= state.cleaned);
@@ -161,7 +161,7 @@ impl<'a> Files<'a> {
         let (mut smaller, mut rows, mut last) = (0, 0, None);
         for (position, (size, set)) in sets.iter().enumerate() {
             rows += set.iter().copied().map(rows_of).sum::<u64>();
-            if rows <= TASK_ROWS_MAX && smaller >= TIER_RATIO * size {
+            if rows <= self.policy.rows_max && smaller >= TIER_RATIO * size {
                 last = Some(position);
             }
             smaller += size;
@@ -178,7 +178,7 @@ impl<'a> Files<'a> {
     fn quiet_parts(&self) -> Option<Vec<&'a Part>> {
         let parts = self.parts.iter().copied();
         let quiet = parts.filter(|part| self.is_quiet(part) && !part.segment.is_compressed());
-        let mut tasks = groups(quiet, TASK_ROWS_MAX, rows_of).into_iter();
+        let mut tasks = groups(quiet, self.policy.rows_max, rows_of).into_iter();
         tasks.find(|parts| self.is_worth(parts.iter().map(|part| self.part_size(part))))
     }
 

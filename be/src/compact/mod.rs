@@ -9,9 +9,12 @@
 //! replaces it, and after a crash the new files belong to nobody and are swept.
 
 mod choose;
+mod repack;
 
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -23,6 +26,7 @@ use freshet_common::{ColumnId, Result, bail, memory};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::sync::CancellationToken;
 
+use crate::blocking::catch_panic;
 use crate::segment::Segment;
 use crate::storage::Storage;
 use crate::tablet::{Copies, Part, RecordRun, Rewriter, State, Tablet};
@@ -30,6 +34,8 @@ use choose::{Inputs, Policy, Task};
 
 /// A compacted segment is as large as this many memtables.
 const SEGMENT_MEMTABLES: usize = 2;
+/// Each row of a task takes 4 bytes of memory.
+const TASK_ROWS_MAX: usize = 16 << 20;
 /// Tablets that an order compacts at once.
 const PARALLEL_TABLETS_MAX: usize = 2;
 /// How soon a resting task notices that it must stop.
@@ -58,31 +64,43 @@ impl Storage {
             if !is_busy {
                 tokio::time::sleep(self.settings.compaction_interval).await;
             }
-            let round = self.attempt(|storage| {
-                let tablets = storage.all_tablets();
-                Ok(tablets.iter().filter(|it| storage.take_turn(it)).count() > 0)
-            });
+            let round = self.attempt(|storage| Ok(storage.compact_each_tablet()));
             is_busy = round.await.unwrap_or(false);
         }
     }
 
-    /// Returns whether it did anything.
-    fn take_turn(&self, tablet: &Tablet) -> bool {
-        let stop = &self.stopping;
-        let compacted = self.compact(tablet, Urgency::Background, stop);
-        compacted.unwrap_or_else(|cause| {
-            if !stop.is_cancelled() {
-                tracing::warn!("tablet {} was not compacted: {cause}", tablet.id());
+    /// Returns whether it did anything. A tablet that fails keeps no other from its turn.
+    fn compact_each_tablet(&self) -> bool {
+        let (stop, mut is_busy) = (&self.stopping, false);
+        let (mut failures, mut first_failure) = (0, None);
+        for tablet in self.all_tablets() {
+            let outcome = catch_panic(|| {
+                let compacted = self.compact(&tablet, Urgency::Background, stop);
+                self.repack(&tablet).and(compacted)
+            });
+            match outcome {
+                _ if stop.is_cancelled() => return false,
+                Ok(has_compacted) => is_busy |= has_compacted,
+                Err(cause) => {
+                    failures += 1;
+                    first_failure.get_or_insert((tablet.id(), cause));
+                }
             }
-            false
-        })
+        }
+        if let Some((id, cause)) = first_failure {
+            self.failures
+                .compactions
+                .fetch_add(failures, Ordering::Relaxed);
+            tracing::warn!("tablet {id} was not compacted ({failures} in all): {cause}");
+        }
+        is_busy
     }
 
     /// Dropping the future stops the work, and keeps the tasks that are complete.
     pub async fn compact_now(self: &Arc<Self>, order: Compaction) -> Result<()> {
         self.hear_of(order.after).await?;
         self.raise_horizon(order.oldest_snapshot);
-        self.spawn(|storage| storage.checkpoint()).await?;
+        self.attempt(Self::checkpoint).await?;
         let stop = self.stopping.child_token();
         let _stopper = stop.drop_guard_ref();
         let tablets = order.tablets.iter().filter_map(|id| self.tablet(*id));
@@ -95,7 +113,7 @@ impl Storage {
         };
         let tablets = stream::iter(Vec::from_iter(tablets)).map(Ok);
         (tablets.try_for_each_concurrent(PARALLEL_TABLETS_MAX, compact)).await?;
-        self.spawn(|storage| storage.checkpoint()).await
+        self.attempt(Self::checkpoint).await
     }
 
     /// Returns whether there was anything to do. After an error the tablet is as good as before.
@@ -129,6 +147,7 @@ impl Storage {
             segment_bytes: self.segment_bytes(),
             quiet_through: self.position().minus(self.settings.compress_after),
             horizon: self.context().horizon,
+            rows_max: TASK_ROWS_MAX.min(self.quotas.compaction() / size_of::<u32>()) as u64,
         };
         let mut state = State::clone(&tablet.state());
         state.fold(policy.horizon);
@@ -199,8 +218,10 @@ impl Rewritten {
         match self {
             Self::Parts(inputs, copies) => {
                 let ids: Vec<_> = inputs.iter().map(|part| part.segment.id()).collect();
-                let find = |id: &_| state.parts.iter().find(|part| part.segment.id() == *id);
-                let outputs = copies.into_parts(ids.iter().map(find));
+                let present: HashMap<_, _> =
+                    state.parts.iter().map(|it| (it.segment.id(), it)).collect();
+                let outputs = copies.into_parts(ids.iter().map(|id| present.get(id).copied()));
+                let ids = HashSet::<_>::from_iter(ids);
                 let is_input = |part: &Part| ids.contains(&part.segment.id());
                 // Keys are sought in the newest parts first, so these take their inputs' place.
                 if let Some(place) = state.parts.iter().position(is_input) {

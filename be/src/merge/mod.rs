@@ -22,9 +22,9 @@ use roaring::RoaringBitmap;
 
 pub use probe::{PROBE_ROWS, Probe, find_removed};
 
-use crate::segment::{BUFFER_BYTES_MAX, Keys, RowRef, Rows, Segment, merge_by_key};
+use crate::segment::{Keys, LARGE_SEGMENT_BYTES, RowRef, Rows, Segment, merge_by_key, read_intact};
 use crate::stage::StagedWrite;
-use crate::tablet::{Part, RecordRun, State};
+use crate::tablet::{Context, Part, RecordRun, State};
 use output::{Outcome, Output, Status};
 
 pub struct Commit<'a> {
@@ -37,7 +37,12 @@ pub struct Commit<'a> {
     pub tombstones_expired: Tso,
     /// A new segment is cut once it is this large.
     pub segment_bytes: usize,
+    /// Many small runs are copied into a few segments, where each would otherwise become a part.
+    pub merges_small_runs: bool,
 }
+
+/// A commit with no more runs than this never has them merged.
+const SEPARATE_RUNS_MAX: usize = 16;
 
 /// Decides whether a new segment goes to memory or to a file.
 type Keep<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<Segment>;
@@ -48,22 +53,26 @@ pub fn merge(parts: &mut Vec<Part>, commit: &Commit, keep: Keep) -> Result<Vec<R
         KeyModel::Unique => {
             let inputs = Inputs::new(parts, commit)?;
             let mut output = Output::new(commit, &inputs, &mut *keep);
-            let kills = unique::upsert(parts, &inputs, commit, &mut output)?;
-            kill(parts, commit.tso, kills);
-            output.finish()?
+            read_intact(&inputs.rows, || {
+                let kills = unique::upsert(parts, &inputs, commit, &mut output)?;
+                kill(parts, commit.tso, kills);
+                output.finish()
+            })?
         }
         KeyModel::Duplicate => {
             let inputs = Inputs::new(&[], commit)?;
             let mut output = Output::new(commit, &inputs, &mut *keep);
-            for row in inputs.staged_by_key() {
-                output.push(&Outcome {
-                    layers: &[row],
-                    status: Status::Live,
-                    op: Some(RecordOp::Append),
-                    before: None,
-                })?;
-            }
-            output.finish()?
+            read_intact(&inputs.rows, || {
+                for row in inputs.staged_by_key() {
+                    output.push(&Outcome {
+                        layers: &[row],
+                        status: Status::Live,
+                        op: Some(RecordOp::Append),
+                        before: None,
+                    })?;
+                }
+                output.finish()
+            })?
         }
     };
     parts.extend(new_parts);
@@ -71,13 +80,14 @@ pub fn merge(parts: &mut Vec<Part>, commit: &Commit, keep: Keep) -> Result<Vec<R
     Ok(records)
 }
 
-/// The parts at a version, with a transaction's uncommitted writes laid on top, all in memory.
+/// The parts at a version, with a transaction's uncommitted writes laid on top.
 pub fn overlay(
     state: &State,
     version: Tso,
     tablet: TabletId,
     schema: &TableSchema,
     writes: &[Arc<StagedWrite>],
+    context: Context,
 ) -> Result<Vec<Part>> {
     let mut parts = state.parts_at(version)?;
     let commit = Commit {
@@ -87,11 +97,10 @@ pub fn overlay(
         writes,
         recording: Recording::Off,
         tombstones_expired: state.tombstones_expired,
-        segment_bytes: BUFFER_BYTES_MAX,
+        segment_bytes: context.memtable_bytes,
+        merges_small_runs: false,
     };
-    merge(&mut parts, &commit, &mut |rows| {
-        Ok(Segment::in_memory(rows))
-    })?;
+    merge(&mut parts, &commit, &mut context.keeper())?;
     Ok(parts)
 }
 
@@ -115,6 +124,8 @@ struct Run<'a> {
     write: usize,
     /// The columns of a partial update.
     given: Option<&'a [ColumnId]>,
+    /// Its whole rows stay where they are, and are not copied.
+    is_kept: bool,
 }
 
 impl<'a> Inputs<'a> {
@@ -130,7 +141,13 @@ impl<'a> Inputs<'a> {
                 segment,
                 write: position,
                 given,
+                is_kept: segment.is_file(),
             }));
+        }
+        if commit.merges_small_runs && runs.len() > SEPARATE_RUNS_MAX {
+            for run in &mut runs {
+                run.is_kept &= run.segment.data_bytes() >= LARGE_SEGMENT_BYTES;
+            }
         }
         let stored = parts.iter().map(|part| &part.segment);
         let segments = stored.chain(runs.iter().map(|run| run.segment));

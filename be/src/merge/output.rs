@@ -1,13 +1,15 @@
 //! Building a commit's parts and record runs.
 //!
 //! A whole row in a staged file stays where it is: the file becomes a part, and the binlog's
-//! after-images, under masks. Every other row is copied, as are all before-images.
+//! after-images, under masks. Every other row is copied, as are all before-images and the rows
+//! of a commit that has many small runs.
 
 use std::mem;
 
 use freshet_common::Result;
 use freshet_common::backend::RecordOp;
 use freshet_common::schema::Recording;
+use itertools::Itertools;
 use roaring::RoaringBitmap;
 
 use super::{Commit, Inputs, Keep};
@@ -37,8 +39,10 @@ pub struct Output<'a> {
     inputs: &'a Inputs<'a>,
     keep: Keep<'a>,
     full_budget: Budget,
-    /// By staged run. Only files use theirs.
+    /// By staged run. Only those that are kept use theirs.
     shared: Vec<Draft>,
+    /// The before-images that those have yet to copy.
+    pending_before: usize,
     copied: Draft,
     /// The layers of all the rows to copy, and where each row's end.
     layers: Vec<RowRef>,
@@ -93,6 +97,7 @@ impl<'a> Output<'a> {
             keep,
             full_budget: budget,
             shared: inputs.runs.iter().map(|_| Draft::new(budget)).collect(),
+            pending_before: 0,
             copied: Draft::new(budget),
             layers: Vec::new(),
             layer_ends: Vec::new(),
@@ -114,14 +119,16 @@ impl<'a> Output<'a> {
         }
         if let [whole] = *outcome.layers
             && let Some(run) = inputs.run_index(whole)
-            && inputs.runs[run].segment.is_file()
+            && inputs.runs[run].is_kept
         {
             let draft = &mut self.shared[run];
             draft.note(whole.row, &outcome, inputs);
+            self.pending_before += usize::from(outcome.before.is_some());
             if draft.budget.is_spent() {
-                draft.budget = self.full_budget;
-                let (ops, before) = (mem::take(&mut draft.ops), mem::take(&mut draft.before));
-                self.cut_records(inputs.runs[run].segment, ops, before)?;
+                self.cut_shared(run)?;
+            } else if self.pending_before * size_of::<RowRef>() > self.commit.segment_bytes {
+                let longest = self.shared.iter().position_max_by_key(|it| it.before.len());
+                self.cut_shared(longest.expect("there is a run"))?;
             }
             return Ok(());
         }
@@ -144,6 +151,15 @@ impl<'a> Output<'a> {
             self.cut(run.segment, draft)?;
         }
         Ok((self.parts, self.records))
+    }
+
+    /// Makes records of what has been decided so far about a run that is kept.
+    fn cut_shared(&mut self, run: usize) -> Result<()> {
+        let draft = &mut self.shared[run];
+        draft.budget = self.full_budget;
+        let (ops, before) = (mem::take(&mut draft.ops), mem::take(&mut draft.before));
+        self.pending_before -= before.len();
+        self.cut_records(self.inputs.runs[run].segment, ops, before)
     }
 
     fn cut_copied(&mut self) -> Result<()> {

@@ -118,6 +118,8 @@ pub fn find_removed(
                 found[wanted as usize] = Some(RowRef::new(source, row));
             }
         }
+        rows.check_intact()?;
     }
+    removal.check_intact()?;
     Ok(found)
 }

@@ -74,5 +74,7 @@ fn record(
         (0..chunk.len() as u32).for_each(|row| ops.insert(row, RecordOp::Delete));
         runs.push(ops.into_run(rows, Span::only(commit.tso), Some(before)));
     }
+    let mut sources = stored.iter().chain([removal]);
+    sources.try_for_each(|rows| rows.check_intact())?;
     Ok(runs)
 }

@@ -71,7 +71,7 @@ pub fn batches(
     let mut records = records.peekable();
     iter::from_fn(move || {
         records.peek()?;
-        let (mut changes, mut budget) = (Vec::new(), request.budget);
+        let (mut changes, mut budget) = (Vec::new(), request.budget());
         for record in records.by_ref().take(BATCH_ROWS) {
             expand(record, shape, &sources, &mut changes);
             for row in iter::once(record.at).chain(record.before) {

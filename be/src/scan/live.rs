@@ -1,4 +1,4 @@
-//! The live rows of one part: slices of its segment, filtered only where a row is dead.
+//! The live rows of one part: stretches of its segment, filtered only where a row is dead.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,28 +18,43 @@ use crate::tablet::Part;
 /// Ranges that are shorter than this on average share batches.
 const SLICE_ROWS_MIN: usize = 256;
 
+/// `rows` are those of the part's segment.
 pub fn batches(
     request: Arc<Request>,
     part: Part,
+    rows: Arc<Rows>,
     ranges: Ranges,
-) -> Result<impl Iterator<Item = Result<RecordBatch>>> {
-    let rows = part.segment.rows()?;
-    let step = BATCH_ROWS.min(request.budget.sliced_rows());
+) -> impl Iterator<Item = Result<RecordBatch>> {
     let count: usize = ranges.iter().map(Range::len).sum();
     if ranges.len() > 1 && count < ranges.len() * SLICE_ROWS_MIN {
         let mut wanted = ranges.into_iter().flatten().peekable();
-        return Ok(Either::Left(iter::from_fn(move || {
+        return Either::Left(iter::from_fn(move || {
             wanted.peek()?;
-            let live = wanted.by_ref().take(step).filter(|row| part.is_live(*row));
-            Some(gathered(&request, &part, &rows, &Vec::from_iter(live)))
-        })));
+            let (mut live, mut budget) = (Vec::new(), request.budget());
+            for row in wanted
+                .by_ref()
+                .take(BATCH_ROWS)
+                .filter(|row| part.is_live(*row))
+            {
+                live.push(row);
+                budget.spend(RowRef::new(0, row), slice::from_ref(&rows));
+                if budget.is_spent() {
+                    break;
+                }
+            }
+            Some(gathered(&request, &part, &rows, &live))
+        }));
     }
-    let slices = ranges.into_iter().flat_map(move |range| {
-        let starts = range.clone().step_by(step);
-        starts.map(move |start| start..range.end.min(start + step as u32))
-    });
-    let batches = slices.map(move |range| sliced(&request, &part, &rows, range));
-    Ok(Either::Right(batches))
+    let (mut ranges, mut rest) = (ranges.into_iter(), 0..0);
+    Either::Right(iter::from_fn(move || {
+        while rest.is_empty() {
+            rest = ranges.next()?;
+        }
+        let (start, budget) = (rest.start, request.budget());
+        let count = rest.len().min(BATCH_ROWS).min(budget.rows_max()) as u32;
+        rest.start += rows.rows_within(start..start + count, &request.texts, budget.bytes_left());
+        Some(sliced(&request, &part, &rows, start..rest.start))
+    }))
 }
 
 fn gathered(request: &Request, part: &Part, rows: &Arc<Rows>, live: &[u32]) -> Result<RecordBatch> {
@@ -56,6 +71,10 @@ fn sliced(request: &Request, part: &Part, rows: &Rows, range: Range<u32>) -> Res
     let count = live.as_ref().map_or(range.len(), FilterPredicate::count);
     request.batch(count, |column| {
         let all = match column {
+            // Filtering makes the copy otherwise.
+            ScanColumn::Value(id) if live.is_none() => {
+                rows.copy(request.column(id), range.clone())?
+            }
             ScanColumn::Value(id) => rows.slice(request.column(id), range.clone())?,
             _ => stamps(column, part, rows, range.clone()),
         };

@@ -1,7 +1,8 @@
 //! Reading a tablet's state as a lazy stream of batches.
 //!
-//! Files are verified, and staged writes laid on top, on blocking threads. Batches are then built
-//! by whoever polls the stream, each in a bounded time.
+//! Segments are loaded, and staged writes laid on top, on blocking threads. Batches are then built
+//! by whoever polls the stream, each in a bounded time. So a scan that nobody polls has no thread,
+//! and holds only its tablet's segments. A batch is a copy, and keeps no file mapped.
 
 mod changes;
 mod estimate;
@@ -11,17 +12,20 @@ mod sieve;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{iter, slice};
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
 use freshet_common::backend::{Batches, ChangeMode, Scan, ScanColumn, Source, Window};
 use freshet_common::schema::{Column, KeyModel};
-use freshet_common::{ColumnId, Result, Tso, bail};
+use freshet_common::{ColumnId, Result, Tso, bail, memory};
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 
+use crate::blocking::unless_quick;
 use crate::merge::overlay;
-use crate::segment::Budget;
+use crate::segment::{Budget, Rows, Segment, read_intact};
 use crate::stage::StagedWrite;
+use crate::storage::Storage;
 use crate::tablet::{Part, RecordReader, RecordRun, State};
 use changes::Shape;
 pub use estimate::estimate;
@@ -29,12 +33,23 @@ use net::Fold;
 use sieve::Sieve;
 
 const BATCH_ROWS: usize = 8192;
-const BATCH_BYTES: usize = 32 << 20;
+const BATCH_BYTES: usize = 1 << 20;
+/// A batch of many columns may be larger, since each array has a cost of its own.
+const COLUMN_BYTES: usize = 8 << 10;
+/// Batches are this many times smaller while memory is tight.
+const TIGHT_DIVISOR: usize = 4;
+/// Opening more runs than this takes too long for an async task.
+const QUICK_RUNS_MAX: usize = 64;
 /// A scan lets other tasks run this often.
 const TURN: Duration = Duration::from_millis(1);
 
 /// `state` has reached the scan's version, and `staged` are the writes that the scan names.
-pub async fn scan(state: Arc<State>, scan: Scan, staged: Vec<Arc<StagedWrite>>) -> Result<Batches> {
+pub async fn scan(
+    storage: &Arc<Storage>,
+    state: Arc<State>,
+    scan: Scan,
+    staged: Vec<Arc<StagedWrite>>,
+) -> Result<Batches> {
     let request = Arc::new(Request::new(scan)?);
     let scan = &request.scan;
     let (version, is_unique) = (scan.version, scan.schema.model == KeyModel::Unique);
@@ -49,8 +64,10 @@ pub async fn scan(state: Arc<State>, scan: Scan, staged: Vec<Arc<StagedWrite>>) 
         }
         Source::Rows { .. } => {
             let (tablet, schema) = (scan.tablet, Arc::clone(&scan.schema));
-            let lay = move || overlay(&state, version, tablet, &schema, &staged);
-            let parts = tokio::task::spawn_blocking(lay).await??;
+            let lay = move |storage: &Storage| {
+                overlay(&state, version, tablet, &schema, &staged, storage.context())
+            };
+            let parts = storage.attempt(lay).await?;
             live_rows(&request, parts, Tso::MAX, Tso::MAX)
         }
         Source::RowsAt(tso) => {
@@ -87,21 +104,24 @@ fn live_rows(request: &Arc<Request>, parts: Vec<Part>, version: Tso, born_throug
     let request = Arc::clone(request);
     let parts = stream::iter(parts).then(move |part| {
         let request = Arc::clone(&request);
-        async move {
-            part.segment.load().await?;
+        let is_file = part.segment.is_file();
+        let skips_zones = is_file && request.sieve.uses_zones();
+        let reads_every_row = skips_zones || (is_file && part.span.last > born_through);
+        unless_quick(part.segment.is_loaded() && !reads_every_row, move || {
             let rows = part.segment.rows()?;
-            let mut ranges = request.sieve.search(&rows)?;
-            if request.sieve.uses_zones() && part.segment.is_file() {
-                let request = Arc::clone(&request);
-                let narrow = move || request.sieve.skip_zones(&rows, ranges);
-                ranges = tokio::task::spawn_blocking(narrow).await??;
-            }
-            let part = match ranges.is_empty() {
-                true => part,
-                false => part.at(version, born_through)?,
-            };
-            live::batches(request, part, ranges).map(stream::iter)
-        }
+            let (part, ranges) = read_intact(slice::from_ref(&rows), || {
+                let mut ranges = request.sieve.search(&rows)?;
+                if skips_zones {
+                    ranges = request.sieve.skip_zones(&rows, ranges)?;
+                }
+                match ranges.is_empty() {
+                    true => Ok((part, ranges)),
+                    false => Ok((part.at(version, born_through)?, ranges)),
+                }
+            })?;
+            let batches = live::batches(request, part, Arc::clone(&rows), ranges);
+            Ok(while_intact(vec![rows], batches))
+        })
     });
     parts.try_flatten().boxed()
 }
@@ -119,11 +139,12 @@ fn unfolded(
         runs.retain(|run| !run.deleted.is_empty());
     }
     let runs = stream::iter(runs).then(move |run| {
-        let request = Arc::clone(&request);
-        async move {
-            let reader = read(&request, vec![run], window).await;
-            reader.map(|reader| stream::iter(changes::batches(request, reader, shape)))
-        }
+        read(
+            Arc::clone(&request),
+            vec![run],
+            window,
+            move |request, reader| Ok(changes::batches(request, reader, shape)),
+        )
     });
     Ok(runs.try_flatten().boxed())
 }
@@ -140,24 +161,41 @@ fn folded(request: &Arc<Request>, state: &State, window: Window, fold: Fold) -> 
             "this read requires base table to enable binlog.need_historical_value=true"
         );
     }
-    let batches = stream::once(async move {
-        let reader = read(&request, runs, window).await?;
-        net::batches(request, reader, fold).map(stream::iter)
+    let batches = read(request, runs, window, move |request, reader| {
+        net::batches(request, reader, fold)
     });
-    Ok(batches.try_flatten().boxed())
+    Ok(stream::once(batches).try_flatten().boxed())
 }
 
-async fn read(request: &Request, runs: Vec<RecordRun>, window: Window) -> Result<RecordReader> {
-    for run in &runs {
-        run.rows.load().await?;
-        if let Some(before) = &run.before {
-            before.load().await?;
-        }
-    }
-    let sieve = &request.sieve;
-    RecordReader::of_rows(&runs, window, |rows| {
-        sieve.searches().then(|| sieve.search(rows)).transpose()
-    })
+/// Opens the runs, and gives the batches that `shape` makes of their records.
+async fn read<I: Iterator<Item = Result<RecordBatch>> + Send + 'static>(
+    request: Arc<Request>,
+    runs: Vec<RecordRun>,
+    window: Window,
+    shape: impl FnOnce(Arc<Request>, RecordReader) -> Result<I> + Send + 'static,
+) -> Result<Batches> {
+    let is_loaded = |run: &RecordRun| run.segments().all(Segment::is_loaded);
+    let is_quick = runs.len() <= QUICK_RUNS_MAX && runs.iter().all(is_loaded);
+    let open = move || {
+        let sieve = &request.sieve;
+        let reader = RecordReader::of_rows(&runs, window, |rows| {
+            sieve.searches().then(|| sieve.search(rows)).transpose()
+        })?;
+        Ok(while_intact(
+            reader.sources.clone(),
+            shape(request, reader)?,
+        ))
+    };
+    unless_quick(is_quick, open).await
+}
+
+/// The batches, or an error if one of their sources is cut short.
+fn while_intact(
+    sources: Vec<Arc<Rows>>,
+    mut batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static,
+) -> Batches {
+    let next = move || read_intact(&sources, || batches.next().transpose()).transpose();
+    stream::iter(iter::from_fn(next)).boxed()
 }
 
 /// Yields to the runtime now and then, and drops the empty batches that stand for work done.
@@ -182,8 +220,9 @@ fn paced(batches: Batches) -> impl Stream<Item = Result<RecordBatch>> {
 struct Request {
     scan: Scan,
     layout: SchemaRef,
-    /// For one batch.
     budget: Budget,
+    /// The text columns that it reads.
+    texts: Vec<ColumnId>,
     sieve: Sieve,
 }
 
@@ -200,12 +239,35 @@ impl Request {
                 bail!(Internal, "a scan of {:?} has no {column:?}", scan.source);
             }
         }
+        let layout = scan.batch_schema()?;
+        let stored = scan.columns.iter().filter_map(|column| match column {
+            ScanColumn::Value(id) | ScanColumn::Before(id) => scan.schema.column(*id),
+            ScanColumn::Op | ScanColumn::Tso | ScanColumn::Lsn => None,
+        });
+        let read: Vec<_> = match scan.source {
+            // It compares every column, to leave out the keys that end as they started.
+            Source::Changes(_, ChangeMode::MinDelta) => scan.schema.columns.iter().collect(),
+            _ => stored.collect(),
+        };
+        let texts = read
+            .iter()
+            .filter(|it| it.column_type.bytes_max().is_some());
+        let bytes = BATCH_BYTES.max(read.len() * COLUMN_BYTES);
         Ok(Self {
-            layout: scan.batch_schema()?,
-            budget: Budget::new(&scan.schema, BATCH_BYTES),
+            layout,
+            texts: texts.map(|column| column.id).collect(),
+            budget: Budget::for_columns(read, bytes),
             sieve: Sieve::new(&scan)?,
             scan,
         })
+    }
+
+    /// For the next batch.
+    fn budget(&self) -> Budget {
+        match memory::is_tight() {
+            true => self.budget.divided_by(TIGHT_DIVISOR),
+            false => self.budget,
+        }
     }
 
     fn column(&self, id: ColumnId) -> &Column {

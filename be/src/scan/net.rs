@@ -47,7 +47,7 @@ pub fn batches(
     let mut records = reader.by_key(Arc::clone(&keys)).peekable();
     Ok(iter::from_fn(move || {
         records.peek()?;
-        let (mut histories, mut budget, mut rows) = (Vec::new(), request.budget, 0);
+        let (mut histories, mut budget, mut rows) = (Vec::new(), request.budget(), 0);
         while rows < BATCH_ROWS
             && !budget.is_spent()
             && let Some(first) = records.next()

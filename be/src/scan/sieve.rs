@@ -84,7 +84,8 @@ impl Sieve {
 
     /// Narrows what a search found. The first use of a segment's column reads all of it.
     pub fn skip_zones(&self, rows: &Rows, mut ranges: Ranges) -> Result<Ranges> {
-        for test in &self.others {
+        // A column that is newer than the rows has one value, which may be long, in all of them.
+        for test in self.others.iter().filter(|test| rows.has(test.column.id)) {
             if ranges.iter().map(Range::len).sum::<usize>() * ZONED_DIVISOR < rows.len() as usize {
                 break;
             }

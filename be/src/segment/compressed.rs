@@ -29,10 +29,12 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
 use super::ipc;
 use super::numbers::{Numbers, narrow};
-use super::rows::column_id;
+use super::rows::{column_id, position_of};
 
 /// Shorter pages make a row quicker to fetch, and the file larger.
 const PAGE_ROWS: usize = 256;
+/// A page is read in pieces only if it has more text than this.
+const PAGE_TEXT_BYTES_MAX: usize = 32 << 20;
 /// Every fetch decodes its column's dictionary.
 const DICTIONARY_BYTES_MAX: usize = 16 << 10;
 /// In the Arrow file: how much text each row has in the Parquet file. Where no row has much more
@@ -165,7 +167,7 @@ pub fn read_verified(bytes: &Bytes) -> Result<(RecordBatch, Option<Compressed>)>
 
 impl Compressed {
     pub fn position(&self, id: ColumnId) -> Option<usize> {
-        self.ids.iter().position(|stored| *stored == id)
+        position_of(id, &self.ids)
     }
 
     /// At least as much as the row has.
@@ -174,6 +176,20 @@ impl Compressed {
             TextBytes::AtMost(bytes) => *bytes,
             TextBytes::Each(lengths) => lengths.get(row) as usize,
         }
+    }
+
+    /// Whether the rows' text is within `bytes`, or too little to be worth decoding a page twice.
+    pub fn fits(&self, rows: Range<u32>, bytes: usize) -> bool {
+        let text_bytes = match &self.text_bytes {
+            TextBytes::AtMost(bytes) => bytes * rows.len(),
+            TextBytes::Each(_) => rows.clone().map(|row| self.text_bytes(row)).sum(),
+        };
+        text_bytes <= bytes || (rows.len() <= PAGE_ROWS && text_bytes <= PAGE_TEXT_BYTES_MAX)
+    }
+
+    /// That of the page index and the other metadata.
+    pub fn heap_bytes(&self) -> usize {
+        self.metadata.metadata().memory_size()
     }
 
     /// The rows may come in any order, and more than once.

@@ -59,7 +59,7 @@ impl<'a> Gather<'a> {
             [] => return Ok(new_empty_array(&data_type)),
             [Some(rows)] if self.is_one_slice => {
                 let start = self.picks[0].1 as u32;
-                return rows.slice(column, start..start + self.picks.len() as u32);
+                return rows.copy(column, start..start + self.picks.len() as u32);
             }
             _ => {}
         }
@@ -142,23 +142,45 @@ pub struct Budget {
     bytes_left: usize,
     /// What any row may take besides its stored text.
     row_bytes: usize,
+    has_text: bool,
 }
 
 impl Budget {
     pub fn new(schema: &TableSchema, bytes: usize) -> Self {
-        let columns = schema.columns.iter().map(|column| {
+        Self::for_columns(&schema.columns, bytes)
+    }
+
+    /// For a batch of only these columns.
+    pub fn for_columns<'a>(columns: impl IntoIterator<Item = &'a Column>, bytes: usize) -> Self {
+        let (mut row_bytes, mut has_text) = (0, false);
+        for column in columns {
             let width = column.column_type.arrow().primitive_width();
-            width.unwrap_or(size_of::<i32>()) + column.backfill.as_ref().map_or(0, String::len)
-        });
+            row_bytes += width.unwrap_or(size_of::<i32>());
+            row_bytes += column.backfill.as_ref().map_or(0, String::len);
+            has_text |= column.column_type.bytes_max().is_some();
+        }
         Self {
             bytes_left: bytes.max(1),
-            row_bytes: columns.sum::<usize>().max(1),
+            row_bytes: row_bytes.max(1),
+            has_text,
         }
+    }
+
+    pub fn divided_by(self, divisor: usize) -> Self {
+        let bytes_left = self.bytes_left.div_ceil(divisor);
+        Self { bytes_left, ..self }
+    }
+
+    pub fn bytes_left(&self) -> usize {
+        self.bytes_left
     }
 
     #[inline]
     pub fn spend(&mut self, row: RowRef, sources: &[Arc<Rows>]) {
-        let bytes = self.row_bytes + row.of(sources).text_bytes(row.row);
+        let mut bytes = self.row_bytes;
+        if self.has_text {
+            bytes += row.of(sources).text_bytes(row.row);
+        }
         self.bytes_left = self.bytes_left.saturating_sub(bytes);
     }
 
@@ -166,8 +188,8 @@ impl Budget {
         self.bytes_left == 0
     }
 
-    /// How many rows fit if their stored text costs nothing, as in a slice of one segment.
-    pub fn sliced_rows(&self) -> usize {
+    /// How many rows fit if they have no stored text.
+    pub fn rows_max(&self) -> usize {
         self.bytes_left.div_ceil(self.row_bytes)
     }
 }

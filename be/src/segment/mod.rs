@@ -3,14 +3,19 @@
 //! A segment names its columns by id and keeps the types it was written with. Readers ask for a
 //! column as the table now defines it, and get it cast or backfilled.
 
+mod cache;
 mod compressed;
 mod disk;
+mod file;
 mod gather;
 mod ipc;
 mod keys;
+mod mapping;
 mod numbers;
 mod rows;
 mod store;
+mod stored;
+mod trailer;
 mod zones;
 
 use std::sync::Arc;
@@ -19,17 +24,18 @@ use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use bytes::Bytes;
 pub use freshet_common::memory::batch_bytes;
+use freshet_common::write::overhead_bytes;
 use freshet_common::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 pub use disk::Disk;
 pub use gather::{Budget, Gather, RowRef};
 pub use keys::{Keys, merge_by_key};
-pub use rows::{Rows, stored_batch};
-pub use store::{SegmentName, SegmentStore};
+pub use mapping::Mapping;
+pub use rows::{Rows, read_intact, stored_batch};
+pub use store::{LARGE_SEGMENT_BYTES, SegmentStore};
+pub use stored::{SegmentId, SegmentName, StoredSegment};
 pub use zones::Zones;
-
-use store::SegmentFile;
 
 /// No buffer setting may exceed this. A segment stays within twice as much, which keeps the 32-bit
 /// offsets of its text columns from overflowing.
@@ -40,7 +46,7 @@ pub const TIGHT_BUFFER_BYTES: usize = 2 << 20;
 #[derive(Clone)]
 pub enum Segment {
     Memory { rows: Arc<Rows>, bytes: usize },
-    File(Arc<SegmentFile>),
+    File(Arc<StoredSegment>),
 }
 
 /// A segment as the log and parcels hold it.
@@ -75,7 +81,7 @@ impl Segment {
         }
     }
 
-    /// Blocks on a file's first use, to verify it.
+    /// It blocks unless the segment is loaded.
     pub fn rows(&self) -> Result<Arc<Rows>> {
         match self {
             Self::Memory { rows, .. } => Ok(Arc::clone(rows)),
@@ -83,15 +89,11 @@ impl Segment {
         }
     }
 
-    /// Once this has succeeded, [`Self::rows`] does not block.
-    pub async fn load(&self) -> Result<()> {
-        if let Self::File(file) = self
-            && !file.is_loaded()
-        {
-            let file = Arc::clone(file);
-            tokio::task::spawn_blocking(move || file.rows()).await??;
+    pub fn is_loaded(&self) -> bool {
+        match self {
+            Self::Memory { .. } => true,
+            Self::File(file) => file.is_loaded(),
         }
-        Ok(())
     }
 
     pub fn row_count(&self) -> u32 {
@@ -110,15 +112,18 @@ impl Segment {
     }
 
     /// `None` for a segment in memory.
-    pub fn id(&self) -> Option<u64> {
-        self.name().map(|name| name.id)
+    pub fn id(&self) -> Option<SegmentId> {
+        match self {
+            Self::Memory { .. } => None,
+            Self::File(file) => Some(file.id()),
+        }
     }
 
     pub fn is_compressed(&self) -> bool {
         self.name().is_some_and(|name| name.is_compressed)
     }
 
-    /// Reads all of a file again, to compare it with its checksum.
+    /// Reads all of a stored segment again, to compare it with its checksum.
     pub fn verify(&self) -> Result<()> {
         match self {
             Self::Memory { .. } => Ok(()),
@@ -136,6 +141,15 @@ impl Segment {
         matches!(self, Self::File(_))
     }
 
+    /// Whether most of its file is of segments that nothing holds. It may block.
+    pub fn is_in_sparse_file(&self) -> bool {
+        let bytes = match self {
+            Self::Memory { .. } => None,
+            Self::File(stored) => stored.file.held_and_unheld_bytes(),
+        };
+        bytes.is_some_and(|(held, unheld)| held < unheld)
+    }
+
     pub fn damage(&self) -> Option<&Error> {
         match self {
             Self::Memory { .. } => None,
@@ -150,6 +164,14 @@ impl Segment {
     pub fn heap_bytes(&self) -> usize {
         match self {
             Self::Memory { bytes, .. } => *bytes,
+            Self::File(_) => 0,
+        }
+    }
+
+    /// [`Self::heap_bytes`], and what the arrays and their fields take besides.
+    pub fn footprint(&self) -> usize {
+        match self {
+            Self::Memory { rows, bytes } => bytes + 2 * overhead_bytes(rows.batch()),
             Self::File(_) => 0,
         }
     }

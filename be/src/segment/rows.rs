@@ -1,4 +1,7 @@
 //! A loaded segment.
+//!
+//! A stored segment's arrays lie in its mapped file, and turn to zeros if that is cut short. So they
+//! are read under [`read_intact`], and whatever outlasts the read is a copy.
 
 use std::iter;
 use std::ops::Range;
@@ -6,16 +9,19 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
-use arrow::compute::{cast, take};
+use arrow::compute::{cast, concat, take};
 use arrow::datatypes::{DataType, Field, Int8Type, Int64Type, Schema};
 use freshet_common::backend::{ACTION_FIELD, Action, LSN_FIELD};
 use freshet_common::schema::{Column, ColumnType, TableSchema};
+use freshet_common::write::overhead_bytes;
 use freshet_common::{ColumnId, Result, Tso, value};
 use parking_lot::Mutex;
 
 use super::compressed::Compressed;
 use super::numbers::Numbers;
+use super::stored::StoredBytes;
 use super::{Keys, Zones};
+use crate::quota::{Charge, Usage};
 
 /// Only in segments that were merged from several commits, and in a Duplicate Key table's
 /// before-images.
@@ -36,6 +42,8 @@ pub struct Rows {
     /// Kept so that a widened key is cast once, not by every commit.
     keys: Mutex<Vec<(Signature, Arc<Keys>)>>,
     zones: Mutex<Vec<(ColumnId, ColumnType, Arc<Zones>)>>,
+    /// Where a stored segment's arrays lie, and the heap that it takes besides.
+    stored: Option<(StoredBytes, Mutex<Charge>)>,
 }
 
 impl Rows {
@@ -53,7 +61,26 @@ impl Rows {
             tsos: batch.column_by_name(TSO_FIELD).map(Numbers::new),
             keys: Mutex::default(),
             zones: Mutex::default(),
+            stored: None,
             batch,
+        }
+    }
+
+    pub fn stored_in(mut self, bytes: StoredBytes, usage: &Arc<Usage>) -> Self {
+        let index_bytes = self.compressed.as_ref().map_or(0, |it| it.heap_bytes());
+        let heap_bytes = size_of::<Self>() + 2 * overhead_bytes(&self.batch) + index_bytes;
+        self.stored = Some((bytes, Mutex::new(usage.charge(heap_bytes))));
+        self
+    }
+
+    /// Fails if any earlier read may have been given zeros.
+    pub fn check_intact(&self) -> Result<()> {
+        (self.stored.as_ref()).map_or(Ok(()), |(bytes, _)| bytes.check_intact())
+    }
+
+    fn charge(&self, bytes: usize) {
+        if let Some((_, charge)) = &self.stored {
+            charge.lock().add(bytes);
         }
     }
 
@@ -67,8 +94,7 @@ impl Rows {
 
     /// The column as it was written, unless it is compressed or these rows are older than it.
     pub fn stored(&self, id: ColumnId) -> Option<&ArrayRef> {
-        let position = self.ids.iter().position(|stored| *stored == id)?;
-        Some(self.batch.column(position))
+        Some(self.batch.column(position_of(id, &self.ids)?))
     }
 
     /// False if these rows are older than the column.
@@ -92,6 +118,22 @@ impl Rows {
         }
     }
 
+    /// The same, but never in the mapped file.
+    pub fn copy(&self, column: &Column, rows: Range<u32>) -> Result<ArrayRef> {
+        let slice = self.slice(column, rows)?;
+        if self.stored.is_none() || !self.lends(column) {
+            return Ok(slice);
+        }
+        // A lone array would come back as it is.
+        Ok(concat(&[&slice, &slice.slice(0, 0)])?)
+    }
+
+    /// Whether a slice of the column takes no memory of its own.
+    fn lends(&self, column: &Column) -> bool {
+        let stored = self.stored(column.id);
+        stored.is_some_and(|stored| *stored.data_type() == column.column_type.arrow())
+    }
+
     /// Any rows of a column, as the table now defines it.
     pub fn take(&self, column: &Column, rows: Vec<u32>) -> Result<ArrayRef> {
         if let Some(stored) = self.stored(column.id) {
@@ -111,6 +153,7 @@ impl Rows {
             return Ok(Arc::clone(zones));
         }
         let zones = Arc::new(Zones::new(self, column)?);
+        self.charge(zones.heap_bytes);
         cache.push((id, column_type, Arc::clone(&zones)));
         Ok(zones)
     }
@@ -123,7 +166,13 @@ impl Rows {
         if let Some((_, keys)) = cached.find(|(known, _)| signature().eq(known.iter().copied())) {
             return Ok(Arc::clone(keys));
         }
-        let arrays = columns.iter().map(|key| self.slice(key, 0..self.len()));
+        let arrays = columns.iter().map(|key| {
+            let array = self.slice(key, 0..self.len())?;
+            if !self.lends(key) {
+                self.charge(array.get_buffer_memory_size());
+            }
+            Ok(array)
+        });
         let keys = Arc::new(Keys::new(&arrays.collect::<Result<Vec<_>>>()?)?);
         cache.push((signature().collect(), Arc::clone(&keys)));
         Ok(keys)
@@ -138,6 +187,27 @@ impl Rows {
             + lengths
                 .map(|at| (at[row + 1] - at[row]) as usize)
                 .sum::<usize>()
+    }
+
+    /// How many of these rows, from the first, have no more than `bytes` of text in some columns.
+    /// It may give fewer, but at least one, and of compressed text a page if that is not huge.
+    pub fn rows_within(&self, rows: Range<u32>, texts: &[ColumnId], bytes: usize) -> u32 {
+        let plain = texts
+            .iter()
+            .filter_map(|id| self.stored(*id)?.as_string_opt::<i32>());
+        let plain: Vec<_> = plain.map(|text| text.value_offsets()).collect();
+        let compressed = texts.iter().find_map(|id| self.compressed(*id));
+        let fits = |count: u32| {
+            let (start, end) = (rows.start as usize, (rows.start + count) as usize);
+            let lengths = plain.iter().map(|at| (at[end] - at[start]) as usize);
+            lengths.sum::<usize>() <= bytes
+                && compressed.is_none_or(|(it, _)| it.fits(rows.start..rows.start + count, bytes))
+        };
+        let mut count = rows.len() as u32;
+        while count > 1 && !fits(count) {
+            count /= 2;
+        }
+        count
     }
 
     /// Only for staged rows.
@@ -167,6 +237,20 @@ impl Rows {
         let values = column.map(|column| column.as_primitive::<Int64Type>().values().clone());
         values.unwrap_or_default()
     }
+}
+
+/// Gives what `read` makes of the sources, unless one of them is cut short before or meanwhile.
+pub fn read_intact<T>(sources: &[Arc<Rows>], read: impl FnOnce() -> Result<T>) -> Result<T> {
+    let check = || sources.iter().try_for_each(|rows| rows.check_intact());
+    check()?;
+    let outcome = read();
+    check().and(outcome)
+}
+
+/// Quick if the ids rise, as they do unless a column was moved or added among the others.
+pub fn position_of(id: ColumnId, ids: &[ColumnId]) -> Option<usize> {
+    let sorted = ids.binary_search(&id).ok();
+    sorted.or_else(|| ids.iter().position(|other| *other == id))
 }
 
 /// `None` for a column that is not the table's.

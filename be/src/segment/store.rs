@@ -1,150 +1,99 @@
 //! The directory of segment files.
 //!
-//! A file is an Arrow IPC file of one batch, then the tag `FSEG`, a little-endian `u32` version and
-//! a little-endian CRC-32 of all that. A [`compressed`] one has the tag `FSEZ`. It is written once, synced, and never changed.
+//! A large segment gets a file of its own. Small ones are appended to the one *shared file* that is
+//! open, whatever their tablets, until it is full or is synced. So the number of files and of syncs
+//! follows the bytes that are written, and not the tablets.
 //!
-//! A file lives as long as something holds its [`Segment`]: a staged write that the log still
+//! A file lives as long as something holds one of its [`Segment`]s: a staged write that the log still
 //! names, a tablet's state or its last saved manifest, or a scan. Dropping a segment deletes
 //! nothing, so neither does stopping a node. Only [`SegmentStore::sweep`] does.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::array::RecordBatch;
-use arrow::buffer::Buffer;
-use bytes::Bytes;
 use freshet_common::replica::Parcel;
-use freshet_common::{ColumnId, Error, ErrorKind, Result, bail, durable, error};
+use freshet_common::settings::Settings;
+use freshet_common::write::overhead_bytes;
+use freshet_common::{ColumnId, Error, Result, error};
 use futures::TryStreamExt;
-use memmap2::Mmap;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
+use tokio::task::spawn_blocking;
 
-use super::{Disk, Rows, Segment, batch_bytes, compressed, ipc};
+use super::cache::Cache;
+use super::file::{ALIGNMENT, SegmentFile};
+use super::trailer::TrailerWriter;
+use super::{Disk, Segment, SegmentName, StoredSegment, batch_bytes, compressed, ipc};
+use crate::directory::Directory;
+use crate::quota::Quotas;
 
-const TAG: [u8; 4] = *b"FSEG";
-const COMPRESSED_TAG: [u8; 4] = *b"FSEZ";
-const VERSION: u32 = 1;
-/// The tag, the version and the checksum.
-const TRAILER_BYTES: usize = 12;
+/// A segment of about this size or more gets a file of its own.
+pub const LARGE_SEGMENT_BYTES: u64 = 1 << 20;
+/// A shared file is closed once it is this large.
+const SHARED_FILE_BYTES: u64 = 16 << 20;
 
 pub struct SegmentStore {
     pub disk: Disk,
-    directory: PathBuf,
+    directory: Directory,
     files: Mutex<HashMap<PathBuf, Weak<SegmentFile>>>,
+    /// Files that no sweep deletes.
+    spared: OnceLock<HashSet<PathBuf>>,
+    shared: Mutex<Option<SharedFile>>,
+    /// Held while a shared file is being synced.
+    closing: Mutex<()>,
+    failed_sync: OnceLock<Error>,
+    cache: Arc<Cache>,
     has_new_damage: Arc<AtomicBool>,
 }
 
-/// How the log and manifests refer to a file.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct SegmentName {
-    /// Random, so that a stale log record can never name a newer file.
-    pub id: u64,
-    pub rows: u32,
-    pub bytes: u64,
-    pub checksum: u32,
-    /// The size of its rows in memory.
-    pub data_bytes: u64,
-    pub is_compressed: bool,
+struct SharedFile {
+    id: u64,
+    file: Weak<SegmentFile>,
+    output: File,
+    bytes: u64,
 }
 
 impl SegmentStore {
     /// Files that nobody asks for by [`Self::named`] go at the first sweep.
-    pub fn open(directory: PathBuf, reserve_bytes: usize) -> Result<Self> {
-        let files = crate::list_directory(&directory)?;
+    pub fn open(directory: PathBuf, settings: &Settings) -> Result<Self> {
+        let (directory, files) = Directory::open(directory)?;
         let files = files.into_iter().map(|path| (path, Weak::new()));
         Ok(Self {
-            disk: Disk::new(directory.clone(), reserve_bytes),
-            files: Mutex::new(files.collect()),
-            has_new_damage: Arc::default(),
+            disk: Disk::new(directory.path().into(), settings.disk_reserve_bytes),
             directory,
+            files: Mutex::new(files.collect()),
+            spared: OnceLock::new(),
+            shared: Mutex::default(),
+            closing: Mutex::default(),
+            failed_sync: OnceLock::new(),
+            cache: Arc::new(Cache::new(Quotas::new(settings))),
+            has_new_damage: Arc::default(),
         })
     }
 
-    /// The segment in a file, which is not opened until it is read.
+    /// A stored segment, whose file is not opened until it is read.
     pub fn named(&self, name: SegmentName) -> Segment {
-        let path = self.path(name.id);
-        let mut files = self.files.lock();
-        let known = files.entry(path.clone()).or_default();
-        let file = known.upgrade().unwrap_or_else(|| {
-            Arc::new(SegmentFile {
-                name,
-                path,
-                rows: OnceLock::new(),
-                loading: Mutex::new(()),
-                damage: OnceLock::new(),
-                alarm: Arc::clone(&self.has_new_damage),
-            })
-        });
-        *known = Arc::downgrade(&file);
-        Segment::File(file)
+        let file = self.file(name.id);
+        Segment::File(file.segment(name, || {
+            let (cache, alarm) = (Arc::clone(&self.cache), Arc::clone(&self.has_new_damage));
+            StoredSegment::new(name, Arc::clone(&file), cache, alarm)
+        }))
     }
 
-    /// Writes and syncs a file. Call [`Self::sync`] before storing its name.
+    /// Stores a batch. Call [`Self::sync`] before storing its name.
     pub fn write(&self, batch: &RecordBatch) -> Result<Segment> {
         self.create(batch, None)
     }
 
     /// The same, with every column of the table compressed but the `searched` ones.
     pub fn write_compressed(&self, batch: &RecordBatch, searched: &[ColumnId]) -> Result<Segment> {
-        self.create(batch, Some(compressed::encode(batch, searched)?))
-    }
-
-    fn create(&self, batch: &RecordBatch, compressed: Option<Vec<u8>>) -> Result<Segment> {
-        let id = rand::random();
-        let path = self.path(id);
-        let file = File::create_new(&path).map_err(|cause| Error::io(path.display(), cause))?;
-        let written = write_file(&file, batch, compressed.as_deref());
-        self.disk.measure();
-        let (bytes, checksum) = written.map_err(|cause| {
-            self.files.lock().insert(path.clone(), Weak::new());
-            Error::io(path.display(), cause)
-        })?;
-        let rows = batch.num_rows() as u32;
-        Ok(self.named(SegmentName {
-            id,
-            rows,
-            bytes,
-            checksum,
-            data_bytes: batch_bytes(batch) as u64,
-            is_compressed: compressed.is_some(),
-        }))
-    }
-
-    /// Stores the next chunks of a parcel, which are a peer's file, as [`Self::write`] would.
-    pub async fn receive(&self, theirs: SegmentName, parcel: &mut Parcel) -> Result<Segment> {
-        let id = rand::random();
-        // Named first, so that a sweep deletes what a failure leaves.
-        let (segment, path) = (self.named(SegmentName { id, ..theirs }), self.path(id));
-        let failure = |cause| Error::io(path.display(), cause);
-        let mut file = tokio::fs::File::create_new(&path).await.map_err(failure)?;
-        let mut received = 0;
-        while received < theirs.bytes {
-            self.disk.check_room()?;
-            let chunk = parcel.try_next().await?;
-            let chunk = chunk.ok_or_else(|| error!(Unavailable, "a peer's file ended early"))?;
-            file.write_all(&chunk).await.map_err(failure)?;
-            received += chunk.len() as u64;
-        }
-        file.flush().await.map_err(failure)?;
-        file.sync_all().await.map_err(failure)?;
-        segment.load().await?;
-        Ok(segment)
-    }
-
-    /// Whether a file has been found damaged since the last call.
-    pub fn take_alarm(&self) -> bool {
-        self.has_new_damage.swap(false, Ordering::AcqRel)
-    }
-
-    /// Keeps sweeps away from the files that nothing has named so far, until the next start.
-    pub fn spare_unnamed(&self) {
-        self.files.lock().retain(|_, file| file.strong_count() > 0);
+        self.create(batch, Some(&compressed::encode(batch, searched)?))
     }
 
     /// The same rows in a file.
@@ -155,19 +104,93 @@ impl SegmentStore {
         }
     }
 
-    /// Makes the names of the files written so far durable.
-    pub fn sync(&self) -> Result<()> {
-        durable::sync_directory(&self.directory)
+    /// Copies a small segment to the shared file that is open.
+    pub fn repack(&self, segment: &Arc<StoredSegment>) -> Result<Segment> {
+        let bytes = segment.verified_bytes()?;
+        self.append(segment.name, &bytes.copy(0..bytes.len())?)
     }
 
-    /// Deletes the files that nothing holds.
+    /// Stores and verifies the next chunks of a parcel, which are a peer's segment.
+    pub async fn receive(
+        self: &Arc<Self>,
+        theirs: SegmentName,
+        parcel: &mut Parcel,
+    ) -> Result<Segment> {
+        let mut next_chunk = async || {
+            self.disk.check_room()?;
+            let chunk = parcel.try_next().await?;
+            chunk.ok_or_else(|| error!(Unavailable, "a peer's file ended early"))
+        };
+        let verified = |segment: Segment| segment.verify().map(|()| segment);
+        if theirs.bytes < LARGE_SEGMENT_BYTES {
+            let (store, mut bytes) = (Arc::clone(self), Vec::new());
+            while (bytes.len() as u64) < theirs.bytes {
+                bytes.extend_from_slice(&next_chunk().await?);
+            }
+            return spawn_blocking(move || verified(store.append(theirs, &bytes)?)).await?;
+        }
+        let (id, offset) = (rand::random(), 0);
+        // Named first, so that a sweep deletes what a failure leaves.
+        let segment = self.named(SegmentName {
+            id,
+            offset,
+            ..theirs
+        });
+        let path = self.path(id);
+        let failure = |cause| Error::io(path.display(), cause);
+        let mut file = tokio::fs::File::create_new(&path).await.map_err(failure)?;
+        self.directory.note_change();
+        let mut received = 0;
+        while received < theirs.bytes {
+            let chunk = next_chunk().await?;
+            file.write_all(&chunk).await.map_err(failure)?;
+            received += chunk.len() as u64;
+        }
+        file.flush().await.map_err(failure)?;
+        file.sync_all().await.map_err(failure)?;
+        spawn_blocking(move || verified(segment)).await?
+    }
+
+    /// Makes the segments written so far durable. Callers that arrive during a sync share the next.
+    pub fn sync(&self) -> Result<()> {
+        self.close_shared_file(0)?;
+        self.directory.sync()
+    }
+
+    /// Fails for good once a shared file could not be synced. Its segments are in use by then and
+    /// may never reach the disk, so the node must start again from its log.
+    pub fn check_synced(&self) -> Result<()> {
+        self.failed_sync.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Whether a segment has been found damaged since the last call.
+    pub fn take_alarm(&self) -> bool {
+        self.has_new_damage.swap(false, Ordering::AcqRel)
+    }
+
+    /// Keeps sweeps away from the files with segments that nothing has named, until the next start.
+    pub fn spare_unnamed(&self) {
+        let is_named = |file: &Weak<SegmentFile>| {
+            let bytes = file.upgrade().and_then(|it| it.held_and_unheld_bytes());
+            bytes.is_some_and(|(_, unheld)| unheld == 0)
+        };
+        let files = self.files.lock();
+        let unnamed = files.iter().filter(|(_, file)| !is_named(file));
+        self.spared
+            .get_or_init(|| unnamed.map(|(path, _)| path.clone()).collect());
+    }
+
+    /// Deletes the files that nothing holds, and unloads the segments that the cache has no room for.
     pub fn sweep(&self) {
+        self.cache.trim();
+        (self.shared.lock()).take_if(|shared| shared.file.strong_count() == 0);
         let mut files = self.files.lock();
         let unused = files.extract_if(|_, file| file.strong_count() == 0);
         let unused: Vec<_> = unused.collect();
         drop(files);
         for (path, _) in unused {
-            if let Err(cause) = fs::remove_file(&path)
+            if !self.spared.get().is_some_and(|it| it.contains(&path))
+                && let Err(cause) = fs::remove_file(&path)
                 && cause.kind() != io::ErrorKind::NotFound
             {
                 tracing::warn!("cannot delete {}: {cause}", path.display());
@@ -175,134 +198,120 @@ impl SegmentStore {
         }
     }
 
-    fn path(&self, id: u64) -> PathBuf {
-        self.directory.join(format!("{id:016x}.segment"))
-    }
-}
-
-pub struct SegmentFile {
-    pub name: SegmentName,
-    path: PathBuf,
-    rows: OnceLock<Arc<Rows>>,
-    loading: Mutex<()>,
-    damage: OnceLock<Error>,
-    alarm: Arc<AtomicBool>,
-}
-
-impl SegmentFile {
-    pub fn is_loaded(&self) -> bool {
-        self.rows.get().is_some()
+    pub fn file_count(&self) -> usize {
+        self.files.lock().len()
     }
 
-    pub fn damage(&self) -> Option<&Error> {
-        self.damage.get()
+    /// The heap that loaded segments take.
+    pub fn loaded_bytes(&self) -> usize {
+        self.cache.usage().bytes()
     }
 
-    pub fn rows(&self) -> Result<Arc<Rows>> {
-        if let Some(damage) = self.damage() {
-            return Err(damage.clone());
-        }
-        let _loading = (!self.is_loaded()).then(|| self.loading.lock());
-        if let Some(rows) = self.rows.get() {
-            return Ok(Arc::clone(rows));
-        }
-        let bytes = self.verified_bytes()?;
-        let body = bytes.slice(..bytes.len() - TRAILER_BYTES);
-        let (plain, values) = match self.name.is_compressed {
-            true => compressed::read_verified(&body)?,
-            false => (ipc::read_verified(&Buffer::from(body))?, None),
-        };
-        let rows = Arc::new(Rows::new(plain, values));
-        Ok(Arc::clone(self.rows.get_or_init(|| rows)))
-    }
-
-    /// Reads the whole file, even if it has been loaded. Once found damaged, it is never read again.
-    pub fn verified_bytes(&self) -> Result<Bytes> {
-        self.read().inspect_err(|cause| {
-            if cause.kind == ErrorKind::Damaged {
-                let _ = self.damage.set(cause.clone());
-                self.alarm.store(true, Ordering::Release);
+    fn create(&self, batch: &RecordBatch, compressed: Option<&[u8]>) -> Result<Segment> {
+        let (data_bytes, is_compressed) = (batch_bytes(batch), compressed.is_some());
+        let encode = |output: &mut dyn Write, id| {
+            let mut output = TrailerWriter::new(output);
+            match compressed {
+                Some(bytes) => output.write_all(bytes)?,
+                None => ipc::write(batch, &mut output).map_err(io::Error::other)?,
             }
+            let (bytes, checksum) = output.finish(is_compressed)?;
+            io::Result::Ok(SegmentName {
+                id,
+                offset: 0,
+                rows: batch.num_rows() as u32,
+                bytes,
+                checksum,
+                data_bytes: data_bytes as u64,
+                is_compressed,
+            })
+        };
+        let expected_bytes = compressed.map_or(data_bytes + overhead_bytes(batch), <[u8]>::len);
+        if (expected_bytes as u64) < LARGE_SEGMENT_BYTES {
+            let mut bytes = Vec::with_capacity(expected_bytes);
+            let name = encode(&mut bytes, 0).map_err(Error::internal)?;
+            return self.append(name, &bytes);
+        }
+        let (id, file, output) = self.create_file()?;
+        let name = encode(&mut BufWriter::new(&output), id);
+        let name = name.and_then(|name| output.sync_all().map(|()| name));
+        self.disk.measure();
+        Ok(self.named(name.map_err(|cause| Error::io(file.path().display(), cause))?))
+    }
+
+    /// Gives the name the place that the bytes get.
+    fn append(&self, name: SegmentName, bytes: &[u8]) -> Result<Segment> {
+        let mut open = self.shared.lock();
+        let file = match open.as_ref().and_then(|shared| shared.file.upgrade()) {
+            Some(file) => file,
+            None => {
+                let (id, file, output) = self.create_file()?;
+                file.set_open(true);
+                *open = Some(SharedFile {
+                    id,
+                    file: Arc::downgrade(&file),
+                    output,
+                    bytes: 0,
+                });
+                file
+            }
+        };
+        let shared = open.as_mut().expect("a shared file is open");
+        let (id, offset) = (shared.id, shared.bytes.next_multiple_of(ALIGNMENT));
+        let written = shared.output.write_all_at(bytes, offset);
+        let end = offset + bytes.len() as u64;
+        let segment = written.map(|()| {
+            shared.bytes = end;
+            self.named(SegmentName { id, offset, ..name })
+        });
+        drop(open);
+        self.disk.measure();
+        let segment = segment.map_err(|cause| Error::io(file.path().display(), cause))?;
+        if end >= SHARED_FILE_BYTES {
+            self.close_shared_file(SHARED_FILE_BYTES)?;
+        }
+        Ok(segment)
+    }
+
+    /// Syncs the shared file if it has `bytes_min`. Nothing is added to it afterwards.
+    fn close_shared_file(&self, bytes_min: u64) -> Result<()> {
+        let _closing = self.closing.lock();
+        let shared = self.shared.lock().take_if(|it| it.bytes >= bytes_min);
+        if let Some(shared) = shared
+            && let Some(file) = shared.file.upgrade()
+        {
+            file.set_open(false);
+            if let Err(cause) = shared.output.sync_all() {
+                let path = file.path().display();
+                let cause = error!(Damaged, "segment file {path} was not synced: {cause}");
+                let _ = self.failed_sync.set(cause);
+            }
+        }
+        self.check_synced()
+    }
+
+    /// A sweep deletes the file once it is dropped, unless a segment of it has been named.
+    fn create_file(&self) -> Result<(u64, Arc<SegmentFile>, File)> {
+        let id = rand::random();
+        let file = self.file(id);
+        let output = File::create_new(file.path());
+        let output = output.map_err(|cause| Error::io(file.path().display(), cause))?;
+        self.directory.note_change();
+        Ok((id, file, output))
+    }
+
+    fn file(&self, id: u64) -> Arc<SegmentFile> {
+        let path = self.path(id);
+        let mut files = self.files.lock();
+        let known = files.entry(path.clone()).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let file = Arc::new(SegmentFile::new(path));
+            *known = Arc::downgrade(&file);
+            file
         })
     }
 
-    fn read(&self) -> Result<Bytes> {
-        let path = self.path.display();
-        let bytes = map(&self.path).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound => error!(Damaged, "segment file {path} is missing"),
-            _ => Error::io(&path, cause),
-        })?;
-        let damaged = || error!(Damaged, "segment file {path} is damaged: wrong checksum");
-        let (body, checksum) = bytes.split_last_chunk().ok_or_else(damaged)?;
-        let checksum = u32::from_le_bytes(*checksum);
-        let version = Some(body)
-            .filter(|body| crc32fast::hash(body) == checksum)
-            .and_then(|body| body.split_last_chunk())
-            .filter(|(body, _)| body.ends_with(&tag(self.name.is_compressed)))
-            .map(|(_, version)| u32::from_le_bytes(*version))
-            .ok_or_else(damaged)?;
-        if version > VERSION {
-            bail!(
-                Unsupported,
-                "segment file {path} has format version {version}, but this build reads up to \
-                 {VERSION}: it was written by a newer Freshet"
-            );
-        }
-        if checksum != self.name.checksum {
-            return Err(damaged());
-        }
-        Ok(bytes)
-    }
-}
-
-/// The mapping needs no file descriptor, and outlives the file's deletion.
-fn map(path: &Path) -> io::Result<Bytes> {
-    let file = File::open(path)?;
-    // SAFETY: a segment file is never changed or truncated, and the data directory is locked.
-    #[allow(unsafe_code)]
-    let mapping = unsafe { Mmap::map(&file) }?;
-    Ok(Bytes::from_owner(mapping))
-}
-
-fn tag(is_compressed: bool) -> [u8; 4] {
-    if is_compressed { COMPRESSED_TAG } else { TAG }
-}
-
-/// Gives the file's size and checksum.
-fn write_file(
-    file: &File,
-    batch: &RecordBatch,
-    compressed: Option<&[u8]>,
-) -> io::Result<(u64, u32)> {
-    let mut output = Checksummed {
-        output: BufWriter::new(file),
-        hasher: crc32fast::Hasher::new(),
-    };
-    match compressed {
-        Some(bytes) => output.write_all(bytes)?,
-        None => ipc::write(batch, &mut output).map_err(io::Error::other)?,
-    }
-    output.write_all(&[tag(compressed.is_some()), VERSION.to_le_bytes()].concat())?;
-    let checksum = output.hasher.clone().finalize();
-    output.write_all(&checksum.to_le_bytes())?;
-    output.flush()?;
-    file.sync_all()?;
-    Ok((file.metadata()?.len(), checksum))
-}
-
-struct Checksummed<W> {
-    output: W,
-    hasher: crc32fast::Hasher,
-}
-
-impl<W: Write> Write for Checksummed<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.output.write(bytes)?;
-        self.hasher.update(&bytes[..written]);
-        Ok(written)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.output.flush()
+    fn path(&self, id: u64) -> PathBuf {
+        self.directory.path().join(format!("{id:016x}.segment"))
     }
 }

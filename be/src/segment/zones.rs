@@ -16,6 +16,7 @@ const ZONE_ROWS: u32 = 8192;
 pub struct Zones {
     pub least: Keys,
     pub greatest: Keys,
+    pub heap_bytes: usize,
 }
 
 impl Zones {
@@ -31,13 +32,12 @@ impl Zones {
             least.push(take(&values, &UInt32Array::from(vec![low]), None)?);
             greatest.push(take(&values, &UInt32Array::from(vec![high]), None)?);
         }
-        let keys = |ends: Vec<ArrayRef>| {
-            let ends: Vec<_> = ends.iter().map(AsRef::as_ref).collect();
-            Keys::new(&[concat(&ends)?])
-        };
+        let joined = |ends: Vec<ArrayRef>| concat(&Vec::from_iter(ends.iter().map(AsRef::as_ref)));
+        let (least, greatest) = (joined(least)?, joined(greatest)?);
         Ok(Self {
-            least: keys(least)?,
-            greatest: keys(greatest)?,
+            heap_bytes: least.get_array_memory_size() + greatest.get_array_memory_size(),
+            least: Keys::new(&[least])?,
+            greatest: Keys::new(&[greatest])?,
         })
     }
 

@@ -34,10 +34,7 @@ impl Staging {
             None => {}
         }
         let record = LogRecord::encode_staged(&write)?;
-        let index = inner.log.next_index();
-        inner.fresh_bytes += record.len();
-        inner.insert(index, record.clone(), write);
-        inner.log.append(record);
+        self.log_write(&mut inner, record, write);
         Ok(())
     }
 }

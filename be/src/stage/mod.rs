@@ -11,11 +11,13 @@ mod log;
 mod purge;
 mod receive;
 mod recent;
+mod spill;
 mod write;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -28,8 +30,9 @@ pub use purge::Checkpoint;
 pub use receive::{Received, receive};
 pub use write::StagedWrite;
 
+use crate::quota::{Charge, Quotas, Usage};
 use crate::segment::{Segment, SegmentStore};
-use log::Log;
+use log::{Log, Synced};
 use recent::Recent;
 use write::LogRecord;
 
@@ -38,8 +41,8 @@ use write::LogRecord;
 const CHECKPOINT_BYTES: usize = 128 << 20;
 /// A write counts as at least this much new data, since a restart takes time for each.
 const WRITE_BYTES_MIN: usize = 8 << 10;
-/// Staging waits while committed writes hold this much memory.
-const BACKLOG_BYTES_MAX: usize = 3 * CHECKPOINT_BYTES;
+/// Staging waits while committed writes hold this many times the memory that calls for a checkpoint.
+const BACKLOG_CHECKPOINTS_MAX: usize = 3;
 const BACKLOG_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Staging {
@@ -47,6 +50,11 @@ pub struct Staging {
     inner: Mutex<Inner>,
     /// The size of the committed writes' records.
     backlog_bytes: watch::Sender<usize>,
+    /// The part of that which the last checkpoint had to leave for stalled tablets.
+    stalled_bytes: AtomicUsize,
+    quotas: Quotas,
+    undecided_usage: Arc<Usage>,
+    spilling: Mutex<()>,
     /// The writes whose parts are coming in.
     arriving: Mutex<HashSet<WriteId>>,
 }
@@ -57,10 +65,10 @@ struct Inner {
     /// Commits of writes that were not here.
     awaited: HashMap<WriteId, Tso>,
     recent: Recent,
-    /// The backlog that the last checkpoint had to leave for stalled tablets.
-    stalled_bytes: usize,
     /// Staged since the last checkpoint began.
     fresh_bytes: usize,
+    /// Those of them that are in the log, and that a restart would read into memory.
+    fresh_record_bytes: usize,
     /// Where the last checkpoint left the log and the feed.
     purged_below: u64,
     durable_through: Tso,
@@ -70,13 +78,16 @@ struct Entry {
     index: u64,
     record: Bytes,
     status: Status,
+    /// The memory that spilling it would free.
+    charge: Charge,
 }
 
 enum Status {
     Undecided(Arc<StagedWrite>),
     Committed {
         tso: Tso,
-        files: Vec<Segment>,
+        /// The shares that are in files. The others are only in the record.
+        stored: Arc<StagedWrite>,
         /// Another replica may lack it.
         is_wanted: bool,
     },
@@ -107,20 +118,26 @@ impl Staging {
             writes: HashMap::new(),
             awaited: HashMap::new(),
             recent: Recent::new(settings),
-            stalled_bytes: 0,
             fresh_bytes: 0,
+            fresh_record_bytes: 0,
             durable_through: checkpoint.through,
         };
+        let undecided_usage = Arc::default();
         for (index, record) in contents.records {
+            inner.fresh_record_bytes += record.len();
             inner.fresh_bytes += record.len().max(WRITE_BYTES_MIN);
             match LogRecord::decode(&record, None, segments)? {
-                LogRecord::Staged(write) => inner.insert(index, record, write),
+                LogRecord::Staged(write) => inner.insert(index, record, write, &undecided_usage),
                 LogRecord::Aborted(ids) => ids.iter().for_each(|id| drop(inner.writes.remove(id))),
             }
         }
         let staging = Self {
             inner: Mutex::new(inner),
             backlog_bytes: watch::Sender::new(0),
+            stalled_bytes: AtomicUsize::new(0),
+            quotas: Quotas::new(settings),
+            undecided_usage,
+            spilling: Mutex::default(),
             arriving: Mutex::default(),
         };
         Ok((staging, checkpoint))
@@ -128,12 +145,26 @@ impl Staging {
 
     /// Waits until apply and checkpoints have caught up enough.
     pub async fn wait_for_room(&self) -> Result<()> {
+        let bytes_max = BACKLOG_CHECKPOINTS_MAX * self.record_bytes_per_checkpoint();
         let mut backlog = self.backlog_bytes.subscribe();
-        let room = backlog.wait_for(|bytes| *bytes < BACKLOG_BYTES_MAX);
+        let room = backlog.wait_for(|bytes| self.unstalled(*bytes) < bytes_max);
         if tokio::time::timeout(BACKLOG_WAIT, room).await.is_err() {
             bail!(Unavailable, "the backend is too far behind its commits");
         }
         Ok(())
+    }
+
+    /// Whether stalled tablets must take no more writes. Theirs hold up no other tablet's.
+    pub fn is_full_of_stalled_writes(&self) -> bool {
+        self.stalled_bytes.load(Ordering::Relaxed) >= self.record_bytes_per_checkpoint()
+    }
+
+    fn unstalled(&self, backlog_bytes: usize) -> usize {
+        backlog_bytes.saturating_sub(self.stalled_bytes.load(Ordering::Relaxed))
+    }
+
+    fn record_bytes_per_checkpoint(&self) -> usize {
+        CHECKPOINT_BYTES.min(self.quotas.committed_writes() / BACKLOG_CHECKPOINTS_MAX)
     }
 
     pub fn arrival(&self, id: WriteId) -> Arrival<'_> {
@@ -153,18 +184,24 @@ impl Staging {
             if inner.writes.contains_key(&id) {
                 bail!(Internal, "write {id} was staged twice");
             }
-            inner.fresh_bytes += received
-                .bytes
-                .max(received.record.len())
-                .max(WRITE_BYTES_MIN);
-            let index = inner.log.next_index();
-            inner.insert(index, received.record.clone(), received.write);
+            let unlogged_bytes = received.bytes.max(WRITE_BYTES_MIN);
+            inner.fresh_bytes += unlogged_bytes.saturating_sub(received.record.len());
+            let synced = self.log_write(&mut inner, received.record, received.write);
             if let Some(tso) = inner.awaited.remove(&id) {
                 self.mark_committed(&mut inner, id, tso, false);
             }
-            inner.log.append(received.record)
+            synced
         };
         synced.wait().await
+    }
+
+    /// Takes the place of any earlier record of the write.
+    fn log_write(&self, inner: &mut Inner, record: Bytes, write: StagedWrite) -> Synced {
+        inner.fresh_bytes += record.len();
+        inner.fresh_record_bytes += record.len();
+        let index = inner.log.next_index();
+        inner.insert(index, record.clone(), write, &self.undecided_usage);
+        inner.log.append(record)
     }
 
     pub async fn abort(&self, mut ids: Vec<WriteId>) -> Result<()> {
@@ -204,8 +241,11 @@ impl Staging {
         };
         let write = match &entry.status {
             Status::Undecided(write) => Some(Arc::clone(write)),
-            Status::Committed { files, .. } => {
-                let (record, _files) = (entry.record.clone(), files.clone());
+            Status::Committed { stored, .. } if stored.has_share(tablet) => {
+                Some(Arc::clone(stored))
+            }
+            Status::Committed { .. } => {
+                let record = entry.record.clone();
                 drop(inner);
                 match LogRecord::decode(&record, Some(tablet), segments)? {
                     LogRecord::Staged(write) => Some(Arc::new(write)),
@@ -234,10 +274,10 @@ impl Staging {
     ) -> Option<Arc<StagedWrite>> {
         let write = Arc::clone(inner.undecided(id)?);
         let entry = inner.writes.get_mut(&id)?;
-        let files = write.all_runs().filter(|run| run.is_file());
+        entry.charge.set(0);
         entry.status = Status::Committed {
             tso,
-            files: files.cloned().collect(),
+            stored: Arc::new(write.stored_shares()),
             is_wanted,
         };
         self.backlog_bytes
@@ -270,13 +310,17 @@ impl Staging {
 }
 
 impl Inner {
-    fn insert(&mut self, index: u64, record: Bytes, write: StagedWrite) {
+    fn insert(&mut self, index: u64, record: Bytes, write: StagedWrite, usage: &Arc<Usage>) {
         let id = write.id;
+        let bytes: usize = write.all_runs().map(Segment::footprint).sum();
+        // The record has a second copy of the runs that are in memory.
+        let charge = usage.charge(if bytes > 0 { bytes + record.len() } else { 0 });
         let status = Status::Undecided(Arc::new(write));
         let entry = Entry {
             index,
             record,
             status,
+            charge,
         };
         self.writes.insert(id, entry);
     }

@@ -1,15 +1,15 @@
 //! The log's part in a checkpoint: recording it, and forgetting the writes that it covers.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use freshet_common::durable::Format;
 use freshet_common::{Result, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
-use super::{CHECKPOINT_BYTES, Entry, LogRecord, StagedWrite, Staging, Status};
-use crate::segment::{Segment, SegmentStore};
+use super::{CHECKPOINT_BYTES, Entry, Staging, Status};
+use crate::segment::SegmentStore;
 use crate::tablet::Job;
 
 const CHECKPOINT: Format = Format {
@@ -34,22 +34,22 @@ impl Checkpoint {
 
 impl Staging {
     pub fn needs_checkpoint(&self) -> bool {
-        let backlog_bytes = *self.backlog_bytes.borrow();
+        let backlog_bytes = self.unstalled(*self.backlog_bytes.borrow());
         let inner = self.inner.lock();
-        let backlog_bytes = backlog_bytes.saturating_sub(inner.stalled_bytes);
-        inner.fresh_bytes.max(backlog_bytes) >= CHECKPOINT_BYTES
+        inner.fresh_bytes >= CHECKPOINT_BYTES
+            || inner.fresh_record_bytes.max(backlog_bytes) >= self.record_bytes_per_checkpoint()
     }
 
     /// Returns the index below which [`Self::finish_checkpoint`] may purge.
     pub fn begin_checkpoint(&self) -> u64 {
         let mut inner = self.inner.lock();
-        inner.fresh_bytes = 0;
+        (inner.fresh_bytes, inner.fresh_record_bytes) = (0, 0);
         inner.log.next_index()
     }
 
     /// Records a checkpoint whose manifests have been saved, and purges the log.
     /// Writes that are still needed are logged again first: as files if they are undecided and
-    /// their runs average `spill_bytes`, so that a long transaction does not fill memory.
+    /// their runs average `spill_bytes`, so that each checkpoint does not copy them.
     pub fn finish_checkpoint(
         &self,
         purge_below: u64,
@@ -68,18 +68,11 @@ impl Staging {
                 && !unapplied.contains(id)
         };
         let encoded = CHECKPOINT.encode(checkpoint);
-        let spilled = self.spill(purge_below, segments, spill_bytes)?;
+        self.spill_large(segments, purge_below, spill_bytes)?;
         let synced = {
             let inner = &mut *self.inner.lock();
             if (purge_below, through) == (inner.purged_below, inner.durable_through) {
                 return Ok(());
-            }
-            for (write, record) in spilled {
-                // It may have been given another share meanwhile.
-                let is_same = |own: &Arc<StagedWrite>| own.shares.len() == write.shares.len();
-                if inner.undecided(write.id).is_some_and(is_same) {
-                    inner.insert(0, record, write);
-                }
             }
             for (id, entry) in &mut inner.writes {
                 if entry.index < purge_below && !is_done(id, entry) {
@@ -99,42 +92,11 @@ impl Staging {
         let mut done: Vec<_> = inner.writes.extract_if(|id, e| is_done(id, e)).collect();
         let done_bytes: usize = done.iter().map(|(_, entry)| entry.record.len()).sum();
         let stalled = unapplied.iter().filter_map(|id| inner.writes.get(id));
-        inner.stalled_bytes = stalled.map(|entry| entry.record.len()).sum();
+        let stalled_bytes = stalled.map(|entry| entry.record.len()).sum();
+        self.stalled_bytes.store(stalled_bytes, Ordering::Relaxed);
         inner.recent.take_wanted(&mut done);
         drop(inner);
         self.backlog_bytes.send_modify(|bytes| *bytes -= done_bytes);
         Ok(())
-    }
-
-    fn spill(
-        &self,
-        below: u64,
-        segments: &SegmentStore,
-        spill_bytes: usize,
-    ) -> Result<Vec<(StagedWrite, Bytes)>> {
-        let is_large = |write: &StagedWrite| {
-            let bytes: usize = write.all_runs().map(Segment::heap_bytes).sum();
-            bytes > spill_bytes * write.shares.len()
-        };
-        let inner = self.inner.lock();
-        let large = inner
-            .writes
-            .values()
-            .filter_map(|entry| match &entry.status {
-                Status::Undecided(write) if entry.index < below && is_large(write) => Some(write),
-                _ => None,
-            });
-        let large: Vec<_> = large.cloned().collect();
-        drop(inner);
-        let mut spilled = Vec::new();
-        for write in large {
-            let write = write.spilled(segments)?;
-            let record = LogRecord::encode_staged(&write)?;
-            spilled.push((write, record));
-        }
-        if !spilled.is_empty() {
-            segments.sync()?;
-        }
-        Ok(spilled)
     }
 }

@@ -1,7 +1,7 @@
 //! Turning a stream of unsorted batches into sorted runs.
 //!
-//! Half of a write's buffer fills while the other half is sorted into files. If the future is
-//! dropped, nothing holds those files and the next sweep deletes them.
+//! Half of a write's buffer fills while the other half is sorted into segments. If the future
+//! is dropped, nothing holds their files and the next sweep deletes them.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -13,7 +13,7 @@ use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
 use bytes::Bytes;
 use freshet_common::backend::{ACTION_FIELD, Action, StagePart, Tally, Write};
 use freshet_common::schema::KeyModel;
-use freshet_common::settings::Settings;
+use freshet_common::write::{overhead_bytes, split};
 use freshet_common::{Result, TabletId, bail, memory};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -21,15 +21,13 @@ use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::write::{LogRecord, StagedWrite};
-use crate::segment::{
-    BUFFER_BYTES_MAX, Keys, Segment, SegmentStore, TIGHT_BUFFER_BYTES, batch_bytes,
-};
+use crate::quota::{Charge, Usage};
+use crate::segment::{BUFFER_BYTES_MAX, Keys, Segment, SegmentStore, TIGHT_BUFFER_BYTES};
+use crate::storage::Storage;
 
 /// Sorting this much takes less time than handing it to another thread.
 const INLINE_BYTES_MAX: usize = 64 << 10;
 const PARALLEL_FILES_MAX: usize = 8;
-/// What a batch costs besides its rows, per column.
-const ARRAY_OVERHEAD_BYTES: usize = 128;
 
 type Buffered = BTreeMap<TabletId, Vec<RecordBatch>>;
 type Runs = Vec<(TabletId, Segment)>;
@@ -44,17 +42,19 @@ pub struct Received {
 pub async fn receive(
     write: Write,
     mut parts: BoxStream<'static, StagePart>,
-    segments: &Arc<SegmentStore>,
-    settings: &Settings,
+    storage: &Storage,
 ) -> Result<Received> {
+    let (settings, quota) = (&storage.settings, storage.quotas.write_buffers());
     let mut receiver = Receiver {
         layout: write.batch_schema(),
         write,
-        segments: Arc::clone(segments),
-        buffer_bytes_max: settings.write_buffer_bytes.min(BUFFER_BYTES_MAX) / 2,
+        segments: Arc::clone(&storage.segments),
+        buffer_bytes_max: settings.write_buffer_bytes.min(BUFFER_BYTES_MAX).min(quota) / 2,
+        all_buffers: Arc::clone(&storage.write_buffers),
+        quota,
         shares: BTreeMap::new(),
         buffered: Buffered::new(),
-        buffered_bytes: 0,
+        buffered_bytes: storage.write_buffers.charge(0),
         total_bytes: 0,
         spilling: None,
         runs: Runs::new(),
@@ -76,10 +76,13 @@ struct Receiver {
     layout: SchemaRef,
     segments: Arc<SegmentStore>,
     buffer_bytes_max: usize,
+    /// Those of every write, and what they may hold.
+    all_buffers: Arc<Usage>,
+    quota: usize,
     /// Each share's tally and last LSN.
     shares: BTreeMap<TabletId, (Tally, i64)>,
     buffered: Buffered,
-    buffered_bytes: usize,
+    buffered_bytes: Charge,
     total_bytes: usize,
     spilling: Option<AbortOnDropHandle<Result<Runs>>>,
     runs: Runs,
@@ -90,20 +93,15 @@ impl Receiver {
         if batch.num_rows() == 0 {
             return Ok(());
         }
-        let mut pieces = vec![self.admit(tablet, batch)?];
-        while let Some(piece) = pieces.pop() {
-            let (rows, bytes) = (piece.num_rows(), batch_bytes(&piece));
-            if bytes > self.buffer_bytes_max && rows > 1 {
-                pieces.push(piece.slice(rows / 2, rows - rows / 2));
-                pieces.push(piece.slice(0, rows / 2));
-                continue;
-            }
-            let is_crowding = self.buffered_bytes > TIGHT_BUFFER_BYTES && memory::is_tight();
-            if is_crowding || self.buffered_bytes + bytes > self.buffer_bytes_max {
+        for (piece, bytes) in split(self.admit(tablet, batch)?, self.buffer_bytes_max) {
+            let buffered_bytes = self.buffered_bytes.bytes();
+            let is_crowding = buffered_bytes > TIGHT_BUFFER_BYTES
+                && (self.all_buffers.bytes() > self.quota || memory::is_tight());
+            if is_crowding || buffered_bytes + bytes > self.buffer_bytes_max {
                 self.spill().await?;
             }
             self.total_bytes += bytes;
-            self.buffered_bytes += bytes + piece.num_columns() * ARRAY_OVERHEAD_BYTES;
+            self.buffered_bytes.add(bytes + overhead_bytes(&piece));
             self.buffered.entry(tablet).or_default().push(piece);
         }
         Ok(())
@@ -150,7 +148,7 @@ impl Receiver {
             let last = self.start_spill();
             self.finish_spill().await?;
             self.runs.extend(last.await??);
-        } else if self.total_bytes <= INLINE_BYTES_MAX {
+        } else if self.buffered_bytes.bytes() <= INLINE_BYTES_MAX {
             return self.seal();
         }
         spawn_blocking(move || self.seal()).await?
@@ -188,7 +186,7 @@ impl Receiver {
     }
 
     fn start_spill(&mut self) -> AbortOnDropHandle<Result<Runs>> {
-        self.buffered_bytes = 0;
+        let charge = mem::replace(&mut self.buffered_bytes, self.all_buffers.charge(0));
         let (segments, key_count) = (Arc::clone(&self.segments), self.write.schema.key_count);
         let files = stream::iter(mem::take(&mut self.buffered)).map(move |(tablet, batches)| {
             let segments = Arc::clone(&segments);
@@ -199,7 +197,10 @@ impl Receiver {
             }
         });
         let runs = files.buffer_unordered(PARALLEL_FILES_MAX).try_collect();
-        AbortOnDropHandle::new(tokio::spawn(runs))
+        AbortOnDropHandle::new(tokio::spawn(async {
+            let _charge = charge;
+            runs.await
+        }))
     }
 
     async fn finish_spill(&mut self) -> Result<()> {

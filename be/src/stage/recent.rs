@@ -10,6 +10,7 @@ use freshet_common::settings::Settings;
 use freshet_common::{Tso, WriteId};
 
 use super::{Entry, Status};
+use crate::quota::Quotas;
 use crate::segment::Segment;
 
 /// Files count for this much less than memory. Most of them are the tablets' own anyway.
@@ -21,6 +22,7 @@ pub struct Recent {
     order: VecDeque<(Instant, WriteId)>,
     bytes: usize,
     bytes_max: usize,
+    quotas: Quotas,
     /// After this the peer's replicas are rebuilt.
     age_max: Duration,
 }
@@ -32,6 +34,7 @@ impl Recent {
             order: VecDeque::new(),
             bytes: 0,
             bytes_max: settings.catch_up_bytes_max,
+            quotas: Quotas::new(settings),
             age_max: settings.backend_dead,
         }
     }
@@ -57,8 +60,9 @@ impl Recent {
     }
 
     pub fn trim(&mut self, all: bool) {
+        let bytes_max = self.bytes_max.min(self.quotas.recent_writes());
         while let Some(&(kept_at, id)) = self.order.front()
-            && (all || self.bytes > self.bytes_max || kept_at.elapsed() > self.age_max)
+            && (all || self.bytes > bytes_max || kept_at.elapsed() > self.age_max)
         {
             self.order.pop_front();
             self.bytes -= self.writes.remove(&id).map_or(0, |entry| weight(&entry));
@@ -75,7 +79,7 @@ fn wanted_since(entry: &Entry) -> Option<Tso> {
 
 fn weight(entry: &Entry) -> usize {
     let file_bytes = match &entry.status {
-        Status::Committed { files, .. } => files.iter().map(Segment::file_bytes).sum(),
+        Status::Committed { stored, .. } => stored.all_runs().map(Segment::file_bytes).sum(),
         Status::Undecided(_) => 0,
     };
     size_of::<Entry>() + entry.record.len() + (file_bytes / FILE_DISCOUNT) as usize

@@ -13,7 +13,7 @@ use crate::segment::{Packed, Segment, SegmentStore};
 const RECORD: Format = Format {
     name: "log record",
     tag: *b"FLOG",
-    version: 1,
+    version: 2,
 };
 
 /// One backend's shares of a write.
@@ -38,6 +38,19 @@ impl StagedWrite {
 
     pub fn all_runs(&self) -> impl Iterator<Item = &Segment> {
         self.shares.values().flatten()
+    }
+
+    /// The same write without the shares that are wholly in memory.
+    pub fn stored_shares(&self) -> Self {
+        let stored = self
+            .shares
+            .iter()
+            .filter(|(_, runs)| runs.iter().any(Segment::is_file));
+        Self {
+            kind: self.kind.clone(),
+            shares: stored.map(|(id, runs)| (*id, runs.clone())).collect(),
+            ..*self
+        }
     }
 
     /// The same write with every run in a file.

@@ -92,6 +92,7 @@ impl RecordRun {
             let rows = self.rows.rows()?;
             let tsos = self.recorded.iter().map(|row| self.span.tso_of(&rows, row));
             tsos.for_each(|tso| add(tso, 1));
+            rows.check_intact()?;
         }
         Ok(commits)
     }

@@ -10,10 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{Context, State};
 use crate::merge::Commit;
+use crate::segment::Segment;
 use crate::stage::StagedWrite;
 
 /// How far ahead a stalled tablet looks for more writes that it lacks.
 pub const JOBS_AHEAD_MAX: usize = 1024;
+
+/// Applying a commit takes at least as long as applying this many bytes.
+const COMMIT_BYTES_MIN: u64 = 8 << 10;
 
 pub type Shares = HashMap<WriteId, Arc<StagedWrite>>;
 
@@ -45,7 +49,7 @@ pub enum Need {
     Writes(Vec<WriteId>, Tso),
     /// A copy at this version or a later one.
     Version(Tso),
-    /// A copy in place of its damaged files.
+    /// A copy in place of its damaged files, or of a commit that it failed to apply.
     Replacement,
     Room,
 }
@@ -70,6 +74,18 @@ impl Job {
             Task::Reach(version) => version,
             Task::Clean(_) | Task::Drop => Tso::ZERO,
         }
+    }
+
+    /// How much there is to apply.
+    pub fn bytes(&self) -> u64 {
+        let Task::Commit { commit, writes } = &self.task else {
+            return 0;
+        };
+        let runs = writes
+            .iter()
+            .flatten()
+            .flat_map(|it| it.runs(commit.tablet));
+        COMMIT_BYTES_MIN.max(runs.map(Segment::data_bytes).sum())
     }
 
     pub fn write_ids(&self) -> &[WriteId] {
@@ -115,7 +131,7 @@ impl Job {
             return Ok(Some(Need::Writes(self.missing_writes().collect(), tso)));
         };
         if let Some(schema) = &commit.schema {
-            state.alter(Arc::clone(schema), tso, context.segments)?;
+            state.alter(schema, tso, context.segments)?;
         }
         let (tablet, schema) = (commit.tablet, state.schema.clone());
         let schema = schema.ok_or_else(|| error!(Damaged, "tablet {tablet} has no schema"))?;
@@ -132,8 +148,9 @@ impl Job {
             },
             tombstones_expired: state.tombstones_expired,
             segment_bytes: context.memtable_bytes,
+            merges_small_runs: true,
         };
-        state.apply(&commit, context.segments).map(|()| None)
+        state.apply(&commit, context).map(|()| None)
     }
 
     fn missing_writes(&self) -> impl Iterator<Item = WriteId> {

@@ -3,21 +3,21 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use freshet_common::durable::Format;
+use freshet_common::durable::{self, Format};
 use freshet_common::schema::TableSchema;
 use freshet_common::{Error, Result, Tso};
 use serde::{Deserialize, Serialize};
 
-use super::{Part, RecordRun, State};
+use super::{Part, RecordRun, State, schemas};
 use crate::segment::{Segment, SegmentName, SegmentStore};
 
 const MANIFEST: Format = Format {
     name: "tablet manifest",
     tag: *b"FTAB",
-    version: 1,
+    version: 2,
 };
 
-/// A [`State`] with something else in place of each segment: on disk its file's name.
+/// A [`State`] with something else in place of each segment: on disk its name.
 #[derive(Serialize, Deserialize)]
 pub struct Manifest<S> {
     version: Tso,
@@ -57,7 +57,7 @@ impl<S> Manifest<S> {
         let runs = |runs: &[RecordRun<S>]| runs.iter().map(|run| run.map(&open)).collect();
         State {
             version: self.version,
-            schema: self.schema,
+            schema: self.schema.as_ref().map(schemas::intern),
             altered: self.altered,
             tombstones_expired: self.tombstones_expired,
             cleaned: self.cleaned,
@@ -72,10 +72,10 @@ impl<S> Manifest<S> {
     }
 }
 
-/// The state must have been spilled.
-pub fn save(path: &Path, state: &State) -> Result<()> {
+/// The state must have been spilled. The caller syncs the directory.
+pub fn replace(path: &Path, state: &State) -> Result<()> {
     let name = |segment: &Segment| segment.name().expect("a saved state is spilled");
-    MANIFEST.save(path, &Manifest::of(state, name))
+    durable::rename_into_place(path, &MANIFEST.encode(&Manifest::of(state, name)))
 }
 
 pub fn load(path: &Path, segments: &SegmentStore) -> Result<State> {

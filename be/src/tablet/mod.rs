@@ -7,13 +7,17 @@
 //! and the worker's turn passes to whoever gets what the tablet [`Need`]s.
 
 mod binlog;
+mod context;
 mod job;
 mod manifest;
 mod mask;
 mod memtable;
 mod part;
 mod rewrite;
+mod save;
+mod schemas;
 mod state;
+mod worker;
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -21,22 +25,25 @@ use std::sync::Arc;
 use std::{fs, mem};
 
 use freshet_common::replica::{Health, ReplicaReport};
-use freshet_common::{Error, ErrorKind, Result, TabletId, Tso, bail};
+use freshet_common::{Error, ErrorKind, Result, TabletId, Tso};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub use binlog::{Ops, Record, RecordReader, RecordRun};
+pub use context::Context;
 pub use job::{Job, Need, Shares, Task};
 pub use manifest::Manifest;
 pub use mask::Mask;
 pub use part::{Part, Span};
 pub use rewrite::{Copies, ROW_BYTES_MIN, Rewriter};
+pub use save::save_all;
 pub use state::State;
+pub use worker::Progress;
 
+use crate::quota::{Charge, Usage};
 use crate::segment::SegmentStore;
-
-/// Readers see a backlog's progress after at most this many jobs.
-const JOBS_PER_STATE_MAX: usize = 64;
+use save::Saved;
+use worker::Retry;
 
 pub struct Tablet {
     id: TabletId,
@@ -45,6 +52,9 @@ pub struct Tablet {
     /// Held by whoever is building the next state.
     writer: Mutex<Writer>,
     view: watch::Sender<View>,
+    /// It is locked before `writer`.
+    saved: Mutex<Saved>,
+    retry: Mutex<Option<Retry>>,
     /// Held by whoever is rewriting its files.
     pub compacting: Mutex<()>,
 }
@@ -58,39 +68,25 @@ pub struct View {
     saved: Option<Arc<State>>,
 }
 
-/// What applying needs from the node.
-#[derive(Clone, Copy)]
-pub struct Context<'a> {
-    pub segments: &'a SegmentStore,
-    pub memtable_bytes: usize,
-    /// No reader has a snapshot older than this.
-    pub horizon: Tso,
-}
-
-/// What the worker must do next.
-pub enum Progress {
-    Continue,
-    Stop,
-    Stalled(Need),
-}
-
 #[derive(Default)]
 struct Queue {
     jobs: VecDeque<Job>,
     /// The version that the jobs will bring the tablet to.
     target: Tso,
+    /// Of the jobs, and of those that are being applied.
+    unapplied_bytes: u64,
     has_worker: bool,
 }
 
-#[derive(Default)]
 struct Writer {
-    is_unsaved: bool,
-    /// Set while jobs are off the queue, so it stays set if they fail or panic.
-    has_lost_jobs: bool,
+    /// Counts the changes that a manifest must record.
+    changes: u64,
+    memtable: Charge,
 }
 
 impl Tablet {
-    pub fn new(id: TabletId, manifest: PathBuf) -> Self {
+    /// Its memtable counts towards `memtables`.
+    pub fn new(id: TabletId, manifest: PathBuf, memtables: &Arc<Usage>) -> Self {
         let view = View {
             state: Arc::default(),
             health: Health::Sound,
@@ -100,15 +96,25 @@ impl Tablet {
             id,
             manifest,
             queue: Mutex::default(),
-            writer: Mutex::default(),
+            writer: Mutex::new(Writer {
+                changes: 0,
+                memtable: memtables.charge(0),
+            }),
+            saved: Mutex::default(),
+            retry: Mutex::default(),
             view: watch::Sender::new(view),
             compacting: Mutex::default(),
         }
     }
 
     /// A damaged manifest gives an empty tablet that is marked as damaged.
-    pub fn open(id: TabletId, manifest: PathBuf, segments: &SegmentStore) -> Result<Self> {
-        let mut tablet = Self::new(id, manifest);
+    pub fn open(
+        id: TabletId,
+        manifest: PathBuf,
+        memtables: &Arc<Usage>,
+        segments: &SegmentStore,
+    ) -> Result<Self> {
+        let mut tablet = Self::new(id, manifest, memtables);
         let state = match manifest::load(&tablet.manifest, segments) {
             Ok(state) => Arc::new(state),
             Err(cause) if cause.kind == ErrorKind::Damaged => {
@@ -157,6 +163,10 @@ impl Tablet {
         }
     }
 
+    pub fn unapplied_bytes(&self) -> u64 {
+        self.queue.lock().unapplied_bytes
+    }
+
     /// Waits until every queued commit at or below `version` has been applied, or `gives_up`.
     pub async fn caught_up(&self, version: Tso, gives_up: impl Fn(&Health) -> bool) -> View {
         let target = version.min(self.queue.lock().target);
@@ -171,6 +181,7 @@ impl Tablet {
     pub fn enqueue(&self, job: Job) -> bool {
         let mut queue = self.queue.lock();
         queue.target = queue.target.max(job.version());
+        queue.unapplied_bytes += job.bytes();
         queue.jobs.push_back(job);
         !mem::replace(&mut queue.has_worker, true)
     }
@@ -193,25 +204,6 @@ impl Tablet {
             .is_some()
     }
 
-    /// Applies the jobs that are queued now.
-    pub fn work(&self, context: Context) -> Result<Progress> {
-        let mut writer = self.writer.lock();
-        let progress = match self.apply_queued(&mut writer, context)? {
-            Some(need) => Progress::Stalled(need),
-            None => {
-                let mut queue = self.queue.lock();
-                queue.has_worker = !queue.jobs.is_empty();
-                match queue.has_worker {
-                    true => Progress::Continue,
-                    false => Progress::Stop,
-                }
-            }
-        };
-        // A checkpoint that waits must get its turn, however busy the tablet is.
-        parking_lot::MutexGuard::unlock_fair(writer);
-        Ok(progress)
-    }
-
     /// Gives queued commits the writes that they lacked.
     pub fn supply(&self, shares: &Shares) {
         let _writer = self.writer.lock();
@@ -220,12 +212,12 @@ impl Tablet {
         jobs.for_each(|job| job.supply(shares));
     }
 
-    /// Durably puts a peer's state in place of this one, unless that would go back in time.
-    pub fn install(&self, mut copy: State, context: Context) -> Result<()> {
+    /// Puts a peer's state in place of this one, unless that would go back in time.
+    pub fn install(&self, mut copy: State) {
         let mut writer = self.writer.lock();
         let own = self.state();
         if copy.version < own.version {
-            return Ok(());
+            return;
         }
         (copy.claimed, copy.dropped) = (own.claimed, own.dropped);
         // The peer may not have heard of these yet.
@@ -234,8 +226,6 @@ impl Tablet {
             copy.clean(*tso, *through);
         }
         self.replace(&mut writer, copy);
-        self.apply_queued(&mut writer, context)?;
-        self.save_state(&mut writer, context)
     }
 
     /// Changes how the state is stored, between two commits.
@@ -245,8 +235,8 @@ impl Tablet {
         // The edit may leave out what the horizon has passed, and the state must then say so.
         state.fold(context.horizon);
         edit(&mut state);
-        writer.is_unsaved = true;
-        self.view.send_modify(|view| view.state = Arc::new(state));
+        writer.changes += 1;
+        self.publish(&mut writer, state);
     }
 
     /// Erases at once a tablet that this backend no longer had at `tso`, with its jobs up to then.
@@ -257,21 +247,6 @@ impl Tablet {
         state.dropped = Some(tso);
         state.erase();
         self.replace(&mut writer, state);
-    }
-
-    /// Makes the jobs queued so far durable, for a checkpoint of the feed at `through`. Returns
-    /// those that could not be done, condensed if there are more than `stalled_max`.
-    pub fn save(&self, through: Tso, stalled_max: usize, context: Context) -> Result<Vec<Job>> {
-        let mut writer = self.writer.lock();
-        let need = self.apply_queued(&mut writer, context)?;
-        self.save_state(&mut writer, context)?;
-        let mut queue = self.queue.lock();
-        if need.is_some() && queue.jobs.len() > stalled_max {
-            job::condense(&mut queue.jobs);
-        }
-        // If a copy now stands for commits on both sides of `through`, a replay finds the gap.
-        let covered = queue.jobs.iter().take_while(|job| job.tso <= through);
-        Ok(covered.cloned().collect())
     }
 
     /// Whether nothing is left of the tablet, nor would be after a replay from `through`.
@@ -293,6 +268,7 @@ impl Tablet {
     }
 
     fn mark_damaged(&self, cause: Error) {
+        *self.retry.lock() = None;
         if !matches!(self.health(), Health::Damaged(_)) {
             tracing::error!("the replica of tablet {} is damaged: {cause}", self.id);
             self.view
@@ -300,84 +276,17 @@ impl Tablet {
         }
     }
 
+    fn publish(&self, writer: &mut Writer, state: State) {
+        writer.memtable.set(state.footprint());
+        self.view.send_modify(|view| view.state = Arc::new(state));
+    }
+
     fn replace(&self, writer: &mut Writer, state: State) {
-        writer.is_unsaved = true;
+        writer.changes += 1;
+        writer.memtable.set(state.footprint());
+        *self.retry.lock() = None;
         self.view.send_modify(|view| {
             (view.state, view.health) = (Arc::new(state), Health::Sound);
         });
-    }
-
-    fn save_state(&self, writer: &mut Writer, context: Context) -> Result<()> {
-        let mut state = State::clone(&self.state());
-        writer.is_unsaved |= state.fold(context.horizon);
-        state.spill(context.segments)?;
-        let state = Arc::new(state);
-        self.view
-            .send_modify(|view| view.state = Arc::clone(&state));
-        // Without a manifest there is nothing to mark as dropped: a replay rebuilds all or nothing.
-        if writer.is_unsaved && (self.view().saved.is_some() || !state.is_erased()) {
-            context.segments.sync()?;
-            manifest::save(&self.manifest, &state)?;
-            writer.is_unsaved = false;
-            self.view.send_modify(|view| view.saved = Some(state));
-        }
-        Ok(())
-    }
-
-    fn apply_queued(&self, writer: &mut Writer, context: Context) -> Result<Option<Need>> {
-        if mem::replace(&mut writer.has_lost_jobs, true) {
-            bail!(Unavailable, "tablet {} failed to apply a commit", self.id);
-        }
-        let mut jobs = mem::take(&mut self.queue.lock().jobs);
-        let need = match self.health() {
-            Health::Damaged(_) => Ok(Some(Need::Replacement)),
-            _ => self.apply(&mut jobs, writer, context),
-        };
-        let need = match need {
-            Ok(Some(Need::Writes(_, version))) => {
-                Some(Need::Writes(job::missing_writes(&jobs), version))
-            }
-            Ok(need) => need,
-            Err(cause) if cause.kind == ErrorKind::Damaged => {
-                self.mark_damaged(cause);
-                Some(Need::Replacement)
-            }
-            Err(cause) if context.segments.disk.explains(&cause) => Some(Need::Room),
-            Err(cause) => return Err(cause),
-        };
-        if !jobs.is_empty() {
-            let mut queue = self.queue.lock();
-            jobs.append(&mut queue.jobs);
-            queue.jobs = jobs;
-        }
-        writer.has_lost_jobs = false;
-        let health = need.as_ref().map_or(Health::Sound, |_| Health::Behind);
-        if need != Some(Need::Replacement) && health != self.health() {
-            self.view.send_modify(|view| view.health = health);
-        }
-        Ok(need)
-    }
-
-    /// Takes off the queue only the jobs whose effect has been published.
-    fn apply(
-        &self,
-        jobs: &mut VecDeque<Job>,
-        writer: &mut Writer,
-        context: Context,
-    ) -> Result<Option<Need>> {
-        let mut need = None;
-        while need.is_none() && !jobs.is_empty() {
-            let mut state = State::clone(&self.state());
-            state.fold(context.horizon);
-            let mut done = 0;
-            while need.is_none() && done < jobs.len().min(JOBS_PER_STATE_MAX) {
-                need = jobs[done].run(&mut state, context)?;
-                done += usize::from(need.is_none());
-            }
-            jobs.drain(..done);
-            writer.is_unsaved = true;
-            self.view.send_modify(|view| view.state = Arc::new(state));
-        }
-        Ok(need)
     }
 }

@@ -100,6 +100,7 @@ impl Part {
                 last.extend(ends.pop());
                 first.extend(ends.pop());
             }
+            rows.check_intact()?;
             self.extent = Some(Arc::new((first, last)));
         }
         Ok(())
@@ -116,6 +117,7 @@ impl Part {
             let rows = self.segment.rows()?;
             let is_unborn = |row: &u32| self.span.tso_of(&rows, *row) > born_through;
             *dead.edit() |= (0..rows.len()).filter(is_unborn).collect::<RoaringBitmap>();
+            rows.check_intact()?;
         }
         Ok(Self {
             tombstones: self.tombstones.clone(),

@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
 use freshet_common::backend::Window;
 use freshet_common::schema::TableSchema;
 use freshet_common::{Result, Tso, bail};
 use itertools::Itertools;
 
 use super::memtable::{merge_from, merge_tier};
-use super::{Part, RecordRun};
+use super::{Context, Part, RecordRun, schemas};
 use crate::merge::{Commit, merge};
-use crate::segment::{Segment, SegmentStore, batch_bytes};
+use crate::segment::{Segment, SegmentStore};
 
 #[derive(Clone, Default)]
 pub struct State {
@@ -144,37 +143,27 @@ impl State {
     /// Memory is spilled first, so that rows with different columns never have to be merged.
     pub fn alter(
         &mut self,
-        schema: Arc<TableSchema>,
+        schema: &Arc<TableSchema>,
         tso: Tso,
         segments: &SegmentStore,
     ) -> Result<()> {
-        if self.schema.as_ref() != Some(&schema) {
+        if self.schema.as_ref() != Some(schema) {
             self.spill(segments)?;
-            (self.schema, self.altered) = (Some(schema), tso);
+            (self.schema, self.altered) = (Some(schemas::intern(schema)), tso);
         }
         Ok(())
     }
 
     /// After an error the state is half changed, and must not be used.
-    pub fn apply(&mut self, commit: &Commit, segments: &SegmentStore) -> Result<()> {
-        let memtable_bytes = commit.segment_bytes;
-        let mut new_bytes = 0;
-        let mut keep = |batch: RecordBatch| {
-            new_bytes += batch_bytes(&batch);
-            if new_bytes < memtable_bytes {
-                Ok(Segment::in_memory(batch))
-            } else {
-                segments.write(&batch)
-            }
-        };
-        let records = merge(&mut self.parts, commit, &mut keep)?;
+    pub fn apply(&mut self, commit: &Commit, context: Context) -> Result<()> {
+        let records = merge(&mut self.parts, commit, &mut context.keeper())?;
         self.new_records.extend(records);
         for part in &mut self.parts {
             part.note_extent(commit.schema)?;
         }
         self.version = commit.tso;
-        if self.heap_bytes() >= memtable_bytes {
-            return self.spill(segments);
+        if self.heap_bytes() >= context.memtable_bytes || context.is_crowded_by(self) {
+            return self.spill(context.segments);
         }
         merge_tier(&mut self.parts, commit.schema)?;
         merge_tier(&mut self.new_records, commit.schema)
@@ -237,9 +226,18 @@ impl State {
         cleaned > was_cleaned
     }
 
+    /// All the memory that its memtable takes.
+    pub fn footprint(&self) -> usize {
+        self.recent_segments().map(Segment::footprint).sum()
+    }
+
     fn heap_bytes(&self) -> usize {
+        self.recent_segments().map(Segment::heap_bytes).sum()
+    }
+
+    /// Those that may be in memory.
+    fn recent_segments(&self) -> impl Iterator<Item = &Segment> {
         let parts = self.parts.iter().map(|part| &part.segment);
-        let records = self.new_records.iter().flat_map(RecordRun::segments);
-        parts.chain(records).map(Segment::heap_bytes).sum()
+        parts.chain(self.new_records.iter().flat_map(RecordRun::segments))
     }
 }

@@ -177,12 +177,13 @@ impl Harness {
     }
 }
 
-/// Damages the largest of these files. Gives its path and what it held.
+/// Damages the largest of these files, in its first segment if it has two. Gives its path and what
+/// it held.
 pub fn flip_a_byte(files: Vec<PathBuf>) -> (PathBuf, Vec<u8>) {
     let size = |path: &PathBuf| path.metadata().unwrap().len();
     let path = files.into_iter().max_by_key(size).unwrap();
     let intact = std::fs::read(&path).unwrap();
-    let (file, at) = (File::options().write(true).open(&path), intact.len() / 2);
+    let (file, at) = (File::options().write(true).open(&path), intact.len() / 4);
     let flipped = file.unwrap().write_all_at(&[intact[at] ^ 1], at as u64);
     flipped.unwrap();
     (path, intact)

@@ -1,7 +1,9 @@
 //! Tests of a whole node, through the `Backend` and `Frontend` traits.
 
 mod faults;
+mod files;
 mod harness;
+mod memory;
 mod model;
 mod random;
 mod replicas;

@@ -63,6 +63,9 @@ impl History {
         if seed % 3 >= 1 {
             (settings.logged_write_bytes_max, settings.write_buffer_bytes) = (300, 4000);
         }
+        if seed % 4 == 1 {
+            settings.mem_limit_bytes = Some(200_000);
+        }
         if seed % 3 == 2 {
             (settings.memtable_bytes, settings.write_buffer_bytes) = (700, 1000);
             settings.checkpoint_interval = Duration::from_millis(200);
@@ -158,9 +161,7 @@ impl History {
                 let Some(tablet) = storage.tablet(id) else {
                     return;
                 };
-                tablet
-                    .save(Tso::ZERO, usize::MAX, storage.context())
-                    .unwrap();
+                storage.save(&[Arc::clone(&tablet)]).unwrap();
                 let urgency = [Urgency::Background, Urgency::Ordered].choose(&mut self.random);
                 let (state, tasks) = storage.plan(&tablet, *urgency.unwrap());
                 for task in tasks {
@@ -172,6 +173,9 @@ impl History {
                 for (id, rewritten) in self.rewritten.drain(..) {
                     let tablet = storage.tablet(id).unwrap();
                     tablet.edit(storage.context(), |state| rewritten.swap_into(state));
+                }
+                for tablet in storage.all_tablets() {
+                    storage.repack(&tablet).unwrap();
                 }
             }
             6 => {

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use freshet_common::backend::Backend;
 use freshet_common::frontend::{FeedEntry, Holding, Location, TabletCommit};
 use freshet_common::replica::{Audit, Health};
+use freshet_common::schema::{ColumnType, TableSchema};
 use freshet_common::settings::Settings;
 use freshet_common::{BackendId, ErrorKind, TabletId, Tso};
 use rand::rngs::StdRng;
@@ -240,6 +243,45 @@ async fn a_damaged_segment_or_manifest_is_copied_again() {
         }
         group.assert_agreement(&ALL).await;
     }
+}
+
+#[tokio::test]
+async fn a_replica_that_cannot_apply_a_commit_is_copied() {
+    let mut group = Group::new(Settings::default()).await;
+    let write = new_write(Tso::MAX);
+    for node in &group.nodes {
+        node.stage(&write, &share(0..10, 0)).await.unwrap();
+    }
+    let mut unusable = TableSchema::clone(&schema());
+    unusable.columns[0].column_type = ColumnType::Double;
+    group.version = group.nodes[0].frontend.next_tso();
+    group.publish(|_, node| FeedEntry {
+        commits: vec![TabletCommit {
+            tablet: TABLET,
+            previous: Tso::ZERO,
+            schema: Some(if node == 2 {
+                Arc::new(unusable.clone())
+            } else {
+                schema()
+            }),
+            writes: vec![write.id],
+            tombstones_expired: None,
+            keeps_before_images: false,
+            holding: Holding::All,
+        }],
+        ..FeedEntry::default()
+    });
+    (group.expected, group.records) = ((0..10).map(|key| (key, 0)).collect(), 10);
+    group.assert_agreement(&ALL).await;
+    assert!(
+        group.nodes[2]
+            .node()
+            .storage
+            .failures
+            .commits
+            .load(Ordering::Relaxed)
+            > 0
+    );
 }
 
 #[tokio::test]

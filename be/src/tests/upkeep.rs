@@ -323,7 +323,7 @@ fn every_type_comes_back_from_the_compressed_format() {
     schema.columns = columns;
 
     let directory = tempfile::tempdir().unwrap();
-    let store = SegmentStore::open(directory.path().into(), 0).unwrap();
+    let store = SegmentStore::open(directory.path().into(), &Settings::default()).unwrap();
     for (distinct, step) in [(200, 1), (300, 1 << 40), (6000, 1), (6000, 1 << 40)] {
         let stamps: Vec<_> = (0..ROWS)
             .map(|row| i64::from(row % distinct) * step)

@@ -70,6 +70,13 @@ impl Format {
 
 /// Gives `path` new contents. A crash leaves the old contents or the new, never a mixture.
 pub fn replace_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    rename_into_place(path, bytes)?;
+    sync_directory(parent(path))
+}
+
+/// The first half of [`replace_file`], for callers that replace many files and sync their directory
+/// once. Until then a crash may bring the old contents back.
+pub fn rename_into_place(path: &Path, bytes: &[u8]) -> Result<()> {
     let temporary = path.with_added_extension("tmp");
     let write = || {
         let mut file = File::create(&temporary)?;
@@ -77,8 +84,7 @@ pub fn replace_file(path: &Path, bytes: &[u8]) -> Result<()> {
         file.sync_all()?;
         fs::rename(&temporary, path)
     };
-    write().map_err(|cause| Error::io(path.display(), cause))?;
-    sync_directory(parent(path))
+    write().map_err(|cause| Error::io(path.display(), cause))
 }
 
 /// Makes the creations, renames and removals in a directory durable.

@@ -1,6 +1,7 @@
 //! What a backend asks of a frontend: to join the cluster and to be told of commits.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::mem;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -78,6 +79,10 @@ pub struct FeedBatch {
 pub struct FeedEntry {
     pub tso: Tso,
     pub commits: Vec<TabletCommit>,
+    /// Each schema that the commits bring, with their tablets. From cluster version 2 it takes the
+    /// place of [`TabletCommit::schema`], which repeats it for each tablet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub schemas: Vec<(Arc<TableSchema>, Vec<TabletId>)>,
     /// Replicas that must copy a peer unless they have reached a version: new ones, and those
     /// whose commits were left out of the feed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -91,6 +96,34 @@ pub struct FeedEntry {
     /// still read them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cleaned: Vec<(TabletId, Tso)>,
+}
+
+impl FeedEntry {
+    /// Adds a commit, and moves its schema to [`Self::schemas`].
+    pub fn push_sharing_schema(&mut self, mut commit: TabletCommit) {
+        if let Some(schema) = commit.schema.take() {
+            match self.schemas.iter_mut().rfind(|(known, _)| *known == schema) {
+                Some((_, tablets)) => tablets.push(commit.tablet),
+                None => self.schemas.push((schema, vec![commit.tablet])),
+            }
+        }
+        self.commits.push(commit);
+    }
+
+    /// Takes the commits, each with the schema that it brings.
+    pub fn take_commits(&mut self) -> Vec<TabletCommit> {
+        let mut commits = mem::take(&mut self.commits);
+        let mut schemas = HashMap::new();
+        for (schema, tablets) in &self.schemas {
+            schemas.extend(tablets.iter().map(|tablet| (tablet, schema)));
+        }
+        for commit in &mut commits {
+            if let Some(schema) = schemas.get(&commit.tablet) {
+                commit.schema = Some(Arc::clone(schema));
+            }
+        }
+        commits
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -137,7 +137,7 @@ impl fmt::Display for ColumnType {
 }
 
 /// What a write that omits a column stores in it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ColumnDefault {
     Null,
     /// Text that converts to the column's type.
@@ -148,7 +148,7 @@ pub enum ColumnDefault {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Column {
     pub id: ColumnId,
     pub name: String,
@@ -197,14 +197,14 @@ pub fn is_same_column_name(one: &str, other: &str) -> bool {
     lower(one).eq(lower(other))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum KeyModel {
     Unique,
     Duplicate,
 }
 
 /// What a table's row binlog keeps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Recording {
     Off,
     Records,
@@ -215,7 +215,7 @@ pub enum Recording {
 ///
 /// From one schema of a table to the next, columns may be added, dropped or widened to a type that
 /// Arrow casts to without loss, and recording may be turned on. The keys keep their ids and order.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TableSchema {
     pub model: KeyModel,
     /// The key columns come first.
@@ -240,11 +240,13 @@ impl TableSchema {
     }
 
     pub fn position(&self, id: ColumnId) -> Option<usize> {
-        self.columns.iter().position(|column| column.id == id)
+        // Ids rise unless a column was moved, or added among the others.
+        let sorted = self.columns.binary_search_by_key(&id, |column| column.id);
+        (sorted.ok()).or_else(|| self.columns.iter().position(|column| column.id == id))
     }
 
     pub fn column(&self, id: ColumnId) -> Option<&Column> {
-        self.columns.iter().find(|column| column.id == id)
+        self.position(id).map(|position| &self.columns[position])
     }
 
     pub fn position_of_name(&self, name: &str) -> Option<usize> {

@@ -4,6 +4,7 @@ mod access;
 mod admin;
 mod backup;
 mod cancelling;
+mod capacity;
 mod concurrency;
 mod errors;
 #[cfg(target_os = "linux")]
@@ -64,6 +65,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(loading::fault_trials());
     trials.extend(stages::trials());
     trials.extend(storage::trials());
+    trials.extend(capacity::trials());
     trials.extend(removals::trials());
     trials.extend(backup::trials());
     trials.extend(formats::trials());

@@ -27,9 +27,14 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
             Holding::Elsewhere => HoldingMessage::Elsewhere,
         }),
     };
+    let schema = |(schema, tablets): &(_, Vec<_>)| proto::SharedSchema {
+        schema: encode(schema),
+        tablets: ids(tablets),
+    };
     let entry = |entry: &FeedEntry| proto::FeedEntry {
         tso: entry.tso.0,
         commits: entry.commits.iter().map(commit).collect(),
+        schemas: entry.schemas.iter().map(schema).collect(),
         required: entry.required.iter().map(version).collect(),
         cleaned: entry.cleaned.iter().map(version).collect(),
         dropped: ids(&entry.dropped),
@@ -62,6 +67,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
             },
         })
     };
+    let schema = |it: proto::SharedSchema| Ok((decode(&it.schema)?, ids(it.tablets)));
     let entry = |entry: proto::FeedEntry| {
         Ok(FeedEntry {
             tso: Tso(entry.tso),
@@ -69,6 +75,11 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
                 .commits
                 .into_iter()
                 .map(commit)
+                .collect::<Result<_>>()?,
+            schemas: entry
+                .schemas
+                .into_iter()
+                .map(schema)
                 .collect::<Result<_>>()?,
             required: entry.required.into_iter().map(version).collect(),
             cleaned: entry.cleaned.into_iter().map(version).collect(),

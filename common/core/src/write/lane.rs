@@ -13,23 +13,29 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 
+use super::size::within_limit;
 use crate::backend::{Backend, StagePart, Tally, Write};
 use crate::link::Link;
-use crate::{Error, Result, TabletId, WriteId, error};
+use crate::{Error, Result, TabletId, WriteId, error, memory};
 
 /// A backend with this many batches waiting is not keeping up.
 const BATCHES_IN_FLIGHT: usize = 16;
+/// Nor is one with this share of [`QUEUED_BYTES_MAX`] waiting.
+const IN_FLIGHT_DIVISOR: usize = 4;
 /// Parts that have left the queue and that the backend has not yet taken.
 const HANDOVER_PARTS: usize = 4;
 /// How far a backend may fall behind the others before a write goes on without it.
 const QUEUED_BYTES_MAX: usize = 64 << 20;
+/// It is at most this share of `mem_limit`.
+const MEMORY_DIVISOR: usize = 8;
 /// How long a backend may take to finish a write that a majority already holds.
 const LATE_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The writer's end. The queue has no bound of its own: the stager waits for it or abandons it.
 pub struct Lane {
     pub call: Arc<Call>,
-    parts: mpsc::UnboundedSender<StagePart>,
+    /// Each with the memory that it takes.
+    parts: mpsc::UnboundedSender<(StagePart, usize)>,
     tallies: BTreeMap<TabletId, Tally>,
 }
 
@@ -55,22 +61,21 @@ impl Lane {
         }
     }
 
-    pub fn send(&mut self, tablet: TabletId, batch: &RecordBatch) {
+    pub fn send(&mut self, tablet: TabletId, batch: &RecordBatch, bytes: usize) {
         let call = &self.call;
         if call.outcome().is_none() {
             self.tallies.entry(tablet).or_default().add(batch);
             call.queued_batches.fetch_add(1, Ordering::Relaxed);
-            let bytes = batch.get_array_memory_size();
             call.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
             let batch = batch.clone();
             // If the backend has hung up, the outcome will say why.
-            let _ = self.parts.send(StagePart::Rows { tablet, batch });
+            let _ = self.parts.send((StagePart::Rows { tablet, batch }, bytes));
         }
     }
 
     pub fn seal(self) -> Arc<Call> {
         let tallies = self.tallies.into_iter().collect();
-        let _ = self.parts.send(StagePart::Seal(tallies));
+        let _ = self.parts.send((StagePart::Seal(tallies), 0));
         self.call
     }
 }
@@ -108,13 +113,16 @@ impl Call {
     }
 
     pub fn is_keeping_up(&self) -> bool {
-        self.failure().is_none() && self.queued_batches.load(Ordering::Relaxed) < BATCHES_IN_FLIGHT
+        self.failure().is_none()
+            && self.queued_batches.load(Ordering::Relaxed) < BATCHES_IN_FLIGHT
+            && self.queued_bytes.load(Ordering::Relaxed) <= queued_bytes_max() / IN_FLIGHT_DIVISOR
     }
 
     pub fn is_overflowing(&self) -> bool {
         self.outcome().is_none()
-            && !self.is_keeping_up()
-            && self.queued_bytes.load(Ordering::Relaxed) > QUEUED_BYTES_MAX
+            // One row may be larger than the bound.
+            && self.queued_batches.load(Ordering::Relaxed) > 1
+            && self.queued_bytes.load(Ordering::Relaxed) > queued_bytes_max()
     }
 
     /// If the write commits, the backend will get it from a peer.
@@ -130,7 +138,9 @@ impl Call {
             return;
         }
         let bytes = self.queued_bytes.load(Ordering::Relaxed);
-        let Some(room) = self.link().admit_late_write(bytes) else {
+        let is_affordable = bytes <= memory::SLIGHT_BYTES || !memory::is_tight();
+        let room = self.link().admit_late_write(bytes);
+        let Some(room) = room.filter(|_| is_affordable) else {
             return self.abandon();
         };
         let call = Arc::clone(self);
@@ -157,7 +167,7 @@ impl Call {
     async fn run(
         self: Arc<Self>,
         write: Write,
-        parts: mpsc::UnboundedReceiver<StagePart>,
+        parts: mpsc::UnboundedReceiver<(StagePart, usize)>,
         progress: Arc<Notify>,
     ) {
         // The transport may keep the stream long after the call, so the queue stays on this side.
@@ -165,10 +175,9 @@ impl Call {
         let pump = async {
             let (handover, mut parts) = (handover, parts);
             while let Ok(slot) = handover.reserve().await
-                && let Some(part) = parts.recv().await
+                && let Some((part, bytes)) = parts.recv().await
             {
-                if let StagePart::Rows { batch, .. } = &part {
-                    let bytes = batch.get_array_memory_size();
+                if let StagePart::Rows { .. } = &part {
                     self.queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
                     self.queued_batches.fetch_sub(1, Ordering::Relaxed);
                     progress.notify_one();
@@ -188,4 +197,8 @@ impl Call {
         let _ = self.outcome.set(outcome);
         progress.notify_one();
     }
+}
+
+fn queued_bytes_max() -> usize {
+    within_limit(QUEUED_BYTES_MAX, MEMORY_DIVISOR)
 }

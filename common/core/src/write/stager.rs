@@ -15,7 +15,9 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::lane::{Call, Lane};
+use super::overhead_bytes;
 use crate::backend::{Backend, Write};
+use crate::memory::batch_bytes;
 use crate::{BackendId, Result, TabletId, WriteId, bail, failover};
 
 /// How long a write that is safe waits to be safe after a move too.
@@ -66,6 +68,7 @@ impl Stager {
         if !self.homes.contains_key(homes) {
             self.homes.insert(homes.clone(), tablet);
         }
+        let bytes = batch_bytes(&batch) + overhead_bytes(&batch);
         for backend in homes.all() {
             let lane = match self.lanes.entry(backend) {
                 Entry::Occupied(lane) => lane.into_mut(),
@@ -74,7 +77,7 @@ impl Stager {
                     slot.insert(Lane::open(connect(backend)?, write, progress))
                 }
             };
-            lane.send(tablet, &batch);
+            lane.send(tablet, &batch, bytes);
         }
         let call = |backend: &BackendId| &*self.lanes[backend].call;
         loop {

@@ -3,19 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch, UInt32Array};
-use arrow::compute::take_record_batch;
+use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Homes, PartitionFinder, Staged, Stager, Unplaced, bucket_of_each};
+use super::buffer::RowBuffer;
+use super::{Homes, PartitionFinder, Staged, Stager, Unplaced, bucket_of_each, split};
 use crate::backend::{Backend, Write};
 use crate::partition::{Datum, Partition, Tuple};
 use crate::replica::Replica;
 use crate::schema::TableSchema;
 use crate::{BackendId, ColumnId, Error, Result, TableId, TabletId, Tso, WriteId, bail, error};
+
+/// A larger batch is sent in pieces, so that no message or queue has to hold it whole.
+const PIECE_BYTES_MAX: usize = 4 << 20;
 
 /// What a writer needs to know of a table's definition.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,6 +66,7 @@ pub struct TableWriter<P> {
     /// The statement named its partitions, so no others are looked for.
     is_confined: bool,
     finder: PartitionFinder,
+    buffer: RowBuffer,
     stager: Stager,
     batch_schema: SchemaRef,
     shares: BTreeMap<TabletId, Destination>,
@@ -98,6 +102,7 @@ impl<P: Placement> TableWriter<P> {
             is_confined,
             batch_schema: write.batch_schema(),
             next_bucket: write.id.0 as usize,
+            buffer: RowBuffer::default(),
             stager: Stager::new(write),
             shares: BTreeMap::new(),
             last_lsn,
@@ -168,7 +173,8 @@ impl<P: Placement> TableWriter<P> {
     }
 
     /// Waits until the write is durable, and gives the placement back.
-    pub async fn seal(self) -> Result<(Sealed, P)> {
+    pub async fn seal(mut self) -> Result<(Sealed, P)> {
+        self.flush().await?;
         let shares = self.shares.into_iter();
         let sealed = Sealed {
             deadline: self.stager.write().deadline,
@@ -187,19 +193,29 @@ impl<P: Placement> TableWriter<P> {
             first_lsn..=self.last_lsn,
         )));
         let batch = RecordBatch::try_new(self.batch_schema.clone(), columns)?;
-        let (buckets, placement) = (self.target.buckets, &self.placement);
-        for (slot, rows) in group_rows(&slots) {
-            let share = match rows.len() == batch.num_rows() {
-                true => batch.clone(),
-                false => take_record_batch(&batch, &UInt32Array::from(rows))?,
-            };
-            let id = self.partitions[slot / buckets].tablets[slot % buckets];
+        let (buckets, mut start) = (self.target.buckets, 0);
+        for (piece, bytes) in split(batch, PIECE_BYTES_MAX) {
+            let slots = &slots[start..][..piece.num_rows()];
+            start += slots.len();
+            let tablet = |slot: usize| self.partitions[slot / buckets].tablets[slot % buckets];
+            let shares = group_rows(slots).into_iter();
+            let shares = shares.map(|(slot, rows)| (tablet(slot), rows));
+            self.buffer.push(piece, bytes, shares);
+            if self.buffer.is_due() {
+                self.flush().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        let placement = &self.placement;
+        for share in self.buffer.take()? {
+            let (id, rows) = share?;
             let destination = self.shares.entry(id);
-            let homes = &destination
-                .or_insert_with(|| placement.destination(id))
-                .homes;
+            let destination = destination.or_insert_with(|| placement.destination(id));
             let connect = |backend| placement.connect(backend);
-            self.stager.send(id, homes, connect, share).await?;
+            (self.stager.send(id, &destination.homes, connect, rows)).await?;
         }
         Ok(())
     }

@@ -177,7 +177,12 @@ impl State {
                     false => Holding::Elsewhere,
                 };
             }
-            self.feed_entry(replica.backend).commits.push(commit);
+            let shares_schemas = self.cluster_version() >= ClusterVersion::V2;
+            let entry = self.feed_entry(replica.backend);
+            match shares_schemas {
+                true => entry.push_sharing_schema(commit),
+                false => entry.commits.push(commit),
+            }
         }
         self.tablets.insert(id, tablet);
     }

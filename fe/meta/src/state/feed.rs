@@ -15,6 +15,8 @@ use freshet_common::{BackendId, Result, TabletId, Tso, bail};
 use super::State;
 
 const BATCH_ENTRIES_MAX: usize = 1024;
+/// A batch takes no more entries once it has this many commits to tablets.
+const BATCH_COMMITS_MAX: usize = 16_384;
 
 impl State {
     /// The next entries for a backend that has seen everything through `after`.
@@ -28,12 +30,15 @@ impl State {
                 "backend {backend} has lost commits after TSO {after} that it had called durable"
             );
         }
-        let unseen = self.feed_between(backend, after, Tso::MAX);
-        let entries: Vec<_> = unseen.take(BATCH_ENTRIES_MAX).cloned().collect();
-        let through = match entries.last() {
-            Some(last) if entries.len() == BATCH_ENTRIES_MAX => last.tso,
-            _ => self.last_tso(),
-        };
+        let (mut entries, mut commits, mut through) = (Vec::new(), 0, self.last_tso());
+        for entry in self.feed_between(backend, after, Tso::MAX) {
+            entries.push(entry.clone());
+            commits += entry.commits.len();
+            if entries.len() == BATCH_ENTRIES_MAX || commits >= BATCH_COMMITS_MAX {
+                through = entry.tso;
+                break;
+            }
+        }
         Ok(FeedBatch { entries, through })
     }
 
@@ -90,6 +95,9 @@ impl State {
                 }
             }
             missed.retain(|(id, _)| kept.contains(id) && copied.insert(*id));
+            if !new.commits.is_empty() {
+                new.schemas = entry.schemas;
+            }
             new.required = missed;
             new.cleaned = entry.cleaned;
             (new.cleaned).retain(|(id, _)| kept.contains(id) && cleaned.insert(*id));

@@ -221,8 +221,8 @@ fn the_feed_chains_versions_and_refuses_a_backend_that_lost_durable_commits() {
     let second = accepted(&mut state, write(&[1, 2]));
     let backend = BackendId(3);
     let entries = state.feed_after(backend, Tso::ZERO).unwrap().entries;
-    let chain = entries.iter().map(|entry| {
-        let commit = &entry.commits[0];
+    let chain = entries.iter().cloned().map(|mut entry| {
+        let commit = &entry.take_commits()[0];
         (commit.previous, entry.tso, commit.schema.is_some())
     });
     assert_eq!(

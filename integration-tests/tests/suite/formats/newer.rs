@@ -10,8 +10,10 @@ use super::{Fixture, copy, stopped_server};
 
 const MANUAL: &str = include_str!("../../../../docs/formats.md");
 const NEWER: u32 = 999;
-/// These end their files. The others begin what they cover.
+/// These end what they cover. The others begin it.
 const SEGMENT_TAGS: [&str; 2] = ["FSEG", "FSEZ"];
+/// Each segment of a file starts at a multiple of this.
+const SEGMENT_ALIGNMENT: usize = 64;
 const CHECKSUM_BYTES: usize = 4;
 
 /// The fixture was made by this build, so this also holds the manual to the right versions.
@@ -74,7 +76,10 @@ fn set_version(path: &Path, tag: &str, old: u32, new: u32) -> Result<usize> {
         .collect();
     let mut count = 0;
     for at in places {
-        let start = if SEGMENT_TAGS.contains(&tag) { 0 } else { at };
+        let start = match SEGMENT_TAGS.contains(&tag) {
+            true => segment_start(&bytes[..at]),
+            false => at,
+        };
         if let Some(length) = checked_length(&bytes[start..]) {
             bytes[at + tag.len()..at + mark.len()].copy_from_slice(&new.to_le_bytes());
             let (value, rest) = bytes[start..].split_at_mut(length);
@@ -84,6 +89,16 @@ fn set_version(path: &Path, tag: &str, old: u32, new: u32) -> Result<usize> {
     }
     fs::write(path, bytes)?;
     Ok(count)
+}
+
+/// Of the segment whose tag follows these bytes of its file.
+fn segment_start(bytes: &[u8]) -> usize {
+    let is_tag = |it: &[u8]| SEGMENT_TAGS.iter().any(|tag| it == tag.as_bytes());
+    let previous = bytes.windows(4).rposition(is_tag);
+    // Its tag is followed by a version and a checksum.
+    previous.map_or(0, |at| {
+        (at + 8 + CHECKSUM_BYTES).next_multiple_of(SEGMENT_ALIGNMENT)
+    })
 }
 
 /// Of the first bytes that are followed by their checksum.

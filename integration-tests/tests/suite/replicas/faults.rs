@@ -1,6 +1,7 @@
 //! One replica of three fails, and comes back.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::Duration;
@@ -152,9 +153,22 @@ pub fn flip_a_byte_in_every_segment(cluster: &Cluster, node: usize) -> Result<()
         let Ok(file) = File::options().read(true).write(true).open(entry?.path()) else {
             continue;
         };
-        let (mut byte, at) = ([0], file.metadata()?.len() / 2);
-        if file.read_at(&mut byte, at)? == 1 {
-            file.write_all_at(&[byte[0] ^ 1], at)?;
+        let mut bytes = Vec::new();
+        (&file).read_to_end(&mut bytes)?;
+        // A file may hold many segments, and each ends with its tag.
+        let is_tag = |at: &usize| {
+            [b"FSEG", b"FSEZ"]
+                .iter()
+                .any(|tag| bytes[*at..].starts_with(*tag))
+        };
+        let mut start = 0;
+        for end in (0..bytes.len())
+            .filter(|at| bytes[*at] == b'F')
+            .filter(is_tag)
+        {
+            let middle = usize::midpoint(start, end);
+            file.write_all_at(&[bytes[middle] ^ 1], middle as u64)?;
+            start = end;
         }
     }
     Ok(())

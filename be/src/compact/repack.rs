@@ -1,0 +1,51 @@
+//! Freeing shared files that are mostly unused.
+//!
+//! A shared file cannot be deleted while any tablet has a segment in it. So once less than half of
+//! it is in use, each of those tablets copies its segments to a new one. The bytes are not changed,
+//! and never number more than those that are freed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use freshet_common::Result;
+use freshet_common::replica::Health;
+
+use crate::segment::Segment;
+use crate::storage::Storage;
+use crate::tablet::{State, Tablet};
+
+impl Storage {
+    /// As with a compaction, the old files stand until the next checkpoint.
+    pub fn repack(&self, tablet: &Tablet) -> Result<()> {
+        let (compacting, state) = (tablet.compacting.try_lock(), tablet.state());
+        let is_damaged = matches!(tablet.health(), Health::Damaged(_));
+        if compacting.is_none() || is_damaged || state.dropped.is_some() {
+            return Ok(());
+        }
+        let mut copies = HashMap::new();
+        for segment in state.segments().filter(|it| it.is_in_sparse_file()) {
+            if let Segment::File(stored) = segment
+                && !copies.contains_key(&segment.id())
+            {
+                self.segments.disk.check_room()?;
+                copies.insert(segment.id(), self.segments.repack(stored)?);
+            }
+        }
+        if !copies.is_empty() {
+            tablet.edit(self.context(), |state| {
+                replace_segments(state, |old| copies.get(&old.id()).unwrap_or(old).clone());
+            });
+        }
+        Ok(())
+    }
+}
+
+fn replace_segments(state: &mut State, new: impl Fn(&Segment) -> Segment) {
+    for part in &mut state.parts {
+        part.segment = new(&part.segment);
+    }
+    let old_records = Arc::make_mut(&mut state.old_records);
+    for run in old_records.iter_mut().chain(&mut state.new_records) {
+        *run = run.map(&new);
+    }
+}
