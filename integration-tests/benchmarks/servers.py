@@ -26,11 +26,15 @@ class Server:
     pid: int
     query_port: int
     http_port: int
+    rpc_port: int
 
     def shell(self, sql: str) -> list[str]:
         """The command that runs `sql` in the `mariadb` shell."""
         login = [f"--host={HOST}", f"--port={self.query_port}", "--user=root"]
         return ["mariadb", "--no-defaults", *login, "--quick", "--skip-column-names", "-e", sql]
+
+    def sql(self, sql: str) -> str:
+        return subprocess.run(self.shell(sql), stdout=subprocess.PIPE, text=True, check=True).stdout
 
     def heap_bytes(self) -> int:
         found = re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{self.pid}/status").read_text())
@@ -72,6 +76,21 @@ def standalone(binary: Path, directory: Path, settings: str = "") -> Iterator[Se
 
 
 @contextmanager
+def frontend(binary: Path, directory: Path) -> Iterator[Server]:
+    ports = ["--query-port=0", "--http-port=0", "--rpc-port=0"]
+    with _running([str(binary.resolve()), "fe", f"--data-dir={directory}", *ports], {}) as server:
+        yield server
+
+
+@contextmanager
+def backend(binary: Path, directory: Path, joins: Server, rpc_port: int) -> Iterator[Server]:
+    """Its query port is 0."""
+    ports = [f"--frontends={HOST}:{joins.rpc_port}", "--http-port=0", f"--rpc-port={rpc_port}"]
+    with _running([str(binary.resolve()), "be", f"--data-dir={directory}", *ports], {}) as server:
+        yield server
+
+
+@contextmanager
 def cluster(binary: Path, directory: Path) -> Iterator[Server]:
     """Three frontends and three backends. The ports are the first frontend's."""
     environment = {"FRESHET": str(binary.resolve()), "PORT_OFFSET": str(PORT_OFFSET)}
@@ -91,9 +110,9 @@ def _running(command: list[str], environment: dict[str, str]) -> Iterator[Server
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None
-            ready = re.search(r"query_port=(\d+) http_port=(\d+)", process.stdout.readline())
-            assert ready, "the server did not start"
-            yield Server(process.pid, int(ready[1]), int(ready[2]))
+            ports = dict(re.findall(r"(\w+)_port=(\d+)", process.stdout.readline()))
+            assert ports, "the server did not start"
+            yield Server(process.pid, *(int(ports.get(it, 0)) for it in ("query", "http", "rpc")))
         finally:
             process.terminate()
             process.communicate()

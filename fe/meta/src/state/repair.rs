@@ -9,8 +9,13 @@ use freshet_common::{BackendId, TableId, TabletId, Tso};
 
 use super::{Leaving, Move, Replica, State, Step, Survey, Tablet};
 
-/// The replicas that may be joining on one backend.
+/// The replicas that may be joining on one backend, whatever their size.
 const JOINING_MAX: usize = 16;
+/// More may join while those that do are no larger than this on average.
+const SMALL_TABLET_BYTES: u64 = 4 << 20;
+/// How many more in one round, and how many in all.
+const SMALL_BEGUN_MAX: usize = 256;
+const SMALL_JOINING_MAX: usize = 768;
 /// Bounds the size of a Raft entry.
 const TABLET_STEPS_MAX: usize = 1024;
 /// Backends are balanced enough if they differ by one replica, or by this fraction of the fuller.
@@ -65,6 +70,8 @@ struct Load {
     replicas: usize,
     by_table: HashMap<TableId, usize>,
     joining: usize,
+    /// How many may be joining after this round.
+    joining_max: usize,
     /// It has been dead for too long, or a new backend has its address.
     is_lost: bool,
     is_draining: bool,
@@ -85,6 +92,20 @@ impl Load {
     fn remove(&mut self, table: TableId) {
         self.replicas -= 1;
         *self.by_table.entry(table).or_default() -= 1;
+    }
+
+    /// Sizes are known only of tablets that are moving. So the limit starts low, and rises from
+    /// round to round for as long as the tablets that join turn out to be small.
+    fn limit_joining(&mut self, joining_bytes: u64) {
+        self.joining_max = JOINING_MAX;
+        if joining_bytes <= self.joining as u64 * SMALL_TABLET_BYTES {
+            let begun_max = SMALL_BEGUN_MAX.min(JOINING_MAX + 2 * self.joining);
+            self.joining_max = SMALL_JOINING_MAX.min(self.joining + begun_max);
+        }
+    }
+
+    fn takes_more(&self) -> bool {
+        self.joining < self.joining_max
     }
 
     fn exceeds(&self, other: &Self) -> bool {
@@ -113,13 +134,22 @@ impl<'a> Plan<'a> {
             loads,
             has_unsettled_needs: false,
         };
-        for (_, tablet) in state.tablets() {
+        let mut joining_bytes = BTreeMap::<_, u64>::new();
+        for (id, tablet) in state.tablets() {
             for replica in tablet.next_replicas() {
                 plan.load_mut(replica.backend).add(tablet.table);
             }
             if let Some(joining) = tablet.joining() {
                 plan.load_mut(joining.backend).joining += 1;
+                let reports = tablet.replicas.iter().filter_map(|r| survey.report(id, *r));
+                // A tablet that no peer has reported on may be large.
+                let unknown = 2 * SMALL_TABLET_BYTES * u64::from(tablet.version != Tso::ZERO);
+                let bytes = reports.map(|report| report.bytes).max();
+                *joining_bytes.entry(joining.backend).or_default() += bytes.unwrap_or(unknown);
             }
+        }
+        for (id, load) in &mut plan.loads {
+            load.limit_joining(joining_bytes.get(id).copied().unwrap_or(0));
         }
         plan
     }
@@ -161,7 +191,7 @@ impl<'a> Plan<'a> {
         let homes = homes.filter(|(backend, load)| load.is_open && !tablet.is_on(**backend));
         let (to, load) = homes.min_by_key(|(_, load)| (load.replicas, load.of(tablet.table)))?;
         self.has_unsettled_needs = true;
-        let to = (load.joining < JOINING_MAX).then_some(*to)?;
+        let to = load.takes_more().then_some(*to)?;
         Some(self.begin(id, tablet, Some(to), replaces))
     }
 
@@ -226,7 +256,7 @@ impl<'a> Plan<'a> {
         let mut steps = BTreeMap::new();
         for table_gap_min in [2, 0] {
             for (id, tablet) in self.state.tablets() {
-                if !self.is_uneven() {
+                if !self.is_uneven() || steps.len() == TABLET_STEPS_MAX {
                     break;
                 }
                 if !steps.contains_key(&id)
@@ -242,7 +272,7 @@ impl<'a> Plan<'a> {
     fn is_uneven(&self) -> bool {
         let loads = || self.loads.values().filter(|load| load.is_open);
         let fullest = loads().max_by_key(|load| load.replicas);
-        let mut free = loads().filter(|load| load.joining < JOINING_MAX);
+        let mut free = loads().filter(|load| load.takes_more());
         fullest.is_some_and(|fullest| free.any(|load| fullest.exceeds(load)))
     }
 
@@ -261,7 +291,7 @@ impl<'a> Plan<'a> {
         let fuller = &self.loads[&from.backend];
         let homes = self.loads.iter().filter(|(backend, load)| {
             load.is_open
-                && load.joining < JOINING_MAX
+                && load.takes_more()
                 && fuller.exceeds(load)
                 && fuller
                     .of(tablet.table)

@@ -22,6 +22,7 @@ struct World {
     /// Live backends that have saved nothing.
     lagging: Vec<u64>,
     full: Vec<u64>,
+    tablet_bytes: u64,
     oldest_snapshot: Tso,
 }
 
@@ -33,6 +34,7 @@ impl World {
             silences: Vec::new(),
             lagging: Vec::new(),
             full: Vec::new(),
+            tablet_bytes: 0,
             oldest_snapshot: Tso::MAX,
         };
         for command in set_up() {
@@ -140,7 +142,7 @@ impl World {
                         saved_version: saved(*version),
                         saved_claim: saved(self.state.last_tso()),
                         rows: 0,
-                        bytes: 0,
+                        bytes: self.tablet_bytes,
                     };
                     (tablet, report)
                 });
@@ -292,6 +294,25 @@ fn new_backends_get_their_share_with_no_needless_copy() {
         .iter()
         .filter(|step| matches!(step, Step::Begin { .. }));
     assert_eq!(copies.count(), 36);
+}
+
+#[test]
+fn small_tablets_join_by_the_hundred_and_large_ones_by_the_dozen() {
+    for (tablet_bytes, expected) in [(1000, [16, 48, 112, 240]), (1 << 30, [16, 0, 16, 0])] {
+        let mut world = World::new();
+        world.tablet_bytes = tablet_bytes;
+        world.replace_tablets(100..900);
+        world.register(4, 4);
+        world.silences = vec![(1, LONG_DEAD)];
+        let begun = expected.map(|_| {
+            let steps = world.state.plan_repairs(&world.survey(), &world.settings);
+            let is_copy = |step: &&Step| matches!(step, Step::Begin { .. });
+            let begun = steps.iter().filter(is_copy).count();
+            world.apply(Command::Repair(steps)).unwrap();
+            begun
+        });
+        assert_eq!(begun, expected);
+    }
 }
 
 #[test]
