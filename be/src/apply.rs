@@ -6,9 +6,9 @@ use std::num::NonZero;
 use std::sync::{Arc, LazyLock};
 use std::thread::available_parallelism;
 
-use freshet_common::frontend::{FeedBatch, FeedEntry, Holding};
-use freshet_common::replica::Health;
-use freshet_common::{Error, Result, Tso, bail};
+use freshet_api::backend::Health;
+use freshet_api::frontend::{FeedBatch, FeedEntry, Holding};
+use freshet_types::{Error, Result, Tso, bail};
 use parking_lot::Mutex;
 
 use crate::stage::StagedWrite;

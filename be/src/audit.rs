@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::row::{RowConverter, SortField};
-use freshet_common::Result;
-use freshet_common::backend::{Scan, ScanColumn, Source, Window};
-use freshet_common::replica::{Audit, Digest, Sum};
+use freshet_api::backend::{Audit, Digest, Scan, ScanColumn, Source, Sum};
+use freshet_types::{Result, Window};
 use futures::TryStreamExt;
 use tokio::task::spawn_blocking;
 use xxhash_rust::xxh3::xxh3_64;

@@ -4,9 +4,8 @@ use std::slice;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use freshet_common::backend::Window;
-use freshet_common::replica::{Cut, Parcel};
-use freshet_common::{ColumnId, Result, TabletId, Tso, error};
+use freshet_api::backend::{Cut, Parcel};
+use freshet_types::{ColumnId, Result, TabletId, Tso, Window, error};
 
 use crate::parcel::Delivery;
 use crate::segment::{Segment, batch_bytes};

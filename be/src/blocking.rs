@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use freshet_common::{Error, Result};
+use freshet_types::{Error, Result};
 
 /// Runs `work` on a thread that may block, unless it is quicker than handing it over.
 pub async fn unless_quick<T: Send + 'static>(

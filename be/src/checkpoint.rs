@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::{mem, thread};
 
-use freshet_common::replica::Health;
-use freshet_common::{Result, Tso};
+use freshet_api::backend::Health;
+use freshet_types::{Result, Tso};
 use itertools::Itertools;
 use parking_lot::Mutex;
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use freshet_common::backend::{Action, Check, Condition, REMOVED_TSO_FIELD, WriteKind};
-use freshet_common::schema::{KeyModel, TableSchema};
-use freshet_common::{Result, Tso};
+use freshet_api::backend::{Action, Check, Condition, REMOVED_TSO_FIELD, WriteKind};
+use freshet_types::schema::{KeyModel, TableSchema};
+use freshet_types::{Result, Tso};
 use itertools::Itertools;
 
 use crate::merge::{PROBE_ROWS, Probe, find_removed, overlay};

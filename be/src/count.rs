@@ -1,9 +1,8 @@
 //! Counting a window's records. A run's rows are looked at only if it mixes commits, and then only
 //! if it lies across an end of the window or may hold one of the commits that are listed.
 
-use freshet_common::backend::Window;
-use freshet_common::count::{Census, Count};
-use freshet_common::{Result, Tso};
+use freshet_api::backend::{Census, Count};
+use freshet_types::{Result, Tso, Window};
 use itertools::Itertools;
 
 use crate::blocking::unless_quick;

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use freshet_common::{Error, Result, durable};
+use freshet_env::durable;
+use freshet_types::{Error, Result};
 use parking_lot::Mutex;
 
 pub struct Directory {

@@ -1,4 +1,4 @@
-//! Freshet's backend: the storage engine behind [`freshet_common::backend::Backend`].
+//! Freshet's backend: the storage engine behind [`freshet_api::backend::Backend`].
 //!
 //! A write is *staged* (`stage`) as sorted runs, in the log or in files. When the feed names it in a
 //! commit (`apply`), each `tablet` *merges* it (`merge`): the rows that it replaces are marked dead

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use freshet_common::Result;
-use freshet_common::metrics::Metrics;
-use freshet_common::replica::Health;
+use freshet_api::backend::Health;
+use freshet_env::metrics::Metrics;
+use freshet_types::Result;
 use tokio::task::spawn_blocking;
 
 use crate::Node;

@@ -5,14 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_common::backend::{Backend, Batches, Check, Condition, Scan, Source, StagePart, Write};
-use freshet_common::count::{Census, Count};
-use freshet_common::durable::{self, Format};
-use freshet_common::link::Link;
-use freshet_common::replica::{Audit, Digest, Lack, Parcel, PreparedShare, Report};
-use freshet_common::settings::Settings;
-use freshet_common::upkeep::{Compaction, Weighing, Weight};
-use freshet_common::{BackendId, ClusterId, ErrorKind, Result, TabletId, Tso, WriteId, bail};
+use freshet_api::backend::{
+    Audit, Backend, Batches, Census, Check, Compaction, Condition, Count, Digest, Lack, Link,
+    Parcel, PreparedShare, Report, Scan, Source, StagePart, Weighing, Weight, Write,
+};
+use freshet_env::durable::{self, Format};
+use freshet_env::settings::Settings;
+use freshet_types::{BackendId, ClusterId, ErrorKind, Result, TabletId, Tso, WriteId, bail};
 use futures::stream::BoxStream;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

@@ -8,10 +8,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use freshet_common::backend::WriteKind;
-use freshet_common::durable::Format;
-use freshet_common::replica::{Lack, Parcel};
-use freshet_common::{Result, TabletId, Tso, WriteId, bail, error};
+use freshet_api::backend::{Lack, Parcel, WriteKind};
+use freshet_env::durable::Format;
+use freshet_types::{Result, TabletId, Tso, WriteId, bail, error};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use freshet_common::memory;
-use freshet_common::settings::Settings;
+use freshet_env::memory;
+use freshet_env::settings::Settings;
 
 #[derive(Clone, Copy, Default)]
 pub struct Quotas {

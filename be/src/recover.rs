@@ -11,11 +11,10 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::backend::Backend;
-use freshet_common::failover::{Replicas, ask_any};
-use freshet_common::frontend::{BackendAddress, Frontend};
-use freshet_common::replica::{Lack, PreparedShare};
-use freshet_common::{BackendId, Result, TabletId, Tso, WriteId, bail, error};
+use freshet_api::backend::{Backend, Lack, PreparedShare};
+use freshet_api::frontend::{BackendAddress, Frontend};
+use freshet_client::failover::{Replicas, ask_any};
+use freshet_types::{BackendId, Result, TabletId, Tso, WriteId, bail, error};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
 use serde::de::DeserializeOwned;

@@ -3,8 +3,8 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use freshet_common::frontend::{Frontend, Heartbeat};
-use freshet_common::{ErrorKind, Result, error};
+use freshet_api::frontend::{Frontend, Heartbeat};
+use freshet_types::{ErrorKind, Result, error};
 use tokio::time::timeout;
 
 use crate::Node;

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::frontend::{BackendAddress, Frontend, Heartbeat, Registration};
-use freshet_common::rpc::Connections;
-use freshet_common::{ClusterVersion, ErrorKind, Result, bail};
+use freshet_api::frontend::{BackendAddress, Frontend, Heartbeat, Registration};
+use freshet_rpc::Connections;
+use freshet_types::{ClusterVersion, ErrorKind, Result, bail};
 use futures::TryStreamExt;
 use tokio::sync::{SetOnce, oneshot};
 use tokio::time::{Instant, sleep, timeout};

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::Result;
+use freshet_types::Result;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use freshet_common::replica::{Health, PreparedShare, Report};
-use freshet_common::settings::Settings;
-use freshet_common::{Error, Result, TabletId, Tso, bail, error, memory};
+use freshet_api::backend::{Health, PreparedShare, Report};
+use freshet_env::memory;
+use freshet_env::settings::Settings;
+use freshet_types::{Error, Result, TabletId, Tso, bail, error};
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::time::timeout;

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use freshet_common::backend::Window;
-use freshet_common::upkeep::{Weighing, Weight};
-use freshet_common::{Result, Tso};
+use freshet_api::backend::{Weighing, Weight};
+use freshet_types::{Result, Tso, Window};
 
 use crate::tablet::{RecordRun, Span, State};
 

@@ -5,12 +5,12 @@ use std::io::{self, Write};
 use anyhow::{Context, Result, anyhow, bail};
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
-use freshet_common::rpc::{self, Channel, Credentials};
-use freshet_common::tls::Authority;
+use freshet_env::tls::Authority;
 use freshet_proto::LocateRequest;
 use freshet_proto::admin::admin_client::AdminClient;
 use freshet_proto::admin::{NodeAddress, StatusRequest, StreamsRequest};
 use freshet_proto::group_client::GroupClient;
+use freshet_rpc::{Channel, Credentials};
 use futures::future::select_ok;
 use serde::Serialize;
 use serde_json::Value;
@@ -25,7 +25,8 @@ pub async fn run(admin: Admin) -> Result<()> {
         credentials = credentials.trusting(Authority::read(path)?);
     }
     let (address, channel) = choose_frontend(&admin.frontends, &credentials).await?;
-    let mut client = AdminClient::new(channel).max_decoding_message_size(rpc::MESSAGE_BYTES_MAX);
+    let mut client =
+        AdminClient::new(channel).max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX);
     let printer = Printer {
         frontend: format!("frontend {address}"),
         json: admin.json,
@@ -98,9 +99,10 @@ async fn choose_frontend<'a>(
                 .locate(LocateRequest {})
                 .await
             {
-                Err(status) if status.code() != Code::Aborted => {
-                    Err(rpc::error_from(&format!("frontend {address}"), &status))
-                }
+                Err(status) if status.code() != Code::Aborted => Err(freshet_rpc::error_from(
+                    &format!("frontend {address}"),
+                    &status,
+                )),
                 _ => Ok((address.as_str(), channel)),
             }
         }));
@@ -137,7 +139,7 @@ impl Printer {
     fn error(&self, status: &Status) -> anyhow::Error {
         match status.code() {
             Code::Unimplemented => anyhow!("{} is not a frontend's RPC port", self.frontend),
-            _ => rpc::error_from(&self.frontend, status).into(),
+            _ => freshet_rpc::error_from(&self.frontend, status).into(),
         }
     }
 }

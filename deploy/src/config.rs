@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use freshet_common::rpc::Credentials;
-use freshet_common::settings::{Limits, Settings};
-use freshet_common::tls::{Authority, ServerTls};
+use freshet_env::settings::{Limits, Settings};
+use freshet_env::tls::{Authority, ServerTls};
+use freshet_rpc::Credentials;
 use ini::Ini;
 
 #[derive(Debug, Default, PartialEq, Eq)]

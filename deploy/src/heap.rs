@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use freshet_common::memory::Counted;
+use freshet_env::memory::Counted;
 use mimalloc::MiMalloc;
 use tokio::task::spawn_blocking;
 

@@ -18,7 +18,7 @@ use std::process::{self, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use freshet_scan::THREAD_STACK_BYTES;
+use freshet_exec::THREAD_STACK_BYTES;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;

@@ -11,9 +11,10 @@ use axum::http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use freshet_common::http::CHALLENGE;
-use freshet_common::metrics::{self, Metrics};
-use freshet_common::{ErrorKind, Result, bail, memory};
+use freshet_env::http::CHALLENGE;
+use freshet_env::memory;
+use freshet_env::metrics::{self, Metrics};
+use freshet_types::{ErrorKind, Result, bail};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// Watches the nodes of one process.

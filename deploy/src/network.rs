@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use freshet_common::frontend::BackendAddress;
-use freshet_common::rpc::{Credentials, TOKEN_VARIABLE};
+use freshet_api::frontend::BackendAddress;
 use freshet_fe::ClientPorts;
+use freshet_rpc::{Credentials, TOKEN_VARIABLE};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 

@@ -9,17 +9,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use freshet_common::backend::Backend;
-use freshet_common::durable::DirectoryLock;
-use freshet_common::frontend::{BackendAddress, Frontend};
-use freshet_common::rpc::{self, Connections, Credentials, RemoteFrontend, Services};
-use freshet_common::settings::Settings;
-use freshet_common::write::Site;
-use freshet_common::{Password, http};
+use freshet_api::backend::Backend;
+use freshet_api::frontend::{BackendAddress, Frontend};
+use freshet_client::write::Site;
+use freshet_env::durable::DirectoryLock;
+use freshet_env::http;
+use freshet_env::settings::Settings;
+use freshet_exec::distributed::{Peers, add_worker};
 use freshet_fe::{Listeners, Place, ROOT_PASSWORD_VARIABLE};
 use freshet_load::http::Service;
 use freshet_load::{RemoteLoader, Resources};
-use freshet_scan::distributed::{Peers, add_worker};
+use freshet_rpc::{Connections, Credentials, RemoteFrontend, Services};
+use freshet_types::Password;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
@@ -45,7 +46,7 @@ impl Server {
     pub async fn claim(role: Role, root_password: Option<Password>) -> Result<Self> {
         // The usual soft limit, 1024, is less than `max_connections` alone may take.
         rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
-        freshet_common::system_zone()?;
+        freshet_env::time_zone::system_zone()?;
         let flags = role.node();
         let config = flags
             .config
@@ -174,7 +175,7 @@ impl Server {
                 if let Some(cluster) = backend.cluster() {
                     self.credentials.join(cluster)?;
                 }
-                let runtime = freshet_scan::Runtime::new(&self.settings, &directory)?;
+                let runtime = freshet_exec::Runtime::new(&self.settings, &directory)?;
                 connections.attach(backend.clone());
                 let peers = Peers::new(&connections);
                 let services = Services {
@@ -182,7 +183,7 @@ impl Server {
                     backend: Some(backend.clone()),
                     others: add_worker(Default::default(), frontend.clone(), peers, runtime),
                 };
-                parts.spawn(rpc::serve(
+                parts.spawn(freshet_rpc::serve(
                     self.network.rpc.listener,
                     services,
                     self.credentials.clone(),
@@ -253,20 +254,17 @@ pub fn root_password() -> Result<Option<Password>> {
 /// The tasks of a running process.
 struct Parts {
     /// Those that take requests. They stop first, so that open work can finish on the backend.
-    services: JoinSet<freshet_common::Result<()>>,
-    backend: Option<JoinHandle<freshet_common::Result<()>>>,
+    services: JoinSet<freshet_types::Result<()>>,
+    backend: Option<JoinHandle<freshet_types::Result<()>>>,
     stop_backend: CancellationToken,
     /// The frontend's part in its Raft group. It stops last, since the others commit through it.
-    member: Option<JoinHandle<freshet_common::Result<()>>>,
+    member: Option<JoinHandle<freshet_types::Result<()>>>,
     stop_member: CancellationToken,
     shutdown: CancellationToken,
 }
 
 impl Parts {
-    fn spawn(
-        &mut self,
-        service: impl Future<Output = freshet_common::Result<()>> + Send + 'static,
-    ) {
+    fn spawn(&mut self, service: impl Future<Output = freshet_types::Result<()>> + Send + 'static) {
         self.services.spawn(self.vital(service));
     }
 

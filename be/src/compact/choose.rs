@@ -5,8 +5,8 @@
 
 use std::collections::HashSet;
 
-use freshet_common::Tso;
-use freshet_common::schema::KeyModel;
+use freshet_types::Tso;
+use freshet_types::schema::KeyModel;
 use itertools::Itertools;
 
 use crate::segment::Segment;

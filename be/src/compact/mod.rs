@@ -19,10 +19,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use freshet_common::backend::Window;
-use freshet_common::replica::Health;
-use freshet_common::upkeep::Compaction;
-use freshet_common::{ColumnId, Result, bail, memory};
+use freshet_api::backend::{Compaction, Health};
+use freshet_env::memory;
+use freshet_types::{ColumnId, Result, Window, bail};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::sync::CancellationToken;
 

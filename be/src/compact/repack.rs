@@ -7,8 +7,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use freshet_common::Result;
-use freshet_common::replica::Health;
+use freshet_api::backend::Health;
+use freshet_types::Result;
 
 use crate::segment::Segment;
 use crate::storage::Storage;

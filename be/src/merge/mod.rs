@@ -15,9 +15,9 @@ mod unique;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use freshet_common::backend::{RecordOp, WriteKind};
-use freshet_common::schema::{Column, KeyModel, Recording, TableSchema};
-use freshet_common::{ColumnId, Result, TabletId, Tso};
+use freshet_api::backend::{RecordOp, WriteKind};
+use freshet_types::schema::{Column, KeyModel, Recording, TableSchema};
+use freshet_types::{ColumnId, Result, TabletId, Tso};
 use roaring::RoaringBitmap;
 
 pub use probe::{PROBE_ROWS, Probe, find_removed};

@@ -6,9 +6,9 @@
 
 use std::mem;
 
-use freshet_common::Result;
-use freshet_common::backend::RecordOp;
-use freshet_common::schema::Recording;
+use freshet_api::backend::RecordOp;
+use freshet_types::Result;
+use freshet_types::schema::Recording;
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use freshet_common::backend::{REMOVED_LSN_FIELD, REMOVED_TSO_FIELD};
-use freshet_common::schema::TableSchema;
-use freshet_common::{Result, Tso};
+use freshet_api::backend::{REMOVED_LSN_FIELD, REMOVED_TSO_FIELD};
+use freshet_types::schema::TableSchema;
+use freshet_types::{Result, Tso};
 
 use crate::segment::{Keys, RowRef, Rows};
 use crate::tablet::Part;

@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use freshet_common::Result;
-use freshet_common::backend::{RecordOp, WriteKind};
-use freshet_common::schema::Recording;
+use freshet_api::backend::{RecordOp, WriteKind};
+use freshet_types::Result;
+use freshet_types::schema::Recording;
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 

@@ -3,9 +3,9 @@
 use std::slice;
 use std::sync::Arc;
 
-use freshet_common::backend::{Action, RecordOp};
-use freshet_common::schema::TableSchema;
-use freshet_common::{ColumnId, Result};
+use freshet_api::backend::{Action, RecordOp};
+use freshet_types::schema::TableSchema;
+use freshet_types::{ColumnId, Result};
 use roaring::RoaringBitmap;
 
 use super::output::{Outcome, Output, Status};

@@ -5,9 +5,9 @@ use std::iter;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch};
-use freshet_common::backend::{ChangeOp, RecordOp, ScanColumn};
-use freshet_common::schema::{KeyModel, Recording};
-use freshet_common::{Result, Tso};
+use freshet_api::backend::{ChangeOp, RecordOp, ScanColumn};
+use freshet_types::schema::{KeyModel, Recording};
+use freshet_types::{Result, Tso};
 
 use super::{BATCH_ROWS, Request};
 use crate::segment::{Gather, RowRef, Rows};

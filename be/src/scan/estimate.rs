@@ -1,7 +1,7 @@
 //! How much a scan would read, for a frontend that is deciding where to run a query.
 
-use freshet_common::backend::{Scan, Source, Window};
-use freshet_common::{Result, Tso};
+use freshet_api::backend::{Scan, Source};
+use freshet_types::{Result, Tso, Window};
 
 use super::sieve::Sieve;
 use crate::segment::Segment;

@@ -6,8 +6,8 @@ use std::{iter, slice};
 
 use arrow::array::{ArrayRef, BooleanArray, BooleanBufferBuilder, Int64Array, RecordBatch};
 use arrow::compute::{FilterBuilder, FilterPredicate};
-use freshet_common::Result;
-use freshet_common::backend::ScanColumn;
+use freshet_api::backend::ScanColumn;
+use freshet_types::Result;
 use itertools::Either;
 
 use super::sieve::Ranges;

@@ -16,9 +16,10 @@ use std::{iter, slice};
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
-use freshet_common::backend::{Batches, ChangeMode, Scan, ScanColumn, Source, Window};
-use freshet_common::schema::{Column, KeyModel};
-use freshet_common::{ColumnId, Result, Tso, bail, memory};
+use freshet_api::backend::{Batches, ChangeMode, Scan, ScanColumn, Source};
+use freshet_env::memory;
+use freshet_types::schema::{Column, KeyModel};
+use freshet_types::{ColumnId, Result, Tso, Window, bail};
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 
 use crate::blocking::unless_quick;

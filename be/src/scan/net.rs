@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::compute::kernels::cmp::not_distinct;
-use freshet_common::Result;
-use freshet_common::backend::{ChangeOp, RecordOp};
-use freshet_common::schema::TableSchema;
+use freshet_api::backend::{ChangeOp, RecordOp};
+use freshet_types::Result;
+use freshet_types::schema::TableSchema;
 
 use super::changes::{self, Change};
 use super::{BATCH_ROWS, Request};

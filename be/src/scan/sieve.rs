@@ -7,10 +7,9 @@ use std::ops::Range;
 use std::slice;
 
 use arrow::array::Array;
-use freshet_common::backend::Scan;
-use freshet_common::filter::Filter;
-use freshet_common::schema::Column;
-use freshet_common::{Result, bail};
+use freshet_api::backend::{Filter, Scan};
+use freshet_types::schema::Column;
+use freshet_types::{Result, bail};
 use itertools::Itertools;
 
 use crate::segment::{Keys, Rows, Zones};

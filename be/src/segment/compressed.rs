@@ -16,7 +16,7 @@ use arrow::buffer::Buffer;
 use arrow::compute::take;
 use arrow::datatypes::{DataType, Field, Schema};
 use bytes::Bytes;
-use freshet_common::{ColumnId, Error, Result, error};
+use freshet_types::{ColumnId, Error, Result, error};
 use itertools::Itertools;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use freshet_common::{Error, ErrorKind, Result, bail};
+use freshet_types::{Error, ErrorKind, Result, bail};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
-use freshet_common::{Error, Result, error};
+use freshet_types::{Error, Result, error};
 use parking_lot::Mutex;
 
 use super::mapping::Mapping;

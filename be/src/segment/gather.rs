@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, new_empty_array, new_null_array};
 use arrow::compute::interleave;
-use freshet_common::Result;
-use freshet_common::schema::{Column, TableSchema};
+use freshet_types::Result;
+use freshet_types::schema::{Column, TableSchema};
 
 use super::rows::backfill;
 use super::{Keys, Rows};

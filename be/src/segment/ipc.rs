@@ -10,7 +10,7 @@ use arrow::ipc::convert::fb_to_schema;
 use arrow::ipc::reader::{FileDecoder, read_footer_length};
 use arrow::ipc::root_as_footer;
 use arrow::ipc::writer::FileWriter;
-use freshet_common::{Result, error};
+use freshet_types::{Result, error};
 
 pub fn write(batch: &RecordBatch, output: impl Write) -> Result<(), ArrowError> {
     let mut writer = FileWriter::try_new(output, batch.schema_ref())?;

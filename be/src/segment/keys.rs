@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, StringArray};
 use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::datatypes::{ArrowNativeType, DataType, i256};
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 use itertools::Itertools;
 
 use super::RowRef;

@@ -11,10 +11,10 @@ use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
 use arrow::compute::{cast, concat, take};
 use arrow::datatypes::{DataType, Field, Int8Type, Int64Type, Schema};
-use freshet_common::backend::{ACTION_FIELD, Action, LSN_FIELD};
-use freshet_common::schema::{Column, ColumnType, TableSchema};
-use freshet_common::write::overhead_bytes;
-use freshet_common::{ColumnId, Result, Tso, value};
+use freshet_api::backend::{ACTION_FIELD, Action, LSN_FIELD};
+use freshet_env::memory::overhead_bytes;
+use freshet_types::schema::{Column, ColumnType, TableSchema};
+use freshet_types::{ColumnId, Result, Tso, value};
 use parking_lot::Mutex;
 
 use super::compressed::Compressed;

@@ -17,10 +17,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::array::RecordBatch;
-use freshet_common::replica::Parcel;
-use freshet_common::settings::Settings;
-use freshet_common::write::overhead_bytes;
-use freshet_common::{ColumnId, Error, Result, error};
+use freshet_api::backend::Parcel;
+use freshet_env::memory::overhead_bytes;
+use freshet_env::settings::Settings;
+use freshet_types::{ColumnId, Error, Result, error};
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::buffer::Buffer;
 use bytes::Bytes;
-use freshet_common::{Error, ErrorKind, Result, error};
+use freshet_types::{Error, ErrorKind, Result, error};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 

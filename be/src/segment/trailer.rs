@@ -4,7 +4,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use freshet_common::{Result, bail, error};
+use freshet_types::{Result, bail, error};
 
 use super::SegmentName;
 

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use arrow::array::{Array, ArrayRef, UInt32Array};
 use arrow::compute::{concat, take};
-use freshet_common::Result;
-use freshet_common::schema::Column;
+use freshet_types::Result;
+use freshet_types::schema::Column;
 use itertools::Itertools;
 
 use super::{Keys, Rows};

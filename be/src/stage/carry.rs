@@ -1,7 +1,7 @@
 //! Shares of prepared writes that reach a replica from a peer, not from their writer.
 
-use freshet_common::Result;
-use freshet_common::replica::PreparedShare;
+use freshet_api::backend::PreparedShare;
+use freshet_types::Result;
 
 use super::{LogRecord, StagedWrite, Staging};
 

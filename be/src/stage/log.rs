@@ -13,8 +13,8 @@ use std::time::Duration;
 use std::{io, iter};
 
 use bytes::Bytes;
-use freshet_common::log_file::{self, SyncMark};
-use freshet_common::{Error, Result, error};
+use freshet_env::log_file::{self, SyncMark};
+use freshet_types::{Error, Result, error};
 use raft_log::api::raft_log_writer::RaftLogWriter;
 use raft_log::codeq::{Decode, Encode};
 use raft_log::{Config, RaftLog};
@@ -53,7 +53,7 @@ enum Change {
 
 impl Log {
     pub fn open(directory: &Path) -> Result<(Self, Contents)> {
-        freshet_common::durable::create_directory(directory)?;
+        freshet_env::durable::create_directory(directory)?;
         let (files, contents) = recover(directory).map_err(|cause| match cause.kind() {
             io::ErrorKind::InvalidData => {
                 error!(Damaged, "log {} is damaged: {cause}", directory.display())

@@ -21,8 +21,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use freshet_common::settings::Settings;
-use freshet_common::{Result, TabletId, Tso, WriteId, bail, error};
+use freshet_env::settings::Settings;
+use freshet_types::{Result, TabletId, Tso, WriteId, bail, error};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use freshet_common::durable::Format;
-use freshet_common::{Result, TabletId, Tso};
+use freshet_env::durable::Format;
+use freshet_types::{Result, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
 use super::{CHECKPOINT_BYTES, Entry, Staging, Status};

@@ -6,8 +6,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use freshet_common::settings::Settings;
-use freshet_common::{Tso, WriteId};
+use freshet_env::settings::Settings;
+use freshet_types::{Tso, WriteId};
 
 use super::{Entry, Status};
 use crate::quota::Quotas;

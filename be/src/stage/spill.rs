@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use freshet_common::Result;
+use freshet_types::Result;
 
 use super::{Entry, LogRecord, StagedWrite, Staging, Status};
 use crate::segment::{Segment, SegmentStore};

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use freshet_common::backend::WriteKind;
-use freshet_common::durable::Format;
-use freshet_common::{Result, TabletId, Tso, WriteId};
+use freshet_api::backend::WriteKind;
+use freshet_env::durable::Format;
+use freshet_types::{Result, TabletId, Tso, WriteId};
 use serde::{Deserialize, Serialize};
 
 use crate::segment::{Packed, Segment, SegmentStore};

@@ -5,9 +5,9 @@ use std::iter::Peekable;
 use std::ops::Range;
 use std::sync::Arc;
 
-use freshet_common::backend::{RecordOp, Window};
-use freshet_common::schema::TableSchema;
-use freshet_common::{Result, Tso};
+use freshet_api::backend::RecordOp;
+use freshet_types::schema::TableSchema;
+use freshet_types::{Result, Tso, Window};
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use arrow::array::RecordBatch;
-use freshet_common::{Result, Tso};
+use freshet_types::{Result, Tso};
 
 use super::State;
 use crate::segment::{Segment, SegmentStore, batch_bytes};

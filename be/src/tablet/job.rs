@@ -3,9 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use freshet_common::frontend::{Holding, TabletCommit};
-use freshet_common::schema::Recording;
-use freshet_common::{Result, Tso, WriteId, error};
+use freshet_api::frontend::{Holding, TabletCommit};
+use freshet_types::schema::Recording;
+use freshet_types::{Result, Tso, WriteId, error};
 use serde::{Deserialize, Serialize};
 
 use super::{Context, State};

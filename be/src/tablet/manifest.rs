@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use freshet_common::durable::{self, Format};
-use freshet_common::schema::TableSchema;
-use freshet_common::{Error, Result, Tso};
+use freshet_env::durable::{self, Format};
+use freshet_types::schema::TableSchema;
+use freshet_types::{Error, Result, Tso};
 use serde::{Deserialize, Serialize};
 
 use super::{Part, RecordRun, State, schemas};

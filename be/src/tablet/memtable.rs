@@ -3,9 +3,8 @@
 //! All of a tablet's segments in memory have its present columns, so a merge only copies rows.
 
 use arrow::array::RecordBatch;
-use freshet_common::backend::Window;
-use freshet_common::schema::TableSchema;
-use freshet_common::{ColumnId, Result, Tso};
+use freshet_types::schema::TableSchema;
+use freshet_types::{ColumnId, Result, Tso, Window};
 
 use super::{Part, RecordRun, Rewriter};
 use crate::segment::Segment;

@@ -24,8 +24,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fs, mem};
 
-use freshet_common::replica::{Health, ReplicaReport};
-use freshet_common::{Error, ErrorKind, Result, TabletId, Tso};
+use freshet_api::backend::{Health, ReplicaReport};
+use freshet_types::{Error, ErrorKind, Result, TabletId, Tso};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use freshet_common::backend::Window;
-use freshet_common::partition::{Datum, Tuple};
-use freshet_common::schema::TableSchema;
-use freshet_common::{Result, Tso};
+use freshet_types::partition::{Datum, Tuple};
+use freshet_types::schema::TableSchema;
+use freshet_types::{Result, Tso, Window};
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 

@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 
 use arrow::array::RecordBatch;
-use freshet_common::backend::{RecordOp, Window};
-use freshet_common::schema::TableSchema;
-use freshet_common::{ColumnId, Result, Tso};
+use freshet_api::backend::RecordOp;
+use freshet_types::schema::TableSchema;
+use freshet_types::{ColumnId, Result, Tso, Window};
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::thread;
 
-use freshet_common::{Result, TabletId, Tso};
+use freshet_types::{Result, TabletId, Tso};
 use itertools::Itertools;
 use parking_lot::MutexGuard;
 

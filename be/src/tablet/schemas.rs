@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
 
-use freshet_common::schema::TableSchema;
+use freshet_types::schema::TableSchema;
 use parking_lot::Mutex;
 
 static SCHEMAS: LazyLock<Mutex<HashSet<Arc<TableSchema>>>> = LazyLock::new(Mutex::default);

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use freshet_common::backend::Window;
-use freshet_common::schema::TableSchema;
-use freshet_common::{Result, Tso, bail};
+use freshet_types::schema::TableSchema;
+use freshet_types::{Result, Tso, Window, bail};
 use itertools::Itertools;
 
 use super::memtable::{merge_from, merge_tier};

@@ -8,8 +8,8 @@ use std::mem;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use freshet_common::replica::Health;
-use freshet_common::{Error, ErrorKind, Result, error};
+use freshet_api::backend::Health;
+use freshet_types::{Error, ErrorKind, Result, error};
 use parking_lot::MutexGuard;
 
 use super::{Context, Job, Need, State, Tablet, Writer, job};

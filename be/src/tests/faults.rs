@@ -4,11 +4,10 @@ use std::fs;
 use std::ops::Range;
 use std::sync::Arc;
 
-use freshet_common::backend::*;
-use freshet_common::replica::Health;
-use freshet_common::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
-use freshet_common::settings::Settings;
-use freshet_common::{ColumnId, ErrorKind, TabletId, Tso, WriteId};
+use freshet_api::backend::*;
+use freshet_env::settings::Settings;
+use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
+use freshet_types::{ColumnId, ErrorKind, TabletId, Tso, Window, WriteId};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::harness::{Cells, Harness, flip_a_byte, sealed_parts};

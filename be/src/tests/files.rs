@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
-use freshet_common::backend::*;
-use freshet_common::replica::Health;
-use freshet_common::schema::{ColumnType, TableSchema};
-use freshet_common::settings::Settings;
-use freshet_common::{ErrorKind, TabletId, Tso, WriteId};
+use freshet_api::backend::*;
+use freshet_env::settings::Settings;
+use freshet_types::schema::{ColumnType, TableSchema};
+use freshet_types::{ErrorKind, TabletId, Tso, Window, WriteId};
 use futures::TryStreamExt;
 
 use super::faults::{TABLET, new_write, rows, schema, share, table, with_files};

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::mpsc;
 
 use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch, StringArray};
-use freshet_common::backend::*;
-use freshet_common::schema::{Column, ColumnType, TableSchema};
-use freshet_common::settings::Settings;
-use freshet_common::{ColumnId, TabletId, Tso, memory};
+use freshet_api::backend::*;
+use freshet_env::memory;
+use freshet_env::settings::Settings;
+use freshet_types::schema::{Column, ColumnType, TableSchema};
+use freshet_types::{ColumnId, TabletId, Tso, Window};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::faults::{TABLET, new_write, rows, schema, share, table, with_files};

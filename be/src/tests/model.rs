@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use freshet_common::backend::{
-    Action, ChangeMode, ChangeOp, RecordOp, ScanColumn, Source, Window, Write, WriteKind,
+use freshet_api::backend::{
+    Action, ChangeMode, ChangeOp, RecordOp, ScanColumn, Source, Write, WriteKind,
 };
-use freshet_common::schema::{Column, KeyModel, Recording, TableSchema};
-use freshet_common::{ColumnId, Tso};
+use freshet_types::schema::{Column, KeyModel, Recording, TableSchema};
+use freshet_types::{ColumnId, Tso, Window};
 
 use super::harness::Cells;
 

@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use arrow::array::Int64Array;
 use arrow::compute::cast;
-use freshet_common::backend::*;
-use freshet_common::filter::Filter;
-use freshet_common::frontend::FeedEntry;
-use freshet_common::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
-use freshet_common::settings::Settings;
-use freshet_common::{ColumnId, TabletId, Tso, WriteId};
+use freshet_api::backend::*;
+use freshet_api::frontend::FeedEntry;
+use freshet_env::settings::Settings;
+use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
+use freshet_types::{ColumnId, TabletId, Tso, Window, WriteId};
 use rand::prelude::*;
 
 use super::harness::{Cells, Harness};

@@ -5,12 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use freshet_common::backend::Backend;
-use freshet_common::frontend::{FeedEntry, Holding, Location, TabletCommit};
-use freshet_common::replica::{Audit, Health};
-use freshet_common::schema::{ColumnType, TableSchema};
-use freshet_common::settings::Settings;
-use freshet_common::{BackendId, ErrorKind, TabletId, Tso};
+use freshet_api::backend::{Audit, Backend, Health};
+use freshet_api::frontend::{FeedEntry, Holding, Location, TabletCommit};
+use freshet_env::settings::Settings;
+use freshet_types::schema::{ColumnType, TableSchema};
+use freshet_types::{BackendId, ErrorKind, TabletId, Tso};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 

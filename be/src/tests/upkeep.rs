@@ -6,14 +6,11 @@ use std::time::Duration;
 
 use arrow::array::{Array, ArrayRef, Int64Array, StringArray, UInt32Array};
 use arrow::compute::{cast, take};
-use freshet_common::backend::*;
-use freshet_common::filter::Filter;
-use freshet_common::frontend::FeedEntry;
-use freshet_common::replica::Health;
-use freshet_common::schema::{Column, ColumnType, TableSchema};
-use freshet_common::settings::Settings;
-use freshet_common::upkeep::{Compaction, Weighing, Weight};
-use freshet_common::{ColumnId, ErrorKind, Result, Tso};
+use freshet_api::backend::*;
+use freshet_api::frontend::FeedEntry;
+use freshet_env::settings::Settings;
+use freshet_types::schema::{Column, ColumnType, TableSchema};
+use freshet_types::{ColumnId, ErrorKind, Result, Tso, Window};
 use rand::prelude::*;
 
 use super::faults::{TABLET, rows, schema, table, with_files};

@@ -12,8 +12,8 @@ use arrow::datatypes::{ArrowPrimitiveType, Float64Type, i256};
 use arrow::error::ArrowError;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, lit};
-use freshet_common::Result;
-use freshet_common::value::to_text;
+use freshet_types::Result;
+use freshet_types::value::to_text;
 
 use crate::call;
 use crate::check::{Check, Rule};

@@ -8,9 +8,9 @@ use arrow::datatypes::{DataType, Decimal128Type, Float32Type, TimeUnit, Timestam
 use chrono::DateTime;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{self, Expr, lit};
-use freshet_common::schema::{ColumnType, DATETIME_PRECISION_MAX};
-use freshet_common::value::to_text;
-use freshet_common::{ErrorKind, Result, bail};
+use freshet_types::schema::{ColumnType, DATETIME_PRECISION_MAX};
+use freshet_types::value::to_text;
+use freshet_types::{ErrorKind, Result, bail};
 
 use crate::check::{Check, Rule};
 use crate::conversion::{
@@ -226,7 +226,7 @@ fn evaluate(call: &Call) -> Result<ArrayRef> {
         DataType::UInt64 => Arc::new(to_bits(&values)?),
         DataType::Float64 => Arc::new(to_floats(&values)?),
         DataType::Float32 => Arc::new(
-            to_floats(&values)?.try_unary::<_, Float32Type, freshet_common::Error>(|value| {
+            to_floats(&values)?.try_unary::<_, Float32Type, freshet_types::Error>(|value| {
                 if (value as f32).is_infinite() {
                     bail!(Overflow, "FLOAT value is out of range");
                 }

@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use arrow::array::{Array, ArrayRef, StringArray};
 use arrow::datatypes::DataType;
-use freshet_common::value::{parse, quoted, to_text};
-use freshet_common::{Error, Result, error};
+use freshet_types::value::{parse, quoted, to_text};
+use freshet_types::{Error, Result, error};
 
 use crate::arithmetic::divisors_in_chain;
 use crate::conversion::{is_integer, is_number, to_floats, to_integers};

@@ -5,7 +5,7 @@ use std::any::Any;
 use chrono::{DateTime, Utc};
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ExtensionOptions};
 use datafusion::common::{Result, config_datafusion_err, config_err};
-use freshet_common::TimeZone;
+use freshet_env::time_zone::TimeZone;
 
 use crate::external;
 

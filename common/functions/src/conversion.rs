@@ -15,8 +15,8 @@ use arrow::datatypes::{
     UInt64Type,
 };
 use chrono::{DateTime, Datelike, Timelike};
-use freshet_common::value::parse;
-use freshet_common::{Error, Result};
+use freshet_types::value::parse;
+use freshet_types::{Error, Result};
 
 use crate::decimal::{Numeric, rescale};
 use crate::json::{is_json, scalar_text};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, ArrowNativeTypeOp, Decimal128Array};
 use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, Int64Type, TimeUnit, i256};
-use freshet_common::schema::{ColumnType, DECIMAL_PRECISION_MAX, LARGEINT_TYPE};
-use freshet_common::{Error, Result, error};
+use freshet_types::schema::{ColumnType, DECIMAL_PRECISION_MAX, LARGEINT_TYPE};
+use freshet_types::{Error, Result, error};
 
 /// The digits that division and AVG add after the point.
 const DIVISION_DIGITS: u8 = 4;

@@ -11,8 +11,8 @@ use arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, Result as PlanResult, ScalarValue};
 use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
-use freshet_common::value::to_text;
-use freshet_common::{Error, ErrorKind, Result, error};
+use freshet_types::value::to_text;
+use freshet_types::{Error, ErrorKind, Result, error};
 use itertools::Itertools;
 
 use crate::call;

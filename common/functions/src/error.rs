@@ -4,7 +4,7 @@ use std::error::Error as StdError;
 use std::{fmt, iter};
 
 use datafusion::error::DataFusionError;
-use freshet_common::Error;
+use freshet_types::Error;
 
 /// Only an error's text travels from one node's stage to the next, so this one's holds its kind.
 #[derive(Debug)]

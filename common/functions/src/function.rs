@@ -14,7 +14,7 @@ use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility,
 };
-use freshet_common::{Error, Result, bail};
+use freshet_types::{Error, Result, bail};
 
 use crate::check::{Check, Rule};
 use crate::conversion::to_integers;

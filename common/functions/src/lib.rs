@@ -2,7 +2,7 @@
 //!
 //! Every function takes arguments of any type and converts them as MySQL does, so a planner inserts
 //! no casts around them. None holds session state: the time and the zone come from the [`Clock`] in
-//! the session's options. Failures hold a [`freshet_common::Error`], which
+//! the session's options. Failures hold a [`freshet_types::Error`], which
 //! [`recover`] finds, and results have only the types that columns have, plus `UInt64`.
 //!
 //! A conversion never fails for what its text holds, and a zero divisor gives NULL. Each function

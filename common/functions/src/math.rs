@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 
 use crate::check::Rule;
 use crate::conversion::{to_exact, to_integers};

@@ -27,8 +27,9 @@ use arrow::datatypes::{
     TimestampMicrosecondType, UInt64Type,
 };
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime};
-use freshet_common::value::to_text;
-use freshet_common::{Result, bail, error, memory};
+use freshet_env::memory;
+use freshet_types::value::to_text;
+use freshet_types::{Result, bail, error};
 
 use crate::check::{Check, Rule};
 use crate::conversion::{from_moments, to_bits, to_floats, to_integers, to_moments};

@@ -7,7 +7,7 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::expr_rewriter::FunctionRewrite;
 use datafusion::logical_expr::{Expr, ScalarUDF};
-use freshet_common::{Error, error};
+use freshet_types::{Error, error};
 
 use crate::function::Function;
 use crate::rows::{Flag, Int, Rest, Text};
@@ -51,7 +51,7 @@ pub(crate) fn functions() -> Vec<Function> {
             })
         }),
         // Guards a subquery that stands for one value.
-        function!("single_row", |rows: Int| -> freshet_common::Result<Flag> {
+        function!("single_row", |rows: Int| -> freshet_types::Result<Flag> {
             match rows {
                 ..=1 => Ok(true),
                 _ => Err(error!(SubqueryRows, "Subquery returns more than 1 row")),
@@ -61,7 +61,7 @@ pub(crate) fn functions() -> Vec<Function> {
     functions.extend(Error::injector().map(|inject| {
         function!(
             "inject_error",
-            |choice: Int| -> freshet_common::Result<Int> { inject(choice).map(|()| choice) }
+            |choice: Int| -> freshet_types::Result<Int> { inject(choice).map(|()| choice) }
         )
         .volatile()
     }));

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 use datafusion::common::{Result, config_datafusion_err, config_err};
-use freshet_common::Error;
+use freshet_types::Error;
 
 /// Further warnings are only counted.
 const LISTED_MAX: usize = 64;

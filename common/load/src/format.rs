@@ -1,6 +1,6 @@
 //! How a file's bytes are laid out.
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 
 use crate::decode::JsonPath;
 

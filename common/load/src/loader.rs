@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_common::execution::Execution;
-use freshet_common::write::{Commission, Receipt};
-use freshet_common::{DatabaseId, Error, Result, TableId, WriteId};
+use freshet_client::write::{Commission, Receipt};
+use freshet_env::execution::Execution;
+use freshet_types::{DatabaseId, Error, Result, TableId, WriteId};
 use serde::{Deserialize, Serialize};
 
 use crate::Mapping;

@@ -13,9 +13,9 @@ use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion_proto::bytes::Serializeable;
-use freshet_common::schema::{Column, ColumnType};
-use freshet_common::{Error, Result, error};
 use freshet_functions::{Clock, JSON_TYPE, compile, recover, scalar_functions};
+use freshet_types::schema::{Column, ColumnType};
+use freshet_types::{Error, Result, error};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

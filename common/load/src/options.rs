@@ -4,7 +4,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use axum::http::{HeaderMap, HeaderValue};
-use freshet_common::{Result, TimeZone, bail, error};
+use freshet_env::time_zone::TimeZone;
+use freshet_types::{Result, bail, error};
 
 use crate::decode::JsonPath;
 use crate::{
@@ -178,7 +179,7 @@ fn json_paths(text: &str) -> Result<Vec<JsonPath>> {
 }
 
 fn mapping(headers: Headers) -> Result<MappingRequest> {
-    let text = |name| Ok::<_, freshet_common::Error>(headers.text(name)?.map(str::to_owned));
+    let text = |name| Ok::<_, freshet_types::Error>(headers.text(name)?.map(str::to_owned));
     let types = ["APPEND", "DELETE", "MERGE"].map(|name| (name, name));
     let deletes = match (headers.choice("merge_type", &types)?, text("delete")?) {
         (Some("MERGE"), Some(condition)) => Deletes::Where(condition),

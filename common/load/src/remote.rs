@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use freshet_common::rpc::{Channel, MESSAGE_BYTES_MAX, RemoteFrontend, decode, encode};
-use freshet_common::{ErrorKind, Result, WriteId, error};
 use freshet_proto::LoadMessage;
 use freshet_proto::loads_client::LoadsClient;
 use freshet_proto::loads_server::{Loads, LoadsServer};
+use freshet_rpc::{Channel, MESSAGE_BYTES_MAX, RemoteFrontend, decode, encode};
+use freshet_types::{ErrorKind, Result, WriteId, error};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use serde::de::DeserializeOwned;
@@ -115,7 +115,7 @@ impl Loader for RemoteLoader {
     }
 }
 
-/// The routes must be served by [`freshet_common::rpc::serve`], which checks every caller.
+/// The routes must be served by [`freshet_rpc::serve`], which checks every caller.
 pub fn add_loader(routes: Routes, loader: Arc<dyn Loader>) -> Routes {
     let server = LoadsServer::new(Service(loader));
     routes.add_service(server.max_decoding_message_size(MESSAGE_BYTES_MAX))

@@ -3,9 +3,9 @@
 use arrow::array::{ArrayRef, BooleanArray};
 use arrow::compute::filter;
 use async_trait::async_trait;
-use freshet_common::schema::{Column, ColumnDefault};
-use freshet_common::write::{Placement, Shape, TableWriter};
-use freshet_common::{ErrorKind, Result};
+use freshet_client::write::{Placement, Shape, TableWriter};
+use freshet_types::schema::{Column, ColumnDefault};
+use freshet_types::{ErrorKind, Result};
 
 use crate::decode::Sink;
 

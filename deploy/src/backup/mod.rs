@@ -12,10 +12,10 @@ use std::pin::pin;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use freshet_common::durable::Format;
-use freshet_common::rpc::Channel;
+use freshet_env::durable::Format;
 use freshet_proto::admin::admin_client::AdminClient;
 use freshet_proto::admin::{BackupRequest, RestoreRequest, RestoreSelection, Restored};
+use freshet_rpc::Channel;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;

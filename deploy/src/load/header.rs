@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use anyhow::{Result, bail, ensure};
-use freshet_common::schema::is_same_column_name;
 use freshet_load::{Csv, Dialect, NameKey, Similarity, split_line};
+use freshet_types::schema::is_same_column_name;
 
 use super::{Headers, escape, line_end, parameters, quote_name};
 use crate::cli::Load;

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use freshet_common::schema::is_same_column_name;
-use freshet_common::tls::{self, Authority};
+use freshet_env::tls::{self, Authority};
 use freshet_load::{Compression, decompress};
+use freshet_types::schema::is_same_column_name;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
 use ureq::http::Response;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 
 use anyhow::{Context, Result};
-use freshet_common::Tso;
+use freshet_types::Tso;
 use mysql_async::Row;
 use mysql_async::consts::ColumnType::*;
 use serde::{Serialize, Serializer};

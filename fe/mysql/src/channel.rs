@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use freshet_common::memory;
-use freshet_common::settings::Limits;
+use freshet_env::memory;
+use freshet_env::settings::Limits;
 use mysql_common::constants::MAX_PAYLOAD_LEN;
 use mysql_common::proto::codec::error::PacketCodecError;
 use mysql_common::proto::codec::{PacketCodec, packet_to_chunks};

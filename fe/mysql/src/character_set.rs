@@ -11,7 +11,7 @@ use encoding_rs::{
     ISO_8859_13, KOI8_R, KOI8_U, MACINTOSH, SHIFT_JIS, WINDOWS_1250, WINDOWS_1251, WINDOWS_1252,
     WINDOWS_1256, WINDOWS_1257,
 };
-use freshet_common::{Error, Result, error};
+use freshet_types::{Error, Result, error};
 
 use Repertoire::{Ascii, Legacy, Utf8};
 

@@ -2,7 +2,7 @@
 
 use arrow::datatypes::DataType;
 use bytes::BufMut;
-use freshet_common::schema::{ColumnType, ResultColumn, STRING_BYTES_MAX, VARCHAR_BYTES_MAX};
+use freshet_types::schema::{ColumnType, ResultColumn, STRING_BYTES_MAX, VARCHAR_BYTES_MAX};
 use mysql_common::constants::{ColumnFlags, ColumnType as MySqlType};
 use mysql_common::io::BufMutExt;
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use freshet_common::{Error, ErrorKind};
+use freshet_types::{Error, ErrorKind};
 
 use crate::CharacterSet;
 

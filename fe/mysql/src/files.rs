@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
-use freshet_common::{Result, bail, error};
+use freshet_types::{Result, bail, error};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;

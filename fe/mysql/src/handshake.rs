@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use freshet_common::access::login_refusal;
+use freshet_types::access::login_refusal;
 use mysql_common::constants::{CapabilityFlags, StatusFlags};
 use mysql_common::io::ParseBuf;
 use mysql_common::packets::{AuthSwitchRequest, HandshakePacket, HandshakeResponse};

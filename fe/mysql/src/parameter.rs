@@ -1,6 +1,6 @@
 //! The binary values that a client binds to a prepared statement.
 
-use freshet_common::value::Parameter;
+use freshet_types::value::Parameter;
 use mysql_common::constants::ColumnType::{self, *};
 
 use crate::CharacterSet;

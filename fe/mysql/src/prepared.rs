@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use freshet_common::value::Parameter;
+use freshet_types::value::Parameter;
 
 use crate::error_code::Failure;
 use crate::parameter::{self, WireType};

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use freshet_common::execution::Execution;
-use freshet_common::settings::Settings;
-use freshet_common::{Error, ErrorKind, Result, bail};
+use freshet_env::execution::Execution;
+use freshet_env::settings::Settings;
+use freshet_types::{Error, ErrorKind, Result, bail};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 

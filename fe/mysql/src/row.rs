@@ -9,9 +9,9 @@ use arrow::datatypes::{
 };
 use bytes::BufMut;
 use chrono::{DateTime, Datelike, Timelike};
-use freshet_common::schema::ResultColumn;
-use freshet_common::value::TextFormatter;
-use freshet_common::{Error, Result, bail};
+use freshet_types::schema::ResultColumn;
+use freshet_types::value::TextFormatter;
+use freshet_types::{Error, Result, bail};
 use mysql_common::constants::ColumnType::*;
 use mysql_common::io::BufMutExt;
 

@@ -3,7 +3,7 @@
 //! In both plugins the proof is the password's hash, masked by a hash of the nonce and of the stored
 //! double hash. Unmasked and hashed once more, it must give what is stored.
 
-use freshet_common::Password;
+use freshet_types::Password;
 use rand::Rng;
 use sha1::{Digest as _, Sha1};
 use sha2::{Digest as _, Sha256};

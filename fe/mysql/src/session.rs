@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_common::backend::Batches;
-use freshet_common::execution::Execution;
-use freshet_common::schema::ResultColumn;
-use freshet_common::value::Parameter;
-use freshet_common::{Password, Result};
+use freshet_api::backend::Batches;
+use freshet_env::execution::Execution;
+use freshet_types::schema::ResultColumn;
+use freshet_types::value::Parameter;
+use freshet_types::{Password, Result};
 
 use crate::{CharacterSet, CharacterSets, ClientFiles};
 

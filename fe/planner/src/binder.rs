@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use datafusion::common::Column;
-use freshet_common::bail;
+use freshet_types::bail;
 
 use crate::error::Result;
 use crate::materialize::Materialized;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use arrow::datatypes::Field;
 use datafusion::catalog::TableProvider;
-use freshet_common::Result;
-use freshet_common::schema::ColumnType;
 use freshet_syntax::Source;
+use freshet_types::Result;
+use freshet_types::schema::ColumnType;
 use sqlparser::ast::Query;
 
 pub trait Catalog {

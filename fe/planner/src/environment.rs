@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use datafusion::common::ScalarValue;
-use freshet_common::execution::Execution;
-use freshet_common::{ClusterVersion, Result, TimeZone};
+use freshet_env::execution::Execution;
+use freshet_env::time_zone::TimeZone;
 use freshet_functions::Warnings;
+use freshet_types::{ClusterVersion, Result};
 
 #[derive(Clone)]
 pub struct Environment {

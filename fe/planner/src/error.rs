@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use datafusion::error::DataFusionError;
-use freshet_common::{Error, ErrorKind, error};
-use freshet_scan::known_error;
+use freshet_exec::known_error;
+use freshet_types::{Error, ErrorKind, error};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 

@@ -14,7 +14,7 @@ use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{
     Expr, LogicalPlan, LogicalPlanBuilder, WindowFrameUnits, WindowFunctionDefinition,
 };
-use freshet_scan::TemporaryTable;
+use freshet_exec::TemporaryTable;
 
 use crate::error::Result;
 use crate::nodes;

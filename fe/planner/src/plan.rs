@@ -9,13 +9,13 @@ use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
-use freshet_common::backend::Batches;
-use freshet_common::schema::ResultColumn;
-use freshet_common::{Result, bail};
-use freshet_functions::external;
-use freshet_scan::distributed::{
+use freshet_api::backend::Batches;
+use freshet_exec::distributed::{
     Coordinator, RemoteWarnings, Sink, describe, is_staged, writes_on_backends,
 };
+use freshet_functions::external;
+use freshet_types::schema::ResultColumn;
+use freshet_types::{Result, bail};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::error::{Failure, from_datafusion, from_stage};
@@ -28,7 +28,7 @@ pub type MakeSink<'a> = &'a (dyn Fn() -> Result<Sink> + Sync);
 
 pub enum Outflow {
     Rows(Batches),
-    /// The rows have been written, and these hold [`freshet_scan::distributed::TaskReceipt`]s.
+    /// The rows have been written, and these hold [`freshet_exec::distributed::TaskReceipt`]s.
     Receipts(Batches),
 }
 
@@ -151,7 +151,7 @@ impl Plan {
                      @@cte_max_recursion_depth to a larger value"
                 );
             }
-            let rows = freshet_scan::execute(reset_plan_states(plan.clone())?, context.clone())?;
+            let rows = freshet_exec::execute(reset_plan_states(plan.clone())?, context.clone())?;
             next.append(rows, &context).await?;
             next.move_to(latest);
             added = table.append(latest.rows(), &context).await?;
@@ -168,7 +168,7 @@ impl Plan {
         let optimized = self.session.optimize(logical)?;
         // A constant is repeated for each row of a batch.
         let rows_max = self.session.config().batch_size();
-        let rows = freshet_scan::batch_rows(longest_text(&optimized)?, rows_max);
+        let rows = freshet_exec::batch_rows(longest_text(&optimized)?, rows_max);
         let narrowed = (rows < rows_max).then(|| {
             let mut session = self.session.clone();
             set_batch_size(&mut session, rows);
@@ -211,10 +211,10 @@ impl Physical {
     async fn run(self) -> Result<Batches> {
         let Self { plan, context, .. } = self;
         if !is_staged(plan.as_ref()) {
-            let batches = freshet_scan::execute(plan, context).map_err(from_datafusion)?;
+            let batches = freshet_exec::execute(plan, context).map_err(from_datafusion)?;
             return Ok(batches.map_err(from_datafusion).boxed());
         }
-        let batches = freshet_scan::execute(plan, context).map_err(from_stage)?;
+        let batches = freshet_exec::execute(plan, context).map_err(from_stage)?;
         // The client is told the number of warnings along with the end of the rows.
         let gathered = stream::iter(self.remote_warnings).filter_map(|warnings| async move {
             warnings.gather().await;

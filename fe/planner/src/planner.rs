@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::prelude::SessionConfig;
-use freshet_common::Result;
+use freshet_exec::Runtime;
 use freshet_functions::{Clock, SettleCalls};
-use freshet_scan::Runtime;
+use freshet_types::Result;
 use sqlparser::ast::Query;
 
 use crate::binder::Binder;
@@ -28,7 +28,7 @@ pub struct Planner {
 impl Planner {
     pub fn new(runtime: Runtime) -> Result<Self> {
         let mut config = SessionConfig::new();
-        freshet_scan::configure(&mut config);
+        freshet_exec::configure(&mut config);
         let mut template = SessionStateBuilder::new()
             .with_config(config)
             .with_runtime_env(runtime.environment.clone())
@@ -72,7 +72,7 @@ impl Planner {
             .set_extension(Arc::new(environment.execution.clone()));
         set_batch_size(
             &mut session,
-            freshet_scan::batch_size(environment.batch_size),
+            freshet_exec::batch_size(environment.batch_size),
         );
         let extensions = &mut session.config_mut().options_mut().extensions;
         extensions.insert(Clock {

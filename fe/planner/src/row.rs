@@ -6,10 +6,10 @@ use std::sync::Arc;
 use arrow::datatypes::{Field, Schema};
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::Expr;
-use freshet_common::schema::ColumnType;
-use freshet_common::{Result, bail};
 use freshet_functions::deferred;
 use freshet_syntax::Source;
+use freshet_types::schema::ColumnType;
+use freshet_types::{Result, bail};
 use sqlparser::ast;
 
 use crate::binder::Binder;

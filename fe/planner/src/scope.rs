@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use freshet_common::bail;
-use freshet_common::schema::{Origin, is_same_column_name};
+use freshet_types::bail;
+use freshet_types::schema::{Origin, is_same_column_name};
 use itertools::Itertools;
 use sqlparser::ast::{Cte, Ident, NamedWindowDefinition};
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
-use freshet_common::schema::ColumnType;
 use freshet_functions::{Operator, arithmetic, call, convert, is_json};
+use freshet_types::schema::ColumnType;
 
 use crate::error::Result;
 

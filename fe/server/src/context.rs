@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use chrono::NaiveDateTime;
-use freshet_common::access::AccountName;
-use freshet_common::execution::Execution;
-use freshet_common::{ClusterVersion, Result, StreamId, Tso};
+use freshet_env::execution::Execution;
 use freshet_functions::Warnings;
 use freshet_meta::{Change, State};
 use freshet_mysql::SERVER_VERSION;
 use freshet_planner::{Binding, Environment, Guesses};
+use freshet_types::access::AccountName;
+use freshet_types::{ClusterVersion, Result, StreamId, Tso};
 
 use crate::access::Rights;
 use crate::names::Names;

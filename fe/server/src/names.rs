@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use freshet_common::access::Level;
-pub use freshet_common::schema::{DELETE_SIGN, column_position};
-use freshet_common::{DatabaseId, Error, ErrorKind, Result, bail, error};
 use freshet_meta::{Object, State, Stream, Table, View};
 use freshet_syntax::Name;
+use freshet_types::access::Level;
+pub use freshet_types::schema::{DELETE_SIGN, column_position};
+use freshet_types::{DatabaseId, Error, ErrorKind, Result, bail, error};
 
 pub const SYSTEM_DATABASE: &str = "information_schema";
 /// It is not listed, and holds only the tables that tools read by name.

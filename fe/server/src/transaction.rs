@@ -8,15 +8,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use freshet_common::backend::{Check, Condition};
-use freshet_common::execution::Execution;
-use freshet_common::write::Staged;
-use freshet_common::{
-    Error, ErrorKind, PartitionId, ReplicaId, Result, StreamId, TableId, TabletId, Tso, WriteId,
-    bail, error, failover,
-};
+use freshet_api::backend::{Check, Condition};
+use freshet_client::failover;
+use freshet_client::write::Staged;
+use freshet_env::execution::Execution;
 use freshet_meta::{
     Change, Commit, Consumption, Label, OffsetMove, Outcome, Replica, StagedWrite, State, Ticket,
+};
+use freshet_types::{
+    Error, ErrorKind, PartitionId, ReplicaId, Result, StreamId, TableId, TabletId, Tso, WriteId,
+    bail, error,
 };
 use futures::future::try_join_all;
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use freshet_common::Password;
-use freshet_common::access::{AccountName, Privilege};
+use freshet_types::Password;
+use freshet_types::access::{AccountName, Privilege};
 
 use crate::Name;
 

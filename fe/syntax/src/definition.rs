@@ -3,8 +3,8 @@
 //! The parser checks the form of each clause. Rules that relate one clause to another, such as
 //! that a key names a column or that a default suits its type, are left to the server.
 
-use freshet_common::Tso;
-use freshet_common::schema::{ColumnDefault, ColumnType, KeyModel};
+use freshet_types::Tso;
+use freshet_types::schema::{ColumnDefault, ColumnType, KeyModel};
 use sqlparser::ast::Query;
 
 use crate::{Name, Properties};

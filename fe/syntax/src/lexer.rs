@@ -1,6 +1,6 @@
 //! Splits SQL into tokens by MySQL's rules, on demand and without allocating.
 
-use freshet_common::{Result, error};
+use freshet_types::{Result, error};
 
 /// The version that the server greets clients with, 8.0.33, as a comment writes it.
 const MYSQL_VERSION: u32 = 80033;

@@ -23,8 +23,8 @@ mod statement;
 #[cfg(test)]
 mod tests;
 
-use freshet_common::schema::ColumnType;
-use freshet_common::{Result, bail};
+use freshet_types::schema::ColumnType;
+use freshet_types::{Result, bail};
 use sqlparser::ast::{DataType, Expr, Query};
 
 pub use account::*;

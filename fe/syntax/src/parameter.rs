@@ -1,8 +1,8 @@
 //! The `?` of prepared statements. A bound value goes into the tree as a value, and is never read
 //! as SQL.
 
-use freshet_common::value::Parameter;
-use freshet_common::{Result, bail};
+use freshet_types::value::Parameter;
+use freshet_types::{Result, bail};
 use sqlparser::ast::{DataType, Expr, TypedString, Value};
 
 use crate::Cell;

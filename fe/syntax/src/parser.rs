@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::str::FromStr;
 
-use freshet_common::settings::Limits;
-use freshet_common::{Error, Result, bail, error, memory};
+use freshet_env::memory;
+use freshet_env::settings::Limits;
+use freshet_types::{Error, Result, bail, error};
 
 use crate::lexer::{Kind, Lexer, Token, sets_variable};
 use crate::{Name, Parameters, Properties};

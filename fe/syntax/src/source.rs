@@ -3,7 +3,7 @@
 //! The tree has no place for `@form(...)` or `TABLET (...)`, so they are kept as the factor's hints.
 //! Only this module knows that.
 
-use freshet_common::{Error, Result, Tso};
+use freshet_types::{Error, Result, Tso};
 use sqlparser::ast::{
     BinaryOperator, Expr, FunctionArg, FunctionArgExpr, Ident, ObjectName, TableAlias, TableFactor,
     TableFunctionArgs, TableVersion, Value,

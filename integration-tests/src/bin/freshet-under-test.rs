@@ -4,8 +4,8 @@
 use std::process::{self, ExitCode};
 use std::{env, io, thread};
 
-use freshet_common::{Error, Result};
 use freshet_integration_tests::REQUESTED_PANIC;
+use freshet_types::{Error, Result};
 
 fn main() -> ExitCode {
     if env::var_os(freshet_integration_tests::EXIT_WITH_STDIN).is_some() {

@@ -68,7 +68,7 @@ impl Certificates {
     fn secure(&self, socket: TcpStream) -> Result<StreamOwned<ClientConnection, TcpStream>> {
         let mut roots = RootCertStore::empty();
         roots.add(self.authority.clone())?;
-        let config = ClientConfig::builder_with_provider(freshet_common::tls::provider())
+        let config = ClientConfig::builder_with_provider(freshet_env::tls::provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots);
         let config = Arc::new(config.with_no_client_auth());

@@ -16,7 +16,7 @@ use crate::external;
 pub trait Fold: Copy + Default + Debug + Send + Sync + 'static {
     type Input: ArrowPrimitiveType;
 
-    fn read(values: &ArrayRef) -> freshet_common::Result<PrimitiveArray<Self::Input>>;
+    fn read(values: &ArrayRef) -> freshet_types::Result<PrimitiveArray<Self::Input>>;
     fn of(value: <Self::Input as ArrowPrimitiveType>::Native) -> Self;
     fn merge(self, other: Self) -> Self;
     fn to_words(self) -> Words;
@@ -27,7 +27,7 @@ pub type Words = [u64; 4];
 pub const STATE_TYPE: DataType = DataType::FixedSizeBinary(size_of::<Words>() as i32);
 
 /// Turns summaries into results.
-pub type Finish<F> = Box<dyn Fn(&[F]) -> freshet_common::Result<ArrayRef> + Send + Sync>;
+pub type Finish<F> = Box<dyn Fn(&[F]) -> freshet_types::Result<ArrayRef> + Send + Sync>;
 
 fn encode(states: impl Iterator<Item = Words>) -> Vec<u8> {
     states

@@ -13,8 +13,8 @@ use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::Accumulator;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::physical_expr::expressions::Literal;
-use freshet_common::error;
-use freshet_common::value::to_text;
+use freshet_types::error;
+use freshet_types::value::to_text;
 use itertools::Itertools;
 
 use super::{Aggregate, Method};
@@ -112,7 +112,7 @@ struct Pieces {
 
 impl Pieces {
     /// A row with no piece is left out.
-    fn pieces(&self, columns: &[ArrayRef]) -> freshet_common::Result<Vec<Option<String>>> {
+    fn pieces(&self, columns: &[ArrayRef]) -> freshet_types::Result<Vec<Option<String>>> {
         let elements = |index: usize| json::elements(&columns[index]);
         match self.shape {
             Shape::Text => {
@@ -169,7 +169,7 @@ impl Pieces {
         self.rows.push_back((key.to_vec(), piece));
     }
 
-    fn join(&self) -> freshet_common::Result<String> {
+    fn join(&self) -> freshet_types::Result<String> {
         let mut pieces: Vec<_> = self
             .rows
             .iter()

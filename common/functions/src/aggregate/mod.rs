@@ -19,7 +19,7 @@ use datafusion::logical_expr::utils::{AggregateOrderSensitivity, format_state_na
 use datafusion::logical_expr::{
     Accumulator, AggregateUDF, AggregateUDFImpl, GroupsAccumulator, Signature, Volatility,
 };
-use freshet_common::error;
+use freshet_types::error;
 
 use crate::external;
 use crate::function::check_arity;

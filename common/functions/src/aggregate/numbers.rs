@@ -7,8 +7,8 @@ use arrow::datatypes::{DataType, Decimal128Type, Field, FieldRef, Float64Type, U
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, GroupsAccumulator};
-use freshet_common::Result;
-use freshet_common::schema::DECIMAL_PRECISION_MAX;
+use freshet_types::Result;
+use freshet_types::schema::DECIMAL_PRECISION_MAX;
 
 use super::fold::{Finish, Fold, Groups, Queue, Rows, STATE_TYPE, Single, Words};
 use super::{Aggregate, Method};

@@ -11,7 +11,7 @@ use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::Accumulator;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::physical_expr::expressions::Literal;
-use freshet_common::error;
+use freshet_types::error;
 
 use super::{Aggregate, Method};
 use crate::conversion::to_floats;

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use chrono::{Datelike, Month, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, Timelike, Weekday};
-use freshet_common::Result;
+use freshet_types::Result;
 
 use super::parts::{MONDAY_FIRST, WEEK_YEAR, first_week, full_year, week};
 use super::time_of_day::fraction_microseconds;

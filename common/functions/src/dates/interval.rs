@@ -6,8 +6,8 @@ use arrow::array::{Array, ArrayRef, StringArray};
 use arrow::datatypes::DataType;
 use chrono::{Datelike, Months, NaiveDate, NaiveDateTime, TimeDelta, Timelike, Weekday};
 use datafusion::common::ScalarValue;
-use freshet_common::value::{parse, to_text};
-use freshet_common::{Result, error};
+use freshet_types::value::{parse, to_text};
+use freshet_types::{Result, error};
 
 use super::time_of_day::fraction_microseconds;
 use super::{Seconds, datetime_type, fraction_digits, parts};

@@ -8,8 +8,9 @@ mod time_of_day;
 use arrow::array::{ArrayRef, Decimal128Array};
 use arrow::datatypes::DataType;
 use chrono::{DateTime, NaiveDateTime, SubsecRound, TimeDelta, Utc};
-use freshet_common::schema::{ColumnType, DATETIME_PRECISION_MAX};
-use freshet_common::{Result, TimeZone, Tso, bail};
+use freshet_env::time_zone::TimeZone;
+use freshet_types::schema::{ColumnType, DATETIME_PRECISION_MAX};
+use freshet_types::{Result, Tso, bail};
 
 pub(crate) use self::format::fits_pattern;
 pub use self::interval::interval_length;

@@ -3,8 +3,8 @@
 use arrow::array::Int64Array;
 use arrow::datatypes::DataType;
 use chrono::NaiveDateTime;
-use freshet_common::Result;
-use freshet_common::value::parse;
+use freshet_types::Result;
+use freshet_types::value::parse;
 
 use super::Seconds;
 use crate::check::Rule;

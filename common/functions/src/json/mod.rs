@@ -13,9 +13,9 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, StringArray};
 use arrow::datatypes::DataType;
-use freshet_common::value::json::normalize;
-use freshet_common::value::to_text;
-use freshet_common::{Result, bail, error};
+use freshet_types::value::json::normalize;
+use freshet_types::value::to_text;
+use freshet_types::{Result, bail, error};
 use itertools::Itertools;
 
 pub(crate) use self::node::Node;

@@ -6,8 +6,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use freshet_common::value::json::{DEPTH_MAX, normalize};
-use freshet_common::{Error, Result, error};
+use freshet_types::value::json::{DEPTH_MAX, normalize};
+use freshet_types::{Error, Result, error};
 use itertools::Itertools;
 use serde_json::value::RawValue;
 

@@ -1,6 +1,6 @@
 //! JSON paths, such as `$.items[0].name`, `$[last]`, `$.*` and `$**.id`.
 
-use freshet_common::{Result, bail, error};
+use freshet_types::{Result, bail, error};
 
 use super::node::Node;
 use crate::function::Call;

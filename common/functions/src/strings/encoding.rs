@@ -5,7 +5,7 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use freshet_common::Result;
+use freshet_types::Result;
 use itertools::Itertools;
 use md5::Md5;
 use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};

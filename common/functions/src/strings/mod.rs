@@ -5,7 +5,7 @@ mod patterns;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 use itertools::Itertools;
 
 use crate::check::Rule;

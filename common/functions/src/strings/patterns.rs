@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use freshet_common::{Result, bail, error};
+use freshet_types::{Result, bail, error};
 use regex::{Captures, Match, Regex, RegexBuilder};
 
 use super::{check_size, length, offset_of};

@@ -8,8 +8,8 @@
 
 use std::collections::BTreeMap;
 
-use freshet_common::schema::Column;
-use freshet_common::{Result, bail};
+use freshet_types::schema::Column;
+use freshet_types::{Result, bail};
 
 use super::spreadsheet::{DECIMAL_MARK_ADVICE, ambiguous};
 use super::{BadRow, Place};

@@ -12,7 +12,8 @@ use arrow::datatypes::SchemaRef;
 use arrow::ipc::convert::fb_to_schema;
 use arrow::ipc::reader::{read_dictionary, read_record_batch};
 use arrow::ipc::{self, CompressionType, root_as_footer, root_as_message};
-use freshet_common::{Error, Result, bail, error, memory};
+use freshet_env::memory;
+use freshet_types::{Error, Result, bail, error};
 
 use super::input::{decompress, no_room, spool, unreadable};
 use super::projection::Projection;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, NullArray};
-use freshet_common::Result;
-use freshet_common::schema::ColumnType;
-use freshet_common::value::{ColumnBuilder, Misfit};
+use freshet_types::Result;
+use freshet_types::schema::ColumnType;
+use freshet_types::value::{ColumnBuilder, Misfit};
 
 use super::rows::{Batch, Faults, Mapper};
 use super::{Place, dates, spreadsheet};

@@ -7,9 +7,10 @@ use arrow::compute::{cast, max};
 use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, Int32Type, Int64Type, TimeUnit};
 use arrow::error::ArrowError;
 use chrono::DateTime;
-use freshet_common::schema::ColumnType;
-use freshet_common::value::repeat;
-use freshet_common::{Result, TimeZone, bail, error};
+use freshet_env::time_zone::TimeZone;
+use freshet_types::schema::ColumnType;
+use freshet_types::value::repeat;
+use freshet_types::{Result, bail, error};
 use uuid::Uuid;
 
 use super::cells::Cells;

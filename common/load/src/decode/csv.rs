@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use freshet_common::Result;
-use freshet_common::schema::ColumnType;
+use freshet_types::Result;
+use freshet_types::schema::ColumnType;
 use memchr::memmem::Finder;
 use memchr::{memchr, memchr_iter, memchr2};
 

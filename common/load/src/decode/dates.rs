@@ -1,8 +1,8 @@
 //! The forms of dates and times that files have, beyond those that SQL takes.
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, Utc};
-use freshet_common::TimeZone;
-use freshet_common::value::parse;
+use freshet_env::time_zone::TimeZone;
+use freshet_types::value::parse;
 
 use crate::DateOrder;
 

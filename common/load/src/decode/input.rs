@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, Read};
 
 use bytes::{Buf, Bytes};
-use freshet_common::{Error, Result, error};
+use freshet_types::{Error, Result, error};
 use tokio::sync::mpsc;
 
 use super::Resources;

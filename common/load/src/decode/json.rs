@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use freshet_common::schema::{ColumnType, DELETE_SIGN};
-use freshet_common::value::quoted;
-use freshet_common::{Result, bail};
+use freshet_types::schema::{ColumnType, DELETE_SIGN};
+use freshet_types::value::quoted;
+use freshet_types::{Result, bail};
 use itertools::Itertools;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;

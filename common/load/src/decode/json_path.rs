@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use freshet_common::{Error, Result, error};
+use freshet_types::{Error, Result, error};
 use serde_json::value::RawValue;
 
 use super::json::{each_member, members};

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use freshet_common::schema::ColumnType;
+use freshet_types::schema::ColumnType;
 
 /// From here on, a double cannot hold every integer.
 pub const FLOAT_EXACT_BELOW: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;

@@ -5,7 +5,8 @@ use std::fs::File;
 use std::io::BufRead;
 use std::sync::Arc;
 
-use freshet_common::{Error, Result, bail, error, memory};
+use freshet_env::memory;
+use freshet_types::{Error, Result, bail, error};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,

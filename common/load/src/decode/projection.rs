@@ -3,7 +3,7 @@
 use arrow::array::{Array, AsArray, RecordBatch, make_array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Schema};
-use freshet_common::{Result, bail, error};
+use freshet_types::{Result, bail, error};
 use itertools::Itertools;
 
 use super::field_names::{self, Candidate, FieldNames, NESTING_MAX};

@@ -4,7 +4,8 @@ use std::io::Read;
 use std::ops::Range;
 
 use bytes::Bytes;
-use freshet_common::{Error, Result, error, memory};
+use freshet_env::memory;
+use freshet_types::{Error, Result, error};
 
 use super::input::unreadable;
 use super::{Place, check_row_bytes};

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter;
-use freshet_common::value::{Misfit, TextFormatter, convert};
-use freshet_common::{Error, ErrorKind, Result, TimeZone};
+use freshet_env::time_zone::TimeZone;
+use freshet_types::value::{Misfit, TextFormatter, convert};
+use freshet_types::{Error, ErrorKind, Result};
 
 use super::ambiguity::Evidence;
 use super::cells::Cells;

@@ -6,7 +6,7 @@
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::compute::{cast, min};
 use arrow::datatypes::{DataType, Date32Type};
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 use parquet::file::metadata::{FileMetaData, KeyValue};
 
 /// 1582-10-15, from which the two calendars agree.

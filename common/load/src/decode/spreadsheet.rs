@@ -3,8 +3,8 @@
 
 use std::borrow::Cow;
 
-use freshet_common::schema::{Column, ColumnType};
-use freshet_common::value::{Misfit, parse, quoted};
+use freshet_types::schema::{Column, ColumnType};
+use freshet_types::value::{Misfit, parse, quoted};
 
 use super::ambiguity::{Evidence, Location};
 use super::{dates, numbers};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::extract::{ConnectInfo, Path, State};
 use axum::http::HeaderMap;
 use axum::response::Response;
-use freshet_common::{Error, Result, WriteId, bail};
+use freshet_types::{Error, Result, WriteId, bail};
 use serde::Deserialize;
 use serde_json::json;
 

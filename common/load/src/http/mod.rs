@@ -13,9 +13,9 @@ use axum::http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
-use freshet_common::http::{CHALLENGE, credentials};
-use freshet_common::write::Site;
-use freshet_common::{Error, ErrorKind, Result};
+use freshet_client::write::Site;
+use freshet_env::http::{CHALLENGE, credentials};
+use freshet_types::{Error, ErrorKind, Result};
 
 use crate::{Caller, Loader, Need, Resources};
 

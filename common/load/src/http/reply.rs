@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use axum::response::Response;
-use freshet_common::WriteId;
+use freshet_types::WriteId;
 use serde_json::json;
 
 use super::json_reply;

@@ -11,7 +11,7 @@ use axum::extract::{ConnectInfo, Path, State};
 use axum::http::header::{AUTHORIZATION, EXPECT, HOST, LOCATION};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use freshet_common::{Error, Result, WriteId, error};
+use freshet_types::{Error, Result, WriteId, error};
 use futures::stream::Fuse;
 use futures::{StreamExt, TryStreamExt};
 use tokio::time::timeout;

@@ -9,10 +9,10 @@ use arrow::array::{Array, ArrayRef};
 use async_trait::async_trait;
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use bytes::Bytes;
-use freshet_common::execution::Execution;
-use freshet_common::schema::{Column, ColumnType};
-use freshet_common::value::to_text;
-use freshet_common::{ColumnId, Result};
+use freshet_env::execution::Execution;
+use freshet_types::schema::{Column, ColumnType};
+use freshet_types::value::to_text;
+use freshet_types::{ColumnId, Result};
 use futures::stream;
 use itertools::Itertools;
 

@@ -1,6 +1,6 @@
 //! Seeded properties. A failure names its seed.
 
-use freshet_common::ErrorKind;
+use freshet_types::ErrorKind;
 use rand::prelude::*;
 
 use super::columnar::{files, sample};

@@ -6,12 +6,12 @@ use std::iter::successors;
 use std::time::Duration;
 
 use bytes::Bytes;
-use freshet_common::rpc::{self, Channel, Credentials};
-use freshet_common::{
-    BackendId, ClusterId, ClusterVersion, Error, ErrorKind, Result, TableId, Tso, WriteId, error,
-};
 use freshet_proto::GroupCall;
 use freshet_proto::group_client::GroupClient;
+use freshet_rpc::{Channel, Credentials};
+use freshet_types::{
+    BackendId, ClusterId, ClusterVersion, Error, ErrorKind, Result, TableId, Tso, WriteId, error,
+};
 use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -124,7 +124,7 @@ impl Link {
         let client = GroupClient::new(credentials.channel(address)?);
         Ok(Self {
             address: address.to_owned(),
-            client: client.max_decoding_message_size(rpc::MESSAGE_BYTES_MAX),
+            client: client.max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX),
             target,
         })
     }
@@ -160,7 +160,7 @@ impl Link {
     }
 
     fn error(&self, status: &tonic::Status) -> Error {
-        rpc::error_from(&format!("frontend {}", self.address), status)
+        freshet_rpc::error_from(&format!("frontend {}", self.address), status)
     }
 }
 

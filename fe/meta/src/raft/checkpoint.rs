@@ -10,8 +10,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{fs, panic, thread};
 
-use freshet_common::durable::Format;
-use freshet_common::{Error, ErrorKind, Result, bail};
+use freshet_env::durable::Format;
+use freshet_types::{Error, ErrorKind, Result, bail};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;

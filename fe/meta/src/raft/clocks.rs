@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
-use freshet_common::Tso;
+use freshet_types::Tso;
 
 use super::Meta;
 use super::types::NodeId;

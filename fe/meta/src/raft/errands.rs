@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
-use freshet_common::{Error, Result, TableId, error};
+use freshet_types::{Error, Result, TableId, error};
 use itertools::Itertools;
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;

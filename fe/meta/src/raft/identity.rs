@@ -3,8 +3,8 @@
 
 use std::path::{Path, PathBuf};
 
-use freshet_common::durable::Format;
-use freshet_common::{ClusterId, Result, bail};
+use freshet_env::durable::Format;
+use freshet_types::{ClusterId, Result, bail};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;

@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use freshet_common::rpc::Credentials;
-use freshet_common::{ClusterId, ClusterVersion, ErrorKind, Password, Result, bail, error};
+use freshet_rpc::Credentials;
+use freshet_types::{ClusterId, ClusterVersion, ErrorKind, Password, Result, bail, error};
 use futures::future::{join_all, select_ok};
 use itertools::Itertools;
 use openraft::{BasicNode, ChangeMembers, ReadPolicy, ServerState};

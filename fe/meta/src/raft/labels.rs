@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use dashmap::mapref::entry::Entry;
-use freshet_common::{DatabaseId, Result, WriteId};
 use freshet_proto::LabelRequest;
+use freshet_types::{DatabaseId, Result, WriteId};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 

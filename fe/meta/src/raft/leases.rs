@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::{Result, Tso};
+use freshet_types::{Result, Tso};
 use parking_lot::Mutex;
 
 use super::Meta;

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use freshet_common::{BackendId, ClusterVersion};
+use freshet_types::{BackendId, ClusterVersion};
 use parking_lot::Mutex;
 
 use super::calls::Greeting;

@@ -12,9 +12,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::durable::{self, Format};
-use freshet_common::log_file::{self, SyncMark};
-use freshet_common::{Error, Result, error};
+use freshet_env::durable::{self, Format};
+use freshet_env::log_file::{self, SyncMark};
+use freshet_types::{Error, Result, error};
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::type_config::alias::LeaderIdOf;
 use openraft::{LogIdOptionExt, LogState, RaftLogReader};

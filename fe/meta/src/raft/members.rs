@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::{ClusterVersion, Error, Result, bail, error};
+use freshet_types::{ClusterVersion, Error, Result, bail, error};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{BasicNode, ChangeMembers};
 use tokio::sync::OwnedMutexGuard;

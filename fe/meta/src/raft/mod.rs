@@ -47,8 +47,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::settings::Settings;
-use freshet_common::{Error, Result, durable, error};
+use freshet_env::durable;
+use freshet_env::settings::Settings;
+use freshet_types::{Error, Result, error};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
 use openraft::metrics::RaftServerMetrics;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use freshet_common::rpc::Credentials;
-use freshet_common::{ClusterVersion, Tso};
+use freshet_rpc::Credentials;
+use freshet_types::{ClusterVersion, Tso};
 use itertools::Itertools;
 use parking_lot::Mutex;
 use tokio::time::sleep;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use freshet_common::{Result, bail, error};
+use freshet_types::{Result, bail, error};
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use serde::Serialize;

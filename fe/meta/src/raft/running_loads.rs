@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use dashmap::DashMap;
-use freshet_common::execution::Execution;
-use freshet_common::{ClusterVersion, Error, Result, WriteId, error};
+use freshet_env::execution::Execution;
+use freshet_types::{ClusterVersion, Error, Result, WriteId, error};
 use futures::future::join_all;
 use serde::de::DeserializeOwned;
 

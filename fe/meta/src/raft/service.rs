@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use freshet_common::{Result, TableId, bail, rpc};
 use freshet_proto::group_server::{Group, GroupServer};
 use freshet_proto::{
     GroupCall, GroupReply, LabelAnswer, LabelRequest, LocateReply, LocateRequest, TurnGranted,
     TurnRequest,
 };
+use freshet_types::{Result, TableId, bail};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt};
 use serde::Serialize;
@@ -30,7 +30,7 @@ impl Meta {
     /// What this frontend's RPC port must serve for it to take part in the group.
     pub fn routes(self: &Arc<Self>) -> Routes {
         let server = GroupServer::new(Service(self.clone()));
-        Routes::new(server.max_decoding_message_size(rpc::MESSAGE_BYTES_MAX))
+        Routes::new(server.max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX))
     }
 
     async fn answer(&self, call: GroupCall) -> Result<Bytes> {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use bytes::Bytes;
-use freshet_common::durable::{self, Format};
-use freshet_common::{ClusterVersion, Error, Result};
+use freshet_env::durable::{self, Format};
+use freshet_types::{ClusterVersion, Error, Result};
 use openraft::RaftSnapshotBuilder;
 use openraft::type_config::alias::SnapshotOf;
 use parking_lot::Mutex;

@@ -9,9 +9,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dashmap::DashMap;
-use freshet_common::execution::Execution;
-use freshet_common::{Result, TableId};
+use freshet_env::execution::Execution;
 use freshet_proto::TurnRequest;
+use freshet_types::{Result, TableId};
 use tokio::sync::RwLock;
 use tokio::time::sleep;
 

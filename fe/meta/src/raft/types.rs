@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use freshet_common::Result;
+use freshet_types::Result;
 use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf};
 use serde::{Deserialize, Serialize};
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use freshet_common::{BackendId, ClusterVersion, Result};
+use freshet_types::{BackendId, ClusterVersion, Result};
 
 use super::Meta;
 use crate::Command;

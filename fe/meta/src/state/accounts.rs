@@ -5,8 +5,8 @@ use std::iter;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use freshet_common::access::{AccountName, Level, Privilege};
-use freshet_common::{ClusterVersion, Password, Result, Tso, bail, error};
+use freshet_types::access::{AccountName, Level, Privilege};
+use freshet_types::{ClusterVersion, Password, Result, Tso, bail, error};
 use serde::{Deserialize, Serialize};
 
 use super::State;
@@ -185,7 +185,7 @@ fn join_load(mut privileges: BTreeSet<Privilege>) -> BTreeSet<Privilege> {
 
 #[cfg(test)]
 mod tests {
-    use freshet_common::access::Privilege::{Delete, Insert, Load, Select};
+    use freshet_types::access::Privilege::{Delete, Insert, Load, Select};
 
     use super::*;
 

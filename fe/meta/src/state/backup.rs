@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use freshet_common::replica::Cut;
-use freshet_common::{DatabaseId, PartitionId, StreamId, TableId, TabletId, WriteId};
+use freshet_api::backend::Cut;
+use freshet_types::{DatabaseId, PartitionId, StreamId, TableId, TabletId, WriteId};
 use serde::{Deserialize, Serialize};
 
 use super::{

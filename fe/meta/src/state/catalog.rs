@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use freshet_common::partition::Partition;
-use freshet_common::partition::Partitioning;
-pub use freshet_common::replica::Replica;
-use freshet_common::schema::{Column, TableSchema};
-use freshet_common::write::Target;
-use freshet_common::{ColumnId, DatabaseId, Result, StreamId, TableId, Tso, error};
+use freshet_client::write::Target;
+use freshet_types::partition::Partitioning;
+pub use freshet_types::partition::{Partition, Replica};
+use freshet_types::schema::{Column, TableSchema};
+use freshet_types::{ColumnId, DatabaseId, Result, StreamId, TableId, Tso, error};
 use serde::{Deserialize, Serialize};
 
 use super::{Identity, Leaving, Move};

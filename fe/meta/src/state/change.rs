@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::partition::{Bounds, Partitioning};
-use freshet_common::schema::Recording;
-use freshet_common::settings::Limits;
-use freshet_common::{ClusterVersion, DatabaseId, Result, StreamId, TableId, Tso, bail, error};
+use freshet_env::settings::Limits;
+use freshet_types::partition::{Bounds, Partitioning};
+use freshet_types::schema::Recording;
+use freshet_types::{ClusterVersion, DatabaseId, Result, StreamId, TableId, Tso, bail, error};
 use itertools::Itertools;
 
 use super::{

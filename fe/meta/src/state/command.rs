@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::access::AccountName;
-use freshet_common::frontend::BackendAddress;
-use freshet_common::partition::Bounds;
-use freshet_common::{
+use freshet_api::frontend::BackendAddress;
+use freshet_types::access::AccountName;
+use freshet_types::partition::Bounds;
+use freshet_types::{
     BackendId, ClusterId, ClusterVersion, DatabaseId, PartitionId, Password, ReplicaId, StreamId,
     TableId, TabletId, Tso, WriteId,
 };

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use freshet_common::frontend::{Holding, TabletCommit};
-use freshet_common::schema::{KeyModel, Recording};
-use freshet_common::{ClusterVersion, ReplicaId, Result, TableId, TabletId, WriteId, bail};
+use freshet_api::frontend::{Holding, TabletCommit};
+use freshet_types::schema::{KeyModel, Recording};
+use freshet_types::{ClusterVersion, ReplicaId, Result, TableId, TabletId, WriteId, bail};
 
 use super::{
     Change, Claim, Commit, Consumption, Outcome, Position, StagedWrite, State, Tablet, is_majority,

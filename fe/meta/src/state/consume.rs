@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_common::{ClusterVersion, Error, PartitionId, Result, bail, error};
+use freshet_types::{ClusterVersion, Error, PartitionId, Result, bail, error};
 
 use super::{Consumption, Offset, OffsetMove, Position, State, Stream};
 

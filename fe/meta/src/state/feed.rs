@@ -9,8 +9,8 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use freshet_common::frontend::{FeedBatch, FeedEntry, Holding};
-use freshet_common::{BackendId, Result, TabletId, Tso, bail};
+use freshet_api::frontend::{FeedBatch, FeedEntry, Holding};
+use freshet_types::{BackendId, Result, TabletId, Tso, bail};
 
 use super::State;
 

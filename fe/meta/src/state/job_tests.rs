@@ -1,6 +1,6 @@
 //! The fence on runs, in the orders that only a failover brings about.
 
-use freshet_common::{ErrorKind, Password};
+use freshet_types::{ErrorKind, Password};
 
 use super::*;
 

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use freshet_common::{ClusterVersion, DatabaseId, Result, Tso, bail, error};
+use freshet_types::{ClusterVersion, DatabaseId, Result, Tso, bail, error};
 use serde::{Deserialize, Serialize};
 
 use super::{Claim, Identity, State};

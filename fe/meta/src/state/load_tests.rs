@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use freshet_common::{ErrorKind, ReplicaId};
+use freshet_types::{ErrorKind, ReplicaId};
 
 use super::tests::{TABLE, TABLET, set_up};
 use super::*;

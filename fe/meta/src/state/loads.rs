@@ -9,10 +9,8 @@
 
 use std::sync::Arc;
 
-use freshet_common::replica::PreparedShare;
-use freshet_common::{
-    DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso, WriteId, error,
-};
+use freshet_api::backend::PreparedShare;
+use freshet_types::{DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso, WriteId, error};
 use serde::{Deserialize, Serialize};
 
 use super::{Label, LabelUse, Outcome, Replica, StagedWrite, State};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use freshet_common::{
+use freshet_types::{
     BackendId, ClusterId, DatabaseId, PartitionId, Result, StreamId, TableId, TabletId, Tso, error,
 };
 use imbl::OrdMap;

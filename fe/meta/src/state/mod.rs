@@ -42,9 +42,9 @@ mod upgrade;
 
 use std::sync::Arc;
 
-use freshet_common::access::AccountName;
-use freshet_common::frontend::{BackendAddress, FeedEntry};
-use freshet_common::{
+use freshet_api::frontend::{BackendAddress, FeedEntry};
+use freshet_types::access::AccountName;
+use freshet_types::{
     BackendId, ClusterId, ClusterVersion, DatabaseId, PartitionId, Result, StreamId, TableId,
     TabletId, Tso, WriteId,
 };

@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use freshet_common::{BackendId, ReplicaId, Result, TableId, TabletId, Tso, WriteId, bail};
+use freshet_types::{BackendId, ReplicaId, Result, TableId, TabletId, Tso, WriteId, bail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 

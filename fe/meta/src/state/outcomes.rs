@@ -4,7 +4,7 @@
 //! So however late a copy arrives, at most one takes effect. Refusals are remembered too, or a late
 //! copy could succeed after its client was told that it had failed.
 
-use freshet_common::{Result, Tso};
+use freshet_types::{Result, Tso};
 use serde::{Deserialize, Serialize};
 
 use super::{Outcome, Proposal, State};
@@ -112,7 +112,7 @@ mod tests {
         let refusal = send(&mut state, id, 10, drop());
         assert!(matches!(refusal, Some(Err(_))));
         let create = change(Change::CreateDatabase {
-            id: freshet_common::DatabaseId(1),
+            id: freshet_types::DatabaseId(1),
             name: "d".into(),
         });
         send(&mut state, ProposalId(Tso(100), 2), 11, create);

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_common::{ClusterVersion, DatabaseId, Result, bail};
+use freshet_types::{ClusterVersion, DatabaseId, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::{Job, JobStatus, State, Stream, Trigger};

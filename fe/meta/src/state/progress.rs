@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::Tso;
+use freshet_types::Tso;
 
 use super::{Partition, State, Stream};
 

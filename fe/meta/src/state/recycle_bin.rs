@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::{BackendId, DatabaseId, Result, TableId, TabletId, Tso, bail, error};
+use freshet_types::{BackendId, DatabaseId, Result, TableId, TabletId, Tso, bail, error};
 use imbl::ordmap::DiffItem;
 use serde::{Deserialize, Serialize};
 

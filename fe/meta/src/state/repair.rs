@@ -3,9 +3,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use freshet_common::replica::{Health, ReplicaReport};
-use freshet_common::settings::Settings;
-use freshet_common::{BackendId, TableId, TabletId, Tso};
+use freshet_api::backend::{Health, ReplicaReport};
+use freshet_env::settings::Settings;
+use freshet_types::{BackendId, TableId, TabletId, Tso};
 
 use super::{Leaving, Move, Replica, State, Step, Survey, Tablet};
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use freshet_common::frontend::Holding;
-use freshet_common::partition::Bounds;
-use freshet_common::replica::{Health, ReplicaReport};
-use freshet_common::settings::Settings;
-use freshet_common::{ErrorKind, ReplicaId};
+use freshet_api::backend::{Health, ReplicaReport};
+use freshet_api::frontend::Holding;
+use freshet_env::settings::Settings;
+use freshet_types::partition::Bounds;
+use freshet_types::{ErrorKind, ReplicaId};
 
 use super::tests::{TABLE, TABLET, set_up, write};
 use super::*;

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use freshet_common::{ClusterVersion, TableId};
+use freshet_types::{ClusterVersion, TableId};
 use itertools::Itertools;
 
 use super::{Definition, State, Step};

@@ -11,8 +11,8 @@ use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 
-use freshet_common::access::AccountName;
-use freshet_common::{ClusterVersion, Password, Result, Tso, bail};
+use freshet_types::access::AccountName;
+use freshet_types::{ClusterVersion, Password, Result, Tso, bail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 

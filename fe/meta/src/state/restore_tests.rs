@@ -1,6 +1,6 @@
 //! The races of a restore, which real processes cannot easily be made to run.
 
-use freshet_common::ErrorKind;
+use freshet_types::ErrorKind;
 
 use super::tests::{TABLET, accepted, consume, new_state, write};
 use super::*;

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use freshet_common::{PartitionId, Result, StreamId, TableId, TabletId, Tso};
+use freshet_types::{PartitionId, Result, StreamId, TableId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
 use super::{Outcome, Partition, State, Stream, Table};

@@ -10,8 +10,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::schema::Recording;
-use freshet_common::{ClusterVersion, PartitionId, Result, TableId, Tso, bail};
+use freshet_types::schema::Recording;
+use freshet_types::{ClusterVersion, PartitionId, Result, TableId, Tso, bail};
 use serde::{Deserialize, Serialize};
 
 use super::{NewPartition, Partition, Position, State, Stream, Table};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use freshet_common::{Result, StreamId, TableId, Tso, bail};
+use freshet_types::{Result, StreamId, TableId, Tso, bail};
 use serde::{Deserialize, Serialize};
 
 use super::{Offset, OnTruncate, Position, State, Stream};

@@ -1,7 +1,7 @@
 //! Streams and their offsets.
 
-use freshet_common::backend::ChangeMode;
-use freshet_common::{DatabaseId, StreamId, TableId, Tso};
+use freshet_api::backend::ChangeMode;
+use freshet_types::{DatabaseId, StreamId, TableId, Tso};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use freshet_common::replica::{Health, ReplicaReport, Report};
-use freshet_common::{BackendId, TabletId, Tso};
+use freshet_api::backend::{Health, ReplicaReport, Report};
+use freshet_types::{BackendId, TabletId, Tso};
 
 use super::Replica;
 

@@ -1,9 +1,9 @@
 //! The hazards that SQL cannot easily reach.
 
-use freshet_common::backend::ChangeMode;
-use freshet_common::partition::{Bounds, Partitioning};
-use freshet_common::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
-use freshet_common::{ColumnId, ErrorKind, ReplicaId};
+use freshet_api::backend::ChangeMode;
+use freshet_types::partition::{Bounds, Partitioning};
+use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
+use freshet_types::{ColumnId, ErrorKind, ReplicaId};
 
 use super::*;
 

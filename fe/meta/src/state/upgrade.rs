@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use freshet_common::backend::ChangeMode;
-use freshet_common::schema::KeyModel;
-use freshet_common::{ClusterVersion, Result, bail};
+use freshet_api::backend::ChangeMode;
+use freshet_types::schema::KeyModel;
+use freshet_types::{ClusterVersion, Result, bail};
 
 use super::{State, Stream};
 

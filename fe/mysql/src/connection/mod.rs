@@ -8,7 +8,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Instant;
 
-use freshet_common::{Error, ErrorKind, Result, error};
+use freshet_types::{Error, ErrorKind, Result, error};
 use futures::FutureExt;
 use mysql_common::constants::{CapabilityFlags, Command};
 use tokio::net::TcpStream;

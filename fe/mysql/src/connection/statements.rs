@@ -5,10 +5,10 @@ use std::pin::pin;
 
 use arrow::datatypes::DataType;
 use bytes::BufMut;
-use freshet_common::backend::Batches;
-use freshet_common::execution::Execution;
-use freshet_common::schema::ResultColumn;
-use freshet_common::{Error, Result};
+use freshet_api::backend::Batches;
+use freshet_env::execution::Execution;
+use freshet_types::schema::ResultColumn;
+use freshet_types::{Error, Result};
 use futures::TryStreamExt;
 use mysql_common::constants::CapabilityFlags;
 use mysql_common::io::BufMutExt;

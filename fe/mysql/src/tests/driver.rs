@@ -1,6 +1,6 @@
 //! What `mysql_async` sees. It deprecates EOF and takes the password plugin that is offered.
 
-use freshet_common::settings::Limits;
+use freshet_env::settings::Limits;
 use mysql_async::consts::ColumnType::*;
 use mysql_async::prelude::Queryable;
 use mysql_async::{ChangeUserOpts, Conn, Error, OptsBuilder, Row, Value};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::settings::Limits;
+use freshet_env::settings::Limits;
 use mysql_common::constants::CapabilityFlags as Flags;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -145,7 +145,7 @@ async fn a_bad_login_gets_an_error() {
 async fn the_native_plugin_works_with_and_without_tls() {
     let signed = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     let (certificate, key) = (signed.cert.der(), signed.signing_key.serialize_der());
-    let provider = freshet_common::tls::provider();
+    let provider = freshet_env::tls::provider();
     let server =
         ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
     let server = server.unwrap().with_no_client_auth();

@@ -7,8 +7,8 @@ use arrow::datatypes::DataType;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF};
-use freshet_common::{ClusterVersion, bail};
 use freshet_functions::{numeric_input, wrong_count};
+use freshet_types::{ClusterVersion, bail};
 use sqlparser::ast::{
     self, DuplicateTreatment, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause,
     FunctionArguments, OrderByExpr, Value,
@@ -315,7 +315,7 @@ pub fn remember(calls: &mut Vec<(Expr, Column)>, call: &Expr, fresh: Column) -> 
 pub fn declared_result(
     name: &str,
     arguments: &[Typed],
-) -> Option<freshet_common::schema::ColumnType> {
+) -> Option<freshet_types::schema::ColumnType> {
     let picks = matches!(
         name,
         "min"

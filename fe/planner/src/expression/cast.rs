@@ -1,8 +1,8 @@
 //! CAST and CONVERT.
 
 use arrow::datatypes::DataType as ArrowType;
-use freshet_common::schema::ColumnType;
 use freshet_functions::convert;
+use freshet_types::schema::ColumnType;
 use sqlparser::ast::DataType;
 
 use crate::error::{Result, unsupported};

@@ -4,8 +4,8 @@
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{WindowFrame, WindowFrameBound, WindowFrameUnits};
-use freshet_common::{Error, bail, error};
 use freshet_functions::interval_length;
+use freshet_types::{Error, bail, error};
 use sqlparser::ast::{self, Value};
 
 use super::compare::{exact_type, widen};

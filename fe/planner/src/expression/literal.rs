@@ -3,9 +3,9 @@
 use arrow::datatypes::{Date32Type, i256};
 use chrono::NaiveDateTime;
 use datafusion::common::ScalarValue;
-use freshet_common::bail;
-use freshet_common::schema::DECIMAL_PRECISION_MAX;
-use freshet_common::value::parse;
+use freshet_types::bail;
+use freshet_types::schema::DECIMAL_PRECISION_MAX;
+use freshet_types::value::parse;
 use sqlparser::ast::{DataType, TimezoneInfo, Value};
 
 use crate::error::{Result, unsupported};

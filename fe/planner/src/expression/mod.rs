@@ -13,8 +13,8 @@ mod window;
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, Operator};
-use freshet_common::{ClusterVersion, bail};
 use freshet_functions::{bit_not, is_json, negate, try_cast};
+use freshet_types::{ClusterVersion, bail};
 use sqlparser::ast::{self, CeilFloorKind, Ident, TrimWhereField, UnaryOperator, Value};
 
 pub use call::AGGREGATES;

@@ -2,7 +2,7 @@
 
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator, lit};
-use freshet_common::bail;
+use freshet_types::bail;
 use itertools::Itertools;
 use sqlparser::ast::{self, BinaryOperator, Value};
 

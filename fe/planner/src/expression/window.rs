@@ -4,7 +4,7 @@ use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, WindowFrame, WindowFunctionDefinition};
-use freshet_common::bail;
+use freshet_types::bail;
 use sqlparser::ast::{Ident, NamedWindowDefinition, NamedWindowExpr, WindowSpec, WindowType};
 
 use super::call::{AGGREGATES, Arguments, WINDOWS, declared_result, pickable, remember};

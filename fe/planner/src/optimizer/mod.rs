@@ -46,8 +46,8 @@ use datafusion::physical_optimizer::output_requirements::OutputRequirements;
 use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::projection::remove_unnecessary_projections;
+use freshet_exec::{SpillJoins, meter_window};
 use freshet_functions::simplify;
-use freshet_scan::{SpillJoins, meter_window};
 
 pub use conditions::reads_only;
 

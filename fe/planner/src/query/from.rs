@@ -5,10 +5,10 @@ use std::sync::Arc;
 use datafusion::common::{Column, JoinType, TableReference};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder, cast};
-use freshet_common::bail;
-use freshet_common::schema::{ColumnType, Origin};
 use freshet_functions::JSON_TYPE;
 use freshet_syntax::{Name, Source};
+use freshet_types::bail;
+use freshet_types::schema::{ColumnType, Origin};
 use itertools::Itertools;
 use sqlparser::ast::{JoinConstraint, TableAlias, TableFactor, TableWithJoins};
 

@@ -7,7 +7,7 @@ use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchemaRef};
 use datafusion::logical_expr::{Aggregate, Expr, GroupingSet, LogicalPlan, cast, lit};
-use freshet_common::bail;
+use freshet_types::bail;
 use itertools::Itertools;
 use sqlparser::ast::{self, GroupByExpr, GroupByWithModifier};
 

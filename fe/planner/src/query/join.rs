@@ -2,7 +2,7 @@
 
 use datafusion::common::JoinType;
 use datafusion::logical_expr::{Expr, LogicalPlan, Operator, lit};
-use freshet_common::bail;
+use freshet_types::bail;
 use itertools::Itertools;
 use sqlparser::ast::{JoinConstraint, JoinOperator, TableWithJoins};
 

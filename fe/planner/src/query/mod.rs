@@ -11,7 +11,7 @@ mod sets;
 mod with;
 
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, SortExpr};
-use freshet_common::bail;
+use freshet_types::bail;
 use sqlparser::ast::{self, LimitClause, OrderByExpr, OrderByKind, Query, SetExpr, Value};
 
 pub use grouping::Calls;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::functions_table::generate_series::{GenSeriesArgs, GenerateSeriesTable};
-use freshet_common::schema::ColumnType;
-use freshet_common::{Result, bail};
 use freshet_syntax::Properties;
+use freshet_types::schema::ColumnType;
+use freshet_types::{Result, bail};
 
 use crate::{Relation, RelationColumn};
 

@@ -6,8 +6,8 @@ use std::ops::ControlFlow;
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType};
 use datafusion::common::{JoinType, ScalarValue};
 use datafusion::logical_expr::LogicalPlan;
-use freshet_common::{ClusterVersion, bail};
 use freshet_syntax::Source;
+use freshet_types::{ClusterVersion, bail};
 use sqlparser::ast::{Cte, SetExpr, SetOperator, SetQuantifier, TableFactor, Visit, Visitor};
 
 use super::sets::union;

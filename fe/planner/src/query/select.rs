@@ -6,8 +6,8 @@ use std::sync::Arc;
 use datafusion::common::Column;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr};
-use freshet_common::{ClusterVersion, bail};
 use freshet_syntax::NAME_CHARACTERS_MAX;
+use freshet_types::{ClusterVersion, bail};
 use sqlparser::ast::{
     self, Distinct, OrderByExpr, Select, SelectItem, SelectItemQualifiedWildcardKind, Value,
 };

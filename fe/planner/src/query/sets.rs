@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::JoinType;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, Union};
-use freshet_common::bail;
+use freshet_types::bail;
 use itertools::Itertools;
 use sqlparser::ast::{SetExpr, SetOperator, SetQuantifier, Values};
 

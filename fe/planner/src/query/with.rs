@@ -2,8 +2,8 @@
 
 use std::cell::OnceCell;
 
-use freshet_common::bail;
 use freshet_syntax::{Read, Source};
+use freshet_types::bail;
 use itertools::Itertools;
 use sqlparser::ast::{Cte, Query};
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use datafusion::common::{Column, JoinType, ScalarValue};
 use datafusion::functions_aggregate::expr_fn::{count, max};
 use datafusion::logical_expr::{BinaryExpr, Expr, LogicalPlan, Operator, lit};
-use freshet_common::bail;
+use freshet_types::bail;
 
 use super::decorrelate::Outer;
 use super::{Subquery, Usage};

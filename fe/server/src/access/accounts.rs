@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use freshet_common::access::{AccountName, Level, Privilege};
-use freshet_common::{ClusterVersion, Password, Result};
 use freshet_meta::{AccountChange, Change};
 use freshet_mysql::Response;
 use freshet_syntax::{AccountStatement, Grant, GrantTarget};
+use freshet_types::access::{AccountName, Level, Privilege};
+use freshet_types::{ClusterVersion, Password, Result};
 
 use crate::context::Context;
 use crate::names::{Names, check_new_name};

@@ -3,9 +3,9 @@
 //! Consuming takes the changes away from the stream's real consumer, so a grant to read a whole
 //! database is not enough.
 
-use freshet_common::access::{Level, Privilege};
-use freshet_common::{ClusterVersion, Result, bail};
 use freshet_meta::Stream;
+use freshet_types::access::{Level, Privilege};
+use freshet_types::{ClusterVersion, Result, bail};
 
 use crate::context::Context;
 

@@ -12,9 +12,9 @@ mod statements;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use freshet_common::access::{Level, Privilege, login_refusal};
-use freshet_common::{Result, bail, error};
 use freshet_meta::{Account, Identity, Job, State};
+use freshet_types::access::{Level, Privilege, login_refusal};
+use freshet_types::{Result, bail, error};
 
 pub use accounts::run;
 pub use consume::authorize_consume;

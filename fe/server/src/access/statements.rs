@@ -1,15 +1,15 @@
 //! The privileges that each statement needs on what it acts on.
 
-use freshet_common::access::Privilege::{
-    self, Admin, Alter, Create, Delete, Drop, Insert, Select, Show, Update,
-};
-use freshet_common::access::{AccountName, Level};
-use freshet_common::schema::{DELETE_SIGN, is_same_column_name};
-use freshet_common::{ClusterVersion, Result};
 use freshet_syntax::{
     self as syntax, AccountStatement, AlterAction, JobStatement, MergeAction, Name, Recover,
     RecoveredObject, Statement, TableColumns,
 };
+use freshet_types::access::Privilege::{
+    self, Admin, Alter, Create, Delete, Drop, Insert, Select, Show, Update,
+};
+use freshet_types::access::{AccountName, Level};
+use freshet_types::schema::{DELETE_SIGN, is_same_column_name};
+use freshet_types::{ClusterVersion, Result};
 
 use super::Rights;
 use super::accounts::level_of;

@@ -3,9 +3,9 @@
 
 use std::collections::HashMap;
 
-use freshet_common::{Result, StreamId, TableId};
 use freshet_meta::{Job, Object, Stream};
 use freshet_syntax::{Name, Statement};
+use freshet_types::{Result, StreamId, TableId};
 use itertools::Itertools;
 
 use super::layout::{self, Cell};

@@ -21,10 +21,10 @@ use axum::http::header::{
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use freshet_common::access::{Level, Privilege};
-use freshet_common::http::{CHALLENGE, credentials};
-use freshet_common::{Error, ErrorKind, Result};
+use freshet_env::http::{CHALLENGE, credentials};
 use freshet_mysql::Login;
+use freshet_types::access::{Level, Privilege};
+use freshet_types::{Error, ErrorKind, Result};
 use tokio::task::block_in_place;
 
 use crate::access::Rights;

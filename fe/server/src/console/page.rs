@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use askama::Template;
-use freshet_common::Result;
-use freshet_common::access::{Level, Privilege};
 use freshet_meta::{Job, JobStatus, State, Stream, Survey, Table};
 use freshet_proto::admin::{Backend, Frontend};
+use freshet_types::Result;
+use freshet_types::access::{Level, Privilege};
 
 use super::chart::{self, Chart};
 use super::diagram::{self, Diagram};

@@ -4,12 +4,13 @@
 use std::sync::Arc;
 
 use arrow::compute::cast;
-use freshet_common::partition::Partitioning;
-use freshet_common::schema::{Column, ColumnDefault, ColumnType, Recording, TableSchema};
-use freshet_common::write::default_text;
-use freshet_common::{ClusterVersion, ColumnId, Error, Result, TableId, bail, error, value};
 use freshet_meta::{Change, Definition, Table};
 use freshet_syntax::{AlterAction, ColumnDefinition, Name, Position};
+use freshet_types::partition::Partitioning;
+use freshet_types::schema::{
+    Column, ColumnDefault, ColumnType, Recording, TableSchema, default_text,
+};
+use freshet_types::{ClusterVersion, ColumnId, Error, Result, TableId, bail, error, value};
 
 use super::column::{check_columns, new_column, widens};
 use super::partitions::PartitionList;

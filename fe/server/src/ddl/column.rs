@@ -1,8 +1,8 @@
 //! The rules for columns, which CREATE TABLE and ALTER TABLE share.
 
-use freshet_common::schema::{Column, ColumnDefault, ColumnType, Recording, TableSchema};
-use freshet_common::{ColumnId, Result, bail, error, value};
 use freshet_syntax::ColumnDefinition;
+use freshet_types::schema::{Column, ColumnDefault, ColumnType, Recording, TableSchema};
+use freshet_types::{ColumnId, Result, bail, error, value};
 use itertools::Itertools;
 
 use crate::names;

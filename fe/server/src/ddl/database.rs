@@ -1,8 +1,8 @@
 //! Creating, altering and dropping databases.
 
-use freshet_common::{ClusterVersion, DatabaseId, ErrorKind, Result, bail};
 use freshet_meta::Change;
 use freshet_syntax::Properties;
+use freshet_types::{ClusterVersion, DatabaseId, ErrorKind, Result, bail};
 
 use super::properties::for_database;
 use super::recycle_bin::recycles;

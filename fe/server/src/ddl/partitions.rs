@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use freshet_common::partition::{Bounds, Datum, Partitioning, Period, Tuple};
-use freshet_common::schema::{Column, ColumnType};
-use freshet_common::settings::Limits;
-use freshet_common::{Result, bail};
+use freshet_env::settings::Limits;
 use freshet_meta::{Definition, Table};
 use freshet_syntax::{Bound, CalendarUnit, PartitionDefinition, PartitionItem, PartitionValues};
+use freshet_types::partition::{Bounds, Datum, Partitioning, Period, Tuple};
+use freshet_types::schema::{Column, ColumnType};
+use freshet_types::{Result, bail};
 use itertools::Itertools;
 
 use crate::names::check_new_name;

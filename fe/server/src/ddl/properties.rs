@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use freshet_common::schema::{Column, ColumnType, KeyModel, Recording};
-use freshet_common::{ColumnId, DatabaseId, Result, bail, error};
 use freshet_meta::{BinlogProperties, Definition, State};
 use freshet_syntax::Properties;
+use freshet_types::schema::{Column, ColumnType, KeyModel, Recording};
+use freshet_types::{ColumnId, DatabaseId, Result, bail, error};
 use itertools::Itertools;
 
 use crate::context::Context;

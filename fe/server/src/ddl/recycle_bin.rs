@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::{ClusterVersion, Result, bail, error};
 use freshet_meta::{Change, Object, Partition, Recycled, RecycledObject, State, Table};
 use freshet_syntax::{Name, Recover, RecoveredObject, RecycledKind, rename_database};
+use freshet_types::{ClusterVersion, Result, bail, error};
 
 use super::database::check_new_database;
 use crate::context::Context;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use freshet_common::Result;
 use freshet_meta::{Change, OnTruncate, Partition, RetiredPartition, Table};
+use freshet_types::Result;
 
 use super::recycle_bin::recycles;
 use super::stream::list_streams;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use freshet_common::backend::ChangeMode;
-use freshet_common::schema::Recording;
-use freshet_common::{ClusterVersion, Result, StreamId, Tso, bail, error};
+use freshet_api::backend::ChangeMode;
 use freshet_meta::{self as meta, Change, Object, OnTruncate, Stream, Table};
 use freshet_syntax::{CreateStream, Name, Properties, SeekPoint};
+use freshet_types::schema::Recording;
+use freshet_types::{ClusterVersion, Result, StreamId, Tso, bail, error};
 
 use super::properties::{parse_flag, refuse_unknown};
 use crate::context::Context;

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::partition::{Bounds, Partitioning};
-use freshet_common::schema::{
+use freshet_env::settings::Limits;
+use freshet_meta::{BinlogProperties, Change, Definition, Partition, State, Table};
+use freshet_syntax::{ColumnDefinition, CreateTable, Name, PartitionMethod, TableColumns};
+use freshet_types::partition::{Bounds, Partitioning};
+use freshet_types::schema::{
     Column, ColumnDefault, ColumnType, KeyModel, Recording, ResultColumn, TableSchema,
     VARCHAR_BYTES_MAX,
 };
-use freshet_common::settings::Limits;
-use freshet_common::{ClusterVersion, ColumnId, DatabaseId, Result, TableId, bail, error};
-use freshet_meta::{BinlogProperties, Change, Definition, Partition, State, Table};
-use freshet_syntax::{ColumnDefinition, CreateTable, Name, PartitionMethod, TableColumns};
+use freshet_types::{ClusterVersion, ColumnId, DatabaseId, Result, TableId, bail, error};
 use itertools::Itertools;
 
 use super::column::{check_columns, new_column};

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use freshet_common::{ClusterVersion, Result, bail};
 use freshet_meta::{Change, View};
 use freshet_syntax::{CreateView, Name};
+use freshet_types::{ClusterVersion, Result, bail};
 use itertools::Itertools;
 
 use crate::context::Context;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use freshet_common::access::Privilege;
-use freshet_common::{ClusterVersion, Error, Result, Tso, bail};
 use freshet_meta::{Change, Claim, Consumption, Job, JobChange, JobStatus, Series, Trigger};
 use freshet_syntax::{CreateJob, JobAction, JobStatement, JobTrigger, Name};
+use freshet_types::access::Privilege;
+use freshet_types::{ClusterVersion, Error, Result, Tso, bail};
 
 use crate::context::Context;
 use crate::names::check_new_name;

@@ -10,9 +10,9 @@ mod runner;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use freshet_common::{Result, bail};
 use freshet_meta::{Job, JobStatus, State, Stream, Trigger};
 use freshet_syntax::Name;
+use freshet_types::{Result, bail};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use define::define;

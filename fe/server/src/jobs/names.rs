@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use freshet_common::{ClusterVersion, ErrorKind, Result, bail};
 use freshet_meta::{Job, JobStatus, State};
 use freshet_planner::Binding;
+use freshet_types::{ClusterVersion, ErrorKind, Result, bail};
 use itertools::Itertools;
 
 use crate::context::Context;

@@ -4,8 +4,8 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::{Error, ErrorKind, Result, TableId};
 use freshet_meta::{Command, Failure, Job, Position, State, Ticket, Trigger};
+use freshet_types::{Error, ErrorKind, Result, TableId};
 use futures::FutureExt;
 use futures::future::select_all;
 use tokio::time::sleep;

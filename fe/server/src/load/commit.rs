@@ -6,14 +6,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_common::backend::{Check, Condition};
-use freshet_common::execution::Execution;
-use freshet_common::write::Staged;
-use freshet_common::{ErrorKind, Result, TableId, TabletId, Tso, WriteId, bail, failover};
+use freshet_api::backend::{Check, Condition};
+use freshet_client::failover;
+use freshet_client::write::Staged;
+use freshet_env::execution::Execution;
 use freshet_load::{Decision, LoadName, Refusal, StagedLoad};
 use freshet_meta::{
     Command, Commit, Label, Load, LoadCommit, LoadStatus, Outcome, StagedWrite, State,
 };
+use freshet_types::{ErrorKind, Result, TableId, TabletId, Tso, WriteId, bail};
 use futures::future::try_join_all;
 
 use super::check_label;

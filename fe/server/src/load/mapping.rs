@@ -1,12 +1,12 @@
 //! Plans how a file's fields become a table's columns.
 
-use freshet_common::schema::{Column, ColumnType, DELETE_SIGN, KeyModel};
-use freshet_common::write::{Shape, default_text};
-use freshet_common::{ClusterVersion, ColumnId, Error, Result, bail};
+use freshet_client::write::Shape;
 use freshet_load::{Deletes, Expression, Mapping, MappingRequest, NameKey, Slot};
 use freshet_meta::Table;
 use freshet_planner::{Environment, Guesses, RowScope};
 use freshet_syntax::{parse_expression, parse_load_columns};
+use freshet_types::schema::{Column, ColumnType, DELETE_SIGN, KeyModel, default_text};
+use freshet_types::{ClusterVersion, ColumnId, Error, Result, bail};
 use sqlparser::ast::{Expr, Ident, Value};
 
 use crate::write::REFUSING_NEW_KEYS;

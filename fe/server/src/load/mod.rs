@@ -10,8 +10,6 @@ mod statement;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use freshet_common::access::{Level, Privilege};
-use freshet_common::{DatabaseId, Result, WriteId};
 use freshet_load::{
     Caller, Decision, Hold, LabelStatus, LoadRequest, Loader, Need, Plan, Refusal, StagedLoad,
     TableName,
@@ -20,6 +18,8 @@ use freshet_meta::{Label, LabelHold, Load, LoadStatus, StagedWrite, State, Table
 use freshet_mysql::{Login, ProcessKind};
 use freshet_planner::Environment;
 use freshet_syntax::Name;
+use freshet_types::access::{Level, Privilege};
+use freshet_types::{DatabaseId, Result, WriteId};
 
 pub use http::routes;
 pub use statement::load_data;

@@ -2,11 +2,11 @@
 
 use std::ops::ControlFlow;
 
-use freshet_common::Result;
-use freshet_common::schema::{DELETE_SIGN, KeyModel, column_position};
 use freshet_load::{Counts, Csv, Decoder, Dialect, Format, TableSink, Tolerance};
 use freshet_mysql::Response;
 use freshet_syntax::LoadData;
+use freshet_types::Result;
+use freshet_types::schema::{DELETE_SIGN, KeyModel, column_position};
 use sqlparser::ast::{Expr, visit_expressions_mut};
 
 use super::mapping::Specification;

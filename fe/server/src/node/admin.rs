@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_common::{Error, Result, rpc};
 use freshet_meta::{State, Table};
 use freshet_proto::admin::admin_server::{Admin, AdminServer};
 use freshet_proto::admin::{
@@ -14,6 +13,7 @@ use freshet_proto::admin::{
     TableName,
 };
 use freshet_syntax::Name;
+use freshet_types::{Error, Result};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tonic::service::Routes;
@@ -36,7 +36,7 @@ impl Node {
         let admin = AdminServer::new(Service(self.clone()));
         // Many clients still speak only the older version.
         Ok(routes
-            .add_service(admin.max_decoding_message_size(rpc::MESSAGE_BYTES_MAX))
+            .add_service(admin.max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX))
             .add_service(reflection().build_v1().map_err(Error::internal)?)
             .add_service(reflection().build_v1alpha().map_err(Error::internal)?))
     }
@@ -167,7 +167,7 @@ impl Admin for Service {
     }
 
     async fn restore(&self, request: Request<Streaming<RestoreRequest>>) -> Reply<Restored> {
-        let lost = |status| rpc::error_from("the backup's sender", &status);
+        let lost = |status| freshet_rpc::error_from("the backup's sender", &status);
         let mut requests = request.into_inner().map_err(lost);
         let (selection, first) = match requests.try_next().await? {
             Some(RestoreRequest {

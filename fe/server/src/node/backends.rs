@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use freshet_common::backend::Backend;
-use freshet_common::rpc::{Connections, Credentials};
-use freshet_common::{BackendId, ClusterVersion, Result, error};
+use freshet_api::backend::Backend;
 use freshet_meta::{Liveness, Meta, State, Tablet};
+use freshet_rpc::{Connections, Credentials};
+use freshet_types::{BackendId, ClusterVersion, Result, error};
 
 /// Several heartbeats.
 const SILENCE_MAX: Duration = Duration::from_secs(5);

@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use freshet_common::count::Census;
-use freshet_common::{PartitionId, StreamId, Tso};
+use freshet_api::backend::Census;
 use freshet_meta::Position;
+use freshet_types::{PartitionId, StreamId, Tso};
 use futures::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 

@@ -6,13 +6,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use freshet_common::backend::Backend;
-use freshet_common::durable::Format;
-use freshet_common::failover::ask_any;
-use freshet_common::replica::Lack;
-use freshet_common::{ClusterVersion, Error, Result, TabletId, Tso};
+use freshet_api::backend::{Backend, Lack};
+use freshet_client::failover::ask_any;
+use freshet_env::durable::Format;
 use freshet_meta::{Item, State, Tablet};
 use freshet_proto::admin::BackupPart;
+use freshet_types::{ClusterVersion, Error, Result, TabletId, Tso};
 use futures::{Stream, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use async_trait::async_trait;
-use freshet_common::frontend::{Feed, Frontend, Heartbeat, HeartbeatReply, Location, Registration};
-use freshet_common::partition::Tuple;
-use freshet_common::write::Layout;
-use freshet_common::{BackendId, ClusterId, Result, TableId, TabletId, Tso, bail};
+use freshet_api::frontend::{
+    Feed, Frontend, Heartbeat, HeartbeatReply, Layout, Location, Registration,
+};
 use freshet_meta::Command;
+use freshet_types::partition::Tuple;
+use freshet_types::{BackendId, ClusterId, Result, TableId, TabletId, Tso, bail};
 use futures::{StreamExt, stream};
 
 use super::Node;

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
-use freshet_common::Result;
-use freshet_common::http::credentials;
-use freshet_common::metrics::{Histogram, Metrics, exponential_buckets};
+use freshet_env::http::credentials;
+use freshet_env::metrics::{Histogram, Metrics, exponential_buckets};
 use freshet_meta::{Job, JobStatus, State};
+use freshet_types::Result;
 use tokio::time::timeout;
 
 use super::Node;

@@ -22,17 +22,17 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-use freshet_common::access::AccountName;
-use freshet_common::execution::Execution;
-use freshet_common::metrics::Histogram;
-use freshet_common::rpc::{Connections, Credentials};
-use freshet_common::settings::Settings;
-use freshet_common::{ClusterVersion, Password, Result, TableId, Tso, bail};
+use freshet_env::execution::Execution;
+use freshet_env::metrics::Histogram;
+use freshet_env::settings::Settings;
+use freshet_exec::distributed::{Coordinator, Peers};
 use freshet_load::Resources;
 use freshet_meta::{Command, Commit, Meta, Outcome, Place, State};
 use freshet_mysql::Processes;
 use freshet_planner::Planner;
-use freshet_scan::distributed::{Coordinator, Peers};
+use freshet_rpc::{Connections, Credentials};
+use freshet_types::access::AccountName;
+use freshet_types::{ClusterVersion, Password, Result, TableId, Tso, bail};
 
 pub(crate) use backlogs::Sample;
 pub(crate) use freshet_meta::{Snapshot, Turn};
@@ -73,7 +73,7 @@ impl Node {
             settings: settings.clone(),
             address,
             meta,
-            planner: Planner::new(freshet_scan::Runtime::new(settings, directory)?)?,
+            planner: Planner::new(freshet_exec::Runtime::new(settings, directory)?)?,
             processes: Arc::new(Processes::new(settings.slow_statement)),
             process_ids: Default::default(),
             retention_failures: Default::default(),

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use freshet_common::partition::Bounds;
-use freshet_common::{BackendId, PartitionId, ReplicaId, Result, TabletId, bail};
 use freshet_meta::{Command, Definition, NewPartition, Outcome, Replica};
+use freshet_types::partition::Bounds;
+use freshet_types::{BackendId, PartitionId, ReplicaId, Result, TabletId, bail};
 
 use super::Node;
 

@@ -5,12 +5,12 @@
 
 use std::time::Duration;
 
-use freshet_common::rpc::{Channel, MESSAGE_BYTES_MAX, error_from};
-use freshet_common::{Error, Result, error};
 use freshet_meta::State;
 use freshet_mysql::{Kill, ProcessKind};
 use freshet_proto::admin::admin_client::AdminClient;
 use freshet_proto::admin::{KillRequest, Process, ProcessesRequest};
+use freshet_rpc::{Channel, MESSAGE_BYTES_MAX, error_from};
+use freshet_types::{Error, Result, error};
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;

@@ -1,7 +1,7 @@
 //! Purging the recycle bin, by age and for room.
 
-use freshet_common::{BackendId, Result, TabletId, Tso, bail};
 use freshet_meta::{Change, Command, Commit, Outcome};
+use freshet_types::{BackendId, Result, TabletId, Tso, bail};
 
 use super::Node;
 

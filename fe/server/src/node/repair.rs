@@ -4,9 +4,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use freshet_common::replica::PreparedShare;
-use freshet_common::{BackendId, Result, TabletId};
+use freshet_api::backend::PreparedShare;
 use freshet_meta::{Command, Replica, State, Step, Survey, Tablet};
+use freshet_types::{BackendId, Result, TabletId};
 use futures::future::join_all;
 use itertools::Itertools;
 use tokio::time::{sleep, timeout};

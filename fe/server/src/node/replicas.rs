@@ -1,8 +1,8 @@
 //! What operators can ask about replicas. Any frontend answers, by asking the backends.
 
-use freshet_common::replica::{Audit, Digest, Health};
-use freshet_common::{BackendId, ReplicaId, Result, TabletId, Tso};
+use freshet_api::backend::{Audit, Digest, Health};
 use freshet_meta::{Command, Replica, State, Table, Tablet};
+use freshet_types::{BackendId, ReplicaId, Result, TabletId, Tso};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 use itertools::Itertools;

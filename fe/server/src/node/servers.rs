@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::Router;
-use freshet_common::access::login_refusal;
-use freshet_common::backend::Backend;
-use freshet_common::{Password, Result, http, rpc};
+use freshet_api::backend::Backend;
+use freshet_env::http;
+use freshet_exec::distributed::add_worker;
 use freshet_meta::Command;
 use freshet_mysql::{Login, Session as _};
-use freshet_scan::distributed::add_worker;
+use freshet_types::access::login_refusal;
+use freshet_types::{Password, Result};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -44,7 +45,7 @@ impl Node {
             let (peers, runtime) = (self.peers.clone(), self.planner.runtime());
             routes = add_worker(routes, self.clone(), peers, runtime);
         }
-        let services = rpc::Services {
+        let services = freshet_rpc::Services {
             frontend: Some(self.clone()),
             backend: local_backend,
             others: routes,
@@ -55,7 +56,7 @@ impl Node {
             self.meta.step_down().await;
         };
         tokio::select! {
-            served = rpc::serve(listener, services, credentials, CancellationToken::new()) => served?,
+            served = freshet_rpc::serve(listener, services, credentials, CancellationToken::new()) => served?,
             () = leave => {}
             error = self.meta.failed() => return Err(error),
             () = self.keep_repairing() => unreachable!("repair has no end"),

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use freshet_common::backend::{Backend, Window};
-use freshet_common::failover::ask_any;
-use freshet_common::schema::Recording;
-use freshet_common::upkeep::{Compaction, Weighing, Weight};
-use freshet_common::{BackendId, Result, TableId, TabletId, Tso, bail};
+use freshet_api::backend::{Backend, Compaction, Weighing, Weight};
+use freshet_client::failover::ask_any;
 use freshet_meta::{Cleaning, Command, Outcome, Partition, State, Table};
+use freshet_types::schema::Recording;
+use freshet_types::{BackendId, Result, TableId, TabletId, Tso, Window, bail};
 use futures::future::try_join_all;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use itertools::Itertools;

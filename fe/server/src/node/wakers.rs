@@ -2,8 +2,8 @@
 //! the last, so a commit wakes only the waiters of its own tables, and an idle one costs nothing.
 
 use dashmap::DashMap;
-use freshet_common::TableId;
 use freshet_meta::Meta;
+use freshet_types::TableId;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_common::backend::{Source, Window};
-use freshet_common::{PartitionId, Result, Tso, bail};
+use freshet_api::backend::Source;
 use freshet_meta::{OffsetMove, Partition, Position, Stream, Table};
+use freshet_types::{PartitionId, Result, Tso, Window, bail};
 
 use super::changes::{Changes, Piece};
 use super::pending::Windows;

@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::backend::{ChangeMode, ChangeOp, RecordOp, Source, Window};
-use freshet_common::partition::Bounds;
-use freshet_common::schema::KeyModel;
-use freshet_common::{PartitionId, Tso};
+use freshet_api::backend::{ChangeMode, ChangeOp, RecordOp, Source};
+use freshet_exec::{Pairing, Removal};
 use freshet_meta::{Partition, RetiredPartition, State, Table};
-use freshet_scan::{Pairing, Removal};
+use freshet_types::partition::Bounds;
+use freshet_types::schema::KeyModel;
+use freshet_types::{PartitionId, Tso, Window};
 
 /// One read of each tablet of a partition.
 #[derive(Clone)]

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, ready};
 
-use freshet_common::backend::{Batches, ChangeMode};
-use freshet_common::{ClusterVersion, Result, bail};
+use freshet_api::backend::{Batches, ChangeMode};
 use freshet_meta::{Command, Consumption, Position, State};
 use freshet_mysql::Response;
+use freshet_types::{ClusterVersion, Result, bail};
 use futures::{StreamExt, TryStreamExt, future, stream};
 use sqlparser::ast::Query;
 

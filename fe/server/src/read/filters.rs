@@ -10,11 +10,11 @@ use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::error::Result;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
-use freshet_common::ColumnId;
-use freshet_common::filter::Filter;
-use freshet_common::schema::Column;
-use freshet_common::write::bucket_of_each;
+use freshet_api::backend::Filter;
+use freshet_client::write::bucket_of_each;
 use freshet_functions::external;
+use freshet_types::ColumnId;
+use freshet_types::schema::Column;
 
 /// With more combinations of the hashed columns' values than this, every bucket is read.
 const COMBINATIONS_MAX: usize = 1 << 16;

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use chrono::DateTime;
-use freshet_common::backend::{ChangeMode, ScanColumn, Source, Window};
-use freshet_common::schema::{ColumnType, KeyModel, Recording, TableSchema};
-use freshet_common::value::parse;
-use freshet_common::{Error, Result, Tso, bail, error};
+use freshet_api::backend::{ChangeMode, ScanColumn, Source};
+use freshet_exec::Output;
 use freshet_meta::Table;
 use freshet_planner::Relation;
-use freshet_scan::Output;
 use freshet_syntax::{Name, Properties};
+use freshet_types::schema::{ColumnType, KeyModel, Recording, TableSchema};
+use freshet_types::value::parse;
+use freshet_types::{Error, Result, Tso, Window, bail, error};
 
 use super::changes::Changes;
 use super::provider::Columns;

@@ -16,13 +16,13 @@ mod stream;
 
 use std::sync::Arc;
 
-use freshet_common::backend::Batches;
-use freshet_common::schema::ResultColumn;
-use freshet_common::{Result, error};
+use freshet_api::backend::Batches;
 use freshet_meta::{Partition, Table};
 use freshet_mysql::Response;
 use freshet_planner::{Catalog, Plan, Relation};
 use freshet_syntax::{Name, Read, Source};
+use freshet_types::schema::ResultColumn;
+use freshet_types::{Result, error};
 use futures::StreamExt;
 use sqlparser::ast::{
     Expr, Ident, Query, SelectItem, SetExpr, TableWithJoins, WildcardAdditionalOptions,

@@ -7,9 +7,9 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::{Result, StreamId, TableId, bail, error};
 use freshet_meta::{Partition, Stream};
 use freshet_syntax::Properties;
+use freshet_types::{Result, StreamId, TableId, bail, error};
 use tokio::time::{Instant, timeout_at};
 
 use super::pending::Windows;

@@ -4,11 +4,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_common::backend::{Backend, Scan, Source};
-use freshet_common::count::{Census, Count};
-use freshet_common::partition::Bounds;
-use freshet_common::{PartitionId, Result, StreamId, TabletId, Tso, failover};
+use freshet_api::backend::{Backend, Census, Count, Scan, Source};
+use freshet_client::failover;
 use freshet_meta::{Partition, Position, RetiredPartition, Stream, Table, Tablet};
+use freshet_types::partition::Bounds;
+use freshet_types::{PartitionId, Result, StreamId, TabletId, Tso};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use crate::node::{Node, Snapshot};

@@ -9,11 +9,11 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use freshet_common::backend::ScanColumn;
-use freshet_common::schema::{ColumnType, TableSchema};
+use freshet_api::backend::ScanColumn;
+use freshet_exec::{Output, PartitionRead, ScanExec};
 use freshet_meta::{Partition, Table};
 use freshet_planner::{Relation, RelationColumn};
-use freshet_scan::{Output, PartitionRead, ScanExec};
+use freshet_types::schema::{ColumnType, TableSchema};
 
 use super::filters::{Hashed, Operand};
 use super::prune;

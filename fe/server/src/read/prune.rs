@@ -13,10 +13,10 @@ use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr_rewriter::unnormalize_cols;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
-use freshet_common::partition::{Bounds, Datum};
-use freshet_common::schema::{Column, ColumnType};
-use freshet_common::value::ColumnBuilder;
 use freshet_meta::{Definition, Partition};
+use freshet_types::partition::{Bounds, Datum};
+use freshet_types::schema::{Column, ColumnType};
+use freshet_types::value::ColumnBuilder;
 
 const MICROS_PER_DAY: i128 = 86_400_000_000;
 

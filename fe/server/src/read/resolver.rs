@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use freshet_common::access::Privilege;
-use freshet_common::backend::{self, ScanColumn};
-use freshet_common::schema::{ColumnType, KeyModel, Recording};
-use freshet_common::{Result, StreamId, TabletId, Tso, bail, error};
+use freshet_api::backend::{self, ScanColumn};
+use freshet_exec::{Group, Output, PartitionRead, Removal, TabletRead};
 use freshet_meta::{Object, Partition, RetiredPartition, State, Table};
 use freshet_planner::{Binding, Catalog, Plan, Relation};
-use freshet_scan::{Group, Output, PartitionRead, Removal, TabletRead};
 use freshet_syntax::{Name, Read, Source};
+use freshet_types::access::Privilege;
+use freshet_types::schema::{ColumnType, KeyModel, Recording};
+use freshet_types::{Result, StreamId, TabletId, Tso, bail, error};
 use itertools::Itertools;
 use sqlparser::ast::Query;
 
@@ -302,7 +302,7 @@ fn may_give_rows(source: &backend::Source, version: Tso) -> bool {
 }
 
 fn describe(piece: &Piece, head: Tso) -> String {
-    let range = |window: &backend::Window| {
+    let range = |window: &freshet_types::Window| {
         format!(
             "in TSO window ({}, {}]",
             window.after,

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use freshet_common::{Result, TabletId, Tso, bail};
 use freshet_meta::{Partition, State, Table};
+use freshet_types::{Result, TabletId, Tso, bail};
 
 pub struct Selection {
     pub table: Arc<Table>,

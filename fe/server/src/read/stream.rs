@@ -7,13 +7,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_common::backend::ScanColumn;
-use freshet_common::schema::ColumnType;
-use freshet_common::{Result, bail};
+use freshet_api::backend::ScanColumn;
+use freshet_exec::Output;
 use freshet_meta::{Claim, OffsetMove, Partition, Stream, Table};
 use freshet_planner::Relation;
-use freshet_scan::Output;
 use freshet_syntax::Read;
+use freshet_types::schema::ColumnType;
+use freshet_types::{Result, bail};
 
 use super::Purpose;
 use super::batch::{Batch, Form};

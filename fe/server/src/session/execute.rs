@@ -1,8 +1,8 @@
 //! Hands a statement to the module that carries it out.
 
-use freshet_common::{Result, bail};
 use freshet_mysql::Response;
 use freshet_syntax::{Name, Statement};
+use freshet_types::{Result, bail};
 use futures::future::try_join_all;
 
 use super::done;

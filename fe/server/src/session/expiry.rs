@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use freshet_common::{Error, error};
+use freshet_types::{Error, error};
 use tokio::time::Instant;
 
 use crate::transaction::Transaction;

@@ -4,9 +4,9 @@
 //! transaction ended there too, the client's next statements would commit one by one without the
 //! earlier ones. So it stays open, and refuses them until the client ends it.
 
-use freshet_common::{Result, bail};
 use freshet_mysql::Response;
 use freshet_syntax::Statement;
+use freshet_types::{Result, bail};
 
 use super::{Session, done};
 use crate::transaction::Transaction;

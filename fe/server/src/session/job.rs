@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use freshet_common::execution::Execution;
-use freshet_common::{PartitionId, Result, StreamId, Tso, bail};
+use freshet_env::execution::Execution;
 use freshet_meta::{Job, State, Ticket};
 use freshet_mysql::{Login, ProcessKind, Response};
 use freshet_syntax::Statement;
+use freshet_types::{PartitionId, Result, StreamId, Tso, bail};
 
 use super::{ATTEMPTS_MAX, Client, Session, Variables};
 use crate::jobs;

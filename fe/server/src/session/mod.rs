@@ -11,11 +11,11 @@ mod warnings;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_common::execution::Execution;
-use freshet_common::{ErrorKind, Result};
+use freshet_env::execution::Execution;
 use freshet_meta::{Identity, Job};
 use freshet_mysql::{ClientFiles, Login, Response};
 use freshet_syntax::{Name, Setting, Show, Statement};
+use freshet_types::{ErrorKind, Result};
 use tokio::time::Instant;
 
 use expiry::Expiry;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_common::schema::ResultColumn;
-use freshet_common::{ErrorKind, Result, bail};
 use freshet_mysql::{CharacterSet, CharacterSets, Prepared, Request, Response, Status};
 use freshet_syntax::{Name, Parameters, Statement};
+use freshet_types::schema::ResultColumn;
+use freshet_types::{ErrorKind, Result, bail};
 use futures::future::BoxFuture;
 use tokio::task::block_in_place;
 

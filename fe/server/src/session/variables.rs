@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
-use freshet_common::execution::Execution;
-use freshet_common::settings::Limits;
-use freshet_common::value::to_text;
-use freshet_common::{Error, Result, TimeZone, bail, error, rpc};
+use freshet_env::execution::Execution;
+use freshet_env::settings::Limits;
+use freshet_env::time_zone::TimeZone;
 use freshet_meta::SavedSettings;
 use freshet_mysql::{CharacterSet, CharacterSets, Response, SERVER_VERSION};
 use freshet_syntax::{Cell, Scope, Setting};
+use freshet_types::value::to_text;
+use freshet_types::{Error, Result, bail, error};
 use futures::TryStreamExt;
 use sqlparser::ast::{Expr, LimitClause, Query, Value};
 
@@ -110,7 +111,7 @@ impl Variables {
             for (name, value) in &self.user {
                 columns.push((name, value.to_array().map_err(Error::internal)?));
             }
-            let batch = rpc::encode_batch(&RecordBatch::try_from_iter(columns)?);
+            let batch = freshet_rpc::encode_batch(&RecordBatch::try_from_iter(columns)?);
             saved.user = Some((batch.ipc.into(), batch.crc32));
         }
         Ok(saved)
@@ -122,7 +123,7 @@ impl Variables {
             variables.set_system(name, text)?;
         }
         if let Some((ipc, crc32)) = saved.user.clone() {
-            let batch = rpc::decode_batch(freshet_proto::Batch {
+            let batch = freshet_rpc::decode_batch(freshet_proto::Batch {
                 ipc: ipc.into(),
                 crc32,
             })?;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use arrow::array::{Int32Array, RecordBatch, StringArray};
-use freshet_common::Result;
 use freshet_functions::Warnings;
 use freshet_mysql::{ErrorCode, Response};
 use freshet_planner::Guesses;
+use freshet_types::Result;
 use futures::{StreamExt, stream};
 
 use crate::show;

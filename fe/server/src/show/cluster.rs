@@ -1,6 +1,6 @@
 //! The statements that show a cluster's nodes. Columns have Doris's names where Doris has them.
 
-use freshet_common::schema::ColumnType::{self, BigInt, Int};
+use freshet_types::schema::ColumnType::{self, BigInt, Int};
 
 use super::listing::{Listing, cells};
 use crate::context::Context;

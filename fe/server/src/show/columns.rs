@@ -1,8 +1,8 @@
 //! DESC and SHOW COLUMNS.
 
-use freshet_common::Result;
 use freshet_meta::Object;
 use freshet_syntax::Name;
+use freshet_types::Result;
 
 use super::listing::{Listing, cells};
 use super::{statement, system};

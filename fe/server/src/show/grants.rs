@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use freshet_common::Result;
 use freshet_meta::Account;
 use freshet_mysql::Response;
+use freshet_types::Result;
 use itertools::Itertools;
 
 use super::listing::{Listing, cells};

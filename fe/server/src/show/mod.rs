@@ -11,11 +11,11 @@ mod system;
 mod transactions;
 pub mod visible;
 
-use freshet_common::schema::ColumnType::{self, BigInt};
-use freshet_common::{Result, bail};
 use freshet_meta::{Object, Table};
 use freshet_mysql::Response;
 use freshet_syntax::{Name, Scope, Show};
+use freshet_types::schema::ColumnType::{self, BigInt};
+use freshet_types::{Result, bail};
 use itertools::Itertools;
 
 pub use grants::grants;

@@ -1,8 +1,8 @@
 //! SHOW CATALOG RECYCLE BIN. The first columns are Doris's.
 
 use chrono::DateTime;
-use freshet_common::schema::ColumnType::{self, BigInt};
 use freshet_meta::RecycledObject;
+use freshet_types::schema::ColumnType::{self, BigInt};
 
 use super::listing::{Listing, cells};
 use crate::context::Context;

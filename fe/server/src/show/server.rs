@@ -1,6 +1,6 @@
 //! The statements that show the server: its processes, its status and what it supports.
 
-use freshet_common::schema::ColumnType::{self, BigInt};
+use freshet_types::schema::ColumnType::{self, BigInt};
 
 use super::ENGINE;
 use super::listing::{Listing, cells};

@@ -1,9 +1,9 @@
 //! The statements that recreate databases, tables, views and streams.
 
-use freshet_common::Result;
-use freshet_common::partition::{Bounds, Datum, Partitioning};
-use freshet_common::schema::{Column, ColumnDefault, KeyModel};
 use freshet_meta::{OnTruncate, State, Stream, Table, View};
+use freshet_types::Result;
+use freshet_types::partition::{Bounds, Datum, Partitioning};
+use freshet_types::schema::{Column, ColumnDefault, KeyModel};
 use itertools::Itertools;
 
 use crate::ddl::properties_of;

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use chrono::DateTime;
-use freshet_common::Result;
-use freshet_common::access::{Level, Privilege};
-use freshet_common::schema::ColumnType::{self, BigInt};
 use freshet_meta::LoadStatus;
 use freshet_mysql::Response;
 use freshet_syntax::Filter;
+use freshet_types::Result;
+use freshet_types::access::{Level, Privilege};
+use freshet_types::schema::ColumnType::{self, BigInt};
 use sqlparser::ast::{Expr, visit_expressions_mut};
 
 use super::listing::{Listing, cells};

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use freshet_common::Result;
 use freshet_meta::{Job, Object, Stream, Table};
+use freshet_types::Result;
 use itertools::Itertools;
 
 use crate::context::Context;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::backend::Batches;
-use freshet_common::write::Shape;
-use freshet_common::{Result, bail};
+use freshet_api::backend::Batches;
+use freshet_client::write::Shape;
+use freshet_exec::distributed::{Sink, TaskReceipt};
 use freshet_meta::Table;
 use freshet_planner::{Outflow, Plan};
-use freshet_scan::distributed::{Sink, TaskReceipt};
 use freshet_syntax::Cell;
+use freshet_types::{Result, bail};
 use futures::TryStreamExt;
 
 use super::values;

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use freshet_common::backend::Condition;
-use freshet_common::write::Shape;
-use freshet_common::{ClusterVersion, Result, WriteId, bail};
+use freshet_api::backend::Condition;
+use freshet_client::write::Shape;
 use freshet_meta::{Label, Table};
 use freshet_planner::Plan;
 use freshet_syntax::{Cell, Insert, InsertSource};
+use freshet_types::{ClusterVersion, Result, WriteId, bail};
 
 use super::filling::Filling;
 use crate::context::Context;

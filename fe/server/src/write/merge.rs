@@ -7,11 +7,11 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use arrow::compute::kernels::cmp::eq;
 use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::DataType;
-use freshet_common::Result;
-use freshet_common::backend::WriteKind;
-use freshet_common::schema::TableSchema;
-use freshet_common::write::Shape;
+use freshet_api::backend::WriteKind;
+use freshet_client::write::Shape;
 use freshet_syntax::{Cell, Merge, MergeAction, MergeClause, Source};
+use freshet_types::Result;
+use freshet_types::schema::TableSchema;
 use futures::TryStreamExt;
 use sqlparser::ast::helpers::attached_token::AttachedToken;
 use sqlparser::ast::{

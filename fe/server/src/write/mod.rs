@@ -9,8 +9,8 @@ mod target;
 mod values;
 mod writer;
 
-use freshet_common::{Result, bail};
 use freshet_syntax::Statement;
+use freshet_types::{Result, bail};
 use sqlparser::ast::Query;
 
 pub use insert::{REFUSING_NEW_KEYS, check_new_keys, insert, insert_planned};

@@ -6,10 +6,10 @@
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::filter_record_batch;
-use freshet_common::backend::WriteKind;
-use freshet_common::schema::KeyModel;
-use freshet_common::{ClusterVersion, Result};
+use freshet_api::backend::WriteKind;
 use freshet_syntax::{Delete, RowLimit, Update};
+use freshet_types::schema::KeyModel;
+use freshet_types::{ClusterVersion, Result};
 use futures::TryStreamExt;
 use sqlparser::ast::{BinaryOperator, Expr, LimitClause, OrderBy, OrderByKind, Query, Value};
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_common::partition::Tuple;
-use freshet_common::write::{Destination, Homes, Layout, PartitionFinder};
-use freshet_common::{ErrorKind, Result, TableId};
+use freshet_api::frontend::{Destination, Homes, Layout};
+use freshet_client::write::PartitionFinder;
 use freshet_meta::{Change, Command, Commit, Partition, State, Table, Tablet};
+use freshet_types::partition::Tuple;
+use freshet_types::{ErrorKind, Result, TableId};
 
 use crate::ddl;
 use crate::node::Node;

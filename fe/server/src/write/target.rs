@@ -7,12 +7,13 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BooleanArray, Int8Array, RecordBatch, new_null_array};
 use arrow::datatypes::Int64Type;
 use chrono::NaiveDateTime;
-use freshet_common::backend::Action;
-use freshet_common::schema::{Column, KeyModel};
-use freshet_common::write::{Rows, Shape, default_text};
-use freshet_common::{Result, bail, memory};
+use freshet_api::backend::Action;
+use freshet_client::write::{Rows, Shape};
+use freshet_env::memory;
 use freshet_meta::Table;
 use freshet_syntax::{Assignment, Cell, Read, Source, Target};
+use freshet_types::schema::{Column, KeyModel, default_text};
+use freshet_types::{Result, bail};
 use sqlparser::ast::{Expr, Ident, TableAlias, TableFactor, TableWithJoins, visit_expressions};
 
 use crate::context::Context;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringBuilder};
-use freshet_common::Result;
-use freshet_common::value::to_text;
-use freshet_common::write::Shape;
+use freshet_client::write::Shape;
 use freshet_syntax::Cell;
+use freshet_types::Result;
+use freshet_types::value::to_text;
 use futures::TryStreamExt;
 
 use crate::context::Context;

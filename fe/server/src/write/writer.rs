@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_common::backend::{Backend, Write, WriteKind};
-use freshet_common::partition::Tuple;
-use freshet_common::write::{
-    Commission, Destination, Placement, Receipt, Sealed, Shape, Staged, TableWriter,
-};
-use freshet_common::{BackendId, Result, TableId, TabletId, Tso, WriteId};
+use freshet_api::backend::{Backend, Write, WriteKind};
+use freshet_api::frontend::Destination;
+use freshet_client::write::{Commission, Placement, Receipt, Sealed, Shape, Staged, TableWriter};
 use freshet_meta::{Change, Partition, State, Table};
+use freshet_types::partition::Tuple;
+use freshet_types::{BackendId, Result, TableId, TabletId, Tso, WriteId};
 use itertools::Itertools;
 
 use super::partitions::{destination, holding, layout, new_partitions, published_partitions};

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use freshet_common::access::AccountName;
-use freshet_common::access::Privilege::{self, Admin, Alter, Create, Drop, Select, Show};
-use freshet_common::{Password, Result};
+use freshet_types::access::AccountName;
+use freshet_types::access::Privilege::{self, Admin, Alter, Create, Drop, Select, Show};
+use freshet_types::{Password, Result};
 
 use crate::lexer::Kind;
 use crate::parser::{Parser, unsupported};

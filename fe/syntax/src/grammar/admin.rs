@@ -1,6 +1,6 @@
 //! The statements that administer a cluster.
 
-use freshet_common::Result;
+use freshet_types::Result;
 
 use crate::Statement;
 use crate::parser::Parser;

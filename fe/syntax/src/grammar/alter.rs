@@ -1,6 +1,6 @@
 //! ALTER, of a table, stream, view or database.
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 
 use crate::parser::{Parser, unsupported};
 use crate::{AlterAction, Position, SeekPoint, Statement, parse_column_type};

@@ -2,11 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use freshet_common::schema::{
+use freshet_types::schema::{
     CHAR_BYTES_MAX, ColumnDefault, ColumnType, DATETIME_PRECISION_MAX, DECIMAL_PRECISION_MAX,
     VARCHAR_BYTES_MAX,
 };
-use freshet_common::{Error, ErrorKind, Result, bail};
+use freshet_types::{Error, ErrorKind, Result, bail};
 
 use crate::ColumnDefinition;
 use crate::lexer::Kind;

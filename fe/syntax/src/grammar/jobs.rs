@@ -1,6 +1,6 @@
 //! CREATE, PAUSE, RESUME and DROP JOB.
 
-use freshet_common::{Error, Result, bail};
+use freshet_types::{Error, Result, bail};
 
 use crate::lexer::Kind;
 use crate::parser::{Parser, unsupported};

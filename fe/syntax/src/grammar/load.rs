@@ -1,6 +1,6 @@
 //! LOAD DATA, and the column list of a Stream Load.
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 use sqlparser::ast::Expr;
 
 use crate::LoadData;

@@ -15,7 +15,7 @@ mod table;
 mod update;
 mod write;
 
-use freshet_common::{Error, Result};
+use freshet_types::{Error, Result};
 
 use crate::Statement;
 use crate::lexer::Kind;

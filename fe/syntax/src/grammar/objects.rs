@@ -1,6 +1,6 @@
 //! CREATE, DROP and TRUNCATE, apart from the definition of a table.
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 
 use crate::parser::{Parser, unsupported};
 use crate::{CreateStream, CreateView, Name, SeekPoint, Statement, parse_query};

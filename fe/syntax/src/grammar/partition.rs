@@ -1,6 +1,6 @@
 //! PARTITION BY, and the definitions of partitions.
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 
 use crate::parser::{Parser, unsupported};
 use crate::{

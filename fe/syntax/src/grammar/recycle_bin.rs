@@ -1,6 +1,6 @@
 //! RECOVER, and DROP CATALOG RECYCLE BIN.
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 
 use crate::lexer::Kind;
 use crate::parser::Parser;

@@ -1,6 +1,6 @@
 //! Transactions, KILL, SET and SHOW.
 
-use freshet_common::Result;
+use freshet_types::Result;
 
 use crate::lexer::Kind;
 use crate::parser::{Parser, unsupported};

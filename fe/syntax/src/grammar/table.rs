@@ -1,7 +1,7 @@
 //! CREATE TABLE.
 
-use freshet_common::schema::KeyModel;
-use freshet_common::{Result, bail};
+use freshet_types::schema::KeyModel;
+use freshet_types::{Result, bail};
 
 use crate::parser::{Parser, unsupported};
 use crate::{ColumnDefinition, CreateTable, Distribution, Key, Statement, TableColumns};

@@ -1,6 +1,6 @@
 //! UPDATE, with its other tables after FROM as in Doris, or before SET as in MySQL.
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 use sqlparser::ast::{TableFactor, TableWithJoins};
 
 use super::write::MODIFIERS;

@@ -1,6 +1,6 @@
 //! INSERT, DELETE and MERGE, and the clauses that they share with UPDATE.
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 use sqlparser::ast::{Expr, OrderByExpr, OrderByOptions};
 
 use crate::lexer::Kind;

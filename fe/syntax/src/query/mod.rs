@@ -9,7 +9,7 @@ mod restore;
 mod size;
 mod translate;
 
-use freshet_common::{Error, Result, bail};
+use freshet_types::{Error, Result, bail};
 use sqlparser::ast::{Expr, Query, TableWithJoins, VisitMut};
 use sqlparser::parser::{Parser as SqlParser, ParserError};
 use sqlparser::tokenizer::{Location, Span, Token as SqlToken};

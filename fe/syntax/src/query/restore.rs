@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use freshet_common::{Error, Result, error};
+use freshet_types::{Error, Result, error};
 use sqlparser::ast::{
     BinaryOperator, Expr, Ident, Query, Select, SelectItem, SetExpr, TableFactor, Value, VisitMut,
     VisitorMut, visit_expressions,

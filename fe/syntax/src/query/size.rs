@@ -1,7 +1,8 @@
 //! Limits on the size of a query, checked before a tree is built: even dropping one recurses.
 
-use freshet_common::settings::Limits;
-use freshet_common::{Error, Result, error, memory};
+use freshet_env::memory;
+use freshet_env::settings::Limits;
+use freshet_types::{Error, Result, error};
 
 use crate::lexer::{Kind, Token};
 

@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token as SqlToken, TokenWithSpan, Word};
 

@@ -1,6 +1,6 @@
 //! No input may panic, overflow a thread's stack or take more than linear time.
 
-use freshet_common::ErrorKind;
+use freshet_types::ErrorKind;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};

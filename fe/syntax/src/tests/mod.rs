@@ -5,13 +5,13 @@ mod parameters;
 mod queries;
 mod statements;
 
-use freshet_common::ErrorKind;
+use freshet_types::ErrorKind;
 
-use freshet_common::settings::Limits;
+use freshet_env::settings::Limits;
 
 use crate::{Name, Parameters, Statement};
 
-fn parse(sql: &str) -> freshet_common::Result<Statement> {
+fn parse(sql: &str) -> freshet_types::Result<Statement> {
     crate::parse(sql, Parameters::NONE, Limits::default().nesting_max)
 }
 

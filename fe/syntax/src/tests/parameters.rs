@@ -1,12 +1,12 @@
 //! Prepared statements, and queries that hold several statements.
 
-use freshet_common::ErrorKind;
-use freshet_common::value::Parameter::{self, Date, Null, Number, Text};
+use freshet_types::ErrorKind;
+use freshet_types::value::Parameter::{self, Date, Null, Number, Text};
 
 use super::{parsed, refused};
 use crate::{Parameters, Statement, parse, split};
 
-fn bound(sql: &str, values: &[Parameter]) -> freshet_common::Result<Statement> {
+fn bound(sql: &str, values: &[Parameter]) -> freshet_types::Result<Statement> {
     parse(sql, Parameters::NONE, 200).expect_err("a query takes no parameters");
     parse(sql, &Parameters::unbound(sql), 200).expect("it can be prepared");
     parse(sql, &Parameters::bound(sql, values)?, 200)

@@ -1,6 +1,6 @@
 use std::ops::ControlFlow;
 
-use freshet_common::Tso;
+use freshet_types::Tso;
 use sqlparser::ast::{Expr, TableFactor, Visit, Visitor, visit_expressions, visit_expressions_mut};
 
 use super::{name, strings};

@@ -1,4 +1,4 @@
-use freshet_common::ErrorKind;
+use freshet_types::ErrorKind;
 
 use super::{name, parsed, refused, strings};
 use crate::*;

@@ -6,9 +6,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::execution::Execution;
-use freshet_common::rpc::{self, Services};
-use freshet_common::{BackendId, ClusterVersion, TableId};
+use freshet_env::execution::Execution;
+use freshet_rpc::Services;
+use freshet_types::{BackendId, ClusterVersion, TableId};
 use futures::future::join_all;
 use tempfile::TempDir;
 use tokio::net::TcpListener;
@@ -40,7 +40,7 @@ async fn start(join: Option<&Frontend>) -> Frontend {
         others: meta.routes(),
         ..Services::default()
     };
-    tokio::spawn(rpc::serve(
+    tokio::spawn(freshet_rpc::serve(
         listener,
         services,
         credentials,

@@ -3,7 +3,7 @@ mod storage;
 
 use std::time::Duration;
 
-use freshet_common::Tso;
+use freshet_types::Tso;
 use openraft::Config;
 
 use super::{Meta, config};

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use freshet_common::{BackendId, DatabaseId, ErrorKind, Result, WriteId};
+use freshet_types::{BackendId, DatabaseId, ErrorKind, Result, WriteId};
 use openraft::storage::RaftStateMachine;
 use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{RaftSnapshotBuilder, StorageError};

@@ -12,10 +12,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use freshet_common::{BackendId, DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso};
-use freshet_common::{ClusterVersion, bail, error};
 use freshet_meta::{Command, Item, Outcome, Replica, RestoreStep, State, Table};
 use freshet_proto::admin::{LoweredReplication, RestoreSelection, Restored};
+use freshet_types::{
+    BackendId, ClusterVersion, DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso, bail,
+    error,
+};
 use futures::future::try_join_all;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};

@@ -6,11 +6,11 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use freshet_common::partition::Partitioning;
-use freshet_common::{DatabaseId, Result, StreamId, TableId, TabletId, bail, error};
 use freshet_meta::{Identity, Item, Job, JobStatus, Object, State, Stream, Trigger, View};
 use freshet_proto::admin::RestoreSelection;
 use freshet_syntax::rename_database;
+use freshet_types::partition::Partitioning;
+use freshet_types::{DatabaseId, Result, StreamId, TableId, TabletId, bail, error};
 
 use crate::names::{MYSQL_DATABASE, NAME_CHARS_MAX, check_new_name, is_system_database};
 

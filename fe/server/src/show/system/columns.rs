@@ -1,10 +1,10 @@
 //! The system tables that list columns and keys.
 
-use freshet_common::schema::ColumnType::{self, BigInt};
-use freshet_common::schema::{Column, KeyModel, ResultColumn};
-use freshet_common::{ColumnId, Result};
 use freshet_meta::{Object, Table};
 use freshet_syntax::Name;
+use freshet_types::schema::ColumnType::{self, BigInt};
+use freshet_types::schema::{Column, KeyModel, ResultColumn};
+use freshet_types::{ColumnId, Result};
 
 use super::{CATALOG, NAME, SYSTEM_TABLES, TEXT};
 use crate::context::Context;

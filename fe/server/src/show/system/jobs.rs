@@ -1,8 +1,8 @@
 //! The system tables that list jobs and their runs.
 
 use chrono::DateTime;
-use freshet_common::Result;
 use freshet_meta::{JobStatus, Run};
+use freshet_types::Result;
 
 use crate::context::Context;
 use crate::show::listing::{Listing, cells};

@@ -6,8 +6,8 @@ mod objects;
 mod properties;
 mod streams;
 
-use freshet_common::schema::ColumnType::{self, BigInt, Boolean};
-use freshet_common::{Result, error};
+use freshet_types::schema::ColumnType::{self, BigInt, Boolean};
+use freshet_types::{Result, error};
 
 pub use columns::{column_for, index};
 pub use objects::table_status;

@@ -1,9 +1,9 @@
 //! The system tables that list accounts, databases, tables, views and partitions.
 
-use freshet_common::Result;
-use freshet_common::partition::Partitioning;
-use freshet_common::schema::ColumnType::BigInt;
 use freshet_meta::Object;
+use freshet_types::Result;
+use freshet_types::partition::Partitioning;
+use freshet_types::schema::ColumnType::BigInt;
 use itertools::Itertools;
 
 use super::{CATALOG, NAME, SYSTEM_TABLES, TEXT, TIME};

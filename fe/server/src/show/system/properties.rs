@@ -1,6 +1,6 @@
 //! The system tables that list the properties of databases and tables.
 
-use freshet_common::Result;
+use freshet_types::Result;
 
 use crate::context::Context;
 use crate::ddl::properties_of;

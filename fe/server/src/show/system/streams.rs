@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_common::{Result, Tso};
+use freshet_types::{Result, Tso};
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 

@@ -1,0 +1,99 @@
+//! A write, and the parts in which it is staged on a backend.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
+use freshet_types::schema::TableSchema;
+use freshet_types::{ColumnId, TabletId, Tso, WriteId};
+use serde::{Deserialize, Serialize};
+
+/// One attempt at one statement's changes to one table.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Write {
+    pub id: WriteId,
+    /// The write cannot commit after this, so a backend whose feed has passed it drops the write.
+    pub deadline: Tso,
+    /// The table as the writer saw it. It may have been altered by the time of the commit.
+    pub schema: Arc<TableSchema>,
+    pub kind: WriteKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WriteKind {
+    /// Whole rows.
+    Rows,
+    /// A live key keeps its stored values in every column that is not `given`. The rows hold
+    /// defaults in those columns, for keys that are not live.
+    Partial { given: Vec<ColumnId> },
+    /// Removes rows of a Duplicate Key table, each named by its key, TSO and LSN. [`Tso::MAX`]
+    /// names a row of an earlier write in the same transaction.
+    Removal,
+}
+
+pub const ACTION_FIELD: &str = "action";
+pub const LSN_FIELD: &str = "lsn";
+pub const REMOVED_TSO_FIELD: &str = "removed_tso";
+pub const REMOVED_LSN_FIELD: &str = "removed_lsn";
+
+impl Write {
+    /// The layout of this write's batches. The last column is the LSN, which is positive and
+    /// rises from row to row of a share and from write to write of a transaction.
+    pub fn batch_schema(&self) -> SchemaRef {
+        let number = |name| Field::new(name, DataType::Int64, false);
+        let (columns, others) = match self.kind {
+            WriteKind::Rows | WriteKind::Partial { .. } => (
+                &self.schema.columns[..],
+                vec![Field::new(ACTION_FIELD, DataType::Int8, false)],
+            ),
+            WriteKind::Removal => (
+                self.schema.keys(),
+                vec![number(REMOVED_TSO_FIELD), number(REMOVED_LSN_FIELD)],
+            ),
+        };
+        let fields = columns.iter().map(|column| column.stored_field());
+        let fields: Vec<_> = fields.chain(others).chain([number(LSN_FIELD)]).collect();
+        Arc::new(Schema::new(fields))
+    }
+}
+
+/// What a staged row does to its key. A Duplicate Key table only takes `Put`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i8)]
+pub enum Action {
+    Put = 0,
+    /// Deletes the key unless it loses on the sequence column. Its sequence value goes on
+    /// rejecting lower writes, even if the key was absent.
+    DeleteSign = 1,
+    /// Always deletes the key, and clears its sequence value.
+    Delete = 2,
+}
+
+#[derive(Clone, Debug)]
+pub enum StagePart {
+    /// More rows for one tablet, unsorted, laid out as [`Write::batch_schema`].
+    Rows {
+        tablet: TabletId,
+        batch: RecordBatch,
+    },
+    /// The last part: what the writer sent to each tablet.
+    Seal(Vec<(TabletId, Tally)>),
+}
+
+/// A count and a checksum of a share's rows. Both ends keep one, so that a batch which is lost,
+/// doubled or out of order fails the write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub rows: u64,
+    pub checksum: u32,
+}
+
+impl Tally {
+    pub fn add(&mut self, batch: &RecordBatch) {
+        let lsns = batch.column(batch.num_columns() - 1);
+        let mut hasher = crc32fast::Hasher::new_with_initial(self.checksum);
+        hasher.update(lsns.as_primitive::<Int64Type>().values().inner());
+        self.checksum = hasher.finalize();
+        self.rows += batch.num_rows() as u64;
+    }
+}

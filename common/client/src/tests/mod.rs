@@ -1,0 +1,175 @@
+//! Staging and scanning against backends that fail and freeze on cue.
+
+mod reading;
+mod staging;
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch, RecordBatchOptions};
+use async_trait::async_trait;
+use freshet_api::backend::*;
+use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
+use freshet_types::{BackendId, ColumnId, Result, TabletId, WriteId, bail, error};
+use futures::stream::BoxStream;
+use futures::{StreamExt, stream};
+use tokio::sync::SetOnce;
+
+const TABLET: TabletId = TabletId(7);
+/// Of a scan. Each pair of them is one update's two rows.
+const ROWS: i64 = 100;
+
+fn schema() -> Arc<TableSchema> {
+    Arc::new(TableSchema {
+        model: KeyModel::Duplicate,
+        columns: vec![Column::new(ColumnId(0), "k", ColumnType::BigInt)],
+        key_count: 1,
+        sequence: None,
+        recording: Recording::Records,
+    })
+}
+
+/// What a backend does once it has taken or given this many batches.
+#[derive(Clone, Copy)]
+enum Fault {
+    None,
+    Fails(usize),
+    /// Until it is thawed.
+    Freezes(usize),
+}
+
+struct Fake {
+    link: Link,
+    script: Arc<Script>,
+    aborts: AtomicUsize,
+}
+
+struct Script {
+    fault: Fault,
+    thawed: SetOnce<()>,
+}
+
+impl Script {
+    async fn before_batch(&self, number: usize) -> Result<()> {
+        match self.fault {
+            Fault::Fails(at) if at == number => bail!(Unavailable, "it failed"),
+            Fault::Freezes(at) if at == number => drop(self.thawed.wait().await),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn backends<const N: usize>(faults: [Fault; N]) -> Vec<Arc<Fake>> {
+    let fake = |(id, fault)| Fake {
+        link: Link::new(BackendId(id), id),
+        script: Arc::new(Script {
+            fault,
+            thawed: SetOnce::new(),
+        }),
+        aborts: AtomicUsize::new(0),
+    };
+    (0..).zip(faults).map(fake).map(Arc::new).collect()
+}
+
+#[async_trait]
+impl Backend for Fake {
+    fn link(&self) -> &Link {
+        &self.link
+    }
+
+    async fn stage(&self, _: Write, mut parts: BoxStream<'static, StagePart>) -> Result<()> {
+        let mut tally = Tally::default();
+        for number in 0.. {
+            self.script.before_batch(number).await?;
+            match parts.next().await {
+                Some(StagePart::Rows { batch, .. }) => tally.add(&batch),
+                Some(StagePart::Seal(sent)) if sent == [(TABLET, tally)] => return Ok(()),
+                _ => break,
+            }
+        }
+        bail!(Internal, "the write was not sealed with what was sent")
+    }
+
+    async fn abort(&self, _: Vec<WriteId>) -> Result<()> {
+        self.aborts.fetch_add(1, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Every backend has the same rows, in an order of its own.
+    async fn scan(&self, scan: Scan) -> Result<Batches> {
+        let stride = [1, 37, 71][self.link.id().0 as usize];
+        let rows: Vec<_> = (0..ROWS).map(|row| row * stride % ROWS).collect();
+        let batch = |rows: &[i64]| {
+            let numbers = |of: fn(&i64) -> i64| Int64Array::from_iter_values(rows.iter().map(of));
+            let ops = rows
+                .iter()
+                .map(|row| ChangeOp::UpdateBefore as i8 + *row as i8 % 2);
+            let columns = scan.columns.iter().map(|column| -> ArrayRef {
+                match column {
+                    ScanColumn::Tso => Arc::new(numbers(|row| row / 20)),
+                    ScanColumn::Lsn => Arc::new(numbers(|row| 1 + row % 20 / 2)),
+                    ScanColumn::Op => Arc::new(Int8Array::from_iter_values(ops.clone())),
+                    _ => Arc::new(numbers(|row| *row)),
+                }
+            });
+            let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
+            let layout = scan.batch_schema().unwrap();
+            RecordBatch::try_new_with_options(layout, columns.collect(), &options).unwrap()
+        };
+        let batches: Vec<_> = rows.chunks(9).map(batch).collect();
+        let script = Arc::clone(&self.script);
+        let batches = stream::iter(batches)
+            .enumerate()
+            .then(move |(number, batch)| {
+                let script = Arc::clone(&script);
+                async move { script.before_batch(number).await.map(|()| batch) }
+            });
+        Ok(batches.boxed())
+    }
+
+    async fn estimate(&self, _: Vec<Scan>) -> Result<Vec<u64>> {
+        pending().await
+    }
+
+    async fn check(&self, _: Check) -> Result<bool> {
+        self.script.before_batch(0).await.map(|()| true)
+    }
+
+    async fn count(&self, _: Count) -> Result<Census> {
+        pending().await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        pending().await
+    }
+
+    async fn fetch(&self, _: TabletId, _: Lack) -> Result<Parcel> {
+        Err(error!(Invalid, "no replica would answer this"))
+    }
+
+    async fn install(&self, _: TabletId, _: freshet_types::Tso, _: Parcel) -> Result<()> {
+        pending().await
+    }
+
+    async fn carry(&self, _: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+        pending().await
+    }
+
+    async fn report(&self, _: Vec<TabletId>) -> Result<Report> {
+        pending().await
+    }
+
+    async fn audit(&self, _: Audit) -> Result<Digest> {
+        pending().await
+    }
+
+    async fn weigh(&self, _: Weighing) -> Result<Weight> {
+        pending().await
+    }
+
+    async fn compact(&self, _: Compaction) -> Result<()> {
+        pending().await
+    }
+}

@@ -1,0 +1,249 @@
+//! From the columns that a statement supplies to whole rows of its table.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int8Array};
+use arrow::compute::nullif;
+use chrono::NaiveDateTime;
+use freshet_api::backend::{Action, WriteKind};
+use freshet_types::schema::{
+    Column, ColumnDefault, ColumnType, DELETE_SIGN, KeyModel, column_position, default_text,
+    missing_default,
+};
+use freshet_types::value::{self, Misfit};
+use freshet_types::{ColumnId, Error, Result, bail, error};
+use serde::{Deserialize, Serialize};
+
+use super::{Rows, Target};
+
+/// A statement's column list, checked against its table.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Shape {
+    table: Arc<Target>,
+    /// For each supplied column, its position in the table, or `None` for the delete sign.
+    inputs: Vec<Option<usize>>,
+    /// For each column of the table, the supplied column that feeds it.
+    sources: Vec<Option<usize>>,
+    partial: bool,
+    /// `partial_update_new_key_behavior` is `ERROR`.
+    #[serde(default)]
+    refuses_new_keys: bool,
+    now: NaiveDateTime,
+}
+
+impl Shape {
+    /// With no `names`, the visible columns are supplied. `now` is for defaults.
+    pub fn new(
+        table: Arc<Target>,
+        names: Option<&[String]>,
+        partial: bool,
+        now: NaiveDateTime,
+    ) -> Result<Self> {
+        let schema = table.schema.clone();
+        let is_unique = schema.model == KeyModel::Unique;
+        let inputs: Vec<_> = match names {
+            None => schema
+                .visible()
+                .map(|column| schema.position(column.id))
+                .collect(),
+            Some(names) => {
+                let input =
+                    |name: &String| match is_unique && name.eq_ignore_ascii_case(DELETE_SIGN) {
+                        true => Ok(None),
+                        false => column_position(&schema, name, &table.name).map(Some),
+                    };
+                names.iter().map(input).collect::<Result<_>>()?
+            }
+        };
+        let mut sources = vec![None; schema.columns.len()];
+        for (index, input) in inputs.iter().enumerate() {
+            if inputs[..index].contains(input) {
+                let name = input.map_or(DELETE_SIGN, |position| &schema.columns[position].name);
+                bail!(DuplicateColumn, "Column '{name}' specified twice");
+            }
+            if let Some(position) = input {
+                sources[*position] = Some(index);
+            }
+        }
+        let partial = partial && is_unique && names.is_some();
+        let shape = Self {
+            table,
+            inputs,
+            sources,
+            partial,
+            refuses_new_keys: false,
+            now,
+        };
+        if partial
+            && let Some(key) = shape
+                .omitted()
+                .find(|column| schema.keys().contains(column))
+        {
+            bail!(
+                Invalid,
+                "Partial update should include all key columns, and '{}' is missing",
+                key.name
+            );
+        }
+        let is_stamped =
+            |column: &Column| matches!(column.default, ColumnDefault::CurrentTimestamp { .. });
+        if !partial
+            && shape
+                .omitted_sequence()
+                .is_some_and(|column| !is_stamped(column))
+        {
+            return Err(shape.sequence_needed());
+        }
+        Ok(shape)
+    }
+
+    pub fn target(&self) -> &Arc<Target> {
+        &self.table
+    }
+
+    pub fn width(&self) -> usize {
+        self.inputs.len()
+    }
+
+    pub fn check_width(&self, supplied: usize, place: impl std::fmt::Display) -> Result<()> {
+        if supplied != self.width() {
+            bail!(
+                ValueCount,
+                "Column count doesn't match value count {place}: table '{}' takes {} values, not {supplied}",
+                self.table.name,
+                self.width()
+            );
+        }
+        Ok(())
+    }
+
+    pub fn write_kind(&self) -> WriteKind {
+        let columns = &self.table.schema.columns;
+        let given = self
+            .inputs
+            .iter()
+            .flatten()
+            .map(|position| columns[*position].id);
+        match self.partial {
+            true => WriteKind::Partial {
+                given: given.collect(),
+            },
+            false => WriteKind::Rows,
+        }
+    }
+
+    /// Makes a partial update fail if one of its keys is not live. Other writes are not affected.
+    pub fn refuse_new_keys(&mut self) {
+        self.refuses_new_keys = self.partial;
+    }
+
+    pub fn omits_visible_column(&self) -> bool {
+        self.omitted().any(|column| !column.hidden)
+    }
+
+    /// Why the write cannot add a key, if it is a partial update that cannot.
+    pub fn new_key_error(&self) -> Option<Error> {
+        if self.refuses_new_keys {
+            return Some(error!(
+                Invalid,
+                "Can't append new rows in partial update when partial_update_new_key_behavior is \
+                 ERROR: a key is not in table '{}'",
+                self.table.name
+            ));
+        }
+        let needed = self.omitted().find(|column| {
+            self.partial && !column.nullable && column.default == ColumnDefault::Null
+        });
+        let cause = missing_default(needed?);
+        let message = format!("A partial update cannot add a new key: {cause}");
+        Some(Error::new(cause.kind, message))
+    }
+
+    pub fn takes_text(&self, input: usize) -> bool {
+        let column = self.inputs[input].map(|position| &self.table.schema.columns[position]);
+        column.is_some_and(|column| column.column_type.bytes_max().is_some())
+    }
+
+    /// What `DEFAULT` stands for in a supplied column.
+    pub fn default_of(&self, input: usize) -> Option<String> {
+        match self.inputs[input] {
+            Some(position) => default_text(&self.table.schema.columns[position], self.now),
+            None => Some("0".to_owned()),
+        }
+    }
+
+    /// Converts the supplied columns, which may have any type, and fills in the others.
+    pub fn fill(&self, supplied: &[ArrayRef], count: usize) -> Result<Rows> {
+        let schema = &self.table.schema;
+        let deletes = self.deletes(supplied)?;
+        if deletes.is_some() && self.partial && self.omitted_sequence().is_some() {
+            return Err(self.sequence_needed());
+        }
+        let mut columns = Vec::new();
+        for (position, column) in schema.columns.iter().enumerate() {
+            // A row that deletes its key may hold anything in its other columns.
+            let matters_to_deletes =
+                position < schema.key_count || schema.sequence == Some(column.id);
+            let exempt = deletes.as_ref().filter(|_| !matters_to_deletes);
+            let source = self.sources[position].map(|input| &supplied[input]);
+            let values = match (source, exempt) {
+                (Some(values), Some(exempt)) if values.logical_null_count() < count => {
+                    value::convert(&nullif(values, exempt)?, column)?
+                }
+                (Some(values), _) => value::convert(values, column)?,
+                (None, _) => value::repeat(
+                    default_text(column, self.now).as_deref(),
+                    column.column_type,
+                    count,
+                )?,
+            };
+            if !column.nullable && values.null_count() > exempt.map_or(0, BooleanArray::true_count)
+            {
+                match source {
+                    Some(_) => return Err(Misfit::NullValue.error(column, "NULL")),
+                    None if !self.partial => return Err(missing_default(column)),
+                    None => {}
+                }
+            }
+            columns.push(values);
+        }
+        let action = |delete| if delete { Action::DeleteSign } else { Action::Put } as i8;
+        let actions = match deletes {
+            Some(deletes) => Int8Array::from_iter_values(deletes.values().iter().map(action)),
+            None => Int8Array::from_value(Action::Put as i8, count),
+        };
+        Ok(Rows { columns, actions })
+    }
+
+    /// Which rows carry the delete sign, if any does.
+    fn deletes(&self, supplied: &[ArrayRef]) -> Result<Option<BooleanArray>> {
+        let Some(input) = self.inputs.iter().position(Option::is_none) else {
+            return Ok(None);
+        };
+        let sign = Column::new(ColumnId(0), DELETE_SIGN, ColumnType::Boolean);
+        let signs = value::convert(&supplied[input], &sign)?;
+        if signs.null_count() > 0 {
+            return Err(Misfit::NullValue.error(&sign, "NULL"));
+        }
+        Ok(Some(signs.as_boolean().clone()).filter(|signs| signs.true_count() > 0))
+    }
+
+    fn omitted(&self) -> impl Iterator<Item = &Column> {
+        let columns = self.table.schema.columns.iter().zip(&self.sources);
+        columns
+            .filter(|(_, source)| source.is_none())
+            .map(|(column, _)| column)
+    }
+
+    fn omitted_sequence(&self) -> Option<&Column> {
+        self.omitted()
+            .find(|column| self.table.schema.sequence == Some(column.id))
+    }
+
+    fn sequence_needed(&self) -> Error {
+        error!(
+            Invalid,
+            "Table {} has sequence column, need to specify the sequence column", self.table.name
+        )
+    }
+}

@@ -1,0 +1,152 @@
+//! Which partition and bucket a row belongs to.
+
+use std::collections::{BTreeSet, HashMap};
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Int8Type, Int16Type, Int32Type};
+use freshet_types::Result;
+use freshet_types::partition::{Bounds, Datum, Tuple};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// The bucket of each row, from the values of its hashed columns.
+///
+/// This is part of the stored format: a key that hashed elsewhere would be stored twice. Each
+/// value's little-endian bytes are hashed with XXH3, seeded by the hash so far, and NULL adds one.
+/// A narrower integer counts as a BIGINT, so that its column can widen.
+pub fn bucket_of_each(columns: &[ArrayRef], rows: usize, buckets: usize) -> Vec<usize> {
+    let mut hashes = vec![0; rows];
+    for column in columns.iter().filter(|_| buckets > 1) {
+        match column.data_type() {
+            DataType::Utf8 => {
+                let texts = column.as_string::<i32>();
+                mix(&mut hashes, column, |row| texts.value(row).as_bytes());
+            }
+            DataType::Int8 => mix_as_bigint::<Int8Type>(&mut hashes, column),
+            DataType::Int16 => mix_as_bigint::<Int16Type>(&mut hashes, column),
+            DataType::Int32 => mix_as_bigint::<Int32Type>(&mut hashes, column),
+            DataType::Boolean => {
+                let flags = column.as_boolean();
+                mix(&mut hashes, column, |row| [u8::from(flags.value(row))]);
+            }
+            other => {
+                let width = other
+                    .primitive_width()
+                    .expect("other columns are fixed-width");
+                let data = column.to_data();
+                let bytes = &data.buffers()[0][data.offset() * width..];
+                mix(&mut hashes, column, |row| &bytes[row * width..][..width]);
+            }
+        }
+    }
+    let bucket = |hash: u64| ((u128::from(hash) * buckets as u128) >> 64) as usize;
+    hashes.into_iter().map(bucket).collect()
+}
+
+fn mix_as_bigint<T: ArrowPrimitiveType<Native: Into<i64>>>(hashes: &mut [u64], column: &dyn Array) {
+    let values = column.as_primitive::<T>().values();
+    mix(hashes, column, |row| values[row].into().to_le_bytes());
+}
+
+fn mix<B: AsRef<[u8]>>(hashes: &mut [u64], column: &dyn Array, bytes: impl Fn(usize) -> B) {
+    let nulls = column.nulls();
+    for (row, hash) in hashes.iter_mut().enumerate() {
+        *hash = match nulls {
+            Some(nulls) if nulls.is_null(row) => hash.wrapping_add(1),
+            _ => xxh3_64_with_seed(bytes(row).as_ref(), *hash),
+        };
+    }
+}
+
+/// Finds rows' partitions among bounds that are sorted and do not overlap.
+#[derive(Default)]
+pub struct PartitionFinder {
+    ranges: Vec<(Tuple, Tuple, usize)>,
+    listed: HashMap<Tuple, usize>,
+}
+
+/// The distinct values of the partition columns that no partition holds.
+pub struct Unplaced(pub BTreeSet<Tuple>);
+
+impl PartitionFinder {
+    pub fn new<'a>(partitions: impl IntoIterator<Item = &'a Bounds>) -> Self {
+        let mut finder = Self::default();
+        for (index, bounds) in partitions.into_iter().enumerate() {
+            match bounds {
+                Bounds::All => {}
+                Bounds::Range { low, high } => {
+                    finder.ranges.push((low.clone(), high.clone(), index))
+                }
+                Bounds::List(tuples) => {
+                    finder
+                        .listed
+                        .extend(tuples.iter().map(|tuple| (tuple.clone(), index)));
+                }
+            }
+        }
+        finder
+    }
+
+    /// The index of each row's partition. With no columns, there is only one partition.
+    pub fn partition_of_each(
+        &self,
+        columns: &[ArrayRef],
+        rows: usize,
+    ) -> Result<Result<Vec<usize>, Unplaced>> {
+        if columns.is_empty() {
+            return Ok(Ok(vec![0; rows]));
+        }
+        let values = columns
+            .iter()
+            .map(|column| Ok(Datum::all_of(column)?.into_iter()));
+        let mut values = values.collect::<Result<Vec<_>>>()?;
+        let mut indexes = Vec::with_capacity(rows);
+        let mut unplaced = BTreeSet::new();
+        let mut tuple = Tuple::new();
+        for _ in 0..rows {
+            tuple.clear();
+            tuple.extend(values.iter_mut().filter_map(Iterator::next));
+            match self.find(&tuple) {
+                Some(index) => indexes.push(index),
+                None => drop(unplaced.insert(tuple.clone())),
+            }
+        }
+        Ok(if unplaced.is_empty() {
+            Ok(indexes)
+        } else {
+            Err(Unplaced(unplaced))
+        })
+    }
+
+    pub fn find(&self, tuple: &Tuple) -> Option<usize> {
+        let next = self.ranges.partition_point(|(_, high, _)| high <= tuple);
+        match self.ranges.get(next) {
+            Some((low, _, index)) => (low <= tuple).then_some(*index),
+            None => self.listed.get(tuple).copied(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{Int64Array, StringArray};
+
+    use super::*;
+
+    #[test]
+    fn buckets_are_part_of_the_stored_format() {
+        let numbers: ArrayRef = Arc::new(Int64Array::from(vec![Some(1), Some(2), None, Some(-7)]));
+        let texts: ArrayRef = Arc::new(StringArray::from(vec![
+            Some("a"),
+            None,
+            Some(""),
+            Some("é"),
+        ]));
+        let columns = [numbers, texts];
+        let whole = bucket_of_each(&columns, 4, 1024);
+        assert_eq!(whole, [733, 130, 311, 744]);
+        let sliced = columns.map(|column| column.slice(1, 3));
+        assert_eq!(bucket_of_each(&sliced, 3, 1024), whole[1..]);
+    }
+}

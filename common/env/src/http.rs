@@ -1,0 +1,118 @@
+//! A node's HTTP port.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::ConnectInfo;
+use axum::http::HeaderMap;
+use axum::http::header::AUTHORIZATION;
+use axum::serve::Listener;
+use axum::{Extension, Router};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use freshet_types::{Result, error};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tower::Layer;
+
+use crate::settings::Settings;
+use crate::tls::ServerTls;
+
+/// Asks a client for a SQL account's name and password.
+pub const CHALLENGE: &str = r#"Basic realm="freshet", charset="UTF-8""#;
+
+/// Serves until `shutdown`, and then gives the open requests their grace to end. With `tls` it serves
+/// only HTTPS. Routes can extract `ConnectInfo<SocketAddr>`.
+///
+/// axum's own server bounds neither the number of connections nor their silence, so strangers could
+/// take every file descriptor that storage needs.
+pub async fn serve(
+    mut listener: TcpListener,
+    routes: Router,
+    tls: Option<&ServerTls>,
+    settings: &Settings,
+    shutdown: &CancellationToken,
+) {
+    let port = Arc::new(Port {
+        routes,
+        tls: tls.map(|tls| TlsAcceptor::from(tls.config.clone())),
+        patience: settings.limits.login_timeout,
+        closing: shutdown.clone(),
+    });
+    let seats = Arc::new(Semaphore::new(settings.limits.connections_max));
+    let connections = TaskTracker::new();
+    let accepting = async {
+        while let Ok(seat) = seats.clone().acquire_owned().await {
+            let (socket, peer) = Listener::accept(&mut listener).await;
+            let port = port.clone();
+            connections.spawn(async move {
+                port.admit(socket, peer).await;
+                drop(seat);
+            });
+        }
+    };
+    shutdown.run_until_cancelled(accepting).await;
+    drop(listener);
+    connections.close();
+    _ = timeout(settings.shutdown_grace, connections.wait()).await;
+}
+
+struct Port {
+    routes: Router,
+    tls: Option<TlsAcceptor>,
+    /// For a handshake, and for each request's headers.
+    patience: Duration,
+    closing: CancellationToken,
+}
+
+impl Port {
+    async fn admit(&self, socket: TcpStream, peer: SocketAddr) {
+        _ = socket.set_nodelay(true);
+        let Some(tls) = &self.tls else {
+            return self.answer(socket, peer).await;
+        };
+        if let Ok(Ok(socket)) = timeout(self.patience, tls.accept(socket)).await {
+            self.answer(socket, peer).await;
+        }
+    }
+
+    async fn answer(&self, socket: impl AsyncRead + AsyncWrite + Unpin, peer: SocketAddr) {
+        let routes = Extension(ConnectInfo(peer)).layer(self.routes.clone());
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(self.patience)
+            .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes));
+        let mut connection = pin!(connection);
+        let ended = self.closing.run_until_cancelled(connection.as_mut()).await;
+        if ended.is_none() {
+            connection.as_mut().graceful_shutdown();
+            _ = connection.await;
+        }
+    }
+}
+
+/// The account's name and the password that a request gives.
+pub fn credentials(headers: &HeaderMap) -> Result<(String, String)> {
+    let read = || {
+        let (scheme, encoded) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        let pair = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
+        let (user, password) = pair.split_once(':')?;
+        (scheme.eq_ignore_ascii_case("basic")).then(|| (user.into(), password.into()))
+    };
+    read().ok_or_else(|| {
+        error!(
+            AccessDenied,
+            "This needs HTTP Basic authentication, such as curl's `-u root:`. To follow a redirect \
+             with it, curl needs `--location-trusted`"
+        )
+    })
+}

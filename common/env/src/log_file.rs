@@ -1,0 +1,172 @@
+//! Opens a raft-log directory after a crash, and tells a torn tail from damage.
+//!
+//! Power loss can leave anything in the bytes that were written and not yet synced, and the log
+//! alone cannot say which bytes those are. So a mark beside it records how far it has been synced.
+//! A bad record before the mark is damage. One after it is cut off, with all that follows.
+//!
+//! The mark is written after each sync, so it is never ahead, and a commit does not wait for it.
+//! Power loss can leave it [`MARK_SYNC_INTERVAL`] behind.
+
+use std::fs::{self, File, OpenOptions};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{io, thread};
+
+use freshet_types::ErrorKind;
+use raft_log::api::raft_log_writer::RaftLogWriter;
+use raft_log::codeq::OffsetSize;
+use raft_log::{Config, Dump, DumpApi, RaftLog, Types, chunked_wal};
+
+use crate::durable::{self, Format};
+
+const MARK: Format = Format {
+    name: "log's mark",
+    tag: *b"FMRK",
+    version: 1,
+};
+const MARK_SYNC_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How far a log is known to be synced.
+pub struct SyncMark {
+    file: Arc<File>,
+    written: mpsc::SyncSender<()>,
+}
+
+/// Blocks, and returns a log that is wholly synced. Damage is [`io::ErrorKind::InvalidData`], and
+/// changes no file.
+pub fn open<T: Types>(config: Config) -> io::Result<(RaftLog<T>, SyncMark)> {
+    open_with(config, true)
+}
+
+/// For a process that has closed its log after a failed write. What lies past the mark may be
+/// readable and yet never reach the disk, so it is cut off.
+pub fn reopen<T: Types>(config: Config) -> io::Result<(RaftLog<T>, SyncMark)> {
+    open_with(config, false)
+}
+
+fn open_with<T: Types>(config: Config, keeps_unsynced: bool) -> io::Result<(RaftLog<T>, SyncMark)> {
+    let config = Arc::new(config);
+    let mark_path = Path::new(&config.wal.dir).with_added_extension("synced");
+    cut_torn_tail::<T>(&config, &mark_path, keeps_unsynced)?;
+    let mut log = RaftLog::open(config)?;
+    // A process that was killed may have left records that are readable but not synced.
+    log.flush(true, None)?;
+    log.wait_worker_idle()?;
+    let mark = SyncMark::create(&mark_path, end_of(&mut log)?)?;
+    Ok((log, mark))
+}
+
+/// The position that a sync which starts now will reach.
+pub fn end_of<T: Types>(log: &mut RaftLog<T>) -> io::Result<u64> {
+    Ok(log.append([])?.end().0)
+}
+
+impl SyncMark {
+    /// Records that a sync has reached `end`.
+    pub fn advance(&self, end: u64) -> io::Result<()> {
+        self.file.write_all_at(&encode(end), 0)?;
+        // If the channel is full, a sync of the mark is still to come.
+        let _ = self.written.try_send(());
+        Ok(())
+    }
+
+    fn create(path: &Path, end: u64) -> io::Result<Self> {
+        durable::replace_file(path, &encode(end)).map_err(io::Error::other)?;
+        let file = Arc::new(OpenOptions::new().write(true).open(path)?);
+        let (written, writes) = mpsc::sync_channel(1);
+        let syncing = file.clone();
+        let sync_behind = move || {
+            while writes.recv().is_ok() {
+                if let Err(cause) = syncing.sync_data() {
+                    tracing::warn!("the {} was not synced: {cause}", MARK.name);
+                }
+                thread::sleep(MARK_SYNC_INTERVAL);
+            }
+        };
+        let thread = thread::Builder::new().name("log-mark".into());
+        thread.spawn(sync_behind)?;
+        Ok(Self { file, written })
+    }
+}
+
+/// Always of one length, so that it can be overwritten in place.
+fn encode(end: u64) -> Vec<u8> {
+    MARK.encode(&format!("{end:020}"))
+}
+
+/// A mark that is missing, or was itself torn, vouches for nothing.
+fn read_mark(path: &Path) -> io::Result<u64> {
+    let bytes = match fs::read(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(0),
+        bytes => bytes?,
+    };
+    match MARK.decode::<String>(&bytes) {
+        Ok(digits) => Ok(digits.parse().unwrap_or(0)),
+        Err(newer) if newer.kind == ErrorKind::Unsupported => Err(io::Error::other(newer)),
+        Err(cause) => {
+            tracing::warn!("{}: {cause}", path.display());
+            Ok(0)
+        }
+    }
+}
+
+fn cut_torn_tail<T: Types>(
+    config: &Arc<Config>,
+    mark_path: &Path,
+    keeps_unsynced: bool,
+) -> io::Result<()> {
+    // It holds the directory's lock.
+    let records = Dump::<T>::new(config.clone())?;
+    let (intact, synced) = (intact_end(&records)?, read_mark(mark_path)?);
+    if intact < synced {
+        let cause = format!("it was synced up to byte {synced}, but is intact only up to {intact}");
+        return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+    }
+    let end = if keeps_unsynced || synced == 0 {
+        intact
+    } else {
+        synced
+    };
+    for entry in fs::read_dir(&config.wal.dir)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        let Ok(start) = chunked_wal::Config::parse_chunk_file_name(&name.to_string_lossy()) else {
+            continue;
+        };
+        let kept = end.saturating_sub(start);
+        if kept == 0 {
+            fs::remove_file(entry.path())?;
+        } else if kept < entry.metadata()?.len() {
+            let shown = entry.path();
+            tracing::warn!("{}: dropping a write that was torn", shown.display());
+            let file = OpenOptions::new().write(true).open(entry.path())?;
+            file.set_len(kept)?;
+            file.sync_all()?;
+        }
+    }
+    config.wal.sync_dir()
+}
+
+/// Where the unbroken run of good records ends. A file is named after the position of its start.
+fn intact_end<T: Types>(records: &Dump<T>) -> io::Result<u64> {
+    use io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
+    let (mut end, mut is_broken) = (None, false);
+    records.write_with(|file, _, record| {
+        match record {
+            Ok((place, _)) => {
+                is_broken |= end.is_some_and(|end| end != file.offset() + place.offset().0);
+                if !is_broken {
+                    end = Some(file.offset() + place.end().0);
+                }
+            }
+            Err(cause) if matches!(cause.kind(), InvalidData | InvalidInput | UnexpectedEof) => {
+                is_broken = true;
+            }
+            Err(cause) => return Err(cause),
+        }
+        Ok(())
+    })?;
+    Ok(end.unwrap_or(0))
+}

@@ -1,0 +1,187 @@
+//! Our own plan nodes as they travel to workers.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use datafusion::common::not_impl_err;
+use datafusion::error::DataFusionError;
+use datafusion::execution::TaskContext;
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
+use freshet_api::backend::{Filter, Source};
+use freshet_client::write::Site;
+use freshet_functions::external;
+use freshet_rpc::{Connections, decode, encode};
+use freshet_types::schema::TableSchema;
+use freshet_types::{BackendId, Error, Result, TabletId, Tso};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::write::{Sink, WriteExec};
+use crate::join::SpillExec;
+use crate::window::MeterExec;
+use crate::{BarrierExec, Group, Output, PartitionRead, Removal, ScanExec, TabletRead};
+
+pub enum Codec {
+    /// It knows the RPC address of every backend.
+    Coordinator(BTreeMap<BackendId, String>),
+    Worker(Site),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Scan(ScanMessage),
+    Write(Sink),
+    Meter,
+    Spill,
+    Barrier,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ScanMessage {
+    name: String,
+    table: Arc<TableSchema>,
+    tablets: Vec<TabletMessage>,
+    outputs: Arc<[Output]>,
+    filters: Vec<Filter>,
+    /// An Arrow stream with no batches.
+    schema: bytes::Bytes,
+    streams: usize,
+    addresses: BTreeMap<BackendId, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct TabletMessage {
+    tablet: TabletId,
+    version: Tso,
+    source: Source,
+    initial_rows_at: Option<Tso>,
+    removal: Option<Removal>,
+    group: Option<Group>,
+    replicas: Vec<BackendId>,
+}
+
+fn scan_message(
+    scan: &ScanExec,
+    streams: usize,
+    addresses: &BTreeMap<BackendId, String>,
+) -> Result<ScanMessage> {
+    let tablets = scan.tablets().map(|read| TabletMessage {
+        tablet: read.tablet,
+        version: read.version,
+        source: read.source.clone(),
+        initial_rows_at: read.initial_rows_at,
+        removal: read.removal,
+        group: read.group,
+        replicas: read.holders().collect(),
+    });
+    Ok(ScanMessage {
+        name: scan.name.clone(),
+        table: scan.table.clone(),
+        tablets: tablets.collect(),
+        outputs: scan.outputs.clone(),
+        filters: scan.filters.to_vec(),
+        schema: StreamWriter::try_new(Vec::new(), &scan.schema())?
+            .into_inner()?
+            .into(),
+        streams,
+        addresses: addresses.clone(),
+    })
+}
+
+fn scan_of(message: ScanMessage, backends: &Connections) -> Result<ScanExec> {
+    let connect = |id: BackendId| match message.addresses.get(&id) {
+        Some(address) => backends.connect(id, address),
+        None => Err(Error::internal(format!("backend {id} has no address"))),
+    };
+    let mut tablets = Vec::new();
+    for mut read in message.tablets {
+        read.replicas
+            .sort_by_key(|id| backends.local(*id).is_none());
+        tablets.push(Arc::new(TabletRead {
+            tablet: read.tablet,
+            version: read.version,
+            source: read.source,
+            initial_rows_at: read.initial_rows_at,
+            removal: read.removal,
+            group: read.group,
+            replicas: read.replicas.into_iter().map(connect).try_collect()?,
+        }));
+    }
+    // Only EXPLAIN tells partitions apart, and it runs on the frontend.
+    let all = PartitionRead {
+        name: String::new(),
+        description: String::new(),
+        tablets,
+    };
+    let schema = StreamReader::try_new(&message.schema[..], None)?.schema();
+    let scan = ScanExec::new(
+        message.name,
+        message.table,
+        vec![all],
+        1,
+        message.outputs,
+        schema,
+        1,
+    );
+    Ok(scan
+        .with_filters(message.filters)
+        .with_streams(message.streams))
+}
+
+impl PhysicalExtensionCodec for Codec {
+    fn try_encode(
+        &self,
+        node: Arc<dyn ExecutionPlan>,
+        bytes: &mut Vec<u8>,
+        _: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<(), DataFusionError> {
+        let message =
+            if let (Self::Coordinator(addresses), Some(scan)) = (self, node.downcast_ref()) {
+                let streams = node.output_partitioning().partition_count();
+                Message::Scan(scan_message(scan, streams, addresses).map_err(external)?)
+            } else if let Some(write) = node.downcast_ref::<WriteExec>() {
+                Message::Write(write.sink.clone())
+            } else if node.is::<MeterExec>() {
+                Message::Meter
+            } else if node.is::<SpillExec>() {
+                Message::Spill
+            } else if node.is::<BarrierExec>() {
+                Message::Barrier
+            } else {
+                return not_impl_err!("{} cannot be sent to a backend", node.name());
+            };
+        bytes.extend(encode(&message));
+        Ok(())
+    }
+
+    fn try_decode(
+        &self,
+        bytes: &[u8],
+        inputs: &[Arc<dyn ExecutionPlan>],
+        _: &TaskContext,
+        _: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
+        let Self::Worker(site) = self else {
+            return not_impl_err!("a frontend runs no stage of another's query");
+        };
+        Ok(match decode(bytes).map_err(external)? {
+            Message::Scan(scan) => Arc::new(scan_of(scan, &site.connections).map_err(external)?),
+            Message::Meter => MeterExec::over(inputs[0].clone()),
+            Message::Barrier => BarrierExec::over(inputs[0].clone()),
+            Message::Spill => SpillExec::over(inputs[0].clone()),
+            Message::Write(sink) => {
+                Arc::new(WriteExec::new(inputs[0].clone(), sink, Some(site.clone())))
+            }
+        })
+    }
+}
+
+impl fmt::Debug for Codec {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Codec")
+    }
+}

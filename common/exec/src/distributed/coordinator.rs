@@ -1,0 +1,221 @@
+//! The frontend's side: whether a query is worth spreading, and which backend runs what.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::error::Result;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::physical_plan::{ExecutionPlan, displayable};
+use datafusion_distributed::{
+    DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedExec, DistributedExt,
+    DistributedLeafExec, RouteTasksEvent, RouteTasksEventResponse, ScaleUpLeafNodeEvent,
+    ScaleUpLeafNodeEventResponse, SessionStateBuilderExt, WorkerResolver, display_plan_ascii,
+};
+use freshet_api::backend::Backend;
+use freshet_env::execution::Execution;
+use freshet_functions::{Clock, Warnings, external};
+use freshet_types::BackendId;
+use futures::future::join_all;
+use itertools::Itertools;
+use rand::seq::SliceRandom;
+use tokio::time::timeout;
+use tonic::codegen::http::HeaderMap;
+use url::Url;
+
+use super::codec::Codec;
+use super::peers::url_of;
+use super::worker::{BATCH_SIZE_HEADER, EXECUTION_HEADER};
+use super::{Peers, RemoteWarnings, Sink};
+use crate::ScanExec;
+
+/// A backend that takes longer to answer is given no part of the query.
+const SURVEY_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// The cluster, as one statement sees it.
+#[derive(Clone)]
+pub struct Coordinator {
+    pub peers: Peers,
+    /// The RPC address of every backend.
+    pub addresses: BTreeMap<BackendId, String>,
+    pub alive: BTreeSet<BackendId>,
+    /// A query that reads fewer rows runs on the frontend.
+    pub rows_min: u64,
+}
+
+impl Coordinator {
+    /// The backends to run a query on, if `local`, its plan for one node, reads enough from at least
+    /// two that answer now.
+    pub async fn workers_for(
+        &self,
+        local: &Arc<dyn ExecutionPlan>,
+    ) -> Result<Option<Vec<BackendId>>> {
+        let mut scans = Vec::new();
+        local.apply(|node| {
+            scans.extend(node.downcast_ref::<ScanExec>().cloned());
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        let mut workers = self.survey(&scans).await;
+        // A stage of one task goes to the first.
+        workers.shuffle(&mut rand::rng());
+        Ok((workers.len() >= 2).then_some(workers))
+    }
+
+    /// The backends that hold some of the tablets and answer, or none if there are too few rows.
+    async fn survey(&self, scans: &[ScanExec]) -> Vec<BackendId> {
+        let mut keys = scans.iter().map(ScanExec::keys_max);
+        let keys = keys.fold_options(0, u64::saturating_add);
+        let reads = scans
+            .iter()
+            .flat_map(|scan| scan.tablets().map(move |read| (scan, read)));
+        let reads = reads.collect_vec();
+        if reads.len() < 2 || keys.is_some_and(|keys| keys < self.rows_min) {
+            return Vec::new();
+        }
+        // By backend, the positions of the reads that it can serve.
+        let mut held: BTreeMap<_, (&Arc<dyn Backend>, Vec<usize>)> = BTreeMap::new();
+        for (position, (_, read)) in reads.iter().enumerate() {
+            for replica in &read.replicas {
+                let link = replica.link();
+                if self.alive.contains(&link.id()) && !link.is_suspect() {
+                    let (_, positions) = held.entry(link.id()).or_insert((replica, Vec::new()));
+                    positions.push(position);
+                }
+            }
+        }
+        if held.len() < 2 {
+            return Vec::new();
+        }
+        let mut questions = Vec::new();
+        for (id, (backend, positions)) in held {
+            let asked = positions.iter().map(|position| reads[*position]);
+            let asked = asked.map(|(scan, read)| read.scan(&scan.table, &scan.filters));
+            let estimate = timeout(SURVEY_TIMEOUT, backend.estimate(asked.collect()));
+            questions.push(async move {
+                let rows = estimate.await.ok()?.ok()?;
+                Some((id, positions.into_iter().zip(rows)))
+            });
+        }
+        let answers = join_all(questions).await.into_iter().flatten();
+        let (workers, sizes): (Vec<_>, Vec<_>) = answers.unzip();
+        let sizes = sizes.into_iter().flatten().into_grouping_map().max();
+        match sizes.values().sum::<u64>() >= self.rows_min {
+            true => workers,
+            false => Vec::new(),
+        }
+    }
+
+    /// What `workers` will have to add to the warnings of a session, if it keeps any.
+    pub fn warnings(&self, workers: &[BackendId], local: &SessionState) -> Option<RemoteWarnings> {
+        Some(RemoteWarnings {
+            into: Warnings::of(local.config_options())?.clone(),
+            peers: self.peers.clone(),
+            addresses: workers
+                .iter()
+                .map(|id| self.addresses[id].clone())
+                .collect(),
+        })
+    }
+
+    /// A session that plans queries in stages. With a sink, they give [`super::TaskReceipt`]s.
+    pub fn session(
+        &self,
+        workers: Vec<BackendId>,
+        local: &SessionState,
+        sink: Option<Sink>,
+    ) -> Result<SessionState> {
+        let urls = workers.iter().map(|id| url_of(&self.addresses[id]));
+        let urls: Vec<_> = urls.try_collect().map_err(external)?;
+        let mut config = local.config().clone();
+        let options = config.options_mut();
+        // Stages are cut where DataFusion repartitions, which it does not for a single stream.
+        options.execution.target_partitions = options.execution.target_partitions.max(2);
+        // These filters are shared through memory.
+        options.set(
+            "datafusion.optimizer.enable_dynamic_filter_pushdown",
+            "false",
+        )?;
+        let clock = options.extensions.get::<Clock>().copied();
+
+        let execution = config.get_extension::<Execution>();
+        let mut headers = HeaderMap::new();
+        headers.insert(
+            EXECUTION_HEADER,
+            execution.expect("every query has an execution").id().into(),
+        );
+        headers.insert(BATCH_SIZE_HEADER, config.batch_size().into());
+
+        let count = workers.len();
+        let want_tasks = move |event: DesiredTaskCountEvent| {
+            let scan = event.plan.downcast_ref::<ScanExec>()?;
+            let tasks = scan.units().len().clamp(1, count);
+            Some(Ok(DesiredTaskCountEventResponse::desired(tasks)))
+        };
+        let split = move |event: ScaleUpLeafNodeEvent| {
+            let variants = split(event.plan.downcast_ref()?, &workers[..event.task_count]);
+            let leaf = DistributedLeafExec::try_new(event.plan.clone(), variants);
+            Some(leaf.map(|leaf| ScaleUpLeafNodeEventResponse::new(Arc::new(leaf))))
+        };
+        let route = {
+            let urls = urls.clone();
+            move |event: RouteTasksEvent| {
+                let first = urls[..event.task_count].to_vec();
+                Some(Ok(RouteTasksEventResponse::new(first)))
+            }
+        };
+        let mut builder = SessionStateBuilder::new_from_existing(local.clone()).with_config(config);
+        if let Some(sink) = sink {
+            builder = builder.with_query_planner(Arc::new(sink));
+        }
+        if let Some(warnings) = Warnings::of(local.config_options()) {
+            builder = builder.with_distributed_option_extension(warnings.clone());
+        }
+        Ok(builder
+            .with_distributed_planner()
+            .with_distributed_option_extension(clock.expect("every statement has a clock"))
+            .with_distributed_worker_resolver(Workers(urls))
+            .with_distributed_channel_resolver(self.peers.clone())
+            .with_distributed_user_codec(Codec::Coordinator(self.addresses.clone()))
+            .with_distributed_desired_task_count_handler(want_tasks)
+            .with_distributed_scale_up_leaf_node_handler(split)
+            .with_distributed_route_tasks_handler(route)
+            // Otherwise the branches of a UNION number their tasks anew, away from their tablets.
+            .with_distributed_children_isolator_unions(false)?
+            .with_distributed_metrics_collection(false)?
+            .with_distributed_passthrough_headers(headers)?
+            .build())
+    }
+}
+
+/// One scan for each worker. A tablet goes to the least busy of those that hold it, if any does.
+fn split(scan: &ScanExec, workers: &[BackendId]) -> Vec<Arc<dyn ExecutionPlan>> {
+    let mut shares = vec![Vec::new(); workers.len()];
+    for unit in scan.units() {
+        let is_remote = |task: usize| !unit[0].holders().contains(&workers[task]);
+        let task = (0..workers.len()).min_by_key(|task| (is_remote(*task), shares[*task].len()));
+        shares[task.expect("a stage has a task")].extend(unit);
+    }
+    let narrow = |share: &Vec<_>| Arc::new(scan.narrowed(share)) as _;
+    shares.iter().map(narrow).collect()
+}
+
+pub fn is_staged(plan: &dyn ExecutionPlan) -> bool {
+    plan.is::<DistributedExec>()
+}
+
+/// One line for each step, in boxes if the plan has stages.
+pub fn describe(plan: &dyn ExecutionPlan) -> String {
+    match is_staged(plan) {
+        true => display_plan_ascii(plan, false),
+        false => displayable(plan).indent(false).to_string(),
+    }
+}
+
+struct Workers(Vec<Url>);
+
+impl WorkerResolver for Workers {
+    fn get_urls(&self) -> Result<Vec<Url>> {
+        Ok(self.0.clone())
+    }
+}

@@ -1,0 +1,191 @@
+//! The last stage of an `INSERT ... SELECT`: each task stages the rows that it has computed as a
+//! write of its own, and sends the frontend only a receipt.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, BinaryArray, RecordBatch};
+use arrow::datatypes::{DataType, Field, Schema};
+use async_trait::async_trait;
+use datafusion::catalog::Session;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::error::Result;
+use datafusion::execution::context::QueryPlanner;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, execute_stream,
+};
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use datafusion_distributed::{DistributedTaskContext, NetworkBoundaryExt};
+use freshet_client::write::{Commission, Receipt, Site};
+use freshet_functions::external;
+use freshet_rpc::{decode, encode};
+use freshet_types::{WriteId, error};
+use futures::{TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+/// The LSNs set aside for each task.
+const TASK_ROWS_MAX: i64 = 1 << 36;
+
+/// Where a query's rows are to be written.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sink {
+    pub commission: Arc<Commission>,
+    /// The transaction's last so far.
+    pub last_lsn: i64,
+}
+
+/// One task's account. The write is whole only with one from each of the `tasks`.
+#[derive(Serialize, Deserialize)]
+pub struct TaskReceipt {
+    pub task: usize,
+    pub tasks: usize,
+    pub rows: u64,
+    pub receipt: Receipt,
+}
+
+impl TaskReceipt {
+    pub fn all_in(batch: &RecordBatch) -> freshet_types::Result<Vec<Self>> {
+        let messages = batch.column(0).as_binary::<i32>();
+        messages.iter().flatten().map(decode).collect()
+    }
+}
+
+#[derive(Clone)]
+pub struct WriteExec {
+    input: Arc<dyn ExecutionPlan>,
+    pub(super) sink: Sink,
+    /// A frontend has none: it only plans this step.
+    site: Option<Site>,
+    properties: Arc<PlanProperties>,
+}
+
+impl WriteExec {
+    pub(super) fn new(input: Arc<dyn ExecutionPlan>, sink: Sink, site: Option<Site>) -> Self {
+        let schema = Schema::new(vec![Field::new("receipt", DataType::Binary, false)]);
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(Arc::new(schema)),
+            Partitioning::UnknownPartitioning(1),
+            EmissionType::Final,
+            Boundedness::Bounded,
+        );
+        Self {
+            input,
+            sink,
+            site,
+            properties: Arc::new(properties),
+        }
+    }
+
+    async fn run(self, context: Arc<TaskContext>) -> Result<RecordBatch> {
+        let site = self.site.as_ref().expect("only a backend runs this step");
+        let task = DistributedTaskContext::from_ctx(&context);
+        let before = self.sink.last_lsn + task.task_index as i64 * TASK_ROWS_MAX;
+        let commission = &self.sink.commission;
+        let mut writer = commission.open(site, WriteId::random(), before);
+        let mut batches = execute_stream(self.input.clone(), context)?;
+        while let Some(batch) = batches.try_next().await? {
+            let rows = commission.shape.fill(batch.columns(), batch.num_rows());
+            let written = writer.write(rows.map_err(external)?);
+            written.await.map_err(external)?;
+        }
+        let (sealed, _) = writer.seal().await.map_err(external)?;
+        let rows = sealed.last_lsn - before;
+        if rows > TASK_ROWS_MAX {
+            return Err(external(error!(
+                LimitExceeded,
+                "One statement can write at most {TASK_ROWS_MAX} rows from each backend"
+            )));
+        }
+        let message = encode(&TaskReceipt {
+            task: task.task_index,
+            tasks: task.task_count,
+            rows: rows as u64,
+            receipt: sealed.into_receipt(),
+        });
+        let column = Arc::new(BinaryArray::from_iter_values([message]));
+        Ok(RecordBatch::try_new(self.schema(), vec![column])?)
+    }
+}
+
+/// Whether a plan made with a sink writes from the backends. One whose last step needs all the rows
+/// in one place, such as a sort, does not.
+pub fn writes_on_backends(plan: &dyn ExecutionPlan) -> bool {
+    match &plan.children()[..] {
+        _ if plan.is_network_boundary() => true,
+        [input] if !plan.is::<WriteExec>() => writes_on_backends(input.as_ref()),
+        _ => false,
+    }
+}
+
+/// The write is added after the optimizer has run, so that nothing is moved across it.
+#[async_trait]
+impl QueryPlanner for Sink {
+    async fn create_physical_plan(
+        &self,
+        query: &LogicalPlan,
+        session: &dyn Session,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let planner = DefaultPhysicalPlanner::default();
+        let rows = planner.create_physical_plan(query, session).await?;
+        let write = Arc::new(WriteExec::new(rows, self.clone(), None));
+        // A stage is cut below this step.
+        Ok(Arc::new(CoalescePartitionsExec::new(write)))
+    }
+}
+
+impl ExecutionPlan for WriteExec {
+    fn name(&self) -> &str {
+        "WriteExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        vec![&self.input]
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(
+        self: Arc<Self>,
+        mut children: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(Self {
+            input: children.remove(0),
+            ..Self::clone(&self)
+        }))
+    }
+
+    fn execute(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            stream::once(self.clone().run(context)),
+        )))
+    }
+}
+
+impl DisplayAs for WriteExec {
+    fn fmt_as(&self, _: DisplayFormatType, formatter: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Debug::fmt(self, formatter)
+    }
+}
+
+impl fmt::Debug for WriteExec {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let table = &self.sink.commission.shape.target().name;
+        write!(formatter, "Write: {table}")
+    }
+}

@@ -1,0 +1,113 @@
+//! The side of a join that is held in memory.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation, UnboundedMemoryPool};
+use datafusion::execution::runtime_env::RuntimeEnv;
+use freshet_env::memory::{SMALL_BYTES, batch_bytes};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::CONSUMER;
+use crate::read::Rows;
+use crate::wide_rows::{batch_rows, text_bytes_max};
+
+/// What a hash table takes for each row.
+const ENTRY_BYTES: usize = 40;
+
+pub(super) struct Build {
+    pub batches: Vec<RecordBatch>,
+    /// It covers the operator that takes the batches, too.
+    pub reservation: MemoryReservation,
+    /// No more rows follow them.
+    pub is_last: bool,
+}
+
+impl Build {
+    /// Takes rows for as long as there is memory for them, and one batch at least.
+    pub async fn gather(rows: &mut Rows, context: &TaskContext) -> Result<Self> {
+        let mut build = Self {
+            batches: Vec::new(),
+            reservation: MemoryConsumer::new(CONSUMER).register(context.memory_pool()),
+            is_last: false,
+        };
+        while let Some(batch) = rows.try_next().await? {
+            // The operator copies the batches into one.
+            let bytes = 2 * batch_bytes(&batch) + ENTRY_BYTES * batch.num_rows();
+            build.batches.push(batch);
+            match build.reservation.try_grow(bytes) {
+                Ok(()) => {}
+                // Smaller parts would not help.
+                Err(cause) if build.reservation.size() + bytes <= SMALL_BYTES => return Err(cause),
+                Err(_) => return Ok(build),
+            }
+        }
+        build.is_last = true;
+        Ok(build)
+    }
+
+    pub fn text_bytes_max(&self) -> usize {
+        self.batches.iter().map(text_bytes_max).max().unwrap_or(0)
+    }
+
+    pub fn take_rows(&mut self) -> Rows {
+        stream::iter(std::mem::take(&mut self.batches))
+            .map(Ok)
+            .boxed()
+    }
+
+    /// Keeps the reservation until the joined rows are dropped.
+    pub fn outlast(self, joined: Rows) -> Rows {
+        let reservation = self.reservation;
+        joined.inspect(move |_| _ = &reservation).boxed()
+    }
+}
+
+/// Joins the rows in as few blocks as fit, and in one even if there are none. That is right only
+/// for a side whose rows' outcomes do not depend on one another.
+pub(super) fn in_blocks<F>(
+    rows: Rows,
+    context: Arc<TaskContext>,
+    join: impl Fn(Build) -> F + Clone + Send + 'static,
+) -> Rows
+where
+    F: Future<Output = Result<Rows>> + Send + 'static,
+{
+    let next_block = move |rest: Option<Rows>| {
+        let (context, join) = (context.clone(), join.clone());
+        async move {
+            let Some(mut rest) = rest else {
+                return Ok::<_, DataFusionError>(None);
+            };
+            let build = Build::gather(&mut rest, &context).await?;
+            let rest = (!build.is_last).then_some(rest);
+            Ok(Some((join(build).await?, rest)))
+        }
+    };
+    stream::try_unfold(Some(rows), next_block)
+        .try_flatten()
+        .boxed()
+}
+
+/// For an operator whose memory is reserved already. It may repeat one row throughout a batch.
+pub(super) fn operator_context(context: &TaskContext, row_bytes: usize) -> Arc<TaskContext> {
+    let mut environment = RuntimeEnv::clone(&context.runtime_env());
+    environment.memory_pool = Arc::new(UnboundedMemoryPool::default());
+    let mut config = context.session_config().clone();
+    let rows = batch_rows(row_bytes, config.batch_size());
+    if rows < config.batch_size() {
+        config = config.with_batch_size(rows);
+    }
+    Arc::new(TaskContext::new(
+        None,
+        String::new(),
+        config,
+        Default::default(),
+        Default::default(),
+        Default::default(),
+        Default::default(),
+        Arc::new(environment),
+    ))
+}

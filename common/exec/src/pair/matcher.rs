@@ -1,0 +1,273 @@
+//! Turns the changes of each identity, which come together and oldest first, into its outcome.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, Int8Array, Int64Array, RecordBatch, RecordBatchOptions,
+};
+use arrow::compute::kernels::cmp::eq;
+use arrow::compute::{filter_record_batch, interleave};
+use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
+use arrow::row::{self, RowConverter, SortField};
+use datafusion::error::Result;
+use freshet_api::backend::{ChangeOp, RecordOp, ScanColumn};
+use freshet_types::schema::KeyModel;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Layout, Pairing};
+use crate::read::Rows;
+
+const BATCH_ROWS: usize = 8192;
+/// The code of an append, for records and changes alike.
+const APPEND: i8 = ChangeOp::Append as i8;
+
+pub struct Matcher {
+    pairing: Pairing,
+    model: KeyModel,
+    layout: Arc<Layout>,
+    wanted: SchemaRef,
+    identities: RowConverter,
+    values: RowConverter,
+    /// The changes so far of the last identity seen.
+    open: Vec<Change>,
+}
+
+/// A sorted batch, with its rows in a form that compares quickly.
+struct Input {
+    batch: RecordBatch,
+    identities: row::Rows,
+    values: row::Rows,
+}
+
+type Row = (Arc<Input>, usize);
+
+#[derive(Clone)]
+struct Change {
+    row: Row,
+    /// The row with a record's before-image, if that is not its own.
+    before: Option<Row>,
+    op: i8,
+    tso: i64,
+    lsn: i64,
+}
+
+impl Matcher {
+    pub fn new(
+        pairing: Pairing,
+        model: KeyModel,
+        schema: &SchemaRef,
+        layout: Layout,
+    ) -> Result<Self> {
+        let converter = |positions: &[usize]| {
+            let types = positions
+                .iter()
+                .map(|at| schema.field(*at).data_type().clone());
+            RowConverter::new(types.map(SortField::new).collect())
+        };
+        Ok(Self {
+            pairing,
+            model,
+            wanted: Arc::new(schema.project(&Vec::from_iter(0..layout.wanted))?),
+            identities: converter(&layout.identity)?,
+            values: converter(&layout.compared)?,
+            layout: Arc::new(layout),
+            open: Vec::new(),
+        })
+    }
+
+    /// Gives what [`Self::run`] would of rows that have no partner.
+    pub fn finisher(&self) -> impl Fn(RecordBatch) -> Result<RecordBatch> + use<> {
+        let (pairing, op, wanted) = (
+            self.pairing,
+            self.layout.op,
+            Vec::from_iter(0..self.layout.wanted),
+        );
+        move |mut batch| {
+            if pairing == Pairing::Appends {
+                let is_append = eq(batch.column(op), &Int8Array::new_scalar(APPEND))?;
+                batch = filter_record_batch(&batch, &is_append)?;
+            }
+            Ok(batch.project(&wanted)?)
+        }
+    }
+
+    pub fn run(mut self, sorted: Rows) -> Rows {
+        let batches = sorted.map_ok(Some).chain(stream::iter([Ok(None)]));
+        let outcomes = batches.map(move |batch| {
+            let mut outcomes = Vec::new();
+            match batch? {
+                Some(batch) => self.take(batch, &mut outcomes)?,
+                None => self.close(&mut outcomes),
+            }
+            let (layout, wanted) = (self.layout.clone(), self.wanted.clone());
+            let chunks = stream::iter(outcomes).chunks(BATCH_ROWS);
+            Result::<_>::Ok(chunks.map(move |changes| build(&changes, &layout, &wanted)))
+        });
+        outcomes.try_flatten().boxed()
+    }
+
+    fn take(&mut self, batch: RecordBatch, outcomes: &mut Vec<Change>) -> Result<()> {
+        let layout = self.layout.clone();
+        let columns = |positions: &[usize]| {
+            Vec::from_iter(positions.iter().map(|at| batch.column(*at).clone()))
+        };
+        let input = Arc::new(Input {
+            identities: self
+                .identities
+                .convert_columns(&columns(&layout.identity))?,
+            values: self.values.convert_columns(&columns(&layout.compared))?,
+            batch,
+        });
+        let numbers = |at: usize| input.batch.column(at).as_primitive::<Int64Type>().values();
+        let ops = input
+            .batch
+            .column(layout.op)
+            .as_primitive::<Int8Type>()
+            .values();
+        let (tsos, lsns) = (numbers(layout.tso), layout.lsn.map(numbers));
+        for row in 0..input.batch.num_rows() {
+            let is_other = |first: &Change| {
+                first.row.0.identities.row(first.row.1) != input.identities.row(row)
+            };
+            if self.open.first().is_some_and(is_other) {
+                self.close(outcomes);
+            }
+            let change = Change {
+                row: match (self.model, self.open.first()) {
+                    // Equal rows can be very many, and must not each keep their batch.
+                    (KeyModel::Duplicate, Some(first)) => first.row.clone(),
+                    _ => (input.clone(), row),
+                },
+                before: None,
+                op: ops[row],
+                tso: tsos[row],
+                lsn: lsns.map_or(0, |lsns| lsns[row]),
+            };
+            self.open.push(change);
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, outcomes: &mut Vec<Change>) {
+        let is_append = |change: &Change| change.op == APPEND;
+        match (self.model, self.pairing, &self.open[..]) {
+            (KeyModel::Duplicate, _, all) => {
+                let appends = all.iter().filter(|change| is_append(change)).count();
+                let deletes = all.len() - appends;
+                let more = all
+                    .iter()
+                    .filter(|change| is_append(change) == (appends > deletes));
+                outcomes.extend(more.skip(appends.min(deletes)).cloned());
+            }
+            (_, Pairing::Latest, [.., last]) if is_append(last) => outcomes.push(last.clone()),
+            (_, pairing, [delete, append]) if is_append(append) => {
+                pair(
+                    pairing,
+                    delete,
+                    append,
+                    self.layout.compared.is_empty(),
+                    outcomes,
+                );
+            }
+            (_, Pairing::Appends, all) => {
+                outcomes.extend(all.iter().filter(|it| is_append(it)).cloned())
+            }
+            (.., all) => outcomes.extend_from_slice(all),
+        }
+        self.open.clear();
+    }
+}
+
+fn pair(
+    pairing: Pairing,
+    delete: &Change,
+    append: &Change,
+    is_all_key: bool,
+    outcomes: &mut Vec<Change>,
+) {
+    let ((old, old_row), (new, new_row)) = (&delete.row, &append.row);
+    match pairing {
+        Pairing::Appends => {}
+        Pairing::Net if is_all_key || old.values.row(*old_row) == new.values.row(*new_row) => {}
+        Pairing::Records => outcomes.push(Change {
+            op: RecordOp::Update as i8,
+            before: Some(delete.row.clone()),
+            ..append.clone()
+        }),
+        Pairing::Net | Pairing::Detail | Pairing::Latest => outcomes.extend([
+            Change {
+                op: ChangeOp::UpdateBefore as i8,
+                // In one commit they are one record.
+                lsn: if delete.tso == append.tso {
+                    append.lsn
+                } else {
+                    delete.lsn
+                },
+                ..delete.clone()
+            },
+            Change {
+                op: ChangeOp::UpdateAfter as i8,
+                ..append.clone()
+            },
+        ]),
+    }
+}
+
+fn build(changes: &[Change], layout: &Layout, schema: &SchemaRef) -> Result<RecordBatch> {
+    let values = Picks::new(changes.iter().map(|change| &change.row));
+    let before = Picks::new(
+        changes
+            .iter()
+            .map(|change| change.before.as_ref().unwrap_or(&change.row)),
+    );
+    let numbers = |number: fn(&Change) -> i64| {
+        Arc::new(Int64Array::from_iter_values(changes.iter().map(number)))
+    };
+    let columns = layout.columns[..layout.wanted].iter().enumerate();
+    let arrays = columns.map(|(position, column)| -> Result<ArrayRef> {
+        Ok(match column {
+            ScanColumn::Value(_) => values.column(position)?,
+            ScanColumn::Before(_) => before.column(position)?,
+            ScanColumn::Op => Arc::new(Int8Array::from_iter_values(changes.iter().map(|it| it.op))),
+            ScanColumn::Tso => numbers(|change| change.tso),
+            ScanColumn::Lsn => numbers(|change| change.lsn),
+        })
+    });
+    let options = RecordBatchOptions::new().with_row_count(Some(changes.len()));
+    Ok(RecordBatch::try_new_with_options(
+        schema.clone(),
+        arrays.collect::<Result<_>>()?,
+        &options,
+    )?)
+}
+
+/// Rows of a few batches, from which any column can be built.
+struct Picks<'a> {
+    inputs: Vec<&'a Arc<Input>>,
+    rows: Vec<(usize, usize)>,
+}
+
+impl<'a> Picks<'a> {
+    fn new(rows: impl Iterator<Item = &'a Row>) -> Self {
+        let mut inputs: Vec<&Arc<Input>> = Vec::new();
+        let rows = rows.map(|(input, row)| {
+            if !inputs.last().is_some_and(|last| Arc::ptr_eq(last, input)) {
+                inputs.push(input);
+            }
+            (inputs.len() - 1, *row)
+        });
+        let rows = rows.collect();
+        Self { inputs, rows }
+    }
+
+    fn column(&self, position: usize) -> Result<ArrayRef> {
+        let arrays = self
+            .inputs
+            .iter()
+            .map(|input| input.batch.column(position).as_ref());
+        Ok(interleave(
+            &arrays.collect::<Vec<&dyn Array>>(),
+            &self.rows,
+        )?)
+    }
+}

@@ -1,0 +1,142 @@
+//! Pairing the changes that different tablets have for one row.
+//!
+//! A backend folds the changes of one tablet. But after a truncation a key's delete is in the old
+//! tablet and its append in the new one, and the two may be on different backends. So the reads of
+//! such tablets form a [`Group`], whose rows are sorted together and then matched up.
+//!
+//! A row's *identity* is its key, or all its values in a Duplicate Key table.
+
+mod bypass;
+mod matcher;
+
+use std::sync::Arc;
+
+use arrow::compute::SortOptions;
+use datafusion::error::Result;
+use freshet_api::backend::{ScanColumn, Source};
+use freshet_types::schema::{Column, KeyModel};
+use futures::{StreamExt, TryStreamExt, future, stream};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::TabletRead;
+use crate::read::{Reader, Rows, position};
+use crate::sort::sorted;
+use bypass::bypass;
+use matcher::Matcher;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Group {
+    /// Tells it from the other groups of its scan.
+    pub id: (usize, usize),
+    pub pairing: Pairing,
+}
+
+/// What becomes of a delete and an append with the same identity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pairing {
+    /// They cancel out if their values are equal, and are the two rows of an update otherwise.
+    Net,
+    /// They are the two rows of an update.
+    Detail,
+    /// They are one record of an update.
+    Records,
+    /// They are an update, and only appends are wanted.
+    Appends,
+    /// There are no deletes of removed rows. An append takes the place of its key's older changes.
+    Latest,
+}
+
+/// The positions of the columns that pairing looks at.
+struct Layout {
+    /// Those that the caller wants come first.
+    columns: Vec<ScanColumn>,
+    wanted: usize,
+    identity: Vec<usize>,
+    /// The values that must be equal for a pair to cancel out.
+    compared: Vec<usize>,
+    op: usize,
+    tso: usize,
+    lsn: Option<usize>,
+}
+
+impl Pairing {
+    pub(crate) async fn read(
+        self,
+        reader: &Reader,
+        reads: &[Arc<TabletRead>],
+        columns: &[ScanColumn],
+    ) -> Result<Rows> {
+        let layout = Layout::new(reader, self, columns);
+        let is_delete = |read: &Arc<TabletRead>| {
+            read.removal.is_some() || matches!(read.source, Source::Deletes(_))
+        };
+        let (deletes, appends): (Vec<_>, Vec<_>) = reads.iter().cloned().partition(is_delete);
+        let [deletes, appends] =
+            [deletes, appends].map(|reads| one_after_another(reader, reads, &layout.columns));
+        let (lone, candidates) = match self {
+            Self::Latest => (stream::empty().boxed(), appends),
+            _ => bypass(appends, deletes, layout.identity.clone()).await?,
+        };
+        let schema = reader.layout(&layout.columns)?;
+        let candidates = sorted(
+            candidates,
+            schema.clone(),
+            layout.order(),
+            reader.context.clone(),
+        )?;
+        let matcher = Matcher::new(self, reader.table.model, &schema, layout)?;
+        let finish = matcher.finisher();
+        let lone = lone.and_then(move |batch| future::ready(finish(batch)));
+        Ok(stream::select(lone, matcher.run(candidates)).boxed())
+    }
+}
+
+fn one_after_another(reader: &Reader, reads: Vec<Arc<TabletRead>>, columns: &[ScanColumn]) -> Rows {
+    let (reader, columns) = (reader.clone(), Arc::<[_]>::from(columns));
+    let open = move |read: Arc<TabletRead>| {
+        let (reader, columns) = (reader.clone(), columns.clone());
+        async move { reader.rows(&read, &columns).await }
+    };
+    stream::iter(reads).then(open).try_flatten().boxed()
+}
+
+impl Layout {
+    fn new(reader: &Reader, pairing: Pairing, wanted: &[ScanColumn]) -> Self {
+        let table = &reader.table;
+        let (identity, compared) = match (table.model, pairing) {
+            (KeyModel::Duplicate, _) => (&table.columns[..], &[][..]),
+            (KeyModel::Unique, Pairing::Net) => (table.keys(), table.values()),
+            (KeyModel::Unique, _) => (table.keys(), &[][..]),
+        };
+        let values = |columns: &[Column]| -> Vec<_> {
+            let visible = columns.iter().filter(|column| !column.hidden);
+            visible.map(|column| ScanColumn::Value(column.id)).collect()
+        };
+        let (identity, compared) = (values(identity), values(compared));
+        let needed = identity
+            .iter()
+            .chain(&compared)
+            .chain(&[ScanColumn::Op, ScanColumn::Tso]);
+        let columns: Vec<_> = wanted.iter().chain(needed).copied().unique().collect();
+        let positions =
+            |some: &[ScanColumn]| some.iter().map(|it| position(&columns, *it)).collect();
+        Self {
+            wanted: wanted.len(),
+            identity: positions(&identity),
+            compared: positions(&compared),
+            op: position(&columns, ScanColumn::Op),
+            tso: position(&columns, ScanColumn::Tso),
+            lsn: columns.iter().position(|column| *column == ScanColumn::Lsn),
+            columns,
+        }
+    }
+
+    /// By identity and then by age. In one commit a delete comes before an append, whose code is 0.
+    fn order(&self) -> Vec<(usize, SortOptions)> {
+        let rising = |position: &usize| (*position, SortOptions::default());
+        let order = self.identity.iter().chain([&self.tso]).map(rising);
+        let order = order.chain([(self.op, SortOptions::default().desc())]);
+        order.chain(self.lsn.iter().map(rising)).collect()
+    }
+}

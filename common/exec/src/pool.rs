@@ -1,0 +1,99 @@
+//! The memory that DataFusion's sorts, joins and aggregates ask for.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::resources_datafusion_err;
+use datafusion::error::Result;
+use datafusion::execution::memory_pool::{
+    FairSpillPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
+};
+use freshet_env::execution::Execution;
+use freshet_env::memory::{self, SMALL_BYTES};
+
+use crate::{Runtime, join};
+
+/// One execution's way to the pool that all share.
+pub(crate) struct Pool {
+    pub shared: Arc<FairSpillPool>,
+    pub execution: Execution,
+    pub runtime: Runtime,
+}
+
+impl Pool {
+    fn take(&self, reservation: &MemoryReservation, bytes: usize) -> bool {
+        let (held, consumer) = (reservation.size(), reservation.consumer());
+        let is_small = held + bytes <= SMALL_BYTES;
+        // A join takes no fair share, since it gains nothing from memory unless it has enough.
+        if !is_small && (consumer.can_spill() || consumer.name() == join::CONSUMER) {
+            return memory::has_room(held, bytes)
+                && self.shared.try_grow(reservation, bytes).is_ok();
+        }
+        let total = self.execution.bytes();
+        if memory::require(held, bytes, total).is_err() {
+            return false;
+        }
+        if !is_small && self.shared.try_grow(reservation, bytes).is_ok() {
+            return true;
+        }
+        let may_exceed = is_small || memory::stop_larger(total + bytes, bytes);
+        if may_exceed {
+            self.shared.grow(reservation, bytes);
+        }
+        may_exceed
+    }
+}
+
+impl MemoryPool for Pool {
+    fn name(&self) -> &str {
+        "mem_limit"
+    }
+
+    fn register(&self, consumer: &MemoryConsumer) {
+        self.shared.register(consumer);
+    }
+
+    fn unregister(&self, consumer: &MemoryConsumer) {
+        self.shared.unregister(consumer);
+    }
+
+    fn grow(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.shared.grow(reservation, bytes);
+        self.execution.grow(bytes);
+    }
+
+    fn shrink(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.shared.shrink(reservation, bytes);
+        self.execution.shrink(bytes);
+    }
+
+    fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Result<()> {
+        if self.take(reservation, bytes) {
+            self.execution.grow(bytes);
+            return Ok(());
+        }
+        // Operators spill on this kind of error alone.
+        self.runtime.limit_spills();
+        Err(resources_datafusion_err!("{}", memory::exhausted()))
+    }
+
+    fn reserved(&self) -> usize {
+        self.shared.reserved()
+    }
+
+    fn memory_limit(&self) -> MemoryLimit {
+        self.shared.memory_limit()
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
+    }
+}
+
+impl fmt::Display for Pool {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
+    }
+}

@@ -1,0 +1,223 @@
+//! Reading tablets, and turning what the backends send into the columns that SQL names.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, AsArray, Int8Array, Int64Array, RecordBatch, RecordBatchOptions, StringArray,
+};
+use arrow::compute::{binary, take};
+use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
+use datafusion::execution::TaskContext;
+use freshet_api::backend::{Backend, ChangeOp, Filter, Scan, ScanColumn, Source};
+use freshet_client::failover;
+use freshet_functions::external;
+use freshet_types::schema::{KeyModel, TableSchema};
+use freshet_types::{BackendId, Result, TabletId, Tso};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::{Group, Removal};
+
+/// Indexed by [`ChangeOp`].
+const CHANGE_TYPES: [&str; 4] = ["APPEND", "DELETE", "UPDATE_BEFORE", "UPDATE_AFTER"];
+
+/// What a scan reads of one partition.
+#[derive(Clone, Debug)]
+pub struct PartitionRead {
+    pub name: String,
+    /// What is read, for EXPLAIN.
+    pub description: String,
+    /// Leaves out tablets that are known to give no rows.
+    pub tablets: Vec<Arc<TabletRead>>,
+}
+
+pub struct TabletRead {
+    pub tablet: TabletId,
+    pub version: Tso,
+    pub source: Source,
+    /// Set if the rows are a stream's initial rows, which all have the partition's head as TSO.
+    pub initial_rows_at: Option<Tso>,
+    /// Set if the rows are to be given as the deletes of a removed partition.
+    pub removal: Option<Removal>,
+    /// Set if its changes must be paired with those of other reads.
+    pub group: Option<Group>,
+    /// In the order in which to try them.
+    pub replicas: Vec<Arc<dyn Backend>>,
+}
+
+/// Where a column of a scan comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Output {
+    Stored(ScanColumn),
+    /// A change's op, as a stream names it.
+    ChangeType,
+    /// Distinct for the two rows of an update, which share a record.
+    ChangeLsn,
+    TabletId,
+    /// Always 0, since deleted rows are never read.
+    DeleteSign,
+}
+
+/// Batches that are laid out as some [`ScanColumn`]s.
+pub(crate) type Rows = BoxStream<'static, datafusion::error::Result<RecordBatch>>;
+
+/// What all the reads of one scan share.
+#[derive(Clone)]
+pub(crate) struct Reader {
+    pub table: Arc<TableSchema>,
+    pub filters: Arc<[Filter]>,
+    pub context: Arc<TaskContext>,
+}
+
+impl Reader {
+    /// Reads one tablet, or one group.
+    pub async fn open(
+        self,
+        reads: Vec<Arc<TabletRead>>,
+        outputs: Arc<[Output]>,
+        schema: SchemaRef,
+    ) -> datafusion::error::Result<Rows> {
+        let first = reads[0].clone();
+        let columns = outputs.iter().flat_map(|output| first.inputs(*output));
+        let columns: Vec<_> = columns.unique().collect();
+        let rows = match first.group {
+            Some(group) => group.pairing.read(&self, &reads, &columns).await?,
+            None => self.rows(&first, &columns).await?,
+        };
+        let batches = rows.map(move |batch| {
+            let batch = batch?;
+            let arrays = outputs
+                .iter()
+                .map(|output| first.derive(*output, &columns, &batch));
+            let arrays = arrays.collect::<Result<_>>().map_err(external)?;
+            let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+            Ok(RecordBatch::try_new_with_options(
+                schema.clone(),
+                arrays,
+                &options,
+            )?)
+        });
+        Ok(batches.boxed())
+    }
+
+    pub async fn rows(
+        &self,
+        read: &TabletRead,
+        columns: &[ScanColumn],
+    ) -> datafusion::error::Result<Rows> {
+        match (read.removal, read.group) {
+            (Some(removal), _) => removal.read(self, read, columns).await,
+            (None, Some(_)) => {
+                read.stored_rows(&self.table, columns, &self.filters_on_identity())
+                    .await
+            }
+            (None, None) => read.stored_rows(&self.table, columns, &self.filters).await,
+        }
+    }
+
+    /// A filter on another column could take away one side of a pair, and so change the other.
+    pub fn filters_on_identity(&self) -> Vec<Filter> {
+        let is_key = |filter: &&Filter| self.table.keys().iter().any(|key| key.id == filter.column);
+        let filters = self.filters.iter();
+        let safe = filters.filter(|it| self.table.model == KeyModel::Duplicate || is_key(it));
+        safe.cloned().collect()
+    }
+
+    pub fn layout(&self, columns: &[ScanColumn]) -> datafusion::error::Result<SchemaRef> {
+        ScanColumn::layout(columns, &self.table).map_err(external)
+    }
+}
+
+pub(crate) fn position(columns: &[ScanColumn], column: ScanColumn) -> usize {
+    let position = columns.iter().position(|other| *other == column);
+    position.expect("every input was asked for")
+}
+
+impl TabletRead {
+    pub(crate) fn holders(&self) -> impl Iterator<Item = BackendId> {
+        self.replicas.iter().map(|replica| replica.link().id())
+    }
+
+    /// It has no columns yet.
+    pub(crate) fn scan(&self, table: &Arc<TableSchema>, filters: &[Filter]) -> Scan {
+        Scan {
+            tablet: self.tablet,
+            version: self.version,
+            schema: Arc::clone(table),
+            source: self.source.clone(),
+            columns: Vec::new(),
+            filters: filters.to_vec(),
+        }
+    }
+
+    /// The rows as a backend gives them.
+    pub(crate) async fn stored_rows(
+        &self,
+        table: &Arc<TableSchema>,
+        columns: &[ScanColumn],
+        filters: &[Filter],
+    ) -> datafusion::error::Result<Rows> {
+        let scan = Scan {
+            columns: columns.to_vec(),
+            ..self.scan(table, filters)
+        };
+        let batches = failover::scan(self.replicas.clone(), scan).await;
+        Ok(batches.map_err(external)?.map_err(external).boxed())
+    }
+
+    fn inputs(&self, output: Output) -> Vec<ScanColumn> {
+        match (output, self.initial_rows_at) {
+            (Output::Stored(ScanColumn::Tso) | Output::ChangeType | Output::ChangeLsn, Some(_))
+            | (Output::TabletId | Output::DeleteSign, _) => Vec::new(),
+            (Output::Stored(column), _) => vec![column],
+            (Output::ChangeType, None) => vec![ScanColumn::Op],
+            (Output::ChangeLsn, None) => vec![ScanColumn::Op, ScanColumn::Lsn],
+        }
+    }
+
+    fn derive(
+        &self,
+        output: Output,
+        columns: &[ScanColumn],
+        batch: &RecordBatch,
+    ) -> Result<ArrayRef> {
+        let rows = batch.num_rows();
+        let constant = |value| Arc::new(Int64Array::from_value(value, rows));
+        let stored = |column| batch.column(position(columns, column));
+        Ok(match (output, self.initial_rows_at) {
+            (Output::TabletId, _) => constant(self.tablet.0 as i64),
+            (Output::DeleteSign, _) => Arc::new(Int8Array::from_value(0, rows)),
+            (Output::Stored(ScanColumn::Tso), Some(head)) => constant(head.0),
+            (Output::Stored(column), _) => stored(column).clone(),
+            (Output::ChangeType, Some(_)) => Arc::new(StringArray::new_repeated(
+                CHANGE_TYPES[ChangeOp::Append as usize],
+                rows,
+            )),
+            (Output::ChangeType, None) => take(
+                &StringArray::from_iter_values(CHANGE_TYPES),
+                stored(ScanColumn::Op),
+                None,
+            )?,
+            (Output::ChangeLsn, Some(_)) => constant(0),
+            (Output::ChangeLsn, None) => {
+                let ops = stored(ScanColumn::Op).as_primitive::<Int8Type>();
+                let lsns = stored(ScanColumn::Lsn).as_primitive::<Int64Type>();
+                let number = |op, lsn| 2 * lsn - i64::from(op == ChangeOp::UpdateBefore as i8);
+                Arc::new(binary::<_, _, _, Int64Type>(ops, lsns, number)?)
+            }
+        })
+    }
+}
+
+impl fmt::Debug for TabletRead {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            formatter,
+            "tablet {} at {}: {:?}",
+            self.tablet, self.version, self.source
+        )
+    }
+}

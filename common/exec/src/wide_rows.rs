@@ -1,0 +1,73 @@
+//! Batches are counted in rows, so wide rows can make them take any amount of memory.
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use datafusion::execution::TaskContext;
+use freshet_env::memory::{self, batch_bytes};
+use freshet_functions::external;
+use freshet_types::{Error, error};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::read::Rows;
+use crate::runtime::execution_of;
+
+/// What a batch may come to, where the width of its rows is known beforehand.
+const BATCH_BYTES_MAX: usize = 4 << 20;
+
+/// A sort or a grouping needs several batches at once in order to spill. So a batch has no more rows than
+/// one for each this much of `mem_limit`.
+const LIMIT_BYTES_PER_ROW: usize = 128 << 10;
+
+/// The rows of a batch on this node, if a session asks for `wanted`.
+pub fn batch_size(wanted: usize) -> usize {
+    let most = memory::limit().map_or(wanted, |bytes| bytes / LIMIT_BYTES_PER_ROW);
+    wanted.min(most).max(1)
+}
+
+/// How many rows of this width make a batch, up to `rows_max`.
+pub fn batch_rows(row_bytes: usize, rows_max: usize) -> usize {
+    (BATCH_BYTES_MAX / row_bytes.max(1)).clamp(1, rows_max)
+}
+
+/// The text that a row would have if it had each column's longest value.
+pub(crate) fn text_bytes_max(batch: &RecordBatch) -> usize {
+    let longest = |column: &dyn Array| match column.as_string_opt::<i32>() {
+        Some(texts) => texts.offsets().lengths().max(),
+        None => column.as_string_opt::<i64>()?.offsets().lengths().max(),
+    };
+    batch
+        .columns()
+        .iter()
+        .filter_map(|column| longest(column))
+        .sum()
+}
+
+/// Cuts rows to the query's batch size, and counts one full batch of them as its memory. The
+/// operators downstream gather that many without asking.
+pub(crate) fn counted(rows: Rows, context: &TaskContext) -> Rows {
+    let rows_max = context.session_config().batch_size();
+    let mut reservation = execution_of(context).reserve();
+    let slices = rows.map_ok(move |batch| {
+        let count = batch.num_rows();
+        let slice = move |first| match count <= rows_max {
+            true => Ok(batch.clone()),
+            false => Ok(batch.slice(first, rows_max.min(count - first))),
+        };
+        stream::iter((0..count).step_by(rows_max).map(slice))
+    });
+    let count = move |batch: datafusion::error::Result<RecordBatch>| {
+        let batch = batch?;
+        let bytes = batch_bytes(&batch);
+        let full = bytes.saturating_mul(rows_max) / batch.num_rows();
+        let held = full.min(reservation.bytes() + bytes);
+        reservation.resize(held).map_err(external)?;
+        Ok(batch)
+    };
+    slices.try_flatten().map(count).boxed()
+}
+
+pub fn too_much_text() -> Error {
+    error!(
+        LimitExceeded,
+        "One batch of rows has more than 2 GiB of text in a column; SET batch_size to fewer rows"
+    )
+}

@@ -1,0 +1,175 @@
+//! Bounds the memory of DataFusion's window operators, which hold rows without asking.
+//!
+//! One of the two streams its rows. The other keeps all of its input until the last row, though it needs
+//! only one PARTITION BY group at a time. So that one is run again for each run of whole groups.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::partition;
+use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use freshet_env::memory::{self, Promise, batch_bytes};
+use freshet_functions::external;
+use futures::{StreamExt, TryStreamExt, stream};
+use itertools::Itertools;
+
+use crate::read::Rows;
+use crate::runtime::execution_of;
+use crate::sort::as_sorted_plan;
+use crate::wide_rows;
+
+/// What a window operator's results take for each row, as they are gathered and then joined up.
+const RESULT_ROW_BYTES: usize = 64;
+
+/// The window operator stays in the plan as its child, so that it is sent to backends as usual.
+#[derive(Debug)]
+pub struct MeterExec {
+    window: Arc<dyn ExecutionPlan>,
+}
+
+/// Puts a [`MeterExec`] over a window operator. No later rule may look for those.
+pub fn meter_window(node: Arc<dyn ExecutionPlan>) -> Result<Transformed<Arc<dyn ExecutionPlan>>> {
+    Ok(
+        match node.is::<WindowAggExec>() || node.is::<BoundedWindowAggExec>() {
+            true => Transformed::yes(MeterExec::over(node)),
+            false => Transformed::no(node),
+        },
+    )
+}
+
+impl MeterExec {
+    pub(crate) fn over(window: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
+        Arc::new(Self { window })
+    }
+}
+
+/// Runs the operator on these rows, which are sorted as its own input is.
+fn run(window: &Arc<dyn ExecutionPlan>, rows: Rows, context: Arc<TaskContext>) -> Result<Rows> {
+    let input = as_sorted_plan(rows, window.children()[0])?;
+    let window: Arc<dyn ExecutionPlan> = match window.downcast_ref::<BoundedWindowAggExec>() {
+        Some(streaming) => {
+            let (calls, mode) = (streaming.window_expr(), &streaming.input_order_mode);
+            let copy = BoundedWindowAggExec::try_new(calls.to_vec(), input, mode.clone(), false);
+            Arc::new(copy?)
+        }
+        None => {
+            let calls = whole(window).window_expr().to_vec();
+            Arc::new(WindowAggExec::try_new(calls, input, false)?)
+        }
+    };
+    Ok(window.execute(0, context)?.boxed())
+}
+
+fn whole(window: &Arc<dyn ExecutionPlan>) -> &WindowAggExec {
+    window.downcast_ref().expect("it is a window operator")
+}
+
+fn bytes_with_results(batch: &RecordBatch) -> usize {
+    batch_bytes(batch) + batch.num_rows() * RESULT_ROW_BYTES
+}
+
+/// Passes rows on for as long as there is room for them.
+fn checked(rows: Rows) -> Rows {
+    let mut passed = 0;
+    let check = move |batch: Result<RecordBatch>| {
+        let batch = batch?;
+        let bytes = bytes_with_results(&batch);
+        passed += bytes;
+        memory::check(passed, bytes).map_err(external)?;
+        Ok(batch)
+    };
+    rows.map(check).boxed()
+}
+
+/// Runs the operator each time that a batch ends a group.
+fn by_groups(window: Arc<dyn ExecutionPlan>, rows: Rows, context: Arc<TaskContext>) -> Rows {
+    let next = move |rest: Option<(Vec<RecordBatch>, Rows)>| {
+        let (window, context) = (window.clone(), context.clone());
+        async move {
+            let Some((mut held, mut rows)) = rest else {
+                return Ok::<_, DataFusionError>(None);
+            };
+            // The operator copies its rows once more after the last.
+            let (mut promise, mut rest) = (Promise::new(&execution_of(&context)), None);
+            while let Some(batch) = rows.try_next().await? {
+                promise.grow(bytes_with_results(&batch)).map_err(external)?;
+                let cut = start_of_last_group(whole(&window), &batch)?;
+                if cut > 0 {
+                    held.push(batch.slice(0, cut));
+                    rest = Some((vec![batch.slice(cut, batch.num_rows() - cut)], rows));
+                    break;
+                }
+                held.push(batch);
+            }
+            let results = run(&window, stream::iter(held).map(Ok).boxed(), context)?;
+            Ok(Some((results.inspect(move |_| _ = &promise), rest)))
+        }
+    };
+    let runs = stream::try_unfold(Some((Vec::new(), rows)), next);
+    runs.try_flatten().boxed()
+}
+
+fn start_of_last_group(window: &WindowAggExec, batch: &RecordBatch) -> Result<usize> {
+    let keys = window.window_expr()[0].partition_by().iter();
+    let keys = keys.map(|key| key.evaluate(batch)?.into_array(batch.num_rows()));
+    let keys: Vec<_> = keys.try_collect()?;
+    if keys.is_empty() {
+        return Ok(0);
+    }
+    Ok(partition(&keys)?.ranges().last().map_or(0, |it| it.start))
+}
+
+impl ExecutionPlan for MeterExec {
+    fn name(&self) -> &str {
+        "MeterExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        self.window.properties()
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        vec![&self.window]
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(
+        self: Arc<Self>,
+        mut children: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Self::over(children.remove(0)))
+    }
+
+    fn execute(
+        &self,
+        share: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
+        let input = self.window.children()[0].execute(share, context.clone())?;
+        let rows = match self.window.is::<WindowAggExec>() {
+            true => by_groups(self.window.clone(), input.boxed(), context.clone()),
+            false => run(&self.window, checked(input.boxed()), context.clone())?,
+        };
+        let rows = wide_rows::counted(rows, &context);
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), rows)))
+    }
+}
+
+impl DisplayAs for MeterExec {
+    fn fmt_as(&self, _: DisplayFormatType, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("Meter")
+    }
+}

@@ -1,0 +1,56 @@
+//! Errors, schemas and batches as they cross the wire.
+
+use std::error::Error as _;
+use std::iter::successors;
+
+use arrow::array::RecordBatch;
+use bytes::Bytes;
+use freshet_api::ipc;
+use freshet_proto as proto;
+use freshet_types::{Error, Result, WriteId, error};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tonic::Status;
+
+/// The error that `peer` returned. A status that holds none came from the transport.
+pub fn error_from(peer: &str, status: &Status) -> Error {
+    rmp_serde::from_slice(status.details()).unwrap_or_else(|_| {
+        // Only the last cause tells a refused connection from a refused certificate.
+        let causes = successors(status.source(), |cause| (*cause).source());
+        let cause = causes.last().map(ToString::to_string);
+        let cause = cause.as_deref().unwrap_or(status.message());
+        error!(Unavailable, "{peer} is unavailable: {cause}")
+    })
+}
+
+pub fn required<T>(field: Option<T>) -> Result<T> {
+    field.ok_or_else(|| error!(Invalid, "an RPC message lacks a required field"))
+}
+
+pub fn encode_writes(writes: &[WriteId]) -> Vec<u64> {
+    writes.iter().map(|write| write.0).collect()
+}
+
+pub fn decode_writes(ids: Vec<u64>) -> Vec<WriteId> {
+    ids.into_iter().map(WriteId).collect()
+}
+
+/// For the types that travel inside a message as MessagePack, which is how they are stored too.
+pub fn encode(value: &impl Serialize) -> Bytes {
+    let bytes = rmp_serde::to_vec_named(value);
+    bytes.expect("plain data serializes").into()
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    rmp_serde::from_slice(bytes)
+        .map_err(|cause| error!(Invalid, "an RPC message is malformed: {cause}"))
+}
+
+pub fn encode_batch(batch: &RecordBatch) -> proto::Batch {
+    let (ipc, crc32) = ipc::encode(batch);
+    proto::Batch { ipc, crc32 }
+}
+
+pub fn decode_batch(message: proto::Batch) -> Result<RecordBatch> {
+    ipc::decode(message.ipc, message.crc32)
+}

@@ -1,0 +1,135 @@
+//! The feed and tablets' locations, to and from their protobuf messages.
+
+use freshet_api::frontend::{
+    BackendAddress, FeedBatch, FeedEntry, Holding, Location, TabletCommit,
+};
+use freshet_proto as proto;
+use freshet_types::{BackendId, Result, TabletId, Tso, error};
+use proto::locate_tablet_reply::Home;
+use proto::tablet_commit::Holding as HoldingMessage;
+
+use crate::encoding::{decode, decode_writes, encode, encode_writes, required};
+
+pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
+    let ids = |tablets: &[TabletId]| tablets.iter().map(|tablet| tablet.0).collect();
+    let version = |(tablet, version): &(TabletId, Tso)| proto::TabletVersion {
+        tablet: tablet.0,
+        version: version.0,
+    };
+    let commit = |commit: &TabletCommit| proto::TabletCommit {
+        tablet: commit.tablet.0,
+        previous: commit.previous.0,
+        schema: commit.schema.as_ref().map(encode),
+        writes: encode_writes(&commit.writes),
+        tombstones_expired: commit.tombstones_expired.map(|tso| tso.0),
+        keeps_before_images: commit.keeps_before_images,
+        holding: i32::from(match commit.holding {
+            Holding::All => HoldingMessage::All,
+            Holding::Here => HoldingMessage::Here,
+            Holding::Elsewhere => HoldingMessage::Elsewhere,
+        }),
+    };
+    let schema = |(schema, tablets): &(_, Vec<_>)| proto::SharedSchema {
+        schema: encode(schema),
+        tablets: ids(tablets),
+    };
+    let entry = |entry: &FeedEntry| proto::FeedEntry {
+        tso: entry.tso.0,
+        commits: entry.commits.iter().map(commit).collect(),
+        schemas: entry.schemas.iter().map(schema).collect(),
+        required: entry.required.iter().map(version).collect(),
+        cleaned: entry.cleaned.iter().map(version).collect(),
+        dropped: ids(&entry.dropped),
+        kept: entry
+            .kept
+            .as_ref()
+            .map(|kept| proto::Tablets { ids: ids(kept) }),
+    };
+    proto::FeedBatch {
+        entries: batch.entries.iter().map(entry).collect(),
+        through: batch.through.0,
+    }
+}
+
+pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
+    let ids = |tablets: Vec<u64>| tablets.into_iter().map(TabletId).collect();
+    let version = |it: proto::TabletVersion| (TabletId(it.tablet), Tso(it.version));
+    let commit = |commit: proto::TabletCommit| {
+        Ok(TabletCommit {
+            tablet: TabletId(commit.tablet),
+            previous: Tso(commit.previous),
+            schema: commit.schema.as_deref().map(decode).transpose()?,
+            writes: decode_writes(commit.writes),
+            tombstones_expired: commit.tombstones_expired.map(Tso),
+            keeps_before_images: commit.keeps_before_images,
+            holding: match required(HoldingMessage::try_from(commit.holding).ok())? {
+                HoldingMessage::All => Holding::All,
+                HoldingMessage::Here => Holding::Here,
+                HoldingMessage::Elsewhere => Holding::Elsewhere,
+            },
+        })
+    };
+    let schema = |it: proto::SharedSchema| Ok((decode(&it.schema)?, ids(it.tablets)));
+    let entry = |entry: proto::FeedEntry| {
+        Ok(FeedEntry {
+            tso: Tso(entry.tso),
+            commits: entry
+                .commits
+                .into_iter()
+                .map(commit)
+                .collect::<Result<_>>()?,
+            schemas: entry
+                .schemas
+                .into_iter()
+                .map(schema)
+                .collect::<Result<_>>()?,
+            required: entry.required.into_iter().map(version).collect(),
+            cleaned: entry.cleaned.into_iter().map(version).collect(),
+            dropped: ids(entry.dropped),
+            kept: entry.kept.map(|kept| ids(kept.ids)),
+        })
+    };
+    Ok(FeedBatch {
+        entries: message
+            .entries
+            .into_iter()
+            .map(entry)
+            .collect::<Result<_>>()?,
+        through: Tso(message.through),
+    })
+}
+
+pub fn encode_location(location: Option<Location>) -> proto::LocateTabletReply {
+    let home = |(backend, address): (BackendId, BackendAddress)| Home {
+        backend: backend.0,
+        host: address.host,
+        rpc_port: address.rpc_port.into(),
+        http_port: address.http_port.into(),
+    };
+    location.map_or_else(Default::default, |location| proto::LocateTabletReply {
+        version: Some(location.version.0),
+        backends: location.backends.into_iter().map(home).collect(),
+    })
+}
+
+pub fn decode_location(message: proto::LocateTabletReply) -> Result<Option<Location>> {
+    let home = |home: Home| {
+        let address = decode_address(home.host, home.rpc_port, home.http_port)?;
+        Ok((BackendId(home.backend), address))
+    };
+    let backends = message.backends.into_iter().map(home);
+    let backends = backends.collect::<Result<_>>()?;
+    Ok(message.version.map(|version| Location {
+        version: Tso(version),
+        backends,
+    }))
+}
+
+pub fn decode_address(host: String, rpc_port: u32, http_port: u32) -> Result<BackendAddress> {
+    let port = |port| u16::try_from(port).map_err(|_| error!(Invalid, "{port} is not a port"));
+    Ok(BackendAddress {
+        host,
+        rpc_port: port(rpc_port)?,
+        http_port: port(http_port)?,
+    })
+}

@@ -1,0 +1,277 @@
+//! How a table's rows are divided into partitions.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use arrow::array::{Array, AsArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, Int64Type, TimeUnit};
+use chrono::{DateTime, Datelike, Days, Months, NaiveDateTime, NaiveTime, TimeDelta, Timelike};
+use serde::{Deserialize, Serialize};
+
+use crate::schema::{Column, ColumnType};
+use crate::value::ColumnBuilder;
+use crate::{BackendId, ColumnId, PartitionId, ReplicaId, Result, TabletId, bail};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Partitioning {
+    None,
+    Range {
+        columns: Vec<ColumnId>,
+        /// The span of the partitions that writes create on demand.
+        auto: Option<Period>,
+    },
+    List {
+        columns: Vec<ColumnId>,
+        auto: bool,
+    },
+}
+
+impl Partitioning {
+    pub fn columns(&self) -> &[ColumnId] {
+        match self {
+            Self::None => &[],
+            Self::Range { columns, .. } | Self::List { columns, .. } => columns,
+        }
+    }
+
+    pub fn is_automatic(&self) -> bool {
+        matches!(
+            self,
+            Self::Range { auto: Some(_), .. } | Self::List { auto: true, .. }
+        )
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    pub id: PartitionId,
+    pub name: String,
+    pub bounds: Bounds,
+    /// One for each bucket, in order.
+    pub tablets: Vec<TabletId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replica {
+    pub id: ReplicaId,
+    pub backend: BackendId,
+}
+
+/// The values of the partition columns that one partition holds.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Bounds {
+    All,
+    /// `low <= tuple < high`, compared column by column.
+    Range {
+        low: Tuple,
+        high: Tuple,
+    },
+    List(Vec<Tuple>),
+}
+
+impl Bounds {
+    /// Whether every value of `other` is one of these. Both must be of one table.
+    pub fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::Range { low, high },
+                Self::Range {
+                    low: from,
+                    high: to,
+                },
+            ) => low <= from && to <= high,
+            (Self::List(own), Self::List(tuples)) => tuples.iter().all(|tuple| own.contains(tuple)),
+            _ => true,
+        }
+    }
+
+    /// Whether some value is in both. Both must be of one table.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::Range { low, high },
+                Self::Range {
+                    low: from,
+                    high: to,
+                },
+            ) => low < to && from < high,
+            (Self::List(own), Self::List(tuples)) => tuples.iter().any(|tuple| own.contains(tuple)),
+            _ => true,
+        }
+    }
+
+    /// Groups bounds that overlap, directly or through others. Gives each one's group, which is
+    /// the position of one of its members.
+    pub fn overlap_groups(all: &[&Self]) -> Vec<usize> {
+        let mut parents: Vec<_> = (0..all.len()).collect();
+        let root = |parents: &mut [usize], mut member: usize| {
+            while parents[member] != member {
+                parents[member] = parents[parents[member]];
+                member = parents[member];
+            }
+            member
+        };
+        let mut join = |one, other| {
+            let (one, other) = (root(&mut parents, one), root(&mut parents, other));
+            parents[one.max(other)] = one.min(other);
+        };
+        let mut order: Vec<_> = (0..all.len()).collect();
+        order.sort_by_key(|position| all[*position]);
+        // The range that reaches furthest so far, and the first list with each value.
+        let (mut furthest, mut owners) = (None, HashMap::new());
+        for position in order {
+            match all[position] {
+                Self::All => join(0, position),
+                Self::Range { low, high } => {
+                    if let Some((_, other)) = furthest.filter(|(end, _)| low < *end) {
+                        join(other, position);
+                    }
+                    furthest = furthest.max(Some((high, position)));
+                }
+                Self::List(tuples) => {
+                    for tuple in tuples {
+                        join(*owners.entry(tuple).or_insert(position), position);
+                    }
+                }
+            }
+        }
+        (0..all.len())
+            .map(|member| root(&mut parents, member))
+            .collect()
+    }
+}
+
+pub type Tuple = Vec<Datum>;
+
+/// One value of a partition column, or an open end. The variants are in sort order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Datum {
+    Min,
+    Null,
+    /// An integer, a boolean, or a DATE or DATETIME in microseconds since 1970.
+    Number(i128),
+    Text(String),
+    Max,
+}
+
+impl Datum {
+    /// Reads a bound as it is written in DDL.
+    pub fn parse(text: &str, column: &Column) -> Result<Self> {
+        let mut builder = ColumnBuilder::new(column.column_type, 1);
+        builder
+            .push_text(text)
+            .map_err(|misfit| misfit.error(column, text))?;
+        Ok(Self::all_of(&builder.finish())?.remove(0))
+    }
+
+    /// Each value of a partition column or a key column. A DECIMAL gives its digits.
+    pub fn all_of(array: &dyn Array) -> Result<Vec<Self>> {
+        let number = |value: Option<i128>| value.map_or(Self::Null, Self::Number);
+        Ok(match array.data_type() {
+            DataType::Utf8 => {
+                let texts = array.as_string::<i32>().iter();
+                let text = |text: &str| Self::Text(text.to_owned());
+                texts.map(|value| value.map_or(Self::Null, text)).collect()
+            }
+            DataType::Decimal128(..) => {
+                let values = array.as_primitive::<Decimal128Type>().iter();
+                values.map(number).collect()
+            }
+            DataType::Decimal256(_, 0) => {
+                let values = array.as_primitive::<Decimal256Type>().iter();
+                values
+                    .map(|value| number(value.map(|value| value.as_i128())))
+                    .collect()
+            }
+            DataType::Date32 | DataType::Timestamp(..) => {
+                let micros = cast(array, &DataType::Timestamp(TimeUnit::Microsecond, None))?;
+                Self::all_of(&cast(&micros, &DataType::Int64)?)?
+            }
+            other if other.is_signed_integer() || *other == DataType::Boolean => {
+                let values = cast(array, &DataType::Int64)?;
+                let values = values.as_primitive::<Int64Type>().iter();
+                values.map(|value| number(value.map(i128::from))).collect()
+            }
+            other => bail!(Internal, "{other} cannot be a partition column's type"),
+        })
+    }
+
+    pub fn from_time(time: NaiveDateTime) -> Self {
+        Self::Number(time.and_utc().timestamp_micros().into())
+    }
+
+    pub fn as_time(&self) -> Option<NaiveDateTime> {
+        let Self::Number(micros) = self else {
+            return None;
+        };
+        let time = DateTime::from_timestamp_micros(i64::try_from(*micros).ok()?)?;
+        Some(time.naive_utc())
+    }
+
+    /// The value as a column of this type shows it.
+    pub fn display(&self, column_type: ColumnType) -> impl fmt::Display {
+        fmt::from_fn(move |formatter| match (self, self.as_time(), column_type) {
+            (_, Some(time), ColumnType::Date) => write!(formatter, "{}", time.date()),
+            (_, Some(time), ColumnType::DateTime { .. }) => write!(formatter, "{time}"),
+            (Self::Number(number), ..) => write!(formatter, "{number}"),
+            (Self::Text(text), ..) => formatter.write_str(text),
+            (Self::Null, ..) => formatter.write_str("NULL"),
+            (Self::Min, ..) => formatter.write_str("MINVALUE"),
+            (Self::Max, ..) => formatter.write_str("MAXVALUE"),
+        })
+    }
+}
+
+/// A calendar unit that range partitions can span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Period {
+    Year,
+    Month,
+    Week,
+    Day,
+    Hour,
+}
+
+impl Period {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Year => "year",
+            Self::Month => "month",
+            Self::Week => "week",
+            Self::Day => "day",
+            Self::Hour => "hour",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Year, Self::Month, Self::Week, Self::Day, Self::Hour]
+            .into_iter()
+            .find(|period| period.name().eq_ignore_ascii_case(name))
+    }
+
+    /// The start of the period that holds `time`. Weeks start on Monday.
+    pub fn start(self, time: NaiveDateTime) -> NaiveDateTime {
+        let (days_back, hour) = match self {
+            Self::Year => (time.ordinal0(), 0),
+            Self::Month => (time.day0(), 0),
+            Self::Week => (time.weekday().num_days_from_monday(), 0),
+            Self::Day => (0, 0),
+            Self::Hour => (0, time.hour()),
+        };
+        let date = time.date() - Days::new(days_back.into());
+        date.and_time(NaiveTime::MIN) + TimeDelta::hours(hour.into())
+    }
+
+    /// The time `count` periods later, unless that is past the last time a column can hold.
+    pub fn add(self, time: NaiveDateTime, count: u32) -> Option<NaiveDateTime> {
+        let later = match self {
+            Self::Year => time.checked_add_months(Months::new(count.checked_mul(12)?)),
+            Self::Month => time.checked_add_months(Months::new(count)),
+            Self::Week => time.checked_add_days(Days::new(u64::from(count) * 7)),
+            Self::Day => time.checked_add_days(Days::new(count.into())),
+            Self::Hour => time.checked_add_signed(TimeDelta::hours(count.into())),
+        };
+        later.filter(|later| later.year() <= 9999)
+    }
+}

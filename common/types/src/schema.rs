@@ -1,0 +1,310 @@
+//! Column types, columns, and the part of a table's definition that backends need.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, TimeUnit};
+use chrono::{NaiveDateTime, SubsecRound};
+use serde::{Deserialize, Serialize};
+
+use crate::{ColumnId, Error, Result, error};
+
+/// Supplied with a row of a Unique Key table, to delete its key.
+pub const DELETE_SIGN: &str = "__DORIS_DELETE_SIGN__";
+
+pub const CHAR_BYTES_MAX: u32 = 255;
+pub const VARCHAR_BYTES_MAX: u32 = 65_533;
+pub const STRING_BYTES_MAX: u32 = 1 << 20;
+pub const DECIMAL_PRECISION_MAX: u8 = 38;
+pub const DATETIME_PRECISION_MAX: u8 = 6;
+
+/// The largest LARGEINT has 39 digits, one more than `Decimal128` allows.
+pub const LARGEINT_TYPE: DataType = DataType::Decimal256(39, 0);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ColumnType {
+    Boolean,
+    TinyInt,
+    SmallInt,
+    Int,
+    BigInt,
+    LargeInt,
+    Float,
+    Double,
+    Decimal { precision: u8, scale: u8 },
+    Date,
+    DateTime { precision: u8 },
+    Char { bytes: u32 },
+    Varchar { bytes: u32 },
+    String,
+    Json,
+}
+
+impl ColumnType {
+    /// How values of this type are held in batches.
+    pub fn arrow(self) -> DataType {
+        match self {
+            Self::Boolean => DataType::Boolean,
+            Self::TinyInt => DataType::Int8,
+            Self::SmallInt => DataType::Int16,
+            Self::Int => DataType::Int32,
+            Self::BigInt => DataType::Int64,
+            Self::LargeInt => LARGEINT_TYPE,
+            Self::Float => DataType::Float32,
+            Self::Double => DataType::Float64,
+            Self::Decimal { precision, scale } => DataType::Decimal128(precision, scale as i8),
+            Self::Date => DataType::Date32,
+            Self::DateTime { precision: 0 } => DataType::Timestamp(TimeUnit::Second, None),
+            Self::DateTime { precision: 1..=3 } => DataType::Timestamp(TimeUnit::Millisecond, None),
+            Self::DateTime { .. } => DataType::Timestamp(TimeUnit::Microsecond, None),
+            Self::Char { .. } | Self::Varchar { .. } | Self::String | Self::Json => DataType::Utf8,
+        }
+    }
+
+    /// The column type that holds an expression's values, if there is one.
+    pub fn holding(data_type: &DataType) -> Option<Self> {
+        Some(match data_type {
+            DataType::Boolean => Self::Boolean,
+            DataType::Null | DataType::Int8 => Self::TinyInt,
+            DataType::Int16 | DataType::UInt8 => Self::SmallInt,
+            DataType::Int32 | DataType::UInt16 => Self::Int,
+            DataType::Int64 | DataType::UInt32 => Self::BigInt,
+            DataType::UInt64 | DataType::Decimal256(_, 0) => Self::LargeInt,
+            DataType::Float32 => Self::Float,
+            DataType::Float64 => Self::Double,
+            DataType::Decimal128(precision, scale) | DataType::Decimal256(precision, scale) => {
+                Self::Decimal {
+                    precision: DECIMAL_PRECISION_MAX.min(*precision),
+                    scale: DECIMAL_PRECISION_MAX.min(u8::try_from(*scale).ok()?),
+                }
+            }
+            DataType::Date32 => Self::Date,
+            DataType::Timestamp(TimeUnit::Second, _) => Self::DateTime { precision: 0 },
+            DataType::Timestamp(TimeUnit::Millisecond, _) => Self::DateTime { precision: 3 },
+            DataType::Timestamp(..) => Self::DateTime { precision: 6 },
+            DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => Self::String,
+            _ => return None,
+        })
+    }
+
+    /// The longest value of a text type, in UTF-8 bytes.
+    pub fn bytes_max(self) -> Option<u32> {
+        match self {
+            Self::Char { bytes } | Self::Varchar { bytes } => Some(bytes),
+            Self::String | Self::Json => Some(STRING_BYTES_MAX),
+            _ => None,
+        }
+    }
+
+    /// The width of an integer type.
+    pub fn integer_bits(self) -> Option<u32> {
+        match self {
+            Self::TinyInt => Some(8),
+            Self::SmallInt => Some(16),
+            Self::Int => Some(32),
+            Self::BigInt => Some(64),
+            Self::LargeInt => Some(128),
+            _ => None,
+        }
+    }
+
+    pub fn is_temporal(self) -> bool {
+        matches!(self, Self::Date | Self::DateTime { .. })
+    }
+}
+
+/// As `DESC` and `SHOW CREATE TABLE` print it.
+impl fmt::Display for ColumnType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Boolean => write!(formatter, "boolean"),
+            Self::TinyInt => write!(formatter, "tinyint"),
+            Self::SmallInt => write!(formatter, "smallint"),
+            Self::Int => write!(formatter, "int"),
+            Self::BigInt => write!(formatter, "bigint"),
+            Self::LargeInt => write!(formatter, "largeint"),
+            Self::Float => write!(formatter, "float"),
+            Self::Double => write!(formatter, "double"),
+            Self::Decimal { precision, scale } => write!(formatter, "decimal({precision},{scale})"),
+            Self::Date => write!(formatter, "date"),
+            Self::DateTime { precision: 0 } => write!(formatter, "datetime"),
+            Self::DateTime { precision } => write!(formatter, "datetime({precision})"),
+            Self::Char { bytes } => write!(formatter, "char({bytes})"),
+            Self::Varchar { bytes } => write!(formatter, "varchar({bytes})"),
+            Self::String => write!(formatter, "text"),
+            Self::Json => write!(formatter, "json"),
+        }
+    }
+}
+
+/// What a write that omits a column stores in it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ColumnDefault {
+    Null,
+    /// Text that converts to the column's type.
+    Literal(String),
+    CurrentDate,
+    CurrentTimestamp {
+        precision: u8,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Column {
+    pub id: ColumnId,
+    pub name: String,
+    pub column_type: ColumnType,
+    pub nullable: bool,
+    pub default: ColumnDefault,
+    /// What rows older than the column read, as text: its default at the moment it was added.
+    pub backfill: Option<String>,
+    pub comment: String,
+    /// True only for the column that `function_column.sequence_type` adds.
+    pub hidden: bool,
+}
+
+impl Column {
+    /// A nullable, visible column with no default.
+    pub fn new(id: ColumnId, name: impl Into<String>, column_type: ColumnType) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            column_type,
+            nullable: true,
+            default: ColumnDefault::Null,
+            backfill: None,
+            comment: String::new(),
+            hidden: false,
+        }
+    }
+
+    pub fn is_named(&self, name: &str) -> bool {
+        is_same_column_name(&self.name, name)
+    }
+
+    /// The column in staged and stored batches. It is always nullable there, since a row that
+    /// deletes a key needs no other value.
+    pub fn stored_field(&self) -> Field {
+        Field::new(format!("c{}", self.id), self.column_type.arrow(), true)
+    }
+}
+
+pub fn missing_default(column: &Column) -> Error {
+    error!(
+        MissingDefault,
+        "Column '{}' is NOT NULL and doesn't have a default value", column.name
+    )
+}
+
+/// A column's default at the time `now`.
+pub fn default_text(column: &Column, now: NaiveDateTime) -> Option<String> {
+    match &column.default {
+        ColumnDefault::Null => None,
+        ColumnDefault::Literal(text) => Some(text.clone()),
+        ColumnDefault::CurrentDate => Some(now.date().to_string()),
+        ColumnDefault::CurrentTimestamp { precision } => {
+            // Cut to the column's digits as well, or rounding could put the value in the future.
+            let digits = match column.column_type {
+                ColumnType::DateTime { precision: kept } => kept.min(*precision),
+                _ => *precision,
+            };
+            Some(now.trunc_subsecs(digits.into()).to_string())
+        }
+    }
+}
+
+/// Column names ignore letter case.
+pub fn is_same_column_name(one: &str, other: &str) -> bool {
+    if one.is_ascii() && other.is_ascii() {
+        return one.eq_ignore_ascii_case(other);
+    }
+    let lower = |text| str::chars(text).flat_map(char::to_lowercase);
+    lower(one).eq(lower(other))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum KeyModel {
+    Unique,
+    Duplicate,
+}
+
+/// What a table's row binlog keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Recording {
+    Off,
+    Records,
+    RecordsAndBeforeImages,
+}
+
+/// What a backend needs to store and read a table's rows.
+///
+/// From one schema of a table to the next, columns may be added, dropped or widened to a type that
+/// Arrow casts to without loss, recording may be turned on, and a new column may become the
+/// sequence column. The keys keep their ids and order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TableSchema {
+    pub model: KeyModel,
+    /// The key columns come first.
+    pub columns: Vec<Column>,
+    /// Zero for a Duplicate Key table that names no key.
+    pub key_count: usize,
+    pub sequence: Option<ColumnId>,
+    pub recording: Recording,
+}
+
+impl TableSchema {
+    pub fn keys(&self) -> &[Column] {
+        &self.columns[..self.key_count]
+    }
+
+    pub fn values(&self) -> &[Column] {
+        &self.columns[self.key_count..]
+    }
+
+    pub fn visible(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(|column| !column.hidden)
+    }
+
+    pub fn position(&self, id: ColumnId) -> Option<usize> {
+        // Ids rise unless a column was moved, or added among the others.
+        let sorted = self.columns.binary_search_by_key(&id, |column| column.id);
+        (sorted.ok()).or_else(|| self.columns.iter().position(|column| column.id == id))
+    }
+
+    pub fn column(&self, id: ColumnId) -> Option<&Column> {
+        self.position(id).map(|position| &self.columns[position])
+    }
+
+    pub fn position_of_name(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.is_named(name))
+    }
+}
+
+/// The position of a column in a table.
+pub fn column_position(schema: &TableSchema, name: &str, table: &str) -> Result<usize> {
+    let position = schema.position_of_name(name);
+    position.ok_or_else(|| error!(UnknownColumn, "Unknown column '{name}' in '{table}'"))
+}
+
+/// One column of a query's result.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ResultColumn {
+    pub name: String,
+    pub origin: Option<Arc<Origin>>,
+    /// The declared type if the values come straight from a column or a cast, as it says more
+    /// than the Arrow type: a VARCHAR's length, a DATETIME's digits, or that text is JSON.
+    pub declared: Option<ColumnType>,
+    pub data_type: DataType,
+    pub nullable: bool,
+}
+
+/// The column of a FROM clause that a result shows unchanged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// Empty for a derived table, as is `table`.
+    pub database: String,
+    pub table: String,
+    /// What the query calls the table.
+    pub alias: String,
+    pub column: String,
+}

@@ -1,0 +1,229 @@
+//! Builds a column from text, refusing each value that does not fit its type.
+
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, BooleanBuilder, Date32Builder, Decimal128Builder, Decimal256Builder, Float32Builder,
+    Float64Builder, Int8Builder, Int16Builder, Int32Builder, Int64Builder, PrimitiveBuilder,
+    StringBuilder,
+};
+use arrow::compute::cast;
+use arrow::datatypes::{ArrowPrimitiveType, DataType, i256};
+
+use super::text::SECONDS_PER_DAY;
+use super::{Misfit, json, parse};
+use crate::schema::{ColumnType, STRING_BYTES_MAX};
+
+/// The days from 1970 of 0000-01-01 and 9999-12-31.
+pub(super) const DAYS: RangeInclusive<i32> = -719_528..=2_932_896;
+
+/// One column of a batch in the making. It holds at most 2 GiB of text.
+pub struct ColumnBuilder(Values);
+
+enum Values {
+    Boolean(BooleanBuilder),
+    TinyInt(Int8Builder),
+    SmallInt(Int16Builder),
+    Int(Int32Builder),
+    BigInt(Int64Builder),
+    LargeInt(Decimal256Builder),
+    Float(Float32Builder),
+    Double(Float64Builder),
+    Decimal {
+        values: Decimal128Builder,
+        scale: u8,
+        bound: u128,
+    },
+    Date(Date32Builder),
+    DateTime {
+        ticks: Int64Builder,
+        precision: u8,
+    },
+    Text {
+        values: StringBuilder,
+        bytes_max: usize,
+    },
+    Json(StringBuilder),
+}
+
+impl ColumnBuilder {
+    /// A builder with room for `capacity` rows.
+    pub fn new(column_type: ColumnType, capacity: usize) -> Self {
+        fn primitive<T: ArrowPrimitiveType>(
+            data_type: DataType,
+            rows: usize,
+        ) -> PrimitiveBuilder<T> {
+            PrimitiveBuilder::with_capacity(rows).with_data_type(data_type)
+        }
+        let arrow = column_type.arrow();
+        let strings = || StringBuilder::with_capacity(capacity, capacity * 8);
+        let text = |bytes: u32| Values::Text {
+            values: strings(),
+            bytes_max: bytes as usize,
+        };
+        Self(match column_type {
+            ColumnType::Boolean => Values::Boolean(BooleanBuilder::with_capacity(capacity)),
+            ColumnType::TinyInt => Values::TinyInt(primitive(arrow, capacity)),
+            ColumnType::SmallInt => Values::SmallInt(primitive(arrow, capacity)),
+            ColumnType::Int => Values::Int(primitive(arrow, capacity)),
+            ColumnType::BigInt => Values::BigInt(primitive(arrow, capacity)),
+            ColumnType::LargeInt => Values::LargeInt(primitive(arrow, capacity)),
+            ColumnType::Float => Values::Float(primitive(arrow, capacity)),
+            ColumnType::Double => Values::Double(primitive(arrow, capacity)),
+            ColumnType::Decimal { precision, scale } => Values::Decimal {
+                values: primitive(arrow, capacity),
+                scale,
+                bound: 10_u128.pow(precision.into()),
+            },
+            ColumnType::Date => Values::Date(primitive(arrow, capacity)),
+            ColumnType::DateTime { precision } => Values::DateTime {
+                ticks: Int64Builder::with_capacity(capacity),
+                precision,
+            },
+            ColumnType::Char { bytes } | ColumnType::Varchar { bytes } => text(bytes),
+            ColumnType::String => text(STRING_BYTES_MAX),
+            ColumnType::Json => Values::Json(strings()),
+        })
+    }
+
+    /// Adds the value that `text` stands for, or nothing if it does not fit.
+    pub fn push_text(&mut self, text: &str) -> Result<(), Misfit> {
+        match &mut self.0 {
+            Values::Boolean(values) => values.append_value(boolean(text)?),
+            Values::TinyInt(values) => values.append_value(exact(text, 0)?),
+            Values::SmallInt(values) => values.append_value(exact(text, 0)?),
+            Values::Int(values) => values.append_value(exact(text, 0)?),
+            Values::BigInt(values) => values.append_value(exact(text, 0)?),
+            Values::LargeInt(values) => values.append_value(i256::from_i128(exact(text, 0)?)),
+            Values::Float(values) => values.append_value(float(text)?),
+            Values::Double(values) => values.append_value(float(text)?),
+            Values::Decimal {
+                values,
+                scale,
+                bound,
+            } => {
+                let value: i128 = exact(text, *scale)?;
+                if value.unsigned_abs() >= *bound {
+                    return Err(Misfit::OutOfRange);
+                }
+                values.append_value(value);
+            }
+            Values::Date(values) => {
+                values.append_value(parse::date(text).ok_or(Misfit::BadTime)?.to_epoch_days())
+            }
+            Values::DateTime { ticks, precision } => {
+                let moment = parse::datetime(text).ok_or(Misfit::BadTime)?.and_utc();
+                let rounded = round_to_ticks(
+                    moment.timestamp(),
+                    moment.timestamp_subsec_nanos(),
+                    *precision,
+                );
+                ticks.append_value(rounded.ok_or(Misfit::OutOfRange)?);
+            }
+            Values::Text { values, bytes_max } => values.append_value(within(text, *bytes_max)?),
+            Values::Json(values) => {
+                let bytes_max = STRING_BYTES_MAX as usize;
+                let normal = json::normalize(within(text, bytes_max)?).ok_or(Misfit::BadJson)?;
+                values.append_value(within(&normal, bytes_max)?);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn push_null(&mut self) {
+        match &mut self.0 {
+            Values::Boolean(values) => values.append_null(),
+            Values::TinyInt(values) => values.append_null(),
+            Values::SmallInt(values) => values.append_null(),
+            Values::Int(values) => values.append_null(),
+            Values::BigInt(values) | Values::DateTime { ticks: values, .. } => values.append_null(),
+            Values::LargeInt(values) => values.append_null(),
+            Values::Float(values) => values.append_null(),
+            Values::Double(values) => values.append_null(),
+            Values::Decimal { values, .. } => values.append_null(),
+            Values::Date(values) => values.append_null(),
+            Values::Text { values, .. } | Values::Json(values) => values.append_null(),
+        }
+    }
+
+    /// The values so far, in the column's Arrow type. The builder is left empty.
+    pub fn finish(&mut self) -> ArrayRef {
+        match &mut self.0 {
+            Values::Boolean(values) => Arc::new(values.finish()),
+            Values::TinyInt(values) => Arc::new(values.finish()),
+            Values::SmallInt(values) => Arc::new(values.finish()),
+            Values::Int(values) => Arc::new(values.finish()),
+            Values::BigInt(values) => Arc::new(values.finish()),
+            Values::LargeInt(values) => Arc::new(values.finish()),
+            Values::Float(values) => Arc::new(values.finish()),
+            Values::Double(values) => Arc::new(values.finish()),
+            Values::Decimal { values, .. } => Arc::new(values.finish()),
+            Values::Date(values) => Arc::new(values.finish()),
+            Values::DateTime { ticks, precision } => {
+                let column_type = ColumnType::DateTime {
+                    precision: *precision,
+                };
+                cast(&ticks.finish(), &column_type.arrow()).expect("timestamps are 64-bit integers")
+            }
+            Values::Text { values, .. } | Values::Json(values) => Arc::new(values.finish()),
+        }
+    }
+}
+
+/// A moment rounded to `precision` digits, in the unit that such a DATETIME is held in. `None` if
+/// it falls outside the years 0000 to 9999.
+#[inline]
+pub(super) fn round_to_ticks(seconds: i64, nanoseconds: u32, precision: u8) -> Option<i64> {
+    let unit_digits = u32::from(precision).next_multiple_of(3);
+    let step = 10_u32.pow(9 - u32::from(precision));
+    let fraction = (nanoseconds + step / 2) / step * step / 10_u32.pow(9 - unit_digits);
+    let per_second = 10_i64.pow(unit_digits);
+    let ticks = seconds
+        .checked_mul(per_second)?
+        .checked_add(fraction.into())?;
+    let day = i32::try_from(ticks.div_euclid(per_second * SECONDS_PER_DAY)).ok()?;
+    DAYS.contains(&day).then_some(ticks)
+}
+
+fn boolean(text: &str) -> Result<bool, Misfit> {
+    match text.trim_ascii() {
+        word if word == "1" || word.eq_ignore_ascii_case("true") => Ok(true),
+        word if word == "0" || word.eq_ignore_ascii_case("false") => Ok(false),
+        number => match float::<f64>(number)? {
+            1.0 => Ok(true),
+            0.0 => Ok(false),
+            _ => Err(Misfit::OutOfRange),
+        },
+    }
+}
+
+#[inline]
+fn exact<T: TryFrom<i128>>(text: &str, scale: u8) -> Result<T, Misfit> {
+    let value = match parse::short_decimal(text, scale) {
+        Some(value) => value.into(),
+        None => parse::scaled(text, scale.into())?
+            .to_i128()
+            .ok_or(Misfit::OutOfRange)?,
+    };
+    T::try_from(value).map_err(|_| Misfit::OutOfRange)
+}
+
+fn float<T: FromStr + Into<f64> + Copy>(text: &str) -> Result<T, Misfit> {
+    match text.trim_ascii().parse::<T>() {
+        Ok(value) if value.into().is_finite() => Ok(value),
+        // Rust also reads the words `inf` and `nan`, which are not numbers in SQL.
+        Ok(_) if text.bytes().any(|byte| byte.is_ascii_digit()) => Err(Misfit::OutOfRange),
+        _ => Err(Misfit::BadValue),
+    }
+}
+
+#[inline]
+fn within(text: &str, bytes_max: usize) -> Result<&str, Misfit> {
+    if text.len() <= bytes_max {
+        Ok(text)
+    } else {
+        Err(Misfit::TooLong)
+    }
+}
