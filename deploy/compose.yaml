@@ -7,7 +7,7 @@ x-node: &node
   environment:
     FRESHET_ROOT_PASSWORD: ${FRESHET_ROOT_PASSWORD:?choose a password for root}
     FRESHET_CLUSTER_TOKEN: ${FRESHET_CLUSTER_TOKEN:?choose a secret for the nodes}
-  # Otherwise each node would count on 60% of the machine.
+  # Otherwise each node would assume that it may use 60% of the machine's memory.
   mem_limit: 2g
   read_only: true
   tmpfs: [/tmp]

@@ -4,7 +4,7 @@ groups:
   - name: freshet
     rules:
       - alert: FreshetNoLeader
-        # The second part holds when no frontend can be scraped at all.
+        # The part after `or` fires when no frontend can be scraped at all.
         expr: >-
           max by (job) (freshet_raft_has_leader) == 0
           or (count by (job) (last_over_time(freshet_raft_has_leader[1d]))
@@ -15,7 +15,7 @@ groups:
           summary: No frontend reaches a leader, so every statement fails. Bring a majority of them back.
 
       - alert: FreshetNodeDown
-        # A node that has been seen in the last day, and now cannot be scraped.
+        # Fires for a node that was seen in the last day, and now cannot be scraped.
         expr: up == 0 and on (job, instance) last_over_time(freshet_build_info[1d])
         for: 2m
         labels: {severity: warning}

@@ -3,7 +3,8 @@
 #   CREATE USER prometheus IDENTIFIED BY 'a long secret';
 #   GRANT SHOW_PRIV ON *.* TO prometheus;
 #
-# It can list every object, and read no row. Without TLS its password crosses the network in the clear.
+# That account can list every object, but cannot read rows. Without TLS, its password crosses the
+# network in the clear.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

@@ -1,11 +1,11 @@
-# Gives each pod a name that outlasts its address.
+# This headless Service gives each pod a DNS name that stays the same when its IP address changes.
 apiVersion: v1
 kind: Service
 metadata:
   name: freshet-be
 spec:
   clusterIP: None
-  # A backend takes writes while it is still catching up.
+  # A backend must be reachable before it is ready, since it takes writes while it catches up.
   publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/component: backend
@@ -30,9 +30,9 @@ metadata:
 spec:
   replicas: 3
   serviceName: freshet-be
-  # They start together. Updates still go one pod at a time.
+  # The pods start together. An update still restarts them one at a time.
   podManagementPolicy: Parallel
-  # Time to fetch the writes that it missed, before the next pod stops.
+  # Gives a restarted backend time to fetch the writes that it missed, before the next pod stops.
   minReadySeconds: 30
   selector:
     matchLabels:
@@ -55,7 +55,7 @@ spec:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
-      # Two on one machine would make its loss the loss of a majority.
+      # One backend to a machine, so that losing a machine cannot lose a majority of the replicas.
       affinity:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -89,12 +89,12 @@ spec:
           ports:
             - {name: http, containerPort: 8040}
             - {name: rpc, containerPort: 9060}
-          # Up to 10 minutes to read its log.
+          # Allows the backend up to 10 minutes to read its log.
           startupProbe:
             httpGet: {path: /api/live, port: http}
             periodSeconds: 2
             failureThreshold: 300
-          # Not /api/health, since a restart does not bring the frontends back.
+          # /api/health fails while the frontends are down, and restarting this pod would not help.
           livenessProbe:
             httpGet: {path: /api/live, port: http}
             timeoutSeconds: 5

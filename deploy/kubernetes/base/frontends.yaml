@@ -1,4 +1,4 @@
-# For clients. It leads only to frontends that are ready.
+# Clients connect to this Service. It routes only to frontends that are ready.
 apiVersion: v1
 kind: Service
 metadata:
@@ -10,14 +10,14 @@ spec:
     - {name: mysql, port: 9030}
     - {name: http, port: 8030}
 ---
-# Gives each pod a name that outlasts its address.
+# This headless Service gives each pod a DNS name that stays the same when its IP address changes.
 apiVersion: v1
 kind: Service
 metadata:
   name: freshet-fe
 spec:
   clusterIP: None
-  # No frontend is ready until a majority has found one another.
+  # Frontends must find each other before they are ready, since none is ready without a majority.
   publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/component: frontend
@@ -42,9 +42,10 @@ metadata:
 spec:
   replicas: 3
   serviceName: freshet-fe
-  # The first pod cannot become ready alone. Updates still go one pod at a time.
+  # The pods start together, since one cannot become ready alone. An update still restarts them one
+  # at a time.
   podManagementPolicy: Parallel
-  # Time for the backends and the clients to come back, before the next pod stops.
+  # Gives the backends and the clients time to reconnect, before the next pod stops.
   minReadySeconds: 10
   selector:
     matchLabels:
@@ -53,7 +54,8 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/component: frontend
-      # These cannot carry a login, so such a scrape lacks streams and jobs. ../monitoring has one.
+      # Annotations cannot carry a login, so a scrape that they set up gets no metrics for streams
+      # and jobs. ../monitoring scrapes with a login.
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8030"
@@ -68,7 +70,7 @@ spec:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
-      # Two on one machine would make its loss the loss of a majority.
+      # One frontend to a machine, so that losing a machine cannot lose the Raft majority.
       affinity:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -106,12 +108,12 @@ spec:
             - {name: mysql, containerPort: 9030}
             - {name: http, containerPort: 8030}
             - {name: rpc, containerPort: 9020}
-          # Up to 10 minutes to read its log.
+          # Allows the frontend up to 10 minutes to read its log.
           startupProbe:
             httpGet: {path: /api/live, port: http}
             periodSeconds: 2
             failureThreshold: 300
-          # Not /api/health, since a restart does not bring a majority back.
+          # /api/health fails while there is no majority, and restarting this pod would not help.
           livenessProbe:
             httpGet: {path: /api/live, port: http}
             timeoutSeconds: 5

@@ -11,7 +11,8 @@ resources:
   - frontends.yaml
   - backends.yaml
 
-# Each name gets a hash of its file, so a changed setting restarts the pods that read it.
+# Each ConfigMap's name includes a hash of its file, so a changed setting restarts the pods that
+# read it.
 configMapGenerator:
   - name: freshet-fe
     files: [fe.conf]

@@ -1,4 +1,4 @@
-# Has the Prometheus Operator scrape every node with a login, which the figures of streams and jobs
+# Has the Prometheus Operator scrape every node with a login, which the metrics of streams and jobs
 # need. Create the account, and put its password in a file here that Git ignores:
 #
 #   CREATE USER prometheus IDENTIFIED BY 'a long secret';

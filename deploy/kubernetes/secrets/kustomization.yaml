@@ -1,5 +1,5 @@
-# Apart from the rest, so that an upgrade neither needs the secrets nor replaces them. Git ignores the
-# two files. Neither may end in a line break:
+# The secrets are applied separately, so that an upgrade neither needs them nor replaces them. Git
+# ignores the files `password` and `token`. Neither may end in a line break:
 #
 #   printf %s "$(openssl rand -hex 24)" > token
 apiVersion: kustomize.config.k8s.io/v1beta1

@@ -1,4 +1,4 @@
-# The patch's target says what goes. The kind and the name here are ignored.
+# The patch's target in kustomization.yaml says what is deleted. This kind and name are ignored.
 $patch: delete
 apiVersion: v1
 kind: Any

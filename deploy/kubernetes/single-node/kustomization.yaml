@@ -1,4 +1,4 @@
-# One pod that runs `freshet standalone`, with the storage settings also in fe.conf.
+# One pod that runs `freshet standalone`. It reads only fe.conf, so put storage settings there too.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
