@@ -3,6 +3,7 @@
 //! The leader keeps one task for each running job. That only spares work: what makes a run safe is
 //! the [`freshet_meta::Ticket`] in its commit.
 
+mod admission;
 mod define;
 mod names;
 mod runner;

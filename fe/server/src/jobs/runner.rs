@@ -10,6 +10,7 @@ use futures::FutureExt;
 use futures::future::select_all;
 use tokio::time::sleep;
 
+use super::admission::admit;
 use super::{stream_named, trigger_names};
 use crate::node::Node;
 use crate::read::Windows;
@@ -65,10 +66,13 @@ impl Runner {
         let mut session = Session::of_job(node, job).await?;
         let body = freshet_syntax::parse_job_body(&job.body, node.settings.limits.nesting_max)?;
         while let Some(state) = self.triggered().await? {
-            let ticket = state.ticket(job, node.meta.now().unix_ms());
-            drop(state);
-            let ticket = self.ticket.insert(ticket);
-            self.passed_over = session.run_job(job, &body, ticket).await?;
+            let run = async {
+                let ticket = state.ticket(job, node.meta.now().unix_ms());
+                drop(state);
+                let ticket = self.ticket.insert(ticket);
+                session.run_job(job, &body, ticket).await
+            };
+            self.passed_over = admit(Box::pin(run)).await?;
             (self.ticket, self.pause) = (None, PAUSE_MIN);
         }
         Ok(())
