@@ -20,6 +20,10 @@ HEAVY_JOINS = 4
 WAIT_MS_MAX = 250
 PROBE_PAUSE_SECONDS = 0.01
 SETTLE_SECONDS = 5
+JOBS = 1000
+JOBS_SECONDS_MAX = 120
+BINLOG = """PROPERTIES ("binlog.enable" = "true", "binlog.format" = "ROW",
+    "binlog.need_historical_value" = "true")"""
 
 
 def run(server: Server, *statements: str) -> list[tuple[object, ...]]:
@@ -90,10 +94,42 @@ def large_work(server: Server) -> bool:
         )
         assert rows == [(8192 * 300_000,)], "some of the text is missing"
 
+    def many_jobs() -> None:
+        run(server, f"CREATE TABLE source (k BIGINT, v STRING) UNIQUE KEY (k) {BINLOG}")
+        for job in range(JOBS):
+            run(
+                server,
+                f"CREATE STREAM s{job} ON TABLE source",
+                f"CREATE TABLE copy{job} (k BIGINT, v STRING) DISTRIBUTED BY HASH (k) BUCKETS 1",
+                f"CREATE JOB j{job} ON STREAM s{job} DO INSERT INTO copy{job} SELECT * FROM s{job}",
+            )
+        run(server, f"INSERT INTO source SELECT number, REPEAT('x', 100) {numbers(1000)}")
+        copied = "SELECT COUNT(*) FROM information_schema.job_runs WHERE ROWS_WRITTEN = 1000"
+        deadline = time.monotonic() + JOBS_SECONDS_MAX
+        while run(server, copied) != [(JOBS,)]:
+            assert time.monotonic() < deadline, "some jobs have not run"
+            time.sleep(0.1)
+
+    def many_tablets() -> None:
+        rows = run(
+            server,
+            f"""CREATE TABLE days (p INT, k INT) UNIQUE KEY (p, k)
+            PARTITION BY RANGE (p) (FROM (0) TO (5000) INTERVAL 1)
+            DISTRIBUTED BY HASH (k) BUCKETS 10 {BINLOG}""",
+            "CREATE STREAM changed_days ON TABLE days",
+            f"INSERT INTO days SELECT number % 5000, number {numbers(250_000)}",
+            "CREATE TABLE copied_days AS SELECT * FROM changed_days",
+            "TRUNCATE TABLE days",
+            "SELECT COUNT(*) FROM days",
+        )
+        assert rows == [(0,)], "the table is not empty"
+
     steps = {
         "writing 2 GB": load,
         "joining it to itself": join,
         "writing and reading 8,192 values of 300 kB": long_text,
+        "creating 1,000 jobs and waking them with one commit": many_jobs,
+        "filling, consuming and truncating 50,000 tablets": many_tablets,
     }
     met = [within_memory(server, name, work) for name, work in steps.items()]
     return all(met)

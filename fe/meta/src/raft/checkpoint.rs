@@ -1,14 +1,14 @@
 //! A recent copy of the applied state in sled, so that start-up replays little of the log.
 //!
-//! A thread writes it behind the commits, in atomic batches. sled does not reliably sync, so
-//! nothing depends on it: a crash may leave it old, and one that is damaged is started afresh.
+//! A thread writes it behind the commits. sled does not reliably sync, so nothing depends on it: a
+//! crash may leave it old or half written, and then it is caught up or started afresh.
 //! The head record carries a digest of all the others, which exposes any that were lost or changed.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{fs, panic, thread};
+use std::{fs, mem, panic, thread};
 
 use freshet_env::durable::Format;
 use freshet_types::{Error, ErrorKind, Result, bail};
@@ -29,6 +29,9 @@ const HEAD: Format = Format {
 const HEAD_KEY: &[u8] = &[u8::MAX];
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(250);
+/// sled holds a copy of a page for each record of a batch until the batch ends, so a large change
+/// is written in several batches.
+const BATCH_RECORDS_MAX: usize = 512;
 /// It is read only at start-up.
 const CACHE_BYTES: u64 = 4 << 20;
 
@@ -135,7 +138,7 @@ impl Checkpoint {
             return Ok(());
         }
         let mut batch = sled::Batch::default();
-        let mut digest = self.digest;
+        let (mut digest, mut record_count, mut outcome) = (self.digest, 0, Ok(()));
         records::differences(&self.written.state, &applied.state, |difference| {
             let Difference { key, old, new } = difference;
             for value in old.iter().chain(&new) {
@@ -145,7 +148,12 @@ impl Checkpoint {
                 Some(value) => batch.insert(key, value),
                 None => batch.remove(key),
             }
+            record_count += 1;
+            if record_count % BATCH_RECORDS_MAX == 0 && outcome.is_ok() {
+                outcome = self.db.apply_batch(mem::take(&mut batch));
+            }
         });
+        outcome?;
         let progress = applied.progress.clone();
         batch.insert(HEAD_KEY, HEAD.encode(&Head { progress, digest }));
         self.db.apply_batch(batch)?;

@@ -221,6 +221,28 @@ async fn the_state_survives_restarts_snapshots_and_purges_and_sled_follows_it() 
 }
 
 #[tokio::test]
+async fn sled_follows_a_commit_that_changes_thousands_of_records() {
+    let (directory, meta) = found().await;
+    let label = |number: u32| Label {
+        database: DatabaseId(1),
+        name: number.to_string(),
+        write: WriteId(7),
+        keep: DEADLINE,
+    };
+    let large = Commit {
+        labels: (0..3000).map(label).collect(),
+        ..write(&[1, 2])
+    };
+    commit(&meta, large).await;
+    let state = close(meta).await;
+    let sled = copy_of_sled(directory.path());
+    assert_eq!(
+        Checkpoint::open(sled.path()).unwrap().applied().state,
+        state
+    );
+}
+
+#[tokio::test]
 async fn a_sled_that_is_missing_or_damaged_is_rebuilt() {
     let damages: [fn(&Path); 6] = [
         |sled| fs::remove_dir_all(sled).unwrap(),
