@@ -1,8 +1,9 @@
 //! Keeps an operator from relying on what DataFusion has deduced about its input.
 //!
-//! DataFusion tracks which columns are sorted, constant or equal, and skips sorts or streams groups on
-//! that basis. Some of its deductions are wrong, as after an outer join or a running MIN. A sort checks
-//! them again when it starts, so the barrier stays in the plan, also on backends.
+//! DataFusion tracks which columns are sorted, constant or equal, and on that basis skips sorts or
+//! aggregates groups as they stream by. Some of its deductions are wrong, as after an outer join or
+//! a running MIN. A sort consults them again when it starts to run, so the barrier must stay in the
+//! plan, on backends too.
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,8 +17,8 @@ use datafusion::physical_plan::{
     ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, StatisticsArgs,
 };
 
-/// Passes rows on unchanged. All that it tells of them is how they are partitioned, and about how many
-/// there are.
+/// Passes rows on unchanged, and hides everything about them except their partitioning and
+/// estimated statistics.
 #[derive(Debug)]
 pub struct BarrierExec {
     input: Arc<dyn ExecutionPlan>,

@@ -1,4 +1,4 @@
-//! DataFusion's errors as ours.
+//! Converts DataFusion's errors to Freshet's.
 
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
@@ -7,13 +7,14 @@ use freshet_types::{Error, error};
 
 use crate::wide_rows::too_much_text;
 
-/// The errors that would be the same on any node: our own, and those of a query that is too large.
+/// Returns the error if it would be the same on any node: one of our own, or one from a query that
+/// is too large. Other errors give `None`.
 pub fn known_error(error: &DataFusionError) -> Option<Error> {
     if let Some(ours) = freshet_functions::recover(error) {
         return Some(ours);
     }
     match error.find_root() {
-        // DataFusion gives no kind of its own to a spill that is past its limit.
+        // DataFusion has no error kind for a spill that passes its disk limit, so match the text.
         root if root
             .to_string()
             .contains("used disk space during the spilling") =>

@@ -1,4 +1,4 @@
-//! The DataFusion leaf that reads some partitions of one table.
+//! The leaf of a DataFusion plan that reads some partitions of one table.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -22,13 +22,14 @@ use itertools::Itertools;
 use crate::read::Reader;
 use crate::{Output, PartitionRead, TabletRead, wide_rows};
 
-/// Each of its output streams reads an equal share of the tablets, one after another.
+/// Scans a table. Each output stream takes an equal part of the tablets, and reads them one after
+/// another.
 #[derive(Clone, Debug)]
 pub struct ScanExec {
     pub(crate) name: String,
     pub(crate) table: Arc<TableSchema>,
     partitions: Vec<PartitionRead>,
-    /// How many partitions the table has, read or not.
+    /// How many partitions the table has, including those that are not read.
     partition_count: usize,
     pub(crate) outputs: Arc<[Output]>,
     pub(crate) filters: Arc<[Filter]>,
@@ -71,7 +72,8 @@ impl ScanExec {
         self
     }
 
-    /// How many keys it reads at most, if its filters spell them out.
+    /// Returns the most keys that the scan can read, if its filters list the values of every key
+    /// column of a Unique Key table.
     pub(crate) fn keys_max(&self) -> Option<u64> {
         let mut keys = self.table.keys().iter();
         let first = (self.table.model == KeyModel::Unique).then_some(1_u64)?;
@@ -86,7 +88,8 @@ impl ScanExec {
         partitions.flat_map(|partition| &partition.tablets)
     }
 
-    /// What one stream must read whole: each group, and each read that is in none.
+    /// Splits the reads into units that one stream must read together. Each pairing group is a
+    /// unit, and so is each read that belongs to no group.
     pub(crate) fn units(&self) -> Vec<Vec<Arc<TabletRead>>> {
         let (mut units, mut groups) = (Vec::new(), HashMap::new());
         for read in self.tablets() {
@@ -100,7 +103,8 @@ impl ScanExec {
         units
     }
 
-    /// The scan of only some of its reads. It keeps its streams, even if some are then empty.
+    /// Returns a scan of only the `wanted` reads. It has as many output streams as this one, even
+    /// if some are then empty.
     pub(crate) fn narrowed(&self, wanted: &[Arc<TabletRead>]) -> Self {
         let wanted: HashSet<_> = wanted.iter().map(Arc::as_ptr).collect();
         let mut scan = self.clone();

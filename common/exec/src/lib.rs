@@ -1,5 +1,20 @@
-//! The part of a query that runs on both kinds of node: the plan node that reads tablets, the
-//! threads and memory of queries, and the means of sending stages to backends.
+//! Runs query plans, on both frontends and backends. The planner builds a DataFusion plan, and this
+//! crate supplies the nodes, threads and memory that it runs with.
+//!
+//! Each module uses only those below it:
+//!
+//! | Module | What it owns |
+//! |---|---|
+//! | [`distributed`] | Sending the stages of a large query to backends |
+//! | `execute` | Starting a plan and streaming its rows |
+//! | `scan` | The plan node that reads tablets |
+//! | `operators` | Joins that spill, memory limits for window functions, temporary tables |
+//! | `stream` | Streams of batches: their size, sorting and spill files |
+//! | `runtime` | The threads, memory pool and spill directory that queries share |
+//! | `error` | DataFusion's errors as ours |
+//!
+//! This crate may use the other crates in `common` except `load`, and nothing in `fe` or `be`.
+//! Start reading at `scan/mod.rs`, which explains its part of the read path.
 
 mod barrier;
 pub mod distributed;

@@ -1,4 +1,4 @@
-//! The memory that DataFusion's sorts, joins and aggregates ask for.
+//! The pool from which DataFusion's sorts, joins and aggregates reserve memory.
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use freshet_env::memory::{self, SMALL_BYTES};
 
 use crate::{Runtime, join};
 
-/// One execution's way to the pool that all share.
+/// One execution's view of the shared pool. It counts each reservation as that execution's memory.
 pub(crate) struct Pool {
     pub shared: Arc<FairSpillPool>,
     pub execution: Execution,
@@ -24,7 +24,8 @@ impl Pool {
     fn take(&self, reservation: &MemoryReservation, bytes: usize) -> bool {
         let (held, consumer) = (reservation.size(), reservation.consumer());
         let is_small = held + bytes <= SMALL_BYTES;
-        // A join takes no fair share, since it gains nothing from memory unless it has enough.
+        // A join spills too, but it does not register for a fair share, because memory helps it
+        // only if its whole build side fits.
         if !is_small && (consumer.can_spill() || consumer.name() == join::CONSUMER) {
             return memory::has_room(held, bytes)
                 && self.shared.try_grow(reservation, bytes).is_ok();
@@ -72,7 +73,7 @@ impl MemoryPool for Pool {
             self.execution.grow(bytes);
             return Ok(());
         }
-        // Operators spill on this kind of error alone.
+        // Operators spill only on this kind of error, so update the disk limit before they do.
         self.runtime.limit_spills();
         Err(resources_datafusion_err!("{}", memory::exhausted()))
     }

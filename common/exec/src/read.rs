@@ -1,4 +1,25 @@
-//! Reading tablets, and turning what the backends send into the columns that SQL names.
+//! Reads a table's rows, or its changes, from the tablets that hold them. This is the middle of the
+//! read path: the planner decides what to read, this module fetches it, and the backends' storage
+//! produces it.
+//!
+//! The planner describes a scan as one [`TabletRead`] for each tablet. It names the tablet, the
+//! version to read, the [`Source`] of the rows, and the replicas to try. The versions come from the
+//! statement's snapshot, so the scan gives the same rows whichever replica serves it and whichever
+//! node runs it. A scan then goes like this:
+//!
+//! 1. [`ScanExec`] divides the reads among its output streams, which run in parallel.
+//! 2. [`ScanReader::open`] works out which stored columns the query's [`Output`]s need.
+//! 3. [`TabletRead::stored_rows`] asks a replica for those columns, and fails over to another if
+//!    that one cannot serve them. The scan's filters go along, so that the backend can skip rows.
+//! 4. The columns that are not stored, such as a change's type, are derived from each batch.
+//!
+//! That is all that a plain query needs. Reading changes has two more cases, because dropping or
+//! replacing a partition writes no binlog records for its rows:
+//!
+//! - `removal` presents the rows of a removed partition as deletes.
+//! - `pairing` matches those deletes with the appends in the partition that replaced it.
+//!
+//! A scan promises no order of rows, and changes nothing. Dropping its stream ends its reads.
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,16 +42,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Group, Removal};
 
-/// Indexed by [`ChangeOp`].
+/// The names of the change types, indexed by [`ChangeOp`].
 const CHANGE_TYPES: [&str; 4] = ["APPEND", "DELETE", "UPDATE_BEFORE", "UPDATE_AFTER"];
 
 /// What a scan reads of one partition.
 #[derive(Clone, Debug)]
 pub struct PartitionRead {
     pub name: String,
-    /// What is read, for EXPLAIN.
+    /// Describes the read for EXPLAIN.
     pub description: String,
-    /// Leaves out tablets that are known to give no rows.
+    /// The reads of the partition's tablets, except those that are known to give no rows.
     pub tablets: Vec<Arc<TabletRead>>,
 }
 
@@ -44,7 +65,7 @@ pub struct TabletRead {
     pub removal: Option<Removal>,
     /// Set if its changes must be paired with those of other reads.
     pub group: Option<Group>,
-    /// In the order in which to try them.
+    /// The tablet's replicas, in the order in which to try them.
     pub replicas: Vec<Arc<dyn Backend>>,
 }
 
@@ -52,16 +73,17 @@ pub struct TabletRead {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Output {
     Stored(ScanColumn),
-    /// A change's op, as a stream names it.
+    /// The name of a change's op, such as `UPDATE_BEFORE`.
     ChangeType,
-    /// Distinct for the two rows of an update, which share a record.
+    /// A change's sequence number. It is derived from the LSN so that it differs for the two rows
+    /// of an update, which share one record.
     ChangeLsn,
     TabletId,
     /// Always 0, since deleted rows are never read.
     DeleteSign,
 }
 
-/// Batches that are laid out as some [`ScanColumn`]s.
+/// A stream of record batches. It does not carry its schema.
 pub(crate) type Rows = BoxStream<'static, datafusion::error::Result<RecordBatch>>;
 
 /// What all the reads of one scan share.
@@ -73,7 +95,7 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    /// Reads one tablet, or one group.
+    /// Reads one tablet, or the tablets of one pairing group, and produces `outputs` from the rows.
     pub async fn open(
         self,
         reads: Vec<Arc<TabletRead>>,
@@ -118,7 +140,8 @@ impl Reader {
         }
     }
 
-    /// A filter on another column could take away one side of a pair, and so change the other.
+    /// Returns the filters that are safe to apply before pairing. A filter on a column outside the
+    /// identity could remove one side of an update, and so change what the other side means.
     pub fn filters_on_identity(&self) -> Vec<Filter> {
         let is_key = |filter: &&Filter| self.table.keys().iter().any(|key| key.id == filter.column);
         let filters = self.filters.iter();
@@ -141,7 +164,7 @@ impl TabletRead {
         self.replicas.iter().map(|replica| replica.link().id())
     }
 
-    /// It has no columns yet.
+    /// Builds the request to a backend, with no columns yet.
     pub(crate) fn scan(&self, table: &Arc<TableSchema>, filters: &[Filter]) -> Scan {
         Scan {
             tablet: self.tablet,
@@ -153,7 +176,7 @@ impl TabletRead {
         }
     }
 
-    /// The rows as a backend gives them.
+    /// Fetches the rows from a replica, as the backend gives them.
     pub(crate) async fn stored_rows(
         &self,
         table: &Arc<TableSchema>,

@@ -1,8 +1,8 @@
-//! Reading the rows of a dropped or replaced partition as deletes.
+//! Reads the rows of a dropped or replaced partition as deletes.
 //!
-//! The backend gives the rows as any scan would, and they are labelled here. A delete's LSN is its
-//! row's place in the order in which the tablet's rows were written, which every replica agrees on.
-//! That takes a sort, so it is worked out only for a query that reads it.
+//! The backend gives the rows as it would for any scan, and this module adds the op, TSO and LSN of
+//! a delete. The LSNs follow the order in which the tablet's rows were written, which every replica
+//! agrees on. That takes a sort, so it is done only for a query that reads the LSN.
 
 use std::sync::Arc;
 
@@ -22,13 +22,13 @@ use crate::TabletRead;
 use crate::read::{Reader, Rows, position};
 use crate::sort::sorted;
 
-/// How the rows of one tablet are labelled.
+/// The TSO, LSNs and op that the rows of one removed tablet get as deletes.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Removal {
     pub tso: Tso,
-    /// The first row's LSN is the next after this.
+    /// The first row's LSN is one more than this.
     pub after_lsn: i64,
-    /// The code of a delete, which differs between records and changes.
+    /// The op code of a delete, which differs between binlog records and changes.
     pub op: i8,
 }
 
@@ -58,7 +58,7 @@ impl Removal {
         let rows = if columns.contains(&ScanColumn::Lsn) {
             let written = [stored.len(), stored.len() + 1].map(|at| (at, SortOptions::default()));
             stored.extend([ScanColumn::Tso, ScanColumn::Lsn]);
-            // A filter would change the places of the rows that it leaves.
+            // Read without filters, because leaving rows out would change the LSNs of the others.
             let rows = read.stored_rows(table, &stored, &[]).await?;
             sorted(
                 rows,

@@ -1,4 +1,5 @@
-//! What all the queries of one process share: memory, a spill directory and DataFusion's settings.
+//! What all the queries of one process share: threads, memory, a spill directory and DataFusion's
+//! settings.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -19,24 +20,24 @@ use crate::pool::Pool;
 const DEFAULT_MEMORY_PERCENT: u64 = 60;
 const SHARED_JOIN_ROWS_MAX: usize = 1024;
 
-/// DataFusion moves to a new stack when less than this is left. Its default is too little, since
+/// DataFusion moves to a new stack when less than this is left. Its default is too small, since
 /// cloning or dropping an expression recurses without a check.
 const STACK_BYTES_FREE_MIN: usize = 8 << 20;
 
-/// Clones share everything.
+/// The memory pool and spill directory of a process. Clones share them.
 #[derive(Clone)]
 pub struct Runtime {
     pub environment: Arc<RuntimeEnv>,
-    /// Half of `mem_limit`. The other half is for what operators take before they ask, as when a
-    /// hash table doubles, and for everything else.
+    /// The pool has half of `mem_limit`. The other half is for what operators allocate before they
+    /// reserve it, as when a hash table doubles, and for everything else.
     shared: Arc<FairSpillPool>,
     directory: Arc<PathBuf>,
     disk_reserve_bytes: u64,
 }
 
 impl Runtime {
-    /// Sets the limit on memory. Spills into a folder of the node's `directory`, emptied of what an
-    /// earlier process left there.
+    /// Sets the process's memory limit. Spills go to a folder in the node's `directory`, which is
+    /// first emptied of what an earlier process left there.
     pub fn new(settings: &Settings, directory: &Path) -> Result<Self> {
         recursive::set_minimum_stack_size(STACK_BYTES_FREE_MIN);
         recursive::set_stack_allocation_size(4 * STACK_BYTES_FREE_MIN);
@@ -60,8 +61,8 @@ impl Runtime {
         })
     }
 
-    /// The environment in which memory counts as an execution's. The session's settings must have
-    /// that execution as an extension.
+    /// Returns an environment whose reservations count as `execution`'s memory. The session's
+    /// configuration must have the same execution as an extension.
     pub fn environment_for(&self, execution: &Execution) -> Arc<RuntimeEnv> {
         let mut environment = RuntimeEnv::clone(&self.environment);
         environment.memory_pool = Arc::new(Pool {
@@ -72,12 +73,13 @@ impl Runtime {
         Arc::new(environment)
     }
 
-    /// Lets spills take half of the disk's room beyond its reserve, so that writes still have some.
+    /// Limits spills to half of the free disk space beyond the reserve, so that writes still have
+    /// some.
     pub(crate) fn limit_spills(&self) {
         let spills = &self.environment.disk_manager;
         if let Ok(free) = fs2::available_space(&*self.directory) {
             let room = (free + spills.used_disk_space()).saturating_sub(self.disk_reserve_bytes);
-            // It refuses only when spilling is turned off.
+            // This fails only when spilling is turned off.
             let _ = spills.set_max_temp_directory_size(room / 2);
         }
     }
@@ -92,9 +94,10 @@ pub fn configure(config: &mut SessionConfig) {
     let options = config.options_mut();
     options.catalog.create_default_catalog_and_schema = false;
     options.optimizer.max_passes = 1;
-    // A hash table that all streams share cannot spill, and few rows can still be long.
+    // A hash table that all streams share cannot spill, and even a few rows can be large, so keep
+    // this threshold low.
     options.optimizer.hash_join_single_partition_threshold_rows = SHARED_JOIN_ROWS_MAX;
-    // Folding constants changes whether a field is nullable.
+    // Constant folding changes whether a field is nullable, which would fail this check.
     options.execution.skip_physical_aggregate_schema_check = true;
 }
 
@@ -105,7 +108,8 @@ fn default_memory_bytes() -> Result<usize> {
     Ok(usize::try_from(total / 100 * DEFAULT_MEMORY_PERCENT).unwrap_or(usize::MAX))
 }
 
-/// The cap on this process's own group. Under systemd, that is not the root group.
+/// Returns the memory limit of this process's own control group. Under systemd, that is not the
+/// root group.
 fn control_group_bytes(system: &mut System) -> Option<u64> {
     let id = sysinfo::get_current_pid().ok()?;
     let nothing = ProcessRefreshKind::nothing().without_tasks();

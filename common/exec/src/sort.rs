@@ -1,4 +1,4 @@
-//! Sorting a scan's rows within the query's memory, with spills to disk.
+//! Sorts a stream of batches within the query's memory, spilling to disk if needed.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -17,7 +17,7 @@ use futures::StreamExt;
 
 use crate::read::Rows;
 
-/// Sorts by the columns at some positions, of which there must be one at least.
+/// Sorts by the columns at the given positions. There must be at least one.
 pub fn sorted(
     rows: Rows,
     schema: SchemaRef,
@@ -42,12 +42,12 @@ pub fn sorted_by(
     Ok(sort.execute(0, context)?.boxed())
 }
 
-/// A leaf that gives the rows to one operator, once.
+/// Wraps the rows in a plan leaf that can be executed once.
 pub fn as_plan(rows: Rows, schema: SchemaRef) -> Result<Arc<dyn ExecutionPlan>> {
     as_plan_of(vec![rows], schema)
 }
 
-/// The same for rows that came from `source`, and are still in its order.
+/// Like [`as_plan`], for rows that came from `source` and are still in its order.
 pub fn as_sorted_plan(
     rows: Rows,
     source: &Arc<dyn ExecutionPlan>,
@@ -59,7 +59,7 @@ pub fn as_sorted_plan(
     )
 }
 
-/// The same for several streams.
+/// Like [`as_plan`], with one output partition for each stream.
 pub fn as_plan_of(streams: Vec<Rows>, schema: SchemaRef) -> Result<Arc<dyn ExecutionPlan>> {
     leaf(streams, schema, None)
 }

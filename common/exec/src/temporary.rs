@@ -1,4 +1,4 @@
-//! Rows that a query computes once and reads several times.
+//! Holds rows that a query computes once and reads several times, as a recursive query does.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -20,12 +20,12 @@ use crate::join::Part;
 use crate::read::Rows;
 use crate::runtime::execution_of;
 
-/// Past this, the rows that are in memory move to a file.
+/// When the rows in memory would pass this size, they move to a file.
 const HELD_BYTES_MAX: usize = 4 << 20;
 const MERGED_ROWS_MAX: usize = 1024;
 
-/// A scan gives the rows that it has when the scan starts to run, in the order in which they were
-/// added. Clones share the rows.
+/// A table that lives for one query. A scan gives the rows that the table has when the scan starts
+/// to run, in the order in which they were added. Clones share the rows.
 #[derive(Clone)]
 pub struct TemporaryTable {
     schema: SchemaRef,
@@ -55,7 +55,7 @@ impl TemporaryTable {
         Self::new(self.schema.clone())
     }
 
-    /// Replaces the rows of another table with these, and is left empty.
+    /// Moves the rows to `other`, replacing its own. This table is left empty.
     pub fn move_to(&self, other: &Self) {
         *other.contents() = std::mem::take(&mut self.contents());
     }
@@ -64,7 +64,8 @@ impl TemporaryTable {
         *self.contents() = Contents::default();
     }
 
-    /// Adds rows that have the table's types, and tells how many. Nothing may scan it meanwhile.
+    /// Adds rows that have the table's types, and returns how many. Nothing may scan the table
+    /// meanwhile.
     pub async fn append(&self, rows: Rows, context: &TaskContext) -> Result<usize> {
         let (schema, mut count) = (self.schema.clone(), 0);
         let mut rows = rows.and_then(|batch| {
@@ -93,10 +94,12 @@ impl TemporaryTable {
         files.try_flatten().chain(held).boxed()
     }
 
-    /// Gives up all the batches in memory, if they have become too many.
+    /// Adds a batch in memory. If that passes the limit, it removes all the batches in memory and
+    /// returns them to be spilled.
     fn hold(&self, batch: RecordBatch, context: &TaskContext) -> Result<Option<Vec<RecordBatch>>> {
         let (contents, bytes) = (&mut *self.contents(), batch_bytes(&batch));
-        // A recursion may add one row at a time, and read them all again at each step.
+        // Merge small batches, since a recursive query may add one row at a time and read them all
+        // again at each step.
         let small =
             (contents.batches).pop_if(|last| last.num_rows() + batch.num_rows() <= MERGED_ROWS_MAX);
         contents.batches.push(match small {

@@ -1,7 +1,7 @@
 //! The threads on which queries run.
 //!
-//! An operator can work for seconds without giving way, so queries have a runtime apart from that of
-//! Raft, heartbeats and sockets.
+//! An operator can work for seconds without yielding, so queries have a Tokio runtime of their own,
+//! apart from the one for Raft, heartbeats and sockets.
 
 use std::num::NonZero;
 use std::sync::{Arc, LazyLock};
@@ -27,11 +27,12 @@ use crate::read::Rows;
 use crate::runtime::execution_of;
 use crate::{ScanExec, wide_rows};
 
-/// Planning or evaluating a deeply nested statement recurses.
+/// Threads need a large stack, because planning or evaluating a deeply nested statement recurses.
 pub const THREAD_STACK_BYTES: usize = 64 << 20;
-/// There are more threads than cores, so that the system can take turns for operators that do not.
+/// There are more threads than cores, so that the operating system can preempt operators that do
+/// not yield.
 const THREADS_PER_CORE: usize = 4;
-/// A lookup of no more keys than this is not worth the trip to another thread.
+/// A lookup of at most this many keys is not worth moving to another thread.
 const SLIGHT_KEYS_MAX: u64 = 1024;
 
 static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
@@ -45,7 +46,9 @@ static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
     runtime.expect("the threads for queries start")
 });
 
-/// Dropping the rows stops the query.
+/// Runs a plan and returns its rows. Dropping the stream stops the query.
+///
+/// A plan whose nodes are all cheap runs on the caller's task. Any other runs on the query threads.
 pub fn execute(plan: Arc<dyn ExecutionPlan>, context: Arc<TaskContext>) -> Result<Rows> {
     if !plan.exists(|node| Ok(!is_slight(node.as_ref())))? {
         return Ok(execute_stream(plan, context)?.boxed());
@@ -65,7 +68,7 @@ fn is_slight(node: &dyn ExecutionPlan) -> bool {
     }
 }
 
-/// Runs `work` on these threads, until it is dropped.
+/// Runs `work` on the query threads. Dropping the returned future cancels it.
 pub(crate) fn spawn<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> impl Future<Output = Result<T>> {
@@ -73,8 +76,8 @@ pub(crate) fn spawn<T: Send + 'static>(
     async { task.await.map_err(panicked)? }
 }
 
-/// Makes the items on these threads, one ahead of their reader. If the execution is stopped, what
-/// makes them is dropped at once, even if nobody is reading.
+/// Produces the items on the query threads, one ahead of their reader. If the execution is stopped,
+/// the producing stream is dropped at once, even if nobody is reading.
 pub(crate) fn produce<T: Send + 'static>(
     execution: Execution,
     items: impl Stream<Item = Result<T>> + Send + 'static,
@@ -96,7 +99,7 @@ pub(crate) fn produce<T: Send + 'static>(
 }
 
 fn panicked(cause: JoinError) -> DataFusionError {
-    // Arrow's builders have no other way to say that they are full.
+    // Arrow's builders panic when they are full, so recognise that by the message.
     external(match cause.to_string().contains("offset overflow") {
         true => wide_rows::too_much_text(),
         false => Error::from(cause),

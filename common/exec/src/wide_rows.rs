@@ -1,4 +1,5 @@
-//! Batches are counted in rows, so wide rows can make them take any amount of memory.
+//! Bounds the memory of batches. DataFusion measures a batch in rows, so wide rows could otherwise
+//! make one take any amount of memory.
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use datafusion::execution::TaskContext;
@@ -10,25 +11,25 @@ use futures::{StreamExt, TryStreamExt, stream};
 use crate::read::Rows;
 use crate::runtime::execution_of;
 
-/// What a batch may come to, where the width of its rows is known beforehand.
+/// The most bytes for a batch whose row width is known in advance.
 const BATCH_BYTES_MAX: usize = 4 << 20;
 
-/// A sort or a grouping needs several batches at once in order to spill. So a batch has no more rows than
-/// one for each this much of `mem_limit`.
+/// A batch has at most one row for each this many bytes of `mem_limit`, because a sort or an
+/// aggregation needs several batches in memory at once in order to spill.
 const LIMIT_BYTES_PER_ROW: usize = 128 << 10;
 
-/// The rows of a batch on this node, if a session asks for `wanted`.
+/// Returns the rows in a batch on this node, for a session that asks for `wanted`.
 pub fn batch_size(wanted: usize) -> usize {
     let most = memory::limit().map_or(wanted, |bytes| bytes / LIMIT_BYTES_PER_ROW);
     wanted.min(most).max(1)
 }
 
-/// How many rows of this width make a batch, up to `rows_max`.
+/// Returns how many rows of this width fit in a batch, up to `rows_max`.
 pub fn batch_rows(row_bytes: usize, rows_max: usize) -> usize {
     (BATCH_BYTES_MAX / row_bytes.max(1)).clamp(1, rows_max)
 }
 
-/// The text that a row would have if it had each column's longest value.
+/// Returns the bytes of text in a row that had the longest value of each column.
 pub(crate) fn text_bytes_max(batch: &RecordBatch) -> usize {
     let longest = |column: &dyn Array| match column.as_string_opt::<i32>() {
         Some(texts) => texts.offsets().lengths().max(),
@@ -41,8 +42,8 @@ pub(crate) fn text_bytes_max(batch: &RecordBatch) -> usize {
         .sum()
 }
 
-/// Cuts rows to the query's batch size, and counts one full batch of them as its memory. The
-/// operators downstream gather that many without asking.
+/// Cuts batches to the query's batch size, and reserves memory for one full batch, because the
+/// operators downstream gather that many rows without reserving any.
 pub(crate) fn counted(rows: Rows, context: &TaskContext) -> Rows {
     let rows_max = context.session_config().batch_size();
     let mut reservation = execution_of(context).reserve();

@@ -1,7 +1,8 @@
-//! Bounds the memory of DataFusion's window operators, which hold rows without asking.
+//! Bounds the memory of DataFusion's window operators, which hold rows without reserving memory.
 //!
-//! One of the two streams its rows. The other keeps all of its input until the last row, though it needs
-//! only one PARTITION BY group at a time. So that one is run again for each run of whole groups.
+//! `BoundedWindowAggExec` streams its rows, so checking for free memory as they pass is enough.
+//! `WindowAggExec` keeps all of its input until the last row, though it needs only one PARTITION BY
+//! group at a time. So it is run separately on a few whole groups at a time.
 
 use std::fmt;
 use std::sync::Arc;
@@ -25,16 +26,19 @@ use crate::runtime::execution_of;
 use crate::sort::as_sorted_plan;
 use crate::wide_rows;
 
-/// What a window operator's results take for each row, as they are gathered and then joined up.
+/// The estimated bytes that a window operator's results take for each row, while they are gathered
+/// and concatenated.
 const RESULT_ROW_BYTES: usize = 64;
 
-/// The window operator stays in the plan as its child, so that it is sent to backends as usual.
+/// Runs a window operator within the memory limit. The operator stays in the plan as this node's
+/// child, so that it is sent to backends as usual.
 #[derive(Debug)]
 pub struct MeterExec {
     window: Arc<dyn ExecutionPlan>,
 }
 
-/// Puts a [`MeterExec`] over a window operator. No later rule may look for those.
+/// Puts a [`MeterExec`] over a window operator. It must run after the rules that look for window
+/// operators.
 pub fn meter_window(node: Arc<dyn ExecutionPlan>) -> Result<Transformed<Arc<dyn ExecutionPlan>>> {
     Ok(
         match node.is::<WindowAggExec>() || node.is::<BoundedWindowAggExec>() {
@@ -50,7 +54,7 @@ impl MeterExec {
     }
 }
 
-/// Runs the operator on these rows, which are sorted as its own input is.
+/// Runs a copy of the operator on these rows, which must be sorted as its own input is.
 fn run(window: &Arc<dyn ExecutionPlan>, rows: Rows, context: Arc<TaskContext>) -> Result<Rows> {
     let input = as_sorted_plan(rows, window.children()[0])?;
     let window: Arc<dyn ExecutionPlan> = match window.downcast_ref::<BoundedWindowAggExec>() {
@@ -75,7 +79,7 @@ fn bytes_with_results(batch: &RecordBatch) -> usize {
     batch_bytes(batch) + batch.num_rows() * RESULT_ROW_BYTES
 }
 
-/// Passes rows on for as long as there is room for them.
+/// Passes rows on, and fails when there is not enough free memory for them.
 fn checked(rows: Rows) -> Rows {
     let mut passed = 0;
     let check = move |batch: Result<RecordBatch>| {
@@ -88,7 +92,8 @@ fn checked(rows: Rows) -> Rows {
     rows.map(check).boxed()
 }
 
-/// Runs the operator each time that a batch ends a group.
+/// Buffers rows until a batch contains the end of a group, and then runs the operator on the
+/// complete groups.
 fn by_groups(window: Arc<dyn ExecutionPlan>, rows: Rows, context: Arc<TaskContext>) -> Rows {
     let next = move |rest: Option<(Vec<RecordBatch>, Rows)>| {
         let (window, context) = (window.clone(), context.clone());
@@ -96,7 +101,8 @@ fn by_groups(window: Arc<dyn ExecutionPlan>, rows: Rows, context: Arc<TaskContex
             let Some((mut held, mut rows)) = rest else {
                 return Ok::<_, DataFusionError>(None);
             };
-            // The operator copies its rows once more after the last.
+            // After its last input row the operator copies all its rows, so set memory aside for
+            // the copy.
             let (mut promise, mut rest) = (Promise::new(&execution_of(&context)), None);
             while let Some(batch) = rows.try_next().await? {
                 promise.grow(bytes_with_results(&batch)).map_err(external)?;

@@ -1,5 +1,5 @@
-//! Arithmetic and bit operators. A result is exact or an error, never wrapped, and a zero divisor
-//! gives NULL.
+//! Arithmetic and bit operators. An integer or decimal result that does not fit is an error and
+//! never wraps around. A zero divisor gives NULL.
 
 use std::sync::Arc;
 
@@ -41,10 +41,10 @@ use Operator::*;
 
 const NUMERIC: [Operator; 6] = [Add, Subtract, Multiply, Divide, IntegerDivide, Modulo];
 
-/// `arithmetic_chain('add divide', a, b, c)`
+/// `arithmetic_chain('add divide', a, b, c)` computes `(a + b) / c`.
 const CHAIN: &str = "arithmetic_chain";
 
-/// `left operator right`, for operands of any type.
+/// Builds `left operator right`, for operands of any type.
 pub fn arithmetic(operator: Operator, left: Expr, right: Expr) -> Expr {
     call(
         operator.name(),
@@ -52,7 +52,8 @@ pub fn arithmetic(operator: Operator, left: Expr, right: Expr) -> Expr {
     )
 }
 
-/// Applies numeric operators from left to right in one call, so that a long chain is not a deep tree.
+/// Applies numeric operators from left to right in one call, so that a long chain is not a deep
+/// tree.
 pub fn arithmetic_chain(first: Expr, steps: impl Iterator<Item = (Operator, Expr)>) -> Expr {
     let (names, operands): (Vec<_>, Vec<_>) = steps
         .map(|(operator, operand)| (operator.name(), operand))
@@ -64,7 +65,8 @@ pub fn arithmetic_chain(first: Expr, steps: impl Iterator<Item = (Operator, Expr
     )
 }
 
-/// `-value`. A literal stays one, so that `ROUND(x, -1)` has a constant number of digits.
+/// Builds `-value`. A literal stays a literal, so that `ROUND(x, -1)` has a constant number of
+/// digits.
 pub fn negate(value: Expr) -> Expr {
     let value = widen_literal(value);
     let number = value
@@ -76,13 +78,13 @@ pub fn negate(value: Expr) -> Expr {
     }
 }
 
-/// `~value`.
+/// Builds `~value`.
 pub fn bit_not(value: Expr) -> Expr {
     call("bitnot", vec![value])
 }
 
-/// An unsigned literal is too large for a BIGINT. Other unsigned values, such as row numbers, are
-/// computed as BIGINTs.
+/// Turns an unsigned literal into a LARGEINT, since a literal is unsigned only when it is too large
+/// for a BIGINT. Other unsigned values, such as row numbers, are computed as BIGINTs.
 fn widen_literal(operand: Expr) -> Expr {
     match operand {
         Expr::Literal(ScalarValue::UInt64(Some(value)), _) => lit(ScalarValue::Decimal256(
@@ -177,13 +179,13 @@ fn chain() -> Function {
     })
 }
 
-/// Whether each operand of a chain is a divisor, from the names of its operators.
+/// Tells whether each operand of a chain is a divisor, given the names of the chain's operators.
 pub(crate) fn divisors_in_chain(names: &str) -> impl Iterator<Item = bool> {
     let divides = |name| NUMERIC.iter().any(|it| it.name() == name && it.divides());
     [false].into_iter().chain(names.split(' ').map(divides))
 }
 
-/// A function whose result is the same kind of number as its argument.
+/// Builds a function whose result is the same kind of number as its argument.
 fn unary(name: &str, float: fn(f64) -> f64, exact: fn(i128) -> Option<i128>) -> Function {
     let kernel = move |call: &Call| -> Result<ArrayRef> {
         let values = &call.arguments[0];
@@ -312,7 +314,8 @@ impl Operator {
         }?))
     }
 
-    /// The powers of ten that [`Self::on_scaled`] needs, from the three scales.
+    /// Returns the exponents of the factors that [`Self::on_scaled`] needs, given the scales of the
+    /// operands and the result.
     fn exponents(self, left: u8, right: u8, result: u8) -> [u8; 2] {
         match self {
             Multiply => [0, left + right - result],
@@ -321,7 +324,8 @@ impl Operator {
         }
     }
 
-    /// `factors` line the operands up, or for a product, drop its surplus digits.
+    /// Computes on scaled integers. `factors` align the operands' scales. For a product, the second
+    /// factor drops the surplus digits instead.
     #[inline]
     fn on_scaled<T: ArrowNativeTypeOp>(self, left: T, right: T, factors: [T; 2]) -> Option<T> {
         let scale = |value: T, factor: T| {
@@ -349,7 +353,7 @@ impl Operator {
         }
     }
 
-    /// Applies `compute` to each pair of values. `None` from it is an overflow.
+    /// Applies `compute` to each pair of values. It returns `None` to report an overflow.
     fn zip<T: ArrowPrimitiveType>(
         self,
         left: PrimitiveArray<T>,

@@ -1,4 +1,4 @@
-//! CAST, implicit conversion, and the type that several values share.
+//! CAST and TRY_CAST, and the common type of several values.
 
 use std::sync::Arc;
 
@@ -22,8 +22,8 @@ use crate::function::{Call, Function};
 use crate::rows::in_calendar;
 use crate::{call, json};
 
-/// `CAST(value AS target)`. A number that the target cannot hold is an error, and CHAR(n) keeps n
-/// characters.
+/// Builds `CAST(value AS target)`. A number that the target cannot hold is an error, and CHAR(n)
+/// keeps the first n characters.
 pub fn cast(value: Expr, target: ColumnType) -> Expr {
     match target {
         ColumnType::Json => call("json_parse", vec![value]),
@@ -40,7 +40,8 @@ pub fn cast(value: Expr, target: ColumnType) -> Expr {
     }
 }
 
-/// Makes what [`cast`] or [`convert`] gave a `TRY_CAST`, which is NULL where that would guess or fail.
+/// Turns the result of [`cast`] or [`convert`] into a `TRY_CAST`, which gives NULL where the cast
+/// would be lossy or fail.
 pub fn try_cast(cast: Expr) -> Expr {
     match cast {
         Expr::ScalarFunction(cast) if cast.name() == CAST_TO => call(TRY_CAST_TO, cast.args),
@@ -51,18 +52,18 @@ pub fn try_cast(cast: Expr) -> Expr {
     }
 }
 
-/// As [`cast`], to an Arrow type. `UInt64` stands for `CAST(value AS UNSIGNED)`.
+/// Like [`cast`], but to an Arrow type. `UInt64` stands for `CAST(value AS UNSIGNED)`.
 pub fn convert(value: Expr, target: &DataType) -> Expr {
     call(CAST_TO, vec![value, null_of(target)])
 }
 
-/// Whether a value counts as true: whether it is a number other than zero.
+/// Converts a value to a boolean: any number other than zero is true.
 pub fn truth(value: Expr) -> Expr {
     convert(value, &DataType::Boolean)
 }
 
-/// The type of a choice among values of these types, as in CASE, COALESCE or UNION. Types of
-/// different families meet in text.
+/// Returns the type of a choice among values of these types, as in CASE, COALESCE or UNION. Types
+/// of different families have text as their common type.
 pub fn common_type(types: &[DataType]) -> DataType {
     types
         .iter()
@@ -147,7 +148,8 @@ pub(crate) fn try_cast_to() -> Function {
     )
 }
 
-/// An overflow does not tell its row, so the values are halved until it stands alone.
+/// Casts the values, with NULL for those that overflow. An overflow error does not say which row
+/// caused it, so the values are halved until that row is alone.
 fn null_on_overflow(call: &Call, values: ArrayRef) -> Result<ArrayRef> {
     let (rows, mut arguments) = (values.len(), call.arguments.clone());
     arguments[0] = values.clone();
@@ -175,11 +177,11 @@ fn check(target: &DataType) -> Option<Check> {
     Some(rule.on(0))
 }
 
-/// Has room for every BIGINT and for a fraction.
+/// This type holds every BIGINT, and a fraction too.
 const BESIDE_BIGINT: DataType = DataType::Decimal128(38, 18);
 
-/// Text as a number that compares exactly with a BIGINT, such as a TSO, which a DOUBLE would not.
-/// A larger number than the type holds becomes its largest.
+/// Converts text to a number that compares exactly with a BIGINT, such as a TSO. A DOUBLE would
+/// lose digits. A number beyond the type's range is clamped to it.
 fn text_beside_bigint(texts: &ArrayRef) -> Result<ArrayRef> {
     let largest = 10_i128.pow(38) - 1;
     let numbers = from_text::<Decimal128Type>(texts, |text| {
@@ -190,8 +192,8 @@ fn text_beside_bigint(texts: &ArrayRef) -> Result<ArrayRef> {
     Ok(Arc::new(numbers.with_data_type(BESIDE_BIGINT)))
 }
 
-/// Where nothing can be lost, DataFusion's own cast does the same, and that one can be moved off a
-/// column and onto a literal.
+/// Replaces a cast that cannot lose anything with DataFusion's own, or with no cast at all. The
+/// simplifier can move DataFusion's cast off a column and onto a literal, which allows pruning.
 fn plain_cast(arguments: &[Expr], source: &DataType) -> Option<Expr> {
     let [value, Expr::Literal(target, _)] = arguments else {
         return None;

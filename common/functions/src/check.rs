@@ -1,8 +1,8 @@
-//! Finds the rows for which a function guesses: text that is not wholly the number or the date that
-//! it is read as, and zero divisors.
+//! Finds the rows on which a function makes a lossy conversion: text that is not entirely the
+//! number or date that it is read as. A zero divisor is treated the same way.
 //!
-//! The kernels know nothing of this. Warnings, deferred errors and `TRY_CAST` run the same checks
-//! beside them, so all three agree on what a guess is.
+//! Kernels convert without reporting anything. Warnings, deferred errors and `TRY_CAST` each run
+//! these checks separately from the kernel, so all three agree on which conversions are lossy.
 
 use std::ops::Range;
 
@@ -20,7 +20,7 @@ use crate::rows::position;
 
 pub const DIVISION_BY_ZERO: &str = "Division by 0";
 
-/// A rule, and the arguments of a call that must keep it.
+/// A rule, and the positions of the call's arguments that must satisfy it.
 pub struct Check {
     pub rule: Rule,
     pub arguments: Vec<usize>,
@@ -33,23 +33,23 @@ pub enum Rule {
     Integer,
     DateTime,
     Time,
-    /// An amount of several units, such as `'1 2:03'`.
+    /// The argument must be an interval of several units, such as `'1 2:03'`.
     Interval,
-    /// Text, and the pattern of STR_TO_DATE.
+    /// The first argument must match the second, which is a STR_TO_DATE pattern.
     Pattern,
-    /// Text, and the base that it is written in.
+    /// The first argument must be digits in the base that the second gives.
     Digits,
-    /// A dividend and a divisor.
+    /// The second argument, a divisor, must not be zero.
     Division,
-    /// The arguments of a chain of operators.
+    /// No divisor among the arguments of `arithmetic_chain` may be zero.
     ChainedDivision,
 }
 
-/// Hears of each row that fails a check. The error is built only if it is asked for.
+/// Is called with each row that fails a check, and with a closure that builds the row's error.
 type Report<'a> = dyn FnMut(usize, &dyn Fn() -> Error) + 'a;
 
 impl Rule {
-    /// As plans name them.
+    /// The names that rules have in plans, which are sent to other nodes.
     const NAMES: [(Self, &str); 10] = [
         (Self::Double, "double"),
         (Self::Decimal, "decimal"),
@@ -80,7 +80,7 @@ impl Rule {
     /// Whether a first argument of this type can break the rule.
     pub fn applies_to(self, source: &DataType) -> bool {
         match self {
-            // A number becomes a date by way of its text.
+            // A number is converted to a date through its text, so it can fail too.
             Self::DateTime | Self::Time => !source.is_temporal() && !source.is_null(),
             Self::Pattern | Self::Division | Self::ChainedDivision => !source.is_null(),
             _ => source.is_string(),
@@ -108,7 +108,7 @@ impl Check {
         }
     }
 
-    /// False if the types or the literals of a call show that every row passes.
+    /// Returns false if the types or the literals of a call prove that every row passes.
     pub fn may_fail(&self, call: &Arguments) -> bool {
         let are_given = self.arguments.iter().all(|index| *index < call.count());
         if !are_given || !self.rule.applies_to(call.data_type(self.arguments[0])) {
@@ -134,7 +134,8 @@ impl Check {
         }
     }
 
-    /// Each of `values` is one of [`Self::arguments`], with a value for each row or one for all.
+    /// Reports each row that breaks the rule. `values` has one array for each of
+    /// [`Self::arguments`], with either a value for each row or a single value for all of them.
     pub fn run(&self, values: &[ArrayRef], report: &mut Report) -> Result<()> {
         let mut lengths = values.iter().map(|values| values.len());
         let rows = lengths.find(|length| *length != 1).unwrap_or(1);
@@ -154,7 +155,7 @@ impl Check {
         };
         match (self.rule, values) {
             (Rule::Double | Rule::Decimal, [_]) => each_text(&|_, text| is_number(text)),
-            // A document's number is rounded, not cut.
+            // A JSON number is rounded rather than truncated, so a fraction is allowed.
             (Rule::Integer, [only]) if is_json(only.data_type()) => {
                 each_text(&|_, text| is_number(text))
             }
@@ -189,7 +190,8 @@ pub fn text_at(texts: &StringArray, row: usize) -> Option<&str> {
     Some(texts.value(position(texts, row)?))
 }
 
-/// With a base that is out of range, the result is NULL whatever the text is.
+/// Whether `text` is a number in `base`. Any text passes if the base is out of range, because the
+/// result is then NULL.
 fn is_in_base(text: &str, base: i64) -> bool {
     let text = text.trim_ascii();
     let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
@@ -199,7 +201,7 @@ fn is_in_base(text: &str, base: i64) -> bool {
     }
 }
 
-/// As in MySQL, NULL divided by zero is NULL and no error.
+/// Reports the rows that divide by zero. As in MySQL, NULL divided by zero is NULL and no error.
 fn zero_divisors(
     operands: &[ArrayRef],
     are_divisors: impl IntoIterator<Item = bool>,

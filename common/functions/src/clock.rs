@@ -1,4 +1,4 @@
-//! The time and the zone that a statement sees.
+//! The current time and the time zone, as a statement sees them.
 
 use std::any::Any;
 
@@ -9,7 +9,8 @@ use freshet_env::time_zone::TimeZone;
 
 use crate::external;
 
-/// Lives in DataFusion's options, whose text form carries it to other nodes.
+/// A statement's clock. It is stored in DataFusion's options, whose text form carries it to other
+/// nodes, so every node sees the same time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Clock {
     /// When the statement started.

@@ -1,7 +1,8 @@
 //! MySQL's implicit conversions, a whole array at a time.
 //!
-//! Text gives the number that it starts with, or zero. What is not a date gives NULL. A date used
-//! as a number is the number with its digits. A document gives the scalar within it.
+//! Text converts to the number that it starts with, or to zero. A value that is not a date converts
+//! to a NULL date. A date converts to the number that has its digits. A JSON document converts as
+//! the scalar that it holds.
 
 use std::sync::Arc;
 
@@ -35,8 +36,9 @@ pub fn to_floats(values: &ArrayRef) -> Result<Float64Array> {
     }
 }
 
-/// Scales values for the exact type `target`, rounding half away from zero. As in MySQL, when the
-/// target is an integer, text is cut at its point and a DOUBLE rounds half to even.
+/// Converts values to integers scaled for the exact type `target`, rounding half away from zero. As
+/// in MySQL, when the target is an integer, text is truncated at its point and a DOUBLE rounds half
+/// to even.
 pub fn to_exact(values: &ArrayRef, target: Numeric) -> Result<Decimal128Array> {
     let fit = |value: Option<i128>| value.map(Some).ok_or_else(|| target.overflow());
     let integral = !matches!(target, Numeric::Decimal { .. });
@@ -73,7 +75,7 @@ pub fn to_exact(values: &ArrayRef, target: Numeric) -> Result<Decimal128Array> {
     rescale(exact, scale, target.scale() as i8).ok_or_else(|| target.overflow())
 }
 
-/// Fails on a value that is out of range.
+/// Converts to BIGINT, and fails on a value that is out of range.
 pub fn to_bigints(values: &ArrayRef) -> Result<Int64Array> {
     if values.data_type().is_signed_integer() {
         return arrow_cast(values);
@@ -84,7 +86,7 @@ pub fn to_bigints(values: &ArrayRef) -> Result<Int64Array> {
         .clone())
 }
 
-/// For counts and positions: a value that is out of range becomes the nearest one in it.
+/// Converts to BIGINT, and clamps a value that is out of range. This suits counts and positions.
 pub fn to_integers(values: &ArrayRef) -> Result<Int64Array> {
     to_bigints(values).or_else(|_| match to_exact(values, Numeric::BIGINT) {
         Ok(exact) => Ok(exact.unary(|value| value.clamp(i64::MIN.into(), i64::MAX.into()) as i64)),
@@ -92,7 +94,7 @@ pub fn to_integers(values: &ArrayRef) -> Result<Int64Array> {
     })
 }
 
-/// The 64 bits that bit operators work on, in two's complement.
+/// Converts to the 64 bits that bit operators work on, in two's complement.
 pub fn to_bits(values: &ArrayRef) -> Result<UInt64Array> {
     let exact = to_exact(values, Numeric::BIGINT)?;
     Ok(exact.unary(|value| value.clamp(i64::MIN.into(), u64::MAX.into()) as u64))
@@ -114,7 +116,7 @@ pub fn to_moments(values: &ArrayRef) -> Result<TimestampMicrosecondArray> {
     })
 }
 
-/// Cuts an array of microsecond timestamps to a date or a coarser timestamp.
+/// Truncates microsecond timestamps to dates or to a coarser timestamp type.
 pub fn from_moments(moments: &ArrayRef, target: &DataType) -> Result<ArrayRef> {
     let moments: TimestampMicrosecondArray = moments.as_primitive().clone();
     let per_unit = match target {
@@ -148,7 +150,7 @@ pub fn from_text<T: ArrowPrimitiveType>(
         .collect()
 }
 
-/// YYYYMMDD for a date and YYYYMMDDhhmmss for a datetime, with six digits after the point.
+/// Returns YYYYMMDD for a date and YYYYMMDDhhmmss for a datetime, scaled by six decimal places.
 fn digits_of(microseconds: i64, data_type: &DataType) -> Option<i128> {
     let moment = DateTime::from_timestamp_micros(microseconds)?;
     let fields = [
@@ -177,7 +179,7 @@ pub fn leading_float(text: &str) -> f64 {
         .map_or(0.0, |value| value.clamp(f64::MIN, f64::MAX))
 }
 
-/// `None` if the number outgrows 128 bits.
+/// Reads the number that `text` starts with, or returns `None` if it does not fit in 128 bits.
 pub fn leading_decimal(text: &str, scale: u8) -> Option<i128> {
     parse::decimal(leading_number(text), scale)?.to_i128()
 }
@@ -192,7 +194,7 @@ fn leading_integer(text: &str) -> Option<i128> {
 
 /// Whether reading `text` as a number drops nothing but blanks.
 pub fn is_number(text: &str) -> bool {
-    /// A number without an exponent needs more digits than this to outgrow a DOUBLE.
+    /// A number without an exponent needs more digits than this to overflow a DOUBLE.
     const SHORT_BYTES: usize = 300;
     let (text, number) = (text.trim_ascii(), leading_number(text));
     let is_whole = text == number || text.strip_suffix('.') == Some(number);
@@ -200,14 +202,15 @@ pub fn is_number(text: &str) -> bool {
     is_whole && (is_short || number.parse().is_ok_and(f64::is_finite))
 }
 
-/// As [`is_number`], for an integer, which is cut at its point or its exponent.
+/// Whether reading `text` as an integer, which stops at a point or an exponent, drops nothing but
+/// blanks and zeros.
 pub fn is_integer(text: &str) -> bool {
     let text = text.trim_ascii();
     let cut = &text[text.find(['.', 'e', 'E']).unwrap_or(text.len())..];
     is_number(text) && cut.bytes().all(|byte| matches!(byte, b'.' | b'0'))
 }
 
-/// The longest start of `text` that is a number, or "0".
+/// Returns the longest prefix of `text` that is a number, or "0" if there is none.
 fn leading_number(text: &str) -> &str {
     let text = text.trim_ascii_start();
     let bytes = text.as_bytes();

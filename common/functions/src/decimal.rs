@@ -13,10 +13,10 @@ const DIVISION_DIGITS: u8 = 4;
 /// MySQL's limit on the digits that arithmetic produces after the point.
 const SCALE_MAX: u8 = 30;
 
-/// What a value is in arithmetic.
+/// The kind of number that a value counts as in arithmetic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Numeric {
-    /// Fits a BIGINT.
+    /// An integer that fits a BIGINT.
     Integer {
         digits: u8,
     },
@@ -31,7 +31,7 @@ pub enum Numeric {
 impl Numeric {
     pub const BIGINT: Self = Self::Integer { digits: 19 };
 
-    /// Text is a DOUBLE, and a date is the number with its digits, such as 20260203.
+    /// Text counts as a DOUBLE, and a date as the number with its digits, such as 20260203.
     pub fn of(data_type: &DataType) -> Self {
         let integer = |digits| Self::Integer { digits };
         match *data_type {
@@ -53,7 +53,8 @@ impl Numeric {
         }
     }
 
-    /// A decimal with these digits before and after the point, or as many before it as fit.
+    /// Returns a decimal with these digits before and after the point. If they exceed the maximum
+    /// precision, it has fewer digits before the point.
     pub fn decimal(whole_digits: u8, scale: u8) -> Self {
         Self::Decimal {
             precision: (whole_digits + scale).clamp(1, DECIMAL_PRECISION_MAX),
@@ -68,7 +69,7 @@ impl Numeric {
         }
     }
 
-    /// The scale with `digits` more, as far as MySQL's limit allows.
+    /// Returns the scale increased by `digits`, as far as MySQL's limit allows.
     pub fn scale_plus(self, digits: u8) -> u8 {
         (self.scale() + digits).min(SCALE_MAX).max(self.scale())
     }
@@ -103,7 +104,8 @@ impl Numeric {
         error!(Overflow, "{name} value is out of range")
     }
 
-    /// Gives integers that are scaled for this exact type its Arrow type, if they all fit.
+    /// Converts integers that are scaled for this exact type to its Arrow type. Fails if any does
+    /// not fit.
     pub fn pack(self, values: Decimal128Array) -> Result<ArrayRef> {
         Ok(match self {
             Self::Integer { .. } => Arc::new(values.try_unary::<_, Int64Type, _>(|value| {
@@ -116,7 +118,8 @@ impl Numeric {
             Self::Decimal { precision, .. } => {
                 let limit = 10_u128.pow(precision.into());
                 let too_large = |value: &i128| value.unsigned_abs() >= limit;
-                // The first pass is quicker, but also sees whatever lies under the NULLs.
+                // The first pass is faster, but it also sees the arbitrary values stored under
+                // NULLs.
                 if values.values().iter().any(too_large)
                     && values.iter().flatten().any(|value| too_large(&value))
                 {
@@ -129,8 +132,7 @@ impl Numeric {
     }
 }
 
-/// Changes the digits after the point, rounding half away from zero. `None` if a value outgrows
-/// 128 bits.
+/// Changes the scale, rounding half away from zero. Returns `None` if a value overflows 128 bits.
 pub fn rescale(values: Decimal128Array, from: i8, to: i8) -> Option<Decimal128Array> {
     if from == to {
         return Some(values);
@@ -147,11 +149,11 @@ pub fn rescale(values: Decimal128Array, from: i8, to: i8) -> Option<Decimal128Ar
     rescaled.ok()
 }
 
-/// Rounds half away from zero.
+/// Divides, rounding half away from zero.
 #[inline]
 pub fn divide_rounding<T: ArrowNativeTypeOp>(dividend: T, divisor: T) -> Option<T> {
     let quotient = dividend.div_checked(divisor).ok()?;
-    // Negated magnitudes, since the smallest integer has no positive twin.
+    // Compare negated magnitudes, because the smallest integer has no positive counterpart.
     let negative = |value: T| {
         if value.is_gt(T::ZERO) {
             value.neg_wrapping()

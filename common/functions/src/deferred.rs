@@ -1,8 +1,9 @@
-//! Errors as values, so that a write can find a guess in one place and fail on it in another.
+//! Errors as values, so that a write can detect a lossy conversion in one part of its plan and fail
+//! on it in another. The planner builds these expressions.
 //!
-//! A *deferred error* is a text expression: the message for a row on which a function guesses, and
-//! NULL for the others. Computing one never fails, so an optimizer may fold, share and move it. Only
-//! [`raise`] turns it into a failure.
+//! A *deferred error* is a text expression. It gives the error message for a row on which a
+//! function makes a lossy conversion, and NULL for other rows. Computing one never fails, so the
+//! optimizer may fold, share and move it. Only [`raise`] turns it into a failure.
 
 use std::sync::Arc;
 
@@ -30,7 +31,7 @@ const PIN: &str = "pin_error";
 /// `raise_error(value, error, columns that it ignores...)`
 const RAISE: &str = "raise_error";
 
-/// The errors of a call itself, apart from any within its arguments.
+/// Returns the deferred errors of the call itself, not those of the calls within its arguments.
 pub fn of_call(scalar: &ScalarFunction, schema: &DFSchema) -> PlanResult<Vec<Expr>> {
     let Some(function) = scalar.func.inner().downcast_ref::<Function>() else {
         return Ok(Vec::new());
@@ -51,7 +52,7 @@ pub fn none() -> Expr {
     lit(ScalarValue::Utf8(None))
 }
 
-/// Each row's first error among these, or `None` if there are none to choose from.
+/// Combines errors into one that gives each row's first. Returns `None` if `errors` is empty.
 pub fn first(errors: impl IntoIterator<Item = Expr>) -> Option<Expr> {
     let mut errors = errors.into_iter().flat_map(parts).unique().collect_vec();
     match errors.len() {
@@ -60,7 +61,7 @@ pub fn first(errors: impl IntoIterator<Item = Expr>) -> Option<Expr> {
     }
 }
 
-/// The errors that [`first`] put together.
+/// Splits an error that [`first`] combined back into its parts.
 pub fn parts(error: Expr) -> Vec<Expr> {
     match error {
         Expr::ScalarFunction(first) if first.name() == FIRST => first.args,
@@ -68,20 +69,23 @@ pub fn parts(error: Expr) -> Vec<Expr> {
     }
 }
 
-/// The error of an AND or an OR. Each operand comes as whether it decides the result, and its error.
-/// A row has none if an operand without one decides it.
+/// Builds the error of an AND or an OR. Each operand is given as a condition, which is true where
+/// the operand decides the result, and the operand's own error. A row has no error if an operand
+/// without an error decides it.
 pub fn unless_decided(operands: impl IntoIterator<Item = (Expr, Option<Expr>)>) -> Expr {
     let pairs = operands.into_iter();
     let pairs = pairs.flat_map(|(decides, error)| [decides, error.unwrap_or_else(none)]);
     call(UNLESS_DECIDED, pairs.collect())
 }
 
-/// The same error, as a volatile call. No filter on its column is moved below its projection.
+/// Wraps an error in a volatile call, so that the optimizer does not push a filter on its column
+/// below the projection that computes it.
 pub fn pin(error: Expr) -> Expr {
     call(PIN, vec![error])
 }
 
-/// `value`, unless a row has an error. It cannot be moved to where one of `anchors` is unknown.
+/// Builds an expression that gives `value`, or fails if a row has an error. It also takes `anchors`
+/// as arguments, so the optimizer cannot move it to where one of them is not available.
 pub fn raise(value: Expr, error: Expr, anchors: Vec<Expr>) -> Expr {
     call(RAISE, [vec![value, error], anchors].concat())
 }
@@ -166,7 +170,7 @@ fn has_errors(errors: &ArrayRef) -> bool {
     errors.logical_null_count() < errors.len()
 }
 
-/// One NULL, which stands for every row.
+/// Returns a single NULL, which stands for every row.
 fn no_errors() -> ArrayRef {
     new_null_array(&DataType::Utf8, 1)
 }

@@ -1,4 +1,4 @@
-//! Our errors inside DataFusion's.
+//! Carries Freshet's errors through DataFusion, which has an error type of its own.
 
 use std::error::Error as StdError;
 use std::{fmt, iter};
@@ -6,7 +6,8 @@ use std::{fmt, iter};
 use datafusion::error::DataFusionError;
 use freshet_types::Error;
 
-/// Only an error's text travels from one node's stage to the next, so this one's holds its kind.
+/// An error that displays as JSON. Only an error's text travels between the stages of a distributed
+/// query, so the text must include the error's kind.
 #[derive(Debug)]
 struct Wrapped(Error);
 
@@ -22,7 +23,7 @@ pub fn external(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(Wrapped(error)))
 }
 
-/// What was given to [`external`], here or on another node.
+/// Finds the error that was passed to [`external`], on this node or on another.
 pub fn recover(error: &DataFusionError) -> Option<Error> {
     let mut causes = iter::successors(Some(error as &dyn StdError), |cause| (*cause).source());
     causes.find_map(|cause| serde_json::from_str(&cause.to_string()).ok())

@@ -1,5 +1,8 @@
-//! The one `ScalarUDFImpl`. A function is a row of a table: names, an argument count, a result type
-//! and a kernel.
+//! What a scalar function is made of. Everything in `scalar` is defined with this module.
+//!
+//! A [`SqlFunction`] has names, an argument count, a rule for its result type, and a *kernel*,
+//! which computes the result for a batch of rows. `rows` builds kernels from closures over one row,
+//! and `check` finds the rows on which a kernel's conversions are lossy.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -30,7 +33,8 @@ pub struct Function {
     kernel: Arc<Kernel>,
     checks: Option<Arc<Checks>>,
     shortcut: Option<Shortcut>,
-    /// Which arguments count as literals, once [`Function::settled`] has fixed that.
+    /// The arguments that count as literals, once [`SqlFunction::with_fixed_type`] has recorded
+    /// them.
     literals: Option<Vec<Option<ScalarValue>>>,
 }
 
@@ -38,29 +42,29 @@ type Returns = dyn Fn(&Arguments) -> Result<DataType> + Send + Sync;
 type Checks = dyn Fn(&Arguments) -> Vec<Check> + Send + Sync;
 type Kernel = dyn Fn(&Call) -> Result<ArrayRef> + Send + Sync;
 
-/// Gives an equal expression that the optimizer can see through, from the arguments and the type
-/// of the first.
+/// Rewrites a call to an equivalent expression that the optimizer understands, if there is one. It
+/// is given the arguments and the type of the first.
 type Shortcut = fn(&[Expr], &DataType) -> Option<Expr>;
 
-/// What is known of a call when it is planned.
+/// What is known of a call at planning time: the types of its arguments, and which are literals.
 pub struct Arguments<'a> {
     fields: &'a [FieldRef],
     literals: &'a [Option<&'a ScalarValue>],
 }
 
-/// A call on one batch.
+/// A call that is being evaluated on one batch of rows.
 pub struct Call<'a> {
-    /// Each has `rows` values, or one that stands for them all.
+    /// Each array has `rows` values, or a single value that stands for every row.
     pub arguments: Vec<ArrayRef>,
     pub rows: usize,
-    /// The planned type. A kernel must follow it rather than work it out again, since the optimizer
-    /// may have turned more arguments into literals.
+    /// The planned result type. A kernel must use it rather than work it out again, since the
+    /// optimizer may have turned more arguments into literals.
     pub returns: &'a DataType,
     options: &'a ConfigOptions,
 }
 
 impl Function {
-    /// `names` holds the main name and any aliases, with spaces between.
+    /// `names` holds the main name and any aliases, separated by spaces.
     pub fn new(
         names: &str,
         arity: RangeInclusive<usize>,
@@ -81,19 +85,19 @@ impl Function {
         }
     }
 
-    /// Reads the [`Clock`], so is constant only within a statement.
+    /// Marks a function that reads the [`Clock`], and so is constant only within a statement.
     pub fn stable(mut self) -> Self {
         self.signature.volatility = Volatility::Stable;
         self
     }
 
-    /// Gives each row its own value.
+    /// Marks a function that must be evaluated again for each row, such as RAND.
     pub fn volatile(mut self) -> Self {
         self.signature.volatility = Volatility::Volatile;
         self
     }
 
-    /// For a kernel that builds documents as text.
+    /// Gives the JSON type to a function whose kernel builds documents as text.
     pub fn returning_json(mut self) -> Self {
         let (returns, kernel) = (self.returns, self.kernel);
         self.returns = Arc::new(move |call| returns(call).and(Ok(JSON_TYPE)));
@@ -101,7 +105,8 @@ impl Function {
         self
     }
 
-    /// Declares where the kernel may guess. The `function!` macro does so from its parameters' kinds.
+    /// Declares which of the kernel's conversions may be lossy. The `function!` macro derives this
+    /// from the kinds of its parameters.
     pub fn checked_by(
         mut self,
         checks: impl Fn(&Arguments) -> Vec<Check> + Send + Sync + 'static,
@@ -116,7 +121,7 @@ impl Function {
         self.checked_by(move |_| rules.iter().map(|(at, rule)| rule.on(*at)).collect())
     }
 
-    /// The checks that some row of a call could fail.
+    /// Returns the checks that some row of a call could fail.
     pub fn checks(&self, fields: &[FieldRef], literals: &[Option<&ScalarValue>]) -> Vec<Check> {
         let arguments = Arguments { fields, literals };
         let mut checks = self.checks.as_ref().map_or(Vec::new(), |it| it(&arguments));
@@ -147,8 +152,8 @@ impl Function {
         self
     }
 
-    /// A copy whose result type stays the same if other arguments later become literals, or `None`
-    /// if this is such a copy.
+    /// Returns a copy whose result type stays the same even if more arguments later become
+    /// literals, or `None` if this is already such a copy.
     pub fn settled(&self, arguments: &[Expr]) -> Option<Self> {
         let literals = arguments
             .iter()
@@ -264,12 +269,12 @@ impl Arguments<'_> {
         *self.literals.get(index)?
     }
 
-    /// The argument, if it is a text literal.
+    /// Returns the argument if it is a text literal.
     pub fn text(&self, index: usize) -> Option<&str> {
         self.literal(index)?.try_as_str()?
     }
 
-    /// The argument as an integer, if it is a literal other than NULL.
+    /// Returns the argument as an integer if it is a literal other than NULL.
     pub fn integer(&self, index: usize) -> Option<i64> {
         let literal = self.literal(index)?.to_array().ok()?;
         let integers: Int64Array = to_integers(&literal).ok()?;
@@ -278,7 +283,7 @@ impl Arguments<'_> {
 }
 
 impl Call<'_> {
-    /// The same call on other values.
+    /// Returns the same call with other argument values.
     pub fn with(&self, arguments: Vec<ArrayRef>, rows: usize) -> Self {
         Self {
             arguments,

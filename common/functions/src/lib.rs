@@ -101,7 +101,8 @@ static SCALARS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
     .collect()
 });
 
-/// SQL cannot call these by name, which keeps them from nodes of cluster version 1.
+/// Returns the functions that only the planner calls. SQL cannot call them by name, which keeps
+/// them out of plans for nodes of cluster version 1.
 fn planner_only() -> Vec<function::Function> {
     [
         deferred::functions(),
@@ -111,7 +112,7 @@ fn planner_only() -> Vec<function::Function> {
     .concat()
 }
 
-/// The scalar functions that SQL can call by name.
+/// Returns the scalar functions that SQL can call by name.
 pub fn named_functions() -> Vec<Arc<ScalarUDF>> {
     let hidden = planner_only();
     let mut all = scalar_functions();
@@ -119,17 +120,18 @@ pub fn named_functions() -> Vec<Arc<ScalarUDF>> {
     all
 }
 
-/// Every scalar function, including those that operators and casts call.
+/// Returns every scalar function, including those that operators and casts call.
 pub fn scalar_functions() -> Vec<Arc<ScalarUDF>> {
     SCALARS.values().cloned().collect()
 }
 
-/// Every aggregate function. Each also works over a window.
+/// Returns every aggregate function. Each also works over a window.
 pub fn aggregate_functions() -> Vec<Arc<AggregateUDF>> {
     aggregate::functions()
 }
 
-/// The functions that work only over a window. DataFusion's all mean what MySQL's do.
+/// Returns the functions that work only over a window. These are DataFusion's, which behave as
+/// MySQL's do.
 pub fn window_functions() -> Vec<Arc<WindowUDF>> {
     all_default_window_functions()
 }

@@ -141,7 +141,7 @@ impl Rounding {
         result.pack(rounded.collect::<Result<_>>()?)
     }
 
-    /// Drops the last `dropped` digits.
+    /// Rounds away the last `dropped` digits of a scaled integer.
     fn exact(self, value: i128, dropped: u32) -> i128 {
         let Some(factor) = 10_i128.checked_pow(dropped) else {
             return 0;

@@ -37,10 +37,10 @@ use crate::function::Call;
 
 /// The most text that one call builds for one batch. Arrow's offsets end at 2 GiB.
 const BATCH_BYTES_MAX: usize = 1 << 30;
-/// Less text than this is built without asking for memory.
+/// A result with less text than this is built without checking for free memory.
 const UNCHECKED_BYTES_MAX: usize = 1 << 20;
 
-/// Runs a closure on each row of a [`Call`].
+/// Runs a closure on each row of a [`BatchCall`].
 macro_rules! rows {
     ($call:expr, || -> $output:ty $body:block) => {
         <$output as $crate::rows::Output<_>>::collect($call, (0..$call.rows).map(|_| Ok(Some($body))))
@@ -55,7 +55,8 @@ macro_rules! rows {
     }};
 }
 
-/// Builds a [`Function`](crate::function::Function) from its names and a closure over one row.
+/// Builds a [`SqlFunction`](crate::function::SqlFunction) from its names and a closure over one
+/// row.
 macro_rules! function {
     ($names:expr, || -> $output:ty $body:block) => {
         $crate::function::Function::new(
@@ -90,16 +91,16 @@ pub struct Nullable<K>(PhantomData<K>);
 pub struct Rest<K>(PhantomData<K>);
 
 pub trait Parameter {
-    /// The fewest and the most arguments that it takes.
+    /// The fewest and the most arguments that a parameter of this kind takes.
     const COUNT: (usize, usize) = (1, 1);
-    /// What an argument must be for its conversion to be no guess.
+    /// The rule that an argument must satisfy for its conversion to be lossless.
     const RULE: Option<Rule> = None;
     type Column: 'static;
     type Value<'a>;
 
     fn column(call: &Call, index: usize) -> Result<Self::Column>;
 
-    /// `None` makes the row's result NULL.
+    /// Reads one row's value. Returning `None` makes the row's result NULL.
     fn at(column: &Self::Column, row: usize) -> Option<Self::Value<'_>>;
 }
 
@@ -118,13 +119,15 @@ pub fn arity(counts: &[(usize, usize)]) -> std::ops::RangeInclusive<usize> {
     counts.iter().map(|count| count.0).sum()..=most
 }
 
-/// One rule for each parameter. The last also serves any further arguments.
+/// Builds the checks for `count` arguments from one rule for each parameter. The last rule also
+/// applies to any further arguments.
 pub fn checks(rules: &[Option<Rule>], count: usize) -> Vec<Check> {
     let check = |index| Some((*rules.get(index).or(rules.last())?)?.on(index));
     (0..count).filter_map(check).collect()
 }
 
-/// Where `row` is in an argument, unless it is NULL there.
+/// Returns the index of `row`'s value in an argument, or `None` if that value is NULL. An argument
+/// of length 1 has the same value for every row.
 #[inline]
 pub fn position(array: &impl Array, row: usize) -> Option<usize> {
     let index = if array.len() == 1 { 0 } else { row };
@@ -290,7 +293,7 @@ impl<V: AsRef<str>> Output<V> for Text {
             let text = row.as_ref().map(V::as_ref);
             let bytes = texts.values_slice().len() + text.map_or(0, str::len);
             if bytes > checked_bytes {
-                // The builder doubles as it grows.
+                // The builder doubles as it grows, so check again only when it has.
                 checked_bytes = 2 * bytes;
                 memory::check(bytes, 2 * checked_bytes)?;
             }
@@ -318,7 +321,7 @@ impl Output<u64> for Bits {
     }
 }
 
-/// Not-a-number, which means an argument outside the function's domain, becomes NULL.
+/// NaN means that an argument was outside the function's domain, and becomes NULL.
 impl Output<f64> for Real {
     fn collect(call: &Call, rows: impl Iterator<Item = Result<Option<f64>>>) -> Result<ArrayRef> {
         let checked = rows.map(|row| match row? {
@@ -364,7 +367,7 @@ impl Output<NaiveDate> for Day {
     }
 }
 
-/// A date outside these years becomes NULL.
+/// Whether a date is within the supported years. A result outside them becomes NULL.
 pub fn in_calendar(date: &impl Datelike) -> bool {
     (0..=9999).contains(&date.year())
 }

@@ -1,4 +1,4 @@
-//! The rewrites that must come before the optimizer.
+//! The rewrite that fixes each call's result type before the optimizer runs.
 
 use std::fmt::Write;
 
@@ -12,7 +12,8 @@ use freshet_types::{Error, error};
 use crate::function::Function;
 use crate::rows::{Flag, Int, Rest, Text};
 
-/// Fixes the result type of each call, so that folding `ROUND(x, 1 + 1)` cannot change it.
+/// Fixes the result type of each call, so that constant folding cannot change it, as it would for
+/// `ROUND(x, 1 + 1)`.
 #[derive(Debug)]
 pub struct SettleCalls;
 
@@ -43,14 +44,14 @@ impl FunctionRewrite for SettleCalls {
 
 pub(crate) fn functions() -> Vec<Function> {
     let mut functions = vec![
-        // Equal only for equal tuples, and NULL if any member is.
+        // Two keys are equal only if their tuples are. The key is NULL if any member is.
         function!("tuple_key", |members: Rest<Text>| -> Option<Text> {
             { members }.try_fold(String::new(), |mut key, member| {
                 write!(key, "{}:{}", member?.len(), member?).ok()?;
                 Some(key)
             })
         }),
-        // Guards a subquery that stands for one value.
+        // Fails if a scalar subquery has more than one row.
         function!("single_row", |rows: Int| -> freshet_types::Result<Flag> {
             match rows {
                 ..=1 => Ok(true),

@@ -1,8 +1,8 @@
-//! Makes an expression ready to run, and a condition plain enough to prune by.
+//! Simplifies an expression so that it is ready to run, and so that scans can prune by it.
 //!
-//! This stands in for DataFusion's simplifier, which merges IN lists without regard to NULL, and turns
-//! a CASE into ANDs and ORs that evaluate the branches it does not take. Each rule here keeps the
-//! value of every row, NULL included, and evaluates nothing that the original would not.
+//! This replaces DataFusion's simplifier, which merges IN lists without regard to NULL, and turns a
+//! CASE into ANDs and ORs that evaluate branches that are not taken. Each rule here keeps the value
+//! of every row, NULL included, and evaluates nothing that the original would not.
 
 use std::sync::Arc;
 
@@ -21,12 +21,13 @@ use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
 use crate::SettleCalls;
 
-/// `schema` has the columns that `expr` reads. Its types must have been coerced.
+/// Simplifies `expr`, whose types must have been coerced. `schema` has the columns that it reads.
 pub fn simplify(expr: Expr, schema: &DFSchemaRef, options: &Arc<ConfigOptions>) -> Result<Expr> {
     Simplifier::new(schema, options).all(expr)
 }
 
-/// Takes an expression that stands in no plan through the steps that a plan's expressions take.
+/// Compiles an expression that is not part of a plan, through the same steps as a plan's
+/// expressions.
 pub fn compile(
     expr: Expr,
     schema: &DFSchemaRef,
@@ -61,7 +62,7 @@ impl<'a> Simplifier<'a> {
         Ok(simplified.data)
     }
 
-    /// The node's children have been simplified.
+    /// Simplifies one node whose children have already been simplified.
     fn node(&self, mut expr: Expr) -> Result<Expr> {
         if let Expr::InList(list) = &mut expr {
             add_other_zero(&mut list.list)?;
@@ -97,7 +98,8 @@ impl<'a> Simplifier<'a> {
         })
     }
 
-    /// A constant that fails is left to fail when it is run, which may be never.
+    /// Folds an operation on literals. If it fails, it is left to fail at run time, since it may
+    /// never be evaluated.
     fn constant(&self, expr: &Expr) -> Result<Option<ScalarValue>> {
         use Expr::*;
         let is_operation = !matches!(
@@ -160,7 +162,8 @@ impl<'a> Simplifier<'a> {
         })
     }
 
-    /// If `value` widens an exact number, that number, and the constants in its own type.
+    /// If `value` is a cast of an exact number, and every constant fits the type before the cast,
+    /// returns the number without the cast and the constants in that type.
     fn narrowed(&self, value: &Expr, constants: &[Expr]) -> Result<Option<(Expr, Vec<Expr>)>> {
         let is_exact = |data_type: &DataType| data_type.is_integer() || data_type.is_decimal();
         let Expr::Cast(cast) = value else {
@@ -198,7 +201,8 @@ impl<'a> Simplifier<'a> {
     }
 }
 
-/// A list finds a float by its bits, and zero and negative zero differ in those.
+/// Adds the zero of the other sign to an IN list that has a float zero. DataFusion looks floats up
+/// by their bits, in which zero and negative zero differ.
 fn add_other_zero(members: &mut Vec<Expr>) -> Result<()> {
     use ScalarValue::{Float32, Float64};
     let mut constants = members.iter().filter_map(Expr::as_literal);
@@ -225,7 +229,7 @@ fn connective(sides: BinaryExpr) -> Expr {
     }
 }
 
-/// `NOT condition`, with the NOT moved inwards.
+/// Builds `NOT condition`, with the NOT moved inwards.
 fn negation(condition: Expr) -> Expr {
     match condition {
         Expr::Not(operand) => *operand,

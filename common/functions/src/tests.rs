@@ -1,4 +1,4 @@
-//! What SQL scripts cannot show: behaviour over many inputs, batches and partitions.
+//! Tests of what SQL scripts cannot show: behaviour over many inputs, batches and partitions.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -215,7 +215,7 @@ fn a_decimal_quotient_is_the_nearest_with_ties_away_from_zero() {
     }
 }
 
-/// The rows of a query over the same table, cut into `partitions` parts.
+/// Runs a query over a fixed table that is split into `partitions` parts, and returns its columns.
 async fn answer(sql: &str, partitions: usize) -> Vec<Vec<Option<String>>> {
     let mut random = StdRng::seed_from_u64(3);
     let values: Int64Array = (0..600)

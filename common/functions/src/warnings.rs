@@ -1,4 +1,4 @@
-//! The guesses that a query's functions have made, for `SHOW WARNINGS`.
+//! Collects the lossy conversions that a query's functions make, for `SHOW WARNINGS`.
 
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -7,11 +7,12 @@ use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, Ex
 use datafusion::common::{Result, config_datafusion_err, config_err};
 use freshet_types::Error;
 
-/// Further warnings are only counted.
+/// The most warnings that are listed. Further ones are only counted.
 const LISTED_MAX: usize = 64;
 
-/// Lives in DataFusion's options, and clones share one list. Only its id travels to another node,
-/// which keeps a list of its own. The default has no id, and functions do not report to it.
+/// A statement's warnings. They are stored in DataFusion's options, and clones share one list. Only
+/// the id travels to another node, which keeps a list of its own. The default value has no id, and
+/// functions do not report to it.
 #[derive(Clone, Debug, Default)]
 pub struct Warnings {
     id: Option<u64>,
@@ -25,7 +26,7 @@ struct List {
 }
 
 impl Warnings {
-    /// An empty list for one statement.
+    /// Starts an empty list for one statement.
     pub fn start() -> Self {
         Self {
             id: Some(rand::random()),
@@ -33,7 +34,7 @@ impl Warnings {
         }
     }
 
-    /// The list that a query with these options reports to.
+    /// Returns the list that a query with these options reports to, if it has one.
     pub fn of(options: &ConfigOptions) -> Option<&Self> {
         let warnings = options.extensions.get::<Self>()?;
         warnings.id.map(|_| warnings)
@@ -51,7 +52,7 @@ impl Warnings {
         self.list().listed.clone()
     }
 
-    /// Whether no other handle is left, so that nothing more can be added.
+    /// Whether this is the last handle to the list, so that no function can add to it.
     pub fn is_final(&self) -> bool {
         Arc::strong_count(&self.list) == 1
     }

@@ -1,4 +1,4 @@
-//! How a file's bytes are laid out.
+//! Describes a file's format, as a load's headers or its `LOAD DATA` statement give it.
 
 use freshet_types::{Result, bail};
 
@@ -16,7 +16,7 @@ pub enum Format {
 #[derive(Clone, Debug)]
 pub struct Csv {
     pub dialect: Dialect,
-    /// Only [`Dialect::Spreadsheet`] has any.
+    /// Only [`Dialect::Spreadsheet`] uses these.
     pub conventions: Conventions,
     pub separator: Vec<u8>,
     pub line_delimiter: Vec<u8>,
@@ -25,7 +25,7 @@ pub struct Csv {
     pub enclose: Option<u8>,
     pub escape: Option<u8>,
     pub skip_lines: u64,
-    /// The first row is not data.
+    /// Whether the first row is a header rather than data.
     pub has_header: bool,
     pub compression: Option<Compression>,
 }
@@ -37,20 +37,20 @@ pub enum Dialect {
     /// A file from an unknown program and locale. A row of empty fields may be blank, and a value
     /// with two readings is refused unless the [`Conventions`] choose one.
     Spreadsheet,
-    /// `escape` protects any byte, and makes control characters of some letters.
+    /// `escape` protects any byte, and turns some letters into control characters.
     MySql,
 }
 
-/// What the user has said of the program that wrote a file. `None` is unknown.
+/// What the user has said about the program that wrote a file. `None` means unknown.
 #[derive(Clone, Debug, Default)]
 pub struct Conventions {
     /// An unquoted field with this text is NULL.
     pub null_text: Option<Vec<u8>>,
-    /// A backslash starts an escape, as in the text that MySQL and PostgreSQL export.
+    /// Whether a backslash starts an escape, as in the text that MySQL and PostgreSQL export.
     pub has_escapes: Option<bool>,
     pub has_quotes: Option<bool>,
     pub decimal_mark: Option<char>,
-    /// Of a date that ends with its year.
+    /// The order of day and month in a date that ends with its year.
     pub date_order: Option<DateOrder>,
 }
 
@@ -62,9 +62,9 @@ pub enum DateOrder {
 
 #[derive(Clone, Debug)]
 pub struct Json {
-    /// What ends each object, or `None` if the objects are in an array.
+    /// The bytes that end each object, or `None` if the objects are in an array.
     pub line_delimiter: Option<Vec<u8>>,
-    /// One for each source field. Without them, fields are found by name.
+    /// One path for each source field. Without paths, fields are found by name.
     pub paths: Option<Vec<JsonPath>>,
     pub compression: Option<Compression>,
 }
@@ -73,15 +73,15 @@ pub struct Json {
 pub enum Compression {
     Gzip,
     Bzip2,
-    /// The frame format.
+    /// LZ4's frame format.
     Lz4,
     Zstd,
-    /// With zlib's header and checksum, as in HTTP.
+    /// Deflate with zlib's header and checksum, as in HTTP.
     Deflate,
 }
 
 impl Compression {
-    /// As the header `compress_type` names them.
+    /// The values of the header `compress_type`.
     pub const NAMES: [(&str, Self); 5] = [
         ("gz", Self::Gzip),
         ("bz2", Self::Bzip2),
@@ -92,7 +92,7 @@ impl Compression {
 }
 
 impl Csv {
-    /// Tabs between fields, a newline after each row, and no quoting.
+    /// Returns the default format: tabs between fields, a newline after each row, and no quoting.
     pub fn new(dialect: Dialect) -> Self {
         Self {
             dialect,
@@ -108,7 +108,7 @@ impl Csv {
         }
     }
 
-    /// Refuses markers that could not be told apart.
+    /// Refuses a separator, line end, quote and escape that could not be told apart.
     pub(crate) fn check(&self) -> Result<()> {
         let (separator, delimiter) = (&self.separator, &self.line_delimiter);
         if separator.is_empty() || delimiter.is_empty() {

@@ -1,9 +1,18 @@
-//! Loading files. A load becomes one commit, or nothing.
+//! Loading files into tables. A load becomes one commit, or nothing.
 //!
-//! Any node can take a Stream Load (`http`). It asks a frontend (`loader`, and `remote` from a
-//! backend) to hold the label and plan the `mapping`, then decodes the body (`decode`) and stages
-//! the rows itself (`sink`), and at last has a frontend commit or prepare them. `LOAD DATA` uses the
-//! same decoder and sink within a statement.
+//! Any node can take a Stream Load:
+//!
+//! 1. `http` reads the request's headers, which give the file's `format`.
+//! 2. It asks a frontend to take the label and plan the `mapping` from fields to columns. `loader`
+//!    is that interface, and `remote` carries it from a backend over gRPC.
+//! 3. `decode` turns the body into rows, and `sink` stages them on the tablets' replicas.
+//! 4. The frontend commits the staged write, or prepares it if the load has two phases.
+//!
+//! `LOAD DATA` uses the same decoder and sink within a statement. `names` decides whether a name in
+//! a file means a column.
+//!
+//! This crate may use the other crates in `common` except `exec`, and nothing in `fe` or `be`.
+//! Start reading at `http/upload.rs`, and then `decode/mod.rs`.
 
 mod decode;
 mod format;

@@ -1,4 +1,4 @@
-//! What the node that takes a load asks of a frontend.
+//! The requests that the node that takes a load makes of a frontend.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,23 +11,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::Mapping;
 
-/// A frontend, in this process or behind gRPC. Each call is safe to repeat, on any frontend.
+/// The frontend's part of a load. The frontend is in this process, or is reached over gRPC. Each
+/// call is safe to repeat, on any frontend.
 #[async_trait]
 pub trait Loader: Send + Sync {
-    /// The one check behind every HTTP route. It refuses with `AccessDenied` or `PrivilegeDenied`.
+    /// Checks a caller's login and privileges, for every HTTP route. It refuses with `AccessDenied`
+    /// or `PrivilegeDenied`.
     async fn authorize(&self, caller: &Caller, need: &Need) -> Result<()>;
 
-    /// Takes the label, and plans the load. The label is `RUNNING` until the hold is dropped.
+    /// Takes the label and plans the load. The label stays `RUNNING` until the guard is dropped.
     async fn begin(&self, request: &LoadRequest) -> Result<(Plan, Hold), Refusal>;
 
-    /// Commits or prepares a staged load, or else aborts it.
+    /// Commits or prepares a staged load, and aborts it if that fails.
     async fn finish(&self, load: &StagedLoad) -> Result<(), Refusal>;
 
-    /// Commits a prepared load, or aborts one that is prepared or running, and gives its id.
+    /// Commits a prepared load, or aborts one that is prepared or running. Returns the load's id.
     async fn decide(&self, caller: &Caller, decision: &Decision) -> Result<WriteId>;
 }
 
-/// It is not `Debug`, which keeps the password out of logs.
+/// The credentials of an HTTP request. This type is not `Debug`, which keeps the password out of
+/// logs.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Caller {
     pub user: String,
@@ -35,11 +38,11 @@ pub struct Caller {
     pub peer: SocketAddr,
 }
 
-/// What a caller asks to do.
+/// The access that a request needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Need {
     Login,
-    /// To see a table's definition.
+    /// Access to see a table's definition.
     See(TableName),
     Load(TableName),
 }
@@ -56,19 +59,20 @@ pub struct LoadRequest {
     pub table: TableName,
     pub label: String,
     pub caller: Caller,
-    /// Until it must have committed.
+    /// The time within which the load must commit.
     pub timeout: Duration,
     pub mapping: MappingRequest,
 }
 
 impl LoadRequest {
-    /// If it is stopped on the frontend, it is stopped on the node that takes the load too.
+    /// Returns the load's execution. Stopping it on the frontend also stops it on the node that
+    /// takes the load.
     pub fn execution(&self) -> Execution {
         Execution::join(self.id.0)
     }
 }
 
-/// The headers that hold names and SQL, which only a frontend can read.
+/// The headers that hold column names and SQL, which only a frontend can interpret.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MappingRequest {
     pub columns: Option<String>,
@@ -77,15 +81,15 @@ pub struct MappingRequest {
     pub deletes: Deletes,
     pub sequence: Option<String>,
     pub is_partial: bool,
-    /// In place of the frontend's.
+    /// The time zone to use instead of the frontend's.
     #[serde(default)]
     pub time_zone: Option<String>,
-    /// `partial_update_new_key_behavior` is `ERROR`.
+    /// Whether `partial_update_new_key_behavior` is `ERROR`.
     #[serde(default)]
     pub refuses_new_keys: bool,
 }
 
-/// The rows that delete their keys, besides any whose delete sign is in the file.
+/// Which rows delete their keys, besides those whose delete sign is set in the file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Deletes {
     None,
@@ -97,12 +101,14 @@ pub enum Deletes {
 pub struct Plan {
     pub database: DatabaseId,
     pub mapping: Mapping,
-    /// Its shape takes the mapping's stored slots.
+    /// The write that the frontend delegates to the loading node. Its input columns are the
+    /// mapping's stored slots.
     pub commission: Commission,
 }
 
-/// Keeps the label, and the snapshot that the plan was made from. If the frontend fails, both are
-/// let go early: the commit checks the label and the replicas again.
+/// Keeps the label, and the snapshot that the plan was made from, until it is dropped. If the
+/// frontend fails, both are released early. That is safe because the commit checks the label and
+/// the replicas again.
 pub type Hold = Box<dyn Send>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -111,7 +117,7 @@ pub struct StagedLoad {
     pub table: TableId,
     pub label: String,
     pub receipt: Receipt,
-    /// Why it cannot add a key, if it is a partial update that cannot.
+    /// The error to report for a new key, if the load is a partial update that cannot add keys.
     pub new_key_error: Option<Error>,
     pub is_two_phase: bool,
 }
@@ -134,7 +140,7 @@ pub enum LoadName {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Refusal {
     pub error: Error,
-    /// If the cause is that the label is in use.
+    /// The label's status, if the load failed because its label is in use.
     pub label: Option<LabelStatus>,
 }
 

@@ -1,4 +1,5 @@
-//! How a file's fields become the columns of a write. A frontend plans it, and any node runs it.
+//! Maps a file's fields to the columns of a write. A frontend plans the mapping, and any node can
+//! run it.
 
 use std::sync::{Arc, LazyLock};
 
@@ -22,43 +23,44 @@ use serde::{Deserialize, Serialize};
 pub struct Mapping {
     /// The file's fields in order, then the derived columns.
     pub slots: Vec<Slot>,
-    /// A boolean. Rows for which it is not true are unselected.
+    /// The `where` condition. Rows for which it is not true are unselected.
     pub filter: Option<Expression>,
     /// The slot that tells whether a row deletes its key.
     pub delete_sign: Option<usize>,
-    /// The load did not name its fields, so a file's header must not put them in another order.
-    /// It is left out when false, as it always is in cluster version 1.
+    /// Set if the load did not name its fields, in which case a file's header must not list them in
+    /// another order. It is not serialized when false, which it always is in cluster version 1.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub checks_header: bool,
-    /// The table's columns that have no slot. A field with such a name stands for no other column.
+    /// The table's columns that have no slot. A field with one of these names is never matched to
+    /// another column.
     #[serde(default)]
     pub omitted_columns: Vec<String>,
-    /// The load announced a delete sign, but its table has no keys to delete.
+    /// Set if the load announced a delete sign, but its table has no keys to delete.
     #[serde(default)]
     pub refuses_deletes: bool,
     pub now: DateTime<Utc>,
     pub time_zone: String,
 }
 
-/// One value of each row.
+/// One value that the load has for each row: a field of the file, or a derived column.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Slot {
-    /// What its values must fit.
+    /// The name and type that the slot's values must fit.
     pub column: Column,
-    /// The text of its value in a row that lacks it.
+    /// The value, as text, for a row that lacks the field.
     pub default: Option<String>,
-    /// It goes to the table.
+    /// Whether the value is written to the table.
     pub is_stored: bool,
-    /// An expression reads it.
+    /// Whether an expression reads the value.
     pub is_read: bool,
-    /// If not, a row that deletes its key may hold anything in it.
+    /// If false, a row that deletes its key may hold anything in this slot.
     pub matters_to_deletes: bool,
-    /// For a derived column. It reads only earlier slots.
+    /// The expression of a derived column. It reads only earlier slots.
     pub expression: Option<Expression>,
 }
 
 impl Slot {
-    /// The slot at `index`, as expressions know it.
+    /// Returns the Arrow field through which expressions read this slot, which is at `index`.
     pub fn field(&self, index: usize) -> Field {
         let data_type = match self.column.column_type {
             ColumnType::Json => JSON_TYPE,
@@ -136,7 +138,7 @@ fn physical(
 }
 
 impl Formula {
-    /// Its inputs among the values of the slots so far.
+    /// Picks the expression's inputs from the arrays of the slots computed so far.
     pub fn inputs(&self, slots: &[ArrayRef], rows: usize) -> Result<RecordBatch> {
         let columns = self.inputs.iter().zip(self.schema.fields());
         let columns = columns.map(|(slot, field)| cast(&slots[*slot], field.data_type()));

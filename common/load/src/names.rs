@@ -1,14 +1,16 @@
 //! Compares a name in a file with a column's, where the two are not simply equal.
 //!
 //! A field that matches no column is ignored, and a column that no field matches takes its default.
-//! Together, those rules would turn a small difference in spelling into a column of NULLs. So a load
-//! takes a field whose name is equivalent to a column's, and refuses one that is merely similar.
+//! Together, those rules would turn a small difference in spelling into a column of NULLs. So a
+//! load takes a field whose name is equivalent to a column's, and refuses one that is merely
+//! similar.
 
 /// Among shorter names, one changed letter usually makes another word.
 const TYPO_LETTERS_MIN: usize = 5;
-/// Below this, only some kinds of change are likelier to be a slip than another word.
+/// In names shorter than this, only some kinds of edit are more likely a typing error than another
+/// word.
 const ANY_TYPO_LETTERS_MIN: usize = 7;
-/// Words that say what a value is measured in, and leave it the same value.
+/// Units of measure. Adding one to a name does not change which value it means.
 const UNITS: [&str; 32] = [
     "usd", "eur", "gbp", "jpy", "cny", "chf", "cad", "aud", "inr", "brl", "sek", "nok", "dkk",
     "pln", "cents", "pct", "percent", "pcs", "g", "kg", "lb", "lbs", "mm", "cm", "m", "km", "ms",
@@ -17,20 +19,23 @@ const UNITS: [&str; 32] = [
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Similarity {
-    /// Only letter case and the marks between words differ: `Unit Price`, `unitPrice`, `unit_price`.
+    /// Only letter case and the marks between words differ: `Unit Price`, `unitPrice`,
+    /// `unit_price`.
     Equivalent,
-    /// They also differ in other marks, brackets, a last word, accents, a plural or one typing error.
+    /// The names also differ in other marks, brackets, a last word, accents, a plural or one typing
+    /// error.
     Similar,
 }
 
 /// A name, normalized for comparison.
 #[derive(Clone, Debug)]
 pub struct NameKey {
-    /// In lower case, and with nothing between its words.
+    /// The name in lower case, with nothing between its words.
     joined: String,
     /// Only the letters and digits, up to any bracket.
     stem: String,
-    /// The letters and digits of each part after that, as `sum(t.price)` has `t` and `price`.
+    /// The letters and digits of each part after the first bracket. For `sum(t.price)`, these are
+    /// `t` and `price`.
     bracketed: Vec<String>,
     /// Where each word starts in `stem`.
     words: Vec<usize>,
@@ -40,7 +45,7 @@ impl NameKey {
     pub fn new(name: &str) -> Self {
         let lower = name.trim().trim_start_matches('\u{feff}').to_lowercase();
         let is_gap = |c: char| c.is_whitespace() || matches!(c, '_' | '-' | '.');
-        // Underscores in front mark a field of the writer's own, such as `_id` or `__op`.
+        // Leading underscores mark a field that the writer added, such as `_id` or `__op`.
         let mut joined: String = lower.chars().take_while(|c| *c == '_').collect();
         for word in lower.split(is_gap) {
             // `q1_1` is not `q11`.
@@ -69,7 +74,7 @@ impl NameKey {
         }
     }
 
-    /// How a field with this name stands to the column `other`.
+    /// Compares a field of this name with the column `other`. Returns `None` if they are unrelated.
     pub fn compare(&self, other: &Self) -> Option<Similarity> {
         if self.joined == other.joined {
             return Some(Similarity::Equivalent);
@@ -82,7 +87,7 @@ impl NameKey {
         is_similar.then_some(Similarity::Similar)
     }
 
-    /// As `Price (EUR)` and `price_eur` have.
+    /// Whether both names have the same letters and digits, as `Price (EUR)` and `price_eur` do.
     pub fn has_same_letters(&self, other: &Self) -> bool {
         self.letters().next().is_some() && self.letters().eq(other.letters())
     }
@@ -97,8 +102,9 @@ impl NameKey {
         (self.stem.chars()).chain(self.bracketed.iter().flat_map(|part| part.chars()))
     }
 
-    /// Whether this is `other` and a unit. A name that `is_specific` may be followed by other words
-    /// too, but `city_code` is not `city`, and a number or `id` always makes another name.
+    /// Whether this name is `other` followed by a unit. If `other` `is_specific`, another last word
+    /// counts too. So `city_code` does not extend `city`. A number or `id` always makes a different
+    /// name.
     fn extends(&self, other: &Self, is_specific: bool) -> bool {
         let (rest, last) = self.stem.split_at(self.words.last().copied().unwrap_or(0));
         let is_remark = || last != "id" && !last.contains(char::is_numeric);
@@ -127,7 +133,8 @@ fn is_variant(one: &str, other: &str) -> bool {
             || differs_in_accents(one, other))
 }
 
-/// As `année` and `annee` do. Most of the letters must be the same.
+/// Whether names differ only in accents, as `année` and `annee` do. Most of the letters must be the
+/// same.
 fn differs_in_accents(one: &str, other: &str) -> bool {
     let (length, pairs) = (one.chars().count(), one.chars().zip(other.chars()));
     let mut differing = pairs.filter(|(one, other)| one != other);
@@ -139,7 +146,8 @@ fn differs_in_accents(one: &str, other: &str) -> bool {
         })
 }
 
-/// Names that differ in a number, as `line1` and `line2` do, are meant to differ.
+/// Whether names differ by one typing error. Names that differ in a number, as `line1` and `line2`
+/// do, are meant to differ.
 fn is_typo(one: &str, other: &str) -> bool {
     let lengths = [one, other].map(|name| name.chars().count());
     let digits = |name| str::chars(name).filter(|c| c.is_numeric());

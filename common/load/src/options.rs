@@ -1,4 +1,4 @@
-//! What a request's headers ask of a load. A header with an empty value counts as absent.
+//! Parses a load's options from its HTTP headers. A header with an empty value counts as absent.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -15,12 +15,14 @@ use crate::{
 
 pub const TIMEOUT_DEFAULT: Duration = Duration::from_secs(600);
 const TIMEOUT_SECONDS_MAX: u64 = 3 * 24 * 3600;
-/// Connectors send no `timeout`, and decide a load only when their checkpoint or their job ends,
-/// or after a recovery. Its rows are lost if it has been aborted by then.
+/// Connectors send no `timeout`, and commit a prepared load only when their checkpoint or their job
+/// ends, or after a recovery. The rows are lost if the load has timed out by then, so the default
+/// is long.
 const TWO_PHASE_TIMEOUT_DEFAULT: Duration = Duration::from_secs(TIMEOUT_SECONDS_MAX + 3600);
 const LABEL_BYTES_MAX: usize = 128;
 
-/// Doris's headers that change which rows are stored, each with the value that Freshet's way matches.
+/// Doris's unsupported headers that would change which rows are stored. Each comes with the value,
+/// if any, that matches what Freshet does and is therefore accepted.
 const UNSUPPORTED: [(&str, Option<&str>); 4] = [
     ("partitions", None),
     ("temporary_partitions", None),
@@ -86,7 +88,8 @@ fn format(headers: Headers) -> Result<Format> {
         "parquet" => Format::Parquet,
         "arrow" => Format::Arrow(compression),
         "json" => {
-            // Objects are read by line unless they are in an array, whatever this says.
+            // The header is validated but has no effect: objects are read by line unless they are
+            // in an array.
             headers.flag("read_json_by_line")?;
             Format::Json(Json {
                 line_delimiter: (!headers.flag("strip_outer_array")?).then_some(line_delimiter),
@@ -153,7 +156,7 @@ fn dialect(text: &str) -> Result<(Dialect, Conventions)> {
     Ok((dialect, conventions))
 }
 
-/// The meaning of `value`, in any letter case.
+/// Looks `value` up among `choices`, in any letter case.
 fn choose<T: Copy>(name: &str, value: &str, choices: &[(&str, T)]) -> Result<T> {
     let found = choices
         .iter()
@@ -209,7 +212,7 @@ fn mapping(headers: Headers) -> Result<MappingRequest> {
     })
 }
 
-/// The label that the client gave, unchecked, or else a new one.
+/// Returns the label that the client gave, unchecked, or else generates one.
 pub fn label(headers: Headers) -> String {
     match headers.bytes("label") {
         Some(label) => String::from_utf8_lossy(label).into_owned(),
@@ -240,7 +243,7 @@ impl<'a> Headers<'a> {
         text.map_err(|_| error!(Invalid, "The header `{name}` is not UTF-8 text"))
     }
 
-    /// The meaning of the value, in any letter case.
+    /// Looks the header's value up among `choices`, in any letter case.
     pub fn choice<T: Copy>(self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
         let value = self.text(name)?;
         value.map(|value| choose(name, value, choices)).transpose()
@@ -281,7 +284,8 @@ impl<'a> Headers<'a> {
     }
 }
 
-/// Reads `\t`, `\n`, `\r`, `\\`, and `\x` with pairs of hex digits. Any other byte stands for itself.
+/// Reads `\t`, `\n`, `\r`, `\\`, and `\x` with pairs of hex digits. Any other byte stands for
+/// itself.
 fn unescape(mut rest: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     loop {

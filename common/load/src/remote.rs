@@ -21,7 +21,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{Caller, Decision, Hold, LoadRequest, Loader, Need, Plan, Refusal, StagedLoad};
 
-/// Long enough to find another frontend, through an election.
+/// How long a call is retried. This is long enough to find another frontend, even during an
+/// election.
 const PATIENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -35,7 +36,8 @@ enum Call {
 pub struct RemoteLoader(pub Arc<RemoteFrontend>);
 
 impl RemoteLoader {
-    /// Also tells whether an attempt before the last may have had its effect.
+    /// Sends a request, and retries while no frontend is available. Also returns whether an attempt
+    /// failed in a way that may still have taken effect.
     async fn persist<T, F>(&self, send: impl Fn(LoadsClient<Channel>) -> F) -> (Result<T>, bool)
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -115,7 +117,8 @@ impl Loader for RemoteLoader {
     }
 }
 
-/// The routes must be served by [`freshet_rpc::serve`], which checks every caller.
+/// Adds the service that backends call. The routes must be served by [`freshet_rpc::serve`], which
+/// authenticates every caller.
 pub fn add_loader(routes: Routes, loader: Arc<dyn Loader>) -> Routes {
     let server = LoadsServer::new(Service(loader));
     routes.add_service(server.max_decoding_message_size(MESSAGE_BYTES_MAX))

@@ -9,7 +9,7 @@ use freshet_types::{ErrorKind, Result};
 
 use crate::decode::Sink;
 
-/// What a value of text takes in an array, besides its bytes.
+/// The bytes that a text value takes in an array, besides the text itself.
 const OFFSET_BYTES: usize = 4;
 
 pub struct TableSink<P> {
@@ -31,7 +31,7 @@ impl<P: Placement> Sink for TableSink<P> {
         self.shape.target().schema.columns.iter().map(bytes).sum()
     }
 
-    /// It leaves out the rows that have no partition.
+    /// Rejects the rows for which the table has no partition, and writes the others.
     async fn write(&mut self, columns: Vec<ArrayRef>, rows: usize) -> Result<Vec<(usize, String)>> {
         match self.writer.write(self.shape.fill(&columns, rows)?).await {
             Err(error) if error.kind == ErrorKind::NoPartition => {}

@@ -1,4 +1,4 @@
-//! Our own plan nodes as they travel to workers.
+//! Serializes our own plan nodes, so that a frontend can send them to workers.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -26,7 +26,7 @@ use crate::window::MeterExec;
 use crate::{BarrierExec, Group, Output, PartitionRead, Removal, ScanExec, TabletRead};
 
 pub enum Codec {
-    /// It knows the RPC address of every backend.
+    /// The frontend's codec, which encodes. It has the RPC address of every backend.
     Coordinator(BTreeMap<BackendId, String>),
     Worker(Site),
 }
@@ -47,7 +47,7 @@ struct ScanMessage {
     tablets: Vec<TabletMessage>,
     outputs: Arc<[Output]>,
     filters: Vec<Filter>,
-    /// An Arrow stream with no batches.
+    /// The output schema, encoded as an Arrow stream with no batches.
     schema: bytes::Bytes,
     streams: usize,
     addresses: BTreeMap<BackendId, String>,
@@ -111,7 +111,7 @@ fn scan_of(message: ScanMessage, backends: &Connections) -> Result<ScanExec> {
             replicas: read.replicas.into_iter().map(connect).try_collect()?,
         }));
     }
-    // Only EXPLAIN tells partitions apart, and it runs on the frontend.
+    // Only EXPLAIN tells partitions apart, and it runs on the frontend, so one will do here.
     let all = PartitionRead {
         name: String::new(),
         description: String::new(),

@@ -1,4 +1,5 @@
-//! The frontend's side: whether a query is worth spreading, and which backend runs what.
+//! The frontend's side of a distributed query. It decides whether a query is worth distributing,
+//! and which backend runs which task.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -30,23 +31,23 @@ use super::worker::{BATCH_SIZE_HEADER, EXECUTION_HEADER};
 use super::{Peers, RemoteWarnings, Sink};
 use crate::ScanExec;
 
-/// A backend that takes longer to answer is given no part of the query.
+/// A backend that takes longer than this to estimate its rows gets no part of the query.
 const SURVEY_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// The cluster, as one statement sees it.
+/// Plans distributed queries, from one statement's view of the cluster.
 #[derive(Clone)]
 pub struct Coordinator {
     pub peers: Peers,
     /// The RPC address of every backend.
     pub addresses: BTreeMap<BackendId, String>,
     pub alive: BTreeSet<BackendId>,
-    /// A query that reads fewer rows runs on the frontend.
+    /// A query that reads fewer rows than this runs on the frontend.
     pub rows_min: u64,
 }
 
 impl Coordinator {
-    /// The backends to run a query on, if `local`, its plan for one node, reads enough from at least
-    /// two that answer now.
+    /// Chooses the backends to run a query on, given `local`, its plan for one node. Returns `None`
+    /// if the query reads too few rows, or if fewer than two backends answer.
     pub async fn workers_for(
         &self,
         local: &Arc<dyn ExecutionPlan>,
@@ -57,12 +58,13 @@ impl Coordinator {
             Ok(TreeNodeRecursion::Continue)
         })?;
         let mut workers = self.survey(&scans).await;
-        // A stage of one task goes to the first.
+        // A stage with one task runs on the first worker, so shuffle to balance those.
         workers.shuffle(&mut rand::rng());
         Ok((workers.len() >= 2).then_some(workers))
     }
 
-    /// The backends that hold some of the tablets and answer, or none if there are too few rows.
+    /// Asks the backends that have replicas of the scanned tablets to estimate their rows. Returns
+    /// those that answer, or none if the query reads too few rows.
     async fn survey(&self, scans: &[ScanExec]) -> Vec<BackendId> {
         let mut keys = scans.iter().map(ScanExec::keys_max);
         let keys = keys.fold_options(0, u64::saturating_add);
@@ -73,7 +75,7 @@ impl Coordinator {
         if reads.len() < 2 || keys.is_some_and(|keys| keys < self.rows_min) {
             return Vec::new();
         }
-        // By backend, the positions of the reads that it can serve.
+        // For each backend, the positions in `reads` of those that it can serve.
         let mut held: BTreeMap<_, (&Arc<dyn Backend>, Vec<usize>)> = BTreeMap::new();
         for (position, (_, read)) in reads.iter().enumerate() {
             for replica in &read.replicas {
@@ -106,7 +108,8 @@ impl Coordinator {
         }
     }
 
-    /// What `workers` will have to add to the warnings of a session, if it keeps any.
+    /// Returns a handle that collects the warnings of `workers` into the session's, if the session
+    /// keeps warnings.
     pub fn warnings(&self, workers: &[BackendId], local: &SessionState) -> Option<RemoteWarnings> {
         Some(RemoteWarnings {
             into: Warnings::of(local.config_options())?.clone(),
@@ -118,7 +121,8 @@ impl Coordinator {
         })
     }
 
-    /// A session that plans queries in stages. With a sink, they give [`super::TaskReceipt`]s.
+    /// Builds a session that plans queries in stages. With a sink, a query writes its rows and
+    /// returns [`super::TaskReceipt`]s instead.
     pub fn session(
         &self,
         workers: Vec<BackendId>,
@@ -131,7 +135,7 @@ impl Coordinator {
         let options = config.options_mut();
         // Stages are cut where DataFusion repartitions, which it does not for a single stream.
         options.execution.target_partitions = options.execution.target_partitions.max(2);
-        // These filters are shared through memory.
+        // Dynamic filters are shared through memory, so they cannot work across nodes.
         options.set(
             "datafusion.optimizer.enable_dynamic_filter_pushdown",
             "false",
@@ -180,7 +184,8 @@ impl Coordinator {
             .with_distributed_desired_task_count_handler(want_tasks)
             .with_distributed_scale_up_leaf_node_handler(split)
             .with_distributed_route_tasks_handler(route)
-            // Otherwise the branches of a UNION number their tasks anew, away from their tablets.
+            // Otherwise each branch of a UNION would renumber its tasks, which would move them away
+            // from their tablets.
             .with_distributed_children_isolator_unions(false)?
             .with_distributed_metrics_collection(false)?
             .with_distributed_passthrough_headers(headers)?
@@ -188,7 +193,8 @@ impl Coordinator {
     }
 }
 
-/// One scan for each worker. A tablet goes to the least busy of those that hold it, if any does.
+/// Splits a scan into one scan for each worker. A tablet goes to the least busy worker that has a
+/// replica of it, or to the least busy of all if none has.
 fn split(scan: &ScanExec, workers: &[BackendId]) -> Vec<Arc<dyn ExecutionPlan>> {
     let mut shares = vec![Vec::new(); workers.len()];
     for unit in scan.units() {
@@ -204,7 +210,8 @@ pub fn is_staged(plan: &dyn ExecutionPlan) -> bool {
     plan.is::<DistributedExec>()
 }
 
-/// One line for each step, in boxes if the plan has stages.
+/// Formats a plan for EXPLAIN, with one line for each step. A distributed plan has a box around
+/// each stage.
 pub fn describe(plan: &dyn ExecutionPlan) -> String {
     match is_staged(plan) {
         true => display_plan_ascii(plan, false),

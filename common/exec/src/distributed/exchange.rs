@@ -1,8 +1,8 @@
 //! Carries the rows of one stage to the next.
 //!
-//! datafusion-distributed's own transport takes a producer that has died for one that has finished.
-//! Here a stream ends with its count of rows, and one that ends otherwise is an error. Each stream is
-//! a call of its own, so a slow reader holds back only its own rows.
+//! datafusion-distributed's own transport cannot tell a producer that died from one that finished.
+//! Here a stream ends with its row count, and a stream that ends without it is an error. Each
+//! stream is a separate gRPC call, so a slow reader holds back only its own rows.
 
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ use crate::{known_error, threads, wide_rows};
 
 type Parts = BoxStream<'static, Result<ExchangePart, Error>>;
 
-/// The producer's side.
+/// Runs one output stream of a task on the producing backend, and returns the messages to send.
 pub(super) async fn send(worker: Worker, request: ExchangeRequest) -> Result<Parts, Error> {
     let request = ExecuteTaskRequest {
         task_key: TaskKey {
@@ -63,7 +63,8 @@ pub(super) async fn send(worker: Worker, request: ExchangeRequest) -> Result<Par
         .boxed())
 }
 
-/// An error that is not known to be the query's own may not recur on another node.
+/// Converts an error for the consumer. One that is not known to be the query's own fault becomes
+/// `Unavailable`, since it may not recur on another node.
 fn sent_error(cause: DataFusionError) -> Error {
     known_error(&cause).unwrap_or_else(|| error!(Unavailable, "{}", cause.find_root()))
 }
@@ -84,7 +85,8 @@ fn encode(rows: Rows) -> impl Stream<Item = Result<ExchangePart>> {
     })
 }
 
-/// A column of views would otherwise be sent with all the text that it was cut from.
+/// Compacts string view columns, which would otherwise be sent with all the buffers that they point
+/// into.
 fn compacted(batch: &RecordBatch) -> Result<RecordBatch> {
     let compact = |column: &ArrayRef| match column.as_string_view_opt() {
         Some(views) => Arc::new(views.gc()) as ArrayRef,
@@ -117,7 +119,7 @@ fn decode(parts: Parts) -> Rows {
     batches.map_err(external).fuse().boxed()
 }
 
-/// The consumer's side.
+/// The consumer's connection to a backend that runs a stage.
 pub(super) struct Producer {
     pub name: String,
     pub channel: BoxCloneSyncChannel,

@@ -1,8 +1,12 @@
-//! Running a query's stages on backends, through datafusion-distributed.
+//! Runs a large query on the backends, through datafusion-distributed.
 //!
-//! Task n of every stage goes to the nth worker, and each scan gives that task the tablets that the
-//! worker holds. That only saves traffic: a scan reaches tablets through the `Backend` trait, so it
-//! gives the same rows wherever it runs.
+//! The frontend's [`Coordinator`] cuts a plan into *stages* wherever rows are repartitioned. Each
+//! stage runs as one or more *tasks* on *workers*, which are the backends chosen for the query.
+//! `codec` sends them the plan, `worker` runs it, and `exchange` carries rows between stages.
+//!
+//! Task n of every stage goes to the nth worker, and each scan gives that task the tablets of which
+//! the worker has replicas. That only saves traffic. A scan reaches tablets through the `Backend`
+//! trait, so it gives the same rows wherever it runs.
 
 mod codec;
 mod coordinator;

@@ -19,7 +19,7 @@ use url::{Position, Url};
 
 use super::exchange::Producer;
 
-/// Clones share the connections.
+/// Connections to workers, opened on first use. Clones share them.
 #[derive(Clone)]
 pub struct Peers {
     pub(super) backends: Connections,
@@ -34,7 +34,8 @@ impl Peers {
         }
     }
 
-    /// What each execution holds on the backend at `address`, by its id.
+    /// Returns the bytes of memory that each execution holds on the backend at `address`, by
+    /// execution id.
     pub async fn memory(&self, address: &str) -> Result<HashMap<u64, u64>> {
         let mut client = StagesClient::new(self.channel(&url_of(address)?)?);
         let reply = client.memory(MemoryRequest {}).await;
@@ -56,7 +57,8 @@ impl Peers {
     }
 }
 
-/// Not `http`, whose URLs drop the port if it is 80.
+/// Returns the URL that identifies a worker. The scheme is not `http`, because such a URL drops the
+/// port if it is 80.
 pub(super) fn url_of(address: &str) -> Result<Url> {
     Url::parse(&format!("grpc://{address}")).map_err(Error::internal)
 }

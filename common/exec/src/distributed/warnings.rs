@@ -1,7 +1,8 @@
 //! Brings the warnings of a query's stages to its frontend.
 //!
-//! A backend holds each task's list, and the frontend asks for them once it has all its rows. They
-//! cannot follow the rows themselves, since a stream is dropped unfinished when a LIMIT is met.
+//! A backend keeps each task's list, and the frontend asks for the lists once it has all its rows.
+//! The warnings cannot be sent at the end of a stream of rows, since a stream is dropped unfinished
+//! when a LIMIT is met.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -27,11 +28,12 @@ use super::peers::url_of;
 
 /// The rows are right without the warnings, so a backend that is slower than this is left out.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
-/// The oldest lists go first. Only those of queries that were cut short are never asked for.
+/// The most lists that a backend keeps. The oldest are dropped first. Lists pile up only when
+/// queries are cut short and never ask for them.
 const HELD_MAX: usize = 4096;
 const STATEMENT_HEADER: &str = "freshet-statement";
 
-/// The frontend's side.
+/// Collects a statement's warnings from its workers, on the frontend.
 pub struct RemoteWarnings {
     pub(super) into: Warnings,
     pub(super) peers: Peers,
@@ -63,7 +65,7 @@ impl RemoteWarnings {
     }
 }
 
-/// The backend's side, which is a service on its RPC port.
+/// Keeps the warnings of a backend's tasks, and serves them on its RPC port.
 #[derive(Clone, Default)]
 pub struct HeldWarnings(Arc<Mutex<VecDeque<Warnings>>>);
 

@@ -26,12 +26,12 @@ use super::warnings::HeldWarnings;
 use super::{Peers, exchange};
 use crate::Runtime;
 
-/// These come with each plan.
+/// The frontend sends these headers with each plan.
 pub(super) const EXECUTION_HEADER: &str = "freshet-execution";
 pub(super) const BATCH_SIZE_HEADER: &str = "freshet-batch-size";
 
-/// The routes must be served by [`freshet_rpc::serve`], which checks every caller. The
-/// backend must be attached to the connections of `peers`.
+/// Adds the services that run stages. The routes must be served by [`freshet_rpc::serve`], which
+/// authenticates every caller. This backend must be attached to the connections in `peers`.
 pub fn add_worker(
     routes: Routes,
     frontend: Arc<dyn Frontend>,
@@ -62,7 +62,8 @@ fn session(
         connections: peers.backends.clone(),
     };
     let number = |name| query.headers.get(name)?.to_str().ok()?.parse::<u64>().ok();
-    // Such a frontend could not tell a broken stream from a short one. It runs the query itself.
+    // A frontend that sends no execution id is too old to tell a broken stream from a short one.
+    // When it is refused, it runs the query itself.
     let Some(execution) = number(EXECUTION_HEADER).map(Execution::join) else {
         return exec_err!(
             "this backend takes no stages from a frontend that has not been upgraded"

@@ -29,18 +29,19 @@ use freshet_types::{WriteId, error};
 use futures::{TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-/// The LSNs set aside for each task.
+/// How many LSNs are reserved for each task, so that tasks can number their rows independently.
 const TASK_ROWS_MAX: i64 = 1 << 36;
 
-/// Where a query's rows are to be written.
+/// Tells the tasks of a distributed query where to write their rows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sink {
     pub commission: Arc<Commission>,
-    /// The transaction's last so far.
+    /// The last LSN that the transaction has used so far.
     pub last_lsn: i64,
 }
 
-/// One task's account. The write is whole only with one from each of the `tasks`.
+/// What one task has staged. The statement's write is complete only with a receipt from each of the
+/// `tasks`.
 #[derive(Serialize, Deserialize)]
 pub struct TaskReceipt {
     pub task: usize,
@@ -60,7 +61,7 @@ impl TaskReceipt {
 pub struct WriteExec {
     input: Arc<dyn ExecutionPlan>,
     pub(super) sink: Sink,
-    /// A frontend has none: it only plans this step.
+    /// `None` on a frontend, which only plans this step.
     site: Option<Site>,
     properties: Arc<PlanProperties>,
 }
@@ -113,8 +114,8 @@ impl WriteExec {
     }
 }
 
-/// Whether a plan made with a sink writes from the backends. One whose last step needs all the rows
-/// in one place, such as a sort, does not.
+/// Whether a plan that was made with a sink writes from the backends. It does not if its last step,
+/// such as a sort, needs all the rows in one place.
 pub fn writes_on_backends(plan: &dyn ExecutionPlan) -> bool {
     match &plan.children()[..] {
         _ if plan.is_network_boundary() => true,
@@ -134,7 +135,8 @@ impl QueryPlanner for Sink {
         let planner = DefaultPhysicalPlanner::default();
         let rows = planner.create_physical_plan(query, session).await?;
         let write = Arc::new(WriteExec::new(rows, self.clone(), None));
-        // A stage is cut below this step.
+        // The distributed planner cuts a stage below this node, which puts the write on the
+        // backends.
         Ok(Arc::new(CoalescePartitionsExec::new(write)))
     }
 }

@@ -1,4 +1,4 @@
-//! The side of a join that is held in memory.
+//! The build side of a join, which is the input that is held in memory.
 
 use std::sync::Arc;
 
@@ -14,19 +14,20 @@ use super::CONSUMER;
 use crate::read::Rows;
 use crate::wide_rows::{batch_rows, text_bytes_max};
 
-/// What a hash table takes for each row.
+/// The estimated bytes that a hash table takes for each row.
 const ENTRY_BYTES: usize = 40;
 
 pub(super) struct Build {
     pub batches: Vec<RecordBatch>,
-    /// It covers the operator that takes the batches, too.
+    /// The memory for the batches, and for the join operator that will consume them.
     pub reservation: MemoryReservation,
-    /// No more rows follow them.
+    /// Whether the input has no more rows after these batches.
     pub is_last: bool,
 }
 
 impl Build {
-    /// Takes rows for as long as there is memory for them, and one batch at least.
+    /// Reads batches until the input ends or memory runs out. It takes at least one batch, if there
+    /// is one.
     pub async fn gather(rows: &mut Rows, context: &TaskContext) -> Result<Self> {
         let mut build = Self {
             batches: Vec::new(),
@@ -34,12 +35,12 @@ impl Build {
             is_last: false,
         };
         while let Some(batch) = rows.try_next().await? {
-            // The operator copies the batches into one.
+            // The join operator concatenates the batches, so each counts twice.
             let bytes = 2 * batch_bytes(&batch) + ENTRY_BYTES * batch.num_rows();
             build.batches.push(batch);
             match build.reservation.try_grow(bytes) {
                 Ok(()) => {}
-                // Smaller parts would not help.
+                // If even this little memory is refused, splitting the input would not help.
                 Err(cause) if build.reservation.size() + bytes <= SMALL_BYTES => return Err(cause),
                 Err(_) => return Ok(build),
             }
@@ -65,8 +66,9 @@ impl Build {
     }
 }
 
-/// Joins the rows in as few blocks as fit, and in one even if there are none. That is right only
-/// for a side whose rows' outcomes do not depend on one another.
+/// Cuts the rows into blocks that fit in memory, and joins each block. An empty input makes one
+/// empty block. This is correct only if each row's result does not depend on the other rows of its
+/// side.
 pub(super) fn in_blocks<F>(
     rows: Rows,
     context: Arc<TaskContext>,
@@ -91,7 +93,9 @@ where
         .boxed()
 }
 
-/// For an operator whose memory is reserved already. It may repeat one row throughout a batch.
+/// Returns a context for a join operator whose memory is already reserved, so its pool is
+/// unbounded. The operator may repeat one row throughout a batch, so the batch size is reduced to
+/// suit rows of `row_bytes`.
 pub(super) fn operator_context(context: &TaskContext, row_bytes: usize) -> Arc<TaskContext> {
     let mut environment = RuntimeEnv::clone(&context.runtime_env());
     environment.memory_pool = Arc::new(UnboundedMemoryPool::default());

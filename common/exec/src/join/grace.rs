@@ -1,5 +1,5 @@
-//! A Grace hash join. If the left side does not fit in memory, both sides are split by key and each
-//! pair of parts is joined alone. DataFusion's operator joins whatever fits.
+//! A Grace hash join. If the left side does not fit in memory, both sides are split into parts by
+//! key, and each pair of parts is joined separately. DataFusion's operator joins whatever fits.
 
 use std::sync::Arc;
 
@@ -18,7 +18,8 @@ use crate::read::Rows;
 use crate::sort::{as_plan, sorted_by};
 use crate::wide_rows::text_bytes_max;
 
-/// A part that still does not fit after so many splits is mostly one key.
+/// A part that still does not fit after this many splits consists mostly of one key, so it is
+/// joined in blocks instead.
 const SPLITS_MAX: u64 = 3;
 
 #[derive(Clone)]
@@ -77,7 +78,8 @@ impl Join {
         }
     }
 
-    /// Joins each block of one side with all of the other, which a full join does not allow.
+    /// Joins each block of one side with all of the other side. A full join cannot be done that
+    /// way, so it fails if it needs more than one block.
     fn join_in_blocks(self, left: Part, right: Part) -> Result<Rows> {
         use JoinType::{Full, Right, RightAnti, RightMark, RightSemi};
         let builds_right = matches!(
@@ -104,7 +106,8 @@ impl Join {
 
     async fn join(&self, mut build: Build, mut probe: Rows, builds_right: bool) -> Result<Rows> {
         let mut text_bytes = build.text_bytes_max();
-        // With nothing built, the operator may not need the other side at all.
+        // Peek at the probe side for the width of its rows. If the build side is empty, the
+        // operator may not need the probe side at all, so leave it unread.
         if !build.batches.is_empty() {
             let first = probe.try_next().await?;
             text_bytes += first.as_ref().map_or(0, text_bytes_max);

@@ -1,7 +1,8 @@
-//! Lets joins spill.
+//! Lets joins spill to disk when they do not fit in memory.
 //!
-//! The join stays in the plan as the child of a [`SpillExec`], so that it is optimized, cut into
-//! stages and sent as usual. When the plan runs, that node reads the join's inputs itself.
+//! The join stays in the plan as the child of a [`SpillExec`], so it is optimized, cut into stages
+//! and sent to backends as usual. When the plan runs, that node reads the join's inputs itself, and
+//! hands DataFusion's operator only as much as fits.
 
 mod build;
 mod grace;
@@ -35,11 +36,11 @@ use grace::Join;
 use nested::{NestedLoop, SharedLeft};
 pub(crate) use spill::Part;
 
-/// The name under which a join asks for memory.
+/// The consumer name under which a join reserves memory.
 pub(crate) const CONSUMER: &str = "SpillingJoin";
 
-/// Puts a [`SpillExec`] over each join, with a nested loop in place of a cross join. It must follow
-/// the rules that look for joins.
+/// Puts a [`SpillExec`] over each join that can spill, and replaces a cross join with a nested
+/// loop. It must run after the rules that look for joins.
 #[derive(Debug)]
 pub struct SpillJoins;
 
@@ -74,7 +75,8 @@ impl PhysicalOptimizerRule for SpillJoins {
     }
 }
 
-/// Each stream must have a hash table of its own. One that several share is known to be small.
+/// Returns the node if it is a hash join that can spill, which requires each stream to have its own
+/// hash table. The optimizer shares a hash table between streams only if it is known to be small.
 fn can_spill(node: &dyn ExecutionPlan) -> Option<&HashJoinExec> {
     let join = node.downcast_ref::<HashJoinExec>()?;
     let is_single =
@@ -86,7 +88,7 @@ fn can_spill(node: &dyn ExecutionPlan) -> Option<&HashJoinExec> {
 
 pub struct SpillExec {
     join: Arc<dyn ExecutionPlan>,
-    /// That of a nested loop.
+    /// The left input of a nested loop, which is read once for all streams.
     left: OnceLock<SharedLeft>,
 }
 

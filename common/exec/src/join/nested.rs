@@ -1,7 +1,7 @@
-//! A block nested loop, for joins that have no equality.
+//! A block nested loop join, for joins that have no equality condition.
 //!
-//! DataFusion's operator can spill, but then runs its left input twice and gives wrong rows for outer
-//! joins. So it gets only what fits, and is never refused memory.
+//! DataFusion's operator can spill, but it then runs its left input twice and gives wrong rows for
+//! outer joins. So it is given only what fits in memory, and is never refused memory.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub(super) type SharedLeft =
     Shared<BoxFuture<'static, Result<Arc<LeftSide>, Arc<DataFusionError>>>>;
 
 pub(super) enum LeftSide {
-    /// The operator has the rows, and a leaf for each stream of the right side.
+    /// The left side fits in memory. `join` has its rows, and reads each stream of the right side.
     Held {
         join: Arc<NestedLoopJoinExec>,
         context: Arc<TaskContext>,
@@ -89,7 +89,8 @@ impl NestedLoop {
             Inner | Right | RightSemi | RightAnti | RightMark => {
                 (right.execute(share, context.clone())?.boxed(), left, true)
             }
-            // A left row's outcome depends on the whole right side, so one stream does it all.
+            // A left row's result depends on the whole right side, so the first stream does all the
+            // work.
             Full | Left | LeftSemi | LeftAnti | LeftMark if share > 0 => {
                 return Ok(stream::empty().boxed());
             }
@@ -110,7 +111,7 @@ impl NestedLoop {
         }
     }
 
-    /// A left join, and then the right rows that match nothing.
+    /// Computes a full join as a left join, followed by the right rows that match nothing.
     async fn full_join_spilled(&self, left: Part) -> Result<Rows> {
         let (join, context) = (self.join(), &self.context);
         let right = execute_stream(join.right().clone(), context.clone())?.boxed();
@@ -126,7 +127,7 @@ impl NestedLoop {
         let projection = join.projection().as_ref().map(|columns| columns.to_vec());
         let kept =
             of_kind(&JoinType::Left, projection)?.by_blocks(left.read()?, right.clone(), false);
-        // The left side's columns can be NULL in the whole result.
+        // Use the full join's schema, in which the left side's columns are nullable too.
         let schema = self.plan.schema();
         let kept = kept.map(move |batch| Ok(batch?.with_schema(schema.clone())?));
         let unmatched = of_kind(&JoinType::RightAnti, None)?.by_blocks(right.read()?, left, true);
@@ -174,7 +175,8 @@ impl NestedLoop {
     }
 }
 
-/// A leaf with the streams of a plan, which runs in its own context and not in its reader's.
+/// Wraps a plan in a leaf with the same streams, so that the plan runs in `context` and not in the
+/// context of the operator that reads it.
 fn as_streams(
     plan: Arc<dyn ExecutionPlan>,
     context: Arc<TaskContext>,

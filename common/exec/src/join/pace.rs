@@ -1,7 +1,7 @@
-//! Lets a hash join be stopped while it finds no rows.
+//! Lets a hash join be cancelled while it produces no rows.
 //!
-//! The operator gives way only when it wants more input. If a key has many matches that a condition
-//! then rejects, one batch can take it hours.
+//! DataFusion's operator yields only when it wants more input. If a key has many matches that a
+//! condition then rejects, one batch can keep it busy for hours.
 
 use std::time::{Duration, Instant};
 
@@ -18,12 +18,13 @@ struct Pace {
     rows: Rows,
     rest: Option<RecordBatch>,
     slice_rows: usize,
-    /// When the operator took the last slice, and when it last gave way.
+    /// When the operator took the last slice. `yielded` is when its task last yielded.
     taken: Instant,
     yielded: Instant,
 }
 
-/// Gives the probe side in slices that take the operator a short time each.
+/// Cuts the probe side into slices that each take the operator a short time, and yields between
+/// them.
 pub(super) fn paced(rows: Rows) -> Rows {
     let now = Instant::now();
     let pace = Pace {

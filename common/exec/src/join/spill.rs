@@ -1,4 +1,5 @@
-//! One side of a join on disk: whole, or dealt into files by the hash of its keys.
+//! Rows that are spilled to disk, either to one file or to several by the hash of their keys. Joins
+//! and temporary tables use them.
 
 use std::sync::Arc;
 
@@ -17,19 +18,21 @@ use itertools::Itertools;
 use crate::read::Rows;
 
 const PARTS: usize = 16;
-/// Apart from the seeds by which DataFusion has dealt these rows, and will look them up.
+/// Differs from the seeds with which DataFusion repartitions these rows and builds hash tables, so
+/// that the hashes are independent.
 const FIRST_SEED: u64 = 0x5eed;
 
-/// Its file goes with the last clone.
+/// Rows in a temporary file, which can be read many times. The file is deleted when the last clone
+/// is dropped.
 #[derive(Clone)]
 pub(crate) struct Part {
     files: Arc<SpillManager>,
-    /// `None` if it has no rows.
+    /// `None` if there are no rows.
     file: Option<Arc<dyn SpillFile>>,
 }
 
 impl Part {
-    /// All of the rows, in one file.
+    /// Writes all of the rows to one file.
     pub async fn write(
         mut rows: impl Stream<Item = Result<RecordBatch>> + Unpin,
         schema: SchemaRef,
@@ -52,7 +55,8 @@ impl Part {
     }
 }
 
-/// Rows with equal keys get the same position on both sides, and each `depth` deals differently.
+/// Splits rows into parts by the hash of their keys. Equal keys go to the same part on both sides
+/// of a join. Each `depth` uses another hash, so that a part can be split again.
 pub(super) async fn split(
     mut rows: Rows,
     schema: SchemaRef,

@@ -1,7 +1,8 @@
-//! Spares the sort most of its rows when there are few deletes or few appends.
+//! Lets most rows bypass the pairing sort when there are few deletes or few appends.
 //!
 //! That is the usual case: a large table is truncated and a few rows follow, or a few rows are
-//! deleted among many appends. A row whose identity hashes unlike all of the few has no partner.
+//! deleted among many appends. The smaller side is read into memory. A row of the larger side whose
+//! identity hashes differently from all of those rows has no partner, and needs no sorting.
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::{filter_record_batch, not};
@@ -13,11 +14,11 @@ use tokio::sync::mpsc;
 
 use crate::read::Rows;
 
-/// A side that has more than this is not few.
+/// If both sides have more bytes than this, every row is sorted.
 const FEW_BYTES_MAX: usize = 16 << 20;
 
-/// Gives the rows that have no partner, and those that may have one. The first only come while the
-/// second are being read.
+/// Returns two streams: the rows that have no partner, and the rows that may have one. The caller
+/// must poll both together, because reading the second is what feeds the first.
 pub async fn bypass(one: Rows, other: Rows, identity: Vec<usize>) -> Result<(Rows, Rows)> {
     let (mut few, mut many) = (Side::new(one), Side::new(other));
     while few.read_ahead().await? {
@@ -48,7 +49,7 @@ pub async fn bypass(one: Rows, other: Rows, identity: Vec<usize>) -> Result<(Row
         let (halves, sender): (Result<_>, _) = (split(batch), sender.clone());
         async move {
             let (lone, candidates) = halves?;
-            // The receiver goes only with the whole scan.
+            // The receiver is dropped only when the whole scan is, so a failed send loses nothing.
             let _ = sender.send(Ok(lone)).await;
             Ok(candidates)
         }
@@ -80,7 +81,7 @@ impl Side {
         }
     }
 
-    /// False at the end.
+    /// Buffers one more batch. Returns false at the end of the input.
     async fn read_ahead(&mut self) -> Result<bool> {
         let Some(batch) = self.rest.try_next().await? else {
             return Ok(false);

@@ -1,4 +1,5 @@
-//! Turns the changes of each identity, which come together and oldest first, into its outcome.
+//! Matches up the sorted changes of a pairing group. The changes of one identity arrive together,
+//! oldest first, and the [`Pairing`] decides which rows they become.
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use super::{Layout, Pairing};
 use crate::read::Rows;
 
 const BATCH_ROWS: usize = 8192;
-/// The code of an append, for records and changes alike.
+/// The op code of an append, which is the same for binlog records and for changes.
 const APPEND: i8 = ChangeOp::Append as i8;
 
 pub struct Matcher {
@@ -44,7 +45,7 @@ type Row = (Arc<Input>, usize);
 #[derive(Clone)]
 struct Change {
     row: Row,
-    /// The row with a record's before-image, if that is not its own.
+    /// The row that holds a record's before-image, if that is not `row`.
     before: Option<Row>,
     op: i8,
     tso: i64,
@@ -75,7 +76,7 @@ impl Matcher {
         })
     }
 
-    /// Gives what [`Self::run`] would of rows that have no partner.
+    /// Returns a function that does what [`Self::run`] would to rows that have no partner.
     pub fn finisher(&self) -> impl Fn(RecordBatch) -> Result<RecordBatch> + use<> {
         let (pairing, op, wanted) = (
             self.pairing,
@@ -134,7 +135,8 @@ impl Matcher {
             }
             let change = Change {
                 row: match (self.model, self.open.first()) {
-                    // Equal rows can be very many, and must not each keep their batch.
+                    // There can be very many equal rows. They all refer to the first, so that they
+                    // do not keep their batches in memory.
                     (KeyModel::Duplicate, Some(first)) => first.row.clone(),
                     _ => (input.clone(), row),
                 },
@@ -197,7 +199,7 @@ fn pair(
         Pairing::Net | Pairing::Detail | Pairing::Latest => outcomes.extend([
             Change {
                 op: ChangeOp::UpdateBefore as i8,
-                // In one commit they are one record.
+                // A delete and an append in one commit are one record, so they share an LSN.
                 lsn: if delete.tso == append.tso {
                     append.lsn
                 } else {
@@ -241,7 +243,7 @@ fn build(changes: &[Change], layout: &Layout, schema: &SchemaRef) -> Result<Reco
     )?)
 }
 
-/// Rows of a few batches, from which any column can be built.
+/// A list of rows from a few batches, from which any column can be gathered.
 struct Picks<'a> {
     inputs: Vec<&'a Arc<Input>>,
     rows: Vec<(usize, usize)>,

@@ -1,10 +1,12 @@
-//! Pairing the changes that different tablets have for one row.
+//! Pairs up the changes that different tablets have for the same row.
 //!
-//! A backend folds the changes of one tablet. But after a truncation a key's delete is in the old
-//! tablet and its append in the new one, and the two may be on different backends. So the reads of
-//! such tablets form a [`Group`], whose rows are sorted together and then matched up.
+//! A backend computes the net change of each key within one tablet. But after a truncation, a key's
+//! delete is in the old tablet and its append is in the new one, and the two may be on different
+//! backends. So the planner puts the reads of such tablets in a [`Group`]. The group's rows are
+//! sorted together, and `matcher` pairs each delete with its append. `bypass` keeps most rows out
+//! of that sort.
 //!
-//! A row's *identity* is its key, or all its values in a Duplicate Key table.
+//! Rows are paired by *identity*, which is the key, or all the values in a Duplicate Key table.
 
 mod bypass;
 mod matcher;
@@ -27,7 +29,7 @@ use matcher::Matcher;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Group {
-    /// Tells it from the other groups of its scan.
+    /// Distinguishes the group from the other groups of its scan.
     pub id: (usize, usize),
     pub pairing: Pairing,
 }
@@ -37,19 +39,20 @@ pub struct Group {
 pub enum Pairing {
     /// They cancel out if their values are equal, and are the two rows of an update otherwise.
     Net,
-    /// They are the two rows of an update.
+    /// They become the two rows of an update.
     Detail,
-    /// They are one record of an update.
+    /// They become one binlog record of an update.
     Records,
-    /// They are an update, and only appends are wanted.
+    /// They are an update, and are left out because only appends are wanted.
     Appends,
-    /// There are no deletes of removed rows. An append takes the place of its key's older changes.
+    /// The rows of removed partitions are not read as deletes. An append replaces its key's older
+    /// changes.
     Latest,
 }
 
-/// The positions of the columns that pairing looks at.
+/// The columns that a group reads, and the positions of those that pairing looks at.
 struct Layout {
-    /// Those that the caller wants come first.
+    /// The first `wanted` of these are the columns that the caller asked for.
     columns: Vec<ScanColumn>,
     wanted: usize,
     identity: Vec<usize>,
@@ -132,7 +135,8 @@ impl Layout {
         }
     }
 
-    /// By identity and then by age. In one commit a delete comes before an append, whose code is 0.
+    /// Sorts by identity and then by age. Within one commit a delete must come before an append,
+    /// whose op code is 0, so op codes sort in descending order.
     fn order(&self) -> Vec<(usize, SortOptions)> {
         let rising = |position: &usize| (*position, SortOptions::default());
         let order = self.identity.iter().chain([&self.tso]).map(rising);

@@ -1,4 +1,5 @@
-//! MAX_BY and MIN_BY: the first argument, from a row where the second is greatest or least.
+//! MAX_BY and MIN_BY, which return their first argument from a row where the second is greatest or
+//! least.
 
 use arrow::array::{Array, ArrayRef, make_comparator};
 use arrow::compute::SortOptions;
@@ -47,7 +48,7 @@ impl Method for FirstIn {
     }
 }
 
-/// The row that sorts first so far. Rows with a NULL key never lead.
+/// The row that sorts first so far. Rows with a NULL key are ignored.
 #[derive(Debug)]
 struct Leader {
     order: SortOptions,

@@ -1,4 +1,5 @@
-//! Every accumulator that an aggregate needs, from a small state that merges.
+//! Builds every accumulator that DataFusion needs from one small [`MergeableState`]: for many
+//! groups at once, for one group, for DISTINCT and for a sliding window frame.
 
 use std::collections::HashSet;
 use std::fmt::Debug;
@@ -12,7 +13,7 @@ use datafusion::logical_expr::{Accumulator, EmitTo, GroupsAccumulator};
 
 use crate::external;
 
-/// A summary of some values. The default is that of none.
+/// A fixed-size summary of some values. The default is the summary of no values.
 pub trait Fold: Copy + Default + Debug + Send + Sync + 'static {
     type Input: ArrowPrimitiveType;
 
@@ -26,7 +27,7 @@ pub trait Fold: Copy + Default + Debug + Send + Sync + 'static {
 pub type Words = [u64; 4];
 pub const STATE_TYPE: DataType = DataType::FixedSizeBinary(size_of::<Words>() as i32);
 
-/// Turns summaries into results.
+/// Turns the final states into the aggregate's results.
 pub type Finish<F> = Box<dyn Fn(&[F]) -> freshet_types::Result<ArrayRef> + Send + Sync>;
 
 fn encode(states: impl Iterator<Item = Words>) -> Vec<u8> {
@@ -59,7 +60,7 @@ fn states_in<F: Fold>(array: &ArrayRef) -> impl Iterator<Item = F> {
     })
 }
 
-/// The first argument, with NULL in the rows that the filter rejects.
+/// Returns the first argument, with NULL in the rows that the filter rejects.
 fn input<F: Fold>(
     values: &[ArrayRef],
     filter: Option<&BooleanArray>,
@@ -161,7 +162,7 @@ pub struct Single<F> {
 #[derive(Debug)]
 pub enum Rows<F> {
     All(F),
-    /// The summary of each distinct value.
+    /// Holds the state of each distinct value.
     Distinct(HashSet<Words>),
     Sliding(Queue<F>),
 }
@@ -263,8 +264,9 @@ impl<F: Debug> Debug for Single<F> {
     }
 }
 
-/// The rows of a moving frame. Nothing is ever subtracted, so a row that has left leaves no
-/// rounding error behind, and each row is merged only a few times.
+/// The rows of a sliding window frame, as a queue made of two stacks. Nothing is ever subtracted,
+/// so a row that has left the frame leaves no rounding error behind, and each row is merged only a
+/// few times.
 #[derive(Debug, Default)]
 pub struct Queue<F> {
     /// The oldest row is last. Each entry summarises its row and the entries before it.

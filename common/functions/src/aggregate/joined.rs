@@ -1,5 +1,4 @@
-//! The aggregates that join a piece of text from each row: GROUP_CONCAT, JSON_ARRAYAGG and
-//! JSON_OBJECTAGG.
+//! GROUP_CONCAT, JSON_ARRAYAGG and JSON_OBJECTAGG, which concatenate a piece of text from each row.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -22,7 +21,8 @@ use crate::json::{self, Node};
 use crate::strings::check_size;
 use crate::{JSON_TYPE, external};
 
-/// The piece of an object's member is its value, this and its name. No document holds this character.
+/// JSON_OBJECTAGG keeps a member as its value, this character and its name. No JSON document
+/// contains the character, so the first one ends the value.
 const BEFORE_NAME: char = '\0';
 
 pub(super) fn functions() -> Vec<Aggregate> {
@@ -100,18 +100,18 @@ impl Method for Shape {
 #[derive(Debug)]
 struct Pieces {
     shape: Shape,
-    /// How many arguments make a piece.
+    /// How many of the arguments go into each row's piece of text.
     arguments: usize,
     separator: String,
     order: Vec<SortOptions>,
     distinct: bool,
-    /// Each piece after its sort key, in order of arrival.
+    /// Each row's sort key and piece of text, in order of arrival.
     rows: VecDeque<(Vec<u8>, String)>,
     bytes: usize,
 }
 
 impl Pieces {
-    /// A row with no piece is left out.
+    /// Returns each row's piece of text, or `None` for a row that the aggregate skips.
     fn pieces(&self, columns: &[ArrayRef]) -> freshet_types::Result<Vec<Option<String>>> {
         let elements = |index: usize| json::elements(&columns[index]);
         match self.shape {

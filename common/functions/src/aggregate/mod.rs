@@ -1,4 +1,8 @@
 //! Aggregate functions. Each takes arguments of any type, and also works over a window.
+//!
+//! To add one, implement [`AggregateMethod`] and list it in [`functions`]. If its state has a
+//! small, fixed size, implement [`state::MergeableState`] as `numbers.rs` does, and the
+//! accumulators follow from that.
 
 mod extreme;
 mod fold;
@@ -45,14 +49,14 @@ pub(crate) fn functions() -> Vec<Arc<AggregateUDF>> {
         .collect()
 }
 
-/// The type as which an aggregate reads text, if it takes a number. An accumulator can neither warn
-/// nor defer an error, so a planner converts the text before it.
+/// Returns the type to which a numeric aggregate converts text, or `None` for other aggregates. An
+/// accumulator can neither warn nor defer an error, so the planner converts the text first.
 pub fn numeric_input(function: &AggregateUDF) -> Option<DataType> {
     let ours = function.inner().downcast_ref::<Aggregate>()?;
     ours.method.numeric_input()
 }
 
-/// The one `AggregateUDFImpl`.
+/// Adapts an [`AggregateMethod`] to DataFusion. All of our aggregates have this type.
 #[derive(Clone)]
 struct Aggregate {
     name: String,
@@ -62,21 +66,22 @@ struct Aggregate {
     method: Arc<dyn Method>,
 }
 
-/// How a family of aggregates computes.
+/// Defines how a family of aggregates computes its result.
 trait Method: Send + Sync {
     fn result(&self, arguments: &[FieldRef]) -> Field;
 
-    /// The types of a partial result.
+    /// Returns the types of the columns that hold a partial result.
     fn state(&self, call: &StateFieldsArgs) -> Vec<DataType>;
 
     fn accumulator(&self, call: &AccumulatorArgs) -> Result<Box<dyn Accumulator>>;
 
-    /// For a window frame that rows also leave, if the method has a way.
+    /// Returns an accumulator that can also remove rows, as a sliding window frame needs, or `None`
+    /// if the aggregate has none.
     fn sliding(&self, _call: &AccumulatorArgs) -> Option<Box<dyn Accumulator>> {
         None
     }
 
-    /// For many groups at once, if the method has a way.
+    /// Returns an accumulator for many groups at once, or `None` if the aggregate has none.
     fn groups(&self, _call: &AccumulatorArgs) -> Option<Box<dyn GroupsAccumulator>> {
         None
     }
@@ -85,7 +90,7 @@ trait Method: Send + Sync {
         None
     }
 
-    /// The result for no rows, if that is not NULL.
+    /// Returns the result for an empty input, if that is not NULL.
     fn of_nothing(&self) -> Option<ScalarValue> {
         None
     }
@@ -97,7 +102,7 @@ trait Method: Send + Sync {
 }
 
 impl Aggregate {
-    /// `names` holds the main name and any aliases, with spaces between.
+    /// `names` holds the main name and any aliases, separated by spaces.
     fn new(names: &str, arity: RangeInclusive<usize>, method: impl Method + 'static) -> Self {
         let mut aliases: Vec<_> = names.split(' ').map(str::to_owned).collect();
         Self {

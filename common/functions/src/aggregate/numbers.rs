@@ -41,7 +41,8 @@ enum Summary {
     Bits(fn(&BitCounts) -> u64),
 }
 
-/// Evaluates `$body` with `$finish` bound to the [`Finish`] of whichever fold the call needs.
+/// Evaluates `$body` with `$finish` bound to the [`Finalizer`] for the state type that the call
+/// needs. It is a macro because each arm has a different state type.
 macro_rules! with_fold {
     ($summary:expr, $call:expr, |$finish:ident| $body:expr) => {{
         let input = Numeric::of($call.expr_fields[0].data_type());
@@ -73,7 +74,8 @@ macro_rules! with_fold {
 }
 
 impl Summary {
-    /// The sum of sums has the type of the sum, which DataFusion's rewrite of DISTINCT relies on.
+    /// A sum of sums must have the same type as a sum, because DataFusion's rewrite of DISTINCT
+    /// relies on that.
     fn result_kind(self, input: Numeric) -> Numeric {
         match (self, input) {
             (_, Numeric::Float) | (Self::Sum, Numeric::LargeInteger) => input,
@@ -178,7 +180,8 @@ fn floats<F>(finish: impl Fn(&F) -> Option<f64> + Send + Sync + 'static) -> Fini
     })
 }
 
-/// A sum that cannot overflow on the way, so that the order of the rows never matters.
+/// A sum that is wide enough never to overflow midway, so the result does not depend on the order
+/// of the rows.
 #[derive(Clone, Copy, Debug, Default)]
 struct ExactTotal {
     low: u128,
@@ -286,7 +289,8 @@ impl Fold for FloatTotal {
     }
 }
 
-/// Kept around the mean, which stays accurate where a sum of squares would cancel.
+/// The state of a variance. It sums deviations from the mean, which stays accurate where a plain
+/// sum of squares would lose its digits to cancellation.
 #[derive(Clone, Copy, Debug, Default)]
 struct Moments {
     count: f64,

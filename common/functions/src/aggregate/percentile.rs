@@ -21,7 +21,7 @@ pub(super) fn functions() -> Vec<Aggregate> {
     vec![
         Aggregate::new("median", 1..=1, Percentile::Continuous),
         Aggregate::new("percentile_cont percentile", 2..=2, Percentile::Continuous),
-        // Doris's third argument trades accuracy for memory.
+        // In Doris, the third argument trades accuracy for memory. Our result is always exact.
         Aggregate::new("percentile_approx", 2..=3, Percentile::Continuous),
         // A third argument says whether the values are in descending order.
         Aggregate::new("percentile_disc", 2..=3, Percentile::Discrete),
@@ -30,9 +30,9 @@ pub(super) fn functions() -> Vec<Aggregate> {
 
 #[derive(Clone, Copy)]
 enum Percentile {
-    /// A DOUBLE between the two nearest values.
+    /// Interpolates a DOUBLE between the two nearest values.
     Continuous,
-    /// The first value at or past the fraction.
+    /// Picks the first value at or past the fraction.
     Discrete,
 }
 
@@ -98,13 +98,13 @@ struct Request {
     data_type: DataType,
 }
 
-/// How one kind of percentile holds values, and picks among them.
+/// Defines how one kind of percentile stores its values and picks the result among them.
 trait Value: Debug + PartialOrd + Send + Sync + Sized + 'static {
-    /// Leaves out the NULLs.
+    /// Reads the array's values, leaving out NULLs.
     fn read(array: &ArrayRef) -> Result<Vec<Self>>;
     fn write(values: &[Self], data_type: &DataType) -> Result<ArrayRef>;
     fn bytes(&self) -> usize;
-    /// There is at least one value.
+    /// Picks the percentile. `sorted` must not be empty.
     fn pick(sorted: &[Self], request: &Request) -> ScalarValue;
 
     fn order(&self, other: &Self) -> Ordering {
@@ -129,7 +129,7 @@ impl Value for f64 {
     fn pick(sorted: &[Self], request: &Request) -> ScalarValue {
         let place = request.fraction * (sorted.len() - 1) as f64;
         let (low, high) = (sorted[place as usize], sorted[place.ceil() as usize]);
-        // Halves, since the gap between two large values could overflow.
+        // Work with halves, because the gap between two large values could overflow.
         let half = low / 2.0 + (high / 2.0 - low / 2.0) * place.fract();
         (2.0 * half).into()
     }
@@ -155,7 +155,8 @@ impl Value for ScalarValue {
     }
 
     fn pick(sorted: &[Self], request: &Request) -> ScalarValue {
-        // The product can land just above a whole number, as 0.07 * 100 does.
+        // The product can land just above a whole number, as 0.07 * 100 does, which would make the
+        // rank one too high.
         let count = sorted.len() as f64;
         let rank = (request.fraction * count).ceil();
         let is_past = (rank - 1.0) / count >= request.fraction;
@@ -171,7 +172,7 @@ impl Value for ScalarValue {
 struct Values<T> {
     request: Request,
     values: Vec<T>,
-    /// A window asks for a result at each row, often with no change between.
+    /// Avoids sorting again when a window asks for a result at each row and nothing has changed.
     is_sorted: bool,
     bytes: usize,
 }
@@ -201,7 +202,8 @@ impl<T: Value> Accumulator for Values<T> {
         let values = T::read(&columns[0])?;
         self.bytes += values.iter().map(T::bytes).sum::<usize>();
         for value in values {
-            // A moving frame gains a row at a time, and placing it costs less than sorting again.
+            // A sliding frame gains one row at a time, and inserting it in order costs less than
+            // sorting again.
             if self.is_sorted && columns[0].len() == 1 && !self.request.distinct {
                 let index = self.values.partition_point(|it| it.order(&value).is_lt());
                 self.values.insert(index, value);

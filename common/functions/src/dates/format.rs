@@ -1,4 +1,4 @@
-//! DATE_FORMAT and STR_TO_DATE.
+//! DATE_FORMAT, TIME_FORMAT and STR_TO_DATE.
 
 use std::fmt::Write;
 
@@ -55,7 +55,7 @@ fn has_any(pattern: &str, specifiers: &str) -> bool {
         .any(|piece| matches!(piece, Piece::Specifier(letter) if specifiers.contains(letter)))
 }
 
-/// The week mode of a specifier for a week or its year.
+/// Returns the week mode that a specifier for a week number, or for a week's year, implies.
 fn week_mode(specifier: char) -> i64 {
     let monday = if specifier.is_lowercase() {
         MONDAY_FIRST
@@ -119,7 +119,7 @@ fn show_field(moment: NaiveDateTime, specifier: char, text: &mut String) -> Opti
     moment.format(strftime).write_to(text).ok()
 }
 
-/// A pattern with no date gives a time of day, as text.
+/// Returns the result type of STR_TO_DATE. A pattern without a date gives a time of day, as text.
 fn read_type(call: &Arguments) -> Result<DataType> {
     Ok(match call.text(1) {
         Some(pattern) if !has_any(pattern, TIME_SPECIFIERS) => DataType::Date32,
@@ -154,7 +154,8 @@ pub(crate) fn fits_pattern(text: &str, pattern: &str) -> bool {
     })
 }
 
-/// What has been read so far. Fields that the text ends before stay zero.
+/// The fields that a pattern has read so far. If the text ends early, the remaining fields stay
+/// zero.
 #[derive(Default)]
 struct Fields<'a> {
     rest: &'a str,

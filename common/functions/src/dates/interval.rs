@@ -31,7 +31,7 @@ enum Unit {
 
 use Unit::*;
 
-/// A unit alone, or the run of units that a name such as DAY_SECOND stands for.
+/// A single unit, or the consecutive units that a name such as DAY_SECOND stands for.
 type Units = &'static [Unit];
 
 const UNITS: [(&str, Units); 20] = [
@@ -101,7 +101,7 @@ pub(super) fn functions() -> Vec<Function> {
         Function::new("date_trunc", 2..=2, truncated_type, truncate)
             .checked_by(|call| vec![Rule::DateTime.on(1 - unit_position(call))]),
     ];
-    // Doris has DAYS_ADD, DAYS_SUB and DAYS_DIFF for each unit.
+    // Doris has functions such as DAYS_ADD, DAYS_SUB and DAYS_DIFF for each unit.
     for (name, units) in UNITS {
         let &[unit] = units else { continue };
         let add = Shift {
@@ -146,7 +146,8 @@ fn single(units: Units) -> Result<Unit> {
 }
 
 impl Unit {
-    /// In months for the units that are made of months, and in microseconds for the others.
+    /// Returns the unit's length: in months for years, quarters and months, and in microseconds for
+    /// the others.
     fn length(self) -> i64 {
         match self {
             Year => 12,
@@ -160,8 +161,8 @@ impl Unit {
         }
     }
 
-    /// Moves by a distance in the measure of [`Self::length`]. A month that is too short gives its
-    /// last day.
+    /// Moves `moment` by `distance`, which is measured as [`Self::length`] is. If the resulting
+    /// month is too short for the day, the result is that month's last day.
     fn advance(self, moment: NaiveDateTime, distance: i64) -> Option<NaiveDateTime> {
         if self > Month {
             return moment.checked_add_signed(TimeDelta::microseconds(distance));
@@ -174,7 +175,7 @@ impl Unit {
         }
     }
 
-    /// How many whole units pass from `start` to `end`.
+    /// Counts the whole units from `start` to `end`.
     fn between(self, start: NaiveDateTime, end: NaiveDateTime) -> Option<i64> {
         if end < start {
             return self.between(end, start).map(|count| -count);
@@ -205,7 +206,7 @@ impl Unit {
         })
     }
 
-    /// Weeks start on Monday.
+    /// Returns the start of the unit that contains `moment`. Weeks start on Monday.
     fn start(self, moment: NaiveDateTime) -> Option<NaiveDateTime> {
         let months = self.length() as u32;
         match self {
@@ -229,7 +230,7 @@ impl Unit {
     }
 }
 
-/// Adds or subtracts an interval. The numbers say which argument is which.
+/// A function that adds or subtracts an interval. `moment` and `amount` are positions of arguments.
 #[derive(Clone, Copy)]
 struct Shift {
     moment: usize,
@@ -240,7 +241,7 @@ struct Shift {
 
 #[derive(Clone, Copy)]
 enum UnitFrom {
-    /// Days, if the argument is left out.
+    /// The argument at this position names the unit. If it is omitted, the unit is DAY.
     Argument(usize),
     Name(Units),
 }
@@ -273,7 +274,8 @@ impl Shift {
         }
     }
 
-    /// Text that is not a literal gives text, since each row may hold a date or a datetime.
+    /// Returns the result type. Text that is not a literal gives text, since each row may hold
+    /// either a date or a datetime.
     fn result(self, call: &Arguments) -> Result<DataType> {
         let units = self.units(call.count(), |index| units_named(call.text(index)))?;
         let is_date = match call.text(self.moment) {
@@ -340,8 +342,8 @@ impl Shift {
     }
 }
 
-/// An interval as Arrow holds it, or `None` if the amount does not fit the unit. One that is longer than
-/// the calendar is cut short.
+/// Converts an interval to Arrow's form, or returns `None` if the amount is not valid for the unit.
+/// An interval that is longer than the whole calendar is clamped.
 pub fn interval_length(amount: &str, unit: &str) -> Option<ScalarValue> {
     const YEARS_MAX: i64 = 10_001;
     let units = units_named(Some(unit)).ok()?;
@@ -365,13 +367,13 @@ pub fn interval_length(amount: &str, unit: &str) -> Option<ScalarValue> {
     ))
 }
 
-/// A date has at most eight digits.
+/// Whether `text` is a date without a time of day. Such a date has at most eight digits.
 fn has_no_time(text: &str) -> bool {
     text.bytes().filter(u8::is_ascii_digit).count() <= 8
         && parse::datetime(text).is_none_or(|moment| moment.num_seconds_from_midnight() == 0)
 }
 
-/// Whether an amount of several units is numbers with only punctuation between them.
+/// Whether `text` is valid as an amount of several units: numbers with no letters between them.
 pub(crate) fn is_compound_amount(text: &str) -> bool {
     text.contains(|it: char| it.is_ascii_digit()) && !text.contains(char::is_alphabetic)
 }
@@ -400,7 +402,7 @@ fn compound_distance(text: &str, units: Units) -> Option<i64> {
         })
 }
 
-/// Several units give their digits side by side: YEAR_MONTH gives 202602.
+/// EXTRACT. A compound unit concatenates the digits of its parts, so YEAR_MONTH gives 202602.
 fn extract(call: &Call) -> Result<ArrayRef> {
     let units = units_of(call, 0)?;
     let read = |moment| {
@@ -426,7 +428,7 @@ fn extract(call: &Call) -> Result<ArrayRef> {
     })
 }
 
-/// Which argument of DATE_TRUNC is the unit.
+/// Returns which argument of DATE_TRUNC is the unit.
 fn unit_position(call: &Arguments) -> usize {
     usize::from(units_named(call.text(0)).is_err() && call.text(1).is_some())
 }
@@ -442,7 +444,7 @@ fn truncated_type(call: &Arguments) -> Result<DataType> {
     })
 }
 
-/// The unit may be either argument.
+/// DATE_TRUNC. The unit may be either argument.
 fn truncate(call: &Call) -> Result<ArrayRef> {
     let is_unit = |index: usize| call.arguments[index].len() == 1 && units_of(call, index).is_ok();
     let unit_index = usize::from(is_unit(1));

@@ -1,4 +1,5 @@
-//! Date and time functions. What is not a date, or falls outside the years 0 to 9999, gives NULL.
+//! Date and time functions. An argument that is not a date, or a result outside the years 0 to
+//! 9999, gives NULL.
 
 mod format;
 mod interval;
@@ -147,7 +148,7 @@ fn datetime_type(precision: u8) -> DataType {
     ColumnType::DateTime { precision }.arrow()
 }
 
-/// How many digits an argument may have after the point of its seconds.
+/// Returns how many digits of fractional seconds an argument may have.
 fn fraction_digits(call: &Arguments, index: usize) -> u8 {
     let digits = match (call.text(index), Numeric::of(call.data_type(index))) {
         (Some(text), _) => text.rsplit_once('.').map_or(0, |(_, digits)| digits.len()),
@@ -157,7 +158,7 @@ fn fraction_digits(call: &Arguments, index: usize) -> u8 {
     digits.min(DATETIME_PRECISION_MAX.into()) as u8
 }
 
-/// A number of seconds, read as microseconds.
+/// The parameter kind for a number of seconds. Its value is in microseconds.
 struct Seconds;
 
 impl Parameter for Seconds {
@@ -236,7 +237,7 @@ fn tso_to_time(call: &Call) -> Result<ArrayRef> {
     })
 }
 
-/// A time that no TSO has gives NULL.
+/// A time outside the range of TSOs gives NULL.
 fn time_to_tso(call: &Call) -> Result<ArrayRef> {
     let zone = call.clock()?.time_zone;
     rows!(call, |moment: Moment| -> Option<Int> {
@@ -246,7 +247,7 @@ fn time_to_tso(call: &Call) -> Result<ArrayRef> {
     })
 }
 
-/// A time zone's name or offset. An unknown one is NULL.
+/// The parameter kind for a time zone's name or offset. An unknown zone gives NULL.
 struct Zone;
 
 impl Parameter for Zone {

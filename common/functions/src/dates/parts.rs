@@ -1,4 +1,4 @@
-//! The parts of a date, and dates from parts.
+//! Functions that take a date apart, or build one from its parts.
 
 use chrono::{Datelike, Days, NaiveDate, TimeDelta, Weekday};
 
@@ -58,19 +58,19 @@ pub(super) fn functions() -> Vec<Function> {
     ]
 }
 
-/// Two digits name a year from 1970 to 2069.
+/// Expands a two-digit year to one from 1970 to 2069.
 pub(super) fn full_year(two_digits: i32) -> i32 {
     two_digits + if two_digits < 70 { 2000 } else { 1900 }
 }
 
-// The bits of MySQL's week modes.
+// Weeks start on Monday rather than on Sunday.
 pub(super) const MONDAY_FIRST: i64 = 1;
 /// Days before week 1 belong to the last week of the year before, rather than to week 0.
 pub(super) const WEEK_YEAR: i64 = 2;
-/// Swaps the two rules for which week is the first.
+/// Selects the other of the two rules for which week is week 1. See [`first_week`].
 const OTHER_FIRST_WEEK: i64 = 4;
 
-/// The year that a date's week belongs to, and the week's number.
+/// Returns the year that a date's week belongs to, and the week's number.
 pub(super) fn week(date: NaiveDate, mode: i64) -> Option<(i64, i64)> {
     let mut year = date.year();
     if mode & WEEK_YEAR != 0 {
@@ -83,8 +83,8 @@ pub(super) fn week(date: NaiveDate, mode: i64) -> Option<(i64, i64)> {
     ))
 }
 
-/// The day on which week 1 starts. That is the first week to have four days in the year, or by the
-/// other rule, all seven.
+/// Returns the day on which week 1 starts. Depending on the mode, week 1 is the first week with
+/// four days in the year, or the first with all seven.
 pub(super) fn first_week(year: i32, mode: i64) -> Option<NaiveDate> {
     let monday = mode & MONDAY_FIRST != 0;
     let four_days = monday != (mode & OTHER_FIRST_WEEK != 0);

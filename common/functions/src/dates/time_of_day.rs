@@ -1,4 +1,5 @@
-//! Times of day and durations. There is no TIME type, so they are text such as `-01:02:03`.
+//! Functions on times of day and durations. There is no TIME type, so these are text such as
+//! `-01:02:03`.
 
 use arrow::array::Int64Array;
 use arrow::datatypes::DataType;
@@ -44,7 +45,8 @@ pub(super) fn functions() -> Vec<Function> {
     ]
 }
 
-/// A duration, or the time of day of a datetime, in microseconds.
+/// The parameter kind for a duration, or for the time of day of a datetime. Its value is in
+/// microseconds.
 pub(super) struct Time;
 
 impl Parameter for Time {

@@ -1,8 +1,4 @@
-//! JSON functions.
-//!
-//! A document is text in MySQL's normal form. Within a query it has an Arrow type of its own,
-//! [`JSON_TYPE`], so every operator keeps it apart from other text, which becomes a JSON string when it
-//! is put in a document.
+//! JSON functions. They work on documents as text in normal form, which `value::json` describes.
 
 mod node;
 mod order;
@@ -25,7 +21,7 @@ use crate::conversion::to_moments;
 use crate::function::{Call, Function, wrong_count};
 use crate::rows::{Flag, Int, Output, Parameter, Real, Rest, Text};
 
-/// No other value of a query has this type.
+/// The Arrow type of a JSON document within a query. No other value has this type.
 pub const JSON_TYPE: DataType = DataType::LargeUtf8;
 
 pub fn is_json(data_type: &DataType) -> bool {
@@ -88,7 +84,7 @@ pub(crate) fn functions() -> Vec<Function> {
     .concat()
 }
 
-/// What a planner needs in order to cast, compare and sort documents.
+/// Returns the functions that the planner uses to cast, compare and sort documents.
 pub(crate) fn planner_only() -> Vec<Function> {
     let try_parse = |call: &Call| match call.arguments[0].data_type() {
         DataType::Utf8 => rows!(call, |text: Text| -> Option<Text> { normalize(text) }),
@@ -101,7 +97,7 @@ pub(crate) fn planner_only() -> Vec<Function> {
     };
     vec![
         Function::new(TRY_PARSE, 1..=1, |_| Ok(DataType::Utf8), try_parse).returning_json(),
-        // A value of another type has the key that it would have within a document.
+        // A value that is not JSON gets the key that it would have within a document.
         Function::new("json_sort_key", 1..=1, |_| Ok(DataType::Utf8), key),
         function!("json_with_sort_key", |document: Document| -> Text {
             order::keyed(document)
@@ -158,7 +154,7 @@ fn questions() -> Vec<Function> {
     ]
 }
 
-/// These give NULL for bad JSON, and for a value of another type.
+/// Doris's typed extractors. They give NULL for invalid JSON, and for a value of another type.
 fn doris_readers() -> Vec<Function> {
     let read = |text: &str, path: &Path| {
         let document = normalize(text)?;
@@ -184,7 +180,7 @@ fn doris_readers() -> Vec<Function> {
     ]
 }
 
-/// A function that takes `fewest` arguments and then any number of pairs.
+/// Builds a function that takes `fewest` arguments and then any number of pairs.
 fn paired(
     name: &'static str,
     fewest: usize,
@@ -200,7 +196,7 @@ fn paired(
     Function::new(name, fewest..=usize::MAX, returns, kernel)
 }
 
-/// A document in normal form. An argument that is not JSON is parsed.
+/// The parameter kind for a document in normal form. An argument of another type is parsed as JSON.
 struct Document;
 
 impl Parameter for Document {
@@ -221,7 +217,7 @@ impl Parameter for Document {
     }
 }
 
-/// Any value as a document. NULL becomes `null`.
+/// The parameter kind for a value that goes into a document. NULL becomes `null`.
 struct Element;
 
 impl Parameter for Element {
@@ -237,7 +233,7 @@ impl Parameter for Element {
     }
 }
 
-/// Each value as a document. NULL stays NULL.
+/// Converts each value to a document. NULL stays NULL.
 pub(crate) fn elements(values: &ArrayRef) -> Result<StringArray> {
     let quoted = |texts: StringArray| texts.iter().map(|text| text.map(quote)).collect();
     Ok(match values.data_type() {
@@ -260,7 +256,8 @@ pub(crate) fn elements(values: &ArrayRef) -> Result<StringArray> {
     })
 }
 
-/// The text that a number or a date is read from. For a document, that is the scalar within it.
+/// Returns the text from which a number or a date is read. For a document, that is the scalar that
+/// it holds.
 pub(crate) fn scalar_text(values: &ArrayRef) -> Result<StringArray> {
     let texts = to_text(values)?;
     if !is_json(values.data_type()) {
@@ -280,7 +277,7 @@ pub(crate) fn member_name(name: Option<&str>) -> Result<String> {
     name.map(str::to_owned).ok_or_else(unnamed)
 }
 
-/// `TRY_CAST(value AS JSON)`.
+/// The name of the function behind `TRY_CAST(value AS JSON)`.
 pub(crate) const TRY_PARSE: &str = "try_json_parse";
 
 fn cast_to_json(call: &Call) -> Result<ArrayRef> {
@@ -290,7 +287,7 @@ fn cast_to_json(call: &Call) -> Result<ArrayRef> {
     }))
 }
 
-/// The arguments from `first` on, two at a time.
+/// Reads the arguments from `first` on as pairs of a key and a value.
 fn pairs<K: Parameter>(call: &Call, first: usize) -> Result<Vec<(K::Column, StringArray)>> {
     let indexes = (first..call.arguments.len()).step_by(2);
     indexes
@@ -329,7 +326,7 @@ fn write(call: &Call, write: Write) -> Result<ArrayRef> {
     Text::collect(call, (0..call.rows).map(edit))
 }
 
-/// Paths that could match several values give an array.
+/// JSON_EXTRACT. If the paths could match several values, the result is an array.
 fn extract<'a>(document: &'a str, paths: &[&Path]) -> Result<Option<Cow<'a, str>>> {
     let mut found: Vec<_> = paths.iter().flat_map(|path| path.find(document)).collect();
     Ok(match paths {
@@ -339,7 +336,7 @@ fn extract<'a>(document: &'a str, paths: &[&Path]) -> Result<Option<Cow<'a, str>
     })
 }
 
-/// The document, or the part of it that `path` names.
+/// Returns the part of the document that `path` names, or all of it if there is no path.
 fn part<'a>(document: &'a str, path: Option<&Path>) -> Result<Option<&'a str>> {
     path.map_or(Ok(Some(document)), |path| path.find_one(document))
 }

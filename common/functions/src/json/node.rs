@@ -1,7 +1,11 @@
-//! A document, opened one level at a time.
+//! JSON documents as values.
 //!
-//! Every part of a document in normal form is itself in normal form. So functions pass parts along as
-//! text, and no number goes through a DOUBLE.
+//! A document is text in MySQL's normal form. Within a query it has an Arrow type of its own,
+//! [`JSON_TYPE`], so operators can tell it from other text, which becomes a JSON string when it is
+//! put in a document.
+//!
+//! Every part of a document in normal form is itself in normal form. So a [`JsonNode`] parses one
+//! level at a time and keeps the parts as text, and no number loses digits to a DOUBLE.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -19,7 +23,7 @@ pub enum Node<'a> {
 }
 
 impl<'a> Node<'a> {
-    /// `document` must be in normal form.
+    /// Parses the top level of `document`, which must be in normal form.
     pub fn open(document: &'a str) -> Self {
         const VALID: &str = "a document in normal form is JSON";
         match document.as_bytes()[0] {
@@ -36,7 +40,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Of the members that share a name, the last is kept.
+    /// Builds an object. If several members share a name, the last one is kept.
     pub fn object(members: impl DoubleEndedIterator<Item = (String, &'a str)>) -> Self {
         let mut members = members.rev().collect_vec();
         members.sort_by(|(one, _), (other, _)| (one.len(), one).cmp(&(other.len(), other)));
@@ -52,7 +56,8 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// The normal form. It fails past the depth that all recursion over documents relies on.
+    /// Prints the normal form. Fails if the document is nested too deeply, because all code that
+    /// recurses over documents relies on that limit.
     pub fn print(&self) -> Result<String> {
         let document = match self {
             Self::Object(members) => {
@@ -84,7 +89,7 @@ pub fn quote(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// The content of a string. Any other text is left as it is.
+/// Returns the content of a JSON string. Any other text is returned unchanged.
 pub fn unquote(text: &str) -> Result<Cow<'_, str>> {
     match text.strip_prefix('"').and_then(|it| it.strip_suffix('"')) {
         Some(_) => serde_json::from_str(text).map(Cow::Owned).map_err(invalid),

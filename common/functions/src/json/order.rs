@@ -1,15 +1,15 @@
-//! MySQL's order of JSON values, as keys that compare by their bytes.
+//! Sort keys for JSON values. Comparing the keys' bytes gives MySQL's order of the values.
 //!
-//! `null` is lowest, then come numbers, strings, objects, arrays and booleans. Two values have the same
-//! key only if they are equal, as `20` and `20.0` are. No key is the start of another.
+//! `null` is lowest, then come numbers, strings, objects, arrays and booleans. Two values have the
+//! same key only if they are equal, as `20` and `20.0` are. No key is a prefix of another.
 
 use std::fmt::Write;
 
 use super::node::{Node, unquote};
 
-/// Ends a string or a list. It is below whatever could go on in its place.
+/// Ends a string or an array. It sorts below anything that could continue one.
 const END: char = '\0';
-/// Comes before the two lowest characters of a string, to keep them above [`END`].
+/// Escapes the two lowest characters within a string, so that they sort above [`END`].
 const ESCAPE: char = '\u{1}';
 
 pub fn key(document: &str) -> String {
@@ -18,12 +18,13 @@ pub fn key(document: &str) -> String {
     key
 }
 
-/// The key and then the document, for MIN and the like, which give back what they compare.
+/// Returns the key followed by the document, for functions such as MIN, which return the value that
+/// they compare.
 pub fn keyed(document: &str) -> String {
     format!("{}{END}{document}", key(document))
 }
 
-/// A document has no control characters, since JSON escapes them.
+/// Undoes [`keyed`]. The document cannot contain [`END`], since JSON escapes control characters.
 pub fn without_key(keyed: &str) -> &str {
     keyed.rsplit(END).next().unwrap_or(keyed)
 }
@@ -64,8 +65,8 @@ fn write_string(text: &str, out: &mut String) {
     out.push(END);
 }
 
-/// The sign, the power of ten of the first digit, and the digits. For a negative number the last two
-/// are turned around.
+/// Writes the sign, the power of ten of the first digit, and the digits. For a negative number the
+/// power and the digits are complemented, which reverses their order.
 fn write_number(number: &str, out: &mut String) {
     let (mantissa, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
     let magnitude = mantissa.trim_start_matches('-');

@@ -14,7 +14,7 @@ enum Step {
     Member(String),
     Element(Index),
     Members,
-    /// Both ends are included.
+    /// A range of elements, including both ends.
     Elements(Index, Index),
     /// `[*]`, which unlike a range does not treat a scalar as an array of one.
     AllElements,
@@ -28,7 +28,7 @@ enum Index {
     FromLast(u32),
 }
 
-/// What a write does where the path has a value, and where it has none.
+/// Whether a write replaces a value that is at its path, and whether it inserts one that is not.
 #[derive(Clone, Copy)]
 pub struct Write {
     pub replaces: bool,
@@ -69,7 +69,7 @@ impl Path {
         })
     }
 
-    /// For the functions that work on one value.
+    /// Finds the single value at this path. Fails if the path has a wildcard.
     pub fn find_one<'a>(&self, document: &'a str) -> Result<Option<&'a str>> {
         self.refuse_wildcard()?;
         Ok(self.find(document).pop())
@@ -101,7 +101,7 @@ impl Path {
         )
     }
 
-    /// The value that all the steps but the last lead to, and that step.
+    /// Returns the value that all steps but the last lead to, and the last step.
     fn split_last<'a>(&self, document: &'a str) -> Option<(&'a str, &Step)> {
         let (last, leading) = self.0.split_last()?;
         let follow = |value, step: &Step| step.follow(value).pop();
@@ -136,7 +136,7 @@ impl Parameter for Path {
 }
 
 impl Step {
-    /// The first step in `text`, and the text after it.
+    /// Parses the first step in `text`, and returns it with the remaining text.
     fn parse(text: &str) -> Option<(Self, &str)> {
         if let Some(rest) = text.strip_prefix("**") {
             return Some((Self::Descendants, rest));
@@ -190,7 +190,8 @@ impl Step {
         }
     }
 
-    /// `parent` with a new value where this step finds none, if it can hold one there.
+    /// Returns `parent` with `new` added where this step finds no value, or `None` if `parent`
+    /// cannot hold a value there.
     fn insert<'a>(&self, parent: &'a str, new: &'a str) -> Option<Node<'a>> {
         match (self, Node::open(parent)) {
             (Self::Member(name), Node::Object(members)) => Some(Node::object(
@@ -230,7 +231,7 @@ impl Index {
         })
     }
 
-    /// May lie before or after the array.
+    /// Returns the position in an array of this length. It may be out of bounds on either side.
     fn within(self, length: usize) -> i64 {
         match self {
             Self::FromFirst(index) => index.into(),
@@ -245,7 +246,7 @@ impl Index {
     }
 }
 
-/// Any other value counts as an array of itself alone.
+/// Returns an array's elements. Any other value counts as an array of one element.
 fn as_array(value: &str) -> Vec<&str> {
     match value.starts_with('[') {
         true => Node::open(value).children(),
@@ -253,7 +254,8 @@ fn as_array(value: &str) -> Vec<&str> {
     }
 }
 
-/// Visits each value once, however the starting points nest.
+/// Returns the values and everything inside them. Each appears once, even if one starting value
+/// contains another.
 fn descendants(mut pending: Vec<&str>) -> Vec<&str> {
     let mut seen = std::collections::HashSet::new();
     let mut found = Vec::new();
@@ -267,7 +269,7 @@ fn descendants(mut pending: Vec<&str>) -> Vec<&str> {
     found
 }
 
-/// Puts a node in the place of a part, which must be a slice of `document`.
+/// Replaces a part of `document` with a node. The part must be a slice of `document` itself.
 fn replace(document: &str, edit: Option<(&str, Node)>) -> Result<String> {
     let Some((part, node)) = edit else {
         return Ok(document.to_owned());

@@ -1,5 +1,5 @@
-//! Numbers as text, digests and encodings. There is no binary type, so decoded bytes that are not
-//! UTF-8 give NULL.
+//! Functions that format numbers, compute digests and encode text. There is no binary type, so
+//! decoded bytes that are not UTF-8 give NULL.
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
@@ -101,7 +101,7 @@ fn digest<D: Digest>(text: &str) -> String {
     hex::encode(D::digest(text))
 }
 
-/// Works on 64 bits, which a negative base reads as signed.
+/// CONV. It works on 64 bits, which are signed if the base is negative.
 fn convert_base(number: &str, from: i64, to: i64) -> Option<String> {
     let radix = |base: i64| {
         (2..=36)

@@ -197,13 +197,13 @@ fn length(text: &str) -> i64 {
     text.chars().count() as i64
 }
 
-/// The first `count` characters, and the rest.
+/// Splits `text` after its first `count` characters.
 fn split(text: &str, count: i64) -> (&str, &str) {
     let end = text.char_indices().nth(count.max(0) as usize);
     text.split_at(end.map_or(text.len(), |(offset, _)| offset))
 }
 
-/// The byte offset of a position, which may be just past the last character.
+/// Returns the byte offset of a character position, which may be just past the last character.
 fn offset_of(text: &str, position: i64) -> Option<usize> {
     let mut offsets = text
         .char_indices()
@@ -217,7 +217,7 @@ fn locate(wanted: &str, text: &str, from: i64) -> Option<i64> {
     Some(from + length(&rest[..rest.find(wanted)?]))
 }
 
-/// The position of `wanted` among `choices`, or 0.
+/// Returns the position of `wanted` among `choices`, counting from 1, or 0 if it is absent.
 fn rank<T: PartialEq>(wanted: Option<T>, mut choices: impl Iterator<Item = Option<T>>) -> i64 {
     let index = choices.position(|choice| choice.is_some() && choice == wanted);
     index.map_or(0, |index| index as i64 + 1)
@@ -296,7 +296,7 @@ fn repeat(text: &str, count: i64) -> Result<String> {
     Ok(text.repeat(count))
 }
 
-/// What is kept of `text`, and the padding that brings it to `width` characters.
+/// Returns what is kept of `text`, and the padding that brings it to `width` characters.
 fn padding<'a>(text: &'a str, width: i64, filler: &str) -> Result<Option<(&'a str, String)>> {
     if width < 0 {
         return Ok(None);

@@ -39,7 +39,7 @@ pub(super) fn functions() -> Vec<Function> {
     ]
 }
 
-/// Keeps the latest pattern, which is nearly always the next row's too.
+/// Caches the last compiled pattern, since the next row nearly always has the same one.
 #[derive(Default)]
 struct Compiler(Option<(Regex, String)>);
 
@@ -82,7 +82,7 @@ fn start_of_search(text: &str, from: Option<i64>) -> Result<usize> {
         .ok_or_else(|| error!(Invalid, "Index out of bounds in regular expression search"))
 }
 
-/// The text that the search skips, and the match in the rest.
+/// Returns the byte offset at which the search starts, and the match in the text from there on.
 fn search<'a>(
     regex: &Regex,
     text: &'a str,
@@ -165,7 +165,7 @@ fn replace(call: &Call, compiler: &mut Compiler) -> Result<ArrayRef> {
     })
 }
 
-/// `$1` is a group, and a backslash makes the next character plain.
+/// Expands a replacement template: `$1` is a group, and a backslash escapes the next character.
 fn expand(template: &str, groups: &Captures, into: &mut String) -> Result<()> {
     let mut rest = template.chars().peekable();
     while let Some(next) = rest.next() {

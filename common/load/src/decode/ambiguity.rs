@@ -1,10 +1,11 @@
-//! Values whose reading depends on the rest of their file.
+//! Detects values that could be read in two ways, depending on which program wrote the file.
 //!
 //! Spreadsheets put quotes around fields and leave backslashes alone, while the text exports of
-//! MySQL and PostgreSQL do the opposite. All of them separate by tabs. Each piece of a file reports
-//! its first doubtful value of each kind, and any value that only one kind of writer produces. The
-//! load fails, naming the flag that settles the matter, if what has been read so far leaves a doubt.
-//! R's `NA` and nested JSON fields are judged only at the end, since any row may clear them.
+//! MySQL and PostgreSQL do the opposite. All of them may separate fields by tabs. So each piece of
+//! a file reports [`AmbiguityEvidence`]: its first doubtful value of each kind, and whether it has
+//! a value that only one kind of writer produces. If the pieces so far leave a doubt, the load
+//! fails and names the flag that resolves it. R's `NA` and nested JSON fields are judged only at
+//! the end of the file, since any later row may resolve them.
 
 use std::collections::BTreeMap;
 
@@ -22,10 +23,10 @@ pub const QUOTES_ADVICE: &str = "give --quotes double if quotes enclose fields, 
     if they belong to the values";
 const ESCAPES_ADVICE: &str = "its backslashes may be text, or escapes as in the output of `mysql \
     --batch` and PostgreSQL's COPY; give --escapes backslash or --escapes none";
-/// What a backslash precedes in a file that has escapes.
+/// The bytes that may follow a backslash in a file that uses escapes.
 const ESCAPED: &[u8] = b"\\0bfnrtvZ'\"";
 
-/// A field of a row.
+/// Identifies one field of one row.
 #[derive(Clone, Copy)]
 pub struct Location {
     pub place: Place,
@@ -34,22 +35,23 @@ pub struct Location {
 
 #[derive(Default)]
 pub struct Evidence {
-    /// Such as `1.234`, which was read with a decimal point.
+    /// The first number such as `1.234` whose mark was read as a decimal point.
     point: Option<BadRow>,
     pub has_decimal_comma: bool,
-    /// Such as `a\tb`, which was read as it stands.
+    /// The first value such as `a\tb` whose backslash was read as text.
     escape: Option<BadRow>,
     has_plain_backslash: bool,
-    /// Such as `"a"`, whose quotes were dropped though no writer would need them.
+    /// The first value such as `"a"` whose quotes were dropped, although its text needs none.
     quotes: Option<BadRow>,
     has_needed_quotes: bool,
-    /// An `NA` outside quotes, which was read as text. R writes NULL so, and quotes all other text.
+    /// The first unquoted `NA` that was read as text. R writes NULL that way, and quotes all other
+    /// text.
     bare_na: Option<BadRow>,
     pub has_needless_quotes: bool,
     pub has_bare_text: bool,
-    /// For each slot, a nested JSON field that is named like it.
+    /// For each slot, the first nested JSON field that has a similar name.
     namesakes: BTreeMap<usize, BadRow>,
-    /// For each slot, whether some JSON row has a key of its own for it.
+    /// For each slot, whether some JSON row has a top-level key for it.
     pub is_present: Vec<bool>,
 }
 
@@ -71,7 +73,8 @@ impl Evidence {
         }
     }
 
-    /// `value` was in quotes. `is_needed` if its text is a reason for a writer to add them.
+    /// Notes a value that was in quotes. `is_needed` says whether a writer had a reason to quote
+    /// it.
     pub fn note_quotes(
         &mut self,
         location: Location,
@@ -85,7 +88,7 @@ impl Evidence {
         }
     }
 
-    /// `value` is for a text column, and was not in quotes.
+    /// Notes an unquoted value for a text column.
     pub fn note_bare(&mut self, location: Location, value: &str, column: &Column) {
         match value {
             "NA" if self.bare_na.is_none() => {
@@ -109,7 +112,7 @@ impl Evidence {
         );
     }
 
-    /// Takes in that of the next piece, and fails if the file is ambiguous so far.
+    /// Adds the evidence of the next piece, and fails if the file is ambiguous so far.
     pub fn add(&mut self, next: Self) -> Result<()> {
         self.point = self.point.take().or(next.point);
         self.has_decimal_comma |= next.has_decimal_comma;
@@ -136,7 +139,7 @@ impl Evidence {
         Ok(())
     }
 
-    /// Fails if the whole file has left a doubt.
+    /// Fails if a doubt remains at the end of the file.
     pub fn finish(self) -> Result<()> {
         let bare_na = (self.bare_na).filter(|_| self.has_needless_quotes && !self.has_bare_text);
         let namesakes = self.namesakes.into_iter();

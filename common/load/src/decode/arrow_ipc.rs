@@ -1,4 +1,5 @@
-//! Arrow IPC: one file, or streams one after another. Each size is checked before it is allocated.
+//! Reads Arrow IPC: either one file, or streams one after another. Each size is checked before it
+//! is allocated.
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -21,11 +22,12 @@ use super::{EmitColumns, Resources};
 use crate::{Compression, Mapping};
 
 const CONTINUATION: [u8; 4] = [0xff; 4];
-/// The file format starts and ends with it.
+/// The IPC file format starts and ends with these bytes.
 const MAGIC: &[u8] = b"ARROW1";
-/// A message, or all the additions to dictionaries, may take as much as this many longest rows.
+/// The size limit of one message, and of all dictionary deltas together, as a multiple of
+/// `load_row_bytes_max`.
 const BATCH_ROWS_OF_LIMIT: usize = 16;
-/// No LZ4 frame expands by more.
+/// No LZ4 frame expands by more than this factor.
 const LZ4_RATIO_MAX: usize = 255;
 
 pub fn read(
@@ -45,7 +47,7 @@ pub fn read(
     let input = start.as_slice().chain(input);
     match start == MAGIC {
         false => read_streams(BufReader::new(input), mapping, bytes_max, emit),
-        // Nothing would bound what it takes on disk.
+        // The file would be spooled after decompression, and nothing would bound its size on disk.
         true if compression.is_some() => bail!(
             Unsupported,
             "An Arrow IPC file cannot be compressed as a whole; decompress it first"
@@ -74,7 +76,8 @@ fn read_streams(
     Ok(())
 }
 
-/// Writers differ in what lies between the messages, so this goes by the footer.
+/// Reads the file format by the offsets in its footer, because writers differ in what they put
+/// between the messages.
 fn read_file(
     mut file: File,
     mapping: &Mapping,
@@ -111,7 +114,7 @@ struct Message {
 }
 
 impl Message {
-    /// `None` at the mark that ends a stream.
+    /// Reads one message, or returns `None` at the end-of-stream marker.
     fn read(input: &mut impl Read, bytes_max: usize) -> Result<Option<Self>> {
         if take(input, 4, bytes_max)? != CONTINUATION {
             return Err(damaged("a message lacks its marker"));
@@ -133,7 +136,7 @@ struct Reader {
     schema: SchemaRef,
     projection: Arc<Projection>,
     dictionaries: HashMap<i64, ArrayRef>,
-    /// What dictionaries have grown by.
+    /// How many bytes the delta messages have added to the dictionaries.
     added_bytes: usize,
     bytes_max: usize,
 }
@@ -176,7 +179,8 @@ impl Reader {
         .map_err(damaged)
     }
 
-    /// Fails if the buffers would expand past the limit, which the library does not check.
+    /// Returns the size of the buffers once decompressed. Fails if that is past the limit, which
+    /// the library does not check.
     fn decompressed_bytes(&self, rows: ipc::RecordBatch, body: &[u8]) -> Result<usize> {
         let Some(compression) = rows.compression() else {
             return Ok(body.len());
@@ -189,7 +193,7 @@ impl Reader {
             let Some((declared, frame)) = bytes.split_first_chunk() else {
                 continue;
             };
-            // A negative length marks a buffer that was left as it is.
+            // A negative length marks a buffer that is not compressed.
             let declared = usize::try_from(i64::from_le_bytes(*declared)).ok();
             total = total.saturating_add(declared.unwrap_or(frame.len()));
             check_size(total, self.bytes_max)?;

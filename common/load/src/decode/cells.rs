@@ -1,4 +1,5 @@
-//! Builds the arrays of a file's fields, a value at a time.
+//! Builds an Arrow array for each slot, one value at a time, and records the values that do not
+//! convert.
 
 use std::sync::Arc;
 
@@ -10,7 +11,8 @@ use freshet_types::value::{ColumnBuilder, Misfit};
 use super::rows::{Batch, Faults, Mapper};
 use super::{Place, dates, spreadsheet};
 
-/// Each `push` adds exactly one value to a slot: NULL, if the row is at fault.
+/// One array builder for each slot. Each `push_` method adds exactly one value to a slot, which is
+/// NULL if the value is bad, so all arrays keep the same length.
 pub struct Cells<'a> {
     mapper: &'a Mapper,
     /// `None` for a slot that nothing uses, or that is not being built.
@@ -19,14 +21,14 @@ pub struct Cells<'a> {
 }
 
 impl<'a> Cells<'a> {
-    /// Ready for the values of every field.
+    /// Opens a builder for every field of the file.
     pub fn new(mapper: &'a Mapper, rows: usize) -> Self {
         let mut cells = Self::idle(mapper);
         (0..mapper.mapping.fields().len()).for_each(|index| cells.open(index, rows));
         cells
     }
 
-    /// Ready for no values, until a slot is opened.
+    /// Opens no builders. The caller opens each slot that it needs.
     pub fn idle(mapper: &'a Mapper) -> Self {
         Self {
             mapper,
@@ -77,7 +79,8 @@ impl<'a> Cells<'a> {
         self.push_misfit(row, index, cause);
     }
 
-    /// For an integer that has been through a double, and is too long to have come out whole.
+    /// Rejects an integer that was written from a double and is too large to have kept all its
+    /// digits.
     pub fn push_rounded(&mut self, row: usize, index: usize, text: &str) {
         let column = &self.mapper.mapping.slots[index].column;
         let reason =
@@ -85,13 +88,13 @@ impl<'a> Cells<'a> {
         self.push_misfit(row, index, || spreadsheet::ambiguous(text, column, reason));
     }
 
-    /// For a value that cannot be converted.
+    /// Pushes NULL for a value that cannot be converted. In strict mode, the row gets an error too.
     pub fn push_misfit(&mut self, row: usize, index: usize, cause: impl FnOnce() -> String) {
         self.push_null(index);
         self.blame_misfit(row, index, cause);
     }
 
-    /// As [`Self::push_misfit`], once the NULL has been pushed.
+    /// Like [`Self::push_invalid`], for a value whose NULL has already been pushed.
     pub fn blame_misfit(&mut self, row: usize, index: usize, cause: impl FnOnce() -> String) {
         let slot = &self.mapper.mapping.slots[index];
         if self.mapper.tolerance.is_strict && slot.is_used() {
@@ -99,7 +102,7 @@ impl<'a> Cells<'a> {
         }
     }
 
-    /// For a row none of whose fields has been pushed.
+    /// Rejects a whole row. None of its fields may have been pushed yet.
     pub fn refuse_row(&mut self, row: usize, cause: String) {
         (0..self.builders.len()).for_each(|index| self.push_null(index));
         self.faults.blame_row(row, cause);

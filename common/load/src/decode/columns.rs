@@ -1,4 +1,7 @@
-//! Batches of typed columns, from Parquet or Arrow.
+//! Decodes Parquet and Arrow files, whose columns already have types.
+//!
+//! `parquet_file` and `arrow_ipc` read the batches of a file, `projection` matches its columns to
+//! slots, and [`decode`] converts each column to its slot's type.
 
 use std::sync::Arc;
 
@@ -21,7 +24,8 @@ use super::{PIECE_BYTES_MAX, Place, nested, numbers};
 /// The metadata that marks a field of 16 bytes as a UUID.
 pub const UUID_EXTENSION: (&str, &str) = ("ARROW:extension:name", "arrow.uuid");
 
-/// Cuts a batch into slices that stay small when each row gets its own copy of its values.
+/// Cuts a batch into slices that stay small even after shared values, such as a dictionary's, are
+/// copied into every row.
 pub fn slices(batch: &RecordBatch, rows_max: usize) -> impl Iterator<Item = RecordBatch> {
     let rows = batch.num_rows();
     let row_bytes: usize = batch
@@ -35,7 +39,7 @@ pub fn slices(batch: &RecordBatch, rows_max: usize) -> impl Iterator<Item = Reco
         .map(move |start| batch.slice(start, step.min(rows - start)))
 }
 
-/// The longest value if rows share their values, or else the average.
+/// Estimates the bytes of one value: the longest if rows share their values, or else the average.
 fn value_bytes(array: &dyn Array) -> usize {
     let longest = |values: &dyn Array| {
         let lengths = arrow::compute::kernels::length::length(values).ok()?;
@@ -138,7 +142,7 @@ fn decode_column(
     mapper.fit(&values, index, cells)
 }
 
-/// The values in a type that converts as SQL's do, or as `LargeBinary`.
+/// Converts values to a type that SQL's conversions accept, or else to `LargeBinary`.
 fn plain(field: &FieldRef, values: &ArrayRef, zone: TimeZone) -> Result<ArrayRef, ArrowError> {
     use DataType::*;
     match values.data_type() {
@@ -151,7 +155,7 @@ fn plain(field: &FieldRef, values: &ArrayRef, zone: TimeZone) -> Result<ArrayRef
     }
 }
 
-/// A UUID's usual text, or else the bytes themselves as `LargeBinary`, which may not be UTF-8.
+/// Converts a UUID to its usual text. Other bytes become `LargeBinary`, and may not be UTF-8.
 pub fn binary_as_text(field: &Field, values: &dyn Array) -> Result<ArrayRef, ArrowError> {
     let is_uuid = field.extension_type_name() == Some(UUID_EXTENSION.1);
     match values.as_fixed_size_binary_opt() {
@@ -163,7 +167,7 @@ pub fn binary_as_text(field: &Field, values: &dyn Array) -> Result<ArrayRef, Arr
     }
 }
 
-/// Instants, as a clock in `zone` shows them.
+/// Converts instants to local times in `zone`.
 fn local_times(values: &ArrayRef, unit: TimeUnit, zone: TimeZone) -> Result<ArrayRef, ArrowError> {
     let per_second = match unit {
         TimeUnit::Second => 1,
@@ -171,7 +175,8 @@ fn local_times(values: &ArrayRef, unit: TimeUnit, zone: TimeZone) -> Result<Arra
         TimeUnit::Microsecond => 1_000_000,
         TimeUnit::Nanosecond => 1_000_000_000,
     };
-    // One that is centuries beyond any column's range stays as it is, to be refused.
+    // An instant that is centuries beyond any column's range is left unchanged, and is refused
+    // later.
     let shift = |ticks: i64| {
         let seconds = ticks.div_euclid(per_second);
         let instant = DateTime::from_timestamp(seconds, 0).filter(|_| seconds.abs() < 1 << 39)?;

@@ -1,7 +1,11 @@
-//! Lines of separated fields.
+//! Decodes CSV and other lines of separated fields.
 //!
-//! A field is *enclosed* if it starts with the enclosing byte. It then runs to the next such byte
-//! that is neither doubled nor escaped, and may hold separators and line ends.
+//! `lines` finds where each row ends, and [`CsvScanner`] splits a row into fields. In the
+//! spreadsheet dialect, `spreadsheet` then rewrites localized numbers and dates.
+//!
+//! A field is *enclosed* if it starts with the enclosing byte, which is usually a quote. It then
+//! runs to the next such byte that is neither doubled nor escaped, and may hold separators and line
+//! ends.
 
 use std::ops::Range;
 
@@ -23,15 +27,16 @@ pub struct Scanner {
     pub format: Csv,
     pub separator: Finder<'static>,
     pub delimiter: Finder<'static>,
-    /// The escape byte protects any other, and makes control characters of some letters.
+    /// Whether the escape byte protects any byte, and turns some letters into control characters.
     escapes_any_byte: bool,
-    /// The file may be a database's export, in which these have other meanings.
+    /// These are set if the file may be a database's export, in which quotes and backslashes mean
+    /// something else than in a spreadsheet's.
     doubts_quotes: bool,
     doubts_backslashes: bool,
 }
 
 struct Field {
-    /// Within its enclosing bytes, if it has any.
+    /// The field's bytes, without the enclosing ones.
     text: Range<usize>,
     is_enclosed: bool,
 }
@@ -53,7 +58,8 @@ impl Scanner {
             is_separated_by(b"\t") && conventions.has_escapes.is_none() && format.escape.is_none();
         let doubts_quotes =
             (is_separated_by(b"\t") || is_separated_by(b"|")) && conventions.has_quotes.is_none();
-        // That only says that the enclosing byte is doubled, as it always may be.
+        // An escape byte that equals the enclosing byte only means doubling, which is always
+        // allowed.
         format
             .escape
             .take_if(|escape| format.enclose == Some(*escape));
@@ -72,7 +78,7 @@ impl Scanner {
 
         let (bytes, slots) = (&chunk.bytes[..], mapper.mapping.fields());
         let mut cells = Cells::new(mapper, chunk.records.len());
-        // One check of the whole chunk is much quicker than one of each field.
+        // Validating the whole chunk as UTF-8 once is much faster than validating each field.
         let checked = str::from_utf8(bytes).unwrap_or_default();
         let is_spreadsheet = self.format.dialect == Dialect::Spreadsheet;
         let (mut fields, mut unescaped) = (Vec::with_capacity(slots.len()), Vec::new());
@@ -144,7 +150,8 @@ impl Scanner {
                     evidence.note_backslashes(location, text, column);
                 }
                 if self.doubts_quotes && field.is_enclosed {
-                    // Quotes cannot belong to a number or a date.
+                    // Quotes cannot be part of a number or a date, so there they must be enclosing
+                    // it.
                     let is_typed = !holds_text() && column.column_type != ColumnType::Json;
                     let is_needed =
                         is_typed || self.needs_quotes(text, bytes.get(record.end) == Some(&b'\r'));
@@ -179,7 +186,8 @@ impl Scanner {
         Ok(Batch { evidence, ..batch })
     }
 
-    /// Whether a record of several lines would be as many whole rows if its quotes were text.
+    /// Whether each line of a multi-line record would be a complete row if its quotes were plain
+    /// text.
     fn is_also_rows(&self, record: &[u8], fields: usize) -> bool {
         let is_row = |line| memchr_iter(self.format.separator[0], line).count() + 1 == fields;
         let lines = record.split(|byte| b"\r\n".contains(byte));
@@ -188,7 +196,7 @@ impl Scanner {
 
     /// Whether a writer that quotes only where it must would have quoted `text`.
     fn needs_quotes(&self, text: &str, ends_in_crlf: bool) -> bool {
-        // Excel, which ends its lines so, quotes a comma whatever the separator.
+        // Excel, which ends lines in CRLF, quotes a value with a comma whatever the separator is.
         let is_special = |byte| {
             b"\"\r\n".contains(&byte)
                 || self.format.separator == [byte]
@@ -197,7 +205,7 @@ impl Scanner {
         text.is_empty() || text.bytes().any(is_special)
     }
 
-    /// Adds the way out that the dialect has.
+    /// Adds the dialect's advice, if it has any, to the message of a quoting error.
     pub fn quoting_fault(&self, fault: &str) -> String {
         match self.format.dialect {
             Dialect::Spreadsheet => format!(
@@ -208,7 +216,8 @@ impl Scanner {
         }
     }
 
-    /// The separator, if it is one byte and nothing in `bytes` is enclosed or escaped.
+    /// Returns the separator if it is one byte and nothing in `bytes` is enclosed or escaped, which
+    /// allows the faster [`split_bare`].
     fn bare_separator(&self, bytes: &[u8]) -> Option<u8> {
         let mut special = self.format.enclose.iter().chain(&self.format.escape);
         match self.format.separator[..] {
@@ -217,7 +226,8 @@ impl Scanner {
         }
     }
 
-    /// Counts the fields of `record`, a range of `bytes`, and keeps the first `wanted`.
+    /// Splits `record`, which is a range of `bytes`. Returns how many fields it has, and puts the
+    /// first `wanted` of them in `fields`.
     #[inline]
     fn split(
         &self,
@@ -258,7 +268,7 @@ impl Scanner {
         (self.format.enclose).is_some_and(|enclose| bytes.get(start) == Some(&enclose))
     }
 
-    /// The offset after the byte that closes the one at `opening`.
+    /// Returns the offset just after the byte that closes the field enclosed at `opening`.
     pub fn closing(&self, bytes: &[u8], opening: usize) -> Option<usize> {
         let enclose = bytes[opening];
         let escape = self.format.escape.unwrap_or(enclose);
@@ -272,7 +282,7 @@ impl Scanner {
         }
     }
 
-    /// The offset of the next marker at or after `from` that is not escaped.
+    /// Returns the offset of the next unescaped marker at or after `from`.
     #[inline]
     pub fn find(&self, marker: &Finder, bytes: &[u8], mut from: usize) -> Option<usize> {
         loop {
@@ -308,7 +318,8 @@ impl Scanner {
         }
     }
 
-    /// Puts a field's value in `out`, unless that is `raw` itself.
+    /// Writes a field's unescaped value to `out`. Returns false, and writes nothing, if `raw` has
+    /// nothing to unescape.
     #[inline]
     fn unescape(&self, raw: &[u8], is_enclosed: bool, out: &mut Vec<u8>) -> bool {
         let (escape, enclose) = (self.format.escape, self.format.enclose);
@@ -342,8 +353,8 @@ impl Scanner {
     }
 }
 
-/// As [`Scanner::split`]. Most fields are too short to repay a search of their own, so this marks
-/// all the separators in a window at once.
+/// Like [`CsvScanner::split`], for a record with no quotes or escapes. Most fields are too short to
+/// be worth a search each, so this finds all the separators in 32 bytes at once.
 #[inline]
 fn split_bare(
     bytes: &[u8],
@@ -399,7 +410,7 @@ fn mysql_escape(letter: u8) -> u8 {
     }
 }
 
-/// PostgreSQL has two more escapes than MySQL, which never writes them.
+/// Accepts PostgreSQL's two extra escapes as well as MySQL's. MySQL never writes those two.
 fn export_escape(letter: u8) -> u8 {
     match letter {
         b'f' => 0x0c,
@@ -408,7 +419,7 @@ fn export_escape(letter: u8) -> u8 {
     }
 }
 
-/// The values in one line, or `None` if its quotes are wrong.
+/// Splits one line into its values, or returns `None` if its quotes are malformed.
 pub fn split_line(line: &[u8], format: &Csv) -> Option<Vec<Vec<u8>>> {
     let (scanner, mut fields) = (Scanner::new(format.clone()), Vec::new());
     (scanner.split(line, 0..line.len(), usize::MAX, &mut fields)).ok()?;

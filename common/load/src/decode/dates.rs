@@ -1,4 +1,4 @@
-//! The forms of dates and times that files have, beyond those that SQL takes.
+//! Parses the forms of dates and times that occur in files but that SQL does not accept.
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, Utc};
 use freshet_env::time_zone::TimeZone;
@@ -51,8 +51,8 @@ fn offset_seconds(text: &str) -> Option<i64> {
     None
 }
 
-/// Reads a date as a locale writes it, with a year of four digits and perhaps a time. `order`
-/// counts only if the day and the month are both numbers, and come before the year.
+/// Reads a date as a locale writes it, with a four-digit year and an optional time. `order` matters
+/// only if the day and the month are both numbers and come before the year.
 pub fn localized(text: &str, order: DateOrder) -> Option<NaiveDateTime> {
     let (date, time) = match text.find(':') {
         None => (text, NaiveTime::MIN),

@@ -1,27 +1,28 @@
-//! Finds the slots that a named field is for, in JSON, Parquet and Arrow.
+//! Matches the named fields of JSON, Parquet and Arrow files to the load's slots.
 
 use std::collections::HashMap;
 
 use crate::{Mapping, NameKey, Similarity};
 
-/// How far down in a nested value a column's name is looked for.
+/// How many levels of a nested value are searched for a column's name.
 pub const NESTING_MAX: usize = 16;
 
 pub struct FieldNames {
-    /// The slots that have each name, in lower case. An omitted column's name has none.
+    /// The slots that have each name, in lower case. The name of a column that the load omits maps
+    /// to no slots.
     exact: HashMap<String, Vec<usize>>,
-    /// Of each slot that the load uses.
+    /// The normalized name of each slot that the load uses.
     keys: Vec<(usize, NameKey)>,
     /// The names of the other slots, in lower case. One may be the path of a nested field.
     skipped: Vec<String>,
 }
 
-/// A field that has no column's name, but may be meant for a slot.
+/// A field whose name is not exactly a column's, but that may be meant for a slot.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Candidate {
     pub slot: usize,
     pub similarity: Similarity,
-    /// The field's name, or the path to the name within it.
+    /// The field's name, or its dotted path if it is nested.
     pub path: String,
     pub is_nested: bool,
 }
@@ -46,7 +47,7 @@ impl FieldNames {
         }
     }
 
-    /// For a search on behalf of only some slots.
+    /// Returns a copy that searches for only some slots, or `None` if no slot is wanted.
     pub fn only(&self, is_wanted: impl Fn(usize) -> bool) -> Option<Self> {
         let keys = self.keys.iter().filter(|(slot, _)| is_wanted(*slot));
         let keys: Vec<_> = keys.cloned().collect();
@@ -57,14 +58,15 @@ impl FieldNames {
         })
     }
 
-    /// Whether the load skips that nested field, or one that holds it.
+    /// Whether the load skips the nested field at `path`, or a field that contains it.
     pub fn is_skipped(&self, path: &str) -> bool {
         let path = path.to_lowercase();
         let mut rests = self.skipped.iter().filter_map(|it| path.strip_prefix(it));
         rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
     }
 
-    /// `None` if neither the load nor its table has that name, in any letter case.
+    /// Returns the slots with this name in any letter case, or `None` if neither the load nor its
+    /// table has the name.
     #[inline]
     pub fn exact(&self, name: &str) -> Option<&[usize]> {
         let is_lower = || {
@@ -77,7 +79,8 @@ impl FieldNames {
         }
     }
 
-    /// The slots that are named like a field. If it is equivalent to several, it settles none.
+    /// Returns the slots whose names resemble a field's. If the name is equivalent to several, it
+    /// counts as only similar to each, so none of them takes the field.
     pub fn candidates(&self, name: &str) -> Vec<Candidate> {
         let key = NameKey::new(name);
         let candidate = |(slot, other): &(usize, NameKey)| {
@@ -104,8 +107,8 @@ impl FieldNames {
         found
     }
 
-    /// The slots that are named after a nested field, as `city` and `address_city` are after
-    /// `address.city`. Nothing is loaded from there by name.
+    /// Returns the slots that are named after a nested field, as `city` and `address_city` are
+    /// after `address.city`. A nested field is never loaded by name, so these are only similar.
     pub fn nested_candidates(&self, name: &str, path: impl Fn() -> String) -> Vec<Candidate> {
         let key = NameKey::new(name);
         let is_named = |column: &NameKey| {
@@ -127,7 +130,7 @@ impl FieldNames {
 }
 
 impl Candidate {
-    /// Why the load cannot leave its slot, which is `column`, empty.
+    /// Explains why the load cannot leave `column`, the candidate's slot, empty.
     pub fn refusal(&self, column: &str) -> String {
         format!(
             "Column '{column}' is not in the file, but '{:.200}' is. If they are the same, rename \
@@ -138,8 +141,9 @@ impl Candidate {
     }
 }
 
-/// Which of `candidates` a slot with no field of its own name takes. It is an error if that would
-/// be a guess. They are all for that slot, and each comes with its field.
+/// Chooses the field for a slot that has no exact match, or `None` if there are no candidates. Only
+/// a single equivalent name is accepted, and any other choice is an error. All `candidates` are for
+/// that slot, and each comes with its field.
 pub fn choose<'a, T>(
     column: &str,
     candidates: impl Iterator<Item = (&'a Candidate, T)>,

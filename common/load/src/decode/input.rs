@@ -1,4 +1,5 @@
-//! A file that is still arriving, as a blocking reader, and its decompression or spooling.
+//! The bytes of a file that is still arriving: a blocking reader over them, decompression, and
+//! spooling to disk.
 
 use std::fs::File;
 use std::io::{self, BufRead, Read};
@@ -10,7 +11,8 @@ use tokio::sync::mpsc;
 use super::Resources;
 use crate::Compression;
 
-/// It ends when the sender is dropped, so the sender must report a file that was cut short.
+/// Reads the bytes that an async task sends. It takes a dropped sender for the end of the file, so
+/// the sending task must itself report a file that was cut short.
 pub struct Input {
     pieces: mpsc::Receiver<Bytes>,
     piece: Bytes,
@@ -46,8 +48,8 @@ impl BufRead for Input {
     }
 }
 
-/// Reads all of `file`, which may be several compressed files joined. One that stops early, or has
-/// anything else after it, is an error. No bytes at all are an empty file.
+/// Decompresses `file`, which may be several compressed files concatenated. A truncated file, or
+/// one with trailing bytes, is an error. An input with no bytes is an empty file.
 pub fn decompress<'a>(
     mut file: impl BufRead + 'a,
     compression: Option<Compression>,
@@ -67,7 +69,7 @@ pub fn unreadable(cause: io::Error) -> Error {
     error!(BadValue, "The file cannot be decompressed: {cause}")
 }
 
-/// Saves a file whose index is at its end.
+/// Copies the input to a temporary file, for the formats whose index is at the end.
 pub fn spool(mut input: impl Read, resources: &Resources) -> Result<File> {
     let mut file = tempfile::tempfile_in(&resources.spool_directory).map_err(no_room)?;
     io::copy(&mut input, &mut file).map_err(no_room)?;
@@ -78,7 +80,7 @@ pub fn no_room(cause: io::Error) -> Error {
     Error::io("the load's temporary file", cause)
 }
 
-/// The library stops after one stream.
+/// Refuses bytes that follow the zlib stream, which the library would ignore.
 struct Zlib<R>(flate2::bufread::ZlibDecoder<R>);
 
 impl<R: BufRead> Read for Zlib<R> {
@@ -91,7 +93,7 @@ impl<R: BufRead> Read for Zlib<R> {
     }
 }
 
-/// The library reports an end after each frame.
+/// Reads on through concatenated LZ4 frames. The library reports an end after each one.
 struct Lz4<R: Read>(lz4_flex::frame::FrameDecoder<Frames<R>>);
 
 impl<R: BufRead> Read for Lz4<R> {
@@ -105,7 +107,8 @@ impl<R: BufRead> Read for Lz4<R> {
     }
 }
 
-/// Makes an error of an end within a frame, which the library would take for the frame's end.
+/// Turns an end of input within an LZ4 frame into an error. The library would take it for the end
+/// of the frame.
 struct Frames<R>(R);
 
 impl<R: Read> Read for Frames<R> {

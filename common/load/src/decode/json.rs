@@ -1,4 +1,8 @@
-//! JSON objects. Values are never parsed into a tree, so a number keeps all of its digits.
+//! Decodes JSON objects. Values are never parsed into a tree, so a number keeps all of its digits.
+//!
+//! `framing` finds where each object ends. [`JsonDecoder`] then finds its fields by name, or by
+//! `jsonpaths`. `keys` and `nested` make sure that a near miss in a name does not leave a column
+//! empty.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -35,11 +39,11 @@ pub struct Objects {
     names: FieldNames,
 }
 
-/// What one object holds. It is used again for the next.
+/// The values found in one object. The buffers are reused for the next object.
 struct Row<'a> {
-    /// One for each of the load's fields.
+    /// The value for each of the load's fields, if the object has one.
     values: Vec<Option<&'a RawValue>>,
-    /// Its members that no name and no path asked for.
+    /// The object's members that no name and no path asked for.
     unmatched: Vec<Member<'a>>,
 }
 
@@ -155,7 +159,8 @@ fn find_by_path<'a>(paths: &[JsonPath], text: &'a str, found: &mut Row<'a>) -> R
 }
 
 impl<'a> Row<'a> {
-    /// `take` stores a member among the values, or gives false if nothing asks for it.
+    /// Reads an object. `take` stores a member among the values, or returns false if no field wants
+    /// it.
     fn read(
         &mut self,
         text: &'a str,
@@ -211,8 +216,8 @@ impl<'a> Row<'a> {
     }
 }
 
-/// Data frames are also written as one object with a member for each column. Read as a row, that
-/// would put a whole column into one value.
+/// Refuses a data frame that was written as one object with a member for each column. Reading that
+/// as a row would put a whole column into one value.
 fn check_is_one_row(text: &str, found: &Row, slots: &[Slot]) -> Result<(), String> {
     let row_names = |value: &RawValue| -> Vec<String> {
         match serde_json::from_str::<Vec<&RawValue>>(value.get()) {
@@ -250,7 +255,8 @@ fn check_is_one_row(text: &str, found: &Row, slots: &[Slot]) -> Result<(), Strin
     }
 }
 
-/// `None` for a string with half of a surrogate pair.
+/// Returns the text to convert for a JSON value, or `None` for a string with half of a surrogate
+/// pair.
 fn text_of<'a>(raw: &'a str, slot: &Slot) -> Option<Cow<'a, str>> {
     let column_type = slot.column.column_type;
     let keeps_words = slot.is_stored && column_type.bytes_max().is_some();
@@ -274,14 +280,14 @@ fn text_of<'a>(raw: &'a str, slot: &Slot) -> Option<Cow<'a, str>> {
 #[derive(serde::Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
-/// None, unless `text` is an object.
+/// Returns the members of `text`, or an empty list if it is not an object.
 pub fn members(text: &str) -> Vec<Member<'_>> {
     let mut members = Vec::new();
     let read = each_member(text, |key, value| members.push((key, value)));
     read.map_or(Vec::new(), |()| members)
 }
 
-/// Visits the members of the object that is all of `text`. It does not recurse into them.
+/// Visits the members of `text`, which must be exactly one object. It does not recurse into them.
 pub fn each_member<'a>(
     text: &'a str,
     visit: impl FnMut(Cow<'a, str>, &'a RawValue),

@@ -1,5 +1,5 @@
-//! Finds the rows of a JSON file without holding the file: the elements of arrays, or objects one
-//! after another.
+//! Finds the rows of a JSON file without holding the whole file. Rows are either the elements of
+//! arrays, or objects one after another.
 
 use memchr::{memchr_iter, memchr2};
 
@@ -9,7 +9,7 @@ use crate::{Csv, Dialect};
 
 const CUT_SHORT: &str = "The JSON array is never closed";
 
-/// What may come next.
+/// Finds the elements of top-level arrays. Each variant names the token that may come next.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Elements {
     #[default]
@@ -57,11 +57,12 @@ impl Framing for Elements {
     }
 }
 
-/// Objects one after another. Each is a line, so that a broken one spoils only its own row, unless
-/// the file starts with a brace alone on a line, as jq's output does.
+/// Finds objects that follow one another. Each line is one object, so a malformed one spoils only
+/// its own row. If the file starts with a brace alone on a line, as jq's output does, objects are
+/// found by matching brackets instead.
 pub struct Sequence {
     lines: Lines,
-    /// Unknown until the first row.
+    /// Whether objects span several lines. It is `None` until the first row shows it.
     is_indented: Option<bool>,
 }
 
@@ -115,7 +116,8 @@ fn frame(content: Content, text: &[u8]) -> Frame {
     }
 }
 
-/// It only matches brackets. Whoever decodes the element finds out whether it is JSON.
+/// Returns the length of the value that `text` starts with, or `None` if it is incomplete. This
+/// only matches brackets. The decoder finds out later whether the value is valid JSON.
 fn element_length(text: &[u8]) -> Option<usize> {
     let (mut at, mut depth) = (0, 0_usize);
     loop {

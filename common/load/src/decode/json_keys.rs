@@ -1,7 +1,7 @@
-//! Decides whether a JSON key that names no column is meant for one that its object lacks.
+//! Decides whether a JSON key that names no column is meant for a column that its object lacks.
 //!
-//! JSON has no schema, so this is asked of each row. The answers are kept for one piece of the file,
-//! and a file whose objects have every column, or nothing else, never asks.
+//! JSON has no schema, so this is decided for each row, and the answers are cached for one piece of
+//! the file. It costs nothing for an object that has every column, or that has no other keys.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -13,7 +13,8 @@ use super::json::members;
 use super::records::Chunk;
 use crate::Slot;
 
-/// How many rows of a piece are searched for one that has both a key and the column like it.
+/// How many rows of a piece are searched for one that has both a key and the column that it
+/// resembles.
 const ROW_SAMPLES_MAX: usize = 256;
 
 pub type Member<'a> = (Cow<'a, str>, &'a RawValue);
@@ -35,8 +36,8 @@ impl<'a> UnmatchedKeys<'a> {
         }
     }
 
-    /// Gives absent `values` the members whose names are equivalent. It fails if one stays absent
-    /// beside a member that is named like it.
+    /// Fills absent `values` from the members whose names are equivalent to their slots'. Fails if
+    /// a value stays absent although a member has a similar name.
     pub fn fill<'r>(
         &mut self,
         unmatched: &[Member<'r>],
@@ -67,7 +68,7 @@ impl<'a> UnmatchedKeys<'a> {
         Ok(())
     }
 
-    /// Tells whether the key may be meant for any slot.
+    /// Caches the key's candidates, and returns whether it has any.
     fn learn(&mut self, key: &str) -> bool {
         if let Some(known) = self.known.get(key) {
             return !known.is_empty();
@@ -81,8 +82,9 @@ impl<'a> UnmatchedKeys<'a> {
         !self.known.entry(key.to_owned()).or_insert(found).is_empty()
     }
 
-    /// Marks the slots whose own names some row has together with `key`, which shows that the writer
-    /// tells them apart. Writers often leave out a key whose value is null.
+    /// Marks the slots whose exact names occur in some row together with `key`. Such a row shows
+    /// that the writer treats them as different fields. Other rows may still lack one of them,
+    /// since writers often omit a key whose value is null.
     fn slots_beside(&self, key: &str) -> Vec<bool> {
         let mut is_beside = vec![false; self.slots.len()];
         for record in self.chunk.records.iter().take(ROW_SAMPLES_MAX) {

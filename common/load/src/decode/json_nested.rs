@@ -1,7 +1,8 @@
-//! Looks within the ignored members of JSON rows for the names of columns that the rows lack.
+//! Searches the ignored members of JSON rows for nested fields that are named like columns that the
+//! rows lack.
 //!
-//! Every key is looked at, so that the outcome does not depend on the order of the rows. That stays
-//! cheap since nothing is parsed, and each distinct path is compared with the columns only once.
+//! Every key is examined, so the outcome does not depend on the order of the rows. That stays cheap
+//! because nothing is parsed, and each distinct path is compared with the columns only once.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
@@ -9,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::field_names::{Candidate, FieldNames, NESTING_MAX};
 use super::json_keys::Member;
 
-/// The parent of a row's own members.
+/// The trie node that is the parent of a row's top-level members.
 const ROOT: usize = 0;
 
 /// Whether a member is an object or an array, or has a flattened name such as `address.city`.
@@ -18,7 +19,7 @@ pub fn is_nested((key, value): &Member) -> bool {
     value.get().starts_with(['{', '[']) || key.contains('.')
 }
 
-/// Gives each of the slots of `names` the first row that has a nested field named like it.
+/// For each slot in `names`, finds the first row that has a nested field named like it.
 pub fn find(
     names: &FieldNames,
     members: &[(usize, Member)],
@@ -54,9 +55,10 @@ struct Paths<'a> {
 #[derive(Default)]
 struct Node<'a> {
     parent: usize,
-    /// Below a row's own members, it still has its escapes.
+    /// The key as it is written. Below the top level, it has not been unescaped.
     key: &'a str,
-    /// The node that was visited after it. Rows tend to repeat their keys, so this saves hashing.
+    /// The node that was last visited after this one. Rows tend to repeat their keys in the same
+    /// order, so trying it first saves a hash lookup.
     next: usize,
 }
 

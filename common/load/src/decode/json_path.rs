@@ -1,4 +1,4 @@
-//! The paths of `jsonpaths`: `$`, then any of `.key`, `."a key"` and `[index]`.
+//! Follows the paths of `jsonpaths` through a row.
 
 use std::str::FromStr;
 
@@ -66,7 +66,7 @@ impl JsonPath {
         matches!(self.0.first(), Some(Step::Key(first)) if first == key)
     }
 
-    /// Takes the steps after the first.
+    /// Follows the path from the top-level member that its first step names.
     pub(super) fn follow_from_member<'a>(&self, member: &'a RawValue) -> Option<&'a RawValue> {
         self.0[1..]
             .iter()
@@ -94,8 +94,9 @@ impl Step {
     }
 }
 
-/// For a path that leads nowhere in `object`. It fails if the key that is missing is there in
-/// another spelling, which none of `paths` reads. `unmatched` are the members that no path enters.
+/// Checks a path that found no value in `object`. Fails if the missing key is there in another
+/// spelling that none of `paths` reads. `unmatched` holds the top-level members that no path
+/// enters.
 pub(super) fn check_spelling(
     path: &JsonPath,
     paths: &[JsonPath],

@@ -1,4 +1,4 @@
-//! Finds the rows of a file whose rows are lines.
+//! Finds the rows of a file that has one row on each line, and checks its header.
 
 use memchr::{memchr, memchr2};
 
@@ -7,20 +7,21 @@ use super::records::{BYTE_ORDER_MARK, Content, Frame, Framing};
 use super::spreadsheet;
 use crate::{Csv, Dialect, NameKey, Similarity};
 
-/// It also counts off what is skipped at the start.
+/// Finds the end of each row, and skips the leading lines and the header.
 pub struct Lines {
     scanner: Scanner,
     /// How many fields a row has.
     fields: usize,
     /// The names of the fields in order, if a header must agree with them.
     expected: Vec<String>,
-    /// Editors and shells add line feeds to a file whose lines end in carriage returns.
+    /// Set if lines end in carriage returns, because editors and shells add line feeds to such
+    /// files.
     takes_any_line_end: bool,
     /// In the spreadsheet dialect, the last line that was skipped, if it has several fields.
     header: Option<Vec<u8>>,
 }
 
-/// How near a name in a header is to a column's, from the least.
+/// How closely a name in a header matches a column's, from the weakest match to the strongest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Likeness {
     Similar,
@@ -49,7 +50,8 @@ impl Lines {
         }
     }
 
-    /// Fields are read by position, so a column's name in another place means swapped values.
+    /// Fails if the header names a column in another position than the table has it. Fields are
+    /// read by position, so the values would be swapped.
     fn check_header(&self, header: &[u8]) -> Result<(), String> {
         let names = split_line(header, &self.scanner.format).unwrap_or_default();
         let text = |name: &Vec<u8>| {
@@ -76,7 +78,8 @@ impl Lines {
                 continue;
             }
             let key = NameKey::new(name);
-            // A similar name makes no claim on a column that has a better one in its own place.
+            // A merely similar name does not count against a column whose own position holds a
+            // better match.
             let claim = |place: usize| {
                 let (claim, held) = (
                     likeness(name, &key, place),
@@ -98,8 +101,8 @@ impl Lines {
         Ok(())
     }
 
-    /// Whether a line of empty fields is a row. A spreadsheet saves its unused rows so, but a
-    /// database exports only real ones, and quotes show that the writer had a value.
+    /// Whether a line of empty fields is a real row. A spreadsheet saves its unused rows that way,
+    /// but a database exports only real rows, and quotes show that the writer had a value.
     fn is_empty_row(&self, line: &[u8]) -> bool {
         let format = &self.scanner.format;
         let is_export =
@@ -124,8 +127,9 @@ impl Lines {
         self.header.as_ref().is_some_and(is_header) && !self.scanner.format.has_header
     }
 
-    /// Given the first line end, finds the first that is in no enclosed field. The outer `None`
-    /// means that such a field is still open.
+    /// Given the first line end, finds the first one that is outside any enclosed field. The outer
+    /// `None` means that an enclosed field is still open, and the inner one that `text` has no such
+    /// line end.
     fn row_end(&self, text: &[u8], mut at: usize, mut end: Option<usize>) -> Option<Option<usize>> {
         let scanner = &self.scanner;
         loop {
@@ -185,7 +189,7 @@ impl Framing for Lines {
         };
         let content = match start {
             Some(start) if start > end || is_blank(&text[start..end]) => Content::Blank,
-            // Files that were joined leave their headers, which text columns would take for a row.
+            // Concatenated files repeat their header, which text columns would accept as a row.
             Some(start) if self.repeats_header(&text[start..end]) => {
                 return Err("The row repeats the header; remove it".into());
             }

@@ -1,8 +1,16 @@
-//! The one decoder behind every way of loading a file.
+//! Turns the bytes of a file into rows. Every way of loading a file uses this [`Decoder`].
 //!
-//! A thread of the load's own decompresses the file and cuts it into pieces of whole rows. A few
+//! Each load has a thread that decompresses the file and cuts it into *pieces* of whole rows. A few
 //! pieces at a time are decoded in parallel, straight into Arrow arrays, and their rows are written
 //! in file order. Every queue on the way is bounded, so memory does not grow with the file.
+//!
+//! A piece passes through these modules in order:
+//!
+//! 1. `input` decompresses the bytes, and `records` cuts text into whole rows.
+//! 2. `csv`, `json` or `columnar` turns a piece into one array for each field of the file.
+//! 3. `rows` computes the derived columns, applies `where` and sets bad rows aside.
+//!
+//! The formats share `dates`, `numbers`, `field_names` and `ambiguity`.
 
 mod ambiguity;
 mod arrow_ipc;
@@ -60,26 +68,28 @@ use crate::{Dialect, Format, Mapping};
 const BODY_PIECES_QUEUED_MAX: usize = 8;
 const PIECES_IN_FLIGHT_MAX: usize = 8;
 const PIECE_ROWS_MAX: usize = 32 << 10;
-/// What a piece's rows may come to, once they have every column.
+/// The most bytes that a piece's rows may take once every column is filled in.
 const PIECE_BYTES_MAX: usize = 16 << 20;
-/// Reading a Parquet schema recurses.
+/// The reading thread needs a large stack, because reading a Parquet schema recurses.
 const READER_STACK_BYTES: usize = 64 << 20;
-/// The filtered rows of one load that are described.
+/// How many of a load's filtered rows are reported with their cause.
 const BAD_ROWS_MAX: usize = 100;
 
-/// The Parquet and Arrow libraries panic on some damage.
+/// The message for a panic while reading. The Parquet and Arrow libraries panic on some damaged
+/// files.
 pub const READER_FAILED: &str = "The file cannot be read, and is probably damaged";
 
-/// What a node allows its loads.
+/// The temporary directory and the size limit that a node gives its loads.
 #[derive(Clone, Debug)]
 pub struct Resources {
-    /// Where a Parquet or Arrow file waits, under no name, until its end has arrived.
+    /// The directory in which a Parquet or Arrow file waits, as an unnamed file, until all of it
+    /// has arrived.
     pub spool_directory: PathBuf,
     pub row_bytes_max: usize,
 }
 
 impl Resources {
-    /// `directory` is the node's own.
+    /// `directory` is the node's data directory.
     pub fn new(settings: &Settings, directory: &Path) -> Self {
         Self {
             spool_directory: directory.to_owned(),
@@ -88,10 +98,11 @@ impl Resources {
     }
 }
 
-/// What becomes of a row that does not fit.
+/// How a load treats rows that do not fit the table.
 #[derive(Clone, Copy, Debug)]
 pub struct Tolerance {
-    /// If not, a value that cannot be converted becomes NULL, and an overlong string is cut.
+    /// If false, a value that cannot be converted becomes NULL, and an overlong string is
+    /// truncated.
     pub is_strict: bool,
     pub filter_ratio_max: f64,
 }
@@ -103,25 +114,27 @@ impl Tolerance {
     };
 }
 
-/// Where the rows go.
+/// Receives the decoded rows.
 #[async_trait]
 pub trait Sink: Send {
-    /// About what a row takes once its omitted columns are filled in, the file's text aside.
+    /// Estimates the bytes of a row once its omitted columns are filled in, not counting text from
+    /// the file.
     fn row_bytes(&self) -> usize;
 
-    /// Takes one array for each stored slot. Returns the rows that it left out, in order, each
+    /// Writes one array for each stored slot. Returns the rows that it rejected, in order, each
     /// with the cause.
     async fn write(&mut self, columns: Vec<ArrayRef>, rows: usize) -> Result<Vec<(usize, String)>>;
 }
 
-/// What has been read so far.
+/// How much a load has read so far. A row is *filtered* if it has an error, and *unselected* if
+/// `where` excludes it.
 #[derive(Debug, Default)]
 pub struct Counts {
     pub bytes: u64,
     pub loaded_rows: u64,
     pub filtered_rows: u64,
     pub unselected_rows: u64,
-    /// Those that the spreadsheet dialect skipped.
+    /// The blank lines that the spreadsheet dialect skipped.
     pub blank_lines: u64,
     /// The first filtered rows.
     pub bad_rows: Vec<BadRow>,
@@ -130,12 +143,12 @@ pub struct Counts {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BadRow {
     place: Place,
-    /// The position in its line of the field at fault, from 1.
+    /// The position of the bad field in its line, counting from 1.
     field: Option<usize>,
     cause: String,
 }
 
-/// Where a row starts, from 1.
+/// Where a row starts in its file, counting from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Place {
     Line(u64),
@@ -159,17 +172,18 @@ pub struct Decoder {
     format: Format,
     mapper: Mapper,
     resources: Resources,
-    /// The reading thread sets it at the end of the file.
+    /// The reading thread stores the count here at the end of the file.
     blank_lines: Arc<AtomicU64>,
 }
 
 /// Decodes one piece of a file.
 type Job = Box<dyn FnOnce() -> Result<Batch> + Send>;
 
-/// Takes each batch of a Parquet or Arrow file.
+/// Receives each batch of a Parquet or Arrow file.
 type EmitColumns<'a> = dyn FnMut(RecordBatch, &Arc<Projection>) -> Result<()> + 'a;
 
-/// Each piece's rows count as the load's memory until they are written.
+/// The decoded pieces in file order. Each one's reservation counts its rows as the load's memory
+/// until they are written.
 type Decoded = BoxStream<'static, Result<(Batch, Reservation)>>;
 
 impl Decoder {
@@ -192,8 +206,8 @@ impl Decoder {
         })
     }
 
-    /// Writes the file's rows. It succeeds only after the proper end of `file`, and then the
-    /// caller may commit.
+    /// Decodes `file` and writes its rows to `sink`. It succeeds only if the file reached its
+    /// proper end, and only then may the caller commit.
     pub async fn run(
         self,
         file: impl Stream<Item = Result<Bytes>> + Unpin,
@@ -212,7 +226,7 @@ impl Decoder {
             let (mut file, feed) = (file, feed);
             while let Some(piece) = file.try_next().await? {
                 bytes += piece.len() as u64;
-                // If the reader has stopped, its last job says why.
+                // If the reading thread has stopped, the last thing that it sent is the error.
                 if feed.send(piece).await.is_err() {
                     break;
                 }
@@ -238,7 +252,8 @@ impl Decoder {
         }
     }
 
-    /// The thread waits for the client, so it is not taken from the pool that storage needs.
+    /// Starts the reading thread. It blocks on the client, so it is not taken from Tokio's blocking
+    /// pool, which storage needs.
     fn start_reading(
         self,
         input: input::Input,
@@ -251,7 +266,8 @@ impl Decoder {
                 sent.map_err(|_| error!(Unavailable, "the load has ended"))
             };
             let read = AssertUnwindSafe(|| Arc::new(self).read(input, rows_max, emit));
-            // The end of the jobs must never pass for the end of the file.
+            // A panic must become an error, or the closed channel would look like the end of the
+            // file.
             let outcome = catch_unwind(read);
             let outcome = outcome.unwrap_or_else(|_| Err(error!(BadValue, "{READER_FAILED}")));
             if let Err(error) = outcome {
@@ -334,7 +350,7 @@ impl Decoder {
     }
 }
 
-/// Writes the rows of each job in order.
+/// Writes each piece's rows in order. Stops at the first filtered row if none are allowed.
 async fn write_all(
     mut batches: Decoded,
     sink: &mut impl Sink,

@@ -1,7 +1,7 @@
-//! Lists, structs and maps from Parquet or Arrow, as JSON text.
+//! Converts lists, structs and maps from Parquet or Arrow to JSON text.
 //!
-//! Arrow's encoder does the work, but for the types that it would refuse or change. A value that has
-//! no JSON form leaves its row's text invalid, so that only that row is refused.
+//! Arrow's encoder does the work, except for the types that it would refuse or change. A value that
+//! has no JSON form makes its row's text invalid JSON, so only that row is refused.
 
 use std::sync::Arc;
 
@@ -36,15 +36,15 @@ impl EncoderFactory for Overrides {
         let encoded = match values.data_type() {
             // The library overlooks a NULL among a dictionary's values.
             Dictionary(_, inner) => to_json(field, &cast(values, inner)?)?,
-            // It writes hex digits.
+            // The library would write bytes as hex digits.
             Binary | LargeBinary | BinaryView | FixedSizeBinary(_) => {
                 let texts = cast(&binary_as_text(item_field(field), values)?, &LargeBinary)?;
                 let texts = texts.as_binary::<i64>();
                 encode_each(values, |row, out| write_string(texts.value(row), out))
             }
-            // It takes only strings for keys.
+            // The library accepts only strings as keys.
             Map(..) => encode_maps(values.as_map())?,
-            // It writes `null` for NaN and infinity.
+            // The library would write `null` for NaN and infinity.
             Float16 | Float32 | Float64 => {
                 let floats = cast(values, &Float64)?;
                 let floats = floats.as_primitive::<Float64Type>();
@@ -65,7 +65,7 @@ impl EncoderFactory for Overrides {
     }
 }
 
-/// The library passes a list's own field along with its items.
+/// Returns the field of a list's items, because the library passes the list's own field with them.
 fn item_field(field: &FieldRef) -> &FieldRef {
     use DataType::*;
     match field.data_type() {
@@ -83,7 +83,7 @@ impl Encoder for Encoded {
 }
 
 fn encode_maps(maps: &MapArray) -> Result<LargeBinaryArray> {
-    // A slice of an array still has all of its entries.
+    // A slice of a map array still holds all the entries, so encode only those in the slice.
     let offsets = maps.value_offsets();
     let (first, end) = (offsets[0], offsets[maps.len()]);
     let entries = maps.entries().slice(first as usize, (end - first) as usize);

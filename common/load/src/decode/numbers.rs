@@ -1,12 +1,13 @@
-//! Numbers as a locale writes them, and numbers that lost digits before they reached the file.
+//! Reads numbers as a locale writes them, and detects numbers that lost digits before they reached
+//! the file.
 
 use std::borrow::Cow;
 
 use freshet_types::schema::ColumnType;
 
-/// From here on, a double cannot hold every integer.
+/// A double can hold every integer below this value, but not every one above it.
 pub const FLOAT_EXACT_BELOW: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
-/// What may stand between groups of three digits.
+/// The marks that may separate groups of three digits.
 const GROUP_MARKS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
 
 /// Whether a number for an exact column has been through a double that was too narrow for it,
@@ -15,7 +16,7 @@ const GROUP_MARKS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'
 pub fn has_lost_digits(text: &str, column_type: ColumnType) -> bool {
     match column_type {
         ColumnType::Decimal { scale: 0, .. } => is_rounded_float(text),
-        // A point is no sign of a double where the column has decimals, but an exponent is.
+        // If the column has decimals, a point does not suggest a double, but an exponent does.
         ColumnType::Decimal { scale, .. } => {
             text.len() > 4 && is_abbreviated(text, scale) && is_rounded_float(text)
         }
@@ -66,8 +67,8 @@ pub fn ambiguous_mark(text: &str) -> Option<char> {
     is_grouped(digits, mark).then_some(mark)
 }
 
-/// The number as SQL writes it, if `decimal_mark` is its locale's. Any other mark must stand
-/// between thousands.
+/// Rewrites a number as SQL writes it, given its locale's `decimal_mark`. Returns `None` if any
+/// other mark does not separate thousands.
 pub fn delocalize(text: &str, decimal_mark: char) -> Option<Cow<'_, str>> {
     let digits = text.trim_start_matches(['-', '+']);
     let sign = &text[..text.len() - digits.len()];

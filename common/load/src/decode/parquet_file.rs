@@ -1,4 +1,5 @@
-//! Parquet files. Their index is at their end, so each waits on disk until all of it has arrived.
+//! Reads Parquet files. Their index is at the end, so each is spooled to disk until all of it has
+//! arrived.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -24,7 +25,7 @@ use crate::Mapping;
 
 const BATCH_ROWS_MAX: usize = 8192;
 const FOOTER_BYTES_MAX: usize = 64 << 20;
-/// The library recurses once for each level of a schema, which only this bounds.
+/// The library recurses once for each level of a schema, and only this limit bounds the depth.
 const SCHEMA_ELEMENTS_MAX: usize = 4096;
 
 pub fn read(
@@ -112,7 +113,8 @@ fn read_footer(file: &File) -> Result<ArrowReaderMetadata> {
     ArrowReaderMetadata::try_new(metadata, options).map_err(damaged)
 }
 
-/// In Thrift's compact form, a footer starts with its version and then the list of these.
+/// Reads the number of schema elements without parsing the footer. In Thrift's compact encoding, a
+/// footer starts with its version and then the list of those elements.
 fn schema_elements(footer: &[u8]) -> Option<usize> {
     match *footer {
         [0x15, 0..0x80, 0x19, 0xfc, low @ 0..0x80, ..] => Some(low.into()),

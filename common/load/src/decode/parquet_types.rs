@@ -1,7 +1,7 @@
-//! The Arrow types that a Parquet file's columns are read as.
+//! Chooses the Arrow types that a Parquet file's columns are read as.
 //!
-//! A writer may store an Arrow schema in the footer. It is consulted only for what Parquet's own
-//! types cannot say, since its layouts, such as dictionaries, would only make reading slower.
+//! A writer may store an Arrow schema in the footer. It is used only for what Parquet's own types
+//! cannot express, since its layouts, such as dictionaries, would only make reading slower.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub fn schema(file: &FileMetaData) -> Result<Schema, ParquetError> {
     let columns = file.schema_descr();
     let inferred = parquet_to_arrow_schema(columns, None)?;
     let mut written = Vec::new();
-    // The rows can be read without it, so one that the library does not understand is no fault.
+    // The stored Arrow schema is optional, so one that the library cannot parse is ignored.
     if let Ok(schema) = parquet_to_arrow_schema(columns, file.key_value_metadata()) {
         for field in schema.fields() {
             map_leaves(field, &mut |leaf| {
@@ -35,7 +35,7 @@ pub fn schema(file: &FileMetaData) -> Result<Schema, ParquetError> {
     };
     let fields = inferred.fields().iter().map(|field| {
         let field = map_leaves(field, &mut refine);
-        // As views, the rows that share a dictionary's value do not each take a copy.
+        // With view types, rows that share a dictionary's value do not each get a copy of it.
         Field::clone(&field).with_data_type(match field.data_type() {
             DataType::Utf8 => DataType::Utf8View,
             DataType::Binary => DataType::BinaryView,
@@ -68,7 +68,7 @@ fn unsupported_type(field: &types::Type) -> Option<&'static str> {
     match (info.converted_type(), info.logical_type_ref()) {
         // The library drops either the months, or the days and the time.
         (ConvertedType::INTERVAL, _) => Some("INTERVAL"),
-        // It gives the encoding, not the value.
+        // The library returns the binary encoding instead of the value.
         (_, Some(LogicalType::Variant { .. })) => Some("VARIANT"),
         _ if field.is_group() => field
             .get_fields()
@@ -81,7 +81,7 @@ fn unsupported_type(field: &types::Type) -> Option<&'static str> {
 fn refine_leaf(leaf: &Field, column: &ColumnDescriptor, written: Option<Field>) -> Field {
     let leaf = leaf.clone();
     if column.physical_type() == Type::INT96 {
-        // Nanoseconds, the library's choice, wrap around outside the years 1677 to 2262.
+        // The library would choose nanoseconds, which wrap around outside the years 1677 to 2262.
         return leaf.with_data_type(DataType::Timestamp(TimeUnit::Microsecond, None));
     }
     if column.logical_type_ref() == Some(&LogicalType::Uuid) {
@@ -98,7 +98,7 @@ fn refine_leaf(leaf: &Field, column: &ColumnDescriptor, written: Option<Field>) 
     leaf.with_metadata(written.metadata().clone())
 }
 
-/// Visits the fields that hold values, in the order of the file's columns.
+/// Applies `map` to the leaf fields, in the order of the file's columns.
 fn map_leaves(field: &FieldRef, map: &mut dyn FnMut(&Field) -> Field) -> FieldRef {
     use DataType::*;
     let data_type = match field.data_type() {

@@ -1,4 +1,4 @@
-//! Which columns of a Parquet or Arrow file a load reads, and for which slots.
+//! Decides which columns of a Parquet or Arrow file a load reads, and which slots they fill.
 
 use arrow::array::{Array, AsArray, RecordBatch, make_array};
 use arrow::compute::cast;
@@ -12,11 +12,12 @@ use crate::Mapping;
 pub struct Projection {
     /// The positions in the file of the columns that are read, in order.
     pub columns: Vec<usize>,
-    /// For each of the load's fields, its place among those columns.
+    /// For each of the load's fields, its index in `columns`, or `None` if it is not read.
     pub sources: Vec<Option<usize>>,
     /// The slots that the file has no column for.
     absent: Option<FieldNames>,
-    /// The places of the columns that are read only for the keys of their maps, which no schema tells.
+    /// The indexes in `columns` of those that are read only to check their map keys, which the
+    /// schema does not list.
     searched: Vec<usize>,
 }
 
@@ -91,7 +92,8 @@ impl Projection {
     }
 }
 
-/// Adds the struct members that are named like a slot. Tells whether there are maps to search too.
+/// Adds the struct members that are named like a slot to `found`. Returns whether the type also has
+/// maps, whose keys must be searched.
 fn find_nested(
     names: &FieldNames,
     path: &str,

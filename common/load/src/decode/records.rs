@@ -1,4 +1,5 @@
-//! Cuts text into chunks of whole records, which can be decoded apart.
+//! Cuts text into chunks of whole records, so that the chunks can be decoded in parallel. A record
+//! here is the text of one row of a CSV or JSON file.
 
 use std::io::Read;
 use std::ops::Range;
@@ -16,8 +17,8 @@ const UTF_16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
 
 /// Finds where records end.
 pub trait Framing {
-    /// What `text` starts with, which is not empty. `None` asks for more text, and is not an
-    /// answer if it `is_last`. An error is the cause of the file's refusal.
+    /// Returns the frame that `text` starts with. `text` is never empty. `None` asks for more text,
+    /// and is not allowed if `is_last` is set. An error refuses the whole file.
     fn next(&mut self, text: &[u8], is_last: bool) -> Result<Option<Frame>, String>;
 
     /// Checks that the file may end here.
@@ -28,7 +29,8 @@ pub trait Framing {
 
 pub struct Frame {
     pub content: Content,
-    /// The bytes that it takes, which are at least one, and the line ends among them.
+    /// How many bytes the frame takes, which is at least one. `lines` counts the line ends among
+    /// them.
     pub length: usize,
     pub lines: u64,
 }
@@ -43,10 +45,10 @@ pub enum Content {
 pub struct Chunk {
     pub bytes: Bytes,
     pub records: Vec<Range<usize>>,
-    /// Of each record.
+    /// Where each record starts in the file.
     pub places: Vec<Place>,
     pub is_whole_file: bool,
-    /// The last line that was skipped starts with a double quote.
+    /// Whether the last skipped line starts with a double quote.
     pub has_quoted_header: bool,
 }
 
@@ -59,7 +61,8 @@ pub struct Records<R> {
     has_quoted_header: bool,
     line: u64,
     pub blank_lines: u64,
-    /// Since the last row. It has a row's limit, or a file could expand without end and hold no row.
+    /// The blank bytes since the last row. The limit for a row applies to them too, or else a
+    /// compressed file could expand without end and hold no row.
     blank_bytes: usize,
     rows_max: usize,
     row_bytes_max: usize,
@@ -103,7 +106,8 @@ impl<R: Read> Records<R> {
                 let frame = match self.framing.next(&self.pending[at..], self.is_last) {
                     Ok(Some(frame)) => frame,
                     Err(cause) if records.is_empty() => return Err(self.refuse(cause)),
-                    // An earlier row may be at fault, so it is met again after those are decoded.
+                    // An earlier row may be the real cause of an error, so decode those rows first.
+                    // The next call finds the error again.
                     Ok(None) | Err(_) => break,
                 };
                 match frame.content {
@@ -138,7 +142,8 @@ impl<R: Read> Records<R> {
                 self.framing.finish().map_err(|cause| self.refuse(cause))?;
                 return Ok(None);
             }
-            // What is pending may end in most of a line end, which is no part of the row.
+            // Allow some slack, since the pending bytes may end in part of a line end, which does
+            // not count towards the row.
             self.check_length(self.pending.len().saturating_sub(READ_BYTES / 2))?;
             self.read_more()?;
         }

@@ -1,5 +1,5 @@
-//! From the fields of a piece to the rows that are written: derived columns, `where`, and setting
-//! aside the rows at fault.
+//! Turns the decoded fields of a piece into the rows to write. It computes derived columns, applies
+//! `where`, and sets aside the rows that have errors.
 
 use std::collections::BTreeMap;
 
@@ -15,23 +15,24 @@ use super::{BAD_ROWS_MAX, BadRow, Place, Tolerance};
 use crate::mapping::Formula;
 use crate::{Mapping, Slot};
 
-/// What a value takes in an array at the most, its text aside.
+/// The most bytes that a value takes in an array, not counting its text.
 const VALUE_BYTES_MAX: usize = 32;
 
 /// The rows of one piece.
 pub struct Batch {
-    /// One for each stored slot.
+    /// One array for each stored slot.
     pub columns: Vec<ArrayRef>,
-    /// Of each row in `columns`.
+    /// Where each row of `columns` starts in the file.
     pub places: Vec<Place>,
     pub unselected_rows: u64,
     pub filtered_rows: u64,
-    /// The first of the filtered rows.
+    /// The first few filtered rows, with their causes.
     pub bad_rows: Vec<BadRow>,
     pub evidence: Evidence,
 }
 
-/// The first fault of each row: the slot, if it lies in one, and the cause.
+/// The first error of each row. An error in a slot that a delete does not need counts only if the
+/// row turns out not to be a delete.
 #[derive(Default)]
 pub struct Faults {
     certain: BTreeMap<usize, Fault>,
@@ -59,7 +60,7 @@ impl Faults {
         faults.entry(row).or_insert_with(|| (Some(index), cause()));
     }
 
-    /// One fault for each row that has any.
+    /// Returns one error for each row that has any, given which rows are deletes.
     fn settle(mut self, deletes: impl Fn(usize) -> bool) -> BTreeMap<usize, Fault> {
         for (row, fault) in self.unless_deleted {
             let is_first = self.certain.get(&row).is_none_or(|other| fault.0 < other.0);
@@ -71,7 +72,8 @@ impl Faults {
     }
 }
 
-/// A derived value that would have been a guess. It is no fault if `where` rules its row out.
+/// A derived value whose conversion would be lossy. That is an error only if `where` selects its
+/// row.
 struct Guess {
     row: usize,
     slot: usize,
@@ -84,7 +86,7 @@ pub struct Mapper {
     pub time_zone: TimeZone,
     derived: Vec<Formula>,
     filter: Option<Formula>,
-    /// Fields are known by their position in a line, and not only by name.
+    /// Whether fields have positions in a line, which error messages can then give.
     is_positional: bool,
 }
 
@@ -104,13 +106,14 @@ impl Mapper {
         })
     }
 
-    /// What the slots of a row may take beyond the file's text.
+    /// Estimates the most bytes that a row's slots take, not counting text from the file.
     pub fn row_bytes(&self) -> usize {
         let bytes = |slot: &Slot| VALUE_BYTES_MAX + slot.default.as_ref().map_or(0, String::len);
         self.mapping.slots.iter().map(bytes).sum()
     }
 
-    /// Converts values of any type to a slot's.
+    /// Converts values of any type to a slot's type. If any fails, they are converted one by one to
+    /// find the bad rows.
     pub fn fit(&self, values: &ArrayRef, index: usize, cells: &mut Cells) -> Result<ArrayRef> {
         if let Ok(converted) = convert(values, &self.mapping.slots[index].column) {
             return Ok(converted);
@@ -211,7 +214,7 @@ impl Mapper {
         if let Ok(values) = formula.evaluate(inputs) {
             return self.fit(&values, index, cells);
         }
-        // An error does not tell its row.
+        // The error does not say which row caused it, so evaluate the rows one by one.
         let rows = inputs.num_rows();
         cells.open(index, rows);
         for row in 0..rows {
@@ -262,7 +265,7 @@ impl Mapper {
     }
 }
 
-/// Whether each row passes, and the error of each for which the filter fails.
+/// Returns whether each row passes the filter, and the error of each row on which the filter fails.
 fn select(filter: &Formula, inputs: &RecordBatch) -> (Vec<bool>, BTreeMap<usize, Error>) {
     let truths = |values: ArrayRef| -> Vec<_> {
         let values = values.as_boolean().iter();

@@ -1,7 +1,8 @@
-//! Parquet files in which Spark counted early days by the Julian calendar.
+//! Detects Parquet files in which Spark wrote early dates in the Julian calendar.
 //!
-//! Read by the Gregorian calendar, such a day is up to ten days off, so `0001-01-01` would become
-//! `0000-12-30`. Spark itself refuses those days unless it is told how to read them, and so do loads.
+//! Read in the Gregorian calendar, such a date is up to ten days off, so `0001-01-01` would become
+//! `0000-12-30`. Spark itself refuses those dates unless it is told how to read them, and loads
+//! refuse them too.
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::compute::{cast, min};
@@ -17,7 +18,8 @@ const LEGACY_KEYS: [&str; 2] = [
     "org.apache.spark.legacyINT96",
 ];
 
-/// Versions before 3.1 used that calendar without saying so.
+/// Whether Spark wrote the file in its legacy calendar. Versions before 3.1 may have done so
+/// without marking the file.
 pub fn is_legacy(file: &FileMetaData) -> bool {
     let is_old = |version: &str| version.starts_with("2.") || version.starts_with("3.0.");
     let is_sign = |entry: &KeyValue| match entry.key.as_str() {

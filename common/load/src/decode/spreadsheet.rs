@@ -1,5 +1,5 @@
-//! Values as spreadsheets save them. Unless the user says which locale did, a value with two
-//! readings is refused.
+//! Reads values as spreadsheets save them. A value with two possible readings is refused unless the
+//! user has said which convention the file follows.
 
 use std::borrow::Cow;
 
@@ -15,7 +15,7 @@ const FALSE_WORDS: [&str; 3] = ["f", "n", "no"];
 pub const DECIMAL_MARK_ADVICE: &str = "its mark may stand for thousands or for decimals; give \
     --decimal-mark point or --decimal-mark comma";
 
-/// Whether a line is what an empty row of the sheet is saved as.
+/// Whether a line has only separators, spaces and empty quotes, as a sheet's empty row does.
 pub fn is_blank(line: &[u8], format: &Csv) -> bool {
     let is_filler = |byte: &u8| *byte == b' ' || format.separator.contains(byte);
     let mut rest = line;
@@ -35,7 +35,7 @@ pub fn is_blank(line: &[u8], format: &Csv) -> bool {
     }
 }
 
-/// The value as SQL would spell it, or `None` for NULL. The column does not hold text.
+/// Rewrites a value as SQL would spell it, or returns `None` for NULL. It is not for text columns.
 pub fn respell<'a>(
     text: &'a str,
     column: &Column,
@@ -85,7 +85,7 @@ pub fn respell<'a>(
         numbers::ambiguous_mark(value),
     ) {
         (Some(mark), _) => numbers::delocalize(value, mark),
-        // Spreadsheets separate by semicolons where a point marks thousands.
+        // A semicolon as separator suggests a locale in which a point marks thousands.
         (None, Some('.'))
             if scale.is_none_or(|scale| scale >= 3) && !format.separator.starts_with(b";") =>
         {

@@ -1,4 +1,5 @@
-//! The page at a load's `ErrorURL`. The node that took the load keeps it in memory for a while.
+//! Serves the page at a load's `ErrorURL`, which lists its filtered rows. The node that took the
+//! load keeps the page in memory for a while.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -16,7 +17,7 @@ use crate::{Counts, Need, TableName};
 pub const PATH: &str = "/api/_load_error_log/{name}";
 const LOGS_MAX: usize = 256;
 
-/// The newest is last.
+/// The pages of the most recent loads, with the newest last.
 #[derive(Default)]
 pub struct Logs(Mutex<VecDeque<Arc<Log>>>);
 
@@ -27,7 +28,7 @@ struct Log {
 }
 
 impl Logs {
-    /// Gives the page's path, if any row was filtered.
+    /// Stores the load's page and returns its path, or returns `None` if no row was filtered.
     pub fn keep(&self, table: TableName, counts: &Counts) -> Option<String> {
         counts.bad_rows.first()?;
         let mut text: String = counts

@@ -1,4 +1,4 @@
-//! The second phase of a two-phase load.
+//! Serves `_stream_load_2pc`, which commits or aborts a two-phase load.
 
 use std::net::SocketAddr;
 use std::sync::Arc;

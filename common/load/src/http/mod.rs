@@ -1,4 +1,5 @@
-//! The HTTP routes that frontends and backends share.
+//! Stream Load's HTTP routes, which both frontends and backends serve. Start with `upload`, which
+//! takes one load from its login to its reply.
 
 mod bad_rows;
 mod decide;
@@ -19,16 +20,16 @@ use freshet_types::{Error, ErrorKind, Result};
 
 use crate::{Caller, Loader, Need, Resources};
 
-/// Gives the `HOST:PORT` of a backend that should take a load in this node's place.
+/// Returns the `HOST:PORT` of a backend that should take a load instead of this node.
 pub type Redirect = Box<dyn Fn() -> Option<String> + Send + Sync>;
 
-/// One node's means to take loads.
+/// What one node needs in order to take loads.
 pub struct Service {
     loader: Arc<dyn Loader>,
     site: Site,
     redirect: Redirect,
     resources: Resources,
-    /// Of every URL that is handed out.
+    /// The scheme of every URL that this node hands out.
     scheme: &'static str,
     bad_rows: bad_rows::Logs,
 }
@@ -83,7 +84,8 @@ pub async fn authorize(
     loader.authorize(&caller, need).await.map(|()| caller)
 }
 
-/// Connectors read a failure from the body, so only a refusal of access has a status of its own.
+/// Builds a JSON reply. Connectors read a failure from the body, so the status is 200 unless
+/// `failure` is a denial of access.
 pub fn json_reply(body: &serde_json::Value, failure: Option<&Error>) -> Response {
     let body = ([(CONTENT_TYPE, "application/json")], format!("{body:#}\n"));
     marking_denial(failure, body)

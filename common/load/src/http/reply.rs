@@ -1,4 +1,5 @@
-//! The JSON that answers a load. Connectors parse its names and its statuses.
+//! The JSON reply to a load. Connectors parse its field names and its statuses, so they must not
+//! change.
 
 use std::time::Instant;
 

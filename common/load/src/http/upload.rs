@@ -1,6 +1,7 @@
-//! One Stream Load, from the login to the reply.
+//! Serves one Stream Load, from the login to the reply.
 //!
-//! The commit starts only after the body's proper end, and then runs even if the client leaves.
+//! The commit starts only after the whole body has arrived. From then on it runs even if the client
+//! disconnects.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -23,7 +24,7 @@ use crate::{Caller, Decoder, LoadRequest, Need, Refusal, StagedLoad, TableName, 
 
 /// After a failure, a client that sends nothing for this long is taken to be waiting for the reply.
 const DRAIN_PAUSE_MAX: Duration = Duration::from_secs(5);
-/// How long a client that failed to log in may go on sending.
+/// How long the body of a client that failed to log in is read and discarded.
 const STRANGER_DRAIN_MAX: Duration = Duration::from_secs(10);
 
 pub async fn serve(
@@ -69,7 +70,8 @@ pub async fn serve(
             .into_response();
     }
     let label = upload.progress.label.clone();
-    // The server drops this future if the client hangs up. A task sees a commit through.
+    // The server drops this future if the client hangs up, so the load runs in a task that can
+    // finish its commit.
     let task = tokio::spawn(async move {
         let outcome = upload.load(&service, caller, table.clone(), &headers).await;
         let progress = &mut upload.progress;
@@ -91,7 +93,7 @@ pub async fn serve(
 
 struct Upload {
     body: Fuse<BodyDataStream>,
-    /// The client sends no body until `100 Continue`, which the first read of the body sends.
+    /// Whether the client is waiting for `100 Continue`, which our first read of the body sends.
     is_held_back: bool,
     progress: Progress,
 }
@@ -117,7 +119,7 @@ impl Upload {
         let execution = request.execution();
         let (plan, _hold) = service.loader.begin(&request).await?;
         self.progress.id = Some(request.id);
-        // A frontend of cluster version 1 plans without the zone.
+        // A frontend of cluster version 1 ignores the requested time zone.
         let asked = request.mapping.time_zone.as_ref();
         if asked.is_some_and(|zone| *zone != plan.mapping.time_zone) {
             let cause = "The header `timezone` is not supported until every frontend is upgraded";
@@ -167,8 +169,9 @@ impl Upload {
         service.loader.finish(&staged).await
     }
 
-    /// Reads the rest of the body first: closing a socket that has unread data resets it, and a
-    /// client that is still sending would see only that.
+    /// Builds the reply. After a failure it first reads the rest of the body, because closing a
+    /// socket that has unread data resets it, and a client that is still sending would never see
+    /// the reply.
     async fn finish(mut self, outcome: Result<(), Refusal>, drain_max: Duration) -> Response {
         if let Err(Refusal { error, .. }) = &outcome {
             tracing::debug!(label = self.progress.label, "a load failed: {error}");

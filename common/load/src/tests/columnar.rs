@@ -10,7 +10,7 @@ use parquet::arrow::ArrowWriter;
 
 use super::*;
 
-/// The batch, twice over, in each format.
+/// Returns a Parquet file and an Arrow file that each hold the batch twice.
 pub fn files(batch: &RecordBatch) -> [(Format, Vec<u8>); 2] {
     let mut parquet = ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
     let mut arrow = StreamWriter::try_new(Vec::new(), batch.schema_ref()).unwrap();

@@ -1,4 +1,4 @@
-//! The types and layouts of Parquet and Arrow that need more than a cast.
+//! Tests of the Parquet and Arrow types and layouts that need more than a cast.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ fn read(format: Format, types: &[ColumnType], file: &[u8]) -> Result<Vec<String>
     decode(format, Tolerance::NONE, types, file).0
 }
 
-/// What each format gives for a batch of one row.
+/// Loads one row from a file of each format, and returns both outcomes.
 fn read_each<const N: usize>(
     columns: [(&str, ArrayRef); N],
     types: &[ColumnType],
@@ -38,7 +38,7 @@ fn read_each<const N: usize>(
     files(&batch).map(|(format, file)| read(format, types, &file).map(|rows| rows[..1].to_vec()))
 }
 
-/// One column, with no Arrow schema beside it, as Spark and DuckDB write.
+/// Writes a Parquet file of one column with no stored Arrow schema, as Spark and DuckDB do.
 fn bare_parquet<T: DataType>(column: &str, values: &[T::T]) -> Vec<u8> {
     let schema = parse_message_type(&format!("message m {{ required {column}; }}")).unwrap();
     let mut file =
@@ -97,7 +97,7 @@ fn a_day_in_sparks_legacy_calendar_is_refused() {
 
 #[test]
 fn a_changed_byte_fails_its_pages_checksum() {
-    // The library writes no checksums, so this is from pyarrow with `write_page_checksum`.
+    // The library writes no checksums, so this file is from pyarrow with `write_page_checksum`.
     let file = include_bytes!("checksums.parquet");
     assert_eq!(read(Format::Parquet, &[TEXT], file).unwrap(), ["Oslo"]);
     let mut changed = file.to_vec();
@@ -203,7 +203,7 @@ fn a_column_is_not_left_empty_beside_its_namesake() {
     }
 }
 
-/// As a stream and as a file.
+/// Writes the batch in the IPC stream format and in the IPC file format.
 fn arrow_layouts(batch: &RecordBatch, codec: Option<CompressionType>) -> [Vec<u8>; 2] {
     let options = IpcWriteOptions::default()
         .try_with_compression(codec)

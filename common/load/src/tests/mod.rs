@@ -1,4 +1,4 @@
-//! The decoder, from headers and bytes to rows.
+//! Tests of the decoder, from headers and bytes to rows.
 
 mod columnar;
 mod columnar_types;
@@ -25,10 +25,10 @@ const PRICE: ColumnType = ColumnType::Decimal {
     precision: 10,
     scale: 2,
 };
-/// The columns `a`, `b` and `c` of most tests.
+/// The types of the columns `a`, `b` and `c` in most tests.
 const TYPES: [ColumnType; 3] = [ColumnType::Int, ColumnType::String, PRICE];
 
-/// Each row, as its values with bars between.
+/// A sink that keeps each row as its values joined by `|`.
 #[derive(Default)]
 struct Collected(Vec<String>);
 
@@ -63,7 +63,7 @@ fn options(headers: &[(&'static str, &str)]) -> Result<Options> {
     Options::parse(Headers(&HeaderMap::from_iter(headers.iter().map(header))))
 }
 
-/// The file arrives in pieces that have nothing to do with its rows.
+/// Decodes a file that arrives in pieces whose boundaries do not match its rows.
 fn decode(
     format: Format,
     tolerance: Tolerance,

@@ -1,4 +1,4 @@
-//! Seeded properties. A failure names its seed.
+//! Property tests on seeded random input. A failure names its seed.
 
 use freshet_types::ErrorKind;
 use rand::prelude::*;

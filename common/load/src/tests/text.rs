@@ -333,7 +333,8 @@ fn a_long_row_or_a_bomb_is_refused_before_its_end() {
         "line 2: The row is longer",
     );
     for byte in [b'x', b'\n'] {
-        // A gibibyte, whose damaged end would give another error.
+        // This expands to a gibibyte. Its end is damaged, so reading that far would give another
+        // error.
         let bomb = [compress("zstd", &vec![byte; 1 << 20]).repeat(1024), vec![0]].concat();
         assert_refused(
             load(&[("compress_type", "zstd")], bomb),
