@@ -5,8 +5,6 @@ use datafusion::error::DataFusionError;
 use freshet_env::memory;
 use freshet_types::{Error, error};
 
-use crate::wide_rows::too_much_text;
-
 /// Returns the error if it would be the same on any node: one of our own, or one from a query that
 /// is too large. Other errors give `None`.
 pub fn known_error(error: &DataFusionError) -> Option<Error> {
@@ -42,4 +40,11 @@ pub fn known_error(error: &DataFusionError) -> Option<Error> {
         }
         _ => None,
     }
+}
+
+pub fn too_much_text() -> Error {
+    error!(
+        LimitExceeded,
+        "One batch of rows has more than 2 GiB of text in a column; SET batch_size to fewer rows"
+    )
 }

@@ -16,31 +16,21 @@
 //! This crate may use the other crates in `common` except `load`, and nothing in `fe` or `be`.
 //! Start reading at `scan/mod.rs`, which explains its part of the read path.
 
-mod barrier;
 pub mod distributed;
 mod error;
-mod exec;
-mod join;
-mod pair;
-mod pool;
-mod read;
-mod removal;
+mod execute;
+mod operators;
 mod runtime;
-mod sort;
-mod temporary;
-mod threads;
-mod wide_rows;
-mod window;
+mod scan;
+mod stream;
 
-pub use barrier::BarrierExec;
 pub use error::known_error;
-pub use exec::ScanExec;
-pub use join::SpillJoins;
-pub use pair::{Group, Pairing};
-pub use read::{Output, PartitionRead, TabletRead};
-pub use removal::Removal;
+pub use execute::execute;
+pub use operators::barrier::BarrierExec;
+pub use operators::join::SpillJoins;
+pub use operators::temporary::TemporaryTable;
+pub use operators::window::meter_window;
+pub use runtime::threads::THREAD_STACK_BYTES;
 pub use runtime::{Runtime, configure};
-pub use temporary::TemporaryTable;
-pub use threads::{THREAD_STACK_BYTES, execute};
-pub use wide_rows::{batch_rows, batch_size};
-pub use window::meter_window;
+pub use scan::{Group, Output, Pairing, PartitionRead, Removal, ScanExec, TabletRead};
+pub use stream::batch_size::{batch_rows, batch_size};

@@ -9,18 +9,19 @@ use freshet_types::Error;
 /// An error that displays as JSON. Only an error's text travels between the stages of a distributed
 /// query, so the text must include the error's kind.
 #[derive(Debug)]
-struct Wrapped(Error);
+struct SerializedError(Error);
 
-impl fmt::Display for Wrapped {
+impl fmt::Display for SerializedError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&serde_json::to_string(&self.0).map_err(|_| fmt::Error)?)
     }
 }
 
-impl StdError for Wrapped {}
+impl StdError for SerializedError {}
 
+/// Wraps one of our errors in DataFusion's `External` error.
 pub fn external(error: Error) -> DataFusionError {
-    DataFusionError::External(Box::new(Wrapped(error)))
+    DataFusionError::External(Box::new(SerializedError(error)))
 }
 
 /// Finds the error that was passed to [`external`], on this node or on another.

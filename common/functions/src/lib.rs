@@ -1,129 +1,106 @@
-//! MySQL's operators, casts and everyday functions, as DataFusion functions.
+//! MySQL's operators, casts and functions, as DataFusion functions. The planner puts them in plans,
+//! and frontends, backends and loads evaluate them. This crate may use `freshet-types` and
+//! `freshet-env`.
 //!
-//! Every function takes arguments of any type and converts them as MySQL does, so a planner inserts
-//! no casts around them. None holds session state: the time and the zone come from the [`Clock`] in
-//! the session's options. Failures hold a [`freshet_types::Error`], which
-//! [`recover`] finds, and results have only the types that columns have, plus `UInt64`.
+//! # Adding a function
 //!
-//! A conversion never fails for what its text holds, and a zero divisor gives NULL. Each function
-//! declares where it may guess in that way. From that a query gets its [`Warnings`], and a write its
-//! [`deferred`] errors.
+//! Add an entry to the list in the file of its family under `scalar/`: `math.rs`, `strings/`,
+//! `dates/` or `json/`. This entry in `scalar/strings/mod.rs` is all of `STARTS_WITH`:
 //!
-//! A planner must
-//! 1. register [`scalar_functions`], [`aggregate_functions`] and [`window_functions`] in place of
-//!    DataFusion's defaults,
-//! 2. put a [`Clock`] in each statement's options,
-//! 3. register [`SettleCalls`] as a function rewrite, and then [`simplify`] each expression, and
-//! 4. cast JSON columns to [`JSON_TYPE`].
+//! ```ignore
+//! function!("starts_with", |text: Text, start: Text| -> Flag {
+//!     text.starts_with(start)
+//! }),
+//! ```
+//!
+//! The string holds the name and any aliases, separated by spaces. The closure computes one row,
+//! and its annotations are the *kinds* that `function/rows.rs` lists. From them the macro derives
+//! the argument count, the result type, the conversion of each argument and the handling of NULL.
+//! If the result type depends on the arguments, use `SqlFunction::new` instead, as `ROUND` does.
+//!
+//! Nothing else needs registering, since every node takes its functions from these lists. Add a
+//! case to `integration-tests/cases/function_*.case` and the name to `docs/functions.md`. Aggregate
+//! functions go in `aggregate/`, whose `mod.rs` says how.
+//!
+//! # Layout
+//!
+//! | Folder | What it owns |
+//! |---|---|
+//! | `scalar`, `aggregate` | The functions themselves |
+//! | `rewrite` | Fixing result types and simplifying expressions |
+//! | `function` | What a scalar function is made of, and the `function!` macro |
+//! | `value` | MySQL's conversions between numbers, text, dates and JSON |
+//! | `statement` | The clock and the warnings of the calling statement |
+//!
+//! # What holds for every function
+//!
+//! A function takes arguments of any type and converts them as MySQL does, so the planner inserts
+//! no casts around it. Its result has one of the types that columns have, or `UInt64`. It holds no
+//! session state: the time and the zone come from the [`Clock`] in the session's options. When it
+//! fails, DataFusion's error wraps a [`freshet_types::Error`], which [`recover`] finds.
+//!
+//! Malformed text never makes a conversion fail: `'7 apples'` converts to 7. Likewise, a zero
+//! divisor gives NULL. Each function declares where it may make such a *lossy conversion*. From
+//! those declarations a query gets its [`Warnings`], and a write gets its [`deferred`] errors.
+//!
+//! # What a planner must do
+//!
+//! 1. Register [`scalar_functions`], [`aggregate_functions`] and [`window_functions`] in place of
+//!    DataFusion's defaults.
+//! 2. Put a [`Clock`] in each statement's options.
+//! 3. Register [`SettleCalls`] as a function rewrite, and then [`simplify`] each expression.
+//! 4. Cast JSON columns to [`JSON_TYPE`].
 //!
 //! Syntax that is not a plain call maps to these functions:
 //!
 //! | Syntax | Call |
 //! |---|---|
-//! | `x + INTERVAL n unit`, `x - INTERVAL n unit` | `date_add(x, n, 'unit')`, `date_sub(x, n, 'unit')` |
-//! | `ADDDATE(x, INTERVAL n unit)`, `SUBDATE` | the same; without a unit they count days |
+//! | `x + INTERVAL n unit`, `ADDDATE(x, INTERVAL n unit)` | `date_add(x, n, 'unit')` |
+//! | `x - INTERVAL n unit`, `SUBDATE(x, INTERVAL n unit)` | `date_sub(x, n, 'unit')` |
+//! | `ADDDATE(x, n)`, `SUBDATE(x, n)` | the same, counting days |
 //! | `TIMESTAMPADD(unit, n, x)`, `TIMESTAMPDIFF(unit, a, b)` | the same, with `'unit'` as text |
 //! | `EXTRACT(unit FROM x)` | `extract('unit', x)` |
-//! | `TRIM([BOTH \| LEADING \| TRAILING] [r] FROM x)` | `trim(x[, r])`, `ltrim(x[, r])`, `rtrim(x[, r])` |
+//! | `TRIM([BOTH] [r] FROM x)` | `trim(x[, r])` |
+//! | `TRIM(LEADING [r] FROM x)`, `TRIM(TRAILING [r] FROM x)` | `ltrim(x[, r])`, `rtrim(x[, r])` |
 //! | `SUBSTRING(x FROM p FOR n)`, `POSITION(a IN b)` | `substring(x, p, n)`, `locate(a, b)` |
 //! | `x REGEXP p` | `regexp_like(x, p)` |
 //! | `x -> p`, `x ->> p` | `json_extract(x, p)`, `json_unquote(json_extract(x, p))` |
-//! | `GROUP_CONCAT(a, b ORDER BY c SEPARATOR s)` | `group_concat(a, b, s ORDER BY c)`; a lone argument is joined by commas |
+//! | `GROUP_CONCAT(a, b ORDER BY c SEPARATOR s)` | `group_concat(a, b, s ORDER BY c)` |
+//! | `GROUP_CONCAT(a)` | `group_concat(a)`, which joins with commas |
 //!
-//! IF, IFNULL, NULLIF, COALESCE, GREATEST and LEAST only choose among values. The planner builds
-//! them with [`common_type`] and [`convert`], and of them only DataFusion's `coalesce`, `nullif`,
-//! `greatest` and `least` are listed here, unchanged; the last two skip NULLs, which MySQL's do not.
+//! IF, IFNULL, NULLIF, COALESCE, GREATEST and LEAST only choose among values, so the planner builds
+//! them with [`common_type`] and [`convert`]. For that, this crate registers DataFusion's
+//! `coalesce`, `nullif`, `greatest` and `least` unchanged. The last two skip NULLs, which MySQL's
+//! do not.
 
 #[macro_use]
-mod rows;
+mod function;
 
 mod aggregate;
-mod arithmetic;
-mod casts;
-mod check;
-mod clock;
-mod conversion;
-mod dates;
-mod decimal;
-pub mod deferred;
 mod error;
-mod function;
-mod json;
-mod math;
-mod settle;
-mod simplify;
-mod strings;
+mod rewrite;
+mod scalar;
+mod statement;
 #[cfg(test)]
 mod tests;
-mod warnings;
+mod value;
 
-use std::collections::HashMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use datafusion::functions::core;
 use datafusion::functions_window::all_default_window_functions;
-use datafusion::logical_expr::{AggregateUDF, Expr, ScalarUDF, ScalarUDFImpl, WindowUDF};
+use datafusion::logical_expr::{AggregateUDF, WindowUDF};
 
 pub use aggregate::numeric_input;
-pub use arithmetic::{Operator, arithmetic, arithmetic_chain, bit_not, negate};
-pub use casts::{cast, common_type, convert, truth, try_cast};
-pub use clock::Clock;
-pub use dates::interval_length;
 pub use error::{external, recover};
 pub use function::wrong_count;
-pub use json::{JSON_TYPE, is_json};
-pub use settle::SettleCalls;
-pub use simplify::{compile, simplify};
-pub use warnings::Warnings;
-
-static SCALARS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock::new(|| {
-    let ours = [
-        arithmetic::functions(),
-        casts::functions(),
-        dates::functions(),
-        json::functions(),
-        math::functions(),
-        settle::functions(),
-        strings::functions(),
-        planner_only(),
-    ];
-    let ours = ours
-        .into_iter()
-        .flatten()
-        .map(|function| Arc::new(ScalarUDF::from(function)));
-    ours.chain([
-        core::coalesce(),
-        core::nullif(),
-        core::greatest(),
-        core::least(),
-    ])
-    .map(|function| (function.name().to_owned(), function))
-    .collect()
-});
-
-/// Returns the functions that only the planner calls. SQL cannot call them by name, which keeps
-/// them out of plans for nodes of cluster version 1.
-fn planner_only() -> Vec<function::Function> {
-    [
-        deferred::functions(),
-        json::planner_only(),
-        vec![casts::try_cast_to()],
-    ]
-    .concat()
-}
-
-/// Returns the scalar functions that SQL can call by name.
-pub fn named_functions() -> Vec<Arc<ScalarUDF>> {
-    let hidden = planner_only();
-    let mut all = scalar_functions();
-    all.retain(|function| !hidden.iter().any(|it| it.name() == function.name()));
-    all
-}
-
-/// Returns every scalar function, including those that operators and casts call.
-pub fn scalar_functions() -> Vec<Arc<ScalarUDF>> {
-    SCALARS.values().cloned().collect()
-}
+pub use rewrite::{SettleCalls, compile, simplify};
+pub use scalar::arithmetic::{arithmetic, arithmetic_chain, bit_not, negate};
+pub use scalar::casts::{cast, common_type, convert, truth, try_cast};
+pub use scalar::dates::interval_length;
+pub use scalar::{call, deferred, named_functions, scalar_functions};
+pub use statement::{Clock, Warnings};
+pub use value::json::{JSON_TYPE, is_json};
+pub use value::operator::Operator;
 
 /// Returns every aggregate function. Each also works over a window.
 pub fn aggregate_functions() -> Vec<Arc<AggregateUDF>> {
@@ -134,13 +111,4 @@ pub fn aggregate_functions() -> Vec<Arc<AggregateUDF>> {
 /// MySQL's do.
 pub fn window_functions() -> Vec<Arc<WindowUDF>> {
     all_default_window_functions()
-}
-
-/// Calls a scalar function by its main name, in lower case.
-///
-/// # Panics
-///
-/// If there is no such function.
-pub fn call(name: &str, arguments: Vec<Expr>) -> Expr {
-    SCALARS[name].call(arguments)
 }

@@ -20,6 +20,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use super::*;
+use crate::scalar::SCALARS;
 
 /// Calls a function as DataFusion does, and checks the result against the planned type.
 fn invoke(function: &ScalarUDF, args: Vec<ColumnarValue>, rows: usize) -> Result<ArrayRef> {
@@ -101,7 +102,7 @@ fn awkward_arguments_give_the_planned_type_or_a_clear_error() {
     let values = awkward_values();
     let ours = scalar_functions()
         .into_iter()
-        .filter(|function| function.inner().is::<function::Function>());
+        .filter(|function| function.inner().is::<function::SqlFunction>());
     for function in ours.sorted_by_key(|function| function.name().to_owned()) {
         for _ in 0..600 {
             let rows = random.random_range(0..3);
@@ -135,7 +136,7 @@ fn every_function_that_reads_a_number_from_text_checks_it() {
         1234.56789012_f64.into(),
     ];
     for udf in named_functions() {
-        let Some(function) = udf.inner().downcast_ref::<function::Function>() else {
+        let Some(function) = udf.inner().downcast_ref::<function::SqlFunction>() else {
             continue;
         };
         let shapes = (1..=3).flat_map(|count| {

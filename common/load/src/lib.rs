@@ -20,7 +20,7 @@ pub mod http;
 mod loader;
 mod mapping;
 mod names;
-mod options;
+
 mod remote;
 mod sink;
 #[cfg(test)]
@@ -28,9 +28,9 @@ mod tests;
 
 pub use decode::{Counts, Decoder, Resources, Tolerance, decompress, split_line};
 pub use format::{Compression, Conventions, Csv, DateOrder, Dialect, Format, Json};
+pub use http::options::check_label;
 pub use loader::*;
 pub use mapping::{Expression, Mapping, Slot};
 pub use names::{NameKey, Similarity};
-pub use options::check_label;
 pub use remote::{RemoteLoader, add_loader};
 pub use sink::TableSink;

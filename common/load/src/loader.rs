@@ -103,6 +103,7 @@ pub struct Plan {
     pub mapping: Mapping,
     /// The write that the frontend delegates to the loading node. Its input columns are the
     /// mapping's stored slots.
+    #[serde(rename = "commission")]
     pub commission: Commission,
 }
 
@@ -111,6 +112,7 @@ pub struct Plan {
 /// the replicas again.
 pub type Hold = Box<dyn Send>;
 
+/// A load whose rows are durable on the replicas, but not yet committed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StagedLoad {
     pub database: DatabaseId,
@@ -122,6 +124,7 @@ pub struct StagedLoad {
     pub is_two_phase: bool,
 }
 
+/// A request to commit or abort a two-phase load.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Decision {
     pub database: String,

@@ -19,6 +19,7 @@ use freshet_types::schema::{Column, ColumnType};
 use freshet_types::{Error, Result, error};
 use serde::{Deserialize, Serialize};
 
+/// Says how each row of a file becomes a row of the write.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mapping {
     /// The file's fields in order, then the derived columns.
@@ -92,7 +93,7 @@ impl Expression {
 }
 
 /// An expression that is ready to run.
-pub(crate) struct Formula {
+pub(crate) struct CompiledExpression {
     physical: Arc<dyn PhysicalExpr>,
     inputs: Vec<usize>,
     schema: SchemaRef,
@@ -104,7 +105,11 @@ impl Mapping {
     }
 
     /// Compiles an expression that reads the slots before `end`.
-    pub(crate) fn compile(&self, expression: &Expression, end: usize) -> Result<Formula> {
+    pub(crate) fn compile(
+        &self,
+        expression: &Expression,
+        end: usize,
+    ) -> Result<CompiledExpression> {
         static TEMPLATE: LazyLock<SessionState> = LazyLock::new(|| {
             let builder = SessionStateBuilder::new();
             builder.with_scalar_functions(scalar_functions()).build()
@@ -119,7 +124,7 @@ impl Mapping {
         let fields = inputs.iter().map(|slot| self.slots[*slot].field(*slot));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         let physical = physical(&session, expression, schema.clone()).map_err(explain)?;
-        Ok(Formula {
+        Ok(CompiledExpression {
             physical,
             inputs,
             schema,
@@ -137,7 +142,7 @@ fn physical(
     compile(expr, &schema, session.config_options())
 }
 
-impl Formula {
+impl CompiledExpression {
     /// Picks the expression's inputs from the arrays of the slots computed so far.
     pub fn inputs(&self, slots: &[ArrayRef], rows: usize) -> Result<RecordBatch> {
         let columns = self.inputs.iter().zip(self.schema.fields());

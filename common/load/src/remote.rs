@@ -23,11 +23,11 @@ use crate::{Caller, Decision, Hold, LoadRequest, Loader, Need, Plan, Refusal, St
 
 /// How long a call is retried. This is long enough to find another frontend, even during an
 /// election.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Serialize, Deserialize)]
-enum Call {
+enum LoaderCall {
     Authorize(Caller, Need),
     Finish(StagedLoad),
     Decide(Caller, Decision),
@@ -38,11 +38,14 @@ pub struct RemoteLoader(pub Arc<RemoteFrontend>);
 impl RemoteLoader {
     /// Sends a request, and retries while no frontend is available. Also returns whether an attempt
     /// failed in a way that may still have taken effect.
-    async fn persist<T, F>(&self, send: impl Fn(LoadsClient<Channel>) -> F) -> (Result<T>, bool)
+    async fn send_with_retries<T, F>(
+        &self,
+        send: impl Fn(LoadsClient<Channel>) -> F,
+    ) -> (Result<T>, bool)
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let (deadline, mut is_in_doubt) = (Instant::now() + PATIENCE, false);
+        let (deadline, mut is_in_doubt) = (Instant::now() + RETRY_TIMEOUT, false);
         let client =
             |channel| LoadsClient::new(channel).max_decoding_message_size(MESSAGE_BYTES_MAX);
         loop {
@@ -59,17 +62,17 @@ impl RemoteLoader {
         }
     }
 
-    async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, Refusal> {
+    async fn call<T: DeserializeOwned>(&self, call: LoaderCall) -> Result<T, Refusal> {
         let request = message(&call);
         let send = |mut client: LoadsClient<Channel>| {
             let request = request.clone();
             async move { client.call(request).await }
         };
-        let (reply, is_in_doubt) = self.persist(send).await;
+        let (reply, is_in_doubt) = self.send_with_retries(send).await;
         let reply = reply
             .map_err(Refusal::from)
             .and_then(|reply| decode(&reply.body)?);
-        let may_have_committed = is_in_doubt && !matches!(call, Call::Authorize(..));
+        let may_have_committed = is_in_doubt && !matches!(call, LoaderCall::Authorize(..));
         reply.map_err(|refusal| match refusal.error {
             cause if may_have_committed && cause.kind == ErrorKind::Unavailable => error!(
                 OutcomeUnknown,
@@ -84,7 +87,7 @@ impl RemoteLoader {
 #[async_trait]
 impl Loader for RemoteLoader {
     async fn authorize(&self, caller: &Caller, need: &Need) -> Result<()> {
-        let reply = self.call(Call::Authorize(caller.clone(), need.clone()));
+        let reply = self.call(LoaderCall::Authorize(caller.clone(), need.clone()));
         reply.await.map_err(|refusal| refusal.error)
     }
 
@@ -95,7 +98,8 @@ impl Loader for RemoteLoader {
             let first = first.ok_or_else(|| Status::unavailable("it sent no plan"))?;
             Ok(Response::new((first.body, open)))
         };
-        let (plan, mut open): (Bytes, Streaming<LoadMessage>) = self.persist(send).await.0?;
+        let (plan, mut open): (Bytes, Streaming<LoadMessage>) =
+            self.send_with_retries(send).await.0?;
         let plan: Result<Plan, Refusal> = decode(&plan)?;
         let execution = request.execution();
         let watching = tokio::spawn(async move {
@@ -103,16 +107,16 @@ impl Loader for RemoteLoader {
                 execution.stop(decode(&stop.body).unwrap_or_else(|malformed| malformed));
             }
         });
-        let hold = AbortOnDropHandle::new(watching);
-        Ok((plan?, Box::new(hold)))
+        let guard = AbortOnDropHandle::new(watching);
+        Ok((plan?, Box::new(guard)))
     }
 
     async fn finish(&self, load: &StagedLoad) -> Result<(), Refusal> {
-        self.call(Call::Finish(load.clone())).await
+        self.call(LoaderCall::Finish(load.clone())).await
     }
 
     async fn decide(&self, caller: &Caller, decision: &Decision) -> Result<WriteId> {
-        let reply = self.call(Call::Decide(caller.clone(), decision.clone()));
+        let reply = self.call(LoaderCall::Decide(caller.clone(), decision.clone()));
         reply.await.map_err(|refusal| refusal.error)
     }
 }
@@ -120,27 +124,27 @@ impl Loader for RemoteLoader {
 /// Adds the service that backends call. The routes must be served by [`freshet_rpc::serve`], which
 /// authenticates every caller.
 pub fn add_loader(routes: Routes, loader: Arc<dyn Loader>) -> Routes {
-    let server = LoadsServer::new(Service(loader));
+    let server = LoadsServer::new(LoaderService(loader));
     routes.add_service(server.max_decoding_message_size(MESSAGE_BYTES_MAX))
 }
 
-struct Service(Arc<dyn Loader>);
+struct LoaderService(Arc<dyn Loader>);
 
 #[async_trait]
-impl Loads for Service {
+impl Loads for LoaderService {
     type BeginStream = BoxStream<'static, Result<LoadMessage, Status>>;
 
     async fn call(&self, request: Request<LoadMessage>) -> Result<Response<LoadMessage>, Status> {
         let loader = &self.0;
         Ok(Response::new(match decode(&request.into_inner().body)? {
-            Call::Authorize(caller, need) => message(
+            LoaderCall::Authorize(caller, need) => message(
                 &loader
                     .authorize(&caller, &need)
                     .await
                     .map_err(Refusal::from),
             ),
-            Call::Finish(load) => message(&loader.finish(&load).await),
-            Call::Decide(caller, decision) => message(
+            LoaderCall::Finish(load) => message(&loader.finish(&load).await),
+            LoaderCall::Decide(caller, decision) => message(
                 &loader
                     .decide(&caller, &decision)
                     .await
@@ -157,11 +161,11 @@ impl Loads for Service {
         let execution = request.execution();
         let begun = self.0.begin(&request).await;
         let plan = message(&begun.as_ref().map(|(plan, _)| plan));
-        let hold = begun.map(|(_, hold)| hold);
+        let guard = begun.map(|(_, guard)| guard);
         let stopping = execution.clone();
         let stop = stream::once(async move { Ok(message(&stopping.stopped().await)) });
         let holding = stream::once(async move {
-            let _held = (hold, execution);
+            let _held = (guard, execution);
             std::future::pending().await
         });
         Ok(Response::new(

@@ -7,7 +7,7 @@ use freshet_client::write::{Placement, Shape, TableWriter};
 use freshet_types::schema::{Column, ColumnDefault};
 use freshet_types::{ErrorKind, Result};
 
-use crate::decode::Sink;
+use crate::decode::RowSink;
 
 /// The bytes that a text value takes in an array, besides the text itself.
 const OFFSET_BYTES: usize = 4;
@@ -18,7 +18,7 @@ pub struct TableSink<P> {
 }
 
 #[async_trait]
-impl<P: Placement> Sink for TableSink<P> {
+impl<P: Placement> RowSink for TableSink<P> {
     fn row_bytes(&self) -> usize {
         let bytes = |column: &Column| match (
             column.column_type.arrow().primitive_width(),

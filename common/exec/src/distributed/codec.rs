@@ -21,18 +21,18 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::write::{Sink, WriteExec};
-use crate::join::SpillExec;
-use crate::window::MeterExec;
+use crate::operators::join::SpillExec;
+use crate::operators::window::MeterExec;
 use crate::{BarrierExec, Group, Output, PartitionRead, Removal, ScanExec, TabletRead};
 
-pub enum Codec {
+pub enum PlanCodec {
     /// The frontend's codec, which encodes. It has the RPC address of every backend.
     Coordinator(BTreeMap<BackendId, String>),
     Worker(Site),
 }
 
 #[derive(Serialize, Deserialize)]
-enum Message {
+enum PlanNodeMessage {
     Scan(ScanMessage),
     Write(Sink),
     Meter,
@@ -76,7 +76,7 @@ fn scan_message(
         initial_rows_at: read.initial_rows_at,
         removal: read.removal,
         group: read.group,
-        replicas: read.holders().collect(),
+        replicas: read.replica_ids().collect(),
     });
     Ok(ScanMessage {
         name: scan.name.clone(),
@@ -132,7 +132,7 @@ fn scan_of(message: ScanMessage, backends: &Connections) -> Result<ScanExec> {
         .with_streams(message.streams))
 }
 
-impl PhysicalExtensionCodec for Codec {
+impl PhysicalExtensionCodec for PlanCodec {
     fn try_encode(
         &self,
         node: Arc<dyn ExecutionPlan>,
@@ -142,15 +142,15 @@ impl PhysicalExtensionCodec for Codec {
         let message =
             if let (Self::Coordinator(addresses), Some(scan)) = (self, node.downcast_ref()) {
                 let streams = node.output_partitioning().partition_count();
-                Message::Scan(scan_message(scan, streams, addresses).map_err(external)?)
+                PlanNodeMessage::Scan(scan_message(scan, streams, addresses).map_err(external)?)
             } else if let Some(write) = node.downcast_ref::<WriteExec>() {
-                Message::Write(write.sink.clone())
+                PlanNodeMessage::Write(write.sink.clone())
             } else if node.is::<MeterExec>() {
-                Message::Meter
+                PlanNodeMessage::Meter
             } else if node.is::<SpillExec>() {
-                Message::Spill
+                PlanNodeMessage::Spill
             } else if node.is::<BarrierExec>() {
-                Message::Barrier
+                PlanNodeMessage::Barrier
             } else {
                 return not_impl_err!("{} cannot be sent to a backend", node.name());
             };
@@ -169,18 +169,20 @@ impl PhysicalExtensionCodec for Codec {
             return not_impl_err!("a frontend runs no stage of another's query");
         };
         Ok(match decode(bytes).map_err(external)? {
-            Message::Scan(scan) => Arc::new(scan_of(scan, &site.connections).map_err(external)?),
-            Message::Meter => MeterExec::over(inputs[0].clone()),
-            Message::Barrier => BarrierExec::over(inputs[0].clone()),
-            Message::Spill => SpillExec::over(inputs[0].clone()),
-            Message::Write(sink) => {
+            PlanNodeMessage::Scan(scan) => {
+                Arc::new(scan_of(scan, &site.connections).map_err(external)?)
+            }
+            PlanNodeMessage::Meter => MeterExec::over(inputs[0].clone()),
+            PlanNodeMessage::Barrier => BarrierExec::over(inputs[0].clone()),
+            PlanNodeMessage::Spill => SpillExec::over(inputs[0].clone()),
+            PlanNodeMessage::Write(sink) => {
                 Arc::new(WriteExec::new(inputs[0].clone(), sink, Some(site.clone())))
             }
         })
     }
 }
 
-impl fmt::Debug for Codec {
+impl fmt::Debug for PlanCodec {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("Codec")
     }

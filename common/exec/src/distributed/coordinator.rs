@@ -25,14 +25,14 @@ use tokio::time::timeout;
 use tonic::codegen::http::HeaderMap;
 use url::Url;
 
-use super::codec::Codec;
+use super::codec::PlanCodec;
 use super::peers::url_of;
 use super::worker::{BATCH_SIZE_HEADER, EXECUTION_HEADER};
 use super::{Peers, RemoteWarnings, Sink};
 use crate::ScanExec;
 
 /// A backend that takes longer than this to estimate its rows gets no part of the query.
-const SURVEY_TIMEOUT: Duration = Duration::from_millis(500);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Plans distributed queries, from one statement's view of the cluster.
 #[derive(Clone)]
@@ -57,7 +57,7 @@ impl Coordinator {
             scans.extend(node.downcast_ref::<ScanExec>().cloned());
             Ok(TreeNodeRecursion::Continue)
         })?;
-        let mut workers = self.survey(&scans).await;
+        let mut workers = self.probe_workers(&scans).await;
         // A stage with one task runs on the first worker, so shuffle to balance those.
         workers.shuffle(&mut rand::rng());
         Ok((workers.len() >= 2).then_some(workers))
@@ -65,7 +65,7 @@ impl Coordinator {
 
     /// Asks the backends that have replicas of the scanned tablets to estimate their rows. Returns
     /// those that answer, or none if the query reads too few rows.
-    async fn survey(&self, scans: &[ScanExec]) -> Vec<BackendId> {
+    async fn probe_workers(&self, scans: &[ScanExec]) -> Vec<BackendId> {
         let mut keys = scans.iter().map(ScanExec::keys_max);
         let keys = keys.fold_options(0, u64::saturating_add);
         let reads = scans
@@ -89,17 +89,17 @@ impl Coordinator {
         if held.len() < 2 {
             return Vec::new();
         }
-        let mut questions = Vec::new();
+        let mut requests = Vec::new();
         for (id, (backend, positions)) in held {
             let asked = positions.iter().map(|position| reads[*position]);
             let asked = asked.map(|(scan, read)| read.scan(&scan.table, &scan.filters));
-            let estimate = timeout(SURVEY_TIMEOUT, backend.estimate(asked.collect()));
-            questions.push(async move {
+            let estimate = timeout(PROBE_TIMEOUT, backend.estimate(asked.collect()));
+            requests.push(async move {
                 let rows = estimate.await.ok()?.ok()?;
                 Some((id, positions.into_iter().zip(rows)))
             });
         }
-        let answers = join_all(questions).await.into_iter().flatten();
+        let answers = join_all(requests).await.into_iter().flatten();
         let (workers, sizes): (Vec<_>, Vec<_>) = answers.unzip();
         let sizes = sizes.into_iter().flatten().into_grouping_map().max();
         match sizes.values().sum::<u64>() >= self.rows_min {
@@ -178,9 +178,9 @@ impl Coordinator {
         Ok(builder
             .with_distributed_planner()
             .with_distributed_option_extension(clock.expect("every statement has a clock"))
-            .with_distributed_worker_resolver(Workers(urls))
+            .with_distributed_worker_resolver(WorkerUrls(urls))
             .with_distributed_channel_resolver(self.peers.clone())
-            .with_distributed_user_codec(Codec::Coordinator(self.addresses.clone()))
+            .with_distributed_user_codec(PlanCodec::Coordinator(self.addresses.clone()))
             .with_distributed_desired_task_count_handler(want_tasks)
             .with_distributed_scale_up_leaf_node_handler(split)
             .with_distributed_route_tasks_handler(route)
@@ -196,14 +196,14 @@ impl Coordinator {
 /// Splits a scan into one scan for each worker. A tablet goes to the least busy worker that has a
 /// replica of it, or to the least busy of all if none has.
 fn split(scan: &ScanExec, workers: &[BackendId]) -> Vec<Arc<dyn ExecutionPlan>> {
-    let mut shares = vec![Vec::new(); workers.len()];
+    let mut assigned = vec![Vec::new(); workers.len()];
     for unit in scan.units() {
-        let is_remote = |task: usize| !unit[0].holders().contains(&workers[task]);
-        let task = (0..workers.len()).min_by_key(|task| (is_remote(*task), shares[*task].len()));
-        shares[task.expect("a stage has a task")].extend(unit);
+        let is_remote = |task: usize| !unit[0].replica_ids().contains(&workers[task]);
+        let task = (0..workers.len()).min_by_key(|task| (is_remote(*task), assigned[*task].len()));
+        assigned[task.expect("a stage has a task")].extend(unit);
     }
-    let narrow = |share: &Vec<_>| Arc::new(scan.narrowed(share)) as _;
-    shares.iter().map(narrow).collect()
+    let narrow = |reads: &Vec<_>| Arc::new(scan.narrowed(reads)) as _;
+    assigned.iter().map(narrow).collect()
 }
 
 pub fn is_staged(plan: &dyn ExecutionPlan) -> bool {
@@ -219,9 +219,9 @@ pub fn describe(plan: &dyn ExecutionPlan) -> String {
     }
 }
 
-struct Workers(Vec<Url>);
+struct WorkerUrls(Vec<Url>);
 
-impl WorkerResolver for Workers {
+impl WorkerResolver for WorkerUrls {
     fn get_urls(&self) -> Result<Vec<Url>> {
         Ok(self.0.clone())
     }

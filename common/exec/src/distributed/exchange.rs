@@ -25,18 +25,18 @@ use freshet_proto::{ExchangePart, ExchangeRequest};
 use freshet_rpc::{MESSAGE_BYTES_MAX, decode_batch, encode_batch, error_from};
 use freshet_types::{Error, error};
 use futures::future::{BoxFuture, try_join_all};
-use futures::stream::{self, BoxStream};
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tonic::codegen::http::HeaderMap;
 
-use crate::read::Rows;
-use crate::runtime::execution_of;
-use crate::{known_error, threads, wide_rows};
+use crate::known_error;
+use crate::runtime::{execution_of, threads};
+use crate::stream::{RowStream, batch_size};
 
-type Parts = BoxStream<'static, Result<ExchangePart, Error>>;
+type ExchangeParts = BoxStream<'static, Result<ExchangePart, Error>>;
 
 /// Runs one output stream of a task on the producing backend, and returns the messages to send.
-pub(super) async fn send(worker: Worker, request: ExchangeRequest) -> Result<Parts, Error> {
+pub(super) async fn send(worker: Worker, request: ExchangeRequest) -> Result<ExchangeParts, Error> {
     let request = ExecuteTaskRequest {
         task_key: TaskKey {
             query_id: request.query.to_vec().try_into().map_err(Error::internal)?,
@@ -69,7 +69,7 @@ fn sent_error(cause: DataFusionError) -> Error {
     known_error(&cause).unwrap_or_else(|| error!(Unavailable, "{}", cause.find_root()))
 }
 
-fn encode(rows: Rows) -> impl Stream<Item = Result<ExchangePart>> {
+fn encode(rows: RowStream) -> impl Stream<Item = Result<ExchangePart>> {
     stream::try_unfold(Some((rows, 0)), async |state| {
         let Some((mut rows, count)) = state else {
             return Ok(None);
@@ -101,7 +101,7 @@ fn compacted(batch: &RecordBatch) -> Result<RecordBatch> {
     )?)
 }
 
-fn decode(parts: Parts) -> Rows {
+fn decode(parts: ExchangeParts) -> RowStream {
     let batches = stream::try_unfold((parts, 0), async |(mut parts, count)| {
         match parts.try_next().await?.and_then(|message| message.part) {
             Some(Part::Batch(batch)) => {
@@ -120,20 +120,20 @@ fn decode(parts: Parts) -> Rows {
 }
 
 /// The consumer's connection to a backend that runs a stage.
-pub(super) struct Producer {
+pub(super) struct WorkerClient {
     pub name: String,
     pub channel: BoxCloneSyncChannel,
 }
 
 #[async_trait]
-impl WorkerChannel for Producer {
+impl WorkerChannel for WorkerClient {
     async fn execute_task(
         &mut self,
         _: HeaderMap,
         request: ExecuteTaskRequest,
         _: ExecutionPlanMetricsSet,
         context: &Arc<TaskContext>,
-    ) -> Result<Vec<Rows>> {
+    ) -> Result<Vec<RowStream>> {
         let dealing = match request.producer_head {
             ProducerHead::None => None,
             ProducerHead::RepartitionExec { partitioning } => {
@@ -158,7 +158,7 @@ impl WorkerChannel for Producer {
         let streams = try_join_all(calls.collect::<Vec<_>>()).await?;
         Ok(streams
             .into_iter()
-            .map(|rows| wide_rows::counted(rows, context))
+            .map(|rows| batch_size::metered(rows, context))
             .collect())
     }
 
@@ -190,7 +190,7 @@ fn receive(
     name: String,
     channel: BoxCloneSyncChannel,
     request: ExchangeRequest,
-) -> BoxFuture<'static, Result<Rows>> {
+) -> BoxFuture<'static, Result<RowStream>> {
     Box::pin(async move {
         let mut client = StagesClient::new(channel).max_decoding_message_size(MESSAGE_BYTES_MAX);
         let reply = client.exchange(request).await;

@@ -17,7 +17,7 @@ use tonic::body::Body;
 use tower::ServiceExt;
 use url::{Position, Url};
 
-use super::exchange::Producer;
+use super::exchange::WorkerClient;
 
 /// Connections to workers, opened on first use. Clones share them.
 #[derive(Clone)]
@@ -69,7 +69,7 @@ impl ChannelResolver for Peers {
         &self,
         url: &Url,
     ) -> Result<Box<dyn WorkerChannel>, DataFusionError> {
-        Ok(Box::new(Producer {
+        Ok(Box::new(WorkerClient {
             name: format!("Backend {}", url.authority()),
             channel: self.channel(url).map_err(external)?,
         }))

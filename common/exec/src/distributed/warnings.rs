@@ -42,9 +42,9 @@ pub struct RemoteWarnings {
 
 impl RemoteWarnings {
     pub async fn gather(self) {
-        let questions = self.addresses.iter();
-        let questions = questions.map(|address| timeout(ANSWER_TIMEOUT, self.ask(address)));
-        for (count, listed) in join_all(questions).await.into_iter().flatten().flatten() {
+        let requests = self.addresses.iter();
+        let requests = requests.map(|address| timeout(ANSWER_TIMEOUT, self.ask(address)));
+        for (count, listed) in join_all(requests).await.into_iter().flatten().flatten() {
             self.into.merge(count, listed);
         }
     }

@@ -21,7 +21,7 @@ use futures::{StreamExt, TryStreamExt};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::codec::Codec;
+use super::codec::PlanCodec;
 use super::warnings::HeldWarnings;
 use super::{Peers, exchange};
 use crate::Runtime;
@@ -45,7 +45,7 @@ pub fn add_worker(
         ready(session.inspect(|session| held.hold(session)))
     };
     let worker = Worker::from_session_builder(start);
-    let stages = StagesServer::new(Service(worker.clone()));
+    let stages = StagesServer::new(StageService(worker.clone()));
     routes
         .add_service(stages.max_decoding_message_size(MESSAGE_BYTES_MAX))
         .add_service(worker.into_worker_server())
@@ -85,14 +85,14 @@ fn session(
         .with_distributed_option_extension_from_headers::<Clock>(&query.headers)?
         .with_distributed_option_extension_from_headers::<Warnings>(&query.headers)?
         .with_distributed_channel_resolver(peers)
-        .with_distributed_user_codec(Codec::Worker(site))
+        .with_distributed_user_codec(PlanCodec::Worker(site))
         .build())
 }
 
-struct Service(Worker);
+struct StageService(Worker);
 
 #[async_trait]
-impl Stages for Service {
+impl Stages for StageService {
     type ExchangeStream = BoxStream<'static, Result<ExchangePart, Status>>;
 
     async fn exchange(

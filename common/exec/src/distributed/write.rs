@@ -35,6 +35,7 @@ const TASK_ROWS_MAX: i64 = 1 << 36;
 /// Tells the tasks of a distributed query where to write their rows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sink {
+    #[serde(rename = "commission")]
     pub commission: Arc<Commission>,
     /// The last LSN that the transaction has used so far.
     pub last_lsn: i64,
@@ -95,8 +96,8 @@ impl WriteExec {
             let written = writer.write(rows.map_err(external)?);
             written.await.map_err(external)?;
         }
-        let (sealed, _) = writer.seal().await.map_err(external)?;
-        let rows = sealed.last_lsn - before;
+        let (durable, _) = writer.seal().await.map_err(external)?;
+        let rows = durable.last_lsn - before;
         if rows > TASK_ROWS_MAX {
             return Err(external(error!(
                 LimitExceeded,
@@ -107,7 +108,7 @@ impl WriteExec {
             task: task.task_index,
             tasks: task.task_count,
             rows: rows as u64,
-            receipt: sealed.into_receipt(),
+            receipt: durable.into_receipt(),
         });
         let column = Arc::new(BinaryArray::from_iter_values([message]));
         Ok(RecordBatch::try_new(self.schema(), vec![column])?)

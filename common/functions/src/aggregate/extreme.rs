@@ -8,14 +8,14 @@ use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::Accumulator;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 
-use super::{Aggregate, Method};
+use super::{AggregateMethod, SqlAggregate};
 
-pub(super) fn functions() -> Vec<Aggregate> {
+pub(super) fn functions() -> Vec<SqlAggregate> {
     let extreme = |name, descending| {
-        Aggregate::new(
+        SqlAggregate::new(
             name,
             2..=2,
-            FirstIn(SortOptions {
+            ExtremeBy(SortOptions {
                 descending,
                 nulls_first: false,
             }),
@@ -24,9 +24,9 @@ pub(super) fn functions() -> Vec<Aggregate> {
     vec![extreme("max_by", true), extreme("min_by", false)]
 }
 
-struct FirstIn(SortOptions);
+struct ExtremeBy(SortOptions);
 
-impl Method for FirstIn {
+impl AggregateMethod for ExtremeBy {
     fn result(&self, arguments: &[FieldRef]) -> Field {
         Field::clone(&arguments[0]).with_nullable(true)
     }
@@ -40,7 +40,7 @@ impl Method for FirstIn {
 
     fn accumulator(&self, call: &AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
         let null = |index: usize| ScalarValue::try_from(call.expr_fields[index].data_type());
-        Ok(Box::new(Leader {
+        Ok(Box::new(ExtremeRow {
             order: self.0,
             value: null(0)?,
             key: null(1)?,
@@ -50,13 +50,13 @@ impl Method for FirstIn {
 
 /// The row that sorts first so far. Rows with a NULL key are ignored.
 #[derive(Debug)]
-struct Leader {
+struct ExtremeRow {
     order: SortOptions,
     value: ScalarValue,
     key: ScalarValue,
 }
 
-impl Accumulator for Leader {
+impl Accumulator for ExtremeRow {
     fn update_batch(&mut self, columns: &[ArrayRef]) -> Result<()> {
         let (values, keys) = (&columns[0], &columns[1]);
         if keys.logical_null_count() == keys.len() {

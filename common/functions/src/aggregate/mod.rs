@@ -4,11 +4,11 @@
 //! small, fixed size, implement [`state::MergeableState`] as `numbers.rs` does, and the
 //! accumulators follow from that.
 
+mod concat;
 mod extreme;
-mod fold;
-mod joined;
 mod numbers;
 mod percentile;
+mod state;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -31,7 +31,7 @@ use crate::function::check_arity;
 pub(crate) fn functions() -> Vec<Arc<AggregateUDF>> {
     let ours = [
         numbers::functions(),
-        joined::functions(),
+        concat::functions(),
         extreme::functions(),
         percentile::functions(),
     ];
@@ -52,22 +52,22 @@ pub(crate) fn functions() -> Vec<Arc<AggregateUDF>> {
 /// Returns the type to which a numeric aggregate converts text, or `None` for other aggregates. An
 /// accumulator can neither warn nor defer an error, so the planner converts the text first.
 pub fn numeric_input(function: &AggregateUDF) -> Option<DataType> {
-    let ours = function.inner().downcast_ref::<Aggregate>()?;
+    let ours = function.inner().downcast_ref::<SqlAggregate>()?;
     ours.method.numeric_input()
 }
 
 /// Adapts an [`AggregateMethod`] to DataFusion. All of our aggregates have this type.
 #[derive(Clone)]
-struct Aggregate {
+struct SqlAggregate {
     name: String,
     aliases: Vec<String>,
     arity: RangeInclusive<usize>,
     signature: Signature,
-    method: Arc<dyn Method>,
+    method: Arc<dyn AggregateMethod>,
 }
 
 /// Defines how a family of aggregates computes its result.
-trait Method: Send + Sync {
+trait AggregateMethod: Send + Sync {
     fn result(&self, arguments: &[FieldRef]) -> Field;
 
     /// Returns the types of the columns that hold a partial result.
@@ -91,7 +91,7 @@ trait Method: Send + Sync {
     }
 
     /// Returns the result for an empty input, if that is not NULL.
-    fn of_nothing(&self) -> Option<ScalarValue> {
+    fn empty_result(&self) -> Option<ScalarValue> {
         None
     }
 
@@ -101,9 +101,13 @@ trait Method: Send + Sync {
     }
 }
 
-impl Aggregate {
+impl SqlAggregate {
     /// `names` holds the main name and any aliases, separated by spaces.
-    fn new(names: &str, arity: RangeInclusive<usize>, method: impl Method + 'static) -> Self {
+    fn new(
+        names: &str,
+        arity: RangeInclusive<usize>,
+        method: impl AggregateMethod + 'static,
+    ) -> Self {
         let mut aliases: Vec<_> = names.split(' ').map(str::to_owned).collect();
         Self {
             name: aliases.remove(0),
@@ -115,7 +119,7 @@ impl Aggregate {
     }
 }
 
-impl AggregateUDFImpl for Aggregate {
+impl AggregateUDFImpl for SqlAggregate {
     fn name(&self) -> &str {
         &self.name
     }
@@ -198,7 +202,7 @@ impl AggregateUDFImpl for Aggregate {
     }
 
     fn default_value(&self, data_type: &DataType) -> Result<ScalarValue> {
-        let value = self.method.of_nothing();
+        let value = self.method.empty_result();
         value.map_or_else(|| data_type.try_into(), Ok)
     }
 
@@ -218,21 +222,21 @@ impl AggregateUDFImpl for Aggregate {
     }
 }
 
-impl PartialEq for Aggregate {
+impl PartialEq for SqlAggregate {
     fn eq(&self, other: &Self) -> bool {
         self.name == other.name
     }
 }
 
-impl Eq for Aggregate {}
+impl Eq for SqlAggregate {}
 
-impl Hash for Aggregate {
+impl Hash for SqlAggregate {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.name.hash(state);
     }
 }
 
-impl fmt::Debug for Aggregate {
+impl fmt::Debug for SqlAggregate {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.name)
     }

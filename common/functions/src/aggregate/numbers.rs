@@ -10,58 +10,61 @@ use datafusion::logical_expr::{Accumulator, GroupsAccumulator};
 use freshet_types::Result;
 use freshet_types::schema::DECIMAL_PRECISION_MAX;
 
-use super::fold::{Finish, Fold, Groups, Queue, Rows, STATE_TYPE, Single, Words};
-use super::{Aggregate, Method};
-use crate::conversion::{to_bits, to_exact, to_floats};
-use crate::decimal::{Numeric, divide_rounding};
+use super::state::{
+    AccumulatedRows, Finalizer, GroupedAccumulator, MergeableState, STATE_TYPE, SingleAccumulator,
+    SlidingFrame, StateWords,
+};
+use super::{AggregateMethod, SqlAggregate};
+use crate::value::conversion::{to_bits, to_exact, to_floats};
+use crate::value::numeric::{NumericKind, divide_rounding};
 
-pub(super) fn functions() -> Vec<Aggregate> {
-    let spread = |sample, root| Summary::Spread { sample, root };
+pub(super) fn functions() -> Vec<SqlAggregate> {
+    let variance = |sample, root| NumericAggregate::Variance { sample, root };
     let summaries = [
-        ("sum", Summary::Sum),
-        ("avg", Summary::Average),
-        ("var_pop variance variance_pop", spread(false, false)),
-        ("var_samp variance_samp", spread(true, false)),
-        ("stddev_pop stddev std", spread(false, true)),
-        ("stddev_samp", spread(true, true)),
-        ("bit_and", Summary::Bits(|bits| !bits.any_clear)),
-        ("bit_or", Summary::Bits(|bits| bits.any_set)),
-        ("bit_xor", Summary::Bits(|bits| bits.odd)),
+        ("sum", NumericAggregate::Sum),
+        ("avg", NumericAggregate::Average),
+        ("var_pop variance variance_pop", variance(false, false)),
+        ("var_samp variance_samp", variance(true, false)),
+        ("stddev_pop stddev std", variance(false, true)),
+        ("stddev_samp", variance(true, true)),
+        ("bit_and", NumericAggregate::Bits(|bits| !bits.any_clear)),
+        ("bit_or", NumericAggregate::Bits(|bits| bits.any_set)),
+        ("bit_xor", NumericAggregate::Bits(|bits| bits.odd)),
     ];
     summaries
-        .map(|(names, summary)| Aggregate::new(names, 1..=1, summary))
+        .map(|(names, summary)| SqlAggregate::new(names, 1..=1, summary))
         .into()
 }
 
 #[derive(Clone, Copy)]
-enum Summary {
+enum NumericAggregate {
     Sum,
     Average,
-    Spread { sample: bool, root: bool },
+    Variance { sample: bool, root: bool },
     Bits(fn(&BitCounts) -> u64),
 }
 
 /// Evaluates `$body` with `$finish` bound to the [`Finalizer`] for the state type that the call
 /// needs. It is a macro because each arm has a different state type.
-macro_rules! with_fold {
+macro_rules! with_state {
     ($summary:expr, $call:expr, |$finish:ident| $body:expr) => {{
-        let input = Numeric::of($call.expr_fields[0].data_type());
+        let input = NumericKind::of($call.expr_fields[0].data_type());
         match *$summary {
-            Summary::Bits(pick) => {
-                let $finish: Finish<BitCounts> = Box::new(move |states| {
+            NumericAggregate::Bits(pick) => {
+                let $finish: Finalizer<BitCounts> = Box::new(move |states| {
                     Ok(Arc::new(UInt64Array::from_iter_values(
                         states.iter().map(pick),
                     )))
                 });
                 $body
             }
-            Summary::Spread { sample, root } => {
-                let $finish = floats(move |moments: &Moments| moments.spread(sample, root));
+            NumericAggregate::Variance { sample, root } => {
+                let $finish = floats(move |moments: &Moments| moments.variance(sample, root));
                 $body
             }
-            total if input == Numeric::Float => {
+            total if input == NumericKind::Float => {
                 let $finish = floats(move |state: &FloatTotal| {
-                    state.result(matches!(total, Summary::Average))
+                    state.result(matches!(total, NumericAggregate::Average))
                 });
                 $body
             }
@@ -73,21 +76,21 @@ macro_rules! with_fold {
     }};
 }
 
-impl Summary {
+impl NumericAggregate {
     /// A sum of sums must have the same type as a sum, because DataFusion's rewrite of DISTINCT
     /// relies on that.
-    fn result_kind(self, input: Numeric) -> Numeric {
+    fn result_kind(self, input: NumericKind) -> NumericKind {
         match (self, input) {
-            (_, Numeric::Float) | (Self::Sum, Numeric::LargeInteger) => input,
-            (Self::Sum, _) => Numeric::decimal(DECIMAL_PRECISION_MAX, input.scale()),
+            (_, NumericKind::Float) | (Self::Sum, NumericKind::LargeInteger) => input,
+            (Self::Sum, _) => NumericKind::decimal(DECIMAL_PRECISION_MAX, input.scale()),
             (Self::Average, _) => {
-                Numeric::decimal(input.whole_digits() + 1, input.quotient_scale())
+                NumericKind::decimal(input.whole_digits() + 1, input.quotient_scale())
             }
-            _ => Numeric::Float,
+            _ => NumericKind::Float,
         }
     }
 
-    fn exact(self, input: Numeric) -> Finish<ExactTotal> {
+    fn exact(self, input: NumericKind) -> Finalizer<ExactTotal> {
         let result = self.result_kind(input);
         let factor = i256::from_i128(10_i128.pow((result.scale() - input.scale()).into()));
         let finish = move |total: &ExactTotal| match self {
@@ -109,7 +112,7 @@ impl Summary {
     }
 }
 
-impl Method for Summary {
+impl AggregateMethod for NumericAggregate {
     fn numeric_input(&self) -> Option<DataType> {
         Some(match self {
             Self::Bits(_) => DataType::UInt64,
@@ -117,7 +120,7 @@ impl Method for Summary {
         })
     }
 
-    fn of_nothing(&self) -> Option<ScalarValue> {
+    fn empty_result(&self) -> Option<ScalarValue> {
         match self {
             Self::Bits(pick) => Some(pick(&BitCounts::default()).into()),
             _ => None,
@@ -128,7 +131,7 @@ impl Method for Summary {
         let data_type = match self {
             Self::Bits(_) => DataType::UInt64,
             _ => self
-                .result_kind(Numeric::of(arguments[0].data_type()))
+                .result_kind(NumericKind::of(arguments[0].data_type()))
                 .data_type(),
         };
         Field::new("", data_type, true)
@@ -146,35 +149,34 @@ impl Method for Summary {
         &self,
         call: &AccumulatorArgs,
     ) -> datafusion::common::Result<Box<dyn Accumulator>> {
-        Ok(with_fold!(self, call, |finish| {
+        Ok(with_state!(self, call, |finish| {
             let rows = if call.is_distinct {
-                Rows::Distinct(Default::default())
+                AccumulatedRows::Distinct(Default::default())
             } else {
-                Rows::All(Default::default())
+                AccumulatedRows::All(Default::default())
             };
-            Box::new(Single::new(rows, finish))
+            Box::new(SingleAccumulator::new(rows, finish))
         }))
     }
 
     fn sliding(&self, call: &AccumulatorArgs) -> Option<Box<dyn Accumulator>> {
-        Some(with_fold!(self, call, |finish| Box::new(Single::new(
-            Rows::Sliding(Queue::default()),
-            finish
-        ))))
+        Some(with_state!(self, call, |finish| Box::new(
+            SingleAccumulator::new(AccumulatedRows::Sliding(SlidingFrame::default()), finish)
+        )))
     }
 
     fn groups(&self, call: &AccumulatorArgs) -> Option<Box<dyn GroupsAccumulator>> {
-        Some(with_fold!(self, call, |finish| Box::new(Groups::new(
-            finish
-        ))))
+        Some(with_state!(self, call, |finish| Box::new(
+            GroupedAccumulator::new(finish)
+        )))
     }
 }
 
-fn floats<F>(finish: impl Fn(&F) -> Option<f64> + Send + Sync + 'static) -> Finish<F> {
+fn floats<F>(finish: impl Fn(&F) -> Option<f64> + Send + Sync + 'static) -> Finalizer<F> {
     Box::new(move |states| {
         let values: Float64Array = states.iter().map(&finish).collect();
         if !values.iter().flatten().all(f64::is_finite) {
-            return Err(Numeric::Float.overflow());
+            return Err(NumericKind::Float.overflow());
         }
         Ok(Arc::new(values))
     })
@@ -195,11 +197,11 @@ impl ExactTotal {
     }
 }
 
-impl Fold for ExactTotal {
+impl MergeableState for ExactTotal {
     type Input = Decimal128Type;
 
     fn read(values: &ArrayRef) -> Result<Decimal128Array> {
-        to_exact(values, Numeric::of(values.data_type()))
+        to_exact(values, NumericKind::of(values.data_type()))
     }
 
     #[inline]
@@ -221,7 +223,7 @@ impl Fold for ExactTotal {
         }
     }
 
-    fn to_words(self) -> Words {
+    fn to_words(self) -> StateWords {
         [
             self.low as u64,
             (self.low >> 64) as u64,
@@ -230,7 +232,7 @@ impl Fold for ExactTotal {
         ]
     }
 
-    fn from_words([low, middle, high, count]: Words) -> Self {
+    fn from_words([low, middle, high, count]: StateWords) -> Self {
         Self {
             low: u128::from(middle) << 64 | u128::from(low),
             high: high as i64,
@@ -257,7 +259,7 @@ impl FloatTotal {
     }
 }
 
-impl Fold for FloatTotal {
+impl MergeableState for FloatTotal {
     type Input = Float64Type;
 
     fn read(values: &ArrayRef) -> Result<Float64Array> {
@@ -277,11 +279,11 @@ impl Fold for FloatTotal {
         }
     }
 
-    fn to_words(self) -> Words {
+    fn to_words(self) -> StateWords {
         [self.sum.to_bits(), self.count, 0, 0]
     }
 
-    fn from_words([sum, count, ..]: Words) -> Self {
+    fn from_words([sum, count, ..]: StateWords) -> Self {
         Self {
             sum: f64::from_bits(sum),
             count,
@@ -299,14 +301,14 @@ struct Moments {
 }
 
 impl Moments {
-    fn spread(&self, sample: bool, root: bool) -> Option<f64> {
+    fn variance(&self, sample: bool, root: bool) -> Option<f64> {
         let divisor = self.count - f64::from(sample);
         let variance = (divisor > 0.0).then(|| self.squared_deviations / divisor)?;
         Some(if root { variance.sqrt() } else { variance })
     }
 }
 
-impl Fold for Moments {
+impl MergeableState for Moments {
     type Input = Float64Type;
 
     fn read(values: &ArrayRef) -> Result<Float64Array> {
@@ -336,11 +338,11 @@ impl Fold for Moments {
         }
     }
 
-    fn to_words(self) -> Words {
+    fn to_words(self) -> StateWords {
         [self.count, self.mean, self.squared_deviations, 0.0].map(f64::to_bits)
     }
 
-    fn from_words(words: Words) -> Self {
+    fn from_words(words: StateWords) -> Self {
         let [count, mean, squared_deviations, _] = words.map(f64::from_bits);
         Self {
             count,
@@ -357,7 +359,7 @@ struct BitCounts {
     odd: u64,
 }
 
-impl Fold for BitCounts {
+impl MergeableState for BitCounts {
     type Input = UInt64Type;
 
     fn read(values: &ArrayRef) -> Result<UInt64Array> {
@@ -380,11 +382,11 @@ impl Fold for BitCounts {
         }
     }
 
-    fn to_words(self) -> Words {
+    fn to_words(self) -> StateWords {
         [self.any_set, self.any_clear, self.odd, 0]
     }
 
-    fn from_words([any_set, any_clear, odd, _]: Words) -> Self {
+    fn from_words([any_set, any_clear, odd, _]: StateWords) -> Self {
         Self {
             any_set,
             any_clear,

@@ -13,18 +13,18 @@ use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::physical_expr::expressions::Literal;
 use freshet_types::error;
 
-use super::{Aggregate, Method};
-use crate::conversion::to_floats;
+use super::{AggregateMethod, SqlAggregate};
 use crate::external;
+use crate::value::conversion::to_floats;
 
-pub(super) fn functions() -> Vec<Aggregate> {
+pub(super) fn functions() -> Vec<SqlAggregate> {
     vec![
-        Aggregate::new("median", 1..=1, Percentile::Continuous),
-        Aggregate::new("percentile_cont percentile", 2..=2, Percentile::Continuous),
+        SqlAggregate::new("median", 1..=1, Percentile::Continuous),
+        SqlAggregate::new("percentile_cont percentile", 2..=2, Percentile::Continuous),
         // In Doris, the third argument trades accuracy for memory. Our result is always exact.
-        Aggregate::new("percentile_approx", 2..=3, Percentile::Continuous),
+        SqlAggregate::new("percentile_approx", 2..=3, Percentile::Continuous),
         // A third argument says whether the values are in descending order.
-        Aggregate::new("percentile_disc", 2..=3, Percentile::Discrete),
+        SqlAggregate::new("percentile_disc", 2..=3, Percentile::Discrete),
     ]
 }
 
@@ -45,7 +45,7 @@ impl Percentile {
     }
 }
 
-impl Method for Percentile {
+impl AggregateMethod for Percentile {
     fn result(&self, arguments: &[FieldRef]) -> Field {
         Field::new("", self.data_type(arguments), true)
     }
@@ -68,7 +68,7 @@ impl Method for Percentile {
             1 => Some(0.5),
             _ => constant(1).filter(|fraction| (0.0..=1.0).contains(fraction)),
         };
-        let request = Request {
+        let options = PercentileOptions {
             fraction: fraction.ok_or_else(|| {
                 external(error!(
                     FunctionArguments,
@@ -80,8 +80,8 @@ impl Method for Percentile {
             data_type: self.data_type(call.expr_fields),
         };
         Ok(match self {
-            Self::Continuous => Box::new(Values::<f64>::new(request)),
-            Self::Discrete => Box::new(Values::<ScalarValue>::new(request)),
+            Self::Continuous => Box::new(PercentileAccumulator::<f64>::new(options)),
+            Self::Discrete => Box::new(PercentileAccumulator::<ScalarValue>::new(options)),
         })
     }
 
@@ -91,7 +91,7 @@ impl Method for Percentile {
 }
 
 #[derive(Debug)]
-struct Request {
+struct PercentileOptions {
     fraction: f64,
     descending: bool,
     distinct: bool,
@@ -99,20 +99,20 @@ struct Request {
 }
 
 /// Defines how one kind of percentile stores its values and picks the result among them.
-trait Value: Debug + PartialOrd + Send + Sync + Sized + 'static {
+trait PercentileValue: Debug + PartialOrd + Send + Sync + Sized + 'static {
     /// Reads the array's values, leaving out NULLs.
     fn read(array: &ArrayRef) -> Result<Vec<Self>>;
     fn write(values: &[Self], data_type: &DataType) -> Result<ArrayRef>;
     fn bytes(&self) -> usize;
     /// Picks the percentile. `sorted` must not be empty.
-    fn pick(sorted: &[Self], request: &Request) -> ScalarValue;
+    fn pick(sorted: &[Self], options: &PercentileOptions) -> ScalarValue;
 
     fn order(&self, other: &Self) -> Ordering {
         self.partial_cmp(other).unwrap_or(Ordering::Equal)
     }
 }
 
-impl Value for f64 {
+impl PercentileValue for f64 {
     fn read(array: &ArrayRef) -> Result<Vec<Self>> {
         let numbers = to_floats(array).map_err(external)?;
         Ok(numbers.iter().flatten().collect())
@@ -126,8 +126,8 @@ impl Value for f64 {
         size_of::<Self>()
     }
 
-    fn pick(sorted: &[Self], request: &Request) -> ScalarValue {
-        let place = request.fraction * (sorted.len() - 1) as f64;
+    fn pick(sorted: &[Self], options: &PercentileOptions) -> ScalarValue {
+        let place = options.fraction * (sorted.len() - 1) as f64;
         let (low, high) = (sorted[place as usize], sorted[place.ceil() as usize]);
         // Work with halves, because the gap between two large values could overflow.
         let half = low / 2.0 + (high / 2.0 - low / 2.0) * place.fract();
@@ -135,7 +135,7 @@ impl Value for f64 {
     }
 }
 
-impl Value for ScalarValue {
+impl PercentileValue for ScalarValue {
     fn read(array: &ArrayRef) -> Result<Vec<Self>> {
         let values = (0..array.len()).map(|row| Self::try_from_array(array, row));
         values
@@ -154,14 +154,14 @@ impl Value for ScalarValue {
         self.size()
     }
 
-    fn pick(sorted: &[Self], request: &Request) -> ScalarValue {
+    fn pick(sorted: &[Self], options: &PercentileOptions) -> ScalarValue {
         // The product can land just above a whole number, as 0.07 * 100 does, which would make the
         // rank one too high.
         let count = sorted.len() as f64;
-        let rank = (request.fraction * count).ceil();
-        let is_past = (rank - 1.0) / count >= request.fraction;
+        let rank = (options.fraction * count).ceil();
+        let is_past = (rank - 1.0) / count >= options.fraction;
         let index = (rank as usize).saturating_sub(1 + usize::from(is_past));
-        match request.descending {
+        match options.descending {
             true => sorted[sorted.len() - 1 - index].clone(),
             false => sorted[index].clone(),
         }
@@ -169,18 +169,18 @@ impl Value for ScalarValue {
 }
 
 #[derive(Debug)]
-struct Values<T> {
-    request: Request,
+struct PercentileAccumulator<T> {
+    options: PercentileOptions,
     values: Vec<T>,
     /// Avoids sorting again when a window asks for a result at each row and nothing has changed.
     is_sorted: bool,
     bytes: usize,
 }
 
-impl<T: Value> Values<T> {
-    fn new(request: Request) -> Self {
+impl<T: PercentileValue> PercentileAccumulator<T> {
+    fn new(options: PercentileOptions) -> Self {
         Self {
-            request,
+            options,
             values: Vec::new(),
             is_sorted: false,
             bytes: 0,
@@ -190,21 +190,21 @@ impl<T: Value> Values<T> {
     fn sort(&mut self) {
         if !std::mem::replace(&mut self.is_sorted, true) {
             self.values.sort_by(T::order);
-            if self.request.distinct {
+            if self.options.distinct {
                 self.values.dedup();
             }
         }
     }
 }
 
-impl<T: Value> Accumulator for Values<T> {
+impl<T: PercentileValue> Accumulator for PercentileAccumulator<T> {
     fn update_batch(&mut self, columns: &[ArrayRef]) -> Result<()> {
         let values = T::read(&columns[0])?;
         self.bytes += values.iter().map(T::bytes).sum::<usize>();
         for value in values {
             // A sliding frame gains one row at a time, and inserting it in order costs less than
             // sorting again.
-            if self.is_sorted && columns[0].len() == 1 && !self.request.distinct {
+            if self.is_sorted && columns[0].len() == 1 && !self.options.distinct {
                 let index = self.values.partition_point(|it| it.order(&value).is_lt());
                 self.values.insert(index, value);
             } else {
@@ -229,7 +229,7 @@ impl<T: Value> Accumulator for Values<T> {
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        let values = T::write(&self.values, &self.request.data_type)?;
+        let values = T::write(&self.values, &self.options.data_type)?;
         Ok(vec![
             SingleRowListArrayBuilder::new(values).build_list_scalar(),
         ])
@@ -243,8 +243,8 @@ impl<T: Value> Accumulator for Values<T> {
     fn evaluate(&mut self) -> Result<ScalarValue> {
         self.sort();
         match self.values.is_empty() {
-            true => ScalarValue::try_from(&self.request.data_type),
-            false => Ok(T::pick(&self.values, &self.request)),
+            true => ScalarValue::try_from(&self.options.data_type),
+            false => Ok(T::pick(&self.values, &self.options)),
         }
     }
 

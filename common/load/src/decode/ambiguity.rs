@@ -10,10 +10,13 @@
 use std::collections::BTreeMap;
 
 use freshet_types::schema::Column;
+use freshet_types::value::quoted;
 use freshet_types::{Result, bail};
 
-use super::spreadsheet::{DECIMAL_MARK_ADVICE, ambiguous};
-use super::{BadRow, Place};
+use super::{BadRow, RowPosition};
+
+pub const DECIMAL_MARK_ADVICE: &str = "its mark may stand for thousands or for decimals; give \
+    --decimal-mark point or --decimal-mark comma";
 
 pub const NULL_ADVICE: &str = "it may be text, or stand for NULL as in the output of `mysql \
     --batch`; give --null-text with that word, or --null-text '\\N' if it is text";
@@ -28,13 +31,14 @@ const ESCAPED: &[u8] = b"\\0bfnrtvZ'\"";
 
 /// Identifies one field of one row.
 #[derive(Clone, Copy)]
-pub struct Location {
-    pub place: Place,
+pub struct FieldLocation {
+    pub place: RowPosition,
     pub field: usize,
 }
 
+/// What a piece of a file, or the file so far, shows about the program that wrote it.
 #[derive(Default)]
-pub struct Evidence {
+pub struct AmbiguityEvidence {
     /// The first number such as `1.234` whose mark was read as a decimal point.
     point: Option<BadRow>,
     pub has_decimal_comma: bool,
@@ -50,18 +54,18 @@ pub struct Evidence {
     pub has_needless_quotes: bool,
     pub has_bare_text: bool,
     /// For each slot, the first nested JSON field that has a similar name.
-    namesakes: BTreeMap<usize, BadRow>,
+    similar_nested: BTreeMap<usize, BadRow>,
     /// For each slot, whether some JSON row has a top-level key for it.
     pub is_present: Vec<bool>,
 }
 
-impl Evidence {
-    pub fn note_point(&mut self, location: Location, value: &str, column: &Column) {
+impl AmbiguityEvidence {
+    pub fn note_point(&mut self, location: FieldLocation, value: &str, column: &Column) {
         self.point
             .get_or_insert_with(|| location.doubt(value, column, DECIMAL_MARK_ADVICE));
     }
 
-    pub fn note_backslashes(&mut self, location: Location, value: &str, column: &Column) {
+    pub fn note_backslashes(&mut self, location: FieldLocation, value: &str, column: &Column) {
         let mut bytes = value.bytes();
         while bytes.any(|byte| byte == b'\\') {
             if !bytes.next().is_some_and(|next| ESCAPED.contains(&next)) {
@@ -77,7 +81,7 @@ impl Evidence {
     /// it.
     pub fn note_quotes(
         &mut self,
-        location: Location,
+        location: FieldLocation,
         value: &str,
         column: &Column,
         is_needed: bool,
@@ -89,7 +93,7 @@ impl Evidence {
     }
 
     /// Notes an unquoted value for a text column.
-    pub fn note_bare(&mut self, location: Location, value: &str, column: &Column) {
+    pub fn note_bare(&mut self, location: FieldLocation, value: &str, column: &Column) {
         match value {
             "NA" if self.bare_na.is_none() => {
                 self.bare_na = Some(location.doubt(value, column, NA_ADVICE));
@@ -100,9 +104,9 @@ impl Evidence {
         }
     }
 
-    pub fn note_namesake(&mut self, slot: usize, place: Place, cause: String) {
+    pub fn note_similar_nested(&mut self, slot: usize, place: RowPosition, cause: String) {
         let field = None;
-        self.namesakes.insert(
+        self.similar_nested.insert(
             slot,
             BadRow {
                 place,
@@ -121,8 +125,8 @@ impl Evidence {
         self.bare_na = self.bare_na.take().or(next.bare_na);
         self.has_needless_quotes |= next.has_needless_quotes;
         self.has_bare_text |= next.has_bare_text;
-        for (slot, namesake) in next.namesakes {
-            self.namesakes.entry(slot).or_insert(namesake);
+        for (slot, similar) in next.similar_nested {
+            self.similar_nested.entry(slot).or_insert(similar);
         }
         self.is_present.resize(next.is_present.len(), false);
         for (so_far, next) in self.is_present.iter_mut().zip(next.is_present) {
@@ -142,8 +146,9 @@ impl Evidence {
     /// Fails if a doubt remains at the end of the file.
     pub fn finish(self) -> Result<()> {
         let bare_na = (self.bare_na).filter(|_| self.has_needless_quotes && !self.has_bare_text);
-        let namesakes = self.namesakes.into_iter();
-        let open = namesakes.filter_map(|(slot, doubt)| (!self.is_present[slot]).then_some(doubt));
+        let similar_nested = self.similar_nested.into_iter();
+        let open =
+            similar_nested.filter_map(|(slot, doubt)| (!self.is_present[slot]).then_some(doubt));
         if let Some(doubt) = open.chain(bare_na).min() {
             bail!(BadValue, "{doubt}");
         }
@@ -151,7 +156,7 @@ impl Evidence {
     }
 }
 
-impl Location {
+impl FieldLocation {
     fn doubt(self, value: &str, column: &Column, advice: &str) -> BadRow {
         BadRow {
             place: self.place,
@@ -159,4 +164,10 @@ impl Location {
             cause: ambiguous(value, column, advice),
         }
     }
+}
+
+/// Builds the message that refuses an ambiguous value.
+pub fn ambiguous(value: &str, column: &Column, reason: &str) -> String {
+    let (value, name, kind) = (quoted(value), &column.name, column.column_type);
+    format!("The value {value} for column '{name}' ({kind}) is ambiguous: {reason}")
 }

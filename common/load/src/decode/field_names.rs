@@ -19,7 +19,7 @@ pub struct FieldNames {
 
 /// A field whose name is not exactly a column's, but that may be meant for a slot.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Candidate {
+pub struct SlotCandidate {
     pub slot: usize,
     pub similarity: Similarity,
     /// The field's name, or its dotted path if it is nested.
@@ -81,11 +81,11 @@ impl FieldNames {
 
     /// Returns the slots whose names resemble a field's. If the name is equivalent to several, it
     /// counts as only similar to each, so none of them takes the field.
-    pub fn candidates(&self, name: &str) -> Vec<Candidate> {
+    pub fn candidates(&self, name: &str) -> Vec<SlotCandidate> {
         let key = NameKey::new(name);
         let candidate = |(slot, other): &(usize, NameKey)| {
             let (slot, similarity) = (*slot, key.compare(other)?);
-            Some(Candidate {
+            Some(SlotCandidate {
                 slot,
                 similarity,
                 path: name.to_owned(),
@@ -93,7 +93,7 @@ impl FieldNames {
             })
         };
         let mut found: Vec<_> = self.keys.iter().filter_map(candidate).collect();
-        let is_equivalent = |it: &Candidate| it.similarity == Similarity::Equivalent;
+        let is_equivalent = |it: &SlotCandidate| it.similarity == Similarity::Equivalent;
         match found.iter().filter(|it| is_equivalent(it)).count() {
             1 => found.retain(is_equivalent),
             _ => found
@@ -109,14 +109,14 @@ impl FieldNames {
 
     /// Returns the slots that are named after a nested field, as `city` and `address_city` are
     /// after `address.city`. A nested field is never loaded by name, so these are only similar.
-    pub fn nested_candidates(&self, name: &str, path: impl Fn() -> String) -> Vec<Candidate> {
+    pub fn nested_candidates(&self, name: &str, path: impl Fn() -> String) -> Vec<SlotCandidate> {
         let key = NameKey::new(name);
         let is_named = |column: &NameKey| {
             key.compare(column).is_some()
                 || (column.ends_with(&key) && NameKey::new(&path()).compare(column).is_some())
         };
         let named = self.keys.iter().filter(|(_, column)| is_named(column));
-        let candidate = |(slot, _): &(usize, _)| Candidate {
+        let candidate = |(slot, _): &(usize, _)| SlotCandidate {
             slot: *slot,
             similarity: Similarity::Similar,
             path: path(),
@@ -129,7 +129,7 @@ impl FieldNames {
     }
 }
 
-impl Candidate {
+impl SlotCandidate {
     /// Explains why the load cannot leave `column`, the candidate's slot, empty.
     pub fn refusal(&self, column: &str) -> String {
         format!(
@@ -146,7 +146,7 @@ impl Candidate {
 /// that slot, and each comes with its field.
 pub fn choose<'a, T>(
     column: &str,
-    candidates: impl Iterator<Item = (&'a Candidate, T)>,
+    candidates: impl Iterator<Item = (&'a SlotCandidate, T)>,
 ) -> Result<Option<T>, String> {
     let (mut equivalent, similar): (Vec<_>, Vec<_>) =
         candidates.partition(|(it, _)| it.similarity == Similarity::Equivalent);

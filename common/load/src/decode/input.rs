@@ -13,19 +13,19 @@ use crate::Compression;
 
 /// Reads the bytes that an async task sends. It takes a dropped sender for the end of the file, so
 /// the sending task must itself report a file that was cut short.
-pub struct Input {
+pub struct BodyReader {
     pieces: mpsc::Receiver<Bytes>,
     piece: Bytes,
 }
 
-impl Input {
+impl BodyReader {
     pub fn new(pieces: mpsc::Receiver<Bytes>) -> Self {
         let piece = Bytes::new();
         Self { pieces, piece }
     }
 }
 
-impl Read for Input {
+impl Read for BodyReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.fill_buf()?.read(buffer)?;
         self.consume(length);
@@ -33,7 +33,7 @@ impl Read for Input {
     }
 }
 
-impl BufRead for Input {
+impl BufRead for BodyReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         while self.piece.is_empty()
             && let Some(piece) = self.pieces.blocking_recv()
@@ -60,7 +60,9 @@ pub fn decompress<'a>(
         Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
         Some(Compression::Bzip2) => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
         Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(file).map_err(unreadable)?),
-        Some(Compression::Lz4) => Box::new(Lz4(lz4_flex::frame::FrameDecoder::new(Frames(file)))),
+        Some(Compression::Lz4) => {
+            Box::new(Lz4(lz4_flex::frame::FrameDecoder::new(StrictEof(file))))
+        }
         Some(Compression::Deflate) => Box::new(Zlib(flate2::bufread::ZlibDecoder::new(file))),
     })
 }
@@ -71,12 +73,12 @@ pub fn unreadable(cause: io::Error) -> Error {
 
 /// Copies the input to a temporary file, for the formats whose index is at the end.
 pub fn spool(mut input: impl Read, resources: &Resources) -> Result<File> {
-    let mut file = tempfile::tempfile_in(&resources.spool_directory).map_err(no_room)?;
-    io::copy(&mut input, &mut file).map_err(no_room)?;
+    let mut file = tempfile::tempfile_in(&resources.spool_directory).map_err(spool_error)?;
+    io::copy(&mut input, &mut file).map_err(spool_error)?;
     Ok(file)
 }
 
-pub fn no_room(cause: io::Error) -> Error {
+pub fn spool_error(cause: io::Error) -> Error {
     Error::io("the load's temporary file", cause)
 }
 
@@ -94,7 +96,7 @@ impl<R: BufRead> Read for Zlib<R> {
 }
 
 /// Reads on through concatenated LZ4 frames. The library reports an end after each one.
-struct Lz4<R: Read>(lz4_flex::frame::FrameDecoder<Frames<R>>);
+struct Lz4<R: Read>(lz4_flex::frame::FrameDecoder<StrictEof<R>>);
 
 impl<R: BufRead> Read for Lz4<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -109,9 +111,9 @@ impl<R: BufRead> Read for Lz4<R> {
 
 /// Turns an end of input within an LZ4 frame into an error. The library would take it for the end
 /// of the frame.
-struct Frames<R>(R);
+struct StrictEof<R>(R);
 
-impl<R: Read> Read for Frames<R> {
+impl<R: Read> Read for StrictEof<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer)? {
             0 if !buffer.is_empty() => Err(io::Error::other("it ends within a frame")),

@@ -13,28 +13,15 @@
 //! The formats share `dates`, `numbers`, `field_names` and `ambiguity`.
 
 mod ambiguity;
-mod arrow_ipc;
-mod cells;
-mod columns;
+mod columnar;
 mod csv;
 mod dates;
 mod field_names;
 mod input;
 mod json;
-mod json_framing;
-mod json_keys;
-mod json_nested;
-mod json_path;
-mod lines;
-mod nested;
 mod numbers;
-mod parquet_file;
-mod parquet_types;
-mod projection;
 mod records;
 mod rows;
-mod spark_calendar;
-mod spreadsheet;
 
 use std::io::BufRead;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -56,13 +43,13 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::ReceiverStream;
 
-use self::ambiguity::Evidence;
+use self::ambiguity::AmbiguityEvidence;
 pub use self::csv::split_line;
 pub use self::input::decompress;
-pub use self::json_path::JsonPath;
-use self::projection::Projection;
-use self::records::{Chunk, Records};
-use self::rows::{Batch, Mapper};
+
+use self::columnar::{FileProjection, arrow_ipc, parquet_file};
+use self::records::{RecordChunk, RecordSplitter};
+use self::rows::{DecodedBatch, RowMapper};
 use crate::{Dialect, Format, Mapping};
 
 const BODY_PIECES_QUEUED_MAX: usize = 8;
@@ -116,7 +103,7 @@ impl Tolerance {
 
 /// Receives the decoded rows.
 #[async_trait]
-pub trait Sink: Send {
+pub trait RowSink: Send {
     /// Estimates the bytes of a row once its omitted columns are filled in, not counting text from
     /// the file.
     fn row_bytes(&self) -> usize;
@@ -142,7 +129,7 @@ pub struct Counts {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BadRow {
-    place: Place,
+    place: RowPosition,
     /// The position of the bad field in its line, counting from 1.
     field: Option<usize>,
     cause: String,
@@ -150,7 +137,7 @@ pub struct BadRow {
 
 /// Where a row starts in its file, counting from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Place {
+enum RowPosition {
     Line(u64),
     Row(u64),
 }
@@ -158,8 +145,8 @@ enum Place {
 impl fmt::Display for BadRow {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.place {
-            Place::Line(line) => write!(formatter, "line {line}")?,
-            Place::Row(row) => write!(formatter, "row {row}")?,
+            RowPosition::Line(line) => write!(formatter, "line {line}")?,
+            RowPosition::Row(row) => write!(formatter, "row {row}")?,
         }
         if let Some(field) = self.field {
             write!(formatter, ", column {field}")?;
@@ -168,23 +155,24 @@ impl fmt::Display for BadRow {
     }
 }
 
+/// Decodes one file.
 pub struct Decoder {
     format: Format,
-    mapper: Mapper,
+    mapper: RowMapper,
     resources: Resources,
     /// The reading thread stores the count here at the end of the file.
     blank_lines: Arc<AtomicU64>,
 }
 
 /// Decodes one piece of a file.
-type Job = Box<dyn FnOnce() -> Result<Batch> + Send>;
+type DecodeTask = Box<dyn FnOnce() -> Result<DecodedBatch> + Send>;
 
 /// Receives each batch of a Parquet or Arrow file.
-type EmitColumns<'a> = dyn FnMut(RecordBatch, &Arc<Projection>) -> Result<()> + 'a;
+type EmitColumns<'a> = dyn FnMut(RecordBatch, &Arc<FileProjection>) -> Result<()> + 'a;
 
 /// The decoded pieces in file order. Each one's reservation counts its rows as the load's memory
 /// until they are written.
-type Decoded = BoxStream<'static, Result<(Batch, Reservation)>>;
+type DecodedBatches = BoxStream<'static, Result<(DecodedBatch, Reservation)>>;
 
 impl Decoder {
     pub fn new(
@@ -199,7 +187,7 @@ impl Decoder {
             Format::Parquet | Format::Arrow(_) => {}
         }
         Ok(Self {
-            mapper: Mapper::new(mapping, tolerance, matches!(format, Format::Csv(_)))?,
+            mapper: RowMapper::new(mapping, tolerance, matches!(format, Format::Csv(_)))?,
             format,
             resources,
             blank_lines: Arc::default(),
@@ -211,7 +199,7 @@ impl Decoder {
     pub async fn run(
         self,
         file: impl Stream<Item = Result<Bytes>> + Unpin,
-        sink: &mut impl Sink,
+        sink: &mut impl RowSink,
         counts: &mut Counts,
         execution: &Execution,
     ) -> Result<()> {
@@ -220,7 +208,7 @@ impl Decoder {
         let rows_max = (PIECE_BYTES_MAX / row_bytes.max(1)).clamp(1, PIECE_ROWS_MAX);
         let (feed, input) = mpsc::channel(BODY_PIECES_QUEUED_MAX);
         let blank_lines = self.blank_lines.clone();
-        let jobs = self.start_reading(input::Input::new(input), rows_max)?;
+        let tasks = self.start_reading(input::BodyReader::new(input), rows_max)?;
         let mut bytes = 0;
         let pump = async {
             let (mut file, feed) = (file, feed);
@@ -236,7 +224,7 @@ impl Decoder {
         let outcome = tokio::try_join!(
             pump,
             write_all(
-                run_in_parallel(jobs, execution.clone()),
+                run_in_parallel(tasks, execution.clone()),
                 sink,
                 counts,
                 ratio_max
@@ -256,13 +244,13 @@ impl Decoder {
     /// pool, which storage needs.
     fn start_reading(
         self,
-        input: input::Input,
+        input: input::BodyReader,
         rows_max: usize,
-    ) -> Result<mpsc::Receiver<Result<Job>>> {
-        let (sender, jobs) = mpsc::channel(1);
+    ) -> Result<mpsc::Receiver<Result<DecodeTask>>> {
+        let (sender, tasks) = mpsc::channel(1);
         let read = move || {
-            let emit = |job| {
-                let sent = sender.blocking_send(Ok(job));
+            let emit = |task| {
+                let sent = sender.blocking_send(Ok(task));
                 sent.map_err(|_| error!(Unavailable, "the load has ended"))
             };
             let read = AssertUnwindSafe(|| Arc::new(self).read(input, rows_max, emit));
@@ -277,7 +265,7 @@ impl Decoder {
         let reader = thread::Builder::new().name("load".into());
         let started = reader.stack_size(READER_STACK_BYTES).spawn(read);
         started.map_err(|cause| Error::io("a thread for the load", cause))?;
-        Ok(jobs)
+        Ok(tasks)
     }
 
     /// Reads to the end of `input`, or fails.
@@ -285,18 +273,18 @@ impl Decoder {
         self: Arc<Self>,
         input: impl BufRead,
         rows_max: usize,
-        emit: impl Fn(Job) -> Result<()>,
+        emit: impl Fn(DecodeTask) -> Result<()>,
     ) -> Result<()> {
-        type Decode = dyn Fn(&Chunk, &Mapper) -> Result<Batch> + Send + Sync;
+        type Decode = dyn Fn(&RecordChunk, &RowMapper) -> Result<DecodedBatch> + Send + Sync;
         let (mapping, resources) = (&self.mapper.mapping, &self.resources);
         let mut next_row = 1;
-        let mut emit_columns = |batch: RecordBatch, projection: &Arc<Projection>| {
+        let mut emit_columns = |batch: RecordBatch, projection: &Arc<FileProjection>| {
             projection.check_map_keys(&batch, mapping)?;
-            columns::slices(&batch, rows_max).try_for_each(|slice| {
+            columnar::slices(&batch, rows_max).try_for_each(|slice| {
                 let (this, projection, first_row) = (self.clone(), projection.clone(), next_row);
                 next_row += slice.num_rows() as u64;
                 emit(Box::new(move || {
-                    columns::decode(&slice, &projection, first_row, &this.mapper)
+                    columnar::decode(&slice, &projection, first_row, &this.mapper)
                 }))
             })
         };
@@ -315,29 +303,28 @@ impl Decoder {
                     );
                 }
                 Format::Csv(format) => {
-                    let scanner = csv::Scanner::new(format.clone());
+                    let scanner = csv::CsvScanner::new(format.clone());
                     let checked = mapping.fields().iter().filter(|_| mapping.checks_header);
                     let names = checked.map(|slot| slot.column.name.clone()).collect();
                     let framing = Box::new(
-                        lines::Lines::new(format.clone()).expecting(mapping.fields().len(), names),
+                        csv::LineFraming::new(format.clone())
+                            .expecting(mapping.fields().len(), names),
                     );
                     let decode = move |chunk: &_, mapper: &_| scanner.decode(chunk, mapper);
                     (format.compression, framing, Arc::new(decode))
                 }
                 Format::Json(format) => {
                     let framing: Box<dyn records::Framing> = match format.line_delimiter.clone() {
-                        None => Box::new(json_framing::Elements::default()),
-                        Some(line_delimiter) => {
-                            Box::new(json_framing::Sequence::new(line_delimiter))
-                        }
+                        None => Box::new(json::ArrayFraming::default()),
+                        Some(line_delimiter) => Box::new(json::ObjectFraming::new(line_delimiter)),
                     };
-                    let objects = json::Objects::new(format, mapping);
+                    let objects = json::JsonDecoder::new(format, mapping);
                     let decode = move |chunk: &_, mapper: &_| objects.decode(chunk, mapper);
                     (format.compression, framing, Arc::new(decode))
                 }
             };
         let text = decompress(input, compression)?;
-        let mut records = Records::new(text, framing, rows_max, resources.row_bytes_max)?;
+        let mut records = RecordSplitter::new(text, framing, rows_max, resources.row_bytes_max)?;
         while let Some(chunk) = records.next_chunk()? {
             let (this, decode) = (self.clone(), decode.clone());
             emit(Box::new(move || decode(&chunk, &this.mapper)))?;
@@ -352,16 +339,16 @@ impl Decoder {
 
 /// Writes each piece's rows in order. Stops at the first filtered row if none are allowed.
 async fn write_all(
-    mut batches: Decoded,
-    sink: &mut impl Sink,
+    mut batches: DecodedBatches,
+    sink: &mut impl RowSink,
     counts: &mut Counts,
     ratio_max: f64,
 ) -> Result<()> {
-    let mut evidence = Evidence::default();
+    let mut evidence = AmbiguityEvidence::default();
     while let Some((mut batch, _reservation)) = batches.try_next().await? {
         let rows = batch.places.len();
-        let is_doomed = ratio_max == 0.0 && batch.filtered_rows > 0;
-        let left_out = match rows == 0 || is_doomed {
+        let will_fail = ratio_max == 0.0 && batch.filtered_rows > 0;
+        let left_out = match rows == 0 || will_fail {
             true => Vec::new(),
             false => sink.write(batch.columns, rows).await?,
         };
@@ -385,11 +372,14 @@ async fn write_all(
     evidence.finish()
 }
 
-fn run_in_parallel(jobs: mpsc::Receiver<Result<Job>>, execution: Execution) -> Decoded {
-    let running = ReceiverStream::new(jobs).map(move |job| {
+fn run_in_parallel(
+    tasks: mpsc::Receiver<Result<DecodeTask>>,
+    execution: Execution,
+) -> DecodedBatches {
+    let running = ReceiverStream::new(tasks).map(move |task| {
         let mut reservation = execution.reserve();
         let decode = move || {
-            let batch = job?()?;
+            let batch = task?()?;
             reservation.resize(
                 batch
                     .columns

@@ -9,7 +9,7 @@ use freshet_env::memory;
 use freshet_types::{Error, Result, error};
 
 use super::input::unreadable;
-use super::{Place, check_row_bytes};
+use super::{RowPosition, check_row_bytes};
 
 const READ_BYTES: usize = 1 << 20;
 pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -19,7 +19,7 @@ const UTF_16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
 pub trait Framing {
     /// Returns the frame that `text` starts with. `text` is never empty. `None` asks for more text,
     /// and is not allowed if `is_last` is set. An error refuses the whole file.
-    fn next(&mut self, text: &[u8], is_last: bool) -> Result<Option<Frame>, String>;
+    fn next(&mut self, text: &[u8], is_last: bool) -> Result<Option<TextFrame>, String>;
 
     /// Checks that the file may end here.
     fn finish(&self) -> Result<(), String> {
@@ -27,32 +27,33 @@ pub trait Framing {
     }
 }
 
-pub struct Frame {
-    pub content: Content,
+/// A stretch of text that is one record, one skipped line, or blank.
+pub struct TextFrame {
+    pub content: FrameContent,
     /// How many bytes the frame takes, which is at least one. `lines` counts the line ends among
     /// them.
     pub length: usize,
     pub lines: u64,
 }
 
-pub enum Content {
+pub enum FrameContent {
     Record(Range<usize>),
     /// A line that the load asked to skip.
     Skipped,
     Blank,
 }
 
-pub struct Chunk {
+pub struct RecordChunk {
     pub bytes: Bytes,
     pub records: Vec<Range<usize>>,
     /// Where each record starts in the file.
-    pub places: Vec<Place>,
+    pub places: Vec<RowPosition>,
     pub is_whole_file: bool,
     /// Whether the last skipped line starts with a double quote.
     pub has_quoted_header: bool,
 }
 
-pub struct Records<R> {
+pub struct RecordSplitter<R> {
     text: R,
     framing: Box<dyn Framing>,
     pending: Bytes,
@@ -68,7 +69,7 @@ pub struct Records<R> {
     row_bytes_max: usize,
 }
 
-impl<R: Read> Records<R> {
+impl<R: Read> RecordSplitter<R> {
     pub fn new(
         text: R,
         framing: Box<dyn Framing>,
@@ -99,7 +100,7 @@ impl<R: Read> Records<R> {
         Ok(records)
     }
 
-    pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+    pub fn next_chunk(&mut self) -> Result<Option<RecordChunk>> {
         loop {
             let (mut records, mut places, mut at) = (Vec::new(), Vec::new(), 0);
             while at < self.pending.len() && records.len() < self.rows_max {
@@ -111,14 +112,14 @@ impl<R: Read> Records<R> {
                     Ok(None) | Err(_) => break,
                 };
                 match frame.content {
-                    Content::Record(record) => {
+                    FrameContent::Record(record) => {
                         self.check_length(record.len())?;
                         self.blank_bytes = 0;
                         records.push(at + record.start..at + record.end);
-                        places.push(Place::Line(self.line));
+                        places.push(RowPosition::Line(self.line));
                     }
-                    Content::Skipped => self.has_quoted_header = self.pending[at] == b'"',
-                    Content::Blank => {
+                    FrameContent::Skipped => self.has_quoted_header = self.pending[at] == b'"',
+                    FrameContent::Blank => {
                         self.blank_bytes += frame.length;
                         self.blank_lines += frame.lines;
                     }
@@ -128,7 +129,7 @@ impl<R: Read> Records<R> {
             }
             let bytes = self.pending.split_to(at);
             if !records.is_empty() {
-                return Ok(Some(Chunk {
+                return Ok(Some(RecordChunk {
                     bytes,
                     records,
                     places,

@@ -1,9 +1,10 @@
 //! Stream Load's HTTP routes, which both frontends and backends serve. Start with `upload`, which
 //! takes one load from its login to its reply.
 
-mod bad_rows;
-mod decide;
+mod error_log;
+pub(crate) mod options;
 mod reply;
+mod two_phase;
 mod upload;
 
 use std::net::SocketAddr;
@@ -31,7 +32,7 @@ pub struct Service {
     resources: Resources,
     /// The scheme of every URL that this node hands out.
     scheme: &'static str,
-    bad_rows: bad_rows::Logs,
+    error_logs: error_log::ErrorLogs,
 }
 
 impl Service {
@@ -42,7 +43,7 @@ impl Service {
             redirect: Box::new(|| None),
             resources,
             scheme: if has_tls { "https" } else { "http" },
-            bad_rows: Default::default(),
+            error_logs: Default::default(),
         }
     }
 
@@ -54,12 +55,12 @@ impl Service {
     pub fn into_router(self) -> Router {
         Router::new()
             .route("/api/{database}/{table}/_stream_load", put(upload::serve))
-            .route("/api/{database}/_stream_load_2pc", put(decide::serve))
+            .route("/api/{database}/_stream_load_2pc", put(two_phase::serve))
             .route(
                 "/api/{database}/{table}/_stream_load_2pc",
-                put(decide::serve),
+                put(two_phase::serve),
             )
-            .route(bad_rows::PATH, get(bad_rows::serve))
+            .route(error_log::PATH, get(error_log::serve))
             .with_state(Arc::new(self))
     }
 

@@ -11,7 +11,7 @@ use super::json_reply;
 use crate::{Counts, Refusal};
 
 /// What is known of a load so far.
-pub struct Progress {
+pub struct LoadProgress {
     pub label: String,
     pub is_two_phase: bool,
     pub started: Instant,
@@ -20,7 +20,7 @@ pub struct Progress {
     pub error_url: Option<String>,
 }
 
-impl Progress {
+impl LoadProgress {
     pub fn new(label: String, is_two_phase: bool) -> Self {
         Self {
             label,

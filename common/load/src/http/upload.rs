@@ -17,15 +17,15 @@ use futures::stream::Fuse;
 use futures::{StreamExt, TryStreamExt};
 use tokio::time::timeout;
 
-use super::reply::Progress;
-use super::{Service, authorize, marking_denial};
-use crate::options::{self, Headers, Options, TIMEOUT_DEFAULT, check_label};
+use super::options::{LoadHeaders, LoadOptions, TIMEOUT_DEFAULT, check_label};
+use super::reply::LoadProgress;
+use super::{Service, authorize, marking_denial, options};
 use crate::{Caller, Decoder, LoadRequest, Need, Refusal, StagedLoad, TableName, TableSink};
 
 /// After a failure, a client that sends nothing for this long is taken to be waiting for the reply.
 const DRAIN_PAUSE_MAX: Duration = Duration::from_secs(5);
 /// How long the body of a client that failed to log in is read and discarded.
-const STRANGER_DRAIN_MAX: Duration = Duration::from_secs(10);
+const UNAUTHORIZED_DRAIN_MAX: Duration = Duration::from_secs(10);
 
 pub async fn serve(
     State(service): State<Arc<Service>>,
@@ -36,11 +36,11 @@ pub async fn serve(
     body: Body,
 ) -> Response {
     let expects = headers.get(EXPECT).map(|value| value.as_bytes());
-    let is_two_phase = Headers(&headers).flag("two_phase_commit") == Ok(true);
+    let is_two_phase = LoadHeaders(&headers).flag("two_phase_commit") == Ok(true);
     let mut upload = Upload {
         body: body.into_data_stream().fuse(),
-        is_held_back: expects.is_some_and(|value| value.eq_ignore_ascii_case(b"100-continue")),
-        progress: Progress::new(options::label(Headers(&headers)), is_two_phase),
+        awaits_continue: expects.is_some_and(|value| value.eq_ignore_ascii_case(b"100-continue")),
+        progress: LoadProgress::new(options::label(LoadHeaders(&headers)), is_two_phase),
     };
     let need = Need::Load(table.clone());
     let caller = match authorize(&*service.loader, &headers, peer, &need).await {
@@ -48,11 +48,13 @@ pub async fn serve(
         Err(error) => {
             // Some clients send their login only once they are challenged for it.
             let challenge = (!headers.contains_key(AUTHORIZATION)).then(|| error.clone());
-            let reply = upload.finish(Err(error.into()), STRANGER_DRAIN_MAX).await;
+            let reply = upload
+                .finish(Err(error.into()), UNAUTHORIZED_DRAIN_MAX)
+                .await;
             return marking_denial(challenge.as_ref(), reply);
         }
     };
-    if upload.is_held_back
+    if upload.awaits_continue
         && let Some(backend) = (service.redirect)()
     {
         let location = service.url(&backend, uri.path());
@@ -75,8 +77,8 @@ pub async fn serve(
     let task = tokio::spawn(async move {
         let outcome = upload.load(&service, caller, table.clone(), &headers).await;
         let progress = &mut upload.progress;
-        if let Some(path) = service.bad_rows.keep(table, &progress.counts) {
-            let host = Headers(&headers).text(HOST.as_str()).ok().flatten();
+        if let Some(path) = service.error_logs.keep(table, &progress.counts) {
+            let host = LoadHeaders(&headers).text(HOST.as_str()).ok().flatten();
             progress.error_url = Some(service.url(host.unwrap_or("localhost"), &path));
         }
         upload.finish(outcome, TIMEOUT_DEFAULT).await
@@ -87,15 +89,15 @@ pub async fn serve(
             OutcomeUnknown,
             "The outcome of the load is unknown: {cause}"
         );
-        Progress::new(label, is_two_phase).reply(Err(failure.into()))
+        LoadProgress::new(label, is_two_phase).reply(Err(failure.into()))
     })
 }
 
 struct Upload {
     body: Fuse<BodyDataStream>,
     /// Whether the client is waiting for `100 Continue`, which our first read of the body sends.
-    is_held_back: bool,
-    progress: Progress,
+    awaits_continue: bool,
+    progress: LoadProgress,
 }
 
 impl Upload {
@@ -107,7 +109,7 @@ impl Upload {
         headers: &HeaderMap,
     ) -> Result<(), Refusal> {
         check_label(&self.progress.label)?;
-        let options = Options::parse(Headers(headers))?;
+        let options = LoadOptions::parse(LoadHeaders(headers))?;
         let request = LoadRequest {
             id: WriteId::random(),
             table,
@@ -117,7 +119,7 @@ impl Upload {
             mapping: options.mapping,
         };
         let execution = request.execution();
-        let (plan, _hold) = service.loader.begin(&request).await?;
+        let (plan, _guard) = service.loader.begin(&request).await?;
         self.progress.id = Some(request.id);
         // A frontend of cluster version 1 ignores the requested time zone.
         let asked = request.mapping.time_zone.as_ref();
@@ -141,7 +143,7 @@ impl Upload {
             shape: plan.commission.shape,
         };
 
-        self.is_held_back = false;
+        self.awaits_continue = false;
         let cut_short = |cause| error!(Io, "The request's body was cut short: {cause}");
         let file = self.body.by_ref().map_err(cut_short);
         let decoding = decoder.run(file, &mut sink, &mut self.progress.counts, &execution);
@@ -157,12 +159,12 @@ impl Upload {
             .await?
             .map_err(late)??;
 
-        let (sealed, _) = execution.run(sink.writer.seal()).await??;
+        let (durable, _) = execution.run(sink.writer.seal()).await??;
         let staged = StagedLoad {
             database: plan.database,
             table: sink.shape.target().table,
             label: request.label,
-            receipt: sealed.into_receipt(),
+            receipt: durable.into_receipt(),
             new_key_error: sink.shape.new_key_error(),
             is_two_phase: options.is_two_phase,
         };
@@ -176,7 +178,7 @@ impl Upload {
         if let Err(Refusal { error, .. }) = &outcome {
             tracing::debug!(label = self.progress.label, "a load failed: {error}");
         }
-        if outcome.is_err() && !self.is_held_back {
+        if outcome.is_err() && !self.awaits_continue {
             let drain = async {
                 while let Ok(Some(Ok(_))) = timeout(DRAIN_PAUSE_MAX, self.body.next()).await {}
             };

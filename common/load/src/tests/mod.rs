@@ -16,8 +16,8 @@ use freshet_types::{ColumnId, Result};
 use futures::stream;
 use itertools::Itertools;
 
-use crate::decode::Sink;
-use crate::options::{Headers, Options};
+use crate::decode::RowSink;
+use crate::http::options::{LoadHeaders, LoadOptions};
 use crate::{Counts, Decoder, Format, Mapping, Resources, Slot, Tolerance};
 
 const ROW_BYTES_MAX: usize = 4096;
@@ -33,7 +33,7 @@ const TYPES: [ColumnType; 3] = [ColumnType::Int, ColumnType::String, PRICE];
 struct Collected(Vec<String>);
 
 #[async_trait]
-impl Sink for Collected {
+impl RowSink for Collected {
     fn row_bytes(&self) -> usize {
         0
     }
@@ -55,12 +55,14 @@ impl Sink for Collected {
     }
 }
 
-fn options(headers: &[(&'static str, &str)]) -> Result<Options> {
+fn options(headers: &[(&'static str, &str)]) -> Result<LoadOptions> {
     let header = |(name, value): &(&'static str, &str)| {
         let value = HeaderValue::from_bytes(value.as_bytes()).unwrap();
         (HeaderName::from_static(name), value)
     };
-    Options::parse(Headers(&HeaderMap::from_iter(headers.iter().map(header))))
+    LoadOptions::parse(LoadHeaders(&HeaderMap::from_iter(
+        headers.iter().map(header),
+    )))
 }
 
 /// Decodes a file that arrives in pieces whose boundaries do not match its rows.

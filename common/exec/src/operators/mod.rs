@@ -1,0 +1,7 @@
+//! Plan nodes that wrap or feed DataFusion's operators, to keep them correct and within the memory
+//! limit. The planner puts them in plans.
+
+pub mod barrier;
+pub mod join;
+pub mod temporary;
+pub mod window;

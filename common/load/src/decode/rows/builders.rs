@@ -1,0 +1,141 @@
+//! Builds an Arrow array for each slot, one value at a time, and records the values that do not
+//! convert.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, NullArray};
+use freshet_types::Result;
+use freshet_types::schema::ColumnType;
+use freshet_types::value::{ColumnBuilder, Misfit};
+
+use super::{DecodedBatch, RowErrors, RowMapper};
+use crate::decode::ambiguity::ambiguous;
+use crate::decode::{RowPosition, dates};
+
+/// One array builder for each slot. Each `push_` method adds exactly one value to a slot, which is
+/// NULL if the value is bad, so all arrays keep the same length.
+pub struct SlotBuilders<'a> {
+    mapper: &'a RowMapper,
+    /// `None` for a slot that nothing uses, or that is not being built.
+    by_slot: Vec<Option<ColumnBuilder>>,
+    pub errors: RowErrors,
+}
+
+impl<'a> SlotBuilders<'a> {
+    /// Opens a builder for every field of the file.
+    pub fn new(mapper: &'a RowMapper, rows: usize) -> Self {
+        let mut builders = Self::idle(mapper);
+        (0..mapper.mapping.fields().len()).for_each(|index| builders.open(index, rows));
+        builders
+    }
+
+    /// Opens no builders. The caller opens each slot that it needs.
+    pub fn idle(mapper: &'a RowMapper) -> Self {
+        Self {
+            mapper,
+            by_slot: mapper.mapping.slots.iter().map(|_| None).collect(),
+            errors: RowErrors::default(),
+        }
+    }
+
+    pub fn open(&mut self, index: usize, rows: usize) {
+        let slot = &self.mapper.mapping.slots[index];
+        let builder = || ColumnBuilder::new(slot.column.column_type, rows);
+        self.by_slot[index] = slot.is_used().then(builder);
+    }
+
+    pub fn close(&mut self, index: usize, rows: usize) -> ArrayRef {
+        match self.by_slot[index].take() {
+            Some(mut builder) => builder.finish(),
+            None => Arc::new(NullArray::new(rows)),
+        }
+    }
+
+    #[inline]
+    pub fn push_text(&mut self, row: usize, index: usize, text: &str) {
+        if let Some(builder) = &mut self.by_slot[index]
+            && let Err(cause) = builder.push_text(text)
+        {
+            self.recover_value(row, index, text, cause);
+        }
+    }
+
+    #[inline]
+    pub fn push_null(&mut self, index: usize) {
+        if let Some(builder) = &mut self.by_slot[index] {
+            builder.push_null();
+        }
+    }
+
+    pub fn push_default(&mut self, row: usize, index: usize) {
+        match &self.mapper.mapping.slots[index].default {
+            Some(text) => self.push_text(row, index, text),
+            None => self.push_null(index),
+        }
+    }
+
+    pub fn push_undecodable(&mut self, row: usize, index: usize) {
+        let name = &self.mapper.mapping.slots[index].column.name;
+        let cause = || format!("The value for column '{name}' is not UTF-8 text");
+        self.push_invalid(row, index, cause);
+    }
+
+    /// Rejects an integer that was written from a double and is too large to have kept all its
+    /// digits.
+    pub fn push_rounded(&mut self, row: usize, index: usize, text: &str) {
+        let column = &self.mapper.mapping.slots[index].column;
+        let reason =
+            "as a floating-point number it has lost digits; write it as an integer or as text";
+        self.push_invalid(row, index, || ambiguous(text, column, reason));
+    }
+
+    /// Pushes NULL for a value that cannot be converted. In strict mode, the row gets an error too.
+    pub fn push_invalid(&mut self, row: usize, index: usize, cause: impl FnOnce() -> String) {
+        self.push_null(index);
+        self.report_invalid(row, index, cause);
+    }
+
+    /// Like [`Self::push_invalid`], for a value whose NULL has already been pushed.
+    pub fn report_invalid(&mut self, row: usize, index: usize, cause: impl FnOnce() -> String) {
+        let slot = &self.mapper.mapping.slots[index];
+        if self.mapper.tolerance.is_strict && slot.is_used() {
+            self.errors.add_for_slot(row, index, slot, cause);
+        }
+    }
+
+    /// Rejects a whole row. None of its fields may have been pushed yet.
+    pub fn refuse_row(&mut self, row: usize, cause: String) {
+        (0..self.by_slot.len()).for_each(|index| self.push_null(index));
+        self.errors.add_for_row(row, cause);
+    }
+
+    pub fn finish(mut self, places: &[RowPosition]) -> Result<DecodedBatch> {
+        let (mapper, rows) = (self.mapper, places.len());
+        let fields = (0..mapper.mapping.fields().len()).map(|index| self.close(index, rows));
+        mapper.finish(fields.collect(), self, places)
+    }
+
+    /// Handles text that did not convert. A time with a zone is converted to local time, and
+    /// outside strict mode an overlong string is truncated. Anything else is invalid.
+    #[cold]
+    fn recover_value(&mut self, row: usize, index: usize, text: &str, cause: Misfit) {
+        let column = &self.mapper.mapping.slots[index].column;
+        if cause == Misfit::BadTime
+            && let Some(instant) = dates::instant(text)
+        {
+            return self.push_text(
+                row,
+                index,
+                &self.mapper.time_zone.local(instant).to_string(),
+            );
+        }
+        let may_cut = !self.mapper.tolerance.is_strict && column.column_type != ColumnType::Json;
+        match column.column_type.bytes_max() {
+            Some(bytes_max) if may_cut && cause == Misfit::TooLong => {
+                let end = text.floor_char_boundary(bytes_max as usize);
+                self.push_text(row, index, &text[..end]);
+            }
+            _ => self.push_invalid(row, index, || cause.error(column, text).message),
+        }
+    }
+}
