@@ -6,26 +6,26 @@ use datafusion::error::DataFusionError;
 use freshet_exec::known_error;
 use freshet_types::{Error, ErrorKind, error};
 
-pub type Result<T, E = Failure> = std::result::Result<T, E>;
+pub type Result<T, E = PlannerError> = std::result::Result<T, E>;
 
 /// Lets `?` take both our errors and DataFusion's.
 #[derive(Debug)]
-pub struct Failure(pub Error);
+pub struct PlannerError(pub Error);
 
-impl From<Error> for Failure {
+impl From<Error> for PlannerError {
     fn from(error: Error) -> Self {
         Self(error)
     }
 }
 
-impl From<DataFusionError> for Failure {
+impl From<DataFusionError> for PlannerError {
     fn from(error: DataFusionError) -> Self {
         Self(from_datafusion(error))
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<PlannerError> for Error {
+    fn from(failure: PlannerError) -> Self {
         failure.0
     }
 }
@@ -47,7 +47,7 @@ pub fn from_datafusion(error: DataFusionError) -> Error {
 
 /// In a query that runs in stages, a failure that is neither ours nor a lack of memory comes from
 /// the way between the nodes. A replica that one backend cannot reach may answer another node.
-pub fn from_stage(error: DataFusionError) -> Error {
+pub fn from_stage_error(error: DataFusionError) -> Error {
     let is_lost = known_error(&error).is_none_or(|known| known.kind == ErrorKind::Unavailable);
     if !is_lost {
         return from_datafusion(error);

@@ -9,24 +9,23 @@
 
 mod binder;
 mod catalog;
+mod column_names;
+mod conditions;
 mod environment;
 mod error;
-mod expression;
+mod functions;
 mod materialize;
 mod nodes;
+mod opaque;
 mod optimizer;
 mod plan;
 mod planner;
-mod query;
-mod row;
-mod scope;
-mod seal;
+mod row_scope;
 mod strict;
-mod subquery;
 mod typed;
 
 pub use catalog::{Binding, Catalog, Relation, RelationColumn, mark_caseless};
 pub use environment::{Environment, Guesses, Variables};
 pub use plan::{MakeSink, Outflow, Plan};
 pub use planner::Planner;
-pub use row::RowScope;
+pub use row_scope::RowScope;

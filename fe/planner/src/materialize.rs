@@ -22,14 +22,14 @@ use crate::nodes;
 /// Scans of temporary tables are named as if they were in this database.
 const TEMPORARY: &str = "temporary";
 
-pub struct Materialized {
+pub struct MaterializedTable {
     pub name: String,
     pub table: TemporaryTable,
     pub query: LogicalPlan,
-    pub recursion: Option<Recursion>,
+    pub recursion: Option<RecursiveStep>,
 }
 
-pub struct Recursion {
+pub struct RecursiveStep {
     /// Has the rows that the last step added.
     pub latest: TemporaryTable,
     /// The scan of that table.
@@ -40,7 +40,7 @@ pub struct Recursion {
     pub rows_max: usize,
 }
 
-impl Materialized {
+impl MaterializedTable {
     pub fn plans_mut(&mut self) -> impl Iterator<Item = &mut LogicalPlan> {
         let step = self.recursion.as_mut().map(|it| &mut it.step);
         [&mut self.query].into_iter().chain(step)
@@ -67,11 +67,11 @@ pub fn reads_temporary_table(node: &LogicalPlan) -> bool {
 
 /// Whether running the plan twice gives the same rows.
 pub fn is_repeatable(plan: &LogicalPlan) -> Result<bool> {
-    Ok(!plan.exists(|node| Ok(varies(node)))?)
+    Ok(!plan.exists(|node| Ok(is_nondeterministic(node)))?)
 }
 
 /// Whether a step's result depends on chance, or on the order in which its rows arrive.
-pub fn varies(node: &LogicalPlan) -> bool {
+pub fn is_nondeterministic(node: &LogicalPlan) -> bool {
     // Even a sum does, if it is of DOUBLEs.
     let is_exact = |field: &Arc<Field>| !field.data_type().is_floating();
     let ignores_order = |name: &str, result: &Arc<Field>| {
@@ -80,7 +80,7 @@ pub fn varies(node: &LogicalPlan) -> bool {
             "count" | "min" | "max" | "bit_and" | "bit_or" | "bit_xor"
         ) || matches!(name, "sum" | "avg") && is_exact(result)
     };
-    let varies = |(call, result): (&Expr, &Arc<Field>)| match call.clone().unalias() {
+    let is_nondeterministic = |(call, result): (&Expr, &Arc<Field>)| match call.clone().unalias() {
         Expr::AggregateFunction(call) => !ignores_order(call.func.name(), result),
         Expr::WindowFunction(call) => match &call.fun {
             WindowFunctionDefinition::AggregateUDF(function) => {
@@ -109,16 +109,17 @@ pub fn varies(node: &LogicalPlan) -> bool {
             false => TreeNodeRecursion::Continue,
         })
     });
-    calls.iter().rev().zip(results).any(varies) || matches!(walk, Ok(TreeNodeRecursion::Stop))
+    calls.iter().rev().zip(results).any(is_nondeterministic)
+        || matches!(walk, Ok(TreeNodeRecursion::Stop))
 }
 
-/// Replaces each step that [`varies`] and would run more than once with a temporary table. Each table
+/// Replaces each step that [`is_nondeterministic`] and would run more than once with a temporary table. Each table
 /// in the result reads only those before it.
 pub fn share_subplans(
-    recursive: Vec<Materialized>,
+    recursive: Vec<MaterializedTable>,
     plan: LogicalPlan,
-) -> Result<(Vec<Materialized>, LogicalPlan)> {
-    let mut sharing = Sharing::default();
+) -> Result<(Vec<MaterializedTable>, LogicalPlan)> {
+    let mut sharing = SubplanSharing::default();
     sharing.count(&plan, 1, None)?;
     for table in &recursive {
         sharing.count(&table.query, 1, None)?;
@@ -140,19 +141,19 @@ pub fn share_subplans(
 }
 
 #[derive(Default)]
-struct Sharing {
+struct SubplanSharing {
     /// How often each step would run. A copy is kept, so that no other node takes its identity.
     runs: HashMap<*const LogicalPlan, (usize, LogicalPlan)>,
     scans: HashMap<*const LogicalPlan, LogicalPlan>,
-    tables: Vec<Materialized>,
+    tables: Vec<MaterializedTable>,
 }
 
 /// The copies of a step share its input.
-pub fn identity(node: &LogicalPlan) -> Option<*const LogicalPlan> {
+pub fn node_identity(node: &LogicalPlan) -> Option<*const LogicalPlan> {
     node.inputs().first().copied().map(std::ptr::from_ref)
 }
 
-impl Sharing {
+impl SubplanSharing {
     /// A step that reads `changing` has to run again each time.
     fn count(
         &mut self,
@@ -162,11 +163,11 @@ impl Sharing {
     ) -> Result<()> {
         plan.apply(|node| {
             let is_changing = |it: &LogicalPlan| Ok(changing.is_some_and(|scan| scan == it));
-            if !varies(node) || changing.is_some() && node.exists(is_changing)? {
+            if !is_nondeterministic(node) || changing.is_some() && node.exists(is_changing)? {
                 return Ok(TreeNodeRecursion::Continue);
             }
-            let identity = identity(node).expect("a step that varies has an input");
-            let (total, _) = (self.runs.entry(identity)).or_insert_with(|| (0, node.clone()));
+            let node_identity = node_identity(node).expect("a step that varies has an input");
+            let (total, _) = (self.runs.entry(node_identity)).or_insert_with(|| (0, node.clone()));
             *total += runs;
             Ok(match *total == runs {
                 true => TreeNodeRecursion::Continue,
@@ -178,9 +179,13 @@ impl Sharing {
 
     #[recursive::recursive]
     fn replace(&mut self, node: LogicalPlan) -> Result<LogicalPlan> {
-        let is_shared = |identity: &_| self.runs.get(identity).is_some_and(|(runs, _)| *runs > 1);
-        let shared = identity(&node).filter(is_shared);
-        if let Some(scan) = shared.and_then(|identity| self.scans.get(&identity)) {
+        let is_shared = |node_identity: &_| {
+            self.runs
+                .get(node_identity)
+                .is_some_and(|(runs, _)| *runs > 1)
+        };
+        let shared = node_identity(&node).filter(is_shared);
+        if let Some(scan) = shared.and_then(|node_identity| self.scans.get(&node_identity)) {
             return Ok(scan.clone());
         }
         let query = node.map_children(|input| {
@@ -190,18 +195,18 @@ impl Sharing {
                 .map_err(|it| freshet_functions::external(it.0))
         });
         let query = query?.data;
-        let Some(identity) = shared else {
+        let Some(node_identity) = shared else {
             return Ok(query);
         };
         let name = format!("subquery {}", self.scans.len() + 1);
         let (table, scan) = temporary_table(&name, &query)?;
-        self.tables.push(Materialized {
+        self.tables.push(MaterializedTable {
             name,
             table,
             query,
             recursion: None,
         });
-        self.scans.insert(identity, scan.clone());
+        self.scans.insert(node_identity, scan.clone());
         Ok(scan)
     }
 }

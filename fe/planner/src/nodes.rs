@@ -1,5 +1,5 @@
 //! Plan nodes, built without the name resolution that DataFusion's builder would repeat. Their
-//! expressions are [`bounded`] here.
+//! expressions are [`limit_height`] here.
 
 use std::sync::Arc;
 
@@ -10,9 +10,13 @@ use datafusion::logical_expr::{
     Projection, SortExpr, Window, WindowFrame, binary_expr, lit,
 };
 
+use crate::conditions::balanced;
 use crate::error::Result;
-use crate::seal::bounded;
-use crate::typed::Typed;
+use crate::opaque::limit_height;
+use crate::typed::TypedExpr;
+
+/// What DataFusion calls the column that a mark join adds.
+pub const MARK: &str = "mark";
 
 pub fn columns(plan: &LogicalPlan) -> Vec<Expr> {
     let columns = plan.schema().columns();
@@ -22,8 +26,8 @@ pub fn columns(plan: &LogicalPlan) -> Vec<Expr> {
 /// The columns, each as the [key](Typed::key) by which it is equal to others.
 pub fn keys(plan: &LogicalPlan) -> Vec<Expr> {
     let columns = columns(plan).into_iter().zip(plan.schema().fields());
-    let typed = columns.map(|(column, field)| Typed::new(column, field.data_type().clone()));
-    typed.map(Typed::key).collect()
+    let typed = columns.map(|(column, field)| TypedExpr::new(column, field.data_type().clone()));
+    typed.map(TypedExpr::into_key).collect()
 }
 
 pub fn named(value: Expr, column: &Column) -> Expr {
@@ -31,7 +35,7 @@ pub fn named(value: Expr, column: &Column) -> Expr {
 }
 
 pub fn project(plan: LogicalPlan, values: Vec<Expr>) -> Result<LogicalPlan> {
-    let projection = Projection::try_new(all_bounded(values, &plan)?, Arc::new(plan))?;
+    let projection = Projection::try_new(limit_heights(values, &plan)?, Arc::new(plan))?;
     Ok(LogicalPlan::Projection(projection))
 }
 
@@ -47,7 +51,7 @@ pub fn extend(plan: LogicalPlan, values: Vec<Expr>) -> Result<LogicalPlan> {
 pub fn filter(plan: LogicalPlan, conditions: Vec<Expr>) -> Result<LogicalPlan> {
     Ok(match balanced(conditions, Expr::and) {
         Some(condition) => {
-            let condition = bounded(condition, plan.schema())?;
+            let condition = limit_height(condition, plan.schema())?;
             LogicalPlan::Filter(Filter::try_new(condition, Arc::new(plan))?)
         }
         None => plan,
@@ -61,13 +65,18 @@ pub fn join(
     conditions: Vec<Expr>,
 ) -> Result<LogicalPlan> {
     let condition = balanced(conditions, Expr::and)
-        .map(|condition| bounded(condition, &left.schema().join(right.schema())?))
+        .map(|condition| limit_height(condition, &left.schema().join(right.schema())?))
         .transpose()?;
-    Ok(join_as_is(left, right, kind, Vec::from_iter(condition))?)
+    Ok(join_without_limiting(
+        left,
+        right,
+        kind,
+        Vec::from_iter(condition),
+    )?)
 }
 
 /// For conditions that have been bounded already.
-pub fn join_as_is(
+pub fn join_without_limiting(
     left: LogicalPlan,
     right: LogicalPlan,
     kind: JoinType,
@@ -88,7 +97,7 @@ pub fn join_as_is(
 }
 
 pub fn aggregate(plan: LogicalPlan, keys: Vec<Expr>, calls: Vec<Expr>) -> Result<LogicalPlan> {
-    let calls = all_bounded(calls, &plan)?;
+    let calls = limit_heights(calls, &plan)?;
     let aggregate = Aggregate::try_new(Arc::new(plan), keys, calls)?;
     Ok(LogicalPlan::Aggregate(aggregate))
 }
@@ -107,14 +116,14 @@ pub fn distinct(plan: LogicalPlan) -> LogicalPlan {
 
 /// The calls must have the same PARTITION BY and ORDER BY.
 pub fn window(plan: LogicalPlan, calls: Vec<Expr>) -> Result<LogicalPlan> {
-    let window = Window::try_new(all_bounded(calls, &plan)?, Arc::new(plan))?;
+    let window = Window::try_new(limit_heights(calls, &plan)?, Arc::new(plan))?;
     Ok(LogicalPlan::Window(window))
 }
 
-fn all_bounded(values: Vec<Expr>, input: &LogicalPlan) -> Result<Vec<Expr>> {
+fn limit_heights(values: Vec<Expr>, input: &LogicalPlan) -> Result<Vec<Expr>> {
     let values = values
         .into_iter()
-        .map(|value| bounded(value, input.schema()));
+        .map(|value| limit_height(value, input.schema()));
     Ok(values.collect::<Result<_, _>>()?)
 }
 
@@ -138,16 +147,4 @@ pub fn same_values(left: &[Expr], right: &[Expr]) -> Vec<Expr> {
         binary_expr(left.clone(), Operator::IsNotDistinctFrom, right.clone())
     };
     left.iter().zip(right).map(same).collect()
-}
-
-/// Joins terms with an associative operator, keeping their order, into a tree of the least height.
-pub fn balanced<T>(mut terms: Vec<T>, combine: impl Fn(T, T) -> T + Copy) -> Option<T> {
-    if terms.len() <= 1 {
-        return terms.pop();
-    }
-    let later = terms.split_off(terms.len().div_ceil(2));
-    Some(combine(
-        balanced(terms, combine)?,
-        balanced(later, combine)?,
-    ))
 }

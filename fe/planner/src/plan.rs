@@ -18,10 +18,10 @@ use freshet_types::schema::ResultColumn;
 use freshet_types::{Result, bail};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::error::{Failure, from_datafusion, from_stage};
-use crate::materialize::{Materialized, Recursion, reads_temporary_table};
-use crate::scope::Rows;
-use crate::seal::is_sealed;
+use crate::binder::BoundRelation;
+use crate::error::{PlannerError, from_datafusion, from_stage_error};
+use crate::materialize::{MaterializedTable, RecursiveStep, reads_temporary_table};
+use crate::opaque::is_opaque;
 
 /// Called only for a query that runs in stages, since a sink lists every tablet of its table.
 pub type MakeSink<'a> = &'a (dyn Fn() -> Result<Sink> + Sync);
@@ -32,7 +32,7 @@ pub enum Outflow {
     Receipts(Batches),
 }
 
-struct Physical {
+struct PhysicalPlan {
     plan: Arc<dyn ExecutionPlan>,
     context: Arc<TaskContext>,
     has_sink: bool,
@@ -43,7 +43,7 @@ pub struct Plan {
     session: SessionState,
     runtime: Arc<RuntimeEnv>,
     /// They are filled in this order, before the query itself runs.
-    tables: Vec<Materialized>,
+    tables: Vec<MaterializedTable>,
     logical: LogicalPlan,
     columns: Vec<ResultColumn>,
     coordinator: Option<Coordinator>,
@@ -53,8 +53,8 @@ impl Plan {
     pub(crate) fn new(
         session: SessionState,
         runtime: Arc<RuntimeEnv>,
-        tables: Vec<Materialized>,
-        rows: Rows,
+        tables: Vec<MaterializedTable>,
+        rows: BoundRelation,
     ) -> Self {
         let described = rows.columns.into_iter().zip(rows.plan.schema().fields());
         let columns = described.map(|(column, field)| ResultColumn {
@@ -117,7 +117,7 @@ impl Plan {
         Ok(text)
     }
 
-    async fn materialize(&self) -> Result<(), Failure> {
+    async fn materialize(&self) -> Result<(), PlannerError> {
         for table in &self.tables {
             table.table.clear();
             let query = self.physical(&table.query, None).await?;
@@ -134,11 +134,11 @@ impl Plan {
     /// The table has `total` rows from its first query.
     async fn recurse(
         &self,
-        Materialized { name, table, .. }: &Materialized,
-        recursion: &Recursion,
+        MaterializedTable { name, table, .. }: &MaterializedTable,
+        recursion: &RecursiveStep,
         mut total: usize,
-    ) -> Result<(), Failure> {
-        let Physical { plan, context, .. } = self.physical(&recursion.step, None).await?;
+    ) -> Result<(), PlannerError> {
+        let PhysicalPlan { plan, context, .. } = self.physical(&recursion.step, None).await?;
         let (latest, next) = (&recursion.latest, table.empty_copy());
         latest.clear();
         let (mut added, mut steps) = (latest.append(table.rows(), &context).await?, 0);
@@ -164,7 +164,7 @@ impl Plan {
         &self,
         logical: &LogicalPlan,
         sink: Option<MakeSink<'_>>,
-    ) -> Result<Physical, Failure> {
+    ) -> Result<PhysicalPlan, PlannerError> {
         let optimized = self.session.optimize(logical)?;
         // A constant is repeated for each row of a batch.
         let rows_max = self.session.config().batch_size();
@@ -178,7 +178,7 @@ impl Plan {
         let create = async |session: &SessionState, has_sink| {
             let planner = session.query_planner();
             let plan = planner.create_physical_plan(&optimized, session).await?;
-            Ok::<_, Failure>(Physical {
+            Ok::<_, PlannerError>(PhysicalPlan {
                 plan,
                 context: Arc::new(TaskContext::from(session).with_runtime(self.runtime.clone())),
                 has_sink,
@@ -188,7 +188,7 @@ impl Plan {
         // Only a physical plan tells which tablets are read.
         let local = create(base, false).await?;
         if let Some(coordinator) = &self.coordinator
-            && !must_stay(logical)?
+            && !must_run_locally(logical)?
             && let Some(workers) = coordinator.workers_for(&local.plan).await?
         {
             let session = |sink| coordinator.session(workers.clone(), base, sink);
@@ -198,7 +198,7 @@ impl Plan {
                     return Ok(writing);
                 }
             }
-            return Ok(Physical {
+            return Ok(PhysicalPlan {
                 remote_warnings: coordinator.warnings(&workers, base),
                 ..create(&session(None)?, false).await?
             });
@@ -207,20 +207,24 @@ impl Plan {
     }
 }
 
-impl Physical {
+impl PhysicalPlan {
     async fn run(self) -> Result<Batches> {
         let Self { plan, context, .. } = self;
         if !is_staged(plan.as_ref()) {
             let batches = freshet_exec::execute(plan, context).map_err(from_datafusion)?;
             return Ok(batches.map_err(from_datafusion).boxed());
         }
-        let batches = freshet_exec::execute(plan, context).map_err(from_stage)?;
+        let batches = freshet_scan::execute(plan, context).map_err(from_stage_error)?;
         // The client is told the number of warnings along with the end of the rows.
         let gathered = stream::iter(self.remote_warnings).filter_map(|warnings| async move {
             warnings.gather().await;
             None
         });
-        let mut batches = batches.map_err(from_stage).chain(gathered).fuse().boxed();
+        let mut batches = batches
+            .map_err(from_stage_error)
+            .chain(gathered)
+            .fuse()
+            .boxed();
         let first = batches.try_next().await?;
         Ok(stream::iter(first.map(Ok)).chain(batches).boxed())
     }
@@ -246,8 +250,8 @@ fn longest_text(plan: &LogicalPlan) -> DataFusionResult<usize> {
 }
 
 /// Neither a sealed part nor a temporary table can be sent to a backend.
-fn must_stay(plan: &LogicalPlan) -> DataFusionResult<bool> {
-    let stays = |part: &Expr| Ok(matches!(part, Expr::ScalarFunction(it) if is_sealed(&it.func)));
+fn must_run_locally(plan: &LogicalPlan) -> DataFusionResult<bool> {
+    let stays = |part: &Expr| Ok(matches!(part, Expr::ScalarFunction(it) if is_opaque(&it.func)));
     plan.exists(|node| {
         let mut found = reads_temporary_table(node);
         node.apply_expressions(|expr| {

@@ -9,12 +9,12 @@ use freshet_functions::{Clock, SettleCalls};
 use freshet_types::Result;
 use sqlparser::ast::Query;
 
-use crate::binder::Binder;
+use crate::binder::{Binder, QueryContext};
 use crate::error::from_datafusion;
-use crate::materialize::{Materialized, share_subplans};
+use crate::materialize::{MaterializedTable, share_subplans};
+use crate::opaque::limit_rewrite_growth;
 use crate::plan::set_batch_size;
-use crate::scope::Surroundings;
-use crate::seal::bound_plan;
+use crate::strict::StrictPass;
 use crate::{Catalog, Environment, Guesses, Plan, optimizer};
 
 pub struct Planner {
@@ -54,17 +54,21 @@ impl Planner {
         catalog: &mut dyn Catalog,
         environment: &Environment,
     ) -> Result<Plan> {
-        let around = Surroundings::top(environment.database.as_deref());
+        let context = QueryContext::top(environment.database.as_deref());
         let mut binder = Binder::new(catalog, environment);
-        let mut rows = binder.query(query, around)?;
+        let mut rows = binder.bind_query(query, context)?;
         let mut tables;
         (tables, rows.plan) = share_subplans(std::mem::take(&mut binder.materialized), rows.plan)?;
-        let plans = tables.iter_mut().flat_map(Materialized::plans_mut);
+        let mut strict = StrictPass {
+            column_names: &mut binder.column_names,
+            subquery_columns: &binder.subquery_columns,
+        };
+        let plans = tables.iter_mut().flat_map(MaterializedTable::plans_mut);
         for plan in plans.chain([&mut rows.plan]) {
             if let Guesses::Fail = environment.guesses {
-                *plan = binder.make_strict(std::mem::take(plan))?;
+                *plan = strict.make_strict(std::mem::take(plan))?;
             }
-            *plan = bound_plan(std::mem::take(plan)).map_err(from_datafusion)?;
+            *plan = limit_rewrite_growth(std::mem::take(plan)).map_err(from_datafusion)?;
         }
         let mut session = (self.new_session)();
         session

@@ -11,14 +11,14 @@ use freshet_types::schema::ColumnType;
 use crate::error::Result;
 
 #[derive(Clone, Debug)]
-pub struct Typed {
+pub struct TypedExpr {
     pub expr: Expr,
     /// Says the type, and whether text ignores case. Only a plan's schema knows what can be NULL.
     pub field: FieldRef,
     pub declared: Option<ColumnType>,
 }
 
-impl Typed {
+impl TypedExpr {
     pub fn new(expr: Expr, data_type: DataType) -> Self {
         Self {
             expr,
@@ -83,7 +83,7 @@ impl Typed {
 
     /// What to sort, group or hash by. It is the value itself, unless two equal values can have
     /// different bytes: the documents `1` and `1.0`, or zero and negative zero.
-    pub fn key(self) -> Expr {
+    pub fn into_key(self) -> Expr {
         match self.data_type() {
             json if is_json(json) => call("json_sort_key", vec![self.expr]),
             float if float.is_floating() => arithmetic(Operator::Add, self.expr, lit(0.0)),
@@ -92,25 +92,25 @@ impl Typed {
     }
 
     /// For a function that picks one of its values by comparing them. [`Self::picked`] undoes this.
-    pub fn pickable(self) -> Self {
+    pub fn with_sort_key(self) -> Self {
         match is_json(self.data_type()) {
             true => Self::new(call("json_with_sort_key", vec![self.expr]), DataType::Utf8),
             false => self,
         }
     }
 
-    pub fn picked(self, from: &DataType) -> Result<Self> {
+    pub fn without_sort_key(self, from: &DataType) -> Result<Self> {
         match is_json(from) {
             true => self.map(|keyed| call("json_without_sort_key", vec![keyed])),
             false => Ok(self),
         }
     }
 
-    pub fn truth(self) -> Expr {
+    pub fn into_boolean(self) -> Expr {
         self.convert(&DataType::Boolean).expr
     }
 
-    pub fn text(self) -> Expr {
+    pub fn into_text(self) -> Expr {
         self.convert(&DataType::Utf8).expr
     }
 }

@@ -8,7 +8,7 @@ const MYSQL_VERSION: u32 = 80033;
 const INTRODUCERS: [&str; 4] = ["_utf8", "_utf8mb3", "_utf8mb4", "_binary"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum TokenKind {
     /// A keyword or an unquoted name.
     Word,
     /// A name in backticks.
@@ -28,7 +28,7 @@ pub(crate) enum Kind {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Token<'a> {
-    pub kind: Kind,
+    pub kind: TokenKind,
     /// As written, with any quotes.
     pub text: &'a str,
     pub offset: usize,
@@ -46,7 +46,7 @@ impl Token<'_> {
 
     /// The text that `X'6162'` spells, which is how drivers write a string of bytes.
     pub fn hex_text(&self) -> Option<Result<String>> {
-        let digits = self.text.get(2..).filter(|_| self.kind == Kind::Hex)?;
+        let digits = self.text.get(2..).filter(|_| self.kind == TokenKind::Hex)?;
         let bytes = hex::decode(digits.strip_suffix('\'')?).ok()?;
         Some(String::from_utf8(bytes).map_err(|_| {
             error!(
@@ -58,7 +58,7 @@ impl Token<'_> {
 
     /// The text with quotes and escapes resolved.
     pub fn value(&self) -> String {
-        if !matches!(self.kind, Kind::Text | Kind::QuotedName) {
+        if !matches!(self.kind, TokenKind::Text | TokenKind::QuotedName) {
             return self.text.to_owned();
         }
         let quote = self.text.as_bytes()[0];
@@ -105,7 +105,9 @@ impl<'a> Lexer<'a> {
 
     /// Those before the end.
     pub fn tokens(mut self) -> impl Iterator<Item = Token<'a>> {
-        std::iter::from_fn(move || Some(self.next_token()).filter(|token| token.kind != Kind::End))
+        std::iter::from_fn(move || {
+            Some(self.next_token()).filter(|token| token.kind != TokenKind::End)
+        })
     }
 
     pub fn next_token(&mut self) -> Token<'a> {
@@ -113,15 +115,15 @@ impl<'a> Lexer<'a> {
         let offset = self.offset;
         let (before, rest) = self.sql.as_bytes().split_at(offset);
         let (kind, length) = match rest {
-            [] => (Kind::End, 0),
-            [b',' | b'(' | b')', ..] => (Kind::Symbol, 1),
-            [b'\'' | b'"', ..] => quoted(rest, Kind::Text),
-            [b'`', ..] => quoted(rest, Kind::QuotedName),
+            [] => (TokenKind::End, 0),
+            [b',' | b'(' | b')', ..] => (TokenKind::Symbol, 1),
+            [b'\'' | b'"', ..] => quoted(rest, TokenKind::Text),
+            [b'`', ..] => quoted(rest, TokenKind::QuotedName),
             [b'x' | b'X', b'\'', tail @ ..] => {
                 let digits = count(tail, |byte| byte.is_ascii_hexdigit());
                 match tail.get(digits) {
-                    Some(b'\'') if digits.is_multiple_of(2) => (Kind::Hex, digits + 3),
-                    _ => (Kind::Invalid, rest.len()),
+                    Some(b'\'') if digits.is_multiple_of(2) => (TokenKind::Hex, digits + 3),
+                    _ => (TokenKind::Invalid, rest.len()),
                 }
             }
             [b'0'..=b'9', ..] => number_or_word(rest),
@@ -129,19 +131,19 @@ impl<'a> Lexer<'a> {
             [b'@', ..] => {
                 let signs = count(rest, |byte| byte == b'@');
                 match count(&rest[signs..], is_name_byte) {
-                    length @ 1.. if signs <= 2 => (Kind::Variable, signs + length),
-                    _ => (Kind::Invalid, signs),
+                    length @ 1.. if signs <= 2 => (TokenKind::Variable, signs + length),
+                    _ => (TokenKind::Invalid, signs),
                 }
             }
-            [b'$', ..] | [b'/', b'*', ..] => (Kind::Invalid, rest.len()),
-            [first, ..] if is_name_byte(*first) => (Kind::Word, count(rest, is_name_byte)),
-            [b'<', b'=', b'>', ..] | [b'-', b'>', b'>', ..] => (Kind::Symbol, 3),
+            [b'$', ..] | [b'/', b'*', ..] => (TokenKind::Invalid, rest.len()),
+            [first, ..] if is_name_byte(*first) => (TokenKind::Word, count(rest, is_name_byte)),
+            [b'<', b'=', b'>', ..] | [b'-', b'>', b'>', ..] => (TokenKind::Symbol, 3),
             [b'<' | b'>' | b'!' | b':' | b'=', b'=', ..]
             | [b'<' | b'>' | b'-', b'>', ..]
             | [b'<', b'<', ..]
             | [b'|', b'|', ..]
-            | [b'&', b'&', ..] => (Kind::Symbol, 2),
-            _ => (Kind::Symbol, 1),
+            | [b'&', b'&', ..] => (TokenKind::Symbol, 2),
+            _ => (TokenKind::Symbol, 1),
         };
         self.offset += length;
         Token {
@@ -228,7 +230,7 @@ pub fn first_introduced_string(sql: &str) -> Option<&str> {
     let found = Lexer::new(sql).tokens().find(|token| {
         let skipped = &sql[previous_end..token.offset];
         previous_end = token.offset + token.text.len();
-        token.kind == Kind::Text && !token.text.is_ascii() && {
+        token.kind == TokenKind::Text && !token.text.is_ascii() && {
             let skipped = skipped.to_ascii_lowercase();
             let ends_with = |name: &&str| skipped.trim_ascii_end().ends_with(name);
             skipped.ends_with('n') || INTRODUCERS.iter().any(ends_with)
@@ -262,21 +264,21 @@ fn ends_with_name(bytes: &[u8]) -> bool {
         .is_some_and(|last| is_name_byte(*last) || *last == b'`')
 }
 
-fn quoted(bytes: &[u8], kind: Kind) -> (Kind, usize) {
+fn quoted(bytes: &[u8], kind: TokenKind) -> (TokenKind, usize) {
     let quote = bytes[0];
     let mut length = 1;
     while let Some(&byte) = bytes.get(length) {
         if byte == quote && bytes.get(length + 1) != Some(&quote) {
             return (kind, length + 1);
         }
-        let escapes = byte == quote || (byte == b'\\' && kind == Kind::Text);
+        let escapes = byte == quote || (byte == b'\\' && kind == TokenKind::Text);
         length += 1 + usize::from(escapes);
     }
-    (Kind::Invalid, bytes.len())
+    (TokenKind::Invalid, bytes.len())
 }
 
 /// A name may start with digits, as in `2nd`.
-fn number_or_word(bytes: &[u8]) -> (Kind, usize) {
+fn number_or_word(bytes: &[u8]) -> (TokenKind, usize) {
     let digits_from = |start: usize| start + count(&bytes[start..], |byte| byte.is_ascii_digit());
     let integer_end = digits_from(0);
     let mut end = integer_end;
@@ -291,9 +293,16 @@ fn number_or_word(bytes: &[u8]) -> (Kind, usize) {
             let is_hex = word.len() > 2
                 && word.starts_with(b"0x")
                 && word[2..].iter().all(u8::is_ascii_hexdigit);
-            return (if is_hex { Kind::Hex } else { Kind::Word }, word.len());
+            return (
+                if is_hex {
+                    TokenKind::Hex
+                } else {
+                    TokenKind::Word
+                },
+                word.len(),
+            );
         }
         _ => {}
     }
-    (Kind::Number, end)
+    (TokenKind::Number, end)
 }

@@ -6,41 +6,33 @@
 //! A clause that Freshet does not support is an error, so a [`Statement`] holds nothing that its
 //! reader may ignore. Time and memory are linear in the text, and trees are of bounded height.
 
-mod account;
-mod definition;
+mod ast;
+mod error;
 mod grammar;
-mod guess;
 mod hint;
-mod job;
 mod lexer;
 mod parameter;
 mod parser;
 mod query;
-mod recycle_bin;
-mod rename;
-mod source;
-mod statement;
+mod rename_database;
 #[cfg(test)]
 mod tests;
+mod unparsed;
 
 use freshet_types::schema::ColumnType;
 use freshet_types::{Result, bail};
 use sqlparser::ast::{DataType, Expr, Query};
 
-pub use account::*;
-pub use definition::*;
-pub use guess::names_read_by_write;
+pub use ast::*;
+pub use error::unsupported;
 pub use hint::max_execution_time;
-pub use job::*;
-use lexer::Kind;
 pub use lexer::first_introduced_string;
 pub use parameter::Parameters;
-use parser::Parser;
-pub use parser::unsupported;
-pub use recycle_bin::*;
-pub use rename::rename_database;
-pub use source::{Read, Source};
-pub use statement::*;
+pub use rename_database::rename_database;
+pub use unparsed::names_read_by_write;
+
+use self::lexer::TokenKind;
+use self::parser::Parser;
 
 /// As in MySQL, a longer expression is cut short to name its column.
 pub const NAME_CHARACTERS_MAX: usize = 256;
@@ -52,7 +44,7 @@ pub fn parse(sql: &str, parameters: &Parameters, nesting_max: usize) -> Result<S
     }
     let mut parser = Parser::new(sql);
     (parser.parameters, parser.nesting_max) = (parameters, nesting_max);
-    parser.whole(Parser::statement)
+    parser.parse_all(Parser::statement)
 }
 
 /// The first statement of `sql`, and the rest if that holds more than comments.
@@ -65,14 +57,14 @@ pub fn split(sql: &str) -> (&str, Option<&str>) {
     while parser.eat(";") {}
     parser.skip_statement();
     let mut end = parser.token;
-    if end.kind == Kind::End {
+    if end.kind == TokenKind::End {
         return (sql, None);
     }
     let first = &sql[..end.offset];
     while parser.token.is(";") {
         end = parser.advance();
     }
-    let has_more = parser.token.kind != Kind::End;
+    let has_more = parser.token.kind != TokenKind::End;
     (first, has_more.then(|| &sql[end.offset + 1..]))
 }
 
@@ -85,25 +77,25 @@ pub fn parse_job_body(sql: &str, nesting_max: usize) -> Result<Vec<Statement>> {
 
 /// For text that has been within the limit on nesting before, such as a view's.
 pub fn parse_query(sql: &str) -> Result<Box<Query>> {
-    Parser::new(sql).whole(Parser::query)
+    Parser::new(sql).parse_all(Parser::query)
 }
 
 pub fn parse_expression(sql: &str, nesting_max: usize) -> Result<Expr> {
     let mut parser = Parser::new(sql);
     parser.nesting_max = nesting_max;
-    parser.whole(Parser::expression)
+    parser.parse_all(Parser::expression)
 }
 
 /// Parses a Stream Load's `columns`: names, each with its value if it is derived.
 pub fn parse_load_columns(text: &str, nesting_max: usize) -> Result<Vec<(String, Option<Expr>)>> {
     let mut parser = Parser::new(text);
     parser.nesting_max = nesting_max;
-    parser.whole(|parser| parser.list(Parser::load_column))
+    parser.parse_all(|parser| parser.list(Parser::load_column))
 }
 
 /// Parses a type as a column definition spells it.
 pub fn parse_column_type(text: &str) -> Result<ColumnType> {
-    Parser::new(text).whole(Parser::column_type)
+    Parser::new(text).parse_all(Parser::column_type)
 }
 
 /// The type that a cast names. There `CHAR` has no length limit, and `SIGNED` is BIGINT.

@@ -6,8 +6,7 @@ use freshet_types::{Result, bail};
 use sqlparser::ast::{DataType, Expr, TypedString, Value};
 
 use crate::Cell;
-use crate::lexer::{Kind, Lexer, Token};
-use crate::parser::Parser;
+use crate::lexer::{Lexer, Token};
 
 /// The values of a statement's placeholders.
 pub struct Parameters<'a> {
@@ -81,17 +80,8 @@ impl<'a> Parameters<'a> {
     }
 }
 
-impl Parser<'_> {
-    /// The value of the next token, if that is a `?`.
-    pub(crate) fn parameter(&self) -> Option<&Parameter> {
-        (self.token.kind == Kind::Symbol)
-            .then(|| self.parameters.at(self.token.offset))
-            .flatten()
-    }
-}
-
 /// A column converts text to its own type, so a date needs none here.
-pub(crate) fn cell(parameter: &Parameter) -> Cell {
+pub(crate) fn assigned_value(parameter: &Parameter) -> Cell {
     match parameter {
         Parameter::Null => Cell::Null,
         Parameter::Number(text) => Cell::Number(text.clone()),
@@ -107,7 +97,9 @@ pub(crate) fn expression(parameter: &Parameter) -> Expr {
         Parameter::DateTime(text) => (DataType::Datetime(None), text),
         // The parentheses keep `ORDER BY ?` from naming a column by its position.
         plain => {
-            let value = cell(plain).into_expr().expect("a parameter is not DEFAULT");
+            let value = assigned_value(plain)
+                .into_expr()
+                .expect("a parameter is not DEFAULT");
             return Expr::Nested(Box::new(value));
         }
     };

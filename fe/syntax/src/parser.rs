@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::str::FromStr;
 
-use freshet_env::memory;
-use freshet_env::settings::Limits;
-use freshet_types::{Error, Result, bail, error};
+use freshet_common::settings::Limits;
+use freshet_common::value::Parameter;
+use freshet_common::{Error, Result, bail, error, memory};
 
-use crate::lexer::{Kind, Lexer, Token, sets_variable};
+use crate::error::unsupported;
+use crate::lexer::{Lexer, Token, TokenKind, sets_variable};
 use crate::{Name, Parameters, Properties};
 
 /// How much of the statement an error quotes.
@@ -28,10 +29,6 @@ pub(crate) fn is_reserved(word: &str) -> bool {
     RESERVED
         .iter()
         .any(|reserved| word.eq_ignore_ascii_case(reserved))
-}
-
-pub fn unsupported(what: impl std::fmt::Display) -> Error {
-    error!(Unsupported, "{:.200} is not supported", what.to_string())
 }
 
 /// Adds to a list that grows with the statement, whose items are many times the size of their text.
@@ -71,13 +68,13 @@ impl<'a> Parser<'a> {
     }
 
     /// Applies a rule that must cover all of the text, but for a final `;`.
-    pub fn whole<T>(self, rule: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub fn parse_all<T>(self, rule: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let mut parser = self;
         let parsed = rule(&mut parser)?;
         let terminated = parser.token.is(";");
         while parser.eat(";") {}
         match parser.token.kind {
-            Kind::End => Ok(parsed),
+            TokenKind::End => Ok(parsed),
             _ if terminated => Err(parser.expected("one statement at a time")),
             _ => Err(parser.expected("the end of the statement")),
         }
@@ -100,7 +97,7 @@ impl<'a> Parser<'a> {
     }
 
     pub fn at_end(&self) -> bool {
-        self.token.kind == Kind::End || self.token.is(";")
+        self.token.kind == TokenKind::End || self.token.is(";")
     }
 
     pub fn at(mut self, phrase: &str) -> bool {
@@ -134,7 +131,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Consumes the first phrase that matches, and gives its meaning.
-    pub fn choose<T: Clone>(&mut self, choices: &[(&str, T)]) -> Option<T> {
+    pub fn eat_choice<T: Clone>(&mut self, choices: &[(&str, T)]) -> Option<T> {
         let (_, meaning) = choices.iter().find(|(phrase, _)| self.eat(phrase))?;
         Some(meaning.clone())
     }
@@ -148,7 +145,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Applies a rule if the phrase that introduces it is next.
-    pub fn after<T>(
+    pub fn if_after<T>(
         &mut self,
         phrase: &str,
         rule: impl FnOnce(&mut Self) -> Result<T>,
@@ -166,7 +163,7 @@ impl<'a> Parser<'a> {
 
     pub fn expected(&self, what: &str) -> Error {
         let what = match self.token.text.as_bytes() {
-            [b'\'' | b'"' | b'`', ..] if self.token.kind == Kind::Invalid => "a closing quote",
+            [b'\'' | b'"' | b'`', ..] if self.token.kind == TokenKind::Invalid => "a closing quote",
             hint if sets_variable(hint) => return unsupported("The SET_VAR hint"),
             [b'/', b'*', ..] => "the end of the comment",
             _ => what,
@@ -220,8 +217,8 @@ impl<'a> Parser<'a> {
 
     pub fn at_identifier(&self) -> bool {
         match self.token.kind {
-            Kind::Word => !is_reserved(self.token.text),
-            Kind::QuotedName => self.token.text != "``",
+            TokenKind::Word => !is_reserved(self.token.text),
+            TokenKind::QuotedName => self.token.text != "``",
             _ => false,
         }
     }
@@ -243,7 +240,7 @@ impl<'a> Parser<'a> {
         let mut parts = vec![self.identifier()?];
         while self.eat(".") {
             parts.push(match self.token.kind {
-                Kind::Word => self.advance().value(),
+                TokenKind::Word => self.advance().value(),
                 _ => self.identifier()?,
             });
         }
@@ -258,13 +255,20 @@ impl<'a> Parser<'a> {
         self.name()?.into_database()
     }
 
+    /// The value of the next token, if that is a `?`.
+    pub fn parameter(&self) -> Option<&Parameter> {
+        (self.token.kind == TokenKind::Symbol)
+            .then(|| self.parameters.at(self.token.offset))
+            .flatten()
+    }
+
     pub fn string(&mut self) -> Result<String> {
         if let Some(text) = self.parameters.text(&self.token) {
             self.advance();
             return Ok(text.to_owned());
         }
         match self.token.kind {
-            Kind::Text => Ok(self.advance().value()),
+            TokenKind::Text => Ok(self.advance().value()),
             _ => Err(self.expected("a quoted string")),
         }
     }
@@ -272,14 +276,14 @@ impl<'a> Parser<'a> {
     /// The text of a string, a name or any word.
     pub fn word_or_string(&mut self) -> Result<String> {
         match self.token.kind {
-            Kind::Word | Kind::QuotedName => Ok(self.advance().value()),
+            TokenKind::Word | TokenKind::QuotedName => Ok(self.advance().value()),
             _ => self.string(),
         }
     }
 
     /// A number with its sign, if one is next.
     pub fn number(&mut self) -> Option<String> {
-        if self.token.kind == Kind::Number {
+        if self.token.kind == TokenKind::Number {
             return Some(self.advance().value());
         }
         let sign = match self.token.text {
@@ -287,7 +291,7 @@ impl<'a> Parser<'a> {
             "+" => "",
             _ => return None,
         };
-        (self.ahead().token.kind == Kind::Number).then(|| {
+        (self.ahead().token.kind == TokenKind::Number).then(|| {
             self.advance();
             [sign, self.advance().text].concat()
         })
@@ -295,7 +299,7 @@ impl<'a> Parser<'a> {
 
     /// The text of a string, a number or a truth value, as a column would convert it.
     pub fn literal(&mut self) -> Result<String> {
-        if let Some(digit) = self.choose(&[("TRUE", "1"), ("FALSE", "0")]) {
+        if let Some(digit) = self.eat_choice(&[("TRUE", "1"), ("FALSE", "0")]) {
             return Ok(digit.to_owned());
         }
         self.number().map_or_else(|| self.string(), Ok)
@@ -304,7 +308,7 @@ impl<'a> Parser<'a> {
     /// A whole number with no sign that fits `T`.
     pub fn unsigned<T: FromStr>(&mut self, what: &str) -> Result<T> {
         let digits = match self.token.kind {
-            Kind::Number => Some(self.token.value()),
+            TokenKind::Number => Some(self.token.value()),
             _ => (self.parameters.whole_number(&self.token)).map(|number| number.to_string()),
         };
         match digits.and_then(|digits| digits.parse().ok()) {
@@ -337,12 +341,12 @@ impl<'a> Parser<'a> {
 
     pub fn optional_properties(&mut self) -> Result<Properties> {
         Ok(self
-            .after("PROPERTIES", Self::properties)?
+            .if_after("PROPERTIES", Self::properties)?
             .unwrap_or_default())
     }
 
     pub fn optional_comment(&mut self) -> Result<String> {
-        Ok(self.after("COMMENT", Self::string)?.unwrap_or_default())
+        Ok(self.if_after("COMMENT", Self::string)?.unwrap_or_default())
     }
 
     /// `PARTITION (p, ...)`, `PARTITIONS (p, ...)` or `PARTITION p`, if it is next.
@@ -352,40 +356,6 @@ impl<'a> Parser<'a> {
             self.advance();
             return self.identifiers().map(Some);
         }
-        self.after("PARTITION", |parser| Ok(vec![parser.identifier()?]))
-    }
-}
-
-impl Name {
-    /// From `[[internal.]database.]name`.
-    pub(crate) fn from_path(mut path: Vec<String>) -> Result<Self> {
-        match path.as_slice() {
-            [_] | [_, _] => {}
-            [catalog, _, _] => check_catalog(catalog)?,
-            _ => bail!(
-                Syntax,
-                "Syntax error: '{}' is not a table name",
-                path.join(".")
-            ),
-        }
-        let name = path.pop().expect("the path is not empty");
-        Ok(Self {
-            database: path.pop(),
-            name,
-        })
-    }
-
-    /// Takes it as a database's name, which a catalog's may come before.
-    pub(crate) fn into_database(self) -> Result<String> {
-        self.database.as_deref().map(check_catalog).transpose()?;
-        Ok(self.name)
-    }
-}
-
-fn check_catalog(catalog: &str) -> Result<()> {
-    if catalog.eq_ignore_ascii_case("internal") {
-        Ok(())
-    } else {
-        Err(unsupported(format_args!("Catalog '{catalog}'")))
+        self.if_after("PARTITION", |parser| Ok(vec![parser.identifier()?]))
     }
 }

@@ -18,7 +18,7 @@ use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec, Wi
 use datafusion::physical_plan::{ChildrenPropertiesMode, ExecutionPlan, ReplaceChildrenOptions};
 use freshet_exec::BarrierExec;
 
-use super::Node;
+use super::PhysicalNode;
 
 /// It must come just before `OptimizeProjections`, which drops the group keys that seem to be implied.
 pub fn forget_unique_keys(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<LogicalPlan> {
@@ -43,7 +43,7 @@ pub fn forget_unique_keys(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<
 }
 
 /// Puts a [`BarrierExec`] under each operator that has keys. It must come before sorts are placed.
-pub fn add_barriers(node: Node) -> Result<Transformed<Node>> {
+pub fn add_barriers(node: PhysicalNode) -> Result<Transformed<PhysicalNode>> {
     if !has_keys(node.as_ref()) {
         return Ok(Transformed::no(node));
     }

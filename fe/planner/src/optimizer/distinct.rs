@@ -15,7 +15,7 @@ use datafusion::optimizer::OptimizerConfig;
 use freshet_functions::{call, convert};
 use itertools::Itertools;
 
-use crate::expression::AGGREGATES;
+use crate::functions::AGGREGATES;
 use crate::nodes;
 
 /// It must come before expressions are simplified.

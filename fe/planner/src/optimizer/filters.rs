@@ -17,19 +17,19 @@ use datafusion::logical_expr::{
 use datafusion::optimizer::OptimizerConfig;
 use freshet_functions::simplify;
 
-use super::conditions::{split, substituted};
+use crate::conditions::{balanced, split, substituted};
 use crate::nodes;
 
 pub fn push_down(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<LogicalPlan> {
     let options = config.options();
-    Pushdown { options }.push(plan, Vec::new())
+    FilterPushdown { options }.push(plan, Vec::new())
 }
 
-pub(super) struct Pushdown {
+pub(super) struct FilterPushdown {
     options: Arc<ConfigOptions>,
 }
 
-impl Pushdown {
+impl FilterPushdown {
     /// The rows of `plan` that meet the conditions. A join may give its columns in another order.
     #[recursive::recursive]
     pub(super) fn push(&self, plan: LogicalPlan, mut conditions: Vec<Expr>) -> Result<LogicalPlan> {
@@ -58,7 +58,7 @@ impl Pushdown {
             }
             LogicalPlan::Aggregate(mut aggregate) => {
                 // The keys within ROLLUP are not listed here, and some groups leave them out.
-                let below = on_keys(&mut conditions, &aggregate.group_expr);
+                let below = take_key_conditions(&mut conditions, &aggregate.group_expr);
                 aggregate.input = self.push_input(aggregate.input, below)?;
                 filtered(LogicalPlan::Aggregate(aggregate), conditions)?
             }
@@ -66,7 +66,7 @@ impl Pushdown {
                 let Expr::WindowFunction(call) = window.window_expr[0].clone().unalias() else {
                     unreachable!("a window holds calls with the same keys");
                 };
-                let below = on_keys(&mut conditions, &call.params.partition_by);
+                let below = take_key_conditions(&mut conditions, &call.params.partition_by);
                 let input = self.push_input(window.input, below)?;
                 let window = Window::try_new(window.window_expr, input)?;
                 filtered(LogicalPlan::Window(window), conditions)?
@@ -81,7 +81,9 @@ impl Pushdown {
                 )?));
                 LogicalPlan::Unnest(Unnest { input, ..unnest })
             }
-            LogicalPlan::TableScan(scan) => filtered(pruned(scan, &conditions)?, conditions)?,
+            LogicalPlan::TableScan(scan) => {
+                filtered(with_scan_filters(scan, &conditions)?, conditions)?
+            }
             other => {
                 let push = |input| self.push(input, Vec::new()).map(Transformed::yes);
                 filtered(other.map_children(push).data()?, conditions)?
@@ -141,7 +143,7 @@ impl Pushdown {
 }
 
 /// Takes out the conditions that keep or drop whole groups.
-fn on_keys(conditions: &mut Vec<Expr>, keys: &[Expr]) -> Vec<Expr> {
+fn take_key_conditions(conditions: &mut Vec<Expr>, keys: &[Expr]) -> Vec<Expr> {
     let is_on_keys = |condition: &mut Expr| {
         let mut columns = condition.column_refs().into_iter();
         columns.all(|column| keys.iter().any(|key| key.try_as_col() == Some(column)))
@@ -150,7 +152,7 @@ fn on_keys(conditions: &mut Vec<Expr>, keys: &[Expr]) -> Vec<Expr> {
 }
 
 /// A scan's filters only spare reading, so they are applied again above it.
-fn pruned(mut scan: TableScan, conditions: &[Expr]) -> Result<LogicalPlan> {
+fn with_scan_filters(mut scan: TableScan, conditions: &[Expr]) -> Result<LogicalPlan> {
     let support = (scan.source).supports_filters_pushdown(&Vec::from_iter(conditions))?;
     let useful = conditions.iter().zip(support);
     let useful = useful.filter(|(_, support)| *support != TableProviderFilterPushDown::Unsupported);
@@ -161,7 +163,7 @@ fn pruned(mut scan: TableScan, conditions: &[Expr]) -> Result<LogicalPlan> {
 pub(super) fn filtered(plan: LogicalPlan, mut conditions: Vec<Expr>) -> Result<LogicalPlan> {
     let mut seen = HashSet::new();
     conditions.retain(|it| it.is_volatile() || seen.insert(it.clone()));
-    Ok(match nodes::balanced(conditions, Expr::and) {
+    Ok(match balanced(conditions, Expr::and) {
         Some(condition) => LogicalPlan::Filter(Filter::try_new(condition, Arc::new(plan))?),
         None => plan,
     })

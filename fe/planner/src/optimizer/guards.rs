@@ -9,8 +9,7 @@ use datafusion::logical_expr::utils::split_binary;
 use datafusion::logical_expr::{BinaryExpr, Case, Expr, LogicalPlan, Operator, binary_expr, lit};
 use datafusion::optimizer::OptimizerConfig;
 
-use super::conditions::is_plain;
-use crate::nodes::balanced;
+use crate::conditions::{balanced, calls_no_function};
 
 /// The time that DataFusion takes to plan a CASE grows quickly with these.
 const PARTS_MAX: usize = 64;
@@ -83,8 +82,8 @@ fn parts(condition: &Expr) -> Option<(Operator, Option<Expr>, Vec<Expr>)> {
         return None;
     };
     let parts = split_binary(condition, operator);
-    (!is_plain(condition)).then(|| {
-        let (plain, calls) = parts.into_iter().cloned().partition(is_plain);
+    (!calls_no_function(condition)).then(|| {
+        let (plain, calls) = parts.into_iter().cloned().partition(calls_no_function);
         (operator, joined(plain, operator), calls)
     })
 }

@@ -7,11 +7,13 @@ use datafusion::common::JoinType;
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, Join, LogicalPlan};
 
-use super::conditions::{carried_over, equated, implied_for, reads_only, rejects_nulls, split};
-use super::filters::{Pushdown, filtered};
+use super::filters::{FilterPushdown, filtered};
+use crate::conditions::{
+    equated, implied_for, inferred_by_equality, reads_only, rejects_nulls, split,
+};
 use crate::nodes;
 
-impl Pushdown {
+impl FilterPushdown {
     pub(super) fn through_join(&self, join: Join, mut above: Vec<Expr>) -> Result<LogicalPlan> {
         use JoinType::*;
         let kind = without_rejected_nulls(&join, &above);
@@ -32,17 +34,17 @@ impl Pushdown {
         };
         let mut below = [Vec::new(), Vec::new()];
         for side in (0..2).filter(|side| takes_above[*side]) {
-            below[side] = take_for(&mut above, &sides[side]);
-            let carried = carried_over(&below[side], on.iter()).into_iter();
+            below[side] = take_conditions_for(&mut above, &sides[side]);
+            let carried = inferred_by_equality(&below[side], on.iter()).into_iter();
             let other = sides[1 - side].schema();
             below[1 - side].extend(carried.filter(|it| reads_only(it, other)));
         }
         for side in (0..2).filter(|side| takes_own[*side]) {
-            below[side].extend(take_for(&mut on, &sides[side]));
+            below[side].extend(take_conditions_for(&mut on, &sides[side]));
         }
         let ([left, right], [on_left, on_right]) = (sides, below);
         let (left, right) = (self.push(left, on_left)?, self.push(right, on_right)?);
-        filtered(nodes::join_as_is(left, right, kind, on)?, above)
+        filtered(nodes::join_without_limiting(left, right, kind, on)?, above)
     }
 
     /// Joins the tables in the order given, except that one with a key for the join goes first.
@@ -52,28 +54,29 @@ impl Pushdown {
         mut conditions: Vec<Expr>,
     ) -> Result<LogicalPlan> {
         let mut tables = flatten(tables, &mut conditions);
-        conditions.extend(carried_over(&conditions, conditions.iter()));
+        conditions.extend(inferred_by_equality(&conditions, conditions.iter()));
         let above = conditions.extract_if(.., |it| it.is_volatile() || !it.any_column_refs());
         let above: Vec<_> = above.collect();
         for table in &mut tables {
-            let own = take_for(&mut conditions, table);
+            let own = take_conditions_for(&mut conditions, table);
             *table = self.push(std::mem::take(table), own)?;
         }
 
-        let mut links = links(conditions, &tables);
+        let mut join_conditions = join_conditions(conditions, &tables);
         let mut waiting: Vec<_> = tables.into_iter().enumerate().collect();
         let (mut joined, mut plan) = (BTreeSet::from([0]), waiting.remove(0).1);
         while !waiting.is_empty() {
-            let keyed = links
+            let keyed = join_conditions
                 .iter()
-                .filter_map(|link| link.keyed_table(&joined))
+                .filter_map(|candidate| candidate.keyed_table(&joined))
                 .min();
             let place = waiting.iter().position(|(index, _)| Some(*index) == keyed);
             let (index, table) = waiting.remove(place.unwrap_or(0));
             joined.insert(index);
-            let on = links.extract_if(.., |link| link.tables.is_subset(&joined));
-            let on = on.map(|link| link.condition).collect();
-            plan = nodes::join_as_is(plan, table, JoinType::Inner, on)?;
+            let on =
+                join_conditions.extract_if(.., |candidate| candidate.tables.is_subset(&joined));
+            let on = on.map(|candidate| candidate.condition).collect();
+            plan = nodes::join_without_limiting(plan, table, JoinType::Inner, on)?;
         }
         filtered(plan, above)
     }
@@ -97,7 +100,7 @@ fn without_rejected_nulls(join: &Join, above: &[Expr]) -> JoinType {
 }
 
 /// Takes out the conditions on one side alone, and adds what the others imply for it.
-fn take_for(conditions: &mut Vec<Expr>, side: &LogicalPlan) -> Vec<Expr> {
+fn take_conditions_for(conditions: &mut Vec<Expr>, side: &LogicalPlan) -> Vec<Expr> {
     let schema = side.schema();
     let is_own = |it: &mut Expr| reads_only(it, schema) && !it.is_volatile();
     let mut own: Vec<_> = conditions.extract_if(.., is_own).collect();
@@ -130,14 +133,14 @@ fn flatten(mut pending: Vec<LogicalPlan>, conditions: &mut Vec<Expr>) -> Vec<Log
 }
 
 /// A condition, and the positions of the tables that it reads.
-struct Link {
+struct JoinCondition {
     condition: Expr,
     tables: BTreeSet<usize>,
     /// Those that each side reads, if it is an equality.
     sides: Option<[BTreeSet<usize>; 2]>,
 }
 
-impl Link {
+impl JoinCondition {
     /// The table that this gives a key for joining to the others, if there is one.
     fn keyed_table(&self, joined: &BTreeSet<usize>) -> Option<usize> {
         let [left, right] = self.sides.as_ref()?;
@@ -147,7 +150,7 @@ impl Link {
     }
 }
 
-fn links(conditions: Vec<Expr>, tables: &[LogicalPlan]) -> Vec<Link> {
+fn join_conditions(conditions: Vec<Expr>, tables: &[LogicalPlan]) -> Vec<JoinCondition> {
     let mut owners = HashMap::new();
     for (index, table) in tables.iter().enumerate() {
         owners.extend(table.schema().fields().iter().map(|it| (it.name(), index)));
@@ -156,10 +159,10 @@ fn links(conditions: Vec<Expr>, tables: &[LogicalPlan]) -> Vec<Link> {
         let columns = expr.column_refs().into_iter();
         columns.map(|column| owners[&column.name]).collect()
     };
-    let link = |condition: Expr| Link {
+    let candidate = |condition: Expr| JoinCondition {
         tables: read_by(&condition),
-        sides: equated(&condition).map(|(left, right)| [read_by(left), read_by(right)]),
+        sides: equated(&condition).map(|(left, _, right)| [read_by(left), read_by(right)]),
         condition,
     };
-    conditions.into_iter().map(link).collect()
+    conditions.into_iter().map(candidate).collect()
 }

@@ -9,11 +9,11 @@ use datafusion::error::Result;
 use datafusion::physical_plan::limit::LocalLimitExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
-use super::Node;
+use super::PhysicalNode;
 
 const HEAP_ROWS_MAX: usize = 32_768;
 
-pub fn sort_first(node: Node) -> Result<Transformed<Node>> {
+pub fn sort_first(node: PhysicalNode) -> Result<Transformed<PhysicalNode>> {
     if let Some(sort) = node.downcast_ref::<SortExec>()
         && let Some(limit) = sort.fetch().filter(|rows| *rows > HEAP_ROWS_MAX)
     {

@@ -15,7 +15,7 @@ use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::union::UnionExec;
 
-use super::Node;
+use super::PhysicalNode;
 use crate::nodes;
 
 /// Moves each limit below the projections under it, and gives a sort there its number of rows.
@@ -51,7 +51,7 @@ fn push_one(mut limit: Limit) -> Result<LogicalPlan> {
 }
 
 /// A filter or a join gathers a full batch before it passes any rows on, unless it has a limit.
-pub fn stop_at_limits(node: Node) -> Result<Transformed<Node>> {
+pub fn stop_at_limits(node: PhysicalNode) -> Result<Transformed<PhysicalNode>> {
     let limit = node.downcast_ref::<GlobalLimitExec>();
     match limit.and_then(|limit| Some(limit.skip() + limit.fetch()?)) {
         Some(rows) => node.map_children(|input| stop_after(input, rows)),
@@ -60,7 +60,7 @@ pub fn stop_at_limits(node: Node) -> Result<Transformed<Node>> {
 }
 
 #[recursive::recursive]
-fn stop_after(node: Node, rows: usize) -> Result<Transformed<Node>> {
+fn stop_after(node: PhysicalNode, rows: usize) -> Result<Transformed<PhysicalNode>> {
     if node.is::<ProjectionExec>()
         || node.is::<CoalescePartitionsExec>()
         || node.is::<LocalLimitExec>()

@@ -16,7 +16,6 @@
 //! The `answer_*` scripts of the suite have a query for each.
 
 mod assumptions;
-mod conditions;
 mod distinct;
 mod filters;
 mod guards;
@@ -49,22 +48,23 @@ use datafusion::physical_plan::projection::remove_unnecessary_projections;
 use freshet_exec::{SpillJoins, meter_window};
 use freshet_functions::simplify;
 
-pub use conditions::reads_only;
-
-type Node = Arc<dyn ExecutionPlan>;
+type PhysicalNode = Arc<dyn ExecutionPlan>;
 
 /// Each runs once.
 pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     vec![
-        Arc::new(Pass("group_before_distinct", distinct::group_first)),
-        Arc::new(Pass("simplify_expressions", simplify_expressions)),
-        Arc::new(Pass("push_down_filters", filters::push_down)),
-        Arc::new(Pass("push_down_limits", limits::push_down)),
+        Arc::new(LogicalRule("group_before_distinct", distinct::group_first)),
+        Arc::new(LogicalRule("simplify_expressions", simplify_expressions)),
+        Arc::new(LogicalRule("push_down_filters", filters::push_down)),
+        Arc::new(LogicalRule("push_down_limits", limits::push_down)),
         // A join has one rule for NULL keys, so no condition may reach it after this.
         Arc::new(ExtractEquijoinPredicate::new()),
-        Arc::new(Pass("add_guards", guards::add)),
+        Arc::new(LogicalRule("add_guards", guards::add)),
         Arc::new(CommonSubexprEliminate::new()),
-        Arc::new(Pass("forget_unique_keys", assumptions::forget_unique_keys)),
+        Arc::new(LogicalRule(
+            "forget_unique_keys",
+            assumptions::forget_unique_keys,
+        )),
         Arc::new(OptimizeProjections::new()),
     ]
 }
@@ -73,34 +73,43 @@ pub fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     vec![
         Arc::new(OutputRequirements::new_add_mode()),
         Arc::new(JoinSelection::new()),
-        Arc::new(Upwards("add_barriers", assumptions::add_barriers)),
+        Arc::new(BottomUpRule("add_barriers", assumptions::add_barriers)),
         Arc::new(EnsureRequirements::new()),
         Arc::new(CombinePartialFinalAggregate::new()),
-        Arc::new(Upwards("merge_projections", remove_unnecessary_projections)),
+        Arc::new(BottomUpRule(
+            "merge_projections",
+            remove_unnecessary_projections,
+        )),
         Arc::new(OutputRequirements::new_remove_mode()),
-        Arc::new(Upwards("stop_at_limits", limits::stop_at_limits)),
-        Arc::new(Upwards("wait_for_peers", windows::wait_for_peers)),
+        Arc::new(BottomUpRule("stop_at_limits", limits::stop_at_limits)),
+        Arc::new(BottomUpRule("wait_for_peers", windows::wait_for_peers)),
         Arc::new(EnsureCooperative::new()),
         Arc::new(SanityCheckPlan::new()),
-        Arc::new(Upwards("group_text_as_views", text_groups::group_as_views)),
-        Arc::new(Upwards(
+        Arc::new(BottomUpRule(
+            "group_text_as_views",
+            text_groups::group_as_views,
+        )),
+        Arc::new(BottomUpRule(
             "sort_before_large_limits",
             large_limits::sort_first,
         )),
-        Arc::new(Upwards("yield_after_joins", yielding::yield_after_joins)),
+        Arc::new(BottomUpRule(
+            "yield_after_joins",
+            yielding::yield_after_joins,
+        )),
         Arc::new(SpillJoins),
-        Arc::new(Upwards("meter_windows", meter_window)),
+        Arc::new(BottomUpRule("meter_windows", meter_window)),
     ]
 }
 
 /// A name, and a function that rewrites a whole plan.
 #[derive(Debug)]
-struct Pass(
+struct LogicalRule(
     &'static str,
     fn(LogicalPlan, &dyn OptimizerConfig) -> Result<LogicalPlan>,
 );
 
-impl OptimizerRule for Pass {
+impl OptimizerRule for LogicalRule {
     fn name(&self) -> &str {
         self.0
     }
@@ -116,14 +125,17 @@ impl OptimizerRule for Pass {
 
 /// A name, and a function that rewrites each operator after those below it.
 #[derive(Debug)]
-struct Upwards(&'static str, fn(Node) -> Result<Transformed<Node>>);
+struct BottomUpRule(
+    &'static str,
+    fn(PhysicalNode) -> Result<Transformed<PhysicalNode>>,
+);
 
-impl PhysicalOptimizerRule for Upwards {
+impl PhysicalOptimizerRule for BottomUpRule {
     fn name(&self) -> &str {
         self.0
     }
 
-    fn optimize(&self, plan: Node, _: &ConfigOptions) -> Result<Node> {
+    fn optimize(&self, plan: PhysicalNode, _: &ConfigOptions) -> Result<PhysicalNode> {
         plan.transform_up(self.1).data()
     }
 

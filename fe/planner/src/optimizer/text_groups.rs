@@ -13,9 +13,9 @@ use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode, Physic
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::{ExecutionPlan, InputOrderMode};
 
-use super::Node;
+use super::PhysicalNode;
 
-pub fn group_as_views(node: Node) -> Result<Transformed<Node>> {
+pub fn group_as_views(node: PhysicalNode) -> Result<Transformed<PhysicalNode>> {
     match node.downcast_ref().filter(|it| groups_by_text(it)) {
         Some(aggregate) => by_views(aggregate).map(Transformed::yes),
         None => Ok(Transformed::no(node)),
@@ -33,7 +33,7 @@ fn groups_by_text(aggregate: &AggregateExec) -> bool {
         && schema.field(0).metadata().is_empty()
 }
 
-fn by_views(aggregate: &AggregateExec) -> Result<Node> {
+fn by_views(aggregate: &AggregateExec) -> Result<PhysicalNode> {
     let (input, (key, name)) = (aggregate.input(), &aggregate.group_expr().expr()[0]);
     let view = cast(key.clone(), &input.schema(), DataType::Utf8View)?;
     let grouped = AggregateExec::try_new(

@@ -10,9 +10,9 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{WindowFrameBound, WindowFrameUnits};
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec, WindowExpr};
 
-use super::Node;
+use super::PhysicalNode;
 
-pub fn wait_for_peers(node: Node) -> Result<Transformed<Node>> {
+pub fn wait_for_peers(node: PhysicalNode) -> Result<Transformed<PhysicalNode>> {
     let ends_early = |call: &Arc<dyn WindowExpr>| {
         let frame = call.get_window_frame();
         frame.units == WindowFrameUnits::Range

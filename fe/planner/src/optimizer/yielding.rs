@@ -10,9 +10,9 @@ use datafusion::error::Result;
 use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec};
 
-use super::Node;
+use super::PhysicalNode;
 
-pub fn yield_after_joins(node: Node) -> Result<Transformed<Node>> {
+pub fn yield_after_joins(node: PhysicalNode) -> Result<Transformed<PhysicalNode>> {
     let is_join =
         node.is::<HashJoinExec>() || node.is::<NestedLoopJoinExec>() || node.is::<CrossJoinExec>();
     Ok(match is_join {

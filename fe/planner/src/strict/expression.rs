@@ -9,35 +9,35 @@ use datafusion::logical_expr::utils::split_binary;
 use datafusion::logical_expr::{Case, Expr, Operator};
 use freshet_functions::deferred;
 
+use crate::conditions::balanced;
 use crate::error::Result;
-use crate::nodes::balanced;
-use crate::seal::{derive_from_sealed, is_large, is_sealed};
+use crate::opaque::{derive_from_opaque, is_large, is_opaque};
 
 /// The error of each column that can have one.
 pub type ColumnErrors = HashMap<Column, Expr>;
 
 /// Works out errors for expressions over one set of columns. `None` means that no row has one.
 #[derive(Clone, Copy)]
-pub struct Errors<'a> {
+pub struct ErrorDeriver<'a> {
     schema: &'a DFSchema,
     columns: &'a ColumnErrors,
 }
 
 #[derive(Clone)]
-pub struct Condition {
+pub struct CheckedCondition {
     pub expr: Expr,
     pub error: Option<Expr>,
 }
 
 /// What the reader of a boolean asks of it. To a filter, NULL rules a row out just as FALSE does.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Question {
+enum BooleanUse {
     Value,
     IsTrue,
     IsFalse,
 }
 
-impl Condition {
+impl CheckedCondition {
     /// True unless the row is ruled out without a guess.
     pub fn may_pass(&self) -> Expr {
         match &self.error {
@@ -47,13 +47,13 @@ impl Condition {
     }
 }
 
-impl<'a> Errors<'a> {
+impl<'a> ErrorDeriver<'a> {
     pub fn new(schema: &'a DFSchema, columns: &'a ColumnErrors) -> Self {
         Self { schema, columns }
     }
 
     pub fn of(self, value: &Expr) -> Result<Option<Expr>> {
-        self.answering(value, Question::Value)
+        self.for_use(value, BooleanUse::Value)
     }
 
     pub fn of_all<'e>(self, values: impl IntoIterator<Item = &'e Expr>) -> Result<Option<Expr>> {
@@ -62,29 +62,29 @@ impl<'a> Errors<'a> {
         Ok(deferred::first(errors.into_iter().flatten()))
     }
 
-    pub fn condition(self, expr: Expr) -> Result<Condition> {
-        let error = self.answering(&expr, Question::IsTrue)?;
-        Ok(Condition { expr, error })
+    pub fn condition(self, expr: Expr) -> Result<CheckedCondition> {
+        let error = self.for_use(&expr, BooleanUse::IsTrue)?;
+        Ok(CheckedCondition { expr, error })
     }
 
     #[recursive::recursive]
-    fn answering(self, expr: &Expr, question: Question) -> Result<Option<Expr>> {
-        use Question::*;
+    fn for_use(self, expr: &Expr, usage: BooleanUse) -> Result<Option<Expr>> {
+        use BooleanUse::*;
         match expr {
             Expr::Column(column) => Ok(self.columns.get(column).cloned()),
-            Expr::IsTrue(operand) | Expr::IsNotTrue(operand) => self.answering(operand, IsTrue),
-            Expr::IsFalse(operand) | Expr::IsNotFalse(operand) => self.answering(operand, IsFalse),
-            Expr::Not(operand) => match question {
-                Value => self.answering(operand, Value),
-                IsTrue => self.answering(operand, IsFalse),
-                IsFalse => self.answering(operand, IsTrue),
+            Expr::IsTrue(operand) | Expr::IsNotTrue(operand) => self.for_use(operand, IsTrue),
+            Expr::IsFalse(operand) | Expr::IsNotFalse(operand) => self.for_use(operand, IsFalse),
+            Expr::Not(operand) => match usage {
+                Value => self.for_use(operand, Value),
+                IsTrue => self.for_use(operand, IsFalse),
+                IsFalse => self.for_use(operand, IsTrue),
             },
             Expr::BinaryExpr(sides) if matches!(sides.op, Operator::And | Operator::Or) => {
-                self.connective(split_binary(expr, sides.op), sides.op, question)
+                self.connective(split_binary(expr, sides.op), sides.op, usage)
             }
-            Expr::Case(case) if case.expr.is_none() => self.case(case, question),
+            Expr::Case(case) if case.expr.is_none() => self.case(case, usage),
             Expr::ScalarFunction(call) if call.name() == "coalesce" => self.coalesce(&call.args),
-            Expr::ScalarFunction(call) if is_sealed(&call.func) => self.sealed(call),
+            Expr::ScalarFunction(call) if is_opaque(&call.func) => self.opaque(call),
             Expr::ScalarFunction(call) => {
                 let within = self.of_all(&call.args)?;
                 let own = deferred::of_call(call, self.schema)?;
@@ -106,18 +106,18 @@ impl<'a> Errors<'a> {
         self,
         operands: Vec<&Expr>,
         operator: Operator,
-        question: Question,
+        usage: BooleanUse,
     ) -> Result<Option<Expr>> {
-        let decides = match (operator, question) {
-            (Operator::And, Question::IsTrue) => Expr::is_not_true,
+        let decides = match (operator, usage) {
+            (Operator::And, BooleanUse::IsTrue) => Expr::is_not_true,
             (Operator::And, _) => Expr::is_false,
-            (_, Question::IsFalse) => Expr::is_not_false,
+            (_, BooleanUse::IsFalse) => Expr::is_not_false,
             _ => Expr::is_true,
         };
         // Operands with the same error go together, since a long list often compares one value.
         let (mut groups, mut places) = (Vec::new(), HashMap::new());
         for operand in operands {
-            let error = self.answering(operand, question)?;
+            let error = self.for_use(operand, usage)?;
             let place = *places.entry(error.clone()).or_insert(groups.len());
             if place == groups.len() {
                 groups.push((Vec::new(), error));
@@ -135,14 +135,14 @@ impl<'a> Errors<'a> {
         Ok(Some(deferred::unless_decided(groups)))
     }
 
-    fn case(self, case: &Case, question: Question) -> Result<Option<Expr>> {
+    fn case(self, case: &Case, usage: BooleanUse) -> Result<Option<Expr>> {
         let mut branches = Vec::new();
         for (condition, result) in &case.when_then_expr {
             let condition = self.condition(Expr::clone(condition))?;
-            branches.push((condition, self.answering(result, question)?));
+            branches.push((condition, self.for_use(result, usage)?));
         }
         let otherwise = case.else_expr.as_ref();
-        let otherwise = otherwise.map(|result| self.answering(result, question));
+        let otherwise = otherwise.map(|result| self.for_use(result, usage));
         choice(branches, otherwise.transpose()?.flatten())
     }
 
@@ -155,12 +155,12 @@ impl<'a> Errors<'a> {
         choice(branches, last)
     }
 
-    fn sealed(self, call: &ScalarFunction) -> Result<Option<Expr>> {
+    fn opaque(self, call: &ScalarFunction) -> Result<Option<Expr>> {
         let errors = call.args.iter().map(|argument| self.of(argument));
-        derive_from_sealed(
+        derive_from_opaque(
             call,
             errors.collect::<Result<_>>()?,
-            |body, schema, columns| Errors::new(schema, columns).of(body),
+            |body, schema, columns| ErrorDeriver::new(schema, columns).of(body),
         )
     }
 }
@@ -168,7 +168,7 @@ impl<'a> Errors<'a> {
 /// The error of a CASE, from each condition and the error of its result. It is a CASE itself, so it
 /// evaluates nothing for a row that the value would not.
 fn choice(
-    branches: Vec<(Condition, Option<Expr>)>,
+    branches: Vec<(CheckedCondition, Option<Expr>)>,
     mut otherwise: Option<Expr>,
 ) -> Result<Option<Expr>> {
     let close = |mut reversed: Vec<_>, otherwise: Option<Expr>| {

@@ -7,26 +7,24 @@ use datafusion::logical_expr::{Expr, Join, Operator, lit};
 use freshet_functions::deferred;
 use itertools::Itertools;
 
-use super::expression::{Condition, only_where};
-use super::keys::KeyErrors;
-use super::relation::Checked;
-use super::{ColumnErrors, Errors};
-use crate::binder::Binder;
+use super::checked_plan::CheckedPlan;
+use super::expression::{CheckedCondition, only_where};
+use super::join_keys::KeyErrorHandling;
+use super::{ColumnErrors, ErrorDeriver, StrictPass};
+use crate::conditions::reads_only;
 use crate::error::Result;
-use crate::nodes;
-use crate::optimizer::reads_only;
-use crate::subquery::MARK;
+use crate::nodes::{self, MARK};
 
 /// The left side, and the right one.
-type Sides = [Checked; 2];
+type JoinSides = [CheckedPlan; 2];
 
-impl Binder<'_> {
+impl StrictPass<'_> {
     /// `conditions` are those of the filters above it.
     pub(super) fn check_inner_join(
         &mut self,
         join: &Join,
         mut conditions: Vec<Expr>,
-    ) -> Result<Checked> {
+    ) -> Result<CheckedPlan> {
         conditions.extend(conditions_of(join));
         let above = conditions.extract_if(.., |it| it.is_volatile() || !it.any_column_refs());
         let above = above.collect();
@@ -35,21 +33,30 @@ impl Binder<'_> {
             self.check_where(side, own.collect())
         });
         let mut sides = [left?, right?];
-        let mut conditions = Pair::new(&sides)?.conditions(conditions)?;
-        let pairing = self.pairing(&mut sides, &mut conditions, [KeyErrors::MeetWildcards; 2])?;
+        let mut conditions = JoinedColumns::new(&sides)?.conditions(conditions)?;
+        let pairing = self.pairing_conditions(
+            &mut sides,
+            &mut conditions,
+            [KeyErrorHandling::MeetWildcards; 2],
+        )?;
         let [left, right] = sides;
         let errors = conditions.into_iter().filter_map(|it| it.error);
         // As the binder does, it leaves the optimizer to place the conditions and order the tables.
         let pairs = nodes::join(left.plan, right.plan, JoinType::Inner, Vec::new())?;
-        let joined = Checked {
+        let joined = CheckedPlan {
             plan: nodes::filter(pairs, pairing)?,
             columns: left.columns.into_iter().chain(right.columns).collect(),
-            row: deferred::first(left.row.into_iter().chain(right.row).chain(errors)),
+            row_error: deferred::first(
+                left.row_error
+                    .into_iter()
+                    .chain(right.row_error)
+                    .chain(errors),
+            ),
         };
         self.check_filter(joined, above)
     }
 
-    pub(super) fn check_join(&mut self, join: &Join) -> Result<Checked> {
+    pub(super) fn check_join(&mut self, join: &Join) -> Result<CheckedPlan> {
         use JoinType::*;
         let sides = [self.check(&join.left)?, self.check(&join.right)?];
         let values = &self.subquery_columns.values;
@@ -66,19 +73,21 @@ impl Binder<'_> {
     }
 
     /// Each outer row comes out once whatever it matches, so only the value can be in doubt.
-    fn check_scalar_subquery(&mut self, join: &Join, sides: Sides) -> Result<Checked> {
+    fn check_scalar_subquery(&mut self, join: &Join, sides: JoinSides) -> Result<CheckedPlan> {
         let [outer, inner] = sides;
         let columns = nodes::columns(&inner.plan);
         let sides = [outer, self.project_with_errors(inner, columns)?];
-        let keys = Pair::new(&sides)?.errors().of_all(&conditions_of(join))?;
+        let keys = JoinedColumns::new(&sides)?
+            .errors()
+            .of_all(&conditions_of(join))?;
         let [outer, inner] = sides;
-        let mut joined = Checked {
+        let mut joined = CheckedPlan {
             plan: nodes::join(outer.plan, inner.plan, JoinType::Left, conditions_of(join))?,
             columns: outer.columns.into_iter().chain(inner.columns).collect(),
-            row: outer.row,
+            row_error: outer.row_error,
         };
-        let doubt = deferred::first(keys.into_iter().chain(inner.row));
-        add_error(&mut joined.columns, join.right.schema(), &doubt);
+        let uncertainty = deferred::first(keys.into_iter().chain(inner.row_error));
+        add_error(&mut joined.columns, join.right.schema(), &uncertainty);
         Ok(joined)
     }
 
@@ -87,14 +96,17 @@ impl Binder<'_> {
     fn check_outer_join(
         &mut self,
         join: &Join,
-        sides: Sides,
+        sides: JoinSides,
         gets_nulls: [bool; 2],
-    ) -> Result<Checked> {
+    ) -> Result<CheckedPlan> {
         let (mut is_pair, mut prepared) = (Vec::new(), Vec::new());
         for (mut side, gets_nulls) in sides.into_iter().zip(gets_nulls) {
             // Errors are stored first, so that they become NULL along with their side.
             if gets_nulls {
-                let (mut items, is_there) = (nodes::columns(&side.plan), self.fresh("matched"));
+                let (mut items, is_there) = (
+                    nodes::columns(&side.plan),
+                    self.column_names.fresh("matched"),
+                );
                 items.push(nodes::named(lit(true), &is_there));
                 side = self.project_with_errors(side, items)?;
                 is_pair.push(Expr::Column(is_there).is_not_null());
@@ -102,40 +114,53 @@ impl Binder<'_> {
             prepared.push(side);
         }
         let mut sides = prepared.into_iter().collect_array().expect("two sides");
-        let mut conditions = Pair::new(&sides)?.conditions(conditions_of(join))?;
+        let mut conditions = JoinedColumns::new(&sides)?.conditions(conditions_of(join))?;
         let handling = gets_nulls.map(|gets_nulls| match gets_nulls {
-            true => KeyErrors::Raised,
-            false => KeyErrors::MeetWildcards,
+            true => KeyErrorHandling::Raised,
+            false => KeyErrorHandling::MeetWildcards,
         });
-        let pairing = self.pairing(&mut sides, &mut conditions, handling)?;
+        let pairing = self.pairing_conditions(&mut sides, &mut conditions, handling)?;
 
         let of_pair = deferred::first(conditions.into_iter().filter_map(|it| it.error));
         let of_rows = sides.iter().zip(gets_nulls);
         let of_rows =
-            of_rows.filter_map(|(side, gets_nulls)| side.row.clone().filter(|_| gets_nulls));
-        let doubt = deferred::first(of_rows.chain(of_pair.map(|it| only_where(is_pair, it))));
+            of_rows.filter_map(|(side, gets_nulls)| side.row_error.clone().filter(|_| gets_nulls));
+        let uncertainty = deferred::first(of_rows.chain(of_pair.map(|it| only_where(is_pair, it))));
         let [left, right] = sides;
         let mut columns = left.columns.into_iter().chain(right.columns).collect();
         for (side, gets_nulls) in [&join.left, &join.right].into_iter().zip(gets_nulls) {
             if gets_nulls {
-                add_error(&mut columns, side.schema(), &doubt);
+                add_error(&mut columns, side.schema(), &uncertainty);
             }
         }
-        Ok(Checked {
+        Ok(CheckedPlan {
             plan: nodes::join(left.plan, right.plan, join.join_type, pairing)?,
             columns,
-            row: deferred::first(left.row.into_iter().chain(right.row).chain(doubt)),
+            row_error: deferred::first(
+                left.row_error
+                    .into_iter()
+                    .chain(right.row_error)
+                    .chain(uncertainty),
+            ),
         })
     }
 
     /// A semi, anti or mark join, which gives only the rows of its `outer` side. Their errors stay
     /// deferred. Those of the other side cannot leave the join, and are raised for pairs that match.
-    fn check_existence(&mut self, join: &Join, mut sides: Sides, outer: usize) -> Result<Checked> {
-        let pair = Pair::new(&sides)?;
+    fn check_existence(
+        &mut self,
+        join: &Join,
+        mut sides: JoinSides,
+        outer: usize,
+    ) -> Result<CheckedPlan> {
+        let pair = JoinedColumns::new(&sides)?;
         let mut conditions = pair.conditions(conditions_of(join))?;
         let [outer_schema, inner_schema] =
             [outer, 1 - outer].map(|it| sides[it].plan.schema().clone());
-        let (mut of_outer, mut of_pair) = (Vec::new(), Vec::from_iter(sides[1 - outer].row.take()));
+        let (mut of_outer, mut of_pair) = (
+            Vec::new(),
+            Vec::from_iter(sides[1 - outer].row_error.take()),
+        );
         for condition in &conditions {
             let (own, others): (Vec<_>, _) = (pair.error_parts(condition, &outer_schema)?)
                 .into_iter()
@@ -146,19 +171,19 @@ impl Binder<'_> {
         let (of_outer, of_pair) = (deferred::first(of_outer), deferred::first(of_pair));
 
         // Unless a second condition links the sides, a row with an error would match every wildcard.
-        let is_on = |condition: &Condition, schema| reads_only(&condition.expr, schema);
+        let is_on = |condition: &CheckedCondition, schema| reads_only(&condition.expr, schema);
         let links = conditions.iter();
         let links = links.filter(|it| !is_on(it, &outer_schema) && !is_on(it, &inner_schema));
         let needs_pairs = links.count() > 1;
         let outer_errors = match needs_pairs {
-            true => KeyErrors::MeetWildcards,
-            false => KeyErrors::Ignored,
+            true => KeyErrorHandling::MeetWildcards,
+            false => KeyErrorHandling::Ignored,
         };
-        let mut handling = [KeyErrors::Raised; 2];
+        let mut handling = [KeyErrorHandling::Raised; 2];
         handling[outer] = outer_errors;
-        let mut pairing = self.pairing(&mut sides, &mut conditions, handling)?;
+        let mut pairing = self.pairing_conditions(&mut sides, &mut conditions, handling)?;
         if let Some(error) = of_pair {
-            let passing = conditions.iter().map(Condition::may_pass).collect();
+            let passing = conditions.iter().map(CheckedCondition::may_pass).collect();
             let anchors = [&outer_schema, &inner_schema].map(|side| anchor(side, &conditions));
             let anchors = anchors.into_iter().flatten().collect();
             pairing.push(deferred::raise(
@@ -168,7 +193,7 @@ impl Binder<'_> {
             ));
         }
 
-        let row = sides[outer].row.take();
+        let row_error = sides[outer].row_error.take();
         let columns = std::mem::take(&mut sides[outer].columns);
         let mut kept = nodes::columns(&sides[outer].plan);
         let [left, right] = sides.map(|side| side.plan);
@@ -178,7 +203,11 @@ impl Binder<'_> {
             None => join.join_type,
         };
         let plan = nodes::join(left, right, kind, pairing)?;
-        let mut joined = Checked { plan, columns, row };
+        let mut joined = CheckedPlan {
+            plan,
+            columns,
+            row_error,
+        };
         let Some(error) = of_outer else {
             return Ok(joined);
         };
@@ -188,7 +217,7 @@ impl Binder<'_> {
             kind => Some(matches!(kind, JoinType::LeftSemi | JoinType::RightSemi)),
         };
         if wanted.is_some() {
-            let column = self.fresh(MARK);
+            let column = self.column_names.fresh(MARK);
             kept.push(nodes::named(mark.into(), &column));
             (joined.plan, mark) = (nodes::project(joined.plan, kept)?, column);
         }
@@ -196,7 +225,7 @@ impl Binder<'_> {
         let own = conditions.iter().filter(|it| is_on(it, &outer_schema));
         let counts = match needs_pairs {
             true => vec![is_marked.clone()],
-            false => own.map(Condition::may_pass).collect(),
+            false => own.map(CheckedCondition::may_pass).collect(),
         };
         joined.columns.insert(mark, only_where(counts, error));
         let test = wanted.map(|wanted| if wanted { is_marked } else { !is_marked });
@@ -205,31 +234,31 @@ impl Binder<'_> {
 }
 
 /// The columns of both sides of a join, with their errors.
-struct Pair {
+struct JoinedColumns {
     schema: DFSchema,
     columns: ColumnErrors,
 }
 
-impl Pair {
-    fn new([left, right]: &Sides) -> Result<Self> {
+impl JoinedColumns {
+    fn new([left, right]: &JoinSides) -> Result<Self> {
         let mut columns = left.columns.clone();
         columns.extend(right.columns.clone());
         let schema = left.plan.schema().join(right.plan.schema())?;
         Ok(Self { schema, columns })
     }
 
-    fn errors(&self) -> Errors<'_> {
-        Errors::new(&self.schema, &self.columns)
+    fn errors(&self) -> ErrorDeriver<'_> {
+        ErrorDeriver::new(&self.schema, &self.columns)
     }
 
-    fn conditions(&self, all: Vec<Expr>) -> Result<Vec<Condition>> {
+    fn conditions(&self, all: Vec<Expr>) -> Result<Vec<CheckedCondition>> {
         let each = all.into_iter().map(|one| self.errors().condition(one));
         each.collect()
     }
 
     /// The errors of a condition, apart. An OR that can go wrong only on the outer side, as in the
     /// NULL test of IN, is not excused by the other side, so that its errors can leave the join.
-    fn error_parts(&self, condition: &Condition, outer: &DFSchema) -> Result<Vec<Expr>> {
+    fn error_parts(&self, condition: &CheckedCondition, outer: &DFSchema) -> Result<Vec<Expr>> {
         let operands = split_binary(&condition.expr, Operator::Or);
         let is_mixed = !reads_only(&condition.expr, outer);
         let error = match self.errors().of_all(operands)? {
@@ -254,7 +283,7 @@ fn add_error(columns: &mut ColumnErrors, side: &DFSchema, error: &Option<Expr>) 
 }
 
 /// A column of one side, if possible one that the join reads anyway.
-fn anchor(side: &DFSchema, conditions: &[Condition]) -> Option<Expr> {
+fn anchor(side: &DFSchema, conditions: &[CheckedCondition]) -> Option<Expr> {
     let read = conditions.iter().flat_map(|it| it.expr.column_refs());
     let read = read.filter(|column| side.has_column(column)).min().cloned();
     read.or(side.columns().into_iter().next()).map(Expr::Column)

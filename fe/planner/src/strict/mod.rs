@@ -13,12 +13,11 @@
 //! Sorts, limits and windows mix rows in ways that an error cannot follow, so errors that bear on
 //! them are raised just below. A plan in which no function can guess is left as it is.
 
+mod checked_plan;
 mod expression;
 mod join;
-mod keys;
-mod relation;
+mod join_keys;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -32,30 +31,26 @@ use datafusion::logical_expr::{
 use freshet_functions::deferred;
 use itertools::Itertools;
 
-pub use expression::{ColumnErrors, Errors};
+pub use expression::{ColumnErrors, ErrorDeriver};
 
+use self::checked_plan::CheckedPlan;
 use self::expression::when;
-use self::keys::has_wildcards;
-use self::relation::Checked;
-use crate::binder::Binder;
+use self::join_keys::has_wildcards;
+use crate::binder::SubqueryColumns;
+use crate::column_names::ColumnNameGenerator;
 use crate::error::{Result, unsupported};
 use crate::nodes;
 
-/// The columns by which this pass knows the joins that subqueries have become.
-#[derive(Default)]
-pub struct SubqueryColumns {
-    /// Those that hold the value of a scalar subquery.
-    pub values: HashSet<Column>,
-    /// Those that count its rows.
-    pub counts: HashSet<Column>,
-    /// Those that list the outer values for which a subquery is computed.
-    pub keys: HashSet<Column>,
+/// Rewrites the plans of one statement, with what the binder left behind.
+pub struct StrictPass<'a> {
+    pub column_names: &'a mut ColumnNameGenerator,
+    pub subquery_columns: &'a SubqueryColumns,
 }
 
-impl Binder<'_> {
+impl StrictPass<'_> {
     /// The same rows, or a failure if any of them depends on a guess.
     pub fn make_strict(&mut self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        if !may_guess(&plan)? {
+        if !has_lossy_conversion(&plan)? {
             return Ok(plan);
         }
         let columns = nodes::columns(&plan);
@@ -71,14 +66,18 @@ impl Binder<'_> {
         nodes::project(plan, columns)
     }
 
-    fn check(&mut self, plan: &LogicalPlan) -> Result<Checked> {
+    fn check(&mut self, plan: &LogicalPlan) -> Result<CheckedPlan> {
         self.check_where(plan, Vec::new())
     }
 
     /// The result has the columns of `plan`, and perhaps more. `conditions` are those of the filters
     /// just above, among which an inner join finds its keys.
     #[recursive::recursive]
-    fn check_where(&mut self, plan: &LogicalPlan, mut conditions: Vec<Expr>) -> Result<Checked> {
+    fn check_where(
+        &mut self,
+        plan: &LogicalPlan,
+        mut conditions: Vec<Expr>,
+    ) -> Result<CheckedPlan> {
         let checked = match plan {
             LogicalPlan::Filter(filter) => {
                 conditions.extend(split_conjunction_owned(filter.predicate.clone()));
@@ -88,7 +87,9 @@ impl Binder<'_> {
                 return self.check_inner_join(join, conditions);
             }
             LogicalPlan::Join(join) => self.check_join(join)?,
-            LogicalPlan::TableScan(_) | LogicalPlan::EmptyRelation(_) => Checked::new(plan.clone()),
+            LogicalPlan::TableScan(_) | LogicalPlan::EmptyRelation(_) => {
+                CheckedPlan::new(plan.clone())
+            }
             LogicalPlan::Projection(list) => self.check_projection(list)?,
             LogicalPlan::Aggregate(aggregate) => self.check_aggregate(aggregate)?,
             LogicalPlan::Distinct(Distinct::All(input)) => self.check_distinct(input)?,
@@ -104,48 +105,54 @@ impl Binder<'_> {
         self.check_filter(checked, conditions)
     }
 
-    fn check_filter(&mut self, input: Checked, mut conditions: Vec<Expr>) -> Result<Checked> {
+    fn check_filter(
+        &mut self,
+        input: CheckedPlan,
+        mut conditions: Vec<Expr>,
+    ) -> Result<CheckedPlan> {
         let mut checked = self.fix_random_values(input, &mut conditions)?;
-        let (mut passing, mut errors) = (Vec::new(), Vec::from_iter(checked.row.take()));
+        let (mut passing, mut errors) = (Vec::new(), Vec::from_iter(checked.row_error.take()));
         for condition in conditions {
             let condition = checked.errors().condition(condition)?;
             passing.push(condition.may_pass());
             errors.extend(condition.error);
         }
-        Ok(Checked {
+        Ok(CheckedPlan {
             plan: nodes::filter(checked.plan, passing)?,
-            row: deferred::first(errors),
+            row_error: deferred::first(errors),
             ..checked
         })
     }
 
-    fn check_projection(&mut self, list: &Projection) -> Result<Checked> {
+    fn check_projection(&mut self, list: &Projection) -> Result<CheckedPlan> {
         let (input, mut items) = (self.check(&list.input)?, list.expr.clone());
         let outputs = list.schema.columns();
         let is_key = |column| self.subquery_columns.keys.contains(column);
         // A key too many does no harm, and the outer rows keep their own errors.
         if !outputs.is_empty() && outputs.iter().all(is_key) {
-            return Ok(Checked::new(nodes::project(input.plan, items)?));
+            return Ok(CheckedPlan::new(nodes::project(input.plan, items)?));
         }
         let input = self.fix_random_values(input, &mut items)?;
         let mut columns = ColumnErrors::new();
         for (item, output) in items.iter().zip(outputs) {
             columns.extend(input.errors().of(item)?.map(|error| (output, error)));
         }
-        self.project_with_errors(Checked { columns, ..input }, items)
+        self.project_with_errors(CheckedPlan { columns, ..input }, items)
     }
 
     /// A row that may not belong to its group puts the group and all of its aggregates in doubt.
-    fn check_aggregate(&mut self, aggregate: &Aggregate) -> Result<Checked> {
+    fn check_aggregate(&mut self, aggregate: &Aggregate) -> Result<CheckedPlan> {
         let input = self.check_grouped(&aggregate.input, &aggregate.group_expr)?;
         let mut calls = aggregate.aggr_expr.clone();
         let input = self.fix_random_values(input, &mut calls)?;
         let keys = input.errors().of_all(&aggregate.group_expr)?;
-        let doubt = deferred::first(input.row.iter().cloned().chain(keys));
+        let uncertainty = deferred::first(input.row_error.iter().cloned().chain(keys));
         for call in &mut calls {
             // Rows that were only let through are no proof that a subquery has too many.
             let output = Column::new_unqualified(call.qualified_name().1);
-            if let (true, Some(error)) = (self.subquery_columns.counts.contains(&output), &doubt) {
+            if let (true, Some(error)) =
+                (self.subquery_columns.counts.contains(&output), &uncertainty)
+            {
                 let is_sure = when(
                     error.clone().is_null(),
                     lit(true),
@@ -156,38 +163,38 @@ impl Binder<'_> {
         }
         let mut added = Vec::new();
         let mut of_any_row = |error: Expr| {
-            let column = self.fresh("error");
+            let column = self.column_names.fresh("error");
             added.push(nodes::named(max(error), &column));
             Expr::Column(column)
         };
-        let row = doubt.map(&mut of_any_row);
+        let row_error = uncertainty.map(&mut of_any_row);
         let mut columns = ColumnErrors::new();
         for key in aggregate.group_expr.iter().flat_map(Expr::column_refs) {
-            if let (true, Some(error)) = (input.columns.contains_key(key), &row) {
+            if let (true, Some(error)) = (input.columns.contains_key(key), &row_error) {
                 columns.insert(key.clone(), error.clone());
             }
         }
         for call in &calls {
             let own = input.errors().of(call)?.map(&mut of_any_row);
-            let error = deferred::first(row.iter().cloned().chain(own));
+            let error = deferred::first(row_error.iter().cloned().chain(own));
             let output = Column::new_unqualified(call.qualified_name().1);
             columns.extend(error.map(|error| (output, error)));
         }
         calls.extend(added);
-        Ok(Checked {
+        Ok(CheckedPlan {
             plan: nodes::aggregate(input.plan, aggregate.group_expr.clone(), calls)?,
             columns,
             // Without keys there is one row in any case.
-            row: row.filter(|_| !aggregate.group_expr.is_empty()),
+            row_error: row_error.filter(|_| !aggregate.group_expr.is_empty()),
         })
     }
 
     /// Errors count as columns here, so that a row which has one is not merged away.
-    fn check_distinct(&mut self, input: &LogicalPlan) -> Result<Checked> {
+    fn check_distinct(&mut self, input: &LogicalPlan) -> Result<CheckedPlan> {
         let columns = nodes::columns(input);
         let mut checked = self.check_grouped(input, &columns)?;
         let values = checked.errors().of_all(&columns)?;
-        checked.row = deferred::first(checked.row.into_iter().chain(values));
+        checked.row_error = deferred::first(checked.row_error.into_iter().chain(values));
         let mut checked = self.project_with_errors(checked, columns)?;
         checked.plan = nodes::distinct(checked.plan);
         Ok(checked)
@@ -195,29 +202,29 @@ impl Binder<'_> {
 
     /// Grouping reads all of its input, which after wildcards could be every pair of two tables, so
     /// then it fails on the first. A correlated subquery cannot, since its outer row may be ruled out.
-    fn check_grouped(&mut self, input: &LogicalPlan, keys: &[Expr]) -> Result<Checked> {
+    fn check_grouped(&mut self, input: &LogicalPlan, keys: &[Expr]) -> Result<CheckedPlan> {
         let checked = self.check(input)?;
         let mut keys = keys.iter().filter_map(Expr::try_as_col);
         let is_correlated = keys.any(|key| self.subquery_columns.keys.contains(key));
-        match checked.row.is_some() && !is_correlated && has_wildcards(&checked.plan)? {
+        match checked.row_error.is_some() && !is_correlated && has_wildcards(&checked.plan)? {
             true => self.raise_errors(checked, &[]),
             false => Ok(checked),
         }
     }
 
-    fn check_union(&mut self, union: &Union) -> Result<Checked> {
+    fn check_union(&mut self, union: &Union) -> Result<CheckedPlan> {
         let mut inputs = Vec::new();
         for input in &union.inputs {
             let checked = self.check(input)?;
             let columns = input.schema().columns();
             let errors = columns.iter().map(|it| checked.columns.get(it).cloned());
-            let errors = errors.chain([checked.row.clone()]).collect_vec();
+            let errors = errors.chain([checked.row_error.clone()]).collect_vec();
             inputs.push((checked.plan, nodes::columns(input), errors));
         }
         // One place for each column's error, and the last for the row's.
         let places = (0..=union.schema.fields().len()).map(|place| {
             let is_needed = inputs.iter().any(|(.., errors)| errors[place].is_some());
-            is_needed.then(|| self.fresh("error"))
+            is_needed.then(|| self.column_names.fresh("error"))
         });
         let mut places = places.collect_vec();
         let mut plans = Vec::new();
@@ -228,31 +235,31 @@ impl Binder<'_> {
             }
             plans.push(Arc::new(nodes::project(plan, items)?));
         }
-        let row = places.pop().flatten().map(Expr::Column);
+        let row_error = places.pop().flatten().map(Expr::Column);
         let columns = union.schema.columns().into_iter().zip(places);
         let columns = columns.filter_map(|(column, error)| Some((column, error?.into())));
-        Ok(Checked {
+        Ok(CheckedPlan {
             plan: LogicalPlan::Union(Union::try_new_with_loose_types(plans)?),
             columns: columns.collect(),
-            row,
+            row_error,
         })
     }
 
-    fn check_window(&mut self, window: &Window) -> Result<Checked> {
+    fn check_window(&mut self, window: &Window) -> Result<CheckedPlan> {
         let (input, mut calls) = (self.check(&window.input)?, window.window_expr.clone());
         let input = self.fix_random_values(input, &mut calls)?;
         let input = self.raise_errors(input, &calls)?;
-        Ok(Checked {
+        Ok(CheckedPlan {
             plan: LogicalPlan::Window(Window::try_new(calls, Arc::new(input.plan))?),
             ..input
         })
     }
 
     /// For a step that passes its input's columns on, and reads `keys`.
-    fn check_below(&mut self, step: &LogicalPlan, keys: &[Expr]) -> Result<Checked> {
+    fn check_below(&mut self, step: &LogicalPlan, keys: &[Expr]) -> Result<CheckedPlan> {
         let input = self.check(step.inputs()[0])?;
         let input = self.raise_errors(input, keys)?;
-        Ok(Checked {
+        Ok(CheckedPlan {
             plan: step.with_new_exprs(step.expressions(), vec![input.plan])?,
             ..input
         })
@@ -279,7 +286,7 @@ fn split_order(plan: &LogicalPlan) -> Result<(LogicalPlan, Vec<SortExpr>)> {
     Ok((rows, sort.expr.clone()))
 }
 
-fn may_guess(plan: &LogicalPlan) -> Result<bool> {
+fn has_lossy_conversion(plan: &LogicalPlan) -> Result<bool> {
     let none = ColumnErrors::new();
     let mut outcome = Ok(false);
     plan.apply(|node| {
@@ -291,7 +298,9 @@ fn may_guess(plan: &LogicalPlan) -> Result<bool> {
             _ => return Ok(TreeNodeRecursion::Continue),
         };
         node.apply_expressions(|expr| {
-            outcome = Errors::new(&schema, &none).of(expr).map(|it| it.is_some());
+            outcome = ErrorDeriver::new(&schema, &none)
+                .of(expr)
+                .map(|it| it.is_some());
             Ok(match outcome {
                 Ok(false) => TreeNodeRecursion::Continue,
                 _ => TreeNodeRecursion::Stop,

@@ -6,8 +6,9 @@ use freshet_types::access::AccountName;
 use freshet_types::access::Privilege::{self, Admin, Alter, Create, Drop, Select, Show};
 use freshet_types::{Password, Result};
 
-use crate::lexer::Kind;
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::lexer::TokenKind;
+use crate::parser::Parser;
 use crate::{AccountStatement, Grant, GrantTarget, Name, Statement};
 
 /// MySQL's names where they differ from ours, the longer before those that they start with.
@@ -45,7 +46,7 @@ impl Parser<'_> {
         } else if self.eat("SET PASSWORD") {
             AccountStatement::SetPassword {
                 if_exists: false,
-                name: self.after("FOR", Self::account_or_own)?.flatten(),
+                name: self.if_after("FOR", Self::account_or_own)?.flatten(),
                 password: self.assigned_password()?,
             }
         } else if self.eat("DROP USER") {
@@ -58,7 +59,7 @@ impl Parser<'_> {
         } else if self.eat("REVOKE") {
             AccountStatement::Revoke(self.grant(false)?)
         } else if self.eat("SHOW GRANTS") {
-            AccountStatement::ShowGrants(self.after("FOR", Self::account_or_own)?.flatten())
+            AccountStatement::ShowGrants(self.if_after("FOR", Self::account_or_own)?.flatten())
         } else if self.eat("SHOW ALL GRANTS") {
             AccountStatement::ShowAllGrants
         } else if self.eat("FLUSH PRIVILEGES") {
@@ -67,7 +68,7 @@ impl Parser<'_> {
         } else {
             return Ok(None);
         };
-        self.end_of("An account statement")?;
+        self.refuse_more_options("An account statement")?;
         Ok(Some(Statement::Account(statement)))
     }
 
@@ -75,7 +76,7 @@ impl Parser<'_> {
         let user = self.word_or_string()?;
         let host = if self.eat("@") {
             Some(self.word_or_string()?)
-        } else if self.token.kind == Kind::Variable {
+        } else if self.token.kind == TokenKind::Variable {
             Some(self.advance().text[1..].to_owned())
         } else {
             None
@@ -91,7 +92,7 @@ impl Parser<'_> {
     /// Either plugin works with any account, so naming one changes nothing.
     fn identified(&mut self) -> Result<Password> {
         self.expect("IDENTIFIED")?;
-        if let Some(plugin) = self.after("WITH", Self::word_or_string)?
+        if let Some(plugin) = self.if_after("WITH", Self::word_or_string)?
             && !["mysql_native_password", "caching_sha2_password"].contains(&plugin.as_str())
         {
             return Err(unsupported(format_args!("Plugin '{plugin:.64}'")));
@@ -146,7 +147,9 @@ impl Parser<'_> {
 
     fn privilege(&mut self) -> Result<Privilege> {
         let ours = Privilege::ALL.map(|privilege| (privilege.name(), privilege));
-        let privilege = self.choose(&ours).or_else(|| self.choose(MYSQL_PRIVILEGES));
+        let privilege = self
+            .eat_choice(&ours)
+            .or_else(|| self.eat_choice(MYSQL_PRIVILEGES));
         if self.at("(") {
             return Err(unsupported("A privilege on columns"));
         }
@@ -167,7 +170,7 @@ impl Parser<'_> {
                 return Ok(GrantTarget::Database(Some(name)));
             }
             path.push(match self.token.kind {
-                Kind::Word => self.advance().value(),
+                TokenKind::Word => self.advance().value(),
                 _ => self.identifier()?,
             });
         }

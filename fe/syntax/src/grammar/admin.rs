@@ -15,6 +15,6 @@ impl Parser<'_> {
             let address = self.string()?;
             return Ok(Statement::DecommissionBackend { address });
         }
-        Err(self.other_form("ALTER SYSTEM"))
+        Err(self.unknown_form("ALTER SYSTEM"))
     }
 }

@@ -2,7 +2,8 @@
 
 use freshet_types::{Result, bail};
 
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::parser::Parser;
 use crate::{AlterAction, Position, SeekPoint, Statement, parse_column_type};
 
 #[rustfmt::skip]
@@ -28,7 +29,7 @@ impl Parser<'_> {
                 return Ok(Statement::SetStreamProperties { name, properties });
             }
             if !self.eat_any(&["SET COMMENT", "MODIFY COMMENT"]) {
-                return Err(self.other_form("ALTER STREAM ..."));
+                return Err(self.unknown_form("ALTER STREAM ..."));
             }
             return Ok(Statement::AlterStream {
                 name,
@@ -37,7 +38,7 @@ impl Parser<'_> {
         }
         if self.eat("VIEW") {
             let name = self.name()?;
-            return match self.after("MODIFY COMMENT", Self::string)? {
+            return match self.if_after("MODIFY COMMENT", Self::string)? {
                 Some(comment) => Ok(Statement::CommentView { name, comment }),
                 None => self.view_definition(name).map(Statement::AlterView),
             };
@@ -46,13 +47,13 @@ impl Parser<'_> {
             let name = self.database_name()?;
             if !self.eat("SET PROPERTIES") {
                 self.eat("SET");
-                return Err(self.other_form("ALTER DATABASE ..."));
+                return Err(self.unknown_form("ALTER DATABASE ..."));
             }
             let properties = self.properties()?;
             return Ok(Statement::SetDatabaseProperties { name, properties });
         }
         if !self.eat("TABLE") {
-            return self.other_object("ALTER");
+            return self.unknown_object("ALTER");
         }
         let table = self.name()?;
         let actions = self
@@ -72,7 +73,7 @@ impl Parser<'_> {
         if self.eat("TIME") {
             return self.string().map(SeekPoint::Time);
         }
-        let end = self.choose(&[
+        let end = self.eat_choice(&[
             ("EARLIEST", SeekPoint::Earliest),
             ("LATEST", SeekPoint::Latest),
         ]);
@@ -146,7 +147,7 @@ impl Parser<'_> {
             AlterAction::RenamePartition { from, to }
         } else if self.eat_any(&["RENAME TO", "RENAME AS", "RENAME"]) {
             AlterAction::Rename {
-                to: self.sibling_table()?,
+                to: self.unqualified_table()?,
             }
         } else if self.eat("ORDER BY") {
             AlterAction::OrderBy {
@@ -166,13 +167,13 @@ impl Parser<'_> {
     fn enable_feature(&mut self) -> Result<AlterAction> {
         const SEQUENCE_TYPE: &str = "function_column.sequence_type";
         if !self.eat("FEATURE") {
-            return Err(self.other_form("ALTER TABLE ... ENABLE"));
+            return Err(self.unknown_form("ALTER TABLE ... ENABLE"));
         }
         let feature = self.string()?;
         if !feature.eq_ignore_ascii_case("SEQUENCE_LOAD") {
             return Err(unsupported(format_args!("ENABLE FEATURE '{feature}'")));
         }
-        let properties = self.after("WITH PROPERTIES", Self::properties)?;
+        let properties = self.if_after("WITH PROPERTIES", Self::properties)?;
         match properties.as_deref() {
             Some([(key, value)]) if key.eq_ignore_ascii_case(SEQUENCE_TYPE) => {
                 parse_column_type(value).map(AlterAction::AddSequenceColumn)
@@ -188,7 +189,9 @@ impl Parser<'_> {
         if self.eat("FIRST") {
             return Ok(Some(Position::First));
         }
-        Ok(self.after("AFTER", Self::identifier)?.map(Position::After))
+        Ok(self
+            .if_after("AFTER", Self::identifier)?
+            .map(Position::After))
     }
 
     fn renaming(&mut self) -> Result<(String, String)> {
@@ -197,7 +200,7 @@ impl Parser<'_> {
         Ok((from, self.identifier()?))
     }
 
-    fn sibling_table(&mut self) -> Result<String> {
+    fn unqualified_table(&mut self) -> Result<String> {
         let table = self.name()?;
         match table.database {
             Some(_) => Err(unsupported(
@@ -208,7 +211,7 @@ impl Parser<'_> {
     }
 
     fn replace_with(&mut self) -> Result<AlterAction> {
-        let table = self.sibling_table()?;
+        let table = self.unqualified_table()?;
         let mut swap = true;
         for (key, value) in self.optional_properties()? {
             swap = match (key.as_str(), value.to_ascii_lowercase().parse()) {

@@ -9,8 +9,9 @@ use freshet_types::schema::{
 use freshet_types::{Error, ErrorKind, Result, bail};
 
 use crate::ColumnDefinition;
-use crate::lexer::Kind;
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::lexer::TokenKind;
+use crate::parser::Parser;
 
 const DECIMAL_SCALE_DEFAULT: u8 = 9;
 const FLOAT_MANTISSA_BITS: u32 = f32::MANTISSA_DIGITS;
@@ -35,7 +36,7 @@ impl Parser<'_> {
         let (mut nullable, mut default, mut comment, mut is_key) = (None, None, None, false);
         loop {
             if nullable.is_none() && (self.at("NULL") || self.at("NOT NULL")) {
-                nullable = self.choose(&[("NULL", true), ("NOT NULL", false)]);
+                nullable = self.eat_choice(&[("NULL", true), ("NOT NULL", false)]);
             } else if default.is_none() && self.eat("DEFAULT") {
                 default = Some(self.column_default()?);
             } else if comment.is_none() && self.eat("COMMENT") {
@@ -72,10 +73,10 @@ impl Parser<'_> {
             let precision = if self.eat("( )") {
                 0
             } else {
-                self.second_digits()?
+                self.fractional_precision()?
             };
             Ok(ColumnDefault::CurrentTimestamp { precision })
-        } else if self.at("(") || (self.token.kind == Kind::Word && self.ahead().at("(")) {
+        } else if self.at("(") || (self.token.kind == TokenKind::Word && self.ahead().at("(")) {
             Err(unsupported("An expression as a column's default"))
         } else {
             self.literal().map(ColumnDefault::Literal)
@@ -83,7 +84,7 @@ impl Parser<'_> {
     }
 
     pub(crate) fn column_type(&mut self) -> Result<ColumnType> {
-        if self.token.kind != Kind::Word || !self.at_identifier() {
+        if self.token.kind != TokenKind::Word || !self.at_identifier() {
             return Err(self.expected("a type"));
         }
         let name = self.advance().text.to_ascii_uppercase();
@@ -105,7 +106,7 @@ impl Parser<'_> {
             "DECIMAL" | "DECIMALV3" | "NUMERIC" | "DEC" => self.decimal()?,
             "DATE" | "DATEV2" => ColumnType::Date,
             "DATETIME" | "DATETIMEV2" | "TIMESTAMP" => ColumnType::DateTime {
-                precision: self.second_digits()?,
+                precision: self.fractional_precision()?,
             },
             "CHAR" | "CHARACTER" if !self.eat("VARYING") => ColumnType::Char {
                 bytes: self.size("CHAR length", 1..=CHAR_BYTES_MAX)?.unwrap_or(1),
@@ -138,8 +139,10 @@ impl Parser<'_> {
             let (precision, scale) = (DECIMAL_PRECISION_MAX, DECIMAL_SCALE_DEFAULT);
             return Ok(ColumnType::Decimal { precision, scale });
         }
-        let precision = self.within("DECIMAL precision", 1..=DECIMAL_PRECISION_MAX)?;
-        let scale = self.after(",", |parser| parser.within("DECIMAL scale", 0..=precision))?;
+        let precision = self.number_in_range("DECIMAL precision", 1..=DECIMAL_PRECISION_MAX)?;
+        let scale = self.if_after(",", |parser| {
+            parser.number_in_range("DECIMAL scale", 0..=precision)
+        })?;
         self.expect(")")?;
         Ok(ColumnType::Decimal {
             precision,
@@ -147,22 +150,26 @@ impl Parser<'_> {
         })
     }
 
-    fn second_digits(&mut self) -> Result<u8> {
+    fn fractional_precision(&mut self) -> Result<u8> {
         Ok(self
             .size("DATETIME precision", 0..=DATETIME_PRECISION_MAX)?
             .unwrap_or(0))
     }
 
     /// `(n)`, if it is next.
-    fn size<T: Size>(&mut self, what: &str, range: RangeInclusive<T>) -> Result<Option<T>> {
-        self.after("(", |parser| {
-            let size = parser.within(what, range)?;
+    fn size<T: RangedNumber>(&mut self, what: &str, range: RangeInclusive<T>) -> Result<Option<T>> {
+        self.if_after("(", |parser| {
+            let size = parser.number_in_range(what, range)?;
             parser.expect(")")?;
             Ok(size)
         })
     }
 
-    pub(super) fn within<T: Size>(&mut self, what: &str, range: RangeInclusive<T>) -> Result<T> {
+    pub(super) fn number_in_range<T: RangedNumber>(
+        &mut self,
+        what: &str,
+        range: RangeInclusive<T>,
+    ) -> Result<T> {
         let Some(text) = self.number() else {
             return Err(self.expected("a number"));
         };
@@ -179,6 +186,6 @@ impl Parser<'_> {
     }
 }
 
-pub(super) trait Size: std::str::FromStr + std::fmt::Display + PartialOrd {}
+pub(super) trait RangedNumber: std::str::FromStr + std::fmt::Display + PartialOrd {}
 
-impl<T: std::str::FromStr + std::fmt::Display + PartialOrd> Size for T {}
+impl<T: std::str::FromStr + std::fmt::Display + PartialOrd> RangedNumber for T {}

@@ -2,8 +2,9 @@
 
 use freshet_types::{Error, Result, bail};
 
-use crate::lexer::Kind;
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::lexer::TokenKind;
+use crate::parser::Parser;
 use crate::{CreateJob, JobAction, JobStatement, JobTrigger, Statement, parse_job_body};
 
 const ACTIONS: &[(&str, JobAction)] = &[
@@ -12,7 +13,7 @@ const ACTIONS: &[(&str, JobAction)] = &[
     ("DROP JOB", JobAction::Drop),
 ];
 /// Each says whether it replaces.
-const CREATIONS: &[(&str, bool)] = &[("CREATE JOB", false), ("CREATE OR REPLACE JOB", true)];
+const CREATE_PHRASES: &[(&str, bool)] = &[("CREATE JOB", false), ("CREATE OR REPLACE JOB", true)];
 const UNIT_SECONDS: &[(&str, i64)] = &[
     ("SECOND", 1),
     ("MINUTE", 60),
@@ -23,10 +24,10 @@ const UNIT_SECONDS: &[(&str, i64)] = &[
 
 impl<'a> Parser<'a> {
     pub(super) fn job_statement(&mut self) -> Result<Option<JobStatement>> {
-        if let Some(or_replace) = self.choose(CREATIONS) {
+        if let Some(or_replace) = self.eat_choice(CREATE_PHRASES) {
             return Ok(Some(JobStatement::Create(self.create_job(or_replace)?)));
         }
-        let Some(action) = self.choose(ACTIONS) else {
+        let Some(action) = self.eat_choice(ACTIONS) else {
             return Ok(None);
         };
         let if_exists = self.eat("IF EXISTS");
@@ -83,12 +84,12 @@ impl<'a> Parser<'a> {
             return Err(self.expected("EVERY or AT"));
         }
         let count: std::num::NonZeroU32 = self.unsigned("a number from 1 to 4294967295")?;
-        let unit = self.choose(UNIT_SECONDS);
+        let unit = self.eat_choice(UNIT_SECONDS);
         let unit = unit.ok_or_else(|| self.expected("SECOND, MINUTE, HOUR, DAY or WEEK"))?;
         Ok(JobTrigger::Every {
             seconds: i64::from(count.get()) * unit,
-            starts: self.after("STARTS", Self::string)?,
-            ends: self.after("ENDS", Self::string)?,
+            starts: self.if_after("STARTS", Self::string)?,
+            ends: self.if_after("ENDS", Self::string)?,
         })
     }
 
@@ -98,7 +99,7 @@ impl<'a> Parser<'a> {
             return block
                 .ok_or_else(|| self.expected("END; in a shell, quote the job's body instead"));
         }
-        if self.at_end() || self.token.kind != Kind::Word {
+        if self.at_end() || self.token.kind != TokenKind::Word {
             return self.string();
         }
         let start = self.token;
@@ -113,7 +114,7 @@ impl<'a> Parser<'a> {
     fn block(&mut self) -> Option<&'a str> {
         let (start, mut text) = (self.token, "");
         let (mut previous, mut open_cases) = (";", 0_usize);
-        while self.token.kind != Kind::End {
+        while self.token.kind != TokenKind::End {
             let token = self.advance();
             if token.is("END") && previous != "." {
                 if previous == ";" || (open_cases == 0 && self.at_end() && !self.at("; END")) {
@@ -129,7 +130,7 @@ impl<'a> Parser<'a> {
 
     /// Consumes tokens up to the `;` that ends the statement. One in a job's block does not.
     pub(crate) fn skip_statement(&mut self) {
-        let is_job = self.choose(CREATIONS).is_some();
+        let is_job = self.eat_choice(CREATE_PHRASES).is_some();
         while !self.at_end() {
             if is_job && self.eat("DO BEGIN") {
                 self.block();
@@ -141,7 +142,7 @@ impl<'a> Parser<'a> {
 
     pub(crate) fn job_body(&mut self) -> Result<Vec<Statement>> {
         let mut statements = Vec::new();
-        while statements.is_empty() || self.token.kind != Kind::End {
+        while statements.is_empty() || self.token.kind != TokenKind::End {
             if !self.token.is_any(&["INSERT", "UPDATE", "DELETE", "MERGE"]) {
                 return Err(self.expected("INSERT, UPDATE, DELETE or MERGE"));
             }

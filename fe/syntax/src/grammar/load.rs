@@ -4,8 +4,9 @@ use freshet_types::{Result, bail};
 use sqlparser::ast::Expr;
 
 use crate::LoadData;
-use crate::lexer::Kind;
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::lexer::TokenKind;
+use crate::parser::Parser;
 
 const UTF_8_NAMES: &[&str] = &["utf8mb4", "utf8mb3", "utf8", "ascii", "binary"];
 
@@ -51,7 +52,7 @@ impl Parser<'_> {
         if self.eat_any(&["FIELDS", "COLUMNS"]) {
             self.field_markers(&mut load)?;
         }
-        self.after("LINES", |parser| parser.line_markers(&mut load))?;
+        self.if_after("LINES", |parser| parser.line_markers(&mut load))?;
         if self.eat("IGNORE") {
             load.ignored_lines = self.unsigned("a number of lines")?;
             if !self.eat("ROWS") {
@@ -60,7 +61,7 @@ impl Parser<'_> {
         }
         if self.at("(") {
             load.fields = self.tuple_or_empty(|parser| match parser.token.kind {
-                Kind::Variable => Ok(parser.advance().value()),
+                TokenKind::Variable => Ok(parser.advance().value()),
                 _ => parser.identifier(),
             })?;
         }
@@ -77,10 +78,10 @@ impl Parser<'_> {
     /// A name, which may be a reserved word since it comes from a file, and perhaps `= value`.
     pub(crate) fn load_column(&mut self) -> Result<(String, Option<Expr>)> {
         let name = match self.token.kind {
-            Kind::Word => self.advance().value(),
+            TokenKind::Word => self.advance().value(),
             _ => self.identifier()?,
         };
-        Ok((name, self.after("=", Self::expression)?))
+        Ok((name, self.if_after("=", Self::expression)?))
     }
 
     fn field_markers(&mut self, load: &mut LoadData) -> Result<()> {

@@ -11,6 +11,7 @@ mod objects;
 mod partition;
 mod recycle_bin;
 mod session;
+mod show;
 mod table;
 mod update;
 mod write;
@@ -18,8 +19,9 @@ mod write;
 use freshet_types::{Error, Result};
 
 use crate::Statement;
-use crate::lexer::Kind;
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::lexer::TokenKind;
+use crate::parser::Parser;
 
 /// First words of statements that MySQL or Doris has and Freshet does not.
 #[rustfmt::skip]
@@ -55,7 +57,7 @@ impl Parser<'_> {
             "CREATE" => self.create(),
             "ALTER" if self.eat("SYSTEM") => self.alter_system(),
             "ALTER" => self.alter(),
-            "DROP" if self.eat("CATALOG RECYCLE BIN") => self.purge(),
+            "DROP" if self.eat("CATALOG RECYCLE BIN") => self.drop_recycled(),
             "RECOVER" => self.recover().map(Statement::Recover),
             "DROP" => self.drop_object(),
             "TRUNCATE" => self.truncate(),
@@ -71,10 +73,10 @@ impl Parser<'_> {
             "ADMIN" if self.eat("CHECK TABLE") => Ok(Statement::CheckTable(self.name()?)),
             "ADMIN" if self.eat("COMPACT TABLE") => Ok(Statement::CompactTable(self.name()?)),
             "FLUSH" if self.eat_any(&["TABLES", "TABLE"]) => {
-                self.end_of("FLUSH TABLES")?;
+                self.refuse_more_options("FLUSH TABLES")?;
                 Ok(Statement::FlushTables)
             }
-            "FLUSH" => Err(self.other_form("FLUSH")),
+            "FLUSH" => Err(self.unknown_form("FLUSH")),
             word if UNSUPPORTED_STATEMENTS.contains(&word) => Err(unsupported(word)),
             _ => Err(start.expected("a statement")),
         }
@@ -87,7 +89,7 @@ impl Parser<'_> {
             let query = self.query()?;
             match self.eat("FOR UPDATE") {
                 true => {
-                    self.end_of("FOR UPDATE")?;
+                    self.refuse_more_options("FOR UPDATE")?;
                     Statement::QueryForUpdate(query)
                 }
                 false => Statement::Query(query),
@@ -120,13 +122,13 @@ impl Parser<'_> {
             return Ok(Statement::Describe(name));
         }
         self.refuse("DESC ...", &["ALL"])?;
-        Err(start.other_form("EXPLAIN"))
+        Err(start.unknown_form("EXPLAIN"))
     }
 
     /// The error for a statement that goes on in a way that no rule knows.
-    fn other_form(&self, statement: &str) -> Error {
+    fn unknown_form(&self, statement: &str) -> Error {
         match self.token.kind {
-            Kind::Word => unsupported(format_args!(
+            TokenKind::Word => unsupported(format_args!(
                 "{statement} {:.64}",
                 self.token.text.to_uppercase()
             )),
@@ -135,9 +137,9 @@ impl Parser<'_> {
     }
 
     /// For statements that have many options elsewhere and no more here.
-    fn end_of(&self, statement: &str) -> Result<()> {
+    fn refuse_more_options(&self, statement: &str) -> Result<()> {
         match self.token.kind {
-            Kind::Word => Err(self.other_form(&format!("{statement} with"))),
+            TokenKind::Word => Err(self.unknown_form(&format!("{statement} with"))),
             _ => Ok(()),
         }
     }

@@ -2,7 +2,8 @@
 
 use freshet_types::{Result, bail};
 
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::parser::Parser;
 use crate::{CreateStream, CreateView, Name, SeekPoint, Statement, parse_query};
 
 /// Words after CREATE, ALTER or DROP that start a statement in MySQL or Doris but not in Freshet.
@@ -26,7 +27,7 @@ impl Parser<'_> {
                 "CREATE OR REPLACE STREAM is not supported: streams do not support replace currently"
             )
         } else if or_replace {
-            Err(self.other_form("CREATE OR REPLACE"))
+            Err(self.unknown_form("CREATE OR REPLACE"))
         } else if self.eat("TABLE") {
             self.create_table()
         } else if self.eat("STREAM") {
@@ -35,7 +36,7 @@ impl Parser<'_> {
             let if_not_exists = self.eat("IF NOT EXISTS");
             let name = self.database_name()?;
             let properties = self.optional_properties()?;
-            self.end_of("CREATE DATABASE")?;
+            self.refuse_more_options("CREATE DATABASE")?;
             Ok(Statement::CreateDatabase {
                 name,
                 if_not_exists,
@@ -51,7 +52,7 @@ impl Parser<'_> {
                 columns: self.index_body()?,
             })
         } else {
-            self.other_object("CREATE")
+            self.unknown_object("CREATE")
         }
     }
 
@@ -99,10 +100,10 @@ impl Parser<'_> {
         let name = self.name()?;
         self.expect("ON TABLE")?;
         let base = self.name()?;
-        let start = match self.after("FOR VERSION AS OF", Self::version)? {
+        let start = match self.if_after("FOR VERSION AS OF", Self::version)? {
             Some(version) => Some(SeekPoint::Version(version)),
             None => self
-                .after("FOR TIME AS OF", Self::string)?
+                .if_after("FOR TIME AS OF", Self::string)?
                 .map(SeekPoint::Time),
         };
         Ok(CreateStream {
@@ -119,7 +120,7 @@ impl Parser<'_> {
     pub(super) fn drop_object(&mut self) -> Result<Statement> {
         let object = self.token;
         if !self.eat_any(&["TABLE", "VIEW", "STREAM", "DATABASE", "SCHEMA"]) {
-            return self.other_object("DROP");
+            return self.unknown_object("DROP");
         }
         let if_exists = self.eat("IF EXISTS");
         if object.is_any(&["DATABASE", "SCHEMA"]) {
@@ -161,7 +162,7 @@ impl Parser<'_> {
         Ok(Statement::Truncate { table, partitions })
     }
 
-    pub(super) fn other_object(&self, verb: &str) -> Result<Statement> {
+    pub(super) fn unknown_object(&self, verb: &str) -> Result<Statement> {
         self.refuse(verb, UNSUPPORTED_OBJECTS)?;
         Err(self.expected("a kind of object, such as TABLE or STREAM"))
     }

@@ -2,7 +2,8 @@
 
 use freshet_types::{Result, bail};
 
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::parser::Parser;
 use crate::{
     Bound, CalendarUnit, PartitionDefinition, PartitionItem, PartitionMethod, PartitionValues,
     Partitioning,
@@ -28,7 +29,7 @@ impl Parser<'_> {
             };
             (method, self.partition_columns()?)
         } else if !self.eat("RANGE") {
-            return Err(self.other_form("PARTITION BY"));
+            return Err(self.unknown_form("PARTITION BY"));
         } else if self.at("( date_trunc (") {
             // As in Doris, the function alone makes the partitioning automatic.
             let (column, unit) = self.parenthesized(Self::date_trunc)?;
@@ -88,9 +89,9 @@ impl Parser<'_> {
         self.expect("TO")?;
         let to = self.parenthesized(Self::literal)?;
         self.expect("INTERVAL")?;
-        let step = self.within("A partition INTERVAL", 1..=u64::MAX)?;
-        let unit = self.choose(&UNITS);
-        self.end_of("A partition INTERVAL")?;
+        let step = self.number_in_range("A partition INTERVAL", 1..=u64::MAX)?;
+        let unit = self.eat_choice(&UNITS);
+        self.refuse_more_options("A partition INTERVAL")?;
         Ok(PartitionItem::Series {
             from,
             to,

@@ -2,7 +2,7 @@
 
 use freshet_types::{Result, bail};
 
-use crate::lexer::Kind;
+use crate::lexer::TokenKind;
 use crate::parser::Parser;
 use crate::{Recover, RecoveredObject, RecycledKind, Statement};
 
@@ -32,11 +32,11 @@ impl Parser<'_> {
     }
 
     fn id_and_new_name(&mut self) -> Result<(Option<u64>, Option<String>)> {
-        let id = (self.token.kind == Kind::Number).then(|| self.unsigned("an id"));
-        Ok((id.transpose()?, self.after("AS", Self::identifier)?))
+        let id = (self.token.kind == TokenKind::Number).then(|| self.unsigned("an id"));
+        Ok((id.transpose()?, self.if_after("AS", Self::identifier)?))
     }
 
-    pub(super) fn purge(&mut self) -> Result<Statement> {
+    pub(super) fn drop_recycled(&mut self) -> Result<Statement> {
         self.expect("WHERE")?;
         let column = self.word_or_string()?;
         let kind = match column.to_ascii_lowercase().as_str() {

@@ -2,11 +2,12 @@
 
 use freshet_types::Result;
 
-use crate::lexer::Kind;
-use crate::parser::{Parser, unsupported};
-use crate::{Cell, Filter, Name, Scope, Setting, Show, Statement};
+use crate::error::unsupported;
+use crate::lexer::TokenKind;
+use crate::parser::Parser;
+use crate::{Cell, Scope, Setting, Statement};
 
-const SCOPES: &[(&str, Scope)] = &[
+pub(super) const SCOPES: &[(&str, Scope)] = &[
     ("SESSION", Scope::Session),
     ("LOCAL", Scope::Session),
     ("GLOBAL", Scope::Global),
@@ -45,7 +46,7 @@ impl Parser<'_> {
     }
 
     pub(super) fn kill(&mut self) -> Result<Statement> {
-        let query_only = self.choose(&[("QUERY", true), ("CONNECTION", false)]);
+        let query_only = self.eat_choice(&[("QUERY", true), ("CONNECTION", false)]);
         Ok(Statement::Kill {
             connection: self.unsigned("a connection id")?,
             query_only: query_only.unwrap_or(false),
@@ -64,7 +65,7 @@ impl Parser<'_> {
         // As in MySQL, a scope keyword holds until the next one.
         let mut scope = Scope::Session;
         self.list(|parser| {
-            scope = parser.choose(SCOPES).unwrap_or(scope);
+            scope = parser.eat_choice(SCOPES).unwrap_or(scope);
             parser.setting(scope)
         })
     }
@@ -72,7 +73,7 @@ impl Parser<'_> {
     fn setting(&mut self, scope: Scope) -> Result<Setting> {
         if self.eat_any(&["NAMES", "CHARACTER SET", "CHAR SET", "CHARSET"]) {
             let character_set = self.name_or_default()?;
-            let collation = self.after("COLLATE", Self::name_or_default)?.flatten();
+            let collation = self.if_after("COLLATE", Self::name_or_default)?.flatten();
             return Ok(Setting::Names {
                 character_set,
                 collation,
@@ -81,9 +82,9 @@ impl Parser<'_> {
         if self.eat("TRANSACTION") {
             return self.isolation_level(scope);
         }
-        let (scope, name) = if let Some(scope) = self.choose(VARIABLE_SCOPES) {
+        let (scope, name) = if let Some(scope) = self.eat_choice(VARIABLE_SCOPES) {
             (scope, self.identifier()?)
-        } else if self.token.kind != Kind::Variable {
+        } else if self.token.kind != TokenKind::Variable {
             (scope, self.identifier()?)
         } else if self.token.text.starts_with("@@") {
             (Scope::Session, self.advance().text[2..].to_owned())
@@ -91,13 +92,13 @@ impl Parser<'_> {
             return self.user_variable();
         };
         self.expect_assignment()?;
-        let is_bare_word = matches!(self.token.kind, Kind::Word | Kind::QuotedName)
+        let is_bare_word = matches!(self.token.kind, TokenKind::Word | TokenKind::QuotedName)
             && !self.token.is_any(&["NULL", "DEFAULT", "TRUE", "FALSE"])
-            && self.ahead().at_end_of_cell();
+            && self.ahead().at_end_of_value();
         let value = if is_bare_word {
             Cell::Text(self.advance().value())
         } else {
-            self.cell()?
+            self.assigned_value()?
         };
         Ok(Setting::System {
             scope,
@@ -114,7 +115,7 @@ impl Parser<'_> {
         }
         Ok(Setting::User {
             name,
-            value: self.cell()?,
+            value: self.assigned_value()?,
         })
     }
 
@@ -135,7 +136,7 @@ impl Parser<'_> {
     fn isolation_level(&mut self, scope: Scope) -> Result<Setting> {
         self.refuse("SET TRANSACTION", &["READ ONLY", "READ WRITE"])?;
         self.expect("ISOLATION LEVEL")?;
-        let Some(level) = self.choose(ISOLATION_LEVELS) else {
+        let Some(level) = self.eat_choice(ISOLATION_LEVELS) else {
             return Err(self.expected("an isolation level"));
         };
         let name = "transaction_isolation".to_owned();
@@ -144,150 +145,5 @@ impl Parser<'_> {
             name,
             value: Cell::Text(level.to_owned()),
         })
-    }
-
-    pub(super) fn show(&mut self) -> Result<Show> {
-        let show = self.show_subject()?;
-        self.refuse(
-            "SHOW with",
-            &["ORDER BY", "LIMIT", "PARTITION", "PARTITIONS", "WHERE"],
-        )?;
-        Ok(show)
-    }
-
-    fn show_subject(&mut self) -> Result<Show> {
-        let full = self.eat("FULL");
-        if self.eat("TABLES") {
-            return Ok(Show::Tables {
-                full,
-                database: self.in_database()?,
-                filter: self.filter()?,
-            });
-        } else if self.eat_any(&["COLUMNS", "FIELDS"]) {
-            return Ok(Show::Columns {
-                full,
-                table: self.in_table()?,
-                filter: self.filter()?,
-            });
-        } else if self.eat("PROCESSLIST") {
-            return Ok(Show::Processes { full });
-        } else if full {
-            return Err(self.other_form("SHOW FULL"));
-        }
-        let scope = self.choose(SCOPES);
-        Ok(if self.eat("VARIABLES") {
-            Show::Variables {
-                scope: scope.unwrap_or(Scope::Session),
-                // The names are in lower case, and match in any.
-                filter: self.filter()?.map(|filter| match filter {
-                    Filter::Like(pattern) => Filter::Like(pattern.to_lowercase()),
-                    other => other,
-                }),
-            }
-        } else if self.eat("STATUS") {
-            Show::Status {
-                filter: self.filter()?,
-            }
-        } else if scope.is_some() {
-            return Err(self.other_form("SHOW"));
-        } else if self.eat_any(&["DATABASES", "SCHEMAS"]) {
-            Show::Databases {
-                filter: self.filter()?,
-            }
-        } else if self.eat("VIEWS") {
-            Show::Views {
-                database: self.in_database()?,
-                filter: self.filter()?,
-            }
-        } else if self.eat("STREAMS") {
-            Show::Streams {
-                database: self.in_database()?,
-                filter: self.filter()?,
-            }
-        } else if self.eat("PARTITIONS") {
-            Show::Partitions {
-                table: self.in_table()?,
-                filter: self.filter()?,
-            }
-        } else if self.eat("TABLETS") {
-            Show::Tablets {
-                table: self.in_table()?,
-            }
-        } else if self.eat_any(&["CREATE DATABASE", "CREATE SCHEMA"]) {
-            Show::CreateDatabase(self.database_name()?)
-        } else if self.eat("CREATE TABLE") {
-            Show::CreateTable(self.name()?)
-        } else if self.eat("CREATE VIEW") {
-            Show::CreateView(self.name()?)
-        } else if self.eat("CREATE STREAM") {
-            Show::CreateStream(self.name()?)
-        } else if self.eat("TABLE STATUS") {
-            Show::TableStatus {
-                database: self.in_database()?,
-                filter: self.filter()?,
-            }
-        } else if self.eat_any(&["INDEX", "INDEXES", "KEYS"]) {
-            Show::Index {
-                table: self.in_table()?,
-                filter: self.filter()?,
-            }
-        } else if self.eat_any(&["CHARACTER SET", "CHAR SET", "CHARSET"]) {
-            Show::CharacterSets {
-                filter: self.filter()?,
-            }
-        } else if self.eat("COLLATION") {
-            Show::Collations {
-                filter: self.filter()?,
-            }
-        } else if self.eat_any(&["ENGINES", "STORAGE ENGINES"]) {
-            Show::Engines
-        } else if self.eat("CATALOG RECYCLE BIN") {
-            self.refuse("SHOW CATALOG RECYCLE BIN with", &["LIKE"])?;
-            Show::RecycleBin {
-                filter: self.filter()?,
-            }
-        } else if self.eat("TRANSACTION") {
-            Show::Transactions {
-                database: self.in_database()?,
-                filter: self.filter()?,
-            }
-        } else if self.eat("WARNINGS") {
-            Show::Warnings
-        } else if self.eat("FRONTENDS") {
-            Show::Frontends
-        } else if self.eat("BACKENDS") {
-            Show::Backends
-        } else if self.eat("CREATE") {
-            return Err(self.other_form("SHOW CREATE"));
-        } else {
-            return Err(self.other_form("SHOW"));
-        })
-    }
-
-    fn in_database(&mut self) -> Result<Option<String>> {
-        self.eat_any(&["FROM", "IN"])
-            .then(|| self.database_name())
-            .transpose()
-    }
-
-    /// `FROM table [FROM database]`.
-    fn in_table(&mut self) -> Result<Name> {
-        if !self.eat("IN") {
-            self.expect("FROM")?;
-        }
-        let Name { database, name } = self.name()?;
-        Ok(Name {
-            database: self.in_database()?.or(database),
-            name,
-        })
-    }
-
-    fn filter(&mut self) -> Result<Option<Filter>> {
-        match self.after("LIKE", Self::string)? {
-            Some(pattern) => Ok(Some(Filter::Like(pattern))),
-            None => self.after("WHERE", |parser| {
-                Ok(Filter::Where(Box::new(parser.expression()?)))
-            }),
-        }
     }
 }

@@ -3,7 +3,8 @@
 use freshet_types::schema::KeyModel;
 use freshet_types::{Result, bail};
 
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::parser::Parser;
 use crate::{ColumnDefinition, CreateTable, Distribution, Key, Statement, TableColumns};
 
 #[rustfmt::skip]
@@ -15,13 +16,13 @@ const UNSUPPORTED_CLAUSES: &[&str] = &[
 
 /// What the parentheses after the table's name hold.
 #[derive(Default)]
-struct Elements {
+struct TableElements {
     columns: Vec<ColumnDefinition>,
     key: Option<Key>,
     indexed_columns: Vec<String>,
 }
 
-impl Elements {
+impl TableElements {
     fn set_key(&mut self, model: KeyModel, columns: Vec<String>) -> Result<()> {
         if self.key.replace(Key { model, columns }).is_some() {
             bail!(
@@ -37,7 +38,7 @@ impl Parser<'_> {
     pub(super) fn create_table(&mut self) -> Result<Statement> {
         let if_not_exists = self.eat("IF NOT EXISTS");
         let name = self.name()?;
-        if let Some(like) = self.after("LIKE", Self::name)? {
+        if let Some(like) = self.if_after("LIKE", Self::name)? {
             self.refuse("CREATE TABLE LIKE ...", &["WITH ROLLUP"])?;
             return Ok(Statement::CreateTableLike {
                 name,
@@ -46,7 +47,7 @@ impl Parser<'_> {
             });
         }
 
-        let mut elements = Elements::default();
+        let mut elements = TableElements::default();
         let mut names = None;
         if self.at("(") && !self.ahead().at_query() {
             if self.ahead().ahead().token.is_any(&[",", ")"]) {
@@ -68,7 +69,7 @@ impl Parser<'_> {
                 if !engine.eq_ignore_ascii_case("OLAP") {
                     return Err(unsupported(format_args!("ENGINE = {engine}")));
                 }
-            } else if let Some(model) = self.choose(&models) {
+            } else if let Some(model) = self.eat_choice(&models) {
                 elements.set_key(model, self.identifiers()?)?;
             } else if comment.is_none() && self.eat_any(&["COMMENT =", "COMMENT"]) {
                 comment = Some(self.string()?);
@@ -109,7 +110,7 @@ impl Parser<'_> {
         })))
     }
 
-    fn table_element(&mut self, elements: &mut Elements) -> Result<()> {
+    fn table_element(&mut self, elements: &mut TableElements) -> Result<()> {
         if self.eat("CONSTRAINT")
             && !self
                 .token
@@ -156,7 +157,7 @@ impl Parser<'_> {
             Ok(column)
         })?;
         if self.eat("USING") && !self.eat_any(&["INVERTED", "BITMAP", "NGRAM_BF", "BTREE"]) {
-            return Err(self.other_form("An index USING"));
+            return Err(self.unknown_form("An index USING"));
         }
         self.optional_properties()?;
         self.optional_comment()?;
@@ -164,7 +165,7 @@ impl Parser<'_> {
     }
 
     fn distribution(&mut self) -> Result<Distribution> {
-        let hash_columns = match self.after("HASH", Self::identifiers)? {
+        let hash_columns = match self.if_after("HASH", Self::identifiers)? {
             Some(columns) => columns,
             None if self.eat("RANDOM") => Vec::new(),
             None => return Err(self.expected("HASH or RANDOM")),
@@ -172,8 +173,8 @@ impl Parser<'_> {
         let buckets = if self.eat("BUCKETS AUTO") {
             None
         } else {
-            self.after("BUCKETS", |parser| {
-                parser.within("The number of buckets", 1..=u32::MAX)
+            self.if_after("BUCKETS", |parser| {
+                parser.number_in_range("The number of buckets", 1..=u32::MAX)
             })?
         };
         Ok(Distribution {

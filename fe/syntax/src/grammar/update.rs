@@ -25,7 +25,7 @@ impl Parser<'_> {
         };
         self.expect("SET")?;
         let assignments = self.list(|parser| {
-            if is_target_joined && parser.qualifier().is_some_and(|it| !target.is_called(&it)) {
+            if is_target_joined && parser.qualifier().is_some_and(|it| !target.has_name(&it)) {
                 bail!(
                     Unsupported,
                     "Changing more than one table in an UPDATE is not supported"
@@ -34,10 +34,10 @@ impl Parser<'_> {
             parser.assignment(&target)
         })?;
         if !is_target_joined {
-            from = self.after("FROM", Self::tables)?.unwrap_or_default();
+            from = self.if_after("FROM", Self::tables)?.unwrap_or_default();
         }
         Ok(Update {
-            condition: self.after("WHERE", Self::expression)?,
+            condition: self.if_after("WHERE", Self::expression)?,
             limit: self.row_limit("UPDATE", !from.is_empty())?,
             target,
             assignments,
@@ -57,7 +57,7 @@ impl Parser<'_> {
             factors.truncate(1);
         }
         let mut targets = factors.into_iter().filter_map(as_target);
-        match targets.find(|target| qualifier.as_ref().is_none_or(|it| target.is_called(it))) {
+        match targets.find(|target| qualifier.as_ref().is_none_or(|it| target.has_name(it))) {
             Some(target) => Ok(target),
             None => bail!(
                 Invalid,

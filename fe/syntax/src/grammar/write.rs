@@ -3,16 +3,16 @@
 use freshet_types::{Result, bail};
 use sqlparser::ast::{Expr, OrderByExpr, OrderByOptions};
 
-use crate::lexer::Kind;
-use crate::parameter;
-use crate::parser::{Parser, push, unsupported};
+use crate::error::unsupported;
+use crate::lexer::TokenKind;
+use crate::parser::{Parser, push};
 use crate::{
     Assignment, Cell, Delete, Insert, InsertSource, Merge, MergeAction, MergeClause, Name,
-    RowLimit, Target,
+    RowLimit, Target, parameter,
 };
 
 pub(super) const MODIFIERS: &[&str] = &["IGNORE", "LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED"];
-const WORD_CELLS: &[(&str, Cell)] = &[
+const WORD_VALUES: &[(&str, Cell)] = &[
     ("NULL", Cell::Null),
     ("DEFAULT", Cell::Default),
     ("TRUE", Cell::Bool(true)),
@@ -61,7 +61,7 @@ impl Parser<'_> {
         if !self.at("WITH LABEL") || self.ahead().ahead().token.is_any(&["AS", "("]) {
             return Ok(None);
         }
-        self.after("WITH LABEL", Self::word_or_string)
+        self.if_after("WITH LABEL", Self::word_or_string)
     }
 
     fn rows(&mut self) -> Result<Vec<Vec<Cell>>> {
@@ -78,34 +78,34 @@ impl Parser<'_> {
         if self.eat(")") {
             return Ok(Vec::new());
         }
-        let mut cells = Vec::with_capacity(likely_width);
+        let mut values = Vec::with_capacity(likely_width);
         loop {
-            push(&mut cells, self.cell()?)?;
+            push(&mut values, self.assigned_value()?)?;
             if !self.eat(",") {
                 self.expect(")")?;
-                return Ok(cells);
+                return Ok(values);
             }
         }
     }
 
     /// A literal that stands alone never reaches the expression parser.
-    pub(super) fn cell(&mut self) -> Result<Cell> {
+    pub(super) fn assigned_value(&mut self) -> Result<Cell> {
         let start = *self;
         let literal = match self.token.kind {
-            Kind::Text => Some(Cell::Text(self.advance().value())),
-            Kind::Word => self.choose(WORD_CELLS),
-            Kind::Hex if let Some(text) = self.token.hex_text() => {
+            TokenKind::Text => Some(Cell::Text(self.advance().value())),
+            TokenKind::Word => self.eat_choice(WORD_VALUES),
+            TokenKind::Hex if let Some(text) = self.token.hex_text() => {
                 self.advance();
                 text.ok().map(Cell::Text)
             }
-            _ if let Some(cell) = self.parameter().map(parameter::cell) => {
+            _ if let Some(value) = self.parameter().map(parameter::assigned_value) => {
                 self.advance();
-                Some(cell)
+                Some(value)
             }
             _ => self.number().map(Cell::Number),
         };
         match literal {
-            Some(cell) if self.at_end_of_cell() => Ok(cell),
+            Some(value) if self.at_end_of_value() => Ok(value),
             Some(Cell::Default) => Err(unsupported("DEFAULT within an expression")),
             _ => {
                 *self = start;
@@ -114,7 +114,7 @@ impl Parser<'_> {
         }
     }
 
-    pub(super) fn at_end_of_cell(&self) -> bool {
+    pub(super) fn at_end_of_value(&self) -> bool {
         matches!(self.token.text, "," | ")" | ";" | "")
             || self
                 .token
@@ -131,8 +131,8 @@ impl Parser<'_> {
         }
         self.expect("FROM")?;
         let target = self.target()?;
-        let using = self.after("USING", Self::tables)?.unwrap_or_default();
-        let condition = self.after("WHERE", Self::expression)?;
+        let using = self.if_after("USING", Self::tables)?.unwrap_or_default();
+        let condition = self.if_after("WHERE", Self::expression)?;
         Ok(Delete {
             limit: self.row_limit("DELETE", !using.is_empty())?,
             target,
@@ -145,8 +145,8 @@ impl Parser<'_> {
         if has_join {
             self.refuse(&format!("{verb} with a join and"), &["ORDER BY", "LIMIT"])?;
         }
-        let order = self.after("ORDER BY", |parser| parser.list(Self::sort_key))?;
-        let count = self.after("LIMIT", |parser| parser.unsigned("a number of rows"))?;
+        let order = self.if_after("ORDER BY", |parser| parser.list(Self::sort_key))?;
+        let count = self.if_after("LIMIT", |parser| parser.unsigned("a number of rows"))?;
         self.refuse(&format!("{verb} with"), &["RETURNING"])?;
         Ok(RowLimit {
             order: order.unwrap_or_default(),
@@ -155,22 +155,22 @@ impl Parser<'_> {
     }
 
     fn sort_key(&mut self) -> Result<OrderByExpr> {
-        if self.token.kind == Kind::Number && self.ahead().at_end_of_sort_key() {
+        if self.token.kind == TokenKind::Number && self.ahead().at_end_of_sort_key() {
             return Err(self.expected("a column or an expression, not a position"));
         }
         Ok(OrderByExpr {
             // In parentheses, a name is never taken for an item of the query that finds the rows.
             expr: Expr::Nested(Box::new(self.expression()?)),
             options: OrderByOptions {
-                asc: self.choose(&[("ASC", true), ("DESC", false)]),
-                nulls_first: self.choose(&[("NULLS FIRST", true), ("NULLS LAST", false)]),
+                asc: self.eat_choice(&[("ASC", true), ("DESC", false)]),
+                nulls_first: self.eat_choice(&[("NULLS FIRST", true), ("NULLS LAST", false)]),
             },
             with_fill: None,
         })
     }
 
     fn at_end_of_sort_key(&self) -> bool {
-        self.at_end_of_cell() || self.token.is_any(&["ASC", "DESC", "NULLS"])
+        self.at_end_of_value() || self.token.is_any(&["ASC", "DESC", "NULLS"])
     }
 
     pub(super) fn merge(&mut self) -> Result<Merge> {
@@ -192,12 +192,12 @@ impl Parser<'_> {
     }
 
     fn merge_clause(&mut self, target: &Target) -> Result<MergeClause> {
-        let Some(matched) = self.choose(&[("WHEN MATCHED", true), ("WHEN NOT MATCHED", false)])
+        let Some(matched) = self.eat_choice(&[("WHEN MATCHED", true), ("WHEN NOT MATCHED", false)])
         else {
             return Err(self.expected("WHEN MATCHED or WHEN NOT MATCHED"));
         };
         self.refuse("WHEN NOT MATCHED", &["BY SOURCE", "BY TARGET"])?;
-        let condition = self.after("AND", Self::expression)?;
+        let condition = self.if_after("AND", Self::expression)?;
         self.expect("THEN")?;
         let action = if !matched {
             self.expect("INSERT")?;
@@ -205,7 +205,7 @@ impl Parser<'_> {
             self.expect("VALUES")?;
             MergeAction::Insert {
                 columns,
-                values: self.tuple(Self::cell)?,
+                values: self.tuple(Self::assigned_value)?,
             }
         } else if self.eat("UPDATE SET") {
             MergeAction::Update(self.list(|parser| parser.assignment(target))?)
@@ -235,7 +235,7 @@ impl Parser<'_> {
         let column = path.pop().expect("a path is not empty");
         if !path.is_empty() {
             let qualifier = Name::from_path(path)?;
-            if !target.is_called(&qualifier) {
+            if !target.has_name(&qualifier) {
                 bail!(
                     UnknownColumn,
                     "Unknown column '{qualifier}.{column}' in 'SET'"
@@ -245,17 +245,7 @@ impl Parser<'_> {
         self.expect("=")?;
         Ok(Assignment {
             column,
-            value: self.cell()?,
+            value: self.assigned_value()?,
         })
-    }
-}
-
-impl Target {
-    pub(super) fn is_called(&self, name: &Name) -> bool {
-        match (&self.alias, &name.database) {
-            (Some(alias), None) => *alias == name.name,
-            (None, None) => self.table.name == name.name,
-            (_, Some(_)) => self.table == *name,
-        }
     }
 }

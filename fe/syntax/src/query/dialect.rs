@@ -1,7 +1,7 @@
 //! MySQL's operator precedence for sqlparser, and a limit on how much it may backtrack.
 
 use std::any::TypeId;
-use std::cell::Cell;
+use std::assigned_value::Cell;
 
 use sqlparser::ast::{
     CastKind, DataType, DateTimeField, Expr, Ident, Interval, ObjectName, UnaryOperator,
@@ -17,7 +17,7 @@ use crate::parser::is_reserved;
 
 /// How tightly an operator binds, loosest first.
 #[derive(Clone, Copy)]
-enum Binding {
+enum OperatorPrecedence {
     None,
     Or,
     Xor,
@@ -108,7 +108,9 @@ impl FreshetDialect {
 }
 
 fn operand(parser: &mut Parser) -> Result<Box<Expr>, ParserError> {
-    parser.parse_subexpr(Binding::Prefix as u8).map(Box::new)
+    parser
+        .parse_subexpr(OperatorPrecedence::Prefix as u8)
+        .map(Box::new)
 }
 
 /// sqlparser knows no unit such as DAY_SECOND, so any word is taken, for the function to check.
@@ -197,17 +199,21 @@ impl Dialect for FreshetDialect {
 
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
         let [token, next] = parser.peek_tokens_ref();
-        let binding = match &token.token {
+        let precedence = match &token.token {
             Token::Word(word) => match word.keyword {
-                Keyword::OR => Binding::Or,
-                Keyword::XOR => Binding::Xor,
-                Keyword::AND => Binding::And,
-                Keyword::IS => Binding::Comparison,
-                Keyword::NOT if is_predicate(keyword_of(&next.token)) => Binding::Predicate,
-                keyword if is_predicate(keyword) => Binding::Predicate,
-                _ => Binding::None,
+                Keyword::OR => OperatorPrecedence::Or,
+                Keyword::XOR => OperatorPrecedence::Xor,
+                Keyword::AND => OperatorPrecedence::And,
+                Keyword::IS => OperatorPrecedence::Comparison,
+                Keyword::NOT if is_predicate(keyword_of(&next.token)) => {
+                    OperatorPrecedence::Predicate
+                }
+                keyword if is_predicate(keyword) => OperatorPrecedence::Predicate,
+                _ => OperatorPrecedence::None,
             },
-            Token::CustomBinaryOperator(name) if name == DIV || name == MOD => Binding::Product,
+            Token::CustomBinaryOperator(name) if name == DIV || name == MOD => {
+                OperatorPrecedence::Product
+            }
             Token::CustomBinaryOperator(_)
             | Token::Eq
             | Token::Neq
@@ -215,25 +221,25 @@ impl Dialect for FreshetDialect {
             | Token::LtEq
             | Token::Gt
             | Token::GtEq
-            | Token::Spaceship => Binding::Comparison,
-            Token::Pipe => Binding::BitOr,
-            Token::Ampersand => Binding::BitAnd,
-            Token::ShiftLeft | Token::ShiftRight => Binding::Shift,
-            Token::Plus | Token::Minus => Binding::Sum,
-            Token::Mul | Token::Div | Token::Mod => Binding::Product,
-            Token::Caret => Binding::BitXor,
-            Token::Arrow | Token::LongArrow => Binding::Access,
-            _ => Binding::None,
+            | Token::Spaceship => OperatorPrecedence::Comparison,
+            Token::Pipe => OperatorPrecedence::BitOr,
+            Token::Ampersand => OperatorPrecedence::BitAnd,
+            Token::ShiftLeft | Token::ShiftRight => OperatorPrecedence::Shift,
+            Token::Plus | Token::Minus => OperatorPrecedence::Sum,
+            Token::Mul | Token::Div | Token::Mod => OperatorPrecedence::Product,
+            Token::Caret => OperatorPrecedence::BitXor,
+            Token::Arrow | Token::LongArrow => OperatorPrecedence::Access,
+            _ => OperatorPrecedence::None,
         };
-        Some(self.track(parser).map(|()| binding as u8))
+        Some(self.track(parser).map(|()| precedence as u8))
     }
 
     /// sqlparser asks this only for the operands of constructs that it parses itself.
     fn prec_value(&self, precedence: Precedence) -> u8 {
         (match precedence {
-            Precedence::UnaryNot => Binding::Not,
-            Precedence::Between | Precedence::Like => Binding::Predicate,
-            _ => Binding::Access,
+            Precedence::UnaryNot => OperatorPrecedence::Not,
+            Precedence::Between | Precedence::Like => OperatorPrecedence::Predicate,
+            _ => OperatorPrecedence::Access,
         }) as u8
     }
 

@@ -7,6 +7,7 @@ mod dialect;
 mod keywords;
 mod restore;
 mod size;
+mod table_reference;
 mod translate;
 
 use freshet_types::{Error, Result, bail};
@@ -16,14 +17,14 @@ use sqlparser::tokenizer::{Location, Span, Token as SqlToken};
 
 use self::dialect::FreshetDialect;
 use self::size::TOKENS_MAX;
-use crate::lexer::{Kind, Token};
+use crate::lexer::{Token, TokenKind};
 use crate::parser::Parser;
 
 /// Within each level of nesting, sqlparser may recurse once for each level of precedence.
 const RECURSIONS_PER_NESTING: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Part {
+enum DelegatedSyntax {
     Query,
     Expression,
     Tables,
@@ -31,31 +32,33 @@ enum Part {
 
 impl<'a> Parser<'a> {
     pub(crate) fn query(&mut self) -> Result<Box<Query>> {
-        self.delegate(Part::Query, |parser| parser.parse_query())
+        self.delegate(DelegatedSyntax::Query, |parser| parser.parse_query())
     }
 
     pub(crate) fn expression(&mut self) -> Result<Expr> {
-        self.delegate(Part::Expression, |parser| parser.parse_expr())
+        self.delegate(DelegatedSyntax::Expression, |parser| parser.parse_expr())
     }
 
     pub(crate) fn tables(&mut self) -> Result<Vec<TableWithJoins>> {
-        self.delegate(Part::Tables, |parser| {
+        self.delegate(DelegatedSyntax::Tables, |parser| {
             parser.parse_comma_separated(SqlParser::parse_table_and_joins)
         })
     }
 
     pub(crate) fn joined_table(&mut self) -> Result<TableWithJoins> {
-        self.delegate(Part::Tables, |parser| parser.parse_table_and_joins())
+        self.delegate(DelegatedSyntax::Tables, |parser| {
+            parser.parse_table_and_joins()
+        })
     }
 
     /// Applies one of sqlparser's rules, and consumes what it does.
     fn delegate<T: VisitMut>(
         &mut self,
-        part: Part,
+        part: DelegatedSyntax,
         rule: impl FnOnce(&mut SqlParser) -> Result<T, ParserError>,
     ) -> Result<T> {
         let mut end = *self;
-        let tokens = end.take_part(part)?;
+        let tokens = end.take_tokens(part)?;
         let stack_bytes = size::stack_bytes(&tokens, self.nesting_max)?;
         size::check_memory(&tokens)?;
         let (translated, sources) = translate::translate(*self, &tokens, part)?;
@@ -64,7 +67,8 @@ impl<'a> Parser<'a> {
             .with_recursion_limit(RECURSIONS_PER_NESTING * (self.nesting_max + 1))
             .with_tokens_with_locations(translated);
         let parsed = stacker::maybe_grow(stack_bytes, stack_bytes, || {
-            let mut parsed = rule(&mut parser).map_err(|error| end.explain(error, &dialect))?;
+            let mut parsed =
+                rule(&mut parser).map_err(|error| end.convert_error(error, &dialect))?;
             restore::restore(&mut parsed, sources, self.parameters)?;
             Ok::<_, Error>(parsed)
         })?;
@@ -81,24 +85,26 @@ impl<'a> Parser<'a> {
 
     /// Consumes tokens up to one that the part cannot hold. It stops early enough that a statement
     /// of many parts is read in linear time.
-    fn take_part(&mut self, part: Part) -> Result<Vec<Token<'a>>> {
+    fn take_tokens(&mut self, part: DelegatedSyntax) -> Result<Vec<Token<'a>>> {
         let mut tokens = Vec::new();
         let (mut depth, mut open_cases) = (0_usize, 0_usize);
         while !self.at_end() {
             let ends = match self.token.text {
                 ")" => true,
-                "," => part == Part::Expression,
-                _ if part == Part::Tables && self.at("SET") => {
+                "," => part == DelegatedSyntax::Expression,
+                _ if part == DelegatedSyntax::Tables && self.at("SET") => {
                     !tokens.last().is_some_and(|last: &Token| last.is("."))
                 }
-                _ if part == Part::Query => self.at("ON DUPLICATE KEY") || self.at("FOR UPDATE"),
+                _ if part == DelegatedSyntax::Query => {
+                    self.at("ON DUPLICATE KEY") || self.at("FOR UPDATE")
+                }
                 _ => open_cases == 0 && (self.at("WHEN MATCHED") || self.at("WHEN NOT MATCHED")),
             };
             if depth == 0 && ends {
                 break;
             }
             match self.token.kind {
-                Kind::Invalid => return Err(self.expected("a name, a value or an operator")),
+                TokenKind::Invalid => return Err(self.expected("a name, a value or an operator")),
                 _ if self.token.is("(") => depth += 1,
                 _ if self.token.is(")") => depth -= 1,
                 _ if self.token.is("CASE") => open_cases += 1,
@@ -117,7 +123,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Turns sqlparser's error into ours. The parser is at the end of the part.
-    fn explain(&self, error: ParserError, dialect: &FreshetDialect) -> Error {
+    fn convert_error(&self, error: ParserError, dialect: &FreshetDialect) -> Error {
         let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error
         else {
             return size::too_deep(self.nesting_max);

@@ -10,12 +10,12 @@ use sqlparser::ast::{
 
 use super::offset_of;
 use super::size::{HEIGHT_MAX, chain_too_long};
-use super::translate::{DIV, IS_DISTINCT, MOD, Sources};
+use super::translate::{DIV, IS_DISTINCT, MOD, TableSources};
 use crate::{NAME_CHARACTERS_MAX, Parameters, parameter};
 
 pub(super) fn restore(
     tree: &mut impl VisitMut,
-    sources: Sources,
+    sources: TableSources,
     parameters: &Parameters,
 ) -> Result<()> {
     match tree.visit(&mut Restorer {
@@ -29,7 +29,7 @@ pub(super) fn restore(
 }
 
 struct Restorer<'a> {
-    sources: Sources,
+    sources: TableSources,
     parameters: &'a Parameters<'a>,
     height: usize,
 }

@@ -4,7 +4,7 @@ use freshet_env::memory;
 use freshet_env::settings::Limits;
 use freshet_types::{Error, Result, error};
 
-use crate::lexer::{Kind, Token};
+use crate::lexer::{Token, TokenKind};
 
 pub(super) const TOKENS_MAX: usize = 2_000_000;
 /// Operators above any one value in the finished tree: a chain of 10,000 terms, nested.
@@ -27,7 +27,7 @@ const OPERATOR_WORDS: &[&str] = &[
 
 /// What is known of the text within one pair of parentheses.
 #[derive(Default)]
-struct Level {
+struct HeightEstimate {
     set_operators: usize,
     /// In the present item of a list.
     operators: usize,
@@ -35,7 +35,7 @@ struct Level {
     tallest_item: usize,
 }
 
-impl Level {
+impl HeightEstimate {
     fn end_item(&mut self) {
         self.tallest_item = self.tallest_item.max(self.operators + self.tallest_child);
         (self.operators, self.tallest_child) = (0, 0);
@@ -50,8 +50,8 @@ impl Level {
 /// The stack that is enough to parse these tokens and to drop the tree, if they are within limits.
 pub(super) fn stack_bytes(tokens: &[Token], nesting_max: usize) -> Result<usize> {
     let mut outer = Vec::new();
-    let mut level = Level::default();
-    let close = |inner: Level, mut parent: Level| {
+    let mut level = HeightEstimate::default();
+    let close = |inner: HeightEstimate, mut parent: HeightEstimate| {
         parent.tallest_child = parent.tallest_child.max(inner.height());
         parent
     };
@@ -67,9 +67,9 @@ pub(super) fn stack_bytes(tokens: &[Token], nesting_max: usize) -> Result<usize>
             }
             (_, ",") => level.end_item(),
             (_, ".") => {}
-            (Kind::Symbol, _) => level.operators += 1,
-            (Kind::Word, _) if token.is_any(OPERATOR_WORDS) => level.operators += 1,
-            (Kind::Word, _) if token.is_any(&["UNION", "EXCEPT", "INTERSECT"]) => {
+            (TokenKind::Symbol, _) => level.operators += 1,
+            (TokenKind::Word, _) if token.is_any(OPERATOR_WORDS) => level.operators += 1,
+            (TokenKind::Word, _) if token.is_any(&["UNION", "EXCEPT", "INTERSECT"]) => {
                 level.set_operators += 1;
             }
             _ => {}

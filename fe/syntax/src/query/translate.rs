@@ -11,10 +11,11 @@ use freshet_types::{Result, bail};
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token as SqlToken, TokenWithSpan, Word};
 
-use super::{Part, keywords, span_of};
+use super::{DelegatedSyntax, keywords, span_of};
 use crate::Source;
-use crate::lexer::{Kind, Token};
-use crate::parser::{Parser, unsupported};
+use crate::error::unsupported;
+use crate::lexer::{Token, TokenKind};
+use crate::parser::Parser;
 
 pub(super) const DIV: &str = "DIV";
 pub(super) const MOD: &str = "MOD";
@@ -27,33 +28,33 @@ const PERIODS_MAX: usize = 3;
 /// Beside one of these, `X'41'` is a number and not text.
 const NUMBER_OPERATORS: &[&str] = &["+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>", DIV, MOD];
 
-const NOTHING: Token = Token {
-    kind: Kind::End,
+const NO_TOKEN: Token = Token {
+    kind: TokenKind::End,
     text: "",
     offset: 0,
 };
 
 /// Table references, by the offset of their name.
-pub(super) type Sources = HashMap<usize, Source>;
+pub(super) type TableSources = HashMap<usize, Source>;
 
 /// `parser` is at the first of `tokens`.
 pub(super) fn translate<'a>(
     parser: Parser<'a>,
     tokens: &[Token<'a>],
-    part: Part,
-) -> Result<(Vec<TokenWithSpan>, Sources)> {
+    part: DelegatedSyntax,
+) -> Result<(Vec<TokenWithSpan>, TableSources)> {
     let mut translator = Translator {
         parser,
         tokens,
         index: 0,
-        clause: if part == Part::Tables {
-            Clause::Table
+        clause: if part == DelegatedSyntax::Tables {
+            QueryPosition::Table
         } else {
-            Clause::Other
+            QueryPosition::Other
         },
         outer: Vec::new(),
         output: Vec::with_capacity(tokens.len()),
-        sources: Sources::new(),
+        sources: TableSources::new(),
     };
     while translator.index < tokens.len() {
         translator.step()?;
@@ -63,7 +64,7 @@ pub(super) fn translate<'a>(
 
 /// Where in a query the next token is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Clause {
+enum QueryPosition {
     /// After SELECT, where FROM introduces tables. It does not in `TRIM(a FROM b)`.
     Projection,
     /// At the start of a table reference.
@@ -78,11 +79,11 @@ struct Translator<'a, 'b> {
     parser: Parser<'a>,
     tokens: &'b [Token<'a>],
     index: usize,
-    clause: Clause,
+    clause: QueryPosition,
     /// The clause to return to at each closing parenthesis.
-    outer: Vec<Clause>,
+    outer: Vec<QueryPosition>,
     output: Vec<TokenWithSpan>,
-    sources: Sources,
+    sources: TableSources,
 }
 
 impl<'a> Translator<'a, '_> {
@@ -90,7 +91,7 @@ impl<'a> Translator<'a, '_> {
         let index = self.index.checked_add_signed(distance);
         *index
             .and_then(|index| self.tokens.get(index))
-            .unwrap_or(&NOTHING)
+            .unwrap_or(&NO_TOKEN)
     }
 
     /// Puts one token in the place of the next `replaced`.
@@ -107,24 +108,26 @@ impl<'a> Translator<'a, '_> {
         {
             return Err(unsupported(clause));
         }
-        if self.clause == Clause::Table {
+        if self.clause == QueryPosition::Table {
             return self.table();
         }
         let translated = match token.kind {
-            Kind::Word if previous.is(".") => name(&token),
-            Kind::Word => return self.word(),
-            Kind::QuotedName | Kind::Variable => name(&token),
-            Kind::Text => SqlToken::SingleQuotedString(token.value()),
-            Kind::Number => SqlToken::Number(token.value(), false),
-            Kind::Hex
+            TokenKind::Word if previous.is(".") => name(&token),
+            TokenKind::Word => return self.word(),
+            TokenKind::QuotedName | TokenKind::Variable => name(&token),
+            TokenKind::Text => SqlToken::SingleQuotedString(token.value()),
+            TokenKind::Number => SqlToken::Number(token.value(), false),
+            TokenKind::Hex
                 if !previous.is_any(NUMBER_OPERATORS)
                     && !next.is_any(NUMBER_OPERATORS)
                     && let Some(text) = token.hex_text() =>
             {
                 SqlToken::SingleQuotedString(text?)
             }
-            Kind::Hex => SqlToken::HexStringLiteral(token.text[2..].trim_end_matches('\'').into()),
-            Kind::Symbol | Kind::Invalid | Kind::End => self.symbol()?,
+            TokenKind::Hex => {
+                SqlToken::HexStringLiteral(token.text[2..].trim_end_matches('\'').into())
+            }
+            TokenKind::Symbol | TokenKind::Invalid | TokenKind::End => self.symbol()?,
         };
         // sqlparser would take the first member of `IN ((SELECT 1), 2)` for the whole.
         let opens_list = previous.is("IN") && self.starts_with_query() && !self.opens_query();
@@ -137,7 +140,7 @@ impl<'a> Translator<'a, '_> {
 
     fn word(&mut self) -> Result<()> {
         let (previous, token, next) = (self.peek(-1), self.peek(0), self.peek(1));
-        if token.is("b") && next.kind == Kind::Text && next.offset == token.offset + 1 {
+        if token.is("b") && next.kind == TokenKind::Text && next.offset == token.offset + 1 {
             return Err(unsupported("A bit literal"));
         }
         for operator in [DIV, MOD, IS_DISTINCT, IS_NOT_DISTINCT] {
@@ -159,14 +162,18 @@ impl<'a> Translator<'a, '_> {
             word.keyword = Keyword::NoKeyword;
         }
         self.clause = match (word.keyword, self.clause) {
-            (Keyword::SELECT, _) => Clause::Projection,
+            (Keyword::SELECT, _) => QueryPosition::Projection,
             (Keyword::GROUP, clause) if previous.is("WITHIN") && next.is("(") => clause,
-            (Keyword::FROM, Clause::Projection) if next.is("DUAL") && !self.peek(2).is(".") => {
+            (Keyword::FROM, QueryPosition::Projection)
+                if next.is("DUAL") && !self.peek(2).is(".") =>
+            {
                 self.index += 2;
-                self.clause = Clause::Other;
+                self.clause = QueryPosition::Other;
                 return Ok(());
             }
-            (Keyword::FROM, Clause::Projection) | (Keyword::JOIN, Clause::From) => Clause::Table,
+            (Keyword::FROM, QueryPosition::Projection) | (Keyword::JOIN, QueryPosition::From) => {
+                QueryPosition::Table
+            }
             (
                 Keyword::WHERE
                 | Keyword::GROUP
@@ -179,7 +186,7 @@ impl<'a> Translator<'a, '_> {
                 | Keyword::EXCEPT
                 | Keyword::INTERSECT,
                 _,
-            ) => Clause::Other,
+            ) => QueryPosition::Other,
             (_, clause) => clause,
         };
         self.emit(SqlToken::Word(word), 1);
@@ -191,7 +198,7 @@ impl<'a> Translator<'a, '_> {
         Ok(match token.text {
             "(" => {
                 self.outer
-                    .push(std::mem::replace(&mut self.clause, Clause::Other));
+                    .push(std::mem::replace(&mut self.clause, QueryPosition::Other));
                 SqlToken::LParen
             }
             ")" => {
@@ -199,8 +206,8 @@ impl<'a> Translator<'a, '_> {
                 SqlToken::RParen
             }
             "," => {
-                if self.clause == Clause::From {
-                    self.clause = Clause::Table;
+                if self.clause == QueryPosition::From {
+                    self.clause = QueryPosition::Table;
                 }
                 SqlToken::Comma
             }
@@ -251,25 +258,25 @@ impl<'a> Translator<'a, '_> {
     }
 
     fn period_joins_names(&self) -> bool {
-        let is_name = |token: Token| matches!(token.kind, Kind::Word | Kind::QuotedName);
-        (is_name(self.peek(-1)) || self.peek(-1).kind == Kind::Variable)
+        let is_name = |token: Token| matches!(token.kind, TokenKind::Word | TokenKind::QuotedName);
+        (is_name(self.peek(-1)) || self.peek(-1).kind == TokenKind::Variable)
             && (is_name(self.peek(1)) || self.peek(1).is("*"))
             && !(1..=PERIODS_MAX as isize).all(|earlier| self.peek(-2 * earlier).is("."))
     }
 
     fn table(&mut self) -> Result<()> {
-        self.clause = Clause::From;
+        self.clause = QueryPosition::From;
         if self.peek(0).is("(") {
             let is_query = self.opens_query();
             if is_query {
                 self.emit(SqlToken::make_keyword("LATERAL"), 0);
             }
             self.emit(SqlToken::LParen, 1);
-            self.outer.push(Clause::From);
+            self.outer.push(QueryPosition::From);
             self.clause = if is_query {
-                Clause::Other
+                QueryPosition::Other
             } else {
-                Clause::Table
+                QueryPosition::Table
             };
             return Ok(());
         }
@@ -332,7 +339,7 @@ impl<'a> Translator<'a, '_> {
 fn name(token: &Token) -> SqlToken {
     SqlToken::Word(Word {
         value: token.value(),
-        quote_style: (token.kind == Kind::QuotedName).then_some('`'),
+        quote_style: (token.kind == TokenKind::QuotedName).then_some('`'),
         keyword: Keyword::NoKeyword,
     })
 }

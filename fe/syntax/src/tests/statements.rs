@@ -100,7 +100,7 @@ fn what_is_not_supported_says_so() {
 }
 
 #[test]
-fn literal_cells_skip_the_expression_parser() {
+fn literal_values_skip_the_expression_parser() {
     let sql = r#"INSERT INTO t VALUES (NULL, default, true, - 1.5e0, +.5, 'a''\n\%\'', "é""", _utf8mb4'u'), ()"#;
     let number = |text: &str| Cell::Number(text.into());
     let row = vec![
@@ -119,12 +119,12 @@ fn literal_cells_skip_the_expression_parser() {
     let InsertSource::Values(mut rows) = insert(sql).source else {
         panic!()
     };
-    let cells = rows
+    let values = rows
         .remove(0)
         .into_iter()
-        .map(|cell| cell.into_expr().unwrap().to_string());
+        .map(|value| value.into_expr().unwrap().to_string());
     assert_eq!(
-        cells.collect::<Vec<_>>(),
+        values.collect::<Vec<_>>(),
         [
             "1 + 2",
             "--1",

@@ -1,0 +1,85 @@
+//! Literals, and their types.
+
+use arrow::datatypes::{Date32Type, i256};
+use chrono::NaiveDateTime;
+use datafusion::common::ScalarValue;
+use freshet_types::bail;
+use freshet_types::schema::DECIMAL_PRECISION_MAX;
+use freshet_types::value::parse;
+use sqlparser::ast::{DataType, TimezoneInfo, Value};
+
+use crate::error::{Result, unsupported};
+use crate::typed::TypedExpr;
+
+pub fn value(value: &Value) -> Result<TypedExpr> {
+    Ok(match value {
+        Value::Null => TypedExpr::literal(ScalarValue::Null),
+        Value::Boolean(truth) => TypedExpr::literal(*truth),
+        Value::SingleQuotedString(text) => TypedExpr::literal(text.as_str()),
+        Value::Number(digits, _) => match number(digits) {
+            Some(number) => TypedExpr::literal(number),
+            None => bail!(Overflow, "DOUBLE value is out of range in '{digits:.64}'"),
+        },
+        other => return unsupported(format_args!("The literal {other}")),
+    })
+}
+
+/// A BIGINT, LARGEINT or DECIMAL if the digits fit one and have no exponent, or else a DOUBLE.
+pub fn number(text: &str) -> Option<ScalarValue> {
+    if let Ok(integer) = text.parse::<i64>() {
+        return Some(integer.into());
+    }
+    if let Ok(integer) = text.parse::<i128>() {
+        let wide = i256::from_i128(integer);
+        return Some(ScalarValue::Decimal256(Some(wide), 39, 0));
+    }
+    let float = || text.parse().ok().filter(|float: &f64| float.is_finite());
+    decimal(text).or_else(|| float().map(ScalarValue::from))
+}
+
+fn decimal(text: &str) -> Option<ScalarValue> {
+    let (whole, fraction) = text.split_once('.')?;
+    let digits = whole.trim_start_matches(['-', '+', '0']).len() + fraction.len();
+    if digits > DECIMAL_PRECISION_MAX.into() || text.contains(['e', 'E']) {
+        return None;
+    }
+    let scale = fraction.len() as i8;
+    let scaled = parse::decimal(text, scale)?.to_i128()?;
+    let precision = digits.max(1) as u8;
+    Some(ScalarValue::Decimal128(Some(scaled), precision, scale))
+}
+
+/// Such as `DATE '2026-01-31'`.
+pub fn typed(data_type: &DataType, value: &Value) -> Result<TypedExpr> {
+    let Value::SingleQuotedString(text) = value else {
+        return unsupported(format_args!("The literal {data_type} {value}"));
+    };
+    let parsed = match data_type {
+        DataType::Date => parse::date(text)
+            .map(|date| ScalarValue::Date32(Some(Date32Type::from_naive_date(date)))),
+        DataType::Datetime(_) | DataType::Timestamp(_, TimezoneInfo::None) => {
+            parse::datetime(text).map(timestamp)
+        }
+        other => return unsupported(format_args!("A {other} literal")),
+    };
+    match parsed {
+        Some(parsed) => Ok(TypedExpr::literal(parsed)),
+        None => bail!(BadTime, "Incorrect {data_type} value: '{text:.64}'"),
+    }
+}
+
+/// In the coarsest unit that holds it.
+pub fn timestamp(datetime: NaiveDateTime) -> ScalarValue {
+    let micros = datetime.and_utc().timestamp_micros();
+    match (micros % 1_000_000, micros % 1000) {
+        (0, _) => ScalarValue::TimestampSecond(Some(micros / 1_000_000), None),
+        (_, 0) => ScalarValue::TimestampMillisecond(Some(micros / 1000), None),
+        _ => ScalarValue::TimestampMicrosecond(Some(micros), None),
+    }
+}
+
+/// Drivers put these before text. All text is UTF-8 and compares by bytes, so they change nothing.
+pub fn is_text_introducer(prefix: &str) -> bool {
+    let known = ["_utf8", "_utf8mb3", "_utf8mb4", "_binary"];
+    known.iter().any(|one| one.eq_ignore_ascii_case(prefix))
+}

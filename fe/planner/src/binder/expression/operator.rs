@@ -1,0 +1,205 @@
+//! Binary operators. A chain of them parses into a tree that leans left and may be 10,000 levels
+//! high, so it is walked in a loop and rebuilt flat.
+
+use datafusion::logical_expr::{Expr, Operator as Comparison};
+use freshet_functions::{Operator, arithmetic, arithmetic_chain};
+use itertools::Itertools;
+use sqlparser::ast::{self, BinaryOperator, Interval};
+
+use super::{compare_rows, comparison_operator};
+use crate::binder::Binder;
+use crate::binder::scope::NameScope;
+use crate::conditions::balanced;
+use crate::error::{Result, unsupported};
+use crate::functions::scalar;
+use crate::typed::TypedExpr;
+
+/// A shorter run stays nested, where GROUP BY and the optimizer can recognise its parts.
+const NESTED_STEPS_MAX: usize = 16;
+
+/// The operator, and the conversions of the result so far.
+const LEVELS_PER_RUN: usize = 4;
+
+/// An operator and its right operand.
+type ChainStep<'a> = (&'a BinaryOperator, &'a ast::Expr);
+
+/// Neighbouring steps of one family are bound together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OperatorFamily {
+    And,
+    Or,
+    Xor,
+    Arithmetic,
+    Bits(Operator),
+}
+
+impl Binder<'_> {
+    pub(super) fn bind_operator_chain(
+        &mut self,
+        expr: &ast::Expr,
+        scope: &NameScope,
+    ) -> Result<TypedExpr> {
+        let (mut first, mut steps) = (expr, Vec::new());
+        while let ast::Expr::BinaryOp { left, op, right } = first {
+            steps.push((op, &**right));
+            first = left;
+        }
+        steps.reverse();
+        if let (ast::Expr::Interval(_), (BinaryOperator::Plus, datetime)) = (first, &mut steps[0]) {
+            first = std::mem::replace(datetime, first);
+        }
+        let together = |one: &ChainStep, next: &ChainStep| {
+            family(one).is_some() && family(one) == family(next)
+        };
+        let runs: Vec<_> = steps.chunk_by(together).collect();
+        self.nested(LEVELS_PER_RUN * (runs.len() - 1), |binder| {
+            let mut left = match hexadecimal(first, steps[0].0) {
+                Some(number) => vec![number],
+                None => binder.bind_row(first, scope)?,
+            };
+            for run in runs {
+                left = vec![binder.bind_run(left, run, scope)?];
+            }
+            Ok(left.remove(0))
+        })
+    }
+
+    fn bind_run(
+        &mut self,
+        left: Vec<TypedExpr>,
+        run: &[ChainStep],
+        scope: &NameScope,
+    ) -> Result<TypedExpr> {
+        let (op, right) = run[0];
+        if let Some(comparison) = comparison_operator(op) {
+            let right = self.bind_row(right, scope)?;
+            return compare_rows(left, comparison, right).map(TypedExpr::boolean);
+        }
+        let Ok(left) = left.into_iter().exactly_one() else {
+            return crate::error::wrong_operand_count(1);
+        };
+        let Some(family) = family(&run[0]) else {
+            return self.bind_single_step(left, op, right, scope);
+        };
+        let mut terms = vec![left];
+        for (op, right) in run {
+            terms.push(self.bind_operand(right, op, scope)?);
+        }
+        let logical = |terms: Vec<TypedExpr>, combine: fn(Expr, Expr) -> Expr| {
+            let truths = terms.into_iter().map(TypedExpr::into_boolean).collect();
+            Ok(TypedExpr::boolean(
+                balanced(truths, combine).expect("a run has terms"),
+            ))
+        };
+        match family {
+            OperatorFamily::And => logical(terms, Expr::and),
+            OperatorFamily::Or => logical(terms, Expr::or),
+            OperatorFamily::Xor => logical(terms, |one, other| {
+                datafusion::logical_expr::binary_expr(one, Comparison::NotEq, other)
+            }),
+            OperatorFamily::Bits(operator) => TypedExpr::build(terms, |terms| {
+                balanced(terms, |one, other| arithmetic(operator, one, other))
+                    .expect("a run has terms")
+            }),
+            OperatorFamily::Arithmetic => TypedExpr::build(terms, |mut terms| {
+                let first = terms.remove(0);
+                let operators = run.iter().filter_map(|(op, _)| arithmetic_operator(op));
+                let steps = operators.zip(terms);
+                if run.len() > NESTED_STEPS_MAX {
+                    return arithmetic_chain(first, steps);
+                }
+                steps.fold(first, |left, (operator, right)| {
+                    arithmetic(operator, left, right)
+                })
+            }),
+        }
+    }
+
+    fn bind_single_step(
+        &mut self,
+        left: TypedExpr,
+        op: &BinaryOperator,
+        right: &ast::Expr,
+        scope: &NameScope,
+    ) -> Result<TypedExpr> {
+        use BinaryOperator::*;
+        if let (Plus | Minus, ast::Expr::Interval(interval)) = (op, right) {
+            let name = if *op == Plus { "date_add" } else { "date_sub" };
+            let [count, unit] = self.bind_interval(interval, scope)?;
+            return scalar(name, vec![left, count, unit]);
+        }
+        let operands = vec![left, self.bind_operand(right, op, scope)?];
+        let shift = |operands, operator| {
+            TypedExpr::build(operands, |mut sides| {
+                arithmetic(operator, sides.remove(0), sides.remove(0))
+            })
+        };
+        match op {
+            PGBitwiseShiftLeft => shift(operands, Operator::ShiftLeft),
+            PGBitwiseShiftRight => shift(operands, Operator::ShiftRight),
+            Arrow => scalar("json_extract", operands),
+            LongArrow => scalar("json_unquote", vec![scalar("json_extract", operands)?]),
+            other => unsupported(format_args!("The operator {other}")),
+        }
+    }
+
+    fn bind_operand(
+        &mut self,
+        expr: &ast::Expr,
+        op: &BinaryOperator,
+        scope: &NameScope,
+    ) -> Result<TypedExpr> {
+        hexadecimal(expr, op).map_or_else(|| self.bind_expression(expr, scope), Ok)
+    }
+
+    /// The count, and the unit as text.
+    pub(super) fn bind_interval(
+        &mut self,
+        interval: &Interval,
+        scope: &NameScope,
+    ) -> Result<[TypedExpr; 2]> {
+        let (Some(unit), None) = (&interval.leading_field, &interval.last_field) else {
+            return unsupported(interval);
+        };
+        let unit = TypedExpr::literal(unit.to_string().as_str());
+        Ok([self.bind_expression(&interval.value, scope)?, unit])
+    }
+}
+
+/// Beside an operator on numbers, `0xFF` is one. Elsewhere it would be bytes, which have no type.
+fn hexadecimal(expr: &ast::Expr, op: &BinaryOperator) -> Option<TypedExpr> {
+    let ast::Expr::Value(literal) = expr else {
+        return None;
+    };
+    let (ast::Value::HexStringLiteral(digits), None) = (&literal.value, comparison_operator(op))
+    else {
+        return None;
+    };
+    let number = u64::from_str_radix(digits, 16).ok()?;
+    super::literal::number(&number.to_string()).map(TypedExpr::literal)
+}
+
+fn family((op, right): &ChainStep) -> Option<OperatorFamily> {
+    Some(match op {
+        _ if matches!(right, ast::Expr::Interval(_)) => return None,
+        BinaryOperator::And => OperatorFamily::And,
+        BinaryOperator::Or => OperatorFamily::Or,
+        BinaryOperator::Xor => OperatorFamily::Xor,
+        BinaryOperator::BitwiseAnd => OperatorFamily::Bits(Operator::BitAnd),
+        BinaryOperator::BitwiseOr => OperatorFamily::Bits(Operator::BitOr),
+        BinaryOperator::BitwiseXor => OperatorFamily::Bits(Operator::BitXor),
+        _ => arithmetic_operator(op).map(|_| OperatorFamily::Arithmetic)?,
+    })
+}
+
+fn arithmetic_operator(op: &BinaryOperator) -> Option<Operator> {
+    Some(match op {
+        BinaryOperator::Plus => Operator::Add,
+        BinaryOperator::Minus => Operator::Subtract,
+        BinaryOperator::Multiply => Operator::Multiply,
+        BinaryOperator::Divide => Operator::Divide,
+        BinaryOperator::MyIntegerDivide => Operator::IntegerDivide,
+        BinaryOperator::Modulo => Operator::Modulo,
+        _ => return None,
+    })
+}

@@ -1,0 +1,197 @@
+//! The forms that test a value: IS, IN, BETWEEN, LIKE, REGEXP, EXISTS, ANY and ALL.
+
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, Operator, lit};
+use freshet_types::bail;
+use itertools::Itertools;
+use sqlparser::ast::{self, BinaryOperator, Value};
+
+use super::compare::comparable;
+use super::{compare, compare_rows, comparison_operator, negated_if};
+use crate::binder::Binder;
+use crate::binder::scope::NameScope;
+use crate::catalog::is_caseless;
+use crate::conditions::balanced;
+use crate::error::{Result, unsupported};
+use crate::functions::scalar;
+use crate::opaque::evaluating_once;
+use crate::typed::TypedExpr;
+
+impl Binder<'_> {
+    pub(super) fn bind_predicate(&mut self, expr: &ast::Expr, scope: &NameScope) -> Result<Expr> {
+        use ast::Expr::*;
+        let mut bind = |operand: &ast::Expr| self.bind_expression(operand, scope);
+        Ok(match expr {
+            IsNull(value) | IsUnknown(value) => bind(value)?.expr.is_null(),
+            IsNotNull(value) | IsNotUnknown(value) => bind(value)?.expr.is_not_null(),
+            IsTrue(value) => bind(value)?.into_boolean().is_true(),
+            IsNotTrue(value) => bind(value)?.into_boolean().is_not_true(),
+            IsFalse(value) => bind(value)?.into_boolean().is_false(),
+            IsNotFalse(value) => bind(value)?.into_boolean().is_not_false(),
+            IsDistinctFrom(left, right) => {
+                compare(bind(left)?, Operator::IsDistinctFrom, bind(right)?)?
+            }
+            IsNotDistinctFrom(left, right) => {
+                compare(bind(left)?, Operator::IsNotDistinctFrom, bind(right)?)?
+            }
+            Between {
+                expr,
+                negated,
+                low,
+                high,
+            } => {
+                let within = evaluating_once(vec![bind(expr)?], |value| {
+                    let above = compare(value[0].clone(), Operator::GtEq, bind(low)?)?;
+                    let below = compare(value[0].clone(), Operator::LtEq, bind(high)?)?;
+                    Ok(TypedExpr::boolean(above.and(below)))
+                })?;
+                negated_if(*negated, within.expr)
+            }
+            Like {
+                negated,
+                any: false,
+                expr,
+                pattern,
+                escape_char,
+            } => {
+                let escape = escape_char.as_ref().map(|escape| &escape.value);
+                let (value, pattern) = (bind(expr)?, like_pattern(bind(pattern)?, escape)?);
+                let matches = match is_caseless(&value.field) {
+                    true => value.into_text().ilike(pattern),
+                    false => value.into_text().like(pattern),
+                };
+                negated_if(*negated, matches)
+            }
+            RLike {
+                negated,
+                expr,
+                pattern,
+                ..
+            } => {
+                let matches = scalar("regexp_like", vec![bind(expr)?, bind(pattern)?])?;
+                negated_if(*negated, matches.into_boolean())
+            }
+            InList {
+                expr,
+                list,
+                negated,
+            } => {
+                let listed = evaluating_once(self.bind_row(expr, scope)?, |operands| {
+                    self.bind_in_list(operands, list, scope)
+                        .map(TypedExpr::boolean)
+                })?;
+                negated_if(*negated, listed.expr)
+            }
+            InSubquery {
+                expr,
+                subquery,
+                negated,
+            } => {
+                let operands = self.bind_row(expr, scope)?;
+                negated_if(
+                    *negated,
+                    self.bind_any(operands, Operator::Eq, subquery, scope)?,
+                )
+            }
+            Exists { subquery, negated } => {
+                negated_if(*negated, self.bind_exists(subquery, scope)?)
+            }
+            AnyOp {
+                left,
+                compare_op,
+                right,
+                ..
+            } => self.bind_quantified(left, compare_op, right, false, scope)?,
+            AllOp {
+                left,
+                compare_op,
+                right,
+            } => self.bind_quantified(left, compare_op, right, true, scope)?,
+            other => return unsupported(format_args!("The expression {other}")),
+        })
+    }
+
+    /// Each member is compared by its own type, so those of one type share a hash set.
+    fn bind_in_list(
+        &mut self,
+        operands: Vec<TypedExpr>,
+        list: &[ast::Expr],
+        scope: &NameScope,
+    ) -> Result<Expr> {
+        let mut tests = Vec::new();
+        let mut sets: Vec<(Expr, Vec<Expr>)> = Vec::new();
+        for member in list {
+            let mut member = self.bind_row(member, scope)?;
+            if operands.len() > 1 || member.len() > 1 || operands[0].expr.as_literal().is_some() {
+                tests.push(compare_rows(operands.clone(), Operator::Eq, member)?);
+                continue;
+            }
+            let (operand, member) = comparable(operands[0].clone(), member.remove(0))?;
+            match sets.iter_mut().find(|(known, _)| *known == operand) {
+                // It stays out of the list, so that the other members can still prune.
+                _ if member.as_literal().is_some_and(ScalarValue::is_null) => {
+                    tests.push(lit(ScalarValue::Boolean(None)))
+                }
+                _ if member.any_column_refs() => tests.push(operand.eq(member)),
+                Some((_, members)) => members.push(member),
+                None => sets.push((operand, vec![member])),
+            }
+        }
+        let sets = sets.into_iter();
+        let tests = sets
+            .map(|(operand, members)| operand.in_list(members, false))
+            .chain(tests);
+        Ok(balanced(tests.collect(), Expr::or).unwrap_or(lit(false)))
+    }
+
+    /// `x > ALL (q)` is `NOT (x <= ANY (q))`.
+    fn bind_quantified(
+        &mut self,
+        left: &ast::Expr,
+        op: &BinaryOperator,
+        right: &ast::Expr,
+        is_all: bool,
+        scope: &NameScope,
+    ) -> Result<Expr> {
+        let operator = comparison_operator(op).filter(|_| *op != BinaryOperator::Spaceship);
+        let operator = operator.and_then(|one| if is_all { one.negate() } else { Some(one) });
+        let (Some(operator), ast::Expr::Subquery(query)) = (operator, right) else {
+            bail!(Syntax, "ANY and ALL need a comparison and a subquery");
+        };
+        let operands = self.bind_row(left, scope)?;
+        Ok(negated_if(
+            is_all,
+            self.bind_any(operands, operator, query, scope)?,
+        ))
+    }
+}
+
+/// DataFusion's only escape character is the backslash.
+fn like_pattern(pattern: TypedExpr, escape: Option<&Value>) -> Result<Expr> {
+    let escape = match escape {
+        None => return Ok(pattern.into_text()),
+        Some(Value::SingleQuotedString(escape)) => escape.chars().at_most_one().ok(),
+        Some(_) => None,
+    };
+    let Some(escape) = escape else {
+        bail!(FunctionArguments, "ESCAPE takes one character");
+    };
+    let pattern = match (escape, pattern.into_text()) {
+        (Some('\\'), pattern) => return Ok(pattern),
+        (_, Expr::Literal(ScalarValue::Utf8(Some(pattern)), _)) => pattern,
+        _ => return unsupported("ESCAPE with a pattern that is not a literal"),
+    };
+    let mut rewritten = String::new();
+    let mut characters = pattern.chars();
+    while let Some(mut character) = characters.next() {
+        let is_escape = Some(character) == escape;
+        if is_escape {
+            character = characters.next().unwrap_or(character);
+        }
+        if character == '\\' || (is_escape && matches!(character, '%' | '_')) {
+            rewritten.push('\\');
+        }
+        rewritten.push(character);
+    }
+    Ok(lit(rewritten))
+}

@@ -1,0 +1,207 @@
+//! What a FROM clause names: tables, views, common table expressions and derived tables.
+
+use std::sync::Arc;
+
+use datafusion::common::{Column, JoinType, TableReference};
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder, cast};
+use freshet_functions::JSON_TYPE;
+use freshet_syntax::{Name, Source};
+use freshet_types::bail;
+use freshet_types::schema::{ColumnType, Origin};
+use itertools::Itertools;
+use sqlparser::ast::{JoinConstraint, TableAlias, TableFactor, TableWithJoins};
+
+use super::numbers::numbers;
+use crate::Relation;
+use crate::binder::Binder;
+use crate::binder::scope::{BoundRelation, NamedColumn, QueryContext};
+use crate::error::{Result, unsupported};
+use crate::typed::TypedExpr;
+
+impl Binder<'_> {
+    pub(super) fn bind_from(
+        &mut self,
+        tables: &[TableWithJoins],
+        context: QueryContext,
+    ) -> Result<BoundRelation> {
+        let Some((first, others)) = tables.split_first() else {
+            return Ok(BoundRelation {
+                plan: LogicalPlanBuilder::empty(true).build()?,
+                columns: Vec::new(),
+            });
+        };
+        self.nested(others.len(), |binder| {
+            let mut rows = binder.bind_joined_tables(first, context)?;
+            for other in others {
+                let other = binder.bind_joined_tables(other, context)?;
+                rows = binder.bind_join(
+                    rows,
+                    other,
+                    JoinType::Inner,
+                    &JoinConstraint::None,
+                    context,
+                )?;
+            }
+            Ok(rows)
+        })
+    }
+
+    pub(super) fn bind_table_factor(
+        &mut self,
+        factor: &TableFactor,
+        context: QueryContext,
+    ) -> Result<BoundRelation> {
+        match (factor, Source::of(factor)?) {
+            (TableFactor::Table { alias, .. }, Some(source)) => {
+                let (rows, database, name) = match &source {
+                    Source::Function { name, .. } => {
+                        (self.bind_source(&source, context)?, None, name)
+                    }
+                    Source::Table { name, .. } => {
+                        match self.bind_cte_reference(&source, context)? {
+                            Some(rows) => (rows, None, &name.name),
+                            None => {
+                                let database = name.database.as_deref().or(context.database);
+                                (self.bind_source(&source, context)?, database, &name.name)
+                            }
+                        }
+                    }
+                };
+                let rows = match alias {
+                    Some(alias) => aliased(rows, alias),
+                    None => qualified(rows, database, name),
+                };
+                Ok(with_origin(
+                    rows?,
+                    database.map(|database| (database, &**name)),
+                ))
+            }
+            (
+                TableFactor::Derived {
+                    subquery, alias, ..
+                },
+                _,
+            ) => {
+                let rows = self.bind_query(subquery, context)?;
+                match alias {
+                    Some(alias) => Ok(with_origin(aliased(rows, alias)?, None)),
+                    None => bail!(Invalid, "Every derived table must have its own alias"),
+                }
+            }
+            (
+                TableFactor::NestedJoin {
+                    table_with_joins,
+                    alias: None,
+                },
+                _,
+            ) => self.bind_joined_tables(table_with_joins, context),
+            _ => unsupported(format_args!("The table reference {factor}")),
+        }
+    }
+
+    fn bind_source(&mut self, source: &Source, context: QueryContext) -> Result<BoundRelation> {
+        let (relation, name) = match source {
+            Source::Function { name, parameters } if name == "numbers" => {
+                (numbers(parameters)?, name)
+            }
+            Source::Function { name, .. }
+            | Source::Table {
+                name: Name { name, .. },
+                ..
+            } => (self.catalog.resolve(source, context.database)?, name),
+        };
+        match relation {
+            Relation::View {
+                query,
+                database,
+                columns,
+            } => {
+                let rows = self.bind_query(&query, QueryContext::top(database.as_deref()));
+                self.catalog.close_view();
+                renamed(rows?, name, columns)
+            }
+            Relation::Table { provider, columns } => {
+                let table = TableReference::bare(name.as_str());
+                let schema = provider.schema();
+                let scan =
+                    LogicalPlanBuilder::scan(table.clone(), provider_as_source(provider), None)?;
+                let columns = columns.into_iter().zip(schema.fields());
+                let columns = columns.map(|(column, field)| {
+                    let stored = Expr::Column(Column::new(Some(table.clone()), field.name()));
+                    let value = match column.declared {
+                        ColumnType::Json => TypedExpr::new(cast(stored, JSON_TYPE), JSON_TYPE),
+                        _ => TypedExpr {
+                            expr: stored,
+                            field: field.as_ref().clone().with_nullable(true).into(),
+                            declared: None,
+                        },
+                    };
+                    let value = TypedExpr {
+                        declared: Some(column.declared),
+                        ..value
+                    };
+                    NamedColumn {
+                        hidden: column.hidden,
+                        ..NamedColumn::new(column.name, value)
+                    }
+                });
+                self.project_to_fresh_columns(scan.build()?, columns.collect())
+            }
+        }
+    }
+}
+
+pub(super) fn aliased(rows: BoundRelation, alias: &TableAlias) -> Result<BoundRelation> {
+    let names = alias.columns.iter().map(|column| column.name.value.clone());
+    let rows = renamed(rows, &alias.name.value, names.collect())?;
+    qualified(rows, None, &alias.name.value)
+}
+
+/// `stored` is the database and the name of the table, if the rows are a table's.
+fn with_origin(mut rows: BoundRelation, stored: Option<(&str, &str)>) -> BoundRelation {
+    let (database, table) = stored.unwrap_or_default();
+    for column in &mut rows.columns {
+        column.origin = Some(Arc::new(Origin {
+            database: database.to_owned(),
+            table: table.to_owned(),
+            alias: column.table.clone().unwrap_or_default(),
+            column: column.name.clone(),
+        }));
+    }
+    rows
+}
+
+/// No names leave the columns as they are.
+fn renamed(mut rows: BoundRelation, table: &str, names: Vec<String>) -> Result<BoundRelation> {
+    let shown = rows.columns.iter_mut().filter(|column| !column.hidden);
+    let shown: Vec<_> = shown.collect();
+    if !names.is_empty() && names.len() != shown.len() {
+        bail!(
+            OperandColumns,
+            "'{table}' has {} columns but {} column names",
+            shown.len(),
+            names.len()
+        );
+    }
+    for (column, name) in shown.into_iter().zip(names) {
+        column.name = name;
+    }
+    Ok(rows)
+}
+
+fn qualified(
+    mut rows: BoundRelation,
+    database: Option<&str>,
+    table: &str,
+) -> Result<BoundRelation> {
+    let names = rows.columns.iter().map(|column| &column.name);
+    if let Some(name) = names.duplicates_by(|name| name.to_lowercase()).next() {
+        bail!(DuplicateColumn, "Duplicate column name '{name}'");
+    }
+    for column in &mut rows.columns {
+        column.database = database.map(str::to_owned);
+        column.table = Some(table.to_owned());
+    }
+    Ok(rows)
+}

@@ -1,0 +1,278 @@
+//! GROUP BY, and the aggregate calls that are computed with it.
+//!
+//! The later clauses of a SELECT are bound against its ungrouped rows, with a column standing for
+//! each aggregate. They are then rewritten to read the keys, and any other column is an error.
+
+use arrow::datatypes::DataType;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchemaRef};
+use datafusion::logical_expr::{Aggregate, Expr, GroupingSet, LogicalPlan, cast, lit};
+use freshet_types::bail;
+use itertools::Itertools;
+use sqlparser::ast::{self, GroupByExpr, GroupByWithModifier};
+
+use super::by_position;
+use super::json_keys::JsonGroupKeys;
+use crate::binder::Binder;
+use crate::binder::scope::NameScope;
+use crate::column_names::label;
+use crate::error::{Result, unsupported};
+use crate::nodes;
+
+const CUBE_KEYS_MAX: usize = 12;
+
+/// Each call, with the column that will hold its result.
+#[derive(Default)]
+pub struct SelectCalls {
+    pub aggregates: Vec<(Expr, Column)>,
+    pub windows: Vec<(Expr, Column)>,
+}
+
+impl SelectCalls {
+    pub fn is_empty(&self) -> bool {
+        self.aggregates.is_empty() && self.windows.is_empty()
+    }
+}
+
+#[derive(Default)]
+pub struct BoundGroupBy {
+    /// Every expression that some group is keyed by.
+    pub keys: Vec<Expr>,
+    /// The keys as listed, some of them within ROLLUP, CUBE or GROUPING SETS.
+    items: Vec<Expr>,
+}
+
+impl BoundGroupBy {
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+}
+
+struct GroupKeyColumns {
+    columns: Vec<(Expr, Column)>,
+    ungrouped: DFSchemaRef,
+}
+
+impl Binder<'_> {
+    pub(super) fn bind_group_by(
+        &mut self,
+        clause: &GroupByExpr,
+        scope: &NameScope,
+    ) -> Result<BoundGroupBy> {
+        let GroupByExpr::Expressions(listed, modifiers) = clause else {
+            return unsupported("GROUP BY ALL");
+        };
+        let mut keys = Vec::new();
+        let mut bind = |exprs: &[ast::Expr]| -> Result<Vec<Expr>> {
+            let mut bound = Vec::new();
+            for expr in exprs {
+                bound.push(match by_position(expr, scope)? {
+                    Some(selected) => selected.expr.clone(),
+                    None => self.bind_expression(expr, scope)?.expr,
+                });
+            }
+            keys.extend(bound.iter().cloned());
+            Ok(bound)
+        };
+        let items = match modifiers.as_slice() {
+            [GroupByWithModifier::Rollup] => {
+                vec![Expr::GroupingSet(rollup(bind(listed)?))]
+            }
+            [other, ..] => return unsupported(format_args!("GROUP BY ... {other}")),
+            [] => {
+                let mut items = Vec::new();
+                for item in listed {
+                    let is_flat = |lists: &[Vec<_>]| lists.iter().all(|list| list.len() == 1);
+                    items.push(Expr::GroupingSet(match item {
+                        ast::Expr::Rollup(lists) if is_flat(lists) => {
+                            rollup(bind(&lists.concat())?)
+                        }
+                        ast::Expr::Cube(lists) if is_flat(lists) => cube(bind(&lists.concat())?)?,
+                        ast::Expr::GroupingSets(lists) => GroupingSet::GroupingSets(
+                            lists
+                                .iter()
+                                .map(|list| bind(list).map(set_of))
+                                .try_collect()?,
+                        ),
+                        plain => {
+                            items.extend(bind(std::slice::from_ref(plain))?);
+                            continue;
+                        }
+                    }));
+                }
+                items
+            }
+        };
+        Ok(BoundGroupBy {
+            keys: keys.into_iter().unique().collect(),
+            items: items.into_iter().unique().collect(),
+        })
+    }
+
+    /// Groups the rows, and rewrites the `later` expressions to read the groups.
+    pub(super) fn apply_grouping<'e>(
+        &mut self,
+        plan: LogicalPlan,
+        group_by: BoundGroupBy,
+        calls: Vec<(Expr, Column)>,
+        later: impl Iterator<Item = &'e mut Expr>,
+    ) -> Result<LogicalPlan> {
+        let inputs = calls.iter().map(|(call, _)| call).chain(&group_by.keys);
+        let plan = self.join_subqueries(plan, inputs)?;
+        let mut keys = GroupKeyColumns {
+            columns: Vec::new(),
+            ungrouped: plan.schema().clone(),
+        };
+        let mut computed = Vec::new();
+        for key in group_by.keys {
+            // A plain column keeps its name, so that a subquery's reference to it still holds.
+            let column = key.try_as_col().cloned().unwrap_or_else(|| {
+                let column = self.fresh_column("key");
+                computed.push(nodes::named(key.clone(), &column));
+                column
+            });
+            keys.columns.push((key, column));
+        }
+        for expr in later {
+            self.rewrite_to_read_groups(expr, &keys)?;
+        }
+
+        let (groupings, aggregates): (Vec<_>, Vec<_>) = calls
+            .into_iter()
+            .partition(|(call, _)| grouping_arguments(call).is_some());
+        let items = group_by.items.into_iter().map(|item| keys.replace(item));
+        let aggregates = aggregates
+            .into_iter()
+            .map(|(call, column)| nodes::named(call, &column));
+        let (plan, documents) = self.add_json_keys(nodes::extend(plan, computed)?, keys.all())?;
+        let items = items.map(|item| documents.replace(item?));
+        let aggregates = aggregates.chain(documents.calls());
+        let plan = nodes::aggregate(plan, items.try_collect()?, aggregates.collect())?;
+        let flags = groupings.iter().map(|(call, column)| {
+            Ok(nodes::named(
+                keys.grouping(call, &plan, &documents)?,
+                column,
+            ))
+        });
+        let added = flags.chain(documents.values().map(Ok));
+        let added = added.collect::<Result<_>>()?;
+        nodes::extend(plan, added)
+    }
+
+    fn rewrite_to_read_groups(&mut self, expr: &mut Expr, keys: &GroupKeyColumns) -> Result<()> {
+        // A constant needs no key, and within a call its being a literal may decide the type.
+        if expr.any_column_refs() || expr.is_volatile() {
+            *expr = keys.replace_varying(std::mem::take(expr))?;
+        } else if let Some((_, column)) = keys.columns.iter().find(|(key, _)| key == expr) {
+            // ROLLUP makes even a constant key NULL.
+            *expr = column.clone().into();
+        }
+        for column in expr.column_refs() {
+            if keys.columns.iter().any(|(_, key)| key == column) {
+                continue;
+            }
+            keys.check(column)?;
+            if let Some(mut subquery) = self.subqueries.remove(column) {
+                for reference in subquery.outer_references() {
+                    keys.check(&reference)?;
+                }
+                if let Some(condition) = subquery.condition_mut() {
+                    self.rewrite_to_read_groups(condition, keys)?;
+                }
+                self.subqueries.insert(column.clone(), subquery);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl GroupKeyColumns {
+    fn all(&self) -> impl Iterator<Item = Column> {
+        self.columns.iter().map(|(_, column)| column.clone())
+    }
+
+    fn replace(&self, expr: Expr) -> Result<Expr> {
+        self.replace_where(expr, |_| true)
+    }
+
+    fn replace_varying(&self, expr: Expr) -> Result<Expr> {
+        self.replace_where(expr, |key| !matches!(key, Expr::Literal(..)))
+    }
+
+    fn replace_where(&self, expr: Expr, applies: impl Fn(&Expr) -> bool) -> Result<Expr> {
+        let replaced = expr.transform_down(|part| {
+            let key = self.columns.iter().find(|(key, _)| *key == part);
+            Ok(match key.filter(|(key, _)| applies(key)) {
+                Some((_, column)) => {
+                    Transformed::new(column.clone().into(), true, TreeNodeRecursion::Jump)
+                }
+                None => Transformed::no(part),
+            })
+        });
+        Ok(replaced?.data)
+    }
+
+    fn check(&self, column: &Column) -> Result<()> {
+        let is_key = self.columns.iter().any(|(_, key)| key == column);
+        if self.ungrouped.has_column(column) && !is_key {
+            bail!(
+                Grouping,
+                "Column '{}' must appear in the GROUP BY clause or be used in an aggregate function",
+                label(column)
+            );
+        }
+        Ok(())
+    }
+
+    /// `GROUPING(a, b)` has a bit for each argument, set where the row's group leaves it out.
+    fn grouping(
+        &self,
+        call: &Expr,
+        grouped: &LogicalPlan,
+        documents: &JsonGroupKeys,
+    ) -> Result<Expr> {
+        let id = Column::new_unqualified(Aggregate::INTERNAL_GROUPING_ID);
+        let id_position = grouped.schema().maybe_index_of_column(&id);
+        let mut bits = lit(0_i64);
+        for argument in grouping_arguments(call).into_iter().flatten() {
+            let Some((_, column)) = self.columns.iter().find(|(key, _)| key == argument) else {
+                bail!(Grouping, "An argument of GROUPING is not in GROUP BY");
+            };
+            if let Some(id_position) = id_position {
+                let place =
+                    id_position - 1 - grouped.schema().index_of_column(documents.key_of(column))?;
+                let id = cast(id.clone().into(), DataType::Int64);
+                bits = bits * lit(2_i64) + ((id >> lit(place as i64)) & lit(1_i64));
+            }
+        }
+        Ok(bits)
+    }
+}
+
+/// The sets are spelled out, since DataFusion's own forms cannot list a key twice.
+fn rollup(keys: Vec<Expr>) -> GroupingSet {
+    let prefixes = (0..=keys.len()).rev().map(|length| keys[..length].to_vec());
+    GroupingSet::GroupingSets(prefixes.map(set_of).collect())
+}
+
+fn cube(keys: Vec<Expr>) -> Result<GroupingSet> {
+    if keys.len() > CUBE_KEYS_MAX {
+        bail!(
+            LimitExceeded,
+            "A CUBE can have at most {CUBE_KEYS_MAX} keys"
+        );
+    }
+    let subsets = keys.into_iter().powerset().map(set_of);
+    Ok(GroupingSet::GroupingSets(subsets.collect()))
+}
+
+fn set_of(keys: Vec<Expr>) -> Vec<Expr> {
+    keys.into_iter().unique().collect()
+}
+
+fn grouping_arguments(call: &Expr) -> Option<&[Expr]> {
+    match call {
+        Expr::AggregateFunction(call) if call.func.name() == "grouping" => Some(&call.params.args),
+        _ => None,
+    }
+}

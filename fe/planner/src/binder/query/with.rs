@@ -1,0 +1,124 @@
+//! WITH, and what the name of one of its tables means where it is used.
+
+use std::cell::OnceCell;
+
+use freshet_syntax::{Read, Source};
+use freshet_types::bail;
+use itertools::Itertools;
+use sqlparser::ast::{Cte, Query};
+
+use super::from::aliased;
+use super::recursive::references_table;
+use crate::binder::Binder;
+use crate::binder::scope::{BoundRelation, CteScope, QueryContext};
+use crate::error::Result;
+use crate::materialize::is_repeatable;
+
+impl Binder<'_> {
+    /// Binds something that can name the tables of a query's WITH.
+    pub(super) fn with_ctes(
+        &mut self,
+        query: &Query,
+        context: QueryContext,
+        bind: impl FnOnce(&mut Self, QueryContext) -> Result<BoundRelation>,
+    ) -> Result<BoundRelation> {
+        let Some(with) = &query.with else {
+            return bind(self, context);
+        };
+        let names = with.cte_tables.iter().map(|cte| &cte.alias.name.value);
+        if let Some(name) = names.duplicates().next() {
+            bail!(DuplicateAlias, "Not unique table/alias: '{name}'");
+        }
+        let ctes = CteScope {
+            tables: &with.cte_tables,
+            shared: &vec![OnceCell::new(); with.cte_tables.len()],
+            recursive: with.recursive,
+            being_bound: None,
+            work_table: None,
+            context,
+        };
+        bind(self, ctes.query_context())
+    }
+
+    /// The rows of the WITH table that `source` names, if it names one.
+    pub(super) fn bind_cte_reference(
+        &mut self,
+        source: &Source,
+        context: QueryContext,
+    ) -> Result<Option<BoundRelation>> {
+        let Source::Table { name, .. } = source else {
+            return Ok(None);
+        };
+        let is_named = |cte: &Cte| name.database.is_none() && cte.alias.name.value == name.name;
+        for with in std::iter::successors(context.ctes, |it| it.context.ctes) {
+            let (cte, rows) = match (with.being_bound, with.tables.iter().position(is_named)) {
+                (Some(cte), _) if with.recursive && is_named(cte) => (cte, work_table(with, cte)?),
+                (_, Some(index)) => (&with.tables[index], self.bind_cte(with, index)?),
+                _ => continue,
+            };
+            check_no_read_options(source, cte)?;
+            // A join may read it twice, and no two of a join's columns share a name.
+            let rows = self.project_to_fresh_columns(rows.plan, rows.columns)?;
+            return aliased(rows, &cte.alias).map(Some);
+        }
+        Ok(None)
+    }
+
+    /// A table is bound where it is used, so one that is never used reads no stream. Each use has a plan
+    /// of its own, which can be filtered apart from the others, unless they might then disagree.
+    fn bind_cte(&mut self, with: &CteScope, index: usize) -> Result<BoundRelation> {
+        if let Some((rows, queries)) = with.shared[index].get() {
+            self.queries += queries;
+            self.count_query()?;
+            return Ok(rows.clone());
+        }
+        let (cte, queries) = (&with.tables[index], self.queries);
+        let visible = CteScope {
+            tables: &with.tables[..index],
+            being_bound: Some(cte),
+            work_table: None,
+            ..*with
+        };
+        let is_recursive = with.recursive && references_table(&cte.query, &cte.alias.name.value);
+        let rows = match is_recursive {
+            true => self.bind_recursive_cte(cte, visible)?,
+            false => self.bind_query(&cte.query, visible.query_context())?,
+        };
+        if is_recursive || !is_repeatable(&rows.plan)? {
+            with.shared[index].get_or_init(|| (rows.clone(), self.queries - queries));
+        }
+        Ok(rows)
+    }
+}
+
+/// A second reader would pair the newest rows only with each other, and miss the earlier ones.
+fn work_table(with: &CteScope, cte: &Cte) -> Result<BoundRelation> {
+    match with.work_table {
+        Some(table) if !table.is_read.replace(true) => Ok(table.rows.clone()),
+        _ => bail!(
+            Invalid,
+            "In each recursive query block of '{}', the recursive table must be referenced only once",
+            cte.alias.name.value
+        ),
+    }
+}
+
+fn check_no_read_options(source: &Source, cte: &Cte) -> Result<()> {
+    if !matches!(
+        source,
+        Source::Table {
+            read: Read::Present,
+            partitions: None,
+            tablets: None,
+            ..
+        }
+    ) {
+        let name = &cte.alias.name.value;
+        bail!(
+            Unsupported,
+            "'{name}' is a common table expression, so @ forms, time travel, PARTITION and \
+             TABLET are not supported on it"
+        );
+    }
+    Ok(())
+}

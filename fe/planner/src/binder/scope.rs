@@ -1,0 +1,274 @@
+//! What a name means at a given place in a query.
+
+use std::cell::{Cell, OnceCell};
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use freshet_types::bail;
+use freshet_types::schema::{Origin, is_same_column_name};
+use itertools::Itertools;
+use sqlparser::ast::{Cte, Ident, NamedWindowDefinition};
+
+use crate::Binding;
+use crate::error::Result;
+use crate::typed::TypedExpr;
+
+/// A plan, and what SQL calls its columns. For a whole query they match the plan's one for one.
+#[derive(Clone)]
+pub struct BoundRelation {
+    pub plan: LogicalPlan,
+    pub columns: Vec<NamedColumn>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NamedColumn {
+    pub database: Option<String>,
+    pub table: Option<String>,
+    pub name: String,
+    pub value: TypedExpr,
+    pub origin: Option<Arc<Origin>>,
+    /// Left out of `*` and `t.*`.
+    pub hidden: bool,
+    /// A USING join has put one column in the place of this and another, so it needs its table.
+    pub merged: bool,
+}
+
+impl NamedColumn {
+    pub fn new(name: impl Into<String>, value: TypedExpr) -> Self {
+        Self {
+            database: None,
+            table: None,
+            name: name.into(),
+            value,
+            origin: None,
+            hidden: false,
+            merged: false,
+        }
+    }
+
+    pub fn has_name(&self, name: &str) -> bool {
+        is_same_column_name(&self.name, name)
+    }
+
+    /// Whether this prefix, such as `db.t` or none, reaches the column.
+    pub fn matches_qualifier(&self, prefix: &[&str]) -> bool {
+        let (database, table) = (self.database.as_deref(), self.table.as_deref());
+        match *prefix {
+            [] => !self.merged,
+            [named] => table == Some(named),
+            [within, named] | ["internal", within, named] => {
+                (database, table) == (Some(within), Some(named))
+            }
+            _ => false,
+        }
+    }
+}
+
+/// What a query inherits from the place where it stands.
+#[derive(Clone, Copy)]
+pub struct QueryContext<'a> {
+    pub database: Option<&'a str>,
+    pub ctes: Option<&'a CteScope<'a>>,
+    pub outer: Option<&'a NameScope<'a>>,
+}
+
+impl<'a> QueryContext<'a> {
+    pub fn top(database: Option<&'a str>) -> Self {
+        Self {
+            database,
+            ctes: None,
+            outer: None,
+        }
+    }
+}
+
+/// The common table expressions of one WITH.
+#[derive(Clone, Copy)]
+pub struct CteScope<'a> {
+    pub tables: &'a [Cte],
+    /// For each table, the rows that all its readers must share, and how many SELECTs they took.
+    pub shared: &'a [OnceCell<(BoundRelation, usize)>],
+    pub recursive: bool,
+    /// The one that follows `tables`, while its own query is being bound.
+    pub being_bound: Option<&'a Cte>,
+    /// What the name of that one means, within a step of its recursion.
+    pub work_table: Option<&'a WorkTable>,
+    pub context: QueryContext<'a>,
+}
+
+impl CteScope<'_> {
+    pub fn query_context(&self) -> QueryContext<'_> {
+        QueryContext {
+            ctes: Some(self),
+            ..self.context
+        }
+    }
+}
+
+/// The rows that the last step of a recursion added.
+pub struct WorkTable {
+    pub rows: BoundRelation,
+    pub is_read: Cell<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum QueryClause {
+    On,
+    Where,
+    GroupBy,
+    Select,
+    Having,
+    Qualify,
+    OrderBy,
+    Load,
+}
+
+/// As MySQL's errors name them.
+impl fmt::Display for QueryClause {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::On => "on clause",
+            Self::Where => "where clause",
+            Self::GroupBy => "group statement",
+            Self::Select => "field list",
+            Self::Having => "having clause",
+            Self::Qualify => "qualify clause",
+            Self::OrderBy => "order clause",
+            Self::Load => "the load's fields",
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct NameScope<'a> {
+    pub clause: QueryClause,
+    /// Where the binder keeps this query's calls, if the clause can have any.
+    pub level: usize,
+    pub columns: &'a [NamedColumn],
+    /// The select list, in the clauses that can name its items.
+    pub selected: &'a [NamedColumn],
+    pub group_keys: &'a [Expr],
+    pub windows: &'a [NamedWindowDefinition],
+    pub in_aggregate: bool,
+    pub in_window: bool,
+    pub context: QueryContext<'a>,
+}
+
+impl<'a> NameScope<'a> {
+    pub fn new(clause: QueryClause, columns: &'a [NamedColumn], context: QueryContext<'a>) -> Self {
+        Self {
+            clause,
+            level: usize::MAX,
+            columns,
+            selected: &[],
+            group_keys: &[],
+            windows: &[],
+            in_aggregate: false,
+            in_window: false,
+            context,
+        }
+    }
+
+    pub fn in_clause(&self, clause: QueryClause) -> Self {
+        Self { clause, ..*self }
+    }
+
+    /// The surroundings of a subquery that stands here.
+    pub fn for_subquery(&self) -> QueryContext<'_> {
+        QueryContext {
+            outer: Some(self),
+            ..self.context
+        }
+    }
+
+    pub fn resolve(&self, path: &[Ident]) -> Result<(TypedExpr, Binding)> {
+        let path: Vec<_> = path.iter().map(|part| part.value.as_str()).collect();
+        if let Some((value, binding)) = self.find(&path, 0)? {
+            return Ok((value.clone(), binding));
+        }
+        let outer = std::iter::successors(self.context.outer, |scope| scope.context.outer);
+        for (levels_out, scope) in (1..).zip(outer) {
+            if let Some((value, binding)) = scope.find(&path, levels_out)?
+                && let Expr::Column(column) = &value.expr
+            {
+                let value = TypedExpr {
+                    expr: Expr::OuterReferenceColumn(value.field.clone(), column.clone()),
+                    ..value.clone()
+                };
+                return Ok((value, binding));
+            }
+        }
+        let (name, prefix) = path.split_last().expect("a name has a part");
+        let place = match prefix {
+            [] => self.clause.to_string(),
+            _ => prefix.join("."),
+        };
+        bail!(UnknownColumn, "Unknown column '{name}' in '{place}'")
+    }
+
+    /// An aggregate belongs to the innermost query whose columns it reads. This gives that query's
+    /// scope, and the call as it would be written there.
+    pub fn aggregate_owner(&'a self, call: Expr) -> Result<(&'a Self, Expr)> {
+        let is_read = |scope: &Self, part: &Expr| match part {
+            Expr::OuterReferenceColumn(_, column) => {
+                let mut known = scope.columns.iter().chain(scope.selected);
+                known.any(|it| it.value.expr.try_as_col() == Some(column))
+            }
+            _ => false,
+        };
+        let outer = std::iter::successors(self.context.outer, |scope| scope.context.outer);
+        for scope in outer.filter(|_| !call.any_column_refs()) {
+            let moved = call.clone().transform_up(|part| match &part {
+                Expr::OuterReferenceColumn(_, column) if is_read(scope, &part) => {
+                    Ok(Transformed::yes(column.clone().into()))
+                }
+                _ => Ok(Transformed::no(part)),
+            })?;
+            if moved.transformed {
+                return Ok((scope, moved.data));
+            }
+        }
+        Ok((self, call))
+    }
+
+    pub fn find_selected(&self, name: &str) -> Result<Option<&'a TypedExpr>> {
+        let matches = self.selected.iter().filter(|item| item.has_name(name));
+        let distinct = matches.dedup_by(|one, other| one.value.expr == other.value.expr);
+        self.unique_match(distinct, &[name])
+    }
+
+    /// A column wins over an item of the select list, except in HAVING, where only a grouped one does.
+    fn find(&self, path: &[&str], levels_out: usize) -> Result<Option<(&'a TypedExpr, Binding)>> {
+        let (name, prefix) = path.split_last().expect("a name has a part");
+        let matches = self
+            .columns
+            .iter()
+            .filter(|column| column.has_name(name) && column.matches_qualifier(prefix));
+        let is_grouped = |column: &NamedColumn| self.group_keys.contains(&column.value.expr);
+        let prefers_selected = self.clause == QueryClause::Having
+            && !self.in_aggregate
+            && !matches.clone().any(is_grouped);
+        if prefix.is_empty()
+            && (prefers_selected || matches.clone().next().is_none())
+            && let Some(selected) = self.find_selected(name)?
+        {
+            return Ok(Some((selected, Binding::Selected { levels_out })));
+        }
+        let column = self.unique_match(matches, path)?;
+        Ok(column.map(|column| (column, Binding::Column { levels_out })))
+    }
+
+    fn unique_match(
+        &self,
+        matches: impl Iterator<Item = &'a NamedColumn>,
+        path: &[&str],
+    ) -> Result<Option<&'a TypedExpr>> {
+        let Ok(found) = matches.at_most_one() else {
+            let (path, clause) = (path.join("."), self.clause);
+            bail!(AmbiguousColumn, "Column '{path}' in {clause} is ambiguous");
+        };
+        Ok(found.map(|column| &column.value))
+    }
+}

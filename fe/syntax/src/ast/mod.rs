@@ -1,0 +1,26 @@
+//! The syntax tree.
+
+mod account;
+mod definition;
+mod job;
+mod name;
+mod recycle_bin;
+mod session;
+mod show;
+mod statement;
+mod table_source;
+mod write;
+
+pub use account::*;
+pub use definition::*;
+pub use job::*;
+pub use name::*;
+pub use recycle_bin::*;
+pub use session::*;
+pub use show::*;
+pub use statement::*;
+pub use table_source::*;
+pub use write::*;
+
+/// `"key" = "value"` pairs in the order written. No key occurs twice.
+pub type Properties = Vec<(String, String)>;

@@ -1,0 +1,57 @@
+//! Qualified names.
+
+use std::fmt;
+
+use freshet_common::{Result, bail};
+
+use crate::error::unsupported;
+
+/// The name of a table, view or stream.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Name {
+    pub database: Option<String>,
+    pub name: String,
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.database {
+            Some(database) => write!(formatter, "{database}.{}", self.name),
+            None => formatter.write_str(&self.name),
+        }
+    }
+}
+
+impl Name {
+    /// From `[[internal.]database.]name`.
+    pub(crate) fn from_path(mut path: Vec<String>) -> Result<Self> {
+        match path.as_slice() {
+            [_] | [_, _] => {}
+            [catalog, _, _] => check_catalog(catalog)?,
+            _ => bail!(
+                Syntax,
+                "Syntax error: '{}' is not a table name",
+                path.join(".")
+            ),
+        }
+        let name = path.pop().expect("the path is not empty");
+        Ok(Self {
+            database: path.pop(),
+            name,
+        })
+    }
+
+    /// Takes it as a database's name, which a catalog's may come before.
+    pub(crate) fn into_database(self) -> Result<String> {
+        self.database.as_deref().map(check_catalog).transpose()?;
+        Ok(self.name)
+    }
+}
+
+fn check_catalog(catalog: &str) -> Result<()> {
+    if catalog.eq_ignore_ascii_case("internal") {
+        Ok(())
+    } else {
+        Err(unsupported(format_args!("Catalog '{catalog}'")))
+    }
+}

@@ -1,0 +1,131 @@
+//! The statements, as plain data. Every field has a meaning that the server must honour: a clause
+//! with no field here is either refused by the parser or documented as having no effect.
+
+use sqlparser::ast::Query;
+
+use crate::{
+    AccountStatement, AlterAction, CreateStream, CreateTable, CreateView, Delete, Insert,
+    JobStatement, LoadData, Merge, Name, Properties, Recover, RecycledKind, SeekPoint, Setting,
+    Show, Update,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Statement {
+    /// Nothing but comments.
+    Empty,
+    Query(Box<Query>),
+    /// A query that consumes the streams that it reads, when its transaction commits.
+    QueryForUpdate(Box<Query>),
+    /// Holds a query or a write.
+    Explain(Box<Statement>),
+
+    Insert(Insert),
+    Update(Box<Update>),
+    Delete(Box<Delete>),
+    Merge(Box<Merge>),
+    LoadData(Box<LoadData>),
+
+    Begin,
+    Commit,
+    Rollback,
+
+    CreateDatabase {
+        name: String,
+        if_not_exists: bool,
+        properties: Properties,
+    },
+    SetDatabaseProperties {
+        name: String,
+        properties: Properties,
+    },
+    DropDatabase {
+        name: String,
+        if_exists: bool,
+        /// It skips the recycle bin.
+        force: bool,
+    },
+    CreateTable(Box<CreateTable>),
+    CreateTableLike {
+        name: Name,
+        if_not_exists: bool,
+        like: Name,
+    },
+    /// Never a UNIQUE one.
+    CreateIndex {
+        name: String,
+        table: Name,
+        columns: Vec<String>,
+    },
+    /// There is at least one action.
+    AlterTable {
+        table: Name,
+        actions: Vec<AlterAction>,
+    },
+    Truncate {
+        table: Name,
+        partitions: Option<Vec<String>>,
+    },
+    DropTable {
+        name: Name,
+        if_exists: bool,
+        /// It skips the recycle bin.
+        force: bool,
+    },
+    Recover(Recover),
+    /// `DROP CATALOG RECYCLE BIN`, of what has this id.
+    Purge(RecycledKind, u64),
+    CreateView(CreateView),
+    /// Neither `or_replace` nor `if_not_exists` is set. An empty comment keeps the view's.
+    AlterView(CreateView),
+    CommentView {
+        name: Name,
+        comment: String,
+    },
+    DropView {
+        name: Name,
+        if_exists: bool,
+    },
+    CreateStream(CreateStream),
+    AlterStream {
+        name: Name,
+        comment: String,
+    },
+    SetStreamProperties {
+        name: Name,
+        properties: Properties,
+    },
+    SeekStream {
+        name: Name,
+        point: SeekPoint,
+    },
+    DropStream {
+        name: Name,
+        if_exists: bool,
+        force: bool,
+    },
+
+    Job(JobStatement),
+
+    Use {
+        database: String,
+    },
+    Set(Vec<Setting>),
+    Show(Show),
+    Describe(Name),
+    FlushTables,
+    Sync,
+    Kill {
+        connection: u64,
+        query_only: bool,
+    },
+
+    Account(AccountStatement),
+    DropFrontend {
+        address: String,
+    },
+    DecommissionBackend {
+        address: String,
+    },
+    CheckTable(Name),
+    CompactTable(Name),
+}

@@ -1,0 +1,149 @@
+//! INSERT, UPDATE, DELETE, MERGE and LOAD DATA.
+
+use sqlparser::ast::{Expr, OrderByExpr, Query, TableWithJoins, UnaryOperator, Value};
+
+use crate::Name;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Insert {
+    pub table: Name,
+    pub overwrite: bool,
+    pub partitions: Option<Vec<String>>,
+    pub label: Option<String>,
+    pub columns: Option<Vec<String>>,
+    pub source: InsertSource,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum InsertSource {
+    /// One row or more. Their lengths are not checked, and may be zero.
+    Values(Vec<Vec<Cell>>),
+    Query(Box<Query>),
+}
+
+/// One value in `VALUES`, or the right side of an assignment to a column.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cell {
+    Null,
+    Default,
+    Bool(bool),
+    /// As written, such as `12`, `-.5` or `1.5e0`, but with no leading `+`.
+    Number(String),
+    Text(String),
+    Expr(Box<Expr>),
+}
+
+impl Cell {
+    /// The same value as the expression parser would give it. `DEFAULT` has none.
+    pub fn into_expr(self) -> Option<Expr> {
+        let number = |digits| Expr::value(Value::Number(digits, false));
+        Some(match self {
+            Self::Default => return None,
+            Self::Null => Expr::value(Value::Null),
+            Self::Bool(value) => Expr::value(Value::Boolean(value)),
+            Self::Number(text) => match text.strip_prefix('-') {
+                Some(digits) => Expr::UnaryOp {
+                    op: UnaryOperator::Minus,
+                    expr: Box::new(number(digits.to_owned())),
+                },
+                None => number(text),
+            },
+            Self::Text(text) => Expr::value(Value::SingleQuotedString(text)),
+            Self::Expr(expr) => *expr,
+        })
+    }
+}
+
+/// The table that an UPDATE, DELETE or MERGE changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub table: Name,
+    pub partitions: Option<Vec<String>>,
+    pub alias: Option<String>,
+}
+
+impl Target {
+    pub(crate) fn has_name(&self, name: &Name) -> bool {
+        match (&self.alias, &name.database) {
+            (Some(alias), None) => *alias == name.name,
+            (None, None) => self.table.name == name.name,
+            (_, Some(_)) => self.table == *name,
+        }
+    }
+}
+
+/// `LOAD DATA LOCAL INFILE`, with MySQL's defaults filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoadData {
+    pub file: String,
+    pub table: Name,
+    pub partitions: Option<Vec<String>>,
+    pub separator: String,
+    pub enclose: Option<u8>,
+    pub escape: Option<u8>,
+    pub line_prefix: String,
+    pub line_delimiter: String,
+    pub ignored_lines: u64,
+    /// Columns, and variables with their `@`. With none, the table's columns.
+    pub fields: Vec<String>,
+    pub assignments: Vec<(String, Expr)>,
+}
+
+/// `column = value`. A qualifier on the column has been checked against the target and dropped.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Assignment {
+    pub column: String,
+    pub value: Cell,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Update {
+    pub target: Target,
+    pub assignments: Vec<Assignment>,
+    pub from: Vec<TableWithJoins>,
+    /// The tables were joined before SET, as in MySQL, so the target is one of those in `from`.
+    pub is_target_joined: bool,
+    pub condition: Option<Expr>,
+    pub limit: RowLimit,
+}
+
+/// The ORDER BY and LIMIT of an UPDATE or a DELETE. A statement with a join has neither.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RowLimit {
+    pub order: Vec<OrderByExpr>,
+    pub count: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Delete {
+    pub target: Target,
+    pub using: Vec<TableWithJoins>,
+    pub condition: Option<Expr>,
+    pub limit: RowLimit,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Merge {
+    pub target: Target,
+    pub source: TableWithJoins,
+    pub on: Expr,
+    /// One or more, in the order written.
+    pub clauses: Vec<MergeClause>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MergeClause {
+    pub condition: Option<Expr>,
+    pub action: MergeAction,
+}
+
+/// `Insert` is for rows that are NOT MATCHED, and the others for rows that are MATCHED.
+#[derive(Clone, Debug, PartialEq)]
+pub enum MergeAction {
+    Update(Vec<Assignment>),
+    Delete,
+    Insert {
+        columns: Option<Vec<String>>,
+        values: Vec<Cell>,
+    },
+}
