@@ -1,4 +1,4 @@
-//! Where the planner gets tables and views from.
+//! The interface through which the planner asks its caller for tables and views.
 
 use std::sync::Arc;
 
@@ -10,28 +10,32 @@ use freshet_types::schema::ColumnType;
 use sqlparser::ast::Query;
 
 pub trait Catalog {
-    /// Called once for each table reference that does not name a CTE, wherever it stands, even if
-    /// the optimizer will remove it. `database` is the default in force: inside a view, the view's.
+    /// Looks up a table reference. It is called once for each reference that does not name a CTE,
+    /// even one that the optimizer will remove. `database` is the default database at that place,
+    /// which inside a view is the view's own.
     fn resolve(&mut self, source: &Source, database: Option<&str>) -> Result<Relation>;
 
-    /// Called when the names in the last view that is still open have all been resolved.
+    /// Called when the innermost view that [`Self::resolve`] returned has been bound to its end.
     fn close_view(&mut self) {}
 
-    /// Called for each column name of the query, and for each that a join matches by name.
+    /// Reports where a column name was found. It is called for each column name in the query, and
+    /// for each column that a join matches by name.
     fn note_binding(&mut self, _name: &str, _binding: Binding) {}
 }
 
-/// Where a column name was found. It can change with a table's columns while the query stays valid.
+/// Where a column name was found. Changing a table's columns can change this while the query stays
+/// valid, which would silently change the query's meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binding {
-    /// In the FROM clause of the query that lies so many levels out.
+    /// In the FROM clause of the query `levels_out` levels out. Zero is the name's own query.
     Column { levels_out: usize },
-    /// In the select list of the query that lies so many levels out.
+    /// In the select list of the query `levels_out` levels out.
     Selected { levels_out: usize },
     /// On both sides of a USING or NATURAL join.
     Shared,
 }
 
+/// What a table reference resolves to.
 pub enum Relation {
     /// The provider's fields are in the order of `columns`.
     Table {
@@ -50,7 +54,7 @@ pub enum Relation {
 pub struct RelationColumn {
     pub name: String,
     pub declared: ColumnType,
-    /// Can be named in any clause, but is left out of `*`, `t.*` and NATURAL joins.
+    /// The column can be named in any clause, but is left out of `*`, `t.*` and NATURAL joins.
     pub hidden: bool,
 }
 

@@ -1,4 +1,7 @@
-//! What can be read off a condition, for moving it. A list of conditions means that all are true.
+//! Takes conditions apart, draws conclusions from them, and puts them together again.
+//!
+//! The optimizer uses this to decide where a condition can move, and the binder and the strict pass
+//! share its simpler tests. A list of conditions always means that all of them are true.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,7 +11,8 @@ use datafusion::logical_expr::utils::{split_binary, split_conjunction, split_con
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator, lit};
 use itertools::Itertools;
 
-/// The parts of an AND. `(a AND b) OR (a AND c)` gives `a`, which may be the key of a join.
+/// Splits a condition into its conjuncts, and factors out those that every branch of an OR has. So
+/// `(a AND b) OR (a AND c)` gives `a` and `b OR c`, and `a` can become the key of a join.
 pub fn split(condition: Expr) -> Vec<Expr> {
     let mut parts = Vec::new();
     for part in split_conjunction_owned(condition) {
@@ -29,14 +33,15 @@ pub fn split(condition: Expr) -> Vec<Expr> {
     parts
 }
 
-/// Whether a part can go before those that may have guarded it.
+/// Whether a conjunct can be evaluated before the others, which may have been meant to guard it.
 fn can_run_first(part: &Expr) -> bool {
     let is_key =
         |(left, _, right): (&Expr, _, &Expr)| left.any_column_refs() && right.any_column_refs();
     calls_no_function(part) || equated(part).is_some_and(is_key) && !part.is_volatile()
 }
 
-/// What an OR demands of these columns alone, if it reads others too.
+/// For an OR that also reads other columns, returns what it implies for those of `schema` alone. So
+/// `(t.a = 1 AND u.b = 2) OR t.a = 3` implies `t.a = 1 OR t.a = 3`.
 pub fn implied_for(condition: &Expr, schema: &DFSchema) -> Option<Expr> {
     let is_own = |part: &Expr| calls_no_function(part) && reads_only(part, schema);
     let branches = branches(condition);
@@ -45,13 +50,14 @@ pub fn implied_for(condition: &Expr, schema: &DFSchema) -> Option<Expr> {
         .flatten()
 }
 
-/// The branches of an OR, each as the parts of an AND.
+/// Returns the branches of an OR, each as a list of its conjuncts.
 fn branches(condition: &Expr) -> Vec<Vec<&Expr>> {
     let branches = split_binary(condition, Operator::Or).into_iter();
     branches.map(split_conjunction).collect()
 }
 
-/// The OR of the parts that are kept, or `None` if a branch has none left and so is true.
+/// Rebuilds an OR from the conjuncts that `keeps` accepts. Returns `None` if some branch has none
+/// left, which makes the whole OR true.
 fn any_branch(branches: &[Vec<&Expr>], keeps: impl Fn(&Expr) -> bool) -> Option<Expr> {
     let kept = branches.iter().map(|branch| {
         let parts = branch.iter().copied().filter(|part| keeps(part));
@@ -60,7 +66,8 @@ fn any_branch(branches: &[Vec<&Expr>], keeps: impl Fn(&Expr) -> bool) -> Option<
     balanced(kept.collect::<Option<_>>()?, Expr::or)
 }
 
-/// The tests of one column in `known`, made of each column that `equalities` make equal to it.
+/// Repeats each single-column test in `known` for every column that `equalities` make equal to that
+/// column. So `a > 1` and `a = b` give `b > 1`.
 pub fn inferred_by_equality<'e>(
     known: &[Expr],
     equalities: impl Iterator<Item = &'e Expr>,
@@ -95,7 +102,7 @@ pub fn inferred_by_equality<'e>(
     carried
 }
 
-/// The two sides of an `=` or a `<=>`.
+/// Returns the left side, the operator and the right side of an `=` or a `<=>`.
 pub fn equated(condition: &Expr) -> Option<(&Expr, Operator, &Expr)> {
     match condition {
         Expr::BinaryExpr(BinaryExpr {
@@ -129,7 +136,8 @@ pub fn rejects_nulls(condition: &Expr, columns: &DFSchema) -> bool {
     }
 }
 
-/// It calls no function, so it can be tried on any row without failing or warning.
+/// Whether a condition calls no function. Such a condition can be evaluated on any row without an
+/// error or a warning.
 pub fn calls_no_function(condition: &Expr) -> bool {
     let calls = condition.exists(|part| Ok(matches!(part, Expr::ScalarFunction(_))));
     !calls.expect("the walk has no failing step")
@@ -150,7 +158,8 @@ pub fn substituted(expr: Expr, value_of: impl Fn(&Column) -> Expr) -> Expr {
     replaced.expect("the walk has no failing step").data
 }
 
-/// Joins terms with an associative operator, keeping their order, into a tree of the least height.
+/// Combines terms with an associative operator into a tree of the least height, keeping their
+/// order.
 pub fn balanced<T>(mut terms: Vec<T>, combine: impl Fn(T, T) -> T + Copy) -> Option<T> {
     if terms.len() <= 1 {
         return terms.pop();

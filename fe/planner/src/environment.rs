@@ -1,4 +1,4 @@
-//! What a query can see of its session.
+//! The session's state and settings, as the planner sees them for one statement.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ pub struct Environment {
     pub database: Option<String>,
     /// The client's name and address, such as `root@127.0.0.1`.
     pub user: String,
-    /// The account that it logged in to, such as `root@%`.
+    /// The account that the client logged in to, such as `root@%`.
     pub account: String,
     pub connection_id: u32,
     pub version: String,
@@ -30,23 +30,26 @@ pub struct Environment {
     pub require_version: Arc<RequireVersion>,
 }
 
-/// Fails, with the reason, if the cluster is not yet at the version that brings the named feature.
+/// A check that fails, with the reason, if the cluster has not yet reached the version that the
+/// named feature needs.
 type RequireVersion = dyn Fn(ClusterVersion, &str) -> Result<()> + Send + Sync;
 
-/// What comes of text that is not wholly the number or the date it is read as, and of a zero divisor.
+/// What a statement does about a lossy conversion: text that is not wholly the number or the date
+/// that it is read as. A zero divisor counts as one too.
 #[derive(Clone)]
 pub enum Guesses {
-    /// As in cluster version 1, whose nodes could run neither of the others.
+    /// Goes on silently. This is for cluster version 1, whose nodes can run neither of the other
+    /// modes.
     Pass,
     Warn(Warnings),
     Fail,
 }
 
-/// Names arrive in lower case, without `@`, `session.`, `global.` or `local.`.
+/// Looks up variables. Names arrive in lower case, without `@`, `session.`, `global.` or `local.`.
 pub trait Variables: Send + Sync {
-    /// The value of `@@name`.
+    /// Returns the value of `@@name`.
     fn system(&self, name: &str) -> Result<ScalarValue>;
 
-    /// The value of `@name`, which is NULL until it is set.
+    /// Returns the value of `@name`, which is NULL until it is set.
     fn user(&self, name: &str) -> ScalarValue;
 }

@@ -1,4 +1,4 @@
-//! DataFusion's errors as ours.
+//! Converts DataFusion's errors to ours.
 
 use std::fmt::Display;
 
@@ -8,7 +8,7 @@ use freshet_types::{Error, ErrorKind, error};
 
 pub type Result<T, E = PlannerError> = std::result::Result<T, E>;
 
-/// Lets `?` take both our errors and DataFusion's.
+/// Wraps our [`Error`] within this crate, so that `?` also accepts DataFusion's errors.
 #[derive(Debug)]
 pub struct PlannerError(pub Error);
 
@@ -30,7 +30,8 @@ impl From<PlannerError> for Error {
     }
 }
 
-/// Recovers our own error if a function or a scan raised one.
+/// Converts a DataFusion error. If one of our functions or scans raised it, that error is
+/// recovered.
 pub fn from_datafusion(error: DataFusionError) -> Error {
     if let Some(known) = known_error(&error) {
         return known;
@@ -45,8 +46,9 @@ pub fn from_datafusion(error: DataFusionError) -> Error {
     }
 }
 
-/// In a query that runs in stages, a failure that is neither ours nor a lack of memory comes from
-/// the way between the nodes. A replica that one backend cannot reach may answer another node.
+/// Converts an error of a query that runs in stages on the backends. An error that is neither ours
+/// nor a lack of memory comes from the network between the nodes, and is reported as a lost stage.
+/// So is an unavailable replica, since one that a backend cannot reach may answer another node.
 pub fn from_stage_error(error: DataFusionError) -> Error {
     let is_lost = known_error(&error).is_none_or(|known| known.kind == ErrorKind::Unavailable);
     if !is_lost {

@@ -1,4 +1,5 @@
-//! Looks up SQL functions by name.
+//! Looks up SQL functions by name, for the binder and the optimizer. The functions themselves are
+//! defined in `freshet_functions`, and a new one needs no entry here.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
@@ -8,7 +9,7 @@ use datafusion::logical_expr::{AggregateUDF, ScalarUDF, WindowUDF};
 use crate::error::Result;
 use crate::typed::TypedExpr;
 
-/// A table of functions by each of their names.
+/// Builds a table that finds each function by its name and by each of its aliases.
 macro_rules! by_name {
     ($functions:expr) => {
         LazyLock::new(|| {
@@ -31,7 +32,7 @@ pub static AGGREGATES: FunctionTable<AggregateUDF> =
     by_name!(freshet_functions::aggregate_functions());
 pub static WINDOWS: FunctionTable<WindowUDF> = by_name!(freshet_functions::window_functions());
 
-/// Calls a function that is known to exist.
+/// Builds a call of a scalar function. Panics if there is none of that name.
 pub fn scalar(name: &str, arguments: Vec<TypedExpr>) -> Result<TypedExpr> {
     TypedExpr::build(arguments, |arguments| SCALARS[name].call(arguments))
 }

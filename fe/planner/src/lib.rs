@@ -1,11 +1,45 @@
 //! Turns a parsed query into a DataFusion plan with MySQL's names, types and errors, and runs it.
 //!
-//! The planner knows nothing of the catalog or of backends: a [`Catalog`] gives it a provider for
-//! each table that a query names, and an [`Environment`] describes the session.
+//! The frontend calls this crate for every query, including the one inside a write. The planner
+//! knows nothing of the stored metadata or of tablets: a [`Catalog`] gives it a provider for each
+//! table that a query names, and an [`Environment`] describes the session. It may use
+//! `freshet_syntax` and the crates under `common/`, and no other crate of the frontend.
 //!
-//! Names and types are settled here, not by DataFusion's own SQL front end. Every column of a plan
-//! gets a name that is unique in its statement, every implicit conversion is spelled out, and every
-//! subquery becomes a join. The [`optimizer`] then places conditions and limits, and DataFusion executes.
+//! # From a parsed query to a running plan
+//!
+//! Start reading at [`Planner::plan`], which does the first four steps and returns a [`Plan`]:
+//!
+//! 1. `binder` resolves names and types, and builds a logical plan. DataFusion's own SQL front end
+//!    is not used, because it differs from MySQL in names, casts and NULLs. Every column gets a
+//!    name that is unique in its statement, every implicit conversion is made explicit, and every
+//!    subquery becomes a join.
+//! 2. `materialize` finds the subplans that must run only once, such as a CTE with `RAND()` that is
+//!    read twice, and replaces them with temporary tables.
+//! 3. `strict` runs only for a write. It makes the plan fail on a lossy conversion, where a query
+//!    would only warn.
+//! 4. `opaque` hides very large expressions from the optimizer, which would take too long on them.
+//!
+//! [`Plan::execute`] does the rest, first for each temporary table and then for the query:
+//!
+//! 5. `optimizer` simplifies expressions and places conditions and limits. Only the rules that it
+//!    lists run, since some of DataFusion's give wrong answers.
+//! 6. DataFusion builds the physical plan. If the query is large and the plan has a coordinator, it
+//!    is cut into stages that run on the backends.
+//! 7. DataFusion runs the plan, and the caller gets a stream of Arrow batches.
+//!
+//! A load has expressions but no query, and binds them through a [`RowScope`].
+//!
+//! The steps share a few building blocks: `typed` (an expression with its type), `nodes` (plan
+//! nodes), `conditions`, `column_names` and `functions`.
+//!
+//! # Where new work goes
+//!
+//! | To add | Edit |
+//! |---|---|
+//! | A function with the usual call syntax | `freshet_functions` only |
+//! | An operator, or another form of expression | `binder/expression` |
+//! | A clause of a query | `binder/query` |
+//! | A rewrite of plans | A file in `optimizer`, and the list of rules in its `mod.rs` |
 
 mod binder;
 mod catalog;

@@ -1,8 +1,9 @@
-//! Computes some rows before the query that reads them, into temporary tables.
+//! Finds the subplans whose rows must be computed into temporary tables before the query runs.
 //!
-//! A plan can hold the same subplan twice: a WITH table that is named twice, or the outer rows of a
-//! correlated subquery. If running it twice could give different rows, as with `RAND()` or a LIMIT, the
-//! two readers would disagree, so it is run once. A recursive WITH table is always built this way.
+//! A plan can hold the same subplan twice: a common table expression that is named twice, or the
+//! outer rows of a correlated subquery. If two runs could give different rows, as with `RAND()` or
+//! a LIMIT, the two readers would disagree. So [`share_subplans`] makes it run once. A recursive
+//! common table expression always gets a temporary table. [`crate::Plan`] fills the tables.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,9 +20,10 @@ use freshet_exec::TemporaryTable;
 use crate::error::Result;
 use crate::nodes;
 
-/// Scans of temporary tables are named as if they were in this database.
+/// Scans of temporary tables are named as if they were in this database, which identifies them.
 const TEMPORARY: &str = "temporary";
 
+/// A temporary table, and the query that fills it.
 pub struct MaterializedTable {
     pub name: String,
     pub table: TemporaryTable,
@@ -29,10 +31,11 @@ pub struct MaterializedTable {
     pub recursion: Option<RecursiveStep>,
 }
 
+/// The part of a recursive table's query that runs again and again.
 pub struct RecursiveStep {
-    /// Has the rows that the last step added.
+    /// The work table, which holds the rows that the last step added.
     pub latest: TemporaryTable,
-    /// The scan of that table.
+    /// The plan that reads `latest`.
     pub scan: LogicalPlan,
     pub step: LogicalPlan,
     pub steps_max: u64,
@@ -47,7 +50,7 @@ impl MaterializedTable {
     }
 }
 
-/// An empty table with the columns of `like`, and a plan that reads it.
+/// Creates an empty table with the columns of `like`, and a plan that reads it.
 pub fn temporary_table(name: &str, like: &LogicalPlan) -> Result<(TemporaryTable, LogicalPlan)> {
     let fields = like.schema().fields().iter();
     let fields = fields.map(|field| Field::clone(field).with_nullable(true));
@@ -60,7 +63,7 @@ pub fn temporary_table(name: &str, like: &LogicalPlan) -> Result<(TemporaryTable
     Ok((table, nodes::project(scan, columns.collect())?))
 }
 
-/// Such a table is in the frontend's memory.
+/// Whether `node` scans a temporary table. Such a table exists only on this frontend.
 pub fn reads_temporary_table(node: &LogicalPlan) -> bool {
     matches!(node, LogicalPlan::TableScan(scan) if scan.table_name.schema() == Some(TEMPORARY))
 }
@@ -70,9 +73,9 @@ pub fn is_repeatable(plan: &LogicalPlan) -> Result<bool> {
     Ok(!plan.exists(|node| Ok(is_nondeterministic(node)))?)
 }
 
-/// Whether a step's result depends on chance, or on the order in which its rows arrive.
+/// Whether a node's result depends on chance, or on the order in which its rows arrive.
 pub fn is_nondeterministic(node: &LogicalPlan) -> bool {
-    // Even a sum does, if it is of DOUBLEs.
+    // Even a sum depends on the order, if it is of DOUBLEs.
     let is_exact = |field: &Arc<Field>| !field.data_type().is_floating();
     let ignores_order = |name: &str, result: &Arc<Field>| {
         matches!(
@@ -113,8 +116,9 @@ pub fn is_nondeterministic(node: &LogicalPlan) -> bool {
         || matches!(walk, Ok(TreeNodeRecursion::Stop))
 }
 
-/// Replaces each step that [`is_nondeterministic`] and would run more than once with a temporary table. Each table
-/// in the result reads only those before it.
+/// Replaces each nondeterministic node that would run more than once with a temporary table.
+/// Returns those tables together with the `recursive` ones, ordered so that each reads only earlier
+/// ones.
 pub fn share_subplans(
     recursive: Vec<MaterializedTable>,
     plan: LogicalPlan,
@@ -142,19 +146,22 @@ pub fn share_subplans(
 
 #[derive(Default)]
 struct SubplanSharing {
-    /// How often each step would run. A copy is kept, so that no other node takes its identity.
+    /// How often each nondeterministic node would run. A copy of the node is kept, so that no other
+    /// node can reuse the address that identifies it.
     runs: HashMap<*const LogicalPlan, (usize, LogicalPlan)>,
     scans: HashMap<*const LogicalPlan, LogicalPlan>,
     tables: Vec<MaterializedTable>,
 }
 
-/// The copies of a step share its input.
+/// Identifies a node by the address of its first input, which all copies of the node share.
 pub fn node_identity(node: &LogicalPlan) -> Option<*const LogicalPlan> {
     node.inputs().first().copied().map(std::ptr::from_ref)
 }
 
 impl SubplanSharing {
-    /// A step that reads `changing` has to run again each time.
+    /// Counts `runs` more runs of each nondeterministic node in `plan`. A node that reads
+    /// `changing`, the work table of a recursion, is not counted, since it has to run again each
+    /// time.
     fn count(
         &mut self,
         plan: &LogicalPlan,

@@ -1,5 +1,7 @@
-//! Plan nodes, built without the name resolution that DataFusion's builder would repeat. Their
-//! expressions are [`limit_height`] here.
+//! Builds logical plan nodes, for the binder and the passes after it.
+//!
+//! DataFusion's own builder would resolve the names in each expression again, which these functions
+//! skip. They also pass the expressions through [`limit_height`].
 
 use std::sync::Arc;
 
@@ -15,7 +17,7 @@ use crate::error::Result;
 use crate::opaque::limit_height;
 use crate::typed::TypedExpr;
 
-/// What DataFusion calls the column that a mark join adds.
+/// DataFusion's name for the column that a mark join adds.
 pub const MARK: &str = "mark";
 
 pub fn columns(plan: &LogicalPlan) -> Vec<Expr> {
@@ -23,7 +25,7 @@ pub fn columns(plan: &LogicalPlan) -> Vec<Expr> {
     columns.into_iter().map(Expr::Column).collect()
 }
 
-/// The columns, each as the [key](Typed::key) by which it is equal to others.
+/// Returns the plan's columns, each as the [key](TypedExpr::into_key) that tests it for equality.
 pub fn keys(plan: &LogicalPlan) -> Vec<Expr> {
     let columns = columns(plan).into_iter().zip(plan.schema().fields());
     let typed = columns.map(|(column, field)| TypedExpr::new(column, field.data_type().clone()));
@@ -75,14 +77,14 @@ pub fn join(
     )?)
 }
 
-/// For conditions that have been bounded already.
+/// Like [`join`], for conditions that have already been through [`limit_height`].
 pub fn join_without_limiting(
     left: LogicalPlan,
     right: LogicalPlan,
     kind: JoinType,
     conditions: Vec<Expr>,
 ) -> datafusion::error::Result<LogicalPlan> {
-    // DataFusion takes any join that has no condition for an inner one.
+    // DataFusion treats any join that has no condition as an inner join.
     let always = (kind != JoinType::Inner).then(|| lit(true));
     Ok(LogicalPlan::Join(Join::try_new(
         Arc::new(left),
@@ -109,12 +111,13 @@ pub fn no_rows(like: &LogicalPlan) -> LogicalPlan {
     })
 }
 
-/// Tells documents apart by their text. [`crate::binder::Binder::distinct`] goes by their values.
+/// Removes duplicate rows, comparing JSON by its text. The binder's own `distinct` compares JSON by
+/// value, and is the one to use for SQL's DISTINCT.
 pub fn distinct(plan: LogicalPlan) -> LogicalPlan {
     LogicalPlan::Distinct(Distinct::All(Arc::new(plan)))
 }
 
-/// The calls must have the same PARTITION BY and ORDER BY.
+/// Adds a column for each window call. The calls must have the same PARTITION BY and ORDER BY.
 pub fn window(plan: LogicalPlan, calls: Vec<Expr>) -> Result<LogicalPlan> {
     let window = Window::try_new(limit_heights(calls, &plan)?, Arc::new(plan))?;
     Ok(LogicalPlan::Window(window))
@@ -141,7 +144,7 @@ pub fn number_rows(
     window(plan, vec![named(call.build()?, column)])
 }
 
-/// The conditions that two lists are equal, with NULL equal to NULL.
+/// Returns the conditions under which two lists of values are equal, with NULL equal to NULL.
 pub fn same_values(left: &[Expr], right: &[Expr]) -> Vec<Expr> {
     let same = |(left, right): (&Expr, &Expr)| {
         binary_expr(left.clone(), Operator::IsNotDistinctFrom, right.clone())

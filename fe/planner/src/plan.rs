@@ -1,4 +1,4 @@
-//! A query whose names and types are settled.
+//! Optimizes and runs a bound query, either on this frontend or in stages on the backends.
 
 use std::sync::Arc;
 
@@ -23,12 +23,15 @@ use crate::error::{PlannerError, from_datafusion, from_stage_error};
 use crate::materialize::{MaterializedTable, RecursiveStep, reads_temporary_table};
 use crate::opaque::is_opaque;
 
-/// Called only for a query that runs in stages, since a sink lists every tablet of its table.
+/// Builds the sink that a write's rows go to. It is called only for a query that runs in stages,
+/// because a sink has to list every tablet of its table.
 pub type MakeSink<'a> = &'a (dyn Fn() -> Result<Sink> + Sync);
 
+/// The result of [`Plan::execute_into`].
 pub enum Outflow {
     Rows(Batches),
-    /// The rows have been written, and these hold [`freshet_exec::distributed::TaskReceipt`]s.
+    /// The backends have written the rows. The batches hold their
+    /// [`freshet_scan::distributed::TaskReceipt`]s.
     Receipts(Batches),
 }
 
@@ -39,10 +42,11 @@ struct PhysicalPlan {
     remote_warnings: Option<RemoteWarnings>,
 }
 
+/// A query whose names and types are resolved. It is optimized when it is executed or explained.
 pub struct Plan {
     session: SessionState,
     runtime: Arc<RuntimeEnv>,
-    /// They are filled in this order, before the query itself runs.
+    /// The temporary tables, which are filled in this order before the query itself runs.
     tables: Vec<MaterializedTable>,
     logical: LogicalPlan,
     columns: Vec<ResultColumn>,
@@ -78,19 +82,22 @@ impl Plan {
         &self.columns
     }
 
-    /// Lets the query run on backends, if it is large enough.
+    /// Lets the query be distributed over the backends, if it is large enough.
     pub fn spread_by(&mut self, coordinator: Coordinator) {
         self.coordinator = Some(coordinator);
     }
 
-    /// Dropping the stream stops the query. It waits for the first rows of a query in stages, so
-    /// that if a backend fails before them the caller can still run it again.
+    /// Starts the query, and returns its rows. Dropping the stream stops the query.
+    ///
+    /// If the query runs in stages, this waits for its first rows. So if a backend fails before
+    /// them, the caller can still run the query again.
     pub async fn execute(&self) -> Result<Batches> {
         self.materialize().await?;
         self.physical(&self.logical, None).await?.run().await
     }
 
-    /// Has the backends write the rows to a sink, if the query can run on them to its end.
+    /// Starts the query of a write. If the query can run to its end on the backends, they write the
+    /// rows to the sink themselves. Otherwise the rows are returned, for the caller to write.
     pub async fn execute_into(&self, sink: MakeSink<'_>) -> Result<Outflow> {
         self.materialize().await?;
         let physical = self.physical(&self.logical, Some(sink)).await?;
@@ -100,7 +107,8 @@ impl Plan {
         })
     }
 
-    /// One line for each step, indented under the step that it feeds.
+    /// Describes the plan for EXPLAIN: one line for each operator, indented under the one that it
+    /// feeds.
     pub async fn explain(&self, sink: Option<MakeSink<'_>>) -> Result<String> {
         let described = async |plan, sink| -> Result<String> {
             Ok(describe(self.physical(plan, sink).await?.plan.as_ref()))
@@ -131,7 +139,8 @@ impl Plan {
         Ok(())
     }
 
-    /// The table has `total` rows from its first query.
+    /// Runs the steps of a recursive table until they add no rows. The table already holds `total`
+    /// rows from its first query.
     async fn recurse(
         &self,
         MaterializedTable { name, table, .. }: &MaterializedTable,
@@ -160,13 +169,15 @@ impl Plan {
         Ok(())
     }
 
+    /// Optimizes a logical plan and builds its physical plan, which is cut into stages for the
+    /// backends if the coordinator finds it large enough.
     async fn physical(
         &self,
         logical: &LogicalPlan,
         sink: Option<MakeSink<'_>>,
     ) -> Result<PhysicalPlan, PlannerError> {
         let optimized = self.session.optimize(logical)?;
-        // A constant is repeated for each row of a batch.
+        // A constant is repeated for each row of a batch, so a long one calls for smaller batches.
         let rows_max = self.session.config().batch_size();
         let rows = freshet_exec::batch_rows(longest_text(&optimized)?, rows_max);
         let narrowed = (rows < rows_max).then(|| {
@@ -185,7 +196,7 @@ impl Plan {
                 remote_warnings: None,
             })
         };
-        // Only a physical plan tells which tablets are read.
+        // The local plan is always built, since only a physical plan tells which tablets are read.
         let local = create(base, false).await?;
         if let Some(coordinator) = &self.coordinator
             && !must_run_locally(logical)?
@@ -215,7 +226,8 @@ impl PhysicalPlan {
             return Ok(batches.map_err(from_datafusion).boxed());
         }
         let batches = freshet_scan::execute(plan, context).map_err(from_stage_error)?;
-        // The client is told the number of warnings along with the end of the rows.
+        // The client gets the number of warnings with the end of the rows, so the backends'
+        // warnings are gathered before the stream ends.
         let gathered = stream::iter(self.remote_warnings).filter_map(|warnings| async move {
             warnings.gather().await;
             None
@@ -237,7 +249,7 @@ pub(crate) fn set_batch_size(session: &mut SessionState, rows: usize) {
     }
 }
 
-/// The length of the plan's longest constant.
+/// Returns the length in bytes of the plan's longest text constant.
 fn longest_text(plan: &LogicalPlan) -> DataFusionResult<usize> {
     let mut longest = 0;
     let mut measure = |part: &Expr| {
@@ -249,7 +261,8 @@ fn longest_text(plan: &LogicalPlan) -> DataFusionResult<usize> {
     Ok(longest)
 }
 
-/// Neither a sealed part nor a temporary table can be sent to a backend.
+/// Whether the plan has an opaque call or a temporary table, neither of which can be sent to a
+/// backend.
 fn must_run_locally(plan: &LogicalPlan) -> DataFusionResult<bool> {
     let stays = |part: &Expr| Ok(matches!(part, Expr::ScalarFunction(it) if is_opaque(&it.func)));
     plan.exists(|node| {

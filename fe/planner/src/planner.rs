@@ -1,4 +1,4 @@
-//! The entry point, which gives each query a DataFusion session of its own.
+//! The crate's entry point, which binds a query and gives it a DataFusion session of its own.
 
 use std::sync::Arc;
 
@@ -17,11 +17,12 @@ use crate::plan::set_batch_size;
 use crate::strict::StrictPass;
 use crate::{Catalog, Environment, Guesses, Plan, optimizer};
 
+/// Plans queries. A frontend has one, which all its sessions share.
 pub struct Planner {
     runtime: Runtime,
-    /// Copies a template, which lists no functions since expressions hold their own. It is a closure
-    /// to hide the template's type: the compiler takes seconds to prove that type `Sync`, and would
-    /// do so again for each async trait method that holds a planner.
+    /// Copies a template session, which lists no functions since expressions hold their own. This
+    /// is a closure in order to hide the template's type. The compiler takes seconds to prove that
+    /// type `Sync`, and would do so again for each async trait method that holds a planner.
     new_session: Box<dyn Fn() -> SessionState + Send + Sync>,
 }
 
@@ -48,6 +49,8 @@ impl Planner {
         self.runtime.clone()
     }
 
+    /// Binds a query, asking `catalog` for each table that it names. No rows are read until the
+    /// plan is executed.
     pub fn plan(
         &self,
         query: &Query,

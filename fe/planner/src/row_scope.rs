@@ -1,4 +1,5 @@
-//! Expressions over the values of one row, outside any query. Loads map their columns with them.
+//! Binds expressions over the values of one row, outside any query. A load uses this to map the
+//! fields of its input to columns, and to filter its rows.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -18,13 +19,14 @@ use crate::strict::{ColumnErrors, ErrorDeriver};
 use crate::typed::TypedExpr;
 use crate::{Catalog, Environment, Guesses, Relation};
 
-/// The names that a row's expressions can use. A later one hides an earlier namesake.
+/// The names that a row's expressions can use. A name that is added again hides the earlier one.
 pub struct RowScope<'a> {
     environment: &'a Environment,
     names: Vec<NamedColumn>,
     fields: Vec<Field>,
     fields_read: BTreeSet<String>,
-    /// The deferred errors of the derived fields, which an expression that reads them takes on.
+    /// The deferred errors of the derived fields. An expression that reads such a field inherits
+    /// its error.
     errors: ColumnErrors,
 }
 
@@ -57,7 +59,7 @@ impl<'a> RowScope<'a> {
         Ok(())
     }
 
-    /// The value of `field`, which is yet to be added.
+    /// Binds the expression that computes `field`. The caller adds the field afterwards.
     pub fn derive(&mut self, field: &Field, expr: &ast::Expr) -> Result<Expr> {
         let value = self.bind(expr)?.expr;
         let (value, error) = self.with_raised_errors(value)?;
@@ -66,18 +68,19 @@ impl<'a> RowScope<'a> {
         Ok(value)
     }
 
-    /// A boolean that is never NULL.
+    /// Binds a filter, as a boolean that is never NULL.
     pub fn condition(&mut self, expr: &ast::Expr) -> Result<Expr> {
         let condition = self.bind(expr)?.into_boolean().is_true();
         Ok(self.with_raised_errors(condition)?.0)
     }
 
-    /// Whether any expression so far reads this field.
+    /// Whether any expression that has been bound so far reads this field.
     pub fn reads(&self, field: &Field) -> bool {
         self.fields_read.contains(field.name())
     }
 
-    /// A value that fails for a row on which it would guess, and its deferred error.
+    /// Makes `value` fail on a row for which it needs a lossy conversion, if the environment asks
+    /// for that. Also returns its deferred error.
     fn with_raised_errors(&self, value: Expr) -> Result<(Expr, Option<Expr>)> {
         if !matches!(self.environment.guesses, Guesses::Fail) {
             return Ok((value, None));

@@ -1,4 +1,4 @@
-//! An expression with its type, which is worked out once, as the expression is built.
+//! An expression paired with its type, which is worked out once, as the expression is built.
 
 use std::sync::Arc;
 
@@ -13,8 +13,11 @@ use crate::error::Result;
 #[derive(Clone, Debug)]
 pub struct TypedExpr {
     pub expr: Expr,
-    /// Says the type, and whether text ignores case. Only a plan's schema knows what can be NULL.
+    /// Holds the Arrow type, and whether text ignores case. Its nullability means nothing: only a
+    /// plan's schema knows what can be NULL.
     pub field: FieldRef,
+    /// The SQL type, if the value comes from a column or a cast that declares one. It says more
+    /// than the Arrow type does, such as a VARCHAR's length.
     pub declared: Option<ColumnType>,
 }
 
@@ -37,8 +40,9 @@ impl TypedExpr {
         Self::new(expr, DataType::Boolean)
     }
 
-    /// What `make` builds of these arguments. It is first given stand-ins, since DataFusion would
-    /// otherwise work out the type of every argument again, at every level.
+    /// Builds an expression from these arguments with `make`. To find the type, `make` is first
+    /// called on stand-ins. DataFusion would otherwise work out every argument's type again at
+    /// every level.
     pub fn build(arguments: Vec<Self>, make: impl Fn(Vec<Expr>) -> Expr) -> Result<Self> {
         let stand_ins = arguments.iter().map(|argument| match &argument.expr {
             literal @ Expr::Literal(..) => literal.clone(),
@@ -56,7 +60,7 @@ impl TypedExpr {
         Self::build(vec![self], |mut only| make(only.remove(0)))
     }
 
-    /// The same values, once they have been computed into a column.
+    /// Returns a reference to the column that this expression has been computed into.
     pub fn read_from(&self, column: Column) -> Self {
         Self {
             expr: Expr::Column(column),
@@ -69,7 +73,7 @@ impl TypedExpr {
         self.field.data_type()
     }
 
-    /// Converts by MySQL's rules.
+    /// Converts the value to `target` by MySQL's rules.
     pub fn convert(self, target: &DataType) -> Self {
         if self.data_type() == target {
             return self;
@@ -81,8 +85,9 @@ impl TypedExpr {
         }
     }
 
-    /// What to sort, group or hash by. It is the value itself, unless two equal values can have
-    /// different bytes: the documents `1` and `1.0`, or zero and negative zero.
+    /// Returns the expression to sort, group or hash by. That is the value itself, unless two equal
+    /// values can have different bytes: the JSON documents `1` and `1.0`, or zero and negative
+    /// zero.
     pub fn into_key(self) -> Expr {
         match self.data_type() {
             json if is_json(json) => call("json_sort_key", vec![self.expr]),
@@ -91,7 +96,8 @@ impl TypedExpr {
         }
     }
 
-    /// For a function that picks one of its values by comparing them. [`Self::picked`] undoes this.
+    /// Prepares the value for a function such as MIN, which picks a value by comparing them. JSON
+    /// gets its sort key attached, and [`Self::without_sort_key`] removes it from the result.
     pub fn with_sort_key(self) -> Self {
         match is_json(self.data_type()) {
             true => Self::new(call("json_with_sort_key", vec![self.expr]), DataType::Utf8),

@@ -1,9 +1,9 @@
-//! The one optimizer hint that has an effect.
+//! Reads `MAX_EXECUTION_TIME`, the one optimizer hint that has an effect.
 
 use std::time::Duration;
 
-/// The limit in `SELECT /*+ MAX_EXECUTION_TIME(milliseconds) */`. As in MySQL, it counts only right
-/// after the statement's first word.
+/// Returns the limit in `SELECT /*+ MAX_EXECUTION_TIME(milliseconds) */`. As in MySQL, the hint
+/// counts only right after the statement's first word.
 pub fn max_execution_time(sql: &str) -> Option<Duration> {
     let after_verb = sql
         .trim_start()

@@ -2,9 +2,10 @@
 
 use freshet_types::{Result, error};
 
-/// The version that the server greets clients with, 8.0.33, as a comment writes it.
+/// The version that the server reports to clients, 8.0.33, as a `/*!80033 ... */` comment writes
+/// it.
 const MYSQL_VERSION: u32 = 80033;
-/// Before a string, these say that its bytes are UTF-8, whatever the client's character set is.
+/// The prefixes which say that a string's bytes are UTF-8, whatever the client's character set is.
 const INTRODUCERS: [&str; 4] = ["_utf8", "_utf8mb3", "_utf8mb4", "_binary"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,7 +14,7 @@ pub(crate) enum TokenKind {
     Word,
     /// A name in backticks.
     QuotedName,
-    /// A string in either quote.
+    /// A string in single or double quotes.
     Text,
     Number,
     /// `0x1f` or `X'1f'`.
@@ -29,7 +30,7 @@ pub(crate) enum TokenKind {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Token<'a> {
     pub kind: TokenKind,
-    /// As written, with any quotes.
+    /// The token as written, with any quotes.
     pub text: &'a str,
     pub offset: usize,
 }
@@ -44,7 +45,8 @@ impl Token<'_> {
         texts.iter().any(|text| self.is(text))
     }
 
-    /// The text that `X'6162'` spells, which is how drivers write a string of bytes.
+    /// Decodes a token such as `X'6162'`, which is how drivers write a string of bytes. Returns
+    /// `None` for any other token, and an error if the bytes are not UTF-8.
     pub fn hex_text(&self) -> Option<Result<String>> {
         let digits = self.text.get(2..).filter(|_| self.kind == TokenKind::Hex)?;
         let bytes = hex::decode(digits.strip_suffix('\'')?).ok()?;
@@ -56,7 +58,7 @@ impl Token<'_> {
         }))
     }
 
-    /// The text with quotes and escapes resolved.
+    /// Returns the text with its quotes removed and its escapes resolved.
     pub fn value(&self) -> String {
         if !matches!(self.kind, TokenKind::Text | TokenKind::QuotedName) {
             return self.text.to_owned();
@@ -90,7 +92,7 @@ impl Token<'_> {
 pub(crate) struct Lexer<'a> {
     pub sql: &'a str,
     offset: usize,
-    /// Within `/*! ... */`, whose content MySQL runs.
+    /// Whether the lexer is within `/*! ... */`, whose content MySQL runs.
     in_executable_comment: bool,
 }
 
@@ -103,7 +105,7 @@ impl<'a> Lexer<'a> {
         }
     }
 
-    /// Those before the end.
+    /// Iterates over the remaining tokens, without the final `End`.
     pub fn tokens(mut self) -> impl Iterator<Item = Token<'a>> {
         std::iter::from_fn(move || {
             Some(self.next_token()).filter(|token| token.kind != TokenKind::End)
@@ -196,8 +198,8 @@ impl<'a> Lexer<'a> {
     }
 }
 
-/// The version that follows `/*!`, or zero, and how many digits it has. As in MySQL, a sixth digit
-/// belongs to it only before a space.
+/// Reads the version that follows `/*!`, or zero if there is none, and returns it with its number
+/// of digits. As in MySQL, a sixth digit belongs to the version only if a space follows.
 fn comment_version(text: &[u8]) -> (u32, usize) {
     let digits = match count(text, |byte| byte.is_ascii_digit()) {
         6 if text.get(6).is_some_and(u8::is_ascii_whitespace) => 6,
@@ -208,8 +210,8 @@ fn comment_version(text: &[u8]) -> (u32, usize) {
     (text[..digits].iter().fold(0, append), digits)
 }
 
-/// The length of the rest of a comment for a later version, if it ends. As in MySQL, it may hold
-/// comments of its own, one level deep.
+/// Returns the length of the rest of a `/*!` comment that is for a later version, or `None` if it
+/// never ends. As in MySQL, it may hold comments of its own, one level deep.
 fn skipped_comment_length(text: &[u8]) -> Option<usize> {
     let (mut length, mut is_nested) = (0, false);
     loop {
@@ -224,7 +226,8 @@ fn skipped_comment_length(text: &[u8]) -> Option<usize> {
     }
 }
 
-/// The first string that is not ASCII and names its own character set, as in `_utf8mb4'é'` or `N'é'`.
+/// Finds the first string that is not ASCII and names its own character set, as in `_utf8mb4'é'` or
+/// `N'é'`. A connection that is not in UTF-8 has decoded such a string wrongly, and must refuse it.
 pub fn first_introduced_string(sql: &str) -> Option<&str> {
     let mut previous_end = 0;
     let found = Lexer::new(sql).tokens().find(|token| {
@@ -277,7 +280,7 @@ fn quoted(bytes: &[u8], kind: TokenKind) -> (TokenKind, usize) {
     (TokenKind::Invalid, bytes.len())
 }
 
-/// A name may start with digits, as in `2nd`.
+/// Measures a token that starts with a digit. It may be a name, as `2nd` is.
 fn number_or_word(bytes: &[u8]) -> (TokenKind, usize) {
     let digits_from = |start: usize| start + count(&bytes[start..], |byte| byte.is_ascii_digit());
     let integer_end = digits_from(0);

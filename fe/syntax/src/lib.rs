@@ -1,10 +1,37 @@
-//! The parser for Freshet's SQL dialect.
+//! The parser for Freshet's SQL dialect: turns text into a [`Statement`].
 //!
-//! Statements are parsed here, in `grammar`, since most of them are particular to Doris and a large
-//! `VALUES` list must not cost a tree per cell. Queries and expressions go to sqlparser, in `query`.
+//! The frontend calls [`parse`] for each statement. This crate checks only the form of the text,
+//! and knows nothing of which tables exist. Of our crates, it may use only those under `common/`.
+//!
+//! # From text to a statement
+//!
+//! 1. [`split`] cuts the first statement off a text that may hold several.
+//! 2. `lexer` turns the text into tokens on demand, and `parser` is a cursor over them.
+//! 3. `grammar` has a hand-written rule for each statement. Start reading at `Parser::statement` in
+//!    `grammar/mod.rs`. The rules are our own because most statements are particular to Doris, and
+//!    because a large `VALUES` list must not cost a tree for each value.
+//! 4. Where a rule reaches a query, an expression or a list of tables, `query` hands those tokens
+//!    to the sqlparser crate, and the statement holds sqlparser's tree for that part.
+//! 5. The result is one of the plain types in `ast`. The values of a prepared statement's `?`
+//!    placeholders are already in it (`parameter`).
 //!
 //! A clause that Freshet does not support is an error, so a [`Statement`] holds nothing that its
 //! reader may ignore. Time and memory are linear in the text, and trees are of bounded height.
+//!
+//! Three modules read SQL without building a tree: `hint`, `rename_database` and `unparsed`.
+//!
+//! # Adding a statement
+//!
+//! 1. Add a variant to [`Statement`], in `ast/statement.rs`.
+//! 2. Write its rule in the file of `grammar` for its topic, and call it from `Parser::statement`,
+//!    or from the rule for its first word, such as `create` or `show`. Take its words out of any
+//!    `UNSUPPORTED_*` list there.
+//! 3. Add a test to `tests`.
+//! 4. Handle the variant in the engine. The compiler points to the matches that check a statement's
+//!    privileges and run it.
+//!
+//! New syntax within a query also needs its keywords in `query/keywords.rs`, since sqlparser sees
+//! every other word as a name.
 
 mod ast;
 mod error;
@@ -34,7 +61,8 @@ pub use unparsed::names_read_by_write;
 use self::lexer::TokenKind;
 use self::parser::Parser;
 
-/// As in MySQL, a longer expression is cut short to name its column.
+/// The longest name of a result column. As in MySQL, a column that is named after a longer
+/// expression gets only its start.
 pub const NAME_CHARACTERS_MAX: usize = 256;
 
 /// Parses one statement, which may end with `;`.
@@ -47,7 +75,8 @@ pub fn parse(sql: &str, parameters: &Parameters, nesting_max: usize) -> Result<S
     parser.parse_all(Parser::statement)
 }
 
-/// The first statement of `sql`, and the rest if that holds more than comments.
+/// Splits off the first statement of `sql`. Also returns the rest, if that holds more than
+/// comments.
 pub fn split(sql: &str) -> (&str, Option<&str>) {
     // Most queries are one statement, and a long INSERT should not be read twice to find that out.
     if !sql.trim_end().trim_end_matches(';').contains(';') {
@@ -68,14 +97,15 @@ pub fn split(sql: &str) -> (&str, Option<&str>) {
     (first, has_more.then(|| &sql[end.offset + 1..]))
 }
 
-/// Parses one write or more, with `;` between them.
+/// Parses the body of a job: one or more writes, with `;` between them.
 pub fn parse_job_body(sql: &str, nesting_max: usize) -> Result<Vec<Statement>> {
     let mut parser = Parser::new(sql);
     parser.nesting_max = nesting_max;
     parser.job_body()
 }
 
-/// For text that has been within the limit on nesting before, such as a view's.
+/// Parses a query that has passed the configured limit on nesting before, such as a stored view's.
+/// Only the highest limit that can be configured applies here.
 pub fn parse_query(sql: &str) -> Result<Box<Query>> {
     Parser::new(sql).parse_all(Parser::query)
 }
@@ -86,7 +116,7 @@ pub fn parse_expression(sql: &str, nesting_max: usize) -> Result<Expr> {
     parser.parse_all(Parser::expression)
 }
 
-/// Parses a Stream Load's `columns`: names, each with its value if it is derived.
+/// Parses a Stream Load's `columns`: a list of names, each with an expression if it is derived.
 pub fn parse_load_columns(text: &str, nesting_max: usize) -> Result<Vec<(String, Option<Expr>)>> {
     let mut parser = Parser::new(text);
     parser.nesting_max = nesting_max;
@@ -98,7 +128,8 @@ pub fn parse_column_type(text: &str) -> Result<ColumnType> {
     Parser::new(text).parse_all(Parser::column_type)
 }
 
-/// The type that a cast names. There `CHAR` has no length limit, and `SIGNED` is BIGINT.
+/// Returns the column type that a cast names. In a cast, `CHAR` has no length limit, and `SIGNED`
+/// is BIGINT.
 pub fn column_type(data_type: &DataType) -> Result<ColumnType> {
     match data_type {
         DataType::Char(None) | DataType::Character(None) => Ok(ColumnType::String),

@@ -1,5 +1,5 @@
-//! The `?` of prepared statements. A bound value goes into the tree as a value, and is never read
-//! as SQL.
+//! The `?` placeholders of prepared statements. A bound value goes into the tree as a value, and is
+//! never read as SQL.
 
 use freshet_types::value::Parameter;
 use freshet_types::{Result, bail};
@@ -10,14 +10,14 @@ use crate::lexer::{Lexer, Token};
 
 /// The values of a statement's placeholders.
 pub struct Parameters<'a> {
-    /// Where each `?` stands.
+    /// The byte offset of each `?` in the statement.
     offsets: Vec<usize>,
-    /// `None` while the statement is only being prepared.
+    /// The values are `None` while the statement is only being prepared.
     values: Option<&'a [Parameter]>,
 }
 
 impl<'a> Parameters<'a> {
-    /// For a statement that was not prepared, in which a `?` is an error.
+    /// The parameters of a statement that was not prepared, in which a `?` is an error.
     pub const NONE: &'static Parameters<'static> = &Parameters {
         offsets: Vec::new(),
         values: None,
@@ -50,7 +50,7 @@ impl<'a> Parameters<'a> {
         self.offsets.len()
     }
 
-    /// The value of the `?` at this offset, if one is there.
+    /// Returns the value of the `?` at this offset, if there is one.
     pub(crate) fn at(&self, offset: usize) -> Option<&'a Parameter> {
         let index = self.offsets.binary_search(&offset).ok()?;
         Some(
@@ -59,7 +59,8 @@ impl<'a> Parameters<'a> {
         )
     }
 
-    /// The value as text, for a place that takes no expression. NULL has none.
+    /// Returns the value of a `?` as text, for a place that takes no expression. A bound NULL has
+    /// none.
     pub(crate) fn text(&self, token: &Token) -> Option<&'a str> {
         match self.at(token.offset)? {
             Parameter::Null => self.values.is_none().then_some("0"),
@@ -70,7 +71,8 @@ impl<'a> Parameters<'a> {
         }
     }
 
-    /// The value as digits. Some drivers bind every number as a DOUBLE, and some as text.
+    /// Returns the value of a `?` as a whole number. Some drivers bind every number as a DOUBLE,
+    /// and some as text.
     pub(crate) fn whole_number(&self, token: &Token) -> Option<u64> {
         const EXACT_MAX: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
         let text = self.text(token)?;
@@ -80,7 +82,8 @@ impl<'a> Parameters<'a> {
     }
 }
 
-/// A column converts text to its own type, so a date needs none here.
+/// Converts a parameter for `VALUES` or an assignment. A date stays text, since the column converts
+/// text to its own type.
 pub(crate) fn assigned_value(parameter: &Parameter) -> Cell {
     match parameter {
         Parameter::Null => Cell::Null,

@@ -1,4 +1,4 @@
-//! A cursor over tokens, with the pieces that all statements share.
+//! A cursor over tokens, with the small rules that all statements share: names, lists and literals.
 
 use std::collections::HashSet;
 use std::str::FromStr;
@@ -31,7 +31,8 @@ pub(crate) fn is_reserved(word: &str) -> bool {
         .any(|reserved| word.eq_ignore_ascii_case(reserved))
 }
 
-/// Adds to a list that grows with the statement, whose items are many times the size of their text.
+/// Adds an item to a list that grows with the statement, and checks now and then that there is
+/// enough free memory. The items are many times the size of their text.
 pub(crate) fn push<T>(items: &mut Vec<T>, item: T) -> Result<()> {
     items.push(item);
     if items.len().is_multiple_of(ITEMS_PER_MEMORY_CHECK) {
@@ -41,9 +42,11 @@ pub(crate) fn push<T>(items: &mut Vec<T>, item: T) -> Result<()> {
     Ok(())
 }
 
-/// A copy is a checkpoint to look ahead from or return to.
+/// A position in a statement's tokens. To look ahead or to backtrack, copy it.
 ///
-/// A *phrase* is keywords and symbols with single spaces between them, such as `IF NOT EXISTS`.
+/// Many methods take a *phrase*: keywords and symbols with single spaces between them, such as
+/// `IF NOT EXISTS`. `at` tests whether a phrase is next, `eat` consumes it if it is, and `expect`
+/// fails if it is not.
 #[derive(Clone, Copy)]
 pub(crate) struct Parser<'a> {
     lexer: Lexer<'a>,
@@ -67,7 +70,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Applies a rule that must cover all of the text, but for a final `;`.
+    /// Applies a rule that must consume all of the text, apart from a final `;`.
     pub fn parse_all<T>(self, rule: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let mut parser = self;
         let parsed = rule(&mut parser)?;
@@ -85,13 +88,13 @@ impl<'a> Parser<'a> {
         std::mem::replace(&mut self.token, self.lexer.next_token())
     }
 
-    /// The parser as it will be after one token.
+    /// Returns a copy of the parser that has consumed one more token.
     pub fn ahead(mut self) -> Self {
         self.advance();
         self
     }
 
-    /// The text consumed since `start` was the next token.
+    /// Returns the text that has been consumed since `start` was the next token.
     pub fn text_from(&self, start: Token) -> &'a str {
         &self.lexer.sql[start.offset..self.consumed_to]
     }
@@ -104,7 +107,7 @@ impl<'a> Parser<'a> {
         self.eat(phrase)
     }
 
-    /// Consumes all of the phrase, or nothing.
+    /// Consumes the whole phrase and returns true, or consumes nothing and returns false.
     pub fn eat(&mut self, phrase: &str) -> bool {
         match phrase.split_at_checked(self.token.text.len()) {
             Some((first, rest)) if self.token.is(first) => match rest.strip_prefix(' ') {
@@ -130,7 +133,7 @@ impl<'a> Parser<'a> {
         phrases.iter().any(|phrase| self.eat(phrase))
     }
 
-    /// Consumes the first phrase that matches, and gives its meaning.
+    /// Consumes the first phrase that matches, and returns the value that is paired with it.
     pub fn eat_choice<T: Clone>(&mut self, choices: &[(&str, T)]) -> Option<T> {
         let (_, meaning) = choices.iter().find(|(phrase, _)| self.eat(phrase))?;
         Some(meaning.clone())
@@ -144,7 +147,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Applies a rule if the phrase that introduces it is next.
+    /// If the phrase is next, consumes it and applies the rule to what follows.
     pub fn if_after<T>(
         &mut self,
         phrase: &str,
@@ -183,7 +186,7 @@ impl<'a> Parser<'a> {
         )
     }
 
-    /// One item or more, with commas between.
+    /// Parses one or more items, with commas between them.
     pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = vec![item(self)?];
         while self.eat(",") {
@@ -199,7 +202,7 @@ impl<'a> Parser<'a> {
         Ok(parsed)
     }
 
-    /// A list in parentheses.
+    /// Parses a list in parentheses.
     pub fn tuple<T>(&mut self, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         self.parenthesized(|parser| parser.list(item))
     }
@@ -235,7 +238,7 @@ impl<'a> Parser<'a> {
         self.tuple(Self::identifier)
     }
 
-    /// Names joined by periods. A reserved word is a name after a period.
+    /// Parses names joined by periods. After a period, even a reserved word is a name.
     pub fn path(&mut self) -> Result<Vec<String>> {
         let mut parts = vec![self.identifier()?];
         while self.eat(".") {
@@ -255,7 +258,7 @@ impl<'a> Parser<'a> {
         self.name()?.into_database()
     }
 
-    /// The value of the next token, if that is a `?`.
+    /// Returns the value of the next token, if that is a `?`.
     pub fn parameter(&self) -> Option<&Parameter> {
         (self.token.kind == TokenKind::Symbol)
             .then(|| self.parameters.at(self.token.offset))
@@ -273,7 +276,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// The text of a string, a name or any word.
+    /// Parses a string, a quoted name or any word, and returns its text.
     pub fn word_or_string(&mut self) -> Result<String> {
         match self.token.kind {
             TokenKind::Word | TokenKind::QuotedName => Ok(self.advance().value()),
@@ -281,7 +284,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// A number with its sign, if one is next.
+    /// Parses a number with its sign, if one is next.
     pub fn number(&mut self) -> Option<String> {
         if self.token.kind == TokenKind::Number {
             return Some(self.advance().value());
@@ -297,7 +300,7 @@ impl<'a> Parser<'a> {
         })
     }
 
-    /// The text of a string, a number or a truth value, as a column would convert it.
+    /// Parses a string, a number, TRUE or FALSE, and returns it as text for a column to convert.
     pub fn literal(&mut self) -> Result<String> {
         if let Some(digit) = self.eat_choice(&[("TRUE", "1"), ("FALSE", "0")]) {
             return Ok(digit.to_owned());
@@ -305,7 +308,7 @@ impl<'a> Parser<'a> {
         self.number().map_or_else(|| self.string(), Ok)
     }
 
-    /// A whole number with no sign that fits `T`.
+    /// Parses a whole number with no sign that fits `T`. `what` describes it in the error.
     pub fn unsigned<T: FromStr>(&mut self, what: &str) -> Result<T> {
         let digits = match self.token.kind {
             TokenKind::Number => Some(self.token.value()),
@@ -320,7 +323,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// `("key" = "value", ...)`.
+    /// Parses `("key" = "value", ...)`.
     pub fn properties(&mut self) -> Result<Properties> {
         let properties = self.tuple_or_empty(|parser| {
             let key = parser.word_or_string()?;
@@ -349,7 +352,7 @@ impl<'a> Parser<'a> {
         Ok(self.if_after("COMMENT", Self::string)?.unwrap_or_default())
     }
 
-    /// `PARTITION (p, ...)`, `PARTITIONS (p, ...)` or `PARTITION p`, if it is next.
+    /// Parses `PARTITION (p, ...)`, `PARTITIONS (p, ...)` or `PARTITION p`, if one is next.
     pub fn partition_names(&mut self) -> Result<Option<Vec<String>>> {
         self.refuse("", &["TEMPORARY PARTITION", "PARTITION ( * )"])?;
         if self.at("PARTITION (") || self.at("PARTITIONS (") {

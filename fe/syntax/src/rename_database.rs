@@ -1,7 +1,7 @@
-//! Changing a database's name in stored SQL, for a restore under a new name.
+//! Changes a database's name in stored SQL, for when the database is restored under a new name.
 //!
-//! It works on tokens, so that the rest of the text stays as its author wrote it. In `a.b`, `a` is a
-//! database where a table is expected, and a table or an alias anywhere else.
+//! It works on tokens, so that the rest of the text stays as its author wrote it. In `a.b`, `a` is
+//! a database where a table is expected, and a table or an alias anywhere else.
 
 use std::mem;
 
@@ -19,13 +19,14 @@ const AFTER_TABLES: &[&str] = &[
 struct NestingLevel {
     /// FROM lists tables here, unlike in `EXTRACT(DAY FROM t.time)`.
     is_statement: bool,
-    /// A comma is followed by a table.
+    /// A comma here is followed by a table.
     lists_tables: bool,
-    /// It holds the parameters of `binlog()`.
+    /// The parentheses hold the parameters of `binlog()` or `changelog()`.
     is_binlog: bool,
 }
 
-/// `sql` is a view's query, or a job's body or trigger.
+/// Replaces each reference to database `from` in `sql`, which is a view's query, or a job's body or
+/// trigger.
 pub fn rename_database(sql: &str, from: &str, to: &str) -> String {
     let tokens: Vec<_> = Lexer::new(sql).tokens().collect();
     let (mut renamed, mut copied) = (String::new(), 0);
@@ -94,7 +95,8 @@ fn database_names<'a>(tokens: &[Token<'a>]) -> Vec<Token<'a>> {
     found
 }
 
-/// How many parts the path at the start has. Any other token counts as one.
+/// Counts the parts of the dotted name at the start of `tokens`. Any other token counts as one
+/// part.
 fn path_parts(tokens: &[Token<'_>]) -> usize {
     let is_name = matches!(tokens[0].kind, TokenKind::Word | TokenKind::QuotedName);
     let steps = tokens[1..].chunks_exact(2);

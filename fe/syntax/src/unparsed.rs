@@ -1,4 +1,5 @@
-//! What can still be told about a statement that does not parse.
+//! Finds the tables that a write may read, even if its text does not parse. The engine uses this to
+//! tell whether a failed statement would have consumed a stream.
 
 use crate::Name;
 use crate::parser::Parser;
@@ -6,8 +7,9 @@ use crate::parser::Parser;
 const WRITE_VERBS: &[&str] = &["INSERT", "UPDATE", "DELETE", "MERGE", "REPLACE"];
 const BEFORE_A_TABLE: &[&str] = &["FROM", "JOIN", "USING", "UPDATE", ","];
 
-/// For each statement of the text that looks like a write or a `SELECT ... FOR UPDATE`, each name
-/// in it that stands where a table could be read, other than through `@snapshot()`. Some may be columns.
+/// Lists the names that stand where a table could be read, in each statement of the text that looks
+/// like a write or a `SELECT ... FOR UPDATE`. Reads through `@snapshot()` are left out. Some of the
+/// names may be columns.
 pub fn names_read_by_write(sql: &str) -> Vec<Name> {
     let mut parser = Parser::new(sql);
     let mut names = read_by_write(&mut parser);
@@ -35,7 +37,8 @@ fn read_by_write(parser: &mut Parser) -> Vec<Name> {
 }
 
 impl Parser<'_> {
-    /// As [`Parser::name`], but with no syntax error, which costs a pass over the text to locate.
+    /// Like [`Parser::name`], but builds no syntax error, since locating one costs a pass over the
+    /// text.
     fn bare_name(&mut self) -> Option<Name> {
         let mut path = Vec::new();
         while self.at_identifier() {

@@ -1,5 +1,16 @@
-//! The state of planning one statement. Its methods are spread over the modules that bind queries,
-//! expressions and subqueries.
+//! The binder turns a parsed query into a logical plan, resolving its names and types.
+//!
+//! [`crate::Planner`] calls [`Binder::bind_query`], and [`crate::RowScope`] calls
+//! [`Binder::bind_expression`]. Queries hold expressions and expressions hold queries, so the child
+//! modules all add methods to one [`Binder`]:
+//!
+//! - [`query`] binds the clauses of a query, and builds its plan nodes.
+//! - [`expression`] binds expressions, and makes their conversions explicit.
+//! - [`subquery`] turns subqueries in expressions into joins.
+//! - [`scope`] holds the names that are visible at each place.
+//!
+//! An aggregate, a window call or a subquery is bound as a reference to a column that does not
+//! exist yet. The binder records it, and later adds the plan node that computes that column.
 
 mod expression;
 mod query;
@@ -21,21 +32,23 @@ use crate::error::Result;
 use crate::materialize::MaterializedTable;
 use crate::{Catalog, Environment};
 
-/// The parser limits nesting, but not what views and common table expressions expand to, nor a
-/// chain of operators that cannot be flattened.
+/// A plan may be as deep as the larger of `DEPTH_MIN` and `LEVELS_PER_NESTING * nesting_max`. The
+/// parser's limit on nesting is not enough: it cannot see what views and common table expressions
+/// expand to, nor which chains of operators cannot be flattened.
 const DEPTH_MIN: usize = 1_000;
 const LEVELS_PER_NESTING: usize = 5;
 const QUERIES_MAX: usize = 25_000;
 
+/// The state of binding one statement.
 pub struct Binder<'a> {
     catalog: &'a mut dyn Catalog,
     environment: &'a Environment,
     /// The aggregate and window calls of each SELECT that is being bound, the innermost last.
     calls: Vec<SelectCalls>,
-    /// By the column that will hold each one's result once it is joined in.
+    /// The subqueries bound so far, by the column that will hold each one's result.
     pub subqueries: HashMap<Column, BoundSubquery>,
     pub subquery_columns: SubqueryColumns,
-    /// The recursive tables, each after those that it reads.
+    /// The recursive tables. Each comes after the tables that it reads.
     pub materialized: Vec<MaterializedTable>,
     pub column_names: ColumnNameGenerator,
     queries: usize,
@@ -61,7 +74,8 @@ impl<'a> Binder<'a> {
         self.column_names.fresh(label)
     }
 
-    /// Binds something that lies `levels` deeper in the plan.
+    /// Runs `bind` for something that lies `levels` deeper in the plan, or fails if that is too
+    /// deep.
     #[recursive::recursive]
     fn nested<T>(&mut self, levels: usize, bind: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let depth_max = DEPTH_MIN.max(LEVELS_PER_NESTING * self.environment.nesting_max);
@@ -78,6 +92,7 @@ impl<'a> Binder<'a> {
         bound
     }
 
+    /// Counts one more SELECT, and fails if the statement has expanded to too many.
     fn count_query(&mut self) -> Result<()> {
         self.queries += 1;
         if self.queries > QUERIES_MAX {

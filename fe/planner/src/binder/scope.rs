@@ -1,4 +1,7 @@
-//! What a name means at a given place in a query.
+//! Name resolution: what a name means at a given place in a query.
+//!
+//! A [`NameScope`] holds the columns that one clause can name. Its [`QueryContext`] leads outwards,
+//! to the common table expressions (CTEs) and to the scopes of the enclosing queries.
 
 use std::cell::{Cell, OnceCell};
 use std::fmt;
@@ -15,13 +18,15 @@ use crate::Binding;
 use crate::error::Result;
 use crate::typed::TypedExpr;
 
-/// A plan, and what SQL calls its columns. For a whole query they match the plan's one for one.
+/// A plan, with the SQL names of its columns. For a whole query, `columns` matches the plan's
+/// columns one for one. Within a FROM clause it may not.
 #[derive(Clone)]
 pub struct BoundRelation {
     pub plan: LogicalPlan,
     pub columns: Vec<NamedColumn>,
 }
 
+/// A column as SQL names it, with the expression that reads it from the plan.
 #[derive(Clone, Debug)]
 pub struct NamedColumn {
     pub database: Option<String>,
@@ -29,9 +34,10 @@ pub struct NamedColumn {
     pub name: String,
     pub value: TypedExpr,
     pub origin: Option<Arc<Origin>>,
-    /// Left out of `*` and `t.*`.
+    /// The column is left out of `*` and `t.*`.
     pub hidden: bool,
-    /// A USING join has put one column in the place of this and another, so it needs its table.
+    /// A USING or NATURAL join has merged this column with its namesake, so only a name that is
+    /// qualified by its table reaches it.
     pub merged: bool,
 }
 
@@ -52,7 +58,7 @@ impl NamedColumn {
         is_same_column_name(&self.name, name)
     }
 
-    /// Whether this prefix, such as `db.t` or none, reaches the column.
+    /// Whether a name with this qualifier, such as `db.t`, `t` or none, can refer to the column.
     pub fn matches_qualifier(&self, prefix: &[&str]) -> bool {
         let (database, table) = (self.database.as_deref(), self.table.as_deref());
         match *prefix {
@@ -66,7 +72,8 @@ impl NamedColumn {
     }
 }
 
-/// What a query inherits from the place where it stands.
+/// What a query inherits from the place where it stands: the default database, the visible CTEs,
+/// and the scope of the enclosing query.
 #[derive(Clone, Copy)]
 pub struct QueryContext<'a> {
     pub database: Option<&'a str>,
@@ -88,12 +95,13 @@ impl<'a> QueryContext<'a> {
 #[derive(Clone, Copy)]
 pub struct CteScope<'a> {
     pub tables: &'a [Cte],
-    /// For each table, the rows that all its readers must share, and how many SELECTs they took.
+    /// For each CTE, the plan that all references to it must share, if there is one, and the number
+    /// of SELECTs in that plan.
     pub shared: &'a [OnceCell<(BoundRelation, usize)>],
     pub recursive: bool,
-    /// The one that follows `tables`, while its own query is being bound.
+    /// The CTE that follows `tables`, while its own query is being bound.
     pub being_bound: Option<&'a Cte>,
-    /// What the name of that one means, within a step of its recursion.
+    /// What the name of `being_bound` stands for, within a step of its recursion.
     pub work_table: Option<&'a WorkTable>,
     pub context: QueryContext<'a>,
 }
@@ -125,7 +133,7 @@ pub enum QueryClause {
     Load,
 }
 
-/// As MySQL's errors name them.
+/// Names the clause as MySQL's error messages do.
 impl fmt::Display for QueryClause {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
@@ -141,10 +149,11 @@ impl fmt::Display for QueryClause {
     }
 }
 
+/// The names that the expressions of one clause can use.
 #[derive(Clone, Copy)]
 pub struct NameScope<'a> {
     pub clause: QueryClause,
-    /// Where the binder keeps this query's calls, if the clause can have any.
+    /// This query's index in the binder's `calls`, or `usize::MAX` where no call is allowed.
     pub level: usize,
     pub columns: &'a [NamedColumn],
     /// The select list, in the clauses that can name its items.
@@ -175,7 +184,7 @@ impl<'a> NameScope<'a> {
         Self { clause, ..*self }
     }
 
-    /// The surroundings of a subquery that stands here.
+    /// Returns the context for a subquery in this clause.
     pub fn for_subquery(&self) -> QueryContext<'_> {
         QueryContext {
             outer: Some(self),
@@ -183,6 +192,7 @@ impl<'a> NameScope<'a> {
         }
     }
 
+    /// Resolves a column name, here or else in the enclosing queries, from the innermost outwards.
     pub fn resolve(&self, path: &[Ident]) -> Result<(TypedExpr, Binding)> {
         let path: Vec<_> = path.iter().map(|part| part.value.as_str()).collect();
         if let Some((value, binding)) = self.find(&path, 0)? {
@@ -208,8 +218,8 @@ impl<'a> NameScope<'a> {
         bail!(UnknownColumn, "Unknown column '{name}' in '{place}'")
     }
 
-    /// An aggregate belongs to the innermost query whose columns it reads. This gives that query's
-    /// scope, and the call as it would be written there.
+    /// Finds the query that an aggregate call belongs to, which is the innermost one whose columns
+    /// it reads. Returns that query's scope, and the call as it would be written there.
     pub fn aggregate_owner(&'a self, call: Expr) -> Result<(&'a Self, Expr)> {
         let is_read = |scope: &Self, part: &Expr| match part {
             Expr::OuterReferenceColumn(_, column) => {
@@ -239,7 +249,8 @@ impl<'a> NameScope<'a> {
         self.unique_match(distinct, &[name])
     }
 
-    /// A column wins over an item of the select list, except in HAVING, where only a grouped one does.
+    /// Looks a name up in this scope alone. A table's column wins over a select item of the same
+    /// name, except in HAVING, where only a grouped column does.
     fn find(&self, path: &[&str], levels_out: usize) -> Result<Option<(&'a TypedExpr, Binding)>> {
         let (name, prefix) = path.split_last().expect("a name has a part");
         let matches = self

@@ -1,4 +1,4 @@
-//! An expression as a function of its columns, which the optimizer cannot see into.
+//! Wraps an expression in a function of its columns, which the optimizer cannot see into.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -21,17 +21,19 @@ use super::shared_operands::stand_in_index;
 
 #[derive(Debug)]
 struct OpaqueFunction {
-    /// Holds a hash of the body, since DataFusion tells expressions apart by name in places.
+    /// The name includes a hash of the body, since DataFusion in places tells expressions apart by
+    /// name.
     name: String,
     body: Expr,
     parameters: SchemaRef,
     result: FieldRef,
     signature: Signature,
-    /// Made at the first call, which brings the statement's clock.
+    /// The body is compiled at the first call, whose options bring the statement's clock.
     compiled: OnceLock<Arc<dyn PhysicalExpr>>,
 }
 
-/// A call with the value of `body`. If there are `operands`, the body's stand-ins are for them.
+/// Returns an opaque call with the same value as `body`. If there are `operands`, they are the
+/// values of the body's stand-ins (see `shared_operands`).
 pub fn make_opaque(body: Expr, operands: Vec<Expr>, schema: &DFSchema) -> Result<Expr> {
     let mut parameters = OpaqueParameters::default();
     let has_operands = !operands.is_empty();
@@ -61,8 +63,9 @@ pub fn make_opaque(body: Expr, operands: Vec<Expr>, schema: &DFSchema) -> Result
     Ok(function(body.data, fields, volatility)?.call(arguments))
 }
 
-/// A column's value, in a form that stays where it is put. No filter is moved past a volatile
-/// call, and DataFusion does not merge a projection into one that reads its column twice.
+/// Wraps a column in a call that keeps the optimizer from inlining the column's expression. No
+/// filter is moved past a volatile call, and DataFusion does not merge a projection into one that
+/// reads its column twice.
 pub fn fence(column: Expr, schema: &DFSchema) -> Result<Expr> {
     let field = column.to_field(schema)?.1;
     let fields = vec![parameter_field(0, &field), parameter_field(1, &field)];
@@ -70,8 +73,10 @@ pub fn fence(column: Expr, schema: &DFSchema) -> Result<Expr> {
     Ok(function.call(vec![column.clone(), column]))
 }
 
-/// A second sealed call, whose body `derive` makes of this one's. Beside each parameter it can read a
-/// companion, which is text and is computed outside the call.
+/// Builds a second opaque call, whose body `derive` makes from the body of `call`. Each argument
+/// may have a *companion*: a text value that is computed outside the call, and that the new body
+/// can read. The strict pass uses this to compute an opaque call's error from those of its
+/// arguments.
 pub fn derive_from_opaque(
     call: &ScalarFunction,
     companions: Vec<Option<Expr>>,
@@ -102,7 +107,7 @@ pub fn derive_from_opaque(
     Ok(Some(function(body, fields, volatility)?.call(arguments)))
 }
 
-/// Such a call cannot be sent to another node.
+/// Whether a function wraps an opaque expression. Such a function cannot be sent to another node.
 pub fn is_opaque(function: &ScalarUDF) -> bool {
     function.inner().downcast_ref::<OpaqueFunction>().is_some()
 }

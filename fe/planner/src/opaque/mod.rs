@@ -1,12 +1,15 @@
-//! Keeps the time that an expression takes to plan in proportion to its size.
+//! Makes parts of very large expressions opaque to the optimizer, so that planning time stays in
+//! proportion to an expression's size.
 //!
-//! DataFusion works out an expression's type, nullability and name again at each level above it,
-//! in each pass, so its time is cubic in the height; through CASE conditions and COALESCE it is
-//! exponential. It is therefore never shown a tall tree. A part that reaches [`HEIGHT_MAX`] is
-//! *sealed* into one call, which has the part's columns as arguments and plans its body by itself.
+//! DataFusion works out an expression's type, nullability and name again at each level above it, in
+//! each pass. So its time is cubic in the height, and exponential through CASE conditions and
+//! COALESCE. It is therefore never shown a tall tree. A subtree that reaches [`HEIGHT_MAX`] is
+//! replaced by one *opaque* call, which takes the subtree's columns as arguments and plans its body
+//! separately.
 //!
-//! Sealing waits until an expression is put in a plan node, so that GROUP BY can still recognise
-//! its parts. Ordinary expressions are far below these bounds, and are left as they are.
+//! This happens only when `nodes` puts an expression into a plan node, so that GROUP BY can still
+//! recognise its parts before then. Ordinary expressions are far below these limits, and are left
+//! as they are.
 
 mod function;
 mod rewrites;
@@ -24,10 +27,11 @@ pub use shared_operands::{evaluating_once, is_large, needs_sharing};
 use function::make_opaque;
 
 const HEIGHT_MAX: usize = 20;
-/// The height of a step that doubles DataFusion's work.
+/// The height that is counted for a level that doubles DataFusion's work.
 const DOUBLING_COST: usize = 4;
 
-/// The same value, as a tree of bounded height. `schema` has the columns that it reads.
+/// Returns an expression with the same value and a limited height. `schema` has the columns that it
+/// reads.
 pub fn limit_height(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     Ok(with_height(expr, schema)?.0)
 }
@@ -58,7 +62,7 @@ fn with_height(mut expr: Expr, schema: &DFSchema) -> Result<(Expr, usize)> {
 #[derive(Clone, Copy)]
 enum HeightCosts {
     Even(usize),
-    /// Conditions and results take turns, and the ELSE is last.
+    /// The children of a CASE alternate between conditions and results, and the ELSE is last.
     Case {
         branches: usize,
     },
@@ -67,11 +71,13 @@ enum HeightCosts {
 impl HeightCosts {
     fn of(expr: &Expr) -> Self {
         match expr {
-            // These cost little. Join keys and partition bounds are found through them.
+            // AND and OR cost little, and must stay visible: join keys and partition bounds are
+            // found through them.
             Expr::BinaryExpr(sides) if matches!(sides.op, Operator::And | Operator::Or) => {
                 Self::Even(0)
             }
-            // What these hold may be an aggregate or a window function, which only they can hold.
+            // The child may be an aggregate or a window call, which cannot go into an opaque
+            // function.
             Expr::Alias(_) | Expr::GroupingSet(_) => Self::Even(0),
             Expr::Case(case) => Self::Case {
                 branches: case.when_then_expr.len(),
@@ -92,7 +98,7 @@ impl HeightCosts {
     }
 }
 
-/// DataFusion turns it into a CASE that holds each argument but the last twice.
+/// DataFusion expands COALESCE into a CASE that holds each argument but the last twice.
 fn is_coalesce(expr: &Expr) -> bool {
     matches!(expr, Expr::ScalarFunction(call) if call.name() == "coalesce")
 }

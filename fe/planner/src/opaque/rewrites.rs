@@ -1,4 +1,7 @@
-//! The tall trees that the optimizer would build out of short ones.
+//! Keeps the optimizer from building tall expressions out of short ones.
+//!
+//! It would do so in two ways: by chaining the many conditions of one filter, and by inlining the
+//! expressions of one projection into the next.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -13,11 +16,12 @@ use super::function::{fence, make_opaque};
 use super::{HEIGHT_MAX, HeightCosts};
 use crate::conditions::balanced;
 
-/// Of the conditions of one filter that read the same columns, how many stay in sight.
+/// The most conditions on the same columns, in one filter, that the optimizer gets to see.
 const CONDITIONS_MAX: usize = 64;
-/// A column that would inline to more nodes than this is fenced.
+/// An expression that inlining would grow to more nodes than this has its columns fenced.
 const INLINED_NODES_MAX: usize = 2_000;
 
+/// Prepares a whole plan for the optimizer. It is the last step of planning.
 pub fn limit_rewrite_growth(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut inlined = InlinedSizes::default();
     let limited = plan.transform_up(|node| {
@@ -35,7 +39,8 @@ pub fn limit_rewrite_growth(plan: LogicalPlan) -> Result<LogicalPlan> {
     Ok(limited.data)
 }
 
-/// The optimizer takes a conjunction apart, and puts it together as a chain as tall as it is long.
+/// Makes the conditions beyond [`CONDITIONS_MAX`] opaque. The optimizer takes a conjunction apart,
+/// and rebuilds it as a chain that is as tall as it is long.
 fn hide_surplus_conditions(all: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     if split_conjunction(&all).len() <= CONDITIONS_MAX {
         return Ok(Transformed::no(all));
@@ -66,8 +71,9 @@ fn hide_surplus_conditions(all: Expr, schema: &DFSchema) -> Result<Transformed<E
     ))
 }
 
-/// The optimizer merges projections, and moves filters through them, by putting each column's
-/// expression in its place. This tells what each would grow to; a statement uses no name twice.
+/// The size that each column's expression would have after inlining. The optimizer merges
+/// projections, and moves filters through them, by replacing each column with its expression. A
+/// name identifies a column, since a statement uses no name twice.
 #[derive(Default)]
 struct InlinedSizes(HashMap<String, ExprSize>);
 
@@ -86,7 +92,7 @@ impl InlinedSizes {
         let size = self.size_of(&item)?;
         let is_too_large =
             |size: ExprSize| size.height > 2 * HEIGHT_MAX || size.nodes > INLINED_NODES_MAX;
-        // To give a column another name makes it no larger.
+        // Merely renaming a column makes nothing larger.
         if !is_too_large(size) || matches!(*alias.expr, Expr::Column(_)) {
             self.0.insert(name, size);
             return Ok(Transformed::no(item));

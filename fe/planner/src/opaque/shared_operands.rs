@@ -1,5 +1,8 @@
-//! Forms such as BETWEEN repeat an operand, so nesting them would double the size at each level.
-//! A large operand is instead computed once, and the form reads a stand-in for it.
+//! Evaluates an operand once, for the forms that repeat it.
+//!
+//! BETWEEN, for example, uses its operand twice, so nesting it would double the size at each level.
+//! A large or volatile operand is instead passed as an argument to an opaque call, and the form
+//! reads a *stand-in* for it.
 
 use std::sync::{Arc, LazyLock};
 
@@ -15,7 +18,8 @@ use crate::typed::TypedExpr;
 /// An operand of more nodes than this is not copied.
 const COPIED_NODES_MAX: usize = 100;
 
-/// `shared(operands..., body)`, which [`super::limit_height`] seals before DataFusion sees it.
+/// A placeholder, called as `shared(operands..., body)`. It never runs: [`super::limit_height`]
+/// replaces it with an opaque call before DataFusion sees it.
 static SHARED: LazyLock<ScalarUDF> = LazyLock::new(|| {
     let never_called = Arc::new(|_: &_| internal_err!("a shared operand was not made opaque"));
     create_udf(
@@ -27,7 +31,8 @@ static SHARED: LazyLock<ScalarUDF> = LazyLock::new(|| {
     )
 });
 
-/// What `form` makes of these operands, which it must always evaluate and may repeat.
+/// Builds `form` from these operands, so that none that is large or volatile is evaluated twice.
+/// The form may repeat an operand. It must not rely on skipping one, since all are evaluated first.
 pub fn evaluating_once(
     mut operands: Vec<TypedExpr>,
     form: impl FnOnce(Vec<TypedExpr>) -> Result<TypedExpr>,
@@ -48,7 +53,7 @@ pub fn evaluating_once(
     Ok(value)
 }
 
-/// Two copies of a random operand would have different values.
+/// Whether an operand must not be copied. Two copies of a volatile one would have different values.
 pub fn needs_sharing(operand: &Expr) -> Result<bool> {
     Ok(is_large(operand)? || operand.is_volatile())
 }
@@ -72,7 +77,8 @@ pub fn stand_in_index(name: &[String]) -> usize {
     name[0].parse().expect("a stand-in is named by its index")
 }
 
-/// The size once DataFusion has made its own copies, counted no further than need be.
+/// Counts the nodes that an expression has once DataFusion has made its own copies. It stops
+/// counting just past [`COPIED_NODES_MAX`].
 fn copied_nodes(expr: &Expr) -> datafusion::error::Result<usize> {
     let copies = if is_coalesce(expr) { 2 } else { 1 };
     let mut nodes = 1;

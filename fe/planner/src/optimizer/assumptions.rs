@@ -1,8 +1,8 @@
-//! Keeps DataFusion from acting on what it believes about uniqueness, order and constants.
+//! Keeps DataFusion from acting on what it infers about uniqueness, order and constants.
 //!
-//! It carries those beliefs up through each node, and gets some wrong: a unique key outlives a join
-//! that repeats it, and a constant outlives an outer join that makes it NULL. Scans promise none of
-//! these things, so little is lost without them.
+//! It carries those properties up through each node, and gets some wrong: a key still counts as
+//! unique after a join that repeats it, and a column as constant after an outer join that makes it
+//! NULL. Our scans promise none of these properties, so little is lost without them.
 
 use std::sync::Arc;
 
@@ -20,7 +20,8 @@ use freshet_exec::BarrierExec;
 
 use super::PhysicalNode;
 
-/// It must come just before `OptimizeProjections`, which drops the group keys that seem to be implied.
+/// Clears each node's functional dependencies. This rule must run just before
+/// `OptimizeProjections`, which drops the group keys that seem to be implied by others.
 pub fn forget_unique_keys(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<LogicalPlan> {
     let forget = |mut node: LogicalPlan| {
         let schema = match &mut node {
@@ -42,7 +43,8 @@ pub fn forget_unique_keys(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<
     plan.transform_up(forget).data()
 }
 
-/// Puts a [`BarrierExec`] under each operator that has keys. It must come before sorts are placed.
+/// Puts a [`BarrierExec`] under each operator that has keys, to hide what DataFusion has inferred
+/// about its input. This rule must run before sorts are placed.
 pub fn add_barriers(node: PhysicalNode) -> Result<Transformed<PhysicalNode>> {
     if !has_keys(node.as_ref()) {
         return Ok(Transformed::no(node));

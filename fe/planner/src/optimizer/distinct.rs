@@ -1,7 +1,8 @@
-//! Lets `COUNT(DISTINCT x)` and the like spill.
+//! Rewrites `COUNT(DISTINCT x)` and the like so that they can spill to disk.
 //!
-//! An aggregate keeps its distinct values in memory. If all such calls have one argument, the rows are
-//! grouped by it first, which can spill. The other calls are then computed in two steps.
+//! A DISTINCT aggregate keeps its distinct values in memory. If all such calls of a node have the
+//! same argument, the rows are first grouped by it, and grouping can spill. The node's other calls
+//! are then computed in two steps, as partial results and their totals.
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use itertools::Itertools;
 use crate::functions::AGGREGATES;
 use crate::nodes;
 
-/// It must come before expressions are simplified.
+/// This rule must run before expressions are simplified.
 pub fn group_first(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<LogicalPlan> {
     let rewrite = |node: LogicalPlan| {
         let regrouped = match &node {

@@ -1,7 +1,9 @@
-//! Moves each condition as far down as it can go, so that scans are pruned and joins find their keys.
+//! Moves each condition as far down as it can go, so that scans are pruned and joins find their
+//! keys.
 //!
-//! A condition passes a step only if the rows that it drops could not have changed the rows that it
-//! keeps. A random one never moves, and none passes a projection whose random value it reads.
+//! A condition moves below a node only if the rows that it drops could not have changed the rows
+//! that it keeps. A volatile condition never moves, and no condition moves below a projection whose
+//! volatile value it reads.
 
 use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
@@ -30,10 +32,11 @@ pub(super) struct FilterPushdown {
 }
 
 impl FilterPushdown {
-    /// The rows of `plan` that meet the conditions. A join may give its columns in another order.
+    /// Returns a plan for the rows of `plan` that meet the conditions. Reordering a join may change
+    /// the order of its columns.
     #[recursive::recursive]
     pub(super) fn push(&self, plan: LogicalPlan, mut conditions: Vec<Expr>) -> Result<LogicalPlan> {
-        // A constant that is true has been dropped.
+        // `split` has dropped every TRUE, so a literal here is FALSE or NULL.
         if conditions.iter().any(|it| it.as_literal().is_some()) {
             return Ok(nodes::no_rows(&plan));
         }
@@ -57,7 +60,8 @@ impl FilterPushdown {
                 LogicalPlan::Aggregate(Aggregate::try_new(input, keys, Vec::new())?)
             }
             LogicalPlan::Aggregate(mut aggregate) => {
-                // The keys within ROLLUP are not listed here, and some groups leave them out.
+                // Keys within ROLLUP do not count, which is right, since some groups leave them
+                // out.
                 let below = take_key_conditions(&mut conditions, &aggregate.group_expr);
                 aggregate.input = self.push_input(aggregate.input, below)?;
                 filtered(LogicalPlan::Aggregate(aggregate), conditions)?
@@ -142,7 +146,7 @@ impl FilterPushdown {
     }
 }
 
-/// Takes out the conditions that keep or drop whole groups.
+/// Removes and returns the conditions that read only `keys`, and so keep or drop whole groups.
 fn take_key_conditions(conditions: &mut Vec<Expr>, keys: &[Expr]) -> Vec<Expr> {
     let is_on_keys = |condition: &mut Expr| {
         let mut columns = condition.column_refs().into_iter();
@@ -151,7 +155,8 @@ fn take_key_conditions(conditions: &mut Vec<Expr>, keys: &[Expr]) -> Vec<Expr> {
     conditions.extract_if(.., is_on_keys).collect()
 }
 
-/// A scan's filters only spare reading, so they are applied again above it.
+/// Gives a scan the conditions that it can prune with. Pruning only saves reading, so the caller
+/// must still apply them above the scan.
 fn with_scan_filters(mut scan: TableScan, conditions: &[Expr]) -> Result<LogicalPlan> {
     let support = (scan.source).supports_filters_pushdown(&Vec::from_iter(conditions))?;
     let useful = conditions.iter().zip(support);

@@ -1,7 +1,8 @@
 //! Lets one part of a condition guard the next, as in `JSON_VALID(note) AND note -> '$.kind' = 1`.
 //!
-//! DataFusion evaluates both sides of an AND or an OR for every row of a batch, so a function could fail
-//! on a row that the first side has already decided. A CASE evaluates only what it needs.
+//! DataFusion evaluates both sides of an AND or an OR for every row of a batch, so a function could
+//! fail on a row that the first side has already decided. This rule rewrites such conditions as a
+//! CASE, which evaluates only the branches that it needs.
 
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::error::Result;
@@ -11,11 +12,12 @@ use datafusion::optimizer::OptimizerConfig;
 
 use crate::conditions::{balanced, calls_no_function};
 
-/// The time that DataFusion takes to plan a CASE grows quickly with these.
+/// Limits on a guard's branches and nesting. DataFusion's time to plan a CASE grows quickly with
+/// both.
 const PARTS_MAX: usize = 64;
 const DEPTH_MAX: usize = 3;
 
-/// It must follow the rules that take conditions apart.
+/// This rule must run after the rules that take conditions apart.
 pub fn add(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<LogicalPlan> {
     let add = |node: LogicalPlan| {
         let mut node = node
@@ -42,7 +44,7 @@ pub fn add(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<LogicalPlan> {
     plan.transform_up(add).data()
 }
 
-/// For the forms that ask only whether a condition is true.
+/// Adds guards within CASE WHEN and IS TRUE, which ask only whether a condition is true.
 fn within_test(mut expr: Expr) -> Result<Transformed<Expr>> {
     let conditions = match &mut expr {
         Expr::Case(case) => case.when_then_expr.iter_mut().map(|(it, _)| it).collect(),
@@ -55,7 +57,8 @@ fn within_test(mut expr: Expr) -> Result<Transformed<Expr>> {
     Ok(Transformed::yes(expr))
 }
 
-/// The same value, NULL included. The parts that cannot fail are evaluated a second time, as the guard.
+/// Adds a guard to an AND or an OR whose exact value is needed, NULL included. The operands that
+/// cannot fail are evaluated a second time, as the guard.
 fn guarded_value(value: Expr) -> Expr {
     let Some((operator, plain, calls)) = parts(&value) else {
         return value;
@@ -71,8 +74,8 @@ fn guarded_value(value: Expr) -> Expr {
     binary_expr(plain, operator, Expr::Case(rest))
 }
 
-/// Of an AND or an OR that calls a function: its operator, the parts that cannot fail as one, and the
-/// others.
+/// Takes apart an AND or an OR that calls a function. Returns its operator, the operands that
+/// cannot fail combined into one, and the other operands.
 fn parts(condition: &Expr) -> Option<(Operator, Option<Expr>, Vec<Expr>)> {
     let Expr::BinaryExpr(BinaryExpr {
         op: operator @ (Operator::And | Operator::Or),
@@ -92,7 +95,8 @@ fn joined(parts: Vec<Expr>, operator: Operator) -> Option<Expr> {
     balanced(parts, |left, right| binary_expr(left, operator, right))
 }
 
-/// A condition that is true for the same rows. It may be FALSE where the original is NULL.
+/// Returns a guarded condition that is true for the same rows. It may be FALSE where the original
+/// is NULL.
 fn guarded(condition: Expr, depth_left: usize) -> Expr {
     let Some((operator, plain, calls)) = parts(&condition).filter(|_| depth_left > 0) else {
         return condition;

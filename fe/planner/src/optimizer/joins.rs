@@ -1,4 +1,5 @@
-//! Moves conditions into and below joins, and orders inner joins so that each has a key if it can.
+//! Moves conditions into and below joins, and orders inner joins so that each has an equality to
+//! hash on if it can. This is the part of [`FilterPushdown`] that handles joins.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -23,8 +24,8 @@ impl FilterPushdown {
             on.append(&mut above);
             return self.inner_joins(sides.into(), on);
         }
-        // A condition from above can filter a side that never gets NULLs. One of the join's own can
-        // filter a side whose rows matter only if they match.
+        // A condition from above the join can filter a side that is never padded with NULLs. One of
+        // the join's own conditions can filter a side whose rows matter only if they match.
         let (takes_above, takes_own) = match kind {
             Left | LeftAnti | LeftMark => ([true, false], [false, true]),
             Right | RightAnti | RightMark => ([false, true], [true, false]),
@@ -47,7 +48,8 @@ impl FilterPushdown {
         filtered(nodes::join_without_limiting(left, right, kind, on)?, above)
     }
 
-    /// Joins the tables in the order given, except that one with a key for the join goes first.
+    /// Joins the tables in the order given, except that a table with an equality to those already
+    /// joined goes before one without.
     fn inner_joins(
         &self,
         tables: Vec<LogicalPlan>,
@@ -82,7 +84,7 @@ impl FilterPushdown {
     }
 }
 
-/// An outer join need not make the rows that a condition above it would drop.
+/// Weakens an outer join if a condition above it would drop the rows that it pads with NULLs.
 fn without_rejected_nulls(join: &Join, above: &[Expr]) -> JoinType {
     use JoinType::*;
     let rejects = |side: &LogicalPlan| above.iter().any(|it| rejects_nulls(it, side.schema()));
@@ -99,7 +101,8 @@ fn without_rejected_nulls(join: &Join, above: &[Expr]) -> JoinType {
     }
 }
 
-/// Takes out the conditions on one side alone, and adds what the others imply for it.
+/// Removes and returns the conditions that read only `side`, along with what the others imply for
+/// it.
 fn take_conditions_for(conditions: &mut Vec<Expr>, side: &LogicalPlan) -> Vec<Expr> {
     let schema = side.schema();
     let is_own = |it: &mut Expr| reads_only(it, schema) && !it.is_volatile();
@@ -108,7 +111,8 @@ fn take_conditions_for(conditions: &mut Vec<Expr>, side: &LogicalPlan) -> Vec<Ex
     own
 }
 
-/// The inputs of a tree of inner joins. Its conditions go before those that are already in the list.
+/// Returns the inputs of a tree of inner joins. The tree's own conditions are put at the front of
+/// `conditions`.
 fn flatten(mut pending: Vec<LogicalPlan>, conditions: &mut Vec<Expr>) -> Vec<LogicalPlan> {
     let is_inner = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Join(join) if join.join_type == JoinType::Inner);
     let (mut tables, mut found) = (Vec::new(), Vec::new());
@@ -136,12 +140,12 @@ fn flatten(mut pending: Vec<LogicalPlan>, conditions: &mut Vec<Expr>) -> Vec<Log
 struct JoinCondition {
     condition: Expr,
     tables: BTreeSet<usize>,
-    /// Those that each side reads, if it is an equality.
+    /// For an equality, the positions of the tables that each side reads.
     sides: Option<[BTreeSet<usize>; 2]>,
 }
 
 impl JoinCondition {
-    /// The table that this gives a key for joining to the others, if there is one.
+    /// Returns the table that this condition can hash-join to the `joined` ones, if there is one.
     fn keyed_table(&self, joined: &BTreeSet<usize>) -> Option<usize> {
         let [left, right] = self.sides.as_ref()?;
         let mut orders = [(left, right), (right, left)].into_iter();

@@ -1,6 +1,7 @@
-//! Lets a sort with a large LIMIT spill.
+//! Lets a sort with a large LIMIT spill to disk.
 //!
-//! DataFusion keeps the best rows so far in a heap, which is quick for a few, and cannot spill.
+//! For a sort with a limit, DataFusion keeps the best rows so far in a heap. That is quick for a
+//! few rows, but cannot spill. So a large limit becomes a full sort with a limit above it.
 
 use std::sync::Arc;
 

@@ -1,6 +1,7 @@
-//! Lets the steps below a LIMIT stop early.
+//! Lets the nodes below a LIMIT stop early.
 //!
-//! The limit itself always stays in the plan. A step below is only told that more rows would be wasted.
+//! The limit itself always stays in the plan. A node below it is only told that more rows would be
+//! wasted.
 
 use std::sync::Arc;
 
@@ -18,7 +19,8 @@ use datafusion::physical_plan::union::UnionExec;
 use super::PhysicalNode;
 use crate::nodes;
 
-/// Moves each limit below the projections under it, and gives a sort there its number of rows.
+/// Moves each limit below the projections under it. If it then reaches a sort, the sort is told how
+/// many rows are needed.
 pub fn push_down(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<LogicalPlan> {
     let push = |node: LogicalPlan| match node {
         LogicalPlan::Limit(limit) => push_one(limit).map(Transformed::yes),
@@ -41,7 +43,7 @@ fn push_one(mut limit: Limit) -> Result<LogicalPlan> {
             return Ok(LogicalPlan::Projection(list));
         }
         LogicalPlan::Sort(mut sort) => {
-            // Without a number, DataFusion drops a sort whose keys are not selected.
+            // Unless `fetch` is set, DataFusion drops a sort whose keys are not selected.
             sort.fetch = rows.or(Some(isize::MAX as usize));
             LogicalPlan::Sort(sort)
         }
@@ -50,7 +52,8 @@ fn push_one(mut limit: Limit) -> Result<LogicalPlan> {
     Ok(LogicalPlan::Limit(limit))
 }
 
-/// A filter or a join gathers a full batch before it passes any rows on, unless it has a limit.
+/// Passes a limit on to the filter or hash join below it. Without one, those gather a full batch
+/// before they pass any rows on.
 pub fn stop_at_limits(node: PhysicalNode) -> Result<Transformed<PhysicalNode>> {
     let limit = node.downcast_ref::<GlobalLimitExec>();
     match limit.and_then(|limit| Some(limit.skip() + limit.fetch()?)) {

@@ -1,19 +1,29 @@
-//! Which rewrites a plan goes through, and in what order.
+//! The rewrite rules that a plan goes through, in order. [`crate::Planner`] installs them in
+//! DataFusion's session, which runs them when a plan is executed or explained.
 //!
-//! DataFusion's own lists hold rules that give wrong answers, and grow with each release. So only the
-//! rules that are named here run. Add one only after the differential test has run with it.
+//! DataFusion's default lists hold rules that give wrong answers, and grow with each release. So
+//! only the rules that are named here run. Add one only after the differential test has run with
+//! it.
 //!
-//! | Left out | What goes wrong | In its place |
-//! |---|---|---|
-//! | `SimplifyExpressions` | IN lists lose their NULLs, and a CASE runs branches that it does not take. | [`freshet_functions::simplify`] |
-//! | `PushDownFilter`, `EliminateCrossJoin` | Bounds with the constant on the left are merged wrongly, a false filter sinks below `COUNT(*)`, and `=` and `<=>` get one rule for NULL. | [`filters`], [`joins`] |
-//! | `PushDownLimit`, `LimitPushdown`, `LimitPushPastWindows` | A limit is dropped, or lands below a step that needs more rows (apache/datafusion 14204, 14335, 14406, 18028). | [`limits`] |
-//! | `ProjectionPushdown` | A branch of a CASE in a join's condition is computed for every row. | The part of it that merges projections |
-//! | `AggregateStatistics` | Estimates are taken for answers (apache/datafusion 8048). | Nothing |
-//! | `TopKAggregation`, `LimitedDistinctAggregation` | The NULL group is lost. | Nothing |
-//! | The rules that rely on unique keys | A key still counts as unique after a join. | [`assumptions`] |
+//! These rules are left out:
 //!
-//! The `answer_*` scripts of the suite have a query for each.
+//! - `SimplifyExpressions` makes IN lists lose their NULLs, and a CASE run branches that it does
+//!   not take. [`freshet_functions::simplify`] replaces it.
+//! - `PushDownFilter` and `EliminateCrossJoin` merge bounds wrongly when the constant is on the
+//!   left, sink a false filter below `COUNT(*)`, and give `=` and `<=>` one rule for NULL.
+//!   [`filters`] and [`joins`] replace them.
+//! - `PushDownLimit`, `LimitPushdown` and `LimitPushPastWindows` drop a limit, or put it below a
+//!   node that needs more rows (apache/datafusion 14204, 14335, 14406, 18028). [`limits`] replaces
+//!   them.
+//! - `ProjectionPushdown` computes a branch of a CASE in a join's condition for every row. Only the
+//!   part of it that merges projections runs.
+//! - `AggregateStatistics` takes estimates for answers (apache/datafusion 8048). Nothing replaces
+//!   it.
+//! - `TopKAggregation` and `LimitedDistinctAggregation` lose the NULL group. Nothing replaces them.
+//! - The rules that rely on unique keys still count a key as unique after a join. [`assumptions`]
+//!   hides the keys from the rules that remain.
+//!
+//! The scripts `integration-tests/cases/answer_*.case` have a query for each of these faults.
 
 mod assumptions;
 mod distinct;
@@ -50,14 +60,15 @@ use freshet_functions::simplify;
 
 type PhysicalNode = Arc<dyn ExecutionPlan>;
 
-/// Each runs once.
+/// The rules for the logical plan. Each runs once, in this order.
 pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
     vec![
         Arc::new(LogicalRule("group_before_distinct", distinct::group_first)),
         Arc::new(LogicalRule("simplify_expressions", simplify_expressions)),
         Arc::new(LogicalRule("push_down_filters", filters::push_down)),
         Arc::new(LogicalRule("push_down_limits", limits::push_down)),
-        // A join has one rule for NULL keys, so no condition may reach it after this.
+        // A join treats NULLs alike in all its keys, so no condition may be pushed into it after
+        // this.
         Arc::new(ExtractEquijoinPredicate::new()),
         Arc::new(LogicalRule("add_guards", guards::add)),
         Arc::new(CommonSubexprEliminate::new()),
@@ -102,7 +113,7 @@ pub fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     ]
 }
 
-/// A name, and a function that rewrites a whole plan.
+/// A named rule whose function rewrites a whole logical plan.
 #[derive(Debug)]
 struct LogicalRule(
     &'static str,
@@ -123,7 +134,7 @@ impl OptimizerRule for LogicalRule {
     }
 }
 
-/// A name, and a function that rewrites each operator after those below it.
+/// A named rule whose function rewrites each physical operator, after the operators below it.
 #[derive(Debug)]
 struct BottomUpRule(
     &'static str,
@@ -144,7 +155,8 @@ impl PhysicalOptimizerRule for BottomUpRule {
     }
 }
 
-/// No column changes its name, since the binder gives every computed one an alias.
+/// Simplifies every expression. No column changes its name, since the binder gives each computed
+/// column an alias.
 fn simplify_expressions(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<LogicalPlan> {
     let options = config.options();
     let simplified = plan.transform_up(|node| {

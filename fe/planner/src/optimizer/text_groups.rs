@@ -1,7 +1,7 @@
 //! Speeds up GROUP BY on one text column.
 //!
-//! DataFusion hashes and compares a short string as one number if it is given as a view. Only the
-//! partial aggregate sees views, so they are never sent between nodes or spilled.
+//! DataFusion hashes and compares a short string as one number if it has Arrow's `Utf8View` type.
+//! Only the partial aggregate sees that type, so it is never sent between nodes or spilled.
 
 use std::sync::Arc;
 

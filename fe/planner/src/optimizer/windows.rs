@@ -1,7 +1,8 @@
-//! Keeps some RANGE frames from DataFusion's streaming window operator.
+//! Keeps some RANGE frames away from DataFusion's streaming window operator, which gets them wrong.
 //!
-//! It takes a frame that ends at `n PRECEDING` to be complete as soon as its row arrives. But the frame
-//! of a NULL key is all the rows with a NULL key, and so is the frame of equal keys when `n` is 0.
+//! That operator takes a frame that ends at `n PRECEDING` to be complete as soon as the current row
+//! arrives. But the frame of a NULL key holds all the rows with a NULL key, including later ones.
+//! The same goes for equal keys when `n` is 0.
 
 use std::sync::Arc;
 

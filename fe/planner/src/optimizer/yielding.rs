@@ -1,7 +1,8 @@
-//! Lets a query be stopped in the middle of a join.
+//! Lets a query be cancelled in the middle of a join.
 //!
-//! DataFusion gives way to other tasks only where it takes rows from a scan or an exchange. A chain
-//! of joins can work for hours on one batch of those, and a task is cancelled only when it gives way.
+//! A task can be cancelled only when it yields, and DataFusion yields only where it takes rows from
+//! a scan or an exchange. A chain of joins can work for hours on one batch of those rows, so this
+//! rule makes each join yield too.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! A plan with the deferred errors of its rows, and the steps that store and raise them.
+//! A plan with the deferred errors of its rows, and the nodes that store and raise those errors.
 
 use std::collections::HashMap;
 
@@ -11,11 +11,11 @@ use super::{ColumnErrors, ErrorDeriver, StrictPass};
 use crate::error::Result;
 use crate::nodes;
 
-/// Each error is an expression over the plan's columns.
+/// A rewritten plan with its deferred errors, each an expression over the plan's columns.
 pub struct CheckedPlan {
     pub plan: LogicalPlan,
     pub columns: ColumnErrors,
-    /// Set for a row that might not be there without a guess.
+    /// Is not NULL for a row whose very presence depends on a lossy conversion.
     pub row_error: Option<Expr>,
 }
 
@@ -34,7 +34,8 @@ impl CheckedPlan {
 }
 
 impl StrictPass<'_> {
-    /// Computes `items`, and a column for each error. Those of `input` must describe the items.
+    /// Projects `items`, and stores each error in a column of its own. The column errors of `input`
+    /// must already be those of the items.
     pub(super) fn project_with_errors(
         &mut self,
         mut input: CheckedPlan,
@@ -57,8 +58,9 @@ impl StrictPass<'_> {
         })
     }
 
-    /// Fails on the first row that has an error, or gives one of `values` an error. The optimizer
-    /// can still move other conditions below this step, but cannot move the step down.
+    /// Adds a filter that fails on the first row that has a row error, or an error in one of
+    /// `values`. The optimizer can still move other conditions below this filter, but cannot move
+    /// it down.
     pub(super) fn raise_errors(
         &mut self,
         mut input: CheckedPlan,
@@ -74,7 +76,8 @@ impl StrictPass<'_> {
         Ok(input)
     }
 
-    /// A value and its error are computed apart, so a `RAND()` that both read is put in a column.
+    /// Computes each `RAND()` in `values` into a column, if the value can have an error. A value
+    /// and its error are separate expressions, and must both see the same random number.
     pub(super) fn fix_random_values(
         &mut self,
         mut input: CheckedPlan,

@@ -1,4 +1,5 @@
-//! The deferred error of an expression: the first guess that its value depends on.
+//! Derives the deferred error of an expression, which is the message of the first lossy conversion
+//! that its value depends on.
 
 use std::collections::HashMap;
 
@@ -13,23 +14,26 @@ use crate::conditions::balanced;
 use crate::error::Result;
 use crate::opaque::{derive_from_opaque, is_large, is_opaque};
 
-/// The error of each column that can have one.
+/// The deferred error of each column that can have one.
 pub type ColumnErrors = HashMap<Column, Expr>;
 
-/// Works out errors for expressions over one set of columns. `None` means that no row has one.
+/// Derives the errors of expressions over one set of columns. A result of `None` means that no row
+/// can have an error.
 #[derive(Clone, Copy)]
 pub struct ErrorDeriver<'a> {
     schema: &'a DFSchema,
     columns: &'a ColumnErrors,
 }
 
+/// A filter's or a join's condition, with its deferred error.
 #[derive(Clone)]
 pub struct CheckedCondition {
     pub expr: Expr,
     pub error: Option<Expr>,
 }
 
-/// What the reader of a boolean asks of it. To a filter, NULL rules a row out just as FALSE does.
+/// What the reader of a boolean needs to know about it. A filter asks only whether it is true, so
+/// there a NULL rules a row out just as FALSE does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum BooleanUse {
     Value,
@@ -38,7 +42,7 @@ enum BooleanUse {
 }
 
 impl CheckedCondition {
-    /// True unless the row is ruled out without a guess.
+    /// Returns a condition that is true unless the row is ruled out without any lossy conversion.
     pub fn may_pass(&self) -> Expr {
         match &self.error {
             Some(error) => self.expr.clone().or(error.clone().is_not_null()),
@@ -101,7 +105,8 @@ impl<'a> ErrorDeriver<'a> {
         }
     }
 
-    /// AND or OR. Any operand that answers the question by itself excuses all the others.
+    /// Derives the error of an AND or an OR. If an operand without an error decides the result by
+    /// itself, the errors of the other operands do not count.
     fn connective(
         self,
         operands: Vec<&Expr>,
@@ -114,7 +119,8 @@ impl<'a> ErrorDeriver<'a> {
             (_, BooleanUse::IsFalse) => Expr::is_not_false,
             _ => Expr::is_true,
         };
-        // Operands with the same error go together, since a long list often compares one value.
+        // Operands with the same error are grouped, since a long list often compares one value many
+        // times.
         let (mut groups, mut places) = (Vec::new(), HashMap::new());
         for operand in operands {
             let error = self.for_use(operand, usage)?;
@@ -165,8 +171,8 @@ impl<'a> ErrorDeriver<'a> {
     }
 }
 
-/// The error of a CASE, from each condition and the error of its result. It is a CASE itself, so it
-/// evaluates nothing for a row that the value would not.
+/// Derives the error of a CASE from each condition and the error of its result. The error is a CASE
+/// itself, so it evaluates no branch for a row that the value would not.
 fn choice(
     branches: Vec<(CheckedCondition, Option<Expr>)>,
     mut otherwise: Option<Expr>,
@@ -191,7 +197,7 @@ fn choice(
         let Some(error) = condition.error else {
             continue;
         };
-        // A branch of its own keeps the CASE flat, at the price of a copy.
+        // Giving the error a branch of its own keeps the CASE flat, but copies the error.
         if later.is_empty() || is_large(&error)? {
             let rest = close(std::mem::take(&mut later), otherwise);
             otherwise = deferred::first([error].into_iter().chain(rest));
@@ -207,7 +213,7 @@ pub fn when(condition: Expr, then: Expr, otherwise: Expr) -> Expr {
     Expr::Case(Case::new(None, vec![branch], Some(Box::new(otherwise))))
 }
 
-/// `error`, for the rows that meet all the conditions.
+/// Returns `error` for the rows that meet all the conditions, and no error for the others.
 pub fn only_where(conditions: Vec<Expr>, error: Expr) -> Expr {
     match balanced(conditions, Expr::and) {
         Some(all) => when(all, error, deferred::none()),

@@ -1,5 +1,5 @@
-//! Carries deferred errors through joins. A join gives every pair that may match, and a pair that
-//! matched by an error passes it on.
+//! Carries deferred errors through joins. A rewritten join gives every pair of rows that may match,
+//! and a pair whose match depends on a lossy conversion carries that error on.
 
 use datafusion::common::{Column, DFSchema, JoinType};
 use datafusion::logical_expr::utils::{split_binary, split_conjunction_owned};
@@ -15,11 +15,11 @@ use crate::conditions::reads_only;
 use crate::error::Result;
 use crate::nodes::{self, MARK};
 
-/// The left side, and the right one.
+/// The left and the right input of a join.
 type JoinSides = [CheckedPlan; 2];
 
 impl StrictPass<'_> {
-    /// `conditions` are those of the filters above it.
+    /// Rewrites an inner join, together with the `conditions` of the filters above it.
     pub(super) fn check_inner_join(
         &mut self,
         join: &Join,
@@ -41,7 +41,7 @@ impl StrictPass<'_> {
         )?;
         let [left, right] = sides;
         let errors = conditions.into_iter().filter_map(|it| it.error);
-        // As the binder does, it leaves the optimizer to place the conditions and order the tables.
+        // Like the binder, this leaves the optimizer to place the conditions and order the tables.
         let pairs = nodes::join(left.plan, right.plan, JoinType::Inner, Vec::new())?;
         let joined = CheckedPlan {
             plan: nodes::filter(pairs, pairing)?,
@@ -72,7 +72,8 @@ impl StrictPass<'_> {
         }
     }
 
-    /// Each outer row comes out once whatever it matches, so only the value can be in doubt.
+    /// Rewrites the join that a scalar subquery has become. Each outer row comes out once whatever
+    /// it matches, so an error affects only the subquery's value and not the row.
     fn check_scalar_subquery(&mut self, join: &Join, sides: JoinSides) -> Result<CheckedPlan> {
         let [outer, inner] = sides;
         let columns = nodes::columns(&inner.plan);
@@ -91,8 +92,9 @@ impl StrictPass<'_> {
         Ok(joined)
     }
 
-    /// A pair that may not match could also have been a row with NULLs, so its error goes to every
-    /// column of the sides that `get_nulls`.
+    /// Rewrites an outer join. A pair that matched only through an error might have been a row
+    /// padded with NULLs instead. So its error goes to every column of the sides marked in
+    /// `gets_nulls`.
     fn check_outer_join(
         &mut self,
         join: &Join,
@@ -101,7 +103,8 @@ impl StrictPass<'_> {
     ) -> Result<CheckedPlan> {
         let (mut is_pair, mut prepared) = (Vec::new(), Vec::new());
         for (mut side, gets_nulls) in sides.into_iter().zip(gets_nulls) {
-            // Errors are stored first, so that they become NULL along with their side.
+            // The errors are stored in columns first, so that they become NULL along with their
+            // side.
             if gets_nulls {
                 let (mut items, is_there) = (
                     nodes::columns(&side.plan),
@@ -145,8 +148,9 @@ impl StrictPass<'_> {
         })
     }
 
-    /// A semi, anti or mark join, which gives only the rows of its `outer` side. Their errors stay
-    /// deferred. Those of the other side cannot leave the join, and are raised for pairs that match.
+    /// Rewrites a semi, anti or mark join, which gives only the rows of its `outer` side. Their
+    /// errors stay deferred. The other side's errors cannot leave the join, so they are raised for
+    /// the pairs that match.
     fn check_existence(
         &mut self,
         join: &Join,
@@ -170,7 +174,8 @@ impl StrictPass<'_> {
         }
         let (of_outer, of_pair) = (deferred::first(of_outer), deferred::first(of_pair));
 
-        // Unless a second condition links the sides, a row with an error would match every wildcard.
+        // Wildcards are needed only if a second condition links the sides. Without one, a row with
+        // an error would match every wildcard.
         let is_on = |condition: &CheckedCondition, schema| reads_only(&condition.expr, schema);
         let links = conditions.iter();
         let links = links.filter(|it| !is_on(it, &outer_schema) && !is_on(it, &inner_schema));
@@ -197,7 +202,8 @@ impl StrictPass<'_> {
         let columns = std::mem::take(&mut sides[outer].columns);
         let mut kept = nodes::columns(&sides[outer].plan);
         let [left, right] = sides.map(|side| side.plan);
-        // A row with an error must come out whether or not it has a match.
+        // A row with an error must come out whether or not it has a match, so the join only marks
+        // it.
         let kind = match of_outer {
             Some(_) => [JoinType::LeftMark, JoinType::RightMark][outer],
             None => join.join_type,
@@ -256,8 +262,9 @@ impl JoinedColumns {
         each.collect()
     }
 
-    /// The errors of a condition, apart. An OR that can go wrong only on the outer side, as in the
-    /// NULL test of IN, is not excused by the other side, so that its errors can leave the join.
+    /// Returns the separate errors of a condition. Suppose an OR reads both sides but can have
+    /// errors only on the outer one, as the NULL test of IN does. Then the inner side is not
+    /// allowed to cancel those errors, so that they read only outer columns and can leave the join.
     fn error_parts(&self, condition: &CheckedCondition, outer: &DFSchema) -> Result<Vec<Expr>> {
         let operands = split_binary(&condition.expr, Operator::Or);
         let is_mixed = !reads_only(&condition.expr, outer);
@@ -282,7 +289,8 @@ fn add_error(columns: &mut ColumnErrors, side: &DFSchema, error: &Option<Expr>) 
     }
 }
 
-/// A column of one side, if possible one that the join reads anyway.
+/// Picks a column of one side, which an expression can read to keep the optimizer from moving it
+/// out of the join. It prefers a column that the join reads anyway.
 fn anchor(side: &DFSchema, conditions: &[CheckedCondition]) -> Option<Expr> {
     let read = conditions.iter().flat_map(|it| it.expr.column_refs());
     let read = read.filter(|column| side.has_column(column)).min().cloned();

@@ -1,8 +1,8 @@
 //! Keeps a join a hash join when its keys can have errors.
 //!
-//! A row whose key has an error may match any row of the other side, and `a = b OR error` would make
-//! the join compare all pairs. Instead each row of the other side gets a *wildcard* copy. Rows with
-//! an error meet those copies, under a constant key, and all other rows meet as usual.
+//! A row whose key has an error may match any row of the other side, and `a = b OR error` would
+//! make the join compare all pairs. Instead, each row of the other side gets a *wildcard* copy.
+//! Rows with an error match those copies under a constant key, and all other rows match as usual.
 
 use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
@@ -20,14 +20,15 @@ use crate::conditions::{equated, reads_only};
 use crate::error::Result;
 use crate::nodes;
 
-/// What becomes of the errors in one side's keys.
+/// How a join handles the errors in one side's keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum KeyErrorHandling {
+    /// A row with an error matches the other side's wildcards.
     MeetWildcards,
-    /// The other side's rows cannot be copied, since the join keeps those that have no match. The
-    /// error is raised as the key is read, unless there is another key to hash.
+    /// The other side's rows cannot be copied, since the join keeps those that have no match. So
+    /// the error is raised as the key is read, unless there is another key to hash on.
     Raised,
-    /// The caller reports them whatever the rows match.
+    /// The join ignores the errors, because the caller reports them whatever the rows match.
     Ignored,
 }
 
@@ -39,14 +40,15 @@ struct EquiJoinKey<'a> {
     condition: &'a mut CheckedCondition,
 }
 
-/// Rows pair up only within a group. This is that of the rows without errors. The rows of a side
-/// that have errors are in the group of that side, as are the other side's wildcards.
+/// Each row is given a group, and matches only within it. Rows without errors are in `ORDINARY`. A
+/// side's rows with errors are in `GROUPS[side]`, and so are the other side's wildcards.
 const ORDINARY: i8 = 0;
 const GROUPS: [i8; 2] = [1, 2];
 
 impl StrictPass<'_> {
-    /// The conditions under which the join gives every pair that may pass `conditions`. Those lose
-    /// the errors that the join raises itself.
+    /// Returns the join conditions that give every pair that may pass `conditions`, and adds
+    /// wildcards to `sides` as needed. An error that the join raises itself is removed from
+    /// `conditions`.
     pub(super) fn pairing_conditions(
         &mut self,
         sides: &mut [CheckedPlan; 2],
@@ -112,7 +114,7 @@ impl StrictPass<'_> {
                 let is_ordinary = |side: usize| groups[side].clone().eq(lit(ORDINARY));
                 left = when(is_ordinary(0), left, constant.clone());
                 right = when(is_ordinary(1), right, constant);
-                // An error in one key must not excuse a difference in another.
+                // An error in one key must not let a pair through that differs in another key.
                 pairing.extend((keys_with_errors > 1).then(|| key.condition.may_pass()));
             }
             pairing.push(binary_expr(left, key.operator, right));
@@ -122,7 +124,8 @@ impl StrictPass<'_> {
         Ok(pairing)
     }
 
-    /// Adds wildcards to a side if the other can have errors, and gives the group of each row.
+    /// Adds wildcards to a side if the other side can have errors. Returns an expression for the
+    /// group of each row.
     fn group_of_rows(
         &mut self,
         rows: &mut CheckedPlan,
@@ -153,7 +156,8 @@ impl EquiJoinKey<'_> {
     }
 }
 
-/// The value from each side, and the operator, if a condition equates the two sides.
+/// If a condition equates a value of each side, returns the left side's value, the right side's
+/// value, and the operator.
 fn equi_join_key(condition: &Expr, sides: &[CheckedPlan; 2]) -> Option<([Expr; 2], Operator)> {
     let (left, operator, right) = equated(condition)?;
     let is_on = |value: &Expr, side: usize| {
@@ -164,7 +168,8 @@ fn equi_join_key(condition: &Expr, sides: &[CheckedPlan; 2]) -> Option<([Expr; 2
     Some((values.map(Expr::clone), operator))
 }
 
-/// Whether one row with an error can have become as many rows as a table has.
+/// Whether the plan has wildcards, which can turn one row with an error into as many rows as a
+/// table has.
 pub fn has_wildcards(plan: &LogicalPlan) -> Result<bool> {
     Ok(plan.exists(|node| Ok(matches!(node, LogicalPlan::Unnest(_))))?)
 }

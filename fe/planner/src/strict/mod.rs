@@ -1,17 +1,18 @@
-//! Makes a write fail where a query would guess: on text that is not wholly the number or the date
-//! that it is read as, and on a zero divisor.
+//! Makes a write fail on a lossy conversion, where a query would only warn: on text that is not
+//! wholly the number or the date that it is read as, and on a zero divisor.
 //!
-//! A function that failed by itself would fail on rows that the statement rules out, since the
-//! optimizer evaluates conditions in any order and at any place. So functions stay lenient, and this
-//! pass, which runs before the optimizer, adds [deferred errors](freshet_functions::deferred) to the
-//! plan. They travel with the rows as plain values, and are raised at the end. At every step:
+//! [`crate::Planner`] runs this pass after the binder and before the optimizer. A function cannot
+//! simply fail by itself. The optimizer evaluates conditions in any order and at any place, so it
+//! would fail on rows that the statement rules out. So functions stay lenient, and this pass adds
+//! [deferred errors](freshet_functions::deferred) to the plan. They travel with the rows as plain
+//! values, and are raised at the end. Two invariants hold at every node:
 //!
 //! - A value that has no error is right.
-//! - No row is missing because of a guess. A condition that has an error lets its row pass, and the
-//!   row carries the error. Any other condition can still drop it.
+//! - No row is missing because of a lossy conversion. A condition that has an error lets its row
+//!   pass, and the row carries the error. Any other condition can still drop the row.
 //!
-//! Sorts, limits and windows mix rows in ways that an error cannot follow, so errors that bear on
-//! them are raised just below. A plan in which no function can guess is left as it is.
+//! Sorts, limits and windows mix rows in ways that an error cannot follow, so the errors that bear
+//! on them are raised just below them. A plan that can have no lossy conversion is left as it is.
 
 mod checked_plan;
 mod expression;
@@ -41,20 +42,23 @@ use crate::column_names::ColumnNameGenerator;
 use crate::error::{Result, unsupported};
 use crate::nodes;
 
-/// Rewrites the plans of one statement, with what the binder left behind.
+/// Rewrites the plans of one statement. Each `check_*` method rewrites one kind of node, and
+/// returns it with its deferred errors.
 pub struct StrictPass<'a> {
     pub column_names: &'a mut ColumnNameGenerator,
     pub subquery_columns: &'a SubqueryColumns,
 }
 
 impl StrictPass<'_> {
-    /// The same rows, or a failure if any of them depends on a guess.
+    /// Returns a plan that gives the same rows, but fails if any of them depends on a lossy
+    /// conversion.
     pub fn make_strict(&mut self, plan: LogicalPlan) -> Result<LogicalPlan> {
         if !has_lossy_conversion(&plan)? {
             return Ok(plan);
         }
         let columns = nodes::columns(&plan);
-        // The step that raises may reorder rows, and the last row of a key is the one that is kept.
+        // The sort goes back on top, because the node that raises errors may reorder rows. Order
+        // matters to a write, which keeps the last row of each key.
         let (unordered, order) = split_order(&plan)?;
         let keys = order.iter().map(|key| key.expr.clone());
         let checked = self.check(&unordered)?;
@@ -70,8 +74,8 @@ impl StrictPass<'_> {
         self.check_where(plan, Vec::new())
     }
 
-    /// The result has the columns of `plan`, and perhaps more. `conditions` are those of the filters
-    /// just above, among which an inner join finds its keys.
+    /// Rewrites `plan` under the `conditions` of the filters just above it, among which an inner
+    /// join finds its keys. The result has the columns of `plan`, and perhaps more.
     #[recursive::recursive]
     fn check_where(
         &mut self,
@@ -128,7 +132,8 @@ impl StrictPass<'_> {
         let (input, mut items) = (self.check(&list.input)?, list.expr.clone());
         let outputs = list.schema.columns();
         let is_key = |column| self.subquery_columns.keys.contains(column);
-        // A key too many does no harm, and the outer rows keep their own errors.
+        // The outer values of a correlated subquery need no errors. An extra value does no harm,
+        // and the outer rows keep their own errors.
         if !outputs.is_empty() && outputs.iter().all(is_key) {
             return Ok(CheckedPlan::new(nodes::project(input.plan, items)?));
         }
@@ -140,7 +145,8 @@ impl StrictPass<'_> {
         self.project_with_errors(CheckedPlan { columns, ..input }, items)
     }
 
-    /// A row that may not belong to its group puts the group and all of its aggregates in doubt.
+    /// Rewrites an aggregate. If a row may not belong to its group, its error goes to the group and
+    /// to all of the group's aggregates.
     fn check_aggregate(&mut self, aggregate: &Aggregate) -> Result<CheckedPlan> {
         let input = self.check_grouped(&aggregate.input, &aggregate.group_expr)?;
         let mut calls = aggregate.aggr_expr.clone();
@@ -148,7 +154,7 @@ impl StrictPass<'_> {
         let keys = input.errors().of_all(&aggregate.group_expr)?;
         let uncertainty = deferred::first(input.row_error.iter().cloned().chain(keys));
         for call in &mut calls {
-            // Rows that were only let through are no proof that a subquery has too many.
+            // A row that passed only through an error does not prove that a subquery has too many.
             let output = Column::new_unqualified(call.qualified_name().1);
             if let (true, Some(error)) =
                 (self.subquery_columns.counts.contains(&output), &uncertainty)
@@ -184,12 +190,13 @@ impl StrictPass<'_> {
         Ok(CheckedPlan {
             plan: nodes::aggregate(input.plan, aggregate.group_expr.clone(), calls)?,
             columns,
-            // Without keys there is one row in any case.
+            // Without GROUP BY there is one row in any case, so its presence is certain.
             row_error: row_error.filter(|_| !aggregate.group_expr.is_empty()),
         })
     }
 
-    /// Errors count as columns here, so that a row which has one is not merged away.
+    /// Rewrites a DISTINCT. The errors are stored as columns, so that a row with an error is not
+    /// merged into an equal row without one.
     fn check_distinct(&mut self, input: &LogicalPlan) -> Result<CheckedPlan> {
         let columns = nodes::columns(input);
         let mut checked = self.check_grouped(input, &columns)?;
@@ -200,8 +207,9 @@ impl StrictPass<'_> {
         Ok(checked)
     }
 
-    /// Grouping reads all of its input, which after wildcards could be every pair of two tables, so
-    /// then it fails on the first. A correlated subquery cannot, since its outer row may be ruled out.
+    /// Rewrites the input of a grouping. Grouping reads all of its input, which after wildcards
+    /// could be every pair of two tables, so in that case the first row error is raised here. A
+    /// correlated subquery must not raise it, since its outer row may yet be ruled out.
     fn check_grouped(&mut self, input: &LogicalPlan, keys: &[Expr]) -> Result<CheckedPlan> {
         let checked = self.check(input)?;
         let mut keys = keys.iter().filter_map(Expr::try_as_col);
@@ -221,7 +229,7 @@ impl StrictPass<'_> {
             let errors = errors.chain([checked.row_error.clone()]).collect_vec();
             inputs.push((checked.plan, nodes::columns(input), errors));
         }
-        // One place for each column's error, and the last for the row's.
+        // There is a place for each column's error, and a last one for the row's error.
         let places = (0..=union.schema.fields().len()).map(|place| {
             let is_needed = inputs.iter().any(|(.., errors)| errors[place].is_some());
             is_needed.then(|| self.column_names.fresh("error"))
@@ -255,7 +263,8 @@ impl StrictPass<'_> {
         })
     }
 
-    /// For a step that passes its input's columns on, and reads `keys`.
+    /// Rewrites a node that reads `keys` and passes its input's columns on, such as a sort. The row
+    /// errors and those of the keys are raised below it.
     fn check_below(&mut self, step: &LogicalPlan, keys: &[Expr]) -> Result<CheckedPlan> {
         let input = self.check(step.inputs()[0])?;
         let input = self.raise_errors(input, keys)?;
@@ -266,7 +275,8 @@ impl StrictPass<'_> {
     }
 }
 
-/// The rows of a query with the keys of its ORDER BY among their columns, and that order.
+/// Splits a query into its ORDER BY and a plan for its rows that still has the sort keys as
+/// columns.
 fn split_order(plan: &LogicalPlan) -> Result<(LogicalPlan, Vec<SortExpr>)> {
     let is_limited = matches!(plan, LogicalPlan::Limit(_));
     let mut sorted = if is_limited { plan.inputs()[0] } else { plan };

@@ -1,4 +1,4 @@
-//! The statements on accounts and grants, as plain data. A missing name stands for the caller.
+//! The statements on accounts and grants. A missing account name stands for the caller's own.
 
 use std::collections::BTreeSet;
 
@@ -39,7 +39,7 @@ pub struct Grant {
 #[derive(Clone, Debug, PartialEq)]
 pub enum GrantTarget {
     Global,
-    /// With no name, the current one.
+    /// `None` stands for the current database.
     Database(Option<String>),
     Object(Name),
 }

@@ -14,7 +14,7 @@ pub struct CreateTable {
     pub name: Name,
     pub if_not_exists: bool,
     pub columns: TableColumns,
-    /// `PRIMARY KEY` is given as a Unique Key.
+    /// A `PRIMARY KEY` is recorded as a Unique Key.
     pub key: Option<Key>,
     /// The columns named by `INDEX` clauses, which have no other effect.
     pub indexed_columns: Vec<String>,
@@ -26,7 +26,7 @@ pub struct CreateTable {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum TableColumns {
-    /// One or more.
+    /// There is at least one column.
     Defined(Vec<ColumnDefinition>),
     /// `CREATE TABLE t [(names)] ... AS query`.
     Query {
@@ -40,7 +40,7 @@ pub struct ColumnDefinition {
     pub name: String,
     pub column_type: ColumnType,
     pub nullable: bool,
-    /// `Null` if none is given. `DEFAULT NULL` on a NOT NULL column is refused by the parser.
+    /// It is `Null` if no default is given. The parser refuses `DEFAULT NULL` on a NOT NULL column.
     pub default: ColumnDefault,
     pub comment: String,
 }
@@ -54,7 +54,7 @@ pub struct Key {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partitioning {
     pub method: PartitionMethod,
-    /// Exactly one for `AutoRange`.
+    /// `AutoRange` has exactly one column.
     pub columns: Vec<String>,
     pub partitions: Vec<PartitionItem>,
 }
@@ -79,7 +79,8 @@ pub enum CalendarUnit {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PartitionItem {
     Single(PartitionDefinition),
-    /// `FROM (from) TO (to) INTERVAL step [unit]`. The step is above zero; integers have no unit.
+    /// `FROM (from) TO (to) INTERVAL step [unit]`. The step is above zero, and a series of integers
+    /// has no unit.
     Series {
         from: String,
         to: String,
@@ -97,7 +98,7 @@ pub struct PartitionDefinition {
 /// Each `Vec<Bound>` is a tuple of one value or more, in the order of the partition columns.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PartitionValues {
-    /// A bare `MAXVALUE` is a tuple of one.
+    /// A bare `MAXVALUE` is recorded as a tuple of one value.
     LessThan(Vec<Bound>),
     Range {
         low: Vec<Bound>,
@@ -116,15 +117,15 @@ pub enum Bound {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Distribution {
-    /// Empty for `RANDOM`.
+    /// The list is empty for `DISTRIBUTED BY RANDOM`.
     pub hash_columns: Vec<String>,
-    /// Above zero. None if it is omitted or `AUTO`.
+    /// The number is above zero, or `None` if it is omitted or `AUTO`.
     pub buckets: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AlterAction {
-    /// `ADD COLUMN (a INT, b INT)` gives one action for each.
+    /// `ADD COLUMN (a INT, b INT)` gives one action for each column.
     AddColumn {
         column: ColumnDefinition,
         position: Option<Position>,
@@ -157,7 +158,7 @@ pub enum AlterAction {
     DropPartition {
         name: String,
         if_exists: bool,
-        /// It skips the recycle bin.
+        /// FORCE skips the recycle bin.
         force: bool,
     },
     RenamePartition {
@@ -173,11 +174,12 @@ pub enum AlterAction {
     SetProperties(Properties),
     /// `ENABLE FEATURE "SEQUENCE_LOAD"`, with its `function_column.sequence_type`.
     AddSequenceColumn(ColumnType),
-    /// The other table is in the same database. Without `swap` the old table is dropped.
+    /// `REPLACE WITH TABLE`. The other table is in the same database. Without `swap`, the old table
+    /// is dropped.
     ReplaceWith {
         table: String,
         swap: bool,
-        /// Even if either has streams, and with no recycle bin.
+        /// FORCE replaces the table even if either one has streams, and skips the recycle bin.
         force: bool,
     },
 }
@@ -191,7 +193,7 @@ pub enum Position {
 #[derive(Clone, Debug, PartialEq)]
 pub struct CreateView {
     pub name: Name,
-    /// Never set together with `if_not_exists`.
+    /// This is never set together with `if_not_exists`.
     pub or_replace: bool,
     pub if_not_exists: bool,
     pub columns: Option<Vec<String>>,
@@ -201,7 +203,7 @@ pub struct CreateView {
     pub text: String,
 }
 
-/// `CREATE OR REPLACE STREAM` is refused by the parser.
+/// There is no `or_replace`, since the parser refuses `CREATE OR REPLACE STREAM`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CreateStream {
     pub name: Name,
@@ -212,7 +214,7 @@ pub struct CreateStream {
     pub properties: Properties,
 }
 
-/// Where in its table's history a stream is put.
+/// The point in its table's history at which a stream starts, or to which it is moved.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SeekPoint {
     Version(Tso),

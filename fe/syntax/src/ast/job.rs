@@ -23,10 +23,10 @@ pub struct CreateJob {
     pub or_replace: bool,
     pub if_not_exists: bool,
     pub trigger: JobTrigger,
-    /// What follows ON, as it was written.
+    /// The text that follows ON, as it was written.
     pub trigger_text: String,
     pub comment: String,
-    /// Text that [`crate::parse_job_body`] accepts.
+    /// The job's statements, as text that [`crate::parse_job_body`] accepts.
     pub body: String,
 }
 
@@ -35,7 +35,7 @@ pub enum JobTrigger {
     Streams(Vec<crate::Name>),
     At(String),
     Every {
-        /// Above zero.
+        /// The interval, which is above zero.
         seconds: i64,
         starts: Option<String>,
         ends: Option<String>,

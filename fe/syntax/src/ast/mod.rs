@@ -1,4 +1,7 @@
-//! The syntax tree.
+//! The syntax tree: statements as plain data, starting from [`Statement`].
+//!
+//! The engine must honour every field. A clause that has no field here is either refused by the
+//! parser or documented as having no effect. Queries and expressions are held as sqlparser's types.
 
 mod account;
 mod definition;

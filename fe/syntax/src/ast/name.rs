@@ -1,4 +1,4 @@
-//! Qualified names.
+//! The names of tables, views and streams, which a database and a catalog may qualify.
 
 use std::fmt;
 
@@ -23,7 +23,7 @@ impl fmt::Display for Name {
 }
 
 impl Name {
-    /// From `[[internal.]database.]name`.
+    /// Builds a name from the parts of `[[internal.]database.]name`.
     pub(crate) fn from_path(mut path: Vec<String>) -> Result<Self> {
         match path.as_slice() {
             [_] | [_, _] => {}
@@ -41,7 +41,7 @@ impl Name {
         })
     }
 
-    /// Takes it as a database's name, which a catalog's may come before.
+    /// Reads this as the name of a database. Its qualifier, if it has one, is then a catalog.
     pub(crate) fn into_database(self) -> Result<String> {
         self.database.as_deref().map(check_catalog).transpose()?;
         Ok(self.name)

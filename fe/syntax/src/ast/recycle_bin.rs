@@ -5,7 +5,8 @@ use crate::Name;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Recover {
     pub object: RecoveredObject,
-    /// Chooses among namesakes. Without it, the one that was dropped last is recovered.
+    /// Chooses among dropped objects of the same name. Without it, the one dropped last is
+    /// recovered.
     pub id: Option<u64>,
     pub new_name: Option<String>,
 }

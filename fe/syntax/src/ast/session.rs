@@ -1,20 +1,23 @@
-//! SET.
+//! The items of a SET statement.
 
 use crate::Cell;
 
 /// One item of a SET statement.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Setting {
-    /// The name is in lower case. A bare word such as `ON`, `OFF` or `utf8mb4` is `Cell::Text`.
-    /// `TRANSACTION ISOLATION LEVEL READ COMMITTED` sets `transaction_isolation` to `READ-COMMITTED`.
+    /// A system variable, with its name in lower case. A bare word such as `ON`, `OFF` or `utf8mb4`
+    /// is given as text. `TRANSACTION ISOLATION LEVEL READ COMMITTED` sets `transaction_isolation`
+    /// to `READ-COMMITTED`.
     System {
         scope: Scope,
         name: String,
         value: Cell,
     },
-    /// `@name`, in lower case and without the `@`. The value is never `Cell::Default`.
+    /// A user variable, with its name in lower case and without the `@`. The value is never
+    /// DEFAULT.
     User { name: String, value: Cell },
-    /// `NAMES` or `CHARACTER SET`, in lower case. No character set stands for `DEFAULT`.
+    /// `NAMES` or `CHARACTER SET`, with the names in lower case. `None` as the character set stands
+    /// for `DEFAULT`.
     Names {
         character_set: Option<String>,
         collation: Option<String>,

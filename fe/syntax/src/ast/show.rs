@@ -1,4 +1,4 @@
-//! SHOW.
+//! The SHOW statements.
 
 use sqlparser::ast::Expr;
 

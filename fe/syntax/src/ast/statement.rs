@@ -1,5 +1,4 @@
-//! The statements, as plain data. Every field has a meaning that the server must honour: a clause
-//! with no field here is either refused by the parser or documented as having no effect.
+//! The list of all statements.
 
 use sqlparser::ast::Query;
 
@@ -11,12 +10,12 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Statement {
-    /// Nothing but comments.
+    /// A statement with nothing to do, such as one that holds only comments.
     Empty,
     Query(Box<Query>),
     /// A query that consumes the streams that it reads, when its transaction commits.
     QueryForUpdate(Box<Query>),
-    /// Holds a query or a write.
+    /// The inner statement is a query or a write.
     Explain(Box<Statement>),
 
     Insert(Insert),
@@ -41,7 +40,7 @@ pub enum Statement {
     DropDatabase {
         name: String,
         if_exists: bool,
-        /// It skips the recycle bin.
+        /// FORCE skips the recycle bin.
         force: bool,
     },
     CreateTable(Box<CreateTable>),
@@ -50,7 +49,7 @@ pub enum Statement {
         if_not_exists: bool,
         like: Name,
     },
-    /// Never a UNIQUE one.
+    /// The parser refuses a UNIQUE index.
     CreateIndex {
         name: String,
         table: Name,
@@ -68,14 +67,15 @@ pub enum Statement {
     DropTable {
         name: Name,
         if_exists: bool,
-        /// It skips the recycle bin.
+        /// FORCE skips the recycle bin.
         force: bool,
     },
     Recover(Recover),
-    /// `DROP CATALOG RECYCLE BIN`, of what has this id.
+    /// `DROP CATALOG RECYCLE BIN`, for the object of this kind and id.
     Purge(RecycledKind, u64),
     CreateView(CreateView),
-    /// Neither `or_replace` nor `if_not_exists` is set. An empty comment keeps the view's.
+    /// Neither `or_replace` nor `if_not_exists` is set. An empty comment keeps the view's present
+    /// one.
     AlterView(CreateView),
     CommentView {
         name: Name,

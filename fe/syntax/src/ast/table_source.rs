@@ -1,7 +1,8 @@
-//! What a reference to a table reads, and how that is kept in sqlparser's tree.
+//! What a table reference reads, and how that is stored in sqlparser's tree.
 //!
-//! The tree has no place for `@form(...)` or `TABLET (...)`, so they are kept as the factor's hints.
-//! Only this module knows that.
+//! That tree has no place for `@form(...)` or `TABLET (...)`, so they are encoded as the table
+//! factor's hints. Only this module knows the encoding. Other code goes through [`Source::of`] and
+//! [`Source::into_factor`].
 
 use freshet_types::{Error, Result, Tso};
 use sqlparser::ast::{
@@ -21,17 +22,18 @@ pub enum Source {
         partitions: Option<Vec<String>>,
         tablets: Option<Vec<u64>>,
     },
-    /// Such as `binlog("table" = "t")`. The name is in lower case.
+    /// A table function, such as `binlog("table" = "t")`. The name is in lower case.
     Function {
         name: String,
         parameters: Properties,
     },
 }
 
+/// How a table is read: as it is now, through an `@` form, or as of an earlier version or time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Read {
     Present,
-    /// Such as `@incr(...)`. The name is in lower case, without the `@`.
+    /// A suffix such as `@incr(...)`. The name is in lower case, without the `@`.
     Form {
         name: String,
         parameters: Properties,
@@ -41,7 +43,7 @@ pub enum Read {
 }
 
 impl Source {
-    /// What a factor reads. None for a derived table or a nested join.
+    /// Decodes what a table factor reads. Returns `None` for a derived table or a nested join.
     pub fn of(factor: &TableFactor) -> Result<Option<Self>> {
         match factor {
             TableFactor::Derived { .. } | TableFactor::NestedJoin { .. } => Ok(None),
@@ -61,7 +63,8 @@ impl Source {
         self.into_factor_named(path.into(), alias)
     }
 
-    /// Takes the name as it was written, since quoting is part of a name in the tree.
+    /// Like [`Self::into_factor`], but keeps the name as it was written, with or without its
+    /// quotes.
     pub(crate) fn into_factor_named(
         self,
         name: ObjectName,
@@ -118,7 +121,7 @@ impl Source {
     }
 }
 
-/// None for a factor that [`Source::into_factor`] would not make.
+/// Returns `None` for a factor that [`Source::into_factor`] could not have made.
 fn decode(factor: &TableFactor) -> Option<Result<Source, Error>> {
     let TableFactor::Table {
         name,

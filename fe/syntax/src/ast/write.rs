@@ -1,4 +1,4 @@
-//! INSERT, UPDATE, DELETE, MERGE and LOAD DATA.
+//! The statements that write rows: INSERT, UPDATE, DELETE, MERGE and LOAD DATA.
 
 use sqlparser::ast::{Expr, OrderByExpr, Query, TableWithJoins, UnaryOperator, Value};
 
@@ -16,25 +16,26 @@ pub struct Insert {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum InsertSource {
-    /// One row or more. Their lengths are not checked, and may be zero.
+    /// There is at least one row. The rows' lengths are not checked, and may be zero.
     Values(Vec<Vec<Cell>>),
     Query(Box<Query>),
 }
 
-/// One value in `VALUES`, or the right side of an assignment to a column.
+/// One value in `VALUES`, or the right side of an assignment. A lone literal has a variant of its
+/// own, so that a large INSERT needs no expression tree for each value.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cell {
     Null,
     Default,
     Bool(bool),
-    /// As written, such as `12`, `-.5` or `1.5e0`, but with no leading `+`.
+    /// The number as written, such as `12`, `-.5` or `1.5e0`, but with no leading `+`.
     Number(String),
     Text(String),
     Expr(Box<Expr>),
 }
 
 impl Cell {
-    /// The same value as the expression parser would give it. `DEFAULT` has none.
+    /// Converts the value to the tree that the expression parser would give. `DEFAULT` has none.
     pub fn into_expr(self) -> Option<Expr> {
         let number = |digits| Expr::value(Value::Number(digits, false));
         Some(match self {
@@ -63,6 +64,7 @@ pub struct Target {
 }
 
 impl Target {
+    /// Whether a column that `name` qualifies belongs to this table.
     pub(crate) fn has_name(&self, name: &Name) -> bool {
         match (&self.alias, &name.database) {
             (Some(alias), None) => *alias == name.name,
@@ -84,7 +86,8 @@ pub struct LoadData {
     pub line_prefix: String,
     pub line_delimiter: String,
     pub ignored_lines: u64,
-    /// Columns, and variables with their `@`. With none, the table's columns.
+    /// Where each field of a line goes: a column, or a variable with its `@`. An empty list stands
+    /// for the table's columns.
     pub fields: Vec<String>,
     pub assignments: Vec<(String, Expr)>,
 }
@@ -127,7 +130,7 @@ pub struct Merge {
     pub target: Target,
     pub source: TableWithJoins,
     pub on: Expr,
-    /// One or more, in the order written.
+    /// There is at least one clause, and they are in the order written.
     pub clauses: Vec<MergeClause>,
 }
 

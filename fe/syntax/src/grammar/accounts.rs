@@ -1,4 +1,4 @@
-//! The statements on accounts and grants. A password is hashed as soon as it is read.
+//! Parses the statements on accounts and grants. A password is hashed as soon as it is read.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,8 @@ use crate::lexer::TokenKind;
 use crate::parser::Parser;
 use crate::{AccountStatement, Grant, GrantTarget, Name, Statement};
 
-/// MySQL's names where they differ from ours, the longer before those that they start with.
+/// MySQL's names for privileges, where they differ from ours. The first match wins, so
+/// `CREATE VIEW` must come before `CREATE`.
 const MYSQL_PRIVILEGES: &[(&str, Privilege)] = &[
     ("SELECT", Select),
     ("ALTER", Alter),
@@ -26,7 +27,7 @@ const MYSQL_PRIVILEGES: &[(&str, Privilege)] = &[
 ];
 
 impl Parser<'_> {
-    /// `None`, with nothing read, if the statement is of another kind.
+    /// Returns `None`, and consumes nothing, if the statement is of another kind.
     pub(super) fn account_statement(&mut self) -> Result<Option<Statement>> {
         let statement = if self.eat("CREATE USER") {
             AccountStatement::Create {
@@ -63,7 +64,7 @@ impl Parser<'_> {
         } else if self.eat("SHOW ALL GRANTS") {
             AccountStatement::ShowAllGrants
         } else if self.eat("FLUSH PRIVILEGES") {
-            // Changes to accounts take effect as they commit.
+            // There is nothing to flush, since changes to accounts take effect as they commit.
             return Ok(Some(Statement::Empty));
         } else {
             return Ok(None);
@@ -89,7 +90,8 @@ impl Parser<'_> {
         (!is_own).then(|| self.account_name()).transpose()
     }
 
-    /// Either plugin works with any account, so naming one changes nothing.
+    /// Parses `IDENTIFIED [WITH plugin] BY 'password'`. Either plugin works with any account, so
+    /// naming one changes nothing.
     fn identified(&mut self) -> Result<Password> {
         self.expect("IDENTIFIED")?;
         if let Some(plugin) = self.if_after("WITH", Self::word_or_string)?
@@ -120,7 +122,7 @@ impl Parser<'_> {
             true => (Privilege::ALL.into_iter())
                 .filter(|privilege| !privilege.is_part_of_load())
                 .collect(),
-            // MySQL's word for none.
+            // USAGE is MySQL's word for no privileges.
             false if is_giving && self.eat("USAGE") => BTreeSet::new(),
             false => self.list(Self::privilege)?.into_iter().collect(),
         };

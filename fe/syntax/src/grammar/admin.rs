@@ -1,4 +1,4 @@
-//! The statements that administer a cluster.
+//! Parses ALTER SYSTEM, which removes nodes from the cluster.
 
 use freshet_types::Result;
 

@@ -1,4 +1,4 @@
-//! ALTER, of a table, stream, view or database.
+//! Parses ALTER TABLE, STREAM, VIEW and DATABASE.
 
 use freshet_types::{Result, bail};
 

@@ -1,4 +1,4 @@
-//! Column definitions and types.
+//! Parses column definitions and types.
 
 use std::ops::RangeInclusive;
 
@@ -26,7 +26,8 @@ const UNSUPPORTED_OPTIONS: &[&str] = &[
 ];
 
 impl Parser<'_> {
-    /// A column, and whether it has `key_mark`, the phrase by which it calls itself a key here.
+    /// Parses a column definition. Also returns whether it has `key_mark`, the phrase that marks a
+    /// key column in this statement.
     pub(super) fn column_definition(&mut self, key_mark: &str) -> Result<(ColumnDefinition, bool)> {
         let name = self.identifier()?;
         let column_type = self.column_type().map_err(|error| match error.kind {
@@ -156,7 +157,7 @@ impl Parser<'_> {
             .unwrap_or(0))
     }
 
-    /// `(n)`, if it is next.
+    /// Parses `(n)`, if it is next.
     fn size<T: RangedNumber>(&mut self, what: &str, range: RangeInclusive<T>) -> Result<Option<T>> {
         self.if_after("(", |parser| {
             let size = parser.number_in_range(what, range)?;

@@ -1,4 +1,4 @@
-//! CREATE, PAUSE, RESUME and DROP JOB.
+//! Parses CREATE, PAUSE, RESUME and DROP JOB, and the body of a job.
 
 use freshet_types::{Error, Result, bail};
 
@@ -12,7 +12,7 @@ const ACTIONS: &[(&str, JobAction)] = &[
     ("RESUME JOB", JobAction::Resume),
     ("DROP JOB", JobAction::Drop),
 ];
-/// Each says whether it replaces.
+/// The phrases that start a CREATE JOB, each with whether it replaces an existing job.
 const CREATE_PHRASES: &[(&str, bool)] = &[("CREATE JOB", false), ("CREATE OR REPLACE JOB", true)];
 const UNIT_SECONDS: &[(&str, i64)] = &[
     ("SECOND", 1),
@@ -109,8 +109,9 @@ impl<'a> Parser<'a> {
         Ok(self.text_from(start).to_owned())
     }
 
-    /// Consumes the END that closes a BEGIN, and gives the text before it. The `;` before END is
-    /// optional, and END also closes a CASE and can name a column.
+    /// Consumes tokens through the END that closes a BEGIN, and returns the text before that END.
+    /// Not every END will do: it also closes a CASE and can name a column, and the `;` before it is
+    /// optional.
     fn block(&mut self) -> Option<&'a str> {
         let (start, mut text) = (self.token, "");
         let (mut previous, mut open_cases) = (";", 0_usize);
@@ -128,7 +129,8 @@ impl<'a> Parser<'a> {
         None
     }
 
-    /// Consumes tokens up to the `;` that ends the statement. One in a job's block does not.
+    /// Consumes tokens up to the `;` that ends the statement, skipping any within a job's BEGIN
+    /// block.
     pub(crate) fn skip_statement(&mut self) {
         let is_job = self.eat_choice(CREATE_PHRASES).is_some();
         while !self.at_end() {

@@ -1,4 +1,4 @@
-//! LOAD DATA, and the column list of a Stream Load.
+//! Parses LOAD DATA, and the column list of a Stream Load.
 
 use freshet_types::{Result, bail};
 use sqlparser::ast::Expr;
@@ -21,7 +21,7 @@ impl Parser<'_> {
         }
         self.expect("INFILE")?;
         let file = self.string()?;
-        // A row replaces its key's in any case.
+        // REPLACE changes nothing, since a row always replaces the one with the same key.
         self.eat("REPLACE");
         self.refuse("LOAD DATA ...", &["IGNORE"])?;
         self.expect("INTO TABLE")?;
@@ -75,7 +75,8 @@ impl Parser<'_> {
         Ok(load)
     }
 
-    /// A name, which may be a reserved word since it comes from a file, and perhaps `= value`.
+    /// Parses `name` or `name = value`. The name may be a reserved word, since it comes from a
+    /// file.
     pub(crate) fn load_column(&mut self) -> Result<(String, Option<Expr>)> {
         let name = match self.token.kind {
             TokenKind::Word => self.advance().value(),

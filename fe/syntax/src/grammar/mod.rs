@@ -1,4 +1,6 @@
-//! The rules for statements, as methods of [`Parser`]. A rule that is named after a statement
+//! The grammar of statements, as recursive-descent rules that are methods of [`Parser`].
+//!
+//! [`Parser::statement`] looks at the first words, and calls the rule for that statement. That rule
 //! starts after the keywords that chose it.
 
 mod accounts;
@@ -125,7 +127,8 @@ impl Parser<'_> {
         Err(start.unknown_form("EXPLAIN"))
     }
 
-    /// The error for a statement that goes on in a way that no rule knows.
+    /// Returns the error for a statement that goes on in a way that no rule knows. An unknown word
+    /// is reported as unsupported, and anything else as a syntax error.
     fn unknown_form(&self, statement: &str) -> Error {
         match self.token.kind {
             TokenKind::Word => unsupported(format_args!(
@@ -136,7 +139,8 @@ impl Parser<'_> {
         }
     }
 
-    /// For statements that have many options elsewhere and no more here.
+    /// Fails as unsupported if a word is next. It ends a statement that has more options in MySQL
+    /// or Doris than it has here.
     fn refuse_more_options(&self, statement: &str) -> Result<()> {
         match self.token.kind {
             TokenKind::Word => Err(self.unknown_form(&format!("{statement} with"))),

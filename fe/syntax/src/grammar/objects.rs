@@ -1,4 +1,4 @@
-//! CREATE, DROP and TRUNCATE, apart from the definition of a table.
+//! Parses CREATE, DROP and TRUNCATE. The definition of a table is left to `table`.
 
 use freshet_types::{Result, bail};
 
@@ -69,7 +69,7 @@ impl Parser<'_> {
         })
     }
 
-    /// What follows the name in CREATE VIEW and ALTER VIEW.
+    /// Parses what follows the name in CREATE VIEW and ALTER VIEW.
     pub(super) fn view_definition(&mut self, name: Name) -> Result<CreateView> {
         let column = |parser: &mut Self| {
             let name = parser.identifier()?;
@@ -116,7 +116,8 @@ impl Parser<'_> {
         })
     }
 
-    /// A view is never recycled, so FORCE means nothing for one.
+    /// Parses DROP. A view never goes to the recycle bin, so FORCE is accepted but means nothing
+    /// for one.
     pub(super) fn drop_object(&mut self) -> Result<Statement> {
         let object = self.token;
         if !self.eat_any(&["TABLE", "VIEW", "STREAM", "DATABASE", "SCHEMA"]) {

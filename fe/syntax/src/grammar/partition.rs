@@ -1,4 +1,4 @@
-//! PARTITION BY, and the definitions of partitions.
+//! Parses PARTITION BY, and the definitions of partitions.
 
 use freshet_types::{Result, bail};
 
@@ -31,7 +31,7 @@ impl Parser<'_> {
         } else if !self.eat("RANGE") {
             return Err(self.unknown_form("PARTITION BY"));
         } else if self.at("( date_trunc (") {
-            // As in Doris, the function alone makes the partitioning automatic.
+            // As in Doris, `date_trunc` makes the partitioning automatic even without AUTO.
             let (column, unit) = self.parenthesized(Self::date_trunc)?;
             (PartitionMethod::AutoRange(unit), vec![column])
         } else if auto {
@@ -100,7 +100,7 @@ impl Parser<'_> {
         })
     }
 
-    /// `name VALUES ...`.
+    /// Parses `name VALUES ...`.
     pub(super) fn partition_definition(&mut self) -> Result<PartitionDefinition> {
         let name = self.identifier()?;
         self.expect("VALUES")?;

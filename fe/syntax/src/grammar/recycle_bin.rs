@@ -1,4 +1,4 @@
-//! RECOVER, and DROP CATALOG RECYCLE BIN.
+//! Parses RECOVER and DROP CATALOG RECYCLE BIN.
 
 use freshet_types::{Result, bail};
 

@@ -1,4 +1,4 @@
-//! Transactions, KILL, SET and SHOW.
+//! Parses the statements that control a session: BEGIN, COMMIT, ROLLBACK, KILL and SET.
 
 use freshet_types::Result;
 

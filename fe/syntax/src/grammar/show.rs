@@ -1,4 +1,4 @@
-//! SHOW.
+//! Parses SHOW.
 
 use freshet_common::Result;
 
@@ -39,7 +39,7 @@ impl Parser<'_> {
         Ok(if self.eat("VARIABLES") {
             Show::Variables {
                 scope: scope.unwrap_or(Scope::Session),
-                // The names are in lower case, and match in any.
+                // Variable names are in lower case, and a pattern matches them in any case.
                 filter: self.filter()?.map(|filter| match filter {
                     Filter::Like(pattern) => Filter::Like(pattern.to_lowercase()),
                     other => other,
@@ -131,7 +131,7 @@ impl Parser<'_> {
             .transpose()
     }
 
-    /// `FROM table [FROM database]`.
+    /// Parses `FROM table [FROM database]`.
     fn in_table(&mut self) -> Result<Name> {
         if !self.eat("IN") {
             self.expect("FROM")?;

@@ -1,4 +1,4 @@
-//! CREATE TABLE.
+//! Parses CREATE TABLE.
 
 use freshet_types::schema::KeyModel;
 use freshet_types::{Result, bail};
@@ -140,7 +140,8 @@ impl Parser<'_> {
         Ok(())
     }
 
-    /// Tells `KEY i (a)` from a column `key VARCHAR(8)`, which would otherwise vanish as an index.
+    /// Whether an index is next. It tells `KEY i (a)` from the column `key VARCHAR(8)`, which would
+    /// otherwise be taken for an index and silently dropped.
     fn at_index(&self) -> bool {
         let second = self.ahead();
         self.token.is_any(&["INDEX", "KEY"])
@@ -149,7 +150,8 @@ impl Parser<'_> {
                 || (second.ahead().at("(") && second.ahead().ahead().at_identifier()))
     }
 
-    /// An index's columns. Its options are read and dropped, as indexes have no effect.
+    /// Parses an index, and returns its columns. Its options are dropped, since indexes have no
+    /// effect.
     pub(super) fn index_body(&mut self) -> Result<Vec<String>> {
         let columns = self.tuple(|parser| {
             let column = parser.identifier()?;

@@ -1,4 +1,4 @@
-//! UPDATE, with its other tables after FROM as in Doris, or before SET as in MySQL.
+//! Parses UPDATE, whose other tables come after FROM as in Doris, or before SET as in MySQL.
 
 use freshet_types::{Result, bail};
 use sqlparser::ast::{TableFactor, TableWithJoins};
@@ -46,7 +46,9 @@ impl Parser<'_> {
         })
     }
 
-    /// The table that the first assignment names, or else the first one. SET is next.
+    /// Finds the target among the tables before SET, which must be the next token. It is the table
+    /// that qualifies the first assigned column, or the first table if that column has no
+    /// qualifier.
     fn joined_target(&self, tables: &[TableWithJoins]) -> Result<Target> {
         let mut ahead = *self;
         ahead.expect("SET")?;
@@ -67,7 +69,7 @@ impl Parser<'_> {
         }
     }
 
-    /// The table before the column that is next.
+    /// Returns the table that qualifies the next column name, if one does.
     fn qualifier(mut self) -> Option<Name> {
         let mut path = self.path().ok()?;
         path.pop();

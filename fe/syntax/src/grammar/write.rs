@@ -1,4 +1,4 @@
-//! INSERT, DELETE and MERGE, and the clauses that they share with UPDATE.
+//! Parses INSERT, DELETE and MERGE, and the clauses that they share with UPDATE.
 
 use freshet_types::{Result, bail};
 use sqlparser::ast::{Expr, OrderByExpr, OrderByOptions};
@@ -57,7 +57,7 @@ impl Parser<'_> {
     }
 
     fn label(&mut self) -> Result<Option<String>> {
-        // `WITH label AS (...)` starts a query.
+        // `WITH label AS (...)` is not a label, but the start of a query.
         if !self.at("WITH LABEL") || self.ahead().ahead().token.is_any(&["AS", "("]) {
             return Ok(None);
         }
@@ -88,7 +88,8 @@ impl Parser<'_> {
         }
     }
 
-    /// A literal that stands alone never reaches the expression parser.
+    /// Parses a value in `VALUES` or in an assignment. A literal that stands alone skips the
+    /// expression parser, which keeps a large INSERT cheap.
     pub(super) fn assigned_value(&mut self) -> Result<Cell> {
         let start = *self;
         let literal = match self.token.kind {
@@ -159,7 +160,8 @@ impl Parser<'_> {
             return Err(self.expected("a column or an expression, not a position"));
         }
         Ok(OrderByExpr {
-            // In parentheses, a name is never taken for an item of the query that finds the rows.
+            // The parentheses keep a name from matching a select item of the query that finds the
+            // rows.
             expr: Expr::Nested(Box::new(self.expression()?)),
             options: OrderByOptions {
                 asc: self.eat_choice(&[("ASC", true), ("DESC", false)]),

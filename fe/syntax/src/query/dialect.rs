@@ -1,4 +1,5 @@
-//! MySQL's operator precedence for sqlparser, and a limit on how much it may backtrack.
+//! Our dialect for sqlparser. It gives operators MySQL's precedence, and limits how deeply
+//! sqlparser may nest and how much it may backtrack.
 
 use std::any::TypeId;
 use std::assigned_value::Cell;
@@ -37,14 +38,15 @@ enum OperatorPrecedence {
     Access,
 }
 
-/// Serves one parse.
+/// The dialect counts what sqlparser does, so each parse needs a new one.
 #[derive(Debug)]
 pub(super) struct FreshetDialect {
-    /// Open constructs that nest without parentheses, such as NOT and CASE.
+    /// The number of open constructs that nest without parentheses, such as NOT and CASE.
     nesting: Cell<usize>,
     nesting_max: usize,
     last_index: Cell<usize>,
-    /// How many more tokens may be read again. Some nestings would double that at each level.
+    /// How many more tokens sqlparser may read again by backtracking, or `None` once it has read
+    /// too many. Some nested forms would double the rereading at each level.
     rereads_left: Cell<Option<usize>>,
     furthest_offset: Cell<usize>,
 }
@@ -60,12 +62,13 @@ impl FreshetDialect {
         }
     }
 
-    /// The offset of the last token that an expression reached.
+    /// Returns the offset of the furthest token that an expression reached.
     pub fn furthest_offset(&self) -> usize {
         self.furthest_offset.get()
     }
 
-    /// Fails from the moment that the limit is passed, with the one error that is never retried.
+    /// Records sqlparser's progress and backtracking. Once the limit is passed, every call fails
+    /// with `RecursionLimitExceeded`, the one error after which sqlparser tries no other reading.
     fn track(&self, parser: &Parser) -> Result<(), ParserError> {
         let offset = offset_of(parser.peek_token_ref().span);
         self.furthest_offset.update(|furthest| furthest.max(offset));
@@ -113,7 +116,8 @@ fn operand(parser: &mut Parser) -> Result<Box<Expr>, ParserError> {
         .map(Box::new)
 }
 
-/// sqlparser knows no unit such as DAY_SECOND, so any word is taken, for the function to check.
+/// Parses what follows INTERVAL. sqlparser knows no unit such as DAY_SECOND, so any word is
+/// accepted here, and the function that gets it checks it.
 fn interval(parser: &mut Parser) -> Result<Expr, ParserError> {
     let value = Box::new(parser.parse_expr()?);
     let unit = parser.next_token();

@@ -1,7 +1,8 @@
-//! Which words sqlparser sees as keywords.
+//! Decides which words sqlparser sees as keywords.
 //!
-//! It knows the clauses of many dialects. Every word not listed here reaches it as a plain name,
-//! which keeps those clauses out of the tree and lets `top`, `sample` or `format` name a column.
+//! sqlparser knows the clauses of many dialects. Every word that is not listed here reaches it as a
+//! plain name. That keeps those clauses out of the tree, and lets `top`, `sample` or `format` name
+//! a column.
 
 use sqlparser::keywords::Keyword;
 
@@ -44,7 +45,8 @@ pub(super) fn applies(keyword: Keyword, previous: &Token, next: &Token) -> bool 
     }
 }
 
-/// The clause that these two tokens start, if MySQL or Doris has it in queries and Freshet does not.
+/// Names the clause that these two tokens start, if MySQL or Doris has it in queries and Freshet
+/// does not.
 pub(super) fn unsupported_clause(token: &Token, next: &Token) -> Option<&'static str> {
     const CLAUSES: &[(&str, &[&str], &str)] = &[
         (

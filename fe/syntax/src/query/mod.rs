@@ -1,7 +1,8 @@
-//! Queries, expressions and lists of tables, which sqlparser parses.
+//! Hands queries, expressions and lists of tables to sqlparser, for the rules in `grammar`.
 //!
-//! The tokens of such a part are translated (`translate`), parsed with MySQL's precedence
-//! (`dialect`), and the tree is then cleared of what the translation put in (`restore`).
+//! The tokens of such a *part* of a statement are checked against the limits (`size`), translated
+//! into sqlparser's tokens (`translate`), and parsed with MySQL's precedence (`dialect`). The
+//! workarounds that the translation put in are then removed from the tree (`restore`).
 
 mod dialect;
 mod keywords;
@@ -23,6 +24,7 @@ use crate::parser::Parser;
 /// Within each level of nesting, sqlparser may recurse once for each level of precedence.
 const RECURSIONS_PER_NESTING: usize = 16;
 
+/// The kinds of part that sqlparser parses for us.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum DelegatedSyntax {
     Query,
@@ -51,7 +53,7 @@ impl<'a> Parser<'a> {
         })
     }
 
-    /// Applies one of sqlparser's rules, and consumes what it does.
+    /// Applies one of sqlparser's rules, and consumes the tokens that the rule used.
     fn delegate<T: VisitMut>(
         &mut self,
         part: DelegatedSyntax,
@@ -83,8 +85,8 @@ impl<'a> Parser<'a> {
         Ok(parsed)
     }
 
-    /// Consumes tokens up to one that the part cannot hold. It stops early enough that a statement
-    /// of many parts is read in linear time.
+    /// Consumes and returns the tokens up to one that this kind of part cannot hold. Stopping
+    /// there, and not at the statement's end, keeps a statement of many parts linear in time.
     fn take_tokens(&mut self, part: DelegatedSyntax) -> Result<Vec<Token<'a>>> {
         let mut tokens = Vec::new();
         let (mut depth, mut open_cases) = (0_usize, 0_usize);
@@ -122,7 +124,7 @@ impl<'a> Parser<'a> {
         Ok(tokens)
     }
 
-    /// Turns sqlparser's error into ours. The parser is at the end of the part.
+    /// Turns sqlparser's error into ours. `self` must be at the end of the part.
     fn convert_error(&self, error: ParserError, dialect: &FreshetDialect) -> Error {
         let (ParserError::ParserError(message) | ParserError::TokenizerError(message)) = error
         else {
@@ -133,7 +135,8 @@ impl<'a> Parser<'a> {
             .and_then(|(_, column)| column.parse::<usize>().ok()?.checked_sub(1))
             .unwrap_or(self.token.offset);
         if offset < dialect.furthest_offset() {
-            // The error is from a second reading, tried after the likelier one failed further on.
+            // sqlparser failed further on, backtracked, and is reporting its second attempt. The
+            // first one is more likely what was meant.
             return self.syntax_error(dialect.furthest_offset(), None);
         }
         let expected = message
@@ -143,7 +146,8 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// Spans treat the statement as one line of bytes, so that they lead back to an offset.
+/// Gives a token a span that treats the statement as one line of bytes, so that [`offset_of`] can
+/// turn it back into an offset.
 fn span_of(token: &Token) -> Span {
     let at = |offset: usize| Location::new(1, offset as u64 + 1);
     Span::new(at(token.offset), at(token.offset + token.text.len()))

@@ -1,4 +1,5 @@
-//! Undoes in the tree what `translate` did to the tokens, binds parameters, and checks the tree's height.
+//! Finishes sqlparser's tree: undoes what `translate` did to the tokens, fills in the values of
+//! parameters, and checks the tree's height.
 
 use std::ops::ControlFlow;
 
@@ -56,7 +57,7 @@ impl VisitorMut for Restorer<'_> {
         ControlFlow::Continue(())
     }
 
-    /// A result's column is named after what was written, whatever is bound to it.
+    /// Names each select item that holds a `?` after its text, before a value replaces the `?`.
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         for item in select
             .projection
@@ -129,7 +130,7 @@ impl VisitorMut for Restorer<'_> {
     }
 }
 
-/// The offset of a `?`.
+/// Returns the offset of `expr` in the statement, if it is a `?`.
 fn placeholder(expr: &Expr) -> Option<usize> {
     match expr {
         Expr::Value(literal) if matches!(literal.value, Value::Placeholder(_)) => {
@@ -145,7 +146,7 @@ fn has_placeholder(expr: &Expr) -> bool {
     visit_expressions(expr, found).is_break()
 }
 
-/// The height of a tree of UNION and the like, which the visitor has no hook for.
+/// Measures the height of a tree of set operations, for which the visitor has no hook.
 fn set_height(body: &SetExpr) -> usize {
     let mut tallest = 0;
     let mut pending = vec![(body, 0)];

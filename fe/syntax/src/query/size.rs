@@ -1,4 +1,5 @@
-//! Limits on the size of a query, checked before a tree is built: even dropping one recurses.
+//! Limits on the size of a query. They are checked on the tokens, before a tree is built, because
+//! even dropping a tree that is too tall would overflow the stack.
 
 use freshet_env::memory;
 use freshet_env::settings::Limits;
@@ -7,15 +8,17 @@ use freshet_types::{Error, Result, error};
 use crate::lexer::{Token, TokenKind};
 
 pub(super) const TOKENS_MAX: usize = 2_000_000;
-/// Operators above any one value in the finished tree: a chain of 10,000 terms, nested.
+/// The most operators above any one value in the finished tree. It allows a chain of 10,000 terms
+/// at the deepest nesting.
 pub(super) const HEIGHT_MAX: usize = 10_000 + Limits::NESTING_CEILING;
-/// Counting tokens overstates the height, since the terms of a chain have operators of their own.
+/// The limit on the height as estimated from tokens. The estimate is too high, since the terms of a
+/// chain have operators of their own.
 const ESTIMATED_HEIGHT_MAX: usize = 8 * HEIGHT_MAX;
 
-/// What the trees of parsing and planning come to.
+/// The memory that the trees of parsing and planning take for each token.
 const HEAP_BYTES_PER_TOKEN: usize = 1 << 10;
 
-/// Upper bounds for a build without optimisation.
+/// These two are upper bounds, for a build without optimisation.
 const STACK_BYTES_PER_NESTING: usize = 192 << 10;
 const STACK_BYTES_PER_DROPPED_LEVEL: usize = 256;
 
@@ -25,11 +28,11 @@ const OPERATOR_WORDS: &[&str] = &[
     "REGEXP", "RLIKE", "XOR",
 ];
 
-/// What is known of the text within one pair of parentheses.
+/// Estimates the height of the tree for the tokens within one pair of parentheses.
 #[derive(Default)]
 struct HeightEstimate {
     set_operators: usize,
-    /// In the present item of a list.
+    /// The number of operators in the current item of a list.
     operators: usize,
     tallest_child: usize,
     tallest_item: usize,
@@ -47,7 +50,8 @@ impl HeightEstimate {
     }
 }
 
-/// The stack that is enough to parse these tokens and to drop the tree, if they are within limits.
+/// Returns a stack size that is enough to parse these tokens and to drop their tree, or fails if
+/// they exceed a limit.
 pub(super) fn stack_bytes(tokens: &[Token], nesting_max: usize) -> Result<usize> {
     let mut outer = Vec::new();
     let mut level = HeightEstimate::default();

@@ -1,5 +1,5 @@
-//! The parts of a table reference that sqlparser does not know: a table function's parameters,
-//! `@form(...)`, time travel, PARTITION and TABLET.
+//! Parses the parts of a table reference that sqlparser does not know: a table function's
+//! parameters, `@form(...)`, time travel, PARTITION and TABLET.
 
 use freshet_common::{Result, Tso};
 
@@ -9,7 +9,7 @@ use crate::parser::Parser;
 use crate::{Name, Properties, Read, Source};
 
 impl Parser<'_> {
-    /// What follows a table's name, up to its alias.
+    /// Parses what follows a table's name, up to its alias.
     pub(crate) fn source(&mut self, name: Name) -> Result<Source> {
         if self.at("(") {
             let name = name.to_string().to_lowercase();
@@ -62,7 +62,8 @@ impl Parser<'_> {
         self.properties()
     }
 
-    /// A bare argument becomes a name with no value, so that the form refuses it in its own words.
+    /// Parses the parameters of an `@form`. A bare argument becomes a name with no value, so that
+    /// the code for that form can refuse it with a more exact message.
     fn form_parameters(&mut self) -> Result<Properties> {
         if self.at("( )") || self.ahead().ahead().at("=") {
             return self.properties();

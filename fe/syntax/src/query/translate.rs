@@ -1,9 +1,9 @@
 //! Turns our tokens into sqlparser's, working around what it cannot parse.
 //!
-//! - What follows a table's name, such as `@incr(...)`, is parsed here and set aside.
-//! - Operators that it lacks or gives the wrong precedence become custom operators.
-//! - A derived table is marked LATERAL. Unmarked, sqlparser tries it both as a query and as a join,
-//!   which takes exponential time when they nest.
+//! - What follows a table's name, such as `@incr(...)`, is parsed here and set aside for `restore`.
+//! - Operators that sqlparser lacks, or gives the wrong precedence, become custom operators.
+//! - A derived table is marked LATERAL. Otherwise sqlparser tries it both as a query and as a join,
+//!   which takes exponential time when derived tables nest.
 
 use std::collections::HashMap;
 
@@ -22,7 +22,7 @@ pub(super) const MOD: &str = "MOD";
 pub(super) const IS_DISTINCT: &str = "IS DISTINCT FROM";
 pub(super) const IS_NOT_DISTINCT: &str = "IS NOT DISTINCT FROM";
 
-/// The periods in `catalog.database.table.column`.
+/// The most periods in a name, as in `catalog.database.table.column`.
 const PERIODS_MAX: usize = 3;
 
 /// Beside one of these, `X'41'` is a number and not text.
@@ -34,10 +34,11 @@ const NO_TOKEN: Token = Token {
     offset: 0,
 };
 
-/// Table references, by the offset of their name.
+/// The table references that were set aside, by the offset of their name.
 pub(super) type TableSources = HashMap<usize, Source>;
 
-/// `parser` is at the first of `tokens`.
+/// Translates `tokens`, and returns the table references that it set aside. `parser` must be at the
+/// first token.
 pub(super) fn translate<'a>(
     parser: Parser<'a>,
     tokens: &[Token<'a>],
@@ -65,7 +66,7 @@ pub(super) fn translate<'a>(
 /// Where in a query the next token is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum QueryPosition {
-    /// After SELECT, where FROM introduces tables. It does not in `TRIM(a FROM b)`.
+    /// After SELECT, where FROM introduces tables. Elsewhere it may not, as in `TRIM(a FROM b)`.
     Projection,
     /// At the start of a table reference.
     Table,
@@ -75,12 +76,12 @@ enum QueryPosition {
 }
 
 struct Translator<'a, 'b> {
-    /// Lags behind `index`, and catches up to parse a table reference.
+    /// Our own parser, which lags behind `index` and catches up to parse a table reference.
     parser: Parser<'a>,
     tokens: &'b [Token<'a>],
     index: usize,
     clause: QueryPosition,
-    /// The clause to return to at each closing parenthesis.
+    /// The position to return to at each closing parenthesis.
     outer: Vec<QueryPosition>,
     output: Vec<TokenWithSpan>,
     sources: TableSources,
@@ -94,7 +95,7 @@ impl<'a> Translator<'a, '_> {
             .unwrap_or(&NO_TOKEN)
     }
 
-    /// Puts one token in the place of the next `replaced`.
+    /// Emits one token in place of the next `replaced` tokens of the input.
     fn emit(&mut self, token: SqlToken, replaced: usize) {
         self.output
             .push(TokenWithSpan::new(token, span_of(&self.peek(0))));
@@ -129,7 +130,8 @@ impl<'a> Translator<'a, '_> {
             }
             TokenKind::Symbol | TokenKind::Invalid | TokenKind::End => self.symbol()?,
         };
-        // sqlparser would take the first member of `IN ((SELECT 1), 2)` for the whole.
+        // sqlparser would take the first member of `IN ((SELECT 1), 2)` for the whole list. A unary
+        // plus before it prevents that.
         let opens_list = previous.is("IN") && self.starts_with_query() && !self.opens_query();
         self.emit(translated, 1);
         if opens_list {
@@ -240,7 +242,8 @@ impl<'a> Translator<'a, '_> {
         })
     }
 
-    /// A count of rows must be a literal. Any other value waits for `restore`.
+    /// Translates a `?`. A count of rows must be a literal for sqlparser, so it is filled in now.
+    /// Any other value is left for `restore`.
     fn placeholder(&self) -> Result<SqlToken> {
         let counts_rows = self.peek(-1).is_any(&["LIMIT", "OFFSET"])
             || (self.peek(-1).is(",") && self.peek(-3).is("LIMIT"))
@@ -288,7 +291,7 @@ impl<'a> Translator<'a, '_> {
         let name_end = self.parser.token.offset;
         let source = self.parser.source(table)?;
         if self.peek(1).is(".") && self.peek(3).is(".") {
-            // The catalog, which has been checked.
+            // Skips the catalog's name, which has been checked.
             self.index += 2;
         }
         self.sources.insert(self.peek(0).offset, source);
@@ -311,14 +314,16 @@ impl<'a> Translator<'a, '_> {
             .is_some_and(|it| it.is_any(&["SELECT", "WITH", "VALUES"]))
     }
 
-    /// Tells `((SELECT 1) UNION (SELECT 2))` from the join `((SELECT 1) a JOIN b)`.
+    /// Whether the next parenthesis holds one query. That tells `((SELECT 1) UNION (SELECT 2))`
+    /// from the join `((SELECT 1) a JOIN b)`.
     fn opens_query(&self) -> bool {
         let rest = &self.tokens[self.index..];
         let opened = rest.iter().take_while(|token| token.is("(")).count();
         if !self.starts_with_query() {
             return false;
         }
-        // Each parenthesis but the first must close on a query that goes on or ends.
+        // After each inner parenthesis closes, the query must either go on or end. Anything else,
+        // such as an alias, means a join.
         let (mut depth, mut unclosed) = (opened, opened);
         for pair in rest[opened..].windows(2) {
             match pair[0].text {

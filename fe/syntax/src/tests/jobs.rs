@@ -1,4 +1,4 @@
-//! Where a job's body ends.
+//! Tests of where a job's body ends.
 
 use crate::{JobStatement, Parameters, Statement, split};
 

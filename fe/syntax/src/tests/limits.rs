@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use super::{parse, parsed, refused};
 use crate::{InsertSource, Statement};
 
-/// What goes before and after the core at each level.
+/// The ways to nest: what goes before and after the inner expression at each level.
 const NESTINGS: &[(&str, &str)] = &[
     ("(", ")"),
     ("NOT ", ""),
@@ -90,7 +90,8 @@ fn chains_stop_past_10000_terms() {
             parse_and_print(&chain(link, 10_000));
             refused(&chain(link, 11_000), ErrorKind::LimitExceeded);
         }
-        // The tallest trees that are built at all, dropped whole and dropped from deep in a parse.
+        // These are the tallest trees that get built at all. One is dropped whole, and one from
+        // deep within a parse that fails.
         let tallest = chain("+1", 82_000);
         refused(&tallest, ErrorKind::LimitExceeded);
         refused(

@@ -20,7 +20,7 @@ fn parsed(sql: &str) -> Statement {
     parse(sql).unwrap_or_else(|error| panic!("{sql:.200}: {error}"))
 }
 
-/// The message of an error of the given kind.
+/// Asserts that `sql` fails with an error of the given kind, and returns its message.
 #[track_caller]
 fn refused(sql: &str, kind: ErrorKind) -> String {
     let Err(error) = parse(sql) else {

@@ -1,4 +1,4 @@
-//! Prepared statements, and queries that hold several statements.
+//! Tests of prepared statements, and of splitting a text into statements.
 
 use freshet_types::ErrorKind;
 use freshet_types::value::Parameter::{self, Date, Null, Number, Text};

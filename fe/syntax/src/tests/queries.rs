@@ -1,3 +1,5 @@
+//! Tests of queries, expressions and table references.
+
 use std::ops::ControlFlow;
 
 use freshet_types::Tso;
@@ -6,7 +8,7 @@ use sqlparser::ast::{Expr, TableFactor, Visit, Visitor, visit_expressions, visit
 use super::{name, strings};
 use crate::{Read, Source, column_type, parse_query};
 
-/// The expression with parentheses around every operation.
+/// Prints the expression with parentheses around every operation, to show how it was grouped.
 fn grouped(expression: &str) -> String {
     let mut query = parse_query(&format!("SELECT {expression}")).unwrap();
     let _ = visit_expressions_mut(&mut query, |expr| {

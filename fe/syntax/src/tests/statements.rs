@@ -1,4 +1,6 @@
-use freshet_types::ErrorKind;
+//! Tests of writes, SET and SHOW, and of the errors that all statements share.
+
+use freshet_common::ErrorKind;
 
 use super::{name, parsed, refused, strings};
 use crate::*;

@@ -1,4 +1,5 @@
-//! Calls of scalar and aggregate functions.
+//! Binds function calls. Scalar and aggregate calls are bound here, and calls with an OVER clause
+//! go on to `window`.
 
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ use crate::error::{Result, unsupported};
 use crate::functions::{AGGREGATES, SCALARS, WINDOWS, scalar};
 use crate::typed::TypedExpr;
 
-/// What stands between a call's parentheses.
+/// A call's arguments and their modifiers, as they were written.
 #[derive(Default)]
 pub struct ArgumentList<'a> {
     pub values: Vec<&'a ast::Expr>,
@@ -31,7 +32,7 @@ pub struct ArgumentList<'a> {
     pub distinct: bool,
     pub order: &'a [OrderByExpr],
     pub separator: Option<&'a Value>,
-    /// The keys of WITHIN GROUP.
+    /// The sort keys of WITHIN GROUP.
     pub within_group: &'a [OrderByExpr],
 }
 
@@ -235,7 +236,7 @@ impl Binder<'_> {
         Ok(values)
     }
 
-    /// `PERCENTILE_CONT(0.9) WITHIN GROUP (ORDER BY x)` is `PERCENTILE_CONT(x, 0.9)`.
+    /// Rewrites `PERCENTILE_CONT(0.9) WITHIN GROUP (ORDER BY x)` as `PERCENTILE_CONT(x, 0.9)`.
     fn bind_percentile_arguments(
         &mut self,
         name: &str,
@@ -266,8 +267,8 @@ impl Binder<'_> {
     }
 }
 
-/// Prepares the arguments of an aggregate that picks a value by comparing them. Its result must be
-/// [`TypedExpr::picked`] from the type that comes with them.
+/// Prepares the arguments of an aggregate that picks a value by comparing them, such as MIN. Also
+/// returns the compared type, which the caller must pass to [`TypedExpr::without_sort_key`].
 pub fn with_sort_keys(name: &str, mut values: Vec<TypedExpr>) -> (Vec<TypedExpr>, DataType) {
     let ("min" | "max" | "percentile_disc", Some(first)) = (name, values.first_mut()) else {
         return (values, DataType::Null);
@@ -277,7 +278,8 @@ pub fn with_sort_keys(name: &str, mut values: Vec<TypedExpr>) -> (Vec<TypedExpr>
     (values, compared)
 }
 
-/// The column for a call's result. Equal calls share one, unless they are random.
+/// Adds a call to `calls`, and returns the column that will hold its result. Equal calls share one
+/// column, unless they are volatile.
 pub fn register_call(calls: &mut Vec<(Expr, Column)>, call: &Expr, fresh: Column) -> Column {
     if let Some((_, known)) = calls.iter().find(|(known, _)| known == call)
         && !call.is_volatile()
@@ -288,7 +290,8 @@ pub fn register_call(calls: &mut Vec<(Expr, Column)>, call: &Expr, fresh: Column
     fresh
 }
 
-/// A function that picks one of its first argument's values keeps that argument's declared type.
+/// Returns the declared type of a function's result. A function that picks one of its first
+/// argument's values keeps that argument's declared type, and the others have none.
 pub fn declared_result(
     name: &str,
     arguments: &[TypedExpr],

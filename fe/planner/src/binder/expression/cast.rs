@@ -1,4 +1,4 @@
-//! CAST and CONVERT.
+//! Binds CAST and CONVERT.
 
 use arrow::datatypes::DataType as ArrowType;
 use freshet_functions::convert;
@@ -13,12 +13,12 @@ pub fn cast(value: TypedExpr, target: &DataType) -> Result<TypedExpr> {
         DataType::Unsigned | DataType::UnsignedInteger => {
             return value.map(|value| convert(value, &ArrowType::UInt64));
         }
-        // Text already compares by bytes.
+        // Text already compares by bytes, so BINARY needs no type of its own.
         DataType::Binary(None) => ColumnType::String,
         other => freshet_syntax::column_type(other)?,
     };
     Ok(TypedExpr {
-        // A length in a cast counts characters, and a column's counts bytes.
+        // The length is dropped, since it counts characters in a cast but bytes in a column type.
         declared: Some(match declared {
             ColumnType::Char { .. } | ColumnType::Varchar { .. } => ColumnType::String,
             other => other,

@@ -1,9 +1,12 @@
-//! Comparing values of different types.
+//! Binds comparisons, which convert values of different types to a common one.
 //!
-//! Exact numbers compare exactly. Text meets a date as a date. It meets a number as a DOUBLE,
-//! unless the number is a BIGINT or the text is a literal. A literal takes the other side's type
-//! whenever that loses nothing, which leaves the column bare for partition pruning. Anything but a
-//! date meets JSON as the value that it would be within a document.
+//! - Exact numbers are compared exactly.
+//! - Text is compared with a date as a date.
+//! - Text is compared with a number as a DOUBLE, unless the number is a BIGINT or the text is a
+//!   literal.
+//! - A literal takes the other side's type whenever that loses nothing. The column then needs no
+//!   cast, so the comparison can prune partitions.
+//! - Anything but a date is compared with JSON as the value that it would be within a document.
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, TimeUnit};
 use datafusion::common::ScalarValue;
@@ -62,7 +65,7 @@ pub fn compare_rows(
     }))
 }
 
-/// Both sides, in one type.
+/// Converts both sides of a comparison to one type.
 pub fn comparable(left: TypedExpr, right: TypedExpr) -> Result<(Expr, Expr)> {
     let is_json_beside = |one: &TypedExpr, other: &TypedExpr| {
         is_json(one.data_type()) && !other.data_type().is_temporal()
@@ -136,7 +139,7 @@ fn adapt_literal(side: TypedExpr, other: &DataType) -> Result<TypedExpr> {
     })
 }
 
-/// A type that holds every value of both, if both are exact numbers.
+/// Returns a type that holds every value of both types, or `None` unless both are exact numbers.
 pub fn exact_type(one: &DataType, other: &DataType) -> Option<DataType> {
     let digits = |side: &DataType| match side {
         DataType::Decimal128(precision, scale) | DataType::Decimal256(precision, scale) => {
@@ -163,7 +166,8 @@ pub fn widen(value: TypedExpr, target: &DataType) -> Expr {
     }
 }
 
-/// NULL is the lowest value.
+/// Builds one key of an ORDER BY. As in MySQL, NULL is the lowest value unless the key says NULLS
+/// FIRST or NULLS LAST.
 pub fn sort_key(value: TypedExpr, key: &OrderByExpr) -> SortExpr {
     let ascending = key.options.asc.unwrap_or(true);
     let nulls_first = key.options.nulls_first.unwrap_or(ascending);

@@ -1,4 +1,5 @@
-//! CASE and the functions that choose among values, which first meet in one type.
+//! Binds CASE and the functions that choose among values, such as IF, COALESCE and GREATEST. The
+//! candidate values are first converted to a common type.
 
 use std::sync::Arc;
 
@@ -41,7 +42,8 @@ impl Binder<'_> {
     }
 }
 
-/// The call, if `name` is one of these functions and takes that many arguments.
+/// Builds a call of one of the functions that [`is_conditional`] lists. Returns `None` if the
+/// function does not take that many arguments.
 pub fn conditional_call(name: &str, mut arguments: Vec<TypedExpr>) -> Result<Option<TypedExpr>> {
     Ok(Some(match (name, arguments.len()) {
         ("if", 3) => case_when(vec![arguments.remove(0).into_boolean()], arguments),
@@ -84,7 +86,8 @@ pub fn is_conditional(name: &str) -> bool {
     )
 }
 
-/// COALESCE. DataFusion would compute each value twice, so the call is cut at a large or random one.
+/// Builds a COALESCE. DataFusion would compute each value twice, so the call is split at any large
+/// or volatile value, which is then computed once.
 fn coalesce_evaluating_once(values: Vec<TypedExpr>) -> Result<TypedExpr> {
     let shared = case_result_type(&values);
     let values = converted(values, &shared).into_iter().rev();
@@ -115,7 +118,7 @@ pub fn coalesce(values: Vec<TypedExpr>) -> TypedExpr {
     }
 }
 
-/// A result for each condition, and perhaps one for when none holds.
+/// Builds a CASE. `results` has a value for each condition, and may end with one more for ELSE.
 fn case_when(conditions: Vec<Expr>, results: Vec<TypedExpr>) -> TypedExpr {
     let shared = case_result_type(&results);
     let mut results = converted(results, &shared).into_iter().map(Box::new);
@@ -127,7 +130,7 @@ fn case_when(conditions: Vec<Expr>, results: Vec<TypedExpr>) -> TypedExpr {
     }
 }
 
-/// A NULL of the type that these values meet in.
+/// Returns a NULL of the type that all these values can be converted to.
 pub fn shared_type<'a>(values: impl Iterator<Item = &'a TypedExpr>) -> TypedExpr {
     let typed: Vec<_> = values.filter(|one| !one.data_type().is_null()).collect();
     let types: Vec<_> = typed.iter().map(|one| one.data_type().clone()).collect();
@@ -139,7 +142,8 @@ pub fn shared_type<'a>(values: impl Iterator<Item = &'a TypedExpr>) -> TypedExpr
     shared
 }
 
-/// DataFusion's CASE cannot give values that have no type.
+/// Like [`shared_type`], but gives BOOLEAN if every value is an untyped NULL, which DataFusion's
+/// CASE cannot return.
 fn case_result_type(values: &[TypedExpr]) -> TypedExpr {
     match shared_type(values.iter()) {
         shared if shared.data_type().is_null() => shared.convert(&DataType::Boolean),

@@ -1,5 +1,7 @@
-//! Window frames. DataFusion measures a RANGE in the type of its key, so the key is first widened until
-//! it holds the offset, and any value with the offset added.
+//! Binds window frames.
+//!
+//! DataFusion computes the bounds of a RANGE frame in the type of the sort key. So the key is first
+//! widened to a type that holds the offset, and any key value with the offset added.
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, TimeUnit};
 use datafusion::common::ScalarValue;
@@ -13,10 +15,11 @@ use super::literal;
 use crate::error::Result;
 use crate::typed::TypedExpr;
 
-/// No frame reaches further, and a row's position can be added to it.
+/// Stands for any ROWS offset too large for a BIGINT. No frame reaches further, and a row's
+/// position can be added to it without overflow.
 const ROWS_MAX: u64 = i64::MAX as u64;
 
-/// `order` has the window's sort keys.
+/// Binds a frame. `order` holds the window's sort keys, which a RANGE frame may widen.
 pub fn bind_frame(frame: &ast::WindowFrame, order: &mut [TypedExpr]) -> Result<WindowFrame> {
     use ast::WindowFrameBound::*;
     let bounds = [
@@ -87,7 +90,7 @@ fn row_offset(offset: &ScalarValue) -> Result<ScalarValue> {
     })
 }
 
-/// Gives the offsets and the key one type.
+/// Converts a RANGE frame's offsets and its sort key to matching types, and returns the offsets.
 fn range_offsets(offsets: Vec<ScalarValue>, order: &mut [TypedExpr]) -> Result<Vec<ScalarValue>> {
     let is_interval = |it: &ScalarValue| matches!(it, ScalarValue::IntervalMonthDayNano(_));
     let is_number = |it: &DataType| it.is_numeric() || *it == DataType::Boolean;
@@ -109,6 +112,7 @@ fn range_offsets(offsets: Vec<ScalarValue>, order: &mut [TypedExpr]) -> Result<V
     }
 }
 
+/// Returns a type in which any offset can be added to any value of the key.
 fn widened_key_type(key: &DataType, offsets: &[ScalarValue]) -> DataType {
     let mut types = offsets.iter().map(ScalarValue::data_type);
     let is_small = |it: &ScalarValue| matches!(it, ScalarValue::Int64(Some(..=0xffff_ffff)));

@@ -1,4 +1,4 @@
-//! Literals, and their types.
+//! Binds literals, and chooses their types.
 
 use arrow::datatypes::{Date32Type, i256};
 use chrono::NaiveDateTime;
@@ -24,7 +24,8 @@ pub fn value(value: &Value) -> Result<TypedExpr> {
     })
 }
 
-/// A BIGINT, LARGEINT or DECIMAL if the digits fit one and have no exponent, or else a DOUBLE.
+/// Parses a number. It is a BIGINT, LARGEINT or DECIMAL if it has no exponent and its digits fit
+/// one of those, and otherwise a DOUBLE.
 pub fn number(text: &str) -> Option<ScalarValue> {
     if let Ok(integer) = text.parse::<i64>() {
         return Some(integer.into());
@@ -49,7 +50,7 @@ fn decimal(text: &str) -> Option<ScalarValue> {
     Some(ScalarValue::Decimal128(Some(scaled), precision, scale))
 }
 
-/// Such as `DATE '2026-01-31'`.
+/// Binds a literal that names its type, such as `DATE '2026-01-31'`.
 pub fn typed(data_type: &DataType, value: &Value) -> Result<TypedExpr> {
     let Value::SingleQuotedString(text) = value else {
         return unsupported(format_args!("The literal {data_type} {value}"));
@@ -68,7 +69,7 @@ pub fn typed(data_type: &DataType, value: &Value) -> Result<TypedExpr> {
     }
 }
 
-/// In the coarsest unit that holds it.
+/// Converts a datetime to a timestamp in the coarsest unit that holds it exactly.
 pub fn timestamp(datetime: NaiveDateTime) -> ScalarValue {
     let micros = datetime.and_utc().timestamp_micros();
     match (micros % 1_000_000, micros % 1000) {
@@ -78,7 +79,8 @@ pub fn timestamp(datetime: NaiveDateTime) -> ScalarValue {
     }
 }
 
-/// Drivers put these before text. All text is UTF-8 and compares by bytes, so they change nothing.
+/// Whether `prefix` is a character set introducer that drivers put before text. All text is UTF-8
+/// and compares by bytes, so these change nothing.
 pub fn is_text_introducer(prefix: &str) -> bool {
     let known = ["_utf8", "_utf8mb3", "_utf8mb4", "_binary"];
     known.iter().any(|one| one.eq_ignore_ascii_case(prefix))

@@ -1,4 +1,8 @@
-//! Expressions: what each form of syntax means.
+//! Binds expressions: turns sqlparser's `Expr` into a [`TypedExpr`] by MySQL's rules.
+//!
+//! [`Binder::bind_expression`] is the entry point, and `bind_by_kind` sends each kind of syntax to
+//! the file that handles it. Every implicit conversion is made explicit here, so DataFusion's own
+//! coercion rules never decide a result.
 
 mod call;
 mod cast;
@@ -26,7 +30,8 @@ use crate::error::{Result, unsupported};
 use crate::functions::scalar;
 use crate::typed::TypedExpr;
 
-/// Literals do not count, so a list of them can be as long as a statement.
+/// The most operations in one bound expression. Literals do not count, so a list of them can be as
+/// long as a statement.
 const OPERATIONS_MAX: usize = 100_000;
 
 impl Binder<'_> {
@@ -54,7 +59,7 @@ impl Binder<'_> {
         bound.collect()
     }
 
-    /// The members of `(a, b)` or of a subquery's row, or a single value.
+    /// Binds an operand that may be a row: `(a, b)`, a subquery, or a single value.
     fn bind_row(&mut self, expr: &ast::Expr, scope: &NameScope) -> Result<Vec<TypedExpr>> {
         match expr {
             ast::Expr::Tuple(members) => self.bind_expressions(members, scope),
@@ -150,7 +155,7 @@ impl Binder<'_> {
                 _ => variables.system(name)?,
             },
         });
-        // As in MySQL, a variable holds a document as text.
+        // As in MySQL, a variable holds a JSON document as text.
         Ok(match is_json(value.data_type()) {
             true => value.convert(&DataType::Utf8),
             false => value,
@@ -170,7 +175,8 @@ impl Binder<'_> {
         operand: &ast::Expr,
         scope: &NameScope,
     ) -> Result<TypedExpr> {
-        // The lowest value of an integer type has no positive twin in it.
+        // The sign is parsed with the digits, because the lowest value of an integer type would not
+        // fit that type without it.
         if let (UnaryOperator::Minus, ast::Expr::Value(literal)) = (op, operand)
             && let Value::Number(digits, _) = &literal.value
             && let Some(number) = literal::number(&format!("-{digits}"))
@@ -187,7 +193,8 @@ impl Binder<'_> {
         }
     }
 
-    /// The functions that have a syntax of their own.
+    /// Binds a function that has a syntax of its own, such as `TRIM(LEADING 'x' FROM s)`. Returns
+    /// `None` for any other expression.
     fn bind_keyword_call(
         &mut self,
         expr: &ast::Expr,
@@ -234,7 +241,8 @@ impl Binder<'_> {
     }
 }
 
-/// Some forms repeat their operands, so nesting them multiplies the size.
+/// Refuses an expression that has grown too large. Some forms repeat their operands, so nesting
+/// them multiplies the size.
 fn check_size(expr: &Expr) -> Result<()> {
     let mut operations = 0;
     expr.apply(|part| {

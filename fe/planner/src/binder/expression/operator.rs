@@ -1,5 +1,8 @@
-//! Binary operators. A chain of them parses into a tree that leans left and may be 10,000 levels
-//! high, so it is walked in a loop and rebuilt flat.
+//! Binds binary operators.
+//!
+//! A chain such as `a + b + c` parses into a left-deep tree that may be 10,000 levels high. So it
+//! is walked in a loop, as a list of *steps*, and rebuilt as a flat or balanced tree. Consecutive
+//! steps of one [`OperatorFamily`] form a *run*, which is bound as a unit.
 
 use datafusion::logical_expr::{Expr, Operator as Comparison};
 use freshet_functions::{Operator, arithmetic, arithmetic_chain};
@@ -14,16 +17,17 @@ use crate::error::{Result, unsupported};
 use crate::functions::scalar;
 use crate::typed::TypedExpr;
 
-/// A shorter run stays nested, where GROUP BY and the optimizer can recognise its parts.
+/// A run of arithmetic with more steps than this becomes one flat call. A shorter one stays nested,
+/// so that GROUP BY and the optimizer can recognise its parts.
 const NESTED_STEPS_MAX: usize = 16;
 
-/// The operator, and the conversions of the result so far.
+/// The height that one run adds to the tree: its operator, and conversions of the result so far.
 const LEVELS_PER_RUN: usize = 4;
 
 /// An operator and its right operand.
 type ChainStep<'a> = (&'a BinaryOperator, &'a ast::Expr);
 
-/// Neighbouring steps of one family are bound together.
+/// Operators whose consecutive steps can be bound together.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum OperatorFamily {
     And,
@@ -152,7 +156,7 @@ impl Binder<'_> {
         hexadecimal(expr, op).map_or_else(|| self.bind_expression(expr, scope), Ok)
     }
 
-    /// The count, and the unit as text.
+    /// Binds `INTERVAL n unit` as two arguments: the count, and the unit's name as text.
     pub(super) fn bind_interval(
         &mut self,
         interval: &Interval,
@@ -166,7 +170,8 @@ impl Binder<'_> {
     }
 }
 
-/// Beside an operator on numbers, `0xFF` is one. Elsewhere it would be bytes, which have no type.
+/// Binds `0xFF` as a number, if it is an operand of anything but a comparison. Elsewhere it would
+/// be a binary string, for which there is no type.
 fn hexadecimal(expr: &ast::Expr, op: &BinaryOperator) -> Option<TypedExpr> {
     let ast::Expr::Value(literal) = expr else {
         return None;

@@ -1,4 +1,4 @@
-//! The forms that test a value: IS, IN, BETWEEN, LIKE, REGEXP, EXISTS, ANY and ALL.
+//! Binds the predicates: IS, IN, BETWEEN, LIKE, REGEXP, EXISTS, ANY and ALL.
 
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator, lit};
@@ -111,7 +111,8 @@ impl Binder<'_> {
         })
     }
 
-    /// Each member is compared by its own type, so those of one type share a hash set.
+    /// Binds `operands IN (list)`. Each member is compared by the rules for its own type, so the
+    /// members are grouped by that type, and each group becomes one list that DataFusion can hash.
     fn bind_in_list(
         &mut self,
         operands: Vec<TypedExpr>,
@@ -128,7 +129,7 @@ impl Binder<'_> {
             }
             let (operand, member) = comparable(operands[0].clone(), member.remove(0))?;
             match sets.iter_mut().find(|(known, _)| *known == operand) {
-                // It stays out of the list, so that the other members can still prune.
+                // A NULL stays out of the list, so that the other members can still prune a scan.
                 _ if member.as_literal().is_some_and(ScalarValue::is_null) => {
                     tests.push(lit(ScalarValue::Boolean(None)))
                 }
@@ -144,7 +145,7 @@ impl Binder<'_> {
         Ok(balanced(tests.collect(), Expr::or).unwrap_or(lit(false)))
     }
 
-    /// `x > ALL (q)` is `NOT (x <= ANY (q))`.
+    /// Binds a comparison with ANY or ALL. `x > ALL (q)` is bound as `NOT (x <= ANY (q))`.
     fn bind_quantified(
         &mut self,
         left: &ast::Expr,
@@ -166,7 +167,7 @@ impl Binder<'_> {
     }
 }
 
-/// DataFusion's only escape character is the backslash.
+/// Rewrites a LIKE pattern to escape with a backslash, DataFusion's only escape character.
 fn like_pattern(pattern: TypedExpr, escape: Option<&Value>) -> Result<Expr> {
     let escape = match escape {
         None => return Ok(pattern.into_text()),

@@ -1,4 +1,4 @@
-//! Calls with an OVER clause.
+//! Binds calls with an OVER clause, and resolves the named windows that they use.
 
 use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
@@ -42,7 +42,7 @@ impl Binder<'_> {
                 name.to_uppercase()
             ));
         }
-        // The least value is one of them, and MIN can follow a moving frame.
+        // MIN is a valid ANY_VALUE, and it can follow a moving frame.
         let name = if name == "any_value" { "min" } else { name };
         let scope = &NameScope {
             in_window: true,
@@ -133,7 +133,7 @@ fn check_arguments(name: &str, mut values: Vec<TypedExpr>) -> Result<Vec<TypedEx
     Ok(values)
 }
 
-/// Fills in what a window takes from the named one that it builds on.
+/// Completes a window with the clauses that it inherits from a named window.
 fn resolve_window(
     window: &WindowSpec,
     definitions: &[NamedWindowDefinition],
@@ -160,7 +160,7 @@ fn resolve_named_window(
     definitions: &[NamedWindowDefinition],
     depth: usize,
 ) -> Result<WindowSpec> {
-    /// As in MySQL.
+    /// The most named windows that MySQL allows. A longer chain is taken for a cycle.
     const WINDOWS_MAX: usize = 127;
     if depth > WINDOWS_MAX {
         bail!(Invalid, "Window '{name}' is defined in terms of itself");

@@ -1,4 +1,4 @@
-//! What a FROM clause names: tables, views, common table expressions and derived tables.
+//! Binds what a FROM clause names: tables, views, common table expressions and derived tables.
 
 use std::sync::Arc;
 
@@ -158,7 +158,8 @@ pub(super) fn aliased(rows: BoundRelation, alias: &TableAlias) -> Result<BoundRe
     qualified(rows, None, &alias.name.value)
 }
 
-/// `stored` is the database and the name of the table, if the rows are a table's.
+/// Records where each column comes from, for the result's metadata. `stored` is the database and
+/// the table's name, if the rows are those of a stored table.
 fn with_origin(mut rows: BoundRelation, stored: Option<(&str, &str)>) -> BoundRelation {
     let (database, table) = stored.unwrap_or_default();
     for column in &mut rows.columns {
@@ -172,7 +173,7 @@ fn with_origin(mut rows: BoundRelation, stored: Option<(&str, &str)>) -> BoundRe
     rows
 }
 
-/// No names leave the columns as they are.
+/// Gives the visible columns new names. An empty list leaves them as they are.
 fn renamed(mut rows: BoundRelation, table: &str, names: Vec<String>) -> Result<BoundRelation> {
     let shown = rows.columns.iter_mut().filter(|column| !column.hidden);
     let shown: Vec<_> = shown.collect();

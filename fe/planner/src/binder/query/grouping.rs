@@ -1,7 +1,8 @@
-//! GROUP BY, and the aggregate calls that are computed with it.
+//! Binds GROUP BY, and builds the node that computes a SELECT's aggregates.
 //!
-//! The later clauses of a SELECT are bound against its ungrouped rows, with a column standing for
-//! each aggregate. They are then rewritten to read the keys, and any other column is an error.
+//! The later clauses of a SELECT are first bound against the ungrouped rows, with a column standing
+//! for each aggregate. They are then rewritten to read the group keys. Any other column that they
+//! still read is an error.
 
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
@@ -21,7 +22,7 @@ use crate::nodes;
 
 const CUBE_KEYS_MAX: usize = 12;
 
-/// Each call, with the column that will hold its result.
+/// The aggregate and window calls of one SELECT, each with the column that will hold its result.
 #[derive(Default)]
 pub struct SelectCalls {
     pub aggregates: Vec<(Expr, Column)>,
@@ -38,7 +39,7 @@ impl SelectCalls {
 pub struct BoundGroupBy {
     /// Every expression that some group is keyed by.
     pub keys: Vec<Expr>,
-    /// The keys as listed, some of them within ROLLUP, CUBE or GROUPING SETS.
+    /// The keys as they were listed. Some may be within ROLLUP, CUBE or GROUPING SETS.
     items: Vec<Expr>,
 }
 
@@ -48,6 +49,7 @@ impl BoundGroupBy {
     }
 }
 
+/// Each group key with the column that holds it, and the schema of the rows before grouping.
 struct GroupKeyColumns {
     columns: Vec<(Expr, Column)>,
     ungrouped: DFSchemaRef,
@@ -159,12 +161,15 @@ impl Binder<'_> {
         nodes::extend(plan, added)
     }
 
+    /// Makes `expr` read the key columns, and fails if it still reads an ungrouped column.
     fn rewrite_to_read_groups(&mut self, expr: &mut Expr, keys: &GroupKeyColumns) -> Result<()> {
-        // A constant needs no key, and within a call its being a literal may decide the type.
+        // A constant within an expression is not replaced by an equal key. It needs none, and a
+        // call's result type may depend on its argument being a literal.
         if expr.any_column_refs() || expr.is_volatile() {
             *expr = keys.replace_varying(std::mem::take(expr))?;
         } else if let Some((_, column)) = keys.columns.iter().find(|(key, _)| key == expr) {
-            // ROLLUP makes even a constant key NULL.
+            // An expression that is itself a constant key must read the key, which ROLLUP makes
+            // NULL.
             *expr = column.clone().into();
         }
         for column in expr.column_refs() {
@@ -224,7 +229,8 @@ impl GroupKeyColumns {
         Ok(())
     }
 
-    /// `GROUPING(a, b)` has a bit for each argument, set where the row's group leaves it out.
+    /// Computes `GROUPING(a, b)`. It has a bit for each argument, which is set if the row's
+    /// grouping set leaves that key out.
     fn grouping(
         &self,
         call: &Expr,
@@ -249,7 +255,8 @@ impl GroupKeyColumns {
     }
 }
 
-/// The sets are spelled out, since DataFusion's own forms cannot list a key twice.
+/// Expands ROLLUP into its grouping sets, since DataFusion's own ROLLUP and CUBE cannot list a key
+/// twice.
 fn rollup(keys: Vec<Expr>) -> GroupingSet {
     let prefixes = (0..=keys.len()).rev().map(|length| keys[..length].to_vec());
     GroupingSet::GroupingSets(prefixes.map(set_of).collect())

@@ -1,4 +1,4 @@
-//! Joins, and the names that are left after them.
+//! Binds joins, and works out which column names are visible after them.
 
 use datafusion::common::JoinType;
 use datafusion::logical_expr::{Expr, LogicalPlan, Operator, lit};
@@ -147,7 +147,7 @@ fn check_tables_differ(left: &[NamedColumn], right: &[NamedColumn]) -> Result<()
     Ok(())
 }
 
-/// The positions, on each side, of the columns that USING or NATURAL pairs.
+/// Returns the left and right positions of each pair of columns that USING or NATURAL joins on.
 fn shared_columns(
     left: &[NamedColumn],
     right: &[NamedColumn],

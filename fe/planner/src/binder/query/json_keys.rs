@@ -1,5 +1,7 @@
-//! Grouping by JSON. Equal documents can differ in their text, as `20` and `20.0` do. So the rows are
-//! grouped by each document's sort key, and a group shows one of its documents.
+//! Groups rows by JSON values, for GROUP BY and DISTINCT.
+//!
+//! Equal documents can differ in their text, as `20` and `20.0` do. So the rows are grouped by each
+//! document's sort key, and each group shows one of its documents.
 
 use datafusion::common::Column;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -18,11 +20,12 @@ pub struct JsonGroupKeys(Vec<JsonGroupKey>);
 struct JsonGroupKey {
     column: Column,
     key: Column,
-    /// The aggregate that picks the group's document.
+    /// The result of the aggregate that picks the document to show for the group.
     shown: Column,
 }
 
 impl Binder<'_> {
+    /// Removes duplicate rows, comparing JSON by value.
     pub(super) fn distinct(&mut self, plan: LogicalPlan) -> Result<LogicalPlan> {
         let (columns, names) = (nodes::columns(&plan), plan.schema().columns());
         let (plan, documents) = self.add_json_keys(plan, names.into_iter())?;
@@ -38,7 +41,7 @@ impl Binder<'_> {
         )
     }
 
-    /// Adds a sort key for each JSON column among `keys`.
+    /// Adds a column with the sort key of each JSON column among `keys`.
     pub(super) fn add_json_keys(
         &mut self,
         plan: LogicalPlan,
@@ -61,7 +64,8 @@ impl Binder<'_> {
 }
 
 impl JsonGroupKeys {
-    /// The column that is grouped by in the place of this one.
+    /// Returns the column to group by in place of `column`: its sort key if it is JSON, or else
+    /// itself.
     pub fn key_of<'a>(&'a self, column: &'a Column) -> &'a Column {
         let document = self.0.iter().find(|it| it.column == *column);
         document.map_or(column, |it| &it.key)
@@ -81,7 +85,8 @@ impl JsonGroupKeys {
         (self.0.iter()).map(|it| nodes::named(min(it.column.clone().into()), &it.shown))
     }
 
-    /// The columns again, from the groups. One is NULL where ROLLUP leaves its key out.
+    /// Rebuilds the JSON columns from the grouped rows. A column is NULL where ROLLUP leaves its
+    /// key out.
     pub fn values(&self) -> impl Iterator<Item = Expr> {
         self.0.iter().map(|it| {
             let has_key = Expr::Column(it.key.clone()).is_not_null();

@@ -1,4 +1,8 @@
-//! Queries: the body, ORDER BY and LIMIT.
+//! Binds queries: builds the plan nodes for each clause.
+//!
+//! [`Binder::bind_query`] is the entry point. This file binds ORDER BY and LIMIT, and sends the
+//! body to `select` or `set_operations`. Read `select` next: it calls the other files in the order
+//! in which SQL evaluates the clauses.
 
 mod from;
 mod grouping;
@@ -55,7 +59,8 @@ impl Binder<'_> {
         }
     }
 
-    /// ORDER BY after a UNION or a parenthesis, which sees only the result's columns.
+    /// Binds an ORDER BY that follows a UNION or a parenthesized query. It can name only the
+    /// columns of that result.
     fn bind_outer_order_by(
         &mut self,
         rows: BoundRelation,
@@ -97,7 +102,7 @@ impl Binder<'_> {
         Ok(keys)
     }
 
-    /// Computes the items into new columns, and leaves the plan with only those.
+    /// Computes the items into columns with new names, and drops all other columns.
     fn project_to_fresh_columns(
         &mut self,
         plan: LogicalPlan,
@@ -106,7 +111,7 @@ impl Binder<'_> {
         self.finish_select(plan, items, false, Vec::new())
     }
 
-    /// The last steps of a SELECT: its list, DISTINCT and ORDER BY.
+    /// Adds the last nodes of a SELECT: its select list, DISTINCT and ORDER BY.
     fn finish_select(
         &mut self,
         plan: LogicalPlan,
@@ -151,7 +156,7 @@ impl Binder<'_> {
     }
 }
 
-/// The item of the select list that a whole number stands for.
+/// If `key` is a whole number, as in `ORDER BY 2`, returns the select item at that position.
 fn by_position<'a>(key: &ast::Expr, scope: &NameScope<'a>) -> Result<Option<&'a TypedExpr>> {
     let Some(position) = whole_number(key) else {
         return Ok(None);
@@ -164,7 +169,7 @@ fn by_position<'a>(key: &ast::Expr, scope: &NameScope<'a>) -> Result<Option<&'a 
     Ok(Some(&item.value))
 }
 
-/// No plan has more rows than a BIGINT counts, so larger numbers all mean the same.
+/// Reads an integer literal. Huge values are capped, since no plan has that many rows.
 fn whole_number(expr: &ast::Expr) -> Option<usize> {
     const LARGEST: usize = i64::MAX as usize / 2;
     match expr {
@@ -185,7 +190,7 @@ fn apply_limit(plan: LogicalPlan, clause: &LimitClause) -> Result<LogicalPlan> {
         .build()?)
 }
 
-/// How many rows are skipped, and how many are then taken.
+/// Returns how many rows a LIMIT skips, and how many it then takes.
 fn limit_of(clause: &LimitClause) -> Result<(usize, Option<usize>)> {
     let (offset, limit) = match clause {
         LimitClause::OffsetCommaLimit { offset, limit } => (Some(offset), Some(limit)),

@@ -1,4 +1,4 @@
-//! `numbers("number" = "N")`: a column of 0 up to N - 1.
+//! The table function `numbers("number" = "N")`, whose one column counts from 0 to N - 1.
 
 use std::sync::Arc;
 

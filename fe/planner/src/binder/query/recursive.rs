@@ -1,4 +1,8 @@
-//! WITH RECURSIVE: a first query, and steps that are run on the newest rows until they give none.
+//! Binds a recursive common table expression (CTE).
+//!
+//! It is a UNION of a *first* query, which does not read the CTE, and of *steps*, which do. The
+//! steps run again and again on the newest rows, until they add none. This file only builds their
+//! plans. [`crate::Plan`] runs the loop, and fills a temporary table before the main query starts.
 
 use std::cell::Cell;
 use std::ops::ControlFlow;
@@ -20,14 +24,14 @@ use crate::materialize::{MaterializedTable, RecursiveStep, temporary_table};
 use crate::nodes;
 use crate::typed::TypedExpr;
 
-/// The parts of a recursive query.
+/// A recursive CTE's query, split into its first query and its steps.
 struct RecursiveCteParts<'a> {
     first: &'a SetExpr,
     steps: Vec<&'a SetExpr>,
     is_distinct: bool,
 }
 
-/// Whether a query names a table that is called `name`.
+/// Whether a query reads a table called `name`, with no database before it.
 pub fn references_table(query: &impl Visit, name: &str) -> bool {
     struct TableSearch<'a>(&'a str);
     impl Visitor for TableSearch<'_> {
@@ -48,7 +52,8 @@ pub fn references_table(query: &impl Visit, name: &str) -> bool {
 }
 
 impl Binder<'_> {
-    /// `visible` has the tables that its query can see.
+    /// Binds a recursive CTE, and returns a scan of the table that will hold its rows. `visible`
+    /// has the CTEs that its query can name.
     pub(super) fn bind_recursive_cte(
         &mut self,
         cte: &Cte,
@@ -90,7 +95,7 @@ impl Binder<'_> {
             first.plan = self.distinct(first.plan)?;
             step = self.intersect_or_except(step, all.clone(), JoinType::LeftAnti, false)?;
         }
-        // It is filled once, before any row of an enclosing query is known.
+        // The table is filled once, before any row of an enclosing query is known.
         if !outer_references(&first.plan).is_empty()
             || !outer_references(&step).is_empty()
             || work_tables_read(visible) > enclosing_reads
@@ -125,7 +130,7 @@ impl Binder<'_> {
         })
     }
 
-    /// Binds each step, in which the table's own name means `scan`.
+    /// Binds each step. Within a step, the CTE's own name stands for `scan`.
     fn bind_recursive_steps(
         &mut self,
         cte: &Cte,
@@ -158,7 +163,7 @@ impl Binder<'_> {
         Ok(steps)
     }
 
-    /// Binds a part of a table's query, which may have a WITH of its own.
+    /// Binds a part of a CTE's query, within any WITH that the query has of its own.
     fn bind_cte_part(
         &mut self,
         cte: &Cte,
@@ -184,13 +189,15 @@ impl Binder<'_> {
     }
 }
 
+/// Counts the enclosing recursive CTEs whose work table has been read so far.
 fn work_tables_read(within: CteScope) -> usize {
     let enclosing = std::iter::successors(within.context.ctes, |it| it.context.ctes);
     let tables = enclosing.filter_map(|with| with.work_table);
     tables.filter(|table| table.is_read.get()).count()
 }
 
-/// As in MySQL, the first query gives the types. Numbers have room to grow.
+/// Chooses a column's type. As in MySQL the first query decides it, but numbers are widened so that
+/// the steps can make them grow.
 fn widened(first: &TypedExpr) -> DataType {
     match first.data_type() {
         small if small.is_signed_integer() || *small == DataType::Boolean => DataType::Int64,

@@ -1,4 +1,5 @@
-//! One SELECT, from its tables to its list.
+//! Binds one SELECT, and builds its nodes in the order of evaluation: FROM, WHERE, GROUP BY,
+//! HAVING, windows, QUALIFY, the select list, DISTINCT and ORDER BY.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -101,8 +102,8 @@ impl Binder<'_> {
         self.finish_select(plan, items, distinct, order)
     }
 
-    /// Puts each random item of the list in a column, so that a condition which names the item tests
-    /// the value that is shown.
+    /// Computes each volatile select item, such as `RAND()`, into a column. A HAVING or QUALIFY
+    /// that names the item then tests the same value that the result shows.
     fn compute_random_items(
         &mut self,
         plan: LogicalPlan,
@@ -130,7 +131,8 @@ impl Binder<'_> {
         nodes::extend(plan, computed)
     }
 
-    /// Calls with the same keys share one sort.
+    /// Adds the window nodes. Calls with the same PARTITION BY and ORDER BY share a node, and so a
+    /// sort.
     fn apply_windows(
         &mut self,
         mut plan: LogicalPlan,
@@ -228,7 +230,8 @@ fn name_of(expr: &ast::Expr) -> String {
     name.chars().take(NAME_CHARACTERS_MAX).collect()
 }
 
-/// Sorting by anything else would make rows distinct that the list shows as equal.
+/// Checks that a SELECT DISTINCT sorts only by what it selects. Any other sort key would keep rows
+/// apart that look equal in the result.
 fn check_order_is_selected(order: &[SortExpr], items: &[NamedColumn]) -> Result<()> {
     let mut unselected = None;
     for key in order {

@@ -1,4 +1,4 @@
-//! UNION, INTERSECT, EXCEPT and VALUES.
+//! Binds UNION, INTERSECT and EXCEPT, and VALUES, which is a UNION ALL of its rows.
 
 use std::sync::Arc;
 
@@ -16,7 +16,8 @@ use crate::nodes;
 use crate::typed::TypedExpr;
 
 impl Binder<'_> {
-    /// A chain is walked in a loop, and its UNIONs become one node, however long it is.
+    /// Binds a chain of set operations. The chain is walked in a loop and its UNIONs share a node,
+    /// so a long one makes neither a deep recursion nor a deep plan.
     pub(super) fn bind_set_operations(
         &mut self,
         body: &SetExpr,
@@ -50,7 +51,8 @@ impl Binder<'_> {
         })?;
         let (columns, plans) = self.align_operands(operands)?;
 
-        // The result is the distinct rows of `merged`, and then all those of `appended`.
+        // The result so far is the distinct rows of `merged`, followed by all the rows of
+        // `appended`.
         let mut plans = plans.into_iter();
         let (mut merged, mut appended) = (Vec::new(), Vec::from_iter(plans.next()));
         for ((op, keeps_copies), plan) in steps.into_iter().rev().zip(plans) {
@@ -110,7 +112,7 @@ impl Binder<'_> {
         })
     }
 
-    /// Gives all the operands the same columns, named after the first one's.
+    /// Converts all the operands to the same column types, and to the first operand's names.
     fn align_operands(
         &mut self,
         operands: Vec<BoundRelation>,
@@ -137,7 +139,8 @@ impl Binder<'_> {
         Ok((columns, plans))
     }
 
-    /// INTERSECT or EXCEPT. With ALL, the nth copy of a row matches only an nth copy.
+    /// Builds INTERSECT as a semi join, or EXCEPT as an anti join. With ALL, the copies of each row
+    /// are numbered, and the nth copy matches only an nth copy.
     pub(super) fn intersect_or_except(
         &mut self,
         left: LogicalPlan,

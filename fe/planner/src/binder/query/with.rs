@@ -1,4 +1,4 @@
-//! WITH, and what the name of one of its tables means where it is used.
+//! Binds WITH, and the references to its common table expressions (CTEs).
 
 use std::cell::OnceCell;
 
@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::materialize::is_repeatable;
 
 impl Binder<'_> {
-    /// Binds something that can name the tables of a query's WITH.
+    /// Runs `bind` in a context that has the CTEs of the query's WITH, if it has one.
     pub(super) fn with_ctes(
         &mut self,
         query: &Query,
@@ -40,7 +40,7 @@ impl Binder<'_> {
         bind(self, ctes.query_context())
     }
 
-    /// The rows of the WITH table that `source` names, if it names one.
+    /// Binds `source` as a reference to a CTE. Returns `None` if no visible CTE has its name.
     pub(super) fn bind_cte_reference(
         &mut self,
         source: &Source,
@@ -57,15 +57,16 @@ impl Binder<'_> {
                 _ => continue,
             };
             check_no_read_options(source, cte)?;
-            // A join may read it twice, and no two of a join's columns share a name.
+            // A join may read the CTE twice, and no two columns of a join may share a name.
             let rows = self.project_to_fresh_columns(rows.plan, rows.columns)?;
             return aliased(rows, &cte.alias).map(Some);
         }
         Ok(None)
     }
 
-    /// A table is bound where it is used, so one that is never used reads no stream. Each use has a plan
-    /// of its own, which can be filtered apart from the others, unless they might then disagree.
+    /// Binds a CTE for one reference to it, so a CTE that is never used reads no stream. Each
+    /// reference gets a plan of its own, which can be filtered separately. But if the CTE is
+    /// recursive, or two runs of it might give different rows, all references share one plan.
     fn bind_cte(&mut self, with: &CteScope, index: usize) -> Result<BoundRelation> {
         if let Some((rows, queries)) = with.shared[index].get() {
             self.queries += queries;
@@ -91,7 +92,8 @@ impl Binder<'_> {
     }
 }
 
-/// A second reader would pair the newest rows only with each other, and miss the earlier ones.
+/// Returns the work table for a step's reference to its own CTE. A second reference is refused: it
+/// would pair the newest rows only with each other, and miss the earlier ones.
 fn work_table(with: &CteScope, cte: &Cte) -> Result<BoundRelation> {
     match with.work_table {
         Some(table) if !table.is_read.replace(true) => Ok(table.rows.clone()),

@@ -1,4 +1,4 @@
-//! Joining a subquery to the rows that need its result.
+//! Joins a subquery to the rows that need its result.
 
 use std::collections::BTreeSet;
 
@@ -14,16 +14,16 @@ use crate::column_names::label;
 use crate::error::Result;
 use crate::nodes::{self, MARK};
 
-/// A subquery that no longer reads the outer row, and how to match its rows with the outer ones.
+/// A subquery that no longer reads the outer row, with the conditions that join it to that row.
 struct DecorrelatedSubquery {
     plan: LogicalPlan,
     conditions: Vec<Expr>,
-    /// The columns of the join that answer the subquery.
+    /// The columns of the join that hold the subquery's result.
     results: Vec<Column>,
 }
 
 impl Binder<'_> {
-    /// Adds the columns that these expressions expect from subqueries.
+    /// Joins in each subquery whose result `readers` use and `plan` does not have yet.
     pub fn join_subqueries<'e>(
         &mut self,
         plan: LogicalPlan,
@@ -41,8 +41,8 @@ impl Binder<'_> {
         })
     }
 
-    /// Keeps the rows for which a condition is true. A part of it that only asks whether a subquery
-    /// has a match becomes a semi or anti join, which hashes the subquery.
+    /// Keeps the rows for which a condition is true. A conjunct that only asks whether a subquery
+    /// has a match becomes a semi or anti join, which builds its hash table from the subquery.
     pub fn filter(&mut self, plan: LogicalPlan, condition: Expr) -> Result<LogicalPlan> {
         let mut parts = Vec::new();
         split(condition, true, &mut parts);
@@ -77,7 +77,9 @@ impl Binder<'_> {
         })
     }
 
-    /// `outer` is `plan` before any of these joins, which is cheaper to read a second time.
+    /// Joins in the subquery behind each of `columns` that `plan` lacks. `outer` is `plan` before
+    /// any of these joins. Decorrelation reads the outer rows again, and that plan is the cheaper
+    /// one.
     fn join_missing_columns(
         &mut self,
         mut plan: LogicalPlan,
@@ -153,7 +155,8 @@ impl Binder<'_> {
     }
 }
 
-/// Breaks up the demand that a condition be true, or be false, into such demands on its parts.
+/// Splits "`condition` is `wanted`" into the same kind of test on each of its parts. For example,
+/// `NOT (a OR b)` is true if `a` is false and `b` is false.
 fn split(condition: Expr, wanted: bool, parts: &mut Vec<(Expr, bool)>) {
     let (both, either) = match wanted {
         true => (Operator::And, Operator::Or),
@@ -174,7 +177,8 @@ fn split(condition: Expr, wanted: bool, parts: &mut Vec<(Expr, bool)>) {
     }
 }
 
-/// Whether this is NULL, or needs NULL to pass, where `both` is the operator that needs both sides.
+/// Whether `condition` can never have the wanted value, because it is NULL or needs a NULL to have
+/// that value. `both` is the operator that needs both sides: AND for true, OR for false.
 fn can_never_pass(condition: &Expr, both: Operator) -> bool {
     match condition {
         Expr::Literal(value, _) => ScalarValue::is_null(value),

@@ -1,8 +1,10 @@
-//! Freeing a subquery from the outer row, so that it can run once instead of once for each.
+//! Decorrelation: rewrites a subquery that reads the outer row, so that it runs once instead of
+//! once for each outer row.
 //!
-//! If it reads the outer row only in its filters, they become the condition of the join. Otherwise
-//! it is computed for all the distinct values that it reads, with those values carried along as
-//! keys. That is the method of Neumann and Kemper, "Unnesting Arbitrary Queries" (2015).
+//! If the subquery reads the outer row only in its filters, they become the condition of the join.
+//! Otherwise it is computed for all the distinct outer values that it reads, and those values are
+//! carried along as *keys*. That is the method of Neumann and Kemper, "Unnesting Arbitrary Queries"
+//! (2015).
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
@@ -39,12 +41,13 @@ pub fn outer_references(plan: &LogicalPlan) -> BTreeSet<Column> {
     references
 }
 
-/// The rows that a subquery is evaluated for. What it reads of queries further out is left alone,
-/// until the query that holds it is freed in its turn.
+/// The rows that a subquery is evaluated for, and the columns of them that it reads. References to
+/// queries further out are left alone until the enclosing query is decorrelated itself.
 pub struct OuterRows<'a> {
     plan: &'a LogicalPlan,
     read: Vec<Column>,
-    /// The steps that have been freed and may vary. Their other readers must get the same plan.
+    /// The nondeterministic nodes that have been rewritten. Every other reader of such a node must
+    /// get the same plan, so that it can be run once for all of them.
     decorrelated: RefCell<HashMap<*const LogicalPlan, KeyedPlan>>,
 }
 
@@ -63,8 +66,9 @@ impl<'a> OuterRows<'a> {
         self.read.iter().cloned().map(Expr::Column).collect()
     }
 
-    /// The plan without the filters that read the outer row, and those filters, if nothing else
-    /// reads it. The plan may have more columns than it had, and more copies of a row.
+    /// Removes the filters that read the outer row, and returns the remaining plan with those
+    /// filters. Returns `None` if anything else reads the outer row. The new plan may have more
+    /// columns than the old one, and more copies of a row.
     pub fn pull_up_filters(&self, plan: &LogicalPlan) -> Result<Option<(LogicalPlan, Vec<Expr>)>> {
         if !self.is_read_by(plan) {
             return Ok(Some((plan.clone(), Vec::new())));
@@ -133,10 +137,11 @@ impl<'a> OuterRows<'a> {
     }
 }
 
-/// A plan, and its columns that say which outer values each row was computed for.
+/// A plan, with its key columns, which say which outer values each row was computed for.
 type KeyedPlan = (LogicalPlan, Vec<Expr>);
 
 impl Binder<'_> {
+    /// Rewrites `plan` to give its rows for all the distinct outer values at once.
     pub(super) fn for_all_outer_values(
         &mut self,
         plan: &LogicalPlan,
@@ -215,6 +220,7 @@ impl Binder<'_> {
         }
     }
 
+    /// Returns a plan for the distinct outer values that the subquery reads.
     fn outer_values(&mut self, outer: &OuterRows) -> Result<KeyedPlan> {
         self.count_query()?;
         let values = outer
@@ -282,7 +288,7 @@ impl Binder<'_> {
             return Ok((grouped, keys));
         }
 
-        // Without GROUP BY there is a row even for outer values that match nothing.
+        // Without GROUP BY, an aggregate gives a row even for outer values that match nothing.
         let (values, all_keys) = self.outer_values(outer)?;
         let same = nodes::same_values(&all_keys, &keys);
         let mut results = all_keys.clone();

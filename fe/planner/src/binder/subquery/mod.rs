@@ -1,8 +1,9 @@
-//! Subqueries in expressions.
+//! Binds subqueries in expressions, and turns each into a join.
 //!
-//! Binding one gives a column that does not exist yet. The step that first reads that column joins
-//! the subquery in beneath itself (`attach`), making it independent of the outer row if it has to
-//! (`decorrelate`). IN, ANY and ALL are written in terms of EXISTS.
+//! Binding a subquery gives a column that does not exist yet. When the binder builds the first node
+//! that reads that column, it joins the subquery in below that node (`attach`). If the subquery
+//! reads the outer row, it is first rewritten not to (`decorrelate`). IN, ANY and ALL are expressed
+//! in terms of EXISTS.
 
 mod attach;
 mod decorrelate;
@@ -31,26 +32,27 @@ pub struct BoundSubquery {
 
 #[derive(Clone)]
 enum SubqueryUsage {
-    /// The values in its only row, and the columns that will hold them. If it may have more rows, a
-    /// last column will hold their number.
+    /// The query wants the values in the subquery's only row, and these columns will hold them. If
+    /// the subquery may have more rows, one more column at the end will hold their number.
     Row(Vec<Column>),
-    /// Whether it has a row that meets the condition, which also reads the outer row.
+    /// The query asks whether the subquery has a row that meets the condition, which may also read
+    /// the outer row.
     Exists(Option<Expr>),
 }
 
-/// The columns by which this pass knows the joins that subqueries have become.
+/// The columns by which the strict pass recognises the joins that subqueries have become.
 #[derive(Default)]
 pub struct SubqueryColumns {
-    /// Those that hold the value of a scalar subquery.
+    /// The columns that hold the value of a scalar subquery.
     pub values: HashSet<Column>,
-    /// Those that count its rows.
+    /// The columns that count a scalar subquery's rows.
     pub counts: HashSet<Column>,
-    /// Those that list the outer values for which a subquery is computed.
+    /// The columns that list the outer values for which a correlated subquery is computed.
     pub keys: HashSet<Column>,
 }
 
 impl BoundSubquery {
-    /// The columns of enclosing queries that its plan reads.
+    /// Returns the columns of enclosing queries that the subquery's plan reads.
     pub fn outer_references(&self) -> BTreeSet<Column> {
         outer_references(&self.plan)
     }
@@ -62,7 +64,7 @@ impl BoundSubquery {
         }
     }
 
-    /// The columns of the outer row that its condition reads.
+    /// Returns the outer columns that the subquery's condition reads, such as `x` in `x IN (...)`.
     fn operands(&self) -> BTreeSet<Column> {
         let SubqueryUsage::Exists(Some(condition)) = &self.usage else {
             return BTreeSet::new();
@@ -74,7 +76,7 @@ impl BoundSubquery {
 }
 
 impl Binder<'_> {
-    /// The values in a subquery's only row.
+    /// Binds a scalar or row subquery, and returns the values in its only row.
     pub fn bind_row_subquery(
         &mut self,
         query: &Query,
@@ -88,7 +90,7 @@ impl Binder<'_> {
         let count = (!has_one_row_at_most(&plan)).then(|| self.fresh_column("rows"));
         let values = columns.iter().zip(&results).map(|(column, result)| {
             let mut value = column.value.read_from(result.clone());
-            // Too many rows are an error only where a value is needed.
+            // Having several rows is an error only for an outer row that needs the value.
             if let Some(count) = &count {
                 let is_single = call("single_row", vec![count.clone().into()]);
                 let branch = (Box::new(is_single), Box::new(value.expr));
@@ -111,7 +113,8 @@ impl Binder<'_> {
             .into())
     }
 
-    /// `operands operator ANY (query)`: true if some comparison is, or else NULL if some is NULL.
+    /// Binds `operands operator ANY (query)`. It is true if some comparison is true, otherwise NULL
+    /// if some comparison is NULL, and otherwise false.
     pub fn bind_any(
         &mut self,
         operands: Vec<TypedExpr>,
@@ -124,7 +127,8 @@ impl Binder<'_> {
         let is_single = operands.len() == 1;
         let comparison = compare_rows(operands, operator, values)?;
         let unknown = match &comparison {
-            // All that matters of the subquery's rows is which are NULL, and that leaves two at most.
+            // Only whether each of the subquery's values is NULL matters here, so it shrinks to two
+            // rows at most.
             Expr::BinaryExpr(sides) if is_single && sides.op == operator => {
                 let is_null = self.fresh_column("null");
                 let flags = vec![nodes::named(sides.right.clone().is_null(), &is_null)];
@@ -142,7 +146,8 @@ impl Binder<'_> {
         Ok(Expr::Column(found).or(Expr::Column(unknown).and(null)))
     }
 
-    /// If a subquery gives this column, all the columns that it depends on.
+    /// If `column` is a subquery's result, returns all the outer columns that the result depends
+    /// on.
     pub fn subquery_inputs(&self, column: &Column) -> Option<BTreeSet<Column>> {
         let subquery = self.subqueries.get(column)?;
         let mut inputs = subquery.outer_references();
