@@ -83,7 +83,7 @@ pub fn is_nondeterministic(node: &LogicalPlan) -> bool {
             "count" | "min" | "max" | "bit_and" | "bit_or" | "bit_xor"
         ) || matches!(name, "sum" | "avg") && is_exact(result)
     };
-    let is_nondeterministic = |(call, result): (&Expr, &Arc<Field>)| match call.clone().unalias() {
+    let depends_on_order = |(call, result): (&Expr, &Arc<Field>)| match call.clone().unalias() {
         Expr::AggregateFunction(call) => !ignores_order(call.func.name(), result),
         Expr::WindowFunction(call) => match &call.fun {
             WindowFunctionDefinition::AggregateUDF(function) => {
@@ -112,7 +112,7 @@ pub fn is_nondeterministic(node: &LogicalPlan) -> bool {
             false => TreeNodeRecursion::Continue,
         })
     });
-    calls.iter().rev().zip(results).any(is_nondeterministic)
+    calls.iter().rev().zip(results).any(depends_on_order)
         || matches!(walk, Ok(TreeNodeRecursion::Stop))
 }
 
@@ -173,8 +173,8 @@ impl SubplanSharing {
             if !is_nondeterministic(node) || changing.is_some() && node.exists(is_changing)? {
                 return Ok(TreeNodeRecursion::Continue);
             }
-            let node_identity = node_identity(node).expect("a step that varies has an input");
-            let (total, _) = (self.runs.entry(node_identity)).or_insert_with(|| (0, node.clone()));
+            let identity = node_identity(node).expect("a nondeterministic node has an input");
+            let (total, _) = (self.runs.entry(identity)).or_insert_with(|| (0, node.clone()));
             *total += runs;
             Ok(match *total == runs {
                 true => TreeNodeRecursion::Continue,
@@ -186,13 +186,9 @@ impl SubplanSharing {
 
     #[recursive::recursive]
     fn replace(&mut self, node: LogicalPlan) -> Result<LogicalPlan> {
-        let is_shared = |node_identity: &_| {
-            self.runs
-                .get(node_identity)
-                .is_some_and(|(runs, _)| *runs > 1)
-        };
+        let is_shared = |identity: &_| self.runs.get(identity).is_some_and(|(runs, _)| *runs > 1);
         let shared = node_identity(&node).filter(is_shared);
-        if let Some(scan) = shared.and_then(|node_identity| self.scans.get(&node_identity)) {
+        if let Some(scan) = shared.and_then(|identity| self.scans.get(&identity)) {
             return Ok(scan.clone());
         }
         let query = node.map_children(|input| {
@@ -202,7 +198,7 @@ impl SubplanSharing {
                 .map_err(|it| freshet_functions::external(it.0))
         });
         let query = query?.data;
-        let Some(node_identity) = shared else {
+        let Some(identity) = shared else {
             return Ok(query);
         };
         let name = format!("subquery {}", self.scans.len() + 1);
@@ -213,7 +209,7 @@ impl SubplanSharing {
             query,
             recursion: None,
         });
-        self.scans.insert(node_identity, scan.clone());
+        self.scans.insert(identity, scan.clone());
         Ok(scan)
     }
 }

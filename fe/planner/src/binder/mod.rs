@@ -37,7 +37,7 @@ use crate::{Catalog, Environment};
 /// expand to, nor which chains of operators cannot be flattened.
 const DEPTH_MIN: usize = 1_000;
 const LEVELS_PER_NESTING: usize = 5;
-const QUERIES_MAX: usize = 25_000;
+const SELECTS_MAX: usize = 25_000;
 
 /// The state of binding one statement.
 pub struct Binder<'a> {
@@ -51,7 +51,7 @@ pub struct Binder<'a> {
     /// The recursive tables. Each comes after the tables that it reads.
     pub materialized: Vec<MaterializedTable>,
     pub column_names: ColumnNameGenerator,
-    queries: usize,
+    selects: usize,
     depth: usize,
 }
 
@@ -65,7 +65,7 @@ impl<'a> Binder<'a> {
             subquery_columns: SubqueryColumns::default(),
             materialized: Vec::new(),
             column_names: ColumnNameGenerator::default(),
-            queries: 0,
+            selects: 0,
             depth: 0,
         }
     }
@@ -93,12 +93,12 @@ impl<'a> Binder<'a> {
     }
 
     /// Counts one more SELECT, and fails if the statement has expanded to too many.
-    fn count_query(&mut self) -> Result<()> {
-        self.queries += 1;
-        if self.queries > QUERIES_MAX {
+    fn count_select(&mut self) -> Result<()> {
+        self.selects += 1;
+        if self.selects > SELECTS_MAX {
             bail!(
                 LimitExceeded,
-                "The statement expands to more than {QUERIES_MAX} SELECTs"
+                "The statement expands to more than {SELECTS_MAX} SELECTs"
             );
         }
         Ok(())

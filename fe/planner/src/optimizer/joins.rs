@@ -64,20 +64,19 @@ impl FilterPushdown {
             *table = self.push(std::mem::take(table), own)?;
         }
 
-        let mut join_conditions = join_conditions(conditions, &tables);
+        let mut unplaced = join_conditions(conditions, &tables);
         let mut waiting: Vec<_> = tables.into_iter().enumerate().collect();
         let (mut joined, mut plan) = (BTreeSet::from([0]), waiting.remove(0).1);
         while !waiting.is_empty() {
-            let keyed = join_conditions
+            let keyed = unplaced
                 .iter()
-                .filter_map(|candidate| candidate.keyed_table(&joined))
+                .filter_map(|it| it.keyed_table(&joined))
                 .min();
             let place = waiting.iter().position(|(index, _)| Some(*index) == keyed);
             let (index, table) = waiting.remove(place.unwrap_or(0));
             joined.insert(index);
-            let on =
-                join_conditions.extract_if(.., |candidate| candidate.tables.is_subset(&joined));
-            let on = on.map(|candidate| candidate.condition).collect();
+            let on = unplaced.extract_if(.., |it| it.tables.is_subset(&joined));
+            let on = on.map(|it| it.condition).collect();
             plan = nodes::join_without_limiting(plan, table, JoinType::Inner, on)?;
         }
         filtered(plan, above)
@@ -163,10 +162,10 @@ fn join_conditions(conditions: Vec<Expr>, tables: &[LogicalPlan]) -> Vec<JoinCon
         let columns = expr.column_refs().into_iter();
         columns.map(|column| owners[&column.name]).collect()
     };
-    let candidate = |condition: Expr| JoinCondition {
+    let locate = |condition: Expr| JoinCondition {
         tables: read_by(&condition),
         sides: equated(&condition).map(|(left, _, right)| [read_by(left), read_by(right)]),
         condition,
     };
-    conditions.into_iter().map(candidate).collect()
+    conditions.into_iter().map(locate).collect()
 }

@@ -28,7 +28,7 @@ impl Binder<'_> {
         order: &[OrderByExpr],
         context: QueryContext,
     ) -> Result<BoundRelation> {
-        self.count_query()?;
+        self.count_select()?;
         let distinct = match &select.distinct {
             None | Some(Distinct::All) => false,
             Some(Distinct::Distinct) => true,

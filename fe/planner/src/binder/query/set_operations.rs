@@ -95,7 +95,7 @@ impl Binder<'_> {
         let scope = NameScope::new(QueryClause::Where, &[], context);
         let mut rows = Vec::new();
         for row in &values.rows {
-            self.count_query()?;
+            self.count_select()?;
             let mut items = Vec::new();
             for (index, value) in row.content.iter().enumerate() {
                 let value = self.bind_expression(value, &scope)?;

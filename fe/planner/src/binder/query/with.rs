@@ -68,12 +68,12 @@ impl Binder<'_> {
     /// reference gets a plan of its own, which can be filtered separately. But if the CTE is
     /// recursive, or two runs of it might give different rows, all references share one plan.
     fn bind_cte(&mut self, with: &CteScope, index: usize) -> Result<BoundRelation> {
-        if let Some((rows, queries)) = with.shared[index].get() {
-            self.queries += queries;
-            self.count_query()?;
+        if let Some((rows, selects)) = with.shared[index].get() {
+            self.selects += selects;
+            self.count_select()?;
             return Ok(rows.clone());
         }
-        let (cte, queries) = (&with.tables[index], self.queries);
+        let (cte, selects) = (&with.tables[index], self.selects);
         let visible = CteScope {
             tables: &with.tables[..index],
             being_bound: Some(cte),
@@ -86,7 +86,7 @@ impl Binder<'_> {
             false => self.bind_query(&cte.query, visible.query_context())?,
         };
         if is_recursive || !is_repeatable(&rows.plan)? {
-            with.shared[index].get_or_init(|| (rows.clone(), self.queries - queries));
+            with.shared[index].get_or_init(|| (rows.clone(), self.selects - selects));
         }
         Ok(rows)
     }

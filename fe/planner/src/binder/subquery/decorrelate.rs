@@ -155,16 +155,16 @@ impl Binder<'_> {
             let pairs = nodes::join(values, plan.clone(), JoinType::Inner, Vec::new())?;
             return Ok((pairs, keys));
         }
-        let Some(node_identity) = node_identity(plan).filter(|_| is_nondeterministic(plan)) else {
+        let Some(identity) = node_identity(plan).filter(|_| is_nondeterministic(plan)) else {
             return self.rewrite_with_keys(plan, outer);
         };
-        let known = outer.decorrelated.borrow().get(&node_identity).cloned();
+        let known = outer.decorrelated.borrow().get(&identity).cloned();
         let Some((decorrelated, keys)) = known else {
             let decorrelated = self.rewrite_with_keys(plan, outer)?;
             outer
                 .decorrelated
                 .borrow_mut()
-                .insert(node_identity, decorrelated.clone());
+                .insert(identity, decorrelated.clone());
             return Ok(decorrelated);
         };
         // A join may read both copies, so their keys need different names.
@@ -222,7 +222,7 @@ impl Binder<'_> {
 
     /// Returns a plan for the distinct outer values that the subquery reads.
     fn outer_values(&mut self, outer: &OuterRows) -> Result<KeyedPlan> {
-        self.count_query()?;
+        self.count_select()?;
         let values = outer
             .read
             .iter()
