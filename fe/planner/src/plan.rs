@@ -31,7 +31,7 @@ pub type MakeSink<'a> = &'a (dyn Fn() -> Result<Sink> + Sync);
 pub enum Outflow {
     Rows(Batches),
     /// The backends have written the rows. The batches hold their
-    /// [`freshet_scan::distributed::TaskReceipt`]s.
+    /// [`freshet_exec::distributed::TaskReceipt`]s.
     Receipts(Batches),
 }
 
@@ -225,7 +225,7 @@ impl PhysicalPlan {
             let batches = freshet_exec::execute(plan, context).map_err(from_datafusion)?;
             return Ok(batches.map_err(from_datafusion).boxed());
         }
-        let batches = freshet_scan::execute(plan, context).map_err(from_stage_error)?;
+        let batches = freshet_exec::execute(plan, context).map_err(from_stage_error)?;
         // The client gets the number of warnings with the end of the rows, so the backends'
         // warnings are gathered before the stream ends.
         let gathered = stream::iter(self.remote_warnings).filter_map(|warnings| async move {

@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::str::FromStr;
 
-use freshet_common::settings::Limits;
-use freshet_common::value::Parameter;
-use freshet_common::{Error, Result, bail, error, memory};
+use freshet_env::memory;
+use freshet_env::settings::Limits;
+use freshet_types::value::Parameter;
+use freshet_types::{Error, Result, bail, error};
 
 use crate::error::unsupported;
 use crate::lexer::{Lexer, Token, TokenKind, sets_variable};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use freshet_common::{Result, bail};
+use freshet_types::{Result, bail};
 
 use crate::error::unsupported;
 

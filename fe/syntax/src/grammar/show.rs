@@ -1,6 +1,6 @@
 //! Parses SHOW.
 
-use freshet_common::Result;
+use freshet_types::Result;
 
 use super::session::SCOPES;
 use crate::parser::Parser;

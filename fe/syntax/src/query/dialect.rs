@@ -2,7 +2,7 @@
 //! sqlparser may nest and how much it may backtrack.
 
 use std::any::TypeId;
-use std::assigned_value::Cell;
+use std::cell::Cell;
 
 use sqlparser::ast::{
     CastKind, DataType, DateTimeField, Expr, Ident, Interval, ObjectName, UnaryOperator,

@@ -1,7 +1,7 @@
 //! Parses the parts of a table reference that sqlparser does not know: a table function's
 //! parameters, `@form(...)`, time travel, PARTITION and TABLET.
 
-use freshet_common::{Result, Tso};
+use freshet_types::{Result, Tso};
 
 use crate::error::unsupported;
 use crate::lexer::TokenKind;

@@ -1,7 +1,7 @@
 //! Tests of CREATE, ALTER and DROP.
 
-use freshet_common::ErrorKind;
-use freshet_common::schema::{ColumnDefault, ColumnType, KeyModel};
+use freshet_types::ErrorKind;
+use freshet_types::schema::{ColumnDefault, ColumnType, KeyModel};
 
 use super::{name, parsed, refused, strings};
 use crate::*;

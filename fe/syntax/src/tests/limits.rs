@@ -143,17 +143,17 @@ fn mutated_statements_never_panic() {
     let mut random = StdRng::seed_from_u64(7);
     let mut accepted = 0;
     for _ in 0..20_000 {
-        let mut words: Vec<_> = seeds.eat_choice(&mut random).unwrap().split(' ').collect();
+        let mut words: Vec<_> = seeds.choose(&mut random).unwrap().split(' ').collect();
         for _ in 0..random.random_range(1..4) {
             let position = random.random_range(0..=words.len());
             let removed = position
                 ..words
                     .len()
-                    .min(position + [0, 1, 1, 3, 99].eat_choice(&mut random).unwrap());
+                    .min(position + [0, 1, 1, 3, 99].choose(&mut random).unwrap());
             words.splice(
                 removed,
                 pieces
-                    .eat_choice(&mut random)
+                    .choose(&mut random)
                     .copied()
                     .filter(|_| random.random()),
             );

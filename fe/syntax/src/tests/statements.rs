@@ -1,6 +1,6 @@
 //! Tests of writes, SET and SHOW, and of the errors that all statements share.
 
-use freshet_common::ErrorKind;
+use freshet_types::ErrorKind;
 
 use super::{name, parsed, refused, strings};
 use crate::*;

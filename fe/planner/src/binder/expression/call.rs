@@ -7,7 +7,6 @@ use arrow::datatypes::DataType;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{AggregateUDF, Expr};
-use freshet_common::{ClusterVersion, bail};
 use freshet_functions::{numeric_input, wrong_count};
 use freshet_types::{ClusterVersion, bail};
 use sqlparser::ast::{
@@ -295,7 +294,7 @@ pub fn register_call(calls: &mut Vec<(Expr, Column)>, call: &Expr, fresh: Column
 pub fn declared_result(
     name: &str,
     arguments: &[TypedExpr],
-) -> Option<freshet_common::schema::ColumnType> {
+) -> Option<freshet_types::schema::ColumnType> {
     let picks = matches!(
         name,
         "min"

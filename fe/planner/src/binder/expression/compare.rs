@@ -11,9 +11,9 @@
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator, SortExpr, binary_expr, cast};
-use freshet_common::bail;
-use freshet_common::value::parse;
 use freshet_functions::{call, common_type, is_json};
+use freshet_types::bail;
+use freshet_types::value::parse;
 use sqlparser::ast::OrderByExpr;
 
 use super::literal;

@@ -4,8 +4,8 @@ use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, WindowFrame, WindowFunctionDefinition};
-use freshet_common::bail;
 use freshet_functions::wrong_count;
+use freshet_types::bail;
 use sqlparser::ast::{Ident, NamedWindowDefinition, NamedWindowExpr, WindowSpec, WindowType};
 
 use super::call::{ArgumentList, declared_result, register_call, with_sort_keys};
