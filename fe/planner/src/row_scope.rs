@@ -13,7 +13,7 @@ use freshet_types::schema::ColumnType;
 use freshet_types::{Result, bail};
 use sqlparser::ast;
 
-use crate::binder::{Binder, NameScope, NamedColumn, QueryClause, QueryContext};
+use crate::binder::{Binder, ClauseScope, NamedColumn, QueryClause, QueryContext};
 use crate::error::from_datafusion;
 use crate::strict::{ColumnErrors, ErrorDeriver};
 use crate::typed::TypedExpr;
@@ -102,7 +102,7 @@ impl<'a> RowScope<'a> {
     fn bind(&mut self, expr: &ast::Expr) -> Result<TypedExpr> {
         let mut catalog = NoTables;
         let mut binder = Binder::new(&mut catalog, self.environment);
-        let scope = NameScope::new(QueryClause::Load, &self.names, QueryContext::top(None));
+        let scope = ClauseScope::new(QueryClause::Load, &self.names, QueryContext::top(None));
         let value = binder.bind_expression(expr, &scope)?;
         if !binder.subqueries.is_empty() {
             bail!(Unsupported, "A subquery in a load is not supported");

@@ -22,7 +22,7 @@ use std::collections::HashMap;
 use datafusion::common::Column;
 use freshet_types::bail;
 
-pub use scope::{BoundRelation, NameScope, NamedColumn, QueryClause, QueryContext};
+pub use scope::{BoundRelation, ClauseScope, NamedColumn, QueryClause, QueryContext};
 pub use subquery::SubqueryColumns;
 
 use self::query::SelectCalls;

@@ -1,6 +1,6 @@
 //! Name resolution: what a name means at a given place in a query.
 //!
-//! A [`NameScope`] holds the columns that one clause can name. Its [`QueryContext`] leads outwards,
+//! A [`ClauseScope`] holds the columns that one clause can name. Its [`QueryContext`] leads outwards,
 //! to the common table expressions (CTEs) and to the scopes of the enclosing queries.
 
 use std::cell::{Cell, OnceCell};
@@ -78,7 +78,7 @@ impl NamedColumn {
 pub struct QueryContext<'a> {
     pub database: Option<&'a str>,
     pub ctes: Option<&'a CteScope<'a>>,
-    pub outer: Option<&'a NameScope<'a>>,
+    pub outer: Option<&'a ClauseScope<'a>>,
 }
 
 impl<'a> QueryContext<'a> {
@@ -151,7 +151,7 @@ impl fmt::Display for QueryClause {
 
 /// The names that the expressions of one clause can use.
 #[derive(Clone, Copy)]
-pub struct NameScope<'a> {
+pub struct ClauseScope<'a> {
     pub clause: QueryClause,
     /// This query's index in the binder's `calls`, or `usize::MAX` where no call is allowed.
     pub level: usize,
@@ -165,7 +165,7 @@ pub struct NameScope<'a> {
     pub context: QueryContext<'a>,
 }
 
-impl<'a> NameScope<'a> {
+impl<'a> ClauseScope<'a> {
     pub fn new(clause: QueryClause, columns: &'a [NamedColumn], context: QueryContext<'a>) -> Self {
         Self {
             clause,

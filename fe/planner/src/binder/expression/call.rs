@@ -18,7 +18,7 @@ use super::compare::sort_key;
 use super::conditional::{conditional_call, is_conditional};
 use crate::Guesses;
 use crate::binder::Binder;
-use crate::binder::scope::{NameScope, QueryClause};
+use crate::binder::scope::{ClauseScope, QueryClause};
 use crate::error::{Result, unsupported};
 use crate::functions::{AGGREGATES, SCALARS, WINDOWS, scalar};
 use crate::typed::TypedExpr;
@@ -85,7 +85,7 @@ impl Binder<'_> {
     pub(super) fn bind_call(
         &mut self,
         function: &Function,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         let name = match function.name.0.as_slice() {
             [part] if let Some(part) = part.as_ident() => part.value.to_lowercase(),
@@ -146,10 +146,10 @@ impl Binder<'_> {
         &mut self,
         function: &Arc<AggregateUDF>,
         arguments: &ArgumentList,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         let name = function.name();
-        let within = NameScope {
+        let within = ClauseScope {
             in_aggregate: true,
             ..*scope
         };
@@ -199,7 +199,7 @@ impl Binder<'_> {
         &mut self,
         name: &str,
         arguments: &ArgumentList,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<Vec<TypedExpr>> {
         let mut values = self.bind_expressions(arguments.values.iter().copied(), scope)?;
         if name == "median" || name.starts_with("percentile") {
@@ -241,7 +241,7 @@ impl Binder<'_> {
         name: &str,
         arguments: &ArgumentList,
         mut values: Vec<TypedExpr>,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<Vec<TypedExpr>> {
         (self.environment.require_version)(ClusterVersion::V2, &name.to_uppercase())?;
         let key = match (arguments.within_group, values.len()) {

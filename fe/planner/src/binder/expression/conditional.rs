@@ -12,7 +12,7 @@ use sqlparser::ast::{self, CaseWhen};
 
 use super::compare;
 use crate::binder::Binder;
-use crate::binder::scope::NameScope;
+use crate::binder::scope::ClauseScope;
 use crate::conditions::balanced;
 use crate::error::Result;
 use crate::opaque::{evaluating_once, needs_sharing};
@@ -24,7 +24,7 @@ impl Binder<'_> {
         operand: Option<&ast::Expr>,
         branches: &[CaseWhen],
         otherwise: Option<&ast::Expr>,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         evaluating_once(self.bind_expressions(operand, scope)?, |operand| {
             let mut conditions = Vec::new();

@@ -25,7 +25,7 @@ pub use compare::{compare, compare_rows, sort_key};
 pub use conditional::{coalesce, shared_type};
 
 use crate::binder::Binder;
-use crate::binder::scope::NameScope;
+use crate::binder::scope::ClauseScope;
 use crate::error::{Result, unsupported};
 use crate::functions::scalar;
 use crate::typed::TypedExpr;
@@ -38,7 +38,7 @@ impl Binder<'_> {
     pub fn bind_expression(
         &mut self,
         mut expr: &ast::Expr,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         while let ast::Expr::Nested(inner) = expr {
             expr = inner;
@@ -51,7 +51,7 @@ impl Binder<'_> {
     fn bind_expressions<'e>(
         &mut self,
         exprs: impl IntoIterator<Item = &'e ast::Expr>,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<Vec<TypedExpr>> {
         let bound = exprs
             .into_iter()
@@ -60,7 +60,7 @@ impl Binder<'_> {
     }
 
     /// Binds an operand that may be a row: `(a, b)`, a subquery, or a single value.
-    fn bind_row(&mut self, expr: &ast::Expr, scope: &NameScope) -> Result<Vec<TypedExpr>> {
+    fn bind_row(&mut self, expr: &ast::Expr, scope: &ClauseScope) -> Result<Vec<TypedExpr>> {
         match expr {
             ast::Expr::Tuple(members) => self.bind_expressions(members, scope),
             ast::Expr::Subquery(query) => self.nested(1, |it| it.bind_row_subquery(query, scope)),
@@ -68,7 +68,7 @@ impl Binder<'_> {
         }
     }
 
-    fn bind_by_kind(&mut self, expr: &ast::Expr, scope: &NameScope) -> Result<TypedExpr> {
+    fn bind_by_kind(&mut self, expr: &ast::Expr, scope: &ClauseScope) -> Result<TypedExpr> {
         use ast::Expr::*;
         match expr {
             Identifier(name) => self.bind_name(std::slice::from_ref(name), scope),
@@ -134,7 +134,7 @@ impl Binder<'_> {
         }
     }
 
-    fn bind_name(&mut self, path: &[Ident], scope: &NameScope) -> Result<TypedExpr> {
+    fn bind_name(&mut self, path: &[Ident], scope: &ClauseScope) -> Result<TypedExpr> {
         let first = &path[0];
         if first.quote_style.is_some() {
             return self.bind_column(path, scope);
@@ -162,7 +162,7 @@ impl Binder<'_> {
         })
     }
 
-    fn bind_column(&mut self, path: &[Ident], scope: &NameScope) -> Result<TypedExpr> {
+    fn bind_column(&mut self, path: &[Ident], scope: &ClauseScope) -> Result<TypedExpr> {
         let (value, binding) = scope.resolve(path)?;
         let name = path.last().expect("a name has a part");
         self.catalog.note_binding(&name.value, binding);
@@ -173,7 +173,7 @@ impl Binder<'_> {
         &mut self,
         op: UnaryOperator,
         operand: &ast::Expr,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         // The sign is parsed with the digits, because the lowest value of an integer type would not
         // fit that type without it.
@@ -198,7 +198,7 @@ impl Binder<'_> {
     fn bind_keyword_call(
         &mut self,
         expr: &ast::Expr,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<Option<TypedExpr>> {
         use ast::Expr::*;
         let plain = CeilFloorKind::DateTimeField(ast::DateTimeField::NoDateTime);

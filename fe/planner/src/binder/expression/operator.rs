@@ -11,7 +11,7 @@ use sqlparser::ast::{self, BinaryOperator, Interval};
 
 use super::{compare_rows, comparison_operator};
 use crate::binder::Binder;
-use crate::binder::scope::NameScope;
+use crate::binder::scope::ClauseScope;
 use crate::conditions::balanced;
 use crate::error::{Result, unsupported};
 use crate::functions::scalar;
@@ -41,7 +41,7 @@ impl Binder<'_> {
     pub(super) fn bind_operator_chain(
         &mut self,
         expr: &ast::Expr,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         let (mut first, mut steps) = (expr, Vec::new());
         while let ast::Expr::BinaryOp { left, op, right } = first {
@@ -72,7 +72,7 @@ impl Binder<'_> {
         &mut self,
         left: Vec<TypedExpr>,
         run: &[ChainStep],
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         let (op, right) = run[0];
         if let Some(comparison) = comparison_operator(op) {
@@ -124,7 +124,7 @@ impl Binder<'_> {
         left: TypedExpr,
         op: &BinaryOperator,
         right: &ast::Expr,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         use BinaryOperator::*;
         if let (Plus | Minus, ast::Expr::Interval(interval)) = (op, right) {
@@ -151,7 +151,7 @@ impl Binder<'_> {
         &mut self,
         expr: &ast::Expr,
         op: &BinaryOperator,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         hexadecimal(expr, op).map_or_else(|| self.bind_expression(expr, scope), Ok)
     }
@@ -160,7 +160,7 @@ impl Binder<'_> {
     pub(super) fn bind_interval(
         &mut self,
         interval: &Interval,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<[TypedExpr; 2]> {
         let (Some(unit), None) = (&interval.leading_field, &interval.last_field) else {
             return unsupported(interval);

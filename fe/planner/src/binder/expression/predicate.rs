@@ -9,7 +9,7 @@ use sqlparser::ast::{self, BinaryOperator, Value};
 use super::compare::comparable;
 use super::{compare, compare_rows, comparison_operator, negated_if};
 use crate::binder::Binder;
-use crate::binder::scope::NameScope;
+use crate::binder::scope::ClauseScope;
 use crate::catalog::is_caseless;
 use crate::conditions::balanced;
 use crate::error::{Result, unsupported};
@@ -18,7 +18,7 @@ use crate::opaque::evaluating_once;
 use crate::typed::TypedExpr;
 
 impl Binder<'_> {
-    pub(super) fn bind_predicate(&mut self, expr: &ast::Expr, scope: &NameScope) -> Result<Expr> {
+    pub(super) fn bind_predicate(&mut self, expr: &ast::Expr, scope: &ClauseScope) -> Result<Expr> {
         use ast::Expr::*;
         let mut bind = |operand: &ast::Expr| self.bind_expression(operand, scope);
         Ok(match expr {
@@ -117,7 +117,7 @@ impl Binder<'_> {
         &mut self,
         operands: Vec<TypedExpr>,
         list: &[ast::Expr],
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<Expr> {
         let mut tests = Vec::new();
         let mut sets: Vec<(Expr, Vec<Expr>)> = Vec::new();
@@ -152,7 +152,7 @@ impl Binder<'_> {
         op: &BinaryOperator,
         right: &ast::Expr,
         is_all: bool,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<Expr> {
         let operator = comparison_operator(op).filter(|_| *op != BinaryOperator::Spaceship);
         let operator = operator.and_then(|one| if is_all { one.negate() } else { Some(one) });

@@ -13,7 +13,7 @@ use super::compare::sort_key;
 use super::frame::bind_frame;
 use super::shared_type;
 use crate::binder::Binder;
-use crate::binder::scope::{NameScope, QueryClause};
+use crate::binder::scope::{ClauseScope, QueryClause};
 use crate::error::{Result, unsupported};
 use crate::functions::{AGGREGATES, WINDOWS};
 use crate::typed::TypedExpr;
@@ -24,7 +24,7 @@ impl Binder<'_> {
         name: &str,
         arguments: &ArgumentList,
         window: &WindowType,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<TypedExpr> {
         let is_allowed = matches!(
             scope.clause,
@@ -44,7 +44,7 @@ impl Binder<'_> {
         }
         // MIN is a valid ANY_VALUE, and it can follow a moving frame.
         let name = if name == "any_value" { "min" } else { name };
-        let scope = &NameScope {
+        let scope = &ClauseScope {
             in_window: true,
             ..*scope
         };

@@ -15,7 +15,7 @@ use sqlparser::ast::{self, GroupByExpr, GroupByWithModifier};
 use super::by_position;
 use super::json_keys::JsonGroupKeys;
 use crate::binder::Binder;
-use crate::binder::scope::NameScope;
+use crate::binder::scope::ClauseScope;
 use crate::column_names::label;
 use crate::error::{Result, unsupported};
 use crate::nodes;
@@ -59,7 +59,7 @@ impl Binder<'_> {
     pub(super) fn bind_group_by(
         &mut self,
         clause: &GroupByExpr,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<BoundGroupBy> {
         let GroupByExpr::Expressions(listed, modifiers) = clause else {
             return unsupported("GROUP BY ALL");

@@ -8,7 +8,7 @@ use sqlparser::ast::{JoinConstraint, JoinOperator, TableWithJoins};
 
 use crate::binder::Binder;
 use crate::binder::expression::{coalesce, compare};
-use crate::binder::scope::{BoundRelation, NameScope, NamedColumn, QueryClause, QueryContext};
+use crate::binder::scope::{BoundRelation, ClauseScope, NamedColumn, QueryClause, QueryContext};
 use crate::conditions::balanced;
 use crate::error::{Result, unsupported};
 use crate::{Binding, nodes};
@@ -58,7 +58,7 @@ impl Binder<'_> {
         let condition = match constraint {
             JoinConstraint::On(condition) => {
                 let both = [&left.columns[..], &right.columns].concat();
-                let scope = NameScope::new(QueryClause::On, &both, context);
+                let scope = ClauseScope::new(QueryClause::On, &both, context);
                 self.bind_expression(condition, &scope)?.into_boolean()
             }
             JoinConstraint::None if kind != JoinType::Inner => {

@@ -22,7 +22,7 @@ pub use grouping::SelectCalls;
 
 use crate::binder::Binder;
 use crate::binder::expression::sort_key;
-use crate::binder::scope::{BoundRelation, NameScope, NamedColumn, QueryClause, QueryContext};
+use crate::binder::scope::{BoundRelation, ClauseScope, NamedColumn, QueryClause, QueryContext};
 use crate::error::{Result, unsupported};
 use crate::nodes;
 use crate::typed::TypedExpr;
@@ -70,10 +70,10 @@ impl Binder<'_> {
         if order.is_empty() {
             return Ok(rows);
         }
-        let scope = NameScope {
+        let scope = ClauseScope {
             level: self.calls.len(),
             selected: &rows.columns,
-            ..NameScope::new(QueryClause::OrderBy, &rows.columns, context)
+            ..ClauseScope::new(QueryClause::OrderBy, &rows.columns, context)
         };
         self.calls.push(SelectCalls::default());
         let order = self.bind_order_by(order, &scope)?;
@@ -86,7 +86,11 @@ impl Binder<'_> {
         self.finish_select(rows.plan, rows.columns, false, order)
     }
 
-    fn bind_order_by(&mut self, order: &[OrderByExpr], scope: &NameScope) -> Result<Vec<SortExpr>> {
+    fn bind_order_by(
+        &mut self,
+        order: &[OrderByExpr],
+        scope: &ClauseScope,
+    ) -> Result<Vec<SortExpr>> {
         let mut keys = Vec::new();
         for key in order {
             let selected = match &key.expr {
@@ -157,7 +161,7 @@ impl Binder<'_> {
 }
 
 /// If `key` is a whole number, as in `ORDER BY 2`, returns the select item at that position.
-fn by_position<'a>(key: &ast::Expr, scope: &NameScope<'a>) -> Result<Option<&'a TypedExpr>> {
+fn by_position<'a>(key: &ast::Expr, scope: &ClauseScope<'a>) -> Result<Option<&'a TypedExpr>> {
     let Some(position) = whole_number(key) else {
         return Ok(None);
     };

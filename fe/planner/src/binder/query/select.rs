@@ -15,7 +15,7 @@ use sqlparser::ast::{
 
 use super::SelectCalls;
 use crate::binder::Binder;
-use crate::binder::scope::{BoundRelation, NameScope, NamedColumn, QueryClause, QueryContext};
+use crate::binder::scope::{BoundRelation, ClauseScope, NamedColumn, QueryClause, QueryContext};
 use crate::column_names::label;
 use crate::conditions::reads_only;
 use crate::error::{Result, unsupported};
@@ -35,10 +35,10 @@ impl Binder<'_> {
             Some(Distinct::On(_)) => return unsupported("DISTINCT ON"),
         };
         let BoundRelation { mut plan, columns } = self.bind_from(&select.from, context)?;
-        let scope = NameScope {
+        let scope = ClauseScope {
             level: self.calls.len(),
             windows: &select.named_window,
-            ..NameScope::new(QueryClause::Select, &columns, context)
+            ..ClauseScope::new(QueryClause::Select, &columns, context)
         };
         self.calls.push(SelectCalls::default());
         let mut items = self.bind_select_list(&select.projection, &scope)?;
@@ -48,13 +48,13 @@ impl Binder<'_> {
             plan = self.filter(plan, condition.into_boolean())?;
         }
 
-        let scope = NameScope {
+        let scope = ClauseScope {
             selected: &items,
             ..scope
         };
         let group_by =
             self.bind_group_by(&select.group_by, &scope.in_clause(QueryClause::GroupBy))?;
-        let scope = NameScope {
+        let scope = ClauseScope {
             group_keys: &group_by.keys,
             ..scope
         };
@@ -156,7 +156,7 @@ impl Binder<'_> {
     fn bind_select_list(
         &mut self,
         list: &[SelectItem],
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<Vec<NamedColumn>> {
         let mut items = Vec::new();
         for item in list {
@@ -196,7 +196,7 @@ impl Binder<'_> {
     }
 }
 
-fn expand_wildcard(prefix: &[&str], scope: &NameScope) -> Result<Vec<NamedColumn>> {
+fn expand_wildcard(prefix: &[&str], scope: &ClauseScope) -> Result<Vec<NamedColumn>> {
     let shown = scope
         .columns
         .iter()

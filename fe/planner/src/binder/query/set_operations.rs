@@ -10,7 +10,7 @@ use sqlparser::ast::{SetExpr, SetOperator, SetQuantifier, Values};
 
 use crate::binder::Binder;
 use crate::binder::expression::shared_type;
-use crate::binder::scope::{BoundRelation, NameScope, NamedColumn, QueryClause, QueryContext};
+use crate::binder::scope::{BoundRelation, ClauseScope, NamedColumn, QueryClause, QueryContext};
 use crate::error::{Result, unsupported};
 use crate::nodes;
 use crate::typed::TypedExpr;
@@ -92,7 +92,7 @@ impl Binder<'_> {
         values: &Values,
         context: QueryContext,
     ) -> Result<BoundRelation> {
-        let scope = NameScope::new(QueryClause::Where, &[], context);
+        let scope = ClauseScope::new(QueryClause::Where, &[], context);
         let mut rows = Vec::new();
         for row in &values.rows {
             self.count_select()?;

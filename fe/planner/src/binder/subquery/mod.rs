@@ -19,7 +19,7 @@ pub use decorrelate::outer_references;
 
 use crate::binder::Binder;
 use crate::binder::expression::compare_rows;
-use crate::binder::scope::{BoundRelation, NameScope};
+use crate::binder::scope::{BoundRelation, ClauseScope};
 use crate::error::Result;
 use crate::nodes;
 use crate::typed::TypedExpr;
@@ -80,7 +80,7 @@ impl Binder<'_> {
     pub fn bind_row_subquery(
         &mut self,
         query: &Query,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<Vec<TypedExpr>> {
         let BoundRelation { plan, columns } = self.bind_query(query, scope.for_subquery())?;
         let mut results: Vec<_> = columns
@@ -106,7 +106,7 @@ impl Binder<'_> {
         Ok(values)
     }
 
-    pub fn bind_exists(&mut self, query: &Query, scope: &NameScope) -> Result<Expr> {
+    pub fn bind_exists(&mut self, query: &Query, scope: &ClauseScope) -> Result<Expr> {
         let rows = self.bind_query(query, scope.for_subquery())?;
         Ok(self
             .register_subquery(rows.plan, SubqueryUsage::Exists(None))
@@ -120,7 +120,7 @@ impl Binder<'_> {
         operands: Vec<TypedExpr>,
         operator: Operator,
         query: &Query,
-        scope: &NameScope,
+        scope: &ClauseScope,
     ) -> Result<Expr> {
         let rows = self.bind_query(query, scope.for_subquery())?;
         let values: Vec<_> = rows.columns.into_iter().map(|item| item.value).collect();
