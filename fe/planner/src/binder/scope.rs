@@ -1,7 +1,7 @@
 //! Name resolution: what a name means at a given place in a query.
 //!
-//! A [`ClauseScope`] holds the columns that one clause can name. Its [`QueryContext`] leads outwards,
-//! to the common table expressions (CTEs) and to the scopes of the enclosing queries.
+//! A [`ClauseScope`] holds the columns that one clause can name. Its [`QueryContext`] leads
+//! outwards, to the common table expressions (CTEs) and to the scopes of the enclosing queries.
 
 use std::cell::{Cell, OnceCell};
 use std::fmt;
