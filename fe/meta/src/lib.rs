@@ -1,9 +1,44 @@
-//! The cluster's metadata: a pure state machine, and the Raft group that replicates it.
+//! The cluster's metadata: a pure state machine, and the Raft group of frontends that replicates it.
+//!
+//! This crate owns the catalog, the stream offsets, the backends' commit feeds and the timestamp
+//! oracle. It holds no rows and parses no SQL. It may use the crates in `common` and `proto`, and no
+//! other crate of the frontend or the backend. A frontend uses it through a [`MetaGroup`], which
+//! gives it snapshots of the [`MetaState`] to read, and takes [`MetaCommand`]s that change it.
+//!
+//! # The path of a commit
+//!
+//! The frontend has staged the transaction's rows on the backends before it comes here.
+//!
+//! 1. [`MetaGroup::commit`] (`group/commit.rs`) takes shared table locks and proposes the commit.
+//! 2. The proposal goes to the leader (`group/leader_requests.rs`), which adds its clock reading and
+//!    appends it to the Raft log (`group/leader.rs`).
+//! 3. Once a majority has synced the entry, every frontend applies it (`raft/state_machine.rs`).
+//! 4. **The commit gets its TSO** in [`MetaState::apply`] (`state/mod.rs`).
+//! 5. **A conflict is detected** in `MetaState::check_required_versions` (`state/commit.rs`). If
+//!    every check passes, the commit takes effect there, and the client can be answered.
+//! 6. Each backend reads the commit from its feed (`state/feed.rs`) and applies it to its tablets.
+//!
+//! A read starts at [`MetaGroup::snapshot`] (`group/snapshots.rs`).
+//!
+//! # Modules
+//!
+//! Each module uses only those above it in this table. Start reading at `state`.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `state` | The state machine, with no clock and no I/O |
+//! | `raft` | The openraft adapter: the log, the state machine adapter, snapshots and the network |
+//! | `coordination` | Table locks, snapshot leases, labels, running loads, liveness and clocks |
+//! | `peers` | The messages and connections between frontends |
+//! | `group` | The frontend's handle, leader requests and membership |
 
+mod coordination;
+mod group;
+mod peers;
 mod raft;
 mod state;
 
-pub use raft::{
-    ClientPorts, LabelHold, Liveness, Member, Meta, Place, RaftStatus, RunningLoad, Snapshot, Turn,
-};
+pub use coordination::{LabelHold, Liveness, RunningLoad, Snapshot, Turn};
+pub use group::{Member, Meta, Place, RaftStatus};
+pub use peers::ClientPorts;
 pub use state::*;

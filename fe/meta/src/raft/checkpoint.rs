@@ -1,8 +1,9 @@
 //! A recent copy of the applied state in sled, so that start-up replays little of the log.
 //!
-//! A thread writes it behind the commits. sled does not reliably sync, so nothing depends on it: a
-//! crash may leave it old or half written, and then it is caught up or started afresh.
-//! The head record carries a digest of all the others, which exposes any that were lost or changed.
+//! A background thread writes it, and no commit waits for that. sled does not reliably sync, so
+//! nothing depends on the checkpoint. A crash may leave it old, and then the log catches it up. One
+//! that is half written or damaged is deleted and rebuilt. The head record carries a digest of all
+//! the other records, which exposes any that were lost or changed.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -17,8 +18,9 @@ use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::records::{self, Difference};
-use super::types::{Applied, Progress};
+use super::records;
+use super::records::{self, RecordDifference};
+use super::types::{AppliedPosition, AppliedState};
 
 const HEAD: Format = Format {
     name: "metadata checkpoint",
@@ -29,31 +31,31 @@ const HEAD: Format = Format {
 const HEAD_KEY: &[u8] = &[u8::MAX];
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(250);
+/// It is read only at start-up.
+const CACHE_BYTES: u64 = 4 << 20;
 /// sled holds a copy of a page for each record of a batch until the batch ends, so a large change
 /// is written in several batches.
 const BATCH_RECORDS_MAX: usize = 512;
-/// It is read only at start-up.
-const CACHE_BYTES: u64 = 4 << 20;
 
-pub(super) struct Checkpoint {
+pub(crate) struct SledCheckpoint {
     db: sled::Db,
-    written: Applied,
+    written: AppliedState,
     digest: u64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Head {
-    progress: Progress,
+struct CheckpointHead {
+    progress: AppliedPosition,
     /// The XOR of the other records' hashes.
     digest: u64,
 }
 
 /// When this is dropped, the thread writes once more and closes sled.
-pub(super) struct WriteBehind {
+pub(crate) struct CheckpointWriter {
     _running: mpsc::Sender<()>,
 }
 
-impl Checkpoint {
+impl SledCheckpoint {
     pub fn open(path: &Path) -> Result<Self> {
         // sled panics on some kinds of damage.
         let read = panic::catch_unwind(|| Self::read(path));
@@ -76,15 +78,15 @@ impl Checkpoint {
             })
     }
 
-    pub fn applied(&self) -> &Applied {
+    pub fn applied(&self) -> &AppliedState {
         &self.written
     }
 
     pub fn write_behind(
         mut self,
-        applied: Arc<Mutex<Applied>>,
+        applied: Arc<Mutex<AppliedState>>,
         storage: &TaskTracker,
-    ) -> Result<WriteBehind> {
+    ) -> Result<CheckpointWriter> {
         let (running, stop) = mpsc::channel();
         let open = storage.token();
         let follow = move || {
@@ -104,7 +106,7 @@ impl Checkpoint {
             .name("meta-checkpoint".into())
             .spawn(follow);
         spawned.map_err(Error::internal)?;
-        Ok(WriteBehind { _running: running })
+        Ok(CheckpointWriter { _running: running })
     }
 
     fn read(path: &Path) -> Result<Self> {
@@ -112,7 +114,7 @@ impl Checkpoint {
         let config = sled::Config::new().path(path).cache_capacity(CACHE_BYTES);
         let db = config.open().map_err(failed)?;
         let head = db.get(HEAD_KEY).map_err(failed)?;
-        let head = head.map_or_else(|| Ok(Head::default()), |head| HEAD.decode(&head))?;
+        let head = head.map_or_else(|| Ok(CheckpointHead::default()), |head| HEAD.decode(&head))?;
         let mut digest = 0;
         let state = records::assemble(db.range(..HEAD_KEY).map(|record| {
             let (key, value) = record.map_err(failed)?;
@@ -122,8 +124,8 @@ impl Checkpoint {
         if digest != head.digest {
             bail!(Damaged, "the {} is damaged: its digest is wrong", HEAD.name);
         }
-        let written = Applied {
-            progress: head.progress,
+        let written = AppliedState {
+            position: head.progress,
             state,
         };
         Ok(Self {
@@ -133,14 +135,14 @@ impl Checkpoint {
         })
     }
 
-    fn write(&mut self, applied: Applied) -> sled::Result<()> {
+    fn write(&mut self, applied: AppliedState) -> sled::Result<()> {
         if applied.last() == self.written.last() {
             return Ok(());
         }
         let mut batch = sled::Batch::default();
         let (mut digest, mut record_count, mut outcome) = (self.digest, 0, Ok(()));
         records::differences(&self.written.state, &applied.state, |difference| {
-            let Difference { key, old, new } = difference;
+            let RecordDifference { key, old, new } = difference;
             for value in old.iter().chain(&new) {
                 digest ^= hash(&key, value);
             }
@@ -154,8 +156,8 @@ impl Checkpoint {
             }
         });
         outcome?;
-        let progress = applied.progress.clone();
-        batch.insert(HEAD_KEY, HEAD.encode(&Head { progress, digest }));
+        let progress = applied.position.clone();
+        batch.insert(HEAD_KEY, HEAD.encode(&CheckpointHead { progress, digest }));
         self.db.apply_batch(batch)?;
         (self.written, self.digest) = (applied, digest);
         Ok(())

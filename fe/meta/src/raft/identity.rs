@@ -1,5 +1,7 @@
-//! Who a frontend is. The id is random and lives with the log, so a frontend that loses its disk
-//! comes back as a stranger, which has no vote until the group admits it.
+//! The file that holds this frontend's Raft node id and its cluster's id.
+//!
+//! The node id is random and is stored beside the log. A frontend that loses its disk has forgotten
+//! its votes, so it must come back as a new member, which has no vote until the group admits it.
 
 use std::path::{Path, PathBuf};
 
@@ -17,13 +19,13 @@ const NODE: Format = Format {
     version: 1,
 };
 
-pub(super) struct IdentityFile {
+pub(crate) struct IdentityFile {
     path: PathBuf,
-    saved: Mutex<Identity>,
+    saved: Mutex<MemberIdentity>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) struct Identity {
+pub(crate) struct MemberIdentity {
     pub id: NodeId,
     pub cluster: Option<ClusterId>,
     /// The index of a committed membership in which it is a voter. If a later one lacks it, it was
@@ -35,14 +37,14 @@ impl IdentityFile {
     /// Blocks.
     pub fn open(path: &Path, has_log: bool) -> Result<Self> {
         let shown = path.display();
-        let identity = match NODE.load::<Identity>(path)? {
+        let identity = match NODE.load::<MemberIdentity>(path)? {
             Some(identity) if identity.admitted_at.is_some() && !has_log => {
                 bail!(Damaged, "{shown}: this frontend's metadata log is missing")
             }
             Some(identity) => identity,
             None if has_log => bail!(Damaged, "{shown}: the {} is missing", NODE.name),
             None => {
-                let identity = Identity {
+                let identity = MemberIdentity {
                     // Positive as a signed number too, so that SQL can show it as a BIGINT.
                     id: rand::random::<u64>() >> 1,
                     cluster: None,
@@ -58,12 +60,12 @@ impl IdentityFile {
         })
     }
 
-    pub fn get(&self) -> Identity {
+    pub fn get(&self) -> MemberIdentity {
         *self.saved.lock()
     }
 
     /// Only start-up changes it, one step at a time.
-    pub async fn update(&self, change: impl FnOnce(&mut Identity)) -> Result<()> {
+    pub async fn update(&self, change: impl FnOnce(&mut MemberIdentity)) -> Result<()> {
         let mut identity = self.get();
         change(&mut identity);
         if identity != self.get() {

@@ -1,9 +1,9 @@
-//! The Raft log and the vote, in raft-log.
+//! Stores the Raft log and the vote for openraft, using the raft-log crate.
 //!
 //! A write is buffered and readable at once, and is reported durable only after an fdatasync that
-//! began after it. One sync runs at a time and covers all that arrived during the one before, so
-//! concurrent writes share syncs and a lone write waits for no timer. A crash keeps a prefix of the
-//! writes.
+//! began after it. One sync runs at a time and covers every write that arrived during the one
+//! before, so concurrent writes share syncs and a lone write waits for no timer. A crash keeps a
+//! prefix of the writes.
 
 use std::fmt::Debug;
 use std::io;
@@ -24,7 +24,7 @@ use raft_log::api::raft_log_writer::RaftLogWriter;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::TaskTracker;
 
-use super::types::{Entry, LogId, NodeId, Types, Vote};
+use super::types::{LogId, MetaRaftTypes, NodeId, RaftEntry, Vote};
 
 const ENTRY: Format = Format {
     name: "metadata log entry",
@@ -39,18 +39,18 @@ const READ_BUFFER_BYTES: usize = 256 << 10;
 const WAITERS_MAX: usize = 4096;
 
 #[derive(Clone)]
-pub(super) struct Log {
-    files: Arc<Mutex<RaftLog<Layout>>>,
+pub(crate) struct MetaLog {
+    files: Arc<Mutex<RaftLog<MetaLogTypes>>>,
     /// Declared after `files`, so that the syncing task is the last to let go of them.
-    waiters: mpsc::Sender<Waiter>,
+    waiters: mpsc::Sender<SyncWaiter>,
 }
 
-enum Waiter {
-    Entries(IOFlushed<Types>),
-    Other(Synced),
+enum SyncWaiter {
+    Entries(IOFlushed<MetaRaftTypes>),
+    Other(SyncNotifier),
 }
 
-impl Log {
+impl MetaLog {
     /// Blocks. The files stay open, and `storage` busy, until every clone is dropped.
     pub fn open(directory: &Path, storage: &TaskTracker) -> Result<Self> {
         let shown = directory.display();
@@ -75,7 +75,7 @@ impl Log {
         Ok(Self { files, waiters })
     }
 
-    pub fn extent(&self) -> LogState<Types> {
+    pub fn extent(&self) -> LogState<MetaRaftTypes> {
         let files = self.files.lock();
         let state = files.log_state();
         LogState {
@@ -84,15 +84,15 @@ impl Log {
         }
     }
 
-    async fn request_sync(&self, waiter: Waiter) -> io::Result<()> {
+    async fn request_sync(&self, waiter: SyncWaiter) -> io::Result<()> {
         self.waiters.send(waiter).await.map_err(|_| stopped())
     }
 }
 
 async fn sync_for_waiters(
-    files: Arc<Mutex<RaftLog<Layout>>>,
+    files: Arc<Mutex<RaftLog<MetaLogTypes>>>,
     mark: SyncMark,
-    mut waiting: mpsc::Receiver<Waiter>,
+    mut waiting: mpsc::Receiver<SyncWaiter>,
 ) {
     let mut waiters = Vec::new();
     while waiting.recv_many(&mut waiters, WAITERS_MAX).await > 0 {
@@ -100,7 +100,7 @@ async fn sync_for_waiters(
         let sync = async {
             let end = {
                 let mut files = files.lock();
-                files.flush(true, Some(Synced(synced)))?;
+                files.flush(true, Some(SyncNotifier(synced)))?;
                 log_file::end_of(&mut files)?
             };
             done.await.map_err(|_| stopped())??;
@@ -111,8 +111,8 @@ async fn sync_for_waiters(
             let result = result.as_ref().copied();
             let result = result.map_err(|cause| io::Error::new(cause.kind(), cause.to_string()));
             match waiter {
-                Waiter::Entries(callback) => callback.io_completed(result),
-                Waiter::Other(synced) => raft_log::Callback::send(synced, result),
+                SyncWaiter::Entries(callback) => callback.io_completed(result),
+                SyncWaiter::Other(synced) => raft_log::Callback::send(synced, result),
             }
         }
     }
@@ -122,8 +122,8 @@ fn stopped() -> io::Error {
     io::Error::other("the metadata log has stopped writing")
 }
 
-impl RaftLogReader<Types> for Log {
-    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+impl RaftLogReader<MetaRaftTypes> for MetaLog {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<RaftEntry>>
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
@@ -141,7 +141,7 @@ impl RaftLogReader<Types> for Log {
         let decode = |stored: io::Result<(StoredId, Vec<u8>)>| {
             let (id, bytes) = stored?;
             let payload = ENTRY.decode(&bytes).map_err(io::Error::other)?;
-            Ok(Entry {
+            Ok(RaftEntry {
                 log_id: log_id(id),
                 payload,
             })
@@ -159,10 +159,10 @@ impl RaftLogReader<Types> for Log {
 }
 
 /// The commit index is not stored: a node that restarts learns it from the next election.
-impl RaftLogStorage<Types> for Log {
+impl RaftLogStorage<MetaRaftTypes> for MetaLog {
     type LogReader = Self;
 
-    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+    async fn get_log_state(&mut self) -> io::Result<LogState<MetaRaftTypes>> {
         Ok(self.extent())
     }
 
@@ -175,18 +175,19 @@ impl RaftLogStorage<Types> for Log {
             .lock()
             .save_vote((stored_leader(vote.leader_id), vote.committed))?;
         let (synced, done) = oneshot::channel();
-        self.request_sync(Waiter::Other(Synced(synced))).await?;
+        self.request_sync(SyncWaiter::Other(SyncNotifier(synced)))
+            .await?;
         done.await.map_err(|_| stopped())?
     }
 
-    async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
+    async fn append<I>(&mut self, entries: I, callback: IOFlushed<MetaRaftTypes>) -> io::Result<()>
     where
-        I: IntoIterator<Item = Entry> + Send,
+        I: IntoIterator<Item = RaftEntry> + Send,
         I::IntoIter: Send,
     {
-        let encode = |entry: Entry| (stored_id(entry.log_id), ENTRY.encode(&entry.payload));
+        let encode = |entry: RaftEntry| (stored_id(entry.log_id), ENTRY.encode(&entry.payload));
         self.files.lock().append(entries.into_iter().map(encode))?;
-        self.request_sync(Waiter::Entries(callback)).await
+        self.request_sync(SyncWaiter::Entries(callback)).await
     }
 
     /// It becomes durable with the entries that replace those removed.
@@ -205,19 +206,19 @@ impl RaftLogStorage<Types> for Log {
 
 /// What raft-log stores. The tuples sort as the openraft types that they stand for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Layout;
+struct MetaLogTypes;
 
 /// A term and a node.
 type StoredLeader = (u64, NodeId);
 /// A leader and an index.
 type StoredId = (StoredLeader, u64);
 
-impl raft_log::Types for Layout {
+impl raft_log::Types for MetaLogTypes {
     type LogId = StoredId;
     type LogPayload = Vec<u8>;
     /// With whether a majority has granted it.
     type Vote = (StoredLeader, bool);
-    type Callback = Synced;
+    type Callback = SyncNotifier;
     type UserData = ();
 
     fn log_index(id: &StoredId) -> u64 {
@@ -229,21 +230,21 @@ impl raft_log::Types for Layout {
     }
 }
 
-struct Synced(oneshot::Sender<io::Result<()>>);
+struct SyncNotifier(oneshot::Sender<io::Result<()>>);
 
-impl raft_log::Callback for Synced {
+impl raft_log::Callback for SyncNotifier {
     fn send(self, result: io::Result<()>) {
         // The receiver is gone only if Raft has stopped.
         let _ = self.0.send(result);
     }
 }
 
-fn stored_leader(leader: LeaderIdOf<Types>) -> StoredLeader {
+fn stored_leader(leader: LeaderIdOf<MetaRaftTypes>) -> StoredLeader {
     (leader.term, leader.node_id)
 }
 
-fn leader((term, node_id): StoredLeader) -> LeaderIdOf<Types> {
-    LeaderIdOf::<Types> { term, node_id }
+fn leader((term, node_id): StoredLeader) -> LeaderIdOf<MetaRaftTypes> {
+    LeaderIdOf::<MetaRaftTypes> { term, node_id }
 }
 
 fn stored_id(id: LogId) -> StoredId {

@@ -1,8 +1,8 @@
-//! Raft's own messages, on their way to a peer.
+//! Sends openraft's messages to the other members, over a [`RaftTransport`] that the caller supplies.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use freshet_types::Result;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
@@ -13,95 +13,112 @@ use openraft::raft::{
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
 
-use super::calls::{Call, Link};
-use super::peers::Peers;
-use super::snapshot::{Snapshot, SnapshotBytes};
-use super::types::{NodeId, Types, Vote};
+use super::snapshot::{RaftSnapshot, SnapshotBytes};
+use super::types::{AppliedPosition, MetaRaftTypes, NodeId, Vote};
 
 /// Raft offers one heartbeat interval, which a large entry or a slow sync would never meet.
 const APPEND_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Network(pub Arc<Peers>);
-
-pub(super) struct Client {
-    id: NodeId,
-    /// Raft keeps a client when its peer moves, so the address is looked up for each call.
-    peers: Arc<Peers>,
-    /// For a peer so new that it is not tracked yet.
-    first_link: Result<Link>,
+/// A message of the Raft protocol.
+pub(crate) enum RaftMessage {
+    Append(AppendEntriesRequest<MetaRaftTypes>),
+    Vote(VoteRequest<MetaRaftTypes>),
+    PreVote(VoteRequest<MetaRaftTypes>),
+    Snapshot(Vote, AppliedPosition, Bytes),
+    TransferLeader(TransferLeaderRequest<MetaRaftTypes>),
 }
 
-impl RaftNetworkFactory<Types> for Network {
-    type Network = Client;
+/// Carries Raft messages to one other member.
+pub(crate) trait RaftTransport: Send + Sync + 'static {
+    /// Sends a message, and waits for its reply for at most `limit`.
+    fn send<T: DeserializeOwned>(
+        &self,
+        message: RaftMessage,
+        limit: Duration,
+    ) -> impl Future<Output = Result<T>> + Send;
+}
 
-    async fn new_client(&mut self, id: NodeId, node: &BasicNode) -> Client {
-        Client {
-            id,
-            peers: self.0.clone(),
-            first_link: Link::new(&node.addr, Some(id), &self.0.credentials),
-        }
+/// Holds the function that makes a transport from a member's id and address.
+pub(crate) struct PeerNetwork<F>(pub F);
+
+/// openraft's client for one other member.
+pub(crate) struct RaftPeerClient<C>(C);
+
+impl<F, C> RaftNetworkFactory<MetaRaftTypes> for PeerNetwork<F>
+where
+    F: Fn(NodeId, &str) -> C + Send + Sync + 'static,
+    C: RaftTransport,
+{
+    type Network = RaftPeerClient<C>;
+
+    async fn new_client(&mut self, id: NodeId, node: &BasicNode) -> RaftPeerClient<C> {
+        RaftPeerClient((self.0)(id, &node.addr))
     }
 }
 
-impl Client {
+impl<C: RaftTransport> RaftPeerClient<C> {
     async fn call<T: DeserializeOwned>(
         &self,
-        call: Call,
+        message: RaftMessage,
         limit: Duration,
-    ) -> Result<T, Unreachable<Types>> {
-        let link = self.peers.link(self.id);
-        let link = link.map_or_else(|| self.first_link.clone(), Ok);
-        let reply = async { link?.call(&call, limit).await };
-        reply.await.map_err(|cause| Unreachable::new(&cause))
+    ) -> Result<T, Unreachable<MetaRaftTypes>> {
+        let reply = self.0.send(message, limit).await;
+        reply.map_err(|cause| Unreachable::new(&cause))
     }
 }
 
-impl RaftNetworkV2<Types> for Client {
+impl<C: RaftTransport> RaftNetworkV2<MetaRaftTypes> for RaftPeerClient<C> {
     type SnapshotData = SnapshotBytes;
 
     async fn append_entries(
         &mut self,
-        request: AppendEntriesRequest<Types>,
+        request: AppendEntriesRequest<MetaRaftTypes>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        Ok(self.call(Call::Append(request), APPEND_TIMEOUT).await?)
+    ) -> Result<AppendEntriesResponse<MetaRaftTypes>, RPCError<MetaRaftTypes>> {
+        Ok(self
+            .call(RaftMessage::Append(request), APPEND_TIMEOUT)
+            .await?)
     }
 
     async fn vote(
         &mut self,
-        request: VoteRequest<Types>,
+        request: VoteRequest<MetaRaftTypes>,
         option: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self.call(Call::Vote(request), option.hard_ttl()).await?)
+    ) -> Result<VoteResponse<MetaRaftTypes>, RPCError<MetaRaftTypes>> {
+        Ok(self
+            .call(RaftMessage::Vote(request), option.hard_ttl())
+            .await?)
     }
 
     async fn pre_vote(
         &mut self,
-        request: VoteRequest<Types>,
+        request: VoteRequest<MetaRaftTypes>,
         option: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self.call(Call::PreVote(request), option.hard_ttl()).await?)
+    ) -> Result<VoteResponse<MetaRaftTypes>, RPCError<MetaRaftTypes>> {
+        Ok(self
+            .call(RaftMessage::PreVote(request), option.hard_ttl())
+            .await?)
     }
 
     async fn transfer_leader(
         &mut self,
-        request: TransferLeaderRequest<Types>,
+        request: TransferLeaderRequest<MetaRaftTypes>,
         option: RPCOption,
-    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        let call = Call::TransferLeader(request);
-        Ok(self.call(call, option.hard_ttl()).await?)
+    ) -> Result<TransferLeaderResponse<MetaRaftTypes>, RPCError<MetaRaftTypes>> {
+        let message = RaftMessage::TransferLeader(request);
+        Ok(self.call(message, option.hard_ttl()).await?)
     }
 
     async fn full_snapshot(
         &mut self,
         vote: Vote,
-        snapshot: Snapshot,
+        snapshot: RaftSnapshot,
         cancelled: impl Future<Output = ReplicationClosed> + Send + 'static,
         option: RPCOption,
-    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let call = Call::Snapshot(vote, snapshot.meta, snapshot.snapshot.into());
+    ) -> Result<SnapshotResponse<MetaRaftTypes>, StreamingError<MetaRaftTypes>> {
+        let message = RaftMessage::Snapshot(vote, snapshot.meta, snapshot.snapshot.into());
         tokio::select! {
-            reply = self.call(call, option.hard_ttl()) => Ok(reply?),
+            reply = self.call(message, option.hard_ttl()) => Ok(reply?),
             closed = cancelled => Err(closed.into()),
         }
     }

@@ -1,7 +1,8 @@
-//! A [`State`] as keyed records, which is how both snapshots and sled hold it.
+//! Encodes a [`MetaState`] as key-value records, which is how the snapshot and the checkpoint both
+//! store it.
 //!
-//! A key is one byte that names a map, then the map's key. Keys and values are MessagePack. Whoever
-//! stores the records supplies the version and the checksum.
+//! A key is one byte that names a map, followed by the key within that map. Keys and values are
+//! MessagePack. The caller adds the format version and the checksum.
 
 use std::sync::Arc;
 
@@ -11,10 +12,10 @@ use imbl::ordmap::DiffItem;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Counters, State};
+use crate::state::{Counters, State};
 
 /// A record that two states disagree about. A value is `None` where the record is absent.
-pub(super) struct Difference {
+pub(crate) struct RecordDifference {
     pub key: Vec<u8>,
     pub old: Option<Vec<u8>>,
     pub new: Option<Vec<u8>>,
@@ -25,7 +26,7 @@ const COUNTERS: u8 = 0;
 macro_rules! maps {
     ($($prefix:literal => $map:ident,)+) => {
         /// Takes time in proportion to the differences, if one state descends from the other.
-        pub(super) fn differences(old: &State, new: &State, mut emit: impl FnMut(Difference)) {
+        pub(super) fn differences(old: &State, new: &State, mut emit: impl FnMut(RecordDifference)) {
             // Exhaustive, so that a field cannot be added to the state and left unstored.
             let State { counters, $($map),+ } = new;
             compare(COUNTERS, &as_map(old.counters), &as_map(*counters), &mut emit);
@@ -87,7 +88,7 @@ fn compare<K: Ord + Serialize, V: PartialEq + Serialize>(
     prefix: u8,
     old: &OrdMap<K, V>,
     new: &OrdMap<K, V>,
-    emit: &mut impl FnMut(Difference),
+    emit: &mut impl FnMut(RecordDifference),
 ) {
     for item in old.diff(new) {
         let (key, old, new) = match item {
@@ -95,7 +96,7 @@ fn compare<K: Ord + Serialize, V: PartialEq + Serialize>(
             DiffItem::Update { old, new } => (new.0, Some(old.1), Some(new.1)),
             DiffItem::Remove(key, old) => (key, Some(old), None),
         };
-        emit(Difference {
+        emit(RecordDifference {
             key: encode(vec![prefix], key),
             old: old.map(|value| encode(Vec::new(), value)),
             new: new.map(|value| encode(Vec::new(), value)),

@@ -1,4 +1,5 @@
-//! The snapshot: one synced file that holds the whole state as of one entry.
+//! The Raft snapshot: one synced file that holds the whole state as of one entry. It lets the log be
+//! purged, and is sent to a follower that needs purged entries.
 //!
 //! The file is replaced atomically and never by an older one, since the log may already have been
 //! purged up to it.
@@ -20,8 +21,8 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::records;
-use super::types::{Applied, Progress, Types};
-use crate::State;
+use super::types::{AppliedPosition, AppliedState, MetaRaftTypes};
+use crate::state::State;
 
 const SNAPSHOT: Format = Format {
     name: "metadata snapshot",
@@ -30,35 +31,38 @@ const SNAPSHOT: Format = Format {
 };
 
 /// The contents of a snapshot file.
-pub(super) type SnapshotBytes = Vec<u8>;
-pub(super) type Snapshot = SnapshotOf<Types, SnapshotBytes>;
+pub(crate) type SnapshotBytes = Vec<u8>;
+pub(crate) type RaftSnapshot = SnapshotOf<MetaRaftTypes, SnapshotBytes>;
 
-pub(super) struct SnapshotFile {
+pub(crate) struct SnapshotFile {
     path: PathBuf,
     /// How far the file goes. Locked while the file is read or replaced.
-    saved: Mutex<Option<Progress>>,
+    saved: Mutex<Option<AppliedPosition>>,
     _open: TaskTrackerToken,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Contents {
-    progress: Progress,
+struct SnapshotContents {
+    progress: AppliedPosition,
     records: Vec<(Bytes, Bytes)>,
 }
 
 impl SnapshotFile {
     /// Also returns what the file holds, which is the empty state if there is no file.
-    pub fn open(path: &Path, storage: &TaskTracker) -> Result<(Arc<Self>, Applied)> {
-        let applied = SNAPSHOT.load(path)?.map(Contents::assemble).transpose()?;
+    pub fn open(path: &Path, storage: &TaskTracker) -> Result<(Arc<Self>, AppliedState)> {
+        let applied = SNAPSHOT
+            .load(path)?
+            .map(SnapshotContents::assemble)
+            .transpose()?;
         let file = Self {
             path: path.to_owned(),
-            saved: Mutex::new(applied.as_ref().map(|applied| applied.progress.clone())),
+            saved: Mutex::new(applied.as_ref().map(|applied| applied.position.clone())),
             _open: storage.token(),
         };
         Ok((Arc::new(file), applied.unwrap_or_default()))
     }
 
-    pub async fn read(self: &Arc<Self>) -> io::Result<Option<Snapshot>> {
+    pub async fn read(self: &Arc<Self>) -> io::Result<Option<RaftSnapshot>> {
         self.blocking(|file| {
             let saved = file.saved.lock();
             let Some(meta) = saved.clone() else {
@@ -68,22 +72,22 @@ impl SnapshotFile {
             let snapshot = bytes.map_err(|cause| Error::io(file.path.display(), cause))?;
             // Damage should stop this node, and not the one that it is sent to.
             SNAPSHOT.decode::<IgnoredAny>(&snapshot)?;
-            Ok(Some(Snapshot { meta, snapshot }))
+            Ok(Some(RaftSnapshot { meta, snapshot }))
         })
         .await
     }
 
     /// Checks and saves another node's snapshot, and returns what it holds.
-    pub async fn install(self: &Arc<Self>, bytes: SnapshotBytes) -> io::Result<Applied> {
+    pub async fn install(self: &Arc<Self>, bytes: SnapshotBytes) -> io::Result<AppliedState> {
         self.blocking(move |file| {
-            let applied = SNAPSHOT.decode::<Contents>(&bytes)?.assemble()?;
-            file.save(&applied.progress, &bytes)?;
+            let applied = SNAPSHOT.decode::<SnapshotContents>(&bytes)?.assemble()?;
+            file.save(&applied.position, &bytes)?;
             Ok(applied)
         })
         .await
     }
 
-    fn save(&self, progress: &Progress, bytes: &[u8]) -> Result<()> {
+    fn save(&self, progress: &AppliedPosition, bytes: &[u8]) -> Result<()> {
         let mut saved = self.saved.lock();
         // A snapshot that was being built can be overtaken by one from the leader.
         if saved
@@ -107,36 +111,36 @@ impl SnapshotFile {
     }
 }
 
-impl Contents {
-    fn of(applied: &Applied) -> Self {
+impl SnapshotContents {
+    fn of(applied: &AppliedState) -> Self {
         let mut records = Vec::new();
         records::differences(&State::default(), &applied.state, |record| {
             records.extend(record.new.map(|value| (record.key.into(), value.into())));
         });
         Self {
-            progress: applied.progress.clone(),
+            progress: applied.position.clone(),
             records,
         }
     }
 
-    fn assemble(self) -> Result<Applied> {
+    fn assemble(self) -> Result<AppliedState> {
         let state = records::assemble(self.records.into_iter().map(Ok))?;
-        Ok(Applied {
-            progress: self.progress,
+        Ok(AppliedState {
+            position: self.progress,
             state,
         })
     }
 }
 
-pub(super) struct SnapshotBuilder {
+pub(crate) struct SnapshotBuilder {
     pub file: Arc<SnapshotFile>,
-    pub applied: Applied,
+    pub applied: AppliedState,
 }
 
-impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
+impl RaftSnapshotBuilder<MetaRaftTypes> for SnapshotBuilder {
     type SnapshotData = SnapshotBytes;
 
-    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+    async fn build_snapshot(&mut self) -> io::Result<RaftSnapshot> {
         let applied = self.applied.clone();
         let build = move |file: &SnapshotFile| {
             // The file is sent to followers, which may be old until the cluster version rises.
@@ -148,10 +152,10 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
                 version,
                 ..SNAPSHOT
             }
-            .encode(&Contents::of(&applied));
-            file.save(&applied.progress, &snapshot)?;
-            Ok(Snapshot {
-                meta: applied.progress,
+            .encode(&SnapshotContents::of(&applied));
+            file.save(&applied.position, &snapshot)?;
+            Ok(RaftSnapshot {
+                meta: applied.position,
                 snapshot,
             })
         };

@@ -7,40 +7,40 @@ use freshet_types::Result;
 use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf};
 use serde::{Deserialize, Serialize};
 
-use crate::{Outcome, Proposal, ProposalId, State};
+use crate::state::{Outcome, Proposal, ProposalId, State};
 
 openraft::declare_raft_types!(
     /// Raft's own entries have no outcome, and nor has a proposal that expired.
-    pub(super) Types: D = Submission, R = Option<Result<Outcome>>, NodeId = NodeId
+    pub(crate) MetaRaftTypes: D = LoggedProposal, R = Option<Result<Outcome>>, NodeId = NodeId
 );
 
-pub(super) type NodeId = u64;
-pub(super) type Entry = EntryOf<Types>;
-pub(super) type LogId = LogIdOf<Types>;
-pub(super) type Vote = VoteOf<Types>;
-pub(super) type Members = StoredMembershipOf<Types>;
+pub(crate) type NodeId = u64;
+pub(crate) type RaftEntry = EntryOf<MetaRaftTypes>;
+pub(crate) type LogId = LogIdOf<MetaRaftTypes>;
+pub(crate) type Vote = VoteOf<MetaRaftTypes>;
+pub(crate) type GroupMembership = StoredMembershipOf<MetaRaftTypes>;
 
 /// A proposal as the log holds it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Submission {
+pub(crate) struct LoggedProposal {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<ProposalId>,
     pub proposal: Proposal,
 }
 
 /// The last entry that a state includes, and the group's membership as of that entry.
-pub(super) type Progress = SnapshotMetaOf<Types>;
+pub(crate) type AppliedPosition = SnapshotMetaOf<MetaRaftTypes>;
 
 /// What a prefix of the log adds up to.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Applied {
-    pub progress: Progress,
+pub(crate) struct AppliedState {
+    pub position: AppliedPosition,
     pub state: Arc<State>,
 }
 
-impl Applied {
+impl AppliedState {
     pub fn last(&self) -> Option<LogId> {
-        self.progress.last_log_id
+        self.position.last_log_id
     }
 
     pub fn index(&self) -> u64 {
@@ -49,7 +49,7 @@ impl Applied {
 }
 
 /// For openraft's logs.
-impl fmt::Display for Submission {
+impl fmt::Display for LoggedProposal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "proposal at {}", self.proposal.clock)
     }

@@ -1,4 +1,4 @@
-//! Accounts and their grants.
+//! Accounts and their grants. Frontends read them to authenticate clients and check privileges.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
@@ -93,8 +93,8 @@ impl State {
         let named = (self.accounts.range(first..)).take_while(|(name, _)| name.user == user);
         let fitting = named.filter_map(|(name, account)| Some((name.fit(peer)?, account)));
         let (_, account) = fitting.max_by_key(|(fit, _)| *fit)?;
-        let is_open = account.password == Password::None;
-        (!is_open || peer.to_canonical().is_loopback()).then_some(account)
+        let has_no_password = account.password == Password::None;
+        (!has_no_password || peer.to_canonical().is_loopback()).then_some(account)
     }
 
     pub(super) fn create_root(&mut self, password: &Password) -> Result<()> {

@@ -1,24 +1,72 @@
-//! The one commit point: rows, offsets and catalog changes take effect together here.
+//! The one commit point, where rows, stream offsets and catalog changes take effect together.
+//!
+//! By the time that a [`CommitRequest`] is proposed, its rows are already staged: they are durable
+//! on a majority of each tablet's replicas, but no reader sees them. The request only names them.
+//! [`MetaState::apply`] gives the request its TSO and calls [`MetaState::commit`], which checks it,
+//! makes that TSO the version of each written tablet, and adds the commit to the feeds of the
+//! tablets' backends. The backends apply it later, and cannot refuse it.
+//!
+//! # Conflicts
+//!
+//! Concurrency control is optimistic. A tablet's version is the TSO of the last commit that wrote
+//! to it. `UPDATE`, `DELETE` and `MERGE` list the versions that they read in
+//! [`CommitRequest::required_versions`], and [`MetaState::check_required_versions`] refuses the
+//! commit if one of those tablets has been written since. `INSERT` requires no version, so it never
+//! conflicts.
+//!
+//! That check is by tablet, so it also refuses transactions that wrote different keys. The state
+//! machine holds no rows and cannot tell these apart. The frontend then takes a table lock, asks the
+//! backends whether the keys that it wrote have changed, and proposes the commit again with the
+//! current versions if none has.
+//!
+//! Two consumers of a stream conflict in the same way. Each names the offsets that it started from,
+//! and [`MetaState::consume`] refuses the one that commits second.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use freshet_api::frontend::{Holding, TabletCommit};
 use freshet_types::schema::{KeyModel, Recording};
-use freshet_types::{ClusterVersion, ReplicaId, Result, TableId, TabletId, WriteId, bail};
+use freshet_types::{ClusterVersion, ReplicaId, Result, TableId, TabletId, Tso, WriteId};
+use serde::{Deserialize, Serialize};
 
-use super::{
-    Change, Claim, Commit, Consumption, Outcome, Position, StagedWrite, State, Tablet, is_majority,
-};
+use super::State;
+use super::ddl::Change;
+use super::jobs::{Claim, Ticket};
+use super::loads::{Label, LoadCommit};
+use super::outcome::Outcome;
+use super::staged_write::StagedWrite;
+use super::streams::{Consumption, Position};
+
+/// A transaction or a DDL statement. All of it happens at one TSO, or none of it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub required_versions: Vec<(TabletId, Tso)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<Label>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub consumptions: Vec<Consumption>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<Change>,
+    /// In the order of the statements.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub writes: Vec<StagedWrite>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub load: Option<LoadCommit>,
+    /// The run of a job that this is, with the rows that it wrote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<(Ticket, u64)>,
+}
 
 /// Each tablet's writes in order, with their holders.
-type Written<'a> = BTreeMap<TabletId, Vec<(WriteId, &'a [ReplicaId])>>;
+type WritesByTablet<'a> = BTreeMap<TabletId, Vec<(WriteId, &'a [ReplicaId])>>;
 
 impl State {
     /// Leaves the state half changed unless the outcome is [`Outcome::Applied`].
     pub(super) fn commit(&mut self, commit: &Commit) -> Result<Outcome> {
         let tso = self.last_tso();
-        if let Some((ticket, rows)) = &commit.run {
-            self.end_run(ticket, Ok(*rows))?;
+        if let Some((token, rows)) = &commit.run {
+            self.end_run(token, Ok(*rows))?;
         }
         let load = commit.load.as_ref().map(|load| self.commit_load(load));
         let load = load.transpose()?;
@@ -31,18 +79,14 @@ impl State {
                 return Ok(Outcome::PartitionDropped);
             }
         }
-        self.check_consumer(commit)?;
+        self.check_stream_ownership(commit)?;
         for change in &commit.changes {
-            self.change(change)?;
+            self.apply_change(change)?;
         }
-        for (id, version) in &commit.required_versions {
-            match self.writable_tablet(*id) {
-                None => return Ok(Outcome::PartitionDropped),
-                Some(tablet) if tablet.version != *version => return Ok(Outcome::Overtaken),
-                Some(_) => {}
-            }
+        if let Some(refusal) = self.check_required_versions(commit) {
+            return Ok(refusal);
         }
-        let mut written = Written::new();
+        let mut written = WritesByTablet::new();
         for write in commit
             .writes
             .iter()
@@ -51,53 +95,45 @@ impl State {
             if let Some(refusal) = self.check_write(write)? {
                 return Ok(refusal);
             }
-            for (id, holders) in &write.shares {
+            for (id, stored_on) in &write.shares {
                 written
                     .entry(*id)
                     .or_default()
-                    .push((write.id, &holders[..]));
+                    .push((write.id, &stored_on[..]));
             }
         }
-        let needing_before_images = self.needing_before_images(commit, &written);
+        let tablets_needing_before_images = self.tablets_needing_before_images(commit, &written);
         for (tablet, writes) in written {
-            self.advance(tablet, &writes, needing_before_images.contains(&tablet));
+            self.advance_tablet(
+                tablet,
+                &writes,
+                tablets_needing_before_images.contains(&tablet),
+            );
         }
         for change in &commit.changes {
             if let Change::ReplacePartitions {
                 table, partitions, ..
             } = change
             {
-                self.note_overwrites(*table, partitions);
+                self.record_overwrites(*table, partitions);
             }
         }
         Ok(Outcome::Applied(tso))
     }
 
-    /// The outcome that a commit of this write would be refused with, if any.
-    pub(super) fn check_write(&self, write: &StagedWrite) -> Result<Option<Outcome>> {
-        if self.last_tso() > write.deadline {
-            bail!(
-                LimitExceeded,
-                "The write timed out before its commit, and was rolled back"
-            );
-        }
-        let mut shares = write.shares.iter();
-        Ok(
-            shares.find_map(|(id, holders)| match self.writable_tablet(*id) {
-                None => Some(Outcome::PartitionDropped),
-                Some(tablet) if is_majority(&tablet.replicas, holders) => None,
-                Some(_) => Some(Outcome::ReplicasMoved),
-            }),
-        )
-    }
-
-    fn writable_tablet(&self, id: TabletId) -> Option<&Tablet> {
-        let tablet = self.tablets.get(&id)?;
-        (tablet.removed.is_none() && !self.tables[&tablet.table].is_recycled).then_some(tablet)
+    /// Detects a write conflict. Returns the outcome to refuse the commit with, if a tablet that it
+    /// read has since been written or dropped.
+    fn check_required_versions(&self, commit: &Commit) -> Option<Outcome> {
+        let mut required = commit.required_versions.iter();
+        required.find_map(|(id, version)| match self.writable_tablet(*id) {
+            None => Some(Outcome::PartitionDropped),
+            Some(tablet) if tablet.version != *version => Some(Outcome::Overtaken),
+            Some(_) => None,
+        })
     }
 
     /// Fails if a job owns what another job or a statement consumes.
-    fn check_consumer(&mut self, commit: &Commit) -> Result<()> {
+    fn check_stream_ownership(&mut self, commit: &Commit) -> Result<()> {
         let claim = |it: &Consumption| Ok(Claim::new(self.stream(it.stream)?, it.named.clone()));
         let claims = commit
             .consumptions
@@ -105,7 +141,7 @@ impl State {
             .map(claim)
             .collect::<Result<Vec<_>>>()?;
         match &commit.run {
-            Some((ticket, _)) => self.claim_for_run(&ticket.job, claims),
+            Some((token, _)) => self.claim_for_run(&token.job, claims),
             None => claims
                 .iter()
                 .try_for_each(|claim| self.check_unowned(claim)),
@@ -113,7 +149,11 @@ impl State {
     }
 
     /// The written tablets whose records need before-images that their schema does not ask for.
-    fn needing_before_images(&self, commit: &Commit, written: &Written) -> BTreeSet<TabletId> {
+    fn tablets_needing_before_images(
+        &self,
+        commit: &Commit,
+        written: &WritesByTablet,
+    ) -> BTreeSet<TabletId> {
         if self.cluster_version() < ClusterVersion::V2 {
             return BTreeSet::new();
         }
@@ -136,7 +176,7 @@ impl State {
 
     fn owes_initial_rows(&self, table: TableId) -> bool {
         let streams = self
-            .sound_streams_on(table)
+            .non_stale_streams_on(table)
             .filter(|it| it.show_initial_rows);
         let mut offsets = streams.flat_map(|stream| self.offsets_of(stream.id));
         offsets.any(|(_, offset)| offset.position == Position::OwesInitialRows)
@@ -144,7 +184,7 @@ impl State {
 
     /// Gives a tablet this commit's TSO as its version, and tells its replicas. Each write comes
     /// with its holders.
-    fn advance(
+    fn advance_tablet(
         &mut self,
         id: TabletId,
         writes: &[(WriteId, &[ReplicaId])],
@@ -152,16 +192,20 @@ impl State {
     ) {
         let mut tablet = self.tablets[&id].clone();
         let table = &self.tables[&tablet.table];
-        let holdings = |replica| writes.iter().map(move |(_, held)| held.contains(&replica));
+        let holdings = |replica| {
+            writes
+                .iter()
+                .map(move |(_, stored_on)| stored_on.contains(&replica))
+        };
         let is_everywhere = tablet.fed().all(|r| holdings(r.id).all(|holds| holds));
-        let aged = self.last_tso().minus(table.definition.binlog.ttl());
+        let expired_through = self.last_tso().minus(table.definition.binlog.ttl());
         let commit = TabletCommit {
             tablet: id,
             previous: tablet.version,
             schema: (tablet.revision != table.revision).then(|| table.schema().clone()),
             writes: writes.iter().map(|(write, _)| *write).collect(),
             holding: Holding::All,
-            tombstones_expired: table.schema().sequence.map(|_| aged),
+            tombstones_expired: table.schema().sequence.map(|_| expired_through),
             keeps_before_images,
         };
         tablet.version = self.last_tso();

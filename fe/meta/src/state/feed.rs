@@ -1,9 +1,13 @@
-//! Each backend's ordered feed of the commits that touch its tablets.
+//! The commit feeds: for each backend, the ordered list of the commits that touch its tablets.
 //!
-//! An entry is kept until its backend has made it durable, so the feed grows with what backends
-//! hold in memory and not with history. The feed of a backend that stays away is *condensed*: each
-//! run of commits that it holds no write of becomes one order to copy the tablet. The commits that
-//! it does hold are never left out, since it may turn out to be their last holder.
+//! The feed is how a backend learns that a staged write has committed, and also that a tablet was
+//! dropped, must be copied, or had its binlog purged. Commands append to it, and a frontend serves
+//! it to the backend with [`MetaState::feed_after`].
+//!
+//! An entry is kept until its backend has made it durable, so a feed grows with what the backend
+//! holds in memory and not with history. The feed of a backend that stays away is *condensed*: each
+//! series of commits whose writes it does not have becomes one order to copy the tablet. A commit
+//! whose write it does have is never left out, since that may turn out to be the last copy.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -79,7 +83,7 @@ impl State {
         let old: Vec<_> = old.cloned().collect();
         // From the newest back: the tablets whose next step is a copy, which covers earlier ones.
         let mut copied = BTreeSet::<TabletId>::new();
-        let mut cleaned = BTreeSet::<TabletId>::new();
+        let mut purged = BTreeSet::<TabletId>::new();
         for entry in old.into_iter().rev() {
             let mut new = FeedEntry {
                 tso: entry.tso,
@@ -100,7 +104,7 @@ impl State {
             }
             new.required = missed;
             new.cleaned = entry.cleaned;
-            (new.cleaned).retain(|(id, _)| kept.contains(id) && cleaned.insert(*id));
+            (new.cleaned).retain(|(id, _)| kept.contains(id) && purged.insert(*id));
             let key = (backend, entry.tso);
             if new.commits.is_empty() && new.required.is_empty() && new.cleaned.is_empty() {
                 self.feed.remove(&key);

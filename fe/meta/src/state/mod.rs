@@ -1,48 +1,70 @@
-//! The catalog, stream offsets, commit feed and TSO, as a pure state machine.
+//! The cluster's metadata as a pure state machine: the catalog, stream offsets, commit feeds and
+//! the timestamp oracle.
 //!
-//! Applying a proposal reads no clock and does no I/O, so every frontend reaches the same state and
-//! the same outcome. A proposal that is refused changes nothing. Cloning a [`State`] is cheap, and
-//! a clone is the snapshot that a statement reads.
+//! Every frontend holds a [`MetaState`] and changes it only by applying the Raft log's entries in
+//! order. Applying an entry reads no clock and does no I/O, so every frontend reaches the same
+//! state and the same outcome. A proposal that is refused changes nothing. The state is made of
+//! persistent maps, so a clone is cheap, and a clone is the snapshot that a statement reads.
+//!
+//! # Timestamps
+//!
+//! There is no separate timestamp service. The leader writes its clock into each [`Proposal`], and
+//! [`MetaState::apply`] gives the entry the TSO `max(clock, last TSO + 1)`. TSOs therefore stay
+//! close to real time, and they rise in log order even if a clock goes back or the leader changes.
+//!
+//! # Modules
+//!
+//! Each module adds its own methods to [`MetaState`]. A method that takes `&mut self` runs inside
+//! `apply`, on a copy of the state. It may fail halfway, and `last_tso()` is its entry's own TSO.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | [`command`], [`outcome`] | The entries of the log, and their results |
+//! | [`commit`], [`staged_write`] | Committing a transaction, and detecting a conflict |
+//! | [`deduplication`] | Applying a proposal at most once, however often it is sent |
+//! | [`feed`] | The commits that each backend has yet to make durable |
+//! | [`catalog`] | Databases, tables, views, partitions and tablets |
+//! | [`ddl`] | Changes to the catalog, and the recycle bin |
+//! | [`streams`] | Streams and their offsets |
+//! | [`binlog`] | Binlog retention, and retired partitions |
+//! | [`loads`] | Labels, and the one or two phases of a load's commit |
+//! | [`jobs`] | Jobs, their runs, and the streams that they own |
+//! | [`replicas`] | Backends, and planning and applying the moves of replicas |
+//! | [`backup`] | Backing up and restoring the metadata |
+//! | [`accounts`] | Accounts and grants |
+//! | [`cluster_version`] | The version that gates new features during an upgrade |
+//! | [`diff`] | What changed between two states |
+//!
+//! # Stored formats
+//!
+//! The types that derive `Serialize` are written to disk and sent between frontends, with the names
+//! of their fields and variants. Read `docs/formats.md` before changing one.
 
 mod accounts;
 mod backup;
+mod binlog;
 mod catalog;
-mod change;
+mod cluster_version;
 mod command;
 mod commit;
-mod consume;
+mod ddl;
+mod deduplication;
+mod diff;
 mod feed;
 #[cfg(test)]
-mod job_tests;
+pub(crate) mod fixtures;
 mod jobs;
-#[cfg(test)]
-mod load_tests;
 mod loads;
-mod lookup;
-mod moves;
-mod outcomes;
-mod ownership;
-mod progress;
-mod recycle_bin;
-mod repair;
+mod outcome;
+mod replicas;
+mod staged_write;
+mod streams;
 #[cfg(test)]
-mod repair_tests;
-mod replication;
-mod restore;
-#[cfg(test)]
-mod restore_tests;
-mod retention;
-mod retired;
-mod seek;
-mod stream;
-mod survey;
-#[cfg(test)]
-pub(crate) mod tests;
-mod upgrade;
+mod tests;
 
 use std::sync::Arc;
 
-use freshet_api::frontend::{BackendAddress, FeedEntry};
+use freshet_api::frontend::FeedEntry;
 use freshet_types::access::AccountName;
 use freshet_types::{
     BackendId, ClusterId, ClusterVersion, DatabaseId, PartitionId, Result, StreamId, TableId,
@@ -51,23 +73,29 @@ use freshet_types::{
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-pub use accounts::*;
-pub use backup::Item;
-pub use catalog::*;
-pub use command::*;
-pub use jobs::*;
-pub use loads::*;
-pub use moves::*;
-pub(crate) use outcomes::ProposalId;
-pub use ownership::Claim;
-pub use progress::PartitionProgress;
-pub use recycle_bin::{Recycled, RecycledObject};
-pub use restore::RestoreStep;
-pub use retention::Cleaning;
-pub use retired::RetiredPartition;
-pub use seek::*;
-pub use stream::*;
-pub use survey::*;
+pub use self::accounts::{Account, AccountChange, Identity};
+pub use self::backup::{Item, RestoreStep};
+pub use self::binlog::{Cleaning, RetiredPartition};
+pub use self::catalog::{
+    BinlogProperties, Definition, LeavingReplica, NewPartition, Object, Partition, Replica,
+    ReplicaMove, Table, Tablet, View,
+};
+pub use self::command::{Command, Proposal};
+pub use self::commit::Commit;
+pub use self::ddl::{Change, Recycled, RecycledObject};
+pub(crate) use self::deduplication::ProposalId;
+pub use self::jobs::{
+    Claim, Failure, Job, JobChange, JobStatus, Progress, Run, SavedSettings, Series, Ticket,
+    Trigger,
+};
+pub use self::loads::{DecidedLoad, Label, LabelUse, Load, LoadCommit, LoadStatus, label_used};
+pub use self::outcome::Outcome;
+pub use self::replicas::{BackendEntry, ReportsByTablet, Step, Survey};
+pub use self::staged_write::StagedWrite;
+pub use self::streams::{
+    Consumption, OffsetMove, OnTruncate, PartitionProgress, Position, SeekPoint, Stream,
+    StreamOffset,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
@@ -84,7 +112,7 @@ pub struct State {
     /// By the id of the database, table or partition.
     pub(crate) recycle_bin: OrdMap<u64, Arc<Recycled>>,
     pub(crate) streams: OrdMap<StreamId, Arc<Stream>>,
-    pub(crate) offsets: OrdMap<(StreamId, PartitionId), Offset>,
+    pub(crate) offsets: OrdMap<(StreamId, PartitionId), StreamOffset>,
     pub(crate) labels: OrdMap<(DatabaseId, String), LabelUse>,
     pub(crate) prepared_loads: OrdMap<WriteId, Arc<Load>>,
     pub(crate) decided_loads: OrdMap<WriteId, DecidedLoad>,
@@ -117,21 +145,6 @@ pub(crate) struct Counters {
     version: ClusterVersion,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct BackendEntry {
-    pub address: BackendAddress,
-    /// The TSO of the newest feed entry that was forgotten.
-    pub forgotten_through: Tso,
-    /// When it was decommissioned. It is removed once its replicas have moved.
-    pub draining: Option<Tso>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LabelUse {
-    write: WriteId,
-    expires: Tso,
-}
-
 impl State {
     /// Applies the next entry of the log. Each one that is accepted takes a TSO, so log order is
     /// TSO order.
@@ -146,10 +159,26 @@ impl State {
         Ok(outcome)
     }
 
+    /// Every commit in this state is at or below it, and every later one is above it.
+    pub fn last_tso(&self) -> Tso {
+        self.counters.last_tso
+    }
+
+    /// Every id in this state is from 1 to this.
+    pub fn last_id(&self) -> u64 {
+        self.counters.last_id
+    }
+
+    pub fn cluster(&self) -> Option<ClusterId> {
+        self.counters.cluster
+    }
+
     /// This state as a transaction sees it that has made these changes and not yet committed.
     pub fn with_changes(&self, changes: &[Change]) -> Result<Self> {
         let mut state = self.clone();
-        changes.iter().try_for_each(|change| state.change(change))?;
+        changes
+            .iter()
+            .try_for_each(|change| state.apply_change(change))?;
         Ok(state)
     }
 
@@ -186,26 +215,18 @@ impl State {
             }
             Command::ForgetFeed { backend, through } => self.forget_feed(*backend, *through),
             Command::Decommission { address } => self.decommission(address)?,
-            Command::Repair(steps) => steps.iter().for_each(|step| self.take_step(*step)),
+            Command::Repair(steps) => steps.iter().for_each(|step| self.apply_repair_step(*step)),
             Command::PrepareLoad(load) => return self.prepare_load(load),
             Command::AbortLoad(load) => self.abort_load(load)?,
-            Command::FailRun(ticket, failure) => self.end_run(ticket, Err(failure))?,
-            Command::Clean(cleaning) => return self.clean(cleaning),
+            Command::FailRun(token, failure) => self.end_run(token, Err(failure))?,
+            Command::Clean(purge) => return self.purge_binlog(purge),
             Command::BeginRestore { after, is_partial } => {
                 return self.begin_restore(*after, *is_partial);
             }
-            Command::Restore(since, step) => self.go_on_restoring(*since, step)?,
+            Command::Restore(since, step) => self.apply_restore_step(*since, step)?,
             Command::ForgetLabels => self.forget_expired_loads(),
             Command::Tick => {}
         }
         Ok(Outcome::Applied(tso))
-    }
-
-    fn forget_labels(&mut self, forget: impl Fn(DatabaseId, &LabelUse) -> bool) {
-        for (key, used) in &self.labels.clone() {
-            if forget(key.0, used) {
-                self.labels.remove(key);
-            }
-        }
     }
 }

@@ -1,0 +1,91 @@
+//! Where a frontend's commit enters this crate, and where it takes its table locks.
+
+use std::collections::BTreeSet;
+
+use freshet_env::execution::Execution;
+use freshet_proto::TurnRequest;
+use freshet_types::{Result, TableId};
+
+use super::Meta;
+use crate::coordination::{LockGuards, Turn};
+use crate::raft::NodeId;
+use crate::state::{Command, Commit, Outcome};
+
+impl Meta {
+    /// Proposes a commit, as [`Self::propose`] does, once nobody has a turn at one of `yields_on`.
+    /// Stopping the execution ends that wait, and nothing else.
+    pub async fn commit(
+        &self,
+        commit: Commit,
+        tables_to_lock: &BTreeSet<TableId>,
+        execution: &Execution,
+    ) -> Result<Outcome> {
+        // A follower asks for passage only if it has to, which saves a round trip.
+        if !self.is_leader() && !self.has_version_conflict(&commit) {
+            let command = Command::Commit(commit.clone());
+            if let Some(outcome) = self.try_propose(command, tables_to_lock.clone()).await? {
+                return Ok(outcome);
+            }
+        }
+        let _shared_locks = match self.has_version_conflict(&commit) {
+            true => LockGuards::new(),
+            false => {
+                execution
+                    .wait_for(self.wait_for_locks(tables_to_lock, false))
+                    .await??
+            }
+        };
+        // A proposal that is sure to fail is not worth a sync.
+        if self.has_version_conflict(&commit) {
+            return Ok(Outcome::Overtaken);
+        }
+        self.propose(Command::Commit(commit)).await
+    }
+
+    /// Waits for as long as others' turns last, provided that the group has a leader.
+    pub async fn take_turn(&self, tables: BTreeSet<TableId>) -> Result<Turn> {
+        let guards = self.wait_for_locks(&tables, true).await?;
+        Ok(Turn::new(tables, guards))
+    }
+
+    fn has_version_conflict(&self, commit: &Commit) -> bool {
+        let latest = self.latest();
+        let mut required = commit.required_versions.iter();
+        required.any(|(id, version)| latest.tablet(*id).is_some_and(|now| now.version > *version))
+    }
+
+    async fn wait_for_locks(
+        &self,
+        tables: &BTreeSet<TableId>,
+        exclusive: bool,
+    ) -> Result<LockGuards> {
+        let ask = |leader| self.ask_for_locks(leader, tables, exclusive);
+        Ok(self.get_from_leader(ask).await?.1)
+    }
+
+    async fn ask_for_locks(
+        &self,
+        leader: NodeId,
+        tables: &BTreeSet<TableId>,
+        exclusive: bool,
+    ) -> Option<LockGuards> {
+        if leader == self.id {
+            return Some(self.table_locks.lock(tables, exclusive).await);
+        }
+        let request = TurnRequest {
+            holder: self.id,
+            tables: tables.iter().map(|table| table.0).collect(),
+            alone: exclusive,
+        };
+        let mut client = self.peers.link(leader)?.client;
+        let mut call = tokio::select! {
+            call = client.take_turn(request) => call.ok()?.into_inner(),
+            () = self.peers.goes_down(leader) => return None,
+        };
+        tokio::select! {
+            granted = call.message() => granted.ok()??,
+            () = self.peers.goes_down(leader) => return None,
+        };
+        Some(vec![Box::new(parking_lot::Mutex::new(call))])
+    }
+}

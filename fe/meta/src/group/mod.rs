@@ -1,0 +1,242 @@
+//! [`MetaGroup`], the handle through which a frontend reads and changes the metadata.
+//!
+//! Any frontend takes any statement, but only the Raft leader can append to the log, confirm that a
+//! read is current, or grant a lock. The handle hides which frontend that is. It does the work
+//! itself if it leads, and otherwise asks the leader and tries again when the leader changes.
+//!
+//! Each module adds its own methods to the handle.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`commit`] | Committing a transaction, under its table locks |
+//! | [`snapshots`] | Taking the snapshot that a statement reads |
+//! | [`leader_requests`] | Getting a proposal or a read barrier to the leader, with retries |
+//! | [`leader`] | The leader's side of those requests, where a proposal enters the log |
+//! | [`clock`] | The time that the leader writes into a proposal |
+//! | [`loads`] | Holding a load's label, and finding the running loads of all frontends |
+//! | [`joining`] | Founding a group, or joining one |
+//! | [`membership`] | Adding and removing members, and handing over the leadership |
+//! | [`heartbeats`] | The peer heartbeats between frontends |
+//! | [`upgrade`] | Raising the cluster version |
+//! | [`service`] | Answering other nodes' calls |
+//! | [`status`] | Raft's position, for monitoring |
+
+mod clock;
+mod commit;
+#[cfg(test)]
+pub(crate) mod fixtures;
+mod heartbeats;
+mod joining;
+mod leader;
+mod leader_requests;
+mod loads;
+mod membership;
+mod service;
+mod snapshots;
+mod status;
+#[cfg(test)]
+mod tests;
+mod upgrade;
+
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_env::settings::Settings;
+use freshet_types::{Error, Result, error};
+use openraft::async_runtime::WatchReceiver;
+use openraft::errors::Fatal;
+use openraft::metrics::RaftServerMetrics;
+use openraft::{Config, Raft};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::joining::Place;
+pub use self::membership::Member;
+use self::membership::removed_error;
+pub use self::status::RaftStatus;
+use crate::coordination::{HeldLabels, Liveness, RunningLoads, SnapshotLeases, TableLocks};
+use crate::peers::{PeerDirectory, PeerTransport};
+use crate::raft::{
+    GroupMembership, IdentityFile, MetaRaftTypes, MetaStateMachine, NodeId, PeerNetwork,
+    open_storage, raft_config,
+};
+use crate::state::State;
+
+/// Lets a frontend that is asked to remove itself answer before it stops.
+const REMOVAL_GRACE: Duration = Duration::from_secs(1);
+
+/// This frontend's member of the metadata group. It runs until [`Self::shutdown`].
+pub struct Meta {
+    /// What the group hears from backends.
+    pub backends: Arc<Liveness>,
+    id: NodeId,
+    identity: IdentityFile,
+    member_config: Place,
+    raft: Raft<MetaRaftTypes, MetaStateMachine>,
+    states: watch::Receiver<Arc<State>>,
+    /// Of an entry that `states` includes.
+    applied_index: watch::Receiver<u64>,
+    peers: Arc<PeerDirectory>,
+    table_locks: TableLocks,
+    labels: HeldLabels,
+    running_loads: Arc<RunningLoads>,
+    leases: Arc<SnapshotLeases>,
+    /// Held while the membership is being changed.
+    membership_lock: Arc<tokio::sync::Mutex<()>>,
+    /// What keeps this frontend from entering the group.
+    waiting_for: Mutex<Option<String>>,
+    removal: CancellationToken,
+    /// Everything that must end before the files can be opened again.
+    tasks: TaskTracker,
+}
+
+impl Meta {
+    /// Opens this frontend's files and starts Raft. [`Self::enter`] comes next.
+    pub async fn open(
+        directory: &Path,
+        member_config: Place,
+        settings: &Settings,
+    ) -> Result<Arc<Self>> {
+        Self::open_with(directory, member_config, raft_config(settings)).await
+    }
+
+    /// A hint, since it may be out of date by the time that it is acted on.
+    pub fn is_leader(&self) -> bool {
+        self.role(|role| role.state.is_leader())
+    }
+
+    /// Resolves once [`Self::is_leader`] differs from `leads`.
+    pub async fn lead_changes_from(&self, leads: bool) {
+        let mut role = self.raft.server_metrics();
+        while self.is_leader() == leads {
+            if role.changed().await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+
+    /// The newest state that this node has applied.
+    pub fn latest(&self) -> Arc<State> {
+        self.states.borrow().clone()
+    }
+
+    /// Changes once for each batch of entries applied, and closes when Raft stops. Borrowing from
+    /// it holds up commits, so clone the state out at once.
+    pub fn watch(&self) -> watch::Receiver<Arc<State>> {
+        let mut states = self.states.clone();
+        states.mark_unchanged();
+        states
+    }
+
+    /// Resolves if Raft stops on a fatal error, such as a disk failure, or if this frontend is
+    /// removed. The process should then exit. It never resolves because of [`Self::shutdown`].
+    pub async fn failed(&self) -> Error {
+        let mut role = self.raft.server_metrics();
+        let stopped = async { while role.changed().await.is_ok() {} };
+        if self.removal.run_until_cancelled(stopped).await.is_none() {
+            tokio::time::sleep(REMOVAL_GRACE).await;
+            return removed_error();
+        }
+        match self.failure().await {
+            Some(failure) => failure,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Stops Raft and closes its files. Returns the fatal error, if one had stopped it already.
+    pub async fn shutdown(&self) -> Result<()> {
+        self.raft.shutdown().await?;
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.peers.forget_all();
+        self.failure().await.map_or(Ok(()), Err)
+    }
+
+    async fn open_with(
+        directory: &Path,
+        member_config: Place,
+        config: Config,
+    ) -> Result<Arc<Self>> {
+        let tasks = TaskTracker::new();
+        let (identity, log, machine) = open_storage(directory, &tasks).await?;
+        let id = identity.get().id;
+        if let Some(cluster) = identity.get().cluster {
+            member_config.credentials.join(cluster)?;
+        }
+        let (states, applied_index) = machine.watch();
+        let peers = Arc::new(PeerDirectory::new(member_config.credentials.clone()));
+        let config = Arc::new(config.validate().map_err(Error::internal)?);
+        let known = peers.clone();
+        let network =
+            PeerNetwork(move |id: NodeId, address: &str| PeerTransport::new(&known, id, address));
+        let raft = Raft::new(id, config, network, log, machine).await;
+        let meta = Arc::new(Self {
+            backends: Arc::default(),
+            id,
+            identity,
+            member_config,
+            raft: raft.map_err(|cause| Error::io(directory.display(), cause))?,
+            states,
+            applied_index,
+            peers,
+            table_locks: Default::default(),
+            labels: Default::default(),
+            running_loads: Default::default(),
+            leases: Arc::default(),
+            membership_lock: Arc::default(),
+            waiting_for: Mutex::default(),
+            removal: CancellationToken::new(),
+            tasks,
+        });
+        // Raft has published its role by the time that it answers.
+        let started = meta.raft.with_raft_state(|_| ()).await.map_err(unavailable);
+        meta.tasks.spawn(meta.clone().maintain_membership());
+        if let Err(cause) = started.and(meta.join_if_alone().await) {
+            meta.shutdown().await?;
+            return Err(cause);
+        }
+        Ok(meta)
+    }
+
+    /// Unlike Raft's full metrics, these do not change with every commit.
+    fn role<T>(&self, read: impl FnOnce(&RaftServerMetrics<MetaRaftTypes>) -> T) -> T {
+        read(&self.raft.server_metrics().borrow_watched())
+    }
+
+    fn leader(&self) -> Option<NodeId> {
+        self.role(|role| role.current_leader)
+    }
+
+    fn is_alone(&self) -> bool {
+        self.role(|role| {
+            role.membership_config
+                .nodes()
+                .map(|(id, _)| *id)
+                .eq([self.id])
+        })
+    }
+
+    /// The newest in the log, which Raft obeys even before it is committed.
+    fn membership(&self) -> Arc<GroupMembership> {
+        self.role(|role| role.membership_config.clone())
+    }
+
+    async fn failure(&self) -> Option<Error> {
+        match self.raft.with_raft_state(|_| ()).await {
+            Ok(()) | Err(Fatal::Stopped) => None,
+            Err(Fatal::Panicked) => Some(Error::internal("the metadata group panicked")),
+            Err(Fatal::StorageError(cause)) => Some(Error::io("metadata storage", cause)),
+        }
+    }
+}
+
+fn unavailable(cause: impl Display) -> Error {
+    error!(
+        Unavailable,
+        "The cluster's metadata is unavailable: {cause}"
+    )
+}

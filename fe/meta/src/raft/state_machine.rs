@@ -1,0 +1,178 @@
+//! Applies the entries that openraft has committed to the [`MetaState`] in memory, and recovers that
+//! state at start-up.
+//!
+//! The state after a batch of entries is published before any of their proposers is answered, so a
+//! proposer on the leader always finds its own commit in the latest state.
+
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::sync::Arc;
+
+use freshet_types::{Result, bail};
+use futures::{Stream, TryStreamExt};
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::StoredMembershipOf;
+use openraft::{EntryPayload, LogState, StoredMembership};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::task::TaskTracker;
+
+use super::checkpoint::{CheckpointWriter, SledCheckpoint};
+use super::snapshot::{RaftSnapshot, SnapshotBuilder, SnapshotBytes, SnapshotFile};
+use super::types::{
+    AppliedPosition, AppliedState, LogId, LoggedProposal, MetaRaftTypes, NodeId, RaftEntry,
+};
+use crate::state::{Outcome, State};
+
+pub(crate) struct MetaStateMachine {
+    applied: Arc<Mutex<AppliedState>>,
+    states: watch::Sender<Arc<State>>,
+    index: watch::Sender<u64>,
+    snapshot: Arc<SnapshotFile>,
+    _checkpoint: CheckpointWriter,
+}
+
+impl MetaStateMachine {
+    /// Blocks. Raft then applies the rest of the log.
+    pub fn open(
+        directory: &Path,
+        id: NodeId,
+        log: &LogState<MetaRaftTypes>,
+        storage: &TaskTracker,
+    ) -> Result<Self> {
+        let (snapshot, in_snapshot) = SnapshotFile::open(&directory.join("snapshot"), storage)?;
+        let checkpoint = SledCheckpoint::open(&directory.join("applied"))?;
+        let applied =
+            starting_point(directory, id, &in_snapshot, checkpoint.applied(), log)?.clone();
+        let states = watch::Sender::new(applied.state.clone());
+        let index = watch::Sender::new(applied.index());
+        let applied = Arc::new(Mutex::new(applied));
+        let checkpoint = checkpoint.write_behind(applied.clone(), storage)?;
+        Ok(Self {
+            applied,
+            states,
+            index,
+            snapshot,
+            _checkpoint: checkpoint,
+        })
+    }
+
+    /// The state, and the index of an entry that it includes.
+    pub fn watch(&self) -> (watch::Receiver<Arc<State>>, watch::Receiver<u64>) {
+        (self.states.subscribe(), self.index.subscribe())
+    }
+
+    fn applied(&self) -> AppliedState {
+        self.applied.lock().clone()
+    }
+
+    fn publish(&self, applied: AppliedState) {
+        let (state, index) = (applied.state.clone(), applied.index());
+        *self.applied.lock() = applied;
+        self.states.send_replace(state);
+        self.index.send_replace(index);
+    }
+}
+
+fn starting_point<'a>(
+    directory: &Path,
+    id: NodeId,
+    snapshot: &'a AppliedState,
+    checkpoint: &'a AppliedState,
+    log: &LogState<MetaRaftTypes>,
+) -> Result<&'a AppliedState> {
+    let directory = directory.display();
+    let newest = if checkpoint.last() >= snapshot.last() {
+        checkpoint
+    } else {
+        snapshot
+    };
+    let start = if newest.last() <= log.last_log_id {
+        newest
+    } else if newest.position.last_membership.voter_ids().eq([id]) {
+        // A lone member applies only what it has synced, and has no peer to get it back from.
+        bail!(
+            Damaged,
+            "{directory}: the metadata log has lost entries that were committed"
+        );
+    } else {
+        // A follower may apply entries before it syncs them. Raft would purge the log up to a
+        // checkpoint that is ahead of it, and leave sled with the only copy.
+        snapshot
+    };
+    if start.last() < log.last_purged_log_id {
+        bail!(
+            Damaged,
+            "{directory}: the metadata snapshot is missing or older than the log"
+        );
+    }
+    Ok(start)
+}
+
+fn apply_entry(applied: &mut AppliedState, entry: RaftEntry) -> Option<Result<Outcome>> {
+    applied.position.last_log_id = Some(entry.log_id);
+    match entry.payload {
+        EntryPayload::Normal(LoggedProposal { id, proposal }) => {
+            Arc::make_mut(&mut applied.state).apply_once(id, &proposal)
+        }
+        EntryPayload::Membership(members) => {
+            applied.position.last_membership = StoredMembership::new(Some(entry.log_id), members);
+            None
+        }
+        EntryPayload::Blank => None,
+    }
+}
+
+impl RaftStateMachine<MetaRaftTypes> for MetaStateMachine {
+    type SnapshotData = SnapshotBytes;
+    type SnapshotBuilder = SnapshotBuilder;
+
+    async fn applied_state(
+        &mut self,
+    ) -> io::Result<(Option<LogId>, StoredMembershipOf<MetaRaftTypes>)> {
+        let position = self.applied().position;
+        Ok((position.last_log_id, position.last_membership))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<MetaRaftTypes>>> + Unpin + Send,
+    {
+        let mut applied = self.applied();
+        let mut replies = Vec::new();
+        while let Some((entry, responder)) = entries.try_next().await? {
+            let id = entry.log_id;
+            // Raft stops on an error, but would not notice that this task had died.
+            let apply = AssertUnwindSafe(|| apply_entry(&mut applied, entry));
+            let outcome = panic::catch_unwind(apply)
+                .map_err(|_| io::Error::other(format!("applying entry {id} panicked")))?;
+            replies.extend(responder.map(|responder| (responder, outcome)));
+        }
+        self.publish(applied);
+        for (responder, outcome) in replies {
+            responder.send(outcome);
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
+        SnapshotBuilder {
+            file: self.snapshot.clone(),
+            applied: self.applied(),
+        }
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        _: &AppliedPosition,
+        bytes: SnapshotBytes,
+    ) -> io::Result<()> {
+        self.publish(self.snapshot.install(bytes).await?);
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<RaftSnapshot>> {
+        self.snapshot.read().await
+    }
+}

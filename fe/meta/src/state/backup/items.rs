@@ -1,0 +1,215 @@
+//! The metadata as a backup holds it: everything except what belongs to one cluster's nodes.
+
+use std::sync::Arc;
+
+use freshet_api::backend::Cut;
+use freshet_types::{DatabaseId, PartitionId, StreamId, TableId, TabletId, WriteId};
+use serde::{Deserialize, Serialize};
+
+use crate::state::State;
+use crate::state::accounts::Account;
+use crate::state::binlog::RetiredPartition;
+use crate::state::catalog::{Object, Partition, Table, Tablet};
+use crate::state::ddl::{Recycled, RecycledObject};
+use crate::state::jobs::{Job, Progress, Run};
+use crate::state::loads::{DecidedLoad, LabelUse};
+use crate::state::streams::{Stream, StreamOffset};
+
+/// One entry of one of the state's maps.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Item {
+    Database(String, DatabaseId),
+    Name(DatabaseId, String, Object),
+    Table(Arc<Table>),
+    /// In a backup it has no replica.
+    Tablet(TabletId, Tablet),
+    Stream(Arc<Stream>),
+    Offset(StreamId, PartitionId, StreamOffset),
+    Label(DatabaseId, String, LabelUse),
+    Load(WriteId, DecidedLoad),
+    Account(Arc<Account>),
+    Job(Arc<Job>, Progress),
+    Run(String, u64, Arc<Run>),
+    Retired(TableId, Arc<RetiredPartition>),
+    /// A table in the recycle bin has its other items too, but no name. A database there has the
+    /// names of its objects, but none of its own.
+    Recycled(Arc<Recycled>),
+    DatabaseProperty(DatabaseId, String, String),
+}
+
+impl State {
+    /// Databases come before tables, and tables before tablets.
+    ///
+    /// A backup lacks the rows of prepared loads. They count as aborted, so that their labels do
+    /// not refuse a second try.
+    pub fn items(&self) -> impl Iterator<Item = Item> + use<> {
+        let mut state = self.clone();
+        for load in self.prepared_loads.values() {
+            state.decide_load(load, false);
+        }
+        // Exhaustive, so that a field cannot be added to the state and left out of backups.
+        let Self {
+            databases,
+            database_properties,
+            names,
+            tables,
+            tablets,
+            retired,
+            recycle_bin,
+            streams,
+            offsets,
+            labels,
+            decided_loads,
+            accounts,
+            jobs,
+            job_progress,
+            job_runs,
+            counters: _,
+            backends: _,
+            prepared_loads: _,
+            feed: _,
+            restored_items: _,
+            outcomes: _,
+        } = state;
+        let without_replicas = |tablet| Tablet {
+            replicas: Arc::new([]),
+            moving: None,
+            leaving: Vec::new(),
+            revision: 0,
+            ..tablet
+        };
+        let job = move |(name, job): (String, _)| Item::Job(job, job_progress[&name]);
+        (databases
+            .into_iter()
+            .map(|(name, id)| Item::Database(name, id)))
+        .chain(
+            database_properties
+                .into_iter()
+                .map(|((id, key), value)| Item::DatabaseProperty(id, key, value)),
+        )
+        .chain(
+            names
+                .into_iter()
+                .map(|((id, name), it)| Item::Name(id, name, it)),
+        )
+        .chain(tables.into_iter().map(|(_, table)| Item::Table(table)))
+        .chain(
+            tablets
+                .into_iter()
+                .map(move |(id, it)| Item::Tablet(id, without_replicas(it))),
+        )
+        .chain(
+            retired
+                .into_iter()
+                .map(|(key, it)| Item::Retired(key.0, it)),
+        )
+        .chain(recycle_bin.into_iter().map(|(_, it)| Item::Recycled(it)))
+        .chain(streams.into_iter().map(|(_, stream)| Item::Stream(stream)))
+        .chain(
+            offsets
+                .into_iter()
+                .map(|(key, it)| Item::Offset(key.0, key.1, it)),
+        )
+        .chain(
+            labels
+                .into_iter()
+                .map(|(key, it)| Item::Label(key.0, key.1, it)),
+        )
+        .chain(decided_loads.into_iter().map(|(id, it)| Item::Load(id, it)))
+        .chain(accounts.into_iter().map(|(_, it)| Item::Account(it)))
+        .chain(jobs.into_iter().map(job))
+        .chain(
+            job_runs
+                .into_iter()
+                .map(|(key, it)| Item::Run(key.0, key.1, it)),
+        )
+    }
+
+    /// What a backend needs to know to send one of this state's tablets as it stands here.
+    pub fn cut(&self, tablet: &Tablet) -> Cut {
+        Cut {
+            version: tablet.version,
+            schema: self.tables[&tablet.table].schema().clone(),
+            cleaned: tablet.cleaned,
+        }
+    }
+}
+
+impl Item {
+    /// Visits each id that [`super::Command::ReserveIds`] handed out, so that a restore can change it.
+    pub fn visit_ids(&mut self, visit: &mut impl FnMut(&mut u64)) {
+        match self {
+            Self::Database(_, database)
+            | Self::DatabaseProperty(database, ..)
+            | Self::Label(database, ..) => visit(&mut database.0),
+            Self::Name(database, _, object) => {
+                visit(&mut database.0);
+                match object {
+                    Object::Table(table) => visit(&mut table.0),
+                    Object::Stream(stream) => visit(&mut stream.0),
+                    Object::View(_) => {}
+                }
+            }
+            Self::Table(table) => {
+                let table = Arc::make_mut(table);
+                visit(&mut table.id.0);
+                visit(&mut table.database.0);
+                for partition in &mut table.partitions {
+                    visit_partition_ids(partition, visit);
+                }
+            }
+            Self::Retired(table, retired) => {
+                let retired = Arc::make_mut(retired);
+                visit(&mut table.0);
+                visit_partition_ids(&mut retired.partition, visit);
+                (retired.overwritten_by.iter_mut()).for_each(|id| visit(&mut id.0));
+            }
+            Self::Recycled(recycled) => {
+                let recycled = Arc::make_mut(recycled);
+                visit(&mut recycled.database.0);
+                match &mut recycled.object {
+                    RecycledObject::Database(jobs) => {
+                        (jobs.iter_mut()).for_each(|(job, _)| visit_job_ids(job, visit));
+                    }
+                    RecycledObject::Table(table) => visit(&mut table.0),
+                    RecycledObject::Partition(table, partition) => {
+                        visit(&mut table.0);
+                        visit_partition_ids(partition, visit);
+                    }
+                }
+            }
+            Self::Tablet(id, tablet) => {
+                visit(&mut id.0);
+                visit(&mut tablet.table.0);
+            }
+            Self::Stream(stream) => {
+                let stream = Arc::make_mut(stream);
+                visit(&mut stream.id.0);
+                visit(&mut stream.database.0);
+                visit(&mut stream.table.0);
+            }
+            Self::Offset(stream, partition, _) => {
+                visit(&mut stream.0);
+                visit(&mut partition.0);
+            }
+            Self::Load(_, load) => {
+                visit(&mut load.database.0);
+                visit(&mut load.table.0);
+            }
+            Self::Job(job, _) => visit_job_ids(job, visit),
+            Self::Account(_) | Self::Run(..) => {}
+        }
+    }
+}
+
+fn visit_partition_ids(partition: &mut Arc<Partition>, visit: &mut impl FnMut(&mut u64)) {
+    let partition = Arc::make_mut(partition);
+    visit(&mut partition.id.0);
+    partition.tablets.iter_mut().for_each(|id| visit(&mut id.0));
+}
+
+fn visit_job_ids(job: &mut Arc<Job>, visit: &mut impl FnMut(&mut u64)) {
+    let job = Arc::make_mut(job);
+    let claimed = job.claims.iter_mut().flatten().map(|it| &mut it.database);
+    (claimed.chain(&mut job.database)).for_each(|id| visit(&mut id.0));
+}

@@ -1,0 +1,9 @@
+//! The metadata's part in backup and restore. Backends send and receive the rows themselves.
+
+mod items;
+mod restore;
+#[cfg(test)]
+mod tests;
+
+pub use self::items::Item;
+pub use self::restore::RestoreStep;

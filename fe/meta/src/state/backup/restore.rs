@@ -1,0 +1,203 @@
+//! Restoring a whole backup into an empty cluster, or one database or table into any cluster.
+//!
+//! A restore stages its items outside the catalog while its tablets are sent to the backends. One
+//! entry then puts all the items in the catalog.
+//!
+//! Nothing else may change the catalog during a whole restore. However it ends, each backend is told
+//! to drop the tablets that the catalog lacks. A partial restore blocks no statement, so it checks at
+//! the end that its names are still free. If it is given up, backends are told to drop its own
+//! tablets and no others.
+
+use std::collections::BTreeSet;
+use std::mem;
+use std::sync::Arc;
+
+use freshet_types::access::AccountName;
+use freshet_types::{ClusterVersion, Password, Result, Tso, bail};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::items::Item;
+use crate::state::State;
+use crate::state::accounts::Account;
+use crate::state::outcome::Outcome;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RestoreStep {
+    /// Their ids have been reserved here, and their tablets placed.
+    Stage(Arc<[Item]>),
+    /// Every replica is durable on its backend.
+    Finish,
+    /// Does nothing to a restore that has ended.
+    GiveUp,
+}
+
+impl State {
+    /// When the restore that is under way began.
+    pub fn restoring(&self) -> Option<Tso> {
+        self.counters.restoring
+    }
+
+    /// Fails if the restore that began at `since` has ended.
+    pub fn check_restoring(&self, since: Tso) -> Result<()> {
+        if self.restoring() != Some(since) {
+            bail!(
+                Conflict,
+                "The restore was given up, because another began or its frontend was cut off"
+            );
+        }
+        Ok(())
+    }
+
+    /// Fails if a partial restore could not add these items, which have this cluster's ids.
+    pub fn check_names_free<'a>(&self, items: impl IntoIterator<Item = &'a Item>) -> Result<()> {
+        let mut new_databases = BTreeSet::new();
+        for item in items {
+            match item {
+                Item::Database(name, _) if self.databases.contains_key(name) => {
+                    bail!(DatabaseExists, "Database '{name}' already exists")
+                }
+                Item::Database(_, id) => _ = new_databases.insert(*id),
+                Item::Name(id, name, _) if !new_databases.contains(id) => {
+                    let database = self.database_name(*id)?;
+                    if self.object(*id, name).is_some() {
+                        bail!(
+                            TableExists,
+                            "'{name}' already exists in database '{database}'"
+                        );
+                    }
+                }
+                Item::Job(job, _) if self.jobs.contains_key(&job.name) => {
+                    bail!(JobExists, "Job '{}' already exists", job.name)
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_not_restoring(&self) -> Result<()> {
+        if self.restoring().is_some() && !self.counters.is_restore_partial {
+            bail!(Unavailable, "The cluster is being restored from a backup");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn begin_restore(&mut self, after: Tso, is_partial: bool) -> Result<Outcome> {
+        match is_partial {
+            true => self.require_version(ClusterVersion::V2, "Restoring one database or table")?,
+            false => self.check_empty()?,
+        }
+        let since = self.last_tso().max(after.next());
+        self.counters.last_tso = since;
+        if !is_partial || self.restoring().is_some() {
+            self.end_restore();
+        }
+        self.counters.restoring = Some(since);
+        self.counters.is_restore_partial = is_partial;
+        Ok(Outcome::Applied(since))
+    }
+
+    pub(crate) fn apply_restore_step(&mut self, since: Tso, step: &RestoreStep) -> Result<()> {
+        match (step, self.check_restoring(since)) {
+            (RestoreStep::GiveUp, Err(_)) => {}
+            (_, Err(ended)) => return Err(ended),
+            (RestoreStep::GiveUp, Ok(())) => self.end_restore(),
+            (RestoreStep::Stage(items), Ok(())) => {
+                self.restored_items.insert(self.last_tso(), items.clone());
+            }
+            (RestoreStep::Finish, Ok(())) => {
+                if self.counters.is_restore_partial {
+                    self.check_names_free(self.restored_items.values().flat_map(|it| it.iter()))?;
+                }
+                for (_, items) in mem::take(&mut self.restored_items) {
+                    (items.iter().cloned()).try_for_each(|item| self.insert_item(item))?;
+                }
+                self.end_restore();
+            }
+        }
+        Ok(())
+    }
+
+    fn check_empty(&self) -> Result<()> {
+        let root = AccountName::root();
+        let accounts = self.accounts.keys().filter(|name| **name != root);
+        let mut contents = (self
+            .databases
+            .keys()
+            .map(|name| format!("database '{name}'")))
+        .chain(self.jobs.keys().map(|name| format!("job '{name}'")))
+        .chain(accounts.map(|name| format!("account {name}")));
+        match contents.next() {
+            Some(it) => bail!(
+                Invalid,
+                "A restore needs an empty cluster, and this one has {it}"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn end_restore(&mut self) {
+        self.counters.restoring = None;
+        let abandoned = mem::take(&mut self.restored_items);
+        if mem::take(&mut self.counters.is_restore_partial) {
+            return self.drop_staged_tablets(abandoned.values().flat_map(|it| it.iter()));
+        }
+        for backend in self.backends.keys().copied().collect_vec() {
+            self.feed_entry(backend).kept = Some(self.tablets_on(backend).collect());
+        }
+    }
+
+    fn drop_staged_tablets<'a>(&mut self, items: impl Iterator<Item = &'a Item>) {
+        for item in items {
+            let Item::Tablet(id, tablet) = item else {
+                continue;
+            };
+            for replica in tablet.all_replicas() {
+                if self.backend(replica.backend).is_some() {
+                    self.drop_replica(*id, tablet, replica);
+                }
+            }
+        }
+    }
+
+    fn insert_item(&mut self, item: Item) -> Result<()> {
+        match item {
+            Item::Database(name, id) => _ = self.databases.insert(name, id),
+            Item::DatabaseProperty(database, key, value) => {
+                self.database_properties.insert((database, key), value);
+            }
+            Item::Name(database, name, object) => _ = self.names.insert((database, name), object),
+            Item::Table(table) => _ = self.tables.insert(table.id, table),
+            Item::Tablet(id, tablet) => {
+                let mut backends = tablet.replicas.iter().map(|replica| replica.backend);
+                if let Some(gone) = backends.find(|backend| self.backend(*backend).is_none()) {
+                    bail!(Unavailable, "Backend {gone} was removed during the restore");
+                }
+                self.tablets.insert(id, tablet);
+            }
+            Item::Retired(table, it) => _ = self.retired.insert((table, it.partition.id), it),
+            Item::Recycled(recycled) => _ = self.recycle_bin.insert(recycled.id(), recycled),
+            Item::Stream(stream) => self.insert_stream(stream),
+            Item::Offset(stream, partition, at) => _ = self.offsets.insert((stream, partition), at),
+            Item::Label(database, name, used) => _ = self.labels.insert((database, name), used),
+            Item::Load(write, load) => _ = self.decided_loads.insert(write, load),
+            Item::Account(account) => self.insert_account(account),
+            Item::Job(job, progress) => {
+                self.job_progress.insert(job.name.clone(), progress);
+                self.jobs.insert(job.name.clone(), job);
+            }
+            Item::Run(job, number, run) => _ = self.job_runs.insert((job, number), run),
+        }
+        Ok(())
+    }
+
+    /// A password that root has been given here stays, so that a restore locks no operator out.
+    fn insert_account(&mut self, mut account: Arc<Account>) {
+        let own = self.accounts.get(&account.name);
+        if let Some(own) = own.filter(|own| own.password != Password::None) {
+            Arc::make_mut(&mut account).password = own.password.clone();
+        }
+        self.accounts.insert(account.name.clone(), account);
+    }
+}

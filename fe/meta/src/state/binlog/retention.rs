@@ -1,0 +1,131 @@
+//! Purging a table's oldest binlog records.
+//!
+//! The leader asks the backends which commits could be purged, and proposes a [`BinlogPurge`]. The
+//! state machine checks again that no stream needs them, because only here can no stream be created
+//! or moved in between. The table's earliest version moves first, and the backends then learn of
+//! the purge through their feeds.
+
+use std::collections::BTreeMap;
+
+use freshet_types::{PartitionId, Result, StreamId, TableId, TabletId, Tso};
+use serde::{Deserialize, Serialize};
+
+use crate::state::State;
+use crate::state::catalog::{Partition, Table};
+use crate::state::outcome::Outcome;
+use crate::state::streams::Stream;
+
+/// Takes all of a table's records up to some commit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cleaning {
+    pub table: TableId,
+    /// The definition whose properties it obeys.
+    pub revision: u64,
+    /// Each tablet that has such records, with the last commit among them.
+    pub tablets: BTreeMap<TabletId, Tso>,
+    /// The commits up to this go for `binlog.max_bytes`, whatever their age and whoever wants them.
+    pub oversize_through: Tso,
+    /// The partitions that were retired up to this go, unless a stream needs them.
+    #[serde(default)]
+    pub retired_through: Tso,
+}
+
+impl State {
+    /// For each partition that some stream is behind in, the lowest such offset.
+    pub fn unconsumed(&self, table: &Table) -> BTreeMap<PartitionId, Tso> {
+        let streams: Vec<_> = self.non_stale_streams_on(table.id).collect();
+        let lowest = |partition: &Partition| {
+            let starts = streams
+                .iter()
+                .filter_map(|it| self.records_needed_after(it, partition));
+            starts.min().filter(|at| Some(*at) < self.head(partition))
+        };
+        let partitions = self.binlog_partitions(table);
+        let behind = partitions.filter_map(|partition| Some((partition.id, lowest(partition)?)));
+        behind.collect()
+    }
+
+    /// Whether some stream's next offset is whichever head its consumer's snapshot has.
+    pub fn awaits_whole_rows(&self, table: &Table) -> bool {
+        self.all_streams_on(table.id).any(|stream| {
+            let mut partitions = table.partitions.iter();
+            stream.stale.is_some()
+                || partitions.any(|it| self.records_needed_after(stream, it).is_none())
+        })
+    }
+
+    pub(crate) fn purge_binlog(&mut self, purge: &Cleaning) -> Result<Outcome> {
+        let (tso, table) = (self.last_tso(), self.table(purge.table)?.clone());
+        if table.revision != purge.revision {
+            return Ok(Outcome::Overtaken);
+        }
+        let expired_through = tso.minus(table.definition.binlog.ttl());
+        let unconsumed = self.unconsumed(&table);
+        let mut newest = None;
+        for partition in self.clone().binlog_partitions(&table) {
+            let purgeable_through = unconsumed
+                .get(&partition.id)
+                .map_or(expired_through, |at| expired_through.min(*at));
+            for id in &partition.tablets {
+                let Some(&through) = purge.tablets.get(id) else {
+                    continue;
+                };
+                if through > purgeable_through.max(purge.oversize_through) {
+                    return Ok(Outcome::Overtaken);
+                }
+                newest = newest.max(Some(through));
+                let tablet = &mut self.tablets[id];
+                tablet.cleaned = tablet.cleaned.max(through);
+                for replica in tablet.clone().fed() {
+                    let entry = self.feed_entry(replica.backend);
+                    entry.cleaned.push((*id, through));
+                }
+            }
+        }
+        let retired_through = purge.retired_through.min(expired_through);
+        let retired_through =
+            retired_through.max(table.earliest_version.max(newest).unwrap_or_default());
+        for retired in self.unneeded_retired(table.id, retired_through) {
+            newest = newest.max(Some(retired.at));
+            self.discard_retired(table.id, &retired);
+        }
+        let changed = self.table_mut(table.id)?;
+        changed.earliest_version = changed.earliest_version.max(newest);
+        changed.is_cleaned |= newest.is_some();
+        for stream in self.clone().all_streams_on(table.id) {
+            self.turn_stale_if_records_lost(stream.id);
+        }
+        Ok(Outcome::Applied(tso))
+    }
+
+    /// Turns a stream stale if its window has lost a record. A partition whose offset is at its head
+    /// has none to lose, however old that offset is.
+    pub(crate) fn turn_stale_if_records_lost(&mut self, id: StreamId) {
+        let stream = &self.streams[&id];
+        let table = self.tables.get(&stream.table);
+        let Some(table) = table.filter(|table| table.is_cleaned && stream.stale.is_none()) else {
+            return;
+        };
+        let lost = self.binlog_partitions(table).filter_map(|partition| {
+            let start = self.records_needed_after(stream, partition)?;
+            let purged = self.tablets_of(partition).map(|(_, tablet)| tablet.cleaned);
+            purged.max().filter(|purged| *purged > start)
+        });
+        if let Some(through) = lost.max() {
+            let reason = format!(
+                "Records that it had not consumed, up to version {through}, were cleaned up to keep \
+                 the binlog within binlog.max_bytes"
+            );
+            self.turn_stale(id, reason);
+        }
+    }
+
+    /// The stream needs the partition's records after this. `None` if it owes initial rows, or has
+    /// nothing more to read in a retired partition.
+    fn records_needed_after(&self, stream: &Stream, partition: &Partition) -> Option<Tso> {
+        match self.retired_partition(stream.table, partition.id) {
+            Some(retired) if !self.needs_retired(stream, retired) => None,
+            _ => self.offset(stream.id, partition.id).start(),
+        }
+    }
+}

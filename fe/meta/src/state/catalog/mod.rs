@@ -1,0 +1,17 @@
+//! The catalog's types, and the lookups that statements use to read them.
+//!
+//! A database holds tables, views and streams. A table has partitions, a partition has one tablet
+//! for each hash bucket, and a tablet has replicas on different backends. Changes to the catalog
+//! are applied in [`super::ddl`].
+
+mod names;
+mod partition;
+mod table;
+mod tablet;
+
+pub use self::names::{Object, View};
+pub use self::partition::NewPartition;
+pub use self::table::{BinlogProperties, Definition, Table};
+pub use self::tablet::{LeavingReplica, ReplicaMove, Tablet};
+
+pub use freshet_types::partition::{Partition, Replica};

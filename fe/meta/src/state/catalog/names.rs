@@ -1,0 +1,67 @@
+//! Databases, and the tables, views and streams that are named in them.
+
+use std::sync::Arc;
+
+use freshet_types::{DatabaseId, Result, StreamId, TableId, error};
+use serde::{Deserialize, Serialize};
+
+use crate::state::State;
+use crate::state::accounts::Identity;
+
+/// What a name in a database stands for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Object {
+    Table(TableId),
+    Stream(StreamId),
+    View(Arc<View>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub query: String,
+    /// The default database when the view was created, which the query's names rely on.
+    pub default_database: Option<String>,
+    /// Names for the query's columns. With none, they keep their own.
+    pub columns: Vec<String>,
+    /// The account that made it, with whose privileges its query runs.
+    pub definer: Identity,
+    pub comment: String,
+}
+
+impl State {
+    /// In order of name.
+    pub fn databases(&self) -> impl Iterator<Item = (&str, DatabaseId)> {
+        self.databases.iter().map(|(name, id)| (name.as_str(), *id))
+    }
+
+    pub fn database(&self, name: &str) -> Result<DatabaseId> {
+        let id = self.databases.get(name).copied();
+        id.ok_or_else(|| error!(UnknownDatabase, "Unknown database '{name}'"))
+    }
+
+    pub fn database_name(&self, id: DatabaseId) -> Result<&str> {
+        let found = self.databases().find(|(_, other)| *other == id);
+        let (name, _) = found.ok_or_else(|| error!(UnknownDatabase, "The database was dropped"))?;
+        Ok(name)
+    }
+
+    /// In order of key.
+    pub fn database_properties(&self, id: DatabaseId) -> impl Iterator<Item = (&str, &str)> {
+        self.database_properties
+            .range((id, String::new())..)
+            .take_while(move |(key, _)| key.0 == id)
+            .map(|(key, value)| (key.1.as_str(), value.as_str()))
+    }
+
+    /// In order of name.
+    pub fn objects(&self, database: DatabaseId) -> impl Iterator<Item = (&str, &Object)> {
+        self.names
+            .range((database, String::new())..)
+            .take_while(move |(key, _)| key.0 == database)
+            .map(|(key, object)| (key.1.as_str(), object))
+    }
+
+    pub fn object(&self, database: DatabaseId, name: &str) -> Option<&Object> {
+        self.names.get(&(database, name.to_owned()))
+    }
+}

@@ -1,0 +1,38 @@
+//! A table's partitions, and the latest commit in each.
+
+use std::sync::Arc;
+
+use freshet_types::partition::Bounds;
+use freshet_types::{PartitionId, TabletId, Tso};
+use serde::{Deserialize, Serialize};
+
+use super::tablet::Tablet;
+use super::{Partition, Replica};
+use crate::state::State;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewPartition {
+    pub id: PartitionId,
+    pub name: String,
+    pub bounds: Bounds,
+    pub tablets: Vec<(TabletId, Arc<[Replica]>)>,
+}
+
+impl State {
+    /// The tablets of one of this state's partitions, in order of bucket.
+    pub fn tablets_of(&self, partition: &Partition) -> impl Iterator<Item = (TabletId, &Tablet)> {
+        partition.tablets.iter().map(|id| (*id, &self.tablets[id]))
+    }
+
+    /// The TSO of the last commit that wrote to a partition.
+    pub fn last_write(&self, partition: &Partition) -> Option<Tso> {
+        let versions = self.tablets_of(partition).map(|(_, tablet)| tablet.version);
+        versions.max().filter(|version| *version != Tso::ZERO)
+    }
+
+    /// The TSO of the last commit that wrote to a partition, or of the one that removed it.
+    pub fn head(&self, partition: &Partition) -> Option<Tso> {
+        let removed = self.tablets[&partition.tablets[0]].removed;
+        removed.or_else(|| self.last_write(partition))
+    }
+}

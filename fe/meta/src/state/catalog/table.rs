@@ -1,0 +1,162 @@
+//! Tables and their definitions.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_client::write::Target;
+use freshet_types::partition::Partitioning;
+use freshet_types::schema::{Column, TableSchema};
+use freshet_types::{ColumnId, DatabaseId, Result, TableId, Tso, error};
+use serde::{Deserialize, Serialize};
+
+use super::Partition;
+use crate::state::State;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Table {
+    pub id: TableId,
+    pub database: DatabaseId,
+    pub name: String,
+    pub definition: Arc<Definition>,
+    /// Counts the definitions that the table has had, from 1.
+    pub revision: u64,
+    /// Sorted by their bounds, which never overlap.
+    pub partitions: Vec<Arc<Partition>>,
+    /// History before this is unknown, because row binlog was off or records were cleaned up.
+    pub earliest_version: Option<Tso>,
+    /// Whether any record has been cleaned up.
+    #[serde(rename = "is_cleaned")]
+    pub is_cleaned: bool,
+    /// It is in the recycle bin, alone or with its database, and lookups do not find it.
+    #[serde(default)]
+    pub is_recycled: bool,
+}
+
+/// Everything about a table that `CREATE TABLE ... LIKE` copies, its partitions aside.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Definition {
+    pub schema: Arc<TableSchema>,
+    /// Above the id of every column that the table has ever had.
+    pub next_column: ColumnId,
+    pub partitioning: Partitioning,
+    /// The columns whose hash picks a row's bucket. With none, any bucket will do.
+    pub hashed: Vec<ColumnId>,
+    /// The buckets of each new partition.
+    pub buckets: usize,
+    /// The replicas that each tablet should have.
+    pub replicas: usize,
+    /// It gave no `replication_num`, so `replicas` follows the number of backends.
+    #[serde(default)]
+    pub default_replicas: bool,
+    /// Its `replication_num` in a backup or the recycle bin, while it has fewer for lack of backends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replicas_before_restore: Option<usize>,
+    pub merge_on_write: bool,
+    pub binlog: BinlogProperties,
+    pub comment: String,
+    /// Accepted for Doris's sake, and kept only to be shown again.
+    pub inert_properties: BTreeMap<String, String>,
+}
+
+/// The `binlog.*` properties as they were set. The schema says what they add up to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BinlogProperties {
+    pub enable: bool,
+    pub row_format: bool,
+    pub need_historical_value: bool,
+    pub ttl_seconds: i64,
+    pub max_bytes: i64,
+    pub max_history_nums: i64,
+}
+
+impl BinlogProperties {
+    pub fn ttl(&self) -> Duration {
+        Duration::from_secs(self.ttl_seconds.unsigned_abs())
+    }
+}
+
+impl Default for BinlogProperties {
+    fn default() -> Self {
+        Self {
+            enable: false,
+            row_format: false,
+            need_historical_value: false,
+            ttl_seconds: 86_400,
+            max_bytes: i64::MAX,
+            max_history_nums: i64::MAX,
+        }
+    }
+}
+
+impl Table {
+    pub fn schema(&self) -> &Arc<TableSchema> {
+        &self.definition.schema
+    }
+
+    pub fn target(&self) -> Arc<Target> {
+        Arc::new(Target {
+            table: self.id,
+            name: self.name.clone(),
+            schema: self.schema().clone(),
+            partitioned_by: self.definition.partitioning.columns().to_vec(),
+            hashed: self.definition.hashed.clone(),
+            buckets: self.definition.buckets,
+        })
+    }
+
+    /// Partition names ignore letter case.
+    pub fn partition(&self, name: &str) -> Result<&Arc<Partition>> {
+        let mut partitions = self.partitions.iter();
+        let found = partitions.find(|partition| partition.name.eq_ignore_ascii_case(name));
+        found.ok_or_else(|| {
+            let table = &self.name;
+            error!(
+                UnknownPartition,
+                "Unknown partition '{name}' in table '{table}'"
+            )
+        })
+    }
+
+    /// The partitions that a PARTITION clause names, each once, or all if there is no clause.
+    pub fn select_partitions(&self, names: Option<&[String]>) -> Result<Vec<Arc<Partition>>> {
+        let Some(names) = names else {
+            return Ok(self.partitions.clone());
+        };
+        let named = names.iter().map(|name| self.partition(name).cloned());
+        let mut partitions = named.collect::<Result<Vec<_>>>()?;
+        partitions.sort_by(|a, b| a.bounds.cmp(&b.bounds));
+        partitions.dedup_by_key(|partition| partition.id);
+        Ok(partitions)
+    }
+}
+
+impl Definition {
+    pub const DEFAULT_REPLICAS: usize = 3;
+
+    /// The columns with these ids, which the definition itself must have named.
+    pub fn columns_by_id(&self, ids: &[ColumnId]) -> Vec<&Column> {
+        let column = |id: &ColumnId| self.schema.column(*id).expect("it cannot be dropped");
+        ids.iter().map(column).collect()
+    }
+
+    pub fn partition_columns(&self) -> Vec<&Column> {
+        self.columns_by_id(self.partitioning.columns())
+    }
+}
+
+impl State {
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.tables.values().filter(|table| !table.is_recycled)
+    }
+
+    pub fn table(&self, id: TableId) -> Result<&Arc<Table>> {
+        let table = self.tables.get(&id).filter(|table| !table.is_recycled);
+        table.ok_or_else(|| error!(UnknownTable, "Unknown table: it has just been dropped"))
+    }
+
+    pub(crate) fn table_mut(&mut self, id: TableId) -> Result<&mut Table> {
+        self.table(id)?;
+        Ok(Arc::make_mut(&mut self.tables[&id]))
+    }
+}

@@ -1,0 +1,97 @@
+//! Tablets, with their versions and their replica sets. [`crate::state::replicas`] changes the sets.
+
+use std::sync::Arc;
+
+use freshet_types::{BackendId, TableId, TabletId, Tso};
+use serde::{Deserialize, Serialize};
+
+use super::Replica;
+use crate::state::State;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tablet {
+    pub table: TableId,
+    /// Those that are read, and of which a majority must hold each write.
+    pub replicas: Arc<[Replica]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moving: Option<Arc<ReplicaMove>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub leaving: Vec<LeavingReplica>,
+    /// The TSO of the last commit that wrote to it, or zero.
+    pub version: Tso,
+    /// The last commit whose records here were cleaned up, or zero.
+    #[serde(rename = "cleaned")]
+    pub cleaned: Tso,
+    /// In a Duplicate Key table, the last commit that recorded deletes here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_delete: Option<Tso>,
+    /// The commit that dropped or replaced its partition. It takes no write after that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub removed: Option<Tso>,
+    /// The table's revision whose schema the feed last gave to the replicas, or zero.
+    pub(crate) revision: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplicaMove {
+    pub adds: Option<Replica>,
+    pub removes: Option<Replica>,
+    /// When it began, which also names it.
+    pub since: Tso,
+    /// The tablet's version at `since`.
+    pub version: Tso,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LeavingReplica {
+    pub replica: Replica,
+    pub since: Tso,
+    /// The tablet's version at `since`.
+    pub version: Tso,
+}
+
+impl Tablet {
+    pub fn joining(&self) -> Option<Replica> {
+        self.moving.as_ref()?.adds
+    }
+
+    /// The replicas that are sent writes and commits.
+    pub fn fed(&self) -> impl Iterator<Item = Replica> {
+        self.replicas.iter().copied().chain(self.joining())
+    }
+
+    pub fn all_replicas(&self) -> impl Iterator<Item = Replica> {
+        let leaving = self.leaving.iter().map(|leaving| leaving.replica);
+        self.fed().chain(leaving)
+    }
+
+    /// The replicas as they will be after the move.
+    pub fn next_replicas(&self) -> impl Iterator<Item = Replica> {
+        let removed = self.moving.as_ref().and_then(|moving| moving.removes);
+        self.fed().filter(move |replica| Some(*replica) != removed)
+    }
+
+    pub fn is_on(&self, backend: BackendId) -> bool {
+        self.all_replicas().any(|r| r.backend == backend)
+    }
+}
+
+impl State {
+    pub fn tablet(&self, id: TabletId) -> Option<&Tablet> {
+        self.tablets.get(&id)
+    }
+
+    pub fn tablets(&self) -> impl Iterator<Item = (TabletId, &Tablet)> {
+        self.tablets.iter().map(|(id, tablet)| (*id, tablet))
+    }
+
+    pub(crate) fn tablets_on(&self, backend: BackendId) -> impl Iterator<Item = TabletId> {
+        let tablets = self.tablets();
+        tablets.filter_map(move |(id, tablet)| tablet.is_on(backend).then_some(id))
+    }
+
+    /// How many replicas one of this state's tablets should have.
+    pub fn replicas_wanted(&self, tablet: &Tablet) -> usize {
+        self.tables[&tablet.table].definition.replicas
+    }
+}

@@ -1,0 +1,306 @@
+//! Every kind of change to the catalog, and the function that applies one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_types::access::AccountName;
+use freshet_types::{DatabaseId, Result, StreamId, TableId, Tso, bail};
+use serde::{Deserialize, Serialize};
+
+use super::partitions::arrange_partitions;
+use super::recycle_bin::RecycledObject;
+use crate::state::State;
+use crate::state::accounts::AccountChange;
+use crate::state::binlog::RetiredPartition;
+use crate::state::catalog::{Definition, NewPartition, Object, Table, View};
+use crate::state::jobs::{Job, JobChange};
+use crate::state::streams::{OnTruncate, SeekPoint, Stream};
+
+/// A change to the catalog.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    CreateDatabase {
+        id: DatabaseId,
+        name: String,
+    },
+    DropDatabase {
+        name: String,
+    },
+    /// Drops it into the recycle bin.
+    RecycleDatabase {
+        name: String,
+    },
+    /// With no value, the database no longer has the property.
+    SetDatabaseProperty {
+        database: DatabaseId,
+        key: String,
+        value: Option<String>,
+    },
+    CreateTable {
+        id: TableId,
+        database: DatabaseId,
+        name: String,
+        definition: Arc<Definition>,
+    },
+    /// Fails with a conflict unless the table is still at `revision`.
+    Redefine {
+        table: TableId,
+        revision: u64,
+        definition: Arc<Definition>,
+    },
+    RenameTable {
+        table: TableId,
+        name: String,
+    },
+    /// Gives `replacement` the name of `table`, which takes the other name or is dropped.
+    ReplaceTable {
+        table: TableId,
+        replacement: TableId,
+        swap: bool,
+        /// Even if either has streams, and with no recycle bin.
+        #[serde(default)]
+        force: bool,
+    },
+    DropTable(TableId),
+    /// Drops it into the recycle bin.
+    RecycleTable(TableId),
+    /// Takes the database or table with this id out of the recycle bin.
+    Recover {
+        id: u64,
+        name: String,
+        /// The SQL texts of a renamed database's views and jobs, and each with the new name in it.
+        rewritten: BTreeMap<String, String>,
+    },
+    /// Drops for good what has this id in the recycle bin.
+    Purge(u64),
+    AddPartitions {
+        table: TableId,
+        partitions: Vec<NewPartition>,
+    },
+    /// Each takes the place, and the name, of the partition that has its bounds.
+    ReplacePartitions {
+        table: TableId,
+        partitions: Vec<NewPartition>,
+        /// The deletes of the old rows take their LSNs from after this.
+        #[serde(default)]
+        after_lsn: Option<i64>,
+    },
+    RenamePartition {
+        table: TableId,
+        from: String,
+        to: String,
+    },
+    DropPartition {
+        table: TableId,
+        name: String,
+        /// As in [`Self::ReplacePartitions`].
+        #[serde(default)]
+        after_lsn: Option<i64>,
+        /// It goes into the recycle bin.
+        #[serde(default)]
+        recycles: bool,
+    },
+    CreateView {
+        database: DatabaseId,
+        name: String,
+        view: Arc<View>,
+        replace: bool,
+    },
+    /// Fails with a conflict unless the view is still `old`.
+    AlterView {
+        database: DatabaseId,
+        name: String,
+        old: Arc<View>,
+        new: Arc<View>,
+    },
+    DropView {
+        database: DatabaseId,
+        name: String,
+    },
+    CreateStream(Arc<Stream>),
+    CommentStream {
+        stream: StreamId,
+        comment: String,
+    },
+    SetOnTruncate(StreamId, OnTruncate),
+    SeekStream(StreamId, SeekPoint),
+    DropStream(StreamId),
+    CreateJob(Arc<Job>),
+    /// Fails with a conflict unless the job is still as it has been `since`.
+    ChangeJob {
+        name: String,
+        since: Tso,
+        change: JobChange,
+    },
+    Account(AccountName, AccountChange),
+}
+
+impl State {
+    pub(crate) fn apply_change(&mut self, change: &Change) -> Result<()> {
+        self.check_not_restoring()?;
+        match change {
+            Change::CreateDatabase { id, name } => self.name_database(*id, name)?,
+            Change::DropDatabase { name } => {
+                let id = self.database(name)?;
+                self.databases.remove(name);
+                self.discard_database(id);
+            }
+            Change::RecycleDatabase { name } => self.recycle_database(name)?,
+            Change::SetDatabaseProperty {
+                database,
+                key,
+                value,
+            } => {
+                self.database_name(*database)?;
+                let key = (*database, key.clone());
+                match value {
+                    Some(value) => self.database_properties.insert(key, value.clone()),
+                    None => self.database_properties.remove(&key),
+                };
+            }
+            Change::CreateTable {
+                id,
+                database,
+                name,
+                definition,
+            } => {
+                self.claim_name(*database, name, Object::Table(*id))?;
+                let table = Table {
+                    id: *id,
+                    database: *database,
+                    name: name.clone(),
+                    definition: definition.clone(),
+                    revision: 1,
+                    partitions: Vec::new(),
+                    earliest_version: None,
+                    is_cleaned: false,
+                    is_recycled: false,
+                };
+                self.tables.insert(*id, Arc::new(table));
+            }
+            Change::Redefine {
+                table,
+                revision,
+                definition,
+            } => {
+                self.redefine(*table, *revision, definition)?;
+            }
+            Change::RenameTable { table, name } => {
+                self.release_table_name(*table)?;
+                self.name_table(*table, name)?;
+            }
+            Change::ReplaceTable {
+                table,
+                replacement,
+                swap,
+                force,
+            } => self.replace_table(*table, *replacement, *swap, *force)?,
+            Change::DropTable(table) => self.drop_table(*table)?,
+            Change::RecycleTable(id) => self.recycle_table(*id, &self.table(*id)?.name.clone())?,
+            Change::Recover {
+                id,
+                name,
+                rewritten,
+            } => self.recover(*id, name, rewritten)?,
+            Change::Purge(id) => self.purge(*id)?,
+            Change::AddPartitions { table, partitions } => {
+                for new in partitions {
+                    let partition = self.create_partition(*table, new, &new.name)?;
+                    self.table_mut(*table)?.partitions.push(partition);
+                }
+                arrange_partitions(self.table_mut(*table)?)?;
+            }
+            Change::ReplacePartitions {
+                table,
+                partitions,
+                after_lsn,
+            } => {
+                let mut after_lsn = *after_lsn;
+                for new in partitions {
+                    let old = self.replace_partition(*table, new)?;
+                    self.remove_partition(*table, &old, after_lsn)?;
+                    self.release_tablets(*table, &old);
+                    after_lsn = after_lsn.map(|lsn| lsn + RetiredPartition::lsn_count(&old));
+                }
+                self.turn_stale_on_truncate(*table, "TRUNCATE or INSERT OVERWRITE");
+            }
+            Change::RenamePartition { table, from, to } => {
+                let table = self.table_mut(*table)?;
+                let id = table.partition(from)?.id;
+                for partition in table.partitions.iter_mut().filter(|p| p.id == id) {
+                    Arc::make_mut(partition).name = to.clone();
+                }
+                arrange_partitions(table)?;
+            }
+            Change::DropPartition {
+                table,
+                name,
+                after_lsn,
+                recycles,
+            } => {
+                let dropped = self.table(*table)?.partition(name)?.clone();
+                self.table_mut(*table)?
+                    .partitions
+                    .retain(|p| p.id != dropped.id);
+                self.remove_partition(*table, &dropped, *after_lsn)?;
+                if *recycles {
+                    let object = RecycledObject::Partition(*table, dropped.clone());
+                    self.recycle(&dropped.name, self.table(*table)?.database, object);
+                }
+                self.release_tablets(*table, &dropped);
+                self.turn_stale_on_truncate(*table, "DROP PARTITION");
+            }
+            Change::CreateView {
+                database,
+                name,
+                view,
+                replace,
+            } => {
+                if *replace && matches!(self.object(*database, name), Some(Object::View(_))) {
+                    self.names.remove(&(*database, name.clone()));
+                }
+                self.claim_name(*database, name, Object::View(view.clone()))?;
+            }
+            Change::AlterView {
+                database,
+                name,
+                old,
+                new,
+            } => {
+                self.database_name(*database)?;
+                let new = Object::View(new.clone());
+                let replaced = self.names.insert((*database, name.clone()), new);
+                if replaced != Some(Object::View(old.clone())) {
+                    bail!(Conflict, "View '{name}' was changed by another statement");
+                }
+            }
+            Change::DropView { database, name } => {
+                let dropped = self.names.remove(&(*database, name.clone()));
+                if !matches!(dropped, Some(Object::View(_))) {
+                    bail!(UnknownTable, "Unknown table '{name}'");
+                }
+            }
+            Change::Account(name, change) => self.change_account(name, change)?,
+            Change::CreateStream(stream) => self.create_stream(stream)?,
+            Change::CommentStream { stream, comment } => {
+                self.stream_mut(*stream)?.comment = comment.clone();
+            }
+            Change::SetOnTruncate(stream, on_truncate) => {
+                self.set_on_truncate(*stream, *on_truncate)?
+            }
+            Change::SeekStream(stream, point) => self.seek(*stream, *point)?,
+            Change::DropStream(id) => {
+                let stream = self.stream(*id)?.clone();
+                self.names.remove(&(stream.database, stream.name.clone()));
+                self.discard_stream(*id);
+            }
+            Change::CreateJob(job) => self.create_job(job)?,
+            Change::ChangeJob {
+                name,
+                since,
+                change,
+            } => self.change_job(name, *since, *change)?,
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! Naming and dropping databases, and giving out the names within one.
+
+use freshet_types::{DatabaseId, Result, bail};
+
+use crate::state::State;
+use crate::state::catalog::Object;
+
+impl State {
+    pub(super) fn name_database(&mut self, id: DatabaseId, name: &str) -> Result<()> {
+        if self.databases.insert(name.to_owned(), id).is_some() {
+            bail!(
+                DatabaseExists,
+                "Can't create database '{name}'; database exists"
+            );
+        }
+        Ok(())
+    }
+
+    /// For a database that has lost its name.
+    pub(super) fn discard_database(&mut self, id: DatabaseId) {
+        for (name, object) in self.clone().objects(id) {
+            self.names.remove(&(id, name.to_owned()));
+            match object {
+                Object::Table(table) => self.discard_table(*table),
+                Object::Stream(stream) => self.discard_stream(*stream),
+                Object::View(_) => {}
+            }
+        }
+        for (key, _) in self.clone().database_properties(id) {
+            self.database_properties.remove(&(id, key.to_owned()));
+        }
+        self.purge_all(|recycled| recycled.database == id);
+        self.drop_jobs_in(id);
+        self.forget_labels(|database, _| database == id);
+    }
+
+    pub(crate) fn claim_name(
+        &mut self,
+        database: DatabaseId,
+        name: &str,
+        object: Object,
+    ) -> Result<()> {
+        self.database_name(database)?;
+        if self
+            .names
+            .insert((database, name.to_owned()), object)
+            .is_some()
+        {
+            bail!(TableExists, "Table '{name}' already exists");
+        }
+        Ok(())
+    }
+}

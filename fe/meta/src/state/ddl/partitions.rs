@@ -1,0 +1,108 @@
+//! Creating and replacing partitions. [`crate::state::binlog`] handles those that leave a table.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_env::settings::Limits;
+use freshet_types::partition::Bounds;
+use freshet_types::{Result, TableId, Tso, bail, error};
+use itertools::Itertools;
+
+use crate::state::State;
+use crate::state::catalog::{NewPartition, Partition, Table, Tablet};
+
+impl State {
+    pub(super) fn create_partition(
+        &mut self,
+        table: TableId,
+        new: &NewPartition,
+        name: &str,
+    ) -> Result<Arc<Partition>> {
+        for (id, replicas) in &new.tablets {
+            if let Some(gone) = replicas.iter().find(|r| self.backend(r.backend).is_none()) {
+                bail!(
+                    Unavailable,
+                    "Backend {} was removed during the statement",
+                    gone.backend
+                );
+            }
+            let tablet = Tablet {
+                table,
+                replicas: replicas.clone(),
+                moving: None,
+                leaving: Vec::new(),
+                version: Tso::ZERO,
+                cleaned: Tso::ZERO,
+                last_delete: None,
+                removed: None,
+                revision: 0,
+            };
+            self.tablets.insert(*id, tablet);
+        }
+        Ok(Arc::new(Partition {
+            id: new.id,
+            name: name.to_owned(),
+            bounds: new.bounds.clone(),
+            tablets: new.tablets.iter().map(|(id, _)| *id).collect(),
+        }))
+    }
+
+    /// Returns the partition that had the place.
+    pub(super) fn replace_partition(
+        &mut self,
+        id: TableId,
+        new: &NewPartition,
+    ) -> Result<Arc<Partition>> {
+        let partitions = &self.table(id)?.partitions;
+        let position = partitions
+            .binary_search_by(|partition| partition.bounds.cmp(&new.bounds))
+            .map_err(|_| error!(UnknownPartition, "Partition '{}' was dropped", new.name))?;
+        let old = partitions[position].clone();
+        let partition = self.create_partition(id, new, &old.name)?;
+        self.table_mut(id)?.partitions[position] = partition;
+        Ok(old)
+    }
+}
+
+/// Sorts a table's partitions, and checks that no two share a name or a value.
+pub(super) fn arrange_partitions(table: &mut Table) -> Result<()> {
+    if table.partitions.len() > Limits::PARTITIONS_CEILING {
+        bail!(
+            LimitExceeded,
+            "Table '{}' would have more than the limit of {} partitions",
+            table.name,
+            Limits::PARTITIONS_CEILING
+        );
+    }
+    let names = table.partitions.iter().map(|partition| &partition.name);
+    if let Some(name) = names.duplicates_by(|name| name.to_ascii_lowercase()).next() {
+        bail!(
+            DuplicatePartition,
+            "Duplicate partition name '{name}': it already exists"
+        );
+    }
+    table.partitions.sort_by(|a, b| a.bounds.cmp(&b.bounds));
+    let mut owners = BTreeMap::new();
+    let mut below = None;
+    for partition in &table.partitions {
+        let overlapped = match &partition.bounds {
+            Bounds::All => None,
+            Bounds::Range { low, high } => {
+                let below = below.replace((high, &partition.name));
+                below.filter(|(end, _)| *end > low).map(|(_, name)| name)
+            }
+            Bounds::List(tuples) => {
+                let mut tuples = tuples.iter();
+                tuples.find_map(|tuple| owners.insert(tuple, &partition.name))
+            }
+        };
+        if let Some(other) = overlapped {
+            bail!(
+                DuplicatePartition,
+                "Partitions '{other}' and '{}' overlap",
+                partition.name
+            );
+        }
+    }
+    Ok(())
+}

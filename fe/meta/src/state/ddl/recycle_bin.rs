@@ -1,0 +1,248 @@
+//! The recycle bin, where a dropped database, table or partition waits to be recovered or purged.
+//!
+//! An object in the bin keeps its place in the state, so its replicas are repaired and backed up
+//! like any others. It only loses its name, and is marked so that lookups by id do not find it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_types::{BackendId, DatabaseId, Result, TableId, TabletId, Tso, bail, error};
+use imbl::ordmap::DiffItem;
+use serde::{Deserialize, Serialize};
+
+use crate::state::State;
+use crate::state::catalog::{Object, Partition};
+use crate::state::jobs::{Job, JobStatus, Progress, Trigger};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recycled {
+    pub name: String,
+    /// The database that it is, or that it is in.
+    pub database: DatabaseId,
+    pub dropped: Tso,
+    pub object: RecycledObject,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RecycledObject {
+    /// With its jobs, whose names are free meanwhile.
+    Database(Vec<(Arc<Job>, Progress)>),
+    Table(TableId),
+    Partition(TableId, Arc<Partition>),
+}
+
+impl Recycled {
+    /// That of the database, table or partition.
+    pub fn id(&self) -> u64 {
+        match &self.object {
+            RecycledObject::Database(_) => self.database.0,
+            RecycledObject::Table(table) => table.0,
+            RecycledObject::Partition(_, partition) => partition.id.0,
+        }
+    }
+}
+
+impl State {
+    /// Oldest first. Of those that one commit dropped, a part comes before its whole.
+    pub fn recycle_bin(&self) -> Vec<&Arc<Recycled>> {
+        let mut all: Vec<_> = self.recycle_bin.values().collect();
+        all.sort_by_key(|recycled| {
+            let size = match recycled.object {
+                RecycledObject::Partition(..) => 0,
+                RecycledObject::Table(_) => 1,
+                RecycledObject::Database(_) => 2,
+            };
+            (recycled.dropped, size)
+        });
+        all
+    }
+
+    /// The names that its database and its table have, or had when they were dropped.
+    pub fn recycled_path<'a>(&'a self, recycled: &Recycled) -> (&'a str, Option<&'a str>) {
+        let database = self.database_name(recycled.database);
+        let database = database.unwrap_or_else(|_| &self.recycle_bin[&recycled.database.0].name);
+        match &recycled.object {
+            RecycledObject::Database(_) => (database, None),
+            RecycledObject::Table(id) | RecycledObject::Partition(id, _) => {
+                (database, Some(&self.tables[id].name))
+            }
+        }
+    }
+
+    /// The oldest thing in the bin whose purge would free room on a backend, and the tablets that
+    /// it would drop there.
+    pub fn oldest_recycled_on(&self, backend: BackendId) -> Option<(u64, Vec<TabletId>)> {
+        self.recycle_bin().into_iter().find_map(|recycled| {
+            let mut after = self.clone();
+            after.purge(recycled.id()).ok()?;
+            let dropped = self
+                .tablets
+                .diff(&after.tablets)
+                .filter_map(|item| match item {
+                    DiffItem::Remove(id, tablet)
+                        if tablet.version != Tso::ZERO && tablet.is_on(backend) =>
+                    {
+                        Some(*id)
+                    }
+                    _ => None,
+                });
+            let dropped: Vec<_> = dropped.collect();
+            (!dropped.is_empty()).then(|| (recycled.id(), dropped))
+        })
+    }
+
+    pub(super) fn recycle_database(&mut self, name: &str) -> Result<()> {
+        let id = self.database(name)?;
+        let own = self.jobs().filter(|job| job.database == Some(id));
+        let jobs = own
+            .map(|job| (job.clone(), self.progress(&job.name)))
+            .collect();
+        self.drop_jobs_in(id);
+        self.mark_objects_recycled(id, true);
+        self.databases.remove(name);
+        self.recycle(name, id, RecycledObject::Database(jobs));
+        Ok(())
+    }
+
+    /// `name` is the one that it is listed under.
+    pub(super) fn recycle_table(&mut self, id: TableId, name: &str) -> Result<()> {
+        self.release_table_name(id)?;
+        let table = self.table_mut(id)?;
+        (table.is_recycled, table.name) = (true, name.to_owned());
+        let database = table.database;
+        self.recycle(name, database, RecycledObject::Table(id));
+        Ok(())
+    }
+
+    pub(super) fn recycle(&mut self, name: &str, database: DatabaseId, object: RecycledObject) {
+        let recycled = Recycled {
+            name: name.to_owned(),
+            database,
+            dropped: self.last_tso(),
+            object,
+        };
+        self.recycle_bin.insert(recycled.id(), Arc::new(recycled));
+    }
+
+    pub(super) fn recover(
+        &mut self,
+        id: u64,
+        name: &str,
+        rewritten: &BTreeMap<String, String>,
+    ) -> Result<()> {
+        let recycled = self.take_recycled(id)?;
+        match &recycled.object {
+            RecycledObject::Database(jobs) => {
+                self.name_database(recycled.database, name)?;
+                self.mark_objects_recycled(recycled.database, false);
+                let rewrite = |sql: &String| rewritten.get(sql).unwrap_or(sql).clone();
+                self.rename_in_views(recycled.database, &recycled.name, name, rewrite);
+                for (job, progress) in jobs {
+                    let job = Job {
+                        trigger_text: rewrite(&job.trigger_text),
+                        body: rewrite(&job.body),
+                        ..(**job).clone()
+                    };
+                    self.recover_job(&job, *progress, &recycled.name, name);
+                }
+                Ok(())
+            }
+            RecycledObject::Table(table) => {
+                Arc::make_mut(&mut self.tables[table]).is_recycled = false;
+                self.name_table(*table, name)
+            }
+            RecycledObject::Partition(..) => {
+                bail!(Internal, "a partition is recovered by copying its rows")
+            }
+        }
+    }
+
+    pub(super) fn purge(&mut self, id: u64) -> Result<()> {
+        let recycled = self.take_recycled(id)?;
+        match &recycled.object {
+            RecycledObject::Database(_) => self.discard_database(recycled.database),
+            RecycledObject::Table(table) => self.discard_table(*table),
+            RecycledObject::Partition(table, partition) => self.release_tablets(*table, partition),
+        }
+        Ok(())
+    }
+
+    /// For what cannot be recovered once its table or database has gone.
+    pub(super) fn purge_all(&mut self, is_chosen: impl Fn(&Recycled) -> bool) {
+        for (id, recycled) in &self.recycle_bin.clone() {
+            // Purging a table also takes its partitions.
+            if is_chosen(recycled) && self.recycle_bin.contains_key(id) {
+                self.purge(*id).expect("it is in the bin");
+            }
+        }
+    }
+
+    fn take_recycled(&mut self, id: u64) -> Result<Arc<Recycled>> {
+        let recycled = self.recycle_bin.remove(&id);
+        recycled.ok_or_else(|| {
+            error!(
+                Conflict,
+                "It has just been recovered or purged from the recycle bin"
+            )
+        })
+    }
+
+    fn mark_objects_recycled(&mut self, database: DatabaseId, is_recycled: bool) {
+        for (_, object) in self.clone().objects(database) {
+            match object {
+                Object::Table(id) => Arc::make_mut(&mut self.tables[id]).is_recycled = is_recycled,
+                Object::Stream(id) => {
+                    Arc::make_mut(&mut self.streams[id]).is_recycled = is_recycled
+                }
+                Object::View(_) => {}
+            }
+        }
+    }
+
+    /// A view must go on reading its own neighbours, whoever takes the old name.
+    fn rename_in_views(
+        &mut self,
+        database: DatabaseId,
+        old: &str,
+        new: &str,
+        rewrite: impl Fn(&String) -> String,
+    ) {
+        for (name, object) in self.clone().objects(database) {
+            if let Object::View(view) = object {
+                let mut view = (**view).clone();
+                view.query = rewrite(&view.query);
+                if view.default_database.as_deref() == Some(old) {
+                    view.default_database = Some(new.to_owned());
+                }
+                self.names
+                    .insert((database, name.to_owned()), Object::View(Arc::new(view)));
+            }
+        }
+    }
+
+    /// It comes back paused if its database has a new name, since it may still write to another
+    /// database, and if another job has taken its name or its streams.
+    fn recover_job(&mut self, saved: &Job, progress: Progress, old: &str, new: &str) {
+        let mut job = Job {
+            since: self.last_tso(),
+            ..saved.clone()
+        };
+        for number in 2.. {
+            if !self.jobs.contains_key(&job.name) {
+                break;
+            }
+            job.name = format!("{}_{number}", saved.name);
+        }
+        if let Trigger::Streams(streams) = &mut job.trigger {
+            let own = streams.iter_mut().filter(|(database, _)| database == old);
+            own.for_each(|(database, _)| *database = new.to_owned());
+        }
+        let is_in_doubt =
+            old != new || job.name != saved.name || self.check_sole_job(&job).is_err();
+        if is_in_doubt && job.status == JobStatus::Running {
+            job.status = JobStatus::Paused;
+        }
+        self.job_progress.insert(job.name.clone(), progress);
+        self.jobs.insert(job.name.clone(), Arc::new(job));
+    }
+}

@@ -1,0 +1,106 @@
+//! Altering, renaming, replacing and dropping tables.
+
+use std::sync::Arc;
+
+use freshet_types::partition::Partitioning;
+use freshet_types::schema::Recording;
+use freshet_types::{ClusterVersion, Result, TableId, bail};
+
+use super::recycle_bin::RecycledObject;
+use crate::state::State;
+use crate::state::catalog::{Definition, Object};
+
+impl State {
+    pub(super) fn redefine(
+        &mut self,
+        id: TableId,
+        revision: u64,
+        definition: &Arc<Definition>,
+    ) -> Result<()> {
+        let tso = self.last_tso();
+        let table = self.table_mut(id)?;
+        if table.revision != revision {
+            bail!(
+                Conflict,
+                "Table '{}' was altered by another statement",
+                table.name
+            );
+        }
+        let was_off = table.schema().recording == Recording::Off;
+        if was_off && definition.schema.recording != Recording::Off {
+            table.earliest_version = Some(tso);
+        }
+        table.definition = definition.clone();
+        table.revision += 1;
+        Ok(())
+    }
+
+    pub(super) fn release_table_name(&mut self, id: TableId) -> Result<String> {
+        let table = self.table(id)?.clone();
+        self.names.remove(&(table.database, table.name.clone()));
+        Ok(table.name.clone())
+    }
+
+    pub(super) fn name_table(&mut self, id: TableId, name: &str) -> Result<()> {
+        let table = self.table_mut(id)?;
+        table.name = name.to_owned();
+        if table.definition.partitioning == Partitioning::None {
+            Arc::make_mut(&mut table.partitions[0]).name = name.to_owned();
+        }
+        let database = table.database;
+        self.claim_name(database, name, Object::Table(id))
+    }
+
+    pub(super) fn replace_table(
+        &mut self,
+        id: TableId,
+        replacement: TableId,
+        swap: bool,
+        force: bool,
+    ) -> Result<()> {
+        let protects_streams = !force && self.cluster_version() >= ClusterVersion::V2;
+        if protects_streams
+            && self
+                .streams_on(id)
+                .chain(self.streams_on(replacement))
+                .next()
+                .is_some()
+        {
+            bail!(
+                Conflict,
+                "A stream was created on one of the tables during the statement"
+            );
+        }
+        let name = self.release_table_name(id)?;
+        let other_name = self.release_table_name(replacement)?;
+        self.name_table(id, &other_name)?;
+        self.name_table(replacement, &name)?;
+        match (swap, protects_streams) {
+            (true, _) => Ok(()),
+            (false, true) => self.recycle_table(id, &name),
+            (false, false) => self.drop_table(id),
+        }
+    }
+
+    pub(super) fn drop_table(&mut self, id: TableId) -> Result<()> {
+        self.release_table_name(id)?;
+        self.discard_table(id);
+        Ok(())
+    }
+
+    /// For a table that has lost its name.
+    pub(super) fn discard_table(&mut self, id: TableId) {
+        self.purge_all(
+            |it| matches!(it.object, RecycledObject::Partition(table, _) if table == id),
+        );
+        let before = self.clone();
+        for retired in before.retired_partitions(id) {
+            self.discard_retired(id, retired);
+        }
+        for partition in &before.tables[&id].partitions {
+            self.forget_offsets(id, partition.id);
+            self.release_tablets(id, partition);
+        }
+        self.tables.remove(&id);
+    }
+}

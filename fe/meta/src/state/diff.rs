@@ -1,0 +1,34 @@
+//! Compares two states, so that a frontend wakes only the readers and jobs that a commit concerns.
+
+use std::collections::BTreeSet;
+
+use freshet_types::TableId;
+use imbl::OrdMap;
+use imbl::ordmap::DiffItem;
+
+use super::State;
+
+impl State {
+    /// The tables on which a stream may have more to give than in an earlier state, or have become
+    /// unreadable. It takes time in proportion to the differences.
+    pub fn stirred_since(&self, old: &Self) -> BTreeSet<TableId> {
+        let written = changed(&old.tablets, &self.tablets).map(|tablet| tablet.table);
+        let altered = changed(&old.tables, &self.tables).map(|table| table.id);
+        let moved = changed(&old.streams, &self.streams).map(|stream| stream.table);
+        written.chain(altered).chain(moved).collect()
+    }
+
+    pub fn has_jobs_of(&self, other: &Self) -> bool {
+        changed(&other.jobs, &self.jobs).next().is_none()
+    }
+}
+
+fn changed<'a, K: Ord, V: PartialEq>(
+    old: &'a OrdMap<K, V>,
+    new: &'a OrdMap<K, V>,
+) -> impl Iterator<Item = &'a V> {
+    old.diff(new).map(|item| match item {
+        DiffItem::Add(_, value) | DiffItem::Remove(_, value) => value,
+        DiffItem::Update { new, .. } => new.1,
+    })
+}

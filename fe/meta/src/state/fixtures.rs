@@ -1,0 +1,164 @@
+//! A small cluster and ready-made commits, which the tests of this crate share.
+
+use std::sync::Arc;
+
+use freshet_api::backend::ChangeMode;
+use freshet_api::frontend::BackendAddress;
+use freshet_types::partition::{Bounds, Partitioning};
+use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
+use freshet_types::{
+    BackendId, ColumnId, DatabaseId, PartitionId, ReplicaId, StreamId, TableId, TabletId, Tso,
+    WriteId,
+};
+
+use super::State;
+use super::catalog::{BinlogProperties, Definition, NewPartition, Replica};
+use super::command::{Command, Proposal};
+use super::commit::Commit;
+use super::ddl::Change;
+use super::outcome::Outcome;
+use super::staged_write::StagedWrite;
+use super::streams::{Consumption, OffsetMove, Position, Stream};
+
+const DATABASE: DatabaseId = DatabaseId(1);
+pub(super) const TABLE: TableId = TableId(2);
+const PARTITION: PartitionId = PartitionId(3);
+pub(super) const TABLET: TabletId = TabletId(4);
+const STREAM: StreamId = StreamId(5);
+
+pub(super) fn partition(id: PartitionId, tablet: TabletId) -> Vec<NewPartition> {
+    let replica = |n| Replica {
+        id: ReplicaId(n),
+        backend: BackendId(n),
+    };
+    vec![NewPartition {
+        id,
+        name: "t".into(),
+        bounds: Bounds::All,
+        tablets: vec![(tablet, (1..=3).map(replica).collect())],
+    }]
+}
+
+/// A table with one tablet on three backends, and a stream on it.
+pub(crate) fn set_up() -> Vec<Command> {
+    let schema = TableSchema {
+        model: KeyModel::Duplicate,
+        columns: vec![Column::new(ColumnId(0), "k", ColumnType::Int)],
+        key_count: 1,
+        sequence: None,
+        recording: Recording::Records,
+    };
+    let definition = Arc::new(Definition {
+        schema: Arc::new(schema),
+        next_column: ColumnId(1),
+        partitioning: Partitioning::None,
+        hashed: Vec::new(),
+        buckets: 1,
+        replicas: 3,
+        default_replicas: false,
+        replicas_before_restore: None,
+        merge_on_write: true,
+        binlog: BinlogProperties::default(),
+        comment: String::new(),
+        inert_properties: Default::default(),
+    });
+    let stream = Stream {
+        id: STREAM,
+        database: DATABASE,
+        name: "s".into(),
+        table: TABLE,
+        mode: ChangeMode::Detail,
+        show_initial_rows: false,
+        stale_on_truncate: false,
+        on_truncate: None,
+        is_recycled: false,
+        comment: String::new(),
+        generation: 0,
+        stale: None,
+    };
+    let changes = vec![
+        Change::CreateDatabase {
+            id: DATABASE,
+            name: "d".into(),
+        },
+        Change::CreateTable {
+            id: TABLE,
+            database: DATABASE,
+            name: "t".into(),
+            definition,
+        },
+        Change::AddPartitions {
+            table: TABLE,
+            partitions: partition(PARTITION, TABLET),
+        },
+        Change::CreateStream(Arc::new(stream)),
+    ];
+    let register = |n| Command::RegisterBackend {
+        id: BackendId(n),
+        address: BackendAddress {
+            host: "be".into(),
+            rpc_port: 1,
+            http_port: 2,
+        },
+    };
+    let create = Command::Commit(Commit {
+        changes,
+        ..Commit::default()
+    });
+    (1..=3).map(register).chain([create]).collect()
+}
+
+pub(crate) fn write(stored_on: &[u64]) -> Commit {
+    let write = StagedWrite {
+        id: WriteId(7),
+        deadline: Tso::MAX,
+        shares: vec![(TABLET, stored_on.iter().copied().map(ReplicaId).collect())],
+    };
+    Commit {
+        writes: vec![write],
+        ..Commit::default()
+    }
+}
+
+pub(super) fn consume(through: Tso) -> Commit {
+    let offset_move = OffsetMove {
+        partition: PARTITION,
+        from: Position::Start,
+        to: Position::At(through),
+    };
+    let consumptions = vec![Consumption {
+        stream: STREAM,
+        generation: 0,
+        moves: vec![offset_move],
+        resets: false,
+        resets_all: false,
+        named: None,
+    }];
+    Commit {
+        consumptions,
+        ..Commit::default()
+    }
+}
+
+pub(super) fn new_state() -> State {
+    let mut state = State::default();
+    for command in set_up() {
+        state
+            .apply(&Proposal {
+                clock: Tso(1000),
+                command,
+            })
+            .unwrap();
+    }
+    state
+}
+
+pub(super) fn accepted(state: &mut State, commit: Commit) -> Tso {
+    match state.apply(&Proposal {
+        clock: Tso::ZERO,
+        command: Command::Commit(commit),
+    }) {
+        Ok(Outcome::Applied(tso)) => tso,
+        other => panic!("{other:?}"),
+    }
+}

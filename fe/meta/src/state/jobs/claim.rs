@@ -1,0 +1,33 @@
+//! The part of a stream that a job or a statement consumes. [`super::ownership`] compares them.
+
+use std::collections::BTreeSet;
+
+use freshet_types::DatabaseId;
+use serde::{Deserialize, Serialize};
+
+use crate::state::streams::Stream;
+
+/// What a job or a statement consumes of one stream. It goes by names, as statements do.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub database: DatabaseId,
+    pub(super) stream: String,
+    /// In lower case. `None` is the whole stream.
+    partitions: Option<BTreeSet<String>>,
+}
+
+impl Claim {
+    pub fn new(stream: &Stream, partitions: Option<BTreeSet<String>>) -> Self {
+        Self {
+            database: stream.database,
+            stream: stream.name.clone(),
+            partitions,
+        }
+    }
+
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let both = self.partitions.as_ref().zip(other.partitions.as_ref());
+        (self.database, &self.stream) == (other.database, &other.stream)
+            && both.is_none_or(|(own, others)| !own.is_disjoint(others))
+    }
+}

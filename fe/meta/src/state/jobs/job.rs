@@ -1,0 +1,191 @@
+//! A job's definition and progress, and creating, pausing, resuming and dropping it.
+
+use std::sync::Arc;
+
+use freshet_types::{ClusterVersion, DatabaseId, Result, Tso, bail, error};
+use serde::{Deserialize, Serialize};
+
+use super::claim::Claim;
+use crate::state::State;
+use crate::state::accounts::Identity;
+
+pub(super) const RUNS_KEPT: u64 = 100;
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub name: String,
+    /// The default database of its statements. The job is dropped with it.
+    pub database: Option<DatabaseId>,
+    pub definer: Identity,
+    pub trigger: Trigger,
+    /// The trigger as it was written.
+    pub trigger_text: String,
+    pub comment: String,
+    pub body: String,
+    pub settings: SavedSettings,
+    pub status: JobStatus,
+    /// The commit that created it, or last changed its status.
+    pub since: Tso,
+    /// The one at which it was created, which decides the grants that it needs to consume a stream.
+    #[serde(default)]
+    pub cluster_version: ClusterVersion,
+    /// What it consumes. `None` until a job from cluster version 1 has run at a later one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claims: Option<Vec<Claim>>,
+}
+
+/// The variables of the session that created a job.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedSettings {
+    pub system: Vec<(String, String)>,
+    /// An Arrow IPC stream of one row, with a column for each user variable, and its checksum.
+    pub user: Option<(Vec<u8>, u32)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Trigger {
+    /// Each is a database and a name. They go by name, as the statements that consume them do.
+    Streams(Vec<(String, String)>),
+    At {
+        unix_ms: i64,
+    },
+    Every(Series),
+}
+
+/// Times at even intervals, in Unix milliseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Series {
+    pub first_ms: i64,
+    /// Above zero.
+    pub interval_ms: i64,
+    pub end_ms: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JobStatus {
+    Running,
+    Paused,
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JobChange {
+    Pause,
+    Resume,
+    Drop,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// How many have ended, in a commit or in a failure.
+    pub runs: u64,
+    #[serde(default)]
+    pub failed_runs: u64,
+    /// Those of its own since the last commit or RESUME.
+    pub(super) failures: u32,
+    /// The oldest scheduled time that has not committed.
+    pub due_ms: Option<i64>,
+}
+
+impl Series {
+    pub(super) fn first_after(self, unix_ms: i64) -> Option<i64> {
+        let passed = (unix_ms - self.first_ms).div_euclid(self.interval_ms) + 1;
+        let next = passed.max(0).checked_mul(self.interval_ms)?;
+        next.checked_add(self.first_ms)
+            .filter(|next| *next <= self.end_ms)
+    }
+}
+
+impl State {
+    /// In order of name.
+    pub fn jobs(&self) -> impl Iterator<Item = &Arc<Job>> {
+        self.jobs.values()
+    }
+
+    pub fn job(&self, name: &str) -> Result<&Arc<Job>> {
+        let job = self.jobs.get(name);
+        job.ok_or_else(|| error!(UnknownJob, "Unknown job '{name}'"))
+    }
+
+    pub fn progress(&self, job: &str) -> Progress {
+        self.job_progress.get(job).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn create_job(&mut self, job: &Job) -> Result<()> {
+        let (name, since) = (&job.name, self.last_tso());
+        job.database.map(|id| self.database_name(id)).transpose()?;
+        self.check_sole_job(job)?;
+        let due_ms = match job.trigger {
+            Trigger::Streams(_) => None,
+            Trigger::At { unix_ms } => Some(unix_ms),
+            // A job that this one replaces may have run any time up to now.
+            Trigger::Every(series) => {
+                Some(series.first_after(since.unix_ms()).ok_or_else(|| {
+                    error!(
+                        Invalid,
+                        "Job '{name}' would never run: its schedule ENDS too soon"
+                    )
+                })?)
+            }
+        };
+        let job = Arc::new(Job {
+            since,
+            ..job.clone()
+        });
+        if self.jobs.insert(name.clone(), job).is_some() {
+            bail!(JobExists, "Job '{name}' already exists");
+        }
+        let progress = Progress {
+            due_ms,
+            ..Progress::default()
+        };
+        self.job_progress.insert(name.clone(), progress);
+        Ok(())
+    }
+
+    pub(crate) fn change_job(&mut self, name: &str, since: Tso, change: JobChange) -> Result<()> {
+        let job = self.job(name)?;
+        if job.since != since {
+            bail!(Conflict, "Job '{name}' was changed by another statement");
+        }
+        match (change, job.status) {
+            (JobChange::Drop, _) => self.drop_job(name),
+            (_, JobStatus::Finished) => {
+                bail!(
+                    Invalid,
+                    "Job '{name}' has finished: its schedule has no more times"
+                )
+            }
+            (JobChange::Pause, JobStatus::Running) => self.set_job_status(name, JobStatus::Paused),
+            (JobChange::Resume, JobStatus::Paused) => {
+                self.check_resumable(job)?;
+                self.job_progress[name].failures = 0;
+                self.set_job_status(name, JobStatus::Running);
+            }
+            (JobChange::Pause, JobStatus::Paused) | (JobChange::Resume, JobStatus::Running) => {}
+        }
+        Ok(())
+    }
+
+    pub(crate) fn drop_jobs_in(&mut self, database: DatabaseId) {
+        for job in self.jobs.clone().values() {
+            if job.database == Some(database) {
+                self.drop_job(&job.name);
+            }
+        }
+    }
+
+    pub(super) fn set_job_status(&mut self, name: &str, status: JobStatus) {
+        let since = self.last_tso();
+        let job = Arc::make_mut(&mut self.jobs[name]);
+        (job.status, job.since) = (status, since);
+    }
+
+    fn drop_job(&mut self, name: &str) {
+        let runs = self.progress(name).runs;
+        for number in runs.saturating_sub(RUNS_KEPT)..runs {
+            self.job_runs.remove(&(name.to_owned(), number));
+        }
+        self.job_progress.remove(name);
+        self.jobs.remove(name);
+    }
+}

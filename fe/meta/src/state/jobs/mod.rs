@@ -1,0 +1,15 @@
+//! Jobs: SQL statements that the leader runs on a schedule, or whenever a stream has changes.
+//!
+//! The state machine runs no job. It stores the definitions ([`job`]), decides which runs may commit
+//! ([`runs`]), and keeps other consumers away from a job's streams ([`ownership`]).
+
+mod claim;
+mod job;
+mod ownership;
+mod runs;
+#[cfg(test)]
+mod tests;
+
+pub use self::claim::Claim;
+pub use self::job::{Job, JobChange, JobStatus, Progress, SavedSettings, Series, Trigger};
+pub use self::runs::{Failure, Run, Ticket};

@@ -1,0 +1,114 @@
+//! Ending a job's run, and fencing off the runs that must not commit.
+//!
+//! A run holds a [`JobRunToken`], which names the job's last change and the number of runs that had
+//! ended. The run's commit is refused unless both are still current. So no run commits after its job
+//! was paused, dropped or replaced, and if two frontends both believe that they lead, only one of
+//! their runs counts. The commit also advances the schedule, so a scheduled time commits at most
+//! once.
+
+use std::sync::Arc;
+
+use freshet_types::{Result, Tso, bail};
+use serde::{Deserialize, Serialize};
+
+use super::job::{Job, JobStatus, RUNS_KEPT, Trigger};
+use crate::state::State;
+
+/// A job pauses after this many failures in a row that are its own fault.
+const FAILURES_MAX: u32 = 10;
+
+/// Lets one run of a job end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub(crate) job: String,
+    since: Tso,
+    number: u64,
+    started_ms: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub message: String,
+    /// Nodes, memory or disk were lacking, so it does not count towards a pause.
+    pub is_outage: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub started_ms: i64,
+    pub ended: Tso,
+    /// The rows written, or the error.
+    pub outcome: Result<u64, String>,
+}
+
+impl State {
+    /// The latest ones, oldest first.
+    pub fn runs(&self, job: &str) -> impl DoubleEndedIterator<Item = &Run> + use<'_> {
+        let keys = (job.to_owned(), 0)..=(job.to_owned(), u64::MAX);
+        self.job_runs.range(keys).map(|(_, run)| &**run)
+    }
+
+    /// For the job's next run, which must not start before its scheduled time in this state.
+    pub fn ticket(&self, job: &Job, started_ms: i64) -> Ticket {
+        Ticket {
+            job: job.name.clone(),
+            since: job.since,
+            number: self.progress(&job.name).runs,
+            started_ms,
+        }
+    }
+
+    /// `outcome` holds the rows written, if this is the run's commit.
+    pub(crate) fn end_run(&mut self, token: &Ticket, outcome: Result<u64, &Failure>) -> Result<()> {
+        let (name, ended) = (&token.job, self.last_tso());
+        let mut progress = self.progress(name);
+        let job = self.jobs.get(name).filter(|job| {
+            (job.since, job.status, progress.runs)
+                == (token.since, JobStatus::Running, token.number)
+        });
+        let Some(job) = job else {
+            bail!(
+                Conflict,
+                "Job '{name}' was changed or run by another, so this run was rolled back"
+            );
+        };
+        let started_ms = token.started_ms.min(ended.unix_ms());
+        let mut status = JobStatus::Running;
+        match (outcome, progress.due_ms) {
+            (Ok(_), None) => progress.failures = 0,
+            (Ok(_), Some(due_ms)) => {
+                progress.failures = 0;
+                progress.due_ms = match job.trigger {
+                    Trigger::Every(series) => series.first_after(started_ms.max(due_ms)),
+                    _ => None,
+                };
+                if progress.due_ms.is_none() {
+                    status = JobStatus::Finished;
+                }
+            }
+            (Err(failure), _) => {
+                progress.failed_runs += 1;
+                progress.failures += u32::from(!failure.is_outage);
+                if progress.failures == FAILURES_MAX {
+                    status = JobStatus::Paused;
+                }
+            }
+        }
+        let run = Run {
+            started_ms,
+            ended,
+            outcome: outcome.map_err(|failure| failure.message.clone()),
+        };
+        self.job_runs
+            .insert((name.clone(), progress.runs), Arc::new(run));
+        if let Some(oldest) = progress.runs.checked_sub(RUNS_KEPT) {
+            self.job_runs.remove(&(name.clone(), oldest));
+        }
+        progress.runs += 1;
+        self.job_progress.insert(name.clone(), progress);
+        if status != JobStatus::Running {
+            self.set_job_status(name, status);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! Labels. A label names a write within its database, and while the label is in use, no other write
+//! can commit with it. A client can therefore repeat a load whose outcome it never learned.
+
+use std::time::Duration;
+
+use freshet_types::{DatabaseId, Error, Result, Tso, WriteId, error};
+use serde::{Deserialize, Serialize};
+
+use crate::state::State;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    pub database: DatabaseId,
+    pub name: String,
+    pub write: WriteId,
+    pub keep: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LabelUse {
+    pub(super) write: WriteId,
+    pub(super) expires: Tso,
+}
+
+/// Connectors parse it.
+pub fn label_used(name: &str, user: WriteId) -> Error {
+    error!(
+        LabelUsed,
+        "errCode = 2, detailMessage = Label [{name}] has already been used, relate to txn [{user}]"
+    )
+}
+
+impl State {
+    /// The last write that had a label, and the TSO after which the label is free.
+    pub fn label_use(&self, database: DatabaseId, name: &str) -> Option<(WriteId, Tso)> {
+        let used = self.labels.get(&(database, name.to_owned()))?;
+        Some((used.write, used.expires))
+    }
+
+    /// Each label that a database remembers, in order, with its last write and the TSO after which
+    /// it is free.
+    pub fn labels_in(&self, database: DatabaseId) -> impl Iterator<Item = (&str, WriteId, Tso)> {
+        let labels = self.labels.range((database, String::new())..);
+        let labels = labels.take_while(move |((owner, _), _)| *owner == database);
+        labels.map(|((_, name), used)| (name.as_str(), used.write, used.expires))
+    }
+
+    pub fn check_label(&self, database: DatabaseId, name: &str) -> Result<()> {
+        match self.label_use(database, name) {
+            Some((user, expires)) if expires >= self.last_tso() => Err(label_used(name, user)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn take_label(&mut self, label: &Label, expires: Tso) -> Result<()> {
+        self.check_label(label.database, &label.name)?;
+        let write = label.write;
+        (self.labels).insert(
+            (label.database, label.name.clone()),
+            LabelUse { write, expires },
+        );
+        Ok(())
+    }
+
+    pub(crate) fn forget_labels(&mut self, forget: impl Fn(DatabaseId, &LabelUse) -> bool) {
+        for (key, used) in &self.labels.clone() {
+            if forget(key.0, used) {
+                self.labels.remove(key);
+            }
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Keeps a prepared load able to commit while replicas move.
+//!
+//! A majority of each tablet's replicas must have the load's write for as long as it waits. So the
+//! leader tells the other replicas to fetch their tablet's fragment of it, and a move does not
+//! switch to a new replica set until a majority of that set has the fragment.
+
+use std::sync::Arc;
+
+use freshet_api::backend::PreparedShare;
+use freshet_types::{ReplicaId, TabletId, WriteId};
+
+use crate::state::State;
+use crate::state::catalog::Replica;
+use crate::state::staged_write::is_majority;
+
+impl State {
+    /// The shares of prepared writes that replicas lack.
+    pub fn uncarried_shares(&self) -> impl Iterator<Item = (Replica, PreparedShare)> {
+        self.prepared_fragments().flat_map(|(fragment, stored_on)| {
+            let replicas = self
+                .tablet(fragment.tablet)
+                .into_iter()
+                .flat_map(|it| it.fed());
+            let lacking = replicas.filter(|replica| !stored_on.contains(&replica.id));
+            lacking.map(move |replica| (replica, fragment))
+        })
+    }
+
+    /// Whether a majority of `replicas` holds each prepared write of a tablet.
+    pub(crate) fn majority_has_prepared_writes(
+        &self,
+        tablet: TabletId,
+        replicas: &[Replica],
+    ) -> bool {
+        let mut fragments = self
+            .prepared_fragments()
+            .filter(|(fragment, _)| fragment.tablet == tablet);
+        fragments.all(|(_, stored_on)| is_majority(replicas, stored_on))
+    }
+
+    pub(crate) fn record_fragment(&mut self, write: WriteId, tablet: TabletId, replica: ReplicaId) {
+        if let Some(load) = self.prepared_loads.get_mut(&write) {
+            let mut fragments = Arc::make_mut(load).write.shares.iter_mut();
+            if let Some((_, stored_on)) = fragments.find(|(id, _)| *id == tablet)
+                && !stored_on.contains(&replica)
+            {
+                stored_on.push(replica);
+            }
+        }
+    }
+
+    fn prepared_fragments(&self) -> impl Iterator<Item = (PreparedShare, &[ReplicaId])> {
+        let writes = self.prepared_loads.values().map(|load| &load.write);
+        let waiting = writes.filter(|write| write.deadline >= self.last_tso());
+        waiting.flat_map(|write| {
+            write.shares.iter().map(|(tablet, stored_on)| {
+                let fragment = PreparedShare {
+                    write: write.id,
+                    tablet: *tablet,
+                    deadline: write.deadline,
+                };
+                (fragment, &stored_on[..])
+            })
+        })
+    }
+}

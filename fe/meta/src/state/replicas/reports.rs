@@ -1,0 +1,58 @@
+//! What the backends report about their replicas. It is an input to repair, and is not part of the
+//! replicated state.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use freshet_api::backend::{Health, ReplicaReport, Report};
+use freshet_types::{BackendId, TabletId, Tso};
+
+use crate::state::catalog::Replica;
+
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    /// Of each live backend that answered.
+    pub reports: BTreeMap<BackendId, ReportsByTablet>,
+    /// For how long each backend that is not alive has sent no heartbeat.
+    pub silences: BTreeMap<BackendId, Duration>,
+    /// No statement or transaction began before this.
+    pub oldest_snapshot: Tso,
+}
+
+/// A [`Report`], by tablet.
+#[derive(Clone, Debug, Default)]
+pub struct ReportsByTablet {
+    pub is_full: bool,
+    pub replicas: HashMap<TabletId, ReplicaReport>,
+}
+
+impl From<Report> for ReportsByTablet {
+    fn from(report: Report) -> Self {
+        let replicas = report.replicas.into_iter();
+        Self {
+            is_full: report.is_full,
+            replicas: replicas.map(|replica| (replica.tablet, replica)).collect(),
+        }
+    }
+}
+
+impl Survey {
+    pub fn report(&self, tablet: TabletId, replica: Replica) -> Option<&ReplicaReport> {
+        self.reports.get(&replica.backend)?.replicas.get(&tablet)
+    }
+
+    /// `None` if its backend did not answer.
+    pub fn health(&self, tablet: TabletId, replica: Replica) -> Option<&Health> {
+        let report = self.reports.get(&replica.backend)?.replicas.get(&tablet);
+        Some(report.map_or(&Health::Sound, |report| &report.health))
+    }
+
+    pub(super) fn is_sound(&self, tablet: TabletId, replica: Replica) -> bool {
+        self.health(tablet, replica) == Some(&Health::Sound)
+    }
+
+    pub(super) fn has_saved(&self, tablet: TabletId, replica: Replica, version: Tso) -> bool {
+        let saved = self.report(tablet, replica).map(|r| r.saved_version);
+        self.is_sound(tablet, replica) && saved.unwrap_or(Tso::ZERO) >= version
+    }
+}

@@ -1,0 +1,158 @@
+//! Applying the steps of repair, by which replicas join and leave a tablet.
+//!
+//! A tablet has one [`ReplicaMove`] at a time, which adds a replica, removes one, or does both.
+//!
+//! 1. **Begin.** The new replica is *joining*. It copies a peer and is sent writes and commits, but
+//!    it is not read and does not count towards a majority. Writers also seek a majority of the next
+//!    replica set, so the switch fails none of them.
+//! 2. **Switch.** The new replica enters the replica set, and the old one is *leaving*. That one is
+//!    sent nothing more, but it may have one of the only two copies of a recent write.
+//! 3. **Erase.** The leaving replica is dropped, once a majority of the replica set has saved
+//!    everything that it had.
+
+use std::sync::Arc;
+
+use freshet_types::{BackendId, ReplicaId, TableId, TabletId, Tso, WriteId};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::state::State;
+use crate::state::catalog::{LeavingReplica, Replica, ReplicaMove, Tablet};
+
+/// One decision of the repair loop. It does nothing if the state has moved on since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Step {
+    /// Starts a move.
+    Begin {
+        tablet: TabletId,
+        to: Option<BackendId>,
+        removes: Option<Replica>,
+    },
+    /// Gives up the move that began at this TSO.
+    Cancel(TabletId, Tso),
+    /// Ends the move that began at this TSO: one replica is counted in, and the other leaves.
+    Switch(TabletId, Tso),
+    /// Drops a leaving replica.
+    Erase(TabletId, Replica),
+    /// Counts a replica among the holders of its share of a prepared write.
+    #[serde(rename = "Hold")]
+    Hold(TabletId, ReplicaId, WriteId),
+    CondenseFeed {
+        backend: BackendId,
+        through: Tso,
+    },
+    /// Forgets a backend that has no replica.
+    Remove(BackendId),
+    /// Changes the number of replicas of a table whose number follows the backends.
+    SetReplicas(TableId, usize),
+}
+
+impl State {
+    pub(crate) fn apply_repair_step(&mut self, step: Step) {
+        let id = match step {
+            Step::CondenseFeed { backend, through } => {
+                // It drops the tablets that the catalog lacks, as it does those of a restore.
+                if self.backends.contains_key(&backend) && self.restoring().is_none() {
+                    self.condense_feed(backend, through);
+                }
+                return;
+            }
+            Step::Hold(tablet, replica, write) => {
+                return self.record_fragment(write, tablet, replica);
+            }
+            Step::SetReplicas(table, replicas) => return self.set_replicas(table, replicas),
+            Step::Remove(backend) => {
+                if !self.tablets.values().any(|tablet| tablet.is_on(backend)) {
+                    self.forget_feed(backend, Tso::MAX);
+                    self.backends.remove(&backend);
+                }
+                return;
+            }
+            Step::Begin { tablet, .. }
+            | Step::Cancel(tablet, _)
+            | Step::Switch(tablet, _)
+            | Step::Erase(tablet, _) => tablet,
+        };
+        if let Some(mut tablet) = self.tablets.get(&id).cloned() {
+            self.change_replicas(id, &mut tablet, step);
+            self.tablets.insert(id, tablet);
+        }
+    }
+
+    fn change_replicas(&mut self, id: TabletId, tablet: &mut Tablet, step: Step) {
+        match (step, tablet.moving.as_deref().copied()) {
+            (Step::Begin { to, removes, .. }, None) => self.begin_move(id, tablet, to, removes),
+            (Step::Cancel(_, since), Some(moving)) if moving.since == since => {
+                tablet.moving = None;
+                if let Some(joining) = moving.adds {
+                    self.drop_replica(id, tablet, joining);
+                }
+            }
+            (Step::Switch(_, since), Some(moving))
+                if moving.since == since && self.may_switch(id, tablet) =>
+            {
+                tablet.replicas = tablet.next_replicas().collect();
+                tablet.moving = None;
+                tablet
+                    .leaving
+                    .extend(moving.removes.map(|replica| LeavingReplica {
+                        replica,
+                        since: self.last_tso(),
+                        version: tablet.version,
+                    }));
+            }
+            (Step::Erase(_, replica), _) if tablet.leaving.iter().any(|l| l.replica == replica) => {
+                tablet.leaving.retain(|leaving| leaving.replica != replica);
+                self.drop_replica(id, tablet, replica);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn may_switch(&self, id: TabletId, tablet: &Tablet) -> bool {
+        self.majority_has_prepared_writes(id, &tablet.next_replicas().collect_vec())
+    }
+
+    fn begin_move(
+        &mut self,
+        id: TabletId,
+        tablet: &mut Tablet,
+        to: Option<BackendId>,
+        removes: Option<Replica>,
+    ) {
+        let (count, wanted) = (tablet.replicas.len(), self.replicas_wanted(tablet));
+        let is_needed = match (to, removes) {
+            (Some(_), Some(_)) => true,
+            (Some(_), None) => count < wanted,
+            (None, Some(_)) => count > wanted,
+            (None, None) => false,
+        };
+        let is_open = |to| self.backend(to).is_some_and(|to| to.draining.is_none());
+        let is_possible = to.is_none_or(|to| is_open(to) && !tablet.is_on(to))
+            && removes.is_none_or(|replica| tablet.replicas.contains(&replica));
+        if !(is_needed && is_possible) {
+            return;
+        }
+        let adds = to.map(|backend| {
+            if tablet.version != Tso::ZERO {
+                self.feed_entry(backend).required.push((id, tablet.version));
+            }
+            self.counters.last_id += 1;
+            let id = ReplicaId(self.counters.last_id);
+            Replica { id, backend }
+        });
+        tablet.moving = Some(Arc::new(ReplicaMove {
+            adds,
+            removes,
+            since: self.last_tso(),
+            version: tablet.version,
+        }));
+    }
+
+    /// Backends have not heard of a tablet that was never written.
+    pub(crate) fn drop_replica(&mut self, id: TabletId, tablet: &Tablet, replica: Replica) {
+        if tablet.version != Tso::ZERO {
+            self.feed_entry(replica.backend).dropped.push(id);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Writes whose rows are durable on backends but not yet visible, and the checks that such a write
+//! must pass to be committed or prepared.
+
+use freshet_types::{ReplicaId, Result, TabletId, Tso, WriteId, bail};
+use serde::{Deserialize, Serialize};
+
+use super::State;
+use super::catalog::{Replica, Tablet};
+use super::outcome::Outcome;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StagedWrite {
+    pub id: WriteId,
+    pub deadline: Tso,
+    /// Each tablet written, with the replicas that durably hold its share.
+    #[serde(rename = "shares")]
+    pub shares: Vec<(TabletId, Vec<ReplicaId>)>,
+}
+
+impl State {
+    /// The outcome that a commit of this write would be refused with, if any.
+    pub(super) fn check_write(&self, write: &StagedWrite) -> Result<Option<Outcome>> {
+        if self.last_tso() > write.deadline {
+            bail!(
+                LimitExceeded,
+                "The write timed out before its commit, and was rolled back"
+            );
+        }
+        let mut fragments = write.shares.iter();
+        Ok(
+            fragments.find_map(|(id, stored_on)| match self.writable_tablet(*id) {
+                None => Some(Outcome::PartitionDropped),
+                Some(tablet) if is_majority(&tablet.replicas, stored_on) => None,
+                Some(_) => Some(Outcome::ReplicasMoved),
+            }),
+        )
+    }
+
+    pub(super) fn writable_tablet(&self, id: TabletId) -> Option<&Tablet> {
+        let tablet = self.tablets.get(&id)?;
+        (tablet.removed.is_none() && !self.tables[&tablet.table].is_recycled).then_some(tablet)
+    }
+}
+
+pub(super) fn is_majority(replicas: &[Replica], stored_on: &[ReplicaId]) -> bool {
+    let holding = replicas.iter().filter(|r| stored_on.contains(&r.id));
+    holding.count() * 2 > replicas.len()
+}

@@ -1,0 +1,21 @@
+//! Streams, which let a consumer read each change to a table exactly once.
+//!
+//! A stream stores no rows. It has an offset in each partition of its table, and its next batch is
+//! the binlog records between those offsets and the partitions' heads. Offsets move in the same
+//! commit as the writes that the consumer makes from the batch, which is what [`consume`] does.
+//!
+//! A stream is *stale* when the records after its offsets no longer account for the changes to its
+//! table. A SEEK, or a reset that reads the table's rows afresh, makes it usable again.
+
+mod consume;
+mod lifecycle;
+mod offset;
+mod progress;
+mod seek;
+mod stream;
+
+pub use self::consume::{Consumption, OffsetMove};
+pub use self::offset::{Position, StreamOffset};
+pub use self::progress::PartitionProgress;
+pub use self::seek::SeekPoint;
+pub use self::stream::{OnTruncate, Stream};

@@ -1,0 +1,77 @@
+//! How far a stream has consumed each partition of its table.
+
+use freshet_types::{PartitionId, StreamId, TableId, Tso};
+use serde::{Deserialize, Serialize};
+
+use crate::state::State;
+
+/// How far a stream has consumed one partition.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamOffset {
+    pub position: Position,
+    /// The last commit that consumed the partition, even an empty window of it.
+    pub consumed_by: Option<Tso>,
+    /// Where a batch ends that was sent to a client and not acknowledged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delivered: Option<Tso>,
+}
+
+impl StreamOffset {
+    /// The stream needs the records after this. `None` if it owes rows as they will stand.
+    pub fn start(self) -> Option<Tso> {
+        match self.position {
+            Position::Start => Some(Tso::ZERO),
+            Position::OwesInitialRows => self.delivered,
+            Position::At(tso) => Some(tso),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Position {
+    /// The window is all of the partition's records.
+    #[default]
+    Start,
+    /// The next batch is the partition's rows as they stand.
+    OwesInitialRows,
+    /// The window is the records after this TSO.
+    At(Tso),
+}
+
+impl Position {
+    /// Where a stream stands once it has consumed a partition up to `head`.
+    pub fn caught_up(head: Option<Tso>) -> Self {
+        head.map_or(Self::Start, Self::At)
+    }
+
+    pub fn tso(self) -> Option<Tso> {
+        match self {
+            Self::At(tso) => Some(tso),
+            Self::Start | Self::OwesInitialRows => None,
+        }
+    }
+}
+
+impl State {
+    pub fn offset(&self, stream: StreamId, partition: PartitionId) -> StreamOffset {
+        let offset = self.offsets.get(&(stream, partition));
+        offset.copied().unwrap_or_default()
+    }
+
+    /// Leaves out the partitions that have had none since they were added.
+    pub(crate) fn offsets_of(
+        &self,
+        stream: StreamId,
+    ) -> impl Iterator<Item = (PartitionId, &StreamOffset)> {
+        let keys = (stream, PartitionId(0))..=(stream, PartitionId(u64::MAX));
+        self.offsets
+            .range(keys)
+            .map(|(key, offset)| (key.1, offset))
+    }
+
+    pub(crate) fn forget_offsets(&mut self, table: TableId, partition: PartitionId) {
+        for stream in self.streams.values().filter(|stream| stream.table == table) {
+            self.offsets.remove(&(stream.id, partition));
+        }
+    }
+}

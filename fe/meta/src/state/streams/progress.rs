@@ -1,0 +1,59 @@
+//! How far a stream has got in each partition, as operators are shown it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_types::Tso;
+
+use super::stream::Stream;
+use crate::state::State;
+use crate::state::catalog::Partition;
+
+/// A partition together with the retired ones that had its place, or a dropped one.
+pub struct PartitionProgress {
+    /// Oldest first.
+    pub partitions: Vec<Arc<Partition>>,
+    pub name: String,
+    pub offset: Option<Tso>,
+    pub head: Option<Tso>,
+    pub consumed_by: Option<Tso>,
+}
+
+impl State {
+    /// In order of bounds. It is empty if the base table was dropped.
+    pub fn stream_progress(&self, stream: &Stream) -> Vec<PartitionProgress> {
+        let Ok(table) = self.table(stream.table) else {
+            return Vec::new();
+        };
+        let retired = self
+            .retired_ahead_of(stream)
+            .filter(|it| self.needs_retired(stream, it));
+        let mut retired: Vec<_> = retired.collect();
+        retired.sort_by_key(|it| it.at);
+        let mut places = BTreeMap::<_, Vec<_>>::new();
+        for partition in retired
+            .into_iter()
+            .map(|it| &it.partition)
+            .chain(&table.partitions)
+        {
+            places
+                .entry(&partition.bounds)
+                .or_default()
+                .push(partition.clone());
+        }
+        let progress = places.into_values().map(|partitions| {
+            let offset = |partition: &Arc<Partition>| self.offset(stream.id, partition.id);
+            PartitionProgress {
+                name: partitions[partitions.len() - 1].name.clone(),
+                offset: offset(&partitions[0]).position.tso(),
+                head: partitions.iter().filter_map(|it| self.head(it)).max(),
+                consumed_by: partitions
+                    .iter()
+                    .filter_map(|it| offset(it).consumed_by)
+                    .max(),
+                partitions,
+            }
+        });
+        progress.collect()
+    }
+}

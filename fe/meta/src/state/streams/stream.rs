@@ -1,0 +1,114 @@
+//! A stream's entry in the catalog, and the lookups that find it.
+
+use std::sync::Arc;
+
+use freshet_api::backend::ChangeMode;
+use freshet_types::{DatabaseId, Result, StreamId, TableId, error};
+use serde::{Deserialize, Serialize};
+
+use crate::state::State;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stream {
+    pub id: StreamId,
+    pub database: DatabaseId,
+    pub name: String,
+    /// The base table, which may have been dropped.
+    pub table: TableId,
+    pub mode: ChangeMode,
+    pub show_initial_rows: bool,
+    /// As cluster version 1 has it. It counts only while `on_truncate` is `None`.
+    pub stale_on_truncate: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_truncate: Option<OnTruncate>,
+    pub comment: String,
+    /// Rises when the stream is moved or turns stale, which voids the batches that are open.
+    pub generation: u64,
+    /// Why its window no longer accounts for the table's changes.
+    pub stale: Option<String>,
+    /// Its database is in the recycle bin. Lookups do not find it, but its offsets still count.
+    #[serde(default)]
+    pub is_recycled: bool,
+}
+
+/// What a stream makes of the rows that TRUNCATE, INSERT OVERWRITE and DROP PARTITION remove.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnTruncate {
+    Delete,
+    Ignore,
+    Stale,
+}
+
+impl Stream {
+    pub fn on_truncate(&self) -> OnTruncate {
+        self.on_truncate.unwrap_or(match self.stale_on_truncate {
+            true => OnTruncate::Stale,
+            false => OnTruncate::Ignore,
+        })
+    }
+
+    /// Whether it reads removed rows as deletes. One that turns stale does so after a SEEK back.
+    pub fn sees_removed_rows(&self) -> bool {
+        self.on_truncate() != OnTruncate::Ignore
+    }
+}
+
+impl OnTruncate {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Delete => "delete",
+            Self::Ignore => "ignore",
+            Self::Stale => "stale",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        let mut all = [Self::Delete, Self::Ignore, Self::Stale].into_iter();
+        all.find(|it| it.name().eq_ignore_ascii_case(name))
+    }
+}
+
+impl State {
+    pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
+        self.streams.values().filter(|stream| !stream.is_recycled)
+    }
+
+    pub fn streams_on(&self, table: TableId) -> impl Iterator<Item = &Arc<Stream>> {
+        self.all_streams_on(table)
+            .filter(|stream| !stream.is_recycled)
+    }
+
+    /// With those in the recycle bin.
+    pub(crate) fn all_streams_on(&self, table: TableId) -> impl Iterator<Item = &Arc<Stream>> {
+        self.streams
+            .values()
+            .filter(move |stream| stream.table == table)
+    }
+
+    /// Those whose windows must be kept: all that are not stale.
+    pub(crate) fn non_stale_streams_on(
+        &self,
+        table: TableId,
+    ) -> impl Iterator<Item = &Arc<Stream>> {
+        self.all_streams_on(table)
+            .filter(|stream| stream.stale.is_none())
+    }
+
+    pub fn stream(&self, id: StreamId) -> Result<&Arc<Stream>> {
+        let stream = self.streams.get(&id).filter(|stream| !stream.is_recycled);
+        stream.ok_or_else(|| error!(UnknownTable, "Unknown table: the stream has been dropped"))
+    }
+
+    pub(crate) fn stream_mut(&mut self, id: StreamId) -> Result<&mut Stream> {
+        self.stream(id)?;
+        Ok(Arc::make_mut(&mut self.streams[&id]))
+    }
+
+    /// Why a stream no longer accounts for its table's changes.
+    pub fn stale_reason<'a>(&self, stream: &'a Stream) -> Option<&'a str> {
+        match self.table(stream.table).is_ok() {
+            true => stream.stale.as_deref(),
+            false => Some("The base table was dropped"),
+        }
+    }
+}
