@@ -1,8 +1,9 @@
-//! The cluster's metadata: a pure state machine, and the Raft group of frontends that replicates it.
+//! The cluster's metadata: a pure state machine, and the Raft group of frontends that replicates
+//! it.
 //!
 //! This crate owns the catalog, the stream offsets, the backends' commit feeds and the timestamp
-//! oracle. It holds no rows and parses no SQL. It may use the crates in `common` and `proto`, and no
-//! other crate of the frontend or the backend. A frontend uses it through a [`MetaGroup`], which
+//! oracle. It holds no rows and parses no SQL. It may use the crates in `common` and `proto`, and
+//! no other crate of the frontend or the backend. A frontend uses it through a [`MetaGroup`], which
 //! gives it snapshots of the [`MetaState`] to read, and takes [`MetaCommand`]s that change it.
 //!
 //! # The path of a commit

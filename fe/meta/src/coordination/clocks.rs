@@ -12,8 +12,8 @@ use crate::raft::NodeId;
 const SKEW_MAX: Duration = Duration::from_secs(1);
 const READING_AGE_MAX: Duration = Duration::from_secs(10);
 
-/// A peer's clock, carried forward by this machine's monotonic one. So a jump of this machine's
-/// wall clock shows at once.
+/// A reading of a peer's clock, which is advanced by this machine's monotonic clock. So a jump of
+/// this machine's wall clock shows up at once as a difference from the peer.
 #[derive(Clone, Copy)]
 pub(crate) struct ClockReading {
     clock: Tso,
@@ -21,19 +21,22 @@ pub(crate) struct ClockReading {
 }
 
 impl ClockReading {
-    /// From a reply that has just arrived, to a call sent at `sent`. A slow one tells too little.
+    /// Makes a reading from a reply that has just arrived, to a call that was sent at `sent`.
+    /// Returns `None` if the round trip was too slow to tell when the clock was read.
     pub fn new(clock: Tso, sent: Instant) -> Option<Self> {
         let round_trip = sent.elapsed();
         let taken = sent + round_trip / 2;
         (round_trip <= SKEW_MAX).then_some(Self { clock, taken })
     }
 
+    /// What the peer's clock reads now, or `None` if the reading is too old.
     pub fn now(self) -> Option<Tso> {
         let age = self.taken.elapsed();
         (age < READING_AGE_MAX).then(|| self.clock.plus(age))
     }
 }
 
+/// The voters whose clocks are within [`SKEW_MAX`] of a majority's, counting their own.
 pub(crate) fn near_a_majority(voters: &[(NodeId, Option<Tso>)]) -> Vec<(NodeId, Tso)> {
     let known = || {
         voters

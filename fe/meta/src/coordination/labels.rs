@@ -17,19 +17,20 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::LockGuards;
 
-/// The hold of a load that has just ended takes a moment to be let go.
+/// How long to wait for a label that is held. A load that has just ended takes a moment to release
+/// its label.
 const RELEASE_WAIT: Duration = Duration::from_millis(500);
 
 const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 type LabelKey = (DatabaseId, String);
-/// The error is the load that has the label.
+/// The result of asking for a label. The error is the id of the load that has it.
 pub(crate) type LabelResult<T> = Result<T, WriteId>;
 
 #[derive(Default)]
 pub(crate) struct HeldLabels(Arc<DashMap<LabelKey, WriteId>>);
 
-/// While it lives, other loads are refused the label.
+/// Holds a label for a load. Until it is dropped, other loads are refused the label.
 pub struct LabelHold {
     _keeper: AbortOnDropHandle<()>,
 }
@@ -68,7 +69,7 @@ impl HeldLabels {
                     return Ok(vec![Box::new(LabelGuard(self.0.clone(), key))]);
                 }
             };
-            // A load's own hold may linger through a frontend that has failed.
+            // The load may still hold the label itself, through a frontend that has failed.
             if owner == write {
                 return Ok(LockGuards::new());
             }

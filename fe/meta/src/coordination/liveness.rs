@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use freshet_types::{BackendId, ClusterVersion};
 use parking_lot::Mutex;
 
-/// Older news is not passed on, so that of a backend which has left dies out.
+/// A heartbeat older than this is not passed on, so frontends stop mentioning a backend that has
+/// left.
 const GOSSIP_AGE_MAX: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -24,11 +25,12 @@ impl Liveness {
         self.0.lock().get(&id).map(|(heard, _)| *heard)
     }
 
-    /// The highest that a backend last said it supports.
+    /// The highest cluster version that a backend last said it supports.
     pub fn version(&self, id: BackendId) -> Option<ClusterVersion> {
         self.0.lock().get(&id).map(|(_, version)| *version)
     }
 
+    /// The time since each backend was last heard from, to pass on to a peer.
     pub(crate) fn silences(&self) -> Vec<(BackendId, Duration)> {
         let heard = self.0.lock();
         let silences = heard.iter().map(|(id, (heard, _))| (*id, heard.elapsed()));
@@ -43,7 +45,8 @@ impl Liveness {
         recent.map(|(id, (_, version))| (*id, *version)).collect()
     }
 
-    /// Counts back from when the peer was `asked`, so that news never grows younger as it circles.
+    /// Merges what a peer has heard. Its durations are counted back from when it was `asked`, so
+    /// that a heartbeat never seems more recent after passing between frontends.
     pub(crate) fn merge(
         &self,
         asked: Instant,

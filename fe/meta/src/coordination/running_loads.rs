@@ -15,7 +15,8 @@ use crate::state::Load;
 
 #[derive(Default)]
 pub(crate) struct RunningLoads {
-    /// A load whose plan was lost on its way begins again, so its id can be here twice.
+    /// The key is not the load's id. A load is planned again if the reply with its plan was lost,
+    /// so one id can be here twice.
     entries: DashMap<u64, (Arc<Load>, LabelHold)>,
     next_key: AtomicU64,
 }
@@ -40,7 +41,8 @@ impl RunningLoads {
         self.entries.iter().map(|entry| entry.0.clone()).collect()
     }
 
-    /// The label is freed at once, since the node that takes the rows may be frozen.
+    /// Stops a load. Its label is freed at once, without waiting for the node that takes the rows,
+    /// which may be frozen.
     pub fn stop(&self, id: WriteId) {
         self.entries.retain(|_, (load, _)| load.write.id != id);
         let cause = error!(Interrupted, "The load was aborted through _stream_load_2pc");

@@ -18,8 +18,8 @@ pub struct Snapshot {
     _lease: Arc<SnapshotLease>,
 }
 
-/// How many snapshots are held at each TSO. The state is read under this lock, so that a snapshot
-/// is never older than an answer that [`Meta::oldest_own_snapshot`] has given.
+/// How many snapshots are held at each TSO. The latest state is read under this lock, so that a new
+/// snapshot is never older than an answer that [`Self::oldest`] has given.
 #[derive(Default)]
 pub(crate) struct SnapshotLeases(Mutex<BTreeMap<Tso, usize>>);
 

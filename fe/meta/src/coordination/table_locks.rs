@@ -17,11 +17,12 @@ use tokio::sync::RwLock;
 
 use super::LockGuards;
 
-/// Locks are fair, and are always taken in order of table, so no wait is endless.
+/// The leader's lock for each table. The locks are fair, and are always taken in order of table id,
+/// so there is no starvation and no deadlock.
 #[derive(Default)]
 pub(crate) struct TableLocks(DashMap<TableId, Arc<RwLock<()>>>);
 
-/// While it lives and has not lapsed, nobody else commits to its tables.
+/// An exclusive lock on some tables. Until it is dropped or lapses, nobody else commits to them.
 pub struct Turn {
     pub tables: BTreeSet<TableId>,
     _guards: LockGuards,
@@ -45,13 +46,15 @@ impl TableLocks {
         held
     }
 
-    /// `None` if somebody has a turn at one of the tables, or is waiting for one.
+    /// Takes shared locks without waiting. Returns `None` if somebody holds the exclusive lock on
+    /// one of the tables, or is waiting for it.
     pub fn try_lock_shared(&self, tables: &BTreeSet<TableId>) -> Option<LockGuards> {
         let lock_shared =
             |table: &TableId| Some(Box::new(self.lock_of(*table).try_read_owned().ok()?) as _);
         tables.iter().map(lock_shared).collect()
     }
 
+    /// Frees the locks that nobody holds or waits for.
     pub fn forget_idle(&self) {
         self.0.retain(|_, lock| Arc::strong_count(lock) > 1);
     }

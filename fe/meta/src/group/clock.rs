@@ -8,7 +8,8 @@ use crate::coordination::near_a_majority;
 use crate::raft::NodeId;
 
 impl Meta {
-    /// This machine's clock, unless it is wrong and another frontend's is right.
+    /// The current time by this machine's clock, or by another frontend's if only that one is
+    /// trusted.
     pub fn wall_clock(&self) -> DateTime<Utc> {
         if self.is_alone() {
             return Utc::now();
@@ -25,7 +26,7 @@ impl Meta {
         Tso::first_of(self.wall_clock().timestamp_millis())
     }
 
-    /// This machine's clock, if a commit may be stamped with it.
+    /// The clock reading to put in a proposal, or `None` if this machine's clock is not trusted.
     pub(super) fn proposal_clock(&self) -> Option<Tso> {
         if self.is_alone() {
             return Some(Tso::from_clock());

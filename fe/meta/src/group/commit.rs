@@ -12,15 +12,18 @@ use crate::raft::NodeId;
 use crate::state::{Command, Commit, Outcome};
 
 impl Meta {
-    /// Proposes a commit, as [`Self::propose`] does, once nobody has a turn at one of `yields_on`.
-    /// Stopping the execution ends that wait, and nothing else.
+    /// Proposes a commit, as [`Self::propose`] does, while holding shared locks on
+    /// `tables_to_lock`. A caller that already holds their exclusive lock passes no tables.
+    ///
+    /// Stopping the execution ends the wait for the locks, but never abandons a proposal.
     pub async fn commit(
         &self,
         commit: Commit,
         tables_to_lock: &BTreeSet<TableId>,
         execution: &Execution,
     ) -> Result<Outcome> {
-        // A follower asks for passage only if it has to, which saves a round trip.
+        // A follower first lets the leader try the locks along with the proposal, which saves a
+        // round trip. It asks for them separately only if it has to wait.
         if !self.is_leader() && !self.has_version_conflict(&commit) {
             let command = Command::Commit(commit.clone());
             if let Some(outcome) = self.try_propose(command, tables_to_lock.clone()).await? {
@@ -42,12 +45,15 @@ impl Meta {
         self.propose(Command::Commit(commit)).await
     }
 
-    /// Waits for as long as others' turns last, provided that the group has a leader.
+    /// Takes the exclusive lock on some tables. It waits for as long as others hold them, and fails
+    /// only if the group has no leader.
     pub async fn take_turn(&self, tables: BTreeSet<TableId>) -> Result<Turn> {
         let guards = self.wait_for_locks(&tables, true).await?;
         Ok(Turn::new(tables, guards))
     }
 
+    /// Whether the latest state already shows that the state machine would refuse this commit. This
+    /// is only a shortcut, and the state machine makes the check that counts.
     fn has_version_conflict(&self, commit: &Commit) -> bool {
         let latest = self.latest();
         let mut required = commit.required_versions.iter();
@@ -63,6 +69,7 @@ impl Meta {
         Ok(self.get_from_leader(ask).await?.1)
     }
 
+    /// Asks one leader for the locks. Returns `None` if it cannot be reached.
     async fn ask_for_locks(
         &self,
         leader: NodeId,

@@ -15,7 +15,7 @@ use crate::peers::{
 use crate::raft::{GroupMembership, NodeId};
 
 impl Meta {
-    /// Greets exactly the other members from now on.
+    /// Sends heartbeats to exactly the other `members` from now on.
     pub(super) fn track_peers(self: &Arc<Self>, members: &GroupMembership) {
         self.peers.track(members, self.id, |id, link| {
             tokio::spawn(self.clone().run_heartbeats(id, link))

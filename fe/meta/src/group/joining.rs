@@ -2,7 +2,8 @@
 //!
 //! A group begins with one member, and all the others join it. Of several founders, the one with
 //! the least address founds the group, and only after every one of them has said that it has no
-//! cluster. So a founder that lost its disk joins again, or waits, and never founds a second cluster.
+//! cluster. So a founder that lost its disk joins again, or waits, and never founds a second
+//! cluster.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,10 +25,10 @@ use crate::raft::MemberIdentity;
 use crate::state::Command;
 
 const JOIN_RETRY_PAUSE: Duration = Duration::from_millis(50);
-/// Longer than the member that is asked may take, so that its reason is heard.
+/// This is longer than the member that is asked may take, so that its reason for failing arrives.
 const JOIN_TIMEOUT: Duration = REQUEST_TIMEOUT.saturating_add(Duration::from_secs(2));
 
-/// Where a frontend is, and how it finds its cluster. With no founders and nothing to join, a new
+/// A frontend's address, and how it finds its cluster. With no founders and nothing to join, a new
 /// frontend founds a cluster alone.
 #[derive(Clone, Default)]
 pub struct Place {
@@ -39,7 +40,7 @@ pub struct Place {
     /// Frontends of a running cluster.
     pub join: Vec<String>,
     pub credentials: Credentials,
-    /// Counts only if this frontend founds the cluster.
+    /// Used only if this frontend founds the cluster.
     pub root_password: Option<Password>,
 }
 
@@ -84,7 +85,7 @@ impl Meta {
         )
     }
 
-    /// A frontend that depends on no other enters at once.
+    /// Starts the group at once if this frontend depends on no other.
     pub(super) async fn join_if_alone(&self) -> Result<()> {
         let members = self.membership();
         if members.log_id().is_none() && self.seeds().next().is_none() {
@@ -121,7 +122,8 @@ impl Meta {
                 "this frontend is not a voter yet".into(),
             ));
         }
-        // Until then, a commit would have fewer copies than the operator asked for.
+        // Wait for a majority of the founders. Until then, a commit would have fewer copies than
+        // the operator asked for.
         let (voters, founders) = (
             self.membership().voter_ids().count(),
             self.member_config.founders.len(),
@@ -134,6 +136,8 @@ impl Meta {
         Ok(JoinProgress::Done)
     }
 
+    /// Learns the cluster's id from the other frontends, or founds the cluster if that is this
+    /// frontend's job.
     async fn find_cluster(&self) -> Result<JoinProgress> {
         let links = self.links(self.seeds())?;
         let probe = async |link: &PeerLink| {
@@ -188,7 +192,7 @@ impl Meta {
         let wait = self.raft.wait(None);
         let leads = wait.state(ServerState::Leader, "start").await;
         leads.map_err(unavailable)?;
-        // With no time limit, since it replays the log.
+        // This has no time limit, since it waits for the log to be replayed.
         let read = self.raft.ensure_linearizable(ReadPolicy::ReadIndex);
         read.await.map_err(unavailable)?;
         if self.latest().cluster().is_none() {
@@ -219,7 +223,7 @@ impl Meta {
         (self.identity.update(|own| own.cluster = Some(cluster))).await
     }
 
-    /// Asks to be a voter at this address.
+    /// Asks a member of the group to make this frontend a voter at its current address.
     async fn ask_to_join(&self) -> Result<()> {
         let members = self.members().into_iter().filter(|it| it.id != self.id);
         let members: Vec<_> = members.map(|member| member.address).collect();
@@ -270,6 +274,7 @@ impl Meta {
         BTreeMap::from([(self.id, BasicNode::new(&self.member_config.address))])
     }
 
+    /// The addresses from `--peers` and `--join`.
     fn seeds(&self) -> impl Iterator<Item = &String> {
         self.member_config
             .founders

@@ -1,5 +1,5 @@
-//! The leader's side of a leader request. A proposal gets its clock reading here, and is appended to
-//! the Raft log.
+//! The leader's side of a leader request. A proposal gets its clock reading here, and is appended
+//! to the Raft log.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,7 @@ use crate::raft::{LoggedProposal, MetaRaftTypes};
 use crate::state::{Command, Proposal, ProposalId};
 
 impl Meta {
-    /// The leader's side.
+    /// Makes one attempt at a request, from this frontend or from another.
     pub(super) async fn serve_leader_request(
         &self,
         request: LeaderRequest,
@@ -38,7 +38,8 @@ impl Meta {
         Ok(LeaderReply { index, outcome })
     }
 
-    /// Returns an index that covers every acknowledged commit, and that this leader has applied.
+    /// Confirms with a majority that this frontend still leads. Returns an index that covers every
+    /// acknowledged commit, and that this frontend has applied.
     pub(super) async fn confirm_leadership(&self) -> Result<u64, AttemptFailure> {
         match self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await {
             Ok(read) => Ok(read.index()),
@@ -46,6 +47,7 @@ impl Meta {
         }
     }
 
+    /// Adds this leader's clock to a command, appends it to the log, and waits until it is applied.
     pub(super) async fn append(
         &self,
         id: Option<ProposalId>,
@@ -76,7 +78,7 @@ impl Meta {
 impl From<RaftError<MetaRaftTypes, ClientWriteError<MetaRaftTypes>>> for AttemptFailure {
     fn from(error: RaftError<MetaRaftTypes, ClientWriteError<MetaRaftTypes>>) -> Self {
         match error {
-            // Raft says this only of an entry that it has not appended.
+            // Raft gives this error only for an entry that it has not appended.
             RaftError::APIError(ClientWriteError::ForwardToLeader(_)) => no_majority(),
             error => Self::Lost(error.to_string()),
         }

@@ -1,7 +1,7 @@
 //! Getting the leader to do something, from any frontend.
 //!
-//! A request goes to the current leader, and again to the next leader if its reply is lost. It fails
-//! after [`REQUEST_TIMEOUT`], or sooner once a majority is known to be down.
+//! A request goes to the current leader, and again to the next leader if its reply is lost. It
+//! fails after [`REQUEST_TIMEOUT`], or sooner once a majority is known to be down.
 //!
 //! A lost reply leaves a proposal *in doubt*: it may be in the log already. Every later attempt
 //! therefore carries the same proposal id, and the state machine applies at most one copy. If all
@@ -24,19 +24,20 @@ use crate::state::{Command, Outcome, ProposalId, RestoreStep};
 
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(20);
-/// In TSO time. Longer than the patience by more than two believed clocks can differ.
+/// How long a proposal id is valid, in TSO time. It exceeds [`REQUEST_TIMEOUT`] by more than two
+/// trusted clocks can differ.
 const PROPOSAL_LIFETIME: Duration = Duration::from_secs(12);
-/// A majority that has been down this long is not waited for, so that the steps of one statement,
-/// and the statements queued behind it, do not each spend the whole patience.
+/// A request does not wait for a majority that has been down this long. Otherwise each step of a
+/// statement, and each statement queued behind it, would spend the whole [`REQUEST_TIMEOUT`].
 const OUTAGE_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Meta {
-    /// Returns once a majority has synced the command. It is then visible to [`Self::latest`],
-    /// unless this frontend has just been cut off.
+    /// Proposes a command, and returns its outcome once a majority has synced it. Its effect is
+    /// then visible to [`Self::latest`], unless this frontend has just been cut off.
     ///
-    /// An error of kind `OutcomeUnknown` means that the command may have taken effect, or may yet,
-    /// and so does dropping the future. Any other error means that it did not, or that it makes no
-    /// difference.
+    /// After an error of kind `OutcomeUnknown`, or if the future is dropped, the command may have
+    /// taken effect or may yet. Any other error means that it did not, or that it is a command for
+    /// which that does not matter.
     pub async fn propose(&self, command: Command) -> Result<Outcome> {
         let outcome = self.try_propose(command, BTreeSet::new()).await?;
         Ok(outcome.expect("it needs no table lock"))
@@ -48,6 +49,7 @@ impl Meta {
         self.catch_up().await
     }
 
+    /// The read barrier itself, which a frontend also uses while it is joining.
     pub(super) async fn catch_up(&self) -> Result<()> {
         if self.leads_alone() && self.confirm_leadership().await.is_ok() {
             return Ok(());
@@ -65,7 +67,8 @@ impl Meta {
         }
     }
 
-    /// `None` if it was put off by somebody's turn.
+    /// Proposes a command under shared locks on `tables_to_lock`. Returns `None`, having done
+    /// nothing, if the leader would have had to wait for one of them.
     pub(super) async fn try_propose(
         &self,
         command: Command,
@@ -90,6 +93,7 @@ impl Meta {
         reply.outcome.transpose()
     }
 
+    /// Sends a request to the leader, and tries again until it is answered or time runs out.
     pub(super) async fn ask_leader(&self, mut request: LeaderRequest) -> Result<LeaderReply> {
         let mut attempts = RequestAttempts {
             is_in_doubt: false,
@@ -98,7 +102,7 @@ impl Meta {
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         tokio::select! {
             biased;
-            // Boxed, or it would be part of every statement's future.
+            // The future is boxed, or its size would be added to that of every statement's future.
             reply = timeout_at(deadline, Box::pin(self.keep_asking(&mut request, &mut attempts))) => {
                 if let Ok(Some(reply)) = reply {
                     return reply;
@@ -114,7 +118,8 @@ impl Meta {
         })
     }
 
-    /// Asks whoever leads until one answers, provided that the group has a leader.
+    /// Calls `ask` with each leader in turn until one answers, and returns that leader too. There
+    /// is no time limit, so it suits waiting for a lock. It fails only if the group has no leader.
     pub(super) async fn get_from_leader<T, F>(
         &self,
         ask: impl Fn(NodeId) -> F,
@@ -138,14 +143,16 @@ impl Meta {
         }
     }
 
-    /// A group of one loses no replies, so it need not pay for ids, timers and remembered outcomes.
+    /// Whether this frontend is the only member and leads. Such a group loses no replies, so it
+    /// need not pay for proposal ids, timers and remembered outcomes.
     fn leads_alone(&self) -> bool {
         self.is_alone()
             && self.is_leader()
             && self.raft.metrics().borrow_watched().running_state.is_ok()
     }
 
-    /// `None` if Raft has stopped. `attempts` is true wherever this is dropped.
+    /// The retry loop of [`Self::ask_leader`]. Returns `None` if Raft has stopped. It keeps
+    /// `attempts` accurate at every await, because the caller may drop this future at any of them.
     async fn keep_asking(
         &self,
         request: &mut LeaderRequest,
@@ -177,10 +184,12 @@ impl Meta {
         }
     }
 
-    /// Readies a proposal for its next attempt. It keeps its id once an attempt is in doubt.
+    /// Prepares a proposal for its next attempt. It gets a new id each time, until an attempt is in
+    /// doubt. From then on it keeps that id.
     fn prepare_attempt(&self, request: &mut LeaderRequest, is_in_doubt: bool) {
         match request {
-            // To be put off would read as having had no effect.
+            // If a lock turned this attempt away, the caller would conclude that the proposal had
+            // no effect, although an earlier attempt may have had one.
             LeaderRequest::Propose { tables_to_lock, .. } if is_in_doubt => tables_to_lock.clear(),
             LeaderRequest::Propose { id, .. } => {
                 let now = self.now().max(self.latest().last_tso());
@@ -211,7 +220,8 @@ impl Meta {
         }
     }
 
-    /// False if the deadline passes first, or the majority is lost.
+    /// Waits until this frontend has applied the entry at `index`. Returns false if the deadline
+    /// passes first, or the majority is lost.
     pub(super) async fn has_applied(&self, index: u64, deadline: Instant) -> bool {
         if *self.applied_index.borrow() >= index {
             return true;
@@ -229,7 +239,8 @@ impl Meta {
         while self.leader() == Some(leader) && role.changed().await.is_ok() {}
     }
 
-    /// It first allows time for greetings, which would show that a peer has just come back.
+    /// Resolves once a majority has been down for [`OUTAGE_TIMEOUT`]. It first waits for a few peer
+    /// heartbeats, which would show that a peer has just come back.
     async fn majority_is_lost(&self) {
         sleep(PEER_HEARTBEAT_INTERVAL * 3).await;
         while !self.is_in_outage() {
@@ -244,7 +255,7 @@ impl Meta {
         electorates.any(|voters| voters.iter().filter(is_gone).count() * 2 >= voters.len())
     }
 
-    /// Adds what is down to the cause of a failure.
+    /// Adds the frontends that are down to the cause of a failure.
     fn explain(&self, cause: &str) -> String {
         let voters = self.members().into_iter().filter(|member| member.is_voter);
         let (up, down): (Vec<_>, Vec<_>) = voters.partition(|member| member.is_alive);
@@ -260,15 +271,16 @@ impl Meta {
     }
 }
 
-/// What has come of an errand so far.
+/// What is known about the attempts at a request so far.
 struct RequestAttempts {
-    /// One of them may have had its effect.
+    /// Whether one of the attempts may have taken effect.
     is_in_doubt: bool,
     cause: Option<String>,
 }
 
 impl LeaderRequest {
-    /// What to call it, if a client needs to know whether it happened.
+    /// What to call the request in an `OutcomeUnknown` error. It is `None` if no client needs to
+    /// know whether the request took effect.
     fn subject(&self) -> Option<&'static str> {
         match self {
             Self::Propose { command, .. } => match command {

@@ -20,7 +20,7 @@ use crate::state::Load;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Meta {
-    /// Holds a label for a load, or gives the id of the running load that has it.
+    /// Holds a label for a load, or returns the id of the running load that has it.
     pub async fn hold_label(
         self: &Arc<Self>,
         database: DatabaseId,
@@ -89,12 +89,12 @@ impl Meta {
         }
     }
 
-    /// `load` has no shares yet.
+    /// Lists a load as running. Its write has no fragments yet.
     pub fn add_running_load(&self, load: Load, label: LabelHold) -> RunningLoad {
         self.running_loads.add(load, label)
     }
 
-    /// Those of every frontend, and why any frontend's are missing.
+    /// The running loads of every frontend, and an error for each frontend that did not answer.
     pub async fn running_loads(&self) -> (Vec<Arc<Load>>, Vec<Error>) {
         let (mut loads, mut gaps) = (self.running_loads.list(), Vec::new());
         for answer in self.call_peers::<Vec<_>>(&PeerMessage::RunningLoads).await {
@@ -106,14 +106,16 @@ impl Meta {
         (loads, gaps)
     }
 
-    /// Its abort must be in the log already, which is what keeps it from committing. So a frontend
-    /// that misses this call only lets the load work in vain.
+    /// Stops a load on every frontend. Its abort must be in the log already, since that is what
+    /// keeps it from committing. So if a frontend misses this call, the load only does needless
+    /// work.
     pub async fn stop_running_load(&self, id: WriteId) {
         self.running_loads.stop(id);
         self.call_peers::<()>(&PeerMessage::StopLoad(id)).await;
     }
 
-    /// A frontend that is down has lost its labels, so it is not asked.
+    /// Calls every peer that is up. One that is down has lost its labels, so its loads no longer
+    /// count as running.
     async fn call_peers<T: DeserializeOwned>(&self, call: &PeerMessage) -> Vec<Result<T>> {
         if self.latest().cluster_version() < ClusterVersion::V2 {
             return Vec::new();

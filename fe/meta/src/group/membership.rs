@@ -22,7 +22,7 @@ use crate::peers::{
 };
 use crate::raft::NodeId;
 
-/// Of one attempt. A learner that needs longer asks again.
+/// How long one attempt waits for a member to catch up. A learner that needs longer asks again.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
 const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -30,23 +30,23 @@ const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     pub id: u64,
-    /// Of its RPC port.
+    /// The address of the frontend's RPC port.
     pub address: String,
-    /// False while it is joining.
+    /// False while the frontend is still joining.
     pub is_voter: bool,
     pub is_leader: bool,
     pub is_alive: bool,
-    /// The highest that it last said it supports.
+    /// The highest cluster version that the frontend last said it supports.
     pub version: Option<ClusterVersion>,
-    /// Unknown until it has been heard from.
+    /// `None` until the frontend has answered a peer heartbeat.
     pub ports: Option<ClientPorts>,
 }
 
-/// The right to change the membership.
+/// Holds the lock that lets one membership change run at a time.
 type MembershipGuard = Arc<OwnedMutexGuard<()>>;
 
 impl Meta {
-    /// In order of address.
+    /// The group's members, in order of address.
     pub fn members(&self) -> Vec<Member> {
         let (members, leader) = (self.membership(), self.leader());
         let member = |(&id, node): (&NodeId, &BasicNode)| Member {
@@ -68,7 +68,7 @@ impl Meta {
         members
     }
 
-    /// Returns once the frontend at `address` leads.
+    /// Transfers the leadership, and returns once the frontend at `address` leads.
     pub async fn transfer_leadership(&self, address: &str) -> Result<()> {
         let members = self.members_at(address).await?;
         let Some(voter) = members.iter().find(|member| member.is_voter) else {
@@ -79,7 +79,8 @@ impl Meta {
             .map(drop)
     }
 
-    /// If that frontend is running, it stops once it learns of this.
+    /// Removes the frontend at `address` from the group. If it is running, it stops once it learns
+    /// of its removal.
     pub async fn remove_member(&self, address: &str) -> Result<()> {
         let members = self.members_at(address).await?;
         let ids: BTreeSet<_> = members.iter().map(|member| member.id).collect();
@@ -108,7 +109,9 @@ impl Meta {
         }
     }
 
-    /// Follows the membership, and does what a leader must do unasked.
+    /// Runs until Raft stops. It keeps the peer heartbeats in step with the membership, and frees
+    /// idle table locks. On the leader it also finishes an interrupted membership change, and hands
+    /// over the leadership if this machine's clock is wrong.
     pub(super) async fn maintain_membership(self: Arc<Self>) {
         let mut role = self.raft.server_metrics();
         let mut announced = None;
@@ -136,6 +139,7 @@ impl Meta {
         }
     }
 
+    /// Stops this frontend if a peer has committed a later membership that lacks it.
     pub(super) fn notice_removal(&self, heartbeat: &PeerHeartbeat) {
         let (members, index) = &heartbeat.members;
         if let Some(admitted_at) = self.identity.get().admitted_at
@@ -146,8 +150,8 @@ impl Meta {
         }
     }
 
-    /// Makes the applicant a voter, in place of any other member at its address: that one's disk
-    /// was lost.
+    /// Makes a joining frontend a voter. It replaces any other member at its address, which must be
+    /// the same frontend from before it lost its disk.
     pub(super) async fn admit(&self, joiner: JoinRequest) -> Result<u64, AttemptFailure> {
         let JoinRequest { id, address, .. } = &joiner;
         let (guard, members) = self.begin_change().await?;
@@ -216,13 +220,14 @@ impl Meta {
         self.confirm_leadership().await
     }
 
-    /// It succeeds only when it is repeated to the successor, as the new leader.
+    /// Starts a transfer of the leadership, and then declines the request. The requester tries
+    /// again, and succeeds when its request reaches the successor as the new leader.
     pub(super) async fn hand_over_to(&self, successor: NodeId) -> Result<u64, AttemptFailure> {
         if successor == self.id {
             return self.confirm_leadership().await;
         }
         if !self.candidates().contains(&successor) {
-            // It may have come back a moment ago.
+            // The successor may have come back a moment ago, so wait for its heartbeat.
             sleep(PEER_HEARTBEAT_INTERVAL * 2).await;
         }
         if !self.candidates().contains(&successor) {
@@ -231,7 +236,7 @@ impl Meta {
                 "That frontend cannot lead: it is down, or its clock is wrong"
             )));
         }
-        // Nothing commits during a transfer, so it must not wait for the successor to catch up.
+        // Nothing commits during a transfer, so let the successor catch up before it starts.
         self.wait_until_caught_up(successor, "that is to lead")
             .await?;
         let _ = self.raft.trigger().transfer_leader(successor).await;
@@ -251,13 +256,14 @@ impl Meta {
         Ok(members)
     }
 
-    /// The other voters that are fit to lead.
+    /// The other voters that could lead: those that are up and whose clocks are trusted.
     fn candidates(&self) -> Vec<NodeId> {
         let ids = self.trusted_clocks().into_iter().map(|(id, _)| id);
         ids.filter(|id| *id != self.id && self.peers.is_up(*id))
             .collect()
     }
 
+    /// The candidate that has the most of the log.
     fn successor(&self) -> Option<NodeId> {
         let matched = self.raft.metrics().borrow_watched().replication.clone()?;
         let candidates = self.candidates().into_iter();
@@ -278,7 +284,7 @@ impl Meta {
         Ok((Arc::new(guard), self.members()))
     }
 
-    /// Runs to its end even if the caller gives up.
+    /// Changes the membership in a task of its own, which finishes even if the caller gives up.
     pub(super) async fn change_membership(
         &self,
         guard: &MembershipGuard,
@@ -289,7 +295,8 @@ impl Meta {
             let _guard = guard;
             raft.change_membership(change, false).await.map(drop)
         });
-        // Even a refusal may come after the first of the two steps.
+        // Every failure leaves the change in doubt, since even a refusal may come after the first
+        // of its two steps.
         let changed = change
             .await
             .map_err(|cause| AttemptFailure::Lost(cause.to_string()))?;
@@ -314,7 +321,7 @@ impl Meta {
         }
     }
 
-    /// Waits until a member has all that is committed now, and its clock is known.
+    /// Waits until a member has every entry that is committed now, and its clock is known.
     async fn wait_until_caught_up(&self, id: NodeId, name: &str) -> Result<(), AttemptFailure> {
         let committed = *self.applied_index.borrow();
         let has_caught_up = || {

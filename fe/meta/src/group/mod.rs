@@ -66,19 +66,20 @@ use crate::raft::{
 };
 use crate::state::State;
 
-/// Lets a frontend that is asked to remove itself answer before it stops.
+/// How long a removed frontend keeps running, so that it can answer a request to remove itself.
 const REMOVAL_GRACE: Duration = Duration::from_secs(1);
 
-/// This frontend's member of the metadata group. It runs until [`Self::shutdown`].
+/// This frontend's member of the metadata group, and its handle on the metadata. It runs until
+/// [`Self::shutdown`].
 pub struct Meta {
-    /// What the group hears from backends.
+    /// When each backend was last heard from, by any frontend.
     pub backends: Arc<Liveness>,
     id: NodeId,
     identity: IdentityFile,
     member_config: Place,
     raft: Raft<MetaRaftTypes, MetaStateMachine>,
     states: watch::Receiver<Arc<State>>,
-    /// Of an entry that `states` includes.
+    /// The index of an entry that the latest of `states` includes.
     applied_index: watch::Receiver<u64>,
     peers: Arc<PeerDirectory>,
     table_locks: TableLocks,
@@ -87,15 +88,17 @@ pub struct Meta {
     leases: Arc<SnapshotLeases>,
     /// Held while the membership is being changed.
     membership_lock: Arc<tokio::sync::Mutex<()>>,
-    /// What keeps this frontend from entering the group.
+    /// What this frontend is waiting for before it can join the group.
     waiting_for: Mutex<Option<String>>,
+    /// Cancelled when this frontend learns that it was removed from the group.
     removal: CancellationToken,
     /// Everything that must end before the files can be opened again.
     tasks: TaskTracker,
 }
 
 impl Meta {
-    /// Opens this frontend's files and starts Raft. [`Self::enter`] comes next.
+    /// Opens this frontend's files and starts Raft. The caller then serves [`Self::routes`] and
+    /// calls [`Self::join_group`].
     pub async fn open(
         directory: &Path,
         member_config: Place,
@@ -104,7 +107,8 @@ impl Meta {
         Self::open_with(directory, member_config, raft_config(settings)).await
     }
 
-    /// A hint, since it may be out of date by the time that it is acted on.
+    /// Whether this frontend leads. This is only a hint, since it may be out of date by the time
+    /// that it is acted on.
     pub fn is_leader(&self) -> bool {
         self.role(|role| role.state.is_leader())
     }
@@ -119,13 +123,14 @@ impl Meta {
         }
     }
 
-    /// The newest state that this node has applied.
+    /// The newest state that this frontend has applied. It may be behind the leader's, unless
+    /// [`Self::read_barrier`] came first.
     pub fn latest(&self) -> Arc<State> {
         self.states.borrow().clone()
     }
 
-    /// Changes once for each batch of entries applied, and closes when Raft stops. Borrowing from
-    /// it holds up commits, so clone the state out at once.
+    /// Subscribes to the state. The channel changes once for each batch of applied entries, and
+    /// closes when Raft stops. Borrowing from it holds up commits, so clone the state out at once.
     pub fn watch(&self) -> watch::Receiver<Arc<State>> {
         let mut states = self.states.clone();
         states.mark_unchanged();
@@ -192,7 +197,7 @@ impl Meta {
             removal: CancellationToken::new(),
             tasks,
         });
-        // Raft has published its role by the time that it answers.
+        // Wait for Raft to answer a call, since it has published its role by then.
         let started = meta.raft.with_raft_state(|_| ()).await.map_err(unavailable);
         meta.tasks.spawn(meta.clone().maintain_membership());
         if let Err(cause) = started.and(meta.join_if_alone().await) {
@@ -202,7 +207,8 @@ impl Meta {
         Ok(meta)
     }
 
-    /// Unlike Raft's full metrics, these do not change with every commit.
+    /// Reads Raft's role and membership. Unlike its full metrics, these do not change with every
+    /// commit.
     fn role<T>(&self, read: impl FnOnce(&RaftServerMetrics<MetaRaftTypes>) -> T) -> T {
         read(&self.raft.server_metrics().borrow_watched())
     }
@@ -220,7 +226,7 @@ impl Meta {
         })
     }
 
-    /// The newest in the log, which Raft obeys even before it is committed.
+    /// The newest membership in the log, which Raft obeys even before it is committed.
     fn membership(&self) -> Arc<GroupMembership> {
         self.role(|role| role.membership_config.clone())
     }

@@ -26,7 +26,7 @@ type OpenStream<T> = BoxStream<'static, Result<T, Status>>;
 struct GroupService(Arc<Meta>);
 
 impl Meta {
-    /// What this frontend's RPC port must serve for it to take part in the group.
+    /// The routes that this frontend's RPC port must serve for it to take part in the group.
     pub fn routes(self: &Arc<Self>) -> Routes {
         let server = GroupServer::new(GroupService(self.clone()));
         Routes::new(server.max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX))
@@ -125,14 +125,16 @@ impl Group for GroupService {
     }
 }
 
-/// Sends `answer`, and keeps `held` while the stream is open and the holder is up.
+/// Sends `answer` on a stream, and keeps `held` for as long as the stream is open and the holder is
+/// up.
 fn hold_while_open<T: Send + 'static>(
     meta: Arc<Meta>,
     holder: NodeId,
     held: LockGuards,
     answer: T,
 ) -> OpenStream<T> {
-    // In a task, because the stream is not polled while a frozen holder's connection is full.
+    // This runs in a task, because the stream is not polled while a frozen holder's connection is
+    // full.
     let (open, closed) = tokio::sync::oneshot::channel::<()>();
     let lease = tokio::spawn(async move {
         tokio::select! {

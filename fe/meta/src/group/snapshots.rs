@@ -6,18 +6,19 @@ use super::Meta;
 use crate::coordination::Snapshot;
 
 impl Meta {
-    /// A snapshot that holds every commit acknowledged before this call.
+    /// Takes a snapshot that includes every commit that was acknowledged before this call.
     pub async fn snapshot(&self) -> Result<Snapshot> {
         self.linearize().await?;
         Ok(self.latest_snapshot())
     }
 
-    /// A snapshot of [`Self::latest`], which asks no other frontend.
+    /// Takes a snapshot of [`Self::latest`], without asking any other frontend.
     pub fn latest_snapshot(&self) -> Snapshot {
         self.leases.snapshot(|| self.latest())
     }
 
-    /// No frontend holds an older snapshot or will take one, unless its lease has run out.
+    /// The TSO of the oldest snapshot that any frontend holds or will take. A frontend that has
+    /// been down for longer than its lease does not count.
     pub fn oldest_snapshot(&self) -> Tso {
         let own = self.oldest_own_snapshot();
         let members = self.membership();

@@ -5,7 +5,7 @@ use openraft::async_runtime::WatchReceiver;
 use super::Meta;
 
 pub struct RaftStatus {
-    /// A leader is known and up, as is a majority of the voters.
+    /// Whether a leader is known and up, and a majority of the voters is up too.
     pub has_leader: bool,
     pub term: u64,
     pub last_index: u64,
@@ -13,7 +13,7 @@ pub struct RaftStatus {
 }
 
 impl Meta {
-    /// It asks no other frontend.
+    /// This frontend's own view, for which it asks no other frontend.
     pub fn status(&self) -> RaftStatus {
         let voters = self.members().into_iter().filter(|member| member.is_voter);
         let (up, down): (Vec<_>, Vec<_>) = voters.partition(|member| member.is_alive);

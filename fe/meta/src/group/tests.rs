@@ -55,7 +55,7 @@ async fn start(join: Option<&TestFrontend>) -> TestFrontend {
     }
 }
 
-/// The first one leads, and has a table.
+/// Starts three frontends and creates a table. The first frontend leads.
 async fn three() -> [TestFrontend; 3] {
     let first = start(None).await;
     for command in set_up() {
@@ -178,7 +178,7 @@ async fn every_frontend_knows_of_the_snapshots_and_backends_of_the_others() {
     let snapshot = third.meta.snapshot().await.unwrap();
     let held = snapshot.state.last_tso();
     let newest = commit(&third.meta, write(&[1, 2])).await;
-    // A greeting that tells of this backend was made after the commit.
+    // Any peer heartbeat that mentions this backend was made after the commit.
     third
         .meta
         .backends

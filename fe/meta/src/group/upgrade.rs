@@ -11,11 +11,12 @@ use super::Meta;
 use crate::state::Command;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// A few heartbeats. An older report may be from a process that has since been replaced.
+/// A few of a backend's heartbeats. An older report may be from a process that has since been
+/// replaced.
 const REPORT_AGE_MAX: Duration = Duration::from_secs(2);
 
 impl Meta {
-    /// Never returns.
+    /// Raises the version whenever it can, until it is the latest. This never returns.
     pub async fn keep_raising_version(&self) {
         while self.latest().cluster_version() < ClusterVersion::LATEST {
             tokio::time::sleep(CHECK_INTERVAL).await;
@@ -26,7 +27,7 @@ impl Meta {
         std::future::pending().await
     }
 
-    /// Does nothing unless this frontend leads and every node supports a higher version.
+    /// Raises the version, if this frontend leads and every node supports a higher one.
     pub async fn raise_version(&self) -> Result<()> {
         if !self.is_leader() || self.version_to_raise_to().is_none() {
             return Ok(());

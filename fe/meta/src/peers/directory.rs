@@ -1,5 +1,5 @@
-//! What this frontend knows of the other members, from their replies to its peer heartbeats: whether
-//! each is up, what its clock reads, and which snapshots it holds.
+//! What this frontend knows of the other members, from their replies to its peer heartbeats:
+//! whether each is up, what its clock reads, and which snapshots it holds.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ use crate::coordination::ClockReading;
 use crate::raft::{GroupMembership, NodeId};
 
 pub(crate) const PEER_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
-/// A peer that takes longer is down, and loses its turns.
+/// A peer that takes longer to reply counts as down, and loses its table locks and labels.
 pub(crate) const PEER_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long the snapshots of a peer that is down are still kept readable.
 const SNAPSHOT_LEASE: Duration = Duration::from_secs(30);
@@ -29,8 +29,8 @@ pub(crate) struct PeerDirectory {
 
 struct PeerStatus {
     link: PeerLink,
-    /// Counted from a failure and not from the last success, so that a frontend which wakes from a
-    /// freeze does not blame the others for it.
+    /// When a heartbeat first failed. This is not the time of the last success, so that a frontend
+    /// which wakes from a freeze does not blame its peers for the gap.
     down_since: Option<Instant>,
     clock: Option<ClockReading>,
     oldest_snapshot: Tso,
@@ -113,7 +113,7 @@ impl PeerDirectory {
         self.known.lock().get(&id).map(|peer| peer.link.clone())
     }
 
-    /// `None` for a peer that is up, and for this frontend itself.
+    /// How long a peer has been down. It is `None` for a peer that is up, and for this frontend.
     pub fn down_for(&self, id: NodeId) -> Option<Duration> {
         Some(self.known.lock().get(&id)?.down_since?.elapsed())
     }
@@ -122,7 +122,7 @@ impl PeerDirectory {
         self.down_for(id).is_none()
     }
 
-    /// Also resolves if the peer leaves the group.
+    /// Resolves when a peer goes down or leaves the group.
     pub async fn goes_down(&self, id: NodeId) {
         while self.link(id).is_some() && self.is_up(id) {
             sleep(PEER_HEARTBEAT_INTERVAL / 2).await;
@@ -133,7 +133,7 @@ impl PeerDirectory {
         self.known.lock().get(&id)?.clock?.now()
     }
 
-    /// The highest that a peer last said it supports.
+    /// The highest cluster version that a peer last said it supports.
     pub fn version(&self, id: NodeId) -> Option<ClusterVersion> {
         self.known.lock().get(&id)?.version
     }

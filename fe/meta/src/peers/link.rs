@@ -14,7 +14,8 @@ use serde::de::DeserializeOwned;
 use super::messages::{AttemptFailure, LeaderReply, LeaderRequest, PeerMessage, decode, encode};
 use crate::raft::NodeId;
 
-/// The way to one address. With a target, whoever else answers there refuses the call.
+/// A connection to one address. If it has a target id, any other frontend that answers at that
+/// address refuses its calls.
 #[derive(Clone)]
 pub(crate) struct PeerLink {
     pub address: String,
@@ -42,6 +43,8 @@ impl PeerLink {
         decode(&reply.map_err(late)?.map_err(|status| self.error(&status))?)
     }
 
+    /// Sends a leader request once. A failure counts as having had no effect only if the request is
+    /// known not to have been delivered.
     pub async fn ask_leader(&self, request: LeaderRequest) -> Result<LeaderReply, AttemptFailure> {
         match self.send(&PeerMessage::LeaderRequest(request)).await {
             Ok(reply) => decode(&reply).map_err(|cause| AttemptFailure::Lost(cause.message))?,

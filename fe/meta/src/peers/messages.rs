@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::raft::{AppliedPosition, MetaRaftTypes, NodeId, Vote};
 use crate::state::{Command, Outcome, ProposalId};
 
+/// A call from one frontend to another. The first five variants are Raft's own messages.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum PeerMessage {
     Append(AppendEntriesRequest<MetaRaftTypes>),
@@ -25,87 +26,95 @@ pub(crate) enum PeerMessage {
     PreVote(VoteRequest<MetaRaftTypes>),
     Snapshot(Vote, AppliedPosition, Bytes),
     TransferLeader(TransferLeaderRequest<MetaRaftTypes>),
-    /// Answered with a [`Greeting`].
+    /// Answered with a [`PeerHeartbeat`].
     #[serde(rename = "Hello")]
     Heartbeat,
-    /// For the leader. Answered with a `Result<Done, Miss>`.
+    /// Sent to the leader. Answered with a `Result<LeaderReply, AttemptFailure>`.
     #[serde(rename = "Errand")]
     LeaderRequest(LeaderRequest),
-    /// For any member, which takes it to the leader.
+    /// Sent to any member, which forwards it to the leader.
     Join(JoinRequest),
-    /// Since cluster version 2. Answered with the loads that the frontend has planned.
+    /// Answered with the running loads that the frontend has planned. Needs cluster version 2.
     RunningLoads,
-    /// Since cluster version 2.
+    /// Stops a running load. Needs cluster version 2.
     StopLoad(WriteId),
 }
 
-/// What only the leader can do. Each is safe to repeat.
+/// A request for something that only the leader can do. Each is safe to repeat.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum LeaderRequest {
+    /// Appends a command to the log.
     Propose {
-        /// Set just before the first attempt.
+        /// Identifies the copies of this proposal. It is set just before the first attempt.
         id: Option<ProposalId>,
         command: Command,
-        /// It is put off if somebody has a turn at one of these.
+        /// The tables on which the leader takes shared locks. If it would have to wait for one, it
+        /// proposes nothing and replies with no outcome.
         #[serde(rename = "yields_on")]
         tables_to_lock: BTreeSet<TableId>,
     },
+    /// Asks for the index that a linearizable read must wait for.
     ConfirmLeadership,
+    /// Makes a frontend a voter.
     Admit(JoinRequest),
+    /// Removes these members from the group.
     Remove(BTreeSet<NodeId>),
+    /// Transfers the leadership to this member.
     HandOver(NodeId),
 }
 
-/// A frontend that wants to be a voter at this address.
+/// A frontend's request to be a voter at this address.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct JoinRequest {
     pub id: NodeId,
     pub address: String,
-    /// It has been one before, so if it is not one now, it was removed.
+    /// Whether the frontend has been a voter before. If so, and it is no member now, it was
+    /// removed.
     pub is_returning: bool,
-    /// The highest that it supports.
+    /// The highest cluster version that the frontend supports.
     #[serde(default)]
     pub version: ClusterVersion,
 }
 
+/// The leader's reply to a request that it has handled.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LeaderReply {
-    /// A state that includes this committed entry shows the errand's effect.
+    /// The index of a committed entry. Any state that includes it shows the request's effect.
     pub index: u64,
-    /// A proposal's, unless it was put off.
+    /// The outcome, if the request was a proposal and no table lock was in its way.
     pub outcome: Option<Result<Outcome>>,
 }
 
-/// Why one attempt at an errand came to nothing.
+/// Why one attempt at a leader request gave no reply.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum AttemptFailure {
-    /// It had no effect, and another may succeed.
+    /// The attempt had no effect, and another may succeed.
     Declined(String),
-    /// It may have had its effect, or may yet.
+    /// The attempt may have taken effect, or may yet.
     Lost(String),
-    /// It had no effect, and nor would another.
+    /// The attempt had no effect, and another would fail in the same way.
     Refused(Error),
 }
 
-/// What a frontend tells any other about itself.
+/// What a frontend says about itself in reply to a peer heartbeat.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct PeerHeartbeat {
     pub id: NodeId,
     pub address: String,
     pub cluster: Option<ClusterId>,
-    /// Its `--peers`, sorted.
+    /// The frontend's `--peers`, sorted.
     pub founders: Vec<String>,
-    /// The newest membership that it knows to be committed, and that entry's index.
+    /// The newest membership that the frontend knows to be committed, and that entry's index.
     pub members: (BTreeSet<NodeId>, Option<u64>),
     pub clock: Tso,
-    /// It holds no older snapshot, and will take none.
+    /// The frontend holds no snapshot older than this, and will take none.
     pub oldest_snapshot: Tso,
     /// How long ago each backend was last heard from.
     pub backends: Vec<(BackendId, Duration)>,
-    /// The highest that it supports.
+    /// The highest cluster version that the frontend supports.
     #[serde(default)]
     pub version: ClusterVersion,
-    /// The highest that each backend supports.
+    /// The highest cluster version that each backend supports.
     #[serde(default)]
     pub backend_versions: BTreeMap<BackendId, ClusterVersion>,
     #[serde(default)]

@@ -31,7 +31,7 @@ const HEAD: Format = Format {
 const HEAD_KEY: &[u8] = &[u8::MAX];
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(250);
-/// It is read only at start-up.
+/// sled's cache can be small, because the checkpoint is read only at start-up.
 const CACHE_BYTES: u64 = 4 << 20;
 /// sled holds a copy of a page for each record of a batch until the batch ends, so a large change
 /// is written in several batches.
@@ -50,7 +50,8 @@ struct CheckpointHead {
     digest: u64,
 }
 
-/// When this is dropped, the thread writes once more and closes sled.
+/// Keeps the checkpoint's thread running. When this is dropped, the thread writes once more and
+/// closes sled.
 pub(crate) struct CheckpointWriter {
     _running: mpsc::Sender<()>,
 }
@@ -61,7 +62,8 @@ impl SledCheckpoint {
         let read = panic::catch_unwind(|| Self::read(path));
         read.unwrap_or_else(|_| Err(Error::internal("sled panicked")))
             .or_else(|cause| {
-                // A newer build has run here, and this one may never read the entries that it wrote.
+                // A newer build has run here. Rebuilding would not help, since this build may be
+                // unable to read the log entries that it wrote.
                 if cause.kind == ErrorKind::Unsupported {
                     bail!(Unsupported, "{}: {cause}", path.display());
                 }
@@ -82,6 +84,7 @@ impl SledCheckpoint {
         &self.written
     }
 
+    /// Starts the thread that keeps the checkpoint close behind `applied`.
     pub fn write_behind(
         mut self,
         applied: Arc<Mutex<AppliedState>>,

@@ -28,13 +28,13 @@ pub(crate) struct IdentityFile {
 pub(crate) struct MemberIdentity {
     pub id: NodeId,
     pub cluster: Option<ClusterId>,
-    /// The index of a committed membership in which it is a voter. If a later one lacks it, it was
-    /// removed.
+    /// A log index at which this frontend was a voter in the committed membership. If a later
+    /// membership lacks the frontend, it was removed.
     pub admitted_at: Option<u64>,
 }
 
 impl IdentityFile {
-    /// Blocks.
+    /// Reads the identity, or creates one for a new frontend. Blocks the thread.
     pub fn open(path: &Path, has_log: bool) -> Result<Self> {
         let shown = path.display();
         let identity = match NODE.load::<MemberIdentity>(path)? {
@@ -45,7 +45,8 @@ impl IdentityFile {
             None if has_log => bail!(Damaged, "{shown}: the {} is missing", NODE.name),
             None => {
                 let identity = MemberIdentity {
-                    // Positive as a signed number too, so that SQL can show it as a BIGINT.
+                    // The id is also positive as a signed number, so that SQL can show it as a
+                    // BIGINT.
                     id: rand::random::<u64>() >> 1,
                     cluster: None,
                     admitted_at: None,
@@ -64,7 +65,8 @@ impl IdentityFile {
         *self.saved.lock()
     }
 
-    /// Only start-up changes it, one step at a time.
+    /// Changes the identity durably. Calls must not overlap, which holds because only start-up
+    /// makes them, one at a time.
     pub async fn update(&self, change: impl FnOnce(&mut MemberIdentity)) -> Result<()> {
         let mut identity = self.get();
         change(&mut identity);

@@ -32,7 +32,8 @@ const ENTRY: Format = Format {
     version: 2,
 };
 
-/// Purging frees whole files, and the newest file's entries all stay in memory.
+/// Files are kept small, because purging frees only whole files, and all the entries of the newest
+/// file stay in memory.
 const FILE_BYTES_MAX: usize = 4 << 20;
 const CACHE_BYTES_MAX: usize = 4 << 20;
 const READ_BUFFER_BYTES: usize = 256 << 10;
@@ -41,17 +42,20 @@ const WAITERS_MAX: usize = 4096;
 #[derive(Clone)]
 pub(crate) struct MetaLog {
     files: Arc<Mutex<RaftLog<MetaLogTypes>>>,
-    /// Declared after `files`, so that the syncing task is the last to let go of them.
+    /// This is declared after `files` and so dropped after it, which leaves the syncing task as the
+    /// last owner of the files.
     waiters: mpsc::Sender<SyncWaiter>,
 }
 
+/// A write that waits for the next sync.
 enum SyncWaiter {
     Entries(IOFlushed<MetaRaftTypes>),
     Other(SyncNotifier),
 }
 
 impl MetaLog {
-    /// Blocks. The files stay open, and `storage` busy, until every clone is dropped.
+    /// Opens the log, blocking the thread. The files stay open, and `storage` does not finish,
+    /// until every clone is dropped.
     pub fn open(directory: &Path, storage: &TaskTracker) -> Result<Self> {
         let shown = directory.display();
         let name = directory.to_str();
@@ -75,6 +79,7 @@ impl MetaLog {
         Ok(Self { files, waiters })
     }
 
+    /// The last entry that was purged, and the last entry that was appended.
     pub fn extent(&self) -> LogState<MetaRaftTypes> {
         let files = self.files.lock();
         let state = files.log_state();
@@ -190,7 +195,8 @@ impl RaftLogStorage<MetaRaftTypes> for MetaLog {
         self.request_sync(SyncWaiter::Entries(callback)).await
     }
 
-    /// It becomes durable with the entries that replace those removed.
+    /// The truncation is not synced here. It becomes durable with the entries that replace the
+    /// removed ones.
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         if last.next_index() < self.extent().last_log_id.next_index() {
             self.files.lock().truncate(last.next_index())?;
@@ -198,25 +204,25 @@ impl RaftLogStorage<MetaRaftTypes> for MetaLog {
         Ok(())
     }
 
-    /// The next sync makes it durable and then deletes the files.
+    /// The next sync makes the purge durable and then deletes the files.
     async fn purge(&mut self, through: LogId) -> io::Result<()> {
         self.files.lock().purge(stored_id(through)).map(drop)
     }
 }
 
-/// What raft-log stores. The tuples sort as the openraft types that they stand for.
+/// The types that raft-log stores. The tuples sort like the openraft types that they stand for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct MetaLogTypes;
 
-/// A term and a node.
+/// A term and the id of its leader.
 type StoredLeader = (u64, NodeId);
-/// A leader and an index.
+/// The leader that appended an entry, and the entry's index.
 type StoredId = (StoredLeader, u64);
 
 impl raft_log::Types for MetaLogTypes {
     type LogId = StoredId;
     type LogPayload = Vec<u8>;
-    /// With whether a majority has granted it.
+    /// The leader voted for, and whether a majority has granted that vote.
     type Vote = (StoredLeader, bool);
     type Callback = SyncNotifier;
     type UserData = ();

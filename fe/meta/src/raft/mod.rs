@@ -1,8 +1,8 @@
 //! The openraft adapter: the log, the state machine adapter, snapshots and the network.
 //!
 //! openraft elects the leader and replicates the log. This module gives it storage and a way to
-//! reach its peers, and hands each committed entry to [`crate::state`]. It knows nothing of what the
-//! entries mean. [`crate::group`] starts it and is its only caller.
+//! reach its peers, and hands each committed entry to [`crate::state`]. It knows nothing of what
+//! the entries mean. [`crate::group`] starts it and is its only caller.
 //!
 //! | Path | Holds | Synced | Module |
 //! |---|---|---|---|
@@ -13,8 +13,8 @@
 //! | `applied/` | A recent state, in sled, which shortens start-up | No | [`checkpoint`] |
 //!
 //! The snapshot and the log can always rebuild everything that was acknowledged, because the log is
-//! purged only up to a synced snapshot. A commit waits for one sync of the log and for no other disk
-//! I/O. If a synced file is damaged, the node refuses to start rather than forget a commit.
+//! purged only up to a synced snapshot. A commit waits for one sync of the log and for no other
+//! disk I/O. If a synced file is damaged, the node refuses to start rather than forget a commit.
 
 mod checkpoint;
 mod identity;
@@ -48,8 +48,8 @@ pub(crate) use self::types::{
 pub(crate) fn raft_config(settings: &Settings) -> Config {
     Config {
         cluster_name: "freshet".into(),
-        // In milliseconds. A follower stands once it has not heard the leader for the longest
-        // election timeout plus a random one: 1.35 to 1.7 seconds.
+        // Times are in milliseconds. A follower starts an election once it has not heard the leader
+        // for the longest election timeout plus a random one: 1.35 to 1.7 seconds.
         heartbeat_interval: 200,
         election_timeout_min: 500,
         election_timeout_max: 850,
@@ -59,8 +59,9 @@ pub(crate) fn raft_config(settings: &Settings) -> Config {
         // A leader that resumed its term would not know what it had committed, and could serve
         // stale reads.
         enable_leader_restore: Some(false),
-        // A frontend that starts from an old copy of its folder is sent what it has lost. Until
-        // then it votes with too short a log, so the sooner the better.
+        // A frontend that starts from an old copy of its directory is sent the entries that it
+        // lost. Until then it votes with too short a log, so it should get them as soon as
+        // possible.
         allow_log_reversion: Some(true),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(settings.entries_per_snapshot),
         max_in_snapshot_log_to_keep: 5_000,
@@ -68,6 +69,7 @@ pub(crate) fn raft_config(settings: &Settings) -> Config {
     }
 }
 
+/// Opens or creates a member's files. They are closed again once `tasks` has finished.
 pub(crate) async fn open_storage(
     directory: &Path,
     tasks: &TaskTracker,
@@ -75,7 +77,7 @@ pub(crate) async fn open_storage(
     let (directory, tasks) = (directory.to_owned(), tasks.clone());
     let open = move || {
         durable::create_directory(&directory)?;
-        // First, because its lock keeps other processes away from the rest.
+        // The log is opened first, because its lock keeps other processes away from the rest.
         let log = MetaLog::open(&directory.join("log"), &tasks)?;
         let extent = log.extent();
         let identity = IdentityFile::open(&directory.join("node"), extent.last_log_id.is_some())?;

@@ -1,4 +1,5 @@
-//! Sends openraft's messages to the other members, over a [`RaftTransport`] that the caller supplies.
+//! Sends openraft's messages to the other members, over a [`RaftTransport`] that the caller
+//! supplies.
 
 use std::time::Duration;
 
@@ -16,7 +17,8 @@ use serde::de::DeserializeOwned;
 use super::snapshot::{RaftSnapshot, SnapshotBytes};
 use super::types::{AppliedPosition, MetaRaftTypes, NodeId, Vote};
 
-/// Raft offers one heartbeat interval, which a large entry or a slow sync would never meet.
+/// Replaces the timeout that openraft suggests. That is one heartbeat interval, which a large entry
+/// or a slow sync would never meet.
 const APPEND_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A message of the Raft protocol.

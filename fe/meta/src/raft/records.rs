@@ -25,9 +25,11 @@ const COUNTERS: u8 = 0;
 
 macro_rules! maps {
     ($($prefix:literal => $map:ident,)+) => {
-        /// Takes time in proportion to the differences, if one state descends from the other.
+        /// Calls `emit` for each record in which two states differ. If one state descends from the
+        /// other, the time taken is in proportion to the differences.
         pub(super) fn differences(old: &State, new: &State, mut emit: impl FnMut(RecordDifference)) {
-            // Exhaustive, so that a field cannot be added to the state and left unstored.
+            // This pattern is exhaustive, so that no field can be added to the state and left
+            // unstored.
             let State { counters, $($map),+ } = new;
             compare(COUNTERS, &as_map(old.counters), &as_map(*counters), &mut emit);
             $(compare($prefix, &old.$map, $map, &mut emit);)+
@@ -68,6 +70,7 @@ maps! {
     32 => outcomes,
 }
 
+/// Builds a state from all of its records.
 pub(super) fn assemble<B: AsRef<[u8]>>(
     records: impl IntoIterator<Item = Result<(B, B)>>,
 ) -> Result<Arc<State>> {
@@ -79,7 +82,7 @@ pub(super) fn assemble<B: AsRef<[u8]>>(
     Ok(Arc::new(state))
 }
 
-/// The counters are one record, which the empty state lacks.
+/// Presents the counters as a map with one record, or with none for the empty state.
 fn as_map(counters: Counters) -> OrdMap<(), Counters> {
     OrdMap::from_iter((counters != Counters::default()).then_some(((), counters)))
 }

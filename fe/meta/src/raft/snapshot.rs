@@ -1,5 +1,5 @@
-//! The Raft snapshot: one synced file that holds the whole state as of one entry. It lets the log be
-//! purged, and is sent to a follower that needs purged entries.
+//! The Raft snapshot: one synced file that holds the whole state as of one entry. It lets the log
+//! be purged, and is sent to a follower that needs purged entries.
 //!
 //! The file is replaced atomically and never by an older one, since the log may already have been
 //! purged up to it.
@@ -36,7 +36,7 @@ pub(crate) type RaftSnapshot = SnapshotOf<MetaRaftTypes, SnapshotBytes>;
 
 pub(crate) struct SnapshotFile {
     path: PathBuf,
-    /// How far the file goes. Locked while the file is read or replaced.
+    /// The last entry that the file includes. This is locked while the file is read or replaced.
     saved: Mutex<Option<AppliedPosition>>,
     _open: TaskTrackerToken,
 }
@@ -48,7 +48,7 @@ struct SnapshotContents {
 }
 
 impl SnapshotFile {
-    /// Also returns what the file holds, which is the empty state if there is no file.
+    /// Opens the file and returns its state too, which is the empty state if there is no file.
     pub fn open(path: &Path, storage: &TaskTracker) -> Result<(Arc<Self>, AppliedState)> {
         let applied = SNAPSHOT
             .load(path)?
@@ -70,7 +70,8 @@ impl SnapshotFile {
             };
             let bytes = fs::read(&file.path);
             let snapshot = bytes.map_err(|cause| Error::io(file.path.display(), cause))?;
-            // Damage should stop this node, and not the one that it is sent to.
+            // Verify the file here, so that damage stops this node and not the one that receives
+            // it.
             SNAPSHOT.decode::<IgnoredAny>(&snapshot)?;
             Ok(Some(RaftSnapshot { meta, snapshot }))
         })
@@ -89,7 +90,7 @@ impl SnapshotFile {
 
     fn save(&self, progress: &AppliedPosition, bytes: &[u8]) -> Result<()> {
         let mut saved = self.saved.lock();
-        // A snapshot that was being built can be overtaken by one from the leader.
+        // A newer snapshot may have arrived from the leader while this one was being built.
         if saved
             .as_ref()
             .is_none_or(|saved| saved.last_log_id <= progress.last_log_id)
@@ -143,7 +144,8 @@ impl RaftSnapshotBuilder<MetaRaftTypes> for SnapshotBuilder {
     async fn build_snapshot(&mut self) -> io::Result<RaftSnapshot> {
         let applied = self.applied.clone();
         let build = move |file: &SnapshotFile| {
-            // The file is sent to followers, which may be old until the cluster version rises.
+            // The file is sent to followers, which may run the last release until the cluster
+            // version rises.
             let version = match applied.state.cluster_version() {
                 ClusterVersion::V1 => 1,
                 _ => SNAPSHOT.version,

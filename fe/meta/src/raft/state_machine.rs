@@ -1,5 +1,5 @@
-//! Applies the entries that openraft has committed to the [`MetaState`] in memory, and recovers that
-//! state at start-up.
+//! Applies the entries that openraft has committed to the [`MetaState`] in memory, and recovers
+//! that state at start-up.
 //!
 //! The state after a batch of entries is published before any of their proposers is answered, so a
 //! proposer on the leader always finds its own commit in the latest state.
@@ -25,6 +25,7 @@ use super::types::{
 };
 use crate::state::{Outcome, State};
 
+/// The state machine as openraft sees it.
 pub(crate) struct MetaStateMachine {
     applied: Arc<Mutex<AppliedState>>,
     states: watch::Sender<Arc<State>>,
@@ -34,7 +35,8 @@ pub(crate) struct MetaStateMachine {
 }
 
 impl MetaStateMachine {
-    /// Blocks. Raft then applies the rest of the log.
+    /// Recovers the state from the checkpoint or the snapshot, blocking the thread. Raft then
+    /// applies the rest of the log.
     pub fn open(
         directory: &Path,
         id: NodeId,
@@ -58,7 +60,8 @@ impl MetaStateMachine {
         })
     }
 
-    /// The state, and the index of an entry that it includes.
+    /// Subscribes to the applied state and the applied index. The state is published first, so it
+    /// always includes the entry at that index.
     pub fn watch(&self) -> (watch::Receiver<Arc<State>>, watch::Receiver<u64>) {
         (self.states.subscribe(), self.index.subscribe())
     }
@@ -75,6 +78,8 @@ impl MetaStateMachine {
     }
 }
 
+/// Chooses whether to start from the snapshot or from the checkpoint. Fails if the log does not
+/// continue from there.
 fn starting_point<'a>(
     directory: &Path,
     id: NodeId,
@@ -143,7 +148,8 @@ impl RaftStateMachine<MetaRaftTypes> for MetaStateMachine {
         let mut replies = Vec::new();
         while let Some((entry, responder)) = entries.try_next().await? {
             let id = entry.log_id;
-            // Raft stops on an error, but would not notice that this task had died.
+            // A panic is turned into an error, because Raft stops on an error but would not notice
+            // that this task had died.
             let apply = AssertUnwindSafe(|| apply_entry(&mut applied, entry));
             let outcome = panic::catch_unwind(apply)
                 .map_err(|_| io::Error::other(format!("applying entry {id} panicked")))?;

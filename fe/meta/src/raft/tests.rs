@@ -41,7 +41,7 @@ async fn found() -> (TempDir, Arc<Meta>) {
     (directory, meta)
 }
 
-/// Adds, changes and removes records.
+/// Makes commits that add, change and remove stored records.
 async fn work(meta: &Meta) {
     let through = meta.latest().last_tso();
     for _ in 0..20 {
@@ -87,7 +87,8 @@ async fn closed_with_history() -> (TempDir, Arc<State>) {
     (directory, close(meta).await)
 }
 
-/// A copy, since sled's threads can hold its lock for a moment after it is closed.
+/// Copies the checkpoint for a test to open, since sled's threads can hold its lock for a moment
+/// after it is closed.
 fn copy_of_sled(directory: &Path) -> TempDir {
     let copy = TempDir::new().unwrap();
     for name in ["conf", "db"] {

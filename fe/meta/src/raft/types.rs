@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::state::{Outcome, Proposal, ProposalId, State};
 
 openraft::declare_raft_types!(
-    /// Raft's own entries have no outcome, and nor has a proposal that expired.
+    /// An entry's response is `None` if it is one of Raft's own, or a proposal that expired.
     pub(crate) MetaRaftTypes: D = LoggedProposal, R = Option<Result<Outcome>>, NodeId = NodeId
 );
 
@@ -20,7 +20,7 @@ pub(crate) type LogId = LogIdOf<MetaRaftTypes>;
 pub(crate) type Vote = VoteOf<MetaRaftTypes>;
 pub(crate) type GroupMembership = StoredMembershipOf<MetaRaftTypes>;
 
-/// A proposal as the log holds it.
+/// A proposal as the log holds it, with the id that identifies its copies.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct LoggedProposal {
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -31,7 +31,7 @@ pub(crate) struct LoggedProposal {
 /// The last entry that a state includes, and the group's membership as of that entry.
 pub(crate) type AppliedPosition = SnapshotMetaOf<MetaRaftTypes>;
 
-/// What a prefix of the log adds up to.
+/// The result of applying the log up to some entry.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct AppliedState {
     pub position: AppliedPosition,
@@ -48,7 +48,7 @@ impl AppliedState {
     }
 }
 
-/// For openraft's logs.
+/// openraft requires this for its log messages.
 impl fmt::Display for LoggedProposal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "proposal at {}", self.proposal.clock)

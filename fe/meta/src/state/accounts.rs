@@ -14,14 +14,15 @@ use super::State;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Account {
     pub name: AccountName,
-    /// Tells it from a namesake that was dropped.
+    /// Distinguishes the account from a dropped one that had the same name.
     pub created: Tso,
     pub password: Password,
-    /// No set is empty, and none has all the parts of `LOAD_PRIV` in its place.
+    /// No set is empty. A set that would hold every part of `LOAD_PRIV` holds `LOAD_PRIV` instead.
     pub grants: BTreeMap<Level, BTreeSet<Privilege>>,
 }
 
-/// One account for as long as it exists, whatever happens to its password and grants.
+/// Refers to one account for as long as it exists, whatever happens to its password and grants. It
+/// does not match a later account with the same name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub name: AccountName,
@@ -45,9 +46,10 @@ impl Account {
         }
     }
 
+    /// Whether the account has a privilege at `level`, or at a level above it.
     pub fn has(&self, wanted: Privilege, level: &Level) -> bool {
         if wanted == Privilege::Load {
-            // The parts may come from different levels.
+            // The parts of `LOAD_PRIV` may be granted at different levels.
             return Privilege::WRITES.iter().all(|part| self.has(*part, level));
         }
         let levels = iter::successors(Some(level.clone()), Level::parent);
@@ -55,13 +57,13 @@ impl Account {
         held.any(|privilege| privilege.implies(wanted))
     }
 
-    /// Like [`Self::has`], but grants at higher levels do not count.
+    /// Like [`Self::has_privilege`], but grants at higher levels do not count.
     pub fn has_at(&self, wanted: Privilege, level: &Level) -> bool {
         let mut held = self.grants.get(level).into_iter().flatten();
         held.any(|privilege| privilege.implies(wanted))
     }
 
-    /// Whether it has any privilege on a database or on something in it.
+    /// Whether the account has any privilege on a database or on something in it.
     pub fn has_any_in(&self, database: &str) -> bool {
         let mut levels = self.grants.keys();
         levels.any(|level| level.database().is_none_or(|name| name == database))
@@ -78,13 +80,14 @@ impl State {
         account.ok_or_else(|| error!(UnknownAccount, "Account {name} does not exist"))
     }
 
-    /// `None` once the account has been dropped.
+    /// The account that an identity refers to, or `None` if it has been dropped.
     pub fn account_of(&self, identity: &Identity) -> Option<&Arc<Account>> {
         let account = self.accounts.get(&identity.name)?;
         (account.created == identity.created).then_some(account)
     }
 
-    /// The account that a client must log in to. One with no password is only for loopback.
+    /// The account that a client at `peer` must log in to: the user's account whose host fits best.
+    /// An account with no password accepts only loopback clients.
     pub fn account_for(&self, user: &str, peer: IpAddr) -> Option<&Arc<Account>> {
         let first = AccountName {
             user: user.to_owned(),
@@ -148,7 +151,8 @@ impl State {
             AccountChange::Revoke(level, privileges) => {
                 let held = account.grants.entry(level.clone()).or_default();
                 let (had, revoked) = (split_load(held), split_load(privileges));
-                // Otherwise one could believe that a privilege from a higher level was gone.
+                // If this succeeded, the user could believe that a grant at a higher level was
+                // gone.
                 if had.is_disjoint(&revoked) {
                     bail!(
                         Invalid,
@@ -173,8 +177,8 @@ fn split_load(privileges: &BTreeSet<Privilege>) -> BTreeSet<Privilege> {
     split
 }
 
-/// Replaces the parts of `LOAD_PRIV` with it, if all are there. So a change that names no part
-/// stores none, which frontends at cluster version 1 rely on.
+/// Replaces the parts of `LOAD_PRIV` with `LOAD_PRIV` itself, if all of them are there. So a change
+/// that names no part stores none, which frontends at cluster version 1 rely on.
 fn join_load(mut privileges: BTreeSet<Privilege>) -> BTreeSet<Privilege> {
     if privileges.is_superset(&Privilege::WRITES.into()) {
         privileges.retain(|privilege| !privilege.is_part_of_load());

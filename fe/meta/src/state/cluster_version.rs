@@ -37,8 +37,11 @@ impl State {
         }
     }
 
-    /// A stream from version 1 goes on giving what it gave there: no deletes for removed
-    /// partitions, and only appends from a Duplicate Key table. Its table must come first.
+    /// Adds or replaces a stream, and converts it if it is from cluster version 1 and the cluster
+    /// is past that. Its table must have been inserted first.
+    ///
+    /// A converted stream goes on giving what it gave before: no deletes for removed partitions,
+    /// and only appends from a Duplicate Key table.
     pub(super) fn insert_stream(&mut self, mut stream: Arc<Stream>) {
         if self.cluster_version() >= ClusterVersion::V2 && stream.on_truncate.is_none() {
             let table = self.tables.get(&stream.table);

@@ -14,56 +14,64 @@ use super::loads::Load;
 use super::replicas::Step;
 use super::streams::Consumption;
 
+/// A command as the leader appends it to the log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proposal {
-    /// The leader's clock.
+    /// The leader's clock, from which the entry's TSO is derived.
     pub clock: Tso,
     pub command: Command,
 }
 
+/// A request to change the metadata.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
     Commit(Commit),
-    /// Notes where batches end that are about to be sent to a client, so that they can be repeated.
+    /// Records the ends of batches that are about to be sent to a client, so that the same batches
+    /// can be sent again.
     RecordDelivery(Vec<Consumption>),
     /// Hands out ids ahead of the commit that uses them, so that rows can be staged into tablets
     /// which that same commit creates.
     ReserveIds {
         count: u64,
     },
-    /// Names the cluster and makes its first account, unless it has a name.
+    /// Gives the cluster its id and creates the root account. Does nothing if it has an id.
     #[serde(rename = "Found")]
     Found {
         cluster: ClusterId,
         root_password: Password,
     },
-    /// Every node supports this version.
+    /// Raises the cluster version to one that every node supports.
     RaiseVersion(ClusterVersion),
     RegisterBackend {
         id: BackendId,
         address: BackendAddress,
     },
+    /// Drops the feed entries that a backend has made durable.
     ForgetFeed {
         backend: BackendId,
         through: Tso,
     },
-    /// Starts to drain the backend at `HOST:PORT`, and any that had the address before it.
+    /// Starts to drain the backend at `HOST:PORT`, and any earlier backend at that address.
     Decommission {
         address: String,
     },
     Repair(Vec<Step>),
-    /// Comes to [`Outcome::Overtaken`] if some of the records must now be kept.
+    /// Purges old binlog records. The outcome is [`CommandOutcome::VersionConflict`] if the table
+    /// was altered, or if some of the records must now be kept.
     #[serde(rename = "Clean")]
     Clean(Cleaning),
+    /// The first phase of a two-phase load.
     PrepareLoad(Arc<Load>),
-    /// The load may be prepared, or only staged.
+    /// Aborts a load, which may be prepared or only staged.
     AbortLoad(Arc<Load>),
-    /// Notes that a job's run failed. If its commit is still on its way, that will be refused.
+    /// Records that a job's run failed. If the run's commit is still on its way, it will be
+    /// refused.
     FailRun(Ticket, Failure),
-    /// Takes a TSO above `after`, the backup's. An earlier restore that is under way is given up.
+    /// Starts a restore at a TSO above `after`, which is the backup's TSO. Any restore that is
+    /// already running is given up.
     BeginRestore {
         after: Tso,
-        /// It adds one database or table to a cluster that is in use.
+        /// Whether the restore adds one database or table to a cluster that is in use.
         #[serde(default)]
         is_partial: bool,
     },
@@ -71,6 +79,6 @@ pub enum Command {
     Restore(Tso, RestoreStep),
     /// Drops the labels and the loads that have expired.
     ForgetLabels,
-    /// Only takes a TSO.
+    /// Takes a TSO and changes nothing else.
     Tick,
 }

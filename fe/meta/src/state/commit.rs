@@ -15,8 +15,8 @@
 //! conflicts.
 //!
 //! That check is by tablet, so it also refuses transactions that wrote different keys. The state
-//! machine holds no rows and cannot tell these apart. The frontend then takes a table lock, asks the
-//! backends whether the keys that it wrote have changed, and proposes the commit again with the
+//! machine holds no rows and cannot tell these apart. The frontend then takes a table lock, asks
+//! the backends whether the keys that it wrote have changed, and proposes the commit again with the
 //! current versions if none has.
 //!
 //! Two consumers of a stream conflict in the same way. Each names the offsets that it started from,
@@ -37,32 +37,38 @@ use super::outcome::Outcome;
 use super::staged_write::StagedWrite;
 use super::streams::{Consumption, Position};
 
-/// A transaction or a DDL statement. All of it happens at one TSO, or none of it.
+/// A transaction or a DDL statement. All of it takes effect at one TSO, or none of it does.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Commit {
+    /// The tablets whose rows the writes depend on, each with the version that it must still have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub required_versions: Vec<(TabletId, Tso)>,
+    /// The labels to take. The commit is refused if one is in use.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<Label>,
+    /// The stream batches to mark as consumed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub consumptions: Vec<Consumption>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub changes: Vec<Change>,
-    /// In the order of the statements.
+    /// The staged writes to make visible, in the order of their statements.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub writes: Vec<StagedWrite>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub load: Option<LoadCommit>,
-    /// The run of a job that this is, with the rows that it wrote.
+    /// If this commit ends a job's run, the run's token and the number of rows that it wrote.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<(Ticket, u64)>,
 }
 
-/// Each tablet's writes in order, with their holders.
+/// Each tablet's writes in order, with the replicas that have each write.
 type WritesByTablet<'a> = BTreeMap<TabletId, Vec<(WriteId, &'a [ReplicaId])>>;
 
 impl State {
-    /// Leaves the state half changed unless the outcome is [`Outcome::Applied`].
+    /// Checks a commit and makes it take effect at this entry's TSO.
+    ///
+    /// Unless the outcome is [`CommandOutcome::Applied`], the state is left half changed, and
+    /// [`Self::apply`] discards it.
     pub(super) fn commit(&mut self, commit: &Commit) -> Result<Outcome> {
         let tso = self.last_tso();
         if let Some((token, rows)) = &commit.run {
@@ -73,7 +79,8 @@ impl State {
         for label in &commit.labels {
             self.take_label(label, tso.plus(label.keep))?;
         }
-        // Before the changes, since a commit may overwrite the very partitions that it consumes.
+        // Offsets move before the catalog changes, since a commit may overwrite the very partitions
+        // that it consumes.
         for consumption in &commit.consumptions {
             if !self.consume(consumption)? {
                 return Ok(Outcome::PartitionDropped);
@@ -132,7 +139,7 @@ impl State {
         })
     }
 
-    /// Fails if a job owns what another job or a statement consumes.
+    /// Fails if the commit consumes a stream that belongs to a job, and is not a run of that job.
     fn check_stream_ownership(&mut self, commit: &Commit) -> Result<()> {
         let claim = |it: &Consumption| Ok(Claim::new(self.stream(it.stream)?, it.named.clone()));
         let claims = commit
@@ -148,7 +155,8 @@ impl State {
         }
     }
 
-    /// The written tablets whose records need before-images that their schema does not ask for.
+    /// The written tablets that must record before-images even though their schema does not ask for
+    /// them.
     fn tablets_needing_before_images(
         &self,
         commit: &Commit,
@@ -162,9 +170,10 @@ impl State {
         let needing = written.keys().filter(|id| {
             let table = &self.tables[&self.tablets[*id].table];
             match (table.schema().recording, table.schema().model) {
-                // Only a DELETE depends on the rows that such a table has.
+                // In a Duplicate Key table, only a write that deletes rows requires a version.
                 (Recording::Records, KeyModel::Duplicate) => conditional.contains(id),
-                // Initial rows are repeated by reading the table as it was.
+                // A batch of initial rows is sent again by reading the table as it was, which takes
+                // before-images.
                 (Recording::Records, KeyModel::Unique) => *owing
                     .entry(table.id)
                     .or_insert_with(|| self.owes_initial_rows(table.id)),
@@ -182,8 +191,8 @@ impl State {
         offsets.any(|(_, offset)| offset.position == Position::OwesInitialRows)
     }
 
-    /// Gives a tablet this commit's TSO as its version, and tells its replicas. Each write comes
-    /// with its holders.
+    /// Makes this commit's TSO the tablet's version, and adds the commit to the feed of each
+    /// replica's backend. Each write comes with the replicas that have it.
     fn advance_tablet(
         &mut self,
         id: TabletId,

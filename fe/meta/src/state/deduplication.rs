@@ -12,11 +12,12 @@ use super::State;
 use super::command::Proposal;
 use super::outcome::Outcome;
 
-/// Past this, the oldest proposals expire early. It bounds memory while TSOs run ahead of the
-/// clock, when their time hardly passes.
+/// Beyond this many outcomes, the oldest proposals expire early. This bounds memory while TSOs are
+/// ahead of the clock, when TSO time hardly advances and nothing would expire.
 const OUTCOMES_MAX: usize = 200_000;
 
-/// The same in every copy of a proposal. Ids sort by expiry.
+/// Identifies a proposal, and is the same in every copy of it. It is an expiry and a random number,
+/// so ids sort by expiry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct ProposalId(Tso, u64);
 
@@ -31,8 +32,10 @@ impl ProposalId {
 }
 
 impl State {
-    /// `None` if the proposal has expired: this copy did nothing, but an earlier one may have.
-    /// A proposal without an id is never sent twice.
+    /// Applies a proposal, or returns the remembered outcome if a copy of it was applied before.
+    ///
+    /// Returns `None` if the proposal has expired: this copy did nothing, but an earlier one may
+    /// have taken effect. A proposal without an id is never sent twice.
     pub(crate) fn apply_once(
         &mut self,
         id: Option<ProposalId>,

@@ -9,8 +9,8 @@ use imbl::ordmap::DiffItem;
 use super::State;
 
 impl State {
-    /// The tables on which a stream may have more to give than in an earlier state, or have become
-    /// unreadable. It takes time in proportion to the differences.
+    /// The tables whose streams may have more to read than in the `old` state, or may have become
+    /// unreadable. The time taken is in proportion to the differences between the states.
     pub fn stirred_since(&self, old: &Self) -> BTreeSet<TableId> {
         let written = changed(&old.tablets, &self.tablets).map(|tablet| tablet.table);
         let altered = changed(&old.tables, &self.tables).map(|table| table.id);
@@ -18,6 +18,7 @@ impl State {
         written.chain(altered).chain(moved).collect()
     }
 
+    /// Whether the jobs' definitions and statuses are the same. Their progress is not compared.
     pub fn has_jobs_of(&self, other: &Self) -> bool {
         changed(&other.jobs, &self.jobs).next().is_none()
     }

@@ -19,7 +19,7 @@ use freshet_types::{BackendId, Result, TabletId, Tso, bail};
 use super::State;
 
 const BATCH_ENTRIES_MAX: usize = 1024;
-/// A batch takes no more entries once it has this many commits to tablets.
+/// A batch takes no more entries once it holds this many tablet commits.
 const BATCH_COMMITS_MAX: usize = 16_384;
 
 impl State {
@@ -46,7 +46,7 @@ impl State {
         Ok(FeedBatch { entries, through })
     }
 
-    /// Whether [`super::Command::ForgetFeed`] would forget anything.
+    /// Whether [`super::MetaCommand::ForgetFeed`] would drop any entry.
     pub fn has_feed_through(&self, backend: BackendId, through: Tso) -> bool {
         self.feed_between(backend, Tso::ZERO, through)
             .next()
@@ -64,7 +64,7 @@ impl State {
         }
     }
 
-    /// How many commits and drops condensing would look at, counting no further than `limit`.
+    /// Counts the missed commits and the drops that condensing would remove, up to `limit`.
     pub(super) fn missed_in_feed(&self, backend: BackendId, through: Tso, limit: usize) -> usize {
         let missed = self.feed_between(backend, Tso::ZERO, through);
         let missed = missed.flat_map(|entry| {
@@ -75,13 +75,16 @@ impl State {
         missed.take(limit).count()
     }
 
-    /// A backend may have been sent any part of these entries, so what stands for a run of commits
-    /// takes the place of the last.
+    /// Condenses a backend's feed up to `through`.
+    ///
+    /// The backend may already have been sent some of these entries. So the order to copy a tablet
+    /// goes in the entry of the last commit that it replaces, where the backend cannot skip it.
     pub(super) fn condense_feed(&mut self, backend: BackendId, through: Tso) {
         let kept: BTreeSet<_> = self.tablets_on(backend).collect();
         let old = self.feed_between(backend, Tso::ZERO, through);
         let old: Vec<_> = old.cloned().collect();
-        // From the newest back: the tablets whose next step is a copy, which covers earlier ones.
+        // The entries are visited newest first. `copied` holds the tablets whose next step is a
+        // copy, which also covers the earlier commits that they missed.
         let mut copied = BTreeSet::<TabletId>::new();
         let mut purged = BTreeSet::<TabletId>::new();
         for entry in old.into_iter().rev() {
@@ -115,7 +118,7 @@ impl State {
         self.feed_entry(backend).kept = Some(kept.into_iter().collect());
     }
 
-    /// The entry that the command being applied sends to a backend.
+    /// The feed entry that the command being applied sends to a backend. It is created if need be.
     pub(super) fn feed_entry(&mut self, backend: BackendId) -> &mut FeedEntry {
         let tso = self.last_tso();
         let entry = Arc::make_mut(self.feed.entry((backend, tso)).or_default());

@@ -39,7 +39,7 @@ pub(super) fn partition(id: PartitionId, tablet: TabletId) -> Vec<NewPartition> 
     }]
 }
 
-/// A table with one tablet on three backends, and a stream on it.
+/// The commands that create a table with one tablet on three backends, and a stream on it.
 pub(crate) fn set_up() -> Vec<Command> {
     let schema = TableSchema {
         model: KeyModel::Duplicate,
@@ -108,6 +108,7 @@ pub(crate) fn set_up() -> Vec<Command> {
     (1..=3).map(register).chain([create]).collect()
 }
 
+/// A commit of one write to [`TABLET`], which these replicas have.
 pub(crate) fn write(stored_on: &[u64]) -> Commit {
     let write = StagedWrite {
         id: WriteId(7),

@@ -97,6 +97,7 @@ pub use self::streams::{
     StreamOffset,
 };
 
+/// All of the cluster's replicated metadata, as of one entry of the Raft log.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
     pub(crate) counters: Counters,
@@ -109,7 +110,7 @@ pub struct State {
     pub(crate) tables: OrdMap<TableId, Arc<Table>>,
     pub(crate) tablets: OrdMap<TabletId, Tablet>,
     pub(crate) retired: OrdMap<(TableId, PartitionId), Arc<RetiredPartition>>,
-    /// By the id of the database, table or partition.
+    /// The key is the id of the dropped database, table or partition.
     pub(crate) recycle_bin: OrdMap<u64, Arc<Recycled>>,
     pub(crate) streams: OrdMap<StreamId, Arc<Stream>>,
     pub(crate) offsets: OrdMap<(StreamId, PartitionId), StreamOffset>,
@@ -118,27 +119,28 @@ pub struct State {
     pub(crate) decided_loads: OrdMap<WriteId, DecidedLoad>,
     pub(crate) accounts: OrdMap<AccountName, Arc<Account>>,
     pub(crate) jobs: OrdMap<String, Arc<Job>>,
-    /// Apart from the jobs, since it changes with every run.
+    /// Kept apart from `jobs`, because it changes with every run.
     pub(crate) job_progress: OrdMap<String, Progress>,
-    /// The latest runs of each job, by number.
+    /// The latest runs of each job, keyed by the job's name and the run's number.
     pub(crate) job_runs: OrdMap<(String, u64), Arc<Run>>,
-    /// The entries that each backend has not yet called durable.
+    /// The feed entries that each backend has not yet reported as durable.
     pub(crate) feed: OrdMap<(BackendId, Tso), Arc<FeedEntry>>,
-    /// What the restore that is under way will put in the catalog, by when it was staged.
+    /// The items that the running restore will put in the catalog, keyed by when they were staged.
     pub(crate) restored_items: OrdMap<Tso, Arc<[Item]>>,
-    /// What came of the proposals that may still be sent again.
+    /// The outcomes of the proposals that may still be sent again.
     pub(crate) outcomes: OrdMap<ProposalId, Result<Outcome>>,
 }
 
+/// The state's single values, which are stored together as one record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Counters {
     cluster: Option<ClusterId>,
     last_tso: Tso,
     last_id: u64,
-    /// When the restore that is under way began, which also names it.
+    /// The TSO at which the running restore began, which also identifies it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     restoring: Option<Tso>,
-    /// That restore adds one database or table to a cluster that is in use.
+    /// Whether the running restore adds one database or table to a cluster that is in use.
     #[serde(default)]
     is_restore_partial: bool,
     #[serde(default)]
@@ -146,8 +148,10 @@ pub(crate) struct Counters {
 }
 
 impl State {
-    /// Applies the next entry of the log. Each one that is accepted takes a TSO, so log order is
-    /// TSO order.
+    /// Applies the next entry of the log, and gives it its TSO. This is the timestamp oracle.
+    ///
+    /// The command runs on a copy of the state, which is kept only if the command is accepted. So a
+    /// refused command changes nothing and uses no TSO.
     pub fn apply(&mut self, proposal: &Proposal) -> Result<Outcome> {
         let tso = proposal.clock.max(self.last_tso().next());
         let mut next = self.clone();
@@ -159,21 +163,23 @@ impl State {
         Ok(outcome)
     }
 
-    /// Every commit in this state is at or below it, and every later one is above it.
+    /// The TSO of the last accepted entry. Every commit in this state is at or below it, and every
+    /// later commit is above it.
     pub fn last_tso(&self) -> Tso {
         self.counters.last_tso
     }
 
-    /// Every id in this state is from 1 to this.
+    /// The highest id that has been handed out. Ids start at 1.
     pub fn last_id(&self) -> u64 {
         self.counters.last_id
     }
 
+    /// The cluster's id, or `None` before the cluster is founded.
     pub fn cluster(&self) -> Option<ClusterId> {
         self.counters.cluster
     }
 
-    /// This state as a transaction sees it that has made these changes and not yet committed.
+    /// This state as a transaction sees it after making these changes and before committing.
     pub fn with_changes(&self, changes: &[Change]) -> Result<Self> {
         let mut state = self.clone();
         changes

@@ -5,15 +5,21 @@ use std::ops::Range;
 use freshet_types::Tso;
 use serde::{Deserialize, Serialize};
 
+/// What a command did. The last three variants are refusals that the proposer may recover from, so
+/// they are not errors.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
+    /// The command took effect at this TSO.
     Applied(Tso),
+    /// These ids now belong to the proposer.
     Reserved(Range<u64>),
-    /// Nothing happened, because a tablet is not at the version that the commit requires.
+    /// Nothing happened, because a tablet is no longer at the version that the commit requires, or
+    /// because a binlog purge was planned from a state that no longer holds.
     #[serde(rename = "Overtaken")]
     Overtaken,
     /// Nothing happened, because a partition that the commit writes or consumes was dropped.
     PartitionDropped,
-    /// Nothing happened, because too few of a write's holders are still replicas.
+    /// Nothing happened, because the replicas that have a write are no longer a majority of their
+    /// tablet's replica set.
     ReplicasMoved,
 }

@@ -8,17 +8,20 @@ use super::State;
 use super::catalog::{Replica, Tablet};
 use super::outcome::Outcome;
 
+/// Names the rows that a statement or a load has staged on backends.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StagedWrite {
     pub id: WriteId,
+    /// After this TSO the write cannot commit, so backends may drop its rows.
     pub deadline: Tso,
-    /// Each tablet written, with the replicas that durably hold its share.
+    /// Each written tablet, with the replicas that durably hold its fragment of the write.
     #[serde(rename = "shares")]
     pub shares: Vec<(TabletId, Vec<ReplicaId>)>,
 }
 
 impl State {
-    /// The outcome that a commit of this write would be refused with, if any.
+    /// Checks that a write can still commit. Returns the outcome to refuse it with, if a tablet was
+    /// dropped or too few of its replicas have the write. Fails if the deadline has passed.
     pub(super) fn check_write(&self, write: &StagedWrite) -> Result<Option<Outcome>> {
         if self.last_tso() > write.deadline {
             bail!(
@@ -42,6 +45,7 @@ impl State {
     }
 }
 
+/// Whether more than half of `replicas` are listed in `stored_on`.
 pub(super) fn is_majority(replicas: &[Replica], stored_on: &[ReplicaId]) -> bool {
     let holding = replicas.iter().filter(|r| stored_on.contains(&r.id));
     holding.count() * 2 > replicas.len()

@@ -15,13 +15,13 @@ use crate::state::jobs::{Job, Progress, Run};
 use crate::state::loads::{DecidedLoad, LabelUse};
 use crate::state::streams::{Stream, StreamOffset};
 
-/// One entry of one of the state's maps.
+/// One entry of one of the state's maps, as a backup stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Item {
     Database(String, DatabaseId),
     Name(DatabaseId, String, Object),
     Table(Arc<Table>),
-    /// In a backup it has no replica.
+    /// In a backup, the tablet has no replicas.
     Tablet(TabletId, Tablet),
     Stream(Arc<Stream>),
     Offset(StreamId, PartitionId, StreamOffset),
@@ -31,23 +31,25 @@ pub enum Item {
     Job(Arc<Job>, Progress),
     Run(String, u64, Arc<Run>),
     Retired(TableId, Arc<RetiredPartition>),
-    /// A table in the recycle bin has its other items too, but no name. A database there has the
-    /// names of its objects, but none of its own.
+    /// A table in the recycle bin also has all of its usual items, except its `Name`. A database
+    /// there has the `Name` items of its objects, but no `Database` item.
     Recycled(Arc<Recycled>),
     DatabaseProperty(DatabaseId, String, String),
 }
 
 impl State {
-    /// Databases come before tables, and tables before tablets.
+    /// The items of a backup of this state. Databases come before tables, and tables before
+    /// tablets.
     ///
-    /// A backup lacks the rows of prepared loads. They count as aborted, so that their labels do
-    /// not refuse a second try.
+    /// A backup lacks the rows of prepared loads. Those loads are recorded as aborted, so that
+    /// their labels do not refuse a second attempt.
     pub fn items(&self) -> impl Iterator<Item = Item> + use<> {
         let mut state = self.clone();
         for load in self.prepared_loads.values() {
             state.decide_load(load, false);
         }
-        // Exhaustive, so that a field cannot be added to the state and left out of backups.
+        // This pattern is exhaustive, so that no field can be added to the state and left out of
+        // backups.
         let Self {
             databases,
             database_properties,
@@ -125,7 +127,7 @@ impl State {
         )
     }
 
-    /// What a backend needs to know to send one of this state's tablets as it stands here.
+    /// What a backend needs to know to send a tablet as it is in this state.
     pub fn cut(&self, tablet: &Tablet) -> Cut {
         Cut {
             version: tablet.version,
@@ -136,7 +138,8 @@ impl State {
 }
 
 impl Item {
-    /// Visits each id that [`super::Command::ReserveIds`] handed out, so that a restore can change it.
+    /// Visits each id that [`crate::MetaCommand::ReserveIds`] handed out, so that a restore can
+    /// renumber it.
     pub fn visit_ids(&mut self, visit: &mut impl FnMut(&mut u64)) {
         match self {
             Self::Database(_, database)

@@ -3,10 +3,10 @@
 //! A restore stages its items outside the catalog while its tablets are sent to the backends. One
 //! entry then puts all the items in the catalog.
 //!
-//! Nothing else may change the catalog during a whole restore. However it ends, each backend is told
-//! to drop the tablets that the catalog lacks. A partial restore blocks no statement, so it checks at
-//! the end that its names are still free. If it is given up, backends are told to drop its own
-//! tablets and no others.
+//! Nothing else may change the catalog during a whole restore. However it ends, each backend is
+//! told to drop the tablets that the catalog lacks. A partial restore blocks no statement, so it
+//! checks at the end that its names are still free. If it is given up, backends are told to drop
+//! its own tablets and no others.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -24,16 +24,17 @@ use crate::state::outcome::Outcome;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RestoreStep {
-    /// Their ids have been reserved here, and their tablets placed.
+    /// Stages items outside the catalog. Their ids have been reserved in this cluster, and their
+    /// tablets have been given replicas.
     Stage(Arc<[Item]>),
-    /// Every replica is durable on its backend.
+    /// Puts the staged items in the catalog. Every replica must be durable on its backend by now.
     Finish,
-    /// Does nothing to a restore that has ended.
+    /// Abandons the restore. Does nothing if it has already ended.
     GiveUp,
 }
 
 impl State {
-    /// When the restore that is under way began.
+    /// The TSO at which the running restore began, if there is one.
     pub fn restoring(&self) -> Option<Tso> {
         self.counters.restoring
     }
@@ -49,7 +50,8 @@ impl State {
         Ok(())
     }
 
-    /// Fails if a partial restore could not add these items, which have this cluster's ids.
+    /// Fails if a partial restore could not add these items because a name is taken. The items must
+    /// already have this cluster's ids.
     pub fn check_names_free<'a>(&self, items: impl IntoIterator<Item = &'a Item>) -> Result<()> {
         let mut new_databases = BTreeSet::new();
         for item in items {
@@ -192,7 +194,8 @@ impl State {
         Ok(())
     }
 
-    /// A password that root has been given here stays, so that a restore locks no operator out.
+    /// Restores an account. If root has been given a password in this cluster, that password stays,
+    /// so that a restore locks no operator out.
     fn insert_account(&mut self, mut account: Arc<Account>) {
         let own = self.accounts.get(&account.name);
         if let Some(own) = own.filter(|own| own.password != Password::None) {

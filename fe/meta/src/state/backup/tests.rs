@@ -18,7 +18,7 @@ fn apply(state: &mut State, command: Command) -> Result<Outcome, ErrorKind> {
     outcome.map_err(|error| error.kind)
 }
 
-/// It is partial if the cluster is in use.
+/// Begins a restore, which is partial if the cluster has a database.
 fn begin(state: &mut State, after: Tso) -> Tso {
     let is_partial = state.databases().next().is_some();
     match apply(state, Command::BeginRestore { after, is_partial }) {
@@ -36,7 +36,7 @@ fn emptied(mut state: State) -> State {
     state
 }
 
-/// Its one tablet goes back to the same backends.
+/// Stages a backup of `source` with its ids shifted. Its one tablet goes to the same backends.
 fn stage(source: &State, shift: u64) -> RestoreStep {
     let items = source.items().map(|mut item| {
         item.visit_ids(&mut |id| *id += shift);

@@ -15,23 +15,24 @@ use crate::state::catalog::{Partition, Table};
 use crate::state::outcome::Outcome;
 use crate::state::streams::Stream;
 
-/// Takes all of a table's records up to some commit.
+/// A request to purge all of a table's binlog records up to some commit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cleaning {
     pub table: TableId,
-    /// The definition whose properties it obeys.
+    /// The revision of the table whose `binlog.*` properties the purge was planned from.
     pub revision: u64,
     /// Each tablet that has such records, with the last commit among them.
     pub tablets: BTreeMap<TabletId, Tso>,
-    /// The commits up to this go for `binlog.max_bytes`, whatever their age and whoever wants them.
+    /// Commits up to this TSO are purged to meet `binlog.max_bytes`, whatever their age and even if
+    /// a stream has not consumed them.
     pub oversize_through: Tso,
-    /// The partitions that were retired up to this go, unless a stream needs them.
+    /// Partitions that were retired up to this TSO are dropped, unless a stream needs them.
     #[serde(default)]
     pub retired_through: Tso,
 }
 
 impl State {
-    /// For each partition that some stream is behind in, the lowest such offset.
+    /// For each partition in which some stream is behind, the lowest offset of those streams.
     pub fn unconsumed(&self, table: &Table) -> BTreeMap<PartitionId, Tso> {
         let streams: Vec<_> = self.non_stale_streams_on(table.id).collect();
         let lowest = |partition: &Partition| {
@@ -45,7 +46,8 @@ impl State {
         behind.collect()
     }
 
-    /// Whether some stream's next offset is whichever head its consumer's snapshot has.
+    /// Whether some stream's next batch is the table's current rows, because it is stale or owes
+    /// initial rows. Its next offset then comes from its consumer's snapshot, which may be old.
     pub fn awaits_whole_rows(&self, table: &Table) -> bool {
         self.all_streams_on(table.id).any(|stream| {
             let mut partitions = table.partitions.iter();
@@ -98,8 +100,8 @@ impl State {
         Ok(Outcome::Applied(tso))
     }
 
-    /// Turns a stream stale if its window has lost a record. A partition whose offset is at its head
-    /// has none to lose, however old that offset is.
+    /// Turns a stream stale if a record that it has not consumed was purged. A partition whose
+    /// offset is at its head has no such record, however old that offset is.
     pub(crate) fn turn_stale_if_records_lost(&mut self, id: StreamId) {
         let stream = &self.streams[&id];
         let table = self.tables.get(&stream.table);
@@ -120,8 +122,8 @@ impl State {
         }
     }
 
-    /// The stream needs the partition's records after this. `None` if it owes initial rows, or has
-    /// nothing more to read in a retired partition.
+    /// The TSO after which a stream needs a partition's records. It is `None` if the stream owes
+    /// initial rows, or has nothing more to read in a retired partition.
     fn records_needed_after(&self, stream: &Stream, partition: &Partition) -> Option<Tso> {
         match self.retired_partition(stream.table, partition.id) {
             Some(retired) if !self.needs_retired(stream, retired) => None,

@@ -21,11 +21,12 @@ use crate::state::streams::{Position, Stream};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RetiredPartition {
     pub partition: Arc<Partition>,
-    /// The commit that removed it.
+    /// The commit that removed the partition.
     pub at: Tso,
-    /// Its deletes take their LSNs from after this, [`Self::LSNS_PER_TABLET`] for each tablet.
+    /// The deletes of its rows get the LSNs after this one, [`Self::LSNS_PER_TABLET`] for each
+    /// tablet.
     pub after_lsn: i64,
-    /// The partition that took its place, if the same commit wrote to that one.
+    /// The partition that replaced this one, if the same commit also wrote to the replacement.
     pub overwritten_by: Option<PartitionId>,
 }
 
@@ -39,7 +40,7 @@ impl RetiredPartition {
 }
 
 impl State {
-    /// Whether the rows that this table's partitions take with them are read as deletes.
+    /// Whether the rows of this table's removed partitions appear in its binlog as deletes.
     pub fn records_removals(&self, table: &Table) -> bool {
         self.cluster_version() >= ClusterVersion::V2 && table.schema().recording != Recording::Off
     }
@@ -60,7 +61,7 @@ impl State {
         self.retired.get(&(table, id))
     }
 
-    /// A table's partitions, and then those that it has retired.
+    /// The partitions that make up a table's binlog: its current ones, and then its retired ones.
     pub fn binlog_partitions<'a>(
         &'a self,
         table: &'a Table,
@@ -69,7 +70,8 @@ impl State {
         table.partitions.iter().chain(retired)
     }
 
-    /// The tablets of one of this state's tables, with those of its retired partitions.
+    /// The tablets of a table, including those of its retired partitions. The table must come from
+    /// this state.
     pub fn tablets_of_table<'a>(
         &'a self,
         table: &'a Table,
@@ -78,7 +80,7 @@ impl State {
             .flat_map(|it| self.tablets_of(it))
     }
 
-    /// Those whose removal a stream has yet to consume.
+    /// The retired partitions whose removal a stream has yet to consume.
     pub fn retired_ahead_of(
         &self,
         stream: &Stream,
@@ -99,7 +101,7 @@ impl State {
         })
     }
 
-    /// Those that were removed up to a TSO, and that no stream needs.
+    /// The partitions that were retired up to `through` and that no stream needs.
     pub fn unneeded_retired(&self, table: TableId, through: Tso) -> Vec<Arc<RetiredPartition>> {
         let streams: Vec<_> = self.non_stale_streams_on(table).collect();
         let old = self
@@ -110,7 +112,8 @@ impl State {
         unneeded.cloned().collect()
     }
 
-    /// For a partition that has just left its table. [`Self::release_tablets`] must follow.
+    /// Retires a partition that has just left its table, if its rows must be read as deletes. The
+    /// caller must then call [`Self::release_tablets`].
     pub(crate) fn remove_partition(
         &mut self,
         table: TableId,
@@ -145,7 +148,8 @@ impl State {
         Ok(())
     }
 
-    /// For the end of a commit that put `successors` in the place of other partitions.
+    /// Sets [`RetiredPartition::overwritten_by`] for the partitions that `successors` replaced. It
+    /// must run at the end of the commit, after the writes.
     pub(crate) fn record_overwrites(&mut self, table: TableId, successors: &[NewPartition]) {
         let (tso, before) = (self.last_tso(), self.clone());
         let is_written = |new: &&NewPartition| {

@@ -23,13 +23,13 @@ pub struct View {
     pub default_database: Option<String>,
     /// Names for the query's columns. With none, they keep their own.
     pub columns: Vec<String>,
-    /// The account that made it, with whose privileges its query runs.
+    /// The account that created the view. The query runs with its privileges.
     pub definer: Identity,
     pub comment: String,
 }
 
 impl State {
-    /// In order of name.
+    /// Every database, in order of name.
     pub fn databases(&self) -> impl Iterator<Item = (&str, DatabaseId)> {
         self.databases.iter().map(|(name, id)| (name.as_str(), *id))
     }
@@ -45,7 +45,7 @@ impl State {
         Ok(name)
     }
 
-    /// In order of key.
+    /// A database's properties, in order of key.
     pub fn database_properties(&self, id: DatabaseId) -> impl Iterator<Item = (&str, &str)> {
         self.database_properties
             .range((id, String::new())..)
@@ -53,7 +53,7 @@ impl State {
             .map(|(key, value)| (key.1.as_str(), value.as_str()))
     }
 
-    /// In order of name.
+    /// A database's tables, views and streams, in order of name.
     pub fn objects(&self, database: DatabaseId) -> impl Iterator<Item = (&str, &Object)> {
         self.names
             .range((database, String::new())..)

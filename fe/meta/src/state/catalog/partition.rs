@@ -10,6 +10,7 @@ use super::tablet::Tablet;
 use super::{Partition, Replica};
 use crate::state::State;
 
+/// A partition that a catalog change creates, with the replicas chosen for each of its tablets.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewPartition {
     pub id: PartitionId,
@@ -30,7 +31,8 @@ impl State {
         versions.max().filter(|version| *version != Tso::ZERO)
     }
 
-    /// The TSO of the last commit that wrote to a partition, or of the one that removed it.
+    /// A partition's head: the TSO of the last commit that wrote to it, or of the one that removed
+    /// it.
     pub fn head(&self, partition: &Partition) -> Option<Tso> {
         let removed = self.tablets[&partition.tablets[0]].removed;
         removed.or_else(|| self.last_write(partition))

@@ -19,47 +19,51 @@ pub struct Table {
     pub database: DatabaseId,
     pub name: String,
     pub definition: Arc<Definition>,
-    /// Counts the definitions that the table has had, from 1.
+    /// Starts at 1 and rises each time that the definition is replaced.
     pub revision: u64,
-    /// Sorted by their bounds, which never overlap.
+    /// The partitions, sorted by their bounds, which never overlap.
     pub partitions: Vec<Arc<Partition>>,
-    /// History before this is unknown, because row binlog was off or records were cleaned up.
+    /// History before this TSO is unknown, because row binlog was off or its records were purged.
     pub earliest_version: Option<Tso>,
-    /// Whether any record has been cleaned up.
+    /// Whether retention has ever purged a binlog record of this table.
     #[serde(rename = "is_cleaned")]
     pub is_cleaned: bool,
-    /// It is in the recycle bin, alone or with its database, and lookups do not find it.
+    /// Whether the table is in the recycle bin, alone or with its database. Lookups then skip it.
     #[serde(default)]
     pub is_recycled: bool,
 }
 
-/// Everything about a table that `CREATE TABLE ... LIKE` copies, its partitions aside.
+/// Everything about a table that `CREATE TABLE ... LIKE` copies, except its partitions.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Definition {
     pub schema: Arc<TableSchema>,
-    /// Above the id of every column that the table has ever had.
+    /// The id for the next new column. It is above that of every column that the table has ever
+    /// had.
     pub next_column: ColumnId,
     pub partitioning: Partitioning,
     /// The columns whose hash picks a row's bucket. With none, any bucket will do.
     pub hashed: Vec<ColumnId>,
-    /// The buckets of each new partition.
+    /// The number of buckets in each new partition.
     pub buckets: usize,
-    /// The replicas that each tablet should have.
+    /// The number of replicas that each tablet should have.
     pub replicas: usize,
-    /// It gave no `replication_num`, so `replicas` follows the number of backends.
+    /// Whether the table set no `replication_num`, so that `replicas` follows the number of
+    /// backends.
     #[serde(default)]
     pub default_replicas: bool,
-    /// Its `replication_num` in a backup or the recycle bin, while it has fewer for lack of backends.
+    /// The `replication_num` that the table had in a backup or in the recycle bin. It is set only
+    /// while the table has fewer replicas than that, for lack of backends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replicas_before_restore: Option<usize>,
     pub merge_on_write: bool,
     pub binlog: BinlogProperties,
     pub comment: String,
-    /// Accepted for Doris's sake, and kept only to be shown again.
+    /// Properties that have no effect. They are accepted for compatibility with Doris, and kept
+    /// only to be shown again.
     pub inert_properties: BTreeMap<String, String>,
 }
 
-/// The `binlog.*` properties as they were set. The schema says what they add up to.
+/// The `binlog.*` properties as the user set them. The schema's `recording` is derived from them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BinlogProperties {
     pub enable: bool,
@@ -94,6 +98,7 @@ impl Table {
         &self.definition.schema
     }
 
+    /// What a writer needs to know to route rows to this table's tablets.
     pub fn target(&self) -> Arc<Target> {
         Arc::new(Target {
             table: self.id,
@@ -105,7 +110,7 @@ impl Table {
         })
     }
 
-    /// Partition names ignore letter case.
+    /// Finds a partition by name, ignoring letter case.
     pub fn partition(&self, name: &str) -> Result<&Arc<Partition>> {
         let mut partitions = self.partitions.iter();
         let found = partitions.find(|partition| partition.name.eq_ignore_ascii_case(name));
@@ -134,7 +139,7 @@ impl Table {
 impl Definition {
     pub const DEFAULT_REPLICAS: usize = 3;
 
-    /// The columns with these ids, which the definition itself must have named.
+    /// The columns with these ids. The ids must come from this definition, or this panics.
     pub fn columns_by_id(&self, ids: &[ColumnId]) -> Vec<&Column> {
         let column = |id: &ColumnId| self.schema.column(*id).expect("it cannot be dropped");
         ids.iter().map(column).collect()
@@ -146,6 +151,7 @@ impl Definition {
 }
 
 impl State {
+    /// Every table that is not in the recycle bin.
     pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
         self.tables.values().filter(|table| !table.is_recycled)
     }

@@ -1,4 +1,5 @@
-//! Tablets, with their versions and their replica sets. [`crate::state::replicas`] changes the sets.
+//! Tablets, with their versions and their replica sets. [`crate::state::replicas`] changes the
+//! sets.
 
 use std::sync::Arc;
 
@@ -8,40 +9,45 @@ use serde::{Deserialize, Serialize};
 use super::Replica;
 use crate::state::State;
 
+/// What the catalog knows of a tablet. Its rows are on the backends.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tablet {
     pub table: TableId,
-    /// Those that are read, and of which a majority must hold each write.
+    /// The replica set. These replicas are read, and a majority of them must have each write.
     pub replicas: Arc<[Replica]>,
+    /// The change to the replica set that is under way.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub moving: Option<Arc<ReplicaMove>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub leaving: Vec<LeavingReplica>,
-    /// The TSO of the last commit that wrote to it, or zero.
+    /// The TSO of the last commit that wrote to the tablet, or zero.
     pub version: Tso,
-    /// The last commit whose records here were cleaned up, or zero.
+    /// The last commit whose binlog records were purged from this tablet, or zero.
     #[serde(rename = "cleaned")]
     pub cleaned: Tso,
     /// In a Duplicate Key table, the last commit that recorded deletes here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_delete: Option<Tso>,
-    /// The commit that dropped or replaced its partition. It takes no write after that.
+    /// The commit that dropped or replaced the tablet's partition. The tablet takes no write after
+    /// it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub removed: Option<Tso>,
-    /// The table's revision whose schema the feed last gave to the replicas, or zero.
+    /// The revision of the table whose schema the feed last sent to the replicas, or zero.
     pub(crate) revision: u64,
 }
 
+/// A change to a tablet's replica set that has begun and has not yet switched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReplicaMove {
     pub adds: Option<Replica>,
     pub removes: Option<Replica>,
-    /// When it began, which also names it.
+    /// The TSO at which the move began, which also identifies it.
     pub since: Tso,
     /// The tablet's version at `since`.
     pub version: Tso,
 }
 
+/// A replica that has left the replica set, and is kept until the others have saved its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LeavingReplica {
     pub replica: Replica,
@@ -55,17 +61,18 @@ impl Tablet {
         self.moving.as_ref()?.adds
     }
 
-    /// The replicas that are sent writes and commits.
+    /// The replicas that are sent writes and commits: the replica set, and any joining replica.
     pub fn fed(&self) -> impl Iterator<Item = Replica> {
         self.replicas.iter().copied().chain(self.joining())
     }
 
+    /// The replica set, with the replicas that are joining or leaving.
     pub fn all_replicas(&self) -> impl Iterator<Item = Replica> {
         let leaving = self.leaving.iter().map(|leaving| leaving.replica);
         self.fed().chain(leaving)
     }
 
-    /// The replicas as they will be after the move.
+    /// The replica set as it will be after the move.
     pub fn next_replicas(&self) -> impl Iterator<Item = Replica> {
         let removed = self.moving.as_ref().and_then(|moving| moving.removes);
         self.fed().filter(move |replica| Some(*replica) != removed)

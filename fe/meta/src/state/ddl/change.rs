@@ -26,11 +26,11 @@ pub enum Change {
     DropDatabase {
         name: String,
     },
-    /// Drops it into the recycle bin.
+    /// Drops a database into the recycle bin.
     RecycleDatabase {
         name: String,
     },
-    /// With no value, the database no longer has the property.
+    /// Sets a property, or removes it if `value` is `None`.
     SetDatabaseProperty {
         database: DatabaseId,
         key: String,
@@ -42,7 +42,8 @@ pub enum Change {
         name: String,
         definition: Arc<Definition>,
     },
-    /// Fails with a conflict unless the table is still at `revision`.
+    /// Replaces a table's definition. Fails with a conflict unless the table is still at
+    /// `revision`.
     Redefine {
         table: TableId,
         revision: u64,
@@ -52,36 +53,38 @@ pub enum Change {
         table: TableId,
         name: String,
     },
-    /// Gives `replacement` the name of `table`, which takes the other name or is dropped.
+    /// Gives `replacement` the name of `table`. With `swap`, `table` takes the other name, and
+    /// without it `table` is dropped.
     ReplaceTable {
         table: TableId,
         replacement: TableId,
         swap: bool,
-        /// Even if either has streams, and with no recycle bin.
+        /// Replaces the table even if either table has streams, and bypasses the recycle bin.
         #[serde(default)]
         force: bool,
     },
     DropTable(TableId),
-    /// Drops it into the recycle bin.
+    /// Drops a table into the recycle bin.
     RecycleTable(TableId),
     /// Takes the database or table with this id out of the recycle bin.
     Recover {
         id: u64,
         name: String,
-        /// The SQL texts of a renamed database's views and jobs, and each with the new name in it.
+        /// If a database gets a new name, maps each SQL text of its views and jobs to the same text
+        /// with the new name in it.
         rewritten: BTreeMap<String, String>,
     },
-    /// Drops for good what has this id in the recycle bin.
+    /// Permanently drops the object with this id from the recycle bin.
     Purge(u64),
     AddPartitions {
         table: TableId,
         partitions: Vec<NewPartition>,
     },
-    /// Each takes the place, and the name, of the partition that has its bounds.
+    /// Each new partition takes the place, and the name, of the partition that has the same bounds.
     ReplacePartitions {
         table: TableId,
         partitions: Vec<NewPartition>,
-        /// The deletes of the old rows take their LSNs from after this.
+        /// The deletes of the old rows get the LSNs after this one.
         #[serde(default)]
         after_lsn: Option<i64>,
     },
@@ -96,7 +99,7 @@ pub enum Change {
         /// As in [`Self::ReplacePartitions`].
         #[serde(default)]
         after_lsn: Option<i64>,
-        /// It goes into the recycle bin.
+        /// Whether the partition goes into the recycle bin.
         #[serde(default)]
         recycles: bool,
     },
@@ -106,7 +109,7 @@ pub enum Change {
         view: Arc<View>,
         replace: bool,
     },
-    /// Fails with a conflict unless the view is still `old`.
+    /// Replaces a view. Fails with a conflict unless the view is still `old`.
     AlterView {
         database: DatabaseId,
         name: String,
@@ -126,7 +129,8 @@ pub enum Change {
     SeekStream(StreamId, SeekPoint),
     DropStream(StreamId),
     CreateJob(Arc<Job>),
-    /// Fails with a conflict unless the job is still as it has been `since`.
+    /// Pauses, resumes or drops a job. Fails with a conflict unless [`Job::since`] is still
+    /// `since`.
     ChangeJob {
         name: String,
         since: Tso,

@@ -16,7 +16,7 @@ impl State {
         Ok(())
     }
 
-    /// For a database that has lost its name.
+    /// Permanently drops a database and everything in it. Its name must have been removed already.
     pub(super) fn discard_database(&mut self, id: DatabaseId) {
         for (name, object) in self.clone().objects(id) {
             self.names.remove(&(id, name.to_owned()));

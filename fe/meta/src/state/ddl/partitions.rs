@@ -47,7 +47,7 @@ impl State {
         }))
     }
 
-    /// Returns the partition that had the place.
+    /// Puts a new partition in the place of the one with the same bounds, and returns the old one.
     pub(super) fn replace_partition(
         &mut self,
         id: TableId,

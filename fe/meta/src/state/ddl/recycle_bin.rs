@@ -14,10 +14,11 @@ use crate::state::State;
 use crate::state::catalog::{Object, Partition};
 use crate::state::jobs::{Job, JobStatus, Progress, Trigger};
 
+/// A database, table or partition in the recycle bin.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recycled {
     pub name: String,
-    /// The database that it is, or that it is in.
+    /// The database that contains the object, or the object itself if it is a database.
     pub database: DatabaseId,
     pub dropped: Tso,
     pub object: RecycledObject,
@@ -25,14 +26,14 @@ pub struct Recycled {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RecycledObject {
-    /// With its jobs, whose names are free meanwhile.
+    /// Holds the database's jobs, whose names are free for other jobs in the meantime.
     Database(Vec<(Arc<Job>, Progress)>),
     Table(TableId),
     Partition(TableId, Arc<Partition>),
 }
 
 impl Recycled {
-    /// That of the database, table or partition.
+    /// The id of the database, table or partition.
     pub fn id(&self) -> u64 {
         match &self.object {
             RecycledObject::Database(_) => self.database.0,
@@ -43,7 +44,8 @@ impl Recycled {
 }
 
 impl State {
-    /// Oldest first. Of those that one commit dropped, a part comes before its whole.
+    /// The entries, oldest first. Among those that one commit dropped, partitions come before
+    /// tables, and tables before databases.
     pub fn recycle_bin(&self) -> Vec<&Arc<Recycled>> {
         let mut all: Vec<_> = self.recycle_bin.values().collect();
         all.sort_by_key(|recycled| {
@@ -57,7 +59,7 @@ impl State {
         all
     }
 
-    /// The names that its database and its table have, or had when they were dropped.
+    /// The names of an entry's database and table, as they are now or were when they were dropped.
     pub fn recycled_path<'a>(&'a self, recycled: &Recycled) -> (&'a str, Option<&'a str>) {
         let database = self.database_name(recycled.database);
         let database = database.unwrap_or_else(|_| &self.recycle_bin[&recycled.database.0].name);
@@ -69,8 +71,8 @@ impl State {
         }
     }
 
-    /// The oldest thing in the bin whose purge would free room on a backend, and the tablets that
-    /// it would drop there.
+    /// The id of the oldest entry whose purge would free disk space on a backend, and the tablets
+    /// that the purge would drop there.
     pub fn oldest_recycled_on(&self, backend: BackendId) -> Option<(u64, Vec<TabletId>)> {
         self.recycle_bin().into_iter().find_map(|recycled| {
             let mut after = self.clone();
@@ -104,7 +106,7 @@ impl State {
         Ok(())
     }
 
-    /// `name` is the one that it is listed under.
+    /// Moves a table into the bin, where it is listed under `name`.
     pub(super) fn recycle_table(&mut self, id: TableId, name: &str) -> Result<()> {
         self.release_table_name(id)?;
         let table = self.table_mut(id)?;
@@ -167,10 +169,11 @@ impl State {
         Ok(())
     }
 
-    /// For what cannot be recovered once its table or database has gone.
+    /// Purges the chosen entries, which cannot be recovered because their table or database is
+    /// going.
     pub(super) fn purge_all(&mut self, is_chosen: impl Fn(&Recycled) -> bool) {
         for (id, recycled) in &self.recycle_bin.clone() {
-            // Purging a table also takes its partitions.
+            // An entry may be gone already, because purging a table also purges its partitions.
             if is_chosen(recycled) && self.recycle_bin.contains_key(id) {
                 self.purge(*id).expect("it is in the bin");
             }
@@ -199,7 +202,8 @@ impl State {
         }
     }
 
-    /// A view must go on reading its own neighbours, whoever takes the old name.
+    /// Updates the views of a database that was recovered under a new name. They must go on reading
+    /// their own database, even if another takes the old name.
     fn rename_in_views(
         &mut self,
         database: DatabaseId,
@@ -220,8 +224,9 @@ impl State {
         }
     }
 
-    /// It comes back paused if its database has a new name, since it may still write to another
-    /// database, and if another job has taken its name or its streams.
+    /// Brings back a job of a recovered database. The job is paused if another job has taken its
+    /// name or its streams. It is also paused if the database has a new name, since it may still
+    /// write to another database.
     fn recover_job(&mut self, saved: &Job, progress: Progress, old: &str, new: &str) {
         let mut job = Job {
             since: self.last_tso(),

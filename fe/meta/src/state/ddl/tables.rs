@@ -88,7 +88,7 @@ impl State {
         Ok(())
     }
 
-    /// For a table that has lost its name.
+    /// Permanently drops a table and its tablets. Its name must have been released already.
     pub(super) fn discard_table(&mut self, id: TableId) {
         self.purge_all(
             |it| matches!(it.object, RecycledObject::Partition(table, _) if table == id),

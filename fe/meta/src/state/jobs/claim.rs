@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::state::streams::Stream;
 
-/// What a job or a statement consumes of one stream. It goes by names, as statements do.
+/// What a job or a statement consumes of one stream. It refers to the stream and its partitions by
+/// name, as statements do.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub database: DatabaseId,
     pub(super) stream: String,
-    /// In lower case. `None` is the whole stream.
+    /// The partitions' names, in lower case. `None` means the whole stream.
     partitions: Option<BTreeSet<String>>,
 }
 

@@ -9,11 +9,12 @@ use super::claim::Claim;
 use crate::state::State;
 use crate::state::accounts::Identity;
 
+/// How many of each job's latest runs are remembered.
 pub(super) const RUNS_KEPT: u64 = 100;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     pub name: String,
-    /// The default database of its statements. The job is dropped with it.
+    /// The default database of the job's statements. Dropping that database drops the job.
     pub database: Option<DatabaseId>,
     pub definer: Identity,
     pub trigger: Trigger,
@@ -23,12 +24,14 @@ pub struct Job {
     pub body: String,
     pub settings: SavedSettings,
     pub status: JobStatus,
-    /// The commit that created it, or last changed its status.
+    /// The commit that created the job or last changed its status.
     pub since: Tso,
-    /// The one at which it was created, which decides the grants that it needs to consume a stream.
+    /// The cluster version at which the job was created. It decides which grants the job needs to
+    /// consume a stream.
     #[serde(default)]
     pub cluster_version: ClusterVersion,
-    /// What it consumes. `None` until a job from cluster version 1 has run at a later one.
+    /// What the job consumes. For a job from cluster version 1, it is `None` until the job has run
+    /// at a later version.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claims: Option<Vec<Claim>>,
 }
@@ -41,9 +44,11 @@ pub struct SavedSettings {
     pub user: Option<(Vec<u8>, u32)>,
 }
 
+/// What makes a job run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Trigger {
-    /// Each is a database and a name. They go by name, as the statements that consume them do.
+    /// The job runs when one of these streams has changes. Each is a database name and a stream
+    /// name, because the job's statements find them by name too.
     Streams(Vec<(String, String)>),
     At {
         unix_ms: i64,
@@ -55,7 +60,7 @@ pub enum Trigger {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Series {
     pub first_ms: i64,
-    /// Above zero.
+    /// Always above zero.
     pub interval_ms: i64,
     pub end_ms: i64,
 }
@@ -74,13 +79,14 @@ pub enum JobChange {
     Drop,
 }
 
+/// The part of a job's state that changes with every run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
-    /// How many have ended, in a commit or in a failure.
+    /// How many runs have ended, in a commit or in a failure.
     pub runs: u64,
     #[serde(default)]
     pub failed_runs: u64,
-    /// Those of its own since the last commit or RESUME.
+    /// The failures since the last commit or RESUME, not counting outages.
     pub(super) failures: u32,
     /// The oldest scheduled time that has not committed.
     pub due_ms: Option<i64>,
@@ -96,7 +102,7 @@ impl Series {
 }
 
 impl State {
-    /// In order of name.
+    /// Every job, in order of name.
     pub fn jobs(&self) -> impl Iterator<Item = &Arc<Job>> {
         self.jobs.values()
     }
@@ -117,7 +123,8 @@ impl State {
         let due_ms = match job.trigger {
             Trigger::Streams(_) => None,
             Trigger::At { unix_ms } => Some(unix_ms),
-            // A job that this one replaces may have run any time up to now.
+            // The schedule starts after now, since a job that this one replaces may already have
+            // run any earlier time.
             Trigger::Every(series) => {
                 Some(series.first_after(since.unix_ms()).ok_or_else(|| {
                     error!(

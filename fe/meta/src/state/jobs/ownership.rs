@@ -32,15 +32,16 @@ impl State {
         self.check_no_rival(job, |other| other.status != JobStatus::Finished)
     }
 
-    /// Two jobs can own one stream if one was recovered or restored, or if both were created
-    /// before streams had owners.
+    /// Fails if a running job owns any of what this paused one consumes. Two jobs can claim one
+    /// stream if one was recovered or restored, or if both were created before streams had owners.
     pub(super) fn check_resumable(&self, job: &Job) -> Result<()> {
         self.check_no_rival(job, |other| {
             other.status == JobStatus::Running && other.claims.is_some()
         })
     }
 
-    /// Takes note of what a run consumes. A job's first run since the upgrade is never refused.
+    /// Records what a run consumes as its job's claims, and fails if another job owns any of that.
+    /// The first run of a job from cluster version 1 is never refused.
     pub(crate) fn claim_for_run(&mut self, name: &str, claims: Vec<Claim>) -> Result<()> {
         let job = self.job(name)?;
         if self.cluster_version() < ClusterVersion::V2 || job.claims.as_ref() == Some(&claims) {

@@ -1,9 +1,9 @@
 //! Ending a job's run, and fencing off the runs that must not commit.
 //!
 //! A run holds a [`JobRunToken`], which names the job's last change and the number of runs that had
-//! ended. The run's commit is refused unless both are still current. So no run commits after its job
-//! was paused, dropped or replaced, and if two frontends both believe that they lead, only one of
-//! their runs counts. The commit also advances the schedule, so a scheduled time commits at most
+//! ended. The run's commit is refused unless both are still current. So no run commits after its
+//! job was paused, dropped or replaced, and if two frontends both believe that they lead, only one
+//! of their runs counts. The commit also advances the schedule, so a scheduled time commits at most
 //! once.
 
 use std::sync::Arc;
@@ -14,10 +14,11 @@ use serde::{Deserialize, Serialize};
 use super::job::{Job, JobStatus, RUNS_KEPT, Trigger};
 use crate::state::State;
 
-/// A job pauses after this many failures in a row that are its own fault.
+/// A job pauses after this many failures in a row, not counting outages.
 const FAILURES_MAX: u32 = 10;
 
-/// Lets one run of a job end.
+/// Identifies one run of a job. Its commit is refused if the job changed or another run ended
+/// first.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
     pub(crate) job: String,
@@ -29,26 +30,29 @@ pub struct Ticket {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     pub message: String,
-    /// Nodes, memory or disk were lacking, so it does not count towards a pause.
+    /// Whether the run failed for lack of nodes, memory or disk. That does not count towards a
+    /// pause.
     pub is_outage: bool,
 }
 
+/// A run that has ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Run {
     pub started_ms: i64,
     pub ended: Tso,
-    /// The rows written, or the error.
+    /// The number of rows written, or the error message.
     pub outcome: Result<u64, String>,
 }
 
 impl State {
-    /// The latest ones, oldest first.
+    /// A job's latest runs, oldest first.
     pub fn runs(&self, job: &str) -> impl DoubleEndedIterator<Item = &Run> + use<'_> {
         let keys = (job.to_owned(), 0)..=(job.to_owned(), u64::MAX);
         self.job_runs.range(keys).map(|(_, run)| &**run)
     }
 
-    /// For the job's next run, which must not start before its scheduled time in this state.
+    /// The token for a job's next run. The run must not start before the time at which this state
+    /// has it due.
     pub fn ticket(&self, job: &Job, started_ms: i64) -> Ticket {
         Ticket {
             job: job.name.clone(),
@@ -58,7 +62,8 @@ impl State {
         }
     }
 
-    /// `outcome` holds the rows written, if this is the run's commit.
+    /// Ends a run, or fails if its token is out of date. `outcome` is the number of rows written if
+    /// the run is committing, and otherwise its failure.
     pub(crate) fn end_run(&mut self, token: &Ticket, outcome: Result<u64, &Failure>) -> Result<()> {
         let (name, ended) = (&token.job, self.last_tso());
         let mut progress = self.progress(name);

@@ -14,12 +14,13 @@ use crate::state::State;
 use crate::state::outcome::Outcome;
 use crate::state::staged_write::StagedWrite;
 
+/// One load: its table, its label, and the write that holds its rows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Load {
     pub table: TableId,
     pub label: Label,
     pub write: StagedWrite,
-    /// Why it cannot add a key, if it is a partial update that cannot.
+    /// If the load is a partial update that cannot add a new key, the error that says why.
     pub new_key_error: Option<Error>,
 }
 
@@ -30,6 +31,7 @@ pub enum LoadCommit {
     Prepared(WriteId),
 }
 
+/// The remembered decision of a load that was committed or aborted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DecidedLoad {
     pub(crate) database: DatabaseId,
@@ -46,7 +48,8 @@ pub enum LoadStatus<'a> {
 }
 
 impl LoadStatus<'_> {
-    /// Why a load with this status cannot be prepared or decided. Connectors parse it.
+    /// The error for a load that cannot be prepared or decided because of its status. Connectors
+    /// parse this message, so keep its wording.
     pub fn refusal(status: Option<Self>, load: impl std::fmt::Display) -> Error {
         let cause = match status {
             Some(Self::Prepared(_)) => "is already pre-committed",
@@ -88,7 +91,8 @@ impl State {
         Ok(Outcome::Applied(self.last_tso()))
     }
 
-    /// Gives the load whose write the commit must go on to apply.
+    /// Records that a load has committed, and takes its label. Returns the load, whose write the
+    /// caller must go on to commit.
     pub(crate) fn commit_load(&mut self, commit: &LoadCommit) -> Result<Arc<Load>> {
         let load = match commit {
             LoadCommit::Staged(load) => self.check_is_new(load.write.id).map(|()| load.clone())?,
@@ -102,7 +106,7 @@ impl State {
         Ok(load)
     }
 
-    /// After this, no copy of its commit that is still on its way can succeed.
+    /// Aborts a load. Any copy of its commit that is still on its way will be refused.
     pub(crate) fn abort_load(&mut self, load: &Load) -> Result<()> {
         match self.load_status(load.write.id) {
             None | Some(LoadStatus::Prepared(_)) => self.decide_load(load, false),
@@ -111,7 +115,9 @@ impl State {
         Ok(())
     }
 
-    /// A label that is free stays for as long as its load, which can be looked up by it.
+    /// Aborts the prepared loads that are past their deadline, and forgets old decisions and
+    /// labels. A free label is kept for as long as its load is, because clients look loads up by
+    /// label.
     pub(crate) fn forget_expired_loads(&mut self) {
         let (tso, before) = (self.last_tso(), self.clone());
         let prepared = before.prepared_loads.values();
@@ -134,7 +140,7 @@ impl State {
         }
     }
 
-    /// It also frees the label, if the load has it.
+    /// Records a load's decision, and frees its label if the load has it.
     pub(crate) fn decide_load(&mut self, load: &Load, is_committed: bool) {
         let Load { label, write, .. } = load;
         self.prepared_loads.remove(&write.id);

@@ -8,21 +8,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::state::State;
 
+/// A label that a write asks to take.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Label {
     pub database: DatabaseId,
     pub name: String,
     pub write: WriteId,
+    /// How long the label stays in use after the commit.
     pub keep: Duration,
 }
 
+/// The last write that took a label, and the TSO after which the label is free.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LabelUse {
     pub(super) write: WriteId,
     pub(super) expires: Tso,
 }
 
-/// Connectors parse it.
+/// The error for a label that another write has. Connectors parse this message, so keep its
+/// wording.
 pub fn label_used(name: &str, user: WriteId) -> Error {
     error!(
         LabelUsed,

@@ -14,7 +14,7 @@ use crate::state::catalog::Replica;
 use crate::state::staged_write::is_majority;
 
 impl State {
-    /// The shares of prepared writes that replicas lack.
+    /// Each replica that lacks its fragment of a prepared write, with that fragment.
     pub fn uncarried_shares(&self) -> impl Iterator<Item = (Replica, PreparedShare)> {
         self.prepared_fragments().flat_map(|(fragment, stored_on)| {
             let replicas = self
@@ -26,7 +26,7 @@ impl State {
         })
     }
 
-    /// Whether a majority of `replicas` holds each prepared write of a tablet.
+    /// Whether a majority of `replicas` has each of a tablet's prepared writes.
     pub(crate) fn majority_has_prepared_writes(
         &self,
         tablet: TabletId,

@@ -31,7 +31,7 @@ fn apply(state: &mut State, clock: i64, command: Command) -> Result<Outcome> {
     state.apply(&Proposal { clock, command })
 }
 
-/// Held by two of the three replicas. Its label is free again at once.
+/// A load whose write is on two of the three replicas. Its label is free again once it commits.
 fn load(id: u64) -> Arc<Load> {
     Arc::new(Load {
         table: TABLE,

@@ -14,9 +14,9 @@ use crate::state::catalog::Tablet;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackendEntry {
     pub address: BackendAddress,
-    /// The TSO of the newest feed entry that was forgotten.
+    /// The TSO of the newest entry that was dropped from the backend's feed.
     pub forgotten_through: Tso,
-    /// When it was decommissioned. It is removed once its replicas have moved.
+    /// When the backend was decommissioned. It is removed once its replicas have moved away.
     pub draining: Option<Tso>,
 }
 
@@ -31,7 +31,8 @@ impl State {
         staying.map(|(id, _)| id)
     }
 
-    /// A backend that came back without its data counts once.
+    /// Counts the backends that are not being decommissioned, by address. So a backend that came
+    /// back without its data, under a new id, counts once.
     pub(super) fn staying_addresses(&self) -> usize {
         let staying = self.backends().filter(|(_, it)| it.draining.is_none());
         staying.unique_by(|(_, it)| it.address.rpc()).count()
@@ -41,7 +42,7 @@ impl State {
         self.backends.get(&id).map(|entry| &**entry)
     }
 
-    /// The replicas on each backend, with those that are joining or leaving.
+    /// The number of replicas on each backend, including those that are joining or leaving.
     pub fn replica_counts(&self) -> BTreeMap<BackendId, usize> {
         let mut counts: BTreeMap<_, _> = self.backends.keys().map(|id| (*id, 0)).collect();
         for replica in self.tablets.values().flat_map(Tablet::all_replicas) {
@@ -50,14 +51,14 @@ impl State {
         counts
     }
 
-    /// The replicas at `HOST:PORT`, or `None` if no backend has that address.
+    /// The number of replicas at `HOST:PORT`, or `None` if no backend has that address.
     pub fn replicas_at(&self, address: &str) -> Option<usize> {
         let counts = self.replica_counts();
         let there = self.backends_at(address).map(|id| counts[&id]);
         there.reduce(|sum, count| sum + count)
     }
 
-    /// There are several if a backend came back without its data.
+    /// The backends at an address. There are several if one came back without its data.
     pub(super) fn backends_at(&self, address: &str) -> impl Iterator<Item = BackendId> {
         let there = self.backends();
         let there = there.filter(move |(_, entry)| entry.address.rpc() == address);

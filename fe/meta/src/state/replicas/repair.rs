@@ -14,18 +14,19 @@ use super::steps::Step;
 use crate::state::State;
 use crate::state::catalog::{LeavingReplica, Replica, ReplicaMove, Tablet};
 
-/// The replicas that may be joining on one backend, whatever their size.
+/// How many replicas may be joining on one backend at once, whatever their size.
 const JOINING_MAX: usize = 16;
-/// More may join while those that do are no larger than this on average.
+/// More replicas may join while those that are joining are no larger than this on average.
 const SMALL_TABLET_BYTES: u64 = 4 << 20;
-/// How many more in one round, and how many in all.
+/// How many small replicas may begin to join one backend in one round.
 const SMALL_BEGUN_MAX: usize = 256;
+/// How many small replicas may be joining on one backend at once.
 const SMALL_JOINING_MAX: usize = 768;
 /// Bounds the size of a Raft entry.
 const TABLET_STEPS_MAX: usize = 1024;
 /// Backends are balanced enough if they differ by one replica, or by this fraction of the fuller.
 const IMBALANCE_DIVISOR: usize = 20;
-/// A live backend is expected to call a commit durable within this many checkpoint intervals.
+/// A live backend is expected to report a commit as durable within this many checkpoint intervals.
 const CHECKPOINTS_OF_GRACE: u32 = 4;
 
 impl State {
@@ -35,7 +36,8 @@ impl State {
         tablets.filter(|(_, tablet)| tablet.moving.is_some() || !tablet.leaving.is_empty())
     }
 
-    /// The tablets that have fewer sound replicas on live backends than their tables ask for.
+    /// Counts the tablets that have fewer sound replicas on live backends than their tables ask
+    /// for.
     pub fn under_replicated(&self, reports: &Survey) -> usize {
         let short = self.tablets().filter(|(id, tablet)| {
             let sound = tablet
@@ -47,6 +49,7 @@ impl State {
         short.count()
     }
 
+    /// Plans one round of repair.
     pub fn plan_repairs(&self, reports: &Survey, settings: &Settings) -> Vec<Step> {
         let mut planner = RepairPlanner::new(self, reports, settings);
         let open = planner
@@ -59,7 +62,7 @@ impl State {
         planner.has_urgent_work = !steps.is_empty();
         let repairs = self.tablets().filter_map(|(id, t)| planner.repair(id, t));
         steps.extend(repairs.take(TABLET_STEPS_MAX));
-        // Copies that safety calls for come first.
+        // Balancing waits, because the copies that protect data come first.
         if !planner.has_urgent_work {
             steps.extend(planner.balance());
         }
@@ -72,8 +75,9 @@ struct RepairPlanner<'a> {
     state: &'a State,
     reports: &'a Survey,
     settings: &'a Settings,
-    /// As they will be once every move, planned or begun, is over.
+    /// Each backend's load as it will be once every planned or begun move is over.
     loads: BTreeMap<BackendId, BackendLoad>,
+    /// Whether some tablet needs a new replica, or some table a different number of them.
     has_urgent_work: bool,
 }
 
@@ -82,12 +86,12 @@ struct BackendLoad {
     replicas: usize,
     by_table: HashMap<TableId, usize>,
     joining: usize,
-    /// How many may be joining after this round.
+    /// How many replicas may be joining after this round.
     joining_max: usize,
-    /// It has been dead for too long, or a new backend has its address.
+    /// Whether the backend has been dead for too long, or a new backend has its address.
     is_lost: bool,
     is_draining: bool,
-    /// It can be given replicas.
+    /// Whether the backend has reported, has free disk space and is not being drained.
     accepts_replicas: bool,
 }
 
@@ -106,8 +110,8 @@ impl BackendLoad {
         *self.by_table.entry(table).or_default() -= 1;
     }
 
-    /// Sizes are known only of tablets that are moving. So the limit starts low, and rises from
-    /// round to round for as long as the tablets that join turn out to be small.
+    /// Sets `joining_max`. Only the sizes of moving tablets are known, so the limit starts low, and
+    /// rises from round to round for as long as the joining tablets turn out to be small.
     fn limit_joining(&mut self, joining_bytes: u64) {
         self.joining_max = JOINING_MAX;
         if joining_bytes <= self.joining as u64 * SMALL_TABLET_BYTES {
@@ -174,7 +178,7 @@ impl<'a> RepairPlanner<'a> {
         load.expect("a backend with replicas is in the cluster")
     }
 
-    /// The next step for one tablet, balance aside.
+    /// The next step for one tablet, leaving balance aside.
     fn repair(&mut self, id: TabletId, tablet: &Tablet) -> Option<Step> {
         let mut leaving = tablet.leaving.iter();
         if let Some(done) = leaving.find(|leaving| self.may_erase(id, tablet, leaving)) {
@@ -212,6 +216,7 @@ impl<'a> RepairPlanner<'a> {
         Some(self.begin(id, tablet, Some(to), replaces))
     }
 
+    /// Whether a new replica would have a peer to copy, or needs none.
     fn has_source(&self, id: TabletId, tablet: &Tablet) -> bool {
         let leaving = tablet.leaving.iter().map(|leaving| &leaving.replica);
         let mut sources = tablet.replicas.iter().chain(leaving);
@@ -222,7 +227,8 @@ impl<'a> RepairPlanner<'a> {
         tablet.version == Tso::ZERO || sources.any(is_readable)
     }
 
-    /// Writes that began before the move know nothing of it, so the switch waits for them.
+    /// Decides whether a move is cancelled, switched or left to go on. Writes that began before the
+    /// move know nothing of it, so the switch waits for them, unless the old replica is lost.
     fn continue_move(&self, id: TabletId, tablet: &Tablet, moving: &ReplicaMove) -> Option<Step> {
         let cancel = Step::Cancel(id, moving.since);
         match moving.adds {
@@ -252,7 +258,8 @@ impl<'a> RepairPlanner<'a> {
     }
 
     fn is_copied(&self, id: TabletId, joining: Replica, moving: &ReplicaMove) -> bool {
-        // What is left of an earlier replica on that backend may be about to be erased.
+        // The backend may still hold the files of an earlier replica, which are about to be erased.
+        // So the copy counts only once its manifest has seen this move's feed entry.
         let is_claimed = |report: &ReplicaReport| report.saved_claim >= moving.since;
         self.reports.has_saved(id, joining, moving.version)
             && (moving.version == Tso::ZERO
@@ -272,7 +279,8 @@ impl<'a> RepairPlanner<'a> {
         !may_be_read && tablet.replicas.iter().filter(has_saved).count() * 2 > tablet.replicas.len()
     }
 
-    /// Moves replicas to the emptiest backends, first those of the tables that they have least of.
+    /// Moves replicas to the emptiest backends, starting with the tables of which those backends
+    /// have the fewest replicas.
     fn balance(&mut self) -> Vec<Step> {
         let mut steps = BTreeMap::new();
         for table_gap_min in [2, 0] {
@@ -348,10 +356,12 @@ impl<'a> RepairPlanner<'a> {
         }
     }
 
+    /// Removes the backends that are drained or displaced, and condenses the feeds that are too
+    /// long.
     fn backend_steps(&self) -> Vec<Step> {
         let (state, reports) = (self.state, self.reports);
         let step = |(backend, count)| {
-            // A statement that began before the draining may yet create tablets on it.
+            // A statement that began before the decommission may yet create tablets on the backend.
             let draining = state.backend(backend)?.draining;
             let is_drained = draining.is_some_and(|since| since <= reports.oldest_snapshot);
             if count == 0 && (is_drained || is_displaced(state, reports, backend)) {

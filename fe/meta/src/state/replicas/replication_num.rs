@@ -14,7 +14,7 @@ use crate::state::State;
 use crate::state::catalog::Definition;
 
 impl Definition {
-    /// The replicas that it grows to as backends join. `None` if its number is fixed.
+    /// The number of replicas that the table grows to as backends join, or `None` if it is fixed.
     pub fn replicas_goal(&self) -> Option<usize> {
         match self.default_replicas {
             true => Some(Self::DEFAULT_REPLICAS),
@@ -22,7 +22,7 @@ impl Definition {
         }
     }
 
-    /// As `replication_num` does.
+    /// Fixes the number of replicas, as setting `replication_num` does.
     pub fn fix_replicas(&mut self, replicas: usize) {
         self.replicas = replicas;
         self.default_replicas = false;
@@ -31,7 +31,8 @@ impl Definition {
 }
 
 impl State {
-    /// `open` backends can be given replicas now.
+    /// Plans the changes to tables' numbers of replicas. `open` is how many backends can be given
+    /// replicas now.
     pub(super) fn plan_replication(&self, open: usize) -> Vec<Step> {
         if self.cluster_version() < ClusterVersion::V2 {
             return Vec::new();
@@ -45,8 +46,9 @@ impl State {
         steps.collect()
     }
 
-    /// Fits what it may to the backends that stay. A table in the recycle bin must not hold up a
-    /// decommission, so it is treated as one in a backup is.
+    /// Lowers the number of replicas to the number of staying backends, in each table that allows
+    /// it. A table in the recycle bin must not block a decommission, so its number is lowered even
+    /// if it is fixed, as a restore would do.
     pub(super) fn lower_replication(&mut self) {
         let staying = self.staying_addresses();
         for (id, table) in &self.tables.clone() {
@@ -63,8 +65,9 @@ impl State {
         }
     }
 
-    /// The table's revision stays, since no statement's work depends on this number. If an ALTER
-    /// that began earlier puts the old one back, the next round of repair sets it again.
+    /// Sets a table's number of replicas without raising its revision, since no statement's work
+    /// depends on that number. If an ALTER that began earlier puts the old number back, the next
+    /// round of repair sets it again.
     pub(super) fn set_replicas(&mut self, id: TableId, replicas: usize) {
         let table = self.tables.get(&id);
         let goal = table.and_then(|table| table.definition.replicas_goal());

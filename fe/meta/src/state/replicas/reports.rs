@@ -9,17 +9,18 @@ use freshet_types::{BackendId, TabletId, Tso};
 
 use crate::state::catalog::Replica;
 
+/// What one frontend has learned from all the backends at one time.
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
-    /// Of each live backend that answered.
+    /// The report of each live backend that answered.
     pub reports: BTreeMap<BackendId, ReportsByTablet>,
-    /// For how long each backend that is not alive has sent no heartbeat.
+    /// For each backend that is not alive, the time since its last heartbeat.
     pub silences: BTreeMap<BackendId, Duration>,
-    /// No statement or transaction began before this.
+    /// No open statement or transaction began before this TSO.
     pub oldest_snapshot: Tso,
 }
 
-/// A [`Report`], by tablet.
+/// One backend's report, indexed by tablet.
 #[derive(Clone, Debug, Default)]
 pub struct ReportsByTablet {
     pub is_full: bool,
@@ -41,7 +42,8 @@ impl Survey {
         self.reports.get(&replica.backend)?.replicas.get(&tablet)
     }
 
-    /// `None` if its backend did not answer.
+    /// A replica's health, or `None` if its backend did not answer. Backends report every replica
+    /// that is not sound, so one that is not mentioned is sound.
     pub fn health(&self, tablet: TabletId, replica: Replica) -> Option<&Health> {
         let report = self.reports.get(&replica.backend)?.replicas.get(&tablet);
         Some(report.map_or(&Health::Sound, |report| &report.health))

@@ -19,7 +19,8 @@ use serde::{Deserialize, Serialize};
 use crate::state::State;
 use crate::state::catalog::{LeavingReplica, Replica, ReplicaMove, Tablet};
 
-/// One decision of the repair loop. It does nothing if the state has moved on since.
+/// One decision of the repair loop. A step does nothing if it no longer fits the state, so it is
+/// safe to propose twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
     /// Starts a move.
@@ -30,17 +31,16 @@ pub enum Step {
     },
     /// Gives up the move that began at this TSO.
     Cancel(TabletId, Tso),
-    /// Ends the move that began at this TSO: one replica is counted in, and the other leaves.
+    /// Ends the move that began at this TSO. The joining replica enters the replica set, and the
+    /// removed one starts leaving.
     Switch(TabletId, Tso),
     /// Drops a leaving replica.
     Erase(TabletId, Replica),
-    /// Counts a replica among the holders of its share of a prepared write.
+    /// Records that a replica has fetched its fragment of a prepared write.
     #[serde(rename = "Hold")]
     Hold(TabletId, ReplicaId, WriteId),
-    CondenseFeed {
-        backend: BackendId,
-        through: Tso,
-    },
+    /// Shortens the feed of a backend that has missed too many commits.
+    CondenseFeed { backend: BackendId, through: Tso },
     /// Forgets a backend that has no replica.
     Remove(BackendId),
     /// Changes the number of replicas of a table whose number follows the backends.
@@ -51,7 +51,8 @@ impl State {
     pub(crate) fn apply_repair_step(&mut self, step: Step) {
         let id = match step {
             Step::CondenseFeed { backend, through } => {
-                // It drops the tablets that the catalog lacks, as it does those of a restore.
+                // Condensing makes the backend drop the tablets that the catalog lacks. Those would
+                // include the tablets of a running restore.
                 if self.backends.contains_key(&backend) && self.restoring().is_none() {
                     self.condense_feed(backend, through);
                 }
@@ -109,6 +110,7 @@ impl State {
         }
     }
 
+    /// Whether every prepared load could still commit after the tablet's move has switched.
     pub(super) fn may_switch(&self, id: TabletId, tablet: &Tablet) -> bool {
         self.majority_has_prepared_writes(id, &tablet.next_replicas().collect_vec())
     }
@@ -149,7 +151,8 @@ impl State {
         }));
     }
 
-    /// Backends have not heard of a tablet that was never written.
+    /// Tells a replica's backend to drop it. That is needless if the tablet was never written,
+    /// since backends have not heard of it.
     pub(crate) fn drop_replica(&mut self, id: TabletId, tablet: &Tablet, replica: Replica) {
         if tablet.version != Tso::ZERO {
             self.feed_entry(replica.backend).dropped.push(id);

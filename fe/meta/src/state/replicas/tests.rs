@@ -167,7 +167,7 @@ impl SimulatedCluster {
         reports
     }
 
-    /// Runs rounds until there is nothing to do, and gives their steps.
+    /// Runs rounds of repair until there is nothing to do, and returns their steps.
     fn repair_until_stable(&mut self) -> Vec<Step> {
         let mut taken = Vec::new();
         for _ in 0..100 {
@@ -424,7 +424,7 @@ fn default_replicas_follow_the_backends_that_are_up() {
     cluster.repair_until_stable();
     assert_eq!(cluster.replica_set().len(), 3);
 
-    // Backends that are down leave it under-replicated, and do not lower its number.
+    // Backends that are down leave the table under-replicated, and do not lower its number.
     cluster.silences = vec![(5, LONG_DEAD), (6, LONG_DEAD)];
     cluster.repair_until_stable();
     assert_eq!(cluster.replica_set().len(), 3);

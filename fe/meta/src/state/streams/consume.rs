@@ -14,22 +14,25 @@ use super::offset::{Position, StreamOffset};
 use super::stream::Stream;
 use crate::state::State;
 
-/// One batch of a stream.
+/// One batch of a stream, as the offset moves that consuming it makes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Consumption {
     pub stream: StreamId,
-    /// The stream's, when the batch was read.
+    /// The stream's generation when the batch was read.
     pub generation: u64,
     pub moves: Vec<OffsetMove>,
-    /// The batch is its partitions' whole rows, so it revives a stale stream.
+    /// Whether the batch is a reset: all the current rows of its partitions, rather than their
+    /// changes. A reset makes a stale stream usable again.
     pub resets: bool,
-    /// It stands for the whole table, so also for partitions that were added after it was read.
+    /// Whether the reset covers the whole table, and so also any partition added after it was read.
     pub resets_all: bool,
-    /// The partitions that its PARTITION clauses named, in lower case. `None` is the whole stream.
+    /// The partitions that the read's PARTITION clauses named, in lower case. `None` means the
+    /// whole stream.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub named: Option<BTreeSet<String>>,
 }
 
+/// Moves a stream's offset in one partition, provided that it is still at `from`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OffsetMove {
     pub partition: PartitionId,
@@ -38,13 +41,15 @@ pub struct OffsetMove {
 }
 
 impl State {
-    /// Fails as a commit would if another consumer has taken this batch.
+    /// Fails, as the commit would, if another consumer has already consumed this batch.
     pub fn check_unconsumed(&self, consumption: &Consumption) -> Result<()> {
         self.clone().consume(consumption).map(drop)
     }
 
-    /// Moves a stream's offsets. Returns false if the batch holds changes of a partition that is
-    /// gone: its offset went with it, so another consumer may have taken the same changes.
+    /// Moves a stream's offsets, or fails with a conflict if another consumer moved them first.
+    ///
+    /// Returns false if the batch holds changes of a partition that is gone. The offset went with
+    /// the partition, so there is no way to tell whether another consumer took the same changes.
     pub(crate) fn consume(&mut self, consumption: &Consumption) -> Result<bool> {
         let stream = self.consumed_stream(consumption)?;
         if consumption.resets && stream.stale.is_some() {
@@ -52,7 +57,8 @@ impl State {
         }
         let live = self.live_partitions(&stream);
         if consumption.resets_all {
-            // The reset would replace what was consumed of them, and they would not be sent again.
+            // Another consumer may have consumed a partition that this reset did not read. The
+            // reset would replace those changes at the target, and they would not be sent again.
             let read: BTreeSet<_> = consumption.moves.iter().map(|it| it.partition).collect();
             let mut added = self
                 .offsets_of(stream.id)
@@ -66,7 +72,8 @@ impl State {
             let retired = self.retired_partition(stream.table, offset_move.partition);
             let removal = retired.map(|retired| retired.at);
             if !live.contains(&offset_move.partition) && !self.offsets.contains_key(&key) {
-                // A stale stream holds no retired partition, so a reset may have missed its deletes.
+                // A stale stream does not keep a retired partition from being dropped, so a reset
+                // may have missed that partition's deletes.
                 let misses_deletes = consumption.resets
                     && offset_move.to.tso().is_some()
                     && self.cluster_version() >= ClusterVersion::V2;
@@ -80,7 +87,7 @@ impl State {
             if old.position.tso() != offset_move.from.tso() {
                 return Err(already_consumed(&stream));
             }
-            // The client that was sent another batch would miss the changes that undo it.
+            // A client that was sent a different batch would miss the changes that undo it.
             if !consumption.resets && offset_move.differs_from_delivered(old) {
                 return Err(sent_to_another(&stream));
             }
@@ -97,7 +104,8 @@ impl State {
             };
             self.offsets.insert(key, offset);
         }
-        // Whole rows hold back no record, so those that followed them may have gone since the read.
+        // A stream that reads current rows does not hold back retention, so the records after those
+        // rows may have been purged since the read.
         let mut moves = consumption.moves.iter();
         if consumption.resets || moves.any(|it| it.from == Position::OwesInitialRows) {
             self.turn_stale_if_records_lost(stream.id);
@@ -105,7 +113,8 @@ impl State {
         Ok(true)
     }
 
-    /// It is refused if the batch has been consumed, or another one has been sent in its place.
+    /// Records where a batch ends before it is sent to a client. Fails if the batch has been
+    /// consumed, or if a different one has been sent in its place.
     pub(crate) fn record_delivery(&mut self, batch: &Consumption) -> Result<()> {
         let stream = self.consumed_stream(batch)?;
         let live = self.live_partitions(&stream);
@@ -151,12 +160,12 @@ impl State {
 }
 
 impl OffsetMove {
-    /// Whether it passes no commit.
+    /// Whether the move passes over no commit.
     pub fn is_empty(&self) -> bool {
         self.from.tso() == self.to.tso()
     }
 
-    /// Whether it passes other commits than a batch that was sent and not acknowledged.
+    /// Whether the move ends somewhere other than a batch that was sent and not acknowledged.
     fn differs_from_delivered(&self, offset: StreamOffset) -> bool {
         !self.is_empty() && offset.delivered.is_some() && offset.delivered != self.to.tso()
     }

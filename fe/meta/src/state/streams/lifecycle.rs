@@ -51,14 +51,15 @@ impl State {
         }
     }
 
-    /// The stream may be in the recycle bin.
+    /// Marks a stream as stale, which voids its open batches. The stream may be in the recycle bin.
     pub(crate) fn turn_stale(&mut self, id: StreamId, reason: String) {
         let stream = Arc::make_mut(&mut self.streams[&id]);
         stream.generation += 1;
         stream.stale = Some(reason);
     }
 
-    /// `cause` names the statements that can have taken the table's rows away.
+    /// Turns stale the table's streams that have `on_truncate = stale`. `cause` names the
+    /// statements that may have removed the rows.
     pub(crate) fn turn_stale_on_truncate(&mut self, table: TableId, cause: &str) {
         for stream in self.clone().all_streams_on(table) {
             if stream.on_truncate() == OnTruncate::Stale {

@@ -9,15 +9,16 @@ use crate::state::State;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamOffset {
     pub position: Position,
-    /// The last commit that consumed the partition, even an empty window of it.
+    /// The last commit that consumed the partition, even if its batch had no records there.
     pub consumed_by: Option<Tso>,
-    /// Where a batch ends that was sent to a client and not acknowledged.
+    /// The end of a batch that was sent to a client and has not been acknowledged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delivered: Option<Tso>,
 }
 
 impl StreamOffset {
-    /// The stream needs the records after this. `None` if it owes rows as they will stand.
+    /// The TSO after which the stream needs the partition's records. It is `None` if the stream
+    /// owes initial rows and has not sent them, since it will read the table as it is then.
     pub fn start(self) -> Option<Tso> {
         match self.position {
             Position::Start => Some(Tso::ZERO),
@@ -27,19 +28,20 @@ impl StreamOffset {
     }
 }
 
+/// Where a stream's next batch begins in one partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Position {
-    /// The window is all of the partition's records.
+    /// The next batch begins at the partition's first record.
     #[default]
     Start,
-    /// The next batch is the partition's rows as they stand.
+    /// The next batch is the partition's current rows.
     OwesInitialRows,
-    /// The window is the records after this TSO.
+    /// The next batch is the records after this TSO.
     At(Tso),
 }
 
 impl Position {
-    /// Where a stream stands once it has consumed a partition up to `head`.
+    /// The position of a stream that has consumed a partition up to `head`.
     pub fn caught_up(head: Option<Tso>) -> Self {
         head.map_or(Self::Start, Self::At)
     }
@@ -58,7 +60,8 @@ impl State {
         offset.copied().unwrap_or_default()
     }
 
-    /// Leaves out the partitions that have had none since they were added.
+    /// A stream's stored offsets. A partition that was added after the stream has none until the
+    /// stream first consumes it.
     pub(crate) fn offsets_of(
         &self,
         stream: StreamId,

@@ -9,9 +9,10 @@ use super::stream::Stream;
 use crate::state::State;
 use crate::state::catalog::Partition;
 
-/// A partition together with the retired ones that had its place, or a dropped one.
+/// A stream's progress in one partition, together with the retired partitions that had the same
+/// bounds. A dropped partition that the stream still needs is listed too.
 pub struct PartitionProgress {
-    /// Oldest first.
+    /// The partitions that have had these bounds, oldest first.
     pub partitions: Vec<Arc<Partition>>,
     pub name: String,
     pub offset: Option<Tso>,
@@ -20,7 +21,8 @@ pub struct PartitionProgress {
 }
 
 impl State {
-    /// In order of bounds. It is empty if the base table was dropped.
+    /// A stream's progress, in order of partition bounds. It is empty if the base table was
+    /// dropped.
     pub fn stream_progress(&self, stream: &Stream) -> Vec<PartitionProgress> {
         let Ok(table) = self.table(stream.table) else {
             return Vec::new();

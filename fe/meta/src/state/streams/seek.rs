@@ -19,7 +19,7 @@ impl State {
         let tso = match point {
             SeekPoint::Earliest => table.earliest_version,
             SeekPoint::Latest => Some(Tso::MAX),
-            // Clean-up may have passed the point since the statement checked it.
+            // Retention may have passed this version since the statement checked it.
             SeekPoint::Version(tso) if Some(tso) < table.earliest_version => bail!(
                 Conflict,
                 "Version {tso} is before the earliest version of table '{}'",

@@ -17,21 +17,24 @@ pub struct Stream {
     pub table: TableId,
     pub mode: ChangeMode,
     pub show_initial_rows: bool,
-    /// As cluster version 1 has it. It counts only while `on_truncate` is `None`.
+    /// The setting as cluster version 1 stores it. It applies only while `on_truncate` is `None`.
     pub stale_on_truncate: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub on_truncate: Option<OnTruncate>,
     pub comment: String,
-    /// Rises when the stream is moved or turns stale, which voids the batches that are open.
+    /// Rises when a SEEK moves the stream or it turns stale. A batch that was read at an earlier
+    /// generation cannot commit.
     pub generation: u64,
-    /// Why its window no longer accounts for the table's changes.
+    /// If the stream is stale, the reason why its records no longer account for the table's
+    /// changes.
     pub stale: Option<String>,
-    /// Its database is in the recycle bin. Lookups do not find it, but its offsets still count.
+    /// Whether the stream's database is in the recycle bin. Lookups then skip the stream, but its
+    /// offsets still hold back retention.
     #[serde(default)]
     pub is_recycled: bool,
 }
 
-/// What a stream makes of the rows that TRUNCATE, INSERT OVERWRITE and DROP PARTITION remove.
+/// How a stream treats the rows that TRUNCATE, INSERT OVERWRITE and DROP PARTITION remove.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OnTruncate {
     Delete,
@@ -47,7 +50,8 @@ impl Stream {
         })
     }
 
-    /// Whether it reads removed rows as deletes. One that turns stale does so after a SEEK back.
+    /// Whether the stream reads removed rows as deletes. A stream that turns stale on a truncation
+    /// also does, once a SEEK has moved it back before the truncation.
     pub fn sees_removed_rows(&self) -> bool {
         self.on_truncate() != OnTruncate::Ignore
     }
@@ -78,14 +82,14 @@ impl State {
             .filter(|stream| !stream.is_recycled)
     }
 
-    /// With those in the recycle bin.
+    /// The streams on a table, including those in the recycle bin.
     pub(crate) fn all_streams_on(&self, table: TableId) -> impl Iterator<Item = &Arc<Stream>> {
         self.streams
             .values()
             .filter(move |stream| stream.table == table)
     }
 
-    /// Those whose windows must be kept: all that are not stale.
+    /// The streams whose unconsumed records must be kept. Those in the recycle bin are included.
     pub(crate) fn non_stale_streams_on(
         &self,
         table: TableId,
@@ -104,7 +108,7 @@ impl State {
         Ok(Arc::make_mut(&mut self.streams[&id]))
     }
 
-    /// Why a stream no longer accounts for its table's changes.
+    /// Why a stream no longer accounts for its table's changes, or `None` if it is not stale.
     pub fn stale_reason<'a>(&self, stream: &'a Stream) -> Option<&'a str> {
         match self.table(stream.table).is_ok() {
             true => stream.stale.as_deref(),
