@@ -11,8 +11,8 @@
 //! The frontend has staged the transaction's rows on the backends before it comes here.
 //!
 //! 1. [`MetaGroup::commit`] (`group/commit.rs`) takes shared table locks and proposes the commit.
-//! 2. The proposal goes to the leader (`group/leader_requests.rs`), which adds its clock reading and
-//!    appends it to the Raft log (`group/leader.rs`).
+//! 2. The proposal goes to the leader (`group/leader_requests.rs`), which adds its clock reading
+//!    and appends it to the Raft log (`group/leader.rs`).
 //! 3. Once a majority has synced the entry, every frontend applies it (`raft/state_machine.rs`).
 //! 4. **The commit gets its TSO** in [`MetaState::apply`] (`state/mod.rs`).
 //! 5. **A conflict is detected** in `MetaState::check_required_versions` (`state/commit.rs`). If

@@ -100,10 +100,11 @@ impl Meta {
             cause: None,
         };
         let deadline = Instant::now() + REQUEST_TIMEOUT;
+        // The future is boxed, or its size would be added to that of every statement's future.
+        let asking = Box::pin(self.keep_asking(&mut request, &mut attempts));
         tokio::select! {
             biased;
-            // The future is boxed, or its size would be added to that of every statement's future.
-            reply = timeout_at(deadline, Box::pin(self.keep_asking(&mut request, &mut attempts))) => {
+            reply = timeout_at(deadline, asking) => {
                 if let Ok(Some(reply)) = reply {
                     return reply;
                 }
@@ -118,8 +119,9 @@ impl Meta {
         })
     }
 
-    /// Calls `ask` with each leader in turn until one answers, and returns that leader too. There
-    /// is no time limit, so it suits waiting for a lock. It fails only if the group has no leader.
+    /// Calls `ask` with each successive leader until one answers, and returns that leader too.
+    /// There is no time limit, so it suits waiting for a lock. It fails only if the group has no
+    /// leader.
     pub(super) async fn get_from_leader<T, F>(
         &self,
         ask: impl Fn(NodeId) -> F,
@@ -216,7 +218,9 @@ impl Meta {
         tokio::select! {
             biased;
             reply = run => reply,
-            () = self.leader_changes_from(leader) => Err(AttemptFailure::Lost("the leader changed".into())),
+            () = self.leader_changes_from(leader) => {
+                Err(AttemptFailure::Lost("the leader changed".into()))
+            }
         }
     }
 

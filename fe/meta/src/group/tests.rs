@@ -163,7 +163,7 @@ async fn a_table_lock_on_one_frontend_holds_up_commits_on_the_others() {
         };
         tokio::select! {
             biased;
-            outcome = &mut waiting => panic!("it committed while the table was locked: {outcome:?}"),
+            outcome = &mut waiting => panic!("it committed despite the lock: {outcome:?}"),
             () = passing => drop(lock),
         }
         let outcome = timeout(DEADLINE, waiting).await.unwrap();

@@ -18,7 +18,6 @@ use serde::{Deserialize, Serialize};
 use tokio_util::task::TaskTracker;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::records;
 use super::records::{self, RecordDifference};
 use super::types::{AppliedPosition, AppliedState};
 

@@ -8,13 +8,14 @@
 //! |---|---|---|---|
 //! | `node` | This member's id, and its cluster's | Yes | [`identity`] |
 //! | `log/` | The vote, and the entries since shortly before the snapshot | Yes | [`log`] |
-//! | `log.synced` | How far the log is synced: a tear after that is no damage | Soon | [`log`] |
+//! | `log.synced` | How far the log is synced | Soon after | [`log`] |
 //! | `snapshot` | The state as of one entry | Yes | [`snapshot`] |
 //! | `applied/` | A recent state, in sled, which shortens start-up | No | [`checkpoint`] |
 //!
 //! The snapshot and the log can always rebuild everything that was acknowledged, because the log is
 //! purged only up to a synced snapshot. A commit waits for one sync of the log and for no other
-//! disk I/O. If a synced file is damaged, the node refuses to start rather than forget a commit.
+//! disk I/O. A write that a crash tore after the synced mark is dropped. If anything synced is
+//! damaged, the node refuses to start rather than forget a commit.
 
 mod checkpoint;
 mod identity;

@@ -27,7 +27,11 @@ macro_rules! maps {
     ($($prefix:literal => $map:ident,)+) => {
         /// Calls `emit` for each record in which two states differ. If one state descends from the
         /// other, the time taken is in proportion to the differences.
-        pub(super) fn differences(old: &State, new: &State, mut emit: impl FnMut(RecordDifference)) {
+        pub(super) fn differences(
+            old: &State,
+            new: &State,
+            mut emit: impl FnMut(RecordDifference),
+        ) {
             // This pattern is exhaustive, so that no field can be added to the state and left
             // unstored.
             let State { counters, $($map),+ } = new;

@@ -13,5 +13,4 @@ pub use self::names::{Object, View};
 pub use self::partition::NewPartition;
 pub use self::table::{BinlogProperties, Definition, Table};
 pub use self::tablet::{LeavingReplica, ReplicaMove, Tablet};
-
 pub use freshet_types::partition::{Partition, Replica};

@@ -36,15 +36,15 @@ impl State {
         tablets.filter(|(_, tablet)| tablet.moving.is_some() || !tablet.leaving.is_empty())
     }
 
-    /// Counts the tablets that have fewer sound replicas on live backends than their tables ask
+    /// Counts the tablets that have fewer healthy replicas on live backends than their tables ask
     /// for.
     pub fn under_replicated(&self, reports: &Survey) -> usize {
         let short = self.tablets().filter(|(id, tablet)| {
-            let sound = tablet
+            let healthy = tablet
                 .replicas
                 .iter()
-                .filter(|r| reports.is_sound(*id, **r));
-            sound.count() < self.replicas_wanted(tablet)
+                .filter(|r| reports.is_healthy(*id, **r));
+            healthy.count() < self.replicas_wanted(tablet)
         });
         short.count()
     }
@@ -189,16 +189,16 @@ impl<'a> RepairPlanner<'a> {
         }
         let replicas = tablet.replicas.iter().copied();
         let worst = replicas.max_by_key(|replica| {
-            let (load, is_sound) = (
+            let (load, is_healthy) = (
                 &self.loads[&replica.backend],
-                self.reports.is_sound(id, *replica),
+                self.reports.is_healthy(id, *replica),
             );
-            (load.is_lost, load.is_draining, !is_sound, load.replicas)
+            (load.is_lost, load.is_draining, !is_healthy, load.replicas)
         })?;
         let (count, wanted) = (tablet.replicas.len(), self.state.replicas_wanted(tablet));
         if count > wanted {
             let others = tablet.fed().filter(|other| *other != worst);
-            let is_safe = self.is_sound_majority(id, others);
+            let is_safe = self.is_healthy_majority(id, others);
             return is_safe.then(|| self.begin(id, tablet, None, Some(worst)));
         }
         let load = &self.loads[&worst.backend];
@@ -236,7 +236,7 @@ impl<'a> RepairPlanner<'a> {
             Some(joining) if !self.is_copied(id, joining, moving) => {
                 return (!self.has_source(id, tablet)).then_some(cancel);
             }
-            None if !self.is_sound_majority(id, tablet.next_replicas()) => return Some(cancel),
+            None if !self.is_healthy_majority(id, tablet.next_replicas()) => return Some(cancel),
             _ => {}
         }
         let is_lost = |old: Replica| self.loads[&old.backend].is_lost;
@@ -266,10 +266,10 @@ impl<'a> RepairPlanner<'a> {
                 || self.reports.report(id, joining).is_some_and(is_claimed))
     }
 
-    fn is_sound_majority(&self, id: TabletId, replicas: impl Iterator<Item = Replica>) -> bool {
-        let (sound, others): (Vec<_>, Vec<_>) =
-            replicas.partition(|r| self.reports.is_sound(id, *r));
-        sound.len() > others.len()
+    fn is_healthy_majority(&self, id: TabletId, replicas: impl Iterator<Item = Replica>) -> bool {
+        let (healthy, others): (Vec<_>, Vec<_>) =
+            replicas.partition(|r| self.reports.is_healthy(id, *r));
+        healthy.len() > others.len()
     }
 
     fn may_erase(&self, id: TabletId, tablet: &Tablet, leaving: &LeavingReplica) -> bool {
@@ -317,7 +317,7 @@ impl<'a> RepairPlanner<'a> {
             && tablet
                 .replicas
                 .iter()
-                .all(|r| self.reports.is_sound(id, *r));
+                .all(|r| self.reports.is_healthy(id, *r));
         let from = tablet.replicas.iter().filter(|_| is_stable);
         let from = from.max_by_key(|replica| self.loads[&replica.backend].replicas)?;
         let fuller = &self.loads[&from.backend];

@@ -43,18 +43,18 @@ impl Survey {
     }
 
     /// A replica's health, or `None` if its backend did not answer. Backends report every replica
-    /// that is not sound, so one that is not mentioned is sound.
+    /// that is not healthy, so one that is not mentioned is healthy.
     pub fn health(&self, tablet: TabletId, replica: Replica) -> Option<&Health> {
         let report = self.reports.get(&replica.backend)?.replicas.get(&tablet);
         Some(report.map_or(&Health::Sound, |report| &report.health))
     }
 
-    pub(super) fn is_sound(&self, tablet: TabletId, replica: Replica) -> bool {
+    pub(super) fn is_healthy(&self, tablet: TabletId, replica: Replica) -> bool {
         self.health(tablet, replica) == Some(&Health::Sound)
     }
 
     pub(super) fn has_saved(&self, tablet: TabletId, replica: Replica, version: Tso) -> bool {
         let saved = self.report(tablet, replica).map(|r| r.saved_version);
-        self.is_sound(tablet, replica) && saved.unwrap_or(Tso::ZERO) >= version
+        self.is_healthy(tablet, replica) && saved.unwrap_or(Tso::ZERO) >= version
     }
 }

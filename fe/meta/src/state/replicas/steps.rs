@@ -3,8 +3,8 @@
 //! A tablet has one [`ReplicaMove`] at a time, which adds a replica, removes one, or does both.
 //!
 //! 1. **Begin.** The new replica is *joining*. It copies a peer and is sent writes and commits, but
-//!    it is not read and does not count towards a majority. Writers also seek a majority of the next
-//!    replica set, so the switch fails none of them.
+//!    it is not read and does not count towards a majority. Writers also seek a majority of the
+//!    next replica set, so the switch fails none of them.
 //! 2. **Switch.** The new replica enters the replica set, and the old one is *leaving*. That one is
 //!    sent nothing more, but it may have one of the only two copies of a recent write.
 //! 3. **Erase.** The leaving replica is dropped, once a majority of the replica set has saved
