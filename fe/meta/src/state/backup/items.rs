@@ -31,8 +31,8 @@ pub enum Item {
     Job(Arc<Job>, Progress),
     Run(String, u64, Arc<Run>),
     Retired(TableId, Arc<RetiredPartition>),
-    /// A table in the recycle bin also has all of its usual items, except its `Name`. A database
-    /// there has the `Name` items of its objects, but no `Database` item.
+    /// A table in the recycle bin also has all of its usual items, except the one for its name. A
+    /// database there has items for the names of its objects, but none for its own name.
     Recycled(Arc<Recycled>),
     DatabaseProperty(DatabaseId, String, String),
 }
