@@ -20,31 +20,16 @@
 //! There is no clean shutdown to depend on. Every start loads the manifests, reads the staged writes
 //! from the log and follows the feed from the last checkpoint.
 
-mod apply;
-mod audit;
-mod backup;
-mod blocking;
-mod checkpoint;
-mod compact;
-mod conflict;
-mod count;
-mod directory;
-mod merge;
-mod metrics;
-mod node;
-mod parcel;
-mod quota;
-mod recover;
-mod room;
-mod run;
+mod compaction;
+mod replication;
+mod resources;
 mod scan;
-mod scrub;
 mod segment;
-mod stage;
+mod service;
 mod storage;
 mod tablet;
 #[cfg(test)]
 mod tests;
-mod weigh;
+mod wal;
 
-pub use node::Node;
+pub use service::Node;

@@ -3,7 +3,7 @@
 use freshet_api::backend::{Scan, Source};
 use freshet_types::{Result, Tso, Window};
 
-use super::sieve::Sieve;
+use super::prune::Sieve;
 use crate::segment::Segment;
 use crate::tablet::State;
 

@@ -4,11 +4,13 @@
 //! by whoever polls the stream, each in a bounded time. So a scan that nobody polls has no thread,
 //! and holds only its tablet's segments. A batch is a copy, and keeps no file mapped.
 
+mod binlog_size;
 mod changes;
 mod estimate;
-mod live;
-mod net;
-mod sieve;
+mod live_rows;
+mod net_changes;
+mod prune;
+mod record_counts;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,16 +24,18 @@ use freshet_types::schema::{Column, KeyModel};
 use freshet_types::{ColumnId, Result, Tso, Window, bail};
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 
-use crate::blocking::unless_quick;
-use crate::merge::overlay;
+pub use binlog_size::weigh;
+pub use estimate::estimate;
+pub use record_counts::census;
+
+use crate::resources::unless_quick;
 use crate::segment::{Budget, Rows, Segment, read_intact};
-use crate::stage::StagedWrite;
 use crate::storage::Storage;
 use crate::tablet::{Part, RecordReader, RecordRun, State};
+use crate::wal::StagedWrite;
 use changes::Shape;
-pub use estimate::estimate;
-use net::Fold;
-use sieve::Sieve;
+use net_changes::Fold;
+use prune::Sieve;
 
 const BATCH_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 1 << 20;
@@ -66,7 +70,7 @@ pub async fn scan(
         Source::Rows { .. } => {
             let (tablet, schema) = (scan.tablet, Arc::clone(&scan.schema));
             let lay = move |storage: &Storage| {
-                overlay(&state, version, tablet, &schema, &staged, storage.context())
+                state.overlay(version, tablet, &schema, &staged, storage.context())
             };
             let parts = storage.attempt(lay).await?;
             live_rows(&request, parts, Tso::MAX, Tso::MAX)
@@ -120,7 +124,7 @@ fn live_rows(request: &Arc<Request>, parts: Vec<Part>, version: Tso, born_throug
                     false => Ok((part.at(version, born_through)?, ranges)),
                 }
             })?;
-            let batches = live::batches(request, part, Arc::clone(&rows), ranges);
+            let batches = live_rows::batches(request, part, Arc::clone(&rows), ranges);
             Ok(while_intact(vec![rows], batches))
         })
     });
@@ -163,7 +167,7 @@ fn folded(request: &Arc<Request>, state: &State, window: Window, fold: Fold) -> 
         );
     }
     let batches = read(request, runs, window, move |request, reader| {
-        net::batches(request, reader, fold)
+        net_changes::batches(request, reader, fold)
     });
     Ok(stream::once(batches).try_flatten().boxed())
 }

@@ -27,9 +27,9 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::PageIndexPolicy;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
+use super::columns::{column_id, position_of};
+use super::integers::{Numbers, narrow};
 use super::ipc;
-use super::numbers::{Numbers, narrow};
-use super::rows::{column_id, position_of};
 
 /// Shorter pages make a row quicker to fetch, and the file larger.
 const PAGE_ROWS: usize = 256;

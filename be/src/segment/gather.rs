@@ -1,6 +1,5 @@
 //! Building batches from rows that lie in several segments.
 
-use std::cmp::Ordering;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, new_empty_array, new_null_array};
@@ -8,8 +7,8 @@ use arrow::compute::interleave;
 use freshet_types::Result;
 use freshet_types::schema::{Column, TableSchema};
 
-use super::rows::backfill;
-use super::{Keys, Rows};
+use super::columns::backfill;
+use super::{RowRef, Rows};
 
 /// A choice of rows, from which any column can be built.
 pub struct Gather<'a> {
@@ -102,94 +101,5 @@ impl<'a> Gather<'a> {
         let arrays = arrays.collect::<Result<Vec<_>>>()?;
         let arrays: Vec<_> = arrays.iter().map(Arc::as_ref).collect();
         Ok(interleave(&arrays, &picks)?)
-    }
-}
-
-/// A row of one of a list of segments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RowRef {
-    pub source: u32,
-    pub row: u32,
-}
-
-impl RowRef {
-    pub fn new(source: usize, row: u32) -> Self {
-        let source = source as u32;
-        Self { source, row }
-    }
-
-    /// The item of `sources` that this row is in.
-    #[inline]
-    pub fn of<T>(self, sources: &[T]) -> &T {
-        &sources[self.source as usize]
-    }
-
-    #[inline]
-    pub fn compare(self, other: Self, keys: &[Arc<Keys>]) -> Ordering {
-        let (own, others) = (self.of(keys), other.of(keys));
-        own.compare(self.row, others, other.row)
-    }
-
-    pub fn lsn(self, sources: &[Arc<Rows>]) -> i64 {
-        self.of(sources).lsn(self.row)
-    }
-}
-
-/// The bytes that a batch being gathered may still take. A count of rows is not enough: 8,192
-/// rows of long text would overflow an array's offsets.
-#[derive(Clone, Copy)]
-pub struct Budget {
-    bytes_left: usize,
-    /// What any row may take besides its stored text.
-    row_bytes: usize,
-    has_text: bool,
-}
-
-impl Budget {
-    pub fn new(schema: &TableSchema, bytes: usize) -> Self {
-        Self::for_columns(&schema.columns, bytes)
-    }
-
-    /// For a batch of only these columns.
-    pub fn for_columns<'a>(columns: impl IntoIterator<Item = &'a Column>, bytes: usize) -> Self {
-        let (mut row_bytes, mut has_text) = (0, false);
-        for column in columns {
-            let width = column.column_type.arrow().primitive_width();
-            row_bytes += width.unwrap_or(size_of::<i32>());
-            row_bytes += column.backfill.as_ref().map_or(0, String::len);
-            has_text |= column.column_type.bytes_max().is_some();
-        }
-        Self {
-            bytes_left: bytes.max(1),
-            row_bytes: row_bytes.max(1),
-            has_text,
-        }
-    }
-
-    pub fn divided_by(self, divisor: usize) -> Self {
-        let bytes_left = self.bytes_left.div_ceil(divisor);
-        Self { bytes_left, ..self }
-    }
-
-    pub fn bytes_left(&self) -> usize {
-        self.bytes_left
-    }
-
-    #[inline]
-    pub fn spend(&mut self, row: RowRef, sources: &[Arc<Rows>]) {
-        let mut bytes = self.row_bytes;
-        if self.has_text {
-            bytes += row.of(sources).text_bytes(row.row);
-        }
-        self.bytes_left = self.bytes_left.saturating_sub(bytes);
-    }
-
-    pub fn is_spent(&self) -> bool {
-        self.bytes_left == 0
-    }
-
-    /// How many rows fit if they have no stored text.
-    pub fn rows_max(&self) -> usize {
-        self.bytes_left.div_ceil(self.row_bytes)
     }
 }

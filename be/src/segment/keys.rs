@@ -3,15 +3,11 @@
 use std::cmp::Ordering;
 use std::hint::select_unpredictable;
 use std::ops::Range;
-use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray};
 use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::datatypes::{ArrowNativeType, DataType, i256};
 use freshet_types::{Result, bail};
-use itertools::Itertools;
-
-use super::RowRef;
 
 /// Keys that lie this many rows apart on average are each a miss of the processor's cache.
 const SPARSE_ROWS_MIN: usize = 32;
@@ -223,17 +219,6 @@ impl KeyColumn {
             _ => panic!("compared keys have different types"),
         }
     }
-}
-
-/// Merges sorted runs of rows. Equal keys come in the order of their sources.
-pub fn merge_by_key(
-    keys: &[Arc<Keys>],
-    runs: impl IntoIterator<Item = impl Iterator<Item = RowRef>>,
-) -> impl Iterator<Item = RowRef> {
-    runs.into_iter().kmerge_by(|left: &RowRef, right: &RowRef| {
-        let order = left.compare(*right, keys);
-        order.then(left.source.cmp(&right.source)).is_lt()
-    })
 }
 
 #[cfg(test)]

@@ -3,20 +3,18 @@
 //! A segment names its columns by id and keeps the types it was written with. Readers ask for a
 //! column as the table now defines it, and get it cast or backfilled.
 
-mod cache;
+mod budget;
+mod columns;
 mod compressed;
-mod disk;
-mod file;
 mod gather;
+mod integers;
 mod ipc;
 mod keys;
-mod mapping;
-mod numbers;
+mod row_ref;
 mod rows;
 mod store;
 mod stored;
-mod trailer;
-mod zones;
+mod zone_map;
 
 use std::sync::Arc;
 
@@ -28,14 +26,15 @@ use freshet_env::memory::overhead_bytes;
 use freshet_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-pub use disk::Disk;
-pub use gather::{Budget, Gather, RowRef};
-pub use keys::{Keys, merge_by_key};
-pub use mapping::Mapping;
-pub use rows::{Rows, read_intact, stored_batch};
+pub use budget::Budget;
+pub use columns::stored_batch;
+pub use gather::Gather;
+pub use keys::Keys;
+pub use row_ref::{RowRef, merge_by_key};
+pub use rows::{Rows, read_intact};
 pub use store::{LARGE_SEGMENT_BYTES, SegmentStore};
-pub use stored::{SegmentId, SegmentName, StoredSegment};
-pub use zones::Zones;
+pub use stored::{Mapping, SegmentId, SegmentName, StoredSegment};
+pub use zone_map::Zones;
 
 /// No buffer setting may exceed this. A segment stays within twice as much, which keeps the 32-bit
 /// offsets of its text columns from overflowing.

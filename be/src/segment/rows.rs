@@ -7,27 +7,25 @@ use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
-use arrow::compute::{cast, concat, take};
-use arrow::datatypes::{DataType, Field, Int8Type, Int64Type, Schema};
+use arrow::compute::{concat, take};
+use arrow::datatypes::{Int8Type, Int64Type};
 use freshet_api::backend::{ACTION_FIELD, Action, LSN_FIELD};
 use freshet_env::memory::overhead_bytes;
-use freshet_types::schema::{Column, ColumnType, TableSchema};
-use freshet_types::{ColumnId, Result, Tso, value};
+use freshet_types::schema::{Column, ColumnType};
+use freshet_types::{ColumnId, Result, Tso};
 use parking_lot::Mutex;
 
+use super::columns::{TSO_FIELD, backfill, column_id, position_of, widen};
 use super::compressed::Compressed;
-use super::numbers::Numbers;
-use super::stored::StoredBytes;
+use super::integers::Numbers;
 use super::{Keys, Zones};
-use crate::quota::{Charge, Usage};
-
-/// Only in segments that were merged from several commits, and in a Duplicate Key table's
-/// before-images.
-const TSO_FIELD: &str = "tso";
+use crate::resources::{Charge, Usage};
 
 type Signature = Vec<(ColumnId, ColumnType)>;
+/// Fails if the file that a segment's arrays lie in has been truncated.
+type IntactCheck = Box<dyn Fn() -> Result<()> + Send + Sync>;
 
 /// A batch whose first columns are a table's, each named by [`Column::stored_field`]. In a
 /// compressed segment, some of the table's columns are not in the batch.
@@ -43,7 +41,7 @@ pub struct Rows {
     keys: Mutex<Vec<(Signature, Arc<Keys>)>>,
     zones: Mutex<Vec<(ColumnId, ColumnType, Arc<Zones>)>>,
     /// Where a stored segment's arrays lie, and the heap that it takes besides.
-    stored: Option<(StoredBytes, Mutex<Charge>)>,
+    stored: Option<(IntactCheck, Mutex<Charge>)>,
 }
 
 impl Rows {
@@ -66,16 +64,16 @@ impl Rows {
         }
     }
 
-    pub fn stored_in(mut self, bytes: StoredBytes, usage: &Arc<Usage>) -> Self {
+    pub fn stored_in(mut self, check: IntactCheck, usage: &Arc<Usage>) -> Self {
         let index_bytes = self.compressed.as_ref().map_or(0, |it| it.heap_bytes());
         let heap_bytes = size_of::<Self>() + 2 * overhead_bytes(&self.batch) + index_bytes;
-        self.stored = Some((bytes, Mutex::new(usage.charge(heap_bytes))));
+        self.stored = Some((check, Mutex::new(usage.charge(heap_bytes))));
         self
     }
 
     /// Fails if any earlier read may have been given zeros.
     pub fn check_intact(&self) -> Result<()> {
-        (self.stored.as_ref()).map_or(Ok(()), |(bytes, _)| bytes.check_intact())
+        (self.stored.as_ref()).map_or(Ok(()), |(check, _)| check())
     }
 
     fn charge(&self, bytes: usize) {
@@ -152,7 +150,7 @@ impl Rows {
         if let Some((.., zones)) = cache.iter().find(|it| (it.0, it.1) == (id, column_type)) {
             return Ok(Arc::clone(zones));
         }
-        let zones = Arc::new(Zones::new(self, column)?);
+        let zones = Arc::new(Zones::new(self.len(), |rows| self.slice(column, rows))?);
         self.charge(zones.heap_bytes);
         cache.push((id, column_type, Arc::clone(&zones)));
         Ok(zones)
@@ -245,47 +243,4 @@ pub fn read_intact<T>(sources: &[Arc<Rows>], read: impl FnOnce() -> Result<T>) -
     check()?;
     let outcome = read();
     check().and(outcome)
-}
-
-/// Quick if the ids rise, as they do unless a column was moved or added among the others.
-pub fn position_of(id: ColumnId, ids: &[ColumnId]) -> Option<usize> {
-    let sorted = ids.binary_search(&id).ok();
-    sorted.or_else(|| ids.iter().position(|other| *other == id))
-}
-
-/// `None` for a column that is not the table's.
-pub fn column_id(field: &Field) -> Option<ColumnId> {
-    field.name().strip_prefix('c')?.parse().ok().map(ColumnId)
-}
-
-fn widen(stored: ArrayRef, column: &Column) -> Result<ArrayRef> {
-    let data_type = column.column_type.arrow();
-    if *stored.data_type() == data_type {
-        return Ok(stored);
-    }
-    Ok(cast(&stored, &data_type)?)
-}
-
-pub fn backfill(column: &Column, rows: usize) -> Result<ArrayRef> {
-    value::repeat(column.backfill.as_deref(), column.column_type, rows)
-}
-
-/// Lays out a segment from all of a table's columns.
-pub fn stored_batch(
-    schema: &TableSchema,
-    mut columns: Vec<ArrayRef>,
-    tsos: Option<Vec<i64>>,
-    lsns: Option<Vec<i64>>,
-) -> Result<RecordBatch> {
-    let mut fields: Vec<_> = schema.columns.iter().map(Column::stored_field).collect();
-    for (name, values) in [(TSO_FIELD, tsos), (LSN_FIELD, lsns)] {
-        if let Some(values) = values {
-            fields.push(Field::new(name, DataType::Int64, false));
-            columns.push(Arc::new(Int64Array::from(values)));
-        }
-    }
-    Ok(RecordBatch::try_new(
-        Arc::new(Schema::new(fields)),
-        columns,
-    )?)
 }

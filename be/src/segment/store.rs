@@ -26,12 +26,11 @@ use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;
 
-use super::cache::Cache;
-use super::file::{ALIGNMENT, SegmentFile};
-use super::trailer::TrailerWriter;
-use super::{Disk, Segment, SegmentName, StoredSegment, batch_bytes, compressed, ipc};
-use crate::directory::Directory;
-use crate::quota::Quotas;
+use super::stored::cache::Cache;
+use super::stored::file::{ALIGNMENT, SegmentFile};
+use super::stored::trailer::TrailerWriter;
+use super::{Segment, SegmentName, StoredSegment, batch_bytes, compressed, ipc};
+use crate::resources::{Directory, Disk, Quotas};
 
 /// A segment of about this size or more gets a file of its own.
 pub const LARGE_SEGMENT_BYTES: u64 = 1 << 20;

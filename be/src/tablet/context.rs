@@ -5,7 +5,6 @@ use std::sync::atomic::AtomicU64;
 use arrow::array::RecordBatch;
 use freshet_types::{Result, Tso};
 
-use super::State;
 use crate::segment::{Segment, SegmentStore, batch_bytes};
 
 #[derive(Clone, Copy)]
@@ -34,7 +33,7 @@ impl<'a> Context<'a> {
     }
 
     /// Whether a memtable must make room for the others.
-    pub fn is_crowded_by(self, state: &State) -> bool {
-        (self.footprint_max).is_some_and(|bytes| state.footprint() >= bytes)
+    pub fn is_crowded_by(self, footprint: impl FnOnce() -> usize) -> bool {
+        (self.footprint_max).is_some_and(|bytes| footprint() >= bytes)
     }
 }

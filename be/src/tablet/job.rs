@@ -8,10 +8,10 @@ use freshet_types::schema::Recording;
 use freshet_types::{Result, Tso, WriteId, error};
 use serde::{Deserialize, Serialize};
 
+use super::merge::Commit;
 use super::{Context, State};
-use crate::merge::Commit;
 use crate::segment::Segment;
-use crate::stage::StagedWrite;
+use crate::wal::StagedWrite;
 
 /// How far ahead a stalled tablet looks for more writes that it lacks.
 pub const JOBS_AHEAD_MAX: usize = 1024;

@@ -7,11 +7,13 @@
 //! and the worker's turn passes to whoever gets what the tablet [`Need`]s.
 
 mod binlog;
+mod bitmap;
+mod conflict;
 mod context;
 mod job;
 mod manifest;
-mod mask;
 mod memtable;
+mod merge;
 mod part;
 mod rewrite;
 mod save;
@@ -30,17 +32,18 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub use binlog::{Ops, Record, RecordReader, RecordRun};
+pub use bitmap::Mask;
+pub use conflict::holds;
 pub use context::Context;
 pub use job::{Job, Need, Shares, Task};
 pub use manifest::Manifest;
-pub use mask::Mask;
 pub use part::{Part, Span};
 pub use rewrite::{Copies, ROW_BYTES_MIN, Rewriter};
 pub use save::save_all;
 pub use state::State;
 pub use worker::Progress;
 
-use crate::quota::{Charge, Usage};
+use crate::resources::{Charge, Usage};
 use crate::segment::SegmentStore;
 use save::Saved;
 use worker::Retry;

@@ -12,7 +12,7 @@ use itertools::Itertools;
 use parking_lot::MutexGuard;
 
 use super::{Context, Job, State, Tablet, job, manifest};
-use crate::directory::Directory;
+use crate::resources::Directory;
 
 /// Each manifest needs a sync of its own, and a file system can merge those that come together.
 const PARALLEL_MANIFESTS_MAX: usize = 4;

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use freshet_types::schema::TableSchema;
-use freshet_types::{Result, Tso, Window, bail};
+use freshet_types::schema::{Recording, TableSchema};
+use freshet_types::{Result, TabletId, Tso, Window, bail};
 use itertools::Itertools;
 
 use super::memtable::{merge_from, merge_tier};
+use super::merge::{Commit, merge};
 use super::{Context, Part, RecordRun, schemas};
-use crate::merge::{Commit, merge};
 use crate::segment::{Segment, SegmentStore};
+use crate::wal::StagedWrite;
 
 #[derive(Clone, Default)]
 pub struct State {
@@ -130,6 +131,30 @@ impl State {
         parts.iter().map(|part| part.at(version, version)).collect()
     }
 
+    /// The parts at a version, with a transaction's uncommitted writes laid on top.
+    pub fn overlay(
+        &self,
+        version: Tso,
+        tablet: TabletId,
+        schema: &TableSchema,
+        writes: &[Arc<StagedWrite>],
+        context: Context,
+    ) -> Result<Vec<Part>> {
+        let mut parts = self.parts_at(version)?;
+        let commit = Commit {
+            tablet,
+            tso: Tso::MAX,
+            schema,
+            writes,
+            recording: Recording::Off,
+            tombstones_expired: self.tombstones_expired,
+            segment_bytes: context.memtable_bytes,
+            merges_small_runs: false,
+        };
+        merge(&mut parts, &commit, &mut context.keeper())?;
+        Ok(parts)
+    }
+
     /// The runs that may have records in a window.
     pub fn records_in(&self, window: Window) -> Vec<RecordRun> {
         let is_over = |run: &RecordRun| run.span.last <= window.after;
@@ -161,7 +186,8 @@ impl State {
             part.note_extent(commit.schema)?;
         }
         self.version = commit.tso;
-        if self.heap_bytes() >= context.memtable_bytes || context.is_crowded_by(self) {
+        if self.heap_bytes() >= context.memtable_bytes || context.is_crowded_by(|| self.footprint())
+        {
             return self.spill(context.segments);
         }
         merge_tier(&mut self.parts, commit.schema)?;

@@ -13,7 +13,7 @@ use freshet_types::{Error, ErrorKind, Result, error};
 use parking_lot::MutexGuard;
 
 use super::{Context, Job, Need, State, Tablet, Writer, job};
-use crate::blocking::catch_panic;
+use crate::resources::catch_panic;
 
 /// Readers see a backlog's progress after at most this many jobs.
 const JOBS_PER_STATE_MAX: usize = 64;

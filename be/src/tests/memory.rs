@@ -1,7 +1,6 @@
 //! Each buffer stays within its share of a small `mem_limit`, and writers wait for apply.
 
-use std::sync::Arc;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch, StringArray};
 use freshet_api::backend::*;

@@ -3,8 +3,8 @@
 mod faults;
 mod files;
 mod harness;
+mod maintenance;
 mod memory;
 mod model;
 mod random;
 mod replicas;
-mod upkeep;

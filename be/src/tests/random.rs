@@ -15,7 +15,7 @@ use rand::prelude::*;
 
 use super::harness::{Cells, Harness};
 use super::model::{Model, Share};
-use crate::compact::{Rewritten, Urgency};
+use crate::compaction::{Rewritten, Urgency};
 
 const TABLETS: [TabletId; 2] = [TabletId(0), TabletId(1)];
 const INTEGERS: [ColumnType; 5] = [
@@ -71,7 +71,8 @@ impl History {
             settings.compaction_interval = Duration::from_millis(50);
             settings.compress_after = Duration::from_secs(seed % 2);
         }
-        use {KeyModel::*, Recording::*};
+        use KeyModel::*;
+        use Recording::*;
         let (model, key_count, has_sequence, recording) = [
             (Unique, 1, false, RecordsAndBeforeImages),
             (Unique, 2, true, RecordsAndBeforeImages),

@@ -1,0 +1,13 @@
+//! What the backend takes from its machine: memory, disk space, directories and blocking threads.
+//!
+//! Every other module may use these, and they know nothing of rows or tablets.
+
+mod blocking;
+mod directory;
+mod disk;
+mod memory;
+
+pub use blocking::{catch_panic, unless_quick};
+pub use directory::Directory;
+pub use disk::Disk;
+pub use memory::{Charge, Quotas, Usage};

@@ -1,0 +1,57 @@
+//! How a table's columns are laid out in a segment's batch, and how they are read after an ALTER.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Schema};
+use freshet_api::backend::LSN_FIELD;
+use freshet_types::schema::{Column, TableSchema};
+use freshet_types::{ColumnId, Result, value};
+
+/// Only in segments that were merged from several commits, and in a Duplicate Key table's
+/// before-images.
+pub const TSO_FIELD: &str = "tso";
+
+/// Quick if the ids rise, as they do unless a column was moved or added among the others.
+pub fn position_of(id: ColumnId, ids: &[ColumnId]) -> Option<usize> {
+    let sorted = ids.binary_search(&id).ok();
+    sorted.or_else(|| ids.iter().position(|other| *other == id))
+}
+
+/// `None` for a column that is not the table's.
+pub fn column_id(field: &Field) -> Option<ColumnId> {
+    field.name().strip_prefix('c')?.parse().ok().map(ColumnId)
+}
+
+pub fn widen(stored: ArrayRef, column: &Column) -> Result<ArrayRef> {
+    let data_type = column.column_type.arrow();
+    if *stored.data_type() == data_type {
+        return Ok(stored);
+    }
+    Ok(cast(&stored, &data_type)?)
+}
+
+pub fn backfill(column: &Column, rows: usize) -> Result<ArrayRef> {
+    value::repeat(column.backfill.as_deref(), column.column_type, rows)
+}
+
+/// Lays out a segment from all of a table's columns.
+pub fn stored_batch(
+    schema: &TableSchema,
+    mut columns: Vec<ArrayRef>,
+    tsos: Option<Vec<i64>>,
+    lsns: Option<Vec<i64>>,
+) -> Result<RecordBatch> {
+    let mut fields: Vec<_> = schema.columns.iter().map(Column::stored_field).collect();
+    for (name, values) in [(TSO_FIELD, tsos), (LSN_FIELD, lsns)] {
+        if let Some(values) = values {
+            fields.push(Field::new(name, DataType::Int64, false));
+            columns.push(Arc::new(Int64Array::from(values)));
+        }
+    }
+    Ok(RecordBatch::try_new(
+        Arc::new(Schema::new(fields)),
+        columns,
+    )?)
+}

@@ -1,0 +1,36 @@
+//! Heartbeats, which tell a frontend how much of the feed this backend has made durable. The reply
+//! brings the oldest snapshot in the cluster, below which tablets may drop their history.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use freshet_api::frontend::{Frontend, Heartbeat};
+use freshet_types::ClusterVersion;
+use tokio::time::{sleep, timeout};
+
+use super::Node;
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Node {
+    pub(super) fn heartbeat(&self) -> Heartbeat {
+        Heartbeat {
+            backend: self.id(),
+            durable_through: self.storage.staging.durable_through(),
+            version: ClusterVersion::LATEST,
+            needs_room: false,
+        }
+    }
+
+    pub(super) async fn send_heartbeats(&self, frontend: &dyn Frontend) -> Infallible {
+        loop {
+            match timeout(HEARTBEAT_TIMEOUT, frontend.heartbeat(self.heartbeat())).await {
+                Ok(Ok(reply)) => self.storage.raise_horizon(reply.oldest_snapshot),
+                Ok(Err(cause)) => tracing::debug!("a heartbeat failed: {cause}"),
+                Err(_) => tracing::debug!("a heartbeat was not answered"),
+            }
+            sleep(HEARTBEAT_INTERVAL).await;
+        }
+    }
+}

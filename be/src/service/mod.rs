@@ -1,0 +1,268 @@
+//! A backend: its identity, and what frontends ask of it.
+
+mod heartbeat;
+mod metrics;
+mod recycle_bin;
+mod run;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use freshet_api::backend::{
+    Audit, Backend, Batches, Census, Check, Compaction, Condition, Count, Digest, Lack, Link,
+    Parcel, PreparedShare, Report, Scan, Source, StagePart, Weighing, Weight, Write,
+};
+use freshet_env::durable::{self, Format};
+use freshet_env::settings::Settings;
+use freshet_types::{BackendId, ClusterId, ErrorKind, Result, TabletId, Tso, WriteId, bail};
+use futures::stream::BoxStream;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::storage::Storage;
+use crate::wal::{StagedWrite, receive};
+use crate::{replication, scan, tablet};
+
+const IDENTITY: Format = Format {
+    name: "backend identity",
+    tag: *b"FBID",
+    version: 1,
+};
+
+/// A backend that has had no feed for this long takes no more writes, since frontends must keep
+/// the commits of those that it holds until it is back.
+const CUT_OFF_AFTER: Duration = Duration::from_secs(10);
+/// How long a write then waits for the feed to come back.
+const CUT_OFF_WAIT: Duration = Duration::from_secs(3);
+
+/// How long an estimate waits for commits to be applied. After that it does without them.
+const ESTIMATE_WAIT: Duration = Duration::from_millis(200);
+
+/// The storage engine of one data directory. Commits are applied only while [`Node::run`] runs.
+pub struct Node {
+    link: Link,
+    cluster: Mutex<Option<ClusterId>>,
+    identity_file: PathBuf,
+    pub(crate) storage: Arc<Storage>,
+    /// `None` while it follows the feed.
+    feed_lost_at: watch::Sender<Option<Instant>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Identity {
+    backend: BackendId,
+    cluster: Option<ClusterId>,
+}
+
+impl Node {
+    /// Creates or recovers a data directory, whose lock the caller holds. It blocks.
+    pub fn open(directory: &Path, settings: &Settings) -> Result<Arc<Self>> {
+        durable::create_directory(directory)?;
+        let identity_file = directory.join("identity");
+        let identity = match IDENTITY.load(&identity_file)? {
+            Some(identity) => identity,
+            // Under a new id, the data would be served by nobody and never cleaned up.
+            None if directory.join("log").exists() => {
+                bail!(Damaged, "{} is missing", identity_file.display())
+            }
+            None => {
+                let identity = Identity {
+                    // Positive as a signed number too, so that SQL can show it as a BIGINT.
+                    backend: BackendId(rand::random::<u64>() >> 1),
+                    cluster: None,
+                };
+                IDENTITY.save(&identity_file, &identity)?;
+                identity
+            }
+        };
+        Ok(Arc::new(Self {
+            link: Link::new(identity.backend, identity.backend),
+            cluster: Mutex::new(identity.cluster),
+            identity_file,
+            storage: Arc::new(Storage::open(directory, settings)?),
+            feed_lost_at: watch::Sender::new(Some(Instant::now())),
+        }))
+    }
+
+    pub fn id(&self) -> BackendId {
+        self.link.id()
+    }
+
+    pub fn cluster(&self) -> Option<ClusterId> {
+        *self.cluster.lock()
+    }
+
+    /// Ties the directory to the first cluster that accepts it.
+    async fn join(&self, cluster: ClusterId) -> Result<()> {
+        match self.cluster() {
+            Some(own) if own == cluster => return Ok(()),
+            Some(own) => bail!(
+                AccessDenied,
+                "this backend belongs to cluster {own}, but the frontend is in cluster {cluster}"
+            ),
+            None => {}
+        }
+        let path = self.identity_file.clone();
+        let identity = Identity {
+            backend: self.id(),
+            cluster: Some(cluster),
+        };
+        let save = move |_: &Arc<Storage>| IDENTITY.save(&path, &identity);
+        self.storage.spawn(save).await?;
+        *self.cluster.lock() = Some(cluster);
+        Ok(())
+    }
+
+    fn undecided(&self, ids: &[WriteId], tablet: TabletId) -> Result<Vec<Arc<StagedWrite>>> {
+        let staging = &self.storage.staging;
+        ids.iter()
+            .map(|id| staging.undecided(*id, tablet))
+            .collect()
+    }
+
+    /// Fails while it takes no writes for want of a feed.
+    pub fn check_health(&self) -> Result<()> {
+        let lost_at = *self.feed_lost_at.borrow();
+        if lost_at.is_some_and(|moment| moment.elapsed() > CUT_OFF_AFTER) {
+            bail!(Unavailable, "the backend cannot reach a frontend");
+        }
+        Ok(())
+    }
+
+    async fn wait_until_writable(&self) -> Result<()> {
+        if let Err(cut_off) = self.check_health() {
+            let mut feed = self.feed_lost_at.subscribe();
+            if timeout(CUT_OFF_WAIT, feed.wait_for(Option::is_none))
+                .await
+                .is_err()
+            {
+                return Err(cut_off);
+            }
+        }
+        self.storage.segments.disk.make_room().await?;
+        if self.storage.staging.needs_spill() {
+            let spill = |storage: &Storage| storage.staging.spill_all(&storage.segments);
+            self.storage.attempt(spill).await?;
+        }
+        self.storage.staging.wait_for_room().await
+    }
+}
+
+#[async_trait]
+impl Backend for Node {
+    fn link(&self) -> &Link {
+        &self.link
+    }
+
+    async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()> {
+        let storage = &self.storage;
+        let _arrival = storage.staging.arrival(write.id);
+        let take = async {
+            self.wait_until_writable().await?;
+            let received = receive(
+                write,
+                parts,
+                &storage.settings,
+                &storage.segments,
+                &storage.write_buffers,
+            )
+            .await?;
+            storage.admit(&received.write).await.map(|()| received)
+        };
+        let received = tokio::select! {
+            biased;
+            fault = storage.fault() => bail!(Unavailable, "the backend has stopped: {fault}"),
+            received = take => received?,
+        };
+        storage.staging.add(received).await.inspect_err(|cause| {
+            if cause.kind == ErrorKind::Io {
+                storage.fail(cause);
+            }
+        })
+    }
+
+    async fn abort(&self, writes: Vec<WriteId>) -> Result<()> {
+        self.storage.staging.abort(writes).await
+    }
+
+    async fn scan(&self, scan: Scan) -> Result<Batches> {
+        let staged = match &scan.source {
+            Source::Rows { staged } => self.undecided(staged, scan.tablet)?,
+            _ => Vec::new(),
+        };
+        let state = self.storage.state_at(scan.tablet, scan.version).await?;
+        scan::scan(&self.storage, state, scan, staged).await
+    }
+
+    async fn estimate(&self, scans: Vec<Scan>) -> Result<Vec<u64>> {
+        let (deadline, mut states) = (Instant::now() + ESTIMATE_WAIT, Vec::new());
+        for scan in &scans {
+            let _ = timeout_at(deadline, self.storage.state_at(scan.tablet, scan.version)).await;
+            let tablet = self.storage.tablet(scan.tablet);
+            states.push(tablet.map(|tablet| tablet.state()).unwrap_or_default());
+        }
+        let each = scans.into_iter().zip(states);
+        let rows = each.map(|(scan, state)| scan::estimate(&state, &scan));
+        spawn_blocking(|| rows.collect()).await?
+    }
+
+    async fn check(&self, check: Check) -> Result<bool> {
+        let write = self.storage.staging.undecided(check.write, check.tablet)?;
+        let earlier = match &check.condition {
+            Condition::KeysLive { earlier } => self.undecided(earlier, check.tablet)?,
+            Condition::UnchangedSince(_) => Vec::new(),
+        };
+        let state = self.storage.state_at(check.tablet, check.version).await?;
+        let holds = move |storage: &Storage| {
+            tablet::holds(&state, &check, &write, &earlier, storage.context())
+        };
+        self.storage.attempt(holds).await
+    }
+
+    async fn count(&self, count: Count) -> Result<Census> {
+        let state = self.storage.state_at(count.tablet, count.version).await?;
+        scan::census(&state, count).await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.storage.attempt(Storage::checkpoint).await
+    }
+
+    async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel> {
+        replication::send(&self.storage, tablet, lack).await
+    }
+
+    async fn install(&self, tablet: TabletId, since: Tso, parcel: Parcel) -> Result<()> {
+        self.storage.restore(tablet, since, parcel).await
+    }
+
+    async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+        let (held, missing) = self.storage.staging.carried(shares).await?;
+        self.storage.wanted_shares.send_replace(missing);
+        Ok(held)
+    }
+
+    async fn report(&self, tablets: Vec<TabletId>) -> Result<Report> {
+        let storage = Arc::clone(&self.storage);
+        Ok(spawn_blocking(move || storage.report(tablets)).await?)
+    }
+
+    async fn audit(&self, audit: Audit) -> Result<Digest> {
+        let state = self.storage.state_at(audit.tablet, audit.version).await?;
+        replication::digest(&self.storage, state, audit).await
+    }
+
+    async fn weigh(&self, weighing: Weighing) -> Result<Weight> {
+        let state = (self.storage.state_at(weighing.tablet, weighing.version)).await?;
+        spawn_blocking(move || scan::weigh(&state, weighing)).await?
+    }
+
+    async fn compact(&self, compaction: Compaction) -> Result<()> {
+        self.storage.compact_now(compaction).await
+    }
+}
