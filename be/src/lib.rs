@@ -1,13 +1,29 @@
-//! Freshet's backend: the storage engine behind [`freshet_api::backend::Backend`].
+//! Freshet's backend: the storage engine that keeps rows and their change records (the binlog).
 //!
-//! A write is *staged* (`stage`) as sorted runs, in the log or in files. When the feed names it in a
-//! commit (`apply`), each `tablet` *merges* it (`merge`): the rows that it replaces are marked dead
-//! and the changes are recorded. Scans (`scan`) read an immutable state, so they neither merge nor
-//! block apply. A `checkpoint` saves every tablet's manifest and purges the log, and
-//! `compact` rewrites files in the background. Each buffer and cache has a `quota` of memory.
+//! A table is divided into tablets, and a backend holds replicas of many of them. It implements the
+//! `Backend` trait, through which writers stage rows and readers scan tablets. It learns of commits
+//! by following a frontend's commit feed. The crate may use the `common` crates, and never a crate
+//! of the frontend.
 //!
-//! A tablet that lacks a write or is damaged *stalls*, while the others go on. It `recover`s by
-//! fetching the write, or the whole tablet, from a peer as a `parcel`. A `backup` holds parcels too.
+//! # Where to start
+//!
+//! Read the docs of `wal`, `storage::apply` and `tablet` to follow a write, then those of `scan` to
+//! follow a read. Requests come in at [`BackendNode`], in `service`. Each module below imports only
+//! from those listed after it:
+//!
+//! | Module | Owns |
+//! |---|---|
+//! | `service` | The `Backend` trait's methods, following the feed, heartbeats and metrics |
+//! | `replication` | Catching up from other replicas, backups and consistency checks |
+//! | `compaction` | Rewriting a tablet's files in the background |
+//! | `scan` | Reading rows and changes |
+//! | `storage` | The set of tablets: handing commits to them, and checkpoints |
+//! | `tablet` | One tablet's versions, binlog and manifest; merge on write; conflict checks |
+//! | `wal` | Staged writes, and the write-ahead log that makes them durable |
+//! | `segment` | Immutable sorted batches, in memory and in files |
+//! | `resources` | Memory quotas, free disk space, directories and blocking threads |
+//!
+//! # The data directory
 //!
 //! ```text
 //! identity               the backend's id, and its cluster's
@@ -17,7 +33,7 @@
 //! tablets/ID.manifest    which segments a tablet owns, and which of their rows count
 //! ```
 //!
-//! There is no clean shutdown to depend on. Every start loads the manifests, reads the staged writes
+//! Nothing depends on a clean shutdown. Every start loads the manifests, reads the staged writes
 //! from the log and follows the feed from the last checkpoint.
 
 mod compaction;
@@ -32,4 +48,4 @@ mod tablet;
 mod tests;
 mod wal;
 
-pub use service::Node;
+pub use service::BackendNode;

@@ -22,7 +22,7 @@ pub struct Monitor {
     data_directory: PathBuf,
     started: Instant,
     frontend: Option<Arc<freshet_fe::Node>>,
-    backend: OnceLock<Arc<freshet_be::Node>>,
+    backend: OnceLock<Arc<freshet_be::BackendNode>>,
 }
 
 impl Monitor {
@@ -36,7 +36,7 @@ impl Monitor {
     }
 
     /// For once the backend is ready.
-    pub fn watch(&self, backend: Arc<freshet_be::Node>) {
+    pub fn watch(&self, backend: Arc<freshet_be::BackendNode>) {
         self.backend.get_or_init(|| backend);
     }
 

@@ -224,9 +224,9 @@ impl Server {
         opened.await.context("cannot open the frontend")
     }
 
-    fn open_backend(&self) -> impl Future<Output = Result<Arc<freshet_be::Node>>> + use<> {
+    fn open_backend(&self) -> impl Future<Output = Result<Arc<freshet_be::BackendNode>>> + use<> {
         let (directory, settings) = (self.directory("be"), self.settings.clone());
-        let opening = spawn_blocking(move || freshet_be::Node::open(&directory, &settings));
+        let opening = spawn_blocking(move || freshet_be::BackendNode::open(&directory, &settings));
         async { opening.await?.context("cannot open the backend") }
     }
 
@@ -281,7 +281,7 @@ impl Parts {
     /// Waits until the backend is ready. False if it ended first.
     async fn start_backend(
         &mut self,
-        backend: Arc<freshet_be::Node>,
+        backend: Arc<freshet_be::BackendNode>,
         frontend: Arc<dyn Frontend>,
         address: BackendAddress,
         connections: Connections,

@@ -1,7 +1,7 @@
-//! What to compact next. It depends on nothing but a tablet's manifest and the [`Policy`].
+//! Chooses what to compact next, from nothing but a tablet's state and the [`CompactionPolicy`].
 //!
-//! Each rule leaves fewer files, fewer layers, fewer dead rows or more compressed ones, so a tablet
-//! that takes no commits soon has nothing left to choose.
+//! Each rule leaves fewer files, fewer layers, fewer deleted rows or more compressed rows. So a
+//! tablet that takes no commits soon has nothing left to compact.
 
 use std::collections::HashSet;
 
@@ -10,112 +10,115 @@ use freshet_types::schema::KeyModel;
 use itertools::Itertools;
 
 use crate::segment::Segment;
-use crate::tablet::{Part, ROW_BYTES_MIN, RecordRun, Span, State};
+use crate::tablet::{BinlogRun, CommitSpan, DataPart, ROW_BYTES_MIN, TabletState};
 
-/// Files are merged with one that has a third of their size or less, so a row is copied a
-/// logarithmic number of times.
+/// A file is merged once the smaller (or newer) files together are this many times its size. A row
+/// is then copied only a logarithmic number of times.
 const TIER_RATIO: u64 = 3;
-/// A part is rewritten once one in this many of its rows is gone.
-const GONE_DIVISOR: u64 = 3;
+/// A part is rewritten once one in this many of its rows is obsolete.
+const OBSOLETE_DIVISOR: u64 = 3;
 
-/// Sizes, as divisors of a full segment's.
+/// This and the following sizes are given as divisors of the size of a full segment.
 const SMALL_PART: u64 = 8;
 const SMALL_RUN: u64 = 64;
-/// A read of one commit goes through all of its run, so runs are merged only up to this.
+/// A read of one commit goes through the whole of its run, so runs are merged only up to this size.
 const MERGED_RUN: u64 = 4;
-/// Anything smaller counts as this large, since a file has a cost of its own.
+/// A smaller file counts as this large, since every file has a fixed cost.
 const TINY: u64 = 512;
 const WORTH_COMPRESSING: u64 = 32;
 
 #[derive(Clone, Copy)]
-pub struct Policy {
+pub struct CompactionPolicy {
     pub segment_bytes: usize,
-    /// What no later commit has touched is quiet.
-    pub quiet_through: Tso,
-    /// No reader has a snapshot older than this. The state has been folded up to it.
+    /// Data that no commit has touched since this TSO is cold, and is compressed.
+    pub cold_through: Tso,
+    /// No reader has a snapshot older than this TSO. The state's history must be trimmed up to it.
     pub horizon: Tso,
-    /// Of the parts that one task merges.
+    /// The most rows in the parts that one task merges.
     pub rows_max: u64,
 }
 
-pub struct Task {
-    pub inputs: Inputs,
+pub struct CompactionTask {
+    pub inputs: CompactionInputs,
     pub compresses: bool,
 }
 
-pub enum Inputs {
-    Parts(Vec<Part>),
-    Runs(Vec<RecordRun>),
+pub enum CompactionInputs {
+    Parts(Vec<DataPart>),
+    Runs(Vec<BinlogRun>),
 }
 
-impl Inputs {
+impl CompactionInputs {
     pub fn segments(&self) -> Vec<&Segment> {
         match self {
             Self::Parts(parts) => parts.iter().map(|part| &part.segment).collect(),
-            Self::Runs(runs) => runs.iter().flat_map(RecordRun::segments).collect(),
+            Self::Runs(runs) => runs.iter().flat_map(BinlogRun::segments).collect(),
         }
     }
 }
 
-/// The most useful task, if any is worth its cost.
-pub fn next(state: &State, policy: Policy) -> Option<Task> {
-    let files = Files::of(state, policy)?;
+/// Returns the most useful task, if any is worth its cost.
+pub fn next(state: &TabletState, policy: CompactionPolicy) -> Option<CompactionTask> {
+    let files = CandidateFiles::of(state, policy)?;
     let parts = (files.small_parts())
         .or_else(|| files.overlapping_parts())
         .or_else(|| files.wasteful_part())
-        .or_else(|| files.quiet_parts());
+        .or_else(|| files.cold_parts());
     if let Some(parts) = parts {
-        let compresses = parts.iter().all(|part| files.is_quiet(part));
-        let inputs = Inputs::Parts(parts.into_iter().cloned().collect());
-        return Some(Task { inputs, compresses });
+        let compresses = parts.iter().all(|part| files.is_cold(part));
+        let inputs = CompactionInputs::Parts(parts.into_iter().cloned().collect());
+        return Some(CompactionTask { inputs, compresses });
     }
-    let runs = files.quiet_runs().or_else(|| files.small_runs())?;
-    let compresses = runs.iter().all(|run| run.span.last <= policy.quiet_through);
-    let inputs = Inputs::Runs(runs.into_iter().cloned().collect());
-    Some(Task { inputs, compresses })
+    let runs = files.cold_runs().or_else(|| files.small_runs())?;
+    let compresses = runs.iter().all(|run| run.span.last <= policy.cold_through);
+    let inputs = CompactionInputs::Runs(runs.into_iter().cloned().collect());
+    Some(CompactionTask { inputs, compresses })
 }
 
-/// The tasks that leave every file compressed, with nothing in it that is gone.
-pub fn all(state: &State, policy: Policy) -> Vec<Task> {
-    let Some(files) = Files::of(state, policy) else {
+/// Returns the tasks that leave every file compressed and free of obsolete rows and purged records.
+pub fn all(state: &TabletState, policy: CompactionPolicy) -> Vec<CompactionTask> {
+    let Some(files) = CandidateFiles::of(state, policy) else {
         return Vec::new();
     };
-    let is_done = |part: &&Part| part.segment.is_compressed() && files.gone_rows(part) == 0;
+    let is_done = |part: &&DataPart| part.segment.is_compressed() && files.obsolete_rows(part) == 0;
     let parts = match files.parts.iter().all(is_done) {
         true => Vec::new(),
         false => groups(files.parts.iter().copied(), policy.rows_max, rows_of),
     };
     let runs = files.runs.iter().copied();
-    let runs = runs.filter(|run| !run.rows.is_compressed() || run.span.first <= state.cleaned);
+    let runs =
+        runs.filter(|run| !run.rows.is_compressed() || run.span.first <= state.purged_through);
     let runs = files.run_groups(runs);
-    let parts =
-        (parts.into_iter()).map(|parts| Inputs::Parts(parts.into_iter().cloned().collect()));
-    let runs = (runs.into_iter()).map(|runs| Inputs::Runs(runs.into_iter().cloned().collect()));
-    let task = |inputs| Task {
+    let parts = (parts.into_iter())
+        .map(|parts| CompactionInputs::Parts(parts.into_iter().cloned().collect()));
+    let runs =
+        (runs.into_iter()).map(|runs| CompactionInputs::Runs(runs.into_iter().cloned().collect()));
+    let task = |inputs| CompactionTask {
         inputs,
         compresses: true,
     };
     parts.chain(runs).map(task).collect()
 }
 
-/// Those of a tablet's files that may be rewritten.
-struct Files<'a> {
-    state: &'a State,
-    policy: Policy,
-    parts: Vec<&'a Part>,
-    runs: Vec<&'a RecordRun>,
-    /// What rewriting may add to each row.
+/// The files of a tablet that may be rewritten.
+struct CandidateFiles<'a> {
+    state: &'a TabletState,
+    policy: CompactionPolicy,
+    parts: Vec<&'a DataPart>,
+    runs: Vec<&'a BinlogRun>,
+    /// The bytes that a rewrite may add to each row, by filling in columns that are newer than it.
     backfill_bytes: u64,
 }
 
-impl<'a> Files<'a> {
-    fn of(state: &'a State, policy: Policy) -> Option<Self> {
+impl<'a> CandidateFiles<'a> {
+    fn of(state: &'a TabletState, policy: CompactionPolicy) -> Option<Self> {
         let schema = state.schema.as_ref().filter(|_| state.dropped.is_none())?;
-        // New files have the present columns, and a reader from before an ALTER needs the old ones.
-        let is_free = |span: Span| state.altered <= policy.horizon.max(span.first);
+        // New files get the present columns, so files from before an ALTER must stay while a reader
+        // from before it may need the old columns.
+        let can_rewrite = |span: CommitSpan| state.altered <= policy.horizon.max(span.first);
         let parts = state.parts.iter();
-        let parts = parts.filter(|part| part.segment.is_file() && is_free(part.span));
-        let runs = state.old_records.iter().filter(|run| is_free(run.span));
+        let parts = parts.filter(|part| part.segment.is_file() && can_rewrite(part.span));
+        let runs = state.old_records.iter().filter(|run| can_rewrite(run.span));
         let backfills = schema.columns.iter().flat_map(|column| &column.backfill);
         Some(Self {
             state,
@@ -126,22 +129,23 @@ impl<'a> Files<'a> {
         })
     }
 
-    fn small_parts(&self) -> Option<Vec<&'a Part>> {
+    fn small_parts(&self) -> Option<Vec<&'a DataPart>> {
         let parts = self.parts.iter().copied();
         let small = parts.filter(|part| self.part_size(part) < self.fraction(SMALL_PART));
         self.tier(small.map(|part| vec![part]).collect())
     }
 
-    /// Each key that is written is sought once in each layer: a set of parts whose keys do not
-    /// overlap. However many parts a sorted load leaves, they are one layer, and are left alone.
-    fn overlapping_parts(&self) -> Option<Vec<&'a Part>> {
+    /// Chooses overlapping parts to merge. A *layer* is a set of parts whose keys do not overlap,
+    /// and a commit searches each layer once for each key. The parts of a sorted load form one
+    /// layer however many they are, and are left alone.
+    fn overlapping_parts(&self) -> Option<Vec<&'a DataPart>> {
         if self.state.schema.as_ref()?.model == KeyModel::Duplicate {
             return None;
         }
         let parts = self.parts.iter();
-        let parts = parts.filter_map(|part| Some((&**part.extent.as_ref()?, *part)));
+        let parts = parts.filter_map(|part| Some((&**part.key_range.as_ref()?, *part)));
         let mut layers = Vec::<(_, Vec<_>)>::new();
-        for ((first, last), part) in parts.sorted_by_key(|(extent, _)| *extent) {
+        for ((first, last), part) in parts.sorted_by_key(|(key_range, _)| *key_range) {
             match layers.iter_mut().find(|(end, _)| *end <= first) {
                 Some((end, layer)) => {
                     *end = last;
@@ -153,9 +157,10 @@ impl<'a> Files<'a> {
         self.tier(layers.into_iter().map(|(_, layer)| layer).collect())
     }
 
-    /// The smallest sets, up to the largest that those before it outweigh.
-    fn tier(&self, sets: Vec<Vec<&'a Part>>) -> Option<Vec<&'a Part>> {
-        let size = |set: &Vec<&Part>| set.iter().map(|part| self.part_size(part)).sum::<u64>();
+    /// Chooses the smallest sets of parts, up to the largest set that the smaller ones together
+    /// outweigh by [`TIER_RATIO`].
+    fn tier(&self, sets: Vec<Vec<&'a DataPart>>) -> Option<Vec<&'a DataPart>> {
+        let size = |set: &Vec<&DataPart>| set.iter().map(|part| self.part_size(part)).sum::<u64>();
         let sets = sets.into_iter().map(|set| (size(&set), set));
         let sets: Vec<_> = sets.sorted_by_key(|(size, _)| *size).collect();
         let (mut smaller, mut rows, mut last) = (0, 0, None);
@@ -170,33 +175,36 @@ impl<'a> Files<'a> {
         Some(chosen.flat_map(|(_, set)| set).collect())
     }
 
-    fn wasteful_part(&self) -> Option<Vec<&'a Part>> {
-        let is_wasteful = |part: &&&Part| self.gone_rows(part) * GONE_DIVISOR >= rows_of(part);
+    fn wasteful_part(&self) -> Option<Vec<&'a DataPart>> {
+        let is_wasteful =
+            |part: &&&DataPart| self.obsolete_rows(part) * OBSOLETE_DIVISOR >= rows_of(part);
         self.parts.iter().find(is_wasteful).map(|part| vec![*part])
     }
 
-    fn quiet_parts(&self) -> Option<Vec<&'a Part>> {
+    fn cold_parts(&self) -> Option<Vec<&'a DataPart>> {
         let parts = self.parts.iter().copied();
-        let quiet = parts.filter(|part| self.is_quiet(part) && !part.segment.is_compressed());
-        let mut tasks = groups(quiet, self.policy.rows_max, rows_of).into_iter();
+        let cold = parts.filter(|part| self.is_cold(part) && !part.segment.is_compressed());
+        let mut tasks = groups(cold, self.policy.rows_max, rows_of).into_iter();
         tasks.find(|parts| self.is_worth(parts.iter().map(|part| self.part_size(part))))
     }
 
-    /// A run that shares its file with a part takes no room of its own.
-    fn quiet_runs(&self) -> Option<Vec<&'a RecordRun>> {
+    /// Chooses cold runs to compress. A run that shares its segment with a part is skipped, since
+    /// it takes no space of its own.
+    fn cold_runs(&self) -> Option<Vec<&'a BinlogRun>> {
         let shared: HashSet<_> = self.state.parts.iter().map(|p| p.segment.id()).collect();
-        let quiet = self.runs.iter().copied().filter(|run| {
-            run.span.last <= self.policy.quiet_through
+        let cold = self.runs.iter().copied().filter(|run| {
+            run.span.last <= self.policy.cold_through
                 && !run.rows.is_compressed()
                 && !shared.contains(&run.rows.id())
         });
-        let mut tasks = self.run_groups(quiet).into_iter();
+        let mut tasks = self.run_groups(cold).into_iter();
         tasks.find(|runs| self.is_worth(runs.iter().map(|run| self.run_size(run))))
     }
 
-    /// Only neighbours are merged, so that a window of time stays in few runs.
-    fn small_runs(&self) -> Option<Vec<&'a RecordRun>> {
-        let is_small = |run: &RecordRun| self.run_size(run) < self.fraction(SMALL_RUN);
+    /// Chooses small runs to merge. Only neighbours are merged, so that a TSO range stays in few
+    /// runs.
+    fn small_runs(&self) -> Option<Vec<&'a BinlogRun>> {
+        let is_small = |run: &BinlogRun| self.run_size(run) < self.fraction(SMALL_RUN);
         let stretches = self
             .runs
             .chunk_by(|one, next| is_small(one) && is_small(next));
@@ -213,37 +221,38 @@ impl<'a> Files<'a> {
         })
     }
 
-    fn run_groups(&self, runs: impl Iterator<Item = &'a RecordRun>) -> Vec<Vec<&'a RecordRun>> {
+    fn run_groups(&self, runs: impl Iterator<Item = &'a BinlogRun>) -> Vec<Vec<&'a BinlogRun>> {
         groups(runs, self.fraction(MERGED_RUN), |run| self.run_size(run))
     }
 
-    fn is_quiet(&self, part: &Part) -> bool {
-        part.span.last.max(part.last_kill) <= self.policy.quiet_through
+    fn is_cold(&self, part: &DataPart) -> bool {
+        part.span.last.max(part.last_delete) <= self.policy.cold_through
     }
 
     fn is_worth(&self, sizes: impl Iterator<Item = u64>) -> bool {
         sizes.sum::<u64>() >= self.fraction(WORTH_COMPRESSING)
     }
 
-    /// The rows that a rewrite is sure to leave out.
-    fn gone_rows(&self, part: &Part) -> u64 {
-        let gone = part.dead_at(Tso::ZERO);
+    /// Counts the rows that a rewrite is sure to leave out.
+    fn obsolete_rows(&self, part: &DataPart) -> u64 {
+        let obsolete = part.deleted_at(Tso::ZERO);
         match part.span.last <= self.state.tombstones_expired {
-            true => gone.union_len(&part.tombstones),
-            false => gone.len(),
+            true => obsolete.union_len(&part.tombstones),
+            false => obsolete.len(),
         }
     }
 
-    fn part_size(&self, part: &Part) -> u64 {
-        let kept = rows_of(part) - self.gone_rows(part);
+    fn part_size(&self, part: &DataPart) -> u64 {
+        let kept = rows_of(part) - self.obsolete_rows(part);
         self.size(part.segment.data_bytes() * kept / rows_of(part), kept)
     }
 
-    fn run_size(&self, run: &RecordRun) -> u64 {
+    fn run_size(&self, run: &BinlogRun) -> u64 {
         self.size(run.data_bytes(), run.recorded.len())
     }
 
-    /// Measured as a rewrite measures what it cuts, or a full segment could count as small.
+    /// Measures a size in the way that a rewrite does when it ends a segment. Otherwise a full
+    /// segment could count as small, and be rewritten for ever.
     fn size(&self, bytes: u64, rows: u64) -> u64 {
         let bytes = bytes + rows * self.backfill_bytes;
         (bytes.max(rows * ROW_BYTES_MIN as u64)).max(self.fraction(TINY))
@@ -254,11 +263,12 @@ impl<'a> Files<'a> {
     }
 }
 
-fn rows_of(part: &Part) -> u64 {
+fn rows_of(part: &DataPart) -> u64 {
     part.segment.row_count().into()
 }
 
-/// Consecutive items whose sizes add up to no more than `limit`. A larger item stands alone.
+/// Groups consecutive items so that each group's size is at most `limit`. A larger item stands
+/// alone.
 fn groups<T: Copy>(
     items: impl Iterator<Item = T>,
     limit: u64,

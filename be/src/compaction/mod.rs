@@ -1,12 +1,13 @@
-//! Compaction: rewriting a tablet's files into fewer, without the rows that nobody can see.
+//! Compaction: rewrites a tablet's files into fewer, drops the rows that nobody can see, and
+//! compresses cold data. The `service` runs it in the background, and when a frontend asks.
 //!
-//! A task reads an old state and writes new files with no lock held, while commits go on. It then
-//! takes the tablet's writer only to swap the files in, and to mark the rows that have died since.
-//! Each row keeps its values, TSO and LSN, so no answer changes, and each replica compacts in its own
-//! time.
+//! `choose` picks a task. The task reads an old state and writes new files while commits go on. It
+//! then takes the tablet's writer lock only to swap the files in, and to mark the rows that were
+//! deleted meanwhile. Each row keeps its values, TSO and LSN, so no query's answer changes and each
+//! replica can compact in its own time.
 //!
-//! The swap is not a durable step. The old manifest and its files stand until the next checkpoint
-//! replaces it, and after a crash the new files belong to nobody and are swept.
+//! The swap is not durable. The old manifest and its files remain until the next checkpoint. After
+//! a crash before then, the new files belong to nobody and are deleted.
 
 mod choose;
 mod repack;
@@ -28,53 +29,54 @@ use tokio_util::sync::CancellationToken;
 use crate::resources::catch_panic;
 use crate::segment::Segment;
 use crate::storage::Storage;
-use crate::tablet::{Copies, Part, RecordRun, Rewriter, State, Tablet};
-use choose::{Inputs, Policy, Task};
+use crate::tablet::{BinlogRun, DataPart, RewrittenParts, SegmentRewriter, Tablet, TabletState};
+use choose::{CompactionInputs, CompactionPolicy, CompactionTask};
 
 /// A compacted segment is as large as this many memtables.
 const SEGMENT_MEMTABLES: usize = 2;
-/// Each row of a task takes 4 bytes of memory.
+/// Bounds a task's memory, since each of its rows takes 4 bytes.
 const TASK_ROWS_MAX: usize = 16 << 20;
-/// Tablets that an order compacts at once.
+/// The most tablets that a manual compaction works on at once.
 const PARALLEL_TABLETS_MAX: usize = 2;
-/// How soon a resting task notices that it must stop.
-const NAP: Duration = Duration::from_millis(10);
+/// How often a pausing task checks whether it must stop.
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Who wants a compaction, which decides how much is done and how fast.
+/// Why a compaction runs, which decides how much it does and how fast.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Urgency {
-    /// One task, which rests for as long as it works.
+pub enum CompactionMode {
+    /// Does one task, and pauses for as long as it works.
     Background,
-    /// Everything, with no rest.
-    Ordered,
+    /// Does everything, without pausing.
+    Manual,
 }
 
-/// New files that have yet to take the place of a task's inputs.
-pub enum Rewritten {
-    Parts(Vec<Part>, Copies),
-    Runs(Vec<RecordRun>, Vec<RecordRun>),
+/// The inputs of a task, and the new files that have yet to replace them.
+pub enum CompactionOutput {
+    Parts(Vec<DataPart>, RewrittenParts),
+    Runs(Vec<BinlogRun>, Vec<BinlogRun>),
 }
 
 impl Storage {
-    /// Tablets take turns, one task each, and it sleeps once none has any.
+    /// Compacts for ever, one task for each tablet in each round. It sleeps after an idle round.
     pub async fn keep_compacting(self: &Arc<Self>) -> Infallible {
         let mut is_busy = false;
         loop {
             if !is_busy {
                 tokio::time::sleep(self.settings.compaction_interval).await;
             }
-            let round = self.attempt(|storage| Ok(storage.compact_each_tablet()));
+            let round = self.run_blocking(|storage| Ok(storage.compact_each_tablet()));
             is_busy = round.await.unwrap_or(false);
         }
     }
 
-    /// Returns whether it did anything. A tablet that fails keeps no other from its turn.
+    /// Runs one round, and returns whether it did anything. A failure on one tablet does not stop
+    /// it.
     fn compact_each_tablet(&self) -> bool {
         let (stop, mut is_busy) = (&self.stopping, false);
         let (mut failures, mut first_failure) = (0, None);
         for tablet in self.all_tablets() {
             let outcome = catch_panic(|| {
-                let compacted = self.compact(&tablet, Urgency::Background, stop);
+                let compacted = self.compact(&tablet, CompactionMode::Background, stop);
                 self.repack(&tablet).and(compacted)
             });
             match outcome {
@@ -95,84 +97,92 @@ impl Storage {
         is_busy
     }
 
-    /// Dropping the future stops the work, and keeps the tasks that are complete.
-    pub async fn compact_now(self: &Arc<Self>, order: Compaction) -> Result<()> {
-        self.hear_of(order.after).await?;
-        self.raise_horizon(order.oldest_snapshot);
-        self.attempt(Self::checkpoint).await?;
+    /// Compacts the requested tablets in full. Dropping the future stops the work, but keeps the
+    /// results of the tasks that are complete.
+    pub async fn compact_now(self: &Arc<Self>, request: Compaction) -> Result<()> {
+        self.wait_for_feed(request.after).await?;
+        self.raise_horizon(request.oldest_snapshot);
+        self.run_blocking(Self::checkpoint).await?;
         let stop = self.stopping.child_token();
         let _stopper = stop.drop_guard_ref();
-        let tablets = order.tablets.iter().filter_map(|id| self.tablet(*id));
+        let tablets = request.tablets.iter().filter_map(|id| self.tablet(*id));
         let compact = |tablet: Arc<Tablet>| {
             let stop = stop.clone();
-            self.attempt(move |storage| match tablet.health() {
+            self.run_blocking(move |storage| match tablet.health() {
                 Health::Damaged(cause) => Err(cause),
-                _ => storage.compact(&tablet, Urgency::Ordered, &stop).map(drop),
+                _ => storage
+                    .compact(&tablet, CompactionMode::Manual, &stop)
+                    .map(drop),
             })
         };
         let tablets = stream::iter(Vec::from_iter(tablets)).map(Ok);
         (tablets.try_for_each_concurrent(PARALLEL_TABLETS_MAX, compact)).await?;
-        self.attempt(Self::checkpoint).await
+        self.run_blocking(Self::checkpoint).await
     }
 
-    /// Returns whether there was anything to do. After an error the tablet is as good as before.
+    /// Compacts one tablet, and returns whether there was anything to do. An error does the tablet
+    /// no harm.
     pub fn compact(
         &self,
         tablet: &Tablet,
-        urgency: Urgency,
+        mode: CompactionMode,
         stop: &CancellationToken,
     ) -> Result<bool> {
-        let compacting = match urgency {
-            Urgency::Background => tablet.compacting.try_lock(),
-            Urgency::Ordered => Some(tablet.compacting.lock()),
+        let compacting = match mode {
+            CompactionMode::Background => tablet.compacting.try_lock(),
+            CompactionMode::Manual => Some(tablet.compacting.lock()),
         };
         if compacting.is_none() || matches!(tablet.health(), Health::Damaged(_)) {
             return Ok(false);
         }
-        let (state, tasks) = self.plan(tablet, urgency);
+        let (state, tasks) = self.plan(tablet, mode);
         let is_idle = tasks.is_empty();
         for task in tasks {
-            let mut pace = Pace::new(urgency, stop);
-            pace.rest()?;
-            let rewritten = self.rewrite(&state, task, || pace.rest())?;
+            let mut throttle = CompactionThrottle::new(mode, stop);
+            throttle.pause()?;
+            let rewritten = self.rewrite(&state, task, || throttle.pause())?;
             tablet.edit(self.context(), |state| rewritten.swap_into(state));
         }
         Ok(!is_idle)
     }
 
-    /// The tasks, with the state that they are about.
-    pub fn plan(&self, tablet: &Tablet, urgency: Urgency) -> (State, Vec<Task>) {
-        let policy = Policy {
+    /// Chooses the tasks for a tablet, and returns them with the state that they were chosen from.
+    pub fn plan(
+        &self,
+        tablet: &Tablet,
+        mode: CompactionMode,
+    ) -> (TabletState, Vec<CompactionTask>) {
+        let policy = CompactionPolicy {
             segment_bytes: self.segment_bytes(),
-            quiet_through: self.position().minus(self.settings.compress_after),
+            cold_through: self.feed_position().minus(self.settings.compress_after),
             horizon: self.context().horizon,
             rows_max: TASK_ROWS_MAX.min(self.quotas.compaction() / size_of::<u32>()) as u64,
         };
-        let mut state = State::clone(&tablet.state());
-        state.fold(policy.horizon);
-        let tasks = match urgency {
-            Urgency::Background => Vec::from_iter(choose::next(&state, policy)),
-            Urgency::Ordered => choose::all(&state, policy),
+        let mut state = TabletState::clone(&tablet.state());
+        state.trim_history(policy.horizon);
+        let tasks = match mode {
+            CompactionMode::Background => Vec::from_iter(choose::next(&state, policy)),
+            CompactionMode::Manual => choose::all(&state, policy),
         };
         (state, tasks)
     }
 
-    /// Writes a task's new files, and calls `pause` after each.
+    /// Writes a task's new files, and calls `pause` after each of them.
     pub fn rewrite(
         &self,
-        state: &State,
-        task: Task,
+        state: &TabletState,
+        task: CompactionTask,
         mut pause: impl FnMut() -> Result<()>,
-    ) -> Result<Rewritten> {
+    ) -> Result<CompactionOutput> {
         let files: Vec<Segment> = task.inputs.segments().into_iter().cloned().collect();
         let rows = files.iter().map(|file| file.row_count() as usize);
         memory::check(0, rows.sum::<usize>() * size_of::<u32>())?;
         let disk = &self.segments.disk;
-        disk.check_room_for(files.iter().map(Segment::file_bytes).sum())?;
+        disk.check_free_space_for(files.iter().map(Segment::file_bytes).sum())?;
         let verify = || files.iter().try_for_each(Segment::verify);
         verify()?;
-        let mut keep = |batch: RecordBatch, searched: &[ColumnId]| {
-            disk.check_room()?;
+        let mut store = |batch: RecordBatch, searched: &[ColumnId]| {
+            disk.check_free_space()?;
             let segment = match task.compresses {
                 true => self.segments.write_compressed(&batch, searched)?,
                 false => self.segments.write(&batch)?,
@@ -180,29 +190,29 @@ impl Storage {
             drop(batch);
             pause().map(|()| segment)
         };
-        let mut rewriter = Rewriter {
+        let mut rewriter = SegmentRewriter {
             schema: state
                 .schema
                 .as_ref()
                 .expect("a tablet with files has a schema"),
             segment_bytes: self.segment_bytes(),
-            keep: &mut keep,
+            store: &mut store,
         };
         let rewritten = match task.inputs {
-            Inputs::Parts(parts) => {
+            CompactionInputs::Parts(parts) => {
                 let copies = rewriter.parts(&parts, state.tombstones_expired)?;
-                Rewritten::Parts(parts, copies)
+                CompactionOutput::Parts(parts, copies)
             }
-            Inputs::Runs(runs) => {
+            CompactionInputs::Runs(runs) => {
                 let kept = Window {
-                    after: state.cleaned,
+                    after: state.purged_through,
                     ..Window::ALL
                 };
                 let copies = rewriter.records(&runs, kept)?;
-                Rewritten::Runs(runs, copies)
+                CompactionOutput::Runs(runs, copies)
             }
         };
-        // Or bytes that went bad meanwhile would get a fresh checksum.
+        // Verify the inputs again, or bytes that went bad meanwhile would get a fresh checksum.
         verify().map(|()| rewritten)
     }
 
@@ -211,9 +221,10 @@ impl Storage {
     }
 }
 
-impl Rewritten {
-    /// The state may have lost inputs since: to retention, to a peer's copy, or as all their rows died.
-    pub fn swap_into(self, state: &mut State) {
+impl CompactionOutput {
+    /// Replaces the inputs with the new files. The state may have lost some inputs meanwhile,
+    /// through retention, a copy from a peer, or the deletion of all their rows.
+    pub fn swap_into(self, state: &mut TabletState) {
         match self {
             Self::Parts(inputs, copies) => {
                 let ids: Vec<_> = inputs.iter().map(|part| part.segment.id()).collect();
@@ -221,16 +232,17 @@ impl Rewritten {
                     state.parts.iter().map(|it| (it.segment.id(), it)).collect();
                 let outputs = copies.into_parts(ids.iter().map(|id| present.get(id).copied()));
                 let ids = HashSet::<_>::from_iter(ids);
-                let is_input = |part: &Part| ids.contains(&part.segment.id());
-                // Keys are sought in the newest parts first, so these take their inputs' place.
+                let is_input = |part: &DataPart| ids.contains(&part.segment.id());
+                // Keys are sought in the newest parts first, so the outputs take the position of
+                // their inputs.
                 if let Some(place) = state.parts.iter().position(is_input) {
                     state.parts.retain(|part| !is_input(part));
                     state.parts.splice(place..place, outputs);
                 }
             }
             Self::Runs(inputs, outputs) => {
-                let is_input = |run: &RecordRun| inputs.iter().any(|input| input.is(run));
-                let is_kept = |run: &&RecordRun| run.span.last > state.cleaned;
+                let is_input = |run: &BinlogRun| inputs.iter().any(|input| input.is(run));
+                let is_kept = |run: &&BinlogRun| run.span.last > state.purged_through;
                 let present = state.old_records.iter().filter(|run| is_input(run));
                 if present.count() == inputs.iter().filter(is_kept).count() {
                     let outputs = outputs.iter().filter(is_kept).cloned();
@@ -244,30 +256,30 @@ impl Rewritten {
     }
 }
 
-/// Keeps a background task to half of one core.
-struct Pace<'a> {
-    urgency: Urgency,
+/// Limits a background task to half of one core.
+struct CompactionThrottle<'a> {
+    mode: CompactionMode,
     stop: &'a CancellationToken,
     working_since: Instant,
 }
 
-impl<'a> Pace<'a> {
-    fn new(urgency: Urgency, stop: &'a CancellationToken) -> Self {
+impl<'a> CompactionThrottle<'a> {
+    fn new(mode: CompactionMode, stop: &'a CancellationToken) -> Self {
         Self {
-            urgency,
+            mode,
             stop,
             working_since: Instant::now(),
         }
     }
 
-    fn rest(&mut self) -> Result<()> {
-        let mut rest = match self.urgency {
-            Urgency::Background => self.working_since.elapsed(),
-            Urgency::Ordered => Duration::ZERO,
+    fn pause(&mut self) -> Result<()> {
+        let mut idle = match self.mode {
+            CompactionMode::Background => self.working_since.elapsed(),
+            CompactionMode::Manual => Duration::ZERO,
         };
-        while !rest.is_zero() && !self.stop.is_cancelled() {
-            thread::sleep(rest.min(NAP));
-            rest = rest.saturating_sub(NAP);
+        while !idle.is_zero() && !self.stop.is_cancelled() {
+            thread::sleep(idle.min(STOP_POLL_INTERVAL));
+            idle = idle.saturating_sub(STOP_POLL_INTERVAL);
         }
         if self.stop.is_cancelled() {
             bail!(Unavailable, "the compaction was stopped");

@@ -1,8 +1,8 @@
-//! Freeing shared files that are mostly unused.
+//! Frees shared segment files that are mostly unused.
 //!
 //! A shared file cannot be deleted while any tablet has a segment in it. So once less than half of
-//! it is in use, each of those tablets copies its segments to a new one. The bytes are not changed,
-//! and never number more than those that are freed.
+//! it is in use, each of those tablets copies its segments, byte for byte, to a new file. That
+//! never copies more bytes than it frees.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,10 +12,11 @@ use freshet_types::Result;
 
 use crate::segment::Segment;
 use crate::storage::Storage;
-use crate::tablet::{State, Tablet};
+use crate::tablet::{Tablet, TabletState};
 
 impl Storage {
-    /// As with a compaction, the old files stand until the next checkpoint.
+    /// Copies a tablet's segments out of sparse files. As with a compaction, the old files remain
+    /// until the next checkpoint.
     pub fn repack(&self, tablet: &Tablet) -> Result<()> {
         let (compacting, state) = (tablet.compacting.try_lock(), tablet.state());
         let is_damaged = matches!(tablet.health(), Health::Damaged(_));
@@ -27,7 +28,7 @@ impl Storage {
             if let Segment::File(stored) = segment
                 && !copies.contains_key(&segment.id())
             {
-                self.segments.disk.check_room()?;
+                self.segments.disk.check_free_space()?;
                 copies.insert(segment.id(), self.segments.repack(stored)?);
             }
         }
@@ -40,7 +41,7 @@ impl Storage {
     }
 }
 
-fn replace_segments(state: &mut State, new: impl Fn(&Segment) -> Segment) {
+fn replace_segments(state: &mut TabletState, new: impl Fn(&Segment) -> Segment) {
     for part in &mut state.parts {
         part.segment = new(&part.segment);
     }

@@ -1,4 +1,5 @@
-//! Verifying a replica's files, and summing up its rows and its binlog.
+//! One replica's part in a consistency check. It verifies the replica's files, then hashes its rows
+//! and its binlog so that a frontend can compare the result with the other replicas'.
 
 use std::sync::Arc;
 
@@ -12,14 +13,18 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::scan::scan;
 use crate::storage::Storage;
-use crate::tablet::State;
+use crate::tablet::TabletState;
 
-/// `state` has reached the audit's version.
-pub async fn digest(storage: &Arc<Storage>, state: Arc<State>, audit: Audit) -> Result<Digest> {
+/// Verifies and hashes a replica. `state` must have reached the request's version.
+pub async fn replica_checksum(
+    storage: &Arc<Storage>,
+    state: Arc<TabletState>,
+    request: Audit,
+) -> Result<Digest> {
     for file in state.files().cloned().collect::<Vec<_>>() {
         spawn_blocking(move || file.verify()).await??;
     }
-    let ids = || audit.schema.columns.iter().map(|column| column.id);
+    let ids = || request.schema.columns.iter().map(|column| column.id);
     let row = || {
         ids()
             .map(ScanColumn::Value)
@@ -30,18 +35,18 @@ pub async fn digest(storage: &Arc<Storage>, state: Arc<State>, audit: Audit) -> 
         .chain([ScanColumn::Op]);
     let (row, record) = (row().collect(), record.collect());
     let sum = |source, columns| {
-        let request = Scan {
-            tablet: audit.tablet,
-            version: audit.version,
-            schema: Arc::clone(&audit.schema),
+        let tablet_scan = Scan {
+            tablet: request.tablet,
+            version: request.version,
+            schema: Arc::clone(&request.schema),
             source,
             columns,
             filters: Vec::new(),
         };
-        sum(storage, Arc::clone(&state), request)
+        sum(storage, Arc::clone(&state), tablet_scan)
     };
     let kept = Window {
-        after: audit.records_after,
+        after: request.records_after,
         ..Window::ALL
     };
     Ok(Digest {
@@ -50,9 +55,10 @@ pub async fn digest(storage: &Arc<Storage>, state: Arc<State>, audit: Audit) -> 
     })
 }
 
-/// Adding the rows' hashes leaves out their order, but not how often each comes.
-async fn sum(storage: &Arc<Storage>, state: Arc<State>, request: Scan) -> Result<Sum> {
-    let mut batches = scan(storage, state, request, Vec::new()).await?;
+/// Counts and hashes the rows of a scan. The rows' hashes are added up, so the result ignores the
+/// order of the rows but still notices duplicates.
+async fn sum(storage: &Arc<Storage>, state: Arc<TabletState>, tablet_scan: Scan) -> Result<Sum> {
+    let mut batches = scan(storage, state, tablet_scan, Vec::new()).await?;
     let mut sum = Sum::default();
     while let Some(batch) = batches.try_next().await? {
         sum.count += batch.num_rows() as u64;

@@ -14,6 +14,6 @@ mod restore;
 mod snapshot;
 mod transfer;
 
-pub use checksum::digest;
-pub use recovery::{Connect, Recovery};
+pub use checksum::replica_checksum;
+pub use recovery::{ConnectToPeer, ReplicaRecovery};
 pub use transfer::send;

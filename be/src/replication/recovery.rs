@@ -1,11 +1,12 @@
-//! Getting stalled tablets what they need from their peers.
+//! Fetches missing data from other replicas, so that a stalled tablet can go on applying commits.
 //!
-//! A missing write is looked for here, since it may only have been late, and then on the peers. If
-//! none has it any more, one of them has applied it, and the tablet is copied. Replicas that lack
-//! different writes cannot wait for each other for ever: the earliest commit that none has applied
-//! is still in the logs of a majority.
+//! A missing write is first looked for on this backend, since it may only have been late, and then
+//! on the peers. If no peer has it any more, one of them must have applied it, and the whole tablet
+//! is copied. Replicas that are missing different writes cannot wait for each other for ever,
+//! because the earliest commit that none of them has applied is still in the logs of a majority.
 //!
-//! A replica also fetches its shares of prepared writes, so that they outlast their first holders.
+//! A replica also fetches its fragments of prepared writes (two-phase loads), so that those survive
+//! the loss of the backends that first received them.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -22,45 +23,47 @@ use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::transfer::{self, Delivery, PackedShares};
+use super::transfer::{self, IncomingTransfer, PackedFragments};
 use crate::storage::Storage;
-use crate::tablet::{Manifest, Need, Shares, Tablet};
-use crate::wal::StagedWrite;
+use crate::tablet::{FragmentsByWrite, StallReason, Tablet, TabletManifest};
+use crate::wal::StagedRows;
 
 const PARALLEL_FETCHES_MAX: usize = 16;
-/// A small tablet's copy is mostly round trips and syncs, which many can share.
+/// Copying a small tablet is mostly round trips and syncs, so many copies can run at once.
 const PARALLEL_SMALL_COPIES_MAX: usize = 32;
 const SMALL_COPY_BYTES_MAX: u64 = 4 << 20;
 const PARALLEL_LARGE_COPIES_MAX: usize = 4;
-/// How long a write that is still coming from its writer is waited for.
+/// How long recovery waits for a write that is still arriving from its writer.
 const ARRIVAL_WAIT: Duration = Duration::from_secs(3);
 const ARRIVAL_POLL: Duration = Duration::from_millis(2);
 const LOCATE_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(50);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(1);
 
-/// Gives the way to a peer.
-pub type Connect<'a> = &'a (dyn Fn(BackendId, &BackendAddress) -> Result<Arc<dyn Backend>> + Sync);
+/// Returns a client for another backend.
+pub type ConnectToPeer<'a> =
+    &'a (dyn Fn(BackendId, &BackendAddress) -> Result<Arc<dyn Backend>> + Sync);
 
-pub struct Recovery<'a> {
+/// The background task that serves all of a backend's stalled tablets.
+pub struct ReplicaRecovery<'a> {
     backend: BackendId,
     storage: &'a Arc<Storage>,
     frontend: &'a dyn Frontend,
-    connect: Connect<'a>,
+    connect: ConnectToPeer<'a>,
     fetches: Semaphore,
     small_copies: Semaphore,
     large_copies: Semaphore,
 }
 
-/// The other backends of a tablet, and its version.
-struct Peers(Replicas, Tso);
+/// The other backends that have a replica of a tablet, and the tablet's latest version.
+struct TabletPeers(Replicas, Tso);
 
-impl<'a> Recovery<'a> {
+impl<'a> ReplicaRecovery<'a> {
     pub fn new(
         backend: BackendId,
         storage: &'a Arc<Storage>,
         frontend: &'a dyn Frontend,
-        connect: Connect<'a>,
+        connect: ConnectToPeer<'a>,
     ) -> Self {
         Self {
             backend,
@@ -76,56 +79,59 @@ impl<'a> Recovery<'a> {
     pub async fn run(&self) -> Infallible {
         tokio::select! {
             never = self.recover_stalled() => never,
-            never = self.carry_prepared() => never,
+            never = self.keep_fetching_prepared() => never,
         }
     }
 
-    /// The leader asks again in each round of repairs, which is the only retry.
-    async fn carry_prepared(&self) -> Infallible {
-        let mut wanted = self.storage.wanted_shares.subscribe();
+    /// Fetches the fragments of prepared writes that the leader found missing. A failure is not
+    /// retried here, because the leader asks again in each round of repairs.
+    async fn keep_fetching_prepared(&self) -> Infallible {
+        let mut wanted = self.storage.wanted_fragments.subscribe();
         loop {
             wanted
                 .changed()
                 .await
                 .expect("the storage holds the sender");
-            let shares = wanted.borrow_and_update().clone();
-            let carry = |share: PreparedShare| async move {
-                if let Err(cause) = self.carry(share).await {
-                    tracing::debug!("prepared write {} was not fetched: {cause}", share.write);
+            let fragments = wanted.borrow_and_update().clone();
+            let fetch_prepared = |fragment: PreparedShare| async move {
+                if let Err(cause) = self.fetch_prepared(fragment).await {
+                    tracing::debug!("prepared write {} was not fetched: {cause}", fragment.write);
                 }
             };
-            stream::iter(shares)
-                .for_each_concurrent(PARALLEL_LARGE_COPIES_MAX, carry)
+            stream::iter(fragments)
+                .for_each_concurrent(PARALLEL_LARGE_COPIES_MAX, fetch_prepared)
                 .await;
         }
     }
 
-    async fn carry(&self, share: PreparedShare) -> Result<()> {
+    async fn fetch_prepared(&self, fragment: PreparedShare) -> Result<()> {
         let PreparedShare {
             write,
             tablet,
             deadline,
-        } = share;
+        } = fragment;
         let Storage {
             staging, segments, ..
         } = &**self.storage;
         if staging.is_arriving(write) || staging.undecided(write, tablet).is_ok() {
             return Ok(());
         }
-        segments.disk.check_room()?;
-        let Some(Peers(peers, _)) = self.locate(tablet, self.storage.position()).await? else {
+        segments.disk.check_free_space()?;
+        let Some(TabletPeers(peers, _)) = self.locate(tablet, self.storage.feed_position()).await?
+        else {
             return Ok(());
         };
-        let delivery = order::<PackedShares>(tablet, peers, Lack::Writes(vec![write])).await?;
-        let shares = delivery.into_shares(tablet, segments).await?;
+        let incoming =
+            request_transfer::<PackedFragments>(tablet, peers, Lack::Writes(vec![write])).await?;
+        let fragments = incoming.into_fragments(tablet, segments).await?;
         let adopt = move |storage: &Arc<Storage>| {
             storage.segments.sync()?;
-            shares
+            fragments
                 .into_values()
                 .map(Arc::unwrap_or_clone)
-                .try_for_each(|write| storage.staging.adopt(StagedWrite { deadline, ..write }))
+                .try_for_each(|write| storage.staging.adopt(StagedRows { deadline, ..write }))
         };
-        self.storage.spawn(adopt).await
+        self.storage.run_critical(adopt).await
     }
 
     async fn recover_stalled(&self) -> Infallible {
@@ -133,16 +139,19 @@ impl<'a> Recovery<'a> {
         let mut recoveries = FuturesUnordered::new();
         loop {
             tokio::select! {
-                Some((tablet, need)) = stalls.recv() => recoveries.push(self.recover(tablet, need)),
+                Some((tablet, stall)) = stalls.recv() => {
+                    recoveries.push(self.recover(tablet, stall));
+                }
                 Some(()) = recoveries.next() => {}
             }
         }
     }
 
-    /// Tries until the need is met or the tablet is dropped, then starts its worker again.
-    async fn recover(&self, tablet: Arc<Tablet>, need: Need) {
+    /// Retries until the stall is resolved or the tablet is dropped, then restarts the tablet's
+    /// worker.
+    async fn recover(&self, tablet: Arc<Tablet>, stall: StallReason) {
         let (mut pause, mut reported) = (RETRY_PAUSE_MIN, None);
-        while let Err(cause) = self.meet(&tablet, &need).await {
+        while let Err(cause) = self.resolve_stall(&tablet, &stall).await {
             if pause == RETRY_PAUSE_MAX && reported.as_ref() != Some(&cause) {
                 tracing::warn!("tablet {} cannot catch up yet: {cause}", tablet.id());
                 reported = Some(cause);
@@ -150,27 +159,28 @@ impl<'a> Recovery<'a> {
             sleep(pause).await;
             pause = RETRY_PAUSE_MAX.min(pause * 2);
         }
-        self.storage.work(vec![tablet]);
+        self.storage.start_workers(vec![tablet]);
     }
 
-    async fn meet(&self, tablet: &Arc<Tablet>, need: &Need) -> Result<()> {
-        match need {
-            Need::Writes(ids, version) => match self.fetch(tablet, ids).await? {
+    async fn resolve_stall(&self, tablet: &Arc<Tablet>, stall: &StallReason) -> Result<()> {
+        match stall {
+            StallReason::MissingWrites(ids, version) => match self.fetch(tablet, ids).await? {
                 true => Ok(()),
                 false => self.copy(tablet, Some(*version)).await,
             },
-            Need::Version(version) => self.copy(tablet, Some(*version)).await,
-            Need::Replacement if tablet.can_work() => Ok(()),
-            Need::Replacement => self.copy(tablet, None).await,
-            Need::Room => {
+            StallReason::MissingVersion(version) => self.copy(tablet, Some(*version)).await,
+            StallReason::Damaged if tablet.can_work() => Ok(()),
+            StallReason::Damaged => self.copy(tablet, None).await,
+            StallReason::DiskFull => {
                 sleep(RETRY_PAUSE_MAX).await;
-                // The drop that would make room may be queued behind the commit that needs it.
+                // A drop that would free space may be queued behind the stalled commit, so ask
+                // whether the tablet still belongs here.
                 self.peers(tablet).await.map(drop)
             }
         }
     }
 
-    /// False if no peer has the first of the writes.
+    /// Gives the tablet its missing writes. Returns false if no peer can supply the first of them.
     async fn fetch(&self, tablet: &Arc<Tablet>, ids: &[WriteId]) -> Result<bool> {
         let (id, staging) = (tablet.id(), &self.storage.staging);
         let deadline = Instant::now() + ARRIVAL_WAIT;
@@ -179,55 +189,60 @@ impl<'a> Recovery<'a> {
         }
         let _permit = self.fetches.acquire().await;
         let (storage, wanted) = (Arc::clone(self.storage), ids.to_vec());
-        let late = spawn_blocking(move || transfer::gather(&storage, id, &wanted)).await??;
+        let late =
+            spawn_blocking(move || transfer::collect_fragments(&storage, id, &wanted)).await??;
         let missing = ids.iter().filter(|write| !late.contains_key(write));
         let (missing, is_enough) = (missing.copied().collect(), late.contains_key(&ids[0]));
         self.supply(tablet, late).await?;
         if is_enough {
             return Ok(true);
         }
-        let Some(Peers(peers, _)) = self.peers(tablet).await? else {
+        let Some(TabletPeers(peers, _)) = self.peers(tablet).await? else {
             return Ok(true);
         };
-        let Ok(delivery) = order::<PackedShares>(id, peers, Lack::Writes(missing)).await else {
+        let Ok(incoming) =
+            request_transfer::<PackedFragments>(id, peers, Lack::Writes(missing)).await
+        else {
             return Ok(false);
         };
-        let shares = delivery.into_shares(id, &self.storage.segments).await;
-        // The peer's file may be damaged, and would be offered again.
-        let Ok(shares) = shares else {
+        let fragments = incoming.into_fragments(id, &self.storage.segments).await;
+        // The peer's file may be damaged, and a retry would get the same file, so give up.
+        let Ok(fragments) = fragments else {
             return Ok(false);
         };
-        self.supply(tablet, shares).await.map(|()| true)
+        self.supply(tablet, fragments).await.map(|()| true)
     }
 
-    async fn supply(&self, tablet: &Arc<Tablet>, shares: Shares) -> Result<()> {
-        if shares.is_empty() {
+    async fn supply(&self, tablet: &Arc<Tablet>, fragments: FragmentsByWrite) -> Result<()> {
+        if fragments.is_empty() {
             return Ok(());
         }
         let tablet = Arc::clone(tablet);
-        Ok(spawn_blocking(move || tablet.supply(&shares)).await?)
+        Ok(spawn_blocking(move || tablet.supply(&fragments)).await?)
     }
 
-    /// With no version given, the tablet's latest is copied.
+    /// Replaces the tablet with a peer's copy at `version` or later. `None` asks for the latest
+    /// version.
     async fn copy(&self, tablet: &Arc<Tablet>, version: Option<Tso>) -> Result<()> {
         let mut permit = self.small_copies.acquire().await;
-        let mut delivery = self.order_copy(tablet, version).await?;
-        if (delivery.as_ref()).is_some_and(|it| it.bytes_left() > SMALL_COPY_BYTES_MAX) {
+        let mut incoming = self.request_copy(tablet, version).await?;
+        if (incoming.as_ref()).is_some_and(|it| it.bytes_left() > SMALL_COPY_BYTES_MAX) {
             permit = match self.large_copies.try_acquire() {
                 Ok(large) => Ok(large),
-                // A stream that waited unread would hold up the others on its connection.
+                // A stream that waited unread would hold up the others on its connection. So drop
+                // it, and ask again once there is a permit.
                 Err(_) => {
-                    drop((permit, delivery));
+                    drop((permit, incoming));
                     let large = self.large_copies.acquire().await;
-                    delivery = self.order_copy(tablet, version).await?;
+                    incoming = self.request_copy(tablet, version).await?;
                     large
                 }
             };
         }
-        let Some(delivery) = delivery else {
+        let Some(incoming) = incoming else {
             return Ok(());
         };
-        let copy = delivery.into_state(&self.storage.segments).await?;
+        let copy = incoming.into_state(&self.storage.segments).await?;
         let (id, version, bytes) = (tablet.id(), copy.version, copy.bytes());
         self.storage.install(Arc::clone(tablet), copy).await?;
         drop(permit);
@@ -235,36 +250,40 @@ impl<'a> Recovery<'a> {
         Ok(())
     }
 
-    /// `None` if the tablet is no longer wanted here.
-    async fn order_copy(
+    /// Asks the peers for a copy. Returns `None` if the tablet no longer belongs on this backend.
+    async fn request_copy(
         &self,
         tablet: &Arc<Tablet>,
         version: Option<Tso>,
-    ) -> Result<Option<Delivery<Manifest<usize>>>> {
-        let Some(Peers(peers, latest)) = self.peers(tablet).await? else {
+    ) -> Result<Option<IncomingTransfer<TabletManifest<usize>>>> {
+        let Some(TabletPeers(peers, latest)) = self.peers(tablet).await? else {
             return Ok(None);
         };
         if peers.is_empty() {
             bail!(Unavailable, "it has no other replica");
         }
-        self.storage.segments.disk.check_room()?;
-        let lack = Lack::Version(version.unwrap_or(latest).max(tablet.state().version));
-        order(tablet.id(), peers, lack).await.map(Some)
+        self.storage.segments.disk.check_free_space()?;
+        let request = Lack::Version(version.unwrap_or(latest).max(tablet.state().version));
+        request_transfer(tablet.id(), peers, request)
+            .await
+            .map(Some)
     }
 
-    /// `None` if this backend no longer has a replica of the tablet, which is then erased.
-    async fn peers(&self, tablet: &Arc<Tablet>) -> Result<Option<Peers>> {
-        let seen = self.storage.position().max(tablet.state().claimed);
+    /// Finds the tablet's peers. If the tablet no longer belongs on this backend, erases it and
+    /// returns `None`.
+    async fn peers(&self, tablet: &Arc<Tablet>) -> Result<Option<TabletPeers>> {
+        let seen = self.storage.feed_position().max(tablet.state().assigned_at);
         let peers = self.locate(tablet.id(), seen).await?;
         if peers.is_none() {
             let tablet = Arc::clone(tablet);
-            spawn_blocking(move || tablet.abandon(seen)).await?;
+            spawn_blocking(move || tablet.erase_now(seen)).await?;
         }
         Ok(peers)
     }
 
-    /// `None` if this backend has no replica of the tablet, at or after the TSO `seen`.
-    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Peers>> {
+    /// Asks a frontend where a tablet's replicas are, as of the TSO `seen` or later. Returns `None`
+    /// if this backend is not among them.
+    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<TabletPeers>> {
         let location = timeout(LOCATE_TIMEOUT, self.frontend.locate(tablet, seen)).await;
         let location = location.map_err(|_| error!(Unavailable, "no frontend answers"))??;
         let is_own = |(id, _): &(BackendId, _)| *id == self.backend;
@@ -272,20 +291,24 @@ impl<'a> Recovery<'a> {
         else {
             return Ok(None);
         };
-        let others = location.backends.into_iter().filter(|home| !is_own(home));
+        let others = location
+            .backends
+            .into_iter()
+            .filter(|replica| !is_own(replica));
         let others = others.filter_map(|(id, address)| (self.connect)(id, &address).ok());
-        Ok(Some(Peers(others.collect(), location.version)))
+        Ok(Some(TabletPeers(others.collect(), location.version)))
     }
 }
 
-async fn order<T: DeserializeOwned + Send + 'static>(
+/// Asks the peers for a transfer until one of them starts to send it.
+async fn request_transfer<T: DeserializeOwned + Send + 'static>(
     tablet: TabletId,
     peers: Replicas,
-    lack: Lack,
-) -> Result<Delivery<T>> {
+    request: Lack,
+) -> Result<IncomingTransfer<T>> {
     let ask = |peer: Arc<dyn Backend>| {
-        let lack = lack.clone();
-        async move { Delivery::open(peer.fetch(tablet, lack).await?).await }
+        let request = request.clone();
+        async move { IncomingTransfer::open(peer.fetch(tablet, request).await?).await }
     };
     ask_any(tablet, peers, ask).await
 }

@@ -5,18 +5,24 @@ use std::sync::Arc;
 use freshet_api::backend::Parcel;
 use freshet_types::{Result, TabletId, Tso, error};
 
-use super::transfer::Delivery;
+use super::transfer::IncomingTransfer;
 use crate::storage::Storage;
-use crate::tablet::Manifest;
+use crate::tablet::TabletManifest;
 
 impl Storage {
-    /// The tablet exists before its files come, so that a restore which is given up drops it.
-    pub async fn restore(self: &Arc<Self>, id: TabletId, since: Tso, parcel: Parcel) -> Result<()> {
-        let tablet = self.claim(id, since);
+    /// Durably creates a replica from a transfer. The tablet is registered before its files arrive,
+    /// so that the feed can drop it if the restore is given up.
+    pub async fn restore(
+        self: &Arc<Self>,
+        id: TabletId,
+        since: Tso,
+        transfer: Parcel,
+    ) -> Result<()> {
+        let tablet = self.assign(id, since);
         let tablet = tablet.ok_or_else(|| error!(Unavailable, "tablet {id} was dropped"))?;
-        self.segments.disk.check_room()?;
-        let delivery = Delivery::<Manifest<usize>>::open(parcel).await?;
-        let copy = delivery.into_state(&self.segments).await?;
+        self.segments.disk.check_free_space()?;
+        let incoming = IncomingTransfer::<TabletManifest<usize>>::open(transfer).await?;
+        let copy = incoming.into_state(&self.segments).await?;
         self.install(tablet, copy).await
     }
 }

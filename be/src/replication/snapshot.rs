@@ -1,4 +1,4 @@
-//! A tablet's part in a backup: cutting it back to one version, and making a tablet of such a cut.
+//! Takes a snapshot of a tablet at one version, for a backup.
 
 use std::slice;
 
@@ -8,53 +8,55 @@ use freshet_types::{ColumnId, Result, Window};
 
 use crate::segment::{Segment, batch_bytes};
 use crate::storage::Storage;
-use crate::tablet::{Rewriter, State};
+use crate::tablet::{SegmentRewriter, TabletState};
 
 impl Storage {
-    /// The state as if no commit had followed the cut. It blocks.
+    /// Returns the state that the tablet would have if no commit had followed the snapshot's
+    /// version. It blocks.
     ///
-    /// Later rows are only marked dead. Later records cannot be, since before-images go by position,
-    /// so the runs that reach past the cut are written again.
-    pub fn cut(&self, state: &State, cut: Cut) -> Result<State> {
+    /// Later rows only need to be marked as deleted. Later binlog records cannot be hidden that
+    /// way, because records find their before-images by position. So the runs that reach past the
+    /// version are rewritten.
+    pub fn state_for_snapshot(&self, state: &TabletState, snapshot: Cut) -> Result<TabletState> {
         let kept = Window {
-            after: cut.cleaned,
-            through: cut.version,
+            after: snapshot.cleaned,
+            through: snapshot.version,
         };
         state.check_kept(kept)?;
         let (memory_bytes_max, mut bytes) = (self.context().memtable_bytes, 0);
-        let mut keep = |batch: RecordBatch, _: &[ColumnId]| {
+        let mut store = |batch: RecordBatch, _: &[ColumnId]| {
             bytes += batch_bytes(&batch);
             if bytes < memory_bytes_max {
                 return Ok(Segment::in_memory(batch));
             }
-            self.segments.disk.check_room()?;
+            self.segments.disk.check_free_space()?;
             self.segments.write(&batch)
         };
-        let mut rewriter = Rewriter {
-            schema: &cut.schema,
+        let mut rewriter = SegmentRewriter {
+            schema: &snapshot.schema,
             segment_bytes: memory_bytes_max,
-            keep: &mut keep,
+            store: &mut store,
         };
         let mut records = Vec::new();
         for run in state.records_in(kept) {
-            if run.span.last <= cut.version {
+            if run.span.last <= snapshot.version {
                 records.push(run);
             } else {
                 records.extend(rewriter.records(slice::from_ref(&run), kept)?);
-                // Or bytes that have gone bad would get a fresh checksum.
+                // Verify the input, or corrupt bytes would be copied under a fresh checksum.
                 run.segments().try_for_each(Segment::verify)?;
             }
         }
-        Ok(State {
-            version: cut.version,
-            schema: Some(cut.schema),
+        Ok(TabletState {
+            version: snapshot.version,
+            schema: Some(snapshot.schema),
             tombstones_expired: state.tombstones_expired,
-            floor: cut.version,
-            parts: state.parts_at(cut.version)?,
-            // Saving puts them in order.
+            oldest_version: snapshot.version,
+            parts: state.parts_at(snapshot.version)?,
+            // Saving the restored tablet sorts these runs.
             new_records: records,
-            cleaned: cut.cleaned,
-            ..State::default()
+            purged_through: snapshot.cleaned,
+            ..TabletState::default()
         })
     }
 }

@@ -1,8 +1,10 @@
-//! Writes and whole tablets on their way from one backend to another, or through a backup.
+//! Tablet transfers: the format in which write fragments and whole tablets travel from one backend
+//! to another, or into and out of a backup.
 //!
-//! The first chunk is a checksummed label: the contents, with a number in place of each segment,
-//! and the segments that were in memory. The stored ones follow in order, byte for byte, and both ends
-//! verify each one. The receiver gives them names of its own.
+//! A transfer is a stream of chunks. The first is a checksummed header. It holds the contents (a
+//! manifest or a list of fragments) with a number in place of each segment, and the segments that
+//! were in memory. The segments that were in files follow in order, byte for byte, and both ends
+//! verify each of them. The receiver stores them under names of its own.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,86 +18,98 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use crate::resources::unless_quick;
-use crate::segment::{Packed, Segment, SegmentId, SegmentName, SegmentStore};
+use crate::resources::inline_or_blocking;
+use crate::segment::{PackedSegment, Segment, SegmentId, SegmentName, SegmentStore};
 use crate::storage::Storage;
-use crate::tablet::{Manifest, Shares, State};
-use crate::wal::StagedWrite;
+use crate::tablet::{FragmentsByWrite, TabletManifest, TabletState};
+use crate::wal::StagedRows;
 
-const LABEL: Format = Format {
-    name: "parcel's label",
+const HEADER: Format = Format {
+    name: "tablet transfer's header",
     tag: *b"FPAR",
     version: 1,
 };
 const CHUNK_BYTES: usize = 1 << 20;
-/// Decoding a larger label takes too long for an async task.
-const QUICK_LABEL_BYTES_MAX: usize = 64 << 10;
-/// No more writes are gathered once they hold this much.
-const SHARES_BYTES_MAX: u64 = 16 << 20;
+/// Decoding a larger header takes too long for an async task.
+const QUICK_HEADER_BYTES_MAX: usize = 64 << 10;
+/// A transfer takes no more fragments once it holds this many bytes.
+const FRAGMENTS_BYTES_MAX: u64 = 16 << 20;
 
-/// One tablet's shares of some writes.
-pub type PackedShares = Vec<(WriteId, WriteKind, Vec<usize>)>;
+/// One tablet's fragments of some writes, each as the numbers of its segments.
+pub type PackedFragments = Vec<(WriteId, WriteKind, Vec<usize>)>;
 
 #[derive(Serialize, Deserialize)]
-struct Label<T> {
-    segments: Vec<Packed>,
+struct TransferHeader<T> {
+    segments: Vec<PackedSegment>,
     contents: T,
 }
 
-pub async fn send(storage: &Arc<Storage>, tablet: TabletId, lack: Lack) -> Result<Parcel> {
-    let mut packer = Packer::default();
-    match lack {
+/// Answers a request from another replica, or from a backup, for some of a tablet's data.
+pub async fn send(storage: &Arc<Storage>, tablet: TabletId, request: Lack) -> Result<Parcel> {
+    let mut builder = TransferBuilder::default();
+    match request {
         Lack::Version(version) => {
             let state = storage.state_at(tablet, version).await?;
-            spawn_blocking(move || packer.seal_tablet(&state)).await?
+            spawn_blocking(move || builder.finish_tablet(&state)).await?
         }
-        Lack::Cut(cut) => {
-            let state = storage.state_at(tablet, cut.version).await?;
-            let pack = move |storage: &Storage| packer.seal_tablet(&storage.cut(&state, cut)?);
-            storage.attempt(pack).await
+        Lack::Cut(snapshot) => {
+            let state = storage.state_at(tablet, snapshot.version).await?;
+            let pack = move |storage: &Storage| {
+                builder.finish_tablet(&storage.state_for_snapshot(&state, snapshot)?)
+            };
+            storage.run_blocking(pack).await
         }
         Lack::Writes(ids) => {
             let storage = Arc::clone(storage);
             let pack = move || {
-                let shares = gather(&storage, tablet, &ids)?;
-                if !ids.first().is_some_and(|first| shares.contains_key(first)) {
+                let fragments = collect_fragments(&storage, tablet, &ids)?;
+                if !ids
+                    .first()
+                    .is_some_and(|first| fragments.contains_key(first))
+                {
                     bail!(Unavailable, "the write is not here");
                 }
-                let shares = shares.into_values().map(|write| {
-                    let runs = write.runs(tablet).iter().map(|run| packer.number(run));
+                let fragments = fragments.into_values().map(|write| {
+                    let runs = write.runs(tablet).iter().map(|run| builder.number(run));
                     (write.id, write.kind.clone(), runs.collect())
                 });
-                let shares: PackedShares = shares.collect();
-                packer.seal(shares)
+                let fragments: PackedFragments = fragments.collect();
+                builder.finish(fragments)
             };
             spawn_blocking(pack).await?
         }
     }
 }
 
-/// A tablet's shares of the first of these writes that the backend has. It blocks.
-pub fn gather(storage: &Storage, tablet: TabletId, ids: &[WriteId]) -> Result<Shares> {
-    let (mut shares, mut bytes) = (Shares::new(), 0);
+/// Finds a tablet's fragments of these writes, in order, until they fill one transfer. Writes that
+/// this backend does not have are skipped. It blocks.
+pub fn collect_fragments(
+    storage: &Storage,
+    tablet: TabletId,
+    ids: &[WriteId],
+) -> Result<FragmentsByWrite> {
+    let (mut fragments, mut bytes) = (FragmentsByWrite::new(), 0);
     for id in ids {
-        if let Some(write) = storage.staging.share(*id, tablet, &storage.segments)? {
+        if let Some(write) = storage.staging.fragment(*id, tablet, &storage.segments)? {
             let size = |run: &Segment| run.file_bytes() + run.heap_bytes() as u64;
             bytes += write.runs(tablet).iter().map(size).sum::<u64>();
-            shares.insert(*id, write);
+            fragments.insert(*id, write);
         }
-        if bytes >= SHARES_BYTES_MAX {
+        if bytes >= FRAGMENTS_BYTES_MAX {
             break;
         }
     }
-    Ok(shares)
+    Ok(fragments)
 }
 
+/// Numbers the segments of an outgoing transfer, so that each file is sent only once.
 #[derive(Default)]
-struct Packer {
+struct TransferBuilder {
     segments: Vec<Segment>,
     numbers_of_files: HashMap<SegmentId, usize>,
 }
 
-impl Packer {
+impl TransferBuilder {
     fn number(&mut self, segment: &Segment) -> usize {
         let mut add = || {
             self.segments.push(segment.clone());
@@ -107,15 +121,15 @@ impl Packer {
         }
     }
 
-    fn seal_tablet(mut self, state: &State) -> Result<Parcel> {
-        let manifest = Manifest::of(state, |segment| self.number(segment));
-        self.seal(manifest)
+    fn finish_tablet(mut self, state: &TabletState) -> Result<Parcel> {
+        let manifest = TabletManifest::of(state, |segment| self.number(segment));
+        self.finish(manifest)
     }
 
-    fn seal(self, contents: impl Serialize) -> Result<Parcel> {
+    fn finish(self, contents: impl Serialize) -> Result<Parcel> {
         let segments = self.segments.iter().map(Segment::pack);
         let segments = segments.collect::<Result<_>>()?;
-        let label = Bytes::from(LABEL.encode(&Label { segments, contents }));
+        let header = Bytes::from(HEADER.encode(&TransferHeader { segments, contents }));
         let stored = self.segments.into_iter().filter_map(|it| match it {
             Segment::File(stored) => Some(stored),
             Segment::Memory { .. } => None,
@@ -126,48 +140,53 @@ impl Packer {
             let chunk = move |at| bytes.copy(at..bytes.len().min(at + CHUNK_BYTES));
             Result::<_>::Ok(stream::iter(starts.map(chunk)))
         });
-        Ok(stream::iter([Ok(label)]).chain(files.try_flatten()).boxed())
+        Ok(stream::iter([Ok(header)])
+            .chain(files.try_flatten())
+            .boxed())
     }
 }
 
-/// A parcel whose label has come.
-pub struct Delivery<T> {
+/// A transfer whose header has arrived, and whose files may still be on their way.
+pub struct IncomingTransfer<T> {
     contents: T,
-    segments: Vec<Incoming>,
+    segments: Vec<IncomingSegment>,
     files: Parcel,
 }
 
-enum Incoming {
-    InLabel(Segment),
+enum IncomingSegment {
+    InHeader(Segment),
     ToCome(SegmentName),
 }
 
-impl<T: DeserializeOwned + Send + 'static> Delivery<T> {
-    pub async fn open(mut parcel: Parcel) -> Result<Self> {
-        let label = parcel.try_next().await?;
-        let label = label.ok_or_else(|| error!(Unavailable, "a peer sent an empty parcel"))?;
-        let is_quick = label.len() <= QUICK_LABEL_BYTES_MAX;
+impl<T: DeserializeOwned + Send + 'static> IncomingTransfer<T> {
+    pub async fn open(mut transfer: Parcel) -> Result<Self> {
+        let header = transfer.try_next().await?;
+        let header =
+            header.ok_or_else(|| error!(Unavailable, "a peer sent an empty tablet transfer"))?;
+        let is_quick = header.len() <= QUICK_HEADER_BYTES_MAX;
         let decode = move || {
-            let Label { segments, contents } = LABEL.decode(&label)?;
+            let TransferHeader { segments, contents } = HEADER.decode(&header)?;
             let segments = segments.into_iter().map(|packed| match packed {
-                Packed::Ipc(bytes) => Segment::from_ipc(&bytes).map(Incoming::InLabel),
-                Packed::File(name) => Ok(Incoming::ToCome(name)),
+                PackedSegment::Ipc(bytes) => {
+                    Segment::from_ipc(&bytes).map(IncomingSegment::InHeader)
+                }
+                PackedSegment::File(name) => Ok(IncomingSegment::ToCome(name)),
             });
             Ok((contents, segments.collect::<Result<_>>()?))
         };
-        let (contents, segments) = unless_quick(is_quick, decode).await?;
+        let (contents, segments) = inline_or_blocking(is_quick, decode).await?;
         Ok(Self {
             contents,
             segments,
-            files: parcel,
+            files: transfer,
         })
     }
 
-    /// Of the segments that are still to come.
+    /// The size of the segments that have yet to arrive.
     pub fn bytes_left(&self) -> u64 {
         let sizes = self.segments.iter().map(|segment| match segment {
-            Incoming::InLabel(_) => 0,
-            Incoming::ToCome(name) => name.bytes,
+            IncomingSegment::InHeader(_) => 0,
+            IncomingSegment::ToCome(name) => name.bytes,
         });
         sizes.sum()
     }
@@ -176,35 +195,39 @@ impl<T: DeserializeOwned + Send + 'static> Delivery<T> {
         let mut segments = Vec::new();
         for segment in self.segments {
             segments.push(match segment {
-                Incoming::InLabel(segment) => segment,
-                Incoming::ToCome(name) => store.receive(name, &mut self.files).await?,
+                IncomingSegment::InHeader(segment) => segment,
+                IncomingSegment::ToCome(name) => store.receive(name, &mut self.files).await?,
             });
         }
         Ok((self.contents, segments))
     }
 }
 
-impl Delivery<Manifest<usize>> {
-    pub async fn into_state(self, store: &Arc<SegmentStore>) -> Result<State> {
+impl IncomingTransfer<TabletManifest<usize>> {
+    pub async fn into_state(self, store: &Arc<SegmentStore>) -> Result<TabletState> {
         let (manifest, segments) = self.unpack(store).await?;
         Ok(manifest.into_state(|number| segments[*number].clone()))
     }
 }
 
-impl Delivery<PackedShares> {
-    /// They are not logged: after a crash they are fetched again.
-    pub async fn into_shares(self, tablet: TabletId, store: &Arc<SegmentStore>) -> Result<Shares> {
-        let (shares, segments) = self.unpack(store).await?;
-        let shares = shares.into_iter().map(|(id, kind, runs)| {
+impl IncomingTransfer<PackedFragments> {
+    /// Receives the fragments. They are not logged, so after a crash they are fetched again.
+    pub async fn into_fragments(
+        self,
+        tablet: TabletId,
+        store: &Arc<SegmentStore>,
+    ) -> Result<FragmentsByWrite> {
+        let (fragments, segments) = self.unpack(store).await?;
+        let fragments = fragments.into_iter().map(|(id, kind, runs)| {
             let runs = runs.into_iter().map(|number| segments[number].clone());
-            let write = StagedWrite {
+            let write = StagedRows {
                 id,
                 deadline: Tso::MAX,
                 kind,
-                shares: [(tablet, runs.collect())].into(),
+                fragments: [(tablet, runs.collect())].into(),
             };
             (id, Arc::new(write))
         });
-        Ok(shares.collect())
+        Ok(fragments.collect())
     }
 }

@@ -1,11 +1,12 @@
-//! Running work that may block or panic.
+//! Helpers for running work that may block or panic.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use freshet_types::{Error, Result};
 
-/// Runs `work` on a thread that may block, unless it is quicker than handing it over.
-pub async fn unless_quick<T: Send + 'static>(
+/// Runs `work` on a blocking thread, or inline if `is_quick` says that it takes less time than the
+/// hand-over would.
+pub async fn inline_or_blocking<T: Send + 'static>(
     is_quick: bool,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -15,7 +16,7 @@ pub async fn unless_quick<T: Send + 'static>(
     }
 }
 
-/// Turns a panic into an error. The panic's own message has been logged by then.
+/// Turns a panic into an error. The panic hook has already logged the panic's message.
 pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(work));
     outcome.unwrap_or_else(|_| Err(Error::internal("the backend panicked")))

@@ -1,4 +1,4 @@
-//! A directory that many threads add files to, and whose syncs they share.
+//! A directory to which many threads add files. They share its syncs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,15 +8,15 @@ use freshet_env::durable;
 use freshet_types::{Error, Result};
 use parking_lot::Mutex;
 
-pub struct Directory {
+pub struct SyncedDirectory {
     path: PathBuf,
     has_changed: AtomicBool,
     syncing: Mutex<()>,
 }
 
-impl Directory {
-    /// Creates it if need be, and lists it. It is synced first, since a killed process may have left
-    /// names that are visible but not durable.
+impl SyncedDirectory {
+    /// Creates the directory if necessary, and lists its files. It is synced first, because a
+    /// killed process may have left names that are visible but not durable.
     pub fn open(path: PathBuf) -> Result<(Self, Vec<PathBuf>)> {
         durable::create_directory(&path)?;
         durable::sync_directory(&path)?;
@@ -35,7 +35,7 @@ impl Directory {
         &self.path
     }
 
-    /// Must follow each creation or renaming that [`Self::sync`] is to cover.
+    /// Call this after creating or renaming a file, so that the next [`Self::sync`] covers it.
     pub fn note_change(&self) {
         self.has_changed.store(true, Ordering::SeqCst);
     }

@@ -1,8 +1,8 @@
-//! Whether the disk has room.
+//! Tracks whether the disk has free space.
 //!
-//! New writes and copies are refused while less than a reserve is free. The reserve is left to
-//! the log, apply and checkpoints, which cannot refuse what has been committed. Before a write is
-//! refused, the recycle bin is given the chance to make room.
+//! New writes and copies are refused while less than a reserve is free. The reserve is for the log,
+//! apply and checkpoints, which cannot refuse what has been committed. Before a write is refused,
+//! the recycle bin is purged to free some space.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,45 +15,45 @@ use tokio::time::timeout;
 /// How long a write waits for one purge of the recycle bin.
 const PURGE_WAIT: Duration = Duration::from_secs(30);
 
-pub struct Disk {
+pub struct DiskSpace {
     directory: PathBuf,
     reserve_bytes: u64,
     is_full: AtomicBool,
-    /// A write is waiting for room.
-    pub room_wanted: Notify,
-    /// Whether each attempt to purge the recycle bin found something.
+    /// Notified when a write is waiting for free space.
+    pub space_wanted: Notify,
+    /// Reports after each attempt to purge the recycle bin whether it found anything.
     pub purges: watch::Sender<bool>,
 }
 
-impl Disk {
+impl DiskSpace {
     pub fn new(directory: PathBuf, reserve_bytes: usize) -> Self {
         let disk = Self {
             directory,
             reserve_bytes: reserve_bytes as u64,
             is_full: AtomicBool::new(false),
-            room_wanted: Notify::new(),
+            space_wanted: Notify::new(),
             purges: watch::Sender::default(),
         };
         disk.measure();
         disk
     }
 
-    /// As of the last measurement.
+    /// Whether less than the reserve was free at the last measurement.
     pub fn is_full(&self) -> bool {
         self.is_full.load(Ordering::Relaxed)
     }
 
     pub fn measure(&self) {
-        let is_full = self.lacks(0);
+        let is_full = self.lacks_free_space(0);
         if self.is_full.swap(is_full, Ordering::Relaxed) != is_full {
-            match self.check_room() {
-                Ok(()) => tracing::info!("the disk has room again"),
+            match self.check_free_space() {
+                Ok(()) => tracing::info!("the disk has free space again"),
                 Err(cause) => tracing::warn!("{cause}"),
             }
         }
     }
 
-    pub fn check_room(&self) -> Result<()> {
+    pub fn check_free_space(&self) -> Result<()> {
         if self.is_full() {
             bail!(
                 Io,
@@ -65,22 +65,24 @@ impl Disk {
         Ok(())
     }
 
-    /// As [`Self::check_room`], but only once the recycle bin has nothing more to give up.
-    pub async fn make_room(&self) -> Result<()> {
+    /// Like [`Self::check_free_space`], but fails only once the recycle bin has nothing left to
+    /// purge.
+    pub async fn free_up_space(&self) -> Result<()> {
         if self.is_full() {
             let mut purges = self.purges.subscribe();
-            self.room_wanted.notify_one();
+            self.space_wanted.notify_one();
             while self.is_full()
                 && timeout(PURGE_WAIT, purges.changed()).await.is_ok()
                 && *purges.borrow_and_update()
             {}
         }
-        self.check_room()
+        self.check_free_space()
     }
 
-    /// For work that can wait, and so must not be what stops the writes.
-    pub fn check_room_for(&self, bytes: u64) -> Result<()> {
-        if self.lacks(bytes) {
+    /// Fails unless `bytes` are free beyond the reserve. Work that can wait checks this, so that it
+    /// is never what fills the disk.
+    pub fn check_free_space_for(&self, bytes: u64) -> Result<()> {
+        if self.lacks_free_space(bytes) {
             bail!(
                 Io,
                 "the disk is too full: {} lacks {bytes} bytes beyond disk_reserve_bytes",
@@ -90,15 +92,15 @@ impl Disk {
         Ok(())
     }
 
-    /// A file system that cannot tell gets no protection.
-    fn lacks(&self, bytes: u64) -> bool {
+    /// If the file system cannot report its free space, it is assumed to have enough.
+    fn lacks_free_space(&self, bytes: u64) -> bool {
         let needed = self.reserve_bytes.saturating_add(bytes);
         fs2::available_space(&self.directory).is_ok_and(|free| free < needed)
     }
 
-    /// Whether a failure is for lack of room, and so worth trying again.
-    pub fn explains(&self, cause: &Error) -> bool {
-        // A sweep may have made room since the failure, which was measured when it happened.
+    /// Whether a failure was probably caused by a full disk, and so is worth retrying.
+    pub fn is_out_of_space(&self, cause: &Error) -> bool {
+        // A sweep may have freed space since the failure, so the measurement from then counts too.
         let was_full = self.is_full();
         self.measure();
         cause.kind == ErrorKind::Io && (was_full || self.is_full())

@@ -1,7 +1,8 @@
-//! The shares of `mem_limit` that a backend's buffers and caches may take, and counting what they do.
+//! The fractions of `mem_limit` that the backend's buffers and caches may use, and counters of what
+//! they do use.
 //!
-//! Whatever reaches its quota goes to disk, is dropped or makes its writers wait. Together the
-//! quotas come to less than three quarters of the limit, past which memory counts as tight.
+//! A buffer that reaches its quota spills to disk, drops entries or makes its writers wait. The
+//! quotas add up to less than three quarters of the limit, which is where memory counts as tight.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -11,82 +12,82 @@ use freshet_env::memory;
 use freshet_env::settings::Settings;
 
 #[derive(Clone, Copy, Default)]
-pub struct Quotas {
-    /// `None` stands for the process's limit.
+pub struct MemoryQuotas {
+    /// `None` means the limit of the whole process.
     mem_limit: Option<usize>,
 }
 
-impl Quotas {
+impl MemoryQuotas {
     pub fn new(settings: &Settings) -> Self {
         Self {
             mem_limit: settings.mem_limit_bytes,
         }
     }
 
-    /// The rows of all the writes that are being received.
+    /// For the rows of all the writes that are being received.
     pub fn write_buffers(self) -> usize {
-        self.share(8)
+        self.fraction(8)
     }
 
-    /// Logged writes that wait for their commit.
+    /// For logged writes that are waiting for their commit.
     pub fn undecided_writes(self) -> usize {
-        self.share(16)
+        self.fraction(16)
     }
 
-    /// Logged writes that have committed, and wait for a checkpoint.
+    /// For logged writes that have committed and are waiting for a checkpoint.
     pub fn committed_writes(self) -> usize {
-        self.share(8)
+        self.fraction(8)
     }
 
-    /// Applied writes that a peer may have missed.
+    /// For applied writes that are kept because another replica may have missed them.
     pub fn recent_writes(self) -> usize {
-        self.share(16)
+        self.fraction(16)
     }
 
-    /// All the tablets' memtables, with their before-images.
+    /// For the memtables of all tablets, including their before-images.
     pub fn memtables(self) -> usize {
-        self.share(8)
+        self.fraction(8)
     }
 
-    /// One memtable, and so each segment that apply builds. Compaction builds them twice as large.
+    /// For one memtable, and so for each segment that apply builds. Compaction builds segments
+    /// twice as large.
     pub fn one_memtable(self) -> usize {
-        self.share(32)
+        self.fraction(32)
     }
 
-    /// What is kept of segments that have been read, besides their mapped rows.
+    /// For the heap that loaded segments use. Their mapped files do not count.
     pub fn loaded_segments(self) -> usize {
-        self.share(16)
+        self.fraction(16)
     }
 
-    /// A compaction's record of where each row went.
+    /// For a compaction's map from old rows to new rows.
     pub fn compaction(self) -> usize {
-        self.share(16)
+        self.fraction(16)
     }
 
-    fn share(self, divisor: usize) -> usize {
+    fn fraction(self, divisor: usize) -> usize {
         self.mem_limit.or_else(memory::limit).unwrap_or(usize::MAX) / divisor
     }
 }
 
-/// The sum of some [`Charge`]s.
+/// The memory in use for one purpose: the sum of its [`MemoryCharge`]s.
 #[derive(Default)]
-pub struct Usage {
+pub struct MemoryUsage {
     bytes: AtomicUsize,
-    holders: AtomicUsize,
+    nonzero_charges: AtomicUsize,
 }
 
-impl Usage {
+impl MemoryUsage {
     pub fn bytes(&self) -> usize {
         self.bytes.load(Relaxed)
     }
 
-    /// How many of the charges are not zero.
-    pub fn holders(&self) -> usize {
-        self.holders.load(Relaxed)
+    pub fn nonzero_charges(&self) -> usize {
+        self.nonzero_charges.load(Relaxed)
     }
 
-    pub fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
-        let mut charge = Charge {
+    pub fn charge(self: &Arc<Self>, bytes: usize) -> MemoryCharge {
+        let mut charge = MemoryCharge {
             usage: Arc::clone(self),
             bytes: 0,
         };
@@ -95,23 +96,23 @@ impl Usage {
     }
 }
 
-/// Memory that counts towards a [`Usage`] until this is dropped.
-pub struct Charge {
-    usage: Arc<Usage>,
+/// An amount of memory that counts towards a [`MemoryUsage`] until this is dropped.
+pub struct MemoryCharge {
+    usage: Arc<MemoryUsage>,
     bytes: usize,
 }
 
-impl Charge {
+impl MemoryCharge {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
     pub fn set(&mut self, bytes: usize) {
         let (old, usage) = (std::mem::replace(&mut self.bytes, bytes), &self.usage);
-        // Adding wraps, so a difference below zero subtracts.
+        // The addition wraps around, so a negative difference subtracts.
         usage.bytes.fetch_add(bytes.wrapping_sub(old), Relaxed);
-        let holders = usize::from(bytes > 0).wrapping_sub(usize::from(old > 0));
-        usage.holders.fetch_add(holders, Relaxed);
+        let nonzero_charges = usize::from(bytes > 0).wrapping_sub(usize::from(old > 0));
+        usage.nonzero_charges.fetch_add(nonzero_charges, Relaxed);
     }
 
     pub fn add(&mut self, bytes: usize) {
@@ -119,7 +120,7 @@ impl Charge {
     }
 }
 
-impl Drop for Charge {
+impl Drop for MemoryCharge {
     fn drop(&mut self) {
         self.set(0);
     }

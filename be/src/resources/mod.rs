@@ -7,7 +7,7 @@ mod directory;
 mod disk;
 mod memory;
 
-pub use blocking::{catch_panic, unless_quick};
-pub use directory::Directory;
-pub use disk::Disk;
-pub use memory::{Charge, Quotas, Usage};
+pub use blocking::{catch_panic, inline_or_blocking};
+pub use directory::SyncedDirectory;
+pub use disk::DiskSpace;
+pub use memory::{MemoryCharge, MemoryQuotas, MemoryUsage};

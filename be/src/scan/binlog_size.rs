@@ -1,38 +1,39 @@
-//! Summing up a window of a tablet's binlog, for the frontend that decides what retention takes.
+//! Measures a TSO range of a tablet's binlog, so that the leader can decide what retention purges.
 
 use std::collections::BTreeMap;
 
 use freshet_api::backend::{Weighing, Weight};
 use freshet_types::{Result, Tso, Window};
 
-use crate::tablet::{RecordRun, Span, State};
+use crate::tablet::{BinlogRun, CommitSpan, TabletState};
 
-/// About the most entries in [`Weight::oldest`].
+/// Roughly the most entries in the list of oldest commits.
 const LISTED_MAX: u64 = 1024;
 
-/// Only the runs that are listed, or that reach out of the window, are read. It may block.
-pub fn weigh(state: &State, weighing: Weighing) -> Result<Weight> {
-    let window = Window {
-        through: weighing.window.through.min(weighing.version),
-        ..weighing.window
+/// Measures the binlog. It reads only the runs whose commits are listed, or that cross an end of
+/// the range, and it may block.
+pub fn binlog_size(state: &TabletState, request: Weighing) -> Result<Weight> {
+    let tso_range = Window {
+        through: request.window.through.min(request.version),
+        ..request.window
     };
-    state.check_kept(window)?;
-    let mut runs = state.records_in(window);
+    state.check_kept(tso_range)?;
+    let mut runs = state.records_in(tso_range);
     runs.sort_by_key(|run| run.span.first);
-    let (mut span, mut bytes) = (None::<Span>, 0);
-    let mut list = List::new(weighing.listed_bytes);
+    let (mut span, mut bytes) = (None::<CommitSpan>, 0);
+    let mut list = OldestCommits::new(request.listed_bytes);
     for run in runs {
         list.close_before(run.span.first);
-        let mut add = |commits: Span, records: u64| {
+        let mut add = |commits: CommitSpan, records: u64| {
             span = Some(span.map_or(commits, |span| span.union(commits)));
             bytes += records * record_bytes(&run);
         };
-        if list.is_full() && run.span.is_within(window) {
+        if list.is_full() && run.span.is_within(tso_range) {
             add(run.span, run.recorded.len());
             continue;
         }
-        for (tso, records) in run.commits_in(window)? {
-            add(Span::only(tso), records);
+        for (tso, records) in run.commits_in(tso_range)? {
+            add(CommitSpan::only(tso), records);
             list.add(tso, records * record_bytes(&run));
         }
     }
@@ -44,19 +45,20 @@ pub fn weigh(state: &State, weighing: Weighing) -> Result<Weight> {
     })
 }
 
-fn record_bytes(run: &RecordRun) -> u64 {
+fn record_bytes(run: &BinlogRun) -> u64 {
     run.data_bytes().div_ceil(run.recorded.len())
 }
 
-/// The oldest commits. Runs overlap, so a commit is open until no later run can have its records.
-struct List {
+/// Builds the list of the oldest commits and their sizes. Runs overlap in time, so a commit stays
+/// `open` until no later run can have records of it.
+struct OldestCommits {
     closed: Vec<(Tso, u64)>,
     open: BTreeMap<Tso, u64>,
     bytes_left: u64,
     entry_bytes_min: u64,
 }
 
-impl List {
+impl OldestCommits {
     fn new(bytes: u64) -> Self {
         Self {
             closed: Vec::new(),

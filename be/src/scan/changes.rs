@@ -1,4 +1,4 @@
-//! Batches of rows made from binlog records.
+//! Turns binlog records into batches of change rows, one record at a time.
 
 use std::cell::LazyCell;
 use std::iter;
@@ -9,38 +9,39 @@ use freshet_api::backend::{ChangeOp, RecordOp, ScanColumn};
 use freshet_types::schema::{KeyModel, Recording};
 use freshet_types::{Result, Tso};
 
-use super::{BATCH_ROWS, Request};
-use crate::segment::{Gather, RowRef, Rows};
-use crate::tablet::{Record, RecordReader};
+use super::{BATCH_ROWS, ValidatedScan};
+use crate::segment::{RowGather, RowRef, SegmentRows};
+use crate::tablet::{BinlogReader, BinlogRecord};
 
-/// Which rows each record gives.
+/// Which rows a scan makes of each record.
 #[derive(Clone, Copy)]
-pub enum Shape {
-    /// One, with a [`RecordOp`].
-    Record,
-    /// One for an append, and none for the others.
+pub enum RecordOutput {
+    /// One row for every record, whose op is a [`RecordOp`].
+    Raw,
+    /// One row for an append, and none for an update or a delete.
     Append,
-    /// Two for an update, and one for the others.
+    /// Two rows for an update (before and after), and one for an append or a delete.
     Detail,
-    /// One for a delete, and none for the others.
+    /// One row for a delete, and none for an append or an update.
     Delete,
-    /// One for a Duplicate Key table's delete, if its row was written at or before this TSO.
+    /// One row for a delete in a Duplicate Key table, if the removed row was inserted at or before
+    /// this TSO.
     RemovedRow(Tso),
 }
 
-/// Where the columns of one output row are.
-pub struct Change {
-    /// The key and the LSN.
+/// One output row, as references to the stored rows that supply its columns.
+pub struct ChangeRow {
+    /// Supplies the key and the LSN.
     at: RowRef,
     tso: Tso,
-    /// The other columns. `None` where a before-image was not kept.
+    /// Supplies the other columns. It is `None` if they need a before-image that was not kept.
     values: Option<RowRef>,
     before: Option<RowRef>,
     op: i8,
 }
 
-impl Change {
-    pub fn new(record: Record, op: ChangeOp) -> Self {
+impl ChangeRow {
+    pub fn new(record: BinlogRecord, op: ChangeOp) -> Self {
         let values = match op {
             ChangeOp::Append | ChangeOp::UpdateAfter => Some(record.at),
             ChangeOp::Delete | ChangeOp::UpdateBefore => record.before,
@@ -56,15 +57,16 @@ impl Change {
 }
 
 pub fn batches(
-    request: Arc<Request>,
-    reader: RecordReader,
-    shape: Shape,
+    request: Arc<ValidatedScan>,
+    reader: BinlogReader,
+    output: RecordOutput,
 ) -> impl Iterator<Item = Result<RecordBatch>> {
     let sources = reader.sources.clone();
     let schema = &request.scan.schema;
-    // Those that were kept only to repeat initial rows are not shown.
+    // A table that shows no before-images may still keep some, so that a stream can repeat its
+    // initial rows. Those stay hidden.
     let hides_before = schema.model == KeyModel::Unique && schema.recording == Recording::Records;
-    let records = reader.unordered().map(move |record| Record {
+    let records = reader.unordered().map(move |record| BinlogRecord {
         before: record.before.filter(|_| !hides_before),
         ..record
     });
@@ -73,7 +75,7 @@ pub fn batches(
         records.peek()?;
         let (mut changes, mut budget) = (Vec::new(), request.budget());
         for record in records.by_ref().take(BATCH_ROWS) {
-            expand(record, shape, &sources, &mut changes);
+            expand(record, output, &sources, &mut changes);
             for row in iter::once(record.at).chain(record.before) {
                 budget.spend(row, &sources);
             }
@@ -85,38 +87,47 @@ pub fn batches(
     })
 }
 
-fn expand(record: Record, shape: Shape, sources: &[Arc<Rows>], changes: &mut Vec<Change>) {
-    let change = |op| Change::new(record, op);
-    match (shape, record.op) {
-        (Shape::Delete, RecordOp::Delete) => changes.push(change(ChangeOp::Delete)),
-        (Shape::RemovedRow(through), RecordOp::Delete)
+fn expand(
+    record: BinlogRecord,
+    output: RecordOutput,
+    sources: &[Arc<SegmentRows>],
+    changes: &mut Vec<ChangeRow>,
+) {
+    let change = |op| ChangeRow::new(record, op);
+    match (output, record.op) {
+        (RecordOutput::Delete, RecordOp::Delete) => changes.push(change(ChangeOp::Delete)),
+        (RecordOutput::RemovedRow(through), RecordOp::Delete)
             if record.removed_row_tso(sources) <= Some(through) =>
         {
             changes.push(change(ChangeOp::Delete));
         }
-        (Shape::Delete | Shape::RemovedRow(_), _) => {}
+        (RecordOutput::Delete | RecordOutput::RemovedRow(_), _) => {}
         (_, RecordOp::Append) => changes.push(change(ChangeOp::Append)),
-        (Shape::Append, _) => {}
-        (Shape::Detail, RecordOp::Update) => {
+        (RecordOutput::Append, _) => {}
+        (RecordOutput::Detail, RecordOp::Update) => {
             changes.extend([ChangeOp::UpdateBefore, ChangeOp::UpdateAfter].map(change));
         }
-        (Shape::Detail, RecordOp::Delete) => changes.push(change(ChangeOp::Delete)),
-        (Shape::Record, op) => {
+        (RecordOutput::Detail, RecordOp::Delete) => changes.push(change(ChangeOp::Delete)),
+        (RecordOutput::Raw, op) => {
             let like = match op {
                 RecordOp::Delete => ChangeOp::Delete,
                 _ => ChangeOp::UpdateAfter,
             };
             let op = op as i8;
-            changes.push(Change { op, ..change(like) });
+            changes.push(ChangeRow { op, ..change(like) });
         }
     }
 }
 
-pub fn batch(request: &Request, sources: &[Arc<Rows>], changes: &[Change]) -> Result<RecordBatch> {
-    let keys = LazyCell::new(|| Gather::new(sources, changes.iter().map(|row| row.at)));
-    let values = LazyCell::new(|| Gather::new(sources, changes.iter().map(|row| row.values)));
-    let before = LazyCell::new(|| Gather::new(sources, changes.iter().map(|row| row.before)));
-    let numbers = |number: &dyn Fn(&Change) -> i64| -> ArrayRef {
+pub fn batch(
+    request: &ValidatedScan,
+    sources: &[Arc<SegmentRows>],
+    changes: &[ChangeRow],
+) -> Result<RecordBatch> {
+    let keys = LazyCell::new(|| RowGather::new(sources, changes.iter().map(|row| row.at)));
+    let values = LazyCell::new(|| RowGather::new(sources, changes.iter().map(|row| row.values)));
+    let before = LazyCell::new(|| RowGather::new(sources, changes.iter().map(|row| row.before)));
+    let numbers = |number: &dyn Fn(&ChangeRow) -> i64| -> ArrayRef {
         Arc::new(Int64Array::from_iter_values(changes.iter().map(number)))
     };
     let is_key = |id| request.scan.schema.keys().iter().any(|key| key.id == id);

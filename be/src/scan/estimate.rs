@@ -1,37 +1,38 @@
-//! How much a scan would read, for a frontend that is deciding where to run a query.
+//! Estimates how many rows a scan would read, for a frontend that is deciding where to run a query.
 
 use freshet_api::backend::{Scan, Source};
 use freshet_types::{Result, Tso, Window};
 
-use super::prune::Sieve;
+use super::prune::RowPruner;
 use crate::segment::Segment;
-use crate::tablet::State;
+use crate::tablet::TabletState;
 
-/// It may block to load files. The state need not have reached the scan's version.
-pub fn estimate(state: &State, scan: &Scan) -> Result<u64> {
-    let sieve = Sieve::new(scan)?;
-    // Of some of a segment's rows, about how many have the keys that are sought.
+/// Estimates a scan's rows. The state need not have reached its version. It may block to load
+/// files.
+pub fn estimate(state: &TabletState, scan: &Scan) -> Result<u64> {
+    let pruner = RowPruner::new(scan)?;
+    // Estimates how many of a segment's `rows` pass the filters on the key.
     let sought = |segment: &Segment, rows: u64| -> Result<u64> {
-        if !sieve.searches() {
+        if !pruner.searches() {
             return Ok(rows);
         }
-        let found = sieve.search(&*segment.rows()?)?;
+        let found = pruner.search(&*segment.rows()?)?;
         Ok(rows.min(found.iter().map(|range| range.len() as u64).sum()))
     };
     let (parts, after, through) = match scan.source {
         Source::Rows { .. } => (&state.parts[..], Tso::MAX, Tso::MAX),
         Source::RowsAt(tso) => (&state.parts[..], tso, Tso::MAX),
-        Source::Records(window) | Source::Changes(window, _) | Source::Deletes(window) => {
-            (&[][..], window.after, window.through)
+        Source::Records(tso_range) | Source::Changes(tso_range, _) | Source::Deletes(tso_range) => {
+            (&[][..], tso_range.after, tso_range.through)
         }
     };
     let mut rows = 0;
     for part in parts {
         rows += sought(&part.segment, part.live_rows())?;
     }
-    let window = Window { after, through };
-    for run in state.records_in(window) {
-        let records = run.commits_in(window)?.into_values().sum();
+    let tso_range = Window { after, through };
+    for run in state.records_in(tso_range) {
+        let records = run.commits_in(tso_range)?.into_values().sum();
         rows += sought(&run.rows, records)?;
     }
     Ok(rows)

@@ -1,4 +1,5 @@
-//! The live rows of one part: stretches of its segment, filtered only where a row is dead.
+//! Reads the live rows of one data part. It copies ranges of the segment, and filters only those
+//! that contain a deleted row or a tombstone.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,20 +11,20 @@ use freshet_api::backend::ScanColumn;
 use freshet_types::Result;
 use itertools::Either;
 
-use super::prune::Ranges;
-use super::{BATCH_ROWS, Request};
-use crate::segment::{Gather, RowRef, Rows};
-use crate::tablet::Part;
+use super::prune::RowRanges;
+use super::{BATCH_ROWS, ValidatedScan};
+use crate::segment::{RowGather, RowRef, SegmentRows};
+use crate::tablet::DataPart;
 
-/// Ranges that are shorter than this on average share batches.
+/// If the ranges are shorter than this on average, their rows are gathered into shared batches.
 const SLICE_ROWS_MIN: usize = 256;
 
-/// `rows` are those of the part's segment.
+/// Returns the live rows within `ranges`. `rows` must be the part's loaded segment.
 pub fn batches(
-    request: Arc<Request>,
-    part: Part,
-    rows: Arc<Rows>,
-    ranges: Ranges,
+    request: Arc<ValidatedScan>,
+    part: DataPart,
+    rows: Arc<SegmentRows>,
+    ranges: RowRanges,
 ) -> impl Iterator<Item = Result<RecordBatch>> {
     let count: usize = ranges.iter().map(Range::len).sum();
     if ranges.len() > 1 && count < ranges.len() * SLICE_ROWS_MIN {
@@ -52,26 +53,40 @@ pub fn batches(
         }
         let (start, budget) = (rest.start, request.budget());
         let count = rest.len().min(BATCH_ROWS).min(budget.rows_max()) as u32;
-        rest.start += rows.rows_within(start..start + count, &request.texts, budget.bytes_left());
+        rest.start += rows.rows_within(
+            start..start + count,
+            &request.text_columns,
+            budget.bytes_left(),
+        );
         Some(sliced(&request, &part, &rows, start..rest.start))
     }))
 }
 
-fn gathered(request: &Request, part: &Part, rows: &Arc<Rows>, live: &[u32]) -> Result<RecordBatch> {
+fn gathered(
+    request: &ValidatedScan,
+    part: &DataPart,
+    rows: &Arc<SegmentRows>,
+    live: &[u32],
+) -> Result<RecordBatch> {
     let picks = live.iter().map(|row| RowRef::new(0, *row));
-    let values = Gather::new(slice::from_ref(rows), picks);
+    let values = RowGather::new(slice::from_ref(rows), picks);
     request.batch(live.len(), |column| match column {
         ScanColumn::Value(id) => values.column(request.column(id)),
         _ => Ok(stamps(column, part, rows, live.iter().copied())),
     })
 }
 
-fn sliced(request: &Request, part: &Part, rows: &Rows, range: Range<u32>) -> Result<RecordBatch> {
+fn sliced(
+    request: &ValidatedScan,
+    part: &DataPart,
+    rows: &SegmentRows,
+    range: Range<u32>,
+) -> Result<RecordBatch> {
     let live = live_filter(part, &range);
     let count = live.as_ref().map_or(range.len(), FilterPredicate::count);
     request.batch(count, |column| {
         let all = match column {
-            // Filtering makes the copy otherwise.
+            // With no filter to copy the values out of the mapped file, copy them here.
             ScanColumn::Value(id) if live.is_none() => {
                 rows.copy(request.column(id), range.clone())?
             }
@@ -85,7 +100,13 @@ fn sliced(request: &Request, part: &Part, rows: &Rows, range: Range<u32>) -> Res
     })
 }
 
-fn stamps(column: ScanColumn, part: &Part, rows: &Rows, of: impl Iterator<Item = u32>) -> ArrayRef {
+/// Builds the TSO or the LSN column for some rows.
+fn stamps(
+    column: ScanColumn,
+    part: &DataPart,
+    rows: &SegmentRows,
+    of: impl Iterator<Item = u32>,
+) -> ArrayRef {
     Arc::new(match column {
         ScanColumn::Tso => Int64Array::from_iter_values(of.map(|at| part.span.tso_of(rows, at).0)),
         ScanColumn::Lsn => Int64Array::from_iter_values(of.map(|row| rows.lsn(row))),
@@ -93,10 +114,12 @@ fn stamps(column: ScanColumn, part: &Part, rows: &Rows, of: impl Iterator<Item =
     })
 }
 
-/// `None` if every row of the range is live.
-fn live_filter(part: &Part, range: &Range<u32>) -> Option<FilterPredicate> {
-    let dead = part.dead.range(range.clone());
-    let mut hidden = dead.chain(part.tombstones.range(range.clone())).peekable();
+/// Builds a filter that keeps the live rows of a range. Returns `None` if all of them are live.
+fn live_filter(part: &DataPart, range: &Range<u32>) -> Option<FilterPredicate> {
+    let deleted = part.deleted.range(range.clone());
+    let mut hidden = deleted
+        .chain(part.tombstones.range(range.clone()))
+        .peekable();
     hidden.peek()?;
     let mut live = BooleanBufferBuilder::new(range.len());
     live.append_n(range.len(), true);

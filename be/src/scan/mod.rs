@@ -1,8 +1,39 @@
-//! Reading a tablet's state as a lazy stream of batches.
+//! Scans: reading a tablet's rows or changes as a lazy stream of batches.
 //!
-//! Segments are loaded, and staged writes laid on top, on blocking threads. Batches are then built
-//! by whoever polls the stream, each in a bounded time. So a scan that nobody polls has no thread,
-//! and holds only its tablet's segments. A batch is a copy, and keeps no file mapped.
+//! A query sends a [`Scan`] for each tablet that it reads, naming the tablet's version in its
+//! snapshot. The `service` waits until the tablet has reached that version, and calls [`scan()`]
+//! with its state. The state may be newer, so the scan hides whatever later commits did.
+//!
+//! # What a scan can read
+//!
+//! Suppose that a commit at TSO 10 inserts `(1, a)`, one at 20 updates it to `(1, b)`, and one at
+//! 30 updates it to `(1, c)`. At version 30:
+//!
+//! | Source | Result | How it is read |
+//! |---|---|---|
+//! | The rows | `c` | The data parts, without their deleted rows (`live_rows`) |
+//! | The rows at TSO 10 | `a` | Unchanged rows, plus each changed key's first before-image |
+//! | Detailed changes after 10 | `a` to `b`, `b` to `c` | Record by record (`changes`) |
+//! | `min_delta` after 10 | `a` to `c` | Each key's first and last record (`net_changes`) |
+//!
+//! A transaction that reads its own staged writes has them merged into a private copy of the parts
+//! first. `prune` uses the scan's filters to skip rows, but some rows that fail them may remain, so
+//! the caller filters again. Rows come in no promised order.
+//!
+//! `estimate`, `record_counts` and `binlog_size` answer questions about sizes without returning
+//! rows.
+//!
+//! # Invariants
+//!
+//! - A scan reads one immutable state, so commits and compactions neither wait for it nor change
+//!   its result. It fails if the version or the records that it needs are no longer kept.
+//! - Segments are loaded, and staged writes merged, on blocking threads. Batches are built by
+//!   whoever polls the stream, each in a bounded time. So a scan that nobody polls uses no thread,
+//!   and holds only its tablet's segments.
+//! - A batch is a copy, and keeps no file mapped. It is returned only if its files were intact both
+//!   before and after it was built.
+//! - A scan changes nothing in the tablet. If merging staged writes made files, they are deleted
+//!   once the scan is dropped, or after a crash.
 
 mod binlog_size;
 mod changes;
@@ -24,43 +55,44 @@ use freshet_types::schema::{Column, KeyModel};
 use freshet_types::{ColumnId, Result, Tso, Window, bail};
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 
-pub use binlog_size::weigh;
+pub use binlog_size::binlog_size;
 pub use estimate::estimate;
-pub use record_counts::census;
+pub use record_counts::count_records;
 
-use crate::resources::unless_quick;
-use crate::segment::{Budget, Rows, Segment, read_intact};
+use crate::resources::inline_or_blocking;
+use crate::segment::{BatchBudget, Segment, SegmentRows, read_intact};
 use crate::storage::Storage;
-use crate::tablet::{Part, RecordReader, RecordRun, State};
-use crate::wal::StagedWrite;
-use changes::Shape;
-use net_changes::Fold;
-use prune::Sieve;
+use crate::tablet::{BinlogReader, BinlogRun, DataPart, TabletState};
+use crate::wal::StagedRows;
+use changes::RecordOutput;
+use net_changes::NetOutput;
+use prune::RowPruner;
 
 const BATCH_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 1 << 20;
-/// A batch of many columns may be larger, since each array has a cost of its own.
+/// A batch may take this much for each column even beyond [`BATCH_BYTES`], since each array has a
+/// fixed cost.
 const COLUMN_BYTES: usize = 8 << 10;
 /// Batches are this many times smaller while memory is tight.
 const TIGHT_DIVISOR: usize = 4;
 /// Opening more runs than this takes too long for an async task.
 const QUICK_RUNS_MAX: usize = 64;
-/// A scan lets other tasks run this often.
-const TURN: Duration = Duration::from_millis(1);
+/// A scan yields to other tasks this often.
+const YIELD_INTERVAL: Duration = Duration::from_millis(1);
 
-/// `state` has reached the scan's version, and `staged` are the writes that the scan names.
+/// Starts a scan. `state` must have reached its version, and `staged` are the writes that it names.
 pub async fn scan(
     storage: &Arc<Storage>,
-    state: Arc<State>,
+    state: Arc<TabletState>,
     scan: Scan,
-    staged: Vec<Arc<StagedWrite>>,
+    staged: Vec<Arc<StagedRows>>,
 ) -> Result<Batches> {
-    let request = Arc::new(Request::new(scan)?);
+    let request = Arc::new(ValidatedScan::new(scan)?);
     let scan = &request.scan;
     let (version, is_unique) = (scan.version, scan.schema.model == KeyModel::Unique);
-    let visible = |window: Window| Window {
-        through: window.through.min(version),
-        ..window
+    let visible = |tso_range: Window| Window {
+        through: tso_range.through.min(version),
+        ..tso_range
     };
     let batches = match scan.source {
         Source::Rows { .. } if staged.iter().all(|w| w.runs(scan.tablet).is_empty()) => {
@@ -72,7 +104,7 @@ pub async fn scan(
             let lay = move |storage: &Storage| {
                 state.overlay(version, tablet, &schema, &staged, storage.context())
             };
-            let parts = storage.attempt(lay).await?;
+            let parts = storage.run_blocking(lay).await?;
             live_rows(&request, parts, Tso::MAX, Tso::MAX)
         }
         Source::RowsAt(tso) => {
@@ -84,44 +116,56 @@ pub async fn scan(
                     through: version,
                 };
                 let replaced = match is_unique {
-                    true => folded(&request, &state, since, Fold::Start)?,
-                    false => unfolded(&request, &state, since, Shape::RemovedRow(tso))?,
+                    true => read_net_changes(&request, &state, since, NetOutput::RowAtStart)?,
+                    false => read_records(&request, &state, since, RecordOutput::RemovedRow(tso))?,
                 };
                 unchanged.chain(replaced).boxed()
             } else {
                 unchanged
             }
         }
-        Source::Records(window) => unfolded(&request, &state, visible(window), Shape::Record)?,
-        Source::Changes(window, ChangeMode::MinDelta) if is_unique => {
-            folded(&request, &state, visible(window), Fold::Difference)?
+        Source::Records(tso_range) => {
+            read_records(&request, &state, visible(tso_range), RecordOutput::Raw)?
         }
-        Source::Changes(window, ChangeMode::Detail) => {
-            unfolded(&request, &state, visible(window), Shape::Detail)?
+        Source::Changes(tso_range, ChangeMode::MinDelta) if is_unique => {
+            read_net_changes(&request, &state, visible(tso_range), NetOutput::NetChange)?
         }
-        Source::Deletes(window) => unfolded(&request, &state, visible(window), Shape::Delete)?,
-        Source::Changes(window, _) => unfolded(&request, &state, visible(window), Shape::Append)?,
+        Source::Changes(tso_range, ChangeMode::Detail) => {
+            read_records(&request, &state, visible(tso_range), RecordOutput::Detail)?
+        }
+        Source::Deletes(tso_range) => {
+            read_records(&request, &state, visible(tso_range), RecordOutput::Delete)?
+        }
+        Source::Changes(tso_range, _) => {
+            read_records(&request, &state, visible(tso_range), RecordOutput::Append)?
+        }
     };
-    Ok(paced(batches).boxed())
+    Ok(yielding(batches).boxed())
 }
 
-fn live_rows(request: &Arc<Request>, parts: Vec<Part>, version: Tso, born_through: Tso) -> Batches {
+/// Reads the rows that are live at `version` and were inserted at or before `inserted_through`.
+fn live_rows(
+    request: &Arc<ValidatedScan>,
+    parts: Vec<DataPart>,
+    version: Tso,
+    inserted_through: Tso,
+) -> Batches {
     let request = Arc::clone(request);
     let parts = stream::iter(parts).then(move |part| {
         let request = Arc::clone(&request);
         let is_file = part.segment.is_file();
-        let skips_zones = is_file && request.sieve.uses_zones();
-        let reads_every_row = skips_zones || (is_file && part.span.last > born_through);
-        unless_quick(part.segment.is_loaded() && !reads_every_row, move || {
+        let skips_zones = is_file && request.pruner.uses_zone_maps();
+        let reads_every_row = skips_zones || (is_file && part.span.last > inserted_through);
+        inline_or_blocking(part.segment.is_loaded() && !reads_every_row, move || {
             let rows = part.segment.rows()?;
             let (part, ranges) = read_intact(slice::from_ref(&rows), || {
-                let mut ranges = request.sieve.search(&rows)?;
+                let mut ranges = request.pruner.search(&rows)?;
                 if skips_zones {
-                    ranges = request.sieve.skip_zones(&rows, ranges)?;
+                    ranges = request.pruner.skip_zones(&rows, ranges)?;
                 }
                 match ranges.is_empty() {
                     true => Ok((part, ranges)),
-                    false => Ok((part.at(version, born_through)?, ranges)),
+                    false => Ok((part.as_of(version, inserted_through)?, ranges)),
                 }
             })?;
             let batches = live_rows::batches(request, part, Arc::clone(&rows), ranges);
@@ -131,88 +175,96 @@ fn live_rows(request: &Arc<Request>, parts: Vec<Part>, version: Tso, born_throug
     parts.try_flatten().boxed()
 }
 
-fn unfolded(
-    request: &Arc<Request>,
-    state: &State,
-    window: Window,
-    shape: Shape,
+/// Reads the records of a TSO range, one run at a time.
+fn read_records(
+    request: &Arc<ValidatedScan>,
+    state: &TabletState,
+    tso_range: Window,
+    output: RecordOutput,
 ) -> Result<Batches> {
-    state.check_kept(window)?;
+    state.check_kept(tso_range)?;
     let request = Arc::clone(request);
-    let mut runs = state.records_in(window);
-    if let Shape::Delete | Shape::RemovedRow(_) = shape {
+    let mut runs = state.records_in(tso_range);
+    if let RecordOutput::Delete | RecordOutput::RemovedRow(_) = output {
         runs.retain(|run| !run.deleted.is_empty());
     }
     let runs = stream::iter(runs).then(move |run| {
         read(
             Arc::clone(&request),
             vec![run],
-            window,
-            move |request, reader| Ok(changes::batches(request, reader, shape)),
+            tso_range,
+            move |request, reader| Ok(changes::batches(request, reader, output)),
         )
     });
     Ok(runs.try_flatten().boxed())
 }
 
-fn folded(request: &Arc<Request>, state: &State, window: Window, fold: Fold) -> Result<Batches> {
-    state.check_kept(window)?;
-    let (request, runs) = (Arc::clone(request), state.records_in(window));
+/// Reads all the runs of a TSO range together, merged by key.
+fn read_net_changes(
+    request: &Arc<ValidatedScan>,
+    state: &TabletState,
+    tso_range: Window,
+    output: NetOutput,
+) -> Result<Batches> {
+    state.check_kept(tso_range)?;
+    let (request, runs) = (Arc::clone(request), state.records_in(tso_range));
     if runs
         .iter()
-        .any(|run| run.span.is_within(window) && run.lacks_before_images())
+        .any(|run| run.span.is_within(tso_range) && run.lacks_before_images())
     {
         bail!(
             Invalid,
             "this read requires base table to enable binlog.need_historical_value=true"
         );
     }
-    let batches = read(request, runs, window, move |request, reader| {
-        net_changes::batches(request, reader, fold)
+    let batches = read(request, runs, tso_range, move |request, reader| {
+        net_changes::batches(request, reader, output)
     });
     Ok(stream::once(batches).try_flatten().boxed())
 }
 
-/// Opens the runs, and gives the batches that `shape` makes of their records.
+/// Opens the runs, and returns the batches that `build` makes of their records.
 async fn read<I: Iterator<Item = Result<RecordBatch>> + Send + 'static>(
-    request: Arc<Request>,
-    runs: Vec<RecordRun>,
-    window: Window,
-    shape: impl FnOnce(Arc<Request>, RecordReader) -> Result<I> + Send + 'static,
+    request: Arc<ValidatedScan>,
+    runs: Vec<BinlogRun>,
+    tso_range: Window,
+    build: impl FnOnce(Arc<ValidatedScan>, BinlogReader) -> Result<I> + Send + 'static,
 ) -> Result<Batches> {
-    let is_loaded = |run: &RecordRun| run.segments().all(Segment::is_loaded);
+    let is_loaded = |run: &BinlogRun| run.segments().all(Segment::is_loaded);
     let is_quick = runs.len() <= QUICK_RUNS_MAX && runs.iter().all(is_loaded);
     let open = move || {
-        let sieve = &request.sieve;
-        let reader = RecordReader::of_rows(&runs, window, |rows| {
-            sieve.searches().then(|| sieve.search(rows)).transpose()
+        let pruner = &request.pruner;
+        let reader = BinlogReader::of_rows(&runs, tso_range, |rows| {
+            pruner.searches().then(|| pruner.search(rows)).transpose()
         })?;
         Ok(while_intact(
             reader.sources.clone(),
-            shape(request, reader)?,
+            build(request, reader)?,
         ))
     };
-    unless_quick(is_quick, open).await
+    inline_or_blocking(is_quick, open).await
 }
 
-/// The batches, or an error if one of their sources is cut short.
+/// Passes the batches on, but fails if the file of one of their sources is truncated.
 fn while_intact(
-    sources: Vec<Arc<Rows>>,
+    sources: Vec<Arc<SegmentRows>>,
     mut batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static,
 ) -> Batches {
     let next = move || read_intact(&sources, || batches.next().transpose()).transpose();
     stream::iter(iter::from_fn(next)).boxed()
 }
 
-/// Yields to the runtime now and then, and drops the empty batches that stand for work done.
-fn paced(batches: Batches) -> impl Stream<Item = Result<RecordBatch>> {
-    let mut turn_start = Instant::now();
+/// Yields to the runtime at intervals, and drops empty batches. Readers produce those after a
+/// stretch of work that found no rows, to give this a chance to yield.
+fn yielding(batches: Batches) -> impl Stream<Item = Result<RecordBatch>> {
+    let mut last_yield = Instant::now();
     let batches = batches.then(move |batch| {
-        let turn_is_over = turn_start.elapsed() >= TURN;
-        if turn_is_over {
-            turn_start = Instant::now();
+        let should_yield = last_yield.elapsed() >= YIELD_INTERVAL;
+        if should_yield {
+            last_yield = Instant::now();
         }
         async move {
-            if turn_is_over {
+            if should_yield {
                 tokio::task::yield_now().await;
             }
             batch
@@ -221,17 +273,17 @@ fn paced(batches: Batches) -> impl Stream<Item = Result<RecordBatch>> {
     batches.try_filter(|batch| future::ready(batch.num_rows() > 0))
 }
 
-/// A scan whose columns exist and suit its source.
-struct Request {
+/// A scan whose columns are known to exist and to suit its source.
+struct ValidatedScan {
     scan: Scan,
-    layout: SchemaRef,
-    budget: Budget,
-    /// The text columns that it reads.
-    texts: Vec<ColumnId>,
-    sieve: Sieve,
+    batch_schema: SchemaRef,
+    budget: BatchBudget,
+    /// The text columns that the scan reads.
+    text_columns: Vec<ColumnId>,
+    pruner: RowPruner,
 }
 
-impl Request {
+impl ValidatedScan {
     fn new(scan: Scan) -> Result<Self> {
         for column in &scan.columns {
             let is_offered = match column {
@@ -244,31 +296,31 @@ impl Request {
                 bail!(Internal, "a scan of {:?} has no {column:?}", scan.source);
             }
         }
-        let layout = scan.batch_schema()?;
+        let batch_schema = scan.batch_schema()?;
         let stored = scan.columns.iter().filter_map(|column| match column {
             ScanColumn::Value(id) | ScanColumn::Before(id) => scan.schema.column(*id),
             ScanColumn::Op | ScanColumn::Tso | ScanColumn::Lsn => None,
         });
         let read: Vec<_> = match scan.source {
-            // It compares every column, to leave out the keys that end as they started.
+            // `min_delta` compares every column, to leave out the keys that end as they started.
             Source::Changes(_, ChangeMode::MinDelta) => scan.schema.columns.iter().collect(),
             _ => stored.collect(),
         };
-        let texts = read
+        let text_columns = read
             .iter()
             .filter(|it| it.column_type.bytes_max().is_some());
         let bytes = BATCH_BYTES.max(read.len() * COLUMN_BYTES);
         Ok(Self {
-            layout,
-            texts: texts.map(|column| column.id).collect(),
-            budget: Budget::for_columns(read, bytes),
-            sieve: Sieve::new(&scan)?,
+            batch_schema,
+            text_columns: text_columns.map(|column| column.id).collect(),
+            budget: BatchBudget::for_columns(read, bytes),
+            pruner: RowPruner::new(&scan)?,
             scan,
         })
     }
 
-    /// For the next batch.
-    fn budget(&self) -> Budget {
+    /// Returns the budget for the next batch.
+    fn budget(&self) -> BatchBudget {
         match memory::is_tight() {
             true => self.budget.divided_by(TIGHT_DIVISOR),
             false => self.budget,
@@ -285,15 +337,17 @@ impl Request {
         rows: usize,
         build: impl FnMut(ScanColumn) -> Result<ArrayRef>,
     ) -> Result<RecordBatch> {
-        let layout = Arc::clone(&self.layout);
+        let batch_schema = Arc::clone(&self.batch_schema);
         if rows == 0 {
-            return Ok(RecordBatch::new_empty(layout));
+            return Ok(RecordBatch::new_empty(batch_schema));
         }
         let columns = self.scan.columns.iter().copied().map(build);
         let columns = columns.collect::<Result<_>>()?;
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         Ok(RecordBatch::try_new_with_options(
-            layout, columns, &options,
+            batch_schema,
+            columns,
+            &options,
         )?)
     }
 }

@@ -1,4 +1,5 @@
-//! Folding a window's records by key. Only each key's first and last record matter.
+//! Computes the net change of each key over a TSO range, for `min_delta` and for reads of the past.
+//! Only a key's first and last records in the range matter.
 
 use std::iter;
 use std::sync::Arc;
@@ -9,25 +10,26 @@ use freshet_api::backend::{ChangeOp, RecordOp};
 use freshet_types::Result;
 use freshet_types::schema::TableSchema;
 
-use super::changes::{self, Change};
-use super::{BATCH_ROWS, Request};
-use crate::segment::{Gather, RowRef, Rows};
-use crate::tablet::{Record, RecordReader};
+use super::changes::{self, ChangeRow};
+use super::{BATCH_ROWS, ValidatedScan};
+use crate::segment::{RowGather, RowRef, SegmentRows};
+use crate::tablet::{BinlogReader, BinlogRecord};
 
 #[derive(Clone, Copy)]
-pub enum Fold {
-    /// The row that each changed key had when the window opened.
-    Start,
-    /// Each key's net change.
-    Difference,
+pub enum NetOutput {
+    /// The row that each changed key had at the start of the range.
+    RowAtStart,
+    /// Each key's net change: an append, a delete, an update, or nothing if it ends as it started.
+    NetChange,
 }
 
-struct History {
-    first: Record,
-    last: Record,
+/// The first and the last record of one key. They may be the same record.
+struct KeyHistory {
+    first: BinlogRecord,
+    last: BinlogRecord,
 }
 
-impl History {
+impl KeyHistory {
     fn start(&self) -> Option<RowRef> {
         self.first.before
     }
@@ -37,11 +39,11 @@ impl History {
     }
 }
 
-/// The records must have before-images.
+/// Returns the output in key order. The records must have before-images.
 pub fn batches(
-    request: Arc<Request>,
-    reader: RecordReader,
-    fold: Fold,
+    request: Arc<ValidatedScan>,
+    reader: BinlogReader,
+    output: NetOutput,
 ) -> Result<impl Iterator<Item = Result<RecordBatch>>> {
     let (sources, keys) = (reader.sources.clone(), reader.keys(&request.scan.schema)?);
     let mut records = reader.by_key(Arc::clone(&keys)).peekable();
@@ -60,27 +62,27 @@ pub fn batches(
                 budget.spend(row, &sources);
                 rows += 1;
             }
-            histories.push(History { first, last });
+            histories.push(KeyHistory { first, last });
         }
-        let changes = match fold {
-            Fold::Start => Ok(starts(&histories)),
-            Fold::Difference => differences(&histories, &request.scan.schema, &sources),
+        let changes = match output {
+            NetOutput::RowAtStart => Ok(starts(&histories)),
+            NetOutput::NetChange => differences(&histories, &request.scan.schema, &sources),
         };
         Some(changes.and_then(|changes| changes::batch(&request, &sources, &changes)))
     }))
 }
 
-fn starts(histories: &[History]) -> Vec<Change> {
+fn starts(histories: &[KeyHistory]) -> Vec<ChangeRow> {
     let existing = histories.iter().filter(|key| key.start().is_some());
-    let change = |key: &History| Change::new(key.first, ChangeOp::UpdateBefore);
+    let change = |key: &KeyHistory| ChangeRow::new(key.first, ChangeOp::UpdateBefore);
     existing.map(change).collect()
 }
 
 fn differences(
-    histories: &[History],
+    histories: &[KeyHistory],
     schema: &TableSchema,
-    sources: &[Arc<Rows>],
-) -> Result<Vec<Change>> {
+    sources: &[Arc<SegmentRows>],
+) -> Result<Vec<ChangeRow>> {
     let mut unchanged = unchanged(histories, schema, sources)?
         .into_iter()
         .peekable();
@@ -88,26 +90,29 @@ fn differences(
     for (position, key) in histories.iter().enumerate() {
         match (key.start(), key.end()) {
             (None, None) => {}
-            (None, Some(_)) => changes.push(Change::new(key.last, ChangeOp::Append)),
+            (None, Some(_)) => changes.push(ChangeRow::new(key.last, ChangeOp::Append)),
             (before @ Some(_), None) => {
-                changes.push(Change::new(Record { before, ..key.last }, ChangeOp::Delete));
+                changes.push(ChangeRow::new(
+                    BinlogRecord { before, ..key.last },
+                    ChangeOp::Delete,
+                ));
             }
             (Some(_), Some(_)) if unchanged.next_if_eq(&position).is_some() => {}
             (Some(_), Some(_)) => changes.extend([
-                Change::new(key.first, ChangeOp::UpdateBefore),
-                Change::new(key.last, ChangeOp::UpdateAfter),
+                ChangeRow::new(key.first, ChangeOp::UpdateBefore),
+                ChangeRow::new(key.last, ChangeOp::UpdateAfter),
             ]),
         }
     }
     Ok(changes)
 }
 
-/// The positions of the keys that end as they started. Each column is read only for the keys that
-/// the columns before it could not tell apart.
+/// Returns the positions of the keys that end as they started. Each column is read only for the
+/// keys that were equal in all the columns before it.
 fn unchanged(
-    histories: &[History],
+    histories: &[KeyHistory],
     schema: &TableSchema,
-    sources: &[Arc<Rows>],
+    sources: &[Arc<SegmentRows>],
 ) -> Result<Vec<usize>> {
     let is_live_at_both =
         |key: &usize| histories[*key].start().and(histories[*key].end()).is_some();
@@ -116,10 +121,10 @@ fn unchanged(
         if equal.is_empty() {
             break;
         }
-        let values = |row: fn(&History) -> Option<RowRef>| {
-            Gather::new(sources, equal.iter().map(|key| row(&histories[*key]))).column(column)
+        let values = |row: fn(&KeyHistory) -> Option<RowRef>| {
+            RowGather::new(sources, equal.iter().map(|key| row(&histories[*key]))).column(column)
         };
-        let same = not_distinct(&values(History::start)?, &values(History::end)?)?;
+        let same = not_distinct(&values(KeyHistory::start)?, &values(KeyHistory::end)?)?;
         equal = same.values().set_indices().map(|at| equal[at]).collect();
     }
     Ok(equal)

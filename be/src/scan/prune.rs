@@ -1,7 +1,7 @@
-//! Finding the rows of a segment that a scan's filters may pass.
+//! Finds the rows of a segment that may pass a scan's filters, so that the rest need not be read.
 //!
-//! Filters on the first key columns are binary searches. Any other passes over the zones whose least
-//! and greatest values rule it out.
+//! Filters on the leading key columns become binary searches. Any other filter skips the zones
+//! whose least and greatest values rule it out.
 
 use std::ops::Range;
 use std::slice;
@@ -12,31 +12,33 @@ use freshet_types::schema::Column;
 use freshet_types::{Result, bail};
 use itertools::Itertools;
 
-use crate::segment::{Keys, Rows, Zones};
+use crate::segment::{KeyColumns, SegmentRows, ZoneMap};
 
-/// A later key column is not searched if that would take more searches than this.
+/// A later key column is not searched if that would take more than this many searches.
 const SEARCHES_MAX: usize = 1 << 16;
-/// Zones are not worth working out once less than one in this many rows is left.
+/// A zone map is not worth building once fewer than one in this many rows are left.
 const ZONED_DIVISOR: usize = 64;
 
-pub type Ranges = Vec<Range<u32>>;
+pub type RowRanges = Vec<Range<u32>>;
 
-pub struct Sieve {
-    /// On the first key columns, in order. All but the last allow only single values.
-    searched: Vec<Test>,
-    others: Vec<Test>,
+pub struct RowPruner {
+    /// The filters on the leading key columns, in order. All but the last allow only single values.
+    searched: Vec<ColumnRanges>,
+    others: Vec<ColumnRanges>,
 }
 
-struct Test {
+/// The sorted ranges of values that a filter allows in one column.
+struct ColumnRanges {
     column: Column,
-    lows: Keys,
-    highs: Keys,
+    lows: KeyColumns,
+    highs: KeyColumns,
     count: u32,
-    /// The last range has no upper end. NULL, being lowest, needs no such care as a lower end.
+    /// Whether the last range has no upper bound. A missing lower bound needs no flag, since it is
+    /// stored as NULL, which sorts lowest.
     is_open: bool,
 }
 
-impl Sieve {
+impl RowPruner {
     pub fn new(scan: &Scan) -> Result<Self> {
         let mut filters: Vec<_> = scan.filters.iter().collect();
         let mut searched = Vec::new();
@@ -45,12 +47,14 @@ impl Sieve {
                 break;
             };
             let filter = filters.swap_remove(position);
-            searched.push(Test::new(filter, scan)?);
+            searched.push(ColumnRanges::new(filter, scan)?);
             if filter.points().is_none() {
                 break;
             }
         }
-        let others = filters.into_iter().map(|filter| Test::new(filter, scan));
+        let others = filters
+            .into_iter()
+            .map(|filter| ColumnRanges::new(filter, scan));
         Ok(Self {
             searched,
             others: others.try_collect()?,
@@ -61,13 +65,14 @@ impl Sieve {
         !self.searched.is_empty()
     }
 
-    pub fn uses_zones(&self) -> bool {
+    pub fn uses_zone_maps(&self) -> bool {
         !self.others.is_empty()
     }
 
-    /// It keeps or leaves out all the rows of a key together, so it is safe below a fold.
-    pub fn search(&self, rows: &Rows) -> Result<Ranges> {
-        let mut ranges = Ranges::from_iter(std::iter::once(0..rows.len()));
+    /// Searches by key. It keeps or drops all the rows of a key together, so it is safe to use
+    /// before net changes are computed.
+    pub fn search(&self, rows: &SegmentRows) -> Result<RowRanges> {
+        let mut ranges = RowRanges::from_iter(std::iter::once(0..rows.len()));
         for test in &self.searched {
             if ranges.len() > 1 && ranges.len() * test.count as usize > SEARCHES_MAX {
                 break;
@@ -81,23 +86,25 @@ impl Sieve {
         Ok(ranges)
     }
 
-    /// Narrows what a search found. The first use of a segment's column reads all of it.
-    pub fn skip_zones(&self, rows: &Rows, mut ranges: Ranges) -> Result<Ranges> {
-        // A column that is newer than the rows has one value, which may be long, in all of them.
+    /// Narrows the result of a search with zone maps. The first use of a segment's column reads all
+    /// of it.
+    pub fn skip_zones(&self, rows: &SegmentRows, mut ranges: RowRanges) -> Result<RowRanges> {
+        // Skip columns that are newer than the segment. They have the same value in every row, and
+        // it may be long.
         for test in self.others.iter().filter(|test| rows.has(test.column.id)) {
             if ranges.iter().map(Range::len).sum::<usize>() * ZONED_DIVISOR < rows.len() as usize {
                 break;
             }
-            let zones = rows.zones(&test.column)?;
-            let pieces = ranges.into_iter().flat_map(Zones::of);
-            let pieces = pieces.filter(|(zone, _)| test.meets(&zones, *zone));
+            let zone_map = rows.zone_map(&test.column)?;
+            let pieces = ranges.into_iter().flat_map(ZoneMap::of);
+            let pieces = pieces.filter(|(zone, _)| test.meets(&zone_map, *zone));
             ranges = pieces.map(|(_, rows)| rows).collect();
         }
         Ok(ranges)
     }
 }
 
-impl Test {
+impl ColumnRanges {
     fn new(filter: &Filter, scan: &Scan) -> Result<Self> {
         let (lows, highs) = (filter.lows(), filter.highs());
         let has_its_type = |column: &&Column| {
@@ -109,40 +116,41 @@ impl Test {
         };
         Ok(Self {
             column: column.clone(),
-            lows: Keys::new(slice::from_ref(lows))?,
-            highs: Keys::new(slice::from_ref(highs))?,
+            lows: KeyColumns::new(slice::from_ref(lows))?,
+            highs: KeyColumns::new(slice::from_ref(highs))?,
             count: lows.len() as u32,
             is_open: highs.null_count() > 0,
         })
     }
 
-    /// Whether a range ends before a value.
-    fn is_below(&self, range: u32, values: &Keys, row: u32) -> bool {
+    /// Whether one of the filter's ranges ends below a value.
+    fn is_below(&self, range: u32, values: &KeyColumns, row: u32) -> bool {
         let is_open = self.is_open && range + 1 == self.count;
         !is_open && self.highs.compare(range, values, row).is_lt()
     }
 
-    /// The values are in order within `rows`.
-    fn search(&self, values: &Keys, mut rows: Range<u32>) -> Ranges {
-        let (mut found, mut range) = (Ranges::new(), 0);
+    /// Returns the parts of `rows` that pass the filter. `values` must be sorted within `rows`.
+    fn search(&self, values: &KeyColumns, mut rows: Range<u32>) -> RowRanges {
+        let (mut found, mut range) = (RowRanges::new(), 0);
         while !rows.is_empty() {
             let rest = range..self.count;
-            range = Keys::seek(rest, |range| self.is_below(range, values, rows.start));
+            range = KeyColumns::seek(rest, |range| self.is_below(range, values, rows.start));
             if range == self.count {
                 break;
             }
             let is_early = |row| values.compare(row, &self.lows, range).is_lt();
-            let start = Keys::seek(rows.clone(), is_early);
-            let end = Keys::seek(start..rows.end, |row| !self.is_below(range, values, row));
+            let start = KeyColumns::seek(rows.clone(), is_early);
+            let end = KeyColumns::seek(start..rows.end, |row| !self.is_below(range, values, row));
             found.extend((start < end).then_some(start..end));
             (rows.start, range) = (end, range + 1);
         }
         found
     }
 
-    fn meets(&self, zones: &Zones, zone: u32) -> bool {
-        let is_below = |range| self.is_below(range, &zones.least, zone);
-        let range = Keys::seek(0..self.count, is_below);
-        range < self.count && self.lows.compare(range, &zones.greatest, zone).is_le()
+    /// Whether any of the filter's ranges overlaps a zone's values.
+    fn meets(&self, zone_map: &ZoneMap, zone: u32) -> bool {
+        let is_below = |range| self.is_below(range, &zone_map.least, zone);
+        let range = KeyColumns::seek(0..self.count, is_below);
+        range < self.count && self.lows.compare(range, &zone_map.greatest, zone).is_le()
     }
 }

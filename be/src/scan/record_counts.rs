@@ -1,49 +1,54 @@
-//! Counting a window's records. A run's rows are looked at only if it mixes commits, and then only
-//! if it lies across an end of the window or may hold one of the commits that are listed.
+//! Counts a tablet's binlog records by commit. Frontends use the counts to size a stream's next
+//! batch and to report its backlog.
+//!
+//! Most runs are counted from their metadata. A run's rows are read only if it mixes several
+//! commits, and then only if it crosses an end of the TSO range or may hold a commit that must be
+//! listed.
 
 use freshet_api::backend::{Census, Count};
 use freshet_types::{Result, Tso, Window};
 use itertools::Itertools;
 
-use crate::resources::unless_quick;
-use crate::tablet::{RecordRun, State};
+use crate::resources::inline_or_blocking;
+use crate::tablet::{BinlogRun, TabletState};
 
-/// Looking at more records than this takes too long for an async task.
+/// Counting more records than this takes too long for an async task.
 const QUICK_RECORDS_MAX: u64 = 8192;
 
-/// `state` has reached the count's version.
-pub async fn census(state: &State, count: Count) -> Result<Census> {
-    let window = Window {
-        after: count.after,
-        through: count.version,
+/// Counts the requested records. `state` must have reached the request's version.
+pub async fn count_records(state: &TabletState, request: Count) -> Result<Census> {
+    let tso_range = Window {
+        after: request.after,
+        through: request.version,
     };
-    let mut runs = state.records_in(window);
+    let mut runs = state.records_in(tso_range);
     runs.sort_by_key(|run| run.span.first);
-    let mut census = Census::default();
+    let mut counts = Census::default();
     for run in runs {
         let (span, records) = (run.span, run.recorded.len());
-        let is_inside = window.after < span.first && span.last <= window.through;
-        let is_unlisted = census.records > count.listed_max && census.newest() < Some(span.first);
+        let is_inside = tso_range.after < span.first && span.last <= tso_range.through;
+        let is_unlisted = counts.records > request.listed_max && counts.newest() < Some(span.first);
         if is_inside && is_unlisted {
-            census.records += records;
+            counts.records += records;
         } else if span.first == span.last {
-            census.add(Census::of_commit(span.last, records), count.listed_max);
+            counts.add(Census::of_commit(span.last, records), request.listed_max);
         } else {
-            let mixed = unless_quick(
+            let mixed = inline_or_blocking(
                 !run.rows.is_file() && records <= QUICK_RECORDS_MAX,
-                move || of_mixed(&run, window, count.listed_max),
+                move || count_mixed_run(&run, tso_range, request.listed_max),
             )
             .await?;
-            census.add(mixed, count.listed_max);
+            counts.add(mixed, request.listed_max);
         }
     }
-    Ok(census)
+    Ok(counts)
 }
 
-fn of_mixed(run: &RecordRun, window: Window, listed_max: u64) -> Result<Census> {
+/// Counts a run that holds several commits, by reading the TSO of each record.
+fn count_mixed_run(run: &BinlogRun, tso_range: Window, listed_max: u64) -> Result<Census> {
     let rows = run.rows.rows()?;
     let tsos = run.recorded.iter().map(|row| run.span.tso_of(&rows, row));
-    let tsos = tsos.filter(|tso| window.contains(*tso));
+    let tsos = tsos.filter(|tso| tso_range.contains(*tso));
     let mut tsos: Vec<Tso> = tsos.collect();
     rows.check_intact()?;
     let records = tsos.len() as u64;

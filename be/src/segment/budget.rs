@@ -4,24 +4,24 @@ use std::sync::Arc;
 
 use freshet_types::schema::{Column, TableSchema};
 
-use super::{RowRef, Rows};
+use super::{RowRef, SegmentRows};
 
-/// The bytes that a batch being gathered may still take. A count of rows is not enough: 8,192
-/// rows of long text would overflow an array's offsets.
+/// The bytes that a batch may still take. A limit on rows would not be enough, because 8,192 rows
+/// of long text would overflow an array's offsets.
 #[derive(Clone, Copy)]
-pub struct Budget {
+pub struct BatchBudget {
     bytes_left: usize,
-    /// What any row may take besides its stored text.
+    /// The most that a row takes besides its stored text.
     row_bytes: usize,
     has_text: bool,
 }
 
-impl Budget {
+impl BatchBudget {
     pub fn new(schema: &TableSchema, bytes: usize) -> Self {
         Self::for_columns(&schema.columns, bytes)
     }
 
-    /// For a batch of only these columns.
+    /// Creates a budget for a batch that has only these columns.
     pub fn for_columns<'a>(columns: impl IntoIterator<Item = &'a Column>, bytes: usize) -> Self {
         let (mut row_bytes, mut has_text) = (0, false);
         for column in columns {
@@ -47,7 +47,7 @@ impl Budget {
     }
 
     #[inline]
-    pub fn spend(&mut self, row: RowRef, sources: &[Arc<Rows>]) {
+    pub fn spend(&mut self, row: RowRef, sources: &[Arc<SegmentRows>]) {
         let mut bytes = self.row_bytes;
         if self.has_text {
             bytes += row.of(sources).text_bytes(row.row);

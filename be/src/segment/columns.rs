@@ -9,21 +9,23 @@ use freshet_api::backend::LSN_FIELD;
 use freshet_types::schema::{Column, TableSchema};
 use freshet_types::{ColumnId, Result, value};
 
-/// Only in segments that were merged from several commits, and in a Duplicate Key table's
-/// before-images.
+/// The column of TSOs. Only segments that were merged from several commits have it, and the
+/// before-images of a Duplicate Key table.
 pub const TSO_FIELD: &str = "tso";
 
-/// Quick if the ids rise, as they do unless a column was moved or added among the others.
+/// Finds a column. That is quick if the ids ascend, as they do unless a column was moved, or added
+/// between others.
 pub fn position_of(id: ColumnId, ids: &[ColumnId]) -> Option<usize> {
     let sorted = ids.binary_search(&id).ok();
     sorted.or_else(|| ids.iter().position(|other| *other == id))
 }
 
-/// `None` for a column that is not the table's.
+/// Returns the id in a field's name, or `None` if the field is not one of the table's columns.
 pub fn column_id(field: &Field) -> Option<ColumnId> {
     field.name().strip_prefix('c')?.parse().ok().map(ColumnId)
 }
 
+/// Casts stored values to the type that the column has now.
 pub fn widen(stored: ArrayRef, column: &Column) -> Result<ArrayRef> {
     let data_type = column.column_type.arrow();
     if *stored.data_type() == data_type {
@@ -32,11 +34,12 @@ pub fn widen(stored: ArrayRef, column: &Column) -> Result<ArrayRef> {
     Ok(cast(&stored, &data_type)?)
 }
 
+/// Returns the values of a column for rows that were written before it was added.
 pub fn backfill(column: &Column, rows: usize) -> Result<ArrayRef> {
     value::repeat(column.backfill.as_deref(), column.column_type, rows)
 }
 
-/// Lays out a segment from all of a table's columns.
+/// Builds a segment's batch from all of a table's columns, and any TSOs and LSNs.
 pub fn stored_batch(
     schema: &TableSchema,
     mut columns: Vec<ArrayRef>,

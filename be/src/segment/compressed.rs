@@ -1,9 +1,9 @@
-//! The format of rows that have gone quiet.
+//! The compressed segment format, which compaction uses for cold rows.
 //!
 //! The columns that are searched, and the rows' TSOs and LSNs, stay in an Arrow file, so finding a
-//! row decompresses nothing. The other columns follow it as a Parquet file with short pages and an
-//! index of them, so fetching a row decompresses one page of each column. Last comes the Arrow
-//! file's length, as a little-endian `u64`.
+//! row decompresses nothing. The other columns follow as a Parquet file with short pages and a page
+//! index, so fetching a row decompresses one page of each column. Last comes the Arrow file's
+//! length, as a little-endian `u64`.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -28,22 +28,23 @@ use parquet::file::metadata::PageIndexPolicy;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
 use super::columns::{column_id, position_of};
-use super::integers::{Numbers, narrow};
+use super::integers::{IntegerColumn, narrow};
 use super::ipc;
 
-/// Shorter pages make a row quicker to fetch, and the file larger.
+/// Shorter pages make a row quicker to fetch, but the file larger.
 const PAGE_ROWS: usize = 256;
 /// A page is read in pieces only if it has more text than this.
 const PAGE_TEXT_BYTES_MAX: usize = 32 << 20;
-/// Every fetch decodes its column's dictionary.
+/// Dictionaries are kept small, because every fetch decodes its column's dictionary.
 const DICTIONARY_BYTES_MAX: usize = 16 << 10;
-/// In the Arrow file: how much text each row has in the Parquet file. Where no row has much more
-/// than the others, the most that any has is in the schema's metadata instead.
+/// The column of the Arrow file that says how much text each row has in the Parquet file. It is
+/// left out if no row has much more than the average. The schema's metadata always has the maximum,
+/// under the same name.
 const TEXT_BYTES: &str = "text_bytes";
 const TEXT_BYTES_SLACK: i64 = 8;
 
 /// The Parquet half of a segment.
-pub struct Compressed {
+pub struct CompressedColumns {
     file: Bytes,
     metadata: ArrowReaderMetadata,
     ids: Vec<ColumnId>,
@@ -53,10 +54,10 @@ pub struct Compressed {
 
 enum TextBytes {
     AtMost(usize),
-    Each(Numbers),
+    Each(IntegerColumn),
 }
 
-/// Lays out a segment, with all of the table's columns compressed but the `searched` ones.
+/// Encodes a segment, and compresses all the table's columns except the `searched` ones.
 pub fn encode(batch: &RecordBatch, searched: &[ColumnId]) -> Result<Vec<u8>> {
     let is_plain = |position: &usize| {
         let id = column_id(batch.schema_ref().field(*position));
@@ -120,7 +121,7 @@ fn write_parquet(values: &RecordBatch, output: &mut Vec<u8>) -> Result<(), Parqu
         .set_dictionary_page_size_limit(DICTIONARY_BYTES_MAX)
         .set_statistics_enabled(EnabledStatistics::None);
     for field in values.schema_ref().fields() {
-        // For once the column has too many values for a dictionary.
+        // Parquet falls back to this encoding when a column has too many values for a dictionary.
         let encoding = match field.data_type() {
             DataType::Utf8 => Encoding::DELTA_LENGTH_BYTE_ARRAY,
             DataType::Boolean | DataType::Float32 | DataType::Float64 => Encoding::PLAIN,
@@ -134,8 +135,8 @@ fn write_parquet(values: &RecordBatch, output: &mut Vec<u8>) -> Result<(), Parqu
     writer.close().map(drop)
 }
 
-/// Gives both halves. The caller has verified a checksum of what [`encode`] gave.
-pub fn read_verified(bytes: &Bytes) -> Result<(RecordBatch, Option<Compressed>)> {
+/// Opens the Arrow and Parquet halves. The caller must have verified the checksum of `bytes`.
+pub fn read_verified(bytes: &Bytes) -> Result<(RecordBatch, Option<CompressedColumns>)> {
     let (body, length) = bytes
         .split_last_chunk()
         .ok_or_else(|| invalid("too short"))?;
@@ -148,14 +149,14 @@ pub fn read_verified(bytes: &Bytes) -> Result<(RecordBatch, Option<Compressed>)>
     let options = ArrowReaderOptions::new().with_offset_index_policy(PageIndexPolicy::Required);
     let metadata = ArrowReaderMetadata::load(&file, options).map_err(invalid)?;
     let text_bytes = match plain.column_by_name(TEXT_BYTES) {
-        Some(lengths) => TextBytes::Each(Numbers::new(lengths)),
+        Some(lengths) => TextBytes::Each(IntegerColumn::new(lengths)),
         None => {
             let longest = &plain.schema_ref().metadata()[TEXT_BYTES];
             TextBytes::AtMost(longest.parse().map_err(invalid)?)
         }
     };
     let fields = metadata.schema().fields().iter();
-    let compressed = Compressed {
+    let compressed = CompressedColumns {
         ids: fields.filter_map(|field| column_id(field)).collect(),
         rows: plain.num_rows(),
         file,
@@ -165,12 +166,12 @@ pub fn read_verified(bytes: &Bytes) -> Result<(RecordBatch, Option<Compressed>)>
     Ok((plain, Some(compressed)))
 }
 
-impl Compressed {
+impl CompressedColumns {
     pub fn position(&self, id: ColumnId) -> Option<usize> {
         position_of(id, &self.ids)
     }
 
-    /// At least as much as the row has.
+    /// Returns an upper bound on the bytes of text in a row.
     pub fn text_bytes(&self, row: u32) -> usize {
         match &self.text_bytes {
             TextBytes::AtMost(bytes) => *bytes,
@@ -178,7 +179,8 @@ impl Compressed {
         }
     }
 
-    /// Whether the rows' text is within `bytes`, or too little to be worth decoding a page twice.
+    /// Whether the rows can be read as one batch. They can if their text fits in `bytes`, or if
+    /// they are at most a page and splitting them is not worth decoding the page twice.
     pub fn fits(&self, rows: Range<u32>, bytes: usize) -> bool {
         let text_bytes = match &self.text_bytes {
             TextBytes::AtMost(bytes) => bytes * rows.len(),
@@ -187,12 +189,12 @@ impl Compressed {
         text_bytes <= bytes || (rows.len() <= PAGE_ROWS && text_bytes <= PAGE_TEXT_BYTES_MAX)
     }
 
-    /// That of the page index and the other metadata.
+    /// The heap that the page index and the other metadata use.
     pub fn heap_bytes(&self) -> usize {
         self.metadata.metadata().memory_size()
     }
 
-    /// The rows may come in any order, and more than once.
+    /// Reads some rows of a column. They may come in any order, and more than once.
     pub fn take(&self, position: usize, rows: &[u32]) -> Result<ArrayRef> {
         let distinct: Vec<_> = rows.iter().copied().sorted_unstable().dedup().collect();
         let values = self.read(position, distinct.iter().map(|row| *row..row + 1))?;
@@ -204,7 +206,7 @@ impl Compressed {
         Ok(take(&values, &places, None)?)
     }
 
-    /// The ranges are in order, and do not overlap.
+    /// Reads ranges of a column. They must be in order, and must not overlap.
     pub fn read(
         &self,
         position: usize,

@@ -1,4 +1,4 @@
-//! Building batches from rows that lie in several segments.
+//! Builds batches from rows that lie in several segments.
 
 use std::sync::Arc;
 
@@ -8,20 +8,20 @@ use freshet_types::Result;
 use freshet_types::schema::{Column, TableSchema};
 
 use super::columns::backfill;
-use super::{RowRef, Rows};
+use super::{RowRef, SegmentRows};
 
-/// A choice of rows, from which any column can be built.
-pub struct Gather<'a> {
-    /// Only the segments that are picked from. `None` gives NULL.
-    sources: Vec<Option<&'a Rows>>,
+/// A list of picked rows, from which any column can be built.
+pub struct RowGather<'a> {
+    /// The segments that have a picked row. `None` stands for a row of NULLs.
+    sources: Vec<Option<&'a SegmentRows>>,
     picks: Vec<(usize, usize)>,
     is_one_slice: bool,
 }
 
-impl<'a> Gather<'a> {
-    /// A pick of `None` is a row of NULLs.
+impl<'a> RowGather<'a> {
+    /// Picks rows from `all`. A pick of `None` gives a row of NULLs.
     pub fn new(
-        all: &'a [Arc<Rows>],
+        all: &'a [Arc<SegmentRows>],
         picks: impl IntoIterator<Item = impl Into<Option<RowRef>>>,
     ) -> Self {
         let mut sources = Vec::new();
@@ -51,7 +51,7 @@ impl<'a> Gather<'a> {
         columns.map(|column| self.column(column)).collect()
     }
 
-    /// The picked values, as the table now defines the column.
+    /// Returns the picked values, in the type that the table now gives the column.
     pub fn column(&self, column: &Column) -> Result<ArrayRef> {
         let data_type = column.column_type.arrow();
         match self.sources[..] {
@@ -74,8 +74,8 @@ impl<'a> Gather<'a> {
         }
     }
 
-    /// Of a source that lacks the `current` column, it casts or decompresses only the picked rows, or
-    /// repeats one value.
+    /// The slow path, for when some sources have no `current` array of the right type. For those it
+    /// casts or decompresses only the picked rows, or repeats the column's backfill value.
     fn converted(&self, column: &Column, current: &[Option<&ArrayRef>]) -> Result<ArrayRef> {
         let to_take = self.sources.iter().zip(current).map(|(rows, current)| {
             let is_stored = rows.is_some_and(|rows| rows.has(column.id));

@@ -1,4 +1,5 @@
-//! Columns of numbers that every row has, such as its TSO and LSN, in as few bytes as will do.
+//! Stores the integers that every row has, such as its TSO and LSN, in as few bytes as possible
+//! while any row can still be read directly.
 
 use std::sync::Arc;
 
@@ -7,26 +8,26 @@ use arrow::buffer::ScalarBuffer;
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Int64Type, UInt8Type, UInt16Type, UInt32Type};
 
-pub enum Numbers {
-    Wide(ScalarBuffer<i64>),
-    Narrow(ScalarBuffer<u32>),
-    /// Positions in a dictionary.
-    Few(ScalarBuffer<u8>, ScalarBuffer<i64>),
-    Several(ScalarBuffer<u16>, ScalarBuffer<i64>),
+pub enum IntegerColumn {
+    Int64(ScalarBuffer<i64>),
+    UInt32(ScalarBuffer<u32>),
+    /// Each row's position in a dictionary, and the dictionary's values.
+    Dictionary8(ScalarBuffer<u8>, ScalarBuffer<i64>),
+    Dictionary16(ScalarBuffer<u16>, ScalarBuffer<i64>),
 }
 
-impl Numbers {
-    /// The array is a BIGINT column, or what [`narrow`] made of one.
+impl IntegerColumn {
+    /// Wraps a BIGINT column, or what [`narrow`] made of one.
     pub fn new(array: &ArrayRef) -> Self {
         let wide = |array: &ArrayRef| array.as_primitive::<Int64Type>().values().clone();
         if let Some(few) = array.as_dictionary_opt::<UInt8Type>() {
-            Self::Few(few.keys().values().clone(), wide(few.values()))
+            Self::Dictionary8(few.keys().values().clone(), wide(few.values()))
         } else if let Some(several) = array.as_dictionary_opt::<UInt16Type>() {
-            Self::Several(several.keys().values().clone(), wide(several.values()))
+            Self::Dictionary16(several.keys().values().clone(), wide(several.values()))
         } else if let Some(narrow) = array.as_primitive_opt::<UInt32Type>() {
-            Self::Narrow(narrow.values().clone())
+            Self::UInt32(narrow.values().clone())
         } else {
-            Self::Wide(wide(array))
+            Self::Int64(wide(array))
         }
     }
 
@@ -34,15 +35,15 @@ impl Numbers {
     pub fn get(&self, row: u32) -> i64 {
         let row = row as usize;
         match self {
-            Self::Wide(values) => values[row],
-            Self::Narrow(values) => values[row].into(),
-            Self::Few(places, values) => values[usize::from(places[row])],
-            Self::Several(places, values) => values[usize::from(places[row])],
+            Self::Int64(values) => values[row],
+            Self::UInt32(values) => values[row].into(),
+            Self::Dictionary8(places, values) => values[usize::from(places[row])],
+            Self::Dictionary16(places, values) => values[usize::from(places[row])],
         }
     }
 }
 
-/// The smallest array that holds the values of a BIGINT column.
+/// Returns the smallest array that holds the values of a BIGINT column.
 pub fn narrow(wide: &ArrayRef) -> ArrayRef {
     let dictionary = |keys| DataType::Dictionary(Box::new(keys), Box::new(DataType::Int64));
     let types = [

@@ -1,4 +1,4 @@
-//! One batch as an Arrow IPC file.
+//! Writes and reads one batch as an Arrow IPC file.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -18,7 +18,8 @@ pub fn write(batch: &RecordBatch, output: impl Write) -> Result<(), ArrowError> 
     writer.finish()
 }
 
-/// Reads the batch in place. The caller has verified a checksum taken when [`write`] wrote `bytes`.
+/// Reads the batch without copying or validating it. The caller must have verified a checksum that
+/// was taken when [`write()`] wrote `bytes`.
 pub fn read_verified(bytes: &Buffer) -> Result<RecordBatch> {
     decode(bytes).ok_or_else(|| error!(Damaged, "stored rows are not a valid Arrow file"))
 }

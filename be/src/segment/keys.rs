@@ -1,4 +1,5 @@
-//! The order of keys. Rows are compared where they lie, so a mapped segment needs no index.
+//! Compares, sorts and searches keys. Rows are compared where they lie, so a mapped segment needs
+//! no index.
 
 use std::cmp::Ordering;
 use std::hint::select_unpredictable;
@@ -9,20 +10,22 @@ use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::datatypes::{ArrowNativeType, DataType, i256};
 use freshet_types::{Result, bail};
 
-/// Keys that lie this many rows apart on average are each a miss of the processor's cache.
+/// If the keys sought lie this many rows apart on average, each search misses the processor's
+/// cache.
 const SPARSE_ROWS_MIN: usize = 32;
 
-/// Some columns of one segment. NULL equals NULL and is lowest, and text compares by bytes.
-pub struct Keys {
+/// Some columns of one segment, ready to compare. NULL equals NULL and sorts lowest, and text is
+/// compared by its bytes.
+pub struct KeyColumns {
     columns: Vec<KeyColumn>,
 }
 
 struct KeyColumn {
-    values: Values,
+    values: KeyValues,
     nulls: Option<NullBuffer>,
 }
 
-enum Values {
+enum KeyValues {
     Boolean(BooleanBuffer),
     Bits8(ScalarBuffer<i8>),
     Bits16(ScalarBuffer<i16>),
@@ -33,23 +36,23 @@ enum Values {
     Text(StringArray),
 }
 
-impl Keys {
+impl KeyColumns {
     pub fn new(arrays: &[ArrayRef]) -> Result<Self> {
         let columns = arrays.iter().map(KeyColumn::new).collect::<Result<_>>()?;
         Ok(Self { columns })
     }
 
-    /// Both sides must have the same types.
+    /// Compares a row with a row of `other`, whose columns must have the same types.
     #[inline]
     pub fn compare(&self, row: u32, other: &Self, other_row: u32) -> Ordering {
         let (row, other_row) = (row as usize, other_row as usize);
-        match (self.lone_bigint(), other.lone_bigint()) {
+        match (self.single_bigint(), other.single_bigint()) {
             (Some(left), Some(right)) => left[row].cmp(&right[other_row]),
             _ => self.compare_columns(row, other, other_row),
         }
     }
 
-    /// Kept apart so that [`Self::compare`] is small enough to inline.
+    /// This is a separate function so that [`Self::compare`] is small enough to inline.
     #[inline(never)]
     fn compare_columns(&self, row: usize, other: &Self, other_row: usize) -> Ordering {
         let pairs = self.columns.iter().zip(&other.columns);
@@ -59,14 +62,15 @@ impl Keys {
             .unwrap_or(Ordering::Equal)
     }
 
-    /// The stable permutation that sorts the first `rows` rows, or `None` if they are in order.
-    pub fn sorting(&self, rows: u32) -> Option<Vec<u32>> {
+    /// Returns the stable permutation that sorts the first `rows` rows, or `None` if they are
+    /// sorted.
+    pub fn sort_order(&self, rows: u32) -> Option<Vec<u32>> {
         if (1..rows).all(|row| self.compare(row - 1, self, row).is_le()) {
             return None;
         }
-        Some(match self.lone_values() {
-            Some(Values::Bits32(values)) => sort_integers(values),
-            Some(Values::Bits64(values)) => sort_integers(values),
+        Some(match self.single_column_values() {
+            Some(KeyValues::Bits32(values)) => sort_integers(values),
+            Some(KeyValues::Bits64(values)) => sort_integers(values),
             _ => {
                 let mut order: Vec<u32> = (0..rows).collect();
                 order.sort_by(|left, right| self.compare(*left, self, *right));
@@ -75,8 +79,8 @@ impl Keys {
         })
     }
 
-    /// The first of `rows` that is not `before` what is sought. It gallops from the start, so the
-    /// cost is logarithmic in the distance.
+    /// Returns the first of `rows` for which `before` is false. It gallops from the start, so the
+    /// cost is logarithmic in the distance to that row.
     #[inline]
     pub fn seek(rows: Range<u32>, before: impl Fn(u32) -> bool) -> u32 {
         let (mut low, mut high, mut step) = (rows.start, rows.end, 1);
@@ -100,10 +104,10 @@ impl Keys {
         low
     }
 
-    /// For each of the rising keys `sought`, the first of `rows` that is above it.
+    /// For each of the ascending keys in `sought`, returns the first of `rows` that is above it.
     pub fn first_above(&self, rows: Range<u32>, sought: &[(&Self, u32)]) -> Vec<u32> {
-        let number = |(keys, row): &(&Self, u32)| Some(keys.lone_bigint()?[*row as usize]);
-        if let Some(stored) = self.lone_bigint()
+        let number = |(keys, row): &(&Self, u32)| Some(keys.single_bigint()?[*row as usize]);
+        if let Some(stored) = self.single_bigint()
             && let Some(numbers) = sought.iter().map(number).collect::<Option<Vec<_>>>()
         {
             let is_passed = |key: usize, row| stored[row as usize] <= numbers[key];
@@ -113,7 +117,7 @@ impl Keys {
         Self::seek_rising(rows, sought.len(), is_passed)
     }
 
-    /// As [`Self::seek`], for each of `count` things sought, which are in order.
+    /// Like [`Self::seek`], for each of `count` targets in ascending order.
     fn seek_rising(
         rows: Range<u32>,
         count: usize,
@@ -134,7 +138,7 @@ impl Keys {
         (0..count).map(gallop).collect()
     }
 
-    /// The searches halve in step, so that their waits for memory overlap.
+    /// Runs all the binary searches in lockstep, so that their waits for memory overlap.
     fn seek_all(rows: Range<u32>, count: usize, before: impl Fn(usize, u32) -> bool) -> Vec<u32> {
         let (mut lows, mut left) = (vec![rows.start; count], rows.end - rows.start);
         while left > 0 {
@@ -148,7 +152,7 @@ impl Keys {
     }
 
     #[inline]
-    fn lone_values(&self) -> Option<&Values> {
+    fn single_column_values(&self) -> Option<&KeyValues> {
         match &self.columns[..] {
             [column] if column.nulls.is_none() => Some(&column.values),
             _ => None,
@@ -156,9 +160,9 @@ impl Keys {
     }
 
     #[inline]
-    fn lone_bigint(&self) -> Option<&[i64]> {
-        match self.lone_values()? {
-            Values::Bits64(values) => Some(values),
+    fn single_bigint(&self) -> Option<&[i64]> {
+        match self.single_column_values()? {
+            KeyValues::Bits64(values) => Some(values),
             _ => None,
         }
     }
@@ -177,14 +181,14 @@ impl KeyColumn {
             ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
         }
         let values = match array.data_type() {
-            DataType::Boolean => Values::Boolean(array.as_boolean().values().clone()),
-            DataType::Int8 => Values::Bits8(native(array)),
-            DataType::Int16 => Values::Bits16(native(array)),
-            DataType::Int32 | DataType::Date32 => Values::Bits32(native(array)),
-            DataType::Int64 | DataType::Timestamp(..) => Values::Bits64(native(array)),
-            DataType::Decimal128(..) => Values::Bits128(native(array)),
-            DataType::Decimal256(..) => Values::Bits256(native(array)),
-            DataType::Utf8 => Values::Text(array.as_string().clone()),
+            DataType::Boolean => KeyValues::Boolean(array.as_boolean().values().clone()),
+            DataType::Int8 => KeyValues::Bits8(native(array)),
+            DataType::Int16 => KeyValues::Bits16(native(array)),
+            DataType::Int32 | DataType::Date32 => KeyValues::Bits32(native(array)),
+            DataType::Int64 | DataType::Timestamp(..) => KeyValues::Bits64(native(array)),
+            DataType::Decimal128(..) => KeyValues::Bits128(native(array)),
+            DataType::Decimal256(..) => KeyValues::Bits256(native(array)),
+            DataType::Utf8 => KeyValues::Text(array.as_string().clone()),
             other => bail!(Unsupported, "a key of type {other} is not supported"),
         };
         let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0);
@@ -206,16 +210,16 @@ impl KeyColumn {
             return valid.cmp(&other_valid);
         }
         match (&self.values, &other.values) {
-            (Values::Boolean(left), Values::Boolean(right)) => {
+            (KeyValues::Boolean(left), KeyValues::Boolean(right)) => {
                 left.value(row).cmp(&right.value(at))
             }
-            (Values::Bits8(left), Values::Bits8(right)) => left[row].cmp(&right[at]),
-            (Values::Bits16(left), Values::Bits16(right)) => left[row].cmp(&right[at]),
-            (Values::Bits32(left), Values::Bits32(right)) => left[row].cmp(&right[at]),
-            (Values::Bits64(left), Values::Bits64(right)) => left[row].cmp(&right[at]),
-            (Values::Bits128(left), Values::Bits128(right)) => left[row].cmp(&right[at]),
-            (Values::Bits256(left), Values::Bits256(right)) => left[row].cmp(&right[at]),
-            (Values::Text(left), Values::Text(right)) => left.value(row).cmp(right.value(at)),
+            (KeyValues::Bits8(left), KeyValues::Bits8(right)) => left[row].cmp(&right[at]),
+            (KeyValues::Bits16(left), KeyValues::Bits16(right)) => left[row].cmp(&right[at]),
+            (KeyValues::Bits32(left), KeyValues::Bits32(right)) => left[row].cmp(&right[at]),
+            (KeyValues::Bits64(left), KeyValues::Bits64(right)) => left[row].cmp(&right[at]),
+            (KeyValues::Bits128(left), KeyValues::Bits128(right)) => left[row].cmp(&right[at]),
+            (KeyValues::Bits256(left), KeyValues::Bits256(right)) => left[row].cmp(&right[at]),
+            (KeyValues::Text(left), KeyValues::Text(right)) => left.value(row).cmp(right.value(at)),
             _ => panic!("compared keys have different types"),
         }
     }
@@ -233,7 +237,7 @@ mod tests {
                 row < 3 + sought as u32
             };
             let places = Vec::from_iter(3..=end);
-            assert_eq!(Keys::seek_all(3..end, places.len(), before), places);
+            assert_eq!(KeyColumns::seek_all(3..end, places.len(), before), places);
         }
     }
 }

@@ -1,7 +1,12 @@
-//! Segments: immutable batches sorted by key, then TSO, then LSN, in memory or in a file.
+//! Segments: immutable batches of rows, in memory or in a file, sorted by key, then TSO, then LSN.
 //!
-//! A segment names its columns by id and keeps the types it was written with. Readers ask for a
-//! column as the table now defines it, and get it cast or backfilled.
+//! Staged writes, data parts and binlog runs all keep their rows in segments, so a staged file can
+//! become table data without being copied. A [`Segment`] is a cheap handle. Loading it gives
+//! [`SegmentRows`], and the [`SegmentStore`] writes and deletes the files.
+//!
+//! A segment names its columns by id, and keeps the types that it was written with. Readers ask for
+//! a column as the table now defines it, and get it cast or backfilled. So an ALTER rewrites no
+//! file.
 
 mod budget;
 mod columns;
@@ -26,48 +31,52 @@ use freshet_env::memory::overhead_bytes;
 use freshet_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-pub use budget::Budget;
+pub use budget::BatchBudget;
 pub use columns::stored_batch;
-pub use gather::Gather;
-pub use keys::Keys;
+pub use gather::RowGather;
+pub use keys::KeyColumns;
 pub use row_ref::{RowRef, merge_by_key};
-pub use rows::{Rows, read_intact};
+pub use rows::{SegmentRows, read_intact};
 pub use store::{LARGE_SEGMENT_BYTES, SegmentStore};
-pub use stored::{Mapping, SegmentId, SegmentName, StoredSegment};
-pub use zone_map::Zones;
+pub use stored::{FileMapping, SegmentId, SegmentName, StoredSegment};
+pub use zone_map::ZoneMap;
 
-/// No buffer setting may exceed this. A segment stays within twice as much, which keeps the 32-bit
-/// offsets of its text columns from overflowing.
+/// The cap on every buffer, whatever the settings say. A segment stays within twice this size,
+/// which keeps the 32-bit offsets of its text columns from overflowing.
 pub const BUFFER_BYTES_MAX: usize = 256 << 20;
-/// What any buffer shrinks to while memory is tight.
+/// The size to which buffers shrink while memory is tight.
 pub const TIGHT_BUFFER_BYTES: usize = 2 << 20;
 
 #[derive(Clone)]
 pub enum Segment {
-    Memory { rows: Arc<Rows>, bytes: usize },
+    Memory {
+        rows: Arc<SegmentRows>,
+        bytes: usize,
+    },
     File(Arc<StoredSegment>),
 }
 
-/// A segment as the log and parcels hold it.
+/// A segment as it appears in a log record or a tablet transfer: its rows, or the name of its file.
 #[derive(Serialize, Deserialize)]
-pub enum Packed {
+pub enum PackedSegment {
     Ipc(Bytes),
     File(SegmentName),
 }
 
 impl Segment {
-    pub fn pack(&self) -> Result<Packed> {
+    pub fn pack(&self) -> Result<PackedSegment> {
         Ok(match self {
-            Self::File(file) => Packed::File(file.name),
+            Self::File(file) => PackedSegment::File(file.name),
             Self::Memory { rows, .. } => {
                 let mut bytes = Vec::new();
                 ipc::write(rows.batch(), &mut bytes)?;
-                Packed::Ipc(bytes.into())
+                PackedSegment::Ipc(bytes.into())
             }
         })
     }
 
-    /// The caller has verified a checksum of what held the bytes.
+    /// Decodes a segment that was packed with its rows. The caller must have verified their
+    /// checksum.
     pub fn from_ipc(bytes: &[u8]) -> Result<Self> {
         let aligned = Buffer::from_slice_ref(bytes);
         Ok(Self::in_memory(ipc::read_verified(&aligned)?))
@@ -76,12 +85,12 @@ impl Segment {
     pub fn in_memory(batch: RecordBatch) -> Self {
         Self::Memory {
             bytes: batch_bytes(&batch),
-            rows: Arc::new(Rows::new(batch, None)),
+            rows: Arc::new(SegmentRows::new(batch, None)),
         }
     }
 
-    /// It blocks unless the segment is loaded.
-    pub fn rows(&self) -> Result<Arc<Rows>> {
+    /// Returns the rows. It blocks unless the segment is already loaded.
+    pub fn rows(&self) -> Result<Arc<SegmentRows>> {
         match self {
             Self::Memory { rows, .. } => Ok(Arc::clone(rows)),
             Self::File(file) => file.rows(),
@@ -102,7 +111,7 @@ impl Segment {
         }
     }
 
-    /// `None` for a segment in memory.
+    /// Returns `None` for a segment in memory.
     pub fn name(&self) -> Option<SegmentName> {
         match self {
             Self::Memory { .. } => None,
@@ -110,7 +119,7 @@ impl Segment {
         }
     }
 
-    /// `None` for a segment in memory.
+    /// Returns `None` for a segment in memory.
     pub fn id(&self) -> Option<SegmentId> {
         match self {
             Self::Memory { .. } => None,
@@ -122,7 +131,7 @@ impl Segment {
         self.name().is_some_and(|name| name.is_compressed)
     }
 
-    /// Reads all of a stored segment again, to compare it with its checksum.
+    /// Reads all of a stored segment from its file again, and compares it with its checksum.
     pub fn verify(&self) -> Result<()> {
         match self {
             Self::Memory { .. } => Ok(()),
@@ -130,7 +139,7 @@ impl Segment {
         }
     }
 
-    /// The size of its rows before compression.
+    /// The size of the rows before compression.
     pub fn data_bytes(&self) -> u64 {
         let in_memory = self.heap_bytes() as u64;
         self.name().map_or(in_memory, |name| name.data_bytes)
@@ -140,7 +149,8 @@ impl Segment {
         matches!(self, Self::File(_))
     }
 
-    /// Whether most of its file is of segments that nothing holds. It may block.
+    /// Whether most of the segment's file is taken up by segments that are no longer used. It may
+    /// block.
     pub fn is_in_sparse_file(&self) -> bool {
         let bytes = match self {
             Self::Memory { .. } => None,
@@ -167,7 +177,7 @@ impl Segment {
         }
     }
 
-    /// [`Self::heap_bytes`], and what the arrays and their fields take besides.
+    /// [`Self::heap_bytes`] plus the overhead of the arrays and their fields.
     pub fn footprint(&self) -> usize {
         match self {
             Self::Memory { rows, bytes } => bytes + 2 * overhead_bytes(rows.batch()),

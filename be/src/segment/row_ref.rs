@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::{Keys, Rows};
+use super::{KeyColumns, SegmentRows};
 
-/// A row of one of a list of segments.
+/// Identifies a row by the position of its segment in some list, and its position in that segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RowRef {
     pub source: u32,
@@ -20,26 +20,26 @@ impl RowRef {
         Self { source, row }
     }
 
-    /// The item of `sources` that this row is in.
+    /// Returns the item of `sources` that belongs to this row's segment.
     #[inline]
     pub fn of<T>(self, sources: &[T]) -> &T {
         &sources[self.source as usize]
     }
 
     #[inline]
-    pub fn compare(self, other: Self, keys: &[Arc<Keys>]) -> Ordering {
+    pub fn compare(self, other: Self, keys: &[Arc<KeyColumns>]) -> Ordering {
         let (own, others) = (self.of(keys), other.of(keys));
         own.compare(self.row, others, other.row)
     }
 
-    pub fn lsn(self, sources: &[Arc<Rows>]) -> i64 {
+    pub fn lsn(self, sources: &[Arc<SegmentRows>]) -> i64 {
         self.of(sources).lsn(self.row)
     }
 }
 
-/// Merges sorted runs of rows. Equal keys come in the order of their sources.
+/// Merges sorted runs of rows. Rows with equal keys come in the order of their sources.
 pub fn merge_by_key(
-    keys: &[Arc<Keys>],
+    keys: &[Arc<KeyColumns>],
     runs: impl IntoIterator<Item = impl Iterator<Item = RowRef>>,
 ) -> impl Iterator<Item = RowRef> {
     runs.into_iter().kmerge_by(|left: &RowRef, right: &RowRef| {

@@ -1,7 +1,7 @@
-//! A loaded segment.
+//! The rows of a loaded segment.
 //!
-//! A stored segment's arrays lie in its mapped file, and turn to zeros if that is cut short. So they
-//! are read under [`read_intact`], and whatever outlasts the read is a copy.
+//! A stored segment's arrays lie in its mapped file, and turn to zeros if the file is truncated. So
+//! they must be read under [`read_intact`], and anything that outlives the read must be a copy.
 
 use std::iter;
 use std::ops::Range;
@@ -18,60 +18,60 @@ use freshet_types::{ColumnId, Result, Tso};
 use parking_lot::Mutex;
 
 use super::columns::{TSO_FIELD, backfill, column_id, position_of, widen};
-use super::compressed::Compressed;
-use super::integers::Numbers;
-use super::{Keys, Zones};
-use crate::resources::{Charge, Usage};
+use super::compressed::CompressedColumns;
+use super::integers::IntegerColumn;
+use super::{KeyColumns, ZoneMap};
+use crate::resources::{MemoryCharge, MemoryUsage};
 
-type Signature = Vec<(ColumnId, ColumnType)>;
+type KeySignature = Vec<(ColumnId, ColumnType)>;
 /// Fails if the file that a segment's arrays lie in has been truncated.
 type IntactCheck = Box<dyn Fn() -> Result<()> + Send + Sync>;
 
 /// A batch whose first columns are a table's, each named by [`Column::stored_field`]. In a
-/// compressed segment, some of the table's columns are not in the batch.
-pub struct Rows {
+/// compressed segment, some of the table's columns are in `compressed` instead.
+pub struct SegmentRows {
     batch: RecordBatch,
-    compressed: Option<Box<Compressed>>,
+    compressed: Option<Box<CompressedColumns>>,
     ids: Vec<ColumnId>,
     text_offsets: Vec<OffsetBuffer<i32>>,
     actions: ScalarBuffer<i8>,
-    lsns: Option<Numbers>,
-    tsos: Option<Numbers>,
-    /// Kept so that a widened key is cast once, not by every commit.
-    keys: Mutex<Vec<(Signature, Arc<Keys>)>>,
-    zones: Mutex<Vec<(ColumnId, ColumnType, Arc<Zones>)>>,
-    /// Where a stored segment's arrays lie, and the heap that it takes besides.
-    stored: Option<(IntactCheck, Mutex<Charge>)>,
+    lsns: Option<IntegerColumn>,
+    tsos: Option<IntegerColumn>,
+    /// Cached so that a key whose type was widened is cast once, and not by every commit.
+    keys: Mutex<Vec<(KeySignature, Arc<KeyColumns>)>>,
+    zone_map: Mutex<Vec<(ColumnId, ColumnType, Arc<ZoneMap>)>>,
+    /// For a stored segment: the check of its mapped file, and the heap that it uses besides.
+    stored: Option<(IntactCheck, Mutex<MemoryCharge>)>,
 }
 
-impl Rows {
-    pub fn new(batch: RecordBatch, compressed: Option<Compressed>) -> Self {
+impl SegmentRows {
+    pub fn new(batch: RecordBatch, compressed: Option<CompressedColumns>) -> Self {
         let fields = batch.schema_ref().fields().iter();
-        let texts = batch.columns().iter().filter_map(AsArray::as_string_opt);
+        let text_columns = batch.columns().iter().filter_map(AsArray::as_string_opt);
         let actions = batch.column_by_name(ACTION_FIELD);
         let actions = actions.map(|actions| actions.as_primitive::<Int8Type>().values().clone());
         Self {
             ids: fields.map_while(|field| column_id(field)).collect(),
             compressed: compressed.map(Box::new),
-            text_offsets: texts.map(|text| text.offsets().clone()).collect(),
+            text_offsets: text_columns.map(|text| text.offsets().clone()).collect(),
             actions: actions.unwrap_or_default(),
-            lsns: batch.column_by_name(LSN_FIELD).map(Numbers::new),
-            tsos: batch.column_by_name(TSO_FIELD).map(Numbers::new),
+            lsns: batch.column_by_name(LSN_FIELD).map(IntegerColumn::new),
+            tsos: batch.column_by_name(TSO_FIELD).map(IntegerColumn::new),
             keys: Mutex::default(),
-            zones: Mutex::default(),
+            zone_map: Mutex::default(),
             stored: None,
             batch,
         }
     }
 
-    pub fn stored_in(mut self, check: IntactCheck, usage: &Arc<Usage>) -> Self {
+    pub fn stored_in(mut self, check: IntactCheck, usage: &Arc<MemoryUsage>) -> Self {
         let index_bytes = self.compressed.as_ref().map_or(0, |it| it.heap_bytes());
         let heap_bytes = size_of::<Self>() + 2 * overhead_bytes(&self.batch) + index_bytes;
         self.stored = Some((check, Mutex::new(usage.charge(heap_bytes))));
         self
     }
 
-    /// Fails if any earlier read may have been given zeros.
+    /// Fails if the file was truncated, in which case earlier reads may have returned zeros.
     pub fn check_intact(&self) -> Result<()> {
         (self.stored.as_ref()).map_or(Ok(()), |(check, _)| check())
     }
@@ -90,22 +90,22 @@ impl Rows {
         self.batch.num_rows() as u32
     }
 
-    /// The column as it was written, unless it is compressed or these rows are older than it.
+    /// Returns a column as it was written, unless it is compressed or is newer than these rows.
     pub fn stored(&self, id: ColumnId) -> Option<&ArrayRef> {
         Some(self.batch.column(position_of(id, &self.ids)?))
     }
 
-    /// False if these rows are older than the column.
+    /// Whether the segment has a column. It lacks those that were added after it was written.
     pub fn has(&self, id: ColumnId) -> bool {
         self.stored(id).is_some() || self.compressed(id).is_some()
     }
 
-    fn compressed(&self, id: ColumnId) -> Option<(&Compressed, usize)> {
+    fn compressed(&self, id: ColumnId) -> Option<(&CompressedColumns, usize)> {
         let compressed = self.compressed.as_deref()?;
         Some((compressed, compressed.position(id)?))
     }
 
-    /// Part of a column, as the table now defines it.
+    /// Returns a range of a column, as the table now defines it. It may point into the mapped file.
     pub fn slice(&self, column: &Column, rows: Range<u32>) -> Result<ArrayRef> {
         if let Some(stored) = self.stored(column.id) {
             return widen(stored.slice(rows.start as usize, rows.len()), column);
@@ -116,23 +116,23 @@ impl Rows {
         }
     }
 
-    /// The same, but never in the mapped file.
+    /// Like [`Self::slice`], but the result never points into the mapped file.
     pub fn copy(&self, column: &Column, rows: Range<u32>) -> Result<ArrayRef> {
         let slice = self.slice(column, rows)?;
-        if self.stored.is_none() || !self.lends(column) {
+        if self.stored.is_none() || !self.is_zero_copy(column) {
             return Ok(slice);
         }
-        // A lone array would come back as it is.
+        // `concat` would return a single array uncopied, so add an empty one.
         Ok(concat(&[&slice, &slice.slice(0, 0)])?)
     }
 
-    /// Whether a slice of the column takes no memory of its own.
-    fn lends(&self, column: &Column) -> bool {
+    /// Whether a slice of the column shares the segment's memory.
+    fn is_zero_copy(&self, column: &Column) -> bool {
         let stored = self.stored(column.id);
         stored.is_some_and(|stored| *stored.data_type() == column.column_type.arrow())
     }
 
-    /// Any rows of a column, as the table now defines it.
+    /// Returns any rows of a column, as the table now defines it.
     pub fn take(&self, column: &Column, rows: Vec<u32>) -> Result<ArrayRef> {
         if let Some(stored) = self.stored(column.id) {
             return widen(take(stored, &UInt32Array::from(rows), None)?, column);
@@ -143,21 +143,22 @@ impl Rows {
         }
     }
 
-    /// They are worked out when a filter first needs them, which costs writes nothing.
-    pub fn zones(&self, column: &Column) -> Result<Arc<Zones>> {
+    /// Returns a column's zone map. It is built when a filter first needs it, so writes pay
+    /// nothing.
+    pub fn zone_map(&self, column: &Column) -> Result<Arc<ZoneMap>> {
         let (id, column_type) = (column.id, column.column_type);
-        let mut cache = self.zones.lock();
-        if let Some((.., zones)) = cache.iter().find(|it| (it.0, it.1) == (id, column_type)) {
-            return Ok(Arc::clone(zones));
+        let mut cache = self.zone_map.lock();
+        if let Some((.., zone_map)) = cache.iter().find(|it| (it.0, it.1) == (id, column_type)) {
+            return Ok(Arc::clone(zone_map));
         }
-        let zones = Arc::new(Zones::new(self.len(), |rows| self.slice(column, rows))?);
-        self.charge(zones.heap_bytes);
-        cache.push((id, column_type, Arc::clone(&zones)));
-        Ok(zones)
+        let zone_map = Arc::new(ZoneMap::new(self.len(), |rows| self.slice(column, rows))?);
+        self.charge(zone_map.heap_bytes);
+        cache.push((id, column_type, Arc::clone(&zone_map)));
+        Ok(zone_map)
     }
 
-    /// The given columns, ready to compare.
-    pub fn keys(&self, columns: &[Column]) -> Result<Arc<Keys>> {
+    /// Returns the given columns, ready to compare.
+    pub fn keys(&self, columns: &[Column]) -> Result<Arc<KeyColumns>> {
         let signature = || columns.iter().map(|key| (key.id, key.column_type));
         let mut cache = self.keys.lock();
         let mut cached = cache.iter();
@@ -166,17 +167,17 @@ impl Rows {
         }
         let arrays = columns.iter().map(|key| {
             let array = self.slice(key, 0..self.len())?;
-            if !self.lends(key) {
+            if !self.is_zero_copy(key) {
                 self.charge(array.get_buffer_memory_size());
             }
             Ok(array)
         });
-        let keys = Arc::new(Keys::new(&arrays.collect::<Result<Vec<_>>>()?)?);
+        let keys = Arc::new(KeyColumns::new(&arrays.collect::<Result<Vec<_>>>()?)?);
         cache.push((signature().collect(), Arc::clone(&keys)));
         Ok(keys)
     }
 
-    /// At least as much as the row has.
+    /// Returns an upper bound on the bytes of text in a row.
     pub fn text_bytes(&self, row: u32) -> usize {
         let compressed = self.compressed.as_ref().map_or(0, |it| it.text_bytes(row));
         let row = row as usize;
@@ -187,14 +188,15 @@ impl Rows {
                 .sum::<usize>()
     }
 
-    /// How many of these rows, from the first, have no more than `bytes` of text in some columns.
-    /// It may give fewer, but at least one, and of compressed text a page if that is not huge.
-    pub fn rows_within(&self, rows: Range<u32>, texts: &[ColumnId], bytes: usize) -> u32 {
-        let plain = texts
+    /// Returns how many of `rows`, from the first, have at most `bytes` of text in the given
+    /// columns. It may return fewer than would fit, but at least one. For compressed text it allows
+    /// a whole page, unless that is huge.
+    pub fn rows_within(&self, rows: Range<u32>, text_columns: &[ColumnId], bytes: usize) -> u32 {
+        let plain = text_columns
             .iter()
             .filter_map(|id| self.stored(*id)?.as_string_opt::<i32>());
         let plain: Vec<_> = plain.map(|text| text.value_offsets()).collect();
-        let compressed = texts.iter().find_map(|id| self.compressed(*id));
+        let compressed = text_columns.iter().find_map(|id| self.compressed(*id));
         let fits = |count: u32| {
             let (start, end) = (rows.start as usize, (rows.start + count) as usize);
             let lengths = plain.iter().map(|at| (at[end] - at[start]) as usize);
@@ -208,7 +210,7 @@ impl Rows {
         count
     }
 
-    /// Only for staged rows.
+    /// Returns what a row does to its key. Only staged rows have an action.
     pub fn action(&self, row: u32) -> Action {
         match self.actions[row as usize] {
             code if code == Action::Put as i8 => Action::Put,
@@ -217,19 +219,20 @@ impl Rows {
         }
     }
 
-    /// Not for before-images.
+    /// Returns a row's LSN. It panics for before-images, which have none.
     #[inline]
     pub fn lsn(&self, row: u32) -> i64 {
         self.lsns.as_ref().expect("these rows have LSNs").get(row)
     }
 
-    /// `None` if all the rows are of one commit, whose TSO the tablet knows.
+    /// Returns a row's TSO, or `None` if all the rows are of one commit, whose TSO the tablet
+    /// knows.
     #[inline]
     pub fn own_tso(&self, row: u32) -> Option<Tso> {
         self.tsos.as_ref().map(|tsos| Tso(tsos.get(row)))
     }
 
-    /// A BIGINT column that is not the table's. Empty if there is none of this name.
+    /// Returns a BIGINT column that is not one of the table's, or an empty buffer if there is none.
     pub fn numbers(&self, name: &str) -> ScalarBuffer<i64> {
         let column = self.batch.column_by_name(name);
         let values = column.map(|column| column.as_primitive::<Int64Type>().values().clone());
@@ -237,8 +240,8 @@ impl Rows {
     }
 }
 
-/// Gives what `read` makes of the sources, unless one of them is cut short before or meanwhile.
-pub fn read_intact<T>(sources: &[Arc<Rows>], read: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Runs `read`, but fails if the file of any source is truncated before or during it.
+pub fn read_intact<T>(sources: &[Arc<SegmentRows>], read: impl FnOnce() -> Result<T>) -> Result<T> {
     let check = || sources.iter().try_for_each(|rows| rows.check_intact());
     check()?;
     let outcome = read();

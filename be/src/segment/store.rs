@@ -1,12 +1,12 @@
-//! The directory of segment files.
+//! The directory of segment files, which all of a backend's tablets and staged writes share.
 //!
-//! A large segment gets a file of its own. Small ones are appended to the one *shared file* that is
-//! open, whatever their tablets, until it is full or is synced. So the number of files and of syncs
-//! follows the bytes that are written, and not the tablets.
+//! A large segment gets a file of its own. Small ones, whatever their tablets, are appended to the
+//! one open *shared file* until that is full or is synced. So the number of files and of syncs
+//! grows with the bytes written, and not with the number of tablets.
 //!
-//! A file lives as long as something holds one of its [`Segment`]s: a staged write that the log still
-//! names, a tablet's state or its last saved manifest, or a scan. Dropping a segment deletes
-//! nothing, so neither does stopping a node. Only [`SegmentStore::sweep`] does.
+//! A file lives as long as something holds one of its [`Segment`]s: a staged write that the log
+//! still names, a tablet's state or its last saved manifest, or a scan. Dropping a segment deletes
+//! nothing, so neither does stopping a node. Only [`SegmentStore::sweep`] deletes files.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -26,11 +26,11 @@ use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;
 
-use super::stored::cache::Cache;
+use super::stored::cache::SegmentCache;
 use super::stored::file::{ALIGNMENT, SegmentFile};
 use super::stored::trailer::TrailerWriter;
 use super::{Segment, SegmentName, StoredSegment, batch_bytes, compressed, ipc};
-use crate::resources::{Directory, Disk, Quotas};
+use crate::resources::{DiskSpace, MemoryQuotas, SyncedDirectory};
 
 /// A segment of about this size or more gets a file of its own.
 pub const LARGE_SEGMENT_BYTES: u64 = 1 << 20;
@@ -38,16 +38,16 @@ pub const LARGE_SEGMENT_BYTES: u64 = 1 << 20;
 const SHARED_FILE_BYTES: u64 = 16 << 20;
 
 pub struct SegmentStore {
-    pub disk: Disk,
-    directory: Directory,
+    pub disk: DiskSpace,
+    directory: SyncedDirectory,
     files: Mutex<HashMap<PathBuf, Weak<SegmentFile>>>,
-    /// Files that no sweep deletes.
-    spared: OnceLock<HashSet<PathBuf>>,
+    /// Files that a sweep must not delete. See [`Self::protect_unreferenced`].
+    protected: OnceLock<HashSet<PathBuf>>,
     shared: Mutex<Option<SharedFile>>,
     /// Held while a shared file is being synced.
     closing: Mutex<()>,
     failed_sync: OnceLock<Error>,
-    cache: Arc<Cache>,
+    cache: Arc<SegmentCache>,
     has_new_damage: Arc<AtomicBool>,
 }
 
@@ -59,43 +59,46 @@ struct SharedFile {
 }
 
 impl SegmentStore {
-    /// Files that nobody asks for by [`Self::named`] go at the first sweep.
+    /// Opens the directory. The first sweep deletes the files that nobody has asked for through
+    /// [`Self::named`].
     pub fn open(directory: PathBuf, settings: &Settings) -> Result<Self> {
-        let (directory, files) = Directory::open(directory)?;
+        let (directory, files) = SyncedDirectory::open(directory)?;
         let files = files.into_iter().map(|path| (path, Weak::new()));
         Ok(Self {
-            disk: Disk::new(directory.path().into(), settings.disk_reserve_bytes),
+            disk: DiskSpace::new(directory.path().into(), settings.disk_reserve_bytes),
             directory,
             files: Mutex::new(files.collect()),
-            spared: OnceLock::new(),
+            protected: OnceLock::new(),
             shared: Mutex::default(),
             closing: Mutex::default(),
             failed_sync: OnceLock::new(),
-            cache: Arc::new(Cache::new(Quotas::new(settings))),
+            cache: Arc::new(SegmentCache::new(MemoryQuotas::new(settings))),
             has_new_damage: Arc::default(),
         })
     }
 
-    /// A stored segment, whose file is not opened until it is read.
+    /// Returns the stored segment with this name. Its file is not opened until it is read.
     pub fn named(&self, name: SegmentName) -> Segment {
         let file = self.file(name.id);
         Segment::File(file.segment(name, || {
-            let (cache, alarm) = (Arc::clone(&self.cache), Arc::clone(&self.has_new_damage));
-            StoredSegment::new(name, Arc::clone(&file), cache, alarm)
+            let (cache, has_new_damage) =
+                (Arc::clone(&self.cache), Arc::clone(&self.has_new_damage));
+            StoredSegment::new(name, Arc::clone(&file), cache, has_new_damage)
         }))
     }
 
-    /// Stores a batch. Call [`Self::sync`] before storing its name.
+    /// Stores a batch. Call [`Self::sync`] before writing the segment's name to the log or a
+    /// manifest.
     pub fn write(&self, batch: &RecordBatch) -> Result<Segment> {
         self.create(batch, None)
     }
 
-    /// The same, with every column of the table compressed but the `searched` ones.
+    /// Like [`Self::write`], but compresses all the table's columns except the `searched` ones.
     pub fn write_compressed(&self, batch: &RecordBatch, searched: &[ColumnId]) -> Result<Segment> {
         self.create(batch, Some(&compressed::encode(batch, searched)?))
     }
 
-    /// The same rows in a file.
+    /// Returns a segment in a file with the same rows, and writes one if necessary.
     pub fn spill(&self, segment: &Segment) -> Result<Segment> {
         match segment {
             Segment::Memory { rows, .. } => self.write(rows.batch()),
@@ -103,21 +106,21 @@ impl SegmentStore {
         }
     }
 
-    /// Copies a small segment to the shared file that is open.
+    /// Copies a small segment to the open shared file.
     pub fn repack(&self, segment: &Arc<StoredSegment>) -> Result<Segment> {
         let bytes = segment.verified_bytes()?;
         self.append(segment.name, &bytes.copy(0..bytes.len())?)
     }
 
-    /// Stores and verifies the next chunks of a parcel, which are a peer's segment.
+    /// Stores and verifies a peer's segment, which the next chunks of a tablet transfer hold.
     pub async fn receive(
         self: &Arc<Self>,
         theirs: SegmentName,
-        parcel: &mut Parcel,
+        transfer: &mut Parcel,
     ) -> Result<Segment> {
         let mut next_chunk = async || {
-            self.disk.check_room()?;
-            let chunk = parcel.try_next().await?;
+            self.disk.check_free_space()?;
+            let chunk = transfer.try_next().await?;
             chunk.ok_or_else(|| error!(Unavailable, "a peer's file ended early"))
         };
         let verified = |segment: Segment| segment.verify().map(|()| segment);
@@ -129,7 +132,7 @@ impl SegmentStore {
             return spawn_blocking(move || verified(store.append(theirs, &bytes)?)).await?;
         }
         let (id, offset) = (rand::random(), 0);
-        // Named first, so that a sweep deletes what a failure leaves.
+        // Register the file before creating it, so that a sweep deletes what a failure leaves.
         let segment = self.named(SegmentName {
             id,
             offset,
@@ -156,30 +159,30 @@ impl SegmentStore {
         self.directory.sync()
     }
 
-    /// Fails for good once a shared file could not be synced. Its segments are in use by then and
-    /// may never reach the disk, so the node must start again from its log.
+    /// Fails from the moment that a shared file could not be synced. Its segments are already in
+    /// use and may never reach the disk, so the node must restart and recover from its log.
     pub fn check_synced(&self) -> Result<()> {
         self.failed_sync.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Whether a segment has been found damaged since the last call.
-    pub fn take_alarm(&self) -> bool {
+    pub fn take_new_damage(&self) -> bool {
         self.has_new_damage.swap(false, Ordering::AcqRel)
     }
 
-    /// Keeps sweeps away from the files with segments that nothing has named, until the next start.
-    pub fn spare_unnamed(&self) {
+    /// Protects the files that have unreferenced segments from sweeps, until the next start.
+    pub fn protect_unreferenced(&self) {
         let is_named = |file: &Weak<SegmentFile>| {
             let bytes = file.upgrade().and_then(|it| it.held_and_unheld_bytes());
             bytes.is_some_and(|(_, unheld)| unheld == 0)
         };
         let files = self.files.lock();
         let unnamed = files.iter().filter(|(_, file)| !is_named(file));
-        self.spared
+        self.protected
             .get_or_init(|| unnamed.map(|(path, _)| path.clone()).collect());
     }
 
-    /// Deletes the files that nothing holds, and unloads the segments that the cache has no room for.
+    /// Deletes the files that nothing holds, and evicts segments if the cache is over its bounds.
     pub fn sweep(&self) {
         self.cache.trim();
         (self.shared.lock()).take_if(|shared| shared.file.strong_count() == 0);
@@ -188,7 +191,7 @@ impl SegmentStore {
         let unused: Vec<_> = unused.collect();
         drop(files);
         for (path, _) in unused {
-            if !self.spared.get().is_some_and(|it| it.contains(&path))
+            if !self.protected.get().is_some_and(|it| it.contains(&path))
                 && let Err(cause) = fs::remove_file(&path)
                 && cause.kind() != io::ErrorKind::NotFound
             {
@@ -201,7 +204,7 @@ impl SegmentStore {
         self.files.lock().len()
     }
 
-    /// The heap that loaded segments take.
+    /// The heap that loaded segments use.
     pub fn loaded_bytes(&self) -> usize {
         self.cache.usage().bytes()
     }
@@ -238,7 +241,7 @@ impl SegmentStore {
         Ok(self.named(name.map_err(|cause| Error::io(file.path().display(), cause))?))
     }
 
-    /// Gives the name the place that the bytes get.
+    /// Appends a segment's bytes to the shared file. The file and offset in `name` are replaced.
     fn append(&self, name: SegmentName, bytes: &[u8]) -> Result<Segment> {
         let mut open = self.shared.lock();
         let file = match open.as_ref().and_then(|shared| shared.file.upgrade()) {
@@ -272,7 +275,7 @@ impl SegmentStore {
         Ok(segment)
     }
 
-    /// Syncs the shared file if it has `bytes_min`. Nothing is added to it afterwards.
+    /// Syncs the shared file if it has at least `bytes_min`. Nothing is appended to it afterwards.
     fn close_shared_file(&self, bytes_min: u64) -> Result<()> {
         let _closing = self.closing.lock();
         let shared = self.shared.lock().take_if(|it| it.bytes >= bytes_min);
@@ -289,7 +292,8 @@ impl SegmentStore {
         self.check_synced()
     }
 
-    /// A sweep deletes the file once it is dropped, unless a segment of it has been named.
+    /// Creates an empty file. A sweep deletes it once neither the handle nor any segment of it is
+    /// held.
     fn create_file(&self) -> Result<(u64, Arc<SegmentFile>, File)> {
         let id = rand::random();
         let file = self.file(id);

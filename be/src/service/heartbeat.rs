@@ -8,12 +8,12 @@ use freshet_api::frontend::{Frontend, Heartbeat};
 use freshet_types::ClusterVersion;
 use tokio::time::{sleep, timeout};
 
-use super::Node;
+use super::BackendNode;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Node {
+impl BackendNode {
     pub(super) fn heartbeat(&self) -> Heartbeat {
         Heartbeat {
             backend: self.id(),

@@ -1,4 +1,4 @@
-//! What a backend tells Prometheus.
+//! The backend's Prometheus metrics.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -8,13 +8,13 @@ use freshet_env::metrics::Metrics;
 use freshet_types::Result;
 use tokio::task::spawn_blocking;
 
-use super::Node;
-use crate::compaction::Urgency;
-use crate::segment::Mapping;
+use super::BackendNode;
+use crate::compaction::CompactionMode;
+use crate::segment::FileMapping;
 use crate::storage::Storage;
 
 #[derive(Default)]
-struct Totals {
+struct ReplicaTotals {
     normal: u64,
     behind: u64,
     damaged: u64,
@@ -24,10 +24,10 @@ struct Totals {
     bytes_to_compact: u64,
 }
 
-impl Node {
+impl BackendNode {
     pub async fn measure(&self, metrics: &mut Metrics) -> Result<()> {
         let storage = Arc::clone(&self.storage);
-        let totals = spawn_blocking(move || Totals::of(&storage)).await?;
+        let totals = spawn_blocking(move || ReplicaTotals::of(&storage)).await?;
         let states = [
             ("normal", totals.normal),
             ("behind", totals.behind),
@@ -50,7 +50,7 @@ impl Node {
         metrics.gauge(
             "mapped_files",
             "Segment files that are mapped",
-            Mapping::count() as u64,
+            FileMapping::count() as u64,
         );
         let buffers = [
             ("write_buffers", self.storage.write_buffers.bytes()),
@@ -99,11 +99,11 @@ impl Node {
     }
 }
 
-impl Totals {
+impl ReplicaTotals {
     fn of(storage: &Storage) -> Self {
         let mut totals = Self::default();
         for tablet in storage.all_tablets() {
-            let (state, tasks) = storage.plan(&tablet, Urgency::Background);
+            let (state, tasks) = storage.plan(&tablet, CompactionMode::Background);
             if state.dropped.is_some() {
                 continue;
             }

@@ -1,4 +1,9 @@
-//! A backend: its identity, and what frontends ask of it.
+//! The backend as a member of a cluster.
+//!
+//! This file holds the backend's identity and implements the `Backend` trait, which frontends,
+//! writers and other backends call. Most methods wait for a tablet to reach a version and then hand
+//! over to a lower module. `run` has the background loops, among them the one that follows the
+//! commit feed.
 
 mod heartbeat;
 mod metrics;
@@ -25,7 +30,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::storage::Storage;
-use crate::wal::{StagedWrite, receive};
+use crate::wal::{StagedRows, receive};
 use crate::{replication, scan, tablet};
 
 const IDENTITY: Format = Format {
@@ -34,45 +39,46 @@ const IDENTITY: Format = Format {
     version: 1,
 };
 
-/// A backend that has had no feed for this long takes no more writes, since frontends must keep
-/// the commits of those that it holds until it is back.
+/// A backend that has been without a feed for this long refuses writes. Frontends would have to
+/// keep the commits of those writes until it came back.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(10);
-/// How long a write then waits for the feed to come back.
+/// How long a write to such a backend waits for the feed to come back before it is refused.
 const CUT_OFF_WAIT: Duration = Duration::from_secs(3);
 
-/// How long an estimate waits for commits to be applied. After that it does without them.
+/// How long an estimate waits for commits to be applied. After that it uses the older state.
 const ESTIMATE_WAIT: Duration = Duration::from_millis(200);
 
-/// The storage engine of one data directory. Commits are applied only while [`Node::run`] runs.
-pub struct Node {
+/// A backend: the storage engine of one data directory. It applies commits only while [`Self::run`]
+/// is running.
+pub struct BackendNode {
     link: Link,
     cluster: Mutex<Option<ClusterId>>,
     identity_file: PathBuf,
     pub(crate) storage: Arc<Storage>,
-    /// `None` while it follows the feed.
+    /// When the commit feed was lost, or `None` while the backend is following it.
     feed_lost_at: watch::Sender<Option<Instant>>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Identity {
+struct BackendIdentity {
     backend: BackendId,
     cluster: Option<ClusterId>,
 }
 
-impl Node {
-    /// Creates or recovers a data directory, whose lock the caller holds. It blocks.
+impl BackendNode {
+    /// Creates or recovers a data directory. The caller must hold the directory's lock. It blocks.
     pub fn open(directory: &Path, settings: &Settings) -> Result<Arc<Self>> {
         durable::create_directory(directory)?;
         let identity_file = directory.join("identity");
         let identity = match IDENTITY.load(&identity_file)? {
             Some(identity) => identity,
-            // Under a new id, the data would be served by nobody and never cleaned up.
+            // Under a new id, the existing data would never be served and never be deleted.
             None if directory.join("log").exists() => {
                 bail!(Damaged, "{} is missing", identity_file.display())
             }
             None => {
-                let identity = Identity {
-                    // Positive as a signed number too, so that SQL can show it as a BIGINT.
+                let identity = BackendIdentity {
+                    // The top bit is clear, so that SQL can show the id as a positive BIGINT.
                     backend: BackendId(rand::random::<u64>() >> 1),
                     cluster: None,
                 };
@@ -97,8 +103,8 @@ impl Node {
         *self.cluster.lock()
     }
 
-    /// Ties the directory to the first cluster that accepts it.
-    async fn join(&self, cluster: ClusterId) -> Result<()> {
+    /// Ties the data directory to the first cluster that accepts it, and refuses any other.
+    async fn join_cluster(&self, cluster: ClusterId) -> Result<()> {
         match self.cluster() {
             Some(own) if own == cluster => return Ok(()),
             Some(own) => bail!(
@@ -108,24 +114,24 @@ impl Node {
             None => {}
         }
         let path = self.identity_file.clone();
-        let identity = Identity {
+        let identity = BackendIdentity {
             backend: self.id(),
             cluster: Some(cluster),
         };
         let save = move |_: &Arc<Storage>| IDENTITY.save(&path, &identity);
-        self.storage.spawn(save).await?;
+        self.storage.run_critical(save).await?;
         *self.cluster.lock() = Some(cluster);
         Ok(())
     }
 
-    fn undecided(&self, ids: &[WriteId], tablet: TabletId) -> Result<Vec<Arc<StagedWrite>>> {
+    fn undecided(&self, ids: &[WriteId], tablet: TabletId) -> Result<Vec<Arc<StagedRows>>> {
         let staging = &self.storage.staging;
         ids.iter()
             .map(|id| staging.undecided(*id, tablet))
             .collect()
     }
 
-    /// Fails while it takes no writes for want of a feed.
+    /// Fails if the backend is refusing writes because it has lost the commit feed.
     pub fn check_health(&self) -> Result<()> {
         let lost_at = *self.feed_lost_at.borrow();
         if lost_at.is_some_and(|moment| moment.elapsed() > CUT_OFF_AFTER) {
@@ -134,6 +140,7 @@ impl Node {
         Ok(())
     }
 
+    /// Holds a new write back until there is a feed, free disk space and free memory for it.
     async fn wait_until_writable(&self) -> Result<()> {
         if let Err(cut_off) = self.check_health() {
             let mut feed = self.feed_lost_at.subscribe();
@@ -144,17 +151,17 @@ impl Node {
                 return Err(cut_off);
             }
         }
-        self.storage.segments.disk.make_room().await?;
+        self.storage.segments.disk.free_up_space().await?;
         if self.storage.staging.needs_spill() {
             let spill = |storage: &Storage| storage.staging.spill_all(&storage.segments);
-            self.storage.attempt(spill).await?;
+            self.storage.run_blocking(spill).await?;
         }
-        self.storage.staging.wait_for_room().await
+        self.storage.staging.wait_for_backlog().await
     }
 }
 
 #[async_trait]
-impl Backend for Node {
+impl Backend for BackendNode {
     fn link(&self) -> &Link {
         &self.link
     }
@@ -219,31 +226,34 @@ impl Backend for Node {
         };
         let state = self.storage.state_at(check.tablet, check.version).await?;
         let holds = move |storage: &Storage| {
-            tablet::holds(&state, &check, &write, &earlier, storage.context())
+            tablet::condition_holds(&state, &check, &write, &earlier, storage.context())
         };
-        self.storage.attempt(holds).await
+        self.storage.run_blocking(holds).await
     }
 
-    async fn count(&self, count: Count) -> Result<Census> {
-        let state = self.storage.state_at(count.tablet, count.version).await?;
-        scan::census(&state, count).await
+    async fn count(&self, request: Count) -> Result<Census> {
+        let state = self
+            .storage
+            .state_at(request.tablet, request.version)
+            .await?;
+        scan::count_records(&state, request).await
     }
 
     async fn flush(&self) -> Result<()> {
-        self.storage.attempt(Storage::checkpoint).await
+        self.storage.run_blocking(Storage::checkpoint).await
     }
 
-    async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel> {
-        replication::send(&self.storage, tablet, lack).await
+    async fn fetch(&self, tablet: TabletId, request: Lack) -> Result<Parcel> {
+        replication::send(&self.storage, tablet, request).await
     }
 
-    async fn install(&self, tablet: TabletId, since: Tso, parcel: Parcel) -> Result<()> {
-        self.storage.restore(tablet, since, parcel).await
+    async fn install(&self, tablet: TabletId, since: Tso, transfer: Parcel) -> Result<()> {
+        self.storage.restore(tablet, since, transfer).await
     }
 
-    async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
-        let (held, missing) = self.storage.staging.carried(shares).await?;
-        self.storage.wanted_shares.send_replace(missing);
+    async fn carry(&self, fragments: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+        let (held, missing) = self.storage.staging.partition_held(fragments).await?;
+        self.storage.wanted_fragments.send_replace(missing);
         Ok(held)
     }
 
@@ -252,14 +262,17 @@ impl Backend for Node {
         Ok(spawn_blocking(move || storage.report(tablets)).await?)
     }
 
-    async fn audit(&self, audit: Audit) -> Result<Digest> {
-        let state = self.storage.state_at(audit.tablet, audit.version).await?;
-        replication::digest(&self.storage, state, audit).await
+    async fn audit(&self, request: Audit) -> Result<Digest> {
+        let state = self
+            .storage
+            .state_at(request.tablet, request.version)
+            .await?;
+        replication::replica_checksum(&self.storage, state, request).await
     }
 
-    async fn weigh(&self, weighing: Weighing) -> Result<Weight> {
-        let state = (self.storage.state_at(weighing.tablet, weighing.version)).await?;
-        spawn_blocking(move || scan::weigh(&state, weighing)).await?
+    async fn weigh(&self, request: Weighing) -> Result<Weight> {
+        let state = (self.storage.state_at(request.tablet, request.version)).await?;
+        spawn_blocking(move || scan::binlog_size(&state, request)).await?
     }
 
     async fn compact(&self, compaction: Compaction) -> Result<()> {

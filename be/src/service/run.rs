@@ -1,4 +1,5 @@
-//! A backend's life in its cluster: following the feed, heartbeats and housekeeping.
+//! The backend's background loops. They follow the commit feed, send heartbeats, and run
+//! checkpoints, compaction, scrubbing and replica recovery.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -12,23 +13,23 @@ use tokio::sync::{SetOnce, oneshot};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::Node;
-use crate::replication::{Connect, Recovery};
-use crate::resources::unless_quick;
+use super::BackendNode;
+use crate::replication::{ConnectToPeer, ReplicaRecovery};
+use crate::resources::inline_or_blocking;
 use crate::storage::Storage;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const CHECKPOINT_RETRY_PAUSE: Duration = Duration::from_secs(2);
-const TIDY_INTERVAL: Duration = Duration::from_millis(250);
-/// Queueing more commits than this would hold up the heartbeats.
+const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(250);
+/// Dispatching more commits than this on the async task would hold up the heartbeats.
 const QUICK_COMMITS_MAX: usize = 1024;
 
-impl Node {
+impl BackendNode {
     /// Joins the cluster and applies its commits until `shutdown`. `ready` fires once the backend
-    /// has applied what it can of the first batch of its feed.
+    /// has applied as much as it can of the feed's first batch.
     ///
-    /// An error means that the process must stop: the log or a shared file could not be synced, or the
-    /// cluster refused this backend. Nothing is lost by stopping at any point.
+    /// An error means that the process must stop: the log or a shared file could not be synced, or
+    /// the cluster refused this backend. It is safe to stop at any point.
     pub async fn run(
         self: Arc<Self>,
         frontend: Arc<dyn Frontend>,
@@ -38,20 +39,21 @@ impl Node {
         shutdown: CancellationToken,
     ) -> Result<()> {
         let connect = |id, address: &BackendAddress| peers.connect(id, &address.rpc());
-        self.run_among(&connect, frontend, address, ready, shutdown)
+        self.run_with_peers(&connect, frontend, address, ready, shutdown)
             .await
     }
 
-    pub(crate) async fn run_among(
+    /// Like [`Self::run`], but lets tests choose how peers are reached.
+    pub(crate) async fn run_with_peers(
         &self,
-        peers: Connect<'_>,
+        peers: ConnectToPeer<'_>,
         frontend: Arc<dyn Frontend>,
         address: BackendAddress,
         ready: oneshot::Sender<()>,
         shutdown: CancellationToken,
     ) -> Result<()> {
         self.storage.start();
-        let recovery = Recovery::new(self.id(), &self.storage, &*frontend, peers);
+        let recovery = ReplicaRecovery::new(self.id(), &self.storage, &*frontend, peers);
         let connected = SetOnce::new();
         let announce = async {
             connected.wait().await;
@@ -59,24 +61,25 @@ impl Node {
             let _ = ready.send(());
             tokio::select! {
                 never = self.send_heartbeats(&*frontend) => never,
-                never = self.keep_making_room(&*frontend) => never,
+                never = self.keep_freeing_disk_space(&*frontend) => never,
             }
         };
         let outcome = tokio::select! {
             () = shutdown.cancelled() => Ok(()),
             fault = self.storage.fault() => Err(fault),
             Err(cause) = self.stay_connected(&*frontend, &address, &connected) => Err(cause),
-            never = self.keep_tidying() => match never {},
+            never = self.keep_maintaining() => match never {},
             never = self.keep_checkpointing() => match never {},
             never = self.storage.keep_scrubbing() => match never {},
             never = self.storage.keep_compacting() => match never {},
             never = recovery.run() => match never {},
             never = announce => match never {},
         };
-        self.storage.settle().await;
+        self.storage.stop_and_wait().await;
         outcome
     }
 
+    /// Registers and follows the feed, and starts over whenever the connection is lost.
     async fn stay_connected(
         &self,
         frontend: &dyn Frontend,
@@ -93,7 +96,7 @@ impl Node {
             };
             let cause = match frontend.register(registration).await {
                 Ok(cluster) => {
-                    self.join(cluster).await?;
+                    self.join_cluster(cluster).await?;
                     let Err(cause) = self.follow(frontend, connected).await;
                     self.feed_lost_at.send_modify(|lost_at| {
                         lost_at.get_or_insert_with(Instant::now);
@@ -117,7 +120,9 @@ impl Node {
     }
 
     async fn follow(&self, frontend: &dyn Frontend, connected: &SetOnce<()>) -> Result<Infallible> {
-        let mut feed = frontend.follow(self.id(), self.storage.position()).await?;
+        let mut feed = frontend
+            .follow(self.id(), self.storage.feed_position())
+            .await?;
         while let Some(batch) = feed.try_next().await? {
             let commits: usize = batch.entries.iter().map(|it| it.commits.len()).sum();
             let storage = Arc::clone(&self.storage);
@@ -125,7 +130,7 @@ impl Node {
                 storage.dispatch(batch);
                 Ok(())
             };
-            unless_quick(commits <= QUICK_COMMITS_MAX, dispatch).await?;
+            inline_or_blocking(commits <= QUICK_COMMITS_MAX, dispatch).await?;
             let _ = connected.set(());
             self.feed_lost_at
                 .send_if_modified(|lost_at| lost_at.take().is_some());
@@ -135,11 +140,11 @@ impl Node {
         bail!(Unavailable, "the commit feed has ended")
     }
 
-    async fn keep_tidying(&self) -> Infallible {
+    async fn keep_maintaining(&self) -> Infallible {
         loop {
-            sleep(TIDY_INTERVAL).await;
-            // A failure is a fault, which ends the run.
-            let _ = self.storage.spawn(Storage::tidy).await;
+            sleep(MAINTENANCE_INTERVAL).await;
+            // A failure is recorded as the storage's fault, which ends `run`.
+            let _ = self.storage.run_critical(Storage::maintain).await;
         }
     }
 
@@ -148,9 +153,9 @@ impl Node {
         let interval = storage.settings.checkpoint_interval;
         let mut last_checkpoint = Instant::now();
         loop {
-            sleep(TIDY_INTERVAL.min(interval)).await;
+            sleep(MAINTENANCE_INTERVAL.min(interval)).await;
             if last_checkpoint.elapsed() >= interval || storage.needs_checkpoint() {
-                match storage.attempt(Storage::checkpoint).await {
+                match storage.run_blocking(Storage::checkpoint).await {
                     Ok(()) => last_checkpoint = Instant::now(),
                     Err(_) => sleep(CHECKPOINT_RETRY_PAUSE).await,
                 }

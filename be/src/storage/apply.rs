@@ -1,5 +1,28 @@
-//! Handing the feed's entries to their tablets, running the tablets' workers, and keeping writers
-//! from getting far ahead of them.
+//! Applies commits: hands each entry of the commit feed to its tablets, and runs their workers.
+//!
+//! The `service` calls [`Storage::dispatch`] with each batch of the feed. By then a frontend has
+//! decided the commit and answered the client, so a backend cannot refuse it.
+//!
+//! Suppose that an entry says "at TSO 20, tablet 7 takes write W, and its previous version was 10":
+//!
+//! 1. W is marked as committed in the staging area, which hands over its rows.
+//! 2. A job with those rows joins tablet 7's queue, and the feed position advances to 20.
+//!    Dispatching never waits for a tablet, so a slow tablet holds up no other.
+//! 3. A worker thread merges the rows into the tablet and publishes version 20. That wakes the
+//!    scans that wait in [`Storage::state_at`].
+//!
+//! If W is not here, or the tablet is not at version 10, the tablet *stalls*. The job stays queued,
+//! and `replication` fetches what is missing and then starts the worker again.
+//!
+//! Each tablet applies its commits in TSO order, but tablets do not wait for each other. A reader
+//! still sees whole commits, because each of its scans waits for the version in its snapshot.
+//!
+//! Nothing here is durable. After a crash the staged writes are still in the log and the frontend
+//! sends the feed again from the last checkpoint. A tablet skips the commits that its manifest
+//! already has.
+//!
+//! Queues have no bound of their own. Instead, [`Storage::admit`] makes new writes wait while their
+//! tablets are far behind.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::num::NonZero;
@@ -11,46 +34,48 @@ use freshet_api::frontend::{FeedBatch, FeedEntry, Holding};
 use freshet_types::{Error, Result, Tso, bail};
 use parking_lot::Mutex;
 
-use super::{Storage, is_unsound};
-use crate::tablet::{Job, Progress, Tablet, Task};
-use crate::wal::StagedWrite;
+use super::{Storage, is_unhealthy};
+use crate::tablet::{Tablet, TabletJob, TabletTask, WorkerStatus};
+use crate::wal::StagedRows;
 
-/// The threads that apply one entry. Each entry has its own, so a large commit holds up no other
-/// table's.
+/// The most threads that apply one feed entry. Each entry gets its own threads, so that a large
+/// commit does not hold up the commits of other tables.
 static THREADS_PER_ENTRY: LazyLock<usize> =
     LazyLock::new(|| 2 * available_parallelism().map_or(1, NonZero::get));
-/// A write waits while its tablets have more than this to apply between them.
+/// A write waits while its tablets together have more than this many bytes to apply.
 const UNAPPLIED_BYTES_MAX: u64 = 8 << 20;
 
 impl Storage {
-    /// Queues a batch on its tablets, which apply it in parallel. It never waits for them.
+    /// Queues a batch of feed entries on their tablets and starts the workers, without waiting for
+    /// them. Entries that were dispatched before are skipped.
     pub fn dispatch(self: &Arc<Self>, batch: FeedBatch) {
-        let position = self.position();
+        let position = self.feed_position();
         let new = batch.entries.into_iter().filter(|new| new.tso > position);
         let idle: Vec<_> = new.map(|entry| self.dispatch_entry(entry)).collect();
-        idle.into_iter().for_each(|tablets| self.work(tablets));
+        idle.into_iter()
+            .for_each(|tablets| self.start_workers(tablets));
         self.advance_to(batch.through.max(position));
     }
 
-    /// Returns the tablets that need a worker.
+    /// Queues one entry's jobs. Returns the tablets that had no worker and now need one.
     fn dispatch_entry(&self, mut entry: FeedEntry) -> Vec<Arc<Tablet>> {
         let (tso, mut idle) = (entry.tso, Vec::new());
-        let is_wanted = entry.commits.iter().any(|c| c.holding != Holding::All);
+        let peer_may_lack = entry.commits.iter().any(|c| c.holding != Holding::All);
         let mut committed = HashMap::new();
         for commit in entry.take_commits() {
             let find = |id| {
-                let commit = || self.staging.commit(id, tso, is_wanted);
+                let commit = || self.staging.commit(id, tso, peer_may_lack);
                 committed.entry(id).or_insert_with(commit).clone()
             };
-            idle.extend(self.enqueue(commit.tablet, Job::commit(tso, commit, find)));
+            idle.extend(self.enqueue(commit.tablet, TabletJob::commit(tso, commit, find)));
         }
-        let mut enqueue = |id, task| idle.extend(self.enqueue(id, Job { tso, task }));
+        let mut enqueue = |id, task| idle.extend(self.enqueue(id, TabletJob { tso, task }));
         for (id, version) in entry.required {
-            enqueue(id, Task::Reach(version));
+            enqueue(id, TabletTask::Reach(version));
         }
         let is_here = |id| self.tablet(id).is_some();
         for (id, through) in entry.cleaned.into_iter().filter(|(id, _)| is_here(*id)) {
-            enqueue(id, Task::Clean(through));
+            enqueue(id, TabletTask::PurgeBinlog(through));
         }
         let mut dropped = entry.dropped;
         if let Some(kept) = entry.kept.map(HashSet::<_>::from_iter) {
@@ -58,26 +83,27 @@ impl Storage {
             dropped.extend(known.filter(|id| !kept.contains(id)));
         }
         for id in dropped.into_iter().filter(|id| is_here(*id)) {
-            enqueue(id, Task::Drop);
+            enqueue(id, TabletTask::Drop);
         }
         idle
     }
 
-    /// Runs the workers of these tablets, which take turns. Readers wait for their states.
-    pub fn work(self: &Arc<Self>, tablets: Vec<Arc<Tablet>>) {
+    /// Runs the workers of these tablets on a few threads, round robin, until each tablet is idle
+    /// or has stalled. A stalled tablet is passed on to replica recovery.
+    pub fn start_workers(self: &Arc<Self>, tablets: Vec<Arc<Tablet>>) {
         let threads = tablets.len().min(*THREADS_PER_ENTRY);
         let ready = Arc::new(Mutex::new(VecDeque::from(tablets)));
         for ready in std::iter::repeat_n(ready, threads) {
-            drop(self.spawn(move |storage| {
+            drop(self.run_critical(move |storage| {
                 let next = || ready.lock().pop_front();
                 while !storage.stopping.is_cancelled()
                     && let Some(tablet) = next()
                 {
                     match tablet.work(storage.context()) {
-                        Progress::Continue => ready.lock().push_back(tablet),
-                        Progress::Stop => {}
-                        Progress::Stalled(need) => {
-                            let stalled = storage.stall_sender.send((tablet, need));
+                        WorkerStatus::Continue => ready.lock().push_back(tablet),
+                        WorkerStatus::Idle => {}
+                        WorkerStatus::Stalled(stall) => {
+                            let stalled = storage.stall_sender.send((tablet, stall));
                             stalled.map_err(Error::internal)?;
                         }
                     }
@@ -87,15 +113,15 @@ impl Storage {
         }
     }
 
-    /// Waits until a write's tablets are near enough to their commits to take it. Only the commits
-    /// that are queued by now are waited for, so the wait has an end.
+    /// Waits until a write's tablets have applied enough of their backlog to take it. It waits only
+    /// for the commits that are already queued, so the wait always ends.
     ///
     /// It fails if a tablet is damaged, since rows that nobody could read must not be acknowledged.
-    pub async fn admit(&self, write: &StagedWrite) -> Result<()> {
-        let unapplied_max = UNAPPLIED_BYTES_MAX / write.shares.len().max(1) as u64;
-        for tablet in write.shares.keys().filter_map(|id| self.tablet(*id)) {
+    pub async fn admit(&self, write: &StagedRows) -> Result<()> {
+        let unapplied_max = UNAPPLIED_BYTES_MAX / write.fragments.len().max(1) as u64;
+        for tablet in write.fragments.keys().filter_map(|id| self.tablet(*id)) {
             if tablet.unapplied_bytes() > unapplied_max {
-                tablet.caught_up(Tso::MAX, is_unsound).await;
+                tablet.caught_up(Tso::MAX, is_unhealthy).await;
             }
             match tablet.health() {
                 Health::Damaged(cause) => return Err(cause),

@@ -1,9 +1,15 @@
-//! Moving everything that has been dispatched into manifests, so that the log and the frontends can
-//! forget it.
+//! Checkpoints, which save every tablet so that the log and the frontends can forget old commits.
 //!
-//! A crash at any step leaves manifests that are ahead of the durable position, and the replay
-//! skips what they already hold. A stalled tablet holds nothing up: its jobs go into the log with
-//! the position.
+//! The `service` takes one at intervals, and sooner if memory or the log fills up. The steps are:
+//!
+//! 1. Note the feed position.
+//! 2. Have each tablet apply its queue, write its memtable to files and replace its manifest.
+//! 3. Record the position in the log, and purge the writes that it covers.
+//! 4. Delete the files that nothing refers to any more.
+//!
+//! A crash between steps leaves manifests that are ahead of the recorded position. That is
+//! harmless, because a tablet skips the replayed commits that it already has. A stalled tablet does
+//! not hold a checkpoint back: its unapplied jobs are stored in the log with the position.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -16,22 +22,23 @@ use parking_lot::Mutex;
 
 use super::Storage;
 use crate::resources::catch_panic;
-use crate::tablet::{Job, State, Tablet, save_all};
-use crate::wal::Checkpoint;
+use crate::tablet::{Tablet, TabletJob, TabletState, save_all};
+use crate::wal::WalCheckpoint;
 
 const PARALLEL_SAVES_MAX: usize = 4;
-/// The tablets that share one sync of their segments and one of their manifests' directory.
+/// The most tablets that share one sync of their segments and one of the manifests' directory.
 const TABLETS_PER_SAVE_MAX: usize = 256;
-/// A checkpoint spills undecided writes above this fraction of the largest write that is logged.
+/// A checkpoint moves an undecided write into files if its fragments average more than
+/// `logged_write_bytes_max` divided by this.
 const SPILLED_WRITE_DIVISOR: usize = 16;
 
 impl Storage {
-    /// Whether memory or the log calls for a checkpoint before its time.
+    /// Whether the memtables or the log have grown enough to need an early checkpoint.
     pub fn needs_checkpoint(&self) -> bool {
         self.staging.needs_checkpoint() || self.memtables.bytes() > self.quotas.memtables() / 2
     }
 
-    /// One that fails loses nothing, and can be tried again.
+    /// Takes a checkpoint. It blocks. A failed checkpoint loses nothing, and can be tried again.
     pub fn checkpoint(&self) -> Result<()> {
         catch_panic(|| self.try_checkpoint()).inspect_err(|cause| {
             self.failures.checkpoints.fetch_add(1, Ordering::Relaxed);
@@ -42,11 +49,11 @@ impl Storage {
     fn try_checkpoint(&self) -> Result<()> {
         let _checkpointing = self.checkpointing.lock();
         let purge_below = self.staging.begin_checkpoint();
-        let through = self.position();
+        let through = self.feed_position();
         self.staging.expire(through);
         let checkpoint = self.save_tablets(through)?;
         let jobs = checkpoint.stalled.iter().flat_map(|(_, jobs)| jobs);
-        let unapplied = jobs.flat_map(Job::write_ids).copied().collect();
+        let unapplied = jobs.flat_map(TabletJob::write_ids).copied().collect();
         let spill_bytes = self.settings.logged_write_bytes_max / SPILLED_WRITE_DIVISOR;
         self.staging.finish_checkpoint(
             purge_below,
@@ -55,15 +62,16 @@ impl Storage {
             &self.segments,
             spill_bytes,
         )?;
-        self.remove_gone_tablets(through)?;
+        self.remove_erased_tablets(through)?;
         self.segments.sweep();
         Ok(())
     }
 
-    pub fn save_tablets(&self, through: Tso) -> Result<Checkpoint<Job>> {
+    /// Saves every tablet, and returns the checkpoint that the log must then record.
+    pub fn save_tablets(&self, through: Tso) -> Result<WalCheckpoint<TabletJob>> {
         let tablets = self.all_tablets();
-        let unsound = tablets.iter().filter(|t| t.health() != Health::Sound);
-        let stalled_max = self.settings.feed_commits_max / unsound.count().max(1);
+        let unhealthy = tablets.iter().filter(|t| t.health() != Health::Sound);
+        let stalled_max = self.settings.feed_commits_max / unhealthy.count().max(1);
         let group_size = tablets.len().div_ceil(PARALLEL_SAVES_MAX);
         let groups = Mutex::new(tablets.chunks(group_size.clamp(1, TABLETS_PER_SAVE_MAX)));
         let save = |group| save_all(group, &self.manifests, through, stalled_max, self.context());
@@ -73,25 +81,27 @@ impl Storage {
             threads.map(|thread| thread.join().expect("saving a tablet panicked"))
         });
         let stalled = outcomes.into_iter().flatten().flatten_ok().try_collect()?;
-        Ok(Checkpoint { through, stalled })
+        Ok(WalCheckpoint { through, stalled })
     }
 
-    /// Durably puts a copy in place of a tablet's state. Copies that end during a save share the next.
-    pub async fn install(self: &Arc<Self>, tablet: Arc<Tablet>, copy: State) -> Result<()> {
+    /// Durably replaces a tablet's state with a copy. Copies that arrive while a save is running
+    /// are saved together by the next one.
+    pub async fn install(self: &Arc<Self>, tablet: Arc<Tablet>, copy: TabletState) -> Result<()> {
         let install = move |storage: &Self| {
             tablet.install(copy);
             storage.installed.lock().push(Arc::clone(&tablet));
             let saving = storage.saving_installed.lock();
             let waiting = mem::take(&mut *storage.installed.lock());
-            // Whoever saved this tablet may have failed. Saving it again tells, and is free if not.
+            // The error may belong to another tablet, and another caller's save of this tablet may
+            // have failed. So save this one again, which costs nothing if it is durable.
             let _ = storage.save(&waiting);
             drop(saving);
             storage.save(&[tablet])
         };
-        self.attempt(install).await
+        self.run_blocking(install).await
     }
 
-    /// Saves some tablets, between checkpoints.
+    /// Saves the manifests of some tablets, without taking a checkpoint.
     pub fn save(&self, tablets: &[Arc<Tablet>]) -> Result<()> {
         save_all(
             tablets,

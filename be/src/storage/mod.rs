@@ -1,4 +1,11 @@
-//! All of a backend's data: opening it, waiting for it, and running work on it.
+//! All of a backend's data: its tablets, its staged writes and the segment files that they share.
+//!
+//! The `service` opens one [`Storage`] for the data directory. Commits come in through `apply`,
+//! `checkpoint` makes them durable, and readers get a tablet's state from [`Storage::state_at`].
+//! `compaction` and `replication` add methods of their own to it.
+//!
+//! Work that changes files runs on blocking threads that the storage tracks, so that it is not cut
+//! off when a future is dropped and the node can wait for it before it stops.
 
 mod apply;
 mod checkpoint;
@@ -22,55 +29,58 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::resources::{Directory, Quotas, Usage, catch_panic};
+use crate::resources::{MemoryQuotas, MemoryUsage, SyncedDirectory, catch_panic};
 use crate::segment::{BUFFER_BYTES_MAX, SegmentStore, TIGHT_BUFFER_BYTES};
-use crate::tablet::{Context, Job, Need, State, Tablet, Task, View};
-use crate::wal::Staging;
+use crate::tablet::{
+    ApplyContext, StallReason, Tablet, TabletJob, TabletState, TabletTask, TabletView,
+};
+use crate::wal::StagingArea;
 
-/// How long a read waits to hear of its version. Applying it may then take any time.
+/// How long a read waits for the feed to reach its version. Applying the version has no time limit.
 const FEED_WAIT: Duration = Duration::from_secs(10);
-/// How long a read waits for a tablet that has stalled.
+/// How long a read waits for a stalled tablet to recover.
 const STALL_WAIT: Duration = Duration::from_secs(4);
 const MANIFEST_EXTENSION: &str = "manifest";
 
-/// A tablet whose worker has stopped until the need is met. Each has one at most.
-pub type Stall = (Arc<Tablet>, Need);
+/// A tablet whose worker has stopped, and why. A tablet has at most one stall at a time.
+pub type StalledTablet = (Arc<Tablet>, StallReason);
 
 pub struct Storage {
     pub settings: Settings,
-    pub quotas: Quotas,
-    pub memtables: Arc<Usage>,
-    pub write_buffers: Arc<Usage>,
-    pub failures: Failures,
+    pub quotas: MemoryQuotas,
+    pub memtables: Arc<MemoryUsage>,
+    pub write_buffers: Arc<MemoryUsage>,
+    pub failures: FailureCounters,
     pub segments: Arc<SegmentStore>,
-    pub staging: Staging,
+    pub staging: StagingArea,
     pub checkpointing: Mutex<()>,
-    /// Tablets whose copies wait to be saved, and the turn to save them.
+    /// Tablets whose new copies are waiting to be saved. Whoever holds `saving_installed` saves
+    /// them.
     pub installed: Mutex<Vec<Arc<Tablet>>>,
     pub saving_installed: Mutex<()>,
-    pub stalls: tokio::sync::Mutex<mpsc::UnboundedReceiver<Stall>>,
-    pub stall_sender: mpsc::UnboundedSender<Stall>,
-    /// The shares of prepared writes that it lacked when it was last asked.
-    pub wanted_shares: watch::Sender<Vec<PreparedShare>>,
-    /// Ends the work that can be left undone.
+    pub stalls: tokio::sync::Mutex<mpsc::UnboundedReceiver<StalledTablet>>,
+    pub stall_sender: mpsc::UnboundedSender<StalledTablet>,
+    /// The fragments of prepared writes that were missing when the leader last asked.
+    pub wanted_fragments: watch::Sender<Vec<PreparedShare>>,
+    /// Cancelled when the node stops, to end the work that can safely be left unfinished.
     pub stopping: CancellationToken,
-    pub manifests: Directory,
+    pub manifests: SyncedDirectory,
     tablets: DashMap<TabletId, Arc<Tablet>>,
-    /// Every feed entry at or below this has been queued on its tablets.
-    position: watch::Sender<Tso>,
-    /// No reader has a snapshot older than this.
+    /// Every feed entry at or below this TSO has been queued on its tablets.
+    feed_position: watch::Sender<Tso>,
+    /// No reader has a snapshot older than this TSO, so history before it can be dropped.
     horizon: Mutex<Tso>,
-    /// Why the node must stop.
+    /// The error that forces the node to stop, if there has been one.
     fault: SetOnce<Error>,
-    /// The blocking work that may change files.
+    /// Tracks the blocking work that may change files.
     tasks: TaskTracker,
-    /// Tablets that had work to do when the directory was opened.
+    /// Tablets that had work to do when the directory was opened, until [`Self::start`] runs them.
     unstarted: Mutex<Vec<Arc<Tablet>>>,
 }
 
-/// How often each kind of work has failed since the node started.
+/// How often each kind of background work has failed since the node started.
 #[derive(Default)]
-pub struct Failures {
+pub struct FailureCounters {
     pub commits: AtomicU64,
     pub checkpoints: AtomicU64,
     pub compactions: AtomicU64,
@@ -80,8 +90,8 @@ impl Storage {
     pub fn open(directory: &Path, settings: &Settings) -> Result<Self> {
         let segments = SegmentStore::open(directory.join("segments"), settings)?;
         let (staging, checkpoint) =
-            Staging::open::<Job>(&directory.join("log"), &segments, settings)?;
-        let (manifests, paths) = Directory::open(directory.join("tablets"))?;
+            StagingArea::open::<TabletJob>(&directory.join("log"), &segments, settings)?;
+        let (manifests, paths) = SyncedDirectory::open(directory.join("tablets"))?;
         let (tablets, memtables) = (DashMap::new(), Arc::default());
         for path in paths {
             if let Some(id) = tablet_of(&path) {
@@ -93,11 +103,11 @@ impl Storage {
         let (stall_sender, stalls) = mpsc::unbounded_channel();
         let storage = Self {
             settings: settings.clone(),
-            quotas: Quotas::new(settings),
+            quotas: MemoryQuotas::new(settings),
             memtables,
             write_buffers: Arc::default(),
-            failures: Failures::default(),
-            position: watch::Sender::new(checkpoint.through),
+            failures: FailureCounters::default(),
+            feed_position: watch::Sender::new(checkpoint.through),
             segments: Arc::new(segments),
             staging,
             checkpointing: Mutex::default(),
@@ -105,7 +115,7 @@ impl Storage {
             saving_installed: Mutex::default(),
             stalls: stalls.into(),
             stall_sender,
-            wanted_shares: watch::Sender::default(),
+            wanted_fragments: watch::Sender::default(),
             stopping: CancellationToken::new(),
             manifests,
             tablets,
@@ -117,15 +127,16 @@ impl Storage {
         let mut idle = storage.all_tablets();
         idle.retain(|tablet| tablet.health() != Health::Sound && tablet.wake());
         if !idle.is_empty() {
-            // They belong to a damaged manifest, and may be the only copy of their rows.
-            storage.segments.spare_unnamed();
+            // Files that nothing refers to may belong to a damaged manifest, and may be the only
+            // copy of their rows.
+            storage.segments.protect_unreferenced();
         }
         for (id, jobs) in checkpoint.stalled {
-            for Job { tso, task } in jobs {
+            for TabletJob { tso, task } in jobs {
                 let find = |write| storage.staging.commit(write, tso, true);
                 let job = match task {
-                    Task::Commit { commit, .. } => Job::commit(tso, commit, find),
-                    task => Job { tso, task },
+                    TabletTask::Commit { commit, .. } => TabletJob::commit(tso, commit, find),
+                    task => TabletJob { tso, task },
                 };
                 idle.extend(storage.enqueue(id, job));
             }
@@ -136,11 +147,11 @@ impl Storage {
 
     pub fn start(self: &Arc<Self>) {
         let unstarted = std::mem::take(&mut *self.unstarted.lock());
-        self.work(unstarted);
+        self.start_workers(unstarted);
     }
 
-    pub fn position(&self) -> Tso {
-        *self.position.borrow()
+    pub fn feed_position(&self) -> Tso {
+        *self.feed_position.borrow()
     }
 
     pub fn raise_horizon(&self, oldest_snapshot: Tso) {
@@ -149,12 +160,13 @@ impl Storage {
     }
 
     pub fn advance_to(&self, position: Tso) {
-        self.position.send_replace(position);
+        self.feed_position.send_replace(position);
     }
 
-    /// Returns the tablet if it needs a worker. The map stays locked, so that the tablet cannot be
-    /// removed in between.
-    pub fn enqueue(&self, id: TabletId, job: Job) -> Option<Arc<Tablet>> {
+    /// Queues a job, and creates its tablet if necessary. Returns the tablet if it now needs a
+    /// worker. The map stays locked meanwhile, so that the tablet cannot be removed before it has
+    /// the job.
+    pub fn enqueue(&self, id: TabletId, job: TabletJob) -> Option<Arc<Tablet>> {
         let manifest = || {
             self.manifests
                 .path()
@@ -165,23 +177,24 @@ impl Storage {
         tablet.enqueue(job).then(|| Arc::clone(&tablet))
     }
 
-    /// Gives a tablet that no feed entry has named, and that those up to `tso` will not drop.
-    pub fn claim(self: &Arc<Self>, id: TabletId, tso: Tso) -> Option<Arc<Tablet>> {
-        let task = Task::Reach(Tso::ZERO);
-        self.work(Vec::from_iter(self.enqueue(id, Job { tso, task })));
+    /// Creates a tablet that no feed entry has named, for a restore. Feed entries up to `tso` will
+    /// not drop it.
+    pub fn assign(self: &Arc<Self>, id: TabletId, tso: Tso) -> Option<Arc<Tablet>> {
+        let task = TabletTask::Reach(Tso::ZERO);
+        self.start_workers(Vec::from_iter(self.enqueue(id, TabletJob { tso, task })));
         self.tablet(id)
     }
 
     /// Waits until every tablet has applied what was dispatched so far, or has stalled.
     pub async fn caught_up(&self) {
-        let position = self.position();
+        let position = self.feed_position();
         for tablet in self.all_tablets() {
-            tablet.caught_up(position, is_unsound).await;
+            tablet.caught_up(position, is_unhealthy).await;
         }
     }
 
-    /// A state of the tablet that has every commit at or below `version`.
-    pub async fn state_at(&self, id: TabletId, version: Tso) -> Result<Arc<State>> {
+    /// Waits for a state of the tablet that includes every commit at or below `version`.
+    pub async fn state_at(&self, id: TabletId, version: Tso) -> Result<Arc<TabletState>> {
         if version == Tso::ZERO {
             return Ok(Arc::default());
         }
@@ -202,11 +215,11 @@ impl Storage {
         }
     }
 
-    /// Waits until the feed has been queued up to a TSO.
-    pub async fn hear_of(&self, version: Tso) -> Result<()> {
-        let mut position = self.position.subscribe();
-        let heard = position.wait_for(|position| *position >= version);
-        if timeout(FEED_WAIT, heard).await.is_err() {
+    /// Waits until every feed entry up to `version` has been queued.
+    pub async fn wait_for_feed(&self, version: Tso) -> Result<()> {
+        let mut position = self.feed_position.subscribe();
+        let reached = position.wait_for(|position| *position >= version);
+        if timeout(FEED_WAIT, reached).await.is_err() {
             bail!(
                 Unavailable,
                 "the backend has not heard of version {version}: it cannot reach a frontend"
@@ -215,12 +228,12 @@ impl Storage {
         Ok(())
     }
 
-    async fn wait_for(&self, id: TabletId, version: Tso) -> Result<Option<View>> {
-        self.hear_of(version).await?;
+    async fn wait_for(&self, id: TabletId, version: Tso) -> Result<Option<TabletView>> {
+        self.wait_for_feed(version).await?;
         let Some(tablet) = self.tablet(id) else {
             return Ok(None);
         };
-        tablet.caught_up(version, is_unsound).await;
+        tablet.caught_up(version, is_unhealthy).await;
         let recovered = tablet.caught_up(version, |health| matches!(health, Health::Damaged(_)));
         let view = timeout(STALL_WAIT, recovered).await;
         let behind = |_| {
@@ -232,45 +245,49 @@ impl Storage {
         view.map(Some).map_err(behind)
     }
 
+    /// Reports on the tablets that were asked for, and on all that are behind or damaged.
     pub fn report(&self, asked: Vec<TabletId>) -> Report {
         let asked = HashSet::<_>::from_iter(asked);
         let mut tablets = self.all_tablets();
-        tablets.retain(|tablet| asked.contains(&tablet.id()) || is_unsound(&tablet.health()));
+        tablets.retain(|tablet| asked.contains(&tablet.id()) || is_unhealthy(&tablet.health()));
         Report {
             is_full: self.segments.disk.is_full(),
             replicas: tablets.iter().map(|tablet| tablet.report()).collect(),
         }
     }
 
-    /// Drops expired writes, deletes the files that nothing holds, and acts on damage. It blocks.
-    pub fn tidy(self: &Arc<Self>) -> Result<()> {
-        self.staging.expire(self.position());
+    /// Does the frequent, cheap maintenance. It drops expired writes, deletes unused files, and
+    /// stalls the tablets whose files were found damaged so that they are copied again. It blocks.
+    pub fn maintain(self: &Arc<Self>) -> Result<()> {
+        self.staging.expire(self.feed_position());
         self.staging.forget_recent(self.segments.disk.is_full());
         self.segments.sweep();
         self.segments.disk.measure();
-        if self.segments.take_alarm() {
+        if self.segments.take_new_damage() {
             let mut tablets = self.all_tablets();
             tablets.retain(|tablet| tablet.look_for_damage() && tablet.wake());
-            self.work(tablets);
+            self.start_workers(tablets);
         }
         self.segments.check_synced()
     }
 
-    /// For once a checkpoint at `through` is durable.
-    pub fn remove_gone_tablets(&self, through: Tso) -> Result<()> {
+    /// Forgets erased tablets and deletes their manifests. A checkpoint at `through` must be
+    /// durable.
+    pub fn remove_erased_tablets(&self, through: Tso) -> Result<()> {
         let mut outcome = Ok(());
         self.tablets.retain(|_, tablet| {
-            let is_gone = outcome.is_ok() && tablet.is_gone(through);
-            if is_gone {
+            let is_removable = outcome.is_ok() && tablet.is_removable(through);
+            if is_removable {
                 outcome = tablet.remove_manifest();
             }
-            !is_gone
+            !is_removable
         });
         outcome
     }
 
-    /// Starts blocking work that dropping the future does not stop, and whose failure is a fault.
-    pub fn spawn<F: FnOnce(&Arc<Self>) -> Result<()> + Send + 'static>(
+    /// Starts blocking work whose failure stops the node. Dropping the future does not stop the
+    /// work.
+    pub fn run_critical<F: FnOnce(&Arc<Self>) -> Result<()> + Send + 'static>(
         self: &Arc<Self>,
         work: F,
     ) -> impl Future<Output = Result<()>> + use<F> {
@@ -281,8 +298,9 @@ impl Storage {
         async { task.await? }
     }
 
-    /// Starts blocking work that changes nothing if it fails, and so is no fault.
-    pub fn attempt<T: Send + 'static, F: FnOnce(&Self) -> Result<T> + Send + 'static>(
+    /// Starts blocking work whose failure leaves the data as it was, and so goes only to the
+    /// caller.
+    pub fn run_blocking<T: Send + 'static, F: FnOnce(&Self) -> Result<T> + Send + 'static>(
         self: &Arc<Self>,
         work: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
@@ -291,37 +309,40 @@ impl Storage {
         async { task.await? }
     }
 
-    /// Stops the node, unless the cause is a full disk: that can be waited out.
+    /// Stops the node, unless the cause is a full disk, which can be waited out.
     pub fn fail(&self, cause: &Error) {
-        if !self.segments.disk.explains(cause) {
-            // The first fault is the cause of any others.
+        if !self.segments.disk.is_out_of_space(cause) {
+            // Only the first fault is kept, since it is the cause of any others.
             let _ = self.fault.set(cause.clone());
         }
     }
 
+    /// Resolves when the node has to stop, with the reason.
     pub async fn fault(&self) -> Error {
         self.fault.wait().await.clone()
     }
 
-    /// Waits for the work that has been started.
-    pub async fn settle(&self) {
+    /// Cancels optional work, and waits for all the blocking work that has been started.
+    pub async fn stop_and_wait(&self) {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
     }
 
-    pub fn context(&self) -> Context<'_> {
+    pub fn context(&self) -> ApplyContext<'_> {
         let bytes_max = match memory::is_tight() {
             true => TIGHT_BUFFER_BYTES,
             false => BUFFER_BYTES_MAX.min(self.quotas.one_memtable()),
         };
-        // Past the quota, those above half their fair share make room.
+        // Once the memtables are over their quota, those that use more than half of an equal split
+        // are spilled.
         let quota = self.quotas.memtables();
-        let is_crowded = self.memtables.bytes() > quota;
-        Context {
+        let is_over_quota = self.memtables.bytes() > quota;
+        ApplyContext {
             segments: &self.segments,
             memtable_bytes: self.settings.memtable_bytes.min(bytes_max),
-            footprint_max: is_crowded.then(|| quota / 2 / self.memtables.holders().max(1)),
+            footprint_max: is_over_quota
+                .then(|| quota / 2 / self.memtables.nonzero_charges().max(1)),
             horizon: *self.horizon.lock(),
             failures: &self.failures.commits,
         }
@@ -337,7 +358,7 @@ impl Storage {
     }
 }
 
-pub fn is_unsound(health: &Health) -> bool {
+pub fn is_unhealthy(health: &Health) -> bool {
     *health != Health::Sound
 }
 

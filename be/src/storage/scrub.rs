@@ -1,5 +1,5 @@
-//! Verifying segment files again and again, since a file can go bad after its first read or
-//! without ever being read.
+//! The scrubber, which verifies every segment file at intervals. A read verifies a file only when
+//! it first loads it, so later corruption, or corruption of an unread file, would go unnoticed.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,11 +13,12 @@ use super::Storage;
 use crate::segment::Segment;
 use crate::tablet::Tablet;
 
-/// Leaves the disk to queries.
+/// The scrubber reads slowly, to leave the disk to queries.
 const BYTES_PER_SECOND: f64 = (16 << 20) as f64;
 
 impl Storage {
-    /// A damaged file raises the store's alarm, and [`Self::tidy`] has its replica copied again.
+    /// Scrubs for ever. The segment store notes each damaged file, and [`Self::maintain`] then has
+    /// its replica copied again.
     pub async fn keep_scrubbing(&self) -> Infallible {
         loop {
             sleep(self.settings.scrub_interval).await;
@@ -31,7 +32,7 @@ impl Storage {
 }
 
 async fn scrub(tablet: &Tablet) -> Result<()> {
-    // Weak, so that a slow pass keeps no file from being deleted.
+    // The references are weak, so that a slow pass does not keep files from being deleted.
     let weak = |segment: &Segment| match segment {
         Segment::File(file) => Some(Arc::downgrade(file)),
         Segment::Memory { .. } => None,

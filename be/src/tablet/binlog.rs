@@ -1,4 +1,8 @@
-//! Runs of binlog records, and reading them.
+//! A tablet's binlog: immutable runs of change records, and a reader for them.
+//!
+//! A commit records one append, update or delete for each row that it changes. A run stores no op
+//! column. Bitmaps over its rows give the ops, which lets a large commit use its data segment as
+//! its after-images without copying it.
 
 use std::collections::BTreeMap;
 use std::iter::Peekable;
@@ -12,42 +16,46 @@ use itertools::Itertools;
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
-use super::{Mask, Span};
-use crate::segment::{Keys, RowRef, Rows, Segment};
+use super::{CommitSpan, RowBitmap};
+use crate::segment::{KeyColumns, RowRef, Segment, SegmentRows};
 
-/// Records sorted by key and then TSO. A manifest stores this, with segments' names for `S`.
+/// Binlog records, sorted by key and then by TSO. A manifest stores this with segment names for
+/// `S`.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct RecordRun<S = Segment> {
-    /// Each record's key, LSN and after-image. It may be a data segment too, so only the rows in
-    /// `recorded` count. A delete's row has nothing meaningful in its other columns.
+pub struct BinlogRun<S = Segment> {
+    /// Each record's key, LSN and after-image. The segment may also be a data part's, so only the
+    /// rows in `recorded` are records. In a delete's row, only the key and the LSN mean anything.
     pub rows: S,
-    pub span: Span,
-    pub recorded: Mask,
-    pub updated: Mask,
-    pub deleted: Mask,
-    /// The old row of each update and delete, in order, if the table keeps them.
+    pub span: CommitSpan,
+    pub recorded: RowBitmap,
+    /// The records that are updates. Those that are neither updates nor deletes are appends.
+    pub updated: RowBitmap,
+    pub deleted: RowBitmap,
+    /// The before-image of each update and delete, in the order of the records, if they were kept.
     pub before: Option<S>,
 }
 
+/// One record, as references into the `sources` of its [`BinlogReader`].
 #[derive(Clone, Copy)]
-pub struct Record {
+pub struct BinlogRecord {
     pub at: RowRef,
     pub before: Option<RowRef>,
     pub op: RecordOp,
     pub tso: Tso,
 }
 
-impl Record {
-    /// When the row that a Duplicate Key table's delete removed was written.
-    pub fn removed_row_tso(&self, sources: &[Arc<Rows>]) -> Option<Tso> {
+impl BinlogRecord {
+    /// For a delete in a Duplicate Key table, returns the TSO at which the removed row was
+    /// inserted.
+    pub fn removed_row_tso(&self, sources: &[Arc<SegmentRows>]) -> Option<Tso> {
         let before = self.before?;
         before.of(sources).own_tso(before.row)
     }
 }
 
-impl<S> RecordRun<S> {
-    pub fn map<T>(&self, mut convert: impl FnMut(&S) -> T) -> RecordRun<T> {
-        RecordRun {
+impl<S> BinlogRun<S> {
+    pub fn map<T>(&self, mut convert: impl FnMut(&S) -> T) -> BinlogRun<T> {
+        BinlogRun {
             rows: convert(&self.rows),
             span: self.span,
             recorded: self.recorded.clone(),
@@ -62,8 +70,9 @@ impl<S> RecordRun<S> {
     }
 }
 
-impl RecordRun {
-    /// Whether these are one run in files. Runs that share a file have different rows of it.
+impl BinlogRun {
+    /// Whether two stored runs are the same run. Runs that share a segment have different rows of
+    /// it.
     pub fn is(&self, other: &Self) -> bool {
         self.rows.id() == other.rows.id() && self.recorded.min() == other.recorded.min()
     }
@@ -72,17 +81,17 @@ impl RecordRun {
         self.before.is_none() && !(self.updated.is_empty() && self.deleted.is_empty())
     }
 
-    /// The size of its records before compression.
+    /// The size of the run's records before compression.
     pub fn data_bytes(&self) -> u64 {
         let own = self.rows.data_bytes() * self.recorded.len() / u64::from(self.rows.row_count());
         own + self.before.as_ref().map_or(0, Segment::data_bytes)
     }
 
-    /// How many records each commit in a window has here. It may block to load a file.
-    pub fn commits_in(&self, window: Window) -> Result<BTreeMap<Tso, u64>> {
+    /// Counts the run's records for each commit in a TSO range. It may block to load a file.
+    pub fn commits_in(&self, tso_range: Window) -> Result<BTreeMap<Tso, u64>> {
         let mut commits = BTreeMap::new();
         let mut add = |tso, records| {
-            if Span::only(tso).is_within(window) {
+            if CommitSpan::only(tso).is_within(tso_range) {
                 *commits.entry(tso).or_default() += records;
             }
         };
@@ -98,15 +107,15 @@ impl RecordRun {
     }
 }
 
-/// The masks of a run that is being built.
+/// Collects the op of each record while a run is being built.
 #[derive(Default)]
-pub struct Ops {
+pub struct BinlogRunBuilder {
     recorded: RoaringBitmap,
     updated: RoaringBitmap,
     deleted: RoaringBitmap,
 }
 
-impl Ops {
+impl BinlogRunBuilder {
     pub fn is_empty(&self) -> bool {
         self.recorded.is_empty()
     }
@@ -120,35 +129,36 @@ impl Ops {
         };
     }
 
-    pub fn into_run(self, rows: Segment, span: Span, before: Option<Segment>) -> RecordRun {
-        RecordRun {
+    pub fn into_run(self, rows: Segment, span: CommitSpan, before: Option<Segment>) -> BinlogRun {
+        BinlogRun {
             rows,
             span,
-            recorded: Mask::compact(self.recorded),
-            updated: Mask::compact(self.updated),
-            deleted: Mask::compact(self.deleted),
+            recorded: RowBitmap::compact(self.recorded),
+            updated: RowBitmap::compact(self.updated),
+            deleted: RowBitmap::compact(self.deleted),
             before,
         }
     }
 }
 
-/// The records that some runs have in a window.
-pub struct RecordReader {
-    /// What a [`Record`] refers to: each run's rows, then the before-images.
-    pub sources: Vec<Arc<Rows>>,
-    cursors: Vec<Cursor>,
+/// Reads the records that some runs have in a TSO range.
+pub struct BinlogReader {
+    /// The segments that a [`BinlogRecord`] points into: each run's rows, then the before-images.
+    pub sources: Vec<Arc<SegmentRows>>,
+    cursors: Vec<RunCursor>,
 }
 
-impl RecordReader {
-    pub fn new(runs: &[RecordRun], window: Window) -> Result<Self> {
-        Self::of_rows(runs, window, |_| Ok(None))
+impl BinlogReader {
+    pub fn new(runs: &[BinlogRun], tso_range: Window) -> Result<Self> {
+        Self::of_rows(runs, tso_range, |_| Ok(None))
     }
 
-    /// Reads only the ranges of each run's rows that `wanted` gives, if it gives any.
+    /// Like [`Self::new`], but reads only the row ranges that `wanted` returns for each run. `None`
+    /// means all of the run.
     pub fn of_rows(
-        runs: &[RecordRun],
-        window: Window,
-        wanted: impl Fn(&Rows) -> Result<Option<Vec<Range<u32>>>>,
+        runs: &[BinlogRun],
+        tso_range: Window,
+        wanted: impl Fn(&SegmentRows) -> Result<Option<Vec<Range<u32>>>>,
     ) -> Result<Self> {
         let mut sources: Vec<_> = runs.iter().map(|run| run.rows.rows()).try_collect()?;
         let mut cursors = Vec::new();
@@ -162,20 +172,21 @@ impl RecordReader {
             if let Some(ranges) = wanted(&sources[source])? {
                 let only = only.insert(RoaringBitmap::new());
                 for range in ranges {
-                    let passed = |mask: &Mask| mask.range_cardinality(..range.start) as u32;
+                    let passed =
+                        |bitmap: &RowBitmap| bitmap.range_cardinality(..range.start) as u32;
                     jumps.push((range.start, passed(&run.updated) + passed(&run.deleted)));
                     only.insert_range(range);
                 }
             }
-            let rows_of = |mask: &Mask| match &only {
-                Some(only) => (&**mask & only).into_iter(),
-                None => RoaringBitmap::clone(mask).into_iter(),
+            let rows_of = |bitmap: &RowBitmap| match &only {
+                Some(only) => (&**bitmap & only).into_iter(),
+                None => RoaringBitmap::clone(bitmap).into_iter(),
             };
-            cursors.push(Cursor {
+            cursors.push(RunCursor {
                 source,
                 rows: Arc::clone(&sources[source]),
                 span: run.span,
-                window,
+                tso_range,
                 recorded: rows_of(&run.recorded),
                 updated: rows_of(&run.updated).peekable(),
                 deleted: rows_of(&run.deleted).peekable(),
@@ -186,44 +197,47 @@ impl RecordReader {
         Ok(Self { sources, cursors })
     }
 
-    /// The keys of each run.
-    pub fn keys(&self, schema: &TableSchema) -> Result<Arc<[Arc<Keys>]>> {
+    /// Returns the key columns of each run, for [`Self::by_key`].
+    pub fn keys(&self, schema: &TableSchema) -> Result<Arc<[Arc<KeyColumns>]>> {
         let runs = self.cursors.iter();
         runs.map(|run| run.rows.keys(schema.keys())).collect()
     }
 
-    pub fn unordered(self) -> impl Iterator<Item = Record> + Send + use<> {
+    pub fn unordered(self) -> impl Iterator<Item = BinlogRecord> + Send + use<> {
         self.cursors.into_iter().flatten()
     }
 
-    /// By key, then TSO, then run. Memory is one cursor per run.
-    pub fn by_key(self, keys: Arc<[Arc<Keys>]>) -> impl Iterator<Item = Record> + Send + use<> {
+    /// Merges the runs in order of key, then TSO, then run. It holds only one cursor for each run.
+    pub fn by_key(
+        self,
+        keys: Arc<[Arc<KeyColumns>]>,
+    ) -> impl Iterator<Item = BinlogRecord> + Send + use<> {
         // Boxed, so that the heap moves pointers and not whole cursors.
         let cursors = self.cursors.into_iter().map(Box::new);
-        cursors.kmerge_by(move |left: &Record, right: &Record| {
+        cursors.kmerge_by(move |left: &BinlogRecord, right: &BinlogRecord| {
             let by_age = || (left.tso, left.at.source).cmp(&(right.tso, right.at.source));
             left.at.compare(right.at, &keys).then_with(by_age).is_lt()
         })
     }
 }
 
-struct Cursor {
+struct RunCursor {
     source: usize,
-    rows: Arc<Rows>,
-    span: Span,
-    window: Window,
+    rows: Arc<SegmentRows>,
+    span: CommitSpan,
+    tso_range: Window,
     recorded: roaring::bitmap::IntoIter,
     updated: Peekable<roaring::bitmap::IntoIter>,
     deleted: Peekable<roaring::bitmap::IntoIter>,
-    /// The first row of each range that is read, and the number of before-images ahead of it.
+    /// For each range that is read: its first row, and how many before-images come before that row.
     jumps: Peekable<std::vec::IntoIter<(u32, u32)>>,
     next_before: Option<RowRef>,
 }
 
-impl Iterator for Cursor {
-    type Item = Record;
+impl Iterator for RunCursor {
+    type Item = BinlogRecord;
 
-    fn next(&mut self) -> Option<Record> {
+    fn next(&mut self) -> Option<BinlogRecord> {
         loop {
             let row = self.recorded.next()?;
             let op = if self.updated.next_if_eq(&row).is_some() {
@@ -242,9 +256,9 @@ impl Iterator for Cursor {
                 self.next_before = Some(RowRef { row, ..before });
             }
             let tso = self.span.tso_of(&self.rows, row);
-            if self.window.contains(tso) {
+            if self.tso_range.contains(tso) {
                 let at = RowRef::new(self.source, row);
-                return Some(Record {
+                return Some(BinlogRecord {
                     at,
                     before,
                     op,

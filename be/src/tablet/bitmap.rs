@@ -1,4 +1,4 @@
-//! Sets of a segment's rows.
+//! Bitmaps of row numbers within a segment.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -7,30 +7,30 @@ use bytes::Bytes;
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// A bitmap that is cheap to clone, and is stored in Roaring's portable format.
+/// A set of rows that is cheap to clone. It is stored in Roaring's portable format.
 #[derive(Clone, Default)]
-pub struct Mask(Arc<RoaringBitmap>);
+pub struct RowBitmap(Arc<RoaringBitmap>);
 
-impl Mask {
-    /// For a bitmap that will not change, and may be mostly long runs.
+impl RowBitmap {
+    /// Run-length encodes a bitmap that will not change again.
     pub fn compact(mut rows: RoaringBitmap) -> Self {
         rows.optimize();
         rows.into()
     }
 
-    /// Copies the bitmap if a reader shares it.
+    /// Returns the bitmap for changing, and copies it first if a reader shares it.
     pub fn edit(&mut self) -> &mut RoaringBitmap {
         Arc::make_mut(&mut self.0)
     }
 }
 
-impl From<RoaringBitmap> for Mask {
+impl From<RoaringBitmap> for RowBitmap {
     fn from(rows: RoaringBitmap) -> Self {
         Self(Arc::new(rows))
     }
 }
 
-impl Deref for Mask {
+impl Deref for RowBitmap {
     type Target = RoaringBitmap;
 
     fn deref(&self) -> &RoaringBitmap {
@@ -38,7 +38,7 @@ impl Deref for Mask {
     }
 }
 
-impl Serialize for Mask {
+impl Serialize for RowBitmap {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut bytes = Vec::with_capacity(self.serialized_size());
         let written = self.serialize_into(&mut bytes);
@@ -47,7 +47,7 @@ impl Serialize for Mask {
     }
 }
 
-impl<'de> Deserialize<'de> for Mask {
+impl<'de> Deserialize<'de> for RowBitmap {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let rows = RoaringBitmap::deserialize_from(&Bytes::deserialize(deserializer)?[..]);
         rows.map(Self::from).map_err(serde::de::Error::custom)

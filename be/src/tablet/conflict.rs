@@ -1,4 +1,9 @@
-//! Testing a staged write against a tablet's rows, before the write is committed.
+//! Detects write conflicts by key, before a staged write is committed.
+//!
+//! A frontend asks for a check when a tablet has changed since a statement read it, to learn
+//! whether any key that the statement wrote is among the changes. It also asks whether the keys of
+//! a partial update exist. The answer holds only for one version of the tablet, so the commit must
+//! still require that version.
 
 use std::sync::Arc;
 
@@ -7,22 +12,23 @@ use freshet_types::schema::{KeyModel, TableSchema};
 use freshet_types::{Result, Tso};
 use itertools::Itertools;
 
-use super::merge::{PROBE_ROWS, Probe, find_removed};
-use super::{Context, Part, State};
-use crate::segment::{RowRef, Rows, read_intact};
-use crate::wal::StagedWrite;
+use super::merge::{KeyProbe, PROBE_ROWS, find_removed};
+use super::{ApplyContext, DataPart, TabletState};
+use crate::segment::{RowRef, SegmentRows, read_intact};
+use crate::wal::StagedRows;
 
-/// `state` has reached the check's version, and `earlier` are the writes that the condition names.
-pub fn holds(
-    state: &State,
+/// Whether the check's condition holds for every row of `write`. `state` must have reached the
+/// check's version, and `earlier` are the staged writes that the condition names.
+pub fn condition_holds(
+    state: &TabletState,
     check: &Check,
-    write: &StagedWrite,
-    earlier: &[Arc<StagedWrite>],
-    context: Context,
+    write: &StagedRows,
+    earlier: &[Arc<StagedRows>],
+    context: ApplyContext,
 ) -> Result<bool> {
     let schema = &*check.schema;
     let present = state.parts_at(check.version)?;
-    let every_run = |test: &dyn Fn(&Rows) -> Result<bool>| {
+    let every_run = |test: &dyn Fn(&SegmentRows) -> Result<bool>| {
         let outcomes = write.runs(check.tablet).iter().map(|run| {
             let rows = [run.rows()?];
             read_intact(&rows, || test(&rows[0]))
@@ -54,8 +60,12 @@ pub fn holds(
     }
 }
 
-/// The TSO and LSN of the live row with each of a run's keys.
-fn identities(parts: &[Part], run: &Rows, schema: &TableSchema) -> Result<Vec<Option<(Tso, i64)>>> {
+/// For each key of a staged run, returns the TSO and LSN of the live row with that key, if any.
+fn identities(
+    parts: &[DataPart],
+    run: &SegmentRows,
+    schema: &TableSchema,
+) -> Result<Vec<Option<(Tso, i64)>>> {
     let sources: Vec<_> = parts.iter().map(|part| part.segment.rows()).try_collect()?;
     let identity = |at: RowRef| {
         let (part, rows) = (at.of(parts), at.of(&sources));
@@ -63,7 +73,7 @@ fn identities(parts: &[Part], run: &Rows, schema: &TableSchema) -> Result<Vec<Op
         part.is_live(at.row).then_some(identity)
     };
     let keys = run.keys(schema.keys())?;
-    let mut probe = Probe::new(parts, schema)?;
+    let mut probe = KeyProbe::new(parts, schema)?;
     let mut identities = Vec::with_capacity(run.len() as usize);
     for rows in &(0..run.len()).chunks(PROBE_ROWS) {
         let wanted: Vec<_> = rows.map(|row| (&*keys, row)).collect();

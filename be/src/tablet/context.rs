@@ -1,4 +1,4 @@
-//! What a tablet needs from its node to apply commits.
+//! The node-wide resources and limits that a tablet uses while it applies commits.
 
 use std::sync::atomic::AtomicU64;
 
@@ -8,20 +8,22 @@ use freshet_types::{Result, Tso};
 use crate::segment::{Segment, SegmentStore, batch_bytes};
 
 #[derive(Clone, Copy)]
-pub struct Context<'a> {
+pub struct ApplyContext<'a> {
     pub segments: &'a SegmentStore,
     pub memtable_bytes: usize,
-    /// Set while the memtables are past their quota: the footprint from which one is spilled.
+    /// Set while the memtables together are over their quota. A memtable this large is then
+    /// spilled.
     pub footprint_max: Option<usize>,
-    /// No reader has a snapshot older than this.
+    /// No reader has a snapshot older than this TSO.
     pub horizon: Tso,
-    /// Counts the attempts to apply a commit that failed.
+    /// Counts the failed attempts to apply a commit.
     pub failures: &'a AtomicU64,
 }
 
-impl<'a> Context<'a> {
-    /// Makes segments of one commit's batches: in memory until they fill a memtable, then in files.
-    pub fn keeper(self) -> impl FnMut(RecordBatch) -> Result<Segment> + use<'a> {
+impl<'a> ApplyContext<'a> {
+    /// Returns a function that turns one commit's batches into segments. They stay in memory until
+    /// they would fill a memtable, and go to files after that.
+    pub fn segment_writer(self) -> impl FnMut(RecordBatch) -> Result<Segment> + use<'a> {
         let mut bytes = 0;
         move |batch| {
             bytes += batch_bytes(&batch);
@@ -32,8 +34,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Whether a memtable must make room for the others.
-    pub fn is_crowded_by(self, footprint: impl FnOnce() -> usize) -> bool {
+    /// Whether a memtable with this footprint must be spilled to free memory for the others.
+    pub fn must_spill(self, footprint: impl FnOnce() -> usize) -> bool {
         (self.footprint_max).is_some_and(|bytes| footprint() >= bytes)
     }
 }

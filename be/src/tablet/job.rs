@@ -1,4 +1,8 @@
-//! What one feed entry asks of one tablet, and what the tablet may need before it can comply.
+//! Jobs: what one entry of the commit feed asks of one tablet, and why the tablet may be unable to
+//! do it yet.
+//!
+//! Jobs are a stored format, since a checkpoint records those of stalled tablets. Running a job
+//! twice has no further effect, which makes it safe to replay the feed.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -8,77 +12,80 @@ use freshet_types::schema::Recording;
 use freshet_types::{Result, Tso, WriteId, error};
 use serde::{Deserialize, Serialize};
 
-use super::merge::Commit;
-use super::{Context, State};
+use super::merge::ResolvedCommit;
+use super::{ApplyContext, TabletState};
 use crate::segment::Segment;
-use crate::wal::StagedWrite;
+use crate::wal::StagedRows;
 
-/// How far ahead a stalled tablet looks for more writes that it lacks.
+/// How many queued jobs a stalled tablet searches for more missing writes.
 pub const JOBS_AHEAD_MAX: usize = 1024;
 
-/// Applying a commit takes at least as long as applying this many bytes.
+/// A commit counts as at least this many bytes of backlog, since each has a fixed cost.
 const COMMIT_BYTES_MIN: u64 = 8 << 10;
 
-pub type Shares = HashMap<WriteId, Arc<StagedWrite>>;
+/// One tablet's fragments of several writes.
+pub type FragmentsByWrite = HashMap<WriteId, Arc<StagedRows>>;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Job {
+pub struct TabletJob {
     pub tso: Tso,
-    pub task: Task,
+    pub task: TabletTask,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Task {
+pub enum TabletTask {
     Commit {
         commit: TabletCommit,
-        /// Those of its writes that are at hand.
+        /// The rows of each of the commit's writes, or `None` where this backend is missing them.
         #[serde(skip)]
-        writes: Vec<Option<Arc<StagedWrite>>>,
+        writes: Vec<Option<Arc<StagedRows>>>,
     },
-    /// Be at this version or a later one.
+    /// Requires the tablet to be at this version or later. If it is not, it is copied from a peer.
     Reach(Tso),
-    /// Let go of the records up to this commit.
-    Clean(Tso),
+    /// Purges the binlog records up to and including this commit.
+    #[serde(rename = "Clean")]
+    PurgeBinlog(Tso),
     Drop,
 }
 
 /// Why a tablet has stalled.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Need {
-    /// Its shares of these writes. A copy at the version would do instead of the first.
-    Writes(Vec<WriteId>, Tso),
-    /// A copy at this version or a later one.
-    Version(Tso),
-    /// A copy in place of its damaged files, or of a commit that it failed to apply.
-    Replacement,
-    Room,
+pub enum StallReason {
+    /// The tablet's fragments of these writes are missing. If no peer has the first, a copy of the
+    /// tablet at this version will do instead.
+    MissingWrites(Vec<WriteId>, Tso),
+    /// The tablet needs a copy at this version or later.
+    MissingVersion(Tso),
+    /// The tablet has damaged files or has failed to apply a commit, and needs a copy in its place.
+    Damaged,
+    DiskFull,
 }
 
-impl Job {
-    /// `find` gives those of the writes that this backend has.
+impl TabletJob {
+    /// Builds the job for a commit. `find` looks up a write on this backend.
     pub fn commit(
         tso: Tso,
         commit: TabletCommit,
-        mut find: impl FnMut(WriteId) -> Option<Arc<StagedWrite>>,
+        mut find: impl FnMut(WriteId) -> Option<Arc<StagedRows>>,
     ) -> Self {
-        let share = |id: &WriteId| find(*id).filter(|write| write.has_share(commit.tablet));
-        let writes = commit.writes.iter().map(share).collect();
-        let task = Task::Commit { commit, writes };
+        let fragment = |id: &WriteId| find(*id).filter(|write| write.has_fragment(commit.tablet));
+        let writes = commit.writes.iter().map(fragment).collect();
+        let task = TabletTask::Commit { commit, writes };
         Self { tso, task }
     }
 
-    /// The version that the tablet has at least, once the job is done.
+    /// The lowest version that the tablet can have once the job is done.
     pub fn version(&self) -> Tso {
         match self.task {
-            Task::Commit { .. } => self.tso,
-            Task::Reach(version) => version,
-            Task::Clean(_) | Task::Drop => Tso::ZERO,
+            TabletTask::Commit { .. } => self.tso,
+            TabletTask::Reach(version) => version,
+            TabletTask::PurgeBinlog(_) | TabletTask::Drop => Tso::ZERO,
         }
     }
 
-    /// How much there is to apply.
+    /// The size of the job, for measuring the tablet's backlog.
     pub fn bytes(&self) -> u64 {
-        let Task::Commit { commit, writes } = &self.task else {
+        let TabletTask::Commit { commit, writes } = &self.task else {
             return 0;
         };
         let runs = writes
@@ -90,45 +97,53 @@ impl Job {
 
     pub fn write_ids(&self) -> &[WriteId] {
         match &self.task {
-            Task::Commit { commit, .. } => &commit.writes,
-            Task::Reach(_) | Task::Clean(_) | Task::Drop => &[],
+            TabletTask::Commit { commit, .. } => &commit.writes,
+            TabletTask::Reach(_) | TabletTask::PurgeBinlog(_) | TabletTask::Drop => &[],
         }
     }
 
-    pub fn supply(&mut self, shares: &Shares) {
-        if let Task::Commit { commit, writes } = &mut self.task {
+    /// Fills in the commit's missing writes that are among `fragments`.
+    pub fn supply(&mut self, fragments: &FragmentsByWrite) {
+        if let TabletTask::Commit { commit, writes } = &mut self.task {
             let slots = commit.writes.iter().zip(writes);
             for (id, slot) in slots.filter(|(_, slot)| slot.is_none()) {
-                *slot = shares.get(id).cloned();
+                *slot = fragments.get(id).cloned();
             }
         }
     }
 
-    /// Does the job, unless it needs something. After an error the state must not be used.
-    pub fn run(&self, state: &mut State, context: Context) -> Result<Option<Need>> {
+    /// Does the job, or returns why it cannot be done yet. After an error `state` must not be used.
+    pub fn run(
+        &self,
+        state: &mut TabletState,
+        context: ApplyContext,
+    ) -> Result<Option<StallReason>> {
         let tso = self.tso;
         let (commit, writes) = match &self.task {
-            Task::Drop => {
-                if tso > state.claimed {
+            TabletTask::Drop => {
+                if tso > state.assigned_at {
                     state.dropped.get_or_insert(tso);
                 }
                 return Ok(None);
             }
-            Task::Clean(through) => {
-                state.clean(tso, *through);
+            TabletTask::PurgeBinlog(through) => {
+                state.purge_binlog(tso, *through);
                 return Ok(None);
             }
-            _ if !state.claim(tso) || self.version() <= state.version => return Ok(None),
-            Task::Reach(version) => return Ok(Some(Need::Version(*version))),
-            Task::Commit { commit, writes } => (commit, writes),
+            _ if !state.assign(tso) || self.version() <= state.version => return Ok(None),
+            TabletTask::Reach(version) => return Ok(Some(StallReason::MissingVersion(*version))),
+            TabletTask::Commit { commit, writes } => (commit, writes),
         };
         if commit.previous != state.version {
-            return Ok(Some(Need::Version(
+            return Ok(Some(StallReason::MissingVersion(
                 commit.previous.max(state.version.next()),
             )));
         }
         let Some(writes) = writes.iter().cloned().collect::<Option<Vec<_>>>() else {
-            return Ok(Some(Need::Writes(self.missing_writes().collect(), tso)));
+            return Ok(Some(StallReason::MissingWrites(
+                self.missing_writes().collect(),
+                tso,
+            )));
         };
         if let Some(schema) = &commit.schema {
             state.alter(schema, tso, context.segments)?;
@@ -137,7 +152,7 @@ impl Job {
         let schema = schema.ok_or_else(|| error!(Damaged, "tablet {tablet} has no schema"))?;
         let expired = commit.tombstones_expired.unwrap_or_default();
         state.tombstones_expired = state.tombstones_expired.max(expired);
-        let commit = Commit {
+        let commit = ResolvedCommit {
             tablet,
             tso,
             schema: &schema,
@@ -155,32 +170,35 @@ impl Job {
 
     fn missing_writes(&self) -> impl Iterator<Item = WriteId> {
         let writes = match &self.task {
-            Task::Commit { writes, .. } => &writes[..],
-            Task::Reach(_) | Task::Clean(_) | Task::Drop => &[],
+            TabletTask::Commit { writes, .. } => &writes[..],
+            TabletTask::Reach(_) | TabletTask::PurgeBinlog(_) | TabletTask::Drop => &[],
         };
         let slots = self.write_ids().iter().zip(writes);
         slots.filter(|(_, slot)| slot.is_none()).map(|(id, _)| *id)
     }
 }
 
-/// The writes that the first jobs lack, so that one request fetches many.
-pub fn missing_writes(jobs: &VecDeque<Job>) -> Vec<WriteId> {
+/// Lists the missing writes of the jobs at the front of the queue, so that one request fetches
+/// many.
+pub fn missing_writes(jobs: &VecDeque<TabletJob>) -> Vec<WriteId> {
     let ahead = jobs.iter().take(JOBS_AHEAD_MAX);
-    ahead.flat_map(Job::missing_writes).collect()
+    ahead.flat_map(TabletJob::missing_writes).collect()
 }
 
-/// Puts one copy in place of each run of commits that other replicas hold. The last cleaning stands
-/// for the earlier ones.
-pub fn condense(jobs: &mut VecDeque<Job>) {
-    let is_cleaning = |job: &Job| matches!(job.task, Task::Clean(_));
-    let last_cleaning = jobs.iter().rfind(|job| is_cleaning(job)).map(|job| job.tso);
-    jobs.retain(|job| !is_cleaning(job) || Some(job.tso) == last_cleaning);
+/// Shortens the queue of a stalled tablet. Each series of commits whose writes only other replicas
+/// have becomes one job that copies the tablet. Only the last purge is kept, since it covers the
+/// earlier ones.
+pub fn collapse_into_copies(jobs: &mut VecDeque<TabletJob>) {
+    let is_purge = |job: &TabletJob| matches!(job.task, TabletTask::PurgeBinlog(_));
+    let last_purge = jobs.iter().rfind(|job| is_purge(job)).map(|job| job.tso);
+    jobs.retain(|job| !is_purge(job) || Some(job.tso) == last_purge);
     for mut job in std::mem::take(jobs) {
-        if matches!(&job.task, Task::Commit { commit, .. } if commit.holding == Holding::Elsewhere)
+        if let TabletTask::Commit { commit, .. } = &job.task
+            && commit.holding == Holding::Elsewhere
         {
-            job.task = Task::Reach(job.tso);
+            job.task = TabletTask::Reach(job.tso);
         }
-        let is_copy = |job: &Job| matches!(job.task, Task::Reach(_));
+        let is_copy = |job: &TabletJob| matches!(job.task, TabletTask::Reach(_));
         if is_copy(&job) && jobs.back().is_some_and(is_copy) {
             jobs.pop_back();
         }

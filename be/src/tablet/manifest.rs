@@ -1,4 +1,4 @@
-//! The file that says which segments a tablet owns.
+//! The manifest: the file that says which segments a tablet owns, and which of their rows count.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use freshet_types::schema::TableSchema;
 use freshet_types::{Error, Result, Tso};
 use serde::{Deserialize, Serialize};
 
-use super::{Part, RecordRun, State, schemas};
+use super::{BinlogRun, DataPart, TabletState, schemas};
 use crate::segment::{Segment, SegmentName, SegmentStore};
 
 const MANIFEST: Format = Format {
@@ -17,35 +17,40 @@ const MANIFEST: Format = Format {
     version: 2,
 };
 
-/// A [`State`] with something else in place of each segment: on disk its name.
+/// A [`TabletState`] with an `S` in place of each segment: its name on disk, or its number in a
+/// tablet transfer. The state documents the fields.
 #[derive(Serialize, Deserialize)]
-pub struct Manifest<S> {
+pub struct TabletManifest<S> {
     version: Tso,
     schema: Option<Arc<TableSchema>>,
     altered: Tso,
     tombstones_expired: Tso,
-    cleaned: Tso,
-    cleanings: imbl::Vector<(Tso, Tso)>,
-    floor: Tso,
-    claimed: Tso,
+    #[serde(rename = "cleaned")]
+    purged_through: Tso,
+    #[serde(rename = "cleanings")]
+    pending_purges: imbl::Vector<(Tso, Tso)>,
+    #[serde(rename = "floor")]
+    oldest_version: Tso,
+    #[serde(rename = "claimed")]
+    assigned_at: Tso,
     dropped: Option<Tso>,
-    parts: Vec<Part<S>>,
-    records: Vec<RecordRun<S>>,
-    new_records: Vec<RecordRun<S>>,
+    parts: Vec<DataPart<S>>,
+    records: Vec<BinlogRun<S>>,
+    new_records: Vec<BinlogRun<S>>,
 }
 
-impl<S> Manifest<S> {
-    pub fn of(state: &State, mut name: impl FnMut(&Segment) -> S) -> Self {
-        let mut runs = |runs: &[RecordRun]| runs.iter().map(|run| run.map(&mut name)).collect();
+impl<S> TabletManifest<S> {
+    pub fn of(state: &TabletState, mut name: impl FnMut(&Segment) -> S) -> Self {
+        let mut runs = |runs: &[BinlogRun]| runs.iter().map(|run| run.map(&mut name)).collect();
         Self {
             version: state.version,
             schema: state.schema.clone(),
             altered: state.altered,
             tombstones_expired: state.tombstones_expired,
-            cleaned: state.cleaned,
-            cleanings: state.cleanings.clone(),
-            floor: state.floor,
-            claimed: state.claimed,
+            purged_through: state.purged_through,
+            pending_purges: state.pending_purges.clone(),
+            oldest_version: state.oldest_version,
+            assigned_at: state.assigned_at,
             dropped: state.dropped,
             records: runs(&state.old_records),
             new_records: runs(&state.new_records),
@@ -53,17 +58,17 @@ impl<S> Manifest<S> {
         }
     }
 
-    pub fn into_state(self, open: impl Fn(&S) -> Segment) -> State {
-        let runs = |runs: &[RecordRun<S>]| runs.iter().map(|run| run.map(&open)).collect();
-        State {
+    pub fn into_state(self, open: impl Fn(&S) -> Segment) -> TabletState {
+        let runs = |runs: &[BinlogRun<S>]| runs.iter().map(|run| run.map(&open)).collect();
+        TabletState {
             version: self.version,
             schema: self.schema.as_ref().map(schemas::intern),
             altered: self.altered,
             tombstones_expired: self.tombstones_expired,
-            cleaned: self.cleaned,
-            cleanings: self.cleanings,
-            floor: self.floor,
-            claimed: self.claimed,
+            purged_through: self.purged_through,
+            pending_purges: self.pending_purges,
+            oldest_version: self.oldest_version,
+            assigned_at: self.assigned_at,
             dropped: self.dropped,
             parts: self.parts.iter().map(|part| part.map(&open)).collect(),
             old_records: Arc::new(runs(&self.records)),
@@ -72,14 +77,15 @@ impl<S> Manifest<S> {
     }
 }
 
-/// The state must have been spilled. The caller syncs the directory.
-pub fn replace(path: &Path, state: &State) -> Result<()> {
+/// Atomically replaces a manifest. The state must have been spilled, and the caller must sync the
+/// directory afterwards.
+pub fn replace(path: &Path, state: &TabletState) -> Result<()> {
     let name = |segment: &Segment| segment.name().expect("a saved state is spilled");
-    durable::rename_into_place(path, &MANIFEST.encode(&Manifest::of(state, name)))
+    durable::rename_into_place(path, &MANIFEST.encode(&TabletManifest::of(state, name)))
 }
 
-pub fn load(path: &Path, segments: &SegmentStore) -> Result<State> {
-    let manifest: Option<Manifest<SegmentName>> = MANIFEST.load(path)?;
+pub fn load(path: &Path, segments: &SegmentStore) -> Result<TabletState> {
+    let manifest: Option<TabletManifest<SegmentName>> = MANIFEST.load(path)?;
     let manifest = manifest.ok_or_else(|| Error::io(path.display(), "the file has vanished"))?;
     Ok(manifest.into_state(|name| segments.named(*name)))
 }

@@ -1,30 +1,32 @@
-//! Merging the segments that small commits leave in memory.
+//! The memtable: the small segments that recent commits have left in memory. They are merged as
+//! they pile up, so that reads and key lookups have few segments to search.
 //!
-//! All of a tablet's segments in memory have its present columns, so a merge only copies rows.
+//! An ALTER spills the memtable first. So all its segments have the tablet's present columns, and a
+//! merge only copies rows.
 
 use arrow::array::RecordBatch;
 use freshet_types::schema::TableSchema;
 use freshet_types::{ColumnId, Result, Tso, Window};
 
-use super::{Part, RecordRun, Rewriter};
+use super::{BinlogRun, DataPart, SegmentRewriter};
 use crate::segment::Segment;
 
-/// A segment is merged once the newer ones hold this many times its rows. Both the number of
-/// segments and the times that a row is copied are then logarithmic.
+/// A segment is merged once the newer ones together hold this many times its rows. That keeps both
+/// the number of segments and the number of times that a row is copied logarithmic.
 const TIER_RATIO: usize = 3;
 
-/// Parts and record runs, which gather in memory alike.
-pub trait Mergeable: Sized {
+/// A data part or a binlog run. Both pile up in memory and are merged by the same rule.
+pub trait MemtableItem: Sized {
     fn is_in_memory(&self) -> bool;
 
     fn row_count(&self) -> usize;
 
-    /// Merges items in memory, given oldest first.
-    fn merge(items: &[Self], rewriter: &mut Rewriter) -> Result<Vec<Self>>;
+    /// Merges items that are in memory, given oldest first.
+    fn merge(items: &[Self], rewriter: &mut SegmentRewriter) -> Result<Vec<Self>>;
 }
 
-/// Merges the newest items in memory if they have caught up with an older one.
-pub fn merge_tier<T: Mergeable>(items: &mut Vec<T>, schema: &TableSchema) -> Result<()> {
+/// Merges the newest items in memory with an older one, if they outweigh it by [`TIER_RATIO`].
+pub fn merge_tier<T: MemtableItem>(items: &mut Vec<T>, schema: &TableSchema) -> Result<()> {
     let (mut start, mut newer_rows) = (None, 0);
     for (position, item) in items.iter().enumerate().rev() {
         if item.is_in_memory() {
@@ -38,7 +40,7 @@ pub fn merge_tier<T: Mergeable>(items: &mut Vec<T>, schema: &TableSchema) -> Res
 }
 
 /// Merges all the items in memory from `start` on.
-pub fn merge_from<T: Mergeable>(
+pub fn merge_from<T: MemtableItem>(
     items: &mut Vec<T>,
     start: usize,
     schema: &TableSchema,
@@ -46,17 +48,17 @@ pub fn merge_from<T: Mergeable>(
     let inputs = items.extract_if(start.., |item| item.is_in_memory());
     let inputs: Vec<_> = inputs.collect();
     if !inputs.is_empty() {
-        let mut rewriter = Rewriter {
+        let mut rewriter = SegmentRewriter {
             schema,
             segment_bytes: usize::MAX,
-            keep: &mut |batch: RecordBatch, _: &[ColumnId]| Ok(Segment::in_memory(batch)),
+            store: &mut |batch: RecordBatch, _: &[ColumnId]| Ok(Segment::in_memory(batch)),
         };
         items.extend(T::merge(&inputs, &mut rewriter)?);
     }
     Ok(())
 }
 
-impl Mergeable for Part {
+impl MemtableItem for DataPart {
     fn is_in_memory(&self) -> bool {
         !self.segment.is_file()
     }
@@ -65,13 +67,13 @@ impl Mergeable for Part {
         self.segment.row_count() as usize
     }
 
-    fn merge(parts: &[Self], rewriter: &mut Rewriter) -> Result<Vec<Self>> {
+    fn merge(parts: &[Self], rewriter: &mut SegmentRewriter) -> Result<Vec<Self>> {
         let copies = rewriter.parts(parts, Tso::ZERO)?;
         Ok(copies.into_parts(parts.iter().map(Some)))
     }
 }
 
-impl Mergeable for RecordRun {
+impl MemtableItem for BinlogRun {
     fn is_in_memory(&self) -> bool {
         !self.segments().any(Segment::is_file)
     }
@@ -80,7 +82,7 @@ impl Mergeable for RecordRun {
         self.recorded.len() as usize
     }
 
-    fn merge(runs: &[Self], rewriter: &mut Rewriter) -> Result<Vec<Self>> {
+    fn merge(runs: &[Self], rewriter: &mut SegmentRewriter) -> Result<Vec<Self>> {
         rewriter.records(runs, Window::ALL)
     }
 }

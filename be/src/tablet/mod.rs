@@ -1,10 +1,45 @@
-//! A tablet: a queue of feed entries, the state that applying them has built, and its manifest.
+//! One replica of a tablet: its rows, its binlog, and the queue of commits that it has yet to
+//! apply.
 //!
-//! Apply publishes a new [`State`] and syncs no manifest: until the next checkpoint, a restart
-//! rebuilds the same rows from the old manifest, the log and the feed.
+//! `storage` queues a [`TabletJob`] for each feed entry that touches the tablet, and runs its
+//! worker. The worker builds the next [`TabletState`] and publishes it. Scans, compaction and
+//! replication read a published state, which never changes, so they do not hold up commits.
 //!
-//! A tablet with jobs has one *worker*. When a job cannot be done it stays at the head of the queue,
-//! and the worker's turn passes to whoever gets what the tablet [`Need`]s.
+//! # Rows and versions
+//!
+//! Rows lie in immutable sorted segments. A [`DataPart`] is a segment with a bitmap of its deleted
+//! rows. A commit adds parts, marks the rows that it replaces as deleted (see `merge`), and records
+//! its changes in a [`BinlogRun`]. Suppose that a commit at TSO 10 inserts keys 1 and 2, and one at
+//! TSO 20 updates key 2:
+//!
+//! ```text
+//! data parts                          binlog runs
+//! TSO 10: (1, a)                      TSO 10: append (1, a)
+//!         (2, b)  deleted at 20               append (2, b)
+//! TSO 20: (2, c)                      TSO 20: update (2, c), before-image (2, b)
+//! ```
+//!
+//! A reader at version 20 skips the deleted row. A reader at version 10 ignores the later part and
+//! the later delete, and sees `(2, b)`. Once no snapshot older than 20 is left (the *horizon* has
+//! passed 20), the tablet forgets when the row was deleted, and compaction may drop it. The binlog
+//! has its own copy of the before-image, which lasts until retention purges it.
+//!
+//! # Invariants
+//!
+//! - Jobs are done in TSO order, and a state holds only whole commits.
+//! - In a Unique Key tablet, each key has at most one row that is not deleted.
+//! - Replicas at the same version have the same rows, TSOs and LSNs, although their files may
+//!   differ.
+//! - A tablet has at most one *worker*. If a job cannot be done, it stays at the head of the queue
+//!   and the tablet *stalls*. Replica recovery then stands in for the worker until it has resolved
+//!   the [`StallReason`].
+//!
+//! # Crashes
+//!
+//! Applying a commit writes no manifest. Only a save does (see `save`), usually as part of a
+//! checkpoint. A crash therefore takes the tablet back to its last manifest, and the log and the
+//! feed rebuild the same rows. The files that the manifest names are kept until the next manifest
+//! is durable. Newer files belong to nobody after a crash, and are deleted.
 
 mod binlog;
 mod bitmap;
@@ -31,66 +66,67 @@ use freshet_types::{Error, ErrorKind, Result, TabletId, Tso};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-pub use binlog::{Ops, Record, RecordReader, RecordRun};
-pub use bitmap::Mask;
-pub use conflict::holds;
-pub use context::Context;
-pub use job::{Job, Need, Shares, Task};
-pub use manifest::Manifest;
-pub use part::{Part, Span};
-pub use rewrite::{Copies, ROW_BYTES_MIN, Rewriter};
+pub use binlog::{BinlogReader, BinlogRecord, BinlogRun, BinlogRunBuilder};
+pub use bitmap::RowBitmap;
+pub use conflict::condition_holds;
+pub use context::ApplyContext;
+pub use job::{FragmentsByWrite, StallReason, TabletJob, TabletTask};
+pub use manifest::TabletManifest;
+pub use part::{CommitSpan, DataPart};
+pub use rewrite::{ROW_BYTES_MIN, RewrittenParts, SegmentRewriter};
 pub use save::save_all;
-pub use state::State;
-pub use worker::Progress;
+pub use state::TabletState;
+pub use worker::WorkerStatus;
 
-use crate::resources::{Charge, Usage};
+use crate::resources::{MemoryCharge, MemoryUsage};
 use crate::segment::SegmentStore;
-use save::Saved;
-use worker::Retry;
+use save::ManifestStatus;
+use worker::ApplyRetry;
 
 pub struct Tablet {
     id: TabletId,
     manifest: PathBuf,
-    queue: Mutex<Queue>,
-    /// Held by whoever is building the next state.
-    writer: Mutex<Writer>,
-    view: watch::Sender<View>,
-    /// It is locked before `writer`.
-    saved: Mutex<Saved>,
-    retry: Mutex<Option<Retry>>,
-    /// Held by whoever is rewriting its files.
+    queue: Mutex<JobQueue>,
+    /// Held while the next state is being built, so that only one thread changes the tablet at a
+    /// time.
+    writer: Mutex<TabletWriter>,
+    view: watch::Sender<TabletView>,
+    /// Held during a save. Lock it before `writer`.
+    saved: Mutex<ManifestStatus>,
+    retry: Mutex<Option<ApplyRetry>>,
+    /// Held while the tablet's files are being compacted or repacked.
     pub compacting: Mutex<()>,
 }
 
 /// What readers see of a tablet.
 #[derive(Clone)]
-pub struct View {
-    pub state: Arc<State>,
+pub struct TabletView {
+    pub state: Arc<TabletState>,
     pub health: Health,
-    /// What the manifest says. Holding it keeps the files that it names.
-    saved: Option<Arc<State>>,
+    /// The state in the durable manifest. Holding it keeps the manifest's files from being deleted.
+    saved: Option<Arc<TabletState>>,
 }
 
 #[derive(Default)]
-struct Queue {
-    jobs: VecDeque<Job>,
-    /// The version that the jobs will bring the tablet to.
+struct JobQueue {
+    jobs: VecDeque<TabletJob>,
+    /// The version that the tablet will have once the jobs are done.
     target: Tso,
-    /// Of the jobs, and of those that are being applied.
+    /// The size of the queued jobs, including those that are being applied.
     unapplied_bytes: u64,
     has_worker: bool,
 }
 
-struct Writer {
-    /// Counts the changes that a manifest must record.
+struct TabletWriter {
+    /// Counts the changes of state, so that a save can tell whether the manifest is out of date.
     changes: u64,
-    memtable: Charge,
+    memtable: MemoryCharge,
 }
 
 impl Tablet {
-    /// Its memtable counts towards `memtables`.
-    pub fn new(id: TabletId, manifest: PathBuf, memtables: &Arc<Usage>) -> Self {
-        let view = View {
+    /// Creates an empty tablet, whose memtable is charged to `memtables`.
+    pub fn new(id: TabletId, manifest: PathBuf, memtables: &Arc<MemoryUsage>) -> Self {
+        let view = TabletView {
             state: Arc::default(),
             health: Health::Sound,
             saved: None,
@@ -99,7 +135,7 @@ impl Tablet {
             id,
             manifest,
             queue: Mutex::default(),
-            writer: Mutex::new(Writer {
+            writer: Mutex::new(TabletWriter {
                 changes: 0,
                 memtable: memtables.charge(0),
             }),
@@ -110,11 +146,12 @@ impl Tablet {
         }
     }
 
-    /// A damaged manifest gives an empty tablet that is marked as damaged.
+    /// Loads a tablet from its manifest. If that is damaged, the tablet is empty and marked as
+    /// damaged.
     pub fn open(
         id: TabletId,
         manifest: PathBuf,
-        memtables: &Arc<Usage>,
+        memtables: &Arc<MemoryUsage>,
         segments: &SegmentStore,
     ) -> Result<Self> {
         let mut tablet = Self::new(id, manifest, memtables);
@@ -138,11 +175,11 @@ impl Tablet {
         self.id
     }
 
-    pub fn view(&self) -> View {
+    pub fn view(&self) -> TabletView {
         self.view.borrow().clone()
     }
 
-    pub fn state(&self) -> Arc<State> {
+    pub fn state(&self) -> Arc<TabletState> {
         Arc::clone(&self.view.borrow().state)
     }
 
@@ -159,7 +196,7 @@ impl Tablet {
             health: view.health,
             version: view.state.version,
             saved_version: saved.version,
-            saved_claim: saved.claimed,
+            saved_claim: saved.assigned_at,
             rows: view.state.live_rows(),
             bytes: view.state.bytes(),
             binlog_bytes: view.state.binlog_bytes(),
@@ -170,8 +207,9 @@ impl Tablet {
         self.queue.lock().unapplied_bytes
     }
 
-    /// Waits until every queued commit at or below `version` has been applied, or `gives_up`.
-    pub async fn caught_up(&self, version: Tso, gives_up: impl Fn(&Health) -> bool) -> View {
+    /// Waits until every queued commit at or below `version` has been applied, or until `gives_up`
+    /// returns true for the tablet's health.
+    pub async fn caught_up(&self, version: Tso, gives_up: impl Fn(&Health) -> bool) -> TabletView {
         let target = version.min(self.queue.lock().target);
         let mut views = self.view.subscribe();
         let view = views.wait_for(|view| {
@@ -180,8 +218,9 @@ impl Tablet {
         view.await.expect("the tablet holds the sender").clone()
     }
 
-    /// Returns whether the caller must now have [`Self::work`] run.
-    pub fn enqueue(&self, job: Job) -> bool {
+    /// Queues a job. Returns true if the tablet had no worker, in which case the caller must start
+    /// one.
+    pub fn enqueue(&self, job: TabletJob) -> bool {
         let mut queue = self.queue.lock();
         queue.target = queue.target.max(job.version());
         queue.unapplied_bytes += job.bytes();
@@ -189,79 +228,84 @@ impl Tablet {
         !mem::replace(&mut queue.has_worker, true)
     }
 
-    /// Returns whether the caller must now have [`Self::work`] run.
+    /// Returns true if the tablet had no worker, in which case the caller must start one.
     pub fn wake(&self) -> bool {
         !mem::replace(&mut self.queue.lock().has_worker, true)
     }
 
-    /// Marks the tablet as damaged if any of its files has been found to be.
+    /// Marks the tablet as damaged if any of its files is known to be damaged, and returns whether
+    /// it did.
     pub fn look_for_damage(&self) -> bool {
-        let damage = |state: &State| state.segments().find_map(|file| file.damage().cloned());
+        let damage = |state: &TabletState| state.segments().find_map(|file| file.damage().cloned());
         if damage(&self.state()).is_none() {
             return false;
         }
-        // A copy may be taking the files' place.
+        // Look again under the lock, since a copy may be replacing those files.
         let _writer = self.writer.lock();
         damage(&self.state())
             .map(|cause| self.mark_damaged(cause))
             .is_some()
     }
 
-    /// Gives queued commits the writes that they lacked.
-    pub fn supply(&self, shares: &Shares) {
+    /// Gives queued commits the writes that they were missing.
+    pub fn supply(&self, fragments: &FragmentsByWrite) {
         let _writer = self.writer.lock();
         let mut queue = self.queue.lock();
         let jobs = queue.jobs.iter_mut().take(job::JOBS_AHEAD_MAX);
-        jobs.for_each(|job| job.supply(shares));
+        jobs.for_each(|job| job.supply(fragments));
     }
 
-    /// Puts a peer's state in place of this one, unless that would go back in time.
-    pub fn install(&self, mut copy: State) {
+    /// Replaces the state with a peer's copy, unless the copy is older.
+    pub fn install(&self, mut copy: TabletState) {
         let mut writer = self.writer.lock();
         let own = self.state();
         if copy.version < own.version {
             return;
         }
-        (copy.claimed, copy.dropped) = (own.claimed, own.dropped);
-        // The peer may not have heard of these yet.
-        copy.clean(Tso::ZERO, own.cleaned);
-        for (tso, through) in &own.cleanings {
-            copy.clean(*tso, *through);
+        (copy.assigned_at, copy.dropped) = (own.assigned_at, own.dropped);
+        // The peer may not have heard of these purges yet.
+        copy.purge_binlog(Tso::ZERO, own.purged_through);
+        for (tso, through) in &own.pending_purges {
+            copy.purge_binlog(*tso, *through);
         }
         self.replace(&mut writer, copy);
     }
 
-    /// Changes how the state is stored, between two commits.
-    pub fn edit(&self, context: Context, edit: impl FnOnce(&mut State)) {
+    /// Changes how the state is stored, but not what it holds. It runs between two commits.
+    pub fn edit(&self, context: ApplyContext, edit: impl FnOnce(&mut TabletState)) {
         let mut writer = self.writer.lock();
-        let mut state = State::clone(&self.state());
-        // The edit may leave out what the horizon has passed, and the state must then say so.
-        state.fold(context.horizon);
+        let mut state = TabletState::clone(&self.state());
+        // The edit may drop history from before the horizon, so the state must stop offering it.
+        state.trim_history(context.horizon);
         edit(&mut state);
         writer.changes += 1;
         self.publish(&mut writer, state);
     }
 
-    /// Erases at once a tablet that this backend no longer had at `tso`, with its jobs up to then.
-    pub fn abandon(&self, tso: Tso) {
+    /// Erases a tablet that no longer belonged on this backend at `tso`, and discards its jobs up
+    /// to then. Unlike a drop, it does not wait for older snapshots to end.
+    pub fn erase_now(&self, tso: Tso) {
         let mut writer = self.writer.lock();
         self.queue.lock().jobs.retain(|job| job.tso > tso);
-        let mut state = State::clone(&self.state());
+        let mut state = TabletState::clone(&self.state());
         state.dropped = Some(tso);
         state.erase();
         self.replace(&mut writer, state);
     }
 
-    /// Whether nothing is left of the tablet, nor would be after a replay from `through`.
-    pub fn is_gone(&self, through: Tso) -> bool {
-        let is_gone = |state: &State| state.is_erased() && state.dropped <= Some(through);
+    /// Whether nothing is left of the tablet, and a replay of the feed from `through` would bring
+    /// nothing back.
+    pub fn is_removable(&self, through: Tso) -> bool {
+        let is_removable =
+            |state: &TabletState| state.is_erased() && state.dropped <= Some(through);
         let view = self.view();
-        is_gone(&view.state)
-            && view.saved.is_none_or(|saved| is_gone(&saved))
+        is_removable(&view.state)
+            && view.saved.is_none_or(|saved| is_removable(&saved))
             && !self.queue.lock().has_worker
     }
 
-    /// If a crash undoes this, the manifest that comes back names no file and is removed again.
+    /// Deletes the manifest of an erased tablet. That needs no sync: if a crash brings the manifest
+    /// back, it names no file and is deleted again.
     pub fn remove_manifest(&self) -> Result<()> {
         if self.view().saved.is_some() {
             let removed = fs::remove_file(&self.manifest);
@@ -279,12 +323,12 @@ impl Tablet {
         }
     }
 
-    fn publish(&self, writer: &mut Writer, state: State) {
+    fn publish(&self, writer: &mut TabletWriter, state: TabletState) {
         writer.memtable.set(state.footprint());
         self.view.send_modify(|view| view.state = Arc::new(state));
     }
 
-    fn replace(&self, writer: &mut Writer, state: State) {
+    fn replace(&self, writer: &mut TabletWriter, state: TabletState) {
         writer.changes += 1;
         writer.memtable.set(state.footprint());
         *self.retry.lock() = None;

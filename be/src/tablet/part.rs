@@ -1,4 +1,5 @@
-//! A segment of a table's rows, with the versions at which they were born and died.
+//! Data parts: segments of a table's rows, with the versions at which the rows were inserted and
+//! deleted.
 
 use std::sync::Arc;
 
@@ -8,35 +9,42 @@ use freshet_types::{Result, Tso, Window};
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
-use super::Mask;
-use crate::segment::{Rows, Segment};
+use super::RowBitmap;
+use crate::segment::{Segment, SegmentRows};
 
-/// Among all the parts of a Unique Key tablet, a key has at most one row that is not dead.
+/// A segment with its delete bitmap. A manifest stores this with the segment's name for `S`.
 ///
-/// A manifest stores this, with the segment's name for `S`.
+/// Among all the parts of a Unique Key tablet, a key has at most one row that is not in `deleted`.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Part<S = Segment> {
+pub struct DataPart<S = Segment> {
     pub segment: S,
-    pub span: Span,
-    /// Rows of deleted keys. Scans skip them, but their sequence values reject lower writes.
-    pub tombstones: Mask,
-    /// The rows that never took effect, or have been replaced or removed.
-    pub dead: Mask,
-    /// Which dead rows each recent commit killed, oldest first. Older versions still see those.
-    pub kills: imbl::Vector<(Tso, Mask)>,
-    pub last_kill: Tso,
-    /// A file's first and last keys, which tell compaction what overlaps.
-    pub extent: Option<Arc<(Tuple, Tuple)>>,
+    pub span: CommitSpan,
+    /// Rows that stand for deleted keys. Scans skip them, but their values in the sequence column
+    /// still reject writes with lower values.
+    pub tombstones: RowBitmap,
+    /// The rows that never took effect, or have since been replaced or removed.
+    #[serde(rename = "dead")]
+    pub deleted: RowBitmap,
+    /// The rows that each recent commit added to `deleted`, oldest commit first. Readers of older
+    /// versions still see those rows.
+    #[serde(rename = "kills")]
+    pub recent_deletes: imbl::Vector<(Tso, RowBitmap)>,
+    #[serde(rename = "last_kill")]
+    pub last_delete: Tso,
+    /// The first and last keys of a part in a file. Compaction uses them to find parts that
+    /// overlap.
+    #[serde(rename = "extent")]
+    pub key_range: Option<Arc<(Tuple, Tuple)>>,
 }
 
-/// The first and last commits that a segment holds rows of.
+/// The TSOs of the first and last commits that have rows in a segment.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Span {
+pub struct CommitSpan {
     pub first: Tso,
     pub last: Tso,
 }
 
-impl Span {
+impl CommitSpan {
     pub fn only(tso: Tso) -> Self {
         Self {
             first: tso,
@@ -51,47 +59,48 @@ impl Span {
         }
     }
 
-    pub fn is_within(self, window: Window) -> bool {
-        window.after < self.first && self.last <= window.through
+    pub fn is_within(self, tso_range: Window) -> bool {
+        tso_range.after < self.first && self.last <= tso_range.through
     }
 
+    /// Returns the TSO of a row. A segment that holds only one commit has no TSO column.
     #[inline]
-    pub fn tso_of(self, rows: &Rows, row: u32) -> Tso {
+    pub fn tso_of(self, rows: &SegmentRows, row: u32) -> Tso {
         rows.own_tso(row).unwrap_or(self.last)
     }
 }
 
-impl<S> Part<S> {
-    pub fn map<T>(&self, mut convert: impl FnMut(&S) -> T) -> Part<T> {
-        Part {
+impl<S> DataPart<S> {
+    pub fn map<T>(&self, mut convert: impl FnMut(&S) -> T) -> DataPart<T> {
+        DataPart {
             segment: convert(&self.segment),
             span: self.span,
             tombstones: self.tombstones.clone(),
-            dead: self.dead.clone(),
-            kills: self.kills.clone(),
-            last_kill: self.last_kill,
-            extent: self.extent.clone(),
+            deleted: self.deleted.clone(),
+            recent_deletes: self.recent_deletes.clone(),
+            last_delete: self.last_delete,
+            key_range: self.key_range.clone(),
         }
     }
 }
 
-impl Part {
-    /// All its rows are live.
-    pub fn new(segment: Segment, span: Span) -> Self {
+impl DataPart {
+    /// Creates a part in which every row is live.
+    pub fn new(segment: Segment, span: CommitSpan) -> Self {
         Self {
             segment,
             span,
-            tombstones: Mask::default(),
-            dead: Mask::default(),
-            kills: imbl::Vector::new(),
-            last_kill: Tso::ZERO,
-            extent: None,
+            tombstones: RowBitmap::default(),
+            deleted: RowBitmap::default(),
+            recent_deletes: imbl::Vector::new(),
+            last_delete: Tso::ZERO,
+            key_range: None,
         }
     }
 
-    /// Gives a file its extent, unless it has one.
-    pub fn note_extent(&mut self, schema: &TableSchema) -> Result<()> {
-        if self.extent.is_none() && self.segment.is_file() {
+    /// Fills in `key_range`, if the part is in a file and does not have it yet.
+    pub fn compute_key_range(&mut self, schema: &TableSchema) -> Result<()> {
+        if self.key_range.is_none() && self.segment.is_file() {
             let rows = self.segment.rows()?;
             let (mut first, mut last) = (Tuple::new(), Tuple::new());
             for key in schema.keys() {
@@ -100,71 +109,76 @@ impl Part {
                 first.extend(ends.pop());
             }
             rows.check_intact()?;
-            self.extent = Some(Arc::new((first, last)));
+            self.key_range = Some(Arc::new((first, last)));
         }
         Ok(())
     }
 
     pub fn live_rows(&self) -> u64 {
-        u64::from(self.segment.row_count()) - self.dead.union_len(&self.tombstones)
+        u64::from(self.segment.row_count()) - self.deleted.union_len(&self.tombstones)
     }
 
-    /// The part as a reader of `version` sees it, with the rows written after `born_through` dead.
-    pub fn at(&self, version: Tso, born_through: Tso) -> Result<Self> {
-        let mut dead = self.dead_at(version);
-        if self.span.last > born_through {
+    /// Returns the part as a reader of `version` sees it. Rows that were inserted after
+    /// `inserted_through` are marked as deleted too.
+    pub fn as_of(&self, version: Tso, inserted_through: Tso) -> Result<Self> {
+        let mut deleted = self.deleted_at(version);
+        if self.span.last > inserted_through {
             let rows = self.segment.rows()?;
-            let is_unborn = |row: &u32| self.span.tso_of(&rows, *row) > born_through;
-            *dead.edit() |= (0..rows.len()).filter(is_unborn).collect::<RoaringBitmap>();
+            let is_too_new = |row: &u32| self.span.tso_of(&rows, *row) > inserted_through;
+            *deleted.edit() |= (0..rows.len())
+                .filter(is_too_new)
+                .collect::<RoaringBitmap>();
             rows.check_intact()?;
         }
         Ok(Self {
             tombstones: self.tombstones.clone(),
-            dead,
+            deleted,
             ..Self::new(self.segment.clone(), self.span)
         })
     }
 
-    pub fn dead_at(&self, version: Tso) -> Mask {
-        let mut dead = self.dead.clone();
+    /// Returns the delete bitmap as it was at `version`.
+    pub fn deleted_at(&self, version: Tso) -> RowBitmap {
+        let mut deleted = self.deleted.clone();
         let later = self
-            .kills
+            .recent_deletes
             .iter()
             .rev()
             .take_while(|(tso, _)| *tso > version);
         for (_, rows) in later {
-            *dead.edit() -= &**rows;
+            *deleted.edit() -= &**rows;
         }
-        dead
+        deleted
     }
 
     pub fn is_live(&self, row: u32) -> bool {
-        !self.dead.contains(row) && !self.tombstones.contains(row)
+        !self.deleted.contains(row) && !self.tombstones.contains(row)
     }
 
-    /// None of `rows` may be dead already.
-    pub fn kill(&mut self, tso: Tso, rows: RoaringBitmap) {
+    /// Marks rows as deleted by the commit at `tso`. None of them may be deleted already.
+    pub fn delete_rows(&mut self, tso: Tso, rows: RoaringBitmap) {
         if !rows.is_empty() {
-            *self.dead.edit() |= &rows;
-            self.kills.push_back((tso, rows.into()));
-            self.last_kill = tso;
+            *self.deleted.edit() |= &rows;
+            self.recent_deletes.push_back((tso, rows.into()));
+            self.last_delete = tso;
         }
     }
 
-    /// Forgets when rows died, up to `horizon`. Returns the oldest version that is still right.
-    pub fn fold(&mut self, horizon: Tso) -> Tso {
-        let mut floor = Tso::ZERO;
-        while let Some((tso, _)) = self.kills.front()
+    /// Forgets when rows were deleted, for the commits up to `horizon`. Returns the last commit
+    /// that it forgot, before which the part can no longer be read, or zero if there was none.
+    pub fn trim_history(&mut self, horizon: Tso) -> Tso {
+        let mut oldest_version = Tso::ZERO;
+        while let Some((tso, _)) = self.recent_deletes.front()
             && *tso <= horizon
         {
-            floor = *tso;
-            self.kills.pop_front();
+            oldest_version = *tso;
+            self.recent_deletes.pop_front();
         }
-        floor
+        oldest_version
     }
 
-    /// Whether no version that is kept has any of these rows.
-    pub fn is_spent(&self) -> bool {
-        self.kills.is_empty() && self.dead.len() == u64::from(self.segment.row_count())
+    /// Whether every row is deleted in every version that can still be read.
+    pub fn is_obsolete(&self) -> bool {
+        self.recent_deletes.is_empty() && self.deleted.len() == u64::from(self.segment.row_count())
     }
 }

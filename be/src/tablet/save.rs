@@ -1,8 +1,8 @@
-//! Making tablets durable, many at a time so that they share their syncs.
+//! Saves tablets to their manifests, many at a time so that they share their syncs.
 //!
-//! The order is: spill each memtable, sync the segments, replace each manifest, sync the manifests'
-//! directory. Only then do the tablets let go of the files that their old manifests named. Commits
-//! wait for the first step alone.
+//! The order matters for crashes: spill each memtable, sync the segments, replace each manifest,
+//! and sync the manifests' directory. Only then do the tablets release the files that their old
+//! manifests named. Commits have to wait only for the first step.
 
 use std::sync::Arc;
 use std::thread;
@@ -11,42 +11,44 @@ use freshet_types::{Result, TabletId, Tso};
 use itertools::Itertools;
 use parking_lot::MutexGuard;
 
-use super::{Context, Job, State, Tablet, job, manifest};
-use crate::resources::Directory;
+use super::{ApplyContext, Tablet, TabletJob, TabletState, job, manifest};
+use crate::resources::SyncedDirectory;
 
-/// Each manifest needs a sync of its own, and a file system can merge those that come together.
+/// Each manifest needs a sync of its own, and a file system can combine syncs that run at once.
 const PARALLEL_MANIFESTS_MAX: usize = 4;
 
-/// What is known of a tablet's manifest. Whoever is saving the tablet holds this.
+/// What a tablet's manifest is known to hold.
 #[derive(Default)]
-pub(super) struct Saved {
-    /// The writer's count of changes, as of the state that is durable.
+pub(super) struct ManifestStatus {
+    /// The value of [`TabletWriter::changes`](super::TabletWriter::changes) for the durable state.
     changes: u64,
-    /// Later states that the manifest may have. Holding them keeps the files that they name.
-    unsynced: Vec<Arc<State>>,
+    /// Later states that were written but not known to be synced. A crash could leave any of them
+    /// in the manifest, so they are held to keep their files from being deleted.
+    unsynced: Vec<Arc<TabletState>>,
 }
 
-/// A spilled state on its way into a tablet's manifest.
-struct Save<'a> {
+/// A spilled state that is about to be written to its tablet's manifest.
+struct PendingSave<'a> {
     tablet: &'a Tablet,
-    saved: MutexGuard<'a, Saved>,
-    state: Arc<State>,
+    saved: MutexGuard<'a, ManifestStatus>,
+    state: Arc<TabletState>,
     changes: u64,
 }
 
-/// Makes the jobs queued so far durable, for a checkpoint of the feed at `through`. Returns those
-/// that could not be done, condensed for a tablet that has more than `stalled_max`.
+/// Applies and saves the jobs queued so far, for a checkpoint of the feed at `through`. Returns the
+/// jobs up to `through` that stalled tablets could not do. A queue of more than `stalled_max` jobs
+/// is first shortened by [`job::collapse_into_copies`].
 ///
-/// A tablet that cannot be saved fails the call, but the others are saved all the same.
+/// If one tablet cannot be saved the call fails, but the others are still saved.
 pub fn save_all(
     tablets: &[Arc<Tablet>],
-    manifests: &Directory,
+    manifests: &SyncedDirectory,
     through: Tso,
     stalled_max: usize,
-    context: Context,
-) -> Result<Vec<(TabletId, Vec<Job>)>> {
+    context: ApplyContext,
+) -> Result<Vec<(TabletId, Vec<TabletJob>)>> {
     let (mut saves, mut stalled, mut outcome) = (Vec::new(), Vec::new(), Ok(()));
-    // Every caller takes the tablets' locks in this order.
+    // Every caller locks the tablets in this order, which prevents deadlocks.
     let tablets = tablets.iter().sorted_by_key(|tablet| tablet.id);
     for tablet in tablets.dedup_by(|one, other| Arc::ptr_eq(one, other)) {
         match tablet.begin_save(through, stalled_max, context) {
@@ -71,14 +73,14 @@ pub fn save_all(
         }
         manifests.note_change();
         manifests.sync()?;
-        replaced.into_iter().for_each(Save::finish);
+        replaced.into_iter().for_each(PendingSave::finish);
     }
     outcome.map(|()| stalled)
 }
 
-fn write_manifests(saves: &[Save]) -> Vec<Result<()>> {
+fn write_manifests(saves: &[PendingSave]) -> Vec<Result<()>> {
     let files = Vec::from_iter(saves.iter().map(|save| (save.tablet, &*save.state)));
-    let write = |files: &[(&Tablet, &State)]| {
+    let write = |files: &[(&Tablet, &TabletState)]| {
         let each = files.iter();
         Vec::from_iter(each.map(|(tablet, state)| manifest::replace(&tablet.manifest, state)))
     };
@@ -93,26 +95,28 @@ fn write_manifests(saves: &[Save]) -> Vec<Result<()>> {
 }
 
 impl Tablet {
-    /// Gives no save if the manifest is up to date.
+    /// Applies the queue and spills the memtable. Returns what to save, unless the manifest is up
+    /// to date, and the jobs up to `through` that are still undone.
     fn begin_save(
         &self,
         through: Tso,
         stalled_max: usize,
-        context: Context,
-    ) -> Result<(Option<Save<'_>>, Vec<Job>)> {
+        context: ApplyContext,
+    ) -> Result<(Option<PendingSave<'_>>, Vec<TabletJob>)> {
         let saved = self.saved.lock();
         let mut writer = self.writer.lock();
-        let need = self.apply_queued(&mut writer, context);
-        let mut state = State::clone(&self.state());
-        writer.changes += u64::from(state.fold(context.horizon));
+        let stall = self.apply_queued(&mut writer, context);
+        let mut state = TabletState::clone(&self.state());
+        writer.changes += u64::from(state.trim_history(context.horizon));
         state.spill(context.segments)?;
         self.publish(&mut writer, state);
 
         let (state, changes) = (self.state(), writer.changes);
-        // Without a manifest there is nothing to mark as dropped: a replay rebuilds all or nothing.
+        // An erased tablet that never had a manifest needs none to record its drop, since a replay
+        // repeats either its whole life or none of it.
         let has_manifest = self.view().saved.is_some() || !saved.unsynced.is_empty();
         let is_due = changes != saved.changes && (has_manifest || !state.is_erased());
-        let save = is_due.then_some(Save {
+        let save = is_due.then_some(PendingSave {
             tablet: self,
             saved,
             state,
@@ -120,20 +124,21 @@ impl Tablet {
         });
 
         let mut queue = self.queue.lock();
-        if need.is_some() && queue.jobs.len() > stalled_max {
-            job::condense(&mut queue.jobs);
+        if stall.is_some() && queue.jobs.len() > stalled_max {
+            job::collapse_into_copies(&mut queue.jobs);
         }
-        // If a copy now stands for commits on both sides of `through`, a replay finds the gap.
+        // A copy job may now stand for commits on both sides of `through`, and is then left out.
+        // After a crash the tablet notices the gap in its versions, and asks for a copy anyway.
         let covered = queue.jobs.iter().take_while(|job| job.tso <= through);
         Ok((save, covered.cloned().collect()))
     }
 }
 
-impl Save<'_> {
+impl PendingSave<'_> {
     fn finish(mut self) {
         let state = Some(self.state);
         self.tablet.view.send_modify(|view| view.saved = state);
-        *self.saved = Saved {
+        *self.saved = ManifestStatus {
             changes: self.changes,
             unsynced: Vec::new(),
         };

@@ -1,4 +1,4 @@
-//! Interning schemas, so that a table's tablets hold one copy between them.
+//! Interns table schemas, so that all the tablets of a table share one copy in memory.
 
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 
 static SCHEMAS: LazyLock<Mutex<HashSet<Arc<TableSchema>>>> = LazyLock::new(Mutex::default);
 
-/// The one copy of this schema.
+/// Returns the shared copy of this schema.
 pub fn intern(schema: &Arc<TableSchema>) -> Arc<TableSchema> {
     let mut schemas = SCHEMAS.lock();
     if let Some(known) = schemas.get(schema) {
         return Arc::clone(known);
     }
-    // Unused ones go only when the set would have to grow, which spreads the cost.
+    // Unused schemas are removed only when the set would have to grow, which amortizes the cost.
     if schemas.len() == schemas.capacity() {
         schemas.retain(|known| Arc::strong_count(known) > 1);
     }

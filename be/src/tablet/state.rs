@@ -1,4 +1,5 @@
-//! Everything that a tablet holds, as a value. Readers share it and never see it change.
+//! Everything that a tablet holds, as one value. The worker changes a clone and publishes it, so
+//! readers never see a state change. A clone shares its segments and bitmaps with the original.
 
 use std::sync::Arc;
 
@@ -7,89 +8,101 @@ use freshet_types::{Result, TabletId, Tso, Window, bail};
 use itertools::Itertools;
 
 use super::memtable::{merge_from, merge_tier};
-use super::merge::{Commit, merge};
-use super::{Context, Part, RecordRun, schemas};
+use super::merge::{ResolvedCommit, merge};
+use super::{ApplyContext, BinlogRun, DataPart, schemas};
 use crate::segment::{Segment, SegmentStore};
-use crate::wal::StagedWrite;
+use crate::wal::StagedRows;
 
 #[derive(Clone, Default)]
-pub struct State {
-    /// The last commit applied.
+pub struct TabletState {
+    /// The TSO of the last commit that was applied.
     pub version: Tso,
     pub schema: Option<Arc<TableSchema>>,
-    /// The commit that brought the schema.
+    /// The TSO of the commit that brought the present schema.
     pub altered: Tso,
-    /// As in [`Commit`]. It never falls, so a longer TTL brings no tombstone back.
+    /// Tombstones written at or before this TSO count as absent. It never decreases, so raising the
+    /// table's TTL brings no tombstone back.
     pub tombstones_expired: Tso,
-    /// The oldest version whose rows can still be told. [`Tso::MAX`] once the tablet is erased.
-    pub floor: Tso,
-    /// The last feed entry that gave this backend the tablet, or a commit to it. A replica can
-    /// leave and come back, so a drop counts only if it is later.
-    pub claimed: Tso,
+    /// The oldest version whose rows can still be read. It is [`Tso::MAX`] once the tablet is
+    /// erased.
+    pub oldest_version: Tso,
+    /// The TSO of the last feed entry that placed the tablet on this backend or committed to it. A
+    /// replica can leave and come back, so a drop counts only if it is later than this.
+    pub assigned_at: Tso,
+    /// When the tablet was dropped. Older snapshots can read it until the horizon passes this TSO.
     pub dropped: Option<Tso>,
-    pub parts: Vec<Part>,
-    /// The runs that the last spill left in files, in the order of their last TSOs.
-    pub old_records: Arc<Vec<RecordRun>>,
-    pub new_records: Vec<RecordRun>,
-    /// The records up to this may be gone. Those that share a run with later ones are never read.
-    pub cleaned: Tso,
-    /// When retention took the records up to each later commit. Older snapshots may still read them.
-    pub cleanings: imbl::Vector<(Tso, Tso)>,
+    pub parts: Vec<DataPart>,
+    /// The binlog runs that were in files at the last spill, in the order of their last TSOs.
+    pub old_records: Arc<Vec<BinlogRun>>,
+    /// The binlog runs that were added since the last spill.
+    pub new_records: Vec<BinlogRun>,
+    /// Binlog records up to this TSO have been purged. Some may remain in a run that also has later
+    /// records, but they are never read.
+    pub purged_through: Tso,
+    /// Purges that wait for older snapshots to end, oldest first. Each is the TSO at which
+    /// retention decided it, and the last commit whose records it purges.
+    pub pending_purges: imbl::Vector<(Tso, Tso)>,
 }
 
-impl State {
-    /// Whether the tablet was dropped before every snapshot that is in use.
+impl TabletState {
+    /// Whether the tablet's data is gone, because it was dropped before every snapshot still in
+    /// use.
     pub fn is_erased(&self) -> bool {
-        self.floor == Tso::MAX
+        self.oldest_version == Tso::MAX
     }
 
     pub fn erase(&mut self) {
         *self = Self {
             version: self.version,
-            floor: Tso::MAX,
-            claimed: self.claimed,
+            oldest_version: Tso::MAX,
+            assigned_at: self.assigned_at,
             dropped: self.dropped,
             ..Self::default()
         };
     }
 
-    /// Takes note of a feed entry that needs the tablet here. False if it has since been erased.
-    pub fn claim(&mut self, tso: Tso) -> bool {
+    /// Notes that the feed entry at `tso` needs the tablet on this backend, which undoes any
+    /// earlier drop. Returns false if a later drop has already erased the tablet.
+    pub fn assign(&mut self, tso: Tso) -> bool {
         if self.dropped.is_some_and(|dropped| dropped >= tso) {
             return !self.is_erased();
         }
         if self.is_erased() {
             *self = Self::default();
         }
-        (self.claimed, self.dropped) = (self.claimed.max(tso), None);
+        (self.assigned_at, self.dropped) = (self.assigned_at.max(tso), None);
         true
     }
 
-    /// Takes note that at `tso` retention took the records up to `through`.
-    pub fn clean(&mut self, tso: Tso, through: Tso) {
-        let known = self.cleanings.back().map_or(self.cleaned, |last| last.1);
+    /// Notes that at `tso` retention purged the records up to `through`. They stay readable until
+    /// the horizon passes `tso`.
+    pub fn purge_binlog(&mut self, tso: Tso, through: Tso) {
+        let known = self
+            .pending_purges
+            .back()
+            .map_or(self.purged_through, |last| last.1);
         if through > known && !self.is_erased() {
-            self.cleanings.push_back((tso, through));
+            self.pending_purges.push_back((tso, through));
         }
     }
 
-    /// Fails if records of the window may have been cleaned up.
-    pub fn check_kept(&self, window: Window) -> Result<()> {
-        if window.after < self.cleaned.min(window.through) {
+    /// Fails if any records in the range may have been purged.
+    pub fn check_kept(&self, tso_range: Window) -> Result<()> {
+        if tso_range.after < self.purged_through.min(tso_range.through) {
             bail!(
                 Unavailable,
                 "the snapshot is too old: binlog records up to version {} are no longer kept",
-                self.cleaned
+                self.purged_through
             );
         }
         Ok(())
     }
 
-    /// A segment that is both data and binlog comes more than once.
+    /// Lists every segment. One that serves as both data and binlog is listed more than once.
     pub fn segments(&self) -> impl Iterator<Item = &Segment> {
         let runs = self.old_records.iter().chain(&self.new_records);
         let parts = self.parts.iter().map(|part| &part.segment);
-        parts.chain(runs.flat_map(RecordRun::segments))
+        parts.chain(runs.flat_map(BinlogRun::segments))
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Segment> {
@@ -98,50 +111,56 @@ impl State {
     }
 
     pub fn live_rows(&self) -> u64 {
-        self.parts.iter().map(Part::live_rows).sum()
+        self.parts.iter().map(DataPart::live_rows).sum()
     }
 
-    /// In files and in memory, with the binlog.
+    /// The size of the tablet and its binlog, in files and in memory.
     pub fn bytes(&self) -> u64 {
         self.files().map(Segment::file_bytes).sum::<u64>() + self.heap_bytes() as u64
     }
 
-    /// Those of the bytes that only the binlog needs.
+    /// The part of [`Self::bytes`] that only the binlog needs.
     pub fn binlog_bytes(&self) -> u64 {
-        let bytes = |part: &Part| part.segment.file_bytes() + part.segment.heap_bytes() as u64;
+        let bytes = |part: &DataPart| part.segment.file_bytes() + part.segment.heap_bytes() as u64;
         self.bytes() - self.parts.iter().map(bytes).sum::<u64>()
     }
 
-    /// The parts that have rows written at or before `born_through`, to be read at `version`.
-    pub fn parts_for(&self, version: Tso, born_through: Tso) -> Result<Vec<Part>> {
-        if Tso::ZERO < version && version < self.floor {
+    /// Returns the parts that have rows inserted at or before `inserted_through`, or fails if
+    /// `version` is too old to read. It loads no file, so the caller must still use
+    /// [`DataPart::as_of`].
+    pub fn parts_for(&self, version: Tso, inserted_through: Tso) -> Result<Vec<DataPart>> {
+        if Tso::ZERO < version && version < self.oldest_version {
             bail!(
                 Unavailable,
                 "the snapshot at version {version} is too old: its rows are no longer kept"
             );
         }
         let parts = self.parts.iter();
-        let parts = parts.filter(|part| part.span.first <= born_through);
+        let parts = parts.filter(|part| part.span.first <= inserted_through);
         Ok(parts.cloned().collect())
     }
 
-    /// The parts as a reader of `version` sees them. It may block to load files.
-    pub fn parts_at(&self, version: Tso) -> Result<Vec<Part>> {
+    /// Returns the parts as a reader of `version` sees them. It may block to load files.
+    pub fn parts_at(&self, version: Tso) -> Result<Vec<DataPart>> {
         let parts = self.parts_for(version, version)?;
-        parts.iter().map(|part| part.at(version, version)).collect()
+        parts
+            .iter()
+            .map(|part| part.as_of(version, version))
+            .collect()
     }
 
-    /// The parts at a version, with a transaction's uncommitted writes laid on top.
+    /// Returns the parts at a version with a transaction's uncommitted writes merged in, so that
+    /// the transaction can read them. The state itself is not changed.
     pub fn overlay(
         &self,
         version: Tso,
         tablet: TabletId,
         schema: &TableSchema,
-        writes: &[Arc<StagedWrite>],
-        context: Context,
-    ) -> Result<Vec<Part>> {
+        writes: &[Arc<StagedRows>],
+        context: ApplyContext,
+    ) -> Result<Vec<DataPart>> {
         let mut parts = self.parts_at(version)?;
-        let commit = Commit {
+        let commit = ResolvedCommit {
             tablet,
             tso: Tso::MAX,
             schema,
@@ -151,20 +170,21 @@ impl State {
             segment_bytes: context.memtable_bytes,
             merges_small_runs: false,
         };
-        merge(&mut parts, &commit, &mut context.keeper())?;
+        merge(&mut parts, &commit, &mut context.segment_writer())?;
         Ok(parts)
     }
 
-    /// The runs that may have records in a window.
-    pub fn records_in(&self, window: Window) -> Vec<RecordRun> {
-        let is_over = |run: &RecordRun| run.span.last <= window.after;
+    /// Returns the binlog runs that may have records in a TSO range.
+    pub fn records_in(&self, tso_range: Window) -> Vec<BinlogRun> {
+        let is_over = |run: &BinlogRun| run.span.last <= tso_range.after;
         let recent = &self.old_records[self.old_records.partition_point(is_over)..];
         let runs = recent.iter().chain(&self.new_records);
-        let runs = runs.filter(|run| !is_over(run) && run.span.first <= window.through);
+        let runs = runs.filter(|run| !is_over(run) && run.span.first <= tso_range.through);
         runs.cloned().collect()
     }
 
-    /// Memory is spilled first, so that rows with different columns never have to be merged.
+    /// Switches to a new schema. The memtable is spilled first, so that it never has to merge rows
+    /// with different columns.
     pub fn alter(
         &mut self,
         schema: &Arc<TableSchema>,
@@ -178,23 +198,22 @@ impl State {
         Ok(())
     }
 
-    /// After an error the state is half changed, and must not be used.
-    pub fn apply(&mut self, commit: &Commit, context: Context) -> Result<()> {
-        let records = merge(&mut self.parts, commit, &mut context.keeper())?;
+    /// Applies one commit. After an error the state is half changed, and must not be used.
+    pub fn apply(&mut self, commit: &ResolvedCommit, context: ApplyContext) -> Result<()> {
+        let records = merge(&mut self.parts, commit, &mut context.segment_writer())?;
         self.new_records.extend(records);
         for part in &mut self.parts {
-            part.note_extent(commit.schema)?;
+            part.compute_key_range(commit.schema)?;
         }
         self.version = commit.tso;
-        if self.heap_bytes() >= context.memtable_bytes || context.is_crowded_by(|| self.footprint())
-        {
+        if self.heap_bytes() >= context.memtable_bytes || context.must_spill(|| self.footprint()) {
             return self.spill(context.segments);
         }
         merge_tier(&mut self.parts, commit.schema)?;
         merge_tier(&mut self.new_records, commit.schema)
     }
 
-    /// Moves everything in memory into files.
+    /// Moves the memtable into files.
     pub fn spill(&mut self, segments: &SegmentStore) -> Result<()> {
         let Some(schema) = &self.schema else {
             return Ok(());
@@ -202,7 +221,7 @@ impl State {
         merge_from(&mut self.parts, 0, schema)?;
         for part in &mut self.parts {
             part.segment = segments.spill(&part.segment)?;
-            part.note_extent(schema)?;
+            part.compute_key_range(schema)?;
         }
         if self.new_records.is_empty() {
             return Ok(());
@@ -220,38 +239,39 @@ impl State {
         Ok(())
     }
 
-    /// Forgets what only snapshots older than `horizon` could read. Returns whether that let go of
-    /// any segment or record, or erased the tablet.
-    pub fn fold(&mut self, horizon: Tso) -> bool {
+    /// Drops what only snapshots older than `horizon` could read. Returns whether that released any
+    /// segment or record, or erased the tablet.
+    pub fn trim_history(&mut self, horizon: Tso) -> bool {
         if self.dropped.is_some_and(|dropped| dropped <= horizon) && !self.is_erased() {
             self.erase();
             return true;
         }
         for part in &mut self.parts {
-            self.floor = self.floor.max(part.fold(horizon));
+            self.oldest_version = self.oldest_version.max(part.trim_history(horizon));
         }
         let count = self.parts.len();
-        self.parts.retain(|part| !part.is_spent());
-        self.fold_records(horizon) || self.parts.len() < count
+        self.parts.retain(|part| !part.is_obsolete());
+        self.apply_purges(horizon) || self.parts.len() < count
     }
 
-    fn fold_records(&mut self, horizon: Tso) -> bool {
-        let was_cleaned = self.cleaned;
-        while let Some(&(tso, through)) = self.cleanings.front()
+    fn apply_purges(&mut self, horizon: Tso) -> bool {
+        let was_purged = self.purged_through;
+        while let Some(&(tso, through)) = self.pending_purges.front()
             && tso <= horizon
         {
-            self.cleaned = through;
-            self.cleanings.pop_front();
+            self.purged_through = through;
+            self.pending_purges.pop_front();
         }
-        let cleaned = self.cleaned;
-        if cleaned > was_cleaned {
-            Arc::make_mut(&mut self.old_records).retain(|run| run.span.last > cleaned);
-            self.new_records.retain(|run| run.span.last > cleaned);
+        let purged_through = self.purged_through;
+        if purged_through > was_purged {
+            Arc::make_mut(&mut self.old_records).retain(|run| run.span.last > purged_through);
+            self.new_records
+                .retain(|run| run.span.last > purged_through);
         }
-        cleaned > was_cleaned
+        purged_through > was_purged
     }
 
-    /// All the memory that its memtable takes.
+    /// The memory that the memtable takes, including the overhead of its arrays.
     pub fn footprint(&self) -> usize {
         self.recent_segments().map(Segment::footprint).sum()
     }
@@ -260,9 +280,9 @@ impl State {
         self.recent_segments().map(Segment::heap_bytes).sum()
     }
 
-    /// Those that may be in memory.
+    /// Lists the segments that may be in memory.
     fn recent_segments(&self) -> impl Iterator<Item = &Segment> {
         let parts = self.parts.iter().map(|part| &part.segment);
-        parts.chain(self.new_records.iter().flat_map(RecordRun::segments))
+        parts.chain(self.new_records.iter().flat_map(BinlogRun::segments))
     }
 }

@@ -1,7 +1,8 @@
-//! Applying a tablet's queued jobs.
+//! A tablet's worker, which applies its queued jobs and publishes the new states.
 //!
 //! No failure here stops the node. A commit that fails or panics stays queued, and its replica is
-//! marked as damaged. The replica is then copied from a peer, or else tries the commit again.
+//! marked as damaged. The replica is then copied from a peer. Until that succeeds, it tries the
+//! commit again at growing intervals.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -12,75 +13,83 @@ use freshet_api::backend::Health;
 use freshet_types::{Error, ErrorKind, Result, error};
 use parking_lot::MutexGuard;
 
-use super::{Context, Job, Need, State, Tablet, Writer, job};
+use super::{ApplyContext, StallReason, Tablet, TabletJob, TabletState, TabletWriter, job};
 use crate::resources::catch_panic;
 
-/// Readers see a backlog's progress after at most this many jobs.
+/// A state is published after at most this many jobs, so that readers see a backlog shrink.
 const JOBS_PER_STATE_MAX: usize = 64;
-/// Before a commit that failed is tried again. It doubles with each failure.
+/// The pause before a failed commit is tried again. It doubles with each failure.
 const RETRY_PAUSE_MIN: Duration = Duration::from_secs(1);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(60);
 
-/// What the worker must do next.
-pub enum Progress {
+/// Tells the thread that ran [`Tablet::work`] whether to run it again.
+pub enum WorkerStatus {
     Continue,
-    Stop,
-    Stalled(Need),
+    Idle,
+    Stalled(StallReason),
 }
 
-/// When to try again a commit that failed although no file is damaged.
+/// When to retry a commit that failed although no file is damaged.
 #[derive(Clone, Copy)]
-pub(super) struct Retry {
+pub(super) struct ApplyRetry {
     failed_at: Instant,
     pause: Duration,
 }
 
 impl Tablet {
     /// Applies the jobs that are queued now.
-    pub fn work(&self, context: Context) -> Progress {
+    pub fn work(&self, context: ApplyContext) -> WorkerStatus {
         let mut writer = self.writer.lock();
         let progress = match self.apply_queued(&mut writer, context) {
-            Some(need) => Progress::Stalled(need),
+            Some(stall) => WorkerStatus::Stalled(stall),
             None => {
                 let mut queue = self.queue.lock();
                 queue.has_worker = !queue.jobs.is_empty();
                 match queue.has_worker {
-                    true => Progress::Continue,
-                    false => Progress::Stop,
+                    true => WorkerStatus::Continue,
+                    false => WorkerStatus::Idle,
                 }
             }
         };
-        // A checkpoint that waits must get its turn, however busy the tablet is.
+        // Unlock fairly, so that a waiting checkpoint gets the lock however busy the tablet is.
         MutexGuard::unlock_fair(writer);
         progress
     }
 
-    /// False while the replica is damaged, unless it is time to try its commit again.
+    /// Returns false while the replica is damaged, unless it is time to retry its failed commit.
     pub fn can_work(&self) -> bool {
-        let is_due = |retry: Retry| retry.failed_at.elapsed() >= retry.pause;
+        let is_due = |retry: ApplyRetry| retry.failed_at.elapsed() >= retry.pause;
         !matches!(self.health(), Health::Damaged(_)) || self.retry.lock().is_some_and(is_due)
     }
 
-    pub(super) fn apply_queued(&self, writer: &mut Writer, context: Context) -> Option<Need> {
+    /// Applies the queue and updates the tablet's health. Returns why it stalled, if it did.
+    pub(super) fn apply_queued(
+        &self,
+        writer: &mut TabletWriter,
+        context: ApplyContext,
+    ) -> Option<StallReason> {
         if !self.can_work() {
-            return Some(Need::Replacement);
+            return Some(StallReason::Damaged);
         }
         let retry = self.retry.lock().take();
         let mut jobs = mem::take(&mut self.queue.lock().jobs);
-        let need = match catch_panic(|| self.apply(&mut jobs, writer, context)) {
-            Ok(Some(Need::Writes(_, version))) => {
-                Some(Need::Writes(job::missing_writes(&jobs), version))
-            }
-            Ok(need) => need,
+        let stall = match catch_panic(|| self.apply(&mut jobs, writer, context)) {
+            Ok(Some(StallReason::MissingWrites(_, version))) => Some(StallReason::MissingWrites(
+                job::missing_writes(&jobs),
+                version,
+            )),
+            Ok(stall) => stall,
             Err(cause) if cause.kind == ErrorKind::Damaged => {
                 self.mark_damaged(cause);
-                Some(Need::Replacement)
+                Some(StallReason::Damaged)
             }
-            Err(cause) if context.segments.disk.explains(&cause) => Some(Need::Room),
+            Err(cause) if context.segments.disk.is_out_of_space(&cause) => {
+                Some(StallReason::DiskFull)
+            }
             Err(cause) => {
                 context.failures.fetch_add(1, Ordering::Relaxed);
                 self.note_failure(&cause, retry);
-                Some(Need::Replacement)
+                Some(StallReason::Damaged)
             }
         };
         let mut queue = self.queue.lock();
@@ -88,16 +97,16 @@ impl Tablet {
             jobs.append(&mut queue.jobs);
             queue.jobs = jobs;
         }
-        queue.unapplied_bytes = queue.jobs.iter().map(Job::bytes).sum();
+        queue.unapplied_bytes = queue.jobs.iter().map(TabletJob::bytes).sum();
         drop(queue);
-        let health = need.as_ref().map_or(Health::Sound, |_| Health::Behind);
-        if need != Some(Need::Replacement) && health != self.health() {
+        let health = stall.as_ref().map_or(Health::Sound, |_| Health::Behind);
+        if stall != Some(StallReason::Damaged) && health != self.health() {
             self.view.send_modify(|view| view.health = health);
         }
-        need
+        stall
     }
 
-    fn note_failure(&self, cause: &Error, last: Option<Retry>) {
+    fn note_failure(&self, cause: &Error, last: Option<ApplyRetry>) {
         let id = self.id;
         if last.is_some() {
             tracing::warn!("tablet {id} has failed again to apply a commit: {cause}");
@@ -106,32 +115,33 @@ impl Tablet {
             Damaged,
             "tablet {id} cannot apply a commit: {cause}"
         ));
-        *self.retry.lock() = Some(Retry {
+        *self.retry.lock() = Some(ApplyRetry {
             failed_at: Instant::now(),
             pause: last.map_or(RETRY_PAUSE_MIN, |last| RETRY_PAUSE_MAX.min(2 * last.pause)),
         });
     }
 
-    /// Takes off the queue only the jobs whose effect has been published.
+    /// Runs jobs until one stalls. A job leaves the queue only together with the publication of its
+    /// effect, so an error loses no job.
     fn apply(
         &self,
-        jobs: &mut VecDeque<Job>,
-        writer: &mut Writer,
-        context: Context,
-    ) -> Result<Option<Need>> {
-        let mut need = None;
-        while need.is_none() && !jobs.is_empty() {
-            let mut state = State::clone(&self.state());
-            state.fold(context.horizon);
+        jobs: &mut VecDeque<TabletJob>,
+        writer: &mut TabletWriter,
+        context: ApplyContext,
+    ) -> Result<Option<StallReason>> {
+        let mut stall = None;
+        while stall.is_none() && !jobs.is_empty() {
+            let mut state = TabletState::clone(&self.state());
+            state.trim_history(context.horizon);
             let mut done = 0;
-            while need.is_none() && done < jobs.len().min(JOBS_PER_STATE_MAX) {
-                need = jobs[done].run(&mut state, context)?;
-                done += usize::from(need.is_none());
+            while stall.is_none() && done < jobs.len().min(JOBS_PER_STATE_MAX) {
+                stall = jobs[done].run(&mut state, context)?;
+                done += usize::from(stall.is_none());
             }
             jobs.drain(..done);
             writer.changes += 1;
             self.publish(writer, state);
         }
-        Ok(need)
+        Ok(stall)
     }
 }

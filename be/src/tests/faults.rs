@@ -1,4 +1,5 @@
-//! Damage, clean-up, lost frontends, and sizes that the random histories do not reach.
+//! Tests of damaged files, deletion of unused files, lost frontends, and sizes that the random
+//! histories do not reach. The other test files share its table and helpers.
 
 use std::fs;
 use std::ops::Range;
@@ -10,8 +11,8 @@ use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema
 use freshet_types::{ColumnId, ErrorKind, TabletId, Tso, Window, WriteId};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::harness::{Cells, Harness, flip_a_byte, sealed_parts};
-use crate::Node;
+use super::harness::{Harness, RowCells, flip_a_byte, stage_parts};
+use crate::BackendNode;
 
 pub const TABLET: TabletId = TabletId(7);
 
@@ -26,7 +27,7 @@ pub fn schema() -> Arc<TableSchema> {
     })
 }
 
-/// A node that stages every write as a file.
+/// Starts a node that stages every write as a file.
 pub async fn with_files() -> Harness {
     let settings = Settings {
         logged_write_bytes_max: 0,
@@ -44,12 +45,12 @@ pub fn new_write(deadline: Tso) -> Write {
     }
 }
 
-pub fn share(keys: impl Iterator<Item = i64>, value: i64) -> [(TabletId, Vec<Cells>); 1] {
+pub fn fragment(keys: impl Iterator<Item = i64>, value: i64) -> [(TabletId, Vec<RowCells>); 1] {
     let rows = keys.zip(1..).map(|(key, lsn)| [key, value, 0, lsn]);
     [(TABLET, rows.map(|row| row.map(Some).into()).collect())]
 }
 
-pub fn rows(keys: Range<i64>, value: i64) -> Vec<Cells> {
+pub fn rows(keys: Range<i64>, value: i64) -> Vec<RowCells> {
     keys.map(|key| vec![Some(key), Some(value)]).collect()
 }
 
@@ -67,7 +68,7 @@ pub fn table(version: Tso) -> Scan {
 impl Harness {
     pub async fn stage_keys(&self, keys: impl Iterator<Item = i64>, value: i64) -> WriteId {
         let write = new_write(Tso::MAX);
-        self.stage(&write, &share(keys, value)).await.unwrap();
+        self.stage(&write, &fragment(keys, value)).await.unwrap();
         write.id
     }
 
@@ -82,7 +83,7 @@ impl Harness {
 
     pub async fn checkpoint(&self) {
         let last = self.frontend.last_tso();
-        self.eventually(|harness| harness.node().storage.position() == last)
+        self.eventually(|harness| harness.node().storage.feed_position() == last)
             .await;
         self.node().flush().await.unwrap();
     }
@@ -115,7 +116,9 @@ async fn a_flipped_byte_in_a_segment_fails_reads_and_writes_and_loses_no_commit(
     harness.restart().await;
     let version = harness.put(0..100, 2).await;
     assert_eq!(harness.scan_error(table(version)).await, ErrorKind::Damaged);
-    let refusal = harness.stage(&new_write(Tso::MAX), &share(0..1, 3)).await;
+    let refusal = harness
+        .stage(&new_write(Tso::MAX), &fragment(0..1, 3))
+        .await;
     assert_eq!(refusal.unwrap_err().kind, ErrorKind::Damaged);
     harness.checkpoint().await;
 
@@ -142,7 +145,7 @@ async fn a_damaged_manifest_keeps_its_files_and_a_damaged_log_is_refused() {
 
     harness.stop().await;
     flip_a_byte(harness.files("log"));
-    let opened = Node::open(harness.directory.path(), &harness.settings);
+    let opened = BackendNode::open(harness.directory.path(), &harness.settings);
     assert_eq!(opened.err().map(|e| e.kind), Some(ErrorKind::Damaged));
 }
 
@@ -152,7 +155,7 @@ async fn aborted_expired_and_orphaned_files_go_and_undecided_ones_stay() {
     let kept = harness.stage_keys(0..10, 1).await;
     let aborted = harness.stage_keys(0..10, 2).await;
     let expiring = new_write(harness.frontend.next_tso());
-    harness.stage(&expiring, &share(0..10, 3)).await.unwrap();
+    harness.stage(&expiring, &fragment(0..10, 3)).await.unwrap();
     let unknown = WriteId::random();
     harness.node().abort(vec![aborted, unknown]).await.unwrap();
     harness.stop().await;
@@ -177,14 +180,14 @@ async fn aborted_expired_and_orphaned_files_go_and_undecided_ones_stay() {
 }
 
 #[tokio::test]
-async fn a_write_with_lost_doubled_or_unsealed_parts_keeps_nothing() {
+async fn a_write_with_lost_doubled_or_unfinished_parts_keeps_nothing() {
     let settings = Settings {
         write_buffer_bytes: 1000,
         ..Settings::default()
     };
     let harness = Harness::new(settings).await;
     let write = new_write(Tso::MAX);
-    let parts = sealed_parts(&write, &share(0..90, 1));
+    let parts = stage_parts(&write, &fragment(0..90, 1));
     for order in [&[0, 1, 2][..], &[0, 2, 3], &[0, 1, 1, 2, 3], &[1, 0, 2, 3]] {
         let sent: Vec<_> = order.iter().map(|part| parts[*part].clone()).collect();
         let sent = stream::iter(sent).boxed();
@@ -194,7 +197,7 @@ async fn a_write_with_lost_doubled_or_unsealed_parts_keeps_nothing() {
 
     let stalled = stream::iter(parts[..3].to_vec()).chain(stream::pending());
     tokio::select! {
-        _ = harness.node().stage(write.clone(), stalled.boxed()) => panic!("it was not sealed"),
+        _ = harness.node().stage(write.clone(), stalled.boxed()) => panic!("it has no end"),
         () = harness.eventually(|h| !h.files("segments").is_empty()) => {}
     }
     harness.eventually(|h| h.files("segments").is_empty()).await;
@@ -279,7 +282,7 @@ async fn a_commit_waits_for_a_write_that_is_late() {
     assert_eq!(report.replicas[0].health, Health::Behind);
 
     harness.restart().await;
-    harness.stage(&late, &share(0..10, 2)).await.unwrap();
+    harness.stage(&late, &fragment(0..10, 2)).await.unwrap();
     let expected = [rows(0..5, 2), rows(5..10, 1)].concat();
     assert_eq!(harness.scan(table(version)).await, Ok(expected));
 }
@@ -290,7 +293,9 @@ async fn a_full_disk_refuses_writes_and_still_applies_and_serves_commits() {
     let staged = harness.stage_keys(0..10, 1).await;
     harness.settings.disk_reserve_bytes = usize::MAX;
     harness.restart().await;
-    let refusal = harness.stage(&new_write(Tso::MAX), &share(0..1, 2)).await;
+    let refusal = harness
+        .stage(&new_write(Tso::MAX), &fragment(0..1, 2))
+        .await;
     assert!(refusal.unwrap_err().message.contains("disk is full"));
     assert!(harness.node().report(Vec::new()).await.unwrap().is_full);
     let version = harness.commit_one(staged);
@@ -356,7 +361,7 @@ async fn a_checkpoint_purges_the_log_but_keeps_undecided_writes() {
     let mut harness = Harness::new(settings).await;
     let undecided = harness.stage_keys(0..3, 1).await;
     let mut filler = new_write(Tso::MAX);
-    let parts = sealed_parts(&filler, &share(0..100_000, 2));
+    let parts = stage_parts(&filler, &fragment(0..100_000, 2));
     for _ in 0..8 {
         filler.id = WriteId::random();
         let (node, parts) = (harness.node(), stream::iter(parts.clone()));

@@ -1,4 +1,4 @@
-//! Shared files, the cache of loaded segments, files that are cut short, and commits that fail.
+//! Tests of shared files, the cache of loaded segments, truncated files, and commits that fail.
 
 use std::fs::{self, File};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use freshet_types::schema::{ColumnType, TableSchema};
 use freshet_types::{ErrorKind, TabletId, Tso, Window, WriteId};
 use futures::TryStreamExt;
 
-use super::faults::{TABLET, new_write, rows, schema, share, table, with_files};
+use super::faults::{TABLET, fragment, new_write, rows, schema, table, with_files};
 use super::harness::Harness;
 use crate::segment::read_intact;
 
@@ -31,9 +31,9 @@ pub fn table_of(tablet: TabletId, version: Tso) -> Scan {
 impl Harness {
     /// Stages the same rows for each tablet.
     pub async fn stage_in(&self, tablets: &[TabletId], keys: i64, value: i64) -> WriteId {
-        let (write, [(_, rows)]) = (new_write(Tso::MAX), share(0..keys, value));
-        let shares = Vec::from_iter(tablets.iter().map(|id| (*id, rows.clone())));
-        self.stage(&write, &shares).await.unwrap();
+        let (write, [(_, rows)]) = (new_write(Tso::MAX), fragment(0..keys, value));
+        let fragments = Vec::from_iter(tablets.iter().map(|id| (*id, rows.clone())));
+        self.stage(&write, &fragments).await.unwrap();
         write.id
     }
 
@@ -48,7 +48,8 @@ impl Harness {
         tablet.map_or(Health::Sound, |tablet| tablet.health())
     }
 
-    /// While they are hidden, no segment can be loaded or be given a new file.
+    /// Moves the segment directory away or back. While it is away, no file can be opened or
+    /// created.
     pub fn hide_segments(&self, are_hidden: bool) {
         let [usual, hidden] = ["segments", "hidden"].map(|it| self.directory.path().join(it));
         match are_hidden {
@@ -93,7 +94,7 @@ async fn many_tablets_and_spills_share_their_files() {
 }
 
 #[tokio::test]
-async fn the_room_of_dropped_tablets_in_a_shared_file_is_given_back() {
+async fn the_space_of_dropped_tablets_in_a_shared_file_is_given_back() {
     let settings = Settings {
         logged_write_bytes_max: 0,
         checkpoint_interval: Duration::from_millis(50),
@@ -182,8 +183,8 @@ async fn a_file_that_is_cut_short_fails_a_scan_and_changes_no_batch_already_give
 }
 
 #[tokio::test]
-async fn a_read_that_a_cut_overtakes_is_not_trusted() {
-    // Only the first loses whole pages.
+async fn a_read_that_a_truncation_overtakes_is_not_trusted() {
+    // Only the first truncation loses whole pages, and so raises SIGBUS.
     for bytes_lost in [100_000, 100] {
         let mut harness = with_files().await;
         let version = harness.put(0..20_000, 1).await;

@@ -1,4 +1,4 @@
-//! A node in a temporary directory, fed by a frontend that the test controls.
+//! A backend in a temporary directory, fed by a mock frontend that the test controls.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -24,32 +24,32 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::Node;
+use crate::BackendNode;
 
-/// Values of every type are small whole numbers, cast on the way in and out.
-pub type Cells = Vec<Option<i64>>;
+/// One row. Tests use small integers for every column type, and cast them on the way in and out.
+pub type RowCells = Vec<Option<i64>>;
 
 /// The nodes that are running and can be reached.
-pub type Network = Arc<DashMap<BackendId, Arc<Node>>>;
+pub type MockNetwork = Arc<DashMap<BackendId, Arc<BackendNode>>>;
 
 pub struct Harness {
-    pub network: Network,
+    pub network: MockNetwork,
     pub directory: TempDir,
     pub settings: Settings,
     pub frontend: Arc<MockFrontend>,
-    /// Sent with each commit.
+    /// The expiry of tombstones that is sent with each commit.
     pub tombstones_expired: Option<Tso>,
-    running: Option<(Arc<Node>, JoinHandle<Result<()>>)>,
+    running: Option<(Arc<BackendNode>, JoinHandle<Result<()>>)>,
     shutdown: CancellationToken,
     tablets: HashMap<TabletId, (Tso, Arc<TableSchema>)>,
 }
 
 impl Harness {
     pub async fn new(settings: Settings) -> Self {
-        Self::on(Network::default(), settings).await
+        Self::on(MockNetwork::default(), settings).await
     }
 
-    pub async fn on(network: Network, settings: Settings) -> Self {
+    pub async fn on(network: MockNetwork, settings: Settings) -> Self {
         let mut harness = Self {
             network,
             directory: TempDir::new().unwrap(),
@@ -64,13 +64,13 @@ impl Harness {
         harness
     }
 
-    pub fn node(&self) -> &Arc<Node> {
+    pub fn node(&self) -> &Arc<BackendNode> {
         &self.running.as_ref().unwrap().0
     }
 
-    /// Returns whether the node became ready.
+    /// Opens and runs the node. Returns whether it became ready.
     pub async fn start(&mut self) -> bool {
-        let node = Node::open(self.directory.path(), &self.settings).unwrap();
+        let node = BackendNode::open(self.directory.path(), &self.settings).unwrap();
         self.network.insert(node.id(), Arc::clone(&node));
         let (ready, is_ready) = oneshot::channel();
         self.shutdown = CancellationToken::new();
@@ -81,7 +81,7 @@ impl Harness {
                 let peer = network.get(&id).map(|peer| Arc::clone(&peer) as _);
                 peer.ok_or_else(|| error!(Unavailable, "the peer is down"))
             };
-            let run = running.run_among(&connect, frontend, address(), ready, shutdown);
+            let run = running.run_with_peers(&connect, frontend, address(), ready, shutdown);
             run.await
         });
         self.running = Some((node, run));
@@ -99,7 +99,7 @@ impl Harness {
         let (node, run) = self.running.take().unwrap();
         let outcome = run.await.unwrap();
         self.network.remove(&node.id());
-        // A peer may still be calling it, which keeps its files open.
+        // A peer may still be calling the node, which keeps its files open.
         self.eventually(|_| Arc::strong_count(&node) + Arc::strong_count(&node.storage) == 2)
             .await;
         outcome
@@ -110,8 +110,12 @@ impl Harness {
         assert!(self.start().await);
     }
 
-    pub async fn stage(&self, write: &Write, shares: &[(TabletId, Vec<Cells>)]) -> Result<()> {
-        let parts = stream::iter(sealed_parts(write, shares));
+    pub async fn stage(
+        &self,
+        write: &Write,
+        fragments: &[(TabletId, Vec<RowCells>)],
+    ) -> Result<()> {
+        let parts = stream::iter(stage_parts(write, fragments));
         self.node().stage(write.clone(), parts.boxed()).await
     }
 
@@ -131,7 +135,8 @@ impl Harness {
                 writes: writes.clone(),
                 holding: Holding::All,
                 tombstones_expired: self.tombstones_expired,
-                // Those that a Unique Key table did not ask for must not show, however runs merge.
+                // Keep some before-images that a Unique Key table did not ask for. They must stay
+                // hidden, however the runs are merged.
                 keeps_before_images: schema.recording == Recording::Records
                     && (schema.model == KeyModel::Duplicate || tso.0 % 3 == 0),
             }
@@ -139,15 +144,15 @@ impl Harness {
         self.frontend.publish(commits.collect(), Vec::new())
     }
 
-    /// The rows, sorted.
-    pub async fn scan(&self, scan: Scan) -> Result<Vec<Cells>> {
-        let layout = scan.batch_schema()?;
+    /// Runs a scan, and returns its rows sorted.
+    pub async fn scan(&self, scan: Scan) -> Result<Vec<RowCells>> {
+        let batch_schema = scan.batch_schema()?;
         let batches: Vec<_> = self.node().scan(scan).await?.try_collect().await?;
         let mut rows = Vec::new();
         for batch in batches {
-            assert_eq!(batch.schema(), layout);
+            assert_eq!(batch.schema(), batch_schema);
             let start = rows.len();
-            rows.resize(start + batch.num_rows(), Cells::new());
+            rows.resize(start + batch.num_rows(), RowCells::new());
             for column in batch.columns() {
                 let values = cast(column, &DataType::Int64)?;
                 let values = values.as_primitive::<Int64Type>();
@@ -175,8 +180,8 @@ impl Harness {
     }
 }
 
-/// Damages the largest of these files, in its first segment if it has two. Gives its path and what
-/// it held.
+/// Damages the largest of these files, in its first segment if it has two. Returns its path and its
+/// original contents.
 pub fn flip_a_byte(files: Vec<PathBuf>) -> (PathBuf, Vec<u8>) {
     let size = |path: &PathBuf| path.metadata().unwrap().len();
     let path = files.into_iter().max_by_key(size).unwrap();
@@ -195,36 +200,37 @@ pub fn address() -> BackendAddress {
     }
 }
 
-/// Each row of a share has a cell for every column of [`Write::batch_schema`].
-pub fn sealed_parts(write: &Write, shares: &[(TabletId, Vec<Cells>)]) -> Vec<StagePart> {
-    let layout = write.batch_schema();
-    let (mut parts, mut tallies) = (Vec::new(), Vec::new());
-    for (tablet, rows) in shares {
-        let mut tally = Tally::default();
+/// Builds the stream that stages a write. Each row must have a cell for every column of
+/// [`Write::batch_schema`].
+pub fn stage_parts(write: &Write, fragments: &[(TabletId, Vec<RowCells>)]) -> Vec<StagePart> {
+    let batch_schema = write.batch_schema();
+    let (mut parts, mut checksums) = (Vec::new(), Vec::new());
+    for (tablet, rows) in fragments {
+        let mut checksum = Tally::default();
         for rows in rows.chunks(rows.len() / 3 + 1) {
-            let columns = layout.fields().iter().enumerate().map(|(at, field)| {
+            let columns = batch_schema.fields().iter().enumerate().map(|(at, field)| {
                 let values: Int64Array = rows.iter().map(|row| row[at]).collect();
                 cast(&values, field.data_type()).unwrap()
             });
             let columns: Vec<ArrayRef> = columns.collect();
-            let batch = RecordBatch::try_new(Arc::clone(&layout), columns).unwrap();
-            tally.add(&batch);
+            let batch = RecordBatch::try_new(Arc::clone(&batch_schema), columns).unwrap();
+            checksum.add(&batch);
             let tablet = *tablet;
             parts.push(StagePart::Rows { tablet, batch });
         }
-        tallies.push((*tablet, tally));
+        checksums.push((*tablet, checksum));
     }
-    parts.push(StagePart::Seal(tallies));
+    parts.push(StagePart::Seal(checksums));
     parts
 }
 
 #[derive(Default)]
 pub struct MockFrontend {
-    pub state: watch::Sender<Cluster>,
+    pub state: watch::Sender<MockCluster>,
 }
 
 #[derive(Default)]
-pub struct Cluster {
+pub struct MockCluster {
     pub id: u64,
     pub oldest_snapshot: Tso,
     pub durable_through: Tso,
@@ -254,7 +260,7 @@ impl MockFrontend {
         })
     }
 
-    /// Gives the entry the next TSO.
+    /// Publishes an entry under the next TSO.
     pub fn publish_entry(&self, entry: FeedEntry) -> Tso {
         let tso = self.next_tso();
         self.state.send_modify(|cluster| {
@@ -306,7 +312,7 @@ impl Frontend for MockFrontend {
         })
     }
 
-    /// A test that has placed no tablet leaves the node with no way to recover.
+    /// Fails if the test has placed no tablet, which leaves the node with no way to recover.
     async fn locate(&self, tablet: TabletId, _: Tso) -> Result<Option<Location>> {
         let locations = &self.state.borrow().locations;
         if locations.is_empty() {

@@ -1,4 +1,4 @@
-//! Compaction, retention and pruning: what they leave on disk, and how much a scan then reads.
+//! Tests of compaction, retention and pruning: what they leave on disk, and how much a scan reads.
 
 use std::fs;
 use std::sync::Arc;
@@ -15,9 +15,9 @@ use rand::prelude::*;
 
 use super::faults::{TABLET, rows, schema, table, with_files};
 use super::harness::{Harness, flip_a_byte};
-use crate::compaction::Urgency;
+use crate::compaction::CompactionMode;
 use crate::segment::{SegmentStore, stored_batch};
-use crate::tablet::State;
+use crate::tablet::TabletState;
 
 impl Harness {
     pub async fn compact(&self, oldest_snapshot: Tso) -> Result<()> {
@@ -29,24 +29,24 @@ impl Harness {
         self.node().compact(order).await
     }
 
-    /// Does what the background would, until nothing is left. Gives the number of tasks.
-    async fn settle(&self) -> usize {
+    /// Runs background compaction until it has nothing left to do. Returns the number of tasks.
+    async fn compact_fully(&self) -> usize {
         self.checkpoint().await;
         let storage = &self.node().storage;
         storage.raise_horizon(self.frontend.last_tso());
         let tablet = storage.tablet(TABLET).unwrap();
-        let compact = || storage.compact(&tablet, Urgency::Background, &storage.stopping);
+        let compact = || storage.compact(&tablet, CompactionMode::Background, &storage.stopping);
         let tasks = (0..100).take_while(|_| compact().unwrap()).count();
         assert!(tasks < 100, "compaction has no end");
         self.checkpoint().await;
         tasks
     }
 
-    fn state(&self) -> Arc<State> {
+    fn state(&self) -> Arc<TabletState> {
         self.node().storage.tablet(TABLET).unwrap().state()
     }
 
-    fn clean(&self, through: Tso) -> Tso {
+    fn purge_binlog(&self, through: Tso) -> Tso {
         self.frontend.publish_entry(FeedEntry {
             cleaned: vec![(TABLET, through)],
             ..FeedEntry::default()
@@ -54,17 +54,17 @@ impl Harness {
     }
 
     async fn weigh(&self, after: Tso, through: Tso, listed_bytes: u64) -> Weight {
-        let weighing = Weighing {
+        let request = Weighing {
             tablet: TABLET,
             version: through,
             window: Window { after, through },
             listed_bytes,
         };
-        self.node().weigh(weighing).await.unwrap()
+        self.node().weigh(request).await.unwrap()
     }
 }
 
-/// A full segment has 512 rows.
+/// Starts a node on which a full segment has 512 rows.
 async fn with_small_segments(compress_after: Duration) -> Harness {
     let settings = Settings {
         logged_write_bytes_max: 0,
@@ -97,42 +97,45 @@ async fn a_sorted_load_is_left_alone_and_overlapping_or_wasteful_files_are_not()
     for start in 0..6 {
         harness.put(start * 400..(start + 1) * 400, 1).await;
     }
-    assert_eq!(harness.settle().await, 0);
+    assert_eq!(harness.compact_fully().await, 0);
 
     let mut version = Tso::ZERO;
     for first in 0..8 {
         version = harness.put((first..2400).step_by(8), 2).await;
     }
-    assert!(harness.settle().await > 0);
+    assert!(harness.compact_fully().await > 0);
     let state = harness.state();
-    let extents = state.parts.iter().map(|part| part.extent.clone().unwrap());
-    let extents: Vec<_> = itertools::sorted(extents).collect();
-    assert!(extents.is_sorted_by(|one, next| one.1 < next.0));
-    assert!(state.parts.iter().all(|part| part.dead.is_empty()));
+    let key_ranges = state
+        .parts
+        .iter()
+        .map(|part| part.key_range.clone().unwrap());
+    let key_ranges: Vec<_> = itertools::sorted(key_ranges).collect();
+    assert!(key_ranges.is_sorted_by(|one, next| one.1 < next.0));
+    assert!(state.parts.iter().all(|part| part.deleted.is_empty()));
     assert_eq!(harness.scan(table(version)).await, Ok(rows(0..2400, 2)));
 
     version = harness.put(0..200, 2).await;
-    assert_eq!(harness.settle().await, 1);
+    assert_eq!(harness.compact_fully().await, 1);
     let stored = harness.state().parts.clone();
-    assert!(stored.iter().all(|part| part.dead.is_empty()));
+    assert!(stored.iter().all(|part| part.deleted.is_empty()));
     assert_eq!(harness.scan(table(version)).await, Ok(rows(0..2400, 2)));
 }
 
 #[tokio::test]
-async fn small_files_are_merged_and_quiet_ones_compressed() {
-    for (compress_after, is_quiet) in [(Duration::MAX, false), (Duration::ZERO, true)] {
+async fn small_files_are_merged_and_cold_ones_compressed() {
+    for (compress_after, is_cold) in [(Duration::MAX, false), (Duration::ZERO, true)] {
         let mut harness = with_small_segments(compress_after).await;
         let mut version = Tso::ZERO;
         for key in 0..40 {
             version = harness.put(key..key + 1, 1).await;
         }
-        harness.settle().await;
+        harness.compact_fully().await;
         assert!(harness.files("segments").len() <= 3);
         assert!(
             harness
                 .state()
                 .files()
-                .all(|it| it.is_compressed() == is_quiet)
+                .all(|it| it.is_compressed() == is_cold)
         );
         harness.restart().await;
         for scan in [table(version), records(Tso::ZERO, version)] {
@@ -167,7 +170,7 @@ async fn a_crash_before_or_after_the_swap_loses_nothing_and_leaves_no_file() {
         let files = harness.files("segments").len();
         let storage = Arc::clone(&harness.node().storage);
         let tablet = storage.tablet(TABLET).unwrap();
-        let (state, mut tasks) = storage.plan(&tablet, Urgency::Ordered);
+        let (state, mut tasks) = storage.plan(&tablet, CompactionMode::Manual);
         let rewritten = storage.rewrite(&state, tasks.remove(0), || Ok(())).unwrap();
         assert!(harness.files("segments").len() > files);
         if is_swapped {
@@ -207,17 +210,17 @@ async fn bytes_that_go_bad_are_not_given_a_fresh_checksum() {
 }
 
 #[tokio::test]
-async fn cleaned_records_last_until_the_oldest_snapshot_passes() {
+async fn purged_records_last_until_the_oldest_snapshot_passes() {
     let mut harness = Harness::new(Settings::default()).await;
     let first = harness.put(0..5, 1).await;
     let second = harness.put(5..10, 1).await;
-    let cleaning = harness.clean(first);
+    let purge = harness.purge_binlog(first);
     harness.compact(second).await.unwrap();
     harness.restart().await;
     let all = records(Tso::ZERO, second);
     assert_eq!(harness.scan(all.clone()).await, Ok(rows(0..10, 1)));
 
-    harness.compact(cleaning).await.unwrap();
+    harness.compact(purge).await.unwrap();
     harness.restart().await;
     assert_eq!(harness.scan_error(all).await, ErrorKind::Unavailable);
     assert_eq!(
@@ -226,13 +229,13 @@ async fn cleaned_records_last_until_the_oldest_snapshot_passes() {
     );
     assert_eq!(harness.state().old_records[0].recorded.len(), 5);
 
-    harness.compact(harness.clean(second)).await.unwrap();
+    harness.compact(harness.purge_binlog(second)).await.unwrap();
     assert_eq!(harness.files("segments").len(), 1);
     assert_eq!(harness.scan(table(second)).await, Ok(rows(0..10, 1)));
 }
 
 #[tokio::test]
-async fn a_window_is_weighed_commit_by_commit_within_a_run() {
+async fn a_tso_range_is_sized_commit_by_commit_within_a_run() {
     let mut harness = Harness::new(Settings::default()).await;
     let mut tsos = Vec::new();
     for commit in 0..4 {

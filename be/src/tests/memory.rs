@@ -1,4 +1,5 @@
-//! Each buffer stays within its share of a small `mem_limit`, and writers wait for apply.
+//! Tests that each buffer stays within its quota of a small `mem_limit`, and that writers wait for
+//! apply.
 
 use std::sync::{Arc, mpsc};
 
@@ -10,7 +11,7 @@ use freshet_types::schema::{Column, ColumnType, TableSchema};
 use freshet_types::{ColumnId, TabletId, Tso, Window};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::faults::{TABLET, new_write, rows, schema, share, table, with_files};
+use super::faults::{TABLET, fragment, new_write, rows, schema, table, with_files};
 use super::files::{table_of, tablets};
 use super::harness::Harness;
 
@@ -29,7 +30,7 @@ async fn a_long_transaction_is_spilled_and_commits_as_few_parts() {
     let mut harness = with_little_memory().await;
     let mut writes = Vec::new();
     for first in (0..2000).step_by(10) {
-        let (write, [(_, mut rows)]) = (new_write(Tso::MAX), share(first..first + 10, 1));
+        let (write, [(_, mut rows)]) = (new_write(Tso::MAX), fragment(first..first + 10, 1));
         rows.iter_mut()
             .for_each(|row| row[3] = row[0].map(|key| key + 1));
         harness.stage(&write, &[(TABLET, rows)]).await.unwrap();
@@ -118,11 +119,11 @@ async fn long_text_comes_in_small_batches_and_does_not_shorten_those_of_other_co
         numbers,
     ];
     let batch = RecordBatch::try_new(write.batch_schema(), columns).unwrap();
-    let (tablet, mut tally) = (TABLET, Tally::default());
-    tally.add(&batch);
+    let (tablet, mut checksum) = (TABLET, Tally::default());
+    checksum.add(&batch);
     let parts = [
         StagePart::Rows { tablet, batch },
-        StagePart::Seal(vec![(tablet, tally)]),
+        StagePart::Seal(vec![(tablet, checksum)]),
     ];
     let staged = harness
         .node()
@@ -167,7 +168,7 @@ async fn a_write_waits_for_its_own_tablets_to_apply_and_for_no_others() {
     is_held.await.unwrap();
     let large = harness.put(0..400_000, 2).await;
     harness
-        .eventually(|h| h.node().storage.position() == large)
+        .eventually(|h| h.node().storage.feed_position() == large)
         .await;
 
     let waiting = async {
@@ -196,7 +197,7 @@ async fn a_stalled_tablet_refuses_writes_before_it_holds_up_the_others() {
     let mut refusal = None;
     for _ in 0..100 {
         let write = new_write(Tso::MAX);
-        refusal = harness.stage(&write, &share(0..200, 1)).await.err();
+        refusal = harness.stage(&write, &fragment(0..200, 1)).await.err();
         if refusal.is_some() {
             break;
         }

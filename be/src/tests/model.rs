@@ -1,4 +1,5 @@
-//! What a tablet should hold, worked out row by row, with a full copy of every version.
+//! A simple model of what a tablet should hold. It works row by row, and keeps a full copy of every
+//! version.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,17 +9,17 @@ use freshet_api::backend::{
 use freshet_types::schema::{Column, KeyModel, Recording, TableSchema};
 use freshet_types::{ColumnId, Tso, Window};
 
-use super::harness::Cells;
+use super::harness::RowCells;
 
 #[derive(Clone, Debug, Default)]
-pub struct Row {
-    pub key: Cells,
+pub struct ModelRow {
+    pub key: RowCells,
     pub values: BTreeMap<ColumnId, Option<i64>>,
     pub tso: Tso,
     pub lsn: i64,
 }
 
-impl Row {
+impl ModelRow {
     pub fn get(&self, column: &Column) -> Option<i64> {
         let backfill = column.backfill.as_ref().map(|text| text.parse().unwrap());
         self.values.get(&column.id).copied().unwrap_or(backfill)
@@ -41,69 +42,74 @@ impl Row {
     }
 }
 
-/// One tablet's share of a write.
+/// One tablet's fragment of a write.
 #[derive(Clone)]
-pub struct Share {
+pub struct ModelFragment {
     pub write: Write,
-    pub rows: Vec<Cells>,
+    pub rows: Vec<RowCells>,
 }
 
-impl Share {
-    pub fn key(&self, cells: &Cells) -> Cells {
+impl ModelFragment {
+    pub fn key(&self, cells: &RowCells) -> RowCells {
         cells[..self.write.schema.key_count].to_vec()
     }
 
-    pub fn action(cells: &Cells) -> Action {
+    pub fn action(cells: &RowCells) -> Action {
         [Action::Put, Action::DeleteSign, Action::Delete][cells[cells.len() - 2].unwrap() as usize]
     }
 
-    /// The TSO and LSN that a row of a removal names.
-    pub fn removed(&self, cells: &Cells) -> (Tso, i64) {
+    /// Returns the TSO and LSN that a row of a removal names.
+    pub fn removed(&self, cells: &RowCells) -> (Tso, i64) {
         let named = &cells[self.write.schema.key_count..];
         (Tso(named[0].unwrap()), named[1].unwrap())
     }
 }
 
 #[derive(Clone, Default)]
-pub struct Contents {
-    pub live: Vec<Row>,
-    /// The sequence values that delete signs left, and when.
-    tombstones: BTreeMap<Cells, (Option<i64>, Tso)>,
-    /// The rows that the last write's removals took, each with the TSO and LSN of its removal.
-    removed: Vec<Row>,
+pub struct ModelContents {
+    pub live: Vec<ModelRow>,
+    /// The sequence value that a delete sign left for each key, and its TSO.
+    tombstones: BTreeMap<RowCells, (Option<i64>, Tso)>,
+    /// The rows that the last commit removed, each with the TSO and LSN of its removal.
+    removed: Vec<ModelRow>,
 }
 
-impl Contents {
-    pub fn find(&self, key: &Cells) -> Option<&Row> {
+impl ModelContents {
+    pub fn find(&self, key: &RowCells) -> Option<&ModelRow> {
         self.live.iter().find(|row| row.key == *key)
     }
 
-    /// Returns the rows that took effect, in order.
-    pub fn write(&mut self, shares: &[Share], schema: &TableSchema, tso: Tso) -> Vec<Row> {
+    /// Applies the fragments, and returns the rows that took effect, in order.
+    pub fn write(
+        &mut self,
+        fragments: &[ModelFragment],
+        schema: &TableSchema,
+        tso: Tso,
+    ) -> Vec<ModelRow> {
         let mut effective = Vec::new();
         self.removed.clear();
-        for share in shares {
+        for fragment in fragments {
             let at_start = self.clone();
-            for cells in &share.rows {
-                if share.write.kind == WriteKind::Removal {
-                    let (removed_tso, lsn) = share.removed(cells);
+            for cells in &fragment.rows {
+                if fragment.write.kind == WriteKind::Removal {
+                    let (removed_tso, lsn) = fragment.removed(cells);
                     let identity = (removed_tso.min(tso), lsn);
                     let named = self
                         .live
                         .extract_if(.., |row| (row.tso, row.lsn) == identity);
                     let lsn = cells[cells.len() - 1].unwrap();
                     self.removed
-                        .extend(named.map(|row| Row { tso, lsn, ..row }));
+                        .extend(named.map(|row| ModelRow { tso, lsn, ..row }));
                     continue;
                 }
-                let ids = share.write.schema.columns.iter().map(|column| column.id);
-                let row = Row {
-                    key: share.key(cells),
+                let ids = fragment.write.schema.columns.iter().map(|column| column.id);
+                let row = ModelRow {
+                    key: fragment.key(cells),
                     values: ids.zip(cells.iter().copied()).collect(),
                     tso,
                     lsn: cells[cells.len() - 1].unwrap(),
                 };
-                let (action, kind) = (Share::action(cells), &share.write.kind);
+                let (action, kind) = (ModelFragment::action(cells), &fragment.write.kind);
                 if schema.model == KeyModel::Duplicate {
                     self.live.push(row.clone());
                 } else if !self.upsert(row.clone(), action, kind, &at_start, schema) {
@@ -115,14 +121,14 @@ impl Contents {
         effective
     }
 
-    fn sequence(&self, key: &Cells, column: &Column) -> Option<Option<i64>> {
+    fn sequence(&self, key: &RowCells, column: &Column) -> Option<Option<i64>> {
         let live = self.find(key).map(|row| row.get(column));
         live.or(self.tombstones.get(key).map(|(value, _)| *value))
     }
 
     fn upsert(
         &mut self,
-        mut row: Row,
+        mut row: ModelRow,
         action: Action,
         kind: &WriteKind,
         at_start: &Self,
@@ -156,36 +162,41 @@ impl Contents {
     }
 }
 
-struct Record {
+struct ModelRecord {
     op: RecordOp,
-    /// For a delete, only its key, TSO and LSN mean anything.
-    row: Row,
-    before: Option<Row>,
+    /// For a delete, only the key, TSO and LSN mean anything.
+    row: ModelRow,
+    before: Option<ModelRow>,
 }
 
 /// A row of a scan: its values, op and before-image.
-type Output = (Row, i8, Option<Row>);
+type ModelOutput = (ModelRow, i8, Option<ModelRow>);
 
 #[derive(Default)]
-pub struct Model {
-    pub versions: BTreeMap<Tso, Contents>,
-    records: Vec<Record>,
-    /// The last version with no records, or whose records were cleaned up.
+pub struct TabletModel {
+    pub versions: BTreeMap<Tso, ModelContents>,
+    records: Vec<ModelRecord>,
+    /// The last version that has no records, or whose records were purged.
     pub earliest: Tso,
 }
 
-impl Model {
+impl TabletModel {
     pub fn version_at(&self, tso: Tso) -> Tso {
         let last = self.versions.range(..=tso).next_back();
         last.map_or(Tso::ZERO, |(version, _)| *version)
     }
 
-    pub fn at(&self, tso: Tso) -> Contents {
+    pub fn at(&self, tso: Tso) -> ModelContents {
         let contents = self.versions.get(&self.version_at(tso));
         contents.cloned().unwrap_or_default()
     }
 
-    pub fn overlaid(&self, version: Tso, staged: &[Share], schema: &TableSchema) -> Contents {
+    pub fn overlaid(
+        &self,
+        version: Tso,
+        staged: &[ModelFragment],
+        schema: &TableSchema,
+    ) -> ModelContents {
         let mut contents = self.at(version);
         contents.write(staged, schema, Tso::MAX);
         contents
@@ -194,28 +205,30 @@ impl Model {
     pub fn commit(
         &mut self,
         tso: Tso,
-        shares: &[Share],
+        fragments: &[ModelFragment],
         schema: &TableSchema,
         expired: Option<Tso>,
     ) {
         let (old, mut new) = (self.at(tso), self.at(tso));
         new.tombstones
             .retain(|_, (_, written)| Some(*written) > expired);
-        let effective = new.write(shares, schema, tso);
+        let effective = new.write(fragments, schema, tso);
         if schema.recording == Recording::Off {
             self.earliest = tso;
         } else if schema.model == KeyModel::Duplicate {
             let (op, before) = (RecordOp::Append, || None);
-            self.records.extend(effective.into_iter().map(|row| Record {
-                op,
-                row,
-                before: before(),
-            }));
-            self.records.extend(new.removed.iter().map(|row| Record {
-                op: RecordOp::Delete,
-                row: row.clone(),
-                before: Some(row.clone()),
-            }));
+            self.records
+                .extend(effective.into_iter().map(|row| ModelRecord {
+                    op,
+                    row,
+                    before: before(),
+                }));
+            self.records
+                .extend(new.removed.iter().map(|row| ModelRecord {
+                    op: RecordOp::Delete,
+                    row: row.clone(),
+                    before: Some(row.clone()),
+                }));
         } else {
             let last: BTreeMap<_, _> = effective.iter().map(|row| (&row.key, row)).collect();
             for (key, written) in last {
@@ -227,7 +240,7 @@ impl Model {
                 };
                 let keeps_before = schema.recording == Recording::RecordsAndBeforeImages;
                 let (row, before) = (row.clone(), old.find(key).filter(|_| keeps_before).cloned());
-                self.records.push(Record { op, row, before });
+                self.records.push(ModelRecord { op, row, before });
             }
         }
         self.versions.insert(tso, new);
@@ -237,20 +250,22 @@ impl Model {
         &self,
         version: Tso,
         source: &Source,
-        staged: &[Share],
+        staged: &[ModelFragment],
         schema: &TableSchema,
         columns: &[ScanColumn],
-    ) -> Vec<Cells> {
-        let plain = |rows: Vec<Row>| rows.into_iter().map(|row| (row, 0, None)).collect();
+    ) -> Vec<RowCells> {
+        let plain = |rows: Vec<ModelRow>| rows.into_iter().map(|row| (row, 0, None)).collect();
         let is_unique = schema.model == KeyModel::Unique;
-        let outputs: Vec<Output> = match *source {
+        let outputs: Vec<ModelOutput> = match *source {
             Source::Rows { .. } => plain(self.overlaid(version, staged, schema).live),
             Source::RowsAt(tso) => plain(self.at(tso.min(version)).live),
-            Source::Changes(window, ChangeMode::MinDelta) if is_unique => {
-                self.net_changes(window, version, schema)
+            Source::Changes(tso_range, ChangeMode::MinDelta) if is_unique => {
+                self.net_changes(tso_range, version, schema)
             }
-            Source::Records(window) | Source::Changes(window, _) | Source::Deletes(window) => {
-                let records = self.records_in(window, version);
+            Source::Records(tso_range)
+            | Source::Changes(tso_range, _)
+            | Source::Deletes(tso_range) => {
+                let records = self.records_in(tso_range, version);
                 let outputs = records.flat_map(|record| record.outputs(source, schema));
                 outputs.collect()
             }
@@ -268,16 +283,27 @@ impl Model {
         itertools::sorted(cells).collect()
     }
 
-    fn records_in(&self, window: Window, version: Tso) -> impl Iterator<Item = &Record> {
-        let tsos = window.after.next()..=window.through.min(version);
+    fn records_in(&self, tso_range: Window, version: Tso) -> impl Iterator<Item = &ModelRecord> {
+        let tsos = tso_range.after.next()..=tso_range.through.min(version);
         let records = self.records.iter();
         records.filter(move |record| tsos.contains(&record.row.tso))
     }
 
-    /// Compares the two ends of the window. Records only give the TSOs and LSNs.
-    fn net_changes(&self, window: Window, version: Tso, schema: &TableSchema) -> Vec<Output> {
-        let (start, end) = (self.at(window.after), self.at(window.through.min(version)));
-        let rows = || self.records_in(window, version).map(|record| &record.row);
+    /// Compares the table at the two ends of the range. The records only supply the TSOs and LSNs.
+    fn net_changes(
+        &self,
+        tso_range: Window,
+        version: Tso,
+        schema: &TableSchema,
+    ) -> Vec<ModelOutput> {
+        let (start, end) = (
+            self.at(tso_range.after),
+            self.at(tso_range.through.min(version)),
+        );
+        let rows = || {
+            self.records_in(tso_range, version)
+                .map(|record| &record.row)
+        };
         let mut outputs = Vec::new();
         let mut push = |row, op: ChangeOp| outputs.push((row, op as i8, None));
         for key in rows().map(|row| &row.key).collect::<BTreeSet<_>>() {
@@ -297,8 +323,8 @@ impl Model {
     }
 }
 
-impl Record {
-    fn outputs(&self, source: &Source, schema: &TableSchema) -> Vec<Output> {
+impl ModelRecord {
+    fn outputs(&self, source: &Source, schema: &TableSchema) -> Vec<ModelOutput> {
         let new = self.row.clone();
         let old = self.before.as_ref().map(|before| before.stamped(&new));
         let old = old.unwrap_or_else(|| new.key_only(schema));

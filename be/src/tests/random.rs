@@ -1,5 +1,5 @@
-//! Seeded histories of writes, ALTERs, checkpoints, compactions, cleanings and crashes,
-//! compared with the model.
+//! Runs seeded random histories of writes, ALTERs, checkpoints, compactions, purges and crashes,
+//! and compares every kind of scan with the model.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +13,9 @@ use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema
 use freshet_types::{ColumnId, TabletId, Tso, Window, WriteId};
 use rand::prelude::*;
 
-use super::harness::{Cells, Harness};
-use super::model::{Model, Share};
-use crate::compaction::{Rewritten, Urgency};
+use super::harness::{Harness, RowCells};
+use super::model::{ModelFragment, TabletModel};
+use crate::compaction::{CompactionMode, CompactionOutput};
 
 const TABLETS: [TabletId; 2] = [TabletId(0), TabletId(1)];
 const INTEGERS: [ColumnType; 5] = [
@@ -36,27 +36,27 @@ const OTHER_TYPES: [ColumnType; 3] = [
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn histories_match_the_model() {
-    let histories = (0..18).map(|seed| async move { History::new(seed).await.run(50).await });
+    let histories = (0..18).map(|seed| async move { RandomHistory::new(seed).await.run(50).await });
     futures::future::join_all(histories).await;
 }
 
-struct History {
+struct RandomHistory {
     seed: u64,
     random: StdRng,
     harness: Harness,
     schema: Arc<TableSchema>,
-    models: [Model; 2],
-    /// The open transaction's shares, by tablet.
-    staged: [Vec<Share>; 2],
+    models: [TabletModel; 2],
+    /// The open transaction's fragments, by tablet.
+    staged: [Vec<ModelFragment>; 2],
     horizon: Tso,
-    /// Compactions that have written their files, and swap them in some commits later.
-    rewritten: Vec<(TabletId, Rewritten)>,
-    /// The last id given to a column or write, or LSN to a row.
+    /// Compactions that have written their files, and will swap them in a few commits later.
+    rewritten: Vec<(TabletId, CompactionOutput)>,
+    /// The last number that was used as a column id, a write id or an LSN.
     counter: u32,
 }
 
-impl History {
-    /// The seed picks the kind of table and the settings in turn, so that every pair is covered.
+impl RandomHistory {
+    /// Consecutive seeds cycle through the kinds of table and the settings, to cover every pair.
     async fn new(seed: u64) -> Self {
         let mut settings = Settings::default();
         if seed % 3 >= 1 {
@@ -112,7 +112,7 @@ impl History {
         for _ in 0..steps {
             self.stage().await;
             self.disturb().await;
-            self.keep_up();
+            self.maintain();
             if self.random.random_bool(0.6) {
                 self.commit();
             }
@@ -145,15 +145,18 @@ impl History {
                 storage.raise_horizon(self.horizon);
             }
             12 => {
-                let shares = self.staged.iter_mut().flat_map(|shares| shares.drain(..));
-                let ids = shares.map(|share| share.write.id).collect();
+                let fragments = self
+                    .staged
+                    .iter_mut()
+                    .flat_map(|fragments| fragments.drain(..));
+                let ids = fragments.map(|fragment| fragment.write.id).collect();
                 self.harness.node().abort(ids).await.unwrap();
             }
             _ => {}
         }
     }
 
-    fn keep_up(&mut self) {
+    fn maintain(&mut self) {
         let storage = Arc::clone(&self.harness.node().storage);
         let id = *TABLETS.choose(&mut self.random).unwrap();
         match self.random.random_range(0..12) {
@@ -162,8 +165,9 @@ impl History {
                     return;
                 };
                 storage.save(&[Arc::clone(&tablet)]).unwrap();
-                let urgency = [Urgency::Background, Urgency::Ordered].choose(&mut self.random);
-                let (state, tasks) = storage.plan(&tablet, *urgency.unwrap());
+                let mode =
+                    [CompactionMode::Background, CompactionMode::Manual].choose(&mut self.random);
+                let (state, tasks) = storage.plan(&tablet, *mode.unwrap());
                 for task in tasks {
                     let rewritten = storage.rewrite(&state, task, || Ok(())).unwrap();
                     self.rewritten.push((id, rewritten));
@@ -231,7 +235,7 @@ impl History {
             schema,
             kind,
         };
-        let mut shares = Vec::new();
+        let mut fragments = Vec::new();
         for tablet in TABLETS {
             let count = *[0, 1, 1, 2, 4, 24].choose(&mut self.random).unwrap();
             let mut rows = match write.kind {
@@ -241,19 +245,19 @@ impl History {
             for row in &mut rows {
                 row.push(Some(self.next_number().into()));
             }
-            shares.push((tablet, rows));
+            fragments.push((tablet, rows));
         }
-        self.harness.stage(&write, &shares).await.unwrap();
-        for (tablet, rows) in shares.into_iter().filter(|(_, rows)| !rows.is_empty()) {
+        self.harness.stage(&write, &fragments).await.unwrap();
+        for (tablet, rows) in fragments.into_iter().filter(|(_, rows)| !rows.is_empty()) {
             let write = write.clone();
-            let share = Share { write, rows };
-            self.compare_checks(tablet, &share).await;
-            self.staged[tablet.0 as usize].push(share);
+            let fragment = ModelFragment { write, rows };
+            self.compare_checks(tablet, &fragment).await;
+            self.staged[tablet.0 as usize].push(fragment);
         }
     }
 
-    /// Few distinct values, so that keys collide and updates often change nothing.
-    fn row(&mut self) -> Cells {
+    /// Makes a row from few distinct values, so that keys collide and updates often change nothing.
+    fn row(&mut self) -> RowCells {
         let (schema, random) = (&self.schema, &mut self.random);
         let cells = schema.columns.iter().enumerate().map(|(position, column)| {
             let limit = match position {
@@ -263,7 +267,7 @@ impl History {
             };
             Some(random.random_range(-1..limit)).filter(|_| random.random_bool(0.93))
         });
-        let mut cells: Cells = cells.collect();
+        let mut cells: RowCells = cells.collect();
         cells.push(Some(match schema.model {
             KeyModel::Unique => *[0, 0, 0, 0, 1, 2].choose(random).unwrap(),
             KeyModel::Duplicate => 0,
@@ -271,8 +275,8 @@ impl History {
         cells
     }
 
-    /// They come from any version, so some have been removed already.
-    fn removals(&mut self, tablet: TabletId, count: usize) -> Vec<Cells> {
+    /// Picks rows to remove from any version, so that some of them have been removed already.
+    fn removals(&mut self, tablet: TabletId, count: usize) -> Vec<RowCells> {
         let (version, index) = (self.version(tablet), tablet.0 as usize);
         let contents = self.models[index].overlaid(version, &self.staged[index], &self.schema);
         let rows = contents.live.choose_multiple(&mut self.random, count);
@@ -282,24 +286,29 @@ impl History {
 
     fn commit(&mut self) {
         let staged = TABLETS.into_iter().zip(std::mem::take(&mut self.staged));
-        let staged: Vec<_> = staged.filter(|(_, shares)| !shares.is_empty()).collect();
-        let writes = staged.iter().map(|(tablet, shares)| (*tablet, ids(shares)));
+        let staged: Vec<_> = staged
+            .filter(|(_, fragments)| !fragments.is_empty())
+            .collect();
+        let writes = staged
+            .iter()
+            .map(|(tablet, fragments)| (*tablet, ids(fragments)));
         let expired = self
             .random
             .random_bool(0.1)
             .then(|| self.tso_from(Tso::ZERO));
         self.harness.tombstones_expired = expired;
         let tso = self.harness.commit(&self.schema, &Vec::from_iter(writes));
-        for (tablet, shares) in staged {
-            self.models[tablet.0 as usize].commit(tso, &shares, &self.schema, expired);
+        for (tablet, fragments) in staged {
+            self.models[tablet.0 as usize].commit(tso, &fragments, &self.schema, expired);
         }
         if expired.is_some() {
-            // Writes that are laid over an older version may or may not meet the expired tombstones.
+            // Staged writes that are read over an older version may or may not see the expired
+            // tombstones, so stop reading older versions.
             self.horizon = tso;
         }
     }
 
-    async fn compare_checks(&mut self, tablet: TabletId, share: &Share) {
+    async fn compare_checks(&mut self, tablet: TabletId, fragment: &ModelFragment) {
         let [since, version] = {
             let (one, other) = (self.version(tablet), self.version(tablet));
             [one.min(other), one.max(other)]
@@ -309,26 +318,26 @@ impl History {
             &self.staged[tablet.0 as usize],
         );
         let (past, present) = (model.at(since), model.at(version));
-        let is_unchanged = |cells: &Cells| match (&share.write.kind, self.schema.model) {
+        let is_unchanged = |cells: &RowCells| match (&fragment.write.kind, self.schema.model) {
             (WriteKind::Removal, _) => {
-                let (removed, mut live) = (share.removed(cells), present.live.iter());
+                let (removed, mut live) = (fragment.removed(cells), present.live.iter());
                 removed.0 == Tso::MAX || live.any(|row| (row.tso, row.lsn) == removed)
             }
             (_, KeyModel::Duplicate) => true,
             (_, KeyModel::Unique) => {
-                let [old, new] = [&past, &present].map(|rows| rows.find(&share.key(cells)));
+                let [old, new] = [&past, &present].map(|rows| rows.find(&fragment.key(cells)));
                 old.map(|row| (row.tso, row.lsn)) == new.map(|row| (row.tso, row.lsn))
             }
         };
-        let unchanged = share.rows.iter().all(is_unchanged);
+        let unchanged = fragment.rows.iter().all(is_unchanged);
         let mut cases = vec![(Condition::UnchangedSince(since), unchanged)];
-        if let WriteKind::Partial { .. } = share.write.kind {
+        if let WriteKind::Partial { .. } = fragment.write.kind {
             let overlaid = model.overlaid(version, staged, &self.schema);
-            let mut puts = share
+            let mut puts = fragment
                 .rows
                 .iter()
-                .filter(|r| Share::action(r) == Action::Put);
-            let are_live = puts.all(|cells| overlaid.find(&share.key(cells)).is_some());
+                .filter(|r| ModelFragment::action(r) == Action::Put);
+            let are_live = puts.all(|cells| overlaid.find(&fragment.key(cells)).is_some());
             let earlier = ids(staged);
             cases.push((Condition::KeysLive { earlier }, are_live));
         }
@@ -337,7 +346,7 @@ impl History {
                 tablet,
                 version,
                 schema: Arc::clone(&self.schema),
-                write: share.write.id,
+                write: fragment.write.id,
                 condition,
             };
             let actual = self.harness.node().check(check.clone()).await;
@@ -350,21 +359,21 @@ impl History {
         let (version, index) = (self.version(tablet), tablet.0 as usize);
         let after = self.tso_from(self.models[index].earliest);
         let through = self.tso_from(after.previous());
-        let window = Window { after, through };
+        let tso_range = Window { after, through };
         let staged = [Vec::new(), ids(&self.staged[index])];
         let mut sources = Vec::from(staged.map(|staged| Source::Rows { staged }));
         let kept = Window {
             after: self.models[index].earliest,
             ..Window::ALL
         };
-        sources.extend([kept, window].map(Source::Records));
+        sources.extend([kept, tso_range].map(Source::Records));
         let modes = [ChangeMode::AppendOnly, ChangeMode::Detail];
-        sources.extend(modes.map(|mode| Source::Changes(window, mode)));
-        sources.push(Source::Deletes(window));
+        sources.extend(modes.map(|mode| Source::Changes(tso_range, mode)));
+        sources.push(Source::Deletes(tso_range));
         if self.schema.recording == Recording::RecordsAndBeforeImages
             || self.schema.model == KeyModel::Duplicate
         {
-            sources.push(Source::Changes(window, ChangeMode::MinDelta));
+            sources.push(Source::Changes(tso_range, ChangeMode::MinDelta));
             sources.push(Source::RowsAt(after));
         }
         for source in sources {
@@ -391,14 +400,16 @@ impl History {
         }
     }
 
-    /// Gives the test of the rows that the scan must then have. It may have others too.
-    fn add_filters(&mut self, scan: &mut Scan) -> impl Fn(&Cells) -> bool + use<> {
+    /// Adds random filters, and returns a predicate for the rows that the scan must then return. It
+    /// may return other rows too.
+    fn add_filters(&mut self, scan: &mut Scan) -> impl Fn(&RowCells) -> bool + use<> {
         let mut tests = Vec::new();
         for (position, column) in scan.columns.iter().enumerate() {
             let ScanColumn::Value(id) = *column else {
                 continue;
             };
-            // The cells are in order as numbers, which text is not, and floats take no filter.
+            // The predicate compares cells as numbers, which is wrong for text. Floats take no
+            // filter.
             let data_type = self.schema.column(id).unwrap().column_type.arrow();
             if !data_type.is_numeric() || data_type.is_floating() || self.random.random_bool(0.7) {
                 continue;
@@ -429,7 +440,7 @@ impl History {
         }
     }
 
-    /// Usually all that the source has, but sometimes a few or none.
+    /// Picks the columns to scan: usually all that the source has, but sometimes a few or none.
     fn columns(&mut self, source: &Source) -> Vec<ScanColumn> {
         let ids = || self.schema.columns.iter().map(|column| column.id);
         let mut columns: Vec<_> = ids().map(ScanColumn::Value).collect();
@@ -449,7 +460,7 @@ impl History {
         columns
     }
 
-    /// The latest version, or any that a reader could still have.
+    /// Picks the latest version, or any version that a reader could still have.
     fn version(&mut self, tablet: TabletId) -> Tso {
         let snapshots = [Tso::MAX, self.tso_from(self.horizon)];
         let snapshot = snapshots.choose(&mut self.random).unwrap();
@@ -471,6 +482,6 @@ impl History {
     }
 }
 
-fn ids(shares: &[Share]) -> Vec<WriteId> {
-    shares.iter().map(|share| share.write.id).collect()
+fn ids(fragments: &[ModelFragment]) -> Vec<WriteId> {
+    fragments.iter().map(|fragment| fragment.write.id).collect()
 }

@@ -1,4 +1,5 @@
-//! Three nodes that share a tablet, each write staged on only some of them.
+//! Tests of three nodes that replicate one tablet, where a write may be staged on only some of
+//! them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,12 +14,12 @@ use freshet_types::{BackendId, ErrorKind, TabletId, Tso};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use super::faults::{TABLET, new_write, schema, share, table};
-use super::harness::{Harness, Network, address, flip_a_byte};
+use super::faults::{TABLET, fragment, new_write, schema, table};
+use super::harness::{Harness, MockNetwork, address, flip_a_byte};
 
 const ALL: [usize; 3] = [0, 1, 2];
 
-struct Group {
+struct ReplicaGroup {
     nodes: Vec<Harness>,
     ids: Vec<BackendId>,
     /// The nodes that have a replica, and so hear of commits.
@@ -28,9 +29,9 @@ struct Group {
     records: u64,
 }
 
-impl Group {
+impl ReplicaGroup {
     async fn new(settings: Settings) -> Self {
-        let (network, mut nodes) = (Network::default(), Vec::new());
+        let (network, mut nodes) = (MockNetwork::default(), Vec::new());
         for _ in ALL {
             nodes.push(Harness::on(network.clone(), settings.clone()).await);
         }
@@ -44,7 +45,7 @@ impl Group {
         }
     }
 
-    /// Peers keep no write past a checkpoint.
+    /// Starts a group whose nodes keep no write for their peers past a checkpoint.
     async fn forgetful() -> Self {
         let settings = Settings {
             catch_up_bytes_max: 0,
@@ -53,11 +54,11 @@ impl Group {
         Self::new(settings).await
     }
 
-    async fn put(&mut self, holders: &[usize], keys: Range<i64>) {
+    async fn put(&mut self, staged_on: &[usize], keys: Range<i64>) {
         let (write, value) = (new_write(Tso::MAX), self.records as i64);
-        for holder in holders {
-            let shares = share(keys.clone(), value);
-            self.nodes[*holder].stage(&write, &shares).await.unwrap();
+        for node in staged_on {
+            let fragments = fragment(keys.clone(), value);
+            self.nodes[*node].stage(&write, &fragments).await.unwrap();
         }
         self.records += keys.clone().count() as u64;
         self.expected.extend(keys.map(|key| (key, value)));
@@ -71,7 +72,7 @@ impl Group {
                 writes: vec![write.id],
                 tombstones_expired: None,
                 keeps_before_images: false,
-                holding: match holders.contains(&node) {
+                holding: match staged_on.contains(&node) {
                     true => Holding::Here,
                     false => Holding::Elsewhere,
                 },
@@ -84,10 +85,10 @@ impl Group {
     }
 
     fn publish(&self, entry_for: impl Fn(&Self, usize) -> FeedEntry) -> Tso {
-        let homes = self.members.iter().map(|node| (self.ids[*node], address()));
+        let backends = self.members.iter().map(|node| (self.ids[*node], address()));
         let location = Location {
             version: self.version,
-            backends: homes.collect(),
+            backends: backends.collect(),
         };
         let tsos = ALL.map(|node| {
             let frontend = &self.nodes[node].frontend;
@@ -123,18 +124,19 @@ impl Group {
     async fn assert_agreement(&self, nodes: &[usize]) {
         let expected = self.expected.iter();
         let expected: Vec<_> = expected.map(|(k, v)| vec![Some(*k), Some(*v)]).collect();
-        let mut digests = Vec::new();
+        let mut checksums = Vec::new();
         for node in nodes.iter().map(|node| &self.nodes[*node]) {
             node.eventually(|node| {
                 let tablets = node.node().storage.report(vec![TABLET]).replicas;
-                matches!(&tablets[..], [t] if t.version == self.version && t.health == Health::Sound)
+                matches!(&tablets[..], [t]
+                    if t.version == self.version && t.health == Health::Sound)
             })
             .await;
             assert_eq!(node.scan(table(self.version)).await.unwrap(), expected);
-            digests.push(node.node().audit(self.audit()).await.unwrap());
+            checksums.push(node.node().audit(self.audit()).await.unwrap());
         }
-        assert_eq!(digests[0].records.count, self.records);
-        assert!(digests.iter().all(|digest| *digest == digests[0]));
+        assert_eq!(checksums[0].records.count, self.records);
+        assert!(checksums.iter().all(|checksum| *checksum == checksums[0]));
     }
 
     fn audit(&self) -> Audit {
@@ -149,7 +151,7 @@ impl Group {
 
 #[tokio::test]
 async fn a_replica_that_was_away_fetches_its_writes_and_copies_nothing() {
-    let mut group = Group::new(Settings::default()).await;
+    let mut group = ReplicaGroup::new(Settings::default()).await;
     group.put(&ALL, 0..100).await;
     group.checkpoint(&ALL).await;
     let own_files = group.nodes[2].files("segments");
@@ -165,7 +167,7 @@ async fn a_replica_that_was_away_fetches_its_writes_and_copies_nothing() {
 
 #[tokio::test]
 async fn a_replica_copies_the_tablet_once_its_peers_have_forgotten_the_writes() {
-    let mut group = Group::forgetful().await;
+    let mut group = ReplicaGroup::forgetful().await;
     group.put(&ALL, 0..100).await;
     group.nodes[2].stop().await;
     group.put(&[0, 1], 50..150).await;
@@ -183,13 +185,13 @@ async fn a_replica_copies_the_tablet_once_its_peers_have_forgotten_the_writes() 
 
 #[tokio::test]
 async fn two_replicas_that_each_lack_a_write_outlive_the_one_that_had_both() {
-    let mut group = Group::forgetful().await;
+    let mut group = ReplicaGroup::forgetful().await;
     group.put(&ALL, 0..10).await;
     group.nodes[0].network.clear();
     for start in 0..4 {
         group.put(&[0, 1 + start as usize % 2], start..20).await;
     }
-    // Both are stalled, so their checkpoints must keep the writes that they hold.
+    // Nodes 1 and 2 are both stalled, so their checkpoints must keep the writes that they hold.
     group.checkpoint(&ALL).await;
     group.checkpoint(&ALL).await;
     group.nodes[0].stop().await;
@@ -199,13 +201,13 @@ async fn two_replicas_that_each_lack_a_write_outlive_the_one_that_had_both() {
 }
 
 #[tokio::test]
-async fn a_write_that_came_without_a_tablets_share_is_not_applied_as_empty() {
-    let mut group = Group::new(Settings::default()).await;
+async fn a_write_that_came_without_a_tablets_fragment_is_not_applied_as_empty() {
+    let mut group = ReplicaGroup::new(Settings::default()).await;
     let write = new_write(Tso::MAX);
-    let [(_, rows)] = share(0..10, 0);
+    let [(_, rows)] = fragment(0..10, 0);
     for (node, tablet) in [(0, TABLET), (1, TABLET), (2, TabletId(99))] {
-        let shares = [(tablet, rows.clone())];
-        group.nodes[node].stage(&write, &shares).await.unwrap();
+        let fragments = [(tablet, rows.clone())];
+        group.nodes[node].stage(&write, &fragments).await.unwrap();
     }
     group.version = group.nodes[0].frontend.next_tso();
     group.publish(|_, _| FeedEntry {
@@ -226,7 +228,7 @@ async fn a_write_that_came_without_a_tablets_share_is_not_applied_as_empty() {
 
 #[tokio::test]
 async fn a_damaged_segment_or_manifest_is_copied_again() {
-    let mut group = Group::forgetful().await;
+    let mut group = ReplicaGroup::forgetful().await;
     for folder in ["segments", "tablets"] {
         group.put(&ALL, 0..1000).await;
         group.checkpoint(&ALL).await;
@@ -246,10 +248,10 @@ async fn a_damaged_segment_or_manifest_is_copied_again() {
 
 #[tokio::test]
 async fn a_replica_that_cannot_apply_a_commit_is_copied() {
-    let mut group = Group::new(Settings::default()).await;
+    let mut group = ReplicaGroup::new(Settings::default()).await;
     let write = new_write(Tso::MAX);
     for node in &group.nodes {
-        node.stage(&write, &share(0..10, 0)).await.unwrap();
+        node.stage(&write, &fragment(0..10, 0)).await.unwrap();
     }
     let mut unusable = TableSchema::clone(&schema());
     unusable.columns[0].column_type = ColumnType::Double;
@@ -285,7 +287,7 @@ async fn a_replica_that_cannot_apply_a_commit_is_copied() {
 
 #[tokio::test]
 async fn a_damaged_peer_is_not_copied() {
-    let mut group = Group::forgetful().await;
+    let mut group = ReplicaGroup::forgetful().await;
     group.members = vec![0, 1];
     group.put(&[0, 1], 0..1000).await;
     group.checkpoint(&ALL).await;
@@ -297,7 +299,7 @@ async fn a_damaged_peer_is_not_copied() {
 
 #[tokio::test]
 async fn a_replica_can_leave_and_come_back_whether_or_not_it_was_erased() {
-    let mut group = Group::new(Settings::default()).await;
+    let mut group = ReplicaGroup::new(Settings::default()).await;
     for (is_erased, is_listed) in [(false, true), (true, true), (true, false)] {
         group.put(&ALL, 0..10).await;
         group.assert_agreement(&ALL).await;
@@ -330,7 +332,7 @@ async fn a_replica_can_leave_and_come_back_whether_or_not_it_was_erased() {
 
 #[tokio::test]
 async fn a_stalled_tablet_that_is_dropped_lets_go_of_everything() {
-    let mut group = Group::new(Settings::default()).await;
+    let mut group = ReplicaGroup::new(Settings::default()).await;
     group.put(&ALL, 0..10).await;
     group.checkpoint(&ALL).await;
     group.nodes[0].network.clear();
@@ -355,7 +357,7 @@ async fn replicas_agree_after_random_majorities_restarts_checkpoints_and_compact
             feed_commits_max: 4,
             ..Settings::default()
         };
-        let mut group = Group::new(settings).await;
+        let mut group = ReplicaGroup::new(settings).await;
         let network = group.nodes[0].network.clone();
         for _ in 0..60 {
             let node = random.random_range(0..3);
@@ -363,7 +365,7 @@ async fn replicas_agree_after_random_majorities_restarts_checkpoints_and_compact
                 10 => group.nodes[node].compact(Tso::ZERO).await.unwrap(),
                 0 => group.nodes[node].restart().await,
                 1 | 2 => group.checkpoint(&[node]).await,
-                // Until its next restart.
+                // Peers cannot reach the node until it next restarts.
                 3 => drop(network.remove(&group.ids[node])),
                 _ => {
                     let start = random.random_range(0..50);

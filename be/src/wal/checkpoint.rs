@@ -1,4 +1,4 @@
-//! The log's part in a checkpoint: recording it, and forgetting the writes that it covers.
+//! The log's part in a checkpoint: it records the checkpoint, and purges the writes that it covers.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering;
@@ -9,7 +9,7 @@ use freshet_types::{Result, TabletId, Tso, WriteId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{CHECKPOINT_BYTES, Entry, Staging, Status};
+use super::{CHECKPOINT_BYTES, LoggedWrite, StagingArea, WriteStatus};
 use crate::segment::SegmentStore;
 
 const CHECKPOINT: Format = Format {
@@ -18,15 +18,16 @@ const CHECKPOINT: Format = Format {
     version: 2,
 };
 
+/// Where a restart resumes. `J` is a tablet's job, which the log stores but does not interpret.
 #[derive(Serialize, Deserialize)]
-pub struct Checkpoint<J> {
-    /// Every feed entry at or below this is in the tablets' manifests, or in `stalled`.
+pub struct WalCheckpoint<J> {
+    /// Every feed entry at or below this TSO is in the tablets' manifests, or in `stalled`.
     pub through: Tso,
-    /// What stalled tablets have yet to apply. The log keeps the writes that these jobs name.
+    /// The jobs that stalled tablets have yet to do.
     pub stalled: Vec<(TabletId, Vec<J>)>,
 }
 
-impl<J: DeserializeOwned> Checkpoint<J> {
+impl<J: DeserializeOwned> WalCheckpoint<J> {
     pub(super) fn decode(stored: Option<Bytes>) -> Result<Self> {
         let empty = Self {
             through: Tso::ZERO,
@@ -36,7 +37,7 @@ impl<J: DeserializeOwned> Checkpoint<J> {
     }
 }
 
-impl Staging {
+impl StagingArea {
     pub fn needs_checkpoint(&self) -> bool {
         let backlog_bytes = self.unstalled(*self.backlog_bytes.borrow());
         let inner = self.inner.lock();
@@ -44,30 +45,34 @@ impl Staging {
             || inner.fresh_record_bytes.max(backlog_bytes) >= self.record_bytes_per_checkpoint()
     }
 
-    /// Returns the index below which [`Self::finish_checkpoint`] may purge.
+    /// Starts a checkpoint. Returns the log index below which [`Self::finish_checkpoint`] may
+    /// purge.
     pub fn begin_checkpoint(&self) -> u64 {
         let mut inner = self.inner.lock();
         (inner.fresh_bytes, inner.fresh_record_bytes) = (0, 0);
         inner.log.next_index()
     }
 
-    /// Records a checkpoint whose manifests have been saved, and purges the log.
-    /// Writes that are still needed are logged again first: as files if they are undecided and
-    /// their runs average `spill_bytes`, so that each checkpoint does not copy them.
+    /// Records a checkpoint whose manifests have been saved, and purges the log. `unapplied` are
+    /// the writes that its stalled jobs name, which must be kept.
+    ///
+    /// Writes that are still needed are first appended to the log again. An undecided write whose
+    /// fragments average more than `spill_bytes` is moved into files, so that every checkpoint does
+    /// not copy its rows.
     pub fn finish_checkpoint(
         &self,
         purge_below: u64,
-        checkpoint: &Checkpoint<impl Serialize>,
+        checkpoint: &WalCheckpoint<impl Serialize>,
         unapplied: &HashSet<WriteId>,
         segments: &SegmentStore,
         spill_bytes: usize,
     ) -> Result<()> {
-        // Retries against a log that cannot be written must not pile up records in it.
+        // Test the log first, so that retries against a failing log do not pile up records in it.
         let writable = self.inner.lock().log.sync();
         writable.wait_blocking()?;
         let through = checkpoint.through;
-        let is_done = |id: &_, entry: &Entry| {
-            matches!(entry.status, Status::Committed { tso, .. } if tso <= through)
+        let is_done = |id: &_, entry: &LoggedWrite| {
+            matches!(entry.status, WriteStatus::Committed { tso, .. } if tso <= through)
                 && !unapplied.contains(id)
         };
         let encoded = CHECKPOINT.encode(checkpoint);
@@ -88,7 +93,7 @@ impl Staging {
         synced.wait_blocking()?;
 
         let mut inner = self.inner.lock();
-        // A late write gets until the checkpoint after its commit's.
+        // A late write is awaited until the checkpoint after the one that covers its commit.
         let previous = inner.durable_through;
         inner.awaited.retain(|_, tso| *tso > previous);
         (inner.purged_below, inner.durable_through) = (purge_below, through);

@@ -1,10 +1,11 @@
-//! The backend's one write-ahead log, with group commit.
+//! The write-ahead log that all of a backend's tablets share, with group commit.
 //!
-//! A thread takes every request that is waiting, appends them and syncs once. A lone writer never
-//! waits for company, and writers that arrive during a sync share the next.
+//! One thread takes every waiting request, appends them all and syncs once. A lone writer is never
+//! delayed in the hope of a larger group, and writers that arrive during a sync share the next one.
 //!
-//! A group that fails, as on a full disk, is written again ahead of the next one. Its writers are
-//! told of the failure, but the log has no gap, so a checkpoint can rely on all that came before it.
+//! If a group fails, as on a full disk, its writers get the error and the group is written again
+//! ahead of the next one. So the log never has a gap, and a checkpoint can rely on everything that
+//! was appended before it.
 
 use std::path::Path;
 use std::sync::mpsc;
@@ -20,39 +21,40 @@ use raft_log::codeq::{Decode, Encode};
 use raft_log::{Config, RaftLog};
 use tokio::sync::oneshot;
 
-/// Only whole chunk files are deleted, so this much purged log may stay on disk.
+/// The size of one log file. Only whole files are deleted, so this much purged log may stay on
+/// disk.
 const CHUNK_BYTES: usize = 16 << 20;
 const READ_BUFFER_BYTES: usize = 1 << 20;
 
-type Files = (RaftLog<Types>, SyncMark);
+type WalFiles = (RaftLog<WalTypes>, SyncMark);
 
-pub struct Log {
+pub struct WriteAheadLog {
     next_index: u64,
-    /// `None` only while dropping.
-    writer: Option<(mpsc::Sender<Request>, JoinHandle<()>)>,
+    /// The writer thread and its queue. It is `None` only while the log is being dropped.
+    writer: Option<(mpsc::Sender<WalRequest>, JoinHandle<()>)>,
 }
 
 /// What a log held when it was opened.
-pub struct Contents {
+pub struct WalContents {
     pub checkpoint: Option<Bytes>,
     pub records: Vec<(u64, Bytes)>,
 }
 
-/// Resolves once a request, and every one before it, is durable.
-pub struct Synced(oneshot::Receiver<Result<()>>);
+/// Resolves once a request, and every request before it, is durable.
+pub struct PendingSync(oneshot::Receiver<Result<()>>);
 
-struct Request {
-    change: Option<Change>,
+struct WalRequest {
+    change: Option<WalChange>,
     done: oneshot::Sender<Result<()>>,
 }
 
-enum Change {
+enum WalChange {
     Append { index: u64, record: Bytes },
     Checkpoint { value: Bytes, purge_below: u64 },
 }
 
-impl Log {
-    pub fn open(directory: &Path) -> Result<(Self, Contents)> {
+impl WriteAheadLog {
+    pub fn open(directory: &Path) -> Result<(Self, WalContents)> {
         freshet_env::durable::create_directory(directory)?;
         let (files, contents) = recover(directory).map_err(|cause| match cause.kind() {
             io::ErrorKind::InvalidData => {
@@ -73,33 +75,33 @@ impl Log {
         self.next_index
     }
 
-    pub fn append(&mut self, record: Bytes) -> Synced {
+    pub fn append(&mut self, record: Bytes) -> PendingSync {
         let index = self.next_index;
         self.next_index += 1;
-        self.request(Some(Change::Append { index, record }))
+        self.request(Some(WalChange::Append { index, record }))
     }
 
-    /// Replaces the checkpoint value, then forgets the records below an index.
-    pub fn checkpoint(&self, value: Bytes, purge_below: u64) -> Synced {
-        self.request(Some(Change::Checkpoint { value, purge_below }))
+    /// Replaces the stored checkpoint, then purges the records below an index.
+    pub fn checkpoint(&self, value: Bytes, purge_below: u64) -> PendingSync {
+        self.request(Some(WalChange::Checkpoint { value, purge_below }))
     }
 
-    pub fn sync(&self) -> Synced {
+    pub fn sync(&self) -> PendingSync {
         self.request(None)
     }
 
-    fn request(&self, change: Option<Change>) -> Synced {
+    fn request(&self, change: Option<WalChange>) -> PendingSync {
         let (done, synced) = oneshot::channel();
         if let Some((requests, _)) = &self.writer {
-            // If the thread has panicked, `done` is dropped, which `Synced` reports.
-            let _ = requests.send(Request { change, done });
+            // If the thread has panicked, `done` is dropped and `PendingSync` reports an error.
+            let _ = requests.send(WalRequest { change, done });
         }
-        Synced(synced)
+        PendingSync(synced)
     }
 }
 
-/// Waits for the thread, so that the directory can be opened again at once.
-impl Drop for Log {
+/// Waits for the writer thread, so that the directory can be opened again at once.
+impl Drop for WriteAheadLog {
     fn drop(&mut self) {
         if let Some((requests, thread)) = self.writer.take() {
             drop(requests);
@@ -108,7 +110,7 @@ impl Drop for Log {
     }
 }
 
-impl Synced {
+impl PendingSync {
     pub async fn wait(self) -> Result<()> {
         self.0.await.unwrap_or_else(stopped)
     }
@@ -136,18 +138,18 @@ fn config(directory: &Path) -> io::Result<Config> {
     Ok(config)
 }
 
-fn recover(directory: &Path) -> io::Result<(Files, Contents)> {
-    let (store, mark) = log_file::open::<Types>(config(directory)?)?;
+fn recover(directory: &Path) -> io::Result<(WalFiles, WalContents)> {
+    let (store, mark) = log_file::open::<WalTypes>(config(directory)?)?;
     let records = store.read(0, u64::MAX);
     let records = records.map(|record| record.map(|(index, record)| (index, record.0)));
-    let contents = Contents {
+    let contents = WalContents {
         checkpoint: store.log_state().user_data.clone().map(|value| value.0),
         records: records.collect::<io::Result<_>>()?,
     };
     Ok(((store, mark), contents))
 }
 
-fn write_groups(directory: &Path, files: Files, requests: &mpsc::Receiver<Request>) {
+fn write_groups(directory: &Path, files: WalFiles, requests: &mpsc::Receiver<WalRequest>) {
     let (mut files, mut unwritten) = (Some(files), Vec::new());
     while let Ok(first) = requests.recv() {
         let mut waiters = Vec::new();
@@ -170,14 +172,14 @@ fn write_groups(directory: &Path, files: Files, requests: &mpsc::Receiver<Reques
     }
 }
 
-fn write_group((store, mark): &mut Files, changes: &[Change]) -> io::Result<()> {
+fn write_group((store, mark): &mut WalFiles, changes: &[WalChange]) -> io::Result<()> {
     for change in changes {
         match change {
-            Change::Append { index, record } => {
-                store.append([(*index, Payload(record.clone()))])?;
+            WalChange::Append { index, record } => {
+                store.append([(*index, WalPayload(record.clone()))])?;
             }
-            Change::Checkpoint { value, purge_below } => {
-                store.save_user_data(Some(Payload(value.clone())))?;
+            WalChange::Checkpoint { value, purge_below } => {
+                store.save_user_data(Some(WalPayload(value.clone())))?;
                 if let Some(last) = purge_below.checked_sub(1) {
                     store.purge(last)?;
                 }
@@ -192,29 +194,29 @@ fn write_group((store, mark): &mut Files, changes: &[Change]) -> io::Result<()> 
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Types;
+struct WalTypes;
 
-impl raft_log::Types for Types {
+impl raft_log::Types for WalTypes {
     type LogId = u64;
-    type LogPayload = Payload;
+    type LogPayload = WalPayload;
     type Vote = u64;
     type Callback = mpsc::SyncSender<io::Result<()>>;
-    type UserData = Payload;
+    type UserData = WalPayload;
 
     fn log_index(index: &u64) -> u64 {
         *index
     }
 
-    fn payload_size(payload: &Payload) -> u64 {
+    fn payload_size(payload: &WalPayload) -> u64 {
         payload.0.len() as u64
     }
 }
 
-/// Encoded as a `Vec<u8>` is, but cheap to clone.
+/// Bytes that are encoded like a `Vec<u8>`, but are cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Payload(Bytes);
+struct WalPayload(Bytes);
 
-impl Encode for Payload {
+impl Encode for WalPayload {
     fn encode<W: io::Write>(&self, mut output: W) -> io::Result<usize> {
         let length = u32::try_from(self.0.len()).map_err(io::Error::other)?;
         let header_bytes = length.encode(&mut output)?;
@@ -223,7 +225,7 @@ impl Encode for Payload {
     }
 }
 
-impl Decode for Payload {
+impl Decode for WalPayload {
     fn decode<R: io::Read>(input: R) -> io::Result<Self> {
         Vec::decode(input).map(|bytes| Self(bytes.into()))
     }

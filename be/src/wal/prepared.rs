@@ -1,39 +1,42 @@
-//! Shares of prepared writes that reach a replica from a peer, not from their writer.
+//! Fragments of prepared writes (two-phase loads) that a replica gets from a peer because it missed
+//! them when the writer sent them.
 
 use freshet_api::backend::PreparedShare;
 use freshet_types::Result;
 
-use super::{LogRecord, StagedWrite, Staging};
+use super::{StagedRows, StagingArea, WalRecord};
 
-impl Staging {
-    /// Parts the shares into those that are held durably and those that are missing.
-    pub async fn carried(
+impl StagingArea {
+    /// Splits the fragments into those that this backend holds durably and those that it is
+    /// missing.
+    pub async fn partition_held(
         &self,
-        shares: Vec<PreparedShare>,
+        fragments: Vec<PreparedShare>,
     ) -> Result<(Vec<PreparedShare>, Vec<PreparedShare>)> {
         let (parted, synced) = {
             let inner = self.inner.lock();
-            let is_here = |share: &PreparedShare| {
-                let write = inner.undecided(share.write);
-                write.is_some_and(|write| write.has_share(share.tablet))
+            let is_here = |fragment: &PreparedShare| {
+                let write = inner.undecided(fragment.write);
+                write.is_some_and(|write| write.has_fragment(fragment.tablet))
             };
-            (shares.into_iter().partition(is_here), inner.log.sync())
+            (fragments.into_iter().partition(is_here), inner.log.sync())
         };
         synced.wait().await.map(|()| parted)
     }
 
-    /// Adds shares, whose files are synced, to any that this backend has of the same write. It does
-    /// nothing once the write has committed, since the tablets then fetch what they lack.
-    pub fn adopt(&self, mut write: StagedWrite) -> Result<()> {
+    /// Adds fetched fragments to any that this backend has of the same write. Their files must be
+    /// synced. It does nothing if the write has committed, since the tablets then fetch what they
+    /// are missing.
+    pub fn adopt(&self, mut write: StagedRows) -> Result<()> {
         let (id, mut inner) = (write.id, self.inner.lock());
         match inner.undecided(id) {
-            Some(own) => write.shares.extend(own.shares.clone()),
+            Some(own) => write.fragments.extend(own.fragments.clone()),
             None if inner.writes.contains_key(&id) || inner.awaited.contains_key(&id) => {
                 return Ok(());
             }
             None => {}
         }
-        let record = LogRecord::encode_staged(&write)?;
+        let record = WalRecord::encode_staged(&write)?;
         self.log_write(&mut inner, record, write);
         Ok(())
     }

@@ -1,7 +1,7 @@
-//! Turning a stream of unsorted batches into sorted runs.
+//! Receives a write: turns its stream of unsorted batches into sorted runs for each tablet.
 //!
-//! Half of a write's buffer fills while the other half is sorted into segments. If the future
-//! is dropped, nothing holds their files and the next sweep deletes them.
+//! One half of the write's buffer fills while the other half is sorted and written to segment
+//! files. If the future is dropped, nothing holds those files and the next sweep deletes them.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -21,52 +21,53 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::StagedWrite;
-use super::record::LogRecord;
-use crate::resources::{Charge, Quotas, Usage};
-use crate::segment::{BUFFER_BYTES_MAX, Keys, Segment, SegmentStore, TIGHT_BUFFER_BYTES};
+use super::StagedRows;
+use super::record::WalRecord;
+use crate::resources::{MemoryCharge, MemoryQuotas, MemoryUsage};
+use crate::segment::{BUFFER_BYTES_MAX, KeyColumns, Segment, SegmentStore, TIGHT_BUFFER_BYTES};
 
 /// Sorting this much takes less time than handing it to another thread.
 const INLINE_BYTES_MAX: usize = 64 << 10;
 const PARALLEL_FILES_MAX: usize = 8;
 
-type Buffered = BTreeMap<TabletId, Vec<RecordBatch>>;
-type Runs = Vec<(TabletId, Segment)>;
+type BufferedRows = BTreeMap<TabletId, Vec<RecordBatch>>;
+type SpilledRuns = Vec<(TabletId, Segment)>;
 
-/// A sealed write. Its files are durable, and it only remains to log `record`.
-pub struct Received {
-    pub write: StagedWrite,
+/// A write that has arrived in full. Its files are durable, and it only remains to log `record`.
+pub struct ReceivedWrite {
+    pub write: StagedRows,
     pub record: Bytes,
     pub bytes: usize,
 }
 
+/// Reads a write's stream to its last part. Its buffers are charged to `all_buffers`.
 pub async fn receive(
     write: Write,
     mut parts: BoxStream<'static, StagePart>,
     settings: &Settings,
     segments: &Arc<SegmentStore>,
-    all_buffers: &Arc<Usage>,
-) -> Result<Received> {
-    let quota = Quotas::new(settings).write_buffers();
-    let mut receiver = Receiver {
-        layout: write.batch_schema(),
+    all_buffers: &Arc<MemoryUsage>,
+) -> Result<ReceivedWrite> {
+    let quota = MemoryQuotas::new(settings).write_buffers();
+    let mut receiver = WriteReceiver {
+        batch_schema: write.batch_schema(),
         write,
         segments: Arc::clone(segments),
         buffer_bytes_max: settings.write_buffer_bytes.min(BUFFER_BYTES_MAX).min(quota) / 2,
         all_buffers: Arc::clone(all_buffers),
         quota,
-        shares: BTreeMap::new(),
-        buffered: Buffered::new(),
+        fragments: BTreeMap::new(),
+        buffered: BufferedRows::new(),
         buffered_bytes: all_buffers.charge(0),
         total_bytes: 0,
         spilling: None,
-        runs: Runs::new(),
+        runs: SpilledRuns::new(),
     };
     while let Some(part) = parts.next().await {
         match part {
             StagePart::Rows { tablet, batch } => receiver.add(tablet, &batch).await?,
-            StagePart::Seal(tallies) => {
-                receiver.verify(tallies)?;
+            StagePart::Seal(checksums) => {
+                receiver.verify(checksums)?;
                 return receiver.finish(settings.logged_write_bytes_max).await;
             }
         }
@@ -74,33 +75,33 @@ pub async fn receive(
     bail!(Unavailable, "the write ended before all its rows were sent")
 }
 
-struct Receiver {
+struct WriteReceiver {
     write: Write,
-    layout: SchemaRef,
+    batch_schema: SchemaRef,
     segments: Arc<SegmentStore>,
     buffer_bytes_max: usize,
-    /// Those of every write, and what they may hold.
-    all_buffers: Arc<Usage>,
+    /// The memory that the buffers of all writes use, which `quota` limits.
+    all_buffers: Arc<MemoryUsage>,
     quota: usize,
-    /// Each share's tally and last LSN.
-    shares: BTreeMap<TabletId, (Tally, i64)>,
-    buffered: Buffered,
-    buffered_bytes: Charge,
+    /// The checksum and the last LSN of each tablet's fragment so far.
+    fragments: BTreeMap<TabletId, (Tally, i64)>,
+    buffered: BufferedRows,
+    buffered_bytes: MemoryCharge,
     total_bytes: usize,
-    spilling: Option<AbortOnDropHandle<Result<Runs>>>,
-    runs: Runs,
+    spilling: Option<AbortOnDropHandle<Result<SpilledRuns>>>,
+    runs: SpilledRuns,
 }
 
-impl Receiver {
+impl WriteReceiver {
     async fn add(&mut self, tablet: TabletId, batch: &RecordBatch) -> Result<()> {
         if batch.num_rows() == 0 {
             return Ok(());
         }
         for (piece, bytes) in split(self.admit(tablet, batch)?, self.buffer_bytes_max) {
             let buffered_bytes = self.buffered_bytes.bytes();
-            let is_crowding = buffered_bytes > TIGHT_BUFFER_BYTES
+            let is_short_of_memory = buffered_bytes > TIGHT_BUFFER_BYTES
                 && (self.all_buffers.bytes() > self.quota || memory::is_tight());
-            if is_crowding || buffered_bytes + bytes > self.buffer_bytes_max {
+            if is_short_of_memory || buffered_bytes + bytes > self.buffer_bytes_max {
                 self.spill().await?;
             }
             self.total_bytes += bytes;
@@ -110,9 +111,10 @@ impl Receiver {
         Ok(())
     }
 
-    /// Refuses whatever apply could not handle, since apply cannot refuse a commit.
+    /// Validates a batch and adds it to the checksum. Anything that apply could not handle must be
+    /// refused here, because apply cannot refuse a commit.
     fn admit(&mut self, tablet: TabletId, batch: &RecordBatch) -> Result<RecordBatch> {
-        let batch = RecordBatch::try_new(Arc::clone(&self.layout), batch.columns().to_vec())?;
+        let batch = RecordBatch::try_new(Arc::clone(&self.batch_schema), batch.columns().to_vec())?;
         if let Some(actions) = batch.column_by_name(ACTION_FIELD) {
             let highest = match self.write.schema.model {
                 KeyModel::Unique => Action::Delete,
@@ -124,59 +126,62 @@ impl Receiver {
                 bail!(Internal, "a staged row has an action that its table lacks");
             }
         }
-        let (tally, last_lsn) = self.shares.entry(tablet).or_default();
+        let (checksum, last_lsn) = self.fragments.entry(tablet).or_default();
         let lsns = batch.column(batch.num_columns() - 1);
         let lsns = lsns.as_primitive::<Int64Type>().values();
         if lsns[0] <= *last_lsn || !lsns.is_sorted_by(|earlier, later| earlier < later) {
             bail!(Internal, "rows for tablet {tablet} arrived out of order");
         }
         *last_lsn = lsns[lsns.len() - 1];
-        tally.add(&batch);
+        checksum.add(&batch);
         Ok(batch)
     }
 
     fn verify(&self, mut sent: Vec<(TabletId, Tally)>) -> Result<()> {
-        sent.retain(|(_, tally)| tally.rows > 0);
+        sent.retain(|(_, checksum)| checksum.rows > 0);
         sent.sort_by_key(|(tablet, _)| *tablet);
-        let received = self.shares.iter().map(|(id, (tally, _))| (*id, *tally));
+        let received = self
+            .fragments
+            .iter()
+            .map(|(id, (checksum, _))| (*id, *checksum));
         if !received.eq(sent) {
             bail!(Internal, "a write's rows were lost or doubled in transit");
         }
         Ok(())
     }
 
-    async fn finish(mut self, logged_bytes_max: usize) -> Result<Received> {
+    async fn finish(mut self, logged_bytes_max: usize) -> Result<ReceivedWrite> {
         let has_files = self.spilling.is_some();
         if has_files || self.total_bytes > logged_bytes_max {
             let last = self.start_spill();
             self.finish_spill().await?;
             self.runs.extend(last.await??);
         } else if self.buffered_bytes.bytes() <= INLINE_BYTES_MAX {
-            return self.seal();
+            return self.into_received();
         }
-        spawn_blocking(move || self.seal()).await?
+        spawn_blocking(move || self.into_received()).await?
     }
 
-    fn seal(self) -> Result<Received> {
+    fn into_received(self) -> Result<ReceivedWrite> {
         if !self.runs.is_empty() {
             self.segments.sync()?;
         }
-        let mut shares = BTreeMap::<_, Vec<_>>::new();
+        let mut fragments = BTreeMap::<_, Vec<_>>::new();
         for (tablet, run) in self.runs {
-            shares.entry(tablet).or_default().push(run);
+            fragments.entry(tablet).or_default().push(run);
         }
         for (tablet, batches) in self.buffered {
             let run = Segment::in_memory(sort(batches, self.write.schema.key_count)?);
-            shares.entry(tablet).or_default().push(run);
+            fragments.entry(tablet).or_default().push(run);
         }
-        let write = StagedWrite {
+        let write = StagedRows {
             id: self.write.id,
             deadline: self.write.deadline,
             kind: self.write.kind,
-            shares,
+            fragments,
         };
-        Ok(Received {
-            record: LogRecord::encode_staged(&write)?,
+        Ok(ReceivedWrite {
+            record: WalRecord::encode_staged(&write)?,
             write,
             bytes: self.total_bytes,
         })
@@ -188,13 +193,13 @@ impl Receiver {
         Ok(())
     }
 
-    fn start_spill(&mut self) -> AbortOnDropHandle<Result<Runs>> {
+    fn start_spill(&mut self) -> AbortOnDropHandle<Result<SpilledRuns>> {
         let charge = mem::replace(&mut self.buffered_bytes, self.all_buffers.charge(0));
         let (segments, key_count) = (Arc::clone(&self.segments), self.write.schema.key_count);
         let files = stream::iter(mem::take(&mut self.buffered)).map(move |(tablet, batches)| {
             let segments = Arc::clone(&segments);
             async move {
-                segments.disk.make_room().await?;
+                segments.disk.free_up_space().await?;
                 let write = move || Ok((tablet, segments.write(&sort(batches, key_count)?)?));
                 spawn_blocking(write).await?
             }
@@ -214,12 +219,12 @@ impl Receiver {
     }
 }
 
-/// The sort is stable, so the rows of a key stay in LSN order.
+/// Sorts rows by key. The sort is stable, so the rows of one key stay in LSN order.
 fn sort(batches: Vec<RecordBatch>, key_count: usize) -> Result<RecordBatch> {
     let batch = concat_batches(batches[0].schema_ref(), &batches)?;
     drop(batches);
-    let keys = Keys::new(&batch.columns()[..key_count])?;
-    Ok(match keys.sorting(batch.num_rows() as u32) {
+    let keys = KeyColumns::new(&batch.columns()[..key_count])?;
+    Ok(match keys.sort_order(batch.num_rows() as u32) {
         Some(order) => take_record_batch(&batch, &UInt32Array::from(order))?,
         None => batch,
     })

@@ -1,7 +1,7 @@
-//! Applied writes that are kept for replicas that missed them.
+//! Writes that have been applied and checkpointed, but are kept for replicas that missed them.
 //!
-//! They save a peer from copying whole tablets, and no more than that, so they are bounded in size
-//! and age, and a restart forgets them.
+//! They only spare a peer from copying whole tablets, so nothing depends on them. They are bounded
+//! in size and in age, and a restart forgets them.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -9,78 +9,85 @@ use std::time::{Duration, Instant};
 use freshet_env::settings::Settings;
 use freshet_types::{Tso, WriteId};
 
-use super::{Entry, Status};
-use crate::resources::Quotas;
+use super::{LoggedWrite, WriteStatus};
+use crate::resources::MemoryQuotas;
 use crate::segment::Segment;
 
-/// Files count for this much less than memory. Most of them are the tablets' own anyway.
+/// A byte in a file counts for this many times less than one in memory, since the tablets keep most
+/// of those files anyway.
 const FILE_DISCOUNT: u64 = 32;
 
-pub struct Recent {
-    writes: HashMap<WriteId, Entry>,
-    /// Oldest first.
+pub struct RecentWrites {
+    writes: HashMap<WriteId, LoggedWrite>,
+    /// When each write was added, oldest first.
     order: VecDeque<(Instant, WriteId)>,
     bytes: usize,
     bytes_max: usize,
-    quotas: Quotas,
-    /// After this the peer's replicas are rebuilt.
+    quotas: MemoryQuotas,
+    /// A peer that is away for longer than this has its replicas rebuilt, and needs no writes.
     age_max: Duration,
 }
 
-impl Recent {
+impl RecentWrites {
     pub fn new(settings: &Settings) -> Self {
         Self {
             writes: HashMap::new(),
             order: VecDeque::new(),
             bytes: 0,
             bytes_max: settings.catch_up_bytes_max,
-            quotas: Quotas::new(settings),
+            quotas: MemoryQuotas::new(settings),
             age_max: settings.backend_dead,
         }
     }
 
-    pub fn get(&self, id: WriteId) -> Option<&Entry> {
+    pub fn get(&self, id: WriteId) -> Option<&LoggedWrite> {
         self.writes.get(&id)
     }
 
-    /// Takes those of the applied writes that a peer may lack.
-    pub fn take_wanted(&mut self, applied: &mut Vec<(WriteId, Entry)>) {
+    /// Takes from `applied` the writes that a peer may be missing.
+    pub fn take_wanted(&mut self, applied: &mut Vec<(WriteId, LoggedWrite)>) {
         let wanted = applied.extract_if(.., |(_, entry)| wanted_since(entry).is_some());
         let mut wanted: Vec<_> = wanted.collect();
         wanted.sort_by_key(|(_, entry)| wanted_since(entry));
         let now = Instant::now();
         for (id, entry) in wanted {
-            self.bytes += weight(&entry);
+            self.bytes += charged_bytes(&entry);
             self.order.push_back((now, id));
-            if let Some(twin) = self.writes.insert(id, entry) {
-                self.bytes -= weight(&twin);
+            if let Some(duplicate) = self.writes.insert(id, entry) {
+                self.bytes -= charged_bytes(&duplicate);
             }
         }
         self.trim(false);
     }
 
+    /// Drops the oldest writes until the limits are met, or drops `all` of them.
     pub fn trim(&mut self, all: bool) {
         let bytes_max = self.bytes_max.min(self.quotas.recent_writes());
         while let Some(&(kept_at, id)) = self.order.front()
             && (all || self.bytes > bytes_max || kept_at.elapsed() > self.age_max)
         {
             self.order.pop_front();
-            self.bytes -= self.writes.remove(&id).map_or(0, |entry| weight(&entry));
+            self.bytes -= self
+                .writes
+                .remove(&id)
+                .map_or(0, |entry| charged_bytes(&entry));
         }
     }
 }
 
-fn wanted_since(entry: &Entry) -> Option<Tso> {
+fn wanted_since(entry: &LoggedWrite) -> Option<Tso> {
     match entry.status {
-        Status::Committed { tso, is_wanted, .. } => is_wanted.then_some(tso),
-        Status::Undecided(_) => None,
+        WriteStatus::Committed {
+            tso, peer_may_lack, ..
+        } => peer_may_lack.then_some(tso),
+        WriteStatus::Undecided(_) => None,
     }
 }
 
-fn weight(entry: &Entry) -> usize {
+fn charged_bytes(entry: &LoggedWrite) -> usize {
     let file_bytes = match &entry.status {
-        Status::Committed { stored, .. } => stored.all_runs().map(Segment::file_bytes).sum(),
-        Status::Undecided(_) => 0,
+        WriteStatus::Committed { stored, .. } => stored.all_runs().map(Segment::file_bytes).sum(),
+        WriteStatus::Undecided(_) => 0,
     };
-    size_of::<Entry>() + entry.record.len() + (file_bytes / FILE_DISCOUNT) as usize
+    size_of::<LoggedWrite>() + entry.record.len() + (file_bytes / FILE_DISCOUNT) as usize
 }

@@ -1,4 +1,4 @@
-//! A staged write, and its form in the log.
+//! The records of the write-ahead log, and their stored format.
 
 use std::collections::BTreeMap;
 
@@ -8,8 +8,8 @@ use freshet_env::durable::Format;
 use freshet_types::{Result, TabletId, Tso, WriteId};
 use serde::{Deserialize, Serialize};
 
-use super::StagedWrite;
-use crate::segment::{Packed, Segment, SegmentStore};
+use super::StagedRows;
+use crate::segment::{PackedSegment, Segment, SegmentStore};
 
 const RECORD: Format = Format {
     name: "log record",
@@ -17,69 +17,69 @@ const RECORD: Format = Format {
     version: 2,
 };
 
-pub enum LogRecord {
-    /// Replaces any earlier record of the same write.
-    Staged(StagedWrite),
+pub enum WalRecord {
+    /// Supersedes any earlier record of the same write.
+    Staged(StagedRows),
     Aborted(Vec<WriteId>),
 }
 
 #[derive(Serialize, Deserialize)]
-enum Stored {
+enum StoredWalRecord {
     Staged {
         id: WriteId,
         deadline: Tso,
         kind: WriteKind,
-        runs: Vec<(TabletId, Packed)>,
+        runs: Vec<(TabletId, PackedSegment)>,
     },
     Aborted(Vec<WriteId>),
 }
 
-impl LogRecord {
-    pub fn encode_staged(write: &StagedWrite) -> Result<Bytes> {
+impl WalRecord {
+    pub fn encode_staged(write: &StagedRows) -> Result<Bytes> {
         let mut runs = Vec::new();
-        for (tablet, share) in &write.shares {
-            for run in share {
+        for (tablet, fragment) in &write.fragments {
+            for run in fragment {
                 runs.push((*tablet, run.pack()?));
             }
         }
-        let mut record = RECORD.encode(&Stored::Staged {
+        let mut record = RECORD.encode(&StoredWalRecord::Staged {
             id: write.id,
             deadline: write.deadline,
             kind: write.kind.clone(),
             runs,
         });
-        // It is held until a checkpoint.
+        // The record stays in memory until a checkpoint, so spare capacity would be wasted.
         record.shrink_to_fit();
         Ok(record.into())
     }
 
     pub fn encode_aborted(writes: Vec<WriteId>) -> Bytes {
-        RECORD.encode(&Stored::Aborted(writes)).into()
+        RECORD.encode(&StoredWalRecord::Aborted(writes)).into()
     }
 
-    /// Leaves out every share but that of `only`, if it is given.
+    /// Decodes a record. If `only` is given, the fragments of all other tablets are skipped.
     pub fn decode(record: &[u8], only: Option<TabletId>, segments: &SegmentStore) -> Result<Self> {
         match RECORD.decode(record)? {
-            Stored::Aborted(writes) => Ok(Self::Aborted(writes)),
-            Stored::Staged {
+            StoredWalRecord::Aborted(writes) => Ok(Self::Aborted(writes)),
+            StoredWalRecord::Staged {
                 id,
                 deadline,
                 kind,
                 runs,
             } => {
-                let mut shares = BTreeMap::<_, Vec<_>>::new();
+                let mut fragments = BTreeMap::<_, Vec<_>>::new();
                 let is_wanted = |(tablet, _): &(_, _)| only.is_none_or(|only| only == *tablet);
                 for (tablet, run) in runs.into_iter().filter(is_wanted) {
-                    shares.entry(tablet).or_default().push(match run {
-                        Packed::File(name) => segments.named(name),
-                        Packed::Ipc(bytes) => Segment::from_ipc(&bytes)?,
+                    fragments.entry(tablet).or_default().push(match run {
+                        PackedSegment::File(name) => segments.named(name),
+                        PackedSegment::Ipc(bytes) => Segment::from_ipc(&bytes)?,
                     });
                 }
-                Ok(Self::Staged(StagedWrite {
+                Ok(Self::Staged(StagedRows {
                     id,
                     deadline,
                     kind,
-                    shares,
+                    fragments,
                 }))
             }
         }

@@ -1,16 +1,16 @@
-//! Moving undecided writes from memory into files, so that open transactions cannot fill it.
+//! Moves undecided writes from memory into files, so that open transactions cannot exhaust memory.
 
 use std::sync::Arc;
 
 use freshet_types::Result;
 
-use super::{Entry, LogRecord, StagedWrite, Staging, Status};
+use super::{LoggedWrite, StagedRows, StagingArea, WalRecord, WriteStatus};
 use crate::segment::{Segment, SegmentStore};
 
-/// Whatever `mem_limit` allows. Each checkpoint logs these writes again.
+/// A cap that applies however high `mem_limit` is, because each checkpoint logs these writes again.
 const UNDECIDED_BYTES_MAX: usize = 256 << 20;
 
-impl Staging {
+impl StagingArea {
     /// The memory that spilling would free.
     pub fn undecided_bytes(&self) -> usize {
         self.undecided_usage.bytes()
@@ -30,7 +30,8 @@ impl Staging {
         }
     }
 
-    /// Spills those that were logged below an index, and whose runs average `run_bytes`.
+    /// Spills the writes that were logged below an index and whose fragments average more than
+    /// `run_bytes` in memory.
     pub(super) fn spill_large(
         &self,
         segments: &SegmentStore,
@@ -40,18 +41,19 @@ impl Staging {
         let _spilling = self.spilling.lock();
         self.spill(segments, |entry, write| {
             let bytes: usize = write.all_runs().map(Segment::heap_bytes).sum();
-            entry.index < below && bytes > run_bytes * write.shares.len()
+            entry.index < below && bytes > run_bytes * write.fragments.len()
         })
     }
 
-    /// Nobody waits for the new records: the old ones stay in the log until a later checkpoint.
+    /// Moves the chosen writes into files, and logs them again. Nobody waits for the new records to
+    /// be synced, because the old ones stay in the log until a later checkpoint.
     fn spill(
         &self,
         segments: &SegmentStore,
-        is_chosen: impl Fn(&Entry, &StagedWrite) -> bool,
+        is_chosen: impl Fn(&LoggedWrite, &StagedRows) -> bool,
     ) -> Result<()> {
-        let chosen = |entry: &Entry| match &entry.status {
-            Status::Undecided(write) if is_chosen(entry, write) => Some(Arc::clone(write)),
+        let chosen = |entry: &LoggedWrite| match &entry.status {
+            WriteStatus::Undecided(write) if is_chosen(entry, write) => Some(Arc::clone(write)),
             _ => None,
         };
         let chosen = Vec::from_iter(self.inner.lock().writes.values().filter_map(chosen));
@@ -61,12 +63,12 @@ impl Staging {
         let mut spilled = Vec::new();
         for old in chosen {
             let new = old.spilled(segments)?;
-            spilled.push((old, LogRecord::encode_staged(&new)?, new));
+            spilled.push((old, WalRecord::encode_staged(&new)?, new));
         }
         segments.sync()?;
         for (old, record, new) in spilled {
             let mut inner = self.inner.lock();
-            // It may have been decided meanwhile, or been given another share.
+            // The write may have been decided meanwhile, or have been given another fragment.
             if (inner.undecided(old.id)).is_some_and(|own| Arc::ptr_eq(own, &old)) {
                 self.log_write(&mut inner, record, new);
             }

@@ -1,7 +1,7 @@
-//! Bounds the segments that stay loaded, in memory and in mapped files.
+//! Bounds the heap and the file mappings that loaded segments use.
 //!
-//! It evicts by the clock algorithm, so reading a loaded segment takes no lock that others share.
-//! Segments that are being read stay, and may take it past its bounds.
+//! It evicts by the clock algorithm, so reading a loaded segment takes no lock that other segments
+//! share. Segments that are being read cannot be evicted, and may take the cache past its bounds.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -9,23 +9,23 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::StoredSegment;
-use super::mapping::{MAPPINGS_MAX, Mapping};
-use crate::resources::{Quotas, Usage};
+use super::mapping::{FileMapping, MAPPINGS_MAX};
+use crate::resources::{MemoryQuotas, MemoryUsage};
 
-/// The other mappings are left to reads.
+/// The cache keeps at most half of the mappings, and leaves the rest to running reads.
 const CACHED_MAPPINGS_MAX: usize = MAPPINGS_MAX / 2;
-/// How many segments each load looks at, to make room.
+/// How many segments each load considers for eviction.
 const STEPS_PER_LOAD: usize = 64;
 
-pub struct Cache {
-    quotas: Quotas,
-    usage: Arc<Usage>,
+pub struct SegmentCache {
+    quotas: MemoryQuotas,
+    usage: Arc<MemoryUsage>,
     /// The loaded segments, and some that have been dropped since.
     clock: Mutex<VecDeque<Weak<StoredSegment>>>,
 }
 
-impl Cache {
-    pub fn new(quotas: Quotas) -> Self {
+impl SegmentCache {
+    pub fn new(quotas: MemoryQuotas) -> Self {
         Self {
             quotas,
             usage: Arc::default(),
@@ -33,23 +33,23 @@ impl Cache {
         }
     }
 
-    pub fn usage(&self) -> &Arc<Usage> {
+    pub fn usage(&self) -> &Arc<MemoryUsage> {
         &self.usage
     }
 
-    /// Takes note of a segment that has just been loaded.
+    /// Adds a segment that has just been loaded, and evicts others if the cache is full.
     pub fn admit(&self, segment: &Arc<StoredSegment>) {
         self.clock.lock().push_back(Arc::downgrade(segment));
         self.evict(STEPS_PER_LOAD);
     }
 
-    /// Evicts what had to stay while it was being read.
+    /// Evicts the segments that could not be evicted earlier because they were being read.
     pub fn trim(&self) {
         let mut clock = self.clock.lock();
         clock.retain(|segment| segment.strong_count() > 0);
-        let one_turn = clock.len();
+        let one_pass = clock.len();
         drop(clock);
-        self.evict(one_turn);
+        self.evict(one_pass);
     }
 
     fn evict(&self, steps: usize) {
@@ -64,6 +64,7 @@ impl Cache {
     }
 
     fn is_full(&self) -> bool {
-        self.usage.bytes() > self.quotas.loaded_segments() || Mapping::count() > CACHED_MAPPINGS_MAX
+        self.usage.bytes() > self.quotas.loaded_segments()
+            || FileMapping::count() > CACHED_MAPPINGS_MAX
     }
 }

@@ -1,6 +1,7 @@
-//! A file of segments: one large one, or many small ones that were written at about the same time.
+//! A segment file. It holds one large segment, or many small ones that were written at about the
+//! same time.
 //!
-//! Its segments share one mapping, which lasts while any of them is loaded.
+//! Its segments share one memory mapping, which lasts while any of them is loaded.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -15,7 +16,7 @@ use bytes::Bytes;
 use freshet_types::{Error, Result, error};
 use parking_lot::Mutex;
 
-use super::mapping::Mapping;
+use super::mapping::FileMapping;
 use super::{SegmentName, StoredSegment};
 
 /// Each segment starts at a multiple of this, so that Arrow can read it in place.
@@ -23,13 +24,13 @@ pub const ALIGNMENT: u64 = 64;
 
 pub struct SegmentFile {
     path: PathBuf,
-    /// Segments are still being added.
+    /// Whether segments are still being appended.
     is_open: AtomicBool,
     closed_bytes: OnceLock<u64>,
-    /// Those that something holds, by their offsets, and the room that they take.
+    /// The segments that are in use, by offset. `held_bytes` is the space that they take.
     segments: Mutex<HashMap<u64, Weak<StoredSegment>>>,
     held_bytes: AtomicU64,
-    mapping: Mutex<Weak<Mapping>>,
+    mapping: Mutex<Weak<FileMapping>>,
 }
 
 impl SegmentFile {
@@ -52,7 +53,7 @@ impl SegmentFile {
         self.is_open.store(is_open, Ordering::SeqCst);
     }
 
-    /// The segment of this name. It is made by `new` unless something holds it already.
+    /// Returns the segment with this name. `new` creates it if it is not already in use.
     pub fn segment(
         &self,
         name: SegmentName,
@@ -63,23 +64,25 @@ impl SegmentFile {
         known.upgrade().unwrap_or_else(|| {
             let segment = Arc::new(new());
             *known = Arc::downgrade(&segment);
-            self.held_bytes.fetch_add(room_of(name), Ordering::Relaxed);
+            self.held_bytes
+                .fetch_add(aligned_bytes(name), Ordering::Relaxed);
             segment
         })
     }
 
-    /// For when nothing holds a segment any more.
+    /// Notes that a segment is no longer in use.
     pub fn release(&self, name: SegmentName) {
-        self.held_bytes.fetch_sub(room_of(name), Ordering::Relaxed);
+        self.held_bytes
+            .fetch_sub(aligned_bytes(name), Ordering::Relaxed);
         let mut segments = self.segments.lock();
-        // It may have been named again meanwhile.
+        // The segment may have been opened again meanwhile.
         if (segments.get(&name.offset)).is_some_and(|known| known.strong_count() == 0) {
             segments.remove(&name.offset);
         }
     }
 
-    /// The bytes of the segments that something holds, and those of the rest. It may block.
-    /// `None` while the file is open, or if it cannot be found.
+    /// Returns the bytes of the segments that are in use, and the bytes of the rest. Returns `None`
+    /// while the file is being appended to, or if it cannot be found. It may block.
     pub fn held_and_unheld_bytes(&self) -> Option<(u64, u64)> {
         if self.is_open.load(Ordering::SeqCst) {
             return None;
@@ -91,7 +94,7 @@ impl SegmentFile {
         Some((held, self.closed_bytes.get()?.saturating_sub(held)))
     }
 
-    /// Some bytes of the file, through the mapping that it has, if any.
+    /// Returns a range of the file, and reuses the existing mapping if that covers it.
     pub fn bytes(&self, range: Range<u64>) -> Result<Bytes> {
         let mut known = self.mapping.lock();
         match known.upgrade() {
@@ -100,7 +103,8 @@ impl SegmentFile {
         }
     }
 
-    /// The same from whatever file now has the path, which may have been deleted or replaced.
+    /// Like [`Self::bytes`], but opens the path again, to notice a file that was deleted or
+    /// replaced.
     pub fn bytes_on_disk(&self, range: Range<u64>) -> Result<Bytes> {
         self.map(range, &mut Weak::new())
     }
@@ -113,7 +117,7 @@ impl SegmentFile {
         )
     }
 
-    fn map(&self, range: Range<u64>, known: &mut Weak<Mapping>) -> Result<Bytes> {
+    fn map(&self, range: Range<u64>, known: &mut Weak<FileMapping>) -> Result<Bytes> {
         let path = self.path.display();
         let failure = |cause: io::Error| match cause.kind() {
             io::ErrorKind::NotFound => error!(Damaged, "segment file {path} is missing"),
@@ -125,10 +129,10 @@ impl SegmentFile {
             return Err(self.cut_short());
         }
         if self.is_open.load(Ordering::SeqCst) {
-            // So that each new segment does not need a new mapping.
+            // Map past the end, so that each appended segment does not need a new mapping.
             length = length.next_power_of_two();
         }
-        let Some(mapping) = Mapping::new(&file, length as usize).map_err(failure)? else {
+        let Some(mapping) = FileMapping::new(&file, length as usize).map_err(failure)? else {
             let mut bytes = vec![0; (range.end - range.start) as usize];
             let read = file.read_exact_at(&mut bytes, range.start);
             return read.map(|()| bytes.into()).map_err(failure);
@@ -139,16 +143,19 @@ impl SegmentFile {
     }
 }
 
-fn room_of(name: SegmentName) -> u64 {
+fn aligned_bytes(name: SegmentName) -> u64 {
     name.bytes.next_multiple_of(ALIGNMENT)
 }
 
-fn slice(mapping: Arc<Mapping>, range: Range<u64>) -> Bytes {
-    struct Slice(Arc<Mapping>, Range<usize>);
-    impl AsRef<[u8]> for Slice {
+fn slice(mapping: Arc<FileMapping>, range: Range<u64>) -> Bytes {
+    struct MappedSlice(Arc<FileMapping>, Range<usize>);
+    impl AsRef<[u8]> for MappedSlice {
         fn as_ref(&self) -> &[u8] {
             &self.0.bytes()[self.1.clone()]
         }
     }
-    Bytes::from_owner(Slice(mapping, range.start as usize..range.end as usize))
+    Bytes::from_owner(MappedSlice(
+        mapping,
+        range.start as usize..range.end as usize,
+    ))
 }

@@ -1,11 +1,12 @@
-//! Mapped files that cannot end the process.
+//! Memory-mapped files whose read errors do not kill the process.
 //!
-//! Reading a mapped page raises SIGBUS if the file has been cut short, or the disk cannot give the
-//! page. The handler here replaces that whole mapping with zeros, and the read goes on. So whoever
-//! reads a mapping must check afterwards that it is still intact, before trusting what was read.
+//! Reading a mapped page raises SIGBUS if the file has been truncated, or if the disk cannot read
+//! the page. The handler here replaces that whole mapping with zeros, and the read goes on. So
+//! whoever reads a mapping must check afterwards that it is still intact, before trusting what was
+//! read.
 //!
-//! The handler finds the mapping in a table of fixed size, which also keeps the process well below
-//! the 65,530 mappings that Linux allows by default.
+//! The handler finds the mapping in a table of fixed size. That size also keeps the process well
+//! below the 65,530 mappings that Linux allows by default.
 
 #![allow(unsafe_code)]
 
@@ -22,21 +23,21 @@ use parking_lot::Mutex;
 
 pub const MAPPINGS_MAX: usize = 32_768;
 
-static SLOTS: [Slot; MAPPINGS_MAX] = [const { Slot::empty() }; MAPPINGS_MAX];
+static SLOTS: [AddressSlot; MAPPINGS_MAX] = [const { AddressSlot::empty() }; MAPPINGS_MAX];
 static FREE_SLOTS: LazyLock<Mutex<Vec<usize>>> = LazyLock::new(|| {
     install_handler();
     Mutex::new((0..MAPPINGS_MAX).rev().collect())
 });
 
-/// It needs no file descriptor, and outlives the file's deletion.
-pub struct Mapping {
+/// A mapped file. It holds no file descriptor, and stays readable after the file is deleted.
+pub struct FileMapping {
     map: Mmap,
     slot: usize,
 }
 
-impl Mapping {
-    /// Maps the first bytes of a file, which may have yet to be written. `None` if the process has
-    /// [`MAPPINGS_MAX`] already.
+impl FileMapping {
+    /// Maps the first `length` bytes of a file, some of which may not be written yet. Returns
+    /// `None` if the process already has [`MAPPINGS_MAX`] mappings.
     pub fn new(file: &File, length: usize) -> io::Result<Option<Self>> {
         let Some(slot) = FREE_SLOTS.lock().pop() else {
             return Ok(None);
@@ -50,7 +51,7 @@ impl Mapping {
         Ok(Some(Self { map, slot }))
     }
 
-    /// How many the process has.
+    /// The number of mappings in the process.
     pub fn count() -> usize {
         MAPPINGS_MAX - FREE_SLOTS.lock().len()
     }
@@ -60,27 +61,27 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for FileMapping {
     fn drop(&mut self) {
         SLOTS[self.slot].start.store(0, SeqCst);
         FREE_SLOTS.lock().push(self.slot);
     }
 }
 
-/// Reads a byte as it is now, after all the reads that came before.
+/// Reads a byte from memory again, ordered after all earlier reads.
 pub fn read_again(byte: &u8) -> u8 {
     std::sync::atomic::fence(SeqCst);
-    // SAFETY: it is a reference.
+    // SAFETY: the pointer comes from a reference, so it is valid.
     unsafe { ptr::read_volatile(byte) }
 }
 
-/// The addresses of a mapping. It has none while `start` is zero.
-struct Slot {
+/// The address range of one mapping. The slot is empty while `start` is zero.
+struct AddressSlot {
     start: AtomicUsize,
     end: AtomicUsize,
 }
 
-impl Slot {
+impl AddressSlot {
     const fn empty() -> Self {
         Self {
             start: AtomicUsize::new(0),
@@ -107,11 +108,11 @@ fn install_handler() {
     assert_eq!(status, 0, "SIGBUS can be handled");
 }
 
-/// It takes no lock and allocates nothing. When it returns, the read that failed is made again.
+/// The SIGBUS handler. It must not lock or allocate. When it returns, the failed read is repeated.
 extern "C" fn handle_bus_error(_: c_int, details: *mut siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes the details of the signal.
     let address = unsafe { (*details).si_addr() }.addr();
-    let mut mappings = SLOTS.iter().filter_map(Slot::addresses);
+    let mut mappings = SLOTS.iter().filter_map(AddressSlot::addresses);
     let mapping = mappings.find(|mapping| mapping.contains(&address));
     let is_replaced = mapping.is_some_and(|mapping| {
         let start = ptr::without_provenance_mut(mapping.start);
@@ -120,7 +121,8 @@ extern "C" fn handle_bus_error(_: c_int, details: *mut siginfo_t, _: *mut c_void
         unsafe { libc::mmap(start, mapping.len(), libc::PROT_READ, flags, -1, 0) == start }
     });
     if !is_replaced {
-        // SAFETY: it takes no pointer. The next fault ends the process, as if there were no handler.
+        // SAFETY: the call takes no pointer. The repeated read then ends the process, as if there
+        // were no handler.
         unsafe { libc::signal(libc::SIGBUS, libc::SIG_DFL) };
     }
 }

@@ -1,5 +1,8 @@
-//! A segment in a file: an Arrow IPC file of one batch, or the [`compressed`] layout, and then a
-//! [`trailer`]. It is written once and never changed.
+//! A segment in a file, which is loaded on demand and can be evicted again.
+//!
+//! On disk it is an Arrow IPC file of one batch, or the [`compressed`] format, followed by a
+//! [`trailer`] with a checksum. It is written once and never changed. A `file` may hold many
+//! segments, and is read through a `mapping`. The `cache` decides how long each stays loaded.
 
 pub(super) mod cache;
 pub(super) mod file;
@@ -16,54 +19,54 @@ use freshet_types::{Error, ErrorKind, Result, error};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-pub use mapping::Mapping;
+pub use mapping::FileMapping;
 
-use super::{Rows, compressed, ipc};
-use cache::Cache;
+use super::{SegmentRows, compressed, ipc};
+use cache::SegmentCache;
 use file::SegmentFile;
 use trailer::TRAILER_BYTES;
 
-/// How the log and manifests refer to a stored segment.
+/// How the log and manifests refer to a stored segment: where it is, and what it must contain.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct SegmentName {
-    /// Its file's. It is random, so that a stale log record can never name a newer file.
+    /// The id of the file. It is random, so that a stale log record can never name a newer file.
     pub id: u64,
-    /// Where in the file it starts.
+    /// Where the segment starts in the file.
     #[serde(default)]
     pub offset: u64,
     pub rows: u32,
     pub bytes: u64,
     pub checksum: u32,
-    /// The size of its rows in memory.
+    /// The size of the rows in memory.
     pub data_bytes: u64,
     pub is_compressed: bool,
 }
 
-/// A stored segment's file and offset.
+/// Identifies a stored segment by its file and offset.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SegmentId(u64, u64);
 
 pub struct StoredSegment {
     pub name: SegmentName,
     pub(super) file: Arc<SegmentFile>,
-    cache: Arc<Cache>,
-    /// `None` until it is read, and once the cache has dropped it.
-    rows: Mutex<Option<Arc<Rows>>>,
-    /// It has been read again since the cache last looked.
+    cache: Arc<SegmentCache>,
+    /// `None` until the segment is first read, and after the cache has evicted it.
+    rows: Mutex<Option<Arc<SegmentRows>>>,
+    /// Whether the segment has been read again since the cache last considered evicting it.
     is_in_demand: AtomicBool,
-    /// Held while loading. True once the checksum has been verified.
+    /// Whether the checksum has been verified. The lock is held while the segment is being loaded.
     is_verified: Mutex<bool>,
     damage: OnceLock<Error>,
-    alarm: Arc<AtomicBool>,
+    has_new_damage: Arc<AtomicBool>,
 }
 
 impl StoredSegment {
-    /// `alarm` is raised if the segment is found to be damaged.
+    /// Creates an unloaded segment, which sets `has_new_damage` if it turns out to be damaged.
     pub(super) fn new(
         name: SegmentName,
         file: Arc<SegmentFile>,
-        cache: Arc<Cache>,
-        alarm: Arc<AtomicBool>,
+        cache: Arc<SegmentCache>,
+        has_new_damage: Arc<AtomicBool>,
     ) -> Self {
         Self {
             name,
@@ -73,7 +76,7 @@ impl StoredSegment {
             is_in_demand: AtomicBool::new(false),
             is_verified: Mutex::default(),
             damage: OnceLock::new(),
-            alarm,
+            has_new_damage,
         }
     }
 
@@ -89,8 +92,8 @@ impl StoredSegment {
         self.damage.get()
     }
 
-    /// It blocks unless the segment is loaded. The first load verifies the checksum.
-    pub fn rows(self: &Arc<Self>) -> Result<Arc<Rows>> {
+    /// Returns the rows. It blocks unless they are loaded. The first load verifies the checksum.
+    pub fn rows(self: &Arc<Self>) -> Result<Arc<SegmentRows>> {
         if let Some(damage) = self.damage() {
             return Err(damage.clone());
         }
@@ -101,30 +104,32 @@ impl StoredSegment {
         rows.check_intact().map(|()| rows)
     }
 
-    /// Reads the whole segment, even if it is loaded. Once found damaged, it is never loaded again.
+    /// Reads and verifies the whole segment, even if it is loaded. Once it is found damaged,
+    /// [`Self::rows`] always fails.
     pub fn verified_bytes(self: &Arc<Self>) -> Result<StoredBytes> {
         let bytes = self.file.bytes_on_disk(self.range());
         let bytes = bytes.and_then(|bytes| self.verify(&bytes).map(|()| self.wrap(bytes)));
         bytes.inspect_err(|cause| self.note(cause))
     }
 
-    /// Drops the loaded rows, unless they are being read or have been since the last call.
+    /// Drops the loaded rows, unless they are being read or were read since the last call. Returns
+    /// whether it did.
     pub(super) fn try_unload(&self) -> bool {
         if self.is_in_demand.swap(false, Ordering::Relaxed) {
             return false;
         }
-        let is_unread = |rows: &mut Arc<Rows>| Arc::strong_count(rows) == 1;
+        let is_unread = |rows: &mut Arc<SegmentRows>| Arc::strong_count(rows) == 1;
         let unloaded = self.rows.lock().take_if(is_unread);
         unloaded.is_some()
     }
 
-    fn loaded(&self) -> Option<Arc<Rows>> {
+    fn loaded(&self) -> Option<Arc<SegmentRows>> {
         let rows = self.rows.lock().clone()?;
         self.is_in_demand.store(true, Ordering::Relaxed);
         Some(rows)
     }
 
-    fn load(self: &Arc<Self>) -> Result<Arc<Rows>> {
+    fn load(self: &Arc<Self>) -> Result<Arc<SegmentRows>> {
         let mut is_verified = self.is_verified.lock();
         if let Some(rows) = self.loaded() {
             return Ok(rows);
@@ -141,7 +146,7 @@ impl StoredSegment {
             false => (ipc::read_verified(&Buffer::from(body))?, None),
         };
         let check = Box::new(move || stored.check_intact());
-        let rows = Arc::new(Rows::new(plain, values).stored_in(check, self.cache.usage()));
+        let rows = Arc::new(SegmentRows::new(plain, values).stored_in(check, self.cache.usage()));
         *self.rows.lock() = Some(Arc::clone(&rows));
         drop(is_verified);
         self.cache.admit(self);
@@ -164,7 +169,7 @@ impl StoredSegment {
     fn note(&self, cause: &Error) {
         if cause.kind == ErrorKind::Damaged {
             let _ = self.damage.set(cause.clone());
-            self.alarm.store(true, Ordering::Release);
+            self.has_new_damage.store(true, Ordering::Release);
         }
     }
 }
@@ -175,7 +180,7 @@ impl Drop for StoredSegment {
     }
 }
 
-/// All the bytes of a stored segment, which turn to zeros if its file is cut short.
+/// All the bytes of a stored segment. They turn to zeros if its file is truncated.
 pub struct StoredBytes {
     bytes: Bytes,
     segment: Weak<StoredSegment>,
@@ -191,7 +196,8 @@ impl StoredBytes {
         self.check_intact().map(|()| copy)
     }
 
-    /// Fails if any earlier read may have been given zeros. The trailer goes before the rows do.
+    /// Fails if any earlier read may have returned zeros. The trailer comes after the rows, so any
+    /// truncation that loses rows also turns the trailer's first byte to zero.
     pub fn check_intact(&self) -> Result<()> {
         if mapping::read_again(&self.bytes[self.len() - TRAILER_BYTES]) != 0 {
             return Ok(());

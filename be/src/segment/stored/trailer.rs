@@ -1,5 +1,5 @@
-//! The end of a stored segment: the tag `FSEG`, a little-endian `u32` version, and a little-endian
-//! CRC-32 of all that comes before it. A [`compressed`](super::compressed) one has the tag `FSEZ`.
+//! The trailer that ends a stored segment: the tag `FSEG`, a little-endian `u32` version, and a
+//! little-endian CRC-32 of everything before it. A compressed segment has the tag `FSEZ`.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ const COMPRESSED_TAG: [u8; 4] = *b"FSEZ";
 const VERSION: u32 = 1;
 pub const TRAILER_BYTES: usize = 12;
 
-/// Passes a segment's bytes on, and then adds its trailer.
+/// Checksums a segment's bytes as they are written, and then appends the trailer.
 pub struct TrailerWriter<W> {
     output: W,
     hasher: crc32fast::Hasher,
@@ -29,7 +29,7 @@ impl<W: Write> TrailerWriter<W> {
         }
     }
 
-    /// Gives the segment's size and checksum.
+    /// Writes the trailer, and returns the segment's size and checksum.
     pub fn finish(mut self, is_compressed: bool) -> io::Result<(u64, u32)> {
         self.write_all(&[tag(is_compressed), VERSION.to_le_bytes()].concat())?;
         let checksum = self.hasher.clone().finalize();

@@ -1,11 +1,19 @@
-//! Merge on write: what a commit does to a tablet's parts, and the records that it leaves.
+//! Merge on write: works out what a commit does to a tablet's data parts, and which binlog records
+//! it leaves.
 //!
-//! [`merge`] depends on nothing but its arguments, so every replica and every replay agrees on each
-//! row, TSO and LSN. Apply keeps its result. A transaction that reads its own writes runs it on a
-//! copy of the parts and throws the result away.
+//! A commit looks up the rows that it replaces and marks them as deleted. That costs a search for
+//! each key, but scans then never have to merge, and the before-images are at hand.
 //!
-//! All the runs of all the writes are merged by key, so each key is decided once, however many
-//! statements wrote it.
+//! [`merge()`] depends on nothing but its arguments, so every replica and every replay agrees on
+//! each row, TSO and LSN. Apply keeps its result. A transaction that reads its own writes runs it
+//! on a copy of the parts, and throws the result away afterwards.
+//!
+//! The runs of all the commit's writes are merged by key, so each key is decided once, however many
+//! statements wrote it. If a transaction updates a key from `a` to `b` and then to `c`, the binlog
+//! gets one update from `a` to `c`.
+//!
+//! `probe` finds the stored rows, `unique` decides each key of a Unique Key table, `removal`
+//! deletes rows of a Duplicate Key table, and `output` builds the new parts and runs.
 
 mod output;
 mod probe;
@@ -20,53 +28,61 @@ use freshet_types::schema::{Column, KeyModel, Recording, TableSchema};
 use freshet_types::{ColumnId, Result, TabletId, Tso};
 use roaring::RoaringBitmap;
 
-pub use probe::{PROBE_ROWS, Probe, find_removed};
+pub use probe::{KeyProbe, PROBE_ROWS, find_removed};
 
-use crate::segment::{Keys, LARGE_SEGMENT_BYTES, RowRef, Rows, Segment, merge_by_key, read_intact};
-use crate::tablet::{Part, RecordRun};
-use crate::wal::StagedWrite;
-use output::{Outcome, Output, Status};
+use crate::segment::{
+    KeyColumns, LARGE_SEGMENT_BYTES, RowRef, Segment, SegmentRows, merge_by_key, read_intact,
+};
+use crate::tablet::{BinlogRun, DataPart};
+use crate::wal::StagedRows;
+use output::{KeyOutcome, KeyStatus, MergeOutput};
 
-pub struct Commit<'a> {
+/// One tablet's commit, with the schema and the staged rows that it refers to.
+pub struct ResolvedCommit<'a> {
     pub tablet: TabletId,
     pub tso: Tso,
     pub schema: &'a TableSchema,
-    pub writes: &'a [Arc<StagedWrite>],
+    pub writes: &'a [Arc<StagedRows>],
     pub recording: Recording,
-    /// A tombstone up to this counts as absent, as it is wherever compaction has taken it.
+    /// A tombstone written at or before this TSO counts as absent. Replicas then agree, whether or
+    /// not compaction has removed it.
     pub tombstones_expired: Tso,
-    /// A new segment is cut once it is this large.
+    /// A new segment is ended once it is this large.
     pub segment_bytes: usize,
-    /// Many small runs are copied into a few segments, where each would otherwise become a part.
+    /// Whether to copy many small staged runs into a few segments. Otherwise each becomes a part.
     pub merges_small_runs: bool,
 }
 
-/// A commit with no more runs than this never has them merged.
+/// A commit with at most this many staged runs never has its small ones copied together.
 const SEPARATE_RUNS_MAX: usize = 16;
 
-/// Decides whether a new segment goes to memory or to a file.
-type Keep<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<Segment>;
+/// Stores a batch as a segment, in memory or in a file.
+type StoreBatch<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<Segment>;
 
-/// Marks the rows that the commit replaces as dead, adds its parts, and returns its records.
-pub fn merge(parts: &mut Vec<Part>, commit: &Commit, keep: Keep) -> Result<Vec<RecordRun>> {
+/// Marks the rows that the commit replaces as deleted, adds its parts, and returns its binlog runs.
+pub fn merge(
+    parts: &mut Vec<DataPart>,
+    commit: &ResolvedCommit,
+    store: StoreBatch,
+) -> Result<Vec<BinlogRun>> {
     let (new_parts, mut records) = match commit.schema.model {
         KeyModel::Unique => {
-            let inputs = Inputs::new(parts, commit)?;
-            let mut output = Output::new(commit, &inputs, &mut *keep);
+            let inputs = MergeInputs::new(parts, commit)?;
+            let mut output = MergeOutput::new(commit, &inputs, &mut *store);
             read_intact(&inputs.rows, || {
-                let kills = unique::upsert(parts, &inputs, commit, &mut output)?;
-                kill(parts, commit.tso, kills);
+                let deletes = unique::upsert(parts, &inputs, commit, &mut output)?;
+                delete_rows(parts, commit.tso, deletes);
                 output.finish()
             })?
         }
         KeyModel::Duplicate => {
-            let inputs = Inputs::new(&[], commit)?;
-            let mut output = Output::new(commit, &inputs, &mut *keep);
+            let inputs = MergeInputs::new(&[], commit)?;
+            let mut output = MergeOutput::new(commit, &inputs, &mut *store);
             read_intact(&inputs.rows, || {
                 for row in inputs.staged_by_key() {
-                    output.push(&Outcome {
+                    output.push(&KeyOutcome {
                         layers: &[row],
-                        status: Status::Live,
+                        status: KeyStatus::Live,
                         op: Some(RecordOp::Append),
                         before: None,
                     })?;
@@ -76,36 +92,36 @@ pub fn merge(parts: &mut Vec<Part>, commit: &Commit, keep: Keep) -> Result<Vec<R
         }
     };
     parts.extend(new_parts);
-    records.extend(removal::remove(parts, commit, keep)?);
+    records.extend(removal::remove(parts, commit, store)?);
     Ok(records)
 }
 
-fn kill(parts: &mut [Part], tso: Tso, kills: Vec<RoaringBitmap>) {
-    for (part, rows) in parts.iter_mut().zip(kills) {
-        part.kill(tso, rows);
+fn delete_rows(parts: &mut [DataPart], tso: Tso, deletes: Vec<RoaringBitmap>) {
+    for (part, rows) in parts.iter_mut().zip(deletes) {
+        part.delete_rows(tso, rows);
     }
 }
 
 /// The segments that a merge reads: the tablet's parts, then the staged runs in order.
-struct Inputs<'a> {
-    rows: Vec<Arc<Rows>>,
-    keys: Vec<Arc<Keys>>,
+struct MergeInputs<'a> {
+    rows: Vec<Arc<SegmentRows>>,
+    keys: Vec<Arc<KeyColumns>>,
     part_count: usize,
-    runs: Vec<Run<'a>>,
+    runs: Vec<StagedRun<'a>>,
 }
 
-struct Run<'a> {
+struct StagedRun<'a> {
     segment: &'a Segment,
-    /// The position of its write in the commit.
+    /// The position of the run's write within the commit.
     write: usize,
-    /// The columns of a partial update.
+    /// The columns that a partial update sets. `None` for whole rows.
     given: Option<&'a [ColumnId]>,
-    /// Its whole rows stay where they are, and are not copied.
-    is_kept: bool,
+    /// Whether the run's file itself becomes a part, so that its whole rows need no copying.
+    is_used_in_place: bool,
 }
 
-impl<'a> Inputs<'a> {
-    fn new(parts: &[Part], commit: &Commit<'a>) -> Result<Self> {
+impl<'a> MergeInputs<'a> {
+    fn new(parts: &[DataPart], commit: &ResolvedCommit<'a>) -> Result<Self> {
         let mut runs = Vec::new();
         for (position, write) in commit.writes.iter().enumerate() {
             let given = match &write.kind {
@@ -113,16 +129,16 @@ impl<'a> Inputs<'a> {
                 WriteKind::Partial { given } => Some(&given[..]),
                 WriteKind::Removal => continue,
             };
-            runs.extend(write.runs(commit.tablet).iter().map(|segment| Run {
+            runs.extend(write.runs(commit.tablet).iter().map(|segment| StagedRun {
                 segment,
                 write: position,
                 given,
-                is_kept: segment.is_file(),
+                is_used_in_place: segment.is_file(),
             }));
         }
         if commit.merges_small_runs && runs.len() > SEPARATE_RUNS_MAX {
             for run in &mut runs {
-                run.is_kept &= run.segment.data_bytes() >= LARGE_SEGMENT_BYTES;
+                run.is_used_in_place &= run.segment.data_bytes() >= LARGE_SEGMENT_BYTES;
             }
         }
         let stored = parts.iter().map(|part| &part.segment);
@@ -136,19 +152,19 @@ impl<'a> Inputs<'a> {
         })
     }
 
-    /// Every staged row, by key and then in the order written.
+    /// Lists every staged row, by key and then in the order in which it was written.
     fn staged_by_key(&self) -> impl Iterator<Item = RowRef> {
         let runs = self.rows.iter().enumerate().skip(self.part_count);
         let runs = runs.map(|(run, rows)| (0..rows.len()).map(move |row| RowRef::new(run, row)));
         merge_by_key(&self.keys, runs)
     }
 
-    /// The position of a staged row's run. `None` for a stored row.
+    /// Returns the position of a staged row's run, or `None` for a stored row.
     fn run_index(&self, row: RowRef) -> Option<usize> {
         (row.source as usize).checked_sub(self.part_count)
     }
 
-    fn run(&self, row: RowRef) -> Option<&Run<'a>> {
+    fn run(&self, row: RowRef) -> Option<&StagedRun<'a>> {
         self.run_index(row).map(|run| &self.runs[run])
     }
 
@@ -160,13 +176,13 @@ impl<'a> Inputs<'a> {
         self.given(row).is_none_or(|given| given.contains(&column))
     }
 
-    /// The layer that a column's value comes from: the last that gives it, or else the first.
+    /// Returns the layer that supplies a column's value: the last that sets it, or else the first.
     fn layer_with(&self, layers: &[RowRef], column: ColumnId) -> RowRef {
         let giver = layers[1..].iter().rfind(|row| self.gives(**row, column));
         *giver.unwrap_or(&layers[0])
     }
 }
 
-fn keys_of(sources: &[Arc<Rows>], columns: &[Column]) -> Result<Vec<Arc<Keys>>> {
+fn keys_of(sources: &[Arc<SegmentRows>], columns: &[Column]) -> Result<Vec<Arc<KeyColumns>>> {
     sources.iter().map(|rows| rows.keys(columns)).collect()
 }

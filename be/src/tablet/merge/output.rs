@@ -1,8 +1,8 @@
-//! Building a commit's parts and record runs.
+//! Builds a commit's data parts and binlog runs from the outcome of each key.
 //!
-//! A whole row in a staged file stays where it is: the file becomes a part, and the binlog's
-//! after-images, under masks. Every other row is copied, as are all before-images and the rows
-//! of a commit that has many small runs.
+//! A whole row in a staged file is used in place. The file becomes both a data part and the
+//! binlog's after-images, with bitmaps of the rows that count. Every other row is copied into a new
+//! segment, as are all before-images and the rows of a commit that has many small runs.
 
 use std::mem;
 
@@ -12,70 +12,71 @@ use freshet_types::schema::Recording;
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
-use super::{Commit, Inputs, Keep};
-use crate::segment::{Budget, Gather, RowRef, Segment, stored_batch};
-use crate::tablet::{Ops, Part, RecordRun, Span};
+use super::{MergeInputs, ResolvedCommit, StoreBatch};
+use crate::segment::{BatchBudget, RowGather, RowRef, Segment, stored_batch};
+use crate::tablet::{BinlogRun, BinlogRunBuilder, CommitSpan, DataPart};
 
-/// What a commit leaves of one key, or of one row of a Duplicate Key table.
-pub struct Outcome<'a> {
-    /// A whole row, then partial updates of it. The last is the staged row that gives the LSN.
+/// What a commit does to one key, or to one row of a Duplicate Key table.
+pub struct KeyOutcome<'a> {
+    /// A whole row, followed by any partial updates of it. The last is the staged row that gives
+    /// the LSN.
     pub layers: &'a [RowRef],
-    pub status: Status,
+    pub status: KeyStatus,
     pub op: Option<RecordOp>,
     /// The live row that was replaced.
     pub before: Option<RowRef>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Status {
+pub enum KeyStatus {
     Absent,
     Tombstone,
     Live,
 }
 
-/// Takes outcomes in key order.
-pub struct Output<'a> {
-    commit: &'a Commit<'a>,
-    inputs: &'a Inputs<'a>,
-    keep: Keep<'a>,
-    full_budget: Budget,
-    /// By staged run. Only those that are kept use theirs.
-    shared: Vec<Draft>,
-    /// The before-images that those have yet to copy.
+/// Collects outcomes, which must come in key order.
+pub struct MergeOutput<'a> {
+    commit: &'a ResolvedCommit<'a>,
+    inputs: &'a MergeInputs<'a>,
+    store: StoreBatch<'a>,
+    full_budget: BatchBudget,
+    /// A draft for each staged run. Only the runs that are used in place fill theirs.
+    in_place: Vec<SegmentDraft>,
+    /// The number of before-images that those drafts have yet to copy.
     pending_before: usize,
-    copied: Draft,
-    /// The layers of all the rows to copy, and where each row's end.
+    copied: SegmentDraft,
+    /// The layers of all the rows to copy. `layer_ends` says where each row's layers end.
     layers: Vec<RowRef>,
     layer_ends: Vec<usize>,
-    parts: Vec<Part>,
-    records: Vec<RecordRun>,
+    parts: Vec<DataPart>,
+    records: Vec<BinlogRun>,
 }
 
-/// What has been decided about one segment's rows.
-struct Draft {
+/// The outcomes so far for the rows of one segment.
+struct SegmentDraft {
     kept: RoaringBitmap,
     tombstones: RoaringBitmap,
-    ops: Ops,
+    ops: BinlogRunBuilder,
     before: Vec<RowRef>,
-    budget: Budget,
+    budget: BatchBudget,
 }
 
-impl Draft {
-    fn new(budget: Budget) -> Self {
+impl SegmentDraft {
+    fn new(budget: BatchBudget) -> Self {
         Self {
             kept: RoaringBitmap::new(),
             tombstones: RoaringBitmap::new(),
-            ops: Ops::default(),
+            ops: BinlogRunBuilder::default(),
             before: Vec::new(),
             budget,
         }
     }
 
-    fn note(&mut self, row: u32, outcome: &Outcome, inputs: &Inputs) {
-        if outcome.status != Status::Absent {
+    fn note(&mut self, row: u32, outcome: &KeyOutcome, inputs: &MergeInputs) {
+        if outcome.status != KeyStatus::Absent {
             self.kept.insert(row);
         }
-        if outcome.status == Status::Tombstone {
+        if outcome.status == KeyStatus::Tombstone {
             self.tombstones.insert(row);
         }
         if let Some(op) = outcome.op {
@@ -88,17 +89,21 @@ impl Draft {
     }
 }
 
-impl<'a> Output<'a> {
-    pub fn new(commit: &'a Commit, inputs: &'a Inputs, keep: Keep<'a>) -> Self {
-        let budget = Budget::new(commit.schema, commit.segment_bytes);
+impl<'a> MergeOutput<'a> {
+    pub fn new(commit: &'a ResolvedCommit, inputs: &'a MergeInputs, store: StoreBatch<'a>) -> Self {
+        let budget = BatchBudget::new(commit.schema, commit.segment_bytes);
         Self {
             commit,
             inputs,
-            keep,
+            store,
             full_budget: budget,
-            shared: inputs.runs.iter().map(|_| Draft::new(budget)).collect(),
+            in_place: inputs
+                .runs
+                .iter()
+                .map(|_| SegmentDraft::new(budget))
+                .collect(),
             pending_before: 0,
-            copied: Draft::new(budget),
+            copied: SegmentDraft::new(budget),
             layers: Vec::new(),
             layer_ends: Vec::new(),
             parts: Vec::new(),
@@ -106,29 +111,32 @@ impl<'a> Output<'a> {
         }
     }
 
-    pub fn push(&mut self, outcome: &Outcome) -> Result<()> {
+    pub fn push(&mut self, outcome: &KeyOutcome) -> Result<()> {
         let (inputs, recording) = (self.inputs, self.commit.recording);
         let keeps_before = recording == Recording::RecordsAndBeforeImages;
-        let outcome = Outcome {
+        let outcome = KeyOutcome {
             op: outcome.op.filter(|_| recording != Recording::Off),
             before: outcome.before.filter(|_| keeps_before),
             ..*outcome
         };
-        if outcome.status == Status::Absent && outcome.op.is_none() {
+        if outcome.status == KeyStatus::Absent && outcome.op.is_none() {
             return Ok(());
         }
         if let [whole] = *outcome.layers
             && let Some(run) = inputs.run_index(whole)
-            && inputs.runs[run].is_kept
+            && inputs.runs[run].is_used_in_place
         {
-            let draft = &mut self.shared[run];
+            let draft = &mut self.in_place[run];
             draft.note(whole.row, &outcome, inputs);
             self.pending_before += usize::from(outcome.before.is_some());
             if draft.budget.is_spent() {
-                self.cut_shared(run)?;
+                self.flush_in_place(run)?;
             } else if self.pending_before * size_of::<RowRef>() > self.commit.segment_bytes {
-                let longest = self.shared.iter().position_max_by_key(|it| it.before.len());
-                self.cut_shared(longest.expect("there is a run"))?;
+                let longest = self
+                    .in_place
+                    .iter()
+                    .position_max_by_key(|it| it.before.len());
+                self.flush_in_place(longest.expect("there is a run"))?;
             }
             return Ok(());
         }
@@ -140,29 +148,29 @@ impl<'a> Output<'a> {
         self.layers.extend(outcome.layers);
         self.layer_ends.push(self.layers.len());
         if self.copied.budget.is_spent() {
-            self.cut_copied()?;
+            self.flush_copied()?;
         }
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<(Vec<Part>, Vec<RecordRun>)> {
-        self.cut_copied()?;
-        for (run, draft) in self.inputs.runs.iter().zip(mem::take(&mut self.shared)) {
-            self.cut(run.segment, draft)?;
+    pub fn finish(mut self) -> Result<(Vec<DataPart>, Vec<BinlogRun>)> {
+        self.flush_copied()?;
+        for (run, draft) in self.inputs.runs.iter().zip(mem::take(&mut self.in_place)) {
+            self.flush(run.segment, draft)?;
         }
         Ok((self.parts, self.records))
     }
 
-    /// Makes records of what has been decided so far about a run that is kept.
-    fn cut_shared(&mut self, run: usize) -> Result<()> {
-        let draft = &mut self.shared[run];
+    /// Turns the outcomes so far of a run that is used in place into a binlog run.
+    fn flush_in_place(&mut self, run: usize) -> Result<()> {
+        let draft = &mut self.in_place[run];
         draft.budget = self.full_budget;
         let (ops, before) = (mem::take(&mut draft.ops), mem::take(&mut draft.before));
         self.pending_before -= before.len();
-        self.cut_records(self.inputs.runs[run].segment, ops, before)
+        self.flush_records(self.inputs.runs[run].segment, ops, before)
     }
 
-    fn cut_copied(&mut self) -> Result<()> {
+    fn flush_copied(&mut self) -> Result<()> {
         if self.layer_ends.is_empty() {
             return Ok(());
         }
@@ -171,48 +179,53 @@ impl<'a> Output<'a> {
         let lsns = ends.iter().map(|end| layers[end - 1].lsn(&inputs.rows));
         let lsns = lsns.collect();
         let columns = if layers.len() == ends.len() {
-            Gather::new(&inputs.rows, layers).columns(schema)?
+            RowGather::new(&inputs.rows, layers).columns(schema)?
         } else {
             let columns = schema.columns.iter().map(|column| {
                 let starts = [0].iter().chain(&ends);
                 let rows = starts.zip(&ends).map(|(start, end)| &layers[*start..*end]);
                 let picks = rows.map(|layers| inputs.layer_with(layers, column.id));
-                Gather::new(&inputs.rows, picks).column(column)
+                RowGather::new(&inputs.rows, picks).column(column)
             });
             columns.collect::<Result<_>>()?
         };
-        let segment = (self.keep)(stored_batch(schema, columns, None, Some(lsns))?)?;
-        let draft = mem::replace(&mut self.copied, Draft::new(self.full_budget));
-        self.cut(&segment, draft)
+        let segment = (self.store)(stored_batch(schema, columns, None, Some(lsns))?)?;
+        let draft = mem::replace(&mut self.copied, SegmentDraft::new(self.full_budget));
+        self.flush(&segment, draft)
     }
 
-    fn cut(&mut self, segment: &Segment, draft: Draft) -> Result<()> {
+    fn flush(&mut self, segment: &Segment, draft: SegmentDraft) -> Result<()> {
         if !draft.kept.is_empty() {
-            let mut dead = RoaringBitmap::new();
-            dead.insert_range(0..segment.row_count());
-            dead -= draft.kept;
-            // Later kills are scattered, which run containers take slowly.
-            dead.remove_run_compression();
-            self.parts.push(Part {
+            let mut deleted = RoaringBitmap::new();
+            deleted.insert_range(0..segment.row_count());
+            deleted -= draft.kept;
+            // Later deletes are scattered, and Roaring's run containers are slow to take those.
+            deleted.remove_run_compression();
+            self.parts.push(DataPart {
                 tombstones: draft.tombstones.into(),
-                dead: dead.into(),
-                ..Part::new(segment.clone(), Span::only(self.commit.tso))
+                deleted: deleted.into(),
+                ..DataPart::new(segment.clone(), CommitSpan::only(self.commit.tso))
             });
         }
-        self.cut_records(segment, draft.ops, draft.before)
+        self.flush_records(segment, draft.ops, draft.before)
     }
 
-    fn cut_records(&mut self, rows: &Segment, ops: Ops, old_rows: Vec<RowRef>) -> Result<()> {
+    fn flush_records(
+        &mut self,
+        rows: &Segment,
+        ops: BinlogRunBuilder,
+        old_rows: Vec<RowRef>,
+    ) -> Result<()> {
         if ops.is_empty() {
             return Ok(());
         }
         let schema = self.commit.schema;
         let mut before = None;
         if !old_rows.is_empty() {
-            let columns = Gather::new(&self.inputs.rows, old_rows).columns(schema)?;
-            before = Some((self.keep)(stored_batch(schema, columns, None, None)?)?);
+            let columns = RowGather::new(&self.inputs.rows, old_rows).columns(schema)?;
+            before = Some((self.store)(stored_batch(schema, columns, None, None)?)?);
         }
-        let span = Span::only(self.commit.tso);
+        let span = CommitSpan::only(self.commit.tso);
         self.records.push(ops.into_run(rows.clone(), span, before));
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Finding stored rows by searching the sorted parts.
+//! Finds stored rows by searching the sorted parts, so that a tablet needs no separate key index.
 
 use std::sync::Arc;
 
@@ -6,28 +6,29 @@ use freshet_api::backend::{REMOVED_LSN_FIELD, REMOVED_TSO_FIELD};
 use freshet_types::schema::TableSchema;
 use freshet_types::{Result, Tso};
 
-use crate::segment::{Keys, RowRef, Rows};
-use crate::tablet::Part;
+use crate::segment::{KeyColumns, RowRef, SegmentRows};
+use crate::tablet::DataPart;
 
 /// How many keys to look up at a time.
 pub const PROBE_ROWS: usize = 4096;
 
-/// Looks up rising keys in a Unique Key tablet. Each part is searched onward from the last key.
-pub struct Probe<'a> {
-    cursors: Vec<Cursor<'a>>,
+/// Looks up keys in a Unique Key tablet, in ascending order. The search of each part goes on from
+/// where the previous key left it.
+pub struct KeyProbe<'a> {
+    cursors: Vec<PartCursor<'a>>,
 }
 
-struct Cursor<'a> {
-    part: &'a Part,
-    keys: Arc<Keys>,
-    /// The rows before this are at or below the last key sought.
+struct PartCursor<'a> {
+    part: &'a DataPart,
+    keys: Arc<KeyColumns>,
+    /// The rows before this position are at or below the last key that was sought.
     position: u32,
 }
 
-impl<'a> Probe<'a> {
-    pub fn new(parts: &'a [Part], schema: &TableSchema) -> Result<Self> {
+impl<'a> KeyProbe<'a> {
+    pub fn new(parts: &'a [DataPart], schema: &TableSchema) -> Result<Self> {
         let cursors = parts.iter().map(|part| {
-            Ok(Cursor {
+            Ok(PartCursor {
                 part,
                 keys: part.segment.rows()?.keys(schema.keys())?,
                 position: 0,
@@ -37,8 +38,9 @@ impl<'a> Probe<'a> {
         Ok(Self { cursors })
     }
 
-    /// Each key's live row or tombstone. Keys must not fall, within a call or between calls.
-    pub fn find(&mut self, wanted: &[(&Keys, u32)]) -> Vec<Option<RowRef>> {
+    /// Returns each key's live row or tombstone. Keys must not decrease, within a call or between
+    /// calls.
+    pub fn find(&mut self, wanted: &[(&KeyColumns, u32)]) -> Vec<Option<RowRef>> {
         let mut found = vec![None; wanted.len()];
         let mut missing: Vec<usize> = (0..wanted.len()).collect();
         for (source, cursor) in self.cursors.iter_mut().enumerate().rev() {
@@ -62,29 +64,29 @@ impl<'a> Probe<'a> {
     }
 }
 
-impl Cursor<'_> {
-    /// Moves past the keys, and gives the first row above each.
-    fn pass(&mut self, sought: &[(&Keys, u32)]) -> Vec<u32> {
+impl PartCursor<'_> {
+    /// Advances past the keys, and returns the first row above each of them.
+    fn pass(&mut self, sought: &[(&KeyColumns, u32)]) -> Vec<u32> {
         let rest = self.position..self.part.segment.row_count();
         let places = self.keys.first_above(rest, sought);
         self.position = *places.last().unwrap_or(&self.position);
         places
     }
 
-    fn live_row(&self, (keys, key): (&Keys, u32), after: u32) -> Option<u32> {
+    fn live_row(&self, (keys, key): (&KeyColumns, u32), after: u32) -> Option<u32> {
         let compare = |row| self.keys.compare(row, keys, key);
-        // Newest first, since a key's older rows are the dead ones.
+        // Search from the newest row, since a key's older rows are the deleted ones.
         let earlier = (0..after).rev();
         let mut equal = earlier.take_while(|row| compare(*row).is_eq());
-        equal.find(|row| !self.part.dead.contains(*row))
+        equal.find(|row| !self.part.deleted.contains(*row))
     }
 }
 
-/// The row that each row of a removal names, if it is live. Rows of the removal's own transaction
-/// are sought with `own_tso`.
+/// For each row of a removal, finds the stored row that it names, if that is live. Rows that the
+/// removal's own transaction inserted are sought under `own_tso`.
 pub fn find_removed(
-    parts: &[Part],
-    removal: &Rows,
+    parts: &[DataPart],
+    removal: &SegmentRows,
     schema: &TableSchema,
     own_tso: Tso,
 ) -> Result<Vec<Option<RowRef>>> {
@@ -113,7 +115,7 @@ pub fn find_removed(
                 let by_age = || (part.span.tso_of(&rows, row), rows.lsn(row)).cmp(&identity);
                 stored_keys.compare(row, &keys, wanted).then_with(by_age)
             };
-            let row = Keys::seek(0..rows.len(), |row| compare(row).is_lt());
+            let row = KeyColumns::seek(0..rows.len(), |row| compare(row).is_lt());
             if row < rows.len() && compare(row).is_eq() && part.is_live(row) {
                 found[wanted as usize] = Some(RowRef::new(source, row));
             }

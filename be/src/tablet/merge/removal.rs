@@ -1,7 +1,8 @@
-//! Deleting rows of a Duplicate Key table.
+//! Deletes rows of a Duplicate Key table. Keys repeat there, so a removal names each row by its
+//! key, TSO and LSN.
 //!
 //! The record of such a delete has the removed row as its before-image, along with the TSO that
-//! wrote that row. Earlier versions need it to tell whether they had the row.
+//! inserted the row. A read of the past needs that TSO to tell whether the row existed then.
 
 use std::sync::Arc;
 
@@ -11,43 +12,49 @@ use freshet_types::schema::Recording;
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
-use super::{Commit, Keep, find_removed, kill};
-use crate::segment::{Budget, Gather, RowRef, Rows, stored_batch};
-use crate::tablet::{Ops, Part, RecordRun, Span};
+use super::{ResolvedCommit, StoreBatch, delete_rows, find_removed};
+use crate::segment::{BatchBudget, RowGather, RowRef, SegmentRows, stored_batch};
+use crate::tablet::{BinlogRun, BinlogRunBuilder, CommitSpan, DataPart};
 
-/// A removal names rows that were there before it, so all removals can follow all inserts.
-pub fn remove(parts: &mut [Part], commit: &Commit, keep: Keep) -> Result<Vec<RecordRun>> {
+/// Applies the commit's removals, and returns their binlog runs. A removal names only rows that
+/// existed before it, so it is safe to apply all removals after all inserts.
+pub fn remove(
+    parts: &mut [DataPart],
+    commit: &ResolvedCommit,
+    store: StoreBatch,
+) -> Result<Vec<BinlogRun>> {
     let writes = commit.writes.iter();
     let removals = writes.filter(|write| write.kind == WriteKind::Removal);
     let mut records = Vec::new();
     for run in removals.flat_map(|write| write.runs(commit.tablet)) {
         let removal = run.rows()?;
         let found = find_removed(parts, &removal, commit.schema, commit.tso)?;
-        let mut kills = vec![RoaringBitmap::new(); parts.len()];
+        let mut deletes = vec![RoaringBitmap::new(); parts.len()];
         let removed = (0..).zip(found).filter_map(|(row, at)| Some((row, at?)));
-        let removed = removed.filter(|(_, at)| kills[at.source as usize].insert(at.row));
+        let removed = removed.filter(|(_, at)| deletes[at.source as usize].insert(at.row));
         let removed: Vec<_> = removed.collect();
         if commit.recording == Recording::RecordsAndBeforeImages {
-            records.extend(record(parts, &removal, &removed, commit, keep)?);
+            records.extend(record(parts, &removal, &removed, commit, store)?);
         }
-        kill(parts, commit.tso, kills);
+        delete_rows(parts, commit.tso, deletes);
     }
     Ok(records)
 }
 
-/// `removed` has rows of the removal, in order, each with the stored row that it names.
+/// Builds the binlog runs of a removal. `removed` pairs its rows, in order, with the stored rows
+/// that they name.
 fn record(
-    parts: &[Part],
-    removal: &Arc<Rows>,
+    parts: &[DataPart],
+    removal: &Arc<SegmentRows>,
     removed: &[(u32, RowRef)],
-    commit: &Commit,
-    keep: Keep,
-) -> Result<Vec<RecordRun>> {
+    commit: &ResolvedCommit,
+    store: StoreBatch,
+) -> Result<Vec<BinlogRun>> {
     let schema = commit.schema;
     let stored: Vec<_> = parts.iter().map(|part| part.segment.rows()).try_collect()?;
     let (mut rest, mut runs) = (removed, Vec::new());
     while !rest.is_empty() {
-        let mut budget = Budget::new(schema, commit.segment_bytes);
+        let mut budget = BatchBudget::new(schema, commit.segment_bytes);
         let last = rest.iter().position(|(_, at)| {
             budget.spend(*at, &stored);
             budget.is_spent()
@@ -56,23 +63,23 @@ fn record(
         (chunk, rest) = rest.split_at(last.map_or(rest.len(), |last| last + 1));
 
         let named = chunk.iter().map(|(row, _)| RowRef::new(0, *row));
-        let keys = Gather::new(std::slice::from_ref(removal), named).columns(schema)?;
+        let keys = RowGather::new(std::slice::from_ref(removal), named).columns(schema)?;
         let lsns = chunk.iter().map(|(row, _)| removal.lsn(*row)).collect();
-        let rows = keep(stored_batch(schema, keys, None, Some(lsns))?)?;
+        let rows = store(stored_batch(schema, keys, None, Some(lsns))?)?;
 
         let old = || chunk.iter().map(|(_, at)| *at);
-        let values = Gather::new(&stored, old()).columns(schema)?;
+        let values = RowGather::new(&stored, old()).columns(schema)?;
         let written = old().map(|at| {
             at.of(parts)
                 .span
                 .tso_of(at.of(&stored[..]).as_ref(), at.row)
                 .0
         });
-        let before = keep(stored_batch(schema, values, Some(written.collect()), None)?)?;
+        let before = store(stored_batch(schema, values, Some(written.collect()), None)?)?;
 
-        let mut ops = Ops::default();
+        let mut ops = BinlogRunBuilder::default();
         (0..chunk.len() as u32).for_each(|row| ops.insert(row, RecordOp::Delete));
-        runs.push(ops.into_run(rows, Span::only(commit.tso), Some(before)));
+        runs.push(ops.into_run(rows, CommitSpan::only(commit.tso), Some(before)));
     }
     let mut sources = stored.iter().chain([removal]);
     sources.try_for_each(|rows| rows.check_intact())?;

@@ -1,4 +1,5 @@
-//! What a transaction's rows do to each key of a Unique Key table.
+//! Decides what a commit's rows do to each key of a Unique Key table: upserts, partial updates,
+//! deletes and the sequence column.
 
 use std::slice;
 use std::sync::Arc;
@@ -8,26 +9,26 @@ use freshet_types::schema::TableSchema;
 use freshet_types::{ColumnId, Result};
 use roaring::RoaringBitmap;
 
-use super::output::{Outcome, Output, Status};
-use super::{Commit, Inputs, PROBE_ROWS, Probe, keys_of};
-use crate::segment::{Keys, RowRef};
-use crate::tablet::Part;
+use super::output::{KeyOutcome, KeyStatus, MergeOutput};
+use super::{KeyProbe, MergeInputs, PROBE_ROWS, ResolvedCommit, keys_of};
+use crate::segment::{KeyColumns, RowRef};
+use crate::tablet::DataPart;
 
-/// Sends each changed key's outcome to `output`, and returns the rows replaced in each part.
+/// Sends the outcome of each changed key to `output`, and returns the replaced rows of each part.
 pub fn upsert(
-    parts: &[Part],
-    inputs: &Inputs,
-    commit: &Commit,
-    output: &mut Output,
+    parts: &[DataPart],
+    inputs: &MergeInputs,
+    commit: &ResolvedCommit,
+    output: &mut MergeOutput,
 ) -> Result<Vec<RoaringBitmap>> {
     let schema = commit.schema;
     let has_expired = |at: RowRef| {
         let rows = at.of(&inputs.rows);
         at.of(parts).span.tso_of(rows, at.row) <= commit.tombstones_expired
     };
-    let mut key = Key::new(inputs, schema)?;
-    let mut probe = Probe::new(parts, schema)?;
-    let mut kills = vec![RoaringBitmap::new(); parts.len()];
+    let mut key = KeyMerger::new(inputs, schema)?;
+    let mut probe = KeyProbe::new(parts, schema)?;
+    let mut deletes = vec![RoaringBitmap::new(); parts.len()];
     let mut staged = inputs.staged_by_key().peekable();
     let (mut rows, mut ends, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
     while staged.peek().is_some() {
@@ -51,28 +52,28 @@ pub fn upsert(
             let standing = before.or_else(|| stored.filter(|at| !has_expired(*at)));
             if key.decide(standing, before.is_some(), &rows[start..end]) {
                 if let Some(at) = stored {
-                    kills[at.source as usize].insert(at.row);
+                    deletes[at.source as usize].insert(at.row);
                 }
                 output.push(&key.outcome(before))?;
             }
             start = end;
         }
     }
-    Ok(kills)
+    Ok(deletes)
 }
 
-/// One key's state as the writes go by. It is reused from key to key.
-struct Key<'a> {
-    inputs: &'a Inputs<'a>,
+/// The state of one key while the commit's writes are applied to it. It is reused from key to key.
+struct KeyMerger<'a> {
+    inputs: &'a MergeInputs<'a>,
     /// The sequence column, and its values in each input.
-    sequence: Option<(ColumnId, Vec<Arc<Keys>>)>,
-    status: Status,
-    /// A whole row, then the partial updates laid over it.
+    sequence: Option<(ColumnId, Vec<Arc<KeyColumns>>)>,
+    status: KeyStatus,
+    /// A whole row, followed by the partial updates of it.
     layers: Vec<RowRef>,
 }
 
-impl<'a> Key<'a> {
-    fn new(inputs: &'a Inputs, schema: &TableSchema) -> Result<Self> {
+impl<'a> KeyMerger<'a> {
+    fn new(inputs: &'a MergeInputs, schema: &TableSchema) -> Result<Self> {
         let mut sequence = None;
         if let Some(column) = schema.sequence.and_then(|id| schema.column(id)) {
             sequence = Some((column.id, keys_of(&inputs.rows, slice::from_ref(column))?));
@@ -80,17 +81,17 @@ impl<'a> Key<'a> {
         Ok(Self {
             inputs,
             sequence,
-            status: Status::Absent,
+            status: KeyStatus::Absent,
             layers: Vec::new(),
         })
     }
 
-    /// Lays the key's staged rows over what is stored. Returns whether any took effect.
+    /// Applies the key's staged rows to its stored row. Returns whether any of them took effect.
     fn decide(&mut self, stored: Option<RowRef>, is_live: bool, staged: &[RowRef]) -> bool {
         self.status = match stored {
-            None => Status::Absent,
-            Some(_) if is_live => Status::Live,
-            Some(_) => Status::Tombstone,
+            None => KeyStatus::Absent,
+            Some(_) if is_live => KeyStatus::Live,
+            Some(_) => KeyStatus::Tombstone,
         };
         self.layers.clear();
         self.layers.extend(stored);
@@ -106,12 +107,13 @@ impl<'a> Key<'a> {
         took_effect
     }
 
-    /// Of one write's rows, the last that does not lose on the sequence column.
+    /// Picks the row that counts among one write's rows for the key: the last one that does not
+    /// lose on the sequence column.
     fn winner(&self, rows: &[RowRef]) -> Option<RowRef> {
         let Some((column, values)) = &self.sequence else {
             return rows.last().copied();
         };
-        let has_value = self.status != Status::Absent;
+        let has_value = self.status != KeyStatus::Absent;
         let mut highest = has_value.then(|| self.inputs.layer_with(&self.layers, *column));
         let mut winner = None;
         for &row in rows {
@@ -132,14 +134,17 @@ impl<'a> Key<'a> {
         let (status, keeps_values) = match (self.action(row), &self.sequence) {
             (Action::Put, _) => {
                 let is_partial = self.inputs.given(row).is_some();
-                (Status::Live, is_partial && self.status == Status::Live)
+                (
+                    KeyStatus::Live,
+                    is_partial && self.status == KeyStatus::Live,
+                )
             }
             (Action::DeleteSign, Some((column, _))) => {
                 let omits_sequence = !self.inputs.gives(row, *column);
-                let keeps_sequence = omits_sequence && self.status != Status::Absent;
-                (Status::Tombstone, keeps_sequence)
+                let keeps_sequence = omits_sequence && self.status != KeyStatus::Absent;
+                (KeyStatus::Tombstone, keeps_sequence)
             }
-            (Action::DeleteSign | Action::Delete, _) => (Status::Absent, false),
+            (Action::DeleteSign | Action::Delete, _) => (KeyStatus::Absent, false),
         };
         if !keeps_values {
             self.layers.clear();
@@ -152,14 +157,14 @@ impl<'a> Key<'a> {
         row.of(&self.inputs.rows).action(row.row)
     }
 
-    fn outcome(&self, before: Option<RowRef>) -> Outcome<'_> {
-        let op = match (before.is_some(), self.status == Status::Live) {
+    fn outcome(&self, before: Option<RowRef>) -> KeyOutcome<'_> {
+        let op = match (before.is_some(), self.status == KeyStatus::Live) {
             (false, true) => Some(RecordOp::Append),
             (true, true) => Some(RecordOp::Update),
             (true, false) => Some(RecordOp::Delete),
             (false, false) => None,
         };
-        Outcome {
+        KeyOutcome {
             layers: &self.layers,
             status: self.status,
             op,
