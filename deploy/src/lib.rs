@@ -1,17 +1,16 @@
-//! The `freshet` program: its command line, its configuration, and the nodes that it starts.
+//! The `freshet` program: its command line, the nodes that it starts, and its client tools.
+//!
+//! - `server` runs `freshet standalone`, `fe` and `be`. It reads the configuration, binds the
+//!   ports, and starts and stops the nodes.
+//! - `tools` runs `freshet admin`, `load`, `tail` and `demo`. It may use `server`, and not the
+//!   other way round.
+//!
+//! This is the top crate. It may use every other crate of the product, and only the integration
+//! tests use it. Start reading at `run` below, and then at `server/mod.rs`.
 
-mod admin;
-mod backup;
 mod cli;
-mod config;
-mod demo;
-mod heap;
-mod load;
-mod monitor;
-mod network;
-mod nodes;
-mod sql;
-mod tail;
+mod server;
+mod tools;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::{self, ExitCode};
@@ -23,8 +22,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
-use crate::cli::{Cli, Command, LogFormat};
-use crate::nodes::Server;
+use crate::cli::{Cli, CliCommand, LogFormat};
+use crate::server::ServerProcess;
+use crate::tools::{admin, demo, load, tail};
 
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
@@ -39,28 +39,28 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command) -> Result<()> {
+fn run(command: CliCommand) -> Result<()> {
     match command {
-        Command::Server(role) => until_signal(async |shutdown| {
-            let server = Server::claim(role, nodes::root_password()?).await?;
-            let greeting = server.greeting();
-            // A server is of use even if nobody reads its output.
-            let greet = move || drop(io::stdout().write_all(greeting.as_bytes()));
-            server.run(greet, shutdown).await
+        CliCommand::Server(role) => until_signal(async |shutdown| {
+            let server = ServerProcess::claim(role, server::root_password()?).await?;
+            let ready_message = server.ready_message();
+            // A server keeps running even if its standard output is closed.
+            let announce = move || drop(io::stdout().write_all(ready_message.as_bytes()));
+            server.run(announce, shutdown).await
         }),
-        Command::Admin(admin) => until_signal(async |interrupt| {
+        CliCommand::Admin(admin) => until_signal(async |interrupt| {
             let outcome = interrupt.run_until_cancelled(admin::run(admin)).await;
             outcome
                 .context("interrupted; what was started goes on, except a backup or a restore")?
         }),
-        Command::Load(load) => load::run(&load),
-        Command::Tail(tail) => until_signal(async |interrupt| {
+        CliCommand::Load(load) => load::run(&load),
+        CliCommand::Tail(tail) => until_signal(async |interrupt| {
             match interrupt.run_until_cancelled(tail::run(&tail)).await {
                 None if tail.follow => Ok(()),
                 outcome => outcome.context("interrupted")?,
             }
         }),
-        Command::Demo => {
+        CliCommand::Demo => {
             let directory = tempfile::Builder::new().prefix("freshet-demo-").tempdir();
             let directory = directory.context("cannot make a temporary directory")?;
             until_signal(async |shutdown| demo::run(directory.path(), shutdown).await)
@@ -94,16 +94,17 @@ fn until_signal(work: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Resu
         });
         work(shutdown.child_token()).await
     });
-    // Tasks end with the process, as in a crash, so nothing waits for a thread that is still at work.
+    // Dropping the runtime would wait for its blocking threads. Leaking it lets the tasks end with
+    // the process, as they would in a crash.
     std::mem::forget(runtime);
     outcome
 }
 
 fn start_logging(cli: &Cli) {
     let default = match cli.command {
-        // That module logs an error for each call that reaches Raft after it has stopped.
-        Command::Server(_) => "warn,freshet=info,openraft=error,openraft::raft::raft_inner=off",
-        Command::Demo | Command::Load(_) | Command::Tail(_) | Command::Admin(_) => {
+        // `raft_inner` logs an error for each call that reaches Raft after it has stopped.
+        CliCommand::Server(_) => "warn,freshet=info,openraft=error,openraft::raft::raft_inner=off",
+        CliCommand::Demo | CliCommand::Load(_) | CliCommand::Tail(_) | CliCommand::Admin(_) => {
             "error,openraft::raft::raft_inner=off"
         }
     };

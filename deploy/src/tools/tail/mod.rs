@@ -1,8 +1,10 @@
-//! `freshet tail`: an ordinary outside consumer, over the MySQL protocol.
+//! `freshet tail`: prints or consumes a stream's changes. It is an ordinary outside consumer, and
+//! uses only SQL.
 //!
 //! Unless `--at-most-once` is given, a batch is committed only after all of it has been delivered.
-//! So whenever this is killed, what it has not delivered is still in the stream.
+//! So if the process is killed, whatever it has not delivered is still in the stream.
 
+mod args;
 mod delivery;
 mod print;
 
@@ -12,22 +14,27 @@ use anyhow::{Context, Result};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 
-use crate::cli::{Tail, TailFormat};
-use crate::load::PASSWORD_VARIABLE;
-use crate::sql;
-use delivery::{Delivery, standard_output};
-use print::{Base, Printer};
+use crate::tools::args::PASSWORD_VARIABLE;
+use crate::tools::sql;
+pub use args::TailArgs;
+use args::TailFormat;
+use delivery::{BatchDelivery, standard_output};
+use print::{ChangePrinter, StreamBaseTable};
 
 const VIRTUAL_COLUMNS: [(&str, &str); 3] = [
     ("__DORIS_STREAM_CHANGE_TYPE_COL__", "change"),
     ("__DORIS_STREAM_SEQUENCE_COL__", "tso"),
     ("__DORIS_STREAM_LSN_COL__", "lsn"),
 ];
-/// A frontend that has lost its cluster says so when a wait ends.
+/// How long one read waits for changes. It is finite because a frontend reports that it has lost
+/// its cluster only when a wait ends.
 const WAIT_MS: u32 = 10_000;
 
-pub async fn run(tail: &Tail) -> Result<()> {
-    let delivery = tail.consume.then(|| Delivery::choose(tail)).transpose()?;
+pub async fn run(tail: &TailArgs) -> Result<()> {
+    let delivery = tail
+        .consume
+        .then(|| BatchDelivery::choose(tail))
+        .transpose()?;
     let password = env::var(PASSWORD_VARIABLE).ok();
     let mut connection = sql::connect(&tail.login, tail.query_port, password).await?;
     let quoted = |name: &str| format!("`{}`", name.replace('`', "``"));
@@ -36,21 +43,25 @@ pub async fn run(tail: &Tail) -> Result<()> {
         quoted(&tail.stream.database),
         quoted(&tail.stream.table)
     );
-    let base = describe(&mut connection, tail, &stream).await?;
+    let base = describe_base_table(&mut connection, tail, &stream).await?;
     if let Some(delivery) = &delivery {
         consume(&mut connection, tail, &stream, &base, delivery).await?;
     } else {
         let out = standard_output()?;
-        let printer = Printer::new(tail.format, &base, &out);
+        let printer = ChangePrinter::new(tail.format, &base, &out);
         let printed = print(&mut connection, &select(tail, &stream), printer).await;
         if let Err(error) = printed {
-            return sql::unless_reader_left(error);
+            return sql::ignore_broken_pipe(error);
         }
     }
     Ok(connection.disconnect().await?)
 }
 
-async fn describe(connection: &mut Conn, tail: &Tail, stream: &str) -> Result<Base> {
+async fn describe_base_table(
+    connection: &mut Conn,
+    tail: &TailArgs,
+    stream: &str,
+) -> Result<StreamBaseTable> {
     let columns: Vec<Row> = connection.query(format!("DESC {stream}")).await?;
     let is_key = |column: &&Row| {
         column
@@ -62,7 +73,7 @@ async fn describe(connection: &mut Conn, tail: &Tail, stream: &str) -> Result<Ba
     let name = (&tail.stream.database, &tail.stream.table);
     let base = connection.exec_first(listed, name).await?;
     let (database, table) = base.with_context(|| format!("{stream} is not a stream"))?;
-    Ok(Base {
+    Ok(StreamBaseTable {
         database,
         table,
         key_count: columns.iter().filter(is_key).count(),
@@ -71,10 +82,10 @@ async fn describe(connection: &mut Conn, tail: &Tail, stream: &str) -> Result<Ba
 
 async fn consume(
     connection: &mut Conn,
-    tail: &Tail,
+    tail: &TailArgs,
     stream: &str,
-    base: &Base,
-    delivery: &Delivery,
+    base: &StreamBaseTable,
+    delivery: &BatchDelivery,
 ) -> Result<()> {
     let wait_ms = if tail.follow { WAIT_MS } else { 0 };
     let next = format!(
@@ -82,19 +93,19 @@ async fn consume(
         tail.max_rows
     );
     let fetch = format!("{} FOR UPDATE", select(tail, &next));
-    // A local time can stand for two instants.
+    // Use UTC, since a local time is ambiguous when the clocks go back.
     connection.query_drop("SET time_zone = '+00:00'").await?;
     let started: Option<i64> = connection.query_first("SELECT time_to_tso(NOW(3))").await?;
     loop {
         connection.query_drop("BEGIN").await?;
         let mut batch = delivery.open_batch()?;
-        let printer = Printer::new(tail.format, base, &batch);
+        let printer = ChangePrinter::new(tail.format, base, &batch);
         if print(connection, &fetch, printer).await? > 0 {
             delivery.before_commit(&mut batch).await?;
         }
         let committed = connection.query_drop("COMMIT").await;
         committed.context(match delivery {
-            Delivery::AtMostOnce => "the last batch was not printed, and may be acknowledged",
+            BatchDelivery::AtMostOnce => "the last batch was not printed, and may be acknowledged",
             _ => "the last batch may not be acknowledged, so it may be delivered again",
         })?;
         delivery.after_commit(batch)?;
@@ -104,9 +115,9 @@ async fn consume(
     }
 }
 
-/// Whether changes from before `started` may be left. An empty batch does not tell, since its records
-/// may have cancelled out.
-async fn is_behind(connection: &mut Conn, tail: &Tail, started: Option<i64>) -> Result<bool> {
+/// Whether the stream may still have changes from before the TSO `started`. An empty batch does not
+/// prove otherwise, since its records may have cancelled each other out.
+async fn is_behind(connection: &mut Conn, tail: &TailArgs, started: Option<i64>) -> Result<bool> {
     let behind = "SELECT 1 FROM information_schema.table_stream_consumption
         WHERE DB_NAME = ? AND STREAM_NAME = ? AND NOT PENDING_RECORDS <=> 0
         AND CAST(REPLACE(CONSUMPTION_STATUS, 'N/A', '0') AS BIGINT) < ? LIMIT 1";
@@ -117,8 +128,8 @@ async fn is_behind(connection: &mut Conn, tail: &Tail, started: Option<i64>) -> 
         .is_some())
 }
 
-/// The stream's columns and then the virtual ones, in the order of events.
-fn select(tail: &Tail, from: &str) -> String {
+/// Builds the query for the stream's columns followed by the virtual ones, in commit order.
+fn select(tail: &TailArgs, from: &str) -> String {
     let virtual_columns = VIRTUAL_COLUMNS.map(|(name, short)| match tail.format {
         TailFormat::Table => format!("{name} AS `{short}`"),
         TailFormat::Json | TailFormat::Debezium => name.to_owned(),
@@ -130,8 +141,8 @@ fn select(tail: &Tail, from: &str) -> String {
     )
 }
 
-/// Returns the number of rows.
-async fn print(connection: &mut Conn, query: &str, mut printer: Printer<'_>) -> Result<u64> {
+/// Prints the result of `query`, and returns its number of rows.
+async fn print(connection: &mut Conn, query: &str, mut printer: ChangePrinter<'_>) -> Result<u64> {
     let (mut rows, mut count) = (connection.query_iter(query).await?, 0);
     while let Some(row) = rows.next().await? {
         printer.print(row)?;

@@ -1,4 +1,4 @@
-//! The process's allocator.
+//! The global allocator, which counts the bytes in use so that `mem_limit` can be enforced.
 
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ static ALLOCATOR: Counted<MiMalloc> = Counted(MiMalloc);
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Gives freed memory back to the system. By itself, mimalloc does so only while it is busy.
+/// Periodically returns freed memory to the operating system. Left alone, mimalloc does that only
+/// while the process is busy.
 pub async fn keep_trimming() {
     while spawn_blocking(|| mimalloc::collect(false)).await.is_ok() {
         tokio::time::sleep(TRIM_INTERVAL).await;

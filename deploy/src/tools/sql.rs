@@ -1,4 +1,4 @@
-//! What the commands that speak SQL to a frontend share.
+//! Connects to a frontend over the MySQL protocol and formats results, for `tail` and `demo`.
 
 use std::io;
 use std::time::Duration;
@@ -8,11 +8,11 @@ use comfy_table::presets::ASCII_FULL_CONDENSED;
 use comfy_table::{CellAlignment, Table, TableComponent};
 use mysql_async::{Column, Conn, OptsBuilder, Row, SslOpts, Value};
 
-use crate::cli::Login;
+use super::args::LoginArgs;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn connect(login: &Login, port: u16, password: Option<String>) -> Result<Conn> {
+pub async fn connect(login: &LoginArgs, port: u16, password: Option<String>) -> Result<Conn> {
     let tls = login.tls_ca.clone().map(|authority| {
         SslOpts::default()
             .with_disable_built_in_roots(true)
@@ -31,7 +31,7 @@ pub async fn connect(login: &Login, port: u16, password: Option<String>) -> Resu
     connected.await.with_context(failure)
 }
 
-/// A cell of the text protocol.
+/// Reads one value of a row in the text protocol. Returns `None` for NULL.
 pub fn text(row: &Row, column: usize) -> Option<&str> {
     match row.as_ref(column)? {
         Value::Bytes(bytes) => str::from_utf8(bytes).ok(),
@@ -39,7 +39,7 @@ pub fn text(row: &Row, column: usize) -> Option<&str> {
     }
 }
 
-/// As the mysql shell would show it, but with control characters escaped.
+/// Formats rows as the mysql shell would, but with control characters escaped.
 pub fn table(columns: &[Column], rows: &[Row]) -> Table {
     let printable = |text: &str| -> String {
         let escaped = |c: char| match c.is_control() {
@@ -65,8 +65,8 @@ pub fn table(columns: &[Column], rows: &[Row]) -> Table {
     table
 }
 
-/// Output that nobody reads any more, as under `head`, is no failure.
-pub fn unless_reader_left(error: Error) -> Result<()> {
+/// Treats a closed output pipe, as in `freshet tail ... | head`, as success.
+pub fn ignore_broken_pipe(error: Error) -> Result<()> {
     match error.downcast_ref::<io::Error>() {
         Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         _ => Err(error),

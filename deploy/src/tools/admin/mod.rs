@@ -1,5 +1,7 @@
 //! `freshet admin`: calls the admin service, and prints its reply as tables or as JSON.
 
+mod args;
+
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -16,18 +18,18 @@ use serde::Serialize;
 use serde_json::Value;
 use tonic::{Code, Response, Status};
 
-use crate::backup;
-use crate::cli::{Admin, AdminCommand};
+use crate::tools::backup;
+pub use args::AdminArgs;
+use args::AdminCommand;
 
-pub async fn run(admin: Admin) -> Result<()> {
+pub async fn run(admin: AdminArgs) -> Result<()> {
     let mut credentials = Credentials::from_environment()?;
     if let Some(path) = &admin.tls_ca {
         credentials = credentials.trusting(Authority::read(path)?);
     }
     let (address, channel) = choose_frontend(&admin.frontends, &credentials).await?;
-    let mut client =
-        AdminClient::new(channel).max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX);
-    let printer = Printer {
+    let mut client = AdminClient::new(channel).max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX);
+    let printer = ReplyPrinter {
         frontend: format!("frontend {address}"),
         json: admin.json,
     };
@@ -65,9 +67,9 @@ pub async fn run(admin: Admin) -> Result<()> {
             let saved = backup::save(client, &url, |status| printer.error(&status)).await;
             printer.show(&saved.with_context(|| format!("no backup was made in {url}"))?)?;
         }
-        AdminCommand::Restore { url, part } => {
+        AdminCommand::Restore { url, only } => {
             let failed = |status| printer.error(&status);
-            let restored = backup::restore(client, &url, part.selection(), failed).await;
+            let restored = backup::restore(client, &url, only.selection(), failed).await;
             printer.show(&restored.with_context(|| format!("cannot restore {url}"))?)?;
         }
         AdminCommand::Check { table } => {
@@ -83,7 +85,7 @@ pub async fn run(admin: Admin) -> Result<()> {
     Ok(())
 }
 
-/// The first frontend to answer, even if only to say that it has no majority.
+/// Connects to the first frontend that answers, even if it only says that it has no majority.
 async fn choose_frontend<'a>(
     addresses: &'a [String],
     credentials: &Credentials,
@@ -110,12 +112,12 @@ async fn choose_frontend<'a>(
     Ok(select_ok(probes).await?.0)
 }
 
-struct Printer {
+struct ReplyPrinter {
     frontend: String,
     json: bool,
 }
 
-impl Printer {
+impl ReplyPrinter {
     fn print<T: Serialize>(&self, reply: Result<Response<T>, Status>) -> Result<T> {
         let reply = reply.map_err(|status| self.error(&status))?.into_inner();
         self.show(&reply).map(|()| reply)
@@ -144,7 +146,7 @@ impl Printer {
     }
 }
 
-/// A table for each list in a message, and a line for each other field that is set.
+/// Formats a reply as text: a table for each list, and a line for each other field that is set.
 fn as_text(message: &Value) -> String {
     let fields = message.as_object().into_iter().flatten();
     let parts = fields.filter_map(|(name, value)| {

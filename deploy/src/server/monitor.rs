@@ -17,15 +17,15 @@ use freshet_env::metrics::{self, Metrics};
 use freshet_types::{ErrorKind, Result, bail};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-/// Watches the nodes of one process.
-pub struct Monitor {
+/// Reports the health and the metrics of the nodes in this process.
+pub struct NodeMonitor {
     data_directory: PathBuf,
     started: Instant,
     frontend: Option<Arc<freshet_fe::Node>>,
     backend: OnceLock<Arc<freshet_be::BackendNode>>,
 }
 
-impl Monitor {
+impl NodeMonitor {
     pub fn new(data_directory: PathBuf, frontend: Option<Arc<freshet_fe::Node>>) -> Arc<Self> {
         Arc::new(Self {
             data_directory,
@@ -35,8 +35,9 @@ impl Monitor {
         })
     }
 
-    /// For once the backend is ready.
-    pub fn watch(&self, backend: Arc<freshet_be::BackendNode>) {
+    /// Adds the backend. Call this only once it is ready: until then, a backend's health check says
+    /// "starting".
+    pub fn set_backend(&self, backend: Arc<freshet_be::BackendNode>) {
         self.backend.get_or_init(|| backend);
     }
 
@@ -106,7 +107,7 @@ impl Monitor {
     }
 }
 
-async fn health(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
+async fn health(State(monitor): State<Arc<NodeMonitor>>) -> (StatusCode, String) {
     match monitor.check_health().await {
         Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
         Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
@@ -114,7 +115,7 @@ async fn health(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
 }
 
 async fn scrape(
-    State(monitor): State<Arc<Monitor>>,
+    State(monitor): State<Arc<NodeMonitor>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     headers: HeaderMap,
 ) -> Response {

@@ -1,8 +1,9 @@
-//! `freshet admin backup` and `restore`: moving a backup's pieces between a frontend and a store.
+//! `freshet admin backup` and `restore`, which move a backup between a frontend and a folder or S3.
 //!
-//! The pieces are packed into numbered parts. The manifest is written once every part is durable, so
-//! a backup without one is incomplete. Parts carry their backup's random id, so two that are made in
-//! one place never mix.
+//! The frontend sends a backup as a series of opaque pieces, which are packed into numbered files
+//! called parts. The manifest is written once every part is durable, so a backup without a manifest
+//! is incomplete. The name of a part includes its backup's random id, so two backups that are
+//! written to the same place never mix.
 
 mod progress;
 mod store;
@@ -24,8 +25,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
-use progress::Progress;
-use store::Store;
+use progress::TransferProgress;
+use store::BackupStore;
 
 const MANIFEST: Format = Format {
     name: "backup's manifest",
@@ -38,13 +39,13 @@ const PART: Format = Format {
     version: 1,
 };
 const MANIFEST_NAME: &str = "backup.manifest";
-/// A part ends with the piece that brings it to this size.
+/// A part is closed as soon as its pieces reach this size.
 const PART_BYTES: usize = 8 << 20;
 const PARALLEL_PARTS_MAX: usize = 4;
 const PARALLEL_LOOKUPS_MAX: usize = 16;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Manifest {
+pub struct BackupManifest {
     id: String,
     tso: i64,
     parts: u64,
@@ -52,13 +53,13 @@ pub struct Manifest {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Part {
-    /// That of its file, which tells if files have been mixed up.
+struct BackupPart {
+    /// The name of the file that this part was written to. It shows whether files were swapped.
     name: String,
     pieces: Vec<Bytes>,
 }
 
-impl Manifest {
+impl BackupManifest {
     fn part_name(&self, number: u64) -> String {
         format!("{}-{number:06}.part", self.id)
     }
@@ -68,16 +69,16 @@ pub async fn save(
     mut client: AdminClient<Channel>,
     url: &str,
     failed: impl Fn(Status) -> anyhow::Error,
-) -> Result<Manifest> {
-    let store = Store::at(url)?;
+) -> Result<BackupManifest> {
+    let store = BackupStore::at(url)?;
     ensure!(!store.has(MANIFEST_NAME).await?, "it already holds one");
     let started = client.backup(BackupRequest {}).await;
     let mut messages = started.map_err(&failed)?.into_inner();
-    let mut manifest = Manifest {
+    let mut manifest = BackupManifest {
         id: format!("{:016x}", rand::random::<u64>()),
-        ..Manifest::default()
+        ..BackupManifest::default()
     };
-    let mut progress = Progress::new("tablets")?;
+    let mut progress = TransferProgress::new("tablets")?;
     let (mut pieces, mut pending_bytes, mut writes) = (Vec::new(), 0, JoinSet::new());
     let mut is_complete = false;
     while !is_complete {
@@ -89,7 +90,7 @@ pub async fn save(
         pieces.push(message.piece);
         progress.show(message.tablets_sent, message.tablets, manifest.bytes);
         if pending_bytes >= PART_BYTES || is_complete {
-            let part = Part {
+            let part = BackupPart {
                 name: manifest.part_name(manifest.parts),
                 pieces: mem::take(&mut pieces),
             };
@@ -103,7 +104,7 @@ pub async fn save(
             written??;
         }
     }
-    // Another backup may have ended here meanwhile.
+    // `create` fails if another backup has finished in the same place meanwhile.
     let written = store.create(MANIFEST_NAME, MANIFEST.encode(&manifest));
     written.await.map(|()| manifest)
 }
@@ -114,10 +115,11 @@ pub async fn restore(
     selection: Option<RestoreSelection>,
     failed: impl Fn(Status) -> anyhow::Error,
 ) -> Result<Restored> {
-    let store = Store::at(url)?;
+    let store = BackupStore::at(url)?;
     let manifest = read_manifest(&store).await?;
     let (requests, sent) = mpsc::channel(1);
-    // It has no piece, so a frontend that knows of no selection fails, and does not restore everything.
+    // The selection travels in a request with an empty piece. An older frontend, which ignores
+    // selections, then fails instead of restoring everything.
     let first = selection.map(|selection| RestoreRequest {
         piece: Bytes::new(),
         selection: Some(selection),
@@ -125,12 +127,14 @@ pub async fn restore(
     let mut call = pin!(client.restore(stream::iter(first).chain(ReceiverStream::new(sent))));
     let reply = tokio::select! {
         reply = &mut call => reply,
-        fed = feed(&store, &manifest, requests) => {
-            // Also after a failure, since the frontend answers once it has cleaned up.
+        sending = send_parts(&store, &manifest, requests) => {
+            // Wait for the reply even if sending failed: the frontend replies once it has cleaned
+            // up.
             let reply = call.await;
-            // The frontend may have had all that it wanted before the part that could not be read.
+            // An unreadable part matters only if the restore failed. The frontend may have received
+            // all that it needed from the earlier parts.
             if reply.is_err() {
-                fed?;
+                sending?;
             }
             match reply {
                 Err(lost) if lost.code() != Code::Aborted => bail!(
@@ -144,13 +148,14 @@ pub async fn restore(
     Ok(reply.map_err(failed)?.into_inner())
 }
 
-/// Also checks that no part is missing, which is better found before the others are sent.
-async fn read_manifest(store: &Store) -> Result<Manifest> {
+/// Reads the manifest and checks that every part exists, so that a missing part is found before any
+/// data is sent.
+async fn read_manifest(store: &BackupStore) -> Result<BackupManifest> {
     ensure!(
         store.has(MANIFEST_NAME).await?,
         "there is no backup, or it is incomplete: {MANIFEST_NAME} is missing"
     );
-    let manifest = MANIFEST.decode::<Manifest>(&store.read(MANIFEST_NAME).await?);
+    let manifest = MANIFEST.decode::<BackupManifest>(&store.read(MANIFEST_NAME).await?);
     let manifest = manifest.context(MANIFEST_NAME)?;
     let check = |name: String| async move {
         let is_there = store.has(&name).await?;
@@ -162,20 +167,21 @@ async fn read_manifest(store: &Store) -> Result<Manifest> {
     Ok(manifest)
 }
 
-/// Stops early, with no error, if the call has ended.
-async fn feed(
-    store: &Store,
-    manifest: &Manifest,
+/// Sends every piece to the frontend, in order. Stops without an error if the call ends first.
+async fn send_parts(
+    store: &BackupStore,
+    manifest: &BackupManifest,
     requests: mpsc::Sender<RestoreRequest>,
 ) -> Result<()> {
-    // As tasks, so that a download does not time out while the cluster is slow to take an earlier part.
+    // Each download is a task of its own, so that it does not time out while the cluster is slow to
+    // accept an earlier part.
     let read = |number| {
         let part = read_part(store.clone(), manifest.part_name(number));
         AbortOnDropHandle::new(tokio::spawn(part))
     };
     let parts = stream::iter(0..manifest.parts).map(read);
     let mut parts = parts.buffered(PARALLEL_PARTS_MAX);
-    let (mut progress, mut done, mut bytes) = (Progress::new("parts")?, 0, 0);
+    let (mut progress, mut done, mut bytes) = (TransferProgress::new("parts")?, 0, 0);
     while let Some(part) = parts.try_next().await? {
         for piece in part?.pieces {
             progress.show(done, manifest.parts, bytes);
@@ -193,8 +199,8 @@ async fn feed(
     Ok(())
 }
 
-async fn read_part(store: Store, name: String) -> Result<Part> {
-    let part = PART.decode::<Part>(&store.read(&name).await?);
+async fn read_part(store: BackupStore, name: String) -> Result<BackupPart> {
+    let part = PART.decode::<BackupPart>(&store.read(&name).await?);
     let part = part.with_context(|| name.clone())?;
     ensure!(
         part.name == name,

@@ -1,4 +1,4 @@
-//! The formats of `freshet tail`.
+//! The output formats of `freshet tail`: a text table, JSON lines, and Debezium envelopes.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -12,41 +12,42 @@ use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::VIRTUAL_COLUMNS;
-use crate::cli::TailFormat;
-use crate::sql::{table, text};
+use super::args::TailFormat;
+use crate::tools::sql::{table, text};
 
-/// A table is held in memory until its widths are known.
+/// A text table is buffered to find its column widths, so a new one starts after this many rows.
 const TABLE_ROWS_MAX: usize = 1000;
 
 /// A stream's base table.
-pub struct Base {
+pub struct StreamBaseTable {
     pub database: String,
     pub table: String,
-    /// Key columns come first.
+    /// The number of key columns. They are the first columns of the table.
     pub key_count: usize,
 }
 
 /// Prints one batch.
-pub struct Printer<'a> {
+pub struct ChangePrinter<'a> {
     format: TailFormat,
-    base: &'a Base,
+    base: &'a StreamBaseTable,
     out: BufWriter<&'a File>,
     table_rows: Vec<Row>,
-    /// By key. Under `min_delta`, other keys' rows can come between the two of an update.
-    befores: HashMap<Vec<Option<String>>, Row>,
+    /// The UPDATE_BEFORE rows that await their UPDATE_AFTER, by key. In a `min_delta` stream, rows
+    /// of other keys can come between the two.
+    before_images: HashMap<Vec<Option<String>>, Row>,
 }
 
 #[derive(Serialize)]
-struct Envelope<'a> {
-    before: Option<Object<'a>>,
-    after: Option<Object<'a>>,
+struct DebeziumEnvelope<'a> {
+    before: Option<RowAsJson<'a>>,
+    after: Option<RowAsJson<'a>>,
     op: char,
     ts_ms: i64,
-    source: Source<'a>,
+    source: DebeziumSource<'a>,
 }
 
 #[derive(Serialize)]
-struct Source<'a> {
+struct DebeziumSource<'a> {
     db: &'a str,
     table: &'a str,
     /// When the change committed. Debezium's consumers take an event's time from here.
@@ -55,32 +56,34 @@ struct Source<'a> {
     lsn: i64,
 }
 
-/// A row's first columns.
-struct Object<'a>(&'a Row, usize);
+/// Serializes the given number of leading columns of a row as a JSON object.
+struct RowAsJson<'a>(&'a Row, usize);
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Cell<'a> {
+enum JsonCell<'a> {
     Flag(bool),
     Json(&'a RawValue),
     Text(&'a str),
 }
 
-impl<'a> Printer<'a> {
-    pub fn new(format: TailFormat, base: &'a Base, out: &'a File) -> Self {
+impl<'a> ChangePrinter<'a> {
+    pub fn new(format: TailFormat, base: &'a StreamBaseTable, out: &'a File) -> Self {
         Self {
             format,
             base,
             out: BufWriter::new(out),
             table_rows: Vec::new(),
-            befores: HashMap::new(),
+            before_images: HashMap::new(),
         }
     }
 
-    /// Takes rows in the order of events.
+    /// Prints one change. Changes must arrive in commit order.
     pub fn print(&mut self, row: Row) -> Result<()> {
         match self.format {
-            TailFormat::Json => self.write_line(serde_json::to_string(&Object(&row, row.len()))?),
+            TailFormat::Json => {
+                self.write_line(serde_json::to_string(&RowAsJson(&row, row.len()))?)
+            }
             TailFormat::Debezium => self.print_envelope(row),
             TailFormat::Table => {
                 self.table_rows.push(row);
@@ -120,23 +123,23 @@ impl<'a> Printer<'a> {
         let old;
         let (op, before, after) = match text(&row, width) {
             Some("UPDATE_BEFORE") => {
-                self.befores.insert(key(), row);
+                self.before_images.insert(key(), row);
                 return Ok(());
             }
             Some("UPDATE_AFTER") => {
-                old = self.befores.remove(&key());
+                old = self.before_images.remove(&key());
                 ('u', old.as_ref(), Some(&row))
             }
             Some("DELETE") => ('d', Some(&row), None),
             _ if lsn == 0 => ('r', None, Some(&row)),
             _ => ('c', None, Some(&row)),
         };
-        let envelope = Envelope {
-            before: before.map(|row| Object(row, width)),
-            after: after.map(|row| Object(row, width)),
+        let envelope = DebeziumEnvelope {
+            before: before.map(|row| RowAsJson(row, width)),
+            after: after.map(|row| RowAsJson(row, width)),
             op,
             ts_ms: Tso(tso).unix_ms(),
-            source: Source {
+            source: DebeziumSource {
                 db: &self.base.database,
                 table: &self.base.table,
                 ts_ms: Tso(tso).unix_ms(),
@@ -147,25 +150,25 @@ impl<'a> Printer<'a> {
         self.write_line(serde_json::to_string(&envelope)?)
     }
 
-    /// In one piece, so that the buffer never sends out half a line.
+    /// Writes the line and its newline in one call, so that the buffer never flushes half a line.
     fn write_line(&mut self, line: String) -> Result<()> {
         Ok(self.out.write_all((line + "\n").as_bytes())?)
     }
 }
 
-impl Serialize for Object<'_> {
-    /// Decimals are strings, since most readers would round a number.
+impl Serialize for RowAsJson<'_> {
+    /// Writes decimals as strings, since most JSON readers would round them as numbers.
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Self(row, width) = *self;
         let columns = row.columns_ref()[..width].iter().enumerate();
         serializer.collect_map(columns.map(|(index, column)| {
             let cell = text(row, index).map(|text| match column.column_type() {
-                MYSQL_TYPE_TINY if column.column_length() == 1 => Cell::Flag(text != "0"),
+                MYSQL_TYPE_TINY if column.column_length() == 1 => JsonCell::Flag(text != "0"),
                 MYSQL_TYPE_TINY | MYSQL_TYPE_SHORT | MYSQL_TYPE_LONG | MYSQL_TYPE_LONGLONG
                 | MYSQL_TYPE_FLOAT | MYSQL_TYPE_DOUBLE | MYSQL_TYPE_JSON => {
-                    serde_json::from_str(text).map_or(Cell::Text(text), Cell::Json)
+                    serde_json::from_str(text).map_or(JsonCell::Text(text), JsonCell::Json)
                 }
-                _ => Cell::Text(text),
+                _ => JsonCell::Text(text),
             });
             (column.name_str(), cell)
         }))

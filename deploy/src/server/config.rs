@@ -1,4 +1,4 @@
-//! The configuration file: `key = value` lines and `#` comments.
+//! Reads the file named by `--config`, which has `key = value` lines and `#` comments.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use freshet_rpc::Credentials;
 use ini::Ini;
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Config {
+pub struct ConfigFile {
     pub settings: Settings,
     pub query_port: Option<u16>,
     pub http_port: Option<u16>,
@@ -21,20 +21,20 @@ pub struct Config {
     tls_ca: Option<PathBuf>,
 }
 
-impl Config {
+impl ConfigFile {
     pub fn read(path: &Path) -> Result<Self> {
         let name = path.display();
         let bytes = fs::read(path).with_context(|| format!("cannot read {name}"))?;
         let (config, unknown) =
             Self::parse(&String::from_utf8_lossy(&bytes)).context(name.to_string())?;
-        // Doris's files hold many keys that mean nothing here.
+        // An unknown key is not an error, since Doris's files have many that Freshet does not use.
         for (line, key) in unknown {
             tracing::warn!("{name}: line {line}: ignoring the unknown setting {key}");
         }
         Ok(config)
     }
 
-    /// The token in the environment, with the certificates that the file names.
+    /// Combines the cluster token from the environment with the certificates that the file names.
     pub fn credentials(&self) -> Result<Credentials> {
         let credentials = Credentials::from_environment()?;
         Ok(match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
@@ -49,7 +49,7 @@ impl Config {
         })
     }
 
-    /// Also gives the unknown keys, with their lines.
+    /// Returns the configuration, and each unknown key with its line number.
     fn parse(text: &str) -> Result<(Self, Vec<(usize, String)>)> {
         let mut config = Self::default();
         let mut unknown = Vec::new();
@@ -73,8 +73,8 @@ impl Config {
         Ok((config, unknown))
     }
 
-    /// False if there is no such key.
-    fn set(&mut self, key: &str, value: &str) -> Result<bool, Expected> {
+    /// Applies one setting. Returns false if the key is unknown.
+    fn set(&mut self, key: &str, value: &str) -> Result<bool, ExpectedValue> {
         let settings = &mut self.settings;
         match key {
             "query_port" => self.query_port = Some(port(value)?),
@@ -162,28 +162,28 @@ impl Config {
     }
 }
 
-/// What a bad value should have been.
-type Expected = &'static str;
+/// Describes the values that a setting accepts, for the error message.
+type ExpectedValue = &'static str;
 
-const SIZE: Expected = "a size, such as 1048576, 512K, 64M or 8G";
+const SIZE: ExpectedValue = "a size, such as 1048576, 512K, 64M or 8G";
 
-fn port(value: &str) -> Result<u16, Expected> {
+fn port(value: &str) -> Result<u16, ExpectedValue> {
     value.parse().map_err(|_| "a port from 0 to 65535")
 }
 
-fn path(value: &str) -> Result<PathBuf, Expected> {
+fn path(value: &str) -> Result<PathBuf, ExpectedValue> {
     let path = (!value.is_empty()).then(|| value.into());
     path.ok_or("a file's path")
 }
 
-fn flag(value: &str) -> Result<bool, Expected> {
+fn flag(value: &str) -> Result<bool, ExpectedValue> {
     value
         .to_ascii_lowercase()
         .parse()
         .map_err(|_| "true or false")
 }
 
-fn count(value: &str) -> Result<u64, Expected> {
+fn count(value: &str) -> Result<u64, ExpectedValue> {
     let count = value.parse::<u32>().ok().filter(|count| *count > 0);
     count
         .map(u64::from)
@@ -195,13 +195,13 @@ fn up_to(value: &str, ceiling: usize) -> Option<usize> {
     count.filter(|count| (1..=ceiling).contains(count))
 }
 
-/// MySQL's range, which its drivers rely on.
-fn packet_size(value: &str) -> Result<usize, Expected> {
+/// Parses a packet size. The range is MySQL's, which its drivers rely on.
+fn packet_size(value: &str) -> Result<usize, ExpectedValue> {
     let bytes = size(value).filter(|bytes| (1 << 10..=1 << 30).contains(bytes));
     bytes.ok_or("a size from 1K to 1G")
 }
 
-fn positive_size(value: &str) -> Result<usize, Expected> {
+fn positive_size(value: &str) -> Result<usize, ExpectedValue> {
     size(value).filter(|bytes| *bytes > 0).ok_or(SIZE)
 }
 
@@ -226,7 +226,7 @@ mod tests {
     fn keys_reach_their_settings() {
         let text = "\u{feff}# Ports\r\n\r\n  query_port=0\nenable_feature_changelog = FALSE # for now\n\
                     JAVA_OPTS=\"-Xmx8g -Da=b\"\nmem_limit = 2 GiB\ncheckpoint_interval_ms = 50";
-        let (config, unknown) = Config::parse(text).unwrap();
+        let (config, unknown) = ConfigFile::parse(text).unwrap();
         let settings = Settings {
             enable_feature_binlog: false,
             mem_limit_bytes: Some(2 << 30),
@@ -235,10 +235,10 @@ mod tests {
         };
         assert_eq!(
             config,
-            Config {
+            ConfigFile {
                 settings,
                 query_port: Some(0),
-                ..Config::default()
+                ..ConfigFile::default()
             }
         );
         assert_eq!(unknown, [(5, "JAVA_OPTS".to_owned())]);
@@ -255,7 +255,7 @@ mod tests {
             "max_allowed_packet = 100",
             "rpc_port 9020",
         ] {
-            let error = Config::parse(&format!("# One\n\n{line}\n"))
+            let error = ConfigFile::parse(&format!("# One\n\n{line}\n"))
                 .unwrap_err()
                 .to_string();
             let key = line.split(' ').next().unwrap();
@@ -269,10 +269,10 @@ mod tests {
     #[test]
     fn the_samples_state_the_defaults() {
         for sample in [
-            include_str!("../conf/fe.conf"),
-            include_str!("../conf/be.conf"),
+            include_str!("../../conf/fe.conf"),
+            include_str!("../../conf/be.conf"),
         ] {
-            let (config, unknown) = Config::parse(sample).unwrap();
+            let (config, unknown) = ConfigFile::parse(sample).unwrap();
             assert_eq!((config.settings, unknown), (Settings::default(), vec![]));
         }
     }

@@ -1,4 +1,4 @@
-//! Progress on standard error: a bar on a terminal, and elsewhere a line now and then.
+//! TransferProgress on standard error: a bar on a terminal, and elsewhere a line now and then.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -8,13 +8,13 @@ use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
-pub struct Progress {
+pub struct TransferProgress {
     bar: ProgressBar,
     unit: &'static str,
     last_line: Option<Instant>,
 }
 
-impl Progress {
+impl TransferProgress {
     pub fn new(unit: &'static str) -> Result<Self> {
         let bar = ProgressBar::no_length()
             .with_style(ProgressStyle::with_template("{wide_bar} {msg} {elapsed}")?)

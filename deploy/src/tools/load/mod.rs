@@ -1,48 +1,40 @@
-//! `freshet load`: sends a file as a Stream Load.
+//! `freshet load`: works out a file's format from its name and its first bytes, and sends it to a
+//! frontend as a Stream Load.
 
-mod header;
+mod args;
+mod client;
+mod csv_header;
 
-use std::env;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use freshet_env::tls::{self, Authority};
 use freshet_load::{Compression, decompress};
 use freshet_types::schema::is_same_column_name;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::Value;
-use ureq::http::Response;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::{Agent, Body, SendBody};
-use url::Url;
 
-use crate::cli::{Conventions, Load};
+use args::CsvDialectArgs;
+pub use args::LoadArgs;
+use client::StreamLoadClient;
 
-pub const PASSWORD_VARIABLE: &str = "FRESHET_PASSWORD";
-/// The start of a file, in which its header must lie.
+/// How much of a file is read to detect its format. A CSV header must lie within it.
 const HEAD_BYTES: u64 = 1 << 20;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Longer than a frontend takes to say that its cluster is down.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const PROGRESS: &str = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
-type Headers = Vec<(&'static str, String)>;
+type HttpHeaders = Vec<(&'static str, String)>;
 
-pub fn run(load: &Load) -> Result<()> {
-    let client = Client::new(load)?;
+pub fn run(load: &LoadArgs) -> Result<()> {
+    let client = StreamLoadClient::new(load)?;
     let name = load.file.display();
     let file = File::open(&load.file).with_context(|| format!("cannot read {name}"))?;
     let metadata = file.metadata()?;
-    // Its start is read twice, and its length is sent ahead.
+    // A pipe would not do: the start of the file is read twice, and its length is sent first.
     ensure!(
         metadata.is_file(),
         "{name} is not a regular file; save it as one first"
     );
     let bytes = metadata.len();
-    let mut headers = describe(load, &client).with_context(|| name.to_string())?;
+    let mut headers = format_headers(load, &client).with_context(|| name.to_string())?;
     headers.extend(load.label.clone().map(|label| ("label", label)));
     headers.extend(load.time_zone.clone().map(|zone| ("timezone", zone)));
     headers.push(("timeout", load.timeout.to_string()));
@@ -86,8 +78,8 @@ pub fn run(load: &Load) -> Result<()> {
     Ok(())
 }
 
-/// The headers that say how to read a file.
-fn describe(load: &Load, client: &Client) -> Result<Headers> {
+/// Returns the Stream Load headers that tell the server how to read the file.
+fn format_headers(load: &LoadArgs, client: &StreamLoadClient) -> Result<HttpHeaders> {
     let path = &load.file;
     let name = path
         .file_name()
@@ -100,7 +92,7 @@ fn describe(load: &Load, client: &Client) -> Result<Headers> {
             .last()
             .is_some_and(|last| last == name || (*last, *name) == ("zst", "zstd"))
     });
-    let mut headers = Headers::new();
+    let mut headers = HttpHeaders::new();
     if let Some((name, _)) = compression {
         extensions.pop();
         headers.push(("compress_type", name.into()));
@@ -119,7 +111,7 @@ fn describe(load: &Load, client: &Client) -> Result<Headers> {
     match extensions.pop().unwrap_or_default() {
         extension @ ("csv" | "tsv" | "txt") => {
             let separator = if extension == "csv" { "," } else { "\t" };
-            headers.extend(header::describe(
+            headers.extend(csv_header::format_headers(
                 &head()?,
                 &client.columns()?,
                 separator,
@@ -142,11 +134,12 @@ fn describe(load: &Load, client: &Client) -> Result<Headers> {
              .feather"
         ),
     }
-    if let Some((flag, _)) = parameters(&load.conventions).next() {
+    if let Some((flag, _)) = dialect_parameters(&load.dialect).next() {
         bail!("--{flag} is only for .csv, .tsv and .txt files");
     }
     if !load.skip_field.is_empty() {
-        // `columns` leaves out a skipped column of the table. Any other name is skipped by listing it.
+        // To skip a column of the table, leave it out of the `columns` header. To skip a field that
+        // is not a column, list it there.
         let (columns, skipped) = (client.columns()?, &load.skip_field);
         let is_in =
             |names: &[String], name: &str| names.iter().any(|it| is_same_column_name(it, name));
@@ -158,8 +151,8 @@ fn describe(load: &Load, client: &Client) -> Result<Headers> {
     Ok(headers)
 }
 
-/// The flags that were given, as parameters of the header `csv_dialect`.
-fn parameters(flags: &Conventions) -> impl Iterator<Item = (&'static str, String)> {
+/// Returns the dialect flags that were given, as parameters of the `csv_dialect` header.
+fn dialect_parameters(flags: &CsvDialectArgs) -> impl Iterator<Item = (&'static str, String)> {
     let all = [
         ("null-text", flags.null_text.as_deref().map(escape)),
         ("escapes", flags.escapes.clone()),
@@ -171,7 +164,7 @@ fn parameters(flags: &Conventions) -> impl Iterator<Item = (&'static str, String
         .filter_map(|(name, value)| Some((name, value?)))
 }
 
-/// Old Macs end lines with a carriage return alone.
+/// Detects the line delimiter. Files from old Macs end lines with a carriage return alone.
 fn line_end(head: &[u8]) -> &'static str {
     let first_end = head.iter().position(|byte| b"\r\n".contains(byte));
     match first_end.map(|at| &head[at..]) {
@@ -180,103 +173,11 @@ fn line_end(head: &[u8]) -> &'static str {
     }
 }
 
-/// Any text, as a header can carry it.
+/// Hex-escapes every byte, so that an HTTP header can carry any text.
 fn escape(text: &str) -> String {
     text.bytes().map(|byte| format!(r"\x{byte:02x}")).collect()
 }
 
 fn quote_name(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
-}
-
-/// Calls the routes of one table.
-struct Client {
-    agent: Agent,
-    /// Up to the table's name.
-    url: Url,
-    authorization: String,
-}
-
-impl Client {
-    fn new(load: &Load) -> Result<Self> {
-        let mut config = Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false)
-            .timeout_global(Some(ANSWER_TIMEOUT))
-            .timeout_connect(Some(CONNECT_TIMEOUT));
-        let mut scheme = "http";
-        if let Some(path) = &load.login.tls_ca {
-            let trusted = Authority::read(path)?;
-            let roots = trusted.certificates.iter();
-            let roots = roots.map(|der| Certificate::from_der(der).to_owned());
-            let tls = TlsConfig::builder()
-                .unversioned_rustls_crypto_provider(tls::provider())
-                .root_certs(RootCerts::from(roots));
-            (config, scheme) = (config.tls_config(tls.build()), "https");
-        }
-        let (host, port) = (&load.login.host, load.http_port);
-        let url = Url::parse(&format!("{scheme}://{host}:{port}/api"));
-        let mut url = url.with_context(|| format!("{host} is not a host's name or address"))?;
-        (url.path_segments_mut().expect("it has a host"))
-            .extend([&load.table.database, &load.table.table]);
-        let password = env::var(PASSWORD_VARIABLE).unwrap_or_default();
-        let credentials = BASE64_STANDARD.encode(format!("{}:{password}", load.login.user));
-        Ok(Self {
-            agent: config.build().into(),
-            url,
-            authorization: format!("Basic {credentials}"),
-        })
-    }
-
-    fn columns(&self) -> Result<Vec<String>> {
-        let request = self.agent.get(format!("{}/_schema", self.url));
-        let response = request.header("authorization", &self.authorization).call();
-        let reply = read(response.with_context(|| self.unreachable())?)?;
-        ensure!(
-            reply["code"] == 0,
-            "{}",
-            reply["msg"].as_str().unwrap_or_default()
-        );
-        let columns = reply["data"]["properties"].as_array().into_iter().flatten();
-        Ok(columns
-            .filter_map(|column| Some(column["name"].as_str()?.to_owned()))
-            .collect())
-    }
-
-    /// It asks for no redirect, since backends may be out of a client's reach.
-    fn send(&self, headers: &Headers, mut file: impl Read, seconds: u64) -> Result<Value> {
-        let patience = Duration::from_secs(seconds).saturating_add(ANSWER_TIMEOUT);
-        let request = self.agent.put(format!("{}/_stream_load", self.url));
-        let mut request = request.config().timeout_global(Some(patience)).build();
-        for (name, value) in headers {
-            request = request.header(*name, value.as_bytes());
-        }
-        let request = request.header("authorization", &self.authorization);
-        match request.send(SendBody::from_reader(&mut file)) {
-            Err(ureq::Error::Io(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused => {
-                Err(cause).context(self.unreachable())
-            }
-            sent => {
-                read(sent.context("the load got no answer, so it may or may not have committed")?)
-            }
-        }
-    }
-
-    fn unreachable(&self) -> String {
-        let address = self.url.authority();
-        format!("nothing was loaded: cannot reach a frontend at {address}")
-    }
-}
-
-fn read(mut response: Response<Body>) -> Result<Value> {
-    let (status, text) = (response.status(), response.body_mut().read_to_string()?);
-    let reply: Value = serde_json::from_str(&text)
-        .ok()
-        .with_context(|| format!("the answer is not a frontend's: {status} {text:.200}"))?;
-    let message = reply["msg"].as_str().or(reply["Message"].as_str());
-    // A refused load has no HTTP status of its own.
-    if let Some(message) = message.filter(|it| it.starts_with("Access denied")) {
-        bail!("{message}; see --user and {PASSWORD_VARIABLE}");
-    }
-    Ok(reply)
 }

@@ -1,4 +1,4 @@
-//! `freshet demo`: plays `demo.sql` on a temporary server, over a real MySQL connection.
+//! `freshet demo`: runs `demo.sql` on a temporary server, over a real MySQL connection.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -10,28 +10,29 @@ use mysql_async::{Conn, Row};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{FrontendPorts, LOOPBACK, Login, NodeFlags, Role};
-use crate::nodes::Server;
-use crate::sql::{self, table};
+use super::args::LoginArgs;
+use super::sql::{self, table};
+use crate::server::ServerProcess;
+use crate::server::args::{FrontendPortArgs, LOOPBACK, NodeArgs, ServerRole};
 
-/// Each statement ends a line with its semicolon, and its comments come before it.
-const SCRIPT: &str = include_str!("../demo.sql");
+/// In the script, a statement's semicolon ends a line, and comments stand only between statements.
+const SCRIPT: &str = include_str!("../../demo.sql");
 
 pub async fn run(directory: &Path, shutdown: CancellationToken) -> Result<()> {
-    let role = Role::Standalone {
-        ports: FrontendPorts {
+    let role = ServerRole::Standalone {
+        ports: FrontendPortArgs {
             query_port: Some(0),
             http_port: Some(0),
             rpc_port: Some(0),
         },
-        node: NodeFlags {
+        node: NodeArgs {
             data_dir: directory.to_owned(),
             config: None,
             bind: LOOPBACK,
             advertise: None,
         },
     };
-    let server = Server::claim(role, None).await?;
+    let server = ServerProcess::claim(role, None).await?;
     let address = server
         .query_address()
         .expect("a standalone server has a query port");
@@ -49,11 +50,11 @@ pub async fn run(directory: &Path, shutdown: CancellationToken) -> Result<()> {
             .unwrap_or(Ok(()))
     };
     let (served, played) = tokio::join!(server.run(on_ready, shutdown.clone()), client);
-    served.and(played.or_else(sql::unless_reader_left))
+    served.and(played.or_else(sql::ignore_broken_pipe))
 }
 
 async fn play(address: SocketAddr) -> Result<()> {
-    let login = Login {
+    let login = LoginArgs {
         host: address.ip().to_string(),
         user: "root".to_owned(),
         tls_ca: None,
@@ -81,7 +82,7 @@ async fn play(address: SocketAddr) -> Result<()> {
     Ok(connection.disconnect().await?)
 }
 
-/// The statement's answer, as the mysql shell would show it.
+/// Runs a statement, and formats its result as the mysql shell would.
 async fn execute(connection: &mut Conn, statement: &str) -> Result<String> {
     let result = connection.query_iter(statement).await?;
     let columns = result.columns_ref().to_vec();

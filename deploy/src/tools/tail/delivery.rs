@@ -8,9 +8,9 @@ use std::os::unix::fs::FileTypeExt;
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
-use crate::cli::Tail;
+use super::args::TailArgs;
 
-pub enum Delivery {
+pub enum BatchDelivery {
     /// To standard output, which is a file or a terminal.
     Direct,
     /// To a shell command, whose success acknowledges the batch.
@@ -19,8 +19,8 @@ pub enum Delivery {
     AtMostOnce,
 }
 
-impl Delivery {
-    pub fn choose(tail: &Tail) -> Result<Self> {
+impl BatchDelivery {
+    pub fn choose(tail: &TailArgs) -> Result<Self> {
         if let Some(command) = &tail.exec {
             return Ok(Self::Exec(command.clone()));
         }
@@ -37,8 +37,8 @@ impl Delivery {
         Ok(Self::Direct)
     }
 
-    /// The file to print the next batch to. A batch that is passed on later goes to a temporary
-    /// file, so that its reader never gets a part of one, and its size is not bounded by memory.
+    /// Returns the file to print the next batch to. A batch that is passed on later goes to a
+    /// temporary file, so that its reader never sees a partial batch and it need not fit in memory.
     pub fn open_batch(&self) -> Result<File> {
         match self {
             Self::Direct => standard_output(),
@@ -48,7 +48,8 @@ impl Delivery {
         }
     }
 
-    /// If this fails, the batch must not be acknowledged.
+    /// Does what must succeed before the batch is acknowledged: syncs the output file, or runs the
+    /// command.
     pub async fn before_commit(&self, batch: &mut File) -> Result<()> {
         match self {
             Self::Direct if batch.metadata()?.is_file() => Ok(batch.sync_data()?),
@@ -67,7 +68,7 @@ impl Delivery {
     }
 }
 
-/// Unbuffered, unlike [`io::stdout`].
+/// Returns standard output as a file, which unlike [`io::stdout`] is not buffered.
 pub fn standard_output() -> Result<File> {
     Ok(io::stdout().as_fd().try_clone_to_owned()?.into())
 }

@@ -1,4 +1,7 @@
-//! Finds the header of a CSV file that a spreadsheet has saved, and with it the separator.
+//! Finds the header line and the separator of a CSV file, for `freshet load`.
+//!
+//! A file saved from a spreadsheet may have titles above its header. So each of the first lines is
+//! split with each separator, and the candidate that best matches the table's columns wins.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -7,23 +10,23 @@ use anyhow::{Result, bail, ensure};
 use freshet_load::{Csv, Dialect, NameKey, Similarity, split_line};
 use freshet_types::schema::is_same_column_name;
 
-use super::{Headers, escape, line_end, parameters, quote_name};
-use crate::cli::Load;
+use super::args::LoadArgs;
+use super::{HttpHeaders, dialect_parameters, escape, line_end, quote_name};
 
 const SEPARATORS: [&str; 6] = [", ", "; ", ",", ";", "\t", "|"];
-/// How far down the header may be.
+/// The header must be within this many lines of the start.
 const LINES_MAX: usize = 100;
 
-/// What the names in a header can be.
-struct Table<'a> {
+/// The columns of the target table, against which the names in a header are matched.
+struct TargetColumns<'a> {
     columns: &'a [String],
-    /// Of each column.
+    /// The normalized name of each of `columns`.
     keys: Vec<NameKey>,
     skipped: &'a [String],
 }
 
-impl<'a> Table<'a> {
-    /// The column with that name, or else the only one whose name is equivalent.
+impl<'a> TargetColumns<'a> {
+    /// Returns the column with this name, or else the only column whose name is equivalent to it.
     fn column(&self, name: &str) -> Option<&'a String> {
         let exact = self.columns.iter().find(|it| is_same_column_name(it, name));
         exact.or_else(|| {
@@ -36,16 +39,17 @@ impl<'a> Table<'a> {
     }
 }
 
-/// One way to read one line as the header.
-struct Reading<'a> {
-    /// From 1.
+/// One line of the file, split with one separator, that might be the header.
+struct HeaderCandidate<'a> {
+    /// The line number, counted from 1.
     line: usize,
     separator: &'static str,
-    /// Each name in the line, with the column that it stands for. A skipped field has neither.
+    /// Each name in the line, with the column that it matches. A skipped field has an empty name
+    /// and no column.
     names: Vec<(String, Option<&'a String>)>,
 }
 
-impl Reading<'_> {
+impl HeaderCandidate<'_> {
     fn known(&self) -> usize {
         self.names
             .iter()
@@ -62,45 +66,49 @@ impl Reading<'_> {
     }
 }
 
-/// The headers that load a file which starts with `head`. It reports what they leave out.
+/// Returns the Stream Load headers for a CSV file that starts with `head`. Reports on standard
+/// error the lines and columns that will be left out.
 ///
 /// A file of one column shows no separator, so it is taken to have `usual_separator`.
-pub fn describe(
+pub fn format_headers(
     head: &[u8],
     columns: &[String],
     usual_separator: &'static str,
-    load: &Load,
-) -> Result<Headers> {
+    load: &LoadArgs,
+) -> Result<HttpHeaders> {
     let is_utf_16 = head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff");
     ensure!(!is_utf_16, "line 1: The file is UTF-16; save it as UTF-8");
-    // After a carriage return alone, the server takes any line end.
+    // If the delimiter is a lone carriage return, the server accepts every kind of line end.
     let line_end = line_end(head);
     let lines = head.split(|byte| *byte == b'\n');
     let lines = lines.map(|line| line.strip_suffix(b"\r").unwrap_or(line));
     let lines = lines.flat_map(|line| line.split(|byte| line_end.as_bytes() == [*byte]));
     let lines: Vec<_> = lines.take(LINES_MAX).collect();
-    let table = Table {
+    let table = TargetColumns {
         columns,
         keys: columns.iter().map(|it| NameKey::new(it)).collect(),
         skipped: &load.skip_field,
     };
     let ways = (1..=lines.len()).flat_map(|line| SEPARATORS.map(|separator| (line, separator)));
-    let readings = ways.filter_map(|(line, separator)| read(&lines, line, separator, &table));
-    // A title may name a column, and rows of data may name several.
-    let is_sure = |reading: &Reading| reading.known() > 1 && reading.unknown().count() == 0;
-    let best = readings.clone().find(is_sure).or_else(|| {
-        readings
+    let candidates =
+        ways.filter_map(|(line, separator)| read_as_header(&lines, line, separator, &table));
+    // Take the first line that names several columns and nothing else. One match is not enough,
+    // since a title may name a column. A later line may be data that names several.
+    let is_sure =
+        |candidate: &HeaderCandidate| candidate.known() > 1 && candidate.unknown().count() == 0;
+    let best = candidates.clone().find(is_sure).or_else(|| {
+        candidates
             .clone()
-            .min_by_key(|reading| (Reverse(reading.known()), reading.unknown().count()))
+            .min_by_key(|candidate| (Reverse(candidate.known()), candidate.unknown().count()))
     });
-    let Some(header) = best.filter(|reading| reading.known() > 0) else {
+    let Some(header) = best.filter(|candidate| candidate.known() > 0) else {
         bail!(
             "no header: none of the first {LINES_MAX} lines names the table's columns ({})",
             columns.join(", ")
         );
     };
-    // Rows may stand between two headers, so the later one cannot be taken.
-    let above = readings.take_while(|reading| reading.line < header.line);
+    // If an earlier line also looks like a header, taking this one could skip rows of data.
+    let above = candidates.take_while(|candidate| candidate.line < header.line);
     let mut rivals = above.filter(|it| it.known() >= header.known().min(2));
     if let Some((line, name)) = rivals.find_map(|it| Some((it.line, it.unknown().next()?.clone())))
     {
@@ -161,12 +169,12 @@ pub fn describe(
         header.separator
     };
     let mut dialect = String::from("spreadsheet");
-    for (name, value) in parameters(&load.conventions) {
+    for (name, value) in dialect_parameters(&load.dialect) {
         dialect += &format!("; {name}={value}");
     }
-    // No program that leaves values unquoted puts quotes around a name.
+    // A quoted name shows that the program that wrote the file quotes its values too.
     let is_quoted = lines[line - 1].contains(&b'"') && matches!(separator, "\t" | "|");
-    if is_quoted && load.conventions.quotes.is_none() {
+    if is_quoted && load.dialect.quotes.is_none() {
         dialect += "; quotes=double";
     }
     Ok(vec![
@@ -179,12 +187,12 @@ pub fn describe(
     ])
 }
 
-fn read<'a>(
+fn read_as_header<'a>(
     lines: &[&[u8]],
     number: usize,
     separator: &'static str,
-    table: &Table<'a>,
-) -> Option<Reading<'a>> {
+    table: &TargetColumns<'a>,
+) -> Option<HeaderCandidate<'a>> {
     let format = Csv {
         separator: separator.into(),
         enclose: Some(b'"'),
@@ -213,7 +221,7 @@ fn read<'a>(
         let column = table.column(&name);
         (name, column)
     };
-    Some(Reading {
+    Some(HeaderCandidate {
         line: number,
         separator,
         names: names.into_iter().map(name).collect(),

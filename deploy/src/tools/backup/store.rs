@@ -1,4 +1,4 @@
-//! Where a backup's files are: in a folder on this machine, or under a prefix in S3.
+//! Reads and writes a backup's files, in a folder on this machine or under a prefix in S3.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -15,8 +15,9 @@ use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 use url::Url;
 
-/// All of one of these sets names a source of credentials. With none, the library would ask an
-/// address that exists only in EC2, and fail with an error about that.
+/// Each entry lists the variables of one source of credentials, which must all be set. With no
+/// source, `object_store` would query an address that exists only in EC2, and fail with a confusing
+/// error.
 const CREDENTIAL_VARIABLES: [&[&str]; 5] = [
     &["AWS_ACCESS_KEY_ID"],
     &["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"],
@@ -29,13 +30,13 @@ const CREDENTIAL_VARIABLES: [&[&str]; 5] = [
 ];
 
 #[derive(Clone)]
-pub enum Store {
-    /// Not an [`ObjectStore`], since the one for files never syncs.
+pub enum BackupStore {
+    /// A folder does not go through [`ObjectStore`], whose implementation for files never syncs.
     Folder(PathBuf),
     S3(Arc<dyn ObjectStore>),
 }
 
-impl Store {
+impl BackupStore {
     pub fn at(url: &str) -> Result<Self> {
         ensure!(!url.is_empty(), "the URL is empty");
         match url.split_once("://") {
@@ -63,18 +64,19 @@ impl Store {
             CREDENTIAL_VARIABLES.iter().any(are_set),
             "there are no credentials for S3: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         );
-        // HTTP is used only if the endpoint's URL asks for it.
+        // This only permits plain HTTP. It is used only if the endpoint's URL asks for it.
         let s3 = AmazonS3Builder::from_env().with_allow_http(true);
         let s3 = s3.with_bucket_name(bucket).build()?;
         Ok(Self::S3(Arc::new(PrefixStore::new(s3, prefix))))
     }
 
-    /// Returns once the file is durable. It is never seen half written.
+    /// Writes a file atomically, and returns once it is durable.
     pub async fn write(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
         self.put(name, bytes, PutMode::Overwrite).await
     }
 
-    /// Like [`Self::write`], but it fails if the name is taken. No other writer may have the same bytes.
+    /// Like [`Self::write`], but fails if the file exists. `bytes` must be unique to this writer,
+    /// because a retried request recognizes its own file by them.
     pub async fn create(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
         self.put(name, bytes, PutMode::Create).await
     }
@@ -104,14 +106,14 @@ impl Store {
                     .await
                 {
                     Ok(_) => Ok(()),
-                    // If the answer to a PUT is lost, the library sends it again, and that one
-                    // finds the name taken by the first.
+                    // If the reply to a PUT is lost, `object_store` sends it again, and the retry
+                    // fails because the first attempt created the object.
                     Err(_)
                         if is_conditional && self.read(name).await.is_ok_and(|it| it == bytes) =>
                     {
                         Ok(())
                     }
-                    Err(cause) => Err(brief(cause)),
+                    Err(cause) => Err(without_sources(cause)),
                 }
             }
         };
@@ -125,7 +127,7 @@ impl Store {
                 .map_err(anyhow::Error::from),
             Self::S3(s3) => {
                 let read = async { s3.get(&name.into()).await?.bytes().await };
-                read.await.map_err(brief)
+                read.await.map_err(without_sources)
             }
         };
         bytes.with_context(|| format!("cannot read {name}"))
@@ -139,14 +141,14 @@ impl Store {
             },
             Self::S3(s3) => match s3.head(&name.into()).await {
                 Err(object_store::Error::NotFound { .. }) => Ok(false),
-                found => found.map(|_| true).map_err(brief),
+                found => found.map(|_| true).map_err(without_sources),
             },
         }
     }
 }
 
-/// The library's messages already hold their causes.
-fn brief(error: object_store::Error) -> anyhow::Error {
+/// Drops the error's chain of sources, which the message of `object_store` already includes.
+fn without_sources(error: object_store::Error) -> anyhow::Error {
     anyhow!("{error}")
 }
 
@@ -158,8 +160,8 @@ mod tests {
 
     use super::*;
 
-    /// An S3 server with room for one object. It stores the first PUT, and answers it with an error.
-    async fn s3_that_fails_after_storing() -> Store {
+    /// A mock S3 server that holds one object. It stores the first PUT, but replies with an error.
+    async fn s3_that_fails_after_storing() -> BackupStore {
         let stored = Arc::new(OnceLock::<Bytes>::new());
         let answer = move |method: Method, body: Bytes| async move {
             let headers = [
@@ -182,7 +184,7 @@ mod tests {
             .with_endpoint(endpoint)
             .with_allow_http(true);
         let s3 = s3.with_bucket_name("backups").with_skip_signature(true);
-        Store::S3(Arc::new(s3.build().unwrap()))
+        BackupStore::S3(Arc::new(s3.build().unwrap()))
     }
 
     #[tokio::test]
@@ -199,7 +201,7 @@ mod tests {
     #[tokio::test]
     async fn only_the_first_of_two_creates_a_file() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::Folder(folder.path().join("new"));
+        let store = BackupStore::Folder(folder.path().join("new"));
         store.create("a", b"first".into()).await.unwrap();
         assert!(store.create("a", b"second".into()).await.is_err());
         assert_eq!(store.read("a").await.unwrap(), "first");

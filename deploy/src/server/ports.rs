@@ -1,4 +1,4 @@
-//! Where a node listens, and the address that it gives to other nodes.
+//! Binds a node's ports, and chooses the address that it advertises to other nodes.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
@@ -11,35 +11,41 @@ use freshet_rpc::{Credentials, TOKEN_VARIABLE};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 
-use crate::cli::{FrontendPorts, LOOPBACK, Role};
-use crate::config::Config;
+use super::args::{FrontendPortArgs, LOOPBACK, ServerRole};
+use super::config::ConfigFile;
 
-/// Frees the seat and the transaction of a client whose machine has vanished.
+/// Detects a client whose machine has vanished, so that its connection slot and its transaction are
+/// released.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(10));
 
 /// A node's ports, bound but not yet served.
-pub struct Network {
-    /// A backend has none.
-    pub query: Option<Port>,
-    pub http: Port,
-    pub rpc: Port,
+pub struct NodePorts {
+    /// The MySQL port, which a backend does not have.
+    pub query: Option<BoundPort>,
+    pub http: BoundPort,
+    pub rpc: BoundPort,
     advertised_host: String,
 }
 
-pub struct Port {
+pub struct BoundPort {
     pub listener: TcpListener,
     pub address: SocketAddr,
 }
 
-impl Network {
-    pub async fn bind(role: &Role, config: &Config, credentials: &Credentials) -> Result<Self> {
+impl NodePorts {
+    pub async fn bind(
+        role: &ServerRole,
+        config: &ConfigFile,
+        credentials: &Credentials,
+    ) -> Result<Self> {
         let ip = role.node().bind;
-        // Whoever reaches an RPC port can read and write every table.
+        // Anyone who can call an RPC port can read and write every table, so without a cluster
+        // token that port listens only on loopback.
         let rpc_ip = match role {
             _ if ip.is_loopback() || credentials.has_token() => ip,
-            Role::Standalone { .. } => LOOPBACK,
+            ServerRole::Standalone { .. } => LOOPBACK,
             _ => bail!(
                 "cannot bind to {ip}: set {TOKEN_VARIABLE}, to the same secret on every node, to listen beyond loopback"
             ),
@@ -47,14 +53,14 @@ impl Network {
         let host = match (&role.node().advertise, role) {
             (Some(host), _) => host.clone(),
             _ if !rpc_ip.is_unspecified() => rpc_ip.to_string(),
-            (None, Role::Standalone { .. }) => LOOPBACK.to_string(),
+            (None, ServerRole::Standalone { .. }) => LOOPBACK.to_string(),
             _ => bail!(
                 "other nodes cannot reach this one at {rpc_ip}: name its host with --advertise"
             ),
         };
         let (query, http, rpc) = match *role {
-            Role::Standalone { ref ports, .. } | Role::Fe { ref ports, .. } => {
-                let FrontendPorts {
+            ServerRole::Standalone { ref ports, .. } | ServerRole::Fe { ref ports, .. } => {
+                let FrontendPortArgs {
                     query_port,
                     http_port,
                     rpc_port,
@@ -65,7 +71,7 @@ impl Network {
                     rpc_port.or(config.rpc_port).unwrap_or(9020),
                 )
             }
-            Role::Be {
+            ServerRole::Be {
                 http_port,
                 rpc_port,
                 ..
@@ -77,11 +83,11 @@ impl Network {
         };
         Ok(Self {
             query: match query {
-                Some(port) => Some(Port::bind(ip, port, "--query-port").await?),
+                Some(port) => Some(BoundPort::bind(ip, port, "--query-port").await?),
                 None => None,
             },
-            http: Port::bind(ip, http, "--http-port").await?,
-            rpc: Port::bind(rpc_ip, rpc, "--rpc-port").await?,
+            http: BoundPort::bind(ip, http, "--http-port").await?,
+            rpc: BoundPort::bind(rpc_ip, rpc, "--rpc-port").await?,
             advertised_host: match host.parse() {
                 Ok(IpAddr::V6(_)) => format!("[{host}]"),
                 _ => host,
@@ -110,11 +116,11 @@ impl Network {
     }
 }
 
-impl Port {
+impl BoundPort {
     async fn bind(ip: IpAddr, port: u16, flag: &str) -> Result<Self> {
         match TcpListener::bind((ip, port)).await {
             Ok(listener) => {
-                // Accepted sockets inherit it.
+                // Accepted sockets inherit the listener's keepalive.
                 SockRef::from(&listener).set_tcp_keepalive(&KEEPALIVE)?;
                 let address = listener.local_addr()?;
                 Ok(Self { listener, address })

@@ -1,0 +1,12 @@
+//! The commands that are clients of a cluster.
+//!
+//! [`load`] speaks HTTP, [`tail`] speaks the MySQL protocol, and [`admin`] speaks gRPC. [`demo`]
+//! starts a temporary server of its own, and is the only tool that uses [`crate::server`].
+
+pub mod admin;
+mod args;
+mod backup;
+pub mod demo;
+pub mod load;
+mod sql;
+pub mod tail;
