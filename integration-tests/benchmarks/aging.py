@@ -16,7 +16,7 @@ from servers import MIB, disk_bytes, standalone
 from steps import (
     BINLOG,
     Freshet,
-    checked_digest,
+    checked_summary,
     cycle_seconds,
     scan_seconds,
     seconds,
@@ -32,7 +32,7 @@ STEADY_REPORTS = 4
 
 
 def churned(freshet: Freshet, files: Files) -> Freshet:
-    """Takes the race's steps up to the cycle."""
+    """Loads, upserts and consumes as the race does before its cycle step."""
     freshet.load(files.base)
     freshet.follow()
     upsert_seconds(freshet, files.batches)
@@ -42,7 +42,7 @@ def churned(freshet: Freshet, files: Files) -> Freshet:
 
 def speed(freshet: Freshet, files: Files) -> str:
     cycle, scan = cycle_seconds(freshet, files.few(CYCLES)), scan_seconds(freshet)
-    checked_digest(freshet)
+    checked_summary(freshet)
     return f"cycle {cycle * 1000:.1f} ms, GROUP BY {scan * 1000:.0f} ms"
 
 
@@ -84,7 +84,7 @@ def history(binary: Path, folder: Path) -> None:
     start = time.perf_counter()
     with standalone(binary, folder / "data") as server:
         freshet = Freshet(server)
-        freshet.settle("orders")
+        freshet.wait_until_readable("orders")
         print(f"restart, until the table is read: {time.perf_counter() - start:.2f} s")
 
 
@@ -120,7 +120,7 @@ def steady(binary: Path, folder: Path) -> None:
                 f"{time.monotonic() - start:.0f} s, {cycles:,} cycles: at most {peaks[0] // MIB} "
                 f"MiB of disk, {peaks[1] // MIB} MiB of heap and {peaks[2]} open files"
             )
-        checked_digest(freshet)
+        checked_summary(freshet)
 
 
 def main() -> None:

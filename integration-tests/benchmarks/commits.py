@@ -15,7 +15,7 @@ COLUMNS = "id BIGINT, status VARCHAR(16), amount DECIMAL(10,2)"
 
 
 def upsert_rows(target: list[str], table: str, rows: int, *flags: str) -> float:
-    """Gives the commits in each second."""
+    """Runs sysbench, and returns the number of commits per second."""
     script = Path(__file__).with_name("commits.lua")
     command = ["sysbench", str(script), *target, f"--into={table}", f"--rows={rows}", *flags, "run"]
     report = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout

@@ -19,32 +19,32 @@ const PAUSE: Duration = Duration::from_millis(10);
 const KEYS: u32 = 100;
 
 #[derive(Parser)]
-struct Arguments {
+struct FailoverArgs {
     /// The server, such as target/release/freshet
     program: PathBuf,
-    /// How often each fault is tried
+    /// How many times each fault is tried
     #[arg(long, default_value = "5")]
     trials: std::num::NonZero<usize>,
-    /// How long the clients go on after each fault
+    /// How long the clients keep writing after each fault
     #[arg(long, default_value_t = 6)]
     seconds: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Victim {
+enum FailedNode {
     Leader,
     Follower,
     Backend,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Fault {
+enum Outage {
     Killed,
     Frozen,
 }
 
 fn main() -> Result<()> {
-    let arguments = Arguments::parse();
+    let arguments = FailoverArgs::parse();
     let cluster = Cluster::start(&arguments.program, Topology::Replicated, "")?;
     let database = cluster.create_database()?;
     let mut client = database.connect()?;
@@ -58,13 +58,17 @@ fn main() -> Result<()> {
     }
 
     let mut worst = Duration::ZERO;
-    let victims = [Victim::Leader, Victim::Follower, Victim::Backend];
-    for (victim, fault) in iproduct!(victims, [Fault::Killed, Fault::Frozen]) {
+    let victims = [
+        FailedNode::Leader,
+        FailedNode::Follower,
+        FailedNode::Backend,
+    ];
+    for (victim, fault) in iproduct!(victims, [Outage::Killed, Outage::Frozen]) {
         let measure = |number: usize| {
             let node = match victim {
-                Victim::Leader => cluster.leader()?,
-                Victim::Follower => (cluster.leader()? + 1 + number % 2) % 3,
-                Victim::Backend => 3 + number % 3,
+                FailedNode::Leader => cluster.leader()?,
+                FailedNode::Follower => (cluster.leader()? + 1 + number % 2) % 3,
+                FailedNode::Backend => 3 + number % 3,
             };
             trial(&database, node, fault, arguments.seconds)
         };
@@ -78,7 +82,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn trial(database: &Database, victim: usize, fault: Fault, seconds: u64) -> Result<Duration> {
+fn trial(database: &Database, victim: usize, fault: Outage, seconds: u64) -> Result<Duration> {
     let cluster = database.cluster;
     let end = Instant::now() + WARM_UP + Duration::from_secs(seconds);
     let statements: [fn(u32) -> String; 2] = [
@@ -94,16 +98,16 @@ fn trial(database: &Database, victim: usize, fault: Fault, seconds: u64) -> Resu
         }
         thread::sleep(WARM_UP);
         match fault {
-            Fault::Killed => cluster.kill(victim),
-            Fault::Frozen => cluster.freeze(victim)?,
+            Outage::Killed => cluster.kill(victim),
+            Outage::Frozen => cluster.freeze(victim)?,
         }
         let gaps = clients.into_iter().map(|client| client.join());
         gaps.map(|gap| gap.expect("a client panicked"))
             .try_collect()
     })?;
     match fault {
-        Fault::Killed => cluster.restart(victim)?,
-        Fault::Frozen => cluster.thaw(victim)?,
+        Outage::Killed => cluster.restart(victim)?,
+        Outage::Frozen => cluster.thaw(victim)?,
     }
     wait_until("the cluster is whole", || {
         let status = cluster.admin_json(&["status"])?;

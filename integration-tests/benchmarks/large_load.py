@@ -29,7 +29,7 @@ PROPERTIES ("binlog.enable" = "true", "binlog.format" = "ROW",
 
 
 def write_file(path: Path, size: int) -> int:
-    """Gives the number of rows. Their keys are all different, and in no order."""
+    """Writes rows with distinct, unordered keys, and returns how many."""
     statuses = ["new", "paid", "shipped", "returned"]
     block = "".join(
         f"{row * 7919 % BLOCK_ROWS + 1}@,{row * 31 % 50_000},{statuses[row % 4]},"

@@ -29,7 +29,7 @@ FLUSH TABLES;
 
 
 def read_all(server: Server, stall_seconds: float) -> tuple[int, int]:
-    """The rows and the bytes of the result."""
+    """Reads the whole table, and returns its numbers of rows and bytes."""
     rows = size = 0
     with subprocess.Popen(server.shell("SELECT * FROM bench.t"), stdout=subprocess.PIPE) as client:
         assert client.stdout is not None
@@ -51,7 +51,7 @@ def main() -> int:
         with standalone(arguments.binary, Path(directory)) as server:
             fill = FILL.format(rows=arguments.rows)
             subprocess.run(server.shell(fill), stdout=subprocess.DEVNULL, check=True)
-        # A new process has nothing left over from the write.
+        # Restart the server, so that its heap has nothing left over from the write.
         with standalone(arguments.binary, Path(directory)) as server:
             for client, stall_seconds in [("stalling", STALL_SECONDS), ("steady", 0)]:
                 start = time.monotonic()

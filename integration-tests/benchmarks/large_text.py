@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Takes one tablet with 2.5 GiB of text in 5,000 rows through every step of storage.
 
-That is fewer rows than a batch may have, and more text. It fails if an answer is wrong, or if the
+The rows would fit in one Arrow batch, but the text would not. It fails if an answer is wrong, or if the
 heap passes twice `mem_limit`. Needs 10 GiB in TMPDIR, and the `mariadb` shell.
 """
 
@@ -34,7 +34,7 @@ INSERTS = "".join(
 PARTIAL_UPDATE = f"""SET enable_unique_key_partial_update = true;
     INSERT INTO t (k, n) SELECT number, 1 {NUMBERS.format(ROWS)};"""
 
-# Each with how many times its answer holds the table's text.
+# Each step has a title, its SQL, and how many copies of the table's text its answer holds.
 STEPS = [
     ("A transaction reads its own rows", f"BEGIN; {INSERTS} SELECT v FROM t; COMMIT", 1),
     ("A scan", "SELECT v FROM t; CREATE STREAM s ON TABLE t", 1),

@@ -21,30 +21,30 @@ const REPORT_EVERY: u64 = 100_000;
 const RESTARTS: usize = 3;
 
 #[derive(Parser)]
-struct Arguments {
+struct MetadataArgs {
     /// The server, such as target/release/freshet
     program: PathBuf,
-    /// Each has 100 tablets
+    /// The number of tables, each of which has 100 tablets
     #[arg(long, default_value_t = 100)]
     tables: u64,
     #[arg(long, default_value_t = 1_000_000)]
     commits: u64,
-    /// Three frontends and three backends, in place of one of each
+    /// Use three frontends and three backends, instead of one of each
     #[arg(long)]
     replicated: bool,
 }
 
 fn main() -> Result<()> {
-    let arguments = Arguments::parse();
+    let arguments = MetadataArgs::parse();
     let topology = match arguments.replicated {
         true => Topology::Replicated,
         false => Topology::Separate { backends: 1 },
     };
     let cluster = Cluster::start(&arguments.program, topology, "")?;
-    cluster.observe(|cluster| measure(cluster, &arguments))
+    cluster.with_logs(|cluster| measure(cluster, &arguments))
 }
 
-fn measure(cluster: &Cluster, arguments: &Arguments) -> Result<()> {
+fn measure(cluster: &Cluster, arguments: &MetadataArgs) -> Result<()> {
     let database = cluster.create_database()?;
     let mut client = database.connect()?;
     for table in 0..arguments.tables {
@@ -86,7 +86,7 @@ fn measure(cluster: &Cluster, arguments: &Arguments) -> Result<()> {
 
 fn commit(
     database: &Database,
-    arguments: &Arguments,
+    arguments: &MetadataArgs,
     begun: &AtomicU64,
     started: Instant,
 ) -> Result<()> {
@@ -105,7 +105,7 @@ fn commit(
     }
 }
 
-/// The most that any frontend's present process has had.
+/// The largest peak resident set among the frontends' current processes.
 fn peak_mib(cluster: &Cluster) -> Result<u64> {
     let mut peak_kib = 0;
     for frontend in cluster.frontends() {

@@ -19,7 +19,7 @@ MEM_LIMIT_MIB = 512
 HEAVY_JOINS = 4
 WAIT_MS_MAX = 250
 PROBE_PAUSE_SECONDS = 0.01
-SETTLE_SECONDS = 5
+COOL_DOWN_SECONDS = 5
 JOBS = 1000
 JOBS_SECONDS_MAX = 120
 BINLOG = """PROPERTIES ("binlog.enable" = "true", "binlog.format" = "ROW",
@@ -67,7 +67,7 @@ def within_memory(server: Server, name: str, work: Callable[[], object]) -> bool
     with server.heap_samples() as samples:
         work()
     seconds = time.monotonic() - began
-    time.sleep(SETTLE_SECONDS)
+    time.sleep(COOL_DOWN_SECONDS)
     peak, after = max(samples) // MIB, server.heap_bytes() // MIB
     print(f"{name}: {seconds:.1f} s, a peak of {peak} MiB, and {after} MiB afterwards")
     return peak <= 2 * MEM_LIMIT_MIB and after <= MEM_LIMIT_MIB

@@ -22,8 +22,8 @@ SCHEMA = pa.schema(zip(SQL_TYPES, ARROW_TYPES, strict=True))
 COLUMNS = ", ".join(f"{name} {kind}" for name, kind in SQL_TYPES.items())
 NAMES = ", ".join(SQL_TYPES)
 
-# It reads every column.
-DIGEST = (
+# A summary of a set of rows, by which answers are compared. It reads every column.
+SUMMARY = (
     "COUNT(*), SUM(id), SUM(customer), SUM(LENGTH(status)), SUM(amount), SUM(LENGTH(note)), "
     "MAX(day)"
 )
@@ -45,7 +45,7 @@ class Files:
         self.paths = (folder / f"{number}.csv" for number in itertools.count())
         self.base = self.write(np.arange(rows))
         old, new = rows // 125, rows // 500
-        # Each is 1% of the table: four fifths of its keys exist, and the rest are new.
+        # Each batch is 1% of the table: four fifths of its keys exist, and the rest are new.
         self.batches = [
             self.write(np.concatenate([self.keys(old), rows + number * new + np.arange(new)]))
             for number in range(BATCHES)

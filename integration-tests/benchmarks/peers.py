@@ -1,4 +1,4 @@
-"""How PostgreSQL, DuckLake and Delta Lake take the race's steps."""
+"""The race's steps as implemented on PostgreSQL, DuckLake and Delta Lake."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ import duckdb
 import duckdb_extensions
 import psycopg
 import pyarrow as pa
-from orders import COLUMNS, DIGEST, NAMES, SCHEMA, SQL_TYPES
+from orders import COLUMNS, SUMMARY, NAMES, SCHEMA, SQL_TYPES
 from pyarrow import csv
 from servers import HOST, MIB
 from steps import Rows
@@ -23,7 +23,7 @@ POSTGRES_PORT = 15432
 
 @contextmanager
 def postgres_server() -> Iterator[None]:
-    """Its durability is the default. It has the memory to hold the tables."""
+    """Runs PostgreSQL with its default durability, and enough memory to hold the tables."""
     with tempfile.TemporaryDirectory() as directory:
         # PostgreSQL refuses to run as root.
         user = "nobody" if os.geteuid() == 0 else None
@@ -92,7 +92,7 @@ class Postgres:
             ON CONFLICT (id) DO UPDATE SET {self.ASSIGN}; TRUNCATE batch""")
 
     def delta(self) -> Rows:
-        return self.sql(f"""SELECT {DIGEST} FROM (
+        return self.sql(f"""SELECT {SUMMARY} FROM (
               SELECT *, MIN(seq) OVER by_key AS first, MAX(seq) OVER by_key AS last FROM changes
               WINDOW by_key AS (PARTITION BY id)) c
             WHERE seq = last OR (seq = first AND is_before)""")
@@ -137,7 +137,7 @@ class DuckLake:
 
     def delta(self) -> Rows:
         net = net_change(self.changes(), "change_type", "snapshot_id")
-        return self.sql(f"SELECT {DIGEST} FROM ({net})")
+        return self.sql(f"SELECT {SUMMARY} FROM ({net})")
 
     def consume(self) -> None:
         self.sql("BEGIN")
@@ -161,7 +161,7 @@ class DuckLake:
 
 
 class DeltaLake:
-    """It has no transaction across tables, so the offset is kept in memory."""
+    """Delta Lake has no transaction across tables, so the offset is kept in memory."""
 
     FEED = ("changes", "_change_type", "_commit_version")
 
@@ -189,8 +189,8 @@ class DeltaLake:
         self.merge("orders", self.read(path))
 
     def delta(self) -> Rows:
-        digest = f"SELECT {DIGEST} FROM ({net_change(*self.FEED)})"
-        return list(self.changes().execute(digest).fetchall())
+        summary = f"SELECT {SUMMARY} FROM ({net_change(*self.FEED)})"
+        return list(self.changes().execute(summary).fetchall())
 
     def consume(self) -> None:
         self.merge("replica", self.changes().execute(last_rows(*self.FEED)).to_arrow_table())

@@ -24,12 +24,12 @@ from servers import HOST, Server, cluster, standalone
 MEDIAN_MS_MAX = 15
 P99_MS_MAX = 50
 IDLE_PERCENT_MAX = 2
-# Between the slowest and the fastest tenth of a drain.
+# The largest ratio allowed between the slowest and the fastest tenth of a drain.
 UNEVENNESS_MAX = 1.5
 
 PROBES = 500
 PROBE_PAUSE_SECONDS = 0.01
-PROBE_PATIENCE_SECONDS = 60
+PROBE_TIMEOUT_SECONDS = 60
 COMMITS_PER_SECOND = 1000
 WRITERS = 16
 IDLERS = 100
@@ -52,7 +52,7 @@ class Session:
         self.cursor = self.connection.cursor()
 
     def run(self, sql: str) -> int:
-        """Gives the number of rows returned or affected."""
+        """Returns the number of rows returned or affected."""
         return self.cursor.execute(sql)
 
     def number(self, sql: str) -> int:
@@ -100,7 +100,7 @@ def writers(server: Server, count: int) -> Iterator[None]:
 
 
 def latency(server: Server, title: str, writer_count: int = 0) -> bool:
-    """From sending an INSERT until a SELECT of the job's target, repeated at once, has its row."""
+    """Measures the time from sending an INSERT until polling the job's target finds its row."""
     times_ms = []
     with pipeline(server, "latency") as session:
         session.run(f"CREATE JOB latency ON STREAM changes DO {COPY.format('changes')}")
@@ -111,7 +111,7 @@ def latency(server: Server, title: str, writer_count: int = 0) -> bool:
                 sent = time.monotonic()
                 session.run(f"INSERT INTO source VALUES ({key}, 1)")
                 while not session.run(f"SELECT amount FROM target WHERE id = {key}"):
-                    assert time.monotonic() - sent < PROBE_PATIENCE_SECONDS, "the job is stuck"
+                    assert time.monotonic() - sent < PROBE_TIMEOUT_SECONDS, "the job is stuck"
                 times_ms.append((time.monotonic() - sent) * 1000)
             rate = session.number("SELECT COUNT(*) FROM source") / (time.monotonic() - began)
     median, p99 = statistics.median(times_ms), statistics.quantiles(times_ms, n=100)[98]

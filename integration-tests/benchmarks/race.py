@@ -23,7 +23,7 @@ Start = Callable[[Path, Path], AbstractContextManager[Server]]
 
 
 class Runner:
-    """Each system has the machine to itself, and a new folder."""
+    """Runs the race on one system at a time, each in a new folder."""
 
     def __init__(self, binary: Path, files: Files) -> None:
         self.binary, self.files, self.few = binary, files, files.few(CYCLES)

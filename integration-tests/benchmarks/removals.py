@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times TRUNCATE and DROP PARTITION on a small and a large table, and reading what they remove.
 
-It fails if a target is missed. Needs what the race needs.
+It fails if a target is missed. Needs the packages in requirements.txt.
 """
 
 import argparse
@@ -11,13 +11,13 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from orders import COLUMNS, DIGEST, Files
+from orders import COLUMNS, SUMMARY, Files
 from servers import standalone
 from steps import BINLOG, Freshet, seconds
 
 SMALL_ROWS = 5000
 TRIALS = 5
-# Between the large table and the small one, and between reading the deletes and a scan.
+# The largest ratio of times allowed: the large table to the small one, and the deletes to a scan.
 RATIO_MAX = 2
 
 REMOVALS = {
@@ -45,13 +45,13 @@ def removal_ms(freshet: Freshet, path: Path, sql: str) -> float:
 
 
 def read_ms(freshet: Freshet, source: str) -> float:
-    read = partial(freshet.sql, f"SELECT {DIGEST} FROM {source}")
+    read = partial(freshet.sql, f"SELECT {SUMMARY} FROM {source}")
     return statistics.median(seconds(read) for _ in range(TRIALS)) * 1000
 
 
 def reads(freshet: Freshet, files: Files) -> bool:
     fill(freshet, files.base)
-    rows, scan = freshet.sql(f"SELECT {DIGEST} FROM orders"), read_ms(freshet, "orders")
+    rows, scan = freshet.sql(f"SELECT {SUMMARY} FROM orders"), read_ms(freshet, "orders")
     freshet.sql("TRUNCATE TABLE orders")
     assert freshet.delta() == rows, "the deletes are not the rows"
     deletes = read_ms(freshet, "changes")

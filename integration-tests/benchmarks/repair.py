@@ -19,7 +19,7 @@ TABLETS_PER_SECOND_MIN = 300
 BUCKETS = 4
 TABLET_ROWS = 50
 POLL_SECONDS = 0.1
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 CREATE = """
 CREATE DATABASE bench;
@@ -61,7 +61,7 @@ def main() -> None:
         began = time.monotonic()
         start(2)
         while len(server.sql("SHOW BACKENDS").splitlines()) > 3:
-            assert time.monotonic() - began < PATIENCE_SECONDS, "the repair has no end"
+            assert time.monotonic() - began < TIMEOUT_SECONDS, "the repair has no end"
             time.sleep(POLL_SECONDS)
         seconds = time.monotonic() - began
         files = len(list((directory / "be2/be/segments").iterdir()))

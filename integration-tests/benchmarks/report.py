@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 FRESHET = "Freshet"
 CLUSTER = "Freshet 3 + 3"
 
-# By system, and then by step.
+# The measured figures by system, and then by step.
 Figures = dict[str, dict[str, float]]
 
 STEPS = {

@@ -17,7 +17,7 @@ HOST = "127.0.0.1"
 MIB = 1 << 20
 SAMPLE_SECONDS = 0.01
 LOCAL_CLUSTER = Path(__file__).parents[2] / "deploy/local-cluster"
-# It keeps a benchmark's cluster clear of one on the usual ports.
+# This offset keeps a benchmark's cluster off the usual ports, where another may be running.
 PORT_OFFSET = 7000
 
 
@@ -42,7 +42,7 @@ class Server:
         return int(found[1]) << 10
 
     def open_files(self) -> int:
-        """Descriptors, and mappings of files."""
+        """The number of open descriptors plus the number of mapped files."""
         mappings = Path(f"/proc/{self.pid}/maps").read_text().splitlines()
         return len(os.listdir(f"/proc/{self.pid}/fd")) + sum(" /" in line for line in mappings)
 
@@ -78,7 +78,7 @@ def frontend(binary: Path, directory: Path, settings: str = "") -> Iterator[Serv
 
 @contextmanager
 def backend(binary: Path, directory: Path, joins: Server, rpc_port: int) -> Iterator[Server]:
-    """Its query port is 0."""
+    """Runs a backend. It has no query port, so `query_port` is 0."""
     ports = [f"--frontends={HOST}:{joins.rpc_port}", "--http-port=0", f"--rpc-port={rpc_port}"]
     with _running([str(binary.resolve()), "be", f"--data-dir={directory}", *ports], {}) as server:
         yield server
@@ -86,14 +86,14 @@ def backend(binary: Path, directory: Path, joins: Server, rpc_port: int) -> Iter
 
 @contextmanager
 def cluster(binary: Path, directory: Path) -> Iterator[Server]:
-    """Three frontends and three backends. The ports are the first frontend's."""
+    """Runs three frontends and three backends. The ports are the first frontend's."""
     environment = {"FRESHET": str(binary.resolve()), "PORT_OFFSET": str(PORT_OFFSET)}
     with _running([str(LOCAL_CLUSTER), str(directory)], environment) as server:
         yield server
 
 
 def disk_bytes(directory: Path) -> int:
-    # A file that goes while it is counted makes `du` complain, and no more.
+    # `du` fails if a file is deleted while it counts, but still prints the total.
     counted = subprocess.run(["du", "-sB1", directory], capture_output=True, check=False)
     return int(counted.stdout.split()[0])
 

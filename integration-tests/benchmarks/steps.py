@@ -1,4 +1,4 @@
-"""The steps of the race, and how Freshet takes them."""
+"""The steps of the race, which compares Freshet with other systems, and Freshet's side of it."""
 
 import statistics
 import time
@@ -9,7 +9,7 @@ from typing import Protocol
 
 import pymysql
 import requests
-from orders import COLUMNS, DIGEST, NAMES, SCAN, Files
+from orders import COLUMNS, SUMMARY, NAMES, SCAN, Files
 from servers import HOST, Server
 
 Rows = list[tuple[object, ...]]
@@ -28,12 +28,12 @@ class System(Protocol):
         """Fills the empty table `orders`."""
 
     def follow(self) -> None:
-        """Copies it to `replica`, and starts to track its changes."""
+        """Copies `orders` to `replica`, and starts to track its changes."""
 
     def upsert(self, path: Path) -> None: ...
 
     def delta(self) -> Rows:
-        """A digest of the net change that is not yet consumed, with its before-images."""
+        """Returns a summary of the net change that is not yet consumed, with its before-images."""
 
     def consume(self) -> None:
         """Applies that change to the copy, and moves the offset."""
@@ -67,24 +67,24 @@ class Freshet:
     def follow(self) -> None:
         self.sql("INSERT INTO replica SELECT * FROM orders")
         self.sql("CREATE STREAM changes ON TABLE orders")
-        self.settle("replica")
+        self.wait_until_readable("replica")
 
     def upsert(self, path: Path) -> None:
         with path.open("rb") as body:
             headers = {"column_separator": ","}
             reply = requests.put(self.url, data=body, auth=("root", ""), headers=headers).json()
         assert reply["Status"] == "Success", reply
-        self.settle("orders")
+        self.wait_until_readable("orders")
 
     def delta(self) -> Rows:
-        return self.sql(f"SELECT {DIGEST} FROM changes")
+        return self.sql(f"SELECT {SUMMARY} FROM changes")
 
     def consume(self) -> None:
         self.sql(f"""INSERT INTO replica SELECT {NAMES} FROM changes
             WHERE __DORIS_STREAM_CHANGE_TYPE_COL__ IN ('APPEND', 'UPDATE_AFTER')""")
-        self.settle("replica")
+        self.wait_until_readable("replica")
 
-    def settle(self, table: str) -> None:
+    def wait_until_readable(self, table: str) -> None:
         self.sql(f"SELECT id FROM {table} WHERE id < 64")
 
 
@@ -108,8 +108,8 @@ def scan_seconds(system: System) -> float:
     return statistics.median(seconds(partial(system.sql, SCAN)) for _ in range(SCANS))
 
 
-def checked_digest(system: System) -> Rows:
-    table, copy = (system.sql(f"SELECT {DIGEST} FROM {name}") for name in ("orders", "replica"))
+def checked_summary(system: System) -> Rows:
+    table, copy = (system.sql(f"SELECT {SUMMARY} FROM {name}") for name in ("orders", "replica"))
     assert table == copy, f"the copy differs: {copy}, not {table}"
     return table
 
@@ -124,5 +124,5 @@ def race(system: System, files: Files, few: list[Path]) -> tuple[dict[str, float
     times["consume"] = seconds(system.consume)
     times["cycle"] = cycle_seconds(system, few)
     times["scan"] = scan_seconds(system)
-    answers += checked_digest(system) + system.sql(SCAN)
+    answers += checked_summary(system) + system.sql(SCAN)
     return times, [str(value) for row in answers for value in row]

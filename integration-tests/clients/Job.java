@@ -53,7 +53,7 @@ final class Job {
       insert.setTimestamp(4, Timestamp.valueOf("2026-01-02 03:04:05.00006"));
       insert.addBatch();
       insert.setLong(1, 2);
-      // A reader goes as long data.
+      // The driver sends a Reader's contents with COM_STMT_SEND_LONG_DATA.
       insert.setCharacterStream(2, new StringReader(STATUS));
       insert.setNull(3, Types.DECIMAL);
       insert.setNull(4, Types.TIMESTAMP);

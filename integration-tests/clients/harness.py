@@ -17,7 +17,7 @@ import pymysql
 
 HOST = "127.0.0.1"
 PASSWORD = "a secret"
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 TOOLS = Path(os.environ["FRESHET_TOOLS"])
 
 CREATE = Path("create.sql").read_text().split(";")
@@ -53,15 +53,18 @@ def server() -> Ports:
 
 
 def wait_until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
 
 
 class DatabaseTest(unittest.TestCase):
-    """The main job writes orders 1 and 2, reads them from the stream, consumes them in a
-    transaction that rolls back, and consumes them again in one that commits."""
+    """A test with a database of its own.
+
+    Most clients run the same "main job": write orders 1 and 2, read them from the stream, consume
+    them in a transaction that rolls back, and consume them again in one that commits.
+    """
 
     def setUp(self) -> None:
         self.port = server().query
@@ -73,6 +76,22 @@ class DatabaseTest(unittest.TestCase):
         )
         self.query(f"CREATE DATABASE {self.database}")
         self.observer.select_db(self.database)
+
+    def connect(
+        self, client_flag: int = 0, charset: str = "utf8mb4", autocommit: bool = False
+    ) -> pymysql.Connection:
+        """Opens another PyMySQL connection to the test's database, until the test ends."""
+        connection = pymysql.connect(
+            host=HOST,
+            port=self.port,
+            user="root",
+            password=PASSWORD,
+            database=self.database,
+            client_flag=client_flag,
+            charset=charset,
+            autocommit=autocommit,
+        )
+        return self.enterContext(connection)
 
     def query(self, sql: str) -> list[tuple[object, ...]]:
         with self.observer.cursor() as cursor:
@@ -90,7 +109,7 @@ class DatabaseTest(unittest.TestCase):
             env={**os.environ, **environment},
             capture_output=True,
             text=True,
-            timeout=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
             check=False,
         )
         self.assertEqual(ended.returncode, 0, ended.stdout + ended.stderr)

@@ -4,10 +4,10 @@ import subprocess
 
 import mysql.connector
 import pymysql
-from harness import HOST, PASSWORD, PATIENCE_SECONDS, TOOLS, DatabaseTest
+from harness import HOST, PASSWORD, TIMEOUT_SECONDS, TOOLS, DatabaseTest
 from pymysql.constants import CLIENT
 
-# In gbk and sjis, the last byte of the last character is that of a backslash.
+# In gbk and sjis, the last character of the word ends with the same byte as a backslash.
 WORDS = {
     "latin1": "café€",
     "latin2": "Łódź",
@@ -27,26 +27,16 @@ class CharacterSets(DatabaseTest):
         super().setUp()
         self.query("CREATE TABLE words (word VARCHAR(40))")
 
-    def connect(self, charset: str) -> pymysql.Connection:
-        connection = pymysql.connect(
-            host=HOST,
-            port=self.port,
-            user="root",
-            password=PASSWORD,
-            database=self.database,
-            charset=charset,
-            autocommit=True,
-            client_flag=CLIENT.MULTI_STATEMENTS,
-        )
-        return self.enterContext(connection)
+    def connect_in(self, charset: str) -> pymysql.Connection:
+        return self.connect(CLIENT.MULTI_STATEMENTS, charset, autocommit=True)
 
     def shell(self, charset: str, given: bytes, *flags: str) -> subprocess.CompletedProcess[bytes]:
-        """The shell names its character set only in its login."""
+        """Runs the mysql shell, which names its character set at login and sends no SET NAMES."""
         command = [str(TOOLS / "mysql/bin/mysql"), "--no-defaults", f"--host={HOST}"]
         command += [f"--port={self.port}", "--user=root", f"--password={PASSWORD}", *flags]
         command += [f"--default-character-set={charset}", self.database]
         return subprocess.run(
-            command, input=given, capture_output=True, timeout=PATIENCE_SECONDS, check=False
+            command, input=given, capture_output=True, timeout=TIMEOUT_SECONDS, check=False
         )
 
     def take_words(self) -> list[object]:
@@ -56,7 +46,7 @@ class CharacterSets(DatabaseTest):
 
     def test_statements_results_names_and_errors(self) -> None:
         for charset, word in WORDS.items():
-            with self.subTest(charset), self.connect(charset).cursor() as cursor:
+            with self.subTest(charset), self.connect_in(charset).cursor() as cursor:
                 cursor.execute("INSERT INTO words VALUES (%s)", [word])
                 cursor.execute(f"SELECT word AS `{word}` FROM words")
                 self.assertEqual(cursor.fetchall(), ((word,),))
@@ -87,7 +77,7 @@ class CharacterSets(DatabaseTest):
     def test_bad_bytes_store_nothing(self) -> None:
         for charset, text in [("gbk", b"\xd6 "), ("ascii", b"\xc3\xa9"), ("utf8mb4", b"\xe9")]:
             with self.subTest(charset), self.assertRaisesRegex(pymysql.Error, "is not valid"):
-                self.connect(charset).query(b"INSERT INTO words VALUES ('" + text + b"')")
+                self.connect_in(charset).query(b"INSERT INTO words VALUES ('" + text + b"')")
         self.assertEqual(self.take_words(), [])
 
     def test_set_names_holds_for_the_rest_of_its_query(self) -> None:
@@ -96,7 +86,7 @@ class CharacterSets(DatabaseTest):
             f"SET NAMES {name}; INSERT INTO words VALUES ('{word}');".encode(name)
             for name, word in encodings.items()
         )
-        connection = self.connect("utf8mb4")
+        connection = self.connect_in("utf8mb4")
         connection.query(query)
         for _ in range(5):
             connection.next_result()

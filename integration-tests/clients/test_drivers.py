@@ -17,17 +17,6 @@ READ = "SELECT id, status, total, placed FROM changes ORDER BY id LIMIT %s"
 
 
 class PyMySql(DatabaseTest):
-    def connect(self, client_flag: int = 0) -> pymysql.Connection:
-        connection = pymysql.connect(
-            host=HOST,
-            port=self.port,
-            user="root",
-            password=PASSWORD,
-            database=self.database,
-            client_flag=client_flag,
-        )
-        return self.enterContext(connection)
-
     def test_job(self) -> None:
         connection = self.connect()
         cursor = connection.cursor()

@@ -1,4 +1,4 @@
-"""Runs the code of docs/recipes.md, as it stands there."""
+"""Extracts the code from docs/recipes.md and runs it unchanged."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from harness import HOST, PASSWORD, PATIENCE_SECONDS, TOOLS, DatabaseTest, wait_until
+from harness import HOST, PASSWORD, TIMEOUT_SECONDS, TOOLS, DatabaseTest, wait_until
 
 PAGE = Path("../../docs/recipes.md").read_text()
 CHANGES = [
@@ -35,7 +35,7 @@ def code(heading: str, language: str = "sql") -> str:
 class Recipes(DatabaseTest):
     def setUp(self) -> None:
         super().setUp()
-        # Its jobs go with it, which frees their names.
+        # Dropping the database drops its jobs, which frees their names for the next test.
         self.addCleanup(self.query, f"DROP DATABASE {self.database}")
         self.paste(code("Recipes"))
         self.query("INSERT INTO orders VALUES (1, 'ann', 10), (2, 'bo', 20)")
@@ -110,19 +110,19 @@ class Recipes(DatabaseTest):
 
         self.query(CHANGES[0])
         refused = subprocess.run(
-            command, env=environment, capture_output=True, timeout=PATIENCE_SECONDS, check=False
+            command, env=environment, capture_output=True, timeout=TIMEOUT_SECONDS, check=False
         )
         self.assertIn(b"HTTP Error 500", refused.stderr)
         feeder = self.enterContext(subprocess.Popen(command, env=environment))
         self.addCleanup(feeder.kill)
-        first, again = (received.get(timeout=PATIENCE_SECONDS) for _ in range(2))
+        first, again = (received.get(timeout=TIMEOUT_SECONDS) for _ in range(2))
         self.assertEqual(first, again)
         self.assertEqual([change["id"] for change in first], [3, 4])
         self.query(CHANGES[1])
-        update = [(it["kind"], it["amount"]) for it in received.get(timeout=PATIENCE_SECONDS)]
+        update = [(it["kind"], it["amount"]) for it in received.get(timeout=TIMEOUT_SECONDS)]
         self.assertEqual(update, [("UPDATE_BEFORE", "10.00"), ("UPDATE_AFTER", "11.00")])
         self.query("INSERT OVERWRITE TABLE orders SELECT * FROM orders WHERE id <> 3")
-        reload = [(it["kind"], it["id"]) for it in received.get(timeout=PATIENCE_SECONDS)]
+        reload = [(it["kind"], it["id"]) for it in received.get(timeout=TIMEOUT_SECONDS)]
         self.assertEqual(reload, [("DELETE", 3)])
         self.catch_up()
 

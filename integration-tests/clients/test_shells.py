@@ -9,7 +9,7 @@ from harness import (
     CREATE,
     HOST,
     PASSWORD,
-    PATIENCE_SECONDS,
+    TIMEOUT_SECONDS,
     TOOLS,
     DatabaseTest,
     server,
@@ -56,7 +56,7 @@ class MySqlShell(DatabaseTest):
             try:
                 wait_until(is_running)
                 shell.send_signal(signal.SIGINT)
-                self.assertIn(b"ERROR 1317", shell.communicate(timeout=PATIENCE_SECONDS)[0])
+                self.assertIn(b"ERROR 1317", shell.communicate(timeout=TIMEOUT_SECONDS)[0])
             finally:
                 shell.kill()
         self.assertFalse(is_running())

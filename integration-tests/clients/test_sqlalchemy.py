@@ -10,7 +10,7 @@ from harness import CONSUME, CREATE, HOST, PASSWORD, DatabaseTest
 class SqlAlchemy(DatabaseTest):
     def setUp(self) -> None:
         super().setUp()
-        # Reflection only warns of what it cannot parse.
+        # Reflection only warns when it cannot parse something, so make warnings errors.
         self.enterContext(warnings.catch_warnings())
         warnings.simplefilter("error", sa.exc.SAWarning)
         url = sa.URL.create("mysql+pymysql", "root", PASSWORD, HOST, self.port, self.database)

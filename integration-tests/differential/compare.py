@@ -1,6 +1,6 @@
 """Sends random statements to Freshet and to MySQL, and reports those that they answer differently.
 
-A round makes new tables and asks a number of statements. Rounds take turns on one node and on a
+A round makes new tables and asks a number of statements. Rounds alternate on one node and on a
 cluster, with small and full batches, so each of those is compared with the same judge.
 """
 
@@ -27,8 +27,8 @@ SMALL_MEMORY = "mem_limit = 128M"
 WRONG = "wrong"
 
 
-class Judges:
-    """MySQL decides. Where it differs from Freshet, it is asked again, and then DuckDB is."""
+class Oracles:
+    """MySQL gives the expected answer. If Freshet differs, MySQL is asked without its rewrites."""
 
     def __init__(self, port: int, database: str) -> None:
         self.mysql = mysql(port, database, with_rewrites=True)
@@ -36,7 +36,7 @@ class Judges:
         self._loaded: tuple[Server, list[Table]] | None = None
 
     def verdict(self, freshet: Server, example: Example) -> tuple[str, Answer, Answer]:
-        """The outcome by MySQL alone, its answer and Freshet's."""
+        """Returns the outcome as judged by MySQL alone, MySQL's answer, and Freshet's."""
         tables, statement = example.tables, example.statement
         if self._loaded != (freshet, tables):
             self.mysql.load(tables)
@@ -63,17 +63,17 @@ def duckdb_agrees(example: Example, actual: Answer) -> bool:
     return not actual.error and actual.agrees_with(duckdb_answer(tables, statement), statement)
 
 
-def play_round(seed: int, judges: Judges, freshet: Server, failures: Path) -> Counter[str]:
+def play_round(seed: int, oracles: Oracles, freshet: Server, failures: Path) -> Counter[str]:
     random, outcomes = Random(seed), Counter[str]()
     tables = [random_table(name, random) for name in [*READ, WRITTEN]]
     for number in range(STATEMENTS_PER_ROUND):
         choices = Choices(random)
         example = Example(tables, choices.made, Queries(choices).statement())
-        outcome, expected, actual = judges.verdict(freshet, example)
+        outcome, expected, actual = oracles.verdict(freshet, example)
         if outcome == WRONG and not duckdb_agrees(example, actual):
             # Shrinking may also take out the JSON that kept DuckDB from judging.
-            example = shrink(example, partial(judges.fails_alike, freshet, actual.error))
-            _, expected, actual = judges.verdict(freshet, example)
+            example = shrink(example, partial(oracles.fails_alike, freshet, actual.error))
+            _, expected, actual = oracles.verdict(freshet, example)
         if outcome == WRONG and duckdb_agrees(example, actual):
             outcome = "the same as DuckDB, against MySQL"
         outcomes[outcome] += 1
@@ -128,14 +128,14 @@ def main() -> None:
                 ("one node", alone, ["batch_size = 2"]),
             ]
         ]
-        judges = Judges(arguments.mysql_port, database)
+        oracles = Oracles(arguments.mysql_port, database)
         for seed in range(
             arguments.seed, arguments.seed + arguments.statements // STATEMENTS_PER_ROUND
         ):
-            outcomes += play_round(seed, judges, variants[seed % len(variants)], arguments.failures)
+            outcomes += play_round(seed, oracles, variants[seed % len(variants)], arguments.failures)
             if (seed + 1) % 100 == 0:
                 print(f"After seed {seed}: {dict(outcomes)}", flush=True)
-        judges.mysql.drop()
+        oracles.mysql.drop()
         if arguments.large:
             small = start(servers.standalone(program, home / "small", SMALL_MEMORY))
             little = Server("little memory", small.query_port, database, [timeout])

@@ -35,7 +35,7 @@ Row = tuple[Any, ...]
 class Answer:
     rows: tuple[Row, ...] = ()
     error: str | None = None
-    # As the server spelled them.
+    # The rows as the server's own text.
     texts: tuple[Row, ...] = ()
 
     def agrees_with(self, other: "Answer", statement: Statement) -> bool:
@@ -71,7 +71,7 @@ class Server:
         self.run(f"DROP DATABASE IF EXISTS {self.database}{'' if self.is_mysql else ' FORCE'}")
 
     def answer(self, statement: Statement) -> Answer:
-        """That of a write is the table after it. The write is then undone."""
+        """Runs a statement. A write's answer is its table afterwards, and it is rolled back."""
         sql = (for_mysql if self.is_mysql else for_freshet)(statement.sql)
         try:
             if not statement.is_write:
@@ -114,7 +114,7 @@ def mysql(port: int, database: str, with_rewrites: bool) -> Server:
 
 
 def duckdb_answer(tables: list[Table], statement: Statement) -> Answer:
-    """For a second opinion. It has no answer where its JSON differs from MySQL's."""
+    """Asks DuckDB for a second opinion. It has none where its JSON differs from MySQL's."""
 
     def run(sql: str) -> list[Row]:
         return list(connection.execute(sqlglot.transpile(sql, "mysql", "duckdb")[0]).fetchall())
@@ -133,7 +133,7 @@ def duckdb_answer(tables: list[Table], statement: Statement) -> Answer:
 
 
 def _value(text: str | None, field_type: int) -> object:
-    """Numbers and documents compare by value."""
+    """Parses a cell, so that numbers and JSON documents compare by value."""
     if text is None:
         return None
     if field_type == FIELD_TYPE.JSON:
@@ -146,7 +146,7 @@ def _frozen(value: object) -> object:
         return frozenset((name, _frozen(member)) for name, member in value.items())
     if isinstance(value, list):
         return tuple(map(_frozen, value))
-    # To Python, True is 1.
+    # Python treats True as equal to 1, so booleans need values of their own.
     return {True: ("true",), False: ("false",)}[value] if isinstance(value, bool) else value
 
 

@@ -1,4 +1,4 @@
-"""One text for two dialects, where MySQL lacks Freshet's syntax."""
+"""Lets one SQL string hold two spellings, for where MySQL lacks Freshet's syntax."""
 
 import re
 

@@ -1,6 +1,6 @@
 """Random expressions of a given kind, each with one determined value.
 
-No number or document is turned into text, since equal ones may be spelled apart, as 1 and 1.0 are.
+No number or document is turned into text, since equal ones may print differently, like 1 and 1.0.
 """
 
 import re
@@ -98,7 +98,7 @@ FORMS = {
         "JSON_INSERT({json}, '$.l', JSON_ARRAY({scalar}, {decimal}))",
         "JSON_REMOVE({json}, '$.s')",
     ],
-    # MySQL sorts only these documents by value.
+    # Scalars are the only JSON documents that MySQL sorts by value.
     "scalar": ["JSON_EXTRACT({json}, '$.n')", "JSON_EXTRACT({json}, '$.l[0]')"],
 }
 CONDITION_FORMS = [
@@ -132,7 +132,7 @@ ORDERED_FORMS = [
 class Column:
     sql: str
     kind: str
-    # An aggregate, which a subquery may not repeat.
+    # True for an aggregate, which a subquery may not refer to.
     is_local: bool = False
 
 
@@ -154,7 +154,7 @@ class Expressions(ABC):
         self.has_json = choices.one_in(3)
 
     def usable(self, options: list[str]) -> list[str]:
-        """Those of some kinds or forms that this statement may have."""
+        """Filters out the kinds and forms that use JSON, unless this statement may use it."""
         return [it for it in options if self.has_json or not re.search("json|scalar", it)]
 
     def pick(self, options: list[str]) -> str:
@@ -197,7 +197,8 @@ class Expressions(ABC):
         if form >= 10 and self._may_nest(scope):
             return self._subquery_test(kind, scope)
         if form == 9 and self.choose.one_in(5):
-            # MySQL takes this to rule out a NULL in any of the four.
+            # MySQL assumes that a row comparison has no NULL among its four values, so spell it
+            # out.
             a, b, c, d = (self.value("int", scope, 0) for _ in range(4))
             return either(f"(({a}, {b}) < ({c}, {d}))", f"({a} < {c} OR {a} = {c} AND {b} < {d})")
         if form == 9 and kind not in ("json", "scalar"):

@@ -18,7 +18,7 @@ TIMESTAMP '2024-01-31 00:00:00' + INTERVAL number % 50 HOUR AS ts,
 JSON_OBJECT('n', number % 13) AS j, LPAD(NULLIF(number % 50000, 7), 1000, 'x') AS pad
 FROM numbers("number" = "{ROWS}")"""
 
-# Equal values of these kinds have equal text.
+# Equal values of these kinds have equal text, so their checksums agree.
 KINDS = ["int", "text", "date"]
 ALL_JOINS = [*JOINS[:3], "FULL JOIN", "LEFT SEMI JOIN", "LEFT ANTI JOIN"]
 

@@ -12,7 +12,7 @@ from dialects import either
 from expressions import KINDS, NULLS, NUMBERS, Column, Expressions, Scope
 from tables import COLUMNS, READ, WRITTEN
 
-# These can be sorted by.
+# The kinds that ORDER BY can use.
 SORTABLE = [kind for kind in KINDS if kind != "json"]
 JOINS = ["JOIN", "LEFT JOIN", "RIGHT JOIN", "JOIN", "LEFT JOIN", "CROSS JOIN"]
 SET_OPERATORS = ["UNION ALL", "UNION", "INTERSECT", "EXCEPT", "INTERSECT ALL", "EXCEPT ALL"]
@@ -72,7 +72,7 @@ class Queries(Expressions):
         return f"SELECT {self.aggregate(kinds[0], source.columns)} {rows}"
 
     def query(self, kinds: list[str], outer: list[Column]) -> str:
-        """Its columns are named k0, k1 and so on."""
+        """Builds a query whose columns are named k0, k1 and so on."""
         self.queries_left -= 1
         forms: list[Callable[[list[str], list[Column]], str]] = [self._plain] * 3
         forms += [self._grouped] * 2
@@ -144,7 +144,7 @@ class Queries(Expressions):
         return f"WITH RECURSIVE {', '.join(tables)} " if tables else ""
 
     def _recursion(self, name: str) -> str:
-        """Its second column counts the steps."""
+        """Builds a recursive query, whose second column counts the steps."""
         first, joined = (self.table(self.choose.among(READ)) for _ in range(2))
         start = self.value("int", Scope(first.columns, [], False))
         latest = Relation(name, [Column(f"{name}.k0", "int"), Column(f"{name}.k1", "int")])
@@ -298,7 +298,7 @@ class Queries(Expressions):
         return self._filtered(page, kinds, outer)
 
     def _unusual_join(self, kinds: list[str], _: list[Column]) -> str:
-        """A join that MySQL has to be given in other words."""
+        """Builds a semi, anti or full join, which has to be rewritten for MySQL."""
         left, right = (self.choose.part("relation", lambda: self._relation([])) for _ in range(2))
         on, form = self.on(left, right, []), self.choose.below(5)
         if form:

@@ -1,4 +1,4 @@
-"""Small tables whose values collide often: NULLs, equal rows, and equal values spelled apart."""
+"""Small tables whose values collide often: NULLs, equal rows, and equal values with different text."""
 
 from dataclasses import dataclass
 from random import Random
@@ -25,7 +25,7 @@ VALUES = {
     ],
 }
 
-# The name, the SQL type and the kind of value.
+# Each column's name, SQL type and kind of value.
 COLUMNS = [
     ("id", "INT NOT NULL", "int"),
     ("a", "INT", "int"),
@@ -39,7 +39,7 @@ COLUMNS = [
     ("j", "JSON", "json"),
 ]
 READ = ["t0", "t1", "t2"]
-# MySQL does not let a write read its own table in a subquery.
+# Writes go to a table of their own, since MySQL does not let a subquery read the written table.
 WRITTEN = "w"
 ROWS_MAX = 9
 
@@ -52,7 +52,7 @@ PARTITIONS = (
 @dataclass(frozen=True)
 class Table:
     name: str
-    # Freshet's clauses. They change where rows are kept, and no answer.
+    # Freshet's key, partition and bucket clauses. They change where rows are kept, but no answer.
     layout: str
     rows: tuple[str, ...]
 

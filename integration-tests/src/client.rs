@@ -7,22 +7,22 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, OptsBuilder, Row, Value};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::PATIENCE;
+use crate::TEST_TIMEOUT;
 
-/// One connection, as `root` unless told otherwise. Dropping it closes the socket without a goodbye.
+/// One connection, as `root` by default. Dropping it closes the socket without sending COM_QUIT.
 pub struct Client {
     connection: Conn,
     runtime: Runtime,
 }
 
-/// Cells as scripts write them: `NULL` for SQL NULL and `(empty)` for the empty string.
-pub type Rows = Vec<Vec<String>>;
+/// Rows of text, as scripts write them: `NULL` for SQL NULL and `(empty)` for the empty string.
+pub type TextRows = Vec<Vec<String>>;
 
 #[derive(Debug)]
-pub struct Reply {
-    /// The rows affected, or else those returned.
+pub struct SqlReply {
+    /// The number of rows affected by a write, or returned by a query.
     pub count: u64,
-    pub rows: Rows,
+    pub rows: TextRows,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -68,7 +68,7 @@ impl Client {
         })
     }
 
-    /// What to send the next time that the server asks for a local file.
+    /// Sets the contents of the file that the next `LOAD DATA LOCAL INFILE` sends.
     pub fn offer_file(&mut self, text: &str) {
         let file = tokio_stream::iter([Ok(text.to_owned().into())]);
         self.connection
@@ -79,27 +79,27 @@ impl Client {
         self.connection.id()
     }
 
-    /// The number that the last reply gave.
+    /// The number of warnings that the last reply reported.
     pub fn warning_count(&self) -> u16 {
         self.connection.get_warnings()
     }
 
-    /// For statements whose failure the caller wants to judge.
-    pub fn attempt(&mut self, sql: &str) -> Result<Reply, SqlError> {
+    /// Runs a statement, and returns any error as a [`SqlError`] for the caller to inspect.
+    pub fn attempt(&mut self, sql: &str) -> Result<SqlReply, SqlError> {
         let rows: Vec<Row> = block_on(&self.runtime, self.connection.query(sql))?;
         let cells = |row: Row| row.unwrap().into_iter().map(cell).collect();
-        Ok(Reply {
+        Ok(SqlReply {
             count: self.connection.affected_rows().max(rows.len() as u64),
             rows: rows.into_iter().map(cells).collect(),
         })
     }
 
-    /// Returns the number of rows affected.
+    /// Runs a statement that must succeed, and returns the number of rows affected.
     pub fn execute(&mut self, sql: &str) -> Result<u64> {
         Ok(self.attempt(sql).with_context(|| sql.to_owned())?.count)
     }
 
-    pub fn query(&mut self, sql: &str) -> Result<Rows> {
+    pub fn query(&mut self, sql: &str) -> Result<TextRows> {
         Ok(self.attempt(sql).with_context(|| sql.to_owned())?.rows)
     }
 
@@ -109,7 +109,7 @@ impl Client {
         Ok(rows.into_iter().map(Row::unwrap).collect())
     }
 
-    /// Reads a result no faster than `each` takes its rows.
+    /// Streams a result to `each`. A slow `each` makes this a slow reader.
     pub fn for_each_row(&mut self, sql: &str, mut each: impl FnMut(Vec<String>)) -> Result<()> {
         let read = async {
             let result = self.connection.query_iter(sql).await?;
@@ -119,12 +119,12 @@ impl Client {
         block_on(&self.runtime, read).with_context(|| sql.to_owned())
     }
 
-    /// Reads no further than the start of the result. The next statement reads the rest first.
+    /// Starts a query and leaves its rows unread. The next statement drains them first.
     pub fn leave_unread(&mut self, sql: &str) -> Result<(), SqlError> {
         block_on(&self.runtime, self.connection.query_iter(sql)).map(drop)
     }
 
-    /// The only cell of the result.
+    /// Runs a query whose result is a single integer.
     pub fn number(&mut self, sql: &str) -> Result<i64> {
         let text = self.query(sql)?.concat().join(" | ");
         text.parse()
@@ -141,7 +141,7 @@ impl Client {
         Ok(())
     }
 
-    /// Checks that the server refuses `sql` with `text` in its message, and that the connection lives on.
+    /// Checks that `sql` fails with `text` in its message, and that the connection is still usable.
     pub fn expect_error(&mut self, sql: &str, text: &str) -> Result<SqlError> {
         let Err(error) = self.attempt(sql) else {
             bail!("{sql}: expected an error with {text:?}, but it succeeded");
@@ -156,7 +156,7 @@ impl Client {
 }
 
 impl SqlError {
-    /// Whether the server's message contains `text`, letter case aside.
+    /// Whether the server's message contains `text`, ignoring case.
     pub fn mentions(&self, text: &str) -> bool {
         matches!(self, Self::Server { message, .. } if message.to_lowercase().contains(&text.to_lowercase()))
     }
@@ -173,7 +173,7 @@ fn block_on<T>(
     runtime: &Runtime,
     request: impl Future<Output = mysql_async::Result<T>>,
 ) -> Result<T, SqlError> {
-    match runtime.block_on(async { tokio::time::timeout(PATIENCE, request).await }) {
+    match runtime.block_on(async { tokio::time::timeout(TEST_TIMEOUT, request).await }) {
         Ok(Ok(reply)) => Ok(reply),
         Ok(Err(mysql_async::Error::Server(error))) => Err(SqlError::Server {
             code: error.code,

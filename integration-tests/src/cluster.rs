@@ -1,4 +1,4 @@
-//! Server processes on loopback, with their data in a temporary directory.
+//! Runs a test's server processes on loopback, with their data in a temporary directory.
 //!
 //! Any node can be killed and restarted while other threads use the cluster.
 
@@ -15,21 +15,25 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::node::Node;
-use crate::{Client, Exit, Load, Machine, Ports, Process, Role, TOKEN_VARIABLE, wait_until};
+use crate::node::TestNode;
+use crate::{
+    ChildProcess, Client, HttpLoad, ProcessOutput, SimulatedMachine, TOKEN_VARIABLE, TestNodeRole,
+    TestPorts, wait_until,
+};
 
 const LOG_LINES_SHOWN: usize = 25;
 
-/// Nodes are numbered from 0: frontends, then backends, then those that were added.
+/// The nodes of one test cluster. They are numbered from 0: first the frontends, then the backends,
+/// and then any that were added later.
 pub struct Cluster {
     pub topology: Topology,
-    nodes: Mutex<Vec<Arc<Mutex<Node>>>>,
+    nodes: Mutex<Vec<Arc<Mutex<TestNode>>>>,
     /// The frontend that clients use unless they name one.
-    entrance: AtomicUsize,
+    default_frontend: AtomicUsize,
     program: PathBuf,
     is_simulated: bool,
     databases_made: AtomicU32,
-    // Last, so that it goes after the processes that write to it.
+    // This field is last, so that it is dropped after the processes that write to the directory.
     directory: TempDir,
 }
 
@@ -40,34 +44,35 @@ pub enum Topology {
     Separate {
         backends: usize,
     },
-    /// Three frontends and three backends, with a token. Clients enter through a follower.
+    /// Three frontends and three backends, with a cluster token. Clients connect to a follower.
     Replicated,
 }
 
 impl Cluster {
-    /// Returns once every node is ready. `configuration` is the text of all their configuration files.
+    /// Starts a cluster and waits until every node is ready. `configuration` is the text of the
+    /// configuration file that all the nodes share.
     pub fn start(program: &Path, topology: Topology, configuration: &str) -> Result<Self> {
         Self::prepare(program, topology, configuration)?.start_all()
     }
 
-    /// Like [`Self::start`], with each node on a [`Machine`] that can be made to fail.
+    /// Like [`Self::start`], but each node runs on a [`SimulatedMachine`] that can be made to fail.
     pub fn simulate(program: &Path, topology: Topology, configuration: &str) -> Result<Self> {
         let mut cluster = Self::prepare(program, topology, configuration)?;
         cluster.is_simulated = true;
         cluster.start_all()
     }
 
-    /// A cluster none of whose nodes has run yet.
+    /// Sets up a cluster without starting any node.
     pub fn prepare(program: &Path, topology: Topology, configuration: &str) -> Result<Self> {
         let (role, frontends, backends) = match topology {
-            Topology::Standalone => (Role::Standalone, 1, 0),
-            Topology::Separate { backends } => (Role::Frontend, 1, backends),
-            Topology::Replicated => (Role::Frontend, 3, 3),
+            Topology::Standalone => (TestNodeRole::Standalone, 1, 0),
+            Topology::Separate { backends } => (TestNodeRole::Frontend, 1, backends),
+            Topology::Replicated => (TestNodeRole::Frontend, 3, 3),
         };
         let cluster = Self {
             topology,
             nodes: Mutex::default(),
-            entrance: AtomicUsize::new(0),
+            default_frontend: AtomicUsize::new(0),
             program: program.to_owned(),
             is_simulated: false,
             databases_made: AtomicU32::new(0),
@@ -83,7 +88,7 @@ impl Cluster {
         }
         for _ in 0..backends {
             cluster.add(
-                Role::Backend,
+                TestNodeRole::Backend,
                 &["--frontends", &cluster.frontend_addresses()],
             )?;
         }
@@ -94,39 +99,45 @@ impl Cluster {
         self.nodes.lock().len()
     }
 
-    /// Whether or not they are running.
+    /// The numbers of the frontends, whether or not they are running.
     pub fn frontends(&self) -> Vec<usize> {
-        let is_frontend = |node: &usize| self.node(*node).lock().role != Role::Backend;
+        let is_frontend = |node: &usize| self.node(*node).lock().role != TestNodeRole::Backend;
         (0..self.node_count()).filter(is_frontend).collect()
     }
 
-    /// Starts one more backend, and gives its number.
+    /// Starts one more backend, and returns its number.
     pub fn add_backend(&self) -> Result<usize> {
-        let node = self.add(Role::Backend, &["--frontends", &self.frontend_addresses()])?;
+        let node = self.add(
+            TestNodeRole::Backend,
+            &["--frontends", &self.frontend_addresses()],
+        )?;
         self.restart(node).map(|()| node)
     }
 
-    /// Starts one more frontend, and gives its number.
+    /// Starts one more frontend, and returns its number.
     pub fn add_frontend(&self) -> Result<usize> {
-        let node = self.add(Role::Frontend, &["--join", &self.frontend_addresses()])?;
+        let node = self.add(
+            TestNodeRole::Frontend,
+            &["--join", &self.frontend_addresses()],
+        )?;
         self.restart(node).map(|()| node)
     }
 
-    /// Adds a node without starting it. `flags` tell it where the others are.
-    pub fn add(&self, role: Role, flags: &[&str]) -> Result<usize> {
-        let mut node = Node::new(role)?;
+    /// Adds a node without starting it. `flags` are those such as `--join`, which name other nodes.
+    pub fn add(&self, role: TestNodeRole, flags: &[&str]) -> Result<usize> {
+        let mut node = TestNode::new(role)?;
         node.flags = flags.iter().map(ToString::to_string).collect();
         let mut nodes = self.nodes.lock();
         nodes.push(Arc::new(Mutex::new(node)));
         Ok(nodes.len() - 1)
     }
 
-    /// Replaces those given to [`Self::add`], from the node's next start.
+    /// Replaces the flags given to [`Self::add`]. They take effect at the node's next start.
     pub fn set_flags(&self, node: usize, flags: &[&str]) {
         self.node(node).lock().flags = flags.iter().map(ToString::to_string).collect();
     }
 
-    /// Takes effect on each node at its next start.
+    /// Replaces the configuration file. Each node reads it at its next start.
     pub fn configure(&self, configuration: &str) -> Result<()> {
         Ok(fs::write(self.configuration_file(), configuration)?)
     }
@@ -135,31 +146,31 @@ impl Cluster {
         self.directory.path().join(format!("node-{node}"))
     }
 
-    pub fn machine(&self, node: usize) -> Machine {
-        Machine::of(self.data_directory(node))
+    pub fn machine(&self, node: usize) -> SimulatedMachine {
+        SimulatedMachine::of(self.data_directory(node))
     }
 
-    /// They stay the same when it restarts.
-    pub fn ports(&self, node: usize) -> Ports {
+    /// The node's ports, which stay the same when it restarts.
+    pub fn ports(&self, node: usize) -> TestPorts {
         self.node(node).lock().ports
     }
 
-    /// Of its RPC port, by which the cluster knows it.
+    /// The node's RPC address, by which the cluster identifies it.
     pub fn address(&self, node: usize) -> String {
         format!("127.0.0.1:{}", self.ports(node).rpc)
     }
 
-    /// Its standard error, over all its runs.
+    /// The node's standard error, across all its restarts.
     pub fn log(&self, node: usize) -> String {
         self.node(node).lock().log()
     }
 
-    /// Its standard error since it was last started, unless it has been killed.
+    /// The node's standard error since its last start. Fails if the node has been killed.
     pub fn latest_log(&self, node: usize) -> Result<String> {
         Ok(self.node(node).lock().running()?.log())
     }
 
-    /// Whether it has ended without being killed by [`Self::kill`].
+    /// Whether the node has exited by itself. Fails if [`Self::kill`] has killed it.
     pub fn has_exited(&self, node: usize) -> Result<bool> {
         self.node(node).lock().running()?.has_exited()
     }
@@ -174,11 +185,11 @@ impl Cluster {
     }
 
     /// Sends SIGTERM and waits.
-    pub fn terminate(&self, node: usize) -> Result<Exit> {
+    pub fn terminate(&self, node: usize) -> Result<ProcessOutput> {
         self.node(node).lock().running()?.terminate()
     }
 
-    pub fn wait_for_exit(&self, node: usize) -> Result<Exit> {
+    pub fn wait_for_exit(&self, node: usize) -> Result<ProcessOutput> {
         self.node(node).lock().running()?.wait_for_exit()
     }
 
@@ -212,7 +223,8 @@ impl Cluster {
         (0..self.node_count()).try_for_each(|node| self.wait_until_ready(node))
     }
 
-    /// Like [`Self::restart`], without the wait. A frontend is ready only with a majority.
+    /// Like [`Self::restart`], but does not wait. Use it when several frontends must start
+    /// together, since none is ready until a majority is up.
     pub fn launch(&self, node: usize) -> Result<()> {
         self.spawn(node, &mut self.node(node).lock())
     }
@@ -222,7 +234,7 @@ impl Cluster {
         ready.map(drop)
     }
 
-    /// The program, with this cluster's token.
+    /// A command that runs the program with this cluster's token.
     pub fn command(&self) -> Command {
         let token = match self.topology {
             Topology::Replicated => "a-secret-for-tests",
@@ -233,17 +245,17 @@ impl Cluster {
         command
     }
 
-    /// Runs `freshet admin`, which is given every frontend unless `arguments` name some.
-    pub fn admin(&self, arguments: &[&str]) -> Result<Exit> {
+    /// Runs `freshet admin` against all the frontends, unless `arguments` has `--frontends`.
+    pub fn admin(&self, arguments: &[&str]) -> Result<ProcessOutput> {
         let mut command = self.command();
         command.arg("admin").args(arguments);
         if !arguments.contains(&"--frontends") {
             command.args(["--frontends", &self.frontend_addresses()]);
         }
-        Process::spawn(&mut command)?.wait_for_exit()
+        ChildProcess::spawn(&mut command)?.wait_for_exit()
     }
 
-    /// The last thing that `freshet admin --json` prints, which must succeed.
+    /// Runs `freshet admin --json`, which must succeed, and parses the last line that it prints.
     pub fn admin_json(&self, arguments: &[&str]) -> Result<Value> {
         let exit = self.admin(&[arguments, &["--json"]].concat())?;
         ensure!(exit.status.success(), "admin {arguments:?}: {exit:?}");
@@ -251,7 +263,7 @@ impl Cluster {
         Ok(serde_json::from_str(last)?)
     }
 
-    /// Waits until there is one.
+    /// Waits until a frontend is the leader, and returns its number.
     pub fn leader(&self) -> Result<usize> {
         let mut leader = None;
         wait_until("a frontend leads", || {
@@ -266,14 +278,14 @@ impl Cluster {
         leader.context("no leader")
     }
 
-    /// Sends the clients that name no frontend to this one, from now on.
-    pub fn enter_through(&self, frontend: usize) {
-        self.entrance.store(frontend, Ordering::Relaxed);
+    /// Chooses the frontend that [`Self::connect`] uses from now on.
+    pub fn set_default_frontend(&self, frontend: usize) {
+        self.default_frontend.store(frontend, Ordering::Relaxed);
     }
 
-    /// A connection with no database selected.
+    /// Connects to the default frontend, with no database selected.
     pub fn connect(&self) -> Result<Client> {
-        self.connect_to(self.entrance())
+        self.connect_to(self.default_frontend())
     }
 
     pub fn connect_to(&self, frontend: usize) -> Result<Client> {
@@ -281,7 +293,7 @@ impl Cluster {
     }
 
     pub fn create_database(&self) -> Result<Database<'_>> {
-        // One width, so that no name is the start of another.
+        // All the names have the same length, so that none is a prefix of another.
         let name = format!(
             "test_{:04}",
             self.databases_made.fetch_add(1, Ordering::Relaxed)
@@ -294,8 +306,8 @@ impl Cluster {
         })
     }
 
-    /// Runs a test, and adds the end of each node's log to its failure.
-    pub fn observe(&self, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+    /// Runs a test. If it fails, the end of each node's log is added to the error.
+    pub fn with_logs(&self, test: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         test(self).map_err(|error| {
             let logs = (0..self.node_count()).map(|node| {
                 let role = self.node(node).lock().role;
@@ -309,8 +321,9 @@ impl Cluster {
         })
     }
 
-    /// A server survives a panic in one of its tasks, so only its log may tell. Each panic is
-    /// reported once: here, or else when the cluster is dropped.
+    /// Fails if a node's log has an unexpected panic. A server survives a panic in one of its
+    /// tasks, so the log may be the only sign. Each panic is reported once: here, or else when the
+    /// cluster is dropped.
     pub fn check_no_panic(&self) -> Result<()> {
         for index in 0..self.node_count() {
             if let Some(panic) = self.node(index).lock().new_panic() {
@@ -322,21 +335,21 @@ impl Cluster {
     }
 
     fn start_all(self) -> Result<Self> {
-        self.observe(|cluster| {
+        self.with_logs(|cluster| {
             cluster.restart_all()?;
             if cluster.topology == Topology::Replicated {
-                cluster.enter_through((cluster.leader()? + 1) % 3);
+                cluster.set_default_frontend((cluster.leader()? + 1) % 3);
             }
             Ok(())
         })?;
         Ok(self)
     }
 
-    fn node(&self, index: usize) -> Arc<Mutex<Node>> {
+    fn node(&self, index: usize) -> Arc<Mutex<TestNode>> {
         self.nodes.lock()[index].clone()
     }
 
-    fn spawn(&self, index: usize, node: &mut Node) -> Result<()> {
+    fn spawn(&self, index: usize, node: &mut TestNode) -> Result<()> {
         node.kill();
         let mut command = self.command();
         command.args(node.arguments());
@@ -345,7 +358,7 @@ impl Cluster {
         if self.is_simulated {
             self.machine(index).host(&mut command, node.ports.rpc)?;
         }
-        node.process = Some(Process::spawn(&mut command)?);
+        node.process = Some(ChildProcess::spawn(&mut command)?);
         Ok(())
     }
 
@@ -354,8 +367,8 @@ impl Cluster {
         frontends.map(|node| self.address(node)).join(",")
     }
 
-    fn entrance(&self) -> usize {
-        self.entrance.load(Ordering::Relaxed)
+    fn default_frontend(&self) -> usize {
+        self.default_frontend.load(Ordering::Relaxed)
     }
 
     fn query_port(&self, frontend: usize) -> Result<u16> {
@@ -385,17 +398,17 @@ pub struct Database<'a> {
 
 impl Database<'_> {
     pub fn connect(&self) -> Result<Client> {
-        self.connect_to(self.cluster.entrance())
+        self.connect_to(self.cluster.default_frontend())
     }
 
     pub fn connect_to(&self, frontend: usize) -> Result<Client> {
         Client::connect(self.cluster.query_port(frontend)?, Some(&self.name))
     }
 
-    /// Begins a Stream Load of comma-separated rows, addressed to the frontend.
-    pub fn load(&self, table: &str) -> Load {
-        Load::new(
-            self.cluster.ports(self.cluster.entrance()).http,
+    /// Builds a Stream Load request for comma-separated rows, addressed to the default frontend.
+    pub fn load(&self, table: &str) -> HttpLoad {
+        HttpLoad::new(
+            self.cluster.ports(self.cluster.default_frontend()).http,
             &self.name,
             table,
         )

@@ -1,7 +1,9 @@
-//! Drives real Freshet processes as a user would: by command line, MySQL protocol and HTTP.
+//! The test harness. It drives real Freshet processes as a user would: by command line, MySQL
+//! protocol and HTTP.
 //!
-//! Nothing here links to the server's code. Everything blocks, so concurrent clients are threads.
-//! The tests themselves are in `tests/suite`, and the SQL scripts in `cases`.
+//! The harness does not call the server's code. Every call blocks, so concurrent clients are
+//! threads. The tests themselves are in `tests/suite`, and the SQL scripts in `cases`. Start
+//! reading at [`Cluster`].
 
 mod client;
 mod cluster;
@@ -16,22 +18,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-pub use client::{Client, Reply, Rows, SqlError};
+pub use client::{Client, SqlError, SqlReply, TextRows};
 pub use cluster::{Cluster, Database, Topology};
-pub use load::{Load, LoadReply, get};
-pub use machine::Machine;
-pub use node::Role;
-pub use process::{EXIT_WITH_STDIN, Exit, Ports, Process, TOKEN_VARIABLE};
+pub use load::{HttpLoad, HttpReply, get};
+pub use machine::SimulatedMachine;
+pub use node::TestNodeRole;
+pub use process::{ChildProcess, EXIT_WITH_STDIN, ProcessOutput, TOKEN_VARIABLE, TestPorts};
 
-/// How long anything may take before it counts as hung. Generous, for busy machines.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How long anything may take before it counts as hung. It is generous, to suit busy machines.
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The message of a panic that a test provokes. Any other panic in a node's log fails the test.
 pub const REQUESTED_PANIC: &str = "a test asked for this panic";
 
-/// Polls until `condition` holds, for at most [`PATIENCE`].
+/// Polls until `condition` holds, for at most [`TEST_TIMEOUT`].
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TEST_TIMEOUT;
     while !condition()? {
         ensure!(Instant::now() < deadline, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(5));

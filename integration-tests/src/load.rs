@@ -1,4 +1,4 @@
-//! A Stream Load client.
+//! An HTTP client, for Stream Load and the other routes.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
@@ -11,10 +11,10 @@ use ureq::http::Request;
 use ureq::http::request::Builder;
 use ureq::{Agent, AsSendBody};
 
-use crate::PATIENCE;
+use crate::TEST_TIMEOUT;
 
-/// One request, as `root` unless told otherwise.
-pub struct Load {
+/// A Stream Load request, as `root` by default. Its login and headers also serve other routes.
+pub struct HttpLoad {
     port: u16,
     database: String,
     path: String,
@@ -22,21 +22,21 @@ pub struct Load {
 }
 
 #[derive(Debug)]
-pub struct LoadReply {
+pub struct HttpReply {
     pub http_status: u16,
     pub location: Option<String>,
     pub text: String,
-    /// Null if the body is not JSON.
+    /// The parsed body, or null if the body is not JSON.
     pub json: Value,
 }
 
-/// A plain request, with no login.
-pub fn get(address: SocketAddr, path: &str) -> Result<LoadReply> {
-    let anonymous = Load::new(address.port(), "", "").without_header("authorization");
+/// Sends a GET request with no login.
+pub fn get(address: SocketAddr, path: &str) -> Result<HttpReply> {
+    let anonymous = HttpLoad::new(address.port(), "", "").without_header("authorization");
     anonymous.get(&format!("http://{address}{path}"))
 }
 
-impl Load {
+impl HttpLoad {
     pub fn new(port: u16, database: &str, table: &str) -> Self {
         let load = Self {
             port,
@@ -62,46 +62,48 @@ impl Load {
         self
     }
 
-    /// Addresses it to another node's HTTP port.
+    /// Addresses the request to another node's HTTP port.
     pub fn at(self, port: u16) -> Self {
         Self { port, ..self }
     }
 
-    /// An error means that there was no answer. Text and bytes go with their length, a reader in chunks.
-    pub fn send(&self, body: impl AsSendBody) -> Result<LoadReply> {
+    /// Sends the load. An error means that there was no reply. Text and bytes are sent with their
+    /// length, and a reader is sent in chunks.
+    pub fn send(&self, body: impl AsSendBody) -> Result<HttpReply> {
         self.call(Request::put(self.url(&self.path)), body)
     }
 
     /// Commits or aborts the load that the header `txn_id` or `label` names.
-    pub fn decide(&self, operation: &str) -> Result<LoadReply> {
+    pub fn decide(&self, operation: &str) -> Result<HttpReply> {
         let request = Request::put(self.url(&self.path) + "_2pc");
         self.call(request.header("txn_operation", operation), "")
     }
 
-    /// The same, by the route that names no table.
-    pub fn decide_in_database(&self, operation: &str) -> Result<LoadReply> {
+    /// Like [`Self::decide`], but through the route that names no table.
+    pub fn decide_in_database(&self, operation: &str) -> Result<HttpReply> {
         let path = format!("/api/{}/_stream_load_2pc", self.database);
         let request = Request::put(self.url(&path));
         self.call(request.header("txn_operation", operation), "")
     }
 
-    pub fn look_up(&self, path: &str) -> Result<LoadReply> {
+    pub fn look_up(&self, path: &str) -> Result<HttpReply> {
         self.get(&self.url(path))
     }
 
-    /// A request with a body, to another route.
-    pub fn request(&self, method: &str, path: &str, body: &str) -> Result<LoadReply> {
+    /// Sends a request with a body to any route.
+    pub fn request(&self, method: &str, path: &str, body: &str) -> Result<HttpReply> {
         self.call(Request::builder().method(method).uri(self.url(path)), body)
     }
 
-    pub fn get(&self, url: &str) -> Result<LoadReply> {
+    pub fn get(&self, url: &str) -> Result<HttpReply> {
         self.call(Request::get(url), ())
     }
 
-    /// Sends the headers, and `start` as it is. The caller supplies the header that frames the body.
+    /// Sends the headers and the first bytes of the body, `start`, and returns the open socket. The
+    /// caller must have set `content-length` or `transfer-encoding`.
     pub fn start(&self, start: &str) -> Result<TcpStream> {
         let mut socket = TcpStream::connect(("127.0.0.1", self.port))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TEST_TIMEOUT))?;
         write!(socket, "PUT {} HTTP/1.1\r\nhost: 127.0.0.1\r\n", self.path)?;
         for (name, value) in &self.headers {
             write!(socket, "{name}: {value}\r\n")?;
@@ -114,7 +116,7 @@ impl Load {
     pub fn send_and_hang_up(&self, start: &str) -> Result<()> {
         let mut socket = self.start(start)?;
         socket.shutdown(Shutdown::Write)?;
-        // A reset is as good as a close.
+        // A connection reset counts as hanging up too.
         let _ = socket.read_to_end(&mut Vec::new());
         Ok(())
     }
@@ -123,14 +125,14 @@ impl Load {
         format!("http://127.0.0.1:{}{path}", self.port)
     }
 
-    fn call(&self, mut request: Builder, body: impl AsSendBody) -> Result<LoadReply> {
+    fn call(&self, mut request: Builder, body: impl AsSendBody) -> Result<HttpReply> {
         let agent: Agent = Agent::config_builder()
             .proxy(None)
             .http_status_as_error(false)
             .max_redirects(0)
             .allow_non_standard_methods(true)
-            .timeout_await_100(Some(PATIENCE))
-            .timeout_global(Some(PATIENCE))
+            .timeout_await_100(Some(TEST_TIMEOUT))
+            .timeout_global(Some(TEST_TIMEOUT))
             .build()
             .into();
         for (name, value) in &self.headers {
@@ -141,7 +143,7 @@ impl Load {
             .context("no answer to the load")?;
         let text = response.body_mut().read_to_string()?;
         let location = response.headers().get("location");
-        Ok(LoadReply {
+        Ok(HttpReply {
             http_status: response.status().as_u16(),
             location: location.and_then(|value| Some(value.to_str().ok()?.to_owned())),
             json: serde_json::from_str(&text).unwrap_or_default(),
@@ -150,7 +152,7 @@ impl Load {
     }
 }
 
-impl LoadReply {
+impl HttpReply {
     pub fn status(&self) -> &str {
         self.field("Status", "status")
     }
@@ -159,7 +161,7 @@ impl LoadReply {
         self.field("Message", "msg")
     }
 
-    /// Checks that the load was refused, since its label's load has this status.
+    /// Checks that the load was refused because its label belongs to a load with this status.
     pub fn expect_label(&self, status: &str) -> Result<()> {
         self.expect("Label Already Exists", &["has already been used"])?;
         ensure!(
@@ -170,7 +172,7 @@ impl LoadReply {
         Ok(())
     }
 
-    /// A decision's reply has names of its own.
+    /// Reads a field that has one name in a load's reply, and another in a commit's or an abort's.
     fn field(&self, of_load: &str, of_decision: &str) -> &str {
         let value = self.json.get(of_load).or(self.json.get(of_decision));
         value.and_then(Value::as_str).unwrap_or_default()

@@ -1,41 +1,42 @@
-//! The simulated machine under one node. `freshet-shim` carries out its orders.
+//! A test's handle on the simulated machine of one node. `freshet-shim` applies its settings.
 
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use freshet_machine::{DIRECTORY_VARIABLE, Disk, Orders};
+use freshet_machine::{DIRECTORY_VARIABLE, MachineSettings, SimulatedDisk};
 
-/// Cargo puts it beside the test program.
+/// The shim's file, which Cargo puts beside the test program.
 const SHIM: &str = "libfreshet_shim.so";
 
-pub struct Machine {
+pub struct SimulatedMachine {
     data: PathBuf,
     directory: PathBuf,
 }
 
-impl Machine {
+impl SimulatedMachine {
     pub fn of(data: PathBuf) -> Self {
         let directory = data.with_added_extension("machine");
         Self { data, directory }
     }
 
-    pub fn orders(&self) -> Result<Orders> {
-        Ok(Orders::load(&self.directory)?)
+    pub fn settings(&self) -> Result<MachineSettings> {
+        Ok(MachineSettings::load(&self.directory)?)
     }
 
-    /// A running server obeys within moments, and any other from its next start.
-    pub fn order(&self, change: impl FnOnce(&mut Orders)) -> Result<()> {
-        let mut orders = self.orders()?;
-        change(&mut orders);
-        orders.number += 1;
-        Ok(orders.save(&self.directory)?)
+    /// Changes the settings. A running server picks them up within moments, and a stopped one at
+    /// its next start.
+    pub fn configure(&self, change: impl FnOnce(&mut MachineSettings)) -> Result<()> {
+        let mut settings = self.settings()?;
+        change(&mut settings);
+        settings.revision += 1;
+        Ok(settings.save(&self.directory)?)
     }
 
-    /// For while the server is down.
-    pub fn disk(&self) -> Result<Disk> {
-        Ok(Disk::open(&self.directory, &self.data)?)
+    /// Opens the simulated disk. Use it only while the server is down.
+    pub fn disk(&self) -> Result<SimulatedDisk> {
+        Ok(SimulatedDisk::open(&self.directory, &self.data)?)
     }
 
     /// Makes a command run on this machine.
@@ -44,13 +45,13 @@ impl Machine {
             fs::create_dir(&self.data)?;
             self.disk()?.sync_everything()?;
         }
-        if self.orders().is_err() {
-            let orders = Orders {
+        if self.settings().is_err() {
+            let settings = MachineSettings {
                 data_directory: self.data.canonicalize()?,
                 port: rpc_port,
-                ..Orders::default()
+                ..MachineSettings::default()
             };
-            orders.save(&self.directory)?;
+            settings.save(&self.directory)?;
         }
         let shim = env::current_exe()?.with_file_name(SHIM);
         ensure!(shim.exists(), "{} is missing", shim.display());

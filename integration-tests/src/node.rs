@@ -1,46 +1,47 @@
-//! One node of a test cluster, across all its runs.
+//! One node of a test cluster. It keeps its ports and its log across restarts.
 
 use std::net::{TcpListener, UdpSocket};
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 
-use crate::{Ports, Process, REQUESTED_PANIC};
+use crate::{ChildProcess, REQUESTED_PANIC, TestPorts};
 
-/// Below the ports that the kernel gives to outgoing connections.
+/// The ports that tests use. They are below those that the kernel gives to outgoing connections.
 const PORTS: Range<u16> = 15_000..32_000;
 const PORT_ATTEMPTS_MAX: usize = 1_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum TestNodeRole {
     Standalone,
     Frontend,
     Backend,
 }
 
-pub(crate) struct Node {
-    pub role: Role,
-    /// Those that tell it where the others are.
+pub(crate) struct TestNode {
+    pub role: TestNodeRole,
+    /// The flags that name other nodes: `--peers`, `--join` or `--frontends`.
     pub flags: Vec<String>,
-    pub process: Option<Process>,
-    pub ports: Ports,
-    /// A UDP port reserves its TCP namesake from other tests, also while the node is down.
+    pub process: Option<ChildProcess>,
+    pub ports: TestPorts,
+    /// Binding a UDP port reserves the TCP port of the same number against other tests, even while
+    /// the node is down.
     _reservations: [UdpSocket; 3],
-    /// The logs of the runs that have ended.
+    /// The logs of the node's earlier processes.
     earlier_log: String,
     panics_reported: usize,
 }
 
-impl Node {
-    pub fn new(role: Role) -> Result<Self> {
+impl TestNode {
+    pub fn new(role: TestNodeRole) -> Result<Self> {
         let reservations = [reserve_port()?, reserve_port()?, reserve_port()?];
         let port = |index: usize| anyhow::Ok(reservations[index].local_addr()?.port());
         Ok(Self {
             role,
             flags: Vec::new(),
             process: None,
-            ports: Ports {
-                query: Some(port(0)?).filter(|_| role != Role::Backend),
+            ports: TestPorts {
+                query: Some(port(0)?).filter(|_| role != TestNodeRole::Backend),
                 http: port(1)?,
                 rpc: port(2)?,
             },
@@ -52,11 +53,11 @@ impl Node {
 
     pub fn arguments(&self) -> Vec<String> {
         let command = match self.role {
-            Role::Standalone => "standalone",
-            Role::Frontend => "fe",
-            Role::Backend => "be",
+            TestNodeRole::Standalone => "standalone",
+            TestNodeRole::Frontend => "fe",
+            TestNodeRole::Backend => "be",
         };
-        let Ports { query, http, rpc } = self.ports;
+        let TestPorts { query, http, rpc } = self.ports;
         let mut arguments = vec![command.to_owned()];
         arguments.extend(query.map(|query| format!("--query-port={query}")));
         arguments.extend([format!("--http-port={http}"), format!("--rpc-port={rpc}")]);
@@ -64,7 +65,7 @@ impl Node {
         arguments
     }
 
-    pub fn running(&mut self) -> Result<&mut Process> {
+    pub fn running(&mut self) -> Result<&mut ChildProcess> {
         self.process.as_mut().context("the node is not running")
     }
 
@@ -77,15 +78,15 @@ impl Node {
     }
 
     pub fn log(&self) -> String {
-        let latest = self.process.as_ref().map(Process::log);
+        let latest = self.process.as_ref().map(ChildProcess::log);
         self.earlier_log.clone() + &latest.unwrap_or_default()
     }
 
-    /// The log from the first panic that no test asked for, and that no earlier call has seen.
+    /// Returns the log from the first unexpected panic that no earlier call has seen.
     pub fn new_panic(&mut self) -> Option<String> {
         let log = self.log();
         let reports = log.match_indices("panicked at").map(|(at, _)| &log[at..]);
-        // The message is on the line after the place.
+        // A panic's message is on the line after its source location.
         let is_requested = |report: &&str| {
             (report.lines().nth(1)).is_some_and(|message| message.contains(REQUESTED_PANIC))
         };

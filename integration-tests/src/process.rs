@@ -1,7 +1,7 @@
 //! One run of the `freshet` program.
 //!
-//! A process is killed when its [`Process`] is dropped. It also holds the reading end of a pipe from the
-//! tests and exits when that closes, so it does not outlive them even if they are killed.
+//! A process is killed when its [`ChildProcess`] is dropped. It also exits when its standard input,
+//! a pipe from the tests, is closed. So it does not outlive the tests even if they are killed.
 
 use std::fs;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -16,29 +16,29 @@ use crate::wait_until;
 pub const EXIT_WITH_STDIN: &str = "FRESHET_EXIT_WITH_STDIN";
 pub const TOKEN_VARIABLE: &str = "FRESHET_CLUSTER_TOKEN";
 
-pub struct Process {
+pub struct ChildProcess {
     child: Child,
     stdout: NamedTempFile,
     stderr: NamedTempFile,
 }
 
-/// What a server listens on.
+/// The ports that a server listens on.
 #[derive(Clone, Copy, Debug)]
-pub struct Ports {
-    /// Backends have none.
+pub struct TestPorts {
+    /// The MySQL port, which a backend does not have.
     pub query: Option<u16>,
     pub http: u16,
     pub rpc: u16,
 }
 
 #[derive(Debug)]
-pub struct Exit {
+pub struct ProcessOutput {
     pub status: ExitStatus,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Process {
+impl ChildProcess {
     pub fn spawn(command: &mut Command) -> Result<Self> {
         let (stdout, stderr) = (NamedTempFile::new()?, NamedTempFile::new()?);
         for variable in [TOKEN_VARIABLE, "FRESHET_ROOT_PASSWORD"] {
@@ -60,14 +60,14 @@ impl Process {
         })
     }
 
-    /// Waits for the line in which a server says how to reach it.
-    pub fn wait_until_ready(&mut self) -> Result<Ports> {
+    /// Waits for the server's "Freshet is ready" line, and returns the ports in it.
+    pub fn wait_until_ready(&mut self) -> Result<TestPorts> {
         let mut ports = None;
         wait_until("the server is ready", || {
             if let Some(status) = self.child.try_wait()? {
                 bail!("the server ended with {status}:\n{}", self.log());
             }
-            ports = Ports::announced_in(&fs::read_to_string(&self.stdout)?);
+            ports = TestPorts::announced_in(&fs::read_to_string(&self.stdout)?);
             Ok(ports.is_some())
         })?;
         ports.context("no ports")
@@ -77,10 +77,10 @@ impl Process {
         Ok(self.child.try_wait()?.is_some())
     }
 
-    pub fn wait_for_exit(&mut self) -> Result<Exit> {
+    pub fn wait_for_exit(&mut self) -> Result<ProcessOutput> {
         // `Child::wait` would close standard input first, which ends the process early.
         wait_until("the process ends", || self.has_exited())?;
-        Ok(Exit {
+        Ok(ProcessOutput {
             status: self.child.wait()?,
             stdout: fs::read_to_string(&self.stdout)?,
             stderr: self.log(),
@@ -88,7 +88,7 @@ impl Process {
     }
 
     /// Sends SIGTERM and waits.
-    pub fn terminate(&mut self) -> Result<Exit> {
+    pub fn terminate(&mut self) -> Result<ProcessOutput> {
         self.signal(Signal::TERM)?;
         self.wait_for_exit()
     }
@@ -98,7 +98,7 @@ impl Process {
     }
 
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
-        // The id of a process that has ended may be another's by now.
+        // Once a process has been reaped, its id may belong to another process.
         if let Some(status) = self.child.try_wait()? {
             bail!("the process had ended with {status}:\n{}", self.log());
         }
@@ -117,13 +117,13 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         self.kill();
     }
 }
 
-impl Ports {
+impl TestPorts {
     fn announced_in(output: &str) -> Option<Self> {
         let line = output
             .split_inclusive('\n')

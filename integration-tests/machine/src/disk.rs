@@ -1,8 +1,9 @@
-//! What would be left of a data directory if the power failed now.
+//! Tracks what would be left of a data directory if the power failed now. The shim updates this at
+//! each sync, and a test uses it to simulate a power cut.
 //!
-//! The directory itself plays the page cache. Syncing a file copies its bytes to an *image*, and
-//! syncing a directory saves its *listing*. Neither does anything for the other, which is all that
-//! POSIX promises.
+//! The real directory stands for the page cache. Syncing a file copies its bytes to an *image*, and
+//! syncing a directory saves its *listing*. Neither kind of sync implies the other, since POSIX
+//! does not promise that.
 //!
 //! ```text
 //! images/INODE     a file's synced bytes
@@ -18,23 +19,24 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub struct Disk {
+pub struct SimulatedDisk {
     pub(crate) data: PathBuf,
     durable: PathBuf,
-    /// How much of each file is known to equal its image, so that a log is not copied whole each time.
+    /// By inode, the length of the file's prefix that is known to equal its image. It saves copying
+    /// a whole log at each sync.
     clean_bytes: HashMap<u64, u64>,
     pinned: HashSet<u64>,
 }
 
-pub(crate) type Listing = BTreeMap<String, Entry>;
+pub(crate) type DirectoryListing = BTreeMap<String, ListingEntry>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Entry {
+pub(crate) enum ListingEntry {
     Directory,
     File { inode: u64 },
 }
 
-impl Disk {
+impl SimulatedDisk {
     pub fn open(machine: &Path, data: &Path) -> io::Result<Self> {
         let disk = Self {
             data: data.to_owned(),
@@ -45,24 +47,24 @@ impl Disk {
         disk.create_directories().map(|()| disk)
     }
 
-    /// Must follow each change to a file that is not an append.
+    /// Records that a file changed at `offset`. Call this for every change that is not an append.
     pub fn note_overwrite(&mut self, inode: u64, offset: u64) {
         if let Some(clean) = self.clean_bytes.get_mut(&inode) {
             *clean = offset.min(*clean);
         }
     }
 
-    /// No file may be renamed meanwhile.
+    /// Makes a file's bytes or a directory's names durable. No file may be renamed during the call.
     pub fn sync(&mut self, path: &Path) -> io::Result<()> {
         let synced = match path.is_dir() {
             true => self.sync_names(path),
             false => self.sync_file(path),
         };
-        // Nothing is promised of what has been deleted.
+        // A failure does not matter if the path has been deleted meanwhile.
         synced.or_else(|cause| if path.exists() { Err(cause) } else { Ok(()) })
     }
 
-    /// Takes the data directory, just as it is, for what is on the disk.
+    /// Makes the whole data directory durable, as it is now.
     pub fn sync_everything(&mut self) -> io::Result<()> {
         fs::remove_dir_all(&self.durable)?;
         self.create_directories()?;
@@ -82,10 +84,10 @@ impl Disk {
         Ok(if_found(fs::read(self.path_of("images", inode)))?.unwrap_or_default())
     }
 
-    pub(crate) fn synced_names(&self, directory: &Path) -> io::Result<Listing> {
+    pub(crate) fn synced_names(&self, directory: &Path) -> io::Result<DirectoryListing> {
         match if_found(fs::read(self.listing_path(directory)))? {
             Some(bytes) => Ok(serde_json::from_slice(&bytes)?),
-            None => Ok(Listing::new()),
+            None => Ok(DirectoryListing::new()),
         }
     }
 
@@ -109,10 +111,10 @@ impl Disk {
     }
 
     fn sync_names(&mut self, directory: &Path) -> io::Result<()> {
-        let mut listing = Listing::new();
+        let mut listing = DirectoryListing::new();
         for (name, entry) in list(directory)? {
             let is_there = match entry {
-                Entry::File { inode } if !self.pinned.contains(&inode) => {
+                ListingEntry::File { inode } if !self.pinned.contains(&inode) => {
                     if_found(self.pin(&directory.join(&name), inode))?.is_some()
                 }
                 _ => true,
@@ -152,12 +154,12 @@ impl Disk {
     }
 }
 
-pub(crate) fn list(directory: &Path) -> io::Result<Listing> {
+pub(crate) fn list(directory: &Path) -> io::Result<DirectoryListing> {
     let describe = |entry: io::Result<fs::DirEntry>| {
         let entry = entry?;
         let kind = match entry.file_type()?.is_dir() {
-            true => Entry::Directory,
-            false => Entry::File { inode: entry.ino() },
+            true => ListingEntry::Directory,
+            false => ListingEntry::File { inode: entry.ino() },
         };
         Ok((entry.file_name().to_string_lossy().into_owned(), kind))
     };

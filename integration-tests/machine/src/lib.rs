@@ -1,7 +1,9 @@
-//! What a fault test shares with `freshet-shim`, the library that it preloads into a server.
+//! The simulated machine of the fault tests. This crate holds what a test shares with
+//! `freshet-shim`, the library that it preloads into a server, and uses no other crate of ours.
 //!
-//! Each server has a *machine directory*. The test writes [`Orders`] there, and the shim keeps
-//! there what has reached the [`Disk`]. The shim tells of each [`Event`] on standard error.
+//! Each server has a *machine directory*. The test writes [`MachineSettings`] there to inject
+//! faults, and the shim keeps the [`SimulatedDisk`] there. The shim reports each [`FaultEvent`] on
+//! standard error, so that the test can confirm that its fault fired.
 
 mod disk;
 mod power;
@@ -15,64 +17,65 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-pub use disk::Disk;
-pub use power::Loss;
+pub use disk::SimulatedDisk;
+pub use power::PowerLossMode;
 
 /// The environment variable that names the machine directory.
 pub const DIRECTORY_VARIABLE: &str = "FRESHET_MACHINE";
-const ORDERS_FILE: &str = "orders";
+const SETTINGS_FILE: &str = "settings";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Orders {
-    /// Rises with each change.
-    pub number: u64,
-    /// With no symbolic link in it.
+pub struct MachineSettings {
+    /// Increases with each change, so that the shim notices new settings.
+    pub revision: u64,
+    /// The server's data directory, as a canonical path.
     pub data_directory: PathBuf,
-    /// Machines know each other by their servers' RPC ports.
+    /// The server's RPC port, which identifies the machine in `cut_links`.
     pub port: u16,
-    /// Each link (from, to) that loses every packet.
+    /// The links that lose every packet, each as (sender, receiver).
     pub cut_links: Vec<(u16, u16)>,
-    /// The only names that it can resolve.
+    /// The only host names that the server can resolve.
     pub hosts: BTreeMap<String, Ipv4Addr>,
-    /// Added to the wall clock.
+    /// An offset that is added to the wall clock.
     pub clock_error_ms: i64,
     pub is_disk_full: bool,
-    /// The disk reports as free what the backend's segment files leave of this.
+    /// A simulated disk size. The free space that the disk reports is this, less the size of the
+    /// backend's segment files.
     pub segment_bytes_max: Option<u64>,
-    /// Syncs hang, so whatever is acknowledged meanwhile did not wait for one.
+    /// Makes syncs hang. Anything that the server acknowledges meanwhile did not wait for a sync.
     pub is_disk_stalled: bool,
-    pub crash: Option<Crash>,
+    pub crash: Option<CrashPoint>,
 }
 
-/// SIGKILL at a sync.
+/// The sync at which the server is killed with SIGKILL.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Crash {
-    /// Within the data directory.
+pub struct CrashPoint {
+    /// The directory that is watched, relative to the data directory.
     pub directory: PathBuf,
-    pub synced: Synced,
-    pub moment: Moment,
-    /// How many such syncs pass first.
-    pub spared: u32,
+    pub synced: SyncTarget,
+    pub moment: CrashMoment,
+    /// How many matching syncs succeed before the crash.
+    pub syncs_to_skip: u32,
 }
 
-/// What a sync is of.
+/// Which syncs of the watched directory count for a [`CrashPoint`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Synced {
-    /// Any file in a directory.
+pub enum SyncTarget {
+    /// A sync of any file in the directory.
     File,
-    /// The directory itself.
-    Names,
+    /// A sync of the directory itself, which makes its names durable.
+    Directory,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Moment {
+pub enum CrashMoment {
     Before,
     After,
 }
 
-/// Each is told at most once for one set of orders.
+/// An effect of the settings. The shim reports each at most once per revision of the settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum FaultEvent {
     ClockMisread,
     PacketLost,
     WriteRefused,
@@ -81,23 +84,23 @@ pub enum Event {
     Crashed,
 }
 
-impl Orders {
+impl MachineSettings {
     pub fn load(machine: &Path) -> io::Result<Self> {
-        let bytes = fs::read(machine.join(ORDERS_FILE))?;
+        let bytes = fs::read(machine.join(SETTINGS_FILE))?;
         Ok(serde_json::from_slice(&bytes)?)
     }
 
     pub fn save(&self, machine: &Path) -> io::Result<()> {
-        replace(&machine.join(ORDERS_FILE), &serde_json::to_vec(self)?)
+        replace(&machine.join(SETTINGS_FILE), &serde_json::to_vec(self)?)
     }
 
-    /// The line that tells of an event under these orders.
-    pub fn report(&self, event: Event) -> String {
-        format!("machine: {event:?} under orders {}\n", self.number)
+    /// The log line that reports `event` under this revision of the settings.
+    pub fn report(&self, event: FaultEvent) -> String {
+        format!("machine: {event:?} under settings {}\n", self.revision)
     }
 }
 
-/// Readers see the old bytes or the new, even if the writer is killed.
+/// Replaces a file atomically, even if the writer is killed.
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(bytes)?;

@@ -1,4 +1,4 @@
-//! Turning a data directory into what a power cut would leave.
+//! Simulates a power cut, by turning a data directory into what the cut would have left.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -6,53 +6,62 @@ use std::{fs, io};
 
 use rand::Rng;
 
-use crate::disk::{Disk, Entry, list};
+use crate::disk::{ListingEntry, SimulatedDisk, list};
 
 const SECTOR_BYTES: usize = 512;
 
-/// What becomes of the changes that were not synced.
+/// What a power cut does to the changes that were not synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loss {
-    /// All are undone.
+pub enum PowerLossMode {
+    /// Every unsynced change is undone.
     Dropped,
-    /// Each name and each sector is old or new, by chance, and a file has any length in between.
+    /// Each name and each sector is randomly old or new, and a file's length is anywhere between
+    /// its old one and its new one.
     Torn,
 }
 
-impl Disk {
-    /// The server must have ended. Returns how many names and files had changes that were not synced.
-    pub fn lose_power(&mut self, loss: Loss, random: &mut impl Rng) -> io::Result<usize> {
+impl SimulatedDisk {
+    /// Simulates a power cut, after the server has exited. Returns how many names and files had
+    /// unsynced changes.
+    pub fn lose_power(&mut self, loss: PowerLossMode, random: &mut impl Rng) -> io::Result<usize> {
         let unsynced = self.revert(&self.data, loss, random)?;
         self.sync_everything()?;
         Ok(unsynced)
     }
 
-    fn revert(&self, directory: &Path, loss: Loss, random: &mut impl Rng) -> io::Result<usize> {
+    fn revert(
+        &self,
+        directory: &Path,
+        loss: PowerLossMode,
+        random: &mut impl Rng,
+    ) -> io::Result<usize> {
         let (synced, cached) = (self.synced_names(directory)?, list(directory)?);
         let mut unsynced = 0;
         for name in BTreeSet::from_iter(synced.keys().chain(cached.keys())) {
             let path = directory.join(name);
             let (old, new) = (synced.get(name), cached.get(name));
             unsynced += usize::from(old != new);
-            let is_kept = old == new || (loss == Loss::Torn && random.random());
+            let is_kept = old == new || (loss == PowerLossMode::Torn && random.random());
             if !is_kept {
                 match new {
-                    Some(Entry::Directory) => fs::remove_dir_all(&path)?,
-                    Some(Entry::File { .. }) => fs::remove_file(&path)?,
+                    Some(ListingEntry::Directory) => fs::remove_dir_all(&path)?,
+                    Some(ListingEntry::File { .. }) => fs::remove_file(&path)?,
                     None => {}
                 }
             }
             match if is_kept { new } else { old } {
-                Some(Entry::Directory) => {
+                Some(ListingEntry::Directory) => {
                     fs::create_dir_all(&path)?;
                     unsynced += self.revert(&path, loss, random)?;
                 }
-                Some(Entry::File { inode }) => {
+                Some(ListingEntry::File { inode }) => {
                     let old = self.synced_bytes(*inode)?;
                     let new = is_kept.then(|| fs::read(&path)).transpose()?;
                     match new {
                         Some(new) if new == old => continue,
-                        Some(new) if loss == Loss::Torn => fs::write(path, tear(old, new, random))?,
+                        Some(new) if loss == PowerLossMode::Torn => {
+                            fs::write(path, tear(old, new, random))?
+                        }
                         _ => fs::write(path, old)?,
                     }
                     unsynced += usize::from(is_kept);
@@ -87,11 +96,11 @@ mod tests {
 
     use super::*;
 
-    fn disk() -> (TempDir, PathBuf, Disk) {
+    fn disk() -> (TempDir, PathBuf, SimulatedDisk) {
         let machine = TempDir::new().unwrap();
         let data = machine.path().join("data");
         fs::create_dir(&data).unwrap();
-        let disk = Disk::open(machine.path(), &data).unwrap();
+        let disk = SimulatedDisk::open(machine.path(), &data).unwrap();
         (machine, data, disk)
     }
 
@@ -117,7 +126,10 @@ mod tests {
         }
         fs::rename(path("temporary"), path("replaced"))?;
 
-        assert_eq!(disk.lose_power(Loss::Dropped, &mut rand::rng())?, 5);
+        assert_eq!(
+            disk.lose_power(PowerLossMode::Dropped, &mut rand::rng())?,
+            5
+        );
         let read =
             |name: String| format!("{name}: {}", fs::read_to_string(data.join(&name)).unwrap());
         let left: Vec<_> = list(&data)?.into_keys().map(read).collect();
@@ -129,7 +141,10 @@ mod tests {
             "rewritten: new",
         ];
         assert_eq!(left, expected);
-        assert_eq!(disk.lose_power(Loss::Dropped, &mut rand::rng())?, 0);
+        assert_eq!(
+            disk.lose_power(PowerLossMode::Dropped, &mut rand::rng())?,
+            0
+        );
         Ok(())
     }
 
@@ -140,7 +155,7 @@ mod tests {
         fs::write(&log, [1; 700])?;
         disk.sync_everything()?;
         fs::write(&log, [1; 70_000])?;
-        disk.lose_power(Loss::Torn, &mut StdRng::seed_from_u64(1))?;
+        disk.lose_power(PowerLossMode::Torn, &mut StdRng::seed_from_u64(1))?;
         let left = fs::read(&log)?;
         assert_eq!(left[..700], [1; 700]);
         assert!(left.windows(2).any(|pair| pair == [0, 1]));

@@ -1,6 +1,6 @@
-//! The data directory's disk, which fills up, stalls, and keeps only what was synced.
+//! Intercepts file calls, to simulate a disk that fills up, stalls, and keeps only what was synced.
 //!
-//! A sync goes to the simulated [`Disk`] and not to the real one.
+//! A sync in the data directory goes to the [`SimulatedDisk`], and not to the real disk.
 
 use std::ffi::{CStr, OsStr};
 use std::fs;
@@ -10,10 +10,12 @@ use std::path::{Path, PathBuf};
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
-use freshet_machine::{Crash, Disk, Event, Moment, Orders, Synced};
+use freshet_machine::{
+    CrashMoment, CrashPoint, FaultEvent, MachineSettings, SimulatedDisk, SyncTarget,
+};
 use libc::{c_char, c_int, c_void, iovec, off64_t, size_t, ssize_t};
 
-use crate::{Duty, MACHINE, POLL_INTERVAL, duty};
+use crate::{ActiveSettings, POLL_INTERVAL, SHIM_STATE, active_settings};
 
 #[unsafe(no_mangle)]
 extern "C" fn fsync(file: c_int) -> c_int {
@@ -71,9 +73,9 @@ unsafe extern "C" fn rename(from: *const c_char, to: *const c_char) -> c_int {
 unsafe extern "C" fn statvfs(path: *const c_char, figures: *mut libc::statvfs) -> c_int {
     let status = real!(statvfs(path: *const c_char, figures: *mut libc::statvfs) -> c_int);
     if status == 0
-        && let Some(free) = duty().and_then(|duty| free_bytes(&duty.orders))
+        && let Some(free) = active_settings().and_then(|active| free_bytes(&active.settings))
     {
-        // SAFETY: the real function has just written there.
+        // SAFETY: the real function has just written to `figures`.
         let figures = unsafe { &mut *figures };
         let blocks = free / figures.f_frsize;
         (figures.f_bfree, figures.f_bavail) = (blocks, blocks);
@@ -81,54 +83,54 @@ unsafe extern "C" fn statvfs(path: *const c_char, figures: *mut libc::statvfs) -
     status
 }
 
-/// `None` if the real disk's figure stands.
-fn free_bytes(orders: &Orders) -> Option<u64> {
-    if orders.is_disk_full {
+/// The free space to report, or `None` to report the real disk's.
+fn free_bytes(settings: &MachineSettings) -> Option<u64> {
+    if settings.is_disk_full {
         return Some(0);
     }
-    let room = orders.segment_bytes_max?;
-    let files = fs::read_dir(orders.data_directory.join("be/segments")).ok()?;
+    let disk_size = settings.segment_bytes_max?;
+    let files = fs::read_dir(settings.data_directory.join("be/segments")).ok()?;
     let sizes = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len()));
-    Some(room.saturating_sub(sizes.sum()))
+    Some(disk_size.saturating_sub(sizes.sum()))
 }
 
-/// `None` for a file outside the data directory.
+/// Syncs to the simulated disk. Returns `None` for a file outside the data directory.
 fn sync(file: c_int) -> Option<c_int> {
     data_path(file)?;
-    while let Some(duty) = duty().filter(|duty| duty.orders.is_disk_stalled) {
-        duty.tell(Event::SyncStalled);
+    while let Some(active) = active_settings().filter(|active| active.settings.is_disk_stalled) {
+        active.report_once(FaultEvent::SyncStalled);
         std::thread::sleep(POLL_INTERVAL);
     }
-    let (duty, mut disk) = (duty()?, disk());
-    // Asked again, since only the lock keeps it from being renamed.
+    let (active, mut disk) = (active_settings()?, disk());
+    // Look the path up again: the file may have been renamed before the disk was locked.
     let path = data_path(file)?;
-    let crash = duty.orders.crash.as_ref();
-    let crash = crash.filter(|crash| is_due(&duty, crash, &path));
-    if crash.is_none_or(|crash| crash.moment == Moment::After) {
+    let crash = active.settings.crash.as_ref();
+    let crash = crash.filter(|crash| is_due(&active, crash, &path));
+    if crash.is_none_or(|crash| crash.moment == CrashMoment::After) {
         disk.sync(&path).expect("the simulated disk works");
     }
     if crash.is_some() {
-        duty.tell(Event::Crashed);
-        // SAFETY: it takes no pointer.
+        active.report_once(FaultEvent::Crashed);
+        // SAFETY: `raise` takes no pointer.
         unsafe { libc::raise(libc::SIGKILL) };
     }
     Some(0)
 }
 
-fn is_due(duty: &Duty, crash: &Crash, path: &Path) -> bool {
-    let directory = duty.orders.data_directory.join(&crash.directory);
+fn is_due(active: &ActiveSettings, crash: &CrashPoint, path: &Path) -> bool {
+    let directory = active.settings.data_directory.join(&crash.directory);
     let matches = match crash.synced {
-        Synced::File => path.parent() == Some(&directory),
-        Synced::Names => path == directory,
+        SyncTarget::File => path.parent() == Some(&directory),
+        SyncTarget::Directory => path == directory,
     };
-    matches && duty.syncs_seen.fetch_add(1, Relaxed) >= crash.spared
+    matches && active.syncs_seen.fetch_add(1, Relaxed) >= crash.syncs_to_skip
 }
 
 fn refuse_if_full(file: c_int) -> Option<ssize_t> {
-    let duty = duty().filter(|duty| duty.orders.is_disk_full)?;
+    let active = active_settings().filter(|active| active.settings.is_disk_full)?;
     data_path(file)?;
-    duty.tell(Event::WriteRefused);
-    // SAFETY: it points to this thread's error number.
+    active.report_once(FaultEvent::WriteRefused);
+    // SAFETY: the pointer is to this thread's `errno`.
     unsafe { *libc::__errno_location() = libc::ENOSPC };
     Some(-1)
 }
@@ -142,8 +144,8 @@ fn overwrite<T>(file: c_int, offset: off64_t, change: impl FnOnce() -> T) -> T {
     change()
 }
 
-fn disk() -> MutexGuard<'static, Disk> {
-    let machine = MACHINE.get().expect("it has a data directory");
+fn disk() -> MutexGuard<'static, SimulatedDisk> {
+    let machine = SHIM_STATE.get().expect("it has a data directory");
     machine.disk.lock().expect("a panic aborts")
 }
 
@@ -153,7 +155,7 @@ fn data_path(file: c_int) -> Option<PathBuf> {
 }
 
 fn is_data(path: &Path) -> bool {
-    duty().is_some_and(|duty| path.starts_with(&duty.orders.data_directory))
+    active_settings().is_some_and(|active| path.starts_with(&active.settings.data_directory))
 }
 
 fn link_to(file: c_int) -> String {

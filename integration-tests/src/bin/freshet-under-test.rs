@@ -1,5 +1,5 @@
-//! The `freshet` binary, except that it can be tied to the process that started it, and that SQL can
-//! make it panic.
+//! The `freshet` program with two additions for tests: it can exit when the test that started it
+//! does, and a SQL function can make it panic.
 
 use std::process::{self, ExitCode};
 use std::{env, io, thread};
@@ -23,7 +23,7 @@ fn inject_error(choice: i64) -> Result<()> {
     match choice {
         -1 => panic!("{REQUESTED_PANIC}"),
         -2 => Err(Error::internal("a test asked for this error")),
-        // Only the test of the check for panics uses this one.
+        // Only the test that checks that unexpected panics are noticed uses this value.
         -3 => panic!("a panic that counts as a bug"),
         _ => Ok(()),
     }

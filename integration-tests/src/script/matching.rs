@@ -3,14 +3,14 @@
 use itertools::Itertools;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Comparison {
+pub enum RowMatching {
     InOrder,
     AnyOrder,
     /// Each line occurs somewhere in the result's text.
     Contains,
 }
 
-impl Comparison {
+impl RowMatching {
     pub fn accepts(self, expected: &[String], rows: &[Vec<String>]) -> bool {
         let wanted = expected.iter().map(|line| line.split(" | ").collect_vec());
         match self {
@@ -22,7 +22,8 @@ impl Comparison {
             Self::InOrder => wanted.zip(rows).all(|(want, row)| row_matches(&want, row)),
             Self::AnyOrder => {
                 let mut left = rows.iter().collect_vec();
-                // Exact rows choose first, so that a wildcard does not take the row that one needs.
+                // Match the rows with the fewest wildcards first, so that a wildcard does not take
+                // the row that an exact line needs.
                 wanted
                     .sorted_by_key(|want| want.iter().filter(|cell| **cell == "_").count())
                     .all(|want| {

@@ -13,8 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use crate::{Client, Cluster, Database, Topology};
-pub use matching::Comparison;
-use record::Record;
+pub use matching::RowMatching;
+use record::ScriptRecord;
 
 const EVENTUALLY: Duration = Duration::from_secs(20);
 
@@ -26,7 +26,7 @@ pub fn play(cluster: &Cluster, path: &Path) -> Result<()> {
     }
     let database = cluster.create_database()?;
     let drop_database = format!("DROP DATABASE IF EXISTS {}", database.name);
-    let mut player = Player {
+    let mut runner = ScriptRunner {
         variables: HashMap::from([("db".to_owned(), database.name.clone())]),
         database,
         connections: HashMap::new(),
@@ -34,22 +34,22 @@ pub fn play(cluster: &Cluster, path: &Path) -> Result<()> {
     };
     for record in record::parse(&text) {
         let place = || format!("{}:{}", path.display(), record.line);
-        player.play(&record).with_context(place)?;
+        runner.play(&record).with_context(place)?;
     }
-    drop(player);
+    drop(runner);
     cluster.connect()?.execute(&drop_database)?;
     Ok(())
 }
 
-struct Player<'a> {
+struct ScriptRunner<'a> {
     database: Database<'a>,
     variables: HashMap<String, String>,
     connections: HashMap<String, Client>,
     current: String,
 }
 
-impl Player<'_> {
-    fn play(&mut self, record: &Record) -> Result<()> {
+impl ScriptRunner<'_> {
+    fn play(&mut self, record: &ScriptRecord) -> Result<()> {
         let sql = &self.fill(&record.sql)?;
         match record.directive[..] {
             ["statement", "ok"] => drop(self.client()?.execute(sql)?),
@@ -64,14 +64,16 @@ impl Player<'_> {
                 let text = self.fill(&text.concat())?;
                 self.client()?.expect_error(sql, &text)?;
             }
-            ["query"] => self.expect_rows(record, Comparison::InOrder, Duration::ZERO)?,
+            ["query"] => self.expect_rows(record, RowMatching::InOrder, Duration::ZERO)?,
             ["query", "rowsort"] => {
-                self.expect_rows(record, Comparison::AnyOrder, Duration::ZERO)?
+                self.expect_rows(record, RowMatching::AnyOrder, Duration::ZERO)?
             }
             ["query", "contains"] => {
-                self.expect_rows(record, Comparison::Contains, Duration::ZERO)?
+                self.expect_rows(record, RowMatching::Contains, Duration::ZERO)?
             }
-            ["query", "eventually"] => self.expect_rows(record, Comparison::InOrder, EVENTUALLY)?,
+            ["query", "eventually"] => {
+                self.expect_rows(record, RowMatching::InOrder, EVENTUALLY)?
+            }
             ["let", name] => {
                 let first = self.client()?.query(sql)?.into_iter().flatten().next();
                 let value = first.context("expected a row, got none")?;
@@ -84,14 +86,19 @@ impl Player<'_> {
         Ok(())
     }
 
-    fn expect_rows(&mut self, record: &Record, how: Comparison, patience: Duration) -> Result<()> {
+    fn expect_rows(
+        &mut self,
+        record: &ScriptRecord,
+        how: RowMatching,
+        timeout: Duration,
+    ) -> Result<()> {
         let sql = self.fill(&record.sql)?;
         let expected: Vec<_> = record
             .expected
             .iter()
             .map(|line| self.fill(line))
             .try_collect()?;
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         loop {
             let rows = self.client()?.query(&sql)?;
             if how.accepts(&expected, &rows) {
@@ -114,7 +121,7 @@ impl Player<'_> {
         })
     }
 
-    /// Replaces each `${name}`.
+    /// Replaces each `${name}` with the value of that variable.
     fn fill(&self, text: &str) -> Result<String> {
         let is_name =
             |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_');

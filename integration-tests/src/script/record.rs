@@ -1,14 +1,14 @@
-//! Cuts a script into records.
+//! Parses a script into records, each of which is one directive with its SQL and expected rows.
 
-pub struct Record<'a> {
+pub struct ScriptRecord<'a> {
     pub line: usize,
-    /// The first two words of the first line, then the rest of it.
+    /// The record's first line, split into its first two words and the rest.
     pub directive: Vec<&'a str>,
     pub sql: String,
     pub expected: Vec<&'a str>,
 }
 
-pub fn parse(text: &str) -> Vec<Record<'_>> {
+pub fn parse(text: &str) -> Vec<ScriptRecord<'_>> {
     let mut lines = (1..)
         .zip(text.lines().map(str::trim_end))
         .filter(|(_, line)| !line.starts_with('#'));
@@ -22,7 +22,7 @@ pub fn parse(text: &str) -> Vec<Record<'_>> {
         }
         let mut body = body.into_iter();
         let sql: Vec<_> = body.by_ref().take_while(|line| *line != "----").collect();
-        records.push(Record {
+        records.push(ScriptRecord {
             line,
             directive: directive(first),
             sql: sql.join("\n"),

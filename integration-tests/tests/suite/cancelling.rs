@@ -16,7 +16,8 @@ use crate::FULL_BINLOG;
 use crate::servers::{ALWAYS_IN_STAGES, private_trial};
 
 const INTERRUPTED: Option<u16> = Some(1317);
-/// Over 3,000 rows, this takes hours. Each join holds one table, so memory does not end it either.
+/// Over 3,000 rows, this query takes hours. Each join holds only one table in memory, so it does
+/// not run out of memory either.
 const ENDLESS: &str = "SELECT MAX(a.k + d.k)
     FROM t a JOIN (t b JOIN (t c JOIN t d ON c.v = d.v) ON b.v = c.v) ON a.v = b.v";
 
@@ -83,7 +84,7 @@ fn every_node_stops(cluster: &Cluster) -> Result<()> {
             "{kill}: {outcome:?}"
         );
         wait_until_idle()?;
-        // A killed query leaves its transaction, and a killed connection does not.
+        // KILL QUERY leaves the transaction open, and KILL rolls it back.
         ensure!(victim.attempt("COMMIT").is_ok() == (kill == "KILL QUERY"));
         killer.expect_rows("SELECT k FROM out", &["1"])?;
     }
@@ -96,9 +97,9 @@ fn every_node_stops(cluster: &Cluster) -> Result<()> {
         .db_name(Some(&database.name))
         .prefer_socket(false);
     let runtime = tokio::runtime::Runtime::new()?;
-    let mut deserter = runtime.block_on(Conn::new(options))?;
-    let id = deserter.id();
-    runtime.spawn(async move { deserter.query_drop(ENDLESS).await });
+    let mut leaving = runtime.block_on(Conn::new(options))?;
+    let id = leaving.id();
+    runtime.spawn(async move { leaving.query_drop(ENDLESS).await });
     wait_until_running(id)?;
     drop(runtime);
     wait_until_idle()
@@ -106,7 +107,7 @@ fn every_node_stops(cluster: &Cluster) -> Result<()> {
 
 /// Whether one of the nodes uses more processor time than its heartbeats need.
 fn any_is_busy(cluster: &Cluster, nodes: std::ops::Range<usize>) -> Result<bool> {
-    const WINDOW: Duration = Duration::from_millis(500);
+    const SAMPLE_TIME: Duration = Duration::from_millis(500);
     const IDLE_TICKS_MAX: u64 = 3;
     let ticks = |node| {
         let stat = fs::read_to_string(format!("/proc/{}/stat", cluster.process_id(node)?))?;
@@ -117,7 +118,7 @@ fn any_is_busy(cluster: &Cluster, nodes: std::ops::Range<usize>) -> Result<bool>
         anyhow::Ok(user_ticks.context("no user time")?.parse::<u64>()?)
     };
     let before: Vec<_> = nodes.clone().map(ticks).try_collect()?;
-    thread::sleep(WINDOW);
+    thread::sleep(SAMPLE_TIME);
     let after: Vec<_> = nodes.map(ticks).try_collect()?;
     Ok(before
         .iter()
@@ -125,7 +126,7 @@ fn any_is_busy(cluster: &Cluster, nodes: std::ops::Range<usize>) -> Result<bool>
         .any(|(before, after)| after - before > IDLE_TICKS_MAX))
 }
 
-/// Kills land at every stage of a write. Exactly the writes that were acknowledged must exist.
+/// Sends KILL QUERY at every point of a write. Exactly the acknowledged writes must exist.
 fn outcomes_are_true(cluster: &Cluster) -> Result<()> {
     const EACH_OUTCOME_MIN: usize = 30;
     let database = cluster.create_database()?;

@@ -1,4 +1,5 @@
-//! A backend's files and memory under work that is spread thin, and a file that is cut short.
+//! A backend's files and memory stay bounded when work is spread over many tablets or statements,
+//! and a truncated file does limited harm.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -11,7 +12,7 @@ use crate::FULL_BINLOG;
 use crate::servers::private_trial;
 
 const MEM_LIMIT_BYTES: u64 = 128 << 20;
-/// No checkpoint comes by the clock, to hide what memory holds.
+/// Timed checkpoints are off, since they would free memory and hide a leak.
 const LITTLE_MEMORY: &str = "mem_limit = 128M\ncheckpoint_interval_ms = 600000";
 
 pub fn trials() -> Vec<Trial> {
@@ -129,7 +130,7 @@ fn insert_text(first_key: usize, rows: usize, length: usize) -> String {
 fn cut_a_file_that_was_read(cluster: &Cluster, client: &mut Client, nodes: &[usize]) -> Result<()> {
     client.execute("CREATE TABLE t (k BIGINT, v STRING) DISTRIBUTED BY HASH (k) BUCKETS 1")?;
     client.execute(&insert_text(0, 2000, 1000))?;
-    // It reads every replica.
+    // The check reads every replica.
     client.execute("ADMIN CHECK TABLE t")?;
     client.execute("FLUSH TABLES")?;
     for node in nodes {

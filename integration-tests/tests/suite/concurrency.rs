@@ -248,7 +248,7 @@ fn writers_share_an_auto_partition(database: &Database) -> Result<()> {
     )
 }
 
-/// Makes accounts numbered from 0, few enough buckets that different keys share a tablet.
+/// Creates accounts numbered from 0, in so few buckets that different keys share a tablet.
 fn accounts(database: &Database, count: usize, cents: i64) -> Result<Client> {
     let mut client = database.connect()?;
     client.execute(&format!(

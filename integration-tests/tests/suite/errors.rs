@@ -1,4 +1,5 @@
-//! Common mistakes get the code and SQLSTATE that MySQL gives them, name their cause and write nothing.
+//! Common mistakes get the code and SQLSTATE that MySQL gives them, name their cause and write
+//! nothing.
 
 mod internal;
 mod warnings;
@@ -12,10 +13,10 @@ use crate::FULL_BINLOG;
 use crate::servers::SharedCluster;
 
 /// The code, the SQLSTATE, a part of the message, and the statement.
-type Mistake = (u16, &'static str, &'static str, &'static str);
+type ErrorCase = (u16, &'static str, &'static str, &'static str);
 
 #[rustfmt::skip]
-const MISTAKES: &[Mistake] = &[
+const ERROR_CASES: &[ErrorCase] = &[
     (1064, "42000", "SELEKT", "SELEKT 1"),
     (1064, "42000", "", "INSERT INTO pets VALUES (3, 'cy', 3"),
     (1064, "42000", "", "SELECT 'unfinished"),
@@ -92,7 +93,7 @@ pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
 
 fn common_mistakes(database: &Database) -> Result<()> {
     let mut client = pets(database)?;
-    let wrong = MISTAKES.iter().filter_map(|&(code, state, text, sql)| {
+    let wrong = ERROR_CASES.iter().filter_map(|&(code, state, text, sql)| {
         let [text, sql] = [text, sql].map(|text| text.replace("{db}", &database.name));
         expect_code(&mut client, code, state, &text, &sql).err()
     });

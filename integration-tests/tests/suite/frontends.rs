@@ -1,4 +1,4 @@
-//! Three frontends, of which some fail.
+//! Tests of a cluster of three frontends, some of which fail.
 
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
@@ -72,7 +72,7 @@ fn statements_survive_the_loss_of_any_one(cluster: &Cluster) -> Result<()> {
     for (name, offset) in [("the leader", 0), ("a follower", 1)] {
         let victim = (cluster.leader()? + offset) % 3;
         let mut sleeper = database.connect_to(victim)?;
-        // It is at work when it freezes, so it may hold a turn.
+        // The frontend is running an UPDATE when it freezes, so it may hold a table lock.
         let mut busy = database.connect_to(victim)?;
         let stop = AtomicBool::new(false);
         thread::scope(|scope| {
@@ -238,7 +238,7 @@ fn an_old_copy_catches_up(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// With its old vote, the wiped one could elect the one that missed the commit.
+/// If the wiped frontend kept its vote, it could elect the frontend that missed the commit.
 fn a_wiped_frontend_has_no_vote(cluster: &Cluster) -> Result<()> {
     let wiped = cluster.leader()?;
     let [behind, intact] = others(wiped);
@@ -275,7 +275,8 @@ fn a_wiped_frontend_has_no_vote(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// Backends hear of the oldest snapshot from one frontend, which must speak for all.
+/// Backends learn the oldest open snapshot from one frontend, which must include the other
+/// frontends' snapshots.
 fn a_transaction_keeps_its_snapshot(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
     let mut client = database.connect_to(0)?;
@@ -288,7 +289,8 @@ fn a_transaction_keeps_its_snapshot(cluster: &Cluster) -> Result<()> {
     reader.execute("BEGIN")?;
     reader.expect_rows("SELECT k, v FROM s", &["1 | 1"])?;
     client.execute("TRUNCATE TABLE t")?;
-    // Time for several heartbeats, after which backends would delete the old tablets.
+    // Wait for several heartbeats. Without the snapshot, backends would then delete the old
+    // tablets.
     thread::sleep(Duration::from_secs(2));
     client.execute("FLUSH TABLES")?;
     reader.expect_rows("SELECT k, v FROM s", &["1 | 1"])

@@ -143,7 +143,7 @@ fn an_old_transaction_ends(cluster: &Cluster) -> Result<()> {
         );
     }
     client.expect_rows("SELECT k FROM out UNION ALL SELECT -k FROM s", &["-1"])?;
-    // A transaction that has only read holds nothing, so its time has not begun.
+    // A transaction that has only read holds nothing, so its timeout has not started.
     reader.execute("INSERT INTO out SELECT k FROM s; COMMIT")?;
     client.expect_rows("SELECT k FROM out UNION ALL SELECT -k FROM s", &["1"])
 }
@@ -152,7 +152,7 @@ fn nested(before: &str, core: &str, after: &str, levels: usize) -> String {
     [&before.repeat(levels), core, &after.repeat(levels)].concat()
 }
 
-/// If any of these took cubic or exponential time, the client's patience would end first.
+/// If any of these took cubic or exponential time, the client would time out.
 fn deep_nesting_is_served(database: &Database) -> Result<()> {
     let mut client = database.connect()?;
     client.execute("CREATE TABLE t (k INT, v INT); INSERT INTO t VALUES (1, 1), (2, NULL)")?;
@@ -172,7 +172,8 @@ fn deep_nesting_is_served(database: &Database) -> Result<()> {
         client.expect_rows(&format!("SELECT {value} FROM t ORDER BY k"), &expected)?;
     }
 
-    // A tall expression means the same in each clause, and leaves untaken branches alone.
+    // A deeply nested expression means the same in each clause, and its untaken branches are not
+    // evaluated.
     let tall = |core| nested("ABS(", core, ")", 60);
     let (k, key, sum) = (tall("k"), tall("k % 2"), tall("SUM(k)"));
     let overflow = tall("9223372036854775807 * k");

@@ -1,4 +1,4 @@
-//! Founding, growing and shrinking a cluster, and keeping strangers out of it.
+//! Tests of founding, growing and shrinking a cluster, and of refusing nodes that are not its own.
 
 use std::fs;
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use freshet_integration_tests::{
-    Client, Cluster, Process, Role, TOKEN_VARIABLE, Topology, wait_until,
+    ChildProcess, Client, Cluster, TOKEN_VARIABLE, TestNodeRole, Topology, wait_until,
 };
 use libtest_mimic::Trial;
 
@@ -53,11 +53,11 @@ pub fn trials() -> Vec<Trial> {
 fn the_local_cluster_script() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/local-cluster");
-    // Above the default ports, and below those of the other tests.
+    // The script's ports are then above the default ones, and below those of the other tests.
     let offset = rand::random_range(20..50) * 100 + 3;
     let mut command = Command::new(script);
     command.arg(directory.path()).env("FRESHET", PROGRAM);
-    let mut script = Process::spawn(command.env("PORT_OFFSET", offset.to_string()))?;
+    let mut script = ChildProcess::spawn(command.env("PORT_OFFSET", offset.to_string()))?;
     let port = script.wait_until_ready()?.query.context("no query port")?;
     let mut client = Client::connect(port, None)?;
     for statement in ["SHOW FRONTENDS", "SHOW BACKENDS"] {
@@ -77,8 +77,8 @@ fn the_local_cluster_script() -> Result<()> {
 
 fn founders_start_in_any_order() -> Result<()> {
     let cluster = Cluster::prepare(Path::new(PROGRAM), Topology::Replicated, "")?;
-    cluster.observe(|cluster| {
-        // The one with the least address founds the cluster, so it comes last.
+    cluster.with_logs(|cluster| {
+        // The frontend with the lowest address founds the cluster, so start it last.
         let mut order = cluster.frontends();
         order.sort_by_key(|node| cluster.address(*node));
         (3..6).try_for_each(|backend| cluster.launch(backend))?;
@@ -97,7 +97,7 @@ fn founders_start_in_any_order() -> Result<()> {
     cluster.check_no_panic()
 }
 
-/// SHOW FRONTENDS on `asked` must list exactly these, as voters.
+/// Checks that SHOW FRONTENDS on the node `asked` lists exactly `nodes`, all as voters.
 fn expect_frontends(cluster: &Cluster, asked: usize, nodes: &[usize]) -> Result<()> {
     let rows = cluster.connect_to(asked)?.query("SHOW FRONTENDS")?;
     let shown = rows
@@ -197,7 +197,7 @@ fn a_frontend_may_move(cluster: &Cluster) -> Result<()> {
     cluster
         .connect_to(leader)?
         .execute("CREATE DATABASE missed")?;
-    let new = cluster.add(Role::Frontend, &[])?;
+    let new = cluster.add(TestNodeRole::Frontend, &[])?;
     fs::rename(cluster.data_directory(old), cluster.data_directory(new))?;
     cluster.restart(new)?;
     expect_frontends(cluster, new, &[leader, other, new])?;
@@ -214,7 +214,7 @@ fn strangers_are_refused(cluster: &Cluster) -> Result<()> {
     let run = |token: &str, arguments: &str, text: &str| {
         let mut command = cluster.command();
         command.env(TOKEN_VARIABLE, token).current_dir(&directory);
-        let exit = Process::spawn(command.args(arguments.split(' ')))?.wait_for_exit()?;
+        let exit = ChildProcess::spawn(command.args(arguments.split(' ')))?.wait_for_exit()?;
         ensure!(
             !exit.status.success() && exit.stderr.contains(text),
             "{arguments}: {exit:?}"
@@ -247,11 +247,11 @@ fn strangers_are_refused(cluster: &Cluster) -> Result<()> {
 
 fn other_clusters_are_refused(cluster: &Cluster) -> Result<()> {
     // A frontend with nothing to join founds a cluster of its own.
-    let other = cluster.add(Role::Frontend, &[])?;
+    let other = cluster.add(TestNodeRole::Frontend, &[])?;
     cluster.restart(other)?;
     cluster.set_flags(1, &["--frontends", &cluster.address(other)]);
     let both = format!("{},{}", cluster.address(0), cluster.address(other));
-    let undecided = cluster.add(Role::Frontend, &["--join", &both])?;
+    let undecided = cluster.add(TestNodeRole::Frontend, &["--join", &both])?;
     for (node, text) in [(1, "belongs to cluster"), (undecided, "not of one cluster")] {
         cluster.launch(node)?;
         let exit = cluster.wait_for_exit(node)?;

@@ -173,7 +173,8 @@ fn joins_spill(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// A sort with a LIMIT cannot spill, and holds its rows for as long as its client does not read them.
+/// A sort with a LIMIT cannot spill, and holds its rows for as long as its client does not read
+/// them.
 fn the_largest_is_stopped(cluster: &Cluster) -> Result<()> {
     let text = |rows| {
         format!(r#"(SELECT REPEAT(MD5(number), 30) s FROM numbers("number" = "{rows}")) AS text"#)

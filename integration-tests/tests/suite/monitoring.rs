@@ -1,4 +1,4 @@
-//! The health routes and the metrics.
+//! Tests of the health routes and the metrics.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Cluster, LoadReply, Topology, get, wait_until};
+use freshet_integration_tests::{Cluster, HttpReply, Topology, get, wait_until};
 use itertools::Itertools;
 use libtest_mimic::Trial;
 
@@ -23,7 +23,7 @@ pub fn trials() -> Vec<Trial> {
             "monitoring",
             "metrics_follow_the_work",
             Topology::Standalone,
-            // So that files are left for it to merge.
+            // Compaction is off, so that the metrics show a compaction backlog.
             "compaction_interval_ms = 3600000",
             metrics_follow_the_work,
         ),
@@ -203,11 +203,11 @@ fn an_outage_shows(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn fetch(cluster: &Cluster, node: usize, path: &str) -> Result<LoadReply> {
+fn fetch(cluster: &Cluster, node: usize, path: &str) -> Result<HttpReply> {
     get((Ipv4Addr::LOCALHOST, cluster.ports(node).http).into(), path)
 }
 
-/// By name, with the labels as they are written.
+/// Fetches the metrics. Each key is a series' name with its labels, as the server writes them.
 fn scrape(cluster: &Cluster, node: usize) -> Result<BTreeMap<String, f64>> {
     let text = fetch(cluster, node, "/metrics")?.text;
     let samples = text.lines().filter(|line| !line.starts_with('#'));

@@ -1,4 +1,5 @@
-//! Prepared statements: binary results, and parameters that stay values.
+//! Tests of prepared statements: results are in the binary protocol, and a parameter is never read
+//! as SQL.
 
 use anyhow::{Result, ensure};
 use freshet_integration_tests::Database;

@@ -1,4 +1,5 @@
-//! What operators can see and stop: the process list, timeouts, slow statements and stalled clients.
+//! What operators can see and stop: the process list, timeouts, slow statements and stalled
+//! clients.
 
 use std::io::Read;
 use std::thread;
@@ -51,7 +52,7 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
-/// The row of the process list that has this text in its statement.
+/// Waits until the process list has a `command` with `text` in its statement, and returns that row.
 pub fn wait_until_listed(client: &mut Client, command: &str, text: &str) -> Result<Vec<String>> {
     let mut found = None;
     wait_until(&format!("a {command} with {text} is listed"), || {
@@ -200,7 +201,7 @@ fn stalled_readers_hold_nobody_up(cluster: &Cluster) -> Result<()> {
     impatient.leave_unread("SELECT * FROM t")?;
     wait_until_unlisted(&mut client, &impatient.id().to_string())?;
     ensure!(impatient.attempt("SELECT 1").is_err());
-    // The others go on from where they stopped.
+    // The other stalled readers can resume where they stopped.
     thread::scope(|scope| {
         let reading = stalled
             .iter_mut()

@@ -8,10 +8,10 @@ use libtest_mimic::Trial;
 use crate::servers::SharedCluster;
 
 /// An object's kind and name, and the statements that make it.
-type Object = (&'static str, &'static str, &'static [&'static str]);
+type RecreatedObject = (&'static str, &'static str, &'static [&'static str]);
 
 #[rustfmt::skip]
-const OBJECTS: &[Object] = &[
+const OBJECTS: &[RecreatedObject] = &[
     ("TABLE", "`odd ``name`", &[
         r#"CREATE TABLE `odd ``name` (
             `a b` LARGEINT NOT NULL COMMENT 'it''s \\ "quoted"\n', flag BOOLEAN DEFAULT TRUE,

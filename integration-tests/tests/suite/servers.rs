@@ -1,4 +1,5 @@
-//! Gives tests their servers: shared ones for those that only need a database, private ones for the rest.
+//! Gives tests their servers: shared ones for those that only need a database, private ones for the
+//! rest.
 
 use std::env::{self, VarError};
 use std::path::Path;
@@ -12,7 +13,7 @@ pub const PROGRAM: &str = env!("CARGO_BIN_EXE_freshet-under-test");
 
 pub const SEPARATE: Topology = Topology::Separate { backends: 2 };
 
-/// Makes a handful of rows take the paths that millions take by default.
+/// Settings under which a handful of rows take the code paths that millions take by default.
 pub const TINY_STORAGE: &str = "
 logged_write_bytes_max = 2048
 write_buffer_bytes = 4096
@@ -22,13 +23,14 @@ compaction_interval_ms = 200
 compress_after_seconds = 1
 ";
 
-/// Makes even the smallest query run on the backends.
+/// A setting under which even the smallest query runs on the backends.
 pub const ALWAYS_IN_STAGES: &str = "distributed_rows_min = 1";
 
 /// A test's name, and what it does in its new database.
 pub type DatabaseTest = (&'static str, fn(&Database) -> Result<()>);
 
-/// Started by the first test that needs it, and stopped when the last handle goes.
+/// A cluster that many tests share. The first test that needs it starts it, and it stops when the
+/// last handle is dropped.
 #[derive(Clone)]
 pub struct SharedCluster {
     pub topology: Topology,
@@ -69,7 +71,7 @@ impl SharedCluster {
                 || Cluster::start(Path::new(PROGRAM), shared.topology, shared.configuration);
             match shared.cluster.get_or_init(start) {
                 Ok(cluster) => {
-                    let outcome = cluster.observe(test);
+                    let outcome = cluster.with_logs(test);
                     let shared = "under this test or another that shares the cluster";
                     cluster.check_no_panic().context(shared).and(outcome)
                 }
@@ -98,7 +100,7 @@ pub fn private_trial(
 ) -> Trial {
     trial(&full_name(group, topology, name), move || {
         let cluster = Cluster::start(Path::new(PROGRAM), topology, configuration)?;
-        let outcome = cluster.observe(test);
+        let outcome = cluster.with_logs(test);
         cluster.check_no_panic().and(outcome)
     })
 }

@@ -73,7 +73,7 @@ fn set_up(cluster: &Cluster) -> Result<Database<'_>> {
     Ok(database)
 }
 
-/// Sends the first row of two, once the server has asked for them.
+/// Starts a load of two rows, and sends only the first, once the server has asked for the body.
 fn begin_load(database: &Database) -> Result<TcpStream> {
     let load = database.load("t").header("content-length", "4");
     let mut socket = load.header("expect", "100-continue").start("")?;
@@ -84,7 +84,7 @@ fn begin_load(database: &Database) -> Result<TcpStream> {
     Ok(socket)
 }
 
-/// Returns once the statement is running. The thread gives its error.
+/// Starts a statement on a thread and waits until it is running. The thread returns its error.
 fn begin(database: &Database, sql: &'static str) -> Result<JoinHandle<Option<SqlError>>> {
     let (mut client, mut watcher) = (database.connect()?, database.connect()?);
     let running = thread::spawn(move || client.attempt(sql).err());

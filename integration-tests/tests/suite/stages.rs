@@ -1,4 +1,4 @@
-//! Queries that run on the backends.
+//! Tests of distributed queries, whose stages run on the backends.
 
 use std::thread;
 use std::time::Duration;
@@ -55,10 +55,10 @@ fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
         &["200 | 1700"],
     )?;
 
-    // What counts is how much is left to read once it has been pruned.
+    // Whether a query is distributed depends on how many rows are left to read after pruning.
     client.execute("CREATE STREAM recent ON TABLE t")?;
     client.execute("INSERT INTO t SELECT * FROM t WHERE k < 50")?;
-    for (from, is_spread) in [
+    for (from, is_distributed) in [
         ("t", true),
         ("t WHERE k IN (1, 2, 3, 4, 5)", false),
         ("t WHERE k < 100", false),
@@ -68,7 +68,7 @@ fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
             &mut client,
             &format!("SELECT v, COUNT(*) FROM {from} GROUP BY v"),
         )?;
-        ensure!(plan.contains("Stage") == is_spread, "{from}: {plan}");
+        ensure!(plan.contains("Stage") == is_distributed, "{from}: {plan}");
     }
 
     // A backend sees the session's time zone and its transaction, and its errors keep their codes.
@@ -95,7 +95,7 @@ fn large_queries_run_on_backends(cluster: &Cluster) -> Result<()> {
     let log = cluster.log(0);
     ensure!(!log.contains("runs again on the frontend"), "{log}");
 
-    // A backend that stops halfway never cuts a result short.
+    // If a backend stops halfway, the query fails or completes. It never returns a partial result.
     let (mut rows, mut stopped) = (0, None);
     let read = client.for_each_row("SELECT MD5(REPEAT(k, 20000)) FROM t", |_| {
         rows += 1;

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Client, Cluster, Process, Topology};
+use freshet_integration_tests::{ChildProcess, Client, Cluster, Topology};
 use libtest_mimic::Trial;
 
 use crate::FULL_BINLOG;
@@ -149,7 +149,7 @@ fn tz_sets_the_zone() -> Result<()> {
         ("Asia/Tokyo", "Asia/Tokyo | 1970-01-02 09:00:00 | 540"),
         ("IST-5:30", "+05:30 | 1970-01-02 05:30:00 | 330"),
     ] {
-        let mut server = Process::spawn(command.env("TZ", value))?;
+        let mut server = ChildProcess::spawn(command.env("TZ", value))?;
         let port = server.wait_until_ready()?.query.context("no query port")?;
         Client::connect(port, None)?.expect_rows(
             "SELECT @@system_time_zone, FROM_UNIXTIME(86400),
@@ -162,7 +162,7 @@ fn tz_sets_the_zone() -> Result<()> {
 
 fn demo() -> Result<()> {
     let directory = tempfile::tempdir()?;
-    let exit = Process::spawn(Command::new(PROGRAM).arg("demo").current_dir(&directory))?
+    let exit = ChildProcess::spawn(Command::new(PROGRAM).arg("demo").current_dir(&directory))?
         .wait_for_exit()?;
     ensure!(exit.status.success(), "{exit:?}");
     for text in [
@@ -190,7 +190,7 @@ fn reconfigure(cluster: &Cluster, configuration: &str) -> Result<()> {
     cluster.restart(0)
 }
 
-/// A server on free ports, except for the flag and port in `fixed`.
+/// A command that runs a server on free ports, except for the flag and port in `fixed`.
 fn standalone(data_directory: &Path, fixed: Option<(&str, &str)>) -> Command {
     let mut command = Command::new(PROGRAM);
     command.env_remove("RUST_LOG");
@@ -204,9 +204,9 @@ fn standalone(data_directory: &Path, fixed: Option<(&str, &str)>) -> Command {
     command
 }
 
-/// The program must fail with one line of output, which holds each of `texts`.
+/// Checks that the program fails with one line of output, which contains each of `texts`.
 fn expect_refusal(command: &mut Command, texts: &[&str]) -> Result<()> {
-    let exit = Process::spawn(command)?.wait_for_exit()?;
+    let exit = ChildProcess::spawn(command)?.wait_for_exit()?;
     ensure!(
         exit.status.code().is_some_and(|code| code != 0)
             && exit.stdout.is_empty()

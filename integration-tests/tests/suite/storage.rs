@@ -1,4 +1,4 @@
-//! What compaction and retention leave on disk, with nobody asking for them.
+//! Tests that background compaction and retention free disk space without being asked to.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use libtest_mimic::Trial;
 use crate::FULL_BINLOG;
 use crate::servers::private_trial;
 
-const RESTLESS: &str = "
+const FAST_MAINTENANCE: &str = "
 logged_write_bytes_max = 2048
 checkpoint_interval_ms = 100
 compaction_interval_ms = 100
@@ -17,7 +17,8 @@ compaction_interval_ms = 100
 const TOTALS: &str = "SELECT COUNT(*), SUM(v) FROM t";
 
 pub fn trials() -> Vec<Trial> {
-    let trial = |name, topology, test| private_trial("storage", name, topology, RESTLESS, test);
+    let trial =
+        |name, topology, test| private_trial("storage", name, topology, FAST_MAINTENANCE, test);
     vec![
         trial(
             "disk_use_follows_the_rows_and_not_their_history",
@@ -111,7 +112,7 @@ fn binlog_bytes(client: &mut Client) -> Result<u64> {
 
 pub fn segment_bytes(cluster: &Cluster) -> Result<u64> {
     let files = fs::read_dir(cluster.data_directory(0).join("be/segments"))?;
-    // A file may be deleted between the listing and the question.
+    // A file may be deleted after it is listed and before its size is read.
     let sizes = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len()));
     Ok(sizes.sum())
 }

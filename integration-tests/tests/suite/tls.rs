@@ -1,4 +1,4 @@
-//! TLS on every port, and root's first password.
+//! Tests of TLS on every port, and of root's initial password.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Client, Cluster, PATIENCE, Process, Topology};
+use freshet_integration_tests::{ChildProcess, Client, Cluster, TEST_TIMEOUT, Topology};
 use libtest_mimic::Trial;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::CertificateDer;
@@ -26,12 +26,12 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// A new authority, and a certificate for 127.0.0.1 that it has signed.
-struct Certificates {
+struct TestCertificates {
     directory: TempDir,
     authority: CertificateDer<'static>,
 }
 
-impl Certificates {
+impl TestCertificates {
     fn new() -> Result<Self> {
         let mut parameters = CertificateParams::default();
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -79,11 +79,11 @@ impl Certificates {
 
 fn connect(port: u16) -> Result<TcpStream> {
     let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TEST_TIMEOUT))?;
     Ok(socket)
 }
 
-/// Empty if there is no answer.
+/// Requests `/api/health`. The reply is empty if there is no answer.
 fn health(mut socket: impl Read + Write) -> Result<String> {
     socket.write_all(b"GET /api/health HTTP/1.1\r\nhost: node\r\nconnection: close\r\n\r\n")?;
     let mut reply = Vec::new();
@@ -92,10 +92,10 @@ fn health(mut socket: impl Read + Write) -> Result<String> {
 }
 
 fn every_port() -> Result<()> {
-    let ours = Certificates::new()?;
+    let ours = TestCertificates::new()?;
     let settings = ours.settings() + ALWAYS_IN_STAGES;
     let cluster = Cluster::prepare(Path::new(PROGRAM), Topology::Replicated, &settings)?;
-    cluster.observe(|cluster| {
+    cluster.with_logs(|cluster| {
         cluster.restart_all()?;
         let database = cluster.create_database()?;
         let mut client = database.connect()?;
@@ -113,12 +113,12 @@ fn every_port() -> Result<()> {
             ensure!(!health(connect(port)?)?.contains("HTTP"));
         }
 
-        let status = |authority: &Certificates| {
+        let status = |authority: &TestCertificates| {
             let file = authority.file("ca").display().to_string();
             cluster.admin(&["status", "--tls-ca", &file])
         };
         ensure!(status(&ours)?.status.success());
-        let doubted = status(&Certificates::new()?)?;
+        let doubted = status(&TestCertificates::new()?)?;
         ensure!(doubted.stderr.contains("certificate"), "{doubted:?}");
         ensure!(!cluster.admin(&["status"])?.status.success());
 
@@ -146,7 +146,7 @@ fn every_port() -> Result<()> {
 }
 
 fn may_be_required() -> Result<()> {
-    let ours = Certificates::new()?;
+    let ours = TestCertificates::new()?;
     let settings = ours.settings() + "require_secure_transport = true";
     let cluster = Cluster::prepare(Path::new(PROGRAM), Topology::Standalone, &settings)?;
     cluster.restart_all()?;
@@ -156,7 +156,7 @@ fn may_be_required() -> Result<()> {
 }
 
 fn bad_files_stop_the_start() -> Result<()> {
-    let (ours, others) = (Certificates::new()?, Certificates::new()?);
+    let (ours, others) = (TestCertificates::new()?, TestCertificates::new()?);
     let (certificate, authority) = (ours.setting("cert"), ours.setting("ca"));
     for (key, cause) in [
         (String::new(), "needs all three"),
@@ -179,7 +179,7 @@ fn bad_files_stop_the_start() -> Result<()> {
     Ok(())
 }
 
-/// The variable counts only at the first start.
+/// FRESHET_ROOT_PASSWORD takes effect only at the first start.
 fn root_password() -> Result<()> {
     let cluster = Cluster::prepare(Path::new(PROGRAM), Topology::Standalone, "")?;
     for password in ["first", "second"] {
@@ -191,7 +191,7 @@ fn root_password() -> Result<()> {
             "--rpc-port=0",
         ]);
         command.arg("--data-dir").arg(cluster.data_directory(0));
-        let mut server = Process::spawn(command.env("FRESHET_ROOT_PASSWORD", password))?;
+        let mut server = ChildProcess::spawn(command.env("FRESHET_ROOT_PASSWORD", password))?;
         let port = server.wait_until_ready()?.query.context("no query port")?;
         let logs_in = |password| Client::log_in(port, "root", password, None).is_ok();
         ensure!(["", "first", "second"].map(logs_in) == [false, true, false]);

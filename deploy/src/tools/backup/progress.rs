@@ -1,4 +1,5 @@
-//! TransferProgress on standard error: a bar on a terminal, and elsewhere a line now and then.
+//! Shows the progress of a backup or a restore on standard error: as a bar on a terminal, and
+//! otherwise as a line every few seconds.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};

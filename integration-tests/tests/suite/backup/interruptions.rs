@@ -6,26 +6,28 @@ use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Cluster, Process, Topology, wait_until};
+use freshet_integration_tests::{ChildProcess, Cluster, Topology, wait_until};
 
-use super::{Place, enter_shop, expect_empty, files_in, open_shop, segments, start};
+use super::{
+    BackupLocation, connect_to_shop, create_shop, expect_empty, files_in, segments, start,
+};
 
 pub fn a_restore_outlasts_the_leader_or_leaves_nothing(cluster: &Cluster) -> Result<()> {
-    let (source, place) = (start(Topology::Standalone)?, Place::folder()?);
-    open_shop(&source)?;
-    place.run("backup", &source)?;
-    // The last part becomes a named pipe, at which a restore waits until it is written.
-    let last = place.parts()?.pop().context("no part")?;
+    let (source, location) = (start(Topology::Standalone)?, BackupLocation::folder()?);
+    create_shop(&source)?;
+    location.run("backup", &source)?;
+    // Replace the last part with a named pipe, so that a restore pauses until the test writes it.
+    let last = location.parts()?.pop().context("no part")?;
     let contents = fs::read(&last)?;
     fs::remove_file(&last)?;
     ensure!(Command::new("mkfifo").arg(&last).status()?.success());
     let begin = |frontend| {
-        let restore = Process::spawn(&mut place.command("restore", cluster, frontend))?;
+        let restore = ChildProcess::spawn(&mut location.command("restore", cluster, frontend))?;
         wait_until("a file has come", || Ok(!segments(cluster)?.is_empty()))?;
         anyhow::Ok((restore, File::create(&last)?))
     };
-    let finish = |(mut restore, mut pipe): (Process, File)| {
-        // It fails if the restore has.
+    let finish = |(mut restore, mut pipe): (ChildProcess, File)| {
+        // The write fails if the restore has already failed.
         let _ = pipe.write_all(&contents);
         drop(pipe);
         restore.wait_for_exit()
@@ -58,11 +60,11 @@ pub fn a_restore_outlasts_the_leader_or_leaves_nothing(cluster: &Cluster) -> Res
     let exit = finish(restore)?;
     ensure!(exit.status.success(), "{exit:?}");
     cluster.restart_all()?;
-    enter_shop(cluster).map(drop)
+    connect_to_shop(cluster).map(drop)
 }
 
 pub fn a_damaged_replica_is_passed_over(cluster: &Cluster) -> Result<()> {
-    let mut client = open_shop(cluster)?;
+    let mut client = create_shop(cluster)?;
     client.execute("FLUSH TABLES")?;
     let replicas = cluster.admin_json(&["tablets", "shop.ballast"])?;
     let is_read_first = |node: &usize| replicas["replicas"][0]["backend"] == cluster.address(*node);
@@ -73,16 +75,16 @@ pub fn a_damaged_replica_is_passed_over(cluster: &Cluster) -> Result<()> {
             .open(path)?
             .write_all_at(b"damage", 100)?;
     }
-    // A slow replica loses to the other before its damage is seen.
-    let mut place = Place::folder()?;
+    // Retry, since a slow replica can lose the race to the other before its damage is seen.
+    let mut location = BackupLocation::folder()?;
     wait_until("a backup meets the damage", || {
-        place = Place::folder()?;
-        place.run("backup", cluster)?;
+        location = BackupLocation::folder()?;
+        location.run("backup", cluster)?;
         Ok(cluster.log(0).contains("from another replica"))
     })?;
     client.execute("DROP DATABASE shop")?;
-    place.run("restore", cluster)?;
-    enter_shop(cluster)?
+    location.run("restore", cluster)?;
+    connect_to_shop(cluster)?
         .execute("ADMIN CHECK TABLE ballast")
         .map(drop)
 }

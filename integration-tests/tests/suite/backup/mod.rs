@@ -1,4 +1,4 @@
-//! `freshet admin backup` and `restore`.
+//! Tests of `freshet admin backup` and `restore`, and the helpers that they share.
 
 mod interruptions;
 mod partial;
@@ -11,26 +11,29 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use freshet_integration_tests::{Client, Cluster, Exit, Process, Topology, wait_until};
+use freshet_integration_tests::{
+    ChildProcess, Client, Cluster, ProcessOutput, Topology, wait_until,
+};
 use libtest_mimic::Trial;
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::servers::{PROGRAM, SEPARATE, private_trial};
 
-/// The files of dropped tablets go at a checkpoint.
-const TIDY: &str = "checkpoint_interval_ms = 200";
+/// Frequent checkpoints, since the files of dropped tablets are deleted only at a checkpoint.
+const FAST_CHECKPOINTS: &str = "checkpoint_interval_ms = 200";
 const BALLAST: &str = "SELECT COUNT(*), SUM(k), SUM(LENGTH(v)) FROM ballast";
 
 pub fn trials() -> Vec<Trial> {
-    let trial = |name, topology, test| private_trial("backup", name, topology, TIDY, test);
+    let trial =
+        |name, topology, test| private_trial("backup", name, topology, FAST_CHECKPOINTS, test);
     let mut trials = vec![
         private_trial(
             "backup",
             "one_taken_under_load_is_restored_onto_a_smaller_cluster",
             Topology::Replicated,
-            under_load::RESTLESS,
-            |source| under_load::is_restored(source, &Place::folder()?),
+            under_load::FAST_MAINTENANCE,
+            |source| under_load::is_restored(source, &BackupLocation::folder()?),
         ),
         trial(
             "a_restore_outlasts_the_leader_or_leaves_nothing",
@@ -83,14 +86,14 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// Where a backup is kept.
-struct Place {
+struct BackupLocation {
     url: String,
-    /// The only AWS_* variables that commands get.
+    /// The AWS_* variables that commands get. Those of the test's own environment are removed.
     variables: Vec<(&'static str, String)>,
     _parent: Option<TempDir>,
 }
 
-impl Place {
+impl BackupLocation {
     fn folder() -> Result<Self> {
         let parent = TempDir::new()?;
         Ok(Self {
@@ -100,7 +103,7 @@ impl Place {
         })
     }
 
-    /// `freshet admin backup` or `restore`, through one frontend.
+    /// Builds the command `freshet admin backup` or `restore`, through one frontend.
     fn command(&self, verb: &str, cluster: &Cluster, frontend: usize) -> Command {
         let mut command = cluster.command();
         for (name, _) in env::vars_os() {
@@ -115,8 +118,8 @@ impl Place {
         command
     }
 
-    fn attempt(&self, verb: &str, cluster: &Cluster) -> Result<Exit> {
-        Process::spawn(&mut self.command(verb, cluster, 0))?.wait_for_exit()
+    fn attempt(&self, verb: &str, cluster: &Cluster) -> Result<ProcessOutput> {
+        ChildProcess::spawn(&mut self.command(verb, cluster, 0))?.wait_for_exit()
     }
 
     fn run(&self, verb: &str, cluster: &Cluster) -> Result<Value> {
@@ -125,7 +128,7 @@ impl Place {
         Ok(serde_json::from_str(&exit.stdout)?)
     }
 
-    /// The error must name the URL, and hold each of `texts`.
+    /// Checks that the command fails with an error that contains the URL and each of `texts`.
     fn expect_failure(&self, verb: &str, cluster: &Cluster, texts: &[&str]) -> Result<()> {
         let exit = self.attempt(verb, cluster)?;
         let says = |text: &&str| exit.stderr.contains(text);
@@ -136,7 +139,7 @@ impl Place {
         Ok(())
     }
 
-    /// Of a folder, in order.
+    /// The part files of a backup in a folder, in order.
     fn parts(&self) -> Result<Vec<PathBuf>> {
         let mut parts = files_in(Path::new(&self.url))?;
         parts.retain(|path| path.extension().is_some_and(|it| it == "part"));
@@ -146,12 +149,12 @@ impl Place {
 }
 
 fn start(topology: Topology) -> Result<Cluster> {
-    Cluster::start(Path::new(PROGRAM), topology, TIDY)
+    Cluster::start(Path::new(PROGRAM), topology, FAST_CHECKPOINTS)
 }
 
-/// Makes the database `shop`, with one tablet that fills more than a part of a backup, and more than
-/// the buffers on its way. As the oldest tablet, it is backed up first.
-fn open_shop(cluster: &Cluster) -> Result<Client> {
+/// Creates the database `shop`, with one tablet that is larger than a backup's part and than all
+/// the buffers between a backend and the command. As the oldest tablet, it is backed up first.
+fn create_shop(cluster: &Cluster) -> Result<Client> {
     let mut client = cluster.connect()?;
     for sql in [
         "CREATE DATABASE shop",
@@ -164,15 +167,15 @@ fn open_shop(cluster: &Cluster) -> Result<Client> {
     Ok(client)
 }
 
-/// Also checks the ballast.
-fn enter_shop(cluster: &Cluster) -> Result<Client> {
+/// Connects to `shop`, and checks that `ballast` has its rows.
+fn connect_to_shop(cluster: &Cluster) -> Result<Client> {
     let mut client = cluster.connect()?;
     client.execute("USE shop")?;
     client.expect_rows(BALLAST, &["12 | 66 | 12000000"])?;
     Ok(client)
 }
 
-/// It has no database, takes DDL, and in the end has no file of rows either.
+/// Checks that the cluster has no `shop`, accepts DDL, and eventually has no segment files.
 fn expect_empty(cluster: &Cluster) -> Result<()> {
     let mut client = cluster.connect()?;
     client.expect_error("USE shop", "Unknown database")?;

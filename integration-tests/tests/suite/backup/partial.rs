@@ -5,10 +5,10 @@ use std::io::Write;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Client, Cluster, Process, Topology, wait_until};
+use freshet_integration_tests::{ChildProcess, Client, Cluster, Topology, wait_until};
 use serde_json::Value;
 
-use super::{BALLAST, Place, enter_shop, open_shop, segments, start};
+use super::{BALLAST, BackupLocation, connect_to_shop, create_shop, segments, start};
 use crate::FULL_BINLOG;
 
 const CHANGES: &str = "SELECT k, v, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM changes ORDER BY 1, 3";
@@ -16,7 +16,7 @@ const PROPERTIES: &str =
     "SELECT SCHEMA_NAME, PROPERTY_VALUE FROM information_schema.database_properties ORDER BY 1";
 const PENDING: &[&str] = &["1 | 10 | DELETE", "2 | 20 | DELETE", "3 | 30 | APPEND"];
 
-impl Place {
+impl BackupLocation {
     fn restoring(&self, cluster: &Cluster, frontend: usize, flags: &str) -> Command {
         let mut command = self.command("restore", cluster, frontend);
         command.args(flags.split_whitespace());
@@ -24,13 +24,13 @@ impl Place {
     }
 
     fn restore(&self, cluster: &Cluster, flags: &str) -> Result<Value> {
-        let exit = Process::spawn(&mut self.restoring(cluster, 0, flags))?.wait_for_exit()?;
+        let exit = ChildProcess::spawn(&mut self.restoring(cluster, 0, flags))?.wait_for_exit()?;
         ensure!(exit.status.success(), "{flags}: {exit:?}");
         Ok(serde_json::from_str(&exit.stdout)?)
     }
 
     fn expect_refusal(&self, cluster: &Cluster, flags: &str, cause: &str) -> Result<()> {
-        let exit = Process::spawn(&mut self.restoring(cluster, 0, flags))?.wait_for_exit()?;
+        let exit = ChildProcess::spawn(&mut self.restoring(cluster, 0, flags))?.wait_for_exit()?;
         ensure!(
             !exit.status.success() && exit.stderr.contains(cause),
             "{flags}: {exit:?}"
@@ -39,9 +39,9 @@ impl Place {
     }
 }
 
-/// Makes the database `sales`, where `changes` has [`PENDING`] to give, two of them from a truncation.
-/// Returns a version of `orders` from before that.
-fn open_sales(client: &mut Client) -> Result<i64> {
+/// Creates the database `sales`. Its stream `changes` has the changes in [`PENDING`], two of which
+/// come from a truncation. Returns a version of `orders` from before the truncation.
+fn create_sales(client: &mut Client) -> Result<i64> {
     for sql in [
         r#"CREATE DATABASE sales PROPERTIES ("binlog.ttl_seconds" = "7200")"#,
         "USE sales",
@@ -73,15 +73,15 @@ fn wait_for_audit(client: &mut Client, database: &str, rows: i64) -> Result<()> 
 }
 
 pub fn a_database_comes_back_beside_its_original(cluster: &Cluster) -> Result<()> {
-    let (mut client, place) = (cluster.connect()?, Place::folder()?);
-    let version = open_sales(&mut client)?;
-    // Its tablets come after those that are wanted.
-    let mut shop = open_shop(cluster)?;
+    let (mut client, location) = (cluster.connect()?, BackupLocation::folder()?);
+    let version = create_sales(&mut client)?;
+    // In the backup, the tablets of `shop` come after those that will be restored.
+    let mut shop = create_shop(cluster)?;
     shop.execute(&format!(
         "CREATE TABLE far (k INT) UNIQUE KEY(k) {FULL_BINLOG}"
     ))?;
     client.execute("CREATE STREAM abroad ON TABLE shop.far")?;
-    place.run("backup", cluster)?;
+    location.run("backup", cluster)?;
     client.execute("INSERT INTO orders VALUES (4, 40)")?;
 
     for (flags, cause) in [
@@ -91,11 +91,11 @@ pub fn a_database_comes_back_beside_its_original(cluster: &Cluster) -> Result<()
         ("--database nothing --as copy", "no database 'nothing'"),
         ("--as copy", "--database"),
     ] {
-        place.expect_refusal(cluster, flags, cause)?;
+        location.expect_refusal(cluster, flags, cause)?;
     }
     shop.execute("BEGIN")?;
     shop.execute("INSERT INTO far VALUES (1)")?;
-    let restored = place.restore(cluster, "--database sales --as copy")?;
+    let restored = location.restore(cluster, "--database sales --as copy")?;
     shop.execute("COMMIT")?;
     let notes = restored["notes"].to_string();
     ensure!(
@@ -121,15 +121,15 @@ pub fn a_database_comes_back_beside_its_original(cluster: &Cluster) -> Result<()
     wait_for_audit(&mut client, "sales", 4)?;
     client.execute("DROP DATABASE copy FORCE")?;
     cluster.restart_all()?;
-    enter_shop(cluster)?.expect_rows(PROPERTIES, &["sales | 7200"])?;
-    enter_shop(cluster)?.expect_rows("SELECT * FROM sales.total", &["70"])
+    connect_to_shop(cluster)?.expect_rows(PROPERTIES, &["sales | 7200"])?;
+    connect_to_shop(cluster)?.expect_rows("SELECT * FROM sales.total", &["70"])
 }
 
 pub fn a_table_comes_back_with_its_streams(cluster: &Cluster) -> Result<()> {
-    // Its tablets come before those that are wanted.
-    let (mut client, place) = (open_shop(cluster)?, Place::folder()?);
-    open_sales(&mut client)?;
-    place.run("backup", cluster)?;
+    // In the backup, the tablets of `shop` come before those that will be restored.
+    let (mut client, location) = (create_shop(cluster)?, BackupLocation::folder()?);
+    create_sales(&mut client)?;
+    location.run("backup", cluster)?;
     client.execute("DELETE FROM orders WHERE k = 3")?;
     for (flags, cause) in [
         ("--table sales.orders", "'orders' already exists"),
@@ -138,16 +138,16 @@ pub fn a_table_comes_back_with_its_streams(cluster: &Cluster) -> Result<()> {
         ("--table sales.binned --as t", "no table 'sales.binned'"),
         ("--table sales.total --as t", "no table 'sales.total'"),
     ] {
-        place.expect_refusal(cluster, flags, cause)?;
+        location.expect_refusal(cluster, flags, cause)?;
     }
-    place.restore(cluster, "--table sales.orders --as monday")?;
+    location.restore(cluster, "--table sales.orders --as monday")?;
     client.expect_rows("SELECT * FROM monday PARTITION (monday)", &["3 | 30"])?;
     client.expect_rows(&CHANGES.replace("changes", "changes_monday"), PENDING)?;
     client.expect_rows("SELECT * FROM orders", &[])?;
 
-    place.restore(cluster, "--table sales.orders --as shop.orders")?;
+    location.restore(cluster, "--table sales.orders --as shop.orders")?;
     cluster.restart_all()?;
-    let mut client = enter_shop(cluster)?;
+    let mut client = connect_to_shop(cluster)?;
     client.expect_rows(CHANGES, PENDING)?;
     client.execute("INSERT INTO orders VALUES (3, 31)")?;
     client.expect_rows("SELECT v FROM audited WHERE v > 30", &["31"])?;
@@ -155,12 +155,12 @@ pub fn a_table_comes_back_with_its_streams(cluster: &Cluster) -> Result<()> {
 }
 
 pub fn a_partial_restore_that_fails_leaves_nothing(cluster: &Cluster) -> Result<()> {
-    let (source, place) = (start(Topology::Standalone)?, Place::folder()?);
-    let mut client = open_shop(&source)?;
+    let (source, location) = (start(Topology::Standalone)?, BackupLocation::folder()?);
+    let mut client = create_shop(&source)?;
     client.execute("CREATE VIEW heavy AS SELECT COUNT(*) FROM ballast")?;
-    place.run("backup", &source)?;
-    // The last part becomes a named pipe, at which a restore waits until it is written.
-    let last = place.parts()?.pop().context("no part")?;
+    location.run("backup", &source)?;
+    // Replace the last part with a named pipe, so that a restore pauses until the test writes it.
+    let last = location.parts()?.pop().context("no part")?;
     let contents = fs::read(&last)?;
     fs::remove_file(&last)?;
     ensure!(Command::new("mkfifo").arg(&last).status()?.success());
@@ -192,12 +192,12 @@ pub fn a_partial_restore_that_fails_leaves_nothing(cluster: &Cluster) -> Result<
     };
     let begin = |frontend| {
         let flags = "--database shop --as copy";
-        let restore = Process::spawn(&mut place.restoring(cluster, frontend, flags))?;
+        let restore = ChildProcess::spawn(&mut location.restoring(cluster, frontend, flags))?;
         wait_until("a file has come", has_sent_file)?;
         anyhow::Ok((restore, File::create(&last)?))
     };
-    let finish = |(mut restore, mut pipe): (Process, File)| {
-        // It fails if the restore has.
+    let finish = |(mut restore, mut pipe): (ChildProcess, File)| {
+        // The write fails if the restore has already failed.
         let _ = pipe.write_all(&contents);
         drop(pipe);
         restore.wait_for_exit()
@@ -231,7 +231,7 @@ pub fn a_partial_restore_that_fails_leaves_nothing(cluster: &Cluster) -> Result<
     client.expect_rows("SELECT * FROM meanwhile", &["7"])?;
     client.execute("USE copy")?;
     client.expect_rows(BALLAST, &["12 | 66 | 12000000"])?;
-    // The root that made it was another cluster's.
+    // The view works, although its definer was the root account of another cluster.
     client.expect_rows("SELECT * FROM heavy", &["12"])
 }
 
@@ -240,16 +240,16 @@ pub fn a_backup_from_the_future_moves_no_clock_unasked(cluster: &Cluster) -> Res
     let program = std::path::Path::new(crate::servers::PROGRAM);
     let source = Cluster::simulate(program, Topology::Standalone, "")?;
     source.kill(0);
-    (source.machine(0)).order(|orders| orders.clock_error_ms = 24 * 3600 * 1000)?;
+    (source.machine(0)).configure(|settings| settings.clock_error_ms = 24 * 3600 * 1000)?;
     source.restart(0)?;
-    open_sales(&mut source.connect()?)?;
-    let place = Place::folder()?;
-    place.run("backup", &source)?;
+    create_sales(&mut source.connect()?)?;
+    let location = BackupLocation::folder()?;
+    location.run("backup", &source)?;
 
     let mut client = cluster.create_database()?.connect()?;
     client.execute("CREATE TABLE live (k INT)")?;
-    place.expect_refusal(cluster, "--database sales", "--advance-clock")?;
-    place.restore(cluster, "--database sales --advance-clock")?;
+    location.expect_refusal(cluster, "--database sales", "--advance-clock")?;
+    location.restore(cluster, "--database sales --advance-clock")?;
     client.execute("INSERT INTO live VALUES (1)")?;
     client.execute("USE sales")?;
     client.execute("INSERT INTO orders VALUES (4, 40)")?;

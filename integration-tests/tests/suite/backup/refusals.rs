@@ -6,20 +6,20 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use freshet_integration_tests::{Client, Cluster};
 
-use super::{Place, enter_shop, expect_empty, open_shop};
+use super::{BackupLocation, connect_to_shop, create_shop, expect_empty};
 
 pub fn an_incomplete_or_damaged_one_is_refused_by_name(cluster: &Cluster) -> Result<()> {
-    let place = Place::folder()?;
-    place.expect_failure("restore", cluster, &["there is no backup"])?;
-    let mut client = open_shop(cluster)?;
-    place.run("backup", cluster)?;
-    place.expect_failure("backup", cluster, &["already holds one"])?;
+    let location = BackupLocation::folder()?;
+    location.expect_failure("restore", cluster, &["there is no backup"])?;
+    let mut client = create_shop(cluster)?;
+    location.run("backup", cluster)?;
+    location.expect_failure("backup", cluster, &["already holds one"])?;
     client.execute("DROP DATABASE shop FORCE")?;
 
-    let [first, last] = &place.parts()?[..] else {
+    let [first, last] = &location.parts()?[..] else {
         bail!("the backup does not have two parts");
     };
-    let manifest = &Path::new(&place.url).join("backup.manifest");
+    let manifest = &Path::new(&location.url).join("backup.manifest");
     let flipped = |path| {
         let mut bytes = fs::read(path)?;
         let middle = bytes.len() / 2;
@@ -41,48 +41,49 @@ pub fn an_incomplete_or_damaged_one_is_refused_by_name(cluster: &Cluster) -> Res
             None => fs::remove_file(path)?,
         }
         let name = path.file_name().context("no name")?.to_string_lossy();
-        place.expect_failure("restore", cluster, &[&name, verdict])?;
+        location.expect_failure("restore", cluster, &[&name, verdict])?;
         client.execute("CREATE DATABASE shop")?;
         client.execute("DROP DATABASE shop FORCE")?;
         fs::write(path, intact)?;
     }
     expect_empty(cluster)?;
 
-    // With no checkpoint, a restart replays the drop of a failed restore after the next one is in.
+    // Without a checkpoint, a restart replays the drop of the failed restore's tablets when the
+    // next restore's are already in place.
     cluster.configure("checkpoint_interval_ms = 3600000")?;
     cluster.restart(0)?;
     let intact = fs::read(last)?;
     fs::write(last, flipped(last)?)?;
-    place.expect_failure("restore", cluster, &["damaged"])?;
+    location.expect_failure("restore", cluster, &["damaged"])?;
     fs::write(last, intact)?;
-    place.run("restore", cluster)?;
+    location.run("restore", cluster)?;
     cluster.restart(0)?;
-    enter_shop(cluster)?.execute("ADMIN COMPACT TABLE ballast")?;
-    enter_shop(cluster).map(drop)
+    connect_to_shop(cluster)?.execute("ADMIN COMPACT TABLE ballast")?;
+    connect_to_shop(cluster).map(drop)
 }
 
 pub fn only_an_empty_cluster_is_restored(cluster: &Cluster) -> Result<()> {
     let port = cluster.ports(0).query.context("no query port")?;
     let mut client = cluster.connect()?;
-    let mut place = Place::folder()?;
+    let mut location = BackupLocation::folder()?;
     client.execute("SET PASSWORD = PASSWORD('old')")?;
-    place.run("backup", cluster)?;
+    location.run("backup", cluster)?;
     for (create, name, drop) in [
         ("CREATE DATABASE d", "database 'd'", "DROP DATABASE d"),
         ("CREATE USER u", "account 'u'", "DROP USER u"),
     ] {
         client.execute(create)?;
-        place.expect_failure("restore", cluster, &["needs an empty cluster", name])?;
+        location.expect_failure("restore", cluster, &["needs an empty cluster", name])?;
         client.execute(drop)?;
     }
 
-    place.url = format!("file://{}", place.url);
+    location.url = format!("file://{}", location.url);
     for (own, kept) in [("new", "new"), ("", "old")] {
         client.execute(&format!("SET PASSWORD = PASSWORD('{own}')"))?;
-        let restored = place.run("restore", cluster)?;
+        let restored = location.run("restore", cluster)?;
         ensure!(restored["tables"] == 0, "{restored}");
         client = Client::log_in(port, "root", kept, None)?;
     }
-    place.url = "ftp://nowhere/monday".into();
-    place.expect_failure("backup", cluster, &["ftp:// is not supported"])
+    location.url = "ftp://nowhere/monday".into();
+    location.expect_failure("backup", cluster, &["ftp:// is not supported"])
 }

@@ -6,7 +6,9 @@ use anyhow::Result;
 use freshet_integration_tests::{Cluster, Topology};
 use libtest_mimic::Trial;
 
-use super::{Place, TIDY, enter_shop, expect_empty, open_shop, under_load};
+use super::{
+    BackupLocation, FAST_CHECKPOINTS, connect_to_shop, create_shop, expect_empty, under_load,
+};
 use crate::servers::{private_trial, setting};
 
 const PORT_VARIABLE: &str = "FRESHET_S3_PORT";
@@ -21,21 +23,23 @@ pub fn trials() -> Vec<Trial> {
             "s3",
             "a_backup_taken_under_load_is_restored",
             Topology::Replicated,
-            under_load::RESTLESS,
-            |source| under_load::is_restored(source, &place("s3://backups/under load/", SECRET)?),
+            under_load::FAST_MAINTENANCE,
+            |source| {
+                under_load::is_restored(source, &location("s3://backups/under load/", SECRET)?)
+            },
         ),
         private_trial(
             "s3",
             "what_cannot_be_done_is_refused",
             Topology::Standalone,
-            TIDY,
+            FAST_CHECKPOINTS,
             what_cannot_be_done_is_refused,
         ),
     ]
 }
 
-fn place(url: &str, secret: &str) -> Result<Place> {
-    Ok(Place {
+fn location(url: &str, secret: &str) -> Result<BackupLocation> {
+    Ok(BackupLocation {
         url: url.into(),
         variables: vec![
             ("AWS_ENDPOINT_URL", endpoint()?),
@@ -51,19 +55,23 @@ fn endpoint() -> Result<String> {
 }
 
 fn what_cannot_be_done_is_refused(cluster: &Cluster) -> Result<()> {
-    let mut client = open_shop(cluster)?;
+    let mut client = create_shop(cluster)?;
     let url = "s3://backups/monday";
-    let monday = place(url, SECRET)?;
-    place(url, "wrong")?.expect_failure("backup", cluster, &["403"])?;
-    place("s3:///monday", SECRET)?.expect_failure("backup", cluster, &["not a bucket's name"])?;
+    let monday = location(url, SECRET)?;
+    location(url, "wrong")?.expect_failure("backup", cluster, &["403"])?;
+    location("s3:///monday", SECRET)?.expect_failure(
+        "backup",
+        cluster,
+        &["not a bucket's name"],
+    )?;
     monday.expect_failure("restore", cluster, &["there is no backup"])?;
     let manifest = monday.run("backup", cluster)?;
     monday.expect_failure("backup", cluster, &["already holds one"])?;
     client.execute("DROP DATABASE shop")?;
     monday.run("restore", cluster)?;
-    enter_shop(cluster)?.execute("DROP DATABASE shop")?;
+    connect_to_shop(cluster)?.execute("DROP DATABASE shop")?;
 
-    // The server lets anybody write to this bucket.
+    // The S3 server of `with-s3` allows anonymous writes to this bucket.
     let part = format!(
         "{}-000001.part",
         manifest["id"].as_str().unwrap_or_default()

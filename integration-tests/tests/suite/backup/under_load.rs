@@ -1,5 +1,5 @@
-//! A backup that is taken while writers, a consumer and a job run, and that is held up halfway so
-//! that the tables have long moved on when they are read.
+//! Takes a backup while writers, a consumer and a job run. The backup is paused halfway, so that
+//! the tables have changed a lot by the time that they are read.
 
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -10,14 +10,14 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Client, Cluster, Load, Rows, wait_until};
+use freshet_integration_tests::{Client, Cluster, HttpLoad, TextRows, wait_until};
 use serde_json::{Value, json};
 
-use super::{Place, enter_shop, open_shop, start};
+use super::{BackupLocation, connect_to_shop, create_shop, start};
 use crate::FULL_BINLOG;
 use crate::servers::SEPARATE;
 
-pub const RESTLESS: &str = "
+pub const FAST_MAINTENANCE: &str = "
 checkpoint_interval_ms = 500
 compaction_interval_ms = 200
 ";
@@ -26,15 +26,15 @@ const CHANGE: &str = "k, v, __DORIS_STREAM_SEQUENCE_COL__, __DORIS_STREAM_LSN_CO
 const ROUNDS_AHEAD: u64 = 3;
 const TABLES: [&str; 4] = ["orders", "events", "by_hand", "by_job"];
 
-pub fn is_restored(source: &Cluster, place: &Place) -> Result<()> {
-    let mut old = open_shop(source)?;
+pub fn is_restored(source: &Cluster, location: &BackupLocation) -> Result<()> {
+    let mut old = create_shop(source)?;
     define(&mut old)?;
     load(source, "landed").send("1")?.expect("Success", &[])?;
     let prepared = load(source, "prepared").header("two_phase_commit", "true");
     prepared.send("2")?.expect("Success", &[])?;
     let backup = under_load(source, |rounds| {
         rounds(5)?;
-        back_up_slowly(source, place, || {
+        back_up_slowly(source, location, || {
             rounds(2)?;
             for sql in [
                 "UPDATE altered SET v = 3",
@@ -56,14 +56,14 @@ pub fn is_restored(source: &Cluster, place: &Place) -> Result<()> {
     ensure!(old.number(&format!("SELECT COUNT(*) {later}"))? > 0);
 
     let target = start(SEPARATE)?;
-    target.observe(|target| {
-        let restored = place.run("restore", target)?;
+    target.with_logs(|target| {
+        let restored = location.run("restore", target)?;
         let lowered = json!({"table": "shop.ballast", "from": 3, "to": 2});
         ensure!(
             restored["tso"] == tso && restored["lowered_replication"][0] == lowered,
             "{restored}"
         );
-        let mut new = enter_shop(target)?;
+        let mut new = connect_to_shop(target)?;
         agree_at(tso, &mut old, &mut new)?;
         the_rest_is_as_it_was(target, &mut new)?;
         under_load(target, |rounds| rounds(2))?;
@@ -100,12 +100,12 @@ fn define(client: &mut Client) -> Result<()> {
     (statements.iter()).try_for_each(|sql| client.execute(sql).map(drop))
 }
 
-fn load(cluster: &Cluster, label: &str) -> Load {
-    Load::new(cluster.ports(0).http, "shop", "loaded").header("label", label)
+fn load(cluster: &Cluster, label: &str) -> HttpLoad {
+    HttpLoad::new(cluster.ports(0).http, "shop", "loaded").header("label", label)
 }
 
-/// Runs `work`, which is given a way to wait for more rounds of writing and consuming. The writer
-/// goes on for a few rounds beyond those.
+/// Runs `work` while another thread writes and consumes. `work` is given a function that waits for
+/// that many more rounds. The writer runs up to [`ROUNDS_AHEAD`] rounds further.
 fn under_load<T>(
     cluster: &Cluster,
     work: impl FnOnce(&dyn Fn(u64) -> Result<()>) -> Result<T>,
@@ -148,18 +148,18 @@ fn under_load<T>(
     })
 }
 
-/// The command's standard error is full until `meanwhile` is over, so it stops at its first line of
-/// progress.
+/// Takes a backup that is paused while `meanwhile` runs. The command's standard error is a full
+/// socket, so it blocks on its first line of progress.
 fn back_up_slowly(
     cluster: &Cluster,
-    place: &Place,
+    location: &BackupLocation,
     meanwhile: impl FnOnce() -> Result<()>,
 ) -> Result<Value> {
     let (mut full, drain) = UnixStream::pair()?;
     full.set_nonblocking(true)?;
     while full.write(b" ").is_ok() {}
     full.set_nonblocking(false)?;
-    let child = (place.command("backup", cluster, 0))
+    let child = (location.command("backup", cluster, 0))
         .stdout(Stdio::piped())
         .stderr(OwnedFd::from(full))
         .spawn()?;
@@ -181,7 +181,7 @@ fn agree_at(tso: i64, old: &mut Client, new: &mut Client) -> Result<()> {
         let records = format!(r#"SELECT * FROM binlog("table" = "{table}")"#);
         let rows_then = format!("{rows} FOR VERSION AS OF {tso}");
         let records_then = format!("{records} WHERE __DORIS_BINLOG_TSO__ <= {tso}");
-        // The job is running again.
+        // The restored job is already writing `by_job`, so read that table as of the backup.
         let restored = match table {
             "by_job" => [&rows_then, &records_then],
             _ => [&rows, &records],
@@ -238,13 +238,13 @@ fn nothing_is_lost_or_doubled(client: &mut Client) -> Result<()> {
     client.execute("ADMIN CHECK TABLE orders").map(drop)
 }
 
-fn sorted(client: &mut Client, sql: &str) -> Result<Rows> {
+fn sorted(client: &mut Client, sql: &str) -> Result<TextRows> {
     let mut rows = client.query(sql)?;
     rows.sort();
     Ok(rows)
 }
 
-fn expect_equal(found: Rows, expected: Rows, sql: &str) -> Result<()> {
+fn expect_equal(found: TextRows, expected: TextRows, sql: &str) -> Result<()> {
     ensure!(
         !expected.is_empty() && found == expected,
         "{sql}: expected {expected:?}, got {found:?}"

@@ -1,4 +1,5 @@
-//! After a panic or an internal error, a transaction stays open and failed until its client ends it.
+//! After a panic or an internal error, a transaction stays open and failed until its client ends
+//! it.
 
 use anyhow::{Result, ensure};
 use freshet_integration_tests::{Client, Cluster, Database, Topology, wait_until};
@@ -16,7 +17,7 @@ const FAILING: [&str; 6] = [
     "INSERT INTO t VALUES (inject_error(-2))",
     "INSERT INTO t SELECT inject_error(-k) FROM source",
     "SET @x = inject_error(-1)",
-    // These fail after the statement has begun to give rows.
+    // These fail after the statement has begun to return rows.
     r#"SELECT inject_error(IF(number < 50000, 0, -1)) FROM numbers("number" = "50001")"#,
     r#"SELECT inject_error(IF(number < 50000, 0, -2)) FROM numbers("number" = "50001")"#,
 ];
@@ -84,7 +85,7 @@ fn expect_internal_error(client: &mut Client, sql: &str) -> Result<()> {
     Ok(())
 }
 
-/// The last three would otherwise commit the transaction.
+/// Checks that a failed transaction refuses statements. The last three would otherwise commit it.
 fn expect_refusals(client: &mut Client) -> Result<()> {
     for sql in [
         "INSERT INTO t VALUES (2)",

@@ -1,4 +1,4 @@
-//! A query that guesses says how often, wherever it runs.
+//! A query counts its lossy conversions as warnings, whether it runs on a frontend or on backends.
 
 use anyhow::{Result, ensure};
 use freshet_integration_tests::Database;

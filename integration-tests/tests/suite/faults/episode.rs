@@ -1,55 +1,66 @@
-//! An episode is trouble from its start until the cluster is whole again.
+//! An episode injects one or more faults, and lasts until the cluster is healthy again.
 
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use freshet_machine::{Event, Loss, Moment};
+use freshet_machine::{CrashMoment, FaultEvent, PowerLossMode};
 use itertools::Itertools;
 use rand::Rng;
 
-use super::fault::{Fault, Step, pick};
-use super::scene::{Scene, Victim, but};
+use super::fault::{Fault, SyncStep, pick};
+use super::scenario::{FaultScenario, FaultTarget, without};
 
-/// Time for a server that does not wait for its syncs to acknowledge something.
+/// How long disks stay stalled. A server that wrongly does not wait for its syncs has this long to
+/// acknowledge a write.
 const STALL: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Episode {
-    /// The clients must get on while it lasts.
-    One(Victim, Fault),
-    /// A backend's fault within a frontend's. The clients must get on then too.
-    Two(Victim, Fault, Fault),
+    /// One fault on one node. The clients must make progress while it lasts.
+    One(FaultTarget, Fault),
+    /// A backend's fault during a frontend's. The clients must still make progress.
+    Two(FaultTarget, Fault, Fault),
     KillEveryNode,
-    /// The disks of the victim's kind stall, and then every node loses power.
-    Blackout(Victim, Loss),
-    /// One node crashes at a step, and every node loses power.
-    BlackoutAt(Step, Moment, Loss),
-    /// No frontend reaches another.
+    /// The disks of all frontends or all backends stall, and then every node loses power.
+    Blackout(FaultTarget, PowerLossMode),
+    /// One node crashes at a sync, and then every node loses power.
+    BlackoutAt(SyncStep, CrashMoment, PowerLossMode),
+    /// The frontends are all partitioned from each other.
     NoMajority,
     LeaderKilledDuringMove,
 }
 
 impl Episode {
     pub fn random(random: &mut impl Rng) -> Self {
-        let frontend = pick(&[Victim::Leader, Victim::Leader, Victim::Follower], random);
+        let frontend = pick(
+            &[
+                FaultTarget::Leader,
+                FaultTarget::Leader,
+                FaultTarget::Follower,
+            ],
+            random,
+        );
         let faults = [false, true].map(|is_backend| Fault::random(is_backend, random));
-        let loss = pick(&[Loss::Dropped, Loss::Torn], random);
-        let moment = pick(&[Moment::Before, Moment::After], random);
+        let loss = pick(&[PowerLossMode::Dropped, PowerLossMode::Torn], random);
+        let moment = pick(&[CrashMoment::Before, CrashMoment::After], random);
         match random.random_range(0..20) {
             0..4 => Self::One(frontend, faults[0]),
-            4..8 => Self::One(Victim::Backend, faults[1]),
+            4..8 => Self::One(FaultTarget::Backend, faults[1]),
             8..14 => Self::Two(frontend, faults[0], faults[1]),
             14 => Self::KillEveryNode,
-            15 => Self::Blackout(pick(&[Victim::Leader, Victim::Backend], random), loss),
-            16..18 => Self::BlackoutAt(pick(&Step::ALL, random), moment, loss),
+            15 => Self::Blackout(
+                pick(&[FaultTarget::Leader, FaultTarget::Backend], random),
+                loss,
+            ),
+            16..18 => Self::BlackoutAt(pick(&SyncStep::ALL, random), moment, loss),
             18 => Self::NoMajority,
             _ => Self::LeaderKilledDuringMove,
         }
     }
 }
 
-impl Scene<'_> {
+impl FaultScenario<'_> {
     /// Plays episodes while the clients work, and then runs the checkers.
     pub fn play_all(&self, mut episodes: impl Iterator<Item = (Episode, Duration)>) -> Result<()> {
         self.workload.during(|| {
@@ -60,7 +71,7 @@ impl Scene<'_> {
         })
     }
 
-    /// A fault that can last is kept up for `hold` more than it has to be.
+    /// Plays one episode. A fault that has a duration is kept up for an extra `hold`.
     fn play(&self, episode: Episode, hold: Duration) -> Result<()> {
         let wait = || {
             thread::sleep(hold);
@@ -73,10 +84,10 @@ impl Scene<'_> {
             self.start(&everyone)
         };
         match episode {
-            Episode::One(victim, fault) => self.inflict(fault, self.pick(victim)?, &go_on)?,
+            Episode::One(victim, fault) => self.inject(fault, self.pick(victim)?, &go_on)?,
             Episode::Two(victim, outer, inner) => {
-                let meanwhile = || self.inflict(inner, self.pick(Victim::Backend)?, &go_on);
-                self.inflict(outer, self.pick(victim)?, &meanwhile)?;
+                let meanwhile = || self.inject(inner, self.pick(FaultTarget::Backend)?, &go_on);
+                self.inject(outer, self.pick(victim)?, &meanwhile)?;
             }
             Episode::KillEveryNode => {
                 self.catch_clients_at_work();
@@ -89,8 +100,8 @@ impl Scene<'_> {
             }
             Episode::BlackoutAt(step, moment, loss) => {
                 let victim = match step {
-                    Step::RaftLog => Victim::Leader,
-                    _ => Victim::Backend,
+                    SyncStep::RaftLog => FaultTarget::Leader,
+                    _ => FaultTarget::Backend,
                 };
                 self.crash(self.pick(victim)?, step, moment)?;
                 restart_everyone(Some(loss))?;
@@ -106,25 +117,25 @@ impl Scene<'_> {
         self.recover()
     }
 
-    fn stall_disks(&self, victim: Victim) -> Result<()> {
+    fn stall_disks(&self, victim: FaultTarget) -> Result<()> {
         let nodes = match victim {
-            Victim::Backend => self.backends(),
+            FaultTarget::Backend => self.backends(),
             _ => self.cluster.frontends(),
         };
         for node in &nodes {
             let machine = self.cluster.machine(*node);
-            machine.order(|orders| orders.is_disk_stalled = true)?;
+            machine.configure(|settings| settings.is_disk_stalled = true)?;
         }
-        self.confirm(&nodes, Event::SyncStalled)?;
-        self.workload.rouse();
+        self.wait_for_event(&nodes, FaultEvent::SyncStalled)?;
+        self.workload.wake_clients();
         thread::sleep(STALL);
         self.ensure_running()
     }
 
-    /// A new backend takes the place of an old one.
+    /// Kills the leader while replicas move from a decommissioned backend to a new one.
     fn kill_leader_during_move(&self) -> Result<()> {
-        let (cluster, old) = (self.cluster, self.pick(Victim::Backend)?);
-        let leader = self.pick(Victim::Leader)?;
+        let (cluster, old) = (self.cluster, self.pick(FaultTarget::Backend)?);
+        let leader = self.pick(FaultTarget::Leader)?;
         let new = cluster.add_backend()?;
         let address = cluster.address(old);
         self.query(&format!(r#"ALTER SYSTEM DECOMMISSION BACKEND "{address}""#))?;
@@ -143,8 +154,8 @@ impl Scene<'_> {
 
         let exit = cluster.wait_for_exit(old)?;
         ensure!(exit.stderr.contains("was removed from the cluster"));
-        let backends = [but(self.backends(), old), vec![new]].concat();
-        self.stage.backends.replace(backends);
+        let backends = [without(self.backends(), old), vec![new]].concat();
+        self.fault_cluster.backends.replace(backends);
         Ok(())
     }
 }

@@ -1,31 +1,31 @@
-//! What can go wrong with one node. Each fault strikes, confirms that it did, lets something else
-//! happen meanwhile, and is mended.
+//! The faults that can happen to one node. Injecting a fault starts it, confirms that it took
+//! effect, runs a callback while it lasts, and then repairs it.
 
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use freshet_machine::{Crash, Event, Loss, Moment, Synced};
+use freshet_machine::{CrashMoment, CrashPoint, FaultEvent, PowerLossMode, SyncTarget};
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
-use super::scene::{Scene, but};
+use super::scenario::{FaultScenario, without};
 use crate::replicas::flip_a_byte_in_every_segment;
-use crate::workload::{Kind, Session, copy_query};
+use crate::workload::{OperationKind, WorkloadClient, copy_query};
 
-/// A frontend may lead with a clock that is no further out.
-const CLOCK_ERROR_BELIEVED_MS: i64 = 1_000;
+/// The largest clock error with which a frontend may still be the leader.
+const LEADER_CLOCK_ERROR_MAX_MS: i64 = 1_000;
 
-pub type Meanwhile<'a> = &'a dyn Fn() -> Result<()>;
+pub type DuringFault<'a> = &'a dyn Fn() -> Result<()>;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     Kill,
     Terminate,
     Freeze,
-    PowerLoss(Loss),
-    /// At one step of a commit. The node may lose power there too.
-    Crash(Step, Moment, Option<Loss>),
-    Partition(Cut),
+    PowerLoss(PowerLossMode),
+    /// A crash at one sync of a commit, optionally with a loss of power.
+    Crash(SyncStep, CrashMoment, Option<PowerLossMode>),
+    Partition(NetworkCut),
     WrongClock {
         error_ms: i64,
     },
@@ -37,31 +37,31 @@ pub enum Fault {
 
 /// The syncs that a commit passes through, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
-    /// A large write's rows, or those that a checkpoint saves.
+pub enum SyncStep {
+    /// The sync of a segment file, for a large write or a checkpoint.
     Segment,
     SegmentName,
-    /// A staged write, or a checkpoint.
+    /// The sync of the backend's log, for a staged write or a checkpoint.
     BackendLog,
-    /// The commit point.
+    /// The sync of the Raft log, which is the commit point.
     RaftLog,
     Manifest,
     ManifestName,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Cut {
-    /// From every other node, both ways.
+pub enum NetworkCut {
+    /// The node is cut off from every other, in both directions.
     Isolated,
-    /// Nothing reaches it.
+    /// The node receives nothing.
     Deaf,
-    /// Nothing that it sends arrives.
+    /// Nothing that the node sends arrives.
     Mute,
-    /// From one frontend, both ways.
+    /// The node is cut off from one frontend, in both directions.
     OneLink,
 }
 
-impl Step {
+impl SyncStep {
     pub const ALL: [Self; 6] = [
         Self::Segment,
         Self::SegmentName,
@@ -71,21 +71,21 @@ impl Step {
         Self::ManifestName,
     ];
 
-    fn sync(self) -> (&'static str, Synced) {
+    fn sync(self) -> (&'static str, SyncTarget) {
         match self {
-            Self::Segment => ("be/segments", Synced::File),
-            Self::SegmentName => ("be/segments", Synced::Names),
-            Self::BackendLog => ("be/log", Synced::File),
-            Self::RaftLog => ("fe/log", Synced::File),
-            Self::Manifest => ("be/tablets", Synced::File),
-            Self::ManifestName => ("be/tablets", Synced::Names),
+            Self::Segment => ("be/segments", SyncTarget::File),
+            Self::SegmentName => ("be/segments", SyncTarget::Directory),
+            Self::BackendLog => ("be/log", SyncTarget::File),
+            Self::RaftLog => ("fe/log", SyncTarget::File),
+            Self::Manifest => ("be/tablets", SyncTarget::File),
+            Self::ManifestName => ("be/tablets", SyncTarget::Directory),
         }
     }
 }
 
-impl Scene<'_> {
-    pub fn inflict(&self, fault: Fault, node: usize, meanwhile: Meanwhile) -> Result<()> {
-        self.struck.borrow_mut().push(node);
+impl FaultScenario<'_> {
+    pub fn inject(&self, fault: Fault, node: usize, meanwhile: DuringFault) -> Result<()> {
+        self.faulty_nodes.borrow_mut().push(node);
         self.catch_clients_at_work();
         let (cluster, machine) = (self.cluster, self.cluster.machine(node));
         ensure!(!cluster.has_exited(node)?, "node {node} has exited");
@@ -110,70 +110,77 @@ impl Scene<'_> {
             }
             Fault::Partition(cut) => self.partition(&self.links(node, cut)?, meanwhile)?,
             Fault::WrongClock { error_ms } => {
-                machine.order(|orders| orders.clock_error_ms = error_ms)?;
-                self.confirm(&[node], Event::ClockMisread)?;
-                if error_ms.abs() > CLOCK_ERROR_BELIEVED_MS {
+                machine.configure(|settings| settings.clock_error_ms = error_ms)?;
+                self.wait_for_event(&[node], FaultEvent::ClockMisread)?;
+                if error_ms.abs() > LEADER_CLOCK_ERROR_MAX_MS {
                     let has_yielded = || Ok(cluster.leader()? != node);
                     self.workload.wait_until("another leads", has_yielded)?;
                 }
                 meanwhile()?;
-                machine.order(|orders| orders.clock_error_ms = 0)?;
+                machine.configure(|settings| settings.clock_error_ms = 0)?;
             }
             Fault::FullDisk => self.fill_disk(node, meanwhile)?,
             Fault::FlippedBytes => self.flip_bytes(node, meanwhile)?,
         }
-        self.struck.borrow_mut().pop();
+        self.faulty_nodes.borrow_mut().pop();
         Ok(())
     }
 
-    /// Returns once the node has been killed there.
-    pub fn crash(&self, node: usize, step: Step, moment: Moment) -> Result<()> {
-        let spared = self.random().random_range(0..4);
-        self.order_crash(node, step, moment, spared)?;
-        self.confirm(&[node], Event::Crashed)
+    /// Makes the node crash at a sync of this step, and waits until it has.
+    pub fn crash(&self, node: usize, step: SyncStep, moment: CrashMoment) -> Result<()> {
+        let syncs_to_skip = self.random().random_range(0..4);
+        self.plan_crash(node, step, moment, syncs_to_skip)?;
+        self.wait_for_event(&[node], FaultEvent::Crashed)
     }
 
-    /// The first `spared` syncs of that step pass.
-    pub fn order_crash(&self, node: usize, step: Step, moment: Moment, spared: u32) -> Result<()> {
+    /// Sets the node to crash at a sync of this step, after `syncs_to_skip` of them have passed.
+    pub fn plan_crash(
+        &self,
+        node: usize,
+        step: SyncStep,
+        moment: CrashMoment,
+        syncs_to_skip: u32,
+    ) -> Result<()> {
         let (directory, synced) = step.sync();
-        let crash = Crash {
+        let crash = CrashPoint {
             directory: directory.into(),
             synced,
             moment,
-            spared,
+            syncs_to_skip,
         };
         let machine = self.cluster.machine(node);
-        machine.order(|orders| orders.crash = Some(crash))
+        machine.configure(|settings| settings.crash = Some(crash))
     }
 
-    /// Each link is a sender and a receiver.
-    pub fn partition(&self, links: &[(usize, usize)], meanwhile: Meanwhile) -> Result<()> {
+    /// Cuts `links` while `meanwhile` runs. Each link is a sender and a receiver.
+    pub fn partition(&self, links: &[(usize, usize)], meanwhile: DuringFault) -> Result<()> {
         let port = |node| self.cluster.ports(node).rpc;
         let cut = Vec::from_iter(links.iter().map(|(from, to)| (port(*from), port(*to))));
         let nodes = self.nodes();
         let mut machines = nodes.iter().map(|node| self.cluster.machine(*node));
-        (machines.clone()).try_for_each(|it| it.order(|orders| orders.cut_links.extend(&cut)))?;
-        self.confirm(&nodes, Event::PacketLost)?;
+        (machines.clone())
+            .try_for_each(|it| it.configure(|settings| settings.cut_links.extend(&cut)))?;
+        self.wait_for_event(&nodes, FaultEvent::PacketLost)?;
         meanwhile()?;
-        // Those of a fault that began earlier stay.
+        // Restore only these links. Those that an enclosing fault has cut stay cut.
         machines.try_for_each(|machine| {
-            machine.order(|orders| {
-                orders
+            machine.configure(|settings| {
+                settings
                     .cut_links
-                    .truncate(orders.cut_links.len() - cut.len())
+                    .truncate(settings.cut_links.len() - cut.len())
             })
         })
     }
 
-    fn links(&self, node: usize, cut: Cut) -> Result<Vec<(usize, usize)>> {
+    fn links(&self, node: usize, cut: NetworkCut) -> Result<Vec<(usize, usize)>> {
         let others = match cut {
-            Cut::OneLink => vec![self.sound_frontend()?],
-            _ => but(self.nodes(), node),
+            NetworkCut::OneLink => vec![self.healthy_frontend()?],
+            _ => without(self.nodes(), node),
         };
         let links = |other| match cut {
-            Cut::Deaf => vec![(other, node)],
-            Cut::Mute => vec![(node, other)],
-            Cut::Isolated | Cut::OneLink => vec![(other, node), (node, other)],
+            NetworkCut::Deaf => vec![(other, node)],
+            NetworkCut::Mute => vec![(node, other)],
+            NetworkCut::Isolated | NetworkCut::OneLink => vec![(other, node), (node, other)],
         };
         Ok(others.into_iter().flat_map(links).collect())
     }
@@ -184,18 +191,19 @@ impl Scene<'_> {
         Ok(())
     }
 
-    /// Tries until the signal falls within a copy, which must then write all its rows or none.
+    /// Sends SIGTERM during a distributed `INSERT ... SELECT`, and retries until the signal lands
+    /// while one is running. The statement must write all its rows or none.
     fn terminate_in_copy(&self, node: usize) -> Result<()> {
         let explain = format!("EXPLAIN {}", copy_query(0));
-        let mut session = Session::new(self.workload, self.sound_frontend()?);
+        let mut session = WorkloadClient::new(self.workload, self.healthy_frontend()?);
         self.workload.wait_until("a copy is interrupted", || {
             let plan = self.query(&explain).unwrap_or_default();
-            let trial = session.perform(Kind::Copy)?;
+            let trial = session.perform(OperationKind::Copy)?;
             if !plan.concat().concat().contains("Stage") || !trial.is_acknowledged() {
                 return Ok(false);
             }
             let (copy, signalled) = thread::scope(|scope| {
-                let copy = scope.spawn(|| session.perform(Kind::Copy));
+                let copy = scope.spawn(|| session.perform(OperationKind::Copy));
                 self.pause_up_to(trial.duration());
                 let signalled = self.workload.now();
                 self.terminate(node)?;
@@ -209,22 +217,23 @@ impl Scene<'_> {
         })
     }
 
-    /// A backend waits for room. A frontend stops, since it can neither vote nor append.
-    fn fill_disk(&self, node: usize, meanwhile: Meanwhile) -> Result<()> {
+    /// Fills the node's disk. A backend waits for free space. A frontend exits, since it can
+    /// neither vote nor append to its log.
+    fn fill_disk(&self, node: usize, meanwhile: DuringFault) -> Result<()> {
         let machine = self.cluster.machine(node);
-        machine.order(|orders| orders.is_disk_full = true)?;
-        self.confirm(&[node], Event::WriteRefused)?;
+        machine.configure(|settings| settings.is_disk_full = true)?;
+        self.wait_for_event(&[node], FaultEvent::WriteRefused)?;
         let is_frontend = self.cluster.frontends().contains(&node);
         if is_frontend {
             let exit = self.cluster.wait_for_exit(node)?;
             ensure!(exit.status.code() == Some(1), "{}", exit.status);
         }
         meanwhile()?;
-        machine.order(|orders| orders.is_disk_full = false)?;
+        machine.configure(|settings| settings.is_disk_full = false)?;
         self.start(Option::as_slice(&is_frontend.then_some(node)))
     }
 
-    fn flip_bytes(&self, node: usize, meanwhile: Meanwhile) -> Result<()> {
+    fn flip_bytes(&self, node: usize, meanwhile: DuringFault) -> Result<()> {
         self.stop(&[node], None)?;
         flip_a_byte_in_every_segment(self.cluster, node)?;
         self.cluster.machine(node).disk()?.sync_everything()?;
@@ -241,7 +250,7 @@ impl Scene<'_> {
         Ok(())
     }
 
-    /// Goes on after a failure, since a check is what finds the damage.
+    /// Checks every table, even after one has failed, since it is the check that finds the damage.
     fn check_every_table(&self) -> Result<()> {
         let mut client = self.connect()?;
         let tables = client.query("SHOW FULL TABLES")?;
@@ -254,10 +263,10 @@ impl Scene<'_> {
 
 impl Fault {
     pub fn random(is_backend: bool, random: &mut impl Rng) -> Self {
-        let loss = pick(&[Loss::Dropped, Loss::Torn], random);
-        let moment = pick(&[Moment::Before, Moment::After], random);
-        let mut steps = Step::ALL.to_vec();
-        steps.retain(|step| (*step != Step::RaftLog) == is_backend);
+        let loss = pick(&[PowerLossMode::Dropped, PowerLossMode::Torn], random);
+        let moment = pick(&[CrashMoment::Before, CrashMoment::After], random);
+        let mut steps = SyncStep::ALL.to_vec();
+        steps.retain(|step| (*step != SyncStep::RaftLog) == is_backend);
         let error_ms = pick(&[700, 5_000, 86_400_000], random) * pick(&[-1, 1], random);
         let mut faults = vec![
             Self::Kill,
@@ -266,9 +275,9 @@ impl Fault {
             Self::PowerLoss(loss),
             Self::Crash(pick(&steps, random), moment, None),
             Self::Crash(pick(&steps, random), moment, Some(loss)),
-            Self::Partition(Cut::Isolated),
-            Self::Partition(pick(&[Cut::Deaf, Cut::Mute], random)),
-            Self::Partition(Cut::OneLink),
+            Self::Partition(NetworkCut::Isolated),
+            Self::Partition(pick(&[NetworkCut::Deaf, NetworkCut::Mute], random)),
+            Self::Partition(NetworkCut::OneLink),
             Self::WrongClock { error_ms },
             Self::FullDisk,
             Self::Wipe,

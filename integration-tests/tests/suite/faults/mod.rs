@@ -1,26 +1,26 @@
-//! Faults of every kind under a [workload](crate::workload), on machines that `freshet-shim`
-//! simulates.
+//! Fault tests. They inject faults under a [workload](crate::workload), on machines that
+//! `freshet-shim` simulates.
 //!
-//! A [`Fault`] strikes one node, and an [`Episode`] is one or two of them, or trouble for the whole
-//! cluster. A *round* makes new tables, plays some episodes while the clients work, and runs the
+//! A [`Fault`] affects one node. An [`Episode`] is one or two faults, or a failure of the whole
+//! cluster. A *round* creates new tables, plays some episodes while the clients work, and runs the
 //! checkers. The tests here play fixed episodes, and [`long_run`] plays random ones.
 //!
 //! | To add | Do |
 //! |---|---|
-//! | A fault | Give [`Fault`] a variant, carry it out in [`Scene::inflict`], and list it in [`Fault::random`] |
-//! | A sync to crash at | Give [`Step`] a variant |
-//! | An operation for all clients | Give [`Kind`](crate::workload::Kind) a variant, and judge it in a checker |
-//! | A test with its own settings, tables or checks | Pass a function to [`simulated`]. Within [`with_scene`] it can set things up, [`Scene::play_all`] its episodes, and check. See [`power`]. |
+//! | A fault | Give [`Fault`] a variant, carry it out in [`FaultScenario::inject`], and list it in [`Fault::random`] |
+//! | A sync to crash at | Give [`SyncStep`] a variant |
+//! | An operation for all clients | Give [`OperationKind`](crate::workload::OperationKind) a variant, and judge it in a checker |
+//! | A test with its own settings, tables or checks | Pass a function to [`simulated`]. Within [`with_scenario`] it can set things up, [`FaultScenario::play_all`] its episodes, and check. See [`power`]. |
 
-mod chain;
 mod episode;
 mod fault;
-mod greedy;
+mod job_chain;
 mod long_run;
+mod maintenance;
+mod noisy_neighbour;
 mod power;
 mod removals;
-mod scene;
-mod upkeep;
+mod scenario;
 
 use std::path::Path;
 use std::time::Duration;
@@ -28,31 +28,32 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use freshet_integration_tests::{Cluster, Topology};
-use freshet_machine::Loss::{Dropped, Torn};
-use freshet_machine::Moment::{After, Before};
+use freshet_machine::CrashMoment::{After, Before};
+use freshet_machine::PowerLossMode::{Dropped, Torn};
 use itertools::iproduct;
 use libtest_mimic::Trial;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::servers::{PROGRAM, full_name, setting, trial};
-use crate::workload::{Errors, SOURCE_ROWS, Tally, Workload};
+use crate::workload::{ErrorPolicy, OutcomeDurations, SOURCE_ROWS, Workload};
 use episode::Episode::{self, One};
-use fault::{Cut, Fault, Step};
-use scene::Victim::{Backend, Follower, Leader};
-use scene::{Scene, Stage};
+use fault::{Fault, NetworkCut, SyncStep};
+use scenario::FaultTarget::{Backend, Follower, Leader};
+use scenario::{FaultCluster, FaultScenario};
 
 const DAY_MS: i64 = 86_400_000;
 
-/// No checkpoint, compaction or retention but those that a test asks for.
-const BY_ORDER_ONLY: &str = "checkpoint_interval_ms = 3600000\ncompaction_interval_ms = 3600000";
+/// With these settings, a checkpoint, compaction or retention runs only when a test asks for it.
+const NO_BACKGROUND_MAINTENANCE: &str =
+    "checkpoint_interval_ms = 3600000\ncompaction_interval_ms = 3600000";
 
 const FRONTEND_EPISODES: &[Episode] = &[
     One(Leader, Fault::Kill),
-    One(Follower, Fault::Crash(Step::RaftLog, After, None)),
+    One(Follower, Fault::Crash(SyncStep::RaftLog, After, None)),
     One(Leader, Fault::Freeze),
     One(Leader, Fault::WrongClock { error_ms: DAY_MS }),
-    One(Leader, Fault::Partition(Cut::Deaf)),
+    One(Leader, Fault::Partition(NetworkCut::Deaf)),
     One(Follower, Fault::FullDisk),
 ];
 
@@ -61,11 +62,11 @@ const BACKEND_EPISODES: &[Episode] = &[
     One(Backend, Fault::FullDisk),
     One(Backend, Fault::FlippedBytes),
     One(Backend, Fault::Wipe),
-    One(Backend, Fault::Partition(Cut::Mute)),
+    One(Backend, Fault::Partition(NetworkCut::Mute)),
 ];
 
 const CLUSTER_EPISODES: &[Episode] = &[
-    Episode::Two(Leader, Fault::Partition(Cut::Isolated), Fault::Kill),
+    Episode::Two(Leader, Fault::Partition(NetworkCut::Isolated), Fault::Kill),
     Episode::Two(Follower, Fault::Freeze, Fault::Freeze),
     Episode::KillEveryNode,
     Episode::LeaderKilledDuringMove,
@@ -78,37 +79,39 @@ const CHAIN_EPISODES: &[Episode] = &[
     One(Backend, Fault::Wipe),
     Episode::Two(
         Leader,
-        Fault::Crash(Step::RaftLog, After, None),
+        Fault::Crash(SyncStep::RaftLog, After, None),
         Fault::Kill,
     ),
 ];
 
 pub fn trials() -> Vec<Trial> {
     let scripted = |name, topology, episodes: Vec<Episode>| {
-        simulated(name, topology, "", move |stage| {
-            with_scene(stage, |scene| scene.play_all(without_holds(&episodes)))
+        simulated(name, topology, "", move |fault_cluster| {
+            with_scenario(fault_cluster, |scenario| {
+                scenario.play_all(without_holds(&episodes))
+            })
         })
     };
-    let steps = iproduct!(Step::ALL, [(Before, Torn), (After, Dropped)]);
+    let steps = iproduct!(SyncStep::ALL, [(Before, Torn), (After, Dropped)]);
     let steps = steps.map(|(step, (moment, loss))| Episode::BlackoutAt(step, moment, loss));
     let steps = steps.chain([Episode::KillEveryNode; 2]).collect();
     let replicated = Topology::Replicated;
     let mut trials = vec![
-        simulated("whole_cluster", replicated, "", |stage| {
-            with_scene(stage, |scene| {
-                scene.with_removals(|| scene.play_all(without_holds(CLUSTER_EPISODES)))
+        simulated("whole_cluster", replicated, "", |fault_cluster| {
+            with_scenario(fault_cluster, |scenario| {
+                scenario.with_removals(|| scenario.play_all(without_holds(CLUSTER_EPISODES)))
             })
         }),
         scripted("frontends", replicated, FRONTEND_EPISODES.into()),
         scripted("backends", replicated, BACKEND_EPISODES.into()),
         scripted("each_step_of_a_commit", Topology::Standalone, steps),
-        simulated("a_chain_of_jobs", replicated, "", |stage| {
-            round(stage, without_holds(CHAIN_EPISODES)).map(drop)
+        simulated("a_chain_of_jobs", replicated, "", |fault_cluster| {
+            round(fault_cluster, without_holds(CHAIN_EPISODES)).map(drop)
         }),
         power::trial(),
-        upkeep::trial(),
+        maintenance::trial(),
     ];
-    trials.extend(greedy::trials());
+    trials.extend(noisy_neighbour::trials());
     trials.extend(long_run::trial());
     trials
 }
@@ -118,15 +121,15 @@ fn simulated(
     name: &str,
     topology: Topology,
     settings: &'static str,
-    test: impl FnOnce(&Stage) -> Result<()> + Send + 'static,
+    test: impl FnOnce(&FaultCluster) -> Result<()> + Send + 'static,
 ) -> Trial {
     let logs = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     trial(&full_name("faults", topology, name), move || {
         let seed = setting("FRESHET_SEED", 1)?;
         let program = env::var_os("FRESHET_PROGRAM").unwrap_or(PROGRAM.into());
         let cluster = Cluster::simulate(Path::new(&program), topology, &configuration(settings))?;
-        let stage = Stage::new(&cluster, StdRng::seed_from_u64(seed));
-        let outcome = cluster.observe(|_| test(&stage));
+        let fault_cluster = FaultCluster::new(&cluster, StdRng::seed_from_u64(seed));
+        let outcome = cluster.with_logs(|_| test(&fault_cluster));
         let outcome = cluster.check_no_panic().and(outcome);
         if outcome.is_err() {
             fs::create_dir_all(&logs)?;
@@ -138,7 +141,8 @@ fn simulated(
     })
 }
 
-/// Makes the workload's few rows take every path. `settings` come last, and so override the rest.
+/// The configuration of a fault test, in which the workload's few rows take every code path.
+/// `settings` come last, and so override the rest.
 fn configuration(settings: &str) -> String {
     format!(
         "logged_write_bytes_max = 2048
@@ -153,31 +157,37 @@ fn configuration(settings: &str) -> String {
     )
 }
 
-/// Gives a scene a database of its own.
-fn with_scene<T>(stage: &Stage, play: impl FnOnce(&Scene) -> Result<T>) -> Result<T> {
-    let database = stage.cluster.create_database()?;
+/// Runs `play` on a new scenario, which has a database and a workload of its own.
+fn with_scenario<T>(
+    fault_cluster: &FaultCluster,
+    play: impl FnOnce(&FaultScenario) -> Result<T>,
+) -> Result<T> {
+    let database = fault_cluster.cluster.create_database()?;
     let (replicas, seed) = (
-        stage.backends.borrow().len(),
-        stage.random.borrow_mut().random(),
+        fault_cluster.backends.borrow().len(),
+        fault_cluster.random.borrow_mut().random(),
     );
-    let workload = Workload::create(&database, replicas, Errors::Expected, seed)?;
-    let played = play(&Scene {
-        cluster: stage.cluster,
-        stage,
+    let workload = Workload::create(&database, replicas, ErrorPolicy::Expected, seed)?;
+    let played = play(&FaultScenario {
+        cluster: fault_cluster.cluster,
+        fault_cluster,
         workload: &workload,
-        struck: Default::default(),
+        faulty_nodes: Default::default(),
     })?;
     let drop = format!("DROP DATABASE {} FORCE", database.name);
     database.connect()?.execute(&drop).map(|_| played)
 }
 
-/// A round with [a chain of jobs](chain) and [removals] beside the clients.
-fn round(stage: &Stage, episodes: impl Iterator<Item = (Episode, Duration)>) -> Result<Tally> {
-    with_scene(stage, |scene| {
-        scene.start_chain()?;
-        scene.with_removals(|| scene.play_all(episodes))?;
-        scene.check_chain()?;
-        Ok(scene.workload.tally())
+/// Plays a round with [a chain of jobs](job_chain) and [removals] running beside the clients.
+fn round(
+    fault_cluster: &FaultCluster,
+    episodes: impl Iterator<Item = (Episode, Duration)>,
+) -> Result<OutcomeDurations> {
+    with_scenario(fault_cluster, |scenario| {
+        scenario.start_chain()?;
+        scenario.with_removals(|| scenario.play_all(episodes))?;
+        scenario.check_chain()?;
+        Ok(scenario.workload.durations_by_outcome())
     })
 }
 

@@ -3,39 +3,55 @@
 
 use anyhow::{Context, Result};
 use freshet_integration_tests::Topology;
-use freshet_machine::Loss::{Dropped, Torn};
+use freshet_machine::PowerLossMode::{Dropped, Torn};
 use libtest_mimic::Trial;
 
-use super::scene::Stage;
-use super::{BY_ORDER_ONLY, simulated, with_scene};
-use crate::workload::{Kind, Session};
+use super::scenario::FaultCluster;
+use super::{NO_BACKGROUND_MAINTENANCE, simulated, with_scenario};
+use crate::workload::{OperationKind, WorkloadClient};
 
 pub fn trial() -> Trial {
     let topology = Topology::Separate { backends: 1 };
-    simulated("power_loss", topology, BY_ORDER_ONLY, power_loss)
+    simulated(
+        "power_loss",
+        topology,
+        NO_BACKGROUND_MAINTENANCE,
+        power_loss,
+    )
 }
 
-fn power_loss(stage: &Stage) -> Result<()> {
-    with_scene(stage, |scene| {
+fn power_loss(fault_cluster: &FaultCluster) -> Result<()> {
+    with_scenario(fault_cluster, |scenario| {
         let lose_power = |loss| {
-            scene.stop(&scene.nodes(), Some(loss))?;
-            scene.start(&scene.nodes())?;
-            scene.workload.check_promises()
+            scenario.stop(&scenario.nodes(), Some(loss))?;
+            scenario.start(&scenario.nodes())?;
+            scenario.workload.run_checkers()
         };
-        let succeed = |kind| Session::new(scene.workload, 0).succeed(kind).map(drop);
+        let succeed = |kind| {
+            WorkloadClient::new(scenario.workload, 0)
+                .succeed(kind)
+                .map(drop)
+        };
         for (kinds, loss) in [
-            (&[Kind::Insert][..], Dropped),
-            (&[Kind::Load], Dropped),
-            (&[Kind::Upsert, Kind::Transfer, Kind::Consume], Torn),
-            (&[Kind::Define], Dropped),
+            (&[OperationKind::Insert][..], Dropped),
+            (&[OperationKind::Load], Dropped),
+            (
+                &[
+                    OperationKind::Upsert,
+                    OperationKind::Transfer,
+                    OperationKind::Consume,
+                ],
+                Torn,
+            ),
+            (&[OperationKind::Define], Dropped),
         ] {
             kinds.iter().copied().try_for_each(succeed)?;
             lose_power(loss).with_context(|| format!("after {kinds:?}"))?;
         }
-        // The second replaces the manifests of the first.
+        // Checkpoint several times, so that a checkpoint also replaces an earlier one's manifests.
         for loss in [Dropped, Dropped, Torn] {
-            succeed(Kind::Transfer)?;
-            scene.query("FLUSH TABLES")?;
+            succeed(OperationKind::Transfer)?;
+            scenario.query("FLUSH TABLES")?;
             lose_power(loss).context("after a checkpoint")?;
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! A [`Churn`] beside the workload's clients.
+//! Runs a [`Churn`], which removes rows in every way, beside the workload's clients.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -8,12 +8,12 @@ use anyhow::Result;
 use freshet_integration_tests::wait_until;
 use rand::Rng;
 
-use super::scene::Scene;
+use super::scenario::FaultScenario;
 use crate::removals::Churn;
 
 const REST: Duration = Duration::from_millis(500);
 
-impl Scene<'_> {
+impl FaultScenario<'_> {
     /// Runs `play` while rows are being removed, and then checks the copies.
     pub fn with_removals(&self, play: impl FnOnce() -> Result<()>) -> Result<()> {
         let (database, frontends) = (self.workload.database, self.cluster.frontends());
@@ -35,7 +35,7 @@ impl Scene<'_> {
             is_over.store(true, Relaxed);
             played
         })?;
-        // A fault can have struck every attempt at some step.
+        // Faults may have failed every attempt at some kind of step, so make up for those now.
         wait_until("rows have been removed in every way", || {
             let _ = churn.step(&mut self.connect()?);
             Ok(churn.has_taken_every_step())

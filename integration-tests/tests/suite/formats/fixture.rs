@@ -1,10 +1,11 @@
-//! A small server's files and its backup, with the answers that it gave.
+//! A fixture is a small server's data directory and backup, with the answers that the server gave.
+//! This module writes one, and checks that a server which has opened one gives the same answers.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Client, Cluster, Load, Topology, wait_until};
+use freshet_integration_tests::{Client, Cluster, HttpLoad, Topology, wait_until};
 
 use super::copy;
 use crate::servers::PROGRAM;
@@ -17,7 +18,7 @@ checkpoint_interval_ms = 3600000
 compaction_interval_ms = 3600000
 ";
 
-const COMPRESSED: &[&str] = &[
+const INTO_COMPRESSED_SEGMENTS: &[&str] = &[
     r#"CREATE TABLE orders (id INT, revision INT, status VARCHAR(16)) UNIQUE KEY(id)
     DISTRIBUTED BY HASH(id) BUCKETS 2 PROPERTIES ("binlog.enable" = "true", "binlog.format" = "ROW",
     "binlog.need_historical_value" = "true", "binlog.ttl_seconds" = "3200000000",
@@ -46,7 +47,7 @@ const COMPRESSED: &[&str] = &[
     "ADMIN COMPACT TABLE orders",
     "ADMIN COMPACT TABLE kinds",
 ];
-const PLAIN: &[&str] = &[
+const INTO_PLAIN_SEGMENTS: &[&str] = &[
     CONSUME,
     "ALTER TABLE orders ADD COLUMN note STRING DEFAULT 'none'",
     "INSERT INTO orders VALUES (2, 3, 'sent', 'by boat'), (6, 1, 'new', NULL)",
@@ -62,7 +63,7 @@ const PLAIN: &[&str] = &[
     r#"ALTER DATABASE shop SET PROPERTIES ("binlog.ttl_seconds" = "3200000000")"#,
     "FLUSH TABLES",
 ];
-const LOGGED: &[&str] = &[
+const INTO_THE_LOG: &[&str] = &[
     "UPDATE orders SET status = 'paid', revision = 2 WHERE id = 4",
     "ALTER VIEW paid AS SELECT DISTINCT id FROM orders WHERE status = 'paid'",
     "CREATE JOB copier ON STREAM by_job DO
@@ -74,8 +75,9 @@ const EVERY_KIND: &str = r#"INSERT INTO kinds VALUES ('2024-02-29', TRUE, -128, 
 const UNACKNOWLEDGED: &str = "SELECT * FROM fares FOR UPDATE";
 const CONSUME: &str = "INSERT INTO audit SELECT id, __DORIS_STREAM_CHANGE_TYPE_COL__ FROM by_hand";
 
-/// None depends on the date or the time zone, or moves an offset.
-const QUESTIONS: &[&str] = &[
+/// The queries whose answers are recorded. None depends on the date or the time zone, or moves an
+/// offset.
+const RECORDED_QUERIES: &[&str] = &[
     "SELECT * FROM orders ORDER BY id",
     "SELECT * FROM orders WHERE id = 4",
     "SELECT * FROM kinds ORDER BY day",
@@ -98,12 +100,13 @@ const QUESTIONS: &[&str] = &[
     "ROLLBACK",
 ];
 
-pub struct Fixture {
+pub struct FormatFixture {
     pub folder: PathBuf,
 }
 
-impl Fixture {
-    /// The server is killed, so that rows are in its log as well as in both kinds of segment.
+impl FormatFixture {
+    /// Writes a fixture. The server is killed at the end, so that the fixture has rows in the
+    /// backend's log as well as in compressed and plain segments.
     pub fn make(folder: &Path) -> Result<Self> {
         let fixture = Self {
             folder: folder.to_owned(),
@@ -112,21 +115,22 @@ impl Fixture {
             fs::remove_dir_all(folder)?;
         }
         let cluster = Cluster::start(Path::new(PROGRAM), Topology::Standalone, SETTINGS)?;
-        cluster.observe(|cluster| {
+        cluster.with_logs(|cluster| {
             cluster.connect()?.execute("CREATE DATABASE shop")?;
-            run(cluster, COMPRESSED)?;
+            run(cluster, INTO_COMPRESSED_SEGMENTS)?;
             load(cluster).send("0,loaded")?.expect("Success", &[])?;
-            run(cluster, PLAIN)?;
-            // A clean stop leaves `applied/` whole.
+            run(cluster, INTO_PLAIN_SEGMENTS)?;
+            // A clean stop leaves the frontend's `applied/` store complete.
             cluster.terminate(0)?;
             cluster.restart(0)?;
-            let mut client = run(cluster, LOGGED)?;
+            let mut client = run(cluster, INTO_THE_LOG)?;
             wait_for_the_job(&mut client)?;
             let answer = |sql: &&str| {
                 let rows = client.query(sql)?.into_iter().map(|row| row.join(" | "));
                 Ok((sql.to_string(), rows.collect()))
             };
-            let answers: Answers = QUESTIONS.iter().map(answer).collect::<Result<_>>()?;
+            let answers: RecordedAnswers =
+                RECORDED_QUERIES.iter().map(answer).collect::<Result<_>>()?;
             cluster.admin_json(&["backup", &fixture.backup().display().to_string()])?;
             cluster.kill(0);
             fs::write(
@@ -146,19 +150,20 @@ impl Fixture {
         self.folder.join("backup")
     }
 
-    /// The server gives the answers that were recorded.
+    /// Checks that the server gives the recorded answers.
     pub fn check_answers(&self, cluster: &Cluster) -> Result<()> {
         let mut client = run(cluster, &[])?;
-        for (sql, rows) in serde_json::from_slice::<Answers>(&fs::read(self.answers())?)? {
+        for (sql, rows) in serde_json::from_slice::<RecordedAnswers>(&fs::read(self.answers())?)? {
             client.expect_rows(&sql, &Vec::from_iter(rows.iter().map(String::as_str)))?;
         }
         Ok(())
     }
 
-    /// It also goes on from there. Every fixture must pass this, so it may only ask what the oldest has.
+    /// Checks the answers, and then that new writes work. Every fixture must pass this, so it may
+    /// use only what the oldest fixture has.
     pub fn check(&self, cluster: &Cluster) -> Result<()> {
         self.check_answers(cluster)?;
-        // It applies retention too.
+        // Compacting applies retention too, which must not change the answers.
         let mut client = run(cluster, &["ADMIN COMPACT TABLE orders"])?;
         self.check_answers(cluster)?;
         load(cluster).send("0,again")?.expect_label("FINISHED")?;
@@ -167,7 +172,8 @@ impl Fixture {
         reader.expect_rows("SELECT * FROM paid ORDER BY id", &["1", "4"])?;
         reader.expect_error("SELECT * FROM orders", "denied")?;
 
-        // Key 3 loses to its delete sign. The others must be hashed to where they are.
+        // Key 3 loses to its delete sign's sequence value. The other keys must hash to the buckets
+        // that they are already in.
         let upsert = "INSERT INTO orders VALUES (1, 5, 'a', ''), (2, 5, 'b', ''), (3, 5, 'c', ''), (5, 5, 'd', '')";
         client.execute(upsert)?;
         let rows = ["1 | a", "2 | b", "4 | paid", "5 | d", "6 | new"];
@@ -193,7 +199,7 @@ impl Fixture {
     }
 }
 
-type Answers = Vec<(String, Vec<String>)>;
+type RecordedAnswers = Vec<(String, Vec<String>)>;
 
 fn run(cluster: &Cluster, statements: &[&str]) -> Result<Client> {
     let mut client = cluster.connect()?;
@@ -203,8 +209,8 @@ fn run(cluster: &Cluster, statements: &[&str]) -> Result<Client> {
     Ok(client)
 }
 
-fn load(cluster: &Cluster) -> Load {
-    let load = Load::new(cluster.ports(0).http, "shop", "audit");
+fn load(cluster: &Cluster) -> HttpLoad {
+    let load = HttpLoad::new(cluster.ports(0).http, "shop", "audit");
     load.header("column_separator", ",").header("label", "once")
 }
 

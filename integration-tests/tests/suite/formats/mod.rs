@@ -13,9 +13,9 @@ use libtest_mimic::Trial;
 use tempfile::TempDir;
 
 use crate::servers::{PROGRAM, trial};
-use fixture::Fixture;
+use fixture::FormatFixture;
 
-/// Names a fixture to write, or to replace.
+/// The environment variable that names a fixture to write or replace.
 const NEW_FIXTURE_VARIABLE: &str = "FRESHET_NEW_FIXTURE";
 
 pub fn trials() -> Vec<Trial> {
@@ -28,11 +28,11 @@ pub fn trials() -> Vec<Trial> {
             each_fixture(opens_whatever_the_date)
         }),
         trial("formats::old_streams_keep_their_meaning", || {
-            stopped_server()?.observe(upgrade::old_streams_keep_their_meaning)
+            stopped_server()?.with_logs(upgrade::old_streams_keep_their_meaning)
         }),
         trial("formats::a_newer_version_of_each_is_refused", || {
             let folder = TempDir::new()?;
-            newer::each_is_refused(&Fixture::make(folder.path())?)
+            newer::each_is_refused(&FormatFixture::make(folder.path())?)
         }),
     ];
     if let Ok(name) = env::var(NEW_FIXTURE_VARIABLE) {
@@ -44,14 +44,14 @@ pub fn trials() -> Vec<Trial> {
 fn new_fixture(name: &str) -> Result<()> {
     let is_plain = !name.is_empty() && !name.contains(['/', '.']);
     ensure!(is_plain, "{name:?} is not a plain name");
-    data_directory_opens(&Fixture::make(&fixtures().join(name))?)
+    data_directory_opens(&FormatFixture::make(&fixtures().join(name))?)
 }
 
 fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures")
 }
 
-fn each_fixture(test: fn(&Fixture) -> Result<()>) -> Result<()> {
+fn each_fixture(test: fn(&FormatFixture) -> Result<()>) -> Result<()> {
     let mut folders = Vec::new();
     for entry in fs::read_dir(fixtures())? {
         folders.extend(Some(entry?.path()).filter(|path| path.is_dir()));
@@ -59,7 +59,7 @@ fn each_fixture(test: fn(&Fixture) -> Result<()>) -> Result<()> {
     ensure!(!folders.is_empty(), "there is no fixture");
     for folder in folders {
         let shown = folder.display().to_string();
-        test(&Fixture { folder }).map_err(|error| error.context(shown))?;
+        test(&FormatFixture { folder }).map_err(|error| error.context(shown))?;
     }
     Ok(())
 }
@@ -68,10 +68,11 @@ fn stopped_server() -> Result<Cluster> {
     Cluster::prepare(Path::new(PROGRAM), Topology::Standalone, "")
 }
 
-/// A frontend starts from the newest of three sources, so each gets its turn.
-fn data_directory_opens(fixture: &Fixture) -> Result<()> {
+/// A frontend recovers from the newest of its applied state, its snapshot and its log, so each of
+/// the three is tried.
+fn data_directory_opens(fixture: &FormatFixture) -> Result<()> {
     for left_out in [&[][..], &["applied"], &["applied", "snapshot"]] {
-        stopped_server()?.observe(|cluster| {
+        stopped_server()?.with_logs(|cluster| {
             copy(&fixture.data(), &cluster.data_directory(0), left_out)?;
             cluster.restart(0)?;
             fixture.check(cluster)
@@ -80,9 +81,10 @@ fn data_directory_opens(fixture: &Fixture) -> Result<()> {
     Ok(())
 }
 
-/// Nothing in a fixture expires. And under a clock that is behind a backup's, TSOs still rise.
+/// Checks that nothing in a fixture expires, and that TSOs still rise when the clock is behind a
+/// backup's.
 #[cfg(target_os = "linux")]
-fn opens_whatever_the_date(fixture: &Fixture) -> Result<()> {
+fn opens_whatever_the_date(fixture: &FormatFixture) -> Result<()> {
     const DECADE_MS: i64 = 10 * 365 * 24 * 3600 * 1000;
     for (error_ms, is_restored) in [
         (5 * DECADE_MS, false),
@@ -90,9 +92,9 @@ fn opens_whatever_the_date(fixture: &Fixture) -> Result<()> {
         (-3 * DECADE_MS, true),
     ] {
         let cluster = Cluster::simulate(Path::new(PROGRAM), Topology::Standalone, "")?;
-        cluster.observe(|cluster| {
+        cluster.with_logs(|cluster| {
             cluster.wipe(0)?;
-            (cluster.machine(0)).order(|orders| orders.clock_error_ms = error_ms)?;
+            (cluster.machine(0)).configure(|settings| settings.clock_error_ms = error_ms)?;
             if !is_restored {
                 copy(&fixture.data(), &cluster.data_directory(0), &[])?;
             }
@@ -107,7 +109,7 @@ fn opens_whatever_the_date(fixture: &Fixture) -> Result<()> {
     Ok(())
 }
 
-/// Copies a folder, but for the files and folders with these names.
+/// Copies a folder, except for the files and folders whose names are in `left_out`.
 fn copy(from: &Path, to: &Path, left_out: &[&str]) -> Result<()> {
     fs::create_dir_all(to)?;
     for entry in fs::read_dir(from)? {

@@ -1,4 +1,5 @@
-//! Each format that `docs/formats.md` lists is given a version from the future, with good checksums.
+//! Rewrites each format that `docs/formats.md` lists with a future version and valid checksums, and
+//! checks that the server refuses it.
 
 use std::fs;
 use std::path::Path;
@@ -6,18 +7,18 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
-use super::{Fixture, copy, stopped_server};
+use super::{FormatFixture, copy, stopped_server};
 
 const MANUAL: &str = include_str!("../../../../docs/formats.md");
 const NEWER: u32 = 999;
-/// These end what they cover. The others begin it.
+/// These tags are at the end of their data. Every other tag is at the start.
 const SEGMENT_TAGS: [&str; 2] = ["FSEG", "FSEZ"];
 /// Each segment of a file starts at a multiple of this.
 const SEGMENT_ALIGNMENT: usize = 64;
 const CHECKSUM_BYTES: usize = 4;
 
-/// The fixture was made by this build, so this also holds the manual to the right versions.
-pub fn each_is_refused(fixture: &Fixture) -> Result<()> {
+/// The fixture was written by this build, so this also checks the versions that the manual lists.
+pub fn each_is_refused(fixture: &FormatFixture) -> Result<()> {
     let rows = MANUAL.lines().filter(|line| line.starts_with("| `F"));
     let rows: Vec<Vec<_>> = rows
         .map(|row| row.split('|').map(str::trim).collect())
@@ -30,7 +31,7 @@ pub fn each_is_refused(fixture: &Fixture) -> Result<()> {
     Ok(())
 }
 
-fn is_refused(fixture: &Fixture, tag: &str, version: u32) -> Result<()> {
+fn is_refused(fixture: &FormatFixture, tag: &str, version: u32) -> Result<()> {
     let (cluster, backup) = (stopped_server()?, TempDir::new()?);
     let data = cluster.data_directory(0);
     copy(&fixture.data(), &data, &[])?;
@@ -39,7 +40,7 @@ fn is_refused(fixture: &Fixture, tag: &str, version: u32) -> Result<()> {
         cluster.kill(0);
         let refusal = format!("{:#}", outcome.err().context("it was not refused")?);
 
-        // The build that wrote it finds nothing lost.
+        // The refusal must have changed nothing: with the version put back, all the data is there.
         set_version(&data, tag, NEWER, version)?;
         cluster.restart(0)?;
         fixture.check_answers(&cluster)?;
@@ -60,9 +61,9 @@ fn is_refused(fixture: &Fixture, tag: &str, version: u32) -> Result<()> {
     Ok(())
 }
 
-/// Changes each value of a format in all the files under a path, and counts them.
+/// Changes the version of each value with this tag in the files under `path`, and counts them.
 ///
-/// A value and its CRC-32 are changed together. That leaves any CRC-32 around them as it was.
+/// A value and its CRC-32 are changed together, which leaves any enclosing CRC-32 valid.
 fn set_version(path: &Path, tag: &str, old: u32, new: u32) -> Result<usize> {
     if path.is_dir() {
         let each = fs::read_dir(path)?.map(|entry| set_version(&entry?.path(), tag, old, new));
@@ -91,17 +92,17 @@ fn set_version(path: &Path, tag: &str, old: u32, new: u32) -> Result<usize> {
     Ok(count)
 }
 
-/// Of the segment whose tag follows these bytes of its file.
+/// Returns where a segment starts, given the bytes of its file up to its tag.
 fn segment_start(bytes: &[u8]) -> usize {
     let is_tag = |it: &[u8]| SEGMENT_TAGS.iter().any(|tag| it == tag.as_bytes());
     let previous = bytes.windows(4).rposition(is_tag);
-    // Its tag is followed by a version and a checksum.
+    // The previous segment's tag is followed by a version and a checksum.
     previous.map_or(0, |at| {
         (at + 8 + CHECKSUM_BYTES).next_multiple_of(SEGMENT_ALIGNMENT)
     })
 }
 
-/// Of the first bytes that are followed by their checksum.
+/// Returns the length of the shortest prefix that is followed by its own checksum.
 fn checked_length(bytes: &[u8]) -> Option<usize> {
     let mut hasher = crc32fast::Hasher::new();
     let last = bytes.windows(1 + CHECKSUM_BYTES).position(|window| {

@@ -3,14 +3,14 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use freshet_integration_tests::{Cluster, Role};
+use freshet_integration_tests::{Cluster, TestNodeRole};
 
-use super::{Fixture, copy, fixtures};
+use super::{FormatFixture, copy, fixtures};
 
 /// The frontend of the version 1 fixture stays at that version for as long as its backend is down.
 pub fn old_streams_keep_their_meaning(cluster: &Cluster) -> Result<()> {
-    let old = cluster.add(Role::Frontend, &[])?;
-    let fixture = Fixture {
+    let old = cluster.add(TestNodeRole::Frontend, &[])?;
+    let fixture = FormatFixture {
         folder: fixtures().join("v1"),
     };
     copy(&fixture.data(), &cluster.data_directory(old), &[])?;

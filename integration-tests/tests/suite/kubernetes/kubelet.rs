@@ -6,30 +6,30 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Machine, Process, get, wait_until};
+use freshet_integration_tests::{ChildProcess, SimulatedMachine, get, wait_until};
 use itertools::Itertools;
 use tempfile::TempDir;
 
-use super::manifests::{Manifests, Pod};
+use super::manifests::{KubernetesManifests, Pod};
 use crate::servers::PROGRAM;
 
 pub struct Kubelet<'a> {
-    manifests: &'a Manifests,
+    manifests: &'a KubernetesManifests,
     last_address: Ipv4Addr,
     hosts: BTreeMap<String, Ipv4Addr>,
-    running: BTreeMap<String, Container>,
-    // Last, so that it goes after the processes that write to it.
+    running: BTreeMap<String, LocalContainer>,
+    // This field is last, so that it is dropped after the processes that write to the directory.
     directory: TempDir,
 }
 
-struct Container {
-    process: Process,
-    machine: Machine,
+struct LocalContainer {
+    process: ChildProcess,
+    machine: SimulatedMachine,
     address: Ipv4Addr,
 }
 
 impl<'a> Kubelet<'a> {
-    pub fn new(manifests: &'a Manifests) -> Result<Self> {
+    pub fn new(manifests: &'a KubernetesManifests) -> Result<Self> {
         Ok(Self {
             manifests,
             // The ports are the manifests' own, so the addresses must differ from another run's.
@@ -45,7 +45,7 @@ impl<'a> Kubelet<'a> {
         let address = Ipv4Addr::from_bits(self.last_address.to_bits() + 1);
         self.last_address = address;
         let root = self.directory.path().join(&pod.name);
-        let (mut command, machine) = (Command::new(PROGRAM), Machine::of(root.clone()));
+        let (mut command, machine) = (Command::new(PROGRAM), SimulatedMachine::of(root.clone()));
         machine.host(&mut command, pod.port("rpc")?)?;
         self.manifests.mount(pod, &root)?;
         let localize = |argument: String| {
@@ -58,8 +58,8 @@ impl<'a> Kubelet<'a> {
         self.hosts
             .extend(pod.host.clone().map(|host| (host, address)));
         self.publish(&machine)?;
-        let container = Container {
-            process: Process::spawn(&mut command)?,
+        let container = LocalContainer {
+            process: ChildProcess::spawn(&mut command)?,
             machine,
             address,
         };
@@ -112,7 +112,7 @@ impl<'a> Kubelet<'a> {
         (self.running.values()).try_for_each(|container| self.publish(&container.machine))
     }
 
-    fn publish(&self, machine: &Machine) -> Result<()> {
-        machine.order(|orders| orders.hosts = self.hosts.clone())
+    fn publish(&self, machine: &SimulatedMachine) -> Result<()> {
+        machine.configure(|settings| settings.hosts = self.hosts.clone())
     }
 }

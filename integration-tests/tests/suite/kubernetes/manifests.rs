@@ -9,7 +9,7 @@ use serde_json::Value;
 
 pub const NAMESPACE: &str = "data";
 
-pub struct Manifests {
+pub struct KubernetesManifests {
     kustomization: Value,
     objects: Vec<Value>,
 }
@@ -17,12 +17,12 @@ pub struct Manifests {
 /// One pod of a StatefulSet.
 pub struct Pod {
     pub name: String,
-    /// Only if its Service publishes one before the pod is ready.
+    /// The pod's DNS name, if its Service publishes the name before the pod is ready.
     pub host: Option<String>,
     spec: Value,
 }
 
-impl Manifests {
+impl KubernetesManifests {
     pub fn read() -> Result<Self> {
         let kustomization = documents("kustomization.yaml")?.remove(0);
         let mut objects = Vec::new();
@@ -79,7 +79,7 @@ impl Manifests {
 }
 
 impl Pod {
-    /// A secret's value is its own name.
+    /// The container's environment variables. A Secret's value is taken to be the Secret's name.
     pub fn environment(&self) -> Result<Vec<(&str, &str)>> {
         let mut environment = Vec::new();
         for variable in items(&self.container()["env"]) {
@@ -94,7 +94,7 @@ impl Pod {
         Ok(environment)
     }
 
-    /// With each `$(VARIABLE)` filled in.
+    /// The container's arguments, with each `$(VARIABLE)` filled in.
     pub fn arguments(&self) -> Result<Vec<String>> {
         let mut arguments = Vec::<String>::deserialize(&self.container()["args"])?;
         for (name, value) in self.environment()? {
@@ -110,7 +110,7 @@ impl Pod {
         Ok(u16::deserialize(&port["containerPort"])?)
     }
 
-    /// The port and the path.
+    /// The port and the path of an HTTP probe.
     pub fn probe(&self, probe: &str) -> Result<(u16, &str)> {
         let request = &self.container()[probe]["httpGet"];
         Ok((self.port(text(&request["port"])?)?, text(&request["path"])?))

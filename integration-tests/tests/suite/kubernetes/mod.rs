@@ -1,4 +1,5 @@
-//! The cluster that the Kubernetes manifests describe, from their own arguments, settings and probes.
+//! Runs the cluster that the Kubernetes manifests describe, with their own arguments, settings and
+//! probes, and restarts its pods one by one.
 
 mod kubelet;
 mod manifests;
@@ -17,10 +18,10 @@ use rand::seq::IndexedRandom;
 
 use crate::servers::trial;
 use kubelet::Kubelet;
-use manifests::{Manifests, Pod};
+use manifests::{KubernetesManifests, Pod};
 
 const QUICK_START: &str = include_str!("../../../../deploy/demo.sql");
-/// The name of its Secret.
+/// The test's kubelet uses a Secret's name as its value.
 const ROOT_PASSWORD: &str = "freshet-root-password";
 const WRITERS: usize = 2;
 const WRITES_BETWEEN_STEPS: i64 = 3;
@@ -28,14 +29,14 @@ const WRITER_PAUSE: Duration = Duration::from_millis(100);
 
 pub fn trials() -> Vec<Trial> {
     vec![trial("kubernetes::pods_restart_one_by_one", || {
-        let manifests = Manifests::read()?;
+        let manifests = KubernetesManifests::read()?;
         let mut kubelet = Kubelet::new(&manifests)?;
         let outcome = pods_restart_one_by_one(&manifests, &mut kubelet);
         outcome.map_err(|error| anyhow!("{error:#}\n{}", kubelet.logs()))
     })]
 }
 
-fn pods_restart_one_by_one(manifests: &Manifests, kubelet: &mut Kubelet) -> Result<()> {
+fn pods_restart_one_by_one(manifests: &KubernetesManifests, kubelet: &mut Kubelet) -> Result<()> {
     let (frontends, backends) = (manifests.pods("freshet-fe")?, manifests.pods("freshet-be")?);
     let pods = frontends.iter().chain(&backends).rev().collect_vec();
     // The backends start first, and the frontend that founds the cluster last.
@@ -53,9 +54,9 @@ fn pods_restart_one_by_one(manifests: &Manifests, kubelet: &mut Kubelet) -> Resu
         let ready = ready.filter(|pod| leaving.is_none_or(|leaving| leaving.name != pod.name));
         ready.map(|pod| kubelet.address(pod, port)).collect_vec()
     };
-    let load = Load::default();
-    *load.endpoints.lock() = endpoints(kubelet, None);
-    let mut client = load.connect(None)?;
+    let clients = ServiceClients::default();
+    *clients.endpoints.lock() = endpoints(kubelet, None);
+    let mut client = clients.connect(None)?;
     play_quick_start(&mut client)?;
     for sql in [
         r#"CREATE TABLE written (k BIGINT) DUPLICATE KEY (k) DISTRIBUTED BY HASH (k) BUCKETS 2
@@ -67,24 +68,24 @@ fn pods_restart_one_by_one(manifests: &Manifests, kubelet: &mut Kubelet) -> Resu
         client.execute(sql)?;
     }
 
-    load.during(|| {
+    clients.during(|| {
         for pod in &pods {
-            *load.endpoints.lock() = endpoints(kubelet, Some(pod));
+            *clients.endpoints.lock() = endpoints(kubelet, Some(pod));
             kubelet.stop(pod)?;
-            load.advance()?;
+            clients.advance()?;
             kubelet.start(pod)?;
             kubelet.wait_for(pod, "readinessProbe")?;
-            *load.endpoints.lock() = endpoints(kubelet, None);
-            load.advance()?;
+            *clients.endpoints.lock() = endpoints(kubelet, None);
+            clients.advance()?;
         }
         Ok(())
     })?;
 
-    let mut client = load.connect(Some("quick_start"))?;
+    let mut client = clients.connect(Some("quick_start"))?;
     wait_until("the job has caught up", || {
         Ok(client.number("SELECT COUNT(*) FROM news")? == 0)
     })?;
-    let each_once = format!("{0} | {0}", load.keys.into_inner());
+    let each_once = format!("{0} | {0}", clients.keys.into_inner());
     for table in ["written", "copied"] {
         let counts = format!("SELECT COUNT(*), COUNT(DISTINCT k) FROM {table}");
         client.expect_rows(&counts, &[&each_once])?;
@@ -114,13 +115,13 @@ fn play_quick_start(client: &mut Client) -> Result<()> {
 
 /// Clients of the Service. They may lose a connection, and must see no other failure.
 #[derive(Default)]
-struct Load {
+struct ServiceClients {
     endpoints: Mutex<Vec<SocketAddr>>,
     keys: AtomicI64,
     has_ended: AtomicBool,
 }
 
-impl Load {
+impl ServiceClients {
     fn connect(&self, database: Option<&str>) -> Result<Client> {
         let endpoint = self.endpoints.lock().choose(&mut rand::rng()).copied();
         let endpoint = endpoint.context("the Service has no endpoint")?;
@@ -141,24 +142,25 @@ impl Load {
     }
 
     fn advance(&self) -> Result<()> {
-        let target = self.keys.load(Relaxed) + WRITES_BETWEEN_STEPS;
+        let target = self.keys.clients(Relaxed) + WRITES_BETWEEN_STEPS;
         wait_until("writes go on", || {
-            ensure!(!self.has_ended.load(Relaxed), "a writer failed");
-            Ok(self.keys.load(Relaxed) >= target)
+            ensure!(!self.has_ended.clients(Relaxed), "a writer failed");
+            Ok(self.keys.clients(Relaxed) >= target)
         })
     }
 
-    /// It repeats a write that had no answer, with no label. That is safe only because a frontend
-    /// which is told to stop answers every write that it has begun.
+    /// Writes until the test ends. A write that got no answer is repeated without a label. That is
+    /// safe only because a frontend that is told to stop answers every write that it has begun.
     fn write(&self) -> Result<()> {
         let mut client = self.connect(Some("quick_start"))?;
-        while !self.has_ended.load(Relaxed) {
+        while !self.has_ended.clients(Relaxed) {
             let key = self.keys.fetch_add(1, Relaxed);
             let sql = format!("INSERT INTO written VALUES ({key})");
             wait_until(&sql, || match client.attempt(&sql) {
                 Ok(_) => Ok(true),
                 Err(SqlError::NoAnswer(_)) => {
-                    // The endpoint that it picks may be the next to stop.
+                    // Connecting can fail, since the endpoint that is picked may be the next to
+                    // stop.
                     if let Ok(new) = self.connect(Some("quick_start")) {
                         client = new;
                     }

@@ -1,4 +1,4 @@
-//! `freshet load`, on files as people save them.
+//! Tests of `freshet load`, on files as people really save them.
 
 use std::fs;
 use std::io::Write;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use flate2::write::GzEncoder;
-use freshet_integration_tests::{Client, Database, Exit, Process};
+use freshet_integration_tests::{ChildProcess, Client, Database, ProcessOutput};
 use parquet::arrow::ArrowWriter;
 
 const CLEAN: &str =
@@ -25,18 +25,23 @@ fn sales(database: &Database) -> Result<Client> {
     Ok(client)
 }
 
-fn load(database: &Database, name: &str, contents: &[u8]) -> Result<Exit> {
+fn load(database: &Database, name: &str, contents: &[u8]) -> Result<ProcessOutput> {
     let directory = tempfile::tempdir()?;
     let path = directory.path().join(name);
     fs::write(&path, contents)?;
     load_path(database, &path, &[])
 }
 
-fn load_path(database: &Database, path: &Path, flags: &[&str]) -> Result<Exit> {
+fn load_path(database: &Database, path: &Path, flags: &[&str]) -> Result<ProcessOutput> {
     load_into(database, "sales", path, flags)
 }
 
-pub fn load_into(database: &Database, table: &str, path: &Path, flags: &[&str]) -> Result<Exit> {
+pub fn load_into(
+    database: &Database,
+    table: &str,
+    path: &Path,
+    flags: &[&str],
+) -> Result<ProcessOutput> {
     let mut command = database.cluster.command();
     command
         .arg("load")
@@ -44,7 +49,7 @@ pub fn load_into(database: &Database, table: &str, path: &Path, flags: &[&str]) 
         .arg(path)
         .args(flags);
     command.arg(format!("--http-port={}", database.cluster.ports(0).http));
-    Process::spawn(&mut command)?.wait_for_exit()
+    ChildProcess::spawn(&mut command)?.wait_for_exit()
 }
 
 fn parquet() -> Result<Vec<u8>> {

@@ -1,9 +1,10 @@
-//! What the connectors have in common: look-ups, statements, the redirect, labels and two-phase commit.
+//! Tests of what all of Doris's connectors use: lookups, statements over HTTP, the redirect, labels
+//! and two-phase commit.
 
 use std::io::{Read, Write};
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Database, Load, Topology, wait_until};
+use freshet_integration_tests::{Database, HttpLoad, Topology, wait_until};
 use serde_json::{Value, json};
 
 use super::{ALL_ROWS, ROW_COUNT, books};
@@ -80,8 +81,8 @@ pub fn spark_finds_every_frontend(database: &Database) -> Result<()> {
     Ok(())
 }
 
-/// The reply to a statement, sent as the connectors' `SchemaChangeManager` sends it.
-pub fn post_statement(caller: Load, database: &str, sql: &str) -> Result<Value> {
+/// Sends a statement as the connectors' `SchemaChangeManager` does, and returns the reply.
+pub fn post_statement(caller: HttpLoad, database: &str, sql: &str) -> Result<Value> {
     let caller = caller.header("content-type", "application/json;charset=UTF-8");
     let path = format!("/api/query/default_cluster/{database}");
     Ok(caller
@@ -129,7 +130,7 @@ pub fn a_statement_runs_over_http(database: &Database) -> Result<()> {
     ensure!(as_user("secret", ROW_COUNT)?["data"]["data"] == json!([[2]]));
     is_refused(as_user("guess", ROW_COUNT)?, "Access denied")?;
     is_refused(as_user("secret", "DROP TABLE books")?, "DROP_PRIV")?;
-    // A form on another site can send this much.
+    // A form on another web site can send text/plain, so that content type must be refused.
     let form = database.load("").header("content-type", "text/plain");
     let path = format!("/api/query/default_cluster/{name}");
     let reply = form.request("POST", &path, r#"{"stmt": "DROP TABLE books"}"#)?;
@@ -197,7 +198,7 @@ pub fn a_prepared_load_waits_for_its_decision(database: &Database) -> Result<()>
     load("b").send("2,never,2\n")?.expect("Success", &[])?;
     load("a").send("")?.expect_label("PRECOMMITTED")?;
     client.expect_rows(ROW_COUNT, &["0"])?;
-    // The commit's place in history is where it is decided.
+    // The load commits when it is decided, so it overwrites this later INSERT.
     client.execute("INSERT INTO books VALUES (1, 'overwritten', 0)")?;
 
     let id = first.json["TxnId"].to_string();

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::thread;
 
 use anyhow::{Result, ensure};
-use freshet_integration_tests::{Client, Cluster, Database, Load, wait_until};
+use freshet_integration_tests::{Client, Cluster, Database, HttpLoad, wait_until};
 
-/// Every row counts, so a load that lands twice shows.
+/// Creates a Duplicate Key table, in which a load that commits twice is visible.
 fn events(database: &Database, replicas: usize) -> Result<Client> {
     let mut client = database.connect()?;
     client.execute(&format!(
@@ -28,7 +28,7 @@ fn expect_each_once(database: &Database, count: i64) -> Result<()> {
         .expect_rows(counts, &[&format!("{count} | {count}")])
 }
 
-fn prepare(database: &Database, label: &str, rows: &str) -> Result<Load> {
+fn prepare(database: &Database, label: &str, rows: &str) -> Result<HttpLoad> {
     let load = database.load("events").header("label", label);
     let load = load.header("two_phase_commit", "true");
     load.send(rows)?.expect("Success", &[]).map(|()| load)
@@ -46,7 +46,7 @@ pub fn a_retried_load_lands_once(cluster: &Cluster) -> Result<()> {
     let mut load_until_stopped = || {
         while !stop.load(Ordering::Relaxed) {
             let batch = landed.load(Ordering::Relaxed);
-            // Each is sent until it is known to have landed, as a lost reply would have it.
+            // Resend each batch until its label says that it committed, as after a lost reply.
             wait_until("the load has finished", || {
                 let load = database
                     .load("events")
@@ -103,7 +103,7 @@ pub fn loads_outlast_their_frontends(cluster: &Cluster) -> Result<()> {
         .header("content-length", "5")
         .start("")?;
     socket.read_exact(&mut [0; 12])?;
-    // One of them planned the open load, and one of them leads.
+    // Restart every frontend, which covers both the leader and the one that planned the open load.
     cluster
         .frontends()
         .into_iter()

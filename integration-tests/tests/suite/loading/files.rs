@@ -1,4 +1,5 @@
-//! Files as other programs write them. Each gives its exact rows, or names its fault and loads nothing.
+//! Loads files as other programs write them. Each file either loads exactly the expected rows, or
+//! is refused with the reason and loads nothing.
 
 use std::fs;
 
@@ -7,11 +8,11 @@ use freshet_integration_tests::Database;
 
 use super::command::load_into;
 
-/// The file's name and then any flags; its text; and its rows, or a part of the refusal.
-type Case<'a> = (&'a str, &'a str, Result<&'a [&'a str], &'a str>);
+/// The file's name followed by any flags; its text; and either its rows or a part of the error.
+type FileCase<'a> = (&'a str, &'a str, Result<&'a [&'a str], &'a str>);
 
-/// Loads each file into an empty table `t`, whose columns are `id` and these.
-fn check(database: &Database, columns: &str, select: &str, cases: &[Case]) -> Result<()> {
+/// Loads each case into an empty table `t`, which has `id` and `columns`.
+fn check(database: &Database, columns: &str, select: &str, cases: &[FileCase]) -> Result<()> {
     let (mut client, directory) = (database.connect()?, tempfile::tempdir()?);
     client.execute("DROP TABLE IF EXISTS t")?;
     client.execute(&format!("CREATE TABLE t (id INT, {columns})"))?;
@@ -92,7 +93,8 @@ pub fn separated_text_is_read_or_refused(database: &Database) -> Result<()> {
     ])
 }
 
-/// `mysql --batch` and PostgreSQL's COPY separate by tabs, as spreadsheets can.
+/// Exports from `mysql --batch` and PostgreSQL's COPY are separated by tabs, as a spreadsheet's can
+/// be, so some files are ambiguous.
 #[rustfmt::skip]
 pub fn database_exports_are_not_guessed_at(database: &Database) -> Result<()> {
     const SHOWN: &str = "REPLACE(REPLACE(note, '\\n', '<LF>'), '\\t', '<TAB>'), note IS NULL";
@@ -108,7 +110,7 @@ pub fn database_exports_are_not_guessed_at(database: &Database) -> Result<()> {
         ("a.tsv", "note\na\\nb\n", Err("--escapes")),
         ("a.tsv --escapes=backslash", escaped, Ok(&["a<LF>b<TAB>c\\d | 0"])),
         ("a.tsv --escapes=none", escaped, Ok(&["a\\nb\\tc\\\\d | 0"])),
-        // No export leaves a backslash before a `U`.
+        // No export writes a lone backslash before a `U`, so this file cannot be using escapes.
         ("a.tsv", "id\tnote\n1\tC:\\temp\n2\tC:\\Users\n", Ok(&["C:\\temp | 0", "C:\\Users | 0"])),
         ("a.tsv", stray, Err("--quotes")),
         ("a.tsv --quotes=none", stray, Ok(&["\"big | 0", "12\" | 0"])),
@@ -151,7 +153,7 @@ pub fn nested_namesakes_are_found_in_any_row(database: &Database) -> Result<()> 
     let late = r#"{"id": 1, "addr": {"zip": 1}}"#.repeat(40).replace("}{", "}\n{")
         + "\n{\"id\": 2, \"addr\": {\"zip\": 1, \"city\": \"Oslo\"}}";
     let deep = r#"{"id": 1, "a": {"b": [[{}, {"x": "\"}", "c": {"d": {"\u0063ity": 1}}}]]}}"#;
-    // The two rows are in different pieces.
+    // The padding puts the two rows in pieces of the file that are decoded separately.
     let apart = format!("{{\"id\": 1, \"boss\": {{\"city\": \"x\"}}, \"pad\": \"{0}\"}}\n\
         {{\"id\": 2, \"city\": \"y\", \"pad\": \"{0}\"}}\n", " ".repeat(900_000));
     check(database, "unit_price INT, city STRING", "city", &[
@@ -214,7 +216,7 @@ pub fn a_header_does_not_drop_a_columns_namesake(database: &Database) -> Result<
     load("id, unitPrice, unit_price = unitPrice")
         .send("1,7")?
         .expect("Success", &[])?;
-    // That key is another column's, which the load leaves out.
+    // The key `unit_prices` names another column, which the load leaves out on purpose.
     let json = load("id, unit_price").header("format", "json");
     json.send(r#"{"id": 2, "unit_prices": 8}"#)?
         .expect("Success", &[])?;

@@ -8,14 +8,14 @@ use anyhow::{Context, Result, ensure};
 use arrow::array::{ArrayRef, Int32Array, RecordBatch};
 use arrow::ipc::writer::StreamWriter;
 use flate2::write::GzEncoder;
-use freshet_integration_tests::{Database, Load};
+use freshet_integration_tests::{Database, HttpLoad};
 use serde_json::json;
 
 use super::connectors::post_statement;
 use super::{ALL_ROWS, books};
 
 /// Starts a load, and leaves it waiting for its rows.
-fn hang(load: Load) -> Result<TcpStream> {
+fn hang(load: HttpLoad) -> Result<TcpStream> {
     let load = load
         .header("expect", "100-continue")
         .header("connection", "close");
@@ -36,7 +36,8 @@ fn expect_aborted(mut socket: TcpStream) -> Result<()> {
     Ok(())
 }
 
-/// A task sends an empty load under each checkpoint's label in turn, and aborts whichever load has it.
+/// After a restart, a Flink task sends an empty load under each checkpoint's label in turn, and
+/// aborts the load that holds the label.
 pub fn a_recovery_aborts_what_the_last_attempt_left(database: &Database) -> Result<()> {
     let mut client = books(database)?;
     let (cluster, name) = (database.cluster, &database.name);
@@ -77,7 +78,8 @@ pub fn a_recovery_aborts_what_the_last_attempt_left(database: &Database) -> Resu
         .decide_in_database("commit")?
         .expect("Success", &[])?;
 
-    // It aborts by label too. That may reach any frontend, and the label may have been used before.
+    // The connector also aborts by label. That request may reach any frontend, and the label may
+    // have been used before.
     for frontend in cluster.frontends() {
         let running = hang(load("job_1"))?;
         let abort = load("job_1").at(cluster.ports(frontend).http);
@@ -111,7 +113,7 @@ pub fn default_headers_suit_any_table(database: &Database) -> Result<()> {
     arrow.write(&batch)?;
     send("csv", b"1")?.expect("Success", &[])?;
     send("json", br#"{"n": "2", "__DORIS_DELETE_SIGN__": "0"}"#)?.expect("Success", &[])?;
-    // Each batch of rows is a stream of its own.
+    // The connector sends each batch of rows as an Arrow stream of its own.
     send("arrow", &arrow.into_inner()?.repeat(2))?.expect("Success", &[])?;
     let delete = send("json", br#"{"n": "2", "__DORIS_DELETE_SIGN__": "1"}"#)?;
     delete.expect("Fail", &["only a Unique Key table"])?;

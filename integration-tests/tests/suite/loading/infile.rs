@@ -1,4 +1,4 @@
-//! `LOAD DATA LOCAL INFILE`.
+//! Tests of `LOAD DATA LOCAL INFILE`.
 
 use anyhow::{Result, ensure};
 use freshet_integration_tests::Database;

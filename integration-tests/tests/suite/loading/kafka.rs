@@ -1,12 +1,12 @@
 //! The requests of Doris's Kafka connector, in its order and with its headers.
 
 use anyhow::{Result, ensure};
-use freshet_integration_tests::{Client, Database, Load};
+use freshet_integration_tests::{Client, Database, HttpLoad};
 
 use super::{ROW_COUNT, books};
 
-/// It sends each batch straight to a backend.
-fn batch(database: &Database, label: &str) -> Load {
+/// Builds the request for one batch, which the connector sends straight to a backend.
+fn batch(database: &Database, label: &str) -> HttpLoad {
     let cluster = database.cluster;
     let load = database
         .load("books")
@@ -26,7 +26,8 @@ fn create_user(database: &Database, root: &mut Client) -> Result<()> {
         .map(drop)
 }
 
-/// The connector looks at the body only after a 200, and otherwise goes on to the next batch.
+/// A refusal must be an HTTP 200 with the failure in its body. After any other status, the
+/// connector goes on to the next batch.
 pub fn a_refused_batch_is_reported_in_the_body(database: &Database) -> Result<()> {
     let mut client = books(database)?;
     create_user(database, &mut client)?;

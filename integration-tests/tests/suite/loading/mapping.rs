@@ -1,15 +1,15 @@
-//! Column mappings, filters, deletes, partial updates, and the rows that are set aside.
+//! Tests of a load's column mappings, filters, deletes, partial updates and rejected rows.
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Database, Load, LoadReply};
+use freshet_integration_tests::{Database, HttpLoad, HttpReply};
 use itertools::Itertools;
 use serde_json::json;
 
 use super::{ALL_ROWS, books};
 use crate::FULL_BINLOG;
 
-/// Loaded, filtered and unselected.
-fn expect_counts(reply: &LoadReply, counts: [u64; 3]) -> Result<()> {
+/// Checks the reply's numbers of loaded, filtered and unselected rows, in that order.
+fn expect_counts(reply: &HttpReply, counts: [u64; 3]) -> Result<()> {
     reply.expect("Success", &[])?;
     let fields = ["Loaded", "Filtered", "Unselected", "Total"];
     let found = fields.map(|field| reply.json[format!("Number{field}Rows")].clone());
@@ -97,7 +97,7 @@ pub fn a_guess_makes_a_bad_row(database: &Database) -> Result<()> {
     // The last node is a backend, unless it is the only one.
     let nodes = [0, database.cluster.node_count() - 1];
     for ((derived, filter, counts, ids), node) in cases.into_iter().cartesian_product(nodes) {
-        let reply = Load::new(database.cluster.ports(node).http, &database.name, "books")
+        let reply = HttpLoad::new(database.cluster.ports(node).http, &database.name, "books")
             .header("column_separator", ",")
             .header("columns", &format!("id, kind, cents, {derived}"))
             .header("where", filter)

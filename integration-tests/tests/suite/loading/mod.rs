@@ -240,7 +240,7 @@ fn cut_connection_loads_nothing(database: &Database) -> Result<()> {
     ] {
         let load = || database.load("books").header("label", framing);
         load().header(framing, value).send_and_hang_up(start)?;
-        // The label comes free only once the cut load has been given up.
+        // The label is released only once the server has aborted the interrupted load.
         wait_until("the label is free", || {
             Ok(load().send("2,Kim,1\n")?.status() == "Success")
         })?;

@@ -1,20 +1,23 @@
-//! `FOR UPDATE`, which hands batches to a consumer outside the database, and SEEK.
+//! The operations of an outside consumer: reading batches with `FOR UPDATE`, and SEEK.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use freshet_integration_tests::Rows;
+use freshet_integration_tests::TextRows;
 use rand::seq::IndexedRandom;
 
-use super::World;
-use super::predicate::Predicate;
-use super::reference::{Commit, Form, Id, Mode, OnTruncate, Read};
+use super::ModelTest;
+use super::predicate::ModelPredicate;
+use super::reference::{
+    CommitNumber, ModelId, ModelOnTruncate, ModelRead, ModelReadForm, ModelStreamType,
+};
 
-/// How often each row was added, less how often it was taken away.
-type Sum = BTreeMap<Vec<String>, i64>;
+/// For each row, the number of times that it was added less the number that it was removed.
+type NetRowCounts = BTreeMap<Vec<String>, i64>;
 
-impl World<'_> {
-    /// Reads a batch `FOR UPDATE`. The transaction may then stay open, commit, or end unacknowledged.
+impl ModelTest<'_> {
+    /// Reads a batch `FOR UPDATE`. The transaction may then stay open, commit, or end
+    /// unacknowledged.
     pub fn fetch(&mut self) -> Result<()> {
         let Some(read) = (0..4).find_map(|_| self.pick_fetch()) else {
             return self.insert_select();
@@ -23,10 +26,11 @@ impl World<'_> {
             self.begin()?;
         }
         let stream = &self.reference.streams[&read.stream];
-        // The other types are repeated only for an initial row, and no filter may hide whether one was sent.
+        // Filter only `min_delta` streams. The other types repeat a batch only if an initial row
+        // was sent, and a filter would hide whether one was.
         let filter = match stream.mode {
-            Mode::MinDelta => self.pick_filter(stream.table),
-            _ => Predicate::Always,
+            ModelStreamType::MinDelta => self.pick_filter(stream.table),
+            _ => ModelPredicate::Always,
         };
         self.select_for_update(&read, &filter)?;
         match self.pick(&[0, 1, 2, 3]) {
@@ -36,29 +40,30 @@ impl World<'_> {
         }
     }
 
-    /// Seldom one with no rows, which leaves nothing to repeat.
-    fn pick_fetch(&mut self) -> Option<Read> {
+    /// Picks a read to fetch. It seldom picks one with no rows, which leaves nothing to repeat.
+    fn pick_fetch(&mut self) -> Option<ModelRead> {
         let id = self.pick_stream()?;
-        let read = self.pick_read(id, Form::Changes, true);
+        let read = self.pick_read(id, ModelReadForm::Changes, true);
         let (stream, table) = self.reference.stream(id);
         let has_rows = !self.batch(&read).rows(table, stream.mode, &read).is_empty();
         ((has_rows || self.chance(0.1)) && self.may_fetch(&read)).then_some(read)
     }
 
-    /// The loser of a race may get its error from the query or from COMMIT. And it is open whether a batch
-    /// is repeated for initial rows that were owed, if there were none.
-    fn may_fetch(&self, read: &Read) -> bool {
+    /// Whether the manual fixes the outcome of this read. It does not for the loser of a race,
+    /// which may get its error from the query or from COMMIT. Nor does it say whether a batch is
+    /// repeated if initial rows were pending and there turned out to be none.
+    fn may_fetch(&self, read: &ModelRead) -> bool {
         let (stream, table) = self.reference.stream(read.stream);
         let pin = self
             .transaction()
             .and_then(|open| open.pins.get(&read.stream));
         let batch = self.batch(read);
-        let owes_none = batch.owes_initial_rows(read) && !batch.has_initial_rows(table, read);
+        let owes_none = batch.initial_rows_pending(read) && !batch.has_initial_rows(table, read);
         pin.is_none_or(|pin| !pin.is_outdated(stream))
-            && (stream.mode == Mode::MinDelta || !owes_none)
+            && (stream.mode == ModelStreamType::MinDelta || !owes_none)
     }
 
-    fn select_for_update(&mut self, read: &Read, filter: &Predicate) -> Result<Rows> {
+    fn select_for_update(&mut self, read: &ModelRead, filter: &ModelPredicate) -> Result<TextRows> {
         if self.batch(read).is_repeated_to(read) {
             self.count("batches repeated");
         }
@@ -85,31 +90,35 @@ impl World<'_> {
         let earliest = self.table(table).earliest();
         let (point, commit) = match self.recorded_commits(table).choose(&mut self.random) {
             Some(commit) if self.chance(0.7) => (format!("VERSION {}", self.tsos[commit]), *commit),
-            // The reference cannot tell an offset before its first commit from none.
+            // The reference uses commit 0 for "no offset", so it cannot model an offset there.
             _ if earliest != Some(0) && self.chance(0.7) => {
                 ("EARLIEST".to_owned(), earliest.unwrap_or(0))
             }
-            _ => ("LATEST".to_owned(), Commit::MAX),
+            _ => ("LATEST".to_owned(), CommitNumber::MAX),
         };
         self.sessions
             .execute(&format!("ALTER STREAM {name} SEEK TO {point}"))?;
         let stream = self.reference.streams.get_mut(&id).expect("it exists");
         stream.seek(&self.reference.tables[&table], commit);
         self.count("seeks");
-        // What `min_delta` gives an archive depends on where its batches end.
+        // If a `min_delta` stream ignores truncations, its changes depend on where its batches end.
         let stream = &self.reference.streams[&id];
-        let adds_up = stream.mode != Mode::MinDelta || stream.on_truncate != OnTruncate::Ignore;
+        let adds_up = stream.mode != ModelStreamType::MinDelta
+            || stream.on_truncate != ModelOnTruncate::Ignore;
         if adds_up && self.chance(0.4) {
             self.replay(id)?;
         }
-        self.audit(table)
+        self.compare_in_full(table)
     }
 
-    /// Batches of any size add up to what one large batch gives.
-    fn replay(&mut self, id: Id) -> Result<()> {
-        let (mut whole, mut in_parts) = (Sum::new(), Sum::new());
+    /// Checks that consuming in batches of random sizes adds up to the same as one large batch.
+    fn replay(&mut self, id: ModelId) -> Result<()> {
+        let (mut whole, mut in_parts) = (NetRowCounts::new(), NetRowCounts::new());
         let mut read = self.whole_read(id);
-        add_up(&mut whole, self.compare_stream(&read, &Predicate::Always)?);
+        add_up(
+            &mut whole,
+            self.compare_stream(&read, &ModelPredicate::Always)?,
+        );
         read.consumes = true;
         loop {
             read.max_rows = self.pick_max_rows(&read).map(|max_rows| 2 * max_rows);
@@ -117,7 +126,7 @@ impl World<'_> {
             self.begin()?;
             add_up(
                 &mut in_parts,
-                self.select_for_update(&read, &Predicate::Always)?,
+                self.select_for_update(&read, &ModelPredicate::Always)?,
             );
             self.commit_transaction()?;
             if is_last {
@@ -133,7 +142,7 @@ impl World<'_> {
     }
 }
 
-fn add_up(sum: &mut Sum, rows: Rows) {
+fn add_up(sum: &mut NetRowCounts, rows: TextRows) {
     for mut row in rows {
         let _sequence = row.pop();
         let takes_away = matches!(row.pop().as_deref(), Some("DELETE" | "UPDATE_BEFORE"));

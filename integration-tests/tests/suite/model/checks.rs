@@ -1,41 +1,44 @@
 //! Reads of tables and of their history, each compared with the reference's answer.
 
 use anyhow::{Context, Result};
-use freshet_integration_tests::Rows;
+use freshet_integration_tests::TextRows;
 use itertools::Itertools;
 
-use super::World;
-use super::predicate::Predicate;
+use super::ModelTest;
+use super::predicate::ModelPredicate;
 use super::reads::{partition_clause, partition_names};
-use super::reference::{Column, Commit, Event, Id, Kind, Mode, Table, Window, events};
+use super::reference::{
+    CommitNumber, CommitRange, ModelColumn, ModelEvent, ModelEventKind, ModelId, ModelStreamType,
+    ModelTable, events,
+};
 use super::rows::{compare_rows, shown, take_lsns, text};
 use super::tsos::{COUNTER_BITS, time_text};
 
 pub const NEEDS_BEFORE_IMAGES: &str = "binlog.need_historical_value=true";
 
-impl World<'_> {
-    pub fn audit_everything(&mut self) -> Result<()> {
+impl ModelTest<'_> {
+    pub fn compare_everything(&mut self) -> Result<()> {
         self.reference
             .tables
             .keys()
             .copied()
             .collect_vec()
             .into_iter()
-            .try_for_each(|id| self.audit(id))
+            .try_for_each(|id| self.compare_in_full(id))
     }
 
     /// Compares a table, its binlog and its streams in full, from a session with no transaction.
-    pub fn audit(&mut self, table: Id) -> Result<()> {
+    pub fn compare_in_full(&mut self, table: ModelId) -> Result<()> {
         if self.transactions[self.sessions.current].take().is_some() {
             self.sessions.reconnect()?;
         }
         let partitions = self.table(table).partition_ids();
-        self.compare_table(table, "", &partitions, &Predicate::Always)?;
+        self.compare_table(table, "", &partitions, &ModelPredicate::Always)?;
         if self.table(table).binlog.is_some() {
             self.compare_binlog(table, None)?;
         }
         for stream in self.reference.streams_on(table) {
-            self.compare_stream(&self.whole_read(stream), &Predicate::Always)?;
+            self.compare_stream(&self.whole_read(stream), &ModelPredicate::Always)?;
         }
         Ok(())
     }
@@ -49,10 +52,10 @@ impl World<'_> {
 
     fn compare_table(
         &mut self,
-        id: Id,
+        id: ModelId,
         clause: &str,
-        partitions: &[Id],
-        filter: &Predicate,
+        partitions: &[ModelId],
+        filter: &ModelPredicate,
     ) -> Result<()> {
         let expected = shown(
             self.table(id),
@@ -76,10 +79,10 @@ impl World<'_> {
         }
     }
 
-    fn compare_binlog(&mut self, id: Id, partitions: Option<Vec<Id>>) -> Result<()> {
+    fn compare_binlog(&mut self, id: ModelId, partitions: Option<Vec<ModelId>>) -> Result<()> {
         self.learn_tsos(id)?;
         let table = self.table(id);
-        let before_images = table.unique && table.remembers_the_past();
+        let before_images = table.unique && table.has_old_values();
         let mut expected = Vec::new();
         let mut parameters = format!(r#""table" = "{}""#, table.name);
         if let Some(partitions) = &partitions {
@@ -92,11 +95,12 @@ impl World<'_> {
         let records = partitions.flat_map(|id| table.partition(id).records(table.first_kept()..));
         for (commit, record) in records {
             let mut values = table.values(record.row());
-            if record.after.is_none() && !table.remembers_the_past() {
+            if record.after.is_none() && !table.has_old_values() {
                 values[2..].fill(None);
             }
             if before_images {
-                let old = |column: &Column| record.before.as_ref().and_then(|row| column.of(row));
+                let old =
+                    |column: &ModelColumn| record.before.as_ref().and_then(|row| column.of(row));
                 values.extend(table.visible_columns().skip(2).map(old));
             }
             let op = match (&record.before, &record.after) {
@@ -118,9 +122,9 @@ impl World<'_> {
             return self.check_table();
         };
         self.learn_tsos(id)?;
-        let mode = self.pick(&Mode::ALL);
+        let mode = self.pick(&ModelStreamType::ALL);
         let mut parameters = vec![format!(r#""incrementType" = "{}""#, mode.name())];
-        let (mut start, mut end) = (self.history_start(id), Commit::MAX);
+        let (mut start, mut end) = (self.history_start(id), CommitNumber::MAX);
         for (name, bound) in [("startTimestamp", &mut start), ("endTimestamp", &mut end)] {
             if let Some(tso) = self.pick_tso(id).filter(|_| self.chance(0.7)) {
                 let millisecond = (tso >> COUNTER_BITS) + self.pick(&[0, 1]);
@@ -137,29 +141,30 @@ impl World<'_> {
             parameters.join(", ")
         );
         let mut refusals = Vec::new();
-        if mode == Mode::MinDelta && !table.remembers_the_past() {
+        if mode == ModelStreamType::MinDelta && !table.has_old_values() {
             refusals.push(NEEDS_BEFORE_IMAGES);
         }
-        if table.cleaned_through().is_some() && !sql.contains("startTimestamp") {
+        if table.purged_through().is_some() && !sql.contains("startTimestamp") {
             refusals.push("earliest version");
         }
         if !refusals.is_empty() {
             return self.sessions.expect_failure(&sql, &refusals);
         }
-        let window = |id| Window {
+        let range = |id| CommitRange {
             partition: table.partition(id),
             start,
             end,
             removals_after: 0,
         };
-        let windows = partitions.into_iter().map(window).collect_vec();
-        let expected = events(table, &windows, mode).into_iter().filter_map(
-            |Event {
+        let ranges = partitions.into_iter().map(range).collect_vec();
+        let expected = events(table, &ranges, mode).into_iter().filter_map(
+            |ModelEvent {
                  kind,
                  mut row,
                  commit,
              }| {
-                if !table.remembers_the_past() && matches!(kind, Kind::Delete | Kind::UpdateBefore)
+                if !table.has_old_values()
+                    && matches!(kind, ModelEventKind::Delete | ModelEventKind::UpdateBefore)
                 {
                     row.cells
                         .extend(table.columns[2..].iter().map(|column| (column.id, None)));
@@ -173,7 +178,7 @@ impl World<'_> {
     }
 
     pub fn check_past(&mut self) -> Result<()> {
-        let Some(id) = self.pick_table(Table::remembers_the_past) else {
+        let Some(id) = self.pick_table(ModelTable::has_old_values) else {
             return self.check_table();
         };
         self.learn_tsos(id)?;
@@ -207,19 +212,20 @@ impl World<'_> {
         )
     }
 
-    /// A PARTITION clause or none, and the partitions whose past it covers.
-    fn pick_history_clause(&mut self, table: Id) -> (String, Vec<Id>) {
+    /// Picks a PARTITION clause, which may be empty, and returns it with the partitions whose
+    /// history it covers.
+    fn pick_history_clause(&mut self, table: ModelId) -> (String, Vec<ModelId>) {
         match self.pick_history(table) {
             Some(partitions) => (partition_clause(self.table(table), &partitions), partitions),
             None => (String::new(), self.table(table).partition_ids()),
         }
     }
 
-    pub fn pick_filter(&mut self, table: Id) -> Predicate {
-        Predicate::seldom(&mut self.random, &self.reference.tables[&table])
+    pub fn pick_filter(&mut self, table: ModelId) -> ModelPredicate {
+        ModelPredicate::seldom(&mut self.random, &self.reference.tables[&table])
     }
 
-    fn compare(&mut self, sql: &str, expected: Rows) -> Result<()> {
+    fn compare(&mut self, sql: &str, expected: TextRows) -> Result<()> {
         compare_rows(sql, expected, self.sessions.query(sql)?)
     }
 }

@@ -3,34 +3,38 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
-use freshet_integration_tests::Rows;
+use freshet_integration_tests::TextRows;
 
 use super::rows::compare_rows;
-use super::sessions::Sessions;
+use super::sessions::ModelSessions;
 
 const KIND: &str = "__DORIS_STREAM_CHANGE_TYPE_COL__";
 
-pub struct Consumer {
+pub struct CopyConsumer {
     stream: String,
-    target: Target,
+    target: CopyTarget,
 }
 
-pub enum Target {
-    /// A Unique Key table that takes each change by its key.
+pub enum CopyTarget {
+    /// A Unique Key table to which each change is applied by key.
     Mirror,
-    /// A table with +1 for each row that comes and -1 for each that goes. It shows any change that is
-    /// lost or repeated, and suits a Duplicate Key table.
+    /// A table with +1 for each row that is added and -1 for each that is removed. It shows any
+    /// change that is lost or repeated, and also works for a Duplicate Key table.
     Ledger,
-    /// Amounts by key, outside the database. It keeps what it was sent, whether or not COMMIT follows.
+    /// Amounts by key, outside the database. They keep every batch that was read, committed or not.
     Outside(BTreeMap<[String; 2], String>),
 }
 
-impl Consumer {
-    pub fn create(sessions: &mut Sessions, target: Target, initial_rows: bool) -> Result<Self> {
+impl CopyConsumer {
+    pub fn create(
+        sessions: &mut ModelSessions,
+        target: CopyTarget,
+        initial_rows: bool,
+    ) -> Result<Self> {
         let (name, definition) = match target {
-            Target::Mirror => ("mirror", Some(") UNIQUE KEY(part, id)")),
-            Target::Ledger => ("ledger", Some(", sign INT)")),
-            Target::Outside(_) => ("outside", None),
+            CopyTarget::Mirror => ("mirror", Some(") UNIQUE KEY(part, id)")),
+            CopyTarget::Ledger => ("ledger", Some(", sign INT)")),
+            CopyTarget::Outside(_) => ("outside", None),
         };
         if let Some(definition) = definition {
             sessions.observe(&format!(
@@ -46,18 +50,18 @@ impl Consumer {
     }
 
     /// Applies a batch, in a transaction that it leaves open. `suffix` follows the stream's name.
-    pub fn read_batch(&mut self, sessions: &mut Sessions, suffix: &str) -> Result<()> {
+    pub fn read_batch(&mut self, sessions: &mut ModelSessions, suffix: &str) -> Result<()> {
         let from = format!("{}{suffix}", self.stream);
         sessions.execute("BEGIN")?;
         let sql = match &mut self.target {
-            Target::Mirror => format!(
+            CopyTarget::Mirror => format!(
                 "INSERT INTO mirror (part, id, amount, __DORIS_DELETE_SIGN__)
                  SELECT *, {KIND} = 'DELETE' FROM {from} WHERE {KIND} <> 'UPDATE_BEFORE'"
             ),
-            Target::Ledger => format!(
+            CopyTarget::Ledger => format!(
                 "INSERT INTO ledger SELECT *, IF({KIND} IN ('APPEND', 'UPDATE_AFTER'), 1, -1) FROM {from}"
             ),
-            Target::Outside(copy) => {
+            CopyTarget::Outside(copy) => {
                 let rows = sessions.query(&format!("SELECT *, {KIND} FROM {from} FOR UPDATE"))?;
                 return apply_by_key(copy, rows);
             }
@@ -65,9 +69,10 @@ impl Consumer {
         sessions.execute(&sql).map(drop)
     }
 
-    /// Two batches are enough: one that may be repeated, and all that came after it. Each gets a second try,
-    /// since retention may take a removed partition from under it.
-    pub fn catch_up_and_compare(&mut self, sessions: &mut Sessions) -> Result<()> {
+    /// Consumes everything, and compares the copy with its table. Two batches are enough: one that
+    /// may be a repeat, and one with all that follows. Each may need a second try, since retention
+    /// can purge a removed partition while the batch is open.
+    pub fn catch_up_and_compare(&mut self, sessions: &mut ModelSessions) -> Result<()> {
         for _ in 0..2 {
             self.read_batch(sessions, "")?;
             if !sessions.execute_unless("COMMIT", "dropped, truncated or overwritten")? {
@@ -77,14 +82,14 @@ impl Consumer {
         }
         let mut original = "SELECT * FROM t";
         let copy = match &self.target {
-            Target::Mirror => sessions.observe("SELECT * FROM mirror")?,
-            Target::Ledger => {
+            CopyTarget::Mirror => sessions.observe("SELECT * FROM mirror")?,
+            CopyTarget::Ledger => {
                 original = "SELECT part, id, amount, COUNT(*) FROM t GROUP BY 1, 2, 3";
                 sessions.observe(
                     "SELECT part, id, amount, SUM(sign) FROM ledger GROUP BY 1, 2, 3 HAVING SUM(sign) <> 0",
                 )?
             }
-            Target::Outside(copy) => {
+            CopyTarget::Outside(copy) => {
                 let row = |(key, amount): (&[String; 2], &String)| {
                     key.iter().chain([amount]).cloned().collect()
                 };
@@ -96,8 +101,9 @@ impl Consumer {
     }
 }
 
-/// In any order, since `min_delta` gives one outcome for each key.
-fn apply_by_key(copy: &mut BTreeMap<[String; 2], String>, rows: Rows) -> Result<()> {
+/// Applies changes by key. Their order does not matter, since `min_delta` gives one net change for
+/// each key.
+fn apply_by_key(copy: &mut BTreeMap<[String; 2], String>, rows: TextRows) -> Result<()> {
     for row in rows {
         let [part, id, amount, kind] = &row[..] else {
             bail!("expected four columns in {row:?}");

@@ -1,4 +1,5 @@
-//! Checks, with no reference, that whatever happens to a table, a copy fed only by its default stream equals it.
+//! Checks that a copy which is fed only by a table's default stream equals the table, whatever
+//! happens to the table. This needs no reference model.
 //!
 //! Retention runs throughout with a TTL of one second, so only the streams keep their records.
 
@@ -13,13 +14,13 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, SeedableRng};
 
-use super::consumer::{Consumer, Target};
+use super::consumer::{CopyConsumer, CopyTarget};
 use super::reference::PARTS;
-use super::sessions::{SESSIONS, Sessions};
+use super::sessions::{ModelSessions, SESSIONS};
 use crate::servers::setting;
 
 const DEFAULT_OPERATIONS: u64 = 200;
-/// Each round has a new table, so that initial rows are owed again.
+/// Each round has a new table, so that its streams have initial rows to deliver again.
 const OPERATIONS_PER_ROUND: u64 = 100;
 
 pub fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
@@ -27,9 +28,9 @@ pub fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
     let operations = setting("FRESHET_MODEL_OPERATIONS", DEFAULT_OPERATIONS)?;
     let mut random = StdRng::seed_from_u64(seed);
     for round in 0..operations.div_ceil(OPERATIONS_PER_ROUND) {
-        let mut history = History {
+        let mut history = CopyHistory {
             random: &mut random,
-            sessions: Sessions::open(cluster.create_database()?)?,
+            sessions: ModelSessions::open(cluster.create_database()?)?,
             unique: round % 3 != 1,
             partitions: BTreeMap::from([(0, 0..2), (2, 2..PARTS)]),
             recycle_bin: Vec::new(),
@@ -47,24 +48,24 @@ pub fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
 }
 
 /// What happens to one table, `t`, and its consumers.
-struct History<'a> {
+struct CopyHistory<'a> {
     random: &'a mut StdRng,
-    sessions: Sessions<'a>,
+    sessions: ModelSessions<'a>,
     unique: bool,
-    /// By the first value of each, after which it is named.
+    /// The live partitions by their lowest value, which is also in their names.
     partitions: BTreeMap<i64, Range<i64>>,
     /// Dropped partitions, oldest first.
     recycle_bin: Vec<Range<i64>>,
-    consumers: Vec<Consumer>,
+    consumers: Vec<CopyConsumer>,
     /// Whether each session has read a batch and not yet committed it.
     open: [bool; SESSIONS],
 }
 
-impl History<'_> {
+impl CopyHistory<'_> {
     fn play(&mut self) -> Result<()> {
         self.set_up()?;
-        type Operation<H> = fn(&mut H) -> Result<()>;
-        let operations: [(u32, Operation<Self>); 10] = [
+        type CopyOperation<H> = fn(&mut H) -> Result<()>;
+        let operations: [(u32, CopyOperation<Self>); 10] = [
             (44, Self::insert),
             (14, Self::delete),
             (12, Self::overwrite),
@@ -101,12 +102,12 @@ impl History<'_> {
         if initial_rows {
             self.insert()?;
         }
-        let mut targets = vec![Target::Ledger];
+        let mut targets = vec![CopyTarget::Ledger];
         if self.unique {
-            targets.extend([Target::Mirror, Target::Outside(BTreeMap::new())]);
+            targets.extend([CopyTarget::Mirror, CopyTarget::Outside(BTreeMap::new())]);
         }
         for target in targets {
-            let consumer = Consumer::create(&mut self.sessions, target, initial_rows)?;
+            let consumer = CopyConsumer::create(&mut self.sessions, target, initial_rows)?;
             self.consumers.push(consumer);
         }
         Ok(())
@@ -134,7 +135,7 @@ impl History<'_> {
         self.run(&format!("TRUNCATE TABLE t{clause}"))
     }
 
-    /// Drops the partition of a random value. If it has none, recovers or adds one.
+    /// Drops the partition that holds a random value. If there is none, recovers or adds one.
     fn change_partitions(&mut self) -> Result<()> {
         let (part, taken) = (self.random.random_range(0..PARTS), self.parts());
         if let Some(parts) = self.partitions.values().find(|it| it.contains(&part)) {
@@ -178,7 +179,8 @@ impl History<'_> {
         self.sessions.restart(self.random.random_range(0..nodes))
     }
 
-    /// Reads a batch on a random session, or ends the one that it has. Sessions may race for a batch.
+    /// Reads a batch on a random session, or ends the batch that the session has open. Sessions may
+    /// race for a batch.
     fn consume(&mut self) -> Result<()> {
         let session = self.random.random_range(0..SESSIONS);
         self.sessions.current = session;
@@ -218,7 +220,8 @@ impl History<'_> {
         consumers.try_for_each(|consumer| consumer.catch_up_and_compare(&mut self.sessions))
     }
 
-    /// A PARTITION clause or none, and the values of `part` that it covers.
+    /// Picks a PARTITION clause, which may be empty, and returns it with the values of `part` that
+    /// it covers.
     fn pick_partition(&mut self) -> (String, Vec<i64>) {
         let parts = self.partitions.values().choose(self.random);
         match parts.filter(|_| self.random.random_bool(0.5)) {
@@ -243,7 +246,7 @@ impl History<'_> {
         (0..count).map(row).join(", ")
     }
 
-    /// Few, so that rows often come back as they were.
+    /// Picks one of only a few values, so that a row is often rewritten with its old contents.
     fn small_value(&mut self) -> &'static str {
         ["NULL", "0", "1", "1"][self.random.random_range(0..4)]
     }

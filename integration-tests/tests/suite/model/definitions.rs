@@ -8,10 +8,11 @@ use itertools::Itertools;
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
-use super::World;
+use super::ModelTest;
 use super::partitions::partition_sql;
 use super::reference::{
-    AMOUNT, Binlog, Column, ID, Id, Layout, PART, PARTS, Partition, REV, TAG, Table,
+    AMOUNT, ID, ModelBinlog, ModelColumn, ModelId, ModelPartition, ModelPartitioning, ModelTable,
+    PART, PARTS, REV, TAG,
 };
 use super::streams::STREAMS_MAX;
 
@@ -27,9 +28,9 @@ const VALUE_TYPES: &[&str] = &[
     "DOUBLE",
 ];
 
-impl World<'_> {
+impl ModelTest<'_> {
     pub fn change_definitions(&mut self) -> Result<()> {
-        let is_old = |table: &Table| {
+        let is_old = |table: &ModelTable| {
             table
                 .partitions
                 .iter()
@@ -44,8 +45,8 @@ impl World<'_> {
         if self.reference.streams.len() < STREAMS_MAX / 2 {
             return self.create_stream(table);
         }
-        type Operation<H> = fn(&mut H, Id) -> Result<()>;
-        let operations: [(u32, Operation<Self>); 11] = [
+        type DdlOperation<H> = fn(&mut H, ModelId) -> Result<()>;
+        let operations: [(u32, DdlOperation<Self>); 11] = [
             (10, Self::create_stream),
             (3, Self::alter_stream),
             (3, Self::add_column),
@@ -93,11 +94,16 @@ impl World<'_> {
         properties.extend(binlog.map(binlog_properties));
         properties.push(r#""replication_num" = "1""#.to_owned());
 
-        let layout = self.pick(&[Layout::Whole, Layout::Range, Layout::Range, Layout::List]);
+        let layout = self.pick(&[
+            ModelPartitioning::Whole,
+            ModelPartitioning::Range,
+            ModelPartitioning::Range,
+            ModelPartitioning::List,
+        ]);
         let mut partitions = Vec::new();
         let mut partitioning = String::new();
-        if layout == Layout::Whole {
-            partitions.push(Partition::new(
+        if layout == ModelPartitioning::Whole {
+            partitions.push(ModelPartition::new(
                 self.reference.new_id(),
                 name.clone(),
                 0..PARTS,
@@ -105,7 +111,7 @@ impl World<'_> {
         } else {
             let lows = (0..self.pick(&[PARTS - 2, PARTS])).step_by(2);
             partitions.extend(lows.map(|low| self.new_partition(low..low + 2)));
-            let kind = if layout == Layout::Range {
+            let kind = if layout == ModelPartitioning::Range {
                 "RANGE"
             } else {
                 "LIST"
@@ -134,7 +140,7 @@ impl World<'_> {
             properties.join(", "),
         );
         self.sessions.execute(&sql)?;
-        let table = Table {
+        let table = ModelTable {
             name,
             unique,
             columns: columns.into_iter().map(|(column, _)| column).collect(),
@@ -146,19 +152,20 @@ impl World<'_> {
         Ok(())
     }
 
-    pub fn turn_binlog_on(&mut self, table: Id) -> Result<()> {
+    pub fn turn_binlog_on(&mut self, table: ModelId) -> Result<()> {
         let mut binlog = self.pick_binlog(self.table(table).unique);
         binlog.turned_on_after = Some(self.reference.last_commit);
         self.alter(table, &format!("SET ({})", binlog_properties(binlog)))?;
         self.reference.table_mut(table).binlog = Some(binlog);
-        self.unsettle_overwrites(table);
-        // A window may not start in the ALTER's own millisecond, and windows start at later commits' times.
+        self.mark_overwrites_undefined(table);
+        // An `@incr` range may not start in the ALTER's own millisecond. Ranges start at the times
+        // of later commits, so keep those out of it.
         thread::sleep(Duration::from_millis(3));
         Ok(())
     }
 
-    /// There are few names, so those of dropped columns come back.
-    fn add_column(&mut self, table: Id) -> Result<()> {
+    /// Adds a column. There are only two names, so a dropped column's name is often reused.
+    fn add_column(&mut self, table: ModelId) -> Result<()> {
         let name = self.pick(&["extra1", "extra2"]);
         let columns = self.table(table).visible_columns().cloned().collect_vec();
         if columns.iter().any(|column| column.name == name) {
@@ -179,7 +186,7 @@ impl World<'_> {
         Ok(())
     }
 
-    fn drop_column(&mut self, table: Id) -> Result<()> {
+    fn drop_column(&mut self, table: ModelId) -> Result<()> {
         let columns = &mut self.reference.table_mut(table).columns;
         let Some(index) = columns.iter().position(|column| column.id > REV) else {
             return self.add_column(table);
@@ -188,9 +195,9 @@ impl World<'_> {
         self.alter(table, &format!("DROP COLUMN {}", column.name))
     }
 
-    fn rename(&mut self, id: Id) -> Result<()> {
+    fn rename(&mut self, id: ModelId) -> Result<()> {
         let name = format!("renamed{}", self.reference.new_id());
-        let whole = self.table(id).layout == Layout::Whole;
+        let whole = self.table(id).layout == ModelPartitioning::Whole;
         let partition = self.table(id).live_partitions().next();
         let partition = partition.expect("one is always left").id;
         if whole || self.chance(0.5) {
@@ -207,30 +214,30 @@ impl World<'_> {
         Ok(())
     }
 
-    pub fn alter(&mut self, table: Id, change: &str) -> Result<()> {
+    pub fn alter(&mut self, table: ModelId, change: &str) -> Result<()> {
         self.sessions
             .execute(&format!("ALTER TABLE {} {change}", self.table(table).name))
             .map(drop)
     }
 
-    fn pick_binlog(&mut self, unique: bool) -> Binlog {
-        Binlog {
+    fn pick_binlog(&mut self, unique: bool) -> ModelBinlog {
+        ModelBinlog {
             before_images: unique && self.chance(0.8),
             turned_on_after: None,
-            cleaned_through: None,
+            purged_through: None,
         }
     }
 
-    fn column_with_default(&mut self, id: Id, name: &str) -> Column {
-        Column {
+    fn column_with_default(&mut self, id: ModelId, name: &str) -> ModelColumn {
+        ModelColumn {
             default: self.pick(&[None, Some(1), Some(4)]),
             ..column(id, name, false)
         }
     }
 }
 
-fn column(id: Id, name: &str, required: bool) -> Column {
-    Column {
+fn column(id: ModelId, name: &str, required: bool) -> ModelColumn {
+    ModelColumn {
         id,
         name: name.to_owned(),
         default: None,
@@ -239,7 +246,7 @@ fn column(id: Id, name: &str, required: bool) -> Column {
     }
 }
 
-fn column_sql(column: &Column, sql_type: &str) -> String {
+fn column_sql(column: &ModelColumn, sql_type: &str) -> String {
     let null = if column.required { " NOT NULL" } else { "" };
     let default = column.default.map(|value| format!(" DEFAULT '{value}'"));
     format!(
@@ -249,7 +256,7 @@ fn column_sql(column: &Column, sql_type: &str) -> String {
     )
 }
 
-fn binlog_properties(binlog: Binlog) -> String {
+fn binlog_properties(binlog: ModelBinlog) -> String {
     format!(
         r#""binlog.enable" = "true", "binlog.format" = "ROW", "binlog.need_historical_value" = "{}""#,
         binlog.before_images

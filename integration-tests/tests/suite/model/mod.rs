@@ -1,8 +1,12 @@
 //! Plays a random history on a real server and on [`reference`], and compares what they answer.
 //!
-//! Three connections take turns on one thread, so a seed fixes the whole history. Where the documentation
-//! leaves a transaction's outcome open, it is rolled back. Tables are replaced as they age, so a long run
-//! keeps its pace. [`copies`] plays histories of its own, and needs no reference to judge them.
+//! Three connections share one thread, so a seed fixes the whole history. Where the manual does not
+//! specify a transaction's outcome, the outcome is *undefined* and the test rolls the transaction
+//! back. Tables are replaced as they age, so that a long run does not slow down. [`copies`] plays
+//! histories of its own, and needs no reference to judge them.
+//!
+//! A *removal* is a TRUNCATE, INSERT OVERWRITE or DROP PARTITION. [`ModelTest::step`] picks each
+//! operation, and the other files each add the operations or checks of one kind.
 //!
 //! ```sh
 //! FRESHET_SEED=7 FRESHET_MODEL_OPERATIONS=100000 cargo test --release -p freshet-integration-tests -- model::
@@ -13,6 +17,7 @@ mod checks;
 mod consumer;
 mod copies;
 mod definitions;
+mod maintenance;
 mod partitions;
 mod predicate;
 mod progress_checks;
@@ -25,7 +30,6 @@ mod sources;
 mod stream_checks;
 mod streams;
 mod tsos;
-mod upkeep;
 mod writes;
 
 use std::collections::BTreeMap;
@@ -39,8 +43,10 @@ use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, SeedableRng};
 
 use crate::servers::{SEPARATE, TINY_STORAGE, private_trial, setting};
-use reference::{Commit, Fate, Id, Reference, Table, Transaction};
-use sessions::{SESSIONS, Sessions};
+use reference::{
+    CommitExpectation, CommitNumber, ModelId, ModelTable, ModelTransaction, ReferenceModel,
+};
+use sessions::{ModelSessions, SESSIONS};
 
 const DEFAULT_OPERATIONS: u64 = 800;
 const REPORT_EVERY: u64 = 10_000;
@@ -71,22 +77,22 @@ pub fn trials() -> Vec<Trial> {
 fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
     let seed = setting("FRESHET_SEED", default_seed)?;
     let operations = setting("FRESHET_MODEL_OPERATIONS", DEFAULT_OPERATIONS)?;
-    let mut world = World {
+    let mut test = ModelTest {
         random: StdRng::seed_from_u64(seed),
-        reference: Reference::default(),
-        sessions: Sessions::open(cluster.create_database()?)?,
+        reference: ReferenceModel::default(),
+        sessions: ModelSessions::open(cluster.create_database()?)?,
         transactions: Default::default(),
         tsos: BTreeMap::new(),
-        tally: BTreeMap::new(),
+        counts: BTreeMap::new(),
     };
     let started = Instant::now();
     for operation in 1..=operations {
-        let mut result = world.step();
+        let mut result = test.step();
         if operation == operations {
-            result = result.and_then(|()| world.audit_everything());
+            result = result.and_then(|()| test.compare_everything());
         }
         result.with_context(|| {
-            let recent = world.sessions.recent_statements();
+            let recent = test.sessions.recent_statements();
             format!("the last statements were:\n{recent}\nFRESHET_SEED={seed} failed at operation {operation}")
         })?;
         let ends_long_run = operation == operations && operations > DEFAULT_OPERATIONS;
@@ -94,7 +100,7 @@ fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
             eprintln!(
                 "{operation} operations in {:.0?}: {:?}",
                 started.elapsed(),
-                world.tally
+                test.counts
             );
         }
     }
@@ -102,24 +108,24 @@ fn run(cluster: &Cluster, default_seed: u64) -> Result<()> {
 }
 
 /// The server and the reference, kept in step.
-struct World<'a> {
+struct ModelTest<'a> {
     random: StdRng,
-    reference: Reference,
-    sessions: Sessions<'a>,
+    reference: ReferenceModel,
+    sessions: ModelSessions<'a>,
     /// The open transaction of each session.
-    transactions: [Option<Transaction>; SESSIONS],
+    transactions: [Option<ModelTransaction>; SESSIONS],
     /// The TSOs that the server has shown for the reference's commits.
-    tsos: BTreeMap<Commit, i64>,
+    tsos: BTreeMap<CommitNumber, i64>,
     /// How often the rarer things happened, for the report of a long run.
-    tally: BTreeMap<&'static str, u64>,
+    counts: BTreeMap<&'static str, u64>,
 }
 
-impl World<'_> {
-    /// One operation, on a random session.
+impl ModelTest<'_> {
+    /// Runs one random operation on a random session.
     fn step(&mut self) -> Result<()> {
         self.sessions.current = self.random.random_range(0..SESSIONS);
-        match self.fate() {
-            Some(Fate::Commits) if self.chance(0.85) => {}
+        match self.expectation() {
+            Some(CommitExpectation::Commits) if self.chance(0.85) => {}
             Some(_) => return self.end_transaction(),
             None if self.reference.tables.len() < TABLES => return self.create_table(),
             None if self.chance(0.08) => return self.begin(),
@@ -128,8 +134,8 @@ impl World<'_> {
             None if self.chance(0.025) => return self.compact(),
             None => {}
         }
-        type Operation<H> = fn(&mut H) -> Result<()>;
-        let operations: [(u32, Operation<Self>); 15] = [
+        type ModelOperation<H> = fn(&mut H) -> Result<()>;
+        let operations: [(u32, ModelOperation<Self>); 15] = [
             (60, Self::insert_values),
             (12, Self::load),
             (20, Self::update),
@@ -153,21 +159,21 @@ impl World<'_> {
     fn begin(&mut self) -> Result<()> {
         let sql = self.pick(&["BEGIN", "START TRANSACTION", "SET autocommit = 0"]);
         self.sessions.execute(sql)?;
-        self.transactions[self.sessions.current] = Some(Transaction::default());
+        self.transactions[self.sessions.current] = Some(ModelTransaction::default());
         Ok(())
     }
 
     fn end_transaction(&mut self) -> Result<()> {
-        match self.fate().expect("one is open") {
-            Fate::Commits if self.chance(0.08) => {
+        match self.expectation().expect("one is open") {
+            CommitExpectation::Commits if self.chance(0.08) => {
                 // DDL commits the open transaction first.
                 let transaction = self.take_transaction();
                 self.commit(transaction);
                 let table = self.pick_table(|_| true).expect("there are tables");
                 self.truncate(table)?;
             }
-            Fate::Commits if self.chance(0.85) => return self.commit_transaction(),
-            Fate::Fails(causes) => {
+            CommitExpectation::Commits if self.chance(0.85) => return self.commit_transaction(),
+            CommitExpectation::Fails(causes) => {
                 self.take_transaction();
                 self.sessions.expect_failure("COMMIT", &causes)?;
                 self.count(
@@ -198,7 +204,7 @@ impl World<'_> {
         self.sessions.execute("SET autocommit = 1").map(drop)
     }
 
-    fn commit(&mut self, transaction: Transaction) {
+    fn commit(&mut self, transaction: ModelTransaction) {
         if transaction
             .pins
             .values()
@@ -220,28 +226,29 @@ impl World<'_> {
         self.transactions = Default::default();
         self.count("restarts");
         self.sessions.restart(node)?;
-        self.audit_everything()
+        self.compare_everything()
     }
 
-    fn transaction(&self) -> Option<&Transaction> {
+    fn transaction(&self) -> Option<&ModelTransaction> {
         self.transactions[self.sessions.current].as_ref()
     }
 
-    fn take_transaction(&mut self) -> Transaction {
+    fn take_transaction(&mut self) -> ModelTransaction {
         let open = self.transactions[self.sessions.current].take();
         open.expect("one is open")
     }
 
-    /// Of the session's transaction, if it has one.
-    fn fate(&self) -> Option<Fate> {
-        self.transaction().map(|open| open.fate(&self.reference))
+    /// What COMMIT should do in the current session, if it has a transaction open.
+    fn expectation(&self) -> Option<CommitExpectation> {
+        self.transaction()
+            .map(|open| open.expectation(&self.reference))
     }
 
-    fn table(&self, id: Id) -> &Table {
+    fn table(&self, id: ModelId) -> &ModelTable {
         &self.reference.tables[&id]
     }
 
-    fn pick_table(&mut self, fits: impl Fn(&Table) -> bool) -> Option<Id> {
+    fn pick_table(&mut self, fits: impl Fn(&ModelTable) -> bool) -> Option<ModelId> {
         let tables = self
             .reference
             .tables
@@ -259,6 +266,6 @@ impl World<'_> {
     }
 
     fn count(&mut self, what: &'static str) {
-        *self.tally.entry(what).or_default() += 1;
+        *self.counts.entry(what).or_default() += 1;
     }
 }

@@ -6,21 +6,21 @@ use itertools::Itertools;
 use rand::Rng;
 use rand::seq::IteratorRandom;
 
-use super::reference::{Column, Row, Table};
+use super::reference::{ModelColumn, ModelRow, ModelTable};
 
-pub enum Predicate {
+pub enum ModelPredicate {
     Always,
-    IsNull(Column),
-    Below(Column, i64),
-    AtLeast(Column, i64),
-    Equals(Column, i64),
-    In(Column, Vec<i64>),
+    IsNull(ModelColumn),
+    Below(ModelColumn, i64),
+    AtLeast(ModelColumn, i64),
+    Equals(ModelColumn, i64),
+    In(ModelColumn, Vec<i64>),
     And(Box<[Self; 2]>),
     Or(Box<[Self; 2]>),
 }
 
-impl Predicate {
-    pub fn random(random: &mut impl Rng, table: &Table) -> Self {
+impl ModelPredicate {
+    pub fn random(random: &mut impl Rng, table: &ModelTable) -> Self {
         let column = table
             .visible_columns()
             .choose(random)
@@ -38,8 +38,8 @@ impl Predicate {
         }
     }
 
-    /// Usually no condition, so that most reads compare every row.
-    pub fn seldom(random: &mut impl Rng, table: &Table) -> Self {
+    /// Usually returns no condition, so that most reads compare every row.
+    pub fn seldom(random: &mut impl Rng, table: &ModelTable) -> Self {
         if random.random_bool(0.3) {
             Self::random(random, table)
         } else {
@@ -51,8 +51,8 @@ impl Predicate {
         Self::And(Box::new([self, other]))
     }
 
-    /// With no NOT among the forms, NULL can count as false.
-    pub fn holds(&self, row: &Row) -> bool {
+    /// Evaluates the condition. No form has NOT, so NULL can be treated as false.
+    pub fn holds(&self, row: &ModelRow) -> bool {
         match self {
             Self::Always => true,
             Self::IsNull(column) => column.of(row).is_none(),
@@ -66,7 +66,7 @@ impl Predicate {
     }
 }
 
-impl fmt::Display for Predicate {
+impl fmt::Display for ModelPredicate {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Always => write!(f, "TRUE"),

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use freshet_integration_tests::Rows;
+use freshet_integration_tests::TextRows;
 
-use super::World;
-use super::reference::{Partition, Position};
+use super::ModelTest;
+use super::reference::{ModelPartition, ModelPosition};
 use super::rows::{ANY, compare_rows};
 
-impl World<'_> {
+impl ModelTest<'_> {
     pub fn check_progress(&mut self) -> Result<()> {
         let Some(id) = self.pick_stream() else {
             return self.check_table();
@@ -24,7 +24,7 @@ impl World<'_> {
                 by_bounds.entry(bounds).or_default().push((partition, at));
             }
         }
-        let (mut expected, mut open_units) = (Rows::new(), BTreeSet::new());
+        let (mut expected, mut open_units) = (TextRows::new(), BTreeSet::new());
         for members in by_bounds.values() {
             let (last, at) = members[members.len() - 1];
             let pending: usize = members.iter().map(|(it, at)| at.size(it)).sum();
@@ -49,8 +49,8 @@ impl World<'_> {
         for side in [&mut expected, &mut rows] {
             side.retain(|row| !open_units.contains(&row[0]));
         }
-        // Retention may have taken records from the window of a stale stream.
-        if !stream.is_stale || table.cleaned_through().is_none() {
+        // Retention may have purged some of a stale stream's pending records.
+        if !stream.is_stale || table.purged_through().is_none() {
             compare_rows(&sql, expected, rows)?;
         }
 
@@ -62,10 +62,11 @@ impl World<'_> {
         compare_rows(&sql, expected, self.sessions.observe(&sql)?)
     }
 
-    /// The offset, the lag, and whether it was ever consumed.
-    fn offset_cells(&self, partition: &Partition, at: Position) -> [String; 3] {
+    /// The expected cells for the offset, the lag, and whether the partition was ever consumed.
+    fn offset_cells(&self, partition: &ModelPartition, at: ModelPosition) -> [String; 3] {
         let (offset, head) = (at.progress.offset, partition.head());
-        // A truncated partition is shown as a new one, unless the stream has yet to give its deletes.
+        // A truncated partition is shown as a new one, unless the stream has yet to give its
+        // deletes.
         let is_truncated = partition.removals(offset..).count() > 0;
         let gives_deletes = at.sees_removals
             && at.fresh_start.is_none()
@@ -74,7 +75,7 @@ impl World<'_> {
         if is_truncated && !gives_deletes {
             return [ANY; 3].map(str::to_owned);
         }
-        // A write that left no record may or may not count as the partition's head, so its TSO is open.
+        // A write that left no record may or may not count as the head, so any TSO is accepted.
         let [offset_tso, head_tso] = [offset, head]
             .map(|commit| self.tso_text(partition.has_records(commit..=commit).then_some(commit)));
         let (status, lag) = match (offset, offset_tso.parse::<i64>(), head_tso.parse::<i64>()) {

@@ -1,34 +1,34 @@
 //! Rows as the server's text, and how they are compared.
 
 use anyhow::{Result, bail, ensure};
-use freshet_integration_tests::Rows;
-use freshet_integration_tests::script::Comparison;
+use freshet_integration_tests::TextRows;
+use freshet_integration_tests::script::RowMatching;
 use itertools::Itertools;
 
-use super::predicate::Predicate;
-use super::reference::{Row, Table, Value};
+use super::predicate::ModelPredicate;
+use super::reference::{ModelRow, ModelTable, ModelValue};
 
 /// In an expected row, matches any cell.
 pub const ANY: &str = "_";
 
-pub fn text(value: Value) -> String {
+pub fn text(value: ModelValue) -> String {
     value.map_or("NULL".to_owned(), |value| value.to_string())
 }
 
-pub fn shown(table: &Table, rows: &[Row], filter: &Predicate) -> Rows {
+pub fn shown(table: &ModelTable, rows: &[ModelRow], filter: &ModelPredicate) -> TextRows {
     let rows = rows.iter().filter(|row| filter.holds(row));
     rows.map(|row| table.values(row).into_iter().map(text).collect())
         .collect()
 }
 
-/// Order does not matter.
-pub fn compare_rows(sql: &str, mut expected: Rows, mut rows: Rows) -> Result<()> {
-    // Sorted, each expected row finds its match at once.
+/// Compares two results, ignoring the order of their rows.
+pub fn compare_rows(sql: &str, mut expected: TextRows, mut rows: TextRows) -> Result<()> {
+    // Sorting lets each expected row find its match at once.
     expected.sort();
     rows.sort();
-    let lines = |rows: &Rows| rows.iter().map(|row| row.join(" | ")).collect_vec();
+    let lines = |rows: &TextRows| rows.iter().map(|row| row.join(" | ")).collect_vec();
     let expected = lines(&expected);
-    if !Comparison::AnyOrder.accepts(&expected, &rows) {
+    if !RowMatching::AnyOrder.accepts(&expected, &rows) {
         bail!(
             "{sql}\nexpected:\n{}\ngot:\n{}",
             expected.join("\n"),
@@ -38,8 +38,9 @@ pub fn compare_rows(sql: &str, mut expected: Rows, mut rows: Rows) -> Result<()>
     Ok(())
 }
 
-/// Removes the last column, the LSN. If `distinct`, no two rows may share it and the TSO before it.
-pub fn take_lsns(rows: &mut Rows, distinct: bool) -> Result<()> {
+/// Removes the last column, which is the LSN and follows the TSO. If `distinct`, no two rows may
+/// have the same TSO and LSN.
+pub fn take_lsns(rows: &mut TextRows, distinct: bool) -> Result<()> {
     let places = rows
         .iter_mut()
         .map(|row| (row.pop(), row.last().cloned()))

@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 
 use anyhow::{Result, bail, ensure};
-use freshet_integration_tests::{Client, Database, LoadReply, Rows};
+use freshet_integration_tests::{Client, Database, HttpReply, TextRows};
 use itertools::Itertools;
 
 pub const SESSIONS: usize = 3;
-/// Of every connection. Not UTC, so that a time read in the wrong zone shows.
+/// The time zone of every connection. It is not UTC, so that a time in the wrong zone is noticed.
 pub const UTC_OFFSET_HOURS: i64 = 3;
 const STATEMENTS_KEPT: usize = 200;
 /// One more connection, which never has a transaction open.
 const OBSERVER: usize = SESSIONS;
 
-pub struct Sessions<'a> {
+pub struct ModelSessions<'a> {
     pub database: Database<'a>,
     /// The session that statements go to.
     pub current: usize,
@@ -21,7 +21,7 @@ pub struct Sessions<'a> {
     log: VecDeque<String>,
 }
 
-impl<'a> Sessions<'a> {
+impl<'a> ModelSessions<'a> {
     pub fn open(database: Database<'a>) -> Result<Self> {
         Ok(Self {
             clients: connect_all(&database)?,
@@ -35,16 +35,16 @@ impl<'a> Sessions<'a> {
         self.client(self.current, sql).execute(sql)
     }
 
-    pub fn query(&mut self, sql: &str) -> Result<Rows> {
+    pub fn query(&mut self, sql: &str) -> Result<TextRows> {
         self.client(self.current, sql).query(sql)
     }
 
-    /// Runs outside any transaction.
-    pub fn observe(&mut self, sql: &str) -> Result<Rows> {
+    /// Runs a statement on the observer's connection, outside any transaction.
+    pub fn observe(&mut self, sql: &str) -> Result<TextRows> {
         self.client(OBSERVER, sql).query(sql)
     }
 
-    /// The error, with its code, must mention one of `causes`.
+    /// Checks that `sql` fails, and that the error's code or message contains one of `causes`.
     pub fn expect_failure(&mut self, sql: &str, causes: &[&str]) -> Result<()> {
         let Err(error) = self.client(self.current, sql).attempt(sql) else {
             bail!("{sql}: expected an error with one of {causes:?}, but it succeeded");
@@ -57,7 +57,8 @@ impl<'a> Sessions<'a> {
         Ok(())
     }
 
-    /// Whether it succeeded. It may fail, but only with an error that mentions `cause`.
+    /// Runs `sql` and returns whether it succeeded. It may fail only with an error that has
+    /// `cause`.
     pub fn execute_unless(&mut self, sql: &str, cause: &str) -> Result<bool> {
         let Err(error) = self.client(self.current, sql).attempt(sql) else {
             return Ok(true);
@@ -67,12 +68,12 @@ impl<'a> Sessions<'a> {
         Ok(false)
     }
 
-    pub fn load(&mut self, table: &str, body: &str) -> Result<LoadReply> {
+    pub fn load(&mut self, table: &str, body: &str) -> Result<HttpReply> {
         self.note(format!("-- Stream Load into {table}: {body:?}"));
         self.database.load(table).send(body)
     }
 
-    /// Drops the current connection without a word, and opens another.
+    /// Drops the current connection abruptly, and opens another.
     pub fn reconnect(&mut self) -> Result<()> {
         self.note(format!("-- session {} reconnects", self.current));
         self.clients[self.current] = connect(&self.database)?;

@@ -3,14 +3,16 @@
 use anyhow::Result;
 use rand::seq::IteratorRandom;
 
-use super::World;
-use super::reference::{Id, Mode, OnTruncate, Partition, Progress, Stream};
+use super::ModelTest;
+use super::reference::{
+    ModelId, ModelOnTruncate, ModelPartition, ModelProgress, ModelStream, ModelStreamType,
+};
 
 pub const STREAMS_MAX: usize = 6;
 
-impl World<'_> {
-    /// On a table without row binlog, turns that on instead.
-    pub fn create_stream(&mut self, table: Id) -> Result<()> {
+impl ModelTest<'_> {
+    /// Creates a stream. If the table has no row binlog, turns that on instead.
+    pub fn create_stream(&mut self, table: ModelId) -> Result<()> {
         if self.table(table).binlog.is_none() {
             return self.turn_binlog_on(table);
         }
@@ -21,17 +23,17 @@ impl World<'_> {
             self.sessions.execute(&sql)?;
         }
         let id = self.reference.new_id();
-        let mode = match self.table(table).remembers_the_past() {
-            true if self.chance(0.4) => Mode::MinDelta,
-            true => self.pick(&Mode::ALL),
-            false => Mode::AppendOnly,
+        let mode = match self.table(table).has_old_values() {
+            true if self.chance(0.4) => ModelStreamType::MinDelta,
+            true => self.pick(&ModelStreamType::ALL),
+            false => ModelStreamType::AppendOnly,
         };
         let (initial_rows, on_truncate) = (self.chance(0.4), self.pick_on_truncate());
         let mut properties = format!(
             r#""type" = "{}", "show_initial_rows" = "{initial_rows}""#,
             mode.name()
         );
-        if on_truncate != OnTruncate::Delete {
+        if on_truncate != ModelOnTruncate::Delete {
             properties += &format!(r#", "on_truncate" = "{}""#, on_truncate.name());
         }
         let base = &self.reference.tables[&table];
@@ -39,17 +41,17 @@ impl World<'_> {
             "CREATE STREAM s{id} ON TABLE {} PROPERTIES ({properties})",
             base.name
         ))?;
-        let start = |partition: &Partition| {
+        let start = |partition: &ModelPartition| {
             let owes = initial_rows && partition.is_live();
             let has_no_offset = owes && partition.head() == partition.last_write();
-            let progress = Progress {
+            let progress = ModelProgress {
                 offset: if has_no_offset { 0 } else { partition.head() },
-                owes_initial_rows: owes,
-                ..Progress::default()
+                initial_rows_pending: owes,
+                ..ModelProgress::default()
             };
             (partition.id, progress)
         };
-        let stream = Stream {
+        let stream = ModelStream {
             name: format!("s{id}"),
             table,
             mode,
@@ -63,14 +65,14 @@ impl World<'_> {
         Ok(())
     }
 
-    pub fn alter_stream(&mut self, table: Id) -> Result<()> {
+    pub fn alter_stream(&mut self, table: ModelId) -> Result<()> {
         let mut streams = self.reference.streams_on(table);
         streams.retain(|id| !self.may_refuse_alter(*id));
         let Some(id) = streams.into_iter().choose(&mut self.random) else {
             return self.create_stream(table);
         };
         let on_truncate = self.pick_on_truncate();
-        self.unsettle_readers(id);
+        self.mark_readers_undefined(id);
         let stream = self.reference.stream_mut(id);
         stream.on_truncate = on_truncate;
         self.sessions.execute(&format!(
@@ -79,11 +81,12 @@ impl World<'_> {
             on_truncate.name()
         ))?;
         self.count("streams altered");
-        self.audit(table)
+        self.compare_in_full(table)
     }
 
-    /// `on_truncate` decides the rows of a batch that must be repeated, if its partition has been removed.
-    fn may_refuse_alter(&self, id: Id) -> bool {
+    /// Whether the server may refuse to change `on_truncate`. That property decides the rows of a
+    /// batch that awaits repeating, if the batch's partition has had a removal.
+    fn may_refuse_alter(&self, id: ModelId) -> bool {
         let (stream, table) = self.reference.stream(id);
         stream.progress.iter().any(|(id, progress)| {
             let mut removals = table.partition(*id).removals(progress.offset + 1..);
@@ -91,22 +94,22 @@ impl World<'_> {
         })
     }
 
-    /// Takes it out of the reference.
-    pub fn remove_stream(&mut self, id: Id) -> Stream {
-        self.unsettle_readers(id);
+    /// Removes a stream from the reference, and returns it.
+    pub fn remove_stream(&mut self, id: ModelId) -> ModelStream {
+        self.mark_readers_undefined(id);
         let stream = self.reference.streams.remove(&id);
         stream.expect("the stream exists")
     }
 
-    /// Nothing is promised to a transaction whose stream changes under it.
-    fn unsettle_readers(&mut self, stream: Id) {
+    /// The outcome of a transaction is undefined once a stream that it has pinned is changed.
+    fn mark_readers_undefined(&mut self, stream: ModelId) {
         for open in self.transactions.iter_mut().flatten() {
             open.undefined |= open.pins.contains_key(&stream);
         }
     }
 
-    fn pick_on_truncate(&mut self) -> OnTruncate {
-        use OnTruncate::{Delete, Ignore, Stale};
+    fn pick_on_truncate(&mut self) -> ModelOnTruncate {
+        use ModelOnTruncate::{Delete, Ignore, Stale};
         self.pick(&[Delete, Delete, Delete, Delete, Ignore, Ignore, Stale])
     }
 }

@@ -1,22 +1,22 @@
-//! The TSOs of the reference's commits, which only the server can tell.
+//! Maps the reference's commits to TSOs, which only the server knows.
 
 use anyhow::{Result, ensure};
 use chrono::{DateTime, TimeDelta};
 use itertools::Itertools;
 use rand::seq::IndexedRandom;
 
-use super::World;
-use super::reference::{Commit, Id};
+use super::ModelTest;
+use super::reference::{CommitNumber, ModelId};
 use super::rows::ANY;
 use super::sessions::UTC_OFFSET_HOURS;
 
 /// The bits of a TSO below its milliseconds.
 pub const COUNTER_BITS: u32 = 18;
 
-impl World<'_> {
-    /// Pairs the table's commits with the TSOs in its binlog. A commit has one TSO, in every table and for
-    /// good, and TSOs rise with commits.
-    pub fn learn_tsos(&mut self, table: Id) -> Result<()> {
+impl ModelTest<'_> {
+    /// Pairs the table's commits with the TSOs in its binlog. Checks that a commit has the same TSO
+    /// in every table and at every read, and that TSOs rise with commits.
+    pub fn learn_tsos(&mut self, table: ModelId) -> Result<()> {
         let commits = self.recorded_commits(table);
         if commits.iter().all(|commit| self.tsos.contains_key(commit)) {
             return Ok(());
@@ -40,8 +40,8 @@ impl World<'_> {
         Ok(())
     }
 
-    /// As the server has them, in order.
-    pub fn binlog_tsos(&mut self, table: Id) -> Result<Vec<i64>> {
+    /// The distinct TSOs in the table's binlog on the server, in order.
+    pub fn binlog_tsos(&mut self, table: ModelId) -> Result<Vec<i64>> {
         let name = &self.reference.tables[&table].name;
         let sql = format!(
             r#"SELECT DISTINCT __DORIS_BINLOG_TSO__ FROM binlog("table" = "{name}") ORDER BY 1"#
@@ -50,27 +50,28 @@ impl World<'_> {
         Ok(tsos.iter().map(|tso| tso.parse()).try_collect()?)
     }
 
-    /// Those that retention has left.
-    pub fn recorded_commits(&self, table: Id) -> Vec<Commit> {
+    /// The commits that have records in the table's binlog, and that retention has not purged.
+    pub fn recorded_commits(&self, table: ModelId) -> Vec<CommitNumber> {
         let table = self.table(table);
         let partitions = table.partitions.iter();
         let records = partitions.flat_map(|it| it.records(table.first_kept()..));
         records.map(|(commit, _)| commit).sorted().dedup().collect()
     }
 
-    /// The millisecond before it is still within the table's history.
-    pub fn pick_tso(&mut self, table: Id) -> Option<i64> {
+    /// Picks the TSO of a commit such that the millisecond before it is still in the table's
+    /// history.
+    pub fn pick_tso(&mut self, table: ModelId) -> Option<i64> {
         let tso = self.tsos[self.recorded_commits(table).choose(&mut self.random)?];
-        let cleaned = self.table(table).cleaned_through();
+        let purged = self.table(table).purged_through();
         let is_clear = |commit| (tso >> COUNTER_BITS) > (self.tsos[&commit] >> COUNTER_BITS);
-        cleaned.is_none_or(is_clear).then_some(tso)
+        purged.is_none_or(is_clear).then_some(tso)
     }
 
-    pub fn history_start(&self, table: Id) -> Commit {
+    pub fn history_start(&self, table: ModelId) -> CommitNumber {
         self.table(table).earliest().unwrap_or(0)
     }
 
-    pub fn last_commit_before(&self, table: Id, tso: i64) -> Commit {
+    pub fn last_commit_before(&self, table: ModelId, tso: i64) -> CommitNumber {
         let commit = self
             .recorded_commits(table)
             .into_iter()
@@ -78,8 +79,9 @@ impl World<'_> {
         commit.unwrap_or(self.history_start(table))
     }
 
-    /// The expected cell for a commit's TSO. A commit that left no record anywhere has shown none.
-    pub fn tso_text(&self, commit: Option<Commit>) -> String {
+    /// The expected cell for a commit's TSO. It is a wildcard for a commit that left no record,
+    /// whose TSO the server has never shown.
+    pub fn tso_text(&self, commit: Option<CommitNumber>) -> String {
         let tso = commit.and_then(|commit| self.tsos.get(&commit));
         tso.map_or(ANY.to_owned(), i64::to_string)
     }

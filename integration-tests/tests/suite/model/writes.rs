@@ -6,34 +6,35 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use rand::Rng;
 
-use super::World;
-use super::predicate::Predicate;
+use super::ModelTest;
+use super::predicate::ModelPredicate;
 use super::reference::{
-    AMOUNT, Change, Column, ID, Id, Kind, PART, REV, Read, Row, TAG, Transaction, Value,
+    AMOUNT, ID, ModelChange, ModelColumn, ModelEventKind, ModelId, ModelRead, ModelRow,
+    ModelTransaction, ModelValue, PART, REV, TAG,
 };
 use super::rows::text;
-use super::sources::SourceRow;
+use super::sources::ModelSourceRow;
 
 /// A statement, and what it should do.
 #[derive(Default)]
-struct Write {
+struct PlannedWrite {
     sql: String,
-    table: Id,
-    changes: Vec<Change>,
-    /// UPDATE, DELETE or MERGE.
+    table: ModelId,
+    changes: Vec<ModelChange>,
+    /// Whether the statement is an UPDATE, a DELETE or a MERGE.
     by_condition: bool,
     /// Whether it reports one affected row per change.
     counted: bool,
     /// How many of the affected rows take two changes.
     replaced: usize,
-    consumes: Option<Read>,
+    consumes: Option<ModelRead>,
     /// The partitions that INSERT OVERWRITE empties first.
-    overwrites: Option<Vec<Id>>,
-    /// Reasons to fail, other than those that its rows give.
+    overwrites: Option<Vec<ModelId>>,
+    /// Texts of the errors that are expected, apart from those that the rows themselves cause.
     causes: Vec<&'static str>,
 }
 
-impl World<'_> {
+impl ModelTest<'_> {
     pub fn insert_values(&mut self) -> Result<()> {
         let table = self.pick_target();
         let unique = self.table(table).unique;
@@ -55,9 +56,9 @@ impl World<'_> {
             let values = values.chain(signs.then_some(Some(deleted.into())));
             tuples.push(format!("({})", values.map(text).format(", ")));
             write.changes.push(match (partial, deleted) {
-                (true, _) => Change::Patch(row),
-                (_, true) => Change::DeleteSign(row),
-                _ => Change::Put(row),
+                (true, _) => ModelChange::Patch(row),
+                (_, true) => ModelChange::DeleteSign(row),
+                _ => ModelChange::Put(row),
             });
         }
         let names = columns.iter().map(|column| &*column.name);
@@ -77,7 +78,7 @@ impl World<'_> {
             .map(drop)
     }
 
-    /// A load belongs to no session, so it passes the current one's transaction by.
+    /// Runs a Stream Load. It belongs to no session, so it is not part of the open transaction.
     pub fn load(&mut self) -> Result<()> {
         let Some(table) =
             self.pick_table(|table| table.columns.iter().all(|column| !column.hidden))
@@ -93,11 +94,11 @@ impl World<'_> {
         let rows = (0..lines)
             .map(|_| self.random_row(table, &columns))
             .collect_vec();
-        let mut changes = rows.into_iter().map(Change::Put).collect_vec();
+        let mut changes = rows.into_iter().map(ModelChange::Put).collect_vec();
         if self.chance(0.9) {
-            changes.retain(|change| self.flaws(table, change).is_empty());
+            changes.retain(|change| self.expected_errors(table, change).is_empty());
         }
-        let line = |change: &Change| {
+        let line = |change: &ModelChange| {
             columns
                 .iter()
                 .map(|column| text(column.of(change.row())))
@@ -107,12 +108,12 @@ impl World<'_> {
         let reply = self.sessions.load(&self.table(table).name.clone(), &body)?;
         if changes
             .iter()
-            .any(|change| !self.flaws(table, change).is_empty())
+            .any(|change| !self.expected_errors(table, change).is_empty())
         {
             return reply.expect("Fail", &[]);
         }
         reply.expect("Success", &[])?;
-        let mut transaction = Transaction::default();
+        let mut transaction = ModelTransaction::default();
         for change in changes {
             transaction.change(&self.reference, table, change);
         }
@@ -136,7 +137,7 @@ impl World<'_> {
             PART | ID => column.of(&self.random_row(table, &columns)),
             _ => self.random_value(),
         };
-        let predicate = Predicate::random(&mut self.random, &self.reference.tables[&table]);
+        let predicate = ModelPredicate::random(&mut self.random, &self.reference.tables[&table]);
         let mut write = self.write_to(table);
         write.by_condition = true;
         for row in self
@@ -164,17 +165,23 @@ impl World<'_> {
         self.perform(write)
     }
 
-    /// In a Duplicate Key table, the old row goes and a new one comes.
-    fn add_update(&mut self, write: &mut Write, old: &Row, column: Id, value: Value) {
+    /// Adds the update of one row. In a Duplicate Key table, that is a delete and an insert.
+    fn add_update(
+        &mut self,
+        write: &mut PlannedWrite,
+        old: &ModelRow,
+        column: ModelId,
+        value: ModelValue,
+    ) {
         if self.table(write.table).unique {
             let patch = self.new_row(old.key(), [(column, value)]);
-            return write.changes.push(Change::Patch(patch));
+            return write.changes.push(ModelChange::Patch(patch));
         }
         let cells = old.cells.clone().into_iter().chain([(column, value)]);
         let new = self.new_row(old.key(), cells);
         write
             .changes
-            .extend([Change::Delete(old.clone()), Change::Put(new)]);
+            .extend([ModelChange::Delete(old.clone()), ModelChange::Put(new)]);
         write.replaced += 1;
         self.count("rows updated without a key");
     }
@@ -182,16 +189,16 @@ impl World<'_> {
     pub fn delete(&mut self) -> Result<()> {
         let table = self.pick_target();
         let (clause, partitions) = self.pick_partitions(table);
-        let predicate = Predicate::random(&mut self.random, &self.reference.tables[&table]);
+        let predicate = ModelPredicate::random(&mut self.random, &self.reference.tables[&table]);
         let rows = self.visible_rows(table, Some(&partitions)).into_iter();
-        self.perform(Write {
+        self.perform(PlannedWrite {
             sql: format!(
                 "DELETE FROM {}{clause} WHERE {predicate}",
                 self.table(table).name
             ),
             changes: rows
                 .filter(|row| predicate.holds(row))
-                .map(Change::Delete)
+                .map(ModelChange::Delete)
                 .collect(),
             by_condition: true,
             ..self.write_to(table)
@@ -214,7 +221,9 @@ impl World<'_> {
             values += ", IF(__DORIS_STREAM_CHANGE_TYPE_COL__ = 'DELETE', 1, 0)";
             source.sql += " AND __DORIS_STREAM_CHANGE_TYPE_COL__ <> 'UPDATE_BEFORE'
                 ORDER BY __DORIS_STREAM_SEQUENCE_COL__, __DORIS_STREAM_LSN_COL__";
-            source.rows.retain(|row| row.kind != Kind::UpdateBefore);
+            source
+                .rows
+                .retain(|row| row.kind != ModelEventKind::UpdateBefore);
         } else if self.table(table).unique {
             source.sql += " ORDER BY amount, tag";
             source.rows.sort_by_key(|row| (row.amount, row.tag));
@@ -222,11 +231,11 @@ impl World<'_> {
         let mut write = self.write_to(table);
         for from in source.rows {
             let row = self.copy(table, from);
-            let deleted = mirror && from.kind == Kind::Delete;
+            let deleted = mirror && from.kind == ModelEventKind::Delete;
             write.changes.push(if deleted {
-                Change::DeleteSign(row)
+                ModelChange::DeleteSign(row)
             } else {
-                Change::Put(row)
+                ModelChange::Put(row)
             });
         }
         write.consumes = source.consumes;
@@ -235,12 +244,12 @@ impl World<'_> {
         self.perform(write)
     }
 
-    /// DELETE USING, UPDATE FROM or MERGE.
+    /// Runs a `DELETE ... USING`, an `UPDATE ... FROM` or a MERGE.
     pub fn write_by_join(&mut self) -> Result<()> {
         const ON: &str = "t.part = s.part AND t.id <=> s.id";
         let table = self.pick_target();
         let source = self.pick_source(table);
-        let mut sources: BTreeMap<_, Vec<SourceRow>> = BTreeMap::new();
+        let mut sources: BTreeMap<_, Vec<ModelSourceRow>> = BTreeMap::new();
         for row in source.rows {
             sources.entry((row.part, row.id)).or_default().push(row);
         }
@@ -256,7 +265,7 @@ impl World<'_> {
             0 => {
                 write
                     .changes
-                    .extend(matched.map(|(row, _)| Change::Delete(row.clone())));
+                    .extend(matched.map(|(row, _)| ModelChange::Delete(row.clone())));
                 write.sql = format!(
                     "DELETE FROM {name} t USING (SELECT * FROM {}) s WHERE {ON}",
                     source.sql
@@ -285,12 +294,12 @@ impl World<'_> {
                         .changes
                         .push(match stored.iter().find(|row| row.key() == *key) {
                             Some(row) if tag.is_some_and(|tag| tag < 2) => {
-                                Change::Delete(row.clone())
+                                ModelChange::Delete(row.clone())
                             }
-                            Some(_) => Change::Patch(self.new_row(*key, [(AMOUNT, amount)])),
-                            None => Change::Put(self.copy(
+                            Some(_) => ModelChange::Patch(self.new_row(*key, [(AMOUNT, amount)])),
+                            None => ModelChange::Put(self.copy(
                                 table,
-                                SourceRow {
+                                ModelSourceRow {
                                     amount,
                                     tag,
                                     ..rows[0]
@@ -316,13 +325,13 @@ impl World<'_> {
         self.perform(write)
     }
 
-    /// Sends the statement, and holds the server to the outcome that the reference expects.
-    fn perform(&mut self, mut write: Write) -> Result<()> {
+    /// Sends the statement, and checks that its outcome is the one that the reference expects.
+    fn perform(&mut self, mut write: PlannedWrite) -> Result<()> {
         write.causes.extend(
             write
                 .changes
                 .iter()
-                .flat_map(|change| self.flaws(write.table, change)),
+                .flat_map(|change| self.expected_errors(write.table, change)),
         );
         if let Some(read) = &write.consumes {
             let stream = &self.reference.streams[&read.stream];
@@ -350,7 +359,7 @@ impl World<'_> {
     }
 
     /// Adds the write to the session's transaction, or commits it alone.
-    fn record(&mut self, write: Write, succeeded: bool) {
+    fn record(&mut self, write: PlannedWrite, succeeded: bool) {
         let open = self.transactions[self.sessions.current].take();
         let alone = open.is_none();
         let mut transaction = open.unwrap_or_default();
@@ -368,9 +377,14 @@ impl World<'_> {
             }
             for change in &write.changes {
                 let names_row =
-                    self.table(write.table).unique || matches!(change, Change::Delete(_));
+                    self.table(write.table).unique || matches!(change, ModelChange::Delete(_));
                 if write.by_condition && names_row || self.needs_stored_row(write.table, change) {
-                    transaction.guard(&self.reference, write.table, change, write.by_condition);
+                    transaction.add_dependency(
+                        &self.reference,
+                        write.table,
+                        change,
+                        write.by_condition,
+                    );
                 }
             }
             for change in write.changes {
@@ -386,8 +400,9 @@ impl World<'_> {
         }
     }
 
-    /// What the error may say if this change cannot be written.
-    fn flaws(&self, id: Id, change: &Change) -> Vec<&'static str> {
+    /// The texts that the error may contain if this change is invalid. It is empty for a valid
+    /// change.
+    fn expected_errors(&self, id: ModelId, change: &ModelChange) -> Vec<&'static str> {
         let (table, row) = (self.table(id), change.row());
         let lacks_partition = table.partition_of(row.key().0).is_none();
         let lacks_amount = if self.needs_stored_row(id, change) {
@@ -395,34 +410,35 @@ impl World<'_> {
                 .iter()
                 .all(|stored| stored.key() != row.key())
         } else {
-            let writes_row = matches!(change, Change::Put(_) | Change::Patch(_));
+            let writes_row = matches!(change, ModelChange::Put(_) | ModelChange::Patch(_));
             writes_row
                 && table
                     .column(AMOUNT)
                     .is_some_and(|amount| amount.required && amount.of(row).is_none())
         };
-        let flaws = [(lacks_partition, "no partition"), (lacks_amount, "amount")];
-        let flaws = flaws.into_iter().filter(|(applies, _)| *applies);
-        flaws.map(|(_, text)| text).collect()
+        let expected_errors = [(lacks_partition, "no partition"), (lacks_amount, "amount")];
+        let expected_errors = expected_errors.into_iter().filter(|(applies, _)| *applies);
+        expected_errors.map(|(_, text)| text).collect()
     }
 
-    /// Whether it omits a column that a new key could not do without.
-    fn needs_stored_row(&self, table: Id, change: &Change) -> bool {
+    /// Whether the change omits a required column, and so is valid only for a key that exists.
+    fn needs_stored_row(&self, table: ModelId, change: &ModelChange) -> bool {
         let required = self
             .table(table)
             .column(AMOUNT)
             .is_some_and(|amount| amount.required);
-        required && matches!(change, Change::Patch(row) if !row.cells.contains_key(&AMOUNT))
+        required && matches!(change, ModelChange::Patch(row) if !row.cells.contains_key(&AMOUNT))
     }
 
-    /// `INSERT INTO t`, or now and then an overwrite.
-    fn insert_opening(&mut self, write: &mut Write, may_overwrite: bool) -> String {
+    /// Returns the start of the statement: `INSERT INTO t`, or sometimes `INSERT OVERWRITE TABLE
+    /// t`.
+    fn insert_opening(&mut self, write: &mut PlannedWrite, may_overwrite: bool) -> String {
         let name = self.table(write.table).name.clone();
         if !may_overwrite || self.chance(0.88) {
             return format!("INSERT INTO {name}");
         }
         let (clause, partitions) = self.pick_partitions(write.table);
-        let is_outside = |change: &Change| {
+        let is_outside = |change: &ModelChange| {
             let partition = self.table(write.table).partition_of(change.row().key().0);
             partition.is_some_and(|partition| !partitions.contains(&partition.id))
         };
@@ -433,20 +449,21 @@ impl World<'_> {
         format!("INSERT OVERWRITE TABLE {name}{clause}")
     }
 
-    fn pick_target(&mut self) -> Id {
+    fn pick_target(&mut self) -> ModelId {
         self.pick_table(|_| true).expect("there are tables")
     }
 
-    fn write_to(&self, table: Id) -> Write {
-        Write {
+    fn write_to(&self, table: ModelId) -> PlannedWrite {
+        PlannedWrite {
             table,
             counted: true,
-            ..Write::default()
+            ..PlannedWrite::default()
         }
     }
 
-    /// Keys and values are few, so that rows are often rewritten, and often as they were.
-    fn random_row(&mut self, table: Id, columns: &[Column]) -> Row {
+    /// Makes a row. There are few keys and values, so rows are often rewritten, and often
+    /// unchanged.
+    fn random_row(&mut self, table: ModelId, columns: &[ModelColumn]) -> ModelRow {
         let part = if self.chance(0.01) {
             5
         } else {
@@ -461,12 +478,12 @@ impl World<'_> {
         self.new_row((Some(part), id), cells)
     }
 
-    fn random_value(&mut self) -> Value {
+    fn random_value(&mut self) -> ModelValue {
         self.pick(&[None, Some(1), Some(1), Some(1), Some(2), Some(4), Some(5)])
     }
 
     /// A copied row's sequence value is its amount.
-    fn copy(&mut self, table: Id, from: SourceRow) -> Row {
+    fn copy(&mut self, table: ModelId, from: ModelSourceRow) -> ModelRow {
         let sequence = self
             .table(table)
             .has_sequence()
@@ -481,10 +498,10 @@ impl World<'_> {
 
     fn new_row(
         &mut self,
-        (part, id): (Value, Value),
-        cells: impl IntoIterator<Item = (Id, Value)>,
-    ) -> Row {
-        Row {
+        (part, id): (ModelValue, ModelValue),
+        cells: impl IntoIterator<Item = (ModelId, ModelValue)>,
+    ) -> ModelRow {
+        ModelRow {
             stamp: self.reference.new_id(),
             cells: [(PART, part), (ID, id)].into_iter().chain(cells).collect(),
         }

@@ -1,4 +1,5 @@
-//! What scripts cannot show of waiting reads, outside consumers, jobs and `freshet tail`.
+//! Tests of waiting reads, outside consumers, jobs and `freshet tail` that a SQL script cannot
+//! express.
 
 mod jobs;
 mod reads;

@@ -3,7 +3,7 @@
 use std::thread;
 
 use anyhow::{Result, ensure};
-use freshet_integration_tests::{Client, Database, Rows, SqlError, wait_until};
+use freshet_integration_tests::{Client, Database, SqlError, TextRows, wait_until};
 
 use super::set_up;
 use crate::servers::DatabaseTest;
@@ -23,15 +23,16 @@ pub const TESTS: &[DatabaseTest] = &[
     ),
 ];
 
-/// It waits longer than a test client does, so only a wake-up can end it in time.
+/// This read waits longer than a test client's timeout, so only a wake-up can end it in time.
 const WAIT: &str = r#"SELECT k FROM s@next("wait_ms" = "300000")"#;
 
-/// What a waiting read on a frontend gives, once `act` has had its connection's id.
+/// Starts a waiting read on `frontend`, calls `act` with the id of its connection, and returns the
+/// read's result.
 fn wait_on(
     database: &Database,
     frontend: usize,
     act: impl FnOnce(u32) -> Result<u64>,
-) -> Result<Result<Rows, SqlError>> {
+) -> Result<Result<TextRows, SqlError>> {
     let (mut reader, mut watcher) = (
         database.connect_to(frontend)?,
         database.connect_to(frontend)?,
@@ -53,7 +54,8 @@ fn a_commit_wakes_a_reader(database: &Database) -> Result<()> {
     let mut client = set_up(database)?;
     for frontend in database.cluster.frontends() {
         let rows = wait_on(database, frontend, |_| {
-            // This moves the head, and leaves no record.
+            // Deleting a missing key moves the head and leaves no record, so it must not end the
+            // wait.
             client.execute("INSERT INTO t (k, __DORIS_DELETE_SIGN__) VALUES (-1, 1)")?;
             client.execute(&format!("INSERT INTO t VALUES ({frontend}, 0)"))
         })??;

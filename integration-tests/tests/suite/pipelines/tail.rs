@@ -1,11 +1,11 @@
-//! `freshet tail`.
+//! Tests of `freshet tail`.
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Database, EXIT_WITH_STDIN, Process};
+use freshet_integration_tests::{ChildProcess, Database, EXIT_WITH_STDIN};
 use serde_json::{Value, json};
 
 use super::{set_up, wait_for_row};
@@ -36,7 +36,7 @@ fn command(database: &Database, stream: &str, flags: &str) -> Result<Command> {
 }
 
 fn output(database: &Database, flags: &str) -> Result<String> {
-    let exit = Process::spawn(&mut command(database, "s", flags)?)?.wait_for_exit()?;
+    let exit = ChildProcess::spawn(&mut command(database, "s", flags)?)?.wait_for_exit()?;
     ensure!(exit.status.success(), "{exit:?}");
     Ok(exit.stdout)
 }
@@ -75,7 +75,7 @@ fn each_format(database: &Database) -> Result<()> {
 
     client.execute("INSERT INTO t (k, price) VALUES (2, 2), (3, 3)")?;
     output(database, "--consume")?;
-    // The two rows of key 1 then have the others between them.
+    // Key 1 is updated first and last, so the other keys' rows come between its two.
     client.execute("UPDATE t SET price = 10 WHERE k <= 2")?;
     client.execute("DELETE FROM t WHERE k = 3")?;
     client.execute("INSERT INTO t (k, price) VALUES (4, 4)")?;
@@ -91,7 +91,7 @@ fn each_format(database: &Database) -> Result<()> {
     ]);
     ensure!(printed == expected, "{printed}");
 
-    // The first batch folds to nothing, which is not the end.
+    // The first batch has no net change, and the command must go on to the next.
     for sql in [
         "INSERT INTO t (k) VALUES (5)",
         "DELETE FROM t WHERE k = 5",
@@ -107,7 +107,7 @@ fn each_format(database: &Database) -> Result<()> {
         ("t", "", "not a stream"),
         ("r", "", "Unknown table"),
     ] {
-        let exit = Process::spawn(&mut command(database, stream, flags)?)?.wait_for_exit()?;
+        let exit = ChildProcess::spawn(&mut command(database, stream, flags)?)?.wait_for_exit()?;
         ensure!(
             !exit.status.success() && exit.stderr.contains(cause),
             "{exit:?}"
@@ -116,8 +116,8 @@ fn each_format(database: &Database) -> Result<()> {
     Ok(())
 }
 
-/// The command passes each batch on to a pipe. A commit's lines are more than that holds, so the
-/// kills come in the middle of batches as well as around their commits.
+/// The `--exec` command copies each batch to a pipe. One commit's lines overfill the pipe, so the
+/// kills land in the middle of batches as well as around their commits.
 fn killed_again_and_again(database: &Database) -> Result<()> {
     const COMMITS: usize = 12;
     const ROWS: usize = 700;
@@ -180,7 +180,7 @@ fn exec(database: &Database) -> Result<()> {
     }
     let run = |shell: &str| {
         let mut command = command(database, "s", "--consume --format=json --max-rows=1")?;
-        Process::spawn(command.args(["--exec", shell]))?.wait_for_exit()
+        ChildProcess::spawn(command.args(["--exec", shell]))?.wait_for_exit()
     };
     for failing in ["cat; exit 3", "kill -9 $$", "./no-such-program", " "] {
         let exit = run(failing)?;
@@ -228,7 +228,7 @@ fn pipe(database: &Database) -> Result<()> {
 
 fn follows(database: &Database) -> Result<()> {
     let mut client = set_up(database)?;
-    let mut tail = Process::spawn(&mut command(
+    let mut tail = ChildProcess::spawn(&mut command(
         database,
         "s",
         "--consume --follow --format=json",

@@ -1,13 +1,13 @@
 //! A client that removes rows in every way there is, and the copies that must follow its tables.
 //!
-//! It ignores failures: whichever of its statements took effect, a copy that is fed only by a default
-//! stream must equal its table. The tables keep their binlog for a second, so retention is at work
-//! throughout.
+//! Under faults, its statements may fail. Whichever of them took effect, a copy that is fed only by
+//! a default stream must equal its table. The tables keep their binlog for one second, so retention
+//! runs throughout.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use freshet_integration_tests::{Client, Rows, wait_until};
+use freshet_integration_tests::{Client, TextRows, wait_until};
 use itertools::Itertools;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -20,7 +20,7 @@ const TABLES: [&str; 2] = ["stock", "taps"];
 const KEYS: i64 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Step {
+enum ChurnStep {
     Insert,
     Delete,
     Overwrite,
@@ -34,9 +34,9 @@ enum Step {
     Acknowledge,
 }
 
-/// Played over and over, first on one table and then on the other.
-const ROUND: [Step; 16] = {
-    use Step::*;
+/// The steps of one round. Rounds alternate between the two tables.
+const ROUND: [ChurnStep; 16] = {
+    use ChurnStep::*;
     [
         Overwrite,
         Abandon,
@@ -60,13 +60,13 @@ const ROUND: [Step; 16] = {
 pub struct Churn {
     random: StdRng,
     played: usize,
-    succeeded: BTreeSet<Step>,
+    succeeded: BTreeSet<ChurnStep>,
     /// The outside consumer's copy of `stock`.
     outside: BTreeMap<String, String>,
 }
 
 impl Churn {
-    /// `jobs` begins the names of its jobs.
+    /// Creates the tables, streams and jobs. `jobs` is the prefix of the jobs' names.
     pub fn create(client: &mut Client, jobs: &str, seed: u64) -> Result<Self> {
         let table = |name, model, before_images| {
             format!(
@@ -105,14 +105,14 @@ impl Churn {
         })
     }
 
-    /// After an error the connection must be dropped, since a transaction may be open.
+    /// Runs the next step. After an error, drop the connection, since a transaction may be open.
     pub fn step(&mut self, client: &mut Client) -> Result<()> {
         let step = ROUND[self.played % ROUND.len()];
         let table = TABLES[self.played / ROUND.len() % TABLES.len()];
         self.played += 1;
-        // These also fit a table that lacks `high`.
+        // Keys below `KEYS` can be written even while the partition `high` is dropped.
         let ends = match step {
-            Step::Insert if self.random.random() => 2 * KEYS,
+            ChurnStep::Insert if self.random.random() => 2 * KEYS,
             _ => KEYS,
         };
         let rows = (0..8).map(|_| {
@@ -126,24 +126,24 @@ impl Churn {
         let partition = ["low", "high"].choose(&mut self.random).context("none")?;
         let mut run = |sql: String| client.execute(&sql).map(drop);
         match step {
-            Step::Insert => run(format!("INSERT INTO {table} VALUES {rows}"))?,
-            Step::Delete => run(format!(
+            ChurnStep::Insert => run(format!("INSERT INTO {table} VALUES {rows}"))?,
+            ChurnStep::Delete => run(format!(
                 "DELETE FROM {table} WHERE k % 3 = {}",
                 self.played % 3
             ))?,
-            Step::Overwrite => run(format!(
+            ChurnStep::Overwrite => run(format!(
                 "INSERT OVERWRITE TABLE {table} VALUES {rows}, ({KEYS}, 0)"
             ))?,
-            Step::Truncate => run(format!("TRUNCATE TABLE {table} PARTITION ({partition})"))?,
-            Step::DropPartition => run(format!("ALTER TABLE {table} DROP PARTITION high"))?,
-            Step::RecoverPartition => run(format!("RECOVER PARTITION high FROM {table}"))?,
-            Step::AddPartition => run(format!(
+            ChurnStep::Truncate => run(format!("TRUNCATE TABLE {table} PARTITION ({partition})"))?,
+            ChurnStep::DropPartition => run(format!("ALTER TABLE {table} DROP PARTITION high"))?,
+            ChurnStep::RecoverPartition => run(format!("RECOVER PARTITION high FROM {table}"))?,
+            ChurnStep::AddPartition => run(format!(
                 r#"ALTER TABLE {table} ADD PARTITION high VALUES LESS THAN ("{}")"#,
                 2 * KEYS + self.played as i64
             ))?,
-            Step::Compact => run(format!("ADMIN COMPACT TABLE {table}"))?,
-            Step::Abandon => self.consume_outside(client, "ROLLBACK").map(drop)?,
-            Step::Acknowledge => self.consume_outside(client, "COMMIT").map(drop)?,
+            ChurnStep::Compact => run(format!("ADMIN COMPACT TABLE {table}"))?,
+            ChurnStep::Abandon => self.consume_outside(client, "ROLLBACK").map(drop)?,
+            ChurnStep::Acknowledge => self.consume_outside(client, "COMMIT").map(drop)?,
         }
         self.succeeded.insert(step);
         Ok(())
@@ -158,7 +158,7 @@ impl Churn {
         ROUND.iter().all(|step| self.succeeded.contains(step))
     }
 
-    /// For once it has stopped.
+    /// Checks that every copy equals its table. Call it only while no step is running.
     pub fn check(&mut self, client: &mut Client) -> Result<()> {
         let ledger =
             "SELECT k, v, SUM(weight) FROM taps_ledger GROUP BY k, v HAVING SUM(weight) <> 0";
@@ -194,7 +194,8 @@ impl Churn {
         Ok(())
     }
 
-    /// Returns the number of changes.
+    /// Applies one batch to the outside copy, ends it with `end`, and returns its number of
+    /// changes.
     fn consume_outside(&mut self, client: &mut Client, end: &str) -> Result<usize> {
         client.execute("BEGIN")?;
         let changes = client.query(&format!("SELECT k, v, {KIND} FROM outbox FOR UPDATE"))?;
@@ -209,6 +210,6 @@ impl Churn {
     }
 }
 
-fn sorted(client: &mut Client, sql: &str) -> Result<Rows> {
+fn sorted(client: &mut Client, sql: &str) -> Result<TextRows> {
     Ok(client.query(sql)?.into_iter().sorted().collect())
 }

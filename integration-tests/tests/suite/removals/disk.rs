@@ -1,4 +1,4 @@
-//! When the files of removed rows go.
+//! Tests of when the files of removed rows are deleted.
 
 use anyhow::{Result, ensure};
 use freshet_integration_tests::{Client, Cluster, Topology, wait_until};
@@ -8,7 +8,7 @@ use crate::FULL_BINLOG;
 use crate::servers::private_trial;
 use crate::storage::segment_bytes;
 
-const BRIEF: &str = "
+const FAST_MAINTENANCE: &str = "
 logged_write_bytes_max = 2048
 checkpoint_interval_ms = 100
 compaction_interval_ms = 100
@@ -21,7 +21,7 @@ pub fn trials() -> Vec<Trial> {
             "removals",
             "files_last_as_long_as_a_stream_or_the_bin_needs_them",
             Topology::Standalone,
-            BRIEF,
+            FAST_MAINTENANCE,
             files_last_as_long_as_a_stream_or_the_bin_needs_them,
         ),
         #[cfg(target_os = "linux")]
@@ -31,7 +31,7 @@ pub fn trials() -> Vec<Trial> {
                 let settings = "logged_write_bytes_max = 2048\ndisk_reserve_bytes = 1M";
                 let program = std::path::Path::new(crate::servers::PROGRAM);
                 let cluster = Cluster::simulate(program, Topology::Standalone, settings)?;
-                cluster.observe(a_short_disk_empties_the_bin_oldest_first)?;
+                cluster.with_logs(a_short_disk_empties_the_bin_oldest_first)?;
                 cluster.check_no_panic()
             },
         ),
@@ -68,7 +68,7 @@ fn a_short_disk_empties_the_bin_oldest_first(cluster: &Cluster) -> Result<()> {
         fill(&mut client, table)?;
     }
     let table_bytes = segment_bytes(cluster)? / 3;
-    // Its snapshot is older than the drops, and must not keep their files.
+    // This transaction's snapshot is older than the drops, and must not keep their files on disk.
     let mut slow = cluster.connect()?;
     slow.execute("BEGIN")?;
     let database = client.query("SELECT DATABASE()")?.concat().concat();
@@ -77,9 +77,9 @@ fn a_short_disk_empties_the_bin_oldest_first(cluster: &Cluster) -> Result<()> {
     client.execute("DROP TABLE newer")?;
 
     let shrink_to = |tables: f64| {
-        let room = RESERVE_BYTES + (tables * table_bytes as f64) as u64;
+        let disk_size = RESERVE_BYTES + (tables * table_bytes as f64) as u64;
         let warnings = cluster.log(0).matches("the disk is full").count();
-        (cluster.machine(0)).order(|orders| orders.segment_bytes_max = Some(room))?;
+        (cluster.machine(0)).configure(|settings| settings.segment_bytes_max = Some(disk_size))?;
         wait_until("the disk is short", || {
             Ok(cluster.log(0).matches("the disk is full").count() > warnings)
         })

@@ -34,7 +34,8 @@ pub fn trials() -> Vec<Trial> {
     trials
 }
 
-/// Neither side is small enough to let the other's rows skip the sort.
+/// The old rows and the new ones are both so many that neither side can skip the sort by which they
+/// are paired.
 fn an_overwrite_is_paired_when_both_sides_are_large(cluster: &Cluster) -> Result<()> {
     let mut client = cluster.create_database()?.connect()?;
     client.execute(&format!(
@@ -63,7 +64,7 @@ fn pending_deletes_and_the_recycle_bin_are_backed_up(source: &Cluster) -> Result
     let mut churn = Churn::create(&mut client, "keep", 1)?;
     churn.play_rounds(&mut client)?;
     client.execute("PAUSE JOB keep_stock")?;
-    // An overwrite, a batch that is not acknowledged, a delete and a dropped partition.
+    // These steps overwrite, leave a batch unacknowledged, delete, and drop a partition.
     (0..4).try_for_each(|_| churn.step(&mut client))?;
     client.execute("CREATE TABLE gone AS SELECT 7 AS k")?;
     client.execute("DROP TABLE gone")?;
@@ -72,7 +73,7 @@ fn pending_deletes_and_the_recycle_bin_are_backed_up(source: &Cluster) -> Result
     source.admin_json(&["backup", &place])?;
 
     let target = Cluster::start(Path::new(PROGRAM), Topology::Standalone, "")?;
-    target.observe(|target| {
+    target.with_logs(|target| {
         target.admin_json(&["restore", &place])?;
         let mut client = target.connect()?;
         client.execute(&format!("USE {}", database.name))?;

@@ -80,7 +80,8 @@ pub fn a_write_with_no_majority_fails_and_names_the_backends(cluster: &Cluster) 
     client.expect_rows("SELECT k FROM t ORDER BY k", &["1", "3"])
 }
 
-/// The table is too large for the buffers on its way, so a reader that pauses leaves the scan halfway.
+/// The table is too large for the buffers on its way, so a reader that pauses leaves the scan
+/// halfway.
 pub fn a_scan_goes_on_when_its_backend_is_killed(cluster: &Cluster) -> Result<()> {
     const ROWS: usize = 40_000;
     let database = cluster.create_database()?;
@@ -125,7 +126,7 @@ pub fn a_scan_goes_on_when_its_backend_is_killed(cluster: &Cluster) -> Result<()
     Ok(())
 }
 
-/// The fault suite has bytes that flip before a file is read.
+/// Damages files that have already been read. The fault tests cover damage before the first read.
 pub fn a_byte_flipped_after_it_was_read_is_found_and_repaired(cluster: &Cluster) -> Result<()> {
     let mut client = cluster.create_database()?.connect()?;
     client.execute(r#"CREATE TABLE t AS SELECT number AS k FROM numbers("number" = "5000")"#)?;
@@ -174,7 +175,8 @@ pub fn flip_a_byte_in_every_segment(cluster: &Cluster, node: usize) -> Result<()
     Ok(())
 }
 
-/// A reserve that no disk has makes the disk full. The fault suite fills one under load.
+/// A reserve larger than any disk makes the disk count as full. The fault tests fill one under
+/// load.
 pub fn a_full_disk_fails_only_writes_that_need_it(cluster: &Cluster) -> Result<()> {
     let mut client = cluster.create_database()?.connect()?;
     client.execute("CREATE TABLE t (k INT)")?;
@@ -206,7 +208,7 @@ pub fn rows_staged_by_a_frontend_that_died_are_dropped(cluster: &Cluster) -> Res
     cluster.restart(0)?;
     let mut client = database.connect()?;
     wait_until("the files are gone", || {
-        // Any commit tells the backends the time.
+        // Backends learn the time from commits, so make one.
         thread::sleep(Duration::from_millis(200));
         cluster.create_database()?;
         Ok(files()? == 0)

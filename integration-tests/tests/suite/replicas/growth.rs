@@ -18,7 +18,7 @@ fn create(client: &mut Client, table: &str, replicas: Option<usize>) -> Result<(
     (client.execute(&format!("INSERT INTO {table} VALUES (1), (2)"))).map(drop)
 }
 
-/// Each table has one tablet.
+/// Waits until each table, which has one tablet, has its given number of normal replicas.
 fn wait_for_replicas(client: &mut Client, tables: &[(&str, usize)]) -> Result<()> {
     for (table, count) in tables {
         wait_until(&format!("{table} has {count} replicas"), || {
@@ -90,7 +90,7 @@ pub fn a_restored_table_gets_its_replicas_back(source: &Cluster) -> Result<()> {
     source.admin_json(&["backup", &url])?;
 
     let target = Cluster::start(Path::new(PROGRAM), Topology::Standalone, super::USUAL)?;
-    target.observe(|target| {
+    target.with_logs(|target| {
         target.admin_json(&["restore", &url])?;
         wait_for_under_replicated(target, 0)?;
         target.add_backend()?;

@@ -9,10 +9,10 @@ use freshet_integration_tests::{Client, Cluster, Database, Topology, wait_until}
 use libtest_mimic::Trial;
 
 use crate::servers::private_trial;
-use crate::workload::{Errors, TABLETS, Workload, table_names};
+use crate::workload::{ErrorPolicy, TABLETS, Workload, table_names};
 pub use faults::flip_a_byte_in_every_segment;
 
-/// Node 0 is the frontend.
+/// The node numbers of the backends. Node 0 is the frontend.
 const BACKENDS: [usize; 3] = [1, 2, 3];
 
 macro_rules! storage {
@@ -28,9 +28,9 @@ const USUAL: &str = storage!("");
 
 pub fn trials() -> Vec<Trial> {
     let usual = USUAL;
-    let forgetful = storage!("feed_commits_max = 20\ncatch_up_bytes_max = 0");
-    let impatient = storage!("backend_dead_seconds = 1");
-    let hasty = storage!("transaction_timeout_seconds = 3");
+    let short_feed = storage!("feed_commits_max = 20\ncatch_up_bytes_max = 0");
+    let quick_repair = storage!("backend_dead_seconds = 1");
+    let short_transactions = storage!("transaction_timeout_seconds = 3");
     macro_rules! trials {
         ($($module:ident::$test:ident with $configuration:ident,)+) => {{
             let topology = Topology::Separate { backends: BACKENDS.len() };
@@ -41,13 +41,13 @@ pub fn trials() -> Vec<Trial> {
     }
     let mut trials = trials![
         faults::any_one_backend_can_be_killed_or_frozen with usual,
-        faults::a_backend_that_missed_too_much_copies_its_tablets with forgetful,
+        faults::a_backend_that_missed_too_much_copies_its_tablets with short_feed,
         faults::a_write_with_no_majority_fails_and_names_the_backends with usual,
         faults::a_scan_goes_on_when_its_backend_is_killed with usual,
         faults::a_byte_flipped_after_it_was_read_is_found_and_repaired with usual,
         faults::a_full_disk_fails_only_writes_that_need_it with usual,
-        faults::rows_staged_by_a_frontend_that_died_are_dropped with hasty,
-        moves::a_dead_backends_replicas_are_rebuilt with impatient,
+        faults::rows_staged_by_a_frontend_that_died_are_dropped with short_transactions,
+        moves::a_dead_backends_replicas_are_rebuilt with quick_repair,
         moves::a_new_backend_gets_its_share_and_another_is_drained with usual,
         moves::a_sole_replica_moves_without_failing_an_open_transaction with usual,
         moves::replication_num_can_be_changed with usual,
@@ -65,11 +65,11 @@ pub fn trials() -> Vec<Trial> {
 
 /// Clients that expect every statement to succeed, whatever happens to the backends.
 fn workload<'a>(database: &'a Database<'a>, replicas: usize) -> Result<Workload<'a>> {
-    Workload::create(database, replicas, Errors::Forbidden, 1)
+    Workload::create(database, replicas, ErrorPolicy::Forbidden, 1)
 }
 
 /// Whether each of the workload's tablets has this many replicas, all in use and caught up.
-fn is_settled(client: &mut Client, replicas: usize) -> Result<bool> {
+fn has_normal_replicas(client: &mut Client, replicas: usize) -> Result<bool> {
     let mut states = Vec::new();
     for table in table_names() {
         let rows = client.query(&format!("SHOW TABLETS FROM {table}"))?;
@@ -78,7 +78,8 @@ fn is_settled(client: &mut Client, replicas: usize) -> Result<bool> {
     Ok(states.len() == TABLETS * replicas && states.iter().all(|state| state == "NORMAL"))
 }
 
-/// The number of replicas at a node's address, or `None` if no backend has it.
+/// The number of replicas on the backend at a node's address, or `None` if there is no such
+/// backend.
 fn replicas_on(cluster: &Cluster, client: &mut Client, node: usize) -> Result<Option<usize>> {
     let port = cluster.ports(node).rpc.to_string();
     let backends = client.query("SHOW BACKENDS")?;

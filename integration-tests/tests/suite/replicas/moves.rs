@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Result, ensure};
 use freshet_integration_tests::{Client, Cluster, wait_until};
 
-use super::{BACKENDS, is_settled, replicas_on, workload};
+use super::{BACKENDS, has_normal_replicas, replicas_on, workload};
 use crate::workload::table_names;
 
 fn decommission(cluster: &Cluster, node: usize) -> String {
@@ -32,18 +32,18 @@ pub fn a_dead_backends_replicas_are_rebuilt(cluster: &Cluster) -> Result<()> {
         let spare = cluster.add_backend()?;
         workload.wait_until("the spare has every tablet", || {
             let is_moved = replicas_on(cluster, &mut client, spare)? == Some(12);
-            Ok(is_moved && is_settled(&mut client, 3)?)
+            Ok(is_moved && has_normal_replicas(&mut client, 3)?)
         })?;
         cluster.kill(2);
         workload.advance()?;
         cluster.restart(2)
     })?;
-    // Back with replicas that are no longer its own, it is given a share again.
+    // The backend returns with replicas that were rebuilt elsewhere, and is given replicas again.
     workload.during(|| {
         cluster.restart(1)?;
         workload.wait_until("it has a share", || {
             let has_share = replicas_on(cluster, &mut client, 1)? == Some(9);
-            Ok(has_share && is_settled(&mut client, 3)?)
+            Ok(has_share && has_normal_replicas(&mut client, 3)?)
         })
     })
 }
@@ -57,7 +57,7 @@ pub fn a_new_backend_gets_its_share_and_another_is_drained(cluster: &Cluster) ->
         let new = cluster.add_backend()?;
         workload.wait_until("the new backend has its share", || {
             let has_share = replicas_on(cluster, &mut client, new)? == Some(9);
-            Ok(has_share && is_settled(&mut client, 3)?)
+            Ok(has_share && has_normal_replicas(&mut client, 3)?)
         })?;
         client.execute(&decommission(cluster, 1))?;
         client.expect_error(&decommission(cluster, 2), "too few backends")?;
@@ -110,7 +110,7 @@ pub fn replication_num_can_be_changed(cluster: &Cluster) -> Result<()> {
             for table in table_names() {
                 client.execute(&alter(&table, replicas))?;
             }
-            let is_done = || is_settled(&mut client, replicas);
+            let is_done = || has_normal_replicas(&mut client, replicas);
             workload.wait_until("the tablets have their replicas", is_done)
         })?;
     }

@@ -1,4 +1,5 @@
-//! One checker for each promise. They judge a history by its evidence, and know nothing of faults.
+//! One checker for each guarantee. A checker compares the history of operations with the database's
+//! final state, and knows nothing of the faults.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,15 +7,17 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::history::{
-    Action, Evidence, History, Id, Operation, Read, SETUP, Table, Tso, first_tso_of,
+    ClientAction, ClientOperation, EventsRead, FinalState, OperationHistory, OperationId, RawTso,
+    SETUP, WorkloadTable, first_tso_of,
 };
 
-/// In microseconds. A leader's clock may be a second from a majority's, as measured over a network.
+/// How far a TSO may be from real time, in microseconds. A leader's clock may differ from a
+/// majority's by one second, and that is measured over a network.
 const CLOCK_ERROR_MAX: i64 = 2_000_000;
 
-pub type Checker = fn(&History, &Evidence) -> Result<()>;
+pub type HistoryChecker = fn(&OperationHistory, &FinalState) -> Result<()>;
 
-pub const CHECKERS: [(&str, Checker); 5] = [
+pub const CHECKERS: [(&str, HistoryChecker); 5] = [
     ("durable", durable),
     ("atomic", atomic),
     ("ordered", ordered),
@@ -23,19 +26,22 @@ pub const CHECKERS: [(&str, Checker); 5] = [
 ];
 
 /// Whatever was acknowledged, or was seen by a read, is still there.
-fn durable(history: &History, evidence: &Evidence) -> Result<()> {
-    let commits = evidence.commits();
+fn durable(history: &OperationHistory, final_state: &FinalState) -> Result<()> {
+    let commits = final_state.commits();
     let may_be_dropped = |name: &String| {
-        let drops = |other: &Operation| matches!(&other.action, Action::Drop(it) if it == name);
+        let drops =
+            |other: &ClientOperation| matches!(&other.action, ClientAction::Drop(it) if it == name);
         let mut others = history.values();
         others.any(|other| drops(other) && !other.has_failed())
     };
     for (id, operation) in history.iter().filter(|(_, it)| it.is_acknowledged()) {
         let has_lasted = match &operation.action {
-            Action::Create(name) => evidence.objects.contains(name) || may_be_dropped(name),
-            Action::Drop(name) => !evidence.objects.contains(name),
-            Action::Read(read) => read.rows_seen.keys().all(|id| commits.contains_key(id)),
-            _ => commits.contains_key(id) || operation.rows_meant() == Some(BTreeMap::new()),
+            ClientAction::Create(name) => {
+                final_state.objects.contains(name) || may_be_dropped(name)
+            }
+            ClientAction::Drop(name) => !final_state.objects.contains(name),
+            ClientAction::Read(read) => read.rows_seen.keys().all(|id| commits.contains_key(id)),
+            _ => commits.contains_key(id) || operation.intended_rows() == Some(BTreeMap::new()),
         };
         ensure!(has_lasted, "{id} is undone: {operation:?}");
     }
@@ -43,49 +49,51 @@ fn durable(history: &History, evidence: &Evidence) -> Result<()> {
 }
 
 /// An operation takes effect whole, once and at one TSO, or not at all, and nobody sees a part.
-fn atomic(history: &History, evidence: &Evidence) -> Result<()> {
-    for (id, commit) in evidence.commits() {
+fn atomic(history: &OperationHistory, final_state: &FinalState) -> Result<()> {
+    for (id, commit) in final_state.commits() {
         let operation = history.get(&id).context(format!("nobody wrote {id}"))?;
-        let is_whole = (operation.rows_meant()).is_none_or(|rows| rows == commit.rows);
+        let is_whole = (operation.intended_rows()).is_none_or(|rows| rows == commit.rows);
         ensure!(
             is_whole && commit.tsos.len() == 1 && !operation.has_failed(),
             "{id} left {commit:?}: {operation:?}"
         );
     }
     for (id, operation) in history {
-        let is_sound = match &operation.action {
-            Action::Create(name) => !(operation.has_failed() && evidence.objects.contains(name)),
-            Action::Audit(totals) => totals.iter().all(|total| *total == 0),
-            Action::Read(read) => read.rows_seen.iter().all(|(writer, seen)| {
-                let meant = history.get(writer).and_then(Operation::rows_meant);
-                meant.is_some_and(|rows| rows.get(&Table::Events) == Some(seen))
+        let is_valid = match &operation.action {
+            ClientAction::Create(name) => {
+                !(operation.has_failed() && final_state.objects.contains(name))
+            }
+            ClientAction::ReadTotals(totals) => totals.iter().all(|total| *total == 0),
+            ClientAction::Read(read) => read.rows_seen.iter().all(|(writer, seen)| {
+                let intended = history.get(writer).and_then(ClientOperation::intended_rows);
+                intended.is_some_and(|rows| rows.get(&WorkloadTable::Events) == Some(seen))
             }),
             _ => true,
         };
-        ensure!(is_sound, "{id} shows part of a commit: {operation:?}");
+        ensure!(is_valid, "{id} shows part of a commit: {operation:?}");
     }
-    rows_follow_from_records(evidence)?;
-    no_transfer_is_overwritten(history, evidence)
+    rows_follow_from_records(final_state)?;
+    no_transfer_is_overwritten(history, final_state)
 }
 
-fn rows_follow_from_records(evidence: &Evidence) -> Result<()> {
-    for (table, records) in &evidence.records {
+fn rows_follow_from_records(final_state: &FinalState) -> Result<()> {
+    for (table, records) in &final_state.records {
         let mut replayed = records.iter().rev().map(|(_, row)| *row).collect_vec();
-        if *table != Table::Delivered {
+        if *table != WorkloadTable::Delivered {
             replayed = replayed.into_iter().unique_by(|row| row.k).collect();
         }
-        let rows = evidence.rows[table].iter().copied();
+        let rows = final_state.rows[table].iter().copied();
         same(rows, replayed).context(format!("the rows of {table:?}, against its binlog"))?;
     }
     Ok(())
 }
 
-fn no_transfer_is_overwritten(history: &History, evidence: &Evidence) -> Result<()> {
+fn no_transfer_is_overwritten(history: &OperationHistory, final_state: &FinalState) -> Result<()> {
     let mut balances = BTreeMap::new();
-    for (_, row) in &evidence.records[&Table::Accounts] {
+    for (_, row) in &final_state.records[&WorkloadTable::Accounts] {
         let before = balances.insert(row.k, row.v).unwrap_or(0);
         let amount = match history.get(&row.op).map(|operation| &operation.action) {
-            Some(Action::Transfer(moves)) => moves.get(&row.k).copied(),
+            Some(ClientAction::Transfer(moves)) => moves.get(&row.k).copied(),
             _ => (row.op == SETUP).then_some(0),
         };
         ensure!(
@@ -98,8 +106,8 @@ fn no_transfer_is_overwritten(history: &History, evidence: &Evidence) -> Result<
 
 /// TSOs rise in real time and stay near it. A read sees all commits up to some TSO and no others,
 /// so none appears later inside what it read.
-fn ordered(history: &History, evidence: &Evidence) -> Result<()> {
-    let commits = evidence.commits();
+fn ordered(history: &OperationHistory, final_state: &FinalState) -> Result<()> {
+    let commits = final_state.commits();
     let in_order = commits.iter().map(|(id, commit)| (commit.tso(), *id));
     let mut previous = None;
     let mut latest_start = (i64::MIN, SETUP);
@@ -120,7 +128,7 @@ fn ordered(history: &History, evidence: &Evidence) -> Result<()> {
         latest_start = latest_start.max((operation.began, id));
     }
 
-    let events = event_tsos(evidence);
+    let events = event_tsos(final_state);
     for (id, _, read) in reads(history) {
         let seen = read.rows_seen.keys().filter_map(|id| events.get(id));
         let end = read.before.or(seen.max().map(|last| last + 1));
@@ -134,15 +142,15 @@ fn ordered(history: &History, evidence: &Evidence) -> Result<()> {
     Ok(())
 }
 
-/// The batches that were committed tile the table's history, in order.
-fn exactly_once(_: &History, evidence: &Evidence) -> Result<()> {
-    let records = |table| evidence.records[&table].iter();
-    let written = records(Table::Events).map(|(tso, row)| (row.k, *tso));
-    let delivered = records(Table::Delivered).map(|(_, row)| (row.k, row.v));
+/// The committed batches cover the table's history in order, with no gap and no overlap.
+fn exactly_once(_: &OperationHistory, final_state: &FinalState) -> Result<()> {
+    let records = |table| final_state.records[&table].iter();
+    let written = records(WorkloadTable::Events).map(|(tso, row)| (row.k, *tso));
+    let delivered = records(WorkloadTable::Delivered).map(|(_, row)| (row.k, row.v));
     same(delivered, written).context("the keys and TSOs delivered, against those written")?;
 
     let mut offset = 0;
-    for (tso, batch) in &records(Table::Delivered).chunk_by(|(tso, _)| *tso) {
+    for (tso, batch) in &records(WorkloadTable::Delivered).chunk_by(|(tso, _)| *tso) {
         let span = batch.map(|(_, row)| row.v).minmax().into_option();
         let (first, last) = span.expect("a batch has a row");
         ensure!(
@@ -152,17 +160,21 @@ fn exactly_once(_: &History, evidence: &Evidence) -> Result<()> {
         offset = last;
     }
 
-    let mirrored = records(Table::Mirror).map(|(_, row)| (row.k, row.v));
+    let mirrored = records(WorkloadTable::Mirror).map(|(_, row)| (row.k, row.v));
     if let Some(change) = mirrored.duplicates().next() {
         bail!("the change {change:?} was mirrored twice");
     }
-    let values = |table| evidence.rows[&table].iter().map(|row| (row.k, row.v));
-    same(values(Table::Mirror), values(Table::Registers)).context("the mirror, against its table")
+    let values = |table| final_state.rows[&table].iter().map(|row| (row.k, row.v));
+    same(
+        values(WorkloadTable::Mirror),
+        values(WorkloadTable::Registers),
+    )
+    .context("the mirror, against its table")
 }
 
 /// A read sees every commit that was acknowledged, or that another read had seen, before it began.
-fn fresh(history: &History, evidence: &Evidence) -> Result<()> {
-    let events = event_tsos(evidence);
+fn fresh(history: &OperationHistory, final_state: &FinalState) -> Result<()> {
+    let events = event_tsos(final_state);
     let acknowledged = history.iter().filter(|(_, it)| it.is_acknowledged());
     let acknowledged = acknowledged.map(|(id, operation)| (*id, operation.ended));
     let seen = reads(history)
@@ -170,7 +182,7 @@ fn fresh(history: &History, evidence: &Evidence) -> Result<()> {
     let known_since = acknowledged.chain(seen).into_grouping_map().min();
 
     for (id, reader, read) in reads(history).filter(|(_, _, read)| read.before.is_none()) {
-        let is_due = |id: &&Id| known_since.get(id).is_some_and(|at| *at < reader.began);
+        let is_due = |id: &&OperationId| known_since.get(id).is_some_and(|at| *at < reader.began);
         let due = events.range(read.from..).map(|(id, _)| id).filter(is_due);
         let missed = due.filter(|id| !read.rows_seen.contains_key(id));
         let missed = missed.collect_vec();
@@ -179,20 +191,22 @@ fn fresh(history: &History, evidence: &Evidence) -> Result<()> {
     Ok(())
 }
 
-fn reads(history: &History) -> impl Iterator<Item = (Id, &Operation, &Read)> {
+fn reads(
+    history: &OperationHistory,
+) -> impl Iterator<Item = (OperationId, &ClientOperation, &EventsRead)> {
     let answered = history.iter().filter(|(_, it)| it.is_acknowledged());
     answered.filter_map(|(id, operation)| match &operation.action {
-        Action::Read(read) => Some((*id, operation, read)),
+        ClientAction::Read(read) => Some((*id, operation, read)),
         _ => None,
     })
 }
 
-fn event_tsos(evidence: &Evidence) -> BTreeMap<Id, Tso> {
-    let records = evidence.records[&Table::Events].iter();
+fn event_tsos(final_state: &FinalState) -> BTreeMap<OperationId, RawTso> {
+    let records = final_state.records[&WorkloadTable::Events].iter();
     records.map(|(tso, row)| (row.op, *tso)).collect()
 }
 
-/// Whether the two have the same items, each as often.
+/// Checks that the two have the same items, each the same number of times.
 fn same<T: Ord + std::hash::Hash + std::fmt::Debug>(
     found: impl IntoIterator<Item = T>,
     expected: impl IntoIterator<Item = T>,

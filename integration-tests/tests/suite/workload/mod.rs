@@ -1,13 +1,13 @@
-//! Clients that work while a test does its worst, and record what they are told.
+//! Clients that run random operations while a test injects faults, and record each outcome.
 //!
-//! Each [`Session`] picks operations at random and rests between them, so that a long run leaves the
-//! machine to the servers. A test rouses them all just before a fault, and can ask that every kind
-//! of operation succeed again. Afterwards the [`checkers`] judge the [`history`].
+//! Each [`WorkloadClient`] pauses between operations, so that a long run leaves the processor to
+//! the servers. A test wakes them all just before a fault, and can wait until every kind of
+//! operation has succeeded again. Afterwards the [`checkers`] judge the [`history`].
 
+mod checker_tests;
 mod checkers;
-mod doctored;
+mod client;
 mod history;
-mod session;
 mod tables;
 
 use std::collections::BTreeMap;
@@ -25,62 +25,64 @@ use rand::seq::IteratorRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::servers::setting;
-pub use doctored::trials;
-use history::{History, Id, Operation, Outcome, SETUP};
-pub use session::{Kind, Session, copy_query};
+pub use checker_tests::trials;
+pub use client::{OperationKind, WorkloadClient, copy_query};
+use history::{ClientOperation, OperationHistory, OperationId, OperationOutcome, SETUP};
 pub use tables::{SOURCE_ROWS, TABLETS, names as table_names};
 
 const SESSIONS: usize = 6;
-/// Sets the longest rest. The default leaves an unoptimized server time to spare.
+/// The environment variable for the longest pause between a client's operations. The default leaves
+/// an unoptimized server time to spare.
 const REST_VARIABLE: &str = "FRESHET_REST_MS";
 const REST_MS: u64 = 4000;
 const POLL_PAUSE: Duration = Duration::from_millis(50);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-/// The share of operations that are copies.
+/// The fraction of operations that are large copies.
 const COPY_CHANCE: f64 = 0.02;
 
-/// They add no tablets and run no stages, so the loss of one replica fails none of them.
-const STEADY: [Kind; 9] = [
-    Kind::Insert,
-    Kind::Load,
-    Kind::Upsert,
-    Kind::Transfer,
-    Kind::Consume,
-    Kind::Mirror,
-    Kind::Read,
-    Kind::Window,
-    Kind::Audit,
+/// The operations that create no tablets and run no distributed stages, so that the loss of one
+/// replica fails none of them.
+const STEADY: [OperationKind; 9] = [
+    OperationKind::Insert,
+    OperationKind::Load,
+    OperationKind::Upsert,
+    OperationKind::Transfer,
+    OperationKind::Consume,
+    OperationKind::Mirror,
+    OperationKind::Read,
+    OperationKind::ReadRange,
+    OperationKind::ReadTotals,
 ];
 
 /// How long the operations with each outcome took.
-pub type Tally = BTreeMap<String, Vec<Duration>>;
+pub type OutcomeDurations = BTreeMap<String, Vec<Duration>>;
 
 /// Whether an operation may fail, other than by losing a race.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Errors {
+pub enum ErrorPolicy {
     /// Only the [`STEADY`] kinds run.
     Forbidden,
-    /// With an error that says that something is down, or with no answer.
+    /// An operation may fail with an error that says that something is down, or get no answer.
     Expected,
 }
 
 pub struct Workload<'a> {
     pub database: &'a Database<'a>,
-    errors: Errors,
+    errors: ErrorPolicy,
     rest_max: Duration,
     random: Mutex<StdRng>,
     last_id: AtomicI64,
-    /// One moment, by both clocks.
+    /// The same moment on the monotonic clock and in microseconds of Unix time.
     epoch: (Instant, i64),
-    state: Mutex<State>,
-    roused: Condvar,
+    state: Mutex<WorkloadState>,
+    wake_up: Condvar,
 }
 
 #[derive(Default)]
-struct State {
-    history: History,
-    /// Kinds that must succeed, some through a given frontend.
-    wanted: Vec<(Kind, Option<usize>)>,
+struct WorkloadState {
+    history: OperationHistory,
+    /// The kinds of operation that a test is waiting to see succeed, some through a given frontend.
+    wanted: Vec<(OperationKind, Option<usize>)>,
     wanted_since: i64,
     has_ended: bool,
 }
@@ -89,12 +91,12 @@ impl<'a> Workload<'a> {
     pub fn create(
         database: &'a Database<'a>,
         replicas: usize,
-        errors: Errors,
+        errors: ErrorPolicy,
         seed: u64,
     ) -> Result<Self> {
         let mut client = database.connect()?;
         tables::create(&mut client, replicas)?;
-        if errors == Errors::Expected {
+        if errors == ErrorPolicy::Expected {
             tables::fill_source(&mut client)?;
         }
         Ok(Self {
@@ -105,15 +107,17 @@ impl<'a> Workload<'a> {
             last_id: AtomicI64::new(SETUP),
             epoch: (Instant::now(), Utc::now().timestamp_micros()),
             state: Mutex::default(),
-            roused: Condvar::new(),
+            wake_up: Condvar::new(),
         })
     }
 
-    /// Runs `faults` while the clients work, then checks the promises and compares the replicas.
+    /// Runs `faults` while the clients work. Then runs the checkers and compares the replicas.
     pub fn during(&self, faults: impl FnOnce() -> Result<()>) -> Result<()> {
         self.state.lock().has_ended = false;
         let frontends = self.database.cluster.frontends().into_iter().cycle();
-        let sessions = frontends.take(SESSIONS).map(|at| Session::new(self, at));
+        let sessions = frontends
+            .take(SESSIONS)
+            .map(|at| WorkloadClient::new(self, at));
         thread::scope(|scope| {
             let workers = sessions.map(|session| scope.spawn(|| self.work(session)));
             let workers = workers.collect_vec();
@@ -124,7 +128,7 @@ impl<'a> Workload<'a> {
             workers.try_for_each(|worker| worker.join().expect("a worker panicked"))?;
             outcome
         })?;
-        self.check_promises()?;
+        self.run_checkers()?;
         let mut client = self.database.connect()?;
         for table in table_names() {
             client.execute(&format!("ADMIN CHECK TABLE {table}"))?;
@@ -132,24 +136,24 @@ impl<'a> Workload<'a> {
         Ok(())
     }
 
-    /// Waits until each kind of operation but a copy has begun and succeeded.
+    /// Waits until a new operation of each kind, except the large copy, has succeeded.
     pub fn advance(&self) -> Result<()> {
         self.require(self.kinds().map(|kind| (kind, None)).collect())
     }
 
-    /// Waits until a write and a read have begun and succeeded through each frontend.
+    /// Waits until a new write and a new read have succeeded through each frontend.
     pub fn advance_everywhere(&self) -> Result<()> {
         let frontends = self.database.cluster.frontends().into_iter().map(Some);
-        let wanted = [Kind::Insert, Kind::Read].into_iter();
+        let wanted = [OperationKind::Insert, OperationKind::Read].into_iter();
         self.require(wanted.cartesian_product(frontends).collect())
     }
 
-    /// Makes every client that is resting begin an operation.
-    pub fn rouse(&self) {
-        self.roused.notify_all();
+    /// Makes every client that is pausing begin an operation.
+    pub fn wake_clients(&self) {
+        self.wake_up.notify_all();
     }
 
-    /// Gives up as soon as a client has failed.
+    /// Polls until `condition` holds, but gives up as soon as a client has failed.
     pub fn wait_until(
         &self,
         what: &str,
@@ -165,32 +169,34 @@ impl<'a> Workload<'a> {
         })
     }
 
-    /// For while no client is at work. It drains the streams, and runs every checker.
-    pub fn check_promises(&self) -> Result<()> {
+    /// Drains the streams and runs every checker. Call it only while no client is running.
+    pub fn run_checkers(&self) -> Result<()> {
         let mut client = self.database.connect()?;
-        let mut session = Session::new(self, 0);
-        let mut evidence = None;
+        let mut session = WorkloadClient::new(self, 0);
+        let mut final_state = None;
         // A write whose outcome was unknown may commit even now.
         wait_until("the tables hold still", || {
             let before = tables::records_written(&mut client)?;
-            session.succeed(Kind::Consume)?;
-            session.succeed(Kind::Mirror)?;
-            evidence = Some(tables::gather(&mut client)?);
+            session.succeed(OperationKind::Consume)?;
+            session.succeed(OperationKind::Mirror)?;
+            final_state = Some(tables::read_final_state(&mut client)?);
             Ok(tables::records_written(&mut client)? == before)
         })?;
-        let (history, evidence) = (&self.state.lock().history, evidence.context("none")?);
+        let (history, final_state) = (&self.state.lock().history, final_state.context("none")?);
         checkers::CHECKERS.iter().try_for_each(|(name, checker)| {
-            checker(history, &evidence).with_context(|| format!("the promise `{name}` is broken"))
+            checker(history, &final_state)
+                .with_context(|| format!("the promise `{name}` is broken"))
         })
     }
 
-    /// Numbers are left out of messages, so that like ones are counted together.
-    pub fn tally(&self) -> Tally {
-        let describe = |operation: &Operation| {
+    /// Groups the operations' durations by outcome. Digits are removed from error messages, so that
+    /// similar ones are counted together.
+    pub fn durations_by_outcome(&self) -> OutcomeDurations {
+        let describe = |operation: &ClientOperation| {
             let (outcome, message) = match &operation.outcome {
-                Outcome::Acknowledged => ("acknowledged", ""),
-                Outcome::Failed(message) => ("failed", message.as_str()),
-                Outcome::Unknown(message) => ("unknown", message.as_str()),
+                OperationOutcome::Acknowledged => ("acknowledged", ""),
+                OperationOutcome::Failed(message) => ("failed", message.as_str()),
+                OperationOutcome::Unknown(message) => ("unknown", message.as_str()),
             };
             let message = message.replace(|c: char| c.is_ascii_digit(), "");
             (format!("{outcome} {message}"), operation.duration())
@@ -200,21 +206,21 @@ impl<'a> Workload<'a> {
         groups.into_iter().collect()
     }
 
-    /// In microseconds of Unix time. It never goes back.
+    /// The time in microseconds of Unix time. It never goes backwards.
     pub fn now(&self) -> i64 {
         self.epoch.1 + self.epoch.0.elapsed().as_micros() as i64
     }
 
-    fn kinds(&self) -> impl Iterator<Item = Kind> {
-        let define = (self.errors == Errors::Expected).then_some(Kind::Define);
+    fn kinds(&self) -> impl Iterator<Item = OperationKind> {
+        let define = (self.errors == ErrorPolicy::Expected).then_some(OperationKind::Define);
         STEADY.into_iter().chain(define)
     }
 
-    fn require(&self, wanted: Vec<(Kind, Option<usize>)>) -> Result<()> {
+    fn require(&self, wanted: Vec<(OperationKind, Option<usize>)>) -> Result<()> {
         let mut state = self.state.lock();
         (state.wanted, state.wanted_since) = (wanted, self.now());
         drop(state);
-        self.rouse();
+        self.wake_clients();
         let is_met = || Ok(self.state.lock().wanted.is_empty());
         self.wait_until("the clients get on", is_met)
             .with_context(|| {
@@ -224,7 +230,7 @@ impl<'a> Workload<'a> {
             })
     }
 
-    fn work(&self, mut session: Session) -> Result<()> {
+    fn work(&self, mut session: WorkloadClient) -> Result<()> {
         while let Some(kind) = self.next_kind(&mut session) {
             let operation = session.perform(kind).inspect_err(|_| self.end())?;
             if !operation.is_acknowledged() {
@@ -234,10 +240,11 @@ impl<'a> Workload<'a> {
         Ok(())
     }
 
-    /// Rests first, unless something is wanted. `None` once the work has ended.
-    fn next_kind(&self, session: &mut Session) -> Option<Kind> {
+    /// Picks a client's next operation, after a pause unless a test is waiting for one. Returns
+    /// `None` once the workload has ended.
+    fn next_kind(&self, session: &mut WorkloadClient) -> Option<OperationKind> {
         let (frontend, random) = (session.frontend, &mut session.random);
-        let wanted = |state: &State, random: &mut StdRng| {
+        let wanted = |state: &WorkloadState, random: &mut StdRng| {
             let wanted = state.wanted.iter();
             let here = wanted.filter(|(_, at)| at.is_none_or(|at| at == frontend));
             here.map(|(kind, _)| *kind).choose(random)
@@ -245,20 +252,20 @@ impl<'a> Workload<'a> {
         let mut state = self.state.lock();
         if !state.has_ended && wanted(&state, random).is_none() {
             let rest = self.rest_max.mul_f64(random.random());
-            self.roused.wait_for(&mut state, rest);
+            self.wake_up.wait_for(&mut state, rest);
         }
-        let copies = self.errors == Errors::Expected && random.random_bool(COPY_CHANCE);
-        let kind = wanted(&state, random).or(copies.then_some(Kind::Copy));
+        let copies = self.errors == ErrorPolicy::Expected && random.random_bool(COPY_CHANCE);
+        let kind = wanted(&state, random).or(copies.then_some(OperationKind::Copy));
         let kind = kind.or_else(|| self.kinds().choose(random));
         kind.filter(|_| !state.has_ended)
     }
 
     fn end(&self) {
         self.state.lock().has_ended = true;
-        self.rouse();
+        self.wake_clients();
     }
 
-    fn next_id(&self) -> Id {
+    fn next_id(&self) -> OperationId {
         self.last_id.fetch_add(1, Ordering::Relaxed) + 1
     }
 
@@ -266,7 +273,7 @@ impl<'a> Workload<'a> {
         StdRng::from_rng(&mut *self.random.lock())
     }
 
-    fn record(&self, id: Id, kind: Kind, operation: Operation) {
+    fn record(&self, id: OperationId, kind: OperationKind, operation: ClientOperation) {
         let mut state = self.state.lock();
         if operation.is_acknowledged() && operation.began >= state.wanted_since {
             let met = [(kind, None), (kind, Some(operation.frontend))];

@@ -1,18 +1,18 @@
-//! Making the workload's tables, and reading them back as evidence.
+//! Creates the workload's tables, and reads back their final state for the checkers.
 
 use anyhow::{Context, Result};
 use freshet_integration_tests::Client;
 use itertools::Itertools;
 
-use super::history::{ACCOUNTS, Evidence, Row, SETUP, Table};
+use super::history::{ACCOUNTS, FinalState, SETUP, WorkloadRow, WorkloadTable};
 
-/// Of all the tables together.
+/// The number of tablets in all the tables together.
 pub const TABLETS: usize = 12;
-/// The rows of `source`, which copies read.
+/// The number of rows in the table `source`, which large copies read.
 pub const SOURCE_ROWS: usize = 20_000;
 
 pub fn names() -> Vec<String> {
-    let recorded = Table::ALL.into_iter().map(Table::name);
+    let recorded = WorkloadTable::ALL.into_iter().map(WorkloadTable::name);
     recorded.chain(["source".to_owned()]).collect()
 }
 
@@ -41,7 +41,7 @@ pub fn create(client: &mut Client, replicas: usize) -> Result<()> {
     Ok(())
 }
 
-/// In several commits, so that a scan of it has several batches and can be cut short.
+/// Fills `source` in several commits, so that a scan has several batches and can be interrupted.
 pub fn fill_source(client: &mut Client) -> Result<()> {
     let step = SOURCE_ROWS / 4;
     for start in (0..SOURCE_ROWS).step_by(step) {
@@ -52,7 +52,7 @@ pub fn fill_source(client: &mut Client) -> Result<()> {
     Ok(())
 }
 
-/// Rises with every commit that is not a consumer's.
+/// A count of binlog records that increases with every commit except a consumer's.
 pub fn records_written(client: &mut Client) -> Result<i64> {
     client.number(
         r#"SELECT COUNT(*) FROM (SELECT k FROM binlog("table" = "events")
@@ -60,26 +60,26 @@ pub fn records_written(client: &mut Client) -> Result<i64> {
     )
 }
 
-pub fn gather(client: &mut Client) -> Result<Evidence> {
-    let mut evidence = Evidence::default();
-    for table in Table::ALL {
+pub fn read_final_state(client: &mut Client) -> Result<FinalState> {
+    let mut final_state = FinalState::default();
+    for table in WorkloadTable::ALL {
         let name = table.name();
         let rows = numbers(client, &format!("SELECT k, op, v FROM {name}"))?;
-        let rows = rows.into_iter().map(|[k, op, v]| Row { k, op, v });
-        evidence.rows.insert(table, rows.collect());
+        let rows = rows.into_iter().map(|[k, op, v]| WorkloadRow { k, op, v });
+        final_state.rows.insert(table, rows.collect());
 
         let sql =
             format!(r#"SELECT __DORIS_BINLOG_TSO__, k, op, v FROM binlog("table" = "{name}")"#);
         let records = numbers(client, &sql)?.into_iter().sorted();
-        let records = records.map(|[tso, k, op, v]| (tso, Row { k, op, v }));
-        evidence.records.insert(table, records.collect());
+        let records = records.map(|[tso, k, op, v]| (tso, WorkloadRow { k, op, v }));
+        final_state.records.insert(table, records.collect());
     }
     for listing in ["SHOW TABLES", "DESC registers"] {
         let rows = client.query(listing)?.into_iter();
         let names = rows.map(|mut row| row.swap_remove(0));
-        evidence.objects.extend(names);
+        final_state.objects.extend(names);
     }
-    Ok(evidence)
+    Ok(final_state)
 }
 
 pub fn numbers<const N: usize>(client: &mut Client, sql: &str) -> Result<Vec<[i64; N]>> {

@@ -5,20 +5,20 @@ use std::iter::repeat_n;
 
 use itertools::Itertools;
 
-use super::{Commit, Id, Partition, Row, Table};
+use super::{CommitNumber, ModelId, ModelPartition, ModelRow, ModelTable};
 
 /// A row of a stream or of `@incr`.
 #[derive(Clone)]
-pub struct Event {
-    pub kind: Kind,
-    pub row: Row,
-    /// The commit whose TSO it has, if the documentation says which.
-    pub commit: Option<Commit>,
+pub struct ModelEvent {
+    pub kind: ModelEventKind,
+    pub row: ModelRow,
+    /// The commit whose TSO the row carries, if the manual specifies one.
+    pub commit: Option<CommitNumber>,
 }
 
 /// The numbers are `@incr`'s op codes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum ModelEventKind {
     Append = 0,
     Delete = 1,
     UpdateBefore = 2,
@@ -26,84 +26,92 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
+pub enum ModelStreamType {
     AppendOnly,
     Detail,
     MinDelta,
 }
 
 /// A partition's commits after `start`, up to and including `end`.
-pub struct Window<'a> {
-    pub partition: &'a Partition,
-    pub start: Commit,
-    pub end: Commit,
+pub struct CommitRange<'a> {
+    pub partition: &'a ModelPartition,
+    pub start: CommitNumber,
+    pub end: CommitNumber,
     /// The deletes of the removals up to this commit are left out.
-    pub removals_after: Commit,
+    pub removals_after: CommitNumber,
 }
 
 /// A record as one reader sees it.
-struct Step<'a> {
-    commit: Commit,
-    before: Option<&'a Row>,
-    after: Option<&'a Row>,
+struct VisibleRecord<'a> {
+    commit: CommitNumber,
+    before: Option<&'a ModelRow>,
+    after: Option<&'a ModelRow>,
     by_removal: bool,
-    /// The same for a partition's records from one removal up to the next.
-    generation: (Id, Option<Commit>),
-    /// The first removal of its partition in the window, among those that are not left out.
-    first_removal: Option<Commit>,
+    /// A value that is shared by a partition's records from one removal up to the next.
+    generation: (ModelId, Option<CommitNumber>),
+    /// The partition's first removal in the range, not counting those whose deletes are left out.
+    first_removal: Option<CommitNumber>,
 }
 
-/// The events of one key are in order.
-pub fn events(table: &Table, windows: &[Window], mode: Mode) -> Vec<Event> {
-    let sees_removals = windows.iter().all(|it| it.removals_after < Commit::MAX);
-    let steps = windows.iter().flat_map(Window::steps);
-    let steps = steps.sorted_by_key(|step| step.commit);
+/// Turns the records in `ranges` into events. The events of each key are in commit order.
+pub fn events(
+    table: &ModelTable,
+    ranges: &[CommitRange],
+    mode: ModelStreamType,
+) -> Vec<ModelEvent> {
+    let sees_removals = ranges
+        .iter()
+        .all(|it| it.removals_after < CommitNumber::MAX);
+    let records = ranges.iter().flat_map(CommitRange::records);
+    let records = records.sorted_by_key(|record| record.commit);
     match mode {
-        Mode::Detail => steps.flat_map(|step| step.events()).collect(),
-        Mode::AppendOnly => steps
-            .flat_map(|step| step.events())
-            .filter(|event| event.kind == Kind::Append)
+        ModelStreamType::Detail => records.flat_map(|record| record.events()).collect(),
+        ModelStreamType::AppendOnly => records
+            .flat_map(|record| record.events())
+            .filter(|event| event.kind == ModelEventKind::Append)
             .collect(),
-        Mode::MinDelta if table.unique => {
-            let by_key = group(steps, |step| step.row().key());
-            let outcome = |steps: Vec<Step>| {
+        ModelStreamType::MinDelta if table.unique => {
+            let by_key = group(records, |record| record.row().key());
+            let outcome = |records: Vec<VisibleRecord>| {
                 if sees_removals {
-                    return net_change(table, &steps);
+                    return net_change(table, &records);
                 }
-                // An append after a removal takes the place of the change that was pending before it.
-                let generations = steps.chunk_by(|a, b| a.generation == b.generation);
-                let mut changes = generations.map(|steps| net_change(table, steps));
+                // An append after a removal takes the place of the change that was pending before
+                // it.
+                let generations = records.chunk_by(|a, b| a.generation == b.generation);
+                let mut changes = generations.map(|records| net_change(table, records));
                 changes.rfind(|it| !it.is_empty()).unwrap_or_default()
             };
             by_key.flat_map(outcome).collect()
         }
-        Mode::MinDelta => {
+        ModelStreamType::MinDelta => {
             // An append after a removal that was left out stays an append.
-            let equal_rows = group(steps, |step| {
-                let generation = (!sees_removals).then_some(step.generation);
-                (table.values(step.row()), generation)
+            let equal_rows = group(records, |record| {
+                let generation = (!sees_removals).then_some(record.generation);
+                (table.values(record.row()), generation)
             });
             equal_rows.flat_map(cancel).collect()
         }
     }
 }
 
-impl<'a> Window<'a> {
-    /// The commit of each record. An overwrite counts each row that it removed and each that it wrote.
-    pub fn record_commits(&self) -> Vec<Commit> {
-        let commits = self.steps().flat_map(|step| {
-            let counts_twice = step.by_removal && step.before.and(step.after).is_some();
-            repeat_n(step.commit, 1 + usize::from(counts_twice))
+impl<'a> CommitRange<'a> {
+    /// The commit of each record. An overwrite counts each row that it removed and each that it
+    /// wrote.
+    pub fn record_commits(&self) -> Vec<CommitNumber> {
+        let commits = self.records().flat_map(|record| {
+            let counts_twice = record.by_removal && record.before.and(record.after).is_some();
+            repeat_n(record.commit, 1 + usize::from(counts_twice))
         });
         commits.collect()
     }
 
-    fn steps(&self) -> impl Iterator<Item = Step<'a>> {
+    fn records(&self) -> impl Iterator<Item = VisibleRecord<'a>> {
         let (partition, commits) = (self.partition, self.start + 1..=self.end);
-        let is_seen = |removal: &Commit| *removal > self.removals_after;
+        let is_seen = |removal: &CommitNumber| *removal > self.removals_after;
         let first_removal = partition.removals(commits.clone()).find(is_seen);
         let records = partition.records(commits);
-        let steps = records.map(move |(commit, record)| Step {
+        let records = records.map(move |(commit, record)| VisibleRecord {
             commit,
             before: (record.before.as_ref()).filter(|_| !record.by_removal || is_seen(&commit)),
             after: record.after.as_ref(),
@@ -111,24 +119,24 @@ impl<'a> Window<'a> {
             by_removal: record.by_removal,
             first_removal,
         });
-        steps.filter(|step| step.before.or(step.after).is_some())
+        records.filter(|record| record.before.or(record.after).is_some())
     }
 }
 
-impl Step<'_> {
-    fn row(&self) -> &Row {
+impl VisibleRecord<'_> {
+    fn row(&self) -> &ModelRow {
         self.after.or(self.before).expect("a step has a row")
     }
 
-    fn events(&self) -> Vec<Event> {
+    fn events(&self) -> Vec<ModelEvent> {
         transition(self.before, self.commit, self.after, self.commit)
     }
 }
 
-/// Compares a key before its first step with the key after its last.
-fn net_change(table: &Table, steps: &[Step]) -> Vec<Event> {
-    let (first, last) = (&steps[0], &steps[steps.len() - 1]);
-    let values = |row: Option<&Row>| row.map(|row| table.values(row));
+/// The net change of one key, from before its first record to after its last.
+fn net_change(table: &ModelTable, records: &[VisibleRecord]) -> Vec<ModelEvent> {
+    let (first, last) = (&records[0], &records[records.len() - 1]);
+    let values = |row: Option<&ModelRow>| row.map(|row| table.values(row));
     if values(first.before) == values(last.after) {
         return Vec::new();
     }
@@ -139,13 +147,14 @@ fn net_change(table: &Table, steps: &[Step]) -> Vec<Event> {
     transition(first.before, old_commit, last.after, last.commit)
 }
 
-/// Cancels the appends and deletes of equal rows in pairs. It is open which ones are left.
-fn cancel(steps: Vec<Step>) -> Vec<Event> {
-    let events = steps.iter().flat_map(|step| {
-        let old_commit = step.first_removal.unwrap_or(step.commit);
-        transition(step.before, old_commit, step.after, step.commit)
+/// Cancels the appends and deletes of equal rows in pairs. Which ones remain is unspecified.
+fn cancel(records: Vec<VisibleRecord>) -> Vec<ModelEvent> {
+    let events = records.iter().flat_map(|record| {
+        let old_commit = record.first_removal.unwrap_or(record.commit);
+        transition(record.before, old_commit, record.after, record.commit)
     });
-    let (appends, deletes): (Vec<_>, Vec<_>) = events.partition(|it| it.kind == Kind::Append);
+    let (appends, deletes): (Vec<_>, Vec<_>) =
+        events.partition(|it| it.kind == ModelEventKind::Append);
     let pairs = appends.len().min(deletes.len());
     let left = [appends, deletes].into_iter();
     left.flat_map(|events| events.into_iter().skip(pairs))
@@ -154,28 +163,28 @@ fn cancel(steps: Vec<Step>) -> Vec<Event> {
 }
 
 fn transition(
-    old: Option<&Row>,
-    old_commit: Commit,
-    new: Option<&Row>,
-    new_commit: Commit,
-) -> Vec<Event> {
-    let event = |kind, row: &Row, commit| Event {
+    old: Option<&ModelRow>,
+    old_commit: CommitNumber,
+    new: Option<&ModelRow>,
+    new_commit: CommitNumber,
+) -> Vec<ModelEvent> {
+    let event = |kind, row: &ModelRow, commit| ModelEvent {
         kind,
         row: row.clone(),
         commit: Some(commit),
     };
     match (old, new) {
         (None, None) => vec![],
-        (None, Some(new)) => vec![event(Kind::Append, new, new_commit)],
-        (Some(old), None) => vec![event(Kind::Delete, old, old_commit)],
+        (None, Some(new)) => vec![event(ModelEventKind::Append, new, new_commit)],
+        (Some(old), None) => vec![event(ModelEventKind::Delete, old, old_commit)],
         (Some(old), Some(new)) => vec![
-            event(Kind::UpdateBefore, old, old_commit),
-            event(Kind::UpdateAfter, new, new_commit),
+            event(ModelEventKind::UpdateBefore, old, old_commit),
+            event(ModelEventKind::UpdateAfter, new, new_commit),
         ],
     }
 }
 
-/// Unlike a hash map's, these groups come in the same order on every run of a seed.
+/// Groups items by key. Unlike a hash map, this gives the same order on every run of a seed.
 fn group<T, K: Ord>(
     items: impl Iterator<Item = T>,
     key: impl Fn(&T) -> K,
@@ -187,13 +196,13 @@ fn group<T, K: Ord>(
     groups.into_values()
 }
 
-impl Kind {
+impl ModelEventKind {
     pub fn name(self) -> &'static str {
         ["APPEND", "DELETE", "UPDATE_BEFORE", "UPDATE_AFTER"][self as usize]
     }
 }
 
-impl Mode {
+impl ModelStreamType {
     pub const ALL: [Self; 3] = [Self::AppendOnly, Self::Detail, Self::MinDelta];
 
     pub fn name(self) -> &'static str {

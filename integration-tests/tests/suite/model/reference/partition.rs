@@ -4,87 +4,87 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::ops::{Range, RangeBounds};
 
-use super::table::Key;
-use super::{Commit, Id, REV, Row, Value};
+use super::table::ModelKey;
+use super::{CommitNumber, ModelId, ModelRow, ModelValue, REV};
 
-pub struct Partition {
-    pub id: Id,
+pub struct ModelPartition {
+    pub id: ModelId,
     pub name: String,
-    /// The values of `part` that it holds.
+    /// The values of the column `part` that the partition holds.
     pub parts: Range<i64>,
-    pub status: Status,
-    pub contents: Contents,
-    /// One for each commit that wrote here, to any effect or none.
-    versions: Vec<Version>,
+    pub status: ModelPartitionStatus,
+    pub contents: PartitionContents,
+    /// One version for each commit that wrote to the partition, even if it changed nothing.
+    versions: Vec<ModelVersion>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Status {
+pub enum ModelPartitionStatus {
     Live,
     InRecycleBin,
-    /// And not to be recovered.
+    /// Dropped, and no longer recoverable.
     Dropped,
 }
 
 #[derive(Clone, Default)]
-pub struct Contents {
-    pub rows: Vec<Row>,
+pub struct PartitionContents {
+    pub rows: Vec<ModelRow>,
     /// The sequence value of the delete sign that removed each key.
-    deleted_at: BTreeMap<Key, Value>,
+    deleted_at: BTreeMap<ModelKey, ModelValue>,
 }
 
-pub struct Version {
-    pub commit: Commit,
-    rows: Vec<Row>,
-    records: Vec<Record>,
+pub struct ModelVersion {
+    pub commit: CommitNumber,
+    rows: Vec<ModelRow>,
+    records: Vec<ModelRecord>,
     is_removal: bool,
     has_changes: bool,
-    /// The keys of the stored rows that the commit aimed at, whether or not it changed them.
-    pub keys_changed: BTreeSet<Key>,
+    /// The keys of the stored rows that the commit targeted, whether or not it changed them.
+    pub keys_changed: BTreeSet<ModelKey>,
 }
 
-pub struct Record {
-    pub before: Option<Row>,
-    pub after: Option<Row>,
-    /// Whether it was a removal that took the old row.
+pub struct ModelRecord {
+    pub before: Option<ModelRow>,
+    pub after: Option<ModelRow>,
+    /// Whether the old row was deleted by a removal.
     pub by_removal: bool,
 }
 
 /// All that one transaction does to a partition.
 #[derive(Default)]
-pub struct Write {
+pub struct ModelPartitionWrite {
     /// Whether it first removes every row, as TRUNCATE, INSERT OVERWRITE and DROP PARTITION do.
     pub is_removal: bool,
-    pub changes: Vec<Change>,
+    pub changes: Vec<ModelChange>,
 }
 
 #[derive(Clone, Debug)]
-pub enum Change {
-    Put(Row),
-    /// Sets only the row's own cells.
-    Patch(Row),
-    DeleteSign(Row),
+pub enum ModelChange {
+    Put(ModelRow),
+    /// A partial update, which sets only the cells that the row has.
+    Patch(ModelRow),
+    DeleteSign(ModelRow),
     /// Removes a row that was read from the table.
-    Delete(Row),
+    Delete(ModelRow),
 }
 
-impl Partition {
-    pub fn new(id: Id, name: String, parts: Range<i64>) -> Self {
+impl ModelPartition {
+    pub fn new(id: ModelId, name: String, parts: Range<i64>) -> Self {
         Self {
             id,
             name,
             parts,
-            status: Status::Live,
-            contents: Contents::default(),
+            status: ModelPartitionStatus::Live,
+            contents: PartitionContents::default(),
             versions: Vec::new(),
         }
     }
 
     pub fn is_live(&self) -> bool {
-        self.status == Status::Live
+        self.status == ModelPartitionStatus::Live
     }
 
-    pub fn holds(&self, part: Value) -> bool {
+    pub fn holds(&self, part: ModelValue) -> bool {
         part.is_some_and(|part| self.parts.contains(&part))
     }
 
@@ -96,10 +96,10 @@ impl Partition {
         other.parts.clone().all(|part| self.holds(Some(part)))
     }
 
-    /// What it would hold if the write committed now.
-    pub fn after(&self, write: &Write, unique: bool) -> Contents {
+    /// What the partition would hold if `write` committed now.
+    pub fn after(&self, write: &ModelPartitionWrite, unique: bool) -> PartitionContents {
         let mut contents = match write.is_removal {
-            true => Contents::default(),
+            true => PartitionContents::default(),
             false => self.contents.clone(),
         };
         for change in &write.changes {
@@ -108,7 +108,13 @@ impl Partition {
         contents
     }
 
-    pub fn commit(&mut self, commit: Commit, write: &Write, unique: bool, recorded: bool) {
+    pub fn commit(
+        &mut self,
+        commit: CommitNumber,
+        write: &ModelPartitionWrite,
+        unique: bool,
+        recorded: bool,
+    ) {
         let after = self.after(write, unique);
         let before = mem::replace(&mut self.contents, after).rows;
         let rows = self.contents.rows.clone();
@@ -118,8 +124,8 @@ impl Partition {
             (true, false) => records_by_row(&before, write),
         };
         let changes = write.changes.iter();
-        let changes = changes.filter(|change| unique || matches!(change, Change::Delete(_)));
-        self.versions.push(Version {
+        let changes = changes.filter(|change| unique || matches!(change, ModelChange::Delete(_)));
+        self.versions.push(ModelVersion {
             commit,
             rows,
             records,
@@ -129,23 +135,23 @@ impl Partition {
         });
     }
 
-    /// The last commit that wrote here, or that removed what had been written. 0 if there is none.
-    pub fn head(&self) -> Commit {
+    /// The partition's last write, or the first removal after it. 0 if it was never written.
+    pub fn head(&self) -> CommitNumber {
         let last_write = self.last_write();
         let removal = self.removals(last_write + 1..).next();
         removal.filter(|_| last_write > 0).unwrap_or(last_write)
     }
 
-    pub fn last_write(&self) -> Commit {
+    pub fn last_write(&self) -> CommitNumber {
         let version = self.versions.iter().rfind(|version| version.has_changes);
         version.map_or(0, |version| version.commit)
     }
 
-    pub fn dropped_at(&self) -> Option<Commit> {
+    pub fn dropped_at(&self) -> Option<CommitNumber> {
         self.removals(..).last().filter(|_| !self.is_live())
     }
 
-    pub fn rows_at(&self, commit: Commit) -> &[Row] {
+    pub fn rows_at(&self, commit: CommitNumber) -> &[ModelRow] {
         let version = self
             .versions
             .iter()
@@ -153,36 +159,42 @@ impl Partition {
         version.map_or(&[], |version| &version.rows)
     }
 
-    pub fn versions(&self, commits: impl RangeBounds<Commit>) -> impl Iterator<Item = &Version> {
+    pub fn versions(
+        &self,
+        commits: impl RangeBounds<CommitNumber>,
+    ) -> impl Iterator<Item = &ModelVersion> {
         let versions = self.versions.iter();
         versions.filter(move |version| commits.contains(&version.commit))
     }
 
-    /// The commits that truncated, overwrote or dropped it.
-    pub fn removals(&self, commits: impl RangeBounds<Commit>) -> impl Iterator<Item = Commit> {
+    /// The commits that truncated, overwrote or dropped the partition.
+    pub fn removals(
+        &self,
+        commits: impl RangeBounds<CommitNumber>,
+    ) -> impl Iterator<Item = CommitNumber> {
         let removals = self.versions(commits).filter(|version| version.is_removal);
         removals.map(|version| version.commit)
     }
 
     pub fn records(
         &self,
-        commits: impl RangeBounds<Commit>,
-    ) -> impl Iterator<Item = (Commit, &Record)> {
+        commits: impl RangeBounds<CommitNumber>,
+    ) -> impl Iterator<Item = (CommitNumber, &ModelRecord)> {
         self.versions(commits)
             .flat_map(|it| it.records.iter().map(|record| (it.commit, record)))
     }
 
-    pub fn has_records(&self, commits: impl RangeBounds<Commit>) -> bool {
+    pub fn has_records(&self, commits: impl RangeBounds<CommitNumber>) -> bool {
         self.records(commits).next().is_some()
     }
 }
 
-impl Contents {
-    fn apply(&mut self, change: &Change, unique: bool) {
+impl PartitionContents {
+    fn apply(&mut self, change: &ModelChange, unique: bool) {
         let row = change.row();
         if !unique {
             match change {
-                Change::Delete(_) => self.rows.retain(|stored| stored.stamp != row.stamp),
+                ModelChange::Delete(_) => self.rows.retain(|stored| stored.stamp != row.stamp),
                 _ => self.rows.push(row.clone()),
             }
             return;
@@ -194,27 +206,29 @@ impl Contents {
             Some(stored) => stored.cells.get(&REV).copied().flatten(),
             None => self.deleted_at.get(&key).copied().flatten(),
         };
-        if !matches!(change, Change::Delete(_)) && sequence.is_some_and(|value| value < to_reach) {
+        if !matches!(change, ModelChange::Delete(_))
+            && sequence.is_some_and(|value| value < to_reach)
+        {
             return;
         }
         self.rows.retain(|stored| stored.key() != key);
         self.deleted_at.remove(&key);
         match change {
-            Change::Put(_) => self.rows.push(row.clone()),
-            Change::Patch(_) => {
+            ModelChange::Put(_) => self.rows.push(row.clone()),
+            ModelChange::Patch(_) => {
                 let mut cells = stored.map(|stored| stored.cells).unwrap_or_default();
                 cells.extend(&row.cells);
-                self.rows.push(Row { cells, ..*row });
+                self.rows.push(ModelRow { cells, ..*row });
             }
-            Change::DeleteSign(_) => _ = self.deleted_at.insert(key, sequence.flatten()),
-            Change::Delete(_) => {}
+            ModelChange::DeleteSign(_) => _ = self.deleted_at.insert(key, sequence.flatten()),
+            ModelChange::Delete(_) => {}
         }
     }
 }
 
-impl Record {
+impl ModelRecord {
     /// The new row, or the old one of a delete.
-    pub fn row(&self) -> &Row {
+    pub fn row(&self) -> &ModelRow {
         self.after
             .as_ref()
             .or(self.before.as_ref())
@@ -222,24 +236,24 @@ impl Record {
     }
 }
 
-impl Change {
-    pub fn row(&self) -> &Row {
+impl ModelChange {
+    pub fn row(&self) -> &ModelRow {
         let (Self::Put(row) | Self::Patch(row) | Self::DeleteSign(row) | Self::Delete(row)) = self;
         row
     }
 }
 
-pub fn find(rows: &[Row], key: Key) -> Option<&Row> {
+pub fn find(rows: &[ModelRow], key: ModelKey) -> Option<&ModelRow> {
     rows.iter().find(|row| row.key() == key)
 }
 
 /// A Unique Key table records each key that the commit wrote or deleted, once.
-fn records_by_key(before: &[Row], after: &[Row], is_removal: bool) -> Vec<Record> {
-    let keys: BTreeSet<_> = before.iter().chain(after).map(Row::key).collect();
+fn records_by_key(before: &[ModelRow], after: &[ModelRow], is_removal: bool) -> Vec<ModelRecord> {
+    let keys: BTreeSet<_> = before.iter().chain(after).map(ModelRow::key).collect();
     let records = keys.into_iter().filter_map(|key| {
         let [before, after] = [before, after].map(|rows| find(rows, key).cloned());
-        let stamp = |row: &Option<Row>| row.as_ref().map(|row| row.stamp);
-        (stamp(&before) != stamp(&after)).then_some(Record {
+        let stamp = |row: &Option<ModelRow>| row.as_ref().map(|row| row.stamp);
+        (stamp(&before) != stamp(&after)).then_some(ModelRecord {
             by_removal: is_removal && before.is_some(),
             before,
             after,
@@ -248,9 +262,9 @@ fn records_by_key(before: &[Row], after: &[Row], is_removal: bool) -> Vec<Record
     records.collect()
 }
 
-/// A Duplicate Key table records each row that comes, and each that goes.
-fn records_by_row(before: &[Row], write: &Write) -> Vec<Record> {
-    let record = |before: Option<&Row>, after: Option<&Row>, by_removal| Record {
+/// A Duplicate Key table records each row that is inserted, and each that is deleted.
+fn records_by_row(before: &[ModelRow], write: &ModelPartitionWrite) -> Vec<ModelRecord> {
+    let record = |before: Option<&ModelRow>, after: Option<&ModelRow>, by_removal| ModelRecord {
         before: before.cloned(),
         after: after.cloned(),
         by_removal,
@@ -258,7 +272,7 @@ fn records_by_row(before: &[Row], write: &Write) -> Vec<Record> {
     let removed = before.iter().filter(|_| write.is_removal);
     let removed = removed.map(|row| record(Some(row), None, true));
     let changed = write.changes.iter().map(|change| match change {
-        Change::Delete(row) => record(Some(row), None, false),
+        ModelChange::Delete(row) => record(Some(row), None, false),
         _ => record(None, Some(change.row()), false),
     });
     removed.chain(changed).collect()

@@ -4,104 +4,108 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use super::{Batch, Commit, Id, Mode, Partition, Position, Table};
+use super::{
+    CommitNumber, ModelBatch, ModelId, ModelPartition, ModelPosition, ModelStreamType, ModelTable,
+};
 
-pub struct Stream {
+pub struct ModelStream {
     pub name: String,
-    pub table: Id,
-    pub mode: Mode,
-    pub on_truncate: OnTruncate,
-    pub created_after: Commit,
+    pub table: ModelId,
+    pub mode: ModelStreamType,
+    pub on_truncate: ModelOnTruncate,
+    pub created_after: CommitNumber,
     pub is_stale: bool,
-    /// Rises with each SEEK and each time that it turns stale. Either fails its open consumers.
+    /// Increases with each SEEK, and each time that the stream becomes stale. Either fails the
+    /// transactions that are consuming it.
     pub epoch: u64,
-    /// By partition. One that is not here has the default.
-    pub progress: BTreeMap<Id, Progress>,
+    /// The progress of each partition. One that is absent has the default.
+    pub progress: BTreeMap<ModelId, ModelProgress>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OnTruncate {
+pub enum ModelOnTruncate {
     Delete,
     Ignore,
     Stale,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Progress {
-    /// 0 if there is none.
-    pub offset: Commit,
-    pub owes_initial_rows: bool,
+pub struct ModelProgress {
+    /// The last consumed commit, or 0 if there is none.
+    pub offset: CommitNumber,
+    pub initial_rows_pending: bool,
     /// The end of a batch that was sent and not acknowledged, and that must be repeated.
-    pub delivered: Option<Commit>,
+    pub delivered: Option<CommitNumber>,
     pub ever_consumed: bool,
 }
 
 /// What a statement asks of a stream.
-pub struct Read {
-    pub stream: Id,
-    pub form: Form,
-    /// Dropped ones too.
-    pub partitions: Vec<Id>,
-    /// It has no PARTITION clause.
+pub struct ModelRead {
+    pub stream: ModelId,
+    pub form: ModelReadForm,
+    /// The partitions that are read, including dropped ones.
+    pub partitions: Vec<ModelId>,
+    /// Whether the read has no PARTITION clause.
     pub is_whole: bool,
-    /// Of `@next`.
+    /// The `max_rows` parameter of `@next`.
     pub max_rows: Option<usize>,
     pub consumes: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Form {
+pub enum ModelReadForm {
     Changes,
     Snapshot,
     Reset,
 }
 
-impl Stream {
-    pub fn progress(&self, partition: Id) -> Progress {
+impl ModelStream {
+    pub fn progress(&self, partition: ModelId) -> ModelProgress {
         self.progress.get(&partition).copied().unwrap_or_default()
     }
 
-    /// The whole window of a partition.
-    pub fn position(&self, table: &Table, partition: &Partition) -> Position {
+    /// The position from which a read would get all of a partition's pending changes.
+    pub fn position(&self, table: &ModelTable, partition: &ModelPartition) -> ModelPosition {
         let progress = self.progress(partition.id);
-        // Rows that were never sent need no deletes, and retention takes the deletes that no stream wants.
-        let (start, unsent) = match progress.owes_initial_rows {
+        // Initial rows that were never sent need no deletes, and retention purges the deletes that
+        // no stream needs.
+        let (start, unsent) = match progress.initial_rows_pending {
             true => (
                 self.created_after,
                 partition.removals(self.created_after + 1..).next(),
             ),
             false => (progress.offset, None),
         };
-        let cleaned = partition.removals(start + 1..table.first_kept());
-        Position {
+        let purged = partition.removals(start + 1..table.first_kept());
+        ModelPosition {
             progress,
             end: Some(partition.head().max(progress.offset)),
-            fresh_start: unsent.max(cleaned.last()),
-            sees_removals: self.on_truncate != OnTruncate::Ignore,
+            fresh_start: unsent.max(purged.last()),
+            sees_removals: self.on_truncate != ModelOnTruncate::Ignore,
         }
     }
 
-    /// The batch for a read whose transaction has fixed none, if none is to be repeated.
-    pub fn batch(&self, table: &Table, read: &Read) -> Batch {
+    /// The batch for a read whose transaction has pinned none, provided that none awaits repeating.
+    pub fn batch(&self, table: &ModelTable, read: &ModelRead) -> ModelBatch {
         let limit = self.next_end(table, read);
-        let position = |partition: &Partition| {
+        let position = |partition: &ModelPartition| {
             let mut at = self.position(table, partition);
             if let Some(limit) = limit {
                 at.end = at.end.min(Some(limit.max(at.progress.offset)));
             }
             (partition.id, at)
         };
-        Batch {
+        ModelBatch {
             positions: table.partitions.iter().map(position).collect(),
             is_bounded: limit.is_some(),
         }
     }
 
     /// The last commit of an `@next` batch, if it ends before the heads.
-    fn next_end(&self, table: &Table, read: &Read) -> Option<Commit> {
+    fn next_end(&self, table: &ModelTable, read: &ModelRead) -> Option<CommitNumber> {
         let partitions = read.partitions.iter().map(|id| table.partition(*id));
-        let windows = partitions.filter_map(|it| self.position(table, it).window(it));
-        let commits = windows.flat_map(|window| window.record_commits());
+        let ranges = partitions.filter_map(|it| self.position(table, it).range(it));
+        let commits = ranges.flat_map(|range| range.record_commits());
         let commits = commits.sorted().collect_vec();
         let left_out = *commits.get(read.max_rows?)?;
         let within = commits.iter().rfind(|commit| **commit < left_out);
@@ -109,8 +113,8 @@ impl Stream {
     }
 
     /// Notes that `FOR UPDATE` has sent a row of the batch.
-    pub fn deliver(&mut self, table: &Table, batch: &Batch, read: &Read) {
-        if self.mode != Mode::MinDelta && !batch.has_initial_rows(table, read) {
+    pub fn deliver(&mut self, table: &ModelTable, batch: &ModelBatch, read: &ModelRead) {
+        if self.mode != ModelStreamType::MinDelta && !batch.has_initial_rows(table, read) {
             return;
         }
         for (id, at) in batch.positions_in(read) {
@@ -120,12 +124,12 @@ impl Stream {
         }
     }
 
-    pub fn seek(&mut self, table: &Table, commit: Commit) {
+    pub fn seek(&mut self, table: &ModelTable, commit: CommitNumber) {
         for partition in &table.partitions {
-            let progress = Progress {
+            let progress = ModelProgress {
                 offset: commit.min(partition.head()),
                 ever_consumed: self.progress(partition.id).ever_consumed,
-                ..Progress::default()
+                ..ModelProgress::default()
             };
             self.progress.insert(partition.id, progress);
         }
@@ -135,28 +139,28 @@ impl Stream {
 
     /// Called when a commit truncates, overwrites or drops a partition of its table.
     pub fn note_removal(&mut self) {
-        if self.on_truncate == OnTruncate::Stale {
+        if self.on_truncate == ModelOnTruncate::Stale {
             self.is_stale = true;
             self.epoch += 1;
         }
     }
 
-    pub fn refuses_as_stale(&self, read: &Read) -> bool {
+    pub fn refuses_as_stale(&self, read: &ModelRead) -> bool {
         self.is_stale && !read.resets_all()
     }
 }
 
-impl Read {
+impl ModelRead {
     pub fn consumes_changes(&self) -> bool {
-        self.consumes && self.form == Form::Changes
+        self.consumes && self.form == ModelReadForm::Changes
     }
 
     pub fn resets_all(&self) -> bool {
-        self.form == Form::Reset && self.is_whole
+        self.form == ModelReadForm::Reset && self.is_whole
     }
 }
 
-impl OnTruncate {
+impl ModelOnTruncate {
     pub fn name(self) -> &'static str {
         ["delete", "ignore", "stale"][self as usize]
     }

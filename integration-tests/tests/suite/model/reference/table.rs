@@ -2,70 +2,70 @@
 
 use std::collections::BTreeMap;
 
-use super::{Commit, Id, Partition};
+use super::{CommitNumber, ModelId, ModelPartition};
 
-/// Whatever a column's SQL type, it holds small whole numbers, which all types show alike.
-pub type Value = Option<i64>;
+/// A cell. Whatever a column's SQL type, it holds small integers, which every type prints alike.
+pub type ModelValue = Option<i64>;
 
 /// The first key column. It picks the partition.
-pub const PART: Id = 0;
-/// Its values are those below this, from 0.
+pub const PART: ModelId = 0;
+/// The column `part` has values from 0 up to, but not including, this.
 pub const PARTS: i64 = 6;
 /// The second key column.
-pub const ID: Id = 1;
-pub const AMOUNT: Id = 2;
-pub const TAG: Id = 3;
+pub const ID: ModelId = 1;
+pub const AMOUNT: ModelId = 2;
+pub const TAG: ModelId = 3;
 /// The sequence column, in the tables that have one.
-pub const REV: Id = 4;
+pub const REV: ModelId = 4;
 
-pub struct Table {
+pub struct ModelTable {
     pub name: String,
     pub unique: bool,
     /// The two key columns come first.
-    pub columns: Vec<Column>,
-    pub layout: Layout,
-    /// Dropped ones too.
-    pub partitions: Vec<Partition>,
-    pub binlog: Option<Binlog>,
+    pub columns: Vec<ModelColumn>,
+    pub layout: ModelPartitioning,
+    /// All the partitions, including dropped ones.
+    pub partitions: Vec<ModelPartition>,
+    pub binlog: Option<ModelBinlog>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Layout {
+pub enum ModelPartitioning {
     Whole,
     Range,
     List,
 }
 
 #[derive(Clone, Copy)]
-pub struct Binlog {
+pub struct ModelBinlog {
     pub before_images: bool,
-    /// The last commit before it was turned on, if ALTER did that.
-    pub turned_on_after: Option<Commit>,
-    /// The last commit whose records retention has taken.
-    pub cleaned_through: Option<Commit>,
+    /// The last commit before the binlog was turned on, if ALTER turned it on.
+    pub turned_on_after: Option<CommitNumber>,
+    /// The last commit whose records retention has purged.
+    pub purged_through: Option<CommitNumber>,
 }
 
 #[derive(Clone)]
-pub struct Column {
-    pub id: Id,
+pub struct ModelColumn {
+    pub id: ModelId,
     pub name: String,
-    pub default: Value,
+    pub default: ModelValue,
     pub required: bool,
     pub hidden: bool,
 }
 
 #[derive(Clone, Debug)]
-pub struct Row {
-    /// Tells this row from every other that was ever written, equal or not.
-    pub stamp: Id,
+pub struct ModelRow {
+    /// Distinguishes this row from every other that was ever written, even an equal one.
+    pub stamp: ModelId,
     /// A column that is not here has its default, whether it was omitted or added later.
-    pub cells: BTreeMap<Id, Value>,
+    pub cells: BTreeMap<ModelId, ModelValue>,
 }
 
-pub type Key = (Value, Value);
+pub type ModelKey = (ModelValue, ModelValue);
 
-impl Table {
-    pub fn column(&self, id: Id) -> Option<&Column> {
+impl ModelTable {
+    pub fn column(&self, id: ModelId) -> Option<&ModelColumn> {
         self.columns.iter().find(|column| column.id == id)
     }
 
@@ -73,46 +73,50 @@ impl Table {
         self.column(REV).is_some()
     }
 
-    pub fn visible_columns(&self) -> impl Iterator<Item = &Column> {
+    pub fn visible_columns(&self) -> impl Iterator<Item = &ModelColumn> {
         self.columns.iter().filter(|column| !column.hidden)
     }
 
-    pub fn value(&self, row: &Row, column: Id) -> Value {
+    pub fn value(&self, row: &ModelRow, column: ModelId) -> ModelValue {
         self.column(column).expect("the column exists").of(row)
     }
 
     /// What `SELECT *` shows.
-    pub fn values(&self, row: &Row) -> Vec<Value> {
+    pub fn values(&self, row: &ModelRow) -> Vec<ModelValue> {
         self.visible_columns()
             .map(|column| column.of(row))
             .collect()
     }
 
-    pub fn live_partitions(&self) -> impl Iterator<Item = &Partition> {
+    pub fn live_partitions(&self) -> impl Iterator<Item = &ModelPartition> {
         self.partitions.iter().filter(|it| it.is_live())
     }
 
-    pub fn partition_of(&self, part: Value) -> Option<&Partition> {
+    pub fn partition_of(&self, part: ModelValue) -> Option<&ModelPartition> {
         self.live_partitions().find(|it| it.holds(part))
     }
 
-    pub fn partition_ids(&self) -> Vec<Id> {
+    pub fn partition_ids(&self) -> Vec<ModelId> {
         self.partitions.iter().map(|it| it.id).collect()
     }
 
-    pub fn partition(&self, id: Id) -> &Partition {
+    pub fn partition(&self, id: ModelId) -> &ModelPartition {
         let partition = self.partitions.iter().find(|it| it.id == id);
         partition.expect("the partition exists")
     }
 
-    pub fn partition_mut(&mut self, id: Id) -> &mut Partition {
+    pub fn partition_mut(&mut self, id: ModelId) -> &mut ModelPartition {
         let partition = self.partitions.iter_mut().find(|it| it.id == id);
         partition.expect("the partition exists")
     }
 
-    /// These partitions, and the dropped ones that overlap them, directly or through one another.
-    /// Only those that are `eligible` are added.
-    pub fn with_overlapping(&self, named: &[Id], eligible: impl Fn(&Partition) -> bool) -> Vec<Id> {
+    /// Returns `named`, and the dropped partitions that overlap them directly or through one
+    /// another. Only those that are `eligible` are added.
+    pub fn with_overlapping(
+        &self,
+        named: &[ModelId],
+        eligible: impl Fn(&ModelPartition) -> bool,
+    ) -> Vec<ModelId> {
         let mut found = named.to_vec();
         while let Some(next) = self.partitions.iter().find(|it| {
             let is_new = !it.is_live() && eligible(it) && !found.contains(&it.id);
@@ -123,35 +127,35 @@ impl Table {
         found
     }
 
-    pub fn cleaned_through(&self) -> Option<Commit> {
-        self.binlog?.cleaned_through
+    pub fn purged_through(&self) -> Option<CommitNumber> {
+        self.binlog?.purged_through
     }
 
-    /// The commit that its earliest version stands for, if it has one.
-    pub fn earliest(&self) -> Option<Commit> {
-        self.cleaned_through().or(self.binlog?.turned_on_after)
+    /// The commit at which the table's readable history starts, if that is not its creation.
+    pub fn earliest(&self) -> Option<CommitNumber> {
+        self.purged_through().or(self.binlog?.turned_on_after)
     }
 
-    /// The first commit whose records retention has left.
-    pub fn first_kept(&self) -> Commit {
-        self.cleaned_through().unwrap_or(0) + 1
+    /// The first commit whose records retention has not purged.
+    pub fn first_kept(&self) -> CommitNumber {
+        self.purged_through().unwrap_or(0) + 1
     }
 
     /// Whether the values that a change replaced can be read.
-    pub fn remembers_the_past(&self) -> bool {
+    pub fn has_old_values(&self) -> bool {
         self.binlog
             .is_some_and(|binlog| binlog.before_images || !self.unique)
     }
 }
 
-impl Column {
-    pub fn of(&self, row: &Row) -> Value {
+impl ModelColumn {
+    pub fn of(&self, row: &ModelRow) -> ModelValue {
         row.cells.get(&self.id).copied().unwrap_or(self.default)
     }
 }
 
-impl Row {
-    pub fn key(&self) -> Key {
+impl ModelRow {
+    pub fn key(&self) -> ModelKey {
         (self.cells[&PART], self.cells[&ID])
     }
 }

@@ -2,90 +2,114 @@
 
 use std::collections::BTreeMap;
 
-use super::partition::{Write, find};
-use super::pin::Pin;
-use super::{Batch, Change, Commit, Id, Partition, REV, Read, Reference, Row};
+use super::partition::{ModelPartitionWrite, find};
+use super::pinned_batch::ModelPinnedBatch;
+use super::{
+    CommitNumber, ModelBatch, ModelChange, ModelId, ModelPartition, ModelRead, ModelRow, REV,
+    ReferenceModel,
+};
 
 const CONFLICT: &str = "error 1213";
 
-/// A lone statement is a transaction that commits at once.
+/// An open transaction. A statement in autocommit mode is one that commits at once.
 #[derive(Default)]
-pub struct Transaction {
-    /// By stream.
-    pub pins: BTreeMap<Id, Pin>,
-    /// Something happened that must fail its commit, with an error that mentions this.
+pub struct ModelTransaction {
+    /// The batch that is pinned for each stream.
+    pub pins: BTreeMap<ModelId, ModelPinnedBatch>,
+    /// Set once something has happened that must fail the commit. The error must contain this text.
     pub failure: Option<&'static str>,
-    /// Something happened whose effect on it the documentation leaves open.
+    /// Set once something has happened whose effect on the transaction the manual does not specify.
     pub undefined: bool,
-    /// By table and partition, each with the last commit before it began.
-    writes: BTreeMap<(Id, Id), (Commit, Write)>,
-    guards: Vec<Guard>,
+    /// The writes by table and partition, each with the last commit before the write began.
+    writes: BTreeMap<(ModelId, ModelId), (CommitNumber, ModelPartitionWrite)>,
+    dependencies: Vec<RowDependency>,
 }
 
 /// A row whose state a write relied on.
-struct Guard {
-    table: Id,
-    partition: Id,
-    row: Row,
-    read_after: Commit,
-    stamp: Option<Id>,
-    /// Whether a change by another must fail the transaction, rather than only may.
+struct RowDependency {
+    table: ModelId,
+    partition: ModelId,
+    row: ModelRow,
+    read_after: CommitNumber,
+    stamp: Option<ModelId>,
+    /// Whether another transaction's change to the row must fail this one. If not, it only may.
     binding: bool,
 }
 
-pub enum Fate {
+pub enum CommitExpectation {
     Commits,
-    /// With an error that mentions one of these.
+    /// The commit fails, with an error that contains one of these texts.
     Fails(Vec<&'static str>),
     Undefined,
 }
 
-impl Transaction {
+impl ModelTransaction {
     /// The partition's committed rows, with this transaction's writes on top.
-    pub fn rows(&self, reference: &Reference, table: Id, partition: &Partition) -> Vec<Row> {
+    pub fn rows(
+        &self,
+        reference: &ReferenceModel,
+        table: ModelId,
+        partition: &ModelPartition,
+    ) -> Vec<ModelRow> {
         match self.writes.get(&(table, partition.id)) {
             Some((_, write)) => partition.after(write, reference.tables[&table].unique).rows,
             None => partition.contents.rows.clone(),
         }
     }
 
-    pub fn change(&mut self, reference: &Reference, table: Id, change: Change) {
+    pub fn change(&mut self, reference: &ReferenceModel, table: ModelId, change: ModelChange) {
         let partition = reference.tables[&table].partition_of(change.row().key().0);
         let partition = partition.expect("the row was checked").id;
         self.write(reference, table, partition).changes.push(change);
     }
 
-    /// Empties partitions, of its own earlier writes too.
-    pub fn remove_rows(&mut self, reference: &Reference, table: Id, partitions: &[Id]) {
+    /// Empties partitions, which also discards the transaction's own earlier writes to them.
+    pub fn remove_rows(
+        &mut self,
+        reference: &ReferenceModel,
+        table: ModelId,
+        partitions: &[ModelId],
+    ) {
         for partition in partitions {
-            *self.write(reference, table, *partition) = Write {
+            *self.write(reference, table, *partition) = ModelPartitionWrite {
                 is_removal: true,
                 changes: Vec::new(),
             };
         }
-        for guard in &mut self.guards {
-            guard.binding &= !partitions.contains(&guard.partition);
+        for dependency in &mut self.dependencies {
+            dependency.binding &= !partitions.contains(&dependency.partition);
         }
     }
 
-    fn write(&mut self, reference: &Reference, table: Id, partition: Id) -> &mut Write {
-        let start = (reference.last_commit, Write::default());
+    fn write(
+        &mut self,
+        reference: &ReferenceModel,
+        table: ModelId,
+        partition: ModelId,
+    ) -> &mut ModelPartitionWrite {
+        let start = (reference.last_commit, ModelPartitionWrite::default());
         &mut self.writes.entry((table, partition)).or_insert(start).1
     }
 
-    /// Notes that `change` was made in the light of its row's state. `by_condition` is for UPDATE,
-    /// DELETE and MERGE, for which a conflict is promised.
-    pub fn guard(&mut self, reference: &Reference, id: Id, change: &Change, by_condition: bool) {
+    /// Notes that `change` depends on the current state of its row. `by_condition` is true for
+    /// UPDATE, DELETE and MERGE, for which the manual promises a conflict.
+    pub fn add_dependency(
+        &mut self,
+        reference: &ReferenceModel,
+        id: ModelId,
+        change: &ModelChange,
+        by_condition: bool,
+    ) {
         let (table, row) = (&reference.tables[&id], change.row());
         let partition = table.partition_of(row.key().0);
         let partition = partition.expect("the row was checked");
-        let is_own = |(_, write): &(_, Write)| {
+        let is_own = |(_, write): &(_, ModelPartitionWrite)| {
             let mut changes = write.changes.iter();
             write.is_removal || table.unique && changes.any(|own| own.row().key() == row.key())
         };
         let own_row = self.writes.get(&(id, partition.id)).is_some_and(is_own);
-        let may_lose = !matches!(change, Change::Delete(_)) && row.cells.contains_key(&REV);
-        self.guards.push(Guard {
+        let may_lose = !matches!(change, ModelChange::Delete(_)) && row.cells.contains_key(&REV);
+        self.dependencies.push(RowDependency {
             table: id,
             partition: partition.id,
             row: row.clone(),
@@ -95,8 +119,9 @@ impl Transaction {
         });
     }
 
-    /// The batch that a read would get. A plain SELECT does not keep a consumer from one that is repeated.
-    pub fn batch(&self, reference: &Reference, read: &Read) -> Batch {
+    /// The batch that a read would get. An earlier plain SELECT does not stop a consuming read from
+    /// getting the batch that awaits repeating.
+    pub fn batch(&self, reference: &ReferenceModel, read: &ModelRead) -> ModelBatch {
         let (stream, table) = reference.stream(read.stream);
         match self.pins.get(&read.stream) {
             Some(pin) if !pin.consumed.is_empty() => pin.batch.clone(),
@@ -105,10 +130,10 @@ impl Transaction {
         }
     }
 
-    /// Fixes the read's batch, and takes note of what it consumes.
-    pub fn pin(&mut self, reference: &Reference, read: &Read) {
+    /// Pins the read's batch, and notes which partitions it consumes.
+    pub fn pin(&mut self, reference: &ReferenceModel, read: &ModelRead) {
         let batch = self.batch(reference, read);
-        let pin = Pin::new(
+        let pin = ModelPinnedBatch::new(
             &reference.streams[&read.stream],
             batch.clone(),
             reference.last_commit,
@@ -122,43 +147,45 @@ impl Transaction {
         pin.batch = batch;
     }
 
-    pub fn writes_to(&self, table: Id) -> bool {
+    pub fn writes_to(&self, table: ModelId) -> bool {
         self.writes.keys().any(|(written, _)| *written == table)
     }
 
-    pub fn overwrites(&self, table: Id) -> bool {
+    pub fn overwrites(&self, table: ModelId) -> bool {
         let mut writes = self.writes.iter();
         writes.any(|((written, _), (_, write))| *written == table && write.is_removal)
     }
 
     /// What COMMIT would do now.
-    pub fn fate(&self, reference: &Reference) -> Fate {
+    pub fn expectation(&self, reference: &ReferenceModel) -> CommitExpectation {
         if self.undefined {
-            return Fate::Undefined;
+            return CommitExpectation::Undefined;
         }
-        let mut fate = (self.failure).map_or(Fate::Commits, |cause| Fate::Fails(vec![cause]));
+        let mut expectation = (self.failure).map_or(CommitExpectation::Commits, |cause| {
+            CommitExpectation::Fails(vec![cause])
+        });
         for ((table, partition), (start, write)) in &self.writes {
             let Some(table) = reference.tables.get(table) else {
-                return Fate::Fails(vec![""]);
+                return CommitExpectation::Fails(vec![""]);
             };
             // An overwrite replaces whatever the partition has at its commit.
             let partition = table.partition(*partition);
             let is_truncated = !write.is_removal && partition.removals(start + 1..).count() > 0;
             if is_truncated || !partition.is_live() {
-                fate = fate.and(Fate::Fails(vec![CONFLICT, "dropped"]));
+                expectation = expectation.and(CommitExpectation::Fails(vec![CONFLICT, "dropped"]));
             }
         }
-        for guard in &self.guards {
-            fate = fate.and(guard.fate(reference));
+        for dependency in &self.dependencies {
+            expectation = expectation.and(dependency.expectation(reference));
         }
         for (id, pin) in &self.pins {
             let (stream, table) = reference.stream(*id);
-            fate = fate.and(pin.fate(stream, table));
+            expectation = expectation.and(pin.expectation(stream, table));
         }
-        fate
+        expectation
     }
 
-    pub fn commit(self, reference: &mut Reference) {
+    pub fn commit(self, reference: &mut ReferenceModel) {
         reference.last_commit += 1;
         for (id, pin) in self.pins {
             pin.commit(reference.stream_mut(id));
@@ -178,26 +205,26 @@ impl Transaction {
     }
 }
 
-impl Guard {
-    fn fate(&self, reference: &Reference) -> Fate {
+impl RowDependency {
+    fn expectation(&self, reference: &ReferenceModel) -> CommitExpectation {
         let table = &reference.tables[&self.table];
         let partition = table.partition(self.partition);
         let mut later = partition.versions(self.read_after + 1..);
         if self.binding && self.stamp != stored_stamp(partition, &self.row, table.unique) {
-            Fate::Fails(vec![CONFLICT])
+            CommitExpectation::Fails(vec![CONFLICT])
         } else if later.any(|version| version.keys_changed.contains(&self.row.key())) {
-            Fate::Undefined
+            CommitExpectation::Undefined
         } else {
-            Fate::Commits
+            CommitExpectation::Commits
         }
     }
 }
 
-impl Fate {
-    /// The fate of a transaction that both apply to.
+impl CommitExpectation {
+    /// Combines two expectations that apply to the same transaction.
     pub fn and(self, other: Self) -> Self {
         match (self, other) {
-            (Self::Commits, fate) | (fate, Self::Commits) => fate,
+            (Self::Commits, expectation) | (expectation, Self::Commits) => expectation,
             (Self::Undefined, Self::Undefined) => Self::Undefined,
             (Self::Fails(these), Self::Fails(those)) => Self::Fails([these, those].concat()),
             _ => Self::Fails(vec![""]),
@@ -205,8 +232,9 @@ impl Fate {
     }
 }
 
-/// Of the committed row that `row` stands for: the one with its key, or in a Duplicate Key table itself.
-fn stored_stamp(partition: &Partition, row: &Row, unique: bool) -> Option<Id> {
+/// The stamp of the committed row that `row` refers to: the one with the same key or, in a
+/// Duplicate Key table, the same stamp.
+fn stored_stamp(partition: &ModelPartition, row: &ModelRow, unique: bool) -> Option<ModelId> {
     let rows = &partition.contents.rows;
     let stored = match unique {
         true => find(rows, row.key()),

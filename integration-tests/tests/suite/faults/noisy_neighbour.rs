@@ -1,4 +1,5 @@
-//! A neighbour that asks too much in every way, at random, while the workload must see no failure.
+//! A noisy neighbour runs heavy work of many kinds, in random order. The workload's clients must
+//! see no failure meanwhile.
 
 use std::thread;
 
@@ -11,14 +12,14 @@ use rand::seq::SliceRandom;
 
 use crate::FULL_BINLOG;
 use crate::servers::{private_trial, setting};
-use crate::workload::{Errors, Workload};
+use crate::workload::{ErrorPolicy, Workload};
 
 const OUT_OF_MEMORY: u16 = 1037;
 const TIMED_OUT: u16 = 3024;
 
-type Greed = fn(&Database) -> Result<()>;
+type HeavyWork = fn(&Database) -> Result<()>;
 
-const GREEDS: [Greed; 9] = [
+const HEAVY_WORK: [HeavyWork; 9] = [
     many_tablets,
     stalled_readers,
     long_transaction,
@@ -47,21 +48,21 @@ fn play(cluster: &Cluster) -> Result<()> {
     let mut random = StdRng::seed_from_u64(seed);
     let modest = cluster.create_database()?;
     let replicas = modest.connect()?.query("SHOW BACKENDS")?.len();
-    let workload = Workload::create(&modest, replicas, Errors::Forbidden, seed)?;
+    let workload = Workload::create(&modest, replicas, ErrorPolicy::Forbidden, seed)?;
     workload.during(|| {
         for _ in 0..setting("FRESHET_GREEDY_ROUNDS", 1)? {
-            let mut greeds = GREEDS;
-            greeds.shuffle(&mut random);
-            for together in greeds.chunks(2) {
-                workload.rouse();
+            let mut all_work = HEAVY_WORK;
+            all_work.shuffle(&mut random);
+            for together in all_work.chunks(2) {
+                workload.wake_clients();
                 thread::scope(|scope| {
                     let running = together
                         .iter()
-                        .map(|greed| scope.spawn(|| indulge(cluster, *greed)));
+                        .map(|work| scope.spawn(|| run_in_new_database(cluster, *work)));
                     let running: Vec<_> = running.collect();
                     running
                         .into_iter()
-                        .try_for_each(|it| it.join().expect("a greed does not panic"))
+                        .try_for_each(|it| it.join().expect("the neighbour does not panic"))
                 })?;
                 workload.advance()?;
             }
@@ -70,9 +71,9 @@ fn play(cluster: &Cluster) -> Result<()> {
     })
 }
 
-fn indulge(cluster: &Cluster, greed: Greed) -> Result<()> {
+fn run_in_new_database(cluster: &Cluster, work: HeavyWork) -> Result<()> {
     let database = cluster.create_database()?;
-    greed(&database)?;
+    work(&database)?;
     let drop = format!("DROP DATABASE {} FORCE", database.name);
     database.connect()?.execute(&drop).map(|_| ())
 }
@@ -139,7 +140,7 @@ fn stalled_readers(database: &Database) -> Result<()> {
     let mut readers = Vec::new();
     for _ in 0..15 {
         let mut reader = database.connect()?;
-        // One that is refused for lack of memory has done its part too.
+        // A reader that is refused for lack of memory has added to the pressure too.
         let _ = reader.leave_unread("SELECT * FROM t");
         readers.push(reader);
     }

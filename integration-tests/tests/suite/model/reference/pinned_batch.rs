@@ -1,24 +1,27 @@
-//! The batch of a stream that a transaction has fixed, and whether it may still be consumed.
+//! The batch of a stream that a transaction has pinned, and whether it may still be consumed.
 
 use std::collections::BTreeSet;
 
-use super::{Batch, Commit, Fate, Id, Position, Progress, Stream, Table};
+use super::{
+    CommitExpectation, CommitNumber, ModelBatch, ModelId, ModelPosition, ModelProgress,
+    ModelStream, ModelTable,
+};
 
 const ALREADY_CONSUMED: &str = "target offset already consumed";
 
-pub struct Pin {
-    pub batch: Batch,
-    pub fixed_after: Commit,
-    pub consumed: BTreeSet<Id>,
-    /// It was consumed through `@reset()`, with no partition named.
+pub struct ModelPinnedBatch {
+    pub batch: ModelBatch,
+    pub pinned_after: CommitNumber,
+    pub consumed: BTreeSet<ModelId>,
+    /// Whether the batch was consumed through `@reset()`, with no partition named.
     pub resets_all: bool,
     epoch: u64,
 }
 
-impl Pin {
-    pub fn new(stream: &Stream, batch: Batch, fixed_after: Commit) -> Self {
+impl ModelPinnedBatch {
+    pub fn new(stream: &ModelStream, batch: ModelBatch, pinned_after: CommitNumber) -> Self {
         Self {
-            fixed_after,
+            pinned_after,
             batch,
             consumed: BTreeSet::new(),
             resets_all: false,
@@ -26,33 +29,33 @@ impl Pin {
         }
     }
 
-    /// Whether another consumer has since taken a batch, or been sent one.
-    pub fn is_outdated(&self, stream: &Stream) -> bool {
+    /// Whether another consumer has since committed a batch, or been sent one.
+    pub fn is_outdated(&self, stream: &ModelStream) -> bool {
         let mut positions = self.batch.positions.iter();
         positions.any(|(id, at)| is_outdated(at, stream.progress(*id)))
     }
 
-    /// Whether it has been consumed, while a batch of other partitions waited to be repeated.
+    /// Whether this batch was consumed while a batch of other partitions awaited repeating.
     pub fn passed_over_delivered(&self) -> bool {
         let mut positions = self.batch.positions.values();
         !self.consumed.is_empty()
             && positions.any(|at| ![None, at.end].contains(&at.progress.delivered))
     }
 
-    pub fn fate(&self, stream: &Stream, table: &Table) -> Fate {
+    pub fn expectation(&self, stream: &ModelStream, table: &ModelTable) -> CommitExpectation {
         if self.epoch != stream.epoch {
             return match self.consumed.is_empty() {
-                true => Fate::Undefined,
-                false => Fate::Fails(vec!["SEEK", "stale"]),
+                true => CommitExpectation::Undefined,
+                false => CommitExpectation::Fails(vec!["SEEK", "stale"]),
             };
         }
-        let mut fate = Fate::Commits;
+        let mut expectation = CommitExpectation::Commits;
         for (id, now) in &stream.progress {
             let Some(at) = self.batch.positions.get(id) else {
                 if self.resets_all && now.offset > 0 {
-                    fate = fate.and(Fate::Fails(vec![ALREADY_CONSUMED]));
+                    expectation = expectation.and(CommitExpectation::Fails(vec![ALREADY_CONSUMED]));
                 } else if self.resets_all && now.delivered.is_some() {
-                    fate = fate.and(Fate::Undefined);
+                    expectation = expectation.and(CommitExpectation::Undefined);
                 }
                 continue;
             };
@@ -62,21 +65,21 @@ impl Pin {
             let partition = table.partition(*id);
             let taken = at.progress.offset + 1..=now.offset;
             if at.size(partition) > 0 && partition.has_records(taken) {
-                fate = fate.and(Fate::Fails(vec![ALREADY_CONSUMED]));
+                expectation = expectation.and(CommitExpectation::Fails(vec![ALREADY_CONSUMED]));
             } else if is_outdated(at, *now) {
-                fate = fate.and(Fate::Undefined);
+                expectation = expectation.and(CommitExpectation::Undefined);
             }
         }
-        fate
+        expectation
     }
 
-    pub fn commit(self, stream: &mut Stream) {
+    pub fn commit(self, stream: &mut ModelStream) {
         for partition in self.consumed {
             let progress = stream.progress.entry(partition).or_default();
             if let Some(offset) = self.batch.positions[&partition].end {
-                *progress = Progress {
+                *progress = ModelProgress {
                     offset,
-                    ..Progress::default()
+                    ..ModelProgress::default()
                 };
             }
             progress.ever_consumed = true;
@@ -85,8 +88,8 @@ impl Pin {
     }
 }
 
-fn is_outdated(at: &Position, now: Progress) -> bool {
+fn is_outdated(at: &ModelPosition, now: ModelProgress) -> bool {
     let then = at.progress;
-    (then.offset, then.owes_initial_rows) != (now.offset, now.owes_initial_rows)
+    (then.offset, then.initial_rows_pending) != (now.offset, now.initial_rows_pending)
         || ![None, then.delivered, at.end].contains(&now.delivered)
 }

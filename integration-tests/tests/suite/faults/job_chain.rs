@@ -1,15 +1,15 @@
-//! Two jobs in a row, which sum the workload's events. The table between them keeps a record only
-//! until it is consumed, so retention is at work throughout.
+//! A chain of two jobs that sums the workload's events. The table between them keeps a record only
+//! until it is consumed, so retention runs throughout.
 
 use anyhow::{Context, Result, ensure};
 use freshet_integration_tests::wait_until;
 
-use super::scene::Scene;
+use super::scenario::FaultScenario;
 
 const SUMS: &str = "SELECT op % 7 AS g, COUNT(*) AS n, SUM(k) AS total";
 
-impl Scene<'_> {
-    /// For before the first event.
+impl FaultScenario<'_> {
+    /// Creates the jobs, with their tables and streams. Call it before the first event is written.
     pub fn start_chain(&self) -> Result<()> {
         let (database, replicas) = (&self.workload.database.name, self.backends().len());
         let layout = |key| {
@@ -41,7 +41,7 @@ impl Scene<'_> {
         Ok(())
     }
 
-    /// For once the clients have stopped.
+    /// Checks that each event was counted exactly once. Call it after the clients have stopped.
     pub fn check_chain(&self) -> Result<()> {
         let mut client = self.connect()?;
         let backlog =
@@ -59,7 +59,7 @@ impl Scene<'_> {
         let fresh = client.query(&format!("{SUMS} FROM events GROUP BY g ORDER BY g"))?;
         ensure!(kept == fresh, "the sums are {kept:?}, not {fresh:?}");
 
-        wait_until("the consumed records have been cleaned up", || {
+        wait_until("the consumed records have been purged", || {
             Ok(client.number(r#"SELECT COUNT(*) FROM binlog("table" = "relay")"#)? == 0)
         })?;
         client.execute("ADMIN CHECK TABLE relay")?;

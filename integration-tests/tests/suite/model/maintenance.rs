@@ -1,44 +1,46 @@
-//! Compaction, which changes no answer, and retention, which takes only what no stream wants.
+//! Runs compaction, which must change no answer, and retention, which must purge only the records
+//! that no stream needs.
 
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::World;
-use super::reference::{Commit, Id};
+use super::ModelTest;
+use super::reference::{CommitNumber, ModelId};
 
 const SHORT_TTL: Duration = Duration::from_secs(1);
 const LONG_TTL: Duration = Duration::from_secs(86_400);
 const CLOCK_MARGIN: Duration = Duration::from_millis(20);
 
-impl World<'_> {
+impl ModelTest<'_> {
     /// Other sessions' transactions stay open, and must go on reading what they could before.
     pub fn compact(&mut self) -> Result<()> {
         let table = self.pick_table(|_| true).expect("there are tables");
         if self.table(table).binlog.is_some() && self.chance(0.6) {
-            self.clean_up(table)?;
+            self.purge_binlog(table)?;
         } else {
-            self.order_compaction(table)?;
+            self.run_compaction(table)?;
         }
-        self.audit(table)
+        self.compare_in_full(table)
     }
 
-    /// No commit runs under the short TTL, so no delete sign expires.
-    fn clean_up(&mut self, table: Id) -> Result<()> {
+    /// Purges the table's binlog by shortening its TTL for a moment. No commit runs under the short
+    /// TTL, so no delete sign expires.
+    fn purge_binlog(&mut self, table: ModelId) -> Result<()> {
         self.learn_tsos(table)?;
         let commits = self.recorded_commits(table);
         let [least, most] = self
-            .first_wanted(table)
+            .first_needed(table)
             .map(|wanted| commits.partition_point(|commit| *commit < wanted));
         if most == 0 {
-            return self.order_compaction(table);
+            return self.run_compaction(table);
         }
         self.set_ttl(table, SHORT_TTL)?;
         thread::sleep(SHORT_TTL + CLOCK_MARGIN);
-        self.order_compaction(table)?;
+        self.run_compaction(table)?;
         self.set_ttl(table, LONG_TTL)?;
-        self.unsettle_readers_of_removals(table);
+        self.mark_readers_of_removals_undefined(table);
 
         let taken = commits.len().saturating_sub(self.binlog_tsos(table)?.len());
         ensure!(
@@ -47,15 +49,15 @@ impl World<'_> {
         );
         if let Some(last) = commits[..taken].last() {
             let binlog = self.reference.table_mut(table).binlog.as_mut();
-            binlog.expect("it had records").cleaned_through = Some(*last);
-            self.count("clean-ups");
+            binlog.expect("it had records").purged_through = Some(*last);
+            self.count("purges");
         }
         Ok(())
     }
 
-    /// A transaction may fail if retention takes a removal from its batch. Its stream does not keep one
-    /// that gives it no deletes, and a stale stream keeps none.
-    fn unsettle_readers_of_removals(&mut self, id: Id) {
+    /// A transaction may fail if retention purges a removal in its batch. A stream does not protect
+    /// a removal that gives it no deletes, and a stale stream protects none.
+    fn mark_readers_of_removals_undefined(&mut self, id: ModelId) {
         let table = &self.reference.tables[&id];
         let streams = self.reference.streams_on(id);
         for open in self.transactions.iter_mut().flatten() {
@@ -66,47 +68,53 @@ impl World<'_> {
                 let is_stale = self.reference.streams[stream].is_stale;
                 pin.batch.positions.iter().any(|(id, at)| {
                     let mut removals = table.partition(*id).removals(at.progress.offset + 1..);
-                    let is_unkept = is_stale || at.progress.owes_initial_rows || !at.sees_removals;
+                    let is_unkept =
+                        is_stale || at.progress.initial_rows_pending || !at.sees_removals;
                     is_unkept && removals.next().is_some()
                 })
             });
         }
     }
 
-    /// The first commit that streams may keep from retention, and the first that they must. It is open what
-    /// is kept for a stale stream, for initial rows that are owed, and for a removal that gives no deletes.
-    fn first_wanted(&self, id: Id) -> [Commit; 2] {
-        let (mut may, mut must) = (Commit::MAX, Commit::MAX);
+    /// Returns the first commit that streams may protect from retention, and the first that they
+    /// must. It is unspecified what is kept for a stale stream, for pending initial rows, and for a
+    /// removal that gives no deletes.
+    fn first_needed(&self, id: ModelId) -> [CommitNumber; 2] {
+        let (mut may, mut must) = (CommitNumber::MAX, CommitNumber::MAX);
         let table = self.table(id);
         for stream in self.reference.streams.values().filter(|it| it.table == id) {
             for partition in &table.partitions {
                 let mut at = stream.position(table, partition);
                 may = partition
                     .removals(at.progress.offset + 1..)
-                    .fold(may, Commit::min);
-                if stream.is_stale || at.progress.owes_initial_rows {
+                    .fold(may, CommitNumber::min);
+                if stream.is_stale || at.progress.initial_rows_pending {
                     may = 0;
                 }
-                if let (true, Some(end)) = (at.progress.owes_initial_rows, at.progress.delivered) {
-                    // What follows the initial rows that were sent is wanted.
-                    (at.progress.offset, at.progress.owes_initial_rows) = (end, false);
+                if let (true, Some(end)) = (at.progress.initial_rows_pending, at.progress.delivered)
+                {
+                    // The stream needs the changes after the initial rows that were sent.
+                    (at.progress.offset, at.progress.initial_rows_pending) = (end, false);
                     at.fresh_start = at.fresh_start.filter(|removal| *removal <= end);
                 }
-                if let Some(window) = at.window(partition).filter(|_| !stream.is_stale) {
-                    must = window.record_commits().into_iter().fold(must, Commit::min);
+                if let Some(range) = at.range(partition).filter(|_| !stream.is_stale) {
+                    must = range
+                        .record_commits()
+                        .into_iter()
+                        .fold(must, CommitNumber::min);
                 }
             }
         }
         [may.min(must), must]
     }
 
-    fn order_compaction(&mut self, table: Id) -> Result<()> {
+    fn run_compaction(&mut self, table: ModelId) -> Result<()> {
         self.count("compactions");
         let sql = format!("ADMIN COMPACT TABLE {}", self.table(table).name);
         self.sessions.execute(&sql).map(drop)
     }
 
-    fn set_ttl(&mut self, table: Id, ttl: Duration) -> Result<()> {
+    fn set_ttl(&mut self, table: ModelId, ttl: Duration) -> Result<()> {
         let seconds = ttl.as_secs();
         self.alter(
             table,

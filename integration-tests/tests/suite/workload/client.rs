@@ -4,28 +4,31 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use chrono::DateTime;
-use freshet_integration_tests::{Client, Load, PATIENCE, Ports, SqlError};
+use freshet_integration_tests::{Client, HttpLoad, SqlError, TEST_TIMEOUT, TestPorts};
 use itertools::Itertools;
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::index::sample;
 
-use super::history::{ACCOUNTS, Action, Id, Operation, Outcome, Read, Table, first_tso_of};
+use super::history::{
+    ACCOUNTS, ClientAction, ClientOperation, EventsRead, OperationId, OperationOutcome,
+    WorkloadTable, first_tso_of,
+};
 use super::tables::{SOURCE_ROWS, numbers};
-use super::{Errors, Workload};
+use super::{ErrorPolicy, Workload};
 
 /// An event's key is its operation's id times this, plus a small number.
 const KEYS_PER_OPERATION: i64 = 100_000;
 const SMALL_ROWS: usize = 3;
-/// Enough to be staged as files.
+/// A load has enough rows to be staged as files.
 const LOADED_ROWS: usize = 150;
 const COPIED_ROWS: usize = 1_000;
 const REGISTERS: usize = 8;
 /// How many operations back a read looks.
-const READ_SPAN: Id = 100;
+const READ_SPAN: OperationId = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum OperationKind {
     Insert,
     Load,
     Upsert,
@@ -33,32 +36,32 @@ pub enum Kind {
     Consume,
     Mirror,
     Read,
-    Window,
-    Audit,
+    ReadRange,
+    ReadTotals,
     /// Creates or drops a table or a column.
     Define,
     /// A large `INSERT ... SELECT`.
     Copy,
 }
 
-pub struct Session<'a> {
+pub struct WorkloadClient<'a> {
     workload: &'a Workload<'a>,
     pub frontend: usize,
-    ports: Ports,
+    ports: TestPorts,
     client: Option<Client>,
     pub random: StdRng,
     /// The statement that drops each object that this session has made, by name.
     made: BTreeMap<String, String>,
-    /// Whether the operation in hand has sent what would commit it.
+    /// Whether the current operation has sent the request that would commit it.
     is_committing: bool,
 }
 
-/// A Stream Load that did not succeed. `None` if it had no answer.
+/// A Stream Load that did not succeed, with its message. `None` means that it got no answer.
 #[derive(Debug, thiserror::Error)]
 #[error("load: {0:?}")]
-struct LoadError(Option<String>);
+struct WorkloadLoadError(Option<String>);
 
-impl<'a> Session<'a> {
+impl<'a> WorkloadClient<'a> {
     pub fn new(workload: &'a Workload<'a>, frontend: usize) -> Self {
         Self {
             workload,
@@ -71,25 +74,26 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Does one operation and records it. An error means that the server did what it never may.
-    pub fn perform(&mut self, kind: Kind) -> Result<Operation> {
+    /// Runs one operation and records it. An error means that the server did something that is
+    /// never allowed, even under faults.
+    pub fn perform(&mut self, kind: OperationKind) -> Result<ClientOperation> {
         let (id, began) = (self.workload.next_id(), self.workload.now());
         let mut action = self.plan(kind, id);
         self.is_committing = false;
         let result = self.run(kind, id, &mut action);
         let ended = self.workload.now();
         let outcome = match result {
-            Ok(()) => Outcome::Acknowledged,
+            Ok(()) => OperationOutcome::Acknowledged,
             Err(error) => {
-                // That rolls back whatever is open.
+                // Dropping the connection rolls back any open transaction.
                 self.client = None;
-                let has_hung = (ended - began) as u128 >= PATIENCE.as_micros();
+                let has_hung = (ended - began) as u128 >= TEST_TIMEOUT.as_micros();
                 let outcome = self.outcome_of(&error).filter(|_| !has_hung);
                 let place = || format!("{kind:?} {id} through node {}", self.frontend);
                 outcome.ok_or(error).with_context(place)?
             }
         };
-        let operation = Operation {
+        let operation = ClientOperation {
             frontend: self.frontend,
             began,
             ended,
@@ -100,51 +104,56 @@ impl<'a> Session<'a> {
         Ok(operation)
     }
 
-    /// Like [`Self::perform`], for when nothing is wrong.
-    pub fn succeed(&mut self, kind: Kind) -> Result<Operation> {
+    /// Like [`Self::perform`], but the operation must succeed.
+    pub fn succeed(&mut self, kind: OperationKind) -> Result<ClientOperation> {
         let operation = self.perform(kind)?;
         ensure!(operation.is_acknowledged(), "{kind:?}: {operation:?}");
         Ok(operation)
     }
 
-    fn plan(&mut self, kind: Kind, id: Id) -> Action {
+    fn plan(&mut self, kind: OperationKind, id: OperationId) -> ClientAction {
         match kind {
-            Kind::Insert => Action::Write(Table::Events, SMALL_ROWS),
-            Kind::Load => Action::Write(Table::Events, LOADED_ROWS),
-            Kind::Copy => Action::Write(Table::Events, COPIED_ROWS),
-            Kind::Upsert => Action::Write(Table::Registers, SMALL_ROWS),
-            Kind::Transfer => {
-                // Among few accounts, so that transfers conflict.
+            OperationKind::Insert => ClientAction::Write(WorkloadTable::Events, SMALL_ROWS),
+            OperationKind::Load => ClientAction::Write(WorkloadTable::Events, LOADED_ROWS),
+            OperationKind::Copy => ClientAction::Write(WorkloadTable::Events, COPIED_ROWS),
+            OperationKind::Upsert => ClientAction::Write(WorkloadTable::Registers, SMALL_ROWS),
+            OperationKind::Transfer => {
+                // Choose among only a few accounts, so that transfers conflict.
                 let accounts = sample(&mut self.random, ACCOUNTS as usize / 4, 2).into_iter();
-                Action::Transfer(accounts.map(|k| k as i64).zip([-id, id]).collect())
+                ClientAction::Transfer(accounts.map(|k| k as i64).zip([-id, id]).collect())
             }
-            Kind::Consume => Action::Consume(Table::Delivered, None),
-            Kind::Mirror => Action::Consume(Table::Mirror, None),
-            Kind::Read | Kind::Window => Action::Read(Read {
+            OperationKind::Consume => ClientAction::Consume(WorkloadTable::Delivered, None),
+            OperationKind::Mirror => ClientAction::Consume(WorkloadTable::Mirror, None),
+            OperationKind::Read | OperationKind::ReadRange => ClientAction::Read(EventsRead {
                 from: id - READ_SPAN,
-                ..Read::default()
+                ..EventsRead::default()
             }),
-            Kind::Audit => Action::Audit(Vec::new()),
-            Kind::Define => match self.made.keys().next() {
-                Some(name) if self.random.random() => Action::Drop(name.clone()),
-                _ => Action::Create(format!("made_{id}")),
+            OperationKind::ReadTotals => ClientAction::ReadTotals(Vec::new()),
+            OperationKind::Define => match self.made.keys().next() {
+                Some(name) if self.random.random() => ClientAction::Drop(name.clone()),
+                _ => ClientAction::Create(format!("made_{id}")),
             },
         }
     }
 
-    /// Adds what it learns to `action`.
-    fn run(&mut self, kind: Kind, id: Id, action: &mut Action) -> Result<()> {
+    /// Runs the operation's statements, and records their results in `action`.
+    fn run(
+        &mut self,
+        kind: OperationKind,
+        id: OperationId,
+        action: &mut ClientAction,
+    ) -> Result<()> {
         let first_key = id * KEYS_PER_OPERATION;
         match action {
-            Action::Write(_, rows) if kind == Kind::Load => self.load(id, *rows)?,
-            Action::Write(table, rows) => {
+            ClientAction::Write(_, rows) if kind == OperationKind::Load => self.load(id, *rows)?,
+            ClientAction::Write(table, rows) => {
                 let values = |keys: Vec<i64>| {
                     let rows = keys.iter().map(|k| format!("({k}, {id}, {id})"));
                     format!("VALUES {}", rows.format(", "))
                 };
                 let source = match kind {
-                    Kind::Copy => copy_query(id),
-                    Kind::Upsert => {
+                    OperationKind::Copy => copy_query(id),
+                    OperationKind::Upsert => {
                         let keys = sample(&mut self.random, REGISTERS, *rows).into_iter();
                         values(keys.map(|k| k as i64).collect())
                     }
@@ -152,7 +161,7 @@ impl<'a> Session<'a> {
                 };
                 self.commit(&format!("INSERT INTO {} (k, op, v) {source}", table.name()))?;
             }
-            Action::Transfer(moves) => {
+            ClientAction::Transfer(moves) => {
                 let client = self.client()?;
                 client.execute("BEGIN")?;
                 for (k, amount) in moves {
@@ -164,38 +173,40 @@ impl<'a> Session<'a> {
                 ))?;
                 self.commit("COMMIT")?;
             }
-            Action::Consume(table, count) => {
+            ClientAction::Consume(table, count) => {
                 let source = match table {
-                    Table::Delivered => "__DORIS_STREAM_SEQUENCE_COL__ FROM news",
+                    WorkloadTable::Delivered => "__DORIS_STREAM_SEQUENCE_COL__ FROM news",
                     _ => "v FROM changes WHERE __DORIS_STREAM_CHANGE_TYPE_COL__ <> 'UPDATE_BEFORE'",
                 };
                 let sql = format!("INSERT INTO {} SELECT k, {id}, {source}", table.name());
                 *count = Some(self.commit(&sql)?);
             }
-            Action::Create(name) => self.create(name)?,
-            Action::Drop(name) => {
+            ClientAction::Create(name) => self.create(name)?,
+            ClientAction::Drop(name) => {
                 let sql = self.made.remove(name).expect("it was made");
                 self.commit(&sql)?;
             }
-            Action::Read(read) if kind == Kind::Window => self.read_window(read)?,
-            Action::Read(read) => {
+            ClientAction::Read(read) if kind == OperationKind::ReadRange => {
+                self.read_range(read)?
+            }
+            ClientAction::Read(read) => {
                 let sql = count_events("events", read.from);
                 read.rows_seen = by_operation(numbers(self.client()?, &sql)?);
             }
-            Action::Audit(totals) => *totals = self.audit()?,
+            ClientAction::ReadTotals(totals) => *totals = self.read_totals()?,
         }
         Ok(())
     }
 
-    fn load(&mut self, id: Id, rows: usize) -> Result<()> {
+    fn load(&mut self, id: OperationId, rows: usize) -> Result<()> {
         let keys = (id * KEYS_PER_OPERATION..).take(rows);
         let body = keys.map(|k| format!("{k}\t{id}\t0")).join("\n");
-        let load = Load::new(self.ports.http, &self.workload.database.name, "events");
+        let load = HttpLoad::new(self.ports.http, &self.workload.database.name, "events");
         self.is_committing = true;
         match load.send(body) {
             Ok(reply) if reply.status() == "Success" => Ok(()),
-            Ok(reply) => bail!(LoadError(Some(reply.message().to_owned()))),
-            Err(_) => bail!(LoadError(None)),
+            Ok(reply) => bail!(WorkloadLoadError(Some(reply.message().to_owned()))),
+            Err(_) => bail!(WorkloadLoadError(None)),
         }
     }
 
@@ -215,26 +226,27 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// The window ends just now, among the commits that are under way.
-    fn read_window(&mut self, read: &mut Read) -> Result<()> {
+    /// Reads an `@incr` range that ends now, so that its end falls among commits that are in
+    /// progress.
+    fn read_range(&mut self, read: &mut EventsRead) -> Result<()> {
         let now = self.workload.now();
         let end = DateTime::from_timestamp_micros(now).context("no such time")?;
         let end = end.format("%F %T%.3f");
-        let window =
-            format!(r#"events@incr("endTimestamp" = "{end}", "incrementType" = "DETAIL")"#);
-        let counts = count_events(&window, read.from);
+        let range = format!(r#"events@incr("endTimestamp" = "{end}", "incrementType" = "DETAIL")"#);
+        let counts = count_events(&range, read.from);
         let sql = format!("{counts} UNION ALL SELECT -1, IF(NOW(3) >= '{end}', 1, 0)");
         read.rows_seen = by_operation(numbers(self.client()?, &sql)?);
-        // By a clock that is behind, the window has not ended, and nothing is promised of it.
+        // If the server's clock is behind, the range has not ended yet, and nothing is guaranteed.
         match read.rows_seen.remove(&-1) {
             Some(1) => read.before = Some(first_tso_of(now)),
-            _ => read.from = Id::MAX,
+            _ => read.from = OperationId::MAX,
         }
         Ok(())
     }
 
-    /// The balances, the accounts that are missing, and the events neither delivered nor pending.
-    fn audit(&mut self) -> Result<Vec<i64>> {
+    /// Reads three totals that must be 0: the sum of the balances, the number of missing accounts,
+    /// and the number of events that are neither delivered nor pending.
+    fn read_totals(&mut self) -> Result<Vec<i64>> {
         let sql = format!(
             "SELECT SUM(v), {ACCOUNTS} - COUNT(*), 0 FROM accounts
             UNION ALL SELECT 0, 0, COUNT(*) FROM events
@@ -262,8 +274,8 @@ impl<'a> Session<'a> {
         self.client.as_mut().context("no connection")
     }
 
-    /// `None` for an error that nothing excuses.
-    fn outcome_of(&self, error: &anyhow::Error) -> Option<Outcome> {
+    /// Classifies an error as a failure or an unknown outcome. Returns `None` if it is not allowed.
+    fn outcome_of(&self, error: &anyhow::Error) -> Option<OperationOutcome> {
         const CONFLICT: u16 = 1213;
         const OUTCOME_UNKNOWN: u16 = 1180;
         const UNAVAILABLE: u16 = 1105;
@@ -271,30 +283,32 @@ impl<'a> Session<'a> {
         let text = error.root_cause().to_string();
         let is_race = ["offset already consumed", "changed the same rows"];
         let is_race = is_race.iter().any(|race| text.contains(race));
-        if !is_race && self.workload.errors == Errors::Forbidden {
+        if !is_race && self.workload.errors == ErrorPolicy::Forbidden {
             return None;
         }
         let is_unknown = match (error.downcast_ref(), error.downcast_ref()) {
-            (Some(SqlError::NoAnswer(_)), _) | (_, Some(LoadError(None))) => self.is_committing,
+            (Some(SqlError::NoAnswer(_)), _) | (_, Some(WorkloadLoadError(None))) => {
+                self.is_committing
+            }
             (Some(SqlError::Server { code, .. }), _) => match *code {
                 OUTCOME_UNKNOWN => true,
                 CONFLICT | UNAVAILABLE | DISK => false,
                 _ => return None,
             },
-            (_, Some(LoadError(Some(message)))) if !message.contains("internal error") => {
+            (_, Some(WorkloadLoadError(Some(message)))) if !message.contains("internal error") => {
                 message.contains("outcome of the commit is unknown")
             }
             _ => return None,
         };
         Some(match is_unknown {
-            true => Outcome::Unknown(text),
-            false => Outcome::Failed(text),
+            true => OperationOutcome::Unknown(text),
+            false => OperationOutcome::Failed(text),
         })
     }
 }
 
-/// The hashing keeps the backends at it for long enough to be interrupted.
-pub fn copy_query(id: Id) -> String {
+/// The query of a large copy. The hashing makes it run long enough to be interrupted.
+pub fn copy_query(id: OperationId) -> String {
     format!(
         "SELECT {} + k, {id}, LENGTH(MD5(REPEAT(k, 200))) FROM source WHERE k % {} = 0",
         id * KEYS_PER_OPERATION,
@@ -302,11 +316,11 @@ pub fn copy_query(id: Id) -> String {
     )
 }
 
-fn count_events(source: &str, from: Id) -> String {
+fn count_events(source: &str, from: OperationId) -> String {
     format!("SELECT op, COUNT(*) FROM {source} WHERE op >= {from} GROUP BY op")
 }
 
-fn by_operation(rows: Vec<[i64; 2]>) -> BTreeMap<Id, usize> {
+fn by_operation(rows: Vec<[i64; 2]>) -> BTreeMap<OperationId, usize> {
     let counts = rows.into_iter().map(|[id, count]| (id, count as usize));
     counts.collect()
 }

@@ -1,4 +1,4 @@
-//! Host names. A machine knows those in its orders, and never asks a name server.
+//! Resolves host names from the machine's settings, and never asks a name server.
 
 use std::ffi::{CStr, CString};
 
@@ -21,6 +21,9 @@ unsafe extern "C" fn getaddrinfo(
 }
 
 fn address_of(name: &CStr) -> Option<CString> {
-    let address = *crate::duty()?.orders.hosts.get(name.to_str().ok()?)?;
+    let address = *crate::active_settings()?
+        .settings
+        .hosts
+        .get(name.to_str().ok()?)?;
     CString::new(address.to_string()).ok()
 }

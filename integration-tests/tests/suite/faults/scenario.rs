@@ -1,4 +1,5 @@
-//! A cluster on simulated machines, with clients at work on it, and the moves that faults are made of.
+//! A cluster on simulated machines with a workload running on it, and the actions from which faults
+//! are built.
 
 use std::cell::{RefCell, RefMut};
 use std::thread;
@@ -6,40 +7,40 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use freshet_integration_tests::{Client, Cluster, Topology};
-use freshet_machine::{Event, Loss};
+use freshet_machine::{FaultEvent, PowerLossMode};
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 
 use crate::workload::Workload;
 
-/// About as long as an operation takes.
-const STRIKE_DELAY_MAX: Duration = Duration::from_millis(120);
+/// The longest delay between waking the clients and a fault. An operation takes about this long.
+const FAULT_DELAY_MAX: Duration = Duration::from_millis(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Victim {
+pub enum FaultTarget {
     Leader,
     Follower,
     Backend,
 }
 
-/// What outlasts a workload.
-pub struct Stage<'a> {
+/// The state of a fault test that lasts from one workload to the next.
+pub struct FaultCluster<'a> {
     pub cluster: &'a Cluster,
     pub random: RefCell<StdRng>,
-    /// Those that have not been decommissioned.
+    /// The backends that have not been decommissioned.
     pub backends: RefCell<Vec<usize>>,
 }
 
-pub struct Scene<'a> {
+pub struct FaultScenario<'a> {
     pub cluster: &'a Cluster,
-    pub stage: &'a Stage<'a>,
+    pub fault_cluster: &'a FaultCluster<'a>,
     pub workload: &'a Workload<'a>,
-    /// The nodes that a fault holds now.
-    pub struck: RefCell<Vec<usize>>,
+    /// The nodes that have a fault at the moment.
+    pub faulty_nodes: RefCell<Vec<usize>>,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> FaultCluster<'a> {
     pub fn new(cluster: &'a Cluster, random: StdRng) -> Self {
         let backends = match cluster.topology {
             Topology::Standalone => 0..1,
@@ -53,13 +54,13 @@ impl<'a> Stage<'a> {
     }
 }
 
-impl Scene<'_> {
+impl FaultScenario<'_> {
     pub fn random(&self) -> RefMut<'_, StdRng> {
-        self.stage.random.borrow_mut()
+        self.fault_cluster.random.borrow_mut()
     }
 
     pub fn backends(&self) -> Vec<usize> {
-        self.stage.backends.borrow().clone()
+        self.fault_cluster.backends.borrow().clone()
     }
 
     pub fn nodes(&self) -> Vec<usize> {
@@ -68,62 +69,63 @@ impl Scene<'_> {
         nodes
     }
 
-    pub fn pick(&self, victim: Victim) -> Result<usize> {
+    pub fn pick(&self, victim: FaultTarget) -> Result<usize> {
         let candidates = match victim {
-            Victim::Leader => vec![self.cluster.leader()?],
-            Victim::Follower => but(self.cluster.frontends(), self.cluster.leader()?),
-            Victim::Backend => self.backends(),
+            FaultTarget::Leader => vec![self.cluster.leader()?],
+            FaultTarget::Follower => without(self.cluster.frontends(), self.cluster.leader()?),
+            FaultTarget::Backend => self.backends(),
         };
         let picked = candidates.choose(&mut *self.random());
         picked.copied().context("there is no such node")
     }
 
-    pub fn sound_frontend(&self) -> Result<usize> {
+    pub fn healthy_frontend(&self) -> Result<usize> {
         let frontends = self.cluster.frontends().into_iter();
-        let sound = frontends.filter(|node| !self.struck.borrow().contains(node));
-        let picked = sound.choose(&mut *self.random());
-        picked.context("every frontend is struck")
+        let healthy = frontends.filter(|node| !self.faulty_nodes.borrow().contains(node));
+        let picked = healthy.choose(&mut *self.random());
+        picked.context("every frontend has a fault")
     }
 
-    /// Runs `sql` on a new connection, through a frontend that no fault holds.
+    /// Runs `sql` on a new connection, through a frontend that has no fault.
     pub fn query(&self, sql: &str) -> Result<Vec<Vec<String>>> {
         self.connect()?.query(sql)
     }
 
     pub fn connect(&self) -> Result<Client> {
-        self.workload.database.connect_to(self.sound_frontend()?)
+        self.workload.database.connect_to(self.healthy_frontend()?)
     }
 
-    /// Returns when the clients are in the midst of their operations.
+    /// Wakes the clients, and returns at a random point during their operations.
     pub fn catch_clients_at_work(&self) {
-        self.workload.rouse();
-        self.pause_up_to(STRIKE_DELAY_MAX);
+        self.workload.wake_clients();
+        self.pause_up_to(FAULT_DELAY_MAX);
     }
 
     pub fn pause_up_to(&self, longest: Duration) {
-        let share = self.random().random();
-        thread::sleep(longest.mul_f64(share));
+        let fraction = self.random().random();
+        thread::sleep(longest.mul_f64(fraction));
     }
 
-    /// Waits until one of these machines tells that its latest orders have had an effect.
-    pub fn confirm(&self, nodes: &[usize], event: Event) -> Result<()> {
+    /// Waits until one of these machines reports `event` under its latest settings.
+    pub fn wait_for_event(&self, nodes: &[usize], event: FaultEvent) -> Result<()> {
         self.workload.wait_until(&format!("{event:?}"), || {
-            self.workload.rouse();
-            let has_told = |node: &usize| {
-                let report = self.cluster.machine(*node).orders()?.report(event);
+            self.workload.wake_clients();
+            let has_reported = |node: &usize| {
+                let report = self.cluster.machine(*node).settings()?.report(event);
                 anyhow::Ok(self.cluster.latest_log(*node)?.contains(&report))
             };
-            // One may be down by another fault.
-            Ok(nodes.iter().any(|node| has_told(node).unwrap_or(false)))
+            // A node may be down because of another fault.
+            Ok(nodes.iter().any(|node| has_reported(node).unwrap_or(false)))
         })
     }
 
     /// Kills the nodes at once. With a `loss`, their disks forget what was not synced.
-    pub fn stop(&self, nodes: &[usize], loss: Option<Loss>) -> Result<()> {
+    pub fn stop(&self, nodes: &[usize], loss: Option<PowerLossMode>) -> Result<()> {
         nodes.iter().for_each(|node| self.cluster.kill(*node));
         for node in nodes {
             let machine = self.cluster.machine(*node);
-            machine.order(|orders| (orders.crash, orders.is_disk_stalled) = (None, false))?;
+            machine
+                .configure(|settings| (settings.crash, settings.is_disk_stalled) = (None, false))?;
             if let Some(loss) = loss {
                 machine.disk()?.lose_power(loss, &mut *self.random())?;
             }
@@ -139,7 +141,7 @@ impl Scene<'_> {
         nodes.try_for_each(|node| self.cluster.wait_until_ready(node))
     }
 
-    /// Waits until the cluster is whole and serves through every frontend.
+    /// Waits until every node is up, every tablet is fully replicated, and every frontend serves.
     pub fn recover(&self) -> Result<()> {
         self.ensure_running()?;
         self.workload.advance_everywhere()?;
@@ -149,9 +151,9 @@ impl Scene<'_> {
             status = self.cluster.admin_json(&["status"]).unwrap_or_default();
             let has_only = |role: &str, nodes: Vec<usize>| {
                 let listed = status[role].as_array().map_or(&[][..], Vec::as_slice);
-                let is_sound =
+                let is_healthy =
                     |it: &serde_json::Value| it["alive"] == true && it["is_voter"] != false;
-                listed.len() == nodes.len() && listed.iter().all(is_sound)
+                listed.len() == nodes.len() && listed.iter().all(is_healthy)
             };
             Ok(has_only("frontends", self.cluster.frontends())
                 && has_only("backends", self.backends())
@@ -169,7 +171,7 @@ impl Scene<'_> {
     }
 }
 
-pub fn but(mut nodes: Vec<usize>, left_out: usize) -> Vec<usize> {
+pub fn without(mut nodes: Vec<usize>, left_out: usize) -> Vec<usize> {
     nodes.retain(|node| *node != left_out);
     nodes
 }

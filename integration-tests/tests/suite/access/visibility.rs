@@ -1,0 +1,56 @@
+//! An account cannot see other accounts' connections, or objects on which it has no privilege.
+
+use anyhow::{Result, ensure};
+use freshet_integration_tests::{Client, Database};
+
+use super::{Scene, log_in};
+
+pub fn connections_are_their_users_own(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    let lists = |client: &mut Client, id: u32| -> Result<bool> {
+        let rows = client.query("SHOW PROCESSLIST")?;
+        Ok(rows.iter().any(|row| row[0] == id.to_string()))
+    };
+    let mut root = log_in(database.cluster, 0, "root", "")?;
+    ensure!(lists(&mut root, scene.user.id())? && !lists(&mut scene.user, root.id())?);
+    scene.expect_denied(&format!("KILL {}", root.id()))?;
+    scene.expect_denied(&format!("KILL QUERY {}", scene.root.id()))?;
+    root.execute(&format!("KILL {}", scene.user.id()))?;
+    ensure!(scene.user.attempt("SELECT 1").is_err());
+    Ok(())
+}
+
+pub fn strangers_see_nothing(database: &Database) -> Result<()> {
+    let mut scene = Scene::new(database)?;
+    let (hidden, name) = (database.cluster.create_database()?.name, &database.name);
+    // A hidden database and a missing one get the same error.
+    for other in [&hidden, "no_such_database"] {
+        for sql in [
+            "USE",
+            "SHOW TABLES FROM",
+            "SHOW TABLE STATUS FROM",
+            "SHOW STREAMS FROM",
+            "SHOW CREATE DATABASE",
+        ] {
+            scene.expect_denied(&format!("{sql} {other}"))?;
+        }
+        scene.expect_denied(&format!("SELECT * FROM {other}.t"))?;
+    }
+    scene.expect_denied("SELECT * FROM no_such_table")?;
+    let user = &mut scene.user;
+    user.expect_rows("SHOW DATABASES", &["information_schema", name])?;
+    for listing in ["SHOW TABLES", "SHOW VIEWS", "SHOW STREAMS"] {
+        user.expect_rows(listing, &[])?;
+    }
+    for table in user.query("SHOW TABLES FROM information_schema")?.concat() {
+        let cells = user.query(&format!("SELECT * FROM information_schema.{table}"))?;
+        let is_secret = |cell: &&String| ["t", "u", "v", "s", &hidden].contains(&cell.as_str());
+        let leaked = cells.iter().flatten().find(is_secret);
+        ensure!(leaked.is_none(), "{table} shows {leaked:?}");
+    }
+    scene.change("GRANT", "LOAD u")?;
+    scene.change("GRANT", "SHOW s")?;
+    scene.user.expect_rows("SHOW TABLES", &["u"])?;
+    let streams = "SELECT STREAM_NAME FROM information_schema.table_streams";
+    scene.user.expect_rows(streams, &["s"])
+}
