@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Takes one tablet with 2.5 GiB of text in 5,000 rows through every step of storage.
 
-The rows would fit in one Arrow batch, but the text would not. It fails if an answer is wrong, or if the
-heap passes twice `mem_limit`. Needs 10 GiB in TMPDIR, and the `mariadb` shell.
+The rows would fit in one Arrow batch, but the text would not. It fails if an answer is wrong, or
+if the heap passes twice `mem_limit`. Needs 10 GiB in TMPDIR, and the `mariadb` shell.
 """
 
 import argparse

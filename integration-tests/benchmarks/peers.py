@@ -13,7 +13,7 @@ import duckdb
 import duckdb_extensions
 import psycopg
 import pyarrow as pa
-from orders import COLUMNS, SUMMARY, NAMES, SCHEMA, SQL_TYPES
+from orders import COLUMNS, NAMES, SCHEMA, SQL_TYPES, SUMMARY
 from pyarrow import csv
 from servers import HOST, MIB
 from steps import Rows

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import pymysql
 import requests
-from orders import COLUMNS, SUMMARY, NAMES, SCAN, Files
+from orders import COLUMNS, NAMES, SCAN, SUMMARY, Files
 from servers import HOST, Server
 
 Rows = list[tuple[object, ...]]

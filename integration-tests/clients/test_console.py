@@ -7,7 +7,11 @@ from harness import HOST, PASSWORD, TIMEOUT_SECONDS, DatabaseTest, server
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
 MARKUP = '<img src=x onerror="alert(1)">&amp;'
-NO_BACKGROUND_TRAFFIC = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+NO_BACKGROUND_TRAFFIC = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+]
 
 
 class Console(DatabaseTest):
@@ -16,7 +20,9 @@ class Console(DatabaseTest):
     @classmethod
     def setUpClass(cls) -> None:
         chromium = cls.enterClassContext(sync_playwright()).chromium
-        cls.browser = chromium.launch(executable_path=shutil.which("chromium"), args=NO_BACKGROUND_TRAFFIC)
+        cls.browser = chromium.launch(
+            executable_path=shutil.which("chromium"), args=NO_BACKGROUND_TRAFFIC
+        )
         expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
 
     def setUp(self) -> None:

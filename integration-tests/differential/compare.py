@@ -132,7 +132,9 @@ def main() -> None:
         for seed in range(
             arguments.seed, arguments.seed + arguments.statements // STATEMENTS_PER_ROUND
         ):
-            outcomes += play_round(seed, oracles, variants[seed % len(variants)], arguments.failures)
+            outcomes += play_round(
+                seed, oracles, variants[seed % len(variants)], arguments.failures
+            )
             if (seed + 1) % 100 == 0:
                 print(f"After seed {seed}: {dict(outcomes)}", flush=True)
         oracles.mysql.drop()

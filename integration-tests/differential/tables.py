@@ -1,4 +1,4 @@
-"""Small tables whose values collide often: NULLs, equal rows, and equal values with different text."""
+"""Small tables whose values collide often: NULLs, equal rows, and one value written two ways."""
 
 from dataclasses import dataclass
 from random import Random

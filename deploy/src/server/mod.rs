@@ -17,10 +17,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use freshet_common::durable::DirectoryLock;
-use freshet_common::settings::Settings;
-use freshet_common::write::Site;
+use freshet_client::write::Site;
+use freshet_env::durable::DirectoryLock;
 use freshet_env::http;
+use freshet_env::settings::Settings;
 use freshet_exec::distributed::{Peers, add_worker};
 use freshet_fe::{Listeners, Place, ROOT_PASSWORD_VARIABLE};
 use freshet_load::http::Service;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use freshet_common::backend::Backend;
-use freshet_common::frontend::{BackendAddress, Frontend};
-use freshet_common::rpc::Connections;
+use freshet_api::backend::Backend;
+use freshet_api::frontend::{BackendAddress, Frontend};
+use freshet_rpc::Connections;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
@@ -15,12 +15,12 @@ use tokio_util::sync::CancellationToken;
 pub struct ServerTasks {
     /// The tasks that accept requests. They stop first, so that work in progress can finish on the
     /// backend.
-    services: JoinSet<freshet_common::Result<()>>,
-    backend: Option<JoinHandle<freshet_common::Result<()>>>,
+    services: JoinSet<freshet_types::Result<()>>,
+    backend: Option<JoinHandle<freshet_types::Result<()>>>,
     stop_backend: CancellationToken,
     /// The frontend's membership of the Raft group. It stops last, since the other tasks commit
     /// through it.
-    raft_member: Option<JoinHandle<freshet_common::Result<()>>>,
+    raft_member: Option<JoinHandle<freshet_types::Result<()>>>,
     stop_raft_member: CancellationToken,
     pub shutdown: CancellationToken,
 }
@@ -39,7 +39,7 @@ impl ServerTasks {
 
     pub fn spawn(
         &mut self,
-        service: impl Future<Output = freshet_common::Result<()>> + Send + 'static,
+        service: impl Future<Output = freshet_types::Result<()>> + Send + 'static,
     ) {
         self.services.spawn(self.shut_down_after(service));
     }

@@ -28,7 +28,8 @@ pub async fn run(admin: AdminArgs) -> Result<()> {
         credentials = credentials.trusting(Authority::read(path)?);
     }
     let (address, channel) = choose_frontend(&admin.frontends, &credentials).await?;
-    let mut client = AdminClient::new(channel).max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX);
+    let mut client =
+        AdminClient::new(channel).max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX);
     let printer = ReplyPrinter {
         frontend: format!("frontend {address}"),
         json: admin.json,

@@ -5,12 +5,16 @@
 //! cluster. A *round* creates new tables, plays some episodes while the clients work, and runs the
 //! checkers. The tests here play fixed episodes, and [`long_run`] plays random ones.
 //!
-//! | To add | Do |
-//! |---|---|
-//! | A fault | Give [`Fault`] a variant, carry it out in [`FaultScenario::inject`], and list it in [`Fault::random`] |
-//! | A sync to crash at | Give [`SyncStep`] a variant |
-//! | An operation for all clients | Give [`OperationKind`](crate::workload::OperationKind) a variant, and judge it in a checker |
-//! | A test with its own settings, tables or checks | Pass a function to [`simulated`]. Within [`with_scenario`] it can set things up, [`FaultScenario::play_all`] its episodes, and check. See [`power`]. |
+//! To add:
+//!
+//! - a fault: give [`Fault`] a variant, carry it out in [`FaultScenario::inject`], and list it in
+//!   [`Fault::random`].
+//! - a sync to crash at: give [`SyncStep`] a variant.
+//! - an operation for all clients: give [`OperationKind`](crate::workload::OperationKind) a
+//!   variant, and judge it in a checker.
+//! - a test with its own settings, tables or checks: pass a function to [`simulated`]. Within
+//!   [`with_scenario`] it can set things up, play episodes with [`FaultScenario::play_all`], and
+//!   check the result. See [`power`].
 
 mod episode;
 mod fault;
