@@ -67,7 +67,7 @@ mod tests {
 
     use super::*;
 
-    fn check_examples(command: &clap::CliCommand, path: &str) {
+    fn check_examples(command: &clap::Command, path: &str) {
         let help = command.get_after_help().map(ToString::to_string);
         let help = help.unwrap_or_default();
         let examples: Vec<_> = help.lines().skip(1).collect();

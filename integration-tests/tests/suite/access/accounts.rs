@@ -62,7 +62,7 @@ pub fn grants_are_listed(database: &Database) -> Result<()> {
 
 pub fn accounts_hold_on_every_frontend(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
-    let mut scene = Scene::new(&database)?;
+    let mut fixture = Scene::new(&database)?;
     let name = &database.name;
     let expect_refused = |frontend, user: &str, password| {
         let refusal = log_in(cluster, frontend, user, password).err();
@@ -73,9 +73,9 @@ pub fn accounts_hold_on_every_frontend(cluster: &Cluster) -> Result<()> {
     for frontend in cluster.frontends() {
         let mut user = log_in(cluster, frontend, name, PASSWORD)?;
         let read = format!("SELECT v FROM {name}.t");
-        scene.change("GRANT", "SELECT t")?;
+        fixture.change("GRANT", "SELECT t")?;
         user.expect_rows(&read, &["10"])?;
-        scene.change("REVOKE", "SELECT t")?;
+        fixture.change("REVOKE", "SELECT t")?;
         user.expect_error(&read, "denied")?;
         for (user, password) in [
             (&**name, ""),
@@ -87,7 +87,7 @@ pub fn accounts_hold_on_every_frontend(cluster: &Cluster) -> Result<()> {
         }
     }
 
-    scene.user.execute("SET PASSWORD = 'another secret'")?;
+    fixture.user.execute("SET PASSWORD = 'another secret'")?;
     cluster.restart_all()?;
     expect_refused(1, name, PASSWORD)?;
     let mut user = log_in(cluster, 2, name, "another secret")?;

@@ -118,7 +118,7 @@ impl<'a> Scene<'a> {
         Ok(())
     }
 
-    pub fn holding(
+    pub fn with_grants(
         &mut self,
         grants: &[String],
         act: impl FnOnce(&mut Self) -> Result<()>,

@@ -104,17 +104,17 @@ const NEEDS: &[(&str, &str)] = &[
 /// A statement is denied if any one of its privileges is missing, whatever else is granted on that
 /// object. It succeeds with only those privileges.
 pub fn each_statement(database: &Database) -> Result<()> {
-    let mut scene = Scene::new(database)?;
+    let mut fixture = Scene::new(database)?;
     let other = format!("{}_other", database.name);
-    scene.root.execute(&format!("CREATE USER {other}"))?;
+    fixture.root.execute(&format!("CREATE USER {other}"))?;
     for job in [database.name.clone(), format!("{}_2", database.name)] {
         let sql = format!("CREATE JOB {job} ON SCHEDULE EVERY 1 WEEK DO DELETE FROM u WHERE k = 0");
-        scene.root.execute(&sql)?;
+        fixture.root.execute(&sql)?;
     }
     let version = r#"SELECT MAX(__DORIS_BINLOG_TSO__) FROM binlog("table" = "t")"#;
-    let version = scene.root.number(version)?.to_string();
+    let version = fixture.root.number(version)?.to_string();
     for (needs, sql) in NEEDS {
-        scene.user.offer_file("7\t1\n");
+        fixture.user.offer_file("7\t1\n");
         let sql = sql.replace("{db}", &database.name);
         let sql = sql
             .replace("{other}", &other)
@@ -128,16 +128,16 @@ pub fn each_statement(database: &Database) -> Result<()> {
             let others = others.map(|other| format!("{other} {object}"));
             let mut held: Vec<_> = needs.iter().cloned().chain(others).collect();
             held.retain(|grant| grant != missing);
-            scene.holding(&held, |scene| scene.expect_denied(&sql))?;
+            fixture.with_grants(&held, |fixture| fixture.expect_denied(&sql))?;
         }
-        scene.holding(&needs, |scene| scene.user.execute(&sql).map(drop))?;
+        fixture.with_grants(&needs, |fixture| fixture.user.execute(&sql).map(drop))?;
     }
-    scene.expect_denied("ALTER SYSTEM DROP FOLLOWER '127.0.0.1:1'")?;
-    scene.expect_denied("ALTER SYSTEM DECOMMISSION BACKEND '127.0.0.1:1'")
+    fixture.expect_denied("ALTER SYSTEM DROP FOLLOWER '127.0.0.1:1'")?;
+    fixture.expect_denied("ALTER SYSTEM DECOMMISSION BACKEND '127.0.0.1:1'")
 }
 
 pub fn each_route(database: &Database) -> Result<()> {
-    let mut scene = Scene::new(database)?;
+    let mut fixture = Scene::new(database)?;
     let (cluster, name) = (database.cluster, &database.name);
     let schema = format!("/api/{name}/u/_schema");
     for node in [0, cluster.node_count() - 1] {
@@ -165,15 +165,15 @@ pub fn each_route(database: &Database) -> Result<()> {
         ensure!(statuses(root().without_header("authorization"))? == [401; 5]);
         ensure!(statuses(root().login(name, "wrong"))? == [200, 401, 401, 401, 401]);
         ensure!(statuses(user())? == [200, 403, 403, 403, 403]);
-        scene.holding(&["SELECT u".into(), "LOAD t".into()], |scene| {
+        fixture.with_grants(&["SELECT u".into(), "LOAD t".into()], |fixture| {
             ensure!(statuses(user())? == [200, 403, 403, 403, 200]);
-            scene.root.expect_rows("SELECT * FROM u", &[])
+            fixture.root.expect_rows("SELECT * FROM u", &[])
         })?;
-        scene.holding(&["INSERT u".into()], |scene| {
+        fixture.with_grants(&["INSERT u".into()], |fixture| {
             ensure!(statuses(user())? == [200; 5]);
-            scene.root.expect_rows("SELECT * FROM u", &["1 | 1"])
+            fixture.root.expect_rows("SELECT * FROM u", &["1 | 1"])
         })?;
-        scene.root.execute("TRUNCATE TABLE u")?;
+        fixture.root.execute("TRUNCATE TABLE u")?;
     }
     let stranger = HttpLoad::new(cluster.ports(0).http, name, "u").login(name, "wrong");
     ensure!(stranger.look_up("/api/backends")?.http_status == 401);
@@ -181,27 +181,27 @@ pub fn each_route(database: &Database) -> Result<()> {
 }
 
 pub fn truncating(database: &Database) -> Result<()> {
-    let mut scene = Scene::new(database)?;
+    let mut fixture = Scene::new(database)?;
     for grant in ["SELECT u", "INSERT u", "UPDATE u", "ALTER u"] {
-        scene.change("GRANT", grant)?;
+        fixture.change("GRANT", grant)?;
     }
     for grant in ["DELETE u", "DROP u", "LOAD *"] {
-        scene.user.execute("INSERT INTO u VALUES (1, 1)")?;
-        scene.expect_denied("TRUNCATE TABLE u")?;
-        scene.holding(&[grant.into()], |scene| {
-            scene.user.execute("TRUNCATE TABLE u").map(drop)
+        fixture.user.execute("INSERT INTO u VALUES (1, 1)")?;
+        fixture.expect_denied("TRUNCATE TABLE u")?;
+        fixture.with_grants(&[grant.into()], |fixture| {
+            fixture.user.execute("TRUNCATE TABLE u").map(drop)
         })?;
-        scene.user.expect_rows("SELECT * FROM u", &[])?;
+        fixture.user.expect_rows("SELECT * FROM u", &[])?;
     }
     Ok(())
 }
 
 pub fn deleting_loads(database: &Database) -> Result<()> {
-    let mut scene = Scene::new(database)?;
+    let mut fixture = Scene::new(database)?;
     let (cluster, name) = (database.cluster, &database.name);
     let port = cluster.ports(cluster.node_count() - 1).http;
     let load = || database.load("u").at(port).login(name, PASSWORD);
-    scene.change("GRANT", "INSERT u")?;
+    fixture.change("GRANT", "INSERT u")?;
     for (deleting, row) in [
         (load().header("merge_type", "DELETE"), "1,1"),
         (
@@ -220,19 +220,21 @@ pub fn deleting_loads(database: &Database) -> Result<()> {
     ] {
         load().send("1,1")?.expect("Success", &[])?;
         deleting.send(row)?.expect("Fail", &["Access denied"])?;
-        scene.root.expect_rows("SELECT * FROM u", &["1 | 1"])?;
-        scene.holding(&["DELETE u".into()], |_| {
+        fixture.root.expect_rows("SELECT * FROM u", &["1 | 1"])?;
+        fixture.with_grants(&["DELETE u".into()], |_| {
             deleting.send(row)?.expect("Success", &[])
         })?;
-        scene.root.expect_rows("SELECT * FROM u", &[])?;
+        fixture.root.expect_rows("SELECT * FROM u", &[])?;
     }
     Ok(())
 }
 
 pub fn a_reader_cannot_consume(database: &Database) -> Result<()> {
-    let mut scene = Scene::new(database)?;
+    let mut fixture = Scene::new(database)?;
     let name = &database.name;
-    scene.root.execute("CREATE VIEW w AS SELECT k, v FROM s")?;
+    fixture
+        .root
+        .execute("CREATE VIEW w AS SELECT k, v FROM s")?;
     for grant in [
         "SELECT *.*",
         "SELECT w",
@@ -241,7 +243,7 @@ pub fn a_reader_cannot_consume(database: &Database) -> Result<()> {
         "CREATE *",
         "LOAD u",
     ] {
-        scene.change("GRANT", grant)?;
+        fixture.change("GRANT", grant)?;
     }
     let job = format!("CREATE JOB {name} ON STREAM s DO INSERT INTO u SELECT k, v FROM s");
     for sql in [
@@ -254,15 +256,15 @@ pub fn a_reader_cannot_consume(database: &Database) -> Result<()> {
         "MERGE INTO u USING s ON u.k = s.k WHEN MATCHED THEN DELETE",
         &job,
     ] {
-        scene.expect_denied(sql)?;
+        fixture.expect_denied(sql)?;
     }
     for source in ["s", "s@reset()", "w"] {
-        scene.user.execute("BEGIN")?;
-        scene.expect_denied(&format!("SELECT * FROM {source} FOR UPDATE"))?;
-        scene.user.execute("ROLLBACK")?;
+        fixture.user.execute("BEGIN")?;
+        fixture.expect_denied(&format!("SELECT * FROM {source} FOR UPDATE"))?;
+        fixture.user.execute("ROLLBACK")?;
     }
-    (scene.user).execute("INSERT INTO u SELECT * FROM s@snapshot()")?;
-    scene.user.expect_rows("SELECT k FROM s", &["1"])?;
+    (fixture.user).execute("INSERT INTO u SELECT * FROM s@snapshot()")?;
+    fixture.user.expect_rows("SELECT k FROM s", &["1"])?;
 
     for (key, grants) in (2..).zip([
         &["SELECT s"][..],
@@ -270,56 +272,62 @@ pub fn a_reader_cannot_consume(database: &Database) -> Result<()> {
         &["INSERT *.*", "UPDATE *", "DELETE s"],
     ]) {
         let grants = grants.iter().map(ToString::to_string).collect_vec();
-        scene.holding(&grants, |scene| {
-            ensure!(scene.user.execute("INSERT INTO u SELECT * FROM w")? == 1);
-            scene.user.expect_rows("SELECT k FROM s", &[])
+        fixture.with_grants(&grants, |fixture| {
+            ensure!(fixture.user.execute("INSERT INTO u SELECT * FROM w")? == 1);
+            fixture.user.expect_rows("SELECT k FROM s", &[])
         })?;
-        (scene.root).execute(&format!("INSERT INTO t VALUES ({key}, 0)"))?;
+        (fixture.root).execute(&format!("INSERT INTO t VALUES ({key}, 0)"))?;
     }
 
     // A job's privileges are checked at each run.
-    scene.holding(&["SELECT s".into()], |scene| {
-        scene.user.execute(&job)?;
+    fixture.with_grants(&["SELECT s".into()], |fixture| {
+        fixture.user.execute(&job)?;
         wait_until("the job has run", || {
-            Ok(scene.root.number("SELECT COUNT(*) FROM s")? == 0)
+            Ok(fixture.root.number("SELECT COUNT(*) FROM s")? == 0)
         })
     })?;
-    scene.root.execute("INSERT INTO t VALUES (9, 0)")?;
+    fixture.root.execute("INSERT INTO t VALUES (9, 0)")?;
     let refused =
         "SELECT COUNT(*) FROM information_schema.jobs WHERE LAST_ERROR LIKE '%to consume%'";
-    wait_until("a run is refused", || Ok(scene.user.number(refused)? == 1))?;
-    scene.user.execute(&format!("DROP JOB {name}"))?;
-    scene.user.expect_rows("SELECT k FROM s", &["9"])
+    wait_until(
+        "a run is refused",
+        || Ok(fixture.user.number(refused)? == 1),
+    )?;
+    fixture.user.execute(&format!("DROP JOB {name}"))?;
+    fixture.user.expect_rows("SELECT k FROM s", &["9"])
 }
 
 pub fn renaming_gains_nothing(database: &Database) -> Result<()> {
-    let mut scene = Scene::new(database)?;
+    let mut fixture = Scene::new(database)?;
     for grant in ["ALTER *", "SELECT public", "SELECT u"] {
-        scene.change("GRANT", grant)?;
+        fixture.change("GRANT", grant)?;
     }
-    scene.expect_denied("ALTER TABLE t RENAME public")?;
-    scene.expect_denied("ALTER TABLE t REPLACE WITH TABLE u")?;
-    scene.expect_denied("ALTER TABLE u REPLACE WITH TABLE t")?;
+    fixture.expect_denied("ALTER TABLE t RENAME public")?;
+    fixture.expect_denied("ALTER TABLE t REPLACE WITH TABLE u")?;
+    fixture.expect_denied("ALTER TABLE u REPLACE WITH TABLE t")?;
     for grant in ["INSERT t", "INSERT other", "DELETE other"] {
-        scene.change("GRANT", grant)?;
+        fixture.change("GRANT", grant)?;
     }
-    scene.expect_denied("ALTER TABLE t RENAME other")?;
-    scene.user.execute("ALTER TABLE u RENAME public").map(drop)
+    fixture.expect_denied("ALTER TABLE t RENAME other")?;
+    fixture
+        .user
+        .execute("ALTER TABLE u RENAME public")
+        .map(drop)
 }
 
 pub fn views_read_as_their_definer(database: &Database) -> Result<()> {
-    let mut scene = Scene::new(database)?;
+    let mut fixture = Scene::new(database)?;
     for grant in ["CREATE own", "SELECT own", "SELECT t"] {
-        scene.change("GRANT", grant)?;
+        fixture.change("GRANT", grant)?;
     }
-    scene.user.execute("CREATE VIEW own AS SELECT v FROM t")?;
-    scene.user.expect_rows("SELECT * FROM own", &["10"])?;
-    scene.change("REVOKE", "SELECT t")?;
-    scene.expect_denied("SELECT * FROM own")?;
-    scene
+    fixture.user.execute("CREATE VIEW own AS SELECT v FROM t")?;
+    fixture.user.expect_rows("SELECT * FROM own", &["10"])?;
+    fixture.change("REVOKE", "SELECT t")?;
+    fixture.expect_denied("SELECT * FROM own")?;
+    fixture
         .root
         .execute(&format!("DROP USER {}", database.name))?;
-    let read = scene
+    let read = fixture
         .root
         .expect_error("SELECT * FROM own", "has been dropped");
     read.map(drop)

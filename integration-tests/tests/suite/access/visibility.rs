@@ -6,22 +6,22 @@ use freshet_integration_tests::{Client, Database};
 use super::{Scene, log_in};
 
 pub fn connections_are_their_users_own(database: &Database) -> Result<()> {
-    let mut scene = Scene::new(database)?;
+    let mut fixture = Scene::new(database)?;
     let lists = |client: &mut Client, id: u32| -> Result<bool> {
         let rows = client.query("SHOW PROCESSLIST")?;
         Ok(rows.iter().any(|row| row[0] == id.to_string()))
     };
     let mut root = log_in(database.cluster, 0, "root", "")?;
-    ensure!(lists(&mut root, scene.user.id())? && !lists(&mut scene.user, root.id())?);
-    scene.expect_denied(&format!("KILL {}", root.id()))?;
-    scene.expect_denied(&format!("KILL QUERY {}", scene.root.id()))?;
-    root.execute(&format!("KILL {}", scene.user.id()))?;
-    ensure!(scene.user.attempt("SELECT 1").is_err());
+    ensure!(lists(&mut root, fixture.user.id())? && !lists(&mut fixture.user, root.id())?);
+    fixture.expect_denied(&format!("KILL {}", root.id()))?;
+    fixture.expect_denied(&format!("KILL QUERY {}", fixture.root.id()))?;
+    root.execute(&format!("KILL {}", fixture.user.id()))?;
+    ensure!(fixture.user.attempt("SELECT 1").is_err());
     Ok(())
 }
 
 pub fn strangers_see_nothing(database: &Database) -> Result<()> {
-    let mut scene = Scene::new(database)?;
+    let mut fixture = Scene::new(database)?;
     let (hidden, name) = (database.cluster.create_database()?.name, &database.name);
     // A hidden database and a missing one get the same error.
     for other in [&hidden, "no_such_database"] {
@@ -32,12 +32,12 @@ pub fn strangers_see_nothing(database: &Database) -> Result<()> {
             "SHOW STREAMS FROM",
             "SHOW CREATE DATABASE",
         ] {
-            scene.expect_denied(&format!("{sql} {other}"))?;
+            fixture.expect_denied(&format!("{sql} {other}"))?;
         }
-        scene.expect_denied(&format!("SELECT * FROM {other}.t"))?;
+        fixture.expect_denied(&format!("SELECT * FROM {other}.t"))?;
     }
-    scene.expect_denied("SELECT * FROM no_such_table")?;
-    let user = &mut scene.user;
+    fixture.expect_denied("SELECT * FROM no_such_table")?;
+    let user = &mut fixture.user;
     user.expect_rows("SHOW DATABASES", &["information_schema", name])?;
     for listing in ["SHOW TABLES", "SHOW VIEWS", "SHOW STREAMS"] {
         user.expect_rows(listing, &[])?;
@@ -48,9 +48,9 @@ pub fn strangers_see_nothing(database: &Database) -> Result<()> {
         let leaked = cells.iter().flatten().find(is_secret);
         ensure!(leaked.is_none(), "{table} shows {leaked:?}");
     }
-    scene.change("GRANT", "LOAD u")?;
-    scene.change("GRANT", "SHOW s")?;
-    scene.user.expect_rows("SHOW TABLES", &["u"])?;
+    fixture.change("GRANT", "LOAD u")?;
+    fixture.change("GRANT", "SHOW s")?;
+    fixture.user.expect_rows("SHOW TABLES", &["u"])?;
     let streams = "SELECT STREAM_NAME FROM information_schema.table_streams";
-    scene.user.expect_rows(streams, &["s"])
+    fixture.user.expect_rows(streams, &["s"])
 }

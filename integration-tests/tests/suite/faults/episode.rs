@@ -8,7 +8,7 @@ use freshet_machine::{CrashMoment, FaultEvent, PowerLossMode};
 use itertools::Itertools;
 use rand::Rng;
 
-use super::fault::{Fault, SyncStep, pick};
+use super::fault::{NodeFault, SyncStep, pick};
 use super::scenario::{FaultScenario, FaultTarget, without};
 
 /// How long disks stay stalled. A server that wrongly does not wait for its syncs has this long to
@@ -18,9 +18,9 @@ const STALL: Duration = Duration::from_millis(400);
 #[derive(Clone, Copy, Debug)]
 pub enum Episode {
     /// One fault on one node. The clients must make progress while it lasts.
-    One(FaultTarget, Fault),
+    One(FaultTarget, NodeFault),
     /// A backend's fault during a frontend's. The clients must still make progress.
-    Two(FaultTarget, Fault, Fault),
+    Two(FaultTarget, NodeFault, NodeFault),
     KillEveryNode,
     /// The disks of all frontends or all backends stall, and then every node loses power.
     Blackout(FaultTarget, PowerLossMode),
@@ -41,7 +41,7 @@ impl Episode {
             ],
             random,
         );
-        let faults = [false, true].map(|is_backend| Fault::random(is_backend, random));
+        let faults = [false, true].map(|is_backend| NodeFault::random(is_backend, random));
         let loss = pick(&[PowerLossMode::Dropped, PowerLossMode::Torn], random);
         let moment = pick(&[CrashMoment::Before, CrashMoment::After], random);
         match random.random_range(0..20) {

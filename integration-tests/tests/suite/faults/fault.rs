@@ -18,7 +18,7 @@ const LEADER_CLOCK_ERROR_MAX_MS: i64 = 1_000;
 pub type DuringFault<'a> = &'a dyn Fn() -> Result<()>;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Fault {
+pub enum NodeFault {
     Kill,
     Terminate,
     Freeze,
@@ -84,7 +84,7 @@ impl SyncStep {
 }
 
 impl FaultScenario<'_> {
-    pub fn inject(&self, fault: Fault, node: usize, meanwhile: DuringFault) -> Result<()> {
+    pub fn inject(&self, fault: NodeFault, node: usize, meanwhile: DuringFault) -> Result<()> {
         self.faulty_nodes.borrow_mut().push(node);
         self.catch_clients_at_work();
         let (cluster, machine) = (self.cluster, self.cluster.machine(node));
@@ -94,22 +94,22 @@ impl FaultScenario<'_> {
             self.start(&[node])
         };
         match fault {
-            Fault::Kill => restart_after(self.stop(&[node], None))?,
-            Fault::PowerLoss(loss) => restart_after(self.stop(&[node], Some(loss)))?,
-            Fault::Terminate => restart_after(self.terminate(node))?,
-            Fault::TerminateInStagedQuery => restart_after(self.terminate_in_copy(node))?,
-            Fault::Wipe => restart_after(cluster.wipe(node))?,
-            Fault::Crash(step, moment, loss) => {
+            NodeFault::Kill => restart_after(self.stop(&[node], None))?,
+            NodeFault::PowerLoss(loss) => restart_after(self.stop(&[node], Some(loss)))?,
+            NodeFault::Terminate => restart_after(self.terminate(node))?,
+            NodeFault::TerminateInStagedQuery => restart_after(self.terminate_in_copy(node))?,
+            NodeFault::Wipe => restart_after(cluster.wipe(node))?,
+            NodeFault::Crash(step, moment, loss) => {
                 self.crash(node, step, moment)?;
                 restart_after(self.stop(&[node], loss))?;
             }
-            Fault::Freeze => {
+            NodeFault::Freeze => {
                 cluster.freeze(node)?;
                 let outcome = meanwhile();
                 outcome.and(cluster.thaw(node))?;
             }
-            Fault::Partition(cut) => self.partition(&self.links(node, cut)?, meanwhile)?,
-            Fault::WrongClock { error_ms } => {
+            NodeFault::Partition(cut) => self.partition(&self.links(node, cut)?, meanwhile)?,
+            NodeFault::WrongClock { error_ms } => {
                 machine.configure(|settings| settings.clock_error_ms = error_ms)?;
                 self.wait_for_event(&[node], FaultEvent::ClockMisread)?;
                 if error_ms.abs() > LEADER_CLOCK_ERROR_MAX_MS {
@@ -119,8 +119,8 @@ impl FaultScenario<'_> {
                 meanwhile()?;
                 machine.configure(|settings| settings.clock_error_ms = 0)?;
             }
-            Fault::FullDisk => self.fill_disk(node, meanwhile)?,
-            Fault::FlippedBytes => self.flip_bytes(node, meanwhile)?,
+            NodeFault::FullDisk => self.fill_disk(node, meanwhile)?,
+            NodeFault::FlippedBytes => self.flip_bytes(node, meanwhile)?,
         }
         self.faulty_nodes.borrow_mut().pop();
         Ok(())
@@ -261,7 +261,7 @@ impl FaultScenario<'_> {
     }
 }
 
-impl Fault {
+impl NodeFault {
     pub fn random(is_backend: bool, random: &mut impl Rng) -> Self {
         let loss = pick(&[PowerLossMode::Dropped, PowerLossMode::Torn], random);
         let moment = pick(&[CrashMoment::Before, CrashMoment::After], random);

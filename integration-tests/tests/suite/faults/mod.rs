@@ -1,14 +1,14 @@
 //! Fault tests. They inject faults under a [workload](crate::workload), on machines that
 //! `freshet-shim` simulates.
 //!
-//! A [`Fault`] affects one node. An [`Episode`] is one or two faults, or a failure of the whole
+//! A [`NodeFault`] affects one node. An [`Episode`] is one or two faults, or a failure of the whole
 //! cluster. A *round* creates new tables, plays some episodes while the clients work, and runs the
 //! checkers. The tests here play fixed episodes, and [`long_run`] plays random ones.
 //!
 //! To add:
 //!
-//! - a fault: give [`Fault`] a variant, carry it out in [`FaultScenario::inject`], and list it in
-//!   [`Fault::random`].
+//! - a fault: give [`NodeFault`] a variant, carry it out in [`FaultScenario::inject`], and list it in
+//!   [`NodeFault::random`].
 //! - a sync to crash at: give [`SyncStep`] a variant.
 //! - an operation for all clients: give [`OperationKind`](crate::workload::OperationKind) a
 //!   variant, and judge it in a checker.
@@ -42,7 +42,7 @@ use rand::{Rng, SeedableRng};
 use crate::servers::{PROGRAM, full_name, setting, trial};
 use crate::workload::{ErrorPolicy, OutcomeDurations, SOURCE_ROWS, Workload};
 use episode::Episode::{self, One};
-use fault::{Fault, NetworkCut, SyncStep};
+use fault::{NetworkCut, NodeFault, SyncStep};
 use scenario::FaultTarget::{Backend, Follower, Leader};
 use scenario::{FaultCluster, FaultScenario};
 
@@ -53,25 +53,29 @@ const NO_BACKGROUND_MAINTENANCE: &str =
     "checkpoint_interval_ms = 3600000\ncompaction_interval_ms = 3600000";
 
 const FRONTEND_EPISODES: &[Episode] = &[
-    One(Leader, Fault::Kill),
-    One(Follower, Fault::Crash(SyncStep::RaftLog, After, None)),
-    One(Leader, Fault::Freeze),
-    One(Leader, Fault::WrongClock { error_ms: DAY_MS }),
-    One(Leader, Fault::Partition(NetworkCut::Deaf)),
-    One(Follower, Fault::FullDisk),
+    One(Leader, NodeFault::Kill),
+    One(Follower, NodeFault::Crash(SyncStep::RaftLog, After, None)),
+    One(Leader, NodeFault::Freeze),
+    One(Leader, NodeFault::WrongClock { error_ms: DAY_MS }),
+    One(Leader, NodeFault::Partition(NetworkCut::Deaf)),
+    One(Follower, NodeFault::FullDisk),
 ];
 
 const BACKEND_EPISODES: &[Episode] = &[
-    One(Backend, Fault::TerminateInStagedQuery),
-    One(Backend, Fault::FullDisk),
-    One(Backend, Fault::FlippedBytes),
-    One(Backend, Fault::Wipe),
-    One(Backend, Fault::Partition(NetworkCut::Mute)),
+    One(Backend, NodeFault::TerminateInStagedQuery),
+    One(Backend, NodeFault::FullDisk),
+    One(Backend, NodeFault::FlippedBytes),
+    One(Backend, NodeFault::Wipe),
+    One(Backend, NodeFault::Partition(NetworkCut::Mute)),
 ];
 
 const CLUSTER_EPISODES: &[Episode] = &[
-    Episode::Two(Leader, Fault::Partition(NetworkCut::Isolated), Fault::Kill),
-    Episode::Two(Follower, Fault::Freeze, Fault::Freeze),
+    Episode::Two(
+        Leader,
+        NodeFault::Partition(NetworkCut::Isolated),
+        NodeFault::Kill,
+    ),
+    Episode::Two(Follower, NodeFault::Freeze, NodeFault::Freeze),
     Episode::KillEveryNode,
     Episode::LeaderKilledDuringMove,
     Episode::Blackout(Leader, Dropped),
@@ -79,12 +83,12 @@ const CLUSTER_EPISODES: &[Episode] = &[
 ];
 
 const CHAIN_EPISODES: &[Episode] = &[
-    One(Leader, Fault::Kill),
-    One(Backend, Fault::Wipe),
+    One(Leader, NodeFault::Kill),
+    One(Backend, NodeFault::Wipe),
     Episode::Two(
         Leader,
-        Fault::Crash(SyncStep::RaftLog, After, None),
-        Fault::Kill,
+        NodeFault::Crash(SyncStep::RaftLog, After, None),
+        NodeFault::Kill,
     ),
 ];
 

@@ -142,10 +142,10 @@ impl ServiceClients {
     }
 
     fn advance(&self) -> Result<()> {
-        let target = self.keys.clients(Relaxed) + WRITES_BETWEEN_STEPS;
+        let target = self.keys.load(Relaxed) + WRITES_BETWEEN_STEPS;
         wait_until("writes go on", || {
-            ensure!(!self.has_ended.clients(Relaxed), "a writer failed");
-            Ok(self.keys.clients(Relaxed) >= target)
+            ensure!(!self.has_ended.load(Relaxed), "a writer failed");
+            Ok(self.keys.load(Relaxed) >= target)
         })
     }
 
@@ -153,7 +153,7 @@ impl ServiceClients {
     /// safe only because a frontend that is told to stop answers every write that it has begun.
     fn write(&self) -> Result<()> {
         let mut client = self.connect(Some("quick_start"))?;
-        while !self.has_ended.clients(Relaxed) {
+        while !self.has_ended.load(Relaxed) {
             let key = self.keys.fetch_add(1, Relaxed);
             let sql = format!("INSERT INTO written VALUES ({key})");
             wait_until(&sql, || match client.attempt(&sql) {

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use rand::Rng;
 use rand::seq::IteratorRandom;
 
-use super::reference::{ModelColumn, ModelRow, ModelTable};
+use super::reference::{ModelColumn, ModelTable, ReferenceRow};
 
 pub enum ModelPredicate {
     Always,
@@ -52,7 +52,7 @@ impl ModelPredicate {
     }
 
     /// Evaluates the condition. No form has NOT, so NULL can be treated as false.
-    pub fn holds(&self, row: &ModelRow) -> bool {
+    pub fn holds(&self, row: &ReferenceRow) -> bool {
         match self {
             Self::Always => true,
             Self::IsNull(column) => column.of(row).is_none(),

@@ -6,7 +6,7 @@ use freshet_integration_tests::script::RowMatching;
 use itertools::Itertools;
 
 use super::predicate::ModelPredicate;
-use super::reference::{ModelRow, ModelTable, ModelValue};
+use super::reference::{ModelTable, ModelValue, ReferenceRow};
 
 /// In an expected row, matches any cell.
 pub const ANY: &str = "_";
@@ -15,7 +15,7 @@ pub fn text(value: ModelValue) -> String {
     value.map_or("NULL".to_owned(), |value| value.to_string())
 }
 
-pub fn shown(table: &ModelTable, rows: &[ModelRow], filter: &ModelPredicate) -> TextRows {
+pub fn shown(table: &ModelTable, rows: &[ReferenceRow], filter: &ModelPredicate) -> TextRows {
     let rows = rows.iter().filter(|row| filter.holds(row));
     rows.map(|row| table.values(row).into_iter().map(text).collect())
         .collect()

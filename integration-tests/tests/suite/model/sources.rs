@@ -5,8 +5,8 @@ use itertools::Itertools;
 use super::ModelTest;
 use super::predicate::ModelPredicate;
 use super::reference::{
-    AMOUNT, ID, ModelEventKind, ModelId, ModelRead, ModelReadForm, ModelRow, ModelTransaction,
-    ModelValue, PART, PARTS, TAG,
+    AMOUNT, ID, ModelEventKind, ModelId, ModelRead, ModelReadForm, ModelTransaction, ModelValue,
+    PART, PARTS, ReferenceRow, TAG,
 };
 
 /// The most rows that one write copies, so that tables that feed each other stay small.
@@ -34,7 +34,11 @@ pub struct ModelSourceRow {
 
 impl ModelTest<'_> {
     /// The rows of these partitions, with the session's own writes.
-    pub fn visible_rows(&self, table: ModelId, partitions: Option<&[ModelId]>) -> Vec<ModelRow> {
+    pub fn visible_rows(
+        &self,
+        table: ModelId,
+        partitions: Option<&[ModelId]>,
+    ) -> Vec<ReferenceRow> {
         let none = ModelTransaction::default();
         let transaction = self.transaction().unwrap_or(&none);
         let all = self.table(table).live_partitions();
@@ -93,7 +97,7 @@ impl ModelTest<'_> {
         rows.retain(|(row, _)| predicate.holds(row));
 
         let table = self.table(base);
-        let source_row = |(row, kind): (ModelRow, ModelEventKind)| {
+        let source_row = |(row, kind): (ReferenceRow, ModelEventKind)| {
             let [part, id, amount, tag] =
                 [PART, ID, AMOUNT, TAG].map(|column| table.value(&row, column));
             ModelSourceRow {

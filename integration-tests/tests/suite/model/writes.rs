@@ -9,8 +9,8 @@ use rand::Rng;
 use super::ModelTest;
 use super::predicate::ModelPredicate;
 use super::reference::{
-    AMOUNT, ID, ModelChange, ModelColumn, ModelEventKind, ModelId, ModelRead, ModelRow,
-    ModelTransaction, ModelValue, PART, REV, TAG,
+    AMOUNT, ID, ModelChange, ModelColumn, ModelEventKind, ModelId, ModelRead, ModelTransaction,
+    ModelValue, PART, REV, ReferenceRow, TAG,
 };
 use super::rows::text;
 use super::sources::ModelSourceRow;
@@ -169,7 +169,7 @@ impl ModelTest<'_> {
     fn add_update(
         &mut self,
         write: &mut PlannedWrite,
-        old: &ModelRow,
+        old: &ReferenceRow,
         column: ModelId,
         value: ModelValue,
     ) {
@@ -463,7 +463,7 @@ impl ModelTest<'_> {
 
     /// Makes a row. There are few keys and values, so rows are often rewritten, and often
     /// unchanged.
-    fn random_row(&mut self, table: ModelId, columns: &[ModelColumn]) -> ModelRow {
+    fn random_row(&mut self, table: ModelId, columns: &[ModelColumn]) -> ReferenceRow {
         let part = if self.chance(0.01) {
             5
         } else {
@@ -483,7 +483,7 @@ impl ModelTest<'_> {
     }
 
     /// A copied row's sequence value is its amount.
-    fn copy(&mut self, table: ModelId, from: ModelSourceRow) -> ModelRow {
+    fn copy(&mut self, table: ModelId, from: ModelSourceRow) -> ReferenceRow {
         let sequence = self
             .table(table)
             .has_sequence()
@@ -500,8 +500,8 @@ impl ModelTest<'_> {
         &mut self,
         (part, id): (ModelValue, ModelValue),
         cells: impl IntoIterator<Item = (ModelId, ModelValue)>,
-    ) -> ModelRow {
-        ModelRow {
+    ) -> ReferenceRow {
+        ReferenceRow {
             stamp: self.reference.new_id(),
             cells: [(PART, part), (ID, id)].into_iter().chain(cells).collect(),
         }

@@ -5,13 +5,13 @@ use std::iter::repeat_n;
 
 use itertools::Itertools;
 
-use super::{CommitNumber, ModelId, ModelPartition, ModelRow, ModelTable};
+use super::{CommitNumber, ModelId, ModelPartition, ModelTable, ReferenceRow};
 
 /// A row of a stream or of `@incr`.
 #[derive(Clone)]
 pub struct ModelEvent {
     pub kind: ModelEventKind,
-    pub row: ModelRow,
+    pub row: ReferenceRow,
     /// The commit whose TSO the row carries, if the manual specifies one.
     pub commit: Option<CommitNumber>,
 }
@@ -44,8 +44,8 @@ pub struct CommitRange<'a> {
 /// A record as one reader sees it.
 struct VisibleRecord<'a> {
     commit: CommitNumber,
-    before: Option<&'a ModelRow>,
-    after: Option<&'a ModelRow>,
+    before: Option<&'a ReferenceRow>,
+    after: Option<&'a ReferenceRow>,
     by_removal: bool,
     /// A value that is shared by a partition's records from one removal up to the next.
     generation: (ModelId, Option<CommitNumber>),
@@ -124,7 +124,7 @@ impl<'a> CommitRange<'a> {
 }
 
 impl VisibleRecord<'_> {
-    fn row(&self) -> &ModelRow {
+    fn row(&self) -> &ReferenceRow {
         self.after.or(self.before).expect("a step has a row")
     }
 
@@ -136,7 +136,7 @@ impl VisibleRecord<'_> {
 /// The net change of one key, from before its first record to after its last.
 fn net_change(table: &ModelTable, records: &[VisibleRecord]) -> Vec<ModelEvent> {
     let (first, last) = (&records[0], &records[records.len() - 1]);
-    let values = |row: Option<&ModelRow>| row.map(|row| table.values(row));
+    let values = |row: Option<&ReferenceRow>| row.map(|row| table.values(row));
     if values(first.before) == values(last.after) {
         return Vec::new();
     }
@@ -163,12 +163,12 @@ fn cancel(records: Vec<VisibleRecord>) -> Vec<ModelEvent> {
 }
 
 fn transition(
-    old: Option<&ModelRow>,
+    old: Option<&ReferenceRow>,
     old_commit: CommitNumber,
-    new: Option<&ModelRow>,
+    new: Option<&ReferenceRow>,
     new_commit: CommitNumber,
 ) -> Vec<ModelEvent> {
-    let event = |kind, row: &ModelRow, commit| ModelEvent {
+    let event = |kind, row: &ReferenceRow, commit| ModelEvent {
         kind,
         row: row.clone(),
         commit: Some(commit),

@@ -21,8 +21,8 @@ pub use events::{CommitRange, ModelEvent, ModelEventKind, ModelStreamType, event
 pub use partition::{ModelChange, ModelPartition, ModelPartitionStatus};
 pub use stream::{ModelOnTruncate, ModelProgress, ModelRead, ModelReadForm, ModelStream};
 pub use table::{
-    AMOUNT, ID, ModelBinlog, ModelColumn, ModelPartitioning, ModelRow, ModelTable, ModelValue,
-    PART, PARTS, REV, TAG,
+    AMOUNT, ID, ModelBinlog, ModelColumn, ModelPartitioning, ModelTable, ModelValue, PART, PARTS,
+    REV, ReferenceRow, TAG,
 };
 pub use transaction::{CommitExpectation, ModelTransaction};
 

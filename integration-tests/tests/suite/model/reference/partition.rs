@@ -5,7 +5,7 @@ use std::mem;
 use std::ops::{Range, RangeBounds};
 
 use super::table::ModelKey;
-use super::{CommitNumber, ModelId, ModelRow, ModelValue, REV};
+use super::{CommitNumber, ModelId, ModelValue, REV, ReferenceRow};
 
 pub struct ModelPartition {
     pub id: ModelId,
@@ -28,24 +28,24 @@ pub enum ModelPartitionStatus {
 
 #[derive(Clone, Default)]
 pub struct PartitionContents {
-    pub rows: Vec<ModelRow>,
+    pub rows: Vec<ReferenceRow>,
     /// The sequence value of the delete sign that removed each key.
     deleted_at: BTreeMap<ModelKey, ModelValue>,
 }
 
 pub struct ModelVersion {
     pub commit: CommitNumber,
-    rows: Vec<ModelRow>,
-    records: Vec<ModelRecord>,
+    rows: Vec<ReferenceRow>,
+    records: Vec<ReferenceRecord>,
     is_removal: bool,
     has_changes: bool,
     /// The keys of the stored rows that the commit targeted, whether or not it changed them.
     pub keys_changed: BTreeSet<ModelKey>,
 }
 
-pub struct ModelRecord {
-    pub before: Option<ModelRow>,
-    pub after: Option<ModelRow>,
+pub struct ReferenceRecord {
+    pub before: Option<ReferenceRow>,
+    pub after: Option<ReferenceRow>,
     /// Whether the old row was deleted by a removal.
     pub by_removal: bool,
 }
@@ -60,12 +60,12 @@ pub struct ModelPartitionWrite {
 
 #[derive(Clone, Debug)]
 pub enum ModelChange {
-    Put(ModelRow),
+    Put(ReferenceRow),
     /// A partial update, which sets only the cells that the row has.
-    Patch(ModelRow),
-    DeleteSign(ModelRow),
+    Patch(ReferenceRow),
+    DeleteSign(ReferenceRow),
     /// Removes a row that was read from the table.
-    Delete(ModelRow),
+    Delete(ReferenceRow),
 }
 
 impl ModelPartition {
@@ -151,7 +151,7 @@ impl ModelPartition {
         self.removals(..).last().filter(|_| !self.is_live())
     }
 
-    pub fn rows_at(&self, commit: CommitNumber) -> &[ModelRow] {
+    pub fn rows_at(&self, commit: CommitNumber) -> &[ReferenceRow] {
         let version = self
             .versions
             .iter()
@@ -179,7 +179,7 @@ impl ModelPartition {
     pub fn records(
         &self,
         commits: impl RangeBounds<CommitNumber>,
-    ) -> impl Iterator<Item = (CommitNumber, &ModelRecord)> {
+    ) -> impl Iterator<Item = (CommitNumber, &ReferenceRecord)> {
         self.versions(commits)
             .flat_map(|it| it.records.iter().map(|record| (it.commit, record)))
     }
@@ -218,7 +218,7 @@ impl PartitionContents {
             ModelChange::Patch(_) => {
                 let mut cells = stored.map(|stored| stored.cells).unwrap_or_default();
                 cells.extend(&row.cells);
-                self.rows.push(ModelRow { cells, ..*row });
+                self.rows.push(ReferenceRow { cells, ..*row });
             }
             ModelChange::DeleteSign(_) => _ = self.deleted_at.insert(key, sequence.flatten()),
             ModelChange::Delete(_) => {}
@@ -226,9 +226,9 @@ impl PartitionContents {
     }
 }
 
-impl ModelRecord {
+impl ReferenceRecord {
     /// The new row, or the old one of a delete.
-    pub fn row(&self) -> &ModelRow {
+    pub fn row(&self) -> &ReferenceRow {
         self.after
             .as_ref()
             .or(self.before.as_ref())
@@ -237,23 +237,27 @@ impl ModelRecord {
 }
 
 impl ModelChange {
-    pub fn row(&self) -> &ModelRow {
+    pub fn row(&self) -> &ReferenceRow {
         let (Self::Put(row) | Self::Patch(row) | Self::DeleteSign(row) | Self::Delete(row)) = self;
         row
     }
 }
 
-pub fn find(rows: &[ModelRow], key: ModelKey) -> Option<&ModelRow> {
+pub fn find(rows: &[ReferenceRow], key: ModelKey) -> Option<&ReferenceRow> {
     rows.iter().find(|row| row.key() == key)
 }
 
 /// A Unique Key table records each key that the commit wrote or deleted, once.
-fn records_by_key(before: &[ModelRow], after: &[ModelRow], is_removal: bool) -> Vec<ModelRecord> {
-    let keys: BTreeSet<_> = before.iter().chain(after).map(ModelRow::key).collect();
+fn records_by_key(
+    before: &[ReferenceRow],
+    after: &[ReferenceRow],
+    is_removal: bool,
+) -> Vec<ReferenceRecord> {
+    let keys: BTreeSet<_> = before.iter().chain(after).map(ReferenceRow::key).collect();
     let records = keys.into_iter().filter_map(|key| {
         let [before, after] = [before, after].map(|rows| find(rows, key).cloned());
-        let stamp = |row: &Option<ModelRow>| row.as_ref().map(|row| row.stamp);
-        (stamp(&before) != stamp(&after)).then_some(ModelRecord {
+        let stamp = |row: &Option<ReferenceRow>| row.as_ref().map(|row| row.stamp);
+        (stamp(&before) != stamp(&after)).then_some(ReferenceRecord {
             by_removal: is_removal && before.is_some(),
             before,
             after,
@@ -263,12 +267,13 @@ fn records_by_key(before: &[ModelRow], after: &[ModelRow], is_removal: bool) -> 
 }
 
 /// A Duplicate Key table records each row that is inserted, and each that is deleted.
-fn records_by_row(before: &[ModelRow], write: &ModelPartitionWrite) -> Vec<ModelRecord> {
-    let record = |before: Option<&ModelRow>, after: Option<&ModelRow>, by_removal| ModelRecord {
-        before: before.cloned(),
-        after: after.cloned(),
-        by_removal,
-    };
+fn records_by_row(before: &[ReferenceRow], write: &ModelPartitionWrite) -> Vec<ReferenceRecord> {
+    let record =
+        |before: Option<&ReferenceRow>, after: Option<&ReferenceRow>, by_removal| ReferenceRecord {
+            before: before.cloned(),
+            after: after.cloned(),
+            by_removal,
+        };
     let removed = before.iter().filter(|_| write.is_removal);
     let removed = removed.map(|row| record(Some(row), None, true));
     let changed = write.changes.iter().map(|change| match change {

@@ -55,7 +55,7 @@ pub struct ModelColumn {
 }
 
 #[derive(Clone, Debug)]
-pub struct ModelRow {
+pub struct ReferenceRow {
     /// Distinguishes this row from every other that was ever written, even an equal one.
     pub stamp: ModelId,
     /// A column that is not here has its default, whether it was omitted or added later.
@@ -77,12 +77,12 @@ impl ModelTable {
         self.columns.iter().filter(|column| !column.hidden)
     }
 
-    pub fn value(&self, row: &ModelRow, column: ModelId) -> ModelValue {
+    pub fn value(&self, row: &ReferenceRow, column: ModelId) -> ModelValue {
         self.column(column).expect("the column exists").of(row)
     }
 
     /// What `SELECT *` shows.
-    pub fn values(&self, row: &ModelRow) -> Vec<ModelValue> {
+    pub fn values(&self, row: &ReferenceRow) -> Vec<ModelValue> {
         self.visible_columns()
             .map(|column| column.of(row))
             .collect()
@@ -149,12 +149,12 @@ impl ModelTable {
 }
 
 impl ModelColumn {
-    pub fn of(&self, row: &ModelRow) -> ModelValue {
+    pub fn of(&self, row: &ReferenceRow) -> ModelValue {
         row.cells.get(&self.id).copied().unwrap_or(self.default)
     }
 }
 
-impl ModelRow {
+impl ReferenceRow {
     pub fn key(&self) -> ModelKey {
         (self.cells[&PART], self.cells[&ID])
     }

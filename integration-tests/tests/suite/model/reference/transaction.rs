@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::partition::{ModelPartitionWrite, find};
 use super::pinned_batch::ModelPinnedBatch;
 use super::{
-    CommitNumber, ModelBatch, ModelChange, ModelId, ModelPartition, ModelRead, ModelRow, REV,
-    ReferenceModel,
+    CommitNumber, ModelBatch, ModelChange, ModelId, ModelPartition, ModelRead, REV, ReferenceModel,
+    ReferenceRow,
 };
 
 const CONFLICT: &str = "error 1213";
@@ -29,7 +29,7 @@ pub struct ModelTransaction {
 struct RowDependency {
     table: ModelId,
     partition: ModelId,
-    row: ModelRow,
+    row: ReferenceRow,
     read_after: CommitNumber,
     stamp: Option<ModelId>,
     /// Whether another transaction's change to the row must fail this one. If not, it only may.
@@ -50,7 +50,7 @@ impl ModelTransaction {
         reference: &ReferenceModel,
         table: ModelId,
         partition: &ModelPartition,
-    ) -> Vec<ModelRow> {
+    ) -> Vec<ReferenceRow> {
         match self.writes.get(&(table, partition.id)) {
             Some((_, write)) => partition.after(write, reference.tables[&table].unique).rows,
             None => partition.contents.rows.clone(),
@@ -234,7 +234,7 @@ impl CommitExpectation {
 
 /// The stamp of the committed row that `row` refers to: the one with the same key or, in a
 /// Duplicate Key table, the same stamp.
-fn stored_stamp(partition: &ModelPartition, row: &ModelRow, unique: bool) -> Option<ModelId> {
+fn stored_stamp(partition: &ModelPartition, row: &ReferenceRow, unique: bool) -> Option<ModelId> {
     let rows = &partition.contents.rows;
     let stored = match unique {
         true => find(rows, row.key()),
