@@ -39,7 +39,7 @@ impl SimulatedMachine {
         Ok(SimulatedDisk::open(&self.directory, &self.data)?)
     }
 
-    /// Makes a command run on this machine.
+    /// Sets up a command to run on this machine, with the shim preloaded.
     pub fn host(&self, command: &mut Command, rpc_port: u16) -> Result<()> {
         if !self.data.exists() {
             fs::create_dir(&self.data)?;

@@ -1,4 +1,4 @@
-//! `freshet admin`, and the gRPC service behind it.
+//! Tests of `freshet admin`, and of the gRPC service behind it.
 
 use anyhow::{Context, Result, bail, ensure};
 use freshet_integration_tests::{Cluster, Topology};

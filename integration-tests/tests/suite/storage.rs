@@ -96,7 +96,7 @@ fn create_table(client: &mut Client) -> Result<()> {
     client.execute(brief).map(drop)
 }
 
-/// Writes one in `step` of 3,000 keys.
+/// Writes every `step`th of 3,000 keys.
 fn upsert(client: &mut Client, value: i64, step: i64) -> Result<()> {
     let sql = format!(
         r#"INSERT INTO t SELECT number, {value}, REPEAT('note', 20) FROM numbers("number" = "3000")

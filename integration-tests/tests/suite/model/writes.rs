@@ -23,7 +23,7 @@ struct PlannedWrite {
     changes: Vec<ModelChange>,
     /// Whether the statement is an UPDATE, a DELETE or a MERGE.
     by_condition: bool,
-    /// Whether it reports one affected row per change.
+    /// Whether the statement reports one affected row per change.
     counted: bool,
     /// How many of the affected rows take two changes.
     replaced: usize,
