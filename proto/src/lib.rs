@@ -1,4 +1,8 @@
 //! The gRPC services between Freshet's nodes, generated from the files in `freshet/`.
+//!
+//! It uses no other Freshet crate. Start with `backend.proto` and `frontend.proto`. Nodes of two
+//! releases talk to each other during an upgrade, so package, service and method names and field
+//! numbers must never change. Operators also see the message and field names of `admin.proto`.
 
 tonic::include_proto!("freshet");
 

@@ -67,7 +67,8 @@ impl Format {
     }
 }
 
-/// Gives `path` new contents. A crash leaves the old contents or the new, never a mixture.
+/// Atomically replaces the contents of `path`. A crash leaves the old contents or the new, never a
+/// mixture.
 pub fn replace_file(path: &Path, bytes: &[u8]) -> Result<()> {
     rename_into_place(path, bytes)?;
     sync_directory(parent(path))
@@ -93,14 +94,14 @@ pub fn sync_directory(path: &Path) -> Result<()> {
         .map_err(|cause| Error::io(path.display(), cause))
 }
 
-/// Durably creates a directory and any missing parents, for their owner alone.
+/// Durably creates a directory and any missing parents. Only their owner can access them.
 pub fn create_directory(path: &Path) -> Result<()> {
     if !parent(path).is_dir() {
         create_directory(parent(path))?;
     }
     match DirBuilder::new().mode(0o700).create(path) {
         Err(cause) if !path.is_dir() => Err(Error::io(path.display(), cause)),
-        // One that exists may have been made just before a crash, and never synced.
+        // Sync even if the directory existed: it may have been created just before a crash.
         _ => sync_directory(parent(path)),
     }
 }

@@ -1,6 +1,8 @@
-//! One run of a statement, a job or a load: the memory that it holds, and the means to stop it.
+//! An execution is one run of a statement, a job or a load. It tracks the memory that the run
+//! holds, and lets KILL, a time limit or a shortage of memory stop it.
 //!
-//! Each node that takes part has an [`Execution`] under the same id.
+//! Each node that takes part in the run has an [`Execution`] with the same id. Stopping is
+//! cooperative: it takes effect where the work checks for it, such as in [`Execution::run`].
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,19 +15,19 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-static RUNNING: LazyLock<DashMap<u64, Weak<Shared>>> = LazyLock::new(DashMap::new);
+static RUNNING: LazyLock<DashMap<u64, Weak<ExecutionState>>> = LazyLock::new(DashMap::new);
 
-/// Clones stand for the same run.
+/// A handle to one execution. Clones refer to the same execution.
 #[derive(Clone, Debug)]
-pub struct Execution(Arc<Shared>);
+pub struct Execution(Arc<ExecutionState>);
 
 #[derive(Debug, Default)]
-struct Shared {
+struct ExecutionState {
     id: u64,
     bytes: AtomicUsize,
     peak_bytes: AtomicUsize,
     stop: CancellationToken,
-    /// Set before `stop` is cancelled.
+    /// Why the execution was stopped. It is set before `stop` is cancelled.
     cause: OnceLock<Error>,
     deadline: OnceLock<(Instant, Error)>,
     idle: Mutex<Duration>,
@@ -36,19 +38,19 @@ impl Execution {
         Self::join(rand::random())
     }
 
-    /// This process's part in the run with that id.
+    /// Returns this process's execution with that id, creating it if there is none.
     pub fn join(id: u64) -> Self {
         let mut entry = RUNNING.entry(id).or_default();
         Self(entry.upgrade().unwrap_or_else(|| {
-            let mut shared = Shared::default();
-            shared.id = id;
-            let shared = Arc::new(shared);
-            *entry = Arc::downgrade(&shared);
-            shared
+            let mut state = ExecutionState::default();
+            state.id = id;
+            let state = Arc::new(state);
+            *entry = Arc::downgrade(&state);
+            state
         }))
     }
 
-    /// Those of this process.
+    /// Every execution that is running in this process.
     pub fn all() -> Vec<Self> {
         let running = RUNNING.iter().filter_map(|entry| entry.upgrade());
         running.map(Self).collect()
@@ -58,13 +60,14 @@ impl Execution {
         self.0.id
     }
 
-    /// Asks it to end with this error. The first cause stands.
+    /// Asks the execution to end with this error. If it is stopped twice, the first cause is kept.
     pub fn stop(&self, cause: Error) {
         self.0.cause.get_or_init(|| cause);
         self.0.stop.cancel();
     }
 
-    /// It counts for the calls of [`Self::stopped`] that follow. `setting` names the limit.
+    /// Sets a time limit, which only later calls of [`Self::stopped`] observe. `setting` is the
+    /// name of the limit, for the error message.
     pub fn stop_after(&self, limit: Duration, setting: &str) {
         if let Some(deadline) = Instant::now().checked_add(limit) {
             let cause = error!(
@@ -76,11 +79,12 @@ impl Execution {
         }
     }
 
-    /// Why it has been asked to stop, if it has.
+    /// Why the execution has been asked to stop, if it has.
     pub fn cause(&self) -> Option<&Error> {
         self.0.cause.get()
     }
 
+    /// Waits until the execution is stopped or reaches its time limit, and returns the cause.
     pub async fn stopped(&self) -> Error {
         match self.0.deadline.get() {
             None => self.0.stop.cancelled().await,
@@ -96,7 +100,7 @@ impl Execution {
         self.cause().expect("a stop has its cause").clone()
     }
 
-    /// Drops `work` if it is stopped first.
+    /// Runs `work`, but drops it and fails if the execution is stopped first.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
@@ -105,7 +109,7 @@ impl Execution {
         }
     }
 
-    /// Like [`Self::run`], but gives up only if `work` is not ready.
+    /// Like [`Self::run`], but if `work` is ready its result wins over a stop.
     pub async fn wait_for<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
@@ -114,16 +118,17 @@ impl Execution {
         }
     }
 
-    /// Marks a wait for changes, which does not make a statement slow.
-    pub fn idle(&self) -> Idle<'_> {
-        Idle(self, Instant::now())
+    /// Marks the start of a wait for changes. That time does not count towards logging the
+    /// statement as slow.
+    pub fn idle(&self) -> IdleGuard<'_> {
+        IdleGuard(self, Instant::now())
     }
 
     pub fn idle_time(&self) -> Duration {
         *self.0.idle.lock()
     }
 
-    /// What it holds in this process.
+    /// The memory that the execution holds in this process.
     pub fn bytes(&self) -> usize {
         self.0.bytes.load(Relaxed)
     }
@@ -142,16 +147,16 @@ impl Execution {
     }
 }
 
-impl Drop for Shared {
+impl Drop for ExecutionState {
     fn drop(&mut self) {
         RUNNING.remove_if(&self.id, |_, known| known.strong_count() == 0);
     }
 }
 
-/// The wait lasts until this is dropped.
-pub struct Idle<'a>(&'a Execution, Instant);
+/// Counts time as idle until it is dropped.
+pub struct IdleGuard<'a>(&'a Execution, Instant);
 
-impl Drop for Idle<'_> {
+impl Drop for IdleGuard<'_> {
     fn drop(&mut self) {
         *self.0.0.idle.lock() += self.1.elapsed();
     }

@@ -1,4 +1,5 @@
-//! A node's HTTP port.
+//! Serves a node's HTTP port, with optional TLS and limits on connections. The routes come from the
+//! caller: Stream Load, metrics and the console.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -27,14 +28,15 @@ use tower::Layer;
 use crate::settings::Settings;
 use crate::tls::ServerTls;
 
-/// Asks a client for a SQL account's name and password.
+/// The `WWW-Authenticate` value that asks a client for a SQL account's name and password.
 pub const CHALLENGE: &str = r#"Basic realm="freshet", charset="UTF-8""#;
 
-/// Serves until `shutdown`, and then gives the open requests their grace to end. With `tls` it serves
-/// only HTTPS. Routes can extract `ConnectInfo<SocketAddr>`.
+/// Serves until `shutdown`, and then gives open requests `shutdown_grace` to finish. With `tls` it
+/// serves only HTTPS. Routes can extract `ConnectInfo<SocketAddr>`.
 ///
-/// axum's own server bounds neither the number of connections nor their silence, so strangers could
-/// take every file descriptor that storage needs.
+/// We do not use axum's own server, because it limits neither the number of connections nor how
+/// long they stay silent. Unauthenticated clients could take every file descriptor that storage
+/// needs.
 pub async fn serve(
     mut listener: TcpListener,
     routes: Router,
@@ -42,21 +44,21 @@ pub async fn serve(
     settings: &Settings,
     shutdown: &CancellationToken,
 ) {
-    let port = Arc::new(Port {
+    let port = Arc::new(HttpPort {
         routes,
         tls: tls.map(|tls| TlsAcceptor::from(tls.config.clone())),
-        patience: settings.limits.login_timeout,
+        header_timeout: settings.limits.login_timeout,
         closing: shutdown.clone(),
     });
-    let seats = Arc::new(Semaphore::new(settings.limits.connections_max));
+    let permits = Arc::new(Semaphore::new(settings.limits.connections_max));
     let connections = TaskTracker::new();
     let accepting = async {
-        while let Ok(seat) = seats.clone().acquire_owned().await {
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let (socket, peer) = Listener::accept(&mut listener).await;
             let port = port.clone();
             connections.spawn(async move {
                 port.admit(socket, peer).await;
-                drop(seat);
+                drop(permit);
             });
         }
     };
@@ -66,21 +68,21 @@ pub async fn serve(
     _ = timeout(settings.shutdown_grace, connections.wait()).await;
 }
 
-struct Port {
+struct HttpPort {
     routes: Router,
     tls: Option<TlsAcceptor>,
-    /// For a handshake, and for each request's headers.
-    patience: Duration,
+    /// The time allowed for the TLS handshake, and for each request's headers.
+    header_timeout: Duration,
     closing: CancellationToken,
 }
 
-impl Port {
+impl HttpPort {
     async fn admit(&self, socket: TcpStream, peer: SocketAddr) {
         _ = socket.set_nodelay(true);
         let Some(tls) = &self.tls else {
             return self.answer(socket, peer).await;
         };
-        if let Ok(Ok(socket)) = timeout(self.patience, tls.accept(socket)).await {
+        if let Ok(Ok(socket)) = timeout(self.header_timeout, tls.accept(socket)).await {
             self.answer(socket, peer).await;
         }
     }
@@ -89,7 +91,7 @@ impl Port {
         let routes = Extension(ConnectInfo(peer)).layer(self.routes.clone());
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(self.patience)
+            .header_read_timeout(self.header_timeout)
             .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes));
         let mut connection = pin!(connection);
         let ended = self.closing.run_until_cancelled(connection.as_mut()).await;
@@ -100,7 +102,7 @@ impl Port {
     }
 }
 
-/// The account's name and the password that a request gives.
+/// The user name and password in a request's Basic `Authorization` header.
 pub fn credentials(headers: &HeaderMap) -> Result<(String, String)> {
     let read = || {
         let (scheme, encoded) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;

@@ -1,4 +1,9 @@
-//! What a node takes from its machine: files, memory, ports, settings and the time zone.
+//! What a node needs from the machine that it runs on: files, memory, ports, settings and the time
+//! zone. Frontends and backends both build on it.
+//!
+//! It uses only `freshet-types`, and knows nothing of tablets or SQL. The modules are mostly
+//! independent. Start with [`durable`] for how anything reaches the disk, and with [`execution`]
+//! and [`memory`] for how statements share a node.
 
 pub mod durable;
 pub mod execution;

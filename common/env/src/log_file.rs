@@ -1,11 +1,13 @@
-//! Opens a raft-log directory after a crash, and tells a torn tail from damage.
+//! Opens a `raft-log` directory after a crash, and tells a torn tail from real damage. The
+//! frontend's Raft log and the backend's write-ahead log both use it.
 //!
-//! Power loss can leave anything in the bytes that were written and not yet synced, and the log
-//! alone cannot say which bytes those are. So a mark beside it records how far it has been synced.
-//! A bad record before the mark is damage. One after it is cut off, with all that follows.
+//! Power loss can leave anything in the bytes that were written but not yet synced, and the log
+//! alone cannot say which bytes those are. So a small file beside the log, the sync mark, records
+//! how far the log has been synced. A bad record before the mark is damage. A bad record after it
+//! is a torn write, and is truncated with all that follows.
 //!
-//! The mark is written after each sync, so it is never ahead, and a commit does not wait for it.
-//! Power loss can leave it [`MARK_SYNC_INTERVAL`] behind.
+//! The mark is written after each sync of the log, so it is never ahead of the log. A commit does
+//! not wait for the mark's own sync, so power loss can leave it [`MARK_SYNC_INTERVAL`] behind.
 
 use std::fs::{self, File, OpenOptions};
 use std::os::unix::fs::FileExt;
@@ -28,20 +30,20 @@ const MARK: Format = Format {
 };
 const MARK_SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How far a log is known to be synced.
+/// The file that records how far a log is known to be synced.
 pub struct SyncMark {
     file: Arc<File>,
     written: mpsc::SyncSender<()>,
 }
 
-/// Blocks, and returns a log that is wholly synced. Damage is [`io::ErrorKind::InvalidData`], and
-/// changes no file.
+/// Opens a log, truncates any torn tail and syncs the rest. It blocks. Damage is reported as
+/// [`io::ErrorKind::InvalidData`], and no file is changed then.
 pub fn open<T: Types>(config: Config) -> io::Result<(RaftLog<T>, SyncMark)> {
     open_with(config, true)
 }
 
-/// For a process that has closed its log after a failed write. What lies past the mark may be
-/// readable and yet never reach the disk, so it is cut off.
+/// Opens a log that this process closed after a failed write. Records past the sync mark may be
+/// readable from the page cache and yet never reach the disk, so they are truncated.
 pub fn reopen<T: Types>(config: Config) -> io::Result<(RaftLog<T>, SyncMark)> {
     open_with(config, false)
 }
@@ -49,7 +51,7 @@ pub fn reopen<T: Types>(config: Config) -> io::Result<(RaftLog<T>, SyncMark)> {
 fn open_with<T: Types>(config: Config, keeps_unsynced: bool) -> io::Result<(RaftLog<T>, SyncMark)> {
     let config = Arc::new(config);
     let mark_path = Path::new(&config.wal.dir).with_added_extension("synced");
-    cut_torn_tail::<T>(&config, &mark_path, keeps_unsynced)?;
+    truncate_torn_tail::<T>(&config, &mark_path, keeps_unsynced)?;
     let mut log = RaftLog::open(config)?;
     // A process that was killed may have left records that are readable but not synced.
     log.flush(true, None)?;
@@ -91,12 +93,12 @@ impl SyncMark {
     }
 }
 
-/// Always of one length, so that it can be overwritten in place.
+/// Encodes a mark. Every mark has the same length, so that it can be overwritten in place.
 fn encode(end: u64) -> Vec<u8> {
     MARK.encode(&format!("{end:020}"))
 }
 
-/// A mark that is missing, or was itself torn, vouches for nothing.
+/// Returns zero for a mark that is missing or was itself torn: nothing is known to be synced.
 fn read_mark(path: &Path) -> io::Result<u64> {
     let bytes = match fs::read(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(0),
@@ -112,12 +114,12 @@ fn read_mark(path: &Path) -> io::Result<u64> {
     }
 }
 
-fn cut_torn_tail<T: Types>(
+fn truncate_torn_tail<T: Types>(
     config: &Arc<Config>,
     mark_path: &Path,
     keeps_unsynced: bool,
 ) -> io::Result<()> {
-    // It holds the directory's lock.
+    // The dump holds the directory's lock while the files are truncated.
     let records = Dump::<T>::new(config.clone())?;
     let (intact, synced) = (intact_end(&records)?, read_mark(mark_path)?);
     if intact < synced {
@@ -149,7 +151,8 @@ fn cut_torn_tail<T: Types>(
     config.wal.sync_dir()
 }
 
-/// Where the unbroken run of good records ends. A file is named after the position of its start.
+/// The position at which the unbroken run of good records ends. Each file is named after the
+/// position of its first byte.
 fn intact_end<T: Types>(records: &Dump<T>) -> io::Result<u64> {
     use io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
     let (mut end, mut is_broken) = (None, false);

@@ -1,5 +1,5 @@
-//! One answer to a Prometheus scrape. Nearly every figure is read when it is asked for, so nothing
-//! has to be kept in step with the streams, jobs and nodes that come and go.
+//! Builds the answer to one Prometheus scrape. Nearly every figure is read at the time of the
+//! scrape, so no registry has to be kept in step with the streams, jobs and nodes that come and go.
 
 use std::sync::atomic::AtomicU64;
 
@@ -14,7 +14,8 @@ type Gauge = prometheus_client::metrics::gauge::Gauge<u64, AtomicU64>;
 
 pub type Labels = Vec<(&'static str, String)>;
 
-/// Names get the prefix `freshet_`, and those of counters the suffix `_total`.
+/// The metrics of one scrape. Every name gets the prefix `freshet_`, and a counter's name also gets
+/// the suffix `_total`.
 pub struct Metrics(Registry);
 
 impl Default for Metrics {

@@ -1,4 +1,5 @@
-//! What a configuration file can set about a server's behaviour.
+//! The server settings that a configuration file can change, and their defaults. The `freshet`
+//! program parses the file, and passes the result to each node that it starts.
 
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ pub struct Settings {
     pub limits: Limits,
     /// Whether MySQL clients must use TLS.
     pub require_secure_transport: bool,
-    /// How long a committed label refuses reuse.
+    /// How long the label of a committed load is remembered, so that it cannot be reused.
     pub label_keep: Duration,
     /// How long a dropped database, table or partition can be recovered.
     pub recycle_bin_keep: Duration,
@@ -17,13 +18,15 @@ pub struct Settings {
     pub slow_statement: Duration,
     /// A frontend saves its metadata as a snapshot after this many entries of the Raft log.
     pub entries_per_snapshot: u64,
-    /// One row of a loaded file, after decompression.
+    /// The longest row of a loaded file, after decompression.
     pub load_row_bytes_max: usize,
-    /// The heap that work spills or fails to stay within. `None` is 60% of the machine's or the container's.
+    /// The limit on the heap. Work spills or fails in order to stay within it. `None` means 60% of
+    /// the memory of the machine or container.
     pub mem_limit_bytes: Option<usize>,
-    /// A query runs on the backends if it reads this many rows.
+    /// A query is distributed over the backends if it reads at least this many rows.
     pub distributed_rows_min: u64,
-    /// A write whose shares on one backend exceed this is staged as segment files, not in the log.
+    /// A write whose fragments on one backend exceed this is staged as segment files, and not in
+    /// the log.
     pub logged_write_bytes_max: usize,
     /// The rows of one write that a backend holds in memory before it sorts them into files.
     pub write_buffer_bytes: usize,
@@ -31,14 +34,14 @@ pub struct Settings {
     pub memtable_bytes: usize,
     /// How often a backend moves small commits into files, so that its log can be purged.
     pub checkpoint_interval: Duration,
-    /// How often a backend looks for files to merge, and the leader for records to clean up.
+    /// How often a backend looks for files to merge, and the leader for binlog records to purge.
     pub compaction_interval: Duration,
     /// Rows and records that no commit has touched for this long are compressed.
     pub compress_after: Duration,
     /// A backend that has been silent for this long has its replicas rebuilt elsewhere.
     pub backend_dead: Duration,
-    /// The commits to tablets that are listed for a backend that has missed them. Past this it
-    /// copies those tablets instead.
+    /// How many missed tablet commits the feed keeps for one backend. Past this, the backend copies
+    /// those tablets from its peers instead.
     pub feed_commits_max: usize,
     /// The memory in which a backend keeps applied writes that a peer may have missed.
     pub catch_up_bytes_max: usize,
@@ -80,35 +83,36 @@ impl Default for Settings {
     }
 }
 
-/// What a frontend takes from its clients.
+/// Limits on what a frontend accepts from its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// The longest command or row.
     pub packet_bytes_max: usize,
     pub login_packet_bytes_max: usize,
-    /// Of expressions and subqueries.
+    /// The deepest nesting of expressions and subqueries.
     pub nesting_max: usize,
-    /// Of a table.
+    /// The most columns in a table.
     pub columns_max: usize,
-    /// Of a table.
+    /// The most partitions in a table.
     pub partitions_max: usize,
-    /// Of a partition.
+    /// The most buckets in a partition.
     pub buckets_max: usize,
     pub connections_max: usize,
     pub login_timeout: Duration,
     /// How long work may wait for its commit.
     pub transaction_timeout: Duration,
-    /// How long a statement or a job's run may take, unless its session says otherwise. Zero is no limit.
+    /// How long a statement or a job's run may take, unless its session sets another limit. Zero
+    /// means no limit.
     pub query_timeout: Duration,
     /// How long a client may leave a reply unread, unless its session says otherwise.
     pub write_timeout: Duration,
 }
 
 impl Limits {
-    /// The highest `nesting_max` that threads have the stack for.
+    /// The highest `nesting_max` for which threads have enough stack.
     pub const NESTING_CEILING: usize = 500;
-    /// The highest `partitions_max`. The metadata checks this one, since frontends may differ in
-    /// their settings and must agree on every commit.
+    /// The highest `partitions_max`. The metadata state machine checks this constant and not the
+    /// setting, because frontends may differ in their settings and must agree on every commit.
     pub const PARTITIONS_CEILING: usize = 100_000;
 }
 

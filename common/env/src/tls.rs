@@ -1,4 +1,4 @@
-//! A node's certificate, and the authority by which it knows its peers.
+//! Reads a node's TLS certificate, and the certificate authority with which it verifies its peers.
 
 use std::fs;
 use std::path::Path;
@@ -11,17 +11,19 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 
-/// What a server presents on every port.
+/// The certificate and key that a server presents on every port.
 #[derive(Clone)]
 pub struct ServerTls {
     pub config: Arc<ServerConfig>,
+    /// The same identity, in the form that the gRPC server takes.
     pub rpc: ServerTlsConfig,
 }
 
-/// The certificates that a server's own must lead to.
+/// The root certificates to which a server's certificate must chain.
 #[derive(Clone)]
 pub struct Authority {
     pub certificates: Vec<CertificateDer<'static>>,
+    /// The same certificates, in the form that a gRPC client takes.
     pub rpc: ClientTlsConfig,
 }
 

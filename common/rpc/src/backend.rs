@@ -18,25 +18,27 @@ use proto::backend_client::BackendClient;
 use proto::install_request::{Header as InstallHeader, Part as InstallPart};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::backend_messages::{
-    decode_census, decode_check, decode_count, decode_header, decode_part, decode_scan,
-    encode_census, encode_check, encode_count, encode_header, encode_part, encode_scan,
-};
 use crate::encoding::{
     decode_batch, decode_writes, encode_batch, encode_writes, error_from, required,
 };
-use crate::maintenance_messages::{
-    decode_compaction, decode_weighing, decode_weight, encode_compaction, encode_weighing,
-    encode_weight,
+use crate::messages::data::{
+    decode_check, decode_count_request, decode_header, decode_record_counts, decode_scan,
+    decode_stage_message, encode_check, encode_count_request, encode_header, encode_record_counts,
+    encode_scan, encode_stage_message,
 };
-use crate::replica_messages::{
-    decode_audit, decode_digest, decode_fetch, decode_report, decode_shares, encode_audit,
-    encode_digest, encode_fetch, encode_report, encode_shares,
+use crate::messages::maintenance::{
+    decode_binlog_size, decode_compaction, decode_size_request, encode_binlog_size,
+    encode_compaction, encode_size_request,
+};
+use crate::messages::replica::{
+    decode_checksum, decode_checksum_request, decode_fetch, decode_prepared, decode_report,
+    encode_checksum, encode_checksum_request, encode_fetch, encode_prepared, encode_report,
 };
 use crate::{Channel, Credentials};
 
-/// A backend that lost its disk comes back under a new id, perhaps at the same address. It must
-/// not be counted as holding what is sent to the old one, so each call names the one it is for.
+/// Each call names the backend that it is meant for in this header. A backend that lost its disk
+/// comes back with a new id, perhaps at the same address, and must not be counted as having the
+/// writes that are sent to the old id.
 const BACKEND_HEADER: &str = "freshet-backend";
 
 /// A backend in another process.
@@ -80,8 +82,8 @@ impl Backend for RemoteBackend {
     }
 
     async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()> {
-        let messages = stream::iter([encode_header(&write)]).chain(parts.map(encode_part));
-        let messages = self.request(Requests(messages.boxed()));
+        let messages = stream::iter([encode_header(&write)]).chain(parts.map(encode_stage_message));
+        let messages = self.request(RequestStream(messages.boxed()));
         self.reply(self.client.clone().stage(messages).await)
             .map(drop)
     }
@@ -118,9 +120,9 @@ impl Backend for RemoteBackend {
     }
 
     async fn count(&self, count: Count) -> Result<Census> {
-        let request = self.request(encode_count(count));
+        let request = self.request(encode_count_request(count));
         let reply = self.reply(self.client.clone().count(request).await);
-        reply.map(decode_census)
+        reply.map(decode_record_counts)
     }
 
     async fn flush(&self) -> Result<()> {
@@ -129,32 +131,33 @@ impl Backend for RemoteBackend {
             .map(drop)
     }
 
-    async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel> {
-        let request = self.request(encode_fetch(tablet, &lack));
+    async fn fetch(&self, tablet: TabletId, missing: Lack) -> Result<Parcel> {
+        let request = self.request(encode_fetch(tablet, &missing));
         let chunks = self.reply(self.client.clone().fetch(request).await)?;
         let this = self.clone();
         let chunks = chunks.map_err(move |status| this.error(&status));
         Ok(chunks.map_ok(|chunk| chunk.bytes).boxed())
     }
 
-    async fn install(&self, tablet: TabletId, since: Tso, parcel: Parcel) -> Result<()> {
+    async fn install(&self, tablet: TabletId, since: Tso, transfer: Parcel) -> Result<()> {
         let header = InstallPart::Header(InstallHeader {
             tablet: tablet.0,
             since: since.0,
         });
-        // A parcel that fails is cut short, which the backend refuses.
-        let chunks = parcel.scan((), |(), chunk| ready(chunk.ok().map(InstallPart::Chunk)));
+        // If the transfer fails, the stream ends early, and the backend refuses the incomplete
+        // tablet.
+        let chunks = transfer.scan((), |(), chunk| ready(chunk.ok().map(InstallPart::Chunk)));
         let parts = stream::iter([header]).chain(chunks);
         let messages = parts.map(|part| proto::InstallRequest { part: Some(part) });
-        let messages = self.request(Requests(messages.boxed()));
+        let messages = self.request(RequestStream(messages.boxed()));
         self.reply(self.client.clone().install(messages).await)
             .map(drop)
     }
 
-    async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
-        let request = self.request(encode_shares(shares));
+    async fn carry(&self, fragments: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+        let request = self.request(encode_prepared(fragments));
         let reply = self.reply(self.client.clone().carry(request).await);
-        reply.map(decode_shares)
+        reply.map(decode_prepared)
     }
 
     async fn report(&self, tablets: Vec<TabletId>) -> Result<Report> {
@@ -164,16 +167,16 @@ impl Backend for RemoteBackend {
         reply.map(decode_report)
     }
 
-    async fn audit(&self, audit: Audit) -> Result<Digest> {
-        let request = self.request(encode_audit(&audit));
+    async fn audit(&self, request: Audit) -> Result<Digest> {
+        let request = self.request(encode_checksum_request(&request));
         let reply = self.reply(self.client.clone().audit(request).await);
-        reply.map(decode_digest)
+        reply.map(decode_checksum)
     }
 
-    async fn weigh(&self, weighing: Weighing) -> Result<Weight> {
-        let request = self.request(encode_weighing(weighing));
+    async fn weigh(&self, request: Weighing) -> Result<Weight> {
+        let request = self.request(encode_size_request(request));
         let reply = self.reply(self.client.clone().weigh(request).await);
-        reply.map(decode_weight)
+        reply.map(decode_binlog_size)
     }
 
     async fn compact(&self, compaction: Compaction) -> Result<()> {
@@ -183,10 +186,10 @@ impl Backend for RemoteBackend {
     }
 }
 
-/// Hides the boxed stream's lifetime, with which rustc cannot prove that the call is `Send`.
-struct Requests<T>(BoxStream<'static, T>);
+/// Wraps a boxed stream to hide its lifetime. Otherwise rustc cannot prove that the call is `Send`.
+struct RequestStream<T>(BoxStream<'static, T>);
 
-impl<T> Stream for Requests<T> {
+impl<T> Stream for RequestStream<T> {
     type Item = T;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
@@ -194,9 +197,11 @@ impl<T> Stream for Requests<T> {
     }
 }
 
-pub(crate) struct Service(pub Arc<dyn Backend>);
+/// The server's end, which passes each call to the backend in this process.
+pub(crate) struct BackendService(pub Arc<dyn Backend>);
 
-impl Service {
+impl BackendService {
+    /// Unwraps a request, unless it is meant for another backend.
     fn accept<T>(&self, request: Request<T>) -> Result<T> {
         let named = request.metadata().get(BACKEND_HEADER);
         let named = named.and_then(|id| id.to_str().ok()?.parse().ok());
@@ -207,21 +212,25 @@ impl Service {
     }
 }
 
-type Reply<T> = Result<Response<T>, Status>;
+type ServiceResult<T> = Result<Response<T>, Status>;
 
 #[async_trait]
-impl proto::backend_server::Backend for Service {
+impl proto::backend_server::Backend for BackendService {
     type ScanStream = BoxStream<'static, Result<proto::Batch, Status>>;
     type FetchStream = BoxStream<'static, Result<proto::Chunk, Status>>;
 
-    async fn stage(&self, request: Request<Streaming<proto::StageRequest>>) -> Reply<proto::Done> {
+    async fn stage(
+        &self,
+        request: Request<Streaming<proto::StageRequest>>,
+    ) -> ServiceResult<proto::Done> {
         let mut messages = self.accept(request)?;
         let write = decode_header(required(messages.message().await?)?)?;
-        // Ending the parts before their seal makes the backend discard the write and fail the call.
+        // An error ends the stream before its seal, so the backend discards the write and fails the
+        // call.
         let parts = messages.scan((), |(), message| {
             let part = message
                 .map_err(|status| error_from("the writer", &status))
-                .and_then(decode_part);
+                .and_then(decode_stage_message);
             ready(
                 part.inspect_err(|error| tracing::warn!("a write was cut short: {error}"))
                     .ok(),
@@ -231,14 +240,14 @@ impl proto::backend_server::Backend for Service {
         Ok(Response::new(proto::Done {}))
     }
 
-    async fn abort(&self, request: Request<proto::Writes>) -> Reply<proto::Done> {
+    async fn abort(&self, request: Request<proto::Writes>) -> ServiceResult<proto::Done> {
         self.0
             .abort(decode_writes(self.accept(request)?.ids))
             .await?;
         Ok(Response::new(proto::Done {}))
     }
 
-    async fn scan(&self, request: Request<proto::ScanRequest>) -> Reply<Self::ScanStream> {
+    async fn scan(&self, request: Request<proto::ScanRequest>) -> ServiceResult<Self::ScanStream> {
         let batches = self.0.scan(decode_scan(self.accept(request)?)?).await?;
         let messages = batches.map_ok(|batch| encode_batch(&batch)).err_into();
         Ok(Response::new(messages.boxed()))
@@ -247,77 +256,107 @@ impl proto::backend_server::Backend for Service {
     async fn estimate(
         &self,
         request: Request<proto::EstimateRequest>,
-    ) -> Reply<proto::EstimateReply> {
+    ) -> ServiceResult<proto::EstimateReply> {
         let scans = self.accept(request)?.scans.into_iter().map(decode_scan);
         let rows = self.0.estimate(scans.collect::<Result<_>>()?).await?;
         Ok(Response::new(proto::EstimateReply { rows }))
     }
 
-    async fn check(&self, request: Request<proto::CheckRequest>) -> Reply<proto::CheckReply> {
+    async fn check(
+        &self,
+        request: Request<proto::CheckRequest>,
+    ) -> ServiceResult<proto::CheckReply> {
         let holds = self.0.check(decode_check(self.accept(request)?)?).await?;
         Ok(Response::new(proto::CheckReply { holds }))
     }
 
-    async fn count(&self, request: Request<proto::CountRequest>) -> Reply<proto::CountReply> {
-        let census = self.0.count(decode_count(self.accept(request)?)).await?;
-        Ok(Response::new(encode_census(census)))
+    async fn count(
+        &self,
+        request: Request<proto::CountRequest>,
+    ) -> ServiceResult<proto::CountReply> {
+        let counts = self
+            .0
+            .count(decode_count_request(self.accept(request)?))
+            .await?;
+        Ok(Response::new(encode_record_counts(counts)))
     }
 
-    async fn flush(&self, request: Request<proto::FlushRequest>) -> Reply<proto::Done> {
+    async fn flush(&self, request: Request<proto::FlushRequest>) -> ServiceResult<proto::Done> {
         self.accept(request)?;
         self.0.flush().await?;
         Ok(Response::new(proto::Done {}))
     }
 
-    async fn fetch(&self, request: Request<proto::FetchRequest>) -> Reply<Self::FetchStream> {
-        let (tablet, lack) = decode_fetch(self.accept(request)?)?;
-        let parcel = self.0.fetch(tablet, lack).await?;
-        let chunks = parcel.map_ok(|bytes| proto::Chunk { bytes }).err_into();
+    async fn fetch(
+        &self,
+        request: Request<proto::FetchRequest>,
+    ) -> ServiceResult<Self::FetchStream> {
+        let (tablet, missing) = decode_fetch(self.accept(request)?)?;
+        let transfer = self.0.fetch(tablet, missing).await?;
+        let chunks = transfer.map_ok(|bytes| proto::Chunk { bytes }).err_into();
         Ok(Response::new(chunks.boxed()))
     }
 
     async fn install(
         &self,
         request: Request<Streaming<proto::InstallRequest>>,
-    ) -> Reply<proto::Done> {
+    ) -> ServiceResult<proto::Done> {
         let mut messages = self.accept(request)?;
         let header = match required(messages.message().await?)?.part {
             Some(InstallPart::Header(header)) => Some(header),
             _ => None,
         };
         let header = required(header)?;
-        let parcel = messages.map(|message| match message.map(|message| message.part) {
+        let transfer = messages.map(|message| match message.map(|message| message.part) {
             Ok(Some(InstallPart::Chunk(chunk))) => Ok(chunk),
             Ok(_) => required(None),
             Err(status) => Err(error_from("the frontend", &status)),
         });
         let (tablet, since) = (TabletId(header.tablet), Tso(header.since));
-        self.0.install(tablet, since, parcel.boxed()).await?;
+        self.0.install(tablet, since, transfer.boxed()).await?;
         Ok(Response::new(proto::Done {}))
     }
 
-    async fn carry(&self, request: Request<proto::PreparedShares>) -> Reply<proto::PreparedShares> {
-        let held = self.0.carry(decode_shares(self.accept(request)?)).await?;
-        Ok(Response::new(encode_shares(held)))
+    async fn carry(
+        &self,
+        request: Request<proto::PreparedFragments>,
+    ) -> ServiceResult<proto::PreparedFragments> {
+        let held = self.0.carry(decode_prepared(self.accept(request)?)).await?;
+        Ok(Response::new(encode_prepared(held)))
     }
 
-    async fn report(&self, request: Request<proto::ReportRequest>) -> Reply<proto::ReportReply> {
+    async fn report(
+        &self,
+        request: Request<proto::ReportRequest>,
+    ) -> ServiceResult<proto::ReportReply> {
         let tablets = self.accept(request)?.tablets.into_iter().map(TabletId);
         let report = self.0.report(tablets.collect()).await?;
         Ok(Response::new(encode_report(report)))
     }
 
-    async fn audit(&self, request: Request<proto::AuditRequest>) -> Reply<proto::Digest> {
-        let digest = self.0.audit(decode_audit(self.accept(request)?)?).await?;
-        Ok(Response::new(encode_digest(digest)))
+    async fn audit(
+        &self,
+        request: Request<proto::ChecksumRequest>,
+    ) -> ServiceResult<proto::ReplicaChecksum> {
+        let checksum = self
+            .0
+            .audit(decode_checksum_request(self.accept(request)?)?)
+            .await?;
+        Ok(Response::new(encode_checksum(checksum)))
     }
 
-    async fn weigh(&self, request: Request<proto::WeighRequest>) -> Reply<proto::Weight> {
-        let weight = self.0.weigh(decode_weighing(self.accept(request)?)).await?;
-        Ok(Response::new(encode_weight(weight)))
+    async fn weigh(
+        &self,
+        request: Request<proto::BinlogSizeRequest>,
+    ) -> ServiceResult<proto::BinlogSize> {
+        let size = self
+            .0
+            .weigh(decode_size_request(self.accept(request)?))
+            .await?;
+        Ok(Response::new(encode_binlog_size(size)))
     }
 
-    async fn compact(&self, request: Request<proto::CompactRequest>) -> Reply<proto::Done> {
+    async fn compact(&self, request: Request<proto::CompactRequest>) -> ServiceResult<proto::Done> {
         let compaction = decode_compaction(self.accept(request)?);
         self.0.compact(compaction).await?;
         Ok(Response::new(proto::Done {}))

@@ -1,4 +1,5 @@
-//! A process's connections to backends.
+//! A process's connections to backends. Whoever needs a [`Backend`] gets it here by id, and
+//! receives either the backend in this process or a cached gRPC client.
 
 use std::sync::{Arc, OnceLock};
 
@@ -9,11 +10,12 @@ use tokio::runtime::Handle;
 
 use crate::{Channel, Credentials, RemoteBackend};
 
-/// Clones share the connections, and so what has been learnt of each backend's health.
+/// Clones share the connections, and therefore what has been learnt about each backend's health.
 #[derive(Clone)]
 pub struct Connections {
     credentials: Credentials,
-    /// A connection's tasks run where it was made, which must not be among a query's threads.
+    /// The runtime on which connections are made. A connection's tasks run on the runtime that made
+    /// it, and must not compete with queries for their threads.
     runtime: Handle,
     local: Arc<OnceLock<Arc<dyn Backend>>>,
     remote: Arc<DashMap<BackendId, (String, Arc<RemoteBackend>)>>,
@@ -29,13 +31,13 @@ impl Connections {
         }
     }
 
-    /// A new connection to any node.
+    /// Opens a new, uncached connection to any node.
     pub fn channel(&self, address: &str) -> Result<Channel> {
         let _entered = self.runtime.enter();
         self.credentials.channel(address)
     }
 
-    /// Makes calls to the backend in this process go to it directly.
+    /// Registers the backend that runs in this process, so that calls to it bypass gRPC.
     pub fn attach(&self, backend: Arc<dyn Backend>) {
         self.local.get_or_init(|| backend);
     }
@@ -45,7 +47,8 @@ impl Connections {
         (local.link().id() == id).then(|| local.clone())
     }
 
-    /// `address` is the backend's `HOST:PORT`.
+    /// Returns the backend with this id. `address` is its `HOST:PORT`, and a change of address
+    /// replaces the cached connection.
     pub fn connect(&self, id: BackendId, address: &str) -> Result<Arc<dyn Backend>> {
         if let Some(local) = self.local(id) {
             return Ok(local);

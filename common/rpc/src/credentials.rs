@@ -26,14 +26,15 @@ pub type Channel = InterceptedService<tonic::transport::Channel, Credentials>;
 #[derive(Clone, Default)]
 pub struct Credentials {
     token: Option<AsciiMetadataValue>,
-    /// Unset in a node that has yet to join a cluster, and in `freshet admin`.
+    /// The cluster's id. It is unset in a node that has yet to join a cluster, and in `freshet
+    /// admin`.
     cluster: Arc<OnceLock<ClusterId>>,
     authority: Option<Arc<Authority>>,
     server_tls: Option<Arc<ServerTls>>,
 }
 
 impl Credentials {
-    /// An empty token is none.
+    /// An empty `token` means that the cluster has no token.
     pub fn new(token: &str) -> Result<Self> {
         if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             bail!(
@@ -53,12 +54,13 @@ impl Credentials {
         })
     }
 
-    /// Makes every call go over TLS, to a server that the authority vouches for.
+    /// Makes every outgoing call use TLS, and verify the server's certificate against `authority`.
     pub fn trusting(mut self, authority: Authority) -> Self {
         self.authority = Some(Arc::new(authority));
         self
     }
 
+    /// Makes this process's servers use TLS, with this certificate.
     pub fn presenting(mut self, tls: ServerTls) -> Self {
         self.server_tls = Some(Arc::new(tls));
         self
@@ -81,7 +83,8 @@ impl Credentials {
         self.cluster.get().copied()
     }
 
-    /// From now on, calls to and from nodes of other clusters are refused.
+    /// Records which cluster this process belongs to. From then on, calls to and from nodes of
+    /// other clusters are refused.
     pub fn join(&self, cluster: ClusterId) -> Result<()> {
         match *self.cluster.get_or_init(|| cluster) {
             own if own == cluster => Ok(()),
@@ -118,8 +121,8 @@ impl Credentials {
         Ok(InterceptedService::new(channel, self.clone()))
     }
 
-    /// The server's side. A caller with a token is refused by a server with none, since calls in
-    /// the other direction would fail.
+    /// Checks the credentials of an incoming call. A server with no token refuses a caller that has
+    /// one, since calls in the other direction would fail.
     pub(crate) fn admit(&self, request: Request<()>) -> Result<Request<()>, Status> {
         let headers = request.metadata();
         let offered = headers.get(TOKEN_HEADER).map(|token| token.as_bytes());
@@ -146,7 +149,7 @@ impl Credentials {
     }
 }
 
-/// The client's side.
+/// Adds the credentials to each outgoing call.
 impl Interceptor for Credentials {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         let headers = request.metadata_mut();

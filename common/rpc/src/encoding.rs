@@ -1,4 +1,5 @@
-//! Errors, schemas and batches as they cross the wire.
+//! How errors, schemas and batches are encoded within gRPC messages. Other crates' services use
+//! these functions too.
 
 use std::error::Error as _;
 use std::iter::successors;
@@ -12,10 +13,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::Status;
 
-/// The error that `peer` returned. A status that holds none came from the transport.
+/// Recovers the error that `peer` returned. A status that carries no such error came from the
+/// transport, and means that the peer is unavailable.
 pub fn error_from(peer: &str, status: &Status) -> Error {
     rmp_serde::from_slice(status.details()).unwrap_or_else(|_| {
-        // Only the last cause tells a refused connection from a refused certificate.
+        // Only the root cause tells a refused connection from a refused certificate.
         let causes = successors(status.source(), |cause| (*cause).source());
         let cause = causes.last().map(ToString::to_string);
         let cause = cause.as_deref().unwrap_or(status.message());
@@ -35,7 +37,7 @@ pub fn decode_writes(ids: Vec<u64>) -> Vec<WriteId> {
     ids.into_iter().map(WriteId).collect()
 }
 
-/// For the types that travel inside a message as MessagePack, which is how they are stored too.
+/// Encodes a value as MessagePack with named fields, which is also how such values are stored.
 pub fn encode(value: &impl Serialize) -> Bytes {
     let bytes = rmp_serde::to_vec_named(value);
     bytes.expect("plain data serializes").into()

@@ -17,25 +17,26 @@ use proto::frontend_client::FrontendClient;
 use tonic::{Code, Request, Response, Status};
 
 use crate::encoding::{decode, encode, error_from};
-use crate::feed_messages::{
+use crate::frontend_failover::{FrontendEndpoint, FrontendFailover};
+use crate::messages::feed::{
     decode_address, decode_feed, decode_location, encode_feed, encode_location,
 };
-use crate::frontend_failover::{Failover, Target};
 use crate::{Channel, Credentials};
 
-/// The frontends of a cluster. Calls go to one that is in touch with the leader. When it is given
-/// up, its open calls and its feed fail as unavailable.
+/// The frontends of a cluster, as one [`Frontend`]. Calls go to a frontend that is in touch with
+/// the leader. On a failover to another, open calls fail as unavailable and the commit feed ends.
 pub struct RemoteFrontend {
-    failover: Failover,
+    failover: FrontendFailover,
     credentials: Credentials,
-    /// After that, a refusal only means that a stranger has taken a frontend's address.
+    /// Whether any frontend has accepted our credentials. Once one has, a refusal only means that
+    /// some other server has taken a frontend's address, so it is reported as unavailable.
     was_accepted: AtomicBool,
 }
 
 impl RemoteFrontend {
     pub fn new(addresses: &[String], credentials: &Credentials) -> Result<Self> {
         Ok(Self {
-            failover: Failover::start(addresses, credentials)?,
+            failover: FrontendFailover::start(addresses, credentials)?,
             credentials: credentials.clone(),
             was_accepted: AtomicBool::new(false),
         })
@@ -56,10 +57,10 @@ impl RemoteFrontend {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let (Target { address, channel }, given_up) = self.failover.choice();
+        let (FrontendEndpoint { address, channel }, failed_over) = self.failover.choice();
         let reply = tokio::select! {
             reply = send(channel) => reply,
-            () = given_up => bail!(Unavailable, "frontend {address} does not answer"),
+            () = failed_over => bail!(Unavailable, "frontend {address} does not answer"),
         };
         match reply {
             Ok(reply) => {
@@ -99,12 +100,16 @@ impl Frontend for RemoteFrontend {
             backend: backend.0,
             after: after.0,
         };
-        let (_, given_up) = self.failover.choice();
+        let (_, failed_over) = self.failover.choice();
         let messages = self.call(|mut client| async move { client.follow(request).await });
         let batch_of = |message: Result<_, Status>| {
             decode_feed(message.map_err(|status| error_from("the frontend", &status))?)
         };
-        Ok(messages.await?.map(batch_of).take_until(given_up).boxed())
+        Ok(messages
+            .await?
+            .map(batch_of)
+            .take_until(failed_over)
+            .boxed())
     }
 
     async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
@@ -112,7 +117,7 @@ impl Frontend for RemoteFrontend {
             backend: heartbeat.backend.0,
             durable_through: heartbeat.durable_through.0,
             version: Some(heartbeat.version.0),
-            needs_room: heartbeat.needs_room,
+            needs_disk_space: heartbeat.needs_room,
         };
         let reply = self.call(|mut client| async move { client.heartbeat(request).await });
         let reply = reply.await?;
@@ -142,10 +147,11 @@ impl Frontend for RemoteFrontend {
     }
 }
 
-pub(crate) struct Service(pub Arc<dyn Frontend>);
+/// The server's end, which passes each call to the frontend in this process.
+pub(crate) struct FrontendService(pub Arc<dyn Frontend>);
 
 #[async_trait]
-impl proto::frontend_server::Frontend for Service {
+impl proto::frontend_server::Frontend for FrontendService {
     type FollowStream = BoxStream<'static, Result<proto::FeedBatch, Status>>;
 
     async fn register(
@@ -181,7 +187,7 @@ impl proto::frontend_server::Frontend for Service {
             backend: BackendId(request.backend),
             durable_through: Tso(request.durable_through),
             version: request.version.map(ClusterVersion).unwrap_or_default(),
-            needs_room: request.needs_room,
+            needs_room: request.needs_disk_space,
         };
         let reply = self.0.heartbeat(heartbeat).await?;
         let (purged_at, purged) = reply.purged.unzip();

@@ -1,8 +1,10 @@
 //! Chooses the frontend that a backend talks to.
 //!
-//! A frontend answers a probe only once it holds every acknowledged commit. The backend stays with
-//! one until another answers while it does not, which covers a frontend that is dead, frozen, cut
-//! off from the leader or far behind it. Each answer lists the cluster's frontends.
+//! A background task probes the chosen frontend. A frontend answers a probe only once it has every
+//! acknowledged commit. The backend keeps its choice until another frontend answers while the
+//! chosen one does not. That covers a frontend that is dead, frozen, cut off from the leader or far
+//! behind it. Each answer lists the cluster's frontends, which is how the backend learns of new
+//! ones.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,42 +21,45 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{Channel, Credentials};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(300);
-/// How long the chosen frontend has before the others are asked too.
+/// How long the chosen frontend has to answer before the others are probed too.
 const HEAD_START: Duration = Duration::from_millis(500);
-/// Then all are asked afresh, since one that was down may be back. It outlasts an election, during
-/// which none answers.
+/// After this long a round of probes starts again, since a frontend that was down may be back. It
+/// is longer than an election, during which no frontend answers.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Failover {
-    choice: watch::Receiver<Target>,
+pub(crate) struct FrontendFailover {
+    choice: watch::Receiver<FrontendEndpoint>,
     _probing: AbortOnDropHandle<()>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Target {
+pub(crate) struct FrontendEndpoint {
     pub address: String,
     pub channel: Channel,
 }
 
-struct Prober {
+struct FrontendProber {
     credentials: Credentials,
-    /// From the command line. They are never forgotten.
+    /// The addresses from the command line. They are kept even if the cluster no longer lists them.
     configured: Vec<String>,
-    known: BTreeMap<String, Target>,
-    choice: watch::Sender<Target>,
+    known: BTreeMap<String, FrontendEndpoint>,
+    choice: watch::Sender<FrontendEndpoint>,
 }
 
-impl Failover {
+impl FrontendFailover {
     pub fn start(addresses: &[String], credentials: &Credentials) -> Result<Self> {
         let Some(first) = addresses.first() else {
             bail!(Invalid, "a backend needs the address of a frontend");
         };
         let mut known = BTreeMap::new();
         for address in addresses {
-            known.insert(address.clone(), Target::new(address, credentials)?);
+            known.insert(
+                address.clone(),
+                FrontendEndpoint::new(address, credentials)?,
+            );
         }
         let (sender, choice) = watch::channel(known[first].clone());
-        let prober = Prober {
+        let prober = FrontendProber {
             credentials: credentials.clone(),
             configured: addresses.to_vec(),
             known,
@@ -66,15 +71,15 @@ impl Failover {
         })
     }
 
-    /// The chosen frontend, and a future that resolves when it is given up.
-    pub fn choice(&self) -> (Target, impl Future<Output = ()> + Send + use<>) {
+    /// Returns the chosen frontend, and a future that resolves when another is chosen.
+    pub fn choice(&self) -> (FrontendEndpoint, impl Future<Output = ()> + Send + use<>) {
         let mut choice = self.choice.clone();
-        let target = choice.borrow_and_update().clone();
-        (target, async move { drop(choice.changed().await) })
+        let endpoint = choice.borrow_and_update().clone();
+        (endpoint, async move { drop(choice.changed().await) })
     }
 }
 
-impl Target {
+impl FrontendEndpoint {
     fn new(address: &str, credentials: &Credentials) -> Result<Self> {
         Ok(Self {
             address: address.to_owned(),
@@ -89,31 +94,32 @@ impl Target {
     }
 }
 
-impl Prober {
+impl FrontendProber {
     async fn run(mut self) {
         loop {
             let chosen = self.choice.borrow().clone();
-            if let Ok(Some((target, frontends))) = timeout(ROUND_TIMEOUT, self.round(&chosen)).await
+            if let Ok(Some((endpoint, frontends))) =
+                timeout(ROUND_TIMEOUT, self.round(&chosen)).await
             {
                 self.learn(frontends);
-                if target.address != chosen.address {
-                    tracing::info!("moving to frontend {}", target.address);
-                    self.choice.send_replace(target);
+                if endpoint.address != chosen.address {
+                    tracing::info!("moving to frontend {}", endpoint.address);
+                    self.choice.send_replace(endpoint);
                 }
             }
             sleep(PROBE_INTERVAL).await;
         }
     }
 
-    /// The first frontend to answer, with its answer.
-    async fn round(&self, chosen: &Target) -> Option<(Target, Vec<String>)> {
+    /// Returns the first frontend to answer a probe, and the addresses that it lists.
+    async fn round(&self, chosen: &FrontendEndpoint) -> Option<(FrontendEndpoint, Vec<String>)> {
         let mut probes = FuturesUnordered::from_iter([chosen.probe()]);
         if let Ok(Some(Some(answer))) = timeout(HEAD_START, probes.next()).await {
             return Some(answer);
         }
         let others = self.known.values();
         let others = others.filter(|other| other.address != chosen.address);
-        probes.extend(others.map(Target::probe));
+        probes.extend(others.map(FrontendEndpoint::probe));
         while let Some(answer) = probes.next().await {
             if answer.is_some() {
                 return answer;
@@ -127,10 +133,10 @@ impl Prober {
             .retain(|address, _| self.configured.contains(address) || frontends.contains(address));
         for address in frontends {
             if !self.known.contains_key(&address)
-                && let Ok(target) = Target::new(&address, &self.credentials)
+                && let Ok(endpoint) = FrontendEndpoint::new(&address, &self.credentials)
             {
                 tracing::info!("learned of frontend {address}");
-                self.known.insert(address, target);
+                self.known.insert(address, endpoint);
             }
         }
     }

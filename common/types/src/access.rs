@@ -1,4 +1,5 @@
-//! The terms of access control: accounts' names, privileges, and what they are granted on.
+//! Account names, privileges and the levels at which privileges are granted. The parser produces
+//! these types, the catalog stores them, and sessions check them.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -14,12 +15,13 @@ const WILDCARD: char = '%';
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct AccountName {
     pub user: String,
-    /// Where its clients may come from: `localhost`, an IP address, or the start of one and `%`.
+    /// Where the account's clients may connect from: `localhost`, an IP address, or a prefix of one
+    /// followed by `%`.
     pub host: String,
 }
 
 impl AccountName {
-    /// With no host, clients may come from anywhere.
+    /// Validates a name. With no host, clients may connect from anywhere.
     pub fn new(user: String, host: Option<String>) -> Result<Self> {
         // HTTP's Basic authentication cannot carry a colon in a name.
         if user.is_empty() || user.chars().count() > USER_CHARS_MAX || user.contains([':', '\0']) {
@@ -54,8 +56,8 @@ impl AccountName {
         }
     }
 
-    /// `None` if a client at `peer` cannot use this account. Of a user's accounts that it can use,
-    /// the closest fit applies.
+    /// How closely the account's host matches a client at `peer`, or `None` if that client cannot
+    /// use the account. When a user has several accounts that match, the highest rank applies.
     pub fn fit(&self, peer: IpAddr) -> Option<usize> {
         let peer = peer.to_canonical();
         match self.host.strip_suffix(WILDCARD) {
@@ -66,7 +68,7 @@ impl AccountName {
     }
 }
 
-/// As SQL writes it.
+/// Formats the name as SQL writes it: `'user'@'host'`.
 impl fmt::Display for AccountName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let user = self.user.replace('\\', "\\\\").replace('\'', "''");
@@ -74,7 +76,7 @@ impl fmt::Display for AccountName {
     }
 }
 
-/// It is the same whether the account or the password was wrong.
+/// The error for a failed login. It does not reveal whether the account or the password was wrong.
 pub fn login_refusal(user: &str, peer: IpAddr, has_password: bool) -> Error {
     let password = if has_password { "YES" } else { "NO" };
     error!(
@@ -87,7 +89,8 @@ pub fn login_refusal(user: &str, peer: IpAddr, has_password: bool) -> Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Privilege {
     Select,
-    /// The next three together. An account that has all three at one level is stored with this.
+    /// `Insert`, `Update` and `Delete` together. An account that has all three at one level is
+    /// stored with this privilege instead.
     Load,
     Insert,
     Update,
@@ -101,7 +104,8 @@ pub enum Privilege {
 }
 
 impl Privilege {
-    /// The parts of [`Self::Load`]. They can be granted apart from cluster version 2 on.
+    /// The privileges that make up [`Self::Load`]. From cluster version 2 on, each can be granted
+    /// separately.
     pub const WRITES: [Self; 3] = [Self::Insert, Self::Update, Self::Delete];
 
     pub const ALL: [Self; 10] = [
@@ -144,8 +148,8 @@ impl Privilege {
     }
 }
 
-/// What a privilege is granted on. It goes by name, so it may be granted before the object exists,
-/// and outlasts it.
+/// What a privilege is granted on. Objects are identified by name, so a grant may be made before
+/// its object exists, and remains after the object is dropped.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Level {
     Global,
@@ -172,7 +176,7 @@ impl Level {
     }
 }
 
-/// As SQL writes it.
+/// Formats the level as `GRANT` writes it, such as `*.*`.
 impl fmt::Display for Level {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let quoted = |name: &str| format!("`{}`", name.replace('`', "``"));

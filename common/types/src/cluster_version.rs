@@ -13,15 +13,16 @@ use crate::{Result, bail};
 pub struct ClusterVersion(pub u32);
 
 impl ClusterVersion {
-    /// That of a node which reports none.
+    /// The version of a node that reports none.
     pub const V1: Self = Self(1);
-    /// Removed rows are changes, drops can be undone, writes convert strictly, and `INSERT`,
-    /// `UPDATE` and `DELETE` are separate privileges.
+    /// From this version on, removed rows appear as changes, drops can be undone, writes convert
+    /// values strictly, and `INSERT`, `UPDATE` and `DELETE` are separate privileges.
     pub const V2: Self = Self(2);
-    /// The highest that this build supports.
+    /// The highest version that this build supports.
     pub const LATEST: Self = Self::V2;
 
-    /// Fails if `node`, which supports versions up to `supported`, is too old for a cluster at this one.
+    /// Fails if `node`, which supports versions up to `supported`, is too old to join a cluster at
+    /// this version.
     pub fn admit(self, node: impl Display, supported: Self) -> Result<()> {
         if supported < self {
             bail!(

@@ -1,4 +1,5 @@
-//! The one error type. Its kind survives RPCs and Raft, and picks the code that a client sees.
+//! The error type of every crate. An error keeps its kind when it crosses an RPC or the Raft log,
+//! and the kind decides which code a client sees.
 
 use std::fmt::Display;
 use std::sync::OnceLock;
@@ -17,13 +18,14 @@ pub struct Error {
     pub message: String,
 }
 
+/// What went wrong. The variants are grouped by what the caller should do about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ErrorKind {
     // The statement is wrong.
     Syntax,
     EmptyQuery,
     Unsupported,
-    /// Breaks a rule that has no kind of its own.
+    /// The statement breaks a rule that has no kind of its own.
     Invalid,
     NoDatabaseSelected,
     UnknownDatabase,
@@ -45,7 +47,7 @@ pub enum ErrorKind {
     DuplicateColumn,
     DuplicateAlias,
     DuplicatePartition,
-    /// A view or stream where a table is needed, or the other way round.
+    /// A view or stream was named where a table is needed, or the other way round.
     WrongObject,
     /// An INSERT has more or fewer values than columns.
     ValueCount,
@@ -70,9 +72,9 @@ pub enum ErrorKind {
     /// Text that an expression needs as a number or a date is not wholly one.
     Truncated,
     DivisionByZero,
-    /// Outside its column's range.
+    /// A value is outside its column's range.
     OutOfRange,
-    /// Outside the range of an expression's type.
+    /// A result is outside the range of its expression's type.
     Overflow,
     TooLong,
     NoPartition,
@@ -84,11 +86,11 @@ pub enum ErrorKind {
     // The same request may succeed later. Nothing was written.
     /// Another commit changed a row or moved an offset first.
     Conflict,
-    /// Stopped by KILL, or because the client left.
+    /// The statement was stopped by KILL, or because its client disconnected.
     Interrupted,
     TimedOut,
     LabelUsed,
-    /// The caller is not who it must be.
+    /// Authentication failed: a password, the cluster token or the cluster id is wrong.
     AccessDenied,
     /// The account lacks a privilege.
     PrivilegeDenied,
@@ -129,14 +131,14 @@ impl Error {
     }
 }
 
-/// Fails, or panics, in the way that its argument chooses.
+/// A test hook that fails or panics. Its argument chooses how.
 type Injector = fn(i64) -> Result<()>;
 
 static INJECTOR: OnceLock<Injector> = OnceLock::new();
 
 impl Error {
-    /// Defines the SQL function `inject_error(n)`, through which tests provoke internal errors. Only
-    /// the program that the tests build calls this, so the product has no such function.
+    /// Defines the SQL function `inject_error(n)`, through which tests provoke internal errors.
+    /// Only the program that the tests build calls this, so the product has no such function.
     pub fn set_injector(injector: Injector) {
         INJECTOR.get_or_init(|| injector);
     }

@@ -1,4 +1,5 @@
-//! Identities. None is ever reused, so a namesake never inherits a dropped object's state.
+//! The ids of the cluster's objects. No id is ever reused, so an object that is created with a
+//! dropped object's name never inherits that object's state.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,9 +18,9 @@ macro_rules! ids {
 }
 
 ids! {
-    /// Random, chosen when the first frontend starts.
+    /// A random id, chosen when the first frontend starts.
     ClusterId(u64);
-    /// Random, chosen by a backend when it initialises its data directory.
+    /// A random id, chosen by a backend when it initialises its data directory.
     BackendId(u64);
     DatabaseId(u64);
     TableId(u64);
@@ -28,14 +29,15 @@ ids! {
     TabletId(u64);
     /// One copy of a tablet on one backend.
     ReplicaId(u64);
-    /// Unique within a table. Stored rows name their columns by id, never by name or position.
+    /// Identifies a column within its table. Stored rows refer to columns by id, never by name or
+    /// position.
     ColumnId(u32);
-    /// One attempt at staging one statement's rows.
+    /// Identifies one attempt at staging one statement's rows.
     WriteId(u64);
 }
 
 impl WriteId {
-    /// Positive as a signed number too, since Stream Load reports it as a transaction id.
+    /// The top bit is clear, because Stream Load reports the id as a signed transaction id.
     pub fn random() -> Self {
         Self(rand::random::<u64>() >> 1)
     }

@@ -1,4 +1,12 @@
-//! The vocabulary that every other crate shares: ids, TSOs, schemas, values, partitions and errors.
+//! The vocabulary that every other crate shares: ids, TSOs, schemas, values, partitions, account
+//! names and the error type.
+//!
+//! It does no I/O and uses no other Freshet crate. Most of its types are stored on disk or sent
+//! between nodes as MessagePack with named fields, so their field and variant names are part of
+//! those formats.
+//!
+//! Start with [`Tso`] and [`Error`], then [`schema`] for a table's columns, [`partition`] for how
+//! its rows are divided, and [`value`] for which values a column accepts.
 
 pub mod access;
 mod cluster_version;

@@ -1,4 +1,7 @@
-//! How a table's rows are divided into partitions.
+//! How a table's rows are divided. A table has partitions, chosen by the values of its partition
+//! columns. A partition has one tablet for each bucket, and a tablet has replicas on backends.
+//!
+//! The catalog stores these types. Writers use them to route rows, and the planner to prune scans.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -18,7 +21,7 @@ pub enum Partitioning {
     None,
     Range {
         columns: Vec<ColumnId>,
-        /// The span of the partitions that writes create on demand.
+        /// For AUTO PARTITION, the period that each partition created by a write spans.
         auto: Option<Period>,
     },
     List {
@@ -48,10 +51,11 @@ pub struct Partition {
     pub id: PartitionId,
     pub name: String,
     pub bounds: Bounds,
-    /// One for each bucket, in order.
+    /// The tablet of each bucket, in bucket order.
     pub tablets: Vec<TabletId>,
 }
 
+/// One copy of a tablet, and the backend that stores it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replica {
     pub id: ReplicaId,
@@ -71,7 +75,7 @@ pub enum Bounds {
 }
 
 impl Bounds {
-    /// Whether every value of `other` is one of these. Both must be of one table.
+    /// Whether every value within `other` is within these bounds. Both must belong to one table.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (
@@ -86,7 +90,7 @@ impl Bounds {
         }
     }
 
-    /// Whether some value is in both. Both must be of one table.
+    /// Whether some value is within both bounds. Both must belong to one table.
     pub fn overlaps(&self, other: &Self) -> bool {
         match (self, other) {
             (
@@ -101,8 +105,8 @@ impl Bounds {
         }
     }
 
-    /// Groups bounds that overlap, directly or through others. Gives each one's group, which is
-    /// the position of one of its members.
+    /// Groups bounds that overlap, directly or through other bounds. Returns the group of each,
+    /// identified by the position of one of the group's members.
     pub fn overlap_groups(all: &[&Self]) -> Vec<usize> {
         let mut parents: Vec<_> = (0..all.len()).collect();
         let root = |parents: &mut [usize], mut member: usize| {
@@ -118,7 +122,7 @@ impl Bounds {
         };
         let mut order: Vec<_> = (0..all.len()).collect();
         order.sort_by_key(|position| all[*position]);
-        // The range that reaches furthest so far, and the first list with each value.
+        // The range with the highest end so far, and the first list that holds each value.
         let (mut furthest, mut owners) = (None, HashMap::new());
         for position in order {
             match all[position] {
@@ -142,6 +146,7 @@ impl Bounds {
     }
 }
 
+/// One value for each partition column.
 pub type Tuple = Vec<Datum>;
 
 /// One value of a partition column, or an open end. The variants are in sort order.
@@ -161,11 +166,12 @@ impl Datum {
         let mut builder = ColumnBuilder::new(column.column_type, 1);
         builder
             .push_text(text)
-            .map_err(|misfit| misfit.error(column, text))?;
+            .map_err(|cause| cause.error(column, text))?;
         Ok(Self::all_of(&builder.finish())?.remove(0))
     }
 
-    /// Each value of a partition column or a key column. A DECIMAL gives its digits.
+    /// Converts each value of a partition column or a key column. A DECIMAL becomes its unscaled
+    /// digits.
     pub fn all_of(array: &dyn Array) -> Result<Vec<Self>> {
         let number = |value: Option<i128>| value.map_or(Self::Null, Self::Number);
         Ok(match array.data_type() {
@@ -209,7 +215,7 @@ impl Datum {
         Some(time.naive_utc())
     }
 
-    /// The value as a column of this type shows it.
+    /// Formats the value as a column of this type would show it.
     pub fn display(&self, column_type: ColumnType) -> impl fmt::Display {
         fmt::from_fn(move |formatter| match (self, self.as_time(), column_type) {
             (_, Some(time), ColumnType::Date) => write!(formatter, "{}", time.date()),

@@ -1,4 +1,4 @@
-//! What is kept of an account's password.
+//! The stored form of an account's password. The clear text is never kept.
 
 use std::fmt;
 
@@ -10,7 +10,8 @@ use subtle::ConstantTimeEq;
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Password {
     None,
-    /// The password hashed twice, which is what each of MySQL's two plugins checks a proof against.
+    /// The password hashed twice. MySQL's two authentication plugins check a client's proof against
+    /// these: `mysql_native_password` uses SHA-1, and `caching_sha2_password` SHA-256.
     Hashed {
         sha1: [u8; 20],
         sha256: [u8; 32],
@@ -29,7 +30,7 @@ impl Password {
         }
     }
 
-    /// The time taken does not tell how near a guess came.
+    /// Compares in constant time, so that timing does not reveal how close a wrong password was.
     pub fn matches(&self, clear: &str) -> bool {
         match (self, Self::new(clear)) {
             (Self::None, Self::None) => true,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ColumnId, Error, Result, error};
 
-/// Supplied with a row of a Unique Key table, to delete its key.
+/// The pseudo-column that a write to a Unique Key table sets in order to delete a row's key.
 pub const DELETE_SIGN: &str = "__DORIS_DELETE_SIGN__";
 
 pub const CHAR_BYTES_MAX: u32 = 255;
@@ -41,7 +41,7 @@ pub enum ColumnType {
 }
 
 impl ColumnType {
-    /// How values of this type are held in batches.
+    /// The Arrow type that holds this type's values in batches.
     pub fn arrow(self) -> DataType {
         match self {
             Self::Boolean => DataType::Boolean,
@@ -61,7 +61,7 @@ impl ColumnType {
         }
     }
 
-    /// The column type that holds an expression's values, if there is one.
+    /// The column type that can store values of an Arrow type, if there is one.
     pub fn holding(data_type: &DataType) -> Option<Self> {
         Some(match data_type {
             DataType::Boolean => Self::Boolean,
@@ -113,7 +113,7 @@ impl ColumnType {
     }
 }
 
-/// As `DESC` and `SHOW CREATE TABLE` print it.
+/// Formats the type as `DESC` and `SHOW CREATE TABLE` print it.
 impl fmt::Display for ColumnType {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -156,7 +156,8 @@ pub struct Column {
     pub column_type: ColumnType,
     pub nullable: bool,
     pub default: ColumnDefault,
-    /// What rows older than the column read, as text: its default at the moment it was added.
+    /// The value, as text, of this column in rows that were written before it was added. It is the
+    /// column's default at that moment.
     pub backfill: Option<String>,
     pub comment: String,
     /// True only for the column that `function_column.sequence_type` adds.
@@ -182,8 +183,8 @@ impl Column {
         is_same_column_name(&self.name, name)
     }
 
-    /// The column in staged and stored batches. It is always nullable there, since a row that
-    /// deletes a key needs no other value.
+    /// The column's field in staged and stored batches. It is always nullable there, since a row
+    /// that deletes a key needs no values for the other columns.
     pub fn stored_field(&self) -> Field {
         Field::new(format!("c{}", self.id), self.column_type.arrow(), true)
     }
@@ -196,14 +197,15 @@ pub fn missing_default(column: &Column) -> Error {
     )
 }
 
-/// A column's default at the time `now`.
+/// A column's default as text, or `None` for NULL. `now` is the value of `CURRENT_TIMESTAMP`.
 pub fn default_text(column: &Column, now: NaiveDateTime) -> Option<String> {
     match &column.default {
         ColumnDefault::Null => None,
         ColumnDefault::Literal(text) => Some(text.clone()),
         ColumnDefault::CurrentDate => Some(now.date().to_string()),
         ColumnDefault::CurrentTimestamp { precision } => {
-            // Cut to the column's digits as well, or rounding could put the value in the future.
+            // Truncate to the column's precision too, or rounding could put the value in the
+            // future.
             let digits = match column.column_type {
                 ColumnType::DateTime { precision: kept } => kept.min(*precision),
                 _ => *precision,
@@ -246,7 +248,7 @@ pub struct TableSchema {
     pub model: KeyModel,
     /// The key columns come first.
     pub columns: Vec<Column>,
-    /// Zero for a Duplicate Key table that names no key.
+    /// The number of key columns. It is zero for a Duplicate Key table that names no key.
     pub key_count: usize,
     pub sequence: Option<ColumnId>,
     pub recording: Recording,
@@ -266,7 +268,7 @@ impl TableSchema {
     }
 
     pub fn position(&self, id: ColumnId) -> Option<usize> {
-        // Ids rise unless a column was moved, or added among the others.
+        // Columns are sorted by id, unless one was moved or was added between others.
         let sorted = self.columns.binary_search_by_key(&id, |column| column.id);
         (sorted.ok()).or_else(|| self.columns.iter().position(|column| column.id == id))
     }
@@ -280,7 +282,7 @@ impl TableSchema {
     }
 }
 
-/// The position of a column in a table.
+/// The position of the column called `name`. The error for an unknown column mentions `table`.
 pub fn column_position(schema: &TableSchema, name: &str, table: &str) -> Result<usize> {
     let position = schema.position_of_name(name);
     position.ok_or_else(|| error!(UnknownColumn, "Unknown column '{name}' in '{table}'"))
@@ -291,17 +293,17 @@ pub fn column_position(schema: &TableSchema, name: &str, table: &str) -> Result<
 pub struct ResultColumn {
     pub name: String,
     pub origin: Option<Arc<Origin>>,
-    /// The declared type if the values come straight from a column or a cast, as it says more
-    /// than the Arrow type: a VARCHAR's length, a DATETIME's digits, or that text is JSON.
+    /// The declared type, if the values come straight from a column or a cast. It says more than
+    /// the Arrow type: a VARCHAR's length, a DATETIME's precision, or that text is JSON.
     pub declared: Option<ColumnType>,
     pub data_type: DataType,
     pub nullable: bool,
 }
 
-/// The column of a FROM clause that a result shows unchanged.
+/// The column of a FROM clause that a result column shows unchanged.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
-    /// Empty for a derived table, as is `table`.
+    /// This and `table` are empty for a derived table.
     pub database: String,
     pub table: String,
     /// What the query calls the table.

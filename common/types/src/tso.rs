@@ -1,4 +1,7 @@
-//! Commit timestamps.
+//! Commit timestamps, called TSOs after the timestamp oracle that issues them.
+//!
+//! Each commit gets its TSO when its Raft entry is applied, so TSOs rise in log order. A TSO also
+//! serves as the version of a tablet, as a snapshot and as a stream's offset.
 
 use std::fmt;
 use std::time::Duration;
@@ -14,9 +17,9 @@ const COUNTER_BITS: u32 = 18;
 pub struct Tso(pub i64);
 
 impl Tso {
-    /// Before every commit. It is the version of a tablet that was never written.
+    /// Sorts before every commit. It is the version of a tablet that was never written.
     pub const ZERO: Self = Self(0);
-    /// After every commit. A transaction's own rows carry it until they commit.
+    /// Sorts after every commit. A transaction's own rows carry it until they commit.
     pub const MAX: Self = Self(i64::MAX);
 
     /// The first TSO of a millisecond, clamped to the range of TSOs.
@@ -29,7 +32,7 @@ impl Tso {
         Self::first_of(unix_ms.saturating_add(1)).previous()
     }
 
-    /// This machine's clock. Only the Raft leader's reading may become a commit's TSO.
+    /// Reads this machine's clock. Only the Raft leader's reading may become a commit's TSO.
     pub fn from_clock() -> Self {
         Self::first_of(chrono::Utc::now().timestamp_millis())
     }
@@ -62,7 +65,7 @@ impl fmt::Display for Tso {
     }
 }
 
-/// The commits with `after < TSO <= through`.
+/// A range of commits: those with `after < TSO <= through`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     pub after: Tso,

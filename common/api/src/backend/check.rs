@@ -1,15 +1,16 @@
-//! Checks of a staged write against the rows that a tablet has committed.
+//! Checks of a staged write against a tablet's committed rows. A frontend uses them before it
+//! commits: to detect a conflict, or to find a partial update that would add a key.
 
 use std::sync::Arc;
 
 use freshet_types::schema::TableSchema;
 use freshet_types::{TabletId, Tso, WriteId};
 
-/// A question about one tablet's share of a staged write.
+/// Asks whether a condition holds for one tablet's fragment of a staged write.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Check {
     pub tablet: TabletId,
-    /// As in [`super::Scan`].
+    /// The version of the tablet to check against, as in [`super::Scan`].
     pub version: Tso,
     pub schema: Arc<TableSchema>,
     pub write: WriteId,
@@ -18,9 +19,11 @@ pub struct Check {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Condition {
-    /// Each key has the same row, by TSO and LSN, as at this earlier version, or is absent at
-    /// both. For a removal: each committed row that it names is still live.
+    /// Each key that the write touches has the same row, by TSO and LSN, as it had at this earlier
+    /// version, or is absent at both. For a removal, each committed row that it names is still
+    /// live.
     UnchangedSince(Tso),
-    /// Each key that the write puts is live, once the `earlier` staged writes are laid on top.
+    /// Each key that the write puts is live, once the transaction's `earlier` staged writes are
+    /// applied on top of the tablet.
     KeysLive { earlier: Vec<WriteId> },
 }

@@ -1,4 +1,4 @@
-//! What a backend may know of a query's conditions, so that it can leave rows unread.
+//! The part of a query's conditions that is pushed down to a backend, so that it can skip rows.
 
 use std::sync::Arc;
 
@@ -8,8 +8,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::ipc;
 
-/// Says that the reader has no use for a row unless its value lies in one of some ranges. A scan may
-/// still give such a row, so the reader tests its conditions all the same.
+/// Says that the reader needs only rows whose value in one column lies in one of some ranges. It is
+/// a hint: a scan may still return other rows, so the reader applies its conditions again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Filter {
     pub column: ColumnId,
@@ -18,8 +18,8 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// The ends have the column's type and are included, and NULL leaves one open. The ranges are
-    /// in order, and do not overlap.
+    /// `lows` and `highs` are the inclusive ends of the ranges, in the column's type. NULL leaves
+    /// an end open. The ranges must be sorted and must not overlap.
     pub fn new(column: ColumnId, lows: ArrayRef, highs: ArrayRef) -> Result<Self> {
         let ends = RecordBatch::try_from_iter([("low", lows), ("high", highs)])?;
         Ok(Self { column, ends })
@@ -33,7 +33,7 @@ impl Filter {
         self.ends.column(1)
     }
 
-    /// The values that it allows, if each range is a single one.
+    /// The values that the filter allows, if each range holds a single value.
     pub fn points(&self) -> Option<ArrayRef> {
         let are_points = self.lows().null_count() == 0 && self.lows() == self.highs();
         are_points.then(|| Arc::clone(self.lows()))

@@ -1,4 +1,5 @@
-//! What one process knows about a backend that it calls.
+//! What one process knows about a backend that it calls: whether the backend has been slow lately,
+//! and how much is still being sent to it. `freshet-client` keeps and uses both.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,14 +10,15 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-/// A backend that lost a race by its silence is asked last for this long.
-const SUSPICION: Duration = Duration::from_secs(5);
-/// The rows that may be on their way to one backend after their writers have moved on.
+/// A backend that stayed silent while another replica answered is asked last for this long.
+const SUSPECT_DURATION: Duration = Duration::from_secs(5);
+/// The budget for late writes to one backend. A write is late if it is still being sent after a
+/// majority has made it durable and its writer has moved on.
 const LATE_BYTES_MAX: usize = 128 << 20;
-/// What a late write costs at the least, which also bounds their number.
+/// The least that a late write is charged, which also bounds the number of late writes.
 const LATE_WRITE_BYTES_MIN: usize = 128 << 10;
 
-/// Shared by everything in the process that calls the backend.
+/// One process's record of one backend. Everything in the process that calls the backend shares it.
 #[derive(Debug)]
 pub struct Link {
     id: BackendId,
@@ -26,7 +28,7 @@ pub struct Link {
 }
 
 impl Link {
-    /// Messages call the backend by `name`.
+    /// `name` identifies the backend in errors and logs.
     pub fn new(id: BackendId, name: impl fmt::Display) -> Self {
         Self {
             id,
@@ -42,14 +44,16 @@ impl Link {
 
     pub fn is_suspect(&self) -> bool {
         let silent_at = self.silent_at.lock();
-        silent_at.is_some_and(|moment| moment.elapsed() < SUSPICION)
+        silent_at.is_some_and(|moment| moment.elapsed() < SUSPECT_DURATION)
     }
 
+    /// Records that the backend stayed silent while another replica answered.
     pub fn suspect(&self) {
         *self.silent_at.lock() = Some(Instant::now());
     }
 
-    /// Room for a write that goes on in the background, if there is any.
+    /// Charges a late write to the backend's budget until the permit is dropped. Returns `None` if
+    /// the budget is used up.
     pub fn admit_late_write(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
         let cost = u32::try_from(bytes.max(LATE_WRITE_BYTES_MIN)).ok()?;
         let budget = Arc::clone(&self.late_bytes);

@@ -1,35 +1,37 @@
-//! What frontends ask of backends in order to clean up binlogs and to compact tablets.
+//! The requests of maintenance: measuring a binlog so that retention can purge it, and compacting
+//! tablets.
 
 use freshet_types::{TabletId, Tso, Window};
 
-/// A question about the records that one tablet has in a window.
+/// Asks for the size of the binlog records that one tablet has in a range of TSOs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Weighing {
     pub tablet: TabletId,
-    /// As in [`crate::backend::Scan`].
+    /// The version to wait for, as in [`super::Scan`].
     pub version: Tso,
     pub window: Window,
-    /// How much of the window's start to list commit by commit.
+    /// How many bytes at the start of the range to list commit by commit.
     pub listed_bytes: u64,
 }
 
-/// Sizes are those before compression, so replicas nearly agree on them.
+/// The size of a range of a tablet's binlog. Sizes are measured before compression, so replicas
+/// nearly agree on them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Weight {
     /// The first and the last commit that left a record.
     pub commits: Option<(Tso, Tso)>,
     pub bytes: u64,
-    /// The oldest commits in order, with their sizes. Where there are very many, an entry also
-    /// stands for those since the entry before it.
+    /// The oldest commits in order, each with its size. If there are very many, neighbours are
+    /// merged: an entry then covers every commit since the previous entry.
     pub oldest: Vec<(Tso, u64)>,
 }
 
-/// An order to rewrite some tablets now, in the compressed format.
+/// Asks a backend to rewrite some tablets now, in the compressed format.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Compaction {
     pub tablets: Vec<TabletId>,
-    /// The feed is applied up to here first.
+    /// The backend applies the commit feed up to this TSO before it compacts.
     pub after: Tso,
-    /// As in [`crate::frontend::HeartbeatReply`].
+    /// No reader has an older snapshot, as in [`crate::frontend::HeartbeatReply`].
     pub oldest_snapshot: Tso,
 }

@@ -1,4 +1,9 @@
-//! What a frontend asks of a backend: to stage rows, to scan tablets and to check for conflicts.
+//! What frontends, and other backends, ask of a backend: to stage rows, to scan tablets, to check
+//! for conflicts and to keep replicas in step.
+//!
+//! No call here commits anything. A backend learns of commits only from the [commit
+//! feed](crate::frontend::Feed). So a call that reads a tablet names the version that it needs, and
+//! waits until the backend has applied that version.
 
 mod check;
 mod filter;
@@ -30,11 +35,12 @@ pub use stage::{
 /// A backend, in this process or behind gRPC.
 #[async_trait]
 pub trait Backend: Send + Sync {
+    /// The caller's record of this backend's identity and recent behaviour.
     fn link(&self) -> &Link;
 
-    /// Takes this backend's shares of a write, and returns once they are durable. If `parts` ends
-    /// without a seal, or the future is dropped before it, nothing is kept.
-    async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()>;
+    /// Receives this backend's fragments of a write, and returns once they are durable. If
+    /// `messages` ends without a seal, or the future is dropped before the seal, nothing is kept.
+    async fn stage(&self, write: Write, messages: BoxStream<'static, StagePart>) -> Result<()>;
 
     /// Discards writes that will never commit. Unknown ids are ignored.
     async fn abort(&self, writes: Vec<WriteId>) -> Result<()>;
@@ -42,37 +48,42 @@ pub trait Backend: Send + Sync {
     /// Waits until the tablet has reached the scan's version, then reads it as of that version.
     async fn scan(&self, scan: Scan) -> Result<Batches>;
 
-    /// About how many rows each scan would read. It waits only briefly for their versions.
+    /// Estimates how many rows each scan would read. It waits only briefly for their versions.
     async fn estimate(&self, scans: Vec<Scan>) -> Result<Vec<u64>>;
 
-    /// Waits as `scan` does, then tells whether the condition holds for each row of the write.
+    /// Waits as `scan` does, then returns whether the condition holds for every row of the write.
     async fn check(&self, check: Check) -> Result<bool>;
 
     /// Waits as `scan` does, then counts binlog records without reading their values.
-    async fn count(&self, count: Count) -> Result<Census>;
+    async fn count(&self, request: Count) -> Result<Census>;
 
     /// Moves everything applied so far from memory and the log into segment files.
     async fn flush(&self) -> Result<()>;
 
-    /// Sends a peer what its replica of a tablet lacks.
-    async fn fetch(&self, tablet: TabletId, lack: Lack) -> Result<Parcel>;
+    /// Streams the data that a peer's replica of a tablet is missing, or a tablet snapshot for a
+    /// backup.
+    async fn fetch(&self, tablet: TabletId, missing: Lack) -> Result<Parcel>;
 
-    /// Durably makes a tablet of the parcel that was fetched for a cut. The backend keeps it unless
-    /// a feed entry after `since` drops it.
-    async fn install(&self, tablet: TabletId, since: Tso, parcel: Parcel) -> Result<()>;
+    /// Durably creates a tablet from a transfer that was fetched as a tablet snapshot. A restore
+    /// uses it. The backend keeps the tablet unless a feed entry after `since` drops it.
+    async fn install(&self, tablet: TabletId, since: Tso, transfer: Parcel) -> Result<()>;
 
-    /// Returns those of the shares that it holds durably, and starts to fetch the rest from peers.
-    async fn carry(&self, shares: Vec<PreparedShare>) -> Result<Vec<PreparedShare>>;
+    /// Asks the backend to hold these fragments of prepared loads. It returns those that it already
+    /// has durably, and starts to fetch the rest from its peers.
+    async fn carry(&self, fragments: Vec<PreparedShare>) -> Result<Vec<PreparedShare>>;
 
-    /// Tells how its replicas of these tablets stand, without waiting for any.
+    /// Reports the state of this backend's replicas of these tablets, without waiting for any
+    /// version.
     async fn report(&self, tablets: Vec<TabletId>) -> Result<Report>;
 
-    /// Waits as `scan` does, then reads all of a replica's files again.
-    async fn audit(&self, audit: Audit) -> Result<Digest>;
+    /// Waits as `scan` does, then verifies all of a replica's files and computes a checksum of its
+    /// contents. A consistency check compares the checksums of a tablet's replicas.
+    async fn audit(&self, request: Audit) -> Result<Digest>;
 
-    /// Waits as `scan` does, then sums up a window of the binlog.
-    async fn weigh(&self, weighing: Weighing) -> Result<Weight>;
+    /// Waits as `scan` does, then measures the binlog records in a range of TSOs.
+    async fn weigh(&self, request: Weighing) -> Result<Weight>;
 
-    /// Returns once the new files are in the manifests, and the unused old ones are deleted.
+    /// Compacts tablets. It returns once the new files are in the manifests, and the old files that
+    /// no snapshot needs are deleted.
     async fn compact(&self, compaction: Compaction) -> Result<()>;
 }

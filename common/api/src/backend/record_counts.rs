@@ -1,25 +1,27 @@
-//! Counting binlog records by commit, which sizes a stream's next batch and its backlog.
+//! Counts of binlog records by commit. A frontend uses them to size a stream's next batch and to
+//! report its backlog.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use freshet_types::{TabletId, Tso};
 
-/// Asks about a tablet's records with `after < TSO <= version`.
+/// Asks for the number of a tablet's binlog records with `after < TSO <= version`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Count {
     pub tablet: TabletId,
     pub version: Tso,
     pub after: Tso,
-    /// Commits are listed until they hold more records than this.
+    /// The answer lists commits one by one until they hold more records than this.
     pub listed_max: u64,
 }
 
+/// The number of binlog records in a range of commits, for one tablet or summed over several.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Census {
-    /// Of all the commits, listed or not.
+    /// The number of records in all the commits, whether or not they are listed.
     pub records: u64,
-    /// The records of each of the first commits. None has zero.
+    /// The number of records in each of the oldest commits. Commits with no record are left out.
     pub first: BTreeMap<Tso, u64>,
 }
 
@@ -38,13 +40,13 @@ impl Census {
         self.first.keys().next().copied()
     }
 
-    /// Of the oldest record, or zero.
+    /// The age of the oldest record, or zero if there is none.
     pub fn age(&self, now_ms: i64) -> Duration {
         let age_ms = self.oldest().map_or(0, |tso| now_ms - tso.unix_ms());
         Duration::from_millis(age_ms.max(0) as u64)
     }
 
-    /// Of those that are listed.
+    /// The newest of the listed commits.
     pub fn newest(&self) -> Option<Tso> {
         self.first.keys().next_back().copied()
     }
@@ -61,8 +63,9 @@ impl Census {
         })
     }
 
-    /// Adds other records. Both lists were cut at `listed_max`, and so is the result: beyond that,
-    /// one of them may lack a commit.
+    /// Adds the counts of other records, such as another tablet's. Both lists were truncated at
+    /// `listed_max`, and so is the result, because past that point one list may be missing a
+    /// commit.
     pub fn add(&mut self, other: Self, listed_max: u64) {
         self.records += other.records;
         for (tso, records) in other.first {
@@ -73,8 +76,9 @@ impl Census {
         }
     }
 
-    /// The last commit of a batch of at most `records_max` records, or of one commit. `None` if
-    /// that is all of them. The list must not have been cut below `records_max`.
+    /// The last commit of the next batch. A batch holds whole commits with at most `records_max`
+    /// records in all, but always at least one commit. Returns `None` if the batch would hold every
+    /// commit. The list must not have been truncated below `records_max`.
     pub fn batch_end(&self, records_max: u64) -> Option<Tso> {
         let past = self.first_past(records_max)?;
         match self.first.range(..past).next_back() {

@@ -1,4 +1,5 @@
-//! What backends ask of each other to stay alike, and what they tell about their replicas.
+//! The messages that keep a tablet's replicas in step: transfers of data between backends, replica
+//! reports for the leader's repairs, and the checksums of a consistency check.
 
 use std::sync::Arc;
 
@@ -7,31 +8,32 @@ use freshet_types::schema::TableSchema;
 use freshet_types::{Error, Result, TabletId, Tso, WriteId};
 use futures::stream::BoxStream;
 
-/// Stored data on its way between backends. Only they know its format.
+/// A stream of a tablet's stored data, from one backend to another or to a backup. Only backends
+/// know its format.
 pub type Parcel = BoxStream<'static, Result<Bytes>>;
 
-/// What a replica lacks.
+/// What the caller of [`super::Backend::fetch`] is missing.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Lack {
-    /// Its shares of these committed or prepared writes. A peer sends those that it has, or fails if the first
-    /// is not among them.
+    /// The tablet's fragments of these committed or prepared writes. The peer sends those that it
+    /// has, and fails if it does not have the first.
     Writes(Vec<WriteId>),
     /// The whole tablet, at this version or a later one.
     Version(Tso),
-    /// The whole tablet as a snapshot has it, for a backup.
+    /// The whole tablet exactly as a snapshot sees it, for a backup.
     Cut(Cut),
 }
 
-/// A tablet as it stands in a snapshot that the caller holds.
+/// Describes a tablet as of a snapshot that the caller holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cut {
     pub version: Tso,
     pub schema: Arc<TableSchema>,
-    /// Retention has taken the records up to this.
+    /// Retention has purged the binlog records up to this TSO.
     pub cleaned: Tso,
 }
 
-/// One tablet's part of a two-phase load that waits for its decision.
+/// One tablet's fragment of a two-phase load that is prepared and waits for its decision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PreparedShare {
     pub write: WriteId,
@@ -39,12 +41,13 @@ pub struct PreparedShare {
     pub deadline: Tso,
 }
 
-/// A backend's account of itself.
+/// A backend's report on its disk and its replicas.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
-    /// Its disk is too full to take writes or copies.
+    /// The backend's disk is too full to accept writes or copies of tablets.
     pub is_full: bool,
-    /// Those that were asked for and that it has heard of, and all that are not sound.
+    /// The replicas that were asked about and that the backend knows, and every replica that is not
+    /// healthy.
     pub replicas: Vec<ReplicaReport>,
 }
 
@@ -53,36 +56,42 @@ pub struct ReplicaReport {
     pub tablet: TabletId,
     pub health: Health,
     pub version: Tso,
-    /// The version that its manifest holds, which depends on no other backend.
+    /// The version in the replica's manifest. The replica can recover this version without help
+    /// from any other backend.
     pub saved_version: Tso,
-    /// The last feed entry that its manifest has taken as a reason to keep the tablet.
+    /// The TSO, as saved in the manifest, of the last feed entry that gave this backend the tablet
+    /// or a commit to it. It tells a new replica from the remains of an earlier one on the same
+    /// backend.
     pub saved_claim: Tso,
     pub rows: u64,
     pub bytes: u64,
-    /// Those of the bytes that only the binlog needs.
+    /// The part of `bytes` that only the binlog needs.
     pub binlog_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
     Sound,
-    /// It cannot apply its next commit until it has data from a peer, or room on its disk.
+    /// The replica cannot apply its next commit until it gets data from a peer, or free disk space.
     Behind,
-    /// It is not read until it has been copied again.
+    /// The replica is not read until it has been copied again from a peer.
     Damaged(Error),
 }
 
-/// A request to verify a replica's files, and to sum up what it holds at a version.
+/// Asks a backend to verify a replica's files, and to compute a checksum of what the replica holds
+/// at a version.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Audit {
     pub tablet: TabletId,
     pub version: Tso,
     pub schema: Arc<TableSchema>,
-    /// Earlier records have been cleaned up, which each replica does in its own time.
+    /// Binlog records at or before this TSO are left out. Retention has purged them, and each
+    /// replica deletes them at a different time.
     pub records_after: Tso,
 }
 
-/// Equal on replicas that agree on every value, TSO and LSN, however their files are laid out.
+/// A checksum of a replica's rows and binlog records. It is equal on replicas that agree on every
+/// value, TSO and LSN, however their files are laid out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Digest {
     pub rows: Sum,

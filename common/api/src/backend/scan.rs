@@ -1,4 +1,4 @@
-//! Reads of one tablet.
+//! The request to read one tablet: its rows, now or in the past, or its binlog.
 
 use std::sync::Arc;
 
@@ -20,27 +20,29 @@ pub struct Scan {
     /// The tablet's version in the reader's snapshot. Later commits are invisible. At
     /// [`Tso::ZERO`] the tablet is empty, and the backend may never have heard of it.
     pub version: Tso,
-    /// The table's present columns, whatever the stored rows were written with.
+    /// The table's current schema. Rows that were stored under an older one are converted to it.
     pub schema: Arc<TableSchema>,
     pub source: Source,
-    /// May be empty; the batches then only count rows.
+    /// The columns to return. If there are none, the batches carry only their row counts.
     pub columns: Vec<ScanColumn>,
-    /// At most one for each column.
+    /// There is at most one filter for each column.
     pub filters: Vec<Filter>,
 }
 
+/// Which rows a scan returns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
-    /// The live rows, with the reader's own staged writes laid on top in order.
+    /// The live rows, with the reader's own staged writes applied on top in order.
     Rows { staged: Vec<WriteId> },
     /// The table as it was after all commits at or before this TSO.
     RowsAt(Tso),
     /// Binlog records, one row each. Their op is a [`RecordOp`].
     Records(Window),
-    /// Change rows. Their op is a [`ChangeOp`]. On a Duplicate Key table, `min_delta` gives only
-    /// the appends: the delete that cancels one may be in another tablet.
+    /// Change rows. Their op is a [`ChangeOp`]. On a Duplicate Key table, `min_delta` returns only
+    /// the appends, because the delete that cancels an append may be in another tablet. The reader
+    /// scans [`Self::Deletes`] too, and pairs them up.
     Changes(Window, ChangeMode),
-    /// Those of the change rows that are deletes.
+    /// Only those change rows that are deletes.
     Deletes(Window),
 }
 
@@ -90,18 +92,18 @@ pub enum ChangeOp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ScanColumn {
     Value(ColumnId),
-    /// A record's before-image. Only for [`Source::Records`].
+    /// A column of a record's before-image. Only [`Source::Records`] has it.
     Before(ColumnId),
-    /// Not for [`Source::Rows`] and [`Source::RowsAt`].
+    /// The op code. [`Source::Rows`] and [`Source::RowsAt`] do not have it.
     Op,
-    /// With the LSN, a live row's identity. A row that [`Source::RowsAt`] takes from a
-    /// before-image has those of its record.
+    /// The TSO of the commit that wrote the row. With the LSN, it identifies a live row. A row that
+    /// [`Source::RowsAt`] takes from a before-image has the TSO and LSN of that binlog record.
     Tso,
     Lsn,
 }
 
 impl Scan {
-    /// The layout of this scan's batches.
+    /// The Arrow schema of this scan's batches.
     pub fn batch_schema(&self) -> Result<SchemaRef> {
         ScanColumn::layout(&self.columns, &self.schema)
     }

@@ -1,4 +1,7 @@
-//! A write, and the parts in which it is staged on a backend.
+//! The messages that stage a write on a backend: a header, batches of rows, and a seal.
+//!
+//! A write is one attempt at one statement's changes to one table. Its rows for one tablet are that
+//! tablet's fragment. A staged write is durable but invisible, until a commit names it.
 
 use std::sync::Arc;
 
@@ -8,11 +11,12 @@ use freshet_types::schema::TableSchema;
 use freshet_types::{ColumnId, TabletId, Tso, WriteId};
 use serde::{Deserialize, Serialize};
 
-/// One attempt at one statement's changes to one table.
+/// Describes a write. It is sent to each backend before any of the rows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Write {
     pub id: WriteId,
-    /// The write cannot commit after this, so a backend whose feed has passed it drops the write.
+    /// The write cannot commit after this TSO, so a backend drops the write once its commit feed
+    /// has passed it.
     pub deadline: Tso,
     /// The table as the writer saw it. It may have been altered by the time of the commit.
     pub schema: Arc<TableSchema>,
@@ -23,11 +27,11 @@ pub struct Write {
 pub enum WriteKind {
     /// Whole rows.
     Rows,
-    /// A live key keeps its stored values in every column that is not `given`. The rows hold
-    /// defaults in those columns, for keys that are not live.
+    /// A partial update. A live key keeps its stored values in every column that is not `given`.
+    /// The rows hold defaults in those columns, which are used for keys that are not live.
     Partial { given: Vec<ColumnId> },
-    /// Removes rows of a Duplicate Key table, each named by its key, TSO and LSN. [`Tso::MAX`]
-    /// names a row of an earlier write in the same transaction.
+    /// Removes rows of a Duplicate Key table, each identified by its key, TSO and LSN. A TSO of
+    /// [`Tso::MAX`] refers to a row of an earlier write in the same transaction.
     Removal,
 }
 
@@ -37,8 +41,8 @@ pub const REMOVED_TSO_FIELD: &str = "removed_tso";
 pub const REMOVED_LSN_FIELD: &str = "removed_lsn";
 
 impl Write {
-    /// The layout of this write's batches. The last column is the LSN, which is positive and
-    /// rises from row to row of a share and from write to write of a transaction.
+    /// The Arrow schema of this write's batches. The last column is the LSN, which is positive and
+    /// rises from row to row of a fragment, and from write to write of a transaction.
     pub fn batch_schema(&self) -> SchemaRef {
         let number = |name| Field::new(name, DataType::Int64, false);
         let (columns, others) = match self.kind {
@@ -62,13 +66,15 @@ impl Write {
 #[repr(i8)]
 pub enum Action {
     Put = 0,
-    /// Deletes the key unless it loses on the sequence column. Its sequence value goes on
-    /// rejecting lower writes, even if the key was absent.
+    /// Deletes the key, unless the stored row has a higher value in the sequence column. The
+    /// delete's own sequence value is kept, even if the key was absent, and rejects later writes
+    /// with lower values.
     DeleteSign = 1,
     /// Always deletes the key, and clears its sequence value.
     Delete = 2,
 }
 
+/// One message of the stream that [`super::Backend::stage`] receives.
 #[derive(Clone, Debug)]
 pub enum StagePart {
     /// More rows for one tablet, unsorted, laid out as [`Write::batch_schema`].
@@ -76,12 +82,12 @@ pub enum StagePart {
         tablet: TabletId,
         batch: RecordBatch,
     },
-    /// The last part: what the writer sent to each tablet.
+    /// The last message. It lists what the writer sent to each tablet, for the backend to verify.
     Seal(Vec<(TabletId, Tally)>),
 }
 
-/// A count and a checksum of a share's rows. Both ends keep one, so that a batch which is lost,
-/// doubled or out of order fails the write.
+/// The number of a fragment's rows, and a checksum of their LSNs. The writer and the backend each
+/// compute one, so that a batch which is lost, repeated or out of order fails the write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     pub rows: u64,

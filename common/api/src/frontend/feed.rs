@@ -1,4 +1,9 @@
-//! The commit feed, through which a backend learns what has committed.
+//! The commit feed, which is the only way that a backend learns of commits.
+//!
+//! Each backend has its own feed, in TSO order, with an entry for each commit or DDL statement that
+//! touches its tablets. An entry holds no rows: it names writes that were staged earlier. Entries
+//! are kept in the frontends' metadata until the backend reports them as durable, so these types
+//! are part of a stored format.
 
 use std::collections::HashMap;
 use std::mem;
@@ -23,22 +28,23 @@ pub struct FeedBatch {
 pub struct FeedEntry {
     pub tso: Tso,
     pub commits: Vec<TabletCommit>,
-    /// Each schema that the commits bring, with their tablets. From cluster version 2 it takes the
-    /// place of [`TabletCommit::schema`], which repeats it for each tablet.
+    /// Each schema that comes with these commits, and the tablets that it is for. From cluster
+    /// version 2 it replaces [`TabletCommit::schema`], which repeats the schema for each tablet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub schemas: Vec<(Arc<TableSchema>, Vec<TabletId>)>,
-    /// Replicas that must copy a peer unless they have reached a version: new ones, and those
-    /// whose commits were left out of the feed.
+    /// Tablets that must reach a version, by copying a peer if they are behind it. These are new
+    /// replicas, and replicas whose commits were left out of the feed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub required: Vec<(TabletId, Tso)>,
-    /// Snapshots older than `tso` may still read these.
+    /// The tablets to drop. Snapshots older than `tso` may still read them.
     pub dropped: Vec<TabletId>,
-    /// Drops every tablet but these. It stands for drops that were left out of the feed.
+    /// If set, the backend drops every tablet but these. It replaces drops that were left out of
+    /// the feed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kept: Option<Vec<TabletId>>,
-    /// Retention has taken these tablets' records, up to a commit. Snapshots older than `tso` may
-    /// still read them.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    /// Retention has purged the binlog records of each of these tablets, up to the given TSO.
+    /// Snapshots older than `tso` may still read those records.
+    #[serde(rename = "cleaned", default, skip_serializing_if = "Vec::is_empty")]
     pub cleaned: Vec<(TabletId, Tso)>,
 }
 
@@ -54,7 +60,7 @@ impl FeedEntry {
         self.commits.push(commit);
     }
 
-    /// Takes the commits, each with the schema that it brings.
+    /// Removes and returns the commits, and puts each one's schema back from [`Self::schemas`].
     pub fn take_commits(&mut self) -> Vec<TabletCommit> {
         let mut commits = mem::take(&mut self.commits);
         let mut schemas = HashMap::new();
@@ -70,33 +76,40 @@ impl FeedEntry {
     }
 }
 
+/// What one commit does to one tablet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TabletCommit {
     pub tablet: TabletId,
     /// The tablet's version before this commit. At [`Tso::ZERO`], the commit creates the tablet.
     pub previous: Tso,
-    /// Sent with a tablet's first commit, and with its first after each ALTER.
+    /// The table's schema. It is sent with a tablet's first commit, and with its first commit after
+    /// each ALTER.
     pub schema: Option<Arc<TableSchema>>,
-    /// In the order of the transaction's statements.
+    /// The staged writes to apply, in the order of the transaction's statements.
     pub writes: Vec<WriteId>,
+    #[serde(rename = "holding")]
     pub holding: Holding,
-    /// From this commit on, a delete sign written at or before this TSO rejects no write. It comes
-    /// with the commit, so that replicas agree whether or not they have compacted the sign away.
+    /// From this commit on, a delete sign that was written at or before this TSO no longer rejects
+    /// writes with a lower sequence value. The commit carries the TSO, so that replicas agree
+    /// whether or not compaction has removed the sign.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tombstones_expired: Option<Tso>,
-    /// The commit records the rows that it replaces or removes, whatever the schema says. That is
-    /// how a Duplicate Key table's deletes are recorded, and how initial rows can be read again.
+    /// If set, the binlog keeps the rows that this commit replaces or removes, whatever the schema
+    /// says. That is how a Duplicate Key table's deletes are recorded, and how a stream's initial
+    /// rows can be read again.
     #[serde(default)]
     pub keeps_before_images: bool,
 }
 
-/// Which replicas were known to hold a commit's writes when it was proposed.
+/// Which of a tablet's replicas were known to have a commit's writes when it was proposed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Holding {
-    /// Every replica holds them all.
+    /// Every replica has all of the writes.
     All,
-    /// This one holds some, and others may come to ask for them.
+    /// This replica has at least one of the writes. Some replica is missing one, and may fetch it
+    /// from here.
     Here,
-    /// This one holds none, so no write depends on its hearing of the commit.
+    /// This replica has none of the writes, so no write is lost if the commit is left out of its
+    /// feed.
     Elsewhere,
 }

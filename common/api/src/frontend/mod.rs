@@ -1,4 +1,5 @@
-//! What a backend asks of a frontend: to join the cluster and to be told of commits.
+//! What a backend asks of a frontend: to join the cluster, to follow the commit feed, and to find
+//! other backends' replicas. Any frontend can answer.
 
 mod feed;
 mod placement;
@@ -20,24 +21,28 @@ pub trait Frontend: Send + Sync {
     /// refused with [`freshet_types::ErrorKind::AccessDenied`].
     async fn register(&self, registration: Registration) -> Result<ClusterId>;
 
-    /// Every entry for `backend` with a TSO above `after`, in order, and new ones as they commit.
-    /// It is [`freshet_types::ErrorKind::Damaged`] to ask for entries that the backend called durable.
+    /// Streams every feed entry for `backend` with a TSO above `after`, in order, and then new
+    /// entries as they commit. Asking for entries that the backend has already reported as durable
+    /// fails with [`freshet_types::ErrorKind::Damaged`], since they may have been discarded.
     async fn follow(&self, backend: BackendId, after: Tso) -> Result<Feed>;
 
+    /// Reports that a backend is alive, and how much of the feed it has made durable.
     async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply>;
 
-    /// Where a tablet's replicas are, at or after the TSO `seen`. `None` if it has been dropped.
+    /// Finds a tablet's replicas, in metadata that is no older than the TSO `seen`. Returns `None`
+    /// if the tablet has been dropped.
     async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Location>>;
 
-    /// The partitions of a table that hold any of these tuples, once AUTO PARTITION has made what it
-    /// can.
+    /// Returns the partitions of a table that hold any of these tuples. Under AUTO PARTITION, it
+    /// first creates those that it can.
     async fn partitions_for(&self, table: TableId, tuples: &BTreeSet<Tuple>) -> Result<Layout>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
     pub version: Tso,
-    /// Every backend with a replica, be it joining or leaving. Live ones come first.
+    /// Every backend that has a replica, including those that are joining or leaving. Live backends
+    /// come first.
     pub backends: Vec<(BackendId, BackendAddress)>,
 }
 
@@ -47,7 +52,7 @@ pub struct Registration {
     /// The cluster that the data directory belongs to, once it has joined one.
     pub cluster: Option<ClusterId>,
     pub address: BackendAddress,
-    /// The highest that the backend supports.
+    /// The highest cluster version that the backend supports.
     pub version: ClusterVersion,
 }
 
@@ -68,11 +73,13 @@ impl BackendAddress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heartbeat {
     pub backend: BackendId,
-    /// After a crash the backend will need no entry at or below this, so they can be forgotten.
+    /// The backend will not need the feed entries at or below this TSO again, even after a crash,
+    /// so the frontend can discard them.
     pub durable_through: Tso,
-    /// The highest that the backend supports.
+    /// The highest cluster version that the backend supports.
     pub version: ClusterVersion,
-    /// Asks to purge the oldest thing in the recycle bin that takes room on this backend.
+    /// Asks the frontend to purge the oldest item in the recycle bin that takes disk space on this
+    /// backend.
     pub needs_room: bool,
 }
 
@@ -81,6 +88,7 @@ pub struct HeartbeatReply {
     /// No reader has, or will take, a snapshot older than this. Each tablet must keep its last
     /// version at or below it, and every later one.
     pub oldest_snapshot: Tso,
-    /// The commit that purged something for `needs_room`, and the tablets that it dropped.
+    /// If the heartbeat asked for disk space and an item was purged, the TSO of that commit and the
+    /// tablets that it dropped.
     pub purged: Option<(Tso, Vec<TabletId>)>,
 }

@@ -1,4 +1,5 @@
-//! Which backends hold the replicas of a table's tablets.
+//! Which backends hold the replicas of a table's tablets. A frontend reads this from the catalog,
+//! and a writer uses it to send rows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,10 +8,10 @@ use freshet_types::partition::{Partition, Replica};
 use freshet_types::{BackendId, TabletId};
 use serde::{Deserialize, Serialize};
 
-/// Some partitions of a table, and all that it takes to reach their replicas.
+/// Some partitions of a table, and everything that a writer needs to reach their replicas.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Layout {
-    /// Sorted by their bounds.
+    /// The partitions, sorted by their bounds.
     pub partitions: Vec<Arc<Partition>>,
     pub tablets: BTreeMap<TabletId, Destination>,
     /// The RPC address of every backend.
@@ -20,21 +21,23 @@ pub struct Layout {
 /// Where a tablet's rows go.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Destination {
+    #[serde(rename = "homes")]
     pub homes: Homes,
-    /// One on each of the homes.
+    /// The replica on each backend of the replica set.
     pub replicas: Vec<Replica>,
 }
 
-/// The backends that take a tablet's rows.
+/// The backends to which a tablet's rows are sent.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Homes {
-    /// A majority of these must hold a write.
+    /// The current replicas. A write must be durable on a majority of them before it can commit.
     pub present: Vec<BackendId>,
     /// What `present` will be after the tablet's move, or empty if it is not moving.
     pub next: Vec<BackendId>,
 }
 
 impl Homes {
+    /// Each backend that is current or joining, once.
     pub fn all(&self) -> impl Iterator<Item = BackendId> {
         let joining = self.next.iter().filter(|id| !self.present.contains(id));
         self.present.iter().chain(joining).copied()

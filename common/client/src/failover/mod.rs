@@ -1,7 +1,10 @@
-//! Asking a tablet's replicas until one answers.
+//! Asks a tablet's replicas until one answers. Scans, conflict checks and fetches between backends
+//! all go through here.
 //!
-//! A replica that fails is passed over at once. One that is silent may only be busy, so it is not
-//! given up: the next is asked as well, and the first answer wins.
+//! A read names the version that it needs, so any one replica gives the right answer, and no
+//! majority is involved. A replica that fails is skipped at once. A replica that is silent may only
+//! be busy, so the request is hedged: the next replica is asked as well, and the first answer wins.
+//! The silent one is then marked as suspect, and is asked last for a while.
 
 mod resume;
 
@@ -17,11 +20,12 @@ use itertools::Itertools;
 pub use resume::scan;
 
 /// How long a replica has to begin its answer before the next is asked too.
-const PATIENCE: Duration = Duration::from_millis(500);
+const HEDGE_DELAY: Duration = Duration::from_millis(500);
 
 /// The backends of a tablet, in the order in which to try them.
 pub type Replicas = Vec<Arc<dyn Backend>>;
 
+/// Runs a check of a staged write on whichever replica answers first.
 pub async fn check(replicas: Replicas, check: Check) -> Result<bool> {
     let tablet = check.tablet;
     let ask = |replica: Arc<dyn Backend>| {
@@ -31,7 +35,7 @@ pub async fn check(replicas: Replicas, check: Check) -> Result<bool> {
     ask_any(tablet, replicas, ask).await
 }
 
-/// The first answer to a question that every replica would answer alike.
+/// Returns the first answer to a request that every replica would answer alike.
 pub async fn ask_any<T, F: Future<Output = Result<T>>>(
     tablet: TabletId,
     mut replicas: Replicas,
@@ -39,18 +43,19 @@ pub async fn ask_any<T, F: Future<Output = Result<T>>>(
 ) -> Result<T> {
     put_suspects_last(&mut replicas);
     let ask = |index: usize| ask(Arc::clone(&replicas[index]));
-    Ok(race(tablet, &replicas, PATIENCE, ask).await?.1)
+    Ok(first_answer(tablet, &replicas, HEDGE_DELAY, ask).await?.1)
 }
 
 fn put_suspects_last(replicas: &mut Replicas) {
     replicas.sort_by_cached_key(|replica| replica.link().is_suspect());
 }
 
-/// Gives the winner's index with its answer. The other calls are dropped.
-async fn race<T, F: Future<Output = Result<T>>>(
+/// Asks the replicas in order, starting the next when one fails or `hedge_delay` passes. Returns
+/// the index of the first to answer, with its answer. The other calls are dropped.
+async fn first_answer<T, F: Future<Output = Result<T>>>(
     tablet: TabletId,
     replicas: &[Arc<dyn Backend>],
-    patience: Duration,
+    hedge_delay: Duration,
     mut ask: impl FnMut(usize) -> F,
 ) -> Result<(usize, T)> {
     let mut calls = FuturesUnordered::new();
@@ -65,7 +70,7 @@ async fn race<T, F: Future<Output = Result<T>>>(
         let (index, answer) = tokio::select! {
             biased;
             Some(finished) = calls.next() => finished,
-            () = tokio::time::sleep(patience), if asked < replicas.len() => continue,
+            () = tokio::time::sleep(hedge_delay), if asked < replicas.len() => continue,
         };
         match answer {
             Ok(answer) => {
@@ -74,7 +79,7 @@ async fn race<T, F: Future<Output = Result<T>>>(
                 silent.for_each(|other| replicas[other].link().suspect());
                 return Ok((index, answer));
             }
-            Err(cause) if is_about_the_replica(&cause) => failures.push((index, cause)),
+            Err(cause) if is_replica_failure(&cause) => failures.push((index, cause)),
             Err(cause) => return Err(cause),
         }
     }
@@ -82,20 +87,23 @@ async fn race<T, F: Future<Output = Result<T>>>(
         return Err(only.clone());
     }
     let failures = failures.iter();
-    let causes = describe(failures.map(|(index, cause)| (replicas[*index].link(), cause)));
+    let causes = describe_failures(failures.map(|(index, cause)| (replicas[*index].link(), cause)));
     Err(error!(
         Unavailable,
         "No replica of tablet {tablet} can be read: {causes}"
     ))
 }
 
-fn is_about_the_replica(cause: &Error) -> bool {
+/// Whether another replica might succeed. Any other error is about the request itself.
+fn is_replica_failure(cause: &Error) -> bool {
     use ErrorKind::{Damaged, Io, Unavailable};
     matches!(cause.kind, Unavailable | Damaged | Io)
 }
 
-/// Lists failures so that each names its backend.
-pub(crate) fn describe<'a>(failures: impl Iterator<Item = (&'a Link, &'a Error)>) -> String {
+/// Joins failures into one message, in which each names its backend.
+pub(crate) fn describe_failures<'a>(
+    failures: impl Iterator<Item = (&'a Link, &'a Error)>,
+) -> String {
     let mut named = failures.map(|(link, cause)| match link.to_string() {
         name if cause.message.starts_with(&name) => cause.message.clone(),
         name => format!("{name}: {cause}"),

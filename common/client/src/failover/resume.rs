@@ -1,8 +1,9 @@
-//! A scan that goes on at another replica when its own fails halfway.
+//! A scan that resumes at another replica when its own fails halfway.
 //!
-//! Replicas hold the same rows in different orders, so a position means nothing to another one.
-//! Instead each row comes with its TSO and LSN, which name it on all of them. The reader notes
-//! those that it has passed on, and leaves them out of the next replica's scan.
+//! Replicas hold the same rows in different orders, so a position in one replica's scan means
+//! nothing to another. Instead, the scan also reads each row's TSO and LSN, which identify the row
+//! on every replica. It remembers the rows that it has delivered, restarts from the beginning at
+//! the next replica, and filters those rows out.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,12 +17,14 @@ use futures::{FutureExt, StreamExt, TryStreamExt, future, stream};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
-use super::{PATIENCE, Replicas, ask_any, put_suspects_last, race};
+use super::{HEDGE_DELAY, Replicas, ask_any, first_answer, put_suspects_last};
 
-/// Longer than at the start, since the next replica has to read everything again.
-const PATIENCE_UNDER_WAY: Duration = Duration::from_secs(2);
-/// A scan that has noted this much, some 16 million rows of large commits, stays with its replica.
-const NOTES_BYTES_MAX: usize = 128 << 20;
+/// The hedge delay once a scan has delivered rows. It is longer than at the start, since the next
+/// replica has to read everything again.
+const HEDGE_DELAY_MID_SCAN: Duration = Duration::from_secs(2);
+/// The most memory for remembering delivered rows, which is some 16 million rows of large commits.
+/// Past it, a scan can no longer change replica.
+const DELIVERED_BYTES_MAX: usize = 128 << 20;
 
 /// Reads each row exactly once, from whichever replicas answer.
 pub async fn scan(mut replicas: Replicas, mut scan: Scan) -> Result<Batches> {
@@ -29,23 +32,24 @@ pub async fn scan(mut replicas: Replicas, mut scan: Scan) -> Result<Batches> {
         return only.scan(scan).await;
     }
     if scan.columns.is_empty() {
-        return count(replicas, scan).await;
+        return scan_without_columns(replicas, scan).await;
     }
     put_suspects_last(&mut replicas);
     let wanted = (0..scan.columns.len()).collect();
-    let reader = Reader {
-        naming: Naming::add_to(&mut scan),
+    let reader = ResumableScan {
+        identity_columns: IdentityColumns::add_to(&mut scan),
         replicas,
         scan,
         wanted,
         current: None,
-        passed: Some(Arc::default()),
+        delivered: Some(Arc::default()),
     };
-    Ok(stream::try_unfold(reader, Reader::next).boxed())
+    Ok(stream::try_unfold(reader, ResumableScan::next).boxed())
 }
 
-/// Batches without columns take no room, so none is passed on before the last has come.
-async fn count(replicas: Replicas, scan: Scan) -> Result<Batches> {
+/// Runs a scan that has no columns. Its batches take no memory, so they are all collected before
+/// any is delivered, and a failover simply starts again.
+async fn scan_without_columns(replicas: Replicas, scan: Scan) -> Result<Batches> {
     let read_all = |replica: Arc<dyn Backend>| {
         let scan = scan.clone();
         async move { replica.scan(scan).await?.try_collect::<Vec<_>>().await }
@@ -54,62 +58,66 @@ async fn count(replicas: Replicas, scan: Scan) -> Result<Batches> {
     Ok(stream::iter(batches).map(Ok).boxed())
 }
 
-struct Reader {
-    /// The first is the one that `current` comes from.
+struct ResumableScan {
+    /// The replicas in the order in which to try them. `current` comes from the first.
     replicas: Replicas,
     scan: Scan,
     /// The positions of the columns that the caller asked for.
     wanted: Vec<usize>,
-    naming: Naming,
+    identity_columns: IdentityColumns,
     current: Option<Batches>,
-    /// `None` once they are too many.
-    passed: Option<Arc<Notes>>,
+    /// The rows delivered so far, or `None` once there are too many to remember.
+    delivered: Option<Arc<DeliveredRows>>,
 }
 
-impl Reader {
+impl ResumableScan {
     async fn next(mut self) -> Result<Option<(RecordBatch, Self)>> {
-        let (batch, rest) = match (self.current.take(), self.passed.clone()) {
-            (current, Some(passed)) => self.next_from_any(current, passed).await?,
-            (current, None) => first_of(current.expect("a replica has been read")).await?,
+        let (batch, rest) = match (self.current.take(), self.delivered.clone()) {
+            (current, Some(delivered)) => self.next_from_any(current, delivered).await?,
+            (current, None) => next_batch(current.expect("a replica has been read")).await?,
         };
         let Some(batch) = batch else {
             return Ok(None);
         };
         self.current = Some(rest);
-        if let Some(passed) = &mut self.passed {
-            Arc::make_mut(passed).extend(self.naming.names(&batch));
+        if let Some(delivered) = &mut self.delivered {
+            Arc::make_mut(delivered).extend(self.identity_columns.identities(&batch));
         }
-        self.passed.take_if(|notes| notes.bytes() > NOTES_BYTES_MAX);
+        self.delivered
+            .take_if(|rows| rows.bytes() > DELIVERED_BYTES_MAX);
         Ok(Some((batch.project(&self.wanted)?, self)))
     }
 
     async fn next_from_any(
         &mut self,
         mut current: Option<Batches>,
-        passed: Arc<Notes>,
+        delivered: Arc<DeliveredRows>,
     ) -> Result<(Option<RecordBatch>, Batches)> {
-        let patience = current.as_ref().map_or(PATIENCE, |_| PATIENCE_UNDER_WAY);
-        let (replicas, scan, naming) = (&self.replicas, &self.scan, self.naming);
+        let hedge_delay = current
+            .as_ref()
+            .map_or(HEDGE_DELAY, |_| HEDGE_DELAY_MID_SCAN);
+        let (replicas, scan, identity_columns) =
+            (&self.replicas, &self.scan, self.identity_columns);
         let sorted = OnceCell::new();
-        let (passed, sorted) = (&passed, &sorted);
+        let (delivered, sorted) = (&delivered, &sorted);
         let ask = |index: usize| match current.take() {
-            Some(current) => first_of(current).left_future(),
+            Some(current) => next_batch(current).left_future(),
             None => async move {
                 let batches = replicas[index].scan(scan.clone()).await?;
-                if passed.numbers.is_empty() {
-                    return first_of(batches).await;
+                if delivered.lsns.is_empty() {
+                    return next_batch(batches).await;
                 }
                 let sort = || {
-                    let passed = Arc::clone(passed);
-                    spawn_blocking(move || passed.sorted())
+                    let delivered = Arc::clone(delivered);
+                    spawn_blocking(move || delivered.sorted())
                 };
                 let sorted = Arc::clone(sorted.get_or_try_init(sort).await?);
-                first_of(without(sorted, naming, batches)).await
+                next_batch(skip_delivered(sorted, identity_columns, batches)).await
             }
             .right_future(),
         };
-        let (winner, answer) = race(scan.tablet, replicas, patience, ask).await?;
-        if winner > 0 && !passed.numbers.is_empty() {
+        let (winner, answer) = first_answer(scan.tablet, replicas, hedge_delay, ask).await?;
+        if winner > 0 && !delivered.lsns.is_empty() {
             let (tablet, backend) = (scan.tablet, replicas[winner].link());
             tracing::info!("a scan of tablet {tablet} goes on at {backend}");
         }
@@ -118,33 +126,39 @@ impl Reader {
     }
 }
 
-async fn first_of(mut batches: Batches) -> Result<(Option<RecordBatch>, Batches)> {
+async fn next_batch(mut batches: Batches) -> Result<(Option<RecordBatch>, Batches)> {
     Ok((batches.try_next().await?, batches))
 }
 
-fn without(passed: Arc<Vec<Name>>, naming: Naming, batches: Batches) -> Batches {
+fn skip_delivered(
+    delivered: Arc<Vec<RowIdentity>>,
+    identity_columns: IdentityColumns,
+    batches: Batches,
+) -> Batches {
     let rest = batches.map(move |batch| {
         let batch = batch?;
-        let is_new = |name| passed.binary_search(&name).is_err();
-        let new: Vec<_> = naming.names(&batch).map(is_new).collect();
+        let is_new = |identity| delivered.binary_search(&identity).is_err();
+        let new: Vec<_> = identity_columns.identities(&batch).map(is_new).collect();
         Ok::<_, Error>(filter_record_batch(&batch, &BooleanArray::from(new))?)
     });
     let rest = rest.try_filter(|batch| future::ready(batch.num_rows() > 0));
     rest.boxed()
 }
 
-/// A row's TSO and its LSN, negated for the first of the two rows that an update gives.
-type Name = (i64, i64);
+/// Identifies a row on every replica: its TSO and its LSN. An update gives two change rows with one
+/// LSN, so the LSN of the first is negated.
+type RowIdentity = (i64, i64);
 
-/// The positions of the columns that name a row.
+/// The positions of the columns that identify a row.
 #[derive(Clone, Copy)]
-struct Naming {
+struct IdentityColumns {
     tso: usize,
     lsn: usize,
     op: Option<usize>,
 }
 
-impl Naming {
+impl IdentityColumns {
+    /// Adds the identity columns that a scan does not already read.
     fn add_to(scan: &mut Scan) -> Self {
         let has_pairs = matches!(scan.source, Source::Changes(_, ChangeMode::Detail));
         let mut position = |column| {
@@ -161,7 +175,7 @@ impl Naming {
         }
     }
 
-    fn names(self, batch: &RecordBatch) -> impl Iterator<Item = Name> {
+    fn identities(self, batch: &RecordBatch) -> impl Iterator<Item = RowIdentity> {
         let numbers = |at: usize| batch.column(at).as_primitive::<Int64Type>().values();
         let ops = self
             .op
@@ -174,34 +188,35 @@ impl Naming {
     }
 }
 
-/// Names in the order in which they came, since most scans never need to look one up.
+/// The identities of delivered rows. They are kept unsorted, since most scans never fail over and
+/// so never look one up.
 #[derive(Clone, Default)]
-struct Notes {
+struct DeliveredRows {
     /// Each TSO with the number of consecutive rows that have it.
     tsos: Vec<(i64, usize)>,
-    numbers: Vec<i64>,
+    lsns: Vec<i64>,
 }
 
-impl Notes {
-    fn extend(&mut self, names: impl Iterator<Item = Name>) {
-        for (tso, number) in names {
+impl DeliveredRows {
+    fn extend(&mut self, identities: impl Iterator<Item = RowIdentity>) {
+        for (tso, lsn) in identities {
             match self.tsos.last_mut() {
                 Some((last, count)) if *last == tso => *count += 1,
                 _ => self.tsos.push((tso, 1)),
             }
-            self.numbers.push(number);
+            self.lsns.push(lsn);
         }
     }
 
     fn bytes(&self) -> usize {
-        size_of_val(&self.tsos[..]) + size_of_val(&self.numbers[..])
+        size_of_val(&self.tsos[..]) + size_of_val(&self.lsns[..])
     }
 
-    fn sorted(&self) -> Arc<Vec<Name>> {
+    fn sorted(&self) -> Arc<Vec<RowIdentity>> {
         let tsos = self.tsos.iter();
         let tsos = tsos.flat_map(|(tso, count)| std::iter::repeat_n(*tso, *count));
-        let mut names: Vec<_> = tsos.zip(self.numbers.iter().copied()).collect();
-        names.sort_unstable();
-        Arc::new(names)
+        let mut identities: Vec<_> = tsos.zip(self.lsns.iter().copied()).collect();
+        identities.sort_unstable();
+        Arc::new(identities)
     }
 }

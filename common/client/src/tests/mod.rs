@@ -17,7 +17,7 @@ use futures::{StreamExt, stream};
 use tokio::sync::SetOnce;
 
 const TABLET: TabletId = TabletId(7);
-/// Of a scan. Each pair of them is one update's two rows.
+/// The number of rows that a scan returns. Each pair of them is one update's two change rows.
 const ROWS: i64 = 100;
 
 fn schema() -> Arc<TableSchema> {
@@ -30,41 +30,41 @@ fn schema() -> Arc<TableSchema> {
     })
 }
 
-/// What a backend does once it has taken or given this many batches.
+/// What a fake backend does once it has received or sent this many batches.
 #[derive(Clone, Copy)]
-enum Fault {
+enum BackendFault {
     None,
     Fails(usize),
-    /// Until it is thawed.
+    /// The backend hangs until the test sets `thawed`.
     Freezes(usize),
 }
 
-struct Fake {
+struct FakeBackend {
     link: Link,
-    script: Arc<Script>,
+    script: Arc<FaultScript>,
     aborts: AtomicUsize,
 }
 
-struct Script {
-    fault: Fault,
+struct FaultScript {
+    fault: BackendFault,
     thawed: SetOnce<()>,
 }
 
-impl Script {
+impl FaultScript {
     async fn before_batch(&self, number: usize) -> Result<()> {
         match self.fault {
-            Fault::Fails(at) if at == number => bail!(Unavailable, "it failed"),
-            Fault::Freezes(at) if at == number => drop(self.thawed.wait().await),
+            BackendFault::Fails(at) if at == number => bail!(Unavailable, "it failed"),
+            BackendFault::Freezes(at) if at == number => drop(self.thawed.wait().await),
             _ => {}
         }
         Ok(())
     }
 }
 
-fn backends<const N: usize>(faults: [Fault; N]) -> Vec<Arc<Fake>> {
-    let fake = |(id, fault)| Fake {
+fn backends<const N: usize>(faults: [BackendFault; N]) -> Vec<Arc<FakeBackend>> {
+    let fake = |(id, fault)| FakeBackend {
         link: Link::new(BackendId(id), id),
-        script: Arc::new(Script {
+        script: Arc::new(FaultScript {
             fault,
             thawed: SetOnce::new(),
         }),
@@ -74,18 +74,18 @@ fn backends<const N: usize>(faults: [Fault; N]) -> Vec<Arc<Fake>> {
 }
 
 #[async_trait]
-impl Backend for Fake {
+impl Backend for FakeBackend {
     fn link(&self) -> &Link {
         &self.link
     }
 
-    async fn stage(&self, _: Write, mut parts: BoxStream<'static, StagePart>) -> Result<()> {
-        let mut tally = Tally::default();
+    async fn stage(&self, _: Write, mut messages: BoxStream<'static, StagePart>) -> Result<()> {
+        let mut checksum = Tally::default();
         for number in 0.. {
             self.script.before_batch(number).await?;
-            match parts.next().await {
-                Some(StagePart::Rows { batch, .. }) => tally.add(&batch),
-                Some(StagePart::Seal(sent)) if sent == [(TABLET, tally)] => return Ok(()),
+            match messages.next().await {
+                Some(StagePart::Rows { batch, .. }) => checksum.add(&batch),
+                Some(StagePart::Seal(sent)) if sent == [(TABLET, checksum)] => return Ok(()),
                 _ => break,
             }
         }
@@ -115,8 +115,8 @@ impl Backend for Fake {
                 }
             });
             let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
-            let layout = scan.batch_schema().unwrap();
-            RecordBatch::try_new_with_options(layout, columns.collect(), &options).unwrap()
+            let batch_schema = scan.batch_schema().unwrap();
+            RecordBatch::try_new_with_options(batch_schema, columns.collect(), &options).unwrap()
         };
         let batches: Vec<_> = rows.chunks(9).map(batch).collect();
         let script = Arc::clone(&self.script);

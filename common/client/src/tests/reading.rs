@@ -3,11 +3,11 @@ use arrow::datatypes::Int64Type;
 use freshet_types::{ErrorKind, Tso, Window};
 use futures::TryStreamExt;
 
-use super::Fault::{Fails, Freezes};
+use super::BackendFault::{Fails, Freezes};
 use super::*;
 use crate::failover::{self, Replicas};
 
-fn replicas(faults: [Fault; 3]) -> Replicas {
+fn replicas(faults: [BackendFault; 3]) -> Replicas {
     backends(faults).into_iter().map(|fake| fake as _).collect()
 }
 
@@ -20,16 +20,16 @@ async fn read(replicas: Replicas, columns: Vec<ScanColumn>) -> Result<Vec<Record
         source: Source::Changes(Window::ALL, ChangeMode::Detail),
         columns,
     };
-    let layout = scan.batch_schema()?;
+    let batch_schema = scan.batch_schema()?;
     let batches: Vec<_> = failover::scan(replicas, scan).await?.try_collect().await?;
-    assert!(batches.iter().all(|batch| batch.schema() == layout));
+    assert!(batches.iter().all(|batch| batch.schema() == batch_schema));
     Ok(batches)
 }
 
 #[tokio::test]
 async fn a_scan_gives_each_row_once_wherever_its_replicas_fail_or_freeze() {
-    let failures = (0..12).map(|at| [Fails(at), Fails(11 - at), Fault::None]);
-    let freezes = [0, 5].map(|at| [Freezes(at), Fails(7), Fault::None]);
+    let failures = (0..12).map(|at| [Fails(at), Fails(11 - at), BackendFault::None]);
+    let freezes = [0, 5].map(|at| [Freezes(at), Fails(7), BackendFault::None]);
     let reads = failures.chain(freezes).map(|faults| async move {
         let batches = read(replicas(faults), vec![ScanColumn::Value(ColumnId(0))]).await;
         let mut keys = Vec::new();
@@ -58,7 +58,7 @@ async fn a_scan_that_no_replica_can_finish_names_them_all() {
 
 #[tokio::test]
 async fn a_silent_replica_is_passed_over_and_then_suspected() {
-    let replicas = replicas([Freezes(0), Fails(0), Fault::None]);
+    let replicas = replicas([Freezes(0), Fails(0), BackendFault::None]);
     let check = Check {
         tablet: TABLET,
         version: Tso(9),
@@ -76,6 +76,6 @@ async fn an_error_in_the_request_is_not_taken_to_another_replica() {
     let ask = |replica: Arc<dyn Backend>| async move {
         replica.fetch(TABLET, Lack::Version(Tso(1))).await
     };
-    let answer = failover::ask_any(TABLET, replicas([Fault::None; 3]), ask).await;
+    let answer = failover::ask_any(TABLET, replicas([BackendFault::None; 3]), ask).await;
     assert_eq!(answer.err().unwrap().kind, ErrorKind::Invalid);
 }

@@ -3,13 +3,13 @@ use std::time::Duration;
 use freshet_api::frontend::Homes;
 use freshet_types::{ErrorKind, Tso};
 
-use super::Fault::{Fails, Freezes};
+use super::BackendFault::{Fails, Freezes};
 use super::*;
 use crate::write::{Staged, Stager};
 
 const MEBIBYTE_ROWS: i64 = 1 << 17;
 
-fn homes(present: &[u64], next: &[u64]) -> Homes {
+fn replica_set(present: &[u64], next: &[u64]) -> Homes {
     let ids = |ids: &[u64]| ids.iter().copied().map(BackendId).collect();
     Homes {
         present: ids(present),
@@ -17,10 +17,11 @@ fn homes(present: &[u64], next: &[u64]) -> Homes {
     }
 }
 
-/// Sends one array again and again, so that its count of owners tells what is still queued.
+/// Stages the same array `batches` times, so that its reference count shows how many batches are
+/// still queued.
 async fn stage(
-    backends: &[Arc<Fake>],
-    homes: Homes,
+    backends: &[Arc<FakeBackend>],
+    replica_set: Homes,
     rows: &ArrayRef,
     batches: usize,
 ) -> Result<Staged> {
@@ -33,7 +34,7 @@ async fn stage(
     for _ in 0..batches {
         let batch = RecordBatch::try_from_iter([(LSN_FIELD, Arc::clone(rows))])?;
         let connect = |id: BackendId| Ok(Arc::clone(&backends[id.0 as usize]) as _);
-        stager.send(TABLET, &homes, connect, batch).await?;
+        stager.send(TABLET, &replica_set, connect, batch).await?;
     }
     stager.seal().await
 }
@@ -42,7 +43,7 @@ fn rows(count: i64) -> ArrayRef {
     Arc::new(Int64Array::from_iter_values(0..count))
 }
 
-fn holders(staged: &Staged) -> Vec<u64> {
+fn durable_on(staged: &Staged) -> Vec<u64> {
     (0..4)
         .filter(|id| staged.is_held_by(BackendId(*id)))
         .collect()
@@ -61,28 +62,28 @@ async fn eventually(condition: impl Fn() -> bool) {
 #[tokio::test]
 async fn a_write_goes_on_without_one_replica_of_three() {
     for fault in [Fails(0), Fails(20), Fails(50), Freezes(0), Freezes(50)] {
-        let backends = backends([Fault::None, fault, Fault::None]);
-        let staged = stage(&backends, homes(&[0, 1, 2], &[]), &rows(10), 50).await;
-        assert_eq!(holders(&staged.unwrap()), [0, 2]);
+        let backends = backends([BackendFault::None, fault, BackendFault::None]);
+        let staged = stage(&backends, replica_set(&[0, 1, 2], &[]), &rows(10), 50).await;
+        assert_eq!(durable_on(&staged.unwrap()), [0, 2]);
     }
 }
 
 #[tokio::test]
 async fn a_frozen_replica_is_not_queued_a_large_write() {
-    let backends = backends([Freezes(1), Fault::None, Fault::None]);
+    let backends = backends([Freezes(1), BackendFault::None, BackendFault::None]);
     let rows = rows(MEBIBYTE_ROWS);
-    let staged = stage(&backends, homes(&[0, 1, 2], &[]), &rows, 100).await;
+    let staged = stage(&backends, replica_set(&[0, 1, 2], &[]), &rows, 100).await;
     eventually(|| Arc::strong_count(&rows) == 1).await;
     backends[0].script.thawed.set(()).unwrap();
-    assert_eq!(holders(&staged.unwrap()), [1, 2]);
+    assert_eq!(durable_on(&staged.unwrap()), [1, 2]);
 }
 
 #[tokio::test]
 async fn writes_that_wait_for_a_frozen_replica_are_bounded() {
-    let backends = backends([Freezes(0), Fault::None, Fault::None]);
+    let backends = backends([Freezes(0), BackendFault::None, BackendFault::None]);
     let rows = rows(1);
     for _ in 0..3000 {
-        let staged = stage(&backends, homes(&[0, 1, 2], &[]), &rows, 1).await;
+        let staged = stage(&backends, replica_set(&[0, 1, 2], &[]), &rows, 1).await;
         staged.unwrap().set_may_be_committed(true);
     }
     eventually(|| Arc::strong_count(&rows) <= 1 + 1024).await;
@@ -90,24 +91,27 @@ async fn writes_that_wait_for_a_frozen_replica_are_bounded() {
 
 #[tokio::test]
 async fn a_slow_replica_that_is_needed_is_waited_for() {
-    let backends = backends([Freezes(1), Fails(0), Fault::None]);
+    let backends = backends([Freezes(1), Fails(0), BackendFault::None]);
     let rows = rows(MEBIBYTE_ROWS);
     let thaw = async {
         eventually(|| Arc::strong_count(&rows) > 16).await;
         assert!(Arc::strong_count(&rows) < 64);
         backends[0].script.thawed.set(()).unwrap();
     };
-    let (staged, ()) = tokio::join!(stage(&backends, homes(&[0, 1, 2], &[]), &rows, 100), thaw);
-    assert_eq!(holders(&staged.unwrap()), [0, 2]);
+    let (staged, ()) = tokio::join!(
+        stage(&backends, replica_set(&[0, 1, 2], &[]), &rows, 100),
+        thaw
+    );
+    assert_eq!(durable_on(&staged.unwrap()), [0, 2]);
 }
 
 #[tokio::test]
-async fn a_late_replica_becomes_a_holder_and_is_aborted_with_the_rest() {
-    let backends = backends([Fault::None, Fault::None, Freezes(0)]);
-    let staged = stage(&backends, homes(&[0, 1, 2], &[]), &rows(10), 2).await;
+async fn a_late_replica_finishes_the_write_and_is_aborted_with_the_rest() {
+    let backends = backends([BackendFault::None, BackendFault::None, Freezes(0)]);
+    let staged = stage(&backends, replica_set(&[0, 1, 2], &[]), &rows(10), 2).await;
     let staged = staged.unwrap();
     backends[2].script.thawed.set(()).unwrap();
-    eventually(|| holders(&staged) == [0, 1, 2]).await;
+    eventually(|| durable_on(&staged) == [0, 1, 2]).await;
     drop(staged);
     eventually(|| {
         backends
@@ -119,8 +123,8 @@ async fn a_late_replica_becomes_a_holder_and_is_aborted_with_the_rest() {
 
 #[tokio::test]
 async fn a_write_with_no_majority_names_the_backends_and_is_aborted() {
-    let backends = backends([Fails(1), Fault::None, Fails(0)]);
-    let staged = stage(&backends, homes(&[0, 1, 2], &[]), &rows(10), 1).await;
+    let backends = backends([Fails(1), BackendFault::None, Fails(0)]);
+    let staged = stage(&backends, replica_set(&[0, 1, 2], &[]), &rows(10), 1).await;
     let error = staged.err().unwrap();
     assert_eq!(error.kind, ErrorKind::Unavailable);
     assert!(
@@ -134,14 +138,18 @@ async fn a_write_with_no_majority_names_the_backends_and_is_aborted() {
 #[tokio::test]
 async fn a_joining_replica_is_sent_the_write_but_neither_counts_nor_blocks() {
     let rows = rows(10);
-    let sound = backends([Fault::None; 2]);
-    let staged = stage(&sound, homes(&[0], &[1]), &rows, 1).await;
-    assert_eq!(holders(&staged.unwrap()), [0, 1]);
+    let healthy = backends([BackendFault::None; 2]);
+    let staged = stage(&healthy, replica_set(&[0], &[1]), &rows, 1).await;
+    assert_eq!(durable_on(&staged.unwrap()), [0, 1]);
 
-    let frozen = backends([Fault::None, Freezes(0)]);
-    let staged = stage(&frozen, homes(&[0], &[1]), &rows, 1).await;
-    assert_eq!(holders(&staged.unwrap()), [0]);
+    let frozen = backends([BackendFault::None, Freezes(0)]);
+    let staged = stage(&frozen, replica_set(&[0], &[1]), &rows, 1).await;
+    assert_eq!(durable_on(&staged.unwrap()), [0]);
 
-    let alone = backends([Fails(0), Fault::None]);
-    assert!(stage(&alone, homes(&[0], &[1]), &rows, 1).await.is_err());
+    let alone = backends([Fails(0), BackendFault::None]);
+    assert!(
+        stage(&alone, replica_set(&[0], &[1]), &rows, 1)
+            .await
+            .is_err()
+    );
 }

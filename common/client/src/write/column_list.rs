@@ -1,4 +1,5 @@
-//! From the columns that a statement supplies to whole rows of its table.
+//! Turns the columns that a statement supplies into whole rows of its table. It converts values to
+//! their columns' types, fills in defaults and checks NOT NULL.
 
 use std::sync::Arc;
 
@@ -22,17 +23,18 @@ pub struct Shape {
     table: Arc<Target>,
     /// For each supplied column, its position in the table, or `None` for the delete sign.
     inputs: Vec<Option<usize>>,
-    /// For each column of the table, the supplied column that feeds it.
+    /// For each column of the table, the index of the supplied column that fills it, if any.
     sources: Vec<Option<usize>>,
     partial: bool,
-    /// `partial_update_new_key_behavior` is `ERROR`.
+    /// Whether `partial_update_new_key_behavior` is `ERROR`.
     #[serde(default)]
     refuses_new_keys: bool,
     now: NaiveDateTime,
 }
 
 impl Shape {
-    /// With no `names`, the visible columns are supplied. `now` is for defaults.
+    /// Checks a column list. With no `names`, the statement supplies every visible column. `now` is
+    /// the time that defaults such as `CURRENT_TIMESTAMP` use.
     pub fn new(
         table: Arc<Target>,
         names: Option<&[String]>,
@@ -66,7 +68,7 @@ impl Shape {
             }
         }
         let partial = partial && is_unique && names.is_some();
-        let shape = Self {
+        let list = Self {
             table,
             inputs,
             sources,
@@ -74,11 +76,7 @@ impl Shape {
             refuses_new_keys: false,
             now,
         };
-        if partial
-            && let Some(key) = shape
-                .omitted()
-                .find(|column| schema.keys().contains(column))
-        {
+        if partial && let Some(key) = list.omitted().find(|column| schema.keys().contains(column)) {
             bail!(
                 Invalid,
                 "Partial update should include all key columns, and '{}' is missing",
@@ -88,13 +86,13 @@ impl Shape {
         let is_stamped =
             |column: &Column| matches!(column.default, ColumnDefault::CurrentTimestamp { .. });
         if !partial
-            && shape
+            && list
                 .omitted_sequence()
                 .is_some_and(|column| !is_stamped(column))
         {
-            return Err(shape.sequence_needed());
+            return Err(list.missing_sequence_error());
         }
-        Ok(shape)
+        Ok(list)
     }
 
     pub fn target(&self) -> &Arc<Target> {
@@ -141,7 +139,8 @@ impl Shape {
         self.omitted().any(|column| !column.hidden)
     }
 
-    /// Why the write cannot add a key, if it is a partial update that cannot.
+    /// If this is a partial update that may not add keys, returns the error to raise when one of
+    /// its keys is not live.
     pub fn new_key_error(&self) -> Option<Error> {
         if self.refuses_new_keys {
             return Some(error!(
@@ -164,7 +163,7 @@ impl Shape {
         column.is_some_and(|column| column.column_type.bytes_max().is_some())
     }
 
-    /// What `DEFAULT` stands for in a supplied column.
+    /// The text that the keyword `DEFAULT` stands for in a supplied column, or `None` for NULL.
     pub fn default_of(&self, input: usize) -> Option<String> {
         match self.inputs[input] {
             Some(position) => default_text(&self.table.schema.columns[position], self.now),
@@ -177,7 +176,7 @@ impl Shape {
         let schema = &self.table.schema;
         let deletes = self.deletes(supplied)?;
         if deletes.is_some() && self.partial && self.omitted_sequence().is_some() {
-            return Err(self.sequence_needed());
+            return Err(self.missing_sequence_error());
         }
         let mut columns = Vec::new();
         for (position, column) in schema.columns.iter().enumerate() {
@@ -240,7 +239,7 @@ impl Shape {
             .find(|column| self.table.schema.sequence == Some(column.id))
     }
 
-    fn sequence_needed(&self) -> Error {
+    fn missing_sequence_error(&self) -> Error {
         error!(
             Invalid,
             "Table {} has sequence column, need to specify the sequence column", self.table.name

@@ -1,7 +1,11 @@
-//! A write that a frontend hands to a backend, so that its rows need not pass through the frontend.
+//! A write that a frontend delegates to a backend, so that its rows need not pass through the
+//! frontend.
 //!
-//! The frontend must hold the snapshot that it took the layout from until the write has ended,
-//! since the writer knows nothing of moves that begin later.
+//! The frontend sends a [`Commission`]. The backend stages the rows with an ordinary
+//! [`TableWriter`], and returns a [`Receipt`], with which the frontend commits the write.
+//!
+//! Until the write has ended, the frontend must hold the snapshot from which it took the layout,
+//! because the writer knows nothing of replica moves that begin later.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,18 +20,21 @@ use serde::{Deserialize, Serialize};
 
 use super::{Placement, Sealed, Shape, TableWriter};
 
+/// Everything that a backend needs to know to stage a write for a frontend.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Commission {
+    #[serde(rename = "shape")]
     pub shape: Shape,
     pub deadline: Tso,
     pub layout: Layout,
     /// Rows may go only to the layout's partitions.
     pub is_confined: bool,
-    /// The table commits with the write, so no frontend knows of it or of more partitions.
+    /// The table is created in the same commit as the write, so no frontend can be asked for more
+    /// of its partitions.
     pub is_table_new: bool,
 }
 
-/// What a backend needs to carry out commissions.
+/// The connections that a backend needs to carry out delegated writes.
 #[derive(Clone)]
 pub struct Site {
     pub frontend: Arc<dyn Frontend>,
@@ -39,16 +46,17 @@ pub struct Site {
 pub struct Receipt {
     pub write: WriteId,
     pub deadline: Tso,
-    /// Each tablet written, with the replicas that hold its share.
+    /// Each tablet that was written, with the replicas on which its fragment is durable.
+    #[serde(rename = "shares")]
     pub shares: BTreeMap<TabletId, Vec<Replica>>,
-    /// Every backend that was sent rows. Some may not have finished taking them.
+    /// Every backend that was sent rows. Some may not have finished receiving them.
     pub backends: BTreeSet<BackendId>,
     pub last_lsn: i64,
 }
 
 impl Commission {
-    /// Rows are numbered from after `last_lsn`.
-    pub fn open(&self, site: &Site, id: WriteId, last_lsn: i64) -> TableWriter<LayoutPlacement> {
+    /// Starts the write. Its first row gets the LSN after `last_lsn`.
+    pub fn open(&self, context: &Site, id: WriteId, last_lsn: i64) -> TableWriter<LayoutPlacement> {
         let target = self.shape.target().clone();
         let write = Write {
             id,
@@ -57,7 +65,7 @@ impl Commission {
             kind: self.shape.write_kind(),
         };
         let placement = LayoutPlacement {
-            site: site.clone(),
+            context: context.clone(),
             published: (!self.is_table_new).then_some(target.table),
             tablets: self.layout.tablets.clone(),
             addresses: self.layout.addresses.clone(),
@@ -75,8 +83,8 @@ impl Commission {
 }
 
 impl Sealed {
-    /// From here on only the receipt's holder aborts the write. If the receipt is lost, the write
-    /// is dropped at its deadline.
+    /// Hands the write over to whoever gets the receipt: from now on, only they abort it. If the
+    /// receipt is lost, the backends drop the write at its deadline.
     pub fn into_receipt(mut self) -> Receipt {
         self.staged.set_may_be_committed(true);
         let sent = self.shares.values().flatten();
@@ -94,9 +102,11 @@ impl Sealed {
     }
 }
 
-/// Starts from a commission's layout, and asks a frontend for any partition beyond it.
+/// The placement of a delegated write. It starts from the layout that came with the write, and asks
+/// a frontend for any other partition.
 pub struct LayoutPlacement {
-    site: Site,
+    context: Site,
+    /// The table to ask a frontend about, or `None` if the table is not committed yet.
     published: Option<TableId>,
     tablets: BTreeMap<TabletId, Destination>,
     addresses: BTreeMap<BackendId, String>,
@@ -111,14 +121,14 @@ impl Placement for LayoutPlacement {
     fn connect(&self, backend: BackendId) -> Result<Arc<dyn Backend>> {
         let address = self.addresses.get(&backend);
         let address = address.ok_or_else(|| error!(Internal, "backend {backend} is unknown"))?;
-        self.site.connections.connect(backend, address)
+        self.context.connections.connect(backend, address)
     }
 
     async fn partitions_for(&mut self, tuples: &BTreeSet<Tuple>) -> Result<Vec<Arc<Partition>>> {
         let Some(table) = self.published else {
             return Ok(Vec::new());
         };
-        let more = self.site.frontend.partitions_for(table, tuples).await?;
+        let more = self.context.frontend.partitions_for(table, tuples).await?;
         self.tablets.extend(more.tablets);
         self.addresses.extend(more.addresses);
         Ok(more.partitions)

@@ -1,4 +1,8 @@
-//! The stream of one write's parts to one backend.
+//! The stream that carries one write's fragments to one backend.
+//!
+//! Each stream has its own queue and its own task, so a slow backend does not hold up the others.
+//! The stream only measures how far its backend is behind. The stager decides whether to wait for
+//! the backend or to go on without it.
 
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
@@ -8,7 +12,7 @@ use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use freshet_api::backend::{Backend, Link, StagePart, Tally, Write};
-use freshet_env::memory::{self, within_limit};
+use freshet_env::memory::{self, capped_by_limit};
 use freshet_types::{Error, Result, TabletId, WriteId, error};
 use futures::{FutureExt, StreamExt};
 use tokio::sync::{Notify, SetOnce, mpsc};
@@ -18,27 +22,28 @@ use tokio_util::sync::CancellationToken;
 
 /// A backend with this many batches waiting is not keeping up.
 const BATCHES_IN_FLIGHT: usize = 16;
-/// Nor is one with this share of [`QUEUED_BYTES_MAX`] waiting.
+/// A backend is also not keeping up if more than `QUEUED_BYTES_MAX / IN_FLIGHT_DIVISOR` is waiting.
 const IN_FLIGHT_DIVISOR: usize = 4;
-/// Parts that have left the queue and that the backend has not yet taken.
-const HANDOVER_PARTS: usize = 4;
+/// How many messages may have left the queue without the backend having taken them.
+const HANDOVER_MESSAGES: usize = 4;
 /// How far a backend may fall behind the others before a write goes on without it.
 const QUEUED_BYTES_MAX: usize = 64 << 20;
-/// It is at most this share of `mem_limit`.
+/// On a small node, the queue's limit is `mem_limit / MEMORY_DIVISOR` instead.
 const MEMORY_DIVISOR: usize = 8;
-/// How long a backend may take to finish a write that a majority already holds.
+/// How long a backend may take to finish a write that is already durable on a majority.
 const LATE_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The writer's end. The queue has no bound of its own: the stager waits for it or abandons it.
-pub struct Lane {
-    pub call: Arc<Call>,
-    /// Each with the memory that it takes.
-    parts: mpsc::UnboundedSender<(StagePart, usize)>,
-    tallies: BTreeMap<TabletId, Tally>,
+/// The writer's end of the stream. The queue has no bound of its own: the stager either waits for
+/// it to drain or abandons the call.
+pub struct ReplicaStream {
+    pub call: Arc<StageCall>,
+    /// The queue of messages, each with its size in memory.
+    messages: mpsc::UnboundedSender<(StagePart, usize)>,
+    checksums: BTreeMap<TabletId, Tally>,
 }
 
 /// A call to [`Backend::stage`], which runs in a task of its own.
-pub struct Call {
+pub struct StageCall {
     backend: Arc<dyn Backend>,
     queued_batches: AtomicUsize,
     queued_bytes: AtomicUsize,
@@ -46,39 +51,43 @@ pub struct Call {
     abandoned: CancellationToken,
 }
 
-impl Lane {
-    /// `progress` is told whenever the backend takes a batch, and when the call ends.
+impl ReplicaStream {
+    /// Starts the call. `progress` is notified whenever the backend takes a batch, and when the
+    /// call ends.
     pub fn open(backend: Arc<dyn Backend>, write: Write, progress: Arc<Notify>) -> Self {
-        let (parts, receiver) = mpsc::unbounded_channel();
-        let call = Call::new(backend, SetOnce::new());
+        let (messages, receiver) = mpsc::unbounded_channel();
+        let call = StageCall::new(backend, SetOnce::new());
         tokio::spawn(Arc::clone(&call).run(write, receiver, progress));
         Self {
             call,
-            parts,
-            tallies: BTreeMap::new(),
+            messages,
+            checksums: BTreeMap::new(),
         }
     }
 
     pub fn send(&mut self, tablet: TabletId, batch: &RecordBatch, bytes: usize) {
         let call = &self.call;
         if call.outcome().is_none() {
-            self.tallies.entry(tablet).or_default().add(batch);
+            self.checksums.entry(tablet).or_default().add(batch);
             call.queued_batches.fetch_add(1, Ordering::Relaxed);
             call.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
             let batch = batch.clone();
             // If the backend has hung up, the outcome will say why.
-            let _ = self.parts.send((StagePart::Rows { tablet, batch }, bytes));
+            let _ = self
+                .messages
+                .send((StagePart::Rows { tablet, batch }, bytes));
         }
     }
 
-    pub fn seal(self) -> Arc<Call> {
-        let tallies = self.tallies.into_iter().collect();
-        let _ = self.parts.send((StagePart::Seal(tallies), 0));
+    /// Queues the last message. The call succeeds once the backend has made the write durable.
+    pub fn seal(self) -> Arc<StageCall> {
+        let checksums = self.checksums.into_iter().collect();
+        let _ = self.messages.send((StagePart::Seal(checksums), 0));
         self.call
     }
 }
 
-impl Call {
+impl StageCall {
     fn new(backend: Arc<dyn Backend>, outcome: SetOnce<Result<()>>) -> Arc<Self> {
         Arc::new(Self {
             backend,
@@ -89,7 +98,7 @@ impl Call {
         })
     }
 
-    /// Stands for a call that another node made.
+    /// Represents a successful call that another node made.
     pub fn finished(backend: Arc<dyn Backend>) -> Arc<Self> {
         Self::new(backend, SetOnce::from(Ok(())))
     }
@@ -106,7 +115,7 @@ impl Call {
         self.outcome()?.as_ref().err()
     }
 
-    pub fn is_held(&self) -> bool {
+    pub fn is_durable(&self) -> bool {
         self.outcome().is_some_and(Result::is_ok)
     }
 
@@ -116,34 +125,36 @@ impl Call {
             && self.queued_bytes.load(Ordering::Relaxed) <= queued_bytes_max() / IN_FLIGHT_DIVISOR
     }
 
+    /// Whether the queue is over its limit, so that the stager must wait or abandon the call.
     pub fn is_overflowing(&self) -> bool {
         self.outcome().is_none()
-            // One row may be larger than the bound.
+            // A single batch never counts as overflow, since one row may be larger than the limit.
             && self.queued_batches.load(Ordering::Relaxed) > 1
             && self.queued_bytes.load(Ordering::Relaxed) > queued_bytes_max()
     }
 
-    /// If the write commits, the backend will get it from a peer.
+    /// Stops sending to the backend. If the write commits, the backend will fetch it from a peer.
     pub fn abandon(&self) {
         let cause = error!(Unavailable, "{} fell behind the write", self.link());
         let _ = self.outcome.set(Err(cause));
         self.abandoned.cancel();
     }
 
-    /// Lets a call that the writer no longer waits for go on, within bounds of time and memory.
+    /// Lets the call continue in the background after the writer has stopped waiting for it. The
+    /// call is abandoned if memory is short, or if it takes too long.
     pub fn finish_late(self: &Arc<Self>) {
         if self.outcome().is_some() {
             return;
         }
         let bytes = self.queued_bytes.load(Ordering::Relaxed);
         let is_affordable = bytes <= memory::SLIGHT_BYTES || !memory::is_tight();
-        let room = self.link().admit_late_write(bytes);
-        let Some(room) = room.filter(|_| is_affordable) else {
+        let permit = self.link().admit_late_write(bytes);
+        let Some(permit) = permit.filter(|_| is_affordable) else {
             return self.abandon();
         };
         let call = Arc::clone(self);
         tokio::spawn(async move {
-            let _room = room;
+            let _permit = permit;
             if timeout(LATE_WRITE_TIMEOUT, call.outcome.wait())
                 .await
                 .is_err()
@@ -153,7 +164,8 @@ impl Call {
         });
     }
 
-    /// Waits for the call first, so that the abort cannot overtake the write.
+    /// Tells the backend to discard the write. It waits for the call to end first, so that the
+    /// abort cannot overtake the write.
     pub async fn abort(self: Arc<Self>, write: WriteId) {
         if self.outcome.wait().await.is_ok()
             && let Err(cause) = self.backend.abort(vec![write]).await
@@ -165,22 +177,23 @@ impl Call {
     async fn run(
         self: Arc<Self>,
         write: Write,
-        parts: mpsc::UnboundedReceiver<(StagePart, usize)>,
+        messages: mpsc::UnboundedReceiver<(StagePart, usize)>,
         progress: Arc<Notify>,
     ) {
-        // The transport may keep the stream long after the call, so the queue stays on this side.
-        let (handover, taken) = mpsc::channel(HANDOVER_PARTS);
+        // The transport may keep its stream long after the call has ended. So it gets only a short
+        // channel, and the queue stays here, where it is freed when the call ends.
+        let (handover, taken) = mpsc::channel(HANDOVER_MESSAGES);
         let pump = async {
-            let (handover, mut parts) = (handover, parts);
+            let (handover, mut messages) = (handover, messages);
             while let Ok(slot) = handover.reserve().await
-                && let Some((part, bytes)) = parts.recv().await
+                && let Some((message, bytes)) = messages.recv().await
             {
-                if let StagePart::Rows { .. } = &part {
+                if let StagePart::Rows { .. } = &message {
                     self.queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
                     self.queued_batches.fetch_sub(1, Ordering::Relaxed);
                     progress.notify_one();
                 }
-                slot.send(part);
+                slot.send(message);
             }
         };
         let taken = ReceiverStream::new(taken).boxed();
@@ -198,5 +211,5 @@ impl Call {
 }
 
 fn queued_bytes_max() -> usize {
-    within_limit(QUEUED_BYTES_MAX, MEMORY_DIVISOR)
+    capped_by_limit(QUEUED_BYTES_MAX, MEMORY_DIVISOR)
 }

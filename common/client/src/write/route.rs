@@ -1,4 +1,4 @@
-//! Which partition and bucket a row belongs to.
+//! Finds the partition and the bucket that a row belongs to, which together give its tablet.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,9 +10,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The bucket of each row, from the values of its hashed columns.
 ///
-/// This is part of the stored format: a key that hashed elsewhere would be stored twice. Each
-/// value's little-endian bytes are hashed with XXH3, seeded by the hash so far, and NULL adds one.
-/// A narrower integer counts as a BIGINT, so that its column can widen.
+/// This function is part of the stored format: if a key's bucket changed, the key would be stored
+/// twice. Each value's little-endian bytes are hashed with XXH3, seeded with the hash so far, and
+/// NULL adds one to the hash. A narrower integer is hashed as a BIGINT, so that its column can be
+/// widened later.
 pub fn bucket_of_each(columns: &[ArrayRef], rows: usize, buckets: usize) -> Vec<usize> {
     let mut hashes = vec![0; rows];
     for column in columns.iter().filter(|_| buckets > 1) {
@@ -65,7 +66,7 @@ pub struct PartitionFinder {
 }
 
 /// The distinct values of the partition columns that no partition holds.
-pub struct Unplaced(pub BTreeSet<Tuple>);
+pub struct UnplacedTuples(pub BTreeSet<Tuple>);
 
 impl PartitionFinder {
     pub fn new<'a>(partitions: impl IntoIterator<Item = &'a Bounds>) -> Self {
@@ -86,12 +87,13 @@ impl PartitionFinder {
         finder
     }
 
-    /// The index of each row's partition. With no columns, there is only one partition.
+    /// The index of each row's partition, or the tuples that have none. With no partition columns,
+    /// there is only one partition.
     pub fn partition_of_each(
         &self,
         columns: &[ArrayRef],
         rows: usize,
-    ) -> Result<Result<Vec<usize>, Unplaced>> {
+    ) -> Result<Result<Vec<usize>, UnplacedTuples>> {
         if columns.is_empty() {
             return Ok(Ok(vec![0; rows]));
         }
@@ -113,7 +115,7 @@ impl PartitionFinder {
         Ok(if unplaced.is_empty() {
             Ok(indexes)
         } else {
-            Err(Unplaced(unplaced))
+            Err(UnplacedTuples(unplaced))
         })
     }
 

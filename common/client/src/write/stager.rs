@@ -1,8 +1,11 @@
-//! Sending one write's rows to every replica of its tablets, at the pace of a majority.
+//! Sends one write's rows to every replica of its tablets, at the pace of a majority.
 //!
 //! A backend that fails or falls far behind is left out of the write. The write fails only when a
-//! tablet has no majority left; a backend that is merely silent is then waited for until the
-//! transport gives it up.
+//! tablet has no majority left. If a tablet needs a silent backend for its majority, the stager
+//! waits until that backend answers or its connection times out.
+//!
+//! While a tablet's replica moves, rows go to both the current replica set and the next. Only the
+//! current set's majority is required.
 
 use std::collections::BTreeSet;
 use std::collections::btree_map::{BTreeMap, Entry};
@@ -17,19 +20,20 @@ use freshet_types::{BackendId, Result, TabletId, WriteId, bail};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::replica_stream::{Call, Lane};
+use super::replica_stream::{ReplicaStream, StageCall};
 use crate::failover;
 
-/// How long a write that is safe waits to be safe after a move too.
-const MOVE_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a write that is durable on the current replica sets waits to be durable on the next
+/// sets too, when replicas are moving.
+const MOVE_WAIT_MAX: Duration = Duration::from_secs(5);
 
 /// A write that is being staged. Dropping it ends each backend's stream without a seal, so that
 /// nothing is kept.
 pub struct Stager {
     write: Write,
-    lanes: BTreeMap<BackendId, Lane>,
-    /// Each set of homes written, with one of its tablets.
-    homes: BTreeMap<Homes, TabletId>,
+    streams: BTreeMap<BackendId, ReplicaStream>,
+    /// Each distinct replica set that was written, with one of its tablets for error messages.
+    replica_sets: BTreeMap<Homes, TabletId>,
     progress: Arc<Notify>,
 }
 
@@ -37,8 +41,8 @@ impl Stager {
     pub fn new(write: Write) -> Self {
         Self {
             write,
-            lanes: BTreeMap::new(),
-            homes: BTreeMap::new(),
+            streams: BTreeMap::new(),
+            replica_sets: BTreeMap::new(),
             progress: Arc::default(),
         }
     }
@@ -47,84 +51,92 @@ impl Stager {
         &self.write
     }
 
-    /// Sends rows to a tablet's homes, which must be the same each time. `connect` is called the
-    /// first time that a backend is named. After an error the stager can only be dropped.
+    /// Queues rows for each of a tablet's replicas, and waits until a majority is keeping up and no
+    /// queue is over its limit.
+    ///
+    /// A tablet's replica set must be the same in every call. `connect` is called the first time
+    /// that a backend is needed. After an error, the stager can only be dropped.
     pub async fn send(
         &mut self,
         tablet: TabletId,
-        homes: &Homes,
+        replica_set: &Homes,
         connect: impl Fn(BackendId) -> Result<Arc<dyn Backend>>,
         batch: RecordBatch,
     ) -> Result<()> {
-        if !self.homes.contains_key(homes) {
-            self.homes.insert(homes.clone(), tablet);
+        if !self.replica_sets.contains_key(replica_set) {
+            self.replica_sets.insert(replica_set.clone(), tablet);
         }
         let bytes = batch_bytes(&batch) + overhead_bytes(&batch);
-        for backend in homes.all() {
-            let lane = match self.lanes.entry(backend) {
-                Entry::Occupied(lane) => lane.into_mut(),
+        for backend in replica_set.all() {
+            let stream = match self.streams.entry(backend) {
+                Entry::Occupied(stream) => stream.into_mut(),
                 Entry::Vacant(slot) => {
                     let (write, progress) = (self.write.clone(), Arc::clone(&self.progress));
-                    slot.insert(Lane::open(connect(backend)?, write, progress))
+                    slot.insert(ReplicaStream::open(connect(backend)?, write, progress))
                 }
             };
-            lane.send(tablet, &batch, bytes);
+            stream.send(tablet, &batch, bytes);
         }
-        let call = |backend: &BackendId| &*self.lanes[backend].call;
+        let call = |backend: &BackendId| &*self.streams[backend].call;
         loop {
-            for backend in homes.all() {
+            for backend in replica_set.all() {
                 if call(&backend).is_overflowing() && self.can_spare(backend) {
                     call(&backend).abandon();
                 }
             }
-            if is_majority(&homes.present, |backend| call(backend).is_keeping_up())
-                && !homes.all().any(|backend| call(&backend).is_overflowing())
+            let is_keeping_up = |backend: &BackendId| call(backend).is_keeping_up();
+            let is_overflowing = |backend| call(&backend).is_overflowing();
+            if is_majority(&replica_set.present, is_keeping_up)
+                && !replica_set.all().any(is_overflowing)
             {
                 return Ok(());
             }
-            check_majority_is_left(tablet, homes.present.iter().map(call))?;
+            check_majority_is_left(tablet, replica_set.present.iter().map(call))?;
             self.progress.notified().await;
         }
     }
 
-    /// Returns once a majority of each tablet's replicas has made its share durable.
+    /// Ends the streams, and returns once each tablet's fragment is durable on a majority of its
+    /// replicas. Slower backends finish in the background.
     pub async fn seal(self) -> Result<Staged> {
-        let lanes = self.lanes.into_iter();
+        let streams = self.streams.into_iter();
         let staged = Staged {
             id: self.write.id,
-            calls: lanes.map(|(id, lane)| (id, lane.seal())).collect(),
+            calls: streams.map(|(id, stream)| (id, stream.seal())).collect(),
             may_be_committed: false,
         };
         let call = |backend: &BackendId| &*staged.calls[backend];
-        let is_held = |backends: &[_]| is_majority(backends, |backend| call(backend).is_held());
-        for (homes, tablet) in &self.homes {
-            while !is_held(&homes.present) {
-                check_majority_is_left(*tablet, homes.present.iter().map(call))?;
+        let is_durable =
+            |backends: &[_]| is_majority(backends, |backend| call(backend).is_durable());
+        for (replica_set, tablet) in &self.replica_sets {
+            while !is_durable(&replica_set.present) {
+                check_majority_is_left(*tablet, replica_set.present.iter().map(call))?;
                 self.progress.notified().await;
             }
         }
-        let moves: BTreeSet<_> = self.homes.keys().map(|homes| &homes.next).collect();
-        let settle = async {
-            for next in moves {
+        let next_sets: BTreeSet<_> = self.replica_sets.keys().map(|set| &set.next).collect();
+        let wait_for_next_sets = async {
+            for next in next_sets {
                 let is_possible = || is_majority(next, |id| call(id).failure().is_none());
-                while is_possible() && !is_held(next) {
+                while is_possible() && !is_durable(next) {
                     self.progress.notified().await;
                 }
             }
         };
-        // A slow replica must not stop writes. At worst, this one is refused after the move.
-        let _ = timeout(MOVE_PATIENCE, settle).await;
-        staged.calls.values().for_each(Call::finish_late);
+        // A slow joining replica must not stop writes. At worst, the move finishes first and this
+        // write's commit is refused.
+        let _ = timeout(MOVE_WAIT_MAX, wait_for_next_sets).await;
+        staged.calls.values().for_each(StageCall::finish_late);
         Ok(staged)
     }
 
     /// Whether every tablet so far has a majority without this backend, now and after its move.
     fn can_spare(&self, spared: BackendId) -> bool {
-        let is_left = |id: &BackendId| *id != spared && self.lanes[id].call.failure().is_none();
-        let mut homes = self.homes.keys();
-        homes.all(|homes| {
-            is_majority(&homes.present, is_left)
-                && (!homes.next.contains(&spared) || is_majority(&homes.next, is_left))
+        let is_left = |id: &BackendId| *id != spared && self.streams[id].call.failure().is_none();
+        let mut sets = self.replica_sets.keys();
+        sets.all(|replica_set| {
+            is_majority(&replica_set.present, is_left)
+                && (!replica_set.next.contains(&spared) || is_majority(&replica_set.next, is_left))
         })
     }
 }
@@ -135,7 +147,7 @@ fn is_majority(backends: &[BackendId], test: impl Fn(&BackendId) -> bool) -> boo
 
 fn check_majority_is_left<'a>(
     tablet: TabletId,
-    calls: impl ExactSizeIterator<Item = &'a Call>,
+    calls: impl ExactSizeIterator<Item = &'a StageCall>,
 ) -> Result<()> {
     let replicas = calls.len();
     let failures = calls.filter_map(|call| Some((call.link(), call.failure()?)));
@@ -147,22 +159,23 @@ fn check_majority_is_left<'a>(
             Unavailable,
             "Nothing was written, because tablet {tablet} needs {} of its {replicas} replicas: {}",
             replicas / 2 + 1,
-            failover::describe(failures.into_iter())
+            failover::describe_failures(failures.into_iter())
         ),
     }
 }
 
-/// A write that backends hold durably. Dropping it aborts the write, unless it may be committed.
+/// Owns a write that is staged on backends. Dropping it aborts the write, unless the write may have
+/// been committed.
 pub struct Staged {
     id: WriteId,
-    calls: BTreeMap<BackendId, Arc<Call>>,
+    calls: BTreeMap<BackendId, Arc<StageCall>>,
     may_be_committed: bool,
 }
 
 impl Staged {
     /// Takes over a write that another node has staged on these backends.
     pub fn adopt(id: WriteId, backends: Vec<Arc<dyn Backend>>) -> Self {
-        let call = |backend: Arc<dyn Backend>| (backend.link().id(), Call::finished(backend));
+        let call = |backend: Arc<dyn Backend>| (backend.link().id(), StageCall::finished(backend));
         Self {
             id,
             calls: backends.into_iter().map(call).collect(),
@@ -174,13 +187,16 @@ impl Staged {
         self.id
     }
 
-    /// Whether a backend has made all that it was sent durable. Late ones may yet do so.
+    /// Whether a backend has made durable all that it was sent. A slow backend may still do so
+    /// later.
     pub fn is_held_by(&self, backend: BackendId) -> bool {
-        self.calls.get(&backend).is_some_and(|call| call.is_held())
+        self.calls
+            .get(&backend)
+            .is_some_and(|call| call.is_durable())
     }
 
-    /// Must be true from before a commit is proposed until that commit is known to have failed:
-    /// aborting a committed write would lose its rows.
+    /// Must be set before a commit is proposed, and stay set until that commit is known to have
+    /// failed. Aborting a committed write would lose its rows.
     pub fn set_may_be_committed(&mut self, may_be_committed: bool) {
         self.may_be_committed = may_be_committed;
     }
@@ -188,7 +204,7 @@ impl Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        // A write that no abort reaches is dropped by its backend at its deadline.
+        // Aborts are best effort: a backend that gets none drops the write at its deadline.
         let (false, Ok(runtime)) = (self.may_be_committed, tokio::runtime::Handle::try_current())
         else {
             return;

@@ -1,4 +1,5 @@
-//! Staging one write: numbering its rows, and sending each to its tablet's replicas.
+//! The entry point of staging. [`TableWriter`] routes each row to its tablet, gives it an LSN and
+//! passes it on to the stager.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::buffer::RowBuffer;
-use super::{PartitionFinder, Staged, Stager, Unplaced, bucket_of_each};
+use super::{PartitionFinder, Staged, Stager, UnplacedTuples, bucket_of_each};
 
 /// A larger batch is sent in pieces, so that no message or queue has to hold it whole.
 const PIECE_BYTES_MAX: usize = 4 << 20;
@@ -30,33 +31,39 @@ pub struct Target {
     pub name: String,
     pub schema: Arc<TableSchema>,
     pub partitioned_by: Vec<ColumnId>,
-    /// The columns whose hash picks a row's bucket. With none, any bucket will do.
+    /// The columns whose hash picks a row's bucket. If there are none, batches go to the buckets in
+    /// rotation.
     pub hashed: Vec<ColumnId>,
     pub buckets: usize,
 }
 
-/// A writer's source of partitions, replicas and connections.
+/// Where a writer gets its partitions, replicas and connections. A frontend answers from its
+/// catalog, and a backend from the layout of a delegated write.
 #[async_trait]
 pub trait Placement: Send + Sync {
-    /// The tablet must belong to a partition that the writer was given.
+    /// Where to send a tablet's rows. The tablet must belong to a partition that the writer was
+    /// given.
     fn destination(&self, tablet: TabletId) -> Destination;
 
     fn connect(&self, backend: BackendId) -> Result<Arc<dyn Backend>>;
 
-    /// The partitions that hold any of these tuples, once AUTO PARTITION has made what it can.
+    /// Returns the partitions that hold any of these tuples. Under AUTO PARTITION, it first creates
+    /// those that it can.
     async fn partitions_for(&mut self, tuples: &BTreeSet<Tuple>) -> Result<Vec<Arc<Partition>>>;
 }
 
-/// Rows of a table's full width, and what each does to its key.
+/// Rows with a value for every column of their table, and what each row does to its key.
 pub struct Rows {
     pub columns: Vec<ArrayRef>,
     pub actions: Int8Array,
 }
 
+/// Stages one write to one table. Call [`Self::write`] or [`Self::remove`] for each batch, and then
+/// [`Self::seal`].
 pub struct TableWriter<P> {
     target: Arc<Target>,
     placement: P,
-    /// Those that may be written, sorted by their bounds.
+    /// The partitions that may be written, sorted by their bounds.
     partitions: Vec<Arc<Partition>>,
     /// The statement named its partitions, so no others are looked for.
     is_confined: bool,
@@ -64,23 +71,24 @@ pub struct TableWriter<P> {
     buffer: RowBuffer,
     stager: Stager,
     batch_schema: SchemaRef,
-    shares: BTreeMap<TabletId, Destination>,
+    /// The destination of each tablet that has been sent rows. It is fixed for the whole write.
+    destinations: BTreeMap<TabletId, Destination>,
     last_lsn: i64,
-    /// Where the next batch goes in a table with no hashed columns.
+    /// In a table with no hashed columns, the counter that picks the next batch's bucket.
     next_bucket: usize,
 }
 
-/// A write that a majority of each of its tablets' replicas holds.
+/// A write that is durable on a majority of each of its tablets' replicas, and so can be committed.
 pub struct Sealed {
     pub staged: Staged,
     pub deadline: Tso,
-    /// Each tablet written, with the replicas that were sent its share.
+    /// Each tablet that was written, with the replicas that were sent its fragment.
     pub shares: BTreeMap<TabletId, Vec<Replica>>,
     pub last_lsn: i64,
 }
 
 impl<P: Placement> TableWriter<P> {
-    /// Rows are numbered from after `last_lsn`.
+    /// The write's first row gets the LSN after `last_lsn`.
     pub fn new(
         target: Arc<Target>,
         write: Write,
@@ -99,7 +107,7 @@ impl<P: Placement> TableWriter<P> {
             next_bucket: write.id.0 as usize,
             buffer: RowBuffer::default(),
             stager: Stager::new(write),
-            shares: BTreeMap::new(),
+            destinations: BTreeMap::new(),
             last_lsn,
         }
     }
@@ -108,6 +116,8 @@ impl<P: Placement> TableWriter<P> {
         self.stager.write().id
     }
 
+    /// Routes rows to their tablets and sends them. If some row has no partition, and none can be
+    /// created, it fails before it sends any of these rows.
     pub async fn write(&mut self, rows: Rows) -> Result<()> {
         let count = rows.actions.len();
         let target = self.target.clone();
@@ -121,7 +131,7 @@ impl<P: Placement> TableWriter<P> {
         let partitions = loop {
             match self.finder.partition_of_each(&partition_columns, count)? {
                 Ok(partitions) => break partitions,
-                Err(Unplaced(tuples)) => self.add_partitions(&tuples).await?,
+                Err(UnplacedTuples(tuples)) => self.add_partitions(&tuples).await?,
             }
         };
         let buckets = match target.hashed.as_slice() {
@@ -140,7 +150,7 @@ impl<P: Placement> TableWriter<P> {
         self.send(columns, slots.collect()).await
     }
 
-    /// Each row that fits none of the partitions found so far, with its error.
+    /// Lists the rows that belong to none of the partitions found so far, each with its error.
     pub fn unplaced(&self, rows: &Rows) -> Result<Vec<(usize, Error)>> {
         let ids = self.target.partitioned_by.iter();
         let positions = ids.filter_map(|id| self.target.schema.position(*id));
@@ -154,7 +164,8 @@ impl<P: Placement> TableWriter<P> {
         Ok(unplaced.collect())
     }
 
-    /// Removes rows of a Duplicate Key table. The columns are their keys, TSOs and LSNs.
+    /// Removes rows of a Duplicate Key table. `columns` holds their keys, TSOs and LSNs, and
+    /// `tablets` the tablet of each.
     pub async fn remove(&mut self, columns: Vec<ArrayRef>, tablets: &Int64Array) -> Result<()> {
         let all = self.partitions.iter().flat_map(|one| &one.tablets);
         let wanted: BTreeSet<_> = tablets.values().iter().dedup().collect();
@@ -170,17 +181,18 @@ impl<P: Placement> TableWriter<P> {
     /// Waits until the write is durable, and gives the placement back.
     pub async fn seal(mut self) -> Result<(Sealed, P)> {
         self.flush().await?;
-        let shares = self.shares.into_iter();
-        let sealed = Sealed {
+        let fragments = self.destinations.into_iter();
+        let durable = Sealed {
             deadline: self.stager.write().deadline,
             staged: Box::pin(self.stager.seal()).await?,
-            shares: shares.map(|(id, sent)| (id, sent.replicas)).collect(),
+            shares: fragments.map(|(id, sent)| (id, sent.replicas)).collect(),
             last_lsn: self.last_lsn,
         };
-        Ok((sealed, self.placement))
+        Ok((durable, self.placement))
     }
 
-    /// A slot is a partition's index times the bucket count, plus a bucket.
+    /// Appends the LSN column and buffers the rows. `slots` identifies each row's tablet, as its
+    /// partition's index times the bucket count, plus its bucket.
     async fn send(&mut self, mut columns: Vec<ArrayRef>, slots: Vec<usize>) -> Result<()> {
         let first_lsn = self.last_lsn + 1;
         self.last_lsn += slots.len() as i64;
@@ -193,9 +205,9 @@ impl<P: Placement> TableWriter<P> {
             let slots = &slots[start..][..piece.num_rows()];
             start += slots.len();
             let tablet = |slot: usize| self.partitions[slot / buckets].tablets[slot % buckets];
-            let shares = group_rows(slots).into_iter();
-            let shares = shares.map(|(slot, rows)| (tablet(slot), rows));
-            self.buffer.push(piece, bytes, shares);
+            let fragments = group_rows(slots).into_iter();
+            let fragments = fragments.map(|(slot, rows)| (tablet(slot), rows));
+            self.buffer.push(piece, bytes, fragments);
             if self.buffer.is_due() {
                 self.flush().await?;
             }
@@ -205,9 +217,9 @@ impl<P: Placement> TableWriter<P> {
 
     async fn flush(&mut self) -> Result<()> {
         let placement = &self.placement;
-        for share in self.buffer.take()? {
-            let (id, rows) = share?;
-            let destination = self.shares.entry(id);
+        for fragment in self.buffer.take()? {
+            let (id, rows) = fragment?;
+            let destination = self.destinations.entry(id);
             let destination = destination.or_insert_with(|| placement.destination(id));
             let connect = |backend| placement.connect(backend);
             (self.stager.send(id, &destination.homes, connect, rows)).await?;
@@ -215,7 +227,8 @@ impl<P: Placement> TableWriter<P> {
         Ok(())
     }
 
-    /// Known partitions stay as they are, so that if one was truncated meanwhile the commit notices.
+    /// Looks up or creates the partitions for these tuples. Partitions that the writer already
+    /// knows are not refreshed, so that the commit notices if one has been truncated meanwhile.
     async fn add_partitions(&mut self, tuples: &BTreeSet<Tuple>) -> Result<()> {
         let found = match self.is_confined {
             true => Vec::new(),
@@ -261,7 +274,7 @@ fn finder_of(partitions: &[Arc<Partition>]) -> PartitionFinder {
     PartitionFinder::new(partitions.iter().map(|partition| &partition.bounds))
 }
 
-/// The rows of each slot that has any, in their order.
+/// Groups row positions by slot, keeping their order. Slots with no rows are left out.
 fn group_rows(slots: &[usize]) -> Vec<(usize, Vec<u32>)> {
     let Some((lowest, highest)) = slots.iter().minmax().into_option() else {
         return Vec::new();

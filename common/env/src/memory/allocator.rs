@@ -4,28 +4,28 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicIsize, AtomicUsize};
 
-/// Threads count in different cache lines.
+/// The count is sharded, so that threads update different cache lines.
 const SHARDS: usize = 32;
 
 #[repr(align(128))]
-struct Shard(AtomicIsize);
+struct CounterShard(AtomicIsize);
 
-static ALLOCATED: [Shard; SHARDS] = [const { Shard(AtomicIsize::new(0)) }; SHARDS];
+static ALLOCATED: [CounterShard; SHARDS] = [const { CounterShard(AtomicIsize::new(0)) }; SHARDS];
 
-/// Zero unless [`Counted`] is the global allocator.
+/// The bytes allocated on the heap. It is zero unless [`Counted`] is the global allocator.
 pub fn heap_bytes() -> usize {
     let shards = ALLOCATED.iter().map(|shard| shard.0.load(Relaxed));
     shards.sum::<isize>().max(0) as usize
 }
 
-/// An allocator that keeps [`heap_bytes`] true.
+/// Wraps an allocator, and counts its allocations for [`heap_bytes`].
 pub struct Counted<A>(pub A);
 
 #[inline]
 fn count(bytes: isize) {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     thread_local! {
-        // It needs no destructor, so using it never allocates.
+        // This thread-local needs no destructor, so using it never allocates.
         static SHARD: usize = THREADS.fetch_add(1, Relaxed) % SHARDS;
     }
     SHARD.with(|shard| ALLOCATED[*shard].0.fetch_add(bytes, Relaxed));

@@ -1,4 +1,4 @@
-//! The sizes of batches on their way to a tablet.
+//! Measures the memory that Arrow batches take, and splits those that are too large.
 
 use arrow::array::{Array, RecordBatch};
 
@@ -8,7 +8,7 @@ const ARRAY_OVERHEAD_BYTES: usize = 256;
 /// The size of a batch's own rows, leaving out the rest of any buffers that it is a slice of.
 pub fn batch_bytes(batch: &RecordBatch) -> usize {
     let sizes = batch.columns().iter().map(|column| {
-        // The general way allocates, which shows in a commit of one row.
+        // Arrow's general method allocates, which is a measurable cost in a commit of one row.
         if let (Some(width), None) = (column.data_type().primitive_width(), column.nulls()) {
             return width * column.len();
         }
@@ -18,12 +18,14 @@ pub fn batch_bytes(batch: &RecordBatch) -> usize {
     sizes.sum()
 }
 
-/// What a batch takes besides its rows. That is most of it if the rows are few and the columns many.
+/// The memory that a batch takes besides its values. It dominates when a batch has few rows and
+/// many columns.
 pub fn overhead_bytes(batch: &RecordBatch) -> usize {
     batch.num_columns() * ARRAY_OVERHEAD_BYTES
 }
 
-/// Slices a batch into pieces of at most `bytes_max`, or of one row. Gives each with its size.
+/// Slices a batch into pieces of at most `bytes_max`, and returns each with its size. A single row
+/// is never split, so it may be larger.
 pub fn split(batch: RecordBatch, bytes_max: usize) -> impl Iterator<Item = (RecordBatch, usize)> {
     let mut rest = vec![batch];
     std::iter::from_fn(move || {

@@ -1,8 +1,9 @@
-//! The process's heap, and `mem_limit`.
+//! Keeps the process's heap within `mem_limit`.
 //!
-//! An allocation cannot be refused without ending the process, so whatever grows with its input asks
-//! here first, and spills or fails if there is no room. Segment files are mapped, and do not count.
-//! Before anything fails, a larger [`Execution`] is stopped in its place.
+//! The allocator cannot refuse an allocation without ending the process. So any work that grows
+//! with its input asks here first: with [`has_room`] if it can spill or wait, and with [`check`] or
+//! a [`Reservation`] if it cannot. Before such a request fails, a larger [`Execution`] is stopped
+//! in its place, if there is one. Segment files are memory-mapped, and do not count.
 
 mod allocator;
 mod batch_size;
@@ -22,65 +23,74 @@ pub use reservation::{Promise, Reservation};
 /// Work that holds no more than this may go a little past the limit, so that small statements are
 /// served while a large one is being stopped.
 pub const SMALL_BYTES: usize = 16 << 20;
-/// Work that needs no more than this need not ask.
+/// Work that needs no more than this may allocate without asking.
 pub const SLIGHT_BYTES: usize = 256 << 10;
-/// How far past, as a divisor of the limit.
+/// The heap may exceed the limit by `limit / OVERDRAFT_DIVISOR`, for small work or while stopped
+/// work frees its memory.
 const OVERDRAFT_DIVISOR: usize = 4;
 
-static PROMISED: AtomicUsize = AtomicUsize::new(0);
+static RESERVED_IN_ADVANCE: AtomicUsize = AtomicUsize::new(0);
 static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 pub fn set_limit(bytes: usize) {
     LIMIT.store(bytes, Relaxed);
 }
 
-/// `None` until it has been set.
+/// The value of `mem_limit`, or `None` until it has been set.
 pub fn limit() -> Option<usize> {
     Some(LIMIT.load(Relaxed)).filter(|bytes| *bytes != usize::MAX)
 }
 
-/// `bytes`, or one part in `divisor` of `mem_limit` if that is less.
-pub fn within_limit(bytes: usize, divisor: usize) -> usize {
+/// Returns `bytes`, or `mem_limit / divisor` if that is less. It scales a buffer down on a small
+/// node.
+pub fn capped_by_limit(bytes: usize, divisor: usize) -> usize {
     limit().map_or(bytes, |limit| bytes.min(limit / divisor))
 }
 
-/// Whether buffers that can go to disk should do so early, to leave room for what cannot.
+/// Whether memory is short, so that buffers which can spill should do so early and leave the memory
+/// to work that cannot.
 pub fn is_tight() -> bool {
     used_bytes() > LIMIT.load(Relaxed) / 4 * 3
 }
 
-/// Whether work that holds `held` bytes may take `more`. It is for work that can spill or wait.
+/// Whether work that holds `held` bytes may take `more`. It stops no other execution, so it suits
+/// work that can spill or wait.
 pub fn has_room(held: usize, more: usize) -> bool {
     shortfall(held, more) == 0
 }
 
-/// Fails unless work that holds `held` bytes may take `more`, if need be in place of larger work.
+/// Fails unless work that holds `held` bytes may take `more`. It may stop larger executions to free
+/// the memory.
 pub fn check(held: usize, more: usize) -> Result<()> {
     require(held, more, held)
 }
 
-/// [`check`] for a part of some work that holds `total` in all.
+/// Like [`check`], for one part of an execution that holds `total` bytes in all. Only executions
+/// that are larger than the whole may be stopped.
 pub fn require(held: usize, more: usize, total: usize) -> Result<()> {
     let shortfall = shortfall(held, more);
     if shortfall == 0 {
         return Ok(());
     }
-    // The memory of stopped work takes a moment to come free, so this much more is lent meanwhile.
-    let is_bearable = shortfall <= LIMIT.load(Relaxed) / OVERDRAFT_DIVISOR || more <= SLIGHT_BYTES;
-    // Executions count only their main buffers, so small work does not ask them to add up.
+    // Stopped work takes a moment to free its memory, and the overdraft covers that moment.
+    let is_within_overdraft =
+        shortfall <= LIMIT.load(Relaxed) / OVERDRAFT_DIVISOR || more <= SLIGHT_BYTES;
+    // Executions count only their main buffers, so their sizes may not add up to the shortfall. For
+    // small work it is enough that any larger execution is stopped.
     let wanted = if held.saturating_add(more) <= SMALL_BYTES {
         1
     } else {
         shortfall
     };
-    match is_bearable && stop_larger(total.saturating_add(more), wanted) {
+    match is_within_overdraft && stop_larger(total.saturating_add(more), wanted) {
         true => Ok(()),
         false => Err(exhausted()),
     }
 }
 
-/// Stops the largest executions that hold more than `than`, until they come to `wanted`. If they
-/// cannot, it stops none. Those that are stopping already count first.
+/// Stops the largest executions that each hold more than `than` bytes, until together they free
+/// `wanted` bytes. If they cannot free that much, it stops none and returns false. Executions that
+/// are already stopping are counted first.
 pub fn stop_larger(than: usize, wanted: usize) -> bool {
     let mut larger: Vec<_> = (Execution::all().into_iter())
         .map(|it| (it.cause().is_some(), it.bytes(), it))
@@ -104,6 +114,7 @@ pub fn stop_larger(than: usize, wanted: usize) -> bool {
     true
 }
 
+/// The number of bytes by which taking `more` would exceed the limit.
 fn shortfall(held: usize, more: usize) -> usize {
     let mut limit = LIMIT.load(Relaxed);
     if held.saturating_add(more) <= SMALL_BYTES {
@@ -120,5 +131,5 @@ pub fn exhausted() -> Error {
 }
 
 fn used_bytes() -> usize {
-    heap_bytes() + PROMISED.load(Relaxed)
+    heap_bytes() + RESERVED_IN_ADVANCE.load(Relaxed)
 }

@@ -4,17 +4,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use freshet_types::Result;
 
-use super::{PROMISED, SLIGHT_BYTES, require};
+use super::{RESERVED_IN_ADVANCE, SLIGHT_BYTES, require};
 use crate::execution::Execution;
 
-/// Memory that counts as an execution's until this is dropped.
+/// Memory that is charged to an execution until this is dropped.
 pub struct Reservation {
     execution: Execution,
     bytes: usize,
 }
 
 impl Execution {
-    /// An empty reservation.
+    /// Starts an empty reservation.
     pub fn reserve(&self) -> Reservation {
         Reservation {
             execution: self.clone(),
@@ -28,7 +28,8 @@ impl Reservation {
         self.bytes
     }
 
-    /// For memory that is about to be taken.
+    /// Reserves memory that the caller is about to allocate, or fails if `mem_limit` does not allow
+    /// it.
     pub fn grow(&mut self, bytes: usize) -> Result<()> {
         require(self.bytes, bytes, self.execution.bytes())?;
         self.execution.grow(bytes);
@@ -36,8 +37,8 @@ impl Reservation {
         Ok(())
     }
 
-    /// For rows on their way, which exist already. It fails only if the heap has used up its
-    /// overdraft, and no other execution is larger.
+    /// Sets the size to that of rows in flight, which are already allocated. It fails only if the
+    /// heap has used up its overdraft and no other execution is larger.
     pub fn resize(&mut self, bytes: usize) -> Result<()> {
         self.execution.shrink(self.bytes);
         self.execution.grow(bytes);
@@ -55,7 +56,8 @@ impl Drop for Reservation {
     }
 }
 
-/// Room that is kept for work which will take it with no chance to ask again.
+/// Memory that is set aside for work that will allocate it later, with no chance to ask then.
+/// Unlike a plain [`Reservation`], it counts as used while it is not yet on the heap.
 pub struct Promise(Reservation);
 
 impl Promise {
@@ -65,13 +67,13 @@ impl Promise {
 
     pub fn grow(&mut self, bytes: usize) -> Result<()> {
         self.0.grow(bytes)?;
-        PROMISED.fetch_add(bytes, Relaxed);
+        RESERVED_IN_ADVANCE.fetch_add(bytes, Relaxed);
         Ok(())
     }
 }
 
 impl Drop for Promise {
     fn drop(&mut self) {
-        PROMISED.fetch_sub(self.0.bytes(), Relaxed);
+        RESERVED_IN_ADVANCE.fetch_sub(self.0.bytes(), Relaxed);
     }
 }

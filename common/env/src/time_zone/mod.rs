@@ -1,4 +1,7 @@
-//! Session time zones. Stored times have none; a zone only relates them to the clock.
+//! Time zones. Stored times have no zone: a session's zone only relates them to the clock.
+//!
+//! [`TimeZone`] is in this crate, and not in `freshet-types`, because the zone named `SYSTEM` has
+//! to be read from the machine.
 
 mod system;
 
@@ -18,7 +21,8 @@ pub enum TimeZone {
 }
 
 impl TimeZone {
-    /// The node's zone. A server has checked at its start that there is one.
+    /// The node's own zone. A server checks at startup that it is valid, so the fallback to UTC is
+    /// not reached there.
     pub fn system() -> Self {
         system_zone().unwrap_or(Self::Named(Tz::UTC))
     }
@@ -31,8 +35,8 @@ impl TimeZone {
         }
     }
 
-    /// When a wall clock in this zone first shows `local`. A time that a clock change skips counts as
-    /// the moment of that change.
+    /// The instant at which a wall clock in this zone first shows `local`. A time that a clock
+    /// change skips counts as the moment of that change.
     pub fn instant(self, local: NaiveDateTime) -> DateTime<Utc> {
         match self {
             Self::Fixed(offset) => (local - offset).and_utc(),

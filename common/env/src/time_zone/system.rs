@@ -10,7 +10,8 @@ use super::TimeZone;
 
 const MACHINE_ZONE_FILE: &str = "/etc/localtime";
 
-/// A server refuses to start if this fails, since every time that it stored would be off by hours.
+/// The node's time zone. A server refuses to start if this fails, since with a wrong zone every
+/// time that it stored would be off by hours.
 pub fn system_zone() -> Result<TimeZone> {
     static ZONE: LazyLock<Result<TimeZone>> = LazyLock::new(|| {
         let Some(value) = env::var_os("TZ") else {
@@ -28,13 +29,14 @@ pub fn system_zone() -> Result<TimeZone> {
     ZONE.clone()
 }
 
-/// UTC, if the machine has none.
+/// The machine's configured zone, or UTC if it has none.
 fn machine_zone() -> TimeZone {
     let name = iana_time_zone::get_timezone().unwrap_or_default();
     TimeZone::Named(name.parse().unwrap_or(Tz::UTC))
 }
 
-/// Takes what the C library does, except rules for daylight saving, and also an offset as `+08:00`.
+/// Parses a value of `TZ`. It accepts what the C library does, except rules for daylight saving,
+/// and also an offset such as `+08:00`.
 fn parse(value: &str) -> Option<TimeZone> {
     match value.strip_prefix(':').unwrap_or(value) {
         "" => Some(TimeZone::Named(Tz::UTC)),

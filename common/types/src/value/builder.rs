@@ -16,13 +16,13 @@ use super::text::SECONDS_PER_DAY;
 use super::{Misfit, json, parse};
 use crate::schema::{ColumnType, STRING_BYTES_MAX};
 
-/// The days from 1970 of 0000-01-01 and 9999-12-31.
+/// The dates from 0000-01-01 to 9999-12-31, as days since 1970.
 pub(super) const DAYS: RangeInclusive<i32> = -719_528..=2_932_896;
 
-/// One column of a batch in the making. It holds at most 2 GiB of text.
-pub struct ColumnBuilder(Values);
+/// Builds one column of a batch. It holds at most 2 GiB of text.
+pub struct ColumnBuilder(TypedBuilder);
 
-enum Values {
+enum TypedBuilder {
     Boolean(BooleanBuilder),
     TinyInt(Int8Builder),
     SmallInt(Int16Builder),
@@ -49,7 +49,7 @@ enum Values {
 }
 
 impl ColumnBuilder {
-    /// A builder with room for `capacity` rows.
+    /// Allocates space for `capacity` rows.
     pub fn new(column_type: ColumnType, capacity: usize) -> Self {
         fn primitive<T: ArrowPrimitiveType>(
             data_type: DataType,
@@ -59,61 +59,63 @@ impl ColumnBuilder {
         }
         let arrow = column_type.arrow();
         let strings = || StringBuilder::with_capacity(capacity, capacity * 8);
-        let text = |bytes: u32| Values::Text {
+        let text = |bytes: u32| TypedBuilder::Text {
             values: strings(),
             bytes_max: bytes as usize,
         };
         Self(match column_type {
-            ColumnType::Boolean => Values::Boolean(BooleanBuilder::with_capacity(capacity)),
-            ColumnType::TinyInt => Values::TinyInt(primitive(arrow, capacity)),
-            ColumnType::SmallInt => Values::SmallInt(primitive(arrow, capacity)),
-            ColumnType::Int => Values::Int(primitive(arrow, capacity)),
-            ColumnType::BigInt => Values::BigInt(primitive(arrow, capacity)),
-            ColumnType::LargeInt => Values::LargeInt(primitive(arrow, capacity)),
-            ColumnType::Float => Values::Float(primitive(arrow, capacity)),
-            ColumnType::Double => Values::Double(primitive(arrow, capacity)),
-            ColumnType::Decimal { precision, scale } => Values::Decimal {
+            ColumnType::Boolean => TypedBuilder::Boolean(BooleanBuilder::with_capacity(capacity)),
+            ColumnType::TinyInt => TypedBuilder::TinyInt(primitive(arrow, capacity)),
+            ColumnType::SmallInt => TypedBuilder::SmallInt(primitive(arrow, capacity)),
+            ColumnType::Int => TypedBuilder::Int(primitive(arrow, capacity)),
+            ColumnType::BigInt => TypedBuilder::BigInt(primitive(arrow, capacity)),
+            ColumnType::LargeInt => TypedBuilder::LargeInt(primitive(arrow, capacity)),
+            ColumnType::Float => TypedBuilder::Float(primitive(arrow, capacity)),
+            ColumnType::Double => TypedBuilder::Double(primitive(arrow, capacity)),
+            ColumnType::Decimal { precision, scale } => TypedBuilder::Decimal {
                 values: primitive(arrow, capacity),
                 scale,
                 bound: 10_u128.pow(precision.into()),
             },
-            ColumnType::Date => Values::Date(primitive(arrow, capacity)),
-            ColumnType::DateTime { precision } => Values::DateTime {
+            ColumnType::Date => TypedBuilder::Date(primitive(arrow, capacity)),
+            ColumnType::DateTime { precision } => TypedBuilder::DateTime {
                 ticks: Int64Builder::with_capacity(capacity),
                 precision,
             },
             ColumnType::Char { bytes } | ColumnType::Varchar { bytes } => text(bytes),
             ColumnType::String => text(STRING_BYTES_MAX),
-            ColumnType::Json => Values::Json(strings()),
+            ColumnType::Json => TypedBuilder::Json(strings()),
         })
     }
 
-    /// Adds the value that `text` stands for, or nothing if it does not fit.
+    /// Parses `text` and appends its value. On an error, nothing is appended.
     pub fn push_text(&mut self, text: &str) -> Result<(), Misfit> {
         match &mut self.0 {
-            Values::Boolean(values) => values.append_value(boolean(text)?),
-            Values::TinyInt(values) => values.append_value(exact(text, 0)?),
-            Values::SmallInt(values) => values.append_value(exact(text, 0)?),
-            Values::Int(values) => values.append_value(exact(text, 0)?),
-            Values::BigInt(values) => values.append_value(exact(text, 0)?),
-            Values::LargeInt(values) => values.append_value(i256::from_i128(exact(text, 0)?)),
-            Values::Float(values) => values.append_value(float(text)?),
-            Values::Double(values) => values.append_value(float(text)?),
-            Values::Decimal {
+            TypedBuilder::Boolean(values) => values.append_value(parse_boolean(text)?),
+            TypedBuilder::TinyInt(values) => values.append_value(parse_exact(text, 0)?),
+            TypedBuilder::SmallInt(values) => values.append_value(parse_exact(text, 0)?),
+            TypedBuilder::Int(values) => values.append_value(parse_exact(text, 0)?),
+            TypedBuilder::BigInt(values) => values.append_value(parse_exact(text, 0)?),
+            TypedBuilder::LargeInt(values) => {
+                values.append_value(i256::from_i128(parse_exact(text, 0)?))
+            }
+            TypedBuilder::Float(values) => values.append_value(parse_float(text)?),
+            TypedBuilder::Double(values) => values.append_value(parse_float(text)?),
+            TypedBuilder::Decimal {
                 values,
                 scale,
                 bound,
             } => {
-                let value: i128 = exact(text, *scale)?;
+                let value: i128 = parse_exact(text, *scale)?;
                 if value.unsigned_abs() >= *bound {
                     return Err(Misfit::OutOfRange);
                 }
                 values.append_value(value);
             }
-            Values::Date(values) => {
+            TypedBuilder::Date(values) => {
                 values.append_value(parse::date(text).ok_or(Misfit::BadTime)?.to_epoch_days())
             }
-            Values::DateTime { ticks, precision } => {
+            TypedBuilder::DateTime { ticks, precision } => {
                 let moment = parse::datetime(text).ok_or(Misfit::BadTime)?.and_utc();
                 let rounded = round_to_ticks(
                     moment.timestamp(),
@@ -122,11 +124,14 @@ impl ColumnBuilder {
                 );
                 ticks.append_value(rounded.ok_or(Misfit::OutOfRange)?);
             }
-            Values::Text { values, bytes_max } => values.append_value(within(text, *bytes_max)?),
-            Values::Json(values) => {
+            TypedBuilder::Text { values, bytes_max } => {
+                values.append_value(check_length(text, *bytes_max)?)
+            }
+            TypedBuilder::Json(values) => {
                 let bytes_max = STRING_BYTES_MAX as usize;
-                let normal = json::normalize(within(text, bytes_max)?).ok_or(Misfit::BadJson)?;
-                values.append_value(within(&normal, bytes_max)?);
+                let normal =
+                    json::normalize(check_length(text, bytes_max)?).ok_or(Misfit::BadJson)?;
+                values.append_value(check_length(&normal, bytes_max)?);
             }
         }
         Ok(())
@@ -134,46 +139,50 @@ impl ColumnBuilder {
 
     pub fn push_null(&mut self) {
         match &mut self.0 {
-            Values::Boolean(values) => values.append_null(),
-            Values::TinyInt(values) => values.append_null(),
-            Values::SmallInt(values) => values.append_null(),
-            Values::Int(values) => values.append_null(),
-            Values::BigInt(values) | Values::DateTime { ticks: values, .. } => values.append_null(),
-            Values::LargeInt(values) => values.append_null(),
-            Values::Float(values) => values.append_null(),
-            Values::Double(values) => values.append_null(),
-            Values::Decimal { values, .. } => values.append_null(),
-            Values::Date(values) => values.append_null(),
-            Values::Text { values, .. } | Values::Json(values) => values.append_null(),
+            TypedBuilder::Boolean(values) => values.append_null(),
+            TypedBuilder::TinyInt(values) => values.append_null(),
+            TypedBuilder::SmallInt(values) => values.append_null(),
+            TypedBuilder::Int(values) => values.append_null(),
+            TypedBuilder::BigInt(values) | TypedBuilder::DateTime { ticks: values, .. } => {
+                values.append_null()
+            }
+            TypedBuilder::LargeInt(values) => values.append_null(),
+            TypedBuilder::Float(values) => values.append_null(),
+            TypedBuilder::Double(values) => values.append_null(),
+            TypedBuilder::Decimal { values, .. } => values.append_null(),
+            TypedBuilder::Date(values) => values.append_null(),
+            TypedBuilder::Text { values, .. } | TypedBuilder::Json(values) => values.append_null(),
         }
     }
 
     /// The values so far, in the column's Arrow type. The builder is left empty.
     pub fn finish(&mut self) -> ArrayRef {
         match &mut self.0 {
-            Values::Boolean(values) => Arc::new(values.finish()),
-            Values::TinyInt(values) => Arc::new(values.finish()),
-            Values::SmallInt(values) => Arc::new(values.finish()),
-            Values::Int(values) => Arc::new(values.finish()),
-            Values::BigInt(values) => Arc::new(values.finish()),
-            Values::LargeInt(values) => Arc::new(values.finish()),
-            Values::Float(values) => Arc::new(values.finish()),
-            Values::Double(values) => Arc::new(values.finish()),
-            Values::Decimal { values, .. } => Arc::new(values.finish()),
-            Values::Date(values) => Arc::new(values.finish()),
-            Values::DateTime { ticks, precision } => {
+            TypedBuilder::Boolean(values) => Arc::new(values.finish()),
+            TypedBuilder::TinyInt(values) => Arc::new(values.finish()),
+            TypedBuilder::SmallInt(values) => Arc::new(values.finish()),
+            TypedBuilder::Int(values) => Arc::new(values.finish()),
+            TypedBuilder::BigInt(values) => Arc::new(values.finish()),
+            TypedBuilder::LargeInt(values) => Arc::new(values.finish()),
+            TypedBuilder::Float(values) => Arc::new(values.finish()),
+            TypedBuilder::Double(values) => Arc::new(values.finish()),
+            TypedBuilder::Decimal { values, .. } => Arc::new(values.finish()),
+            TypedBuilder::Date(values) => Arc::new(values.finish()),
+            TypedBuilder::DateTime { ticks, precision } => {
                 let column_type = ColumnType::DateTime {
                     precision: *precision,
                 };
                 cast(&ticks.finish(), &column_type.arrow()).expect("timestamps are 64-bit integers")
             }
-            Values::Text { values, .. } | Values::Json(values) => Arc::new(values.finish()),
+            TypedBuilder::Text { values, .. } | TypedBuilder::Json(values) => {
+                Arc::new(values.finish())
+            }
         }
     }
 }
 
-/// A moment rounded to `precision` digits, in the unit that such a DATETIME is held in. `None` if
-/// it falls outside the years 0000 to 9999.
+/// Rounds a time to `precision` fractional digits, and returns it in the Arrow unit of a DATETIME
+/// with that precision. Returns `None` if it falls outside the years 0000 to 9999.
 #[inline]
 pub(super) fn round_to_ticks(seconds: i64, nanoseconds: u32, precision: u8) -> Option<i64> {
     let unit_digits = u32::from(precision).next_multiple_of(3);
@@ -187,11 +196,11 @@ pub(super) fn round_to_ticks(seconds: i64, nanoseconds: u32, precision: u8) -> O
     DAYS.contains(&day).then_some(ticks)
 }
 
-fn boolean(text: &str) -> Result<bool, Misfit> {
+fn parse_boolean(text: &str) -> Result<bool, Misfit> {
     match text.trim_ascii() {
         word if word == "1" || word.eq_ignore_ascii_case("true") => Ok(true),
         word if word == "0" || word.eq_ignore_ascii_case("false") => Ok(false),
-        number => match float::<f64>(number)? {
+        number => match parse_float::<f64>(number)? {
             1.0 => Ok(true),
             0.0 => Ok(false),
             _ => Err(Misfit::OutOfRange),
@@ -200,7 +209,7 @@ fn boolean(text: &str) -> Result<bool, Misfit> {
 }
 
 #[inline]
-fn exact<T: TryFrom<i128>>(text: &str, scale: u8) -> Result<T, Misfit> {
+fn parse_exact<T: TryFrom<i128>>(text: &str, scale: u8) -> Result<T, Misfit> {
     let value = match parse::short_decimal(text, scale) {
         Some(value) => value.into(),
         None => parse::scaled(text, scale.into())?
@@ -210,7 +219,7 @@ fn exact<T: TryFrom<i128>>(text: &str, scale: u8) -> Result<T, Misfit> {
     T::try_from(value).map_err(|_| Misfit::OutOfRange)
 }
 
-fn float<T: FromStr + Into<f64> + Copy>(text: &str) -> Result<T, Misfit> {
+fn parse_float<T: FromStr + Into<f64> + Copy>(text: &str) -> Result<T, Misfit> {
     match text.trim_ascii().parse::<T>() {
         Ok(value) if value.into().is_finite() => Ok(value),
         // Rust also reads the words `inf` and `nan`, which are not numbers in SQL.
@@ -220,7 +229,7 @@ fn float<T: FromStr + Into<f64> + Copy>(text: &str) -> Result<T, Misfit> {
 }
 
 #[inline]
-fn within(text: &str, bytes_max: usize) -> Result<&str, Misfit> {
+fn check_length(text: &str, bytes_max: usize) -> Result<&str, Misfit> {
     if text.len() <= bytes_max {
         Ok(text)
     } else {

@@ -5,7 +5,8 @@ use crate::{Error, ErrorKind};
 
 const QUOTED_CHARS_MAX: usize = 64;
 
-/// The reason that a value does not fit. It costs nothing until it is made an [`Error`].
+/// The reason that a value does not fit its type. It holds no message, so it is cheap to return for
+/// each value. [`Self::error`] builds the full [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Misfit {
     BadValue,

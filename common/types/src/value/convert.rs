@@ -1,7 +1,8 @@
-//! Fits a query's results to a column.
+//! Converts an array of any type, such as a query's result, to a column's type.
 //!
 //! The rule is that a value converts as its text would. Common pairs of types have a vectorised
-//! shortcut; if it meets a value that does not fit, the way through text finds and reports it.
+//! fast path. If that meets a value that does not fit, the slow path through text finds and reports
+//! it.
 
 use std::sync::Arc;
 
@@ -19,12 +20,13 @@ use super::{ColumnBuilder, TextFormatter};
 use crate::schema::{Column, ColumnType};
 use crate::{Error, Result, bail};
 
-/// The values in the column's type, or the error of the first that does not fit. NULL always fits.
+/// Converts the values to the column's type, or fails with the error of the first that does not
+/// fit. NULL always fits: the caller checks NOT NULL.
 pub fn convert(array: &ArrayRef, column: &Column) -> Result<ArrayRef> {
     if array.logical_null_count() == array.len() {
         return Ok(new_null_array(&column.column_type.arrow(), array.len()));
     }
-    match shortcut(array, column.column_type) {
+    match fast_path(array, column.column_type) {
         Some(converted) => Ok(converted),
         None => through_text(array, column),
     }
@@ -38,7 +40,7 @@ pub fn repeat(text: Option<&str>, column_type: ColumnType, rows: usize) -> Resul
     let mut builder = ColumnBuilder::new(column_type, 1);
     builder
         .push_text(text)
-        .map_err(|misfit| misfit.type_error(column_type, text))?;
+        .map_err(|cause| cause.type_error(column_type, text))?;
     let value = builder.finish();
     if let Some(strings) = value.as_string_opt::<i32>()
         && i32::try_from(strings.value(0).len().saturating_mul(rows)).is_err()
@@ -53,7 +55,7 @@ pub fn repeat(text: Option<&str>, column_type: ColumnType, rows: usize) -> Resul
 }
 
 pub(super) fn through_text(array: &ArrayRef, column: &Column) -> Result<ArrayRef> {
-    // JSON has words for these.
+    // As JSON, a boolean is `true` or `false`, and not 1 or 0.
     let array = match (array.data_type(), column.column_type) {
         (DataType::Boolean, ColumnType::Json) => &cast(array, &DataType::Utf8)?,
         _ => array,
@@ -72,13 +74,13 @@ pub(super) fn through_text(array: &ArrayRef, column: &Column) -> Result<ArrayRef
             formatter.write(row, &mut text);
             builder
                 .push_text(&text)
-                .map_err(|misfit| misfit.error(column, &text))?;
+                .map_err(|cause| cause.error(column, &text))?;
         }
     }
     Ok(builder.finish())
 }
 
-fn shortcut(array: &ArrayRef, target: ColumnType) -> Option<ArrayRef> {
+fn fast_path(array: &ArrayRef, target: ColumnType) -> Option<ArrayRef> {
     use DataType::{Boolean, Date32, Decimal128, Decimal256, LargeUtf8, Timestamp, Utf8, Utf8View};
 
     let source = array.data_type();
@@ -122,7 +124,7 @@ fn within_precision(array: &ArrayRef) -> bool {
     }
 }
 
-/// Checks what a column demands beyond its Arrow type.
+/// Checks the limits that a column type has beyond those of its Arrow type.
 fn fits(array: &ArrayRef, target: ColumnType) -> bool {
     match target {
         ColumnType::LargeInt => {

@@ -1,5 +1,5 @@
-//! MySQL's normal text for JSON: a space after each comma and colon, and an object's keys unique
-//! and ordered by length, then by bytes.
+//! Normalizes JSON text as MySQL does: a space follows each comma and colon, and an object's keys
+//! are unique and ordered by length, then by bytes.
 
 use std::collections::BTreeMap;
 
@@ -84,7 +84,8 @@ fn write_string(text: &str, out: &mut String) {
     out.push_str(&serde_json::to_string(text).expect("any text is a JSON string"));
 }
 
-/// An integer stays as written. So does any other number that a double would change.
+/// Writes a number as MySQL prints a double. An integer stays as written, and so does any other
+/// number whose digits a double would change.
 fn write_number(text: &str, out: &mut String) {
     let start = out.len();
     if text.contains(['.', 'e', 'E'])

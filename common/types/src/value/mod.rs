@@ -1,7 +1,7 @@
-//! Values: reading them from text, fitting them to columns, and showing them as text.
+//! Parsing values from text, converting them to a column's type, and formatting them as text.
 //!
-//! [`ColumnBuilder`] alone decides what fits a column. SQL writes, defaults and loads all go by its
-//! rules, so a value is never accepted one way and refused another.
+//! [`ColumnBuilder`] alone decides which values a column accepts. SQL writes, defaults and loads
+//! all follow its rules, so a value is never accepted by one and refused by another.
 
 mod builder;
 mod conversion_error;

@@ -1,11 +1,11 @@
-//! Dates, times and exact numbers from text. Blanks around a value are ignored.
+//! Parses dates, times and exact numbers from text. Blanks around a value are ignored.
 
 use arrow::datatypes::i256;
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
 
 use super::Misfit;
 
-/// The date in any text that [`datetime`] reads.
+/// Reads any text that [`datetime`] accepts, and returns its date.
 #[inline]
 pub fn date(text: &str) -> Option<NaiveDate> {
     if let [y0, y1, y2, y3, b'-', m0, m1, b'-', d0, d1] = *text.as_bytes()
@@ -23,7 +23,7 @@ pub fn date(text: &str) -> Option<NaiveDate> {
 ///
 /// The year comes first and has four digits, since any other form has two readings.
 pub fn datetime(text: &str) -> Option<NaiveDateTime> {
-    let mut cursor = Cursor(text.as_bytes().trim_ascii());
+    let mut cursor = TextCursor(text.as_bytes().trim_ascii());
     let year = cursor.number(4, 4)?;
     let (month, day, compact) = match cursor.one_of(b"-/") {
         Some(separator) => {
@@ -53,9 +53,9 @@ pub fn decimal(text: &str, scale: impl Into<i32>) -> Option<i256> {
     scaled(text, scale.into()).ok()
 }
 
-/// As [`decimal`], but tells a malformed number from one that is too large.
+/// Like [`decimal`], but its error tells a malformed number from one that is too large.
 pub(super) fn scaled(text: &str, scale: i32) -> Result<i256, Misfit> {
-    let mut cursor = Cursor(text.as_bytes().trim_ascii());
+    let mut cursor = TextCursor(text.as_bytes().trim_ascii());
     let negative = cursor.one_of(b"+-") == Some(b'-');
     let whole = cursor.digits();
     let fraction = cursor.fraction();
@@ -88,7 +88,8 @@ pub(super) fn scaled(text: &str, scale: i32) -> Result<i256, Misfit> {
     })
 }
 
-/// As [`decimal`], for a short plain number that needs no rounding. `None` decides nothing.
+/// The fast path of [`decimal`], for a short plain number that needs no rounding. `None` means that
+/// the caller must take the slow path, and not that the text is invalid.
 #[inline]
 pub(super) fn short_decimal(text: &str, scale: u8) -> Option<i64> {
     let (sign, body) = match text.as_bytes() {
@@ -125,9 +126,9 @@ fn number(digits: &[u8]) -> Option<u32> {
 }
 
 /// The text that is left to read.
-struct Cursor<'a>(&'a [u8]);
+struct TextCursor<'a>(&'a [u8]);
 
-impl<'a> Cursor<'a> {
+impl<'a> TextCursor<'a> {
     fn one_of(&mut self, bytes: &[u8]) -> Option<u8> {
         let (first, rest) = self
             .0
@@ -179,7 +180,8 @@ impl<'a> Cursor<'a> {
         NaiveTime::from_hms_nano_opt(hour, minute, second, nanosecond)
     }
 
-    /// Zero if there is none. A huge one is capped far beyond the length of any text.
+    /// Reads an exponent, or returns zero if there is none. A huge exponent is capped at a value
+    /// far beyond the length of any text, which leaves the result unchanged.
     fn exponent(&mut self) -> Option<i64> {
         if self.one_of(b"eE").is_none() {
             return Some(0);

@@ -115,7 +115,7 @@ fn text_is_read_by_the_rules_of_its_type() {
 #[test]
 fn text_that_does_not_fit_is_refused() {
     let deep = "[".repeat(json::DEPTH_MAX + 1) + &"]".repeat(json::DEPTH_MAX + 1);
-    for (column_type, misfit, texts) in [
+    for (column_type, cause, texts) in [
         (Boolean, Misfit::BadValue, &["yes", ""][..]),
         (Boolean, Misfit::OutOfRange, &["2"]),
         (
@@ -173,7 +173,7 @@ fn text_that_does_not_fit_is_refused() {
         for text in texts {
             assert_eq!(
                 stored(column_type, text),
-                Err(misfit),
+                Err(cause),
                 "{text} as {column_type}"
             );
         }
@@ -202,7 +202,7 @@ fn errors_name_the_column_and_shorten_the_value() {
 }
 
 #[test]
-fn shortcuts_agree_with_the_way_through_text() {
+fn the_fast_path_agrees_with_conversion_through_text() {
     let mut random = StdRng::seed_from_u64(1);
     let wide = Decimal {
         precision: 38,

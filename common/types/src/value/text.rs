@@ -1,4 +1,4 @@
-//! Values as the text that MySQL shows for them.
+//! Formats values as the text that MySQL shows for them.
 
 use std::fmt::{Display, LowerExp, Write};
 
@@ -18,7 +18,7 @@ pub struct TextFormatter(Box<WriteRow>);
 type WriteRow = dyn Fn(usize, &mut String) + Send + Sync;
 
 impl TextFormatter {
-    /// `declared` gives a DATETIME's digits, which its Arrow type only bounds.
+    /// `declared` gives a DATETIME's precision, for which the Arrow type is only an upper bound.
     pub fn new(array: &dyn Array, declared: Option<ColumnType>) -> Result<Self> {
         Ok(match *array.data_type() {
             DataType::Boolean => {
@@ -89,7 +89,7 @@ impl TextFormatter {
     }
 }
 
-/// Every value's text. NULL stays NULL.
+/// Formats every value as text. NULL stays NULL.
 pub fn to_text(array: &ArrayRef) -> Result<StringArray> {
     if array.data_type().is_string() {
         return cast_to_text(array);
@@ -175,7 +175,8 @@ fn write_date(day: i64, out: &mut String) {
                 write_digits(part.into(), 2, out);
             }
         }
-        // No column holds the rest, but an expression may. Neither text reads back as a date.
+        // No column holds a date outside those years, but an expression may. Neither of these texts
+        // parses as a date, so such a value cannot be stored by mistake.
         Some(date) => write_plain(date, out),
         None => out.push_str("0000-00-00"),
     }

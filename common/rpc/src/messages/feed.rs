@@ -1,12 +1,12 @@
-//! The feed and tablets' locations, to and from their protobuf messages.
+//! Converts the commit feed and tablets' locations to and from protobuf.
 
 use freshet_api::frontend::{
     BackendAddress, FeedBatch, FeedEntry, Holding, Location, TabletCommit,
 };
 use freshet_proto as proto;
 use freshet_types::{BackendId, Result, TabletId, Tso, error};
-use proto::locate_tablet_reply::Home;
-use proto::tablet_commit::Holding as HoldingMessage;
+use proto::locate_tablet_reply::ReplicaHost;
+use proto::tablet_commit::Presence as PresenceMessage;
 
 use crate::encoding::{decode, decode_writes, encode, encode_writes, required};
 
@@ -23,10 +23,10 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         writes: encode_writes(&commit.writes),
         tombstones_expired: commit.tombstones_expired.map(|tso| tso.0),
         keeps_before_images: commit.keeps_before_images,
-        holding: i32::from(match commit.holding {
-            Holding::All => HoldingMessage::All,
-            Holding::Here => HoldingMessage::Here,
-            Holding::Elsewhere => HoldingMessage::Elsewhere,
+        presence: i32::from(match commit.holding {
+            Holding::All => PresenceMessage::All,
+            Holding::Here => PresenceMessage::Here,
+            Holding::Elsewhere => PresenceMessage::Elsewhere,
         }),
     };
     let schema = |(schema, tablets): &(_, Vec<_>)| proto::SharedSchema {
@@ -38,7 +38,7 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         commits: entry.commits.iter().map(commit).collect(),
         schemas: entry.schemas.iter().map(schema).collect(),
         required: entry.required.iter().map(version).collect(),
-        cleaned: entry.cleaned.iter().map(version).collect(),
+        purged: entry.cleaned.iter().map(version).collect(),
         dropped: ids(&entry.dropped),
         kept: entry
             .kept
@@ -62,10 +62,10 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
             writes: decode_writes(commit.writes),
             tombstones_expired: commit.tombstones_expired.map(Tso),
             keeps_before_images: commit.keeps_before_images,
-            holding: match required(HoldingMessage::try_from(commit.holding).ok())? {
-                HoldingMessage::All => Holding::All,
-                HoldingMessage::Here => Holding::Here,
-                HoldingMessage::Elsewhere => Holding::Elsewhere,
+            holding: match required(PresenceMessage::try_from(commit.presence).ok())? {
+                PresenceMessage::All => Holding::All,
+                PresenceMessage::Here => Holding::Here,
+                PresenceMessage::Elsewhere => Holding::Elsewhere,
             },
         })
     };
@@ -84,7 +84,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
                 .map(schema)
                 .collect::<Result<_>>()?,
             required: entry.required.into_iter().map(version).collect(),
-            cleaned: entry.cleaned.into_iter().map(version).collect(),
+            cleaned: entry.purged.into_iter().map(version).collect(),
             dropped: ids(entry.dropped),
             kept: entry.kept.map(|kept| ids(kept.ids)),
         })
@@ -100,7 +100,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
 }
 
 pub fn encode_location(location: Option<Location>) -> proto::LocateTabletReply {
-    let home = |(backend, address): (BackendId, BackendAddress)| Home {
+    let host = |(backend, address): (BackendId, BackendAddress)| ReplicaHost {
         backend: backend.0,
         host: address.host,
         rpc_port: address.rpc_port.into(),
@@ -108,16 +108,16 @@ pub fn encode_location(location: Option<Location>) -> proto::LocateTabletReply {
     };
     location.map_or_else(Default::default, |location| proto::LocateTabletReply {
         version: Some(location.version.0),
-        backends: location.backends.into_iter().map(home).collect(),
+        backends: location.backends.into_iter().map(host).collect(),
     })
 }
 
 pub fn decode_location(message: proto::LocateTabletReply) -> Result<Option<Location>> {
-    let home = |home: Home| {
-        let address = decode_address(home.host, home.rpc_port, home.http_port)?;
-        Ok((BackendId(home.backend), address))
+    let host = |replica: ReplicaHost| {
+        let address = decode_address(replica.host, replica.rpc_port, replica.http_port)?;
+        Ok((BackendId(replica.backend), address))
     };
-    let backends = message.backends.into_iter().map(home);
+    let backends = message.backends.into_iter().map(host);
     let backends = backends.collect::<Result<_>>()?;
     Ok(message.version.map(|version| Location {
         version: Tso(version),

@@ -1,62 +1,62 @@
-//! What backends ask and tell about replicas, to and from their protobuf messages.
+//! Converts fetches, replica reports and replica checksums to and from protobuf.
 
 use freshet_api::backend::{
     Audit, Cut, Digest, Health, Lack, PreparedShare, ReplicaReport, Report, Sum,
 };
 use freshet_proto as proto;
 use freshet_types::{Error, ErrorKind, Result, TabletId, Tso, WriteId};
-use proto::fetch_request::Lack as LackMessage;
+use proto::fetch_request::Missing as MissingMessage;
 
 use crate::encoding::{decode, decode_writes, encode, encode_writes, required};
 
-pub fn encode_fetch(tablet: TabletId, lack: &Lack) -> proto::FetchRequest {
-    let lack = match lack {
-        Lack::Writes(writes) => LackMessage::Writes(proto::Writes {
+pub fn encode_fetch(tablet: TabletId, missing: &Lack) -> proto::FetchRequest {
+    let missing = match missing {
+        Lack::Writes(writes) => MissingMessage::Writes(proto::Writes {
             ids: encode_writes(writes),
         }),
-        Lack::Version(version) => LackMessage::Version(version.0),
-        Lack::Cut(cut) => LackMessage::Cut(proto::Cut {
-            version: cut.version.0,
-            schema: encode(&cut.schema),
-            cleaned: cut.cleaned.0,
+        Lack::Version(version) => MissingMessage::Version(version.0),
+        Lack::Cut(snapshot) => MissingMessage::Snapshot(proto::TabletSnapshot {
+            version: snapshot.version.0,
+            schema: encode(&snapshot.schema),
+            purged: snapshot.cleaned.0,
         }),
     };
     proto::FetchRequest {
         tablet: tablet.0,
-        lack: Some(lack),
+        missing: Some(missing),
     }
 }
 
 pub fn decode_fetch(message: proto::FetchRequest) -> Result<(TabletId, Lack)> {
-    let lack = match required(message.lack)? {
-        LackMessage::Writes(writes) => Lack::Writes(decode_writes(writes.ids)),
-        LackMessage::Version(version) => Lack::Version(Tso(version)),
-        LackMessage::Cut(cut) => Lack::Cut(Cut {
-            version: Tso(cut.version),
-            schema: decode(&cut.schema)?,
-            cleaned: Tso(cut.cleaned),
+    let missing = match required(message.missing)? {
+        MissingMessage::Writes(writes) => Lack::Writes(decode_writes(writes.ids)),
+        MissingMessage::Version(version) => Lack::Version(Tso(version)),
+        MissingMessage::Snapshot(snapshot) => Lack::Cut(Cut {
+            version: Tso(snapshot.version),
+            schema: decode(&snapshot.schema)?,
+            cleaned: Tso(snapshot.purged),
         }),
     };
-    Ok((TabletId(message.tablet), lack))
+    Ok((TabletId(message.tablet), missing))
 }
 
-pub fn encode_shares(shares: Vec<PreparedShare>) -> proto::PreparedShares {
-    let share = |share: PreparedShare| proto::prepared_shares::Share {
-        write: share.write.0,
-        tablet: share.tablet.0,
-        deadline: share.deadline.0,
+pub fn encode_prepared(fragments: Vec<PreparedShare>) -> proto::PreparedFragments {
+    let fragment = |fragment: PreparedShare| proto::prepared_fragments::Fragment {
+        write: fragment.write.0,
+        tablet: fragment.tablet.0,
+        deadline: fragment.deadline.0,
     };
-    let shares = shares.into_iter().map(share).collect();
-    proto::PreparedShares { shares }
+    let fragments = fragments.into_iter().map(fragment).collect();
+    proto::PreparedFragments { fragments }
 }
 
-pub fn decode_shares(message: proto::PreparedShares) -> Vec<PreparedShare> {
-    let share = |share: proto::prepared_shares::Share| PreparedShare {
-        write: WriteId(share.write),
-        tablet: TabletId(share.tablet),
-        deadline: Tso(share.deadline),
+pub fn decode_prepared(message: proto::PreparedFragments) -> Vec<PreparedShare> {
+    let fragment = |fragment: proto::prepared_fragments::Fragment| PreparedShare {
+        write: WriteId(fragment.write),
+        tablet: TabletId(fragment.tablet),
+        deadline: Tso(fragment.deadline),
     };
-    message.shares.into_iter().map(share).collect()
+    message.fragments.into_iter().map(fragment).collect()
 }
 
 pub fn encode_report(report: Report) -> proto::ReportReply {
@@ -101,16 +101,16 @@ pub fn decode_report(message: proto::ReportReply) -> Report {
     }
 }
 
-pub fn encode_audit(audit: &Audit) -> proto::AuditRequest {
-    proto::AuditRequest {
-        tablet: audit.tablet.0,
-        version: audit.version.0,
-        schema: encode(&audit.schema),
-        records_after: audit.records_after.0,
+pub fn encode_checksum_request(request: &Audit) -> proto::ChecksumRequest {
+    proto::ChecksumRequest {
+        tablet: request.tablet.0,
+        version: request.version.0,
+        schema: encode(&request.schema),
+        records_after: request.records_after.0,
     }
 }
 
-pub fn decode_audit(message: proto::AuditRequest) -> Result<Audit> {
+pub fn decode_checksum_request(message: proto::ChecksumRequest) -> Result<Audit> {
     Ok(Audit {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
@@ -119,8 +119,8 @@ pub fn decode_audit(message: proto::AuditRequest) -> Result<Audit> {
     })
 }
 
-pub fn encode_digest(Digest { rows, records }: Digest) -> proto::Digest {
-    proto::Digest {
+pub fn encode_checksum(Digest { rows, records }: Digest) -> proto::ReplicaChecksum {
+    proto::ReplicaChecksum {
         rows: rows.count,
         rows_hash: rows.hash,
         records: records.count,
@@ -128,7 +128,7 @@ pub fn encode_digest(Digest { rows, records }: Digest) -> proto::Digest {
     }
 }
 
-pub fn decode_digest(message: proto::Digest) -> Digest {
+pub fn decode_checksum(message: proto::ReplicaChecksum) -> Digest {
     let sum = |count, hash| Sum { count, hash };
     Digest {
         rows: sum(message.rows, message.rows_hash),

@@ -1,20 +1,20 @@
-//! The requests of retention and compaction, to and from their protobuf messages.
+//! Converts the requests of retention and compaction to and from protobuf.
 
 use freshet_api::backend::{Compaction, Weighing, Weight};
 use freshet_proto as proto;
 use freshet_types::{TabletId, Tso, Window};
 
-pub fn encode_weighing(weighing: Weighing) -> proto::WeighRequest {
-    proto::WeighRequest {
-        tablet: weighing.tablet.0,
-        version: weighing.version.0,
-        after: weighing.window.after.0,
-        through: weighing.window.through.0,
-        listed_bytes: weighing.listed_bytes,
+pub fn encode_size_request(request: Weighing) -> proto::BinlogSizeRequest {
+    proto::BinlogSizeRequest {
+        tablet: request.tablet.0,
+        version: request.version.0,
+        after: request.window.after.0,
+        through: request.window.through.0,
+        listed_bytes: request.listed_bytes,
     }
 }
 
-pub fn decode_weighing(message: proto::WeighRequest) -> Weighing {
+pub fn decode_size_request(message: proto::BinlogSizeRequest) -> Weighing {
     Weighing {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
@@ -26,19 +26,19 @@ pub fn decode_weighing(message: proto::WeighRequest) -> Weighing {
     }
 }
 
-pub fn encode_weight(weight: Weight) -> proto::Weight {
-    let (first, last) = weight.commits.map(|(a, b)| (a.0, b.0)).unzip();
-    let commit = |(tso, bytes): (Tso, u64)| proto::weight::Commit { tso: tso.0, bytes };
-    proto::Weight {
+pub fn encode_binlog_size(size: Weight) -> proto::BinlogSize {
+    let (first, last) = size.commits.map(|(a, b)| (a.0, b.0)).unzip();
+    let commit = |(tso, bytes): (Tso, u64)| proto::binlog_size::Commit { tso: tso.0, bytes };
+    proto::BinlogSize {
         first,
         last,
-        bytes: weight.bytes,
-        oldest: weight.oldest.into_iter().map(commit).collect(),
+        bytes: size.bytes,
+        oldest: size.oldest.into_iter().map(commit).collect(),
     }
 }
 
-pub fn decode_weight(message: proto::Weight) -> Weight {
-    let commit = |commit: proto::weight::Commit| (Tso(commit.tso), commit.bytes);
+pub fn decode_binlog_size(message: proto::BinlogSize) -> Weight {
+    let commit = |commit: proto::binlog_size::Commit| (Tso(commit.tso), commit.bytes);
     Weight {
         commits: message.first.map(Tso).zip(message.last.map(Tso)),
         bytes: message.bytes,

@@ -1,4 +1,4 @@
-//! The backend's requests, to and from their protobuf messages.
+//! Converts the requests that stage, scan, check and count to and from protobuf.
 
 use freshet_api::backend::{
     Census, ChangeMode, Check, Condition, Count, Scan, ScanColumn, Source, StagePart, Tally, Write,
@@ -53,62 +53,60 @@ pub fn decode_header(message: proto::StageRequest) -> Result<Write> {
     })
 }
 
-pub fn encode_part(part: StagePart) -> proto::StageRequest {
+pub fn encode_stage_message(part: StagePart) -> proto::StageRequest {
     let part = match part {
-        StagePart::Rows { tablet, batch } => Part::Share(proto::Share {
+        StagePart::Rows { tablet, batch } => Part::Rows(proto::TabletRows {
             tablet: tablet.0,
             batch: Some(encode_batch(&batch)),
         }),
-        StagePart::Seal(tallies) => {
-            let tallies = tallies
-                .into_iter()
-                .map(|(tablet, tally)| proto::seal::Tally {
-                    tablet: tablet.0,
-                    rows: tally.rows,
-                    checksum: tally.checksum,
-                });
+        StagePart::Seal(checksums) => {
+            let encode = |(tablet, sent): (TabletId, Tally)| proto::seal::FragmentChecksum {
+                tablet: tablet.0,
+                rows: sent.rows,
+                checksum: sent.checksum,
+            };
             Part::Seal(proto::Seal {
-                tallies: tallies.collect(),
+                checksums: checksums.into_iter().map(encode).collect(),
             })
         }
     };
     proto::StageRequest { part: Some(part) }
 }
 
-pub fn decode_part(message: proto::StageRequest) -> Result<StagePart> {
+pub fn decode_stage_message(message: proto::StageRequest) -> Result<StagePart> {
     Ok(match required(message.part)? {
         Part::Header(_) => bail!(Invalid, "a staged write has two headers"),
-        Part::Share(share) => StagePart::Rows {
-            tablet: TabletId(share.tablet),
-            batch: decode_batch(required(share.batch)?)?,
+        Part::Rows(rows) => StagePart::Rows {
+            tablet: TabletId(rows.tablet),
+            batch: decode_batch(required(rows.batch)?)?,
         },
         Part::Seal(seal) => {
-            let tally =
-                |proto::seal::Tally {
-                     tablet,
-                     rows,
-                     checksum,
-                 }| { (TabletId(tablet), Tally { rows, checksum }) };
-            StagePart::Seal(seal.tallies.into_iter().map(tally).collect())
+            let decode = |sent: proto::seal::FragmentChecksum| {
+                let (rows, checksum) = (sent.rows, sent.checksum);
+                (TabletId(sent.tablet), Tally { rows, checksum })
+            };
+            StagePart::Seal(seal.checksums.into_iter().map(decode).collect())
         }
     })
 }
 
 pub fn encode_scan(scan: &Scan) -> proto::ScanRequest {
-    let window = |window: &Window| proto::Window {
-        after: window.after.0,
-        through: window.through.0,
+    let tso_range = |range: &Window| proto::TsoRange {
+        after: range.after.0,
+        through: range.through.0,
     };
     let source = match &scan.source {
         Source::Rows { staged } => SourceMessage::Rows(proto::Writes {
             ids: encode_writes(staged),
         }),
         Source::RowsAt(tso) => SourceMessage::RowsAt(tso.0),
-        Source::Records(range) => SourceMessage::Records(window(range)),
-        Source::Changes(range, ChangeMode::AppendOnly) => SourceMessage::AppendOnly(window(range)),
-        Source::Changes(range, ChangeMode::MinDelta) => SourceMessage::MinDelta(window(range)),
-        Source::Changes(range, ChangeMode::Detail) => SourceMessage::Detail(window(range)),
-        Source::Deletes(range) => SourceMessage::Deletes(window(range)),
+        Source::Records(range) => SourceMessage::Records(tso_range(range)),
+        Source::Changes(range, ChangeMode::AppendOnly) => {
+            SourceMessage::AppendOnly(tso_range(range))
+        }
+        Source::Changes(range, ChangeMode::MinDelta) => SourceMessage::MinDelta(tso_range(range)),
+        Source::Changes(range, ChangeMode::Detail) => SourceMessage::Detail(tso_range(range)),
+        Source::Deletes(range) => SourceMessage::Deletes(tso_range(range)),
     };
     let columns = scan.columns.iter().map(|column| {
         let (kind, id) = match column {
@@ -134,20 +132,22 @@ pub fn encode_scan(scan: &Scan) -> proto::ScanRequest {
 }
 
 pub fn decode_scan(message: proto::ScanRequest) -> Result<Scan> {
-    let window = |window: proto::Window| Window {
-        after: Tso(window.after),
-        through: Tso(window.through),
+    let tso_range = |range: proto::TsoRange| Window {
+        after: Tso(range.after),
+        through: Tso(range.through),
     };
     let source = match required(message.source)? {
         SourceMessage::Rows(staged) => Source::Rows {
             staged: decode_writes(staged.ids),
         },
         SourceMessage::RowsAt(tso) => Source::RowsAt(Tso(tso)),
-        SourceMessage::Records(range) => Source::Records(window(range)),
-        SourceMessage::AppendOnly(range) => Source::Changes(window(range), ChangeMode::AppendOnly),
-        SourceMessage::MinDelta(range) => Source::Changes(window(range), ChangeMode::MinDelta),
-        SourceMessage::Detail(range) => Source::Changes(window(range), ChangeMode::Detail),
-        SourceMessage::Deletes(range) => Source::Deletes(window(range)),
+        SourceMessage::Records(range) => Source::Records(tso_range(range)),
+        SourceMessage::AppendOnly(range) => {
+            Source::Changes(tso_range(range), ChangeMode::AppendOnly)
+        }
+        SourceMessage::MinDelta(range) => Source::Changes(tso_range(range), ChangeMode::MinDelta),
+        SourceMessage::Detail(range) => Source::Changes(tso_range(range), ChangeMode::Detail),
+        SourceMessage::Deletes(range) => Source::Deletes(tso_range(range)),
     };
     let columns = message.columns.iter().map(|column| {
         Ok(match required(ColumnKind::try_from(column.kind).ok())? {
@@ -200,7 +200,7 @@ pub fn decode_check(message: proto::CheckRequest) -> Result<Check> {
     })
 }
 
-pub fn encode_count(count: Count) -> proto::CountRequest {
+pub fn encode_count_request(count: Count) -> proto::CountRequest {
     proto::CountRequest {
         tablet: count.tablet.0,
         version: count.version.0,
@@ -209,7 +209,7 @@ pub fn encode_count(count: Count) -> proto::CountRequest {
     }
 }
 
-pub fn decode_count(message: proto::CountRequest) -> Count {
+pub fn decode_count_request(message: proto::CountRequest) -> Count {
     Count {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
@@ -218,15 +218,15 @@ pub fn decode_count(message: proto::CountRequest) -> Count {
     }
 }
 
-pub fn encode_census(census: Census) -> proto::CountReply {
+pub fn encode_record_counts(counts: Census) -> proto::CountReply {
     let size = |(Tso(tso), records)| proto::CommitSize { tso, records };
     proto::CountReply {
-        records: census.records,
-        first: census.first.into_iter().map(size).collect(),
+        records: counts.records,
+        first: counts.first.into_iter().map(size).collect(),
     }
 }
 
-pub fn decode_census(message: proto::CountReply) -> Census {
+pub fn decode_record_counts(message: proto::CountReply) -> Census {
     let first = message.first.into_iter();
     Census {
         records: message.records,
