@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use freshet_env::execution::Execution;
-use freshet_proto::TurnRequest;
+use freshet_proto::TableLockRequest;
 use freshet_types::{Result, TableId};
 
 use super::Meta;
@@ -79,10 +79,10 @@ impl Meta {
         if leader == self.id {
             return Some(self.table_locks.lock(tables, exclusive).await);
         }
-        let request = TurnRequest {
+        let request = TableLockRequest {
             holder: self.id,
             tables: tables.iter().map(|table| table.0).collect(),
-            alone: exclusive,
+            exclusive,
         };
         let mut client = self.peers.link(leader)?.client;
         let mut call = tokio::select! {

@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use freshet_proto::group_server::{Group, GroupServer};
 use freshet_proto::{
-    GroupCall, GroupReply, LabelAnswer, LabelRequest, LocateReply, LocateRequest, TurnGranted,
-    TurnRequest,
+    GroupCall, GroupReply, LabelAnswer, LabelRequest, LocateReply, LocateRequest, TableLockGranted,
+    TableLockRequest,
 };
 use freshet_types::{Result, TableId, bail};
 use futures::stream::{self, BoxStream};
@@ -72,7 +72,7 @@ fn reply(answer: Result<impl Serialize, impl std::fmt::Display>) -> Result<Bytes
 
 #[async_trait]
 impl Group for GroupService {
-    type TakeTurnStream = OpenStream<TurnGranted>;
+    type TakeTurnStream = OpenStream<TableLockGranted>;
     type HoldLabelStream = OpenStream<LabelAnswer>;
 
     async fn call(&self, request: Request<GroupCall>) -> Result<Response<GroupReply>, Status> {
@@ -82,13 +82,13 @@ impl Group for GroupService {
 
     async fn take_turn(
         &self,
-        request: Request<TurnRequest>,
+        request: Request<TableLockRequest>,
     ) -> Result<Response<Self::TakeTurnStream>, Status> {
         let (meta, request) = (self.0.clone(), request.into_inner());
         let tables = request.tables.into_iter().map(TableId).collect();
         let locks = tokio::select! {
             biased;
-            locks = meta.table_locks.lock(&tables, request.alone) => locks,
+            locks = meta.table_locks.lock(&tables, request.exclusive) => locks,
             () = meta.peers.goes_down(request.holder) => {
                 return Err(unavailable("the leader cannot reach this frontend").into());
             }
@@ -97,7 +97,7 @@ impl Group for GroupService {
             meta,
             request.holder,
             locks,
-            TurnGranted {},
+            TableLockGranted {},
         )))
     }
 
