@@ -130,7 +130,12 @@ impl ServerProcess {
                 // The client ports are served last, so that an early client waits instead of being
                 // told that there is no backend.
                 if !tasks
-                    .start_backend(backend.clone(), frontend.clone(), address, connections)
+                    .start_backend(
+                        backend.clone(),
+                        frontend.local_service(),
+                        address,
+                        connections,
+                    )
                     .await
                 {
                     return Ok(false);

@@ -1,11 +1,13 @@
 //! Packets over a socket. What is sent waits in a buffer until `flush`, so that a small reply is
 //! one write. An `io::Error` from here means that the connection is over.
 
-use std::io::{self, Cursor};
+use std::io;
+use std::io::Cursor;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use freshet_engine::{CharacterSet, ErrorCode};
 use freshet_env::memory;
 use freshet_env::settings::Limits;
 use mysql_common::constants::MAX_PAYLOAD_LEN;
@@ -17,7 +19,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::{CharacterSet, ErrorCode};
+use crate::error::{PACKET_TOO_LARGE, error_packet};
 
 const HEADER_BYTES: usize = 4;
 const READ_BYTES: usize = 8 << 10;
@@ -29,12 +31,12 @@ const KEPT_BUFFER_BYTES_MAX: usize = 4 * FLUSH_BYTES;
 const READ_AHEAD_BYTES_MAX: usize = 64 << 10;
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
-trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+trait ClientSocket: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> ClientSocket for T {}
 
-pub(crate) struct Channel {
-    stream: Box<dyn Stream>,
+pub(crate) struct PacketChannel {
+    stream: Box<dyn ClientSocket>,
     /// Cancelled at shutdown, and by KILL CONNECTION.
     closing: CancellationToken,
     limits: Limits,
@@ -46,7 +48,7 @@ pub(crate) struct Channel {
     output: BytesMut,
 }
 
-impl Channel {
+impl PacketChannel {
     pub fn new(stream: TcpStream, limits: Limits, closing: CancellationToken) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         Ok(Self {
@@ -103,7 +105,7 @@ impl Channel {
                 Ok(false) => {}
                 Err(PacketCodecError::PacketTooLarge) => {
                     let message = format!("Got a packet bigger than '{setting}' ({limit} bytes)");
-                    return self.refuse(ErrorCode::PACKET_TOO_LARGE, &message).await;
+                    return self.refuse(PACKET_TOO_LARGE, &message).await;
                 }
                 Err(error) => return Err(io::Error::other(error)),
             }
@@ -141,7 +143,7 @@ impl Channel {
             true => timeout(DISCARD_TIMEOUT, self.discard_packet()).await??,
             false => self.input.get(HEADER_BYTES - 1).copied().unwrap_or(0),
         };
-        let payload = code.packet(message, CharacterSet::UTF8MB4);
+        let payload = error_packet(code, message, CharacterSet::Utf8mb4);
         packet_to_chunks(
             sequence.wrapping_add(1),
             &mut payload.as_slice(),
@@ -238,7 +240,7 @@ impl Channel {
     }
 }
 
-async fn read_into(input: &mut BytesMut, stream: &mut Box<dyn Stream>) -> io::Result<()> {
+async fn read_into(input: &mut BytesMut, stream: &mut Box<dyn ClientSocket>) -> io::Result<()> {
     input.reserve(READ_BYTES);
     match stream.read_buf(input).await? {
         0 => Err(io::ErrorKind::UnexpectedEof.into()),

@@ -2,11 +2,12 @@
 
 use arrow::datatypes::DataType;
 use bytes::BufMut;
+use freshet_engine::CharacterSet;
 use freshet_types::schema::{ColumnType, ResultColumn, STRING_BYTES_MAX, VARCHAR_BYTES_MAX};
 use mysql_common::constants::{ColumnFlags, ColumnType as MySqlType};
 use mysql_common::io::BufMutExt;
 
-use crate::CharacterSet;
+use crate::wire_text::WireText;
 
 const BINARY: u16 = 63;
 const FLOATING_DECIMALS: u8 = 31;

@@ -3,18 +3,20 @@
 use std::io;
 use std::net::SocketAddr;
 
+use freshet_engine::{CharacterSet, ClientLogin, SERVER_VERSION};
 use freshet_types::access::login_refusal;
 use mysql_common::constants::{CapabilityFlags, StatusFlags};
 use mysql_common::io::ParseBuf;
 use mysql_common::packets::{AuthSwitchRequest, HandshakePacket, HandshakeResponse};
 use mysql_common::proto::MySerialize;
 
-use crate::channel::Channel;
-use crate::character_set::UTF8MB4_BIN;
-use crate::error_code::Failure;
-use crate::reader::Reader;
-use crate::scramble::{Nonce, Plugin, Proof};
-use crate::{CharacterSet, ErrorCode, Login, Options, SERVER_VERSION, Server, Session};
+use crate::MySqlOptions;
+use crate::channel::PacketChannel;
+use crate::error::{BAD_HANDSHAKE, ReplyError, TLS_REQUIRED};
+use crate::reader::PacketReader;
+use crate::scramble::{AuthPlugin, Nonce, PasswordProof};
+use crate::session::{ProtocolSession, SessionFactory};
+use crate::wire_text::{UTF8MB4_BIN, WireText};
 
 const PROTOCOL_VERSION: u8 = 10;
 
@@ -40,20 +42,20 @@ const COLLATION_OFFSET: usize = 8;
 const FAST_AUTHENTICATION_DONE: &[u8] = &[1, 3];
 
 /// Who a client says that it is.
-pub(crate) struct Claim {
-    pub login: Login,
+pub(crate) struct LoginClaim {
+    pub login: ClientLogin,
     pub character_set: CharacterSet,
-    proof: Proof,
+    proof: PasswordProof,
 }
 
-impl Claim {
+impl LoginClaim {
     /// Checks the proof and opens a session. Only the OK is left to send.
     pub async fn admit(
         &self,
-        channel: &mut Channel,
-        server: &dyn Server,
-    ) -> Result<Box<dyn Session>, Failure> {
-        let Login { user, peer, .. } = &self.login;
+        channel: &mut PacketChannel,
+        server: &dyn SessionFactory,
+    ) -> Result<Box<dyn ProtocolSession>, ReplyError> {
+        let ClientLogin { user, peer, .. } = &self.login;
         let password = channel.while_open(server.password(user, *peer)).await??;
         let Some(password) = password.filter(|password| self.proof.proves(password)) else {
             return Err(login_refusal(user, peer.ip(), !self.proof.is_empty()).into());
@@ -61,7 +63,7 @@ impl Claim {
         let connecting = server.connect(self.login.clone(), password);
         let mut session = channel.while_open(connecting).await??;
         session.set_names(self.character_set);
-        if self.proof.plugin == Plugin::CachingSha2 && !self.proof.is_empty() {
+        if self.proof.plugin == AuthPlugin::CachingSha2 && !self.proof.is_empty() {
             channel.send(FAST_AUTHENTICATION_DONE)?;
         }
         Ok(session)
@@ -70,11 +72,11 @@ impl Claim {
 
 /// Also gives the capabilities that both sides set.
 pub(crate) async fn greet(
-    channel: &mut Channel,
+    channel: &mut PacketChannel,
     connection_id: u32,
     peer: SocketAddr,
-    options: &Options,
-) -> Result<(Claim, CapabilityFlags), Failure> {
+    options: &MySqlOptions,
+) -> Result<(LoginClaim, CapabilityFlags), ReplyError> {
     let mut offered = CAPABILITIES;
     offered.set(CapabilityFlags::CLIENT_SSL, options.tls.is_some());
     let nonce = Nonce::random();
@@ -88,7 +90,7 @@ pub(crate) async fn greet(
         offered,
         UTF8MB4_BIN,
         StatusFlags::SERVER_STATUS_AUTOCOMMIT,
-        Some(Plugin::CachingSha2.name()),
+        Some(AuthPlugin::CachingSha2.name()),
     );
     let mut answer = ask(channel, greeting).await?;
     let mut cipher = None;
@@ -99,28 +101,28 @@ pub(crate) async fn greet(
         answer = channel.receive().await?;
     } else if options.requires_tls {
         let advice = "This server has 'require_secure_transport' set, so connect with TLS";
-        return Err(ErrorCode::TLS_REQUIRED.because(advice));
+        return Err(ReplyError::new(TLS_REQUIRED, advice));
     }
     // Clients claim capabilities that were not offered, and then leave out their fields.
     let capabilities = claimed(&answer)? & offered;
     answer[..4].copy_from_slice(&capabilities.bits().to_le_bytes());
     let response: HandshakeResponse = ParseBuf(&answer).parse(()).map_err(|_| malformed())?;
     // The field has one byte. Drivers let a larger id run on into the zeros that follow it.
-    let collation = Reader(&answer[COLLATION_OFFSET..]).u16();
-    let character_set = asked_for(collation, CharacterSet::UTF8MB4)?;
+    let collation = PacketReader(&answer[COLLATION_OFFSET..]).u16();
+    let character_set = asked_for(collation, CharacterSet::Utf8mb4)?;
 
-    let given = |plugin| Proof {
+    let given = |plugin| PasswordProof {
         plugin,
         nonce,
         scramble: response.scramble_buf().to_vec(),
     };
     let proof = match response.auth_plugin().map(|plugin| plugin.as_bytes()) {
-        None => given(Plugin::Native),
-        Some(name) if name == Plugin::CachingSha2.name() => given(Plugin::CachingSha2),
+        None => given(AuthPlugin::Native),
+        Some(name) if name == AuthPlugin::CachingSha2.name() => given(AuthPlugin::CachingSha2),
         // A client that starts with another plugin may hold back its proof until it is asked.
-        Some(_) => ask_for_proof(channel, Plugin::Native).await?,
+        Some(_) => ask_for_proof(channel, AuthPlugin::Native).await?,
     };
-    let login = Login {
+    let login = ClientLogin {
         connection_id,
         user: character_set.decode(response.user(), "user name")?.into(),
         database: database_name(response.db_name().unwrap_or_default(), character_set)?,
@@ -128,7 +130,7 @@ pub(crate) async fn greet(
         cipher,
     };
     Ok((
-        Claim {
+        LoginClaim {
             login,
             character_set,
             proof,
@@ -139,23 +141,23 @@ pub(crate) async fn greet(
 
 /// The proof within the command answers the greeting's nonce, so a fresh one is asked for.
 pub(crate) async fn change_user(
-    channel: &mut Channel,
+    channel: &mut PacketChannel,
     arguments: &[u8],
-    earlier: &Login,
+    earlier: &ClientLogin,
     earlier_set: CharacterSet,
-) -> Result<Claim, Failure> {
-    let mut reader = Reader(arguments);
+) -> Result<LoginClaim, ReplyError> {
+    let mut reader = PacketReader(arguments);
     let user = reader.terminated().ok_or_else(malformed)?;
     let length = reader.byte().ok_or_else(malformed)?;
     reader.bytes(length.into()).ok_or_else(malformed)?;
     let database = reader.terminated().ok_or_else(malformed)?;
     let character_set = asked_for(reader.u16(), earlier_set)?;
     let plugin = match reader.terminated() {
-        Some(name) if name == Plugin::CachingSha2.name() => Plugin::CachingSha2,
-        _ => Plugin::Native,
+        Some(name) if name == AuthPlugin::CachingSha2.name() => AuthPlugin::CachingSha2,
+        _ => AuthPlugin::Native,
     };
-    Ok(Claim {
-        login: Login {
+    Ok(LoginClaim {
+        login: ClientLogin {
             user: character_set.decode(user, "user name")?.into(),
             database: database_name(database, character_set)?,
             ..earlier.clone()
@@ -165,17 +167,20 @@ pub(crate) async fn change_user(
     })
 }
 
-async fn ask_for_proof(channel: &mut Channel, plugin: Plugin) -> io::Result<Proof> {
+async fn ask_for_proof(
+    channel: &mut PacketChannel,
+    plugin: AuthPlugin,
+) -> io::Result<PasswordProof> {
     let nonce = Nonce::random();
     let request = AuthSwitchRequest::new(plugin.name(), nonce.0.as_slice());
-    Ok(Proof {
+    Ok(PasswordProof {
         plugin,
         nonce,
         scramble: ask(channel, request).await?,
     })
 }
 
-async fn ask(channel: &mut Channel, question: impl MySerialize) -> io::Result<Vec<u8>> {
+async fn ask(channel: &mut PacketChannel, question: impl MySerialize) -> io::Result<Vec<u8>> {
     let mut payload = Vec::new();
     question.serialize(&mut payload);
     channel.send(&payload)?;
@@ -183,8 +188,9 @@ async fn ask(channel: &mut Channel, question: impl MySerialize) -> io::Result<Ve
     channel.receive().await
 }
 
-fn claimed(answer: &[u8]) -> Result<CapabilityFlags, Failure> {
-    let flags = CapabilityFlags::from_bits_retain(Reader(answer).u32().ok_or_else(malformed)?);
+fn claimed(answer: &[u8]) -> Result<CapabilityFlags, ReplyError> {
+    let flags =
+        CapabilityFlags::from_bits_retain(PacketReader(answer).u32().ok_or_else(malformed)?);
     match flags.contains(CapabilityFlags::CLIENT_PROTOCOL_41) {
         true => Ok(flags),
         false => Err(bad("the protocol from before MySQL 4.1 is not supported")),
@@ -192,20 +198,20 @@ fn claimed(answer: &[u8]) -> Result<CapabilityFlags, Failure> {
 }
 
 /// A client that names no collation, or zero, gets the `default`.
-fn asked_for(collation: Option<u16>, default: CharacterSet) -> Result<CharacterSet, Failure> {
+fn asked_for(collation: Option<u16>, default: CharacterSet) -> Result<CharacterSet, ReplyError> {
     let named = collation.filter(|id| *id != 0);
     Ok(named.map_or(Ok(default), CharacterSet::of_collation)?)
 }
 
-fn database_name(bytes: &[u8], set: CharacterSet) -> Result<Option<String>, Failure> {
+fn database_name(bytes: &[u8], set: CharacterSet) -> Result<Option<String>, ReplyError> {
     let name = set.decode(bytes, "database name")?;
     Ok((!name.is_empty()).then(|| name.into()))
 }
 
-fn malformed() -> Failure {
+fn malformed() -> ReplyError {
     bad("the response is malformed")
 }
 
-fn bad(reason: &str) -> Failure {
-    ErrorCode::BAD_HANDSHAKE.because(format!("Bad handshake: {reason}"))
+fn bad(reason: &str) -> ReplyError {
+    ReplyError::new(BAD_HANDSHAKE, format!("Bad handshake: {reason}"))
 }

@@ -1,19 +1,22 @@
-//! The server side of MySQL's protocol.
+//! The server side of MySQL's protocol, on top of `freshet-engine`.
 //!
-//! Each connection is one task that owns one [`Session`]. A statement that has started is always
-//! polled to its end. KILL, or a client that leaves, only asks it to stop, so neither can cut a
-//! commit short. Bad input ends at most its own connection.
+//! This crate owns packets, logins, prepared statements and the encoding of rows and text. It may
+//! use the engine, the syntax crate and the common crates. Start at [`serve`], and then read
+//! `connection/mod.rs`.
+//!
+//! Each connection is one task that owns one session. A statement that has started is always polled
+//! to its end. KILL, or a client that leaves, only asks it to stop, so neither can cut a commit
+//! short. Bad input ends at most its own connection.
 
+mod adapter;
 mod channel;
-mod character_set;
 mod column;
 mod connection;
-mod error_code;
+mod error;
 mod files;
 mod handshake;
 mod parameter;
 mod prepared;
-mod processes;
 mod reader;
 mod reply;
 mod row;
@@ -21,50 +24,65 @@ mod scramble;
 mod session;
 #[cfg(test)]
 mod tests;
+mod wire_text;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use freshet_engine::{Engine, LocalProcesses};
 use freshet_env::settings::Limits;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use character_set::{CharacterSet, CharacterSets};
-use connection::Service;
-pub use error_code::ErrorCode;
-pub use files::ClientFiles;
-pub use processes::{Kill, Listed, Process, ProcessKind, Processes};
-pub use session::{Binding, Login, Prepared, Request, Response, Server, Session, Status};
-
-/// Drivers choose features by the leading MySQL version, and some fail without one. The lexer
-/// compares `/*! */` comments with the same one.
-pub const SERVER_VERSION: &str = concat!("8.0.33-Freshet-", env!("CARGO_PKG_VERSION"));
+use self::adapter::EngineSessions;
+use self::connection::ListenerState;
+use self::session::SessionFactory;
 
 /// Accepting fails when file descriptors run out, and would fail again at once.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
-pub struct Options {
+struct MySqlOptions {
     pub limits: Limits,
     /// With this, a client may ask for TLS.
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub requires_tls: bool,
     /// Where the connections are listed.
-    pub processes: Arc<Processes>,
+    pub processes: Arc<LocalProcesses>,
 }
 
 /// Serves clients until `shutdown`. It then closes each connection as soon as no statement is
 /// running on it, and returns when every session has been dropped.
-pub async fn serve(
+pub async fn serve(listener: TcpListener, engine: Arc<Engine>, shutdown: CancellationToken) {
+    let cluster = &engine.cluster;
+    let options = MySqlOptions {
+        limits: cluster.settings.limits,
+        tls: cluster
+            .credentials
+            .server_tls()
+            .map(|tls| tls.config.clone()),
+        requires_tls: cluster.settings.require_secure_transport,
+        processes: engine.processes.local.clone(),
+    };
+    serve_sessions(
+        listener,
+        Arc::new(EngineSessions(engine)),
+        options,
+        shutdown,
+    )
+    .await
+}
+
+async fn serve_sessions(
     listener: TcpListener,
-    server: Arc<dyn Server>,
-    options: Options,
+    server: Arc<dyn SessionFactory>,
+    options: MySqlOptions,
     shutdown: CancellationToken,
 ) {
     let connections = TaskTracker::new();
-    let service = Arc::new(Service {
+    let service = Arc::new(ListenerState {
         server,
         started: Instant::now(),
         seats: Semaphore::new(options.limits.connections_max),

@@ -1,10 +1,12 @@
 //! The binary values that a client binds to a prepared statement.
 
+use freshet_engine::CharacterSet;
 use freshet_types::value::Parameter;
-use mysql_common::constants::ColumnType::{self, *};
+use mysql_common::constants::ColumnType;
+use mysql_common::constants::ColumnType::*;
 
-use crate::CharacterSet;
-use crate::reader::Reader;
+use crate::reader::PacketReader;
+use crate::wire_text::WireText;
 
 const UNSIGNED: u8 = 0x80;
 
@@ -12,16 +14,16 @@ const UNSIGNED: u8 = 0x80;
 pub(crate) type WireType = [u8; 2];
 
 /// What is wrong with a value, in words that follow "Parameter 1".
-pub(crate) type Fault = &'static str;
+pub(crate) type ParameterFault = &'static str;
 
-const CUT_SHORT: Fault = "is cut short";
+const CUT_SHORT: ParameterFault = "is cut short";
 
 pub(crate) fn read(
     [code, flags]: WireType,
-    reader: &mut Reader,
+    reader: &mut PacketReader,
     set: CharacterSet,
-) -> Result<Parameter, Fault> {
-    const UNKNOWN: Fault = "has an unknown type";
+) -> Result<Parameter, ParameterFault> {
+    const UNKNOWN: ParameterFault = "has an unknown type";
     let mut integer = |width| integer(reader, width, flags & UNSIGNED != 0).ok_or(CUT_SHORT);
     match ColumnType::try_from(code).map_err(|_| UNKNOWN)? {
         MYSQL_TYPE_NULL => Ok(Parameter::Null),
@@ -66,11 +68,11 @@ pub(crate) fn text(
     [code, _]: WireType,
     bytes: &[u8],
     set: CharacterSet,
-) -> Result<Parameter, Fault> {
+) -> Result<Parameter, ParameterFault> {
     let set = match ColumnType::try_from(code) {
         Ok(
             MYSQL_TYPE_TINY_BLOB | MYSQL_TYPE_BLOB | MYSQL_TYPE_MEDIUM_BLOB | MYSQL_TYPE_LONG_BLOB,
-        ) => CharacterSet::UTF8MB4,
+        ) => CharacterSet::Utf8mb4,
         _ => set,
     };
     match set.decode_valid(bytes) {
@@ -80,7 +82,7 @@ pub(crate) fn text(
     }
 }
 
-fn integer(reader: &mut Reader, width: usize, is_unsigned: bool) -> Option<Parameter> {
+fn integer(reader: &mut PacketReader, width: usize, is_unsigned: bool) -> Option<Parameter> {
     let bytes = reader.bytes(width)?;
     let is_negative = !is_unsigned && bytes[width - 1] >= 0x80;
     let mut wide = [if is_negative { 0xff } else { 0 }; 16];
@@ -88,14 +90,14 @@ fn integer(reader: &mut Reader, width: usize, is_unsigned: bool) -> Option<Param
     Some(Parameter::Number(i128::from_le_bytes(wide).to_string()))
 }
 
-fn float(value: f64) -> Result<Parameter, Fault> {
+fn float(value: f64) -> Result<Parameter, ParameterFault> {
     let number = value.is_finite().then(|| format!("{value:e}"));
     number
         .map(Parameter::Number)
         .ok_or("is not a finite number")
 }
 
-fn decimal(bytes: &[u8]) -> Result<Parameter, Fault> {
+fn decimal(bytes: &[u8]) -> Result<Parameter, ParameterFault> {
     // Rust also reads words such as `inf`.
     let has_only_digits = bytes.iter().all(|byte| b"0123456789+-.eE".contains(byte));
     match str::from_utf8(bytes) {
@@ -107,7 +109,7 @@ fn decimal(bytes: &[u8]) -> Result<Parameter, Fault> {
 }
 
 /// A date or a time leaves out its last fields if they are zero.
-fn padded<const N: usize>(reader: &mut Reader) -> Result<[u8; N], Fault> {
+fn padded<const N: usize>(reader: &mut PacketReader) -> Result<[u8; N], ParameterFault> {
     let given = reader.counted().ok_or(CUT_SHORT)?;
     Ok(std::array::from_fn(|at| {
         given.get(at).copied().unwrap_or(0)

@@ -3,12 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use freshet_engine::CharacterSet;
 use freshet_types::value::Parameter;
 
-use crate::error_code::Failure;
-use crate::parameter::{self, WireType};
-use crate::reader::Reader;
-use crate::{CharacterSet, ErrorCode};
+use crate::error::{
+    BAD_ARGUMENTS, PACKET_TOO_LARGE, ReplyError, TOO_MANY_STATEMENTS, UNKNOWN_STATEMENT,
+};
+use crate::parameter;
+use crate::parameter::WireType;
+use crate::reader::PacketReader;
 
 /// MySQL's default for `max_prepared_stmt_count`.
 const STATEMENTS_MAX: usize = 16_382;
@@ -16,8 +19,8 @@ const STATEMENTS_MAX: usize = 16_382;
 /// reply, and read the rows at once.
 const EXECUTE_OPTIONS_BYTES: usize = 5;
 
-pub(crate) struct Statements {
-    by_id: HashMap<u32, Statement>,
+pub(crate) struct PreparedStatements {
+    by_id: HashMap<u32, PreparedStatement>,
     last_id: u32,
     /// The bound on all of their text, and on all of their long data.
     bytes_max: usize,
@@ -25,22 +28,22 @@ pub(crate) struct Statements {
     long_bytes: usize,
 }
 
-pub(crate) struct Source {
+pub(crate) struct PreparedSql {
     pub sql: String,
     pub database: Option<String>,
 }
 
-struct Statement {
-    source: Arc<Source>,
+struct PreparedStatement {
+    source: Arc<PreparedSql>,
     parameters: u16,
     /// A client may send them with the first execution alone.
     types: Vec<WireType>,
     long_data: HashMap<u16, Vec<u8>>,
     /// Long data gets no reply, so a fault in it is told at the next execution.
-    fault: Option<Failure>,
+    fault: Option<ReplyError>,
 }
 
-impl Statements {
+impl PreparedStatements {
     pub fn new(bytes_max: usize) -> Self {
         Self {
             by_id: HashMap::new(),
@@ -51,21 +54,24 @@ impl Statements {
         }
     }
 
-    pub fn add(&mut self, source: Source, parameters: u16) -> Result<u32, Failure> {
+    pub fn add(&mut self, source: PreparedSql, parameters: u16) -> Result<u32, ReplyError> {
         if self.by_id.len() == STATEMENTS_MAX || self.text_bytes + source.sql.len() > self.bytes_max
         {
-            return Err(ErrorCode::TOO_MANY_STATEMENTS.because(format!(
-                "A connection can hold {STATEMENTS_MAX} prepared statements, with no more text than \
+            return Err(ReplyError::new(
+                TOO_MANY_STATEMENTS,
+                format!(
+                    "A connection can hold {STATEMENTS_MAX} prepared statements, with no more text than \
                  'max_allowed_packet' ({} bytes); close some",
-                self.bytes_max
-            )));
+                    self.bytes_max
+                ),
+            ));
         }
         // Zero is no id, and MariaDB's drivers take the largest for "the one just prepared".
         let mut ids = (self.last_id + 1..u32::MAX).chain(1..);
         let id = ids.find(|id| !self.by_id.contains_key(id));
         self.last_id = id.expect("most ids are free");
         self.text_bytes += source.sql.len();
-        let statement = Statement {
+        let statement = PreparedStatement {
             source: Arc::new(source),
             parameters,
             types: Vec::new(),
@@ -85,32 +91,35 @@ impl Statements {
     }
 
     pub fn close(&mut self, arguments: &[u8]) {
-        let id = Reader(arguments).u32();
+        let id = PacketReader(arguments).u32();
         if let Some(statement) = id.and_then(|id| self.by_id.remove(&id)) {
             self.text_bytes -= statement.source.sql.len();
             self.long_bytes -= bytes_in(&statement.long_data);
         }
     }
 
-    pub fn reset(&mut self, arguments: &[u8]) -> Result<(), Failure> {
-        let statement = find(&mut self.by_id, &mut Reader(arguments))?;
+    pub fn reset(&mut self, arguments: &[u8]) -> Result<(), ReplyError> {
+        let statement = find(&mut self.by_id, &mut PacketReader(arguments))?;
         self.long_bytes -= bytes_in(&std::mem::take(&mut statement.long_data));
         statement.fault = None;
         Ok(())
     }
 
     pub fn add_long_data(&mut self, arguments: &[u8]) {
-        let mut reader = Reader(arguments);
+        let mut reader = PacketReader(arguments);
         let Ok(statement) = find(&mut self.by_id, &mut reader) else {
             return;
         };
         match reader.u16().filter(|index| *index < statement.parameters) {
             None => statement.fault = Some(bad("Long data was sent for no parameter")),
             Some(_) if self.long_bytes + reader.0.len() > self.bytes_max => {
-                statement.fault = Some(ErrorCode::PACKET_TOO_LARGE.because(format!(
-                    "Long data is bigger than 'max_allowed_packet' ({} bytes)",
-                    self.bytes_max
-                )));
+                statement.fault = Some(ReplyError::new(
+                    PACKET_TOO_LARGE,
+                    format!(
+                        "Long data is bigger than 'max_allowed_packet' ({} bytes)",
+                        self.bytes_max
+                    ),
+                ));
             }
             Some(index) => {
                 self.long_bytes += reader.0.len();
@@ -125,8 +134,8 @@ impl Statements {
         &mut self,
         arguments: &[u8],
         set: CharacterSet,
-    ) -> Result<(Arc<Source>, Values), Failure> {
-        let mut reader = Reader(arguments);
+    ) -> Result<(Arc<PreparedSql>, ParameterValues), ReplyError> {
+        let mut reader = PacketReader(arguments);
         let statement = find(&mut self.by_id, &mut reader)?;
         let long_data = std::mem::take(&mut statement.long_data);
         self.long_bytes -= bytes_in(&long_data);
@@ -136,15 +145,15 @@ impl Statements {
     }
 }
 
-type Values = Result<Vec<Parameter>, Failure>;
+type ParameterValues = Result<Vec<Parameter>, ReplyError>;
 
-impl Statement {
+impl PreparedStatement {
     fn values(
         &mut self,
-        mut reader: Reader,
+        mut reader: PacketReader,
         mut long_data: HashMap<u16, Vec<u8>>,
         set: CharacterSet,
-    ) -> Values {
+    ) -> ParameterValues {
         let count = usize::from(self.parameters);
         let cut_short = || bad("The command to execute is cut short");
         reader.bytes(EXECUTE_OPTIONS_BYTES).ok_or_else(cut_short)?;
@@ -171,12 +180,15 @@ impl Statement {
 }
 
 fn find<'a>(
-    by_id: &'a mut HashMap<u32, Statement>,
-    reader: &mut Reader,
-) -> Result<&'a mut Statement, Failure> {
+    by_id: &'a mut HashMap<u32, PreparedStatement>,
+    reader: &mut PacketReader,
+) -> Result<&'a mut PreparedStatement, ReplyError> {
     let id = reader.u32().unwrap_or(0);
     by_id.get_mut(&id).ok_or_else(|| {
-        ErrorCode::UNKNOWN_STATEMENT.because(format!("Unknown prepared statement handler ({id})"))
+        ReplyError::new(
+            UNKNOWN_STATEMENT,
+            format!("Unknown prepared statement handler ({id})"),
+        )
     })
 }
 
@@ -184,6 +196,6 @@ fn bytes_in(long_data: &HashMap<u16, Vec<u8>>) -> usize {
     long_data.values().map(Vec::len).sum()
 }
 
-fn bad(message: impl Into<String>) -> Failure {
-    ErrorCode::BAD_ARGUMENTS.because(message)
+fn bad(message: impl Into<String>) -> ReplyError {
+    ReplyError::new(BAD_ARGUMENTS, message)
 }

@@ -2,9 +2,9 @@
 
 use mysql_common::io::ReadMysqlExt;
 
-pub(crate) struct Reader<'a>(pub &'a [u8]);
+pub(crate) struct PacketReader<'a>(pub &'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> PacketReader<'a> {
     pub fn bytes(&mut self, count: usize) -> Option<&'a [u8]> {
         self.0.split_off(..count)
     }

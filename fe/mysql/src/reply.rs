@@ -1,47 +1,51 @@
 //! The payloads of OK and EOF packets.
 
 use bytes::BufMut;
+use freshet_engine::SessionStatus;
 use mysql_common::constants::StatusFlags;
 use mysql_common::io::BufMutExt;
-
-use crate::Status;
 
 const OK: u8 = 0x00;
 const EOF: u8 = 0xfe;
 
 /// What ends a reply, or a list within it.
 #[derive(Clone, Copy)]
-pub(crate) struct Ending {
-    pub status: Status,
+pub(crate) struct ReplyTrailer {
+    pub status: SessionStatus,
     /// The result of another statement follows.
     pub has_more: bool,
 }
 
-impl Ending {
+impl ReplyTrailer {
     pub fn ok(self, affected_rows: u64, info: &str) -> Vec<u8> {
         let mut payload = vec![OK];
         payload.put_lenenc_int(affected_rows);
         // No last insert id.
         payload.put_lenenc_int(0);
         payload.put_u16_le(self.flags());
-        payload.put_u16_le(self.status.warnings);
+        payload.put_u16_le(self.warnings());
         if !info.is_empty() {
             payload.put_lenenc_str(info.as_bytes());
         }
         payload
     }
 
-    /// Ends a list of columns or rows. A client that has deprecated EOF gets an OK under its header.
+    /// Ends a list of columns or rows. A client that has deprecated EOF gets an OK under its
+    /// header.
     pub fn end_of_list(self, deprecates_eof: bool) -> Vec<u8> {
         if deprecates_eof {
             return [&[EOF], &self.ok(0, "")[1..]].concat();
         }
         [
             [EOF].as_slice(),
-            &self.status.warnings.to_le_bytes(),
+            &self.warnings().to_le_bytes(),
             &self.flags().to_le_bytes(),
         ]
         .concat()
+    }
+
+    fn warnings(self) -> u16 {
+        u16::try_from(self.status.warnings).unwrap_or(u16::MAX)
     }
 
     fn flags(self) -> u16 {

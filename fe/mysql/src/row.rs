@@ -9,38 +9,39 @@ use arrow::datatypes::{
 };
 use bytes::BufMut;
 use chrono::{DateTime, Datelike, Timelike};
+use freshet_engine::CharacterSet;
 use freshet_types::schema::ResultColumn;
 use freshet_types::value::TextFormatter;
 use freshet_types::{Error, Result, bail};
 use mysql_common::constants::ColumnType::*;
 use mysql_common::io::BufMutExt;
 
-use crate::CharacterSet;
 use crate::column::describe;
+use crate::wire_text::WireText;
 
 pub(crate) const NULL: u8 = 0xfb;
 /// A binary row starts with a zero byte and two unused bits, and then has a bit for each NULL.
 const BITS_BEFORE_NULLS: usize = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Encoding {
+pub(crate) enum RowEncoding {
     Text,
     Binary,
 }
 
 /// Writes the rows of one batch.
-pub(crate) struct Rows {
+pub(crate) struct RowEncoder {
     pub count: usize,
     /// A payload so far has `?` for a character that the set lacks.
     pub has_replaced: bool,
-    encoding: Encoding,
+    encoding: RowEncoding,
     character_set: CharacterSet,
-    columns: Vec<(Values, Option<NullBuffer>)>,
+    columns: Vec<(ColumnEncoder, Option<NullBuffer>)>,
     cell: String,
     pub payload: Vec<u8>,
 }
 
-enum Values {
+enum ColumnEncoder {
     Text(TextFormatter),
     /// With the bytes that each takes.
     Signed(ScalarBuffer<i64>, usize),
@@ -50,11 +51,11 @@ enum Values {
     Microseconds(ScalarBuffer<i64>),
 }
 
-impl Rows {
+impl RowEncoder {
     pub fn new(
         batch: &RecordBatch,
         columns: &[ResultColumn],
-        encoding: Encoding,
+        encoding: RowEncoding,
         character_set: CharacterSet,
     ) -> Result<Self> {
         if batch.num_columns() != columns.len() {
@@ -63,7 +64,10 @@ impl Rows {
             ));
         }
         let columns = batch.columns().iter().zip(columns).map(|(array, column)| {
-            Ok((Values::new(array, column, encoding)?, array.logical_nulls()))
+            Ok((
+                ColumnEncoder::new(array, column, encoding)?,
+                array.logical_nulls(),
+            ))
         });
         Ok(Self {
             count: batch.num_rows(),
@@ -80,26 +84,26 @@ impl Rows {
     pub fn write(&mut self, row: usize, bytes_max: usize) -> Result<()> {
         let (payload, set) = (&mut self.payload, self.character_set);
         payload.clear();
-        if self.encoding == Encoding::Binary {
+        if self.encoding == RowEncoding::Binary {
             payload.resize((BITS_BEFORE_NULLS + self.columns.len()).div_ceil(8), 0);
         }
         for (bit, (values, nulls)) in (BITS_BEFORE_NULLS..).zip(&self.columns) {
             let is_null = nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
             match values {
-                _ if is_null && self.encoding == Encoding::Text => payload.push(NULL),
+                _ if is_null && self.encoding == RowEncoding::Text => payload.push(NULL),
                 _ if is_null => payload[bit / 8] |= 1 << (bit % 8),
-                Values::Text(formatter) => {
+                ColumnEncoder::Text(formatter) => {
                     self.cell.clear();
                     formatter.write(row, &mut self.cell);
                     let exact = set.encode(&self.cell);
                     self.has_replaced |= exact.is_none();
                     payload.put_lenenc_str(&exact.unwrap_or_else(|| set.encode_lossy(&self.cell)));
                 }
-                Values::Signed(values, width) => payload.put_int_le(values[row], *width),
-                Values::Unsigned(values) => payload.put_u64_le(values[row]),
-                Values::Float(values) => payload.put_f32_le(values[row]),
-                Values::Double(values) => payload.put_f64_le(values[row]),
-                Values::Microseconds(values) => put_moment(values[row], payload)?,
+                ColumnEncoder::Signed(values, width) => payload.put_int_le(values[row], *width),
+                ColumnEncoder::Unsigned(values) => payload.put_u64_le(values[row]),
+                ColumnEncoder::Float(values) => payload.put_f32_le(values[row]),
+                ColumnEncoder::Double(values) => payload.put_f64_le(values[row]),
+                ColumnEncoder::Microseconds(values) => put_moment(values[row], payload)?,
             }
             if payload.len() > bytes_max {
                 bail!(
@@ -112,11 +116,11 @@ impl Rows {
     }
 }
 
-impl Values {
+impl ColumnEncoder {
     /// A binary value takes the form that its column's definition announces.
-    fn new(array: &dyn Array, column: &ResultColumn, encoding: Encoding) -> Result<Self> {
+    fn new(array: &dyn Array, column: &ResultColumn, encoding: RowEncoding) -> Result<Self> {
         let text = || TextFormatter::new(array, column.declared).map(Self::Text);
-        if encoding == Encoding::Text {
+        if encoding == RowEncoding::Text {
             return text();
         }
         let signed = |width| values::<Int64Type>(array).map(|values| Self::Signed(values, width));

@@ -1,7 +1,7 @@
 //! Checking that a client knows a password, which it never sends.
 //!
-//! In both plugins the proof is the password's hash, masked by a hash of the nonce and of the stored
-//! double hash. Unmasked and hashed once more, it must give what is stored.
+//! In both plugins the proof is the password's hash, masked by a hash of the nonce and of the
+//! stored double hash. Unmasked and hashed once more, it must give what is stored.
 
 use freshet_types::Password;
 use rand::Rng;
@@ -12,12 +12,12 @@ use subtle::ConstantTimeEq;
 const NONCE_BYTES: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Plugin {
+pub(crate) enum AuthPlugin {
     Native,
     CachingSha2,
 }
 
-impl Plugin {
+impl AuthPlugin {
     pub fn name(self) -> &'static [u8] {
         match self {
             Self::Native => b"mysql_native_password",
@@ -38,13 +38,13 @@ impl Nonce {
     }
 }
 
-pub(crate) struct Proof {
-    pub plugin: Plugin,
+pub(crate) struct PasswordProof {
+    pub plugin: AuthPlugin,
     pub nonce: Nonce,
     pub scramble: Vec<u8>,
 }
 
-impl Proof {
+impl PasswordProof {
     /// Whether the client has no password.
     pub fn is_empty(&self) -> bool {
         matches!(self.scramble.as_slice(), [] | [0])
@@ -54,10 +54,10 @@ impl Proof {
         let nonce = &self.nonce.0[..NONCE_BYTES];
         match (password, self.plugin) {
             (Password::None, _) => self.is_empty(),
-            (Password::Hashed { sha1, .. }, Plugin::Native) => self
+            (Password::Hashed { sha1, .. }, AuthPlugin::Native) => self
                 .unmasked(&Sha1::digest([nonce, sha1].concat()))
                 .is_some_and(|hash| Sha1::digest(hash)[..].ct_eq(sha1).into()),
-            (Password::Hashed { sha256, .. }, Plugin::CachingSha2) => self
+            (Password::Hashed { sha256, .. }, AuthPlugin::CachingSha2) => self
                 .unmasked(&Sha256::digest([sha256, nonce].concat()))
                 .is_some_and(|hash| Sha256::digest(hash)[..].ct_eq(sha256).into()),
         }

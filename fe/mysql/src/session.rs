@@ -1,19 +1,21 @@
 //! What the protocol asks of the database behind it.
+//!
+//! `adapter.rs` implements these traits with the engine. The protocol's tests implement them with a
+//! mock, so that they need no cluster.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_api::backend::Batches;
-use freshet_env::execution::Execution;
+use freshet_engine::{
+    CharacterSet, CharacterSets, ClientLogin, SessionStatus, StatementDescription,
+    StatementRequest, StatementResult,
+};
 use freshet_types::schema::ResultColumn;
-use freshet_types::value::Parameter;
 use freshet_types::{Password, Result};
 
-use crate::{CharacterSet, CharacterSets, ClientFiles};
-
 #[async_trait]
-pub trait Server: Send + Sync {
+pub trait SessionFactory: Send + Sync {
     /// An id that no other connection has, on any server that a KILL of it could reach.
     async fn connection_id(&self) -> Result<u32>;
 
@@ -23,29 +25,23 @@ pub trait Server: Send + Sync {
 
     /// Opens a session for a client that has proved `password`, or gives the error that it is
     /// to see.
-    async fn connect(&self, login: Login, password: Password) -> Result<Box<dyn Session>>;
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Login {
-    pub connection_id: u32,
-    pub user: String,
-    pub database: Option<String>,
-    pub peer: SocketAddr,
-    /// The cipher suite, if the connection is under TLS.
-    pub cipher: Option<&'static str>,
+    async fn connect(
+        &self,
+        login: ClientLogin,
+        password: Password,
+    ) -> Result<Box<dyn ProtocolSession>>;
 }
 
 /// The state of one connection. It is dropped when the connection ends or changes its user, and
 /// must then roll back whatever is open.
 #[async_trait]
-pub trait Session: Send {
+pub trait ProtocolSession: Send {
     /// Runs one statement. The future is always polled to completion, even if the client leaves
     /// or the server shuts down. The batches of its response may be dropped unread.
-    async fn query(&mut self, request: Request<'_>) -> Result<Response>;
+    async fn query(&mut self, request: StatementRequest<'_>) -> Result<StatementResult>;
 
     /// Checks a statement that may hold `?`, and runs nothing.
-    async fn prepare(&mut self, sql: &str) -> Result<Prepared>;
+    async fn prepare(&mut self, sql: &str) -> Result<StatementDescription>;
 
     fn character_sets(&self) -> CharacterSets;
 
@@ -78,52 +74,8 @@ pub trait Session: Send {
     /// The columns of a table in the current database, which shells use for completion.
     async fn table_columns(&mut self, table: &str) -> Result<Vec<ResultColumn>>;
 
-    fn status(&self) -> Status;
+    fn status(&self) -> SessionStatus;
 
     /// How long the client may leave a reply unread.
     fn write_timeout(&self) -> Duration;
-}
-
-pub struct Request<'a> {
-    pub sql: &'a str,
-    /// Only a prepared statement has one.
-    pub binding: Option<Binding<'a>>,
-    /// Stopped by KILL, and when the client leaves. The statement should then fail with nothing
-    /// written, unless its commit has begun.
-    pub execution: Execution,
-    pub files: ClientFiles,
-}
-
-#[derive(Clone, Copy)]
-pub struct Binding<'a> {
-    /// One for each `?`, in order.
-    pub parameters: &'a [Parameter],
-    /// The current database when the statement was prepared, which its names still refer to.
-    pub database: Option<&'a str>,
-}
-
-pub struct Prepared {
-    pub parameters: usize,
-    /// Those of its result, if they can be told yet. Each execution states them again.
-    pub columns: Vec<ResultColumn>,
-}
-
-pub enum Response {
-    Done {
-        affected_rows: u64,
-        info: String,
-    },
-    /// There is at least one column, and each batch has one array for each.
-    Rows {
-        columns: Vec<ResultColumn>,
-        batches: Batches,
-    },
-}
-
-/// What every reply tells the client about its session.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Status {
-    pub autocommit: bool,
-    pub in_transaction: bool,
-    pub warnings: u16,
 }

@@ -1,18 +1,170 @@
-//! The frontend: it serves SQL and loads, and commits them through the metadata's Raft group.
+//! A frontend process: this crate opens its parts, and runs its servers and background tasks.
+//!
+//! It is wiring only, and may use every other frontend crate. The `freshet` program calls it. For
+//! how a statement runs, start at `freshet-engine`. For backends and tablets, start at
+//! `freshet-cluster`.
 
-mod access;
-mod console;
-mod context;
-mod ddl;
-mod jobs;
-mod load;
-mod names;
-mod node;
-mod read;
-mod session;
-mod show;
-mod transaction;
-mod write;
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::HeaderMap;
+use freshet_api::backend::Backend;
+use freshet_api::frontend::Frontend;
+use freshet_cluster::ClusterManager;
+use freshet_engine::{Engine, StreamLoader};
+use freshet_env::http;
+use freshet_env::metrics::Metrics;
+use freshet_env::settings::Settings;
+use freshet_exec::distributed::add_worker;
+use freshet_rpc::Connections;
+use freshet_types::access::AccountName;
+use freshet_types::{Password, Result};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 
 pub use freshet_meta::{ClientPorts, Place};
-pub use node::{Listeners, Node, ROOT_PASSWORD_VARIABLE};
+
+pub struct Listeners {
+    pub query: TcpListener,
+    pub http: TcpListener,
+}
+
+pub const ROOT_PASSWORD_VARIABLE: &str = "FRESHET_ROOT_PASSWORD";
+
+pub struct Node {
+    cluster: Arc<ClusterManager>,
+    engine: Arc<Engine>,
+    expects_root_password: bool,
+}
+
+impl Node {
+    pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Arc<Self>> {
+        let expects_root_password = place.root_password.is_some();
+        let cluster = Arc::new(ClusterManager::open(directory, settings, place).await?);
+        let engine = Arc::new(Engine::new(cluster.clone(), directory)?);
+        Ok(Arc::new(Self {
+            cluster,
+            engine,
+            expects_root_password,
+        }))
+    }
+
+    /// Returns once this frontend can take statements. [`Self::serve_cluster`] must be running.
+    pub async fn enter(&self) -> Result<()> {
+        self.cluster.meta.enter().await?;
+        let state = self.cluster.meta.latest();
+        let root = state.account(&AccountName::root());
+        if self.expects_root_password && root.is_ok_and(|root| root.password == Password::None) {
+            tracing::warn!(
+                "root has no password: {ROOT_PASSWORD_VARIABLE} counts only when a cluster is founded, so use SET PASSWORD"
+            );
+        }
+        Ok(())
+    }
+
+    /// Raises the cluster version now, if every node supports a higher one.
+    pub async fn raise_version(&self) -> Result<()> {
+        self.cluster.meta.raise_version().await
+    }
+
+    /// Fails, as a statement would, unless it can take one.
+    pub async fn check_health(&self) -> Result<()> {
+        self.cluster.meta.linearize().await
+    }
+
+    /// The connections to backends, which a backend in this process shares.
+    pub fn connections(&self) -> &Connections {
+        self.cluster.connections()
+    }
+
+    /// What a backend in this process calls in place of the RPC port.
+    pub fn local_service(&self) -> Arc<dyn Frontend> {
+        self.cluster.clone()
+    }
+
+    /// Adds this frontend's metrics. It fails only if the request's `headers` give a wrong login.
+    pub async fn measure(
+        &self,
+        metrics: &mut Metrics,
+        peer: IpAddr,
+        headers: &HeaderMap,
+    ) -> Result<()> {
+        freshet_http::add_metrics(&self.engine, metrics, peer, headers).await
+    }
+
+    /// Serves other nodes until `shutdown`, and then hands over the leadership. It fails if the
+    /// metadata can no longer be stored, or this frontend is removed. A backend in the same process
+    /// shares the RPC port.
+    pub async fn serve_cluster(
+        self: Arc<Self>,
+        listener: TcpListener,
+        local_backend: Option<Arc<dyn Backend>>,
+        shutdown: CancellationToken,
+    ) -> Result<()> {
+        let mut routes =
+            freshet_admin::add_routes(self.cluster.meta.routes(), self.engine.clone())?;
+        routes = freshet_load::add_loader(routes, Arc::new(StreamLoader(self.engine.clone())));
+        if local_backend.is_some() {
+            let (peers, runtime) = (self.engine.peers.clone(), self.engine.planner.runtime());
+            routes = add_worker(routes, self.cluster.clone(), peers, runtime);
+        }
+        let services = freshet_rpc::Services {
+            frontend: Some(self.cluster.clone()),
+            backend: local_backend,
+            others: routes,
+        };
+        let credentials = self.cluster.credentials.clone();
+        let leave = async {
+            shutdown.cancelled().await;
+            self.cluster.meta.step_down().await;
+        };
+        tokio::select! {
+            served = freshet_rpc::serve(listener, services, credentials, CancellationToken::new()) => served?,
+            () = leave => {}
+            error = self.cluster.meta.failed() => return Err(error),
+            () = self.cluster.run_background_tasks() => unreachable!("they have no end"),
+        };
+        self.cluster.meta.shutdown().await
+    }
+
+    /// Serves SQL, loads, the console and the `other` HTTP routes, and runs jobs, until `shutdown`.
+    pub async fn serve_clients(
+        self: Arc<Self>,
+        listeners: Listeners,
+        other: Router,
+        shutdown: CancellationToken,
+    ) -> Result<()> {
+        let mysql = async {
+            let engine = self.engine.clone();
+            tokio::select! {
+                () = freshet_mysql::serve(listeners.query, engine, shutdown.clone()) => {}
+                () = self.engine.processes.keep_reserving_ids() => unreachable!("it never returns"),
+                () = self.run_jobs_and_wind_down(&shutdown) => unreachable!("it never returns"),
+            }
+            Ok(())
+        };
+        let routes = other
+            .merge(freshet_http::routes(self.engine.clone()))
+            .merge(freshet_console::routes(self.engine.clone()));
+        let tls = self.cluster.credentials.server_tls();
+        let http = http::serve(
+            listeners.http,
+            routes,
+            tls,
+            &self.cluster.settings,
+            &shutdown,
+        );
+        tokio::join!(mysql, http).0
+    }
+
+    /// Runs jobs until `shutdown`, and then sees to it that every statement ends. It never returns.
+    async fn run_jobs_and_wind_down(&self, shutdown: &CancellationToken) {
+        shutdown
+            .run_until_cancelled(freshet_engine::run_jobs(&self.engine))
+            .await;
+        self.engine.stop_statements().await;
+        std::future::pending().await
+    }
+}

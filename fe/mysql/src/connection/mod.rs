@@ -8,6 +8,9 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Instant;
 
+use freshet_engine::{
+    CharacterSet, CharacterSets, ClientLogin, ErrorCode, ProcessHandle, ProcessKind,
+};
 use freshet_types::{Error, ErrorKind, Result, error};
 use futures::FutureExt;
 use mysql_common::constants::{CapabilityFlags, Command};
@@ -16,16 +19,18 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 
-use crate::channel::Channel;
-use crate::error_code::Failure;
-use crate::prepared::Statements;
-use crate::processes::{Listed, ProcessKind};
-use crate::reader::Reader;
-use crate::reply::Ending;
-use crate::row::NULL;
-use crate::{
-    CharacterSet, CharacterSets, ErrorCode, Login, Options, Server, Session, column, handshake,
+use crate::channel::PacketChannel;
+use crate::error::{
+    NO_CURSOR, READ_TIMEOUT, ReplyError, TOO_MANY_CONNECTIONS, UNKNOWN_COMMAND, error_packet,
+    greeting_error_packet,
 };
+use crate::prepared::PreparedStatements;
+use crate::reader::PacketReader;
+use crate::reply::ReplyTrailer;
+use crate::row::NULL;
+use crate::session::{ProtocolSession, SessionFactory};
+use crate::wire_text::WireText;
+use crate::{MySqlOptions, column, handshake};
 
 const QUIT: u8 = Command::COM_QUIT as u8;
 const INIT_DB: u8 = Command::COM_INIT_DB as u8;
@@ -45,29 +50,32 @@ const FETCH: u8 = Command::COM_STMT_FETCH as u8;
 const RESET_CONNECTION: u8 = Command::COM_RESET_CONNECTION as u8;
 
 /// What the connections of one listener share.
-pub(crate) struct Service {
-    pub server: Arc<dyn Server>,
-    pub options: Options,
+pub(crate) struct ListenerState {
+    pub server: Arc<dyn SessionFactory>,
+    pub options: MySqlOptions,
     pub started: Instant,
     /// Each connection holds one, also while it logs in.
     pub seats: Semaphore,
 }
 
-impl Service {
+impl ListenerState {
     /// Runs a step of a login that began at `start`. Checking the account is not such a step: it
     /// waits for the cluster, whose own error says what is down.
     async fn in_login_time<T>(
         &self,
         start: Instant,
-        step: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
+        step: impl Future<Output = Result<T, ReplyError>>,
+    ) -> Result<T, ReplyError> {
         let limit = self.options.limits.login_timeout;
         let finished = timeout_at((start + limit).into(), guarded(step)).await;
         finished.map_err(|_| {
-            ErrorCode::READ_TIMEOUT.because(format!(
-                "Logging in took longer than 'connect_timeout' ({} s)",
-                limit.as_secs()
-            ))
+            ReplyError::new(
+                READ_TIMEOUT,
+                format!(
+                    "Logging in took longer than 'connect_timeout' ({} s)",
+                    limit.as_secs()
+                ),
+            )
         })?
     }
 }
@@ -75,28 +83,31 @@ impl Service {
 pub(crate) async fn run(
     stream: TcpStream,
     peer: SocketAddr,
-    service: &Service,
+    service: &ListenerState,
     closing: CancellationToken,
 ) -> io::Result<()> {
-    let Service {
+    let ListenerState {
         server, options, ..
     } = service;
     let start = Instant::now();
-    let mut channel = Channel::new(stream, options.limits, closing.clone())?;
+    let mut channel = PacketChannel::new(stream, options.limits, closing.clone())?;
     let seated = service.in_login_time(start, async {
         let seat = service.seats.try_acquire().map_err(|_| {
-            ErrorCode::TOO_MANY_CONNECTIONS.because(format!(
-                "Too many connections: 'max_connections' is {}",
-                options.limits.connections_max
-            ))
+            ReplyError::new(
+                TOO_MANY_CONNECTIONS,
+                format!(
+                    "Too many connections: 'max_connections' is {}",
+                    options.limits.connections_max
+                ),
+            )
         })?;
         Ok((seat, channel.while_open(server.connection_id()).await??))
     });
-    let mut login_set = CharacterSet::UTF8MB4;
+    let mut login_set = CharacterSet::Utf8mb4;
     let (_seat, id) = match seated.await {
         Ok(seated) => seated,
         Err(failure) => {
-            return Err(dismiss(&mut channel, failure, login_set, ErrorCode::greeting).await);
+            return Err(dismiss(&mut channel, failure, login_set, greeting_error_packet).await);
         }
     };
     let admitted = guarded(async {
@@ -109,20 +120,20 @@ pub(crate) async fn run(
     let (session, login, capabilities) = match admitted.await {
         Ok(admitted) => admitted,
         Err(failure) => {
-            return Err(dismiss(&mut channel, failure, login_set, ErrorCode::packet).await);
+            return Err(dismiss(&mut channel, failure, login_set, error_packet).await);
         }
     };
     channel.admit();
-    let connection = Connection {
+    let connection = MySqlConnection {
         session,
-        listed: options
+        process: options
             .processes
             .add(ProcessKind::Connection, &login, closing),
         channel,
         login,
         login_set,
         capabilities,
-        statements: Statements::new(options.limits.packet_bytes_max),
+        statements: PreparedStatements::new(options.limits.packet_bytes_max),
         service,
     };
     connection.serve().await
@@ -130,41 +141,42 @@ pub(crate) async fn run(
 
 /// Tells a client why its connection ends.
 async fn dismiss(
-    channel: &mut Channel,
-    failure: Failure,
+    channel: &mut PacketChannel,
+    failure: ReplyError,
     set: CharacterSet,
     packet: fn(ErrorCode, &str, CharacterSet) -> Vec<u8>,
 ) -> io::Error {
     match failure {
-        Failure::Command(code, message) => {
+        ReplyError::Command(code, message) => {
             if channel.send(&packet(code, &message, set)).is_ok() {
                 // The client may have gone.
                 let _ = channel.flush().await;
             }
             io::Error::other(message)
         }
-        Failure::Connection(error) => error,
+        ReplyError::Connection(error) => error,
     }
 }
 
-struct Connection<'a> {
+struct MySqlConnection<'a> {
     /// Declared first, so that it has rolled back by the time that anyone sees the connection go.
-    session: Box<dyn Session>,
-    listed: Listed,
-    channel: Channel,
-    login: Login,
+    session: Box<dyn ProtocolSession>,
+    process: ProcessHandle,
+    channel: PacketChannel,
+    login: ClientLogin,
     login_set: CharacterSet,
     /// Those that both sides set.
     capabilities: CapabilityFlags,
-    statements: Statements,
-    service: &'a Service,
+    statements: PreparedStatements,
+    service: &'a ListenerState,
 }
 
-impl Connection<'_> {
+impl MySqlConnection<'_> {
     async fn serve(mut self) -> io::Result<()> {
-        self.channel.send(&self.ending(false).ok(0, ""))?;
+        self.channel.send(&self.trailer(false).ok(0, ""))?;
         loop {
-            self.listed.rest(&self.login.user, self.session.database());
+            self.process
+                .set_idle(&self.login.user, self.session.database());
             self.channel.write_timeout = self.session.write_timeout();
             let command = self.next_command().await?;
             if command.first() == Some(&QUIT) {
@@ -173,15 +185,15 @@ impl Connection<'_> {
             // The output only ever holds whole packets, so an ERR can follow whatever was sent.
             match guarded(self.answer(&command)).await {
                 Ok(()) => {}
-                Err(Failure::Command(code, message)) => {
+                Err(ReplyError::Command(code, message)) => {
                     if code == ErrorCode::of(ErrorKind::Internal) {
                         self.session.note_internal_error();
                     }
-                    self.listed.count_error(code.number);
+                    self.process.count_error(code.number);
                     let set = self.session.character_sets().results;
-                    self.channel.send(&code.packet(&message, set))?
+                    self.channel.send(&error_packet(code, &message, set))?
                 }
-                Err(Failure::Connection(error)) => return Err(error),
+                Err(ReplyError::Connection(error)) => return Err(error),
             }
         }
     }
@@ -198,14 +210,14 @@ impl Connection<'_> {
         }
     }
 
-    async fn answer(&mut self, command: &[u8]) -> Result<(), Failure> {
+    async fn answer(&mut self, command: &[u8]) -> Result<(), ReplyError> {
         match command {
             [QUERY, sql @ ..] => return self.query(sql).await,
             [PREPARE, sql @ ..] => return self.prepare(sql).await,
             [EXECUTE, arguments @ ..] => return self.execute(arguments).await,
             [FIELD_LIST, arguments @ ..] => return self.send_fields(arguments).await,
             [KILL, arguments @ ..] => {
-                let id = Reader(arguments).u32().unwrap_or(0);
+                let id = PacketReader(arguments).u32().unwrap_or(0);
                 return self.query(format!("KILL {id}").as_bytes()).await;
             }
             [STATISTICS, ..] => return Ok(self.channel.send(self.statistics().as_bytes())?),
@@ -234,15 +246,18 @@ impl Connection<'_> {
             [CHANGE_USER, arguments @ ..] => self.change_user(arguments).await?,
 
             [FETCH, ..] => {
-                return Err(ErrorCode::NO_CURSOR.because("The statement has no open cursor"));
+                return Err(ReplyError::new(
+                    NO_CURSOR,
+                    "The statement has no open cursor",
+                ));
             }
             [code, ..] => {
                 let message = format!("Command {code:#04x} is not supported");
-                return Err(ErrorCode::UNKNOWN_COMMAND.because(message));
+                return Err(ReplyError::new(UNKNOWN_COMMAND, message));
             }
-            [] => return Err(ErrorCode::UNKNOWN_COMMAND.because("The command is empty")),
+            [] => return Err(ReplyError::new(UNKNOWN_COMMAND, "The command is empty")),
         }
-        Ok(self.channel.send(&self.ending(false).ok(0, ""))?)
+        Ok(self.channel.send(&self.trailer(false).ok(0, ""))?)
     }
 
     /// MySQL goes back to the server's character set, and drivers that changed theirs expect that.
@@ -269,7 +284,7 @@ impl Connection<'_> {
         match admitted.await {
             Ok(admitted) => (self.session, self.login) = admitted,
             Err(failure) => {
-                return Err(dismiss(channel, failure, login_set, ErrorCode::packet).await);
+                return Err(dismiss(channel, failure, login_set, error_packet).await);
             }
         }
         self.login_set = login_set;
@@ -288,7 +303,7 @@ impl Connection<'_> {
     }
 
     /// The arguments are a table's name, a NUL, and a pattern for the columns.
-    async fn send_fields(&mut self, arguments: &[u8]) -> Result<(), Failure> {
+    async fn send_fields(&mut self, arguments: &[u8]) -> Result<(), ReplyError> {
         let arguments = self.client_set().decode(arguments, "table name")?;
         let (table, pattern) = arguments.split_once('\0').unwrap_or((&arguments, ""));
         if !matches!(pattern.trim_end_matches('\0'), "" | "%") {
@@ -303,8 +318,8 @@ impl Connection<'_> {
         Ok(self.end_list(false)?)
     }
 
-    fn ending(&self, has_more: bool) -> Ending {
-        Ending {
+    fn trailer(&self, has_more: bool) -> ReplyTrailer {
+        ReplyTrailer {
             status: self.session.status(),
             has_more,
         }
@@ -312,7 +327,7 @@ impl Connection<'_> {
 
     fn end_list(&mut self, has_more: bool) -> io::Result<()> {
         let deprecates_eof = self.can(CapabilityFlags::CLIENT_DEPRECATE_EOF);
-        let payload = self.ending(has_more).end_of_list(deprecates_eof);
+        let payload = self.trailer(has_more).end_of_list(deprecates_eof);
         self.channel.send(&payload)
     }
 

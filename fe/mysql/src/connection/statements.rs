@@ -6,6 +6,9 @@ use std::pin::pin;
 use arrow::datatypes::DataType;
 use bytes::BufMut;
 use freshet_api::backend::Batches;
+use freshet_engine::{
+    BoundParameters, CharacterSet, ClientFiles, StatementRequest, StatementResult,
+};
 use freshet_env::execution::Execution;
 use freshet_types::schema::ResultColumn;
 use freshet_types::{Error, Result};
@@ -14,16 +17,18 @@ use mysql_common::constants::CapabilityFlags;
 use mysql_common::io::BufMutExt;
 use tokio_util::sync::CancellationToken;
 
-use super::{Connection, guarded};
-use crate::error_code::Failure;
-use crate::prepared::Source;
-use crate::row::{Encoding, Rows};
-use crate::{Binding, CharacterSet, ClientFiles, ErrorCode, Request, Response, column};
+use super::{MySqlConnection, guarded};
+use crate::column;
+use crate::error::{ReplyError, TOO_MANY_PARAMETERS};
+use crate::files::relay_file;
+use crate::prepared::PreparedSql;
+use crate::row::{RowEncoder, RowEncoding};
+use crate::wire_text::WireText;
 
-impl Connection<'_> {
+impl MySqlConnection<'_> {
     /// Runs the statements in turn, up to the first that fails.
-    pub(super) async fn query(&mut self, bytes: &[u8]) -> Result<(), Failure> {
-        self.listed.count_question();
+    pub(super) async fn query(&mut self, bytes: &[u8]) -> Result<(), ReplyError> {
+        self.process.count_question();
         let mut start = Some(0);
         while let Some(offset) = start {
             start = self.query_in_one_set(bytes, offset).await?;
@@ -37,7 +42,7 @@ impl Connection<'_> {
         &mut self,
         bytes: &[u8],
         start: usize,
-    ) -> Result<Option<usize>, Failure> {
+    ) -> Result<Option<usize>, ReplyError> {
         let set = self.client_set();
         let (mut text, invalid) = set.decode_valid(&bytes[start..]);
         let valid_length = text.len();
@@ -71,33 +76,36 @@ impl Connection<'_> {
         }
     }
 
-    pub(super) async fn prepare(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+    pub(super) async fn prepare(&mut self, bytes: &[u8]) -> Result<(), ReplyError> {
         let sql = self.client_set().decode(bytes, "statement");
         let sql = sql.inspect_err(|_| self.session.note_unrun(&String::from_utf8_lossy(bytes)))?;
         let sent = self.send_prepared(&sql).await;
         sent.inspect_err(|_| self.session.note_unrun(&sql))
     }
 
-    pub(super) async fn execute(&mut self, arguments: &[u8]) -> Result<(), Failure> {
+    pub(super) async fn execute(&mut self, arguments: &[u8]) -> Result<(), ReplyError> {
         let (source, parameters) = self.statements.bind(arguments, self.client_set())?;
-        let binding = Binding {
+        let binding = BoundParameters {
             parameters: &parameters.inspect_err(|_| self.session.note_unrun(&source.sql))?,
             database: source.database.as_deref(),
         };
-        self.listed.count_question();
+        self.process.count_question();
         self.run(&source.sql, Some(binding), false).await
     }
 
-    async fn send_prepared(&mut self, sql: &str) -> Result<(), Failure> {
+    async fn send_prepared(&mut self, sql: &str) -> Result<(), ReplyError> {
         let prepared = self.session.prepare(sql).await?;
         let counts = [prepared.columns.len(), prepared.parameters].map(u16::try_from);
         let [Ok(columns), Ok(parameters)] = counts else {
-            return Err(ErrorCode::TOO_MANY_PARAMETERS.because(format!(
-                "A prepared statement can have at most {} parameters, and as many columns",
-                u16::MAX
-            )));
+            return Err(ReplyError::new(
+                TOO_MANY_PARAMETERS,
+                format!(
+                    "A prepared statement can have at most {} parameters, and as many columns",
+                    u16::MAX
+                ),
+            ));
         };
-        let source = Source {
+        let source = PreparedSql {
             sql: sql.to_owned(),
             database: self.session.database().map(str::to_owned),
         };
@@ -122,22 +130,22 @@ impl Connection<'_> {
     async fn run(
         &mut self,
         sql: &str,
-        binding: Option<Binding<'_>>,
+        binding: Option<BoundParameters<'_>>,
         has_more: bool,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ReplyError> {
         let execution = Execution::start();
-        self.listed.begin(sql, &execution);
+        self.process.begin(sql, &execution);
         self.channel.write_timeout = self.session.write_timeout();
         match self.attend(sql, binding, &execution).await?? {
-            Response::Done {
+            StatementResult::Done {
                 affected_rows,
                 info,
             } => {
-                let payload = self.ending(has_more).ok(affected_rows, &info);
+                let payload = self.trailer(has_more).ok(affected_rows, &info);
                 self.channel.send(&payload)?;
             }
-            Response::Rows { columns, batches } => {
-                let encoding = binding.map_or(Encoding::Text, |_| Encoding::Binary);
+            StatementResult::Rows { columns, batches } => {
+                let encoding = binding.map_or(RowEncoding::Text, |_| RowEncoding::Binary);
                 let sending = self.send_rows(&columns, batches, encoding, has_more);
                 execution.run(sending).await??;
                 self.end_list(has_more)?;
@@ -149,17 +157,17 @@ impl Connection<'_> {
         Ok(())
     }
 
-    /// Waits for a statement to end, and meanwhile relays the file that it may ask for. If the client
-    /// leaves, it interrupts the statement, and still waits.
+    /// Waits for a statement to end, and meanwhile relays the file that it may ask for. If the
+    /// client leaves, it interrupts the statement, and still waits.
     async fn attend(
         &mut self,
         sql: &str,
-        binding: Option<Binding<'_>>,
+        binding: Option<BoundParameters<'_>>,
         execution: &Execution,
-    ) -> io::Result<Result<Response>> {
+    ) -> io::Result<Result<StatementResult>> {
         let sends_files = self.can(CapabilityFlags::CLIENT_LOCAL_FILES) && binding.is_none();
         let (files, mut wanted) = ClientFiles::new(sends_files);
-        let request = Request {
+        let request = StatementRequest {
             sql,
             binding,
             execution: execution.clone(),
@@ -180,7 +188,7 @@ impl Connection<'_> {
                     () = &mut stop => return Ok(()),
                     Some(file) = wanted.recv() => {
                         wanted.close();
-                        file.relay(channel, set, &ended).await?;
+                        relay_file(file, channel, set, &ended).await?;
                     }
                     error = channel.deserted() => return Err(error),
                 }
@@ -200,9 +208,9 @@ impl Connection<'_> {
         &mut self,
         columns: &[ResultColumn],
         mut batches: Batches,
-        encoding: Encoding,
+        encoding: RowEncoding,
         has_more: bool,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ReplyError> {
         let bytes_max = self.service.options.limits.packet_bytes_max;
         let (set, mut has_replaced) = (self.session.character_sets().results, false);
         // Until there is a row to send, a failure is the whole reply.
@@ -247,12 +255,12 @@ impl Connection<'_> {
 async fn next_rows(
     batches: &mut Batches,
     columns: &[ResultColumn],
-    encoding: Encoding,
+    encoding: RowEncoding,
     set: CharacterSet,
-) -> Result<Option<Rows>> {
+) -> Result<Option<RowEncoder>> {
     while let Some(batch) = batches.try_next().await? {
         if batch.num_rows() > 0 {
-            return Rows::new(&batch, columns, encoding, set).map(Some);
+            return RowEncoder::new(&batch, columns, encoding, set).map(Some);
         }
     }
     Ok(None)

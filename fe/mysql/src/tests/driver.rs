@@ -1,16 +1,17 @@
 //! What `mysql_async` sees. It deprecates EOF and takes the password plugin that is offered.
 
+use freshet_engine::KillScope;
 use freshet_env::settings::Limits;
 use mysql_async::consts::ColumnType::*;
 use mysql_async::prelude::Queryable;
 use mysql_async::{ChangeUserOpts, Conn, Error, OptsBuilder, Row, Value};
 
-use super::Fixture;
-use crate::{Kill, Options};
+use super::MockFixture;
+use crate::MySqlOptions;
 
 const PACKET_BYTES_MAX: usize = 20 << 20;
 
-fn options(fixture: &Fixture) -> OptsBuilder {
+fn options(fixture: &MockFixture) -> OptsBuilder {
     // With these set, the driver does not ask the server for them.
     OptsBuilder::default()
         .prefer_socket(false)
@@ -21,7 +22,7 @@ fn options(fixture: &Fixture) -> OptsBuilder {
         .user(Some("root"))
 }
 
-async fn connect(fixture: &Fixture) -> Conn {
+async fn connect(fixture: &MockFixture) -> Conn {
     Conn::new(options(fixture)).await.unwrap()
 }
 
@@ -38,7 +39,7 @@ async fn text(connection: &mut Conn, sql: &str) -> String {
 
 #[tokio::test]
 async fn only_the_right_password_logs_in() {
-    let fixture = Fixture::start().await;
+    let fixture = MockFixture::start().await;
     let login = |user, password| options(&fixture).user(Some(user)).pass(Some(password));
     for (user, password, used) in [
         ("root", "word", "YES"),
@@ -64,7 +65,7 @@ async fn only_the_right_password_logs_in() {
 
 #[tokio::test]
 async fn results_arrive_whole() {
-    let fixture = Fixture::start().await;
+    let fixture = MockFixture::start().await;
     let mut connection = connect(&fixture).await;
     let numbers: Vec<i64> = connection.query("numbers").await.unwrap();
     assert!(numbers.into_iter().eq(0..50_001));
@@ -87,7 +88,7 @@ async fn results_arrive_whole() {
 
 #[tokio::test]
 async fn columns_have_mysql_types() {
-    let fixture = Fixture::start().await;
+    let fixture = MockFixture::start().await;
     let row: Row = connect(&fixture)
         .await
         .query_first("types")
@@ -121,7 +122,7 @@ async fn columns_have_mysql_types() {
 
 #[tokio::test]
 async fn the_connection_outlives_errors_and_panics() {
-    let fixture = Fixture::start().await;
+    let fixture = MockFixture::start().await;
     let mut connection = connect(&fixture).await;
     for (sql, expected) in [
         ("missing", "1146 42S02 Unknown table 't'"),
@@ -142,9 +143,9 @@ async fn packets_span_chunks_up_to_the_limit() {
         packet_bytes_max: PACKET_BYTES_MAX,
         ..Limits::default()
     };
-    let fixture = Fixture::with(Options {
+    let fixture = MockFixture::with(MySqlOptions {
         limits,
-        ..Options::default()
+        ..MySqlOptions::default()
     })
     .await;
     let mut connection = connect(&fixture).await;
@@ -172,7 +173,7 @@ async fn packets_span_chunks_up_to_the_limit() {
 
 #[tokio::test]
 async fn shutdown_answers_a_running_statement_and_drops_every_session() {
-    let mut fixture = Fixture::start().await;
+    let mut fixture = MockFixture::start().await;
     let (_idle, mut busy) = (connect(&fixture).await, connect(&fixture).await);
     let running = tokio::spawn(async move { busy.query_drop("wait").await });
     assert_eq!(fixture.next_event().await, "started");
@@ -191,7 +192,7 @@ async fn shutdown_answers_a_running_statement_and_drops_every_session() {
 
 #[tokio::test]
 async fn a_change_of_user_needs_the_password_and_ends_the_session() {
-    let mut fixture = Fixture::start().await;
+    let mut fixture = MockFixture::start().await;
     let mut connection = connect(&fixture).await;
     let to = |password: &str| {
         let user = ChangeUserOpts::new().with_user(Some("secretive".into()));
@@ -209,7 +210,7 @@ async fn a_change_of_user_needs_the_password_and_ends_the_session() {
 
 #[tokio::test]
 async fn parameters_of_each_type_arrive_as_values() {
-    let fixture = Fixture::start().await;
+    let fixture = MockFixture::start().await;
     let mut connection = connect(&fixture).await;
     let values = vec![
         Value::NULL,
@@ -239,7 +240,7 @@ async fn parameters_of_each_type_arrive_as_values() {
 
 #[tokio::test]
 async fn several_statements_run_until_one_fails() {
-    let mut fixture = Fixture::start().await;
+    let mut fixture = MockFixture::start().await;
     let mut connection = connect(&fixture).await;
     let mut results = connection.query_iter("a;begin;b").await.unwrap();
     for expected in [&["a"][..], &[], &["b"]] {
@@ -251,13 +252,17 @@ async fn several_statements_run_until_one_fails() {
 
 #[tokio::test]
 async fn kill_asks_a_statement_to_stop_and_reports_what_it_did() {
-    let mut fixture = Fixture::start().await;
+    let mut fixture = MockFixture::start().await;
     let mut connection = connect(&fixture).await;
     let (id, processes) = (connection.id(), fixture.processes.clone());
     let kill = |kill| assert_eq!(processes.kill(id, kill, Some("root")), Ok(true));
-    assert!(processes.kill(id, Kill::Query, Some("secretive")).is_err());
-    assert_eq!(processes.kill(id + 1, Kill::Query, None), Ok(false));
-    kill(Kill::Query);
+    assert!(
+        processes
+            .kill(id, KillScope::Query, Some("secretive"))
+            .is_err()
+    );
+    assert_eq!(processes.kill(id + 1, KillScope::Query, None), Ok(false));
+    kill(KillScope::Query);
     assert_eq!(
         text(&mut connection, "not the next one").await,
         "not the next one"
@@ -269,19 +274,19 @@ async fn kill_asks_a_statement_to_stop_and_reports_what_it_did() {
             processes.list().remove(0).running.unwrap().statement,
             "linger"
         );
-        kill(Kill::Query);
+        kill(KillScope::Query);
         assert_eq!(fixture.next_event().await, "interrupted");
     });
     assert!(refusal(stopped).starts_with("1317"));
 
     let rows = connection.query_iter("endless").await.unwrap();
-    kill(Kill::Query);
+    kill(KillScope::Query);
     assert!(refusal(rows.drop_result().await).starts_with("1317"));
 
     // Like a commit, this one goes on regardless.
     let (finished, ()) = tokio::join!(connection.query_drop("wait"), async {
         assert_eq!(fixture.next_event().await, "started");
-        kill(Kill::Connection);
+        kill(KillScope::Connection);
         fixture.release.notify_one();
     });
     finished.unwrap();

@@ -12,6 +12,10 @@ use std::time::Duration;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, new_null_array};
 use arrow::datatypes::DataType;
 use async_trait::async_trait;
+use freshet_engine::{
+    CharacterSet, CharacterSets, ClientLogin, LocalProcesses, SessionStatus, StatementDescription,
+    StatementRequest, StatementResult,
+};
 use freshet_types::schema::{ColumnType, Origin, ResultColumn};
 use freshet_types::{Error, Password, Result, bail, error};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -20,28 +24,26 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::{
-    CharacterSet, CharacterSets, Login, Options, Prepared, Processes, Request, Response, Server,
-    Session, Status, serve,
-};
+use crate::session::{ProtocolSession, SessionFactory};
+use crate::{MySqlOptions, serve_sessions};
 
-struct Fixture {
+struct MockFixture {
     address: SocketAddr,
     /// What sessions did that a client cannot see.
     events: mpsc::UnboundedReceiver<&'static str>,
     /// Lets the statement `wait` finish.
     release: Arc<Notify>,
-    processes: Arc<Processes>,
+    processes: Arc<LocalProcesses>,
     shutdown: CancellationToken,
     serving: JoinHandle<()>,
 }
 
-impl Fixture {
+impl MockFixture {
     async fn start() -> Self {
-        Self::with(Options::default()).await
+        Self::with(MySqlOptions::default()).await
     }
 
-    async fn with(options: Options) -> Self {
+    async fn with(options: MySqlOptions) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let (sender, events) = mpsc::unbounded_channel();
@@ -52,7 +54,7 @@ impl Fixture {
             last_id: Arc::default(),
         });
         let processes = options.processes.clone();
-        let serving = tokio::spawn(serve(listener, server, options, shutdown.clone()));
+        let serving = tokio::spawn(serve_sessions(listener, server, options, shutdown.clone()));
         Self {
             address,
             events,
@@ -76,7 +78,7 @@ struct MockServer {
 }
 
 #[async_trait]
-impl Server for MockServer {
+impl SessionFactory for MockServer {
     async fn connection_id(&self) -> Result<u32> {
         Ok(self.last_id.fetch_add(1, Ordering::Relaxed) + 1)
     }
@@ -89,13 +91,13 @@ impl Server for MockServer {
         })
     }
 
-    async fn connect(&self, login: Login, _: Password) -> Result<Box<dyn Session>> {
+    async fn connect(&self, login: ClientLogin, _: Password) -> Result<Box<dyn ProtocolSession>> {
         let database = login.database.unwrap_or_default();
         Ok(Box::new(MockSession {
             server: self.clone(),
             database,
             in_transaction: false,
-            character_set: CharacterSet::UTF8MB4,
+            character_set: CharacterSet::Utf8mb4,
         }))
     }
 }
@@ -121,8 +123,8 @@ impl Drop for MockSession {
 }
 
 #[async_trait]
-impl Session for MockSession {
-    async fn query(&mut self, request: Request<'_>) -> Result<Response> {
+impl ProtocolSession for MockSession {
+    async fn query(&mut self, request: StatementRequest<'_>) -> Result<StatementResult> {
         if let Some(binding) = request.binding {
             return Ok(echo(&format!("{:?}", binding.parameters)));
         }
@@ -142,14 +144,14 @@ impl Session for MockSession {
             "stalled" => stream::pending().boxed(),
             _ => return self.statement(request).await,
         };
-        Ok(Response::Rows {
+        Ok(StatementResult::Rows {
             columns: vec![column(ColumnType::BigInt)],
             batches,
         })
     }
 
-    async fn prepare(&mut self, sql: &str) -> Result<Prepared> {
-        Ok(Prepared {
+    async fn prepare(&mut self, sql: &str) -> Result<StatementDescription> {
+        Ok(StatementDescription {
             parameters: sql.matches('?').count(),
             columns: vec![column(ColumnType::String)],
         })
@@ -204,11 +206,11 @@ impl Session for MockSession {
     }
 
     fn write_timeout(&self) -> Duration {
-        Options::default().limits.write_timeout
+        MySqlOptions::default().limits.write_timeout
     }
 
-    fn status(&self) -> Status {
-        Status {
+    fn status(&self) -> SessionStatus {
+        SessionStatus {
             autocommit: true,
             in_transaction: self.in_transaction,
             warnings: 2,
@@ -217,7 +219,7 @@ impl Session for MockSession {
 }
 
 impl MockSession {
-    async fn statement(&mut self, request: Request<'_>) -> Result<Response> {
+    async fn statement(&mut self, request: StatementRequest<'_>) -> Result<StatementResult> {
         let sql = request.sql;
         match sql {
             "begin" => self.in_transaction = true,
@@ -248,7 +250,7 @@ impl MockSession {
             "types" => return Ok(nulls_of_each_type()),
             _ => return Ok(echo(sql)),
         }
-        Ok(Response::Done {
+        Ok(StatementResult::Done {
             affected_rows: 300,
             info: "all done".into(),
         })
@@ -274,15 +276,15 @@ fn batch(array: ArrayRef) -> RecordBatch {
     RecordBatch::try_from_iter([("value", array)]).unwrap()
 }
 
-fn echo(text: &str) -> Response {
+fn echo(text: &str) -> StatementResult {
     let batch = batch(Arc::new(StringArray::from(vec![text])));
-    Response::Rows {
+    StatementResult::Rows {
         columns: vec![column(ColumnType::String)],
         batches: stream::iter([Ok(batch)]).boxed(),
     }
 }
 
-fn nulls_of_each_type() -> Response {
+fn nulls_of_each_type() -> StatementResult {
     let declared = [
         ColumnType::Boolean,
         ColumnType::LargeInt,
@@ -305,7 +307,7 @@ fn nulls_of_each_type() -> Response {
         .iter()
         .map(|column| (&column.name, new_null_array(&column.data_type, 1)));
     let batch = RecordBatch::try_from_iter(arrays).unwrap();
-    Response::Rows {
+    StatementResult::Rows {
         columns,
         batches: stream::iter([Ok(batch)]).boxed(),
     }

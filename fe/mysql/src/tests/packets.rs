@@ -11,16 +11,16 @@ use rand::{Rng, SeedableRng};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::Fixture;
-use super::raw::{Client, EOF, OK, error_number, handshake_response};
-use crate::Options;
+use super::MockFixture;
+use super::raw::{EOF, OK, RawClient, error_number, handshake_response};
+use crate::MySqlOptions;
 
 /// Executes statement 1 with a SHORT, a DECIMAL and a DATE.
 const EXECUTE: &[u8] =
     b"\x17\x01\0\0\0\0\x01\0\0\0\0\x01\x02\0\xf6\0\x0a\0\xfe\xff\x031.5\x04\xea\x07\x01\x02";
 
 /// The only cell of a result that has one column.
-async fn cell(client: &mut Client, count: Vec<u8>) -> String {
+async fn cell(client: &mut RawClient, count: Vec<u8>) -> String {
     assert_eq!(count, [1]);
     let mut packets = Vec::new();
     for _ in 0..4 {
@@ -29,8 +29,8 @@ async fn cell(client: &mut Client, count: Vec<u8>) -> String {
     String::from_utf8_lossy(&packets[2]).into_owned()
 }
 
-async fn with_a_statement(fixture: &Fixture) -> Client {
-    let mut client = Client::logged_in(fixture).await;
+async fn with_a_statement(fixture: &MockFixture) -> RawClient {
+    let mut client = RawClient::logged_in(fixture).await;
     let prepared = client.command(b"\x16???").await;
     assert_eq!(prepared, b"\0\x01\0\0\0\x01\0\x03\0\0\0\0");
     // Three parameters and a column, each list with its EOF.
@@ -42,8 +42,8 @@ async fn with_a_statement(fixture: &Fixture) -> Client {
 
 #[tokio::test]
 async fn lists_end_with_eof_and_an_early_failure_has_no_header() {
-    let fixture = Fixture::start().await;
-    let mut client = Client::logged_in(&fixture).await;
+    let fixture = MockFixture::start().await;
+    let mut client = RawClient::logged_in(&fixture).await;
     assert_eq!(client.command(b"\x03hi").await, [1]);
     assert!(client.receive().await.starts_with(b"\x03def"));
     for expected in [EOF, b"\x02hi", EOF] {
@@ -63,8 +63,8 @@ async fn lists_end_with_eof_and_an_early_failure_has_no_header() {
 
 #[tokio::test]
 async fn each_command_gets_its_own_reply() {
-    let mut fixture = Fixture::start().await;
-    let mut client = Client::logged_in(&fixture).await;
+    let mut fixture = MockFixture::start().await;
+    let mut client = RawClient::logged_in(&fixture).await;
     assert_eq!(client.command(b"\x02shop").await, OK);
     assert_eq!(error_number(&client.command(b"\x02missing").await), 1049);
     assert_eq!(error_number(&client.command(b"\x03caf\xe9").await), 1366);
@@ -87,22 +87,25 @@ async fn each_command_gets_its_own_reply() {
 
 #[tokio::test]
 async fn a_client_that_leaves_stops_its_rows_and_interrupts_its_statement() {
-    let mut fixture = Fixture::start().await;
+    let mut fixture = MockFixture::start().await;
     for command in [b"\x03endless", b"\x03stalled"] {
-        Client::logged_in(&fixture).await.send(0, command).await;
+        RawClient::logged_in(&fixture).await.send(0, command).await;
         assert_eq!(fixture.next_event().await, "dropped");
     }
-    Client::logged_in(&fixture)
+    RawClient::logged_in(&fixture)
         .await
         .send(0, b"\x03linger")
         .await;
     for event in ["started", "interrupted", "dropped"] {
         assert_eq!(fixture.next_event().await, event);
     }
-    Client::logged_in(&fixture).await.send(0, b"\x03wait").await;
+    RawClient::logged_in(&fixture)
+        .await
+        .send(0, b"\x03wait")
+        .await;
     assert_eq!(fixture.next_event().await, "started");
     // Another login gives the server time to notice.
-    let _other = Client::logged_in(&fixture).await;
+    let _other = RawClient::logged_in(&fixture).await;
     fixture.release.notify_one();
     assert_eq!(
         [fixture.next_event().await, fixture.next_event().await],
@@ -112,14 +115,14 @@ async fn a_client_that_leaves_stops_its_rows_and_interrupts_its_statement() {
 
 #[tokio::test]
 async fn a_bad_login_gets_an_error() {
-    let fixture = Fixture::start().await;
+    let fixture = MockFixture::start().await;
     let tls_request = handshake_response(Flags::CLIENT_SSL, "", "");
     for (payload, expected) in [
         (&tls_request[..32], 1043),
         (b"", 1043),
         (&[0; 17 << 10], 1153),
     ] {
-        let mut client = Client::greeted(&fixture).await;
+        let mut client = RawClient::greeted(&fixture).await;
         client.send(1, payload).await;
         assert_eq!(error_number(&client.receive().await), expected);
     }
@@ -134,7 +137,7 @@ async fn a_bad_login_gets_an_error() {
         payload.truncate(random.random_range(30..=payload.len()));
         let position = random.random_range(28..payload.len().min(40));
         payload[position] = random.random_range(0xf8..=0xff);
-        let mut client = Client::greeted(&fixture).await;
+        let mut client = RawClient::greeted(&fixture).await;
         client.send(1, &payload).await;
         let reply = client.receive().await;
         assert!(matches!(reply[0], 0 | 0xfe | 0xff), "{payload:?}");
@@ -156,18 +159,18 @@ async fn the_native_plugin_works_with_and_without_tls() {
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let config = config.unwrap().with_root_certificates(roots);
     let tls = Some(Arc::new(server.unwrap()));
-    let fixture = Fixture::with(Options {
+    let fixture = MockFixture::with(MySqlOptions {
         tls,
-        ..Options::default()
+        ..MySqlOptions::default()
     })
     .await;
 
-    let mut plain = Client::greeted(&fixture).await;
+    let mut plain = RawClient::greeted(&fixture).await;
     assert_eq!(
         error_number(&plain.log_in(1, "secretive", "wort").await),
         1045
     );
-    let client = Client::greeted(&fixture).await;
+    let client = RawClient::greeted(&fixture).await;
     let mut client = client.encrypted(config.with_no_client_auth()).await;
     assert_eq!(client.log_in(2, "secretive", "word").await, OK);
     assert_eq!(client.command(b"\x0e").await, OK);
@@ -175,7 +178,7 @@ async fn the_native_plugin_works_with_and_without_tls() {
 
 #[tokio::test]
 async fn a_statement_remembers_its_types_and_uses_long_data_once() {
-    let fixture = Fixture::start().await;
+    let fixture = MockFixture::start().await;
     let mut client = with_a_statement(&fixture).await;
     let untyped = |values: &[u8]| [&EXECUTE[..11], b"\0", values].concat();
     assert_eq!(error_number(&client.command(&untyped(b"")).await), 1210);
@@ -199,9 +202,9 @@ async fn a_statement_remembers_its_types_and_uses_long_data_once() {
 
 #[tokio::test]
 async fn a_local_file_arrives_whole_or_fails() {
-    let mut fixture = Fixture::start().await;
-    let mut client = Client::logged_in(&fixture).await;
-    let send_file = async |client: &mut Client, command: &[u8], last: u8| {
+    let mut fixture = MockFixture::start().await;
+    let mut client = RawClient::logged_in(&fixture).await;
+    let send_file = async |client: &mut RawClient, command: &[u8], last: u8| {
         assert_eq!(client.command(command).await, b"\xfbrows.csv");
         for sequence in 2..last {
             client.send(sequence, b"ab").await;
@@ -227,14 +230,14 @@ async fn connections_and_their_logins_are_limited() {
         login_timeout: Duration::from_secs(1),
         ..Limits::default()
     };
-    let fixture = Fixture::with(Options {
+    let fixture = MockFixture::with(MySqlOptions {
         limits,
-        ..Options::default()
+        ..MySqlOptions::default()
     })
     .await;
-    let mut served = Client::logged_in(&fixture).await;
-    let mut silent = Client::greeted(&fixture).await;
-    let refusal = Client::connected(&fixture).await.receive().await;
+    let mut served = RawClient::logged_in(&fixture).await;
+    let mut silent = RawClient::greeted(&fixture).await;
+    let refusal = RawClient::connected(&fixture).await.receive().await;
     assert_eq!(error_number(&refusal), 1040);
     assert!(refusal.ends_with(b"'max_connections' is 2"));
 
@@ -242,7 +245,7 @@ async fn connections_and_their_logins_are_limited() {
     assert!(refusal.ends_with(b"'connect_timeout' (1 s)"));
     assert_eq!(silent.0.read(&mut [0]).await.unwrap(), 0);
     assert_eq!(served.command(b"\x0e").await, OK);
-    Client::logged_in(&fixture).await;
+    RawClient::logged_in(&fixture).await;
 }
 
 #[tokio::test]
@@ -257,8 +260,8 @@ async fn damaged_packets_harm_only_their_own_connection() {
         b"\x1b\x01\0",
         b"\x03a;b",
     ];
-    let fixture = Fixture::start().await;
-    let mut bystander = Client::logged_in(&fixture).await;
+    let fixture = MockFixture::start().await;
+    let mut bystander = RawClient::logged_in(&fixture).await;
     let mut random = StdRng::seed_from_u64(2);
     for round in 0..1000 {
         let mut bytes = Vec::new();
@@ -278,7 +281,7 @@ async fn damaged_packets_harm_only_their_own_connection() {
             random.fill(&mut bytes[..]);
         }
         let mut client = match round % 5 {
-            0 => Client::greeted(&fixture).await,
+            0 => RawClient::greeted(&fixture).await,
             _ => with_a_statement(&fixture).await,
         };
         client.0.write_all(&bytes).await.unwrap();

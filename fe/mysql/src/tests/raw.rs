@@ -10,44 +10,44 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::Fixture;
+use super::MockFixture;
 
 /// Two warnings, and autocommit on.
 pub const EOF: &[u8] = b"\xfe\x02\0\x02\0";
 pub const OK: &[u8] = b"\0\0\0\x02\0\x02\0";
 const NATIVE: &str = "mysql_native_password";
 
-pub struct Client<S = TcpStream>(pub S);
+pub struct RawClient<S = TcpStream>(pub S);
 
-impl Client {
-    pub async fn connected(fixture: &Fixture) -> Self {
+impl RawClient {
+    pub async fn connected(fixture: &MockFixture) -> Self {
         let stream = TcpStream::connect(fixture.address).await.unwrap();
         stream.set_nodelay(true).unwrap();
         Self(stream)
     }
 
-    pub async fn greeted(fixture: &Fixture) -> Self {
+    pub async fn greeted(fixture: &MockFixture) -> Self {
         let mut client = Self::connected(fixture).await;
         assert!(client.receive().await.starts_with(b"\x0a8.0.33-Freshet-"));
         client
     }
 
-    pub async fn logged_in(fixture: &Fixture) -> Self {
+    pub async fn logged_in(fixture: &MockFixture) -> Self {
         let mut client = Self::greeted(fixture).await;
         assert_eq!(client.log_in(1, "root", "").await, OK);
         client
     }
 
-    pub async fn encrypted(mut self, config: ClientConfig) -> Client<TlsStream<TcpStream>> {
+    pub async fn encrypted(mut self, config: ClientConfig) -> RawClient<TlsStream<TcpStream>> {
         let request = handshake_response(Flags::CLIENT_SSL, "", "");
         self.send(1, &request[..32]).await;
         let host = "localhost".try_into().unwrap();
         let stream = TlsConnector::from(Arc::new(config)).connect(host, self.0);
-        Client(stream.await.unwrap())
+        RawClient(stream.await.unwrap())
     }
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Client<S> {
+impl<S: AsyncRead + AsyncWrite + Unpin> RawClient<S> {
     /// Returns the server's verdict.
     pub async fn log_in(&mut self, sequence: u8, user: &str, password: &str) -> Vec<u8> {
         let response = handshake_response(Flags::CLIENT_LOCAL_FILES, user, NATIVE);

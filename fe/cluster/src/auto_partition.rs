@@ -1,0 +1,159 @@
+//! AUTO PARTITION: creating the partitions that a write's rows need, while the write runs.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use freshet_client::write::PartitionFinder;
+use freshet_env::settings::Limits;
+use freshet_meta::{Change, Command, Commit, Partition, State, Table};
+use freshet_types::partition::{Bounds, Datum, Partitioning, Tuple};
+use freshet_types::{Error, ErrorKind, Result, TableId};
+use itertools::Itertools;
+
+use crate::ClusterManager;
+
+/// An attempt is lost only to another statement that has changed the table's partitions.
+const ATTEMPTS_MAX: usize = 100;
+/// Leaves room, within the length of a name, for a number that tells similar names apart.
+const AUTOMATIC_NAME_CHARS_MAX: usize = 50;
+
+/// What came of committing new partitions.
+enum PartitionCommit {
+    Committed,
+    /// Another writer created an overlapping partition first, which may hold the rows.
+    LostRace(Error),
+}
+
+impl ClusterManager {
+    /// Returns the partitions that hold any of the tuples, with a state that has them. New ones are
+    /// committed at once, so that concurrent writers share them.
+    pub async fn find_or_create_partitions(
+        &self,
+        table: TableId,
+        tuples: &BTreeSet<Tuple>,
+    ) -> Result<(Arc<State>, Vec<Arc<Partition>>)> {
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let state = self.snapshot().await?.state;
+            let found = partitions_holding(state.table(table)?, tuples);
+            let change = match found.is_empty() {
+                true => {
+                    self.plan_auto_partitions(state.table(table)?, tuples)
+                        .await?
+                }
+                false => None,
+            };
+            let Some(change) = change else {
+                return Ok((state, found));
+            };
+            match self.commit_partitions(change).await? {
+                PartitionCommit::LostRace(error) if attempts >= ATTEMPTS_MAX => return Err(error),
+                PartitionCommit::LostRace(_) | PartitionCommit::Committed => {}
+            }
+        }
+    }
+
+    /// Returns the change that gives each tuple a partition, if AUTO PARTITION can.
+    pub async fn plan_auto_partitions(
+        &self,
+        table: &Table,
+        tuples: &BTreeSet<Tuple>,
+    ) -> Result<Option<Change>> {
+        let Some(missing) = automatic_partitions(table, tuples) else {
+            return Ok(None);
+        };
+        self.check_partition_count(&table.name, table.partitions.len() + missing.len())?;
+        Ok(Some(Change::AddPartitions {
+            table: table.id,
+            partitions: self.place(&table.definition, missing).await?,
+        }))
+    }
+
+    async fn commit_partitions(&self, change: Change) -> Result<PartitionCommit> {
+        let commit = Commit {
+            changes: vec![change],
+            ..Commit::default()
+        };
+        match self.meta.propose(Command::Commit(commit)).await {
+            Ok(_) => Ok(PartitionCommit::Committed),
+            // Raft reports a refused catalog change by its error kind.
+            Err(error) if error.kind == ErrorKind::DuplicatePartition => {
+                Ok(PartitionCommit::LostRace(error))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+pub fn partitions_holding(table: &Table, tuples: &BTreeSet<Tuple>) -> Vec<Arc<Partition>> {
+    let all = &table.partitions;
+    let finder = PartitionFinder::new(all.iter().map(|partition| &partition.bounds));
+    let found = tuples.iter().filter_map(|tuple| finder.find(tuple));
+    let found: BTreeSet<_> = found.collect();
+    found.into_iter().map(|index| all[index].clone()).collect()
+}
+
+/// The partitions that AUTO PARTITION makes for these tuples, or `None` if it makes none.
+fn automatic_partitions(table: &Table, tuples: &BTreeSet<Tuple>) -> Option<Vec<(String, Bounds)>> {
+    let columns = table.definition.partition_columns();
+    let partitions = tuples
+        .iter()
+        .map(|tuple| match &table.definition.partitioning {
+            Partitioning::Range {
+                auto: Some(period), ..
+            } => {
+                let start = period.start(tuple[0].as_time()?);
+                let end = period.add(start, 1).map_or(Datum::Max, Datum::from_time);
+                let (low, high) =
+                    gap_around(table, tuple, vec![Datum::from_time(start)], vec![end]);
+                let name = low[0].as_time()?.format("p%Y%m%d%H%M%S").to_string();
+                Some((name, Bounds::Range { low, high }))
+            }
+            Partitioning::List { auto: true, .. } => {
+                let values = tuple
+                    .iter()
+                    .zip(&columns)
+                    .map(|(value, column)| value.display(column.column_type));
+                let text = format!("p{}", values.format("_"))
+                    .replace(|letter: char| !letter.is_alphanumeric(), "_");
+                Some((
+                    text.chars().take(AUTOMATIC_NAME_CHARS_MAX).collect(),
+                    Bounds::List(vec![tuple.clone()]),
+                ))
+            }
+            _ => None,
+        });
+    let mut partitions: Vec<(String, Bounds)> = partitions.flatten().dedup().collect();
+    partitions.first()?;
+    // One too many is enough for the table to refuse them.
+    partitions.truncate(Limits::PARTITIONS_CEILING + 1);
+    let mut taken: HashSet<_> = table
+        .partitions
+        .iter()
+        .map(|partition| partition.name.to_lowercase())
+        .collect();
+    for (name, _) in &mut partitions {
+        let stem = name.clone();
+        let mut number = taken.len();
+        while !taken.insert(name.to_lowercase()) {
+            *name = format!("{stem}_{number}");
+            number += 1;
+        }
+    }
+    Some(partitions)
+}
+
+/// Narrows a range to the part around a tuple that no partition has. None may hold the tuple.
+fn gap_around(table: &Table, tuple: &Tuple, mut low: Tuple, mut high: Tuple) -> (Tuple, Tuple) {
+    let all = &table.partitions;
+    let next =
+        all.partition_point(|it| matches!(&it.bounds, Bounds::Range { low, .. } if low <= tuple));
+    if let Some(Bounds::Range { high: end, .. }) = all[..next].last().map(|it| &it.bounds) {
+        low = low.max(end.clone());
+    }
+    if let Some(Bounds::Range { low: start, .. }) = all.get(next).map(|it| &it.bounds) {
+        high = high.min(start.clone());
+    }
+    (low, high)
+}

@@ -1,0 +1,66 @@
+//! Connections to backends, and which of them are alive.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use freshet_api::backend::Backend;
+use freshet_meta::{Liveness, Meta, State, Tablet};
+use freshet_rpc::{Connections, Credentials};
+use freshet_types::{BackendId, ClusterVersion, Result, error};
+
+/// Several heartbeats.
+const SILENCE_MAX: Duration = Duration::from_secs(5);
+
+pub struct BackendPool {
+    pub connections: Connections,
+    liveness: Arc<Liveness>,
+    started: Instant,
+}
+
+impl BackendPool {
+    pub fn new(meta: &Meta, credentials: &Credentials) -> Self {
+        Self {
+            connections: Connections::new(credentials),
+            liveness: meta.backends.clone(),
+            started: Instant::now(),
+        }
+    }
+
+    pub fn connect(&self, state: &State, id: BackendId) -> Result<Arc<dyn Backend>> {
+        if let Some(local) = self.connections.local(id) {
+            return Ok(local);
+        }
+        let entry = state
+            .backend(id)
+            .ok_or_else(|| error!(Internal, "backend {id} is unknown"))?;
+        self.connections.connect(id, &entry.address.rpc())
+    }
+
+    /// The backends that hold a tablet, the live ones first.
+    pub fn replicas(&self, state: &State, tablet: &Tablet) -> Result<Vec<Arc<dyn Backend>>> {
+        let mut ids: Vec<_> = tablet
+            .replicas
+            .iter()
+            .map(|replica| replica.backend)
+            .collect();
+        ids.sort_by_cached_key(|id| !self.is_alive(*id));
+        ids.into_iter().map(|id| self.connect(state, id)).collect()
+    }
+
+    pub fn heard_from(&self, id: BackendId, version: ClusterVersion) {
+        self.liveness.heard_from(id, version);
+    }
+
+    /// Since any frontend heard from it, as far as this process can know.
+    pub fn silence(&self, id: BackendId) -> Duration {
+        let heard = self.liveness.last_heard(id);
+        heard.unwrap_or(self.started).elapsed()
+    }
+
+    /// Whether any frontend has heard from it lately.
+    pub fn is_alive(&self, id: BackendId) -> bool {
+        self.liveness
+            .last_heard(id)
+            .is_some_and(|heard| heard.elapsed() < SILENCE_MAX)
+    }
+}

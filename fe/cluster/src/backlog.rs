@@ -1,0 +1,233 @@
+//! Counting what a stream has yet to consume. Only the backends can tell: a head also moves for a
+//! write that leaves no record, such as one that loses on the sequence column.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use freshet_api::backend::{Backend, Census, Count, Scan, Source};
+use freshet_client::failover;
+use freshet_meta::{Partition, Position, RetiredPartition, Snapshot, Stream, Table, Tablet};
+use freshet_types::partition::Bounds;
+use freshet_types::{PartitionId, Result, StreamId, TabletId, Tso};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+
+use crate::ClusterManager;
+
+const TABLETS_AT_ONCE: usize = 32;
+
+/// What a stream has yet to consume in one snapshot: for each partition, the TSO range from the
+/// stream's position up to the partition's head.
+#[derive(Clone)]
+pub struct StreamBacklog {
+    snapshot: Snapshot,
+    stream: Arc<Stream>,
+    table: Arc<Table>,
+    pub starts: Vec<(Arc<Partition>, Position)>,
+    /// Initial rows count as one commit, with this TSO: the latest head of those that owe them.
+    pub initial_rows_at: Tso,
+    /// No PARTITION clause narrows it.
+    pub is_whole: bool,
+}
+
+impl StreamBacklog {
+    /// Those of all the partitions of the stream's base table, and of the retired ones whose
+    /// removal it has yet to consume.
+    pub fn of(snapshot: &Snapshot, stream: StreamId) -> Result<Self> {
+        let state = &snapshot.state;
+        let stream = state.stream(stream)?;
+        let table = state.table(stream.table)?;
+        let start = |partition: &Arc<Partition>| {
+            (
+                partition.clone(),
+                state.offset(stream.id, partition.id).position,
+            )
+        };
+        let mut starts: Vec<_> = table.partitions.iter().map(start).collect();
+        let owing = starts
+            .iter()
+            .filter(|(_, start)| *start == Position::OwesInitialRows);
+        let initial_rows_at = owing
+            .filter_map(|(partition, _)| state.head(partition))
+            .max();
+        starts.extend(
+            state
+                .retired_ahead_of(stream)
+                .map(|it| start(&it.partition)),
+        );
+        Ok(Self {
+            snapshot: snapshot.clone(),
+            stream: stream.clone(),
+            table: table.clone(),
+            initial_rows_at: initial_rows_at.unwrap_or_default(),
+            is_whole: true,
+            starts,
+        })
+    }
+
+    /// Keeps the partitions that stand where one of these does. They may be of a later state, in
+    /// which a partition has been renamed or truncated.
+    ///
+    /// It also keeps the retired partitions that overlap them, directly or through one another, so
+    /// that a key's delete is never consumed after its later changes.
+    pub fn narrow(&mut self, named: Option<&[Arc<Partition>]>) {
+        let Some(named) = named else { return };
+        self.is_whole = false;
+        let is_named = |partition: &Partition| {
+            let first = named.partition_point(|other| other.bounds < partition.bounds);
+            let mut alike = named[first..]
+                .iter()
+                .take_while(|other| other.bounds == partition.bounds);
+            match self.retired(partition) {
+                Some(_) => alike.any(|other| other.id == partition.id),
+                None => {
+                    alike.any(|other| self.retired(other).is_none() || other.name == partition.name)
+                }
+            }
+        };
+        let named = self
+            .starts
+            .iter()
+            .map(|(it, _)| it)
+            .filter(|it| is_named(it));
+        let named: BTreeSet<_> = named.map(|it| it.id).collect();
+        let starts = std::mem::take(&mut self.starts).into_iter();
+        let starts = starts.filter(|(it, _)| self.retired(it).is_some() || named.contains(&it.id));
+        self.starts = starts.collect();
+        let kept = self.overlapping(|partition| named.contains(&partition.id));
+        self.starts
+            .retain(|(partition, _)| kept.contains(&partition.id));
+    }
+
+    /// Those of some of its partitions.
+    pub fn only(&self, partitions: &[Arc<Partition>]) -> Self {
+        let state = &self.snapshot.state;
+        let start =
+            |it: &Arc<Partition>| (it.clone(), state.offset(self.stream.id, it.id).position);
+        Self {
+            snapshot: self.snapshot.clone(),
+            stream: self.stream.clone(),
+            table: self.table.clone(),
+            starts: partitions.iter().map(start).collect(),
+            initial_rows_at: self.initial_rows_at,
+            is_whole: false,
+        }
+    }
+
+    pub fn retired(&self, partition: &Partition) -> Option<&Arc<RetiredPartition>> {
+        self.snapshot
+            .state
+            .retired_partition(self.table.id, partition.id)
+    }
+
+    /// Where the batch ends that a client was sent of a partition, and did not acknowledge.
+    pub fn delivered(&self, partition: &Partition) -> Option<Tso> {
+        self.snapshot
+            .state
+            .offset(self.stream.id, partition.id)
+            .delivered
+    }
+
+    pub fn has_delivered(&self) -> bool {
+        self.starts
+            .iter()
+            .any(|(partition, _)| self.delivered(partition).is_some())
+    }
+
+    /// The chosen partitions, and those that overlap them directly or through others.
+    pub fn overlapping(&self, is_chosen: impl Fn(&Partition) -> bool) -> BTreeSet<PartitionId> {
+        let partitions = || self.starts.iter().map(|(partition, _)| partition);
+        let groups = Bounds::overlap_groups(&Vec::from_iter(partitions().map(|it| &it.bounds)));
+        let members = || partitions().zip(&groups);
+        let chosen: BTreeSet<_> = members()
+            .filter(|(it, _)| is_chosen(it))
+            .map(|(_, group)| group)
+            .collect();
+        members()
+            .filter(|(_, group)| chosen.contains(group))
+            .map(|(it, _)| it.id)
+            .collect()
+    }
+
+    pub async fn has_records(&self, cluster: &ClusterManager) -> Result<bool> {
+        // A batch can end where it starts, as that of a partition which had nothing to send.
+        let is_sent = |(partition, start): &(Arc<Partition>, Position)| {
+            self.delivered(partition) > start.tso()
+        };
+        Ok(self.starts.iter().any(is_sent) || self.count_records(cluster, 0).await?.records > 0)
+    }
+
+    /// It asks no backend about a tablet that has not been written since its start. Each removed
+    /// row counts as a record, even if an overwrite wrote its key again.
+    pub async fn count_records(&self, cluster: &ClusterManager, listed_max: u64) -> Result<Census> {
+        let mut counts = Vec::new();
+        for (partition, start) in &self.starts {
+            let (after, retired) = (start.tso().unwrap_or_default(), self.retired(partition));
+            let tablets = self.snapshot.state.tablets_of(partition);
+            for (id, tablet) in tablets.filter(|(_, it)| it.version != Tso::ZERO) {
+                let rows = |tso| self.count_rows(cluster, id, tablet, tso).boxed();
+                if *start == Position::OwesInitialRows {
+                    counts.extend(retired.is_none().then(|| rows(self.initial_rows_at)));
+                    continue;
+                }
+                if tablet.version > after {
+                    counts.push(
+                        self.count_binlog_records(cluster, id, tablet, after, listed_max)
+                            .boxed(),
+                    );
+                }
+                let removal = retired.filter(|it| it.at > after && self.stream.sees_removed_rows());
+                counts.extend(removal.map(|it| rows(it.at)));
+            }
+        }
+        let mut counts = stream::iter(counts).buffer_unordered(TABLETS_AT_ONCE);
+        let mut census = Census::default();
+        while let Some(count) = counts.try_next().await? {
+            census.add(count, listed_max);
+        }
+        Ok(census)
+    }
+
+    /// The tablet's rows, as the records of one commit.
+    async fn count_rows(
+        &self,
+        cluster: &ClusterManager,
+        id: TabletId,
+        tablet: &Tablet,
+        tso: Tso,
+    ) -> Result<Census> {
+        let scan = Scan {
+            tablet: id,
+            version: tablet.version,
+            schema: self.table.schema().clone(),
+            source: Source::Rows { staged: Vec::new() },
+            columns: Vec::new(),
+            filters: Vec::new(),
+        };
+        let replicas = cluster.backends.replicas(&self.snapshot.state, tablet)?;
+        let (mut batches, mut rows) = (failover::scan(replicas, scan).await?, 0);
+        while let Some(batch) = batches.try_next().await? {
+            rows += batch.num_rows() as u64;
+        }
+        Ok(Census::of_commit(tso, rows))
+    }
+
+    async fn count_binlog_records(
+        &self,
+        cluster: &ClusterManager,
+        id: TabletId,
+        tablet: &Tablet,
+        after: Tso,
+        listed_max: u64,
+    ) -> Result<Census> {
+        let count = Count {
+            tablet: id,
+            version: tablet.version,
+            // Records that have been cleaned up may linger on a backend.
+            after: after.max(tablet.cleaned),
+            listed_max,
+        };
+        let replicas = cluster.backends.replicas(&self.snapshot.state, tablet)?;
+        let ask = |replica: Arc<dyn Backend>| async move { replica.count(count).await };
+        failover::ask_any(id, replicas, ask).await
+    }
+}

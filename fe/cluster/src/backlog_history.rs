@@ -1,0 +1,123 @@
+//! Each stream's backlog over the last half hour, for the console and for metrics.
+//!
+//! Every frontend samples on its own, and keeps the samples in memory. Backends are asked only
+//! about a stream whose table or offsets have changed since its last sample.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use freshet_api::backend::Census;
+use freshet_meta::Position;
+use freshet_types::{PartitionId, StreamId, Tso};
+use futures::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
+
+use crate::ClusterManager;
+use crate::backlog::StreamBacklog;
+
+const INTERVAL: Duration = Duration::from_secs(5);
+const SAMPLES_MAX: usize = 360;
+const STREAMS_AT_ONCE: usize = 8;
+const COUNT_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct BacklogHistory(DashMap<StreamId, StreamSamples>);
+
+#[derive(Clone, Copy)]
+pub struct BacklogSample {
+    pub unix_ms: i64,
+    pub records: u64,
+    /// The age of the oldest of them.
+    pub lag: Duration,
+}
+
+#[derive(Default)]
+struct StreamSamples {
+    samples: VecDeque<BacklogSample>,
+    /// `None` if the last attempt to count failed, and no earlier count still holds.
+    counted: Option<(BacklogExtent, Census)>,
+}
+
+/// All that a stream's backlog depends on.
+#[derive(Clone, PartialEq)]
+struct BacklogExtent {
+    earliest_version: Option<Tso>,
+    /// Each with its offset and its head.
+    partitions: Vec<(PartitionId, Position, Option<Tso>)>,
+}
+
+impl BacklogExtent {
+    fn starts_as(&self, other: &Self) -> bool {
+        let offsets =
+            |it: &Self| -> Vec<_> { it.partitions.iter().map(|it| (it.0, it.1)).collect() };
+        self.earliest_version == other.earliest_version && offsets(self) == offsets(other)
+    }
+}
+
+impl BacklogHistory {
+    /// `None` for a new stream, one whose table is gone, and one that no backend could count.
+    pub fn latest(&self, stream: StreamId) -> Option<BacklogSample> {
+        let track = self.0.get(&stream)?;
+        track.counted.as_ref().and(track.samples.back().copied())
+    }
+
+    /// Oldest first.
+    pub fn samples(&self, stream: StreamId) -> Vec<BacklogSample> {
+        let track = self.0.get(&stream);
+        track.map_or(Vec::new(), |track| track.samples.iter().copied().collect())
+    }
+}
+
+impl ClusterManager {
+    pub(crate) async fn keep_sampling_backlogs(&self) {
+        loop {
+            let state = self.meta.latest();
+            self.backlogs.0.retain(|id, _| state.stream(*id).is_ok());
+            let streams: Vec<_> = state.streams().map(|stream| stream.id).collect();
+            drop(state);
+            (stream::iter(streams).for_each_concurrent(STREAMS_AT_ONCE, |id| self.sample(id)))
+                .await;
+            sleep(INTERVAL).await;
+        }
+    }
+
+    async fn sample(&self, stream: StreamId) {
+        let unix_ms = self.meta.wall_clock().timestamp_millis();
+        let counted = self.count_backlog(stream).await;
+        let mut track = self.backlogs.0.entry(stream).or_default();
+        if let Some((_, census)) = &counted {
+            if track.samples.len() == SAMPLES_MAX {
+                track.samples.pop_front();
+            }
+            track.samples.push_back(BacklogSample {
+                unix_ms,
+                records: census.records,
+                lag: census.age(unix_ms),
+            });
+        }
+        track.counted = counted;
+    }
+
+    async fn count_backlog(&self, stream: StreamId) -> Option<(BacklogExtent, Census)> {
+        let snapshot = self.meta.latest_snapshot();
+        let (state, backlog) = (&snapshot.state, StreamBacklog::of(&snapshot, stream).ok()?);
+        let table = state.table(state.stream(stream).ok()?.table).ok()?;
+        let starts = backlog.starts.iter();
+        let partitions = starts.map(|(partition, at)| (partition.id, *at, state.head(partition)));
+        let extent = BacklogExtent {
+            earliest_version: table.earliest_version,
+            partitions: partitions.collect(),
+        };
+        let last = (self.backlogs.0.get(&stream)).and_then(|track| track.counted.clone());
+        if last.as_ref().is_some_and(|(counted, _)| *counted == extent) {
+            return last;
+        }
+        let Ok(Ok(census)) = timeout(COUNT_TIMEOUT, backlog.count_records(self, 0)).await else {
+            // Its records are still waiting, so an alert on their age must not fall silent.
+            return last
+                .filter(|(counted, census)| census.records > 0 && counted.starts_as(&extent));
+        };
+        Some((extent, census))
+    }
+}

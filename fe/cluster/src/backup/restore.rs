@@ -1,0 +1,405 @@
+//! Taking the pieces of a backup: staging its metadata, and passing its tablets on to backends.
+//!
+//! A restore takes the whole backup into an empty cluster, or a selection of it into any.
+//!
+//! The frontend that restores holds a snapshot from before the restore began. Once no frontend
+//! does, the leader knows that it has gone, and gives the restore up.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use freshet_meta::{Command, Item, Outcome, Replica, RestoreStep, State, Table};
+use freshet_proto::admin::{LoweredReplication, RestoreSelection, Restored};
+use freshet_types::{
+    BackendId, ClusterVersion, DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso, bail,
+    error,
+};
+use futures::future::try_join_all;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::format::{BackupPiece, ITEMS_PER_PIECE, PIECE_FORMAT};
+use super::selection::{RenameDatabase, SelectedItems, select};
+use crate::ClusterManager;
+use crate::placement::spread;
+
+/// Backends sync some tablets while the next is sent.
+const DELIVERIES_MAX: usize = 4;
+const CHUNKS_AHEAD_MAX: usize = 2;
+/// This frontend may not yet have heard of a backend that has just started.
+const HEARTBEAT_WAIT: Duration = Duration::from_secs(1);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a restore waits for this cluster's clock to reach the backup's.
+const CLOCK_WAIT_MAX: Duration = Duration::from_secs(30);
+
+type EncodedPieces = BoxStream<'static, Result<Bytes>>;
+
+impl ClusterManager {
+    /// After any error but an unknown outcome, nothing has been restored.
+    pub async fn restore(
+        &self,
+        mut pieces: EncodedPieces,
+        selection: Option<RestoreSelection>,
+        rename_database: RenameDatabase,
+    ) -> Result<Restored> {
+        let BackupPiece::Head {
+            tso,
+            cluster_version,
+            ..
+        } = next(&mut pieces).await?
+        else {
+            return Err(out_of_order());
+        };
+        let (items, after_items) = read_items(&mut pieces).await?;
+        let lease = self.snapshot().await?;
+        let state = &lease.state;
+        state.require_version(cluster_version, "This backup")?;
+        let mut selected = match &selection {
+            Some(selection) => {
+                state.require_version(ClusterVersion::V2, "Restoring one database or table")?;
+                select(&items, selection, state, rename_database)?
+            }
+            None => SelectedItems {
+                items,
+                ..SelectedItems::default()
+            },
+        };
+        let new_ids = self.renumber(&mut selected).await?;
+        if let Some(selection) = &selection {
+            state.check_names_free(&selected.items)?;
+            if !selection.advance_clock {
+                self.wait_for_clock(state, tso).await?;
+            }
+        }
+        let is_partial = selection.is_some();
+        let begin = Command::BeginRestore {
+            after: tso,
+            is_partial,
+        };
+        let since = match self.meta.propose(begin).await? {
+            Outcome::Applied(since) => since,
+            other => bail!(Internal, "beginning a restore came to {other:?}"),
+        };
+        tracing::info!("restoring a backup as of TSO {tso}");
+        let restored = async {
+            let mut restore = RunningRestore::new(self, since, is_partial, new_ids).await?;
+            for items in selected.items.chunks(ITEMS_PER_PIECE) {
+                restore.stage(items.to_vec()).await?;
+            }
+            restore.take_tablets(after_items, pieces).await?;
+            let finish = Command::Restore(since, RestoreStep::Finish);
+            self.meta.propose(finish).await?;
+            tracing::info!("restored the backup");
+            Ok(Restored {
+                tso: tso.0,
+                tables: restore.copies.len() as u64,
+                lowered_replication: restore.lowered,
+                notes: selected.notes,
+            })
+        };
+        let restored = restored.await;
+        if let Err(cause) = &restored {
+            self.give_up_restore(since, cause).await;
+        }
+        drop(lease);
+        restored
+    }
+
+    /// Gives the items new ids, in the order of their old ones, and returns both. This cluster may
+    /// have used the old ones, for the originals or for objects whose files are still about.
+    async fn renumber(&self, selected: &mut SelectedItems) -> Result<BTreeMap<u64, u64>> {
+        let mut old_ids = BTreeSet::new();
+        for item in &mut selected.items {
+            item.visit_ids(&mut |id| _ = old_ids.insert(*id));
+        }
+        let reserved = self.reserve_ids(old_ids.len()).await?;
+        let mut new_ids: BTreeMap<_, _> = old_ids.into_iter().zip(reserved).collect();
+        new_ids.extend(&selected.existing_ids);
+        for item in &mut selected.items {
+            item.visit_ids(&mut |id| *id = new_ids[id]);
+        }
+        Ok(new_ids)
+    }
+
+    /// New commits must come after the restored ones. But a jump of the TSO would time out open
+    /// writes, and misdate the history of every table until the clock caught up.
+    async fn wait_for_clock(&self, state: &State, backup: Tso) -> Result<()> {
+        let now = self.meta.now().max(state.last_tso());
+        let ahead_ms = u64::try_from(backup.unix_ms() - now.unix_ms()).unwrap_or(0);
+        let ahead = Duration::from_millis(ahead_ms);
+        if ahead <= CLOCK_WAIT_MAX {
+            tokio::time::sleep(ahead).await;
+        } else if state.tables().next().is_some() {
+            bail!(
+                Invalid,
+                "The backup is {} seconds ahead of this cluster's clock. Wait or set the clock \
+                 right, or give --advance-clock, which can time out open writes and misdates \
+                 every table's commits until the clock has caught up",
+                ahead.as_secs()
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn keep_watching_restores(&self) {
+        loop {
+            tokio::time::sleep(WATCH_INTERVAL).await;
+            let restoring = self.meta.latest().restoring();
+            if let Some(since) = restoring
+                && self.meta.is_leader()
+                && since <= self.meta.oldest_snapshot()
+            {
+                let cause = error!(Unavailable, "no frontend is working on it");
+                self.give_up_restore(since, &cause).await;
+            }
+        }
+    }
+
+    /// If this fails, the leader tries again.
+    async fn give_up_restore(&self, since: Tso, cause: &Error) {
+        tracing::warn!("giving up a restore: {cause}");
+        let give_up = Command::Restore(since, RestoreStep::GiveUp);
+        if let Err(cause) = self.meta.propose(give_up).await {
+            tracing::warn!("the restore was not given up: {cause}");
+        }
+    }
+}
+
+struct RunningRestore<'a> {
+    cluster: &'a ClusterManager,
+    since: Tso,
+    version: ClusterVersion,
+    is_partial: bool,
+    /// By their ids in the backup. What is not restored has none.
+    new_ids: BTreeMap<u64, u64>,
+    /// The live backends that take new replicas, and the addresses of the dead ones that would.
+    backends: Vec<BackendId>,
+    dead: Vec<String>,
+    databases: HashMap<DatabaseId, String>,
+    /// The replicas that each table's tablets get.
+    copies: HashMap<TableId, usize>,
+    lowered: Vec<LoweredReplication>,
+    placed: usize,
+    /// The tablets whose parcels are still to come.
+    awaited: HashMap<TabletId, Arc<[Replica]>>,
+    /// The last is that of the tablet that is being sent.
+    deliveries: VecDeque<TabletInstall>,
+}
+
+/// One tablet on its way to all its replicas. Dropping it cancels the calls.
+struct TabletInstall {
+    tablet: TabletId,
+    replicas: Arc<[Replica]>,
+    inlets: Vec<mpsc::Sender<Result<Bytes>>>,
+    installed: AbortOnDropHandle<Result<()>>,
+}
+
+impl<'a> RunningRestore<'a> {
+    async fn new(
+        cluster: &'a ClusterManager,
+        since: Tso,
+        is_partial: bool,
+        new_ids: BTreeMap<u64, u64>,
+    ) -> Result<Self> {
+        let state = cluster.snapshot().await?.state;
+        let is_alive = |id: &BackendId| cluster.backends.is_alive(*id);
+        if !state.staying_backends().all(|id| is_alive(&id)) {
+            tokio::time::sleep(HEARTBEAT_WAIT).await;
+        }
+        let (backends, dead): (Vec<_>, Vec<_>) = state.staying_backends().partition(is_alive);
+        let dead = dead.iter().filter_map(|id| state.backend(*id));
+        Ok(Self {
+            cluster,
+            since,
+            version: state.cluster_version(),
+            is_partial,
+            new_ids,
+            backends,
+            dead: dead.map(|entry| entry.address.rpc()).collect(),
+            databases: (state.databases().map(|(name, id)| (id, name.to_owned()))).collect(),
+            copies: HashMap::new(),
+            lowered: Vec::new(),
+            placed: 0,
+            awaited: HashMap::new(),
+            deliveries: VecDeque::new(),
+        })
+    }
+
+    /// Reads no further than the last tablet that is wanted.
+    async fn take_tablets(
+        &mut self,
+        mut piece: BackupPiece,
+        mut pieces: EncodedPieces,
+    ) -> Result<()> {
+        let mut is_wanted = true;
+        loop {
+            match piece {
+                BackupPiece::Head { .. } | BackupPiece::Items(_) => return Err(out_of_order()),
+                BackupPiece::Tablet(id) => {
+                    let new_id = self.new_ids.get(&id.0).copied();
+                    is_wanted = new_id.is_some();
+                    match new_id {
+                        Some(id) => self.begin_tablet(TabletId(id)).await?,
+                        None if !self.is_partial => return Err(out_of_order()),
+                        None if self.awaited.is_empty() => break,
+                        None => self.wait_until_left(DELIVERIES_MAX).await?,
+                    }
+                }
+                BackupPiece::Chunk(chunk) if is_wanted => self.forward_chunk(chunk).await?,
+                BackupPiece::Chunk(_) => {}
+                BackupPiece::End if self.awaited.is_empty() => break,
+                BackupPiece::End => bail!(Damaged, "the backup is incomplete: it lacks a tablet"),
+            }
+            piece = next(&mut pieces).await?;
+        }
+        self.wait_until_left(0).await
+    }
+
+    async fn stage(&mut self, mut items: Vec<Item>) -> Result<()> {
+        let tablets = items.iter().filter(|item| matches!(item, Item::Tablet(..)));
+        let mut ids = match tablets.count() * self.backends.len() {
+            0 => 0..0,
+            count => self.cluster.reserve_ids(count).await?,
+        };
+        for item in &mut items {
+            match item {
+                Item::Database(name, id) => _ = self.databases.insert(*id, name.clone()),
+                Item::Table(table) => self.fit_replication(Arc::make_mut(table))?,
+                Item::Tablet(id, tablet) => {
+                    let copies = *self.copies.get(&tablet.table).ok_or_else(out_of_order)?;
+                    let homes = spread(&self.backends, &[], copies, self.placed).into_iter();
+                    let replicas = homes.zip(&mut ids).map(|(backend, id)| Replica {
+                        id: ReplicaId(id),
+                        backend,
+                    });
+                    tablet.replicas = replicas.collect();
+                    self.placed += 1;
+                    if tablet.version != Tso::ZERO {
+                        self.awaited.insert(*id, tablet.replicas.clone());
+                    }
+                }
+                _ => {}
+            }
+        }
+        let stage = Command::Restore(self.since, RestoreStep::Stage(items.into()));
+        self.cluster.meta.propose(stage).await.map(drop)
+    }
+
+    /// With more replicas than backends, a table could never be given a new partition.
+    fn fit_replication(&mut self, table: &mut Table) -> Result<()> {
+        // A database in the recycle bin has no name.
+        let database = self
+            .databases
+            .get(&table.database)
+            .map_or("?", String::as_str);
+        let (name, wanted) = (
+            format!("{database}.{}", table.name),
+            table.definition.replicas,
+        );
+        let copies = wanted.min(self.backends.len() + self.dead.len());
+        if copies == 0 {
+            bail!(Unavailable, "The cluster has no backend");
+        }
+        if copies > self.backends.len() {
+            let dead = self.dead.join(", ");
+            bail!(
+                Unavailable,
+                "Table '{name}' needs {copies} live backends (down: {dead})"
+            );
+        }
+        self.copies.insert(table.id, copies);
+        if copies < wanted {
+            let definition = Arc::make_mut(&mut table.definition);
+            if !definition.default_replicas && self.version >= ClusterVersion::V2 {
+                definition.replicas_before_restore.get_or_insert(wanted);
+            }
+            definition.replicas = copies;
+            if !table.is_recycled {
+                self.lowered.push(LoweredReplication {
+                    table: name,
+                    from: wanted as u64,
+                    to: copies as u64,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    async fn begin_tablet(&mut self, tablet: TabletId) -> Result<()> {
+        let replicas = match self.deliveries.pop_back_if(|last| last.tablet == tablet) {
+            Some(cut_short) => cut_short.replicas,
+            None => self.awaited.remove(&tablet).ok_or_else(out_of_order)?,
+        };
+        self.wait_until_left(DELIVERIES_MAX - 1).await?;
+        let (state, since) = (self.cluster.meta.latest(), self.since);
+        state.check_restoring(since)?;
+        let (mut inlets, mut installs) = (Vec::new(), Vec::new());
+        for replica in replicas.iter() {
+            let backend = self.cluster.backends.connect(&state, replica.backend)?;
+            let (inlet, mut chunks) = mpsc::channel(CHUNKS_AHEAD_MAX);
+            let parcel = stream::poll_fn(move |context| chunks.poll_recv(context)).boxed();
+            inlets.push(inlet);
+            installs.push(async move { backend.install(tablet, since, parcel).await });
+        }
+        let installed = tokio::spawn(async { try_join_all(installs).await.map(drop) });
+        self.deliveries.push_back(TabletInstall {
+            tablet,
+            replicas,
+            inlets,
+            installed: AbortOnDropHandle::new(installed),
+        });
+        Ok(())
+    }
+
+    async fn forward_chunk(&mut self, chunk: Bytes) -> Result<()> {
+        let inlets = &self.deliveries.back().ok_or_else(out_of_order)?.inlets;
+        let sends = inlets.iter().map(|inlet| inlet.send(Ok(chunk.clone())));
+        if try_join_all(sends).await.is_err() {
+            // A backend has failed, and its call tells why.
+            return self.wait_until_left(0).await.and(Err(out_of_order()));
+        }
+        Ok(())
+    }
+
+    /// Ends the parcel that is being sent, and waits for all but the latest deliveries.
+    async fn wait_until_left(&mut self, left: usize) -> Result<()> {
+        if let Some(last) = self.deliveries.back_mut() {
+            last.inlets.clear();
+        }
+        while self.deliveries.len() > left
+            && let Some(oldest) = self.deliveries.pop_front()
+        {
+            oldest.installed.await??;
+        }
+        Ok(())
+    }
+}
+
+/// All the backup's metadata, and the piece that follows it.
+async fn read_items(pieces: &mut EncodedPieces) -> Result<(Vec<Item>, BackupPiece)> {
+    let mut all = Vec::new();
+    loop {
+        match next(pieces).await? {
+            BackupPiece::Items(items) => all.extend(items),
+            other => return Ok((all, other)),
+        }
+    }
+}
+
+async fn next(pieces: &mut EncodedPieces) -> Result<BackupPiece> {
+    match pieces.try_next().await? {
+        Some(bytes) => PIECE_FORMAT.decode(&bytes),
+        None => bail!(Damaged, "the backup is incomplete: it ends early"),
+    }
+}
+
+fn out_of_order() -> Error {
+    error!(
+        Damaged,
+        "the backup is damaged: its pieces are out of order"
+    )
+}

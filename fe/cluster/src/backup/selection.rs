@@ -1,0 +1,311 @@
+//! Picking one database or table out of a backup's metadata, and fitting it into a running cluster.
+//!
+//! The copy must not reach what it was copied from. So its views and jobs are made to name the new
+//! database, and its jobs are paused, since they can still name any other.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use freshet_meta::{Identity, Item, Job, JobStatus, Object, State, Stream, Trigger, View};
+use freshet_proto::admin::RestoreSelection;
+use freshet_types::partition::Partitioning;
+use freshet_types::{DatabaseId, Result, StreamId, TableId, TabletId, bail, error};
+
+use crate::object_names::{MYSQL_DATABASE, NAME_CHARS_MAX, check_new_name, is_system_database};
+
+/// The items still have the backup's ids.
+#[derive(Default)]
+pub struct SelectedItems {
+    pub items: Vec<Item>,
+    /// The backup's ids that stand for objects which the cluster already has, and their ids there.
+    pub existing_ids: BTreeMap<u64, u64>,
+    /// What was renamed or left out, for the operator.
+    pub notes: Vec<String>,
+}
+
+/// Rewrites the SQL of a view or job to name another database. Its arguments are the SQL, the old
+/// name and the new name. The caller supplies it, because this crate does not parse SQL.
+pub type RenameDatabase = fn(&str, &str, &str) -> String;
+
+pub fn select(
+    backup: &[Item],
+    selection: &RestoreSelection,
+    state: &State,
+    rename_database: RenameDatabase,
+) -> Result<SelectedItems> {
+    let name = &selection.database;
+    let database = backup.iter().find_map(|item| match item {
+        Item::Database(found, id) if found == name => Some(*id),
+        _ => None,
+    });
+    let missing = || error!(UnknownDatabase, "The backup has no database '{name}'");
+    let mut selector = ItemSelector {
+        backup,
+        state,
+        database: database.ok_or_else(missing)?,
+        old_name: name,
+        new_name: &selection.new_database,
+        rename_database,
+        selected: SelectedItems::default(),
+    };
+    match (&selection.table, &selection.new_table) {
+        (None, None) => selector.database()?,
+        (Some(table), Some(new_name)) => selector.table(table, new_name)?,
+        _ => bail!(Invalid, "Give both 'table' and 'new_table', or neither"),
+    }
+    Ok(selector.selected)
+}
+
+struct ItemSelector<'a> {
+    backup: &'a [Item],
+    state: &'a State,
+    database: DatabaseId,
+    /// The database's names, in the backup and in the cluster.
+    old_name: &'a str,
+    new_name: &'a str,
+    rename_database: RenameDatabase,
+    selected: SelectedItems,
+}
+
+impl<'a> ItemSelector<'a> {
+    fn database(&mut self) -> Result<()> {
+        let (database, name) = (self.database, self.new_name);
+        check_new_name("database", name)?;
+        if is_system_database(name) || name == MYSQL_DATABASE {
+            bail!(Invalid, "The name of database '{name}' is reserved");
+        }
+        self.push(Item::Database(name.to_owned(), database));
+        let tables = self.objects().filter_map(|(name, object)| match object {
+            Object::Table(id) => Some((*id, name)),
+            _ => None,
+        });
+        let tables: HashMap<_, _> = tables.collect();
+        self.add_tables(&tables);
+
+        let mut streams = HashMap::new();
+        for stream in self.streams().filter(|it| it.database == database) {
+            match tables.contains_key(&stream.table) {
+                true => drop(streams.insert(stream.id, stream.name.clone())),
+                false => self.selected.notes.push(format!(
+                    "Stream '{}' was left out, since its table is not in the database",
+                    stream.name
+                )),
+            }
+        }
+        self.add_streams(&streams);
+
+        for (name, object) in self.objects() {
+            if let Object::View(view) = object {
+                self.add_view(name, view);
+            }
+        }
+        self.add_jobs();
+        let is_own = |item: &&Item| match item {
+            Item::Label(id, ..) | Item::DatabaseProperty(id, ..) => *id == database,
+            _ => false,
+        };
+        (self.selected.items).extend(self.backup.iter().filter(is_own).cloned());
+        Ok(())
+    }
+
+    /// Its streams come into its new database, from whichever they were in.
+    fn table(&mut self, name: &str, new_name: &str) -> Result<()> {
+        let Some((_, &Object::Table(id))) = self.objects().find(|(found, _)| *found == name) else {
+            bail!(
+                UnknownTable,
+                "The backup has no table '{}.{name}'",
+                self.old_name
+            );
+        };
+        check_new_name("table", new_name)?;
+        let home = self.state.database(self.new_name)?;
+        self.selected.existing_ids.insert(self.database.0, home.0);
+        self.add_tables(&HashMap::from([(id, new_name)]));
+
+        let mut streams = HashMap::<_, String>::new();
+        for stream in self.streams().filter(|stream| stream.table == id) {
+            let is_taken = |name: &str| {
+                name == new_name
+                    || self.state.object(home, name).is_some()
+                    || streams.values().any(|other| other == name)
+            };
+            let name = free_name(&stream.name, new_name, is_taken);
+            self.note_renaming("Stream", &stream.name, &name);
+            streams.insert(stream.id, name);
+        }
+        self.add_streams(&streams);
+        Ok(())
+    }
+
+    /// With the partitions that they keep for their streams, but not those in the recycle bin.
+    fn add_tables(&mut self, names: &HashMap<TableId, &str>) {
+        let mut tablets = HashSet::<TabletId>::new();
+        for item in self.backup {
+            match item {
+                Item::Table(table) if names.contains_key(&table.id) => {
+                    let mut table = table.clone();
+                    let renamed = Arc::make_mut(&mut table);
+                    renamed.name = names[&renamed.id].to_owned();
+                    if renamed.definition.partitioning == Partitioning::None {
+                        Arc::make_mut(&mut renamed.partitions[0]).name = renamed.name.clone();
+                    }
+                    tablets.extend(table.partitions.iter().flat_map(|it| &it.tablets));
+                    self.push_name(&table.name, Object::Table(table.id));
+                    self.push(Item::Table(table));
+                }
+                Item::Retired(table, retired) if names.contains_key(table) => {
+                    tablets.extend(&retired.partition.tablets);
+                    self.push(item.clone());
+                }
+                _ => {}
+            }
+        }
+        let is_theirs = |item: &&Item| matches!(item, Item::Tablet(id, _) if tablets.contains(id));
+        (self.selected.items).extend(self.backup.iter().filter(is_theirs).cloned());
+    }
+
+    fn add_streams(&mut self, names: &HashMap<StreamId, String>) {
+        for item in self.backup {
+            match item {
+                Item::Stream(stream) if names.contains_key(&stream.id) => {
+                    let stream = Stream {
+                        database: self.database,
+                        name: names[&stream.id].clone(),
+                        ..Stream::clone(stream)
+                    };
+                    self.push_name(&stream.name, Object::Stream(stream.id));
+                    self.push(Item::Stream(Arc::new(stream)));
+                }
+                Item::Offset(stream, ..) if names.contains_key(stream) => self.push(item.clone()),
+                _ => {}
+            }
+        }
+    }
+
+    fn add_view(&mut self, name: &str, view: &View) {
+        let mut view = View {
+            query: self.renamed_in(&view.query),
+            definer: self.definer("View", name, &view.definer),
+            ..view.clone()
+        };
+        if view.default_database.as_deref() == Some(self.old_name) {
+            view.default_database = Some(self.new_name.to_owned());
+        }
+        self.push_name(name, Object::View(Arc::new(view)));
+    }
+
+    /// Jobs share one namespace across the cluster, so the originals usually have their names.
+    fn add_jobs(&mut self) {
+        let mut names = HashMap::<&str, String>::new();
+        for item in self.backup {
+            match item {
+                Item::Job(job, progress) if job.database == Some(self.database) => {
+                    let is_taken = |name: &str| {
+                        self.state.job(name).is_ok() || names.values().any(|other| other == name)
+                    };
+                    let name = free_name(&job.name, self.new_name, is_taken);
+                    self.note_renaming("Job", &job.name, &name);
+                    let copy = self.paused_copy(job, &name);
+                    self.push(Item::Job(Arc::new(copy), *progress));
+                    names.insert(&job.name, name);
+                }
+                Item::Run(job, number, run) if names.contains_key(job.as_str()) => {
+                    self.push(Item::Run(names[job.as_str()].clone(), *number, run.clone()));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn paused_copy(&mut self, job: &Job, name: &str) -> Job {
+        let mut copy = Job {
+            name: name.to_owned(),
+            definer: self.definer("Job", name, &job.definer),
+            trigger_text: self.renamed_in(&job.trigger_text),
+            body: self.renamed_in(&job.body),
+            ..job.clone()
+        };
+        if copy.status == JobStatus::Running {
+            copy.status = JobStatus::Paused;
+        }
+        if let Trigger::Streams(streams) = &mut copy.trigger {
+            let own = streams.iter_mut().filter(|it| it.0 == self.old_name);
+            own.for_each(|(database, _)| *database = self.new_name.to_owned());
+        }
+        // It owns no live stream. A run that would consume one is refused if another job does.
+        let claims = copy.claims.get_or_insert_default();
+        claims.retain(|claim| claim.database == self.database);
+        copy
+    }
+
+    /// Accounts are not restored, so the cluster's account of the same name takes the place of one
+    /// that the backup has. A definer that had been dropped stays so.
+    fn definer(&mut self, kind: &str, name: &str, saved: &Identity) -> Identity {
+        let is_it = |item: &Item| matches!(item, Item::Account(it) if it.identity() == *saved);
+        match self.state.account(&saved.name) {
+            Ok(account) if self.backup.iter().any(is_it) => account.identity(),
+            _ => {
+                self.selected.notes.push(format!(
+                    "{kind} '{name}' must be created again, since its account {} is gone",
+                    saved.name
+                ));
+                saved.clone()
+            }
+        }
+    }
+
+    fn renamed_in(&self, sql: &str) -> String {
+        match self.old_name == self.new_name {
+            true => sql.to_owned(),
+            false => (self.rename_database)(sql, self.old_name, self.new_name),
+        }
+    }
+
+    fn note_renaming(&mut self, kind: &str, old: &str, new: &str) {
+        if old != new {
+            let note = format!("{kind} '{old}' is restored as '{new}', since its name is taken");
+            self.selected.notes.push(note);
+        }
+    }
+
+    fn objects(&self) -> impl Iterator<Item = (&'a str, &'a Object)> + use<'a> {
+        let database = self.database;
+        self.backup.iter().filter_map(move |item| match item {
+            Item::Name(id, name, object) if *id == database => Some((name.as_str(), object)),
+            _ => None,
+        })
+    }
+
+    fn streams(&self) -> impl Iterator<Item = &'a Stream> + use<'a> {
+        self.backup.iter().filter_map(|item| match item {
+            Item::Stream(stream) if !stream.is_recycled => Some(&**stream),
+            _ => None,
+        })
+    }
+
+    fn push_name(&mut self, name: &str, object: Object) {
+        self.push(Item::Name(self.database, name.to_owned(), object));
+    }
+
+    fn push(&mut self, item: Item) {
+        self.selected.items.push(item);
+    }
+}
+
+/// The first that is free of `name`, `name_suffix`, `name_suffix_2` and so on, cut to a name's
+/// length.
+fn free_name(name: &str, suffix: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let numbered = (1..).map(|number| {
+        let end = match number {
+            1 => String::new(),
+            _ => format!("_{number}"),
+        };
+        let start = format!("{name}_{suffix}");
+        let start = start.chars().take(NAME_CHARS_MAX - end.len());
+        start.collect::<String>() + &end
+    });
+    let mut candidates = std::iter::once(name.to_owned()).chain(numbered);
+    candidates
+        .find(|name| !is_taken(name))
+        .expect("the numbers have no end")
+}

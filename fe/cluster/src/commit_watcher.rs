@@ -1,0 +1,41 @@
+//! Waking those who wait for a commit. One task compares each state that this frontend applies with
+//! the last, so a commit wakes only the waiters of its own tables, and an idle one costs nothing.
+
+use dashmap::DashMap;
+use freshet_meta::Meta;
+use freshet_types::TableId;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+#[derive(Default)]
+pub struct CommitWatcher {
+    tables: DashMap<TableId, CancellationToken>,
+    /// Wakes the job scheduler when a job is created, changed or dropped.
+    pub jobs_changed: Notify,
+}
+
+impl CommitWatcher {
+    /// Fires once, when the table's streams may have changed. To miss nothing, call it before
+    /// reading the state.
+    pub fn next_change(&self, table: TableId) -> CancellationToken {
+        self.tables.entry(table).or_default().clone()
+    }
+
+    pub(crate) async fn keep_watching(&self, meta: &Meta) {
+        let mut states = meta.watch();
+        let mut old = meta.latest();
+        while states.changed().await.is_ok() {
+            let new = states.borrow_and_update().clone();
+            if !new.has_jobs_of(&old) {
+                self.jobs_changed.notify_one();
+            }
+            if !self.tables.is_empty() {
+                let changed = new.stirred_since(&old).into_iter();
+                let waiters = changed.filter_map(|table| self.tables.remove(&table));
+                waiters.for_each(|(_, waiter)| waiter.cancel());
+            }
+            old = new;
+        }
+        std::future::pending().await
+    }
+}

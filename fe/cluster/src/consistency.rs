@@ -1,0 +1,63 @@
+//! The consistency check behind `ADMIN CHECK TABLE`, which compares the replicas of each tablet.
+
+use freshet_api::backend::{Audit, Digest};
+use freshet_meta::{Snapshot, State, Table, Tablet};
+use freshet_types::{BackendId, Result};
+use futures::future::join_all;
+use futures::{StreamExt, stream};
+use itertools::Itertools;
+
+use crate::ClusterManager;
+
+const PARALLEL_CHECKS_MAX: usize = 4;
+
+impl ClusterManager {
+    /// Has each replica verify its files, and compares their rows and binlogs in the snapshot.
+    /// Gives what is wrong. A replica that is found damaged is copied again.
+    pub async fn check_table(&self, snapshot: &Snapshot, table: &Table) -> Result<Vec<String>> {
+        let state = &*snapshot.state;
+        let table = state.table(table.id)?;
+        let checks = state.tablets_of_table(table).map(|(id, tablet)| {
+            let audit = Audit {
+                tablet: id,
+                version: tablet.version,
+                schema: table.schema().clone(),
+                records_after: table.earliest_version.unwrap_or_default(),
+            };
+            self.check_tablet(state, tablet, audit)
+        });
+        let checks = stream::iter(checks.collect_vec());
+        Ok(checks.buffered(PARALLEL_CHECKS_MAX).concat().await)
+    }
+
+    async fn check_tablet(&self, state: &State, tablet: &Tablet, audit: Audit) -> Vec<String> {
+        let (id, audit) = (audit.tablet, &audit);
+        let ask = |backend: BackendId| async move {
+            let name = state.backend(backend).map(|entry| entry.address.rpc());
+            let digest = async {
+                let backend = self.backends.connect(state, backend)?;
+                backend.audit(audit.clone()).await
+            };
+            (name.unwrap_or_default(), digest.await)
+        };
+        let asked = tablet.replicas.iter().map(|replica| ask(replica.backend));
+        let (mut problems, mut digests) = (Vec::new(), Vec::<(_, Digest)>::new());
+        for (name, digest) in join_all(asked.collect_vec()).await {
+            match digest {
+                Ok(digest) => digests.push((name, digest)),
+                Err(cause) => problems.push(format!("tablet {id} on backend {name}: {cause}")),
+            }
+        }
+        if !digests.iter().map(|(_, digest)| digest).all_equal() {
+            let each = digests.iter().map(|(name, Digest { rows, records })| {
+                format!(
+                    "backend {name} has {} rows (hash {:016x}) and {} binlog records (hash {:016x})",
+                    rows.count, rows.hash, records.count, records.hash
+                )
+            });
+            let each = each.format("; ");
+            problems.push(format!("the replicas of tablet {id} differ: {each}"));
+        }
+        problems
+    }
+}

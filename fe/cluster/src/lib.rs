@@ -1,0 +1,169 @@
+//! The cluster as a frontend manages it: its backends, and where their tablets are.
+//!
+//! This crate keeps tables stored, replicated and within their retention. It knows nothing of
+//! sessions or SQL. It may use `freshet-meta` and the common crates that do not need DataFusion.
+//! The engine and the protocol crates call it through [`ClusterManager`], and so do backends.
+//!
+//! Every frontend has one manager, and any of them answers backends and operators. Repair and
+//! retention run only on the Raft leader. No manager has durable state of its own, so a new leader
+//! carries on from the metadata.
+//!
+//! | To learn about | Read |
+//! |---|---|
+//! | Registration, heartbeats and the commit feed | `frontend_service.rs`, `backends.rs` |
+//! | Placing new tablets, and finding them | `placement.rs`, `auto_partition.rs`, `routing.rs` |
+//! | Replacing lost replicas, and their status | `repair.rs`, `status.rs`, `consistency.rs` |
+//! | What a stream has yet to consume | `backlog.rs`, `backlog_history.rs`, `commit_watcher.rs` |
+//! | Freeing disk space | `retention.rs`, `recycle_bin.rs` |
+//! | Backup and restore | `backup/` |
+
+mod auto_partition;
+mod backends;
+mod backlog;
+mod backlog_history;
+mod backup;
+mod commit_watcher;
+mod consistency;
+mod frontend_service;
+mod object_names;
+mod placement;
+mod recycle_bin;
+mod repair;
+mod retention;
+mod routing;
+mod status;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use freshet_env::execution::Execution;
+use freshet_env::metrics::{Histogram, exponential_buckets};
+use freshet_env::settings::Settings;
+use freshet_meta::{Command, Commit, Meta, Outcome, Place, Snapshot, State};
+use freshet_rpc::{Connections, Credentials};
+use freshet_types::{Result, TableId, Tso, bail};
+use futures::future::{BoxFuture, try_join_all};
+
+pub use self::auto_partition::partitions_holding;
+pub use self::backends::BackendPool;
+pub use self::backlog::StreamBacklog;
+pub use self::backlog_history::{BacklogHistory, BacklogSample};
+pub use self::backup::RenameDatabase;
+pub use self::commit_watcher::CommitWatcher;
+pub use self::object_names::{MYSQL_DATABASE, SYSTEM_DATABASE, check_new_name, is_system_database};
+pub use self::routing::{write_destination, write_layout};
+pub use self::status::ReplicaStatus;
+
+/// The longest wait for this frontend's clock to reach a TSO. It is more than two frontends' clocks
+/// can differ while both are trusted.
+const TSO_WAIT_MAX: Duration = Duration::from_secs(3);
+
+/// One frontend's view of the cluster, and its connections to the other nodes.
+pub struct ClusterManager {
+    pub settings: Settings,
+    /// The address of this frontend's RPC port.
+    pub address: String,
+    pub credentials: Credentials,
+    pub meta: Arc<Meta>,
+    pub backends: BackendPool,
+    pub commit_watcher: CommitWatcher,
+    pub backlogs: BacklogHistory,
+    pub commit_seconds: Histogram,
+    pub retention_failures: AtomicU64,
+}
+
+impl ClusterManager {
+    pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Self> {
+        let (address, credentials) = (place.address.clone(), place.credentials.clone());
+        let meta = Meta::open(directory, place, settings).await?;
+        Ok(Self {
+            settings: settings.clone(),
+            address,
+            backends: BackendPool::new(&meta, &credentials),
+            credentials,
+            meta,
+            commit_watcher: CommitWatcher::default(),
+            backlogs: BacklogHistory::default(),
+            // The buckets run from an eighth of a millisecond to 16 seconds.
+            commit_seconds: Histogram::new(exponential_buckets(0.000_125, 2.0, 18)),
+            retention_failures: AtomicU64::default(),
+        })
+    }
+
+    /// Runs every background task of this crate until it is dropped. It is boxed so that the tasks
+    /// are compiled here, and not again in the caller's crate.
+    pub fn run_background_tasks(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            tokio::select! {
+                () = self.keep_repairing() => {}
+                () = self.commit_watcher.keep_watching(&self.meta) => {}
+                () = self.keep_applying_retention() => {}
+                () = self.keep_sampling_backlogs() => {}
+                () = self.keep_watching_restores() => {}
+                () = self.meta.keep_raising_version() => {}
+                () = self.keep_expiring_labels() => {}
+            }
+        })
+    }
+
+    /// The connections to backends, which a backend in this process shares.
+    pub fn connections(&self) -> &Connections {
+        &self.backends.connections
+    }
+
+    /// Has every live backend flush its memtables.
+    pub async fn flush_backends(&self, state: &State) -> Result<()> {
+        let alive = state
+            .backends()
+            .filter(|(id, _)| self.backends.is_alive(*id));
+        let backends = alive.map(|(id, _)| self.backends.connect(state, id));
+        let backends = backends.collect::<Result<Vec<_>>>()?;
+        try_join_all(backends.iter().map(|backend| backend.flush())).await?;
+        Ok(())
+    }
+
+    /// A snapshot that holds every commit acknowledged before this call.
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        self.meta.snapshot().await
+    }
+
+    /// Calls [`Meta::commit`], and records how long a successful commit took.
+    pub async fn commit(
+        &self,
+        commit: Commit,
+        yields_on: &BTreeSet<TableId>,
+        execution: &Execution,
+    ) -> Result<Outcome> {
+        let began = Instant::now();
+        let outcome = self.meta.commit(commit, yields_on, execution).await;
+        if let Ok(Outcome::Applied(_)) = outcome {
+            self.commit_seconds.observe(began.elapsed().as_secs_f64());
+        }
+        outcome
+    }
+
+    /// Returns once no commit can still take a TSO at or below `tso`, which must not lie ahead of
+    /// [`Meta::now`] by more than its own millisecond.
+    pub async fn wait_for_tso(&self, tso: Tso) -> Result<()> {
+        let mut clock = self.meta.now();
+        while self.meta.latest().last_tso() < tso {
+            if clock < tso {
+                let wait = Duration::from_millis(tso.unix_ms().abs_diff(clock.unix_ms()) + 1);
+                if wait > TSO_WAIT_MAX {
+                    bail!(
+                        Unavailable,
+                        "This frontend's clock is {wait:?} ahead of the leader's"
+                    );
+                }
+                tokio::time::sleep(wait).await;
+            }
+            self.meta.propose(Command::Tick).await?;
+            self.meta.linearize().await?;
+            clock = self.meta.latest().last_tso();
+        }
+        Ok(())
+    }
+}

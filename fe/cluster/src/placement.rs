@@ -1,0 +1,127 @@
+//! Giving new partitions their ids, and their tablets a home.
+
+use std::ops::Range;
+
+use freshet_meta::{Command, Definition, NewPartition, Outcome, Replica};
+use freshet_types::partition::Bounds;
+use freshet_types::{BackendId, PartitionId, ReplicaId, Result, TabletId, bail};
+
+use crate::ClusterManager;
+
+/// Bounds the size of a Raft entry.
+const NEW_TABLETS_MAX: usize = 100_000;
+
+impl ClusterManager {
+    pub async fn reserve_id(&self) -> Result<u64> {
+        Ok(self.reserve_ids(1).await?.start)
+    }
+
+    /// `count` is how many partitions a table is about to have.
+    pub fn check_partition_count(&self, table: &str, count: usize) -> Result<()> {
+        let limit = self.settings.limits.partitions_max;
+        if count > limit {
+            bail!(
+                LimitExceeded,
+                "Table '{table}' would have more than the limit of {limit} partitions ('partitions_max')"
+            );
+        }
+        Ok(())
+    }
+
+    /// Spreads the tablets of these partitions evenly, over live backends if there are enough.
+    pub async fn place(
+        &self,
+        definition: &Definition,
+        partitions: Vec<(String, Bounds)>,
+    ) -> Result<Vec<NewPartition>> {
+        let (buckets, mut copies) = (definition.buckets, definition.replicas);
+        if definition.replicas_goal().is_some() {
+            // A backend may have been decommissioned since the statement read the definition.
+            copies = copies.min(self.meta.latest().staying_backends().count().max(1));
+        }
+        let tablet_count = partitions.len() * buckets;
+        if tablet_count > NEW_TABLETS_MAX {
+            bail!(
+                LimitExceeded,
+                "The statement would create {tablet_count} tablets, past the limit of {NEW_TABLETS_MAX}"
+            );
+        }
+        let (live, dead) = self.homes(copies)?;
+        let mut tablet_ids = self
+            .reserve_ids(tablet_count * (1 + copies) + partitions.len())
+            .await?;
+        let first_id = tablet_ids.start;
+        let mut other_ids = first_id + tablet_count as u64..;
+        let mut next_id = || other_ids.next().expect("the range has no end");
+        let mut placed = Vec::new();
+        for (name, bounds) in partitions {
+            let tablets = tablet_ids.by_ref().take(buckets).map(|id| {
+                let homes = spread(&live, &dead, copies, (id - first_id) as usize).into_iter();
+                let replicas = homes.map(|backend| Replica {
+                    id: ReplicaId(next_id()),
+                    backend,
+                });
+                (TabletId(id), replicas.collect())
+            });
+            let tablets = tablets.collect();
+            placed.push(NewPartition {
+                id: PartitionId(next_id()),
+                name,
+                bounds,
+                tablets,
+            });
+        }
+        Ok(placed)
+    }
+
+    /// The live and the dead backends that take new replicas, each with the emptiest first.
+    fn homes(&self, copies: usize) -> Result<(Vec<BackendId>, Vec<BackendId>)> {
+        let state = self.meta.latest();
+        let mut backends: Vec<_> = state.staying_backends().collect();
+        if backends.len() < copies {
+            bail!(
+                Invalid,
+                "replication_num is {copies}, but the number of backends that are not being \
+                 decommissioned is {}",
+                backends.len()
+            );
+        }
+        if backends.len() > copies {
+            let counts = state.replica_counts();
+            backends.sort_by_key(|id| counts[id]);
+        }
+        let backends = backends.into_iter();
+        Ok(backends.partition(|id| self.backends.is_alive(*id)))
+    }
+
+    pub async fn reserve_ids(&self, count: usize) -> Result<Range<u64>> {
+        match self
+            .meta
+            .propose(Command::ReserveIds {
+                count: count as u64,
+            })
+            .await?
+        {
+            Outcome::Reserved(ids) => Ok(ids),
+            other => bail!(Internal, "reserving ids came to {other:?}"),
+        }
+    }
+}
+
+/// The backends of a statement's `nth` tablet. The first serves its reads, so that takes turns too.
+pub(crate) fn spread(
+    live: &[BackendId],
+    dead: &[BackendId],
+    copies: usize,
+    nth: usize,
+) -> Vec<BackendId> {
+    let deal = |backends: &[BackendId], count: usize| -> Vec<_> {
+        let start = (nth * count).checked_rem(backends.len()).unwrap_or(0);
+        let round = backends.iter().cycle().skip(start);
+        round.take(count).copied().collect()
+    };
+    let mut homes = deal(live, copies.min(live.len()));
+    homes.extend(deal(dead, copies - homes.len()));
+    homes.rotate_left(nth * copies / live.len().max(copies) % copies);
+    homes
+}

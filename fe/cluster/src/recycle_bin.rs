@@ -1,0 +1,56 @@
+//! Purging the recycle bin, by age and for room.
+
+use freshet_meta::{Change, Command, Commit, Outcome};
+use freshet_types::{BackendId, Result, TabletId, Tso, bail};
+
+use crate::ClusterManager;
+
+impl ClusterManager {
+    pub(crate) async fn purge_expired(&self) -> Result<()> {
+        let (state, expired) = (
+            self.meta.latest(),
+            self.meta.now().minus(self.settings.recycle_bin_keep),
+        );
+        // Oldest first, so none goes along with its table or database before its own turn.
+        let old = state
+            .recycle_bin()
+            .into_iter()
+            .take_while(|it| it.dropped <= expired);
+        let changes: Vec<_> = old.map(|recycled| Change::Purge(recycled.id())).collect();
+        if !changes.is_empty() {
+            self.purge(changes).await?;
+        }
+        Ok(())
+    }
+
+    /// Purges the oldest thing that takes room on a backend. Gives the commit, and the tablets that
+    /// it dropped there.
+    pub(crate) async fn purge_for_room(
+        &self,
+        backend: BackendId,
+    ) -> Result<Option<(Tso, Vec<TabletId>)>> {
+        let state = self.snapshot().await?.state;
+        let Some((id, mut tablets)) = state.oldest_recycled_on(backend) else {
+            return Ok(None);
+        };
+        let tso = self.purge(vec![Change::Purge(id)]).await?;
+        tracing::warn!(
+            "id {id} was purged from the recycle bin, since backend {backend} is short of disk"
+        );
+        // The backend erases them at once, so each must be gone from a state that has the purge.
+        let after = self.snapshot().await?.state;
+        tablets.retain(|id| after.tablet(*id).is_none());
+        Ok(Some((tso, tablets)))
+    }
+
+    async fn purge(&self, changes: Vec<Change>) -> Result<Tso> {
+        let commit = Commit {
+            changes,
+            ..Commit::default()
+        };
+        match self.meta.propose(Command::Commit(commit)).await? {
+            Outcome::Applied(tso) => Ok(tso),
+            other => bail!(Internal, "a purge came to {other:?}"),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The leader's rounds of repair: it asks the backends how they stand, and proposes the steps that
+//! [`State::plan_repairs`] makes of that.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use freshet_api::backend::PreparedShare;
+use freshet_meta::{Command, Replica, State, Step, Survey, Tablet};
+use freshet_types::{BackendId, Result, TabletId};
+use futures::future::join_all;
+use itertools::Itertools;
+use tokio::time::{sleep, timeout};
+
+use crate::ClusterManager;
+
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// While replicas are moving.
+const BUSY_INTERVAL: Duration = Duration::from_millis(200);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl ClusterManager {
+    pub(crate) async fn keep_repairing(&self) {
+        loop {
+            let state = self.meta.latest();
+            let mut interval = IDLE_INTERVAL;
+            if self.meta.is_leader() && state.backends().count() > 1 {
+                if let Err(error) = self.repair(&state).await {
+                    tracing::warn!("a round of repairs failed: {error}");
+                }
+                let state = self.meta.latest();
+                if state.moving_tablets().any(|(_, t)| t.moving.is_some()) {
+                    interval = BUSY_INTERVAL;
+                }
+            }
+            sleep(interval).await;
+        }
+    }
+
+    /// Returns once the backend at `HOST:PORT` is draining. [`State::replicas_at`] tells the rest.
+    pub async fn decommission(&self, address: &str) -> Result<()> {
+        let address = address.to_owned();
+        let command = Command::Decommission { address };
+        self.meta.propose(command).await.map(drop)
+    }
+
+    async fn repair(&self, state: &State) -> Result<()> {
+        let survey = self.replica_reports(state, state.moving_tablets()).await;
+        let mut steps = self.carry_prepared(state).await;
+        steps.extend(state.plan_repairs(&survey, &self.settings));
+        if !steps.is_empty() {
+            steps.iter().for_each(log);
+            self.meta.propose(Command::Repair(steps)).await?;
+        }
+        Ok(())
+    }
+
+    /// Has live backends fetch the shares of prepared writes that they lack, and notes who has.
+    async fn carry_prepared(&self, state: &State) -> Vec<Step> {
+        let lacking = state.uncarried_shares();
+        let lacking = lacking.filter(|(replica, _)| self.backends.is_alive(replica.backend));
+        let ask = |(id, lacking): (BackendId, Vec<(Replica, PreparedShare)>)| async move {
+            let replicas: HashMap<_, _> = lacking.into_iter().map(|(r, it)| (it, r.id)).collect();
+            let backend = self.backends.connect(state, id).ok()?;
+            let held = backend.carry(replicas.keys().copied().collect());
+            let held = timeout(REPORT_TIMEOUT, held).await.ok()?.ok()?.into_iter();
+            Some(held.map(move |share| Step::Hold(share.tablet, replicas[&share], share.write)))
+        };
+        let questions = lacking.into_group_map_by(|(replica, _)| replica.backend);
+        let answers = join_all(questions.into_iter().map(ask)).await;
+        answers.into_iter().flatten().flatten().collect()
+    }
+
+    /// Asks every live backend about its replicas of these tablets, and for any that are not sound.
+    pub async fn replica_reports<'a>(
+        &self,
+        state: &State,
+        tablets: impl Iterator<Item = (TabletId, &'a Tablet)>,
+    ) -> Survey {
+        let mut survey = Survey {
+            oldest_snapshot: self.meta.oldest_snapshot(),
+            ..Survey::default()
+        };
+        let mut questions = BTreeMap::<BackendId, Vec<_>>::new();
+        for (id, _) in state.backends() {
+            if self.backends.is_alive(id) {
+                questions.insert(id, Vec::new());
+            } else {
+                survey.silences.insert(id, self.backends.silence(id));
+            }
+        }
+        for (id, tablet) in tablets {
+            for replica in tablet.all_replicas() {
+                questions
+                    .entry(replica.backend)
+                    .and_modify(|ids| ids.push(id));
+            }
+        }
+        let ask = |(id, tablets)| async move {
+            let backend = self.backends.connect(state, id).ok()?;
+            let report = timeout(REPORT_TIMEOUT, backend.report(tablets)).await;
+            Some((id, report.ok()?.ok()?.into()))
+        };
+        let answers = join_all(questions.into_iter().map(ask)).await;
+        survey.reports.extend(answers.into_iter().flatten());
+        survey
+    }
+}
+
+fn log(step: &Step) {
+    match *step {
+        Step::Begin {
+            tablet,
+            to: Some(backend),
+            ..
+        } => tracing::info!("copying tablet {tablet} to backend {backend}"),
+        Step::Cancel(tablet, _) => tracing::info!("giving up a move of tablet {tablet}"),
+        Step::CondenseFeed { backend, .. } => {
+            tracing::info!("backend {backend} has missed too many commits, and will copy tablets");
+        }
+        Step::SetReplicas(table, count) => {
+            tracing::info!("table {table} is to have {count} replicas");
+        }
+        Step::Remove(backend) => tracing::info!("removing backend {backend}"),
+        Step::Begin { .. } | Step::Switch(..) | Step::Erase(..) | Step::Hold(..) => {
+            tracing::debug!("{step:?}")
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! Retention: purging the binlog records that no reader needs, and dropping expired labels.
+//!
+//! The leader does both in the background. `ADMIN COMPACT TABLE` applies retention to one table at
+//! once, and then has the backends compact it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use freshet_api::backend::{Backend, Compaction, Weighing, Weight};
+use freshet_client::failover::ask_any;
+use freshet_meta::{Cleaning, Command, Outcome, Partition, State, Table};
+use freshet_types::schema::Recording;
+use freshet_types::{BackendId, Result, TableId, TabletId, Tso, Window, bail};
+use futures::future::try_join_all;
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use itertools::Itertools;
+use tokio::time::{Instant, sleep};
+
+use crate::ClusterManager;
+
+/// Each round also takes a TSO, which lets idle backends see that abandoned writes have expired.
+const LABEL_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
+const PARALLEL_TABLES_MAX: usize = 4;
+const PARALLEL_SIZE_REQUESTS_MAX: usize = 8;
+/// After a round the leader rests this many times as long, within limits, so that very many tablets
+/// do not keep it busy.
+const REST_RATIO: u32 = 20;
+const REST_MAX: Duration = Duration::from_secs(60);
+/// Against ALTERs and SEEKs that overtake a cleaning.
+const ATTEMPTS_MAX: usize = 5;
+/// How long an order to compact waits for older snapshots to be let go. What they can still read
+/// stays, and goes later in the background.
+const SNAPSHOT_WAIT: Duration = Duration::from_secs(1);
+const SNAPSHOT_POLL: Duration = Duration::from_millis(10);
+
+impl ClusterManager {
+    pub(crate) async fn keep_applying_retention(&self) {
+        let (mut rest, mut failed_rounds) = (Duration::ZERO, 0_u32);
+        loop {
+            sleep(rest.min(REST_MAX).max(self.settings.compaction_interval)).await;
+            let began = Instant::now();
+            let failures = match self.meta.is_leader() {
+                true => self.purge_all().await,
+                false => Vec::new(),
+            };
+            self.retention_failures
+                .fetch_add(failures.len() as u64, Ordering::Relaxed);
+            failed_rounds = if failures.is_empty() {
+                0
+            } else {
+                failed_rounds.saturating_add(1)
+            };
+            // One failure is usual in a failover. A long run of them is reported ever more rarely.
+            if failed_rounds > 1 && failed_rounds.is_power_of_two() {
+                tracing::warn!(
+                    "retention has failed {failed_rounds} times in a row: {}",
+                    failures[0]
+                );
+            }
+            rest = began.elapsed() * REST_RATIO;
+        }
+    }
+
+    pub(crate) async fn keep_expiring_labels(&self) {
+        loop {
+            sleep(LABEL_EXPIRY_INTERVAL).await;
+            if self.meta.is_leader()
+                && let Err(error) = self.meta.propose(Command::ForgetLabels).await
+            {
+                tracing::warn!("expired labels were not dropped: {error}");
+            }
+        }
+    }
+
+    /// Returns a message for each failure.
+    async fn purge_all(&self) -> Vec<String> {
+        let purged = self.purge_expired().await;
+        let mut failures = Vec::from_iter(
+            purged
+                .err()
+                .map(|cause| format!("the recycle bin: {cause}")),
+        );
+        let tables = self
+            .meta
+            .latest()
+            .tables()
+            .map(|it| (it.id, it.name.clone()))
+            .collect_vec();
+        let purge_binlog = |(id, name)| async move {
+            let cleaned = self
+                .purge_binlog(&self.meta.latest(), id, self.meta.now())
+                .await;
+            // A table that was dropped meanwhile needs no cleaning.
+            cleaned
+                .err()
+                .filter(|_| self.meta.latest().table(id).is_ok())
+                .map(|cause| format!("table '{name}': {cause}"))
+        };
+        let outcomes = stream::iter(tables)
+            .map(purge_binlog)
+            .buffer_unordered(PARALLEL_TABLES_MAX);
+        failures.extend(outcomes.collect::<Vec<_>>().await.into_iter().flatten());
+        failures
+    }
+
+    /// Applies retention, and has the live backends compress the table. The caller must hold no
+    /// snapshot, which would keep the old files.
+    pub async fn compact_table(&self, id: TableId) -> Result<()> {
+        self.purge_binlog_now(id).await?;
+        let state = self.meta.latest();
+        let (after, deadline) = (state.last_tso(), Instant::now() + SNAPSHOT_WAIT);
+        while self.meta.oldest_snapshot() < after && Instant::now() < deadline {
+            sleep(SNAPSHOT_POLL).await;
+        }
+        let mut orders = BTreeMap::<BackendId, Vec<TabletId>>::new();
+        for partition in state.binlog_partitions(state.table(id)?) {
+            for (id, tablet) in state.tablets_of(partition) {
+                let holders = tablet.replicas.iter().map(|replica| replica.backend);
+                let (alive, silent): (Vec<_>, _) =
+                    holders.partition(|it| self.backends.is_alive(*it));
+                for backend in if alive.is_empty() { silent } else { alive } {
+                    orders.entry(backend).or_default().push(id);
+                }
+            }
+        }
+        let state = &*state;
+        let order = |(backend, tablets)| async move {
+            let compaction = Compaction {
+                tablets,
+                after,
+                oldest_snapshot: self.meta.oldest_snapshot(),
+            };
+            let backend = self.backends.connect(state, backend)?;
+            backend.compact(compaction).await
+        };
+        try_join_all(orders.into_iter().map(order)).await.map(drop)
+    }
+
+    async fn purge_binlog_now(&self, id: TableId) -> Result<()> {
+        for _ in 0..ATTEMPTS_MAX {
+            // Ages are measured by the leader's clock.
+            self.meta.propose(Command::Tick).await?;
+            let snapshot = self.snapshot().await?;
+            let state = &snapshot.state;
+            if self.purge_binlog(state, id, state.last_tso()).await? {
+                return Ok(());
+            }
+        }
+        bail!(
+            Conflict,
+            "The table's binlog was not cleaned up, because the table or its streams kept being altered"
+        )
+    }
+
+    /// False if it was overtaken.
+    async fn purge_binlog(&self, state: &State, id: TableId, now: Tso) -> Result<bool> {
+        let table = state.table(id)?;
+        if table.schema().recording == Recording::Off {
+            return Ok(true);
+        }
+        let binlog = BinlogRetention {
+            cluster: self,
+            state,
+            table,
+        };
+        let purge = binlog.plan_purge(now).await?;
+        let past = purge
+            .retired_through
+            .max(table.earliest_version.unwrap_or_default());
+        if purge.tablets.is_empty() && state.unneeded_retired(id, past).is_empty() {
+            return Ok(true);
+        }
+        Ok(self.meta.propose(Command::Clean(purge)).await? != Outcome::Overtaken)
+    }
+}
+
+/// The records that a table has kept.
+struct BinlogRetention<'a> {
+    cluster: &'a ClusterManager,
+    state: &'a State,
+    table: &'a Table,
+}
+
+impl BinlogRetention<'_> {
+    async fn plan_purge(&self, now: Tso) -> Result<Cleaning> {
+        let oversize_through = self.oversize_through().await?;
+        let unwanted_through = self.unwanted_through(now).await?;
+        let mut windows = up_to(
+            &self.table.partitions,
+            unwanted_through.max(oversize_through),
+        );
+        let retired = self.state.retired_partitions(self.table.id);
+        windows.extend(up_to(retired.map(|it| &it.partition), unwanted_through));
+        let weights = self.binlog_sizes(windows, 0).await?.into_iter();
+        let tablets = weights.filter_map(|(id, weight)| Some((id, weight.commits?.1)));
+        Ok(Cleaning {
+            table: self.table.id,
+            revision: self.table.revision,
+            tablets: tablets.collect(),
+            oversize_through,
+            retired_through: unwanted_through,
+        })
+    }
+
+    /// Every record up to this is older than the TTL, and has been consumed by every stream.
+    async fn unwanted_through(&self, now: Tso) -> Result<Tso> {
+        let mut through = now.minus(self.table.definition.binlog.ttl());
+        if self.state.awaits_whole_rows(self.table) {
+            through = through.min(self.cluster.meta.oldest_snapshot());
+        }
+        let unconsumed = self.state.unconsumed(self.table);
+        let wanted = self.state.retired_partitions(self.table.id);
+        let wanted = wanted.filter(|it| unconsumed.contains_key(&it.partition.id));
+        let through = wanted.fold(through, |through, it| through.min(it.at.previous()));
+        let windows = self
+            .state
+            .binlog_partitions(self.table)
+            .filter_map(|partition| {
+                let after = *unconsumed.get(&partition.id)?;
+                let window = Window { after, through };
+                Some(partition.tablets.iter().map(move |id| (*id, window)))
+            });
+        let weights = self
+            .binlog_sizes(windows.flatten().collect(), 0)
+            .await?
+            .into_iter();
+        let wanted = weights.filter_map(|(_, weight)| weight.commits);
+        Ok(wanted.fold(through, |through, (first, _)| through.min(first.previous())))
+    }
+
+    /// The commits up to this must go for the rest to fit in `binlog.max_bytes`. Retired partitions
+    /// do not count, or a truncation could turn streams stale.
+    async fn oversize_through(&self) -> Result<Tso> {
+        let bytes_max = self.table.definition.binlog.max_bytes;
+        if bytes_max == i64::MAX {
+            return Ok(Tso::ZERO);
+        }
+        let weights = self
+            .binlog_sizes(up_to(&self.table.partitions, Tso::MAX), 0)
+            .await?;
+        let bytes: u64 = weights.iter().map(|(_, weight)| weight.bytes).sum();
+        let mut excess = bytes.saturating_sub(bytes_max.max(0) as u64);
+        let mut through = Tso::ZERO;
+        if excess > 0 {
+            let weights = self
+                .binlog_sizes(up_to(&self.table.partitions, Tso::MAX), excess)
+                .await?
+                .into_iter();
+            let mut commits = weights.map(|(_, weight)| weight.oldest).kmerge();
+            while excess > 0
+                && let Some((tso, bytes)) = commits.next()
+            {
+                (through, excess) = (tso, excess.saturating_sub(bytes));
+            }
+        }
+        Ok(through)
+    }
+
+    /// Leaves out the tablets that can have no kept record in their window.
+    async fn binlog_sizes(
+        &self,
+        windows: Vec<(TabletId, Window)>,
+        listed_bytes: u64,
+    ) -> Result<Vec<(TabletId, Weight)>> {
+        let earliest = self.table.earliest_version.unwrap_or_default();
+        let mut questions = Vec::new();
+        for (id, mut window) in windows {
+            let tablet = self.state.tablet(id).expect("a partition's tablets exist");
+            window.after = window.after.max(earliest);
+            if window.after < window.through.min(tablet.version) {
+                let weighing = Weighing {
+                    tablet: id,
+                    version: tablet.version,
+                    window,
+                    listed_bytes,
+                };
+                let replicas = self.cluster.backends.replicas(self.state, tablet)?;
+                let ask =
+                    move |replica: Arc<dyn Backend>| async move { replica.weigh(weighing).await };
+                questions.push(
+                    ask_any(id, replicas, ask)
+                        .map_ok(move |weight| (id, weight))
+                        .boxed(),
+                );
+            }
+        }
+        let answers = stream::iter(questions).buffer_unordered(PARALLEL_SIZE_REQUESTS_MAX);
+        answers.try_collect().await
+    }
+}
+
+fn up_to<'a>(
+    partitions: impl IntoIterator<Item = &'a Arc<Partition>>,
+    through: Tso,
+) -> Vec<(TabletId, Window)> {
+    let window = Window {
+        through,
+        ..Window::ALL
+    };
+    let tablets = partitions.into_iter().flat_map(|it| &it.tablets);
+    tablets.map(|id| (*id, window)).collect()
+}

@@ -1,0 +1,138 @@
+//! The web console: one read-only page, behind the SQL accounts.
+//!
+//! It lists what `SHOW` would list for the same account. The templates escape every value, and the
+//! page's policy lets a browser load nothing but this frontend's own style sheet and script.
+//!
+//! This crate may use the engine, the cluster and the crates below them. Start at [`routes`].
+//! `page.rs` gathers what the page shows, and the files in `templates/` lay it out.
+
+mod chart;
+mod diagram;
+mod figures;
+mod layout;
+mod page;
+mod rows;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use askama::Template;
+use axum::Router;
+use axum::extract::{ConnectInfo, State};
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use freshet_engine::{AccountPrivileges, Engine, VisibleCatalog};
+use freshet_env::http::{CHALLENGE, credentials};
+use freshet_types::access::{Level, Privilege};
+use freshet_types::{Error, ErrorKind, Result};
+use tokio::task::block_in_place;
+
+use self::page::ConsolePage;
+
+const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+#[derive(Template)]
+#[template(path = "refusal.html")]
+struct ErrorPage<'a> {
+    heading: &'a str,
+    message: &'a str,
+    /// Whether the browser should keep trying.
+    may_pass: bool,
+}
+
+pub fn routes(engine: Arc<Engine>) -> Router {
+    let asset = |kind, text| get(move || async move { reply(kind, text) });
+    Router::new()
+        .route("/", get(serve))
+        .route(
+            "/console.css",
+            asset("text/css", include_str!("../assets/console.css")),
+        )
+        .route(
+            "/console.js",
+            asset("text/javascript", include_str!("../assets/console.js")),
+        )
+        .route(
+            "/console.svg",
+            asset("image/svg+xml", include_str!("../assets/console.svg")),
+        )
+        .with_state(engine)
+}
+
+async fn serve(
+    State(engine): State<Arc<Engine>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+) -> Response {
+    let error = match render(&engine, peer, &headers).await {
+        Ok(page) => return html(page),
+        Err(error) => error,
+    };
+    let page = |heading| {
+        let refusal = ErrorPage {
+            heading,
+            message: &error.message,
+            may_pass: error.kind != ErrorKind::AccessDenied,
+        };
+        html(refusal.to_string())
+    };
+    match error.kind {
+        ErrorKind::AccessDenied => {
+            let challenge = [(WWW_AUTHENTICATE, CHALLENGE)];
+            let page = page("Log in with a SQL account");
+            (StatusCode::UNAUTHORIZED, challenge, page).into_response()
+        }
+        _ => {
+            let page = page("The cluster cannot answer");
+            (StatusCode::SERVICE_UNAVAILABLE, page).into_response()
+        }
+    }
+}
+
+async fn render(engine: &Arc<Engine>, peer: SocketAddr, headers: &HeaderMap) -> Result<String> {
+    let (user, password) = credentials(headers)?;
+    let cluster = &engine.cluster;
+    let snapshot = cluster.snapshot().await?;
+    let state = &*snapshot.state;
+    let privileges = AccountPrivileges::log_in(state, &user, &password, peer.ip())?;
+    let catalog = VisibleCatalog {
+        state,
+        privileges: &privileges,
+    };
+    let now = cluster.meta.wall_clock();
+    let survey = match privileges.require(Privilege::Admin, &Level::Global) {
+        Ok(()) => cluster.replica_reports(state, state.tablets()).await,
+        Err(_) => {
+            let tables = catalog.tables()?.into_iter();
+            let tablets = tables.flat_map(|(_, table)| state.tablets_of_table(table));
+            cluster
+                .replica_reports(state, tablets.collect::<Vec<_>>().into_iter())
+                .await
+        }
+    };
+    // It parses every job's body, and a catalog can be large.
+    block_in_place(|| {
+        ConsolePage::new(cluster, catalog, &survey, now)?
+            .render()
+            .map_err(Error::internal)
+    })
+}
+
+fn html(page: String) -> Response {
+    reply("text/html; charset=utf-8", page)
+}
+
+fn reply(kind: &'static str, body: impl IntoResponse) -> Response {
+    let headers = [
+        (CONTENT_TYPE, kind),
+        (CONTENT_SECURITY_POLICY, POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (CACHE_CONTROL, "no-store"),
+    ];
+    (headers, body).into_response()
+}

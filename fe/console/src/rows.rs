@@ -1,0 +1,108 @@
+//! A stream and a job as the console shows them, in its lists and in its diagram.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use freshet_cluster::{BacklogHistory, BacklogSample};
+use freshet_meta::{Job, JobStatus, State, Stream};
+use freshet_types::Result;
+
+use crate::chart::BacklogChart;
+use crate::figures;
+use crate::figures::UNKNOWN;
+
+/// A stream whose oldest record has waited this long is marked as behind.
+const LAG_NOTICED: Duration = Duration::from_secs(60);
+
+/// A word on how something stands.
+pub struct StatusBadge {
+    pub word: &'static str,
+    /// A class of the style sheet.
+    pub tone: &'static str,
+}
+
+impl StatusBadge {
+    fn new(word: &'static str, tone: &'static str) -> Self {
+        Self { word, tone }
+    }
+
+    pub fn needs_attention(&self) -> bool {
+        matches!(self.tone, "warn" | "bad")
+    }
+}
+
+pub struct StreamRow<'a> {
+    pub database: &'a str,
+    pub stream: &'a Stream,
+    pub condition: StatusBadge,
+    pub table: &'a str,
+    pub stale_reason: Option<&'a str>,
+    pub latest: Option<BacklogSample>,
+    pub chart: Option<BacklogChart>,
+}
+
+impl<'a> StreamRow<'a> {
+    pub fn new(
+        state: &'a State,
+        backlogs: &BacklogHistory,
+        database: &'a str,
+        stream: &'a Stream,
+    ) -> Self {
+        let (stale_reason, latest) = (state.stale_reason(stream), backlogs.latest(stream.id));
+        let condition = match latest {
+            _ if stale_reason.is_some() => StatusBadge::new("stale", "bad"),
+            None => StatusBadge::new("not counted", "quiet"),
+            Some(sample) if sample.lag >= LAG_NOTICED => StatusBadge::new("behind", "warn"),
+            Some(sample) if sample.records > 0 => StatusBadge::new("pending", "good"),
+            Some(_) => StatusBadge::new("caught up", "good"),
+        };
+        Self {
+            database,
+            stream,
+            condition,
+            table: state.table(stream.table).map_or(UNKNOWN, |it| &it.name),
+            stale_reason,
+            latest,
+            chart: BacklogChart::of(&backlogs.samples(stream.id)),
+        }
+    }
+}
+
+pub struct JobRow<'a> {
+    pub database: Option<&'a str>,
+    pub job: &'a Job,
+    pub condition: StatusBadge,
+    pub runs: String,
+    pub failed_runs: String,
+    pub last_run: Option<String>,
+    /// Among the runs that are kept, with how long ago it was.
+    pub last_error: Option<(String, &'a str)>,
+}
+
+impl<'a> JobRow<'a> {
+    pub fn new(state: &'a State, job: &'a Job, now: DateTime<Utc>) -> Result<Self> {
+        let ago = |unix_ms| figures::span_between(unix_ms, now.timestamp_millis());
+        let (progress, last) = (state.progress(&job.name), state.runs(&job.name).next_back());
+        let has_failed = last.is_some_and(|run| run.outcome.is_err());
+        let condition = match (job.status, has_failed) {
+            (JobStatus::Running, false) => StatusBadge::new("running", "good"),
+            (JobStatus::Running, true) => StatusBadge::new("failing", "bad"),
+            (JobStatus::Paused, false) => StatusBadge::new("paused", "warn"),
+            (JobStatus::Paused, true) => StatusBadge::new("paused", "bad"),
+            (JobStatus::Finished, _) => StatusBadge::new("finished", "quiet"),
+        };
+        let last_error = state.runs(&job.name).rev().find_map(|run| {
+            let error = run.outcome.as_ref().err()?;
+            Some((ago(run.ended.unix_ms()), error.as_str()))
+        });
+        Ok(Self {
+            database: job.database.map(|id| state.database_name(id)).transpose()?,
+            job,
+            condition,
+            runs: figures::count(progress.runs),
+            failed_runs: figures::count(progress.failed_runs),
+            last_run: last.map(|run| ago(run.ended.unix_ms())),
+            last_error,
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! An account's privileges, and the checks that everything else is built from.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use freshet_cluster::is_system_database;
+use freshet_meta::{Account, Identity, Job, State};
+use freshet_types::access::{Level, Privilege, login_refusal};
+use freshet_types::{Result, bail, error};
+
+/// An account as one snapshot has it.
+#[derive(Clone)]
+pub struct AccountPrivileges(Arc<Account>);
+
+impl AccountPrivileges {
+    pub fn of(state: &State, identity: &Identity) -> Result<Self> {
+        let account = state.account_of(identity).cloned();
+        account.map(Self).ok_or_else(|| {
+            error!(
+                AccessDenied,
+                "Access denied: account {} has been dropped", identity.name
+            )
+        })
+    }
+
+    /// For a client that sends its password as it is.
+    pub fn log_in(state: &State, user: &str, password: &str, peer: IpAddr) -> Result<Self> {
+        let account = state.account_for(user, peer);
+        let account = account.filter(|account| account.password.matches(password));
+        let refusal = || login_refusal(user, peer, !password.is_empty());
+        account.cloned().map(Self).ok_or_else(refusal)
+    }
+
+    pub fn account(&self) -> &Account {
+        &self.0
+    }
+
+    pub fn require(&self, privilege: Privilege, level: &Level) -> Result<()> {
+        if !self.has(privilege, level) {
+            let alternative = match privilege.is_part_of_load() {
+                true => " or LOAD_PRIV",
+                false => "",
+            };
+            bail!(
+                PrivilegeDenied,
+                "Access denied: account {} needs {}{alternative} on {level}",
+                self.0.name,
+                privilege.name()
+            );
+        }
+        Ok(())
+    }
+
+    /// Any privilege on the database, or on something in it, will do.
+    pub fn require_database(&self, database: &str) -> Result<()> {
+        match self.sees_database(database) {
+            true => Ok(()),
+            false => self.require(Privilege::Show, &Level::Database(database.to_owned())),
+        }
+    }
+
+    /// The user whose connections alone it may list and stop. An administrator has none.
+    pub fn restricted_to_user(&self) -> Option<&str> {
+        (!self.has(Privilege::Admin, &Level::Global)).then_some(&self.0.name.user)
+    }
+
+    /// A job acts for its creator, and its errors can quote rows. So only that account and
+    /// administrators of the job's database may see or change it.
+    pub fn require_job(&self, state: &State, job: &Job) -> Result<()> {
+        let database = job.database.map(|id| state.database_name(id)).transpose()?;
+        let level = database.map_or(Level::Global, |name| Level::Database(name.to_owned()));
+        match job.definer == self.0.identity() {
+            true => Ok(()),
+            false => self.require(Privilege::Admin, &level),
+        }
+    }
+
+    /// A job's name and counts quote no rows, so an account that sees every object may have them
+    /// too. Monitoring then needs no administrator's login.
+    pub fn sees_job_metrics(&self, state: &State, job: &Job) -> bool {
+        self.has(Privilege::Show, &Level::Global) || self.require_job(state, job).is_ok()
+    }
+
+    pub fn sees_database(&self, database: &str) -> bool {
+        is_system_database(database) || self.0.has_any_in(database)
+    }
+
+    pub fn sees(&self, database: &str, name: &str) -> bool {
+        let level = Level::Object(database.to_owned(), name.to_owned());
+        self.has(Privilege::Show, &level)
+    }
+
+    /// Anyone may read the system tables, which list only what their reader sees.
+    fn has(&self, privilege: Privilege, level: &Level) -> bool {
+        let is_system = level.database().is_some_and(is_system_database);
+        (is_system && Privilege::Select.implies(privilege)) || self.0.has(privilege, level)
+    }
+}

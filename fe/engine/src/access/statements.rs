@@ -1,0 +1,289 @@
+//! The privileges that each statement needs on what it acts on.
+
+use freshet_syntax as syntax;
+use freshet_syntax::{
+    AccountStatement, AlterAction, JobStatement, MergeAction, Name, Recover, RecoveredObject,
+    Statement, TableColumns,
+};
+use freshet_types::access::Privilege::{
+    Admin, Alter, Create, Delete, Drop, Insert, Select, Show, Update,
+};
+use freshet_types::access::{AccountName, Level, Privilege};
+use freshet_types::schema::{DELETE_SIGN, is_same_column_name};
+use freshet_types::{ClusterVersion, Result};
+
+use super::privileges::AccountPrivileges;
+use crate::catalog::NameScope;
+
+/// No match here has a wildcard arm, so that a new statement cannot be left unguarded.
+pub fn authorize(
+    privileges: &AccountPrivileges,
+    names: NameScope<'_>,
+    statement: &Statement,
+) -> Result<()> {
+    let authorizer = StatementAuthorizer { privileges, names };
+    authorizer.statement(statement)
+}
+
+struct StatementAuthorizer<'a> {
+    privileges: &'a AccountPrivileges,
+    names: NameScope<'a>,
+}
+
+impl StatementAuthorizer<'_> {
+    fn statement(&self, statement: &Statement) -> Result<()> {
+        match statement {
+            Statement::Empty
+            | Statement::Query(_)
+            | Statement::QueryForUpdate(_)
+            | Statement::Begin
+            | Statement::Commit
+            | Statement::Rollback
+            | Statement::Sync
+            | Statement::Set(_) => Ok(()),
+            // The session runs these two, and checks them.
+            Statement::Use { .. } | Statement::Kill { .. } => Ok(()),
+            Statement::Explain(statement) => self.statement(statement),
+            Statement::Show(show) => self.show(show),
+            Statement::Describe(name) => self.on(Show, name),
+            Statement::Account(statement) => self.account(statement),
+            Statement::Job(statement) => self.job(statement),
+
+            Statement::Insert(insert) => {
+                self.insert(&insert.table, insert.columns.iter().flatten())?;
+                match insert.overwrite {
+                    true => self.on(Delete, &insert.table),
+                    false => Ok(()),
+                }
+            }
+            Statement::Update(update) => self.on(Update, &update.target.table),
+            Statement::Delete(delete) => self.on(Delete, &delete.target.table),
+            Statement::Merge(merge) => (merge.clauses.iter())
+                .try_for_each(|clause| self.merge_action(&merge.target.table, &clause.action)),
+            Statement::LoadData(load) => {
+                let assigned = load.assignments.iter().map(|(name, _)| name);
+                self.insert(&load.table, load.fields.iter().chain(assigned))
+            }
+            Statement::Truncate { table, .. } => self.truncate(table),
+
+            Statement::CreateDatabase { name, .. } => self.on_database(Create, name),
+            Statement::SetDatabaseProperties { name, .. } => self.on_database(Alter, name),
+            Statement::DropDatabase { name, .. } => self.on_database(Drop, name),
+            Statement::CreateTable(create) => {
+                self.on(Create, &create.name)?;
+                match create.columns {
+                    TableColumns::Defined(_) => Ok(()),
+                    TableColumns::Query { .. } => self.on(Insert, &create.name),
+                }
+            }
+            Statement::CreateTableLike { name, like, .. } => {
+                self.on(Create, name)?;
+                self.on(Show, like)
+            }
+            Statement::CreateView(create) => {
+                self.on(Create, &create.name)?;
+                match create.or_replace && self.names.object(&create.name).is_ok() {
+                    true => self.on(Drop, &create.name),
+                    false => Ok(()),
+                }
+            }
+            Statement::CreateStream(create) => {
+                let database = self.names.database_name(create.name.database.as_deref())?;
+                self.on_database(Create, database)?;
+                self.on(Select, &create.base)
+            }
+            Statement::AlterTable { table, actions } => {
+                self.on(Alter, table)?;
+                actions.iter().try_for_each(|one| self.action(table, one))
+            }
+            Statement::AlterView(alter) => self.on(Alter, &alter.name),
+            Statement::CreateIndex { table: name, .. }
+            | Statement::CommentView { name, .. }
+            | Statement::AlterStream { name, .. }
+            | Statement::SetStreamProperties { name, .. }
+            | Statement::SeekStream { name, .. } => self.on(Alter, name),
+            Statement::DropTable { name, .. }
+            | Statement::DropView { name, .. }
+            | Statement::DropStream { name, .. } => self.on(Drop, name),
+            Statement::Recover(recover) => self.recover(recover),
+
+            Statement::CheckTable(name) | Statement::CompactTable(name) => self.on(Admin, name),
+            Statement::FlushTables
+            | Statement::Purge(..)
+            | Statement::DropFrontend { .. }
+            | Statement::DecommissionBackend { .. } => self.admin(),
+        }
+    }
+
+    /// Naming the delete sign is enough to need DELETE, so that no row has to be read to decide.
+    fn insert<'c>(
+        &self,
+        table: &Name,
+        mut columns: impl Iterator<Item = &'c String>,
+    ) -> Result<()> {
+        self.on(Insert, table)?;
+        match columns.any(|name| is_same_column_name(name, DELETE_SIGN)) {
+            true => self.on(Delete, table),
+            false => Ok(()),
+        }
+    }
+
+    fn merge_action(&self, table: &Name, action: &MergeAction) -> Result<()> {
+        match action {
+            MergeAction::Insert { columns, .. } => self.insert(table, columns.iter().flatten()),
+            MergeAction::Update(_) => self.on(Update, table),
+            MergeAction::Delete => self.on(Delete, table),
+        }
+    }
+
+    fn truncate(&self, table: &Name) -> Result<()> {
+        let is_drop_enough = self.names.state.cluster_version() >= ClusterVersion::V2;
+        match is_drop_enough && self.on(Drop, table).is_ok() {
+            true => Ok(()),
+            false => self.on(Delete, table),
+        }
+    }
+
+    /// It takes what dropping the object did, and what creating it would.
+    fn recover(&self, recover: &Recover) -> Result<()> {
+        match (&recover.object, &recover.new_name) {
+            (RecoveredObject::Partition { table, .. }, _) => self.on(Alter, table),
+            (RecoveredObject::Table(old), new) => {
+                let new = Name {
+                    name: new.as_ref().unwrap_or(&old.name).clone(),
+                    ..old.clone()
+                };
+                self.on(Drop, old)?;
+                self.on(Create, &new)?;
+                self.no_gain(old, &new)
+            }
+            (RecoveredObject::Database(old), None) => {
+                self.on_database(Drop, old)?;
+                self.on_database(Create, old)
+            }
+            // Under a new name, any of its objects could fall under another grant.
+            (RecoveredObject::Database(old), Some(new)) => {
+                self.on_database(Admin, old)?;
+                self.on_database(Create, new)
+            }
+        }
+    }
+
+    fn show(&self, show: &syntax::Show) -> Result<()> {
+        use syntax::Show::*;
+        match show {
+            CharacterSets { .. }
+            | Collations { .. }
+            | Databases { .. }
+            | Engines
+            | Processes { .. }
+            | RecycleBin { .. }
+            | Status { .. }
+            | Variables { .. }
+            | Warnings => Ok(()),
+            Tables { database, .. }
+            | TableStatus { database, .. }
+            | Transactions { database, .. }
+            | Views { database, .. }
+            | Streams { database, .. } => {
+                let database = self.names.database_name(database.as_deref())?;
+                self.privileges.require_database(database)
+            }
+            CreateDatabase(database) => self.privileges.require_database(database),
+            Columns { table: name, .. }
+            | Index { table: name, .. }
+            | Partitions { table: name, .. }
+            | Tablets { table: name }
+            | CreateTable(name)
+            | CreateView(name)
+            | CreateStream(name) => self.on(Show, name),
+            Frontends | Backends => self.admin(),
+        }
+    }
+
+    fn account(&self, statement: &AccountStatement) -> Result<()> {
+        let is_own = |name: &AccountName| *name == self.privileges.account().name;
+        match statement {
+            AccountStatement::SetPassword { name, .. } | AccountStatement::ShowGrants(name)
+                if name.as_ref().is_none_or(is_own) =>
+            {
+                Ok(())
+            }
+            AccountStatement::Grant(grant) | AccountStatement::Revoke(grant) => {
+                let level = self.names.grant_level(&grant.target)?;
+                self.privileges.require(Admin, &level)
+            }
+            AccountStatement::Create { .. }
+            | AccountStatement::SetPassword { .. }
+            | AccountStatement::Drop { .. }
+            | AccountStatement::ShowGrants(_)
+            | AccountStatement::ShowAllGrants => self.admin(),
+        }
+    }
+
+    /// A body is checked when it is planned, and again in each run.
+    fn job(&self, statement: &JobStatement) -> Result<()> {
+        let (name, changes_it) = match statement {
+            JobStatement::Create(create) => {
+                let database = self.names.default_database.map(str::to_owned);
+                (self.privileges)
+                    .require(Create, &database.map_or(Level::Global, Level::Database))?;
+                (&create.name, create.or_replace)
+            }
+            JobStatement::Change { name, .. } => (name, true),
+        };
+        match self.names.state.job(name) {
+            Ok(job) if changes_it => self.privileges.require_job(self.names.state, job),
+            _ => Ok(()),
+        }
+    }
+
+    /// Beyond ALTER_PRIV on the table, which is all that the actions on it alone need.
+    fn action(&self, table: &Name, action: &AlterAction) -> Result<()> {
+        let beside = |name: &String| Name {
+            database: table.database.clone(),
+            name: name.clone(),
+        };
+        if let AlterAction::Rename { to } = action {
+            self.renaming(table, &beside(to))?;
+        }
+        if let AlterAction::ReplaceWith {
+            table: other, swap, ..
+        } = action
+        {
+            self.renaming(&beside(other), table)?;
+            match swap {
+                true => self.renaming(table, &beside(other))?,
+                false => self.on(Drop, table)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn renaming(&self, from: &Name, to: &Name) -> Result<()> {
+        self.on(Alter, to)?;
+        self.no_gain(from, to)
+    }
+
+    /// Grants go by name, so a new name must give no privilege that the old one did not.
+    fn no_gain(&self, from: &Name, to: &Name) -> Result<()> {
+        let mut gained = Privilege::ALL.into_iter();
+        gained.try_for_each(|privilege| match self.on(privilege, to) {
+            Ok(()) => self.on(privilege, from),
+            Err(_) => Ok(()),
+        })
+    }
+
+    fn on(&self, privilege: Privilege, name: &Name) -> Result<()> {
+        self.privileges.require(privilege, &self.names.level(name)?)
+    }
+
+    fn on_database(&self, privilege: Privilege, name: &str) -> Result<()> {
+        let level = Level::Database(name.to_owned());
+        self.privileges.require(privilege, &level)
+    }
+
+    fn admin(&self) -> Result<()> {
+        self.privileges.require(Admin, &Level::Global)
+    }
+}

@@ -1,0 +1,93 @@
+//! The databases and objects that a session is shown. Every listing of them starts here.
+
+use std::sync::Arc;
+
+use freshet_cluster::{SYSTEM_DATABASE, is_system_database};
+use freshet_meta::{Job, Object, State, Stream, Table};
+use freshet_types::Result;
+use itertools::Itertools;
+
+use super::privileges::AccountPrivileges;
+
+/// The catalog, less what an account may not see.
+#[derive(Clone, Copy)]
+pub struct VisibleCatalog<'a> {
+    pub state: &'a State,
+    pub privileges: &'a AccountPrivileges,
+}
+
+impl<'a> VisibleCatalog<'a> {
+    /// In order of name, with `information_schema` among them.
+    pub fn databases(self) -> Vec<&'a str> {
+        let names = self.state.databases().map(|(name, _)| name);
+        let names = names.filter(|name| self.privileges.sees_database(name));
+        names.chain([SYSTEM_DATABASE]).sorted().collect()
+    }
+
+    /// In order of name. The tables of `information_schema` are not objects.
+    pub fn objects(self, database: &str) -> Result<Vec<(&'a str, &'a Object)>> {
+        if is_system_database(database) {
+            return Ok(Vec::new());
+        }
+        let state = self.state;
+        let objects = state.objects(state.database(database)?);
+        let seen = objects.filter(|(name, _)| self.privileges.sees(database, name));
+        Ok(seen.collect())
+    }
+
+    /// Each object of each database, after the names of both.
+    pub fn all_objects(self) -> Result<Vec<(&'a str, &'a str, &'a Object)>> {
+        let mut all = Vec::new();
+        for database in self.databases() {
+            let objects = self.objects(database)?.into_iter();
+            all.extend(objects.map(|(name, object)| (database, name, object)));
+        }
+        Ok(all)
+    }
+
+    /// Each table, after the name of its database.
+    pub fn tables(self) -> Result<Vec<(&'a str, &'a Arc<Table>)>> {
+        let mut tables = Vec::new();
+        for (database, _, object) in self.all_objects()? {
+            if let Object::Table(id) = object {
+                tables.push((database, self.state.table(*id)?));
+            }
+        }
+        Ok(tables)
+    }
+
+    /// Each stream, after the name of its database, with the oldest first.
+    pub fn streams(self) -> Result<Vec<(&'a str, &'a Arc<Stream>)>> {
+        let mut streams = Vec::new();
+        for (database, _, object) in self.all_objects()? {
+            if let Object::Stream(id) = object {
+                streams.push((database, self.state.stream(*id)?));
+            }
+        }
+        streams.sort_by_key(|(_, stream)| stream.id);
+        Ok(streams)
+    }
+
+    /// In order of name.
+    pub fn jobs(self) -> impl Iterator<Item = &'a Arc<Job>> {
+        let jobs = self.state.jobs();
+        jobs.filter(move |job| self.privileges.require_job(self.state, job).is_ok())
+    }
+
+    /// Names streams for a message, each followed by a remark. `None` if there are none.
+    pub fn list_streams<'s>(
+        self,
+        streams: impl Iterator<Item = (&'s Arc<Stream>, &'s str)>,
+    ) -> Result<Option<String>> {
+        let (mut named, mut unseen) = (Vec::new(), 0);
+        for (stream, remark) in streams {
+            let database = self.state.database_name(stream.database)?;
+            match self.privileges.sees(database, &stream.name) {
+                true => named.push(format!("{database}.{}{remark}", stream.name)),
+                false => unseen += 1,
+            }
+        }
+        named.extend((unseen > 0).then(|| format!("{unseen} that this account cannot see")));
+        Ok((!named.is_empty()).then(|| named.join(", ")))
+    }
+}

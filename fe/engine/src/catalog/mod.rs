@@ -1,0 +1,13 @@
+//! Reading the catalog in SQL's terms: what a name stands for, a table's properties, the statement
+//! that recreates an object, and the streams that trigger a job.
+
+pub mod create_statement;
+mod names;
+pub mod properties;
+mod triggers;
+
+pub use self::names::{
+    COMMIT_TSO, NameScope, ObjectKind, ROW_LSN, ROW_TABLET, ROW_TSO, SEQUENCE_COLUMN, find_table,
+};
+pub use self::properties::{for_database, parse_flag, properties_of, refuse_unknown};
+pub use self::triggers::{stream_named, trigger_names};

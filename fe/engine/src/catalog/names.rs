@@ -1,0 +1,206 @@
+//! Finding what a statement's names stand for, and the names that Freshet reserves.
+
+use std::sync::Arc;
+
+use freshet_cluster::{SYSTEM_DATABASE, check_new_name, is_system_database};
+use freshet_meta::{Object, State, Stream, Table, View};
+use freshet_syntax::{GrantTarget, Name};
+use freshet_types::access::Level;
+use freshet_types::{DatabaseId, Error, ErrorKind, Result, bail, error};
+
+pub const SEQUENCE_COLUMN: &str = "__DORIS_SEQUENCE_COL__";
+pub const COMMIT_TSO: &str = "__DORIS_COMMIT_TSO_COL__";
+
+/// A row's identity, which only the queries behind UPDATE, DELETE and MERGE can name.
+pub const ROW_TABLET: &str = "__FRESHET_ROW_TABLET__";
+pub const ROW_TSO: &str = "__FRESHET_ROW_TSO__";
+pub const ROW_LSN: &str = "__FRESHET_ROW_LSN__";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ObjectKind {
+    Table,
+    View,
+    Stream,
+}
+
+impl ObjectKind {
+    pub fn of(object: &Object) -> Self {
+        match object {
+            Object::Table(_) => Self::Table,
+            Object::View(_) => Self::View,
+            Object::Stream(_) => Self::Stream,
+        }
+    }
+
+    fn noun(self) -> &'static str {
+        match self {
+            Self::Table => "table",
+            Self::View => "view",
+            Self::Stream => "stream",
+        }
+    }
+}
+
+/// A state, and the database that names without one are in.
+#[derive(Clone, Copy)]
+pub struct NameScope<'a> {
+    pub state: &'a State,
+    pub default_database: Option<&'a str>,
+}
+
+impl<'a> NameScope<'a> {
+    pub fn database_name<'b>(self, given: Option<&'b str>) -> Result<&'b str>
+    where
+        'a: 'b,
+    {
+        let name = given.or(self.default_database);
+        name.ok_or_else(|| error!(NoDatabaseSelected, "No database selected"))
+    }
+
+    /// What a privilege on this name is granted on, whether or not anything has the name.
+    pub fn level(self, name: &Name) -> Result<Level> {
+        let database = self.database_name(name.database.as_deref())?;
+        Ok(Level::Object(database.to_owned(), name.name.clone()))
+    }
+
+    /// The database of an object that may not exist yet.
+    pub fn database_of(self, name: &Name) -> Result<DatabaseId> {
+        self.state.database(self.user_database_name(name)?)
+    }
+
+    /// The level that a GRANT or REVOKE names.
+    pub fn grant_level(self, target: &GrantTarget) -> Result<Level> {
+        Ok(match target {
+            GrantTarget::Global => Level::Global,
+            GrantTarget::Database(name) => {
+                Level::Database(self.database_name(name.as_deref())?.to_owned())
+            }
+            GrantTarget::Object(name) => self.level(name)?,
+        })
+    }
+
+    pub fn object(self, name: &Name) -> Result<&'a Object> {
+        match self.look_up(name)? {
+            ObjectLookup::Found(object) => Ok(object),
+            ObjectLookup::Missing(error) => Err(error),
+        }
+    }
+
+    /// Whether a DROP has an object to drop. A missing one is an error without IF EXISTS.
+    pub fn exists_to_drop(self, name: &Name, if_exists: bool) -> Result<bool> {
+        match self.look_up(name)? {
+            ObjectLookup::Found(_) => Ok(true),
+            ObjectLookup::Missing(_) if if_exists => Ok(false),
+            ObjectLookup::Missing(error) => {
+                Err(Error::new(ErrorKind::NoTableToDrop, error.message))
+            }
+        }
+    }
+
+    fn look_up(self, name: &Name) -> Result<ObjectLookup<'a>> {
+        let database = self.user_database_name(name)?;
+        let unknown = || format!("Unknown table '{database}.{}'", name.name);
+        Ok(match self.state.database(database) {
+            Ok(id) => match self.state.object(id, &name.name) {
+                Some(object) => ObjectLookup::Found(object),
+                None => ObjectLookup::Missing(Error::new(ErrorKind::UnknownTable, unknown())),
+            },
+            Err(cause) => {
+                ObjectLookup::Missing(Error::new(cause.kind, format!("{}: {cause}", unknown())))
+            }
+        })
+    }
+
+    fn user_database_name<'b>(self, name: &'b Name) -> Result<&'b str>
+    where
+        'a: 'b,
+    {
+        let database = self.database_name(name.database.as_deref())?;
+        if is_system_database(database) {
+            bail!(Invalid, "Database '{SYSTEM_DATABASE}' is read-only");
+        }
+        Ok(database)
+    }
+
+    /// `verb` is the start of the statement, if it has a form for each kind of object.
+    pub fn table(self, name: &Name, verb: Option<&str>) -> Result<&'a Arc<Table>> {
+        match self.object(name)? {
+            Object::Table(id) => self.state.table(*id),
+            other => Err(wrong_kind(name, other, ObjectKind::Table, verb)),
+        }
+    }
+
+    pub fn stream(self, name: &Name, verb: Option<&str>) -> Result<&'a Arc<Stream>> {
+        match self.object(name)? {
+            Object::Stream(id) => self.state.stream(*id),
+            other => Err(wrong_kind(name, other, ObjectKind::Stream, verb)),
+        }
+    }
+
+    pub fn view(self, name: &Name, verb: Option<&str>) -> Result<&'a Arc<View>> {
+        match self.object(name)? {
+            Object::View(view) => Ok(view),
+            other => Err(wrong_kind(name, other, ObjectKind::View, verb)),
+        }
+    }
+
+    pub fn base_table(self, stream: &Stream) -> Result<&'a Arc<Table>> {
+        self.state.table(stream.table).map_err(|_| {
+            error!(
+                UnknownTable,
+                "Unknown base table of stream '{}': it was dropped", stream.name
+            )
+        })
+    }
+
+    /// The database in which to create an object, or `None` if IF NOT EXISTS finds it there.
+    pub fn database_for_new(
+        self,
+        name: &Name,
+        kind: ObjectKind,
+        if_not_exists: bool,
+    ) -> Result<Option<DatabaseId>> {
+        let database = self.database_of(name)?;
+        check_new_name(kind.noun(), &name.name)?;
+        match self.state.object(database, &name.name).map(ObjectKind::of) {
+            None => Ok(Some(database)),
+            Some(found) if if_not_exists && found == kind => Ok(None),
+            Some(found) => bail!(
+                TableExists,
+                "A {} named '{}' already exists",
+                found.noun(),
+                name.name
+            ),
+        }
+    }
+}
+
+enum ObjectLookup<'a> {
+    Found(&'a Object),
+    /// The object or its database does not exist, and the error says which.
+    Missing(Error),
+}
+
+/// Finds a table for a caller that has no session, and so no current database.
+pub fn find_table<'a>(state: &'a State, database: &str, table: &str) -> Result<&'a Arc<Table>> {
+    let names = NameScope {
+        state,
+        default_database: None,
+    };
+    let name = Name {
+        database: Some(database.to_owned()),
+        name: table.to_owned(),
+    };
+    names.table(&name, None)
+}
+
+fn wrong_kind(name: &Name, found: &Object, wanted: ObjectKind, verb: Option<&str>) -> Error {
+    let found = ObjectKind::of(found).noun();
+    let advice = verb.map(|verb| format!("; use {verb} {}", found.to_uppercase()));
+    error!(
+        WrongObject,
+        "'{name}' is a {found}, not a {}{}",
+        wanted.noun(),
+        advice.unwrap_or_default()
+    )
+}

@@ -1,0 +1,30 @@
+//! The streams that trigger a job, which its definition stores by name.
+
+use std::sync::Arc;
+
+use freshet_meta::{Job, State, Stream, Trigger};
+use freshet_syntax::Name;
+use freshet_types::Result;
+
+use super::names::NameScope;
+
+pub fn trigger_names(job: &Job) -> impl Iterator<Item = Name> {
+    let streams = match &job.trigger {
+        Trigger::Streams(streams) => &streams[..],
+        Trigger::At { .. } | Trigger::Every(_) => &[],
+    };
+    streams.iter().cloned().map(|(database, name)| Name {
+        database: Some(database),
+        name,
+    })
+}
+
+/// Fails if its base table is gone, too.
+pub fn stream_named<'a>(state: &'a State, name: &Name) -> Result<&'a Arc<Stream>> {
+    let names = NameScope {
+        state,
+        default_database: None,
+    };
+    let stream = names.stream(name, None)?;
+    names.base_table(stream).map(|_| stream)
+}

@@ -1,0 +1,71 @@
+//! What the engine knows of a session's client: its login, its variables and its files.
+//!
+//! Statements read this through their context. Only the session changes it.
+
+mod files;
+mod variables;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use freshet_env::execution::Execution;
+use freshet_env::settings::Limits;
+use freshet_meta::{Identity, Job, State};
+use freshet_types::Result;
+
+pub use self::files::{ClientFiles, FileRequest};
+pub use self::variables::{SessionVariables, expression_of, only_value};
+
+/// Who is connected, and what they have set.
+pub struct ClientState {
+    pub login: ClientLogin,
+    pub identity: Identity,
+    /// Set in the session that runs a job.
+    pub job: Option<Arc<Job>>,
+    pub database: Option<String>,
+    pub variables: Arc<SessionVariables>,
+    /// The files and the execution belong to the running statement.
+    pub files: ClientFiles,
+    pub execution: Execution,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClientLogin {
+    pub connection_id: u32,
+    pub user: String,
+    pub database: Option<String>,
+    pub peer: SocketAddr,
+    /// The cipher suite, if the connection is under TLS.
+    pub cipher: Option<&'static str>,
+}
+
+impl ClientState {
+    pub fn new(limits: Limits, login: &ClientLogin, identity: Identity) -> Self {
+        Self {
+            login: login.clone(),
+            identity,
+            job: None,
+            database: None,
+            variables: Arc::new(SessionVariables::new(limits)),
+            files: ClientFiles::default(),
+            execution: Execution::start(),
+        }
+    }
+
+    pub fn for_job(limits: Limits, state: &State, job: &Arc<Job>) -> Result<Self> {
+        let database = job.database.map(|id| state.database_name(id)).transpose()?;
+        let login = ClientLogin {
+            connection_id: 0,
+            user: job.definer.name.user.clone(),
+            database: database.map(str::to_owned),
+            peer: (Ipv4Addr::LOCALHOST, 0).into(),
+            cipher: None,
+        };
+        Ok(Self {
+            job: Some(job.clone()),
+            database: login.database.clone(),
+            variables: Arc::new(SessionVariables::restore(limits, &job.settings)?),
+            ..Self::new(limits, &login, job.definer.clone())
+        })
+    }
+}

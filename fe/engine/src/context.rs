@@ -1,0 +1,188 @@
+//! The context of one attempt at one statement: what it reads from, and what it has done so far.
+//!
+//! The session makes a new context, with a new snapshot, for each attempt. Code that takes it by
+//! shared reference, as the binding of a query does, cannot change the transaction.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use chrono::{DateTime, NaiveDateTime};
+use freshet_cluster::ClusterManager;
+use freshet_env::execution::Execution;
+use freshet_functions::Warnings;
+use freshet_meta::{Change, Snapshot, State, Table};
+use freshet_planner::{Environment, Guesses};
+use freshet_syntax::Statement;
+use freshet_types::access::AccountName;
+use freshet_types::value::parse;
+use freshet_types::{ClusterVersion, Error, Result, StreamId, Tso, error};
+
+use crate::access;
+use crate::access::{AccountPrivileges, VisibleCatalog};
+use crate::catalog::NameScope;
+use crate::client::{ClientState, SessionVariables};
+use crate::dialect::SERVER_VERSION;
+use crate::engine::Engine;
+use crate::transaction::{PinnedBatch, Transaction};
+
+/// What a statement reads, and what it has done so far. Dropping it undoes the statement.
+pub struct StatementContext<'a> {
+    pub engine: &'a Engine,
+    pub cluster: &'a Arc<ClusterManager>,
+    pub client: &'a ClientState,
+    pub variables: &'a SessionVariables,
+    pub environment: Environment,
+    pub snapshot: Snapshot,
+    pub privileges: AccountPrivileges,
+    /// The snapshot with the uncommitted catalog changes of the transaction and of this statement.
+    pub state: Arc<State>,
+    /// The transaction's earlier statements.
+    pub earlier: &'a Transaction,
+    /// This statement's work, which joins the transaction only if the statement succeeds.
+    pub work: Transaction,
+    pub warnings: Vec<String>,
+    /// The batches that `@next` chose between earlier attempts.
+    pub next_batches: BTreeMap<StreamId, PinnedBatch>,
+    /// Whether large queries may run in stages on the backends.
+    pub may_distribute: bool,
+}
+
+impl<'a> StatementContext<'a> {
+    pub async fn new(
+        engine: &'a Engine,
+        client: &'a ClientState,
+        earlier: &'a Transaction,
+    ) -> Result<Self> {
+        let cluster = &engine.cluster;
+        let snapshot = cluster.snapshot().await?;
+        let state = match earlier.changes.as_slice() {
+            [] => snapshot.state.clone(),
+            changes => Arc::new(snapshot.state.with_changes(changes)?),
+        };
+        let (account, peer) = (&client.identity.name, client.login.peer.ip());
+        let environment = Environment {
+            database: client.database.clone(),
+            connection_id: client.login.connection_id,
+            ..base_environment(
+                cluster,
+                account,
+                peer,
+                client.variables.clone(),
+                client.execution.clone(),
+            )
+        };
+        Ok(Self {
+            engine,
+            cluster,
+            client,
+            variables: &client.variables,
+            environment,
+            privileges: AccountPrivileges::of(&state, &client.identity)?,
+            snapshot,
+            state,
+            earlier,
+            work: earlier.next_statement(),
+            warnings: Vec::new(),
+            next_batches: BTreeMap::new(),
+            may_distribute: true,
+        })
+    }
+
+    pub fn names(&self) -> NameScope<'_> {
+        NameScope {
+            state: &self.state,
+            default_database: self.environment.database.as_deref(),
+        }
+    }
+
+    pub fn visible(&self) -> VisibleCatalog<'_> {
+        VisibleCatalog {
+            state: &self.state,
+            privileges: &self.privileges,
+        }
+    }
+
+    /// Checks the privileges on what a statement acts on. What it reads is checked as it is bound.
+    pub fn authorize(&self, statement: &Statement) -> Result<()> {
+        access::authorize(&self.privileges, self.names(), statement)
+    }
+
+    /// Whether `tso` is in the past, and yet a commit could still take it. A read that ends there
+    /// must give the same rows every time, so it has to wait until no commit can.
+    pub fn must_wait_for(&self, tso: Tso) -> bool {
+        let is_past = tso.unix_ms() <= self.environment.now.timestamp_millis();
+        is_past && self.state.last_tso() < tso
+    }
+
+    /// Reads a time that the statement gives in the session's zone.
+    pub fn parse_unix_ms(&self, text: &str) -> Result<i64> {
+        let local = parse::datetime(text).ok_or_else(|| {
+            error!(
+                BadTime,
+                "Invalid TIMESTAMP format: '{text}' is not yyyy-MM-dd HH:mm:ss[.SSS]"
+            )
+        })?;
+        Ok(self.environment.time_zone.instant(local).timestamp_millis())
+    }
+
+    /// The error for a read that reaches before the history that a table has kept.
+    pub fn before_history_error(&self, table: &Table, earliest: Tso) -> Error {
+        let first_start =
+            DateTime::from_timestamp_millis(earliest.unix_ms() + 1).unwrap_or_default();
+        let time = self.environment.time_zone.local(first_start);
+        error!(
+            Invalid,
+            "The statement reaches before the history of table '{}', whose earliest version is {earliest} ({})",
+            table.name,
+            time.format("%Y-%m-%d %H:%M:%S%.3f")
+        )
+    }
+
+    /// When the statement began, in the session's zone.
+    pub fn now(&self) -> NaiveDateTime {
+        self.environment.time_zone.local(self.environment.now)
+    }
+
+    /// Makes a change that only this transaction sees until it commits.
+    pub fn change(&mut self, change: Change) -> Result<()> {
+        self.state = Arc::new(self.state.with_changes(std::slice::from_ref(&change))?);
+        self.work.changes.push(change);
+        Ok(())
+    }
+}
+
+/// A write fails where a query guesses and warns.
+pub fn lossy_conversion_policy(state: &State, is_write: bool) -> Guesses {
+    match is_write {
+        _ if state.cluster_version() < ClusterVersion::V2 => Guesses::Pass,
+        true => Guesses::Fail,
+        false => Guesses::Warn(Warnings::start()),
+    }
+}
+
+/// For work that has no connection, and no current database.
+pub fn base_environment(
+    cluster: &ClusterManager,
+    account: &AccountName,
+    peer: IpAddr,
+    variables: Arc<SessionVariables>,
+    execution: Execution,
+) -> Environment {
+    let state = cluster.meta.latest();
+    Environment {
+        database: None,
+        user: format!("{}@{}", account.user, peer.to_canonical()),
+        account: format!("{}@{}", account.user, account.host),
+        connection_id: 0,
+        version: SERVER_VERSION.to_owned(),
+        time_zone: variables.time_zone,
+        now: cluster.meta.wall_clock(),
+        nesting_max: cluster.settings.limits.nesting_max,
+        batch_size: variables.batch_size,
+        execution,
+        variables,
+        guesses: Guesses::Pass,
+        require_version: Arc::new(move |version, feature| state.require_version(version, feature)),
+    }
+}

@@ -1,0 +1,32 @@
+//! DDL. Each statement is checked against its snapshot and becomes a list of catalog changes,
+//! which the session commits.
+
+mod alter;
+mod column;
+mod database;
+mod job;
+mod job_names;
+mod partitions;
+mod recycle_bin;
+mod stream;
+mod table;
+mod view;
+
+use freshet_types::ClusterVersion;
+
+pub use self::alter::alter_table;
+pub use self::database::{create_database, drop_database, set_database_properties};
+pub use self::job::job_statement;
+pub use self::recycle_bin::{purge, recover};
+pub use self::stream::{
+    comment_stream, create_stream, drop_stream, seek_stream, set_stream_properties,
+};
+pub use self::table::{create_index, create_table, create_table_like, drop_table};
+pub use self::view::{alter_view, comment_view, create_view, drop_view};
+
+use crate::context::StatementContext;
+
+/// Whether a DROP goes to the recycle bin.
+fn recycles(context: &StatementContext<'_>, force: bool) -> bool {
+    !force && context.state.cluster_version() >= ClusterVersion::V2
+}

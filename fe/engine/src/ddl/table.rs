@@ -1,0 +1,392 @@
+//! Creating and dropping tables.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_env::settings::Limits;
+use freshet_meta::{BinlogProperties, Change, Definition, State, Table};
+use freshet_syntax::{ColumnDefinition, CreateTable, Name, PartitionMethod, TableColumns};
+use freshet_types::partition::{Bounds, Partitioning};
+use freshet_types::schema::{
+    Column, ColumnDefault, ColumnType, KeyModel, Recording, ResultColumn, TableSchema,
+    VARCHAR_BYTES_MAX, column_position,
+};
+use freshet_types::{ClusterVersion, ColumnId, DatabaseId, Result, TableId, bail, error};
+use itertools::Itertools;
+
+use super::column::{check_columns, new_column};
+use super::partitions::{PartitionList, period_of};
+use super::recycles;
+use crate::catalog::{ObjectKind, properties};
+use crate::context::StatementContext;
+use crate::read::{AttemptResult, QueryPurpose};
+use crate::write::names_and_bounds;
+use crate::{read, write};
+
+const DEFAULT_BUCKETS: usize = 4;
+
+/// Returns the number of rows that AS put into the table.
+pub async fn create_table(
+    context: &mut StatementContext<'_>,
+    create: &CreateTable,
+) -> AttemptResult<u64> {
+    let Some(database) =
+        context
+            .names()
+            .database_for_new(&create.name, ObjectKind::Table, create.if_not_exists)?
+    else {
+        return Ok(0);
+    };
+    let (columns, plan) = match &create.columns {
+        TableColumns::Defined(columns) => (columns.clone(), None),
+        TableColumns::Query { names, query } => {
+            let plan = read::bind(context, query, QueryPurpose::Write)?.add_to(&mut context.work);
+            (
+                columns_for(create, names.as_deref(), plan.columns())?,
+                Some(plan),
+            )
+        }
+    };
+    let limits = &context.cluster.settings.limits;
+    let definition = define(create, &columns, database, &context.state, limits)?;
+    let mut partitions = PartitionList::new(&definition, [], limits.partitions_max);
+    match &create.partitioning {
+        Some(clause) => clause
+            .partitions
+            .iter()
+            .try_for_each(|item| partitions.add_item(item))?,
+        None => partitions
+            .added
+            .push((create.name.name.clone(), Bounds::All)),
+    }
+    let partitions = partitions.added;
+    let table = add_table(
+        context,
+        database,
+        &create.name,
+        Arc::new(definition),
+        partitions,
+    )
+    .await?;
+    match plan {
+        Some(plan) => Ok(write::insert_planned(context, &table, None, &plan).await?),
+        None => Ok(0),
+    }
+}
+
+pub async fn create_table_like(
+    context: &mut StatementContext<'_>,
+    name: &Name,
+    if_not_exists: bool,
+    like: &Name,
+) -> Result<()> {
+    let names = context.names();
+    let Some(database) = names.database_for_new(name, ObjectKind::Table, if_not_exists)? else {
+        return Ok(());
+    };
+    let model = names.table(like, None)?;
+    let mut partitions = names_and_bounds(&model.partitions);
+    if model.definition.partitioning == Partitioning::None {
+        partitions[0].0 = name.name.clone();
+    }
+    add_table(
+        context,
+        database,
+        name,
+        model.definition.clone(),
+        partitions,
+    )
+    .await
+    .map(drop)
+}
+
+/// Checks the statement and warns that it does nothing. An index would change no answer.
+pub fn create_index(
+    context: &mut StatementContext<'_>,
+    name: &str,
+    table: &Name,
+    columns: &[String],
+) -> Result<()> {
+    let table = context.names().table(table, None)?;
+    for column in columns {
+        column_position(table.schema(), column, &table.name)?;
+    }
+    let warning = format!("Index '{name}' has no effect: Freshet keeps no secondary indexes");
+    context.warnings.push(warning);
+    Ok(())
+}
+
+pub fn drop_table(
+    context: &mut StatementContext<'_>,
+    name: &Name,
+    if_exists: bool,
+    force: bool,
+) -> Result<()> {
+    let names = context.names();
+    if !names.exists_to_drop(name, if_exists)? {
+        return Ok(());
+    }
+    let id = names.table(name, Some("DROP"))?.id;
+    match recycles(context, force) {
+        true => context.change(Change::RecycleTable(id)),
+        false => context.change(Change::DropTable(id)),
+    }
+}
+
+async fn add_table(
+    context: &mut StatementContext<'_>,
+    database: DatabaseId,
+    name: &Name,
+    definition: Arc<Definition>,
+    partitions: Vec<(String, Bounds)>,
+) -> Result<Arc<Table>> {
+    check_feasible(context, &definition, Recording::Off)?;
+    context
+        .cluster
+        .check_partition_count(&name.name, partitions.len())?;
+    let id = TableId(context.cluster.reserve_id().await?);
+    let partitions = context.cluster.place(&definition, partitions).await?;
+    context.change(Change::CreateTable {
+        id,
+        database,
+        name: name.name.clone(),
+        definition,
+    })?;
+    context.change(Change::AddPartitions {
+        table: id,
+        partitions,
+    })?;
+    context.state.table(id).cloned()
+}
+
+/// The columns of CREATE TABLE ... AS.
+fn columns_for(
+    create: &CreateTable,
+    names: Option<&[String]>,
+    results: &[ResultColumn],
+) -> Result<Vec<ColumnDefinition>> {
+    if let Some(names) = names.filter(|names| names.len() != results.len()) {
+        bail!(
+            ValueCount,
+            "The table has {} columns, but the query has {}",
+            names.len(),
+            results.len()
+        );
+    }
+    let keys = create.key.iter().flat_map(|key| &key.columns);
+    let partitioned = create
+        .partitioning
+        .iter()
+        .flat_map(|clause| &clause.columns);
+    let need_a_length: Vec<_> = keys
+        .chain(partitioned)
+        .map(|name| name.to_lowercase())
+        .collect();
+    let column = |(index, result): (usize, &ResultColumn)| {
+        let name = names.map_or(&result.name, |names| &names[index]);
+        let column_type = match result
+            .declared
+            .or_else(|| ColumnType::holding(&result.data_type))
+        {
+            None => bail!(
+                Unsupported,
+                "The type of column '{name}' is not supported in a table"
+            ),
+            Some(ColumnType::String) if need_a_length.contains(&name.to_lowercase()) => {
+                ColumnType::Varchar {
+                    bytes: VARCHAR_BYTES_MAX,
+                }
+            }
+            Some(column_type) => column_type,
+        };
+        Ok(ColumnDefinition {
+            name: name.clone(),
+            column_type,
+            nullable: result.nullable || result.declared.is_none(),
+            default: ColumnDefault::Null,
+            comment: String::new(),
+        })
+    };
+    results.iter().enumerate().map(column).collect()
+}
+
+fn define(
+    create: &CreateTable,
+    columns: &[ColumnDefinition],
+    database: DatabaseId,
+    state: &State,
+    limits: &Limits,
+) -> Result<Definition> {
+    let table = &create.name.name;
+    let numbered = (0..)
+        .zip(columns)
+        .map(|(id, column)| new_column(ColumnId(id), column));
+    let schema = TableSchema {
+        model: create
+            .key
+            .as_ref()
+            .map_or(KeyModel::Duplicate, |key| key.model),
+        columns: numbered.collect::<Result<_>>()?,
+        key_count: create.key.as_ref().map_or(0, |key| key.columns.len()),
+        sequence: None,
+        recording: Recording::Off,
+    };
+    for (index, name) in create.key.iter().flat_map(|key| &key.columns).enumerate() {
+        if column_position(&schema, name, table)? != index {
+            bail!(
+                Invalid,
+                "Key columns must be the table's first columns, in order, and '{name}' is not"
+            );
+        }
+    }
+    for name in &create.indexed_columns {
+        column_position(&schema, name, table)?;
+    }
+    let buckets = create
+        .distribution
+        .as_ref()
+        .and_then(|clause| clause.buckets)
+        .map_or(DEFAULT_BUCKETS.min(limits.buckets_max), |count| {
+            count as usize
+        });
+    if buckets > limits.buckets_max {
+        bail!(
+            LimitExceeded,
+            "BUCKETS {buckets} is past the limit of {} ('buckets_max')",
+            limits.buckets_max
+        );
+    }
+    let mut definition = Definition {
+        next_column: ColumnId(columns.len() as u32),
+        partitioning: partitioning(create, &schema)?,
+        hashed: hashed(create, &schema)?,
+        schema: Arc::new(schema),
+        buckets,
+        replicas: Definition::DEFAULT_REPLICAS.min(state.staying_backends().count()),
+        default_replicas: state.cluster_version() >= ClusterVersion::V2,
+        replicas_before_restore: None,
+        merge_on_write: true,
+        binlog: BinlogProperties::default(),
+        comment: create.comment.clone(),
+        inert_properties: BTreeMap::new(),
+    };
+    let mut all = properties::inherited(state, database, definition.schema.model);
+    all.extend(create.properties.iter().cloned());
+    properties::apply(&mut definition, table, &all)?;
+    check_columns(&definition.schema, limits.columns_max)?;
+    Ok(definition)
+}
+
+fn partitioning(create: &CreateTable, schema: &TableSchema) -> Result<Partitioning> {
+    let Some(clause) = &create.partitioning else {
+        return Ok(Partitioning::None);
+    };
+    let found = placing_columns(create, schema, &clause.columns, "Partition")?;
+    let is_list = matches!(
+        clause.method,
+        PartitionMethod::List | PartitionMethod::AutoList
+    );
+    for Column {
+        name, column_type, ..
+    } in &found
+    {
+        let is_ordered = column_type.integer_bits().is_some() || column_type.is_temporal();
+        let is_listable = matches!(
+            column_type,
+            ColumnType::Boolean | ColumnType::Char { .. } | ColumnType::Varchar { .. }
+        );
+        if !(is_ordered || is_list && is_listable) {
+            let method = if is_list { "LIST" } else { "RANGE" };
+            bail!(
+                Unsupported,
+                "{method} partitions are not supported on column '{name}', which is {column_type}"
+            );
+        }
+    }
+    let columns = found.iter().map(|column| column.id).collect();
+    Ok(match clause.method {
+        PartitionMethod::Range => Partitioning::Range {
+            columns,
+            auto: None,
+        },
+        PartitionMethod::AutoRange(unit) => Partitioning::Range {
+            columns,
+            auto: Some(period_of(unit, found[0])?),
+        },
+        PartitionMethod::List => Partitioning::List {
+            columns,
+            auto: false,
+        },
+        PartitionMethod::AutoList => Partitioning::List {
+            columns,
+            auto: true,
+        },
+    })
+}
+
+fn hashed(create: &CreateTable, schema: &TableSchema) -> Result<Vec<ColumnId>> {
+    let columns = match (&create.distribution, schema.model) {
+        (None, KeyModel::Unique) => schema.keys().iter().collect(),
+        (None, KeyModel::Duplicate) => Vec::new(),
+        (Some(clause), KeyModel::Unique) if clause.hash_columns.is_empty() => {
+            bail!(
+                Invalid,
+                "A Unique Key table cannot be DISTRIBUTED BY RANDOM; hash on key columns"
+            )
+        }
+        (Some(clause), _) => placing_columns(create, schema, &clause.hash_columns, "Distribution")?,
+    };
+    Ok(columns.iter().map(|column| column.id).collect())
+}
+
+/// Columns that decide a row's tablet. A key must always land in the same one.
+fn placing_columns<'a>(
+    create: &CreateTable,
+    schema: &'a TableSchema,
+    names: &[String],
+    role: &str,
+) -> Result<Vec<&'a Column>> {
+    if let Some(name) = names
+        .iter()
+        .duplicates_by(|name| name.to_lowercase())
+        .next()
+    {
+        bail!(DuplicateColumn, "{role} column '{name}' is named twice");
+    }
+    let find = |name: &String| match column_position(schema, name, &create.name.name)? {
+        position if schema.model == KeyModel::Unique && position >= schema.key_count => {
+            Err(error!(
+                Invalid,
+                "{role} column '{name}' must be a key column in a Unique Key table"
+            ))
+        }
+        position => Ok(&schema.columns[position]),
+    };
+    names.iter().map(find).collect()
+}
+
+/// Checks that this cluster can give a table what its definition newly asks for.
+pub fn check_feasible(
+    context: &StatementContext<'_>,
+    definition: &Definition,
+    was: Recording,
+) -> Result<()> {
+    let turns_on = was == Recording::Off && definition.schema.recording != Recording::Off;
+    if turns_on && !context.cluster.settings.enable_feature_binlog {
+        bail!(
+            Invalid,
+            "Row binlog needs enable_feature_binlog = true in the FE configuration"
+        );
+    }
+    match context.state.staying_backends().count() {
+        0 => bail!(Unavailable, "No backend has joined the cluster yet"),
+        backends if backends < definition.replicas && definition.replicas_goal().is_none() => {
+            bail!(
+                Invalid,
+                "replication_num is {}, but the number of backends is {backends}",
+                definition.replicas
+            )
+        }
+        _ => Ok(()),
+    }
+}

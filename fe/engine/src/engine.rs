@@ -1,0 +1,69 @@
+//! What the sessions, jobs and loads of one frontend share.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use freshet_cluster::ClusterManager;
+use freshet_exec::distributed::{Coordinator, Peers};
+use freshet_load::Resources;
+use freshet_meta::State;
+use freshet_planner::Planner;
+use freshet_types::{ClusterVersion, Result};
+use tokio_util::sync::CancellationToken;
+
+use crate::process::ClusterProcesses;
+
+pub struct Engine {
+    pub cluster: Arc<ClusterManager>,
+    pub planner: Planner,
+    pub processes: ClusterProcesses,
+    pub load_resources: Resources,
+    /// The connections over which a query's stages are sent to backends.
+    pub peers: Peers,
+    pub(crate) started: Instant,
+    /// Cancelled when the frontend starts to shut down, which ends every wait of `@next`.
+    pub(crate) closing: CancellationToken,
+}
+
+impl Engine {
+    /// Queries and loads spill to `directory`.
+    pub fn new(cluster: Arc<ClusterManager>, directory: &Path) -> Result<Self> {
+        let (settings, peers) = (&cluster.settings, Peers::new(cluster.connections()));
+        Ok(Self {
+            planner: Planner::new(freshet_exec::Runtime::new(settings, directory)?)?,
+            processes: ClusterProcesses::new(cluster.clone(), peers.clone()),
+            load_resources: Resources::new(settings, directory),
+            peers,
+            started: Instant::now(),
+            closing: CancellationToken::new(),
+            cluster,
+        })
+    }
+
+    /// Ends the waits for streams at once, and interrupts the statements that still run after the
+    /// grace period.
+    pub async fn stop_statements(&self) {
+        self.closing.cancel();
+        tokio::time::sleep(self.cluster.settings.shutdown_grace).await;
+        tracing::warn!("interrupting the statements that outlasted grace_shutdown_wait_seconds");
+        self.processes.local.interrupt_all();
+    }
+
+    /// Returns the means to distribute a query, if there are several backends and all can run it.
+    pub(crate) fn coordinator(&self, state: &State) -> Option<Coordinator> {
+        if state.backends().count() < 2 || state.cluster_version() < ClusterVersion::V2 {
+            return None;
+        }
+        let ids = state.backends().map(|(id, _)| id);
+        let addresses = state.backends().map(|(id, one)| (id, one.address.rpc()));
+        Some(Coordinator {
+            peers: self.peers.clone(),
+            addresses: addresses.collect(),
+            alive: ids
+                .filter(|id| self.cluster.backends.is_alive(*id))
+                .collect(),
+            rows_min: self.cluster.settings.distributed_rows_min,
+        })
+    }
+}

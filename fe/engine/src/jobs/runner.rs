@@ -1,0 +1,156 @@
+//! The task of one job: it waits for the trigger, runs the body, and records a failure.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_cluster::StreamBacklog;
+use freshet_meta::{Command, Failure, Job, Position, State, Ticket, Trigger};
+use freshet_types::{Error, ErrorKind, Result, TableId};
+use futures::FutureExt;
+use futures::future::select_all;
+use tokio::time::sleep;
+
+use super::admission::admit;
+use crate::catalog::{stream_named, trigger_names};
+use crate::engine::Engine;
+use crate::session::{Session, SkippedHeads};
+
+/// The pause after a failure doubles from the first to the last.
+const PAUSE_MIN: Duration = Duration::from_millis(25);
+const PAUSE_MAX: Duration = Duration::from_secs(5);
+/// A long sleep is taken in pieces, in case the clock is set meanwhile.
+const SLEEP_MAX: Duration = Duration::from_secs(60);
+const ERROR_CHARS_MAX: usize = 2000;
+
+struct JobRunner {
+    engine: Arc<Engine>,
+    job: Arc<Job>,
+    /// A body may consume only some partitions. The others' records then trigger it only once.
+    skipped_heads: SkippedHeads,
+    /// That of the run under way.
+    ticket: Option<Ticket>,
+    pause: Duration,
+}
+
+/// It is stopped from outside, when the job changes or this frontend no longer leads.
+pub async fn run(engine: Arc<Engine>, job: Arc<Job>) {
+    let mut runner = JobRunner {
+        engine,
+        job,
+        skipped_heads: SkippedHeads::new(),
+        ticket: None,
+        pause: PAUSE_MIN,
+    };
+    loop {
+        let error = match AssertUnwindSafe(runner.run_until_failure())
+            .catch_unwind()
+            .await
+        {
+            Ok(Ok(())) => return,
+            Ok(Err(error)) => error,
+            Err(_) => Error::internal("the run panicked"),
+        };
+        runner.record_failure(error).await;
+        sleep(runner.pause).await;
+        runner.pause = PAUSE_MAX.min(runner.pause * 2);
+    }
+}
+
+impl JobRunner {
+    /// Or until the schedule has no more times.
+    async fn run_until_failure(&mut self) -> Result<()> {
+        let (engine, job) = (&self.engine, &self.job);
+        // A new leader may not have applied its predecessor's last run yet.
+        engine.cluster.meta.linearize().await?;
+        let mut session = Session::for_job(engine, job).await?;
+        let body =
+            freshet_syntax::parse_job_body(&job.body, engine.cluster.settings.limits.nesting_max)?;
+        while let Some(state) = self.wait_for_trigger().await? {
+            let run = async {
+                let ticket = state.ticket(job, engine.cluster.meta.now().unix_ms());
+                drop(state);
+                let ticket = self.ticket.insert(ticket);
+                session.run_job(job, &body, ticket).await
+            };
+            self.skipped_heads = admit(Box::pin(run)).await?;
+            (self.ticket, self.pause) = (None, PAUSE_MIN);
+        }
+        Ok(())
+    }
+
+    /// Gives the state in which a run is due.
+    async fn wait_for_trigger(&self) -> Result<Option<Arc<State>>> {
+        if let Trigger::Streams(_) = self.job.trigger {
+            return self.wait_for_records().await.map(Some);
+        }
+        loop {
+            let state = self.engine.cluster.meta.latest();
+            let Some(due_ms) = state.progress(&self.job.name).due_ms else {
+                return Ok(None);
+            };
+            match u64::try_from(due_ms - self.engine.cluster.meta.now().unix_ms()) {
+                Ok(0) | Err(_) => return Ok(Some(state)),
+                Ok(wait_ms) => {
+                    drop(state);
+                    sleep(SLEEP_MAX.min(Duration::from_millis(wait_ms))).await;
+                }
+            }
+        }
+    }
+
+    async fn wait_for_records(&self) -> Result<Arc<State>> {
+        let engine = &self.engine;
+        loop {
+            let tables = self.base_tables(&engine.cluster.meta.latest())?;
+            let changes: Vec<_> = tables
+                .iter()
+                .map(|id| engine.cluster.commit_watcher.next_change(*id))
+                .collect();
+            let snapshot = engine.cluster.meta.latest_snapshot();
+            for name in trigger_names(&self.job) {
+                let stream = stream_named(&snapshot.state, &name)?;
+                let mut backlog = StreamBacklog::of(&snapshot, stream.id)?;
+                for (partition, start) in &mut backlog.starts {
+                    let head = self.skipped_heads.get(&(stream.id, partition.id)).copied();
+                    if head > start.tso() {
+                        *start = Position::caught_up(head);
+                    }
+                }
+                // A run revives a stale stream, or fails and so makes that known.
+                if stream.stale.is_some() || backlog.has_records(&engine.cluster).await? {
+                    return Ok(snapshot.state);
+                }
+            }
+            if tables == self.base_tables(&snapshot.state)? {
+                drop(snapshot);
+                select_all(changes.iter().map(|change| Box::pin(change.cancelled()))).await;
+            }
+        }
+    }
+
+    fn base_tables(&self, state: &State) -> Result<Vec<TableId>> {
+        let table = |name| Ok(stream_named(state, &name)?.table);
+        trigger_names(&self.job).map(table).collect()
+    }
+
+    /// This also decides a commit whose outcome is unknown: only one of the two can use the ticket.
+    async fn record_failure(&mut self, error: Error) {
+        use ErrorKind::{Io, OutOfMemory, OutcomeUnknown, StageLost, Unavailable};
+        let (meta, name) = (&self.engine.cluster.meta, &self.job.name);
+        let ticket = self.ticket.take();
+        let ticket =
+            ticket.unwrap_or_else(|| meta.latest().ticket(&self.job, meta.now().unix_ms()));
+        let failure = Failure {
+            message: error.message.chars().take(ERROR_CHARS_MAX).collect(),
+            is_outage: matches!(
+                error.kind,
+                Unavailable | StageLost | OutcomeUnknown | OutOfMemory | Io
+            ),
+        };
+        match meta.propose(Command::FailRun(ticket, failure)).await {
+            Err(refusal) if refusal.kind == ErrorKind::Conflict => {}
+            _ => tracing::warn!("a run of job '{name}' failed: {error}"),
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Commits, prepares and aborts loads whose rows are staged.
+//!
+//! The same load may have been sent to another frontend too. So its rows are discarded only after
+//! its abort is in the log, behind which no copy of its commit can succeed.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use freshet_api::backend::{Check, Condition};
+use freshet_client::failover;
+use freshet_client::write::Staged;
+use freshet_cluster::ClusterManager;
+use freshet_env::execution::Execution;
+use freshet_load::{Decision, LoadName, Refusal, StagedLoad};
+use freshet_meta::{
+    Command, Commit, Label, Load, LoadCommit, LoadStatus, Outcome, StagedWrite, State,
+};
+use freshet_types::{ErrorKind, Result, TableId, TabletId, Tso, WriteId, bail};
+use futures::future::try_join_all;
+
+use crate::transaction::{LOCK_ATTEMPTS_MAX, locks_kept_lapsing};
+use crate::write::check_label_unused;
+
+pub async fn finish(cluster: &ClusterManager, staged: &StagedLoad) -> Result<(), Refusal> {
+    let load = Arc::new(load_record(cluster, staged));
+    let stopped = Execution::join(load.write.id.0).cause().cloned();
+    let outcome = match stopped {
+        Some(cause) => Err(cause),
+        None if staged.is_two_phase => prepare(cluster, &load).await,
+        None => commit(cluster, &load, LoadCommit::Staged(load.clone())).await,
+    };
+    let Err(error) = outcome else {
+        return Ok(());
+    };
+    if matches!(
+        error.kind,
+        ErrorKind::Unavailable | ErrorKind::OutcomeUnknown
+    ) {
+        return Err(error.into());
+    }
+    let mut state = cluster.snapshot().await?.state;
+    if state.load_status(load.write.id).is_none() {
+        // The status tells what came of it.
+        let _ = abort(cluster, &load).await;
+        state = cluster.snapshot().await?.state;
+    }
+    let status = state.load_status(load.write.id);
+    if status == Some(LoadStatus::Aborted) {
+        // If it was aborted while it ran, some of its rows were staged after the first discard.
+        discard(cluster, load.write.id);
+    }
+    match status {
+        Some(LoadStatus::Prepared(_) | LoadStatus::Committed) => Ok(()),
+        Some(LoadStatus::Aborted) if error.kind == ErrorKind::LabelUsed => {
+            check_label_unused(&state, staged.database, &staged.label).and(Err(error.into()))
+        }
+        Some(LoadStatus::Aborted) => Err(error.into()),
+        None => bail!(Unavailable, "{error}"),
+    }
+}
+
+/// The prepared or decided load that a decision names, and its table's name.
+pub fn find<'a>(state: &'a State, decision: &Decision) -> Result<(WriteId, &'a str)> {
+    let database = state.database(&decision.database)?;
+    let (id, name) = match &decision.load {
+        LoadName::Id(id) => (Some(*id), id.to_string()),
+        LoadName::Label(label) => (
+            state.label_use(database, label).map(|(id, _)| id),
+            label.clone(),
+        ),
+    };
+    let found = id.and_then(|id| {
+        let (owner, table) = state.load_target(id)?;
+        let table = table_name(state, table);
+        (owner == database && is_in_scope(decision, table)).then_some((id, table))
+    });
+    found.ok_or_else(|| LoadStatus::refusal(None, name))
+}
+
+/// The one of `running` that a decision names, unless it has been prepared or decided since.
+pub fn find_running<'a>(
+    state: &State,
+    running: &'a [Arc<Load>],
+    decision: &Decision,
+) -> Result<Option<&'a Arc<Load>>> {
+    let database = state.database(&decision.database)?;
+    Ok(running.iter().find(|load| {
+        let is_named = match &decision.load {
+            LoadName::Id(id) => load.write.id == *id,
+            LoadName::Label(label) => load.label.name == *label,
+        };
+        is_named
+            && load.label.database == database
+            && is_in_scope(decision, table_name(state, load.table))
+            && state.load_status(load.write.id).is_none()
+    }))
+}
+
+/// It is empty once the table is dropped.
+pub fn table_name(state: &State, table: TableId) -> &str {
+    state.table(table).map_or("", |table| &table.name)
+}
+
+fn is_in_scope(decision: &Decision, table: &str) -> bool {
+    table.is_empty() || decision.table.as_ref().is_none_or(|named| named == table)
+}
+
+/// The abort is logged first, so the load cannot commit even if it never hears of it.
+pub async fn abort_running(cluster: &ClusterManager, load: &Arc<Load>) -> Result<()> {
+    cluster
+        .meta
+        .propose(Command::AbortLoad(load.clone()))
+        .await?;
+    cluster.meta.stop_running_load(load.write.id).await;
+    discard(cluster, load.write.id);
+    Ok(())
+}
+
+/// A commit that is refused leaves the load prepared.
+pub async fn decide(
+    cluster: &ClusterManager,
+    state: &State,
+    id: WriteId,
+    is_commit: bool,
+) -> Result<()> {
+    match state.load_status(id) {
+        Some(LoadStatus::Prepared(load)) if is_commit => {
+            commit(cluster, load, LoadCommit::Prepared(id)).await
+        }
+        Some(LoadStatus::Prepared(load)) => abort(cluster, load).await,
+        status => Err(LoadStatus::refusal(status, id)),
+    }
+}
+
+fn load_record(cluster: &ClusterManager, staged: &StagedLoad) -> Load {
+    let receipt = &staged.receipt;
+    let shares = receipt.shares.iter();
+    let shares = shares.map(|(id, holders)| (*id, holders.iter().map(|it| it.id).collect()));
+    Load {
+        table: staged.table,
+        label: Label {
+            database: staged.database,
+            name: staged.label.clone(),
+            write: receipt.write,
+            keep: cluster.settings.label_keep,
+        },
+        write: StagedWrite {
+            id: receipt.write,
+            deadline: receipt.deadline,
+            shares: shares.collect(),
+        },
+        new_key_error: staged.new_key_error.clone(),
+    }
+}
+
+async fn prepare(cluster: &ClusterManager, load: &Arc<Load>) -> Result<()> {
+    check_no_key_is_new(cluster, load).await?;
+    check_committed(
+        cluster
+            .meta
+            .propose(Command::PrepareLoad(load.clone()))
+            .await?,
+    )
+}
+
+async fn commit(cluster: &ClusterManager, load: &Load, step: LoadCommit) -> Result<()> {
+    let (tables, none) = (BTreeSet::from([load.table]), BTreeSet::new());
+    let (mut lock, execution) = (None, Execution::join(load.write.id.0));
+    for _ in 0..LOCK_ATTEMPTS_MAX {
+        let commit = Commit {
+            required_versions: check_no_key_is_new(cluster, load).await?,
+            load: Some(step.clone()),
+            ..Commit::default()
+        };
+        let yields_on = if lock.is_some() { &none } else { &tables };
+        match cluster.commit(commit, yields_on, &execution).await? {
+            Outcome::Overtaken => drop(lock.take()),
+            outcome => return check_committed(outcome),
+        }
+        lock = Some(
+            execution
+                .wait_for(cluster.meta.take_turn(tables.clone()))
+                .await??,
+        );
+    }
+    Err(locks_kept_lapsing())
+}
+
+async fn abort(cluster: &ClusterManager, load: &Arc<Load>) -> Result<()> {
+    cluster
+        .meta
+        .propose(Command::AbortLoad(load.clone()))
+        .await?;
+    discard(cluster, load.write.id);
+    Ok(())
+}
+
+/// Has the backends drop the rows of a load whose abort is in the log.
+fn discard(cluster: &ClusterManager, id: WriteId) {
+    let state = cluster.meta.latest();
+    let backends = state
+        .backends()
+        .filter_map(|(id, _)| cluster.backends.connect(&state, id).ok());
+    drop(Staged::adopt(id, backends.collect()));
+}
+
+/// For a load that cannot add a key. Gives the versions at which all of its keys are live.
+async fn check_no_key_is_new(
+    cluster: &ClusterManager,
+    load: &Load,
+) -> Result<Vec<(TabletId, Tso)>> {
+    let Some(error) = &load.new_key_error else {
+        return Ok(Vec::new());
+    };
+    let snapshot = cluster.snapshot().await?;
+    let state = &snapshot.state;
+    // The commit itself refuses a tablet that is gone.
+    let tablets = load.write.shares.iter();
+    let tablets = tablets.filter_map(|(id, _)| Some((*id, state.tablet(*id)?)));
+    let checks = tablets.map(|(id, tablet)| {
+        let check = state.table(load.table).map(|table| Check {
+            tablet: id,
+            version: tablet.version,
+            schema: table.schema().clone(),
+            write: load.write.id,
+            condition: Condition::KeysLive {
+                earlier: Vec::new(),
+            },
+        });
+        let (replicas, version) = (cluster.backends.replicas(state, tablet), tablet.version);
+        async move {
+            match failover::check(replicas?, check?).await? {
+                true => Ok((id, version)),
+                false => Err(error.clone()),
+            }
+        }
+    });
+    let checks: Vec<_> = checks.collect();
+    try_join_all(checks).await
+}
+
+fn check_committed(outcome: Outcome) -> Result<()> {
+    match outcome {
+        Outcome::PartitionDropped => bail!(
+            Conflict,
+            "The load cannot commit, because its table or a partition was dropped, truncated or \
+             overwritten"
+        ),
+        Outcome::ReplicasMoved => bail!(
+            Conflict,
+            "Nothing was loaded, because replicas that held the rows were replaced; try again"
+        ),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,86 @@
+//! `LOAD DATA LOCAL INFILE`: a write like INSERT, whose rows come from the client's file.
+
+use std::ops::ControlFlow;
+
+use freshet_load::{Counts, Csv, Decoder, Dialect, Format, TableSink, Tolerance};
+use freshet_syntax::LoadData;
+use freshet_types::Result;
+use freshet_types::schema::{DELETE_SIGN, KeyModel, column_position};
+use sqlparser::ast::{Expr, visit_expressions_mut};
+
+use super::mapping::LoadColumns;
+use crate::context::StatementContext;
+use crate::result::StatementResult;
+use crate::write::{CatalogPlacement, check_new_keys, finish_write};
+
+pub async fn load_data(
+    context: &mut StatementContext<'_>,
+    load: &LoadData,
+) -> Result<StatementResult> {
+    let table = context.names().table(&load.table, None)?.clone();
+    let columns = load.fields.iter().filter(|name| !name.starts_with('@'));
+    for name in columns.chain(load.assignments.iter().map(|(name, _)| name)) {
+        if !name.eq_ignore_ascii_case(DELETE_SIGN) {
+            column_position(table.schema(), name, &table.name)?;
+        }
+    }
+    let specification = LoadColumns {
+        fields: load.fields.clone(),
+        derived: assignments(load),
+        is_partial: context.variables.enable_unique_key_partial_update
+            && table.schema().model == KeyModel::Unique,
+        refuses_new_keys: context.variables.refuses_new_keys,
+        ..LoadColumns::default()
+    };
+    let (mapping, shape) = specification.plan(&table, &context.environment)?;
+    let format = Format::Csv(Csv {
+        separator: load.separator.clone().into(),
+        line_delimiter: load.line_delimiter.clone().into(),
+        line_prefix: load.line_prefix.clone().into(),
+        enclose: load.enclose,
+        escape: load.escape,
+        skip_lines: load.ignored_lines,
+        ..Csv::new(Dialect::MySql)
+    });
+    let resources = context.engine.load_resources.clone();
+    let decoder = Decoder::new(format, mapping, Tolerance::NONE, resources)?;
+    let writer = CatalogPlacement::of(context, &table).open(
+        load.partitions.as_deref(),
+        shape.write_kind(),
+        context.cluster.settings.limits.transaction_timeout,
+        context.work.last_lsn,
+    )?;
+
+    let (mut sink, mut counts) = (TableSink { shape, writer }, Counts::default());
+    let file = context.client.files.open(&load.file).await?;
+    decoder
+        .run(file, &mut sink, &mut counts, &context.client.execution)
+        .await?;
+    let based_on = sink.shape.new_key_error().map(|_| context.snapshot.clone());
+    finish_write(sink.writer, &mut context.work, based_on).await?;
+    check_new_keys(context, &sink.shape).await?;
+    let rows = counts.loaded_rows;
+    Ok(StatementResult::Done {
+        affected_rows: rows,
+        info: format!("Records: {rows}  Deleted: 0  Skipped: 0  Warnings: 0"),
+    })
+}
+
+/// A variable that takes a field is quoted, which makes it that field's name.
+fn assignments(load: &LoadData) -> Vec<(String, Expr)> {
+    let mut assignments = load.assignments.clone();
+    for (_, value) in &mut assignments {
+        let _ = visit_expressions_mut(value, |part| {
+            if let Expr::Identifier(name) = part
+                && load
+                    .fields
+                    .iter()
+                    .any(|field| field.eq_ignore_ascii_case(&name.value))
+            {
+                name.quote_style = Some('`');
+            }
+            ControlFlow::<()>::Continue(())
+        });
+    }
+    assignments
+}

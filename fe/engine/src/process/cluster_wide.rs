@@ -1,0 +1,201 @@
+//! The cluster's connections, job runs and loads: their ids, their list, and KILL.
+//!
+//! Ids come from the cluster's one counter, so a KILL that a load balancer hands to another
+//! frontend cannot name a stranger there. That frontend passes it on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_cluster::ClusterManager;
+use freshet_exec::distributed::Peers;
+use freshet_meta::State;
+use freshet_proto::admin::admin_client::AdminClient;
+use freshet_proto::admin::{KillRequest, Process, ProcessesRequest};
+use freshet_rpc::{Channel, MESSAGE_BYTES_MAX, error_from};
+use freshet_types::{Error, Result, error};
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use tokio::sync::{Mutex, mpsc};
+use tokio::time::timeout;
+use tonic::{Response, Status};
+
+use super::local::{KillScope, LocalProcesses, ProcessInfo, ProcessKind};
+
+/// Ids are reserved this many at a time, and this far ahead, so that a login needs no commit.
+const IDS_RESERVED: usize = 1024;
+const RETRY_DELAY: Duration = Duration::from_millis(200);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct ClusterProcesses {
+    pub local: Arc<LocalProcesses>,
+    cluster: Arc<ClusterManager>,
+    peers: Peers,
+    /// The two ends of the queue of reserved ids.
+    id_sender: mpsc::Sender<u32>,
+    id_receiver: Mutex<mpsc::Receiver<u32>>,
+}
+
+impl ClusterProcesses {
+    pub(crate) fn new(cluster: Arc<ClusterManager>, peers: Peers) -> Self {
+        let (id_sender, id_receiver) = mpsc::channel(IDS_RESERVED);
+        Self {
+            local: Arc::new(LocalProcesses::new(cluster.settings.slow_statement)),
+            cluster,
+            peers,
+            id_sender,
+            id_receiver: Mutex::new(id_receiver),
+        }
+    }
+
+    /// It never returns. Ids start again after 2^31, since some drivers read them as signed.
+    pub async fn keep_reserving_ids(&self) {
+        loop {
+            let Ok(reserved) = self.cluster.reserve_ids(IDS_RESERVED).await else {
+                tokio::time::sleep(RETRY_DELAY).await;
+                continue;
+            };
+            for id in reserved
+                .map(|id| id as u32 & i32::MAX as u32)
+                .filter(|id| *id != 0)
+            {
+                let sent = self.id_sender.send(id).await;
+                sent.expect("`self` keeps the receiver");
+            }
+        }
+    }
+
+    pub async fn next_id(&self) -> Result<u32> {
+        let id = tokio::select! {
+            biased;
+            id = async { self.id_receiver.lock().await.recv().await } => id,
+            // None has been reserved yet, and the client should learn why.
+            Err(cause) = self.cluster.meta.linearize() => return Err(cause),
+        };
+        Ok(id.expect("`self` keeps the sender"))
+    }
+
+    /// Those of every frontend, in order of id, and why any node's part is missing.
+    pub(crate) async fn list_all(&self, state: &State) -> (Vec<Process>, Vec<Error>) {
+        let (mut processes, mut gaps) = (self.list_local(), Vec::new());
+        let members = self.cluster.meta.members();
+        let others = members
+            .iter()
+            .filter(|it| it.address != self.cluster.address);
+        let ask = |mut client: AdminClient<Channel>| async move {
+            client.processes(ProcessesRequest {}).await
+        };
+        for answer in join_all(others.map(|it| self.ask_frontend(&it.address, ask))).await {
+            match answer {
+                Ok(list) => processes.extend(list.processes),
+                Err(cause) => gaps.push(cause),
+            }
+        }
+        let is_apart = |id| {
+            self.cluster.backends.is_alive(id) && self.cluster.connections().local(id).is_none()
+        };
+        let backends = state.backends().filter(|(id, _)| is_apart(*id));
+        let ask = |address: String| async move {
+            let answer = timeout(ANSWER_TIMEOUT, self.peers.memory(&address)).await;
+            answer.map_err(|_| error!(Unavailable, "Backend {address} did not answer"))?
+        };
+        let questions: Vec<_> = backends.map(|(_, it)| ask(it.address.rpc())).collect();
+        for answer in join_all(questions).await {
+            let held = answer.map_err(|cause| gaps.push(cause)).unwrap_or_default();
+            for process in &mut processes {
+                process.memory_bytes +=
+                    process.execution.and_then(|id| held.get(&id)).unwrap_or(&0);
+            }
+        }
+        processes.sort_by_key(|process| process.id);
+        (processes, gaps)
+    }
+
+    pub fn list_local(&self) -> Vec<Process> {
+        let describe = |process: ProcessInfo| {
+            let command = match (process.kind, &process.running) {
+                (ProcessKind::Connection, None) => "Sleep",
+                (ProcessKind::Connection, Some(_)) => "Query",
+                (ProcessKind::Job, _) => "Job",
+                (ProcessKind::Load, _) => "Load",
+            };
+            let (statement, execution) = process
+                .running
+                .map(|it| (it.statement, it.execution))
+                .unzip();
+            Process {
+                id: process.id,
+                user: process.user,
+                host: (process.kind != ProcessKind::Job).then(|| process.peer.to_string()),
+                database: process.database,
+                command: command.to_owned(),
+                seconds: process.since.elapsed().as_secs(),
+                statement,
+                execution: execution.as_ref().map(|it| it.id()),
+                memory_bytes: execution.map_or(0, |it| it.bytes() as u64),
+                frontend: self.cluster.address.clone(),
+            }
+        };
+        self.local.list().into_iter().map(describe).collect()
+    }
+
+    /// Stops a connection on any frontend, or only its statement. With an `owner`, it must be that
+    /// user's.
+    pub(crate) async fn kill(&self, id: u64, query_only: bool, owner: Option<&str>) -> Result<()> {
+        let unknown = || error!(UnknownConnection, "Unknown thread id: {id}");
+        let request = KillRequest {
+            connection_id: id.try_into().map_err(|_| unknown())?,
+            query_only,
+            owner: owner.map(str::to_owned),
+        };
+        if self.kill_local(&request)? {
+            return Ok(());
+        }
+        let members = self.cluster.meta.members();
+        let ask = |mut client: AdminClient<Channel>| {
+            let request = request.clone();
+            async move { client.kill(request).await }
+        };
+        let asked = members.iter().map(|it| self.ask_frontend(&it.address, ask));
+        let mut answers: FuturesUnordered<_> = asked.collect();
+        let mut failure = unknown();
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(killed) if killed.found => return Ok(()),
+                Ok(_) => {}
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    pub fn kill_local(&self, request: &KillRequest) -> Result<bool> {
+        let kill = match request.query_only {
+            true => KillScope::Query,
+            false => KillScope::Connection,
+        };
+        self.local
+            .kill(request.connection_id, kill, request.owner.as_deref())
+    }
+
+    async fn ask_frontend<T, F>(
+        &self,
+        address: &str,
+        ask: impl Fn(AdminClient<Channel>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let frontend = format!("Frontend {address}");
+        let client = AdminClient::new(self.cluster.credentials.channel(address)?);
+        let answer = timeout(
+            ANSWER_TIMEOUT,
+            ask(client.max_decoding_message_size(MESSAGE_BYTES_MAX)),
+        )
+        .await;
+        let answer = answer.map_err(|_| error!(Unavailable, "{frontend} did not answer"))?;
+        answer
+            .map(Response::into_inner)
+            .map_err(|status| error_from(&frontend, &status))
+    }
+}

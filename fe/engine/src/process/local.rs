@@ -1,0 +1,290 @@
+//! The list of connections, job runs and loads, for SHOW PROCESSLIST, KILL and the log of slow
+//! ones.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use freshet_env::execution::Execution;
+use freshet_env::settings::Settings;
+use freshet_types::{Error, ErrorKind, Result, bail};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use crate::client::ClientLogin;
+
+/// How much of a running statement is kept to be shown.
+const STATEMENT_BYTES_MAX: usize = 4096;
+
+pub struct LocalProcesses {
+    entries: Mutex<BTreeMap<u32, ProcessEntry>>,
+    questions: AtomicU64,
+    errors: Mutex<BTreeMap<u16, u64>>,
+    slow_after: Duration,
+    slow_count: AtomicU64,
+}
+
+#[derive(Clone, Debug)]
+pub struct ProcessInfo {
+    pub id: u32,
+    pub kind: ProcessKind,
+    pub user: String,
+    pub peer: SocketAddr,
+    pub database: Option<String>,
+    pub running: Option<RunningStatement>,
+    /// When it began to run that, or became idle.
+    pub since: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProcessKind {
+    Connection,
+    Job,
+    Load,
+}
+
+#[derive(Clone, Debug)]
+pub struct RunningStatement {
+    /// Its start.
+    pub statement: String,
+    /// Each statement has its own, so a KILL QUERY that comes late cannot stop the next one.
+    pub execution: Execution,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KillScope {
+    Query,
+    Connection,
+}
+
+struct ProcessEntry {
+    process: ProcessInfo,
+    /// Whatever it begins is stopped at once.
+    is_killed: bool,
+    closing: CancellationToken,
+}
+
+impl ProcessEntry {
+    fn interrupt(&self) {
+        if let Some(running) = &self.process.running {
+            running.execution.stop(Error::interrupted());
+        }
+    }
+}
+
+impl Default for LocalProcesses {
+    fn default() -> Self {
+        Self::new(Settings::default().slow_statement)
+    }
+}
+
+impl LocalProcesses {
+    pub fn new(slow_after: Duration) -> Self {
+        Self {
+            entries: Mutex::default(),
+            questions: AtomicU64::default(),
+            errors: Mutex::default(),
+            slow_after,
+            slow_count: AtomicU64::default(),
+        }
+    }
+
+    /// In order of id.
+    pub fn list(&self) -> Vec<ProcessInfo> {
+        let entries = self.entries.lock();
+        entries.values().map(|it| it.process.clone()).collect()
+    }
+
+    pub fn connection_count(&self) -> usize {
+        let entries = self.entries.lock();
+        let kinds = entries.values().map(|it| it.process.kind);
+        kinds
+            .filter(|kind| *kind == ProcessKind::Connection)
+            .count()
+    }
+
+    /// How many commands have run statements.
+    pub fn questions(&self) -> u64 {
+        self.questions.load(Ordering::Relaxed)
+    }
+
+    pub fn slow_count(&self) -> u64 {
+        self.slow_count.load(Ordering::Relaxed)
+    }
+
+    /// How many commands have failed with each error code.
+    pub fn errors(&self) -> BTreeMap<u16, u64> {
+        self.errors.lock().clone()
+    }
+
+    /// Asks every statement to stop, and those that its connection has yet to begin.
+    pub fn interrupt_all(&self) {
+        for entry in self.entries.lock().values_mut() {
+            entry.is_killed = true;
+            entry.interrupt();
+        }
+    }
+
+    /// False if there is no such process here. With an `owner`, it must be that user's.
+    pub fn kill(&self, id: u32, kill: KillScope, owner: Option<&str>) -> Result<bool> {
+        let mut entries = self.entries.lock();
+        let Some(entry) = entries.get_mut(&id) else {
+            return Ok(false);
+        };
+        if owner.is_some_and(|owner| owner != entry.process.user) {
+            bail!(
+                PrivilegeDenied,
+                "Access denied: connection {id} is another user's, so KILL needs ADMIN_PRIV on *.*"
+            );
+        }
+        entry.interrupt();
+        if kill == KillScope::Connection {
+            entry.is_killed = true;
+            entry.closing.cancel();
+        }
+        Ok(true)
+    }
+
+    /// Lists a job's run or a load, until the result is dropped.
+    pub fn add_running(
+        self: &Arc<Self>,
+        kind: ProcessKind,
+        login: &ClientLogin,
+        statement: &str,
+        execution: &Execution,
+    ) -> ProcessHandle {
+        let listed = self.add(kind, login, CancellationToken::new());
+        listed.begin(statement, execution);
+        listed
+    }
+
+    pub fn add(
+        self: &Arc<Self>,
+        kind: ProcessKind,
+        login: &ClientLogin,
+        closing: CancellationToken,
+    ) -> ProcessHandle {
+        let id = login.connection_id;
+        let entry = ProcessEntry {
+            process: ProcessInfo {
+                id,
+                kind,
+                user: login.user.clone(),
+                peer: login.peer,
+                database: login.database.clone(),
+                running: None,
+                since: Instant::now(),
+            },
+            is_killed: false,
+            closing,
+        };
+        self.entries.lock().insert(id, entry);
+        ProcessHandle {
+            processes: self.clone(),
+            id,
+        }
+    }
+
+    fn log_slow(&self, process: &ProcessInfo, running: &RunningStatement, time: Duration) {
+        self.slow_count.fetch_add(1, Ordering::Relaxed);
+        // Text is given as text, so that the log escapes it.
+        tracing::warn!(
+            id = process.id,
+            user = process.user,
+            database = process.database,
+            milliseconds = time.as_millis() as u64,
+            peak_bytes = running.execution.peak_bytes(),
+            statement = running.statement,
+            "slow statement"
+        );
+    }
+}
+
+/// Keeps a process in the list until it is dropped.
+pub struct ProcessHandle {
+    processes: Arc<LocalProcesses>,
+    id: u32,
+}
+
+impl ProcessHandle {
+    pub fn count_question(&self) {
+        self.processes.questions.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn begin(&self, sql: &str, execution: &Execution) {
+        let running = RunningStatement {
+            statement: without_secrets(&sql[..sql.floor_char_boundary(STATEMENT_BYTES_MAX)]),
+            execution: execution.clone(),
+        };
+        self.replace(Some(running), |_| {});
+    }
+
+    pub fn count_error(&self, code: u16) {
+        *self.processes.errors.lock().entry(code).or_default() += 1;
+    }
+
+    pub fn set_idle(&self, user: &str, database: Option<&str>) {
+        self.replace(None, |process| {
+            user.clone_into(&mut process.user);
+            process.database = database.map(str::to_owned);
+        });
+    }
+
+    /// Ends what it was running. An interruption passes on to the next statement of the same
+    /// command.
+    fn replace(&self, next: Option<RunningStatement>, update: impl FnOnce(&mut ProcessInfo)) {
+        let mut entries = self.processes.entries.lock();
+        let entry = entries.get_mut(&self.id).expect("ids are not shared");
+        let ended = std::mem::replace(&mut entry.process.running, next);
+        let began = std::mem::replace(&mut entry.process.since, Instant::now());
+        let cause = ended.as_ref().and_then(|it| it.execution.cause());
+        if entry.is_killed || cause.is_some_and(|it| it.kind == ErrorKind::Interrupted) {
+            entry.interrupt();
+        }
+        let slow = ended.and_then(|ended| {
+            let time = (entry.process.since - began).saturating_sub(ended.execution.idle_time());
+            (time >= self.processes.slow_after).then(|| (entry.process.clone(), ended, time))
+        });
+        update(&mut entry.process);
+        drop(entries);
+        if let Some((process, ended, time)) = slow {
+            self.processes.log_slow(&process, &ended, time);
+        }
+    }
+}
+
+impl Drop for ProcessHandle {
+    fn drop(&mut self) {
+        self.replace(None, |_| {});
+        self.processes.entries.lock().remove(&self.id);
+    }
+}
+
+/// Ends a statement at the first word that a password may follow.
+fn without_secrets(sql: &str) -> String {
+    let lower = sql.to_ascii_lowercase();
+    let ends = ["identified", "password"].map(|word| Some(lower.find(word)? + word.len()));
+    match ends.into_iter().flatten().min() {
+        Some(end) => format!("{} ...", &sql[..end]),
+        None => sql.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_listed_statement_holds_no_password() {
+        for (sql, listed) in [
+            (
+                "CREATE USER é Identified BY 'x'",
+                "CREATE USER é Identified ...",
+            ),
+            ("SET PASSWORD = PASSWORD('x')", "SET PASSWORD ..."),
+            ("SELECT 'x'", "SELECT 'x'"),
+        ] {
+            assert_eq!(super::without_secrets(sql), listed);
+        }
+    }
+}

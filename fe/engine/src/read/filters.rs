@@ -1,0 +1,171 @@
+//! The ranges of values that a query's conditions leave to a column, and the buckets that those
+//! leave to a scan.
+
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
+
+use arrow::array::{ArrayRef, UInt64Array, new_empty_array};
+use arrow::compute::take;
+use arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::error::Result;
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
+use freshet_api::backend::Filter;
+use freshet_client::write::bucket_of_each;
+use freshet_functions::external;
+use freshet_types::ColumnId;
+use freshet_types::schema::Column;
+
+/// With more combinations of the hashed columns' values than this, every bucket is read.
+const COMBINATIONS_MAX: usize = 1 << 16;
+
+/// Both ends are included, and `None` leaves one open.
+type ValueRange<'a> = (Option<&'a ScalarValue>, Option<&'a ScalarValue>);
+/// In order, with no overlap.
+type ValueRanges<'a> = Vec<ValueRange<'a>>;
+
+/// A column, as conditions name it.
+pub struct FilterColumn<'a> {
+    pub name: &'a str,
+    pub column: &'a Column,
+}
+
+impl FilterColumn<'_> {
+    /// Whether a condition rules out any of the column's values.
+    pub fn is_confined_by(&self, condition: &Expr) -> bool {
+        self.ranges(condition).is_some()
+    }
+
+    /// `None` if a row with any value may pass all the conditions.
+    pub fn filter(&self, conditions: &[Expr]) -> Result<Option<Filter>> {
+        let each = conditions.iter().filter_map(|one| self.ranges(one));
+        let Some(ranges) = each.reduce(|one, other| intersection(&one, &other)) else {
+            return Ok(None);
+        };
+        let data_type = self.column.column_type.arrow();
+        let (lows, highs): (Vec<_>, Vec<_>) = ranges.into_iter().unzip();
+        let (lows, highs) = (array(lows, &data_type)?, array(highs, &data_type)?);
+        let filter = Filter::new(self.column.id, lows, highs);
+        filter.map(Some).map_err(external)
+    }
+
+    /// The values for which a condition may be true, or `None` for any and for NULL.
+    fn ranges<'e>(&self, condition: &'e Expr) -> Option<ValueRanges<'e>> {
+        match condition {
+            Expr::Literal(ScalarValue::Boolean(None | Some(false)), _) => Some(Vec::new()),
+            Expr::InList(list) if !list.negated && self.is(&list.expr) => {
+                let values = list.list.iter().map(|member| self.value(member));
+                let points = values.map(|value| value.map(|value| (Some(value), Some(value))));
+                points.collect::<Option<_>>().map(union)
+            }
+            Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
+                Operator::And => match (self.ranges(left), self.ranges(right)) {
+                    (Some(left), Some(right)) => Some(intersection(&left, &right)),
+                    (left, right) => left.or(right),
+                },
+                Operator::Or => Some(union([self.ranges(left)?, self.ranges(right)?].concat())),
+                _ if self.is(left) => compared(*op, self.value(right)?),
+                _ if self.is(right) => compared(op.swap()?, self.value(left)?),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
+    fn is(&self, operand: &Expr) -> bool {
+        matches!(operand, Expr::Column(column) if column.name == self.name)
+    }
+
+    /// Floating-point numbers are left out, since zeros and NaNs have no one order.
+    fn value<'e>(&self, operand: &'e Expr) -> Option<&'e ScalarValue> {
+        let data_type = self.column.column_type.arrow();
+        let value = operand.as_literal().filter(|value| !value.is_null())?;
+        (value.data_type() == data_type && !data_type.is_floating()).then_some(value)
+    }
+}
+
+fn compared(operator: Operator, value: &ScalarValue) -> Option<ValueRanges<'_>> {
+    Some(vec![match operator {
+        Operator::Eq | Operator::IsNotDistinctFrom => (Some(value), Some(value)),
+        Operator::Lt | Operator::LtEq => (None, Some(value)),
+        Operator::Gt | Operator::GtEq => (Some(value), None),
+        _ => return None,
+    }])
+}
+
+fn order(one: Option<&ScalarValue>, other: Option<&ScalarValue>) -> Ordering {
+    (one.partial_cmp(&other)).expect("values of one type have an order")
+}
+
+/// Whether an upper end lies below some end.
+fn ends_before(high: Option<&ScalarValue>, other: Option<&ScalarValue>) -> bool {
+    high.is_some() && order(high, other).is_lt()
+}
+
+fn ends_first(one: ValueRange, other: ValueRange) -> bool {
+    other.1.is_none() || ends_before(one.1, other.1)
+}
+
+fn union(mut ranges: ValueRanges) -> ValueRanges {
+    ranges.sort_by(|one, other| order(one.0, other.0));
+    ranges.dedup_by(|next, last| {
+        let overlaps = !ends_before(last.1, next.0);
+        if overlaps && ends_first(*last, *next) {
+            last.1 = next.1;
+        }
+        overlaps
+    });
+    ranges
+}
+
+fn intersection<'e>(mut one: &[ValueRange<'e>], mut other: &[ValueRange<'e>]) -> ValueRanges<'e> {
+    let mut common = ValueRanges::new();
+    while let (Some(&left), Some(&right)) = (one.first(), other.first()) {
+        let low = std::cmp::max_by(left.0, right.0, |left, right| order(*left, *right));
+        let high;
+        match ends_first(left, right) {
+            true => (high, one) = (left.1, &one[1..]),
+            false => (high, other) = (right.1, &other[1..]),
+        }
+        if !ends_before(high, low) {
+            common.push((low, high));
+        }
+    }
+    common
+}
+
+fn array(ends: Vec<Option<&ScalarValue>>, data_type: &DataType) -> Result<ArrayRef> {
+    if ends.is_empty() {
+        return Ok(new_empty_array(data_type));
+    }
+    let open = ScalarValue::try_new_null(data_type)?;
+    ScalarValue::iter_to_array(ends.into_iter().map(|end| end.unwrap_or(&open).clone()))
+}
+
+/// Every combination of values that filters leave to a table's hashed columns.
+pub struct HashKeyValues(Vec<ArrayRef>);
+
+impl HashKeyValues {
+    /// `None` if a row of any bucket may pass.
+    pub fn new(hashed: &[ColumnId], filters: &[Filter]) -> Result<Option<Self>> {
+        let points = |id: &ColumnId| filters.iter().find(|it| it.column == *id)?.points();
+        let Some(points) = hashed.iter().map(points).collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let count = (points.iter()).fold(1, |count: usize, it| count.saturating_mul(it.len()));
+        if points.is_empty() || count > COMBINATIONS_MAX {
+            return Ok(None);
+        }
+        let (mut columns, mut stride) = (Vec::new(), 1);
+        for values in points {
+            let places = (0..count).map(|row| (row / stride % values.len()) as u64);
+            columns.push(take(&values, &UInt64Array::from_iter_values(places), None)?);
+            stride = stride.saturating_mul(values.len());
+        }
+        Ok(Some(Self(columns)))
+    }
+
+    pub fn buckets(&self, buckets: usize) -> BTreeSet<usize> {
+        BTreeSet::from_iter(bucket_of_each(&self.0, self.0[0].len(), buckets))
+    }
+}

@@ -1,0 +1,87 @@
+//! `SELECT ... FOR UPDATE`, which sends a batch to a client whose COMMIT acknowledges it.
+//!
+//! A client may act on the rows and then fail to commit. If the next batch took in later commits, a
+//! `min_delta` append that was delivered and then deleted would cancel out, and its delete would
+//! never be sent. Initial rows have the same hazard. So the end of such a batch is recorded before
+//! its first row leaves, and consumers get that same batch until one commits.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Poll, ready};
+
+use freshet_api::backend::{Batches, ChangeMode};
+use freshet_meta::{Command, Consumption, Position, State};
+use freshet_types::{ClusterVersion, Result, bail};
+use futures::{StreamExt, TryStreamExt, future, stream};
+use sqlparser::ast::Query;
+
+use super::retry::AttemptResult;
+use super::{QueryPurpose, bind, execute};
+use crate::context::StatementContext;
+use crate::result::StatementResult;
+
+pub async fn run_for_update(
+    context: &mut StatementContext<'_>,
+    query: &Query,
+) -> AttemptResult<StatementResult> {
+    if !context.earlier.spans_statements {
+        bail!(
+            Invalid,
+            "SELECT ... FOR UPDATE needs a transaction, whose COMMIT acknowledges the batch; use BEGIN"
+        );
+    }
+    let plan = bind(context, query, QueryPurpose::ForUpdate)?.add_to(&mut context.work);
+    if context.work.streams.consumed.is_empty() {
+        bail!(
+            Unsupported,
+            "FOR UPDATE is not supported on a query that consumes no stream: there are no row locks"
+        );
+    }
+    let mut batches = record_delivery(context, execute(context, &plan).await?).await?;
+    let is_delivered = Arc::new(AtomicBool::new(false));
+    context.work.deliveries.push(is_delivered.clone());
+    let mut has_failed = false;
+    let batches = stream::poll_fn(move |task| {
+        let batch = ready!(batches.poll_next_unpin(task));
+        has_failed |= matches!(batch, Some(Err(_)));
+        is_delivered.store(batch.is_none() && !has_failed, Ordering::Release);
+        Poll::Ready(batch)
+    });
+    Ok(StatementResult::Rows {
+        columns: plan.columns().to_vec(),
+        batches: batches.boxed(),
+    })
+}
+
+/// A result with no rows records nothing, or a poller that rolls those back would never get
+/// further.
+async fn record_delivery(context: &StatementContext<'_>, batches: Batches) -> Result<Batches> {
+    let consumptions = context.work.streams.consumptions();
+    let unrecorded: Vec<_> = consumptions
+        .filter(|it| needs_recording(&context.state, it))
+        .collect();
+    if unrecorded.is_empty() {
+        return Ok(batches);
+    }
+    let mut batches = batches.try_skip_while(|batch| future::ok(batch.num_rows() == 0));
+    let Some(first) = batches.try_next().await? else {
+        return Ok(stream::empty().boxed());
+    };
+    context
+        .cluster
+        .meta
+        .propose(Command::RecordDelivery(unrecorded))
+        .await?;
+    Ok(stream::iter([Ok(first)]).chain(batches).boxed())
+}
+
+fn needs_recording(state: &State, batch: &Consumption) -> bool {
+    let moves = || batch.moves.iter().filter(|step| !step.is_empty());
+    let is_net = state
+        .stream(batch.stream)
+        .is_ok_and(|it| it.mode == ChangeMode::MinDelta);
+    state.cluster_version() >= ClusterVersion::V2
+        && !batch.resets
+        && (is_net || moves().any(|step| step.from == Position::OwesInitialRows))
+        && moves().any(|step| state.offset(batch.stream, step.partition).delivered != step.to.tso())
+}

@@ -1,0 +1,144 @@
+//! Telling from its text alone what a statement reads, and whether it consumes a stream.
+
+use std::ops::ControlFlow;
+
+use freshet_meta::{Object, State};
+use freshet_syntax::{Cell, InsertSource, MergeAction, Name, Read, Source, Statement};
+use sqlparser::ast::{TableFactor, Visit, Visitor};
+
+use crate::catalog::NameScope;
+
+/// Views can be made to name each other in a circle.
+const VIEW_DEPTH_MAX: usize = 64;
+
+/// Whether the statement reads a stream for a write or FOR UPDATE. It need not be valid: it may
+/// have failed before its query was planned.
+pub fn consumes(statement: &Statement, state: &State, default_database: Option<&str>) -> bool {
+    search(statement, &mut StreamFinder::new(state, default_database))
+}
+
+/// The names that a write reads from.
+pub fn source_names(statement: &Statement) -> Vec<Name> {
+    let mut lister = SourceLister(Vec::new());
+    search(statement, &mut lister);
+    lister.0
+}
+
+/// The same for text that does not parse. In doubt it says yes, since a wrong no loses a batch.
+pub fn may_consume(sql: &str, state: &State, default_database: Option<&str>) -> bool {
+    let finder = StreamFinder::new(state, default_database);
+    let names = freshet_syntax::names_read_by_write(sql);
+    names.iter().any(|name| finder.reaches_stream(name))
+}
+
+/// Visits all that a write or FOR UPDATE reads, until the finder has found what it seeks.
+fn search(statement: &Statement, finder: &mut impl SourceSearch) -> bool {
+    match statement {
+        Statement::QueryForUpdate(query) => finder.finds(query),
+        Statement::Insert(insert) => match &insert.source {
+            InsertSource::Query(query) => finder.finds(query),
+            InsertSource::Values(rows) => finder.finds_in_cells(rows.iter().flatten()),
+        },
+        Statement::Update(update) => {
+            finder.finds(&update.from)
+                || finder.finds(&update.condition)
+                || finder.finds(&update.limit.order)
+                || finder.finds_in_cells(update.assignments.iter().map(|set| &set.value))
+        }
+        Statement::Delete(delete) => {
+            finder.finds(&delete.using)
+                || finder.finds(&delete.condition)
+                || finder.finds(&delete.limit.order)
+        }
+        Statement::Merge(merge) => {
+            finder.finds(&merge.source)
+                || finder.finds(&merge.on)
+                || merge.clauses.iter().any(|clause| {
+                    finder.finds(&clause.condition)
+                        || match &clause.action {
+                            MergeAction::Update(sets) => {
+                                finder.finds_in_cells(sets.iter().map(|set| &set.value))
+                            }
+                            MergeAction::Insert { values, .. } => finder.finds_in_cells(values),
+                            MergeAction::Delete => false,
+                        }
+                })
+        }
+        _ => false,
+    }
+}
+
+trait SourceSearch: Visitor + Sized {
+    fn finds(&mut self, node: &impl Visit) -> bool {
+        node.visit(self).is_break()
+    }
+
+    fn finds_in_cells<'c>(&mut self, cells: impl IntoIterator<Item = &'c Cell>) -> bool {
+        cells
+            .into_iter()
+            .any(|cell| matches!(cell, Cell::Expr(value) if self.finds(value)))
+    }
+}
+
+impl<V: Visitor> SourceSearch for V {}
+
+struct SourceLister(Vec<Name>);
+
+impl Visitor for SourceLister {
+    type Break = ();
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
+        if let Ok(Some(Source::Table { name, .. })) = Source::of(factor) {
+            self.0.push(name);
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+struct StreamFinder<'a> {
+    names: NameScope<'a>,
+    view_depth: usize,
+}
+
+impl<'a> StreamFinder<'a> {
+    fn new(state: &'a State, default_database: Option<&'a str>) -> Self {
+        Self {
+            names: NameScope {
+                state,
+                default_database,
+            },
+            view_depth: 0,
+        }
+    }
+
+    fn reaches_stream(&self, name: &Name) -> bool {
+        match self.names.object(name) {
+            Ok(Object::Stream(_)) => true,
+            Ok(Object::View(_)) if self.view_depth == VIEW_DEPTH_MAX => true,
+            Ok(Object::View(view)) => {
+                let mut inner = StreamFinder {
+                    view_depth: self.view_depth + 1,
+                    ..StreamFinder::new(self.names.state, view.default_database.as_deref())
+                };
+                freshet_syntax::parse_query(&view.query).is_ok_and(|query| inner.finds(&query))
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Visitor for StreamFinder<'_> {
+    type Break = ();
+
+    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
+        let Ok(Some(Source::Table { name, read, .. })) = Source::of(factor) else {
+            return ControlFlow::Continue(());
+        };
+        let is_snapshot = matches!(read, Read::Form { name, .. } if name == "snapshot");
+        if !is_snapshot && self.reaches_stream(&name) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Ruling out partitions whose bounds no row that passes a query's filters can lie in.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, UInt64Array};
+use arrow::datatypes::SchemaRef;
+use datafusion::catalog::Session;
+use datafusion::common;
+use datafusion::common::pruning::PruningStatistics;
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::error::Result;
+use datafusion::logical_expr::Expr;
+use datafusion::logical_expr::expr_rewriter::unnormalize_cols;
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
+use freshet_meta::{Definition, Partition};
+use freshet_types::partition::{Bounds, Datum};
+use freshet_types::schema::{Column, ColumnType};
+use freshet_types::value::ColumnBuilder;
+
+const MICROS_PER_DAY: i128 = 86_400_000_000;
+
+/// Whether each partition may hold a row that passes all the filters.
+pub fn needed(
+    session: &dyn Session,
+    schema: &SchemaRef,
+    filters: &[Expr],
+    definition: &Definition,
+    partitions: &[Arc<Partition>],
+) -> Result<Vec<bool>> {
+    let everything = || Ok(vec![true; partitions.len()]);
+    if definition.partitioning.columns().is_empty() {
+        return everything();
+    }
+    let Some(filter) = conjunction(unnormalize_cols(filters.to_vec())) else {
+        return everything();
+    };
+    // A filter that cannot be evaluated apart from its plan, such as a subquery, prunes nothing.
+    let filter = session.create_physical_expr(filter, &DFSchema::try_from(schema.clone())?);
+    let builder = PruningPredicateBuilder::new().with_file_schema(schema.clone());
+    let Some(predicate) = filter.ok().and_then(|filter| builder.build(filter)) else {
+        return everything();
+    };
+    let regions = PartitionRegions::new(definition.partition_columns(), partitions);
+    let mut needed = vec![false; partitions.len()];
+    for (region, may_match) in regions.regions.iter().zip(predicate.prune(&regions)?) {
+        needed[region.partition] |= may_match;
+    }
+    Ok(needed)
+}
+
+/// A box around each range partition and each tuple of a list partition.
+struct PartitionRegions<'a> {
+    columns: Vec<&'a Column>,
+    regions: Vec<PartitionRegion>,
+}
+
+struct PartitionRegion {
+    partition: usize,
+    /// The lowest and highest value of each partition column, both included.
+    extents: Vec<(Datum, Datum)>,
+}
+
+impl<'a> PartitionRegions<'a> {
+    fn new(columns: Vec<&'a Column>, partitions: &[Arc<Partition>]) -> Self {
+        let mut regions = Vec::new();
+        for (index, partition) in partitions.iter().enumerate() {
+            let mut add = |extents| {
+                regions.push(PartitionRegion {
+                    partition: index,
+                    extents,
+                })
+            };
+            match &partition.bounds {
+                Bounds::All => add(Vec::new()),
+                Bounds::Range { low, high } => add(range_extents(&columns, low, high)),
+                Bounds::List(tuples) => {
+                    for tuple in tuples {
+                        add(tuple
+                            .iter()
+                            .map(|value| (value.clone(), value.clone()))
+                            .collect());
+                    }
+                }
+            }
+        }
+        Self { columns, regions }
+    }
+
+    fn position(&self, column: &common::Column) -> Option<usize> {
+        self.columns
+            .iter()
+            .position(|candidate| candidate.is_named(&column.name))
+    }
+
+    /// One end of each region's extent, or NULL where it is open.
+    fn ends(
+        &self,
+        column: &common::Column,
+        end: fn(&(Datum, Datum)) -> &Datum,
+    ) -> Option<ArrayRef> {
+        let position = self.position(column)?;
+        let column_type = self.columns[position].column_type;
+        let mut builder = ColumnBuilder::new(column_type, self.regions.len());
+        for region in &self.regions {
+            let known = match region.extents.get(position).map(end) {
+                Some(value @ (Datum::Number(_) | Datum::Text(_))) => builder
+                    .push_text(&value.display(column_type).to_string())
+                    .is_ok(),
+                _ => false,
+            };
+            if !known {
+                builder.push_null();
+            }
+        }
+        Some(builder.finish())
+    }
+}
+
+/// A range confines a column only while all the columns before it are fixed.
+fn range_extents(columns: &[&Column], low: &[Datum], high: &[Datum]) -> Vec<(Datum, Datum)> {
+    let mut extents = Vec::new();
+    for (index, (from, to)) in low.iter().zip(high).enumerate() {
+        let is_excluded = high[index + 1..].iter().all(|later| *later == Datum::Min);
+        let last = match to {
+            Datum::Number(to) if is_excluded => {
+                Datum::Number(to.saturating_sub(step(columns[index])))
+            }
+            _ => to.clone(),
+        };
+        extents.push((from.clone(), last));
+        if from != to {
+            break;
+        }
+    }
+    extents
+}
+
+/// The gap between neighbouring values of a column.
+fn step(column: &Column) -> i128 {
+    match column.column_type {
+        ColumnType::Date => MICROS_PER_DAY,
+        ColumnType::DateTime { precision } => 10_i128.pow(6 - u32::from(precision)),
+        _ => 1,
+    }
+}
+
+impl PruningStatistics for PartitionRegions<'_> {
+    fn min_values(&self, column: &common::Column) -> Option<ArrayRef> {
+        self.ends(column, |(lowest, _)| lowest)
+    }
+
+    fn max_values(&self, column: &common::Column) -> Option<ArrayRef> {
+        self.ends(column, |(_, highest)| highest)
+    }
+
+    fn num_containers(&self) -> usize {
+        self.regions.len()
+    }
+
+    /// Each region counts as one row, which is NULL, is not, or may be either.
+    fn null_counts(&self, column: &common::Column) -> Option<ArrayRef> {
+        let position = self.position(column)?;
+        let counts = self
+            .regions
+            .iter()
+            .map(|region| match region.extents.get(position)? {
+                (Datum::Null, Datum::Null) => Some(1),
+                (lowest, _) => (*lowest > Datum::Null).then_some(0),
+            });
+        Some(Arc::new(counts.collect::<UInt64Array>()))
+    }
+
+    fn row_counts(&self) -> Option<ArrayRef> {
+        Some(Arc::new(UInt64Array::from_value(1, self.regions.len())))
+    }
+
+    fn contained(&self, _: &common::Column, _: &HashSet<ScalarValue>) -> Option<BooleanArray> {
+        None
+    }
+}

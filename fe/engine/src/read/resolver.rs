@@ -1,0 +1,355 @@
+//! Turns each table reference of a query into something that the planner can scan.
+
+use std::sync::Arc;
+
+use freshet_api::backend;
+use freshet_api::backend::ScanColumn;
+use freshet_cluster::StreamBacklog;
+use freshet_exec::{Group, Output, PartitionRead, Removal, TabletRead};
+use freshet_meta::{Object, Partition, RetiredPartition, State, Table};
+use freshet_planner::{Binding, Catalog, Relation};
+use freshet_syntax::{Name, Read, Source};
+use freshet_types::access::Privilege;
+use freshet_types::schema::{ColumnType, DELETE_SIGN, KeyModel, Recording, ResultColumn};
+use freshet_types::{Result, StreamId, TabletId, Tso, bail, error};
+use itertools::Itertools;
+use sqlparser::ast::Query;
+
+use super::changes::PartitionScan;
+use super::next::NextBatch;
+use super::provider::{OutputColumns, TableRead};
+use super::retry::{AttemptResult, Unfinished};
+use super::selection::TableSelection;
+use super::{BoundQuery, ColumnBindings, QueryPurpose, columns_of};
+use crate::access::AccountPrivileges;
+use crate::catalog::{COMMIT_TSO, NameScope, ROW_LSN, ROW_TABLET, ROW_TSO};
+use crate::context::StatementContext;
+use crate::system_tables::SystemTable;
+use crate::transaction::{PinnedBatch, StreamReads};
+
+/// The planner's view of the catalog for one query. It only reads the context, and collects what
+/// the query pins, consumes and must wait for.
+pub struct TableResolver<'a> {
+    pub context: &'a StatementContext<'a>,
+    pub purpose: QueryPurpose,
+    pub streams: StreamReads,
+    /// What a SELECT reads of each stream that its transaction has not pinned.
+    pub unpinned: Vec<(StreamId, PinnedBatch, StreamBacklog)>,
+    /// The first `@next` whose batch has not been chosen.
+    pub next_batch: Option<NextBatch>,
+    /// The first TSO that the query must wait for.
+    awaited_tso: Option<Tso>,
+    columns: ColumnBindings,
+    /// The definers of the views whose queries are being resolved, the innermost last.
+    definers: Vec<AccountPrivileges>,
+}
+
+impl Catalog for TableResolver<'_> {
+    fn resolve(&mut self, source: &Source, default_database: Option<&str>) -> Result<Relation> {
+        let state = self.context.state.clone();
+        let names = NameScope {
+            state: &state,
+            default_database,
+        };
+        let (name, read, partitions, tablets) = match source {
+            Source::Table {
+                name,
+                read,
+                partitions,
+                tablets,
+            } => (name, read, partitions.as_deref(), tablets.as_deref()),
+            Source::Function { name, parameters } if name == "binlog" || name == "changelog" => {
+                return self.binlog(names, parameters);
+            }
+            Source::Function { name, .. } => {
+                bail!(UnknownFunction, "Unknown table function '{name}'")
+            }
+        };
+        self.authorize(names, name)?;
+        let plain = || match (read, partitions, tablets) {
+            (Read::Present, None, None) => Ok(()),
+            _ => Err(error!(
+                Unsupported,
+                "'{name}' is a view, so @ forms, time travel, PARTITION and TABLET are not supported on it"
+            )),
+        };
+        let database = names.database_name(name.database.as_deref())?;
+        if let Some(table) = SystemTable::named(database, &name.name)? {
+            plain()?;
+            // The rows of `columns` come from planning views, which may themselves read it.
+            let listing = match self.purpose.runs() {
+                true => table.with_rows(self.context, &mut |view| self.view_columns(view))?,
+                false => table.without_rows(),
+            };
+            return listing.into_relation();
+        }
+        match names.object(name)? {
+            Object::View(view) => {
+                plain()?;
+                let query = freshet_syntax::parse_query(&view.query)?;
+                let definer = AccountPrivileges::of(&state, &view.definer).map_err(|_| {
+                    error!(
+                        PrivilegeDenied,
+                        "Access denied: view '{name}' was made by account {}, which has been dropped; create the view again",
+                        view.definer.name
+                    )
+                })?;
+                self.definers.push(definer);
+                Ok(Relation::View {
+                    query,
+                    database: view.default_database.clone(),
+                    columns: view.columns.clone(),
+                })
+            }
+            Object::Stream(id) => self.stream(names, state.stream(*id)?, read, partitions, tablets),
+            Object::Table(id) => self.table(
+                name,
+                read,
+                &TableSelection::new(state.table(*id)?, partitions, tablets)?,
+            ),
+        }
+    }
+
+    fn close_view(&mut self) {
+        self.definers.pop();
+    }
+
+    fn note_binding(&mut self, name: &str, binding: Binding) {
+        if self.purpose == QueryPurpose::DryRun {
+            self.columns.push((name.to_lowercase(), binding));
+        }
+    }
+}
+
+impl<'a> TableResolver<'a> {
+    pub fn new(context: &'a StatementContext<'a>, purpose: QueryPurpose) -> Self {
+        Self {
+            context,
+            purpose,
+            streams: StreamReads::default(),
+            unpinned: Vec::new(),
+            next_batch: None,
+            awaited_tso: None,
+            columns: Vec::new(),
+            definers: Vec::new(),
+        }
+    }
+
+    /// Fails unless the name may be read. It must come before the name is looked up.
+    pub(super) fn authorize(&self, names: NameScope<'_>, name: &Name) -> Result<()> {
+        let level = names.level(name)?;
+        match (self.definers.last(), self.purpose) {
+            (Some(definer), _) => definer.require(Privilege::Select, &level),
+            (None, QueryPurpose::Describe) => {
+                self.context.privileges.require(Privilege::Show, &level)
+            }
+            (None, _) => self.context.privileges.require(Privilege::Select, &level),
+        }
+    }
+
+    pub fn bind(mut self, query: &Query) -> AttemptResult<BoundQuery> {
+        let context = self.context;
+        let planned = context
+            .engine
+            .planner
+            .plan(query, &mut self, &context.environment);
+        // This comes before any error, which a later snapshot might not have.
+        if let Some(tso) = self.awaited_tso {
+            return Err(Unfinished::WaitForTso(tso));
+        }
+        let mut plan = planned?;
+        // The wait for a batch can be long, so only a valid query begins it.
+        if let Some(next) = self.next_batch {
+            return Err(Unfinished::WaitForBatch(next));
+        }
+        if context.may_distribute
+            && let Some(coordinator) = context.engine.coordinator(&context.state)
+        {
+            plan.spread_by(coordinator);
+        }
+        Ok(BoundQuery {
+            plan,
+            columns: self.columns,
+            streams: self.streams,
+            unpinned: self.unpinned,
+        })
+    }
+
+    /// Notes that the query reads up to `tso`, and so may have to wait for it.
+    pub(super) fn read_through(&mut self, tso: Tso) {
+        if self.context.must_wait_for(tso) {
+            self.awaited_tso.get_or_insert(tso);
+        }
+    }
+
+    /// A view's columns, for `information_schema.columns`. As in MySQL, a view whose tables have
+    /// gone has none.
+    fn view_columns(&mut self, view: &Name) -> Vec<ResultColumn> {
+        columns_of(self.context, view).unwrap_or_else(|unfinished| {
+            if let Unfinished::WaitForTso(tso) = unfinished {
+                self.read_through(tso);
+            }
+            Vec::new()
+        })
+    }
+
+    fn table(&mut self, name: &Name, read: &Read, selection: &TableSelection) -> Result<Relation> {
+        match read {
+            Read::Present => self.present(selection),
+            Read::Form {
+                name: form,
+                parameters,
+            } if form == "incr" => self.incr(selection, parameters),
+            Read::Form { name: form, .. } => {
+                bail!(
+                    Invalid,
+                    "Invalid param type for olap table: '{name}' has no @{form}(), only @incr()"
+                )
+            }
+            Read::AsOfVersion(version) => self.as_of(selection, *version),
+            Read::AsOfTime(time) => {
+                self.as_of(selection, Tso::last_of(self.context.parse_unix_ms(time)?))
+            }
+        }
+    }
+
+    pub(super) fn present(&self, selection: &TableSelection) -> Result<Relation> {
+        let schema = selection.table.schema();
+        let mut columns = OutputColumns::visible(schema, true);
+        let shown = self.context.variables.show_hidden_columns;
+        let for_dml = !matches!(self.purpose, QueryPurpose::Select | QueryPurpose::ForUpdate);
+        if shown && schema.model == KeyModel::Unique {
+            columns.add(DELETE_SIGN, ColumnType::TinyInt, Output::DeleteSign, false);
+        }
+        for column in schema
+            .columns
+            .iter()
+            .filter(|column| column.hidden && (shown || for_dml))
+        {
+            let output = Output::Stored(ScanColumn::Value(column.id));
+            columns.add(&column.name, column.column_type, output, !shown);
+        }
+        if shown && schema.recording != Recording::Off {
+            columns.add(
+                COMMIT_TSO,
+                ColumnType::BigInt,
+                Output::Stored(ScanColumn::Tso),
+                false,
+            );
+        }
+        if for_dml {
+            columns.add(ROW_TABLET, ColumnType::BigInt, Output::TabletId, true);
+            columns.add(
+                ROW_TSO,
+                ColumnType::BigInt,
+                Output::Stored(ScanColumn::Tso),
+                true,
+            );
+            columns.add(
+                ROW_LSN,
+                ColumnType::BigInt,
+                Output::Stored(ScanColumn::Lsn),
+                true,
+            );
+        }
+        let earlier = self.context.earlier;
+        self.relation(&self.context.state, selection, columns, |_, tablet| {
+            let staged = earlier.staged_in(tablet);
+            vec![backend::Source::Rows { staged }.into()]
+        })
+    }
+
+    /// Reads the selected tablets. `scans` gives those of each partition, by its position.
+    pub(super) fn relation(
+        &self,
+        state: &State,
+        selection: &TableSelection,
+        columns: OutputColumns,
+        scans: impl Fn(usize, TabletId) -> Vec<PartitionScan>,
+    ) -> Result<Relation> {
+        let table = &selection.table;
+        let mut read = TableRead::new(&table.name, table, columns);
+        for (position, partition) in selection.partitions.iter().enumerate() {
+            let mut part = self.partition(state, table, partition, |id| scans(position, id))?;
+            if let Some(wanted) = &selection.tablets {
+                part.tablets.retain(|read| wanted.contains(&read.tablet));
+            }
+            read.add(partition, part);
+        }
+        Ok(read.into_relation())
+    }
+
+    pub(super) fn partition(
+        &self,
+        state: &State,
+        table: &Table,
+        partition: &Partition,
+        scans: impl Fn(TabletId) -> Vec<PartitionScan>,
+    ) -> Result<PartitionRead> {
+        // With no hashed column, equal rows can be in any bucket.
+        let is_hashed = !table.definition.hashed.is_empty();
+        let mut tablets = Vec::new();
+        for (bucket, (id, tablet)) in state.tablets_of(partition).enumerate() {
+            let scans = scans(id).into_iter();
+            for scan in scans.filter(|scan| may_give_rows(&scan.source, tablet.version)) {
+                let backends = &self.context.cluster.backends;
+                tablets.push(Arc::new(TabletRead {
+                    tablet: id,
+                    version: tablet.version,
+                    source: scan.source,
+                    initial_rows_at: scan.initial_rows_at,
+                    removal: scan.removal.map(|removal| Removal {
+                        after_lsn: removal.after_lsn
+                            + bucket as i64 * RetiredPartition::LSNS_PER_TABLET,
+                        ..removal
+                    }),
+                    group: scan.group.map(|(number, pairing)| Group {
+                        id: (number, if is_hashed { bucket } else { 0 }),
+                        pairing,
+                    }),
+                    replicas: backends.replicas(&self.context.state, tablet)?,
+                }));
+            }
+        }
+        let head = state.head(partition).unwrap_or_default();
+        let first = scans(partition.tablets[0]);
+        Ok(PartitionRead {
+            name: partition.name.clone(),
+            description: match &first[..] {
+                [] => "nothing".to_owned(),
+                scans => scans.iter().map(|scan| describe(scan, head)).join(" and "),
+            },
+            tablets,
+        })
+    }
+}
+
+fn may_give_rows(source: &backend::Source, version: Tso) -> bool {
+    match source {
+        backend::Source::Rows { staged } => version != Tso::ZERO || !staged.is_empty(),
+        backend::Source::RowsAt(tso) => version.min(*tso) != Tso::ZERO,
+        backend::Source::Records(window)
+        | backend::Source::Changes(window, _)
+        | backend::Source::Deletes(window) => window.after < window.through.min(version),
+    }
+}
+
+fn describe(scan: &PartitionScan, head: Tso) -> String {
+    let range = |window: &freshet_types::Window| {
+        format!(
+            "in TSO window ({}, {}]",
+            window.after,
+            window.through.min(head)
+        )
+    };
+    if let Some(removal) = scan.removal {
+        return format!("deletes of the rows removed at TSO {}", removal.tso);
+    }
+    match &scan.source {
+        backend::Source::Deletes(window) => format!("deletes {}", range(window)),
+        backend::Source::Rows { .. } => format!("rows at TSO {head}"),
+        backend::Source::RowsAt(tso) => format!("rows at TSO {tso}"),
+        backend::Source::Records(window) => format!("records {}", range(window)),
+        backend::Source::Changes(window, mode) => format!("{} {}", mode.name(), range(window)),
+    }
+}

@@ -1,0 +1,74 @@
+//! The part of a table that a reference names.
+
+use std::sync::Arc;
+
+use freshet_meta::{Partition, State, Table};
+use freshet_types::{Result, TabletId, Tso, bail};
+
+pub struct TableSelection {
+    pub table: Arc<Table>,
+    pub partitions: Vec<Arc<Partition>>,
+    pub tablets: Option<Vec<TabletId>>,
+    /// No PARTITION clause narrows it.
+    pub is_whole: bool,
+}
+
+impl TableSelection {
+    pub fn new(
+        table: &Arc<Table>,
+        names: Option<&[String]>,
+        tablets: Option<&[u64]>,
+    ) -> Result<Self> {
+        let partitions = table.select_partitions(names)?;
+        let tablets = tablets.map(|ids| ids.iter().copied().map(TabletId).collect::<Vec<_>>());
+        for id in tablets.iter().flatten() {
+            if !partitions
+                .iter()
+                .any(|partition| partition.tablets.contains(id))
+            {
+                bail!(Invalid, "Unknown tablet {id} in table '{}'", table.name);
+            }
+        }
+        Ok(Self {
+            table: table.clone(),
+            partitions,
+            tablets,
+            is_whole: names.is_none(),
+        })
+    }
+
+    /// The same part of the table as `state` has it, with the partitions that overlap it and were
+    /// removed after a TSO. A tablet stands for its bucket in those.
+    pub fn with_history(&self, state: &State, after: Tso) -> Result<Self> {
+        let retired = state
+            .retired_partitions(self.table.id)
+            .filter(|it| it.at > after);
+        let live = state.table(self.table.id)?.partitions.iter();
+        let mut partitions: Vec<_> = live
+            .chain(retired.map(|it| &it.partition))
+            .cloned()
+            .collect();
+        let overlapped = |partition: &Arc<Partition>| {
+            let bounds = partition.bounds.clone();
+            self.partitions
+                .iter()
+                .filter(move |own| own.bounds.overlaps(&bounds))
+        };
+        partitions.retain(|partition| self.is_whole || overlapped(partition).next().is_some());
+        let tablets = self.tablets.as_ref().map(|wanted| {
+            let pairs = partitions.iter().flat_map(|partition| {
+                overlapped(partition).flat_map(|own| own.tablets.iter().zip(&partition.tablets))
+            });
+            pairs
+                .filter(|(own, _)| wanted.contains(own))
+                .map(|(_, id)| *id)
+                .collect()
+        });
+        Ok(Self {
+            table: self.table.clone(),
+            partitions,
+            tablets,
+            is_whole: self.is_whole,
+        })
+    }
+}

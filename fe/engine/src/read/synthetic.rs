@@ -1,0 +1,51 @@
+//! Builds the syntax trees of the queries that other statements run, such as the one behind an
+//! UPDATE.
+
+use freshet_syntax::{Name, Read, Source};
+use sqlparser::ast::{Expr, Query, SelectItem, SetExpr, TableWithJoins, WildcardAdditionalOptions};
+
+pub fn select(
+    values: impl IntoIterator<Item = Expr>,
+    from: Vec<TableWithJoins>,
+    condition: Option<Expr>,
+) -> Box<Query> {
+    select_items(
+        values.into_iter().map(SelectItem::UnnamedExpr).collect(),
+        from,
+        condition,
+    )
+}
+
+pub fn select_all(name: Name, condition: Option<Expr>) -> Box<Query> {
+    let all = SelectItem::Wildcard(WildcardAdditionalOptions::default());
+    select_items(vec![all], vec![whole_table(name)], condition)
+}
+
+pub fn whole_table(name: Name) -> TableWithJoins {
+    let source = Source::Table {
+        name,
+        read: Read::Present,
+        partitions: None,
+        tablets: None,
+    };
+    TableWithJoins {
+        relation: source.into_factor(None),
+        joins: Vec::new(),
+    }
+}
+
+fn select_items(
+    items: Vec<SelectItem>,
+    from: Vec<TableWithJoins>,
+    condition: Option<Expr>,
+) -> Box<Query> {
+    // sqlparser's nodes have dozens of fields and no defaults.
+    let mut query = freshet_syntax::parse_query("SELECT 1").expect("the template parses");
+    let SetExpr::Select(select) = &mut *query.body else {
+        unreachable!("the template is a SELECT");
+    };
+    select.projection = items;
+    select.from = from;
+    select.selection = condition;
+    query
+}

@@ -1,0 +1,60 @@
+//! The limit on how long a transaction stays open.
+//!
+//! The time runs from the first statement that leaves the transaction holding something. One that
+//! has only read tables holds nothing, and drivers with autocommit off leave such ones open for
+//! days.
+
+use std::time::Duration;
+
+use freshet_types::{Error, error};
+use tokio::time::Instant;
+
+use crate::transaction::Transaction;
+
+pub struct TransactionDeadline {
+    timeout: Duration,
+    expires_at: Option<Instant>,
+}
+
+impl TransactionDeadline {
+    pub fn new(timeout: Duration) -> Self {
+        Self {
+            timeout,
+            expires_at: None,
+        }
+    }
+
+    /// Called after each statement of a transaction, with the time at which it began.
+    pub fn watch(&mut self, transaction: &Transaction, began: Instant) {
+        let holds_nothing = transaction.writes.is_empty()
+            && transaction.changes.is_empty()
+            && transaction.streams.pins.is_empty();
+        if !holds_nothing {
+            self.expires_at.get_or_insert(began + self.timeout);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.expires_at = None;
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.expires_at.is_some_and(|it| it <= Instant::now())
+    }
+
+    pub async fn reached(&self) {
+        match self.expires_at {
+            Some(expires_at) => tokio::time::sleep_until(expires_at).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn error(&self) -> Error {
+        error!(
+            LimitExceeded,
+            "The transaction was open for longer than 'transaction_timeout_seconds' ({}), so its \
+             work was rolled back; end it and start again",
+            self.timeout.as_secs()
+        )
+    }
+}

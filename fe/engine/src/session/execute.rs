@@ -1,0 +1,158 @@
+//! Hands a statement to the module that carries it out.
+
+use freshet_syntax::{Name, Statement};
+use freshet_types::{Result, bail};
+
+use crate::context::StatementContext;
+use crate::read::{AttemptResult, QueryPurpose};
+use crate::result::StatementResult;
+use crate::{accounts, ddl, load, read, show, write};
+
+/// Does everything but commit.
+pub async fn execute(
+    context: &mut StatementContext<'_>,
+    statement: &Statement,
+) -> AttemptResult<StatementResult> {
+    context.authorize(statement)?;
+    match statement {
+        Statement::Account(statement) => return Ok(accounts::run(context, statement)?),
+        Statement::Query(query) => {
+            let limited = context.variables.limited(query);
+            return read::run(context, limited.as_ref().unwrap_or(query)).await;
+        }
+        // `sql_select_limit` does not apply, since the rows past it would be lost.
+        Statement::QueryForUpdate(query) => return read::run_for_update(context, query).await,
+        Statement::Explain(statement) => {
+            let plan = match &**statement {
+                Statement::Query(query) | Statement::QueryForUpdate(query) => {
+                    let plan = read::bind(context, query, QueryPurpose::Explain)?.plan;
+                    Some(plan.explain(None).await?)
+                }
+                statement => write::explain(context, statement).await?,
+            };
+            return Ok(show::plan(plan)?);
+        }
+        Statement::Show(show) => return show::show(context, show).await,
+        Statement::Describe(name) => return show::describe(context, name),
+
+        Statement::Insert(insert) => {
+            return write::insert(context, insert)
+                .await
+                .map(StatementResult::done);
+        }
+        Statement::Update(update) => {
+            return write::update(context, update)
+                .await
+                .map(StatementResult::done);
+        }
+        Statement::Delete(delete) => {
+            return write::delete(context, delete)
+                .await
+                .map(StatementResult::done);
+        }
+        Statement::Merge(merge) => {
+            return write::merge(context, merge)
+                .await
+                .map(StatementResult::done);
+        }
+        Statement::LoadData(statement) => return Ok(load::load_data(context, statement).await?),
+
+        Statement::CreateDatabase {
+            name,
+            if_not_exists,
+            properties,
+        } => {
+            ddl::create_database(context, name, *if_not_exists, properties).await?;
+        }
+        Statement::SetDatabaseProperties { name, properties } => {
+            ddl::set_database_properties(context, name, properties)?
+        }
+        Statement::DropDatabase {
+            name,
+            if_exists,
+            force,
+        } => ddl::drop_database(context, name, *if_exists, *force)?,
+        Statement::CreateTable(create) => {
+            return ddl::create_table(context, create)
+                .await
+                .map(StatementResult::done);
+        }
+        Statement::CreateTableLike {
+            name,
+            if_not_exists,
+            like,
+        } => {
+            ddl::create_table_like(context, name, *if_not_exists, like).await?;
+        }
+        Statement::CreateIndex {
+            name,
+            table,
+            columns,
+        } => ddl::create_index(context, name, table, columns)?,
+        Statement::AlterTable { table, actions } => {
+            ddl::alter_table(context, table, actions).await?
+        }
+        Statement::Truncate { table, partitions } => {
+            let table = context.names().table(table, None)?.clone();
+            write::truncate(context, &table, partitions.as_deref()).await?;
+        }
+        Statement::DropTable {
+            name,
+            if_exists,
+            force,
+        } => ddl::drop_table(context, name, *if_exists, *force)?,
+        Statement::Recover(recover) => ddl::recover(context, recover).await?,
+        Statement::Purge(kind, id) => ddl::purge(context, *kind, *id)?,
+        Statement::CreateView(create) => ddl::create_view(context, create)?,
+        Statement::AlterView(alter) => ddl::alter_view(context, alter)?,
+        Statement::CommentView { name, comment } => ddl::comment_view(context, name, comment)?,
+        Statement::DropView { name, if_exists } => ddl::drop_view(context, name, *if_exists)?,
+        Statement::CreateStream(create) => ddl::create_stream(context, create).await?,
+        Statement::AlterStream { name, comment } => ddl::comment_stream(context, name, comment)?,
+        Statement::SetStreamProperties { name, properties } => {
+            ddl::set_stream_properties(context, name, properties)?
+        }
+        Statement::SeekStream { name, point } => ddl::seek_stream(context, name, point)?,
+        Statement::Job(statement) => ddl::job_statement(context, statement).await?,
+        Statement::DropStream {
+            name,
+            if_exists,
+            force,
+        } => {
+            ddl::drop_stream(context, name, *if_exists, *force)?;
+        }
+        // Taking the statement's snapshot has brought this frontend up to every earlier commit.
+        Statement::Sync => {}
+        Statement::FlushTables => context.cluster.flush_backends(&context.state).await?,
+        Statement::DropFrontend { address } => context.cluster.meta.remove_member(address).await?,
+        Statement::DecommissionBackend { address } => context.cluster.decommission(address).await?,
+        Statement::CheckTable(name) => check_table(context, name).await?,
+
+        Statement::Empty
+        | Statement::Begin
+        | Statement::Commit
+        | Statement::Rollback
+        | Statement::CompactTable(_)
+        | Statement::Kill { .. }
+        | Statement::Use { .. }
+        | Statement::Set(_) => bail!(Internal, "the session runs this statement itself"),
+    }
+    Ok(StatementResult::done(0))
+}
+
+async fn check_table(context: &StatementContext<'_>, name: &Name) -> Result<()> {
+    let table = context.names().table(name, None)?;
+    let problems = context
+        .cluster
+        .check_table(&context.snapshot, table)
+        .await?;
+    match &problems[..] {
+        [] => Ok(()),
+        [first, ..] => bail!(
+            Damaged,
+            "Table '{}' failed its check, with {} problem(s). The first: {first}",
+            table.name,
+            problems.len()
+        ),
+    }
+}

@@ -1,0 +1,88 @@
+//! A session with no connection, in which a job runs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_cluster::StreamBacklog;
+use freshet_env::execution::Execution;
+use freshet_meta::{Job, Ticket};
+use freshet_syntax::Statement;
+use freshet_types::{PartitionId, Result, StreamId, Tso, bail};
+
+use super::{ATTEMPTS_MAX, Session};
+use crate::client::ClientState;
+use crate::engine::Engine;
+use crate::process::ProcessKind;
+use crate::result::StatementResult;
+use crate::transaction::{CommitOutcome, Transaction};
+
+/// The heads of the partitions that a run left alone in the streams that it consumed.
+pub type SkippedHeads = BTreeMap<(StreamId, PartitionId), Tso>;
+
+impl Session {
+    pub(crate) async fn for_job(engine: &Arc<Engine>, job: &Arc<Job>) -> Result<Self> {
+        let mut client = ClientState::for_job(
+            engine.cluster.settings.limits,
+            &engine.cluster.meta.latest(),
+            job,
+        )?;
+        client.login.connection_id = engine.processes.next_id().await?;
+        Ok(Self::new(engine.clone(), client))
+    }
+
+    /// Runs the body as one transaction. Like a lone statement, it runs again under a table lock
+    /// if another commit changes its rows first.
+    pub(crate) async fn run_job(
+        &mut self,
+        job: &Job,
+        body: &[Statement],
+        ticket: &Ticket,
+    ) -> Result<SkippedHeads> {
+        let (client, processes) = (&mut self.client, &self.engine.processes.local);
+        client.execution = Execution::start();
+        client.variables.limit_time(&client.execution, None);
+        let work = format!("{}: {}", job.name, job.body);
+        let _listed =
+            processes.add_running(ProcessKind::Job, &client.login, &work, &client.execution);
+        let (mut lock, mut attempts) = (None, 0);
+        loop {
+            attempts += 1;
+            let (mut transaction, mut rows) = (Transaction::default(), 0);
+            for statement in body {
+                let finished = self.attempt(statement, &transaction, lock.as_ref()).await?;
+                let StatementResult::Done { affected_rows, .. } = finished.result else {
+                    bail!(Internal, "a statement of a job gave rows");
+                };
+                rows += affected_rows;
+                transaction.absorb(finished.work);
+            }
+            transaction.streams.require_triggers_consumed(job)?;
+            let skipped_heads = skipped_heads(&transaction)?;
+            transaction.run = Some((ticket.clone(), rows));
+            match transaction
+                .try_commit(&self.engine.cluster, &mut lock, &self.client.execution)
+                .await?
+            {
+                CommitOutcome::Committed => return Ok(skipped_heads),
+                CommitOutcome::Outdated(error) if attempts == ATTEMPTS_MAX => return Err(error),
+                CommitOutcome::Outdated(_) => {}
+                CommitOutcome::CatalogChanged(error) => return Err(error),
+            }
+        }
+    }
+}
+
+fn skipped_heads(transaction: &Transaction) -> Result<SkippedHeads> {
+    let mut heads = SkippedHeads::new();
+    for (stream, consumed) in &transaction.streams.consumed {
+        let pin = &transaction.streams.pins[stream];
+        for (partition, _) in StreamBacklog::of(&pin.snapshot, *stream)?.starts {
+            if !consumed.moves.contains_key(&partition.id)
+                && let Some(head) = pin.snapshot.state.head(&partition)
+            {
+                heads.insert((*stream, partition.id), head);
+            }
+        }
+    }
+    Ok(heads)
+}

@@ -1,0 +1,361 @@
+//! A session: one client's open transaction, and how each of its statements is run.
+//!
+//! A protocol server calls the methods in `api.rs`. Statements that change only the session, such
+//! as BEGIN and SET, are handled here. Any other goes through two loops. The inner one makes
+//! attempts until one finishes: each takes a new snapshot, has `execute.rs` carry the statement
+//! out, and commits nothing. The outer one commits a lone statement's work, and starts again if
+//! another commit made it outdated. Within a transaction, the work is kept for COMMIT instead.
+
+mod api;
+mod deadline;
+mod execute;
+mod failure;
+mod job;
+mod request;
+mod warnings;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use freshet_cluster::{SYSTEM_DATABASE, is_system_database};
+use freshet_meta::Turn;
+use freshet_syntax::{Name, Setting, Show, Statement};
+use freshet_types::{ErrorKind, Result};
+use tokio::time::Instant;
+
+pub use self::job::SkippedHeads;
+pub use self::request::{BoundParameters, SessionStatus, StatementDescription, StatementRequest};
+
+use self::deadline::TransactionDeadline;
+use self::warnings::StatementWarnings;
+use crate::access::AccountPrivileges;
+use crate::client::{ClientState, SessionVariables, expression_of, only_value};
+use crate::context::{StatementContext, lossy_conversion_policy};
+use crate::engine::Engine;
+use crate::read;
+use crate::read::Unfinished;
+use crate::result::StatementResult;
+use crate::transaction::{CommitOutcome, Transaction};
+
+/// A statement runs again when what it read has changed. Rows cannot change during its second
+/// attempt, so further ones are only needed while DDL keeps replacing its table.
+const ATTEMPTS_MAX: usize = 20;
+
+pub struct Session {
+    engine: Arc<Engine>,
+    client: ClientState,
+    transaction: Option<Transaction>,
+    /// An internal error struck the transaction. It is open, holds nothing and can only be ended.
+    has_failed: bool,
+    deadline: TransactionDeadline,
+    /// Those of the last statement.
+    warnings: StatementWarnings,
+    /// The last statement was `FOR UPDATE`, so its rows are not sent again once they are
+    /// acknowledged.
+    is_delivering: bool,
+}
+
+/// What a statement that succeeded has to show for it.
+struct FinishedStatement {
+    result: StatementResult,
+    work: Transaction,
+    warnings: StatementWarnings,
+    /// When its last attempt began, which is after any wait for a stream.
+    began: Instant,
+}
+
+impl Session {
+    fn new(engine: Arc<Engine>, client: ClientState) -> Self {
+        Self {
+            deadline: TransactionDeadline::new(engine.cluster.settings.limits.transaction_timeout),
+            engine,
+            client,
+            transaction: None,
+            has_failed: false,
+            warnings: StatementWarnings::default(),
+            is_delivering: false,
+        }
+    }
+
+    async fn run(&mut self, statement: &Statement) -> Result<StatementResult> {
+        self.is_delivering = matches!(statement, Statement::QueryForUpdate(_));
+        if *statement == Statement::Show(Show::Warnings) {
+            return self.warnings.show();
+        }
+        self.warnings = StatementWarnings::default();
+        if self.has_failed {
+            return self.run_after_failure(statement);
+        }
+        if let Some(cause) = self.client.execution.cause().cloned() {
+            self.note_failure(statement);
+            return Err(cause);
+        }
+        match statement {
+            Statement::Empty => {}
+            Statement::Begin => {
+                self.commit().await?;
+                self.transaction = Some(Transaction::default());
+            }
+            Statement::Commit => self.end_by_commit().await?,
+            Statement::Rollback => drop(self.end_transaction()),
+            Statement::Kill {
+                connection,
+                query_only,
+            } => {
+                let state = self.engine.cluster.snapshot().await?.state;
+                let privileges = AccountPrivileges::of(&state, &self.client.identity)?;
+                let owner = privileges.restricted_to_user();
+                self.engine
+                    .processes
+                    .kill(*connection, *query_only, owner)
+                    .await?
+            }
+            Statement::Use { database } => self.use_database(database).await?,
+            Statement::CompactTable(name) => {
+                self.commit().await?;
+                let compaction = Box::pin(self.compact(statement, name));
+                self.client.execution.run(compaction).await??
+            }
+            Statement::Set(settings) => self.set(settings).await?,
+            Statement::Show(_)
+            | Statement::Describe(_)
+            | Statement::Explain(_)
+            | Statement::Sync => {
+                let none = Transaction::default();
+                let earlier = self.transaction.as_ref().unwrap_or(&none);
+                return Ok(self.attempt(statement, earlier, None).await?.result);
+            }
+            Statement::Query(_)
+            | Statement::QueryForUpdate(_)
+            | Statement::Insert(_)
+            | Statement::Update(_)
+            | Statement::Delete(_)
+            | Statement::Merge(_)
+            | Statement::LoadData(_) => {
+                return match self.is_transactional() {
+                    true => self.run_in_transaction(statement).await,
+                    false => self.run_with_autocommit(statement).await,
+                };
+            }
+            _ => {
+                self.commit().await?;
+                return self.run_with_autocommit(statement).await;
+            }
+        }
+        Ok(StatementResult::done(0))
+    }
+
+    /// Whether the next query or write joins a transaction, or opens one.
+    fn is_transactional(&self) -> bool {
+        self.transaction.is_some() || !self.client.variables.autocommit
+    }
+
+    async fn run_with_autocommit(&mut self, statement: &Statement) -> Result<StatementResult> {
+        let mut lock = None;
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let none = Transaction::default();
+            let finished = self.attempt(statement, &none, lock.as_ref()).await?;
+            let (cluster, execution) = (&self.engine.cluster, &self.client.execution);
+            let error = match finished
+                .work
+                .try_commit(cluster, &mut lock, execution)
+                .await?
+            {
+                CommitOutcome::Committed => {
+                    self.warnings = finished.warnings;
+                    return Ok(finished.result);
+                }
+                CommitOutcome::Outdated(error) | CommitOutcome::CatalogChanged(error) => error,
+            };
+            if attempts == ATTEMPTS_MAX {
+                return Err(error);
+            }
+        }
+    }
+
+    async fn run_in_transaction(&mut self, statement: &Statement) -> Result<StatementResult> {
+        // It stays in the session, where a panic cannot drop it.
+        self.transaction.get_or_insert_default().spans_statements = true;
+        let transaction = self.transaction.as_ref().expect("it was just opened");
+        let attempt = tokio::select! {
+            biased;
+            () = self.deadline.reached() => Err(self.deadline.error()),
+            attempt = self.attempt(statement, transaction, None) => attempt,
+        };
+        let result = attempt.map(|finished| {
+            let transaction = self.transaction.as_mut().expect("it is still open");
+            transaction.absorb(finished.work);
+            self.deadline.watch(transaction, finished.began);
+            self.warnings = finished.warnings;
+            finished.result
+        });
+        result.inspect_err(|_| self.note_failure(statement))
+    }
+
+    fn note_failure(&mut self, statement: &Statement) {
+        let database = self.client.database.as_deref();
+        if self.is_transactional()
+            && read::consumes(statement, &self.engine.cluster.meta.latest(), database)
+        {
+            self.transaction.get_or_insert_default().missed_batch = true;
+        }
+    }
+
+    /// Nothing has been committed when this returns, so KILL or a timeout can stop it anywhere.
+    /// A change to the cluster's nodes takes effect by itself, and is seen through.
+    async fn attempt(
+        &self,
+        statement: &Statement,
+        earlier: &Transaction,
+        lock: Option<&Turn>,
+    ) -> Result<FinishedStatement> {
+        // To wait for a stream under a table lock would hold up other writers.
+        let attempt = self.attempt_until_finished(statement, earlier, lock.is_none());
+        if let Statement::DropFrontend { .. } | Statement::DecommissionBackend { .. } = statement {
+            return attempt.await;
+        }
+        self.client.execution.run(attempt).await?
+    }
+
+    async fn attempt_until_finished(
+        &self,
+        statement: &Statement,
+        earlier: &Transaction,
+        may_wait: bool,
+    ) -> Result<FinishedStatement> {
+        let (mut may_distribute, mut next_batches) = (true, BTreeMap::new());
+        loop {
+            let began = Instant::now();
+            let mut context = StatementContext::new(&self.engine, &self.client, earlier).await?;
+            (context.may_distribute, context.next_batches) = (may_distribute, next_batches.clone());
+            context.environment.guesses =
+                lossy_conversion_policy(&context.state, writes(statement));
+            let unfinished = match Box::pin(execute::execute(&mut context, statement)).await {
+                Ok(result) => {
+                    return Ok(FinishedStatement {
+                        result,
+                        work: context.work,
+                        warnings: StatementWarnings::new(
+                            context.warnings,
+                            &context.environment.guesses,
+                        ),
+                        began,
+                    });
+                }
+                Err(unfinished) => unfinished,
+            };
+            // A wait must not hold the snapshot, for which backends keep old rows.
+            drop(context);
+            match unfinished {
+                Unfinished::WaitForTso(tso) => self.engine.cluster.wait_for_tso(tso).await?,
+                Unfinished::WaitForBatch(next) => {
+                    let _idle = self.client.execution.idle();
+                    let batch = Box::pin(next.wait(&self.engine, may_wait)).await?;
+                    next_batches.insert(next.stream, batch);
+                }
+                Unfinished::StageLost(_) if may_distribute => {
+                    tracing::warn!("a statement runs again on the frontend");
+                    may_distribute = false;
+                }
+                Unfinished::StageLost(error) | Unfinished::Failed(error) => return Err(error),
+            }
+        }
+    }
+
+    /// It lets go of its snapshot first, which would keep the files that it is meant to remove.
+    async fn compact(&self, statement: &Statement, name: &Name) -> Result<()> {
+        let none = Transaction::default();
+        let context = StatementContext::new(&self.engine, &self.client, &none).await?;
+        context.authorize(statement)?;
+        let table = context.names().table(name, None)?.id;
+        drop(context);
+        self.engine.cluster.compact_table(table).await
+    }
+
+    /// The commit that another statement implies. The client has not ended the transaction, so
+    /// after an internal error, or a panic, it is still open.
+    async fn commit(&mut self) -> Result<()> {
+        self.has_failed = self.transaction.is_some();
+        let outcome = self.end_by_commit().await;
+        self.has_failed &= matches!(&outcome, Err(error) if error.kind == ErrorKind::Internal);
+        outcome
+    }
+
+    async fn end_by_commit(&mut self) -> Result<()> {
+        let has_expired = self.deadline.has_passed();
+        match self.end_transaction() {
+            Some(_) if has_expired => Err(self.deadline.error()),
+            Some(transaction) => {
+                transaction
+                    .commit(&self.engine.cluster, &self.client.execution)
+                    .await
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn end_transaction(&mut self) -> Option<Transaction> {
+        self.deadline.clear();
+        self.transaction.take()
+    }
+
+    /// Frees what the transaction holds. It stays open and fails each query and write, so that the
+    /// client's next ones cannot commit without the earlier ones.
+    fn expire(&mut self) {
+        self.transaction = Some(Transaction::default());
+    }
+
+    pub async fn use_database(&mut self, name: &str) -> Result<()> {
+        let name = if is_system_database(name) {
+            SYSTEM_DATABASE
+        } else {
+            let state = self.engine.cluster.snapshot().await?.state;
+            AccountPrivileges::of(&state, &self.client.identity)?.require_database(name)?;
+            state.database(name)?;
+            name
+        };
+        self.client.database = Some(name.to_owned());
+        Ok(())
+    }
+
+    /// Makes all of the settings, or none.
+    async fn set(&mut self, settings: &[Setting]) -> Result<()> {
+        let mut variables = SessionVariables::clone(&self.client.variables);
+        for setting in settings {
+            let value = match expression_of(setting) {
+                Some(expression) => {
+                    let query = Statement::Query(read::select([expression], Vec::new(), None));
+                    let none = Transaction::default();
+                    let earlier = self.transaction.as_ref().unwrap_or(&none);
+                    let finished = self.attempt(&query, earlier, None).await?;
+                    let value = only_value(finished.result).await?;
+                    self.warnings.absorb(finished.warnings);
+                    Some(value)
+                }
+                None => None,
+            };
+            self.warnings.general.extend(variables.set(setting, value)?);
+        }
+        if variables.autocommit && !self.client.variables.autocommit {
+            self.commit().await?;
+        }
+        self.client.variables = Arc::new(variables);
+        Ok(())
+    }
+}
+
+/// Whether what a statement computes is stored, or would be without EXPLAIN.
+fn writes(statement: &Statement) -> bool {
+    match statement {
+        Statement::Explain(statement) => writes(statement),
+        Statement::Insert(_)
+        | Statement::Update(_)
+        | Statement::Delete(_)
+        | Statement::Merge(_)
+        | Statement::LoadData(_)
+        | Statement::CreateTable(_) => true,
+        _ => false,
+    }
+}

@@ -1,0 +1,269 @@
+//! SHOW, DESC and EXPLAIN.
+
+mod cluster;
+mod columns;
+mod filter;
+mod grants;
+mod recycle_bin;
+mod server;
+mod transactions;
+
+use freshet_cluster::is_system_database;
+use freshet_meta::{Object, Table};
+use freshet_syntax::{Name, Scope, Show};
+use freshet_types::schema::ColumnType;
+use freshet_types::schema::ColumnType::BigInt;
+use freshet_types::{Result, bail};
+use itertools::Itertools;
+
+pub use self::grants::grants;
+
+use self::columns::ColumnsFormat;
+use self::filter::filtered;
+use crate::catalog::{ObjectKind, create_statement};
+use crate::client::SessionVariables;
+use crate::context::StatementContext;
+use crate::listing::{Listing, cells};
+use crate::read::AttemptResult;
+use crate::result::StatementResult;
+use crate::system_tables;
+
+/// MySQL's code for a warning that has no other.
+const GENERAL_WARNING: u16 = 1105;
+
+pub async fn show(
+    context: &mut StatementContext<'_>,
+    show: &Show,
+) -> AttemptResult<StatementResult> {
+    let names = context.names();
+    let verb = Some("SHOW CREATE");
+    let (listing, filter) = match show {
+        Show::Databases { filter } => {
+            let mut listing = Listing::of_text(&["Database"]);
+            for name in context.visible().databases() {
+                listing.push(cells![name]);
+            }
+            (listing, filter)
+        }
+        Show::Tables {
+            full,
+            database,
+            filter,
+        } => (
+            objects(
+                context,
+                database,
+                &[ObjectKind::Table, ObjectKind::View],
+                *full,
+            )?,
+            filter,
+        ),
+        Show::Views { database, filter } => (
+            objects(context, database, &[ObjectKind::View], false)?,
+            filter,
+        ),
+        Show::Streams { database, filter } => (
+            objects(context, database, &[ObjectKind::Stream], false)?,
+            filter,
+        ),
+        Show::Columns {
+            full,
+            table,
+            filter,
+        } => (
+            columns::columns(context, table, ColumnsFormat::Show { full: *full })?,
+            filter,
+        ),
+        Show::Variables {
+            scope: Scope::Session,
+            filter,
+        } => (variables(context.variables)?, filter),
+        Show::Variables {
+            scope: Scope::Global,
+            filter,
+        } => (
+            variables(&SessionVariables::new(context.cluster.settings.limits))?,
+            filter,
+        ),
+        Show::Partitions { table, filter } => {
+            (partitions(context, names.table(table, None)?), filter)
+        }
+        Show::TableStatus { database, filter } => {
+            let database = names.database_name(database.as_deref())?;
+            (system_tables::table_status(context, database)?, filter)
+        }
+        Show::Index { table, filter } => (system_tables::index(names.table(table, None)?), filter),
+        Show::Status { filter } => (server::status(context), filter),
+        Show::CharacterSets { filter } => (server::character_sets(), filter),
+        Show::Collations { filter } => (server::collations(), filter),
+        Show::RecycleBin { filter } => (recycle_bin::recycle_bin(context), filter),
+        Show::Transactions { database, filter } => {
+            return Ok(Box::pin(transactions::show(context, database.as_deref(), filter)).await?);
+        }
+        Show::Engines => (server::engines(), &None),
+        Show::Processes { full } => {
+            let (listing, warnings) = Box::pin(server::processes(context, *full)).await;
+            context.warnings.extend(warnings);
+            (listing, &None)
+        }
+        Show::Frontends => (cluster::frontends(context), &None),
+        Show::Backends => (cluster::backends(context), &None),
+        Show::Tablets { table } => (tablets(context, names.table(table, None)?).await, &None),
+        Show::CreateDatabase(name) => {
+            let text = create_statement::create_database(&context.state, name)?;
+            return Ok(created("Database", name, &text)?);
+        }
+        // As in MySQL, SHOW CREATE TABLE takes a view too.
+        Show::CreateTable(name) if !matches!(names.object(name)?, Object::View(_)) => {
+            return Ok(created(
+                "Table",
+                &name.name,
+                &create_statement::create_table(names.table(name, verb)?),
+            )?);
+        }
+        Show::CreateTable(name) | Show::CreateView(name) => {
+            return Ok(created(
+                "View",
+                &name.name,
+                &create_statement::create_view(&name.name, names.view(name, verb)?),
+            )?);
+        }
+        Show::CreateStream(name) => {
+            let text = create_statement::create_stream(&context.state, names.stream(name, verb)?)?;
+            return Ok(created("Stream", &name.name, &text)?);
+        }
+        Show::Warnings => bail!(Internal, "the session shows its own warnings"),
+    };
+    Ok(filtered(listing, context, filter.as_ref()).await?)
+}
+
+pub fn describe(context: &StatementContext<'_>, name: &Name) -> AttemptResult<StatementResult> {
+    Ok(columns::columns(context, name, ColumnsFormat::Describe)?.into_result()?)
+}
+
+pub fn warnings(warnings: &[String]) -> Result<StatementResult> {
+    let mut listing = Listing::new(&[
+        ("Level", ColumnType::String),
+        ("Code", ColumnType::Int),
+        ("Message", ColumnType::String),
+    ]);
+    warnings
+        .iter()
+        .for_each(|warning| listing.push(cells!["Warning", GENERAL_WARNING, warning]));
+    listing.into_result()
+}
+
+/// One row for each line of a plan. With none, the statement is an INSERT of values.
+pub fn plan(plan: Option<String>) -> Result<StatementResult> {
+    let text = plan.as_deref().unwrap_or("Values");
+    let mut listing = Listing::of_text(&["Explain String"]);
+    text.lines().for_each(|line| listing.push(cells![line]));
+    listing.into_result()
+}
+
+fn created(kind: &str, name: &str, statement: &str) -> Result<StatementResult> {
+    let mut listing = Listing::of_text(&[kind, &format!("Create {kind}")]);
+    listing.push(cells![name, statement]);
+    listing.into_result()
+}
+
+fn objects(
+    context: &StatementContext<'_>,
+    database: &Option<String>,
+    kinds: &[ObjectKind],
+    full: bool,
+) -> Result<Listing> {
+    let database = context.names().database_name(database.as_deref())?;
+    let found: Vec<_> = if is_system_database(database) {
+        let tables = system_tables::SYSTEM_TABLES.iter();
+        tables.map(|table| (table.name, ObjectKind::View)).collect()
+    } else {
+        let objects = context.visible().objects(database)?.into_iter();
+        objects
+            .map(|(name, object)| (name, ObjectKind::of(object)))
+            .collect()
+    };
+    let width = 1 + usize::from(full);
+    let mut listing = Listing::of_text(&[&format!("Tables_in_{database}"), "Table_type"][..width]);
+    for (name, kind) in found.into_iter().filter(|(_, kind)| kinds.contains(kind)) {
+        let table_type = if kind == ObjectKind::View {
+            "VIEW"
+        } else {
+            "BASE TABLE"
+        };
+        listing.push(cells![name, table_type][..width].to_vec());
+    }
+    Ok(listing)
+}
+
+fn variables(variables: &SessionVariables) -> Result<Listing> {
+    let mut listing =
+        Listing::of_text(&["Variable_name", "Value"]).ignoring_case_in(&["Variable_name"]);
+    for (name, text) in variables.shown()? {
+        listing.push(cells![name, text]);
+    }
+    Ok(listing)
+}
+
+fn partitions(context: &StatementContext<'_>, table: &Table) -> Listing {
+    let text = ColumnType::String;
+    let mut listing = Listing::new(&[
+        ("PartitionId", BigInt),
+        ("PartitionName", text),
+        ("VisibleVersion", BigInt),
+        ("PartitionKey", text),
+        ("Range", text),
+        ("DistributionKey", text),
+        ("Buckets", BigInt),
+        ("ReplicationNum", BigInt),
+    ]);
+    let definition = &table.definition;
+    let columns = definition.partition_columns();
+    let [partitioned, hashed] = [&columns, &definition.columns_by_id(&definition.hashed)]
+        .map(|columns| columns.iter().map(|column| &column.name).join(", "));
+    for partition in &table.partitions {
+        listing.push(cells![
+            partition.id,
+            partition.name,
+            context.state.head(partition).unwrap_or_default(),
+            partitioned,
+            create_statement::partition_values(&partition.bounds, &columns).unwrap_or_default(),
+            hashed,
+            partition.tablets.len(),
+            definition.replicas,
+        ]);
+    }
+    listing
+}
+
+async fn tablets(context: &StatementContext<'_>, table: &Table) -> Listing {
+    let mut listing = Listing::new(&[
+        ("TabletId", BigInt),
+        ("ReplicaId", BigInt),
+        ("BackendId", ColumnType::LargeInt),
+        ("PartitionName", ColumnType::String),
+        ("Version", BigInt),
+        ("RowCount", BigInt),
+        ("DataSize", BigInt),
+        ("BinlogSize", BigInt),
+        ("State", ColumnType::String),
+    ]);
+    for status in context
+        .cluster
+        .replica_statuses(&context.state, table)
+        .await
+    {
+        listing.push(cells![
+            status.tablet,
+            status.replica,
+            status.backend,
+            status.partition,
+            status.version,
+            status.rows,
+            status.bytes,
+            status.binlog_bytes,
+            status.condition
+        ]);
+    }
+    listing
+}

@@ -1,0 +1,220 @@
+//! The system tables that list columns and keys.
+
+use freshet_cluster::SYSTEM_DATABASE;
+use freshet_meta::{Object, Table};
+use freshet_syntax::Name;
+use freshet_types::schema::ColumnType::BigInt;
+use freshet_types::schema::{Column, ColumnType, KeyModel, ResultColumn};
+use freshet_types::{ColumnId, Result};
+
+use super::{CATALOG, DescribeView, NAME, SYSTEM_TABLES, TEXT};
+use crate::catalog::create_statement;
+use crate::context::StatementContext;
+use crate::dialect::{CHARACTER_SET, COLLATION};
+use crate::listing::{Listing, NULL, cells};
+
+const PRIMARY: &str = "PRIMARY";
+
+pub fn columns(
+    context: &StatementContext<'_>,
+    listing: &mut Listing,
+    describe_view: DescribeView<'_>,
+) -> Result<()> {
+    let mut add = |database: &str, table: &str, columns: Vec<Column>, key_count: usize| {
+        for (position, column) in (1_usize..).zip(columns) {
+            let key = if position <= key_count { "PRI" } else { "" };
+            let names = cells![CATALOG, database, table, column.name, position];
+            let rest = cells![key, "", column.comment, ""];
+            listing.push([names, description(&column), rest, size(column.column_type)].concat());
+        }
+    };
+    let mut views = Vec::new();
+    for (database, name, object) in context.visible().all_objects()? {
+        match object {
+            Object::Table(id) => {
+                let table = context.state.table(*id)?;
+                let columns = table.schema().visible().cloned().collect();
+                add(database, name, columns, key_columns(table).len());
+            }
+            Object::View(_) => views.push((database.to_owned(), name.to_owned())),
+            // A key can have several changes, so a stream has none. It has no columns either once
+            // its table has gone.
+            Object::Stream(id) => {
+                if let Ok(table) = context.state.table(context.state.stream(*id)?.table) {
+                    let columns = table.schema().visible().cloned().collect();
+                    add(database, name, columns, 0);
+                }
+            }
+        }
+    }
+    for (database, name) in views {
+        let view = Name {
+            database: Some(database.clone()),
+            name,
+        };
+        let results = describe_view(&view);
+        add(
+            &database,
+            &view.name,
+            results.into_iter().map(column_for).collect(),
+            0,
+        );
+    }
+    for table in SYSTEM_TABLES {
+        let column = |&(name, column_type)| Column::new(ColumnId(0), name, column_type);
+        add(
+            SYSTEM_DATABASE,
+            table.name,
+            table.columns.iter().map(column).collect(),
+            0,
+        );
+    }
+    Ok(())
+}
+
+/// The cells from the default to the full type.
+fn description(column: &Column) -> Vec<Option<String>> {
+    use ColumnType::*;
+    let column_type = column.column_type;
+    let (precision, scale) = match column_type {
+        Boolean | TinyInt => (Some(3_u8), Some(0_u8)),
+        SmallInt => (Some(5), Some(0)),
+        Int => (Some(10), Some(0)),
+        BigInt => (Some(19), Some(0)),
+        LargeInt => (Some(39), Some(0)),
+        Float => (Some(12), None),
+        Double => (Some(22), None),
+        Decimal { precision, scale } => (Some(precision), Some(scale)),
+        _ => (None, None),
+    };
+    let second_digits = match column_type {
+        DateTime { precision } => Some(precision),
+        _ => None,
+    };
+    // Drivers map types by MySQL's names, so these two have those that a result gives them.
+    let full_type = match column_type {
+        Boolean => "tinyint(1)".to_owned(),
+        LargeInt => "decimal(39,0)".to_owned(),
+        other => other.to_string(),
+    };
+    // Doris gives this name too, and Flink's catalog has no type for `text`.
+    let name = match column_type {
+        String => Some("varchar"),
+        _ => full_type.split('(').next(),
+    };
+    let bytes = column_type.bytes_max();
+    cells![
+        create_statement::default_value(&column.default),
+        if column.nullable { "YES" } else { "NO" },
+        name,
+        bytes,
+        bytes,
+        precision,
+        scale,
+        second_digits,
+        bytes.map(|_| CHARACTER_SET),
+        bytes.map(|_| COLLATION),
+        full_type
+    ]
+}
+
+/// Doris's COLUMN_SIZE and DECIMAL_DIGITS, from which Flink's catalog takes its types.
+fn size(column_type: ColumnType) -> Vec<Option<String>> {
+    use ColumnType::*;
+    let (size, digits) = match column_type {
+        // That tells it from a TINYINT.
+        Boolean => (Some(0), Some(0)),
+        TinyInt => (Some(3), Some(0)),
+        SmallInt => (Some(5), Some(0)),
+        Int => (Some(10), Some(0)),
+        BigInt => (Some(19), Some(0)),
+        // Flink has no wider decimal.
+        LargeInt => (Some(38), Some(0)),
+        Float => (Some(7), None),
+        Double => (Some(15), None),
+        Decimal { precision, scale } => (Some(precision.into()), Some(scale)),
+        DateTime { precision } => (None, Some(precision)),
+        other => (other.bytes_max(), None),
+    };
+    cells![size, digits]
+}
+
+/// A column that would hold a result's values.
+pub fn column_for(result: ResultColumn) -> Column {
+    let column_type = result.declared.or(ColumnType::holding(&result.data_type));
+    Column {
+        nullable: result.nullable,
+        ..Column::new(ColumnId(0), result.name, column_type.unwrap_or(TEXT))
+    }
+}
+
+/// A Unique Key is shown as the primary key. A Duplicate Key constrains nothing, and is not shown.
+fn key_columns(table: &Table) -> &[Column] {
+    match table.schema().model {
+        KeyModel::Unique => table.schema().keys(),
+        KeyModel::Duplicate => &[],
+    }
+}
+
+pub fn key_column_usage(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
+    for (database, table) in context.visible().tables()? {
+        for (position, column) in (1_usize..).zip(key_columns(table)) {
+            let constraint = cells![CATALOG, database, PRIMARY];
+            let place = cells![CATALOG, database, table.name, column.name, position];
+            listing.push([constraint, place, cells![NULL, NULL, NULL, NULL]].concat());
+        }
+    }
+    Ok(())
+}
+
+pub fn statistics(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
+    for (database, table) in context.visible().tables()? {
+        for part in key_parts(table) {
+            listing.push([cells![CATALOG, database, table.name, "0", database], part].concat());
+        }
+    }
+    Ok(())
+}
+
+/// For SHOW INDEX.
+pub fn index(table: &Table) -> Listing {
+    let mut listing = Listing::new(&[
+        ("Table", NAME),
+        ("Non_unique", BigInt),
+        ("Key_name", NAME),
+        ("Seq_in_index", BigInt),
+        ("Column_name", NAME),
+        ("Collation", NAME),
+        ("Cardinality", BigInt),
+        ("Sub_part", BigInt),
+        ("Packed", NAME),
+        ("Null", NAME),
+        ("Index_type", NAME),
+        ("Comment", TEXT),
+        ("Index_comment", TEXT),
+    ]);
+    key_parts(table).for_each(|part| listing.push([cells![table.name, "0"], part].concat()));
+    listing
+}
+
+/// For each column of the key, the cells from the index's name on.
+fn key_parts(table: &Table) -> impl Iterator<Item = Vec<Option<String>>> {
+    (1_usize..)
+        .zip(key_columns(table))
+        .map(|(position, column)| {
+            let nullable = if column.nullable { "YES" } else { "" };
+            cells![
+                PRIMARY,
+                position,
+                column.name,
+                "A",
+                NULL,
+                NULL,
+                NULL,
+                nullable,
+                "BTREE",
+                "",
+                ""
+            ]
+        })
+}

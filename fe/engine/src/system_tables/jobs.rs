@@ -1,0 +1,52 @@
+//! The system tables that list jobs and their runs.
+
+use chrono::DateTime;
+use freshet_meta::{JobStatus, Run};
+use freshet_types::Result;
+
+use crate::context::StatementContext;
+use crate::listing::{Listing, cells};
+
+pub fn jobs(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
+    let state = &context.state;
+    for job in context.visible().jobs() {
+        let (last, definer) = (state.runs(&job.name).next_back(), &job.definer.name);
+        listing.push(cells![
+            job.name,
+            job.database.map(|id| state.database_name(id)).transpose()?,
+            format!("{}@{}", definer.user, definer.host),
+            job.trigger_text,
+            match job.status {
+                JobStatus::Running => "RUNNING",
+                JobStatus::Paused => "PAUSED",
+                JobStatus::Finished => "FINISHED",
+            },
+            job.body,
+            last.map(|run| start_time(context, run)),
+            last.and_then(|run| run.outcome.as_ref().err()),
+            job.comment
+        ]);
+    }
+    Ok(())
+}
+
+pub fn runs(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
+    for job in context.visible().jobs() {
+        for run in context.state.runs(&job.name) {
+            listing.push(cells![
+                job.name,
+                start_time(context, run),
+                run.ended.unix_ms() - run.started_ms,
+                run.outcome.as_ref().unwrap_or(&0),
+                run.outcome.is_ok().then_some(run.ended),
+                run.outcome.as_ref().err()
+            ]);
+        }
+    }
+    Ok(())
+}
+
+fn start_time(context: &StatementContext<'_>, run: &Run) -> String {
+    let instant = DateTime::from_timestamp_millis(run.started_ms).unwrap_or_default();
+    context.environment.time_zone.local(instant).to_string()
+}

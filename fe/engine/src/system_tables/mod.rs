@@ -1,0 +1,177 @@
+//! The tables of `information_schema` and `mysql`.
+
+mod columns;
+mod jobs;
+mod objects;
+mod properties;
+mod streams;
+
+use freshet_cluster::{MYSQL_DATABASE, is_system_database};
+use freshet_syntax::Name;
+use freshet_types::schema::ColumnType::{BigInt, Boolean};
+use freshet_types::schema::{ColumnType, ResultColumn};
+use freshet_types::{Result, error};
+
+pub use self::columns::{column_for, index};
+pub use self::objects::table_status;
+
+use crate::context::StatementContext;
+use crate::listing::Listing;
+use RowFiller::{FromCatalog, WithViews};
+
+const NAME: ColumnType = ColumnType::Varchar { bytes: 64 };
+const TEXT: ColumnType = ColumnType::String;
+const TIME: ColumnType = ColumnType::DateTime { precision: 0 };
+const EXACT_TIME: ColumnType = ColumnType::DateTime { precision: 3 };
+
+/// MySQL's only catalog.
+const CATALOG: &str = "def";
+
+/// Tools spell the values of these in either case, as in JDBC's `IS_NULLABLE = 'yes'`.
+#[rustfmt::skip]
+const CASELESS_COLUMNS: &[&str] = &[
+    "COLUMN_KEY", "COLUMN_NAME", "DATA_TYPE", "INDEX_NAME", "IS_NULLABLE", "TABLE_TYPE",
+];
+
+pub struct SystemTable {
+    pub name: &'static str,
+    columns: &'static [(&'static str, ColumnType)],
+    fill: RowFiller,
+}
+
+/// Plans a view, and returns its columns. The read path supplies this, since it is built on these
+/// tables.
+type DescribeView<'a> = &'a mut dyn FnMut(&Name) -> Vec<ResultColumn>;
+
+enum RowFiller {
+    FromCatalog(fn(&StatementContext<'_>, &mut Listing) -> Result<()>),
+    WithViews(fn(&StatementContext<'_>, &mut Listing, DescribeView<'_>) -> Result<()>),
+}
+
+/// In order of name.
+#[rustfmt::skip]
+pub const SYSTEM_TABLES: &[SystemTable] = &[
+    SystemTable { name: "columns", fill: WithViews(columns::columns), columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("COLUMN_NAME", NAME), ("ORDINAL_POSITION", BigInt), ("COLUMN_DEFAULT", TEXT),
+        ("IS_NULLABLE", NAME), ("DATA_TYPE", NAME), ("CHARACTER_MAXIMUM_LENGTH", BigInt),
+        ("CHARACTER_OCTET_LENGTH", BigInt), ("NUMERIC_PRECISION", BigInt),
+        ("NUMERIC_SCALE", BigInt), ("DATETIME_PRECISION", BigInt), ("CHARACTER_SET_NAME", NAME),
+        ("COLLATION_NAME", NAME), ("COLUMN_TYPE", NAME), ("COLUMN_KEY", NAME), ("EXTRA", NAME),
+        ("COLUMN_COMMENT", TEXT), ("GENERATION_EXPRESSION", TEXT), ("COLUMN_SIZE", BigInt),
+        ("DECIMAL_DIGITS", BigInt),
+    ] },
+    SystemTable { name: "database_properties", fill: FromCatalog(properties::of_databases),
+      columns: &[
+        ("CATALOG_NAME", NAME), ("SCHEMA_NAME", NAME), ("PROPERTY_NAME", TEXT),
+        ("PROPERTY_VALUE", TEXT),
+    ] },
+    SystemTable { name: "job_runs", fill: FromCatalog(jobs::runs), columns: &[
+        ("JOB_NAME", NAME), ("START_TIME", EXACT_TIME), ("DURATION_MS", BigInt),
+        ("ROWS_WRITTEN", BigInt), ("COMMIT_TSO", BigInt), ("ERROR", TEXT),
+    ] },
+    SystemTable { name: "jobs", fill: FromCatalog(jobs::jobs), columns: &[
+        ("JOB_NAME", NAME), ("DB_NAME", NAME), ("DEFINER", TEXT), ("TRIGGER_ON", TEXT),
+        ("STATUS", NAME), ("DEFINITION", TEXT), ("LAST_RUN_TIME", EXACT_TIME), ("LAST_ERROR", TEXT),
+        ("JOB_COMMENT", TEXT),
+    ] },
+    SystemTable { name: "key_column_usage", fill: FromCatalog(columns::key_column_usage),
+      columns: &[
+        ("CONSTRAINT_CATALOG", NAME), ("CONSTRAINT_SCHEMA", NAME), ("CONSTRAINT_NAME", NAME),
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("COLUMN_NAME", NAME), ("ORDINAL_POSITION", BigInt),
+        ("POSITION_IN_UNIQUE_CONSTRAINT", BigInt), ("REFERENCED_TABLE_SCHEMA", NAME),
+        ("REFERENCED_TABLE_NAME", NAME), ("REFERENCED_COLUMN_NAME", NAME),
+    ] },
+    SystemTable { name: "partitions", fill: FromCatalog(objects::partitions), columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("PARTITION_NAME", NAME), ("SUBPARTITION_NAME", NAME),
+        ("PARTITION_ORDINAL_POSITION", BigInt), ("PARTITION_METHOD", NAME),
+        ("PARTITION_EXPRESSION", TEXT), ("PARTITION_DESCRIPTION", TEXT),
+    ] },
+    // There are no stored routines.
+    SystemTable { name: "routines", fill: FromCatalog(|_, _| Ok(())), columns: &[
+        ("SPECIFIC_NAME", NAME), ("ROUTINE_CATALOG", NAME), ("ROUTINE_SCHEMA", NAME),
+        ("ROUTINE_NAME", NAME), ("ROUTINE_TYPE", NAME), ("DATA_TYPE", NAME),
+        ("ROUTINE_DEFINITION", TEXT), ("ROUTINE_COMMENT", TEXT),
+    ] },
+    SystemTable { name: "schemata", fill: FromCatalog(objects::schemata), columns: &[
+        ("CATALOG_NAME", NAME), ("SCHEMA_NAME", NAME), ("DEFAULT_CHARACTER_SET_NAME", NAME),
+        ("DEFAULT_COLLATION_NAME", NAME), ("SQL_PATH", TEXT),
+    ] },
+    SystemTable { name: "statistics", fill: FromCatalog(columns::statistics), columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("NON_UNIQUE", BigInt), ("INDEX_SCHEMA", NAME), ("INDEX_NAME", NAME),
+        ("SEQ_IN_INDEX", BigInt), ("COLUMN_NAME", NAME), ("COLLATION", NAME),
+        ("CARDINALITY", BigInt), ("SUB_PART", BigInt), ("PACKED", NAME), ("NULLABLE", NAME),
+        ("INDEX_TYPE", NAME), ("COMMENT", TEXT), ("INDEX_COMMENT", TEXT),
+    ] },
+    SystemTable { name: "table_properties", fill: FromCatalog(properties::of_tables), columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("PROPERTY_NAME", TEXT), ("PROPERTY_VALUE", TEXT),
+    ] },
+    SystemTable { name: "table_stream_consumption", fill: FromCatalog(streams::consumption),
+      columns: &[
+        ("DB_NAME", NAME), ("STREAM_NAME", NAME), ("STREAM_ID", BigInt), ("UNIT", NAME),
+        ("CONSUMPTION_STATUS", NAME), ("LAG", NAME), ("LAST_CONSUMPTION_TIME", BigInt),
+        ("PENDING_RECORDS", BigInt), ("LAG_MS", BigInt),
+    ] },
+    SystemTable { name: "table_streams", fill: FromCatalog(streams::streams), columns: &[
+        ("DB_NAME", NAME), ("STREAM_NAME", NAME), ("STREAM_ID", BigInt), ("STREAM_TYPE", NAME),
+        ("CONSUME_TYPE", NAME), ("STREAM_COMMENT", TEXT), ("BASE_TABLE_NAME", NAME),
+        ("BASE_TABLE_DB", NAME), ("BASE_TABLE_CTL", NAME), ("BASE_TABLE_TYPE", NAME),
+        ("ENABLED", Boolean), ("IS_STALE", Boolean), ("STALE_REASON", TEXT),
+    ] },
+    SystemTable { name: "tables", fill: FromCatalog(objects::tables), columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("TABLE_TYPE", NAME), ("ENGINE", NAME), ("TABLE_ROWS", BigInt), ("DATA_LENGTH", BigInt),
+        ("INDEX_LENGTH", BigInt), ("AUTO_INCREMENT", BigInt), ("CREATE_TIME", TIME),
+        ("UPDATE_TIME", TIME), ("TABLE_COLLATION", NAME), ("TABLE_COMMENT", TEXT),
+    ] },
+    SystemTable { name: "views", fill: FromCatalog(objects::views), columns: &[
+        ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
+        ("VIEW_DEFINITION", TEXT), ("CHECK_OPTION", NAME), ("IS_UPDATABLE", NAME),
+    ] },
+];
+
+#[rustfmt::skip]
+const MYSQL_TABLES: &[SystemTable] = &[
+    // There is no help on the server.
+    SystemTable { name: "help_topic", fill: FromCatalog(|_, _| Ok(())), columns: &[
+        ("name", NAME),
+    ] },
+    SystemTable { name: "user", fill: FromCatalog(objects::users), columns: &[
+        ("Host", NAME), ("User", NAME),
+    ] },
+];
+
+impl SystemTable {
+    /// `None` if the database is a user's.
+    pub fn named(database: &str, name: &str) -> Result<Option<&'static Self>> {
+        let tables = match database {
+            MYSQL_DATABASE => MYSQL_TABLES,
+            _ if is_system_database(database) => SYSTEM_TABLES,
+            _ => return Ok(None),
+        };
+        let found = tables.iter().find(|it| it.name.eq_ignore_ascii_case(name));
+        let unknown = || error!(UnknownTable, "Unknown table '{database}.{name}'");
+        found.map(Some).ok_or_else(unknown)
+    }
+
+    pub fn without_rows(&self) -> Listing {
+        Listing::new(self.columns).ignoring_case_in(CASELESS_COLUMNS)
+    }
+
+    pub fn with_rows(
+        &self,
+        context: &StatementContext<'_>,
+        describe_view: DescribeView<'_>,
+    ) -> Result<Listing> {
+        let mut listing = self.without_rows();
+        match self.fill {
+            FromCatalog(fill) => fill(context, &mut listing)?,
+            WithViews(fill) => fill(context, &mut listing, describe_view)?,
+        }
+        Ok(listing)
+    }
+}

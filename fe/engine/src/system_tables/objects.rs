@@ -1,0 +1,133 @@
+//! The system tables that list accounts, databases, tables, views and partitions.
+
+use freshet_cluster::SYSTEM_DATABASE;
+use freshet_meta::Object;
+use freshet_types::Result;
+use freshet_types::partition::Partitioning;
+use freshet_types::schema::ColumnType::BigInt;
+use itertools::Itertools;
+
+use super::{CATALOG, NAME, SYSTEM_TABLES, TEXT, TIME};
+use crate::catalog::create_statement;
+use crate::context::StatementContext;
+use crate::dialect::{CHARACTER_SET, COLLATION, STORAGE_ENGINE};
+use crate::listing::{Listing, NULL, cells};
+
+pub fn users(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
+    for account in context.state.accounts() {
+        listing.push(cells![account.name.host, account.name.user]);
+    }
+    Ok(())
+}
+
+pub fn schemata(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
+    for name in context.visible().databases() {
+        listing.push(cells![CATALOG, name, CHARACTER_SET, COLLATION, NULL]);
+    }
+    Ok(())
+}
+
+pub fn tables(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
+    for (database, name, object) in context.visible().all_objects()? {
+        if let Some(status) = status(context, object)? {
+            let kind = if matches!(object, Object::View(_)) {
+                "VIEW"
+            } else {
+                "BASE TABLE"
+            };
+            listing.push([cells![CATALOG, database, name, kind], status].concat());
+        }
+    }
+    for table in SYSTEM_TABLES {
+        let names = cells![CATALOG, SYSTEM_DATABASE, table.name, "SYSTEM VIEW"];
+        listing.push([names, view_status("")].concat());
+    }
+    Ok(())
+}
+
+/// For SHOW TABLE STATUS.
+pub fn table_status(context: &StatementContext<'_>, database: &str) -> Result<Listing> {
+    let mut listing = Listing::new(&[
+        ("Name", NAME),
+        ("Engine", NAME),
+        ("Rows", BigInt),
+        ("Data_length", BigInt),
+        ("Index_length", BigInt),
+        ("Auto_increment", BigInt),
+        ("Create_time", TIME),
+        ("Update_time", TIME),
+        ("Collation", NAME),
+        ("Comment", TEXT),
+    ]);
+    for (name, object) in context.visible().objects(database)? {
+        if let Some(status) = status(context, object)? {
+            listing.push([cells![name], status].concat());
+        }
+    }
+    Ok(listing)
+}
+
+/// The cells from the engine to the comment. Sizes are unknown here, since backends keep them.
+fn status(context: &StatementContext<'_>, object: &Object) -> Result<Option<Vec<Option<String>>>> {
+    let table = match object {
+        Object::Stream(_) => return Ok(None),
+        Object::View(view) => return Ok(Some(view_status(&view.comment))),
+        Object::Table(id) => context.state.table(*id)?,
+    };
+    let heads = table.partitions.iter().map(|it| context.state.head(it));
+    let written = heads.max().flatten();
+    let written = written.and_then(|tso| chrono::DateTime::from_timestamp(tso.unix_ms() / 1000, 0));
+    let written = written.map(|time| context.environment.time_zone.local(time).to_string());
+    let comment = &table.definition.comment;
+    Ok(Some(cells![
+        STORAGE_ENGINE,
+        NULL,
+        NULL,
+        NULL,
+        NULL,
+        NULL,
+        written,
+        COLLATION,
+        comment
+    ]))
+}
+
+fn view_status(comment: &str) -> Vec<Option<String>> {
+    cells![NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, comment]
+}
+
+pub fn views(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
+    for (database, name, object) in context.visible().all_objects()? {
+        if let Object::View(view) = object {
+            listing.push(cells![CATALOG, database, name, view.query, "NONE", "NO"]);
+        }
+    }
+    Ok(())
+}
+
+pub fn partitions(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
+    for (database, table) in context.visible().tables()? {
+        let method = match table.definition.partitioning {
+            Partitioning::None => None,
+            Partitioning::Range { .. } => Some("RANGE"),
+            Partitioning::List { .. } => Some("LIST"),
+        };
+        let columns = table.definition.partition_columns();
+        let expression = method.map(|_| columns.iter().map(|column| &column.name).join(", "));
+        for (position, partition) in (1_usize..).zip(&table.partitions) {
+            let values = create_statement::partition_values(&partition.bounds, &columns);
+            listing.push(cells![
+                CATALOG,
+                database,
+                table.name,
+                partition.name,
+                NULL,
+                position,
+                method,
+                expression,
+                values
+            ]);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,243 @@
+//! Commits a transaction as one Raft entry, and detects write conflicts. The parent module
+//! describes the whole path.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+
+use freshet_api::backend::Condition;
+use freshet_cluster::ClusterManager;
+use freshet_env::execution::Execution;
+use freshet_meta::{Commit, Outcome, StagedWrite, State, Turn};
+use freshet_types::{Error, ErrorKind, Result, TableId, TabletId, Tso, bail, error};
+use futures::future::try_join_all;
+
+use super::Transaction;
+use super::pending_write::PendingWrite;
+
+/// How a commit ended, unless it failed in a way that running again would not cure.
+pub enum CommitOutcome {
+    Committed,
+    /// Nothing was written, because rows or partitions changed after they were read.
+    Outdated(Error),
+    /// Nothing was written, because other DDL made the transaction's catalog changes invalid.
+    CatalogChanged(Error),
+}
+
+impl Transaction {
+    /// Commits, or fails with the reason.
+    pub async fn commit(self, cluster: &ClusterManager, execution: &Execution) -> Result<()> {
+        match self.try_commit(cluster, &mut None, execution).await? {
+            CommitOutcome::Committed => Ok(()),
+            CommitOutcome::Outdated(error) | CommitOutcome::CatalogChanged(error) => Err(error),
+        }
+    }
+
+    /// Commits under `lock`, if the caller holds one. After [`CommitOutcome::Outdated`] the caller
+    /// may hold one, and a statement that runs again under it cannot be overtaken.
+    pub async fn try_commit(
+        self,
+        cluster: &ClusterManager,
+        lock: &mut Option<Turn>,
+        execution: &Execution,
+    ) -> Result<CommitOutcome> {
+        let is_ddl = !self.changes.is_empty() && self.streams.consumed.is_empty();
+        match self.propose_until_decided(cluster, lock, execution).await {
+            // The changes were valid in the snapshot, so other DDL got in between. Raft reports a
+            // refused change by its error kind.
+            Err(error) if is_ddl && is_catalog_refusal(error.kind) => {
+                Ok(CommitOutcome::CatalogChanged(error))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Proposes the commit. If a tablet has changed since it was read, this locks the tables,
+    /// checks the rows themselves, and proposes again.
+    async fn propose_until_decided(
+        mut self,
+        cluster: &ClusterManager,
+        lock: &mut Option<Turn>,
+        execution: &Execution,
+    ) -> Result<CommitOutcome> {
+        if self.missed_batch || !self.deliveries.iter().all(|it| it.load(Ordering::Acquire)) {
+            bail!(
+                Invalid,
+                "The transaction was rolled back, because a statement that consumes a stream failed \
+                 and its target would miss the batch"
+            );
+        }
+        self.writes.retain(|write| !write.fragments.is_empty());
+        let is_empty = self.changes.is_empty() && self.writes.is_empty();
+        if is_empty
+            && self.labels.is_empty()
+            && self.streams.consumed.is_empty()
+            && self.run.is_none()
+        {
+            return Ok(CommitOutcome::Committed);
+        }
+        let tables: BTreeSet<_> = self.writes.iter().map(|write| write.table).collect();
+        lock.take_if(|lock| lock.tables != tables);
+        let none = BTreeSet::new();
+        let yields_on = if lock.is_some() { &none } else { &tables };
+        let read = self.required_versions(|based_on| based_on);
+        let mut outcome = self.propose(cluster, read, yields_on, execution).await?;
+        let mut lock_attempts = 0..LOCK_ATTEMPTS_MAX;
+        while outcome == Outcome::Overtaken {
+            lock_attempts.next().ok_or_else(locks_kept_lapsing)?;
+            // If the commit was overtaken under a lock, that lock has lapsed.
+            *lock = None;
+            *lock = Some(
+                execution
+                    .wait_for(cluster.meta.take_turn(tables.clone()))
+                    .await??,
+            );
+            let present = cluster.snapshot().await?;
+            if let Some(table) = self.first_conflict(cluster, &present.state).await? {
+                let table = &present.state.table(table)?.name;
+                return Ok(CommitOutcome::Outdated(error!(
+                    Conflict,
+                    "Another transaction changed the same rows of table '{table}' first, so this one \
+                     was rolled back; try restarting transaction"
+                )));
+            }
+            outcome = self
+                .propose(
+                    cluster,
+                    self.required_versions(|_| &present.state),
+                    &none,
+                    execution,
+                )
+                .await?;
+        }
+        Ok(match outcome {
+            Outcome::PartitionDropped => CommitOutcome::Outdated(error!(
+                Conflict,
+                "A table or partition that the transaction used was dropped, truncated or \
+                 overwritten, so it was rolled back; try restarting transaction"
+            )),
+            Outcome::ReplicasMoved => CommitOutcome::Outdated(error!(
+                Conflict,
+                "Replicas that held the transaction's rows were replaced, so it was rolled back; try \
+                 restarting transaction"
+            )),
+            _ => CommitOutcome::Committed,
+        })
+    }
+
+    /// Each tablet written by a write that can conflict, with the state that the write read.
+    fn conditional_fragments(&self) -> impl Iterator<Item = (&PendingWrite, TabletId, &State)> {
+        self.writes.iter().flat_map(|write| {
+            let shares =
+                move |based_on| write.fragments.keys().map(move |id| (write, *id, based_on));
+            write
+                .based_on
+                .iter()
+                .map(|snapshot| &*snapshot.state)
+                .flat_map(shares)
+        })
+    }
+
+    /// `checked` maps the state that a write read to the latest in which its rows are unchanged.
+    fn required_versions<'a>(
+        &'a self,
+        checked: impl Fn(&'a State) -> &'a State,
+    ) -> Vec<(TabletId, Tso)> {
+        let shares = self.conditional_fragments();
+        shares
+            .map(|(_, id, based_on)| (id, version_in(checked(based_on), id)))
+            .collect()
+    }
+
+    /// A table in which another commit has changed a row that this transaction changes.
+    async fn first_conflict(
+        &self,
+        cluster: &ClusterManager,
+        present: &State,
+    ) -> Result<Option<TableId>> {
+        // Racing consumers often change the same rows too, but the race is the cause to report.
+        for consumption in self.streams.consumptions() {
+            present.check_unconsumed(&consumption)?;
+        }
+        let mut checks = Vec::new();
+        for (write, id, based_on) in self.conditional_fragments() {
+            let read = version_in(based_on, id);
+            if present
+                .tablet(id)
+                .is_some_and(|tablet| tablet.version != read)
+            {
+                let holds = write.check(cluster, present, id, Condition::UnchangedSince(read));
+                checks.push(async move { Ok::<_, Error>((!holds.await?).then_some(write.table)) });
+            }
+        }
+        Ok(try_join_all(checks).await?.into_iter().flatten().next())
+    }
+
+    async fn propose(
+        &mut self,
+        cluster: &ClusterManager,
+        required_versions: Vec<(TabletId, Tso)>,
+        yields_on: &BTreeSet<TableId>,
+        execution: &Execution,
+    ) -> Result<Outcome> {
+        let writes = self.writes.iter().map(|write| StagedWrite {
+            id: write.staged.id(),
+            deadline: write.deadline,
+            shares: write.replicas_with_rows(),
+        });
+        let commit = Commit {
+            required_versions,
+            labels: self.labels.clone(),
+            consumptions: self.streams.consumptions().collect(),
+            changes: self.changes.clone(),
+            writes: writes.collect(),
+            load: None,
+            run: self.run.clone(),
+        };
+        self.set_may_be_committed(true);
+        let outcome = cluster.commit(commit, yields_on, execution).await;
+        self.set_may_be_committed(match &outcome {
+            Ok(outcome) => matches!(outcome, Outcome::Applied(_)),
+            Err(error) => error.kind == ErrorKind::OutcomeUnknown,
+        });
+        outcome
+    }
+
+    fn set_may_be_committed(&mut self, may_be_committed: bool) {
+        for write in &mut self.writes {
+            write.staged.set_may_be_committed(may_be_committed);
+        }
+    }
+}
+
+/// A tablet that a state does not have yet is empty in it.
+fn version_in(state: &State, tablet: TabletId) -> Tso {
+    state
+        .tablet(tablet)
+        .map_or(Tso::ZERO, |tablet| tablet.version)
+}
+
+/// A commit cannot be overtaken under its table lock, so it needs another only after the leader
+/// has changed.
+pub const LOCK_ATTEMPTS_MAX: usize = 20;
+
+pub fn locks_kept_lapsing() -> Error {
+    error!(
+        Unavailable,
+        "Nothing was committed, because this frontend kept losing touch with the leader"
+    )
+}
+
+/// The kinds with which the metadata refuses a catalog change.
+fn is_catalog_refusal(kind: ErrorKind) -> bool {
+    use ErrorKind::*;
+    matches!(
+        kind,
+        Conflict
+            | DatabaseExists
+            | TableExists
+            | DuplicatePartition
+            | UnknownDatabase
+            | UnknownTable
+            | UnknownPartition
+    )
+}

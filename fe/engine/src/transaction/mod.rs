@@ -1,0 +1,118 @@
+//! Transactions: work that has not committed, and the path by which it commits.
+//!
+//! Each statement collects its work in a [`Transaction`] of its own. If the statement succeeds, the
+//! session commits that at once (autocommit) or merges it into the client's open transaction. If it
+//! fails, its work is dropped and the earlier statements' work stays. A job run is one transaction
+//! too. Stream Load has no session, and takes the same steps in `load/commit.rs`.
+//!
+//! # The commit path
+//!
+//! 1. **Stage.** A write statement sends its rows to the replicas of their tablets, and waits until
+//!    a majority of each has them on disk (`write/writer.rs`). The rows are then durable, but only
+//!    this transaction can read them. The transaction keeps a [`PendingWrite`] that names them.
+//! 2. **Commit.** [`Transaction::try_commit`], in `commit.rs`, proposes one Raft entry. It names
+//!    the staged writes, and holds the catalog changes, labels and stream offsets to move. The
+//!    metadata state machine in `freshet-meta` checks the entry and gives it its TSO. That is the
+//!    only commit point: all of the entry takes effect or none of it, and log order is TSO order.
+//!    The client is answered now.
+//! 3. **Apply.** Backends learn of the commit from the commit feed, and add the staged rows to
+//!    their tablets. A later read names the tablet version that it needs, so it cannot miss them.
+//!
+//! # Conflicts
+//!
+//! Isolation is READ COMMITTED: each statement reads a new snapshot, with the transaction's own
+//! writes on top. A plain INSERT reads nothing, so it never conflicts. A write that was computed
+//! from stored rows, such as an UPDATE, must not commit if another commit changed those rows first.
+//! That is checked in two steps, both in `commit.rs`:
+//!
+//! 1. The entry requires each tablet that the write changes to be at the version that the statement
+//!    read. Without concurrent writers this holds, and the commit takes one Raft round.
+//! 2. Otherwise the transaction locks its tables, so that no other write to them can commit, and
+//!    asks the backends whether the rows that it changes have changed (`first_conflict`). If none
+//!    has, it proposes again with the present versions. If one has, the outcome is
+//!    [`CommitOutcome::Outdated`]. A lone statement then runs again while it still holds the lock,
+//!    and an explicit transaction is rolled back.
+//!
+//! Two consumers of one stream conflict in the state machine instead: each offset moves only if it
+//! still stands where the transaction read it (`streams.rs`).
+//!
+//! # Rollback
+//!
+//! Dropping a transaction rolls it back, by telling the backends to discard its staged rows. That
+//! is skipped if a commit was proposed and its outcome is unknown. Each write has a deadline past
+//! which it cannot commit, and backends then discard it by themselves, also after a frontend's
+//! crash.
+//!
+//! # What is left out
+//!
+//! There are no savepoints and no row locks. Rows that a transaction only reads are not checked, so
+//! write skew is possible.
+
+mod commit;
+mod pending_write;
+mod streams;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use freshet_meta::{Change, Label, Ticket};
+use freshet_types::{TabletId, WriteId};
+
+pub use self::commit::{CommitOutcome, LOCK_ATTEMPTS_MAX, locks_kept_lapsing};
+pub use self::pending_write::PendingWrite;
+pub use self::streams::{ConsumedBatch, PinnedBatch, Redelivery, StreamReads};
+
+#[derive(Default)]
+pub struct Transaction {
+    pub changes: Vec<Change>,
+    pub writes: Vec<PendingWrite>,
+    /// Tablets that this statement's changes drop, along with what earlier ones wrote to them.
+    pub overwritten: BTreeSet<TabletId>,
+    pub labels: Vec<Label>,
+    pub streams: StreamReads,
+    /// For each `SELECT ... FOR UPDATE`, whether all of its rows have been sent to the client.
+    pub deliveries: Vec<Arc<AtomicBool>>,
+    /// The run of a job that this is, with the rows that it wrote.
+    pub run: Option<(Ticket, u64)>,
+    /// The LSN of the last row staged.
+    pub last_lsn: i64,
+    /// A statement that consumes a stream has failed, so one target would miss the batch.
+    pub missed_batch: bool,
+    /// It was opened by BEGIN or with autocommit off, so later statements may use its pins.
+    pub spans_statements: bool,
+}
+
+impl Transaction {
+    /// An empty transaction for the next statement's work, to be passed to [`Self::absorb`].
+    pub fn next_statement(&self) -> Self {
+        Self {
+            last_lsn: self.last_lsn,
+            ..Self::default()
+        }
+    }
+
+    /// Adds the work of a statement that has succeeded.
+    pub fn absorb(&mut self, statement: Self) {
+        for write in &mut self.writes {
+            write
+                .fragments
+                .retain(|tablet, _| !statement.overwritten.contains(tablet));
+        }
+        self.changes.extend(statement.changes);
+        self.writes.extend(statement.writes);
+        self.labels.extend(statement.labels);
+        self.streams.merge(statement.streams);
+        self.deliveries.extend(statement.deliveries);
+        self.last_lsn = statement.last_lsn;
+    }
+
+    /// The writes that a read of `tablet` must lay on top of it.
+    pub fn staged_in(&self, tablet: TabletId) -> Vec<WriteId> {
+        let writes = self
+            .writes
+            .iter()
+            .filter(|write| write.fragments.contains_key(&tablet));
+        writes.map(|write| write.staged.id()).collect()
+    }
+}

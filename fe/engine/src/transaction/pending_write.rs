@@ -1,0 +1,58 @@
+//! A write whose rows are durable on backends, and which has yet to commit.
+
+use std::collections::BTreeMap;
+
+use freshet_api::backend::{Check, Condition};
+use freshet_client::failover;
+use freshet_client::write::Staged;
+use freshet_cluster::ClusterManager;
+use freshet_meta::{Replica, Snapshot, State};
+use freshet_types::{ReplicaId, Result, TableId, TabletId, Tso, error};
+
+pub struct PendingWrite {
+    pub staged: Staged,
+    pub deadline: Tso,
+    pub last_lsn: i64,
+    pub table: TableId,
+    /// Each tablet written, with the replicas that were sent its share.
+    pub fragments: BTreeMap<TabletId, Vec<Replica>>,
+    /// The write knows nothing of moves that began after this, so they wait until it is released.
+    pub _began: Snapshot,
+    /// The snapshot whose rows the write was computed from. `None` for one that never conflicts.
+    pub based_on: Option<Snapshot>,
+}
+
+impl PendingWrite {
+    pub(super) fn replicas_with_rows(&self) -> Vec<(TabletId, Vec<ReplicaId>)> {
+        let replicas_with_rows = |sent: &[Replica]| {
+            let replicas_with_rows = sent.iter().filter(|r| self.staged.is_held_by(r.backend));
+            replicas_with_rows.map(|replica| replica.id).collect()
+        };
+        let shares = self.fragments.iter();
+        shares
+            .map(|(id, sent)| (*id, replicas_with_rows(sent)))
+            .collect()
+    }
+
+    /// Asks a replica whether a condition holds for this write's share of a tablet in `state`.
+    pub async fn check(
+        &self,
+        cluster: &ClusterManager,
+        state: &State,
+        id: TabletId,
+        condition: Condition,
+    ) -> Result<bool> {
+        let tablet = state
+            .tablet(id)
+            .ok_or_else(|| error!(Internal, "tablet {id} is unknown"))?;
+        let check = Check {
+            tablet: id,
+            version: tablet.version,
+            schema: state.table(self.table)?.schema().clone(),
+            write: self.staged.id(),
+            condition,
+        };
+        let replicas = cluster.backends.replicas(state, tablet)?;
+        Box::pin(failover::check(replicas, check)).await
+    }
+}

@@ -1,0 +1,116 @@
+//! What a query or a transaction has read of streams.
+//!
+//! The first read of a stream pins its batch, so that every later statement of the transaction gets
+//! the same records. Consuming the batch notes where each offset stood and where it will stand. The
+//! commit moves an offset only if it has not moved meanwhile, so each record is consumed once.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use freshet_meta::{Consumption, Job, OffsetMove, Snapshot};
+use freshet_types::{PartitionId, Result, StreamId, Tso, bail};
+
+use crate::catalog::{stream_named, trigger_names};
+
+#[derive(Default)]
+pub struct StreamReads {
+    pub pins: BTreeMap<StreamId, PinnedBatch>,
+    /// Each of these streams is pinned too.
+    pub consumed: BTreeMap<StreamId, ConsumedBatch>,
+}
+
+impl StreamReads {
+    /// Adds the reads of a later query.
+    pub fn merge(&mut self, later: Self) {
+        self.pins.extend(later.pins);
+        for (stream, more) in later.consumed {
+            self.add_consumed(stream, more);
+        }
+    }
+
+    pub fn add_consumed(&mut self, stream: StreamId, more: ConsumedBatch) {
+        let Some(consumed) = self.consumed.get_mut(&stream) else {
+            self.consumed.insert(stream, more);
+            return;
+        };
+        consumed.moves.extend(more.moves);
+        consumed.resets |= more.resets;
+        consumed.resets_all |= more.resets_all;
+        let both = consumed.named.take().zip(more.named);
+        consumed.named = both.map(|(some, others)| &some | &others);
+    }
+
+    pub fn consumptions(&self) -> impl Iterator<Item = Consumption> {
+        self.consumed.iter().map(|(stream, consumed)| {
+            let pinned = self.pins[stream].snapshot.state.stream(*stream);
+            Consumption {
+                stream: *stream,
+                generation: pinned.expect("it was read there").generation,
+                moves: consumed.moves.values().copied().collect(),
+                resets: consumed.resets,
+                resets_all: consumed.resets_all,
+                named: consumed.named.clone(),
+            }
+        })
+    }
+
+    /// A run that left one of its job's streams alone would be followed by another at once, for
+    /// ever.
+    pub fn require_triggers_consumed(&self, job: &Job) -> Result<()> {
+        for name in trigger_names(job) {
+            let is_it = |id| {
+                let stream = stream_named(&self.pins[id].snapshot.state, &name);
+                stream.is_ok_and(|stream| stream.id == *id)
+            };
+            if !self.consumed.keys().any(is_it) {
+                bail!(
+                    Invalid,
+                    "The body of job '{}' does not consume stream '{name}'",
+                    job.name
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Fixes a stream's batch, from its first read on.
+#[derive(Clone)]
+pub struct PinnedBatch {
+    /// It has the offsets and the heads.
+    pub snapshot: Snapshot,
+    /// The last commit of a batch that ends before the heads.
+    pub end: Option<Tso>,
+    /// The first reference that consumes the stream sets this.
+    pub redelivery: Redelivery,
+}
+
+/// What a batch makes of the one that a client was sent before, and did not acknowledge.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Redelivery {
+    /// There is none, or the reader consumes nothing or skips the backlog.
+    None,
+    /// It is that batch.
+    Only,
+    /// Its first reference was to other partitions. A later one gets that batch where there is one.
+    Also,
+}
+
+impl PinnedBatch {
+    pub fn whole(snapshot: Snapshot) -> Self {
+        Self {
+            snapshot,
+            end: None,
+            redelivery: Redelivery::None,
+        }
+    }
+}
+
+pub struct ConsumedBatch {
+    pub moves: BTreeMap<PartitionId, OffsetMove>,
+    /// It was read through `@reset()`.
+    pub resets: bool,
+    /// That read named no partitions.
+    pub resets_all: bool,
+    /// As in [`Consumption`].
+    pub named: Option<BTreeSet<String>>,
+}

@@ -1,0 +1,188 @@
+//! INSERT in all its forms.
+
+use std::sync::Arc;
+
+use freshet_api::backend::Condition;
+use freshet_client::write::Shape;
+use freshet_meta::{Label, Table};
+use freshet_planner::Plan;
+use freshet_syntax::{Cell, Insert, InsertSource};
+use freshet_types::{ClusterVersion, Result, WriteId, bail};
+
+use super::dry_run_query;
+use super::insert_stager::InsertStager;
+use super::label::claim_label;
+use super::truncate::truncate;
+use crate::context::StatementContext;
+use crate::read;
+use crate::read::{AttemptResult, ColumnBindings, QueryPurpose};
+
+pub const REFUSING_NEW_KEYS: &str = "partial_update_new_key_behavior = ERROR";
+
+/// Returns the number of rows supplied.
+pub async fn insert(context: &mut StatementContext<'_>, insert: &Insert) -> AttemptResult<u64> {
+    let (table, shape) = target_of(context, insert)?;
+    if let Some(label) = &insert.label {
+        freshet_load::check_label(label)?;
+        let claim = claim_label(context.cluster, table.database, label, WriteId::random());
+        claim.await.map_err(|refusal| refusal.error)?;
+    }
+
+    // The rows are computed from the table as it was before an overwrite replaced anything.
+    let before = context.state.clone();
+    let partitions = insert.partitions.as_deref();
+    if insert.overwrite {
+        truncate(context, &table, partitions).await?;
+    }
+    let table = context.state.table(table.id)?.clone();
+    let stager = InsertStager::new(context, &table, partitions, &shape);
+    let after = std::mem::replace(&mut context.state, before);
+    let count = match &insert.source {
+        InsertSource::Query(query) => {
+            let plan = read::bind(context, query, QueryPurpose::Write)?.add_to(&mut context.work);
+            stager.query(context, &plan).await?
+        }
+        InsertSource::Values(rows) => {
+            check_widths(insert, &shape, rows)?;
+            stager.values(context, rows).await?
+        }
+    };
+    context.state = after;
+
+    check_new_keys(context, &shape).await?;
+    if let Some(name) = &insert.label {
+        let write = context.work.writes[0].staged.id();
+        add_label(context, &table, name, write)?;
+    }
+    Ok(count)
+}
+
+/// Fills a table or a partition that this statement creates.
+pub async fn insert_planned(
+    context: &mut StatementContext<'_>,
+    table: &Arc<Table>,
+    columns: Option<&[String]>,
+    plan: &Plan,
+) -> Result<u64> {
+    let shape = Shape::new(table.target(), columns, false, context.now())?;
+    let stager = InsertStager::new(context, table, None, &shape);
+    stager.query(context, plan).await
+}
+
+pub(super) async fn explain(
+    context: &StatementContext<'_>,
+    insert: &Insert,
+) -> AttemptResult<Option<String>> {
+    let (table, shape) = target_of(context, insert)?;
+    let InsertSource::Query(query) = &insert.source else {
+        return Ok(None);
+    };
+    let plan = read::bind(context, query, QueryPurpose::Explain)?.plan;
+    let stager = InsertStager::new(context, &table, insert.partitions.as_deref(), &shape);
+    Ok(Some(plan.explain(Some(&|| stager.sink())).await?))
+}
+
+pub(super) fn dry_run(
+    context: &mut StatementContext<'_>,
+    insert: &Insert,
+) -> AttemptResult<ColumnBindings> {
+    let (table, shape) = target_of(context, insert)?;
+    table.select_partitions(insert.partitions.as_deref())?;
+    match &insert.source {
+        InsertSource::Query(query) => {
+            let (plan, columns) = dry_run_query(context, query)?;
+            shape.check_width(plan.columns().len(), "in the query")?;
+            Ok(columns)
+        }
+        InsertSource::Values(rows) => {
+            let mut columns = ColumnBindings::new();
+            for cell in rows.iter().flatten() {
+                if let Cell::Expr(value) = cell {
+                    let query = read::select([(**value).clone()], Vec::new(), None);
+                    columns.extend(dry_run_query(context, &query)?.1);
+                }
+            }
+            check_widths(insert, &shape, rows)?;
+            Ok(columns)
+        }
+    }
+}
+
+fn check_widths(insert: &Insert, shape: &Shape, rows: &[Vec<Cell>]) -> Result<()> {
+    for (index, row) in rows.iter().enumerate() {
+        // MySQL reads `VALUES ()` as a row of defaults.
+        if !row.is_empty() || insert.columns.is_some() {
+            shape.check_width(row.len(), format_args!("at row {}", index + 1))?;
+        }
+    }
+    Ok(())
+}
+
+fn target_of(context: &StatementContext<'_>, insert: &Insert) -> Result<(Arc<Table>, Shape)> {
+    let table = context.names().table(&insert.table, None)?.clone();
+    let partial = context.variables.enable_unique_key_partial_update;
+    let columns = insert.columns.as_deref();
+    let mut shape = Shape::new(table.target(), columns, partial, context.now())?;
+    // As in Doris, an INSERT that lists every column is an upsert.
+    if partial && context.variables.refuses_new_keys && shape.omits_visible_column() {
+        (context.state).require_version(ClusterVersion::V2, REFUSING_NEW_KEYS)?;
+        shape.refuse_new_keys();
+    }
+    Ok((table, shape))
+}
+
+/// Fails a partial update that has put a key which it cannot add.
+pub async fn check_new_keys(context: &StatementContext<'_>, shape: &Shape) -> Result<()> {
+    match shape.new_key_error() {
+        Some(error) if !all_keys_live(context).await? => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Whether the statement's writes only put keys that the transaction sees as live.
+async fn all_keys_live(context: &StatementContext<'_>) -> Result<bool> {
+    for write in &context.work.writes {
+        for tablet in write.fragments.keys().copied() {
+            let condition = Condition::KeysLive {
+                earlier: context.earlier.staged_in(tablet),
+            };
+            let is_new_partition = context.state.tablet(tablet).is_none();
+            if is_new_partition
+                || !write
+                    .check(context.cluster, &context.state, tablet, condition)
+                    .await?
+            {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
+}
+
+fn add_label(
+    context: &mut StatementContext<'_>,
+    table: &Table,
+    name: &str,
+    write: WriteId,
+) -> Result<()> {
+    let database = table.database;
+    if context
+        .earlier
+        .labels
+        .iter()
+        .any(|label| label.database == database && label.name == name)
+    {
+        bail!(
+            LabelUsed,
+            "Label [{name}] has already been used in this transaction"
+        );
+    }
+    let keep = context.cluster.settings.label_keep;
+    context.work.labels.push(Label {
+        database,
+        name: name.to_owned(),
+        write,
+        keep,
+    });
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Stages the rows of an INSERT, as one write or as one from each backend.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use freshet_api::backend::Batches;
+use freshet_client::write::Shape;
+use freshet_exec::distributed::{Sink, TaskReceipt};
+use freshet_meta::{Snapshot, Table};
+use freshet_planner::{Outflow, Plan};
+use freshet_syntax::Cell;
+use freshet_types::{Result, bail};
+use futures::TryStreamExt;
+
+use super::values;
+use super::writer::{CatalogPlacement, CatalogWriter, finish_write};
+use crate::context::StatementContext;
+use crate::read::AttemptResult;
+
+const VALUES_PER_BATCH: usize = 8192;
+
+pub struct InsertStager<'a> {
+    placement: CatalogPlacement,
+    partitions: Option<&'a [String]>,
+    shape: &'a Shape,
+    last_lsn: i64,
+    timeout: Duration,
+    based_on: Option<Snapshot>,
+}
+
+impl<'a> InsertStager<'a> {
+    pub fn new(
+        context: &StatementContext<'_>,
+        table: &Arc<Table>,
+        partitions: Option<&'a [String]>,
+        shape: &'a Shape,
+    ) -> Self {
+        Self {
+            placement: CatalogPlacement::of(context, table),
+            partitions,
+            shape,
+            last_lsn: context.work.last_lsn,
+            timeout: context.cluster.settings.limits.transaction_timeout,
+            based_on: shape.new_key_error().map(|_| context.snapshot.clone()),
+        }
+    }
+
+    pub async fn values(
+        self,
+        context: &mut StatementContext<'_>,
+        rows: &[Vec<Cell>],
+    ) -> AttemptResult<u64> {
+        let mut writer = self.writer()?;
+        for chunk in rows.chunks(VALUES_PER_BATCH) {
+            let columns = values::columns(context, self.shape, chunk).await?;
+            let filled = self.shape.fill(&columns, chunk.len())?;
+            writer.write(filled).await?;
+        }
+        finish_write(writer, &mut context.work, self.based_on).await?;
+        Ok(rows.len() as u64)
+    }
+
+    pub async fn query(self, context: &mut StatementContext<'_>, plan: &Plan) -> Result<u64> {
+        self.shape
+            .check_width(plan.columns().len(), "in the query")?;
+        let outflow = match self.placement.can_delegate() {
+            true => plan.execute_into(&|| self.sink()).await?,
+            false => Outflow::Rows(plan.execute().await?),
+        };
+        match outflow {
+            Outflow::Rows(batches) => self.rows(context, batches).await,
+            Outflow::Receipts(batches) => self.receipts(context, batches).await,
+        }
+    }
+
+    async fn rows(self, context: &mut StatementContext<'_>, mut batches: Batches) -> Result<u64> {
+        let mut writer = self.writer()?;
+        let mut count = 0;
+        while let Some(batch) = batches.try_next().await? {
+            let filled = self.shape.fill(batch.columns(), batch.num_rows())?;
+            writer.write(filled).await?;
+            count += batch.num_rows() as u64;
+        }
+        finish_write(writer, &mut context.work, self.based_on).await?;
+        Ok(count)
+    }
+
+    async fn receipts(
+        self,
+        context: &mut StatementContext<'_>,
+        mut batches: Batches,
+    ) -> Result<u64> {
+        let mut done = Vec::new();
+        while let Some(batch) = batches.try_next().await? {
+            for task in TaskReceipt::all_in(&batch)? {
+                done.push((task.task, task.tasks, task.rows));
+                let (work, based_on) = (&mut context.work, self.based_on.clone());
+                self.placement.adopt(task.receipt, work, based_on).await?;
+            }
+        }
+        done.sort_unstable();
+        let mut numbered = done.iter().enumerate();
+        if done.is_empty() || !numbered.all(|(n, (task, of, _))| (n, done.len()) == (*task, *of)) {
+            bail!(StageLost, "A backend did not account for its rows");
+        }
+        // LSNs must rise from write to write.
+        context.work.writes.sort_by_key(|write| write.last_lsn);
+        Ok(done.iter().map(|(.., rows)| rows).sum())
+    }
+
+    fn writer(&self) -> Result<CatalogWriter> {
+        let (placement, kind) = (self.placement.clone(), self.shape.write_kind());
+        placement.open(self.partitions, kind, self.timeout, self.last_lsn)
+    }
+
+    pub fn sink(&self) -> Result<Sink> {
+        let (placement, shape) = (&self.placement, self.shape.clone());
+        Ok(Sink {
+            commission: Arc::new(placement.delegate(self.partitions, shape, self.timeout)?),
+            last_lsn: self.last_lsn,
+        })
+    }
+}

@@ -1,0 +1,264 @@
+//! MERGE, as one outer join from the source to the target.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch};
+use arrow::compute::kernels::cmp::eq;
+use arrow::compute::{cast, filter_record_batch};
+use arrow::datatypes::DataType;
+use freshet_api::backend::WriteKind;
+use freshet_client::write::Shape;
+use freshet_syntax::{Cell, Merge, MergeAction, MergeClause, Source};
+use freshet_types::Result;
+use freshet_types::schema::TableSchema;
+use futures::TryStreamExt;
+use sqlparser::ast::helpers::attached_token::AttachedToken;
+use sqlparser::ast::{
+    BinaryOperator, CaseWhen, Expr, Ident, Join, JoinConstraint, JoinOperator, Query, TableFactor,
+    TableWithJoins, Value, VisitMut, VisitorMut,
+};
+
+use super::target::{MatchedRows, TargetTable, expression};
+use super::writer::{finish_write, open_writer};
+use crate::catalog::ROW_LSN;
+use crate::context::StatementContext;
+use crate::read;
+use crate::read::{AttemptResult, QueryPurpose};
+
+/// The query selects the number of the clause that applies, then the target row's identity and
+/// its keys, then the values that the clauses need.
+const IDENTITY: usize = 1;
+const KEYS: usize = 3;
+
+/// Returns the number of rows that a clause acted on.
+pub async fn merge(context: &mut StatementContext<'_>, merge: &Merge) -> AttemptResult<u64> {
+    let MergeQuery {
+        target,
+        query,
+        steps,
+    } = MergeQuery::new(context, merge)?;
+    let plan = read::bind(context, &query, QueryPurpose::Write)?.add_to(&mut context.work);
+    let mut writer = open_writer(context, &target.table, WriteKind::Rows)?;
+    let mut matched = MatchedRows::default();
+    let mut count = 0;
+    let mut batches = plan.execute().await?;
+    while let Some(batch) = batches.try_next().await? {
+        let clause_numbers = cast(batch.column(0), &DataType::Int64)?;
+        for (number, step) in (0..).zip(&steps) {
+            let rows = filter_record_batch(
+                &batch,
+                &eq(&clause_numbers, &Int64Array::new_scalar(number))?,
+            )?;
+            if step.is_matched {
+                matched.add_once(&rows.columns()[IDENTITY..], &target.table, "MERGE")?;
+            }
+            let written = match &step.puts {
+                Some((shape, positions)) => shape.fill(&pick(&rows, positions), rows.num_rows())?,
+                None => target.deletions(&rows, KEYS),
+            };
+            writer.write(written).await?;
+            count += rows.num_rows() as u64;
+        }
+    }
+    finish_write(writer, &mut context.work, Some(context.snapshot.clone())).await?;
+    Ok(count)
+}
+
+fn pick(batch: &RecordBatch, positions: &[usize]) -> Vec<ArrayRef> {
+    positions
+        .iter()
+        .map(|position| batch.column(*position).clone())
+        .collect()
+}
+
+pub struct MergeQuery {
+    target: TargetTable,
+    pub query: Box<Query>,
+    steps: Vec<MergeStep>,
+}
+
+/// What one clause does with its rows.
+struct MergeStep {
+    is_matched: bool,
+    /// The rows to put, and where the query has their columns. `None` deletes.
+    puts: Option<(Shape, Vec<usize>)>,
+}
+
+impl MergeQuery {
+    pub fn new(context: &StatementContext<'_>, merge: &Merge) -> Result<Self> {
+        let target = TargetTable::keyed(context, &merge.target, "MERGE")?;
+        let (schema, now) = (target.table.schema(), context.now());
+        let mut source_only = SourceQualifier::new(&merge.source, schema.clone())?;
+        let tests = merge
+            .clauses
+            .iter()
+            .map(|clause| test(clause, &target, &mut source_only));
+        let clause_number = case(tests.zip((0..).map(number)));
+
+        let mut selected = vec![clause_number.clone()];
+        selected.extend(target.identity());
+        selected.extend(schema.keys().iter().map(|key| target.column(&key.name)));
+        let mut steps = Vec::new();
+        for (index, clause) in merge.clauses.iter().enumerate() {
+            // A value that could fail is only computed for the rows of its own clause.
+            let mut select = |value: Expr| {
+                selected.push(match value {
+                    Expr::Identifier(_) | Expr::CompoundIdentifier(_) | Expr::Value(_) => value,
+                    _ => case([(
+                        binary(clause_number.clone(), BinaryOperator::Eq, number(index)),
+                        value,
+                    )]),
+                });
+                selected.len() - 1
+            };
+            let puts = match &clause.action {
+                MergeAction::Delete => None,
+                MergeAction::Update(assignments) => {
+                    let columns = schema
+                        .columns
+                        .iter()
+                        .zip(target.assigned(assignments, now)?);
+                    let values = columns
+                        .map(|(column, new)| new.unwrap_or_else(|| target.column(&column.name)));
+                    Some((target.whole_rows(now)?, values.map(select).collect()))
+                }
+                MergeAction::Insert { columns, values } => {
+                    let shape = Shape::new(target.table.target(), columns.as_deref(), false, now)?;
+                    shape.check_width(values.len(), "in MERGE")?;
+                    let position = |(input, cell): (usize, &Cell)| {
+                        select(source_only.qualify(expression(cell, shape.default_of(input))))
+                    };
+                    let positions = values.iter().enumerate().map(position).collect();
+                    Some((shape, positions))
+                }
+            };
+            steps.push(MergeStep {
+                is_matched: is_matched(clause),
+                puts,
+            });
+        }
+
+        let mut from = merge.source.clone();
+        from.joins.push(Join {
+            relation: target.factor.clone(),
+            global: false,
+            join_operator: JoinOperator::LeftOuter(JoinConstraint::On(merge.on.clone())),
+        });
+        Ok(Self {
+            query: read::select(selected, vec![from], None),
+            target,
+            steps,
+        })
+    }
+}
+
+fn is_matched(clause: &MergeClause) -> bool {
+    !matches!(clause.action, MergeAction::Insert { .. })
+}
+
+/// When a clause applies, unless an earlier one does.
+fn test(clause: &MergeClause, target: &TargetTable, source_only: &mut SourceQualifier) -> Expr {
+    let lsn = Box::new(target.column(ROW_LSN));
+    let (side, condition) = match is_matched(clause) {
+        true => (Expr::IsNotNull(lsn), clause.condition.clone()),
+        false => (
+            Expr::IsNull(lsn),
+            clause
+                .condition
+                .clone()
+                .map(|test| source_only.qualify(test)),
+        ),
+    };
+    match condition {
+        Some(condition) => binary(side, BinaryOperator::And, condition),
+        None => side,
+    }
+}
+
+fn number(value: usize) -> Expr {
+    Expr::value(Value::Number(value.to_string(), false))
+}
+
+fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
+    Expr::BinaryOp {
+        left: Box::new(left),
+        op,
+        right: Box::new(Expr::Nested(Box::new(right))),
+    }
+}
+
+fn case(branches: impl IntoIterator<Item = (Expr, Expr)>) -> Expr {
+    let conditions = branches
+        .into_iter()
+        .map(|(condition, result)| CaseWhen { condition, result });
+    Expr::Case {
+        case_token: AttachedToken::empty(),
+        end_token: AttachedToken::empty(),
+        operand: None,
+        conditions: conditions.collect(),
+        else_result: None,
+    }
+}
+
+/// A NOT MATCHED clause has no target row, so a bare column name in it is the source's.
+struct SourceQualifier {
+    /// `None` if the source is a join, whose columns have no one qualifier.
+    qualifier: Option<Ident>,
+    /// Only names that the target has too are ambiguous.
+    target: Arc<TableSchema>,
+    subquery_depth: usize,
+}
+
+impl SourceQualifier {
+    fn new(source: &TableWithJoins, target: Arc<TableSchema>) -> Result<Self> {
+        let qualifier = match (&source.relation, Source::of(&source.relation)?) {
+            _ if !source.joins.is_empty() => None,
+            (
+                TableFactor::Table {
+                    alias: Some(alias), ..
+                }
+                | TableFactor::Derived {
+                    alias: Some(alias), ..
+                },
+                _,
+            ) => Some(alias.name.clone()),
+            (_, Some(Source::Table { name, .. })) => Some(Ident::with_quote('`', name.name)),
+            _ => None,
+        };
+        Ok(Self {
+            qualifier,
+            target,
+            subquery_depth: 0,
+        })
+    }
+
+    fn qualify(&mut self, mut value: Expr) -> Expr {
+        let ControlFlow::Continue(()) = VisitMut::visit(&mut value, self);
+        value
+    }
+}
+
+impl VisitorMut for SourceQualifier {
+    type Break = std::convert::Infallible;
+
+    fn pre_visit_query(&mut self, _: &mut Query) -> ControlFlow<Self::Break> {
+        self.subquery_depth += 1;
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<Self::Break> {
+        self.subquery_depth -= 1;
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, value: &mut Expr) -> ControlFlow<Self::Break> {
+        if let (Expr::Identifier(name), Some(qualifier), 0) =
+            (&*value, &self.qualifier, self.subquery_depth)
+            && self.target.position_of_name(&name.value).is_some()
+        {
+            *value = Expr::CompoundIdentifier(vec![qualifier.clone(), name.clone()]);
+        }
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,72 @@
+//! Statements that change rows. Each ends in a staged write; the session commits it.
+
+mod insert;
+mod insert_stager;
+mod label;
+mod merge;
+mod target;
+mod truncate;
+mod update_delete;
+mod values;
+mod writer;
+
+use freshet_planner::Plan;
+use freshet_syntax::Statement;
+use freshet_types::{Result, bail};
+
+use sqlparser::ast::Query;
+
+pub use self::insert::{REFUSING_NEW_KEYS, check_new_keys, insert, insert_planned};
+pub use self::label::{check_label_unused, claim_label};
+pub use self::merge::merge;
+pub use self::truncate::{drop_partition, names_and_bounds, truncate};
+pub use self::update_delete::{delete, update};
+pub use self::writer::{CatalogPlacement, finish_write};
+
+use crate::context::StatementContext;
+use crate::read;
+use crate::read::{AttemptResult, ColumnBindings, QueryPurpose};
+
+/// The plan of the query that feeds a write, for EXPLAIN. A list of values has none.
+pub async fn explain(
+    context: &StatementContext<'_>,
+    statement: &Statement,
+) -> AttemptResult<Option<String>> {
+    if let Statement::Insert(insert) = statement {
+        return insert::explain(context, insert).await;
+    }
+    let query = query_of(context, statement)?;
+    let plan = read::bind(context, &query, QueryPurpose::Explain)?.plan;
+    Ok(Some(plan.explain(None).await?))
+}
+
+/// Checks a write as far as can be done without running it. It adds what the write would consume to
+/// the context's work, and returns where each column name was found.
+pub fn dry_run(
+    context: &mut StatementContext<'_>,
+    statement: &Statement,
+) -> AttemptResult<ColumnBindings> {
+    if let Statement::Insert(insert) = statement {
+        return insert::dry_run(context, insert);
+    }
+    let query = query_of(context, statement)?;
+    Ok(dry_run_query(context, &query)?.1)
+}
+
+fn dry_run_query(
+    context: &mut StatementContext<'_>,
+    query: &Query,
+) -> AttemptResult<(Plan, ColumnBindings)> {
+    let mut bound = read::bind(context, query, QueryPurpose::DryRun)?;
+    let columns = std::mem::take(&mut bound.columns);
+    Ok((bound.add_to(&mut context.work), columns))
+}
+
+fn query_of(context: &StatementContext<'_>, statement: &Statement) -> Result<Box<Query>> {
+    Ok(match statement {
+        Statement::Update(update) => update_delete::update_query(context, update)?.1,
+        Statement::Delete(delete) => update_delete::delete_query(context, delete)?.1,
+        Statement::Merge(merge) => merge::MergeQuery::new(context, merge)?.query,
+        _ => bail!(Unsupported, "EXPLAIN is not supported for this statement"),
+    })
+}

@@ -1,0 +1,91 @@
+//! Removing a partition's rows all at once: TRUNCATE, INSERT OVERWRITE and DROP PARTITION.
+
+use std::sync::Arc;
+
+use freshet_meta::{Change, OnTruncate, Partition, RetiredPartition, Table};
+use freshet_types::Result;
+use freshet_types::partition::Bounds;
+
+use crate::context::StatementContext;
+
+/// Puts new, empty partitions in the place of those named, or of all.
+pub async fn truncate(
+    context: &mut StatementContext<'_>,
+    table: &Table,
+    names: Option<&[String]>,
+) -> Result<()> {
+    let old = table.select_partitions(names)?;
+    let partitions = context
+        .cluster
+        .place(&table.definition, names_and_bounds(&old))
+        .await?;
+    let tablets = old.iter().flat_map(|partition| &partition.tablets);
+    context.work.overwritten.extend(tablets);
+    warn_streams(context, table)?;
+    let after_lsn = reserve_lsns(context, table, &old);
+    context.change(Change::ReplacePartitions {
+        table: table.id,
+        partitions,
+        after_lsn,
+    })
+}
+
+pub fn drop_partition(
+    context: &mut StatementContext<'_>,
+    table: &Table,
+    name: &str,
+    recycles: bool,
+) -> Result<Change> {
+    let old = table.partition(name)?;
+    warn_streams(context, table)?;
+    Ok(Change::DropPartition {
+        table: table.id,
+        name: name.to_owned(),
+        after_lsn: reserve_lsns(context, table, std::slice::from_ref(old)),
+        recycles,
+    })
+}
+
+/// Sets LSNs aside for the deletes, so that they come before the rows that an overwrite writes.
+fn reserve_lsns(
+    context: &mut StatementContext<'_>,
+    table: &Table,
+    old: &[Arc<Partition>],
+) -> Option<i64> {
+    context.state.records_removals(table).then(|| {
+        let after = context.work.last_lsn;
+        let counts = old
+            .iter()
+            .map(|partition| RetiredPartition::lsn_count(partition));
+        context.work.last_lsn += counts.sum::<i64>();
+        after
+    })
+}
+
+/// Names the streams that will give no deletes for the rows.
+fn warn_streams(context: &mut StatementContext<'_>, table: &Table) -> Result<()> {
+    let streams = context.state.streams_on(table.id);
+    let blind = streams.filter_map(|stream| match stream.on_truncate() {
+        OnTruncate::Delete => None,
+        OnTruncate::Ignore => Some((stream, "")),
+        OnTruncate::Stale => Some((stream, " (now stale)")),
+    });
+    let Some(streams) = context.visible().list_streams(blind)? else {
+        return Ok(());
+    };
+    let warning = format!(
+        "Rows were removed from table '{}' with no DELETE rows for its streams: {streams}",
+        table.name
+    );
+    if !context.warnings.contains(&warning) {
+        context.warnings.push(warning);
+    }
+    Ok(())
+}
+
+pub fn names_and_bounds(partitions: &[Arc<Partition>]) -> Vec<(String, Bounds)> {
+    partitions
+        .iter()
+        .map(|partition| (partition.name.clone(), partition.bounds.clone()))
+        .collect()
+}

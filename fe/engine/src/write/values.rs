@@ -1,0 +1,88 @@
+//! The rows of `INSERT ... VALUES`, as columns of text. Literals never meet the query planner.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringBuilder};
+use freshet_client::write::Shape;
+use freshet_syntax::Cell;
+use freshet_types::value::to_text;
+use futures::TryStreamExt;
+
+use crate::context::StatementContext;
+use crate::read;
+use crate::read::{AttemptResult, QueryPurpose};
+
+/// How many expressions one query evaluates. Planning a wider one costs more for each.
+const EXPRESSIONS_PER_QUERY: usize = 128;
+
+pub async fn columns(
+    context: &mut StatementContext<'_>,
+    shape: &Shape,
+    rows: &[Vec<Cell>],
+) -> AttemptResult<Vec<ArrayRef>> {
+    let mut computed = evaluate(context, shape, rows).await?.into_iter();
+    let mut builders: Vec<_> = (0..shape.width())
+        .map(|_| StringBuilder::with_capacity(rows.len(), 0))
+        .collect();
+    for row in rows {
+        for (input, builder) in builders.iter_mut().enumerate() {
+            match row.get(input).unwrap_or(&Cell::Default) {
+                Cell::Number(text) if !is_respelled(text, shape, input) => {
+                    builder.append_value(text)
+                }
+                Cell::Null => builder.append_null(),
+                Cell::Default => builder.append_option(shape.default_of(input)),
+                Cell::Bool(value) => builder.append_value(if *value { "1" } else { "0" }),
+                Cell::Text(text) => builder.append_value(text),
+                Cell::Number(_) | Cell::Expr(_) => {
+                    builder.append_option(computed.next().expect("each was evaluated"))
+                }
+            }
+        }
+    }
+    Ok(builders
+        .iter_mut()
+        .map(|builder| Arc::new(builder.finish()) as ArrayRef)
+        .collect())
+}
+
+/// Whether a number goes into a text column, and is not written as it is shown: `1.5e0`, `007`.
+fn is_respelled(number: &str, shape: &Shape, input: usize) -> bool {
+    shape.takes_text(input)
+        && (number.contains(['e', 'E'])
+            || matches!(
+                number.trim_start_matches('-').as_bytes(),
+                [b'.', ..] | [b'0', b'0'..=b'9', ..] | [.., b'.']
+            ))
+}
+
+/// The value of each cell that is an expression or a respelled number, in order.
+async fn evaluate(
+    context: &mut StatementContext<'_>,
+    shape: &Shape,
+    rows: &[Vec<Cell>],
+) -> AttemptResult<Vec<Option<String>>> {
+    let mut expressions = Vec::new();
+    for (input, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
+        if matches!(cell, Cell::Expr(_))
+            || matches!(cell, Cell::Number(text) if is_respelled(text, shape, input))
+        {
+            expressions.push(cell);
+        }
+    }
+    let mut texts = Vec::new();
+    for chunk in expressions.chunks(EXPRESSIONS_PER_QUERY) {
+        let values = chunk.iter().flat_map(|&cell| cell.clone().into_expr());
+        let query = read::select(values, Vec::new(), None);
+        let mut batches = read::bind(context, &query, QueryPurpose::Write)?
+            .add_to(&mut context.work)
+            .execute()
+            .await?;
+        while let Some(batch) = batches.try_next().await? {
+            for column in batch.columns() {
+                texts.extend(to_text(column)?.iter().map(|text| text.map(str::to_owned)));
+            }
+        }
+    }
+    Ok(texts)
+}

@@ -1,0 +1,214 @@
+//! Opening a write from the catalog, here or on a backend, and adding it to a transaction.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use freshet_api::backend::{Backend, Write, WriteKind};
+use freshet_api::frontend::Destination;
+use freshet_client::write::{Commission, Placement, Receipt, Sealed, Shape, Staged, TableWriter};
+use freshet_cluster::{ClusterManager, partitions_holding, write_destination, write_layout};
+use freshet_meta::{Change, Partition, Snapshot, State, Table};
+use freshet_types::partition::Tuple;
+use freshet_types::{BackendId, Result, TableId, TabletId, Tso, WriteId};
+use itertools::Itertools;
+
+use crate::context::StatementContext;
+use crate::transaction::{PendingWrite, Transaction};
+
+pub type CatalogWriter = TableWriter<CatalogPlacement>;
+
+/// One table, as a write finds it in the catalog.
+#[derive(Clone)]
+pub struct CatalogPlacement {
+    cluster: Arc<ClusterManager>,
+    snapshot: Snapshot,
+    table: Arc<Table>,
+    /// The state that the write began with, and then each in which it found more partitions.
+    states: Vec<Arc<State>>,
+    /// Set for a table that has not been committed, whose new partitions must go with it.
+    private_changes: Option<Vec<Change>>,
+}
+
+impl CatalogPlacement {
+    /// `state` is the snapshot's, with any changes that have not been committed.
+    pub fn new(
+        cluster: &Arc<ClusterManager>,
+        snapshot: &Snapshot,
+        state: &Arc<State>,
+        table: &Arc<Table>,
+    ) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            snapshot: snapshot.clone(),
+            table: table.clone(),
+            states: vec![state.clone()],
+            private_changes: snapshot.state.table(table.id).is_err().then(Vec::new),
+        }
+    }
+
+    pub fn of(context: &StatementContext<'_>, table: &Arc<Table>) -> Self {
+        Self::new(context.cluster, &context.snapshot, &context.state, table)
+    }
+
+    /// A writer on this node. With `partitions`, it takes rows for those alone.
+    pub fn open(
+        self,
+        partitions: Option<&[String]>,
+        kind: WriteKind,
+        timeout: Duration,
+        last_lsn: i64,
+    ) -> Result<CatalogWriter> {
+        let write = Write {
+            id: WriteId::random(),
+            deadline: self.deadline(timeout),
+            schema: self.table.schema().clone(),
+            kind,
+        };
+        let (target, allowed) = (
+            self.table.target(),
+            self.table.select_partitions(partitions)?,
+        );
+        let is_confined = partitions.is_some();
+        Ok(TableWriter::new(
+            target,
+            write,
+            self,
+            allowed,
+            is_confined,
+            last_lsn,
+        ))
+    }
+
+    /// Whether a backend could get every partition that a row may need.
+    pub fn can_delegate(&self) -> bool {
+        self.private_changes.is_none() || !self.table.definition.partitioning.is_automatic()
+    }
+
+    /// The same write for a backend to do. `self` must be kept until its receipts are adopted.
+    pub fn delegate(
+        &self,
+        partitions: Option<&[String]>,
+        shape: Shape,
+        timeout: Duration,
+    ) -> Result<Commission> {
+        Ok(Commission {
+            shape,
+            deadline: self.deadline(timeout),
+            layout: write_layout(&self.states[0], self.table.select_partitions(partitions)?),
+            is_confined: partitions.is_some(),
+            is_table_new: self.private_changes.is_some(),
+        })
+    }
+
+    /// Adds to `work` a write that a backend has staged. `based_on` is as in [`finish_write`].
+    pub async fn adopt(
+        &self,
+        receipt: Receipt,
+        work: &mut Transaction,
+        based_on: Option<Snapshot>,
+    ) -> Result<()> {
+        // The writer may have found partitions on a backend that has only just joined.
+        let state = self.cluster.snapshot().await?.state;
+        let backends = receipt.backends.into_iter();
+        let backends = backends.filter(|id| state.backend(*id).is_some());
+        let backends = backends.map(|id| self.cluster.backends.connect(&state, id));
+        let sealed = Sealed {
+            staged: Staged::adopt(receipt.write, backends.try_collect()?),
+            deadline: receipt.deadline,
+            shares: receipt.shares,
+            last_lsn: receipt.last_lsn,
+        };
+        add_write(work, sealed, self.table.id, &self.snapshot, based_on);
+        Ok(())
+    }
+
+    fn deadline(&self, timeout: Duration) -> Tso {
+        let now = self.states[0].last_tso().max(self.cluster.meta.now());
+        now.plus(timeout)
+    }
+}
+
+pub fn open_writer(
+    context: &StatementContext<'_>,
+    table: &Arc<Table>,
+    kind: WriteKind,
+) -> Result<CatalogWriter> {
+    let placement = CatalogPlacement::of(context, table);
+    let timeout = context.cluster.settings.limits.transaction_timeout;
+    placement.open(None, kind, timeout, context.work.last_lsn)
+}
+
+/// Waits until the write is durable, and adds it to `work`. With `based_on`, it commits only if no
+/// one else has changed its rows since that snapshot.
+pub async fn finish_write(
+    writer: CatalogWriter,
+    work: &mut Transaction,
+    based_on: Option<Snapshot>,
+) -> Result<()> {
+    let (sealed, placement) = writer.seal().await?;
+    let table = placement.table.id;
+    add_write(work, sealed, table, &placement.snapshot, based_on);
+    work.changes
+        .extend(placement.private_changes.into_iter().flatten());
+    Ok(())
+}
+
+fn add_write(
+    work: &mut Transaction,
+    sealed: Sealed,
+    table: TableId,
+    began: &Snapshot,
+    based_on: Option<Snapshot>,
+) {
+    work.last_lsn = work.last_lsn.max(sealed.last_lsn);
+    work.writes.push(PendingWrite {
+        staged: sealed.staged,
+        deadline: sealed.deadline,
+        last_lsn: sealed.last_lsn,
+        table,
+        fragments: sealed.shares,
+        _began: began.clone(),
+        based_on,
+    });
+}
+
+#[async_trait]
+impl Placement for CatalogPlacement {
+    fn destination(&self, id: TabletId) -> Destination {
+        let mut states = self.states.iter();
+        let tablet = states.find_map(|state| state.tablet(id));
+        write_destination(tablet.expect("a partition's tablets exist"))
+    }
+
+    fn connect(&self, backend: BackendId) -> Result<Arc<dyn Backend>> {
+        let mut states = self.states.iter();
+        let state = states.rfind(|state| state.backend(backend).is_some());
+        let state = state.expect("a replica's backend is in its tablet's state");
+        self.cluster.backends.connect(state, backend)
+    }
+
+    async fn partitions_for(&mut self, tuples: &BTreeSet<Tuple>) -> Result<Vec<Arc<Partition>>> {
+        let id = self.table.id;
+        let mut state = self.states[self.states.len() - 1].clone();
+        let found = match &mut self.private_changes {
+            None => {
+                let found;
+                (state, found) = self.cluster.find_or_create_partitions(id, tuples).await?;
+                found
+            }
+            Some(changes) => {
+                let added = self
+                    .cluster
+                    .plan_auto_partitions(state.table(id)?, tuples)
+                    .await?;
+                state = Arc::new(state.with_changes(added.as_slice())?);
+                changes.extend(added);
+                partitions_holding(state.table(id)?, tuples)
+            }
+        };
+        self.states.push(state);
+        Ok(found)
+    }
+}

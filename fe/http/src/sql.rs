@@ -1,0 +1,185 @@
+//! One SQL statement over HTTP, which is how connectors read and change a table's schema.
+//!
+//! Each request has a session of its own, under the caller's account. The reply is built in memory.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Json;
+use axum::extract::{ConnectInfo, FromRequest, Path, Request, State};
+use axum::response::Response;
+use freshet_api::backend::Batches;
+use freshet_engine::{
+    AccountPrivileges, ClientFiles, ClientLogin, Engine, ProcessKind, Session, StatementRequest,
+    StatementResult, StreamLoader,
+};
+use freshet_env::execution::Execution;
+use freshet_env::http;
+use freshet_syntax::{Parameters, Statement};
+use freshet_types::schema::{ColumnType, ResultColumn};
+use freshet_types::value::TextFormatter;
+use freshet_types::{Error, Result, bail, error};
+use futures::TryStreamExt;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::task::block_in_place;
+
+use crate::reply::{reply, type_name};
+
+/// Doris's names for the catalog that holds its own tables.
+const CATALOGS: [&str; 2] = ["default_cluster", "internal"];
+/// The memory that a result may take.
+const RESULT_BYTES_MAX: usize = 32 << 20;
+
+#[derive(Deserialize)]
+struct SqlRequestBody {
+    stmt: String,
+}
+
+/// Stops a statement whose client has left.
+struct StopOnDrop(Execution);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.stop(Error::interrupted());
+    }
+}
+
+pub async fn serve(
+    State(loader): State<Arc<StreamLoader>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Path((catalog, database)): Path<(String, String)>,
+    request: Request,
+) -> Response {
+    let engine = loader.0.clone();
+    let answer = async {
+        let (user, password) = http::credentials(request.headers())?;
+        let privileges = AccountPrivileges::log_in(
+            &engine.cluster.snapshot().await?.state,
+            &user,
+            &password,
+            peer.ip(),
+        )?;
+        // This insists on the JSON content type. A page on another site cannot make a browser send
+        // that, so it cannot borrow the login that the browser keeps for the console.
+        let Json(SqlRequestBody { stmt }) =
+            Json::from_request(request, &()).await.map_err(|cause| {
+                error!(
+                    Invalid,
+                    r#"The body must be JSON such as {{"stmt": "SELECT 1"}}: {cause}"#
+                )
+            })?;
+        if !CATALOGS.contains(&catalog.as_str()) {
+            bail!(Unsupported, "Unknown catalog '{catalog}'");
+        }
+        let login = ClientLogin {
+            connection_id: engine.processes.next_id().await?,
+            user,
+            database: Some(database),
+            peer,
+            cipher: None,
+        };
+        let identity = privileges.account().identity();
+        let session = Session::open(engine.clone(), &login, identity).await?;
+        let stop = StopOnDrop(Execution::start());
+        // The server drops this future if the client hangs up. A task sees a commit through.
+        tokio::spawn(run(engine, session, login, stmt, stop.0.clone())).await?
+    };
+    reply(answer.await)
+}
+
+async fn run(
+    engine: Arc<Engine>,
+    mut session: Session,
+    login: ClientLogin,
+    sql: String,
+    execution: Execution,
+) -> Result<Value> {
+    let started = Instant::now();
+    let _listed =
+        engine
+            .processes
+            .local
+            .add_running(ProcessKind::Connection, &login, &sql, &execution);
+    block_in_place(|| check_stands_alone(&sql, &engine))?;
+    let request = StatementRequest {
+        sql: &sql,
+        binding: None,
+        execution: execution.clone(),
+        files: ClientFiles::default(),
+    };
+    let mut data = match session.execute(request).await? {
+        StatementResult::Done { .. } => json!({"type": "exec_status", "status": {}}),
+        StatementResult::Rows { columns, batches } => {
+            let rows = execution.run(collect_rows(&columns, batches)).await??;
+            let meta: Value = columns.iter().map(describe).collect();
+            json!({"type": "result_set", "meta": meta, "data": rows})
+        }
+    };
+    data["time"] = json!(started.elapsed().as_millis() as u64);
+    Ok(data)
+}
+
+/// Refuses a statement whose effect would end with the request, or that needs more of its client.
+fn check_stands_alone(sql: &str, engine: &Engine) -> Result<()> {
+    use Statement::*;
+    let statement = freshet_syntax::parse(
+        sql,
+        Parameters::NONE,
+        engine.cluster.settings.limits.nesting_max,
+    )?;
+    if let Begin | Commit | Rollback | Set(_) | Use { .. } | QueryForUpdate(_) | LoadData(_) =
+        statement
+    {
+        bail!(
+            Unsupported,
+            "Transactions, SET, USE, FOR UPDATE and LOAD DATA need a MySQL connection, since each \
+             HTTP request has a session of its own"
+        );
+    }
+    Ok(())
+}
+
+fn describe(column: &ResultColumn) -> Value {
+    let declared = column.declared.or(ColumnType::holding(&column.data_type));
+    json!({"name": column.name, "type": declared.map_or("NULL".into(), type_name)})
+}
+
+/// Integers and floats are numbers. All else is text, so that a decimal keeps its digits.
+async fn collect_rows(columns: &[ResultColumn], mut batches: Batches) -> Result<Vec<Vec<Value>>> {
+    let (mut rows, mut bytes) = (Vec::new(), 0);
+    while let Some(batch) = batches.try_next().await? {
+        let first = rows.len();
+        rows.resize(first + batch.num_rows(), Vec::new());
+        for (values, column) in batch.columns().iter().zip(columns) {
+            let (formatter, nulls) = (
+                TextFormatter::new(values, column.declared)?,
+                values.logical_nulls(),
+            );
+            let is_number = values.data_type().is_integer() || values.data_type().is_floating();
+            for (index, row) in rows[first..].iter_mut().enumerate() {
+                let mut text = String::new();
+                let is_null = nulls.as_ref().is_some_and(|nulls| nulls.is_null(index));
+                if !is_null {
+                    formatter.write(index, &mut text);
+                }
+                bytes += size_of::<Value>() + text.len();
+                if bytes > RESULT_BYTES_MAX {
+                    bail!(
+                        LimitExceeded,
+                        "The result is past the limit of {} MiB for HTTP; add a LIMIT, or use a \
+                         MySQL connection",
+                        RESULT_BYTES_MAX >> 20
+                    );
+                }
+                row.push(match is_number.then(|| text.parse().ok()).flatten() {
+                    _ if is_null => Value::Null,
+                    Some(number) => Value::Number(number),
+                    None => Value::String(text),
+                });
+            }
+        }
+    }
+    Ok(rows)
+}
