@@ -20,9 +20,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use freshet_api::backend::{Compaction, Health};
+use freshet_api::backend::{CompactionRequest, ReplicaHealth};
 use freshet_env::memory;
-use freshet_types::{ColumnId, Result, Window, bail};
+use freshet_types::{ColumnId, Result, TsoRange, bail};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::sync::CancellationToken;
 
@@ -99,7 +99,7 @@ impl Storage {
 
     /// Compacts the requested tablets in full. Dropping the future stops the work, but keeps the
     /// results of the tasks that are complete.
-    pub async fn compact_now(self: &Arc<Self>, request: Compaction) -> Result<()> {
+    pub async fn compact_now(self: &Arc<Self>, request: CompactionRequest) -> Result<()> {
         self.wait_for_feed(request.after).await?;
         self.raise_horizon(request.oldest_snapshot);
         self.run_blocking(Self::checkpoint).await?;
@@ -109,7 +109,7 @@ impl Storage {
         let compact = |tablet: Arc<Tablet>| {
             let stop = stop.clone();
             self.run_blocking(move |storage| match tablet.health() {
-                Health::Damaged(cause) => Err(cause),
+                ReplicaHealth::Damaged(cause) => Err(cause),
                 _ => storage
                     .compact(&tablet, CompactionMode::Manual, &stop)
                     .map(drop),
@@ -132,7 +132,7 @@ impl Storage {
             CompactionMode::Background => tablet.compacting.try_lock(),
             CompactionMode::Manual => Some(tablet.compacting.lock()),
         };
-        if compacting.is_none() || matches!(tablet.health(), Health::Damaged(_)) {
+        if compacting.is_none() || matches!(tablet.health(), ReplicaHealth::Damaged(_)) {
             return Ok(false);
         }
         let (state, tasks) = self.plan(tablet, mode);
@@ -204,9 +204,9 @@ impl Storage {
                 CompactionOutput::Parts(parts, copies)
             }
             CompactionInputs::Runs(runs) => {
-                let kept = Window {
+                let kept = TsoRange {
                     after: state.purged_through,
-                    ..Window::ALL
+                    ..TsoRange::ALL
                 };
                 let copies = rewriter.records(&runs, kept)?;
                 CompactionOutput::Runs(runs, copies)

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use freshet_api::backend::Health;
+use freshet_api::backend::ReplicaHealth;
 use freshet_types::Result;
 
 use crate::segment::Segment;
@@ -19,7 +19,7 @@ impl Storage {
     /// until the next checkpoint.
     pub fn repack(&self, tablet: &Tablet) -> Result<()> {
         let (compacting, state) = (tablet.compacting.try_lock(), tablet.state());
-        let is_damaged = matches!(tablet.health(), Health::Damaged(_));
+        let is_damaged = matches!(tablet.health(), ReplicaHealth::Damaged(_));
         if compacting.is_none() || is_damaged || state.dropped.is_some() {
             return Ok(());
         }

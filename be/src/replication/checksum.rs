@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::row::{RowConverter, SortField};
-use freshet_api::backend::{Audit, Digest, Scan, ScanColumn, Source, Sum};
-use freshet_types::{Result, Window};
+use freshet_api::backend::{
+    ChecksumRequest, CountAndHash, ReplicaChecksum, ScanColumn, ScanRequest, ScanSource,
+};
+use freshet_types::{Result, TsoRange};
 use futures::TryStreamExt;
 use tokio::task::spawn_blocking;
 use xxhash_rust::xxh3::xxh3_64;
@@ -19,8 +21,8 @@ use crate::tablet::TabletState;
 pub async fn replica_checksum(
     storage: &Arc<Storage>,
     state: Arc<TabletState>,
-    request: Audit,
-) -> Result<Digest> {
+    request: ChecksumRequest,
+) -> Result<ReplicaChecksum> {
     for file in state.files().cloned().collect::<Vec<_>>() {
         spawn_blocking(move || file.verify()).await??;
     }
@@ -35,7 +37,7 @@ pub async fn replica_checksum(
         .chain([ScanColumn::Op]);
     let (row, record) = (row().collect(), record.collect());
     let sum = |source, columns| {
-        let tablet_scan = Scan {
+        let tablet_scan = ScanRequest {
             tablet: request.tablet,
             version: request.version,
             schema: Arc::clone(&request.schema),
@@ -45,21 +47,25 @@ pub async fn replica_checksum(
         };
         sum(storage, Arc::clone(&state), tablet_scan)
     };
-    let kept = Window {
+    let kept = TsoRange {
         after: request.records_after,
-        ..Window::ALL
+        ..TsoRange::ALL
     };
-    Ok(Digest {
-        rows: sum(Source::Rows { staged: Vec::new() }, row).await?,
-        records: sum(Source::Records(kept), record).await?,
+    Ok(ReplicaChecksum {
+        rows: sum(ScanSource::Rows { staged: Vec::new() }, row).await?,
+        records: sum(ScanSource::Records(kept), record).await?,
     })
 }
 
 /// Counts and hashes the rows of a scan. The rows' hashes are added up, so the result ignores the
 /// order of the rows but still notices duplicates.
-async fn sum(storage: &Arc<Storage>, state: Arc<TabletState>, tablet_scan: Scan) -> Result<Sum> {
+async fn sum(
+    storage: &Arc<Storage>,
+    state: Arc<TabletState>,
+    tablet_scan: ScanRequest,
+) -> Result<CountAndHash> {
     let mut batches = scan(storage, state, tablet_scan, Vec::new()).await?;
-    let mut sum = Sum::default();
+    let mut sum = CountAndHash::default();
     while let Some(batch) = batches.try_next().await? {
         sum.count += batch.num_rows() as u64;
         let hash = spawn_blocking(move || hash_rows(&batch)).await??;

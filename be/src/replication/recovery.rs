@@ -12,9 +12,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_api::backend::{Backend, Lack, PreparedShare};
+use freshet_api::backend::{Backend, MissingData, PreparedFragment};
 use freshet_api::frontend::{BackendAddress, Frontend};
-use freshet_client::failover::{Replicas, ask_any};
+use freshet_client::failover::{ReplicaBackends, ask_any};
 use freshet_types::{BackendId, Result, TabletId, Tso, WriteId, bail, error};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
@@ -56,7 +56,7 @@ pub struct ReplicaRecovery<'a> {
 }
 
 /// The other backends that have a replica of a tablet, and the tablet's latest version.
-struct TabletPeers(Replicas, Tso);
+struct TabletPeers(ReplicaBackends, Tso);
 
 impl<'a> ReplicaRecovery<'a> {
     pub fn new(
@@ -93,7 +93,7 @@ impl<'a> ReplicaRecovery<'a> {
                 .await
                 .expect("the storage holds the sender");
             let fragments = wanted.borrow_and_update().clone();
-            let fetch_prepared = |fragment: PreparedShare| async move {
+            let fetch_prepared = |fragment: PreparedFragment| async move {
                 if let Err(cause) = self.fetch_prepared(fragment).await {
                     tracing::debug!("prepared write {} was not fetched: {cause}", fragment.write);
                 }
@@ -104,8 +104,8 @@ impl<'a> ReplicaRecovery<'a> {
         }
     }
 
-    async fn fetch_prepared(&self, fragment: PreparedShare) -> Result<()> {
-        let PreparedShare {
+    async fn fetch_prepared(&self, fragment: PreparedFragment) -> Result<()> {
+        let PreparedFragment {
             write,
             tablet,
             deadline,
@@ -122,7 +122,8 @@ impl<'a> ReplicaRecovery<'a> {
             return Ok(());
         };
         let incoming =
-            request_transfer::<PackedFragments>(tablet, peers, Lack::Writes(vec![write])).await?;
+            request_transfer::<PackedFragments>(tablet, peers, MissingData::Writes(vec![write]))
+                .await?;
         let fragments = incoming.into_fragments(tablet, segments).await?;
         let adopt = move |storage: &Arc<Storage>| {
             storage.segments.sync()?;
@@ -201,7 +202,7 @@ impl<'a> ReplicaRecovery<'a> {
             return Ok(true);
         };
         let Ok(incoming) =
-            request_transfer::<PackedFragments>(id, peers, Lack::Writes(missing)).await
+            request_transfer::<PackedFragments>(id, peers, MissingData::Writes(missing)).await
         else {
             return Ok(false);
         };
@@ -263,7 +264,7 @@ impl<'a> ReplicaRecovery<'a> {
             bail!(Unavailable, "it has no other replica");
         }
         self.storage.segments.disk.check_free_space()?;
-        let request = Lack::Version(version.unwrap_or(latest).max(tablet.state().version));
+        let request = MissingData::Version(version.unwrap_or(latest).max(tablet.state().version));
         request_transfer(tablet.id(), peers, request)
             .await
             .map(Some)
@@ -303,8 +304,8 @@ impl<'a> ReplicaRecovery<'a> {
 /// Asks the peers for a transfer until one of them starts to send it.
 async fn request_transfer<T: DeserializeOwned + Send + 'static>(
     tablet: TabletId,
-    peers: Replicas,
-    request: Lack,
+    peers: ReplicaBackends,
+    request: MissingData,
 ) -> Result<IncomingTransfer<T>> {
     let ask = |peer: Arc<dyn Backend>| {
         let request = request.clone();

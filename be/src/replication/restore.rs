@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use freshet_api::backend::Parcel;
+use freshet_api::backend::TabletTransfer;
 use freshet_types::{Result, TabletId, Tso, error};
 
 use super::transfer::IncomingTransfer;
@@ -16,7 +16,7 @@ impl Storage {
         self: &Arc<Self>,
         id: TabletId,
         since: Tso,
-        transfer: Parcel,
+        transfer: TabletTransfer,
     ) -> Result<()> {
         let tablet = self.assign(id, since);
         let tablet = tablet.ok_or_else(|| error!(Unavailable, "tablet {id} was dropped"))?;

@@ -3,8 +3,8 @@
 use std::slice;
 
 use arrow::array::RecordBatch;
-use freshet_api::backend::Cut;
-use freshet_types::{ColumnId, Result, Window};
+use freshet_api::backend::TabletSnapshot;
+use freshet_types::{ColumnId, Result, TsoRange};
 
 use crate::segment::{Segment, batch_bytes};
 use crate::storage::Storage;
@@ -17,9 +17,13 @@ impl Storage {
     /// Later rows only need to be marked as deleted. Later binlog records cannot be hidden that
     /// way, because records find their before-images by position. So the runs that reach past the
     /// version are rewritten.
-    pub fn state_for_snapshot(&self, state: &TabletState, snapshot: Cut) -> Result<TabletState> {
-        let kept = Window {
-            after: snapshot.cleaned,
+    pub fn state_for_snapshot(
+        &self,
+        state: &TabletState,
+        snapshot: TabletSnapshot,
+    ) -> Result<TabletState> {
+        let kept = TsoRange {
+            after: snapshot.purged,
             through: snapshot.version,
         };
         state.check_kept(kept)?;
@@ -55,7 +59,7 @@ impl Storage {
             parts: state.parts_at(snapshot.version)?,
             // Saving the restored tablet sorts these runs.
             new_records: records,
-            purged_through: snapshot.cleaned,
+            purged_through: snapshot.purged,
             ..TabletState::default()
         })
     }

@@ -10,8 +10,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use freshet_api::backend::{Lack, Parcel, WriteKind};
-use freshet_env::durable::Format;
+use freshet_api::backend::{MissingData, TabletTransfer, WriteKind};
+use freshet_env::durable::StoredFormat;
 use freshet_types::{Result, TabletId, Tso, WriteId, bail, error};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
@@ -24,7 +24,7 @@ use crate::storage::Storage;
 use crate::tablet::{FragmentsByWrite, TabletManifest, TabletState};
 use crate::wal::StagedRows;
 
-const HEADER: Format = Format {
+const HEADER: StoredFormat = StoredFormat {
     name: "tablet transfer's header",
     tag: *b"FPAR",
     version: 1,
@@ -45,21 +45,25 @@ struct TransferHeader<T> {
 }
 
 /// Answers a request from another replica, or from a backup, for some of a tablet's data.
-pub async fn send(storage: &Arc<Storage>, tablet: TabletId, request: Lack) -> Result<Parcel> {
+pub async fn send(
+    storage: &Arc<Storage>,
+    tablet: TabletId,
+    request: MissingData,
+) -> Result<TabletTransfer> {
     let mut builder = TransferBuilder::default();
     match request {
-        Lack::Version(version) => {
+        MissingData::Version(version) => {
             let state = storage.state_at(tablet, version).await?;
             spawn_blocking(move || builder.finish_tablet(&state)).await?
         }
-        Lack::Cut(snapshot) => {
+        MissingData::Snapshot(snapshot) => {
             let state = storage.state_at(tablet, snapshot.version).await?;
             let pack = move |storage: &Storage| {
                 builder.finish_tablet(&storage.state_for_snapshot(&state, snapshot)?)
             };
             storage.run_blocking(pack).await
         }
-        Lack::Writes(ids) => {
+        MissingData::Writes(ids) => {
             let storage = Arc::clone(storage);
             let pack = move || {
                 let fragments = collect_fragments(&storage, tablet, &ids)?;
@@ -121,12 +125,12 @@ impl TransferBuilder {
         }
     }
 
-    fn finish_tablet(mut self, state: &TabletState) -> Result<Parcel> {
+    fn finish_tablet(mut self, state: &TabletState) -> Result<TabletTransfer> {
         let manifest = TabletManifest::of(state, |segment| self.number(segment));
         self.finish(manifest)
     }
 
-    fn finish(self, contents: impl Serialize) -> Result<Parcel> {
+    fn finish(self, contents: impl Serialize) -> Result<TabletTransfer> {
         let segments = self.segments.iter().map(Segment::pack);
         let segments = segments.collect::<Result<_>>()?;
         let header = Bytes::from(HEADER.encode(&TransferHeader { segments, contents }));
@@ -150,7 +154,7 @@ impl TransferBuilder {
 pub struct IncomingTransfer<T> {
     contents: T,
     segments: Vec<IncomingSegment>,
-    files: Parcel,
+    files: TabletTransfer,
 }
 
 enum IncomingSegment {
@@ -159,7 +163,7 @@ enum IncomingSegment {
 }
 
 impl<T: DeserializeOwned + Send + 'static> IncomingTransfer<T> {
-    pub async fn open(mut transfer: Parcel) -> Result<Self> {
+    pub async fn open(mut transfer: TabletTransfer) -> Result<Self> {
         let header = transfer.try_next().await?;
         let header =
             header.ok_or_else(|| error!(Unavailable, "a peer sent an empty tablet transfer"))?;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use freshet_api::backend::{Weighing, Weight};
-use freshet_types::{Result, Tso, Window};
+use freshet_api::backend::{BinlogSize, BinlogSizeRequest};
+use freshet_types::{Result, Tso, TsoRange};
 
 use crate::tablet::{BinlogRun, CommitSpan, TabletState};
 
@@ -12,10 +12,10 @@ const LISTED_MAX: u64 = 1024;
 
 /// Measures the binlog. It reads only the runs whose commits are listed, or that cross an end of
 /// the range, and it may block.
-pub fn binlog_size(state: &TabletState, request: Weighing) -> Result<Weight> {
-    let tso_range = Window {
-        through: request.window.through.min(request.version),
-        ..request.window
+pub fn binlog_size(state: &TabletState, request: BinlogSizeRequest) -> Result<BinlogSize> {
+    let tso_range = TsoRange {
+        through: request.range.through.min(request.version),
+        ..request.range
     };
     state.check_kept(tso_range)?;
     let mut runs = state.records_in(tso_range);
@@ -38,7 +38,7 @@ pub fn binlog_size(state: &TabletState, request: Weighing) -> Result<Weight> {
         }
     }
     list.close_before(Tso::MAX);
-    Ok(Weight {
+    Ok(BinlogSize {
         commits: span.map(|span| (span.first, span.last)),
         bytes,
         oldest: list.closed,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch};
 use freshet_api::backend::{ChangeOp, RecordOp, ScanColumn};
-use freshet_types::schema::{KeyModel, Recording};
+use freshet_types::schema::{BinlogRecording, KeyModel};
 use freshet_types::{Result, Tso};
 
 use super::{BATCH_ROWS, ValidatedScan};
@@ -65,7 +65,8 @@ pub fn batches(
     let schema = &request.scan.schema;
     // A table that shows no before-images may still keep some, so that a stream can repeat its
     // initial rows. Those stay hidden.
-    let hides_before = schema.model == KeyModel::Unique && schema.recording == Recording::Records;
+    let hides_before =
+        schema.model == KeyModel::Unique && schema.recording == BinlogRecording::Records;
     let records = reader.unordered().map(move |record| BinlogRecord {
         before: record.before.filter(|_| !hides_before),
         ..record

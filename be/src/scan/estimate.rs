@@ -1,7 +1,7 @@
 //! Estimates how many rows a scan would read, for a frontend that is deciding where to run a query.
 
-use freshet_api::backend::{Scan, Source};
-use freshet_types::{Result, Tso, Window};
+use freshet_api::backend::{ScanRequest, ScanSource};
+use freshet_types::{Result, Tso, TsoRange};
 
 use super::prune::RowPruner;
 use crate::segment::Segment;
@@ -9,7 +9,7 @@ use crate::tablet::TabletState;
 
 /// Estimates a scan's rows. The state need not have reached its version. It may block to load
 /// files.
-pub fn estimate(state: &TabletState, scan: &Scan) -> Result<u64> {
+pub fn estimate(state: &TabletState, scan: &ScanRequest) -> Result<u64> {
     let pruner = RowPruner::new(scan)?;
     // Estimates how many of a segment's `rows` pass the filters on the key.
     let sought = |segment: &Segment, rows: u64| -> Result<u64> {
@@ -20,17 +20,17 @@ pub fn estimate(state: &TabletState, scan: &Scan) -> Result<u64> {
         Ok(rows.min(found.iter().map(|range| range.len() as u64).sum()))
     };
     let (parts, after, through) = match scan.source {
-        Source::Rows { .. } => (&state.parts[..], Tso::MAX, Tso::MAX),
-        Source::RowsAt(tso) => (&state.parts[..], tso, Tso::MAX),
-        Source::Records(tso_range) | Source::Changes(tso_range, _) | Source::Deletes(tso_range) => {
-            (&[][..], tso_range.after, tso_range.through)
-        }
+        ScanSource::Rows { .. } => (&state.parts[..], Tso::MAX, Tso::MAX),
+        ScanSource::RowsAt(tso) => (&state.parts[..], tso, Tso::MAX),
+        ScanSource::Records(tso_range)
+        | ScanSource::Changes(tso_range, _)
+        | ScanSource::Deletes(tso_range) => (&[][..], tso_range.after, tso_range.through),
     };
     let mut rows = 0;
     for part in parts {
         rows += sought(&part.segment, part.live_rows())?;
     }
-    let tso_range = Window { after, through };
+    let tso_range = TsoRange { after, through };
     for run in state.records_in(tso_range) {
         let records = run.commits_in(tso_range)?.into_values().sum();
         rows += sought(&run.rows, records)?;

@@ -1,6 +1,6 @@
 //! Scans: reading a tablet's rows or changes as a lazy stream of batches.
 //!
-//! A query sends a [`Scan`] for each tablet that it reads, naming the tablet's version in its
+//! A query sends a [`ScanRequest`] for each tablet that it reads, naming the tablet's version in its
 //! snapshot. The `service` waits until the tablet has reached that version, and calls [`scan()`]
 //! with its state. The state may be newer, so the scan hides whatever later commits did.
 //!
@@ -49,10 +49,10 @@ use std::{iter, slice};
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
-use freshet_api::backend::{Batches, ChangeMode, Scan, ScanColumn, Source};
+use freshet_api::backend::{BatchStream, ChangeMode, ScanColumn, ScanRequest, ScanSource};
 use freshet_env::memory;
 use freshet_types::schema::{Column, KeyModel};
-use freshet_types::{ColumnId, Result, Tso, Window, bail};
+use freshet_types::{ColumnId, Result, Tso, TsoRange, bail};
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 
 pub use binlog_size::binlog_size;
@@ -84,22 +84,22 @@ const YIELD_INTERVAL: Duration = Duration::from_millis(1);
 pub async fn scan(
     storage: &Arc<Storage>,
     state: Arc<TabletState>,
-    scan: Scan,
+    scan: ScanRequest,
     staged: Vec<Arc<StagedRows>>,
-) -> Result<Batches> {
+) -> Result<BatchStream> {
     let request = Arc::new(ValidatedScan::new(scan)?);
     let scan = &request.scan;
     let (version, is_unique) = (scan.version, scan.schema.model == KeyModel::Unique);
-    let visible = |tso_range: Window| Window {
+    let visible = |tso_range: TsoRange| TsoRange {
         through: tso_range.through.min(version),
         ..tso_range
     };
     let batches = match scan.source {
-        Source::Rows { .. } if staged.iter().all(|w| w.runs(scan.tablet).is_empty()) => {
+        ScanSource::Rows { .. } if staged.iter().all(|w| w.runs(scan.tablet).is_empty()) => {
             let parts = state.parts_for(version, version)?;
             live_rows(&request, parts, version, version)
         }
-        Source::Rows { .. } => {
+        ScanSource::Rows { .. } => {
             let (tablet, schema) = (scan.tablet, Arc::clone(&scan.schema));
             let lay = move |storage: &Storage| {
                 state.overlay(version, tablet, &schema, &staged, storage.context())
@@ -107,11 +107,11 @@ pub async fn scan(
             let parts = storage.run_blocking(lay).await?;
             live_rows(&request, parts, Tso::MAX, Tso::MAX)
         }
-        Source::RowsAt(tso) => {
+        ScanSource::RowsAt(tso) => {
             let tso = tso.min(version);
             let unchanged = live_rows(&request, state.parts_for(version, tso)?, version, tso);
             if tso < version {
-                let since = Window {
+                let since = TsoRange {
                     after: tso,
                     through: version,
                 };
@@ -124,19 +124,19 @@ pub async fn scan(
                 unchanged
             }
         }
-        Source::Records(tso_range) => {
+        ScanSource::Records(tso_range) => {
             read_records(&request, &state, visible(tso_range), RecordOutput::Raw)?
         }
-        Source::Changes(tso_range, ChangeMode::MinDelta) if is_unique => {
+        ScanSource::Changes(tso_range, ChangeMode::MinDelta) if is_unique => {
             read_net_changes(&request, &state, visible(tso_range), NetOutput::NetChange)?
         }
-        Source::Changes(tso_range, ChangeMode::Detail) => {
+        ScanSource::Changes(tso_range, ChangeMode::Detail) => {
             read_records(&request, &state, visible(tso_range), RecordOutput::Detail)?
         }
-        Source::Deletes(tso_range) => {
+        ScanSource::Deletes(tso_range) => {
             read_records(&request, &state, visible(tso_range), RecordOutput::Delete)?
         }
-        Source::Changes(tso_range, _) => {
+        ScanSource::Changes(tso_range, _) => {
             read_records(&request, &state, visible(tso_range), RecordOutput::Append)?
         }
     };
@@ -149,7 +149,7 @@ fn live_rows(
     parts: Vec<DataPart>,
     version: Tso,
     inserted_through: Tso,
-) -> Batches {
+) -> BatchStream {
     let request = Arc::clone(request);
     let parts = stream::iter(parts).then(move |part| {
         let request = Arc::clone(&request);
@@ -179,9 +179,9 @@ fn live_rows(
 fn read_records(
     request: &Arc<ValidatedScan>,
     state: &TabletState,
-    tso_range: Window,
+    tso_range: TsoRange,
     output: RecordOutput,
-) -> Result<Batches> {
+) -> Result<BatchStream> {
     state.check_kept(tso_range)?;
     let request = Arc::clone(request);
     let mut runs = state.records_in(tso_range);
@@ -203,9 +203,9 @@ fn read_records(
 fn read_net_changes(
     request: &Arc<ValidatedScan>,
     state: &TabletState,
-    tso_range: Window,
+    tso_range: TsoRange,
     output: NetOutput,
-) -> Result<Batches> {
+) -> Result<BatchStream> {
     state.check_kept(tso_range)?;
     let (request, runs) = (Arc::clone(request), state.records_in(tso_range));
     if runs
@@ -227,9 +227,9 @@ fn read_net_changes(
 async fn read<I: Iterator<Item = Result<RecordBatch>> + Send + 'static>(
     request: Arc<ValidatedScan>,
     runs: Vec<BinlogRun>,
-    tso_range: Window,
+    tso_range: TsoRange,
     build: impl FnOnce(Arc<ValidatedScan>, BinlogReader) -> Result<I> + Send + 'static,
-) -> Result<Batches> {
+) -> Result<BatchStream> {
     let is_loaded = |run: &BinlogRun| run.segments().all(Segment::is_loaded);
     let is_quick = runs.len() <= QUICK_RUNS_MAX && runs.iter().all(is_loaded);
     let open = move || {
@@ -249,14 +249,14 @@ async fn read<I: Iterator<Item = Result<RecordBatch>> + Send + 'static>(
 fn while_intact(
     sources: Vec<Arc<SegmentRows>>,
     mut batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static,
-) -> Batches {
+) -> BatchStream {
     let next = move || read_intact(&sources, || batches.next().transpose()).transpose();
     stream::iter(iter::from_fn(next)).boxed()
 }
 
 /// Yields to the runtime at intervals, and drops empty batches. Readers produce those after a
 /// stretch of work that found no rows, to give this a chance to yield.
-fn yielding(batches: Batches) -> impl Stream<Item = Result<RecordBatch>> {
+fn yielding(batches: BatchStream) -> impl Stream<Item = Result<RecordBatch>> {
     let mut last_yield = Instant::now();
     let batches = batches.then(move |batch| {
         let should_yield = last_yield.elapsed() >= YIELD_INTERVAL;
@@ -275,7 +275,7 @@ fn yielding(batches: Batches) -> impl Stream<Item = Result<RecordBatch>> {
 
 /// A scan whose columns are known to exist and to suit its source.
 struct ValidatedScan {
-    scan: Scan,
+    scan: ScanRequest,
     batch_schema: SchemaRef,
     budget: BatchBudget,
     /// The text columns that the scan reads.
@@ -284,12 +284,14 @@ struct ValidatedScan {
 }
 
 impl ValidatedScan {
-    fn new(scan: Scan) -> Result<Self> {
+    fn new(scan: ScanRequest) -> Result<Self> {
         for column in &scan.columns {
             let is_offered = match column {
                 ScanColumn::Value(_) => true,
-                ScanColumn::Before(_) => matches!(scan.source, Source::Records(_)),
-                ScanColumn::Op => !matches!(scan.source, Source::Rows { .. } | Source::RowsAt(_)),
+                ScanColumn::Before(_) => matches!(scan.source, ScanSource::Records(_)),
+                ScanColumn::Op => {
+                    !matches!(scan.source, ScanSource::Rows { .. } | ScanSource::RowsAt(_))
+                }
                 ScanColumn::Tso | ScanColumn::Lsn => true,
             };
             if !is_offered {
@@ -303,7 +305,7 @@ impl ValidatedScan {
         });
         let read: Vec<_> = match scan.source {
             // `min_delta` compares every column, to leave out the keys that end as they started.
-            Source::Changes(_, ChangeMode::MinDelta) => scan.schema.columns.iter().collect(),
+            ScanSource::Changes(_, ChangeMode::MinDelta) => scan.schema.columns.iter().collect(),
             _ => stored.collect(),
         };
         let text_columns = read

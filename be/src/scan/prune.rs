@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::slice;
 
 use arrow::array::Array;
-use freshet_api::backend::{Filter, Scan};
+use freshet_api::backend::{ColumnFilter, ScanRequest};
 use freshet_types::schema::Column;
 use freshet_types::{Result, bail};
 use itertools::Itertools;
@@ -39,7 +39,7 @@ struct ColumnRanges {
 }
 
 impl RowPruner {
-    pub fn new(scan: &Scan) -> Result<Self> {
+    pub fn new(scan: &ScanRequest) -> Result<Self> {
         let mut filters: Vec<_> = scan.filters.iter().collect();
         let mut searched = Vec::new();
         for key in scan.schema.keys() {
@@ -105,7 +105,7 @@ impl RowPruner {
 }
 
 impl ColumnRanges {
-    fn new(filter: &Filter, scan: &Scan) -> Result<Self> {
+    fn new(filter: &ColumnFilter, scan: &ScanRequest) -> Result<Self> {
         let (lows, highs) = (filter.lows(), filter.highs());
         let has_its_type = |column: &&Column| {
             let ends = [lows, highs].map(|ends| ends.data_type());

@@ -5,8 +5,8 @@
 //! commits, and then only if it crosses an end of the TSO range or may hold a commit that must be
 //! listed.
 
-use freshet_api::backend::{Census, Count};
-use freshet_types::{Result, Tso, Window};
+use freshet_api::backend::{RecordCountRequest, RecordCounts};
+use freshet_types::{Result, Tso, TsoRange};
 use itertools::Itertools;
 
 use crate::resources::inline_or_blocking;
@@ -16,14 +16,17 @@ use crate::tablet::{BinlogRun, TabletState};
 const QUICK_RECORDS_MAX: u64 = 8192;
 
 /// Counts the requested records. `state` must have reached the request's version.
-pub async fn count_records(state: &TabletState, request: Count) -> Result<Census> {
-    let tso_range = Window {
+pub async fn count_records(
+    state: &TabletState,
+    request: RecordCountRequest,
+) -> Result<RecordCounts> {
+    let tso_range = TsoRange {
         after: request.after,
         through: request.version,
     };
     let mut runs = state.records_in(tso_range);
     runs.sort_by_key(|run| run.span.first);
-    let mut counts = Census::default();
+    let mut counts = RecordCounts::default();
     for run in runs {
         let (span, records) = (run.span, run.recorded.len());
         let is_inside = tso_range.after < span.first && span.last <= tso_range.through;
@@ -31,7 +34,10 @@ pub async fn count_records(state: &TabletState, request: Count) -> Result<Census
         if is_inside && is_unlisted {
             counts.records += records;
         } else if span.first == span.last {
-            counts.add(Census::of_commit(span.last, records), request.listed_max);
+            counts.add(
+                RecordCounts::of_commit(span.last, records),
+                request.listed_max,
+            );
         } else {
             let mixed = inline_or_blocking(
                 !run.rows.is_file() && records <= QUICK_RECORDS_MAX,
@@ -45,7 +51,7 @@ pub async fn count_records(state: &TabletState, request: Count) -> Result<Census
 }
 
 /// Counts a run that holds several commits, by reading the TSO of each record.
-fn count_mixed_run(run: &BinlogRun, tso_range: Window, listed_max: u64) -> Result<Census> {
+fn count_mixed_run(run: &BinlogRun, tso_range: TsoRange, listed_max: u64) -> Result<RecordCounts> {
     let rows = run.rows.rows()?;
     let tsos = run.recorded.iter().map(|row| run.span.tso_of(&rows, row));
     let tsos = tsos.filter(|tso| tso_range.contains(*tso));
@@ -58,8 +64,8 @@ fn count_mixed_run(run: &BinlogRun, tso_range: Window, listed_max: u64) -> Resul
     }
     tsos.sort_unstable();
     let first = tsos.into_iter().dedup_with_count();
-    Ok(Census {
+    Ok(RecordCounts {
         records,
-        first: first.map(|(count, tso)| (tso, count as u64)).collect(),
+        first_commits: first.map(|(count, tso)| (tso, count as u64)).collect(),
     })
 }

@@ -11,7 +11,7 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
 use arrow::compute::{concat, take};
 use arrow::datatypes::{Int8Type, Int64Type};
-use freshet_api::backend::{ACTION_FIELD, Action, LSN_FIELD};
+use freshet_api::backend::{ACTION_FIELD, LSN_FIELD, RowAction};
 use freshet_env::memory::overhead_bytes;
 use freshet_types::schema::{Column, ColumnType};
 use freshet_types::{ColumnId, Result, Tso};
@@ -211,11 +211,11 @@ impl SegmentRows {
     }
 
     /// Returns what a row does to its key. Only staged rows have an action.
-    pub fn action(&self, row: u32) -> Action {
+    pub fn action(&self, row: u32) -> RowAction {
         match self.actions[row as usize] {
-            code if code == Action::Put as i8 => Action::Put,
-            code if code == Action::DeleteSign as i8 => Action::DeleteSign,
-            _ => Action::Delete,
+            code if code == RowAction::Put as i8 => RowAction::Put,
+            code if code == RowAction::DeleteSign as i8 => RowAction::DeleteSign,
+            _ => RowAction::Delete,
         }
     }
 

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::array::RecordBatch;
-use freshet_api::backend::Parcel;
+use freshet_api::backend::TabletTransfer;
 use freshet_env::memory::overhead_bytes;
 use freshet_env::settings::Settings;
 use freshet_types::{ColumnId, Error, Result, error};
@@ -116,7 +116,7 @@ impl SegmentStore {
     pub async fn receive(
         self: &Arc<Self>,
         theirs: SegmentName,
-        transfer: &mut Parcel,
+        transfer: &mut TabletTransfer,
     ) -> Result<Segment> {
         let mut next_chunk = async || {
             self.disk.check_free_space()?;

@@ -4,7 +4,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use freshet_api::frontend::{Frontend, Heartbeat};
+use freshet_api::frontend::{BackendHeartbeat, Frontend};
 use freshet_types::ClusterVersion;
 use tokio::time::{sleep, timeout};
 
@@ -14,12 +14,12 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl BackendNode {
-    pub(super) fn heartbeat(&self) -> Heartbeat {
-        Heartbeat {
+    pub(super) fn heartbeat(&self) -> BackendHeartbeat {
+        BackendHeartbeat {
             backend: self.id(),
             durable_through: self.storage.staging.durable_through(),
             version: ClusterVersion::LATEST,
-            needs_room: false,
+            needs_disk_space: false,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use freshet_api::backend::Health;
+use freshet_api::backend::ReplicaHealth;
 use freshet_env::metrics::Metrics;
 use freshet_types::Result;
 use tokio::task::spawn_blocking;
@@ -109,9 +109,9 @@ impl ReplicaTotals {
             }
             let report = tablet.report();
             match report.health {
-                Health::Sound => totals.normal += 1,
-                Health::Behind => totals.behind += 1,
-                Health::Damaged(_) => totals.damaged += 1,
+                ReplicaHealth::Healthy => totals.normal += 1,
+                ReplicaHealth::Behind => totals.behind += 1,
+                ReplicaHealth::Damaged(_) => totals.damaged += 1,
             }
             totals.data_bytes += report.bytes - report.binlog_bytes;
             totals.binlog_bytes += report.binlog_bytes;

@@ -16,10 +16,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use freshet_api::backend::{
-    Audit, Backend, Batches, Census, Check, Compaction, Condition, Count, Digest, Lack, Link,
-    Parcel, PreparedShare, Report, Scan, Source, StagePart, Weighing, Weight, Write,
+    Backend, BackendLink, BackendReport, BatchStream, BinlogSize, BinlogSizeRequest,
+    CheckCondition, CheckRequest, ChecksumRequest, CompactionRequest, MissingData,
+    PreparedFragment, RecordCountRequest, RecordCounts, ReplicaChecksum, ScanRequest, ScanSource,
+    StageMessage, TabletTransfer, WriteHeader,
 };
-use freshet_env::durable::{self, Format};
+use freshet_env::durable::{self, StoredFormat};
 use freshet_env::settings::Settings;
 use freshet_types::{BackendId, ClusterId, ErrorKind, Result, TabletId, Tso, WriteId, bail};
 use futures::stream::BoxStream;
@@ -33,7 +35,7 @@ use crate::storage::Storage;
 use crate::wal::{StagedRows, receive};
 use crate::{replication, scan, tablet};
 
-const IDENTITY: Format = Format {
+const IDENTITY: StoredFormat = StoredFormat {
     name: "backend identity",
     tag: *b"FBID",
     version: 1,
@@ -51,7 +53,7 @@ const ESTIMATE_WAIT: Duration = Duration::from_millis(200);
 /// A backend: the storage engine of one data directory. It applies commits only while [`Self::run`]
 /// is running.
 pub struct BackendNode {
-    link: Link,
+    link: BackendLink,
     cluster: Mutex<Option<ClusterId>>,
     identity_file: PathBuf,
     pub(crate) storage: Arc<Storage>,
@@ -87,7 +89,7 @@ impl BackendNode {
             }
         };
         Ok(Arc::new(Self {
-            link: Link::new(identity.backend, identity.backend),
+            link: BackendLink::new(identity.backend, identity.backend),
             cluster: Mutex::new(identity.cluster),
             identity_file,
             storage: Arc::new(Storage::open(directory, settings)?),
@@ -162,11 +164,15 @@ impl BackendNode {
 
 #[async_trait]
 impl Backend for BackendNode {
-    fn link(&self) -> &Link {
+    fn link(&self) -> &BackendLink {
         &self.link
     }
 
-    async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()> {
+    async fn stage(
+        &self,
+        write: WriteHeader,
+        parts: BoxStream<'static, StageMessage>,
+    ) -> Result<()> {
         let storage = &self.storage;
         let _arrival = storage.staging.arrival(write.id);
         let take = async {
@@ -197,16 +203,16 @@ impl Backend for BackendNode {
         self.storage.staging.abort(writes).await
     }
 
-    async fn scan(&self, scan: Scan) -> Result<Batches> {
+    async fn scan(&self, scan: ScanRequest) -> Result<BatchStream> {
         let staged = match &scan.source {
-            Source::Rows { staged } => self.undecided(staged, scan.tablet)?,
+            ScanSource::Rows { staged } => self.undecided(staged, scan.tablet)?,
             _ => Vec::new(),
         };
         let state = self.storage.state_at(scan.tablet, scan.version).await?;
         scan::scan(&self.storage, state, scan, staged).await
     }
 
-    async fn estimate(&self, scans: Vec<Scan>) -> Result<Vec<u64>> {
+    async fn estimate(&self, scans: Vec<ScanRequest>) -> Result<Vec<u64>> {
         let (deadline, mut states) = (Instant::now() + ESTIMATE_WAIT, Vec::new());
         for scan in &scans {
             let _ = timeout_at(deadline, self.storage.state_at(scan.tablet, scan.version)).await;
@@ -218,11 +224,11 @@ impl Backend for BackendNode {
         spawn_blocking(|| rows.collect()).await?
     }
 
-    async fn check(&self, check: Check) -> Result<bool> {
+    async fn check(&self, check: CheckRequest) -> Result<bool> {
         let write = self.storage.staging.undecided(check.write, check.tablet)?;
         let earlier = match &check.condition {
-            Condition::KeysLive { earlier } => self.undecided(earlier, check.tablet)?,
-            Condition::UnchangedSince(_) => Vec::new(),
+            CheckCondition::KeysLive { earlier } => self.undecided(earlier, check.tablet)?,
+            CheckCondition::UnchangedSince(_) => Vec::new(),
         };
         let state = self.storage.state_at(check.tablet, check.version).await?;
         let holds = move |storage: &Storage| {
@@ -231,7 +237,7 @@ impl Backend for BackendNode {
         self.storage.run_blocking(holds).await
     }
 
-    async fn count(&self, request: Count) -> Result<Census> {
+    async fn count_records(&self, request: RecordCountRequest) -> Result<RecordCounts> {
         let state = self
             .storage
             .state_at(request.tablet, request.version)
@@ -243,26 +249,29 @@ impl Backend for BackendNode {
         self.storage.run_blocking(Storage::checkpoint).await
     }
 
-    async fn fetch(&self, tablet: TabletId, request: Lack) -> Result<Parcel> {
+    async fn fetch(&self, tablet: TabletId, request: MissingData) -> Result<TabletTransfer> {
         replication::send(&self.storage, tablet, request).await
     }
 
-    async fn install(&self, tablet: TabletId, since: Tso, transfer: Parcel) -> Result<()> {
+    async fn install(&self, tablet: TabletId, since: Tso, transfer: TabletTransfer) -> Result<()> {
         self.storage.restore(tablet, since, transfer).await
     }
 
-    async fn carry(&self, fragments: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+    async fn replicate_prepared(
+        &self,
+        fragments: Vec<PreparedFragment>,
+    ) -> Result<Vec<PreparedFragment>> {
         let (held, missing) = self.storage.staging.partition_held(fragments).await?;
         self.storage.wanted_fragments.send_replace(missing);
         Ok(held)
     }
 
-    async fn report(&self, tablets: Vec<TabletId>) -> Result<Report> {
+    async fn report(&self, tablets: Vec<TabletId>) -> Result<BackendReport> {
         let storage = Arc::clone(&self.storage);
         Ok(spawn_blocking(move || storage.report(tablets)).await?)
     }
 
-    async fn audit(&self, request: Audit) -> Result<Digest> {
+    async fn checksum_replica(&self, request: ChecksumRequest) -> Result<ReplicaChecksum> {
         let state = self
             .storage
             .state_at(request.tablet, request.version)
@@ -270,12 +279,12 @@ impl Backend for BackendNode {
         replication::replica_checksum(&self.storage, state, request).await
     }
 
-    async fn weigh(&self, request: Weighing) -> Result<Weight> {
+    async fn binlog_size(&self, request: BinlogSizeRequest) -> Result<BinlogSize> {
         let state = (self.storage.state_at(request.tablet, request.version)).await?;
         spawn_blocking(move || scan::binlog_size(&state, request)).await?
     }
 
-    async fn compact(&self, compaction: Compaction) -> Result<()> {
+    async fn compact(&self, compaction: CompactionRequest) -> Result<()> {
         self.storage.compact_now(compaction).await
     }
 }

@@ -4,7 +4,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use freshet_api::frontend::{Frontend, Heartbeat};
+use freshet_api::frontend::{BackendHeartbeat, Frontend};
 use freshet_types::{ErrorKind, Result, error};
 use tokio::time::timeout;
 
@@ -44,8 +44,8 @@ impl BackendNode {
     }
 
     async fn purge_oldest(&self, frontend: &dyn Frontend) -> Result<PurgeOutcome> {
-        let heartbeat = Heartbeat {
-            needs_room: true,
+        let heartbeat = BackendHeartbeat {
+            needs_disk_space: true,
             ..self.heartbeat()
         };
         let reply = timeout(HEARTBEAT_TIMEOUT, frontend.heartbeat(heartbeat)).await;

@@ -5,8 +5,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_api::frontend::{BackendAddress, Frontend, Registration};
-use freshet_rpc::Connections;
+use freshet_api::frontend::{BackendAddress, BackendRegistration, Frontend};
+use freshet_rpc::BackendConnections;
 use freshet_types::{ClusterVersion, ErrorKind, Result, bail};
 use futures::TryStreamExt;
 use tokio::sync::{SetOnce, oneshot};
@@ -34,7 +34,7 @@ impl BackendNode {
         self: Arc<Self>,
         frontend: Arc<dyn Frontend>,
         address: BackendAddress,
-        peers: Connections,
+        peers: BackendConnections,
         ready: oneshot::Sender<()>,
         shutdown: CancellationToken,
     ) -> Result<()> {
@@ -88,7 +88,7 @@ impl BackendNode {
     ) -> Result<Infallible> {
         let mut reported = None;
         loop {
-            let registration = Registration {
+            let registration = BackendRegistration {
                 backend: self.id(),
                 cluster: self.cluster(),
                 address: address.clone(),

@@ -29,8 +29,8 @@ use std::num::NonZero;
 use std::sync::{Arc, LazyLock};
 use std::thread::available_parallelism;
 
-use freshet_api::backend::Health;
-use freshet_api::frontend::{FeedBatch, FeedEntry, Holding};
+use freshet_api::backend::ReplicaHealth;
+use freshet_api::frontend::{FeedBatch, FeedEntry, WritePresence};
 use freshet_types::{Error, Result, Tso, bail};
 use parking_lot::Mutex;
 
@@ -60,7 +60,10 @@ impl Storage {
     /// Queues one entry's jobs. Returns the tablets that had no worker and now need one.
     fn dispatch_entry(&self, mut entry: FeedEntry) -> Vec<Arc<Tablet>> {
         let (tso, mut idle) = (entry.tso, Vec::new());
-        let peer_may_lack = entry.commits.iter().any(|c| c.holding != Holding::All);
+        let peer_may_lack = entry
+            .commits
+            .iter()
+            .any(|c| c.presence != WritePresence::All);
         let mut committed = HashMap::new();
         for commit in entry.take_commits() {
             let find = |id| {
@@ -74,7 +77,7 @@ impl Storage {
             enqueue(id, TabletTask::Reach(version));
         }
         let is_here = |id| self.tablet(id).is_some();
-        for (id, through) in entry.cleaned.into_iter().filter(|(id, _)| is_here(*id)) {
+        for (id, through) in entry.purged.into_iter().filter(|(id, _)| is_here(*id)) {
             enqueue(id, TabletTask::PurgeBinlog(through));
         }
         let mut dropped = entry.dropped;
@@ -124,13 +127,13 @@ impl Storage {
                 tablet.caught_up(Tso::MAX, is_unhealthy).await;
             }
             match tablet.health() {
-                Health::Damaged(cause) => return Err(cause),
-                Health::Behind if self.staging.is_full_of_stalled_writes() => bail!(
+                ReplicaHealth::Damaged(cause) => return Err(cause),
+                ReplicaHealth::Behind if self.staging.is_full_of_stalled_writes() => bail!(
                     Unavailable,
                     "the replica of tablet {} is too far behind its commits",
                     tablet.id()
                 ),
-                Health::Behind | Health::Sound => {}
+                ReplicaHealth::Behind | ReplicaHealth::Healthy => {}
             }
         }
         Ok(())

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::{mem, thread};
 
-use freshet_api::backend::Health;
+use freshet_api::backend::ReplicaHealth;
 use freshet_types::{Result, Tso};
 use itertools::Itertools;
 use parking_lot::Mutex;
@@ -70,7 +70,9 @@ impl Storage {
     /// Saves every tablet, and returns the checkpoint that the log must then record.
     pub fn save_tablets(&self, through: Tso) -> Result<WalCheckpoint<TabletJob>> {
         let tablets = self.all_tablets();
-        let unhealthy = tablets.iter().filter(|t| t.health() != Health::Sound);
+        let unhealthy = tablets
+            .iter()
+            .filter(|t| t.health() != ReplicaHealth::Healthy);
         let stalled_max = self.settings.feed_commits_max / unhealthy.count().max(1);
         let group_size = tablets.len().div_ceil(PARALLEL_SAVES_MAX);
         let groups = Mutex::new(tablets.chunks(group_size.clamp(1, TABLETS_PER_SAVE_MAX)));

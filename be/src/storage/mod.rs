@@ -19,7 +19,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use freshet_api::backend::{Health, PreparedShare, Report};
+use freshet_api::backend::{BackendReport, PreparedFragment, ReplicaHealth};
 use freshet_env::memory;
 use freshet_env::settings::Settings;
 use freshet_types::{Error, Result, TabletId, Tso, bail, error};
@@ -61,7 +61,7 @@ pub struct Storage {
     pub stalls: tokio::sync::Mutex<mpsc::UnboundedReceiver<StalledTablet>>,
     pub stall_sender: mpsc::UnboundedSender<StalledTablet>,
     /// The fragments of prepared writes that were missing when the leader last asked.
-    pub wanted_fragments: watch::Sender<Vec<PreparedShare>>,
+    pub wanted_fragments: watch::Sender<Vec<PreparedFragment>>,
     /// Cancelled when the node stops, to end the work that can safely be left unfinished.
     pub stopping: CancellationToken,
     pub manifests: SyncedDirectory,
@@ -125,7 +125,7 @@ impl Storage {
             unstarted: Mutex::default(),
         };
         let mut idle = storage.all_tablets();
-        idle.retain(|tablet| tablet.health() != Health::Sound && tablet.wake());
+        idle.retain(|tablet| tablet.health() != ReplicaHealth::Healthy && tablet.wake());
         if !idle.is_empty() {
             // Files that nothing refers to may belong to a damaged manifest, and may be the only
             // copy of their rows.
@@ -206,7 +206,7 @@ impl Storage {
             },
         };
         match view.map(|view| (view.health, view.state)) {
-            Some((Health::Damaged(cause), _)) => Err(cause),
+            Some((ReplicaHealth::Damaged(cause), _)) => Err(cause),
             Some((_, state)) if state.version >= version && !state.is_erased() => Ok(state),
             _ => bail!(
                 Unavailable,
@@ -234,7 +234,9 @@ impl Storage {
             return Ok(None);
         };
         tablet.caught_up(version, is_unhealthy).await;
-        let recovered = tablet.caught_up(version, |health| matches!(health, Health::Damaged(_)));
+        let recovered = tablet.caught_up(version, |health| {
+            matches!(health, ReplicaHealth::Damaged(_))
+        });
         let view = timeout(STALL_WAIT, recovered).await;
         let behind = |_| {
             error!(
@@ -246,11 +248,11 @@ impl Storage {
     }
 
     /// Reports on the tablets that were asked for, and on all that are behind or damaged.
-    pub fn report(&self, asked: Vec<TabletId>) -> Report {
+    pub fn report(&self, asked: Vec<TabletId>) -> BackendReport {
         let asked = HashSet::<_>::from_iter(asked);
         let mut tablets = self.all_tablets();
         tablets.retain(|tablet| asked.contains(&tablet.id()) || is_unhealthy(&tablet.health()));
-        Report {
+        BackendReport {
             is_full: self.segments.disk.is_full(),
             replicas: tablets.iter().map(|tablet| tablet.report()).collect(),
         }
@@ -358,8 +360,8 @@ impl Storage {
     }
 }
 
-pub fn is_unhealthy(health: &Health) -> bool {
-    *health != Health::Sound
+pub fn is_unhealthy(health: &ReplicaHealth) -> bool {
+    *health != ReplicaHealth::Healthy
 }
 
 fn tablet_of(manifest: &Path) -> Option<TabletId> {

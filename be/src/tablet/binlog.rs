@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use freshet_api::backend::RecordOp;
 use freshet_types::schema::TableSchema;
-use freshet_types::{Result, Tso, Window};
+use freshet_types::{Result, Tso, TsoRange};
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
@@ -88,7 +88,7 @@ impl BinlogRun {
     }
 
     /// Counts the run's records for each commit in a TSO range. It may block to load a file.
-    pub fn commits_in(&self, tso_range: Window) -> Result<BTreeMap<Tso, u64>> {
+    pub fn commits_in(&self, tso_range: TsoRange) -> Result<BTreeMap<Tso, u64>> {
         let mut commits = BTreeMap::new();
         let mut add = |tso, records| {
             if CommitSpan::only(tso).is_within(tso_range) {
@@ -149,7 +149,7 @@ pub struct BinlogReader {
 }
 
 impl BinlogReader {
-    pub fn new(runs: &[BinlogRun], tso_range: Window) -> Result<Self> {
+    pub fn new(runs: &[BinlogRun], tso_range: TsoRange) -> Result<Self> {
         Self::of_rows(runs, tso_range, |_| Ok(None))
     }
 
@@ -157,7 +157,7 @@ impl BinlogReader {
     /// means all of the run.
     pub fn of_rows(
         runs: &[BinlogRun],
-        tso_range: Window,
+        tso_range: TsoRange,
         wanted: impl Fn(&SegmentRows) -> Result<Option<Vec<Range<u32>>>>,
     ) -> Result<Self> {
         let mut sources: Vec<_> = runs.iter().map(|run| run.rows.rows()).try_collect()?;
@@ -225,7 +225,7 @@ struct RunCursor {
     source: usize,
     rows: Arc<SegmentRows>,
     span: CommitSpan,
-    tso_range: Window,
+    tso_range: TsoRange,
     recorded: roaring::bitmap::IntoIter,
     updated: Peekable<roaring::bitmap::IntoIter>,
     deleted: Peekable<roaring::bitmap::IntoIter>,

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use freshet_api::backend::{Action, Check, Condition, REMOVED_TSO_FIELD, WriteKind};
+use freshet_api::backend::{CheckCondition, CheckRequest, REMOVED_TSO_FIELD, RowAction, WriteKind};
 use freshet_types::schema::{KeyModel, TableSchema};
 use freshet_types::{Result, Tso};
 use itertools::Itertools;
@@ -21,7 +21,7 @@ use crate::wal::StagedRows;
 /// check's version, and `earlier` are the staged writes that the condition names.
 pub fn condition_holds(
     state: &TabletState,
-    check: &Check,
+    check: &CheckRequest,
     write: &StagedRows,
     earlier: &[Arc<StagedRows>],
     context: ApplyContext,
@@ -36,25 +36,27 @@ pub fn condition_holds(
         outcomes.process_results(|mut outcomes| outcomes.all(|holds| holds))
     };
     match check.condition {
-        Condition::UnchangedSince(_) if write.kind == WriteKind::Removal => every_run(&|run| {
-            let found = find_removed(&present, run, schema, Tso::MAX)?;
-            let tsos = run.numbers(REMOVED_TSO_FIELD);
-            let mut rows = tsos.iter().zip(found);
-            Ok(rows.all(|(tso, found)| Tso(*tso) == Tso::MAX || found.is_some()))
-        }),
+        CheckCondition::UnchangedSince(_) if write.kind == WriteKind::Removal => {
+            every_run(&|run| {
+                let found = find_removed(&present, run, schema, Tso::MAX)?;
+                let tsos = run.numbers(REMOVED_TSO_FIELD);
+                let mut rows = tsos.iter().zip(found);
+                Ok(rows.all(|(tso, found)| Tso(*tso) == Tso::MAX || found.is_some()))
+            })
+        }
         // An insert into a Duplicate Key table depends on no row.
         _ if schema.model == KeyModel::Duplicate => Ok(true),
-        Condition::UnchangedSince(since) => {
+        CheckCondition::UnchangedSince(since) => {
             let past = state.parts_at(since)?;
             every_run(&|run| {
                 Ok(identities(&past, run, schema)? == identities(&present, run, schema)?)
             })
         }
-        Condition::KeysLive { .. } => {
+        CheckCondition::KeysLive { .. } => {
             let parts = state.overlay(check.version, check.tablet, schema, earlier, context)?;
             every_run(&|run| {
                 let mut rows = (0..).zip(identities(&parts, run, schema)?);
-                Ok(rows.all(|(row, live)| live.is_some() || run.action(row) != Action::Put))
+                Ok(rows.all(|(row, live)| live.is_some() || run.action(row) != RowAction::Put))
             })
         }
     }

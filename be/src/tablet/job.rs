@@ -7,8 +7,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use freshet_api::frontend::{Holding, TabletCommit};
-use freshet_types::schema::Recording;
+use freshet_api::frontend::{TabletCommit, WritePresence};
+use freshet_types::schema::BinlogRecording;
 use freshet_types::{Result, Tso, WriteId, error};
 use serde::{Deserialize, Serialize};
 
@@ -158,7 +158,7 @@ impl TabletJob {
             schema: &schema,
             writes: &writes,
             recording: match commit.keeps_before_images {
-                true => Recording::RecordsAndBeforeImages,
+                true => BinlogRecording::RecordsAndBeforeImages,
                 false => schema.recording,
             },
             tombstones_expired: state.tombstones_expired,
@@ -194,7 +194,7 @@ pub fn collapse_into_copies(jobs: &mut VecDeque<TabletJob>) {
     jobs.retain(|job| !is_purge(job) || Some(job.tso) == last_purge);
     for mut job in std::mem::take(jobs) {
         if let TabletTask::Commit { commit, .. } = &job.task
-            && commit.holding == Holding::Elsewhere
+            && commit.presence == WritePresence::Elsewhere
         {
             job.task = TabletTask::Reach(job.tso);
         }

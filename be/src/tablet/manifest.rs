@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use freshet_env::durable::{self, Format};
+use freshet_env::durable::{self, StoredFormat};
 use freshet_types::schema::TableSchema;
 use freshet_types::{Error, Result, Tso};
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{BinlogRun, DataPart, TabletState, schemas};
 use crate::segment::{Segment, SegmentName, SegmentStore};
 
-const MANIFEST: Format = Format {
+const MANIFEST: StoredFormat = StoredFormat {
     name: "tablet manifest",
     tag: *b"FTAB",
     version: 2,

@@ -6,7 +6,7 @@
 
 use arrow::array::RecordBatch;
 use freshet_types::schema::TableSchema;
-use freshet_types::{ColumnId, Result, Tso, Window};
+use freshet_types::{ColumnId, Result, Tso, TsoRange};
 
 use super::{BinlogRun, DataPart, SegmentRewriter};
 use crate::segment::Segment;
@@ -83,6 +83,6 @@ impl MemtableItem for BinlogRun {
     }
 
     fn merge(runs: &[Self], rewriter: &mut SegmentRewriter) -> Result<Vec<Self>> {
-        rewriter.records(runs, Window::ALL)
+        rewriter.records(runs, TsoRange::ALL)
     }
 }

@@ -61,7 +61,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fs, mem};
 
-use freshet_api::backend::{Health, ReplicaReport};
+use freshet_api::backend::{ReplicaHealth, ReplicaReport};
 use freshet_types::{Error, ErrorKind, Result, TabletId, Tso};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -102,7 +102,7 @@ pub struct Tablet {
 #[derive(Clone)]
 pub struct TabletView {
     pub state: Arc<TabletState>,
-    pub health: Health,
+    pub health: ReplicaHealth,
     /// The state in the durable manifest. Holding it keeps the manifest's files from being deleted.
     saved: Option<Arc<TabletState>>,
 }
@@ -128,7 +128,7 @@ impl Tablet {
     pub fn new(id: TabletId, manifest: PathBuf, memtables: &Arc<MemoryUsage>) -> Self {
         let view = TabletView {
             state: Arc::default(),
-            health: Health::Sound,
+            health: ReplicaHealth::Healthy,
             saved: None,
         };
         Self {
@@ -183,7 +183,7 @@ impl Tablet {
         Arc::clone(&self.view.borrow().state)
     }
 
-    pub fn health(&self) -> Health {
+    pub fn health(&self) -> ReplicaHealth {
         self.view.borrow().health.clone()
     }
 
@@ -209,7 +209,11 @@ impl Tablet {
 
     /// Waits until every queued commit at or below `version` has been applied, or until `gives_up`
     /// returns true for the tablet's health.
-    pub async fn caught_up(&self, version: Tso, gives_up: impl Fn(&Health) -> bool) -> TabletView {
+    pub async fn caught_up(
+        &self,
+        version: Tso,
+        gives_up: impl Fn(&ReplicaHealth) -> bool,
+    ) -> TabletView {
         let target = version.min(self.queue.lock().target);
         let mut views = self.view.subscribe();
         let view = views.wait_for(|view| {
@@ -316,10 +320,10 @@ impl Tablet {
 
     fn mark_damaged(&self, cause: Error) {
         *self.retry.lock() = None;
-        if !matches!(self.health(), Health::Damaged(_)) {
+        if !matches!(self.health(), ReplicaHealth::Damaged(_)) {
             tracing::error!("the replica of tablet {} is damaged: {cause}", self.id);
             self.view
-                .send_modify(|view| view.health = Health::Damaged(cause));
+                .send_modify(|view| view.health = ReplicaHealth::Damaged(cause));
         }
     }
 
@@ -333,7 +337,7 @@ impl Tablet {
         writer.memtable.set(state.footprint());
         *self.retry.lock() = None;
         self.view.send_modify(|view| {
-            (view.state, view.health) = (Arc::new(state), Health::Sound);
+            (view.state, view.health) = (Arc::new(state), ReplicaHealth::Healthy);
         });
     }
 }

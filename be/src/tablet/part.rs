@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use freshet_types::partition::{Datum, Tuple};
+use freshet_types::partition::{Datum, PartitionTuple};
 use freshet_types::schema::TableSchema;
-use freshet_types::{Result, Tso, Window};
+use freshet_types::{Result, Tso, TsoRange};
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ pub struct DataPart<S = Segment> {
     /// The first and last keys of a part in a file. Compaction uses them to find parts that
     /// overlap.
     #[serde(rename = "extent")]
-    pub key_range: Option<Arc<(Tuple, Tuple)>>,
+    pub key_range: Option<Arc<(PartitionTuple, PartitionTuple)>>,
 }
 
 /// The TSOs of the first and last commits that have rows in a segment.
@@ -59,7 +59,7 @@ impl CommitSpan {
         }
     }
 
-    pub fn is_within(self, tso_range: Window) -> bool {
+    pub fn is_within(self, tso_range: TsoRange) -> bool {
         tso_range.after < self.first && self.last <= tso_range.through
     }
 
@@ -102,9 +102,9 @@ impl DataPart {
     pub fn compute_key_range(&mut self, schema: &TableSchema) -> Result<()> {
         if self.key_range.is_none() && self.segment.is_file() {
             let rows = self.segment.rows()?;
-            let (mut first, mut last) = (Tuple::new(), Tuple::new());
+            let (mut first, mut last) = (PartitionTuple::new(), PartitionTuple::new());
             for key in schema.keys() {
-                let mut ends = Datum::all_of(&rows.take(key, vec![0, rows.len() - 1])?)?;
+                let mut ends = Datum::from_array(&rows.take(key, vec![0, rows.len() - 1])?)?;
                 last.extend(ends.pop());
                 first.extend(ends.pop());
             }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use arrow::array::RecordBatch;
 use freshet_api::backend::RecordOp;
 use freshet_types::schema::TableSchema;
-use freshet_types::{ColumnId, Result, Tso, Window};
+use freshet_types::{ColumnId, Result, Tso, TsoRange};
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
@@ -93,7 +93,7 @@ impl SegmentRewriter<'_> {
     }
 
     /// Rewrites binlog runs, leaving out the records that are outside `kept`.
-    pub fn records(&mut self, inputs: &[BinlogRun], kept: Window) -> Result<Vec<BinlogRun>> {
+    pub fn records(&mut self, inputs: &[BinlogRun], kept: TsoRange) -> Result<Vec<BinlogRun>> {
         let reader = BinlogReader::new(inputs, kept)?;
         let (sources, keys) = (reader.sources.clone(), reader.keys(self.schema)?);
         let searched: Vec<_> = self.schema.keys().iter().map(|key| key.id).collect();

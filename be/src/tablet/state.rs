@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use freshet_types::schema::{Recording, TableSchema};
-use freshet_types::{Result, TabletId, Tso, Window, bail};
+use freshet_types::schema::{BinlogRecording, TableSchema};
+use freshet_types::{Result, TabletId, Tso, TsoRange, bail};
 use itertools::Itertools;
 
 use super::memtable::{merge_from, merge_tier};
@@ -87,7 +87,7 @@ impl TabletState {
     }
 
     /// Fails if any records in the range may have been purged.
-    pub fn check_kept(&self, tso_range: Window) -> Result<()> {
+    pub fn check_kept(&self, tso_range: TsoRange) -> Result<()> {
         if tso_range.after < self.purged_through.min(tso_range.through) {
             bail!(
                 Unavailable,
@@ -165,7 +165,7 @@ impl TabletState {
             tso: Tso::MAX,
             schema,
             writes,
-            recording: Recording::Off,
+            recording: BinlogRecording::Off,
             tombstones_expired: self.tombstones_expired,
             segment_bytes: context.memtable_bytes,
             merges_small_runs: false,
@@ -175,7 +175,7 @@ impl TabletState {
     }
 
     /// Returns the binlog runs that may have records in a TSO range.
-    pub fn records_in(&self, tso_range: Window) -> Vec<BinlogRun> {
+    pub fn records_in(&self, tso_range: TsoRange) -> Vec<BinlogRun> {
         let is_over = |run: &BinlogRun| run.span.last <= tso_range.after;
         let recent = &self.old_records[self.old_records.partition_point(is_over)..];
         let runs = recent.iter().chain(&self.new_records);

@@ -9,7 +9,7 @@ use std::mem;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use freshet_api::backend::Health;
+use freshet_api::backend::ReplicaHealth;
 use freshet_types::{Error, ErrorKind, Result, error};
 use parking_lot::MutexGuard;
 
@@ -22,7 +22,7 @@ const JOBS_PER_STATE_MAX: usize = 64;
 const RETRY_PAUSE_MIN: Duration = Duration::from_secs(1);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(60);
 
-/// Tells the thread that ran [`Tablet::work`] whether to run it again.
+/// Tells the thread that ran [`TabletEntry::work`] whether to run it again.
 pub enum WorkerStatus {
     Continue,
     Idle,
@@ -59,7 +59,7 @@ impl Tablet {
     /// Returns false while the replica is damaged, unless it is time to retry its failed commit.
     pub fn can_work(&self) -> bool {
         let is_due = |retry: ApplyRetry| retry.failed_at.elapsed() >= retry.pause;
-        !matches!(self.health(), Health::Damaged(_)) || self.retry.lock().is_some_and(is_due)
+        !matches!(self.health(), ReplicaHealth::Damaged(_)) || self.retry.lock().is_some_and(is_due)
     }
 
     /// Applies the queue and updates the tablet's health. Returns why it stalled, if it did.
@@ -99,7 +99,9 @@ impl Tablet {
         }
         queue.unapplied_bytes = queue.jobs.iter().map(TabletJob::bytes).sum();
         drop(queue);
-        let health = stall.as_ref().map_or(Health::Sound, |_| Health::Behind);
+        let health = stall
+            .as_ref()
+            .map_or(ReplicaHealth::Healthy, |_| ReplicaHealth::Behind);
         if stall != Some(StallReason::Damaged) && health != self.health() {
             self.view.send_modify(|view| view.health = health);
         }

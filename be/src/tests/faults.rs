@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use freshet_api::backend::*;
 use freshet_env::settings::Settings;
-use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
-use freshet_types::{ColumnId, ErrorKind, TabletId, Tso, Window, WriteId};
+use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, TableSchema};
+use freshet_types::{ColumnId, ErrorKind, TabletId, Tso, TsoRange, WriteId};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::harness::{Harness, RowCells, flip_a_byte, stage_parts};
@@ -23,7 +23,7 @@ pub fn schema() -> Arc<TableSchema> {
         columns: vec![column(0), column(1)],
         key_count: 1,
         sequence: None,
-        recording: Recording::RecordsAndBeforeImages,
+        recording: BinlogRecording::RecordsAndBeforeImages,
     })
 }
 
@@ -36,8 +36,8 @@ pub async fn with_files() -> Harness {
     Harness::new(settings).await
 }
 
-pub fn new_write(deadline: Tso) -> Write {
-    Write {
+pub fn new_write(deadline: Tso) -> WriteHeader {
+    WriteHeader {
         id: WriteId::random(),
         deadline,
         schema: schema(),
@@ -54,12 +54,12 @@ pub fn rows(keys: Range<i64>, value: i64) -> Vec<RowCells> {
     keys.map(|key| vec![Some(key), Some(value)]).collect()
 }
 
-pub fn table(version: Tso) -> Scan {
-    Scan {
+pub fn table(version: Tso) -> ScanRequest {
+    ScanRequest {
         tablet: TABLET,
         version,
         schema: schema(),
-        source: Source::Rows { staged: Vec::new() },
+        source: ScanSource::Rows { staged: Vec::new() },
         columns: [0, 1].map(|id| ScanColumn::Value(ColumnId(id))).into(),
         filters: Vec::new(),
     }
@@ -88,7 +88,7 @@ impl Harness {
         self.node().flush().await.unwrap();
     }
 
-    pub async fn scan_error(&self, scan: Scan) -> ErrorKind {
+    pub async fn scan_error(&self, scan: ScanRequest) -> ErrorKind {
         self.scan(scan).await.unwrap_err().kind
     }
 }
@@ -172,7 +172,7 @@ async fn aborted_expired_and_orphaned_files_go_and_undecided_ones_stay() {
     harness.restart().await;
     for gone in [aborted, expiring.id] {
         let mut scan = table(Tso::ZERO);
-        scan.source = Source::Rows { staged: vec![gone] };
+        scan.source = ScanSource::Rows { staged: vec![gone] };
         assert_eq!(harness.scan_error(scan).await, ErrorKind::Unavailable);
     }
     let version = harness.commit_one(kept);
@@ -279,7 +279,7 @@ async fn a_commit_waits_for_a_write_that_is_late() {
     let version = harness.put(5..10, 1).await;
     harness.checkpoint().await;
     let report = harness.node().report(Vec::new()).await.unwrap();
-    assert_eq!(report.replicas[0].health, Health::Behind);
+    assert_eq!(report.replicas[0].health, ReplicaHealth::Behind);
 
     harness.restart().await;
     harness.stage(&late, &fragment(0..10, 2)).await.unwrap();
@@ -327,9 +327,9 @@ async fn changes_that_span_many_batches_are_complete() {
     let mut scan = table(through);
     let present = [rows(0..60_000, 1), rows(60_000..80_000, 2)].concat();
     assert!(harness.scan(scan.clone()).await == Ok(present));
-    scan.source = Source::RowsAt(after);
+    scan.source = ScanSource::RowsAt(after);
     assert!(harness.scan(scan.clone()).await == Ok(rows(0..70_000, 1)));
-    scan.source = Source::Changes(Window { after, through }, ChangeMode::MinDelta);
+    scan.source = ScanSource::Changes(TsoRange { after, through }, ChangeMode::MinDelta);
     let net = [rows(60_000..70_000, 1), rows(60_000..80_000, 2)].concat();
     assert!(harness.scan(scan).await == Ok(itertools::sorted(net).collect()));
 }
@@ -343,8 +343,8 @@ async fn a_long_backfill_makes_batches_shorter() {
     let mut scan = table(version);
     scan.columns = vec![ScanColumn::Value(column.id)];
     Arc::make_mut(&mut scan.schema).columns.push(column);
-    let net = Source::Changes(Window::ALL, ChangeMode::MinDelta);
-    for source in [scan.source.clone(), Source::Records(Window::ALL), net] {
+    let net = ScanSource::Changes(TsoRange::ALL, ChangeMode::MinDelta);
+    for source in [scan.source.clone(), ScanSource::Records(TsoRange::ALL), net] {
         scan.source = source;
         let mut batches = harness.node().scan(scan.clone()).await.unwrap();
         let batch = batches.try_next().await.unwrap().unwrap();

@@ -10,7 +10,7 @@ use arrow::datatypes::Int64Type;
 use freshet_api::backend::*;
 use freshet_env::settings::Settings;
 use freshet_types::schema::{ColumnType, TableSchema};
-use freshet_types::{ErrorKind, TabletId, Tso, Window, WriteId};
+use freshet_types::{ErrorKind, TabletId, Tso, TsoRange, WriteId};
 use futures::TryStreamExt;
 
 use super::faults::{TABLET, fragment, new_write, rows, schema, table, with_files};
@@ -21,8 +21,8 @@ pub fn tablets(count: u64) -> impl Iterator<Item = TabletId> + Clone {
     (100..100 + count).map(TabletId)
 }
 
-pub fn table_of(tablet: TabletId, version: Tso) -> Scan {
-    Scan {
+pub fn table_of(tablet: TabletId, version: Tso) -> ScanRequest {
+    ScanRequest {
         tablet,
         ..table(version)
     }
@@ -43,9 +43,9 @@ impl Harness {
         self.commit(&schema(), &writes)
     }
 
-    pub fn health(&self, tablet: TabletId) -> Health {
+    pub fn health(&self, tablet: TabletId) -> ReplicaHealth {
         let tablet = self.node().storage.tablet(tablet);
-        tablet.map_or(Health::Sound, |tablet| tablet.health())
+        tablet.map_or(ReplicaHealth::Healthy, |tablet| tablet.health())
     }
 
     /// Moves the segment directory away or back. While it is away, no file can be opened or
@@ -112,7 +112,7 @@ async fn the_space_of_dropped_tablets_in_a_shared_file_is_given_back() {
     for tablet in &all[..2] {
         let mut scan = table_of(*tablet, version);
         assert_eq!(harness.scan(scan.clone()).await, Ok(rows(0..100, 1)));
-        scan.source = Source::Records(Window::ALL);
+        scan.source = ScanSource::Records(TsoRange::ALL);
         assert_eq!(harness.scan(scan).await, Ok(rows(0..100, 1)));
     }
 }
@@ -163,7 +163,7 @@ async fn segments_are_unloaded_and_loaded_again() {
 
 #[tokio::test]
 async fn a_file_that_is_cut_short_fails_a_scan_and_changes_no_batch_already_given() {
-    let net = Source::Changes(Window::ALL, ChangeMode::MinDelta);
+    let net = ScanSource::Changes(TsoRange::ALL, ChangeMode::MinDelta);
     for (source, bytes) in [(table(Tso::ZERO).source, 4096), (net, 0)] {
         let mut harness = with_files().await;
         let mut scan = table(harness.put(0..20_000, 1).await);
@@ -177,7 +177,7 @@ async fn a_file_that_is_cut_short_fails_a_scan_and_changes_no_batch_already_give
         assert!(values.iter().all(|value| value == Some(1)));
         assert_eq!(harness.scan_error(scan).await, ErrorKind::Damaged);
         harness
-            .eventually(|h| h.health(TABLET) != Health::Sound)
+            .eventually(|h| h.health(TABLET) != ReplicaHealth::Healthy)
             .await;
     }
 }
@@ -238,7 +238,7 @@ async fn a_commit_and_a_checkpoint_that_fail_are_counted_and_tried_again() {
 
     harness.hide_segments(false);
     harness
-        .eventually(|h| h.health(TABLET) == Health::Sound)
+        .eventually(|h| h.health(TABLET) == ReplicaHealth::Healthy)
         .await;
     harness.checkpoint().await;
     harness.restart().await;

@@ -12,11 +12,11 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use async_trait::async_trait;
 use dashmap::DashMap;
-use freshet_api::backend::{Backend, Scan, StagePart, Tally, Write};
+use freshet_api::backend::{Backend, FragmentChecksum, ScanRequest, StageMessage, WriteHeader};
 use freshet_api::frontend::*;
 use freshet_env::settings::Settings;
-use freshet_types::partition::Tuple;
-use freshet_types::schema::{KeyModel, Recording, TableSchema};
+use freshet_types::partition::PartitionTuple;
+use freshet_types::schema::{BinlogRecording, KeyModel, TableSchema};
 use freshet_types::{BackendId, ClusterId, Result, TableId, TabletId, Tso, WriteId, bail, error};
 use futures::{StreamExt, TryStreamExt, stream};
 use tempfile::TempDir;
@@ -112,7 +112,7 @@ impl Harness {
 
     pub async fn stage(
         &self,
-        write: &Write,
+        write: &WriteHeader,
         fragments: &[(TabletId, Vec<RowCells>)],
     ) -> Result<()> {
         let parts = stream::iter(stage_parts(write, fragments));
@@ -133,11 +133,11 @@ impl Harness {
                 previous: previous.unwrap_or_default(),
                 schema: (sent.as_ref() != Some(schema)).then(|| Arc::clone(schema)),
                 writes: writes.clone(),
-                holding: Holding::All,
+                presence: WritePresence::All,
                 tombstones_expired: self.tombstones_expired,
                 // Keep some before-images that a Unique Key table did not ask for. They must stay
                 // hidden, however the runs are merged.
-                keeps_before_images: schema.recording == Recording::Records
+                keeps_before_images: schema.recording == BinlogRecording::Records
                     && (schema.model == KeyModel::Duplicate || tso.0 % 3 == 0),
             }
         });
@@ -145,7 +145,7 @@ impl Harness {
     }
 
     /// Runs a scan, and returns its rows sorted.
-    pub async fn scan(&self, scan: Scan) -> Result<Vec<RowCells>> {
+    pub async fn scan(&self, scan: ScanRequest) -> Result<Vec<RowCells>> {
         let batch_schema = scan.batch_schema()?;
         let batches: Vec<_> = self.node().scan(scan).await?.try_collect().await?;
         let mut rows = Vec::new();
@@ -201,12 +201,15 @@ pub fn address() -> BackendAddress {
 }
 
 /// Builds the stream that stages a write. Each row must have a cell for every column of
-/// [`Write::batch_schema`].
-pub fn stage_parts(write: &Write, fragments: &[(TabletId, Vec<RowCells>)]) -> Vec<StagePart> {
+/// [`WriteHeader::batch_schema`].
+pub fn stage_parts(
+    write: &WriteHeader,
+    fragments: &[(TabletId, Vec<RowCells>)],
+) -> Vec<StageMessage> {
     let batch_schema = write.batch_schema();
     let (mut parts, mut checksums) = (Vec::new(), Vec::new());
     for (tablet, rows) in fragments {
-        let mut checksum = Tally::default();
+        let mut checksum = FragmentChecksum::default();
         for rows in rows.chunks(rows.len() / 3 + 1) {
             let columns = batch_schema.fields().iter().enumerate().map(|(at, field)| {
                 let values: Int64Array = rows.iter().map(|row| row[at]).collect();
@@ -216,11 +219,11 @@ pub fn stage_parts(write: &Write, fragments: &[(TabletId, Vec<RowCells>)]) -> Ve
             let batch = RecordBatch::try_new(Arc::clone(&batch_schema), columns).unwrap();
             checksum.add(&batch);
             let tablet = *tablet;
-            parts.push(StagePart::Rows { tablet, batch });
+            parts.push(StageMessage::Rows { tablet, batch });
         }
         checksums.push((*tablet, checksum));
     }
-    parts.push(StagePart::Seal(checksums));
+    parts.push(StageMessage::Seal(checksums));
     parts
 }
 
@@ -237,7 +240,7 @@ pub struct MockCluster {
     pub registrations: usize,
     /// While this is set, feeds end and registrations fail.
     pub is_down: bool,
-    pub locations: HashMap<TabletId, Location>,
+    pub locations: HashMap<TabletId, TabletLocation>,
     entries: Vec<FeedEntry>,
     last_tso: Tso,
 }
@@ -273,7 +276,7 @@ impl MockFrontend {
 
 #[async_trait]
 impl Frontend for MockFrontend {
-    async fn register(&self, _: Registration) -> Result<ClusterId> {
+    async fn register(&self, _: BackendRegistration) -> Result<ClusterId> {
         self.state.send_modify(|cluster| cluster.registrations += 1);
         let cluster = self.state.borrow();
         if cluster.is_down {
@@ -282,7 +285,7 @@ impl Frontend for MockFrontend {
         Ok(ClusterId(cluster.id))
     }
 
-    async fn follow(&self, _: BackendId, after: Tso) -> Result<Feed> {
+    async fn follow(&self, _: BackendId, after: Tso) -> Result<CommitFeed> {
         if after < self.state.borrow().durable_through {
             bail!(Damaged, "those entries were forgotten");
         }
@@ -300,7 +303,7 @@ impl Frontend for MockFrontend {
         Ok(feed.boxed())
     }
 
-    async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
+    async fn heartbeat(&self, heartbeat: BackendHeartbeat) -> Result<HeartbeatReply> {
         self.state.send_modify(|cluster| {
             assert!(cluster.durable_through <= heartbeat.durable_through);
             cluster.durable_through = heartbeat.durable_through;
@@ -313,7 +316,7 @@ impl Frontend for MockFrontend {
     }
 
     /// Fails if the test has placed no tablet, which leaves the node with no way to recover.
-    async fn locate(&self, tablet: TabletId, _: Tso) -> Result<Option<Location>> {
+    async fn locate(&self, tablet: TabletId, _: Tso) -> Result<Option<TabletLocation>> {
         let locations = &self.state.borrow().locations;
         if locations.is_empty() {
             bail!(Unavailable, "no tablet has been placed");
@@ -321,7 +324,11 @@ impl Frontend for MockFrontend {
         Ok(locations.get(&tablet).cloned())
     }
 
-    async fn partitions_for(&self, _: TableId, _: &BTreeSet<Tuple>) -> Result<Layout> {
+    async fn partitions_for(
+        &self,
+        _: TableId,
+        _: &BTreeSet<PartitionTuple>,
+    ) -> Result<PartitionLayout> {
         bail!(Unsupported, "these tests have no catalog")
     }
 }

@@ -10,7 +10,7 @@ use freshet_api::backend::*;
 use freshet_api::frontend::FeedEntry;
 use freshet_env::settings::Settings;
 use freshet_types::schema::{Column, ColumnType, TableSchema};
-use freshet_types::{ColumnId, ErrorKind, Result, Tso, Window};
+use freshet_types::{ColumnId, ErrorKind, Result, Tso, TsoRange};
 use rand::prelude::*;
 
 use super::faults::{TABLET, rows, schema, table, with_files};
@@ -21,7 +21,7 @@ use crate::tablet::TabletState;
 
 impl Harness {
     pub async fn compact(&self, oldest_snapshot: Tso) -> Result<()> {
-        let order = Compaction {
+        let order = CompactionRequest {
             tablets: vec![TABLET],
             after: self.frontend.last_tso(),
             oldest_snapshot,
@@ -48,19 +48,19 @@ impl Harness {
 
     fn purge_binlog(&self, through: Tso) -> Tso {
         self.frontend.publish_entry(FeedEntry {
-            cleaned: vec![(TABLET, through)],
+            purged: vec![(TABLET, through)],
             ..FeedEntry::default()
         })
     }
 
-    async fn weigh(&self, after: Tso, through: Tso, listed_bytes: u64) -> Weight {
-        let request = Weighing {
+    async fn weigh(&self, after: Tso, through: Tso, listed_bytes: u64) -> BinlogSize {
+        let request = BinlogSizeRequest {
             tablet: TABLET,
             version: through,
-            window: Window { after, through },
+            range: TsoRange { after, through },
             listed_bytes,
         };
-        self.node().weigh(request).await.unwrap()
+        self.node().binlog_size(request).await.unwrap()
     }
 }
 
@@ -76,19 +76,19 @@ async fn with_small_segments(compress_after: Duration) -> Harness {
     Harness::new(settings).await
 }
 
-fn records(after: Tso, version: Tso) -> Scan {
+fn records(after: Tso, version: Tso) -> ScanRequest {
     let mut scan = table(version);
-    scan.source = Source::Records(Window {
+    scan.source = ScanSource::Records(TsoRange {
         after,
-        ..Window::ALL
+        ..TsoRange::ALL
     });
     scan
 }
 
-fn filter(column: u32, ranges: &[(Option<i64>, Option<i64>)]) -> Vec<Filter> {
+fn filter(column: u32, ranges: &[(Option<i64>, Option<i64>)]) -> Vec<ColumnFilter> {
     let (lows, highs): (Vec<_>, Vec<_>) = ranges.iter().copied().unzip();
     let [lows, highs] = [lows, highs].map(|ends| Arc::new(Int64Array::from(ends)) as ArrayRef);
-    vec![Filter::new(ColumnId(column), lows, highs).unwrap()]
+    vec![ColumnFilter::new(ColumnId(column), lows, highs).unwrap()]
 }
 
 #[tokio::test]
@@ -195,7 +195,9 @@ async fn bytes_that_go_bad_are_not_given_a_fresh_checksum() {
     let refusal = harness.compact(version).await.unwrap_err();
     assert_eq!(refusal.kind, ErrorKind::Damaged);
     let health = |h: &Harness| h.node().storage.tablet(TABLET).unwrap().health();
-    harness.eventually(|h| health(h) != Health::Sound).await;
+    harness
+        .eventually(|h| health(h) != ReplicaHealth::Healthy)
+        .await;
 
     harness.stop().await;
     fs::write(path, intact).unwrap();
@@ -245,7 +247,7 @@ async fn a_tso_range_is_sized_commit_by_commit_within_a_run() {
     let all = harness.weigh(Tso::ZERO, tsos[3], 0).await;
     assert_eq!(all.commits, Some((tsos[0], tsos[3])));
     let each = all.bytes / 4;
-    let expected = Weight {
+    let expected = BinlogSize {
         commits: Some((tsos[1], tsos[3])),
         bytes: 3 * each,
         oldest: vec![(tsos[1], each), (tsos[2], each)],
@@ -280,7 +282,7 @@ async fn filters_leave_unread_the_keys_and_zones_that_they_rule_out() {
             .estimate(vec![scan.clone(), table(version)])
             .await;
         assert!(matches!(estimate.unwrap()[..], [4..=5, 30_000]));
-        scan.source = Source::RowsAt(first);
+        scan.source = ScanSource::RowsAt(first);
         let then = [rows(0..2, 1), rows(17_000..17_001, 1)];
         assert_eq!(harness.scan(scan).await, Ok(then.concat()));
 

@@ -8,7 +8,7 @@ use freshet_api::backend::*;
 use freshet_env::memory;
 use freshet_env::settings::Settings;
 use freshet_types::schema::{Column, ColumnType, TableSchema};
-use freshet_types::{ColumnId, TabletId, Tso, Window};
+use freshet_types::{ColumnId, TabletId, Tso, TsoRange};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::faults::{TABLET, fragment, new_write, rows, schema, table, with_files};
@@ -40,7 +40,7 @@ async fn a_long_transaction_is_spilled_and_commits_as_few_parts() {
     assert!(harness.files("segments").len() < writes.len() / 4);
     harness.restart().await;
     let mut own = table(Tso::ZERO);
-    own.source = Source::Rows {
+    own.source = ScanSource::Rows {
         staged: writes.clone(),
     };
     assert_eq!(harness.scan(own).await, Ok(rows(0..2000, 1)));
@@ -79,7 +79,7 @@ async fn the_before_images_of_many_tablets_are_spilled() {
     let version = harness.put_in(&all, 500, 2).await;
     for tablet in all {
         let mut scan = table_of(tablet, version);
-        scan.source = Source::RowsAt(first);
+        scan.source = ScanSource::RowsAt(first);
         assert_eq!(harness.scan(scan).await, Ok(rows(0..500, 1)));
     }
     assert!(storage.memtables.bytes() < MEM_LIMIT / 2);
@@ -119,11 +119,11 @@ async fn long_text_comes_in_small_batches_and_does_not_shorten_those_of_other_co
         numbers,
     ];
     let batch = RecordBatch::try_new(write.batch_schema(), columns).unwrap();
-    let (tablet, mut checksum) = (TABLET, Tally::default());
+    let (tablet, mut checksum) = (TABLET, FragmentChecksum::default());
     checksum.add(&batch);
     let parts = [
-        StagePart::Rows { tablet, batch },
-        StagePart::Seal(vec![(tablet, checksum)]),
+        StageMessage::Rows { tablet, batch },
+        StageMessage::Seal(vec![(tablet, checksum)]),
     ];
     let staged = harness
         .node()
@@ -132,7 +132,7 @@ async fn long_text_comes_in_small_batches_and_does_not_shorten_those_of_other_co
 
     let mut scan = table(harness.commit(&write.schema, &[(TABLET, vec![write.id])]));
     scan.schema = write.schema;
-    for source in [scan.source.clone(), Source::Records(Window::ALL)] {
+    for source in [scan.source.clone(), ScanSource::Records(TsoRange::ALL)] {
         scan.source = source;
         let read = async |scan| {
             let batches = harness.node().scan(scan).await.unwrap();

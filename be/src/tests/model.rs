@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use freshet_api::backend::{
-    Action, ChangeMode, ChangeOp, RecordOp, ScanColumn, Source, Write, WriteKind,
+    ChangeMode, ChangeOp, RecordOp, RowAction, ScanColumn, ScanSource, WriteHeader, WriteKind,
 };
-use freshet_types::schema::{Column, KeyModel, Recording, TableSchema};
-use freshet_types::{ColumnId, Tso, Window};
+use freshet_types::schema::{BinlogRecording, Column, KeyModel, TableSchema};
+use freshet_types::{ColumnId, Tso, TsoRange};
 
 use super::harness::RowCells;
 
@@ -45,7 +45,7 @@ impl ModelRow {
 /// One tablet's fragment of a write.
 #[derive(Clone)]
 pub struct ModelFragment {
-    pub write: Write,
+    pub write: WriteHeader,
     pub rows: Vec<RowCells>,
 }
 
@@ -54,8 +54,9 @@ impl ModelFragment {
         cells[..self.write.schema.key_count].to_vec()
     }
 
-    pub fn action(cells: &RowCells) -> Action {
-        [Action::Put, Action::DeleteSign, Action::Delete][cells[cells.len() - 2].unwrap() as usize]
+    pub fn action(cells: &RowCells) -> RowAction {
+        [RowAction::Put, RowAction::DeleteSign, RowAction::Delete]
+            [cells[cells.len() - 2].unwrap() as usize]
     }
 
     /// Returns the TSO and LSN that a row of a removal names.
@@ -129,7 +130,7 @@ impl ModelContents {
     fn upsert(
         &mut self,
         mut row: ModelRow,
-        action: Action,
+        action: RowAction,
         kind: &WriteKind,
         at_start: &Self,
         schema: &TableSchema,
@@ -137,7 +138,7 @@ impl ModelContents {
         let omits = |id| matches!(kind, WriteKind::Partial { given } if !given.contains(&id));
         let sequence = schema.sequence.and_then(|id| schema.column(id));
         if let Some(column) = sequence
-            && action != Action::Delete
+            && action != RowAction::Delete
             && !omits(column.id)
             && Some(row.get(column)) < self.sequence(&row.key, column)
         {
@@ -145,14 +146,14 @@ impl ModelContents {
         }
         self.live.retain(|live| live.key != row.key);
         self.tombstones.remove(&row.key);
-        if action == Action::Put {
+        if action == RowAction::Put {
             if let Some(stored) = at_start.find(&row.key) {
                 let kept = schema.values().iter().filter(|column| omits(column.id));
                 let kept = kept.map(|column| (column.id, stored.get(column)));
                 row.values.extend(kept);
             }
             self.live.push(row);
-        } else if let (Action::DeleteSign, Some(column)) = (action, sequence) {
+        } else if let (RowAction::DeleteSign, Some(column)) = (action, sequence) {
             let stored = at_start.sequence(&row.key, column);
             let value = stored.filter(|_| omits(column.id));
             let value = value.unwrap_or(row.get(column));
@@ -213,7 +214,7 @@ impl TabletModel {
         new.tombstones
             .retain(|_, (_, written)| Some(*written) > expired);
         let effective = new.write(fragments, schema, tso);
-        if schema.recording == Recording::Off {
+        if schema.recording == BinlogRecording::Off {
             self.earliest = tso;
         } else if schema.model == KeyModel::Duplicate {
             let (op, before) = (RecordOp::Append, || None);
@@ -238,7 +239,7 @@ impl TabletModel {
                     (Some(_), Some(row)) => (RecordOp::Update, row),
                     (Some(_), None) => (RecordOp::Delete, written),
                 };
-                let keeps_before = schema.recording == Recording::RecordsAndBeforeImages;
+                let keeps_before = schema.recording == BinlogRecording::RecordsAndBeforeImages;
                 let (row, before) = (row.clone(), old.find(key).filter(|_| keeps_before).cloned());
                 self.records.push(ModelRecord { op, row, before });
             }
@@ -249,7 +250,7 @@ impl TabletModel {
     pub fn scan(
         &self,
         version: Tso,
-        source: &Source,
+        source: &ScanSource,
         staged: &[ModelFragment],
         schema: &TableSchema,
         columns: &[ScanColumn],
@@ -257,14 +258,14 @@ impl TabletModel {
         let plain = |rows: Vec<ModelRow>| rows.into_iter().map(|row| (row, 0, None)).collect();
         let is_unique = schema.model == KeyModel::Unique;
         let outputs: Vec<ModelOutput> = match *source {
-            Source::Rows { .. } => plain(self.overlaid(version, staged, schema).live),
-            Source::RowsAt(tso) => plain(self.at(tso.min(version)).live),
-            Source::Changes(tso_range, ChangeMode::MinDelta) if is_unique => {
+            ScanSource::Rows { .. } => plain(self.overlaid(version, staged, schema).live),
+            ScanSource::RowsAt(tso) => plain(self.at(tso.min(version)).live),
+            ScanSource::Changes(tso_range, ChangeMode::MinDelta) if is_unique => {
                 self.net_changes(tso_range, version, schema)
             }
-            Source::Records(tso_range)
-            | Source::Changes(tso_range, _)
-            | Source::Deletes(tso_range) => {
+            ScanSource::Records(tso_range)
+            | ScanSource::Changes(tso_range, _)
+            | ScanSource::Deletes(tso_range) => {
                 let records = self.records_in(tso_range, version);
                 let outputs = records.flat_map(|record| record.outputs(source, schema));
                 outputs.collect()
@@ -283,7 +284,7 @@ impl TabletModel {
         itertools::sorted(cells).collect()
     }
 
-    fn records_in(&self, tso_range: Window, version: Tso) -> impl Iterator<Item = &ModelRecord> {
+    fn records_in(&self, tso_range: TsoRange, version: Tso) -> impl Iterator<Item = &ModelRecord> {
         let tsos = tso_range.after.next()..=tso_range.through.min(version);
         let records = self.records.iter();
         records.filter(move |record| tsos.contains(&record.row.tso))
@@ -292,7 +293,7 @@ impl TabletModel {
     /// Compares the table at the two ends of the range. The records only supply the TSOs and LSNs.
     fn net_changes(
         &self,
-        tso_range: Window,
+        tso_range: TsoRange,
         version: Tso,
         schema: &TableSchema,
     ) -> Vec<ModelOutput> {
@@ -324,19 +325,21 @@ impl TabletModel {
 }
 
 impl ModelRecord {
-    fn outputs(&self, source: &Source, schema: &TableSchema) -> Vec<ModelOutput> {
+    fn outputs(&self, source: &ScanSource, schema: &TableSchema) -> Vec<ModelOutput> {
         let new = self.row.clone();
         let old = self.before.as_ref().map(|before| before.stamped(&new));
         let old = old.unwrap_or_else(|| new.key_only(schema));
         let change = |row, op: ChangeOp| (row, op as i8, None);
         match (source, self.op) {
-            (Source::Records(_), op @ RecordOp::Delete) => {
+            (ScanSource::Records(_), op @ RecordOp::Delete) => {
                 vec![(old, op as i8, self.before.clone())]
             }
-            (Source::Records(_), op) => vec![(new, op as i8, self.before.clone())],
-            (Source::Deletes(_), RecordOp::Append | RecordOp::Update) => Vec::new(),
+            (ScanSource::Records(_), op) => vec![(new, op as i8, self.before.clone())],
+            (ScanSource::Deletes(_), RecordOp::Append | RecordOp::Update) => Vec::new(),
             (_, RecordOp::Append) => vec![change(new, ChangeOp::Append)],
-            (Source::Changes(_, ChangeMode::AppendOnly | ChangeMode::MinDelta), _) => Vec::new(),
+            (ScanSource::Changes(_, ChangeMode::AppendOnly | ChangeMode::MinDelta), _) => {
+                Vec::new()
+            }
             (_, RecordOp::Delete) => vec![change(old, ChangeOp::Delete)],
             (_, RecordOp::Update) => vec![
                 change(old, ChangeOp::UpdateBefore),

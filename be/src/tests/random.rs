@@ -9,8 +9,8 @@ use arrow::compute::cast;
 use freshet_api::backend::*;
 use freshet_api::frontend::FeedEntry;
 use freshet_env::settings::Settings;
-use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
-use freshet_types::{ColumnId, TabletId, Tso, Window, WriteId};
+use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, TableSchema};
+use freshet_types::{ColumnId, TabletId, Tso, TsoRange, WriteId};
 use rand::prelude::*;
 
 use super::harness::{Harness, RowCells};
@@ -71,8 +71,8 @@ impl RandomHistory {
             settings.compaction_interval = Duration::from_millis(50);
             settings.compress_after = Duration::from_secs(seed % 2);
         }
+        use BinlogRecording::*;
         use KeyModel::*;
-        use Recording::*;
         let (model, key_count, has_sequence, recording) = [
             (Unique, 1, false, RecordsAndBeforeImages),
             (Unique, 2, true, RecordsAndBeforeImages),
@@ -187,7 +187,7 @@ impl RandomHistory {
                 let through = self.tso_from(earliest).min(self.tso_from(earliest));
                 self.models[id.0 as usize].earliest = through;
                 self.harness.frontend.publish_entry(FeedEntry {
-                    cleaned: vec![(id, through)],
+                    purged: vec![(id, through)],
                     ..FeedEntry::default()
                 });
             }
@@ -201,10 +201,10 @@ impl RandomHistory {
         let position = random.random_range(0..schema.columns.len());
         let column = &mut schema.columns[position];
         let wider = INTEGERS.iter().skip_while(|t| **t != column.column_type);
-        if schema.recording == Recording::Off && random.random() {
+        if schema.recording == BinlogRecording::Off && random.random() {
             schema.recording = match schema.model {
-                KeyModel::Unique => Recording::RecordsAndBeforeImages,
-                KeyModel::Duplicate => Recording::Records,
+                KeyModel::Unique => BinlogRecording::RecordsAndBeforeImages,
+                KeyModel::Duplicate => BinlogRecording::Records,
             };
         } else if let Some(wider) = wider.skip(1).choose(random).filter(|_| random.random()) {
             column.column_type = *wider;
@@ -229,7 +229,7 @@ impl RandomHistory {
                 WriteKind::Partial { given }
             }
         };
-        let write = Write {
+        let write = WriteHeader {
             id: WriteId(self.next_number().into()),
             deadline: Tso::MAX,
             schema,
@@ -330,19 +330,19 @@ impl RandomHistory {
             }
         };
         let unchanged = fragment.rows.iter().all(is_unchanged);
-        let mut cases = vec![(Condition::UnchangedSince(since), unchanged)];
+        let mut cases = vec![(CheckCondition::UnchangedSince(since), unchanged)];
         if let WriteKind::Partial { .. } = fragment.write.kind {
             let overlaid = model.overlaid(version, staged, &self.schema);
             let mut puts = fragment
                 .rows
                 .iter()
-                .filter(|r| ModelFragment::action(r) == Action::Put);
+                .filter(|r| ModelFragment::action(r) == RowAction::Put);
             let are_live = puts.all(|cells| overlaid.find(&fragment.key(cells)).is_some());
             let earlier = ids(staged);
-            cases.push((Condition::KeysLive { earlier }, are_live));
+            cases.push((CheckCondition::KeysLive { earlier }, are_live));
         }
         for (condition, expected) in cases {
-            let check = Check {
+            let check = CheckRequest {
                 tablet,
                 version,
                 schema: Arc::clone(&self.schema),
@@ -359,32 +359,32 @@ impl RandomHistory {
         let (version, index) = (self.version(tablet), tablet.0 as usize);
         let after = self.tso_from(self.models[index].earliest);
         let through = self.tso_from(after.previous());
-        let tso_range = Window { after, through };
+        let tso_range = TsoRange { after, through };
         let staged = [Vec::new(), ids(&self.staged[index])];
-        let mut sources = Vec::from(staged.map(|staged| Source::Rows { staged }));
-        let kept = Window {
+        let mut sources = Vec::from(staged.map(|staged| ScanSource::Rows { staged }));
+        let kept = TsoRange {
             after: self.models[index].earliest,
-            ..Window::ALL
+            ..TsoRange::ALL
         };
-        sources.extend([kept, tso_range].map(Source::Records));
+        sources.extend([kept, tso_range].map(ScanSource::Records));
         let modes = [ChangeMode::AppendOnly, ChangeMode::Detail];
-        sources.extend(modes.map(|mode| Source::Changes(tso_range, mode)));
-        sources.push(Source::Deletes(tso_range));
-        if self.schema.recording == Recording::RecordsAndBeforeImages
+        sources.extend(modes.map(|mode| ScanSource::Changes(tso_range, mode)));
+        sources.push(ScanSource::Deletes(tso_range));
+        if self.schema.recording == BinlogRecording::RecordsAndBeforeImages
             || self.schema.model == KeyModel::Duplicate
         {
-            sources.push(Source::Changes(tso_range, ChangeMode::MinDelta));
-            sources.push(Source::RowsAt(after));
+            sources.push(ScanSource::Changes(tso_range, ChangeMode::MinDelta));
+            sources.push(ScanSource::RowsAt(after));
         }
         for source in sources {
             let columns = self.columns(&source);
             let staged = match &source {
-                Source::Rows { staged } => &self.staged[index][..staged.len()],
+                ScanSource::Rows { staged } => &self.staged[index][..staged.len()],
                 _ => &[],
             };
             let mut expected =
                 self.models[index].scan(version, &source, staged, &self.schema, &columns);
-            let mut scan = Scan {
+            let mut scan = ScanRequest {
                 tablet,
                 version,
                 schema: Arc::clone(&self.schema),
@@ -402,7 +402,7 @@ impl RandomHistory {
 
     /// Adds random filters, and returns a predicate for the rows that the scan must then return. It
     /// may return other rows too.
-    fn add_filters(&mut self, scan: &mut Scan) -> impl Fn(&RowCells) -> bool + use<> {
+    fn add_filters(&mut self, scan: &mut ScanRequest) -> impl Fn(&RowCells) -> bool + use<> {
         let mut tests = Vec::new();
         for (position, column) in scan.columns.iter().enumerate() {
             let ScanColumn::Value(id) = *column else {
@@ -428,7 +428,8 @@ impl RandomHistory {
             let (lows, highs): (Vec<_>, Vec<_>) = ranges.iter().copied().unzip();
             let [lows, highs] =
                 [lows, highs].map(|ends| cast(&Int64Array::from(ends), &data_type).unwrap());
-            scan.filters.push(Filter::new(id, lows, highs).unwrap());
+            scan.filters
+                .push(ColumnFilter::new(id, lows, highs).unwrap());
             tests.push((position, ranges));
         }
         move |row| {
@@ -441,16 +442,16 @@ impl RandomHistory {
     }
 
     /// Picks the columns to scan: usually all that the source has, but sometimes a few or none.
-    fn columns(&mut self, source: &Source) -> Vec<ScanColumn> {
+    fn columns(&mut self, source: &ScanSource) -> Vec<ScanColumn> {
         let ids = || self.schema.columns.iter().map(|column| column.id);
         let mut columns: Vec<_> = ids().map(ScanColumn::Value).collect();
-        if !matches!(source, Source::RowsAt(_)) {
+        if !matches!(source, ScanSource::RowsAt(_)) {
             columns.extend([ScanColumn::Tso, ScanColumn::Lsn]);
         }
-        if matches!(source, Source::Records(_) | Source::Changes(..)) {
+        if matches!(source, ScanSource::Records(_) | ScanSource::Changes(..)) {
             columns.push(ScanColumn::Op);
         }
-        if matches!(source, Source::Records(_)) {
+        if matches!(source, ScanSource::Records(_)) {
             columns.extend(ids().map(ScanColumn::Before));
         }
         if self.random.random_bool(0.2) {

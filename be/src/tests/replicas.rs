@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use freshet_api::backend::{Audit, Backend, Health};
-use freshet_api::frontend::{FeedEntry, Holding, Location, TabletCommit};
+use freshet_api::backend::{Backend, ChecksumRequest, ReplicaHealth};
+use freshet_api::frontend::{FeedEntry, TabletCommit, TabletLocation, WritePresence};
 use freshet_env::settings::Settings;
 use freshet_types::schema::{ColumnType, TableSchema};
 use freshet_types::{BackendId, ErrorKind, TabletId, Tso};
@@ -72,9 +72,9 @@ impl ReplicaGroup {
                 writes: vec![write.id],
                 tombstones_expired: None,
                 keeps_before_images: false,
-                holding: match staged_on.contains(&node) {
-                    true => Holding::Here,
-                    false => Holding::Elsewhere,
+                presence: match staged_on.contains(&node) {
+                    true => WritePresence::Here,
+                    false => WritePresence::Elsewhere,
                 },
             };
             FeedEntry {
@@ -86,7 +86,7 @@ impl ReplicaGroup {
 
     fn publish(&self, entry_for: impl Fn(&Self, usize) -> FeedEntry) -> Tso {
         let backends = self.members.iter().map(|node| (self.ids[*node], address()));
-        let location = Location {
+        let location = TabletLocation {
             version: self.version,
             backends: backends.collect(),
         };
@@ -129,18 +129,18 @@ impl ReplicaGroup {
             node.eventually(|node| {
                 let tablets = node.node().storage.report(vec![TABLET]).replicas;
                 matches!(&tablets[..], [t]
-                    if t.version == self.version && t.health == Health::Sound)
+                    if t.version == self.version && t.health == ReplicaHealth::Healthy)
             })
             .await;
             assert_eq!(node.scan(table(self.version)).await.unwrap(), expected);
-            checksums.push(node.node().audit(self.audit()).await.unwrap());
+            checksums.push(node.node().checksum_replica(self.audit()).await.unwrap());
         }
         assert_eq!(checksums[0].records.count, self.records);
         assert!(checksums.iter().all(|checksum| *checksum == checksums[0]));
     }
 
-    fn audit(&self) -> Audit {
-        Audit {
+    fn audit(&self) -> ChecksumRequest {
+        ChecksumRequest {
             tablet: TABLET,
             version: self.version,
             schema: schema(),
@@ -218,7 +218,7 @@ async fn a_write_that_came_without_a_tablets_fragment_is_not_applied_as_empty() 
             writes: vec![write.id],
             tombstones_expired: None,
             keeps_before_images: false,
-            holding: Holding::Here,
+            presence: WritePresence::Here,
         }],
         ..FeedEntry::default()
     });
@@ -236,10 +236,15 @@ async fn a_damaged_segment_or_manifest_is_copied_again() {
         flip_a_byte(group.nodes[1].files(folder));
         assert!(group.nodes[1].start().await);
         if folder == "segments" {
-            let found = group.nodes[1].node().audit(group.audit()).await;
+            let found = group.nodes[1].node().checksum_replica(group.audit()).await;
             assert_eq!(found.unwrap_err().kind, ErrorKind::Damaged);
         }
-        while group.nodes[1].node().audit(group.audit()).await.is_err() {
+        while group.nodes[1]
+            .node()
+            .checksum_replica(group.audit())
+            .await
+            .is_err()
+        {
             tokio::task::yield_now().await;
         }
         group.assert_agreement(&ALL).await;
@@ -268,7 +273,7 @@ async fn a_replica_that_cannot_apply_a_commit_is_copied() {
             writes: vec![write.id],
             tombstones_expired: None,
             keeps_before_images: false,
-            holding: Holding::All,
+            presence: WritePresence::All,
         }],
         ..FeedEntry::default()
     });

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use freshet_env::durable::Format;
+use freshet_env::durable::StoredFormat;
 use freshet_types::{Result, TabletId, Tso, WriteId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{CHECKPOINT_BYTES, LoggedWrite, StagingArea, WriteStatus};
 use crate::segment::SegmentStore;
 
-const CHECKPOINT: Format = Format {
+const CHECKPOINT: StoredFormat = StoredFormat {
     name: "log checkpoint",
     tag: *b"FCKP",
     version: 2,

@@ -1,7 +1,7 @@
 //! Fragments of prepared writes (two-phase loads) that a replica gets from a peer because it missed
 //! them when the writer sent them.
 
-use freshet_api::backend::PreparedShare;
+use freshet_api::backend::PreparedFragment;
 use freshet_types::Result;
 
 use super::{StagedRows, StagingArea, WalRecord};
@@ -11,11 +11,11 @@ impl StagingArea {
     /// missing.
     pub async fn partition_held(
         &self,
-        fragments: Vec<PreparedShare>,
-    ) -> Result<(Vec<PreparedShare>, Vec<PreparedShare>)> {
+        fragments: Vec<PreparedFragment>,
+    ) -> Result<(Vec<PreparedFragment>, Vec<PreparedFragment>)> {
         let (parted, synced) = {
             let inner = self.inner.lock();
-            let is_here = |fragment: &PreparedShare| {
+            let is_here = |fragment: &PreparedFragment| {
                 let write = inner.undecided(fragment.write);
                 write.is_some_and(|write| write.has_fragment(fragment.tablet))
             };

@@ -11,8 +11,8 @@ use arrow::array::{AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
 use bytes::Bytes;
-use freshet_api::backend::{ACTION_FIELD, Action, StagePart, Tally, Write};
-use freshet_env::memory::{self, overhead_bytes, split};
+use freshet_api::backend::{ACTION_FIELD, FragmentChecksum, RowAction, StageMessage, WriteHeader};
+use freshet_env::memory::{self, overhead_bytes, split_batch};
 use freshet_env::settings::Settings;
 use freshet_types::schema::KeyModel;
 use freshet_types::{Result, TabletId, bail};
@@ -42,8 +42,8 @@ pub struct ReceivedWrite {
 
 /// Reads a write's stream to its last part. Its buffers are charged to `all_buffers`.
 pub async fn receive(
-    write: Write,
-    mut parts: BoxStream<'static, StagePart>,
+    write: WriteHeader,
+    mut parts: BoxStream<'static, StageMessage>,
     settings: &Settings,
     segments: &Arc<SegmentStore>,
     all_buffers: &Arc<MemoryUsage>,
@@ -65,8 +65,8 @@ pub async fn receive(
     };
     while let Some(part) = parts.next().await {
         match part {
-            StagePart::Rows { tablet, batch } => receiver.add(tablet, &batch).await?,
-            StagePart::Seal(checksums) => {
+            StageMessage::Rows { tablet, batch } => receiver.add(tablet, &batch).await?,
+            StageMessage::Seal(checksums) => {
                 receiver.verify(checksums)?;
                 return receiver.finish(settings.logged_write_bytes_max).await;
             }
@@ -76,7 +76,7 @@ pub async fn receive(
 }
 
 struct WriteReceiver {
-    write: Write,
+    write: WriteHeader,
     batch_schema: SchemaRef,
     segments: Arc<SegmentStore>,
     buffer_bytes_max: usize,
@@ -84,7 +84,7 @@ struct WriteReceiver {
     all_buffers: Arc<MemoryUsage>,
     quota: usize,
     /// The checksum and the last LSN of each tablet's fragment so far.
-    fragments: BTreeMap<TabletId, (Tally, i64)>,
+    fragments: BTreeMap<TabletId, (FragmentChecksum, i64)>,
     buffered: BufferedRows,
     buffered_bytes: MemoryCharge,
     total_bytes: usize,
@@ -97,7 +97,7 @@ impl WriteReceiver {
         if batch.num_rows() == 0 {
             return Ok(());
         }
-        for (piece, bytes) in split(self.admit(tablet, batch)?, self.buffer_bytes_max) {
+        for (piece, bytes) in split_batch(self.admit(tablet, batch)?, self.buffer_bytes_max) {
             let buffered_bytes = self.buffered_bytes.bytes();
             let is_short_of_memory = buffered_bytes > TIGHT_BUFFER_BYTES
                 && (self.all_buffers.bytes() > self.quota || memory::is_tight());
@@ -117,10 +117,10 @@ impl WriteReceiver {
         let batch = RecordBatch::try_new(Arc::clone(&self.batch_schema), batch.columns().to_vec())?;
         if let Some(actions) = batch.column_by_name(ACTION_FIELD) {
             let highest = match self.write.schema.model {
-                KeyModel::Unique => Action::Delete,
-                KeyModel::Duplicate => Action::Put,
+                KeyModel::Unique => RowAction::Delete,
+                KeyModel::Duplicate => RowAction::Put,
             };
-            let allowed = Action::Put as i8..=highest as i8;
+            let allowed = RowAction::Put as i8..=highest as i8;
             let actions = actions.as_primitive::<Int8Type>().values();
             if !actions.iter().all(|action| allowed.contains(action)) {
                 bail!(Internal, "a staged row has an action that its table lacks");
@@ -137,7 +137,7 @@ impl WriteReceiver {
         Ok(batch)
     }
 
-    fn verify(&self, mut sent: Vec<(TabletId, Tally)>) -> Result<()> {
+    fn verify(&self, mut sent: Vec<(TabletId, FragmentChecksum)>) -> Result<()> {
         sent.retain(|(_, checksum)| checksum.rows > 0);
         sent.sort_by_key(|(tablet, _)| *tablet);
         let received = self

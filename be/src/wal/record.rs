@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use freshet_api::backend::WriteKind;
-use freshet_env::durable::Format;
+use freshet_env::durable::StoredFormat;
 use freshet_types::{Result, TabletId, Tso, WriteId};
 use serde::{Deserialize, Serialize};
 
 use super::StagedRows;
 use crate::segment::{PackedSegment, Segment, SegmentStore};
 
-const RECORD: Format = Format {
+const RECORD: StoredFormat = StoredFormat {
     name: "log record",
     tag: *b"FLOG",
     version: 2,

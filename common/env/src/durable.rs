@@ -15,13 +15,13 @@ use serde::de::DeserializeOwned;
 /// The bytes are a 4-byte tag, a little-endian `u32` version, the value as MessagePack with named
 /// fields, and a little-endian CRC-32 of all that.
 #[derive(Clone, Copy, Debug)]
-pub struct Format {
+pub struct StoredFormat {
     pub name: &'static str,
     pub tag: [u8; 4],
     pub version: u32,
 }
 
-impl Format {
+impl StoredFormat {
     pub fn encode(&self, value: &impl Serialize) -> Vec<u8> {
         let mut bytes = [self.tag, self.version.to_le_bytes()].concat();
         rmp_serde::encode::write_named(&mut bytes, value).expect("stored values serialize");

@@ -29,7 +29,7 @@ use crate::settings::Settings;
 use crate::tls::ServerTls;
 
 /// The `WWW-Authenticate` value that asks a client for a SQL account's name and password.
-pub const CHALLENGE: &str = r#"Basic realm="freshet", charset="UTF-8""#;
+pub const BASIC_CHALLENGE: &str = r#"Basic realm="freshet", charset="UTF-8""#;
 
 /// Serves until `shutdown`, and then gives open requests `shutdown_grace` to finish. With `tls` it
 /// serves only HTTPS. Routes can extract `ConnectInfo<SocketAddr>`.
@@ -103,7 +103,7 @@ impl HttpPort {
 }
 
 /// The user name and password in a request's Basic `Authorization` header.
-pub fn credentials(headers: &HeaderMap) -> Result<(String, String)> {
+pub fn basic_credentials(headers: &HeaderMap) -> Result<(String, String)> {
     let read = || {
         let (scheme, encoded) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         let pair = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;

@@ -21,9 +21,9 @@ use raft_log::api::raft_log_writer::RaftLogWriter;
 use raft_log::codeq::OffsetSize;
 use raft_log::{Config, Dump, DumpApi, RaftLog, Types, chunked_wal};
 
-use crate::durable::{self, Format};
+use crate::durable::{self, StoredFormat};
 
-const MARK: Format = Format {
+const MARK: StoredFormat = StoredFormat {
     name: "log's mark",
     tag: *b"FMRK",
     version: 1,

@@ -12,7 +12,7 @@ pub use prometheus_text::CONTENT_TYPE;
 
 type Gauge = prometheus_client::metrics::gauge::Gauge<u64, AtomicU64>;
 
-pub type Labels = Vec<(&'static str, String)>;
+pub type MetricLabels = Vec<(&'static str, String)>;
 
 /// The metrics of one scrape. Every name gets the prefix `freshet_`, and a counter's name also gets
 /// the suffix `_total`.
@@ -31,8 +31,13 @@ impl Metrics {
         self.0.register(name, help, gauge);
     }
 
-    pub fn gauges(&mut self, name: &str, help: &str, values: impl Iterator<Item = (Labels, u64)>) {
-        let family = Family::<Labels, Gauge>::default();
+    pub fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl Iterator<Item = (MetricLabels, u64)>,
+    ) {
+        let family = Family::<MetricLabels, Gauge>::default();
         for (labels, value) in values {
             family.get_or_create(&labels).set(value);
         }
@@ -49,9 +54,9 @@ impl Metrics {
         &mut self,
         name: &str,
         help: &str,
-        values: impl Iterator<Item = (Labels, u64)>,
+        values: impl Iterator<Item = (MetricLabels, u64)>,
     ) {
-        let family = Family::<Labels, Counter>::default();
+        let family = Family::<MetricLabels, Counter>::default();
         for (labels, value) in values {
             family.get_or_create(&labels).inc_by(value);
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 pub struct Settings {
     pub enable_feature_binlog: bool,
     pub enable_table_stream: bool,
-    pub limits: Limits,
+    pub limits: ClientLimits,
     /// Whether MySQL clients must use TLS.
     pub require_secure_transport: bool,
     /// How long the label of a committed load is remembered, so that it cannot be reused.
@@ -58,7 +58,7 @@ impl Default for Settings {
         Self {
             enable_feature_binlog: true,
             enable_table_stream: true,
-            limits: Limits::default(),
+            limits: ClientLimits::default(),
             require_secure_transport: false,
             label_keep: Duration::from_secs(3 * 24 * 3600),
             recycle_bin_keep: Duration::from_secs(24 * 3600),
@@ -85,7 +85,7 @@ impl Default for Settings {
 
 /// Limits on what a frontend accepts from its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
+pub struct ClientLimits {
     /// The longest command or row.
     pub packet_bytes_max: usize,
     pub login_packet_bytes_max: usize,
@@ -108,7 +108,7 @@ pub struct Limits {
     pub write_timeout: Duration,
 }
 
-impl Limits {
+impl ClientLimits {
     /// The highest `nesting_max` for which threads have enough stack.
     pub const NESTING_CEILING: usize = 500;
     /// The highest `partitions_max`. The metadata state machine checks this constant and not the
@@ -116,7 +116,7 @@ impl Limits {
     pub const PARTITIONS_CEILING: usize = 100_000;
 }
 
-impl Default for Limits {
+impl Default for ClientLimits {
     fn default() -> Self {
         Self {
             packet_bytes_max: 64 << 20,

@@ -21,7 +21,7 @@ pub struct ServerTls {
 
 /// The root certificates to which a server's certificate must chain.
 #[derive(Clone)]
-pub struct Authority {
+pub struct CertificateAuthority {
     pub certificates: Vec<CertificateDer<'static>>,
     /// The same certificates, in the form that a gRPC client takes.
     pub rpc: ClientTlsConfig,
@@ -53,7 +53,7 @@ impl ServerTls {
     }
 }
 
-impl Authority {
+impl CertificateAuthority {
     pub fn read(path: &Path) -> Result<Self> {
         let (pem, certificates) = read_certificates(path)?;
         Ok(Self {

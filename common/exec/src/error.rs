@@ -8,7 +8,7 @@ use freshet_types::{Error, error};
 /// Returns the error if it would be the same on any node: one of our own, or one from a query that
 /// is too large. Other errors give `None`.
 pub fn known_error(error: &DataFusionError) -> Option<Error> {
-    if let Some(ours) = freshet_functions::recover(error) {
+    if let Some(ours) = freshet_functions::recover_error(error) {
         return Some(ours);
     }
     match error.find_root() {
@@ -22,7 +22,7 @@ pub fn known_error(error: &DataFusionError) -> Option<Error> {
                 "The statement spills more than the disk has room for"
             ))
         }
-        DataFusionError::ResourcesExhausted(_) => Some(memory::exhausted()),
+        DataFusionError::ResourcesExhausted(_) => Some(memory::out_of_memory_error()),
         DataFusionError::ArrowError(cause, _)
             if matches!(**cause, ArrowError::OffsetOverflowError(_)) =>
         {

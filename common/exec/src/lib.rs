@@ -31,6 +31,8 @@ pub use operators::join::SpillJoins;
 pub use operators::temporary::TemporaryTable;
 pub use operators::window::meter_window;
 pub use runtime::threads::THREAD_STACK_BYTES;
-pub use runtime::{Runtime, configure};
-pub use scan::{Group, Output, Pairing, PartitionRead, Removal, ScanExec, TabletRead};
+pub use runtime::{QueryRuntime, configure};
+pub use scan::{
+    Pairing, PairingGroup, PartitionRead, PartitionRemoval, ScanExec, ScanOutput, TabletRead,
+};
 pub use stream::batch_size::{batch_rows, batch_size};

@@ -25,7 +25,7 @@ pub fn external(error: Error) -> DataFusionError {
 }
 
 /// Finds the error that was passed to [`external`], on this node or on another.
-pub fn recover(error: &DataFusionError) -> Option<Error> {
+pub fn recover_error(error: &DataFusionError) -> Option<Error> {
     let mut causes = iter::successors(Some(error as &dyn StdError), |cause| (*cause).source());
     causes.find_map(|cause| serde_json::from_str(&cause.to_string()).ok())
 }

@@ -36,19 +36,19 @@
 //!
 //! A function takes arguments of any type and converts them as MySQL does, so the planner inserts
 //! no casts around it. Its result has one of the types that columns have, or `UInt64`. It holds no
-//! session state: the time and the zone come from the [`Clock`] in the session's options. When it
-//! fails, DataFusion's error wraps a [`freshet_types::Error`], which [`recover`] finds.
+//! session state: the time and the zone come from the [`StatementClock`] in the session's options. When it
+//! fails, DataFusion's error wraps a [`freshet_types::Error`], which [`recover_error`] finds.
 //!
 //! Malformed text never makes a conversion fail: `'7 apples'` converts to 7. Likewise, a zero
 //! divisor gives NULL. Each function declares where it may make such a *lossy conversion*. From
-//! those declarations a query gets its [`Warnings`], and a write gets its [`deferred`] errors.
+//! those declarations a query gets its [`QueryWarnings`], and a write gets its [`deferred`] errors.
 //!
 //! # What a planner must do
 //!
 //! 1. Register [`scalar_functions`], [`aggregate_functions`] and [`window_functions`] in place of
 //!    DataFusion's defaults.
-//! 2. Put a [`Clock`] in each statement's options.
-//! 3. Register [`SettleCalls`] as a function rewrite, and then [`simplify`] each expression.
+//! 2. Put a [`StatementClock`] in each statement's options.
+//! 3. Register [`FixResultTypes`] as a function rewrite, and then [`simplify`] each expression.
 //! 4. Cast JSON columns to [`JSON_TYPE`].
 //!
 //! Syntax that is not a plain call maps to these functions:
@@ -91,16 +91,16 @@ use datafusion::functions_window::all_default_window_functions;
 use datafusion::logical_expr::{AggregateUDF, WindowUDF};
 
 pub use aggregate::numeric_input;
-pub use error::{external, recover};
+pub use error::{external, recover_error};
 pub use function::wrong_count;
-pub use rewrite::{SettleCalls, compile, simplify};
+pub use rewrite::{FixResultTypes, compile, simplify};
 pub use scalar::arithmetic::{arithmetic, arithmetic_chain, bit_not, negate};
 pub use scalar::casts::{cast, common_type, convert, truth, try_cast};
 pub use scalar::dates::interval_length;
 pub use scalar::{call, deferred, named_functions, scalar_functions};
-pub use statement::{Clock, Warnings};
+pub use statement::{QueryWarnings, StatementClock};
 pub use value::json::{JSON_TYPE, is_json};
-pub use value::operator::Operator;
+pub use value::operator::ArithmeticOperator;
 
 /// Returns every aggregate function. Each also works over a window.
 pub fn aggregate_functions() -> Vec<Arc<AggregateUDF>> {

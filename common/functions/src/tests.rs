@@ -36,7 +36,7 @@ fn invoke(function: &ScalarUDF, args: Vec<ColumnarValue>, rows: usize) -> Result
         scalar_arguments: &literals.collect_vec(),
     })?;
     let mut options = ConfigOptions::new();
-    options.extensions.insert(Clock::default());
+    options.extensions.insert(StatementClock::default());
     let planned = return_field.data_type().clone();
     let call = ScalarFunctionArgs {
         args,
@@ -51,7 +51,7 @@ fn invoke(function: &ScalarUDF, args: Vec<ColumnarValue>, rows: usize) -> Result
 }
 
 fn kind_of(error: &DataFusionError) -> ErrorKind {
-    crate::recover(error).expect("our error").kind
+    crate::recover_error(error).expect("our error").kind
 }
 
 fn awkward_values() -> Vec<ScalarValue> {
@@ -305,11 +305,11 @@ fn no_name_is_taken_twice() {
 
 #[test]
 fn a_clock_survives_its_text_form() {
-    let sent = Clock {
+    let sent = StatementClock {
         time_zone: "-03:30".parse().unwrap(),
-        ..Clock::default()
+        ..StatementClock::default()
     };
-    let mut received = Clock::default();
+    let mut received = StatementClock::default();
     for entry in sent.entries() {
         received.set(&entry.key, &entry.value.unwrap()).unwrap();
     }

@@ -26,11 +26,13 @@ mod sink;
 #[cfg(test)]
 mod tests;
 
-pub use decode::{Counts, Decoder, Resources, Tolerance, decompress, split_line};
-pub use format::{Compression, Conventions, Csv, DateOrder, Dialect, Format, Json};
+pub use decode::{ErrorTolerance, FileDecoder, LoadCounts, LoadResources, decompress, split_line};
+pub use format::{
+    Compression, CsvConventions, CsvDialect, CsvFormat, DateOrder, FileFormat, JsonFormat,
+};
 pub use http::options::check_label;
 pub use loader::*;
-pub use mapping::{Expression, Mapping, Slot};
+pub use mapping::{LoadMapping, MappingSlot, SerializedExpression};
 pub use names::{NameKey, Similarity};
 pub use remote::{RemoteLoader, add_loader};
 pub use sink::TableSink;

@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_client::write::{Commission, Receipt};
+use freshet_client::write::{DelegatedWrite, WriteReceipt};
 use freshet_env::execution::Execution;
 use freshet_types::{DatabaseId, Error, Result, TableId, WriteId};
 use serde::{Deserialize, Serialize};
 
-use crate::Mapping;
+use crate::LoadMapping;
 
 /// The frontend's part of a load. The frontend is in this process, or is reached over gRPC. Each
 /// call is safe to repeat, on any frontend.
@@ -17,22 +17,22 @@ use crate::Mapping;
 pub trait Loader: Send + Sync {
     /// Checks a caller's login and privileges, for every HTTP route. It refuses with `AccessDenied`
     /// or `PrivilegeDenied`.
-    async fn authorize(&self, caller: &Caller, need: &Need) -> Result<()>;
+    async fn authorize(&self, caller: &HttpCaller, need: &RequiredAccess) -> Result<()>;
 
     /// Takes the label and plans the load. The label stays `RUNNING` until the guard is dropped.
-    async fn begin(&self, request: &LoadRequest) -> Result<(Plan, Hold), Refusal>;
+    async fn begin(&self, request: &LoadRequest) -> Result<(LoadPlan, LoadGuard), LoadFailure>;
 
     /// Commits or prepares a staged load, and aborts it if that fails.
-    async fn finish(&self, load: &StagedLoad) -> Result<(), Refusal>;
+    async fn finish(&self, load: &StagedLoad) -> Result<(), LoadFailure>;
 
     /// Commits a prepared load, or aborts one that is prepared or running. Returns the load's id.
-    async fn decide(&self, caller: &Caller, decision: &Decision) -> Result<WriteId>;
+    async fn decide(&self, caller: &HttpCaller, decision: &TwoPhaseDecision) -> Result<WriteId>;
 }
 
 /// The credentials of an HTTP request. This type is not `Debug`, which keeps the password out of
 /// logs.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Caller {
+pub struct HttpCaller {
     pub user: String,
     pub password: String,
     pub peer: SocketAddr,
@@ -40,15 +40,15 @@ pub struct Caller {
 
 /// The access that a request needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Need {
+pub enum RequiredAccess {
     Login,
     /// Access to see a table's definition.
-    See(TableName),
-    Load(TableName),
+    See(LoadTableName),
+    Load(LoadTableName),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TableName {
+pub struct LoadTableName {
     pub database: String,
     pub table: String,
 }
@@ -56,9 +56,9 @@ pub struct TableName {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LoadRequest {
     pub id: WriteId,
-    pub table: TableName,
+    pub table: LoadTableName,
     pub label: String,
-    pub caller: Caller,
+    pub caller: HttpCaller,
     /// The time within which the load must commit.
     pub timeout: Duration,
     pub mapping: MappingRequest,
@@ -78,7 +78,7 @@ pub struct MappingRequest {
     pub columns: Option<String>,
     pub hidden_columns: Option<String>,
     pub filter: Option<String>,
-    pub deletes: Deletes,
+    pub deletes: DeleteCondition,
     pub sequence: Option<String>,
     pub is_partial: bool,
     /// The time zone to use instead of the frontend's.
@@ -91,26 +91,26 @@ pub struct MappingRequest {
 
 /// Which rows delete their keys, besides those whose delete sign is set in the file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Deletes {
+pub enum DeleteCondition {
     None,
     All,
     Where(String),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Plan {
+pub struct LoadPlan {
     pub database: DatabaseId,
-    pub mapping: Mapping,
+    pub mapping: LoadMapping,
     /// The write that the frontend delegates to the loading node. Its input columns are the
     /// mapping's stored slots.
     #[serde(rename = "commission")]
-    pub commission: Commission,
+    pub delegated_write: DelegatedWrite,
 }
 
 /// Keeps the label, and the snapshot that the plan was made from, until it is dropped. If the
 /// frontend fails, both are released early. That is safe because the commit checks the label and
 /// the replicas again.
-pub type Hold = Box<dyn Send>;
+pub type LoadGuard = Box<dyn Send>;
 
 /// A load whose rows are durable on the replicas, but not yet committed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -118,7 +118,7 @@ pub struct StagedLoad {
     pub database: DatabaseId,
     pub table: TableId,
     pub label: String,
-    pub receipt: Receipt,
+    pub receipt: WriteReceipt,
     /// The error to report for a new key, if the load is a partial update that cannot add keys.
     pub new_key_error: Option<Error>,
     pub is_two_phase: bool,
@@ -126,7 +126,7 @@ pub struct StagedLoad {
 
 /// A request to commit or abort a two-phase load.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Decision {
+pub struct TwoPhaseDecision {
     pub database: String,
     /// If it is given, a load of another table is not found.
     pub table: Option<String>,
@@ -141,7 +141,7 @@ pub enum LoadName {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Refusal {
+pub struct LoadFailure {
     pub error: Error,
     /// The label's status, if the load failed because its label is in use.
     pub label: Option<LabelStatus>,
@@ -155,7 +155,7 @@ pub enum LabelStatus {
     Finished,
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for LoadFailure {
     fn from(error: Error) -> Self {
         Self { error, label: None }
     }

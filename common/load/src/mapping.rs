@@ -14,18 +14,18 @@ use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion_proto::bytes::Serializeable;
-use freshet_functions::{Clock, JSON_TYPE, compile, recover, scalar_functions};
+use freshet_functions::{JSON_TYPE, StatementClock, compile, recover_error, scalar_functions};
 use freshet_types::schema::{Column, ColumnType};
 use freshet_types::{Error, Result, error};
 use serde::{Deserialize, Serialize};
 
 /// Says how each row of a file becomes a row of the write.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Mapping {
+pub struct LoadMapping {
     /// The file's fields in order, then the derived columns.
-    pub slots: Vec<Slot>,
+    pub slots: Vec<MappingSlot>,
     /// The `where` condition. Rows for which it is not true are unselected.
-    pub filter: Option<Expression>,
+    pub filter: Option<SerializedExpression>,
     /// The slot that tells whether a row deletes its key.
     pub delete_sign: Option<usize>,
     /// Set if the load did not name its fields, in which case a file's header must not list them in
@@ -45,7 +45,7 @@ pub struct Mapping {
 
 /// One value that the load has for each row: a field of the file, or a derived column.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Slot {
+pub struct MappingSlot {
     /// The name and type that the slot's values must fit.
     pub column: Column,
     /// The value, as text, for a row that lacks the field.
@@ -57,10 +57,10 @@ pub struct Slot {
     /// If false, a row that deletes its key may hold anything in this slot.
     pub matters_to_deletes: bool,
     /// The expression of a derived column. It reads only earlier slots.
-    pub expression: Option<Expression>,
+    pub expression: Option<SerializedExpression>,
 }
 
-impl Slot {
+impl MappingSlot {
     /// Returns the Arrow field through which expressions read this slot, which is at `index`.
     pub fn field(&self, index: usize) -> Field {
         let data_type = match self.column.column_type {
@@ -75,11 +75,11 @@ impl Slot {
     }
 }
 
-/// A DataFusion expression over [`Slot::field`]s, serialized.
+/// A DataFusion expression over [`MappingSlot::field`]s, serialized.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Expression(Bytes);
+pub struct SerializedExpression(Bytes);
 
-impl Expression {
+impl SerializedExpression {
     pub fn new(expr: &Expr) -> Result<Self> {
         let too_deep = |cause| {
             error!(
@@ -99,15 +99,15 @@ pub(crate) struct CompiledExpression {
     schema: SchemaRef,
 }
 
-impl Mapping {
-    pub(crate) fn fields(&self) -> &[Slot] {
+impl LoadMapping {
+    pub(crate) fn fields(&self) -> &[MappingSlot] {
         &self.slots[..self.slots.partition_point(|slot| slot.expression.is_none())]
     }
 
     /// Compiles an expression that reads the slots before `end`.
     pub(crate) fn compile(
         &self,
-        expression: &Expression,
+        expression: &SerializedExpression,
         end: usize,
     ) -> Result<CompiledExpression> {
         static TEMPLATE: LazyLock<SessionState> = LazyLock::new(|| {
@@ -115,10 +115,14 @@ impl Mapping {
             builder.with_scalar_functions(scalar_functions()).build()
         });
         let mut session = TEMPLATE.clone();
-        session.config_mut().options_mut().extensions.insert(Clock {
-            now: self.now,
-            time_zone: self.time_zone.parse()?,
-        });
+        session
+            .config_mut()
+            .options_mut()
+            .extensions
+            .insert(StatementClock {
+                now: self.now,
+                time_zone: self.time_zone.parse()?,
+            });
         session.mark_start_execution();
         let inputs: Vec<_> = (0..end).filter(|slot| self.slots[*slot].is_read).collect();
         let fields = inputs.iter().map(|slot| self.slots[*slot].field(*slot));
@@ -134,7 +138,7 @@ impl Mapping {
 
 fn physical(
     session: &SessionState,
-    expression: &Expression,
+    expression: &SerializedExpression,
     schema: SchemaRef,
 ) -> Result<Arc<dyn PhysicalExpr>, DataFusionError> {
     let schema = Arc::new(DFSchema::try_from(schema)?);
@@ -164,5 +168,5 @@ impl CompiledExpression {
 }
 
 fn explain(cause: DataFusionError) -> Error {
-    recover(&cause).unwrap_or_else(|| error!(Invalid, "{}", cause.find_root().message()))
+    recover_error(&cause).unwrap_or_else(|| error!(Invalid, "{}", cause.find_root().message()))
 }

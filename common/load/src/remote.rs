@@ -8,7 +8,7 @@ use bytes::Bytes;
 use freshet_proto::LoadMessage;
 use freshet_proto::loads_client::LoadsClient;
 use freshet_proto::loads_server::{Loads, LoadsServer};
-use freshet_rpc::{Channel, MESSAGE_BYTES_MAX, RemoteFrontend, decode, encode};
+use freshet_rpc::{MESSAGE_BYTES_MAX, RemoteFrontend, RpcChannel, decode, encode};
 use freshet_types::{ErrorKind, Result, WriteId, error};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
@@ -19,7 +19,10 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::{Caller, Decision, Hold, LoadRequest, Loader, Need, Plan, Refusal, StagedLoad};
+use crate::{
+    HttpCaller, LoadFailure, LoadGuard, LoadPlan, LoadRequest, Loader, RequiredAccess, StagedLoad,
+    TwoPhaseDecision,
+};
 
 /// How long a call is retried. This is long enough to find another frontend, even during an
 /// election.
@@ -28,9 +31,9 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Serialize, Deserialize)]
 enum LoaderCall {
-    Authorize(Caller, Need),
+    Authorize(HttpCaller, RequiredAccess),
     Finish(StagedLoad),
-    Decide(Caller, Decision),
+    Decide(HttpCaller, TwoPhaseDecision),
 }
 
 pub struct RemoteLoader(pub Arc<RemoteFrontend>);
@@ -40,7 +43,7 @@ impl RemoteLoader {
     /// failed in a way that may still have taken effect.
     async fn send_with_retries<T, F>(
         &self,
-        send: impl Fn(LoadsClient<Channel>) -> F,
+        send: impl Fn(LoadsClient<RpcChannel>) -> F,
     ) -> (Result<T>, bool)
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -62,15 +65,15 @@ impl RemoteLoader {
         }
     }
 
-    async fn call<T: DeserializeOwned>(&self, call: LoaderCall) -> Result<T, Refusal> {
+    async fn call<T: DeserializeOwned>(&self, call: LoaderCall) -> Result<T, LoadFailure> {
         let request = message(&call);
-        let send = |mut client: LoadsClient<Channel>| {
+        let send = |mut client: LoadsClient<RpcChannel>| {
             let request = request.clone();
             async move { client.call(request).await }
         };
         let (reply, is_in_doubt) = self.send_with_retries(send).await;
         let reply = reply
-            .map_err(Refusal::from)
+            .map_err(LoadFailure::from)
             .and_then(|reply| decode(&reply.body)?);
         let may_have_committed = is_in_doubt && !matches!(call, LoaderCall::Authorize(..));
         reply.map_err(|refusal| match refusal.error {
@@ -86,13 +89,13 @@ impl RemoteLoader {
 
 #[async_trait]
 impl Loader for RemoteLoader {
-    async fn authorize(&self, caller: &Caller, need: &Need) -> Result<()> {
+    async fn authorize(&self, caller: &HttpCaller, need: &RequiredAccess) -> Result<()> {
         let reply = self.call(LoaderCall::Authorize(caller.clone(), need.clone()));
         reply.await.map_err(|refusal| refusal.error)
     }
 
-    async fn begin(&self, request: &LoadRequest) -> Result<(Plan, Hold), Refusal> {
-        let send = |mut client: LoadsClient<Channel>| async move {
+    async fn begin(&self, request: &LoadRequest) -> Result<(LoadPlan, LoadGuard), LoadFailure> {
+        let send = |mut client: LoadsClient<RpcChannel>| async move {
             let mut open = client.begin(message(request)).await?.into_inner();
             let first = open.message().await?;
             let first = first.ok_or_else(|| Status::unavailable("it sent no plan"))?;
@@ -100,7 +103,7 @@ impl Loader for RemoteLoader {
         };
         let (plan, mut open): (Bytes, Streaming<LoadMessage>) =
             self.send_with_retries(send).await.0?;
-        let plan: Result<Plan, Refusal> = decode(&plan)?;
+        let plan: Result<LoadPlan, LoadFailure> = decode(&plan)?;
         let execution = request.execution();
         let watching = tokio::spawn(async move {
             while let Ok(Some(stop)) = open.message().await {
@@ -111,11 +114,11 @@ impl Loader for RemoteLoader {
         Ok((plan?, Box::new(guard)))
     }
 
-    async fn finish(&self, load: &StagedLoad) -> Result<(), Refusal> {
+    async fn finish(&self, load: &StagedLoad) -> Result<(), LoadFailure> {
         self.call(LoaderCall::Finish(load.clone())).await
     }
 
-    async fn decide(&self, caller: &Caller, decision: &Decision) -> Result<WriteId> {
+    async fn decide(&self, caller: &HttpCaller, decision: &TwoPhaseDecision) -> Result<WriteId> {
         let reply = self.call(LoaderCall::Decide(caller.clone(), decision.clone()));
         reply.await.map_err(|refusal| refusal.error)
     }
@@ -141,14 +144,14 @@ impl Loads for LoaderService {
                 &loader
                     .authorize(&caller, &need)
                     .await
-                    .map_err(Refusal::from),
+                    .map_err(LoadFailure::from),
             ),
             LoaderCall::Finish(load) => message(&loader.finish(&load).await),
             LoaderCall::Decide(caller, decision) => message(
                 &loader
                     .decide(&caller, &decision)
                     .await
-                    .map_err(Refusal::from),
+                    .map_err(LoadFailure::from),
             ),
         }))
     }

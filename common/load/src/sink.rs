@@ -3,7 +3,7 @@
 use arrow::array::{ArrayRef, BooleanArray};
 use arrow::compute::filter;
 use async_trait::async_trait;
-use freshet_client::write::{Placement, Shape, TableWriter};
+use freshet_client::write::{ColumnList, PlacementSource, TableWriter};
 use freshet_types::schema::{Column, ColumnDefault};
 use freshet_types::{ErrorKind, Result};
 
@@ -13,12 +13,12 @@ use crate::decode::RowSink;
 const OFFSET_BYTES: usize = 4;
 
 pub struct TableSink<P> {
-    pub shape: Shape,
+    pub shape: ColumnList,
     pub writer: TableWriter<P>,
 }
 
 #[async_trait]
-impl<P: Placement> RowSink for TableSink<P> {
+impl<P: PlacementSource> RowSink for TableSink<P> {
     fn row_bytes(&self) -> usize {
         let bytes = |column: &Column| match (
             column.column_type.arrow().primitive_width(),

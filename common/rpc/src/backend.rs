@@ -7,8 +7,9 @@ use std::task::{Context, Poll};
 
 use async_trait::async_trait;
 use freshet_api::backend::{
-    Audit, Backend, Batches, Census, Check, Compaction, Count, Digest, Lack, Link, Parcel,
-    PreparedShare, Report, Scan, StagePart, Weighing, Weight, Write,
+    Backend, BackendLink, BackendReport, BatchStream, BinlogSize, BinlogSizeRequest, CheckRequest,
+    ChecksumRequest, CompactionRequest, MissingData, PreparedFragment, RecordCountRequest,
+    RecordCounts, ReplicaChecksum, ScanRequest, StageMessage, TabletTransfer, WriteHeader,
 };
 use freshet_proto as proto;
 use freshet_types::{BackendId, Error, Result, TabletId, Tso, WriteId, bail};
@@ -34,7 +35,7 @@ use crate::messages::replica::{
     decode_checksum, decode_checksum_request, decode_fetch, decode_prepared, decode_report,
     encode_checksum, encode_checksum_request, encode_fetch, encode_prepared, encode_report,
 };
-use crate::{Channel, Credentials};
+use crate::{ClusterCredentials, RpcChannel};
 
 /// Each call names the backend that it is meant for in this header. A backend that lost its disk
 /// comes back with a new id, perhaps at the same address, and must not be counted as having the
@@ -44,15 +45,15 @@ const BACKEND_HEADER: &str = "freshet-backend";
 /// A backend in another process.
 #[derive(Clone)]
 pub struct RemoteBackend {
-    link: Arc<Link>,
-    client: BackendClient<Channel>,
+    link: Arc<BackendLink>,
+    client: BackendClient<RpcChannel>,
 }
 
 impl RemoteBackend {
-    pub fn new(id: BackendId, address: &str, credentials: &Credentials) -> Result<Self> {
+    pub fn new(id: BackendId, address: &str, credentials: &ClusterCredentials) -> Result<Self> {
         let client = BackendClient::new(credentials.channel(address)?);
         Ok(Self {
-            link: Arc::new(Link::new(id, address)),
+            link: Arc::new(BackendLink::new(id, address)),
             client: client.max_decoding_message_size(crate::MESSAGE_BYTES_MAX),
         })
     }
@@ -77,11 +78,15 @@ impl RemoteBackend {
 
 #[async_trait]
 impl Backend for RemoteBackend {
-    fn link(&self) -> &Link {
+    fn link(&self) -> &BackendLink {
         &self.link
     }
 
-    async fn stage(&self, write: Write, parts: BoxStream<'static, StagePart>) -> Result<()> {
+    async fn stage(
+        &self,
+        write: WriteHeader,
+        parts: BoxStream<'static, StageMessage>,
+    ) -> Result<()> {
         let messages = stream::iter([encode_header(&write)]).chain(parts.map(encode_stage_message));
         let messages = self.request(RequestStream(messages.boxed()));
         self.reply(self.client.clone().stage(messages).await)
@@ -96,7 +101,7 @@ impl Backend for RemoteBackend {
             .map(drop)
     }
 
-    async fn scan(&self, scan: Scan) -> Result<Batches> {
+    async fn scan(&self, scan: ScanRequest) -> Result<BatchStream> {
         let request = self.request(encode_scan(&scan));
         let messages = self.reply(self.client.clone().scan(request).await)?;
         let this = self.clone();
@@ -106,20 +111,20 @@ impl Backend for RemoteBackend {
         Ok(messages.map(decode).boxed())
     }
 
-    async fn estimate(&self, scans: Vec<Scan>) -> Result<Vec<u64>> {
+    async fn estimate(&self, scans: Vec<ScanRequest>) -> Result<Vec<u64>> {
         let scans = scans.iter().map(encode_scan).collect();
         let request = self.request(proto::EstimateRequest { scans });
         let reply = self.reply(self.client.clone().estimate(request).await)?;
         Ok(reply.rows)
     }
 
-    async fn check(&self, check: Check) -> Result<bool> {
+    async fn check(&self, check: CheckRequest) -> Result<bool> {
         let request = self.request(encode_check(&check));
         let reply = self.reply(self.client.clone().check(request).await)?;
         Ok(reply.holds)
     }
 
-    async fn count(&self, count: Count) -> Result<Census> {
+    async fn count_records(&self, count: RecordCountRequest) -> Result<RecordCounts> {
         let request = self.request(encode_count_request(count));
         let reply = self.reply(self.client.clone().count(request).await);
         reply.map(decode_record_counts)
@@ -131,7 +136,7 @@ impl Backend for RemoteBackend {
             .map(drop)
     }
 
-    async fn fetch(&self, tablet: TabletId, missing: Lack) -> Result<Parcel> {
+    async fn fetch(&self, tablet: TabletId, missing: MissingData) -> Result<TabletTransfer> {
         let request = self.request(encode_fetch(tablet, &missing));
         let chunks = self.reply(self.client.clone().fetch(request).await)?;
         let this = self.clone();
@@ -139,7 +144,7 @@ impl Backend for RemoteBackend {
         Ok(chunks.map_ok(|chunk| chunk.bytes).boxed())
     }
 
-    async fn install(&self, tablet: TabletId, since: Tso, transfer: Parcel) -> Result<()> {
+    async fn install(&self, tablet: TabletId, since: Tso, transfer: TabletTransfer) -> Result<()> {
         let header = InstallPart::Header(InstallHeader {
             tablet: tablet.0,
             since: since.0,
@@ -154,32 +159,35 @@ impl Backend for RemoteBackend {
             .map(drop)
     }
 
-    async fn carry(&self, fragments: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+    async fn replicate_prepared(
+        &self,
+        fragments: Vec<PreparedFragment>,
+    ) -> Result<Vec<PreparedFragment>> {
         let request = self.request(encode_prepared(fragments));
         let reply = self.reply(self.client.clone().carry(request).await);
         reply.map(decode_prepared)
     }
 
-    async fn report(&self, tablets: Vec<TabletId>) -> Result<Report> {
+    async fn report(&self, tablets: Vec<TabletId>) -> Result<BackendReport> {
         let tablets = tablets.iter().map(|tablet| tablet.0).collect();
         let request = self.request(proto::ReportRequest { tablets });
         let reply = self.reply(self.client.clone().report(request).await);
         reply.map(decode_report)
     }
 
-    async fn audit(&self, request: Audit) -> Result<Digest> {
+    async fn checksum_replica(&self, request: ChecksumRequest) -> Result<ReplicaChecksum> {
         let request = self.request(encode_checksum_request(&request));
         let reply = self.reply(self.client.clone().audit(request).await);
         reply.map(decode_checksum)
     }
 
-    async fn weigh(&self, request: Weighing) -> Result<Weight> {
+    async fn binlog_size(&self, request: BinlogSizeRequest) -> Result<BinlogSize> {
         let request = self.request(encode_size_request(request));
         let reply = self.reply(self.client.clone().weigh(request).await);
         reply.map(decode_binlog_size)
     }
 
-    async fn compact(&self, compaction: Compaction) -> Result<()> {
+    async fn compact(&self, compaction: CompactionRequest) -> Result<()> {
         let request = self.request(encode_compaction(compaction));
         self.reply(self.client.clone().compact(request).await)
             .map(drop)
@@ -276,7 +284,7 @@ impl proto::backend_server::Backend for BackendService {
     ) -> ServiceResult<proto::CountReply> {
         let counts = self
             .0
-            .count(decode_count_request(self.accept(request)?))
+            .count_records(decode_count_request(self.accept(request)?))
             .await?;
         Ok(Response::new(encode_record_counts(counts)))
     }
@@ -321,7 +329,10 @@ impl proto::backend_server::Backend for BackendService {
         &self,
         request: Request<proto::PreparedFragments>,
     ) -> ServiceResult<proto::PreparedFragments> {
-        let held = self.0.carry(decode_prepared(self.accept(request)?)).await?;
+        let held = self
+            .0
+            .replicate_prepared(decode_prepared(self.accept(request)?))
+            .await?;
         Ok(Response::new(encode_prepared(held)))
     }
 
@@ -340,7 +351,7 @@ impl proto::backend_server::Backend for BackendService {
     ) -> ServiceResult<proto::ReplicaChecksum> {
         let checksum = self
             .0
-            .audit(decode_checksum_request(self.accept(request)?)?)
+            .checksum_replica(decode_checksum_request(self.accept(request)?)?)
             .await?;
         Ok(Response::new(encode_checksum(checksum)))
     }
@@ -351,7 +362,7 @@ impl proto::backend_server::Backend for BackendService {
     ) -> ServiceResult<proto::BinlogSize> {
         let size = self
             .0
-            .weigh(decode_size_request(self.accept(request)?))
+            .binlog_size(decode_size_request(self.accept(request)?))
             .await?;
         Ok(Response::new(encode_binlog_size(size)))
     }

@@ -8,12 +8,12 @@ use freshet_api::backend::Backend;
 use freshet_types::{BackendId, Result};
 use tokio::runtime::Handle;
 
-use crate::{Channel, Credentials, RemoteBackend};
+use crate::{ClusterCredentials, RemoteBackend, RpcChannel};
 
 /// Clones share the connections, and therefore what has been learnt about each backend's health.
 #[derive(Clone)]
-pub struct Connections {
-    credentials: Credentials,
+pub struct BackendConnections {
+    credentials: ClusterCredentials,
     /// The runtime on which connections are made. A connection's tasks run on the runtime that made
     /// it, and must not compete with queries for their threads.
     runtime: Handle,
@@ -21,8 +21,8 @@ pub struct Connections {
     remote: Arc<DashMap<BackendId, (String, Arc<RemoteBackend>)>>,
 }
 
-impl Connections {
-    pub fn new(credentials: &Credentials) -> Self {
+impl BackendConnections {
+    pub fn new(credentials: &ClusterCredentials) -> Self {
         Self {
             credentials: credentials.clone(),
             runtime: Handle::current(),
@@ -32,7 +32,7 @@ impl Connections {
     }
 
     /// Opens a new, uncached connection to any node.
-    pub fn channel(&self, address: &str) -> Result<Channel> {
+    pub fn channel(&self, address: &str) -> Result<RpcChannel> {
         let _entered = self.runtime.enter();
         self.credentials.channel(address)
     }

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use freshet_env::tls::{Authority, ServerTls};
+use freshet_env::tls::{CertificateAuthority, ServerTls};
 use freshet_types::{ClusterId, Error, Result, bail, error};
 use subtle::ConstantTimeEq;
 use tonic::metadata::AsciiMetadataValue;
@@ -20,20 +20,20 @@ const TOKEN_HEADER: &str = "authorization";
 const CLUSTER_HEADER: &str = "freshet-cluster";
 
 /// A connection whose calls carry a process's credentials.
-pub type Channel = InterceptedService<tonic::transport::Channel, Credentials>;
+pub type RpcChannel = InterceptedService<tonic::transport::Channel, ClusterCredentials>;
 
 /// One process's credentials. Clones share them. The default has no token.
 #[derive(Clone, Default)]
-pub struct Credentials {
+pub struct ClusterCredentials {
     token: Option<AsciiMetadataValue>,
     /// The cluster's id. It is unset in a node that has yet to join a cluster, and in `freshet
     /// admin`.
     cluster: Arc<OnceLock<ClusterId>>,
-    authority: Option<Arc<Authority>>,
+    authority: Option<Arc<CertificateAuthority>>,
     server_tls: Option<Arc<ServerTls>>,
 }
 
-impl Credentials {
+impl ClusterCredentials {
     /// An empty `token` means that the cluster has no token.
     pub fn new(token: &str) -> Result<Self> {
         if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
@@ -55,7 +55,7 @@ impl Credentials {
     }
 
     /// Makes every outgoing call use TLS, and verify the server's certificate against `authority`.
-    pub fn trusting(mut self, authority: Authority) -> Self {
+    pub fn trusting(mut self, authority: CertificateAuthority) -> Self {
         self.authority = Some(Arc::new(authority));
         self
     }
@@ -96,7 +96,7 @@ impl Credentials {
     }
 
     /// A channel that connects on first use, and resolves the host again whenever it reconnects.
-    pub fn channel(&self, address: &str) -> Result<Channel> {
+    pub fn channel(&self, address: &str) -> Result<RpcChannel> {
         let scheme = self.authority.as_ref().map_or("http", |_| "https");
         let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
             .ok()
@@ -150,7 +150,7 @@ impl Credentials {
 }
 
 /// Adds the credentials to each outgoing call.
-impl Interceptor for Credentials {
+impl Interceptor for ClusterCredentials {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         let headers = request.metadata_mut();
         if let Some(token) = &self.token {
@@ -167,15 +167,15 @@ impl Interceptor for Credentials {
 mod tests {
     use super::*;
 
-    fn node(token: &str, cluster: Option<u64>) -> Credentials {
-        let credentials = Credentials::new(token).unwrap();
+    fn node(token: &str, cluster: Option<u64>) -> ClusterCredentials {
+        let credentials = ClusterCredentials::new(token).unwrap();
         if let Some(cluster) = cluster {
             credentials.join(ClusterId(cluster)).unwrap();
         }
         credentials
     }
 
-    fn admits(server: Credentials, mut caller: Credentials) -> bool {
+    fn admits(server: ClusterCredentials, mut caller: ClusterCredentials) -> bool {
         server.admit(caller.call(Request::new(())).unwrap()).is_ok()
     }
 
@@ -187,7 +187,7 @@ mod tests {
                 assert_eq!(admitted, server == caller, "{server:?} and {caller:?}");
             }
         }
-        assert!(Credentials::new("two words").is_err());
+        assert!(ClusterCredentials::new("two words").is_err());
     }
 
     #[test]

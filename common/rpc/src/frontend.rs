@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use freshet_api::frontend::{
-    Feed, Frontend, Heartbeat, HeartbeatReply, Layout, Location, Registration,
+    BackendHeartbeat, BackendRegistration, CommitFeed, Frontend, HeartbeatReply, PartitionLayout,
+    TabletLocation,
 };
 use freshet_proto as proto;
-use freshet_types::partition::Tuple;
+use freshet_types::partition::PartitionTuple;
 use freshet_types::{BackendId, ClusterId, ClusterVersion, Result, TableId, TabletId, Tso, bail};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -21,20 +22,20 @@ use crate::frontend_failover::{FrontendEndpoint, FrontendFailover};
 use crate::messages::feed::{
     decode_address, decode_feed, decode_location, encode_feed, encode_location,
 };
-use crate::{Channel, Credentials};
+use crate::{ClusterCredentials, RpcChannel};
 
 /// The frontends of a cluster, as one [`Frontend`]. Calls go to a frontend that is in touch with
 /// the leader. On a failover to another, open calls fail as unavailable and the commit feed ends.
 pub struct RemoteFrontend {
     failover: FrontendFailover,
-    credentials: Credentials,
+    credentials: ClusterCredentials,
     /// Whether any frontend has accepted our credentials. Once one has, a refusal only means that
     /// some other server has taken a frontend's address, so it is reported as unavailable.
     was_accepted: AtomicBool,
 }
 
 impl RemoteFrontend {
-    pub fn new(addresses: &[String], credentials: &Credentials) -> Result<Self> {
+    pub fn new(addresses: &[String], credentials: &ClusterCredentials) -> Result<Self> {
         Ok(Self {
             failover: FrontendFailover::start(addresses, credentials)?,
             credentials: credentials.clone(),
@@ -42,7 +43,7 @@ impl RemoteFrontend {
         })
     }
 
-    async fn call<T, F>(&self, send: impl FnOnce(FrontendClient<Channel>) -> F) -> Result<T>
+    async fn call<T, F>(&self, send: impl FnOnce(FrontendClient<RpcChannel>) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
@@ -53,7 +54,7 @@ impl RemoteFrontend {
     }
 
     /// Calls any service of the chosen frontend.
-    pub async fn call_on<T, F>(&self, send: impl FnOnce(Channel) -> F) -> Result<T>
+    pub async fn call_on<T, F>(&self, send: impl FnOnce(RpcChannel) -> F) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
@@ -80,7 +81,7 @@ impl RemoteFrontend {
 
 #[async_trait]
 impl Frontend for RemoteFrontend {
-    async fn register(&self, registration: Registration) -> Result<ClusterId> {
+    async fn register(&self, registration: BackendRegistration) -> Result<ClusterId> {
         let request = proto::RegisterRequest {
             backend: registration.backend.0,
             cluster: registration.cluster.map(|cluster| cluster.0),
@@ -95,7 +96,7 @@ impl Frontend for RemoteFrontend {
         Ok(cluster)
     }
 
-    async fn follow(&self, backend: BackendId, after: Tso) -> Result<Feed> {
+    async fn follow(&self, backend: BackendId, after: Tso) -> Result<CommitFeed> {
         let request = proto::FollowRequest {
             backend: backend.0,
             after: after.0,
@@ -112,12 +113,12 @@ impl Frontend for RemoteFrontend {
             .boxed())
     }
 
-    async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
+    async fn heartbeat(&self, heartbeat: BackendHeartbeat) -> Result<HeartbeatReply> {
         let request = proto::HeartbeatRequest {
             backend: heartbeat.backend.0,
             durable_through: heartbeat.durable_through.0,
             version: Some(heartbeat.version.0),
-            needs_disk_space: heartbeat.needs_room,
+            needs_disk_space: heartbeat.needs_disk_space,
         };
         let reply = self.call(|mut client| async move { client.heartbeat(request).await });
         let reply = reply.await?;
@@ -128,7 +129,7 @@ impl Frontend for RemoteFrontend {
         })
     }
 
-    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Location>> {
+    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<TabletLocation>> {
         let request = proto::LocateTabletRequest {
             tablet: tablet.0,
             seen: seen.0,
@@ -137,7 +138,11 @@ impl Frontend for RemoteFrontend {
         decode_location(reply.await?)
     }
 
-    async fn partitions_for(&self, table: TableId, tuples: &BTreeSet<Tuple>) -> Result<Layout> {
+    async fn partitions_for(
+        &self,
+        table: TableId,
+        tuples: &BTreeSet<PartitionTuple>,
+    ) -> Result<PartitionLayout> {
         let request = proto::PartitionsForRequest {
             table: table.0,
             tuples: encode(tuples),
@@ -159,7 +164,7 @@ impl proto::frontend_server::Frontend for FrontendService {
         request: Request<proto::RegisterRequest>,
     ) -> Result<Response<proto::RegisterReply>, Status> {
         let request = request.into_inner();
-        let registration = Registration {
+        let registration = BackendRegistration {
             backend: BackendId(request.backend),
             cluster: request.cluster.map(ClusterId),
             address: decode_address(request.host, request.rpc_port, request.http_port)?,
@@ -183,11 +188,11 @@ impl proto::frontend_server::Frontend for FrontendService {
         request: Request<proto::HeartbeatRequest>,
     ) -> Result<Response<proto::HeartbeatReply>, Status> {
         let request = request.into_inner();
-        let heartbeat = Heartbeat {
+        let heartbeat = BackendHeartbeat {
             backend: BackendId(request.backend),
             durable_through: Tso(request.durable_through),
             version: request.version.map(ClusterVersion).unwrap_or_default(),
-            needs_room: request.needs_disk_space,
+            needs_disk_space: request.needs_disk_space,
         };
         let reply = self.0.heartbeat(heartbeat).await?;
         let (purged_at, purged) = reply.purged.unzip();

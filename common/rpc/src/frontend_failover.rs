@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Channel, Credentials};
+use crate::{ClusterCredentials, RpcChannel};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(300);
 /// How long the chosen frontend has to answer before the others are probed too.
@@ -35,11 +35,11 @@ pub(crate) struct FrontendFailover {
 #[derive(Clone)]
 pub(crate) struct FrontendEndpoint {
     pub address: String,
-    pub channel: Channel,
+    pub channel: RpcChannel,
 }
 
 struct FrontendProber {
-    credentials: Credentials,
+    credentials: ClusterCredentials,
     /// The addresses from the command line. They are kept even if the cluster no longer lists them.
     configured: Vec<String>,
     known: BTreeMap<String, FrontendEndpoint>,
@@ -47,7 +47,7 @@ struct FrontendProber {
 }
 
 impl FrontendFailover {
-    pub fn start(addresses: &[String], credentials: &Credentials) -> Result<Self> {
+    pub fn start(addresses: &[String], credentials: &ClusterCredentials) -> Result<Self> {
         let Some(first) = addresses.first() else {
             bail!(Invalid, "a backend needs the address of a frontend");
         };
@@ -80,7 +80,7 @@ impl FrontendFailover {
 }
 
 impl FrontendEndpoint {
-    fn new(address: &str, credentials: &Credentials) -> Result<Self> {
+    fn new(address: &str, credentials: &ClusterCredentials) -> Result<Self> {
         Ok(Self {
             address: address.to_owned(),
             channel: credentials.channel(address)?,

@@ -20,11 +20,11 @@ mod server;
 use std::time::Duration;
 
 pub use backend::RemoteBackend;
-pub use connections::Connections;
-pub use credentials::{Channel, Credentials, TOKEN_VARIABLE};
+pub use connections::BackendConnections;
+pub use credentials::{ClusterCredentials, RpcChannel, TOKEN_VARIABLE};
 pub use encoding::{decode, decode_batch, encode, encode_batch, error_from};
 pub use frontend::RemoteFrontend;
-pub use server::{Services, serve};
+pub use server::{RpcServices, serve};
 
 /// The largest message. A batch of long strings can be this large, and Arrow's offsets allow no
 /// more.

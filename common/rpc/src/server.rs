@@ -16,7 +16,9 @@ use tonic::transport::server::TcpIncoming;
 
 use crate::backend::BackendService;
 use crate::frontend::FrontendService;
-use crate::{CONNECTION_WINDOW_BYTES, Credentials, MESSAGE_BYTES_MAX, PING_INTERVAL, PING_TIMEOUT};
+use crate::{
+    CONNECTION_WINDOW_BYTES, ClusterCredentials, MESSAGE_BYTES_MAX, PING_INTERVAL, PING_TIMEOUT,
+};
 
 /// How many calls may be cancelled before the server has accepted them. It is high because a node
 /// that wakes from a freeze finds many such calls, which is no reason to drop the connection.
@@ -24,7 +26,7 @@ const CANCELLED_CALLS_MAX: usize = 4096;
 
 /// The services that a node offers on its RPC port.
 #[derive(Default)]
-pub struct Services {
+pub struct RpcServices {
     pub frontend: Option<Arc<dyn Frontend>>,
     pub backend: Option<Arc<dyn Backend>>,
     /// Services that other crates implement.
@@ -35,8 +37,8 @@ pub struct Services {
 /// calls to finish, because a commit feed never ends.
 pub async fn serve(
     listener: TcpListener,
-    services: Services,
-    credentials: Credentials,
+    services: RpcServices,
+    credentials: ClusterCredentials,
     shutdown: CancellationToken,
 ) -> Result<()> {
     let mut routes = RoutesBuilder::from(services.others);

@@ -58,7 +58,7 @@ impl AccountName {
 
     /// How closely the account's host matches a client at `peer`, or `None` if that client cannot
     /// use the account. When a user has several accounts that match, the highest rank applies.
-    pub fn fit(&self, peer: IpAddr) -> Option<usize> {
+    pub fn match_rank(&self, peer: IpAddr) -> Option<usize> {
         let peer = peer.to_canonical();
         match self.host.strip_suffix(WILDCARD) {
             Some(start) => peer.to_string().starts_with(start).then_some(start.len()),
@@ -77,7 +77,7 @@ impl fmt::Display for AccountName {
 }
 
 /// The error for a failed login. It does not reveal whether the account or the password was wrong.
-pub fn login_refusal(user: &str, peer: IpAddr, has_password: bool) -> Error {
+pub fn access_denied_error(user: &str, peer: IpAddr, has_password: bool) -> Error {
     let password = if has_password { "YES" } else { "NO" };
     error!(
         AccessDenied,
@@ -151,14 +151,14 @@ impl Privilege {
 /// What a privilege is granted on. Objects are identified by name, so a grant may be made before
 /// its object exists, and remains after the object is dropped.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Level {
+pub enum GrantLevel {
     Global,
     Database(String),
     /// A database, and a table, view or stream in it.
     Object(String, String),
 }
 
-impl Level {
+impl GrantLevel {
     pub fn database(&self) -> Option<&str> {
         match self {
             Self::Global => None,
@@ -177,7 +177,7 @@ impl Level {
 }
 
 /// Formats the level as `GRANT` writes it, such as `*.*`.
-impl fmt::Display for Level {
+impl fmt::Display for GrantLevel {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let quoted = |name: &str| format!("`{}`", name.replace('`', "``"));
         match self {
@@ -200,7 +200,7 @@ mod tests {
 
     #[test]
     fn the_closest_host_fits_best() {
-        let fit = |host, peer: &str| at(host).unwrap().fit(peer.parse().unwrap());
+        let fit = |host, peer: &str| at(host).unwrap().match_rank(peer.parse().unwrap());
         let fits = ["%", "127.%", "127.0.%", "LocalHost", "127.0.0.1"]
             .map(|host| fit(host, "::ffff:127.0.0.1").unwrap());
         assert!(fits.is_sorted_by(|a, b| a < b), "{fits:?}");

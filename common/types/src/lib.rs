@@ -22,4 +22,4 @@ pub use cluster_version::ClusterVersion;
 pub use error::{Error, ErrorKind, Result};
 pub use ids::*;
 pub use password::Password;
-pub use tso::{Tso, Window};
+pub use tso::{Tso, TsoRange};

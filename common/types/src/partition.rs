@@ -22,7 +22,7 @@ pub enum Partitioning {
     Range {
         columns: Vec<ColumnId>,
         /// For AUTO PARTITION, the period that each partition created by a write spans.
-        auto: Option<Period>,
+        auto: Option<PartitionPeriod>,
     },
     List {
         columns: Vec<ColumnId>,
@@ -50,7 +50,7 @@ impl Partitioning {
 pub struct Partition {
     pub id: PartitionId,
     pub name: String,
-    pub bounds: Bounds,
+    pub bounds: PartitionBounds,
     /// The tablet of each bucket, in bucket order.
     pub tablets: Vec<TabletId>,
 }
@@ -64,17 +64,17 @@ pub struct Replica {
 
 /// The values of the partition columns that one partition holds.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Bounds {
+pub enum PartitionBounds {
     All,
     /// `low <= tuple < high`, compared column by column.
     Range {
-        low: Tuple,
-        high: Tuple,
+        low: PartitionTuple,
+        high: PartitionTuple,
     },
-    List(Vec<Tuple>),
+    List(Vec<PartitionTuple>),
 }
 
-impl Bounds {
+impl PartitionBounds {
     /// Whether every value within `other` is within these bounds. Both must belong to one table.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
@@ -147,7 +147,7 @@ impl Bounds {
 }
 
 /// One value for each partition column.
-pub type Tuple = Vec<Datum>;
+pub type PartitionTuple = Vec<Datum>;
 
 /// One value of a partition column, or an open end. The variants are in sort order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -167,12 +167,12 @@ impl Datum {
         builder
             .push_text(text)
             .map_err(|cause| cause.error(column, text))?;
-        Ok(Self::all_of(&builder.finish())?.remove(0))
+        Ok(Self::from_array(&builder.finish())?.remove(0))
     }
 
     /// Converts each value of a partition column or a key column. A DECIMAL becomes its unscaled
     /// digits.
-    pub fn all_of(array: &dyn Array) -> Result<Vec<Self>> {
+    pub fn from_array(array: &dyn Array) -> Result<Vec<Self>> {
         let number = |value: Option<i128>| value.map_or(Self::Null, Self::Number);
         Ok(match array.data_type() {
             DataType::Utf8 => {
@@ -192,7 +192,7 @@ impl Datum {
             }
             DataType::Date32 | DataType::Timestamp(..) => {
                 let micros = cast(array, &DataType::Timestamp(TimeUnit::Microsecond, None))?;
-                Self::all_of(&cast(&micros, &DataType::Int64)?)?
+                Self::from_array(&cast(&micros, &DataType::Int64)?)?
             }
             other if other.is_signed_integer() || *other == DataType::Boolean => {
                 let values = cast(array, &DataType::Int64)?;
@@ -231,7 +231,7 @@ impl Datum {
 
 /// A calendar unit that range partitions can span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Period {
+pub enum PartitionPeriod {
     Year,
     Month,
     Week,
@@ -239,7 +239,7 @@ pub enum Period {
     Hour,
 }
 
-impl Period {
+impl PartitionPeriod {
     pub fn name(self) -> &'static str {
         match self {
             Self::Year => "year",

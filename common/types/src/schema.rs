@@ -62,7 +62,7 @@ impl ColumnType {
     }
 
     /// The column type that can store values of an Arrow type, if there is one.
-    pub fn holding(data_type: &DataType) -> Option<Self> {
+    pub fn for_arrow_type(data_type: &DataType) -> Option<Self> {
         Some(match data_type {
             DataType::Boolean => Self::Boolean,
             DataType::Null | DataType::Int8 => Self::TinyInt,
@@ -190,7 +190,7 @@ impl Column {
     }
 }
 
-pub fn missing_default(column: &Column) -> Error {
+pub fn missing_default_error(column: &Column) -> Error {
     error!(
         MissingDefault,
         "Column '{}' is NOT NULL and doesn't have a default value", column.name
@@ -232,7 +232,7 @@ pub enum KeyModel {
 
 /// What a table's row binlog keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Recording {
+pub enum BinlogRecording {
     Off,
     Records,
     RecordsAndBeforeImages,
@@ -251,7 +251,7 @@ pub struct TableSchema {
     /// The number of key columns. It is zero for a Duplicate Key table that names no key.
     pub key_count: usize,
     pub sequence: Option<ColumnId>,
-    pub recording: Recording,
+    pub recording: BinlogRecording,
 }
 
 impl TableSchema {
@@ -292,7 +292,7 @@ pub fn column_position(schema: &TableSchema, name: &str, table: &str) -> Result<
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ResultColumn {
     pub name: String,
-    pub origin: Option<Arc<Origin>>,
+    pub origin: Option<Arc<ColumnOrigin>>,
     /// The declared type, if the values come straight from a column or a cast. It says more than
     /// the Arrow type: a VARCHAR's length, a DATETIME's precision, or that text is JSON.
     pub declared: Option<ColumnType>,
@@ -302,7 +302,7 @@ pub struct ResultColumn {
 
 /// The column of a FROM clause that a result column shows unchanged.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Origin {
+pub struct ColumnOrigin {
     /// This and `table` are empty for a derived table.
     pub database: String,
     pub table: String,

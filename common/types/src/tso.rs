@@ -67,12 +67,12 @@ impl fmt::Display for Tso {
 
 /// A range of commits: those with `after < TSO <= through`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Window {
+pub struct TsoRange {
     pub after: Tso,
     pub through: Tso,
 }
 
-impl Window {
+impl TsoRange {
     pub const ALL: Self = Self {
         after: Tso::ZERO,
         through: Tso::MAX,

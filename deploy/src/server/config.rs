@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use freshet_env::settings::{Limits, Settings};
-use freshet_env::tls::{Authority, ServerTls};
-use freshet_rpc::Credentials;
+use freshet_env::settings::{ClientLimits, Settings};
+use freshet_env::tls::{CertificateAuthority, ServerTls};
+use freshet_rpc::ClusterCredentials;
 use ini::Ini;
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -35,8 +35,8 @@ impl ConfigFile {
     }
 
     /// Combines the cluster token from the environment with the certificates that the file names.
-    pub fn credentials(&self) -> Result<Credentials> {
-        let credentials = Credentials::from_environment()?;
+    pub fn credentials(&self) -> Result<ClusterCredentials> {
+        let credentials = ClusterCredentials::from_environment()?;
         Ok(match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
             (None, None, None) if self.settings.require_secure_transport => {
                 bail!("require_secure_transport needs tls_cert, tls_key and tls_ca")
@@ -44,7 +44,7 @@ impl ConfigFile {
             (None, None, None) => credentials,
             (Some(certificate), Some(key), Some(authority)) => credentials
                 .presenting(ServerTls::read(certificate, key)?)
-                .trusting(Authority::read(authority)?),
+                .trusting(CertificateAuthority::read(authority)?),
             _ => bail!("TLS needs all three of tls_cert, tls_key and tls_ca"),
         })
     }
@@ -95,13 +95,13 @@ impl ConfigFile {
             "nesting_max" => {
                 let expected = "a whole number from 1 to 500";
                 settings.limits.nesting_max =
-                    up_to(value, Limits::NESTING_CEILING).ok_or(expected)?
+                    up_to(value, ClientLimits::NESTING_CEILING).ok_or(expected)?
             }
             "columns_max" => settings.limits.columns_max = count(value)? as usize,
             "partitions_max" => {
                 let expected = "a whole number from 1 to 100000";
                 settings.limits.partitions_max =
-                    up_to(value, Limits::PARTITIONS_CEILING).ok_or(expected)?
+                    up_to(value, ClientLimits::PARTITIONS_CEILING).ok_or(expected)?
             }
             "buckets_max" => settings.limits.buckets_max = count(value)? as usize,
             "max_connections" | "qe_max_connection" => {

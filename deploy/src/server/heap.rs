@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use freshet_env::memory::Counted;
+use freshet_env::memory::CountingAllocator;
 use mimalloc::MiMalloc;
 use tokio::task::spawn_blocking;
 
 #[global_allocator]
-static ALLOCATOR: Counted<MiMalloc> = Counted(MiMalloc);
+static ALLOCATOR: CountingAllocator<MiMalloc> = CountingAllocator(MiMalloc);
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -17,15 +17,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use freshet_client::write::Site;
+use freshet_client::write::DelegationContext;
 use freshet_env::durable::DirectoryLock;
 use freshet_env::http;
 use freshet_env::settings::Settings;
-use freshet_exec::distributed::{Peers, add_worker};
-use freshet_fe::{Listeners, Place, ROOT_PASSWORD_VARIABLE};
-use freshet_load::http::Service;
-use freshet_load::{RemoteLoader, Resources};
-use freshet_rpc::{Connections, Credentials, RemoteFrontend, Services};
+use freshet_exec::distributed::{WorkerConnections, add_worker};
+use freshet_fe::{ClientListeners, MemberConfig, ROOT_PASSWORD_VARIABLE};
+use freshet_load::http::StreamLoadService;
+use freshet_load::{LoadResources, RemoteLoader};
+use freshet_rpc::{BackendConnections, ClusterCredentials, RemoteFrontend, RpcServices};
 use freshet_types::Password;
 use tokio::net::TcpListener;
 use tokio::task::spawn_blocking;
@@ -43,7 +43,7 @@ pub struct ServerProcess {
     role: ServerRole,
     settings: Settings,
     ports: NodePorts,
-    credentials: Credentials,
+    credentials: ClusterCredentials,
     root_password: Option<Password>,
 }
 
@@ -126,7 +126,7 @@ impl ServerProcess {
                 connections.attach(backend.clone());
                 let (clients, rpc) = self.listeners();
                 tasks.start_raft_member(frontend.clone(), rpc, Some(backend.clone()));
-                frontend.enter().await?;
+                frontend.join_cluster().await?;
                 // The client ports are served last, so that an early client waits instead of being
                 // told that there is no backend.
                 if !tasks
@@ -155,22 +155,22 @@ impl ServerProcess {
                 // Serve clients before joining the cluster, so that they are told what the frontend
                 // is waiting for.
                 tasks.spawn(frontend.clone().serve_clients(clients, routes, shutdown));
-                frontend.enter().await?;
+                frontend.join_cluster().await?;
             }
             ServerRole::Be { frontends, .. } => {
                 let frontend = Arc::new(RemoteFrontend::new(frontends, &self.credentials)?);
                 let opening = self.open_backend();
                 let directory = self.directory("be");
                 let monitor = NodeMonitor::new(data_directory, None);
-                let connections = Connections::new(&self.credentials);
-                let site = Site {
+                let connections = BackendConnections::new(&self.credentials);
+                let site = DelegationContext {
                     frontend: frontend.clone(),
                     connections: connections.clone(),
                 };
                 let loader = Arc::new(RemoteLoader(frontend.clone()));
-                let resources = Resources::new(&self.settings, &directory);
+                let resources = LoadResources::new(&self.settings, &directory);
                 let tls = self.credentials.server_tls().cloned();
-                let loads = Service::new(loader, site, resources, tls.is_some());
+                let loads = StreamLoadService::new(loader, site, resources, tls.is_some());
                 let routes = monitor.routes().merge(loads.into_router());
                 let (listener, settings) = (self.ports.http.listener, self.settings.clone());
                 let closing = shutdown.clone();
@@ -182,10 +182,10 @@ impl ServerProcess {
                 if let Some(cluster) = backend.cluster() {
                     self.credentials.join(cluster)?;
                 }
-                let runtime = freshet_exec::Runtime::new(&self.settings, &directory)?;
+                let runtime = freshet_exec::QueryRuntime::new(&self.settings, &directory)?;
                 connections.attach(backend.clone());
-                let peers = Peers::new(&connections);
-                let services = Services {
+                let peers = WorkerConnections::new(&connections);
+                let services = RpcServices {
                     frontend: None,
                     backend: Some(backend.clone()),
                     others: add_worker(Default::default(), frontend.clone(), peers, runtime),
@@ -213,13 +213,13 @@ impl ServerProcess {
         self.role.node().data_dir.join(name)
     }
 
-    async fn open_frontend(&self) -> Result<Arc<freshet_fe::Node>> {
+    async fn open_frontend(&self) -> Result<Arc<freshet_fe::FrontendNode>> {
         let directory = self.directory("fe");
         let (founders, join) = match &self.role {
             ServerRole::Fe { peers, join, .. } => (peers.clone(), join.clone()),
             _ => Default::default(),
         };
-        let place = Place {
+        let place = MemberConfig {
             address: self.ports.rpc_address(),
             ports: self.ports.client_ports(),
             founders,
@@ -227,7 +227,7 @@ impl ServerProcess {
             credentials: self.credentials.clone(),
             root_password: self.root_password.clone(),
         };
-        let opened = freshet_fe::Node::open(&directory, &self.settings, place);
+        let opened = freshet_fe::FrontendNode::open(&directory, &self.settings, place);
         opened.await.context("cannot open the frontend")
     }
 
@@ -238,11 +238,11 @@ impl ServerProcess {
     }
 
     /// Returns the listeners for clients, and the RPC listener.
-    fn listeners(self) -> (Listeners, TcpListener) {
+    fn listeners(self) -> (ClientListeners, TcpListener) {
         let NodePorts {
             query, http, rpc, ..
         } = self.ports;
-        let clients = Listeners {
+        let clients = ClientListeners {
             query: query.expect("a frontend has a query port").listener,
             http: http.listener,
         };

@@ -11,7 +11,7 @@ use axum::http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use freshet_env::http::CHALLENGE;
+use freshet_env::http::BASIC_CHALLENGE;
 use freshet_env::memory;
 use freshet_env::metrics::{self, Metrics};
 use freshet_types::{ErrorKind, Result, bail};
@@ -21,12 +21,15 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 pub struct NodeMonitor {
     data_directory: PathBuf,
     started: Instant,
-    frontend: Option<Arc<freshet_fe::Node>>,
+    frontend: Option<Arc<freshet_fe::FrontendNode>>,
     backend: OnceLock<Arc<freshet_be::BackendNode>>,
 }
 
 impl NodeMonitor {
-    pub fn new(data_directory: PathBuf, frontend: Option<Arc<freshet_fe::Node>>) -> Arc<Self> {
+    pub fn new(
+        data_directory: PathBuf,
+        frontend: Option<Arc<freshet_fe::FrontendNode>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             data_directory,
             started: Instant::now(),
@@ -61,7 +64,7 @@ impl NodeMonitor {
         let mut metrics = Metrics::default();
         self.measure_process(&mut metrics);
         if let Some(frontend) = &self.frontend {
-            frontend.measure(&mut metrics, peer, headers).await?;
+            frontend.add_metrics(&mut metrics, peer, headers).await?;
         }
         if let Some(backend) = self.backend.get() {
             backend.measure(&mut metrics).await?;
@@ -122,7 +125,7 @@ async fn scrape(
     match monitor.measure(peer.ip(), &headers).await {
         Ok(measured) => ([(CONTENT_TYPE, metrics::CONTENT_TYPE)], measured.text()).into_response(),
         Err(error) if error.kind == ErrorKind::AccessDenied => {
-            let challenge = [(WWW_AUTHENTICATE, CHALLENGE)];
+            let challenge = [(WWW_AUTHENTICATE, BASIC_CHALLENGE)];
             (StatusCode::UNAUTHORIZED, challenge, format!("{error}\n")).into_response()
         }
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")).into_response(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use freshet_api::frontend::BackendAddress;
 use freshet_fe::ClientPorts;
-use freshet_rpc::{Credentials, TOKEN_VARIABLE};
+use freshet_rpc::{ClusterCredentials, TOKEN_VARIABLE};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 
@@ -38,7 +38,7 @@ impl NodePorts {
     pub async fn bind(
         role: &ServerRole,
         config: &ConfigFile,
-        credentials: &Credentials,
+        credentials: &ClusterCredentials,
     ) -> Result<Self> {
         let ip = role.node().bind;
         // Anyone who can call an RPC port can read and write every table, so without a cluster

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use freshet_api::backend::Backend;
 use freshet_api::frontend::{BackendAddress, Frontend};
-use freshet_rpc::Connections;
+use freshet_rpc::BackendConnections;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
@@ -46,7 +46,7 @@ impl ServerTasks {
 
     pub fn start_raft_member(
         &mut self,
-        frontend: Arc<freshet_fe::Node>,
+        frontend: Arc<freshet_fe::FrontendNode>,
         listener: TcpListener,
         local_backend: Option<Arc<dyn Backend>>,
     ) {
@@ -61,7 +61,7 @@ impl ServerTasks {
         backend: Arc<freshet_be::BackendNode>,
         frontend: Arc<dyn Frontend>,
         address: BackendAddress,
-        connections: Connections,
+        connections: BackendConnections,
     ) -> bool {
         let (ready, readiness) = oneshot::channel();
         let stop = self.stop_backend.clone();

@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use freshet_cluster::ClusterManager;
 use freshet_engine::{Engine, find_table};
-use freshet_meta::{State, Table};
+use freshet_meta::{MetaState, Table};
 use freshet_proto::admin;
 use freshet_proto::admin::admin_server::{Admin, AdminServer};
 use freshet_proto::admin::{
@@ -58,7 +58,7 @@ impl Admin for AdminService {
         let cluster = &self.cluster;
         let unavailable = cluster
             .meta
-            .linearize()
+            .read_barrier()
             .await
             .err()
             .map(|cause| cause.message);
@@ -197,7 +197,7 @@ impl Admin for AdminService {
     }
 }
 
-fn table_named(state: &State, name: TableName) -> Result<&Arc<Table>> {
+fn table_named(state: &MetaState, name: TableName) -> Result<&Arc<Table>> {
     find_table(state, &name.database, &name.table)
 }
 

@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use freshet_client::write::PartitionFinder;
-use freshet_env::settings::Limits;
-use freshet_meta::{Change, Command, Commit, Partition, State, Table};
-use freshet_types::partition::{Bounds, Datum, Partitioning, Tuple};
+use freshet_env::settings::ClientLimits;
+use freshet_meta::{CatalogChange, CommitRequest, MetaCommand, MetaState, Partition, Table};
+use freshet_types::partition::{Datum, PartitionBounds, PartitionTuple, Partitioning};
 use freshet_types::{Error, ErrorKind, Result, TableId};
 use itertools::Itertools;
 
@@ -30,8 +30,8 @@ impl ClusterManager {
     pub async fn find_or_create_partitions(
         &self,
         table: TableId,
-        tuples: &BTreeSet<Tuple>,
-    ) -> Result<(Arc<State>, Vec<Arc<Partition>>)> {
+        tuples: &BTreeSet<PartitionTuple>,
+    ) -> Result<(Arc<MetaState>, Vec<Arc<Partition>>)> {
         let mut attempts = 0;
         loop {
             attempts += 1;
@@ -58,24 +58,24 @@ impl ClusterManager {
     pub async fn plan_auto_partitions(
         &self,
         table: &Table,
-        tuples: &BTreeSet<Tuple>,
-    ) -> Result<Option<Change>> {
+        tuples: &BTreeSet<PartitionTuple>,
+    ) -> Result<Option<CatalogChange>> {
         let Some(missing) = automatic_partitions(table, tuples) else {
             return Ok(None);
         };
         self.check_partition_count(&table.name, table.partitions.len() + missing.len())?;
-        Ok(Some(Change::AddPartitions {
+        Ok(Some(CatalogChange::AddPartitions {
             table: table.id,
             partitions: self.place(&table.definition, missing).await?,
         }))
     }
 
-    async fn commit_partitions(&self, change: Change) -> Result<PartitionCommit> {
-        let commit = Commit {
+    async fn commit_partitions(&self, change: CatalogChange) -> Result<PartitionCommit> {
+        let commit = CommitRequest {
             changes: vec![change],
-            ..Commit::default()
+            ..CommitRequest::default()
         };
-        match self.meta.propose(Command::Commit(commit)).await {
+        match self.meta.propose(MetaCommand::Commit(commit)).await {
             Ok(_) => Ok(PartitionCommit::Committed),
             // Raft reports a refused catalog change by its error kind.
             Err(error) if error.kind == ErrorKind::DuplicatePartition => {
@@ -86,7 +86,7 @@ impl ClusterManager {
     }
 }
 
-pub fn partitions_holding(table: &Table, tuples: &BTreeSet<Tuple>) -> Vec<Arc<Partition>> {
+pub fn partitions_holding(table: &Table, tuples: &BTreeSet<PartitionTuple>) -> Vec<Arc<Partition>> {
     let all = &table.partitions;
     let finder = PartitionFinder::new(all.iter().map(|partition| &partition.bounds));
     let found = tuples.iter().filter_map(|tuple| finder.find(tuple));
@@ -95,7 +95,10 @@ pub fn partitions_holding(table: &Table, tuples: &BTreeSet<Tuple>) -> Vec<Arc<Pa
 }
 
 /// The partitions that AUTO PARTITION makes for these tuples, or `None` if it makes none.
-fn automatic_partitions(table: &Table, tuples: &BTreeSet<Tuple>) -> Option<Vec<(String, Bounds)>> {
+fn automatic_partitions(
+    table: &Table,
+    tuples: &BTreeSet<PartitionTuple>,
+) -> Option<Vec<(String, PartitionBounds)>> {
     let columns = table.definition.partition_columns();
     let partitions = tuples
         .iter()
@@ -108,7 +111,7 @@ fn automatic_partitions(table: &Table, tuples: &BTreeSet<Tuple>) -> Option<Vec<(
                 let (low, high) =
                     gap_around(table, tuple, vec![Datum::from_time(start)], vec![end]);
                 let name = low[0].as_time()?.format("p%Y%m%d%H%M%S").to_string();
-                Some((name, Bounds::Range { low, high }))
+                Some((name, PartitionBounds::Range { low, high }))
             }
             Partitioning::List { auto: true, .. } => {
                 let values = tuple
@@ -119,15 +122,15 @@ fn automatic_partitions(table: &Table, tuples: &BTreeSet<Tuple>) -> Option<Vec<(
                     .replace(|letter: char| !letter.is_alphanumeric(), "_");
                 Some((
                     text.chars().take(AUTOMATIC_NAME_CHARS_MAX).collect(),
-                    Bounds::List(vec![tuple.clone()]),
+                    PartitionBounds::List(vec![tuple.clone()]),
                 ))
             }
             _ => None,
         });
-    let mut partitions: Vec<(String, Bounds)> = partitions.flatten().dedup().collect();
+    let mut partitions: Vec<(String, PartitionBounds)> = partitions.flatten().dedup().collect();
     partitions.first()?;
     // One too many is enough for the table to refuse them.
-    partitions.truncate(Limits::PARTITIONS_CEILING + 1);
+    partitions.truncate(ClientLimits::PARTITIONS_CEILING + 1);
     let mut taken: HashSet<_> = table
         .partitions
         .iter()
@@ -145,14 +148,21 @@ fn automatic_partitions(table: &Table, tuples: &BTreeSet<Tuple>) -> Option<Vec<(
 }
 
 /// Narrows a range to the part around a tuple that no partition has. None may hold the tuple.
-fn gap_around(table: &Table, tuple: &Tuple, mut low: Tuple, mut high: Tuple) -> (Tuple, Tuple) {
+fn gap_around(
+    table: &Table,
+    tuple: &PartitionTuple,
+    mut low: PartitionTuple,
+    mut high: PartitionTuple,
+) -> (PartitionTuple, PartitionTuple) {
     let all = &table.partitions;
-    let next =
-        all.partition_point(|it| matches!(&it.bounds, Bounds::Range { low, .. } if low <= tuple));
-    if let Some(Bounds::Range { high: end, .. }) = all[..next].last().map(|it| &it.bounds) {
+    let next = all.partition_point(
+        |it| matches!(&it.bounds, PartitionBounds::Range { low, .. } if low <= tuple),
+    );
+    if let Some(PartitionBounds::Range { high: end, .. }) = all[..next].last().map(|it| &it.bounds)
+    {
         low = low.max(end.clone());
     }
-    if let Some(Bounds::Range { low: start, .. }) = all.get(next).map(|it| &it.bounds) {
+    if let Some(PartitionBounds::Range { low: start, .. }) = all.get(next).map(|it| &it.bounds) {
         high = high.min(start.clone());
     }
     (low, high)

@@ -4,29 +4,29 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use freshet_api::backend::Backend;
-use freshet_meta::{Liveness, Meta, State, Tablet};
-use freshet_rpc::{Connections, Credentials};
+use freshet_meta::{BackendLiveness, MetaGroup, MetaState, TabletEntry};
+use freshet_rpc::{BackendConnections, ClusterCredentials};
 use freshet_types::{BackendId, ClusterVersion, Result, error};
 
 /// Several heartbeats.
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 
 pub struct BackendPool {
-    pub connections: Connections,
-    liveness: Arc<Liveness>,
+    pub connections: BackendConnections,
+    liveness: Arc<BackendLiveness>,
     started: Instant,
 }
 
 impl BackendPool {
-    pub fn new(meta: &Meta, credentials: &Credentials) -> Self {
+    pub fn new(meta: &MetaGroup, credentials: &ClusterCredentials) -> Self {
         Self {
-            connections: Connections::new(credentials),
+            connections: BackendConnections::new(credentials),
             liveness: meta.backends.clone(),
             started: Instant::now(),
         }
     }
 
-    pub fn connect(&self, state: &State, id: BackendId) -> Result<Arc<dyn Backend>> {
+    pub fn connect(&self, state: &MetaState, id: BackendId) -> Result<Arc<dyn Backend>> {
         if let Some(local) = self.connections.local(id) {
             return Ok(local);
         }
@@ -37,7 +37,11 @@ impl BackendPool {
     }
 
     /// The backends that hold a tablet, the live ones first.
-    pub fn replicas(&self, state: &State, tablet: &Tablet) -> Result<Vec<Arc<dyn Backend>>> {
+    pub fn replicas(
+        &self,
+        state: &MetaState,
+        tablet: &TabletEntry,
+    ) -> Result<Vec<Arc<dyn Backend>>> {
         let mut ids: Vec<_> = tablet
             .replicas
             .iter()

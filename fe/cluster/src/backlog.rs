@@ -4,10 +4,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_api::backend::{Backend, Census, Count, Scan, Source};
+use freshet_api::backend::{Backend, RecordCountRequest, RecordCounts, ScanRequest, ScanSource};
 use freshet_client::failover;
-use freshet_meta::{Partition, Position, RetiredPartition, Snapshot, Stream, Table, Tablet};
-use freshet_types::partition::Bounds;
+use freshet_meta::{
+    MetaSnapshot, Partition, RetiredPartition, Stream, StreamPosition, Table, TabletEntry,
+};
+use freshet_types::partition::PartitionBounds;
 use freshet_types::{PartitionId, Result, StreamId, TabletId, Tso};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
@@ -19,10 +21,10 @@ const TABLETS_AT_ONCE: usize = 32;
 /// stream's position up to the partition's head.
 #[derive(Clone)]
 pub struct StreamBacklog {
-    snapshot: Snapshot,
+    snapshot: MetaSnapshot,
     stream: Arc<Stream>,
     table: Arc<Table>,
-    pub starts: Vec<(Arc<Partition>, Position)>,
+    pub starts: Vec<(Arc<Partition>, StreamPosition)>,
     /// Initial rows count as one commit, with this TSO: the latest head of those that owe them.
     pub initial_rows_at: Tso,
     /// No PARTITION clause narrows it.
@@ -32,7 +34,7 @@ pub struct StreamBacklog {
 impl StreamBacklog {
     /// Those of all the partitions of the stream's base table, and of the retired ones whose
     /// removal it has yet to consume.
-    pub fn of(snapshot: &Snapshot, stream: StreamId) -> Result<Self> {
+    pub fn of(snapshot: &MetaSnapshot, stream: StreamId) -> Result<Self> {
         let state = &snapshot.state;
         let stream = state.stream(stream)?;
         let table = state.table(stream.table)?;
@@ -45,13 +47,13 @@ impl StreamBacklog {
         let mut starts: Vec<_> = table.partitions.iter().map(start).collect();
         let owing = starts
             .iter()
-            .filter(|(_, start)| *start == Position::OwesInitialRows);
+            .filter(|(_, start)| *start == StreamPosition::OwesInitialRows);
         let initial_rows_at = owing
             .filter_map(|(partition, _)| state.head(partition))
             .max();
         starts.extend(
             state
-                .retired_ahead_of(stream)
+                .unconsumed_retired_partitions(stream)
                 .map(|it| start(&it.partition)),
         );
         Ok(Self {
@@ -136,7 +138,8 @@ impl StreamBacklog {
     /// The chosen partitions, and those that overlap them directly or through others.
     pub fn overlapping(&self, is_chosen: impl Fn(&Partition) -> bool) -> BTreeSet<PartitionId> {
         let partitions = || self.starts.iter().map(|(partition, _)| partition);
-        let groups = Bounds::overlap_groups(&Vec::from_iter(partitions().map(|it| &it.bounds)));
+        let groups =
+            PartitionBounds::overlap_groups(&Vec::from_iter(partitions().map(|it| &it.bounds)));
         let members = || partitions().zip(&groups);
         let chosen: BTreeSet<_> = members()
             .filter(|(it, _)| is_chosen(it))
@@ -150,7 +153,7 @@ impl StreamBacklog {
 
     pub async fn has_records(&self, cluster: &ClusterManager) -> Result<bool> {
         // A batch can end where it starts, as that of a partition which had nothing to send.
-        let is_sent = |(partition, start): &(Arc<Partition>, Position)| {
+        let is_sent = |(partition, start): &(Arc<Partition>, StreamPosition)| {
             self.delivered(partition) > start.tso()
         };
         Ok(self.starts.iter().any(is_sent) || self.count_records(cluster, 0).await?.records > 0)
@@ -158,14 +161,18 @@ impl StreamBacklog {
 
     /// It asks no backend about a tablet that has not been written since its start. Each removed
     /// row counts as a record, even if an overwrite wrote its key again.
-    pub async fn count_records(&self, cluster: &ClusterManager, listed_max: u64) -> Result<Census> {
+    pub async fn count_records(
+        &self,
+        cluster: &ClusterManager,
+        listed_max: u64,
+    ) -> Result<RecordCounts> {
         let mut counts = Vec::new();
         for (partition, start) in &self.starts {
             let (after, retired) = (start.tso().unwrap_or_default(), self.retired(partition));
             let tablets = self.snapshot.state.tablets_of(partition);
             for (id, tablet) in tablets.filter(|(_, it)| it.version != Tso::ZERO) {
                 let rows = |tso| self.count_rows(cluster, id, tablet, tso).boxed();
-                if *start == Position::OwesInitialRows {
+                if *start == StreamPosition::OwesInitialRows {
                     counts.extend(retired.is_none().then(|| rows(self.initial_rows_at)));
                     continue;
                 }
@@ -180,7 +187,7 @@ impl StreamBacklog {
             }
         }
         let mut counts = stream::iter(counts).buffer_unordered(TABLETS_AT_ONCE);
-        let mut census = Census::default();
+        let mut census = RecordCounts::default();
         while let Some(count) = counts.try_next().await? {
             census.add(count, listed_max);
         }
@@ -192,14 +199,14 @@ impl StreamBacklog {
         &self,
         cluster: &ClusterManager,
         id: TabletId,
-        tablet: &Tablet,
+        tablet: &TabletEntry,
         tso: Tso,
-    ) -> Result<Census> {
-        let scan = Scan {
+    ) -> Result<RecordCounts> {
+        let scan = ScanRequest {
             tablet: id,
             version: tablet.version,
             schema: self.table.schema().clone(),
-            source: Source::Rows { staged: Vec::new() },
+            source: ScanSource::Rows { staged: Vec::new() },
             columns: Vec::new(),
             filters: Vec::new(),
         };
@@ -208,26 +215,26 @@ impl StreamBacklog {
         while let Some(batch) = batches.try_next().await? {
             rows += batch.num_rows() as u64;
         }
-        Ok(Census::of_commit(tso, rows))
+        Ok(RecordCounts::of_commit(tso, rows))
     }
 
     async fn count_binlog_records(
         &self,
         cluster: &ClusterManager,
         id: TabletId,
-        tablet: &Tablet,
+        tablet: &TabletEntry,
         after: Tso,
         listed_max: u64,
-    ) -> Result<Census> {
-        let count = Count {
+    ) -> Result<RecordCounts> {
+        let count = RecordCountRequest {
             tablet: id,
             version: tablet.version,
             // Records that have been cleaned up may linger on a backend.
-            after: after.max(tablet.cleaned),
+            after: after.max(tablet.purged_through),
             listed_max,
         };
         let replicas = cluster.backends.replicas(&self.snapshot.state, tablet)?;
-        let ask = |replica: Arc<dyn Backend>| async move { replica.count(count).await };
+        let ask = |replica: Arc<dyn Backend>| async move { replica.count_records(count).await };
         failover::ask_any(id, replicas, ask).await
     }
 }

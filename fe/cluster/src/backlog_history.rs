@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use freshet_api::backend::Census;
-use freshet_meta::Position;
+use freshet_api::backend::RecordCounts;
+use freshet_meta::StreamPosition;
 use freshet_types::{PartitionId, StreamId, Tso};
 use futures::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
@@ -36,7 +36,7 @@ pub struct BacklogSample {
 struct StreamSamples {
     samples: VecDeque<BacklogSample>,
     /// `None` if the last attempt to count failed, and no earlier count still holds.
-    counted: Option<(BacklogExtent, Census)>,
+    counted: Option<(BacklogExtent, RecordCounts)>,
 }
 
 /// All that a stream's backlog depends on.
@@ -44,7 +44,7 @@ struct StreamSamples {
 struct BacklogExtent {
     earliest_version: Option<Tso>,
     /// Each with its offset and its head.
-    partitions: Vec<(PartitionId, Position, Option<Tso>)>,
+    partitions: Vec<(PartitionId, StreamPosition, Option<Tso>)>,
 }
 
 impl BacklogExtent {
@@ -99,7 +99,7 @@ impl ClusterManager {
         track.counted = counted;
     }
 
-    async fn count_backlog(&self, stream: StreamId) -> Option<(BacklogExtent, Census)> {
+    async fn count_backlog(&self, stream: StreamId) -> Option<(BacklogExtent, RecordCounts)> {
         let snapshot = self.meta.latest_snapshot();
         let (state, backlog) = (&snapshot.state, StreamBacklog::of(&snapshot, stream).ok()?);
         let table = state.table(state.stream(stream).ok()?.table).ok()?;

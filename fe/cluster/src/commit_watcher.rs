@@ -2,7 +2,7 @@
 //! the last, so a commit wakes only the waiters of its own tables, and an idle one costs nothing.
 
 use dashmap::DashMap;
-use freshet_meta::Meta;
+use freshet_meta::MetaGroup;
 use freshet_types::TableId;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -21,16 +21,16 @@ impl CommitWatcher {
         self.tables.entry(table).or_default().clone()
     }
 
-    pub(crate) async fn keep_watching(&self, meta: &Meta) {
+    pub(crate) async fn keep_watching(&self, meta: &MetaGroup) {
         let mut states = meta.watch();
         let mut old = meta.latest();
         while states.changed().await.is_ok() {
             let new = states.borrow_and_update().clone();
-            if !new.has_jobs_of(&old) {
+            if !new.has_same_jobs_as(&old) {
                 self.jobs_changed.notify_one();
             }
             if !self.tables.is_empty() {
-                let changed = new.stirred_since(&old).into_iter();
+                let changed = new.tables_changed_since(&old).into_iter();
                 let waiters = changed.filter_map(|table| self.tables.remove(&table));
                 waiters.for_each(|(_, waiter)| waiter.cancel());
             }

@@ -1,7 +1,7 @@
 //! The consistency check behind `ADMIN CHECK TABLE`, which compares the replicas of each tablet.
 
-use freshet_api::backend::{Audit, Digest};
-use freshet_meta::{Snapshot, State, Table, Tablet};
+use freshet_api::backend::{ChecksumRequest, ReplicaChecksum};
+use freshet_meta::{MetaSnapshot, MetaState, Table, TabletEntry};
 use freshet_types::{BackendId, Result};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
@@ -14,11 +14,11 @@ const PARALLEL_CHECKS_MAX: usize = 4;
 impl ClusterManager {
     /// Has each replica verify its files, and compares their rows and binlogs in the snapshot.
     /// Gives what is wrong. A replica that is found damaged is copied again.
-    pub async fn check_table(&self, snapshot: &Snapshot, table: &Table) -> Result<Vec<String>> {
+    pub async fn check_table(&self, snapshot: &MetaSnapshot, table: &Table) -> Result<Vec<String>> {
         let state = &*snapshot.state;
         let table = state.table(table.id)?;
         let checks = state.tablets_of_table(table).map(|(id, tablet)| {
-            let audit = Audit {
+            let audit = ChecksumRequest {
                 tablet: id,
                 version: tablet.version,
                 schema: table.schema().clone(),
@@ -30,18 +30,23 @@ impl ClusterManager {
         Ok(checks.buffered(PARALLEL_CHECKS_MAX).concat().await)
     }
 
-    async fn check_tablet(&self, state: &State, tablet: &Tablet, audit: Audit) -> Vec<String> {
+    async fn check_tablet(
+        &self,
+        state: &MetaState,
+        tablet: &TabletEntry,
+        audit: ChecksumRequest,
+    ) -> Vec<String> {
         let (id, audit) = (audit.tablet, &audit);
         let ask = |backend: BackendId| async move {
             let name = state.backend(backend).map(|entry| entry.address.rpc());
             let digest = async {
                 let backend = self.backends.connect(state, backend)?;
-                backend.audit(audit.clone()).await
+                backend.checksum_replica(audit.clone()).await
             };
             (name.unwrap_or_default(), digest.await)
         };
         let asked = tablet.replicas.iter().map(|replica| ask(replica.backend));
-        let (mut problems, mut digests) = (Vec::new(), Vec::<(_, Digest)>::new());
+        let (mut problems, mut digests) = (Vec::new(), Vec::<(_, ReplicaChecksum)>::new());
         for (name, digest) in join_all(asked.collect_vec()).await {
             match digest {
                 Ok(digest) => digests.push((name, digest)),
@@ -49,7 +54,7 @@ impl ClusterManager {
             }
         }
         if !digests.iter().map(|(_, digest)| digest).all_equal() {
-            let each = digests.iter().map(|(name, Digest { rows, records })| {
+            let each = digests.iter().map(|(name, ReplicaChecksum { rows, records })| {
                 format!(
                     "backend {name} has {} rows (hash {:016x}) and {} binlog records (hash {:016x})",
                     rows.count, rows.hash, records.count, records.hash

@@ -9,10 +9,11 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use freshet_api::frontend::{
-    Feed, Frontend, Heartbeat, HeartbeatReply, Layout, Location, Registration,
+    BackendHeartbeat, BackendRegistration, CommitFeed, Frontend, HeartbeatReply, PartitionLayout,
+    TabletLocation,
 };
-use freshet_meta::Command;
-use freshet_types::partition::Tuple;
+use freshet_meta::MetaCommand;
+use freshet_types::partition::PartitionTuple;
 use freshet_types::{BackendId, ClusterId, Result, TableId, TabletId, Tso, bail};
 use futures::{StreamExt, stream};
 
@@ -21,8 +22,8 @@ use crate::routing::write_layout;
 
 #[async_trait]
 impl Frontend for ClusterManager {
-    async fn register(&self, registration: Registration) -> Result<ClusterId> {
-        let Registration {
+    async fn register(&self, registration: BackendRegistration) -> Result<ClusterId> {
+        let BackendRegistration {
             backend: id,
             cluster: claimed,
             address,
@@ -50,7 +51,7 @@ impl Frontend for ClusterManager {
             .is_none_or(|known| known.address != address)
         {
             self.meta
-                .propose(Command::RegisterBackend { id, address })
+                .propose(MetaCommand::RegisterBackend { id, address })
                 .await?;
         }
         self.backends.heard_from(id, version);
@@ -58,8 +59,8 @@ impl Frontend for ClusterManager {
     }
 
     /// The first batch is sent at once, even if it is empty.
-    async fn follow(&self, backend: BackendId, after: Tso) -> Result<Feed> {
-        self.meta.linearize().await?;
+    async fn follow(&self, backend: BackendId, after: Tso) -> Result<CommitFeed> {
+        self.meta.read_barrier().await?;
         let mut states = self.meta.watch();
         let first = states.borrow_and_update().feed_after(backend, after)?;
         let rest = stream::try_unfold(
@@ -77,12 +78,12 @@ impl Frontend for ClusterManager {
         Ok(stream::iter([Ok(first)]).chain(rest).boxed())
     }
 
-    async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
-        let Heartbeat {
+    async fn heartbeat(&self, heartbeat: BackendHeartbeat) -> Result<HeartbeatReply> {
+        let BackendHeartbeat {
             backend,
             durable_through: through,
             version,
-            needs_room,
+            needs_disk_space: needs_room,
         } = heartbeat;
         let state = self.meta.latest();
         // One that registered just as the version rose never counts as alive.
@@ -90,7 +91,7 @@ impl Frontend for ClusterManager {
         self.backends.heard_from(backend, version);
         if state.has_feed_through(backend, through) {
             self.meta
-                .propose(Command::ForgetFeed { backend, through })
+                .propose(MetaCommand::ForgetFeed { backend, through })
                 .await?;
         }
         Ok(HeartbeatReply {
@@ -102,7 +103,7 @@ impl Frontend for ClusterManager {
         })
     }
 
-    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Location>> {
+    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<TabletLocation>> {
         let state = self.meta.latest();
         if state.last_tso() < seen {
             bail!(Unavailable, "the frontend has not reached TSO {seen}");
@@ -112,14 +113,18 @@ impl Frontend for ClusterManager {
             let homes = ids.filter_map(|id| Some((id, state.backend(id)?.address.clone())));
             let mut backends: Vec<_> = homes.collect();
             backends.sort_by_cached_key(|(id, _)| !self.backends.is_alive(*id));
-            Location {
+            TabletLocation {
                 version: tablet.version,
                 backends,
             }
         }))
     }
 
-    async fn partitions_for(&self, table: TableId, tuples: &BTreeSet<Tuple>) -> Result<Layout> {
+    async fn partitions_for(
+        &self,
+        table: TableId,
+        tuples: &BTreeSet<PartitionTuple>,
+    ) -> Result<PartitionLayout> {
         let (state, partitions) = self.find_or_create_partitions(table, tuples).await?;
         Ok(write_layout(&state, partitions))
     }

@@ -42,8 +42,10 @@ use std::time::{Duration, Instant};
 use freshet_env::execution::Execution;
 use freshet_env::metrics::{Histogram, exponential_buckets};
 use freshet_env::settings::Settings;
-use freshet_meta::{Command, Commit, Meta, Outcome, Place, Snapshot, State};
-use freshet_rpc::{Connections, Credentials};
+use freshet_meta::{
+    CommandOutcome, CommitRequest, MemberConfig, MetaCommand, MetaGroup, MetaSnapshot, MetaState,
+};
+use freshet_rpc::{BackendConnections, ClusterCredentials};
 use freshet_types::{Result, TableId, Tso, bail};
 use futures::future::{BoxFuture, try_join_all};
 
@@ -66,8 +68,8 @@ pub struct ClusterManager {
     pub settings: Settings,
     /// The address of this frontend's RPC port.
     pub address: String,
-    pub credentials: Credentials,
-    pub meta: Arc<Meta>,
+    pub credentials: ClusterCredentials,
+    pub meta: Arc<MetaGroup>,
     pub backends: BackendPool,
     pub commit_watcher: CommitWatcher,
     pub backlogs: BacklogHistory,
@@ -76,9 +78,9 @@ pub struct ClusterManager {
 }
 
 impl ClusterManager {
-    pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Self> {
+    pub async fn open(directory: &Path, settings: &Settings, place: MemberConfig) -> Result<Self> {
         let (address, credentials) = (place.address.clone(), place.credentials.clone());
-        let meta = Meta::open(directory, place, settings).await?;
+        let meta = MetaGroup::open(directory, place, settings).await?;
         Ok(Self {
             settings: settings.clone(),
             address,
@@ -110,12 +112,12 @@ impl ClusterManager {
     }
 
     /// The connections to backends, which a backend in this process shares.
-    pub fn connections(&self) -> &Connections {
+    pub fn connections(&self) -> &BackendConnections {
         &self.backends.connections
     }
 
     /// Has every live backend flush its memtables.
-    pub async fn flush_backends(&self, state: &State) -> Result<()> {
+    pub async fn flush_backends(&self, state: &MetaState) -> Result<()> {
         let alive = state
             .backends()
             .filter(|(id, _)| self.backends.is_alive(*id));
@@ -126,27 +128,27 @@ impl ClusterManager {
     }
 
     /// A snapshot that holds every commit acknowledged before this call.
-    pub async fn snapshot(&self) -> Result<Snapshot> {
+    pub async fn snapshot(&self) -> Result<MetaSnapshot> {
         self.meta.snapshot().await
     }
 
-    /// Calls [`Meta::commit`], and records how long a successful commit took.
+    /// Calls [`MetaGroup::commit`], and records how long a successful commit took.
     pub async fn commit(
         &self,
-        commit: Commit,
+        commit: CommitRequest,
         yields_on: &BTreeSet<TableId>,
         execution: &Execution,
-    ) -> Result<Outcome> {
+    ) -> Result<CommandOutcome> {
         let began = Instant::now();
         let outcome = self.meta.commit(commit, yields_on, execution).await;
-        if let Ok(Outcome::Applied(_)) = outcome {
+        if let Ok(CommandOutcome::Applied(_)) = outcome {
             self.commit_seconds.observe(began.elapsed().as_secs_f64());
         }
         outcome
     }
 
     /// Returns once no commit can still take a TSO at or below `tso`, which must not lie ahead of
-    /// [`Meta::now`] by more than its own millisecond.
+    /// [`MetaGroup::now`] by more than its own millisecond.
     pub async fn wait_for_tso(&self, tso: Tso) -> Result<()> {
         let mut clock = self.meta.now();
         while self.meta.latest().last_tso() < tso {
@@ -160,8 +162,8 @@ impl ClusterManager {
                 }
                 tokio::time::sleep(wait).await;
             }
-            self.meta.propose(Command::Tick).await?;
-            self.meta.linearize().await?;
+            self.meta.propose(MetaCommand::Tick).await?;
+            self.meta.read_barrier().await?;
             clock = self.meta.latest().last_tso();
         }
         Ok(())

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use freshet_meta::{Command, Definition, NewPartition, Outcome, Replica};
-use freshet_types::partition::Bounds;
+use freshet_meta::{CommandOutcome, MetaCommand, NewPartition, Replica, TableDefinition};
+use freshet_types::partition::PartitionBounds;
 use freshet_types::{BackendId, PartitionId, ReplicaId, Result, TabletId, bail};
 
 use crate::ClusterManager;
@@ -31,8 +31,8 @@ impl ClusterManager {
     /// Spreads the tablets of these partitions evenly, over live backends if there are enough.
     pub async fn place(
         &self,
-        definition: &Definition,
-        partitions: Vec<(String, Bounds)>,
+        definition: &TableDefinition,
+        partitions: Vec<(String, PartitionBounds)>,
     ) -> Result<Vec<NewPartition>> {
         let (buckets, mut copies) = (definition.buckets, definition.replicas);
         if definition.replicas_goal().is_some() {
@@ -97,12 +97,12 @@ impl ClusterManager {
     pub async fn reserve_ids(&self, count: usize) -> Result<Range<u64>> {
         match self
             .meta
-            .propose(Command::ReserveIds {
+            .propose(MetaCommand::ReserveIds {
                 count: count as u64,
             })
             .await?
         {
-            Outcome::Reserved(ids) => Ok(ids),
+            CommandOutcome::Reserved(ids) => Ok(ids),
             other => bail!(Internal, "reserving ids came to {other:?}"),
         }
     }

@@ -1,6 +1,6 @@
 //! Purging the recycle bin, by age and for room.
 
-use freshet_meta::{Change, Command, Commit, Outcome};
+use freshet_meta::{CatalogChange, CommandOutcome, CommitRequest, MetaCommand};
 use freshet_types::{BackendId, Result, TabletId, Tso, bail};
 
 use crate::ClusterManager;
@@ -16,7 +16,9 @@ impl ClusterManager {
             .recycle_bin()
             .into_iter()
             .take_while(|it| it.dropped <= expired);
-        let changes: Vec<_> = old.map(|recycled| Change::Purge(recycled.id())).collect();
+        let changes: Vec<_> = old
+            .map(|recycled| CatalogChange::Purge(recycled.id()))
+            .collect();
         if !changes.is_empty() {
             self.purge(changes).await?;
         }
@@ -33,7 +35,7 @@ impl ClusterManager {
         let Some((id, mut tablets)) = state.oldest_recycled_on(backend) else {
             return Ok(None);
         };
-        let tso = self.purge(vec![Change::Purge(id)]).await?;
+        let tso = self.purge(vec![CatalogChange::Purge(id)]).await?;
         tracing::warn!(
             "id {id} was purged from the recycle bin, since backend {backend} is short of disk"
         );
@@ -43,13 +45,13 @@ impl ClusterManager {
         Ok(Some((tso, tablets)))
     }
 
-    async fn purge(&self, changes: Vec<Change>) -> Result<Tso> {
-        let commit = Commit {
+    async fn purge(&self, changes: Vec<CatalogChange>) -> Result<Tso> {
+        let commit = CommitRequest {
             changes,
-            ..Commit::default()
+            ..CommitRequest::default()
         };
-        match self.meta.propose(Command::Commit(commit)).await? {
-            Outcome::Applied(tso) => Ok(tso),
+        match self.meta.propose(MetaCommand::Commit(commit)).await? {
+            CommandOutcome::Applied(tso) => Ok(tso),
             other => bail!(Internal, "a purge came to {other:?}"),
         }
     }

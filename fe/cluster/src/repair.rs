@@ -1,11 +1,11 @@
 //! The leader's rounds of repair: it asks the backends how they stand, and proposes the steps that
-//! [`State::plan_repairs`] makes of that.
+//! [`MetaState::plan_repairs`] makes of that.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use freshet_api::backend::PreparedShare;
-use freshet_meta::{Command, Replica, State, Step, Survey, Tablet};
+use freshet_api::backend::PreparedFragment;
+use freshet_meta::{MetaCommand, MetaState, RepairStep, Replica, ReplicaReports, TabletEntry};
 use freshet_types::{BackendId, Result, TabletId};
 use futures::future::join_all;
 use itertools::Itertools;
@@ -36,34 +36,36 @@ impl ClusterManager {
         }
     }
 
-    /// Returns once the backend at `HOST:PORT` is draining. [`State::replicas_at`] tells the rest.
+    /// Returns once the backend at `HOST:PORT` is draining. [`MetaState::replicas_at`] tells the rest.
     pub async fn decommission(&self, address: &str) -> Result<()> {
         let address = address.to_owned();
-        let command = Command::Decommission { address };
+        let command = MetaCommand::Decommission { address };
         self.meta.propose(command).await.map(drop)
     }
 
-    async fn repair(&self, state: &State) -> Result<()> {
+    async fn repair(&self, state: &MetaState) -> Result<()> {
         let survey = self.replica_reports(state, state.moving_tablets()).await;
         let mut steps = self.carry_prepared(state).await;
         steps.extend(state.plan_repairs(&survey, &self.settings));
         if !steps.is_empty() {
             steps.iter().for_each(log);
-            self.meta.propose(Command::Repair(steps)).await?;
+            self.meta.propose(MetaCommand::Repair(steps)).await?;
         }
         Ok(())
     }
 
     /// Has live backends fetch the shares of prepared writes that they lack, and notes who has.
-    async fn carry_prepared(&self, state: &State) -> Vec<Step> {
-        let lacking = state.uncarried_shares();
+    async fn carry_prepared(&self, state: &MetaState) -> Vec<RepairStep> {
+        let lacking = state.missing_prepared_fragments();
         let lacking = lacking.filter(|(replica, _)| self.backends.is_alive(replica.backend));
-        let ask = |(id, lacking): (BackendId, Vec<(Replica, PreparedShare)>)| async move {
+        let ask = |(id, lacking): (BackendId, Vec<(Replica, PreparedFragment)>)| async move {
             let replicas: HashMap<_, _> = lacking.into_iter().map(|(r, it)| (it, r.id)).collect();
             let backend = self.backends.connect(state, id).ok()?;
-            let held = backend.carry(replicas.keys().copied().collect());
+            let held = backend.replicate_prepared(replicas.keys().copied().collect());
             let held = timeout(REPORT_TIMEOUT, held).await.ok()?.ok()?.into_iter();
-            Some(held.map(move |share| Step::Hold(share.tablet, replicas[&share], share.write)))
+            Some(held.map(move |share| {
+                RepairStep::RecordFragment(share.tablet, replicas[&share], share.write)
+            }))
         };
         let questions = lacking.into_group_map_by(|(replica, _)| replica.backend);
         let answers = join_all(questions.into_iter().map(ask)).await;
@@ -73,19 +75,19 @@ impl ClusterManager {
     /// Asks every live backend about its replicas of these tablets, and for any that are not sound.
     pub async fn replica_reports<'a>(
         &self,
-        state: &State,
-        tablets: impl Iterator<Item = (TabletId, &'a Tablet)>,
-    ) -> Survey {
-        let mut survey = Survey {
+        state: &MetaState,
+        tablets: impl Iterator<Item = (TabletId, &'a TabletEntry)>,
+    ) -> ReplicaReports {
+        let mut survey = ReplicaReports {
             oldest_snapshot: self.meta.oldest_snapshot(),
-            ..Survey::default()
+            ..ReplicaReports::default()
         };
         let mut questions = BTreeMap::<BackendId, Vec<_>>::new();
         for (id, _) in state.backends() {
             if self.backends.is_alive(id) {
                 questions.insert(id, Vec::new());
             } else {
-                survey.silences.insert(id, self.backends.silence(id));
+                survey.silent_for.insert(id, self.backends.silence(id));
             }
         }
         for (id, tablet) in tablets {
@@ -101,27 +103,30 @@ impl ClusterManager {
             Some((id, report.ok()?.ok()?.into()))
         };
         let answers = join_all(questions.into_iter().map(ask)).await;
-        survey.reports.extend(answers.into_iter().flatten());
+        survey.by_backend.extend(answers.into_iter().flatten());
         survey
     }
 }
 
-fn log(step: &Step) {
+fn log(step: &RepairStep) {
     match *step {
-        Step::Begin {
+        RepairStep::Begin {
             tablet,
             to: Some(backend),
             ..
         } => tracing::info!("copying tablet {tablet} to backend {backend}"),
-        Step::Cancel(tablet, _) => tracing::info!("giving up a move of tablet {tablet}"),
-        Step::CondenseFeed { backend, .. } => {
+        RepairStep::Cancel(tablet, _) => tracing::info!("giving up a move of tablet {tablet}"),
+        RepairStep::CondenseFeed { backend, .. } => {
             tracing::info!("backend {backend} has missed too many commits, and will copy tablets");
         }
-        Step::SetReplicas(table, count) => {
+        RepairStep::SetReplicas(table, count) => {
             tracing::info!("table {table} is to have {count} replicas");
         }
-        Step::Remove(backend) => tracing::info!("removing backend {backend}"),
-        Step::Begin { .. } | Step::Switch(..) | Step::Erase(..) | Step::Hold(..) => {
+        RepairStep::Remove(backend) => tracing::info!("removing backend {backend}"),
+        RepairStep::Begin { .. }
+        | RepairStep::Switch(..)
+        | RepairStep::Erase(..)
+        | RepairStep::RecordFragment(..) => {
             tracing::debug!("{step:?}")
         }
     }

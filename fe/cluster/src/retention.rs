@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use freshet_api::backend::{Backend, Compaction, Weighing, Weight};
+use freshet_api::backend::{Backend, BinlogSize, BinlogSizeRequest, CompactionRequest};
 use freshet_client::failover::ask_any;
-use freshet_meta::{Cleaning, Command, Outcome, Partition, State, Table};
-use freshet_types::schema::Recording;
-use freshet_types::{BackendId, Result, TableId, TabletId, Tso, Window, bail};
+use freshet_meta::{BinlogPurge, CommandOutcome, MetaCommand, MetaState, Partition, Table};
+use freshet_types::schema::BinlogRecording;
+use freshet_types::{BackendId, Result, TableId, TabletId, Tso, TsoRange, bail};
 use futures::future::try_join_all;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use itertools::Itertools;
@@ -67,7 +67,7 @@ impl ClusterManager {
         loop {
             sleep(LABEL_EXPIRY_INTERVAL).await;
             if self.meta.is_leader()
-                && let Err(error) = self.meta.propose(Command::ForgetLabels).await
+                && let Err(error) = self.meta.propose(MetaCommand::ForgetLabels).await
             {
                 tracing::warn!("expired labels were not dropped: {error}");
             }
@@ -127,7 +127,7 @@ impl ClusterManager {
         }
         let state = &*state;
         let order = |(backend, tablets)| async move {
-            let compaction = Compaction {
+            let compaction = CompactionRequest {
                 tablets,
                 after,
                 oldest_snapshot: self.meta.oldest_snapshot(),
@@ -141,7 +141,7 @@ impl ClusterManager {
     async fn purge_binlog_now(&self, id: TableId) -> Result<()> {
         for _ in 0..ATTEMPTS_MAX {
             // Ages are measured by the leader's clock.
-            self.meta.propose(Command::Tick).await?;
+            self.meta.propose(MetaCommand::Tick).await?;
             let snapshot = self.snapshot().await?;
             let state = &snapshot.state;
             if self.purge_binlog(state, id, state.last_tso()).await? {
@@ -155,9 +155,9 @@ impl ClusterManager {
     }
 
     /// False if it was overtaken.
-    async fn purge_binlog(&self, state: &State, id: TableId, now: Tso) -> Result<bool> {
+    async fn purge_binlog(&self, state: &MetaState, id: TableId, now: Tso) -> Result<bool> {
         let table = state.table(id)?;
-        if table.schema().recording == Recording::Off {
+        if table.schema().recording == BinlogRecording::Off {
             return Ok(true);
         }
         let binlog = BinlogRetention {
@@ -169,22 +169,23 @@ impl ClusterManager {
         let past = purge
             .retired_through
             .max(table.earliest_version.unwrap_or_default());
-        if purge.tablets.is_empty() && state.unneeded_retired(id, past).is_empty() {
+        if purge.tablets.is_empty() && state.unneeded_retired_partitions(id, past).is_empty() {
             return Ok(true);
         }
-        Ok(self.meta.propose(Command::Clean(purge)).await? != Outcome::Overtaken)
+        Ok(self.meta.propose(MetaCommand::PurgeBinlog(purge)).await?
+            != CommandOutcome::VersionConflict)
     }
 }
 
 /// The records that a table has kept.
 struct BinlogRetention<'a> {
     cluster: &'a ClusterManager,
-    state: &'a State,
+    state: &'a MetaState,
     table: &'a Table,
 }
 
 impl BinlogRetention<'_> {
-    async fn plan_purge(&self, now: Tso) -> Result<Cleaning> {
+    async fn plan_purge(&self, now: Tso) -> Result<BinlogPurge> {
         let oversize_through = self.oversize_through().await?;
         let unwanted_through = self.unwanted_through(now).await?;
         let mut windows = up_to(
@@ -195,7 +196,7 @@ impl BinlogRetention<'_> {
         windows.extend(up_to(retired.map(|it| &it.partition), unwanted_through));
         let weights = self.binlog_sizes(windows, 0).await?.into_iter();
         let tablets = weights.filter_map(|(id, weight)| Some((id, weight.commits?.1)));
-        Ok(Cleaning {
+        Ok(BinlogPurge {
             table: self.table.id,
             revision: self.table.revision,
             tablets: tablets.collect(),
@@ -207,10 +208,10 @@ impl BinlogRetention<'_> {
     /// Every record up to this is older than the TTL, and has been consumed by every stream.
     async fn unwanted_through(&self, now: Tso) -> Result<Tso> {
         let mut through = now.minus(self.table.definition.binlog.ttl());
-        if self.state.awaits_whole_rows(self.table) {
+        if self.state.awaits_full_read(self.table) {
             through = through.min(self.cluster.meta.oldest_snapshot());
         }
-        let unconsumed = self.state.unconsumed(self.table);
+        let unconsumed = self.state.lowest_unconsumed_offsets(self.table);
         let wanted = self.state.retired_partitions(self.table.id);
         let wanted = wanted.filter(|it| unconsumed.contains_key(&it.partition.id));
         let through = wanted.fold(through, |through, it| through.min(it.at.previous()));
@@ -219,7 +220,7 @@ impl BinlogRetention<'_> {
             .binlog_partitions(self.table)
             .filter_map(|partition| {
                 let after = *unconsumed.get(&partition.id)?;
-                let window = Window { after, through };
+                let window = TsoRange { after, through };
                 Some(partition.tablets.iter().map(move |id| (*id, window)))
             });
         let weights = self
@@ -261,24 +262,25 @@ impl BinlogRetention<'_> {
     /// Leaves out the tablets that can have no kept record in their window.
     async fn binlog_sizes(
         &self,
-        windows: Vec<(TabletId, Window)>,
+        windows: Vec<(TabletId, TsoRange)>,
         listed_bytes: u64,
-    ) -> Result<Vec<(TabletId, Weight)>> {
+    ) -> Result<Vec<(TabletId, BinlogSize)>> {
         let earliest = self.table.earliest_version.unwrap_or_default();
         let mut questions = Vec::new();
         for (id, mut window) in windows {
             let tablet = self.state.tablet(id).expect("a partition's tablets exist");
             window.after = window.after.max(earliest);
             if window.after < window.through.min(tablet.version) {
-                let weighing = Weighing {
+                let weighing = BinlogSizeRequest {
                     tablet: id,
                     version: tablet.version,
-                    window,
+                    range: window,
                     listed_bytes,
                 };
                 let replicas = self.cluster.backends.replicas(self.state, tablet)?;
-                let ask =
-                    move |replica: Arc<dyn Backend>| async move { replica.weigh(weighing).await };
+                let ask = move |replica: Arc<dyn Backend>| async move {
+                    replica.binlog_size(weighing).await
+                };
                 questions.push(
                     ask_any(id, replicas, ask)
                         .map_ok(move |weight| (id, weight))
@@ -294,10 +296,10 @@ impl BinlogRetention<'_> {
 fn up_to<'a>(
     partitions: impl IntoIterator<Item = &'a Arc<Partition>>,
     through: Tso,
-) -> Vec<(TabletId, Window)> {
-    let window = Window {
+) -> Vec<(TabletId, TsoRange)> {
+    let window = TsoRange {
         through,
-        ..Window::ALL
+        ..TsoRange::ALL
     };
     let tablets = partitions.into_iter().flat_map(|it| &it.tablets);
     tablets.map(|id| (*id, window)).collect()

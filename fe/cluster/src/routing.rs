@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use freshet_api::frontend::{Destination, Homes, Layout};
-use freshet_meta::{Partition, State, Tablet};
+use freshet_api::frontend::{PartitionLayout, ReplicaSet, TabletDestination};
+use freshet_meta::{MetaState, Partition, TabletEntry};
 
-pub fn write_layout(state: &State, partitions: Vec<Arc<Partition>>) -> Layout {
+pub fn write_layout(state: &MetaState, partitions: Vec<Arc<Partition>>) -> PartitionLayout {
     let tablets = partitions.iter().flat_map(|one| state.tablets_of(one));
     let addresses = state.backends().map(|(id, one)| (id, one.address.rpc()));
-    Layout {
+    PartitionLayout {
         tablets: tablets
             .map(|(id, one)| (id, write_destination(one)))
             .collect(),
@@ -17,13 +17,13 @@ pub fn write_layout(state: &State, partitions: Vec<Arc<Partition>>) -> Layout {
     }
 }
 
-pub fn write_destination(tablet: &Tablet) -> Destination {
+pub fn write_destination(tablet: &TabletEntry) -> TabletDestination {
     let next = tablet.next_replicas().filter(|_| tablet.moving.is_some());
-    Destination {
-        homes: Homes {
+    TabletDestination {
+        replica_set: ReplicaSet {
             present: tablet.replicas.iter().map(|r| r.backend).collect(),
             next: next.map(|replica| replica.backend).collect(),
         },
-        replicas: tablet.fed().collect(),
+        replicas: tablet.receiving_replicas().collect(),
     }
 }

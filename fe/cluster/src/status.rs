@@ -1,8 +1,8 @@
 //! The status of nodes and replicas, for SHOW, the console and `freshet admin`. Any frontend can
 //! answer, since it asks the backends about their replicas.
 
-use freshet_api::backend::Health;
-use freshet_meta::{Replica, State, Table, Tablet};
+use freshet_api::backend::ReplicaHealth;
+use freshet_meta::{MetaState, Replica, Table, TabletEntry};
 use freshet_proto::admin::{Backend, Frontend};
 use freshet_types::{BackendId, ReplicaId, TabletId, Tso};
 
@@ -36,7 +36,7 @@ impl ClusterManager {
     }
 
     /// In order of address.
-    pub fn backend_statuses(&self, state: &State) -> Vec<Backend> {
+    pub fn backend_statuses(&self, state: &MetaState) -> Vec<Backend> {
         let counts = state.replica_counts();
         let backends = state.backends().map(|(id, entry)| Backend {
             id: id.0,
@@ -52,7 +52,7 @@ impl ClusterManager {
         backends
     }
 
-    pub async fn replica_statuses(&self, state: &State, table: &Table) -> Vec<ReplicaStatus> {
+    pub async fn replica_statuses(&self, state: &MetaState, table: &Table) -> Vec<ReplicaStatus> {
         let tablets: Vec<_> = state.tablets_of_table(table).collect();
         let survey = self.replica_reports(state, tablets.iter().copied()).await;
         let mut statuses = Vec::new();
@@ -77,18 +77,22 @@ impl ClusterManager {
         statuses
     }
 
-    pub async fn under_replicated_tablets(&self, state: &State) -> usize {
+    pub async fn under_replicated_tablets(&self, state: &MetaState) -> usize {
         state.under_replicated(&self.replica_reports(state, std::iter::empty()).await)
     }
 }
 
-fn condition(tablet: &Tablet, replica: Replica, health: Option<&Health>) -> &'static str {
+fn condition(
+    tablet: &TabletEntry,
+    replica: Replica,
+    health: Option<&ReplicaHealth>,
+) -> &'static str {
     match health {
         None => "UNREACHABLE",
-        Some(Health::Damaged(_)) => "DAMAGED",
+        Some(ReplicaHealth::Damaged(_)) => "DAMAGED",
         _ if tablet.leaving.iter().any(|l| l.replica == replica) => "LEAVING",
         _ if !tablet.replicas.contains(&replica) => "CLONE",
-        Some(Health::Behind) => "BEHIND",
-        Some(Health::Sound) => "NORMAL",
+        Some(ReplicaHealth::Behind) => "BEHIND",
+        Some(ReplicaHealth::Healthy) => "NORMAL",
     }
 }

@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 
 use freshet_engine::{NameScope, VisibleCatalog, source_names, trigger_names};
-use freshet_meta::{Job, Object, Stream};
-use freshet_syntax::{Name, Statement};
+use freshet_meta::{CatalogObject, Job, Stream};
+use freshet_syntax::{QualifiedName, Statement};
 use freshet_types::{Result, StreamId, TableId};
 use itertools::Itertools;
 
@@ -124,15 +124,19 @@ impl<'a> PipelineGraph<'a> {
     }
 
     /// `None` for a view, and for what is gone or hidden.
-    fn named(&mut self, name: &Name, default_database: Option<&str>) -> Result<Option<usize>> {
+    fn named(
+        &mut self,
+        name: &QualifiedName,
+        default_database: Option<&str>,
+    ) -> Result<Option<usize>> {
         let names = NameScope {
             state: self.catalog.state,
             default_database,
         };
         match names.object(name) {
-            Ok(Object::Table(id)) => self.table(*id),
-            Ok(Object::Stream(id)) => Ok(self.numbers.get(&VertexKey::Stream(*id)).copied()),
-            Ok(Object::View(_)) | Err(_) => Ok(None),
+            Ok(CatalogObject::Table(id)) => self.table(*id),
+            Ok(CatalogObject::Stream(id)) => Ok(self.numbers.get(&VertexKey::Stream(*id)).copied()),
+            Ok(CatalogObject::View(_)) | Err(_) => Ok(None),
         }
     }
 
@@ -188,7 +192,7 @@ impl<'a> PipelineGraph<'a> {
     }
 }
 
-fn target(statement: &Statement) -> Option<&Name> {
+fn target(statement: &Statement) -> Option<&QualifiedName> {
     match statement {
         Statement::Insert(insert) => Some(&insert.table),
         Statement::Update(update) => Some(&update.target.table),

@@ -26,8 +26,8 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use freshet_engine::{AccountPrivileges, Engine, VisibleCatalog};
-use freshet_env::http::{CHALLENGE, credentials};
-use freshet_types::access::{Level, Privilege};
+use freshet_env::http::{BASIC_CHALLENGE, basic_credentials};
+use freshet_types::access::{GrantLevel, Privilege};
 use freshet_types::{Error, ErrorKind, Result};
 use tokio::task::block_in_place;
 
@@ -83,7 +83,7 @@ async fn serve(
     };
     match error.kind {
         ErrorKind::AccessDenied => {
-            let challenge = [(WWW_AUTHENTICATE, CHALLENGE)];
+            let challenge = [(WWW_AUTHENTICATE, BASIC_CHALLENGE)];
             let page = page("Log in with a SQL account");
             (StatusCode::UNAUTHORIZED, challenge, page).into_response()
         }
@@ -95,7 +95,7 @@ async fn serve(
 }
 
 async fn render(engine: &Arc<Engine>, peer: SocketAddr, headers: &HeaderMap) -> Result<String> {
-    let (user, password) = credentials(headers)?;
+    let (user, password) = basic_credentials(headers)?;
     let cluster = &engine.cluster;
     let snapshot = cluster.snapshot().await?;
     let state = &*snapshot.state;
@@ -105,7 +105,7 @@ async fn render(engine: &Arc<Engine>, peer: SocketAddr, headers: &HeaderMap) -> 
         privileges: &privileges,
     };
     let now = cluster.meta.wall_clock();
-    let survey = match privileges.require(Privilege::Admin, &Level::Global) {
+    let survey = match privileges.require(Privilege::Admin, &GrantLevel::Global) {
         Ok(()) => cluster.replica_reports(state, state.tablets()).await,
         Err(_) => {
             let tables = catalog.tables()?.into_iter();

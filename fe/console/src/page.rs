@@ -6,10 +6,10 @@ use askama::Template;
 use chrono::{DateTime, Utc};
 use freshet_cluster::ClusterManager;
 use freshet_engine::VisibleCatalog;
-use freshet_meta::{State, Survey, Table};
+use freshet_meta::{MetaState, ReplicaReports, Table};
 use freshet_proto::admin::{Backend, Frontend};
 use freshet_types::Result;
-use freshet_types::access::{Level, Privilege};
+use freshet_types::access::{GrantLevel, Privilege};
 
 use crate::diagram::PipelineDiagram;
 use crate::figures::UNKNOWN;
@@ -65,11 +65,13 @@ impl<'a> ConsolePage<'a> {
     pub fn new(
         cluster: &ClusterManager,
         catalog: VisibleCatalog<'a>,
-        survey: &Survey,
+        survey: &ReplicaReports,
         now: DateTime<Utc>,
     ) -> Result<Self> {
         let (state, account) = (catalog.state, &catalog.privileges.account().name);
-        let is_admin = catalog.privileges.require(Privilege::Admin, &Level::Global);
+        let is_admin = catalog
+            .privileges
+            .require(Privilege::Admin, &GrantLevel::Global);
         let nodes = is_admin.ok().map(|()| NodeSummary {
             frontends: cluster.frontend_statuses(),
             backends: cluster.backend_statuses(state),
@@ -111,7 +113,7 @@ impl<'a> ConsolePage<'a> {
 }
 
 fn tiles(
-    state: &State,
+    state: &MetaState,
     nodes: Option<&NodeSummary>,
     streams: &[StreamRow],
     jobs: &[JobRow],
@@ -169,7 +171,7 @@ fn tiles(
 }
 
 impl TableSize {
-    fn of(state: &State, survey: &Survey, table: &Table) -> Option<Self> {
+    fn of(state: &MetaState, survey: &ReplicaReports, table: &Table) -> Option<Self> {
         let mut size = Self::default();
         for (id, tablet) in state.tablets_of_table(table) {
             let replicas = tablet.replicas.iter().copied();

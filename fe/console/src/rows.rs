@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use freshet_cluster::{BacklogHistory, BacklogSample};
-use freshet_meta::{Job, JobStatus, State, Stream};
+use freshet_meta::{Job, JobStatus, MetaState, Stream};
 use freshet_types::Result;
 
 use crate::chart::BacklogChart;
@@ -43,7 +43,7 @@ pub struct StreamRow<'a> {
 
 impl<'a> StreamRow<'a> {
     pub fn new(
-        state: &'a State,
+        state: &'a MetaState,
         backlogs: &BacklogHistory,
         database: &'a str,
         stream: &'a Stream,
@@ -80,9 +80,12 @@ pub struct JobRow<'a> {
 }
 
 impl<'a> JobRow<'a> {
-    pub fn new(state: &'a State, job: &'a Job, now: DateTime<Utc>) -> Result<Self> {
+    pub fn new(state: &'a MetaState, job: &'a Job, now: DateTime<Utc>) -> Result<Self> {
         let ago = |unix_ms| figures::span_between(unix_ms, now.timestamp_millis());
-        let (progress, last) = (state.progress(&job.name), state.runs(&job.name).next_back());
+        let (progress, last) = (
+            state.job_progress(&job.name),
+            state.job_runs(&job.name).next_back(),
+        );
         let has_failed = last.is_some_and(|run| run.outcome.is_err());
         let condition = match (job.status, has_failed) {
             (JobStatus::Running, false) => StatusBadge::new("running", "good"),
@@ -91,7 +94,7 @@ impl<'a> JobRow<'a> {
             (JobStatus::Paused, true) => StatusBadge::new("paused", "bad"),
             (JobStatus::Finished, _) => StatusBadge::new("finished", "quiet"),
         };
-        let last_error = state.runs(&job.name).rev().find_map(|run| {
+        let last_error = state.job_runs(&job.name).rev().find_map(|run| {
             let error = run.outcome.as_ref().err()?;
             Some((ago(run.ended.unix_ms()), error.as_str()))
         });

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use freshet_cluster::check_new_name;
-use freshet_meta::{AccountChange, Change};
+use freshet_meta::{AccountChange, CatalogChange};
 use freshet_syntax::{AccountStatement, Grant};
-use freshet_types::access::{AccountName, Level, Privilege};
+use freshet_types::access::{AccountName, GrantLevel, Privilege};
 use freshet_types::{ClusterVersion, Password, Result};
 
 use crate::context::StatementContext;
@@ -64,7 +64,7 @@ fn change_grants(context: &mut StatementContext<'_>, grant: &Grant, is_giving: b
     if let Some(database) = level.database() {
         check_new_name("database", database)?;
     }
-    if let Level::Object(_, name) = &level {
+    if let GrantLevel::Object(_, name) = &level {
         check_new_name("table", name)?;
     }
     let privileges = privileges_meant(context, grant);
@@ -95,7 +95,7 @@ fn change(
     name: &AccountName,
     change: AccountChange,
 ) -> Result<()> {
-    context.change(Change::Account(name.clone(), change))
+    context.change(CatalogChange::Account(name.clone(), change))
 }
 
 fn warn_if_open(context: &mut StatementContext<'_>, name: &AccountName, password: &Password) {

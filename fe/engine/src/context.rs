@@ -10,9 +10,9 @@ use std::sync::Arc;
 use chrono::{DateTime, NaiveDateTime};
 use freshet_cluster::ClusterManager;
 use freshet_env::execution::Execution;
-use freshet_functions::Warnings;
-use freshet_meta::{Change, Snapshot, State, Table};
-use freshet_planner::{Environment, Guesses};
+use freshet_functions::QueryWarnings;
+use freshet_meta::{CatalogChange, MetaSnapshot, MetaState, Table};
+use freshet_planner::{LossyConversions, QueryEnvironment};
 use freshet_syntax::Statement;
 use freshet_types::access::AccountName;
 use freshet_types::value::parse;
@@ -32,11 +32,11 @@ pub struct StatementContext<'a> {
     pub cluster: &'a Arc<ClusterManager>,
     pub client: &'a ClientState,
     pub variables: &'a SessionVariables,
-    pub environment: Environment,
-    pub snapshot: Snapshot,
+    pub environment: QueryEnvironment,
+    pub snapshot: MetaSnapshot,
     pub privileges: AccountPrivileges,
     /// The snapshot with the uncommitted catalog changes of the transaction and of this statement.
-    pub state: Arc<State>,
+    pub state: Arc<MetaState>,
     /// The transaction's earlier statements.
     pub earlier: &'a Transaction,
     /// This statement's work, which joins the transaction only if the statement succeeds.
@@ -61,7 +61,7 @@ impl<'a> StatementContext<'a> {
             changes => Arc::new(snapshot.state.with_changes(changes)?),
         };
         let (account, peer) = (&client.identity.name, client.login.peer.ip());
-        let environment = Environment {
+        let environment = QueryEnvironment {
             database: client.database.clone(),
             connection_id: client.login.connection_id,
             ..base_environment(
@@ -145,7 +145,7 @@ impl<'a> StatementContext<'a> {
     }
 
     /// Makes a change that only this transaction sees until it commits.
-    pub fn change(&mut self, change: Change) -> Result<()> {
+    pub fn change(&mut self, change: CatalogChange) -> Result<()> {
         self.state = Arc::new(self.state.with_changes(std::slice::from_ref(&change))?);
         self.work.changes.push(change);
         Ok(())
@@ -153,11 +153,11 @@ impl<'a> StatementContext<'a> {
 }
 
 /// A write fails where a query guesses and warns.
-pub fn lossy_conversion_policy(state: &State, is_write: bool) -> Guesses {
+pub fn lossy_conversion_policy(state: &MetaState, is_write: bool) -> LossyConversions {
     match is_write {
-        _ if state.cluster_version() < ClusterVersion::V2 => Guesses::Pass,
-        true => Guesses::Fail,
-        false => Guesses::Warn(Warnings::start()),
+        _ if state.cluster_version() < ClusterVersion::V2 => LossyConversions::Ignore,
+        true => LossyConversions::Fail,
+        false => LossyConversions::Warn(QueryWarnings::start()),
     }
 }
 
@@ -168,9 +168,9 @@ pub fn base_environment(
     peer: IpAddr,
     variables: Arc<SessionVariables>,
     execution: Execution,
-) -> Environment {
+) -> QueryEnvironment {
     let state = cluster.meta.latest();
-    Environment {
+    QueryEnvironment {
         database: None,
         user: format!("{}@{}", account.user, peer.to_canonical()),
         account: format!("{}@{}", account.user, account.host),
@@ -182,7 +182,7 @@ pub fn base_environment(
         batch_size: variables.batch_size,
         execution,
         variables,
-        guesses: Guesses::Pass,
+        lossy_conversions: LossyConversions::Ignore,
         require_version: Arc::new(move |version, feature| state.require_version(version, feature)),
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use freshet_cluster::ClusterManager;
-use freshet_exec::distributed::{Coordinator, Peers};
-use freshet_load::Resources;
-use freshet_meta::State;
+use freshet_exec::distributed::{QueryCoordinator, WorkerConnections};
+use freshet_load::LoadResources;
+use freshet_meta::MetaState;
 use freshet_planner::Planner;
 use freshet_types::{ClusterVersion, Result};
 use tokio_util::sync::CancellationToken;
@@ -18,9 +18,9 @@ pub struct Engine {
     pub cluster: Arc<ClusterManager>,
     pub planner: Planner,
     pub processes: ClusterProcesses,
-    pub load_resources: Resources,
+    pub load_resources: LoadResources,
     /// The connections over which a query's stages are sent to backends.
-    pub peers: Peers,
+    pub peers: WorkerConnections,
     pub(crate) started: Instant,
     /// Cancelled when the frontend starts to shut down, which ends every wait of `@next`.
     pub(crate) closing: CancellationToken,
@@ -29,11 +29,14 @@ pub struct Engine {
 impl Engine {
     /// Queries and loads spill to `directory`.
     pub fn new(cluster: Arc<ClusterManager>, directory: &Path) -> Result<Self> {
-        let (settings, peers) = (&cluster.settings, Peers::new(cluster.connections()));
+        let (settings, peers) = (
+            &cluster.settings,
+            WorkerConnections::new(cluster.connections()),
+        );
         Ok(Self {
-            planner: Planner::new(freshet_exec::Runtime::new(settings, directory)?)?,
+            planner: Planner::new(freshet_exec::QueryRuntime::new(settings, directory)?)?,
             processes: ClusterProcesses::new(cluster.clone(), peers.clone()),
-            load_resources: Resources::new(settings, directory),
+            load_resources: LoadResources::new(settings, directory),
             peers,
             started: Instant::now(),
             closing: CancellationToken::new(),
@@ -51,13 +54,13 @@ impl Engine {
     }
 
     /// Returns the means to distribute a query, if there are several backends and all can run it.
-    pub(crate) fn coordinator(&self, state: &State) -> Option<Coordinator> {
+    pub(crate) fn coordinator(&self, state: &MetaState) -> Option<QueryCoordinator> {
         if state.backends().count() < 2 || state.cluster_version() < ClusterVersion::V2 {
             return None;
         }
         let ids = state.backends().map(|(id, _)| id);
         let addresses = state.backends().map(|(id, one)| (id, one.address.rpc()));
-        Some(Coordinator {
+        Some(QueryCoordinator {
             peers: self.peers.clone(),
             addresses: addresses.collect(),
             alive: ids

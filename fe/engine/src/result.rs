@@ -1,6 +1,6 @@
 //! What a statement gives back to its client.
 
-use freshet_api::backend::Batches;
+use freshet_api::backend::BatchStream;
 use freshet_types::schema::ResultColumn;
 
 pub enum StatementResult {
@@ -11,7 +11,7 @@ pub enum StatementResult {
     /// There is at least one column, and each batch has one array for each.
     Rows {
         columns: Vec<ResultColumn>,
-        batches: Batches,
+        batches: BatchStream,
     },
 }
 

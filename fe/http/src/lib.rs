@@ -14,10 +14,10 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::{get, post};
-use freshet_client::write::Site;
+use freshet_client::write::DelegationContext;
 use freshet_cluster::ClusterManager;
 use freshet_engine::{Engine, StreamLoader};
-use freshet_load::http::Service;
+use freshet_load::http::StreamLoadService;
 use rand::seq::IteratorRandom;
 
 pub use self::metrics::add_metrics;
@@ -25,12 +25,13 @@ pub use self::metrics::add_metrics;
 pub fn routes(engine: Arc<Engine>) -> Router {
     let cluster = engine.cluster.clone();
     let loader = Arc::new(StreamLoader(engine.clone()));
-    let site = Site {
+    let site = DelegationContext {
         frontend: cluster.clone(),
         connections: cluster.connections().clone(),
     };
     let has_tls = cluster.credentials.server_tls().is_some();
-    let service = Service::new(loader.clone(), site, engine.load_resources.clone(), has_tls);
+    let service =
+        StreamLoadService::new(loader.clone(), site, engine.load_resources.clone(), has_tls);
     let service = service.with_redirect(Box::new(move || choose_backend(&cluster)));
     Router::new()
         .route("/api/backends", get(lookups::backends))

@@ -9,7 +9,7 @@ use axum::http::HeaderMap;
 use axum::response::Response;
 use freshet_engine::{StreamLoader, find_table};
 use freshet_load::http::authorize;
-use freshet_load::{Need, TableName};
+use freshet_load::{LoadTableName, RequiredAccess};
 use freshet_types::schema::{Column, ColumnType, KeyModel};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -29,7 +29,7 @@ pub async fn backends(
     headers: HeaderMap,
 ) -> Response {
     let look_up = async {
-        authorize(&*loader, &headers, peer, &Need::Login).await?;
+        authorize(&*loader, &headers, peer, &RequiredAccess::Login).await?;
         let state = loader.0.cluster.snapshot().await?.state;
         let listed = state.backends().filter_map(|(id, entry)| {
             let (address, is_alive) = (&entry.address, loader.0.cluster.backends.is_alive(id));
@@ -49,7 +49,7 @@ pub async fn frontends(
     headers: HeaderMap,
 ) -> Response {
     let look_up = async {
-        authorize(&*loader, &headers, peer, &Need::Login).await?;
+        authorize(&*loader, &headers, peer, &RequiredAccess::Login).await?;
         let alive = loader
             .0
             .cluster
@@ -76,12 +76,12 @@ pub async fn frontends(
 pub async fn light_schema_change(
     State(loader): State<Arc<StreamLoader>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
-    Path(name): Path<TableName>,
+    Path(name): Path<LoadTableName>,
     headers: HeaderMap,
     _change: Bytes,
 ) -> Response {
     let look_up = async {
-        authorize(&*loader, &headers, peer, &Need::See(name.clone())).await?;
+        authorize(&*loader, &headers, peer, &RequiredAccess::See(name.clone())).await?;
         let state = loader.0.cluster.snapshot().await?.state;
         find_table(&state, &name.database, &name.table).map(|_| Value::Null)
     };
@@ -91,11 +91,11 @@ pub async fn light_schema_change(
 pub async fn schema(
     State(loader): State<Arc<StreamLoader>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
-    Path(name): Path<TableName>,
+    Path(name): Path<LoadTableName>,
     headers: HeaderMap,
 ) -> Response {
     let look_up = async {
-        authorize(&*loader, &headers, peer, &Need::See(name.clone())).await?;
+        authorize(&*loader, &headers, peer, &RequiredAccess::See(name.clone())).await?;
         let state = loader.0.cluster.snapshot().await?.state;
         let schema = find_table(&state, &name.database, &name.table)?.schema();
         let keys = match schema.model {

@@ -11,9 +11,9 @@ use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use freshet_cluster::ClusterManager;
 use freshet_engine::{AccountPrivileges, Engine};
-use freshet_env::http::credentials;
+use freshet_env::http::basic_credentials;
 use freshet_env::metrics::Metrics;
-use freshet_meta::{Job, JobStatus, State};
+use freshet_meta::{Job, JobStatus, MetaState};
 use freshet_types::Result;
 use tokio::time::timeout;
 
@@ -40,7 +40,7 @@ impl Scraper {
         }
     }
 
-    fn sees_job(&self, state: &State, job: &Job) -> bool {
+    fn sees_job(&self, state: &MetaState, job: &Job) -> bool {
         match self {
             Self::Local => true,
             Self::Account(privileges) => privileges.sees_job_metrics(state, job),
@@ -91,7 +91,7 @@ async fn identify_scraper(
             false => Scraper::Anonymous,
         });
     }
-    let (user, password) = credentials(headers)?;
+    let (user, password) = basic_credentials(headers)?;
     if cluster.meta.status().has_leader
         && let Ok(Ok(snapshot)) = timeout(LOGIN_WAIT_MAX, cluster.snapshot()).await
     {
@@ -158,7 +158,7 @@ fn measure_raft(cluster: &ClusterManager, metrics: &mut Metrics) {
     );
 }
 
-async fn measure_backends(cluster: &ClusterManager, state: &State, metrics: &mut Metrics) {
+async fn measure_backends(cluster: &ClusterManager, state: &MetaState, metrics: &mut Metrics) {
     // One that came back without its data shares its address with its old self for a while.
     let backends = state.backends().map(|(id, entry)| {
         let labels = vec![("address", entry.address.rpc()), ("id", id.to_string())];
@@ -180,7 +180,7 @@ async fn measure_backends(cluster: &ClusterManager, state: &State, metrics: &mut
 
 fn measure_streams(
     cluster: &ClusterManager,
-    state: &State,
+    state: &MetaState,
     scraper: &Scraper,
     metrics: &mut Metrics,
 ) {
@@ -217,7 +217,7 @@ fn measure_streams(
     );
 }
 
-fn measure_jobs(state: &State, scraper: &Scraper, metrics: &mut Metrics) {
+fn measure_jobs(state: &MetaState, scraper: &Scraper, metrics: &mut Metrics) {
     let seen = || state.jobs().filter(|job| scraper.sees_job(state, job));
     // Prometheus has a label of its own named `job`.
     let jobs = || seen().map(|job| (vec![("job_name", job.name.clone())], job));
@@ -229,11 +229,11 @@ fn measure_jobs(state: &State, scraper: &Scraper, metrics: &mut Metrics) {
     metrics.counters(
         "job_runs",
         "Its runs that have ended",
-        jobs().map(|(labels, job)| (labels, state.progress(&job.name).runs)),
+        jobs().map(|(labels, job)| (labels, state.job_progress(&job.name).runs)),
     );
     metrics.counters(
         "job_failures",
         "Those of them that failed",
-        jobs().map(|(labels, job)| (labels, state.progress(&job.name).failed_runs)),
+        jobs().map(|(labels, job)| (labels, state.job_progress(&job.name).failed_runs)),
     );
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use axum::Json;
 use axum::extract::{ConnectInfo, FromRequest, Path, Request, State};
 use axum::response::Response;
-use freshet_api::backend::Batches;
+use freshet_api::backend::BatchStream;
 use freshet_engine::{
     AccountPrivileges, ClientFiles, ClientLogin, Engine, ProcessKind, Session, StatementRequest,
     StatementResult, StreamLoader,
@@ -54,7 +54,7 @@ pub async fn serve(
 ) -> Response {
     let engine = loader.0.clone();
     let answer = async {
-        let (user, password) = http::credentials(request.headers())?;
+        let (user, password) = http::basic_credentials(request.headers())?;
         let privileges = AccountPrivileges::log_in(
             &engine.cluster.snapshot().await?.state,
             &user,
@@ -142,12 +142,17 @@ fn check_stands_alone(sql: &str, engine: &Engine) -> Result<()> {
 }
 
 fn describe(column: &ResultColumn) -> Value {
-    let declared = column.declared.or(ColumnType::holding(&column.data_type));
+    let declared = column
+        .declared
+        .or(ColumnType::for_arrow_type(&column.data_type));
     json!({"name": column.name, "type": declared.map_or("NULL".into(), type_name)})
 }
 
 /// Integers and floats are numbers. All else is text, so that a decimal keeps its digits.
-async fn collect_rows(columns: &[ResultColumn], mut batches: Batches) -> Result<Vec<Vec<Value>>> {
+async fn collect_rows(
+    columns: &[ResultColumn],
+    mut batches: BatchStream,
+) -> Result<Vec<Vec<Value>>> {
     let (mut rows, mut bytes) = (Vec::new(), 0);
     while let Some(batch) = batches.try_next().await? {
         let first = rows.len();

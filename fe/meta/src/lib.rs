@@ -39,7 +39,7 @@ mod peers;
 mod raft;
 mod state;
 
-pub use coordination::{LabelHold, Liveness, RunningLoad, Snapshot, Turn};
-pub use group::{Member, Meta, Place, RaftStatus};
+pub use coordination::{BackendLiveness, LabelHold, MetaSnapshot, RunningLoad, TableLock};
+pub use group::{GroupMember, MemberConfig, MetaGroup, RaftStatus};
 pub use peers::ClientPorts;
 pub use state::*;

@@ -9,7 +9,7 @@ use freshet_engine::{
     CharacterSet, CharacterSets, ClientLogin, Engine, Session, SessionStatus, StatementDescription,
     StatementRequest, StatementResult,
 };
-use freshet_types::access::login_refusal;
+use freshet_types::access::access_denied_error;
 use freshet_types::schema::ResultColumn;
 use freshet_types::{Password, Result};
 
@@ -25,7 +25,7 @@ impl SessionFactory for EngineSessions {
 
     async fn password(&self, user: &str, peer: SocketAddr) -> Result<Option<Password>> {
         let state = self.0.cluster.snapshot().await?.state;
-        let account = state.account_for(user, peer.ip());
+        let account = state.account_for_login(user, peer.ip());
         Ok(account.map(|account| account.password.clone()))
     }
 
@@ -36,9 +36,13 @@ impl SessionFactory for EngineSessions {
     ) -> Result<Box<dyn ProtocolSession>> {
         let (state, peer) = (self.0.cluster.meta.latest(), login.peer.ip());
         // Another account may have taken the name since its password was looked up.
-        let account = state.account_for(&login.user, peer);
+        let account = state.account_for_login(&login.user, peer);
         let Some(account) = account.filter(|account| account.password == password) else {
-            return Err(login_refusal(&login.user, peer, password != Password::None));
+            return Err(access_denied_error(
+                &login.user,
+                peer,
+                password != Password::None,
+            ));
         };
         let session = Session::open(self.0.clone(), &login, account.identity()).await?;
         Ok(Box::new(session))
@@ -68,7 +72,7 @@ impl ProtocolSession for Session {
     }
 
     fn split<'a>(&self, sql: &'a str) -> (&'a str, Option<&'a str>) {
-        freshet_syntax::split(sql)
+        freshet_syntax::split_first_statement(sql)
     }
 
     fn note_unrun(&mut self, sql: &str) {

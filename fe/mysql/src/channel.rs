@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use freshet_engine::{CharacterSet, ErrorCode};
 use freshet_env::memory;
-use freshet_env::settings::Limits;
+use freshet_env::settings::ClientLimits;
 use mysql_common::constants::MAX_PAYLOAD_LEN;
 use mysql_common::proto::codec::error::PacketCodecError;
 use mysql_common::proto::codec::{PacketCodec, packet_to_chunks};
@@ -39,7 +39,7 @@ pub(crate) struct PacketChannel {
     stream: Box<dyn ClientSocket>,
     /// Cancelled at shutdown, and by KILL CONNECTION.
     closing: CancellationToken,
-    limits: Limits,
+    limits: ClientLimits,
     /// A client that takes nothing of a reply for this long is cut off.
     pub write_timeout: Duration,
     is_admitted: bool,
@@ -49,7 +49,11 @@ pub(crate) struct PacketChannel {
 }
 
 impl PacketChannel {
-    pub fn new(stream: TcpStream, limits: Limits, closing: CancellationToken) -> io::Result<Self> {
+    pub fn new(
+        stream: TcpStream,
+        limits: ClientLimits,
+        closing: CancellationToken,
+    ) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         Ok(Self {
             stream: Box::new(stream),
@@ -111,7 +115,7 @@ impl PacketChannel {
             }
             // A buffer that grows doubles.
             let held = payload.len() + self.input.len();
-            if held > memory::SLIGHT_BYTES
+            if held > memory::UNCHECKED_BYTES_MAX
                 && let Err(error) = memory::check(held, held)
             {
                 drop(payload);

@@ -73,7 +73,7 @@ pub(crate) fn describe(column: &ResultColumn) -> (MySqlType, u32, u8) {
         (Some(declared), _) => declared,
         (None, DataType::Null) => return (MYSQL_TYPE_NULL, 0, 0),
         (None, DataType::UInt64) => ColumnType::BigInt,
-        (None, data_type) => ColumnType::holding(data_type)
+        (None, data_type) => ColumnType::for_arrow_type(data_type)
             .filter(|holding| *holding != ColumnType::String)
             .unwrap_or(ColumnType::Varchar {
                 bytes: VARCHAR_BYTES_MAX,

@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use freshet_engine::{CharacterSet, ClientLogin, SERVER_VERSION};
-use freshet_types::access::login_refusal;
+use freshet_types::access::access_denied_error;
 use mysql_common::constants::{CapabilityFlags, StatusFlags};
 use mysql_common::io::ParseBuf;
 use mysql_common::packets::{AuthSwitchRequest, HandshakePacket, HandshakeResponse};
@@ -58,7 +58,7 @@ impl LoginClaim {
         let ClientLogin { user, peer, .. } = &self.login;
         let password = channel.while_open(server.password(user, *peer)).await??;
         let Some(password) = password.filter(|password| self.proof.proves(password)) else {
-            return Err(login_refusal(user, peer.ip(), !self.proof.is_empty()).into());
+            return Err(access_denied_error(user, peer.ip(), !self.proof.is_empty()).into());
         };
         let connecting = server.connect(self.login.clone(), password);
         let mut session = channel.while_open(connecting).await??;

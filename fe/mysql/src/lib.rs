@@ -30,7 +30,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use freshet_engine::{Engine, LocalProcesses};
-use freshet_env::settings::Limits;
+use freshet_env::settings::ClientLimits;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -45,7 +45,7 @@ const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
 struct MySqlOptions {
-    pub limits: Limits,
+    pub limits: ClientLimits,
     /// With this, a client may ask for TLS.
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub requires_tls: bool,

@@ -1,7 +1,7 @@
 //! The binary values that a client binds to a prepared statement.
 
 use freshet_engine::CharacterSet;
-use freshet_types::value::Parameter;
+use freshet_types::value::ParameterValue;
 use mysql_common::constants::ColumnType;
 use mysql_common::constants::ColumnType::*;
 
@@ -22,11 +22,11 @@ pub(crate) fn read(
     [code, flags]: WireType,
     reader: &mut PacketReader,
     set: CharacterSet,
-) -> Result<Parameter, ParameterFault> {
+) -> Result<ParameterValue, ParameterFault> {
     const UNKNOWN: ParameterFault = "has an unknown type";
     let mut integer = |width| integer(reader, width, flags & UNSIGNED != 0).ok_or(CUT_SHORT);
     match ColumnType::try_from(code).map_err(|_| UNKNOWN)? {
-        MYSQL_TYPE_NULL => Ok(Parameter::Null),
+        MYSQL_TYPE_NULL => Ok(ParameterValue::Null),
         MYSQL_TYPE_TINY => integer(1),
         MYSQL_TYPE_SHORT | MYSQL_TYPE_YEAR => integer(2),
         MYSQL_TYPE_LONG | MYSQL_TYPE_INT24 => integer(4),
@@ -34,11 +34,11 @@ pub(crate) fn read(
         MYSQL_TYPE_FLOAT => float(f32::from_le_bytes(reader.array().ok_or(CUT_SHORT)?).into()),
         MYSQL_TYPE_DOUBLE => float(f64::from_le_bytes(reader.array().ok_or(CUT_SHORT)?)),
         MYSQL_TYPE_DECIMAL | MYSQL_TYPE_NEWDECIMAL => decimal(reader.counted().ok_or(CUT_SHORT)?),
-        MYSQL_TYPE_DATE => Ok(Parameter::Date(date(padded(reader)?))),
+        MYSQL_TYPE_DATE => Ok(ParameterValue::Date(date(padded(reader)?))),
         MYSQL_TYPE_DATETIME | MYSQL_TYPE_TIMESTAMP => {
             let [y0, y1, month, day, hour, clock @ ..] = padded::<11>(reader)?;
             let date = date([y0, y1, month, day]);
-            Ok(Parameter::DateTime(format!(
+            Ok(ParameterValue::DateTime(format!(
                 "{date} {}",
                 time(hour.into(), clock)
             )))
@@ -47,7 +47,10 @@ pub(crate) fn read(
             let [negative, d0, d1, d2, d3, hour, clock @ ..] = padded::<12>(reader)?;
             let hours = u64::from(u32::from_le_bytes([d0, d1, d2, d3])) * 24 + u64::from(hour);
             let sign = if negative == 0 { "" } else { "-" };
-            Ok(Parameter::Text(format!("{sign}{}", time(hours, clock))))
+            Ok(ParameterValue::Text(format!(
+                "{sign}{}",
+                time(hours, clock)
+            )))
         }
         MYSQL_TYPE_VARCHAR
         | MYSQL_TYPE_VAR_STRING
@@ -68,7 +71,7 @@ pub(crate) fn text(
     [code, _]: WireType,
     bytes: &[u8],
     set: CharacterSet,
-) -> Result<Parameter, ParameterFault> {
+) -> Result<ParameterValue, ParameterFault> {
     let set = match ColumnType::try_from(code) {
         Ok(
             MYSQL_TYPE_TINY_BLOB | MYSQL_TYPE_BLOB | MYSQL_TYPE_MEDIUM_BLOB | MYSQL_TYPE_LONG_BLOB,
@@ -76,34 +79,36 @@ pub(crate) fn text(
         _ => set,
     };
     match set.decode_valid(bytes) {
-        (text, []) => Ok(Parameter::Text(text.into_owned())),
+        (text, []) => Ok(ParameterValue::Text(text.into_owned())),
         _ if set.is_utf8() => Err("is not UTF-8 text"),
         _ => Err("is not text in the connection's character set"),
     }
 }
 
-fn integer(reader: &mut PacketReader, width: usize, is_unsigned: bool) -> Option<Parameter> {
+fn integer(reader: &mut PacketReader, width: usize, is_unsigned: bool) -> Option<ParameterValue> {
     let bytes = reader.bytes(width)?;
     let is_negative = !is_unsigned && bytes[width - 1] >= 0x80;
     let mut wide = [if is_negative { 0xff } else { 0 }; 16];
     wide[..width].copy_from_slice(bytes);
-    Some(Parameter::Number(i128::from_le_bytes(wide).to_string()))
+    Some(ParameterValue::Number(
+        i128::from_le_bytes(wide).to_string(),
+    ))
 }
 
-fn float(value: f64) -> Result<Parameter, ParameterFault> {
+fn float(value: f64) -> Result<ParameterValue, ParameterFault> {
     let number = value.is_finite().then(|| format!("{value:e}"));
     number
-        .map(Parameter::Number)
+        .map(ParameterValue::Number)
         .ok_or("is not a finite number")
 }
 
-fn decimal(bytes: &[u8]) -> Result<Parameter, ParameterFault> {
+fn decimal(bytes: &[u8]) -> Result<ParameterValue, ParameterFault> {
     // Rust also reads words such as `inf`.
     let has_only_digits = bytes.iter().all(|byte| b"0123456789+-.eE".contains(byte));
     match str::from_utf8(bytes) {
-        Ok(text) if has_only_digits && text.parse::<f64>().is_ok() => {
-            Ok(Parameter::Number(text.trim_start_matches('+').to_owned()))
-        }
+        Ok(text) if has_only_digits && text.parse::<f64>().is_ok() => Ok(ParameterValue::Number(
+            text.trim_start_matches('+').to_owned(),
+        )),
         _ => Err("is not a decimal number"),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use freshet_engine::CharacterSet;
-use freshet_types::value::Parameter;
+use freshet_types::value::ParameterValue;
 
 use crate::error::{
     BAD_ARGUMENTS, PACKET_TOO_LARGE, ReplyError, TOO_MANY_STATEMENTS, UNKNOWN_STATEMENT,
@@ -145,7 +145,7 @@ impl PreparedStatements {
     }
 }
 
-type ParameterValues = Result<Vec<Parameter>, ReplyError>;
+type ParameterValues = Result<Vec<ParameterValue>, ReplyError>;
 
 impl PreparedStatement {
     fn values(
@@ -170,7 +170,7 @@ impl PreparedStatement {
         let value = |(index, wire_type): (usize, &WireType)| {
             let value = match long_data.remove(&(index as u16)) {
                 Some(bytes) => parameter::text(*wire_type, &bytes, set),
-                None if nulls[index / 8] & (1 << (index % 8)) != 0 => Ok(Parameter::Null),
+                None if nulls[index / 8] & (1 << (index % 8)) != 0 => Ok(ParameterValue::Null),
                 None => parameter::read(*wire_type, &mut reader, set),
             };
             value.map_err(|fault| bad(format!("Parameter {} {fault}", index + 1)))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::Field;
 use datafusion::catalog::TableProvider;
-use freshet_syntax::Source;
+use freshet_syntax::TableSource;
 use freshet_types::Result;
 use freshet_types::schema::ColumnType;
 use sqlparser::ast::Query;
@@ -13,20 +13,20 @@ pub trait Catalog {
     /// Looks up a table reference. It is called once for each reference that does not name a CTE,
     /// even one that the optimizer will remove. `database` is the default database at that place,
     /// which inside a view is the view's own.
-    fn resolve(&mut self, source: &Source, database: Option<&str>) -> Result<Relation>;
+    fn resolve(&mut self, source: &TableSource, database: Option<&str>) -> Result<Relation>;
 
     /// Called when the innermost view that [`Self::resolve`] returned has been bound to its end.
     fn close_view(&mut self) {}
 
     /// Reports where a column name was found. It is called for each column name in the query, and
     /// for each column that a join matches by name.
-    fn note_binding(&mut self, _name: &str, _binding: Binding) {}
+    fn note_binding(&mut self, _name: &str, _binding: ColumnBinding) {}
 }
 
 /// Where a column name was found. Changing a table's columns can change this while the query stays
 /// valid, which would silently change the query's meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Binding {
+pub enum ColumnBinding {
     /// In the FROM clause of the query `levels_out` levels out. Zero is the name's own query.
     Column { levels_out: usize },
     /// In the select list of the query `levels_out` levels out.

@@ -6,11 +6,11 @@ use chrono::{DateTime, Utc};
 use datafusion::common::ScalarValue;
 use freshet_env::execution::Execution;
 use freshet_env::time_zone::TimeZone;
-use freshet_functions::Warnings;
+use freshet_functions::QueryWarnings;
 use freshet_types::{ClusterVersion, Result};
 
 #[derive(Clone)]
-pub struct Environment {
+pub struct QueryEnvironment {
     pub database: Option<String>,
     /// The client's name and address, such as `root@127.0.0.1`.
     pub user: String,
@@ -25,8 +25,8 @@ pub struct Environment {
     /// The most rows in a batch.
     pub batch_size: usize,
     pub execution: Execution,
-    pub variables: Arc<dyn Variables>,
-    pub guesses: Guesses,
+    pub variables: Arc<dyn VariableLookup>,
+    pub lossy_conversions: LossyConversions,
     pub require_version: Arc<RequireVersion>,
 }
 
@@ -37,16 +37,16 @@ type RequireVersion = dyn Fn(ClusterVersion, &str) -> Result<()> + Send + Sync;
 /// What a statement does about a lossy conversion: text that is not wholly the number or the date
 /// that it is read as. A zero divisor counts as one too.
 #[derive(Clone)]
-pub enum Guesses {
+pub enum LossyConversions {
     /// Goes on silently. This is for cluster version 1, whose nodes can run neither of the other
     /// modes.
-    Pass,
-    Warn(Warnings),
+    Ignore,
+    Warn(QueryWarnings),
     Fail,
 }
 
 /// Looks up variables. Names arrive in lower case, without `@`, `session.`, `global.` or `local.`.
-pub trait Variables: Send + Sync {
+pub trait VariableLookup: Send + Sync {
     /// Returns the value of `@@name`.
     fn system(&self, name: &str) -> Result<ScalarValue>;
 

@@ -2,12 +2,12 @@
 //!
 //! The frontend calls this crate for every query, including the one inside a write. The planner
 //! knows nothing of the stored metadata or of tablets: a [`Catalog`] gives it a provider for each
-//! table that a query names, and an [`Environment`] describes the session. It may use
+//! table that a query names, and an [`QueryEnvironment`] describes the session. It may use
 //! `freshet_syntax` and the crates under `common/`, and no other crate of the frontend.
 //!
 //! # From a parsed query to a running plan
 //!
-//! Start reading at [`Planner::plan`], which does the first four steps and returns a [`Plan`]:
+//! Start reading at [`Planner::plan`], which does the first four steps and returns a [`QueryPlan`]:
 //!
 //! 1. `binder` resolves names and types, and builds a logical plan. DataFusion's own SQL front end
 //!    is not used, because it differs from MySQL in names, casts and NULLs. Every column gets a
@@ -19,7 +19,7 @@
 //!    would only warn.
 //! 4. `opaque` hides very large expressions from the optimizer, which would take too long on them.
 //!
-//! [`Plan::execute`] does the rest, first for each temporary table and then for the query:
+//! [`QueryPlan::execute`] does the rest, first for each temporary table and then for the query:
 //!
 //! 5. `optimizer` simplifies expressions and places conditions and limits. Only the rules that it
 //!    lists run, since some of DataFusion's give wrong answers.
@@ -58,8 +58,8 @@ mod row_scope;
 mod strict;
 mod typed;
 
-pub use catalog::{Binding, Catalog, Relation, RelationColumn, mark_caseless};
-pub use environment::{Environment, Guesses, Variables};
-pub use plan::{MakeSink, Outflow, Plan};
+pub use catalog::{Catalog, ColumnBinding, Relation, RelationColumn, mark_caseless};
+pub use environment::{LossyConversions, QueryEnvironment, VariableLookup};
+pub use plan::{MakeSink, QueryOutput, QueryPlan};
 pub use planner::Planner;
 pub use row_scope::RowScope;

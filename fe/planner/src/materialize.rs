@@ -3,7 +3,7 @@
 //! A plan can hold the same subplan twice: a common table expression that is named twice, or the
 //! outer rows of a correlated subquery. If two runs could give different rows, as with `RAND()` or
 //! a LIMIT, the two readers would disagree. So [`share_subplans`] makes it run once. A recursive
-//! common table expression always gets a temporary table. [`crate::Plan`] fills the tables.
+//! common table expression always gets a temporary table. [`crate::QueryPlan`] fills the tables.
 
 use std::collections::HashMap;
 use std::sync::Arc;

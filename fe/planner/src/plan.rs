@@ -9,9 +9,9 @@ use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
-use freshet_api::backend::Batches;
+use freshet_api::backend::BatchStream;
 use freshet_exec::distributed::{
-    Coordinator, RemoteWarnings, Sink, describe, is_staged, writes_on_backends,
+    DistributedSink, QueryCoordinator, RemoteWarnings, describe, is_distributed, writes_on_backends,
 };
 use freshet_functions::external;
 use freshet_types::schema::ResultColumn;
@@ -25,14 +25,14 @@ use crate::opaque::is_opaque;
 
 /// Builds the sink that a write's rows go to. It is called only for a query that runs in stages,
 /// because a sink has to list every tablet of its table.
-pub type MakeSink<'a> = &'a (dyn Fn() -> Result<Sink> + Sync);
+pub type MakeSink<'a> = &'a (dyn Fn() -> Result<DistributedSink> + Sync);
 
-/// The result of [`Plan::execute_into`].
-pub enum Outflow {
-    Rows(Batches),
+/// The result of [`QueryPlan::execute_into`].
+pub enum QueryOutput {
+    Rows(BatchStream),
     /// The backends have written the rows. The batches hold their
     /// [`freshet_exec::distributed::TaskReceipt`]s.
-    Receipts(Batches),
+    Receipts(BatchStream),
 }
 
 struct PhysicalPlan {
@@ -43,17 +43,17 @@ struct PhysicalPlan {
 }
 
 /// A query whose names and types are resolved. It is optimized when it is executed or explained.
-pub struct Plan {
+pub struct QueryPlan {
     session: SessionState,
     runtime: Arc<RuntimeEnv>,
     /// The temporary tables, which are filled in this order before the query itself runs.
     tables: Vec<MaterializedTable>,
     logical: LogicalPlan,
     columns: Vec<ResultColumn>,
-    coordinator: Option<Coordinator>,
+    coordinator: Option<QueryCoordinator>,
 }
 
-impl Plan {
+impl QueryPlan {
     pub(crate) fn new(
         session: SessionState,
         runtime: Arc<RuntimeEnv>,
@@ -83,7 +83,7 @@ impl Plan {
     }
 
     /// Lets the query be distributed over the backends, if it is large enough.
-    pub fn spread_by(&mut self, coordinator: Coordinator) {
+    pub fn distribute_with(&mut self, coordinator: QueryCoordinator) {
         self.coordinator = Some(coordinator);
     }
 
@@ -91,19 +91,19 @@ impl Plan {
     ///
     /// If the query runs in stages, this waits for its first rows. So if a backend fails before
     /// them, the caller can still run the query again.
-    pub async fn execute(&self) -> Result<Batches> {
+    pub async fn execute(&self) -> Result<BatchStream> {
         self.materialize().await?;
         self.physical(&self.logical, None).await?.run().await
     }
 
     /// Starts the query of a write. If the query can run to its end on the backends, they write the
     /// rows to the sink themselves. Otherwise the rows are returned, for the caller to write.
-    pub async fn execute_into(&self, sink: MakeSink<'_>) -> Result<Outflow> {
+    pub async fn execute_into(&self, sink: MakeSink<'_>) -> Result<QueryOutput> {
         self.materialize().await?;
         let physical = self.physical(&self.logical, Some(sink)).await?;
         Ok(match physical.has_sink {
-            true => Outflow::Receipts(physical.run().await?),
-            false => Outflow::Rows(physical.run().await?),
+            true => QueryOutput::Receipts(physical.run().await?),
+            false => QueryOutput::Rows(physical.run().await?),
         })
     }
 
@@ -219,9 +219,9 @@ impl Plan {
 }
 
 impl PhysicalPlan {
-    async fn run(self) -> Result<Batches> {
+    async fn run(self) -> Result<BatchStream> {
         let Self { plan, context, .. } = self;
-        if !is_staged(plan.as_ref()) {
+        if !is_distributed(plan.as_ref()) {
             let batches = freshet_exec::execute(plan, context).map_err(from_datafusion)?;
             return Ok(batches.map_err(from_datafusion).boxed());
         }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
 use datafusion::prelude::SessionConfig;
-use freshet_exec::Runtime;
-use freshet_functions::{Clock, SettleCalls};
+use freshet_exec::QueryRuntime;
+use freshet_functions::{FixResultTypes, StatementClock};
 use freshet_types::Result;
 use sqlparser::ast::Query;
 
@@ -15,11 +15,11 @@ use crate::materialize::{MaterializedTable, share_subplans};
 use crate::opaque::limit_rewrite_growth;
 use crate::plan::set_batch_size;
 use crate::strict::StrictPass;
-use crate::{Catalog, Environment, Guesses, Plan, optimizer};
+use crate::{Catalog, LossyConversions, QueryEnvironment, QueryPlan, optimizer};
 
 /// Plans queries. A frontend has one, which all its sessions share.
 pub struct Planner {
-    runtime: Runtime,
+    runtime: QueryRuntime,
     /// Copies a template session, which lists no functions since expressions hold their own. This
     /// is a closure in order to hide the template's type. The compiler takes seconds to prove that
     /// type `Sync`, and would do so again for each async trait method that holds a planner.
@@ -27,7 +27,7 @@ pub struct Planner {
 }
 
 impl Planner {
-    pub fn new(runtime: Runtime) -> Result<Self> {
+    pub fn new(runtime: QueryRuntime) -> Result<Self> {
         let mut config = SessionConfig::new();
         freshet_exec::configure(&mut config);
         let mut template = SessionStateBuilder::new()
@@ -37,7 +37,7 @@ impl Planner {
             .with_physical_optimizer_rules(optimizer::physical_rules())
             .build();
         template
-            .register_function_rewrite(Arc::new(SettleCalls))
+            .register_function_rewrite(Arc::new(FixResultTypes))
             .map_err(from_datafusion)?;
         Ok(Self {
             runtime,
@@ -45,7 +45,7 @@ impl Planner {
         })
     }
 
-    pub fn runtime(&self) -> Runtime {
+    pub fn runtime(&self) -> QueryRuntime {
         self.runtime.clone()
     }
 
@@ -55,8 +55,8 @@ impl Planner {
         &self,
         query: &Query,
         catalog: &mut dyn Catalog,
-        environment: &Environment,
-    ) -> Result<Plan> {
+        environment: &QueryEnvironment,
+    ) -> Result<QueryPlan> {
         let context = QueryContext::top(environment.database.as_deref());
         let mut binder = Binder::new(catalog, environment);
         let mut rows = binder.bind_query(query, context)?;
@@ -68,7 +68,7 @@ impl Planner {
         };
         let plans = tables.iter_mut().flat_map(MaterializedTable::plans_mut);
         for plan in plans.chain([&mut rows.plan]) {
-            if let Guesses::Fail = environment.guesses {
+            if let LossyConversions::Fail = environment.lossy_conversions {
                 *plan = strict.make_strict(std::mem::take(plan))?;
             }
             *plan = limit_rewrite_growth(std::mem::take(plan)).map_err(from_datafusion)?;
@@ -82,15 +82,15 @@ impl Planner {
             freshet_exec::batch_size(environment.batch_size),
         );
         let extensions = &mut session.config_mut().options_mut().extensions;
-        extensions.insert(Clock {
+        extensions.insert(StatementClock {
             now: environment.now,
             time_zone: environment.time_zone,
         });
-        if let Guesses::Warn(warnings) = &environment.guesses {
+        if let LossyConversions::Warn(warnings) = &environment.lossy_conversions {
             extensions.insert(warnings.clone());
         }
         session.mark_start_execution();
         let runtime = self.runtime.environment_for(&environment.execution);
-        Ok(Plan::new(session, runtime, tables, rows))
+        Ok(QueryPlan::new(session, runtime, tables, rows))
     }
 }

@@ -8,7 +8,7 @@ use arrow::datatypes::{Field, Schema};
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::Expr;
 use freshet_functions::deferred;
-use freshet_syntax::Source;
+use freshet_syntax::TableSource;
 use freshet_types::schema::ColumnType;
 use freshet_types::{Result, bail};
 use sqlparser::ast;
@@ -17,11 +17,11 @@ use crate::binder::{Binder, ClauseScope, NamedColumn, QueryClause, QueryContext}
 use crate::error::from_datafusion;
 use crate::strict::{ColumnErrors, ErrorDeriver};
 use crate::typed::TypedExpr;
-use crate::{Catalog, Environment, Guesses, Relation};
+use crate::{Catalog, LossyConversions, QueryEnvironment, Relation};
 
 /// The names that a row's expressions can use. A name that is added again hides the earlier one.
 pub struct RowScope<'a> {
-    environment: &'a Environment,
+    environment: &'a QueryEnvironment,
     names: Vec<NamedColumn>,
     fields: Vec<Field>,
     fields_read: BTreeSet<String>,
@@ -31,7 +31,7 @@ pub struct RowScope<'a> {
 }
 
 impl<'a> RowScope<'a> {
-    pub fn new(environment: &'a Environment) -> Self {
+    pub fn new(environment: &'a QueryEnvironment) -> Self {
         Self {
             environment,
             names: Vec::new(),
@@ -60,7 +60,7 @@ impl<'a> RowScope<'a> {
     }
 
     /// Binds the expression that computes `field`. The caller adds the field afterwards.
-    pub fn derive(&mut self, field: &Field, expr: &ast::Expr) -> Result<Expr> {
+    pub fn bind_derived_field(&mut self, field: &Field, expr: &ast::Expr) -> Result<Expr> {
         let value = self.bind(expr)?.expr;
         let (value, error) = self.with_raised_errors(value)?;
         let column = Column::new_unqualified(field.name());
@@ -69,7 +69,7 @@ impl<'a> RowScope<'a> {
     }
 
     /// Binds a filter, as a boolean that is never NULL.
-    pub fn condition(&mut self, expr: &ast::Expr) -> Result<Expr> {
+    pub fn bind_condition(&mut self, expr: &ast::Expr) -> Result<Expr> {
         let condition = self.bind(expr)?.into_boolean().is_true();
         Ok(self.with_raised_errors(condition)?.0)
     }
@@ -82,7 +82,7 @@ impl<'a> RowScope<'a> {
     /// Makes `value` fail on a row for which it needs a lossy conversion, if the environment asks
     /// for that. Also returns its deferred error.
     fn with_raised_errors(&self, value: Expr) -> Result<(Expr, Option<Expr>)> {
-        if !matches!(self.environment.guesses, Guesses::Fail) {
+        if !matches!(self.environment.lossy_conversions, LossyConversions::Fail) {
             return Ok((value, None));
         }
         let schema = DFSchema::try_from(Schema::new(self.fields.clone()));
@@ -116,7 +116,7 @@ impl<'a> RowScope<'a> {
 struct NoTables;
 
 impl Catalog for NoTables {
-    fn resolve(&mut self, _: &Source, _: Option<&str>) -> Result<Relation> {
+    fn resolve(&mut self, _: &TableSource, _: Option<&str>) -> Result<Relation> {
         bail!(Unsupported, "A subquery in a load is not supported")
     }
 }

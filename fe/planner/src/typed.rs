@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{Column, DFSchema, ScalarValue};
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
-use freshet_functions::{Operator, arithmetic, call, convert, is_json};
+use freshet_functions::{ArithmeticOperator, arithmetic, call, convert, is_json};
 use freshet_types::schema::ColumnType;
 
 use crate::error::Result;
@@ -91,7 +91,9 @@ impl TypedExpr {
     pub fn into_key(self) -> Expr {
         match self.data_type() {
             json if is_json(json) => call("json_sort_key", vec![self.expr]),
-            float if float.is_floating() => arithmetic(Operator::Add, self.expr, lit(0.0)),
+            float if float.is_floating() => {
+                arithmetic(ArithmeticOperator::Add, self.expr, lit(0.0))
+            }
             _ => self.expr,
         }
     }

@@ -18,29 +18,33 @@ use freshet_env::http;
 use freshet_env::metrics::Metrics;
 use freshet_env::settings::Settings;
 use freshet_exec::distributed::add_worker;
-use freshet_rpc::Connections;
+use freshet_rpc::BackendConnections;
 use freshet_types::access::AccountName;
 use freshet_types::{Password, Result};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-pub use freshet_meta::{ClientPorts, Place};
+pub use freshet_meta::{ClientPorts, MemberConfig};
 
-pub struct Listeners {
+pub struct ClientListeners {
     pub query: TcpListener,
     pub http: TcpListener,
 }
 
 pub const ROOT_PASSWORD_VARIABLE: &str = "FRESHET_ROOT_PASSWORD";
 
-pub struct Node {
+pub struct FrontendNode {
     cluster: Arc<ClusterManager>,
     engine: Arc<Engine>,
     expects_root_password: bool,
 }
 
-impl Node {
-    pub async fn open(directory: &Path, settings: &Settings, place: Place) -> Result<Arc<Self>> {
+impl FrontendNode {
+    pub async fn open(
+        directory: &Path,
+        settings: &Settings,
+        place: MemberConfig,
+    ) -> Result<Arc<Self>> {
         let expects_root_password = place.root_password.is_some();
         let cluster = Arc::new(ClusterManager::open(directory, settings, place).await?);
         let engine = Arc::new(Engine::new(cluster.clone(), directory)?);
@@ -52,8 +56,8 @@ impl Node {
     }
 
     /// Returns once this frontend can take statements. [`Self::serve_cluster`] must be running.
-    pub async fn enter(&self) -> Result<()> {
-        self.cluster.meta.enter().await?;
+    pub async fn join_cluster(&self) -> Result<()> {
+        self.cluster.meta.join_group().await?;
         let state = self.cluster.meta.latest();
         let root = state.account(&AccountName::root());
         if self.expects_root_password && root.is_ok_and(|root| root.password == Password::None) {
@@ -71,11 +75,11 @@ impl Node {
 
     /// Fails, as a statement would, unless it can take one.
     pub async fn check_health(&self) -> Result<()> {
-        self.cluster.meta.linearize().await
+        self.cluster.meta.read_barrier().await
     }
 
     /// The connections to backends, which a backend in this process shares.
-    pub fn connections(&self) -> &Connections {
+    pub fn connections(&self) -> &BackendConnections {
         self.cluster.connections()
     }
 
@@ -85,7 +89,7 @@ impl Node {
     }
 
     /// Adds this frontend's metrics. It fails only if the request's `headers` give a wrong login.
-    pub async fn measure(
+    pub async fn add_metrics(
         &self,
         metrics: &mut Metrics,
         peer: IpAddr,
@@ -110,7 +114,7 @@ impl Node {
             let (peers, runtime) = (self.engine.peers.clone(), self.engine.planner.runtime());
             routes = add_worker(routes, self.cluster.clone(), peers, runtime);
         }
-        let services = freshet_rpc::Services {
+        let services = freshet_rpc::RpcServices {
             frontend: Some(self.cluster.clone()),
             backend: local_backend,
             others: routes,
@@ -132,7 +136,7 @@ impl Node {
     /// Serves SQL, loads, the console and the `other` HTTP routes, and runs jobs, until `shutdown`.
     pub async fn serve_clients(
         self: Arc<Self>,
-        listeners: Listeners,
+        listeners: ClientListeners,
         other: Router,
         shutdown: CancellationToken,
     ) -> Result<()> {

@@ -5,7 +5,7 @@
 //!
 //! # From text to a statement
 //!
-//! 1. [`split`] cuts the first statement off a text that may hold several.
+//! 1. [`split_first_statement`] cuts the first statement off a text that may hold several.
 //! 2. `lexer` turns the text into tokens on demand, and `parser` is a cursor over them.
 //! 3. `grammar` has a hand-written rule for each statement. Start reading at `Parser::statement` in
 //!    `grammar/mod.rs`. The rules are our own because most statements are particular to Doris, and
@@ -77,7 +77,7 @@ pub fn parse(sql: &str, parameters: &Parameters, nesting_max: usize) -> Result<S
 
 /// Splits off the first statement of `sql`. Also returns the rest, if that holds more than
 /// comments.
-pub fn split(sql: &str) -> (&str, Option<&str>) {
+pub fn split_first_statement(sql: &str) -> (&str, Option<&str>) {
     // Most queries are one statement, and a long INSERT should not be read twice to find that out.
     if !sql.trim_end().trim_end_matches(';').contains(';') {
         return (sql, None);
@@ -130,7 +130,7 @@ pub fn parse_column_type(text: &str) -> Result<ColumnType> {
 
 /// Returns the column type that a cast names. In a cast, `CHAR` has no length limit, and `SIGNED`
 /// is BIGINT.
-pub fn column_type(data_type: &DataType) -> Result<ColumnType> {
+pub fn cast_target_type(data_type: &DataType) -> Result<ColumnType> {
     match data_type {
         DataType::Char(None) | DataType::Character(None) => Ok(ColumnType::String),
         DataType::Signed | DataType::SignedInteger => Ok(ColumnType::BigInt),

@@ -1,11 +1,11 @@
 //! The `?` placeholders of prepared statements. A bound value goes into the tree as a value, and is
 //! never read as SQL.
 
-use freshet_types::value::Parameter;
+use freshet_types::value::ParameterValue;
 use freshet_types::{Result, bail};
 use sqlparser::ast::{DataType, Expr, TypedString, Value};
 
-use crate::Cell;
+use crate::AssignedValue;
 use crate::lexer::{Lexer, Token};
 
 /// The values of a statement's placeholders.
@@ -13,7 +13,7 @@ pub struct Parameters<'a> {
     /// The byte offset of each `?` in the statement.
     offsets: Vec<usize>,
     /// The values are `None` while the statement is only being prepared.
-    values: Option<&'a [Parameter]>,
+    values: Option<&'a [ParameterValue]>,
 }
 
 impl<'a> Parameters<'a> {
@@ -33,7 +33,7 @@ impl<'a> Parameters<'a> {
         }
     }
 
-    pub fn bound(sql: &str, values: &'a [Parameter]) -> Result<Self> {
+    pub fn bound(sql: &str, values: &'a [ParameterValue]) -> Result<Self> {
         let Self { offsets, .. } = Self::unbound(sql);
         if offsets.len() != values.len() {
             let (wanted, given) = (offsets.len(), values.len());
@@ -51,11 +51,11 @@ impl<'a> Parameters<'a> {
     }
 
     /// Returns the value of the `?` at this offset, if there is one.
-    pub(crate) fn at(&self, offset: usize) -> Option<&'a Parameter> {
+    pub(crate) fn at(&self, offset: usize) -> Option<&'a ParameterValue> {
         let index = self.offsets.binary_search(&offset).ok()?;
         Some(
             self.values
-                .map_or(&Parameter::Null, |values| &values[index]),
+                .map_or(&ParameterValue::Null, |values| &values[index]),
         )
     }
 
@@ -63,11 +63,11 @@ impl<'a> Parameters<'a> {
     /// none.
     pub(crate) fn text(&self, token: &Token) -> Option<&'a str> {
         match self.at(token.offset)? {
-            Parameter::Null => self.values.is_none().then_some("0"),
-            Parameter::Number(text)
-            | Parameter::Text(text)
-            | Parameter::Date(text)
-            | Parameter::DateTime(text) => Some(text),
+            ParameterValue::Null => self.values.is_none().then_some("0"),
+            ParameterValue::Number(text)
+            | ParameterValue::Text(text)
+            | ParameterValue::Date(text)
+            | ParameterValue::DateTime(text) => Some(text),
         }
     }
 
@@ -84,20 +84,20 @@ impl<'a> Parameters<'a> {
 
 /// Converts a parameter for `VALUES` or an assignment. A date stays text, since the column converts
 /// text to its own type.
-pub(crate) fn assigned_value(parameter: &Parameter) -> Cell {
+pub(crate) fn assigned_value(parameter: &ParameterValue) -> AssignedValue {
     match parameter {
-        Parameter::Null => Cell::Null,
-        Parameter::Number(text) => Cell::Number(text.clone()),
-        Parameter::Text(text) | Parameter::Date(text) | Parameter::DateTime(text) => {
-            Cell::Text(text.clone())
-        }
+        ParameterValue::Null => AssignedValue::Null,
+        ParameterValue::Number(text) => AssignedValue::Number(text.clone()),
+        ParameterValue::Text(text)
+        | ParameterValue::Date(text)
+        | ParameterValue::DateTime(text) => AssignedValue::Text(text.clone()),
     }
 }
 
-pub(crate) fn expression(parameter: &Parameter) -> Expr {
+pub(crate) fn expression(parameter: &ParameterValue) -> Expr {
     let (data_type, text) = match parameter {
-        Parameter::Date(text) => (DataType::Date, text),
-        Parameter::DateTime(text) => (DataType::Datetime(None), text),
+        ParameterValue::Date(text) => (DataType::Date, text),
+        ParameterValue::DateTime(text) => (DataType::Datetime(None), text),
         // The parentheses keep `ORDER BY ?` from naming a column by its position.
         plain => {
             let value = assigned_value(plain)

@@ -4,13 +4,13 @@ use std::collections::HashSet;
 use std::str::FromStr;
 
 use freshet_env::memory;
-use freshet_env::settings::Limits;
-use freshet_types::value::Parameter;
+use freshet_env::settings::ClientLimits;
+use freshet_types::value::ParameterValue;
 use freshet_types::{Error, Result, bail, error};
 
 use crate::error::unsupported;
 use crate::lexer::{Lexer, Token, TokenKind, sets_variable};
-use crate::{Name, Parameters, Properties};
+use crate::{Parameters, Properties, QualifiedName};
 
 /// How much of the statement an error quotes.
 const EXCERPT_CHARS: usize = 60;
@@ -67,7 +67,7 @@ impl<'a> Parser<'a> {
             token,
             consumed_to: 0,
             parameters: Parameters::NONE,
-            nesting_max: Limits::NESTING_CEILING,
+            nesting_max: ClientLimits::NESTING_CEILING,
         }
     }
 
@@ -251,8 +251,8 @@ impl<'a> Parser<'a> {
         Ok(parts)
     }
 
-    pub fn name(&mut self) -> Result<Name> {
-        Name::from_path(self.path()?)
+    pub fn name(&mut self) -> Result<QualifiedName> {
+        QualifiedName::from_path(self.path()?)
     }
 
     pub fn database_name(&mut self) -> Result<String> {
@@ -260,7 +260,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Returns the value of the next token, if that is a `?`.
-    pub fn parameter(&self) -> Option<&Parameter> {
+    pub fn parameter(&self) -> Option<&ParameterValue> {
         (self.token.kind == TokenKind::Symbol)
             .then(|| self.parameters.at(self.token.offset))
             .flatten()

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use freshet_api::backend::{RecordOp, WriteKind};
-use freshet_types::schema::{Column, KeyModel, Recording, TableSchema};
+use freshet_types::schema::{BinlogRecording, Column, KeyModel, TableSchema};
 use freshet_types::{ColumnId, Result, TabletId, Tso};
 use roaring::RoaringBitmap;
 
@@ -43,7 +43,7 @@ pub struct ResolvedCommit<'a> {
     pub tso: Tso,
     pub schema: &'a TableSchema,
     pub writes: &'a [Arc<StagedRows>],
-    pub recording: Recording,
+    pub recording: BinlogRecording,
     /// A tombstone written at or before this TSO counts as absent. Replicas then agree, whether or
     /// not compaction has removed it.
     pub tombstones_expired: Tso,

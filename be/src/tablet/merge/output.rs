@@ -8,7 +8,7 @@ use std::mem;
 
 use freshet_api::backend::RecordOp;
 use freshet_types::Result;
-use freshet_types::schema::Recording;
+use freshet_types::schema::BinlogRecording;
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
@@ -113,9 +113,9 @@ impl<'a> MergeOutput<'a> {
 
     pub fn push(&mut self, outcome: &KeyOutcome) -> Result<()> {
         let (inputs, recording) = (self.inputs, self.commit.recording);
-        let keeps_before = recording == Recording::RecordsAndBeforeImages;
+        let keeps_before = recording == BinlogRecording::RecordsAndBeforeImages;
         let outcome = KeyOutcome {
-            op: outcome.op.filter(|_| recording != Recording::Off),
+            op: outcome.op.filter(|_| recording != BinlogRecording::Off),
             before: outcome.before.filter(|_| keeps_before),
             ..*outcome
         };

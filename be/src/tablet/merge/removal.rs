@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use freshet_api::backend::{RecordOp, WriteKind};
 use freshet_types::Result;
-use freshet_types::schema::Recording;
+use freshet_types::schema::BinlogRecording;
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
@@ -33,7 +33,7 @@ pub fn remove(
         let removed = (0..).zip(found).filter_map(|(row, at)| Some((row, at?)));
         let removed = removed.filter(|(_, at)| deletes[at.source as usize].insert(at.row));
         let removed: Vec<_> = removed.collect();
-        if commit.recording == Recording::RecordsAndBeforeImages {
+        if commit.recording == BinlogRecording::RecordsAndBeforeImages {
             records.extend(record(parts, &removal, &removed, commit, store)?);
         }
         delete_rows(parts, commit.tso, deletes);

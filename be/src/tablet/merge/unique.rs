@@ -4,7 +4,7 @@
 use std::slice;
 use std::sync::Arc;
 
-use freshet_api::backend::{Action, RecordOp};
+use freshet_api::backend::{RecordOp, RowAction};
 use freshet_types::schema::TableSchema;
 use freshet_types::{ColumnId, Result};
 use roaring::RoaringBitmap;
@@ -117,7 +117,7 @@ impl<'a> KeyMerger<'a> {
         let mut highest = has_value.then(|| self.inputs.layer_with(&self.layers, *column));
         let mut winner = None;
         for &row in rows {
-            if self.action(row) == Action::Delete {
+            if self.action(row) == RowAction::Delete {
                 highest = None;
             } else if self.inputs.gives(row, *column) {
                 if highest.is_some_and(|highest| row.compare(highest, values).is_lt()) {
@@ -132,19 +132,19 @@ impl<'a> KeyMerger<'a> {
 
     fn take(&mut self, row: RowRef) {
         let (status, keeps_values) = match (self.action(row), &self.sequence) {
-            (Action::Put, _) => {
+            (RowAction::Put, _) => {
                 let is_partial = self.inputs.given(row).is_some();
                 (
                     KeyStatus::Live,
                     is_partial && self.status == KeyStatus::Live,
                 )
             }
-            (Action::DeleteSign, Some((column, _))) => {
+            (RowAction::DeleteSign, Some((column, _))) => {
                 let omits_sequence = !self.inputs.gives(row, *column);
                 let keeps_sequence = omits_sequence && self.status != KeyStatus::Absent;
                 (KeyStatus::Tombstone, keeps_sequence)
             }
-            (Action::DeleteSign | Action::Delete, _) => (KeyStatus::Absent, false),
+            (RowAction::DeleteSign | RowAction::Delete, _) => (KeyStatus::Absent, false),
         };
         if !keeps_values {
             self.layers.clear();
@@ -153,7 +153,7 @@ impl<'a> KeyMerger<'a> {
         self.status = status;
     }
 
-    fn action(&self, row: RowRef) -> Action {
+    fn action(&self, row: RowRef) -> RowAction {
         row.of(&self.inputs.rows).action(row.row)
     }
 

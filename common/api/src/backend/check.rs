@@ -8,17 +8,17 @@ use freshet_types::{TabletId, Tso, WriteId};
 
 /// Asks whether a condition holds for one tablet's fragment of a staged write.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Check {
+pub struct CheckRequest {
     pub tablet: TabletId,
-    /// The version of the tablet to check against, as in [`super::Scan`].
+    /// The version of the tablet to check against, as in [`super::ScanRequest`].
     pub version: Tso,
     pub schema: Arc<TableSchema>,
     pub write: WriteId,
-    pub condition: Condition,
+    pub condition: CheckCondition,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum CheckCondition {
     /// Each key that the write touches has the same row, by TSO and LSN, as it had at this earlier
     /// version, or is absent at both. For a removal, each committed row that it names is still
     /// live.

@@ -11,13 +11,13 @@ use crate::ipc;
 /// Says that the reader needs only rows whose value in one column lies in one of some ranges. It is
 /// a hint: a scan may still return other rows, so the reader applies its conditions again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Filter {
+pub struct ColumnFilter {
     pub column: ColumnId,
     #[serde(serialize_with = "serialize", deserialize_with = "deserialize")]
     ends: RecordBatch,
 }
 
-impl Filter {
+impl ColumnFilter {
     /// `lows` and `highs` are the inclusive ends of the ranges, in the column's type. NULL leaves
     /// an end open. The ranges must be sorted and must not overlap.
     pub fn new(column: ColumnId, lows: ArrayRef, highs: ArrayRef) -> Result<Self> {

@@ -20,14 +20,14 @@ const LATE_WRITE_BYTES_MIN: usize = 128 << 10;
 
 /// One process's record of one backend. Everything in the process that calls the backend shares it.
 #[derive(Debug)]
-pub struct Link {
+pub struct BackendLink {
     id: BackendId,
     name: String,
     silent_at: Mutex<Option<Instant>>,
     late_bytes: Arc<Semaphore>,
 }
 
-impl Link {
+impl BackendLink {
     /// `name` identifies the backend in errors and logs.
     pub fn new(id: BackendId, name: impl fmt::Display) -> Self {
         Self {
@@ -61,7 +61,7 @@ impl Link {
     }
 }
 
-impl fmt::Display for Link {
+impl fmt::Display for BackendLink {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.name)
     }

@@ -1,15 +1,15 @@
 //! The requests of maintenance: measuring a binlog so that retention can purge it, and compacting
 //! tablets.
 
-use freshet_types::{TabletId, Tso, Window};
+use freshet_types::{TabletId, Tso, TsoRange};
 
 /// Asks for the size of the binlog records that one tablet has in a range of TSOs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Weighing {
+pub struct BinlogSizeRequest {
     pub tablet: TabletId,
-    /// The version to wait for, as in [`super::Scan`].
+    /// The version to wait for, as in [`super::ScanRequest`].
     pub version: Tso,
-    pub window: Window,
+    pub range: TsoRange,
     /// How many bytes at the start of the range to list commit by commit.
     pub listed_bytes: u64,
 }
@@ -17,7 +17,7 @@ pub struct Weighing {
 /// The size of a range of a tablet's binlog. Sizes are measured before compression, so replicas
 /// nearly agree on them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Weight {
+pub struct BinlogSize {
     /// The first and the last commit that left a record.
     pub commits: Option<(Tso, Tso)>,
     pub bytes: u64,
@@ -28,7 +28,7 @@ pub struct Weight {
 
 /// Asks a backend to rewrite some tablets now, in the compressed format.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Compaction {
+pub struct CompactionRequest {
     pub tablets: Vec<TabletId>,
     /// The backend applies the commit feed up to this TSO before it compacts.
     pub after: Tso,

@@ -8,7 +8,7 @@ use freshet_types::{TabletId, Tso};
 
 /// Asks for the number of a tablet's binlog records with `after < TSO <= version`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Count {
+pub struct RecordCountRequest {
     pub tablet: TabletId,
     pub version: Tso,
     pub after: Tso,
@@ -18,18 +18,18 @@ pub struct Count {
 
 /// The number of binlog records in a range of commits, for one tablet or summed over several.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct RecordCounts {
     /// The number of records in all the commits, whether or not they are listed.
     pub records: u64,
     /// The number of records in each of the oldest commits. Commits with no record are left out.
-    pub first: BTreeMap<Tso, u64>,
+    pub first_commits: BTreeMap<Tso, u64>,
 }
 
-impl Census {
+impl RecordCounts {
     pub fn of_commit(tso: Tso, records: u64) -> Self {
         Self {
             records,
-            first: (records > 0)
+            first_commits: (records > 0)
                 .then_some((tso, records))
                 .into_iter()
                 .collect(),
@@ -37,7 +37,7 @@ impl Census {
     }
 
     pub fn oldest(&self) -> Option<Tso> {
-        self.first.keys().next().copied()
+        self.first_commits.keys().next().copied()
     }
 
     /// The age of the oldest record, or zero if there is none.
@@ -48,7 +48,7 @@ impl Census {
 
     /// The newest of the listed commits.
     pub fn newest(&self) -> Option<Tso> {
-        self.first.keys().next_back().copied()
+        self.first_commits.keys().next_back().copied()
     }
 
     /// The first commit that takes the count above `records_max`.
@@ -57,7 +57,7 @@ impl Census {
             return None;
         }
         let mut sum = 0;
-        self.first.iter().find_map(|(tso, records)| {
+        self.first_commits.iter().find_map(|(tso, records)| {
             sum += records;
             (sum > records_max).then_some(*tso)
         })
@@ -68,11 +68,11 @@ impl Census {
     /// commit.
     pub fn add(&mut self, other: Self, listed_max: u64) {
         self.records += other.records;
-        for (tso, records) in other.first {
-            *self.first.entry(tso).or_default() += records;
+        for (tso, records) in other.first_commits {
+            *self.first_commits.entry(tso).or_default() += records;
         }
         if let Some(last) = self.first_past(listed_max) {
-            self.first.split_off(&last.next());
+            self.first_commits.split_off(&last.next());
         }
     }
 
@@ -81,9 +81,9 @@ impl Census {
     /// commit. The list must not have been truncated below `records_max`.
     pub fn batch_end(&self, records_max: u64) -> Option<Tso> {
         let past = self.first_past(records_max)?;
-        match self.first.range(..past).next_back() {
+        match self.first_commits.range(..past).next_back() {
             Some((end, _)) => Some(*end),
-            None => (self.first[&past] < self.records).then_some(past),
+            None => (self.first_commits[&past] < self.records).then_some(past),
         }
     }
 }

@@ -10,32 +10,32 @@ use futures::stream::BoxStream;
 
 /// A stream of a tablet's stored data, from one backend to another or to a backup. Only backends
 /// know its format.
-pub type Parcel = BoxStream<'static, Result<Bytes>>;
+pub type TabletTransfer = BoxStream<'static, Result<Bytes>>;
 
 /// What the caller of [`super::Backend::fetch`] is missing.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Lack {
+pub enum MissingData {
     /// The tablet's fragments of these committed or prepared writes. The peer sends those that it
     /// has, and fails if it does not have the first.
     Writes(Vec<WriteId>),
     /// The whole tablet, at this version or a later one.
     Version(Tso),
     /// The whole tablet exactly as a snapshot sees it, for a backup.
-    Cut(Cut),
+    Snapshot(TabletSnapshot),
 }
 
 /// Describes a tablet as of a snapshot that the caller holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Cut {
+pub struct TabletSnapshot {
     pub version: Tso,
     pub schema: Arc<TableSchema>,
     /// Retention has purged the binlog records up to this TSO.
-    pub cleaned: Tso,
+    pub purged: Tso,
 }
 
 /// One tablet's fragment of a two-phase load that is prepared and waits for its decision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PreparedShare {
+pub struct PreparedFragment {
     pub write: WriteId,
     pub tablet: TabletId,
     pub deadline: Tso,
@@ -43,7 +43,7 @@ pub struct PreparedShare {
 
 /// A backend's report on its disk and its replicas.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Report {
+pub struct BackendReport {
     /// The backend's disk is too full to accept writes or copies of tablets.
     pub is_full: bool,
     /// The replicas that were asked about and that the backend knows, and every replica that is not
@@ -54,7 +54,7 @@ pub struct Report {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReplicaReport {
     pub tablet: TabletId,
-    pub health: Health,
+    pub health: ReplicaHealth,
     pub version: Tso,
     /// The version in the replica's manifest. The replica can recover this version without help
     /// from any other backend.
@@ -70,8 +70,8 @@ pub struct ReplicaReport {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Health {
-    Sound,
+pub enum ReplicaHealth {
+    Healthy,
     /// The replica cannot apply its next commit until it gets data from a peer, or free disk space.
     Behind,
     /// The replica is not read until it has been copied again from a peer.
@@ -81,7 +81,7 @@ pub enum Health {
 /// Asks a backend to verify a replica's files, and to compute a checksum of what the replica holds
 /// at a version.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Audit {
+pub struct ChecksumRequest {
     pub tablet: TabletId,
     pub version: Tso,
     pub schema: Arc<TableSchema>,
@@ -93,13 +93,13 @@ pub struct Audit {
 /// A checksum of a replica's rows and binlog records. It is equal on replicas that agree on every
 /// value, TSO and LSN, however their files are laid out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Digest {
-    pub rows: Sum,
-    pub records: Sum,
+pub struct ReplicaChecksum {
+    pub rows: CountAndHash,
+    pub records: CountAndHash,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sum {
+pub struct CountAndHash {
     pub count: u64,
     pub hash: u64,
 }

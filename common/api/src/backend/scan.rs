@@ -5,45 +5,45 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use freshet_types::schema::TableSchema;
-use freshet_types::{ColumnId, Result, TabletId, Tso, Window, WriteId, error};
+use freshet_types::{ColumnId, Result, TabletId, Tso, TsoRange, WriteId, error};
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
-use super::Filter;
+use super::ColumnFilter;
 
-pub type Batches = BoxStream<'static, Result<RecordBatch>>;
+pub type BatchStream = BoxStream<'static, Result<RecordBatch>>;
 
 /// A read of one tablet.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Scan {
+pub struct ScanRequest {
     pub tablet: TabletId,
     /// The tablet's version in the reader's snapshot. Later commits are invisible. At
     /// [`Tso::ZERO`] the tablet is empty, and the backend may never have heard of it.
     pub version: Tso,
     /// The table's current schema. Rows that were stored under an older one are converted to it.
     pub schema: Arc<TableSchema>,
-    pub source: Source,
+    pub source: ScanSource,
     /// The columns to return. If there are none, the batches carry only their row counts.
     pub columns: Vec<ScanColumn>,
     /// There is at most one filter for each column.
-    pub filters: Vec<Filter>,
+    pub filters: Vec<ColumnFilter>,
 }
 
 /// Which rows a scan returns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Source {
+pub enum ScanSource {
     /// The live rows, with the reader's own staged writes applied on top in order.
     Rows { staged: Vec<WriteId> },
     /// The table as it was after all commits at or before this TSO.
     RowsAt(Tso),
     /// Binlog records, one row each. Their op is a [`RecordOp`].
-    Records(Window),
+    Records(TsoRange),
     /// Change rows. Their op is a [`ChangeOp`]. On a Duplicate Key table, `min_delta` returns only
     /// the appends, because the delete that cancels an append may be in another tablet. The reader
     /// scans [`Self::Deletes`] too, and pairs them up.
-    Changes(Window, ChangeMode),
+    Changes(TsoRange, ChangeMode),
     /// Only those change rows that are deletes.
-    Deletes(Window),
+    Deletes(TsoRange),
 }
 
 /// A stream's type, or the `incrementType` of `@incr`.
@@ -92,25 +92,25 @@ pub enum ChangeOp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ScanColumn {
     Value(ColumnId),
-    /// A column of a record's before-image. Only [`Source::Records`] has it.
+    /// A column of a record's before-image. Only [`ScanSource::Records`] has it.
     Before(ColumnId),
-    /// The op code. [`Source::Rows`] and [`Source::RowsAt`] do not have it.
+    /// The op code. [`ScanSource::Rows`] and [`ScanSource::RowsAt`] do not have it.
     Op,
     /// The TSO of the commit that wrote the row. With the LSN, it identifies a live row. A row that
-    /// [`Source::RowsAt`] takes from a before-image has the TSO and LSN of that binlog record.
+    /// [`ScanSource::RowsAt`] takes from a before-image has the TSO and LSN of that binlog record.
     Tso,
     Lsn,
 }
 
-impl Scan {
+impl ScanRequest {
     /// The Arrow schema of this scan's batches.
     pub fn batch_schema(&self) -> Result<SchemaRef> {
-        ScanColumn::layout(&self.columns, &self.schema)
+        ScanColumn::batch_schema(&self.columns, &self.schema)
     }
 }
 
 impl ScanColumn {
-    pub fn layout(columns: &[Self], schema: &TableSchema) -> Result<SchemaRef> {
+    pub fn batch_schema(columns: &[Self], schema: &TableSchema) -> Result<SchemaRef> {
         let fields = columns.iter().enumerate().map(|(position, column)| {
             let data_type = match *column {
                 ScanColumn::Value(id) | ScanColumn::Before(id) => {

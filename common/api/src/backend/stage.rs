@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 /// Describes a write. It is sent to each backend before any of the rows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Write {
+pub struct WriteHeader {
     pub id: WriteId,
     /// The write cannot commit after this TSO, so a backend drops the write once its commit feed
     /// has passed it.
@@ -40,7 +40,7 @@ pub const LSN_FIELD: &str = "lsn";
 pub const REMOVED_TSO_FIELD: &str = "removed_tso";
 pub const REMOVED_LSN_FIELD: &str = "removed_lsn";
 
-impl Write {
+impl WriteHeader {
     /// The Arrow schema of this write's batches. The last column is the LSN, which is positive and
     /// rises from row to row of a fragment, and from write to write of a transaction.
     pub fn batch_schema(&self) -> SchemaRef {
@@ -64,7 +64,7 @@ impl Write {
 /// What a staged row does to its key. A Duplicate Key table only takes `Put`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i8)]
-pub enum Action {
+pub enum RowAction {
     Put = 0,
     /// Deletes the key, unless the stored row has a higher value in the sequence column. The
     /// delete's own sequence value is kept, even if the key was absent, and rejects later writes
@@ -76,25 +76,25 @@ pub enum Action {
 
 /// One message of the stream that [`super::Backend::stage`] receives.
 #[derive(Clone, Debug)]
-pub enum StagePart {
-    /// More rows for one tablet, unsorted, laid out as [`Write::batch_schema`].
+pub enum StageMessage {
+    /// More rows for one tablet, unsorted, laid out as [`WriteHeader::batch_schema`].
     Rows {
         tablet: TabletId,
         batch: RecordBatch,
     },
     /// The last message. It lists what the writer sent to each tablet, for the backend to verify.
-    Seal(Vec<(TabletId, Tally)>),
+    Seal(Vec<(TabletId, FragmentChecksum)>),
 }
 
 /// The number of a fragment's rows, and a checksum of their LSNs. The writer and the backend each
 /// compute one, so that a batch which is lost, repeated or out of order fails the write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct FragmentChecksum {
     pub rows: u64,
     pub checksum: u32,
 }
 
-impl Tally {
+impl FragmentChecksum {
     pub fn add(&mut self, batch: &RecordBatch) {
         let lsns = batch.column(batch.num_columns() - 1);
         let mut hasher = crc32fast::Hasher::new_with_initial(self.checksum);

@@ -14,7 +14,7 @@ use freshet_types::{Result, TabletId, Tso, WriteId};
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
-pub type Feed = BoxStream<'static, Result<FeedBatch>>;
+pub type CommitFeed = BoxStream<'static, Result<FeedBatch>>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct FeedBatch {
@@ -45,7 +45,7 @@ pub struct FeedEntry {
     /// Retention has purged the binlog records of each of these tablets, up to the given TSO.
     /// Snapshots older than `tso` may still read those records.
     #[serde(rename = "cleaned", default, skip_serializing_if = "Vec::is_empty")]
-    pub cleaned: Vec<(TabletId, Tso)>,
+    pub purged: Vec<(TabletId, Tso)>,
 }
 
 impl FeedEntry {
@@ -88,7 +88,7 @@ pub struct TabletCommit {
     /// The staged writes to apply, in the order of the transaction's statements.
     pub writes: Vec<WriteId>,
     #[serde(rename = "holding")]
-    pub holding: Holding,
+    pub presence: WritePresence,
     /// From this commit on, a delete sign that was written at or before this TSO no longer rejects
     /// writes with a lower sequence value. The commit carries the TSO, so that replicas agree
     /// whether or not compaction has removed the sign.
@@ -103,7 +103,7 @@ pub struct TabletCommit {
 
 /// Which of a tablet's replicas were known to have a commit's writes when it was proposed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Holding {
+pub enum WritePresence {
     /// Every replica has all of the writes.
     All,
     /// This replica has at least one of the writes. Some replica is missing one, and may fetch it

@@ -7,39 +7,43 @@ mod placement;
 use std::collections::BTreeSet;
 
 use async_trait::async_trait;
-use freshet_types::partition::Tuple;
+use freshet_types::partition::PartitionTuple;
 use freshet_types::{BackendId, ClusterId, ClusterVersion, Result, TableId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
-pub use feed::{Feed, FeedBatch, FeedEntry, Holding, TabletCommit};
-pub use placement::{Destination, Homes, Layout};
+pub use feed::{CommitFeed, FeedBatch, FeedEntry, TabletCommit, WritePresence};
+pub use placement::{PartitionLayout, ReplicaSet, TabletDestination};
 
 /// A frontend, in this process or behind gRPC.
 #[async_trait]
 pub trait Frontend: Send + Sync {
     /// Adds a backend to the cluster, or updates its addresses. One from another cluster is
     /// refused with [`freshet_types::ErrorKind::AccessDenied`].
-    async fn register(&self, registration: Registration) -> Result<ClusterId>;
+    async fn register(&self, registration: BackendRegistration) -> Result<ClusterId>;
 
     /// Streams every feed entry for `backend` with a TSO above `after`, in order, and then new
     /// entries as they commit. Asking for entries that the backend has already reported as durable
     /// fails with [`freshet_types::ErrorKind::Damaged`], since they may have been discarded.
-    async fn follow(&self, backend: BackendId, after: Tso) -> Result<Feed>;
+    async fn follow(&self, backend: BackendId, after: Tso) -> Result<CommitFeed>;
 
     /// Reports that a backend is alive, and how much of the feed it has made durable.
-    async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply>;
+    async fn heartbeat(&self, heartbeat: BackendHeartbeat) -> Result<HeartbeatReply>;
 
     /// Finds a tablet's replicas, in metadata that is no older than the TSO `seen`. Returns `None`
     /// if the tablet has been dropped.
-    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<Location>>;
+    async fn locate(&self, tablet: TabletId, seen: Tso) -> Result<Option<TabletLocation>>;
 
     /// Returns the partitions of a table that hold any of these tuples. Under AUTO PARTITION, it
     /// first creates those that it can.
-    async fn partitions_for(&self, table: TableId, tuples: &BTreeSet<Tuple>) -> Result<Layout>;
+    async fn partitions_for(
+        &self,
+        table: TableId,
+        tuples: &BTreeSet<PartitionTuple>,
+    ) -> Result<PartitionLayout>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Location {
+pub struct TabletLocation {
     pub version: Tso,
     /// Every backend that has a replica, including those that are joining or leaving. Live backends
     /// come first.
@@ -47,7 +51,7 @@ pub struct Location {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Registration {
+pub struct BackendRegistration {
     pub backend: BackendId,
     /// The cluster that the data directory belongs to, once it has joined one.
     pub cluster: Option<ClusterId>,
@@ -71,7 +75,7 @@ impl BackendAddress {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heartbeat {
+pub struct BackendHeartbeat {
     pub backend: BackendId,
     /// The backend will not need the feed entries at or below this TSO again, even after a crash,
     /// so the frontend can discard them.
@@ -80,7 +84,7 @@ pub struct Heartbeat {
     pub version: ClusterVersion,
     /// Asks the frontend to purge the oldest item in the recycle bin that takes disk space on this
     /// backend.
-    pub needs_room: bool,
+    pub needs_disk_space: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ mod resume;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_api::backend::{Backend, Check, Link};
+use freshet_api::backend::{Backend, BackendLink, CheckRequest};
 use freshet_types::{Error, ErrorKind, Result, TabletId, error};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -23,10 +23,10 @@ pub use resume::scan;
 const HEDGE_DELAY: Duration = Duration::from_millis(500);
 
 /// The backends of a tablet, in the order in which to try them.
-pub type Replicas = Vec<Arc<dyn Backend>>;
+pub type ReplicaBackends = Vec<Arc<dyn Backend>>;
 
 /// Runs a check of a staged write on whichever replica answers first.
-pub async fn check(replicas: Replicas, check: Check) -> Result<bool> {
+pub async fn check(replicas: ReplicaBackends, check: CheckRequest) -> Result<bool> {
     let tablet = check.tablet;
     let ask = |replica: Arc<dyn Backend>| {
         let check = check.clone();
@@ -38,7 +38,7 @@ pub async fn check(replicas: Replicas, check: Check) -> Result<bool> {
 /// Returns the first answer to a request that every replica would answer alike.
 pub async fn ask_any<T, F: Future<Output = Result<T>>>(
     tablet: TabletId,
-    mut replicas: Replicas,
+    mut replicas: ReplicaBackends,
     ask: impl Fn(Arc<dyn Backend>) -> F,
 ) -> Result<T> {
     put_suspects_last(&mut replicas);
@@ -46,7 +46,7 @@ pub async fn ask_any<T, F: Future<Output = Result<T>>>(
     Ok(first_answer(tablet, &replicas, HEDGE_DELAY, ask).await?.1)
 }
 
-fn put_suspects_last(replicas: &mut Replicas) {
+fn put_suspects_last(replicas: &mut ReplicaBackends) {
     replicas.sort_by_cached_key(|replica| replica.link().is_suspect());
 }
 
@@ -102,7 +102,7 @@ fn is_replica_failure(cause: &Error) -> bool {
 
 /// Joins failures into one message, in which each names its backend.
 pub(crate) fn describe_failures<'a>(
-    failures: impl Iterator<Item = (&'a Link, &'a Error)>,
+    failures: impl Iterator<Item = (&'a BackendLink, &'a Error)>,
 ) -> String {
     let mut named = failures.map(|(link, cause)| match link.to_string() {
         name if cause.message.starts_with(&name) => cause.message.clone(),

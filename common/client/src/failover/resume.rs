@@ -11,13 +11,15 @@ use std::time::Duration;
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Int8Type, Int64Type};
-use freshet_api::backend::{Backend, Batches, ChangeMode, ChangeOp, Scan, ScanColumn, Source};
+use freshet_api::backend::{
+    Backend, BatchStream, ChangeMode, ChangeOp, ScanColumn, ScanRequest, ScanSource,
+};
 use freshet_types::{Error, Result};
 use futures::{FutureExt, StreamExt, TryStreamExt, future, stream};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
-use super::{HEDGE_DELAY, Replicas, ask_any, first_answer, put_suspects_last};
+use super::{HEDGE_DELAY, ReplicaBackends, ask_any, first_answer, put_suspects_last};
 
 /// The hedge delay once a scan has delivered rows. It is longer than at the start, since the next
 /// replica has to read everything again.
@@ -27,7 +29,7 @@ const HEDGE_DELAY_MID_SCAN: Duration = Duration::from_secs(2);
 const DELIVERED_BYTES_MAX: usize = 128 << 20;
 
 /// Reads each row exactly once, from whichever replicas answer.
-pub async fn scan(mut replicas: Replicas, mut scan: Scan) -> Result<Batches> {
+pub async fn scan(mut replicas: ReplicaBackends, mut scan: ScanRequest) -> Result<BatchStream> {
     if let [only] = &replicas[..] {
         return only.scan(scan).await;
     }
@@ -49,7 +51,7 @@ pub async fn scan(mut replicas: Replicas, mut scan: Scan) -> Result<Batches> {
 
 /// Runs a scan that has no columns. Its batches take no memory, so they are all collected before
 /// any is delivered, and a failover simply starts again.
-async fn scan_without_columns(replicas: Replicas, scan: Scan) -> Result<Batches> {
+async fn scan_without_columns(replicas: ReplicaBackends, scan: ScanRequest) -> Result<BatchStream> {
     let read_all = |replica: Arc<dyn Backend>| {
         let scan = scan.clone();
         async move { replica.scan(scan).await?.try_collect::<Vec<_>>().await }
@@ -60,12 +62,12 @@ async fn scan_without_columns(replicas: Replicas, scan: Scan) -> Result<Batches>
 
 struct ResumableScan {
     /// The replicas in the order in which to try them. `current` comes from the first.
-    replicas: Replicas,
-    scan: Scan,
+    replicas: ReplicaBackends,
+    scan: ScanRequest,
     /// The positions of the columns that the caller asked for.
     wanted: Vec<usize>,
     identity_columns: IdentityColumns,
-    current: Option<Batches>,
+    current: Option<BatchStream>,
     /// The rows delivered so far, or `None` once there are too many to remember.
     delivered: Option<Arc<DeliveredRows>>,
 }
@@ -90,9 +92,9 @@ impl ResumableScan {
 
     async fn next_from_any(
         &mut self,
-        mut current: Option<Batches>,
+        mut current: Option<BatchStream>,
         delivered: Arc<DeliveredRows>,
-    ) -> Result<(Option<RecordBatch>, Batches)> {
+    ) -> Result<(Option<RecordBatch>, BatchStream)> {
         let hedge_delay = current
             .as_ref()
             .map_or(HEDGE_DELAY, |_| HEDGE_DELAY_MID_SCAN);
@@ -126,15 +128,15 @@ impl ResumableScan {
     }
 }
 
-async fn next_batch(mut batches: Batches) -> Result<(Option<RecordBatch>, Batches)> {
+async fn next_batch(mut batches: BatchStream) -> Result<(Option<RecordBatch>, BatchStream)> {
     Ok((batches.try_next().await?, batches))
 }
 
 fn skip_delivered(
     delivered: Arc<Vec<RowIdentity>>,
     identity_columns: IdentityColumns,
-    batches: Batches,
-) -> Batches {
+    batches: BatchStream,
+) -> BatchStream {
     let rest = batches.map(move |batch| {
         let batch = batch?;
         let is_new = |identity| delivered.binary_search(&identity).is_err();
@@ -159,8 +161,8 @@ struct IdentityColumns {
 
 impl IdentityColumns {
     /// Adds the identity columns that a scan does not already read.
-    fn add_to(scan: &mut Scan) -> Self {
-        let has_pairs = matches!(scan.source, Source::Changes(_, ChangeMode::Detail));
+    fn add_to(scan: &mut ScanRequest) -> Self {
+        let has_pairs = matches!(scan.source, ScanSource::Changes(_, ChangeMode::Detail));
         let mut position = |column| {
             let known = scan.columns.iter().position(|other| *other == column);
             known.unwrap_or_else(|| {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch, RecordBatchOptions};
 use async_trait::async_trait;
 use freshet_api::backend::*;
-use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
+use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, TableSchema};
 use freshet_types::{BackendId, ColumnId, Result, TabletId, WriteId, bail, error};
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
@@ -26,7 +26,7 @@ fn schema() -> Arc<TableSchema> {
         columns: vec![Column::new(ColumnId(0), "k", ColumnType::BigInt)],
         key_count: 1,
         sequence: None,
-        recording: Recording::Records,
+        recording: BinlogRecording::Records,
     })
 }
 
@@ -40,7 +40,7 @@ enum BackendFault {
 }
 
 struct FakeBackend {
-    link: Link,
+    link: BackendLink,
     script: Arc<FaultScript>,
     aborts: AtomicUsize,
 }
@@ -63,7 +63,7 @@ impl FaultScript {
 
 fn backends<const N: usize>(faults: [BackendFault; N]) -> Vec<Arc<FakeBackend>> {
     let fake = |(id, fault)| FakeBackend {
-        link: Link::new(BackendId(id), id),
+        link: BackendLink::new(BackendId(id), id),
         script: Arc::new(FaultScript {
             fault,
             thawed: SetOnce::new(),
@@ -75,17 +75,21 @@ fn backends<const N: usize>(faults: [BackendFault; N]) -> Vec<Arc<FakeBackend>> 
 
 #[async_trait]
 impl Backend for FakeBackend {
-    fn link(&self) -> &Link {
+    fn link(&self) -> &BackendLink {
         &self.link
     }
 
-    async fn stage(&self, _: Write, mut messages: BoxStream<'static, StagePart>) -> Result<()> {
-        let mut checksum = Tally::default();
+    async fn stage(
+        &self,
+        _: WriteHeader,
+        mut messages: BoxStream<'static, StageMessage>,
+    ) -> Result<()> {
+        let mut checksum = FragmentChecksum::default();
         for number in 0.. {
             self.script.before_batch(number).await?;
             match messages.next().await {
-                Some(StagePart::Rows { batch, .. }) => checksum.add(&batch),
-                Some(StagePart::Seal(sent)) if sent == [(TABLET, checksum)] => return Ok(()),
+                Some(StageMessage::Rows { batch, .. }) => checksum.add(&batch),
+                Some(StageMessage::Seal(sent)) if sent == [(TABLET, checksum)] => return Ok(()),
                 _ => break,
             }
         }
@@ -98,7 +102,7 @@ impl Backend for FakeBackend {
     }
 
     /// Every backend has the same rows, in an order of its own.
-    async fn scan(&self, scan: Scan) -> Result<Batches> {
+    async fn scan(&self, scan: ScanRequest) -> Result<BatchStream> {
         let stride = [1, 37, 71][self.link.id().0 as usize];
         let rows: Vec<_> = (0..ROWS).map(|row| row * stride % ROWS).collect();
         let batch = |rows: &[i64]| {
@@ -129,15 +133,15 @@ impl Backend for FakeBackend {
         Ok(batches.boxed())
     }
 
-    async fn estimate(&self, _: Vec<Scan>) -> Result<Vec<u64>> {
+    async fn estimate(&self, _: Vec<ScanRequest>) -> Result<Vec<u64>> {
         pending().await
     }
 
-    async fn check(&self, _: Check) -> Result<bool> {
+    async fn check(&self, _: CheckRequest) -> Result<bool> {
         self.script.before_batch(0).await.map(|()| true)
     }
 
-    async fn count(&self, _: Count) -> Result<Census> {
+    async fn count_records(&self, _: RecordCountRequest) -> Result<RecordCounts> {
         pending().await
     }
 
@@ -145,31 +149,31 @@ impl Backend for FakeBackend {
         pending().await
     }
 
-    async fn fetch(&self, _: TabletId, _: Lack) -> Result<Parcel> {
+    async fn fetch(&self, _: TabletId, _: MissingData) -> Result<TabletTransfer> {
         Err(error!(Invalid, "no replica would answer this"))
     }
 
-    async fn install(&self, _: TabletId, _: freshet_types::Tso, _: Parcel) -> Result<()> {
+    async fn install(&self, _: TabletId, _: freshet_types::Tso, _: TabletTransfer) -> Result<()> {
         pending().await
     }
 
-    async fn carry(&self, _: Vec<PreparedShare>) -> Result<Vec<PreparedShare>> {
+    async fn replicate_prepared(&self, _: Vec<PreparedFragment>) -> Result<Vec<PreparedFragment>> {
         pending().await
     }
 
-    async fn report(&self, _: Vec<TabletId>) -> Result<Report> {
+    async fn report(&self, _: Vec<TabletId>) -> Result<BackendReport> {
         pending().await
     }
 
-    async fn audit(&self, _: Audit) -> Result<Digest> {
+    async fn checksum_replica(&self, _: ChecksumRequest) -> Result<ReplicaChecksum> {
         pending().await
     }
 
-    async fn weigh(&self, _: Weighing) -> Result<Weight> {
+    async fn binlog_size(&self, _: BinlogSizeRequest) -> Result<BinlogSize> {
         pending().await
     }
 
-    async fn compact(&self, _: Compaction) -> Result<()> {
+    async fn compact(&self, _: CompactionRequest) -> Result<()> {
         pending().await
     }
 }

@@ -1,23 +1,23 @@
 use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
-use freshet_types::{ErrorKind, Tso, Window};
+use freshet_types::{ErrorKind, Tso, TsoRange};
 use futures::TryStreamExt;
 
 use super::BackendFault::{Fails, Freezes};
 use super::*;
-use crate::failover::{self, Replicas};
+use crate::failover::{self, ReplicaBackends};
 
-fn replicas(faults: [BackendFault; 3]) -> Replicas {
+fn replicas(faults: [BackendFault; 3]) -> ReplicaBackends {
     backends(faults).into_iter().map(|fake| fake as _).collect()
 }
 
-async fn read(replicas: Replicas, columns: Vec<ScanColumn>) -> Result<Vec<RecordBatch>> {
-    let scan = Scan {
+async fn read(replicas: ReplicaBackends, columns: Vec<ScanColumn>) -> Result<Vec<RecordBatch>> {
+    let scan = ScanRequest {
         filters: Vec::new(),
         tablet: TABLET,
         version: Tso(9),
         schema: schema(),
-        source: Source::Changes(Window::ALL, ChangeMode::Detail),
+        source: ScanSource::Changes(TsoRange::ALL, ChangeMode::Detail),
         columns,
     };
     let batch_schema = scan.batch_schema()?;
@@ -59,12 +59,12 @@ async fn a_scan_that_no_replica_can_finish_names_them_all() {
 #[tokio::test]
 async fn a_silent_replica_is_passed_over_and_then_suspected() {
     let replicas = replicas([Freezes(0), Fails(0), BackendFault::None]);
-    let check = Check {
+    let check = CheckRequest {
         tablet: TABLET,
         version: Tso(9),
         schema: schema(),
         write: WriteId(1),
-        condition: Condition::UnchangedSince(Tso(1)),
+        condition: CheckCondition::UnchangedSince(Tso(1)),
     };
     assert_eq!(failover::check(replicas.clone(), check).await, Ok(true));
     let suspects = replicas.iter().map(|replica| replica.link().is_suspect());
@@ -74,7 +74,7 @@ async fn a_silent_replica_is_passed_over_and_then_suspected() {
 #[tokio::test]
 async fn an_error_in_the_request_is_not_taken_to_another_replica() {
     let ask = |replica: Arc<dyn Backend>| async move {
-        replica.fetch(TABLET, Lack::Version(Tso(1))).await
+        replica.fetch(TABLET, MissingData::Version(Tso(1))).await
     };
     let answer = failover::ask_any(TABLET, replicas([BackendFault::None; 3]), ask).await;
     assert_eq!(answer.err().unwrap().kind, ErrorKind::Invalid);

@@ -1,17 +1,17 @@
 use std::time::Duration;
 
-use freshet_api::frontend::Homes;
+use freshet_api::frontend::ReplicaSet;
 use freshet_types::{ErrorKind, Tso};
 
 use super::BackendFault::{Fails, Freezes};
 use super::*;
-use crate::write::{Staged, Stager};
+use crate::write::{StagedWriteGuard, Stager};
 
 const MEBIBYTE_ROWS: i64 = 1 << 17;
 
-fn replica_set(present: &[u64], next: &[u64]) -> Homes {
+fn replica_set(present: &[u64], next: &[u64]) -> ReplicaSet {
     let ids = |ids: &[u64]| ids.iter().copied().map(BackendId).collect();
-    Homes {
+    ReplicaSet {
         present: ids(present),
         next: ids(next),
     }
@@ -21,11 +21,11 @@ fn replica_set(present: &[u64], next: &[u64]) -> Homes {
 /// still queued.
 async fn stage(
     backends: &[Arc<FakeBackend>],
-    replica_set: Homes,
+    replica_set: ReplicaSet,
     rows: &ArrayRef,
     batches: usize,
-) -> Result<Staged> {
-    let mut stager = Stager::new(Write {
+) -> Result<StagedWriteGuard> {
+    let mut stager = Stager::new(WriteHeader {
         id: WriteId(1),
         deadline: Tso::MAX,
         schema: schema(),
@@ -43,9 +43,9 @@ fn rows(count: i64) -> ArrayRef {
     Arc::new(Int64Array::from_iter_values(0..count))
 }
 
-fn durable_on(staged: &Staged) -> Vec<u64> {
+fn durable_on(staged: &StagedWriteGuard) -> Vec<u64> {
     (0..4)
-        .filter(|id| staged.is_held_by(BackendId(*id)))
+        .filter(|id| staged.is_durable_on(BackendId(*id)))
         .collect()
 }
 

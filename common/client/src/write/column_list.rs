@@ -6,21 +6,21 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int8Array};
 use arrow::compute::nullif;
 use chrono::NaiveDateTime;
-use freshet_api::backend::{Action, WriteKind};
+use freshet_api::backend::{RowAction, WriteKind};
 use freshet_types::schema::{
     Column, ColumnDefault, ColumnType, DELETE_SIGN, KeyModel, column_position, default_text,
-    missing_default,
+    missing_default_error,
 };
-use freshet_types::value::{self, Misfit};
+use freshet_types::value::{self, ConversionError};
 use freshet_types::{ColumnId, Error, Result, bail, error};
 use serde::{Deserialize, Serialize};
 
-use super::{Rows, Target};
+use super::{FullRows, WriteTarget};
 
 /// A statement's column list, checked against its table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Shape {
-    table: Arc<Target>,
+pub struct ColumnList {
+    table: Arc<WriteTarget>,
     /// For each supplied column, its position in the table, or `None` for the delete sign.
     inputs: Vec<Option<usize>>,
     /// For each column of the table, the index of the supplied column that fills it, if any.
@@ -32,11 +32,11 @@ pub struct Shape {
     now: NaiveDateTime,
 }
 
-impl Shape {
+impl ColumnList {
     /// Checks a column list. With no `names`, the statement supplies every visible column. `now` is
     /// the time that defaults such as `CURRENT_TIMESTAMP` use.
     pub fn new(
-        table: Arc<Target>,
+        table: Arc<WriteTarget>,
         names: Option<&[String]>,
         partial: bool,
         now: NaiveDateTime,
@@ -95,7 +95,7 @@ impl Shape {
         Ok(list)
     }
 
-    pub fn target(&self) -> &Arc<Target> {
+    pub fn target(&self) -> &Arc<WriteTarget> {
         &self.table
     }
 
@@ -153,7 +153,7 @@ impl Shape {
         let needed = self.omitted().find(|column| {
             self.partial && !column.nullable && column.default == ColumnDefault::Null
         });
-        let cause = missing_default(needed?);
+        let cause = missing_default_error(needed?);
         let message = format!("A partial update cannot add a new key: {cause}");
         Some(Error::new(cause.kind, message))
     }
@@ -172,7 +172,7 @@ impl Shape {
     }
 
     /// Converts the supplied columns, which may have any type, and fills in the others.
-    pub fn fill(&self, supplied: &[ArrayRef], count: usize) -> Result<Rows> {
+    pub fn fill(&self, supplied: &[ArrayRef], count: usize) -> Result<FullRows> {
         let schema = &self.table.schema;
         let deletes = self.deletes(supplied)?;
         if deletes.is_some() && self.partial && self.omitted_sequence().is_some() {
@@ -199,19 +199,19 @@ impl Shape {
             if !column.nullable && values.null_count() > exempt.map_or(0, BooleanArray::true_count)
             {
                 match source {
-                    Some(_) => return Err(Misfit::NullValue.error(column, "NULL")),
-                    None if !self.partial => return Err(missing_default(column)),
+                    Some(_) => return Err(ConversionError::NullValue.error(column, "NULL")),
+                    None if !self.partial => return Err(missing_default_error(column)),
                     None => {}
                 }
             }
             columns.push(values);
         }
-        let action = |delete| if delete { Action::DeleteSign } else { Action::Put } as i8;
+        let action = |delete| if delete { RowAction::DeleteSign } else { RowAction::Put } as i8;
         let actions = match deletes {
             Some(deletes) => Int8Array::from_iter_values(deletes.values().iter().map(action)),
-            None => Int8Array::from_value(Action::Put as i8, count),
+            None => Int8Array::from_value(RowAction::Put as i8, count),
         };
-        Ok(Rows { columns, actions })
+        Ok(FullRows { columns, actions })
     }
 
     /// Which rows carry the delete sign, if any does.
@@ -222,7 +222,7 @@ impl Shape {
         let sign = Column::new(ColumnId(0), DELETE_SIGN, ColumnType::Boolean);
         let signs = value::convert(&supplied[input], &sign)?;
         if signs.null_count() > 0 {
-            return Err(Misfit::NullValue.error(&sign, "NULL"));
+            return Err(ConversionError::NullValue.error(&sign, "NULL"));
         }
         Ok(Some(signs.as_boolean().clone()).filter(|signs| signs.true_count() > 0))
     }

@@ -1,8 +1,8 @@
 //! A write that a frontend delegates to a backend, so that its rows need not pass through the
 //! frontend.
 //!
-//! The frontend sends a [`Commission`]. The backend stages the rows with an ordinary
-//! [`TableWriter`], and returns a [`Receipt`], with which the frontend commits the write.
+//! The frontend sends a [`DelegatedWrite`]. The backend stages the rows with an ordinary
+//! [`TableWriter`], and returns a [`WriteReceipt`], with which the frontend commits the write.
 //!
 //! Until the write has ended, the frontend must hold the snapshot from which it took the layout,
 //! because the writer knows nothing of replica moves that begin later.
@@ -11,22 +11,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use freshet_api::backend::{Backend, Write};
-use freshet_api::frontend::{Destination, Frontend, Layout};
-use freshet_rpc::Connections;
-use freshet_types::partition::{Partition, Replica, Tuple};
+use freshet_api::backend::{Backend, WriteHeader};
+use freshet_api::frontend::{Frontend, PartitionLayout, TabletDestination};
+use freshet_rpc::BackendConnections;
+use freshet_types::partition::{Partition, PartitionTuple, Replica};
 use freshet_types::{BackendId, Result, TableId, TabletId, Tso, WriteId, error};
 use serde::{Deserialize, Serialize};
 
-use super::{Placement, Sealed, Shape, TableWriter};
+use super::{ColumnList, DurableWrite, PlacementSource, TableWriter};
 
 /// Everything that a backend needs to know to stage a write for a frontend.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Commission {
+pub struct DelegatedWrite {
     #[serde(rename = "shape")]
-    pub shape: Shape,
+    pub column_list: ColumnList,
     pub deadline: Tso,
-    pub layout: Layout,
+    pub layout: PartitionLayout,
     /// Rows may go only to the layout's partitions.
     pub is_confined: bool,
     /// The table is created in the same commit as the write, so no frontend can be asked for more
@@ -36,33 +36,38 @@ pub struct Commission {
 
 /// The connections that a backend needs to carry out delegated writes.
 #[derive(Clone)]
-pub struct Site {
+pub struct DelegationContext {
     pub frontend: Arc<dyn Frontend>,
-    pub connections: Connections,
+    pub connections: BackendConnections,
 }
 
 /// What a frontend needs to commit a write that a backend has staged.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Receipt {
+pub struct WriteReceipt {
     pub write: WriteId,
     pub deadline: Tso,
     /// Each tablet that was written, with the replicas on which its fragment is durable.
     #[serde(rename = "shares")]
-    pub shares: BTreeMap<TabletId, Vec<Replica>>,
+    pub fragments: BTreeMap<TabletId, Vec<Replica>>,
     /// Every backend that was sent rows. Some may not have finished receiving them.
     pub backends: BTreeSet<BackendId>,
     pub last_lsn: i64,
 }
 
-impl Commission {
+impl DelegatedWrite {
     /// Starts the write. Its first row gets the LSN after `last_lsn`.
-    pub fn open(&self, context: &Site, id: WriteId, last_lsn: i64) -> TableWriter<LayoutPlacement> {
-        let target = self.shape.target().clone();
-        let write = Write {
+    pub fn open(
+        &self,
+        context: &DelegationContext,
+        id: WriteId,
+        last_lsn: i64,
+    ) -> TableWriter<LayoutPlacement> {
+        let target = self.column_list.target().clone();
+        let write = WriteHeader {
             id,
             deadline: self.deadline,
             schema: target.schema.clone(),
-            kind: self.shape.write_kind(),
+            kind: self.column_list.write_kind(),
         };
         let placement = LayoutPlacement {
             context: context.clone(),
@@ -82,20 +87,20 @@ impl Commission {
     }
 }
 
-impl Sealed {
+impl DurableWrite {
     /// Hands the write over to whoever gets the receipt: from now on, only they abort it. If the
     /// receipt is lost, the backends drop the write at its deadline.
-    pub fn into_receipt(mut self) -> Receipt {
+    pub fn into_receipt(mut self) -> WriteReceipt {
         self.staged.set_may_be_committed(true);
-        let sent = self.shares.values().flatten();
+        let sent = self.fragments.values().flatten();
         let backends = sent.map(|replica| replica.backend).collect();
-        for replicas in self.shares.values_mut() {
-            replicas.retain(|replica| self.staged.is_held_by(replica.backend));
+        for replicas in self.fragments.values_mut() {
+            replicas.retain(|replica| self.staged.is_durable_on(replica.backend));
         }
-        Receipt {
+        WriteReceipt {
             write: self.staged.id(),
             deadline: self.deadline,
-            shares: self.shares,
+            fragments: self.fragments,
             backends,
             last_lsn: self.last_lsn,
         }
@@ -105,16 +110,16 @@ impl Sealed {
 /// The placement of a delegated write. It starts from the layout that came with the write, and asks
 /// a frontend for any other partition.
 pub struct LayoutPlacement {
-    context: Site,
+    context: DelegationContext,
     /// The table to ask a frontend about, or `None` if the table is not committed yet.
     published: Option<TableId>,
-    tablets: BTreeMap<TabletId, Destination>,
+    tablets: BTreeMap<TabletId, TabletDestination>,
     addresses: BTreeMap<BackendId, String>,
 }
 
 #[async_trait]
-impl Placement for LayoutPlacement {
-    fn destination(&self, tablet: TabletId) -> Destination {
+impl PlacementSource for LayoutPlacement {
+    fn destination(&self, tablet: TabletId) -> TabletDestination {
         self.tablets[&tablet].clone()
     }
 
@@ -124,7 +129,10 @@ impl Placement for LayoutPlacement {
         self.context.connections.connect(backend, address)
     }
 
-    async fn partitions_for(&mut self, tuples: &BTreeSet<Tuple>) -> Result<Vec<Arc<Partition>>> {
+    async fn partitions_for(
+        &mut self,
+        tuples: &BTreeSet<PartitionTuple>,
+    ) -> Result<Vec<Arc<Partition>>> {
         let Some(table) = self.published else {
             return Ok(Vec::new());
         };

@@ -13,7 +13,7 @@
 //!
 //! # The path of a row
 //!
-//! 1. [`Shape`] converts the columns that the statement supplies, and fills in defaults for the
+//! 1. [`ColumnList`] converts the columns that the statement supplies, and fills in defaults for the
 //!    others (`column_list.rs`).
 //! 2. [`TableWriter`] finds the row's partition and bucket, and so its tablet (`writer.rs`,
 //!    `route.rs`). It gives the row an LSN, which orders it within its transaction. The rows for
@@ -22,10 +22,10 @@
 //! 4. [`Stager`] sends each fragment to all of its tablet's replicas, over one stream for each
 //!    backend (`stager.rs`, `replica_stream.rs`).
 //! 5. [`TableWriter::seal`] ends the streams, and waits until every fragment is durable on a
-//!    majority of its replicas. It returns a [`Sealed`], which the caller puts in its commit.
+//!    majority of its replicas. It returns a [`DurableWrite`], which the caller puts in its commit.
 //!
 //! The writer usually runs on the frontend. For a distributed query or a load that a backend
-//! receives, the frontend hands the work to that backend as a [`Commission`] (`delegated.rs`).
+//! receives, the frontend hands the work to that backend as a [`DelegatedWrite`] (`delegated.rs`).
 //!
 //! # Failures
 //!
@@ -33,7 +33,7 @@
 //!   fetches its fragments from a peer. The write fails only if some tablet has no majority left.
 //! - Dropping a writer before its seal ends the streams, and the backends keep nothing.
 //! - Dropping a durable write aborts it on the backends, unless it may have been committed. See
-//!   [`Staged::set_may_be_committed`].
+//!   [`StagedWriteGuard::set_may_be_committed`].
 //! - If the writer's process dies, nobody aborts the write. So every write has a deadline, after
 //!   which it cannot commit and the backends drop it.
 //!
@@ -50,8 +50,8 @@ mod route;
 mod stager;
 mod writer;
 
-pub use column_list::Shape;
-pub use delegated::{Commission, LayoutPlacement, Receipt, Site};
+pub use column_list::ColumnList;
+pub use delegated::{DelegatedWrite, DelegationContext, LayoutPlacement, WriteReceipt};
 pub use route::{PartitionFinder, UnplacedTuples, bucket_of_each};
-pub use stager::{Staged, Stager};
-pub use writer::{Placement, Rows, Sealed, TableWriter, Target};
+pub use stager::{StagedWriteGuard, Stager};
+pub use writer::{DurableWrite, FullRows, PlacementSource, TableWriter, WriteTarget};

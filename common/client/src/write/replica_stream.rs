@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use freshet_api::backend::{Backend, Link, StagePart, Tally, Write};
+use freshet_api::backend::{Backend, BackendLink, FragmentChecksum, StageMessage, WriteHeader};
 use freshet_env::memory::{self, capped_by_limit};
 use freshet_types::{Error, Result, TabletId, WriteId, error};
 use futures::{FutureExt, StreamExt};
@@ -38,8 +38,8 @@ const LATE_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct ReplicaStream {
     pub call: Arc<StageCall>,
     /// The queue of messages, each with its size in memory.
-    messages: mpsc::UnboundedSender<(StagePart, usize)>,
-    checksums: BTreeMap<TabletId, Tally>,
+    messages: mpsc::UnboundedSender<(StageMessage, usize)>,
+    checksums: BTreeMap<TabletId, FragmentChecksum>,
 }
 
 /// A call to [`Backend::stage`], which runs in a task of its own.
@@ -54,7 +54,7 @@ pub struct StageCall {
 impl ReplicaStream {
     /// Starts the call. `progress` is notified whenever the backend takes a batch, and when the
     /// call ends.
-    pub fn open(backend: Arc<dyn Backend>, write: Write, progress: Arc<Notify>) -> Self {
+    pub fn open(backend: Arc<dyn Backend>, write: WriteHeader, progress: Arc<Notify>) -> Self {
         let (messages, receiver) = mpsc::unbounded_channel();
         let call = StageCall::new(backend, SetOnce::new());
         tokio::spawn(Arc::clone(&call).run(write, receiver, progress));
@@ -75,14 +75,14 @@ impl ReplicaStream {
             // If the backend has hung up, the outcome will say why.
             let _ = self
                 .messages
-                .send((StagePart::Rows { tablet, batch }, bytes));
+                .send((StageMessage::Rows { tablet, batch }, bytes));
         }
     }
 
     /// Queues the last message. The call succeeds once the backend has made the write durable.
     pub fn seal(self) -> Arc<StageCall> {
         let checksums = self.checksums.into_iter().collect();
-        let _ = self.messages.send((StagePart::Seal(checksums), 0));
+        let _ = self.messages.send((StageMessage::Seal(checksums), 0));
         self.call
     }
 }
@@ -103,7 +103,7 @@ impl StageCall {
         Self::new(backend, SetOnce::from(Ok(())))
     }
 
-    pub fn link(&self) -> &Link {
+    pub fn link(&self) -> &BackendLink {
         self.backend.link()
     }
 
@@ -147,7 +147,7 @@ impl StageCall {
             return;
         }
         let bytes = self.queued_bytes.load(Ordering::Relaxed);
-        let is_affordable = bytes <= memory::SLIGHT_BYTES || !memory::is_tight();
+        let is_affordable = bytes <= memory::UNCHECKED_BYTES_MAX || !memory::is_tight();
         let permit = self.link().admit_late_write(bytes);
         let Some(permit) = permit.filter(|_| is_affordable) else {
             return self.abandon();
@@ -176,8 +176,8 @@ impl StageCall {
 
     async fn run(
         self: Arc<Self>,
-        write: Write,
-        messages: mpsc::UnboundedReceiver<(StagePart, usize)>,
+        write: WriteHeader,
+        messages: mpsc::UnboundedReceiver<(StageMessage, usize)>,
         progress: Arc<Notify>,
     ) {
         // The transport may keep its stream long after the call has ended. So it gets only a short
@@ -188,7 +188,7 @@ impl StageCall {
             while let Ok(slot) = handover.reserve().await
                 && let Some((message, bytes)) = messages.recv().await
             {
-                if let StagePart::Rows { .. } = &message {
+                if let StageMessage::Rows { .. } = &message {
                     self.queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
                     self.queued_batches.fetch_sub(1, Ordering::Relaxed);
                     progress.notify_one();

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Int8Type, Int16Type, Int32Type};
 use freshet_types::Result;
-use freshet_types::partition::{Bounds, Datum, Tuple};
+use freshet_types::partition::{Datum, PartitionBounds, PartitionTuple};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The bucket of each row, from the values of its hashed columns.
@@ -61,23 +61,23 @@ fn mix<B: AsRef<[u8]>>(hashes: &mut [u64], column: &dyn Array, bytes: impl Fn(us
 /// Finds rows' partitions among bounds that are sorted and do not overlap.
 #[derive(Default)]
 pub struct PartitionFinder {
-    ranges: Vec<(Tuple, Tuple, usize)>,
-    listed: HashMap<Tuple, usize>,
+    ranges: Vec<(PartitionTuple, PartitionTuple, usize)>,
+    listed: HashMap<PartitionTuple, usize>,
 }
 
 /// The distinct values of the partition columns that no partition holds.
-pub struct UnplacedTuples(pub BTreeSet<Tuple>);
+pub struct UnplacedTuples(pub BTreeSet<PartitionTuple>);
 
 impl PartitionFinder {
-    pub fn new<'a>(partitions: impl IntoIterator<Item = &'a Bounds>) -> Self {
+    pub fn new<'a>(partitions: impl IntoIterator<Item = &'a PartitionBounds>) -> Self {
         let mut finder = Self::default();
         for (index, bounds) in partitions.into_iter().enumerate() {
             match bounds {
-                Bounds::All => {}
-                Bounds::Range { low, high } => {
+                PartitionBounds::All => {}
+                PartitionBounds::Range { low, high } => {
                     finder.ranges.push((low.clone(), high.clone(), index))
                 }
-                Bounds::List(tuples) => {
+                PartitionBounds::List(tuples) => {
                     finder
                         .listed
                         .extend(tuples.iter().map(|tuple| (tuple.clone(), index)));
@@ -99,11 +99,11 @@ impl PartitionFinder {
         }
         let values = columns
             .iter()
-            .map(|column| Ok(Datum::all_of(column)?.into_iter()));
+            .map(|column| Ok(Datum::from_array(column)?.into_iter()));
         let mut values = values.collect::<Result<Vec<_>>>()?;
         let mut indexes = Vec::with_capacity(rows);
         let mut unplaced = BTreeSet::new();
-        let mut tuple = Tuple::new();
+        let mut tuple = PartitionTuple::new();
         for _ in 0..rows {
             tuple.clear();
             tuple.extend(values.iter_mut().filter_map(Iterator::next));
@@ -119,7 +119,7 @@ impl PartitionFinder {
         })
     }
 
-    pub fn find(&self, tuple: &Tuple) -> Option<usize> {
+    pub fn find(&self, tuple: &PartitionTuple) -> Option<usize> {
         let next = self.ranges.partition_point(|(_, high, _)| high <= tuple);
         match self.ranges.get(next) {
             Some((low, _, index)) => (low <= tuple).then_some(*index),

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use freshet_api::backend::{Backend, Write};
-use freshet_api::frontend::Homes;
+use freshet_api::backend::{Backend, WriteHeader};
+use freshet_api::frontend::ReplicaSet;
 use freshet_env::memory::{batch_bytes, overhead_bytes};
 use freshet_types::{BackendId, Result, TabletId, WriteId, bail};
 use tokio::sync::Notify;
@@ -30,15 +30,15 @@ const MOVE_WAIT_MAX: Duration = Duration::from_secs(5);
 /// A write that is being staged. Dropping it ends each backend's stream without a seal, so that
 /// nothing is kept.
 pub struct Stager {
-    write: Write,
+    write: WriteHeader,
     streams: BTreeMap<BackendId, ReplicaStream>,
     /// Each distinct replica set that was written, with one of its tablets for error messages.
-    replica_sets: BTreeMap<Homes, TabletId>,
+    replica_sets: BTreeMap<ReplicaSet, TabletId>,
     progress: Arc<Notify>,
 }
 
 impl Stager {
-    pub fn new(write: Write) -> Self {
+    pub fn new(write: WriteHeader) -> Self {
         Self {
             write,
             streams: BTreeMap::new(),
@@ -47,7 +47,7 @@ impl Stager {
         }
     }
 
-    pub fn write(&self) -> &Write {
+    pub fn write(&self) -> &WriteHeader {
         &self.write
     }
 
@@ -59,7 +59,7 @@ impl Stager {
     pub async fn send(
         &mut self,
         tablet: TabletId,
-        replica_set: &Homes,
+        replica_set: &ReplicaSet,
         connect: impl Fn(BackendId) -> Result<Arc<dyn Backend>>,
         batch: RecordBatch,
     ) -> Result<()> {
@@ -98,9 +98,9 @@ impl Stager {
 
     /// Ends the streams, and returns once each tablet's fragment is durable on a majority of its
     /// replicas. Slower backends finish in the background.
-    pub async fn seal(self) -> Result<Staged> {
+    pub async fn seal(self) -> Result<StagedWriteGuard> {
         let streams = self.streams.into_iter();
-        let staged = Staged {
+        let staged = StagedWriteGuard {
             id: self.write.id,
             calls: streams.map(|(id, stream)| (id, stream.seal())).collect(),
             may_be_committed: false,
@@ -166,13 +166,13 @@ fn check_majority_is_left<'a>(
 
 /// Owns a write that is staged on backends. Dropping it aborts the write, unless the write may have
 /// been committed.
-pub struct Staged {
+pub struct StagedWriteGuard {
     id: WriteId,
     calls: BTreeMap<BackendId, Arc<StageCall>>,
     may_be_committed: bool,
 }
 
-impl Staged {
+impl StagedWriteGuard {
     /// Takes over a write that another node has staged on these backends.
     pub fn adopt(id: WriteId, backends: Vec<Arc<dyn Backend>>) -> Self {
         let call = |backend: Arc<dyn Backend>| (backend.link().id(), StageCall::finished(backend));
@@ -189,7 +189,7 @@ impl Staged {
 
     /// Whether a backend has made durable all that it was sent. A slow backend may still do so
     /// later.
-    pub fn is_held_by(&self, backend: BackendId) -> bool {
+    pub fn is_durable_on(&self, backend: BackendId) -> bool {
         self.calls
             .get(&backend)
             .is_some_and(|call| call.is_durable())
@@ -202,7 +202,7 @@ impl Staged {
     }
 }
 
-impl Drop for Staged {
+impl Drop for StagedWriteGuard {
     fn drop(&mut self) {
         // Aborts are best effort: a backend that gets none drops the write at its deadline.
         let (false, Ok(runtime)) = (self.may_be_committed, tokio::runtime::Handle::try_current())

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
-use freshet_api::backend::{Backend, Write};
-use freshet_api::frontend::Destination;
-use freshet_env::memory::split;
-use freshet_types::partition::{Datum, Partition, Replica, Tuple};
+use freshet_api::backend::{Backend, WriteHeader};
+use freshet_api::frontend::TabletDestination;
+use freshet_env::memory::split_batch;
+use freshet_types::partition::{Datum, Partition, PartitionTuple, Replica};
 use freshet_types::schema::TableSchema;
 use freshet_types::{
     BackendId, ColumnId, Error, Result, TableId, TabletId, Tso, WriteId, bail, error,
@@ -19,14 +19,14 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::buffer::RowBuffer;
-use super::{PartitionFinder, Staged, Stager, UnplacedTuples, bucket_of_each};
+use super::{PartitionFinder, StagedWriteGuard, Stager, UnplacedTuples, bucket_of_each};
 
 /// A larger batch is sent in pieces, so that no message or queue has to hold it whole.
 const PIECE_BYTES_MAX: usize = 4 << 20;
 
 /// What a writer needs to know of a table's definition.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Target {
+pub struct WriteTarget {
     pub table: TableId,
     pub name: String,
     pub schema: Arc<TableSchema>,
@@ -40,20 +40,23 @@ pub struct Target {
 /// Where a writer gets its partitions, replicas and connections. A frontend answers from its
 /// catalog, and a backend from the layout of a delegated write.
 #[async_trait]
-pub trait Placement: Send + Sync {
+pub trait PlacementSource: Send + Sync {
     /// Where to send a tablet's rows. The tablet must belong to a partition that the writer was
     /// given.
-    fn destination(&self, tablet: TabletId) -> Destination;
+    fn destination(&self, tablet: TabletId) -> TabletDestination;
 
     fn connect(&self, backend: BackendId) -> Result<Arc<dyn Backend>>;
 
     /// Returns the partitions that hold any of these tuples. Under AUTO PARTITION, it first creates
     /// those that it can.
-    async fn partitions_for(&mut self, tuples: &BTreeSet<Tuple>) -> Result<Vec<Arc<Partition>>>;
+    async fn partitions_for(
+        &mut self,
+        tuples: &BTreeSet<PartitionTuple>,
+    ) -> Result<Vec<Arc<Partition>>>;
 }
 
 /// Rows with a value for every column of their table, and what each row does to its key.
-pub struct Rows {
+pub struct FullRows {
     pub columns: Vec<ArrayRef>,
     pub actions: Int8Array,
 }
@@ -61,7 +64,7 @@ pub struct Rows {
 /// Stages one write to one table. Call [`Self::write`] or [`Self::remove`] for each batch, and then
 /// [`Self::seal`].
 pub struct TableWriter<P> {
-    target: Arc<Target>,
+    target: Arc<WriteTarget>,
     placement: P,
     /// The partitions that may be written, sorted by their bounds.
     partitions: Vec<Arc<Partition>>,
@@ -72,26 +75,26 @@ pub struct TableWriter<P> {
     stager: Stager,
     batch_schema: SchemaRef,
     /// The destination of each tablet that has been sent rows. It is fixed for the whole write.
-    destinations: BTreeMap<TabletId, Destination>,
+    destinations: BTreeMap<TabletId, TabletDestination>,
     last_lsn: i64,
     /// In a table with no hashed columns, the counter that picks the next batch's bucket.
     next_bucket: usize,
 }
 
 /// A write that is durable on a majority of each of its tablets' replicas, and so can be committed.
-pub struct Sealed {
-    pub staged: Staged,
+pub struct DurableWrite {
+    pub staged: StagedWriteGuard,
     pub deadline: Tso,
     /// Each tablet that was written, with the replicas that were sent its fragment.
-    pub shares: BTreeMap<TabletId, Vec<Replica>>,
+    pub fragments: BTreeMap<TabletId, Vec<Replica>>,
     pub last_lsn: i64,
 }
 
-impl<P: Placement> TableWriter<P> {
+impl<P: PlacementSource> TableWriter<P> {
     /// The write's first row gets the LSN after `last_lsn`.
     pub fn new(
-        target: Arc<Target>,
-        write: Write,
+        target: Arc<WriteTarget>,
+        write: WriteHeader,
         placement: P,
         partitions: Vec<Arc<Partition>>,
         is_confined: bool,
@@ -118,7 +121,7 @@ impl<P: Placement> TableWriter<P> {
 
     /// Routes rows to their tablets and sends them. If some row has no partition, and none can be
     /// created, it fails before it sends any of these rows.
-    pub async fn write(&mut self, rows: Rows) -> Result<()> {
+    pub async fn write(&mut self, rows: FullRows) -> Result<()> {
         let count = rows.actions.len();
         let target = self.target.clone();
         let pick = |ids: &[ColumnId]| -> Vec<ArrayRef> {
@@ -151,13 +154,13 @@ impl<P: Placement> TableWriter<P> {
     }
 
     /// Lists the rows that belong to none of the partitions found so far, each with its error.
-    pub fn unplaced(&self, rows: &Rows) -> Result<Vec<(usize, Error)>> {
+    pub fn unplaced(&self, rows: &FullRows) -> Result<Vec<(usize, Error)>> {
         let ids = self.target.partitioned_by.iter();
         let positions = ids.filter_map(|id| self.target.schema.position(*id));
-        let columns = positions.map(|position| Datum::all_of(&rows.columns[position]));
+        let columns = positions.map(|position| Datum::from_array(&rows.columns[position]));
         let columns: Vec<_> = columns.try_collect()?;
         let unplaced = (0..rows.actions.len()).filter_map(|row| {
-            let tuple: Tuple = columns.iter().map(|column| column[row].clone()).collect();
+            let tuple: PartitionTuple = columns.iter().map(|column| column[row].clone()).collect();
             let is_unplaced = self.finder.find(&tuple).is_none();
             is_unplaced.then(|| (row, self.no_partition(&[tuple].into())))
         });
@@ -179,13 +182,13 @@ impl<P: Placement> TableWriter<P> {
     }
 
     /// Waits until the write is durable, and gives the placement back.
-    pub async fn seal(mut self) -> Result<(Sealed, P)> {
+    pub async fn seal(mut self) -> Result<(DurableWrite, P)> {
         self.flush().await?;
         let fragments = self.destinations.into_iter();
-        let durable = Sealed {
+        let durable = DurableWrite {
             deadline: self.stager.write().deadline,
             staged: Box::pin(self.stager.seal()).await?,
-            shares: fragments.map(|(id, sent)| (id, sent.replicas)).collect(),
+            fragments: fragments.map(|(id, sent)| (id, sent.replicas)).collect(),
             last_lsn: self.last_lsn,
         };
         Ok((durable, self.placement))
@@ -201,7 +204,7 @@ impl<P: Placement> TableWriter<P> {
         )));
         let batch = RecordBatch::try_new(self.batch_schema.clone(), columns)?;
         let (buckets, mut start) = (self.target.buckets, 0);
-        for (piece, bytes) in split(batch, PIECE_BYTES_MAX) {
+        for (piece, bytes) in split_batch(batch, PIECE_BYTES_MAX) {
             let slots = &slots[start..][..piece.num_rows()];
             start += slots.len();
             let tablet = |slot: usize| self.partitions[slot / buckets].tablets[slot % buckets];
@@ -222,14 +225,17 @@ impl<P: Placement> TableWriter<P> {
             let destination = self.destinations.entry(id);
             let destination = destination.or_insert_with(|| placement.destination(id));
             let connect = |backend| placement.connect(backend);
-            (self.stager.send(id, &destination.homes, connect, rows)).await?;
+            (self
+                .stager
+                .send(id, &destination.replica_set, connect, rows))
+            .await?;
         }
         Ok(())
     }
 
     /// Looks up or creates the partitions for these tuples. Partitions that the writer already
     /// knows are not refreshed, so that the commit notices if one has been truncated meanwhile.
-    async fn add_partitions(&mut self, tuples: &BTreeSet<Tuple>) -> Result<()> {
+    async fn add_partitions(&mut self, tuples: &BTreeSet<PartitionTuple>) -> Result<()> {
         let found = match self.is_confined {
             true => Vec::new(),
             false => self.placement.partitions_for(tuples).await?,
@@ -250,8 +256,8 @@ impl<P: Placement> TableWriter<P> {
         Ok(())
     }
 
-    fn no_partition(&self, tuples: &BTreeSet<Tuple>) -> Error {
-        let Target { schema, name, .. } = &*self.target;
+    fn no_partition(&self, tuples: &BTreeSet<PartitionTuple>) -> Error {
+        let WriteTarget { schema, name, .. } = &*self.target;
         let ids = self.target.partitioned_by.iter();
         let columns = ids.filter_map(|id| schema.column(*id));
         let values = columns.zip(tuples.first().into_iter().flatten());

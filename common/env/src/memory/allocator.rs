@@ -12,14 +12,14 @@ struct CounterShard(AtomicIsize);
 
 static ALLOCATED: [CounterShard; SHARDS] = [const { CounterShard(AtomicIsize::new(0)) }; SHARDS];
 
-/// The bytes allocated on the heap. It is zero unless [`Counted`] is the global allocator.
+/// The bytes allocated on the heap. It is zero unless [`CountingAllocator`] is the global allocator.
 pub fn heap_bytes() -> usize {
     let shards = ALLOCATED.iter().map(|shard| shard.0.load(Relaxed));
     shards.sum::<isize>().max(0) as usize
 }
 
 /// Wraps an allocator, and counts its allocations for [`heap_bytes`].
-pub struct Counted<A>(pub A);
+pub struct CountingAllocator<A>(pub A);
 
 #[inline]
 fn count(bytes: isize) {
@@ -33,7 +33,7 @@ fn count(bytes: isize) {
 
 // SAFETY: every call goes to the inner allocator unchanged.
 #[allow(unsafe_code)]
-unsafe impl<A: GlobalAlloc> GlobalAlloc for Counted<A> {
+unsafe impl<A: GlobalAlloc> GlobalAlloc for CountingAllocator<A> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout.size() as isize);

@@ -26,7 +26,10 @@ pub fn overhead_bytes(batch: &RecordBatch) -> usize {
 
 /// Slices a batch into pieces of at most `bytes_max`, and returns each with its size. A single row
 /// is never split, so it may be larger.
-pub fn split(batch: RecordBatch, bytes_max: usize) -> impl Iterator<Item = (RecordBatch, usize)> {
+pub fn split_batch(
+    batch: RecordBatch,
+    bytes_max: usize,
+) -> impl Iterator<Item = (RecordBatch, usize)> {
     let mut rest = vec![batch];
     std::iter::from_fn(move || {
         loop {

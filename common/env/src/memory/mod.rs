@@ -1,7 +1,7 @@
 //! Keeps the process's heap within `mem_limit`.
 //!
 //! The allocator cannot refuse an allocation without ending the process. So any work that grows
-//! with its input asks here first: with [`has_room`] if it can spill or wait, and with [`check`] or
+//! with its input asks here first: with [`can_allocate`] if it can spill or wait, and with [`check`] or
 //! a [`Reservation`] if it cannot. Before such a request fails, a larger [`Execution`] is stopped
 //! in its place, if there is one. Segment files are memory-mapped, and do not count.
 
@@ -16,15 +16,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use freshet_types::{Error, Result, error};
 
 use crate::execution::Execution;
-pub use allocator::{Counted, heap_bytes};
-pub use batch_size::{batch_bytes, overhead_bytes, split};
-pub use reservation::{Promise, Reservation};
+pub use allocator::{CountingAllocator, heap_bytes};
+pub use batch_size::{batch_bytes, overhead_bytes, split_batch};
+pub use reservation::{AdvanceReservation, Reservation};
 
 /// Work that holds no more than this may go a little past the limit, so that small statements are
 /// served while a large one is being stopped.
-pub const SMALL_BYTES: usize = 16 << 20;
+pub const SMALL_WORK_BYTES_MAX: usize = 16 << 20;
 /// Work that needs no more than this may allocate without asking.
-pub const SLIGHT_BYTES: usize = 256 << 10;
+pub const UNCHECKED_BYTES_MAX: usize = 256 << 10;
 /// The heap may exceed the limit by `limit / OVERDRAFT_DIVISOR`, for small work or while stopped
 /// work frees its memory.
 const OVERDRAFT_DIVISOR: usize = 4;
@@ -55,43 +55,43 @@ pub fn is_tight() -> bool {
 
 /// Whether work that holds `held` bytes may take `more`. It stops no other execution, so it suits
 /// work that can spill or wait.
-pub fn has_room(held: usize, more: usize) -> bool {
+pub fn can_allocate(held: usize, more: usize) -> bool {
     shortfall(held, more) == 0
 }
 
 /// Fails unless work that holds `held` bytes may take `more`. It may stop larger executions to free
 /// the memory.
 pub fn check(held: usize, more: usize) -> Result<()> {
-    require(held, more, held)
+    check_part(held, more, held)
 }
 
 /// Like [`check`], for one part of an execution that holds `total` bytes in all. Only executions
 /// that are larger than the whole may be stopped.
-pub fn require(held: usize, more: usize, total: usize) -> Result<()> {
+pub fn check_part(held: usize, more: usize, total: usize) -> Result<()> {
     let shortfall = shortfall(held, more);
     if shortfall == 0 {
         return Ok(());
     }
     // Stopped work takes a moment to free its memory, and the overdraft covers that moment.
     let is_within_overdraft =
-        shortfall <= LIMIT.load(Relaxed) / OVERDRAFT_DIVISOR || more <= SLIGHT_BYTES;
+        shortfall <= LIMIT.load(Relaxed) / OVERDRAFT_DIVISOR || more <= UNCHECKED_BYTES_MAX;
     // Executions count only their main buffers, so their sizes may not add up to the shortfall. For
     // small work it is enough that any larger execution is stopped.
-    let wanted = if held.saturating_add(more) <= SMALL_BYTES {
+    let wanted = if held.saturating_add(more) <= SMALL_WORK_BYTES_MAX {
         1
     } else {
         shortfall
     };
-    match is_within_overdraft && stop_larger(total.saturating_add(more), wanted) {
+    match is_within_overdraft && stop_larger_executions(total.saturating_add(more), wanted) {
         true => Ok(()),
-        false => Err(exhausted()),
+        false => Err(out_of_memory_error()),
     }
 }
 
 /// Stops the largest executions that each hold more than `than` bytes, until together they free
 /// `wanted` bytes. If they cannot free that much, it stops none and returns false. Executions that
 /// are already stopping are counted first.
-pub fn stop_larger(than: usize, wanted: usize) -> bool {
+pub fn stop_larger_executions(than: usize, wanted: usize) -> bool {
     let mut larger: Vec<_> = (Execution::all().into_iter())
         .map(|it| (it.cause().is_some(), it.bytes(), it))
         .filter(|(_, bytes, _)| *bytes > than)
@@ -117,13 +117,13 @@ pub fn stop_larger(than: usize, wanted: usize) -> bool {
 /// The number of bytes by which taking `more` would exceed the limit.
 fn shortfall(held: usize, more: usize) -> usize {
     let mut limit = LIMIT.load(Relaxed);
-    if held.saturating_add(more) <= SMALL_BYTES {
+    if held.saturating_add(more) <= SMALL_WORK_BYTES_MAX {
         limit = limit.saturating_add(limit / OVERDRAFT_DIVISOR);
     }
     used_bytes().saturating_add(more).saturating_sub(limit)
 }
 
-pub fn exhausted() -> Error {
+pub fn out_of_memory_error() -> Error {
     error!(
         OutOfMemory,
         "The statement needs more memory than mem_limit leaves free"

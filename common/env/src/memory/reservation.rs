@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use freshet_types::Result;
 
-use super::{RESERVED_IN_ADVANCE, SLIGHT_BYTES, require};
+use super::{RESERVED_IN_ADVANCE, UNCHECKED_BYTES_MAX, check_part};
 use crate::execution::Execution;
 
 /// Memory that is charged to an execution until this is dropped.
@@ -31,7 +31,7 @@ impl Reservation {
     /// Reserves memory that the caller is about to allocate, or fails if `mem_limit` does not allow
     /// it.
     pub fn grow(&mut self, bytes: usize) -> Result<()> {
-        require(self.bytes, bytes, self.execution.bytes())?;
+        check_part(self.bytes, bytes, self.execution.bytes())?;
         self.execution.grow(bytes);
         self.bytes += bytes;
         Ok(())
@@ -44,8 +44,8 @@ impl Reservation {
         self.execution.grow(bytes);
         self.bytes = bytes;
         match bytes {
-            ..=SLIGHT_BYTES => Ok(()),
-            _ => require(0, 0, self.execution.bytes()),
+            ..=UNCHECKED_BYTES_MAX => Ok(()),
+            _ => check_part(0, 0, self.execution.bytes()),
         }
     }
 }
@@ -58,9 +58,9 @@ impl Drop for Reservation {
 
 /// Memory that is set aside for work that will allocate it later, with no chance to ask then.
 /// Unlike a plain [`Reservation`], it counts as used while it is not yet on the heap.
-pub struct Promise(Reservation);
+pub struct AdvanceReservation(Reservation);
 
-impl Promise {
+impl AdvanceReservation {
     pub fn new(execution: &Execution) -> Self {
         Self(execution.reserve())
     }
@@ -72,7 +72,7 @@ impl Promise {
     }
 }
 
-impl Drop for Promise {
+impl Drop for AdvanceReservation {
     fn drop(&mut self) {
         RESERVED_IN_ADVANCE.fetch_sub(self.0.bytes(), Relaxed);
     }

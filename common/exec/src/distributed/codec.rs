@@ -11,30 +11,32 @@ use datafusion::error::DataFusionError;
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
-use freshet_api::backend::{Filter, Source};
-use freshet_client::write::Site;
+use freshet_api::backend::{ColumnFilter, ScanSource};
+use freshet_client::write::DelegationContext;
 use freshet_functions::external;
-use freshet_rpc::{Connections, decode, encode};
+use freshet_rpc::{BackendConnections, decode, encode};
 use freshet_types::schema::TableSchema;
 use freshet_types::{BackendId, Error, Result, TabletId, Tso};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::write::{Sink, WriteExec};
+use super::write::{DistributedSink, WriteExec};
 use crate::operators::join::SpillExec;
 use crate::operators::window::MeterExec;
-use crate::{BarrierExec, Group, Output, PartitionRead, Removal, ScanExec, TabletRead};
+use crate::{
+    BarrierExec, PairingGroup, PartitionRead, PartitionRemoval, ScanExec, ScanOutput, TabletRead,
+};
 
 pub enum PlanCodec {
     /// The frontend's codec, which encodes. It has the RPC address of every backend.
     Coordinator(BTreeMap<BackendId, String>),
-    Worker(Site),
+    Worker(DelegationContext),
 }
 
 #[derive(Serialize, Deserialize)]
 enum PlanNodeMessage {
     Scan(ScanMessage),
-    Write(Sink),
+    Write(DistributedSink),
     Meter,
     Spill,
     Barrier,
@@ -45,8 +47,8 @@ struct ScanMessage {
     name: String,
     table: Arc<TableSchema>,
     tablets: Vec<TabletMessage>,
-    outputs: Arc<[Output]>,
-    filters: Vec<Filter>,
+    outputs: Arc<[ScanOutput]>,
+    filters: Vec<ColumnFilter>,
     /// The output schema, encoded as an Arrow stream with no batches.
     schema: bytes::Bytes,
     streams: usize,
@@ -57,10 +59,10 @@ struct ScanMessage {
 struct TabletMessage {
     tablet: TabletId,
     version: Tso,
-    source: Source,
+    source: ScanSource,
     initial_rows_at: Option<Tso>,
-    removal: Option<Removal>,
-    group: Option<Group>,
+    removal: Option<PartitionRemoval>,
+    group: Option<PairingGroup>,
     replicas: Vec<BackendId>,
 }
 
@@ -92,7 +94,7 @@ fn scan_message(
     })
 }
 
-fn scan_of(message: ScanMessage, backends: &Connections) -> Result<ScanExec> {
+fn scan_of(message: ScanMessage, backends: &BackendConnections) -> Result<ScanExec> {
     let connect = |id: BackendId| match message.addresses.get(&id) {
         Some(address) => backends.connect(id, address),
         None => Err(Error::internal(format!("backend {id} has no address"))),

@@ -16,7 +16,7 @@ use datafusion_distributed::{
 };
 use freshet_api::backend::Backend;
 use freshet_env::execution::Execution;
-use freshet_functions::{Clock, Warnings, external};
+use freshet_functions::{QueryWarnings, StatementClock, external};
 use freshet_types::BackendId;
 use futures::future::join_all;
 use itertools::Itertools;
@@ -28,7 +28,7 @@ use url::Url;
 use super::codec::PlanCodec;
 use super::peers::url_of;
 use super::worker::{BATCH_SIZE_HEADER, EXECUTION_HEADER};
-use super::{Peers, RemoteWarnings, Sink};
+use super::{DistributedSink, RemoteWarnings, WorkerConnections};
 use crate::ScanExec;
 
 /// A backend that takes longer than this to estimate its rows gets no part of the query.
@@ -36,8 +36,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Plans distributed queries, from one statement's view of the cluster.
 #[derive(Clone)]
-pub struct Coordinator {
-    pub peers: Peers,
+pub struct QueryCoordinator {
+    pub peers: WorkerConnections,
     /// The RPC address of every backend.
     pub addresses: BTreeMap<BackendId, String>,
     pub alive: BTreeSet<BackendId>,
@@ -45,7 +45,7 @@ pub struct Coordinator {
     pub rows_min: u64,
 }
 
-impl Coordinator {
+impl QueryCoordinator {
     /// Chooses the backends to run a query on, given `local`, its plan for one node. Returns `None`
     /// if the query reads too few rows, or if fewer than two backends answer.
     pub async fn workers_for(
@@ -112,7 +112,7 @@ impl Coordinator {
     /// keeps warnings.
     pub fn warnings(&self, workers: &[BackendId], local: &SessionState) -> Option<RemoteWarnings> {
         Some(RemoteWarnings {
-            into: Warnings::of(local.config_options())?.clone(),
+            into: QueryWarnings::of(local.config_options())?.clone(),
             peers: self.peers.clone(),
             addresses: workers
                 .iter()
@@ -127,7 +127,7 @@ impl Coordinator {
         &self,
         workers: Vec<BackendId>,
         local: &SessionState,
-        sink: Option<Sink>,
+        sink: Option<DistributedSink>,
     ) -> Result<SessionState> {
         let urls = workers.iter().map(|id| url_of(&self.addresses[id]));
         let urls: Vec<_> = urls.try_collect().map_err(external)?;
@@ -140,7 +140,7 @@ impl Coordinator {
             "datafusion.optimizer.enable_dynamic_filter_pushdown",
             "false",
         )?;
-        let clock = options.extensions.get::<Clock>().copied();
+        let clock = options.extensions.get::<StatementClock>().copied();
 
         let execution = config.get_extension::<Execution>();
         let mut headers = HeaderMap::new();
@@ -172,7 +172,7 @@ impl Coordinator {
         if let Some(sink) = sink {
             builder = builder.with_query_planner(Arc::new(sink));
         }
-        if let Some(warnings) = Warnings::of(local.config_options()) {
+        if let Some(warnings) = QueryWarnings::of(local.config_options()) {
             builder = builder.with_distributed_option_extension(warnings.clone());
         }
         Ok(builder
@@ -206,14 +206,14 @@ fn split(scan: &ScanExec, workers: &[BackendId]) -> Vec<Arc<dyn ExecutionPlan>> 
     assigned.iter().map(narrow).collect()
 }
 
-pub fn is_staged(plan: &dyn ExecutionPlan) -> bool {
+pub fn is_distributed(plan: &dyn ExecutionPlan) -> bool {
     plan.is::<DistributedExec>()
 }
 
 /// Formats a plan for EXPLAIN, with one line for each step. A distributed plan has a box around
 /// each stage.
 pub fn describe(plan: &dyn ExecutionPlan) -> String {
-    match is_staged(plan) {
+    match is_distributed(plan) {
         true => display_plan_ascii(plan, false),
         false => displayable(plan).indent(false).to_string(),
     }

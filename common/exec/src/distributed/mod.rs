@@ -1,6 +1,6 @@
 //! Runs a large query on the backends, through datafusion-distributed.
 //!
-//! The frontend's [`Coordinator`] cuts a plan into *stages* wherever rows are repartitioned. Each
+//! The frontend's [`QueryCoordinator`] cuts a plan into *stages* wherever rows are repartitioned. Each
 //! stage runs as one or more *tasks* on *workers*, which are the backends chosen for the query.
 //! `codec` sends them the plan, `worker` runs it, and `exchange` carries rows between stages.
 //!
@@ -16,8 +16,8 @@ mod warnings;
 mod worker;
 mod write;
 
-pub use coordinator::{Coordinator, describe, is_staged};
-pub use peers::Peers;
+pub use coordinator::{QueryCoordinator, describe, is_distributed};
+pub use peers::WorkerConnections;
 pub use warnings::RemoteWarnings;
 pub use worker::add_worker;
-pub use write::{Sink, TaskReceipt, writes_on_backends};
+pub use write::{DistributedSink, TaskReceipt, writes_on_backends};

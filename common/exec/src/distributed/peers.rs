@@ -11,7 +11,7 @@ use datafusion_distributed::{ChannelResolver, WorkerChannel};
 use freshet_functions::external;
 use freshet_proto::MemoryRequest;
 use freshet_proto::stages_client::StagesClient;
-use freshet_rpc::{Connections, error_from};
+use freshet_rpc::{BackendConnections, error_from};
 use freshet_types::{Error, Result};
 use tonic::body::Body;
 use tower::ServiceExt;
@@ -21,13 +21,13 @@ use super::exchange::WorkerClient;
 
 /// Connections to workers, opened on first use. Clones share them.
 #[derive(Clone)]
-pub struct Peers {
-    pub(super) backends: Connections,
+pub struct WorkerConnections {
+    pub(super) backends: BackendConnections,
     workers: Arc<DashMap<Url, BoxCloneSyncChannel>>,
 }
 
-impl Peers {
-    pub fn new(backends: &Connections) -> Self {
+impl WorkerConnections {
+    pub fn new(backends: &BackendConnections) -> Self {
         Self {
             backends: backends.clone(),
             workers: Arc::default(),
@@ -64,7 +64,7 @@ pub(super) fn url_of(address: &str) -> Result<Url> {
 }
 
 #[async_trait]
-impl ChannelResolver for Peers {
+impl ChannelResolver for WorkerConnections {
     async fn get_worker_client_for_url(
         &self,
         url: &Url,

@@ -12,7 +12,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use datafusion::execution::SessionState;
-use freshet_functions::Warnings;
+use freshet_functions::QueryWarnings;
 use freshet_rpc::{decode, encode};
 use freshet_types::{Error, Result};
 use futures::future::join_all;
@@ -23,7 +23,7 @@ use tonic::codegen::http::{Request, Response};
 use tonic::server::NamedService;
 use tower::{Service, ServiceExt};
 
-use super::Peers;
+use super::WorkerConnections;
 use super::peers::url_of;
 
 /// The rows are right without the warnings, so a backend that is slower than this is left out.
@@ -35,8 +35,8 @@ const STATEMENT_HEADER: &str = "freshet-statement";
 
 /// Collects a statement's warnings from its workers, on the frontend.
 pub struct RemoteWarnings {
-    pub(super) into: Warnings,
-    pub(super) peers: Peers,
+    pub(super) into: QueryWarnings,
+    pub(super) peers: WorkerConnections,
     pub(super) addresses: Vec<String>,
 }
 
@@ -67,11 +67,11 @@ impl RemoteWarnings {
 
 /// Keeps the warnings of a backend's tasks, and serves them on its RPC port.
 #[derive(Clone, Default)]
-pub struct HeldWarnings(Arc<Mutex<VecDeque<Warnings>>>);
+pub struct HeldWarnings(Arc<Mutex<VecDeque<QueryWarnings>>>);
 
 impl HeldWarnings {
     pub fn hold(&self, task: &SessionState) {
-        let Some(warnings) = Warnings::of(task.config_options()) else {
+        let Some(warnings) = QueryWarnings::of(task.config_options()) else {
             return;
         };
         let mut held = self.lists();
@@ -82,8 +82,8 @@ impl HeldWarnings {
         held.push_back(warnings.clone());
     }
 
-    fn take(&self, statement: Option<u64>) -> Warnings {
-        let all = Warnings::default();
+    fn take(&self, statement: Option<u64>) -> QueryWarnings {
+        let all = QueryWarnings::default();
         self.lists().retain(|list| {
             let is_wanted = list.id() == statement;
             if is_wanted {
@@ -94,7 +94,7 @@ impl HeldWarnings {
         all
     }
 
-    fn lists(&self) -> MutexGuard<'_, VecDeque<Warnings>> {
+    fn lists(&self) -> MutexGuard<'_, VecDeque<QueryWarnings>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

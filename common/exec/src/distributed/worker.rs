@@ -10,9 +10,11 @@ use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion_distributed::{DistributedExt, Worker, WorkerQueryContext};
 use freshet_api::frontend::Frontend;
-use freshet_client::write::Site;
+use freshet_client::write::DelegationContext;
 use freshet_env::execution::Execution;
-use freshet_functions::{Clock, Warnings, aggregate_functions, scalar_functions, window_functions};
+use freshet_functions::{
+    QueryWarnings, StatementClock, aggregate_functions, scalar_functions, window_functions,
+};
 use freshet_proto::stages_server::{Stages, StagesServer};
 use freshet_proto::{ExchangePart, ExchangeRequest, MemoryReply, MemoryRequest};
 use freshet_rpc::MESSAGE_BYTES_MAX;
@@ -23,8 +25,8 @@ use tonic::{Request, Response, Status};
 
 use super::codec::PlanCodec;
 use super::warnings::HeldWarnings;
-use super::{Peers, exchange};
-use crate::Runtime;
+use super::{WorkerConnections, exchange};
+use crate::QueryRuntime;
 
 /// The frontend sends these headers with each plan.
 pub(super) const EXECUTION_HEADER: &str = "freshet-execution";
@@ -35,8 +37,8 @@ pub(super) const BATCH_SIZE_HEADER: &str = "freshet-batch-size";
 pub fn add_worker(
     routes: Routes,
     frontend: Arc<dyn Frontend>,
-    peers: Peers,
-    runtime: Runtime,
+    peers: WorkerConnections,
+    runtime: QueryRuntime,
 ) -> Routes {
     let held = HeldWarnings::default();
     let routes = routes.add_service(held.clone());
@@ -54,10 +56,10 @@ pub fn add_worker(
 fn session(
     query: WorkerQueryContext,
     frontend: Arc<dyn Frontend>,
-    peers: Peers,
-    runtime: &Runtime,
+    peers: WorkerConnections,
+    runtime: &QueryRuntime,
 ) -> Result<SessionState> {
-    let site = Site {
+    let site = DelegationContext {
         frontend,
         connections: peers.backends.clone(),
     };
@@ -82,8 +84,8 @@ fn session(
         .with_scalar_functions(scalar_functions())
         .with_aggregate_functions(aggregate_functions())
         .with_window_functions(window_functions())
-        .with_distributed_option_extension_from_headers::<Clock>(&query.headers)?
-        .with_distributed_option_extension_from_headers::<Warnings>(&query.headers)?
+        .with_distributed_option_extension_from_headers::<StatementClock>(&query.headers)?
+        .with_distributed_option_extension_from_headers::<QueryWarnings>(&query.headers)?
         .with_distributed_channel_resolver(peers)
         .with_distributed_user_codec(PlanCodec::Worker(site))
         .build())

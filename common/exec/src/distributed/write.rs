@@ -22,7 +22,7 @@ use datafusion::physical_plan::{
 };
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion_distributed::{DistributedTaskContext, NetworkBoundaryExt};
-use freshet_client::write::{Commission, Receipt, Site};
+use freshet_client::write::{DelegatedWrite, DelegationContext, WriteReceipt};
 use freshet_functions::external;
 use freshet_rpc::{decode, encode};
 use freshet_types::{WriteId, error};
@@ -34,9 +34,9 @@ const TASK_ROWS_MAX: i64 = 1 << 36;
 
 /// Tells the tasks of a distributed query where to write their rows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sink {
+pub struct DistributedSink {
     #[serde(rename = "commission")]
-    pub commission: Arc<Commission>,
+    pub delegated_write: Arc<DelegatedWrite>,
     /// The last LSN that the transaction has used so far.
     pub last_lsn: i64,
 }
@@ -48,7 +48,7 @@ pub struct TaskReceipt {
     pub task: usize,
     pub tasks: usize,
     pub rows: u64,
-    pub receipt: Receipt,
+    pub receipt: WriteReceipt,
 }
 
 impl TaskReceipt {
@@ -61,14 +61,18 @@ impl TaskReceipt {
 #[derive(Clone)]
 pub struct WriteExec {
     input: Arc<dyn ExecutionPlan>,
-    pub(super) sink: Sink,
+    pub(super) sink: DistributedSink,
     /// `None` on a frontend, which only plans this step.
-    site: Option<Site>,
+    site: Option<DelegationContext>,
     properties: Arc<PlanProperties>,
 }
 
 impl WriteExec {
-    pub(super) fn new(input: Arc<dyn ExecutionPlan>, sink: Sink, site: Option<Site>) -> Self {
+    pub(super) fn new(
+        input: Arc<dyn ExecutionPlan>,
+        sink: DistributedSink,
+        site: Option<DelegationContext>,
+    ) -> Self {
         let schema = Schema::new(vec![Field::new("receipt", DataType::Binary, false)]);
         let properties = PlanProperties::new(
             EquivalenceProperties::new(Arc::new(schema)),
@@ -88,11 +92,13 @@ impl WriteExec {
         let site = self.site.as_ref().expect("only a backend runs this step");
         let task = DistributedTaskContext::from_ctx(&context);
         let before = self.sink.last_lsn + task.task_index as i64 * TASK_ROWS_MAX;
-        let commission = &self.sink.commission;
+        let commission = &self.sink.delegated_write;
         let mut writer = commission.open(site, WriteId::random(), before);
         let mut batches = execute_stream(self.input.clone(), context)?;
         while let Some(batch) = batches.try_next().await? {
-            let rows = commission.shape.fill(batch.columns(), batch.num_rows());
+            let rows = commission
+                .column_list
+                .fill(batch.columns(), batch.num_rows());
             let written = writer.write(rows.map_err(external)?);
             written.await.map_err(external)?;
         }
@@ -127,7 +133,7 @@ pub fn writes_on_backends(plan: &dyn ExecutionPlan) -> bool {
 
 /// The write is added after the optimizer has run, so that nothing is moved across it.
 #[async_trait]
-impl QueryPlanner for Sink {
+impl QueryPlanner for DistributedSink {
     async fn create_physical_plan(
         &self,
         query: &LogicalPlan,
@@ -188,7 +194,7 @@ impl DisplayAs for WriteExec {
 
 impl fmt::Debug for WriteExec {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let table = &self.sink.commission.shape.target().name;
+        let table = &self.sink.delegated_write.column_list.target().name;
         write!(formatter, "Write: {table}")
     }
 }

@@ -17,7 +17,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use freshet_env::memory;
-use freshet_env::memory::{Promise, batch_bytes};
+use freshet_env::memory::{AdvanceReservation, batch_bytes};
 use freshet_functions::external;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
@@ -111,7 +111,7 @@ fn by_groups(
             };
             // After its last input row the operator copies all its rows, so set memory aside for
             // the copy.
-            let (mut promise, mut rest) = (Promise::new(&execution_of(&context)), None);
+            let (mut promise, mut rest) = (AdvanceReservation::new(&execution_of(&context)), None);
             while let Some(batch) = rows.try_next().await? {
                 promise.grow(bytes_with_results(&batch)).map_err(external)?;
                 let cut = start_of_last_group(whole(&window), &batch)?;

@@ -29,7 +29,7 @@ const STACK_BYTES_FREE_MIN: usize = 8 << 20;
 
 /// The memory pool and spill directory of a process. Clones share them.
 #[derive(Clone)]
-pub struct Runtime {
+pub struct QueryRuntime {
     pub environment: Arc<RuntimeEnv>,
     /// The pool has half of `mem_limit`. The other half is for what operators allocate before they
     /// reserve it, as when a hash table doubles, and for everything else.
@@ -38,7 +38,7 @@ pub struct Runtime {
     disk_reserve_bytes: u64,
 }
 
-impl Runtime {
+impl QueryRuntime {
     /// Sets the process's memory limit. Spills go to a folder in the node's `directory`, which is
     /// first emptied of what an earlier process left there.
     pub fn new(settings: &Settings, directory: &Path) -> Result<Self> {

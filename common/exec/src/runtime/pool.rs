@@ -10,9 +10,9 @@ use datafusion::execution::memory_pool::{
 };
 use freshet_env::execution::Execution;
 use freshet_env::memory;
-use freshet_env::memory::SMALL_BYTES;
+use freshet_env::memory::SMALL_WORK_BYTES_MAX;
 
-use crate::Runtime;
+use crate::QueryRuntime;
 
 /// The consumer name under which a join reserves memory.
 pub(crate) const JOIN_CONSUMER: &str = "SpillingJoin";
@@ -21,7 +21,7 @@ pub(crate) const JOIN_CONSUMER: &str = "SpillingJoin";
 pub(crate) struct ExecutionPool {
     pub shared: Arc<FairSpillPool>,
     pub execution: Execution,
-    pub runtime: Runtime,
+    pub runtime: QueryRuntime,
 }
 
 impl ExecutionPool {
@@ -30,21 +30,21 @@ impl ExecutionPool {
     /// larger execution is stopped to free memory.
     fn take(&self, reservation: &MemoryReservation, bytes: usize) -> bool {
         let (held, consumer) = (reservation.size(), reservation.consumer());
-        let is_small = held + bytes <= SMALL_BYTES;
+        let is_small = held + bytes <= SMALL_WORK_BYTES_MAX;
         // A join spills too, but it does not register for a fair share, because memory helps it
         // only if its whole build side fits.
         if !is_small && (consumer.can_spill() || consumer.name() == JOIN_CONSUMER) {
-            return memory::has_room(held, bytes)
+            return memory::can_allocate(held, bytes)
                 && self.shared.try_grow(reservation, bytes).is_ok();
         }
         let total = self.execution.bytes();
-        if memory::require(held, bytes, total).is_err() {
+        if memory::check_part(held, bytes, total).is_err() {
             return false;
         }
         if !is_small && self.shared.try_grow(reservation, bytes).is_ok() {
             return true;
         }
-        let may_exceed = is_small || memory::stop_larger(total + bytes, bytes);
+        let may_exceed = is_small || memory::stop_larger_executions(total + bytes, bytes);
         if may_exceed {
             self.shared.grow(reservation, bytes);
         }
@@ -82,7 +82,10 @@ impl MemoryPool for ExecutionPool {
         }
         // Operators spill only on this kind of error, so update the disk limit before they do.
         self.runtime.limit_spills();
-        Err(resources_datafusion_err!("{}", memory::exhausted()))
+        Err(resources_datafusion_err!(
+            "{}",
+            memory::out_of_memory_error()
+        ))
     }
 
     fn reserved(&self) -> usize {

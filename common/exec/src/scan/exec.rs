@@ -14,14 +14,14 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
-use freshet_api::backend::Filter;
+use freshet_api::backend::ColumnFilter;
 use freshet_types::schema::{KeyModel, TableSchema};
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 
 use crate::scan::ScanReader;
 use crate::stream::batch_size;
-use crate::{Output, PartitionRead, TabletRead};
+use crate::{PartitionRead, ScanOutput, TabletRead};
 
 /// Scans a table. Each output stream takes an equal part of the tablets, and reads them one after
 /// another.
@@ -32,8 +32,8 @@ pub struct ScanExec {
     partitions: Vec<PartitionRead>,
     /// How many partitions the table has, including those that are not read.
     partition_count: usize,
-    pub(crate) outputs: Arc<[Output]>,
-    pub(crate) filters: Arc<[Filter]>,
+    pub(crate) outputs: Arc<[ScanOutput]>,
+    pub(crate) filters: Arc<[ColumnFilter]>,
     properties: Arc<PlanProperties>,
 }
 
@@ -43,7 +43,7 @@ impl ScanExec {
         table: Arc<TableSchema>,
         partitions: Vec<PartitionRead>,
         partition_count: usize,
-        outputs: Arc<[Output]>,
+        outputs: Arc<[ScanOutput]>,
         schema: SchemaRef,
         parallelism: usize,
     ) -> Self {
@@ -68,7 +68,7 @@ impl ScanExec {
         }
     }
 
-    pub fn with_filters(mut self, filters: Vec<Filter>) -> Self {
+    pub fn with_filters(mut self, filters: Vec<ColumnFilter>) -> Self {
         self.filters = filters.into();
         self
     }

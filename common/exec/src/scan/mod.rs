@@ -3,12 +3,12 @@
 //! produces it.
 //!
 //! The frontend describes a scan as one [`TabletRead`] for each tablet. It names the tablet, the
-//! version to read, the [`Source`] of the rows, and the replicas to try. The versions come from the
+//! version to read, the [`ScanSource`] of the rows, and the replicas to try. The versions come from the
 //! statement's snapshot, so the scan gives the same rows whichever replica serves it and whichever
 //! node runs it. A scan then goes like this:
 //!
 //! 1. [`ScanExec`] divides the reads among its output streams, which run in parallel.
-//! 2. [`ScanReader::open`] works out which stored columns the query's [`Output`]s need.
+//! 2. [`ScanReader::open`] works out which stored columns the query's [`ScanOutput`]s need.
 //! 3. [`TabletRead::stored_rows`] asks a replica for those columns, and fails over to another if
 //!    that one cannot serve them. The scan's filters go along, so that the backend can skip rows.
 //! 4. The columns that are not stored, such as a change's type, are derived from each batch.
@@ -34,7 +34,7 @@ use arrow::array::{
 use arrow::compute::{binary, take};
 use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
 use datafusion::execution::TaskContext;
-use freshet_api::backend::{Backend, ChangeOp, Filter, Scan, ScanColumn, Source};
+use freshet_api::backend::{Backend, ChangeOp, ColumnFilter, ScanColumn, ScanRequest, ScanSource};
 use freshet_client::failover;
 use freshet_functions::external;
 use freshet_types::schema::{KeyModel, TableSchema};
@@ -44,8 +44,8 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub use self::exec::ScanExec;
-pub use self::pairing::{Group, Pairing};
-pub use self::removal::Removal;
+pub use self::pairing::{Pairing, PairingGroup};
+pub use self::removal::PartitionRemoval;
 use crate::stream::RowStream;
 
 /// The names of the change types, indexed by [`ChangeOp`].
@@ -65,20 +65,20 @@ pub struct PartitionRead {
 pub struct TabletRead {
     pub tablet: TabletId,
     pub version: Tso,
-    pub source: Source,
+    pub source: ScanSource,
     /// Set if the rows are a stream's initial rows, which all have the partition's head as TSO.
     pub initial_rows_at: Option<Tso>,
     /// Set if the rows are to be given as the deletes of a removed partition.
-    pub removal: Option<Removal>,
+    pub removal: Option<PartitionRemoval>,
     /// Set if its changes must be paired with those of other reads.
-    pub group: Option<Group>,
+    pub group: Option<PairingGroup>,
     /// The tablet's replicas, in the order in which to try them.
     pub replicas: Vec<Arc<dyn Backend>>,
 }
 
 /// Where a column of a scan comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Output {
+pub enum ScanOutput {
     Stored(ScanColumn),
     /// The name of a change's op, such as `UPDATE_BEFORE`.
     ChangeType,
@@ -94,7 +94,7 @@ pub enum Output {
 #[derive(Clone)]
 pub(crate) struct ScanReader {
     pub table: Arc<TableSchema>,
-    pub filters: Arc<[Filter]>,
+    pub filters: Arc<[ColumnFilter]>,
     pub context: Arc<TaskContext>,
 }
 
@@ -103,7 +103,7 @@ impl ScanReader {
     pub async fn open(
         self,
         reads: Vec<Arc<TabletRead>>,
-        outputs: Arc<[Output]>,
+        outputs: Arc<[ScanOutput]>,
         schema: SchemaRef,
     ) -> datafusion::error::Result<RowStream> {
         let first = reads[0].clone();
@@ -146,15 +146,16 @@ impl ScanReader {
 
     /// Returns the filters that are safe to apply before pairing. A filter on a column outside the
     /// identity could remove one side of an update, and so change what the other side means.
-    pub fn filters_on_identity(&self) -> Vec<Filter> {
-        let is_key = |filter: &&Filter| self.table.keys().iter().any(|key| key.id == filter.column);
+    pub fn filters_on_identity(&self) -> Vec<ColumnFilter> {
+        let is_key =
+            |filter: &&ColumnFilter| self.table.keys().iter().any(|key| key.id == filter.column);
         let filters = self.filters.iter();
         let safe = filters.filter(|it| self.table.model == KeyModel::Duplicate || is_key(it));
         safe.cloned().collect()
     }
 
     pub fn layout(&self, columns: &[ScanColumn]) -> datafusion::error::Result<SchemaRef> {
-        ScanColumn::layout(columns, &self.table).map_err(external)
+        ScanColumn::batch_schema(columns, &self.table).map_err(external)
     }
 }
 
@@ -169,8 +170,8 @@ impl TabletRead {
     }
 
     /// Builds the request to a backend, with no columns yet.
-    pub(crate) fn scan(&self, table: &Arc<TableSchema>, filters: &[Filter]) -> Scan {
-        Scan {
+    pub(crate) fn scan(&self, table: &Arc<TableSchema>, filters: &[ColumnFilter]) -> ScanRequest {
+        ScanRequest {
             tablet: self.tablet,
             version: self.version,
             schema: Arc::clone(table),
@@ -185,9 +186,9 @@ impl TabletRead {
         &self,
         table: &Arc<TableSchema>,
         columns: &[ScanColumn],
-        filters: &[Filter],
+        filters: &[ColumnFilter],
     ) -> datafusion::error::Result<RowStream> {
-        let scan = Scan {
+        let scan = ScanRequest {
             columns: columns.to_vec(),
             ..self.scan(table, filters)
         };
@@ -195,19 +196,24 @@ impl TabletRead {
         Ok(batches.map_err(external)?.map_err(external).boxed())
     }
 
-    fn inputs(&self, output: Output) -> Vec<ScanColumn> {
+    fn inputs(&self, output: ScanOutput) -> Vec<ScanColumn> {
         match (output, self.initial_rows_at) {
-            (Output::Stored(ScanColumn::Tso) | Output::ChangeType | Output::ChangeLsn, Some(_))
-            | (Output::TabletId | Output::DeleteSign, _) => Vec::new(),
-            (Output::Stored(column), _) => vec![column],
-            (Output::ChangeType, None) => vec![ScanColumn::Op],
-            (Output::ChangeLsn, None) => vec![ScanColumn::Op, ScanColumn::Lsn],
+            (
+                ScanOutput::Stored(ScanColumn::Tso)
+                | ScanOutput::ChangeType
+                | ScanOutput::ChangeLsn,
+                Some(_),
+            )
+            | (ScanOutput::TabletId | ScanOutput::DeleteSign, _) => Vec::new(),
+            (ScanOutput::Stored(column), _) => vec![column],
+            (ScanOutput::ChangeType, None) => vec![ScanColumn::Op],
+            (ScanOutput::ChangeLsn, None) => vec![ScanColumn::Op, ScanColumn::Lsn],
         }
     }
 
     fn derive(
         &self,
-        output: Output,
+        output: ScanOutput,
         columns: &[ScanColumn],
         batch: &RecordBatch,
     ) -> Result<ArrayRef> {
@@ -215,21 +221,21 @@ impl TabletRead {
         let constant = |value| Arc::new(Int64Array::from_value(value, rows));
         let stored = |column| batch.column(position(columns, column));
         Ok(match (output, self.initial_rows_at) {
-            (Output::TabletId, _) => constant(self.tablet.0 as i64),
-            (Output::DeleteSign, _) => Arc::new(Int8Array::from_value(0, rows)),
-            (Output::Stored(ScanColumn::Tso), Some(head)) => constant(head.0),
-            (Output::Stored(column), _) => stored(column).clone(),
-            (Output::ChangeType, Some(_)) => Arc::new(StringArray::new_repeated(
+            (ScanOutput::TabletId, _) => constant(self.tablet.0 as i64),
+            (ScanOutput::DeleteSign, _) => Arc::new(Int8Array::from_value(0, rows)),
+            (ScanOutput::Stored(ScanColumn::Tso), Some(head)) => constant(head.0),
+            (ScanOutput::Stored(column), _) => stored(column).clone(),
+            (ScanOutput::ChangeType, Some(_)) => Arc::new(StringArray::new_repeated(
                 CHANGE_TYPES[ChangeOp::Append as usize],
                 rows,
             )),
-            (Output::ChangeType, None) => take(
+            (ScanOutput::ChangeType, None) => take(
                 &StringArray::from_iter_values(CHANGE_TYPES),
                 stored(ScanColumn::Op),
                 None,
             )?,
-            (Output::ChangeLsn, Some(_)) => constant(0),
-            (Output::ChangeLsn, None) => {
+            (ScanOutput::ChangeLsn, Some(_)) => constant(0),
+            (ScanOutput::ChangeLsn, None) => {
                 let ops = stored(ScanColumn::Op).as_primitive::<Int8Type>();
                 let lsns = stored(ScanColumn::Lsn).as_primitive::<Int64Type>();
                 let number = |op, lsn| 2 * lsn - i64::from(op == ChangeOp::UpdateBefore as i8);

@@ -13,7 +13,7 @@ use arrow::compute::SortOptions;
 use datafusion::error::Result;
 use freshet_api::backend::ScanColumn;
 use freshet_types::Tso;
-use freshet_types::schema::{KeyModel, Recording};
+use freshet_types::schema::{BinlogRecording, KeyModel};
 use futures::{StreamExt, TryStreamExt, future};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ use crate::stream::sort::sorted;
 
 /// The TSO, LSNs and op that the rows of one removed tablet get as deletes.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Removal {
+pub struct PartitionRemoval {
     pub tso: Tso,
     /// The first row's LSN is one more than this.
     pub after_lsn: i64,
@@ -33,7 +33,7 @@ pub struct Removal {
     pub op: i8,
 }
 
-impl Removal {
+impl PartitionRemoval {
     pub(crate) async fn read(
         self,
         reader: &ScanReader,
@@ -42,7 +42,7 @@ impl Removal {
     ) -> Result<RowStream> {
         let table = &reader.table;
         let has_values = table.model == KeyModel::Duplicate
-            || table.recording == Recording::RecordsAndBeforeImages;
+            || table.recording == BinlogRecording::RecordsAndBeforeImages;
         let source_of = |column: &ScanColumn| match *column {
             ScanColumn::Value(id) | ScanColumn::Before(id) => {
                 let is_shown = has_values || table.keys().iter().any(|key| key.id == id);

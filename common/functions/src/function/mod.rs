@@ -26,7 +26,7 @@ use freshet_types::{Error, Result, bail};
 
 use crate::function::check::{ArgumentCheck, CheckRule};
 use crate::value::conversion::to_integers;
-use crate::{Clock, JSON_TYPE, Warnings, external};
+use crate::{JSON_TYPE, QueryWarnings, StatementClock, external};
 
 /// A scalar function. This is the crate's only implementation of DataFusion's `ScalarUDFImpl`.
 #[derive(Clone)]
@@ -91,7 +91,7 @@ impl SqlFunction {
         }
     }
 
-    /// Marks a function that reads the [`Clock`], and so is constant only within a statement.
+    /// Marks a function that reads the [`StatementClock`], and so is constant only within a statement.
     pub fn stable(mut self) -> Self {
         self.signature.volatility = Volatility::Stable;
         self
@@ -140,7 +140,7 @@ impl SqlFunction {
     }
 
     fn warn(&self, call: &ScalarFunctionArgs) -> PlanResult<()> {
-        let warnings = Warnings::of(&call.config_options);
+        let warnings = QueryWarnings::of(&call.config_options);
         let Some(warnings) = warnings.filter(|_| self.checks.is_some() && call.number_rows > 0)
         else {
             return Ok(());
@@ -302,8 +302,8 @@ impl BatchCall<'_> {
         }
     }
 
-    pub fn clock(&self) -> Result<Clock> {
-        let clock = self.options.extensions.get::<Clock>().copied();
+    pub fn clock(&self) -> Result<StatementClock> {
+        let clock = self.options.extensions.get::<StatementClock>().copied();
         clock.ok_or_else(|| Error::internal("the statement has no clock"))
     }
 }

@@ -4,5 +4,5 @@
 mod result_types;
 mod simplify;
 
-pub use result_types::SettleCalls;
+pub use result_types::FixResultTypes;
 pub use simplify::{compile, simplify};

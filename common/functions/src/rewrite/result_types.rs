@@ -11,9 +11,9 @@ use crate::function::SqlFunction;
 /// Fixes the result type of each call, so that constant folding cannot change it, as it would for
 /// `ROUND(x, 1 + 1)`.
 #[derive(Debug)]
-pub struct SettleCalls;
+pub struct FixResultTypes;
 
-impl FunctionRewrite for SettleCalls {
+impl FunctionRewrite for FixResultTypes {
     fn name(&self) -> &str {
         "fix_result_types"
     }

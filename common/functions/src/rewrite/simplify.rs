@@ -19,7 +19,7 @@ use datafusion::logical_expr::{BinaryExpr, Case, Expr, ExprSchemable, Operator, 
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
 
-use crate::SettleCalls;
+use crate::FixResultTypes;
 
 /// Simplifies `expr`, whose types must have been coerced. `schema` has the columns that it reads.
 pub fn simplify(expr: Expr, schema: &DFSchemaRef, options: &Arc<ConfigOptions>) -> Result<Expr> {
@@ -34,7 +34,7 @@ pub fn compile(
     options: &Arc<ConfigOptions>,
 ) -> Result<Arc<dyn PhysicalExpr>> {
     let simplifier = Simplifier::new(schema, options);
-    let typed = expr.transform_up(|part| SettleCalls.rewrite(part, schema, options))?;
+    let typed = expr.transform_up(|part| FixResultTypes.rewrite(part, schema, options))?;
     let coerced = ExprSimplifier::new(simplifier.context.clone()).coerce(typed.data, schema)?;
     simplifier.physical(&simplifier.all(coerced)?)
 }

@@ -21,14 +21,14 @@ use crate::function::rows::{Bits, Int};
 use crate::function::{BatchCall, SqlFunction, wrong_count};
 use crate::value::conversion::{to_bigints, to_exact, to_floats};
 use crate::value::numeric::{NumericKind, divide_rounding};
-use crate::value::operator::Operator::*;
-use crate::value::operator::{NUMERIC, Operator};
+use crate::value::operator::ArithmeticOperator::*;
+use crate::value::operator::{ArithmeticOperator, NUMERIC};
 
 /// `arithmetic_chain('add divide', a, b, c)` computes `(a + b) / c`.
 const CHAIN: &str = "arithmetic_chain";
 
 /// Builds `left operator right`, for operands of any type.
-pub fn arithmetic(operator: Operator, left: Expr, right: Expr) -> Expr {
+pub fn arithmetic(operator: ArithmeticOperator, left: Expr, right: Expr) -> Expr {
     call(
         operator.name(),
         vec![widen_literal(left), widen_literal(right)],
@@ -37,7 +37,10 @@ pub fn arithmetic(operator: Operator, left: Expr, right: Expr) -> Expr {
 
 /// Applies numeric operators from left to right in one call, so that a long chain is not a deep
 /// tree.
-pub fn arithmetic_chain(first: Expr, steps: impl Iterator<Item = (Operator, Expr)>) -> Expr {
+pub fn arithmetic_chain(
+    first: Expr,
+    steps: impl Iterator<Item = (ArithmeticOperator, Expr)>,
+) -> Expr {
     let (names, operands): (Vec<_>, Vec<_>) = steps
         .map(|(operator, operand)| (operator.name(), operand))
         .unzip();
@@ -129,7 +132,7 @@ pub(crate) fn functions() -> Vec<SqlFunction> {
 }
 
 fn chain() -> SqlFunction {
-    let operators = |names: Option<&str>, operands: usize| -> Result<Vec<Operator>> {
+    let operators = |names: Option<&str>, operands: usize| -> Result<Vec<ArithmeticOperator>> {
         let named = |name| NUMERIC.into_iter().find(|one| one.name() == name);
         let operators = names.and_then(|names| names.split(' ').map(named).collect());
         operators
@@ -188,7 +191,7 @@ fn unary(name: &str, float: fn(f64) -> f64, exact: fn(i128) -> Option<i128>) -> 
     .converting(&[(0, CheckRule::Double)])
 }
 
-impl Operator {
+impl ArithmeticOperator {
     fn result(self, left: NumericKind, right: NumericKind) -> NumericKind {
         let either = |kind| left == kind || right == kind;
         let decimal = [left, right]

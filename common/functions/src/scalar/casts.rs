@@ -247,7 +247,7 @@ fn evaluate(call: &BatchCall) -> Result<ArrayRef> {
             let exact = kind.pack(to_exact(&values, kind)?)?;
             let narrowed = arrow::compute::cast(&exact, number)?;
             if narrowed.null_count() > exact.null_count() {
-                let name = ColumnType::holding(number).unwrap_or(ColumnType::BigInt);
+                let name = ColumnType::for_arrow_type(number).unwrap_or(ColumnType::BigInt);
                 bail!(
                     Overflow,
                     "{} value is out of range",

@@ -12,13 +12,13 @@ use crate::external;
 /// A statement's clock. It is stored in DataFusion's options, whose text form carries it to other
 /// nodes, so every node sees the same time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Clock {
+pub struct StatementClock {
     /// When the statement started.
     pub now: DateTime<Utc>,
     pub time_zone: TimeZone,
 }
 
-impl Default for Clock {
+impl Default for StatementClock {
     fn default() -> Self {
         Self {
             now: Utc::now(),
@@ -27,11 +27,11 @@ impl Default for Clock {
     }
 }
 
-impl ConfigExtension for Clock {
+impl ConfigExtension for StatementClock {
     const PREFIX: &'static str = "clock";
 }
 
-impl ExtensionOptions for Clock {
+impl ExtensionOptions for StatementClock {
     fn as_any(&self) -> &dyn Any {
         self
     }

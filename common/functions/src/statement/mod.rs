@@ -4,5 +4,5 @@
 mod clock;
 mod warnings;
 
-pub use clock::Clock;
-pub use warnings::Warnings;
+pub use clock::StatementClock;
+pub use warnings::QueryWarnings;

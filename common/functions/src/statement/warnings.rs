@@ -14,7 +14,7 @@ const LISTED_MAX: usize = 64;
 /// the id travels to another node, which keeps a list of its own. The default value has no id, and
 /// functions do not report to it.
 #[derive(Clone, Debug, Default)]
-pub struct Warnings {
+pub struct QueryWarnings {
     id: Option<u64>,
     list: Arc<Mutex<WarningList>>,
 }
@@ -25,7 +25,7 @@ struct WarningList {
     listed: Vec<Error>,
 }
 
-impl Warnings {
+impl QueryWarnings {
     /// Starts an empty list for one statement.
     pub fn start() -> Self {
         Self {
@@ -78,11 +78,11 @@ impl Warnings {
     }
 }
 
-impl ConfigExtension for Warnings {
+impl ConfigExtension for QueryWarnings {
     const PREFIX: &'static str = "warnings";
 }
 
-impl ExtensionOptions for Warnings {
+impl ExtensionOptions for QueryWarnings {
     fn as_any(&self) -> &dyn Any {
         self
     }

@@ -1,7 +1,7 @@
 //! The arithmetic and bit operators, and their names in plans. `scalar::arithmetic` evaluates them.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operator {
+pub enum ArithmeticOperator {
     Add,
     Subtract,
     Multiply,
@@ -15,11 +15,12 @@ pub enum Operator {
     ShiftRight,
 }
 
-use Operator::*;
+use ArithmeticOperator::*;
 
-pub const NUMERIC: [Operator; 6] = [Add, Subtract, Multiply, Divide, IntegerDivide, Modulo];
+pub const NUMERIC: [ArithmeticOperator; 6] =
+    [Add, Subtract, Multiply, Divide, IntegerDivide, Modulo];
 
-impl Operator {
+impl ArithmeticOperator {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Add => "add",

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Mapping, NameKey, Similarity};
+use crate::{LoadMapping, NameKey, Similarity};
 
 /// How many levels of a nested value are searched for a column's name.
 pub const NESTING_MAX: usize = 16;
@@ -28,7 +28,7 @@ pub struct SlotCandidate {
 }
 
 impl FieldNames {
-    pub fn new(mapping: &Mapping) -> Self {
+    pub fn new(mapping: &LoadMapping) -> Self {
         let omitted = mapping.omitted_columns.iter();
         let mut exact: HashMap<_, _> = omitted.map(|it| (it.to_lowercase(), Vec::new())).collect();
         let (mut keys, mut skipped) = (Vec::new(), Vec::new());

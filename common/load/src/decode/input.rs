@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes};
 use freshet_types::{Error, Result, error};
 use tokio::sync::mpsc;
 
-use super::Resources;
+use super::LoadResources;
 use crate::Compression;
 
 /// Reads the bytes that an async task sends. It takes a dropped sender for the end of the file, so
@@ -72,7 +72,7 @@ pub fn unreadable(cause: io::Error) -> Error {
 }
 
 /// Copies the input to a temporary file, for the formats whose index is at the end.
-pub fn spool(mut input: impl Read, resources: &Resources) -> Result<File> {
+pub fn spool(mut input: impl Read, resources: &LoadResources) -> Result<File> {
     let mut file = tempfile::tempfile_in(&resources.spool_directory).map_err(spool_error)?;
     io::copy(&mut input, &mut file).map_err(spool_error)?;
     Ok(file)

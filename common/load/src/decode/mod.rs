@@ -1,4 +1,4 @@
-//! Turns the bytes of a file into rows. Every way of loading a file uses this [`Decoder`].
+//! Turns the bytes of a file into rows. Every way of loading a file uses this [`FileDecoder`].
 //!
 //! Each load has a thread that decompresses the file and cuts it into *pieces* of whole rows. A few
 //! pieces at a time are decoded in parallel, straight into Arrow arrays, and their rows are written
@@ -50,7 +50,7 @@ pub use self::input::decompress;
 use self::columnar::{FileProjection, arrow_ipc, parquet_file};
 use self::records::{RecordChunk, RecordSplitter};
 use self::rows::{DecodedBatch, RowMapper};
-use crate::{Dialect, Format, Mapping};
+use crate::{CsvDialect, FileFormat, LoadMapping};
 
 const BODY_PIECES_QUEUED_MAX: usize = 8;
 const PIECES_IN_FLIGHT_MAX: usize = 8;
@@ -68,14 +68,14 @@ pub const READER_FAILED: &str = "The file cannot be read, and is probably damage
 
 /// The temporary directory and the size limit that a node gives its loads.
 #[derive(Clone, Debug)]
-pub struct Resources {
+pub struct LoadResources {
     /// The directory in which a Parquet or Arrow file waits, as an unnamed file, until all of it
     /// has arrived.
     pub spool_directory: PathBuf,
     pub row_bytes_max: usize,
 }
 
-impl Resources {
+impl LoadResources {
     /// `directory` is the node's data directory.
     pub fn new(settings: &Settings, directory: &Path) -> Self {
         Self {
@@ -87,14 +87,14 @@ impl Resources {
 
 /// How a load treats rows that do not fit the table.
 #[derive(Clone, Copy, Debug)]
-pub struct Tolerance {
+pub struct ErrorTolerance {
     /// If false, a value that cannot be converted becomes NULL, and an overlong string is
     /// truncated.
     pub is_strict: bool,
     pub filter_ratio_max: f64,
 }
 
-impl Tolerance {
+impl ErrorTolerance {
     pub const NONE: Self = Self {
         is_strict: true,
         filter_ratio_max: 0.0,
@@ -116,7 +116,7 @@ pub trait RowSink: Send {
 /// How much a load has read so far. A row is *filtered* if it has an error, and *unselected* if
 /// `where` excludes it.
 #[derive(Debug, Default)]
-pub struct Counts {
+pub struct LoadCounts {
     pub bytes: u64,
     pub loaded_rows: u64,
     pub filtered_rows: u64,
@@ -156,10 +156,10 @@ impl fmt::Display for BadRow {
 }
 
 /// Decodes one file.
-pub struct Decoder {
-    format: Format,
+pub struct FileDecoder {
+    format: FileFormat,
     mapper: RowMapper,
-    resources: Resources,
+    resources: LoadResources,
     /// The reading thread stores the count here at the end of the file.
     blank_lines: Arc<AtomicU64>,
 }
@@ -174,20 +174,20 @@ type EmitColumns<'a> = dyn FnMut(RecordBatch, &Arc<FileProjection>) -> Result<()
 /// until they are written.
 type DecodedBatches = BoxStream<'static, Result<(DecodedBatch, Reservation)>>;
 
-impl Decoder {
+impl FileDecoder {
     pub fn new(
-        format: Format,
-        mapping: Mapping,
-        tolerance: Tolerance,
-        resources: Resources,
+        format: FileFormat,
+        mapping: LoadMapping,
+        tolerance: ErrorTolerance,
+        resources: LoadResources,
     ) -> Result<Self> {
         match &format {
-            Format::Csv(csv) => csv.check()?,
-            Format::Json(json) => json::check_paths(json, mapping.fields())?,
-            Format::Parquet | Format::Arrow(_) => {}
+            FileFormat::Csv(csv) => csv.check()?,
+            FileFormat::Json(json) => json::check_paths(json, mapping.fields())?,
+            FileFormat::Parquet | FileFormat::Arrow(_) => {}
         }
         Ok(Self {
-            mapper: RowMapper::new(mapping, tolerance, matches!(format, Format::Csv(_)))?,
+            mapper: RowMapper::new(mapping, tolerance, matches!(format, FileFormat::Csv(_)))?,
             format,
             resources,
             blank_lines: Arc::default(),
@@ -200,7 +200,7 @@ impl Decoder {
         self,
         file: impl Stream<Item = Result<Bytes>> + Unpin,
         sink: &mut impl RowSink,
-        counts: &mut Counts,
+        counts: &mut LoadCounts,
         execution: &Execution,
     ) -> Result<()> {
         let ratio_max = self.mapper.tolerance.filter_ratio_max;
@@ -290,10 +290,10 @@ impl Decoder {
         };
         let (compression, framing, decode): (_, Box<dyn records::Framing>, Arc<Decode>) =
             match &self.format {
-                Format::Parquet => {
+                FileFormat::Parquet => {
                     return parquet_file::read(input, mapping, resources, &mut emit_columns);
                 }
-                Format::Arrow(compression) => {
+                FileFormat::Arrow(compression) => {
                     return arrow_ipc::read(
                         input,
                         *compression,
@@ -302,7 +302,7 @@ impl Decoder {
                         &mut emit_columns,
                     );
                 }
-                Format::Csv(format) => {
+                FileFormat::Csv(format) => {
                     let scanner = csv::CsvScanner::new(format.clone());
                     let checked = mapping.fields().iter().filter(|_| mapping.checks_header);
                     let names = checked.map(|slot| slot.column.name.clone()).collect();
@@ -313,7 +313,7 @@ impl Decoder {
                     let decode = move |chunk: &_, mapper: &_| scanner.decode(chunk, mapper);
                     (format.compression, framing, Arc::new(decode))
                 }
-                Format::Json(format) => {
+                FileFormat::Json(format) => {
                     let framing: Box<dyn records::Framing> = match format.line_delimiter.clone() {
                         None => Box::new(json::ArrayFraming::default()),
                         Some(line_delimiter) => Box::new(json::ObjectFraming::new(line_delimiter)),
@@ -329,7 +329,7 @@ impl Decoder {
             let (this, decode) = (self.clone(), decode.clone());
             emit(Box::new(move || decode(&chunk, &this.mapper)))?;
         }
-        if matches!(&self.format, Format::Csv(csv) if csv.dialect == Dialect::Spreadsheet) {
+        if matches!(&self.format, FileFormat::Csv(csv) if csv.dialect == CsvDialect::Spreadsheet) {
             self.blank_lines
                 .store(records.blank_lines, Ordering::Relaxed);
         }
@@ -341,7 +341,7 @@ impl Decoder {
 async fn write_all(
     mut batches: DecodedBatches,
     sink: &mut impl RowSink,
-    counts: &mut Counts,
+    counts: &mut LoadCounts,
     ratio_max: f64,
 ) -> Result<()> {
     let mut evidence = AmbiguityEvidence::default();
@@ -394,7 +394,7 @@ fn run_in_parallel(
     running.buffered(PIECES_IN_FLIGHT_MAX).boxed()
 }
 
-impl Counts {
+impl LoadCounts {
     fn too_many_filtered(&self) -> Error {
         error!(BadValue, "too many filtered rows: {}", self.bad_rows[0])
     }

@@ -8,19 +8,19 @@ pub use self::json_path::JsonPath;
 pub(crate) use self::json_path::JsonPathStep;
 
 #[derive(Clone, Debug)]
-pub enum Format {
-    Csv(Csv),
-    Json(Json),
+pub enum FileFormat {
+    Csv(CsvFormat),
+    Json(JsonFormat),
     Parquet,
     /// An IPC file, or IPC streams, which may be compressed as a whole.
     Arrow(Option<Compression>),
 }
 
 #[derive(Clone, Debug)]
-pub struct Csv {
-    pub dialect: Dialect,
-    /// Only [`Dialect::Spreadsheet`] uses these.
-    pub conventions: Conventions,
+pub struct CsvFormat {
+    pub dialect: CsvDialect,
+    /// Only [`CsvDialect::Spreadsheet`] uses these.
+    pub conventions: CsvConventions,
     pub separator: Vec<u8>,
     pub line_delimiter: Vec<u8>,
     /// If not empty, a row starts after this, and a line without it is skipped.
@@ -34,11 +34,11 @@ pub struct Csv {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
+pub enum CsvDialect {
     /// `escape` protects only itself and the enclosing byte.
     Plain,
     /// A file from an unknown program and locale. A row of empty fields may be blank, and a value
-    /// with two readings is refused unless the [`Conventions`] choose one.
+    /// with two readings is refused unless the [`CsvConventions`] choose one.
     Spreadsheet,
     /// `escape` protects any byte, and turns some letters into control characters.
     MySql,
@@ -46,7 +46,7 @@ pub enum Dialect {
 
 /// What the user has said about the program that wrote a file. `None` means unknown.
 #[derive(Clone, Debug, Default)]
-pub struct Conventions {
+pub struct CsvConventions {
     /// An unquoted field with this text is NULL.
     pub null_text: Option<Vec<u8>>,
     /// Whether a backslash starts an escape, as in the text that MySQL and PostgreSQL export.
@@ -64,7 +64,7 @@ pub enum DateOrder {
 }
 
 #[derive(Clone, Debug)]
-pub struct Json {
+pub struct JsonFormat {
     /// The bytes that end each object, or `None` if the objects are in an array.
     pub line_delimiter: Option<Vec<u8>>,
     /// One path for each source field. Without paths, fields are found by name.
@@ -94,12 +94,12 @@ impl Compression {
     ];
 }
 
-impl Csv {
+impl CsvFormat {
     /// Returns the default format: tabs between fields, a newline after each row, and no quoting.
-    pub fn new(dialect: Dialect) -> Self {
+    pub fn new(dialect: CsvDialect) -> Self {
         Self {
             dialect,
-            conventions: Conventions::default(),
+            conventions: CsvConventions::default(),
             separator: b"\t".to_vec(),
             line_delimiter: b"\n".to_vec(),
             line_prefix: Vec::new(),

@@ -11,8 +11,8 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use parking_lot::Mutex;
 
-use super::{Service, authorize, marking_denial};
-use crate::{Counts, Need, TableName};
+use super::{StreamLoadService, authorize, marking_denial};
+use crate::{LoadCounts, LoadTableName, RequiredAccess};
 
 pub const PATH: &str = "/api/_load_error_log/{name}";
 const LOGS_MAX: usize = 256;
@@ -23,13 +23,13 @@ pub struct ErrorLogs(Mutex<VecDeque<Arc<ErrorLog>>>);
 
 struct ErrorLog {
     name: String,
-    table: TableName,
+    table: LoadTableName,
     text: String,
 }
 
 impl ErrorLogs {
     /// Stores the load's page and returns its path, or returns `None` if no row was filtered.
-    pub fn keep(&self, table: TableName, counts: &Counts) -> Option<String> {
+    pub fn keep(&self, table: LoadTableName, counts: &LoadCounts) -> Option<String> {
         counts.bad_rows.first()?;
         let mut text: String = counts
             .bad_rows
@@ -56,13 +56,15 @@ impl ErrorLogs {
 }
 
 pub async fn serve(
-    State(service): State<Arc<Service>>,
+    State(service): State<Arc<StreamLoadService>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     Path(name): Path<String>,
     headers: HeaderMap,
 ) -> Response {
     let log = service.error_logs.find(&name);
-    let need = (log.as_ref()).map_or(Need::Login, |log| Need::Load(log.table.clone()));
+    let need = (log.as_ref()).map_or(RequiredAccess::Login, |log| {
+        RequiredAccess::Load(log.table.clone())
+    });
     match (
         authorize(&*service.loader, &headers, peer, &need).await,
         log,

@@ -15,28 +15,33 @@ use axum::http::header::{CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
-use freshet_client::write::Site;
-use freshet_env::http::{CHALLENGE, credentials};
+use freshet_client::write::DelegationContext;
+use freshet_env::http::{BASIC_CHALLENGE, basic_credentials};
 use freshet_types::{Error, ErrorKind, Result};
 
-use crate::{Caller, Loader, Need, Resources};
+use crate::{HttpCaller, LoadResources, Loader, RequiredAccess};
 
 /// Returns the `HOST:PORT` of a backend that should take a load instead of this node.
 pub type Redirect = Box<dyn Fn() -> Option<String> + Send + Sync>;
 
 /// What one node needs in order to take loads.
-pub struct Service {
+pub struct StreamLoadService {
     loader: Arc<dyn Loader>,
-    site: Site,
+    site: DelegationContext,
     redirect: Redirect,
-    resources: Resources,
+    resources: LoadResources,
     /// The scheme of every URL that this node hands out.
     scheme: &'static str,
     error_logs: error_log::ErrorLogs,
 }
 
-impl Service {
-    pub fn new(loader: Arc<dyn Loader>, site: Site, resources: Resources, has_tls: bool) -> Self {
+impl StreamLoadService {
+    pub fn new(
+        loader: Arc<dyn Loader>,
+        site: DelegationContext,
+        resources: LoadResources,
+        has_tls: bool,
+    ) -> Self {
         Self {
             loader,
             site,
@@ -74,10 +79,10 @@ pub async fn authorize(
     loader: &dyn Loader,
     headers: &HeaderMap,
     peer: SocketAddr,
-    need: &Need,
-) -> Result<Caller> {
-    let (user, password) = credentials(headers)?;
-    let caller = Caller {
+    need: &RequiredAccess,
+) -> Result<HttpCaller> {
+    let (user, password) = basic_credentials(headers)?;
+    let caller = HttpCaller {
         user,
         password,
         peer,
@@ -93,7 +98,7 @@ pub fn json_reply(body: &serde_json::Value, failure: Option<&Error>) -> Response
 }
 
 fn marking_denial(failure: Option<&Error>, body: impl IntoResponse) -> Response {
-    let challenge = [(WWW_AUTHENTICATE, CHALLENGE)];
+    let challenge = [(WWW_AUTHENTICATE, BASIC_CHALLENGE)];
     match failure.map(|error| error.kind) {
         Some(ErrorKind::AccessDenied) => {
             (StatusCode::UNAUTHORIZED, challenge, body).into_response()

@@ -9,8 +9,8 @@ use freshet_types::{Result, bail, error};
 
 use crate::format::JsonPath;
 use crate::{
-    Compression, Conventions, Csv, DateOrder, Deletes, Dialect, Format, Json, MappingRequest,
-    Tolerance,
+    Compression, CsvConventions, CsvDialect, CsvFormat, DateOrder, DeleteCondition, ErrorTolerance,
+    FileFormat, JsonFormat, MappingRequest,
 };
 
 pub const TIMEOUT_DEFAULT: Duration = Duration::from_secs(600);
@@ -31,9 +31,9 @@ const UNSUPPORTED: [(&str, Option<&str>); 4] = [
 ];
 
 pub struct LoadOptions {
-    pub format: Format,
+    pub format: FileFormat,
     pub mapping: MappingRequest,
-    pub tolerance: Tolerance,
+    pub tolerance: ErrorTolerance,
     pub timeout: Duration,
     pub is_two_phase: bool,
 }
@@ -63,7 +63,7 @@ impl LoadOptions {
         Ok(Self {
             format: format(headers)?,
             mapping: mapping(headers)?,
-            tolerance: Tolerance {
+            tolerance: ErrorTolerance {
                 is_strict: headers.choice("strict_mode", &FLAGS)?.unwrap_or(true),
                 filter_ratio_max: ratio.unwrap_or(0.0),
             },
@@ -73,7 +73,7 @@ impl LoadOptions {
     }
 }
 
-fn format(headers: LoadHeaders) -> Result<Format> {
+fn format(headers: LoadHeaders) -> Result<FileFormat> {
     let names = ["csv", "csv_with_names", "json", "parquet", "arrow"];
     let name = headers.choice("format", &names.map(|name| (name, name)))?;
     let compression = headers.choice("compress_type", &Compression::NAMES)?;
@@ -85,13 +85,13 @@ fn format(headers: LoadHeaders) -> Result<Format> {
                 "compress_type is for CSV, JSON and Arrow, not for Parquet"
             )
         }
-        "parquet" => Format::Parquet,
-        "arrow" => Format::Arrow(compression),
+        "parquet" => FileFormat::Parquet,
+        "arrow" => FileFormat::Arrow(compression),
         "json" => {
             // The header is validated but has no effect: objects are read by line unless they are
             // in an array.
             headers.flag("read_json_by_line")?;
-            Format::Json(Json {
+            FileFormat::Json(JsonFormat {
                 line_delimiter: (!headers.flag("strip_outer_array")?).then_some(line_delimiter),
                 paths: headers.text("jsonpaths")?.map(json_paths).transpose()?,
                 compression,
@@ -100,7 +100,7 @@ fn format(headers: LoadHeaders) -> Result<Format> {
         name => {
             let (dialect, conventions) = dialect(headers.text("csv_dialect")?.unwrap_or("plain"))?;
             let skip_lines = headers.number("skip_lines", "a count of lines", |_| true)?;
-            Format::Csv(Csv {
+            FileFormat::Csv(CsvFormat {
                 separator: headers.escaped("column_separator").unwrap_or(vec![b'\t']),
                 line_delimiter,
                 enclose: headers.byte("enclose")?,
@@ -109,7 +109,7 @@ fn format(headers: LoadHeaders) -> Result<Format> {
                 has_header: name == "csv_with_names",
                 compression,
                 conventions,
-                ..Csv::new(dialect)
+                ..CsvFormat::new(dialect)
             })
         }
     })
@@ -117,18 +117,18 @@ fn format(headers: LoadHeaders) -> Result<Format> {
 
 /// Reads a name and its parameters, as in `spreadsheet; escapes=backslash`. They share one header
 /// so that a node which does not know a parameter refuses the load.
-fn dialect(text: &str) -> Result<(Dialect, Conventions)> {
+fn dialect(text: &str) -> Result<(CsvDialect, CsvConventions)> {
     let dialects = [
-        ("plain", Dialect::Plain),
-        ("spreadsheet", Dialect::Spreadsheet),
+        ("plain", CsvDialect::Plain),
+        ("spreadsheet", CsvDialect::Spreadsheet),
     ];
     let mut parts = text.split(';').map(str::trim);
     let dialect = choose("csv_dialect", parts.next().unwrap_or_default(), &dialects)?;
-    let mut conventions = Conventions::default();
+    let mut conventions = CsvConventions::default();
     for parameter in parts {
         match parameter
             .split_once('=')
-            .filter(|_| dialect == Dialect::Spreadsheet)
+            .filter(|_| dialect == CsvDialect::Spreadsheet)
         {
             Some(("null-text", text)) => conventions.null_text = Some(unescape(text.as_bytes())),
             Some((name @ "escapes", value)) => {
@@ -185,11 +185,11 @@ fn mapping(headers: LoadHeaders) -> Result<MappingRequest> {
     let text = |name| Ok::<_, freshet_types::Error>(headers.text(name)?.map(str::to_owned));
     let types = ["APPEND", "DELETE", "MERGE"].map(|name| (name, name));
     let deletes = match (headers.choice("merge_type", &types)?, text("delete")?) {
-        (Some("MERGE"), Some(condition)) => Deletes::Where(condition),
+        (Some("MERGE"), Some(condition)) => DeleteCondition::Where(condition),
         (Some("MERGE"), None) => bail!(Invalid, "`merge_type: MERGE` needs the header `delete`"),
         (_, Some(_)) => bail!(Invalid, "The header `delete` needs `merge_type: MERGE`"),
-        (Some("DELETE"), None) => Deletes::All,
-        (_, None) => Deletes::None,
+        (Some("DELETE"), None) => DeleteCondition::All,
+        (_, None) => DeleteCondition::None,
     };
     let modes = [("UPSERT", false), ("UPDATE_FIXED_COLUMNS", true)];
     let mode_is_partial = headers.choice("unique_key_update_mode", &modes)?;

@@ -8,7 +8,7 @@ use freshet_types::WriteId;
 use serde_json::json;
 
 use super::json_reply;
-use crate::{Counts, Refusal};
+use crate::{LoadCounts, LoadFailure};
 
 /// What is known of a load so far.
 pub struct LoadProgress {
@@ -16,7 +16,7 @@ pub struct LoadProgress {
     pub is_two_phase: bool,
     pub started: Instant,
     pub id: Option<WriteId>,
-    pub counts: Counts,
+    pub counts: LoadCounts,
     pub error_url: Option<String>,
 }
 
@@ -27,17 +27,17 @@ impl LoadProgress {
             is_two_phase,
             started: Instant::now(),
             id: None,
-            counts: Counts::default(),
+            counts: LoadCounts::default(),
             error_url: None,
         }
     }
 
-    pub fn reply(&self, outcome: Result<(), Refusal>) -> Response {
+    pub fn reply(&self, outcome: Result<(), LoadFailure>) -> Response {
         let counts = &self.counts;
         let (status, message, loaded_rows) = match &outcome {
             Ok(()) => ("Success", "OK", counts.loaded_rows),
-            Err(Refusal { error, label: None }) => ("Fail", error.message.as_str(), 0),
-            Err(Refusal { error, .. }) => ("Label Already Exists", error.message.as_str(), 0),
+            Err(LoadFailure { error, label: None }) => ("Fail", error.message.as_str(), 0),
+            Err(LoadFailure { error, .. }) => ("Label Already Exists", error.message.as_str(), 0),
         };
         let mut reply = json!({
             "TxnId": self.id.map_or(json!(-1), |id| json!(id.0)),

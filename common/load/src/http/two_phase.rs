@@ -11,8 +11,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::options::LoadHeaders;
-use super::{Service, authorize, json_reply};
-use crate::{Decision, LoadName, Need};
+use super::{StreamLoadService, authorize, json_reply};
+use crate::{LoadName, RequiredAccess, TwoPhaseDecision};
 
 #[derive(Deserialize)]
 pub struct DecisionPath {
@@ -21,14 +21,14 @@ pub struct DecisionPath {
 }
 
 pub async fn serve(
-    State(service): State<Arc<Service>>,
+    State(service): State<Arc<StreamLoadService>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     Path(scope): Path<DecisionPath>,
     headers: HeaderMap,
 ) -> Response {
     let decide = async {
         // The frontend checks the caller again, once it knows the load's table.
-        let caller = authorize(&*service.loader, &headers, peer, &Need::Login).await?;
+        let caller = authorize(&*service.loader, &headers, peer, &RequiredAccess::Login).await?;
         let decision = decision(scope, LoadHeaders(&headers))?;
         let id = service.loader.decide(&caller, &decision).await?;
         let verb = if decision.is_commit {
@@ -47,7 +47,7 @@ pub async fn serve(
     }
 }
 
-fn decision(scope: DecisionPath, headers: LoadHeaders) -> Result<Decision> {
+fn decision(scope: DecisionPath, headers: LoadHeaders) -> Result<TwoPhaseDecision> {
     let operations = [("commit", true), ("abort", false)];
     let Some(is_commit) = headers.choice("txn_operation", &operations)? else {
         bail!(
@@ -61,7 +61,7 @@ fn decision(scope: DecisionPath, headers: LoadHeaders) -> Result<Decision> {
         (None, Some(label)) => LoadName::Label(label.to_owned()),
         (None, None) => bail!(Invalid, "The header `txn_id` or `label` must name the load"),
     };
-    Ok(Decision {
+    Ok(TwoPhaseDecision {
         database: scope.database,
         table: scope.table,
         load,

@@ -19,8 +19,11 @@ use tokio::time::timeout;
 
 use super::options::{LoadHeaders, LoadOptions, TIMEOUT_DEFAULT, check_label};
 use super::reply::LoadProgress;
-use super::{Service, authorize, marking_denial, options};
-use crate::{Caller, Decoder, LoadRequest, Need, Refusal, StagedLoad, TableName, TableSink};
+use super::{StreamLoadService, authorize, marking_denial, options};
+use crate::{
+    FileDecoder, HttpCaller, LoadFailure, LoadRequest, LoadTableName, RequiredAccess, StagedLoad,
+    TableSink,
+};
 
 /// After a failure, a client that sends nothing for this long is taken to be waiting for the reply.
 const DRAIN_PAUSE_MAX: Duration = Duration::from_secs(5);
@@ -28,9 +31,9 @@ const DRAIN_PAUSE_MAX: Duration = Duration::from_secs(5);
 const UNAUTHORIZED_DRAIN_MAX: Duration = Duration::from_secs(10);
 
 pub async fn serve(
-    State(service): State<Arc<Service>>,
+    State(service): State<Arc<StreamLoadService>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
-    Path(table): Path<TableName>,
+    Path(table): Path<LoadTableName>,
     uri: Uri,
     headers: HeaderMap,
     body: Body,
@@ -42,7 +45,7 @@ pub async fn serve(
         awaits_continue: expects.is_some_and(|value| value.eq_ignore_ascii_case(b"100-continue")),
         progress: LoadProgress::new(options::label(LoadHeaders(&headers)), is_two_phase),
     };
-    let need = Need::Load(table.clone());
+    let need = RequiredAccess::Load(table.clone());
     let caller = match authorize(&*service.loader, &headers, peer, &need).await {
         Ok(caller) => caller,
         Err(error) => {
@@ -103,11 +106,11 @@ struct Upload {
 impl Upload {
     async fn load(
         &mut self,
-        service: &Service,
-        caller: Caller,
-        table: TableName,
+        service: &StreamLoadService,
+        caller: HttpCaller,
+        table: LoadTableName,
         headers: &HeaderMap,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), LoadFailure> {
         check_label(&self.progress.label)?;
         let options = LoadOptions::parse(LoadHeaders(headers))?;
         let request = LoadRequest {
@@ -130,17 +133,17 @@ impl Upload {
         let mapping = &request.mapping;
         if mapping.is_partial
             && mapping.refuses_new_keys
-            && plan.commission.shape.new_key_error().is_none()
+            && plan.delegated_write.column_list.new_key_error().is_none()
         {
             // A frontend that has not been upgraded does not know the header, and has ignored it.
             let cause = "partial_update_new_key_behavior: ERROR needs every node to be upgraded";
             return Err(error!(Unsupported, "{cause}").into());
         }
         let resources = service.resources.clone();
-        let decoder = Decoder::new(options.format, plan.mapping, options.tolerance, resources)?;
+        let decoder = FileDecoder::new(options.format, plan.mapping, options.tolerance, resources)?;
         let mut sink = TableSink {
-            writer: plan.commission.open(&service.site, request.id, 0),
-            shape: plan.commission.shape,
+            writer: plan.delegated_write.open(&service.site, request.id, 0),
+            shape: plan.delegated_write.column_list,
         };
 
         self.awaits_continue = false;
@@ -174,8 +177,8 @@ impl Upload {
     /// Builds the reply. After a failure it first reads the rest of the body, because closing a
     /// socket that has unread data resets it, and a client that is still sending would never see
     /// the reply.
-    async fn finish(mut self, outcome: Result<(), Refusal>, drain_max: Duration) -> Response {
-        if let Err(Refusal { error, .. }) = &outcome {
+    async fn finish(mut self, outcome: Result<(), LoadFailure>, drain_max: Duration) -> Response {
+        if let Err(LoadFailure { error, .. }) = &outcome {
             tracing::debug!(label = self.progress.label, "a load failed: {error}");
         }
         if outcome.is_err() && !self.awaits_continue {

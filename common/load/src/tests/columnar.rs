@@ -11,7 +11,7 @@ use parquet::arrow::ArrowWriter;
 use super::*;
 
 /// Returns a Parquet file and an Arrow file that each hold the batch twice.
-pub fn files(batch: &RecordBatch) -> [(Format, Vec<u8>); 2] {
+pub fn files(batch: &RecordBatch) -> [(FileFormat, Vec<u8>); 2] {
     let mut parquet = ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
     let mut arrow = StreamWriter::try_new(Vec::new(), batch.schema_ref()).unwrap();
     for _ in 0..2 {
@@ -20,8 +20,8 @@ pub fn files(batch: &RecordBatch) -> [(Format, Vec<u8>); 2] {
         arrow.write(batch).unwrap();
     }
     [
-        (Format::Parquet, parquet.into_inner().unwrap()),
-        (Format::Arrow(None), arrow.into_inner().unwrap()),
+        (FileFormat::Parquet, parquet.into_inner().unwrap()),
+        (FileFormat::Arrow(None), arrow.into_inner().unwrap()),
     ]
 }
 
@@ -59,14 +59,14 @@ fn columns_are_matched_by_name_and_converted() {
     for (format, file) in files(&sample()) {
         let (rows, _) = decode(
             format.clone(),
-            Tolerance::NONE,
+            ErrorTolerance::NONE,
             &[TYPES, more].concat(),
             &file,
         );
         assert_eq!(rows.unwrap(), expected.repeat(2));
         let cut = &file[..file.len() - 13];
         assert_refused(
-            decode(format, Tolerance::NONE, &TYPES, cut).0,
+            decode(format, ErrorTolerance::NONE, &TYPES, cut).0,
             "The file is not",
         );
     }
@@ -81,9 +81,9 @@ fn a_value_that_does_not_fit_filters_its_row() {
             Arc::new(BinaryArray::from_iter_values([b"x", b"y", b"\xff"])),
         ),
     ];
-    let tolerance = Tolerance {
+    let tolerance = ErrorTolerance {
         filter_ratio_max: 1.0,
-        ..Tolerance::NONE
+        ..ErrorTolerance::NONE
     };
     for (format, file) in files(&RecordBatch::try_from_iter(columns).unwrap()) {
         let (rows, counts) = decode(format, tolerance, &TYPES, &file);
@@ -111,7 +111,7 @@ fn a_map_key_that_is_named_like_an_absent_column_is_refused() {
             ("a", Arc::new(Int64Array::from(vec![1, 2]))),
         ];
         for (format, file) in files(&RecordBatch::try_from_iter(columns).unwrap()) {
-            let (rows, _) = decode(format, Tolerance::NONE, &TYPES, &file);
+            let (rows, _) = decode(format, ErrorTolerance::NONE, &TYPES, &file);
             match key {
                 "b" => assert_refused(rows, "but 'm.b' is"),
                 _ => assert_eq!(rows.unwrap(), ["1|NULL|NULL", "2|NULL|NULL"].repeat(2)),
@@ -129,7 +129,7 @@ fn a_double_that_has_lost_digits_is_no_decimal() {
     let column: ArrayRef = Arc::new(Float64Array::from(vec![1.0, 1.2345678901234568e22]));
     for (format, file) in files(&RecordBatch::try_from_iter([("a", column)]).unwrap()) {
         assert_refused(
-            decode(format, Tolerance::NONE, &[wide], &file).0,
+            decode(format, ErrorTolerance::NONE, &[wide], &file).0,
             "lost digits",
         );
     }
@@ -141,7 +141,7 @@ fn a_file_of_other_columns_or_of_huge_rows_is_refused() {
     for (name, text, error) in [("z", "x", "It has: z"), ("b", &huge, "load_row_bytes_max")] {
         let column: ArrayRef = Arc::new(StringArray::from(vec![text]));
         for (format, file) in files(&RecordBatch::try_from_iter([(name, column)]).unwrap()) {
-            assert_refused(decode(format, Tolerance::NONE, &TYPES, &file).0, error);
+            assert_refused(decode(format, ErrorTolerance::NONE, &TYPES, &file).0, error);
         }
     }
 }

@@ -25,8 +25,8 @@ use super::*;
 const TEXT: ColumnType = ColumnType::String;
 const UUID: &str = "0b9f3c1e-7a52-4d68-9c04-5e6f7a8b9c0d";
 
-fn read(format: Format, types: &[ColumnType], file: &[u8]) -> Result<Vec<String>> {
-    decode(format, Tolerance::NONE, types, file).0
+fn read(format: FileFormat, types: &[ColumnType], file: &[u8]) -> Result<Vec<String>> {
+    decode(format, ErrorTolerance::NONE, types, file).0
 }
 
 /// Loads one row from a file of each format, and returns both outcomes.
@@ -63,7 +63,7 @@ fn sparks_timestamps_keep_far_years() {
     let file =
         bare_parquet::<Int96Type>("int96 a", &[julian_day(5_373_484), julian_day(2_305_448)]);
     let rows = read(
-        Format::Parquet,
+        FileFormat::Parquet,
         &[ColumnType::DateTime { precision: 0 }],
         &file,
     );
@@ -85,7 +85,7 @@ fn a_day_in_sparks_legacy_calendar_is_refused() {
         ));
         writer.write(&batch).unwrap();
         read(
-            Format::Parquet,
+            FileFormat::Parquet,
             &[ColumnType::Date],
             &writer.into_inner().unwrap(),
         )
@@ -99,10 +99,10 @@ fn a_day_in_sparks_legacy_calendar_is_refused() {
 fn a_changed_byte_fails_its_pages_checksum() {
     // The library writes no checksums, so this file is from pyarrow with `write_page_checksum`.
     let file = include_bytes!("checksums.parquet");
-    assert_eq!(read(Format::Parquet, &[TEXT], file).unwrap(), ["Oslo"]);
+    assert_eq!(read(FileFormat::Parquet, &[TEXT], file).unwrap(), ["Oslo"]);
     let mut changed = file.to_vec();
     changed[memchr::memmem::find(file, b"Oslo").unwrap()] = b'A';
-    assert_refused(read(Format::Parquet, &[TEXT], &changed), "checksum");
+    assert_refused(read(FileFormat::Parquet, &[TEXT], &changed), "checksum");
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_uuid_becomes_its_text() {
     let bytes = uuid::Uuid::parse_str(UUID).unwrap().into_bytes();
     let column = "fixed_len_byte_array(16) a (UUID)";
     let file = bare_parquet::<FixedLenByteArrayType>(column, &[bytes.to_vec().into()]);
-    assert_eq!(read(Format::Parquet, &[TEXT], &file).unwrap(), [UUID]);
+    assert_eq!(read(FileFormat::Parquet, &[TEXT], &file).unwrap(), [UUID]);
 
     let values = FixedSizeBinaryArray::try_from_iter([bytes].into_iter()).unwrap();
     let field = Field::new("a", values.data_type().clone(), true);

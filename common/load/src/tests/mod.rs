@@ -18,7 +18,9 @@ use itertools::Itertools;
 
 use crate::decode::RowSink;
 use crate::http::options::{LoadHeaders, LoadOptions};
-use crate::{Counts, Decoder, Format, Mapping, Resources, Slot, Tolerance};
+use crate::{
+    ErrorTolerance, FileDecoder, FileFormat, LoadCounts, LoadMapping, LoadResources, MappingSlot,
+};
 
 const ROW_BYTES_MAX: usize = 4096;
 const PRICE: ColumnType = ColumnType::Decimal {
@@ -67,12 +69,12 @@ fn options(headers: &[(&'static str, &str)]) -> Result<LoadOptions> {
 
 /// Decodes a file that arrives in pieces whose boundaries do not match its rows.
 fn decode(
-    format: Format,
-    tolerance: Tolerance,
+    format: FileFormat,
+    tolerance: ErrorTolerance,
     types: &[ColumnType],
     file: &[u8],
-) -> (Result<Vec<String>>, Counts) {
-    let slot = |(name, column_type): (char, &ColumnType)| Slot {
+) -> (Result<Vec<String>>, LoadCounts) {
+    let slot = |(name, column_type): (char, &ColumnType)| MappingSlot {
         column: Column::new(ColumnId(0), name, *column_type),
         default: None,
         is_stored: true,
@@ -80,7 +82,7 @@ fn decode(
         matters_to_deletes: false,
         expression: None,
     };
-    let mapping = Mapping {
+    let mapping = LoadMapping {
         slots: ('a'..).zip(types).map(slot).collect(),
         filter: None,
         delete_sign: None,
@@ -90,17 +92,17 @@ fn decode(
         now: Default::default(),
         time_zone: "+02:00".into(),
     };
-    let resources = Resources {
+    let resources = LoadResources {
         spool_directory: std::env::temp_dir(),
         row_bytes_max: ROW_BYTES_MAX,
     };
-    let (mut rows, mut counts) = (Collected::default(), Counts::default());
+    let (mut rows, mut counts) = (Collected::default(), LoadCounts::default());
     let pieces = file.chunks(file.len() / 7 + 1);
     let file = stream::iter(pieces.map(|piece| Ok(Bytes::copy_from_slice(piece))));
     let runtime = tokio::runtime::Builder::new_current_thread()
         .build()
         .unwrap();
-    let outcome = Decoder::new(format, mapping, tolerance, resources).and_then(|decoder| {
+    let outcome = FileDecoder::new(format, mapping, tolerance, resources).and_then(|decoder| {
         runtime.block_on(decoder.run(file, &mut rows, &mut counts, &Execution::start()))
     });
     (outcome.map(|()| rows.0), counts)

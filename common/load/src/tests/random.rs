@@ -119,7 +119,7 @@ fn deep_json_is_a_bad_value() {
     );
     let (rows, _) = decode(
         format,
-        Tolerance::NONE,
+        ErrorTolerance::NONE,
         &[ColumnType::Json],
         file.as_bytes(),
     );
@@ -141,7 +141,7 @@ fn a_damaged_file_loads_or_is_refused() {
         };
         let (format, mut file) = files.choose(rng).unwrap().clone();
         damage(rng, &mut file);
-        if let (Err(error), _) = decode(format, Tolerance::NONE, types, &file) {
+        if let (Err(error), _) = decode(format, ErrorTolerance::NONE, types, &file) {
             assert_ne!(error.kind, ErrorKind::Internal, "seed {seed}: {error}");
         }
     });

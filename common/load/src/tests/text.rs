@@ -1,7 +1,7 @@
 use std::io::Write;
 
 use super::*;
-use crate::{Csv, Dialect};
+use crate::{CsvDialect, CsvFormat};
 
 const COMMAS: (&str, &str) = ("column_separator", ",");
 const QUOTES: (&str, &str) = ("enclose", "\"");
@@ -55,14 +55,14 @@ fn markers_may_be_several_bytes_and_leading_lines_are_skipped() {
 
 #[test]
 fn mysql_escapes_anything() {
-    let format = Format::Csv(Csv {
+    let format = FileFormat::Csv(CsvFormat {
         enclose: Some(b'"'),
         escape: Some(b'\\'),
         line_prefix: b">".to_vec(),
-        ..Csv::new(Dialect::MySql)
+        ..CsvFormat::new(CsvDialect::MySql)
     });
     let file = "x>1\ta\\\tb\\\nc\\n\\\\\t\\N\nskipped\n>2\tNULL\t1\n>3\t\"NULL\"\t1\n";
-    let (rows, _) = decode(format, Tolerance::NONE, &TYPES, file.as_bytes());
+    let (rows, _) = decode(format, ErrorTolerance::NONE, &TYPES, file.as_bytes());
     assert_eq!(
         rows.unwrap(),
         ["1|a\tb\nc\n\\|NULL", "2|NULL|1.00", "3|NULL|1.00"]
@@ -107,7 +107,13 @@ fn a_spreadsheets_numbers_are_read_only_if_they_have_one_reading() {
     let double = |separator| {
         let headers = [("column_separator", separator), headers[2]];
         let format = options(&headers).unwrap().format;
-        decode(format, Tolerance::NONE, &[ColumnType::Double], b"1.234").0
+        decode(
+            format,
+            ErrorTolerance::NONE,
+            &[ColumnType::Double],
+            b"1.234",
+        )
+        .0
     };
     assert_eq!(double(",").unwrap(), ["1.234"]);
     assert_refused(double(";"), "is ambiguous");
@@ -115,7 +121,7 @@ fn a_spreadsheets_numbers_are_read_only_if_they_have_one_reading() {
         let format = options(&headers).unwrap().format;
         decode(
             format,
-            Tolerance::NONE,
+            ErrorTolerance::NONE,
             &[ColumnType::Date],
             text.as_bytes(),
         )
@@ -243,7 +249,7 @@ fn a_time_with_a_zone_is_converted_to_the_loads() {
             options(&[]).unwrap().format,
             [ColumnType::DateTime { precision: 1 }],
         );
-        decode(format, Tolerance::NONE, &types, text.as_bytes()).0
+        decode(format, ErrorTolerance::NONE, &types, text.as_bytes()).0
     };
     for text in [
         "2026-03-04T05:06:07.5Z",
@@ -274,7 +280,7 @@ fn a_decimal_comma_casts_doubt_on_a_point_in_any_piece() {
         let file = format!("{first}\n{filler}{last}\n");
         let (rows, _) = decode(
             format,
-            Tolerance::NONE,
+            ErrorTolerance::NONE,
             &[ColumnType::Double],
             file.as_bytes(),
         );

@@ -1,11 +1,11 @@
 //! Converts the requests that stage, scan, check and count to and from protobuf.
 
 use freshet_api::backend::{
-    Census, ChangeMode, Check, Condition, Count, Scan, ScanColumn, Source, StagePart, Tally, Write,
-    WriteKind,
+    ChangeMode, CheckCondition, CheckRequest, FragmentChecksum, RecordCountRequest, RecordCounts,
+    ScanColumn, ScanRequest, ScanSource, StageMessage, WriteHeader, WriteKind,
 };
 use freshet_proto as proto;
-use freshet_types::{ColumnId, Result, TabletId, Tso, Window, WriteId, bail};
+use freshet_types::{ColumnId, Result, TabletId, Tso, TsoRange, WriteId, bail};
 use proto::check_request::Condition as ConditionMessage;
 use proto::scan_column::Kind as ColumnKind;
 use proto::scan_request::Source as SourceMessage;
@@ -16,7 +16,7 @@ use crate::encoding::{
     decode, decode_batch, decode_writes, encode, encode_batch, encode_writes, required,
 };
 
-pub fn encode_header(write: &Write) -> proto::StageRequest {
+pub fn encode_header(write: &WriteHeader) -> proto::StageRequest {
     let (kind, given) = match &write.kind {
         WriteKind::Rows => (Kind::Rows, Vec::new()),
         WriteKind::Partial { given } => (Kind::Partial, given.iter().map(|id| id.0).collect()),
@@ -34,7 +34,7 @@ pub fn encode_header(write: &Write) -> proto::StageRequest {
     }
 }
 
-pub fn decode_header(message: proto::StageRequest) -> Result<Write> {
+pub fn decode_header(message: proto::StageRequest) -> Result<WriteHeader> {
     let Some(Part::Header(header)) = message.part else {
         bail!(Invalid, "a staged write must start with its header");
     };
@@ -45,7 +45,7 @@ pub fn decode_header(message: proto::StageRequest) -> Result<Write> {
         },
         Kind::Removal => WriteKind::Removal,
     };
-    Ok(Write {
+    Ok(WriteHeader {
         id: WriteId(header.id),
         deadline: Tso(header.deadline),
         schema: decode(&header.schema)?,
@@ -53,18 +53,19 @@ pub fn decode_header(message: proto::StageRequest) -> Result<Write> {
     })
 }
 
-pub fn encode_stage_message(part: StagePart) -> proto::StageRequest {
+pub fn encode_stage_message(part: StageMessage) -> proto::StageRequest {
     let part = match part {
-        StagePart::Rows { tablet, batch } => Part::Rows(proto::TabletRows {
+        StageMessage::Rows { tablet, batch } => Part::Rows(proto::TabletRows {
             tablet: tablet.0,
             batch: Some(encode_batch(&batch)),
         }),
-        StagePart::Seal(checksums) => {
-            let encode = |(tablet, sent): (TabletId, Tally)| proto::seal::FragmentChecksum {
-                tablet: tablet.0,
-                rows: sent.rows,
-                checksum: sent.checksum,
-            };
+        StageMessage::Seal(checksums) => {
+            let encode =
+                |(tablet, sent): (TabletId, FragmentChecksum)| proto::seal::FragmentChecksum {
+                    tablet: tablet.0,
+                    rows: sent.rows,
+                    checksum: sent.checksum,
+                };
             Part::Seal(proto::Seal {
                 checksums: checksums.into_iter().map(encode).collect(),
             })
@@ -73,40 +74,42 @@ pub fn encode_stage_message(part: StagePart) -> proto::StageRequest {
     proto::StageRequest { part: Some(part) }
 }
 
-pub fn decode_stage_message(message: proto::StageRequest) -> Result<StagePart> {
+pub fn decode_stage_message(message: proto::StageRequest) -> Result<StageMessage> {
     Ok(match required(message.part)? {
         Part::Header(_) => bail!(Invalid, "a staged write has two headers"),
-        Part::Rows(rows) => StagePart::Rows {
+        Part::Rows(rows) => StageMessage::Rows {
             tablet: TabletId(rows.tablet),
             batch: decode_batch(required(rows.batch)?)?,
         },
         Part::Seal(seal) => {
             let decode = |sent: proto::seal::FragmentChecksum| {
                 let (rows, checksum) = (sent.rows, sent.checksum);
-                (TabletId(sent.tablet), Tally { rows, checksum })
+                (TabletId(sent.tablet), FragmentChecksum { rows, checksum })
             };
-            StagePart::Seal(seal.checksums.into_iter().map(decode).collect())
+            StageMessage::Seal(seal.checksums.into_iter().map(decode).collect())
         }
     })
 }
 
-pub fn encode_scan(scan: &Scan) -> proto::ScanRequest {
-    let tso_range = |range: &Window| proto::TsoRange {
+pub fn encode_scan(scan: &ScanRequest) -> proto::ScanRequest {
+    let tso_range = |range: &TsoRange| proto::TsoRange {
         after: range.after.0,
         through: range.through.0,
     };
     let source = match &scan.source {
-        Source::Rows { staged } => SourceMessage::Rows(proto::Writes {
+        ScanSource::Rows { staged } => SourceMessage::Rows(proto::Writes {
             ids: encode_writes(staged),
         }),
-        Source::RowsAt(tso) => SourceMessage::RowsAt(tso.0),
-        Source::Records(range) => SourceMessage::Records(tso_range(range)),
-        Source::Changes(range, ChangeMode::AppendOnly) => {
+        ScanSource::RowsAt(tso) => SourceMessage::RowsAt(tso.0),
+        ScanSource::Records(range) => SourceMessage::Records(tso_range(range)),
+        ScanSource::Changes(range, ChangeMode::AppendOnly) => {
             SourceMessage::AppendOnly(tso_range(range))
         }
-        Source::Changes(range, ChangeMode::MinDelta) => SourceMessage::MinDelta(tso_range(range)),
-        Source::Changes(range, ChangeMode::Detail) => SourceMessage::Detail(tso_range(range)),
-        Source::Deletes(range) => SourceMessage::Deletes(tso_range(range)),
+        ScanSource::Changes(range, ChangeMode::MinDelta) => {
+            SourceMessage::MinDelta(tso_range(range))
+        }
+        ScanSource::Changes(range, ChangeMode::Detail) => SourceMessage::Detail(tso_range(range)),
+        ScanSource::Deletes(range) => SourceMessage::Deletes(tso_range(range)),
     };
     let columns = scan.columns.iter().map(|column| {
         let (kind, id) = match column {
@@ -131,23 +134,25 @@ pub fn encode_scan(scan: &Scan) -> proto::ScanRequest {
     }
 }
 
-pub fn decode_scan(message: proto::ScanRequest) -> Result<Scan> {
-    let tso_range = |range: proto::TsoRange| Window {
+pub fn decode_scan(message: proto::ScanRequest) -> Result<ScanRequest> {
+    let tso_range = |range: proto::TsoRange| TsoRange {
         after: Tso(range.after),
         through: Tso(range.through),
     };
     let source = match required(message.source)? {
-        SourceMessage::Rows(staged) => Source::Rows {
+        SourceMessage::Rows(staged) => ScanSource::Rows {
             staged: decode_writes(staged.ids),
         },
-        SourceMessage::RowsAt(tso) => Source::RowsAt(Tso(tso)),
-        SourceMessage::Records(range) => Source::Records(tso_range(range)),
+        SourceMessage::RowsAt(tso) => ScanSource::RowsAt(Tso(tso)),
+        SourceMessage::Records(range) => ScanSource::Records(tso_range(range)),
         SourceMessage::AppendOnly(range) => {
-            Source::Changes(tso_range(range), ChangeMode::AppendOnly)
+            ScanSource::Changes(tso_range(range), ChangeMode::AppendOnly)
         }
-        SourceMessage::MinDelta(range) => Source::Changes(tso_range(range), ChangeMode::MinDelta),
-        SourceMessage::Detail(range) => Source::Changes(tso_range(range), ChangeMode::Detail),
-        SourceMessage::Deletes(range) => Source::Deletes(tso_range(range)),
+        SourceMessage::MinDelta(range) => {
+            ScanSource::Changes(tso_range(range), ChangeMode::MinDelta)
+        }
+        SourceMessage::Detail(range) => ScanSource::Changes(tso_range(range), ChangeMode::Detail),
+        SourceMessage::Deletes(range) => ScanSource::Deletes(tso_range(range)),
     };
     let columns = message.columns.iter().map(|column| {
         Ok(match required(ColumnKind::try_from(column.kind).ok())? {
@@ -158,7 +163,7 @@ pub fn decode_scan(message: proto::ScanRequest) -> Result<Scan> {
             ColumnKind::Lsn => ScanColumn::Lsn,
         })
     });
-    Ok(Scan {
+    Ok(ScanRequest {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
         schema: decode(&message.schema)?,
@@ -168,10 +173,10 @@ pub fn decode_scan(message: proto::ScanRequest) -> Result<Scan> {
     })
 }
 
-pub fn encode_check(check: &Check) -> proto::CheckRequest {
+pub fn encode_check(check: &CheckRequest) -> proto::CheckRequest {
     let condition = match &check.condition {
-        Condition::UnchangedSince(version) => ConditionMessage::UnchangedSince(version.0),
-        Condition::KeysLive { earlier } => ConditionMessage::KeysLive(proto::Writes {
+        CheckCondition::UnchangedSince(version) => ConditionMessage::UnchangedSince(version.0),
+        CheckCondition::KeysLive { earlier } => ConditionMessage::KeysLive(proto::Writes {
             ids: encode_writes(earlier),
         }),
     };
@@ -184,14 +189,14 @@ pub fn encode_check(check: &Check) -> proto::CheckRequest {
     }
 }
 
-pub fn decode_check(message: proto::CheckRequest) -> Result<Check> {
+pub fn decode_check(message: proto::CheckRequest) -> Result<CheckRequest> {
     let condition = match required(message.condition)? {
-        ConditionMessage::UnchangedSince(version) => Condition::UnchangedSince(Tso(version)),
-        ConditionMessage::KeysLive(earlier) => Condition::KeysLive {
+        ConditionMessage::UnchangedSince(version) => CheckCondition::UnchangedSince(Tso(version)),
+        ConditionMessage::KeysLive(earlier) => CheckCondition::KeysLive {
             earlier: decode_writes(earlier.ids),
         },
     };
-    Ok(Check {
+    Ok(CheckRequest {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
         schema: decode(&message.schema)?,
@@ -200,7 +205,7 @@ pub fn decode_check(message: proto::CheckRequest) -> Result<Check> {
     })
 }
 
-pub fn encode_count_request(count: Count) -> proto::CountRequest {
+pub fn encode_count_request(count: RecordCountRequest) -> proto::CountRequest {
     proto::CountRequest {
         tablet: count.tablet.0,
         version: count.version.0,
@@ -209,8 +214,8 @@ pub fn encode_count_request(count: Count) -> proto::CountRequest {
     }
 }
 
-pub fn decode_count_request(message: proto::CountRequest) -> Count {
-    Count {
+pub fn decode_count_request(message: proto::CountRequest) -> RecordCountRequest {
+    RecordCountRequest {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
         after: Tso(message.after),
@@ -218,18 +223,18 @@ pub fn decode_count_request(message: proto::CountRequest) -> Count {
     }
 }
 
-pub fn encode_record_counts(counts: Census) -> proto::CountReply {
+pub fn encode_record_counts(counts: RecordCounts) -> proto::CountReply {
     let size = |(Tso(tso), records)| proto::CommitSize { tso, records };
     proto::CountReply {
         records: counts.records,
-        first: counts.first.into_iter().map(size).collect(),
+        first: counts.first_commits.into_iter().map(size).collect(),
     }
 }
 
-pub fn decode_record_counts(message: proto::CountReply) -> Census {
+pub fn decode_record_counts(message: proto::CountReply) -> RecordCounts {
     let first = message.first.into_iter();
-    Census {
+    RecordCounts {
         records: message.records,
-        first: first.map(|size| (Tso(size.tso), size.records)).collect(),
+        first_commits: first.map(|size| (Tso(size.tso), size.records)).collect(),
     }
 }

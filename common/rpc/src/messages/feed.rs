@@ -1,7 +1,7 @@
 //! Converts the commit feed and tablets' locations to and from protobuf.
 
 use freshet_api::frontend::{
-    BackendAddress, FeedBatch, FeedEntry, Holding, Location, TabletCommit,
+    BackendAddress, FeedBatch, FeedEntry, TabletCommit, TabletLocation, WritePresence,
 };
 use freshet_proto as proto;
 use freshet_types::{BackendId, Result, TabletId, Tso, error};
@@ -23,10 +23,10 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         writes: encode_writes(&commit.writes),
         tombstones_expired: commit.tombstones_expired.map(|tso| tso.0),
         keeps_before_images: commit.keeps_before_images,
-        presence: i32::from(match commit.holding {
-            Holding::All => PresenceMessage::All,
-            Holding::Here => PresenceMessage::Here,
-            Holding::Elsewhere => PresenceMessage::Elsewhere,
+        presence: i32::from(match commit.presence {
+            WritePresence::All => PresenceMessage::All,
+            WritePresence::Here => PresenceMessage::Here,
+            WritePresence::Elsewhere => PresenceMessage::Elsewhere,
         }),
     };
     let schema = |(schema, tablets): &(_, Vec<_>)| proto::SharedSchema {
@@ -38,7 +38,7 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         commits: entry.commits.iter().map(commit).collect(),
         schemas: entry.schemas.iter().map(schema).collect(),
         required: entry.required.iter().map(version).collect(),
-        purged: entry.cleaned.iter().map(version).collect(),
+        purged: entry.purged.iter().map(version).collect(),
         dropped: ids(&entry.dropped),
         kept: entry
             .kept
@@ -62,10 +62,10 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
             writes: decode_writes(commit.writes),
             tombstones_expired: commit.tombstones_expired.map(Tso),
             keeps_before_images: commit.keeps_before_images,
-            holding: match required(PresenceMessage::try_from(commit.presence).ok())? {
-                PresenceMessage::All => Holding::All,
-                PresenceMessage::Here => Holding::Here,
-                PresenceMessage::Elsewhere => Holding::Elsewhere,
+            presence: match required(PresenceMessage::try_from(commit.presence).ok())? {
+                PresenceMessage::All => WritePresence::All,
+                PresenceMessage::Here => WritePresence::Here,
+                PresenceMessage::Elsewhere => WritePresence::Elsewhere,
             },
         })
     };
@@ -84,7 +84,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
                 .map(schema)
                 .collect::<Result<_>>()?,
             required: entry.required.into_iter().map(version).collect(),
-            cleaned: entry.purged.into_iter().map(version).collect(),
+            purged: entry.purged.into_iter().map(version).collect(),
             dropped: ids(entry.dropped),
             kept: entry.kept.map(|kept| ids(kept.ids)),
         })
@@ -99,7 +99,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
     })
 }
 
-pub fn encode_location(location: Option<Location>) -> proto::LocateTabletReply {
+pub fn encode_location(location: Option<TabletLocation>) -> proto::LocateTabletReply {
     let host = |(backend, address): (BackendId, BackendAddress)| ReplicaHost {
         backend: backend.0,
         host: address.host,
@@ -112,14 +112,14 @@ pub fn encode_location(location: Option<Location>) -> proto::LocateTabletReply {
     })
 }
 
-pub fn decode_location(message: proto::LocateTabletReply) -> Result<Option<Location>> {
+pub fn decode_location(message: proto::LocateTabletReply) -> Result<Option<TabletLocation>> {
     let host = |replica: ReplicaHost| {
         let address = decode_address(replica.host, replica.rpc_port, replica.http_port)?;
         Ok((BackendId(replica.backend), address))
     };
     let backends = message.backends.into_iter().map(host);
     let backends = backends.collect::<Result<_>>()?;
-    Ok(message.version.map(|version| Location {
+    Ok(message.version.map(|version| TabletLocation {
         version: Tso(version),
         backends,
     }))

@@ -1,7 +1,8 @@
 //! Converts fetches, replica reports and replica checksums to and from protobuf.
 
 use freshet_api::backend::{
-    Audit, Cut, Digest, Health, Lack, PreparedShare, ReplicaReport, Report, Sum,
+    BackendReport, ChecksumRequest, CountAndHash, MissingData, PreparedFragment, ReplicaChecksum,
+    ReplicaHealth, ReplicaReport, TabletSnapshot,
 };
 use freshet_proto as proto;
 use freshet_types::{Error, ErrorKind, Result, TabletId, Tso, WriteId};
@@ -9,16 +10,16 @@ use proto::fetch_request::Missing as MissingMessage;
 
 use crate::encoding::{decode, decode_writes, encode, encode_writes, required};
 
-pub fn encode_fetch(tablet: TabletId, missing: &Lack) -> proto::FetchRequest {
+pub fn encode_fetch(tablet: TabletId, missing: &MissingData) -> proto::FetchRequest {
     let missing = match missing {
-        Lack::Writes(writes) => MissingMessage::Writes(proto::Writes {
+        MissingData::Writes(writes) => MissingMessage::Writes(proto::Writes {
             ids: encode_writes(writes),
         }),
-        Lack::Version(version) => MissingMessage::Version(version.0),
-        Lack::Cut(snapshot) => MissingMessage::Snapshot(proto::TabletSnapshot {
+        MissingData::Version(version) => MissingMessage::Version(version.0),
+        MissingData::Snapshot(snapshot) => MissingMessage::Snapshot(proto::TabletSnapshot {
             version: snapshot.version.0,
             schema: encode(&snapshot.schema),
-            purged: snapshot.cleaned.0,
+            purged: snapshot.purged.0,
         }),
     };
     proto::FetchRequest {
@@ -27,21 +28,21 @@ pub fn encode_fetch(tablet: TabletId, missing: &Lack) -> proto::FetchRequest {
     }
 }
 
-pub fn decode_fetch(message: proto::FetchRequest) -> Result<(TabletId, Lack)> {
+pub fn decode_fetch(message: proto::FetchRequest) -> Result<(TabletId, MissingData)> {
     let missing = match required(message.missing)? {
-        MissingMessage::Writes(writes) => Lack::Writes(decode_writes(writes.ids)),
-        MissingMessage::Version(version) => Lack::Version(Tso(version)),
-        MissingMessage::Snapshot(snapshot) => Lack::Cut(Cut {
+        MissingMessage::Writes(writes) => MissingData::Writes(decode_writes(writes.ids)),
+        MissingMessage::Version(version) => MissingData::Version(Tso(version)),
+        MissingMessage::Snapshot(snapshot) => MissingData::Snapshot(TabletSnapshot {
             version: Tso(snapshot.version),
             schema: decode(&snapshot.schema)?,
-            cleaned: Tso(snapshot.purged),
+            purged: Tso(snapshot.purged),
         }),
     };
     Ok((TabletId(message.tablet), missing))
 }
 
-pub fn encode_prepared(fragments: Vec<PreparedShare>) -> proto::PreparedFragments {
-    let fragment = |fragment: PreparedShare| proto::prepared_fragments::Fragment {
+pub fn encode_prepared(fragments: Vec<PreparedFragment>) -> proto::PreparedFragments {
+    let fragment = |fragment: PreparedFragment| proto::prepared_fragments::Fragment {
         write: fragment.write.0,
         tablet: fragment.tablet.0,
         deadline: fragment.deadline.0,
@@ -50,8 +51,8 @@ pub fn encode_prepared(fragments: Vec<PreparedShare>) -> proto::PreparedFragment
     proto::PreparedFragments { fragments }
 }
 
-pub fn decode_prepared(message: proto::PreparedFragments) -> Vec<PreparedShare> {
-    let fragment = |fragment: proto::prepared_fragments::Fragment| PreparedShare {
+pub fn decode_prepared(message: proto::PreparedFragments) -> Vec<PreparedFragment> {
+    let fragment = |fragment: proto::prepared_fragments::Fragment| PreparedFragment {
         write: WriteId(fragment.write),
         tablet: TabletId(fragment.tablet),
         deadline: Tso(fragment.deadline),
@@ -59,13 +60,13 @@ pub fn decode_prepared(message: proto::PreparedFragments) -> Vec<PreparedShare> 
     message.fragments.into_iter().map(fragment).collect()
 }
 
-pub fn encode_report(report: Report) -> proto::ReportReply {
+pub fn encode_report(report: BackendReport) -> proto::ReportReply {
     let replica = |replica: ReplicaReport| proto::ReplicaReport {
         tablet: replica.tablet.0,
-        is_behind: replica.health == Health::Behind,
+        is_behind: replica.health == ReplicaHealth::Behind,
         damage: match replica.health {
-            Health::Damaged(cause) => Some(cause.message),
-            Health::Sound | Health::Behind => None,
+            ReplicaHealth::Damaged(cause) => Some(cause.message),
+            ReplicaHealth::Healthy | ReplicaHealth::Behind => None,
         },
         version: replica.version.0,
         saved_version: replica.saved_version.0,
@@ -80,13 +81,13 @@ pub fn encode_report(report: Report) -> proto::ReportReply {
     }
 }
 
-pub fn decode_report(message: proto::ReportReply) -> Report {
+pub fn decode_report(message: proto::ReportReply) -> BackendReport {
     let replica = |replica: proto::ReplicaReport| ReplicaReport {
         tablet: TabletId(replica.tablet),
         health: match replica.damage {
-            Some(message) => Health::Damaged(Error::new(ErrorKind::Damaged, message)),
-            None if replica.is_behind => Health::Behind,
-            None => Health::Sound,
+            Some(message) => ReplicaHealth::Damaged(Error::new(ErrorKind::Damaged, message)),
+            None if replica.is_behind => ReplicaHealth::Behind,
+            None => ReplicaHealth::Healthy,
         },
         version: Tso(replica.version),
         saved_version: Tso(replica.saved_version),
@@ -95,13 +96,13 @@ pub fn decode_report(message: proto::ReportReply) -> Report {
         bytes: replica.bytes,
         binlog_bytes: replica.binlog_bytes,
     };
-    Report {
+    BackendReport {
         is_full: message.is_full,
         replicas: message.replicas.into_iter().map(replica).collect(),
     }
 }
 
-pub fn encode_checksum_request(request: &Audit) -> proto::ChecksumRequest {
+pub fn encode_checksum_request(request: &ChecksumRequest) -> proto::ChecksumRequest {
     proto::ChecksumRequest {
         tablet: request.tablet.0,
         version: request.version.0,
@@ -110,8 +111,8 @@ pub fn encode_checksum_request(request: &Audit) -> proto::ChecksumRequest {
     }
 }
 
-pub fn decode_checksum_request(message: proto::ChecksumRequest) -> Result<Audit> {
-    Ok(Audit {
+pub fn decode_checksum_request(message: proto::ChecksumRequest) -> Result<ChecksumRequest> {
+    Ok(ChecksumRequest {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
         schema: decode(&message.schema)?,
@@ -119,7 +120,9 @@ pub fn decode_checksum_request(message: proto::ChecksumRequest) -> Result<Audit>
     })
 }
 
-pub fn encode_checksum(Digest { rows, records }: Digest) -> proto::ReplicaChecksum {
+pub fn encode_checksum(
+    ReplicaChecksum { rows, records }: ReplicaChecksum,
+) -> proto::ReplicaChecksum {
     proto::ReplicaChecksum {
         rows: rows.count,
         rows_hash: rows.hash,
@@ -128,9 +131,9 @@ pub fn encode_checksum(Digest { rows, records }: Digest) -> proto::ReplicaChecks
     }
 }
 
-pub fn decode_checksum(message: proto::ReplicaChecksum) -> Digest {
-    let sum = |count, hash| Sum { count, hash };
-    Digest {
+pub fn decode_checksum(message: proto::ReplicaChecksum) -> ReplicaChecksum {
+    let sum = |count, hash| CountAndHash { count, hash };
+    ReplicaChecksum {
         rows: sum(message.rows, message.rows_hash),
         records: sum(message.records, message.records_hash),
     }

@@ -13,7 +13,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{ArrowPrimitiveType, DataType, i256};
 
 use super::text::SECONDS_PER_DAY;
-use super::{Misfit, json, parse};
+use super::{ConversionError, json, parse};
 use crate::schema::{ColumnType, STRING_BYTES_MAX};
 
 /// The dates from 0000-01-01 to 9999-12-31, as days since 1970.
@@ -89,7 +89,7 @@ impl ColumnBuilder {
     }
 
     /// Parses `text` and appends its value. On an error, nothing is appended.
-    pub fn push_text(&mut self, text: &str) -> Result<(), Misfit> {
+    pub fn push_text(&mut self, text: &str) -> Result<(), ConversionError> {
         match &mut self.0 {
             TypedBuilder::Boolean(values) => values.append_value(parse_boolean(text)?),
             TypedBuilder::TinyInt(values) => values.append_value(parse_exact(text, 0)?),
@@ -108,29 +108,33 @@ impl ColumnBuilder {
             } => {
                 let value: i128 = parse_exact(text, *scale)?;
                 if value.unsigned_abs() >= *bound {
-                    return Err(Misfit::OutOfRange);
+                    return Err(ConversionError::OutOfRange);
                 }
                 values.append_value(value);
             }
-            TypedBuilder::Date(values) => {
-                values.append_value(parse::date(text).ok_or(Misfit::BadTime)?.to_epoch_days())
-            }
+            TypedBuilder::Date(values) => values.append_value(
+                parse::date(text)
+                    .ok_or(ConversionError::BadTime)?
+                    .to_epoch_days(),
+            ),
             TypedBuilder::DateTime { ticks, precision } => {
-                let moment = parse::datetime(text).ok_or(Misfit::BadTime)?.and_utc();
+                let moment = parse::datetime(text)
+                    .ok_or(ConversionError::BadTime)?
+                    .and_utc();
                 let rounded = round_to_ticks(
                     moment.timestamp(),
                     moment.timestamp_subsec_nanos(),
                     *precision,
                 );
-                ticks.append_value(rounded.ok_or(Misfit::OutOfRange)?);
+                ticks.append_value(rounded.ok_or(ConversionError::OutOfRange)?);
             }
             TypedBuilder::Text { values, bytes_max } => {
                 values.append_value(check_length(text, *bytes_max)?)
             }
             TypedBuilder::Json(values) => {
                 let bytes_max = STRING_BYTES_MAX as usize;
-                let normal =
-                    json::normalize(check_length(text, bytes_max)?).ok_or(Misfit::BadJson)?;
+                let normal = json::normalize(check_length(text, bytes_max)?)
+                    .ok_or(ConversionError::BadJson)?;
                 values.append_value(check_length(&normal, bytes_max)?);
             }
         }
@@ -196,43 +200,43 @@ pub(super) fn round_to_ticks(seconds: i64, nanoseconds: u32, precision: u8) -> O
     DAYS.contains(&day).then_some(ticks)
 }
 
-fn parse_boolean(text: &str) -> Result<bool, Misfit> {
+fn parse_boolean(text: &str) -> Result<bool, ConversionError> {
     match text.trim_ascii() {
         word if word == "1" || word.eq_ignore_ascii_case("true") => Ok(true),
         word if word == "0" || word.eq_ignore_ascii_case("false") => Ok(false),
         number => match parse_float::<f64>(number)? {
             1.0 => Ok(true),
             0.0 => Ok(false),
-            _ => Err(Misfit::OutOfRange),
+            _ => Err(ConversionError::OutOfRange),
         },
     }
 }
 
 #[inline]
-fn parse_exact<T: TryFrom<i128>>(text: &str, scale: u8) -> Result<T, Misfit> {
+fn parse_exact<T: TryFrom<i128>>(text: &str, scale: u8) -> Result<T, ConversionError> {
     let value = match parse::short_decimal(text, scale) {
         Some(value) => value.into(),
         None => parse::scaled(text, scale.into())?
             .to_i128()
-            .ok_or(Misfit::OutOfRange)?,
+            .ok_or(ConversionError::OutOfRange)?,
     };
-    T::try_from(value).map_err(|_| Misfit::OutOfRange)
+    T::try_from(value).map_err(|_| ConversionError::OutOfRange)
 }
 
-fn parse_float<T: FromStr + Into<f64> + Copy>(text: &str) -> Result<T, Misfit> {
+fn parse_float<T: FromStr + Into<f64> + Copy>(text: &str) -> Result<T, ConversionError> {
     match text.trim_ascii().parse::<T>() {
         Ok(value) if value.into().is_finite() => Ok(value),
         // Rust also reads the words `inf` and `nan`, which are not numbers in SQL.
-        Ok(_) if text.bytes().any(|byte| byte.is_ascii_digit()) => Err(Misfit::OutOfRange),
-        _ => Err(Misfit::BadValue),
+        Ok(_) if text.bytes().any(|byte| byte.is_ascii_digit()) => Err(ConversionError::OutOfRange),
+        _ => Err(ConversionError::BadValue),
     }
 }
 
 #[inline]
-fn check_length(text: &str, bytes_max: usize) -> Result<&str, Misfit> {
+fn check_length(text: &str, bytes_max: usize) -> Result<&str, ConversionError> {
     if text.len() <= bytes_max {
         Ok(text)
     } else {
-        Err(Misfit::TooLong)
+        Err(ConversionError::TooLong)
     }
 }

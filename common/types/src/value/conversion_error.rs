@@ -8,7 +8,7 @@ const QUOTED_CHARS_MAX: usize = 64;
 /// The reason that a value does not fit its type. It holds no message, so it is cheap to return for
 /// each value. [`Self::error`] builds the full [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Misfit {
+pub enum ConversionError {
     BadValue,
     BadTime,
     BadJson,
@@ -17,7 +17,7 @@ pub enum Misfit {
     NullValue,
 }
 
-impl Misfit {
+impl ConversionError {
     /// The error for `text` in `column`.
     pub fn error(self, column: &Column, text: &str) -> Error {
         let target = format!("column '{}' ({})", column.name, column.column_type);

@@ -14,7 +14,7 @@ mod tests;
 mod text;
 
 pub use builder::ColumnBuilder;
-pub use conversion_error::{Misfit, quoted};
+pub use conversion_error::{ConversionError, quoted};
 pub use convert::{convert, repeat};
-pub use parameter::Parameter;
+pub use parameter::ParameterValue;
 pub use text::{TextFormatter, to_text, write_float};

@@ -1,7 +1,7 @@
 //! What a client binds to a `?` of a prepared statement.
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Parameter {
+pub enum ParameterValue {
     Null,
     /// A number, spelled as a literal of its type: `-12`, `1.50`, or `1.5e0` for a DOUBLE.
     Number(String),

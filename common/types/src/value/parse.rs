@@ -3,7 +3,7 @@
 use arrow::datatypes::i256;
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
 
-use super::Misfit;
+use super::ConversionError;
 
 /// Reads any text that [`datetime`] accepts, and returns its date.
 #[inline]
@@ -54,14 +54,14 @@ pub fn decimal(text: &str, scale: impl Into<i32>) -> Option<i256> {
 }
 
 /// Like [`decimal`], but its error tells a malformed number from one that is too large.
-pub(super) fn scaled(text: &str, scale: i32) -> Result<i256, Misfit> {
+pub(super) fn scaled(text: &str, scale: i32) -> Result<i256, ConversionError> {
     let mut cursor = TextCursor(text.as_bytes().trim_ascii());
     let negative = cursor.one_of(b"+-") == Some(b'-');
     let whole = cursor.digits();
     let fraction = cursor.fraction();
-    let exponent = cursor.exponent().ok_or(Misfit::BadValue)?;
+    let exponent = cursor.exponent().ok_or(ConversionError::BadValue)?;
     if !cursor.0.is_empty() || whole.len() + fraction.len() == 0 {
-        return Err(Misfit::BadValue);
+        return Err(ConversionError::BadValue);
     }
 
     let mut digits = whole.iter().chain(fraction).map(|digit| digit - b'0');
@@ -76,10 +76,12 @@ pub(super) fn scaled(text: &str, scale: i32) -> Result<i256, Misfit> {
         let shifted = value.checked_mul(i256::from(10));
         value = shifted
             .and_then(|value| value.checked_add(digit))
-            .ok_or(Misfit::OutOfRange)?;
+            .ok_or(ConversionError::OutOfRange)?;
     }
     if digits.next().is_some_and(|digit| digit >= 5) {
-        value = value.checked_add(i256::ONE).ok_or(Misfit::OutOfRange)?;
+        value = value
+            .checked_add(i256::ONE)
+            .ok_or(ConversionError::OutOfRange)?;
     }
     Ok(if negative {
         value.wrapping_neg()

@@ -20,7 +20,7 @@ fn column(column_type: ColumnType) -> Column {
 }
 
 /// Stores `text` and shows it again.
-fn stored(column_type: ColumnType, text: &str) -> Result<std::string::String, Misfit> {
+fn stored(column_type: ColumnType, text: &str) -> Result<std::string::String, ConversionError> {
     let mut builder = ColumnBuilder::new(column_type, 1);
     let pushed = builder.push_text(text);
     let array = builder.finish();
@@ -116,29 +116,29 @@ fn text_is_read_by_the_rules_of_its_type() {
 fn text_that_does_not_fit_is_refused() {
     let deep = "[".repeat(json::DEPTH_MAX + 1) + &"]".repeat(json::DEPTH_MAX + 1);
     for (column_type, cause, texts) in [
-        (Boolean, Misfit::BadValue, &["yes", ""][..]),
-        (Boolean, Misfit::OutOfRange, &["2"]),
+        (Boolean, ConversionError::BadValue, &["yes", ""][..]),
+        (Boolean, ConversionError::OutOfRange, &["2"]),
         (
             Int,
-            Misfit::BadValue,
+            ConversionError::BadValue,
             &["", "-", ".", "1e", "7x", "1,000", "1.2.3", "0x10"],
         ),
         (
             TinyInt,
-            Misfit::OutOfRange,
+            ConversionError::OutOfRange,
             &["128", "127.5", "1e99999999999999999999"],
         ),
         (
             LargeInt,
-            Misfit::OutOfRange,
+            ConversionError::OutOfRange,
             &["170141183460469231731687303715884105728"],
         ),
-        (Double, Misfit::BadValue, &["nan", "-inf", ""]),
-        (Float, Misfit::OutOfRange, &["1e39"]),
-        (MONEY, Misfit::OutOfRange, &["100", "-99.995"]),
+        (Double, ConversionError::BadValue, &["nan", "-inf", ""]),
+        (Float, ConversionError::OutOfRange, &["1e39"]),
+        (MONEY, ConversionError::OutOfRange, &["100", "-99.995"]),
         (
             Date,
-            Misfit::BadTime,
+            ConversionError::BadTime,
             &[
                 "2026-02-30",
                 "03/04/2026",
@@ -150,7 +150,7 @@ fn text_that_does_not_fit_is_refused() {
         ),
         (
             Date,
-            Misfit::BadTime,
+            ConversionError::BadTime,
             &[
                 "2026-01-02 24:00",
                 "2026-01-02 1:2:60",
@@ -160,13 +160,13 @@ fn text_that_does_not_fit_is_refused() {
         ),
         (
             DateTime { precision: 0 },
-            Misfit::OutOfRange,
+            ConversionError::OutOfRange,
             &["9999-12-31 23:59:59.5"],
         ),
-        (Char { bytes: 5 }, Misfit::TooLong, &["中文"]),
+        (Char { bytes: 5 }, ConversionError::TooLong, &["中文"]),
         (
             Json,
-            Misfit::BadJson,
+            ConversionError::BadJson,
             &["", "{a: 1}", "[1,]", "1 2", r#""\ud800""#, &deep],
         ),
     ] {

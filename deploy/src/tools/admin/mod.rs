@@ -7,12 +7,12 @@ use std::io::{self, Write};
 use anyhow::{Context, Result, anyhow, bail};
 use comfy_table::Table;
 use comfy_table::presets::NOTHING;
-use freshet_env::tls::Authority;
+use freshet_env::tls::CertificateAuthority;
 use freshet_proto::LocateRequest;
 use freshet_proto::admin::admin_client::AdminClient;
 use freshet_proto::admin::{NodeAddress, StatusRequest, StreamsRequest};
 use freshet_proto::group_client::GroupClient;
-use freshet_rpc::{Channel, Credentials};
+use freshet_rpc::{ClusterCredentials, RpcChannel};
 use futures::future::select_ok;
 use serde::Serialize;
 use serde_json::Value;
@@ -23,9 +23,9 @@ pub use args::AdminArgs;
 use args::AdminCommand;
 
 pub async fn run(admin: AdminArgs) -> Result<()> {
-    let mut credentials = Credentials::from_environment()?;
+    let mut credentials = ClusterCredentials::from_environment()?;
     if let Some(path) = &admin.tls_ca {
-        credentials = credentials.trusting(Authority::read(path)?);
+        credentials = credentials.trusting(CertificateAuthority::read(path)?);
     }
     let (address, channel) = choose_frontend(&admin.frontends, &credentials).await?;
     let mut client =
@@ -89,8 +89,8 @@ pub async fn run(admin: AdminArgs) -> Result<()> {
 /// Connects to the first frontend that answers, even if it only says that it has no majority.
 async fn choose_frontend<'a>(
     addresses: &'a [String],
-    credentials: &Credentials,
-) -> Result<(&'a str, Channel)> {
+    credentials: &ClusterCredentials,
+) -> Result<(&'a str, RpcChannel)> {
     let mut probes = Vec::new();
     for address in addresses {
         let channel = credentials.channel(address)?;

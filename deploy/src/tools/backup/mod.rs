@@ -13,10 +13,10 @@ use std::pin::pin;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use freshet_env::durable::Format;
+use freshet_env::durable::StoredFormat;
 use freshet_proto::admin::admin_client::AdminClient;
 use freshet_proto::admin::{BackupRequest, RestoreRequest, RestoreSelection, Restored};
-use freshet_rpc::Channel;
+use freshet_rpc::RpcChannel;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -28,12 +28,12 @@ use tonic::{Code, Status};
 use progress::TransferProgress;
 use store::BackupStore;
 
-const MANIFEST: Format = Format {
+const MANIFEST: StoredFormat = StoredFormat {
     name: "backup's manifest",
     tag: *b"FBAK",
     version: 1,
 };
-const PART: Format = Format {
+const PART: StoredFormat = StoredFormat {
     name: "backup's part",
     tag: *b"FBPT",
     version: 1,
@@ -66,7 +66,7 @@ impl BackupManifest {
 }
 
 pub async fn save(
-    mut client: AdminClient<Channel>,
+    mut client: AdminClient<RpcChannel>,
     url: &str,
     failed: impl Fn(Status) -> anyhow::Error,
 ) -> Result<BackupManifest> {
@@ -110,7 +110,7 @@ pub async fn save(
 }
 
 pub async fn restore(
-    mut client: AdminClient<Channel>,
+    mut client: AdminClient<RpcChannel>,
     url: &str,
     selection: Option<RestoreSelection>,
     failed: impl Fn(Status) -> anyhow::Error,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use freshet_env::tls::{self, Authority};
+use freshet_env::tls::{self, CertificateAuthority};
 use serde_json::Value;
 use ureq::http::Response;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
@@ -38,7 +38,7 @@ impl StreamLoadClient {
             .timeout_connect(Some(CONNECT_TIMEOUT));
         let mut scheme = "http";
         if let Some(path) = &load.login.tls_ca {
-            let trusted = Authority::read(path)?;
+            let trusted = CertificateAuthority::read(path)?;
             let roots = trusted.certificates.iter();
             let roots = roots.map(|der| Certificate::from_der(der).to_owned());
             let tls = TlsConfig::builder()

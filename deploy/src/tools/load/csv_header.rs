@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use anyhow::{Result, bail, ensure};
-use freshet_load::{Csv, Dialect, NameKey, Similarity, split_line};
+use freshet_load::{CsvDialect, CsvFormat, NameKey, Similarity, split_line};
 use freshet_types::schema::is_same_column_name;
 
 use super::args::LoadArgs;
@@ -193,10 +193,10 @@ fn read_as_header<'a>(
     separator: &'static str,
     table: &TargetColumns<'a>,
 ) -> Option<HeaderCandidate<'a>> {
-    let format = Csv {
+    let format = CsvFormat {
         separator: separator.into(),
         enclose: Some(b'"'),
-        ..Csv::new(Dialect::Spreadsheet)
+        ..CsvFormat::new(CsvDialect::Spreadsheet)
     };
     let split = |line: &[u8]| split_line(line, &format);
     let names = split(lines[number - 1])?;

@@ -1,12 +1,12 @@
 //! The format of a backup: a sequence of pieces, each encoded on its own.
 
 use bytes::Bytes;
-use freshet_env::durable::Format;
-use freshet_meta::Item;
+use freshet_env::durable::StoredFormat;
+use freshet_meta::BackupItem;
 use freshet_types::{ClusterVersion, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
-pub const PIECE_FORMAT: Format = Format {
+pub const PIECE_FORMAT: StoredFormat = StoredFormat {
     name: "backup's piece",
     tag: *b"FBPC",
     version: 2,
@@ -25,7 +25,7 @@ pub enum BackupPiece {
         #[serde(default)]
         cluster_version: ClusterVersion,
     },
-    Items(Vec<Item>),
+    Items(Vec<BackupItem>),
     /// The chunks of its parcel follow. If the same tablet comes again, they were cut short.
     Tablet(TabletId),
     Chunk(Bytes),

@@ -10,7 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use freshet_meta::{Command, Item, Outcome, Replica, RestoreStep, State, Table};
+use freshet_meta::{
+    BackupItem, CommandOutcome, MetaCommand, MetaState, Replica, RestoreStep, Table,
+};
 use freshet_proto::admin::{LoweredReplication, RestoreSelection, Restored};
 use freshet_types::{
     BackendId, ClusterVersion, DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso, bail,
@@ -76,12 +78,12 @@ impl ClusterManager {
             }
         }
         let is_partial = selection.is_some();
-        let begin = Command::BeginRestore {
+        let begin = MetaCommand::BeginRestore {
             after: tso,
             is_partial,
         };
         let since = match self.meta.propose(begin).await? {
-            Outcome::Applied(since) => since,
+            CommandOutcome::Applied(since) => since,
             other => bail!(Internal, "beginning a restore came to {other:?}"),
         };
         tracing::info!("restoring a backup as of TSO {tso}");
@@ -91,7 +93,7 @@ impl ClusterManager {
                 restore.stage(items.to_vec()).await?;
             }
             restore.take_tablets(after_items, pieces).await?;
-            let finish = Command::Restore(since, RestoreStep::Finish);
+            let finish = MetaCommand::Restore(since, RestoreStep::Finish);
             self.meta.propose(finish).await?;
             tracing::info!("restored the backup");
             Ok(Restored {
@@ -127,7 +129,7 @@ impl ClusterManager {
 
     /// New commits must come after the restored ones. But a jump of the TSO would time out open
     /// writes, and misdate the history of every table until the clock caught up.
-    async fn wait_for_clock(&self, state: &State, backup: Tso) -> Result<()> {
+    async fn wait_for_clock(&self, state: &MetaState, backup: Tso) -> Result<()> {
         let now = self.meta.now().max(state.last_tso());
         let ahead_ms = u64::try_from(backup.unix_ms() - now.unix_ms()).unwrap_or(0);
         let ahead = Duration::from_millis(ahead_ms);
@@ -148,7 +150,7 @@ impl ClusterManager {
     pub(crate) async fn keep_watching_restores(&self) {
         loop {
             tokio::time::sleep(WATCH_INTERVAL).await;
-            let restoring = self.meta.latest().restoring();
+            let restoring = self.meta.latest().running_restore();
             if let Some(since) = restoring
                 && self.meta.is_leader()
                 && since <= self.meta.oldest_snapshot()
@@ -162,7 +164,7 @@ impl ClusterManager {
     /// If this fails, the leader tries again.
     async fn give_up_restore(&self, since: Tso, cause: &Error) {
         tracing::warn!("giving up a restore: {cause}");
-        let give_up = Command::Restore(since, RestoreStep::GiveUp);
+        let give_up = MetaCommand::Restore(since, RestoreStep::GiveUp);
         if let Err(cause) = self.meta.propose(give_up).await {
             tracing::warn!("the restore was not given up: {cause}");
         }
@@ -259,17 +261,19 @@ impl<'a> RunningRestore<'a> {
         self.wait_until_left(0).await
     }
 
-    async fn stage(&mut self, mut items: Vec<Item>) -> Result<()> {
-        let tablets = items.iter().filter(|item| matches!(item, Item::Tablet(..)));
+    async fn stage(&mut self, mut items: Vec<BackupItem>) -> Result<()> {
+        let tablets = items
+            .iter()
+            .filter(|item| matches!(item, BackupItem::Tablet(..)));
         let mut ids = match tablets.count() * self.backends.len() {
             0 => 0..0,
             count => self.cluster.reserve_ids(count).await?,
         };
         for item in &mut items {
             match item {
-                Item::Database(name, id) => _ = self.databases.insert(*id, name.clone()),
-                Item::Table(table) => self.fit_replication(Arc::make_mut(table))?,
-                Item::Tablet(id, tablet) => {
+                BackupItem::Database(name, id) => _ = self.databases.insert(*id, name.clone()),
+                BackupItem::Table(table) => self.fit_replication(Arc::make_mut(table))?,
+                BackupItem::Tablet(id, tablet) => {
                     let copies = *self.copies.get(&tablet.table).ok_or_else(out_of_order)?;
                     let homes = spread(&self.backends, &[], copies, self.placed).into_iter();
                     let replicas = homes.zip(&mut ids).map(|(backend, id)| Replica {
@@ -285,7 +289,7 @@ impl<'a> RunningRestore<'a> {
                 _ => {}
             }
         }
-        let stage = Command::Restore(self.since, RestoreStep::Stage(items.into()));
+        let stage = MetaCommand::Restore(self.since, RestoreStep::Stage(items.into()));
         self.cluster.meta.propose(stage).await.map(drop)
     }
 
@@ -380,7 +384,7 @@ impl<'a> RunningRestore<'a> {
 }
 
 /// All the backup's metadata, and the piece that follows it.
-async fn read_items(pieces: &mut EncodedPieces) -> Result<(Vec<Item>, BackupPiece)> {
+async fn read_items(pieces: &mut EncodedPieces) -> Result<(Vec<BackupItem>, BackupPiece)> {
     let mut all = Vec::new();
     loop {
         match next(pieces).await? {

@@ -6,7 +6,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use freshet_meta::{Identity, Item, Job, JobStatus, Object, State, Stream, Trigger, View};
+use freshet_meta::{
+    AccountIdentity, BackupItem, CatalogObject, Job, JobStatus, MetaState, Stream, Trigger,
+    ViewDefinition,
+};
 use freshet_proto::admin::RestoreSelection;
 use freshet_types::partition::Partitioning;
 use freshet_types::{DatabaseId, Result, StreamId, TableId, TabletId, bail, error};
@@ -16,7 +19,7 @@ use crate::object_names::{MYSQL_DATABASE, NAME_CHARS_MAX, check_new_name, is_sys
 /// The items still have the backup's ids.
 #[derive(Default)]
 pub struct SelectedItems {
-    pub items: Vec<Item>,
+    pub items: Vec<BackupItem>,
     /// The backup's ids that stand for objects which the cluster already has, and their ids there.
     pub existing_ids: BTreeMap<u64, u64>,
     /// What was renamed or left out, for the operator.
@@ -28,14 +31,14 @@ pub struct SelectedItems {
 pub type RenameDatabase = fn(&str, &str, &str) -> String;
 
 pub fn select(
-    backup: &[Item],
+    backup: &[BackupItem],
     selection: &RestoreSelection,
-    state: &State,
+    state: &MetaState,
     rename_database: RenameDatabase,
 ) -> Result<SelectedItems> {
     let name = &selection.database;
     let database = backup.iter().find_map(|item| match item {
-        Item::Database(found, id) if found == name => Some(*id),
+        BackupItem::Database(found, id) if found == name => Some(*id),
         _ => None,
     });
     let missing = || error!(UnknownDatabase, "The backup has no database '{name}'");
@@ -57,8 +60,8 @@ pub fn select(
 }
 
 struct ItemSelector<'a> {
-    backup: &'a [Item],
-    state: &'a State,
+    backup: &'a [BackupItem],
+    state: &'a MetaState,
     database: DatabaseId,
     /// The database's names, in the backup and in the cluster.
     old_name: &'a str,
@@ -74,9 +77,9 @@ impl<'a> ItemSelector<'a> {
         if is_system_database(name) || name == MYSQL_DATABASE {
             bail!(Invalid, "The name of database '{name}' is reserved");
         }
-        self.push(Item::Database(name.to_owned(), database));
+        self.push(BackupItem::Database(name.to_owned(), database));
         let tables = self.objects().filter_map(|(name, object)| match object {
-            Object::Table(id) => Some((*id, name)),
+            CatalogObject::Table(id) => Some((*id, name)),
             _ => None,
         });
         let tables: HashMap<_, _> = tables.collect();
@@ -95,13 +98,13 @@ impl<'a> ItemSelector<'a> {
         self.add_streams(&streams);
 
         for (name, object) in self.objects() {
-            if let Object::View(view) = object {
+            if let CatalogObject::View(view) = object {
                 self.add_view(name, view);
             }
         }
         self.add_jobs();
-        let is_own = |item: &&Item| match item {
-            Item::Label(id, ..) | Item::DatabaseProperty(id, ..) => *id == database,
+        let is_own = |item: &&BackupItem| match item {
+            BackupItem::Label(id, ..) | BackupItem::DatabaseProperty(id, ..) => *id == database,
             _ => false,
         };
         (self.selected.items).extend(self.backup.iter().filter(is_own).cloned());
@@ -110,7 +113,8 @@ impl<'a> ItemSelector<'a> {
 
     /// Its streams come into its new database, from whichever they were in.
     fn table(&mut self, name: &str, new_name: &str) -> Result<()> {
-        let Some((_, &Object::Table(id))) = self.objects().find(|(found, _)| *found == name) else {
+        let Some((_, &CatalogObject::Table(id))) = self.objects().find(|(found, _)| *found == name)
+        else {
             bail!(
                 UnknownTable,
                 "The backup has no table '{}.{name}'",
@@ -142,7 +146,7 @@ impl<'a> ItemSelector<'a> {
         let mut tablets = HashSet::<TabletId>::new();
         for item in self.backup {
             match item {
-                Item::Table(table) if names.contains_key(&table.id) => {
+                BackupItem::Table(table) if names.contains_key(&table.id) => {
                     let mut table = table.clone();
                     let renamed = Arc::make_mut(&mut table);
                     renamed.name = names[&renamed.id].to_owned();
@@ -150,40 +154,43 @@ impl<'a> ItemSelector<'a> {
                         Arc::make_mut(&mut renamed.partitions[0]).name = renamed.name.clone();
                     }
                     tablets.extend(table.partitions.iter().flat_map(|it| &it.tablets));
-                    self.push_name(&table.name, Object::Table(table.id));
-                    self.push(Item::Table(table));
+                    self.push_name(&table.name, CatalogObject::Table(table.id));
+                    self.push(BackupItem::Table(table));
                 }
-                Item::Retired(table, retired) if names.contains_key(table) => {
+                BackupItem::Retired(table, retired) if names.contains_key(table) => {
                     tablets.extend(&retired.partition.tablets);
                     self.push(item.clone());
                 }
                 _ => {}
             }
         }
-        let is_theirs = |item: &&Item| matches!(item, Item::Tablet(id, _) if tablets.contains(id));
+        let is_theirs =
+            |item: &&BackupItem| matches!(item, BackupItem::Tablet(id, _) if tablets.contains(id));
         (self.selected.items).extend(self.backup.iter().filter(is_theirs).cloned());
     }
 
     fn add_streams(&mut self, names: &HashMap<StreamId, String>) {
         for item in self.backup {
             match item {
-                Item::Stream(stream) if names.contains_key(&stream.id) => {
+                BackupItem::Stream(stream) if names.contains_key(&stream.id) => {
                     let stream = Stream {
                         database: self.database,
                         name: names[&stream.id].clone(),
                         ..Stream::clone(stream)
                     };
-                    self.push_name(&stream.name, Object::Stream(stream.id));
-                    self.push(Item::Stream(Arc::new(stream)));
+                    self.push_name(&stream.name, CatalogObject::Stream(stream.id));
+                    self.push(BackupItem::Stream(Arc::new(stream)));
                 }
-                Item::Offset(stream, ..) if names.contains_key(stream) => self.push(item.clone()),
+                BackupItem::Offset(stream, ..) if names.contains_key(stream) => {
+                    self.push(item.clone())
+                }
                 _ => {}
             }
         }
     }
 
-    fn add_view(&mut self, name: &str, view: &View) {
-        let mut view = View {
+    fn add_view(&mut self, name: &str, view: &ViewDefinition) {
+        let mut view = ViewDefinition {
             query: self.renamed_in(&view.query),
             definer: self.definer("View", name, &view.definer),
             ..view.clone()
@@ -191,7 +198,7 @@ impl<'a> ItemSelector<'a> {
         if view.default_database.as_deref() == Some(self.old_name) {
             view.default_database = Some(self.new_name.to_owned());
         }
-        self.push_name(name, Object::View(Arc::new(view)));
+        self.push_name(name, CatalogObject::View(Arc::new(view)));
     }
 
     /// Jobs share one namespace across the cluster, so the originals usually have their names.
@@ -199,18 +206,22 @@ impl<'a> ItemSelector<'a> {
         let mut names = HashMap::<&str, String>::new();
         for item in self.backup {
             match item {
-                Item::Job(job, progress) if job.database == Some(self.database) => {
+                BackupItem::Job(job, progress) if job.database == Some(self.database) => {
                     let is_taken = |name: &str| {
                         self.state.job(name).is_ok() || names.values().any(|other| other == name)
                     };
                     let name = free_name(&job.name, self.new_name, is_taken);
                     self.note_renaming("Job", &job.name, &name);
                     let copy = self.paused_copy(job, &name);
-                    self.push(Item::Job(Arc::new(copy), *progress));
+                    self.push(BackupItem::Job(Arc::new(copy), *progress));
                     names.insert(&job.name, name);
                 }
-                Item::Run(job, number, run) if names.contains_key(job.as_str()) => {
-                    self.push(Item::Run(names[job.as_str()].clone(), *number, run.clone()));
+                BackupItem::Run(job, number, run) if names.contains_key(job.as_str()) => {
+                    self.push(BackupItem::Run(
+                        names[job.as_str()].clone(),
+                        *number,
+                        run.clone(),
+                    ));
                 }
                 _ => {}
             }
@@ -240,8 +251,9 @@ impl<'a> ItemSelector<'a> {
 
     /// Accounts are not restored, so the cluster's account of the same name takes the place of one
     /// that the backup has. A definer that had been dropped stays so.
-    fn definer(&mut self, kind: &str, name: &str, saved: &Identity) -> Identity {
-        let is_it = |item: &Item| matches!(item, Item::Account(it) if it.identity() == *saved);
+    fn definer(&mut self, kind: &str, name: &str, saved: &AccountIdentity) -> AccountIdentity {
+        let is_it =
+            |item: &BackupItem| matches!(item, BackupItem::Account(it) if it.identity() == *saved);
         match self.state.account(&saved.name) {
             Ok(account) if self.backup.iter().any(is_it) => account.identity(),
             _ => {
@@ -268,26 +280,26 @@ impl<'a> ItemSelector<'a> {
         }
     }
 
-    fn objects(&self) -> impl Iterator<Item = (&'a str, &'a Object)> + use<'a> {
+    fn objects(&self) -> impl Iterator<Item = (&'a str, &'a CatalogObject)> + use<'a> {
         let database = self.database;
         self.backup.iter().filter_map(move |item| match item {
-            Item::Name(id, name, object) if *id == database => Some((name.as_str(), object)),
+            BackupItem::Name(id, name, object) if *id == database => Some((name.as_str(), object)),
             _ => None,
         })
     }
 
     fn streams(&self) -> impl Iterator<Item = &'a Stream> + use<'a> {
         self.backup.iter().filter_map(|item| match item {
-            Item::Stream(stream) if !stream.is_recycled => Some(&**stream),
+            BackupItem::Stream(stream) if !stream.is_recycled => Some(&**stream),
             _ => None,
         })
     }
 
-    fn push_name(&mut self, name: &str, object: Object) {
-        self.push(Item::Name(self.database, name.to_owned(), object));
+    fn push_name(&mut self, name: &str, object: CatalogObject) {
+        self.push(BackupItem::Name(self.database, name.to_owned(), object));
     }
 
-    fn push(&mut self, item: Item) {
+    fn push(&mut self, item: BackupItem) {
         self.selected.items.push(item);
     }
 }

@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use freshet_api::backend::{Backend, Lack};
+use freshet_api::backend::{Backend, MissingData};
 use freshet_client::failover::ask_any;
-use freshet_meta::{State, Tablet};
+use freshet_meta::{MetaState, TabletEntry};
 use freshet_proto::admin::BackupPart;
 use freshet_types::{Error, Result, TabletId, Tso};
 use futures::{Stream, TryStreamExt, stream};
@@ -46,7 +46,7 @@ impl ClusterManager {
 
 struct BackupSender<'a> {
     cluster: &'a ClusterManager,
-    state: &'a State,
+    state: &'a MetaState,
     parts: &'a mpsc::Sender<Result<BackupPart>>,
     tablets: u64,
     tablets_sent: u64,
@@ -62,7 +62,7 @@ impl BackupSender<'_> {
             cluster_version: self.state.cluster_version(),
         };
         self.send(head).await?;
-        let mut items = self.state.items().peekable();
+        let mut items = self.state.backup_items().peekable();
         while items.peek().is_some() {
             let items = items.by_ref().take(ITEMS_PER_PIECE).collect();
             self.send(BackupPiece::Items(items)).await?;
@@ -75,10 +75,15 @@ impl BackupSender<'_> {
     }
 
     /// Starts again from another replica if one fails on the way.
-    async fn send_tablet(&self, id: TabletId, tablet: &Tablet) -> Result<()> {
+    async fn send_tablet(&self, id: TabletId, tablet: &TabletEntry) -> Result<()> {
         let mut replicas = self.cluster.backends.replicas(self.state, tablet)?;
         let fetch = |replica: Arc<dyn Backend>| async move {
-            let parcel = replica.fetch(id, Lack::Cut(self.state.cut(tablet))).await?;
+            let parcel = replica
+                .fetch(
+                    id,
+                    MissingData::Snapshot(self.state.tablet_snapshot(tablet)),
+                )
+                .await?;
             Ok((replica.link().id(), parcel))
         };
         loop {
@@ -113,7 +118,7 @@ impl BackupSender<'_> {
 }
 
 /// Backends have not heard of the others.
-fn written_tablets(state: &State) -> impl Iterator<Item = (TabletId, &Tablet)> {
+fn written_tablets(state: &MetaState) -> impl Iterator<Item = (TabletId, &TabletEntry)> {
     let tablets = state.tablets();
     tablets.filter(|(_, tablet)| tablet.version != Tso::ZERO)
 }

@@ -3,8 +3,8 @@
 //! Consuming takes the changes away from the stream's real consumer, so a grant to read a whole
 //! database is not enough.
 
-use freshet_meta::{Job, State, Stream};
-use freshet_types::access::{Level, Privilege};
+use freshet_meta::{Job, MetaState, Stream};
+use freshet_types::access::{GrantLevel, Privilege};
 use freshet_types::{ClusterVersion, Result, bail};
 
 use super::privileges::AccountPrivileges;
@@ -14,7 +14,7 @@ use super::privileges::AccountPrivileges;
 /// It checks the statement's own account, also behind a view. A view lends its definer's right to
 /// read, and no more: otherwise any reader of an administrator's view could drain the stream.
 pub fn authorize_consume(
-    state: &State,
+    state: &MetaState,
     privileges: &AccountPrivileges,
     job: Option<&Job>,
     stream: &Stream,
@@ -25,10 +25,10 @@ pub fn authorize_consume(
         None => state.cluster_version(),
     };
     let database = state.database_name(stream.database)?;
-    let level = Level::Object(database.to_owned(), stream.name.clone());
+    let level = GrantLevel::Object(database.to_owned(), stream.name.clone());
     let account = privileges.account();
-    let may_consume =
-        account.has_at(Privilege::Select, &level) || account.has(Privilege::Load, &level);
+    let may_consume = account.has_privilege_at(Privilege::Select, &level)
+        || account.has_privilege(Privilege::Load, &level);
     if version >= ClusterVersion::V2 && !may_consume {
         bail!(
             PrivilegeDenied,

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use freshet_cluster::is_system_database;
-use freshet_meta::{Account, Identity, Job, State};
-use freshet_types::access::{Level, Privilege, login_refusal};
+use freshet_meta::{Account, AccountIdentity, Job, MetaState};
+use freshet_types::access::{GrantLevel, Privilege, access_denied_error};
 use freshet_types::{Result, bail, error};
 
 /// An account as one snapshot has it.
@@ -13,7 +13,7 @@ use freshet_types::{Result, bail, error};
 pub struct AccountPrivileges(Arc<Account>);
 
 impl AccountPrivileges {
-    pub fn of(state: &State, identity: &Identity) -> Result<Self> {
+    pub fn of(state: &MetaState, identity: &AccountIdentity) -> Result<Self> {
         let account = state.account_of(identity).cloned();
         account.map(Self).ok_or_else(|| {
             error!(
@@ -24,10 +24,10 @@ impl AccountPrivileges {
     }
 
     /// For a client that sends its password as it is.
-    pub fn log_in(state: &State, user: &str, password: &str, peer: IpAddr) -> Result<Self> {
-        let account = state.account_for(user, peer);
+    pub fn log_in(state: &MetaState, user: &str, password: &str, peer: IpAddr) -> Result<Self> {
+        let account = state.account_for_login(user, peer);
         let account = account.filter(|account| account.password.matches(password));
-        let refusal = || login_refusal(user, peer, !password.is_empty());
+        let refusal = || access_denied_error(user, peer, !password.is_empty());
         account.cloned().map(Self).ok_or_else(refusal)
     }
 
@@ -35,7 +35,7 @@ impl AccountPrivileges {
         &self.0
     }
 
-    pub fn require(&self, privilege: Privilege, level: &Level) -> Result<()> {
+    pub fn require(&self, privilege: Privilege, level: &GrantLevel) -> Result<()> {
         if !self.has(privilege, level) {
             let alternative = match privilege.is_part_of_load() {
                 true => " or LOAD_PRIV",
@@ -55,20 +55,22 @@ impl AccountPrivileges {
     pub fn require_database(&self, database: &str) -> Result<()> {
         match self.sees_database(database) {
             true => Ok(()),
-            false => self.require(Privilege::Show, &Level::Database(database.to_owned())),
+            false => self.require(Privilege::Show, &GrantLevel::Database(database.to_owned())),
         }
     }
 
     /// The user whose connections alone it may list and stop. An administrator has none.
     pub fn restricted_to_user(&self) -> Option<&str> {
-        (!self.has(Privilege::Admin, &Level::Global)).then_some(&self.0.name.user)
+        (!self.has(Privilege::Admin, &GrantLevel::Global)).then_some(&self.0.name.user)
     }
 
     /// A job acts for its creator, and its errors can quote rows. So only that account and
     /// administrators of the job's database may see or change it.
-    pub fn require_job(&self, state: &State, job: &Job) -> Result<()> {
+    pub fn require_job(&self, state: &MetaState, job: &Job) -> Result<()> {
         let database = job.database.map(|id| state.database_name(id)).transpose()?;
-        let level = database.map_or(Level::Global, |name| Level::Database(name.to_owned()));
+        let level = database.map_or(GrantLevel::Global, |name| {
+            GrantLevel::Database(name.to_owned())
+        });
         match job.definer == self.0.identity() {
             true => Ok(()),
             false => self.require(Privilege::Admin, &level),
@@ -77,22 +79,23 @@ impl AccountPrivileges {
 
     /// A job's name and counts quote no rows, so an account that sees every object may have them
     /// too. Monitoring then needs no administrator's login.
-    pub fn sees_job_metrics(&self, state: &State, job: &Job) -> bool {
-        self.has(Privilege::Show, &Level::Global) || self.require_job(state, job).is_ok()
+    pub fn sees_job_metrics(&self, state: &MetaState, job: &Job) -> bool {
+        self.has(Privilege::Show, &GrantLevel::Global) || self.require_job(state, job).is_ok()
     }
 
     pub fn sees_database(&self, database: &str) -> bool {
-        is_system_database(database) || self.0.has_any_in(database)
+        is_system_database(database) || self.0.has_any_privilege_in(database)
     }
 
     pub fn sees(&self, database: &str, name: &str) -> bool {
-        let level = Level::Object(database.to_owned(), name.to_owned());
+        let level = GrantLevel::Object(database.to_owned(), name.to_owned());
         self.has(Privilege::Show, &level)
     }
 
     /// Anyone may read the system tables, which list only what their reader sees.
-    fn has(&self, privilege: Privilege, level: &Level) -> bool {
+    fn has(&self, privilege: Privilege, level: &GrantLevel) -> bool {
         let is_system = level.database().is_some_and(is_system_database);
-        (is_system && Privilege::Select.implies(privilege)) || self.0.has(privilege, level)
+        (is_system && Privilege::Select.implies(privilege))
+            || self.0.has_privilege(privilege, level)
     }
 }

@@ -2,13 +2,13 @@
 
 use freshet_syntax as syntax;
 use freshet_syntax::{
-    AccountStatement, AlterAction, JobStatement, MergeAction, Name, Recover, RecoveredObject,
-    Statement, TableColumns,
+    AccountStatement, AlterAction, JobStatement, MergeAction, QualifiedName, Recover,
+    RecoveredObject, Statement, TableColumns,
 };
 use freshet_types::access::Privilege::{
     Admin, Alter, Create, Delete, Drop, Insert, Select, Show, Update,
 };
-use freshet_types::access::{AccountName, Level, Privilege};
+use freshet_types::access::{AccountName, GrantLevel, Privilege};
 use freshet_types::schema::{DELETE_SIGN, is_same_column_name};
 use freshet_types::{ClusterVersion, Result};
 
@@ -99,7 +99,7 @@ impl StatementAuthorizer<'_> {
             Statement::AlterView(alter) => self.on(Alter, &alter.name),
             Statement::CreateIndex { table: name, .. }
             | Statement::CommentView { name, .. }
-            | Statement::AlterStream { name, .. }
+            | Statement::CommentStream { name, .. }
             | Statement::SetStreamProperties { name, .. }
             | Statement::SeekStream { name, .. } => self.on(Alter, name),
             Statement::DropTable { name, .. }
@@ -109,7 +109,7 @@ impl StatementAuthorizer<'_> {
 
             Statement::CheckTable(name) | Statement::CompactTable(name) => self.on(Admin, name),
             Statement::FlushTables
-            | Statement::Purge(..)
+            | Statement::PurgeRecycled(..)
             | Statement::DropFrontend { .. }
             | Statement::DecommissionBackend { .. } => self.admin(),
         }
@@ -118,7 +118,7 @@ impl StatementAuthorizer<'_> {
     /// Naming the delete sign is enough to need DELETE, so that no row has to be read to decide.
     fn insert<'c>(
         &self,
-        table: &Name,
+        table: &QualifiedName,
         mut columns: impl Iterator<Item = &'c String>,
     ) -> Result<()> {
         self.on(Insert, table)?;
@@ -128,7 +128,7 @@ impl StatementAuthorizer<'_> {
         }
     }
 
-    fn merge_action(&self, table: &Name, action: &MergeAction) -> Result<()> {
+    fn merge_action(&self, table: &QualifiedName, action: &MergeAction) -> Result<()> {
         match action {
             MergeAction::Insert { columns, .. } => self.insert(table, columns.iter().flatten()),
             MergeAction::Update(_) => self.on(Update, table),
@@ -136,7 +136,7 @@ impl StatementAuthorizer<'_> {
         }
     }
 
-    fn truncate(&self, table: &Name) -> Result<()> {
+    fn truncate(&self, table: &QualifiedName) -> Result<()> {
         let is_drop_enough = self.names.state.cluster_version() >= ClusterVersion::V2;
         match is_drop_enough && self.on(Drop, table).is_ok() {
             true => Ok(()),
@@ -149,7 +149,7 @@ impl StatementAuthorizer<'_> {
         match (&recover.object, &recover.new_name) {
             (RecoveredObject::Partition { table, .. }, _) => self.on(Alter, table),
             (RecoveredObject::Table(old), new) => {
-                let new = Name {
+                let new = QualifiedName {
                     name: new.as_ref().unwrap_or(&old.name).clone(),
                     ..old.clone()
                 };
@@ -169,8 +169,8 @@ impl StatementAuthorizer<'_> {
         }
     }
 
-    fn show(&self, show: &syntax::Show) -> Result<()> {
-        use syntax::Show::*;
+    fn show(&self, show: &syntax::ShowStatement) -> Result<()> {
+        use syntax::ShowStatement::*;
         match show {
             CharacterSets { .. }
             | Collations { .. }
@@ -226,8 +226,10 @@ impl StatementAuthorizer<'_> {
         let (name, changes_it) = match statement {
             JobStatement::Create(create) => {
                 let database = self.names.default_database.map(str::to_owned);
-                (self.privileges)
-                    .require(Create, &database.map_or(Level::Global, Level::Database))?;
+                (self.privileges).require(
+                    Create,
+                    &database.map_or(GrantLevel::Global, GrantLevel::Database),
+                )?;
                 (&create.name, create.or_replace)
             }
             JobStatement::Change { name, .. } => (name, true),
@@ -239,8 +241,8 @@ impl StatementAuthorizer<'_> {
     }
 
     /// Beyond ALTER_PRIV on the table, which is all that the actions on it alone need.
-    fn action(&self, table: &Name, action: &AlterAction) -> Result<()> {
-        let beside = |name: &String| Name {
+    fn action(&self, table: &QualifiedName, action: &AlterAction) -> Result<()> {
+        let beside = |name: &String| QualifiedName {
             database: table.database.clone(),
             name: name.clone(),
         };
@@ -260,13 +262,13 @@ impl StatementAuthorizer<'_> {
         Ok(())
     }
 
-    fn renaming(&self, from: &Name, to: &Name) -> Result<()> {
+    fn renaming(&self, from: &QualifiedName, to: &QualifiedName) -> Result<()> {
         self.on(Alter, to)?;
         self.no_gain(from, to)
     }
 
     /// Grants go by name, so a new name must give no privilege that the old one did not.
-    fn no_gain(&self, from: &Name, to: &Name) -> Result<()> {
+    fn no_gain(&self, from: &QualifiedName, to: &QualifiedName) -> Result<()> {
         let mut gained = Privilege::ALL.into_iter();
         gained.try_for_each(|privilege| match self.on(privilege, to) {
             Ok(()) => self.on(privilege, from),
@@ -274,16 +276,16 @@ impl StatementAuthorizer<'_> {
         })
     }
 
-    fn on(&self, privilege: Privilege, name: &Name) -> Result<()> {
+    fn on(&self, privilege: Privilege, name: &QualifiedName) -> Result<()> {
         self.privileges.require(privilege, &self.names.level(name)?)
     }
 
     fn on_database(&self, privilege: Privilege, name: &str) -> Result<()> {
-        let level = Level::Database(name.to_owned());
+        let level = GrantLevel::Database(name.to_owned());
         self.privileges.require(privilege, &level)
     }
 
     fn admin(&self) -> Result<()> {
-        self.privileges.require(Admin, &Level::Global)
+        self.privileges.require(Admin, &GrantLevel::Global)
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use freshet_cluster::{SYSTEM_DATABASE, is_system_database};
-use freshet_meta::{Job, Object, State, Stream, Table};
+use freshet_meta::{CatalogObject, Job, MetaState, Stream, Table};
 use freshet_types::Result;
 use itertools::Itertools;
 
@@ -12,7 +12,7 @@ use super::privileges::AccountPrivileges;
 /// The catalog, less what an account may not see.
 #[derive(Clone, Copy)]
 pub struct VisibleCatalog<'a> {
-    pub state: &'a State,
+    pub state: &'a MetaState,
     pub privileges: &'a AccountPrivileges,
 }
 
@@ -25,7 +25,7 @@ impl<'a> VisibleCatalog<'a> {
     }
 
     /// In order of name. The tables of `information_schema` are not objects.
-    pub fn objects(self, database: &str) -> Result<Vec<(&'a str, &'a Object)>> {
+    pub fn objects(self, database: &str) -> Result<Vec<(&'a str, &'a CatalogObject)>> {
         if is_system_database(database) {
             return Ok(Vec::new());
         }
@@ -36,7 +36,7 @@ impl<'a> VisibleCatalog<'a> {
     }
 
     /// Each object of each database, after the names of both.
-    pub fn all_objects(self) -> Result<Vec<(&'a str, &'a str, &'a Object)>> {
+    pub fn all_objects(self) -> Result<Vec<(&'a str, &'a str, &'a CatalogObject)>> {
         let mut all = Vec::new();
         for database in self.databases() {
             let objects = self.objects(database)?.into_iter();
@@ -49,7 +49,7 @@ impl<'a> VisibleCatalog<'a> {
     pub fn tables(self) -> Result<Vec<(&'a str, &'a Arc<Table>)>> {
         let mut tables = Vec::new();
         for (database, _, object) in self.all_objects()? {
-            if let Object::Table(id) = object {
+            if let CatalogObject::Table(id) = object {
                 tables.push((database, self.state.table(*id)?));
             }
         }
@@ -60,7 +60,7 @@ impl<'a> VisibleCatalog<'a> {
     pub fn streams(self) -> Result<Vec<(&'a str, &'a Arc<Stream>)>> {
         let mut streams = Vec::new();
         for (database, _, object) in self.all_objects()? {
-            if let Object::Stream(id) = object {
+            if let CatalogObject::Stream(id) = object {
                 streams.push((database, self.state.stream(*id)?));
             }
         }

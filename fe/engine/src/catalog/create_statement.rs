@@ -1,14 +1,14 @@
 //! The statements that recreate databases, tables, views and streams.
 
-use freshet_meta::{OnTruncate, State, Stream, Table, View};
+use freshet_meta::{MetaState, OnTruncate, Stream, Table, ViewDefinition};
 use freshet_types::Result;
-use freshet_types::partition::{Bounds, Datum, Partitioning};
+use freshet_types::partition::{Datum, PartitionBounds, Partitioning};
 use freshet_types::schema::{Column, ColumnDefault, KeyModel};
 use itertools::Itertools;
 
 use super::properties::properties_of;
 
-pub fn create_database(state: &State, name: &str) -> Result<String> {
+pub fn create_database(state: &MetaState, name: &str) -> Result<String> {
     let start = format!("CREATE DATABASE {}", identifier(name));
     let properties = state.database_properties(state.database(name)?);
     let mut properties = properties.map(|(key, value)| property(key, value));
@@ -51,7 +51,7 @@ pub fn create_table(table: &Table) -> String {
     )
 }
 
-pub fn create_view(name: &str, view: &View) -> String {
+pub fn create_view(name: &str, view: &ViewDefinition) -> String {
     let mut clauses = vec![format!("CREATE VIEW {}", identifier(name))];
     if !view.columns.is_empty() {
         clauses.push(format!(
@@ -63,7 +63,7 @@ pub fn create_view(name: &str, view: &View) -> String {
     format!("{} AS {}", clauses.join(" "), view.query)
 }
 
-pub fn create_stream(state: &State, stream: &Stream) -> Result<String> {
+pub fn create_stream(state: &MetaState, stream: &Stream) -> Result<String> {
     let base = match state.table(stream.table) {
         Ok(table) => {
             let database = state.database_name(table.database)?;
@@ -114,7 +114,7 @@ pub fn default_value(default: &ColumnDefault) -> Option<String> {
 }
 
 /// What follows VALUES in a partition's clause. An unpartitioned table has none.
-pub fn partition_values(bounds: &Bounds, columns: &[&Column]) -> Option<String> {
+pub fn partition_values(bounds: &PartitionBounds, columns: &[&Column]) -> Option<String> {
     let tuple = |values: &[Datum]| {
         let given = values
             .iter()
@@ -129,16 +129,16 @@ pub fn partition_values(bounds: &Bounds, columns: &[&Column]) -> Option<String> 
         texts.join(", ")
     };
     Some(match bounds {
-        Bounds::All => return None,
-        Bounds::Range { low, high } if low[0] == Datum::Min => {
+        PartitionBounds::All => return None,
+        PartitionBounds::Range { low, high } if low[0] == Datum::Min => {
             format!("LESS THAN ({})", tuple(high))
         }
-        Bounds::Range { low, high } => format!("[({}), ({}))", tuple(low), tuple(high)),
-        Bounds::List(tuples) if columns.len() == 1 => format!(
+        PartitionBounds::Range { low, high } => format!("[({}), ({}))", tuple(low), tuple(high)),
+        PartitionBounds::List(tuples) if columns.len() == 1 => format!(
             "IN ({})",
             tuples.iter().map(|values| tuple(values)).join(", ")
         ),
-        Bounds::List(tuples) => format!(
+        PartitionBounds::List(tuples) => format!(
             "IN (({}))",
             tuples.iter().map(|values| tuple(values)).join("), (")
         ),

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use freshet_cluster::{SYSTEM_DATABASE, check_new_name, is_system_database};
-use freshet_meta::{Object, State, Stream, Table, View};
-use freshet_syntax::{GrantTarget, Name};
-use freshet_types::access::Level;
+use freshet_meta::{CatalogObject, MetaState, Stream, Table, ViewDefinition};
+use freshet_syntax::{GrantTarget, QualifiedName};
+use freshet_types::access::GrantLevel;
 use freshet_types::{DatabaseId, Error, ErrorKind, Result, bail, error};
 
 pub const SEQUENCE_COLUMN: &str = "__DORIS_SEQUENCE_COL__";
@@ -24,11 +24,11 @@ pub enum ObjectKind {
 }
 
 impl ObjectKind {
-    pub fn of(object: &Object) -> Self {
+    pub fn of(object: &CatalogObject) -> Self {
         match object {
-            Object::Table(_) => Self::Table,
-            Object::View(_) => Self::View,
-            Object::Stream(_) => Self::Stream,
+            CatalogObject::Table(_) => Self::Table,
+            CatalogObject::View(_) => Self::View,
+            CatalogObject::Stream(_) => Self::Stream,
         }
     }
 
@@ -44,7 +44,7 @@ impl ObjectKind {
 /// A state, and the database that names without one are in.
 #[derive(Clone, Copy)]
 pub struct NameScope<'a> {
-    pub state: &'a State,
+    pub state: &'a MetaState,
     pub default_database: Option<&'a str>,
 }
 
@@ -58,28 +58,28 @@ impl<'a> NameScope<'a> {
     }
 
     /// What a privilege on this name is granted on, whether or not anything has the name.
-    pub fn level(self, name: &Name) -> Result<Level> {
+    pub fn level(self, name: &QualifiedName) -> Result<GrantLevel> {
         let database = self.database_name(name.database.as_deref())?;
-        Ok(Level::Object(database.to_owned(), name.name.clone()))
+        Ok(GrantLevel::Object(database.to_owned(), name.name.clone()))
     }
 
     /// The database of an object that may not exist yet.
-    pub fn database_of(self, name: &Name) -> Result<DatabaseId> {
+    pub fn database_of(self, name: &QualifiedName) -> Result<DatabaseId> {
         self.state.database(self.user_database_name(name)?)
     }
 
     /// The level that a GRANT or REVOKE names.
-    pub fn grant_level(self, target: &GrantTarget) -> Result<Level> {
+    pub fn grant_level(self, target: &GrantTarget) -> Result<GrantLevel> {
         Ok(match target {
-            GrantTarget::Global => Level::Global,
+            GrantTarget::Global => GrantLevel::Global,
             GrantTarget::Database(name) => {
-                Level::Database(self.database_name(name.as_deref())?.to_owned())
+                GrantLevel::Database(self.database_name(name.as_deref())?.to_owned())
             }
             GrantTarget::Object(name) => self.level(name)?,
         })
     }
 
-    pub fn object(self, name: &Name) -> Result<&'a Object> {
+    pub fn object(self, name: &QualifiedName) -> Result<&'a CatalogObject> {
         match self.look_up(name)? {
             ObjectLookup::Found(object) => Ok(object),
             ObjectLookup::Missing(error) => Err(error),
@@ -87,7 +87,7 @@ impl<'a> NameScope<'a> {
     }
 
     /// Whether a DROP has an object to drop. A missing one is an error without IF EXISTS.
-    pub fn exists_to_drop(self, name: &Name, if_exists: bool) -> Result<bool> {
+    pub fn exists_to_drop(self, name: &QualifiedName, if_exists: bool) -> Result<bool> {
         match self.look_up(name)? {
             ObjectLookup::Found(_) => Ok(true),
             ObjectLookup::Missing(_) if if_exists => Ok(false),
@@ -97,7 +97,7 @@ impl<'a> NameScope<'a> {
         }
     }
 
-    fn look_up(self, name: &Name) -> Result<ObjectLookup<'a>> {
+    fn look_up(self, name: &QualifiedName) -> Result<ObjectLookup<'a>> {
         let database = self.user_database_name(name)?;
         let unknown = || format!("Unknown table '{database}.{}'", name.name);
         Ok(match self.state.database(database) {
@@ -111,7 +111,7 @@ impl<'a> NameScope<'a> {
         })
     }
 
-    fn user_database_name<'b>(self, name: &'b Name) -> Result<&'b str>
+    fn user_database_name<'b>(self, name: &'b QualifiedName) -> Result<&'b str>
     where
         'a: 'b,
     {
@@ -123,23 +123,23 @@ impl<'a> NameScope<'a> {
     }
 
     /// `verb` is the start of the statement, if it has a form for each kind of object.
-    pub fn table(self, name: &Name, verb: Option<&str>) -> Result<&'a Arc<Table>> {
+    pub fn table(self, name: &QualifiedName, verb: Option<&str>) -> Result<&'a Arc<Table>> {
         match self.object(name)? {
-            Object::Table(id) => self.state.table(*id),
+            CatalogObject::Table(id) => self.state.table(*id),
             other => Err(wrong_kind(name, other, ObjectKind::Table, verb)),
         }
     }
 
-    pub fn stream(self, name: &Name, verb: Option<&str>) -> Result<&'a Arc<Stream>> {
+    pub fn stream(self, name: &QualifiedName, verb: Option<&str>) -> Result<&'a Arc<Stream>> {
         match self.object(name)? {
-            Object::Stream(id) => self.state.stream(*id),
+            CatalogObject::Stream(id) => self.state.stream(*id),
             other => Err(wrong_kind(name, other, ObjectKind::Stream, verb)),
         }
     }
 
-    pub fn view(self, name: &Name, verb: Option<&str>) -> Result<&'a Arc<View>> {
+    pub fn view(self, name: &QualifiedName, verb: Option<&str>) -> Result<&'a Arc<ViewDefinition>> {
         match self.object(name)? {
-            Object::View(view) => Ok(view),
+            CatalogObject::View(view) => Ok(view),
             other => Err(wrong_kind(name, other, ObjectKind::View, verb)),
         }
     }
@@ -156,7 +156,7 @@ impl<'a> NameScope<'a> {
     /// The database in which to create an object, or `None` if IF NOT EXISTS finds it there.
     pub fn database_for_new(
         self,
-        name: &Name,
+        name: &QualifiedName,
         kind: ObjectKind,
         if_not_exists: bool,
     ) -> Result<Option<DatabaseId>> {
@@ -176,25 +176,30 @@ impl<'a> NameScope<'a> {
 }
 
 enum ObjectLookup<'a> {
-    Found(&'a Object),
+    Found(&'a CatalogObject),
     /// The object or its database does not exist, and the error says which.
     Missing(Error),
 }
 
 /// Finds a table for a caller that has no session, and so no current database.
-pub fn find_table<'a>(state: &'a State, database: &str, table: &str) -> Result<&'a Arc<Table>> {
+pub fn find_table<'a>(state: &'a MetaState, database: &str, table: &str) -> Result<&'a Arc<Table>> {
     let names = NameScope {
         state,
         default_database: None,
     };
-    let name = Name {
+    let name = QualifiedName {
         database: Some(database.to_owned()),
         name: table.to_owned(),
     };
     names.table(&name, None)
 }
 
-fn wrong_kind(name: &Name, found: &Object, wanted: ObjectKind, verb: Option<&str>) -> Error {
+fn wrong_kind(
+    name: &QualifiedName,
+    found: &CatalogObject,
+    wanted: ObjectKind,
+    verb: Option<&str>,
+) -> Error {
     let found = ObjectKind::of(found).noun();
     let advice = verb.map(|verb| format!("; use {verb} {}", found.to_uppercase()));
     error!(

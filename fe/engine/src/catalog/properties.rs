@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use freshet_meta::{BinlogProperties, Definition, State};
+use freshet_meta::{BinlogProperties, MetaState, TableDefinition};
 use freshet_syntax::Properties;
-use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, column_position};
+use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, column_position};
 use freshet_types::{ColumnId, DatabaseId, Result, bail, error};
 use itertools::Itertools;
 
@@ -38,14 +38,16 @@ const INERT: [&str; 17] = [
 ];
 
 /// Sets properties on a definition, new or altered. DDL then calls `check_feasible`.
-pub fn apply(definition: &mut Definition, table: &str, properties: &Properties) -> Result<()> {
+pub fn apply(definition: &mut TableDefinition, table: &str, properties: &Properties) -> Result<()> {
     let before = definition.binlog;
     let mut unknown = Vec::new();
     for property @ (key, value) in properties {
         let key = key.to_ascii_lowercase();
         match key.as_str() {
-            "replication_num" => definition.fix_replicas(parse_positive(&key, value)? as usize),
-            "replication_allocation" => definition.fix_replicas(parse_allocation(value)?),
+            "replication_num" => {
+                definition.set_fixed_replicas(parse_positive(&key, value)? as usize)
+            }
+            "replication_allocation" => definition.set_fixed_replicas(parse_allocation(value)?),
             "enable_unique_key_merge_on_write" => {
                 definition.merge_on_write = parse_flag(&key, value)?
             }
@@ -66,7 +68,7 @@ pub fn apply(definition: &mut Definition, table: &str, properties: &Properties) 
         }
     }
     refuse_unknown(unknown)?;
-    if definition.schema.recording != Recording::Off {
+    if definition.schema.recording != BinlogRecording::Off {
         check_binlog_unchanged(before, definition.binlog)?;
     }
     Arc::make_mut(&mut definition.schema).recording = recording(definition)?;
@@ -74,7 +76,7 @@ pub fn apply(definition: &mut Definition, table: &str, properties: &Properties) 
 }
 
 /// The properties that recreate a definition.
-pub fn properties_of(definition: &Definition) -> Properties {
+pub fn properties_of(definition: &TableDefinition) -> Properties {
     let schema = &definition.schema;
     let mut properties = Vec::new();
     // A copy that named today's number would never grow.
@@ -170,7 +172,7 @@ pub fn for_database(properties: &Properties) -> Result<Vec<(String, Option<Strin
 }
 
 /// What a new table is given before its own properties, which so have the last word.
-pub fn inherited(state: &State, database: DatabaseId, model: KeyModel) -> Properties {
+pub fn inherited(state: &MetaState, database: DatabaseId, model: KeyModel) -> Properties {
     let all = state.database_properties(database);
     all.filter(|(key, _)| model == KeyModel::Unique || *key != NEED_HISTORICAL_VALUE)
         .map(|(key, value)| (key.to_owned(), value.to_owned()))
@@ -276,7 +278,7 @@ fn check_binlog_unchanged(before: BinlogProperties, after: BinlogProperties) -> 
     Ok(())
 }
 
-fn recording(definition: &Definition) -> Result<Recording> {
+fn recording(definition: &TableDefinition) -> Result<BinlogRecording> {
     let (binlog, model) = (definition.binlog, definition.schema.model);
     if binlog.need_historical_value && model == KeyModel::Duplicate {
         bail!(
@@ -285,7 +287,7 @@ fn recording(definition: &Definition) -> Result<Recording> {
         );
     }
     if !(binlog.enable && binlog.row_format) {
-        return Ok(Recording::Off);
+        return Ok(BinlogRecording::Off);
     }
     if model == KeyModel::Unique && !definition.merge_on_write {
         bail!(
@@ -294,13 +296,16 @@ fn recording(definition: &Definition) -> Result<Recording> {
         );
     }
     Ok(match binlog.need_historical_value {
-        true => Recording::RecordsAndBeforeImages,
-        false => Recording::Records,
+        true => BinlogRecording::RecordsAndBeforeImages,
+        false => BinlogRecording::Records,
     })
 }
 
 /// Does nothing to a table that has a hidden sequence column of this type.
-pub fn add_hidden_sequence(definition: &mut Definition, column_type: ColumnType) -> Result<()> {
+pub fn add_hidden_sequence(
+    definition: &mut TableDefinition,
+    column_type: ColumnType,
+) -> Result<()> {
     let columns = &mut Arc::make_mut(&mut definition.schema).columns;
     if !columns
         .last()
@@ -316,7 +321,7 @@ pub fn add_hidden_sequence(definition: &mut Definition, column_type: ColumnType)
     set_sequence(definition, position)
 }
 
-fn set_sequence(definition: &mut Definition, position: usize) -> Result<()> {
+fn set_sequence(definition: &mut TableDefinition, position: usize) -> Result<()> {
     let schema = Arc::make_mut(&mut definition.schema);
     let Column {
         id,

@@ -2,25 +2,28 @@
 
 use std::sync::Arc;
 
-use freshet_meta::{Job, State, Stream, Trigger};
-use freshet_syntax::Name;
+use freshet_meta::{Job, MetaState, Stream, Trigger};
+use freshet_syntax::QualifiedName;
 use freshet_types::Result;
 
 use super::names::NameScope;
 
-pub fn trigger_names(job: &Job) -> impl Iterator<Item = Name> {
+pub fn trigger_names(job: &Job) -> impl Iterator<Item = QualifiedName> {
     let streams = match &job.trigger {
         Trigger::Streams(streams) => &streams[..],
         Trigger::At { .. } | Trigger::Every(_) => &[],
     };
-    streams.iter().cloned().map(|(database, name)| Name {
-        database: Some(database),
-        name,
-    })
+    streams
+        .iter()
+        .cloned()
+        .map(|(database, name)| QualifiedName {
+            database: Some(database),
+            name,
+        })
 }
 
 /// Fails if its base table is gone, too.
-pub fn stream_named<'a>(state: &'a State, name: &Name) -> Result<&'a Arc<Stream>> {
+pub fn stream_named<'a>(state: &'a MetaState, name: &QualifiedName) -> Result<&'a Arc<Stream>> {
     let names = NameScope {
         state,
         default_database: None,

@@ -9,8 +9,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use freshet_env::execution::Execution;
-use freshet_env::settings::Limits;
-use freshet_meta::{Identity, Job, State};
+use freshet_env::settings::ClientLimits;
+use freshet_meta::{AccountIdentity, Job, MetaState};
 use freshet_types::Result;
 
 pub use self::files::{ClientFiles, FileRequest};
@@ -19,7 +19,7 @@ pub use self::variables::{SessionVariables, expression_of, only_value};
 /// Who is connected, and what they have set.
 pub struct ClientState {
     pub login: ClientLogin,
-    pub identity: Identity,
+    pub identity: AccountIdentity,
     /// Set in the session that runs a job.
     pub job: Option<Arc<Job>>,
     pub database: Option<String>,
@@ -40,7 +40,7 @@ pub struct ClientLogin {
 }
 
 impl ClientState {
-    pub fn new(limits: Limits, login: &ClientLogin, identity: Identity) -> Self {
+    pub fn new(limits: ClientLimits, login: &ClientLogin, identity: AccountIdentity) -> Self {
         Self {
             login: login.clone(),
             identity,
@@ -52,7 +52,7 @@ impl ClientState {
         }
     }
 
-    pub fn for_job(limits: Limits, state: &State, job: &Arc<Job>) -> Result<Self> {
+    pub fn for_job(limits: ClientLimits, state: &MetaState, job: &Arc<Job>) -> Result<Self> {
         let database = job.database.map(|id| state.database_name(id)).transpose()?;
         let login = ClientLogin {
             connection_id: 0,

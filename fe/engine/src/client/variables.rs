@@ -7,10 +7,10 @@ use std::time::Duration;
 use arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
 use freshet_env::execution::Execution;
-use freshet_env::settings::Limits;
+use freshet_env::settings::ClientLimits;
 use freshet_env::time_zone::TimeZone;
 use freshet_meta::SavedSettings;
-use freshet_syntax::{Cell, Scope, Setting};
+use freshet_syntax::{AssignedValue, SetItem, VariableScope};
 use freshet_types::value::to_text;
 use freshet_types::{Error, Result, bail, error};
 use futures::TryStreamExt;
@@ -54,12 +54,12 @@ pub struct SessionVariables {
     character_set_connection: CharacterSet,
     /// With none, results are sent as they are stored.
     character_set_results: Option<CharacterSet>,
-    limits: Limits,
+    limits: ClientLimits,
     user: BTreeMap<String, ScalarValue>,
 }
 
 impl SessionVariables {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: ClientLimits) -> Self {
         Self {
             autocommit: true,
             time_zone: TimeZone::system(),
@@ -115,7 +115,7 @@ impl SessionVariables {
         Ok(saved)
     }
 
-    pub fn restore(limits: Limits, saved: &SavedSettings) -> Result<Self> {
+    pub fn restore(limits: ClientLimits, saved: &SavedSettings) -> Result<Self> {
         let mut variables = Self::new(limits);
         for (name, text) in &saved.system {
             variables.set_system(name, text)?;
@@ -275,20 +275,20 @@ impl SessionVariables {
     /// warning.
     pub fn set(
         &mut self,
-        setting: &Setting,
+        setting: &SetItem,
         computed: Option<ScalarValue>,
     ) -> Result<Option<String>> {
         match setting {
-            Setting::User { name, .. } => {
+            SetItem::User { name, .. } => {
                 self.user
                     .insert(name.clone(), computed.unwrap_or(ScalarValue::Null));
             }
-            Setting::Names { character_set, .. } => {
+            SetItem::Names { character_set, .. } => {
                 let name = character_set.as_deref().unwrap_or(CHARACTER_SET);
                 self.set_names(CharacterSet::named(name)?);
             }
-            Setting::System {
-                scope: Scope::Global,
+            SetItem::System {
+                scope: VariableScope::Global,
                 name,
                 ..
             } => {
@@ -297,10 +297,10 @@ impl SessionVariables {
                     "SET GLOBAL is not supported; set '{name}' for the session"
                 );
             }
-            Setting::System { name, value, .. } => {
+            SetItem::System { name, value, .. } => {
                 let text = match (computed, value) {
                     (Some(value), _) => text_of(&value)?,
-                    (None, Cell::Text(text) | Cell::Number(text)) => text.clone(),
+                    (None, AssignedValue::Text(text) | AssignedValue::Number(text)) => text.clone(),
                     (None, _) => text_of(&Self::new(self.limits).value_of(name)?)?,
                 };
                 return self.set_system(name, &text);
@@ -385,7 +385,7 @@ impl SessionVariables {
     }
 }
 
-impl freshet_planner::Variables for SessionVariables {
+impl freshet_planner::VariableLookup for SessionVariables {
     fn system(&self, name: &str) -> Result<ScalarValue> {
         self.value_of(name)
     }
@@ -407,14 +407,14 @@ fn check_modes(text: &str) -> Result<Option<String>> {
 }
 
 /// What must be evaluated before a setting can be made.
-pub fn expression_of(setting: &Setting) -> Option<Expr> {
+pub fn expression_of(setting: &SetItem) -> Option<Expr> {
     match setting {
-        Setting::Names { .. }
-        | Setting::System {
-            value: Cell::Text(_) | Cell::Number(_),
+        SetItem::Names { .. }
+        | SetItem::System {
+            value: AssignedValue::Text(_) | AssignedValue::Number(_),
             ..
         } => None,
-        Setting::System { value, .. } | Setting::User { value, .. } => value.clone().into_expr(),
+        SetItem::System { value, .. } | SetItem::User { value, .. } => value.clone().into_expr(),
     }
 }
 

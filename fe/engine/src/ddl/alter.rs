@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use arrow::compute::cast;
 use freshet_cluster::check_new_name;
-use freshet_meta::{Change, Definition, Table};
-use freshet_syntax::{AlterAction, ColumnDefinition, Name, Position};
+use freshet_meta::{CatalogChange, Table, TableDefinition};
+use freshet_syntax::{AlterAction, ColumnDefinition, ColumnPosition, QualifiedName};
 use freshet_types::partition::Partitioning;
 use freshet_types::schema::{
-    Column, ColumnDefault, ColumnType, Recording, TableSchema, column_position, default_text,
+    BinlogRecording, Column, ColumnDefault, ColumnType, TableSchema, column_position, default_text,
 };
 use freshet_types::{ClusterVersion, ColumnId, Error, Result, TableId, bail, error, value};
 
@@ -24,7 +24,7 @@ use crate::write::drop_partition;
 
 pub async fn alter_table(
     context: &mut StatementContext<'_>,
-    name: &Name,
+    name: &QualifiedName,
     actions: &[AlterAction],
 ) -> Result<()> {
     let id = context.names().table(name, Some("ALTER"))?.id;
@@ -56,11 +56,11 @@ fn changes_names(action: &AlterAction) -> bool {
 /// `None` if IF [NOT] EXISTS leaves nothing to do.
 async fn change_for(
     context: &mut StatementContext<'_>,
-    name: &Name,
+    name: &QualifiedName,
     table: &Table,
     action: &AlterAction,
-) -> Result<Option<Change>> {
-    let beside = |other: &String| Name {
+) -> Result<Option<CatalogChange>> {
+    let beside = |other: &String| QualifiedName {
         database: name.database.clone(),
         name: other.clone(),
     };
@@ -90,7 +90,7 @@ async fn change_for(
                 .cluster
                 .check_partition_count(&table.name, table.partitions.len() + 1)?;
             let partitions = context.cluster.place(&table.definition, list.added).await?;
-            Change::AddPartitions {
+            CatalogChange::AddPartitions {
                 table: table.id,
                 partitions,
             }
@@ -108,7 +108,7 @@ async fn change_for(
         }
         AlterAction::RenamePartition { from, to } => {
             check_new_name("partition", to)?;
-            Change::RenamePartition {
+            CatalogChange::RenamePartition {
                 table: table.id,
                 from: from.clone(),
                 to: to.clone(),
@@ -118,7 +118,7 @@ async fn change_for(
             context
                 .names()
                 .database_for_new(&beside(to), ObjectKind::Table, false)?;
-            Change::RenameTable {
+            CatalogChange::RenameTable {
                 table: table.id,
                 name: to.clone(),
             }
@@ -135,7 +135,7 @@ async fn change_for(
             if !force && context.state.cluster_version() >= ClusterVersion::V2 {
                 refuse_streams(context, [table.id, replacement], name, other)?;
             }
-            Change::ReplaceTable {
+            CatalogChange::ReplaceTable {
                 table: table.id,
                 replacement,
                 swap: *swap,
@@ -144,7 +144,7 @@ async fn change_for(
         }
         action => {
             let definition = Arc::new(redefine(context, table, action)?);
-            Change::Redefine {
+            CatalogChange::Redefine {
                 table: table.id,
                 revision: table.revision,
                 definition,
@@ -156,7 +156,7 @@ async fn change_for(
 fn refuse_streams(
     context: &StatementContext<'_>,
     tables: [TableId; 2],
-    name: &Name,
+    name: &QualifiedName,
     other: &str,
 ) -> Result<()> {
     let streams = tables
@@ -180,7 +180,7 @@ fn redefine(
     context: &StatementContext<'_>,
     table: &Table,
     action: &AlterAction,
-) -> Result<Definition> {
+) -> Result<TableDefinition> {
     let old = &*table.definition;
     let mut new = old.clone();
     let position_of = |name: &str| match column_position(&old.schema, name, &table.name)? {
@@ -189,7 +189,7 @@ fn redefine(
         }
         position => Ok::<_, Error>(position),
     };
-    let has_binlog = old.schema.recording != Recording::Off;
+    let has_binlog = old.schema.recording != BinlogRecording::Off;
     let schema = Arc::make_mut(&mut new.schema);
     match action {
         AlterAction::AddColumn { column, position } => {
@@ -270,8 +270,9 @@ fn redefine(
         AlterAction::ModifyComment { comment } => new.comment = comment.clone(),
         AlterAction::SetProperties(settings) => {
             properties::apply(&mut new, &table.name, settings)?;
-            let fixed =
-                |definition: &Definition| (definition.merge_on_write, definition.schema.sequence);
+            let fixed = |definition: &TableDefinition| {
+                (definition.merge_on_write, definition.schema.sequence)
+            };
             if fixed(old) != fixed(&new) {
                 bail!(
                     Unsupported,
@@ -310,7 +311,7 @@ fn refused_by_binlog(table: &Table, rule: &str) -> Error {
 }
 
 /// Why a column cannot be dropped.
-fn role_of(definition: &Definition, position: usize) -> Option<&'static str> {
+fn role_of(definition: &TableDefinition, position: usize) -> Option<&'static str> {
     let id = definition.schema.columns[position].id;
     let roles = [
         (position < definition.schema.key_count, "key"),
@@ -328,14 +329,14 @@ fn role_of(definition: &Definition, position: usize) -> Option<&'static str> {
 fn place(
     schema: &mut TableSchema,
     column: Column,
-    position: Option<&Position>,
+    position: Option<&ColumnPosition>,
     table: &str,
 ) -> Result<()> {
     let visible = schema.visible().count();
     let index = match position {
         None => visible,
-        Some(Position::First) => 0,
-        Some(Position::After(name)) => visible.min(column_position(schema, name, table)? + 1),
+        Some(ColumnPosition::First) => 0,
+        Some(ColumnPosition::After(name)) => visible.min(column_position(schema, name, table)? + 1),
     };
     if index < schema.key_count {
         bail!(
@@ -354,7 +355,11 @@ fn only_lengthens(old: &Column, new: &ColumnDefinition) -> bool {
     lengthens && old.nullable == new.nullable && old.default == new.default
 }
 
-fn modified(definition: &Definition, index: usize, wanted: &ColumnDefinition) -> Result<Column> {
+fn modified(
+    definition: &TableDefinition,
+    index: usize,
+    wanted: &ColumnDefinition,
+) -> Result<Column> {
     let old = &definition.schema.columns[index];
     let (name, from, to) = (&old.name, old.column_type, wanted.column_type);
     if !widens(from, to) || old.nullable && !wanted.nullable {

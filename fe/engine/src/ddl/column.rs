@@ -2,7 +2,7 @@
 
 use freshet_syntax::ColumnDefinition;
 use freshet_types::schema::{
-    Column, ColumnDefault, ColumnType, DELETE_SIGN, Recording, TableSchema,
+    BinlogRecording, Column, ColumnDefault, ColumnType, DELETE_SIGN, TableSchema,
 };
 use freshet_types::{ColumnId, Result, bail, error, value};
 use itertools::Itertools;
@@ -82,7 +82,8 @@ pub fn check_columns(schema: &TableSchema, columns_max: usize) -> Result<()> {
         let is_like_a_record = RECORD_PREFIXES
             .iter()
             .any(|prefix| upper.starts_with(prefix));
-        if HIDDEN_NAMES.contains(&&*upper) || is_like_a_record && schema.recording != Recording::Off
+        if HIDDEN_NAMES.contains(&&*upper)
+            || is_like_a_record && schema.recording != BinlogRecording::Off
         {
             bail!(
                 Invalid,

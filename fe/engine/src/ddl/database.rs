@@ -1,7 +1,7 @@
 //! Creating, altering and dropping databases.
 
 use freshet_cluster::{MYSQL_DATABASE, check_new_name, is_system_database};
-use freshet_meta::Change;
+use freshet_meta::CatalogChange;
 use freshet_syntax::Properties;
 use freshet_types::{ClusterVersion, DatabaseId, Result, bail};
 
@@ -21,7 +21,7 @@ pub async fn create_database(
     }
     check_new_database(context, name)?;
     let id = DatabaseId(context.cluster.reserve_id().await?);
-    context.change(Change::CreateDatabase {
+    context.change(CatalogChange::CreateDatabase {
         id,
         name: name.to_owned(),
     })?;
@@ -38,7 +38,7 @@ pub fn set_database_properties(
     let database = context.state.database(name)?;
     for (key, value) in for_database(properties)? {
         (context.state).require_version(ClusterVersion::V2, "A property of a database")?;
-        context.change(Change::SetDatabaseProperty {
+        context.change(CatalogChange::SetDatabaseProperty {
             database,
             key,
             value,
@@ -71,8 +71,10 @@ pub fn drop_database(
     check_not_system(name)?;
     let name = name.to_owned();
     match context.state.database(&name) {
-        Ok(_) if recycles(context, force) => context.change(Change::RecycleDatabase { name }),
-        Ok(_) => context.change(Change::DropDatabase { name }),
+        Ok(_) if recycles(context, force) => {
+            context.change(CatalogChange::RecycleDatabase { name })
+        }
+        Ok(_) => context.change(CatalogChange::DropDatabase { name }),
         Err(_) if if_exists => Ok(()),
         Err(_) => bail!(
             NoDatabaseToDrop,

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use freshet_cluster::check_new_name;
-use freshet_meta::{Change, Claim, Consumption, Job, JobChange, JobStatus, Series, Trigger};
-use freshet_syntax::{CreateJob, JobAction, JobStatement, JobTrigger, Name};
+use freshet_meta::{
+    CatalogChange, Job, JobChange, JobStatus, RecurringSchedule, StreamClaim, StreamConsumption,
+    Trigger,
+};
+use freshet_syntax::{CreateJob, JobAction, JobStatement, JobTrigger, QualifiedName};
 use freshet_types::access::Privilege;
 use freshet_types::{ClusterVersion, Error, Result, Tso, bail};
 
@@ -38,7 +41,7 @@ pub async fn job_statement(
 
 fn change_job(context: &mut StatementContext<'_>, name: &str, change: JobChange) -> Result<()> {
     let (name, since) = (name.to_owned(), context.state.job(name)?.since);
-    context.change(Change::ChangeJob {
+    context.change(CatalogChange::ChangeJob {
         name,
         since,
         change,
@@ -54,7 +57,7 @@ async fn create_job(context: &mut StatementContext<'_>, create: &CreateJob) -> A
             "The body of job '{name}' is longer than the limit of {BODY_BYTES_MAX} bytes"
         );
     }
-    let here = Name {
+    let here = QualifiedName {
         database: None,
         name: name.clone(),
     };
@@ -103,7 +106,7 @@ async fn create_job(context: &mut StatementContext<'_>, create: &CreateJob) -> A
     };
     let claims = dry_run_body(context, &job).await?;
     job.claims = is_upgraded.then_some(claims);
-    Ok(context.change(Change::CreateJob(Arc::new(job)))?)
+    Ok(context.change(CatalogChange::CreateJob(Arc::new(job)))?)
 }
 
 fn trigger(context: &mut StatementContext<'_>, trigger: &JobTrigger) -> Result<Trigger> {
@@ -138,7 +141,7 @@ fn trigger(context: &mut StatementContext<'_>, trigger: &JobTrigger) -> Result<T
                     .map_or(Ok(default), |time| context.parse_unix_ms(time))
             };
             let interval_ms = seconds * 1000;
-            Trigger::Every(Series {
+            Trigger::Every(RecurringSchedule {
                 first_ms: time_or(starts, now_ms + interval_ms)?,
                 interval_ms,
                 end_ms: time_or(ends, i64::MAX)?,
@@ -149,7 +152,10 @@ fn trigger(context: &mut StatementContext<'_>, trigger: &JobTrigger) -> Result<T
 
 /// Checks the body, and returns the streams that it would consume. It runs in a context of its own,
 /// so that nothing is consumed when the job is created.
-async fn dry_run_body(context: &StatementContext<'_>, job: &Job) -> AttemptResult<Vec<Claim>> {
+async fn dry_run_body(
+    context: &StatementContext<'_>,
+    job: &Job,
+) -> AttemptResult<Vec<StreamClaim>> {
     let mut trial = StatementContext::new(context.engine, context.client, context.earlier).await?;
     let body = freshet_syntax::parse_job_body(&job.body, context.environment.nesting_max)?;
     for (number, statement) in (1..).zip(&body) {
@@ -167,6 +173,7 @@ async fn dry_run_body(context: &StatementContext<'_>, job: &Job) -> AttemptResul
         })?;
     }
     trial.work.streams.require_triggers_consumed(job)?;
-    let claim = |it: Consumption| Ok(Claim::new(trial.state.stream(it.stream)?, it.named));
+    let claim =
+        |it: StreamConsumption| Ok(StreamClaim::new(trial.state.stream(it.stream)?, it.named));
     trial.work.streams.consumptions().map(claim).collect()
 }

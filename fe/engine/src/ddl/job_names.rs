@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use freshet_meta::{Job, JobStatus, State};
+use freshet_meta::{Job, JobStatus, MetaState};
 use freshet_types::{ClusterVersion, ErrorKind, Result, bail};
 use itertools::Itertools;
 
@@ -20,7 +20,7 @@ type DryRunOutcome = Result<ColumnBindings>;
 /// `before` is the catalog without the statement's changes.
 pub async fn check_job_names_kept(
     context: &StatementContext<'_>,
-    before: &Arc<State>,
+    before: &Arc<MetaState>,
 ) -> Result<()> {
     if before.cluster_version() < ClusterVersion::V2 {
         return Ok(());
@@ -72,7 +72,7 @@ fn harm(old: &DryRunOutcome, new: &DryRunOutcome) -> Option<String> {
 async fn dry_run_job(
     context: &StatementContext<'_>,
     job: &Arc<Job>,
-    state: &Arc<State>,
+    state: &Arc<MetaState>,
 ) -> Result<Vec<DryRunOutcome>> {
     let client = ClientState::for_job(context.cluster.settings.limits, state, job)?;
     let mut trial = StatementContext::new(context.engine, &client, context.earlier).await?;

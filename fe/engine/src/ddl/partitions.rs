@@ -3,13 +3,17 @@
 use std::collections::BTreeSet;
 
 use freshet_cluster::check_new_name;
-use freshet_meta::Definition;
-use freshet_syntax::{Bound, CalendarUnit, PartitionDefinition, PartitionItem, PartitionValues};
-use freshet_types::partition::{Bounds, Datum, Partitioning, Period, Tuple};
+use freshet_meta::TableDefinition;
+use freshet_syntax::{
+    BoundLiteral, CalendarUnit, PartitionDefinition, PartitionItem, PartitionValues,
+};
+use freshet_types::partition::{
+    Datum, PartitionBounds, PartitionPeriod, PartitionTuple, Partitioning,
+};
 use freshet_types::schema::{Column, ColumnType};
 use freshet_types::{Result, bail};
 
-pub fn period_of(unit: CalendarUnit, column: &Column) -> Result<Period> {
+pub fn period_of(unit: CalendarUnit, column: &Column) -> Result<PartitionPeriod> {
     if !column.column_type.is_temporal() {
         bail!(
             Invalid,
@@ -18,10 +22,10 @@ pub fn period_of(unit: CalendarUnit, column: &Column) -> Result<Period> {
         );
     }
     Ok(match unit {
-        CalendarUnit::Year => Period::Year,
-        CalendarUnit::Month => Period::Month,
-        CalendarUnit::Week => Period::Week,
-        CalendarUnit::Day => Period::Day,
+        CalendarUnit::Year => PartitionPeriod::Year,
+        CalendarUnit::Month => PartitionPeriod::Month,
+        CalendarUnit::Week => PartitionPeriod::Week,
+        CalendarUnit::Day => PartitionPeriod::Day,
         CalendarUnit::Hour if column.column_type == ColumnType::Date => {
             bail!(
                 Invalid,
@@ -29,28 +33,28 @@ pub fn period_of(unit: CalendarUnit, column: &Column) -> Result<Period> {
                 column.name
             )
         }
-        CalendarUnit::Hour => Period::Hour,
+        CalendarUnit::Hour => PartitionPeriod::Hour,
     })
 }
 
 /// Reads partition clauses in order, since LESS THAN starts at the bound below it.
 pub struct PartitionList<'a> {
-    definition: &'a Definition,
+    definition: &'a TableDefinition,
     columns: Vec<&'a Column>,
-    upper_bounds: BTreeSet<Tuple>,
+    upper_bounds: BTreeSet<PartitionTuple>,
     /// Stops a series that would take long to spell out.
     added_max: usize,
-    pub added: Vec<(String, Bounds)>,
+    pub added: Vec<(String, PartitionBounds)>,
 }
 
 impl<'a> PartitionList<'a> {
     pub fn new<'b>(
-        definition: &'a Definition,
-        existing: impl IntoIterator<Item = &'b Bounds>,
+        definition: &'a TableDefinition,
+        existing: impl IntoIterator<Item = &'b PartitionBounds>,
         added_max: usize,
     ) -> Self {
         let upper_bounds = existing.into_iter().filter_map(|bounds| match bounds {
-            Bounds::Range { high, .. } => Some(high.clone()),
+            PartitionBounds::Range { high, .. } => Some(high.clone()),
             _ => None,
         });
         Self {
@@ -84,7 +88,7 @@ impl<'a> PartitionList<'a> {
                 let high = self.range_end(name, high)?;
                 let below = self
                     .upper_bounds
-                    .range::<Tuple, _>(..&high)
+                    .range::<PartitionTuple, _>(..&high)
                     .next_back()
                     .cloned();
                 let low = below.unwrap_or_else(|| vec![Datum::Min; self.columns.len()]);
@@ -100,7 +104,8 @@ impl<'a> PartitionList<'a> {
                     .iter()
                     .map(|tuple| self.listed(name, tuple))
                     .collect::<Result<_>>()?;
-                self.added.push((name.clone(), Bounds::List(tuples)));
+                self.added
+                    .push((name.clone(), PartitionBounds::List(tuples)));
                 Ok(())
             }
             (Partitioning::List { .. }, _) => {
@@ -176,7 +181,7 @@ impl<'a> PartitionList<'a> {
         Ok(())
     }
 
-    fn add_range(&mut self, name: String, low: Tuple, high: Tuple) -> Result<()> {
+    fn add_range(&mut self, name: String, low: PartitionTuple, high: PartitionTuple) -> Result<()> {
         if low >= high {
             bail!(
                 Invalid,
@@ -191,13 +196,14 @@ impl<'a> PartitionList<'a> {
             );
         }
         self.upper_bounds.insert(high.clone());
-        self.added.push((name, Bounds::Range { low, high }));
+        self.added
+            .push((name, PartitionBounds::Range { low, high }));
         Ok(())
     }
 
     /// Columns that the bound leaves out start at their lowest value.
-    fn range_end(&self, name: &str, bounds: &[Bound]) -> Result<Tuple> {
-        if bounds.len() > self.columns.len() || bounds.contains(&Bound::Null) {
+    fn range_end(&self, name: &str, bounds: &[BoundLiteral]) -> Result<PartitionTuple> {
+        if bounds.len() > self.columns.len() || bounds.contains(&BoundLiteral::Null) {
             bail!(
                 Invalid,
                 "Partition '{name}' needs at most one bound for each column, and none can be NULL"
@@ -208,8 +214,8 @@ impl<'a> PartitionList<'a> {
         Ok(tuple)
     }
 
-    fn listed(&self, name: &str, values: &[Bound]) -> Result<Tuple> {
-        if values.len() != self.columns.len() || values.contains(&Bound::MaxValue) {
+    fn listed(&self, name: &str, values: &[BoundLiteral]) -> Result<PartitionTuple> {
+        if values.len() != self.columns.len() || values.contains(&BoundLiteral::MaxValue) {
             bail!(
                 Invalid,
                 "Partition '{name}' needs one value for each column, and none can be MAXVALUE"
@@ -218,22 +224,22 @@ impl<'a> PartitionList<'a> {
         self.tuple(values)
     }
 
-    fn tuple(&self, bounds: &[Bound]) -> Result<Tuple> {
-        let datum = |(bound, column): (&Bound, &&Column)| match bound {
-            Bound::Null => Ok(Datum::Null),
-            Bound::Text(text) => Datum::parse(text, column),
-            Bound::MaxValue => Ok(Datum::Max),
+    fn tuple(&self, bounds: &[BoundLiteral]) -> Result<PartitionTuple> {
+        let datum = |(bound, column): (&BoundLiteral, &&Column)| match bound {
+            BoundLiteral::Null => Ok(Datum::Null),
+            BoundLiteral::Text(text) => Datum::parse(text, column),
+            BoundLiteral::MaxValue => Ok(Datum::Max),
         };
         bounds.iter().zip(&self.columns).map(datum).collect()
     }
 }
 
-fn series_name_format(period: Period) -> &'static str {
+fn series_name_format(period: PartitionPeriod) -> &'static str {
     match period {
-        Period::Year => "%Y",
-        Period::Month => "%Y%m",
-        Period::Week => "%G_%V",
-        Period::Day => "%Y%m%d",
-        Period::Hour => "%Y%m%d%H",
+        PartitionPeriod::Year => "%Y",
+        PartitionPeriod::Month => "%Y%m",
+        PartitionPeriod::Week => "%G_%V",
+        PartitionPeriod::Day => "%Y%m%d",
+        PartitionPeriod::Hour => "%Y%m%d%H",
     }
 }

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_cluster::check_new_name;
-use freshet_meta::{Change, Object, Partition, Recycled, RecycledObject, State, Table};
-use freshet_syntax::{Name, Recover, RecoveredObject, RecycledKind, rename_database};
+use freshet_meta::{
+    CatalogChange, CatalogObject, MetaState, Partition, RecycleBinEntry, RecycledObject, Table,
+};
+use freshet_syntax::{QualifiedName, Recover, RecoveredObject, RecycledKind, rename_database};
 use freshet_types::{ClusterVersion, Result, bail, error};
 
 use super::database::check_new_database;
@@ -21,12 +23,13 @@ pub async fn recover(context: &mut StatementContext<'_>, recover: &Recover) -> R
     let new_name = |old: &String| recover.new_name.as_ref().unwrap_or(old).clone();
     match &recover.object {
         RecoveredObject::Database(old) => {
-            let is_it =
-                |it: &Recycled| it.name == *old && matches!(it.object, RecycledObject::Database(_));
+            let is_it = |it: &RecycleBinEntry| {
+                it.name == *old && matches!(it.object, RecycledObject::Database(_))
+            };
             let recycled = find(&state, recover, &format!("database '{old}'"), is_it)?;
             let name = new_name(old);
             check_new_database(context, &name)?;
-            context.change(Change::Recover {
+            context.change(CatalogChange::Recover {
                 id: recycled.id(),
                 rewritten: rewritten(&state, recycled, &name),
                 name,
@@ -34,17 +37,17 @@ pub async fn recover(context: &mut StatementContext<'_>, recover: &Recover) -> R
         }
         RecoveredObject::Table(old) => {
             let database = names.database_of(old)?;
-            let is_it = |it: &Recycled| {
+            let is_it = |it: &RecycleBinEntry| {
                 (it.database, &it.name) == (database, &old.name)
                     && matches!(it.object, RecycledObject::Table(_))
             };
             let id = find(&state, recover, &format!("table '{old}'"), is_it)?.id();
-            let new = Name {
+            let new = QualifiedName {
                 name: new_name(&old.name),
                 ..old.clone()
             };
             names.database_for_new(&new, ObjectKind::Table, false)?;
-            context.change(Change::Recover {
+            context.change(CatalogChange::Recover {
                 id,
                 name: new.name,
                 rewritten: BTreeMap::new(),
@@ -53,7 +56,7 @@ pub async fn recover(context: &mut StatementContext<'_>, recover: &Recover) -> R
         RecoveredObject::Partition { table, name } => {
             let what = format!("partition '{name}' of table '{table}'");
             let table = names.table(table, None)?.clone();
-            let is_it = |it: &Recycled| {
+            let is_it = |it: &RecycleBinEntry| {
                 it.name.eq_ignore_ascii_case(name)
                     && matches!(it.object, RecycledObject::Partition(id, _) if id == table.id)
             };
@@ -80,7 +83,7 @@ async fn recover_partition(
     let partitions = cluster
         .place(&table.definition, vec![(name, old.bounds.clone())])
         .await?;
-    context.change(Change::AddPartitions {
+    context.change(CatalogChange::AddPartitions {
         table: table.id,
         partitions,
     })?;
@@ -88,11 +91,15 @@ async fn recover_partition(
     let columns = table.schema().columns.iter();
     let columns: Vec<_> = columns.map(|column| column.name.clone()).collect();
     write::insert_planned(context, &table, Some(&columns), &rows).await?;
-    context.change(Change::Purge(old.id.0))
+    context.change(CatalogChange::Purge(old.id.0))
 }
 
 /// The texts of a dropped database's views and jobs, as they must be under a new name.
-fn rewritten(state: &State, recycled: &Recycled, name: &str) -> BTreeMap<String, String> {
+fn rewritten(
+    state: &MetaState,
+    recycled: &RecycleBinEntry,
+    name: &str,
+) -> BTreeMap<String, String> {
     let mut texts = Vec::new();
     if let RecycledObject::Database(jobs) = &recycled.object
         && recycled.name != name
@@ -105,7 +112,7 @@ fn rewritten(state: &State, recycled: &Recycled, name: &str) -> BTreeMap<String,
             state
                 .objects(recycled.database)
                 .filter_map(|(_, object)| match object {
-                    Object::View(view) => Some(&view.query),
+                    CatalogObject::View(view) => Some(&view.query),
                     _ => None,
                 }),
         );
@@ -115,11 +122,11 @@ fn rewritten(state: &State, recycled: &Recycled, name: &str) -> BTreeMap<String,
 }
 
 fn find<'a>(
-    state: &'a State,
+    state: &'a MetaState,
     recover: &Recover,
     what: &str,
-    is_it: impl Fn(&Recycled) -> bool,
-) -> Result<&'a Recycled> {
+    is_it: impl Fn(&RecycleBinEntry) -> bool,
+) -> Result<&'a RecycleBinEntry> {
     let mut all = state.recycle_bin().into_iter();
     let found = all.rfind(|it| is_it(it) && recover.id.is_none_or(|id| id == it.id()));
     let with_id = recover
@@ -135,7 +142,7 @@ pub fn purge(context: &mut StatementContext<'_>, kind: RecycledKind, id: u64) ->
     context
         .state
         .require_version(ClusterVersion::V2, "The recycle bin")?;
-    let kind_of = |recycled: &Recycled| match recycled.object {
+    let kind_of = |recycled: &RecycleBinEntry| match recycled.object {
         RecycledObject::Database(_) => RecycledKind::Database,
         RecycledObject::Table(_) => RecycledKind::Table,
         RecycledObject::Partition(..) => RecycledKind::Partition,
@@ -144,5 +151,5 @@ pub fn purge(context: &mut StatementContext<'_>, kind: RecycledKind, id: u64) ->
         let kind = format!("{kind:?}").to_lowercase();
         bail!(Invalid, "The recycle bin has no {kind} with id {id}");
     }
-    context.change(Change::Purge(id))
+    context.change(CatalogChange::Purge(id))
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use freshet_api::backend::ChangeMode;
 use freshet_meta as meta;
-use freshet_meta::{Change, Object, OnTruncate, Stream, Table};
-use freshet_syntax::{CreateStream, Name, Properties, SeekPoint};
-use freshet_types::schema::Recording;
+use freshet_meta::{CatalogChange, CatalogObject, OnTruncate, Stream, Table};
+use freshet_syntax::{CreateStream, Properties, QualifiedName, SeekClause};
+use freshet_types::schema::BinlogRecording;
 use freshet_types::{ClusterVersion, Result, StreamId, Tso, bail, error};
 
 use crate::catalog::{ObjectKind, parse_flag, refuse_unknown};
@@ -33,7 +33,7 @@ pub async fn create_stream(
     else {
         return Ok(());
     };
-    let Object::Table(id) = names.object(&create.base)? else {
+    let CatalogObject::Table(id) = names.object(&create.base)? else {
         bail!(
             WrongObject,
             "'{}' is not a table, and is not supported for create table stream",
@@ -79,7 +79,7 @@ pub async fn create_stream(
     };
     refuse_unknown(create.properties.iter().filter(|(key, _)| !is_known(key)))?;
 
-    if table.schema().recording == Recording::Off {
+    if table.schema().recording == BinlogRecording::Off {
         bail!(
             Invalid,
             "Base Olap table {} need to enable row binlog for table stream",
@@ -120,35 +120,35 @@ pub async fn create_stream(
         stale: None,
         is_recycled: false,
     };
-    context.change(Change::CreateStream(Arc::new(stream)))?;
+    context.change(CatalogChange::CreateStream(Arc::new(stream)))?;
     if let Some(start) = start {
-        context.change(Change::SeekStream(id, start))?;
+        context.change(CatalogChange::SeekStream(id, start))?;
     }
     Ok(())
 }
 
 pub fn seek_stream(
     context: &mut StatementContext<'_>,
-    name: &Name,
-    point: &SeekPoint,
+    name: &QualifiedName,
+    point: &SeekClause,
 ) -> AttemptResult<()> {
     let names = context.names();
     let stream = names.stream(name, Some("ALTER"))?;
     let (id, table) = (stream.id, names.base_table(stream)?.clone());
     let point = resolve_seek_point(context, &table, point)?;
-    Ok(context.change(Change::SeekStream(id, point))?)
+    Ok(context.change(CatalogChange::SeekStream(id, point))?)
 }
 
 fn resolve_seek_point(
     context: &StatementContext<'_>,
     table: &Table,
-    point: &SeekPoint,
-) -> AttemptResult<meta::SeekPoint> {
+    point: &SeekClause,
+) -> AttemptResult<meta::SeekTarget> {
     let (tso, written) = match point {
-        SeekPoint::Earliest => return Ok(meta::SeekPoint::Earliest),
-        SeekPoint::Latest => return Ok(meta::SeekPoint::Latest),
-        SeekPoint::Version(tso) => (*tso, format!("Version {tso}")),
-        SeekPoint::Time(time) => (
+        SeekClause::Earliest => return Ok(meta::SeekTarget::Earliest),
+        SeekClause::Latest => return Ok(meta::SeekTarget::Latest),
+        SeekClause::Version(tso) => (*tso, format!("Version {tso}")),
+        SeekClause::Time(time) => (
             Tso::last_of(context.parse_unix_ms(time)?),
             format!("Time '{time}'"),
         ),
@@ -166,7 +166,7 @@ fn resolve_seek_point(
     if context.must_wait_for(tso) {
         return Err(Unfinished::WaitForTso(tso));
     }
-    Ok(meta::SeekPoint::Version(tso))
+    Ok(meta::SeekTarget::Version(tso))
 }
 
 fn parse_on_truncate(value: &str) -> Result<OnTruncate> {
@@ -180,7 +180,7 @@ fn parse_on_truncate(value: &str) -> Result<OnTruncate> {
 
 pub fn set_stream_properties(
     context: &mut StatementContext<'_>,
-    name: &Name,
+    name: &QualifiedName,
     properties: &Properties,
 ) -> Result<()> {
     context
@@ -199,18 +199,21 @@ pub fn set_stream_properties(
     }
     refuse_unknown(properties.iter().filter(|(key, _)| !is(key, ON_TRUNCATE)))?;
     for (_, value) in properties {
-        context.change(Change::SetOnTruncate(stream, parse_on_truncate(value)?))?;
+        context.change(CatalogChange::SetOnTruncate(
+            stream,
+            parse_on_truncate(value)?,
+        ))?;
     }
     Ok(())
 }
 
 pub fn comment_stream(
     context: &mut StatementContext<'_>,
-    name: &Name,
+    name: &QualifiedName,
     comment: &str,
 ) -> Result<()> {
     let stream = context.names().stream(name, Some("ALTER"))?.id;
-    context.change(Change::CommentStream {
+    context.change(CatalogChange::CommentStream {
         stream,
         comment: comment.to_owned(),
     })
@@ -218,7 +221,7 @@ pub fn comment_stream(
 
 pub fn drop_stream(
     context: &mut StatementContext<'_>,
-    name: &Name,
+    name: &QualifiedName,
     if_exists: bool,
     force: bool,
 ) -> Result<()> {
@@ -233,5 +236,5 @@ pub fn drop_stream(
             "The base table of stream '{name}' was dropped; use DROP STREAM {name} FORCE"
         );
     }
-    context.change(Change::DropStream(stream.id))
+    context.change(CatalogChange::DropStream(stream.id))
 }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_env::settings::Limits;
-use freshet_meta::{BinlogProperties, Change, Definition, State, Table};
-use freshet_syntax::{ColumnDefinition, CreateTable, Name, PartitionMethod, TableColumns};
-use freshet_types::partition::{Bounds, Partitioning};
+use freshet_env::settings::ClientLimits;
+use freshet_meta::{BinlogProperties, CatalogChange, MetaState, Table, TableDefinition};
+use freshet_syntax::{ColumnDefinition, CreateTable, PartitionMethod, QualifiedName, TableColumns};
+use freshet_types::partition::{PartitionBounds, Partitioning};
 use freshet_types::schema::{
-    Column, ColumnDefault, ColumnType, KeyModel, Recording, ResultColumn, TableSchema,
+    BinlogRecording, Column, ColumnDefault, ColumnType, KeyModel, ResultColumn, TableSchema,
     VARCHAR_BYTES_MAX, column_position,
 };
 use freshet_types::{ClusterVersion, ColumnId, DatabaseId, Result, TableId, bail, error};
@@ -57,7 +57,7 @@ pub async fn create_table(
             .try_for_each(|item| partitions.add_item(item))?,
         None => partitions
             .added
-            .push((create.name.name.clone(), Bounds::All)),
+            .push((create.name.name.clone(), PartitionBounds::All)),
     }
     let partitions = partitions.added;
     let table = add_table(
@@ -76,9 +76,9 @@ pub async fn create_table(
 
 pub async fn create_table_like(
     context: &mut StatementContext<'_>,
-    name: &Name,
+    name: &QualifiedName,
     if_not_exists: bool,
-    like: &Name,
+    like: &QualifiedName,
 ) -> Result<()> {
     let names = context.names();
     let Some(database) = names.database_for_new(name, ObjectKind::Table, if_not_exists)? else {
@@ -104,7 +104,7 @@ pub async fn create_table_like(
 pub fn create_index(
     context: &mut StatementContext<'_>,
     name: &str,
-    table: &Name,
+    table: &QualifiedName,
     columns: &[String],
 ) -> Result<()> {
     let table = context.names().table(table, None)?;
@@ -118,7 +118,7 @@ pub fn create_index(
 
 pub fn drop_table(
     context: &mut StatementContext<'_>,
-    name: &Name,
+    name: &QualifiedName,
     if_exists: bool,
     force: bool,
 ) -> Result<()> {
@@ -128,31 +128,31 @@ pub fn drop_table(
     }
     let id = names.table(name, Some("DROP"))?.id;
     match recycles(context, force) {
-        true => context.change(Change::RecycleTable(id)),
-        false => context.change(Change::DropTable(id)),
+        true => context.change(CatalogChange::RecycleTable(id)),
+        false => context.change(CatalogChange::DropTable(id)),
     }
 }
 
 async fn add_table(
     context: &mut StatementContext<'_>,
     database: DatabaseId,
-    name: &Name,
-    definition: Arc<Definition>,
-    partitions: Vec<(String, Bounds)>,
+    name: &QualifiedName,
+    definition: Arc<TableDefinition>,
+    partitions: Vec<(String, PartitionBounds)>,
 ) -> Result<Arc<Table>> {
-    check_feasible(context, &definition, Recording::Off)?;
+    check_feasible(context, &definition, BinlogRecording::Off)?;
     context
         .cluster
         .check_partition_count(&name.name, partitions.len())?;
     let id = TableId(context.cluster.reserve_id().await?);
     let partitions = context.cluster.place(&definition, partitions).await?;
-    context.change(Change::CreateTable {
+    context.change(CatalogChange::CreateTable {
         id,
         database,
         name: name.name.clone(),
         definition,
     })?;
-    context.change(Change::AddPartitions {
+    context.change(CatalogChange::AddPartitions {
         table: id,
         partitions,
     })?;
@@ -186,7 +186,7 @@ fn columns_for(
         let name = names.map_or(&result.name, |names| &names[index]);
         let column_type = match result
             .declared
-            .or_else(|| ColumnType::holding(&result.data_type))
+            .or_else(|| ColumnType::for_arrow_type(&result.data_type))
         {
             None => bail!(
                 Unsupported,
@@ -214,9 +214,9 @@ fn define(
     create: &CreateTable,
     columns: &[ColumnDefinition],
     database: DatabaseId,
-    state: &State,
-    limits: &Limits,
-) -> Result<Definition> {
+    state: &MetaState,
+    limits: &ClientLimits,
+) -> Result<TableDefinition> {
     let table = &create.name.name;
     let numbered = (0..)
         .zip(columns)
@@ -229,7 +229,7 @@ fn define(
         columns: numbered.collect::<Result<_>>()?,
         key_count: create.key.as_ref().map_or(0, |key| key.columns.len()),
         sequence: None,
-        recording: Recording::Off,
+        recording: BinlogRecording::Off,
     };
     for (index, name) in create.key.iter().flat_map(|key| &key.columns).enumerate() {
         if column_position(&schema, name, table)? != index {
@@ -256,13 +256,13 @@ fn define(
             limits.buckets_max
         );
     }
-    let mut definition = Definition {
+    let mut definition = TableDefinition {
         next_column: ColumnId(columns.len() as u32),
         partitioning: partitioning(create, &schema)?,
         hashed: hashed(create, &schema)?,
         schema: Arc::new(schema),
         buckets,
-        replicas: Definition::DEFAULT_REPLICAS.min(state.staying_backends().count()),
+        replicas: TableDefinition::DEFAULT_REPLICAS.min(state.staying_backends().count()),
         default_replicas: state.cluster_version() >= ClusterVersion::V2,
         replicas_before_restore: None,
         merge_on_write: true,
@@ -368,10 +368,11 @@ fn placing_columns<'a>(
 /// Checks that this cluster can give a table what its definition newly asks for.
 pub fn check_feasible(
     context: &StatementContext<'_>,
-    definition: &Definition,
-    was: Recording,
+    definition: &TableDefinition,
+    was: BinlogRecording,
 ) -> Result<()> {
-    let turns_on = was == Recording::Off && definition.schema.recording != Recording::Off;
+    let turns_on =
+        was == BinlogRecording::Off && definition.schema.recording != BinlogRecording::Off;
     if turns_on && !context.cluster.settings.enable_feature_binlog {
         bail!(
             Invalid,

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use freshet_meta::{Change, View};
-use freshet_syntax::{CreateView, Name};
+use freshet_meta::{CatalogChange, ViewDefinition};
+use freshet_syntax::{CreateView, QualifiedName};
 use freshet_types::{ClusterVersion, Result, bail};
 use itertools::Itertools;
 
@@ -22,7 +22,7 @@ pub fn create_view(context: &mut StatementContext<'_>, create: &CreateView) -> A
     {
         return Ok(());
     }
-    context.change(Change::CreateView {
+    context.change(CatalogChange::CreateView {
         database: names.database_of(&create.name)?,
         name: create.name.name.clone(),
         view: Arc::new(define(context, create)),
@@ -41,19 +41,23 @@ pub fn alter_view(context: &mut StatementContext<'_>, alter: &CreateView) -> Att
     check_query(context, &alter.name)
 }
 
-pub fn comment_view(context: &mut StatementContext<'_>, name: &Name, comment: &str) -> Result<()> {
+pub fn comment_view(
+    context: &mut StatementContext<'_>,
+    name: &QualifiedName,
+    comment: &str,
+) -> Result<()> {
     let old = context.names().view(name, Some("ALTER"))?.clone();
-    let new = View {
+    let new = ViewDefinition {
         comment: comment.to_owned(),
-        ..View::clone(&old)
+        ..ViewDefinition::clone(&old)
     };
     replace(context, name, old, new)
 }
 
 /// Whoever gives the query is the definer, so ALTER VIEW lends nobody the last definer's
 /// privileges.
-fn define(context: &StatementContext<'_>, definition: &CreateView) -> View {
-    View {
+fn define(context: &StatementContext<'_>, definition: &CreateView) -> ViewDefinition {
+    ViewDefinition {
         query: definition.text.clone(),
         default_database: context.environment.database.clone(),
         columns: definition.columns.clone().unwrap_or_default(),
@@ -64,12 +68,12 @@ fn define(context: &StatementContext<'_>, definition: &CreateView) -> View {
 
 fn replace(
     context: &mut StatementContext<'_>,
-    name: &Name,
-    old: Arc<View>,
-    new: View,
+    name: &QualifiedName,
+    old: Arc<ViewDefinition>,
+    new: ViewDefinition,
 ) -> Result<()> {
     (context.state).require_version(ClusterVersion::V2, "ALTER VIEW")?;
-    context.change(Change::AlterView {
+    context.change(CatalogChange::AlterView {
         database: context.names().database_of(name)?,
         name: name.name.clone(),
         old,
@@ -78,7 +82,7 @@ fn replace(
 }
 
 /// Reading the new view also finds a definition that leads back to itself.
-fn check_query(context: &StatementContext<'_>, name: &Name) -> AttemptResult<()> {
+fn check_query(context: &StatementContext<'_>, name: &QualifiedName) -> AttemptResult<()> {
     let columns = read::columns_of(context, name)?;
     if let Some(column) = columns
         .iter()
@@ -90,13 +94,17 @@ fn check_query(context: &StatementContext<'_>, name: &Name) -> AttemptResult<()>
     Ok(())
 }
 
-pub fn drop_view(context: &mut StatementContext<'_>, name: &Name, if_exists: bool) -> Result<()> {
+pub fn drop_view(
+    context: &mut StatementContext<'_>,
+    name: &QualifiedName,
+    if_exists: bool,
+) -> Result<()> {
     let names = context.names();
     if !names.exists_to_drop(name, if_exists)? {
         return Ok(());
     }
     names.view(name, Some("DROP"))?;
-    context.change(Change::DropView {
+    context.change(CatalogChange::DropView {
         database: names.database_of(name)?,
         name: name.name.clone(),
     })

@@ -42,7 +42,7 @@ async fn schedule(engine: &Arc<Engine>) {
         drop((old, state));
         tokio::select! {
             () = engine.cluster.commit_watcher.jobs_changed.notified() => {}
-            () = engine.cluster.meta.lead_changes_from(leads) => {}
+            () = engine.cluster.meta.leadership_changes_from(leads) => {}
         }
     }
 }

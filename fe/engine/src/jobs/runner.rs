@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_cluster::StreamBacklog;
-use freshet_meta::{Command, Failure, Job, Position, State, Ticket, Trigger};
+use freshet_meta::{Job, JobFailure, JobRunToken, MetaCommand, MetaState, StreamPosition, Trigger};
 use freshet_types::{Error, ErrorKind, Result, TableId};
 use futures::FutureExt;
 use futures::future::select_all;
@@ -29,7 +29,7 @@ struct JobRunner {
     /// A body may consume only some partitions. The others' records then trigger it only once.
     skipped_heads: SkippedHeads,
     /// That of the run under way.
-    ticket: Option<Ticket>,
+    ticket: Option<JobRunToken>,
     pause: Duration,
 }
 
@@ -62,13 +62,13 @@ impl JobRunner {
     async fn run_until_failure(&mut self) -> Result<()> {
         let (engine, job) = (&self.engine, &self.job);
         // A new leader may not have applied its predecessor's last run yet.
-        engine.cluster.meta.linearize().await?;
+        engine.cluster.meta.read_barrier().await?;
         let mut session = Session::for_job(engine, job).await?;
         let body =
             freshet_syntax::parse_job_body(&job.body, engine.cluster.settings.limits.nesting_max)?;
         while let Some(state) = self.wait_for_trigger().await? {
             let run = async {
-                let ticket = state.ticket(job, engine.cluster.meta.now().unix_ms());
+                let ticket = state.job_run_token(job, engine.cluster.meta.now().unix_ms());
                 drop(state);
                 let ticket = self.ticket.insert(ticket);
                 session.run_job(job, &body, ticket).await
@@ -80,13 +80,13 @@ impl JobRunner {
     }
 
     /// Gives the state in which a run is due.
-    async fn wait_for_trigger(&self) -> Result<Option<Arc<State>>> {
+    async fn wait_for_trigger(&self) -> Result<Option<Arc<MetaState>>> {
         if let Trigger::Streams(_) = self.job.trigger {
             return self.wait_for_records().await.map(Some);
         }
         loop {
             let state = self.engine.cluster.meta.latest();
-            let Some(due_ms) = state.progress(&self.job.name).due_ms else {
+            let Some(due_ms) = state.job_progress(&self.job.name).due_ms else {
                 return Ok(None);
             };
             match u64::try_from(due_ms - self.engine.cluster.meta.now().unix_ms()) {
@@ -99,7 +99,7 @@ impl JobRunner {
         }
     }
 
-    async fn wait_for_records(&self) -> Result<Arc<State>> {
+    async fn wait_for_records(&self) -> Result<Arc<MetaState>> {
         let engine = &self.engine;
         loop {
             let tables = self.base_tables(&engine.cluster.meta.latest())?;
@@ -114,7 +114,7 @@ impl JobRunner {
                 for (partition, start) in &mut backlog.starts {
                     let head = self.skipped_heads.get(&(stream.id, partition.id)).copied();
                     if head > start.tso() {
-                        *start = Position::caught_up(head);
+                        *start = StreamPosition::caught_up(head);
                     }
                 }
                 // A run revives a stale stream, or fails and so makes that known.
@@ -129,7 +129,7 @@ impl JobRunner {
         }
     }
 
-    fn base_tables(&self, state: &State) -> Result<Vec<TableId>> {
+    fn base_tables(&self, state: &MetaState) -> Result<Vec<TableId>> {
         let table = |name| Ok(stream_named(state, &name)?.table);
         trigger_names(&self.job).map(table).collect()
     }
@@ -140,15 +140,15 @@ impl JobRunner {
         let (meta, name) = (&self.engine.cluster.meta, &self.job.name);
         let ticket = self.ticket.take();
         let ticket =
-            ticket.unwrap_or_else(|| meta.latest().ticket(&self.job, meta.now().unix_ms()));
-        let failure = Failure {
+            ticket.unwrap_or_else(|| meta.latest().job_run_token(&self.job, meta.now().unix_ms()));
+        let failure = JobFailure {
             message: error.message.chars().take(ERROR_CHARS_MAX).collect(),
             is_outage: matches!(
                 error.kind,
                 Unavailable | StageLost | OutcomeUnknown | OutOfMemory | Io
             ),
         };
-        match meta.propose(Command::FailRun(ticket, failure)).await {
+        match meta.propose(MetaCommand::FailRun(ticket, failure)).await {
             Err(refusal) if refusal.kind == ErrorKind::Conflict => {}
             _ => tracing::warn!("a run of job '{name}' failed: {error}"),
         }

@@ -6,14 +6,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_api::backend::{Check, Condition};
+use freshet_api::backend::{CheckCondition, CheckRequest};
 use freshet_client::failover;
-use freshet_client::write::Staged;
+use freshet_client::write::StagedWriteGuard;
 use freshet_cluster::ClusterManager;
 use freshet_env::execution::Execution;
-use freshet_load::{Decision, LoadName, Refusal, StagedLoad};
+use freshet_load::{LoadFailure, LoadName, StagedLoad, TwoPhaseDecision};
 use freshet_meta::{
-    Command, Commit, Label, Load, LoadCommit, LoadStatus, Outcome, StagedWrite, State,
+    CommandOutcome, CommitRequest, LoadCommit, LoadStatus, LoadTransaction, MetaCommand, MetaState,
+    StagedWrite, WriteLabel,
 };
 use freshet_types::{ErrorKind, Result, TableId, TabletId, Tso, WriteId, bail};
 use futures::future::try_join_all;
@@ -21,7 +22,7 @@ use futures::future::try_join_all;
 use crate::transaction::{LOCK_ATTEMPTS_MAX, locks_kept_lapsing};
 use crate::write::check_label_unused;
 
-pub async fn finish(cluster: &ClusterManager, staged: &StagedLoad) -> Result<(), Refusal> {
+pub async fn finish(cluster: &ClusterManager, staged: &StagedLoad) -> Result<(), LoadFailure> {
     let load = Arc::new(load_record(cluster, staged));
     let stopped = Execution::join(load.write.id.0).cause().cloned();
     let outcome = match stopped {
@@ -60,7 +61,7 @@ pub async fn finish(cluster: &ClusterManager, staged: &StagedLoad) -> Result<(),
 }
 
 /// The prepared or decided load that a decision names, and its table's name.
-pub fn find<'a>(state: &'a State, decision: &Decision) -> Result<(WriteId, &'a str)> {
+pub fn find<'a>(state: &'a MetaState, decision: &TwoPhaseDecision) -> Result<(WriteId, &'a str)> {
     let database = state.database(&decision.database)?;
     let (id, name) = match &decision.load {
         LoadName::Id(id) => (Some(*id), id.to_string()),
@@ -79,10 +80,10 @@ pub fn find<'a>(state: &'a State, decision: &Decision) -> Result<(WriteId, &'a s
 
 /// The one of `running` that a decision names, unless it has been prepared or decided since.
 pub fn find_running<'a>(
-    state: &State,
-    running: &'a [Arc<Load>],
-    decision: &Decision,
-) -> Result<Option<&'a Arc<Load>>> {
+    state: &MetaState,
+    running: &'a [Arc<LoadTransaction>],
+    decision: &TwoPhaseDecision,
+) -> Result<Option<&'a Arc<LoadTransaction>>> {
     let database = state.database(&decision.database)?;
     Ok(running.iter().find(|load| {
         let is_named = match &decision.load {
@@ -97,19 +98,19 @@ pub fn find_running<'a>(
 }
 
 /// It is empty once the table is dropped.
-pub fn table_name(state: &State, table: TableId) -> &str {
+pub fn table_name(state: &MetaState, table: TableId) -> &str {
     state.table(table).map_or("", |table| &table.name)
 }
 
-fn is_in_scope(decision: &Decision, table: &str) -> bool {
+fn is_in_scope(decision: &TwoPhaseDecision, table: &str) -> bool {
     table.is_empty() || decision.table.as_ref().is_none_or(|named| named == table)
 }
 
 /// The abort is logged first, so the load cannot commit even if it never hears of it.
-pub async fn abort_running(cluster: &ClusterManager, load: &Arc<Load>) -> Result<()> {
+pub async fn abort_running(cluster: &ClusterManager, load: &Arc<LoadTransaction>) -> Result<()> {
     cluster
         .meta
-        .propose(Command::AbortLoad(load.clone()))
+        .propose(MetaCommand::AbortLoad(load.clone()))
         .await?;
     cluster.meta.stop_running_load(load.write.id).await;
     discard(cluster, load.write.id);
@@ -119,7 +120,7 @@ pub async fn abort_running(cluster: &ClusterManager, load: &Arc<Load>) -> Result
 /// A commit that is refused leaves the load prepared.
 pub async fn decide(
     cluster: &ClusterManager,
-    state: &State,
+    state: &MetaState,
     id: WriteId,
     is_commit: bool,
 ) -> Result<()> {
@@ -132,13 +133,13 @@ pub async fn decide(
     }
 }
 
-fn load_record(cluster: &ClusterManager, staged: &StagedLoad) -> Load {
+fn load_record(cluster: &ClusterManager, staged: &StagedLoad) -> LoadTransaction {
     let receipt = &staged.receipt;
-    let shares = receipt.shares.iter();
+    let shares = receipt.fragments.iter();
     let shares = shares.map(|(id, holders)| (*id, holders.iter().map(|it| it.id).collect()));
-    Load {
+    LoadTransaction {
         table: staged.table,
-        label: Label {
+        label: WriteLabel {
             database: staged.database,
             name: staged.label.clone(),
             write: receipt.write,
@@ -147,49 +148,49 @@ fn load_record(cluster: &ClusterManager, staged: &StagedLoad) -> Load {
         write: StagedWrite {
             id: receipt.write,
             deadline: receipt.deadline,
-            shares: shares.collect(),
+            fragments: shares.collect(),
         },
         new_key_error: staged.new_key_error.clone(),
     }
 }
 
-async fn prepare(cluster: &ClusterManager, load: &Arc<Load>) -> Result<()> {
+async fn prepare(cluster: &ClusterManager, load: &Arc<LoadTransaction>) -> Result<()> {
     check_no_key_is_new(cluster, load).await?;
     check_committed(
         cluster
             .meta
-            .propose(Command::PrepareLoad(load.clone()))
+            .propose(MetaCommand::PrepareLoad(load.clone()))
             .await?,
     )
 }
 
-async fn commit(cluster: &ClusterManager, load: &Load, step: LoadCommit) -> Result<()> {
+async fn commit(cluster: &ClusterManager, load: &LoadTransaction, step: LoadCommit) -> Result<()> {
     let (tables, none) = (BTreeSet::from([load.table]), BTreeSet::new());
     let (mut lock, execution) = (None, Execution::join(load.write.id.0));
     for _ in 0..LOCK_ATTEMPTS_MAX {
-        let commit = Commit {
+        let commit = CommitRequest {
             required_versions: check_no_key_is_new(cluster, load).await?,
             load: Some(step.clone()),
-            ..Commit::default()
+            ..CommitRequest::default()
         };
         let yields_on = if lock.is_some() { &none } else { &tables };
         match cluster.commit(commit, yields_on, &execution).await? {
-            Outcome::Overtaken => drop(lock.take()),
+            CommandOutcome::VersionConflict => drop(lock.take()),
             outcome => return check_committed(outcome),
         }
         lock = Some(
             execution
-                .wait_for(cluster.meta.take_turn(tables.clone()))
+                .wait_for(cluster.meta.lock_tables(tables.clone()))
                 .await??,
         );
     }
     Err(locks_kept_lapsing())
 }
 
-async fn abort(cluster: &ClusterManager, load: &Arc<Load>) -> Result<()> {
+async fn abort(cluster: &ClusterManager, load: &Arc<LoadTransaction>) -> Result<()> {
     cluster
         .meta
-        .propose(Command::AbortLoad(load.clone()))
+        .propose(MetaCommand::AbortLoad(load.clone()))
         .await?;
     discard(cluster, load.write.id);
     Ok(())
@@ -201,13 +202,13 @@ fn discard(cluster: &ClusterManager, id: WriteId) {
     let backends = state
         .backends()
         .filter_map(|(id, _)| cluster.backends.connect(&state, id).ok());
-    drop(Staged::adopt(id, backends.collect()));
+    drop(StagedWriteGuard::adopt(id, backends.collect()));
 }
 
 /// For a load that cannot add a key. Gives the versions at which all of its keys are live.
 async fn check_no_key_is_new(
     cluster: &ClusterManager,
-    load: &Load,
+    load: &LoadTransaction,
 ) -> Result<Vec<(TabletId, Tso)>> {
     let Some(error) = &load.new_key_error else {
         return Ok(Vec::new());
@@ -215,15 +216,15 @@ async fn check_no_key_is_new(
     let snapshot = cluster.snapshot().await?;
     let state = &snapshot.state;
     // The commit itself refuses a tablet that is gone.
-    let tablets = load.write.shares.iter();
+    let tablets = load.write.fragments.iter();
     let tablets = tablets.filter_map(|(id, _)| Some((*id, state.tablet(*id)?)));
     let checks = tablets.map(|(id, tablet)| {
-        let check = state.table(load.table).map(|table| Check {
+        let check = state.table(load.table).map(|table| CheckRequest {
             tablet: id,
             version: tablet.version,
             schema: table.schema().clone(),
             write: load.write.id,
-            condition: Condition::KeysLive {
+            condition: CheckCondition::KeysLive {
                 earlier: Vec::new(),
             },
         });
@@ -239,14 +240,14 @@ async fn check_no_key_is_new(
     try_join_all(checks).await
 }
 
-fn check_committed(outcome: Outcome) -> Result<()> {
+fn check_committed(outcome: CommandOutcome) -> Result<()> {
     match outcome {
-        Outcome::PartitionDropped => bail!(
+        CommandOutcome::PartitionDropped => bail!(
             Conflict,
             "The load cannot commit, because its table or a partition was dropped, truncated or \
              overwritten"
         ),
-        Outcome::ReplicasMoved => bail!(
+        CommandOutcome::ReplicasMoved => bail!(
             Conflict,
             "Nothing was loaded, because replicas that held the rows were replaced; try again"
         ),

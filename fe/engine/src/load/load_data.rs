@@ -2,7 +2,9 @@
 
 use std::ops::ControlFlow;
 
-use freshet_load::{Counts, Csv, Decoder, Dialect, Format, TableSink, Tolerance};
+use freshet_load::{
+    CsvDialect, CsvFormat, ErrorTolerance, FileDecoder, FileFormat, LoadCounts, TableSink,
+};
 use freshet_syntax::LoadData;
 use freshet_types::Result;
 use freshet_types::schema::{DELETE_SIGN, KeyModel, column_position};
@@ -33,17 +35,17 @@ pub async fn load_data(
         ..LoadColumns::default()
     };
     let (mapping, shape) = specification.plan(&table, &context.environment)?;
-    let format = Format::Csv(Csv {
+    let format = FileFormat::Csv(CsvFormat {
         separator: load.separator.clone().into(),
         line_delimiter: load.line_delimiter.clone().into(),
         line_prefix: load.line_prefix.clone().into(),
         enclose: load.enclose,
         escape: load.escape,
         skip_lines: load.ignored_lines,
-        ..Csv::new(Dialect::MySql)
+        ..CsvFormat::new(CsvDialect::MySql)
     });
     let resources = context.engine.load_resources.clone();
-    let decoder = Decoder::new(format, mapping, Tolerance::NONE, resources)?;
+    let decoder = FileDecoder::new(format, mapping, ErrorTolerance::NONE, resources)?;
     let writer = CatalogPlacement::of(context, &table).open(
         load.partitions.as_deref(),
         shape.write_kind(),
@@ -51,7 +53,7 @@ pub async fn load_data(
         context.work.last_lsn,
     )?;
 
-    let (mut sink, mut counts) = (TableSink { shape, writer }, Counts::default());
+    let (mut sink, mut counts) = (TableSink { shape, writer }, LoadCounts::default());
     let file = context.client.files.open(&load.file).await?;
     decoder
         .run(file, &mut sink, &mut counts, &context.client.execution)

@@ -1,9 +1,11 @@
 //! Plans how a file's fields become a table's columns.
 
-use freshet_client::write::Shape;
-use freshet_load::{Deletes, Expression, Mapping, MappingRequest, NameKey, Slot};
+use freshet_client::write::ColumnList;
+use freshet_load::{
+    DeleteCondition, LoadMapping, MappingRequest, MappingSlot, NameKey, SerializedExpression,
+};
 use freshet_meta::Table;
-use freshet_planner::{Environment, Guesses, RowScope};
+use freshet_planner::{LossyConversions, QueryEnvironment, RowScope};
 use freshet_syntax::{parse_expression, parse_load_columns};
 use freshet_types::schema::{Column, ColumnType, DELETE_SIGN, KeyModel, default_text};
 use freshet_types::{ClusterVersion, ColumnId, Error, Result, bail};
@@ -70,9 +72,9 @@ impl LoadColumns {
             specification.filter = Some(expression("where", filter)?);
         }
         specification.deletes = match &request.deletes {
-            Deletes::None => None,
-            Deletes::All => Some(Expr::value(Value::Boolean(true))),
-            Deletes::Where(condition) => Some(expression("delete", condition)?),
+            DeleteCondition::None => None,
+            DeleteCondition::All => Some(Expr::value(Value::Boolean(true))),
+            DeleteCondition::Where(condition) => Some(expression("delete", condition)?),
         };
         if let Some(source) = &request.sequence {
             specification.add_sequence(source.trim_matches('`'), table)?;
@@ -108,7 +110,11 @@ impl LoadColumns {
             .any(|name| column.is_named(name))
     }
 
-    pub fn plan(mut self, table: &Table, environment: &Environment) -> Result<(Mapping, Shape)> {
+    pub fn plan(
+        mut self,
+        table: &Table,
+        environment: &QueryEnvironment,
+    ) -> Result<(LoadMapping, ColumnList)> {
         if self.fields.is_empty() {
             self.fields = visible_names(table);
             self.has_default_fields = true;
@@ -144,7 +150,7 @@ impl LoadColumns {
         };
         let stored = |column: &Column, expression| {
             let is_sign = *column == sign;
-            Slot {
+            MappingSlot {
                 column: column.clone(),
                 default: if is_sign {
                     Some("0".into())
@@ -161,7 +167,7 @@ impl LoadColumns {
         };
 
         let (mut slots, mut scope) = (Vec::new(), RowScope::new(environment));
-        let add = |slots: &mut Vec<Slot>, slot: Slot, scope: &mut RowScope| {
+        let add = |slots: &mut Vec<MappingSlot>, slot: MappingSlot, scope: &mut RowScope| {
             let (column, field) = (&slot.column, slot.field(slots.len()));
             scope.add_field(&column.name, field, column.column_type);
             slots.push(slot);
@@ -179,27 +185,27 @@ impl LoadColumns {
             match target(name) {
                 Some(column) => {
                     let mut slot = stored(column, None);
-                    let value = scope.derive(&slot.field(slots.len()), expr)?;
-                    slot.expression = Some(Expression::new(&value)?);
+                    let value = scope.bind_derived_field(&slot.field(slots.len()), expr)?;
+                    slot.expression = Some(SerializedExpression::new(&value)?);
                     add(&mut slots, slot, &mut scope);
                 }
                 None => scope.add_alias(name, expr)?,
             }
         }
         if let Some(condition) = &self.deletes {
-            let expression = Expression::new(&scope.condition(condition)?)?;
+            let expression = SerializedExpression::new(&scope.bind_condition(condition)?)?;
             add(&mut slots, stored(&sign, Some(expression)), &mut scope);
         }
         let filter = self
             .filter
-            .map(|filter| Expression::new(&scope.condition(&filter)?));
+            .map(|filter| SerializedExpression::new(&scope.bind_condition(&filter)?));
         for (index, slot) in slots.iter_mut().enumerate() {
             slot.is_read = scope.reads(&slot.field(index));
         }
 
         let names = slots.iter().filter(|slot| slot.is_stored);
         let names: Vec<_> = names.map(|slot| slot.column.name.clone()).collect();
-        let mut shape = Shape::new(table.target(), Some(&names), self.is_partial, now)?;
+        let mut shape = ColumnList::new(table.target(), Some(&names), self.is_partial, now)?;
         if self.is_partial && self.refuses_new_keys {
             (environment.require_version)(ClusterVersion::V2, REFUSING_NEW_KEYS)?;
             shape.refuse_new_keys();
@@ -211,13 +217,14 @@ impl LoadColumns {
         if !self.is_partial {
             check_unused_fields(&slots, &omitted_columns)?;
         }
-        let mapping = Mapping {
+        let mapping = LoadMapping {
             omitted_columns,
             refuses_deletes: self.refuses_deletes,
             filter: filter.transpose()?,
             delete_sign: slots.iter().position(|slot| slot.column == sign),
             slots,
-            checks_header: self.has_default_fields && matches!(environment.guesses, Guesses::Fail),
+            checks_header: self.has_default_fields
+                && matches!(environment.lossy_conversions, LossyConversions::Fail),
             now: environment.now,
             time_zone: environment.time_zone.to_string(),
         };
@@ -226,7 +233,7 @@ impl LoadColumns {
 }
 
 /// Refuses a field that would be dropped while a column with nearly its name takes its default.
-fn check_unused_fields(slots: &[Slot], omitted_columns: &[String]) -> Result<()> {
+fn check_unused_fields(slots: &[MappingSlot], omitted_columns: &[String]) -> Result<()> {
     let unused = slots.iter().filter(|slot| !slot.is_stored && !slot.is_read);
     // A variable in LOAD DATA's list is how MySQL skips a field.
     for field in unused
@@ -246,8 +253,8 @@ fn check_unused_fields(slots: &[Slot], omitted_columns: &[String]) -> Result<()>
     Ok(())
 }
 
-fn temporary(name: &str) -> Slot {
-    Slot {
+fn temporary(name: &str) -> MappingSlot {
+    MappingSlot {
         column: Column::new(ColumnId(0), name, TEMPORARY),
         default: None,
         is_stored: false,

@@ -4,10 +4,13 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use freshet_load::{Caller, Decision, Hold, LoadRequest, Loader, Need, Plan, Refusal, StagedLoad};
-use freshet_meta::{Label, Load, StagedWrite, State};
-use freshet_planner::Environment;
-use freshet_types::access::{Level, Privilege};
+use freshet_load::{
+    HttpCaller, LoadFailure, LoadGuard, LoadPlan, LoadRequest, Loader, RequiredAccess, StagedLoad,
+    TwoPhaseDecision,
+};
+use freshet_meta::{LoadTransaction, MetaState, StagedWrite, WriteLabel};
+use freshet_planner::QueryEnvironment;
+use freshet_types::access::{GrantLevel, Privilege};
 use freshet_types::{Result, WriteId};
 
 use super::commit;
@@ -24,15 +27,18 @@ pub struct StreamLoader(pub Arc<Engine>);
 
 #[async_trait]
 impl Loader for StreamLoader {
-    async fn authorize(&self, caller: &Caller, need: &Need) -> Result<()> {
+    async fn authorize(&self, caller: &HttpCaller, need: &RequiredAccess) -> Result<()> {
         authorize_caller(&self.0.cluster.snapshot().await?.state, caller, need).map(drop)
     }
 
-    async fn begin(&self, request: &LoadRequest) -> Result<(Plan, Hold), Refusal> {
+    async fn begin(&self, request: &LoadRequest) -> Result<(LoadPlan, LoadGuard), LoadFailure> {
         let (cluster, caller) = (&self.0.cluster, &request.caller);
         let snapshot = cluster.snapshot().await?;
-        let privileges =
-            authorize_caller(&snapshot.state, caller, &Need::Load(request.table.clone()))?;
+        let privileges = authorize_caller(
+            &snapshot.state,
+            caller,
+            &RequiredAccess::Load(request.table.clone()),
+        )?;
         let table = find_table(
             &snapshot.state,
             &request.table.database,
@@ -42,9 +48,9 @@ impl Loader for StreamLoader {
         if let Some(zone) = &request.mapping.time_zone {
             variables.time_zone = zone.parse()?;
         }
-        let environment = Environment {
+        let environment = QueryEnvironment {
             database: Some(request.table.database.clone()),
-            guesses: lossy_conversion_policy(&snapshot.state, true),
+            lossy_conversions: lossy_conversion_policy(&snapshot.state, true),
             ..base_environment(
                 cluster,
                 &privileges.account().name,
@@ -56,19 +62,19 @@ impl Loader for StreamLoader {
         let specification = LoadColumns::parse(&request.mapping, table, environment.nesting_max)?;
         let (mapping, shape) = specification.plan(table, &environment)?;
         if mapping.delete_sign.is_some() {
-            let level = Level::Object(request.table.database.clone(), table.name.clone());
+            let level = GrantLevel::Object(request.table.database.clone(), table.name.clone());
             privileges.require(Privilege::Delete, &level)?;
         }
         let label = claim_label(cluster, table.database, &request.label, request.id).await?;
         let placement = CatalogPlacement::new(cluster, &snapshot, &snapshot.state, table);
-        let plan = Plan {
+        let plan = LoadPlan {
             database: table.database,
             mapping,
-            commission: placement.delegate(None, shape, request.timeout)?,
+            delegated_write: placement.delegate(None, shape, request.timeout)?,
         };
-        let load = Load {
+        let load = LoadTransaction {
             table: table.id,
-            label: Label {
+            label: WriteLabel {
                 database: table.database,
                 name: request.label.clone(),
                 write: request.id,
@@ -76,8 +82,8 @@ impl Loader for StreamLoader {
             },
             write: StagedWrite {
                 id: request.id,
-                deadline: plan.commission.deadline,
-                shares: Vec::new(),
+                deadline: plan.delegated_write.deadline,
+                fragments: Vec::new(),
             },
             new_key_error: None,
         };
@@ -102,20 +108,20 @@ impl Loader for StreamLoader {
         Ok((plan, Box::new((running, placement, listed))))
     }
 
-    async fn finish(&self, load: &StagedLoad) -> Result<(), Refusal> {
+    async fn finish(&self, load: &StagedLoad) -> Result<(), LoadFailure> {
         commit::finish(&self.0.cluster, load).await
     }
 
-    async fn decide(&self, caller: &Caller, decision: &Decision) -> Result<WriteId> {
+    async fn decide(&self, caller: &HttpCaller, decision: &TwoPhaseDecision) -> Result<WriteId> {
         // These come before the snapshot, so that a load which ends meanwhile is in one of the two.
         let (running, gaps) = match decision.is_commit {
             true => Default::default(),
             false => self.0.cluster.meta.running_loads().await,
         };
         let state = self.0.cluster.snapshot().await?.state;
-        let privileges = authorize_caller(&state, caller, &Need::Login)?;
+        let privileges = authorize_caller(&state, caller, &RequiredAccess::Login)?;
         let require = |table: &str| {
-            let level = Level::Object(decision.database.clone(), table.to_owned());
+            let level = GrantLevel::Object(decision.database.clone(), table.to_owned());
             privileges.require(Privilege::Insert, &level)
         };
         match &decision.table {
@@ -133,7 +139,7 @@ impl Loader for StreamLoader {
         if require(table).is_err() {
             privileges.require(
                 Privilege::Insert,
-                &Level::Database(decision.database.clone()),
+                &GrantLevel::Database(decision.database.clone()),
             )?;
         }
         match running {
@@ -144,14 +150,18 @@ impl Loader for StreamLoader {
     }
 }
 
-fn authorize_caller(state: &State, caller: &Caller, need: &Need) -> Result<AccountPrivileges> {
+fn authorize_caller(
+    state: &MetaState,
+    caller: &HttpCaller,
+    need: &RequiredAccess,
+) -> Result<AccountPrivileges> {
     let privileges =
         AccountPrivileges::log_in(state, &caller.user, &caller.password, caller.peer.ip())?;
     let (privilege, name) = match need {
-        Need::Login => return Ok(privileges),
-        Need::See(name) => (Privilege::Show, name),
-        Need::Load(name) => (Privilege::Insert, name),
+        RequiredAccess::Login => return Ok(privileges),
+        RequiredAccess::See(name) => (Privilege::Show, name),
+        RequiredAccess::Load(name) => (Privilege::Insert, name),
     };
-    let level = Level::Object(name.database.clone(), name.table.clone());
+    let level = GrantLevel::Object(name.database.clone(), name.table.clone());
     privileges.require(privilege, &level).map(|()| privileges)
 }

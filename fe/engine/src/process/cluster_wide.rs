@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_cluster::ClusterManager;
-use freshet_exec::distributed::Peers;
-use freshet_meta::State;
+use freshet_exec::distributed::WorkerConnections;
+use freshet_meta::MetaState;
 use freshet_proto::admin::admin_client::AdminClient;
 use freshet_proto::admin::{KillRequest, Process, ProcessesRequest};
-use freshet_rpc::{Channel, MESSAGE_BYTES_MAX, error_from};
+use freshet_rpc::{MESSAGE_BYTES_MAX, RpcChannel, error_from};
 use freshet_types::{Error, Result, error};
 use futures::StreamExt;
 use futures::future::join_all;
@@ -30,14 +30,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct ClusterProcesses {
     pub local: Arc<LocalProcesses>,
     cluster: Arc<ClusterManager>,
-    peers: Peers,
+    peers: WorkerConnections,
     /// The two ends of the queue of reserved ids.
     id_sender: mpsc::Sender<u32>,
     id_receiver: Mutex<mpsc::Receiver<u32>>,
 }
 
 impl ClusterProcesses {
-    pub(crate) fn new(cluster: Arc<ClusterManager>, peers: Peers) -> Self {
+    pub(crate) fn new(cluster: Arc<ClusterManager>, peers: WorkerConnections) -> Self {
         let (id_sender, id_receiver) = mpsc::channel(IDS_RESERVED);
         Self {
             local: Arc::new(LocalProcesses::new(cluster.settings.slow_statement)),
@@ -70,19 +70,19 @@ impl ClusterProcesses {
             biased;
             id = async { self.id_receiver.lock().await.recv().await } => id,
             // None has been reserved yet, and the client should learn why.
-            Err(cause) = self.cluster.meta.linearize() => return Err(cause),
+            Err(cause) = self.cluster.meta.read_barrier() => return Err(cause),
         };
         Ok(id.expect("`self` keeps the sender"))
     }
 
     /// Those of every frontend, in order of id, and why any node's part is missing.
-    pub(crate) async fn list_all(&self, state: &State) -> (Vec<Process>, Vec<Error>) {
+    pub(crate) async fn list_all(&self, state: &MetaState) -> (Vec<Process>, Vec<Error>) {
         let (mut processes, mut gaps) = (self.list_local(), Vec::new());
         let members = self.cluster.meta.members();
         let others = members
             .iter()
             .filter(|it| it.address != self.cluster.address);
-        let ask = |mut client: AdminClient<Channel>| async move {
+        let ask = |mut client: AdminClient<RpcChannel>| async move {
             client.processes(ProcessesRequest {}).await
         };
         for answer in join_all(others.map(|it| self.ask_frontend(&it.address, ask))).await {
@@ -152,7 +152,7 @@ impl ClusterProcesses {
             return Ok(());
         }
         let members = self.cluster.meta.members();
-        let ask = |mut client: AdminClient<Channel>| {
+        let ask = |mut client: AdminClient<RpcChannel>| {
             let request = request.clone();
             async move { client.kill(request).await }
         };
@@ -181,7 +181,7 @@ impl ClusterProcesses {
     async fn ask_frontend<T, F>(
         &self,
         address: &str,
-        ask: impl Fn(AdminClient<Channel>) -> F,
+        ask: impl Fn(AdminClient<RpcChannel>) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>>,

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_api::backend::Source;
+use freshet_api::backend::ScanSource;
 use freshet_cluster::StreamBacklog;
-use freshet_meta::{OffsetMove, Partition, Position, Stream, Table};
-use freshet_types::{PartitionId, Result, Tso, Window, bail};
+use freshet_meta::{OffsetMove, Partition, Stream, StreamPosition, Table};
+use freshet_types::{PartitionId, Result, Tso, TsoRange, bail};
 
 use super::changes::{BinlogRead, PartitionScan};
 use crate::transaction::{PinnedBatch, Redelivery};
@@ -37,20 +37,20 @@ impl StreamBatch<'_> {
             let after = from.tso().unwrap_or(Tso::ZERO);
             let (mut scans, mut to) = (Vec::new(), *from);
             match (mode, self.end(partition, *from)) {
-                (StreamReadMode::Snapshot, _) => scans.push(Source::RowsAt(after).into()),
+                (StreamReadMode::Snapshot, _) => scans.push(ScanSource::RowsAt(after).into()),
                 (_, None) => {}
                 (_, Some(through)) => {
                     let end = state
                         .head(partition)
                         .map(|head| head.min(through).max(after));
-                    to = Position::caught_up(end);
+                    to = StreamPosition::caught_up(end);
                     if mode == StreamReadMode::Reset {
                         scans.extend(self.whole_rows(partition, *from)?);
-                    } else if *from == Position::OwesInitialRows {
+                    } else if *from == StreamPosition::OwesInitialRows {
                         scans.extend(self.initial_rows(partition, end.unwrap_or_default()));
                     } else {
                         positions.push(reads.len());
-                        windows.push((partition.clone(), Window { after, through }));
+                        windows.push((partition.clone(), TsoRange { after, through }));
                     }
                 }
             }
@@ -75,12 +75,12 @@ impl StreamBatch<'_> {
     }
 
     /// The last commit of the batch in a partition. `None` if it has nothing of the partition.
-    fn end(&self, partition: &Partition, from: Position) -> Option<Tso> {
+    fn end(&self, partition: &Partition, from: StreamPosition) -> Option<Tso> {
         let through = self.pin.end.unwrap_or(Tso::MAX);
         match (self.pin.redelivery, self.backlog.delivered(partition)) {
             (Redelivery::Only, delivered) | (Redelivery::Also, delivered @ Some(_)) => delivered,
             (Redelivery::Also, None) if self.overlapping_delivered.contains(&partition.id) => None,
-            _ if from != Position::OwesInitialRows => Some(through),
+            _ if from != StreamPosition::OwesInitialRows => Some(through),
             // It has no rows to send. If it stayed owed, a consumer that read them before the
             // removal could still commit them, after the changes that replaced them.
             _ if self.backlog.retired(partition).is_some() => Some(Tso::MAX),
@@ -96,17 +96,17 @@ impl StreamBatch<'_> {
             .is_some_and(|it| it.at <= end);
         (!is_removed).then(|| PartitionScan {
             initial_rows_at: Some(end),
-            ..Source::RowsAt(end).into()
+            ..ScanSource::RowsAt(end).into()
         })
     }
 
     fn whole_rows(
         &self,
         partition: &Arc<Partition>,
-        from: Position,
+        from: StreamPosition,
     ) -> Result<Option<PartitionScan>> {
         if self.backlog.retired(partition).is_none() {
-            return Ok(Some(Source::Rows { staged: Vec::new() }.into()));
+            return Ok(Some(ScanSource::Rows { staged: Vec::new() }.into()));
         }
         let mut live = self
             .backlog

@@ -6,26 +6,26 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_api::backend::{ChangeMode, ChangeOp, RecordOp, Source};
-use freshet_exec::{Pairing, Removal};
-use freshet_meta::{Partition, RetiredPartition, State, Table};
-use freshet_types::partition::Bounds;
+use freshet_api::backend::{ChangeMode, ChangeOp, RecordOp, ScanSource};
+use freshet_exec::{Pairing, PartitionRemoval};
+use freshet_meta::{MetaState, Partition, RetiredPartition, Table};
+use freshet_types::partition::PartitionBounds;
 use freshet_types::schema::KeyModel;
-use freshet_types::{PartitionId, Tso, Window};
+use freshet_types::{PartitionId, Tso, TsoRange};
 
 /// One read of each tablet of a partition.
 #[derive(Clone)]
 pub struct PartitionScan {
-    pub source: Source,
+    pub source: ScanSource,
     pub initial_rows_at: Option<Tso>,
     /// That of the first tablet.
-    pub removal: Option<Removal>,
+    pub removal: Option<PartitionRemoval>,
     /// Scans with one number are paired.
     pub group: Option<(usize, Pairing)>,
 }
 
-impl From<Source> for PartitionScan {
-    fn from(source: Source) -> Self {
+impl From<ScanSource> for PartitionScan {
+    fn from(source: ScanSource) -> Self {
         Self {
             source,
             initial_rows_at: None,
@@ -37,12 +37,12 @@ impl From<Source> for PartitionScan {
 
 /// A read of a table's binlog.
 pub struct BinlogRead<'a> {
-    pub state: &'a State,
+    pub state: &'a MetaState,
     pub table: &'a Table,
     /// `None` for the records themselves.
     pub mode: Option<ChangeMode>,
     pub sees_removed_rows: bool,
-    pub windows: &'a [(Arc<Partition>, Window)],
+    pub windows: &'a [(Arc<Partition>, TsoRange)],
 }
 
 impl BinlogRead<'_> {
@@ -60,12 +60,12 @@ impl BinlogRead<'_> {
         let is_unique = self.table.schema().model == KeyModel::Unique;
         let scans = self.windows.iter().map(|(partition, window)| {
             let mut tablets = self.state.tablets_of(partition);
-            let changes = Source::Changes(*window, ChangeMode::MinDelta).into();
+            let changes = ScanSource::Changes(*window, ChangeMode::MinDelta).into();
             match self.removed_in(partition, *window) {
                 Some(_) if window.after == Tso::ZERO => vec![],
                 Some(retired) => vec![self.deletes(retired, window.after)],
                 None if tablets.any(|(_, it)| it.last_delete > Some(window.after)) => {
-                    vec![Source::Deletes(*window).into(), changes]
+                    vec![ScanSource::Deletes(*window).into(), changes]
                 }
                 None => vec![changes],
             }
@@ -87,7 +87,7 @@ impl BinlogRead<'_> {
         for (number, members) in groups.into_iter().enumerate() {
             let all = || members.iter().flat_map(|at| &scans[*at]);
             let is_delete = |it: &&PartitionScan| {
-                it.removal.is_some() || matches!(it.source, Source::Deletes(_))
+                it.removal.is_some() || matches!(it.source, ScanSource::Deletes(_))
             };
             let pairing = match (all().filter(is_delete).count(), all().count()) {
                 (0, 2..) if is_unique && !self.sees_removed_rows => Pairing::Latest,
@@ -105,14 +105,14 @@ impl BinlogRead<'_> {
 
     /// Every record is read. Only an overwrite's deletes and appends are paired, into updates.
     fn each(&self) -> Vec<Vec<PartitionScan>> {
-        let (source, pairing): (&dyn Fn(Window) -> Source, _) = match self.mode {
-            None => (&Source::Records, Pairing::Records),
+        let (source, pairing): (&dyn Fn(TsoRange) -> ScanSource, _) = match self.mode {
+            None => (&ScanSource::Records, Pairing::Records),
             Some(ChangeMode::AppendOnly) => (
-                &|it| Source::Changes(it, ChangeMode::AppendOnly),
+                &|it| ScanSource::Changes(it, ChangeMode::AppendOnly),
                 Pairing::Appends,
             ),
             Some(_) => (
-                &|it| Source::Changes(it, ChangeMode::Detail),
+                &|it| ScanSource::Changes(it, ChangeMode::Detail),
                 Pairing::Detail,
             ),
         };
@@ -137,13 +137,13 @@ impl BinlogRead<'_> {
             if let Some(next) = successor {
                 let (after, through) = (retired.at.previous(), retired.at);
                 deletes.group = Some((at, pairing));
-                scans[next][0].source = source(Window {
+                scans[next][0].source = source(TsoRange {
                     after: through,
                     ..self.windows[next].1
                 });
                 scans[next].push(PartitionScan {
                     group: deletes.group,
-                    ..source(Window { after, through }).into()
+                    ..source(TsoRange { after, through }).into()
                 });
             }
             if successor.is_some() || pairing != Pairing::Appends {
@@ -153,14 +153,14 @@ impl BinlogRead<'_> {
         scans
     }
 
-    fn removed_in(&self, partition: &Partition, window: Window) -> Option<&RetiredPartition> {
+    fn removed_in(&self, partition: &Partition, window: TsoRange) -> Option<&RetiredPartition> {
         let retired = self.state.retired_partition(self.table.id, partition.id)?;
         (self.sees_removed_rows && window.contains(retired.at)).then_some(retired)
     }
 
     /// Of the rows that a retired partition had at a TSO.
     fn deletes(&self, retired: &RetiredPartition, rows_at: Tso) -> PartitionScan {
-        let removal = Removal {
+        let removal = PartitionRemoval {
             tso: retired.at,
             after_lsn: retired.after_lsn,
             op: match self.mode {
@@ -170,7 +170,7 @@ impl BinlogRead<'_> {
         };
         PartitionScan {
             removal: Some(removal),
-            ..Source::RowsAt(rows_at).into()
+            ..ScanSource::RowsAt(rows_at).into()
         }
     }
 
@@ -181,7 +181,10 @@ impl BinlogRead<'_> {
             .map(|at| &self.windows[*at].0.bounds)
             .collect();
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for (group, at) in Bounds::overlap_groups(&bounds).into_iter().zip(positions) {
+        for (group, at) in PartitionBounds::overlap_groups(&bounds)
+            .into_iter()
+            .zip(positions)
+        {
             groups.entry(group).or_default().push(*at);
         }
         groups.into_values().collect()

@@ -10,7 +10,7 @@ use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::error::Result;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
-use freshet_api::backend::Filter;
+use freshet_api::backend::ColumnFilter;
 use freshet_client::write::bucket_of_each;
 use freshet_functions::external;
 use freshet_types::ColumnId;
@@ -37,7 +37,7 @@ impl FilterColumn<'_> {
     }
 
     /// `None` if a row with any value may pass all the conditions.
-    pub fn filter(&self, conditions: &[Expr]) -> Result<Option<Filter>> {
+    pub fn filter(&self, conditions: &[Expr]) -> Result<Option<ColumnFilter>> {
         let each = conditions.iter().filter_map(|one| self.ranges(one));
         let Some(ranges) = each.reduce(|one, other| intersection(&one, &other)) else {
             return Ok(None);
@@ -45,7 +45,7 @@ impl FilterColumn<'_> {
         let data_type = self.column.column_type.arrow();
         let (lows, highs): (Vec<_>, Vec<_>) = ranges.into_iter().unzip();
         let (lows, highs) = (array(lows, &data_type)?, array(highs, &data_type)?);
-        let filter = Filter::new(self.column.id, lows, highs);
+        let filter = ColumnFilter::new(self.column.id, lows, highs);
         filter.map(Some).map_err(external)
     }
 
@@ -147,7 +147,7 @@ pub struct HashKeyValues(Vec<ArrayRef>);
 
 impl HashKeyValues {
     /// `None` if a row of any bucket may pass.
-    pub fn new(hashed: &[ColumnId], filters: &[Filter]) -> Result<Option<Self>> {
+    pub fn new(hashed: &[ColumnId], filters: &[ColumnFilter]) -> Result<Option<Self>> {
         let points = |id: &ColumnId| filters.iter().find(|it| it.column == *id)?.points();
         let Some(points) = hashed.iter().map(points).collect::<Option<Vec<_>>>() else {
             return Ok(None);

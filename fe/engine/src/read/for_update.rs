@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, ready};
 
-use freshet_api::backend::{Batches, ChangeMode};
-use freshet_meta::{Command, Consumption, Position, State};
+use freshet_api::backend::{BatchStream, ChangeMode};
+use freshet_meta::{MetaCommand, MetaState, StreamConsumption, StreamPosition};
 use freshet_types::{ClusterVersion, Result, bail};
 use futures::{StreamExt, TryStreamExt, future, stream};
 use sqlparser::ast::Query;
@@ -55,7 +55,10 @@ pub async fn run_for_update(
 
 /// A result with no rows records nothing, or a poller that rolls those back would never get
 /// further.
-async fn record_delivery(context: &StatementContext<'_>, batches: Batches) -> Result<Batches> {
+async fn record_delivery(
+    context: &StatementContext<'_>,
+    batches: BatchStream,
+) -> Result<BatchStream> {
     let consumptions = context.work.streams.consumptions();
     let unrecorded: Vec<_> = consumptions
         .filter(|it| needs_recording(&context.state, it))
@@ -70,18 +73,18 @@ async fn record_delivery(context: &StatementContext<'_>, batches: Batches) -> Re
     context
         .cluster
         .meta
-        .propose(Command::RecordDelivery(unrecorded))
+        .propose(MetaCommand::RecordDelivery(unrecorded))
         .await?;
     Ok(stream::iter([Ok(first)]).chain(batches).boxed())
 }
 
-fn needs_recording(state: &State, batch: &Consumption) -> bool {
+fn needs_recording(state: &MetaState, batch: &StreamConsumption) -> bool {
     let moves = || batch.moves.iter().filter(|step| !step.is_empty());
     let is_net = state
         .stream(batch.stream)
         .is_ok_and(|it| it.mode == ChangeMode::MinDelta);
     state.cluster_version() >= ClusterVersion::V2
         && !batch.resets
-        && (is_net || moves().any(|step| step.from == Position::OwesInitialRows))
+        && (is_net || moves().any(|step| step.from == StreamPosition::OwesInitialRows))
         && moves().any(|step| state.offset(batch.stream, step.partition).delivered != step.to.tso())
 }

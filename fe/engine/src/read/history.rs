@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use freshet_api::backend::{ChangeMode, ScanColumn, Source};
-use freshet_exec::Output;
+use freshet_api::backend::{ChangeMode, ScanColumn, ScanSource};
+use freshet_exec::ScanOutput;
 use freshet_meta::Table;
 use freshet_planner::Relation;
-use freshet_syntax::{Name, Properties};
-use freshet_types::schema::{ColumnType, KeyModel, Recording, TableSchema};
-use freshet_types::{Result, Tso, Window, bail, error};
+use freshet_syntax::{Properties, QualifiedName};
+use freshet_types::schema::{BinlogRecording, ColumnType, KeyModel, TableSchema};
+use freshet_types::{Result, Tso, TsoRange, bail, error};
 
 use super::changes::BinlogRead;
 use super::provider::OutputColumns;
@@ -34,11 +34,11 @@ impl TableResolver<'_> {
             }
         }
         let name = table.ok_or_else(|| error!(Invalid, "binlog() needs the parameter 'table'"))?;
-        let name = Name { database, name };
+        let name = QualifiedName { database, name };
         self.authorize(names, &name)?;
         let table = names.table(&name, None)?;
         let schema = table.schema();
-        if schema.recording == Recording::Off {
+        if schema.recording == BinlogRecording::Off {
             bail!(
                 Invalid,
                 "binlog<row> is not enabled for table={}",
@@ -46,9 +46,12 @@ impl TableResolver<'_> {
             );
         }
         let mut columns = OutputColumns::visible(schema, has_old_values(schema));
-        if schema.recording == Recording::RecordsAndBeforeImages {
+        if schema.recording == BinlogRecording::RecordsAndBeforeImages {
             for column in schema.values().iter().filter(|column| !column.hidden) {
-                let (name, output) = (&column.name, Output::Stored(ScanColumn::Before(column.id)));
+                let (name, output) = (
+                    &column.name,
+                    ScanOutput::Stored(ScanColumn::Before(column.id)),
+                );
                 columns.add(
                     &format!("__BEFORE__{name}__"),
                     column.column_type,
@@ -65,7 +68,7 @@ impl TableResolver<'_> {
         }
         add_record_columns(&mut columns, false);
         let selection = TableSelection::new(table, partitions.as_deref(), tablets.as_deref())?;
-        self.changes(&selection, columns, Window::ALL, None)
+        self.changes(&selection, columns, TsoRange::ALL, None)
     }
 
     pub(super) fn incr(
@@ -74,7 +77,7 @@ impl TableResolver<'_> {
         parameters: &Properties,
     ) -> Result<Relation> {
         let table = &selection.table;
-        if table.schema().recording == Recording::Off {
+        if table.schema().recording == BinlogRecording::Off {
             bail!(
                 Invalid,
                 "INCR query requires ROW binlog enabled on base table. '{}' has none",
@@ -100,11 +103,11 @@ impl TableResolver<'_> {
             require_old_values(table, "MIN_DELTA")?;
         }
         if let Some(earliest) = table.earliest_version
-            && start.map_or(table.is_cleaned, |start| start <= earliest)
+            && start.map_or(table.is_binlog_purged, |start| start <= earliest)
         {
             return Err(self.context.before_history_error(table, earliest));
         }
-        let window = Window {
+        let window = TsoRange {
             after: start.map_or(Tso::ZERO, Tso::previous),
             through: end.map_or(Tso::MAX, Tso::previous),
         };
@@ -120,7 +123,7 @@ impl TableResolver<'_> {
         &self,
         selection: &TableSelection,
         columns: OutputColumns,
-        mut window: Window,
+        mut window: TsoRange,
         mode: Option<ChangeMode>,
     ) -> Result<Relation> {
         let (state, table) = (&self.context.snapshot.state, &selection.table);
@@ -146,7 +149,7 @@ impl TableResolver<'_> {
 
     pub(super) fn as_of(&mut self, selection: &TableSelection, version: Tso) -> Result<Relation> {
         let table = &selection.table;
-        if table.schema().recording == Recording::Off {
+        if table.schema().recording == BinlogRecording::Off {
             bail!(
                 Invalid,
                 "Time travel requires row binlog, which table '{}' does not have",
@@ -172,14 +175,15 @@ impl TableResolver<'_> {
             .retain(|partition| !unborn.contains(&partition.id));
         let columns = OutputColumns::visible(table.schema(), true);
         self.relation(state, &selection, columns, |_, _| {
-            vec![Source::RowsAt(version).into()]
+            vec![ScanSource::RowsAt(version).into()]
         })
     }
 }
 
 /// Whether the binlog knows every value that a key ever had.
 pub fn has_old_values(schema: &TableSchema) -> bool {
-    schema.model == KeyModel::Duplicate || schema.recording == Recording::RecordsAndBeforeImages
+    schema.model == KeyModel::Duplicate
+        || schema.recording == BinlogRecording::RecordsAndBeforeImages
 }
 
 pub fn require_old_values(table: &Table, reader: &str) -> Result<()> {
@@ -203,7 +207,7 @@ fn add_record_columns(columns: &mut OutputColumns, hidden: bool) {
             columns.add(
                 &format!("__DORIS_{spelling}_{name}__"),
                 column_type,
-                Output::Stored(column),
+                ScanOutput::Stored(column),
                 hidden,
             );
         }

@@ -2,8 +2,10 @@
 
 use std::ops::ControlFlow;
 
-use freshet_meta::{Object, State};
-use freshet_syntax::{Cell, InsertSource, MergeAction, Name, Read, Source, Statement};
+use freshet_meta::{CatalogObject, MetaState};
+use freshet_syntax::{
+    AssignedValue, InsertSource, MergeAction, QualifiedName, ReadMode, Statement, TableSource,
+};
 use sqlparser::ast::{TableFactor, Visit, Visitor};
 
 use crate::catalog::NameScope;
@@ -13,19 +15,19 @@ const VIEW_DEPTH_MAX: usize = 64;
 
 /// Whether the statement reads a stream for a write or FOR UPDATE. It need not be valid: it may
 /// have failed before its query was planned.
-pub fn consumes(statement: &Statement, state: &State, default_database: Option<&str>) -> bool {
+pub fn consumes(statement: &Statement, state: &MetaState, default_database: Option<&str>) -> bool {
     search(statement, &mut StreamFinder::new(state, default_database))
 }
 
 /// The names that a write reads from.
-pub fn source_names(statement: &Statement) -> Vec<Name> {
+pub fn source_names(statement: &Statement) -> Vec<QualifiedName> {
     let mut lister = SourceLister(Vec::new());
     search(statement, &mut lister);
     lister.0
 }
 
 /// The same for text that does not parse. In doubt it says yes, since a wrong no loses a batch.
-pub fn may_consume(sql: &str, state: &State, default_database: Option<&str>) -> bool {
+pub fn may_consume(sql: &str, state: &MetaState, default_database: Option<&str>) -> bool {
     let finder = StreamFinder::new(state, default_database);
     let names = freshet_syntax::names_read_by_write(sql);
     names.iter().any(|name| finder.reaches_stream(name))
@@ -73,22 +75,22 @@ trait SourceSearch: Visitor + Sized {
         node.visit(self).is_break()
     }
 
-    fn finds_in_cells<'c>(&mut self, cells: impl IntoIterator<Item = &'c Cell>) -> bool {
+    fn finds_in_cells<'c>(&mut self, cells: impl IntoIterator<Item = &'c AssignedValue>) -> bool {
         cells
             .into_iter()
-            .any(|cell| matches!(cell, Cell::Expr(value) if self.finds(value)))
+            .any(|cell| matches!(cell, AssignedValue::Expr(value) if self.finds(value)))
     }
 }
 
 impl<V: Visitor> SourceSearch for V {}
 
-struct SourceLister(Vec<Name>);
+struct SourceLister(Vec<QualifiedName>);
 
 impl Visitor for SourceLister {
     type Break = ();
 
     fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
-        if let Ok(Some(Source::Table { name, .. })) = Source::of(factor) {
+        if let Ok(Some(TableSource::Table { name, .. })) = TableSource::of(factor) {
             self.0.push(name);
         }
         ControlFlow::Continue(())
@@ -101,7 +103,7 @@ struct StreamFinder<'a> {
 }
 
 impl<'a> StreamFinder<'a> {
-    fn new(state: &'a State, default_database: Option<&'a str>) -> Self {
+    fn new(state: &'a MetaState, default_database: Option<&'a str>) -> Self {
         Self {
             names: NameScope {
                 state,
@@ -111,11 +113,11 @@ impl<'a> StreamFinder<'a> {
         }
     }
 
-    fn reaches_stream(&self, name: &Name) -> bool {
+    fn reaches_stream(&self, name: &QualifiedName) -> bool {
         match self.names.object(name) {
-            Ok(Object::Stream(_)) => true,
-            Ok(Object::View(_)) if self.view_depth == VIEW_DEPTH_MAX => true,
-            Ok(Object::View(view)) => {
+            Ok(CatalogObject::Stream(_)) => true,
+            Ok(CatalogObject::View(_)) if self.view_depth == VIEW_DEPTH_MAX => true,
+            Ok(CatalogObject::View(view)) => {
                 let mut inner = StreamFinder {
                     view_depth: self.view_depth + 1,
                     ..StreamFinder::new(self.names.state, view.default_database.as_deref())
@@ -131,10 +133,10 @@ impl Visitor for StreamFinder<'_> {
     type Break = ();
 
     fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
-        let Ok(Some(Source::Table { name, read, .. })) = Source::of(factor) else {
+        let Ok(Some(TableSource::Table { name, read, .. })) = TableSource::of(factor) else {
             return ControlFlow::Continue(());
         };
-        let is_snapshot = matches!(read, Read::Form { name, .. } if name == "snapshot");
+        let is_snapshot = matches!(read, ReadMode::Form { name, .. } if name == "snapshot");
         if !is_snapshot && self.reaches_stream(&name) {
             ControlFlow::Break(())
         } else {

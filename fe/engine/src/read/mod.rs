@@ -49,11 +49,11 @@ mod synthetic;
 
 use std::sync::Arc;
 
-use freshet_api::backend::Batches;
+use freshet_api::backend::BatchStream;
 use freshet_cluster::StreamBacklog;
 use freshet_meta::{Partition, Table};
-use freshet_planner::{Binding, Catalog, Plan, Relation};
-use freshet_syntax::{Name, Source};
+use freshet_planner::{Catalog, ColumnBinding, QueryPlan, Relation};
+use freshet_syntax::{QualifiedName, TableSource};
 use freshet_types::schema::ResultColumn;
 use freshet_types::{Result, StreamId, error};
 use futures::StreamExt;
@@ -100,7 +100,7 @@ impl QueryPurpose {
 
 /// A query's plan, and what running it means for a transaction.
 pub struct BoundQuery {
-    pub plan: Plan,
+    pub plan: QueryPlan,
     /// Where each column name was found. Only a dry run collects these.
     pub columns: ColumnBindings,
     /// The batches that the query pins and consumes.
@@ -109,11 +109,11 @@ pub struct BoundQuery {
     unpinned: Vec<(StreamId, PinnedBatch, StreamBacklog)>,
 }
 
-pub type ColumnBindings = Vec<(String, Binding)>;
+pub type ColumnBindings = Vec<(String, ColumnBinding)>;
 
 impl BoundQuery {
     /// Adds what the query pins and consumes to a statement's work, and returns the plan.
-    pub fn add_to(self, work: &mut Transaction) -> Plan {
+    pub fn add_to(self, work: &mut Transaction) -> QueryPlan {
         work.streams.merge(self.streams);
         self.plan
     }
@@ -133,7 +133,7 @@ pub fn plan_over(
     context: &StatementContext<'_>,
     query: &Query,
     relation: Relation,
-) -> Result<Plan> {
+) -> Result<QueryPlan> {
     let mut catalog = SingleTableCatalog(Some(relation));
     let planner = &context.engine.planner;
     planner.plan(query, &mut catalog, &context.environment)
@@ -142,7 +142,7 @@ pub fn plan_over(
 struct SingleTableCatalog(Option<Relation>);
 
 impl Catalog for SingleTableCatalog {
-    fn resolve(&mut self, _: &Source, _: Option<&str>) -> Result<Relation> {
+    fn resolve(&mut self, _: &TableSource, _: Option<&str>) -> Result<Relation> {
         let relation = self.0.take();
         relation.ok_or_else(|| {
             error!(
@@ -176,7 +176,7 @@ pub fn plan_partition(
     context: &StatementContext<'_>,
     table: &Arc<Table>,
     partition: &Arc<Partition>,
-) -> Result<Plan> {
+) -> Result<QueryPlan> {
     let selection = TableSelection {
         table: table.clone(),
         partitions: vec![partition.clone()],
@@ -186,7 +186,7 @@ pub fn plan_partition(
     let relation = TableResolver::new(context, QueryPurpose::Write).present(&selection)?;
     let columns = table.schema().columns.iter();
     let values = columns.map(|column| Expr::Identifier(Ident::with_quote('`', &column.name)));
-    let name = Name {
+    let name = QualifiedName {
         database: None,
         name: table.name.clone(),
     };
@@ -198,7 +198,7 @@ pub fn plan_partition(
 }
 
 /// Tablets are scanned as the client reads, so the snapshots must last as long as the rows.
-async fn execute(context: &StatementContext<'_>, plan: &Plan) -> Result<Batches> {
+async fn execute(context: &StatementContext<'_>, plan: &QueryPlan) -> Result<BatchStream> {
     let snapshots = (context.snapshot.clone(), context.next_batches.clone());
     let batches = plan.execute().await?.inspect(move |_| {
         let _held = &snapshots;
@@ -207,7 +207,10 @@ async fn execute(context: &StatementContext<'_>, plan: &Plan) -> Result<Batches>
 }
 
 /// What `SELECT *` would give of a table, view or stream.
-pub fn columns_of(context: &StatementContext<'_>, name: &Name) -> AttemptResult<Vec<ResultColumn>> {
+pub fn columns_of(
+    context: &StatementContext<'_>,
+    name: &QualifiedName,
+) -> AttemptResult<Vec<ResultColumn>> {
     let query = select_all(name.clone(), None);
     Ok(bind(context, &query, QueryPurpose::Describe)?
         .plan

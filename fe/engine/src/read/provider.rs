@@ -10,7 +10,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use freshet_api::backend::ScanColumn;
-use freshet_exec::{Output, PartitionRead, ScanExec};
+use freshet_exec::{PartitionRead, ScanExec, ScanOutput};
 use freshet_meta::{Partition, Table};
 use freshet_planner::{Relation, RelationColumn};
 use freshet_types::schema::{ColumnType, TableSchema};
@@ -23,7 +23,7 @@ use super::prune;
 pub struct OutputColumns {
     described: Vec<RelationColumn>,
     fields: Vec<Field>,
-    outputs: Vec<Output>,
+    outputs: Vec<ScanOutput>,
 }
 
 impl OutputColumns {
@@ -34,7 +34,7 @@ impl OutputColumns {
             columns.add(
                 &column.name,
                 column.column_type,
-                Output::Stored(ScanColumn::Value(column.id)),
+                ScanOutput::Stored(ScanColumn::Value(column.id)),
                 false,
             );
             let field = columns.fields.last_mut().expect("one was just added");
@@ -43,7 +43,7 @@ impl OutputColumns {
         columns
     }
 
-    pub fn add(&mut self, name: &str, declared: ColumnType, output: Output, hidden: bool) {
+    pub fn add(&mut self, name: &str, declared: ColumnType, output: ScanOutput, hidden: bool) {
         self.described.push(RelationColumn {
             name: name.to_owned(),
             declared,
@@ -62,7 +62,7 @@ pub struct TableRead {
     table: Arc<Table>,
     columns: Vec<RelationColumn>,
     schema: SchemaRef,
-    outputs: Vec<Output>,
+    outputs: Vec<ScanOutput>,
     partitions: Vec<Arc<Partition>>,
     reads: Vec<PartitionRead>,
 }
@@ -104,7 +104,7 @@ impl TableRead {
             .flat_map(Expr::column_refs)
             .map(|it| it.name.as_str());
         let operand = |name| match self.outputs[self.schema.index_of(name).ok()?] {
-            Output::Stored(ScanColumn::Value(id)) => {
+            ScanOutput::Stored(ScanColumn::Value(id)) => {
                 let column = self.table.schema().column(id)?;
                 Some(FilterColumn { name, column })
             }

@@ -14,8 +14,8 @@ use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr_rewriter::unnormalize_cols;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
-use freshet_meta::{Definition, Partition};
-use freshet_types::partition::{Bounds, Datum};
+use freshet_meta::{Partition, TableDefinition};
+use freshet_types::partition::{Datum, PartitionBounds};
 use freshet_types::schema::{Column, ColumnType};
 use freshet_types::value::ColumnBuilder;
 
@@ -26,7 +26,7 @@ pub fn needed(
     session: &dyn Session,
     schema: &SchemaRef,
     filters: &[Expr],
-    definition: &Definition,
+    definition: &TableDefinition,
     partitions: &[Arc<Partition>],
 ) -> Result<Vec<bool>> {
     let everything = || Ok(vec![true; partitions.len()]);
@@ -73,9 +73,9 @@ impl<'a> PartitionRegions<'a> {
                 })
             };
             match &partition.bounds {
-                Bounds::All => add(Vec::new()),
-                Bounds::Range { low, high } => add(range_extents(&columns, low, high)),
-                Bounds::List(tuples) => {
+                PartitionBounds::All => add(Vec::new()),
+                PartitionBounds::Range { low, high } => add(range_extents(&columns, low, high)),
+                PartitionBounds::List(tuples) => {
                     for tuple in tuples {
                         add(tuple
                             .iter()

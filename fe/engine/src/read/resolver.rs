@@ -5,12 +5,12 @@ use std::sync::Arc;
 use freshet_api::backend;
 use freshet_api::backend::ScanColumn;
 use freshet_cluster::StreamBacklog;
-use freshet_exec::{Group, Output, PartitionRead, Removal, TabletRead};
-use freshet_meta::{Object, Partition, RetiredPartition, State, Table};
-use freshet_planner::{Binding, Catalog, Relation};
-use freshet_syntax::{Name, Read, Source};
+use freshet_exec::{PairingGroup, PartitionRead, PartitionRemoval, ScanOutput, TabletRead};
+use freshet_meta::{CatalogObject, MetaState, Partition, RetiredPartition, Table};
+use freshet_planner::{Catalog, ColumnBinding, Relation};
+use freshet_syntax::{QualifiedName, ReadMode, TableSource};
 use freshet_types::access::Privilege;
-use freshet_types::schema::{ColumnType, DELETE_SIGN, KeyModel, Recording, ResultColumn};
+use freshet_types::schema::{BinlogRecording, ColumnType, DELETE_SIGN, KeyModel, ResultColumn};
 use freshet_types::{Result, StreamId, TabletId, Tso, bail, error};
 use itertools::Itertools;
 use sqlparser::ast::Query;
@@ -45,29 +45,35 @@ pub struct TableResolver<'a> {
 }
 
 impl Catalog for TableResolver<'_> {
-    fn resolve(&mut self, source: &Source, default_database: Option<&str>) -> Result<Relation> {
+    fn resolve(
+        &mut self,
+        source: &TableSource,
+        default_database: Option<&str>,
+    ) -> Result<Relation> {
         let state = self.context.state.clone();
         let names = NameScope {
             state: &state,
             default_database,
         };
         let (name, read, partitions, tablets) = match source {
-            Source::Table {
+            TableSource::Table {
                 name,
                 read,
                 partitions,
                 tablets,
             } => (name, read, partitions.as_deref(), tablets.as_deref()),
-            Source::Function { name, parameters } if name == "binlog" || name == "changelog" => {
+            TableSource::Function { name, parameters }
+                if name == "binlog" || name == "changelog" =>
+            {
                 return self.binlog(names, parameters);
             }
-            Source::Function { name, .. } => {
+            TableSource::Function { name, .. } => {
                 bail!(UnknownFunction, "Unknown table function '{name}'")
             }
         };
         self.authorize(names, name)?;
         let plain = || match (read, partitions, tablets) {
-            (Read::Present, None, None) => Ok(()),
+            (ReadMode::Present, None, None) => Ok(()),
             _ => Err(error!(
                 Unsupported,
                 "'{name}' is a view, so @ forms, time travel, PARTITION and TABLET are not supported on it"
@@ -84,7 +90,7 @@ impl Catalog for TableResolver<'_> {
             return listing.into_relation();
         }
         match names.object(name)? {
-            Object::View(view) => {
+            CatalogObject::View(view) => {
                 plain()?;
                 let query = freshet_syntax::parse_query(&view.query)?;
                 let definer = AccountPrivileges::of(&state, &view.definer).map_err(|_| {
@@ -101,8 +107,10 @@ impl Catalog for TableResolver<'_> {
                     columns: view.columns.clone(),
                 })
             }
-            Object::Stream(id) => self.stream(names, state.stream(*id)?, read, partitions, tablets),
-            Object::Table(id) => self.table(
+            CatalogObject::Stream(id) => {
+                self.stream(names, state.stream(*id)?, read, partitions, tablets)
+            }
+            CatalogObject::Table(id) => self.table(
                 name,
                 read,
                 &TableSelection::new(state.table(*id)?, partitions, tablets)?,
@@ -114,7 +122,7 @@ impl Catalog for TableResolver<'_> {
         self.definers.pop();
     }
 
-    fn note_binding(&mut self, name: &str, binding: Binding) {
+    fn note_binding(&mut self, name: &str, binding: ColumnBinding) {
         if self.purpose == QueryPurpose::DryRun {
             self.columns.push((name.to_lowercase(), binding));
         }
@@ -136,7 +144,7 @@ impl<'a> TableResolver<'a> {
     }
 
     /// Fails unless the name may be read. It must come before the name is looked up.
-    pub(super) fn authorize(&self, names: NameScope<'_>, name: &Name) -> Result<()> {
+    pub(super) fn authorize(&self, names: NameScope<'_>, name: &QualifiedName) -> Result<()> {
         let level = names.level(name)?;
         match (self.definers.last(), self.purpose) {
             (Some(definer), _) => definer.require(Privilege::Select, &level),
@@ -165,7 +173,7 @@ impl<'a> TableResolver<'a> {
         if context.may_distribute
             && let Some(coordinator) = context.engine.coordinator(&context.state)
         {
-            plan.spread_by(coordinator);
+            plan.distribute_with(coordinator);
         }
         Ok(BoundQuery {
             plan,
@@ -184,7 +192,7 @@ impl<'a> TableResolver<'a> {
 
     /// A view's columns, for `information_schema.columns`. As in MySQL, a view whose tables have
     /// gone has none.
-    fn view_columns(&mut self, view: &Name) -> Vec<ResultColumn> {
+    fn view_columns(&mut self, view: &QualifiedName) -> Vec<ResultColumn> {
         columns_of(self.context, view).unwrap_or_else(|unfinished| {
             if let Unfinished::WaitForTso(tso) = unfinished {
                 self.read_through(tso);
@@ -193,21 +201,26 @@ impl<'a> TableResolver<'a> {
         })
     }
 
-    fn table(&mut self, name: &Name, read: &Read, selection: &TableSelection) -> Result<Relation> {
+    fn table(
+        &mut self,
+        name: &QualifiedName,
+        read: &ReadMode,
+        selection: &TableSelection,
+    ) -> Result<Relation> {
         match read {
-            Read::Present => self.present(selection),
-            Read::Form {
+            ReadMode::Present => self.present(selection),
+            ReadMode::Form {
                 name: form,
                 parameters,
             } if form == "incr" => self.incr(selection, parameters),
-            Read::Form { name: form, .. } => {
+            ReadMode::Form { name: form, .. } => {
                 bail!(
                     Invalid,
                     "Invalid param type for olap table: '{name}' has no @{form}(), only @incr()"
                 )
             }
-            Read::AsOfVersion(version) => self.as_of(selection, *version),
-            Read::AsOfTime(time) => {
+            ReadMode::AsOfVersion(version) => self.as_of(selection, *version),
+            ReadMode::AsOfTime(time) => {
                 self.as_of(selection, Tso::last_of(self.context.parse_unix_ms(time)?))
             }
         }
@@ -219,50 +232,55 @@ impl<'a> TableResolver<'a> {
         let shown = self.context.variables.show_hidden_columns;
         let for_dml = !matches!(self.purpose, QueryPurpose::Select | QueryPurpose::ForUpdate);
         if shown && schema.model == KeyModel::Unique {
-            columns.add(DELETE_SIGN, ColumnType::TinyInt, Output::DeleteSign, false);
+            columns.add(
+                DELETE_SIGN,
+                ColumnType::TinyInt,
+                ScanOutput::DeleteSign,
+                false,
+            );
         }
         for column in schema
             .columns
             .iter()
             .filter(|column| column.hidden && (shown || for_dml))
         {
-            let output = Output::Stored(ScanColumn::Value(column.id));
+            let output = ScanOutput::Stored(ScanColumn::Value(column.id));
             columns.add(&column.name, column.column_type, output, !shown);
         }
-        if shown && schema.recording != Recording::Off {
+        if shown && schema.recording != BinlogRecording::Off {
             columns.add(
                 COMMIT_TSO,
                 ColumnType::BigInt,
-                Output::Stored(ScanColumn::Tso),
+                ScanOutput::Stored(ScanColumn::Tso),
                 false,
             );
         }
         if for_dml {
-            columns.add(ROW_TABLET, ColumnType::BigInt, Output::TabletId, true);
+            columns.add(ROW_TABLET, ColumnType::BigInt, ScanOutput::TabletId, true);
             columns.add(
                 ROW_TSO,
                 ColumnType::BigInt,
-                Output::Stored(ScanColumn::Tso),
+                ScanOutput::Stored(ScanColumn::Tso),
                 true,
             );
             columns.add(
                 ROW_LSN,
                 ColumnType::BigInt,
-                Output::Stored(ScanColumn::Lsn),
+                ScanOutput::Stored(ScanColumn::Lsn),
                 true,
             );
         }
         let earlier = self.context.earlier;
         self.relation(&self.context.state, selection, columns, |_, tablet| {
             let staged = earlier.staged_in(tablet);
-            vec![backend::Source::Rows { staged }.into()]
+            vec![backend::ScanSource::Rows { staged }.into()]
         })
     }
 
     /// Reads the selected tablets. `scans` gives those of each partition, by its position.
     pub(super) fn relation(
         &self,
-        state: &State,
+        state: &MetaState,
         selection: &TableSelection,
         columns: OutputColumns,
         scans: impl Fn(usize, TabletId) -> Vec<PartitionScan>,
@@ -281,7 +299,7 @@ impl<'a> TableResolver<'a> {
 
     pub(super) fn partition(
         &self,
-        state: &State,
+        state: &MetaState,
         table: &Table,
         partition: &Partition,
         scans: impl Fn(TabletId) -> Vec<PartitionScan>,
@@ -298,12 +316,12 @@ impl<'a> TableResolver<'a> {
                     version: tablet.version,
                     source: scan.source,
                     initial_rows_at: scan.initial_rows_at,
-                    removal: scan.removal.map(|removal| Removal {
+                    removal: scan.removal.map(|removal| PartitionRemoval {
                         after_lsn: removal.after_lsn
                             + bucket as i64 * RetiredPartition::LSNS_PER_TABLET,
                         ..removal
                     }),
-                    group: scan.group.map(|(number, pairing)| Group {
+                    group: scan.group.map(|(number, pairing)| PairingGroup {
                         id: (number, if is_hashed { bucket } else { 0 }),
                         pairing,
                     }),
@@ -324,18 +342,18 @@ impl<'a> TableResolver<'a> {
     }
 }
 
-fn may_give_rows(source: &backend::Source, version: Tso) -> bool {
+fn may_give_rows(source: &backend::ScanSource, version: Tso) -> bool {
     match source {
-        backend::Source::Rows { staged } => version != Tso::ZERO || !staged.is_empty(),
-        backend::Source::RowsAt(tso) => version.min(*tso) != Tso::ZERO,
-        backend::Source::Records(window)
-        | backend::Source::Changes(window, _)
-        | backend::Source::Deletes(window) => window.after < window.through.min(version),
+        backend::ScanSource::Rows { staged } => version != Tso::ZERO || !staged.is_empty(),
+        backend::ScanSource::RowsAt(tso) => version.min(*tso) != Tso::ZERO,
+        backend::ScanSource::Records(window)
+        | backend::ScanSource::Changes(window, _)
+        | backend::ScanSource::Deletes(window) => window.after < window.through.min(version),
     }
 }
 
 fn describe(scan: &PartitionScan, head: Tso) -> String {
-    let range = |window: &freshet_types::Window| {
+    let range = |window: &freshet_types::TsoRange| {
         format!(
             "in TSO window ({}, {}]",
             window.after,
@@ -346,10 +364,10 @@ fn describe(scan: &PartitionScan, head: Tso) -> String {
         return format!("deletes of the rows removed at TSO {}", removal.tso);
     }
     match &scan.source {
-        backend::Source::Deletes(window) => format!("deletes {}", range(window)),
-        backend::Source::Rows { .. } => format!("rows at TSO {head}"),
-        backend::Source::RowsAt(tso) => format!("rows at TSO {tso}"),
-        backend::Source::Records(window) => format!("records {}", range(window)),
-        backend::Source::Changes(window, mode) => format!("{} {}", mode.name(), range(window)),
+        backend::ScanSource::Deletes(window) => format!("deletes {}", range(window)),
+        backend::ScanSource::Rows { .. } => format!("rows at TSO {head}"),
+        backend::ScanSource::RowsAt(tso) => format!("rows at TSO {tso}"),
+        backend::ScanSource::Records(window) => format!("records {}", range(window)),
+        backend::ScanSource::Changes(window, mode) => format!("{} {}", mode.name(), range(window)),
     }
 }

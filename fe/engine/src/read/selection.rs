@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use freshet_meta::{Partition, State, Table};
+use freshet_meta::{MetaState, Partition, Table};
 use freshet_types::{Result, TabletId, Tso, bail};
 
 pub struct TableSelection {
@@ -39,7 +39,7 @@ impl TableSelection {
 
     /// The same part of the table as `state` has it, with the partitions that overlap it and were
     /// removed after a TSO. A tablet stands for its bucket in those.
-    pub fn with_history(&self, state: &State, after: Tso) -> Result<Self> {
+    pub fn with_history(&self, state: &MetaState, after: Tso) -> Result<Self> {
         let retired = state
             .retired_partitions(self.table.id)
             .filter(|it| it.at > after);

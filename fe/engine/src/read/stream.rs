@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use freshet_api::backend::ScanColumn;
 use freshet_cluster::StreamBacklog;
-use freshet_exec::Output;
-use freshet_meta::{Claim, OffsetMove, Partition, Stream, Table};
+use freshet_exec::ScanOutput;
+use freshet_meta::{OffsetMove, Partition, Stream, StreamClaim, Table};
 use freshet_planner::Relation;
-use freshet_syntax::Read;
+use freshet_syntax::ReadMode;
 use freshet_types::schema::ColumnType;
 use freshet_types::{Result, bail};
 
@@ -31,7 +31,7 @@ impl TableResolver<'_> {
         &mut self,
         names: NameScope<'_>,
         stream: &Stream,
-        read: &Read,
+        read: &ReadMode,
         partitions: Option<&[String]>,
         tablets: Option<&[u64]>,
     ) -> Result<Relation> {
@@ -86,7 +86,7 @@ impl TableResolver<'_> {
             false => BTreeSet::new(),
         };
         backlog.narrow(named.as_deref());
-        if let Read::Form { parameters, .. } = read
+        if let ReadMode::Form { parameters, .. } = read
             && mode == StreamReadMode::Changes
         {
             let next = NextBatch::new(stream, named, parameters, consumes)?;
@@ -156,7 +156,7 @@ impl TableResolver<'_> {
                     let retired = self
                         .context
                         .state
-                        .retired_ahead_of(stream)
+                        .unconsumed_retired_partitions(stream)
                         .map(|it| &it.partition);
                     let dropped = retired
                         .filter(|it| it.name.eq_ignore_ascii_case(name))
@@ -187,7 +187,7 @@ impl TableResolver<'_> {
         if self.purpose.runs() && self.context.client.job.is_none() {
             self.context
                 .state
-                .check_unowned(&Claim::new(stream, named.clone()))?;
+                .check_unowned(&StreamClaim::new(stream, named.clone()))?;
         }
         self.streams.add_consumed(
             stream.id,
@@ -235,10 +235,10 @@ fn check_readable(
     Ok(())
 }
 
-fn mode_of(read: &Read, stream: &str) -> Result<StreamReadMode> {
+fn mode_of(read: &ReadMode, stream: &str) -> Result<StreamReadMode> {
     match read {
-        Read::Present => Ok(StreamReadMode::Changes),
-        Read::Form { name, parameters } => {
+        ReadMode::Present => Ok(StreamReadMode::Changes),
+        ReadMode::Form { name, parameters } => {
             let mode = match name.as_str() {
                 "next" => return Ok(StreamReadMode::Changes),
                 "snapshot" => StreamReadMode::Snapshot,
@@ -254,7 +254,7 @@ fn mode_of(read: &Read, stream: &str) -> Result<StreamReadMode> {
             }
             Ok(mode)
         }
-        Read::AsOfVersion(_) | Read::AsOfTime(_) => {
+        ReadMode::AsOfVersion(_) | ReadMode::AsOfTime(_) => {
             bail!(
                 Unsupported,
                 "Time travel is not supported on stream '{stream}'; read its base table"
@@ -268,19 +268,19 @@ fn add_virtual_columns(columns: &mut OutputColumns, hidden: bool) {
     columns.add(
         "__DORIS_STREAM_SEQUENCE_COL__",
         ColumnType::BigInt,
-        Output::Stored(ScanColumn::Tso),
+        ScanOutput::Stored(ScanColumn::Tso),
         hidden,
     );
     columns.add(
         "__DORIS_STREAM_CHANGE_TYPE_COL__",
         ColumnType::String,
-        Output::ChangeType,
+        ScanOutput::ChangeType,
         hidden,
     );
     columns.add(
         "__DORIS_STREAM_LSN_COL__",
         ColumnType::BigInt,
-        Output::ChangeLsn,
+        ScanOutput::ChangeLsn,
         hidden,
     );
 }

@@ -1,7 +1,7 @@
 //! Builds the syntax trees of the queries that other statements run, such as the one behind an
 //! UPDATE.
 
-use freshet_syntax::{Name, Read, Source};
+use freshet_syntax::{QualifiedName, ReadMode, TableSource};
 use sqlparser::ast::{Expr, Query, SelectItem, SetExpr, TableWithJoins, WildcardAdditionalOptions};
 
 pub fn select(
@@ -16,15 +16,15 @@ pub fn select(
     )
 }
 
-pub fn select_all(name: Name, condition: Option<Expr>) -> Box<Query> {
+pub fn select_all(name: QualifiedName, condition: Option<Expr>) -> Box<Query> {
     let all = SelectItem::Wildcard(WildcardAdditionalOptions::default());
     select_items(vec![all], vec![whole_table(name)], condition)
 }
 
-pub fn whole_table(name: Name) -> TableWithJoins {
-    let source = Source::Table {
+pub fn whole_table(name: QualifiedName) -> TableWithJoins {
+    let source = TableSource::Table {
         name,
-        read: Read::Present,
+        read: ReadMode::Present,
         partitions: None,
         tablets: None,
     };

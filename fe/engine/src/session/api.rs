@@ -5,8 +5,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_meta::Identity;
-use freshet_syntax::{Name, Parameters, Statement};
+use freshet_meta::AccountIdentity;
+use freshet_syntax::{Parameters, QualifiedName, Statement};
 use freshet_types::schema::ResultColumn;
 use freshet_types::{ErrorKind, Result, bail};
 use futures::future::BoxFuture;
@@ -31,7 +31,7 @@ impl Session {
     pub async fn open(
         engine: Arc<Engine>,
         login: &ClientLogin,
-        identity: Identity,
+        identity: AccountIdentity,
     ) -> Result<Self> {
         let client = ClientState::new(engine.cluster.settings.limits, login, identity);
         let mut session = Self::new(engine, client);
@@ -144,7 +144,7 @@ impl Session {
     pub async fn table_columns(&self, table: &str) -> Result<Vec<ResultColumn>> {
         let none = Transaction::default();
         let context = StatementContext::new(&self.engine, &self.client, &none).await?;
-        let name = Name {
+        let name = QualifiedName {
             database: None,
             name: table.to_owned(),
         };

@@ -1,6 +1,6 @@
 //! Hands a statement to the module that carries it out.
 
-use freshet_syntax::{Name, Statement};
+use freshet_syntax::{QualifiedName, Statement};
 use freshet_types::{Result, bail};
 
 use crate::context::StatementContext;
@@ -102,13 +102,13 @@ pub async fn execute(
             force,
         } => ddl::drop_table(context, name, *if_exists, *force)?,
         Statement::Recover(recover) => ddl::recover(context, recover).await?,
-        Statement::Purge(kind, id) => ddl::purge(context, *kind, *id)?,
+        Statement::PurgeRecycled(kind, id) => ddl::purge(context, *kind, *id)?,
         Statement::CreateView(create) => ddl::create_view(context, create)?,
         Statement::AlterView(alter) => ddl::alter_view(context, alter)?,
         Statement::CommentView { name, comment } => ddl::comment_view(context, name, comment)?,
         Statement::DropView { name, if_exists } => ddl::drop_view(context, name, *if_exists)?,
         Statement::CreateStream(create) => ddl::create_stream(context, create).await?,
-        Statement::AlterStream { name, comment } => ddl::comment_stream(context, name, comment)?,
+        Statement::CommentStream { name, comment } => ddl::comment_stream(context, name, comment)?,
         Statement::SetStreamProperties { name, properties } => {
             ddl::set_stream_properties(context, name, properties)?
         }
@@ -140,7 +140,7 @@ pub async fn execute(
     Ok(StatementResult::done(0))
 }
 
-async fn check_table(context: &StatementContext<'_>, name: &Name) -> Result<()> {
+async fn check_table(context: &StatementContext<'_>, name: &QualifiedName) -> Result<()> {
     let table = context.names().table(name, None)?;
     let problems = context
         .cluster

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use freshet_cluster::StreamBacklog;
 use freshet_env::execution::Execution;
-use freshet_meta::{Job, Ticket};
+use freshet_meta::{Job, JobRunToken};
 use freshet_syntax::Statement;
 use freshet_types::{PartitionId, Result, StreamId, Tso, bail};
 
@@ -36,7 +36,7 @@ impl Session {
         &mut self,
         job: &Job,
         body: &[Statement],
-        ticket: &Ticket,
+        ticket: &JobRunToken,
     ) -> Result<SkippedHeads> {
         let (client, processes) = (&mut self.client, &self.engine.processes.local);
         client.execution = Execution::start();

@@ -18,8 +18,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_cluster::{SYSTEM_DATABASE, is_system_database};
-use freshet_meta::Turn;
-use freshet_syntax::{Name, Setting, Show, Statement};
+use freshet_meta::TableLock;
+use freshet_syntax::{QualifiedName, SetItem, ShowStatement, Statement};
 use freshet_types::{ErrorKind, Result};
 use tokio::time::Instant;
 
@@ -79,7 +79,7 @@ impl Session {
 
     async fn run(&mut self, statement: &Statement) -> Result<StatementResult> {
         self.is_delivering = matches!(statement, Statement::QueryForUpdate(_));
-        if *statement == Statement::Show(Show::Warnings) {
+        if *statement == Statement::Show(ShowStatement::Warnings) {
             return self.warnings.show();
         }
         self.warnings = StatementWarnings::default();
@@ -209,7 +209,7 @@ impl Session {
         &self,
         statement: &Statement,
         earlier: &Transaction,
-        lock: Option<&Turn>,
+        lock: Option<&TableLock>,
     ) -> Result<FinishedStatement> {
         // To wait for a stream under a table lock would hold up other writers.
         let attempt = self.attempt_until_finished(statement, earlier, lock.is_none());
@@ -230,7 +230,7 @@ impl Session {
             let began = Instant::now();
             let mut context = StatementContext::new(&self.engine, &self.client, earlier).await?;
             (context.may_distribute, context.next_batches) = (may_distribute, next_batches.clone());
-            context.environment.guesses =
+            context.environment.lossy_conversions =
                 lossy_conversion_policy(&context.state, writes(statement));
             let unfinished = match Box::pin(execute::execute(&mut context, statement)).await {
                 Ok(result) => {
@@ -239,7 +239,7 @@ impl Session {
                         work: context.work,
                         warnings: StatementWarnings::new(
                             context.warnings,
-                            &context.environment.guesses,
+                            &context.environment.lossy_conversions,
                         ),
                         began,
                     });
@@ -265,7 +265,7 @@ impl Session {
     }
 
     /// It lets go of its snapshot first, which would keep the files that it is meant to remove.
-    async fn compact(&self, statement: &Statement, name: &Name) -> Result<()> {
+    async fn compact(&self, statement: &Statement, name: &QualifiedName) -> Result<()> {
         let none = Transaction::default();
         let context = StatementContext::new(&self.engine, &self.client, &none).await?;
         context.authorize(statement)?;
@@ -321,7 +321,7 @@ impl Session {
     }
 
     /// Makes all of the settings, or none.
-    async fn set(&mut self, settings: &[Setting]) -> Result<()> {
+    async fn set(&mut self, settings: &[SetItem]) -> Result<()> {
         let mut variables = SessionVariables::clone(&self.client.variables);
         for setting in settings {
             let value = match expression_of(setting) {

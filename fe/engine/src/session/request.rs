@@ -2,7 +2,7 @@
 
 use freshet_env::execution::Execution;
 use freshet_types::schema::ResultColumn;
-use freshet_types::value::Parameter;
+use freshet_types::value::ParameterValue;
 
 use crate::client::ClientFiles;
 
@@ -19,7 +19,7 @@ pub struct StatementRequest<'a> {
 #[derive(Clone, Copy)]
 pub struct BoundParameters<'a> {
     /// One for each `?`, in order.
-    pub parameters: &'a [Parameter],
+    pub parameters: &'a [ParameterValue],
     /// The current database when the statement was prepared, which its names still refer to.
     pub database: Option<&'a str>,
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{Int32Array, RecordBatch, StringArray};
-use freshet_functions::Warnings;
-use freshet_planner::Guesses;
+use freshet_functions::QueryWarnings;
+use freshet_planner::LossyConversions;
 use freshet_types::Result;
 use futures::{StreamExt, stream};
 
@@ -17,14 +17,14 @@ pub struct StatementWarnings {
     /// Those that have no code of their own.
     pub general: Vec<String>,
     /// A query goes on adding to these while its rows are sent.
-    guesses: Warnings,
+    guesses: QueryWarnings,
 }
 
 impl StatementWarnings {
-    pub fn new(general: Vec<String>, guesses: &Guesses) -> Self {
+    pub fn new(general: Vec<String>, guesses: &LossyConversions) -> Self {
         let guesses = match guesses {
-            Guesses::Warn(warnings) => warnings.clone(),
-            Guesses::Pass | Guesses::Fail => Warnings::default(),
+            LossyConversions::Warn(warnings) => warnings.clone(),
+            LossyConversions::Ignore | LossyConversions::Fail => QueryWarnings::default(),
         };
         Self { general, guesses }
     }

@@ -1,7 +1,7 @@
 //! DESC and SHOW COLUMNS.
 
-use freshet_meta::Object;
-use freshet_syntax::Name;
+use freshet_meta::CatalogObject;
+use freshet_syntax::QualifiedName;
 
 use crate::catalog::create_statement;
 use crate::context::StatementContext;
@@ -20,7 +20,7 @@ pub enum ColumnsFormat {
 /// The columns of `SELECT *`, with what the table beneath says about each.
 pub fn columns(
     context: &StatementContext<'_>,
-    name: &Name,
+    name: &QualifiedName,
     format: ColumnsFormat,
 ) -> AttemptResult<Listing> {
     let full = format == ColumnsFormat::Show { full: true };
@@ -31,8 +31,10 @@ pub fn columns(
     let results = read::columns_of(context, name)?;
     let names = context.names();
     let schema = match names.object(name) {
-        Ok(Object::Table(id)) => Some(context.state.table(*id)?.schema()),
-        Ok(Object::Stream(id)) => Some(names.base_table(context.state.stream(*id)?)?.schema()),
+        Ok(CatalogObject::Table(id)) => Some(context.state.table(*id)?.schema()),
+        Ok(CatalogObject::Stream(id)) => {
+            Some(names.base_table(context.state.stream(*id)?)?.schema())
+        }
         _ => None,
     };
     let mut listing = Listing::of_text(match full {

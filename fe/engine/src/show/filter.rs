@@ -1,6 +1,6 @@
 //! The LIKE and WHERE clauses of SHOW statements.
 
-use freshet_syntax::{Filter, Name};
+use freshet_syntax::{QualifiedName, ShowFilter};
 use freshet_types::Result;
 use sqlparser::ast::{Expr, Ident, Value};
 
@@ -13,12 +13,12 @@ use crate::result::StatementResult;
 pub async fn filtered(
     listing: Listing,
     context: &StatementContext<'_>,
-    filter: Option<&Filter>,
+    filter: Option<&ShowFilter>,
 ) -> Result<StatementResult> {
     let condition = match filter {
         None => return listing.into_result(),
-        Some(Filter::Where(condition)) => (**condition).clone(),
-        Some(Filter::Like(pattern)) => Expr::Like {
+        Some(ShowFilter::Where(condition)) => (**condition).clone(),
+        Some(ShowFilter::Like(pattern)) => Expr::Like {
             negated: false,
             any: false,
             expr: Box::new(Expr::Identifier(Ident::with_quote(
@@ -30,7 +30,7 @@ pub async fn filtered(
         },
     };
     let query = read::select_all(
-        Name {
+        QualifiedName {
             database: None,
             name: "shown".to_owned(),
         },

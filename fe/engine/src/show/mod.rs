@@ -9,8 +9,8 @@ mod server;
 mod transactions;
 
 use freshet_cluster::is_system_database;
-use freshet_meta::{Object, Table};
-use freshet_syntax::{Name, Scope, Show};
+use freshet_meta::{CatalogObject, Table};
+use freshet_syntax::{QualifiedName, ShowStatement, VariableScope};
 use freshet_types::schema::ColumnType;
 use freshet_types::schema::ColumnType::BigInt;
 use freshet_types::{Result, bail};
@@ -33,19 +33,19 @@ const GENERAL_WARNING: u16 = 1105;
 
 pub async fn show(
     context: &mut StatementContext<'_>,
-    show: &Show,
+    show: &ShowStatement,
 ) -> AttemptResult<StatementResult> {
     let names = context.names();
     let verb = Some("SHOW CREATE");
     let (listing, filter) = match show {
-        Show::Databases { filter } => {
+        ShowStatement::Databases { filter } => {
             let mut listing = Listing::of_text(&["Database"]);
             for name in context.visible().databases() {
                 listing.push(cells![name]);
             }
             (listing, filter)
         }
-        Show::Tables {
+        ShowStatement::Tables {
             full,
             database,
             filter,
@@ -58,15 +58,15 @@ pub async fn show(
             )?,
             filter,
         ),
-        Show::Views { database, filter } => (
+        ShowStatement::Views { database, filter } => (
             objects(context, database, &[ObjectKind::View], false)?,
             filter,
         ),
-        Show::Streams { database, filter } => (
+        ShowStatement::Streams { database, filter } => (
             objects(context, database, &[ObjectKind::Stream], false)?,
             filter,
         ),
-        Show::Columns {
+        ShowStatement::Columns {
             full,
             table,
             filter,
@@ -74,70 +74,79 @@ pub async fn show(
             columns::columns(context, table, ColumnsFormat::Show { full: *full })?,
             filter,
         ),
-        Show::Variables {
-            scope: Scope::Session,
+        ShowStatement::Variables {
+            scope: VariableScope::Session,
             filter,
         } => (variables(context.variables)?, filter),
-        Show::Variables {
-            scope: Scope::Global,
+        ShowStatement::Variables {
+            scope: VariableScope::Global,
             filter,
         } => (
             variables(&SessionVariables::new(context.cluster.settings.limits))?,
             filter,
         ),
-        Show::Partitions { table, filter } => {
+        ShowStatement::Partitions { table, filter } => {
             (partitions(context, names.table(table, None)?), filter)
         }
-        Show::TableStatus { database, filter } => {
+        ShowStatement::TableStatus { database, filter } => {
             let database = names.database_name(database.as_deref())?;
             (system_tables::table_status(context, database)?, filter)
         }
-        Show::Index { table, filter } => (system_tables::index(names.table(table, None)?), filter),
-        Show::Status { filter } => (server::status(context), filter),
-        Show::CharacterSets { filter } => (server::character_sets(), filter),
-        Show::Collations { filter } => (server::collations(), filter),
-        Show::RecycleBin { filter } => (recycle_bin::recycle_bin(context), filter),
-        Show::Transactions { database, filter } => {
+        ShowStatement::Index { table, filter } => {
+            (system_tables::index(names.table(table, None)?), filter)
+        }
+        ShowStatement::Status { filter } => (server::status(context), filter),
+        ShowStatement::CharacterSets { filter } => (server::character_sets(), filter),
+        ShowStatement::Collations { filter } => (server::collations(), filter),
+        ShowStatement::RecycleBin { filter } => (recycle_bin::recycle_bin(context), filter),
+        ShowStatement::Transactions { database, filter } => {
             return Ok(Box::pin(transactions::show(context, database.as_deref(), filter)).await?);
         }
-        Show::Engines => (server::engines(), &None),
-        Show::Processes { full } => {
+        ShowStatement::Engines => (server::engines(), &None),
+        ShowStatement::Processes { full } => {
             let (listing, warnings) = Box::pin(server::processes(context, *full)).await;
             context.warnings.extend(warnings);
             (listing, &None)
         }
-        Show::Frontends => (cluster::frontends(context), &None),
-        Show::Backends => (cluster::backends(context), &None),
-        Show::Tablets { table } => (tablets(context, names.table(table, None)?).await, &None),
-        Show::CreateDatabase(name) => {
+        ShowStatement::Frontends => (cluster::frontends(context), &None),
+        ShowStatement::Backends => (cluster::backends(context), &None),
+        ShowStatement::Tablets { table } => {
+            (tablets(context, names.table(table, None)?).await, &None)
+        }
+        ShowStatement::CreateDatabase(name) => {
             let text = create_statement::create_database(&context.state, name)?;
             return Ok(created("Database", name, &text)?);
         }
         // As in MySQL, SHOW CREATE TABLE takes a view too.
-        Show::CreateTable(name) if !matches!(names.object(name)?, Object::View(_)) => {
+        ShowStatement::CreateTable(name)
+            if !matches!(names.object(name)?, CatalogObject::View(_)) =>
+        {
             return Ok(created(
                 "Table",
                 &name.name,
                 &create_statement::create_table(names.table(name, verb)?),
             )?);
         }
-        Show::CreateTable(name) | Show::CreateView(name) => {
+        ShowStatement::CreateTable(name) | ShowStatement::CreateView(name) => {
             return Ok(created(
                 "View",
                 &name.name,
                 &create_statement::create_view(&name.name, names.view(name, verb)?),
             )?);
         }
-        Show::CreateStream(name) => {
+        ShowStatement::CreateStream(name) => {
             let text = create_statement::create_stream(&context.state, names.stream(name, verb)?)?;
             return Ok(created("Stream", &name.name, &text)?);
         }
-        Show::Warnings => bail!(Internal, "the session shows its own warnings"),
+        ShowStatement::Warnings => bail!(Internal, "the session shows its own warnings"),
     };
     Ok(filtered(listing, context, filter.as_ref()).await?)
 }
 
-pub fn describe(context: &StatementContext<'_>, name: &Name) -> AttemptResult<StatementResult> {
+pub fn describe(
+    context: &StatementContext<'_>,
+    name: &QualifiedName,
+) -> AttemptResult<StatementResult> {
     Ok(columns::columns(context, name, ColumnsFormat::Describe)?.into_result()?)
 }
 

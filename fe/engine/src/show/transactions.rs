@@ -8,9 +8,9 @@ use std::ops::ControlFlow;
 
 use chrono::DateTime;
 use freshet_meta::LoadStatus;
-use freshet_syntax::Filter;
+use freshet_syntax::ShowFilter;
 use freshet_types::Result;
-use freshet_types::access::{Level, Privilege};
+use freshet_types::access::{GrantLevel, Privilege};
 use freshet_types::schema::ColumnType;
 use freshet_types::schema::ColumnType::BigInt;
 use sqlparser::ast::{Expr, visit_expressions_mut};
@@ -28,7 +28,7 @@ const ALIASES: [(&str, &str); 2] = [("id", "TransactionId"), ("status", "Transac
 pub async fn show(
     context: &mut StatementContext<'_>,
     database: Option<&str>,
-    filter: &Option<Filter>,
+    filter: &Option<ShowFilter>,
 ) -> Result<StatementResult> {
     let (running, gaps) = context.cluster.meta.running_loads().await;
     context.warnings.extend(
@@ -73,7 +73,7 @@ pub async fn show(
         ("ExpireTime", ColumnType::DateTime { precision: 0 }),
     ])
     .ignoring_case_in(&["TransactionStatus"]);
-    let whole = Level::Database(database_name.to_owned());
+    let whole = GrantLevel::Database(database_name.to_owned());
     let sees_all = context.privileges.require(Privilege::Show, &whole).is_ok();
     for (label, (id, status, table, expires)) in writes {
         let table = table
@@ -89,8 +89,8 @@ pub async fn show(
     filtered(listing, context, filter.as_ref()).await
 }
 
-fn without_aliases(mut filter: Filter) -> Filter {
-    if let Filter::Where(condition) = &mut filter {
+fn without_aliases(mut filter: ShowFilter) -> ShowFilter {
+    if let ShowFilter::Where(condition) = &mut filter {
         let _ = visit_expressions_mut(condition, |part| {
             if let Expr::Identifier(name) = part
                 && let Some((_, column)) = ALIASES

@@ -1,8 +1,8 @@
 //! The system tables that list columns and keys.
 
 use freshet_cluster::SYSTEM_DATABASE;
-use freshet_meta::{Object, Table};
-use freshet_syntax::Name;
+use freshet_meta::{CatalogObject, Table};
+use freshet_syntax::QualifiedName;
 use freshet_types::schema::ColumnType::BigInt;
 use freshet_types::schema::{Column, ColumnType, KeyModel, ResultColumn};
 use freshet_types::{ColumnId, Result};
@@ -31,15 +31,15 @@ pub fn columns(
     let mut views = Vec::new();
     for (database, name, object) in context.visible().all_objects()? {
         match object {
-            Object::Table(id) => {
+            CatalogObject::Table(id) => {
                 let table = context.state.table(*id)?;
                 let columns = table.schema().visible().cloned().collect();
                 add(database, name, columns, key_columns(table).len());
             }
-            Object::View(_) => views.push((database.to_owned(), name.to_owned())),
+            CatalogObject::View(_) => views.push((database.to_owned(), name.to_owned())),
             // A key can have several changes, so a stream has none. It has no columns either once
             // its table has gone.
-            Object::Stream(id) => {
+            CatalogObject::Stream(id) => {
                 if let Ok(table) = context.state.table(context.state.stream(*id)?.table) {
                     let columns = table.schema().visible().cloned().collect();
                     add(database, name, columns, 0);
@@ -48,7 +48,7 @@ pub fn columns(
         }
     }
     for (database, name) in views {
-        let view = Name {
+        let view = QualifiedName {
             database: Some(database.clone()),
             name,
         };
@@ -141,7 +141,9 @@ fn size(column_type: ColumnType) -> Vec<Option<String>> {
 
 /// A column that would hold a result's values.
 pub fn column_for(result: ResultColumn) -> Column {
-    let column_type = result.declared.or(ColumnType::holding(&result.data_type));
+    let column_type = result
+        .declared
+        .or(ColumnType::for_arrow_type(&result.data_type));
     Column {
         nullable: result.nullable,
         ..Column::new(ColumnId(0), result.name, column_type.unwrap_or(TEXT))

@@ -1,7 +1,7 @@
 //! The system tables that list jobs and their runs.
 
 use chrono::DateTime;
-use freshet_meta::{JobStatus, Run};
+use freshet_meta::{JobRun, JobStatus};
 use freshet_types::Result;
 
 use crate::context::StatementContext;
@@ -10,7 +10,7 @@ use crate::listing::{Listing, cells};
 pub fn jobs(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
     let state = &context.state;
     for job in context.visible().jobs() {
-        let (last, definer) = (state.runs(&job.name).next_back(), &job.definer.name);
+        let (last, definer) = (state.job_runs(&job.name).next_back(), &job.definer.name);
         listing.push(cells![
             job.name,
             job.database.map(|id| state.database_name(id)).transpose()?,
@@ -32,7 +32,7 @@ pub fn jobs(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()>
 
 pub fn runs(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
     for job in context.visible().jobs() {
-        for run in context.state.runs(&job.name) {
+        for run in context.state.job_runs(&job.name) {
             listing.push(cells![
                 job.name,
                 start_time(context, run),
@@ -46,7 +46,7 @@ pub fn runs(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()>
     Ok(())
 }
 
-fn start_time(context: &StatementContext<'_>, run: &Run) -> String {
+fn start_time(context: &StatementContext<'_>, run: &JobRun) -> String {
     let instant = DateTime::from_timestamp_millis(run.started_ms).unwrap_or_default();
     context.environment.time_zone.local(instant).to_string()
 }

@@ -7,7 +7,7 @@ mod properties;
 mod streams;
 
 use freshet_cluster::{MYSQL_DATABASE, is_system_database};
-use freshet_syntax::Name;
+use freshet_syntax::QualifiedName;
 use freshet_types::schema::ColumnType::{BigInt, Boolean};
 use freshet_types::schema::{ColumnType, ResultColumn};
 use freshet_types::{Result, error};
@@ -41,7 +41,7 @@ pub struct SystemTable {
 
 /// Plans a view, and returns its columns. The read path supplies this, since it is built on these
 /// tables.
-type DescribeView<'a> = &'a mut dyn FnMut(&Name) -> Vec<ResultColumn>;
+type DescribeView<'a> = &'a mut dyn FnMut(&QualifiedName) -> Vec<ResultColumn>;
 
 enum RowFiller {
     FromCatalog(fn(&StatementContext<'_>, &mut Listing) -> Result<()>),

@@ -1,7 +1,7 @@
 //! The system tables that list accounts, databases, tables, views and partitions.
 
 use freshet_cluster::SYSTEM_DATABASE;
-use freshet_meta::Object;
+use freshet_meta::CatalogObject;
 use freshet_types::Result;
 use freshet_types::partition::Partitioning;
 use freshet_types::schema::ColumnType::BigInt;
@@ -30,7 +30,7 @@ pub fn schemata(context: &StatementContext<'_>, listing: &mut Listing) -> Result
 pub fn tables(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
     for (database, name, object) in context.visible().all_objects()? {
         if let Some(status) = status(context, object)? {
-            let kind = if matches!(object, Object::View(_)) {
+            let kind = if matches!(object, CatalogObject::View(_)) {
                 "VIEW"
             } else {
                 "BASE TABLE"
@@ -68,11 +68,14 @@ pub fn table_status(context: &StatementContext<'_>, database: &str) -> Result<Li
 }
 
 /// The cells from the engine to the comment. Sizes are unknown here, since backends keep them.
-fn status(context: &StatementContext<'_>, object: &Object) -> Result<Option<Vec<Option<String>>>> {
+fn status(
+    context: &StatementContext<'_>,
+    object: &CatalogObject,
+) -> Result<Option<Vec<Option<String>>>> {
     let table = match object {
-        Object::Stream(_) => return Ok(None),
-        Object::View(view) => return Ok(Some(view_status(&view.comment))),
-        Object::Table(id) => context.state.table(*id)?,
+        CatalogObject::Stream(_) => return Ok(None),
+        CatalogObject::View(view) => return Ok(Some(view_status(&view.comment))),
+        CatalogObject::Table(id) => context.state.table(*id)?,
     };
     let heads = table.partitions.iter().map(|it| context.state.head(it));
     let written = heads.max().flatten();
@@ -98,7 +101,7 @@ fn view_status(comment: &str) -> Vec<Option<String>> {
 
 pub fn views(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
     for (database, name, object) in context.visible().all_objects()? {
-        if let Object::View(view) = object {
+        if let CatalogObject::View(view) = object {
             listing.push(cells![CATALOG, database, name, view.query, "NONE", "NO"]);
         }
     }

@@ -4,10 +4,10 @@
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
-use freshet_api::backend::Condition;
+use freshet_api::backend::CheckCondition;
 use freshet_cluster::ClusterManager;
 use freshet_env::execution::Execution;
-use freshet_meta::{Commit, Outcome, StagedWrite, State, Turn};
+use freshet_meta::{CommandOutcome, CommitRequest, MetaState, StagedWrite, TableLock};
 use freshet_types::{Error, ErrorKind, Result, TableId, TabletId, Tso, bail, error};
 use futures::future::try_join_all;
 
@@ -37,7 +37,7 @@ impl Transaction {
     pub async fn try_commit(
         self,
         cluster: &ClusterManager,
-        lock: &mut Option<Turn>,
+        lock: &mut Option<TableLock>,
         execution: &Execution,
     ) -> Result<CommitOutcome> {
         let is_ddl = !self.changes.is_empty() && self.streams.consumed.is_empty();
@@ -56,7 +56,7 @@ impl Transaction {
     async fn propose_until_decided(
         mut self,
         cluster: &ClusterManager,
-        lock: &mut Option<Turn>,
+        lock: &mut Option<TableLock>,
         execution: &Execution,
     ) -> Result<CommitOutcome> {
         if self.missed_batch || !self.deliveries.iter().all(|it| it.load(Ordering::Acquire)) {
@@ -82,13 +82,13 @@ impl Transaction {
         let read = self.required_versions(|based_on| based_on);
         let mut outcome = self.propose(cluster, read, yields_on, execution).await?;
         let mut lock_attempts = 0..LOCK_ATTEMPTS_MAX;
-        while outcome == Outcome::Overtaken {
+        while outcome == CommandOutcome::VersionConflict {
             lock_attempts.next().ok_or_else(locks_kept_lapsing)?;
             // If the commit was overtaken under a lock, that lock has lapsed.
             *lock = None;
             *lock = Some(
                 execution
-                    .wait_for(cluster.meta.take_turn(tables.clone()))
+                    .wait_for(cluster.meta.lock_tables(tables.clone()))
                     .await??,
             );
             let present = cluster.snapshot().await?;
@@ -110,12 +110,12 @@ impl Transaction {
                 .await?;
         }
         Ok(match outcome {
-            Outcome::PartitionDropped => CommitOutcome::Outdated(error!(
+            CommandOutcome::PartitionDropped => CommitOutcome::Outdated(error!(
                 Conflict,
                 "A table or partition that the transaction used was dropped, truncated or \
                  overwritten, so it was rolled back; try restarting transaction"
             )),
-            Outcome::ReplicasMoved => CommitOutcome::Outdated(error!(
+            CommandOutcome::ReplicasMoved => CommitOutcome::Outdated(error!(
                 Conflict,
                 "Replicas that held the transaction's rows were replaced, so it was rolled back; try \
                  restarting transaction"
@@ -125,7 +125,7 @@ impl Transaction {
     }
 
     /// Each tablet written by a write that can conflict, with the state that the write read.
-    fn conditional_fragments(&self) -> impl Iterator<Item = (&PendingWrite, TabletId, &State)> {
+    fn conditional_fragments(&self) -> impl Iterator<Item = (&PendingWrite, TabletId, &MetaState)> {
         self.writes.iter().flat_map(|write| {
             let shares =
                 move |based_on| write.fragments.keys().map(move |id| (write, *id, based_on));
@@ -140,7 +140,7 @@ impl Transaction {
     /// `checked` maps the state that a write read to the latest in which its rows are unchanged.
     fn required_versions<'a>(
         &'a self,
-        checked: impl Fn(&'a State) -> &'a State,
+        checked: impl Fn(&'a MetaState) -> &'a MetaState,
     ) -> Vec<(TabletId, Tso)> {
         let shares = self.conditional_fragments();
         shares
@@ -152,7 +152,7 @@ impl Transaction {
     async fn first_conflict(
         &self,
         cluster: &ClusterManager,
-        present: &State,
+        present: &MetaState,
     ) -> Result<Option<TableId>> {
         // Racing consumers often change the same rows too, but the race is the cause to report.
         for consumption in self.streams.consumptions() {
@@ -165,7 +165,7 @@ impl Transaction {
                 .tablet(id)
                 .is_some_and(|tablet| tablet.version != read)
             {
-                let holds = write.check(cluster, present, id, Condition::UnchangedSince(read));
+                let holds = write.check(cluster, present, id, CheckCondition::UnchangedSince(read));
                 checks.push(async move { Ok::<_, Error>((!holds.await?).then_some(write.table)) });
             }
         }
@@ -178,13 +178,13 @@ impl Transaction {
         required_versions: Vec<(TabletId, Tso)>,
         yields_on: &BTreeSet<TableId>,
         execution: &Execution,
-    ) -> Result<Outcome> {
+    ) -> Result<CommandOutcome> {
         let writes = self.writes.iter().map(|write| StagedWrite {
             id: write.staged.id(),
             deadline: write.deadline,
-            shares: write.replicas_with_rows(),
+            fragments: write.replicas_with_rows(),
         });
-        let commit = Commit {
+        let commit = CommitRequest {
             required_versions,
             labels: self.labels.clone(),
             consumptions: self.streams.consumptions().collect(),
@@ -196,7 +196,7 @@ impl Transaction {
         self.set_may_be_committed(true);
         let outcome = cluster.commit(commit, yields_on, execution).await;
         self.set_may_be_committed(match &outcome {
-            Ok(outcome) => matches!(outcome, Outcome::Applied(_)),
+            Ok(outcome) => matches!(outcome, CommandOutcome::Applied(_)),
             Err(error) => error.kind == ErrorKind::OutcomeUnknown,
         });
         outcome
@@ -210,7 +210,7 @@ impl Transaction {
 }
 
 /// A tablet that a state does not have yet is empty in it.
-fn version_in(state: &State, tablet: TabletId) -> Tso {
+fn version_in(state: &MetaState, tablet: TabletId) -> Tso {
     state
         .tablet(tablet)
         .map_or(Tso::ZERO, |tablet| tablet.version)

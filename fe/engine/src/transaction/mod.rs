@@ -56,7 +56,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use freshet_meta::{Change, Label, Ticket};
+use freshet_meta::{CatalogChange, JobRunToken, WriteLabel};
 use freshet_types::{TabletId, WriteId};
 
 pub use self::commit::{CommitOutcome, LOCK_ATTEMPTS_MAX, locks_kept_lapsing};
@@ -65,16 +65,16 @@ pub use self::streams::{ConsumedBatch, PinnedBatch, Redelivery, StreamReads};
 
 #[derive(Default)]
 pub struct Transaction {
-    pub changes: Vec<Change>,
+    pub changes: Vec<CatalogChange>,
     pub writes: Vec<PendingWrite>,
     /// Tablets that this statement's changes drop, along with what earlier ones wrote to them.
     pub overwritten: BTreeSet<TabletId>,
-    pub labels: Vec<Label>,
+    pub labels: Vec<WriteLabel>,
     pub streams: StreamReads,
     /// For each `SELECT ... FOR UPDATE`, whether all of its rows have been sent to the client.
     pub deliveries: Vec<Arc<AtomicBool>>,
     /// The run of a job that this is, with the rows that it wrote.
-    pub run: Option<(Ticket, u64)>,
+    pub run: Option<(JobRunToken, u64)>,
     /// The LSN of the last row staged.
     pub last_lsn: i64,
     /// A statement that consumes a stream has failed, so one target would miss the batch.

@@ -2,30 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use freshet_api::backend::{Check, Condition};
+use freshet_api::backend::{CheckCondition, CheckRequest};
 use freshet_client::failover;
-use freshet_client::write::Staged;
+use freshet_client::write::StagedWriteGuard;
 use freshet_cluster::ClusterManager;
-use freshet_meta::{Replica, Snapshot, State};
+use freshet_meta::{MetaSnapshot, MetaState, Replica};
 use freshet_types::{ReplicaId, Result, TableId, TabletId, Tso, error};
 
 pub struct PendingWrite {
-    pub staged: Staged,
+    pub staged: StagedWriteGuard,
     pub deadline: Tso,
     pub last_lsn: i64,
     pub table: TableId,
     /// Each tablet written, with the replicas that were sent its share.
     pub fragments: BTreeMap<TabletId, Vec<Replica>>,
     /// The write knows nothing of moves that began after this, so they wait until it is released.
-    pub _began: Snapshot,
+    pub _began: MetaSnapshot,
     /// The snapshot whose rows the write was computed from. `None` for one that never conflicts.
-    pub based_on: Option<Snapshot>,
+    pub based_on: Option<MetaSnapshot>,
 }
 
 impl PendingWrite {
     pub(super) fn replicas_with_rows(&self) -> Vec<(TabletId, Vec<ReplicaId>)> {
         let replicas_with_rows = |sent: &[Replica]| {
-            let replicas_with_rows = sent.iter().filter(|r| self.staged.is_held_by(r.backend));
+            let replicas_with_rows = sent.iter().filter(|r| self.staged.is_durable_on(r.backend));
             replicas_with_rows.map(|replica| replica.id).collect()
         };
         let shares = self.fragments.iter();
@@ -38,14 +38,14 @@ impl PendingWrite {
     pub async fn check(
         &self,
         cluster: &ClusterManager,
-        state: &State,
+        state: &MetaState,
         id: TabletId,
-        condition: Condition,
+        condition: CheckCondition,
     ) -> Result<bool> {
         let tablet = state
             .tablet(id)
             .ok_or_else(|| error!(Internal, "tablet {id} is unknown"))?;
-        let check = Check {
+        let check = CheckRequest {
             tablet: id,
             version: tablet.version,
             schema: state.table(self.table)?.schema().clone(),

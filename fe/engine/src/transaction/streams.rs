@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use freshet_meta::{Consumption, Job, OffsetMove, Snapshot};
+use freshet_meta::{Job, MetaSnapshot, OffsetMove, StreamConsumption};
 use freshet_types::{PartitionId, Result, StreamId, Tso, bail};
 
 use crate::catalog::{stream_named, trigger_names};
@@ -39,10 +39,10 @@ impl StreamReads {
         consumed.named = both.map(|(some, others)| &some | &others);
     }
 
-    pub fn consumptions(&self) -> impl Iterator<Item = Consumption> {
+    pub fn consumptions(&self) -> impl Iterator<Item = StreamConsumption> {
         self.consumed.iter().map(|(stream, consumed)| {
             let pinned = self.pins[stream].snapshot.state.stream(*stream);
-            Consumption {
+            StreamConsumption {
                 stream: *stream,
                 generation: pinned.expect("it was read there").generation,
                 moves: consumed.moves.values().copied().collect(),
@@ -77,7 +77,7 @@ impl StreamReads {
 #[derive(Clone)]
 pub struct PinnedBatch {
     /// It has the offsets and the heads.
-    pub snapshot: Snapshot,
+    pub snapshot: MetaSnapshot,
     /// The last commit of a batch that ends before the heads.
     pub end: Option<Tso>,
     /// The first reference that consumes the stream sets this.
@@ -96,7 +96,7 @@ pub enum Redelivery {
 }
 
 impl PinnedBatch {
-    pub fn whole(snapshot: Snapshot) -> Self {
+    pub fn whole(snapshot: MetaSnapshot) -> Self {
         Self {
             snapshot,
             end: None,
@@ -111,6 +111,6 @@ pub struct ConsumedBatch {
     pub resets: bool,
     /// That read named no partitions.
     pub resets_all: bool,
-    /// As in [`Consumption`].
+    /// As in [`StreamConsumption`].
     pub named: Option<BTreeSet<String>>,
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use freshet_api::backend::Condition;
-use freshet_client::write::Shape;
-use freshet_meta::{Label, Table};
-use freshet_planner::Plan;
-use freshet_syntax::{Cell, Insert, InsertSource};
+use freshet_api::backend::CheckCondition;
+use freshet_client::write::ColumnList;
+use freshet_meta::{Table, WriteLabel};
+use freshet_planner::QueryPlan;
+use freshet_syntax::{AssignedValue, Insert, InsertSource};
 use freshet_types::{ClusterVersion, Result, WriteId, bail};
 
 use super::dry_run_query;
@@ -62,9 +62,9 @@ pub async fn insert_planned(
     context: &mut StatementContext<'_>,
     table: &Arc<Table>,
     columns: Option<&[String]>,
-    plan: &Plan,
+    plan: &QueryPlan,
 ) -> Result<u64> {
-    let shape = Shape::new(table.target(), columns, false, context.now())?;
+    let shape = ColumnList::new(table.target(), columns, false, context.now())?;
     let stager = InsertStager::new(context, table, None, &shape);
     stager.query(context, plan).await
 }
@@ -97,7 +97,7 @@ pub(super) fn dry_run(
         InsertSource::Values(rows) => {
             let mut columns = ColumnBindings::new();
             for cell in rows.iter().flatten() {
-                if let Cell::Expr(value) = cell {
+                if let AssignedValue::Expr(value) = cell {
                     let query = read::select([(**value).clone()], Vec::new(), None);
                     columns.extend(dry_run_query(context, &query)?.1);
                 }
@@ -108,7 +108,7 @@ pub(super) fn dry_run(
     }
 }
 
-fn check_widths(insert: &Insert, shape: &Shape, rows: &[Vec<Cell>]) -> Result<()> {
+fn check_widths(insert: &Insert, shape: &ColumnList, rows: &[Vec<AssignedValue>]) -> Result<()> {
     for (index, row) in rows.iter().enumerate() {
         // MySQL reads `VALUES ()` as a row of defaults.
         if !row.is_empty() || insert.columns.is_some() {
@@ -118,11 +118,11 @@ fn check_widths(insert: &Insert, shape: &Shape, rows: &[Vec<Cell>]) -> Result<()
     Ok(())
 }
 
-fn target_of(context: &StatementContext<'_>, insert: &Insert) -> Result<(Arc<Table>, Shape)> {
+fn target_of(context: &StatementContext<'_>, insert: &Insert) -> Result<(Arc<Table>, ColumnList)> {
     let table = context.names().table(&insert.table, None)?.clone();
     let partial = context.variables.enable_unique_key_partial_update;
     let columns = insert.columns.as_deref();
-    let mut shape = Shape::new(table.target(), columns, partial, context.now())?;
+    let mut shape = ColumnList::new(table.target(), columns, partial, context.now())?;
     // As in Doris, an INSERT that lists every column is an upsert.
     if partial && context.variables.refuses_new_keys && shape.omits_visible_column() {
         (context.state).require_version(ClusterVersion::V2, REFUSING_NEW_KEYS)?;
@@ -132,7 +132,7 @@ fn target_of(context: &StatementContext<'_>, insert: &Insert) -> Result<(Arc<Tab
 }
 
 /// Fails a partial update that has put a key which it cannot add.
-pub async fn check_new_keys(context: &StatementContext<'_>, shape: &Shape) -> Result<()> {
+pub async fn check_new_keys(context: &StatementContext<'_>, shape: &ColumnList) -> Result<()> {
     match shape.new_key_error() {
         Some(error) if !all_keys_live(context).await? => Err(error),
         _ => Ok(()),
@@ -143,7 +143,7 @@ pub async fn check_new_keys(context: &StatementContext<'_>, shape: &Shape) -> Re
 async fn all_keys_live(context: &StatementContext<'_>) -> Result<bool> {
     for write in &context.work.writes {
         for tablet in write.fragments.keys().copied() {
-            let condition = Condition::KeysLive {
+            let condition = CheckCondition::KeysLive {
                 earlier: context.earlier.staged_in(tablet),
             };
             let is_new_partition = context.state.tablet(tablet).is_none();
@@ -178,7 +178,7 @@ fn add_label(
         );
     }
     let keep = context.cluster.settings.label_keep;
-    context.work.labels.push(Label {
+    context.work.labels.push(WriteLabel {
         database,
         name: name.to_owned(),
         write,

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_api::backend::Batches;
-use freshet_client::write::Shape;
-use freshet_exec::distributed::{Sink, TaskReceipt};
-use freshet_meta::{Snapshot, Table};
-use freshet_planner::{Outflow, Plan};
-use freshet_syntax::Cell;
+use freshet_api::backend::BatchStream;
+use freshet_client::write::ColumnList;
+use freshet_exec::distributed::{DistributedSink, TaskReceipt};
+use freshet_meta::{MetaSnapshot, Table};
+use freshet_planner::{QueryOutput, QueryPlan};
+use freshet_syntax::AssignedValue;
 use freshet_types::{Result, bail};
 use futures::TryStreamExt;
 
@@ -22,10 +22,10 @@ const VALUES_PER_BATCH: usize = 8192;
 pub struct InsertStager<'a> {
     placement: CatalogPlacement,
     partitions: Option<&'a [String]>,
-    shape: &'a Shape,
+    shape: &'a ColumnList,
     last_lsn: i64,
     timeout: Duration,
-    based_on: Option<Snapshot>,
+    based_on: Option<MetaSnapshot>,
 }
 
 impl<'a> InsertStager<'a> {
@@ -33,7 +33,7 @@ impl<'a> InsertStager<'a> {
         context: &StatementContext<'_>,
         table: &Arc<Table>,
         partitions: Option<&'a [String]>,
-        shape: &'a Shape,
+        shape: &'a ColumnList,
     ) -> Self {
         Self {
             placement: CatalogPlacement::of(context, table),
@@ -48,7 +48,7 @@ impl<'a> InsertStager<'a> {
     pub async fn values(
         self,
         context: &mut StatementContext<'_>,
-        rows: &[Vec<Cell>],
+        rows: &[Vec<AssignedValue>],
     ) -> AttemptResult<u64> {
         let mut writer = self.writer()?;
         for chunk in rows.chunks(VALUES_PER_BATCH) {
@@ -60,20 +60,24 @@ impl<'a> InsertStager<'a> {
         Ok(rows.len() as u64)
     }
 
-    pub async fn query(self, context: &mut StatementContext<'_>, plan: &Plan) -> Result<u64> {
+    pub async fn query(self, context: &mut StatementContext<'_>, plan: &QueryPlan) -> Result<u64> {
         self.shape
             .check_width(plan.columns().len(), "in the query")?;
         let outflow = match self.placement.can_delegate() {
             true => plan.execute_into(&|| self.sink()).await?,
-            false => Outflow::Rows(plan.execute().await?),
+            false => QueryOutput::Rows(plan.execute().await?),
         };
         match outflow {
-            Outflow::Rows(batches) => self.rows(context, batches).await,
-            Outflow::Receipts(batches) => self.receipts(context, batches).await,
+            QueryOutput::Rows(batches) => self.rows(context, batches).await,
+            QueryOutput::Receipts(batches) => self.receipts(context, batches).await,
         }
     }
 
-    async fn rows(self, context: &mut StatementContext<'_>, mut batches: Batches) -> Result<u64> {
+    async fn rows(
+        self,
+        context: &mut StatementContext<'_>,
+        mut batches: BatchStream,
+    ) -> Result<u64> {
         let mut writer = self.writer()?;
         let mut count = 0;
         while let Some(batch) = batches.try_next().await? {
@@ -88,7 +92,7 @@ impl<'a> InsertStager<'a> {
     async fn receipts(
         self,
         context: &mut StatementContext<'_>,
-        mut batches: Batches,
+        mut batches: BatchStream,
     ) -> Result<u64> {
         let mut done = Vec::new();
         while let Some(batch) = batches.try_next().await? {
@@ -113,10 +117,10 @@ impl<'a> InsertStager<'a> {
         placement.open(self.partitions, kind, self.timeout, self.last_lsn)
     }
 
-    pub fn sink(&self) -> Result<Sink> {
+    pub fn sink(&self) -> Result<DistributedSink> {
         let (placement, shape) = (&self.placement, self.shape.clone());
-        Ok(Sink {
-            commission: Arc::new(placement.delegate(self.partitions, shape, self.timeout)?),
+        Ok(DistributedSink {
+            delegated_write: Arc::new(placement.delegate(self.partitions, shape, self.timeout)?),
             last_lsn: self.last_lsn,
         })
     }

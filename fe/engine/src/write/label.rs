@@ -1,8 +1,8 @@
 //! Labels, with which a client makes an INSERT or a load safe to repeat.
 
 use freshet_cluster::ClusterManager;
-use freshet_load::{LabelStatus, Refusal};
-use freshet_meta::{LabelHold, LoadStatus, State, label_used};
+use freshet_load::{LabelStatus, LoadFailure};
+use freshet_meta::{LabelHold, LoadStatus, MetaState, label_used_error};
 use freshet_types::{DatabaseId, Result, WriteId};
 
 /// Holds a label, unless a running, prepared or committed write has it.
@@ -11,7 +11,7 @@ pub async fn claim_label(
     database: DatabaseId,
     label: &str,
     write: WriteId,
-) -> Result<LabelHold, Refusal> {
+) -> Result<LabelHold, LoadFailure> {
     // The hold comes first, since a load lets go of its own only after its commit.
     let hold = cluster.meta.hold_label(database, label, write).await?;
     let mut state = cluster.snapshot().await?.state;
@@ -22,19 +22,23 @@ pub async fn claim_label(
         state = cluster.meta.latest();
     }
     check_label_unused(&state, database, label)?;
-    hold.map_err(|user| Refusal {
-        error: label_used(label, user),
+    hold.map_err(|user| LoadFailure {
+        error: label_used_error(label, user),
         label: Some(LabelStatus::Running),
     })
 }
 
-pub fn check_label_unused(state: &State, database: DatabaseId, label: &str) -> Result<(), Refusal> {
+pub fn check_label_unused(
+    state: &MetaState,
+    database: DatabaseId,
+    label: &str,
+) -> Result<(), LoadFailure> {
     state.check_label(database, label).map_err(|error| {
         let user = state.label_use(database, label);
         let label = Some(match user.and_then(|(user, _)| state.load_status(user)) {
             Some(LoadStatus::Prepared(_)) => LabelStatus::Precommitted,
             _ => LabelStatus::Finished,
         });
-        Refusal { error, label }
+        LoadFailure { error, label }
     })
 }

@@ -8,8 +8,8 @@ use arrow::compute::kernels::cmp::eq;
 use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::DataType;
 use freshet_api::backend::WriteKind;
-use freshet_client::write::Shape;
-use freshet_syntax::{Cell, Merge, MergeAction, MergeClause, Source};
+use freshet_client::write::ColumnList;
+use freshet_syntax::{AssignedValue, Merge, MergeAction, MergeClause, TableSource};
 use freshet_types::Result;
 use freshet_types::schema::TableSchema;
 use futures::TryStreamExt;
@@ -82,7 +82,7 @@ pub struct MergeQuery {
 struct MergeStep {
     is_matched: bool,
     /// The rows to put, and where the query has their columns. `None` deletes.
-    puts: Option<(Shape, Vec<usize>)>,
+    puts: Option<(ColumnList, Vec<usize>)>,
 }
 
 impl MergeQuery {
@@ -124,9 +124,10 @@ impl MergeQuery {
                     Some((target.whole_rows(now)?, values.map(select).collect()))
                 }
                 MergeAction::Insert { columns, values } => {
-                    let shape = Shape::new(target.table.target(), columns.as_deref(), false, now)?;
+                    let shape =
+                        ColumnList::new(target.table.target(), columns.as_deref(), false, now)?;
                     shape.check_width(values.len(), "in MERGE")?;
-                    let position = |(input, cell): (usize, &Cell)| {
+                    let position = |(input, cell): (usize, &AssignedValue)| {
                         select(source_only.qualify(expression(cell, shape.default_of(input))))
                     };
                     let positions = values.iter().enumerate().map(position).collect();
@@ -212,7 +213,7 @@ struct SourceQualifier {
 
 impl SourceQualifier {
     fn new(source: &TableWithJoins, target: Arc<TableSchema>) -> Result<Self> {
-        let qualifier = match (&source.relation, Source::of(&source.relation)?) {
+        let qualifier = match (&source.relation, TableSource::of(&source.relation)?) {
             _ if !source.joins.is_empty() => None,
             (
                 TableFactor::Table {
@@ -223,7 +224,7 @@ impl SourceQualifier {
                 },
                 _,
             ) => Some(alias.name.clone()),
-            (_, Some(Source::Table { name, .. })) => Some(Ident::with_quote('`', name.name)),
+            (_, Some(TableSource::Table { name, .. })) => Some(Ident::with_quote('`', name.name)),
             _ => None,
         };
         Ok(Self {

@@ -10,7 +10,7 @@ mod update_delete;
 mod values;
 mod writer;
 
-use freshet_planner::Plan;
+use freshet_planner::QueryPlan;
 use freshet_syntax::Statement;
 use freshet_types::{Result, bail};
 
@@ -56,7 +56,7 @@ pub fn dry_run(
 fn dry_run_query(
     context: &mut StatementContext<'_>,
     query: &Query,
-) -> AttemptResult<(Plan, ColumnBindings)> {
+) -> AttemptResult<(QueryPlan, ColumnBindings)> {
     let mut bound = read::bind(context, query, QueryPurpose::DryRun)?;
     let columns = std::mem::take(&mut bound.columns);
     Ok((bound.add_to(&mut context.work), columns))

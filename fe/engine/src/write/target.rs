@@ -7,11 +7,11 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BooleanArray, Int8Array, RecordBatch, new_null_array};
 use arrow::datatypes::Int64Type;
 use chrono::NaiveDateTime;
-use freshet_api::backend::Action;
-use freshet_client::write::{Rows, Shape};
+use freshet_api::backend::RowAction;
+use freshet_client::write::{ColumnList, FullRows};
 use freshet_env::memory;
 use freshet_meta::Table;
-use freshet_syntax::{Assignment, Cell, Read, Source, Target};
+use freshet_syntax::{AssignedValue, Assignment, ReadMode, TableSource, TargetClause};
 use freshet_types::schema::{Column, KeyModel, column_position, default_text};
 use freshet_types::{Result, bail};
 use sqlparser::ast::{Expr, Ident, TableAlias, TableFactor, TableWithJoins, visit_expressions};
@@ -27,7 +27,7 @@ pub struct TargetTable {
 }
 
 impl TargetTable {
-    pub fn new(context: &StatementContext<'_>, target: &Target) -> Result<Self> {
+    pub fn new(context: &StatementContext<'_>, target: &TargetClause) -> Result<Self> {
         let table = context.names().table(&target.table, None)?.clone();
         let qualifier = Ident::with_quote('`', target.alias.as_ref().unwrap_or(&target.table.name));
         let alias = target.alias.as_ref().map(|_| TableAlias {
@@ -36,9 +36,9 @@ impl TargetTable {
             columns: Vec::new(),
             at: None,
         });
-        let source = Source::Table {
+        let source = TableSource::Table {
             name: target.table.clone(),
-            read: Read::Present,
+            read: ReadMode::Present,
             partitions: target.partitions.clone(),
             tablets: None,
         };
@@ -49,7 +49,11 @@ impl TargetTable {
         })
     }
 
-    pub fn keyed(context: &StatementContext<'_>, target: &Target, verb: &str) -> Result<Self> {
+    pub fn keyed(
+        context: &StatementContext<'_>,
+        target: &TargetClause,
+        verb: &str,
+    ) -> Result<Self> {
         let target = Self::new(context, target)?;
         if target.table.schema().model != KeyModel::Unique {
             bail!(
@@ -88,7 +92,7 @@ impl TargetTable {
     }
 
     /// The shape of rows that have every column, hidden ones too.
-    pub fn whole_rows(&self, now: NaiveDateTime) -> Result<Shape> {
+    pub fn whole_rows(&self, now: NaiveDateTime) -> Result<ColumnList> {
         let names: Vec<_> = self
             .table
             .schema()
@@ -96,7 +100,7 @@ impl TargetTable {
             .iter()
             .map(|column| column.name.clone())
             .collect();
-        Shape::new(self.table.target(), Some(&names), false, now)
+        ColumnList::new(self.table.target(), Some(&names), false, now)
     }
 
     /// The new value of each column of the table that is assigned one.
@@ -134,23 +138,23 @@ impl TargetTable {
     }
 
     /// Rows that delete the keys which start at column `first_key` of a batch.
-    pub fn deletions(&self, batch: &RecordBatch, first_key: usize) -> Rows {
+    pub fn deletions(&self, batch: &RecordBatch, first_key: usize) -> FullRows {
         let (schema, count) = (self.table.schema(), batch.num_rows());
         let keys = batch.columns()[first_key..][..schema.key_count]
             .iter()
             .cloned();
         let nulls = |column: &Column| new_null_array(&column.column_type.arrow(), count);
-        Rows {
+        FullRows {
             columns: keys.chain(schema.values().iter().map(nulls)).collect(),
-            actions: Int8Array::from_value(Action::Delete as i8, count),
+            actions: Int8Array::from_value(RowAction::Delete as i8, count),
         }
     }
 }
 
 /// A cell as an expression, given what `DEFAULT` stands for.
-pub fn expression(cell: &Cell, default: Option<String>) -> Expr {
+pub fn expression(cell: &AssignedValue, default: Option<String>) -> Expr {
     let cell = match cell {
-        Cell::Default => default.map_or(Cell::Null, Cell::Text),
+        AssignedValue::Default => default.map_or(AssignedValue::Null, AssignedValue::Text),
         other => other.clone(),
     };
     cell.into_expr().expect("only DEFAULT has no expression")

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use freshet_meta::{Change, OnTruncate, Partition, RetiredPartition, Table};
+use freshet_meta::{CatalogChange, OnTruncate, Partition, RetiredPartition, Table};
 use freshet_types::Result;
-use freshet_types::partition::Bounds;
+use freshet_types::partition::PartitionBounds;
 
 use crate::context::StatementContext;
 
@@ -23,7 +23,7 @@ pub async fn truncate(
     context.work.overwritten.extend(tablets);
     warn_streams(context, table)?;
     let after_lsn = reserve_lsns(context, table, &old);
-    context.change(Change::ReplacePartitions {
+    context.change(CatalogChange::ReplacePartitions {
         table: table.id,
         partitions,
         after_lsn,
@@ -35,10 +35,10 @@ pub fn drop_partition(
     table: &Table,
     name: &str,
     recycles: bool,
-) -> Result<Change> {
+) -> Result<CatalogChange> {
     let old = table.partition(name)?;
     warn_streams(context, table)?;
-    Ok(Change::DropPartition {
+    Ok(CatalogChange::DropPartition {
         table: table.id,
         name: name.to_owned(),
         after_lsn: reserve_lsns(context, table, std::slice::from_ref(old)),
@@ -83,7 +83,7 @@ fn warn_streams(context: &mut StatementContext<'_>, table: &Table) -> Result<()>
     Ok(())
 }
 
-pub fn names_and_bounds(partitions: &[Arc<Partition>]) -> Vec<(String, Bounds)> {
+pub fn names_and_bounds(partitions: &[Arc<Partition>]) -> Vec<(String, PartitionBounds)> {
     partitions
         .iter()
         .map(|partition| (partition.name.clone(), partition.bounds.clone()))

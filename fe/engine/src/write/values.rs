@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringBuilder};
-use freshet_client::write::Shape;
-use freshet_syntax::Cell;
+use freshet_client::write::ColumnList;
+use freshet_syntax::AssignedValue;
 use freshet_types::value::to_text;
 use futures::TryStreamExt;
 
@@ -17,8 +17,8 @@ const EXPRESSIONS_PER_QUERY: usize = 128;
 
 pub async fn columns(
     context: &mut StatementContext<'_>,
-    shape: &Shape,
-    rows: &[Vec<Cell>],
+    shape: &ColumnList,
+    rows: &[Vec<AssignedValue>],
 ) -> AttemptResult<Vec<ArrayRef>> {
     let mut computed = evaluate(context, shape, rows).await?.into_iter();
     let mut builders: Vec<_> = (0..shape.width())
@@ -26,15 +26,15 @@ pub async fn columns(
         .collect();
     for row in rows {
         for (input, builder) in builders.iter_mut().enumerate() {
-            match row.get(input).unwrap_or(&Cell::Default) {
-                Cell::Number(text) if !is_respelled(text, shape, input) => {
+            match row.get(input).unwrap_or(&AssignedValue::Default) {
+                AssignedValue::Number(text) if !is_respelled(text, shape, input) => {
                     builder.append_value(text)
                 }
-                Cell::Null => builder.append_null(),
-                Cell::Default => builder.append_option(shape.default_of(input)),
-                Cell::Bool(value) => builder.append_value(if *value { "1" } else { "0" }),
-                Cell::Text(text) => builder.append_value(text),
-                Cell::Number(_) | Cell::Expr(_) => {
+                AssignedValue::Null => builder.append_null(),
+                AssignedValue::Default => builder.append_option(shape.default_of(input)),
+                AssignedValue::Bool(value) => builder.append_value(if *value { "1" } else { "0" }),
+                AssignedValue::Text(text) => builder.append_value(text),
+                AssignedValue::Number(_) | AssignedValue::Expr(_) => {
                     builder.append_option(computed.next().expect("each was evaluated"))
                 }
             }
@@ -47,7 +47,7 @@ pub async fn columns(
 }
 
 /// Whether a number goes into a text column, and is not written as it is shown: `1.5e0`, `007`.
-fn is_respelled(number: &str, shape: &Shape, input: usize) -> bool {
+fn is_respelled(number: &str, shape: &ColumnList, input: usize) -> bool {
     shape.takes_text(input)
         && (number.contains(['e', 'E'])
             || matches!(
@@ -59,13 +59,13 @@ fn is_respelled(number: &str, shape: &Shape, input: usize) -> bool {
 /// The value of each cell that is an expression or a respelled number, in order.
 async fn evaluate(
     context: &mut StatementContext<'_>,
-    shape: &Shape,
-    rows: &[Vec<Cell>],
+    shape: &ColumnList,
+    rows: &[Vec<AssignedValue>],
 ) -> AttemptResult<Vec<Option<String>>> {
     let mut expressions = Vec::new();
     for (input, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
-        if matches!(cell, Cell::Expr(_))
-            || matches!(cell, Cell::Number(text) if is_respelled(text, shape, input))
+        if matches!(cell, AssignedValue::Expr(_))
+            || matches!(cell, AssignedValue::Number(text) if is_respelled(text, shape, input))
         {
             expressions.push(cell);
         }

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use freshet_api::backend::{Backend, Write, WriteKind};
-use freshet_api::frontend::Destination;
-use freshet_client::write::{Commission, Placement, Receipt, Sealed, Shape, Staged, TableWriter};
+use freshet_api::backend::{Backend, WriteHeader, WriteKind};
+use freshet_api::frontend::TabletDestination;
+use freshet_client::write::{
+    ColumnList, DelegatedWrite, DurableWrite, PlacementSource, StagedWriteGuard, TableWriter,
+    WriteReceipt,
+};
 use freshet_cluster::{ClusterManager, partitions_holding, write_destination, write_layout};
-use freshet_meta::{Change, Partition, Snapshot, State, Table};
-use freshet_types::partition::Tuple;
+use freshet_meta::{CatalogChange, MetaSnapshot, MetaState, Partition, Table};
+use freshet_types::partition::PartitionTuple;
 use freshet_types::{BackendId, Result, TableId, TabletId, Tso, WriteId};
 use itertools::Itertools;
 
@@ -23,20 +26,20 @@ pub type CatalogWriter = TableWriter<CatalogPlacement>;
 #[derive(Clone)]
 pub struct CatalogPlacement {
     cluster: Arc<ClusterManager>,
-    snapshot: Snapshot,
+    snapshot: MetaSnapshot,
     table: Arc<Table>,
     /// The state that the write began with, and then each in which it found more partitions.
-    states: Vec<Arc<State>>,
+    states: Vec<Arc<MetaState>>,
     /// Set for a table that has not been committed, whose new partitions must go with it.
-    private_changes: Option<Vec<Change>>,
+    private_changes: Option<Vec<CatalogChange>>,
 }
 
 impl CatalogPlacement {
     /// `state` is the snapshot's, with any changes that have not been committed.
     pub fn new(
         cluster: &Arc<ClusterManager>,
-        snapshot: &Snapshot,
-        state: &Arc<State>,
+        snapshot: &MetaSnapshot,
+        state: &Arc<MetaState>,
         table: &Arc<Table>,
     ) -> Self {
         Self {
@@ -60,7 +63,7 @@ impl CatalogPlacement {
         timeout: Duration,
         last_lsn: i64,
     ) -> Result<CatalogWriter> {
-        let write = Write {
+        let write = WriteHeader {
             id: WriteId::random(),
             deadline: self.deadline(timeout),
             schema: self.table.schema().clone(),
@@ -90,11 +93,11 @@ impl CatalogPlacement {
     pub fn delegate(
         &self,
         partitions: Option<&[String]>,
-        shape: Shape,
+        shape: ColumnList,
         timeout: Duration,
-    ) -> Result<Commission> {
-        Ok(Commission {
-            shape,
+    ) -> Result<DelegatedWrite> {
+        Ok(DelegatedWrite {
+            column_list: shape,
             deadline: self.deadline(timeout),
             layout: write_layout(&self.states[0], self.table.select_partitions(partitions)?),
             is_confined: partitions.is_some(),
@@ -105,19 +108,19 @@ impl CatalogPlacement {
     /// Adds to `work` a write that a backend has staged. `based_on` is as in [`finish_write`].
     pub async fn adopt(
         &self,
-        receipt: Receipt,
+        receipt: WriteReceipt,
         work: &mut Transaction,
-        based_on: Option<Snapshot>,
+        based_on: Option<MetaSnapshot>,
     ) -> Result<()> {
         // The writer may have found partitions on a backend that has only just joined.
         let state = self.cluster.snapshot().await?.state;
         let backends = receipt.backends.into_iter();
         let backends = backends.filter(|id| state.backend(*id).is_some());
         let backends = backends.map(|id| self.cluster.backends.connect(&state, id));
-        let sealed = Sealed {
-            staged: Staged::adopt(receipt.write, backends.try_collect()?),
+        let sealed = DurableWrite {
+            staged: StagedWriteGuard::adopt(receipt.write, backends.try_collect()?),
             deadline: receipt.deadline,
-            shares: receipt.shares,
+            fragments: receipt.fragments,
             last_lsn: receipt.last_lsn,
         };
         add_write(work, sealed, self.table.id, &self.snapshot, based_on);
@@ -145,7 +148,7 @@ pub fn open_writer(
 pub async fn finish_write(
     writer: CatalogWriter,
     work: &mut Transaction,
-    based_on: Option<Snapshot>,
+    based_on: Option<MetaSnapshot>,
 ) -> Result<()> {
     let (sealed, placement) = writer.seal().await?;
     let table = placement.table.id;
@@ -157,10 +160,10 @@ pub async fn finish_write(
 
 fn add_write(
     work: &mut Transaction,
-    sealed: Sealed,
+    sealed: DurableWrite,
     table: TableId,
-    began: &Snapshot,
-    based_on: Option<Snapshot>,
+    began: &MetaSnapshot,
+    based_on: Option<MetaSnapshot>,
 ) {
     work.last_lsn = work.last_lsn.max(sealed.last_lsn);
     work.writes.push(PendingWrite {
@@ -168,15 +171,15 @@ fn add_write(
         deadline: sealed.deadline,
         last_lsn: sealed.last_lsn,
         table,
-        fragments: sealed.shares,
+        fragments: sealed.fragments,
         _began: began.clone(),
         based_on,
     });
 }
 
 #[async_trait]
-impl Placement for CatalogPlacement {
-    fn destination(&self, id: TabletId) -> Destination {
+impl PlacementSource for CatalogPlacement {
+    fn destination(&self, id: TabletId) -> TabletDestination {
         let mut states = self.states.iter();
         let tablet = states.find_map(|state| state.tablet(id));
         write_destination(tablet.expect("a partition's tablets exist"))
@@ -189,7 +192,10 @@ impl Placement for CatalogPlacement {
         self.cluster.backends.connect(state, backend)
     }
 
-    async fn partitions_for(&mut self, tuples: &BTreeSet<Tuple>) -> Result<Vec<Arc<Partition>>> {
+    async fn partitions_for(
+        &mut self,
+        tuples: &BTreeSet<PartitionTuple>,
+    ) -> Result<Vec<Arc<Partition>>> {
         let id = self.table.id;
         let mut state = self.states[self.states.len() - 1].clone();
         let found = match &mut self.private_changes {

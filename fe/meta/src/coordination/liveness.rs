@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 const GOSSIP_AGE_MAX: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Liveness(Mutex<HashMap<BackendId, (Instant, ClusterVersion)>>);
+pub struct BackendLiveness(Mutex<HashMap<BackendId, (Instant, ClusterVersion)>>);
 
-impl Liveness {
+impl BackendLiveness {
     pub fn heard_from(&self, id: BackendId, version: ClusterVersion) {
         self.0.lock().insert(id, (Instant::now(), version));
     }

@@ -23,13 +23,13 @@ mod table_locks;
 pub(crate) use self::clocks::{ClockReading, near_a_majority};
 pub use self::labels::LabelHold;
 pub(crate) use self::labels::{HeldLabels, LabelResult};
-pub use self::liveness::Liveness;
+pub use self::liveness::BackendLiveness;
 pub use self::running_loads::RunningLoad;
 pub(crate) use self::running_loads::RunningLoads;
-pub use self::snapshot_leases::Snapshot;
+pub use self::snapshot_leases::MetaSnapshot;
 pub(crate) use self::snapshot_leases::SnapshotLeases;
+pub use self::table_locks::TableLock;
 pub(crate) use self::table_locks::TableLocks;
-pub use self::table_locks::Turn;
 
 /// Holds table locks or a label until it is dropped. On the leader it contains the guards. On
 /// another frontend it contains the open call for which the leader keeps them.

@@ -11,13 +11,13 @@ use freshet_env::execution::Execution;
 use freshet_types::{WriteId, error};
 
 use super::labels::LabelHold;
-use crate::state::Load;
+use crate::state::LoadTransaction;
 
 #[derive(Default)]
 pub(crate) struct RunningLoads {
     /// The key is not the load's id. A load is planned again if the reply with its plan was lost,
     /// so one id can be here twice.
-    entries: DashMap<u64, (Arc<Load>, LabelHold)>,
+    entries: DashMap<u64, (Arc<LoadTransaction>, LabelHold)>,
     next_key: AtomicU64,
 }
 
@@ -31,13 +31,13 @@ impl Drop for RunningLoad {
 }
 
 impl RunningLoads {
-    pub fn add(self: &Arc<Self>, load: Load, label: LabelHold) -> RunningLoad {
+    pub fn add(self: &Arc<Self>, load: LoadTransaction, label: LabelHold) -> RunningLoad {
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
         self.entries.insert(key, (Arc::new(load), label));
         RunningLoad(self.clone(), key)
     }
 
-    pub fn list(&self) -> Vec<Arc<Load>> {
+    pub fn list(&self) -> Vec<Arc<LoadTransaction>> {
         self.entries.iter().map(|entry| entry.0.clone()).collect()
     }
 

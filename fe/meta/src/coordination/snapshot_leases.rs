@@ -9,12 +9,12 @@ use std::sync::Arc;
 use freshet_types::Tso;
 use parking_lot::Mutex;
 
-use crate::state::State;
+use crate::state::MetaState;
 
 /// The metadata at one moment. Its tablets stay readable until its last clone is dropped.
 #[derive(Clone)]
-pub struct Snapshot {
-    pub state: Arc<State>,
+pub struct MetaSnapshot {
+    pub state: Arc<MetaState>,
     _lease: Arc<SnapshotLease>,
 }
 
@@ -25,12 +25,12 @@ pub(crate) struct SnapshotLeases(Mutex<BTreeMap<Tso, usize>>);
 
 impl SnapshotLeases {
     /// Takes a snapshot of the state that `latest` returns.
-    pub fn snapshot(self: &Arc<Self>, latest: impl FnOnce() -> Arc<State>) -> Snapshot {
+    pub fn snapshot(self: &Arc<Self>, latest: impl FnOnce() -> Arc<MetaState>) -> MetaSnapshot {
         let mut held = self.0.lock();
         let state = latest();
         let tso = state.last_tso();
         *held.entry(tso).or_default() += 1;
-        Snapshot {
+        MetaSnapshot {
             state,
             _lease: Arc::new(SnapshotLease {
                 leases: self.clone(),
@@ -40,7 +40,7 @@ impl SnapshotLeases {
     }
 
     /// The TSO of the oldest snapshot that is held, or that of the latest state if none is.
-    pub fn oldest(&self, latest: impl FnOnce() -> Arc<State>) -> Tso {
+    pub fn oldest(&self, latest: impl FnOnce() -> Arc<MetaState>) -> Tso {
         let held = self.0.lock();
         let oldest = held.keys().next().copied();
         oldest.unwrap_or_else(|| latest().last_tso())

@@ -23,12 +23,12 @@ use super::LockGuards;
 pub(crate) struct TableLocks(DashMap<TableId, Arc<RwLock<()>>>);
 
 /// An exclusive lock on some tables. Until it is dropped or lapses, nobody else commits to them.
-pub struct Turn {
+pub struct TableLock {
     pub tables: BTreeSet<TableId>,
     _guards: LockGuards,
 }
 
-impl Turn {
+impl TableLock {
     pub(crate) fn new(tables: BTreeSet<TableId>, _guards: LockGuards) -> Self {
         Self { tables, _guards }
     }

@@ -3,11 +3,11 @@
 use chrono::{DateTime, Utc};
 use freshet_types::Tso;
 
-use super::Meta;
+use super::MetaGroup;
 use crate::coordination::near_a_majority;
 use crate::raft::NodeId;
 
-impl Meta {
+impl MetaGroup {
     /// The current time by this machine's clock, or by another frontend's if only that one is
     /// trusted.
     pub fn wall_clock(&self) -> DateTime<Utc> {

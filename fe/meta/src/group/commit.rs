@@ -6,26 +6,26 @@ use freshet_env::execution::Execution;
 use freshet_proto::TableLockRequest;
 use freshet_types::{Result, TableId};
 
-use super::Meta;
-use crate::coordination::{LockGuards, Turn};
+use super::MetaGroup;
+use crate::coordination::{LockGuards, TableLock};
 use crate::raft::NodeId;
-use crate::state::{Command, Commit, Outcome};
+use crate::state::{CommandOutcome, CommitRequest, MetaCommand};
 
-impl Meta {
+impl MetaGroup {
     /// Proposes a commit, as [`Self::propose`] does, while holding shared locks on
     /// `tables_to_lock`. A caller that already holds their exclusive lock passes no tables.
     ///
     /// Stopping the execution ends the wait for the locks, but never abandons a proposal.
     pub async fn commit(
         &self,
-        commit: Commit,
+        commit: CommitRequest,
         tables_to_lock: &BTreeSet<TableId>,
         execution: &Execution,
-    ) -> Result<Outcome> {
+    ) -> Result<CommandOutcome> {
         // A follower first lets the leader try the locks along with the proposal, which saves a
         // round trip. It asks for them separately only if it has to wait.
         if !self.is_leader() && !self.has_version_conflict(&commit) {
-            let command = Command::Commit(commit.clone());
+            let command = MetaCommand::Commit(commit.clone());
             if let Some(outcome) = self.try_propose(command, tables_to_lock.clone()).await? {
                 return Ok(outcome);
             }
@@ -40,21 +40,21 @@ impl Meta {
         };
         // A proposal that is sure to fail is not worth a sync.
         if self.has_version_conflict(&commit) {
-            return Ok(Outcome::Overtaken);
+            return Ok(CommandOutcome::VersionConflict);
         }
-        self.propose(Command::Commit(commit)).await
+        self.propose(MetaCommand::Commit(commit)).await
     }
 
     /// Takes the exclusive lock on some tables. It waits for as long as others hold them, and fails
     /// only if the group has no leader.
-    pub async fn take_turn(&self, tables: BTreeSet<TableId>) -> Result<Turn> {
+    pub async fn lock_tables(&self, tables: BTreeSet<TableId>) -> Result<TableLock> {
         let guards = self.wait_for_locks(&tables, true).await?;
-        Ok(Turn::new(tables, guards))
+        Ok(TableLock::new(tables, guards))
     }
 
     /// Whether the latest state already shows that the state machine would refuse this commit. This
     /// is only a shortcut, and the state machine makes the check that counts.
-    fn has_version_conflict(&self, commit: &Commit) -> bool {
+    fn has_version_conflict(&self, commit: &CommitRequest) -> bool {
         let latest = self.latest();
         let mut required = commit.required_versions.iter();
         required.any(|(id, version)| latest.tablet(*id).is_some_and(|now| now.version > *version))

@@ -8,13 +8,13 @@ use freshet_types::{ClusterVersion, Tso};
 use itertools::Itertools;
 use tokio::time::sleep;
 
-use super::Meta;
+use super::MetaGroup;
 use crate::peers::{
     PEER_HEARTBEAT_INTERVAL, PEER_HEARTBEAT_TIMEOUT, PeerHeartbeat, PeerLink, PeerMessage,
 };
 use crate::raft::{GroupMembership, NodeId};
 
-impl Meta {
+impl MetaGroup {
     /// Sends heartbeats to exactly the other `members` from now on.
     pub(super) fn track_peers(self: &Arc<Self>, members: &GroupMembership) {
         self.peers.track(members, self.id, |id, link| {

@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use freshet_rpc::Credentials;
+use freshet_rpc::ClusterCredentials;
 use freshet_types::{ClusterId, ClusterVersion, ErrorKind, Password, Result, bail, error};
 use futures::future::{join_all, select_ok};
 use itertools::Itertools;
@@ -17,12 +17,12 @@ use tokio::time::sleep;
 
 use super::leader_requests::REQUEST_TIMEOUT;
 use super::membership::removed_error;
-use super::{Meta, unavailable};
+use super::{MetaGroup, unavailable};
 use crate::peers::{
     ClientPorts, JoinRequest, PEER_HEARTBEAT_TIMEOUT, PeerHeartbeat, PeerLink, PeerMessage,
 };
 use crate::raft::MemberIdentity;
-use crate::state::Command;
+use crate::state::MetaCommand;
 
 const JOIN_RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// This is longer than the member that is asked may take, so that its reason for failing arrives.
@@ -31,7 +31,7 @@ const JOIN_TIMEOUT: Duration = REQUEST_TIMEOUT.saturating_add(Duration::from_sec
 /// A frontend's address, and how it finds its cluster. With no founders and nothing to join, a new
 /// frontend founds a cluster alone.
 #[derive(Clone, Default)]
-pub struct Place {
+pub struct MemberConfig {
     /// The `HOST:PORT` by which other nodes reach its RPC port.
     pub address: String,
     pub ports: ClientPorts,
@@ -39,7 +39,7 @@ pub struct Place {
     pub founders: Vec<String>,
     /// Frontends of a running cluster.
     pub join: Vec<String>,
-    pub credentials: Credentials,
+    pub credentials: ClusterCredentials,
     /// Used only if this frontend founds the cluster.
     pub root_password: Option<Password>,
 }
@@ -51,10 +51,10 @@ enum JoinProgress {
     Waiting(String),
 }
 
-impl Meta {
+impl MetaGroup {
     /// Returns once this frontend is a voter and has caught up, however long the others take to
     /// start. [`Self::routes`] must be served meanwhile.
-    pub async fn enter(&self) -> Result<()> {
+    pub async fn join_group(&self) -> Result<()> {
         loop {
             let cause = tokio::select! {
                 progress = self.try_join() => match progress {
@@ -196,7 +196,7 @@ impl Meta {
         let read = self.raft.ensure_linearizable(ReadPolicy::ReadIndex);
         read.await.map_err(unavailable)?;
         if self.latest().cluster().is_none() {
-            let found = Command::Found {
+            let found = MetaCommand::FoundCluster {
                 cluster: ClusterId(rand::random()),
                 root_password: self
                     .member_config

@@ -7,12 +7,12 @@ use freshet_types::{Result, TableId};
 use openraft::ReadPolicy;
 use openraft::errors::{ClientWriteError, RaftError};
 
-use super::Meta;
+use super::MetaGroup;
 use crate::peers::{AttemptFailure, LeaderReply, LeaderRequest};
 use crate::raft::{LoggedProposal, MetaRaftTypes};
-use crate::state::{Command, Proposal, ProposalId};
+use crate::state::{MetaCommand, Proposal, ProposalId};
 
-impl Meta {
+impl MetaGroup {
     /// Makes one attempt at a request, from this frontend or from another.
     pub(super) async fn serve_leader_request(
         &self,
@@ -51,7 +51,7 @@ impl Meta {
     pub(super) async fn append(
         &self,
         id: Option<ProposalId>,
-        command: Command,
+        command: MetaCommand,
         tables_to_lock: &BTreeSet<TableId>,
     ) -> Result<LeaderReply, AttemptFailure> {
         let Some(_shared_locks) = self.table_locks.try_lock_shared(tables_to_lock) else {

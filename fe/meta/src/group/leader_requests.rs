@@ -17,10 +17,10 @@ use itertools::Itertools;
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Meta, unavailable};
+use super::{MetaGroup, unavailable};
 use crate::peers::{AttemptFailure, LeaderReply, LeaderRequest, PEER_HEARTBEAT_INTERVAL};
 use crate::raft::NodeId;
-use crate::state::{Command, Outcome, ProposalId, RestoreStep};
+use crate::state::{CommandOutcome, MetaCommand, ProposalId, RestoreStep};
 
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -31,20 +31,20 @@ const PROPOSAL_LIFETIME: Duration = Duration::from_secs(12);
 /// statement, and each statement queued behind it, would spend the whole [`REQUEST_TIMEOUT`].
 const OUTAGE_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Meta {
+impl MetaGroup {
     /// Proposes a command, and returns its outcome once a majority has synced it. Its effect is
     /// then visible to [`Self::latest`], unless this frontend has just been cut off.
     ///
     /// After an error of kind `OutcomeUnknown`, or if the future is dropped, the command may have
     /// taken effect or may yet. Any other error means that it did not, or that it is a command for
     /// which that does not matter.
-    pub async fn propose(&self, command: Command) -> Result<Outcome> {
+    pub async fn propose(&self, command: MetaCommand) -> Result<CommandOutcome> {
         let outcome = self.try_propose(command, BTreeSet::new()).await?;
         Ok(outcome.expect("it needs no table lock"))
     }
 
     /// Waits until [`Self::latest`] holds every commit that was acknowledged before this call.
-    pub async fn linearize(&self) -> Result<()> {
+    pub async fn read_barrier(&self) -> Result<()> {
         self.require_joined()?;
         self.catch_up().await
     }
@@ -71,9 +71,9 @@ impl Meta {
     /// nothing, if the leader would have had to wait for one of them.
     pub(super) async fn try_propose(
         &self,
-        command: Command,
+        command: MetaCommand,
         tables_to_lock: BTreeSet<TableId>,
-    ) -> Result<Option<Outcome>> {
+    ) -> Result<Option<CommandOutcome>> {
         if self.leads_alone() {
             return match self.append(None, command, &tables_to_lock).await {
                 Ok(reply) => reply.outcome.transpose(),
@@ -141,7 +141,7 @@ impl Meta {
                     () = self.majority_is_lost() => {}
                 }
             }
-            self.linearize().await?;
+            self.read_barrier().await?;
         }
     }
 
@@ -288,10 +288,12 @@ impl LeaderRequest {
     fn subject(&self) -> Option<&'static str> {
         match self {
             Self::Propose { command, .. } => match command {
-                Command::Tick | Command::Clean(_) | Command::ReserveIds { .. } => None,
-                Command::RaiseVersion(_) | Command::RecordDelivery(_) => None,
-                Command::Restore(_, RestoreStep::Finish) => Some("restore"),
-                Command::BeginRestore { .. } | Command::Restore(..) => None,
+                MetaCommand::Tick
+                | MetaCommand::PurgeBinlog(_)
+                | MetaCommand::ReserveIds { .. } => None,
+                MetaCommand::RaiseVersion(_) | MetaCommand::RecordDelivery(_) => None,
+                MetaCommand::Restore(_, RestoreStep::Finish) => Some("restore"),
+                MetaCommand::BeginRestore { .. } | MetaCommand::Restore(..) => None,
                 _ => Some("commit"),
             },
             Self::Remove(_) => Some("removal"),

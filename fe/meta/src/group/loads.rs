@@ -10,16 +10,16 @@ use futures::future::join_all;
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
-use super::Meta;
+use super::MetaGroup;
 use super::leader_requests::RETRY_PAUSE;
 use crate::coordination::{LabelHold, LabelResult, LockGuards, RunningLoad};
 use crate::peers::PeerMessage;
 use crate::raft::NodeId;
-use crate::state::Load;
+use crate::state::LoadTransaction;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 
-impl Meta {
+impl MetaGroup {
     /// Holds a label for a load, or returns the id of the running load that has it.
     pub async fn hold_label(
         self: &Arc<Self>,
@@ -90,12 +90,12 @@ impl Meta {
     }
 
     /// Lists a load as running. Its write has no fragments yet.
-    pub fn add_running_load(&self, load: Load, label: LabelHold) -> RunningLoad {
+    pub fn add_running_load(&self, load: LoadTransaction, label: LabelHold) -> RunningLoad {
         self.running_loads.add(load, label)
     }
 
     /// The running loads of every frontend, and an error for each frontend that did not answer.
-    pub async fn running_loads(&self) -> (Vec<Arc<Load>>, Vec<Error>) {
+    pub async fn running_loads(&self) -> (Vec<Arc<LoadTransaction>>, Vec<Error>) {
         let (mut loads, mut gaps) = (self.running_loads.list(), Vec::new());
         for answer in self.call_peers::<Vec<_>>(&PeerMessage::RunningLoads).await {
             match answer {

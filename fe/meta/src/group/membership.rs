@@ -14,7 +14,7 @@ use openraft::{BasicNode, ChangeMembers};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Meta;
+use super::MetaGroup;
 use super::leader_requests::{REQUEST_TIMEOUT, RETRY_PAUSE};
 use crate::peers::{
     AttemptFailure, ClientPorts, JoinRequest, LeaderRequest, PEER_HEARTBEAT_INTERVAL,
@@ -28,7 +28,7 @@ const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A frontend, as this one sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Member {
+pub struct GroupMember {
     pub id: u64,
     /// The address of the frontend's RPC port.
     pub address: String,
@@ -45,11 +45,11 @@ pub struct Member {
 /// Holds the lock that lets one membership change run at a time.
 type MembershipGuard = Arc<OwnedMutexGuard<()>>;
 
-impl Meta {
+impl MetaGroup {
     /// The group's members, in order of address.
-    pub fn members(&self) -> Vec<Member> {
+    pub fn members(&self) -> Vec<GroupMember> {
         let (members, leader) = (self.membership(), self.leader());
-        let member = |(&id, node): (&NodeId, &BasicNode)| Member {
+        let member = |(&id, node): (&NodeId, &BasicNode)| GroupMember {
             id,
             address: node.addr.clone(),
             is_voter: members.voter_ids().any(|voter| voter == id),
@@ -246,8 +246,8 @@ impl Meta {
         ))
     }
 
-    async fn members_at(&self, address: &str) -> Result<Vec<Member>> {
-        self.linearize().await?;
+    async fn members_at(&self, address: &str) -> Result<Vec<GroupMember>> {
+        self.read_barrier().await?;
         let mut members = self.members();
         members.retain(|member| member.address == address);
         if members.is_empty() {
@@ -270,7 +270,7 @@ impl Meta {
         candidates.max_by_key(|id| matched.get(id).copied().flatten())
     }
 
-    async fn begin_change(&self) -> Result<(MembershipGuard, Vec<Member>), AttemptFailure> {
+    async fn begin_change(&self) -> Result<(MembershipGuard, Vec<GroupMember>), AttemptFailure> {
         let busy = || AttemptFailure::Declined("another change of frontends is under way".into());
         let guard = self
             .membership_lock

@@ -54,31 +54,31 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::joining::Place;
-pub use self::membership::Member;
+pub use self::joining::MemberConfig;
+pub use self::membership::GroupMember;
 use self::membership::removed_error;
 pub use self::status::RaftStatus;
-use crate::coordination::{HeldLabels, Liveness, RunningLoads, SnapshotLeases, TableLocks};
+use crate::coordination::{BackendLiveness, HeldLabels, RunningLoads, SnapshotLeases, TableLocks};
 use crate::peers::{PeerDirectory, PeerTransport};
 use crate::raft::{
     GroupMembership, IdentityFile, MetaRaftTypes, MetaStateMachine, NodeId, PeerNetwork,
     open_storage, raft_config,
 };
-use crate::state::State;
+use crate::state::MetaState;
 
 /// How long a removed frontend keeps running, so that it can answer a request to remove itself.
 const REMOVAL_GRACE: Duration = Duration::from_secs(1);
 
 /// This frontend's member of the metadata group, and its handle on the metadata. It runs until
 /// [`Self::shutdown`].
-pub struct Meta {
+pub struct MetaGroup {
     /// When each backend was last heard from, by any frontend.
-    pub backends: Arc<Liveness>,
+    pub backends: Arc<BackendLiveness>,
     id: NodeId,
     identity: IdentityFile,
-    member_config: Place,
+    member_config: MemberConfig,
     raft: Raft<MetaRaftTypes, MetaStateMachine>,
-    states: watch::Receiver<Arc<State>>,
+    states: watch::Receiver<Arc<MetaState>>,
     /// The index of an entry that the latest of `states` includes.
     applied_index: watch::Receiver<u64>,
     peers: Arc<PeerDirectory>,
@@ -96,12 +96,12 @@ pub struct Meta {
     tasks: TaskTracker,
 }
 
-impl Meta {
+impl MetaGroup {
     /// Opens this frontend's files and starts Raft. The caller then serves [`Self::routes`] and
     /// calls [`Self::join_group`].
     pub async fn open(
         directory: &Path,
-        member_config: Place,
+        member_config: MemberConfig,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
         Self::open_with(directory, member_config, raft_config(settings)).await
@@ -114,7 +114,7 @@ impl Meta {
     }
 
     /// Resolves once [`Self::is_leader`] differs from `leads`.
-    pub async fn lead_changes_from(&self, leads: bool) {
+    pub async fn leadership_changes_from(&self, leads: bool) {
         let mut role = self.raft.server_metrics();
         while self.is_leader() == leads {
             if role.changed().await.is_err() {
@@ -125,13 +125,13 @@ impl Meta {
 
     /// The newest state that this frontend has applied. It may be behind the leader's, unless
     /// [`Self::read_barrier`] came first.
-    pub fn latest(&self) -> Arc<State> {
+    pub fn latest(&self) -> Arc<MetaState> {
         self.states.borrow().clone()
     }
 
     /// Subscribes to the state. The channel changes once for each batch of applied entries, and
     /// closes when Raft stops. Borrowing from it holds up commits, so clone the state out at once.
-    pub fn watch(&self) -> watch::Receiver<Arc<State>> {
+    pub fn watch(&self) -> watch::Receiver<Arc<MetaState>> {
         let mut states = self.states.clone();
         states.mark_unchanged();
         states
@@ -163,7 +163,7 @@ impl Meta {
 
     async fn open_with(
         directory: &Path,
-        member_config: Place,
+        member_config: MemberConfig,
         config: Config,
     ) -> Result<Arc<Self>> {
         let tasks = TaskTracker::new();

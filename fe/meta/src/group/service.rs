@@ -16,16 +16,16 @@ use serde::Serialize;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::{Meta, unavailable};
+use super::{MetaGroup, unavailable};
 use crate::coordination::LockGuards;
 use crate::peers::{LeaderRequest, PeerMessage, decode, encode};
 use crate::raft::{NodeId, RaftSnapshot};
 
 type OpenStream<T> = BoxStream<'static, Result<T, Status>>;
 
-struct GroupService(Arc<Meta>);
+struct GroupService(Arc<MetaGroup>);
 
-impl Meta {
+impl MetaGroup {
     /// The routes that this frontend's RPC port must serve for it to take part in the group.
     pub fn routes(self: &Arc<Self>) -> Routes {
         let server = GroupServer::new(GroupService(self.clone()));
@@ -118,7 +118,7 @@ impl Group for GroupService {
     }
 
     async fn locate(&self, _: Request<LocateRequest>) -> Result<Response<LocateReply>, Status> {
-        self.0.linearize().await?;
+        self.0.read_barrier().await?;
         let members = self.0.members().into_iter();
         let frontends = members.map(|member| member.address).collect();
         Ok(Response::new(LocateReply { frontends }))
@@ -128,7 +128,7 @@ impl Group for GroupService {
 /// Sends `answer` on a stream, and keeps `held` for as long as the stream is open and the holder is
 /// up.
 fn hold_while_open<T: Send + 'static>(
-    meta: Arc<Meta>,
+    meta: Arc<MetaGroup>,
     holder: NodeId,
     held: LockGuards,
     answer: T,

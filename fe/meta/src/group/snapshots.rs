@@ -2,18 +2,18 @@
 
 use freshet_types::{Result, Tso};
 
-use super::Meta;
-use crate::coordination::Snapshot;
+use super::MetaGroup;
+use crate::coordination::MetaSnapshot;
 
-impl Meta {
+impl MetaGroup {
     /// Takes a snapshot that includes every commit that was acknowledged before this call.
-    pub async fn snapshot(&self) -> Result<Snapshot> {
-        self.linearize().await?;
+    pub async fn snapshot(&self) -> Result<MetaSnapshot> {
+        self.read_barrier().await?;
         Ok(self.latest_snapshot())
     }
 
     /// Takes a snapshot of [`Self::latest`], without asking any other frontend.
-    pub fn latest_snapshot(&self) -> Snapshot {
+    pub fn latest_snapshot(&self) -> MetaSnapshot {
         self.leases.snapshot(|| self.latest())
     }
 

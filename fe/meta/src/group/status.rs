@@ -2,7 +2,7 @@
 
 use openraft::async_runtime::WatchReceiver;
 
-use super::Meta;
+use super::MetaGroup;
 
 pub struct RaftStatus {
     /// Whether a leader is known and up, and a majority of the voters is up too.
@@ -12,7 +12,7 @@ pub struct RaftStatus {
     pub applied_index: u64,
 }
 
-impl Meta {
+impl MetaGroup {
     /// This frontend's own view, for which it asks no other frontend.
     pub fn status(&self) -> RaftStatus {
         let voters = self.members().into_iter().filter(|member| member.is_voter);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_env::execution::Execution;
-use freshet_rpc::Services;
+use freshet_rpc::RpcServices;
 use freshet_types::{BackendId, ClusterVersion, TableId};
 use futures::future::join_all;
 use tempfile::TempDir;
@@ -15,32 +15,32 @@ use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::Meta;
+use super::MetaGroup;
 use super::fixtures::{DEADLINE, commit, open_purging, snapshot_and_purge};
-use super::joining::Place;
+use super::joining::MemberConfig;
 use crate::peers::LeaderRequest;
 use crate::state::fixtures::{set_up, write};
-use crate::state::{Command, Outcome, ProposalId};
+use crate::state::{CommandOutcome, MetaCommand, ProposalId};
 
 struct TestFrontend {
-    meta: Arc<Meta>,
+    meta: Arc<MetaGroup>,
     _directory: TempDir,
 }
 
 async fn start(join: Option<&TestFrontend>) -> TestFrontend {
     let directory = TempDir::new().unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let member_config = Place {
+    let member_config = MemberConfig {
         address: listener.local_addr().unwrap().to_string(),
         join: Vec::from_iter(join.map(|member| member.meta.member_config.address.clone())),
-        ..Place::default()
+        ..MemberConfig::default()
     };
     let credentials = member_config.credentials.clone();
     let meta = open_purging(directory.path(), member_config);
     let meta = meta.await.unwrap();
-    let services = Services {
+    let services = RpcServices {
         others: meta.routes(),
-        ..Services::default()
+        ..RpcServices::default()
     };
     tokio::spawn(freshet_rpc::serve(
         listener,
@@ -48,7 +48,7 @@ async fn start(join: Option<&TestFrontend>) -> TestFrontend {
         credentials,
         CancellationToken::new(),
     ));
-    timeout(DEADLINE, meta.enter()).await.unwrap().unwrap();
+    timeout(DEADLINE, meta.join_group()).await.unwrap().unwrap();
     TestFrontend {
         meta,
         _directory: directory,
@@ -93,7 +93,7 @@ async fn a_frontend_that_joins_after_the_log_was_purged_gets_a_snapshot_and_can_
     let address = &fourth.meta.member_config.address;
     second.meta.transfer_leadership(address).await.unwrap();
     commit(&first.meta, write(&[1, 2])).await;
-    fourth.meta.linearize().await.unwrap();
+    fourth.meta.read_barrier().await.unwrap();
     assert_eq!(fourth.meta.latest(), first.meta.latest());
     stop([first, second, third, fourth]).await;
 }
@@ -103,7 +103,7 @@ async fn a_proposal_that_is_repeated_to_a_new_leader_takes_effect_once() {
     let [first, second, third] = three().await;
     let request = LeaderRequest::Propose {
         id: Some(ProposalId::random(first.meta.now().plus(DEADLINE * 10))),
-        command: Command::ReserveIds { count: 1 },
+        command: MetaCommand::ReserveIds { count: 1 },
         tables_to_lock: BTreeSet::new(),
     };
     let mut outcomes = Vec::new();
@@ -117,7 +117,7 @@ async fn a_proposal_that_is_repeated_to_a_new_leader_takes_effect_once() {
         };
         outcomes.push(outcome.unwrap().unwrap());
     }
-    assert_eq!(outcomes, [const { Outcome::Reserved(1..2) }; 3]);
+    assert_eq!(outcomes, [const { CommandOutcome::Reserved(1..2) }; 3]);
     stop([first, second, third]).await;
 }
 
@@ -131,8 +131,12 @@ async fn proposals_from_every_member_take_effect_once_while_the_leader_changes()
             if round % 16 == 8 {
                 member.meta.step_down().await;
             }
-            match member.meta.propose(Command::ReserveIds { count: 1 }).await {
-                Ok(Outcome::Reserved(reserved)) => ids.push(reserved.start),
+            match member
+                .meta
+                .propose(MetaCommand::ReserveIds { count: 1 })
+                .await
+            {
+                Ok(CommandOutcome::Reserved(reserved)) => ids.push(reserved.start),
                 other => panic!("{other:?}"),
             }
         }
@@ -149,7 +153,11 @@ async fn a_table_lock_on_one_frontend_holds_up_commits_on_the_others() {
     let members = three().await;
     let (busy, free) = (BTreeSet::from([TableId(1)]), BTreeSet::from([TableId(2)]));
     for (holder, other) in [(0, 1), (1, 0), (1, 2)] {
-        let lock = members[holder].meta.take_turn(busy.clone()).await.unwrap();
+        let lock = members[holder]
+            .meta
+            .lock_tables(busy.clone())
+            .await
+            .unwrap();
         let other = &members[other].meta;
         let execution = Execution::start();
         let mut waiting = pin!(other.commit(write(&[1, 2]), &busy, &execution));
@@ -167,7 +175,7 @@ async fn a_table_lock_on_one_frontend_holds_up_commits_on_the_others() {
             () = passing => drop(lock),
         }
         let outcome = timeout(DEADLINE, waiting).await.unwrap();
-        assert!(matches!(outcome, Ok(Outcome::Applied(_))));
+        assert!(matches!(outcome, Ok(CommandOutcome::Applied(_))));
     }
     stop(members).await;
 }

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use freshet_types::{BackendId, ClusterVersion, Result};
 
-use super::Meta;
-use crate::state::Command;
+use super::MetaGroup;
+use crate::state::MetaCommand;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// A few of a backend's heartbeats. An older report may be from a process that has since been
 /// replaced.
 const REPORT_AGE_MAX: Duration = Duration::from_secs(2);
 
-impl Meta {
+impl MetaGroup {
     /// Raises the version whenever it can, until it is the latest. This never returns.
     pub async fn keep_raising_version(&self) {
         while self.latest().cluster_version() < ClusterVersion::LATEST {
@@ -36,7 +36,7 @@ impl Meta {
         let _guard = self.membership_lock.lock().await;
         self.catch_up().await?;
         if let Some(version) = self.version_to_raise_to() {
-            self.propose(Command::RaiseVersion(version)).await?;
+            self.propose(MetaCommand::RaiseVersion(version)).await?;
             tracing::info!("the cluster version is now {version}");
         }
         Ok(())

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use freshet_rpc::Credentials;
+use freshet_rpc::ClusterCredentials;
 use freshet_types::{ClusterVersion, Result, Tso};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
@@ -23,7 +23,7 @@ pub(crate) const PEER_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(1);
 const SNAPSHOT_LEASE: Duration = Duration::from_secs(30);
 
 pub(crate) struct PeerDirectory {
-    pub credentials: Credentials,
+    pub credentials: ClusterCredentials,
     known: Mutex<BTreeMap<NodeId, PeerStatus>>,
 }
 
@@ -40,7 +40,7 @@ struct PeerStatus {
 }
 
 impl PeerDirectory {
-    pub fn new(credentials: Credentials) -> Self {
+    pub fn new(credentials: ClusterCredentials) -> Self {
         Self {
             credentials,
             known: Mutex::default(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use freshet_proto::GroupCall;
 use freshet_proto::group_client::GroupClient;
-use freshet_rpc::{Channel, Credentials};
+use freshet_rpc::{ClusterCredentials, RpcChannel};
 use freshet_types::{Error, ErrorKind, Result, error};
 use serde::de::DeserializeOwned;
 
@@ -19,12 +19,16 @@ use crate::raft::NodeId;
 #[derive(Clone)]
 pub(crate) struct PeerLink {
     pub address: String,
-    pub client: GroupClient<Channel>,
+    pub client: GroupClient<RpcChannel>,
     target: Option<NodeId>,
 }
 
 impl PeerLink {
-    pub fn new(address: &str, target: Option<NodeId>, credentials: &Credentials) -> Result<Self> {
+    pub fn new(
+        address: &str,
+        target: Option<NodeId>,
+        credentials: &ClusterCredentials,
+    ) -> Result<Self> {
         let client = GroupClient::new(credentials.channel(address)?);
         Ok(Self {
             address: address.to_owned(),

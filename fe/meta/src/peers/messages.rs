@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::raft::{AppliedPosition, MetaRaftTypes, NodeId, Vote};
-use crate::state::{Command, Outcome, ProposalId};
+use crate::state::{CommandOutcome, MetaCommand, ProposalId};
 
 /// A call from one frontend to another. The first five variants are Raft's own messages.
 #[derive(Serialize, Deserialize)]
@@ -47,7 +47,7 @@ pub(crate) enum LeaderRequest {
     Propose {
         /// Identifies the copies of this proposal. It is set just before the first attempt.
         id: Option<ProposalId>,
-        command: Command,
+        command: MetaCommand,
         /// The tables on which the leader takes shared locks. If it would have to wait for one, it
         /// proposes nothing and replies with no outcome.
         #[serde(rename = "yields_on")]
@@ -82,7 +82,7 @@ pub(crate) struct LeaderReply {
     /// The index of a committed entry. Any state that includes it shows the request's effect.
     pub index: u64,
     /// The outcome, if the request was a proposal and no table lock was in its way.
-    pub outcome: Option<Result<Outcome>>,
+    pub outcome: Option<Result<CommandOutcome>>,
 }
 
 /// Why one attempt at a leader request gave no reply.

@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{fs, mem, panic, thread};
 
-use freshet_env::durable::Format;
+use freshet_env::durable::StoredFormat;
 use freshet_types::{Error, ErrorKind, Result, bail};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::records::{self, RecordDifference};
 use super::types::{AppliedPosition, AppliedState};
 
-const HEAD: Format = Format {
+const HEAD: StoredFormat = StoredFormat {
     name: "metadata checkpoint",
     tag: *b"FAPP",
     version: 2,

@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use freshet_env::durable::Format;
+use freshet_env::durable::StoredFormat;
 use freshet_types::{ClusterId, Result, bail};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 
 use super::types::NodeId;
 
-const NODE: Format = Format {
+const NODE: StoredFormat = StoredFormat {
     name: "frontend's identity",
     tag: *b"FNOD",
     version: 1,

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_env::durable::{self, Format};
+use freshet_env::durable::{self, StoredFormat};
 use freshet_env::log_file::{self, SyncMark};
 use freshet_types::{Error, Result, error};
 use openraft::storage::{IOFlushed, RaftLogStorage};
@@ -26,7 +26,7 @@ use tokio_util::task::TaskTracker;
 
 use super::types::{LogId, MetaRaftTypes, NodeId, RaftEntry, Vote};
 
-const ENTRY: Format = Format {
+const ENTRY: StoredFormat = StoredFormat {
     name: "metadata log entry",
     tag: *b"FENT",
     version: 2,

@@ -12,7 +12,7 @@ use imbl::ordmap::DiffItem;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::state::{Counters, State};
+use crate::state::{Counters, MetaState};
 
 /// A record that two states disagree about. A value is `None` where the record is absent.
 pub(crate) struct RecordDifference {
@@ -28,18 +28,18 @@ macro_rules! maps {
         /// Calls `emit` for each record in which two states differ. If one state descends from the
         /// other, the time taken is in proportion to the differences.
         pub(super) fn differences(
-            old: &State,
-            new: &State,
+            old: &MetaState,
+            new: &MetaState,
             mut emit: impl FnMut(RecordDifference),
         ) {
             // This pattern is exhaustive, so that no field can be added to the state and left
             // unstored.
-            let State { counters, $($map),+ } = new;
+            let MetaState { counters, $($map),+ } = new;
             compare(COUNTERS, &as_map(old.counters), &as_map(*counters), &mut emit);
             $(compare($prefix, &old.$map, $map, &mut emit);)+
         }
 
-        fn insert(state: &mut State, key: &[u8], value: &[u8]) -> Result<()> {
+        fn insert(state: &mut MetaState, key: &[u8], value: &[u8]) -> Result<()> {
             match key {
                 [COUNTERS, ..] => state.counters = decode(value)?,
                 $([$prefix, key @ ..] => drop(state.$map.insert(decode(key)?, decode(value)?)),)+
@@ -77,8 +77,8 @@ maps! {
 /// Builds a state from all of its records.
 pub(super) fn assemble<B: AsRef<[u8]>>(
     records: impl IntoIterator<Item = Result<(B, B)>>,
-) -> Result<Arc<State>> {
-    let mut state = State::default();
+) -> Result<Arc<MetaState>> {
+    let mut state = MetaState::default();
     for record in records {
         let (key, value) = record?;
         insert(&mut state, key.as_ref(), value.as_ref())?;

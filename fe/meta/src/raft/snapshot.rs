@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use bytes::Bytes;
-use freshet_env::durable::{self, Format};
+use freshet_env::durable::{self, StoredFormat};
 use freshet_types::{ClusterVersion, Error, Result};
 use openraft::RaftSnapshotBuilder;
 use openraft::type_config::alias::SnapshotOf;
@@ -22,9 +22,9 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::records;
 use super::types::{AppliedPosition, AppliedState, MetaRaftTypes};
-use crate::state::State;
+use crate::state::MetaState;
 
-const SNAPSHOT: Format = Format {
+const SNAPSHOT: StoredFormat = StoredFormat {
     name: "metadata snapshot",
     tag: *b"FSNP",
     version: 2,
@@ -115,7 +115,7 @@ impl SnapshotFile {
 impl SnapshotContents {
     fn of(applied: &AppliedState) -> Self {
         let mut records = Vec::new();
-        records::differences(&State::default(), &applied.state, |record| {
+        records::differences(&MetaState::default(), &applied.state, |record| {
             records.extend(record.new.map(|value| (record.key.into(), value.into())));
         });
         Self {
@@ -150,7 +150,7 @@ impl RaftSnapshotBuilder<MetaRaftTypes> for SnapshotBuilder {
                 ClusterVersion::V1 => 1,
                 _ => SNAPSHOT.version,
             };
-            let snapshot = Format {
+            let snapshot = StoredFormat {
                 version,
                 ..SNAPSHOT
             }

@@ -23,12 +23,12 @@ use super::snapshot::{RaftSnapshot, SnapshotBuilder, SnapshotBytes, SnapshotFile
 use super::types::{
     AppliedPosition, AppliedState, LogId, LoggedProposal, MetaRaftTypes, NodeId, RaftEntry,
 };
-use crate::state::{Outcome, State};
+use crate::state::{CommandOutcome, MetaState};
 
 /// The state machine as openraft sees it.
 pub(crate) struct MetaStateMachine {
     applied: Arc<Mutex<AppliedState>>,
-    states: watch::Sender<Arc<State>>,
+    states: watch::Sender<Arc<MetaState>>,
     index: watch::Sender<u64>,
     snapshot: Arc<SnapshotFile>,
     _checkpoint: CheckpointWriter,
@@ -62,7 +62,7 @@ impl MetaStateMachine {
 
     /// Subscribes to the applied state and the applied index. The state is published first, so it
     /// always includes the entry at that index.
-    pub fn watch(&self) -> (watch::Receiver<Arc<State>>, watch::Receiver<u64>) {
+    pub fn watch(&self) -> (watch::Receiver<Arc<MetaState>>, watch::Receiver<u64>) {
         (self.states.subscribe(), self.index.subscribe())
     }
 
@@ -115,7 +115,7 @@ fn starting_point<'a>(
     Ok(start)
 }
 
-fn apply_entry(applied: &mut AppliedState, entry: RaftEntry) -> Option<Result<Outcome>> {
+fn apply_entry(applied: &mut AppliedState, entry: RaftEntry) -> Option<Result<CommandOutcome>> {
     applied.position.last_log_id = Some(entry.log_id);
     match entry.payload {
         EntryPayload::Normal(LoggedProposal { id, proposal }) => {

@@ -17,22 +17,22 @@ use super::open_storage;
 use super::state_machine::MetaStateMachine;
 use super::types::MetaRaftTypes;
 use crate::group::fixtures::{DEADLINE, commit, open_purging, raft_of, snapshot_and_purge};
-use crate::group::{Meta, Place};
+use crate::group::{MemberConfig, MetaGroup};
 use crate::state::fixtures::{set_up, write};
-use crate::state::{Change, Command, Commit, Label, Proposal, State};
+use crate::state::{CatalogChange, CommitRequest, MetaCommand, MetaState, Proposal, WriteLabel};
 
-fn at(address: &str) -> Place {
-    Place {
+fn at(address: &str) -> MemberConfig {
+    MemberConfig {
         address: address.into(),
-        ..Place::default()
+        ..MemberConfig::default()
     }
 }
 
-async fn try_open(directory: &Path) -> Result<Arc<Meta>> {
+async fn try_open(directory: &Path) -> Result<Arc<MetaGroup>> {
     open_purging(directory, at("127.0.0.1:1")).await
 }
 
-async fn found() -> (TempDir, Arc<Meta>) {
+async fn found() -> (TempDir, Arc<MetaGroup>) {
     let directory = TempDir::new().unwrap();
     let meta = try_open(directory.path()).await.unwrap();
     for command in set_up() {
@@ -42,10 +42,10 @@ async fn found() -> (TempDir, Arc<Meta>) {
 }
 
 /// Makes commits that add, change and remove stored records.
-async fn work(meta: &Meta) {
+async fn work(meta: &MetaGroup) {
     let through = meta.latest().last_tso();
     for _ in 0..20 {
-        let label = Label {
+        let label = WriteLabel {
             database: DatabaseId(1),
             name: meta.latest().last_tso().to_string(),
             write: WriteId(7),
@@ -53,33 +53,33 @@ async fn work(meta: &Meta) {
         };
         commit(
             meta,
-            Commit {
+            CommitRequest {
                 labels: vec![label],
                 ..write(&[1, 2])
             },
         )
         .await;
     }
-    let forget = Command::ForgetFeed {
+    let forget = MetaCommand::ForgetFeed {
         backend: BackendId(1),
         through,
     };
     meta.propose(forget).await.unwrap();
 }
 
-async fn close(meta: Arc<Meta>) -> Arc<State> {
+async fn close(meta: Arc<MetaGroup>) -> Arc<MetaState> {
     meta.shutdown().await.unwrap();
     meta.latest()
 }
 
-async fn reopen(directory: &Path, expected: &State) -> Arc<Meta> {
+async fn reopen(directory: &Path, expected: &MetaState) -> Arc<MetaGroup> {
     let meta = try_open(directory).await.unwrap();
     assert_eq!(*meta.latest(), *expected);
     meta
 }
 
 /// A closed node whose state needs both its snapshot and its log.
-async fn closed_with_history() -> (TempDir, Arc<State>) {
+async fn closed_with_history() -> (TempDir, Arc<MetaState>) {
     let (directory, meta) = found().await;
     work(&meta).await;
     snapshot_and_purge(&meta).await;
@@ -146,7 +146,7 @@ async fn the_storage_passes_the_openraft_suite() {
 #[tokio::test(flavor = "multi_thread")]
 async fn concurrent_proposals_get_distinct_rising_tsos_and_are_visible_when_answered() {
     let (_directory, meta) = found().await;
-    let client = |meta: Arc<Meta>| async move {
+    let client = |meta: Arc<MetaGroup>| async move {
         let mut tsos = Vec::new();
         for _ in 0..25 {
             let tso = commit(&meta, write(&[1, 2])).await;
@@ -177,17 +177,19 @@ async fn concurrent_proposals_get_distinct_rising_tsos_and_are_visible_when_answ
 #[tokio::test]
 async fn a_refusal_is_returned_unchanged_and_a_stopped_node_is_unavailable() {
     let (_directory, meta) = found().await;
-    let command = Command::Commit(Commit {
-        changes: vec![Change::DropDatabase {
+    let command = MetaCommand::Commit(CommitRequest {
+        changes: vec![CatalogChange::DropDatabase {
             name: "missing".into(),
         }],
-        ..Commit::default()
+        ..CommitRequest::default()
     });
     let proposal = Proposal {
         clock: Tso::ZERO,
         command: command.clone(),
     };
-    let refusal = State::clone(&meta.latest()).apply(&proposal).unwrap_err();
+    let refusal = MetaState::clone(&meta.latest())
+        .apply(&proposal)
+        .unwrap_err();
     assert_eq!(meta.propose(command).await, Err(refusal));
 
     let mut states = meta.watch();
@@ -198,11 +200,11 @@ async fn a_refusal_is_returned_unchanged_and_a_stopped_node_is_unavailable() {
 
     meta.shutdown().await.unwrap();
     assert_eq!(
-        meta.propose(Command::Tick).await.unwrap_err().kind,
+        meta.propose(MetaCommand::Tick).await.unwrap_err().kind,
         ErrorKind::Unavailable
     );
     assert_eq!(
-        meta.linearize().await.unwrap_err().kind,
+        meta.read_barrier().await.unwrap_err().kind,
         ErrorKind::Unavailable
     );
     assert_eq!(futures::FutureExt::now_or_never(meta.failed()), None);
@@ -230,13 +232,13 @@ async fn the_state_survives_restarts_snapshots_and_purges_and_sled_follows_it() 
 #[tokio::test]
 async fn sled_follows_a_commit_that_changes_thousands_of_records() {
     let (directory, meta) = found().await;
-    let label = |number: u32| Label {
+    let label = |number: u32| WriteLabel {
         database: DatabaseId(1),
         name: number.to_string(),
         write: WriteId(7),
         keep: DEADLINE,
     };
-    let large = Commit {
+    let large = CommitRequest {
         labels: (0..3000).map(label).collect(),
         ..write(&[1, 2])
     };
@@ -415,7 +417,7 @@ async fn a_disk_failure_stops_the_node_and_loses_nothing() {
     let failure = tokio::time::timeout(DEADLINE, meta.failed()).await.unwrap();
     assert_eq!(failure.kind, ErrorKind::Io);
     assert_eq!(
-        meta.propose(Command::Tick).await.unwrap_err().kind,
+        meta.propose(MetaCommand::Tick).await.unwrap_err().kind,
         ErrorKind::Unavailable
     );
     assert_eq!(meta.shutdown().await, Err(failure));
@@ -430,7 +432,7 @@ async fn a_directory_has_one_user_whose_address_may_change() {
     assert!(try_open(directory.path()).await.is_err());
     close(meta).await;
 
-    let meta = Meta::open(directory.path(), at("127.0.0.1:2"), &Default::default())
+    let meta = MetaGroup::open(directory.path(), at("127.0.0.1:2"), &Default::default())
         .await
         .unwrap();
     let members =

@@ -7,11 +7,11 @@ use freshet_types::Result;
 use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf};
 use serde::{Deserialize, Serialize};
 
-use crate::state::{Outcome, Proposal, ProposalId, State};
+use crate::state::{CommandOutcome, MetaState, Proposal, ProposalId};
 
 openraft::declare_raft_types!(
     /// An entry's response is `None` if it is one of Raft's own, or a proposal that expired.
-    pub(crate) MetaRaftTypes: D = LoggedProposal, R = Option<Result<Outcome>>, NodeId = NodeId
+    pub(crate) MetaRaftTypes: D = LoggedProposal, R = Option<Result<CommandOutcome>>, NodeId = NodeId
 );
 
 pub(crate) type NodeId = u64;
@@ -35,7 +35,7 @@ pub(crate) type AppliedPosition = SnapshotMetaOf<MetaRaftTypes>;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct AppliedState {
     pub position: AppliedPosition,
-    pub state: Arc<State>,
+    pub state: Arc<MetaState>,
 }
 
 impl AppliedState {

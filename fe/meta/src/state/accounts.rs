@@ -5,11 +5,11 @@ use std::iter;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use freshet_types::access::{AccountName, Level, Privilege};
+use freshet_types::access::{AccountName, GrantLevel, Privilege};
 use freshet_types::{ClusterVersion, Password, Result, Tso, bail, error};
 use serde::{Deserialize, Serialize};
 
-use super::State;
+use super::MetaState;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Account {
@@ -18,13 +18,13 @@ pub struct Account {
     pub created: Tso,
     pub password: Password,
     /// No set is empty. A set that would hold every part of `LOAD_PRIV` holds `LOAD_PRIV` instead.
-    pub grants: BTreeMap<Level, BTreeSet<Privilege>>,
+    pub grants: BTreeMap<GrantLevel, BTreeSet<Privilege>>,
 }
 
 /// Refers to one account for as long as it exists, whatever happens to its password and grants. It
 /// does not match a later account with the same name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct AccountIdentity {
     pub name: AccountName,
     created: Tso,
 }
@@ -34,43 +34,45 @@ pub enum AccountChange {
     Create(Password),
     Drop,
     SetPassword(Password),
-    Grant(Level, BTreeSet<Privilege>),
-    Revoke(Level, BTreeSet<Privilege>),
+    Grant(GrantLevel, BTreeSet<Privilege>),
+    Revoke(GrantLevel, BTreeSet<Privilege>),
 }
 
 impl Account {
-    pub fn identity(&self) -> Identity {
-        Identity {
+    pub fn identity(&self) -> AccountIdentity {
+        AccountIdentity {
             name: self.name.clone(),
             created: self.created,
         }
     }
 
     /// Whether the account has a privilege at `level`, or at a level above it.
-    pub fn has(&self, wanted: Privilege, level: &Level) -> bool {
+    pub fn has_privilege(&self, wanted: Privilege, level: &GrantLevel) -> bool {
         if wanted == Privilege::Load {
             // The parts of `LOAD_PRIV` may be granted at different levels.
-            return Privilege::WRITES.iter().all(|part| self.has(*part, level));
+            return Privilege::WRITES
+                .iter()
+                .all(|part| self.has_privilege(*part, level));
         }
-        let levels = iter::successors(Some(level.clone()), Level::parent);
+        let levels = iter::successors(Some(level.clone()), GrantLevel::parent);
         let mut held = levels.flat_map(|level| self.grants.get(&level)).flatten();
         held.any(|privilege| privilege.implies(wanted))
     }
 
     /// Like [`Self::has_privilege`], but grants at higher levels do not count.
-    pub fn has_at(&self, wanted: Privilege, level: &Level) -> bool {
+    pub fn has_privilege_at(&self, wanted: Privilege, level: &GrantLevel) -> bool {
         let mut held = self.grants.get(level).into_iter().flatten();
         held.any(|privilege| privilege.implies(wanted))
     }
 
     /// Whether the account has any privilege on a database or on something in it.
-    pub fn has_any_in(&self, database: &str) -> bool {
+    pub fn has_any_privilege_in(&self, database: &str) -> bool {
         let mut levels = self.grants.keys();
         levels.any(|level| level.database().is_none_or(|name| name == database))
     }
 }
 
-impl State {
+impl MetaState {
     pub fn accounts(&self) -> impl Iterator<Item = &Arc<Account>> {
         self.accounts.values()
     }
@@ -81,20 +83,20 @@ impl State {
     }
 
     /// The account that an identity refers to, or `None` if it has been dropped.
-    pub fn account_of(&self, identity: &Identity) -> Option<&Arc<Account>> {
+    pub fn account_of(&self, identity: &AccountIdentity) -> Option<&Arc<Account>> {
         let account = self.accounts.get(&identity.name)?;
         (account.created == identity.created).then_some(account)
     }
 
     /// The account that a client at `peer` must log in to: the user's account whose host fits best.
     /// An account with no password accepts only loopback clients.
-    pub fn account_for(&self, user: &str, peer: IpAddr) -> Option<&Arc<Account>> {
+    pub fn account_for_login(&self, user: &str, peer: IpAddr) -> Option<&Arc<Account>> {
         let first = AccountName {
             user: user.to_owned(),
             host: String::new(),
         };
         let named = (self.accounts.range(first..)).take_while(|(name, _)| name.user == user);
-        let fitting = named.filter_map(|(name, account)| Some((name.fit(peer)?, account)));
+        let fitting = named.filter_map(|(name, account)| Some((name.match_rank(peer)?, account)));
         let (_, account) = fitting.max_by_key(|(fit, _)| *fit)?;
         let has_no_password = account.password == Password::None;
         (!has_no_password || peer.to_canonical().is_loopback()).then_some(account)
@@ -103,7 +105,7 @@ impl State {
     pub(super) fn create_root(&mut self, password: &Password) -> Result<()> {
         let root = AccountName::root();
         self.change_account(&root, &AccountChange::Create(password.clone()))?;
-        let everything = AccountChange::Grant(Level::Global, [Privilege::Admin].into());
+        let everything = AccountChange::Grant(GrantLevel::Global, [Privilege::Admin].into());
         self.change_account(&root, &everything)
     }
 
@@ -195,14 +197,15 @@ mod tests {
 
     #[test]
     fn no_part_of_load_is_stored_before_version_2() -> Result<()> {
-        let (mut state, name) = (State::default(), AccountName::new("ann".into(), None)?);
-        let grant = |it: &[_]| AccountChange::Grant(Level::Global, it.iter().copied().collect());
+        let (mut state, name) = (MetaState::default(), AccountName::new("ann".into(), None)?);
+        let grant =
+            |it: &[_]| AccountChange::Grant(GrantLevel::Global, it.iter().copied().collect());
         state.change_account(&name, &AccountChange::Create(Password::None))?;
         state.change_account(&name, &grant(&[Select, Load]))?;
         assert!(state.change_account(&name, &grant(&[Insert])).is_err());
         let account = state.account(&name)?;
-        assert_eq!(account.grants[&Level::Global], [Select, Load].into());
-        assert!(account.has(Delete, &Level::Global));
+        assert_eq!(account.grants[&GrantLevel::Global], [Select, Load].into());
+        assert!(account.has_privilege(Delete, &GrantLevel::Global));
         Ok(())
     }
 }

@@ -9,10 +9,10 @@ use freshet_api::backend::ChangeMode;
 use freshet_types::schema::KeyModel;
 use freshet_types::{ClusterVersion, Result, bail};
 
-use super::State;
+use super::MetaState;
 use super::streams::Stream;
 
-impl State {
+impl MetaState {
     pub fn cluster_version(&self) -> ClusterVersion {
         self.counters.version
     }

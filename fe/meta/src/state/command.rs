@@ -7,28 +7,28 @@ use freshet_types::{BackendId, ClusterId, ClusterVersion, Password, Tso};
 use serde::{Deserialize, Serialize};
 
 use super::backup::RestoreStep;
-use super::binlog::Cleaning;
-use super::commit::Commit;
-use super::jobs::{Failure, Ticket};
-use super::loads::Load;
-use super::replicas::Step;
-use super::streams::Consumption;
+use super::binlog::BinlogPurge;
+use super::commit::CommitRequest;
+use super::jobs::{JobFailure, JobRunToken};
+use super::loads::LoadTransaction;
+use super::replicas::RepairStep;
+use super::streams::StreamConsumption;
 
 /// A command as the leader appends it to the log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proposal {
     /// The leader's clock, from which the entry's TSO is derived.
     pub clock: Tso,
-    pub command: Command,
+    pub command: MetaCommand,
 }
 
 /// A request to change the metadata.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Command {
-    Commit(Commit),
+pub enum MetaCommand {
+    Commit(CommitRequest),
     /// Records the ends of batches that are about to be sent to a client, so that the same batches
     /// can be sent again.
-    RecordDelivery(Vec<Consumption>),
+    RecordDelivery(Vec<StreamConsumption>),
     /// Hands out ids ahead of the commit that uses them, so that rows can be staged into tablets
     /// which that same commit creates.
     ReserveIds {
@@ -36,7 +36,7 @@ pub enum Command {
     },
     /// Gives the cluster its id and creates the root account. Does nothing if it has an id.
     #[serde(rename = "Found")]
-    Found {
+    FoundCluster {
         cluster: ClusterId,
         root_password: Password,
     },
@@ -55,18 +55,18 @@ pub enum Command {
     Decommission {
         address: String,
     },
-    Repair(Vec<Step>),
+    Repair(Vec<RepairStep>),
     /// Purges old binlog records. The outcome is [`CommandOutcome::VersionConflict`] if the table
     /// was altered, or if some of the records must now be kept.
     #[serde(rename = "Clean")]
-    Clean(Cleaning),
+    PurgeBinlog(BinlogPurge),
     /// The first phase of a two-phase load.
-    PrepareLoad(Arc<Load>),
+    PrepareLoad(Arc<LoadTransaction>),
     /// Aborts a load, which may be prepared or only staged.
-    AbortLoad(Arc<Load>),
+    AbortLoad(Arc<LoadTransaction>),
     /// Records that a job's run failed. If the run's commit is still on its way, it will be
     /// refused.
-    FailRun(Ticket, Failure),
+    FailRun(JobRunToken, JobFailure),
     /// Starts a restore at a TSO above `after`, which is the backup's TSO. Any restore that is
     /// already running is given up.
     BeginRestore {

@@ -24,33 +24,33 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use freshet_api::frontend::{Holding, TabletCommit};
-use freshet_types::schema::{KeyModel, Recording};
+use freshet_api::frontend::{TabletCommit, WritePresence};
+use freshet_types::schema::{BinlogRecording, KeyModel};
 use freshet_types::{ClusterVersion, ReplicaId, Result, TableId, TabletId, Tso, WriteId};
 use serde::{Deserialize, Serialize};
 
-use super::State;
-use super::ddl::Change;
-use super::jobs::{Claim, Ticket};
-use super::loads::{Label, LoadCommit};
-use super::outcome::Outcome;
+use super::MetaState;
+use super::ddl::CatalogChange;
+use super::jobs::{JobRunToken, StreamClaim};
+use super::loads::{LoadCommit, WriteLabel};
+use super::outcome::CommandOutcome;
 use super::staged_write::StagedWrite;
-use super::streams::{Consumption, Position};
+use super::streams::{StreamConsumption, StreamPosition};
 
 /// A transaction or a DDL statement. All of it takes effect at one TSO, or none of it does.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Commit {
+pub struct CommitRequest {
     /// The tablets whose rows the writes depend on, each with the version that it must still have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub required_versions: Vec<(TabletId, Tso)>,
     /// The labels to take. The commit is refused if one is in use.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub labels: Vec<Label>,
+    pub labels: Vec<WriteLabel>,
     /// The stream batches to mark as consumed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub consumptions: Vec<Consumption>,
+    pub consumptions: Vec<StreamConsumption>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub changes: Vec<Change>,
+    pub changes: Vec<CatalogChange>,
     /// The staged writes to make visible, in the order of their statements.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub writes: Vec<StagedWrite>,
@@ -58,18 +58,18 @@ pub struct Commit {
     pub load: Option<LoadCommit>,
     /// If this commit ends a job's run, the run's token and the number of rows that it wrote.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub run: Option<(Ticket, u64)>,
+    pub run: Option<(JobRunToken, u64)>,
 }
 
 /// Each tablet's writes in order, with the replicas that have each write.
 type WritesByTablet<'a> = BTreeMap<TabletId, Vec<(WriteId, &'a [ReplicaId])>>;
 
-impl State {
+impl MetaState {
     /// Checks a commit and makes it take effect at this entry's TSO.
     ///
     /// Unless the outcome is [`CommandOutcome::Applied`], the state is left half changed, and
     /// [`Self::apply`] discards it.
-    pub(super) fn commit(&mut self, commit: &Commit) -> Result<Outcome> {
+    pub(super) fn commit(&mut self, commit: &CommitRequest) -> Result<CommandOutcome> {
         let tso = self.last_tso();
         if let Some((token, rows)) = &commit.run {
             self.end_run(token, Ok(*rows))?;
@@ -83,7 +83,7 @@ impl State {
         // that it consumes.
         for consumption in &commit.consumptions {
             if !self.consume(consumption)? {
-                return Ok(Outcome::PartitionDropped);
+                return Ok(CommandOutcome::PartitionDropped);
             }
         }
         self.check_stream_ownership(commit)?;
@@ -102,7 +102,7 @@ impl State {
             if let Some(refusal) = self.check_write(write)? {
                 return Ok(refusal);
             }
-            for (id, stored_on) in &write.shares {
+            for (id, stored_on) in &write.fragments {
                 written
                     .entry(*id)
                     .or_default()
@@ -118,30 +118,32 @@ impl State {
             );
         }
         for change in &commit.changes {
-            if let Change::ReplacePartitions {
+            if let CatalogChange::ReplacePartitions {
                 table, partitions, ..
             } = change
             {
                 self.record_overwrites(*table, partitions);
             }
         }
-        Ok(Outcome::Applied(tso))
+        Ok(CommandOutcome::Applied(tso))
     }
 
     /// Detects a write conflict. Returns the outcome to refuse the commit with, if a tablet that it
     /// read has since been written or dropped.
-    fn check_required_versions(&self, commit: &Commit) -> Option<Outcome> {
+    fn check_required_versions(&self, commit: &CommitRequest) -> Option<CommandOutcome> {
         let mut required = commit.required_versions.iter();
         required.find_map(|(id, version)| match self.writable_tablet(*id) {
-            None => Some(Outcome::PartitionDropped),
-            Some(tablet) if tablet.version != *version => Some(Outcome::Overtaken),
+            None => Some(CommandOutcome::PartitionDropped),
+            Some(tablet) if tablet.version != *version => Some(CommandOutcome::VersionConflict),
             Some(_) => None,
         })
     }
 
     /// Fails if the commit consumes a stream that belongs to a job, and is not a run of that job.
-    fn check_stream_ownership(&mut self, commit: &Commit) -> Result<()> {
-        let claim = |it: &Consumption| Ok(Claim::new(self.stream(it.stream)?, it.named.clone()));
+    fn check_stream_ownership(&mut self, commit: &CommitRequest) -> Result<()> {
+        let claim = |it: &StreamConsumption| {
+            Ok(StreamClaim::new(self.stream(it.stream)?, it.named.clone()))
+        };
         let claims = commit
             .consumptions
             .iter()
@@ -159,7 +161,7 @@ impl State {
     /// them.
     fn tablets_needing_before_images(
         &self,
-        commit: &Commit,
+        commit: &CommitRequest,
         written: &WritesByTablet,
     ) -> BTreeSet<TabletId> {
         if self.cluster_version() < ClusterVersion::V2 {
@@ -171,10 +173,10 @@ impl State {
             let table = &self.tables[&self.tablets[*id].table];
             match (table.schema().recording, table.schema().model) {
                 // In a Duplicate Key table, only a write that deletes rows requires a version.
-                (Recording::Records, KeyModel::Duplicate) => conditional.contains(id),
+                (BinlogRecording::Records, KeyModel::Duplicate) => conditional.contains(id),
                 // A batch of initial rows is sent again by reading the table as it was, which takes
                 // before-images.
-                (Recording::Records, KeyModel::Unique) => *owing
+                (BinlogRecording::Records, KeyModel::Unique) => *owing
                     .entry(table.id)
                     .or_insert_with(|| self.owes_initial_rows(table.id)),
                 _ => false,
@@ -188,7 +190,7 @@ impl State {
             .non_stale_streams_on(table)
             .filter(|it| it.show_initial_rows);
         let mut offsets = streams.flat_map(|stream| self.offsets_of(stream.id));
-        offsets.any(|(_, offset)| offset.position == Position::OwesInitialRows)
+        offsets.any(|(_, offset)| offset.position == StreamPosition::OwesInitialRows)
     }
 
     /// Makes this commit's TSO the tablet's version, and adds the commit to the feed of each
@@ -206,14 +208,16 @@ impl State {
                 .iter()
                 .map(move |(_, stored_on)| stored_on.contains(&replica))
         };
-        let is_everywhere = tablet.fed().all(|r| holdings(r.id).all(|holds| holds));
+        let is_everywhere = tablet
+            .receiving_replicas()
+            .all(|r| holdings(r.id).all(|holds| holds));
         let expired_through = self.last_tso().minus(table.definition.binlog.ttl());
         let commit = TabletCommit {
             tablet: id,
             previous: tablet.version,
             schema: (tablet.revision != table.revision).then(|| table.schema().clone()),
             writes: writes.iter().map(|(write, _)| *write).collect(),
-            holding: Holding::All,
+            presence: WritePresence::All,
             tombstones_expired: table.schema().sequence.map(|_| expired_through),
             keeps_before_images,
         };
@@ -222,12 +226,12 @@ impl State {
         if keeps_before_images && table.schema().model == KeyModel::Duplicate {
             tablet.last_delete = Some(tablet.version);
         }
-        for replica in tablet.fed() {
+        for replica in tablet.receiving_replicas() {
             let mut commit = commit.clone();
             if !is_everywhere {
-                commit.holding = match holdings(replica.id).any(|holds| holds) {
-                    true => Holding::Here,
-                    false => Holding::Elsewhere,
+                commit.presence = match holdings(replica.id).any(|holds| holds) {
+                    true => WritePresence::Here,
+                    false => WritePresence::Elsewhere,
                 };
             }
             let shares_schemas = self.cluster_version() >= ClusterVersion::V2;

@@ -8,9 +8,9 @@
 use freshet_types::{Result, Tso};
 use serde::{Deserialize, Serialize};
 
-use super::State;
+use super::MetaState;
 use super::command::Proposal;
-use super::outcome::Outcome;
+use super::outcome::CommandOutcome;
 
 /// Beyond this many outcomes, the oldest proposals expire early. This bounds memory while TSOs are
 /// ahead of the clock, when TSO time hardly advances and nothing would expire.
@@ -31,7 +31,7 @@ impl ProposalId {
     }
 }
 
-impl State {
+impl MetaState {
     /// Applies a proposal, or returns the remembered outcome if a copy of it was applied before.
     ///
     /// Returns `None` if the proposal has expired: this copy did nothing, but an earlier one may
@@ -40,7 +40,7 @@ impl State {
         &mut self,
         id: Option<ProposalId>,
         proposal: &Proposal,
-    ) -> Option<Result<Outcome>> {
+    ) -> Option<Result<CommandOutcome>> {
         let outcome = match id {
             None => self.apply(proposal),
             Some(id) if self.outcomes.contains_key(&id) => return self.outcomes.get(&id).cloned(),
@@ -72,34 +72,34 @@ impl State {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state::{Change, Command, Commit};
+    use crate::state::{CatalogChange, CommitRequest, MetaCommand};
 
     fn send(
-        state: &mut State,
+        state: &mut MetaState,
         id: ProposalId,
         clock: i64,
-        command: Command,
-    ) -> Option<Result<Outcome>> {
+        command: MetaCommand,
+    ) -> Option<Result<CommandOutcome>> {
         let clock = Tso(clock);
         state.apply_once(Some(id), &Proposal { clock, command })
     }
 
-    fn change(change: Change) -> Command {
-        Command::Commit(Commit {
+    fn change(change: CatalogChange) -> MetaCommand {
+        MetaCommand::Commit(CommitRequest {
             changes: vec![change],
-            ..Commit::default()
+            ..CommitRequest::default()
         })
     }
 
     #[test]
     fn a_copy_gets_the_first_outcome_until_it_expires_even_if_the_clock_goes_back() {
-        let (mut state, id) = (State::default(), ProposalId(Tso(100), 1));
-        let reserve = || Command::ReserveIds { count: 5 };
+        let (mut state, id) = (MetaState::default(), ProposalId(Tso(100), 1));
+        let reserve = || MetaCommand::ReserveIds { count: 5 };
         let first = send(&mut state, id, 10, reserve());
-        assert_eq!(first, Some(Ok(Outcome::Reserved(1..6))));
+        assert_eq!(first, Some(Ok(CommandOutcome::Reserved(1..6))));
         assert_eq!(send(&mut state, id, 20, reserve()), first);
 
-        send(&mut state, ProposalId(Tso(500), 2), 101, Command::Tick);
+        send(&mut state, ProposalId(Tso(500), 2), 101, MetaCommand::Tick);
         assert_eq!(state.outcomes.len(), 1);
         let before = state.clone();
         assert_eq!(send(&mut state, id, 20, reserve()), None);
@@ -112,11 +112,11 @@ mod tests {
 
     #[test]
     fn a_copy_of_a_refused_proposal_is_refused_though_it_would_now_succeed() {
-        let (mut state, id) = (State::default(), ProposalId(Tso(100), 1));
-        let drop = || change(Change::DropDatabase { name: "d".into() });
+        let (mut state, id) = (MetaState::default(), ProposalId(Tso(100), 1));
+        let drop = || change(CatalogChange::DropDatabase { name: "d".into() });
         let refusal = send(&mut state, id, 10, drop());
         assert!(matches!(refusal, Some(Err(_))));
-        let create = change(Change::CreateDatabase {
+        let create = change(CatalogChange::CreateDatabase {
             id: freshet_types::DatabaseId(1),
             name: "d".into(),
         });
@@ -127,12 +127,12 @@ mod tests {
 
     #[test]
     fn a_proposal_that_was_crowded_out_has_expired() {
-        let mut state = State::default();
+        let mut state = MetaState::default();
         let id = |n: usize| ProposalId(Tso(1_000), n as u64);
-        let outcomes = (0..OUTCOMES_MAX).map(|n| (id(n), Ok(Outcome::Overtaken)));
+        let outcomes = (0..OUTCOMES_MAX).map(|n| (id(n), Ok(CommandOutcome::VersionConflict)));
         state.outcomes = outcomes.collect();
-        assert!(send(&mut state, id(OUTCOMES_MAX), 1, Command::Tick).is_some());
+        assert!(send(&mut state, id(OUTCOMES_MAX), 1, MetaCommand::Tick).is_some());
         assert_eq!(state.outcomes.len(), OUTCOMES_MAX);
-        assert_eq!(send(&mut state, id(0), 2, Command::Tick), None);
+        assert_eq!(send(&mut state, id(0), 2, MetaCommand::Tick), None);
     }
 }

@@ -6,12 +6,12 @@ use freshet_types::TableId;
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 
-use super::State;
+use super::MetaState;
 
-impl State {
+impl MetaState {
     /// The tables whose streams may have more to read than in the `old` state, or may have become
     /// unreadable. The time taken is in proportion to the differences between the states.
-    pub fn stirred_since(&self, old: &Self) -> BTreeSet<TableId> {
+    pub fn tables_changed_since(&self, old: &Self) -> BTreeSet<TableId> {
         let written = changed(&old.tablets, &self.tablets).map(|tablet| tablet.table);
         let altered = changed(&old.tables, &self.tables).map(|table| table.id);
         let moved = changed(&old.streams, &self.streams).map(|stream| stream.table);
@@ -19,7 +19,7 @@ impl State {
     }
 
     /// Whether the jobs' definitions and statuses are the same. Their progress is not compared.
-    pub fn has_jobs_of(&self, other: &Self) -> bool {
+    pub fn has_same_jobs_as(&self, other: &Self) -> bool {
         changed(&other.jobs, &self.jobs).next().is_none()
     }
 }

@@ -13,16 +13,16 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use freshet_api::frontend::{FeedBatch, FeedEntry, Holding};
+use freshet_api::frontend::{FeedBatch, FeedEntry, WritePresence};
 use freshet_types::{BackendId, Result, TabletId, Tso, bail};
 
-use super::State;
+use super::MetaState;
 
 const BATCH_ENTRIES_MAX: usize = 1024;
 /// A batch takes no more entries once it holds this many tablet commits.
 const BATCH_COMMITS_MAX: usize = 16_384;
 
-impl State {
+impl MetaState {
     /// The next entries for a backend that has seen everything through `after`.
     pub fn feed_after(&self, backend: BackendId, after: Tso) -> Result<FeedBatch> {
         let Some(entry) = self.backend(backend) else {
@@ -69,7 +69,7 @@ impl State {
         let missed = self.feed_between(backend, Tso::ZERO, through);
         let missed = missed.flat_map(|entry| {
             let commits = entry.commits.iter();
-            let commits = commits.filter(|commit| commit.holding == Holding::Elsewhere);
+            let commits = commits.filter(|commit| commit.presence == WritePresence::Elsewhere);
             commits.map(|commit| &commit.tablet).chain(&entry.dropped)
         });
         missed.take(limit).count()
@@ -94,7 +94,7 @@ impl State {
             };
             let mut missed = entry.required;
             for commit in entry.commits {
-                if commit.holding == Holding::Elsewhere {
+                if commit.presence == WritePresence::Elsewhere {
                     missed.push((commit.tablet, entry.tso));
                 } else if kept.contains(&commit.tablet) {
                     copied.remove(&commit.tablet);
@@ -106,10 +106,10 @@ impl State {
                 new.schemas = entry.schemas;
             }
             new.required = missed;
-            new.cleaned = entry.cleaned;
-            (new.cleaned).retain(|(id, _)| kept.contains(id) && purged.insert(*id));
+            new.purged = entry.purged;
+            (new.purged).retain(|(id, _)| kept.contains(id) && purged.insert(*id));
             let key = (backend, entry.tso);
-            if new.commits.is_empty() && new.required.is_empty() && new.cleaned.is_empty() {
+            if new.commits.is_empty() && new.required.is_empty() && new.purged.is_empty() {
                 self.feed.remove(&key);
             } else {
                 self.feed.insert(key, Arc::new(new));

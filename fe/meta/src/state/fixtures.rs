@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use freshet_api::backend::ChangeMode;
 use freshet_api::frontend::BackendAddress;
-use freshet_types::partition::{Bounds, Partitioning};
-use freshet_types::schema::{Column, ColumnType, KeyModel, Recording, TableSchema};
+use freshet_types::partition::{PartitionBounds, Partitioning};
+use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, TableSchema};
 use freshet_types::{
     BackendId, ColumnId, DatabaseId, PartitionId, ReplicaId, StreamId, TableId, TabletId, Tso,
     WriteId,
 };
 
-use super::State;
-use super::catalog::{BinlogProperties, Definition, NewPartition, Replica};
-use super::command::{Command, Proposal};
-use super::commit::Commit;
-use super::ddl::Change;
-use super::outcome::Outcome;
+use super::MetaState;
+use super::catalog::{BinlogProperties, NewPartition, Replica, TableDefinition};
+use super::command::{MetaCommand, Proposal};
+use super::commit::CommitRequest;
+use super::ddl::CatalogChange;
+use super::outcome::CommandOutcome;
 use super::staged_write::StagedWrite;
-use super::streams::{Consumption, OffsetMove, Position, Stream};
+use super::streams::{OffsetMove, Stream, StreamConsumption, StreamPosition};
 
 const DATABASE: DatabaseId = DatabaseId(1);
 pub(super) const TABLE: TableId = TableId(2);
@@ -34,21 +34,21 @@ pub(super) fn partition(id: PartitionId, tablet: TabletId) -> Vec<NewPartition> 
     vec![NewPartition {
         id,
         name: "t".into(),
-        bounds: Bounds::All,
+        bounds: PartitionBounds::All,
         tablets: vec![(tablet, (1..=3).map(replica).collect())],
     }]
 }
 
 /// The commands that create a table with one tablet on three backends, and a stream on it.
-pub(crate) fn set_up() -> Vec<Command> {
+pub(crate) fn set_up() -> Vec<MetaCommand> {
     let schema = TableSchema {
         model: KeyModel::Duplicate,
         columns: vec![Column::new(ColumnId(0), "k", ColumnType::Int)],
         key_count: 1,
         sequence: None,
-        recording: Recording::Records,
+        recording: BinlogRecording::Records,
     };
-    let definition = Arc::new(Definition {
+    let definition = Arc::new(TableDefinition {
         schema: Arc::new(schema),
         next_column: ColumnId(1),
         partitioning: Partitioning::None,
@@ -77,23 +77,23 @@ pub(crate) fn set_up() -> Vec<Command> {
         stale: None,
     };
     let changes = vec![
-        Change::CreateDatabase {
+        CatalogChange::CreateDatabase {
             id: DATABASE,
             name: "d".into(),
         },
-        Change::CreateTable {
+        CatalogChange::CreateTable {
             id: TABLE,
             database: DATABASE,
             name: "t".into(),
             definition,
         },
-        Change::AddPartitions {
+        CatalogChange::AddPartitions {
             table: TABLE,
             partitions: partition(PARTITION, TABLET),
         },
-        Change::CreateStream(Arc::new(stream)),
+        CatalogChange::CreateStream(Arc::new(stream)),
     ];
-    let register = |n| Command::RegisterBackend {
+    let register = |n| MetaCommand::RegisterBackend {
         id: BackendId(n),
         address: BackendAddress {
             host: "be".into(),
@@ -101,33 +101,33 @@ pub(crate) fn set_up() -> Vec<Command> {
             http_port: 2,
         },
     };
-    let create = Command::Commit(Commit {
+    let create = MetaCommand::Commit(CommitRequest {
         changes,
-        ..Commit::default()
+        ..CommitRequest::default()
     });
     (1..=3).map(register).chain([create]).collect()
 }
 
 /// A commit of one write to [`TABLET`], which these replicas have.
-pub(crate) fn write(stored_on: &[u64]) -> Commit {
+pub(crate) fn write(stored_on: &[u64]) -> CommitRequest {
     let write = StagedWrite {
         id: WriteId(7),
         deadline: Tso::MAX,
-        shares: vec![(TABLET, stored_on.iter().copied().map(ReplicaId).collect())],
+        fragments: vec![(TABLET, stored_on.iter().copied().map(ReplicaId).collect())],
     };
-    Commit {
+    CommitRequest {
         writes: vec![write],
-        ..Commit::default()
+        ..CommitRequest::default()
     }
 }
 
-pub(super) fn consume(through: Tso) -> Commit {
+pub(super) fn consume(through: Tso) -> CommitRequest {
     let offset_move = OffsetMove {
         partition: PARTITION,
-        from: Position::Start,
-        to: Position::At(through),
+        from: StreamPosition::Start,
+        to: StreamPosition::At(through),
     };
-    let consumptions = vec![Consumption {
+    let consumptions = vec![StreamConsumption {
         stream: STREAM,
         generation: 0,
         moves: vec![offset_move],
@@ -135,14 +135,14 @@ pub(super) fn consume(through: Tso) -> Commit {
         resets_all: false,
         named: None,
     }];
-    Commit {
+    CommitRequest {
         consumptions,
-        ..Commit::default()
+        ..CommitRequest::default()
     }
 }
 
-pub(super) fn new_state() -> State {
-    let mut state = State::default();
+pub(super) fn new_state() -> MetaState {
+    let mut state = MetaState::default();
     for command in set_up() {
         state
             .apply(&Proposal {
@@ -154,12 +154,12 @@ pub(super) fn new_state() -> State {
     state
 }
 
-pub(super) fn accepted(state: &mut State, commit: Commit) -> Tso {
+pub(super) fn accepted(state: &mut MetaState, commit: CommitRequest) -> Tso {
     match state.apply(&Proposal {
         clock: Tso::ZERO,
-        command: Command::Commit(commit),
+        command: MetaCommand::Commit(commit),
     }) {
-        Ok(Outcome::Applied(tso)) => tso,
+        Ok(CommandOutcome::Applied(tso)) => tso,
         other => panic!("{other:?}"),
     }
 }

@@ -73,62 +73,64 @@ use freshet_types::{
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-pub use self::accounts::{Account, AccountChange, Identity};
-pub use self::backup::{Item, RestoreStep};
-pub use self::binlog::{Cleaning, RetiredPartition};
+pub use self::accounts::{Account, AccountChange, AccountIdentity};
+pub use self::backup::{BackupItem, RestoreStep};
+pub use self::binlog::{BinlogPurge, RetiredPartition};
 pub use self::catalog::{
-    BinlogProperties, Definition, LeavingReplica, NewPartition, Object, Partition, Replica,
-    ReplicaMove, Table, Tablet, View,
+    BinlogProperties, CatalogObject, LeavingReplica, NewPartition, Partition, Replica, ReplicaMove,
+    Table, TableDefinition, TabletEntry, ViewDefinition,
 };
-pub use self::command::{Command, Proposal};
-pub use self::commit::Commit;
-pub use self::ddl::{Change, Recycled, RecycledObject};
+pub use self::command::{MetaCommand, Proposal};
+pub use self::commit::CommitRequest;
+pub use self::ddl::{CatalogChange, RecycleBinEntry, RecycledObject};
 pub(crate) use self::deduplication::ProposalId;
 pub use self::jobs::{
-    Claim, Failure, Job, JobChange, JobStatus, Progress, Run, SavedSettings, Series, Ticket,
-    Trigger,
+    Job, JobChange, JobFailure, JobProgress, JobRun, JobRunToken, JobStatus, RecurringSchedule,
+    SavedSettings, StreamClaim, Trigger,
 };
-pub use self::loads::{DecidedLoad, Label, LabelUse, Load, LoadCommit, LoadStatus, label_used};
-pub use self::outcome::Outcome;
-pub use self::replicas::{BackendEntry, ReportsByTablet, Step, Survey};
+pub use self::loads::{
+    DecidedLoad, LabelUse, LoadCommit, LoadStatus, LoadTransaction, WriteLabel, label_used_error,
+};
+pub use self::outcome::CommandOutcome;
+pub use self::replicas::{BackendEntry, RepairStep, ReplicaReports, ReportsByTablet};
 pub use self::staged_write::StagedWrite;
 pub use self::streams::{
-    Consumption, OffsetMove, OnTruncate, PartitionProgress, Position, SeekPoint, Stream,
-    StreamOffset,
+    OffsetMove, OnTruncate, PartitionProgress, SeekTarget, Stream, StreamConsumption, StreamOffset,
+    StreamPosition,
 };
 
 /// All of the cluster's replicated metadata, as of one entry of the Raft log.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct State {
+pub struct MetaState {
     pub(crate) counters: Counters,
     pub(crate) backends: OrdMap<BackendId, Arc<BackendEntry>>,
     pub(crate) databases: OrdMap<String, DatabaseId>,
     /// The properties that a database's new tables start with.
     pub(crate) database_properties: OrdMap<(DatabaseId, String), String>,
     /// Tables, views and streams share one namespace.
-    pub(crate) names: OrdMap<(DatabaseId, String), Object>,
+    pub(crate) names: OrdMap<(DatabaseId, String), CatalogObject>,
     pub(crate) tables: OrdMap<TableId, Arc<Table>>,
-    pub(crate) tablets: OrdMap<TabletId, Tablet>,
+    pub(crate) tablets: OrdMap<TabletId, TabletEntry>,
     pub(crate) retired: OrdMap<(TableId, PartitionId), Arc<RetiredPartition>>,
     /// The key is the id of the dropped database, table or partition.
-    pub(crate) recycle_bin: OrdMap<u64, Arc<Recycled>>,
+    pub(crate) recycle_bin: OrdMap<u64, Arc<RecycleBinEntry>>,
     pub(crate) streams: OrdMap<StreamId, Arc<Stream>>,
     pub(crate) offsets: OrdMap<(StreamId, PartitionId), StreamOffset>,
     pub(crate) labels: OrdMap<(DatabaseId, String), LabelUse>,
-    pub(crate) prepared_loads: OrdMap<WriteId, Arc<Load>>,
+    pub(crate) prepared_loads: OrdMap<WriteId, Arc<LoadTransaction>>,
     pub(crate) decided_loads: OrdMap<WriteId, DecidedLoad>,
     pub(crate) accounts: OrdMap<AccountName, Arc<Account>>,
     pub(crate) jobs: OrdMap<String, Arc<Job>>,
     /// Kept apart from `jobs`, because it changes with every run.
-    pub(crate) job_progress: OrdMap<String, Progress>,
+    pub(crate) job_progress: OrdMap<String, JobProgress>,
     /// The latest runs of each job, keyed by the job's name and the run's number.
-    pub(crate) job_runs: OrdMap<(String, u64), Arc<Run>>,
+    pub(crate) job_runs: OrdMap<(String, u64), Arc<JobRun>>,
     /// The feed entries that each backend has not yet reported as durable.
     pub(crate) feed: OrdMap<(BackendId, Tso), Arc<FeedEntry>>,
     /// The items that the running restore will put in the catalog, keyed by when they were staged.
-    pub(crate) restored_items: OrdMap<Tso, Arc<[Item]>>,
+    pub(crate) restored_items: OrdMap<Tso, Arc<[BackupItem]>>,
     /// The outcomes of the proposals that may still be sent again.
-    pub(crate) outcomes: OrdMap<ProposalId, Result<Outcome>>,
+    pub(crate) outcomes: OrdMap<ProposalId, Result<CommandOutcome>>,
 }
 
 /// The state's single values, which are stored together as one record.
@@ -147,17 +149,20 @@ pub(crate) struct Counters {
     version: ClusterVersion,
 }
 
-impl State {
+impl MetaState {
     /// Applies the next entry of the log, and gives it its TSO. This is the timestamp oracle.
     ///
     /// The command runs on a copy of the state, which is kept only if the command is accepted. So a
     /// refused command changes nothing and uses no TSO.
-    pub fn apply(&mut self, proposal: &Proposal) -> Result<Outcome> {
+    pub fn apply(&mut self, proposal: &Proposal) -> Result<CommandOutcome> {
         let tso = proposal.clock.max(self.last_tso().next());
         let mut next = self.clone();
         next.counters.last_tso = tso;
         let outcome = next.execute(&proposal.command)?;
-        if matches!(outcome, Outcome::Applied(_) | Outcome::Reserved(_)) {
+        if matches!(
+            outcome,
+            CommandOutcome::Applied(_) | CommandOutcome::Reserved(_)
+        ) {
             *self = next;
         }
         Ok(outcome)
@@ -180,7 +185,7 @@ impl State {
     }
 
     /// This state as a transaction sees it after making these changes and before committing.
-    pub fn with_changes(&self, changes: &[Change]) -> Result<Self> {
+    pub fn with_changes(&self, changes: &[CatalogChange]) -> Result<Self> {
         let mut state = self.clone();
         changes
             .iter()
@@ -188,19 +193,19 @@ impl State {
         Ok(state)
     }
 
-    fn execute(&mut self, command: &Command) -> Result<Outcome> {
+    fn execute(&mut self, command: &MetaCommand) -> Result<CommandOutcome> {
         let tso = self.last_tso();
         match command {
-            Command::Commit(commit) => return self.commit(commit),
-            Command::RecordDelivery(batches) => batches
+            MetaCommand::Commit(commit) => return self.commit(commit),
+            MetaCommand::RecordDelivery(batches) => batches
                 .iter()
                 .try_for_each(|batch| self.record_delivery(batch))?,
-            Command::ReserveIds { count } => {
+            MetaCommand::ReserveIds { count } => {
                 let first = self.counters.last_id + 1;
                 self.counters.last_id += count;
-                return Ok(Outcome::Reserved(first..first + count));
+                return Ok(CommandOutcome::Reserved(first..first + count));
             }
-            Command::Found {
+            MetaCommand::FoundCluster {
                 cluster,
                 root_password,
             } => {
@@ -209,8 +214,8 @@ impl State {
                     self.create_root(root_password)?;
                 }
             }
-            Command::RaiseVersion(version) => self.raise_version(*version),
-            Command::RegisterBackend { id, address } => {
+            MetaCommand::RaiseVersion(version) => self.raise_version(*version),
+            MetaCommand::RegisterBackend { id, address } => {
                 let known = self.backends.get(id);
                 let entry = BackendEntry {
                     address: address.clone(),
@@ -219,20 +224,22 @@ impl State {
                 };
                 self.backends.insert(*id, Arc::new(entry));
             }
-            Command::ForgetFeed { backend, through } => self.forget_feed(*backend, *through),
-            Command::Decommission { address } => self.decommission(address)?,
-            Command::Repair(steps) => steps.iter().for_each(|step| self.apply_repair_step(*step)),
-            Command::PrepareLoad(load) => return self.prepare_load(load),
-            Command::AbortLoad(load) => self.abort_load(load)?,
-            Command::FailRun(token, failure) => self.end_run(token, Err(failure))?,
-            Command::Clean(purge) => return self.purge_binlog(purge),
-            Command::BeginRestore { after, is_partial } => {
+            MetaCommand::ForgetFeed { backend, through } => self.forget_feed(*backend, *through),
+            MetaCommand::Decommission { address } => self.decommission(address)?,
+            MetaCommand::Repair(steps) => {
+                steps.iter().for_each(|step| self.apply_repair_step(*step))
+            }
+            MetaCommand::PrepareLoad(load) => return self.prepare_load(load),
+            MetaCommand::AbortLoad(load) => self.abort_load(load)?,
+            MetaCommand::FailRun(token, failure) => self.end_run(token, Err(failure))?,
+            MetaCommand::PurgeBinlog(purge) => return self.purge_binlog(purge),
+            MetaCommand::BeginRestore { after, is_partial } => {
                 return self.begin_restore(*after, *is_partial);
             }
-            Command::Restore(since, step) => self.apply_restore_step(*since, step)?,
-            Command::ForgetLabels => self.forget_expired_loads(),
-            Command::Tick => {}
+            MetaCommand::Restore(since, step) => self.apply_restore_step(*since, step)?,
+            MetaCommand::ForgetLabels => self.forget_expired_loads(),
+            MetaCommand::Tick => {}
         }
-        Ok(Outcome::Applied(tso))
+        Ok(CommandOutcome::Applied(tso))
     }
 }

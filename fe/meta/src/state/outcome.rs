@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// What a command did. The last three variants are refusals that the proposer may recover from, so
 /// they are not errors.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
+pub enum CommandOutcome {
     /// The command took effect at this TSO.
     Applied(Tso),
     /// These ids now belong to the proposer.
@@ -16,7 +16,7 @@ pub enum Outcome {
     /// Nothing happened, because a tablet is no longer at the version that the commit requires, or
     /// because a binlog purge was planned from a state that no longer holds.
     #[serde(rename = "Overtaken")]
-    Overtaken,
+    VersionConflict,
     /// Nothing happened, because a partition that the commit writes or consumes was dropped.
     PartitionDropped,
     /// Nothing happened, because the replicas that have a write are no longer a majority of their

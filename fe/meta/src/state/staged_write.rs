@@ -4,9 +4,9 @@
 use freshet_types::{ReplicaId, Result, TabletId, Tso, WriteId, bail};
 use serde::{Deserialize, Serialize};
 
-use super::State;
-use super::catalog::{Replica, Tablet};
-use super::outcome::Outcome;
+use super::MetaState;
+use super::catalog::{Replica, TabletEntry};
+use super::outcome::CommandOutcome;
 
 /// Names the rows that a statement or a load has staged on backends.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,30 +16,30 @@ pub struct StagedWrite {
     pub deadline: Tso,
     /// Each written tablet, with the replicas that durably hold its fragment of the write.
     #[serde(rename = "shares")]
-    pub shares: Vec<(TabletId, Vec<ReplicaId>)>,
+    pub fragments: Vec<(TabletId, Vec<ReplicaId>)>,
 }
 
-impl State {
+impl MetaState {
     /// Checks that a write can still commit. Returns the outcome to refuse it with, if a tablet was
     /// dropped or too few of its replicas have the write. Fails if the deadline has passed.
-    pub(super) fn check_write(&self, write: &StagedWrite) -> Result<Option<Outcome>> {
+    pub(super) fn check_write(&self, write: &StagedWrite) -> Result<Option<CommandOutcome>> {
         if self.last_tso() > write.deadline {
             bail!(
                 LimitExceeded,
                 "The write timed out before its commit, and was rolled back"
             );
         }
-        let mut fragments = write.shares.iter();
+        let mut fragments = write.fragments.iter();
         Ok(
             fragments.find_map(|(id, stored_on)| match self.writable_tablet(*id) {
-                None => Some(Outcome::PartitionDropped),
+                None => Some(CommandOutcome::PartitionDropped),
                 Some(tablet) if is_majority(&tablet.replicas, stored_on) => None,
-                Some(_) => Some(Outcome::ReplicasMoved),
+                Some(_) => Some(CommandOutcome::ReplicasMoved),
             }),
         )
     }
 
-    pub(super) fn writable_tablet(&self, id: TabletId) -> Option<&Tablet> {
+    pub(super) fn writable_tablet(&self, id: TabletId) -> Option<&TabletEntry> {
         let tablet = self.tablets.get(&id)?;
         (tablet.removed.is_none() && !self.tables[&tablet.table].is_recycled).then_some(tablet)
     }

@@ -2,18 +2,18 @@
 
 use freshet_types::{BackendId, ErrorKind, PartitionId, Result, TabletId, Tso};
 
-use super::State;
-use super::command::{Command, Proposal};
-use super::commit::Commit;
-use super::ddl::Change;
+use super::MetaState;
+use super::command::{MetaCommand, Proposal};
+use super::commit::CommitRequest;
+use super::ddl::CatalogChange;
 use super::fixtures::{TABLE, TABLET, accepted, consume, new_state, partition, write};
-use super::outcome::Outcome;
+use super::outcome::CommandOutcome;
 
-fn refused(state: &State, commit: Commit) -> Result<Outcome, ErrorKind> {
+fn refused(state: &MetaState, commit: CommitRequest) -> Result<CommandOutcome, ErrorKind> {
     let mut after = state.clone();
     let outcome = after.apply(&Proposal {
         clock: Tso::ZERO,
-        command: Command::Commit(commit),
+        command: MetaCommand::Commit(commit),
     });
     assert_eq!(after, *state);
     outcome.map_err(|error| error.kind)
@@ -29,18 +29,24 @@ fn tsos_rise_when_the_clock_goes_back() {
 #[test]
 fn a_write_needs_a_majority_its_deadline_and_its_versions() {
     let mut state = new_state();
-    assert_eq!(refused(&state, write(&[1, 9])), Ok(Outcome::ReplicasMoved));
+    assert_eq!(
+        refused(&state, write(&[1, 9])),
+        Ok(CommandOutcome::ReplicasMoved)
+    );
 
     let mut late = write(&[1, 2]);
     late.writes[0].deadline = state.last_tso();
     assert_eq!(refused(&state, late), Err(ErrorKind::LimitExceeded));
 
-    let conditional = Commit {
+    let conditional = CommitRequest {
         required_versions: vec![(TABLET, Tso::ZERO)],
         ..write(&[1, 2])
     };
     accepted(&mut state, conditional.clone());
-    assert_eq!(refused(&state, conditional), Ok(Outcome::Overtaken));
+    assert_eq!(
+        refused(&state, conditional),
+        Ok(CommandOutcome::VersionConflict)
+    );
 }
 
 #[test]
@@ -51,25 +57,25 @@ fn a_batch_is_consumed_once_even_if_its_partition_is_then_truncated() {
     assert_eq!(refused(&state, consume(head)), Err(ErrorKind::Conflict));
 
     let partitions = partition(PartitionId(8), TabletId(9));
-    let changes = vec![Change::ReplacePartitions {
+    let changes = vec![CatalogChange::ReplacePartitions {
         table: TABLE,
         partitions,
         after_lsn: None,
     }];
     accepted(
         &mut state,
-        Commit {
+        CommitRequest {
             changes,
-            ..Commit::default()
+            ..CommitRequest::default()
         },
     );
     assert_eq!(
         refused(&state, consume(head)),
-        Ok(Outcome::PartitionDropped)
+        Ok(CommandOutcome::PartitionDropped)
     );
     assert_eq!(
         refused(&state, write(&[1, 2])),
-        Ok(Outcome::PartitionDropped)
+        Ok(CommandOutcome::PartitionDropped)
     );
 }
 
@@ -89,7 +95,7 @@ fn the_feed_chains_versions_and_refuses_a_backend_that_lost_durable_commits() {
         [(Tso::ZERO, first, true), (first, second, false)]
     );
 
-    let command = Command::ForgetFeed {
+    let command = MetaCommand::ForgetFeed {
         backend,
         through: first,
     };

@@ -5,7 +5,7 @@ use std::pin::pin;
 
 use arrow::datatypes::DataType;
 use bytes::BufMut;
-use freshet_api::backend::Batches;
+use freshet_api::backend::BatchStream;
 use freshet_engine::{
     BoundParameters, CharacterSet, ClientFiles, StatementRequest, StatementResult,
 };
@@ -207,7 +207,7 @@ impl MySqlConnection<'_> {
     async fn send_rows(
         &mut self,
         columns: &[ResultColumn],
-        mut batches: Batches,
+        mut batches: BatchStream,
         encoding: RowEncoding,
         has_more: bool,
     ) -> Result<(), ReplyError> {
@@ -253,7 +253,7 @@ impl MySqlConnection<'_> {
 }
 
 async fn next_rows(
-    batches: &mut Batches,
+    batches: &mut BatchStream,
     columns: &[ResultColumn],
     encoding: RowEncoding,
     set: CharacterSet,

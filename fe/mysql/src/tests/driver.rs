@@ -1,7 +1,7 @@
 //! What `mysql_async` sees. It deprecates EOF and takes the password plugin that is offered.
 
 use freshet_engine::KillScope;
-use freshet_env::settings::Limits;
+use freshet_env::settings::ClientLimits;
 use mysql_async::consts::ColumnType::*;
 use mysql_async::prelude::Queryable;
 use mysql_async::{ChangeUserOpts, Conn, Error, OptsBuilder, Row, Value};
@@ -139,9 +139,9 @@ async fn the_connection_outlives_errors_and_panics() {
 
 #[tokio::test]
 async fn packets_span_chunks_up_to_the_limit() {
-    let limits = Limits {
+    let limits = ClientLimits {
         packet_bytes_max: PACKET_BYTES_MAX,
-        ..Limits::default()
+        ..ClientLimits::default()
     };
     let fixture = MockFixture::with(MySqlOptions {
         limits,

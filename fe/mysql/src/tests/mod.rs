@@ -16,7 +16,7 @@ use freshet_engine::{
     CharacterSet, CharacterSets, ClientLogin, LocalProcesses, SessionStatus, StatementDescription,
     StatementRequest, StatementResult,
 };
-use freshet_types::schema::{ColumnType, Origin, ResultColumn};
+use freshet_types::schema::{ColumnOrigin, ColumnType, ResultColumn};
 use freshet_types::{Error, Password, Result, bail, error};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::net::TcpListener;
@@ -260,7 +260,7 @@ impl MockSession {
 fn column(column_type: ColumnType) -> ResultColumn {
     ResultColumn {
         name: column_type.to_string(),
-        origin: Some(Arc::new(Origin {
+        origin: Some(Arc::new(ColumnOrigin {
             database: "d".into(),
             table: "t".into(),
             alias: "a".into(),

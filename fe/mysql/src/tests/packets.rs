@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_env::settings::Limits;
+use freshet_env::settings::ClientLimits;
 use mysql_common::constants::CapabilityFlags as Flags;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -225,10 +225,10 @@ async fn a_local_file_arrives_whole_or_fails() {
 
 #[tokio::test]
 async fn connections_and_their_logins_are_limited() {
-    let limits = Limits {
+    let limits = ClientLimits {
         connections_max: 2,
         login_timeout: Duration::from_secs(1),
-        ..Limits::default()
+        ..ClientLimits::default()
     };
     let fixture = MockFixture::with(MySqlOptions {
         limits,

@@ -30,7 +30,7 @@ use self::subquery::BoundSubquery;
 use crate::column_names::ColumnNameGenerator;
 use crate::error::Result;
 use crate::materialize::MaterializedTable;
-use crate::{Catalog, Environment};
+use crate::{Catalog, QueryEnvironment};
 
 /// A plan may be as deep as the larger of `DEPTH_MIN` and `LEVELS_PER_NESTING * nesting_max`. The
 /// parser's limit on nesting is not enough: it cannot see what views and common table expressions
@@ -42,7 +42,7 @@ const SELECTS_MAX: usize = 25_000;
 /// The state of binding one statement.
 pub struct Binder<'a> {
     catalog: &'a mut dyn Catalog,
-    environment: &'a Environment,
+    environment: &'a QueryEnvironment,
     /// The aggregate and window calls of each SELECT that is being bound, the innermost last.
     calls: Vec<SelectCalls>,
     /// The subqueries bound so far, by the column that will hold each one's result.
@@ -56,7 +56,7 @@ pub struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(catalog: &'a mut dyn Catalog, environment: &'a Environment) -> Self {
+    pub fn new(catalog: &'a mut dyn Catalog, environment: &'a QueryEnvironment) -> Self {
         Self {
             catalog,
             environment,

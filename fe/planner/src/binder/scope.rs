@@ -10,11 +10,11 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use freshet_types::bail;
-use freshet_types::schema::{Origin, is_same_column_name};
+use freshet_types::schema::{ColumnOrigin, is_same_column_name};
 use itertools::Itertools;
 use sqlparser::ast::{Cte, Ident, NamedWindowDefinition};
 
-use crate::Binding;
+use crate::ColumnBinding;
 use crate::error::Result;
 use crate::typed::TypedExpr;
 
@@ -33,7 +33,7 @@ pub struct NamedColumn {
     pub table: Option<String>,
     pub name: String,
     pub value: TypedExpr,
-    pub origin: Option<Arc<Origin>>,
+    pub origin: Option<Arc<ColumnOrigin>>,
     /// The column is left out of `*` and `t.*`.
     pub hidden: bool,
     /// A USING or NATURAL join has merged this column with its namesake, so only a name that is
@@ -193,7 +193,7 @@ impl<'a> ClauseScope<'a> {
     }
 
     /// Resolves a column name, here or else in the enclosing queries, from the innermost outwards.
-    pub fn resolve(&self, path: &[Ident]) -> Result<(TypedExpr, Binding)> {
+    pub fn resolve(&self, path: &[Ident]) -> Result<(TypedExpr, ColumnBinding)> {
         let path: Vec<_> = path.iter().map(|part| part.value.as_str()).collect();
         if let Some((value, binding)) = self.find(&path, 0)? {
             return Ok((value.clone(), binding));
@@ -251,7 +251,11 @@ impl<'a> ClauseScope<'a> {
 
     /// Looks a name up in this scope alone. A table's column wins over a select item of the same
     /// name, except in HAVING, where only a grouped column does.
-    fn find(&self, path: &[&str], levels_out: usize) -> Result<Option<(&'a TypedExpr, Binding)>> {
+    fn find(
+        &self,
+        path: &[&str],
+        levels_out: usize,
+    ) -> Result<Option<(&'a TypedExpr, ColumnBinding)>> {
         let (name, prefix) = path.split_last().expect("a name has a part");
         let matches = self
             .columns
@@ -265,10 +269,10 @@ impl<'a> ClauseScope<'a> {
             && (prefers_selected || matches.clone().next().is_none())
             && let Some(selected) = self.find_selected(name)?
         {
-            return Ok(Some((selected, Binding::Selected { levels_out })));
+            return Ok(Some((selected, ColumnBinding::Selected { levels_out })));
         }
         let column = self.unique_match(matches, path)?;
-        Ok(column.map(|column| (column, Binding::Column { levels_out })))
+        Ok(column.map(|column| (column, ColumnBinding::Column { levels_out })))
     }
 
     fn unique_match(

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use freshet_types::Password;
 use freshet_types::access::{AccountName, Privilege};
 
-use crate::Name;
+use crate::QualifiedName;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AccountStatement {
@@ -41,5 +41,5 @@ pub enum GrantTarget {
     Global,
     /// `None` stands for the current database.
     Database(Option<String>),
-    Object(Name),
+    Object(QualifiedName),
 }

@@ -7,20 +7,20 @@ use freshet_types::Tso;
 use freshet_types::schema::{ColumnDefault, ColumnType, KeyModel};
 use sqlparser::ast::Query;
 
-use crate::{Name, Properties};
+use crate::{Properties, QualifiedName};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct CreateTable {
-    pub name: Name,
+    pub name: QualifiedName,
     pub if_not_exists: bool,
     pub columns: TableColumns,
     /// A `PRIMARY KEY` is recorded as a Unique Key.
-    pub key: Option<Key>,
+    pub key: Option<KeyClause>,
     /// The columns named by `INDEX` clauses, which have no other effect.
     pub indexed_columns: Vec<String>,
     pub comment: String,
-    pub partitioning: Option<Partitioning>,
-    pub distribution: Option<Distribution>,
+    pub partitioning: Option<PartitionByClause>,
+    pub distribution: Option<DistributedByClause>,
     pub properties: Properties,
 }
 
@@ -46,13 +46,13 @@ pub struct ColumnDefinition {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Key {
+pub struct KeyClause {
     pub model: KeyModel,
     pub columns: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Partitioning {
+pub struct PartitionByClause {
     pub method: PartitionMethod,
     /// `AutoRange` has exactly one column.
     pub columns: Vec<String>,
@@ -99,16 +99,16 @@ pub struct PartitionDefinition {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PartitionValues {
     /// A bare `MAXVALUE` is recorded as a tuple of one value.
-    LessThan(Vec<Bound>),
+    LessThan(Vec<BoundLiteral>),
     Range {
-        low: Vec<Bound>,
-        high: Vec<Bound>,
+        low: Vec<BoundLiteral>,
+        high: Vec<BoundLiteral>,
     },
-    In(Vec<Vec<Bound>>),
+    In(Vec<Vec<BoundLiteral>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Bound {
+pub enum BoundLiteral {
     Null,
     /// A string or a number.
     Text(String),
@@ -116,7 +116,7 @@ pub enum Bound {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Distribution {
+pub struct DistributedByClause {
     /// The list is empty for `DISTRIBUTED BY RANDOM`.
     pub hash_columns: Vec<String>,
     /// The number is above zero, or `None` if it is omitted or `AUTO`.
@@ -128,7 +128,7 @@ pub enum AlterAction {
     /// `ADD COLUMN (a INT, b INT)` gives one action for each column.
     AddColumn {
         column: ColumnDefinition,
-        position: Option<Position>,
+        position: Option<ColumnPosition>,
     },
     DropColumn {
         name: String,
@@ -137,7 +137,7 @@ pub enum AlterAction {
         column: ColumnDefinition,
         /// The definition says KEY, as Doris requires of a key column.
         is_key: bool,
-        position: Option<Position>,
+        position: Option<ColumnPosition>,
     },
     /// `MODIFY COLUMN name COMMENT 'text'`.
     ModifyColumnComment {
@@ -185,14 +185,14 @@ pub enum AlterAction {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Position {
+pub enum ColumnPosition {
     First,
     After(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct CreateView {
-    pub name: Name,
+    pub name: QualifiedName,
     /// This is never set together with `if_not_exists`.
     pub or_replace: bool,
     pub if_not_exists: bool,
@@ -206,17 +206,17 @@ pub struct CreateView {
 /// There is no `or_replace`, since the parser refuses `CREATE OR REPLACE STREAM`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CreateStream {
-    pub name: Name,
+    pub name: QualifiedName,
     pub if_not_exists: bool,
-    pub base: Name,
-    pub start: Option<SeekPoint>,
+    pub base: QualifiedName,
+    pub start: Option<SeekClause>,
     pub comment: String,
     pub properties: Properties,
 }
 
 /// The point in its table's history at which a stream starts, or to which it is moved.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum SeekPoint {
+pub enum SeekClause {
     Version(Tso),
     Time(String),
     Earliest,

@@ -32,7 +32,7 @@ pub struct CreateJob {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum JobTrigger {
-    Streams(Vec<crate::Name>),
+    Streams(Vec<crate::QualifiedName>),
     At(String),
     Every {
         /// The interval, which is above zero.

@@ -8,12 +8,12 @@ use crate::error::unsupported;
 
 /// The name of a table, view or stream.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Name {
+pub struct QualifiedName {
     pub database: Option<String>,
     pub name: String,
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for QualifiedName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.database {
             Some(database) => write!(formatter, "{database}.{}", self.name),
@@ -22,7 +22,7 @@ impl fmt::Display for Name {
     }
 }
 
-impl Name {
+impl QualifiedName {
     /// Builds a name from the parts of `[[internal.]database.]name`.
     pub(crate) fn from_path(mut path: Vec<String>) -> Result<Self> {
         match path.as_slice() {

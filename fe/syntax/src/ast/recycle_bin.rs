@@ -1,6 +1,6 @@
 //! The statements that take things out of the recycle bin.
 
-use crate::Name;
+use crate::QualifiedName;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Recover {
@@ -14,8 +14,8 @@ pub struct Recover {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RecoveredObject {
     Database(String),
-    Table(Name),
-    Partition { table: Name, name: String },
+    Table(QualifiedName),
+    Partition { table: QualifiedName, name: String },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,21 +1,21 @@
 //! The items of a SET statement.
 
-use crate::Cell;
+use crate::AssignedValue;
 
 /// One item of a SET statement.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Setting {
+pub enum SetItem {
     /// A system variable, with its name in lower case. A bare word such as `ON`, `OFF` or `utf8mb4`
     /// is given as text. `TRANSACTION ISOLATION LEVEL READ COMMITTED` sets `transaction_isolation`
     /// to `READ-COMMITTED`.
     System {
-        scope: Scope,
+        scope: VariableScope,
         name: String,
-        value: Cell,
+        value: AssignedValue,
     },
     /// A user variable, with its name in lower case and without the `@`. The value is never
     /// DEFAULT.
-    User { name: String, value: Cell },
+    User { name: String, value: AssignedValue },
     /// `NAMES` or `CHARACTER SET`, with the names in lower case. `None` as the character set stands
     /// for `DEFAULT`.
     Names {
@@ -25,7 +25,7 @@ pub enum Setting {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum VariableScope {
     Session,
     Global,
 }

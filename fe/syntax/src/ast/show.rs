@@ -2,69 +2,69 @@
 
 use sqlparser::ast::Expr;
 
-use crate::{Name, Scope};
+use crate::{QualifiedName, VariableScope};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Show {
+pub enum ShowStatement {
     Databases {
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     Tables {
         full: bool,
         database: Option<String>,
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     Views {
         database: Option<String>,
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     Streams {
         database: Option<String>,
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     Columns {
         full: bool,
-        table: Name,
-        filter: Option<Filter>,
+        table: QualifiedName,
+        filter: Option<ShowFilter>,
     },
     Variables {
-        scope: Scope,
-        filter: Option<Filter>,
+        scope: VariableScope,
+        filter: Option<ShowFilter>,
     },
     Partitions {
-        table: Name,
-        filter: Option<Filter>,
+        table: QualifiedName,
+        filter: Option<ShowFilter>,
     },
     Tablets {
-        table: Name,
+        table: QualifiedName,
     },
     CreateDatabase(String),
-    CreateTable(Name),
-    CreateView(Name),
-    CreateStream(Name),
+    CreateTable(QualifiedName),
+    CreateView(QualifiedName),
+    CreateStream(QualifiedName),
     Status {
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     TableStatus {
         database: Option<String>,
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     Index {
-        table: Name,
-        filter: Option<Filter>,
+        table: QualifiedName,
+        filter: Option<ShowFilter>,
     },
     CharacterSets {
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     Collations {
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     RecycleBin {
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     Transactions {
         database: Option<String>,
-        filter: Option<Filter>,
+        filter: Option<ShowFilter>,
     },
     Engines,
     Processes {
@@ -77,7 +77,7 @@ pub enum Show {
 
 /// Which rows a SHOW statement keeps.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Filter {
+pub enum ShowFilter {
     /// A pattern for the listed object's name.
     Like(String),
     Where(Box<Expr>),

@@ -4,8 +4,8 @@ use sqlparser::ast::Query;
 
 use crate::{
     AccountStatement, AlterAction, CreateStream, CreateTable, CreateView, Delete, Insert,
-    JobStatement, LoadData, Merge, Name, Properties, Recover, RecycledKind, SeekPoint, Setting,
-    Show, Update,
+    JobStatement, LoadData, Merge, Properties, QualifiedName, Recover, RecycledKind, SeekClause,
+    SetItem, ShowStatement, Update,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -45,61 +45,61 @@ pub enum Statement {
     },
     CreateTable(Box<CreateTable>),
     CreateTableLike {
-        name: Name,
+        name: QualifiedName,
         if_not_exists: bool,
-        like: Name,
+        like: QualifiedName,
     },
     /// The parser refuses a UNIQUE index.
     CreateIndex {
         name: String,
-        table: Name,
+        table: QualifiedName,
         columns: Vec<String>,
     },
     /// There is at least one action.
     AlterTable {
-        table: Name,
+        table: QualifiedName,
         actions: Vec<AlterAction>,
     },
     Truncate {
-        table: Name,
+        table: QualifiedName,
         partitions: Option<Vec<String>>,
     },
     DropTable {
-        name: Name,
+        name: QualifiedName,
         if_exists: bool,
         /// FORCE skips the recycle bin.
         force: bool,
     },
     Recover(Recover),
     /// `DROP CATALOG RECYCLE BIN`, for the object of this kind and id.
-    Purge(RecycledKind, u64),
+    PurgeRecycled(RecycledKind, u64),
     CreateView(CreateView),
     /// Neither `or_replace` nor `if_not_exists` is set. An empty comment keeps the view's present
     /// one.
     AlterView(CreateView),
     CommentView {
-        name: Name,
+        name: QualifiedName,
         comment: String,
     },
     DropView {
-        name: Name,
+        name: QualifiedName,
         if_exists: bool,
     },
     CreateStream(CreateStream),
-    AlterStream {
-        name: Name,
+    CommentStream {
+        name: QualifiedName,
         comment: String,
     },
     SetStreamProperties {
-        name: Name,
+        name: QualifiedName,
         properties: Properties,
     },
     SeekStream {
-        name: Name,
-        point: SeekPoint,
+        name: QualifiedName,
+        point: SeekClause,
     },
     DropStream {
-        name: Name,
+        name: QualifiedName,
         if_exists: bool,
         force: bool,
     },
@@ -109,9 +109,9 @@ pub enum Statement {
     Use {
         database: String,
     },
-    Set(Vec<Setting>),
-    Show(Show),
-    Describe(Name),
+    Set(Vec<SetItem>),
+    Show(ShowStatement),
+    Describe(QualifiedName),
     FlushTables,
     Sync,
     Kill {
@@ -126,6 +126,6 @@ pub enum Statement {
     DecommissionBackend {
         address: String,
     },
-    CheckTable(Name),
-    CompactTable(Name),
+    CheckTable(QualifiedName),
+    CompactTable(QualifiedName),
 }

@@ -1,8 +1,8 @@
 //! What a table reference reads, and how that is stored in sqlparser's tree.
 //!
 //! That tree has no place for `@form(...)` or `TABLET (...)`, so they are encoded as the table
-//! factor's hints. Only this module knows the encoding. Other code goes through [`Source::of`] and
-//! [`Source::into_factor`].
+//! factor's hints. Only this module knows the encoding. Other code goes through [`TableSource::of`] and
+//! [`TableSource::into_factor`].
 
 use freshet_types::{Error, Result, Tso};
 use sqlparser::ast::{
@@ -11,14 +11,14 @@ use sqlparser::ast::{
 };
 
 use crate::error::unsupported;
-use crate::{Name, Properties};
+use crate::{Properties, QualifiedName};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum TableSource {
     /// A table, view, stream or common table expression.
     Table {
-        name: Name,
-        read: Read,
+        name: QualifiedName,
+        read: ReadMode,
         partitions: Option<Vec<String>>,
         tablets: Option<Vec<u64>>,
     },
@@ -31,7 +31,7 @@ pub enum Source {
 
 /// How a table is read: as it is now, through an `@` form, or as of an earlier version or time.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Read {
+pub enum ReadMode {
     Present,
     /// A suffix such as `@incr(...)`. The name is in lower case, without the `@`.
     Form {
@@ -42,7 +42,7 @@ pub enum Read {
     AsOfTime(String),
 }
 
-impl Source {
+impl TableSource {
     /// Decodes what a table factor reads. Returns `None` for a derived table or a nested join.
     pub fn of(factor: &TableFactor) -> Result<Option<Self>> {
         match factor {
@@ -89,18 +89,20 @@ impl Source {
             } => {
                 partition_names.extend(partitions.iter().flatten().map(quoted));
                 match read {
-                    Read::Present => {}
-                    Read::Form { name, parameters } => {
+                    ReadMode::Present => {}
+                    ReadMode::Form { name, parameters } => {
                         let parameters = Expr::Tuple(encode_parameters(parameters).collect());
                         with_hints.push(Expr::Named {
                             expr: Box::new(parameters),
                             name: quoted(&name),
                         });
                     }
-                    Read::AsOfVersion(tso) => {
+                    ReadMode::AsOfVersion(tso) => {
                         version = Some(TableVersion::VersionAsOf(number(tso)))
                     }
-                    Read::AsOfTime(time) => version = Some(TableVersion::TimestampAsOf(text(time))),
+                    ReadMode::AsOfTime(time) => {
+                        version = Some(TableVersion::TimestampAsOf(text(time)))
+                    }
                 }
                 with_hints
                     .extend(tablets.map(|ids| Expr::Tuple(ids.into_iter().map(number).collect())));
@@ -121,8 +123,8 @@ impl Source {
     }
 }
 
-/// Returns `None` for a factor that [`Source::into_factor`] could not have made.
-fn decode(factor: &TableFactor) -> Option<Result<Source, Error>> {
+/// Returns `None` for a factor that [`TableSource::into_factor`] could not have made.
+fn decode(factor: &TableFactor) -> Option<Result<TableSource, Error>> {
     let TableFactor::Table {
         name,
         args,
@@ -146,17 +148,17 @@ fn decode(factor: &TableFactor) -> Option<Result<Source, Error>> {
             _ => None,
         });
         let parameters = parameters.collect::<Option<_>>()?;
-        return Some(Ok(Source::Function {
+        return Some(Ok(TableSource::Function {
             name: path.join(".").to_lowercase(),
             parameters,
         }));
     }
     let mut read = match version {
-        None => Read::Present,
+        None => ReadMode::Present,
         Some(TableVersion::VersionAsOf(tso)) => {
-            Read::AsOfVersion(Tso(literal(tso)?.parse().ok()?))
+            ReadMode::AsOfVersion(Tso(literal(tso)?.parse().ok()?))
         }
-        Some(TableVersion::TimestampAsOf(time)) => Read::AsOfTime(literal(time)?),
+        Some(TableVersion::TimestampAsOf(time)) => ReadMode::AsOfTime(literal(time)?),
         Some(_) => return None,
     };
     let mut tablets = None;
@@ -167,7 +169,7 @@ fn decode(factor: &TableFactor) -> Option<Result<Source, Error>> {
                     return None;
                 };
                 let parameters = pairs.iter().map(decode_parameter).collect::<Option<_>>()?;
-                read = Read::Form {
+                read = ReadMode::Form {
                     name: name.value.clone(),
                     parameters,
                 };
@@ -184,12 +186,14 @@ fn decode(factor: &TableFactor) -> Option<Result<Source, Error>> {
     }
     let partitions = (!partitions.is_empty())
         .then(|| partitions.iter().map(|name| name.value.clone()).collect());
-    Some(Name::from_path(path).map(|name| Source::Table {
-        name,
-        read,
-        partitions,
-        tablets,
-    }))
+    Some(
+        QualifiedName::from_path(path).map(|name| TableSource::Table {
+            name,
+            read,
+            partitions,
+            tablets,
+        }),
+    )
 }
 
 fn encode_parameters(parameters: Properties) -> impl Iterator<Item = Expr> {

@@ -2,11 +2,11 @@
 
 use sqlparser::ast::{Expr, OrderByExpr, Query, TableWithJoins, UnaryOperator, Value};
 
-use crate::Name;
+use crate::QualifiedName;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Insert {
-    pub table: Name,
+    pub table: QualifiedName,
     pub overwrite: bool,
     pub partitions: Option<Vec<String>>,
     pub label: Option<String>,
@@ -17,14 +17,14 @@ pub struct Insert {
 #[derive(Clone, Debug, PartialEq)]
 pub enum InsertSource {
     /// There is at least one row. The rows' lengths are not checked, and may be zero.
-    Values(Vec<Vec<Cell>>),
+    Values(Vec<Vec<AssignedValue>>),
     Query(Box<Query>),
 }
 
 /// One value in `VALUES`, or the right side of an assignment. A lone literal has a variant of its
 /// own, so that a large INSERT needs no expression tree for each value.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Cell {
+pub enum AssignedValue {
     Null,
     Default,
     Bool(bool),
@@ -34,7 +34,7 @@ pub enum Cell {
     Expr(Box<Expr>),
 }
 
-impl Cell {
+impl AssignedValue {
     /// Converts the value to the tree that the expression parser would give. `DEFAULT` has none.
     pub fn into_expr(self) -> Option<Expr> {
         let number = |digits| Expr::value(Value::Number(digits, false));
@@ -57,15 +57,15 @@ impl Cell {
 
 /// The table that an UPDATE, DELETE or MERGE changes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub table: Name,
+pub struct TargetClause {
+    pub table: QualifiedName,
     pub partitions: Option<Vec<String>>,
     pub alias: Option<String>,
 }
 
-impl Target {
+impl TargetClause {
     /// Whether a column that `name` qualifies belongs to this table.
-    pub(crate) fn has_name(&self, name: &Name) -> bool {
+    pub(crate) fn has_name(&self, name: &QualifiedName) -> bool {
         match (&self.alias, &name.database) {
             (Some(alias), None) => *alias == name.name,
             (None, None) => self.table.name == name.name,
@@ -78,7 +78,7 @@ impl Target {
 #[derive(Clone, Debug, PartialEq)]
 pub struct LoadData {
     pub file: String,
-    pub table: Name,
+    pub table: QualifiedName,
     pub partitions: Option<Vec<String>>,
     pub separator: String,
     pub enclose: Option<u8>,
@@ -96,12 +96,12 @@ pub struct LoadData {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assignment {
     pub column: String,
-    pub value: Cell,
+    pub value: AssignedValue,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Update {
-    pub target: Target,
+    pub target: TargetClause,
     pub assignments: Vec<Assignment>,
     pub from: Vec<TableWithJoins>,
     /// The tables were joined before SET, as in MySQL, so the target is one of those in `from`.
@@ -119,7 +119,7 @@ pub struct RowLimit {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Delete {
-    pub target: Target,
+    pub target: TargetClause,
     pub using: Vec<TableWithJoins>,
     pub condition: Option<Expr>,
     pub limit: RowLimit,
@@ -127,7 +127,7 @@ pub struct Delete {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Merge {
-    pub target: Target,
+    pub target: TargetClause,
     pub source: TableWithJoins,
     pub on: Expr,
     /// There is at least one clause, and they are in the order written.
@@ -147,6 +147,6 @@ pub enum MergeAction {
     Delete,
     Insert {
         columns: Option<Vec<String>>,
-        values: Vec<Cell>,
+        values: Vec<AssignedValue>,
     },
 }

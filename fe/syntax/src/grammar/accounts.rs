@@ -9,7 +9,7 @@ use freshet_types::{Password, Result};
 use crate::error::unsupported;
 use crate::lexer::TokenKind;
 use crate::parser::Parser;
-use crate::{AccountStatement, Grant, GrantTarget, Name, Statement};
+use crate::{AccountStatement, Grant, GrantTarget, QualifiedName, Statement};
 
 /// MySQL's names for privileges, where they differ from ours. The first match wins, so
 /// `CREATE VIEW` must come before `CREATE`.
@@ -168,7 +168,7 @@ impl Parser<'_> {
         let mut path = vec![self.identifier()?];
         while self.eat(".") {
             if self.eat("*") {
-                let name = Name::from_path(path)?.into_database()?;
+                let name = QualifiedName::from_path(path)?.into_database()?;
                 return Ok(GrantTarget::Database(Some(name)));
             }
             path.push(match self.token.kind {
@@ -176,6 +176,6 @@ impl Parser<'_> {
                 _ => self.identifier()?,
             });
         }
-        Name::from_path(path).map(GrantTarget::Object)
+        QualifiedName::from_path(path).map(GrantTarget::Object)
     }
 }

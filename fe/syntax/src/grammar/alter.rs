@@ -4,7 +4,7 @@ use freshet_types::{Result, bail};
 
 use crate::error::unsupported;
 use crate::parser::Parser;
-use crate::{AlterAction, Position, SeekPoint, Statement, parse_column_type};
+use crate::{AlterAction, ColumnPosition, SeekClause, Statement, parse_column_type};
 
 #[rustfmt::skip]
 const UNSUPPORTED_ACTIONS: &[&str] = &[
@@ -31,7 +31,7 @@ impl Parser<'_> {
             if !self.eat_any(&["SET COMMENT", "MODIFY COMMENT"]) {
                 return Err(self.unknown_form("ALTER STREAM ..."));
             }
-            return Ok(Statement::AlterStream {
+            return Ok(Statement::CommentStream {
                 name,
                 comment: self.string()?,
             });
@@ -65,17 +65,17 @@ impl Parser<'_> {
         Ok(Statement::AlterTable { table, actions })
     }
 
-    fn seek_point(&mut self) -> Result<SeekPoint> {
+    fn seek_point(&mut self) -> Result<SeekClause> {
         self.expect("TO")?;
         if self.eat("VERSION") {
-            return self.version().map(SeekPoint::Version);
+            return self.version().map(SeekClause::Version);
         }
         if self.eat("TIME") {
-            return self.string().map(SeekPoint::Time);
+            return self.string().map(SeekClause::Time);
         }
         let end = self.eat_choice(&[
-            ("EARLIEST", SeekPoint::Earliest),
-            ("LATEST", SeekPoint::Latest),
+            ("EARLIEST", SeekClause::Earliest),
+            ("LATEST", SeekClause::Latest),
         ]);
         end.ok_or_else(|| self.expected("VERSION, TIME, EARLIEST or LATEST"))
     }
@@ -185,13 +185,13 @@ impl Parser<'_> {
         }
     }
 
-    fn position(&mut self) -> Result<Option<Position>> {
+    fn position(&mut self) -> Result<Option<ColumnPosition>> {
         if self.eat("FIRST") {
-            return Ok(Some(Position::First));
+            return Ok(Some(ColumnPosition::First));
         }
         Ok(self
             .if_after("AFTER", Self::identifier)?
-            .map(Position::After))
+            .map(ColumnPosition::After))
     }
 
     fn renaming(&mut self) -> Result<(String, String)> {

@@ -4,7 +4,7 @@ use freshet_types::{Result, bail};
 
 use crate::error::unsupported;
 use crate::parser::Parser;
-use crate::{CreateStream, CreateView, Name, SeekPoint, Statement, parse_query};
+use crate::{CreateStream, CreateView, QualifiedName, SeekClause, Statement, parse_query};
 
 /// Words after CREATE, ALTER or DROP that start a statement in MySQL or Doris but not in Freshet.
 #[rustfmt::skip]
@@ -70,7 +70,7 @@ impl Parser<'_> {
     }
 
     /// Parses what follows the name in CREATE VIEW and ALTER VIEW.
-    pub(super) fn view_definition(&mut self, name: Name) -> Result<CreateView> {
+    pub(super) fn view_definition(&mut self, name: QualifiedName) -> Result<CreateView> {
         let column = |parser: &mut Self| {
             let name = parser.identifier()?;
             parser.refuse("A view's column with a", &["COMMENT"])?;
@@ -101,10 +101,10 @@ impl Parser<'_> {
         self.expect("ON TABLE")?;
         let base = self.name()?;
         let start = match self.if_after("FOR VERSION AS OF", Self::version)? {
-            Some(version) => Some(SeekPoint::Version(version)),
+            Some(version) => Some(SeekClause::Version(version)),
             None => self
                 .if_after("FOR TIME AS OF", Self::string)?
-                .map(SeekPoint::Time),
+                .map(SeekClause::Time),
         };
         Ok(CreateStream {
             name,

@@ -5,8 +5,8 @@ use freshet_types::{Result, bail};
 use crate::error::unsupported;
 use crate::parser::Parser;
 use crate::{
-    Bound, CalendarUnit, PartitionDefinition, PartitionItem, PartitionMethod, PartitionValues,
-    Partitioning,
+    BoundLiteral, CalendarUnit, PartitionByClause, PartitionDefinition, PartitionItem,
+    PartitionMethod, PartitionValues,
 };
 
 const UNITS: [(&str, CalendarUnit); 5] = [
@@ -18,7 +18,7 @@ const UNITS: [(&str, CalendarUnit); 5] = [
 ];
 
 impl Parser<'_> {
-    pub(super) fn partitioning(&mut self) -> Result<Partitioning> {
+    pub(super) fn partitioning(&mut self) -> Result<PartitionByClause> {
         let auto = self.eat("AUTO");
         self.expect("PARTITION BY")?;
         let (method, columns) = if self.eat("LIST") {
@@ -46,7 +46,7 @@ impl Parser<'_> {
         } else {
             Vec::new()
         };
-        Ok(Partitioning {
+        Ok(PartitionByClause {
             method,
             columns,
             partitions,
@@ -105,7 +105,7 @@ impl Parser<'_> {
         let name = self.identifier()?;
         self.expect("VALUES")?;
         let values = if self.eat("LESS THAN MAXVALUE") {
-            PartitionValues::LessThan(vec![Bound::MaxValue])
+            PartitionValues::LessThan(vec![BoundLiteral::MaxValue])
         } else if self.eat("LESS THAN") {
             PartitionValues::LessThan(self.tuple(Self::bound)?)
         } else if self.eat("[") {
@@ -125,7 +125,7 @@ impl Parser<'_> {
             if tuples
                 .iter()
                 .flatten()
-                .any(|bound| *bound == Bound::MaxValue)
+                .any(|bound| *bound == BoundLiteral::MaxValue)
             {
                 bail!(
                     Invalid,
@@ -144,13 +144,13 @@ impl Parser<'_> {
         Ok(PartitionDefinition { name, values })
     }
 
-    fn bound(&mut self) -> Result<Bound> {
+    fn bound(&mut self) -> Result<BoundLiteral> {
         if self.eat("NULL") {
-            Ok(Bound::Null)
+            Ok(BoundLiteral::Null)
         } else if self.eat("MAXVALUE") {
-            Ok(Bound::MaxValue)
+            Ok(BoundLiteral::MaxValue)
         } else {
-            self.literal().map(Bound::Text)
+            self.literal().map(BoundLiteral::Text)
         }
     }
 }

@@ -49,6 +49,6 @@ impl Parser<'_> {
             ),
         };
         self.expect("=")?;
-        Ok(Statement::Purge(kind, self.unsigned("an id")?))
+        Ok(Statement::PurgeRecycled(kind, self.unsigned("an id")?))
     }
 }

@@ -5,18 +5,18 @@ use freshet_types::Result;
 use crate::error::unsupported;
 use crate::lexer::TokenKind;
 use crate::parser::Parser;
-use crate::{Cell, Scope, Setting, Statement};
+use crate::{AssignedValue, SetItem, Statement, VariableScope};
 
-pub(super) const SCOPES: &[(&str, Scope)] = &[
-    ("SESSION", Scope::Session),
-    ("LOCAL", Scope::Session),
-    ("GLOBAL", Scope::Global),
+pub(super) const SCOPES: &[(&str, VariableScope)] = &[
+    ("SESSION", VariableScope::Session),
+    ("LOCAL", VariableScope::Session),
+    ("GLOBAL", VariableScope::Global),
 ];
 
-const VARIABLE_SCOPES: &[(&str, Scope)] = &[
-    ("@@session .", Scope::Session),
-    ("@@local .", Scope::Session),
-    ("@@global .", Scope::Global),
+const VARIABLE_SCOPES: &[(&str, VariableScope)] = &[
+    ("@@session .", VariableScope::Session),
+    ("@@local .", VariableScope::Session),
+    ("@@global .", VariableScope::Global),
 ];
 
 const ISOLATION_LEVELS: &[(&str, &str)] = &[
@@ -53,7 +53,7 @@ impl Parser<'_> {
         })
     }
 
-    pub(super) fn set(&mut self) -> Result<Vec<Setting>> {
+    pub(super) fn set(&mut self) -> Result<Vec<SetItem>> {
         let others = [
             "PROPERTY",
             "ROLE",
@@ -63,18 +63,18 @@ impl Parser<'_> {
         ];
         self.refuse("SET", &others)?;
         // As in MySQL, a scope keyword holds until the next one.
-        let mut scope = Scope::Session;
+        let mut scope = VariableScope::Session;
         self.list(|parser| {
             scope = parser.eat_choice(SCOPES).unwrap_or(scope);
             parser.setting(scope)
         })
     }
 
-    fn setting(&mut self, scope: Scope) -> Result<Setting> {
+    fn setting(&mut self, scope: VariableScope) -> Result<SetItem> {
         if self.eat_any(&["NAMES", "CHARACTER SET", "CHAR SET", "CHARSET"]) {
             let character_set = self.name_or_default()?;
             let collation = self.if_after("COLLATE", Self::name_or_default)?.flatten();
-            return Ok(Setting::Names {
+            return Ok(SetItem::Names {
                 character_set,
                 collation,
             });
@@ -87,7 +87,7 @@ impl Parser<'_> {
         } else if self.token.kind != TokenKind::Variable {
             (scope, self.identifier()?)
         } else if self.token.text.starts_with("@@") {
-            (Scope::Session, self.advance().text[2..].to_owned())
+            (VariableScope::Session, self.advance().text[2..].to_owned())
         } else {
             return self.user_variable();
         };
@@ -96,24 +96,24 @@ impl Parser<'_> {
             && !self.token.is_any(&["NULL", "DEFAULT", "TRUE", "FALSE"])
             && self.ahead().at_end_of_value();
         let value = if is_bare_word {
-            Cell::Text(self.advance().value())
+            AssignedValue::Text(self.advance().value())
         } else {
             self.assigned_value()?
         };
-        Ok(Setting::System {
+        Ok(SetItem::System {
             scope,
             name: name.to_lowercase(),
             value,
         })
     }
 
-    fn user_variable(&mut self) -> Result<Setting> {
+    fn user_variable(&mut self) -> Result<SetItem> {
         let name = self.advance().text[1..].to_lowercase();
         self.expect_assignment()?;
         if self.at("DEFAULT") {
             return Err(self.expected("an expression"));
         }
-        Ok(Setting::User {
+        Ok(SetItem::User {
             name,
             value: self.assigned_value()?,
         })
@@ -133,17 +133,17 @@ impl Parser<'_> {
             .transpose()
     }
 
-    fn isolation_level(&mut self, scope: Scope) -> Result<Setting> {
+    fn isolation_level(&mut self, scope: VariableScope) -> Result<SetItem> {
         self.refuse("SET TRANSACTION", &["READ ONLY", "READ WRITE"])?;
         self.expect("ISOLATION LEVEL")?;
         let Some(level) = self.eat_choice(ISOLATION_LEVELS) else {
             return Err(self.expected("an isolation level"));
         };
         let name = "transaction_isolation".to_owned();
-        Ok(Setting::System {
+        Ok(SetItem::System {
             scope,
             name,
-            value: Cell::Text(level.to_owned()),
+            value: AssignedValue::Text(level.to_owned()),
         })
     }
 }

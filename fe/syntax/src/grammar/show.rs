@@ -4,10 +4,10 @@ use freshet_types::Result;
 
 use super::session::SCOPES;
 use crate::parser::Parser;
-use crate::{Filter, Name, Scope, Show};
+use crate::{QualifiedName, ShowFilter, ShowStatement, VariableScope};
 
 impl Parser<'_> {
-    pub(super) fn show(&mut self) -> Result<Show> {
+    pub(super) fn show(&mut self) -> Result<ShowStatement> {
         let show = self.show_subject()?;
         self.refuse(
             "SHOW with",
@@ -16,108 +16,108 @@ impl Parser<'_> {
         Ok(show)
     }
 
-    fn show_subject(&mut self) -> Result<Show> {
+    fn show_subject(&mut self) -> Result<ShowStatement> {
         let full = self.eat("FULL");
         if self.eat("TABLES") {
-            return Ok(Show::Tables {
+            return Ok(ShowStatement::Tables {
                 full,
                 database: self.in_database()?,
                 filter: self.filter()?,
             });
         } else if self.eat_any(&["COLUMNS", "FIELDS"]) {
-            return Ok(Show::Columns {
+            return Ok(ShowStatement::Columns {
                 full,
                 table: self.in_table()?,
                 filter: self.filter()?,
             });
         } else if self.eat("PROCESSLIST") {
-            return Ok(Show::Processes { full });
+            return Ok(ShowStatement::Processes { full });
         } else if full {
             return Err(self.unknown_form("SHOW FULL"));
         }
         let scope = self.eat_choice(SCOPES);
         Ok(if self.eat("VARIABLES") {
-            Show::Variables {
-                scope: scope.unwrap_or(Scope::Session),
+            ShowStatement::Variables {
+                scope: scope.unwrap_or(VariableScope::Session),
                 // Variable names are in lower case, and a pattern matches them in any case.
                 filter: self.filter()?.map(|filter| match filter {
-                    Filter::Like(pattern) => Filter::Like(pattern.to_lowercase()),
+                    ShowFilter::Like(pattern) => ShowFilter::Like(pattern.to_lowercase()),
                     other => other,
                 }),
             }
         } else if self.eat("STATUS") {
-            Show::Status {
+            ShowStatement::Status {
                 filter: self.filter()?,
             }
         } else if scope.is_some() {
             return Err(self.unknown_form("SHOW"));
         } else if self.eat_any(&["DATABASES", "SCHEMAS"]) {
-            Show::Databases {
+            ShowStatement::Databases {
                 filter: self.filter()?,
             }
         } else if self.eat("VIEWS") {
-            Show::Views {
+            ShowStatement::Views {
                 database: self.in_database()?,
                 filter: self.filter()?,
             }
         } else if self.eat("STREAMS") {
-            Show::Streams {
+            ShowStatement::Streams {
                 database: self.in_database()?,
                 filter: self.filter()?,
             }
         } else if self.eat("PARTITIONS") {
-            Show::Partitions {
+            ShowStatement::Partitions {
                 table: self.in_table()?,
                 filter: self.filter()?,
             }
         } else if self.eat("TABLETS") {
-            Show::Tablets {
+            ShowStatement::Tablets {
                 table: self.in_table()?,
             }
         } else if self.eat_any(&["CREATE DATABASE", "CREATE SCHEMA"]) {
-            Show::CreateDatabase(self.database_name()?)
+            ShowStatement::CreateDatabase(self.database_name()?)
         } else if self.eat("CREATE TABLE") {
-            Show::CreateTable(self.name()?)
+            ShowStatement::CreateTable(self.name()?)
         } else if self.eat("CREATE VIEW") {
-            Show::CreateView(self.name()?)
+            ShowStatement::CreateView(self.name()?)
         } else if self.eat("CREATE STREAM") {
-            Show::CreateStream(self.name()?)
+            ShowStatement::CreateStream(self.name()?)
         } else if self.eat("TABLE STATUS") {
-            Show::TableStatus {
+            ShowStatement::TableStatus {
                 database: self.in_database()?,
                 filter: self.filter()?,
             }
         } else if self.eat_any(&["INDEX", "INDEXES", "KEYS"]) {
-            Show::Index {
+            ShowStatement::Index {
                 table: self.in_table()?,
                 filter: self.filter()?,
             }
         } else if self.eat_any(&["CHARACTER SET", "CHAR SET", "CHARSET"]) {
-            Show::CharacterSets {
+            ShowStatement::CharacterSets {
                 filter: self.filter()?,
             }
         } else if self.eat("COLLATION") {
-            Show::Collations {
+            ShowStatement::Collations {
                 filter: self.filter()?,
             }
         } else if self.eat_any(&["ENGINES", "STORAGE ENGINES"]) {
-            Show::Engines
+            ShowStatement::Engines
         } else if self.eat("CATALOG RECYCLE BIN") {
             self.refuse("SHOW CATALOG RECYCLE BIN with", &["LIKE"])?;
-            Show::RecycleBin {
+            ShowStatement::RecycleBin {
                 filter: self.filter()?,
             }
         } else if self.eat("TRANSACTION") {
-            Show::Transactions {
+            ShowStatement::Transactions {
                 database: self.in_database()?,
                 filter: self.filter()?,
             }
         } else if self.eat("WARNINGS") {
-            Show::Warnings
+            ShowStatement::Warnings
         } else if self.eat("FRONTENDS") {
-            Show::Frontends
+            ShowStatement::Frontends
         } else if self.eat("BACKENDS") {
-            Show::Backends
+            ShowStatement::Backends
         } else if self.eat("CREATE") {
             return Err(self.unknown_form("SHOW CREATE"));
         } else {
@@ -132,22 +132,22 @@ impl Parser<'_> {
     }
 
     /// Parses `FROM table [FROM database]`.
-    fn in_table(&mut self) -> Result<Name> {
+    fn in_table(&mut self) -> Result<QualifiedName> {
         if !self.eat("IN") {
             self.expect("FROM")?;
         }
-        let Name { database, name } = self.name()?;
-        Ok(Name {
+        let QualifiedName { database, name } = self.name()?;
+        Ok(QualifiedName {
             database: self.in_database()?.or(database),
             name,
         })
     }
 
-    fn filter(&mut self) -> Result<Option<Filter>> {
+    fn filter(&mut self) -> Result<Option<ShowFilter>> {
         match self.if_after("LIKE", Self::string)? {
-            Some(pattern) => Ok(Some(Filter::Like(pattern))),
+            Some(pattern) => Ok(Some(ShowFilter::Like(pattern))),
             None => self.if_after("WHERE", |parser| {
-                Ok(Filter::Where(Box::new(parser.expression()?)))
+                Ok(ShowFilter::Where(Box::new(parser.expression()?)))
             }),
         }
     }

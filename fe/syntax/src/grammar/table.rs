@@ -5,7 +5,9 @@ use freshet_types::{Result, bail};
 
 use crate::error::unsupported;
 use crate::parser::Parser;
-use crate::{ColumnDefinition, CreateTable, Distribution, Key, Statement, TableColumns};
+use crate::{
+    ColumnDefinition, CreateTable, DistributedByClause, KeyClause, Statement, TableColumns,
+};
 
 #[rustfmt::skip]
 const UNSUPPORTED_CLAUSES: &[&str] = &[
@@ -18,13 +20,13 @@ const UNSUPPORTED_CLAUSES: &[&str] = &[
 #[derive(Default)]
 struct TableElements {
     columns: Vec<ColumnDefinition>,
-    key: Option<Key>,
+    key: Option<KeyClause>,
     indexed_columns: Vec<String>,
 }
 
 impl TableElements {
     fn set_key(&mut self, model: KeyModel, columns: Vec<String>) -> Result<()> {
-        if self.key.replace(Key { model, columns }).is_some() {
+        if self.key.replace(KeyClause { model, columns }).is_some() {
             bail!(
                 Invalid,
                 "A table can have only one PRIMARY, UNIQUE or DUPLICATE KEY"
@@ -166,7 +168,7 @@ impl Parser<'_> {
         Ok(columns)
     }
 
-    fn distribution(&mut self) -> Result<Distribution> {
+    fn distribution(&mut self) -> Result<DistributedByClause> {
         let hash_columns = match self.if_after("HASH", Self::identifiers)? {
             Some(columns) => columns,
             None if self.eat("RANDOM") => Vec::new(),
@@ -179,7 +181,7 @@ impl Parser<'_> {
                 parser.number_in_range("The number of buckets", 1..=u32::MAX)
             })?
         };
-        Ok(Distribution {
+        Ok(DistributedByClause {
             hash_columns,
             buckets,
         })

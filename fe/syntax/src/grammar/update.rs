@@ -5,7 +5,7 @@ use sqlparser::ast::{TableFactor, TableWithJoins};
 
 use super::write::MODIFIERS;
 use crate::parser::Parser;
-use crate::{Name, Read, Source, Target, Update};
+use crate::{QualifiedName, ReadMode, TableSource, TargetClause, Update};
 
 impl Parser<'_> {
     pub(super) fn update(&mut self) -> Result<Update> {
@@ -49,7 +49,7 @@ impl Parser<'_> {
     /// Finds the target among the tables before SET, which must be the next token. It is the table
     /// that qualifies the first assigned column, or the first table if that column has no
     /// qualifier.
-    fn joined_target(&self, tables: &[TableWithJoins]) -> Result<Target> {
+    fn joined_target(&self, tables: &[TableWithJoins]) -> Result<TargetClause> {
         let mut ahead = *self;
         ahead.expect("SET")?;
         let qualifier = ahead.qualifier();
@@ -70,10 +70,10 @@ impl Parser<'_> {
     }
 
     /// Returns the table that qualifies the next column name, if one does.
-    fn qualifier(mut self) -> Option<Name> {
+    fn qualifier(mut self) -> Option<QualifiedName> {
         let mut path = self.path().ok()?;
         path.pop();
-        Name::from_path(path).ok()
+        QualifiedName::from_path(path).ok()
     }
 }
 
@@ -89,17 +89,17 @@ fn flatten<'a>(tables: &'a TableWithJoins, factors: &mut Vec<&'a TableFactor>) {
     }
 }
 
-fn as_target(factor: &TableFactor) -> Option<Target> {
-    match (factor, Source::of(factor).ok()??) {
+fn as_target(factor: &TableFactor) -> Option<TargetClause> {
+    match (factor, TableSource::of(factor).ok()??) {
         (
             TableFactor::Table { alias, .. },
-            Source::Table {
+            TableSource::Table {
                 name,
-                read: Read::Present,
+                read: ReadMode::Present,
                 partitions,
                 tablets: None,
             },
-        ) => Some(Target {
+        ) => Some(TargetClause {
             table: name,
             partitions,
             alias: alias.as_ref().map(|alias| alias.name.value.clone()),

@@ -7,16 +7,16 @@ use crate::error::unsupported;
 use crate::lexer::TokenKind;
 use crate::parser::{Parser, push};
 use crate::{
-    Assignment, Cell, Delete, Insert, InsertSource, Merge, MergeAction, MergeClause, Name,
-    RowLimit, Target, parameter,
+    AssignedValue, Assignment, Delete, Insert, InsertSource, Merge, MergeAction, MergeClause,
+    QualifiedName, RowLimit, TargetClause, parameter,
 };
 
 pub(super) const MODIFIERS: &[&str] = &["IGNORE", "LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED"];
-const WORD_VALUES: &[(&str, Cell)] = &[
-    ("NULL", Cell::Null),
-    ("DEFAULT", Cell::Default),
-    ("TRUE", Cell::Bool(true)),
-    ("FALSE", Cell::Bool(false)),
+const WORD_VALUES: &[(&str, AssignedValue)] = &[
+    ("NULL", AssignedValue::Null),
+    ("DEFAULT", AssignedValue::Default),
+    ("TRUE", AssignedValue::Bool(true)),
+    ("FALSE", AssignedValue::Bool(false)),
 ];
 
 impl Parser<'_> {
@@ -64,7 +64,7 @@ impl Parser<'_> {
         self.if_after("WITH LABEL", Self::word_or_string)
     }
 
-    fn rows(&mut self) -> Result<Vec<Vec<Cell>>> {
+    fn rows(&mut self) -> Result<Vec<Vec<AssignedValue>>> {
         let mut width = 8;
         self.list(|parser| {
             let row = parser.row(width)?;
@@ -73,7 +73,7 @@ impl Parser<'_> {
         })
     }
 
-    fn row(&mut self, likely_width: usize) -> Result<Vec<Cell>> {
+    fn row(&mut self, likely_width: usize) -> Result<Vec<AssignedValue>> {
         self.expect("(")?;
         if self.eat(")") {
             return Ok(Vec::new());
@@ -90,27 +90,27 @@ impl Parser<'_> {
 
     /// Parses a value in `VALUES` or in an assignment. A literal that stands alone skips the
     /// expression parser, which keeps a large INSERT cheap.
-    pub(super) fn assigned_value(&mut self) -> Result<Cell> {
+    pub(super) fn assigned_value(&mut self) -> Result<AssignedValue> {
         let start = *self;
         let literal = match self.token.kind {
-            TokenKind::Text => Some(Cell::Text(self.advance().value())),
+            TokenKind::Text => Some(AssignedValue::Text(self.advance().value())),
             TokenKind::Word => self.eat_choice(WORD_VALUES),
             TokenKind::Hex if let Some(text) = self.token.hex_text() => {
                 self.advance();
-                text.ok().map(Cell::Text)
+                text.ok().map(AssignedValue::Text)
             }
             _ if let Some(value) = self.parameter().map(parameter::assigned_value) => {
                 self.advance();
                 Some(value)
             }
-            _ => self.number().map(Cell::Number),
+            _ => self.number().map(AssignedValue::Number),
         };
         match literal {
             Some(value) if self.at_end_of_value() => Ok(value),
-            Some(Cell::Default) => Err(unsupported("DEFAULT within an expression")),
+            Some(AssignedValue::Default) => Err(unsupported("DEFAULT within an expression")),
             _ => {
                 *self = start;
-                Ok(Cell::Expr(Box::new(self.expression()?)))
+                Ok(AssignedValue::Expr(Box::new(self.expression()?)))
             }
         }
     }
@@ -193,7 +193,7 @@ impl Parser<'_> {
         })
     }
 
-    fn merge_clause(&mut self, target: &Target) -> Result<MergeClause> {
+    fn merge_clause(&mut self, target: &TargetClause) -> Result<MergeClause> {
         let Some(matched) = self.eat_choice(&[("WHEN MATCHED", true), ("WHEN NOT MATCHED", false)])
         else {
             return Err(self.expected("WHEN MATCHED or WHEN NOT MATCHED"));
@@ -219,24 +219,24 @@ impl Parser<'_> {
         Ok(MergeClause { condition, action })
     }
 
-    pub(super) fn target(&mut self) -> Result<Target> {
+    pub(super) fn target(&mut self) -> Result<TargetClause> {
         let table = self.name()?;
         let partitions = self.partition_names()?;
         let alias = (self.eat("AS") || self.at_identifier())
             .then(|| self.identifier())
             .transpose()?;
-        Ok(Target {
+        Ok(TargetClause {
             table,
             partitions,
             alias,
         })
     }
 
-    pub(super) fn assignment(&mut self, target: &Target) -> Result<Assignment> {
+    pub(super) fn assignment(&mut self, target: &TargetClause) -> Result<Assignment> {
         let mut path = self.path()?;
         let column = path.pop().expect("a path is not empty");
         if !path.is_empty() {
-            let qualifier = Name::from_path(path)?;
+            let qualifier = QualifiedName::from_path(path)?;
             if !target.has_name(&qualifier) {
                 bail!(
                     UnknownColumn,

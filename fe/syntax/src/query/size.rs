@@ -2,7 +2,7 @@
 //! even dropping a tree that is too tall would overflow the stack.
 
 use freshet_env::memory;
-use freshet_env::settings::Limits;
+use freshet_env::settings::ClientLimits;
 use freshet_types::{Error, Result, error};
 
 use crate::lexer::{Token, TokenKind};
@@ -10,7 +10,7 @@ use crate::lexer::{Token, TokenKind};
 pub(super) const TOKENS_MAX: usize = 2_000_000;
 /// The most operators above any one value in the finished tree. It allows a chain of 10,000 terms
 /// at the deepest nesting.
-pub(super) const HEIGHT_MAX: usize = 10_000 + Limits::NESTING_CEILING;
+pub(super) const HEIGHT_MAX: usize = 10_000 + ClientLimits::NESTING_CEILING;
 /// The limit on the height as estimated from tokens. The estimate is too high, since the terms of a
 /// chain have operators of their own.
 const ESTIMATED_HEIGHT_MAX: usize = 8 * HEIGHT_MAX;
@@ -91,7 +91,7 @@ pub(super) fn stack_bytes(tokens: &[Token], nesting_max: usize) -> Result<usize>
 
 pub(super) fn check_memory(tokens: &[Token]) -> Result<()> {
     match tokens.len() * HEAP_BYTES_PER_TOKEN {
-        ..=memory::SLIGHT_BYTES => Ok(()),
+        ..=memory::UNCHECKED_BYTES_MAX => Ok(()),
         bytes => memory::check(0, bytes),
     }
 }

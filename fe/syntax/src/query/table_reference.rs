@@ -6,22 +6,22 @@ use freshet_types::{Result, Tso};
 use crate::error::unsupported;
 use crate::lexer::TokenKind;
 use crate::parser::Parser;
-use crate::{Name, Properties, Read, Source};
+use crate::{Properties, QualifiedName, ReadMode, TableSource};
 
 impl Parser<'_> {
     /// Parses what follows a table's name, up to its alias.
-    pub(crate) fn source(&mut self, name: Name) -> Result<Source> {
+    pub(crate) fn source(&mut self, name: QualifiedName) -> Result<TableSource> {
         if self.at("(") {
             let name = name.to_string().to_lowercase();
-            return Ok(Source::Function {
+            return Ok(TableSource::Function {
                 name,
                 parameters: self.parameters()?,
             });
         }
-        let mut read = Read::Present;
+        let mut read = ReadMode::Present;
         if self.token.kind == TokenKind::Variable {
             let name = self.advance().text[1..].to_lowercase();
-            read = Read::Form {
+            read = ReadMode::Form {
                 name,
                 parameters: self.form_parameters()?,
             };
@@ -29,7 +29,7 @@ impl Parser<'_> {
         let (mut partitions, mut tablets) = (None, None);
         loop {
             if let Some(past) = self.time_travel()? {
-                if std::mem::replace(&mut read, past) != Read::Present {
+                if std::mem::replace(&mut read, past) != ReadMode::Present {
                     return Err(unsupported(
                         "FOR ... AS OF together with another way to read",
                     ));
@@ -46,7 +46,7 @@ impl Parser<'_> {
             }
         }
         self.refuse("Reading a rollup with", &["INDEX"])?;
-        Ok(Source::Table {
+        Ok(TableSource::Table {
             name,
             read,
             partitions,
@@ -76,13 +76,13 @@ impl Parser<'_> {
         })
     }
 
-    fn time_travel(&mut self) -> Result<Option<Read>> {
+    fn time_travel(&mut self) -> Result<Option<ReadMode>> {
         if !self.eat("FOR VERSION AS OF") {
             return self.if_after("FOR TIME AS OF", |parser| {
-                parser.string().map(Read::AsOfTime)
+                parser.string().map(ReadMode::AsOfTime)
             });
         }
-        Ok(Some(Read::AsOfVersion(self.version()?)))
+        Ok(Some(ReadMode::AsOfVersion(self.version()?)))
     }
 
     pub(crate) fn version(&mut self) -> Result<Tso> {

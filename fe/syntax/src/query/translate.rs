@@ -12,7 +12,7 @@ use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::{Token as SqlToken, TokenWithSpan, Word};
 
 use super::{DelegatedSyntax, keywords, span_of};
-use crate::Source;
+use crate::TableSource;
 use crate::error::unsupported;
 use crate::lexer::{Token, TokenKind};
 use crate::parser::Parser;
@@ -35,7 +35,7 @@ const NO_TOKEN: Token = Token {
 };
 
 /// The table references that were set aside, by the offset of their name.
-pub(super) type TableSources = HashMap<usize, Source>;
+pub(super) type TableSources = HashMap<usize, TableSource>;
 
 /// Translates `tokens`, and returns the table references that it set aside. `parser` must be at the
 /// first token.

@@ -23,8 +23,8 @@ fn int_column(name: &str) -> ColumnDefinition {
     }
 }
 
-fn bound(text: &str) -> Bound {
-    Bound::Text(text.into())
+fn bound(text: &str) -> BoundLiteral {
+    BoundLiteral::Text(text.into())
 }
 
 #[test]
@@ -91,18 +91,18 @@ fn a_table_with_every_clause() {
         name: name("d.t"),
         if_not_exists: true,
         columns: TableColumns::Defined(columns),
-        key: Some(Key {
+        key: Some(KeyClause {
             model: KeyModel::Unique,
             columns: strings(["key_id"]),
         }),
         indexed_columns: strings(["day"]),
         comment: "c".into(),
-        partitioning: Some(Partitioning {
+        partitioning: Some(PartitionByClause {
             method: PartitionMethod::AutoRange(CalendarUnit::Month),
             columns: strings(["day"]),
             partitions: vec![],
         }),
-        distribution: Some(Distribution {
+        distribution: Some(DistributedByClause {
             hash_columns: strings(["key_id"]),
             buckets: Some(4),
         }),
@@ -157,12 +157,12 @@ fn partitions() {
         single(PartitionValues::LessThan(vec![bound("-5")])),
         single(PartitionValues::Range {
             low: vec![bound("1"), bound("2")],
-            high: vec![bound("3"), Bound::MaxValue],
+            high: vec![bound("3"), BoundLiteral::MaxValue],
         }),
-        single(PartitionValues::LessThan(vec![Bound::MaxValue])),
+        single(PartitionValues::LessThan(vec![BoundLiteral::MaxValue])),
         single(PartitionValues::In(vec![
             vec![bound("a")],
-            vec![Bound::Null],
+            vec![BoundLiteral::Null],
         ])),
         single(PartitionValues::In(vec![vec![bound("a"), bound("1")]])),
         series("2026-01-01", "2026-02-01", 2, Some(CalendarUnit::Day)),
@@ -187,7 +187,7 @@ fn tables_and_views_from_queries() {
     );
     assert_eq!(
         copy.distribution,
-        Some(Distribution {
+        Some(DistributedByClause {
             hash_columns: vec![],
             buckets: None
         })
@@ -219,11 +219,11 @@ fn alter_actions() {
     let actions = vec![
         add("a", None),
         add("b", None),
-        add("c", Some(Position::After("a".into()))),
+        add("c", Some(ColumnPosition::After("a".into()))),
         AlterAction::ModifyColumn {
             is_key: false,
             column: int_column("a"),
-            position: Some(Position::First),
+            position: Some(ColumnPosition::First),
         },
         AlterAction::DropColumn { name: "a".into() },
         AlterAction::RenameColumn {
@@ -290,7 +290,7 @@ fn other_objects() {
         ),
         (
             "ALTER STREAM s MODIFY COMMENT ''",
-            Statement::AlterStream {
+            Statement::CommentStream {
                 name: name("s"),
                 comment: "".into(),
             },

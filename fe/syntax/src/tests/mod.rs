@@ -7,12 +7,12 @@ mod statements;
 
 use freshet_types::ErrorKind;
 
-use freshet_env::settings::Limits;
+use freshet_env::settings::ClientLimits;
 
-use crate::{Name, Parameters, Statement};
+use crate::{Parameters, QualifiedName, Statement};
 
 fn parse(sql: &str) -> freshet_types::Result<Statement> {
-    crate::parse(sql, Parameters::NONE, Limits::default().nesting_max)
+    crate::parse(sql, Parameters::NONE, ClientLimits::default().nesting_max)
 }
 
 #[track_caller]
@@ -30,8 +30,8 @@ fn refused(sql: &str, kind: ErrorKind) -> String {
     error.message
 }
 
-fn name(path: &str) -> Name {
-    Name::from_path(strings(path.split('.'))).unwrap()
+fn name(path: &str) -> QualifiedName {
+    QualifiedName::from_path(strings(path.split('.'))).unwrap()
 }
 
 fn strings<'a>(texts: impl IntoIterator<Item = &'a str>) -> Vec<String> {

@@ -1,12 +1,12 @@
 //! Tests of prepared statements, and of splitting a text into statements.
 
 use freshet_types::ErrorKind;
-use freshet_types::value::Parameter::{self, Date, Null, Number, Text};
+use freshet_types::value::ParameterValue::{self, Date, Null, Number, Text};
 
 use super::{parsed, refused};
-use crate::{Parameters, Statement, parse, split};
+use crate::{Parameters, Statement, parse, split_first_statement};
 
-fn bound(sql: &str, values: &[Parameter]) -> freshet_types::Result<Statement> {
+fn bound(sql: &str, values: &[ParameterValue]) -> freshet_types::Result<Statement> {
     parse(sql, Parameters::NONE, 200).expect_err("a query takes no parameters");
     parse(sql, &Parameters::unbound(sql), 200).expect("it can be prepared");
     parse(sql, &Parameters::bound(sql, values)?, 200)
@@ -74,12 +74,12 @@ fn bytes_in_hexadecimal_are_text() {
 
 #[test]
 fn statements_split_at_semicolons_outside_quotes_and_comments() {
-    assert_eq!(split("a; b; c"), ("a", Some(" b; c")));
+    assert_eq!(split_first_statement("a; b; c"), ("a", Some(" b; c")));
     assert_eq!(
-        split("; a ';' /* ; */;; b"),
+        split_first_statement("; a ';' /* ; */;; b"),
         ("; a ';' /* ; */", Some(" b"))
     );
-    assert_eq!(split("a; -- b; c"), ("a", None));
-    assert_eq!(split("a 'b; c"), ("a 'b; c", None));
-    assert_eq!(split("a;\n"), ("a;\n", None));
+    assert_eq!(split_first_statement("a; -- b; c"), ("a", None));
+    assert_eq!(split_first_statement("a 'b; c"), ("a 'b; c", None));
+    assert_eq!(split_first_statement("a;\n"), ("a;\n", None));
 }

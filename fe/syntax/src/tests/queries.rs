@@ -6,7 +6,7 @@ use freshet_types::Tso;
 use sqlparser::ast::{Expr, TableFactor, Visit, Visitor, visit_expressions, visit_expressions_mut};
 
 use super::{name, strings};
-use crate::{Read, Source, column_type, parse_query};
+use crate::{ReadMode, TableSource, cast_target_type, parse_query};
 
 /// Prints the expression with parentheses around every operation, to show how it was grouped.
 fn grouped(expression: &str) -> String {
@@ -23,13 +23,13 @@ fn grouped(expression: &str) -> String {
     query.to_string()["SELECT ".len()..].to_owned()
 }
 
-fn sources(sql: &str) -> Vec<Source> {
-    struct Collector(Vec<Source>);
+fn sources(sql: &str) -> Vec<TableSource> {
+    struct Collector(Vec<TableSource>);
     impl Visitor for Collector {
         type Break = ();
 
         fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
-            self.0.extend(Source::of(factor).unwrap());
+            self.0.extend(TableSource::of(factor).unwrap());
             ControlFlow::Continue(())
         }
     }
@@ -111,32 +111,32 @@ fn words_that_mysql_does_not_reserve_are_names() {
 
 #[test]
 fn table_references() {
-    let table = |path, read| Source::Table {
+    let table = |path, read| TableSource::Table {
         name: name(path),
         read,
         partitions: None,
         tablets: None,
     };
     let parameters = vec![("incrementType".to_owned(), "DETAIL".to_owned())];
-    let form = |name: &str, parameters| Read::Form {
+    let form = |name: &str, parameters| ReadMode::Form {
         name: name.into(),
         parameters,
     };
     let expected = [
         table("s", form("snapshot", vec![])),
-        Source::Table {
+        TableSource::Table {
             name: name("d.t"),
             read: form("incr", parameters.clone()),
             partitions: Some(strings(["p", "q"])),
             tablets: Some(vec![7, 8]),
         },
-        table("t", Read::AsOfVersion(Tso::MAX)),
-        table("d.u", Read::AsOfTime("2026-01-05".into())),
-        Source::Function {
+        table("t", ReadMode::AsOfVersion(Tso::MAX)),
+        table("d.u", ReadMode::AsOfTime("2026-01-05".into())),
+        TableSource::Function {
             name: "binlog".into(),
             parameters,
         },
-        table("c", Read::Present),
+        table("c", ReadMode::Present),
     ];
     let sql = r#"WITH c AS (SELECT * FROM `s`@SNAPSHOT())
         SELECT * FROM d.t@incr("incrementType" = 'DETAIL') PARTITIONS (p, q) TABLET (7, 8) AS a
@@ -146,7 +146,7 @@ fn table_references() {
     assert_eq!(sources(sql), expected);
     for source in expected {
         assert_eq!(
-            Source::of(&source.clone().into_factor(None)),
+            TableSource::of(&source.clone().into_factor(None)),
             Ok(Some(source))
         );
     }
@@ -171,7 +171,7 @@ fn cast_types() {
     let _ = visit_expressions(&parse_query(&sql).unwrap(), |expr| {
         if let Expr::Cast { data_type, .. } = expr {
             types.push(
-                column_type(data_type)
+                cast_target_type(data_type)
                     .map_or_else(|error| error.message, |found| found.to_string()),
             );
         }

@@ -12,8 +12,8 @@ fn insert(sql: &str) -> Insert {
     insert
 }
 
-fn text(text: &str) -> Cell {
-    Cell::Text(text.into())
+fn text(text: &str) -> AssignedValue {
+    AssignedValue::Text(text.into())
 }
 
 #[test]
@@ -104,11 +104,11 @@ fn what_is_not_supported_says_so() {
 #[test]
 fn literal_values_skip_the_expression_parser() {
     let sql = r#"INSERT INTO t VALUES (NULL, default, true, - 1.5e0, +.5, 'a''\n\%\'', "é""", _utf8mb4'u'), ()"#;
-    let number = |text: &str| Cell::Number(text.into());
+    let number = |text: &str| AssignedValue::Number(text.into());
     let row = vec![
-        Cell::Null,
-        Cell::Default,
-        Cell::Bool(true),
+        AssignedValue::Null,
+        AssignedValue::Default,
+        AssignedValue::Bool(true),
         number("-1.5e0"),
         number(".5"),
         text("a'\n\\%'"),
@@ -170,7 +170,7 @@ fn update_and_delete() {
         update.assignments[1],
         Assignment {
             column: "w".into(),
-            value: Cell::Default
+            value: AssignedValue::Default
         }
     );
     assert_eq!(update.from.len(), 2);
@@ -184,7 +184,7 @@ fn update_and_delete() {
     let partitions = Some(strings(["p"]));
     assert_eq!(
         delete.target,
-        Target {
+        TargetClause {
             table: name("t"),
             partitions,
             alias: Some("a".into())
@@ -223,7 +223,7 @@ fn merge() {
 
 #[test]
 fn settings() {
-    let system = |scope, name: &str, value| Setting::System {
+    let system = |scope, name: &str, value| SetItem::System {
         scope,
         name: name.into(),
         value,
@@ -232,24 +232,24 @@ fn settings() {
                NAMES 'UTF8MB4' COLLATE utf8mb4_bin, CHARACTER SET DEFAULT,
                SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED";
     let expected = vec![
-        system(Scope::Session, "autocommit", text("OFF")),
-        system(Scope::Global, "a", Cell::Default),
-        system(Scope::Global, "b", text("ON")),
-        system(Scope::Session, "c", text("x")),
-        Setting::User {
+        system(VariableScope::Session, "autocommit", text("OFF")),
+        system(VariableScope::Global, "a", AssignedValue::Default),
+        system(VariableScope::Global, "b", text("ON")),
+        system(VariableScope::Session, "c", text("x")),
+        SetItem::User {
             name: "u".into(),
-            value: Cell::Number("1".into()),
+            value: AssignedValue::Number("1".into()),
         },
-        Setting::Names {
+        SetItem::Names {
             character_set: Some("utf8mb4".into()),
             collation: Some("utf8mb4_bin".into()),
         },
-        Setting::Names {
+        SetItem::Names {
             character_set: None,
             collation: None,
         },
         system(
-            Scope::Session,
+            VariableScope::Session,
             "transaction_isolation",
             text("READ-COMMITTED"),
         ),
@@ -260,8 +260,8 @@ fn settings() {
     };
     assert!(matches!(
         settings[1],
-        Setting::System {
-            value: Cell::Expr(_),
+        SetItem::System {
+            value: AssignedValue::Expr(_),
             ..
         }
     ));
@@ -269,12 +269,15 @@ fn settings() {
 
 #[test]
 fn show_and_describe() {
-    let like = || Some(Filter::Like("a%".into()));
+    let like = || Some(ShowFilter::Like("a%".into()));
     for (sql, show) in [
-        ("SHOW schemas LIKE 'a%'", Show::Databases { filter: like() }),
+        (
+            "SHOW schemas LIKE 'a%'",
+            ShowStatement::Databases { filter: like() },
+        ),
         (
             "SHOW FULL TABLES FROM `d`",
-            Show::Tables {
+            ShowStatement::Tables {
                 full: true,
                 database: Some("d".into()),
                 filter: None,
@@ -282,14 +285,14 @@ fn show_and_describe() {
         ),
         (
             "SHOW STREAMS IN d LIKE 'a%'",
-            Show::Streams {
+            ShowStatement::Streams {
                 database: Some("d".into()),
                 filter: like(),
             },
         ),
         (
             "SHOW COLUMNS FROM t FROM d",
-            Show::Columns {
+            ShowStatement::Columns {
                 full: false,
                 table: name("d.t"),
                 filter: None,
@@ -297,20 +300,26 @@ fn show_and_describe() {
         ),
         (
             "SHOW GLOBAL VARIABLES",
-            Show::Variables {
-                scope: Scope::Global,
+            ShowStatement::Variables {
+                scope: VariableScope::Global,
                 filter: None,
             },
         ),
-        ("SHOW TABLETS FROM t", Show::Tablets { table: name("t") }),
-        ("SHOW CREATE STREAM d.s", Show::CreateStream(name("d.s"))),
+        (
+            "SHOW TABLETS FROM t",
+            ShowStatement::Tablets { table: name("t") },
+        ),
+        (
+            "SHOW CREATE STREAM d.s",
+            ShowStatement::CreateStream(name("d.s")),
+        ),
     ] {
         assert_eq!(parsed(sql), Statement::Show(show));
     }
     assert!(matches!(
         parsed("SHOW VIEWS WHERE a = 1"),
-        Statement::Show(Show::Views {
-            filter: Some(Filter::Where(_)),
+        Statement::Show(ShowStatement::Views {
+            filter: Some(ShowFilter::Where(_)),
             ..
         })
     ));

@@ -7,12 +7,12 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use freshet_integration_tests::{Cluster, Database, TestNodeRole, wait_until};
 
-use super::{PASSWORD, Scene, log_in};
+use super::{AccountFixture, PASSWORD, log_in};
 
 pub fn grants_are_listed(database: &Database) -> Result<()> {
-    let Scene {
+    let AccountFixture {
         mut root, mut user, ..
-    } = Scene::new(database)?;
+    } = AccountFixture::new(database)?;
     let name = &database.name;
     root.execute(&format!(
         "GRANT ALL PRIVILEGES ON `{name}`.* TO '{name}'@'%'"
@@ -62,7 +62,7 @@ pub fn grants_are_listed(database: &Database) -> Result<()> {
 
 pub fn accounts_hold_on_every_frontend(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
-    let mut fixture = Scene::new(&database)?;
+    let mut fixture = AccountFixture::new(&database)?;
     let name = &database.name;
     let expect_refused = |frontend, user: &str, password| {
         let refusal = log_in(cluster, frontend, user, password).err();

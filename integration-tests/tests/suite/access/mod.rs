@@ -69,13 +69,13 @@ pub fn trials(standalone: &SharedCluster, separate: &SharedCluster) -> Vec<Trial
 
 /// A database with tables `t` and `u`, a view `v` and a stream `s`, and an account that has the
 /// database's name and no useful privileges.
-pub struct Scene<'a> {
+pub struct AccountFixture<'a> {
     pub database: &'a Database<'a>,
     pub root: Client,
     pub user: Client,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> AccountFixture<'a> {
     pub fn new(database: &'a Database<'a>) -> Result<Self> {
         let (mut root, name) = (database.connect()?, &database.name);
         for table in ["t", "u"] {

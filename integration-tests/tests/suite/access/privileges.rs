@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use freshet_integration_tests::{Database, HttpLoad, wait_until};
 use itertools::Itertools;
 
-use super::{PASSWORD, Scene};
+use super::{AccountFixture, PASSWORD};
 
 const PRIVILEGES: [&str; 8] = [
     "SELECT", "INSERT", "UPDATE", "DELETE", "ALTER", "CREATE", "DROP", "SHOW",
@@ -104,7 +104,7 @@ const NEEDS: &[(&str, &str)] = &[
 /// A statement is denied if any one of its privileges is missing, whatever else is granted on that
 /// object. It succeeds with only those privileges.
 pub fn each_statement(database: &Database) -> Result<()> {
-    let mut fixture = Scene::new(database)?;
+    let mut fixture = AccountFixture::new(database)?;
     let other = format!("{}_other", database.name);
     fixture.root.execute(&format!("CREATE USER {other}"))?;
     for job in [database.name.clone(), format!("{}_2", database.name)] {
@@ -137,7 +137,7 @@ pub fn each_statement(database: &Database) -> Result<()> {
 }
 
 pub fn each_route(database: &Database) -> Result<()> {
-    let mut fixture = Scene::new(database)?;
+    let mut fixture = AccountFixture::new(database)?;
     let (cluster, name) = (database.cluster, &database.name);
     let schema = format!("/api/{name}/u/_schema");
     for node in [0, cluster.node_count() - 1] {
@@ -181,7 +181,7 @@ pub fn each_route(database: &Database) -> Result<()> {
 }
 
 pub fn truncating(database: &Database) -> Result<()> {
-    let mut fixture = Scene::new(database)?;
+    let mut fixture = AccountFixture::new(database)?;
     for grant in ["SELECT u", "INSERT u", "UPDATE u", "ALTER u"] {
         fixture.change("GRANT", grant)?;
     }
@@ -197,7 +197,7 @@ pub fn truncating(database: &Database) -> Result<()> {
 }
 
 pub fn deleting_loads(database: &Database) -> Result<()> {
-    let mut fixture = Scene::new(database)?;
+    let mut fixture = AccountFixture::new(database)?;
     let (cluster, name) = (database.cluster, &database.name);
     let port = cluster.ports(cluster.node_count() - 1).http;
     let load = || database.load("u").at(port).login(name, PASSWORD);
@@ -230,7 +230,7 @@ pub fn deleting_loads(database: &Database) -> Result<()> {
 }
 
 pub fn a_reader_cannot_consume(database: &Database) -> Result<()> {
-    let mut fixture = Scene::new(database)?;
+    let mut fixture = AccountFixture::new(database)?;
     let name = &database.name;
     fixture
         .root
@@ -298,7 +298,7 @@ pub fn a_reader_cannot_consume(database: &Database) -> Result<()> {
 }
 
 pub fn renaming_gains_nothing(database: &Database) -> Result<()> {
-    let mut fixture = Scene::new(database)?;
+    let mut fixture = AccountFixture::new(database)?;
     for grant in ["ALTER *", "SELECT public", "SELECT u"] {
         fixture.change("GRANT", grant)?;
     }
@@ -316,7 +316,7 @@ pub fn renaming_gains_nothing(database: &Database) -> Result<()> {
 }
 
 pub fn views_read_as_their_definer(database: &Database) -> Result<()> {
-    let mut fixture = Scene::new(database)?;
+    let mut fixture = AccountFixture::new(database)?;
     for grant in ["CREATE own", "SELECT own", "SELECT t"] {
         fixture.change("GRANT", grant)?;
     }

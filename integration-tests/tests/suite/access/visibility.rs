@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use freshet_integration_tests::{Client, Database};
 
-use super::{Scene, log_in};
+use super::{AccountFixture, log_in};
 
 pub fn connections_are_their_users_own(database: &Database) -> Result<()> {
-    let mut fixture = Scene::new(database)?;
+    let mut fixture = AccountFixture::new(database)?;
     let lists = |client: &mut Client, id: u32| -> Result<bool> {
         let rows = client.query("SHOW PROCESSLIST")?;
         Ok(rows.iter().any(|row| row[0] == id.to_string()))
@@ -21,7 +21,7 @@ pub fn connections_are_their_users_own(database: &Database) -> Result<()> {
 }
 
 pub fn strangers_see_nothing(database: &Database) -> Result<()> {
-    let mut fixture = Scene::new(database)?;
+    let mut fixture = AccountFixture::new(database)?;
     let (hidden, name) = (database.cluster.create_database()?.name, &database.name);
     // A hidden database and a missing one get the same error.
     for other in [&hidden, "no_such_database"] {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use freshet_integration_tests::{Cluster, Database};
 
 use super::{set_up, wait_for_row};
-use crate::access::Scene;
+use crate::access::AccountFixture;
 use crate::servers::DatabaseTest;
 
 pub const TESTS: &[DatabaseTest] = &[
@@ -16,34 +16,34 @@ pub const TESTS: &[DatabaseTest] = &[
 ];
 
 fn a_job_acts_for_its_creator(database: &Database) -> Result<()> {
-    let (mut scene, name) = (Scene::new(database)?, &database.name);
+    let (mut fixture, name) = (AccountFixture::new(database)?, &database.name);
     for grant in ["CREATE *", "SELECT s", "LOAD u"] {
-        scene.change("GRANT", grant)?;
+        fixture.change("GRANT", grant)?;
     }
     let later = "ON SCHEDULE EVERY 1 WEEK DO DELETE FROM u WHERE k = 0";
-    scene
+    fixture
         .root
         .execute(&format!("CREATE JOB {name}_root {later}"))?;
-    scene.user.execute(&format!(
+    fixture.user.execute(&format!(
         "CREATE JOB {name} ON STREAM s DO INSERT INTO u SELECT * FROM s"
     ))?;
-    wait_for_row(&mut scene.root, "SELECT * FROM u WHERE k = 1")?;
+    wait_for_row(&mut fixture.root, "SELECT * FROM u WHERE k = 1")?;
     let listed = "SELECT JOB_NAME, DEFINER FROM information_schema.jobs";
-    scene
+    fixture
         .user
         .expect_rows(listed, &[&format!("{name} | {name}@%")])?;
 
-    scene.change("REVOKE", "LOAD u")?;
-    scene.root.execute("INSERT INTO t VALUES (2, 20)")?;
+    fixture.change("REVOKE", "LOAD u")?;
+    fixture.root.execute("INSERT INTO t VALUES (2, 20)")?;
     let paused = "SELECT 1 FROM information_schema.jobs WHERE STATUS = 'PAUSED' AND LAST_ERROR LIKE '%denied%'";
-    wait_for_row(&mut scene.user, paused)?;
+    wait_for_row(&mut fixture.user, paused)?;
     let runs = "SELECT COUNT(COMMIT_TSO), COUNT(ERROR), SUM(ROWS_WRITTEN) FROM information_schema.job_runs";
-    scene.user.expect_rows(runs, &["1 | 10 | 1"])?;
+    fixture.user.expect_rows(runs, &["1 | 10 | 1"])?;
 
-    scene.change("GRANT", "LOAD u")?;
-    scene.user.execute(&format!("RESUME JOB {name}"))?;
-    wait_for_row(&mut scene.root, "SELECT * FROM u WHERE k = 2")?;
-    scene.user.expect_rows(
+    fixture.change("GRANT", "LOAD u")?;
+    fixture.user.execute(&format!("RESUME JOB {name}"))?;
+    wait_for_row(&mut fixture.root, "SELECT * FROM u WHERE k = 2")?;
+    fixture.user.expect_rows(
         "SELECT STATUS, LAST_ERROR FROM information_schema.jobs",
         &["RUNNING | NULL"],
     )

@@ -7,7 +7,7 @@ use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation, UnboundedMemoryPool};
 use datafusion::execution::runtime_env::RuntimeEnv;
-use freshet_env::memory::{SMALL_BYTES, batch_bytes};
+use freshet_env::memory::{SMALL_WORK_BYTES_MAX, batch_bytes};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::runtime::pool::JOIN_CONSUMER;
@@ -41,7 +41,9 @@ impl BuildSide {
             match build.reservation.try_grow(bytes) {
                 Ok(()) => {}
                 // If even this little memory is refused, splitting the input would not help.
-                Err(cause) if build.reservation.size() + bytes <= SMALL_BYTES => return Err(cause),
+                Err(cause) if build.reservation.size() + bytes <= SMALL_WORK_BYTES_MAX => {
+                    return Err(cause);
+                }
                 Err(_) => return Ok(build),
             }
         }

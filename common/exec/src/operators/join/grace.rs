@@ -97,7 +97,7 @@ impl GraceJoin {
             let (join, probe) = (self.clone(), probe.clone());
             async move {
                 if !build.is_last && join.plan.join_type == Full {
-                    return resources_err!("{}", memory::exhausted());
+                    return resources_err!("{}", memory::out_of_memory_error());
                 }
                 join.join(build, probe.read()?, builds_right).await
             }

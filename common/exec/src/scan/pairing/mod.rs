@@ -2,7 +2,7 @@
 //!
 //! A backend computes the net change of each key within one tablet. But after a truncation, a key's
 //! delete is in the old tablet and its append is in the new one, and the two may be on different
-//! backends. So the frontend puts the reads of such tablets in a [`Group`]. The group's rows are
+//! backends. So the frontend puts the reads of such tablets in a [`PairingGroup`]. The group's rows are
 //! sorted together, and `matcher` pairs each delete with its append. `bypass` keeps most rows out
 //! of that sort.
 //!
@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use arrow::compute::SortOptions;
 use datafusion::error::Result;
-use freshet_api::backend::{ScanColumn, Source};
+use freshet_api::backend::{ScanColumn, ScanSource};
 use freshet_types::schema::{Column, KeyModel};
 use futures::{StreamExt, TryStreamExt, future, stream};
 use itertools::Itertools;
@@ -30,7 +30,7 @@ use crate::stream::sort::sorted;
 
 /// Marks the reads of a scan whose changes must be paired with each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Group {
+pub struct PairingGroup {
     /// Distinguishes the group from the other groups of its scan.
     pub id: (usize, usize),
     pub pairing: Pairing,
@@ -74,7 +74,7 @@ impl Pairing {
     ) -> Result<RowStream> {
         let layout = PairingColumns::new(reader, self, columns);
         let is_delete = |read: &Arc<TabletRead>| {
-            read.removal.is_some() || matches!(read.source, Source::Deletes(_))
+            read.removal.is_some() || matches!(read.source, ScanSource::Deletes(_))
         };
         let (deletes, appends): (Vec<_>, Vec<_>) = reads.iter().cloned().partition(is_delete);
         let [deletes, appends] =

@@ -15,7 +15,7 @@ use freshet_types::{Result, Tso, bail};
 
 pub use self::interval::interval_length;
 use self::time_of_day::Time;
-use crate::Clock;
+use crate::StatementClock;
 use crate::function::check::CheckRule;
 use crate::function::rows::{Day, Int, Moment, ParameterKind, Text};
 use crate::function::{BatchCall, PlannedCall, SqlFunction};
@@ -28,8 +28,8 @@ use crate::value::position;
 const UNIX_SECONDS_MAX: i64 = 32_536_771_199;
 
 pub(crate) fn functions() -> Vec<SqlFunction> {
-    let local = |clock: Clock| clock.time_zone.local(clock.now);
-    let utc = |clock: Clock| clock.now.naive_utc();
+    let local = |clock: StatementClock| clock.time_zone.local(clock.now);
+    let utc = |clock: StatementClock| clock.now.naive_utc();
     let zoned = [
         now(
             "now current_timestamp localtime localtimestamp sysdate",
@@ -90,7 +90,7 @@ pub(crate) fn functions() -> Vec<SqlFunction> {
     .concat()
 }
 
-type ReadClock = fn(Clock) -> NaiveDateTime;
+type ReadClock = fn(StatementClock) -> NaiveDateTime;
 
 fn now(names: &str, read: ReadClock) -> SqlFunction {
     SqlFunction::new(

@@ -20,8 +20,8 @@ use freshet_types::{Error, Result, bail, error};
 
 use super::projection::FileProjection;
 use crate::decode::input::{decompress, spool, spool_error, unreadable};
-use crate::decode::{EmitColumns, Resources};
-use crate::{Compression, Mapping};
+use crate::decode::{EmitColumns, LoadResources};
+use crate::{Compression, LoadMapping};
 
 const CONTINUATION: [u8; 4] = [0xff; 4];
 /// The IPC file format starts and ends with these bytes.
@@ -35,8 +35,8 @@ const LZ4_RATIO_MAX: usize = 255;
 pub fn read(
     input: impl BufRead,
     compression: Option<Compression>,
-    mapping: &Mapping,
-    resources: &Resources,
+    mapping: &LoadMapping,
+    resources: &LoadResources,
     emit: &mut EmitColumns,
 ) -> Result<()> {
     let bytes_max = resources.row_bytes_max.saturating_mul(BATCH_ROWS_OF_LIMIT);
@@ -60,7 +60,7 @@ pub fn read(
 
 fn read_streams(
     mut input: impl BufRead,
-    mapping: &Mapping,
+    mapping: &LoadMapping,
     bytes_max: usize,
     emit: &mut EmitColumns,
 ) -> Result<()> {
@@ -86,7 +86,7 @@ fn read_streams(
 /// between the messages.
 fn read_file(
     mut file: File,
-    mapping: &Mapping,
+    mapping: &LoadMapping,
     bytes_max: usize,
     emit: &mut EmitColumns,
 ) -> Result<()> {
@@ -148,7 +148,7 @@ struct IpcReader {
 }
 
 impl IpcReader {
-    fn new(schema: Option<ipc::Schema>, mapping: &Mapping, bytes_max: usize) -> Result<Self> {
+    fn new(schema: Option<ipc::Schema>, mapping: &LoadMapping, bytes_max: usize) -> Result<Self> {
         let schema = fb_to_schema(schema.ok_or_else(|| damaged("it has no schema"))?);
         Ok(Self {
             projection: Arc::new(FileProjection::new(&schema, mapping)?),

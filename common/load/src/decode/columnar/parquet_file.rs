@@ -18,9 +18,9 @@ use parquet::file::reader::{ChunkReader, Length};
 
 use super::projection::FileProjection;
 use super::{parquet_types, spark_calendar};
-use crate::Mapping;
+use crate::LoadMapping;
 use crate::decode::input::{spool, spool_error};
-use crate::decode::{EmitColumns, PIECE_BYTES_MAX, Resources, check_row_bytes};
+use crate::decode::{EmitColumns, LoadResources, PIECE_BYTES_MAX, check_row_bytes};
 
 const BATCH_ROWS_MAX: usize = 8192;
 const FOOTER_BYTES_MAX: usize = 64 << 20;
@@ -29,8 +29,8 @@ const SCHEMA_ELEMENTS_MAX: usize = 4096;
 
 pub fn read(
     input: impl BufRead,
-    mapping: &Mapping,
-    resources: &Resources,
+    mapping: &LoadMapping,
+    resources: &LoadResources,
     emit: &mut EmitColumns,
 ) -> Result<()> {
     let file = spool(input, resources)?;

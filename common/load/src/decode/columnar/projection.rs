@@ -6,7 +6,7 @@ use arrow::datatypes::{DataType, Schema};
 use freshet_types::{Result, bail, error};
 use itertools::Itertools;
 
-use crate::Mapping;
+use crate::LoadMapping;
 use crate::decode::field_names;
 use crate::decode::field_names::{FieldNames, NESTING_MAX, SlotCandidate};
 
@@ -23,7 +23,7 @@ pub struct FileProjection {
 }
 
 impl FileProjection {
-    pub fn new(schema: &Schema, mapping: &Mapping) -> Result<Self> {
+    pub fn new(schema: &Schema, mapping: &LoadMapping) -> Result<Self> {
         let (names, slots) = (FieldNames::new(mapping), mapping.fields());
         let (mut positions, mut candidates) = (vec![None; slots.len()], Vec::new());
         let mut with_maps = Vec::new();
@@ -78,7 +78,7 @@ impl FileProjection {
     }
 
     /// Fails if a map that is not loaded has a key named like a column that the file lacks.
-    pub fn check_map_keys(&self, batch: &RecordBatch, mapping: &Mapping) -> Result<()> {
+    pub fn check_map_keys(&self, batch: &RecordBatch, mapping: &LoadMapping) -> Result<()> {
         let Some(absent) = &self.absent else {
             return Ok(());
         };

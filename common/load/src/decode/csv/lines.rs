@@ -4,7 +4,7 @@ use memchr::{memchr, memchr2};
 
 use super::{CsvScanner, NEVER_CLOSED, split_line, spreadsheet};
 use crate::decode::records::{BYTE_ORDER_MARK, FrameContent, Framing, TextFrame};
-use crate::{Csv, Dialect, NameKey, Similarity};
+use crate::{CsvDialect, CsvFormat, NameKey, Similarity};
 
 /// Finds the end of each row, and skips the leading lines and the header.
 pub struct LineFraming {
@@ -30,9 +30,9 @@ enum HeaderMatch {
 }
 
 impl LineFraming {
-    pub fn new(format: Csv) -> Self {
+    pub fn new(format: CsvFormat) -> Self {
         Self {
-            takes_any_line_end: format.dialect == Dialect::Spreadsheet
+            takes_any_line_end: format.dialect == CsvDialect::Spreadsheet
                 && format.line_delimiter == b"\r",
             scanner: CsvScanner::new(format),
             fields: 0,
@@ -183,7 +183,9 @@ impl Framing for LineFraming {
         let is_blank = |row: &[u8]| match format.dialect {
             // This is the rest of a doubled line end, `\r\r\n`.
             _ if self.takes_any_line_end && text.starts_with(b"\r\n") => true,
-            Dialect::Spreadsheet => spreadsheet::is_blank(row, format) && !self.is_empty_row(row),
+            CsvDialect::Spreadsheet => {
+                spreadsheet::is_blank(row, format) && !self.is_empty_row(row)
+            }
             _ => row.is_empty(),
         };
         let content = match start {
@@ -198,7 +200,7 @@ impl Framing for LineFraming {
                     self.check_header(&text[start..end])?;
                 }
                 let has_fields = scanner.separator.find(&text[..end]).is_some();
-                self.header = (format.dialect == Dialect::Spreadsheet && has_fields)
+                self.header = (format.dialect == CsvDialect::Spreadsheet && has_fields)
                     .then(|| text[..end].to_vec());
                 let format = &mut self.scanner.format;
                 (format.skip_lines, format.has_header) =

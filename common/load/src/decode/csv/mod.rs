@@ -23,12 +23,12 @@ use crate::decode::ambiguity::{
 };
 use crate::decode::records::RecordChunk;
 use crate::decode::rows::{DecodedBatch, RowMapper, SlotBuilders};
-use crate::{Csv, Dialect};
+use crate::{CsvDialect, CsvFormat};
 
 const EXCERPT_BYTES_MAX: usize = 100;
 
 pub struct CsvScanner {
-    pub format: Csv,
+    pub format: CsvFormat,
     pub separator: Finder<'static>,
     pub delimiter: Finder<'static>,
     /// Whether the escape byte protects any byte, and turns some letters into control characters.
@@ -46,7 +46,7 @@ struct CsvField {
 }
 
 impl CsvScanner {
-    pub fn new(mut format: Csv) -> Self {
+    pub fn new(mut format: CsvFormat) -> Self {
         let conventions = &format.conventions;
         if conventions.has_quotes == Some(false) {
             format.enclose = None;
@@ -56,7 +56,7 @@ impl CsvScanner {
             format.escape = Some(b'\\');
         }
         let is_separated_by = |separator: &[u8]| {
-            format.dialect == Dialect::Spreadsheet && format.separator == separator
+            format.dialect == CsvDialect::Spreadsheet && format.separator == separator
         };
         let doubts_backslashes =
             is_separated_by(b"\t") && conventions.has_escapes.is_none() && format.escape.is_none();
@@ -70,7 +70,7 @@ impl CsvScanner {
         Self {
             separator: Finder::new(&format.separator).into_owned(),
             delimiter: Finder::new(&format.line_delimiter).into_owned(),
-            escapes_any_byte: has_escapes || format.dialect == Dialect::MySql,
+            escapes_any_byte: has_escapes || format.dialect == CsvDialect::MySql,
             doubts_quotes,
             doubts_backslashes,
             format,
@@ -84,7 +84,7 @@ impl CsvScanner {
         let mut builders = SlotBuilders::new(mapper, chunk.records.len());
         // Validating the whole chunk as UTF-8 once is much faster than validating each field.
         let checked = str::from_utf8(bytes).unwrap_or_default();
-        let is_spreadsheet = self.format.dialect == Dialect::Spreadsheet;
+        let is_spreadsheet = self.format.dialect == CsvDialect::Spreadsheet;
         let (mut fields, mut unescaped) = (Vec::with_capacity(slots.len()), Vec::new());
         let bare_separator = self.bare_separator(bytes);
         let doubts_backslashes = self.doubts_backslashes && memchr(b'\\', bytes).is_some();
@@ -212,7 +212,7 @@ impl CsvScanner {
     /// Adds the dialect's advice, if it has any, to the message of a quoting error.
     pub fn quoting_error(&self, error: &str) -> String {
         match self.format.dialect {
-            Dialect::Spreadsheet => format!(
+            CsvDialect::Spreadsheet => format!(
                 "{error}. If quotes belong to the values, give --quotes none; if a backslash \
                  protects them, give --escapes backslash"
             ),
@@ -309,11 +309,11 @@ impl CsvScanner {
     #[inline]
     fn is_null(&self, raw: &[u8]) -> bool {
         match self.format.dialect {
-            Dialect::Plain => raw == br"\N",
-            Dialect::Spreadsheet => {
+            CsvDialect::Plain => raw == br"\N",
+            CsvDialect::Spreadsheet => {
                 raw == br"\N" || self.format.conventions.null_text.as_deref() == Some(raw)
             }
-            Dialect::MySql => {
+            CsvDialect::MySql => {
                 self.format
                     .escape
                     .is_some_and(|escape| raw == [escape, b'N'])
@@ -338,7 +338,7 @@ impl CsvScanner {
             let protected = match self.format.dialect {
                 _ if Some(byte) == doubled => bytes.next(),
                 _ if Some(byte) != escape => None,
-                Dialect::MySql => bytes.next().map(mysql_escape),
+                CsvDialect::MySql => bytes.next().map(mysql_escape),
                 _ if self.escapes_any_byte => bytes.next().map(export_escape),
                 _ => bytes.next_if(|next| [escape, enclose].contains(&Some(*next))),
             };
@@ -424,7 +424,7 @@ fn export_escape(letter: u8) -> u8 {
 }
 
 /// Splits one line into its values, or returns `None` if its quotes are malformed.
-pub fn split_line(line: &[u8], format: &Csv) -> Option<Vec<Vec<u8>>> {
+pub fn split_line(line: &[u8], format: &CsvFormat) -> Option<Vec<Vec<u8>>> {
     let (scanner, mut fields) = (CsvScanner::new(format.clone()), Vec::new());
     (scanner.split(line, 0..line.len(), usize::MAX, &mut fields)).ok()?;
     let value = |field: CsvField| {
@@ -445,9 +445,9 @@ mod tests {
 
     #[test]
     fn both_ways_to_split_agree() {
-        let scanner = CsvScanner::new(Csv {
+        let scanner = CsvScanner::new(CsvFormat {
             separator: b",".into(),
-            ..Csv::new(Dialect::Plain)
+            ..CsvFormat::new(CsvDialect::Plain)
         });
         let mut random = StdRng::seed_from_u64(1);
         let texts = |fields: Vec<CsvField>| Vec::from_iter(fields.into_iter().map(|it| it.text));

@@ -4,17 +4,17 @@
 use std::borrow::Cow;
 
 use freshet_types::schema::{Column, ColumnType};
-use freshet_types::value::{Misfit, parse};
+use freshet_types::value::{ConversionError, parse};
 
 use crate::decode::ambiguity::{AmbiguityEvidence, DECIMAL_MARK_ADVICE, FieldLocation, ambiguous};
 use crate::decode::{dates, numbers};
-use crate::{Csv, DateOrder};
+use crate::{CsvFormat, DateOrder};
 
 const TRUE_WORDS: [&str; 3] = ["t", "y", "yes"];
 const FALSE_WORDS: [&str; 3] = ["f", "n", "no"];
 
 /// Whether a line has only separators, spaces and empty quotes, as a sheet's empty row does.
-pub fn is_blank(line: &[u8], format: &Csv) -> bool {
+pub fn is_blank(line: &[u8], format: &CsvFormat) -> bool {
     let is_filler = |byte: &u8| *byte == b' ' || format.separator.contains(byte);
     let mut rest = line;
     loop {
@@ -37,7 +37,7 @@ pub fn is_blank(line: &[u8], format: &Csv) -> bool {
 pub fn respell<'a>(
     text: &'a str,
     column: &Column,
-    format: &Csv,
+    format: &CsvFormat,
     evidence: &mut AmbiguityEvidence,
     location: FieldLocation,
 ) -> Result<Option<Cow<'a, str>>, String> {
@@ -46,7 +46,7 @@ pub fn respell<'a>(
     let scale = match kind {
         _ if value.is_empty() || value == "NULL" => return Ok(None),
         _ if value == "NA" && format.conventions.null_text.is_none() => {
-            let cause = Misfit::BadValue.error(column, value).message;
+            let cause = ConversionError::BadValue.error(column, value).message;
             return Err(format!(
                 "{cause}; if it stands for NULL, give --null-text NA"
             ));
@@ -97,7 +97,7 @@ pub fn respell<'a>(
     };
     match number {
         Some(number) if scale != Some(0) || !numbers::has_fraction(&number) => Ok(Some(number)),
-        _ => Err(Misfit::BadValue.error(column, value).message),
+        _ => Err(ConversionError::BadValue.error(column, value).message),
     }
 }
 

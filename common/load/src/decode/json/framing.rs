@@ -5,7 +5,7 @@ use memchr::{memchr_iter, memchr2};
 
 use crate::decode::csv::LineFraming;
 use crate::decode::records::{FrameContent, Framing, TextFrame};
-use crate::{Csv, Dialect};
+use crate::{CsvDialect, CsvFormat};
 
 const CUT_SHORT: &str = "The JSON array is never closed";
 
@@ -73,9 +73,9 @@ impl ObjectFraming {
     pub fn new(line_delimiter: Vec<u8>) -> Self {
         Self {
             is_indented: (line_delimiter != b"\n").then_some(false),
-            lines: LineFraming::new(Csv {
+            lines: LineFraming::new(CsvFormat {
                 line_delimiter,
-                ..Csv::new(Dialect::Plain)
+                ..CsvFormat::new(CsvDialect::Plain)
             }),
         }
     }

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use serde_json::value::RawValue;
 
 use super::members::{JsonMember, members};
-use crate::Slot;
+use crate::MappingSlot;
 use crate::decode::field_names;
 use crate::decode::field_names::{FieldNames, SlotCandidate};
 use crate::decode::records::RecordChunk;
@@ -19,13 +19,13 @@ const ROW_SAMPLES_MAX: usize = 256;
 
 pub struct UnmatchedKeys<'a> {
     names: &'a FieldNames,
-    slots: &'a [Slot],
+    slots: &'a [MappingSlot],
     chunk: &'a RecordChunk,
     known: HashMap<String, Vec<SlotCandidate>>,
 }
 
 impl<'a> UnmatchedKeys<'a> {
-    pub fn new(names: &'a FieldNames, slots: &'a [Slot], chunk: &'a RecordChunk) -> Self {
+    pub fn new(names: &'a FieldNames, slots: &'a [MappingSlot], chunk: &'a RecordChunk) -> Self {
         Self {
             names,
             slots,

@@ -27,9 +27,9 @@ use crate::decode::numbers;
 use crate::decode::records::RecordChunk;
 use crate::decode::rows::{DecodedBatch, RowMapper, SlotBuilders};
 use crate::format::JsonPath;
-use crate::{Json, Mapping, Slot};
+use crate::{JsonFormat, LoadMapping, MappingSlot};
 
-pub fn check_paths(format: &Json, fields: &[Slot]) -> Result<()> {
+pub fn check_paths(format: &JsonFormat, fields: &[MappingSlot]) -> Result<()> {
     match format.paths.as_ref().map(Vec::len) {
         Some(paths) if paths != fields.len() => bail!(
             Invalid,
@@ -54,7 +54,7 @@ struct ObjectValues<'a> {
 }
 
 impl JsonDecoder {
-    pub fn new(format: &Json, mapping: &Mapping) -> Self {
+    pub fn new(format: &JsonFormat, mapping: &LoadMapping) -> Self {
         Self {
             paths: format.paths.clone(),
             names: FieldNames::new(mapping),
@@ -206,7 +206,7 @@ impl<'a> ObjectValues<'a> {
         })
     }
 
-    fn check(&self, text: &str, mapping: &Mapping) -> Result<(), String> {
+    fn check(&self, text: &str, mapping: &LoadMapping) -> Result<(), String> {
         let deletes = |(key, value): &JsonMember| {
             key.eq_ignore_ascii_case(DELETE_SIGN)
                 && !matches!(value.get().trim_matches('"'), "0" | "false" | "null")
@@ -228,7 +228,7 @@ impl<'a> ObjectValues<'a> {
 
 /// Refuses a data frame that was written as one object with a member for each column. Reading that
 /// as a row would put a whole column into one value.
-fn check_is_one_row(text: &str, found: &ObjectValues, slots: &[Slot]) -> Result<(), String> {
+fn check_is_one_row(text: &str, found: &ObjectValues, slots: &[MappingSlot]) -> Result<(), String> {
     let row_names = |value: &RawValue| -> Vec<String> {
         match serde_json::from_str::<Vec<&RawValue>>(value.get()) {
             Ok(items) => (0..items.len()).map(|row| row.to_string()).collect(),
@@ -267,7 +267,7 @@ fn check_is_one_row(text: &str, found: &ObjectValues, slots: &[Slot]) -> Result<
 
 /// Returns the text to convert for a JSON value, or `None` for a string with half of a surrogate
 /// pair.
-fn text_of<'a>(raw: &'a str, slot: &Slot) -> Option<Cow<'a, str>> {
+fn text_of<'a>(raw: &'a str, slot: &MappingSlot) -> Option<Cow<'a, str>> {
     let column_type = slot.column.column_type;
     let keeps_words = slot.is_stored && column_type.bytes_max().is_some();
     Some(match raw {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, NullArray};
 use freshet_types::Result;
 use freshet_types::schema::ColumnType;
-use freshet_types::value::{ColumnBuilder, Misfit};
+use freshet_types::value::{ColumnBuilder, ConversionError};
 
 use super::{DecodedBatch, RowErrors, RowMapper};
 use crate::decode::ambiguity::ambiguous;
@@ -118,9 +118,9 @@ impl<'a> SlotBuilders<'a> {
     /// Handles text that did not convert. A time with a zone is converted to local time, and
     /// outside strict mode an overlong string is truncated. Anything else is invalid.
     #[cold]
-    fn recover_value(&mut self, row: usize, index: usize, text: &str, cause: Misfit) {
+    fn recover_value(&mut self, row: usize, index: usize, text: &str, cause: ConversionError) {
         let column = &self.mapper.mapping.slots[index].column;
-        if cause == Misfit::BadTime
+        if cause == ConversionError::BadTime
             && let Some(instant) = dates::instant(text)
         {
             return self.push_text(
@@ -131,7 +131,7 @@ impl<'a> SlotBuilders<'a> {
         }
         let may_cut = !self.mapper.tolerance.is_strict && column.column_type != ColumnType::Json;
         match column.column_type.bytes_max() {
-            Some(bytes_max) if may_cut && cause == Misfit::TooLong => {
+            Some(bytes_max) if may_cut && cause == ConversionError::TooLong => {
                 let end = text.floor_char_boundary(bytes_max as usize);
                 self.push_text(row, index, &text[..end]);
             }

@@ -8,14 +8,14 @@ use std::collections::BTreeMap;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter;
 use freshet_env::time_zone::TimeZone;
-use freshet_types::value::{Misfit, TextFormatter, convert};
+use freshet_types::value::{ConversionError, TextFormatter, convert};
 use freshet_types::{Error, ErrorKind, Result};
 
 pub use self::builders::SlotBuilders;
 use crate::decode::ambiguity::AmbiguityEvidence;
-use crate::decode::{BAD_ROWS_MAX, BadRow, RowPosition, Tolerance};
+use crate::decode::{BAD_ROWS_MAX, BadRow, ErrorTolerance, RowPosition};
 use crate::mapping::CompiledExpression;
-use crate::{Mapping, Slot};
+use crate::{LoadMapping, MappingSlot};
 
 /// The most bytes that a value takes in an array, not counting its text.
 const VALUE_BYTES_MAX: usize = 32;
@@ -52,7 +52,7 @@ impl RowErrors {
         &mut self,
         row: usize,
         index: usize,
-        slot: &Slot,
+        slot: &MappingSlot,
         cause: impl FnOnce() -> String,
     ) {
         let errors = match slot.matters_to_deletes || slot.is_read {
@@ -82,10 +82,10 @@ struct LossyValue {
     cause: Error,
 }
 
-/// A load's [`Mapping`] with its expressions compiled.
+/// A load's [`LoadMapping`] with its expressions compiled.
 pub struct RowMapper {
-    pub mapping: Mapping,
-    pub tolerance: Tolerance,
+    pub mapping: LoadMapping,
+    pub tolerance: ErrorTolerance,
     pub time_zone: TimeZone,
     derived: Vec<CompiledExpression>,
     filter: Option<CompiledExpression>,
@@ -94,7 +94,11 @@ pub struct RowMapper {
 }
 
 impl RowMapper {
-    pub fn new(mapping: Mapping, tolerance: Tolerance, is_positional: bool) -> Result<Self> {
+    pub fn new(
+        mapping: LoadMapping,
+        tolerance: ErrorTolerance,
+        is_positional: bool,
+    ) -> Result<Self> {
         let slots = mapping.slots.iter().enumerate();
         let derived = slots
             .filter_map(|(index, slot)| Some(mapping.compile(slot.expression.as_ref()?, index)));
@@ -111,7 +115,8 @@ impl RowMapper {
 
     /// Estimates the most bytes that a row's slots take, not counting text from the file.
     pub fn row_bytes(&self) -> usize {
-        let bytes = |slot: &Slot| VALUE_BYTES_MAX + slot.default.as_ref().map_or(0, String::len);
+        let bytes =
+            |slot: &MappingSlot| VALUE_BYTES_MAX + slot.default.as_ref().map_or(0, String::len);
         self.mapping.slots.iter().map(bytes).sum()
     }
 
@@ -170,7 +175,7 @@ impl RowMapper {
             let cause = || {
                 (
                     Some(index),
-                    Misfit::NullValue.error(&slot.column, "").message,
+                    ConversionError::NullValue.error(&slot.column, "").message,
                 )
             };
             for row in (0..rows).filter(|row| values[index].is_null(*row) && matters(row)) {

@@ -2,48 +2,48 @@
 
 use std::sync::Arc;
 
-use freshet_api::backend::Cut;
+use freshet_api::backend::TabletSnapshot;
 use freshet_types::{DatabaseId, PartitionId, StreamId, TableId, TabletId, WriteId};
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
+use crate::state::MetaState;
 use crate::state::accounts::Account;
 use crate::state::binlog::RetiredPartition;
-use crate::state::catalog::{Object, Partition, Table, Tablet};
-use crate::state::ddl::{Recycled, RecycledObject};
-use crate::state::jobs::{Job, Progress, Run};
+use crate::state::catalog::{CatalogObject, Partition, Table, TabletEntry};
+use crate::state::ddl::{RecycleBinEntry, RecycledObject};
+use crate::state::jobs::{Job, JobProgress, JobRun};
 use crate::state::loads::{DecidedLoad, LabelUse};
 use crate::state::streams::{Stream, StreamOffset};
 
 /// One entry of one of the state's maps, as a backup stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Item {
+pub enum BackupItem {
     Database(String, DatabaseId),
-    Name(DatabaseId, String, Object),
+    Name(DatabaseId, String, CatalogObject),
     Table(Arc<Table>),
     /// In a backup, the tablet has no replicas.
-    Tablet(TabletId, Tablet),
+    Tablet(TabletId, TabletEntry),
     Stream(Arc<Stream>),
     Offset(StreamId, PartitionId, StreamOffset),
     Label(DatabaseId, String, LabelUse),
     Load(WriteId, DecidedLoad),
     Account(Arc<Account>),
-    Job(Arc<Job>, Progress),
-    Run(String, u64, Arc<Run>),
+    Job(Arc<Job>, JobProgress),
+    Run(String, u64, Arc<JobRun>),
     Retired(TableId, Arc<RetiredPartition>),
     /// A table in the recycle bin also has all of its usual items, except the one for its name. A
     /// database there has items for the names of its objects, but none for its own name.
-    Recycled(Arc<Recycled>),
+    Recycled(Arc<RecycleBinEntry>),
     DatabaseProperty(DatabaseId, String, String),
 }
 
-impl State {
+impl MetaState {
     /// The items of a backup of this state. Databases come before tables, and tables before
     /// tablets.
     ///
     /// A backup lacks the rows of prepared loads. Those loads are recorded as aborted, so that
     /// their labels do not refuse a second attempt.
-    pub fn items(&self) -> impl Iterator<Item = Item> + use<> {
+    pub fn backup_items(&self) -> impl Iterator<Item = BackupItem> + use<> {
         let mut state = self.clone();
         for load in self.prepared_loads.values() {
             state.decide_load(load, false);
@@ -73,71 +73,87 @@ impl State {
             restored_items: _,
             outcomes: _,
         } = state;
-        let without_replicas = |tablet| Tablet {
+        let without_replicas = |tablet| TabletEntry {
             replicas: Arc::new([]),
             moving: None,
             leaving: Vec::new(),
             revision: 0,
             ..tablet
         };
-        let job = move |(name, job): (String, _)| Item::Job(job, job_progress[&name]);
+        let job = move |(name, job): (String, _)| BackupItem::Job(job, job_progress[&name]);
         (databases
             .into_iter()
-            .map(|(name, id)| Item::Database(name, id)))
+            .map(|(name, id)| BackupItem::Database(name, id)))
         .chain(
             database_properties
                 .into_iter()
-                .map(|((id, key), value)| Item::DatabaseProperty(id, key, value)),
+                .map(|((id, key), value)| BackupItem::DatabaseProperty(id, key, value)),
         )
         .chain(
             names
                 .into_iter()
-                .map(|((id, name), it)| Item::Name(id, name, it)),
+                .map(|((id, name), it)| BackupItem::Name(id, name, it)),
         )
-        .chain(tables.into_iter().map(|(_, table)| Item::Table(table)))
+        .chain(
+            tables
+                .into_iter()
+                .map(|(_, table)| BackupItem::Table(table)),
+        )
         .chain(
             tablets
                 .into_iter()
-                .map(move |(id, it)| Item::Tablet(id, without_replicas(it))),
+                .map(move |(id, it)| BackupItem::Tablet(id, without_replicas(it))),
         )
         .chain(
             retired
                 .into_iter()
-                .map(|(key, it)| Item::Retired(key.0, it)),
+                .map(|(key, it)| BackupItem::Retired(key.0, it)),
         )
-        .chain(recycle_bin.into_iter().map(|(_, it)| Item::Recycled(it)))
-        .chain(streams.into_iter().map(|(_, stream)| Item::Stream(stream)))
+        .chain(
+            recycle_bin
+                .into_iter()
+                .map(|(_, it)| BackupItem::Recycled(it)),
+        )
+        .chain(
+            streams
+                .into_iter()
+                .map(|(_, stream)| BackupItem::Stream(stream)),
+        )
         .chain(
             offsets
                 .into_iter()
-                .map(|(key, it)| Item::Offset(key.0, key.1, it)),
+                .map(|(key, it)| BackupItem::Offset(key.0, key.1, it)),
         )
         .chain(
             labels
                 .into_iter()
-                .map(|(key, it)| Item::Label(key.0, key.1, it)),
+                .map(|(key, it)| BackupItem::Label(key.0, key.1, it)),
         )
-        .chain(decided_loads.into_iter().map(|(id, it)| Item::Load(id, it)))
-        .chain(accounts.into_iter().map(|(_, it)| Item::Account(it)))
+        .chain(
+            decided_loads
+                .into_iter()
+                .map(|(id, it)| BackupItem::Load(id, it)),
+        )
+        .chain(accounts.into_iter().map(|(_, it)| BackupItem::Account(it)))
         .chain(jobs.into_iter().map(job))
         .chain(
             job_runs
                 .into_iter()
-                .map(|(key, it)| Item::Run(key.0, key.1, it)),
+                .map(|(key, it)| BackupItem::Run(key.0, key.1, it)),
         )
     }
 
     /// What a backend needs to know to send a tablet as it is in this state.
-    pub fn cut(&self, tablet: &Tablet) -> Cut {
-        Cut {
+    pub fn tablet_snapshot(&self, tablet: &TabletEntry) -> TabletSnapshot {
+        TabletSnapshot {
             version: tablet.version,
             schema: self.tables[&tablet.table].schema().clone(),
-            cleaned: tablet.cleaned,
+            purged: tablet.purged_through,
         }
     }
 }
 
-impl Item {
+impl BackupItem {
     /// Visits each id that [`crate::MetaCommand::ReserveIds`] handed out, so that a restore can
     /// renumber it.
     pub fn visit_ids(&mut self, visit: &mut impl FnMut(&mut u64)) {
@@ -148,9 +164,9 @@ impl Item {
             Self::Name(database, _, object) => {
                 visit(&mut database.0);
                 match object {
-                    Object::Table(table) => visit(&mut table.0),
-                    Object::Stream(stream) => visit(&mut stream.0),
-                    Object::View(_) => {}
+                    CatalogObject::Table(table) => visit(&mut table.0),
+                    CatalogObject::Stream(stream) => visit(&mut stream.0),
+                    CatalogObject::View(_) => {}
                 }
             }
             Self::Table(table) => {

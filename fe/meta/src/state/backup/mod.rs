@@ -5,5 +5,5 @@ mod restore;
 #[cfg(test)]
 mod tests;
 
-pub use self::items::Item;
+pub use self::items::BackupItem;
 pub use self::restore::RestoreStep;

@@ -17,31 +17,31 @@ use freshet_types::{ClusterVersion, Password, Result, Tso, bail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::items::Item;
-use crate::state::State;
+use super::items::BackupItem;
+use crate::state::MetaState;
 use crate::state::accounts::Account;
-use crate::state::outcome::Outcome;
+use crate::state::outcome::CommandOutcome;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RestoreStep {
     /// Stages items outside the catalog. Their ids have been reserved in this cluster, and their
     /// tablets have been given replicas.
-    Stage(Arc<[Item]>),
+    Stage(Arc<[BackupItem]>),
     /// Puts the staged items in the catalog. Every replica must be durable on its backend by now.
     Finish,
     /// Abandons the restore. Does nothing if it has already ended.
     GiveUp,
 }
 
-impl State {
+impl MetaState {
     /// The TSO at which the running restore began, if there is one.
-    pub fn restoring(&self) -> Option<Tso> {
+    pub fn running_restore(&self) -> Option<Tso> {
         self.counters.restoring
     }
 
     /// Fails if the restore that began at `since` has ended.
     pub fn check_restoring(&self, since: Tso) -> Result<()> {
-        if self.restoring() != Some(since) {
+        if self.running_restore() != Some(since) {
             bail!(
                 Conflict,
                 "The restore was given up, because another began or its frontend was cut off"
@@ -52,15 +52,18 @@ impl State {
 
     /// Fails if a partial restore could not add these items because a name is taken. The items must
     /// already have this cluster's ids.
-    pub fn check_names_free<'a>(&self, items: impl IntoIterator<Item = &'a Item>) -> Result<()> {
+    pub fn check_names_free<'a>(
+        &self,
+        items: impl IntoIterator<Item = &'a BackupItem>,
+    ) -> Result<()> {
         let mut new_databases = BTreeSet::new();
         for item in items {
             match item {
-                Item::Database(name, _) if self.databases.contains_key(name) => {
+                BackupItem::Database(name, _) if self.databases.contains_key(name) => {
                     bail!(DatabaseExists, "Database '{name}' already exists")
                 }
-                Item::Database(_, id) => _ = new_databases.insert(*id),
-                Item::Name(id, name, _) if !new_databases.contains(id) => {
+                BackupItem::Database(_, id) => _ = new_databases.insert(*id),
+                BackupItem::Name(id, name, _) if !new_databases.contains(id) => {
                     let database = self.database_name(*id)?;
                     if self.object(*id, name).is_some() {
                         bail!(
@@ -69,7 +72,7 @@ impl State {
                         );
                     }
                 }
-                Item::Job(job, _) if self.jobs.contains_key(&job.name) => {
+                BackupItem::Job(job, _) if self.jobs.contains_key(&job.name) => {
                     bail!(JobExists, "Job '{}' already exists", job.name)
                 }
                 _ => {}
@@ -79,25 +82,25 @@ impl State {
     }
 
     pub(crate) fn check_not_restoring(&self) -> Result<()> {
-        if self.restoring().is_some() && !self.counters.is_restore_partial {
+        if self.running_restore().is_some() && !self.counters.is_restore_partial {
             bail!(Unavailable, "The cluster is being restored from a backup");
         }
         Ok(())
     }
 
-    pub(crate) fn begin_restore(&mut self, after: Tso, is_partial: bool) -> Result<Outcome> {
+    pub(crate) fn begin_restore(&mut self, after: Tso, is_partial: bool) -> Result<CommandOutcome> {
         match is_partial {
             true => self.require_version(ClusterVersion::V2, "Restoring one database or table")?,
             false => self.check_empty()?,
         }
         let since = self.last_tso().max(after.next());
         self.counters.last_tso = since;
-        if !is_partial || self.restoring().is_some() {
+        if !is_partial || self.running_restore().is_some() {
             self.end_restore();
         }
         self.counters.restoring = Some(since);
         self.counters.is_restore_partial = is_partial;
-        Ok(Outcome::Applied(since))
+        Ok(CommandOutcome::Applied(since))
     }
 
     pub(crate) fn apply_restore_step(&mut self, since: Tso, step: &RestoreStep) -> Result<()> {
@@ -150,9 +153,9 @@ impl State {
         }
     }
 
-    fn drop_staged_tablets<'a>(&mut self, items: impl Iterator<Item = &'a Item>) {
+    fn drop_staged_tablets<'a>(&mut self, items: impl Iterator<Item = &'a BackupItem>) {
         for item in items {
-            let Item::Tablet(id, tablet) = item else {
+            let BackupItem::Tablet(id, tablet) = item else {
                 continue;
             };
             for replica in tablet.all_replicas() {
@@ -163,33 +166,39 @@ impl State {
         }
     }
 
-    fn insert_item(&mut self, item: Item) -> Result<()> {
+    fn insert_item(&mut self, item: BackupItem) -> Result<()> {
         match item {
-            Item::Database(name, id) => _ = self.databases.insert(name, id),
-            Item::DatabaseProperty(database, key, value) => {
+            BackupItem::Database(name, id) => _ = self.databases.insert(name, id),
+            BackupItem::DatabaseProperty(database, key, value) => {
                 self.database_properties.insert((database, key), value);
             }
-            Item::Name(database, name, object) => _ = self.names.insert((database, name), object),
-            Item::Table(table) => _ = self.tables.insert(table.id, table),
-            Item::Tablet(id, tablet) => {
+            BackupItem::Name(database, name, object) => {
+                _ = self.names.insert((database, name), object)
+            }
+            BackupItem::Table(table) => _ = self.tables.insert(table.id, table),
+            BackupItem::Tablet(id, tablet) => {
                 let mut backends = tablet.replicas.iter().map(|replica| replica.backend);
                 if let Some(gone) = backends.find(|backend| self.backend(*backend).is_none()) {
                     bail!(Unavailable, "Backend {gone} was removed during the restore");
                 }
                 self.tablets.insert(id, tablet);
             }
-            Item::Retired(table, it) => _ = self.retired.insert((table, it.partition.id), it),
-            Item::Recycled(recycled) => _ = self.recycle_bin.insert(recycled.id(), recycled),
-            Item::Stream(stream) => self.insert_stream(stream),
-            Item::Offset(stream, partition, at) => _ = self.offsets.insert((stream, partition), at),
-            Item::Label(database, name, used) => _ = self.labels.insert((database, name), used),
-            Item::Load(write, load) => _ = self.decided_loads.insert(write, load),
-            Item::Account(account) => self.insert_account(account),
-            Item::Job(job, progress) => {
+            BackupItem::Retired(table, it) => _ = self.retired.insert((table, it.partition.id), it),
+            BackupItem::Recycled(recycled) => _ = self.recycle_bin.insert(recycled.id(), recycled),
+            BackupItem::Stream(stream) => self.insert_stream(stream),
+            BackupItem::Offset(stream, partition, at) => {
+                _ = self.offsets.insert((stream, partition), at)
+            }
+            BackupItem::Label(database, name, used) => {
+                _ = self.labels.insert((database, name), used)
+            }
+            BackupItem::Load(write, load) => _ = self.decided_loads.insert(write, load),
+            BackupItem::Account(account) => self.insert_account(account),
+            BackupItem::Job(job, progress) => {
                 self.job_progress.insert(job.name.clone(), progress);
                 self.jobs.insert(job.name.clone(), job);
             }
-            Item::Run(job, number, run) => _ = self.job_runs.insert((job, number), run),
+            BackupItem::Run(job, number, run) => _ = self.job_runs.insert((job, number), run),
         }
         Ok(())
     }

@@ -6,5 +6,5 @@
 mod retention;
 mod retired;
 
-pub use self::retention::Cleaning;
+pub use self::retention::BinlogPurge;
 pub use self::retired::RetiredPartition;

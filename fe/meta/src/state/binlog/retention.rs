@@ -10,14 +10,14 @@ use std::collections::BTreeMap;
 use freshet_types::{PartitionId, Result, StreamId, TableId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
+use crate::state::MetaState;
 use crate::state::catalog::{Partition, Table};
-use crate::state::outcome::Outcome;
+use crate::state::outcome::CommandOutcome;
 use crate::state::streams::Stream;
 
 /// A request to purge all of a table's binlog records up to some commit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cleaning {
+pub struct BinlogPurge {
     pub table: TableId,
     /// The revision of the table whose `binlog.*` properties the purge was planned from.
     pub revision: u64,
@@ -31,9 +31,9 @@ pub struct Cleaning {
     pub retired_through: Tso,
 }
 
-impl State {
+impl MetaState {
     /// For each partition in which some stream is behind, the lowest offset of those streams.
-    pub fn unconsumed(&self, table: &Table) -> BTreeMap<PartitionId, Tso> {
+    pub fn lowest_unconsumed_offsets(&self, table: &Table) -> BTreeMap<PartitionId, Tso> {
         let streams: Vec<_> = self.non_stale_streams_on(table.id).collect();
         let lowest = |partition: &Partition| {
             let starts = streams
@@ -48,7 +48,7 @@ impl State {
 
     /// Whether some stream's next batch is the table's current rows, because it is stale or owes
     /// initial rows. Its next offset then comes from its consumer's snapshot, which may be old.
-    pub fn awaits_whole_rows(&self, table: &Table) -> bool {
+    pub fn awaits_full_read(&self, table: &Table) -> bool {
         self.all_streams_on(table.id).any(|stream| {
             let mut partitions = table.partitions.iter();
             stream.stale.is_some()
@@ -56,13 +56,13 @@ impl State {
         })
     }
 
-    pub(crate) fn purge_binlog(&mut self, purge: &Cleaning) -> Result<Outcome> {
+    pub(crate) fn purge_binlog(&mut self, purge: &BinlogPurge) -> Result<CommandOutcome> {
         let (tso, table) = (self.last_tso(), self.table(purge.table)?.clone());
         if table.revision != purge.revision {
-            return Ok(Outcome::Overtaken);
+            return Ok(CommandOutcome::VersionConflict);
         }
         let expired_through = tso.minus(table.definition.binlog.ttl());
-        let unconsumed = self.unconsumed(&table);
+        let unconsumed = self.lowest_unconsumed_offsets(&table);
         let mut newest = None;
         for partition in self.clone().binlog_partitions(&table) {
             let purgeable_through = unconsumed
@@ -73,31 +73,31 @@ impl State {
                     continue;
                 };
                 if through > purgeable_through.max(purge.oversize_through) {
-                    return Ok(Outcome::Overtaken);
+                    return Ok(CommandOutcome::VersionConflict);
                 }
                 newest = newest.max(Some(through));
                 let tablet = &mut self.tablets[id];
-                tablet.cleaned = tablet.cleaned.max(through);
-                for replica in tablet.clone().fed() {
+                tablet.purged_through = tablet.purged_through.max(through);
+                for replica in tablet.clone().receiving_replicas() {
                     let entry = self.feed_entry(replica.backend);
-                    entry.cleaned.push((*id, through));
+                    entry.purged.push((*id, through));
                 }
             }
         }
         let retired_through = purge.retired_through.min(expired_through);
         let retired_through =
             retired_through.max(table.earliest_version.max(newest).unwrap_or_default());
-        for retired in self.unneeded_retired(table.id, retired_through) {
+        for retired in self.unneeded_retired_partitions(table.id, retired_through) {
             newest = newest.max(Some(retired.at));
             self.discard_retired(table.id, &retired);
         }
         let changed = self.table_mut(table.id)?;
         changed.earliest_version = changed.earliest_version.max(newest);
-        changed.is_cleaned |= newest.is_some();
+        changed.is_binlog_purged |= newest.is_some();
         for stream in self.clone().all_streams_on(table.id) {
             self.turn_stale_if_records_lost(stream.id);
         }
-        Ok(Outcome::Applied(tso))
+        Ok(CommandOutcome::Applied(tso))
     }
 
     /// Turns a stream stale if a record that it has not consumed was purged. A partition whose
@@ -105,12 +105,15 @@ impl State {
     pub(crate) fn turn_stale_if_records_lost(&mut self, id: StreamId) {
         let stream = &self.streams[&id];
         let table = self.tables.get(&stream.table);
-        let Some(table) = table.filter(|table| table.is_cleaned && stream.stale.is_none()) else {
+        let Some(table) = table.filter(|table| table.is_binlog_purged && stream.stale.is_none())
+        else {
             return;
         };
         let lost = self.binlog_partitions(table).filter_map(|partition| {
             let start = self.records_needed_after(stream, partition)?;
-            let purged = self.tablets_of(partition).map(|(_, tablet)| tablet.cleaned);
+            let purged = self
+                .tablets_of(partition)
+                .map(|(_, tablet)| tablet.purged_through);
             purged.max().filter(|purged| *purged > start)
         });
         if let Some(through) = lost.max() {

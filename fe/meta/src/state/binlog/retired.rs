@@ -10,13 +10,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_types::schema::Recording;
+use freshet_types::schema::BinlogRecording;
 use freshet_types::{ClusterVersion, PartitionId, Result, TableId, TabletId, Tso, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
-use crate::state::catalog::{NewPartition, Partition, Table, Tablet};
-use crate::state::streams::{Position, Stream};
+use crate::state::MetaState;
+use crate::state::catalog::{NewPartition, Partition, Table, TabletEntry};
+use crate::state::streams::{Stream, StreamPosition};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RetiredPartition {
@@ -39,10 +39,11 @@ impl RetiredPartition {
     }
 }
 
-impl State {
+impl MetaState {
     /// Whether the rows of this table's removed partitions appear in its binlog as deletes.
     pub fn records_removals(&self, table: &Table) -> bool {
-        self.cluster_version() >= ClusterVersion::V2 && table.schema().recording != Recording::Off
+        self.cluster_version() >= ClusterVersion::V2
+            && table.schema().recording != BinlogRecording::Off
     }
 
     pub fn retired_partitions(
@@ -75,13 +76,13 @@ impl State {
     pub fn tablets_of_table<'a>(
         &'a self,
         table: &'a Table,
-    ) -> impl Iterator<Item = (TabletId, &'a Tablet)> {
+    ) -> impl Iterator<Item = (TabletId, &'a TabletEntry)> {
         self.binlog_partitions(table)
             .flat_map(|it| self.tablets_of(it))
     }
 
     /// The retired partitions whose removal a stream has yet to consume.
-    pub fn retired_ahead_of(
+    pub fn unconsumed_retired_partitions(
         &self,
         stream: &Stream,
     ) -> impl Iterator<Item = &Arc<RetiredPartition>> {
@@ -94,7 +95,7 @@ impl State {
         let offset = self.offsets.get(&(stream.id, retired.partition.id));
         offset.is_some_and(|offset| match offset.position {
             _ if offset.delivered.is_some() => true,
-            Position::OwesInitialRows => false,
+            StreamPosition::OwesInitialRows => false,
             position => {
                 stream.sees_removed_rows() || position.tso() < self.last_write(&retired.partition)
             }
@@ -102,7 +103,11 @@ impl State {
     }
 
     /// The partitions that were retired up to `through` and that no stream needs.
-    pub fn unneeded_retired(&self, table: TableId, through: Tso) -> Vec<Arc<RetiredPartition>> {
+    pub fn unneeded_retired_partitions(
+        &self,
+        table: TableId,
+        through: Tso,
+    ) -> Vec<Arc<RetiredPartition>> {
         let streams: Vec<_> = self.non_stale_streams_on(table).collect();
         let old = self
             .retired_partitions(table)

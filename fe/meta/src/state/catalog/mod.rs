@@ -9,8 +9,8 @@ mod partition;
 mod table;
 mod tablet;
 
-pub use self::names::{Object, View};
+pub use self::names::{CatalogObject, ViewDefinition};
 pub use self::partition::NewPartition;
-pub use self::table::{BinlogProperties, Definition, Table};
-pub use self::tablet::{LeavingReplica, ReplicaMove, Tablet};
+pub use self::table::{BinlogProperties, Table, TableDefinition};
+pub use self::tablet::{LeavingReplica, ReplicaMove, TabletEntry};
 pub use freshet_types::partition::{Partition, Replica};

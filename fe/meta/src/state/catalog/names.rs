@@ -5,30 +5,30 @@ use std::sync::Arc;
 use freshet_types::{DatabaseId, Result, StreamId, TableId, error};
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
-use crate::state::accounts::Identity;
+use crate::state::MetaState;
+use crate::state::accounts::AccountIdentity;
 
 /// What a name in a database stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Object {
+pub enum CatalogObject {
     Table(TableId),
     Stream(StreamId),
-    View(Arc<View>),
+    View(Arc<ViewDefinition>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct View {
+pub struct ViewDefinition {
     pub query: String,
     /// The default database when the view was created, which the query's names rely on.
     pub default_database: Option<String>,
     /// Names for the query's columns. With none, they keep their own.
     pub columns: Vec<String>,
     /// The account that created the view. The query runs with its privileges.
-    pub definer: Identity,
+    pub definer: AccountIdentity,
     pub comment: String,
 }
 
-impl State {
+impl MetaState {
     /// Every database, in order of name.
     pub fn databases(&self) -> impl Iterator<Item = (&str, DatabaseId)> {
         self.databases.iter().map(|(name, id)| (name.as_str(), *id))
@@ -54,14 +54,14 @@ impl State {
     }
 
     /// A database's tables, views and streams, in order of name.
-    pub fn objects(&self, database: DatabaseId) -> impl Iterator<Item = (&str, &Object)> {
+    pub fn objects(&self, database: DatabaseId) -> impl Iterator<Item = (&str, &CatalogObject)> {
         self.names
             .range((database, String::new())..)
             .take_while(move |(key, _)| key.0 == database)
             .map(|(key, object)| (key.1.as_str(), object))
     }
 
-    pub fn object(&self, database: DatabaseId, name: &str) -> Option<&Object> {
+    pub fn object(&self, database: DatabaseId, name: &str) -> Option<&CatalogObject> {
         self.names.get(&(database, name.to_owned()))
     }
 }

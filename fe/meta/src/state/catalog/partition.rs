@@ -2,26 +2,29 @@
 
 use std::sync::Arc;
 
-use freshet_types::partition::Bounds;
+use freshet_types::partition::PartitionBounds;
 use freshet_types::{PartitionId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
-use super::tablet::Tablet;
+use super::tablet::TabletEntry;
 use super::{Partition, Replica};
-use crate::state::State;
+use crate::state::MetaState;
 
 /// A partition that a catalog change creates, with the replicas chosen for each of its tablets.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewPartition {
     pub id: PartitionId,
     pub name: String,
-    pub bounds: Bounds,
+    pub bounds: PartitionBounds,
     pub tablets: Vec<(TabletId, Arc<[Replica]>)>,
 }
 
-impl State {
+impl MetaState {
     /// The tablets of one of this state's partitions, in order of bucket.
-    pub fn tablets_of(&self, partition: &Partition) -> impl Iterator<Item = (TabletId, &Tablet)> {
+    pub fn tablets_of(
+        &self,
+        partition: &Partition,
+    ) -> impl Iterator<Item = (TabletId, &TabletEntry)> {
         partition.tablets.iter().map(|id| (*id, &self.tablets[id]))
     }
 

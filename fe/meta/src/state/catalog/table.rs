@@ -4,21 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_client::write::Target;
+use freshet_client::write::WriteTarget;
 use freshet_types::partition::Partitioning;
 use freshet_types::schema::{Column, TableSchema};
 use freshet_types::{ColumnId, DatabaseId, Result, TableId, Tso, error};
 use serde::{Deserialize, Serialize};
 
 use super::Partition;
-use crate::state::State;
+use crate::state::MetaState;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Table {
     pub id: TableId,
     pub database: DatabaseId,
     pub name: String,
-    pub definition: Arc<Definition>,
+    pub definition: Arc<TableDefinition>,
     /// Starts at 1 and rises each time that the definition is replaced.
     pub revision: u64,
     /// The partitions, sorted by their bounds, which never overlap.
@@ -27,7 +27,7 @@ pub struct Table {
     pub earliest_version: Option<Tso>,
     /// Whether retention has ever purged a binlog record of this table.
     #[serde(rename = "is_cleaned")]
-    pub is_cleaned: bool,
+    pub is_binlog_purged: bool,
     /// Whether the table is in the recycle bin, alone or with its database. Lookups then skip it.
     #[serde(default)]
     pub is_recycled: bool,
@@ -35,7 +35,7 @@ pub struct Table {
 
 /// Everything about a table that `CREATE TABLE ... LIKE` copies, except its partitions.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Definition {
+pub struct TableDefinition {
     pub schema: Arc<TableSchema>,
     /// The id for the next new column. It is above that of every column that the table has ever
     /// had.
@@ -99,8 +99,8 @@ impl Table {
     }
 
     /// What a writer needs to know to route rows to this table's tablets.
-    pub fn target(&self) -> Arc<Target> {
-        Arc::new(Target {
+    pub fn target(&self) -> Arc<WriteTarget> {
+        Arc::new(WriteTarget {
             table: self.id,
             name: self.name.clone(),
             schema: self.schema().clone(),
@@ -136,7 +136,7 @@ impl Table {
     }
 }
 
-impl Definition {
+impl TableDefinition {
     pub const DEFAULT_REPLICAS: usize = 3;
 
     /// The columns with these ids. The ids must come from this definition, or this panics.
@@ -150,7 +150,7 @@ impl Definition {
     }
 }
 
-impl State {
+impl MetaState {
     /// Every table that is not in the recycle bin.
     pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
         self.tables.values().filter(|table| !table.is_recycled)

@@ -7,11 +7,11 @@ use freshet_types::{BackendId, TableId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
 use super::Replica;
-use crate::state::State;
+use crate::state::MetaState;
 
 /// What the catalog knows of a tablet. Its rows are on the backends.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tablet {
+pub struct TabletEntry {
     pub table: TableId,
     /// The replica set. These replicas are read, and a majority of them must have each write.
     pub replicas: Arc<[Replica]>,
@@ -24,7 +24,7 @@ pub struct Tablet {
     pub version: Tso,
     /// The last commit whose binlog records were purged from this tablet, or zero.
     #[serde(rename = "cleaned")]
-    pub cleaned: Tso,
+    pub purged_through: Tso,
     /// In a Duplicate Key table, the last commit that recorded deletes here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_delete: Option<Tso>,
@@ -56,26 +56,27 @@ pub struct LeavingReplica {
     pub version: Tso,
 }
 
-impl Tablet {
+impl TabletEntry {
     pub fn joining(&self) -> Option<Replica> {
         self.moving.as_ref()?.adds
     }
 
     /// The replicas that are sent writes and commits: the replica set, and any joining replica.
-    pub fn fed(&self) -> impl Iterator<Item = Replica> {
+    pub fn receiving_replicas(&self) -> impl Iterator<Item = Replica> {
         self.replicas.iter().copied().chain(self.joining())
     }
 
     /// The replica set, with the replicas that are joining or leaving.
     pub fn all_replicas(&self) -> impl Iterator<Item = Replica> {
         let leaving = self.leaving.iter().map(|leaving| leaving.replica);
-        self.fed().chain(leaving)
+        self.receiving_replicas().chain(leaving)
     }
 
     /// The replica set as it will be after the move.
     pub fn next_replicas(&self) -> impl Iterator<Item = Replica> {
         let removed = self.moving.as_ref().and_then(|moving| moving.removes);
-        self.fed().filter(move |replica| Some(*replica) != removed)
+        self.receiving_replicas()
+            .filter(move |replica| Some(*replica) != removed)
     }
 
     pub fn is_on(&self, backend: BackendId) -> bool {
@@ -83,12 +84,12 @@ impl Tablet {
     }
 }
 
-impl State {
-    pub fn tablet(&self, id: TabletId) -> Option<&Tablet> {
+impl MetaState {
+    pub fn tablet(&self, id: TabletId) -> Option<&TabletEntry> {
         self.tablets.get(&id)
     }
 
-    pub fn tablets(&self) -> impl Iterator<Item = (TabletId, &Tablet)> {
+    pub fn tablets(&self) -> impl Iterator<Item = (TabletId, &TabletEntry)> {
         self.tablets.iter().map(|(id, tablet)| (*id, tablet))
     }
 
@@ -98,7 +99,7 @@ impl State {
     }
 
     /// How many replicas one of this state's tablets should have.
-    pub fn replicas_wanted(&self, tablet: &Tablet) -> usize {
+    pub fn replicas_wanted(&self, tablet: &TabletEntry) -> usize {
         self.tables[&tablet.table].definition.replicas
     }
 }

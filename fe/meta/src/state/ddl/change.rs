@@ -9,16 +9,16 @@ use serde::{Deserialize, Serialize};
 
 use super::partitions::arrange_partitions;
 use super::recycle_bin::RecycledObject;
-use crate::state::State;
+use crate::state::MetaState;
 use crate::state::accounts::AccountChange;
 use crate::state::binlog::RetiredPartition;
-use crate::state::catalog::{Definition, NewPartition, Object, Table, View};
+use crate::state::catalog::{CatalogObject, NewPartition, Table, TableDefinition, ViewDefinition};
 use crate::state::jobs::{Job, JobChange};
-use crate::state::streams::{OnTruncate, SeekPoint, Stream};
+use crate::state::streams::{OnTruncate, SeekTarget, Stream};
 
 /// A change to the catalog.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Change {
+pub enum CatalogChange {
     CreateDatabase {
         id: DatabaseId,
         name: String,
@@ -40,14 +40,14 @@ pub enum Change {
         id: TableId,
         database: DatabaseId,
         name: String,
-        definition: Arc<Definition>,
+        definition: Arc<TableDefinition>,
     },
     /// Replaces a table's definition. Fails with a conflict unless the table is still at
     /// `revision`.
     Redefine {
         table: TableId,
         revision: u64,
-        definition: Arc<Definition>,
+        definition: Arc<TableDefinition>,
     },
     RenameTable {
         table: TableId,
@@ -106,15 +106,15 @@ pub enum Change {
     CreateView {
         database: DatabaseId,
         name: String,
-        view: Arc<View>,
+        view: Arc<ViewDefinition>,
         replace: bool,
     },
     /// Replaces a view. Fails with a conflict unless the view is still `old`.
     AlterView {
         database: DatabaseId,
         name: String,
-        old: Arc<View>,
-        new: Arc<View>,
+        old: Arc<ViewDefinition>,
+        new: Arc<ViewDefinition>,
     },
     DropView {
         database: DatabaseId,
@@ -126,7 +126,7 @@ pub enum Change {
         comment: String,
     },
     SetOnTruncate(StreamId, OnTruncate),
-    SeekStream(StreamId, SeekPoint),
+    SeekStream(StreamId, SeekTarget),
     DropStream(StreamId),
     CreateJob(Arc<Job>),
     /// Pauses, resumes or drops a job. Fails with a conflict unless [`Job::since`] is still
@@ -139,18 +139,18 @@ pub enum Change {
     Account(AccountName, AccountChange),
 }
 
-impl State {
-    pub(crate) fn apply_change(&mut self, change: &Change) -> Result<()> {
+impl MetaState {
+    pub(crate) fn apply_change(&mut self, change: &CatalogChange) -> Result<()> {
         self.check_not_restoring()?;
         match change {
-            Change::CreateDatabase { id, name } => self.name_database(*id, name)?,
-            Change::DropDatabase { name } => {
+            CatalogChange::CreateDatabase { id, name } => self.name_database(*id, name)?,
+            CatalogChange::DropDatabase { name } => {
                 let id = self.database(name)?;
                 self.databases.remove(name);
                 self.discard_database(id);
             }
-            Change::RecycleDatabase { name } => self.recycle_database(name)?,
-            Change::SetDatabaseProperty {
+            CatalogChange::RecycleDatabase { name } => self.recycle_database(name)?,
+            CatalogChange::SetDatabaseProperty {
                 database,
                 key,
                 value,
@@ -162,13 +162,13 @@ impl State {
                     None => self.database_properties.remove(&key),
                 };
             }
-            Change::CreateTable {
+            CatalogChange::CreateTable {
                 id,
                 database,
                 name,
                 definition,
             } => {
-                self.claim_name(*database, name, Object::Table(*id))?;
+                self.claim_name(*database, name, CatalogObject::Table(*id))?;
                 let table = Table {
                     id: *id,
                     database: *database,
@@ -177,44 +177,46 @@ impl State {
                     revision: 1,
                     partitions: Vec::new(),
                     earliest_version: None,
-                    is_cleaned: false,
+                    is_binlog_purged: false,
                     is_recycled: false,
                 };
                 self.tables.insert(*id, Arc::new(table));
             }
-            Change::Redefine {
+            CatalogChange::Redefine {
                 table,
                 revision,
                 definition,
             } => {
                 self.redefine(*table, *revision, definition)?;
             }
-            Change::RenameTable { table, name } => {
+            CatalogChange::RenameTable { table, name } => {
                 self.release_table_name(*table)?;
                 self.name_table(*table, name)?;
             }
-            Change::ReplaceTable {
+            CatalogChange::ReplaceTable {
                 table,
                 replacement,
                 swap,
                 force,
             } => self.replace_table(*table, *replacement, *swap, *force)?,
-            Change::DropTable(table) => self.drop_table(*table)?,
-            Change::RecycleTable(id) => self.recycle_table(*id, &self.table(*id)?.name.clone())?,
-            Change::Recover {
+            CatalogChange::DropTable(table) => self.drop_table(*table)?,
+            CatalogChange::RecycleTable(id) => {
+                self.recycle_table(*id, &self.table(*id)?.name.clone())?
+            }
+            CatalogChange::Recover {
                 id,
                 name,
                 rewritten,
             } => self.recover(*id, name, rewritten)?,
-            Change::Purge(id) => self.purge(*id)?,
-            Change::AddPartitions { table, partitions } => {
+            CatalogChange::Purge(id) => self.purge(*id)?,
+            CatalogChange::AddPartitions { table, partitions } => {
                 for new in partitions {
                     let partition = self.create_partition(*table, new, &new.name)?;
                     self.table_mut(*table)?.partitions.push(partition);
                 }
                 arrange_partitions(self.table_mut(*table)?)?;
             }
-            Change::ReplacePartitions {
+            CatalogChange::ReplacePartitions {
                 table,
                 partitions,
                 after_lsn,
@@ -228,7 +230,7 @@ impl State {
                 }
                 self.turn_stale_on_truncate(*table, "TRUNCATE or INSERT OVERWRITE");
             }
-            Change::RenamePartition { table, from, to } => {
+            CatalogChange::RenamePartition { table, from, to } => {
                 let table = self.table_mut(*table)?;
                 let id = table.partition(from)?.id;
                 for partition in table.partitions.iter_mut().filter(|p| p.id == id) {
@@ -236,7 +238,7 @@ impl State {
                 }
                 arrange_partitions(table)?;
             }
-            Change::DropPartition {
+            CatalogChange::DropPartition {
                 table,
                 name,
                 after_lsn,
@@ -254,52 +256,53 @@ impl State {
                 self.release_tablets(*table, &dropped);
                 self.turn_stale_on_truncate(*table, "DROP PARTITION");
             }
-            Change::CreateView {
+            CatalogChange::CreateView {
                 database,
                 name,
                 view,
                 replace,
             } => {
-                if *replace && matches!(self.object(*database, name), Some(Object::View(_))) {
+                if *replace && matches!(self.object(*database, name), Some(CatalogObject::View(_)))
+                {
                     self.names.remove(&(*database, name.clone()));
                 }
-                self.claim_name(*database, name, Object::View(view.clone()))?;
+                self.claim_name(*database, name, CatalogObject::View(view.clone()))?;
             }
-            Change::AlterView {
+            CatalogChange::AlterView {
                 database,
                 name,
                 old,
                 new,
             } => {
                 self.database_name(*database)?;
-                let new = Object::View(new.clone());
+                let new = CatalogObject::View(new.clone());
                 let replaced = self.names.insert((*database, name.clone()), new);
-                if replaced != Some(Object::View(old.clone())) {
+                if replaced != Some(CatalogObject::View(old.clone())) {
                     bail!(Conflict, "View '{name}' was changed by another statement");
                 }
             }
-            Change::DropView { database, name } => {
+            CatalogChange::DropView { database, name } => {
                 let dropped = self.names.remove(&(*database, name.clone()));
-                if !matches!(dropped, Some(Object::View(_))) {
+                if !matches!(dropped, Some(CatalogObject::View(_))) {
                     bail!(UnknownTable, "Unknown table '{name}'");
                 }
             }
-            Change::Account(name, change) => self.change_account(name, change)?,
-            Change::CreateStream(stream) => self.create_stream(stream)?,
-            Change::CommentStream { stream, comment } => {
+            CatalogChange::Account(name, change) => self.change_account(name, change)?,
+            CatalogChange::CreateStream(stream) => self.create_stream(stream)?,
+            CatalogChange::CommentStream { stream, comment } => {
                 self.stream_mut(*stream)?.comment = comment.clone();
             }
-            Change::SetOnTruncate(stream, on_truncate) => {
+            CatalogChange::SetOnTruncate(stream, on_truncate) => {
                 self.set_on_truncate(*stream, *on_truncate)?
             }
-            Change::SeekStream(stream, point) => self.seek(*stream, *point)?,
-            Change::DropStream(id) => {
+            CatalogChange::SeekStream(stream, point) => self.seek(*stream, *point)?,
+            CatalogChange::DropStream(id) => {
                 let stream = self.stream(*id)?.clone();
                 self.names.remove(&(stream.database, stream.name.clone()));
                 self.discard_stream(*id);
             }
-            Change::CreateJob(job) => self.create_job(job)?,
-            Change::ChangeJob {
+            CatalogChange::CreateJob(job) => self.create_job(job)?,
+            CatalogChange::ChangeJob {
                 name,
                 since,
                 change,

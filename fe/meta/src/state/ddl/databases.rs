@@ -2,10 +2,10 @@
 
 use freshet_types::{DatabaseId, Result, bail};
 
-use crate::state::State;
-use crate::state::catalog::Object;
+use crate::state::MetaState;
+use crate::state::catalog::CatalogObject;
 
-impl State {
+impl MetaState {
     pub(super) fn name_database(&mut self, id: DatabaseId, name: &str) -> Result<()> {
         if self.databases.insert(name.to_owned(), id).is_some() {
             bail!(
@@ -21,9 +21,9 @@ impl State {
         for (name, object) in self.clone().objects(id) {
             self.names.remove(&(id, name.to_owned()));
             match object {
-                Object::Table(table) => self.discard_table(*table),
-                Object::Stream(stream) => self.discard_stream(*stream),
-                Object::View(_) => {}
+                CatalogObject::Table(table) => self.discard_table(*table),
+                CatalogObject::Stream(stream) => self.discard_stream(*stream),
+                CatalogObject::View(_) => {}
             }
         }
         for (key, _) in self.clone().database_properties(id) {
@@ -38,7 +38,7 @@ impl State {
         &mut self,
         database: DatabaseId,
         name: &str,
-        object: Object,
+        object: CatalogObject,
     ) -> Result<()> {
         self.database_name(database)?;
         if self

@@ -11,5 +11,5 @@ mod partitions;
 mod recycle_bin;
 mod tables;
 
-pub use self::change::Change;
-pub use self::recycle_bin::{Recycled, RecycledObject};
+pub use self::change::CatalogChange;
+pub use self::recycle_bin::{RecycleBinEntry, RecycledObject};

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_env::settings::Limits;
-use freshet_types::partition::Bounds;
+use freshet_env::settings::ClientLimits;
+use freshet_types::partition::PartitionBounds;
 use freshet_types::{Result, TableId, Tso, bail, error};
 use itertools::Itertools;
 
-use crate::state::State;
-use crate::state::catalog::{NewPartition, Partition, Table, Tablet};
+use crate::state::MetaState;
+use crate::state::catalog::{NewPartition, Partition, Table, TabletEntry};
 
-impl State {
+impl MetaState {
     pub(super) fn create_partition(
         &mut self,
         table: TableId,
@@ -26,13 +26,13 @@ impl State {
                     gone.backend
                 );
             }
-            let tablet = Tablet {
+            let tablet = TabletEntry {
                 table,
                 replicas: replicas.clone(),
                 moving: None,
                 leaving: Vec::new(),
                 version: Tso::ZERO,
-                cleaned: Tso::ZERO,
+                purged_through: Tso::ZERO,
                 last_delete: None,
                 removed: None,
                 revision: 0,
@@ -66,12 +66,12 @@ impl State {
 
 /// Sorts a table's partitions, and checks that no two share a name or a value.
 pub(super) fn arrange_partitions(table: &mut Table) -> Result<()> {
-    if table.partitions.len() > Limits::PARTITIONS_CEILING {
+    if table.partitions.len() > ClientLimits::PARTITIONS_CEILING {
         bail!(
             LimitExceeded,
             "Table '{}' would have more than the limit of {} partitions",
             table.name,
-            Limits::PARTITIONS_CEILING
+            ClientLimits::PARTITIONS_CEILING
         );
     }
     let names = table.partitions.iter().map(|partition| &partition.name);
@@ -86,12 +86,12 @@ pub(super) fn arrange_partitions(table: &mut Table) -> Result<()> {
     let mut below = None;
     for partition in &table.partitions {
         let overlapped = match &partition.bounds {
-            Bounds::All => None,
-            Bounds::Range { low, high } => {
+            PartitionBounds::All => None,
+            PartitionBounds::Range { low, high } => {
                 let below = below.replace((high, &partition.name));
                 below.filter(|(end, _)| *end > low).map(|(_, name)| name)
             }
-            Bounds::List(tuples) => {
+            PartitionBounds::List(tuples) => {
                 let mut tuples = tuples.iter();
                 tuples.find_map(|tuple| owners.insert(tuple, &partition.name))
             }

@@ -10,13 +10,13 @@ use freshet_types::{BackendId, DatabaseId, Result, TableId, TabletId, Tso, bail,
 use imbl::ordmap::DiffItem;
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
-use crate::state::catalog::{Object, Partition};
-use crate::state::jobs::{Job, JobStatus, Progress, Trigger};
+use crate::state::MetaState;
+use crate::state::catalog::{CatalogObject, Partition};
+use crate::state::jobs::{Job, JobProgress, JobStatus, Trigger};
 
 /// A database, table or partition in the recycle bin.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Recycled {
+pub struct RecycleBinEntry {
     pub name: String,
     /// The database that contains the object, or the object itself if it is a database.
     pub database: DatabaseId,
@@ -27,12 +27,12 @@ pub struct Recycled {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RecycledObject {
     /// Holds the database's jobs, whose names are free for other jobs in the meantime.
-    Database(Vec<(Arc<Job>, Progress)>),
+    Database(Vec<(Arc<Job>, JobProgress)>),
     Table(TableId),
     Partition(TableId, Arc<Partition>),
 }
 
-impl Recycled {
+impl RecycleBinEntry {
     /// The id of the database, table or partition.
     pub fn id(&self) -> u64 {
         match &self.object {
@@ -43,10 +43,10 @@ impl Recycled {
     }
 }
 
-impl State {
+impl MetaState {
     /// The entries, oldest first. Among those that one commit dropped, partitions come before
     /// tables, and tables before databases.
-    pub fn recycle_bin(&self) -> Vec<&Arc<Recycled>> {
+    pub fn recycle_bin(&self) -> Vec<&Arc<RecycleBinEntry>> {
         let mut all: Vec<_> = self.recycle_bin.values().collect();
         all.sort_by_key(|recycled| {
             let size = match recycled.object {
@@ -60,7 +60,7 @@ impl State {
     }
 
     /// The names of an entry's database and table, as they are now or were when they were dropped.
-    pub fn recycled_path<'a>(&'a self, recycled: &Recycled) -> (&'a str, Option<&'a str>) {
+    pub fn recycled_path<'a>(&'a self, recycled: &RecycleBinEntry) -> (&'a str, Option<&'a str>) {
         let database = self.database_name(recycled.database);
         let database = database.unwrap_or_else(|_| &self.recycle_bin[&recycled.database.0].name);
         match &recycled.object {
@@ -97,7 +97,7 @@ impl State {
         let id = self.database(name)?;
         let own = self.jobs().filter(|job| job.database == Some(id));
         let jobs = own
-            .map(|job| (job.clone(), self.progress(&job.name)))
+            .map(|job| (job.clone(), self.job_progress(&job.name)))
             .collect();
         self.drop_jobs_in(id);
         self.mark_objects_recycled(id, true);
@@ -117,7 +117,7 @@ impl State {
     }
 
     pub(super) fn recycle(&mut self, name: &str, database: DatabaseId, object: RecycledObject) {
-        let recycled = Recycled {
+        let recycled = RecycleBinEntry {
             name: name.to_owned(),
             database,
             dropped: self.last_tso(),
@@ -171,7 +171,7 @@ impl State {
 
     /// Purges the chosen entries, which cannot be recovered because their table or database is
     /// going.
-    pub(super) fn purge_all(&mut self, is_chosen: impl Fn(&Recycled) -> bool) {
+    pub(super) fn purge_all(&mut self, is_chosen: impl Fn(&RecycleBinEntry) -> bool) {
         for (id, recycled) in &self.recycle_bin.clone() {
             // An entry may be gone already, because purging a table also purges its partitions.
             if is_chosen(recycled) && self.recycle_bin.contains_key(id) {
@@ -180,7 +180,7 @@ impl State {
         }
     }
 
-    fn take_recycled(&mut self, id: u64) -> Result<Arc<Recycled>> {
+    fn take_recycled(&mut self, id: u64) -> Result<Arc<RecycleBinEntry>> {
         let recycled = self.recycle_bin.remove(&id);
         recycled.ok_or_else(|| {
             error!(
@@ -193,11 +193,13 @@ impl State {
     fn mark_objects_recycled(&mut self, database: DatabaseId, is_recycled: bool) {
         for (_, object) in self.clone().objects(database) {
             match object {
-                Object::Table(id) => Arc::make_mut(&mut self.tables[id]).is_recycled = is_recycled,
-                Object::Stream(id) => {
+                CatalogObject::Table(id) => {
+                    Arc::make_mut(&mut self.tables[id]).is_recycled = is_recycled
+                }
+                CatalogObject::Stream(id) => {
                     Arc::make_mut(&mut self.streams[id]).is_recycled = is_recycled
                 }
-                Object::View(_) => {}
+                CatalogObject::View(_) => {}
             }
         }
     }
@@ -212,14 +214,16 @@ impl State {
         rewrite: impl Fn(&String) -> String,
     ) {
         for (name, object) in self.clone().objects(database) {
-            if let Object::View(view) = object {
+            if let CatalogObject::View(view) = object {
                 let mut view = (**view).clone();
                 view.query = rewrite(&view.query);
                 if view.default_database.as_deref() == Some(old) {
                     view.default_database = Some(new.to_owned());
                 }
-                self.names
-                    .insert((database, name.to_owned()), Object::View(Arc::new(view)));
+                self.names.insert(
+                    (database, name.to_owned()),
+                    CatalogObject::View(Arc::new(view)),
+                );
             }
         }
     }
@@ -227,7 +231,7 @@ impl State {
     /// Brings back a job of a recovered database. The job is paused if another job has taken its
     /// name or its streams. It is also paused if the database has a new name, since it may still
     /// write to another database.
-    fn recover_job(&mut self, saved: &Job, progress: Progress, old: &str, new: &str) {
+    fn recover_job(&mut self, saved: &Job, progress: JobProgress, old: &str, new: &str) {
         let mut job = Job {
             since: self.last_tso(),
             ..saved.clone()

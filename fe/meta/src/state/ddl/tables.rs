@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use freshet_types::partition::Partitioning;
-use freshet_types::schema::Recording;
+use freshet_types::schema::BinlogRecording;
 use freshet_types::{ClusterVersion, Result, TableId, bail};
 
 use super::recycle_bin::RecycledObject;
-use crate::state::State;
-use crate::state::catalog::{Definition, Object};
+use crate::state::MetaState;
+use crate::state::catalog::{CatalogObject, TableDefinition};
 
-impl State {
+impl MetaState {
     pub(super) fn redefine(
         &mut self,
         id: TableId,
         revision: u64,
-        definition: &Arc<Definition>,
+        definition: &Arc<TableDefinition>,
     ) -> Result<()> {
         let tso = self.last_tso();
         let table = self.table_mut(id)?;
@@ -26,8 +26,8 @@ impl State {
                 table.name
             );
         }
-        let was_off = table.schema().recording == Recording::Off;
-        if was_off && definition.schema.recording != Recording::Off {
+        let was_off = table.schema().recording == BinlogRecording::Off;
+        if was_off && definition.schema.recording != BinlogRecording::Off {
             table.earliest_version = Some(tso);
         }
         table.definition = definition.clone();
@@ -48,7 +48,7 @@ impl State {
             Arc::make_mut(&mut table.partitions[0]).name = name.to_owned();
         }
         let database = table.database;
-        self.claim_name(database, name, Object::Table(id))
+        self.claim_name(database, name, CatalogObject::Table(id))
     }
 
     pub(super) fn replace_table(

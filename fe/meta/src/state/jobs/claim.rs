@@ -10,14 +10,14 @@ use crate::state::streams::Stream;
 /// What a job or a statement consumes of one stream. It refers to the stream and its partitions by
 /// name, as statements do.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Claim {
+pub struct StreamClaim {
     pub database: DatabaseId,
     pub(super) stream: String,
     /// The partitions' names, in lower case. `None` means the whole stream.
     partitions: Option<BTreeSet<String>>,
 }
 
-impl Claim {
+impl StreamClaim {
     pub fn new(stream: &Stream, partitions: Option<BTreeSet<String>>) -> Self {
         Self {
             database: stream.database,

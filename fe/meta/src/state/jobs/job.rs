@@ -5,9 +5,9 @@ use std::sync::Arc;
 use freshet_types::{ClusterVersion, DatabaseId, Result, Tso, bail, error};
 use serde::{Deserialize, Serialize};
 
-use super::claim::Claim;
-use crate::state::State;
-use crate::state::accounts::Identity;
+use super::claim::StreamClaim;
+use crate::state::MetaState;
+use crate::state::accounts::AccountIdentity;
 
 /// How many of each job's latest runs are remembered.
 pub(super) const RUNS_KEPT: u64 = 100;
@@ -16,7 +16,7 @@ pub struct Job {
     pub name: String,
     /// The default database of the job's statements. Dropping that database drops the job.
     pub database: Option<DatabaseId>,
-    pub definer: Identity,
+    pub definer: AccountIdentity,
     pub trigger: Trigger,
     /// The trigger as it was written.
     pub trigger_text: String,
@@ -33,7 +33,7 @@ pub struct Job {
     /// What the job consumes. For a job from cluster version 1, it is `None` until the job has run
     /// at a later version.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub claims: Option<Vec<Claim>>,
+    pub claims: Option<Vec<StreamClaim>>,
 }
 
 /// The variables of the session that created a job.
@@ -53,12 +53,12 @@ pub enum Trigger {
     At {
         unix_ms: i64,
     },
-    Every(Series),
+    Every(RecurringSchedule),
 }
 
 /// Times at even intervals, in Unix milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Series {
+pub struct RecurringSchedule {
     pub first_ms: i64,
     /// Always above zero.
     pub interval_ms: i64,
@@ -81,7 +81,7 @@ pub enum JobChange {
 
 /// The part of a job's state that changes with every run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct JobProgress {
     /// How many runs have ended, in a commit or in a failure.
     pub runs: u64,
     #[serde(default)]
@@ -92,7 +92,7 @@ pub struct Progress {
     pub due_ms: Option<i64>,
 }
 
-impl Series {
+impl RecurringSchedule {
     pub(super) fn first_after(self, unix_ms: i64) -> Option<i64> {
         let passed = (unix_ms - self.first_ms).div_euclid(self.interval_ms) + 1;
         let next = passed.max(0).checked_mul(self.interval_ms)?;
@@ -101,7 +101,7 @@ impl Series {
     }
 }
 
-impl State {
+impl MetaState {
     /// Every job, in order of name.
     pub fn jobs(&self) -> impl Iterator<Item = &Arc<Job>> {
         self.jobs.values()
@@ -112,7 +112,7 @@ impl State {
         job.ok_or_else(|| error!(UnknownJob, "Unknown job '{name}'"))
     }
 
-    pub fn progress(&self, job: &str) -> Progress {
+    pub fn job_progress(&self, job: &str) -> JobProgress {
         self.job_progress.get(job).copied().unwrap_or_default()
     }
 
@@ -141,9 +141,9 @@ impl State {
         if self.jobs.insert(name.clone(), job).is_some() {
             bail!(JobExists, "Job '{name}' already exists");
         }
-        let progress = Progress {
+        let progress = JobProgress {
             due_ms,
-            ..Progress::default()
+            ..JobProgress::default()
         };
         self.job_progress.insert(name.clone(), progress);
         Ok(())
@@ -188,7 +188,7 @@ impl State {
     }
 
     fn drop_job(&mut self, name: &str) {
-        let runs = self.progress(name).runs;
+        let runs = self.job_progress(name).runs;
         for number in runs.saturating_sub(RUNS_KEPT)..runs {
             self.job_runs.remove(&(name.to_owned(), number));
         }

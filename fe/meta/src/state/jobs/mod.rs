@@ -10,6 +10,8 @@ mod runs;
 #[cfg(test)]
 mod tests;
 
-pub use self::claim::Claim;
-pub use self::job::{Job, JobChange, JobStatus, Progress, SavedSettings, Series, Trigger};
-pub use self::runs::{Failure, Run, Ticket};
+pub use self::claim::StreamClaim;
+pub use self::job::{
+    Job, JobChange, JobProgress, JobStatus, RecurringSchedule, SavedSettings, Trigger,
+};
+pub use self::runs::{JobFailure, JobRun, JobRunToken};

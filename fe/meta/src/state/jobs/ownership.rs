@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use freshet_types::{ClusterVersion, Result, bail};
 
-use super::claim::Claim;
+use super::claim::StreamClaim;
 use super::job::{Job, JobStatus, Trigger};
-use crate::state::State;
+use crate::state::MetaState;
 
-impl State {
+impl MetaState {
     /// Fails if a running job owns any of what a statement would consume.
-    pub fn check_unowned(&self, claim: &Claim) -> Result<()> {
+    pub fn check_unowned(&self, claim: &StreamClaim) -> Result<()> {
         let mut running = self.jobs().filter(|job| job.status == JobStatus::Running);
         match running.find(|job| self.owns(job, claim)) {
             Some(job) => bail!(
@@ -42,7 +42,7 @@ impl State {
 
     /// Records what a run consumes as its job's claims, and fails if another job owns any of that.
     /// The first run of a job from cluster version 1 is never refused.
-    pub(crate) fn claim_for_run(&mut self, name: &str, claims: Vec<Claim>) -> Result<()> {
+    pub(crate) fn claim_for_run(&mut self, name: &str, claims: Vec<StreamClaim>) -> Result<()> {
         let job = self.job(name)?;
         if self.cluster_version() < ClusterVersion::V2 || job.claims.as_ref() == Some(&claims) {
             return Ok(());
@@ -77,7 +77,7 @@ impl State {
         Ok(())
     }
 
-    fn owns(&self, job: &Job, claim: &Claim) -> bool {
+    fn owns(&self, job: &Job, claim: &StreamClaim) -> bool {
         match (&job.claims, &job.trigger) {
             _ if self.cluster_version() < ClusterVersion::V2 => false,
             (Some(claims), _) => claims.iter().any(|own| own.overlaps(claim)),

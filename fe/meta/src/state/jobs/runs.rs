@@ -12,7 +12,7 @@ use freshet_types::{Result, Tso, bail};
 use serde::{Deserialize, Serialize};
 
 use super::job::{Job, JobStatus, RUNS_KEPT, Trigger};
-use crate::state::State;
+use crate::state::MetaState;
 
 /// A job pauses after this many failures in a row, not counting outages.
 const FAILURES_MAX: u32 = 10;
@@ -20,7 +20,7 @@ const FAILURES_MAX: u32 = 10;
 /// Identifies one run of a job. Its commit is refused if the job changed or another run ended
 /// first.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct JobRunToken {
     pub(crate) job: String,
     since: Tso,
     number: u64,
@@ -28,7 +28,7 @@ pub struct Ticket {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Failure {
+pub struct JobFailure {
     pub message: String,
     /// Whether the run failed for lack of nodes, memory or disk. That does not count towards a
     /// pause.
@@ -37,36 +37,40 @@ pub struct Failure {
 
 /// A run that has ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Run {
+pub struct JobRun {
     pub started_ms: i64,
     pub ended: Tso,
     /// The number of rows written, or the error message.
     pub outcome: Result<u64, String>,
 }
 
-impl State {
+impl MetaState {
     /// A job's latest runs, oldest first.
-    pub fn runs(&self, job: &str) -> impl DoubleEndedIterator<Item = &Run> + use<'_> {
+    pub fn job_runs(&self, job: &str) -> impl DoubleEndedIterator<Item = &JobRun> + use<'_> {
         let keys = (job.to_owned(), 0)..=(job.to_owned(), u64::MAX);
         self.job_runs.range(keys).map(|(_, run)| &**run)
     }
 
     /// The token for a job's next run. The run must not start before the time at which this state
     /// has it due.
-    pub fn ticket(&self, job: &Job, started_ms: i64) -> Ticket {
-        Ticket {
+    pub fn job_run_token(&self, job: &Job, started_ms: i64) -> JobRunToken {
+        JobRunToken {
             job: job.name.clone(),
             since: job.since,
-            number: self.progress(&job.name).runs,
+            number: self.job_progress(&job.name).runs,
             started_ms,
         }
     }
 
     /// Ends a run, or fails if its token is out of date. `outcome` is the number of rows written if
     /// the run is committing, and otherwise its failure.
-    pub(crate) fn end_run(&mut self, token: &Ticket, outcome: Result<u64, &Failure>) -> Result<()> {
+    pub(crate) fn end_run(
+        &mut self,
+        token: &JobRunToken,
+        outcome: Result<u64, &JobFailure>,
+    ) -> Result<()> {
         let (name, ended) = (&token.job, self.last_tso());
-        let mut progress = self.progress(name);
+        let mut progress = self.job_progress(name);
         let job = self.jobs.get(name).filter(|job| {
             (job.since, job.status, progress.runs)
                 == (token.since, JobStatus::Running, token.number)
@@ -99,7 +103,7 @@ impl State {
                 }
             }
         }
-        let run = Run {
+        let run = JobRun {
             started_ms,
             ended,
             outcome: outcome.map_err(|failure| failure.message.clone()),

@@ -5,31 +5,31 @@ use std::sync::Arc;
 use freshet_types::access::AccountName;
 use freshet_types::{ClusterId, ClusterVersion, ErrorKind, Password, Result, Tso};
 
-use super::job::{Job, JobChange, JobStatus, SavedSettings, Series, Trigger};
-use super::runs::{Failure, Ticket};
-use crate::state::State;
-use crate::state::command::{Command, Proposal};
-use crate::state::commit::Commit;
-use crate::state::ddl::Change;
+use super::job::{Job, JobChange, JobStatus, RecurringSchedule, SavedSettings, Trigger};
+use super::runs::{JobFailure, JobRunToken};
+use crate::state::MetaState;
+use crate::state::command::{MetaCommand, Proposal};
+use crate::state::commit::CommitRequest;
+use crate::state::ddl::CatalogChange;
 
 const NAME: &str = "j";
 
-fn apply(state: &mut State, unix_ms: i64, command: Command) -> Result<(), ErrorKind> {
+fn apply(state: &mut MetaState, unix_ms: i64, command: MetaCommand) -> Result<(), ErrorKind> {
     let clock = Tso::first_of(unix_ms);
     let outcome = state.apply(&Proposal { clock, command });
     outcome.map(drop).map_err(|error| error.kind)
 }
 
-fn catalog(changes: Vec<Change>) -> Command {
-    Command::Commit(Commit {
+fn catalog(changes: Vec<CatalogChange>) -> MetaCommand {
+    MetaCommand::Commit(CommitRequest {
         changes,
-        ..Commit::default()
+        ..CommitRequest::default()
     })
 }
 
-fn change(state: &State, change: JobChange) -> Change {
+fn change(state: &MetaState, change: JobChange) -> CatalogChange {
     let (name, since) = (NAME.into(), state.job(NAME).unwrap().since);
-    Change::ChangeJob {
+    CatalogChange::ChangeJob {
         name,
         since,
         change,
@@ -37,9 +37,9 @@ fn change(state: &State, change: JobChange) -> Change {
 }
 
 /// A job that is due at 1, 2, 3, 4 and 5 seconds.
-fn with_job() -> State {
-    let mut state = State::default();
-    let found = Command::Found {
+fn with_job() -> MetaState {
+    let mut state = MetaState::default();
+    let found = MetaCommand::FoundCluster {
         cluster: ClusterId(1),
         root_password: Password::None,
     };
@@ -48,7 +48,7 @@ fn with_job() -> State {
         name: NAME.into(),
         database: None,
         definer: state.account(&AccountName::root()).unwrap().identity(),
-        trigger: Trigger::Every(Series {
+        trigger: Trigger::Every(RecurringSchedule {
             first_ms: 0,
             interval_ms: 1000,
             end_ms: 5000,
@@ -65,26 +65,26 @@ fn with_job() -> State {
     apply(
         &mut state,
         500,
-        catalog(vec![Change::CreateJob(Arc::new(job))]),
+        catalog(vec![CatalogChange::CreateJob(Arc::new(job))]),
     )
     .unwrap();
     state
 }
 
-fn token(state: &State, started_ms: i64) -> Ticket {
-    state.ticket(state.job(NAME).unwrap(), started_ms)
+fn token(state: &MetaState, started_ms: i64) -> JobRunToken {
+    state.job_run_token(state.job(NAME).unwrap(), started_ms)
 }
 
-fn commit(token: Ticket) -> Command {
-    Command::Commit(Commit {
+fn commit(token: JobRunToken) -> MetaCommand {
+    MetaCommand::Commit(CommitRequest {
         run: Some((token, 1)),
-        ..Commit::default()
+        ..CommitRequest::default()
     })
 }
 
-fn failure(token: Ticket, is_outage: bool) -> Command {
+fn failure(token: JobRunToken, is_outage: bool) -> MetaCommand {
     let message = "it failed".into();
-    Command::FailRun(token, Failure { message, is_outage })
+    MetaCommand::FailRun(token, JobFailure { message, is_outage })
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn a_run_does_not_commit_once_anything_has_happened_to_its_job() {
         failure(late.clone(), true),
         catalog(vec![pause]),
         catalog(vec![drop.clone()]),
-        catalog(vec![drop, Change::CreateJob(job)]),
+        catalog(vec![drop, CatalogChange::CreateJob(job)]),
     ] {
         let mut state = start.clone();
         apply(&mut state, 1001, first).unwrap();
@@ -117,12 +117,12 @@ fn a_run_does_not_commit_once_anything_has_happened_to_its_job() {
 #[test]
 fn missed_times_give_one_run_and_the_last_time_finishes_the_job() {
     let mut state = with_job();
-    let mut due = vec![state.progress(NAME).due_ms];
+    let mut due = vec![state.job_progress(NAME).due_ms];
     // The second run starts by a clock that is behind.
     for started_ms in [1000, 1999, 4500, 9000] {
         let run = commit(token(&state, started_ms));
         apply(&mut state, started_ms + 1, run).unwrap();
-        due.push(state.progress(NAME).due_ms);
+        due.push(state.job_progress(NAME).due_ms);
     }
     assert_eq!(due, [Some(1000), Some(2000), Some(3000), Some(5000), None]);
     assert_eq!(state.job(NAME).unwrap().status, JobStatus::Finished);
@@ -136,7 +136,7 @@ fn outages_never_pause_a_job_and_only_the_latest_runs_are_kept() {
         apply(&mut state, 1000, failed).unwrap();
     }
     assert_eq!(state.job(NAME).unwrap().status, JobStatus::Paused);
-    assert_eq!(state.runs(NAME).count(), 100);
+    assert_eq!(state.job_runs(NAME).count(), 100);
     let drop = catalog(vec![change(&state, JobChange::Drop)]);
     apply(&mut state, 1000, drop).unwrap();
     assert!(state.job_runs.is_empty() && state.job_progress.is_empty());

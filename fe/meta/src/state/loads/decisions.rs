@@ -9,16 +9,16 @@ use std::sync::Arc;
 use freshet_types::{DatabaseId, Error, Result, TableId, Tso, WriteId, error};
 use serde::{Deserialize, Serialize};
 
-use super::labels::Label;
-use crate::state::State;
-use crate::state::outcome::Outcome;
+use super::labels::WriteLabel;
+use crate::state::MetaState;
+use crate::state::outcome::CommandOutcome;
 use crate::state::staged_write::StagedWrite;
 
 /// One load: its table, its label, and the write that holds its rows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Load {
+pub struct LoadTransaction {
     pub table: TableId,
-    pub label: Label,
+    pub label: WriteLabel,
     pub write: StagedWrite,
     /// If the load is a partial update that cannot add a new key, the error that says why.
     pub new_key_error: Option<Error>,
@@ -27,7 +27,7 @@ pub struct Load {
 /// The load that a commit makes visible.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LoadCommit {
-    Staged(Arc<Load>),
+    Staged(Arc<LoadTransaction>),
     Prepared(WriteId),
 }
 
@@ -42,7 +42,7 @@ pub struct DecidedLoad {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoadStatus<'a> {
-    Prepared(&'a Arc<Load>),
+    Prepared(&'a Arc<LoadTransaction>),
     Committed,
     Aborted,
 }
@@ -64,7 +64,7 @@ impl LoadStatus<'_> {
     }
 }
 
-impl State {
+impl MetaState {
     pub fn load_status(&self, id: WriteId) -> Option<LoadStatus<'_>> {
         Some(match self.prepared_loads.get(&id) {
             Some(load) if load.write.deadline >= self.last_tso() => LoadStatus::Prepared(load),
@@ -81,19 +81,19 @@ impl State {
         }
     }
 
-    pub(crate) fn prepare_load(&mut self, load: &Arc<Load>) -> Result<Outcome> {
+    pub(crate) fn prepare_load(&mut self, load: &Arc<LoadTransaction>) -> Result<CommandOutcome> {
         self.check_is_new(load.write.id)?;
         self.take_label(&load.label, load.write.deadline)?;
         if let Some(refusal) = self.check_write(&load.write)? {
             return Ok(refusal);
         }
         self.prepared_loads.insert(load.write.id, load.clone());
-        Ok(Outcome::Applied(self.last_tso()))
+        Ok(CommandOutcome::Applied(self.last_tso()))
     }
 
     /// Records that a load has committed, and takes its label. Returns the load, whose write the
     /// caller must go on to commit.
-    pub(crate) fn commit_load(&mut self, commit: &LoadCommit) -> Result<Arc<Load>> {
+    pub(crate) fn commit_load(&mut self, commit: &LoadCommit) -> Result<Arc<LoadTransaction>> {
         let load = match commit {
             LoadCommit::Staged(load) => self.check_is_new(load.write.id).map(|()| load.clone())?,
             LoadCommit::Prepared(id) => match self.load_status(*id) {
@@ -107,7 +107,7 @@ impl State {
     }
 
     /// Aborts a load. Any copy of its commit that is still on its way will be refused.
-    pub(crate) fn abort_load(&mut self, load: &Load) -> Result<()> {
+    pub(crate) fn abort_load(&mut self, load: &LoadTransaction) -> Result<()> {
         match self.load_status(load.write.id) {
             None | Some(LoadStatus::Prepared(_)) => self.decide_load(load, false),
             status => return Err(LoadStatus::refusal(status, load.write.id)),
@@ -141,8 +141,8 @@ impl State {
     }
 
     /// Records a load's decision, and frees its label if the load has it.
-    pub(crate) fn decide_load(&mut self, load: &Load, is_committed: bool) {
-        let Load { label, write, .. } = load;
+    pub(crate) fn decide_load(&mut self, load: &LoadTransaction, is_committed: bool) {
+        let LoadTransaction { label, write, .. } = load;
         self.prepared_loads.remove(&write.id);
         if let Some(used) = self.labels.get_mut(&(label.database, label.name.clone()))
             && used.write == write.id

@@ -6,11 +6,11 @@ use std::time::Duration;
 use freshet_types::{DatabaseId, Error, Result, Tso, WriteId, error};
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
+use crate::state::MetaState;
 
 /// A label that a write asks to take.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Label {
+pub struct WriteLabel {
     pub database: DatabaseId,
     pub name: String,
     pub write: WriteId,
@@ -27,14 +27,14 @@ pub struct LabelUse {
 
 /// The error for a label that another write has. Connectors parse this message, so keep its
 /// wording.
-pub fn label_used(name: &str, user: WriteId) -> Error {
+pub fn label_used_error(name: &str, user: WriteId) -> Error {
     error!(
         LabelUsed,
         "errCode = 2, detailMessage = Label [{name}] has already been used, relate to txn [{user}]"
     )
 }
 
-impl State {
+impl MetaState {
     /// The last write that had a label, and the TSO after which the label is free.
     pub fn label_use(&self, database: DatabaseId, name: &str) -> Option<(WriteId, Tso)> {
         let used = self.labels.get(&(database, name.to_owned()))?;
@@ -51,12 +51,14 @@ impl State {
 
     pub fn check_label(&self, database: DatabaseId, name: &str) -> Result<()> {
         match self.label_use(database, name) {
-            Some((user, expires)) if expires >= self.last_tso() => Err(label_used(name, user)),
+            Some((user, expires)) if expires >= self.last_tso() => {
+                Err(label_used_error(name, user))
+            }
             _ => Ok(()),
         }
     }
 
-    pub(crate) fn take_label(&mut self, label: &Label, expires: Tso) -> Result<()> {
+    pub(crate) fn take_label(&mut self, label: &WriteLabel, expires: Tso) -> Result<()> {
         self.check_label(label.database, &label.name)?;
         let write = label.write;
         (self.labels).insert(

@@ -10,5 +10,5 @@ mod prepared;
 #[cfg(test)]
 mod tests;
 
-pub use self::decisions::{DecidedLoad, Load, LoadCommit, LoadStatus};
-pub use self::labels::{Label, LabelUse, label_used};
+pub use self::decisions::{DecidedLoad, LoadCommit, LoadStatus, LoadTransaction};
+pub use self::labels::{LabelUse, WriteLabel, label_used_error};

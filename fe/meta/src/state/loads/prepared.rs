@@ -6,21 +6,21 @@
 
 use std::sync::Arc;
 
-use freshet_api::backend::PreparedShare;
+use freshet_api::backend::PreparedFragment;
 use freshet_types::{ReplicaId, TabletId, WriteId};
 
-use crate::state::State;
+use crate::state::MetaState;
 use crate::state::catalog::Replica;
 use crate::state::staged_write::is_majority;
 
-impl State {
+impl MetaState {
     /// Each replica that lacks its fragment of a prepared write, with that fragment.
-    pub fn uncarried_shares(&self) -> impl Iterator<Item = (Replica, PreparedShare)> {
+    pub fn missing_prepared_fragments(&self) -> impl Iterator<Item = (Replica, PreparedFragment)> {
         self.prepared_fragments().flat_map(|(fragment, stored_on)| {
             let replicas = self
                 .tablet(fragment.tablet)
                 .into_iter()
-                .flat_map(|it| it.fed());
+                .flat_map(|it| it.receiving_replicas());
             let lacking = replicas.filter(|replica| !stored_on.contains(&replica.id));
             lacking.map(move |replica| (replica, fragment))
         })
@@ -40,7 +40,7 @@ impl State {
 
     pub(crate) fn record_fragment(&mut self, write: WriteId, tablet: TabletId, replica: ReplicaId) {
         if let Some(load) = self.prepared_loads.get_mut(&write) {
-            let mut fragments = Arc::make_mut(load).write.shares.iter_mut();
+            let mut fragments = Arc::make_mut(load).write.fragments.iter_mut();
             if let Some((_, stored_on)) = fragments.find(|(id, _)| *id == tablet)
                 && !stored_on.contains(&replica)
             {
@@ -49,12 +49,12 @@ impl State {
         }
     }
 
-    fn prepared_fragments(&self) -> impl Iterator<Item = (PreparedShare, &[ReplicaId])> {
+    fn prepared_fragments(&self) -> impl Iterator<Item = (PreparedFragment, &[ReplicaId])> {
         let writes = self.prepared_loads.values().map(|load| &load.write);
         let waiting = writes.filter(|write| write.deadline >= self.last_tso());
         waiting.flat_map(|write| {
-            write.shares.iter().map(|(tablet, stored_on)| {
-                let fragment = PreparedShare {
+            write.fragments.iter().map(|(tablet, stored_on)| {
+                let fragment = PreparedFragment {
                     write: write.id,
                     tablet: *tablet,
                     deadline: write.deadline,

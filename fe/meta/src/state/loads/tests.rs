@@ -5,37 +5,37 @@ use std::time::Duration;
 
 use freshet_types::{BackendId, DatabaseId, ErrorKind, ReplicaId, Result, Tso, WriteId};
 
-use super::decisions::{Load, LoadCommit};
-use super::labels::Label;
-use crate::state::State;
-use crate::state::command::{Command, Proposal};
-use crate::state::commit::Commit;
+use super::decisions::{LoadCommit, LoadTransaction};
+use super::labels::WriteLabel;
+use crate::state::MetaState;
+use crate::state::command::{MetaCommand, Proposal};
+use crate::state::commit::CommitRequest;
 use crate::state::fixtures::{TABLE, TABLET, set_up};
-use crate::state::outcome::Outcome;
-use crate::state::replicas::Step;
+use crate::state::outcome::CommandOutcome;
+use crate::state::replicas::RepairStep;
 use crate::state::staged_write::StagedWrite;
 
 const DEADLINE: i64 = 5000;
 
-fn state() -> State {
-    let mut state = State::default();
-    let reserve = Command::ReserveIds { count: 100 };
+fn state() -> MetaState {
+    let mut state = MetaState::default();
+    let reserve = MetaCommand::ReserveIds { count: 100 };
     for command in set_up().into_iter().chain([reserve]) {
         apply(&mut state, 1, command).unwrap();
     }
     state
 }
 
-fn apply(state: &mut State, clock: i64, command: Command) -> Result<Outcome> {
+fn apply(state: &mut MetaState, clock: i64, command: MetaCommand) -> Result<CommandOutcome> {
     let clock = Tso(clock);
     state.apply(&Proposal { clock, command })
 }
 
 /// A load whose write is on two of the three replicas. Its label is free again once it commits.
-fn load(id: u64) -> Arc<Load> {
-    Arc::new(Load {
+fn load(id: u64) -> Arc<LoadTransaction> {
+    Arc::new(LoadTransaction {
         table: TABLE,
-        label: Label {
+        label: WriteLabel {
             database: DatabaseId(1),
             name: "day".into(),
             write: WriteId(id),
@@ -44,16 +44,16 @@ fn load(id: u64) -> Arc<Load> {
         write: StagedWrite {
             id: WriteId(id),
             deadline: Tso(DEADLINE),
-            shares: vec![(TABLET, vec![ReplicaId(1), ReplicaId(2)])],
+            fragments: vec![(TABLET, vec![ReplicaId(1), ReplicaId(2)])],
         },
         new_key_error: None,
     })
 }
 
-fn commit(load: LoadCommit) -> Command {
-    Command::Commit(Commit {
+fn commit(load: LoadCommit) -> MetaCommand {
+    MetaCommand::Commit(CommitRequest {
         load: Some(load),
-        ..Commit::default()
+        ..CommitRequest::default()
     })
 }
 
@@ -61,14 +61,14 @@ fn commit(load: LoadCommit) -> Command {
 fn a_load_is_decided_once_even_after_its_label_is_free() {
     let mut state = state();
     apply(&mut state, 10, commit(LoadCommit::Staged(load(7)))).unwrap();
-    apply(&mut state, 20, Command::AbortLoad(load(8))).unwrap();
-    apply(&mut state, 30, Command::ForgetLabels).unwrap();
+    apply(&mut state, 20, MetaCommand::AbortLoad(load(8))).unwrap();
+    apply(&mut state, 30, MetaCommand::ForgetLabels).unwrap();
     for (id, cause) in [(7, "already visible"), (8, "already aborted")] {
         let again = commit(LoadCommit::Staged(load(id)));
         for command in [
             again,
-            Command::PrepareLoad(load(id)),
-            Command::AbortLoad(load(id)),
+            MetaCommand::PrepareLoad(load(id)),
+            MetaCommand::AbortLoad(load(id)),
         ] {
             assert!(
                 apply(&mut state, 40, command)
@@ -78,7 +78,7 @@ fn a_load_is_decided_once_even_after_its_label_is_free() {
             );
         }
     }
-    apply(&mut state, DEADLINE + 1, Command::ForgetLabels).unwrap();
+    apply(&mut state, DEADLINE + 1, MetaCommand::ForgetLabels).unwrap();
     assert!(state.decided_loads.is_empty() && state.labels.is_empty());
     assert!(apply(&mut state, 50, commit(LoadCommit::Staged(load(7)))).is_err());
 }
@@ -86,10 +86,10 @@ fn a_load_is_decided_once_even_after_its_label_is_free() {
 #[test]
 fn a_prepared_load_has_its_label_until_its_deadline() {
     let mut state = state();
-    apply(&mut state, 10, Command::PrepareLoad(load(7))).unwrap();
-    let refusal = apply(&mut state, 20, Command::PrepareLoad(load(8))).unwrap_err();
+    apply(&mut state, 10, MetaCommand::PrepareLoad(load(7))).unwrap();
+    let refusal = apply(&mut state, 20, MetaCommand::PrepareLoad(load(8))).unwrap_err();
     assert_eq!(refusal.kind, ErrorKind::LabelUsed);
-    apply(&mut state, 30, Command::AbortLoad(load(8))).unwrap();
+    apply(&mut state, 30, MetaCommand::AbortLoad(load(8))).unwrap();
     assert!(state.check_label(DatabaseId(1), "day").is_err());
     assert_eq!(state.tablet(TABLET).unwrap().version, Tso::ZERO);
 
@@ -99,7 +99,7 @@ fn a_prepared_load_has_its_label_until_its_deadline() {
         commit(LoadCommit::Prepared(WriteId(7))),
     );
     assert!(late.unwrap_err().message.ends_with("is already aborted"));
-    apply(&mut state, DEADLINE + 1, Command::Tick).unwrap();
+    apply(&mut state, DEADLINE + 1, MetaCommand::Tick).unwrap();
     assert_eq!(state.check_label(DatabaseId(1), "day"), Ok(()));
 }
 
@@ -107,23 +107,26 @@ fn a_prepared_load_has_its_label_until_its_deadline() {
 fn a_move_waits_until_the_next_replicas_carry_a_prepared_load() {
     let mut state = state();
     let (id, address) = (BackendId(4), state.backends[&BackendId(1)].address.clone());
-    apply(&mut state, 5, Command::RegisterBackend { id, address }).unwrap();
-    apply(&mut state, 10, Command::PrepareLoad(load(7))).unwrap();
-    let begin = Step::Begin {
+    apply(&mut state, 5, MetaCommand::RegisterBackend { id, address }).unwrap();
+    apply(&mut state, 10, MetaCommand::PrepareLoad(load(7))).unwrap();
+    let begin = RepairStep::Begin {
         tablet: TABLET,
         to: Some(id),
         removes: Some(state.tablet(TABLET).unwrap().replicas[0]),
     };
-    apply(&mut state, 20, Command::Repair(vec![begin])).unwrap();
-    let switch = Step::Switch(TABLET, Tso(20));
-    apply(&mut state, 30, Command::Repair(vec![switch])).unwrap();
+    apply(&mut state, 20, MetaCommand::Repair(vec![begin])).unwrap();
+    let switch = RepairStep::Switch(TABLET, Tso(20));
+    apply(&mut state, 30, MetaCommand::Repair(vec![switch])).unwrap();
     let joining = state.tablet(TABLET).unwrap().joining().unwrap();
-    let lacking: Vec<_> = state.uncarried_shares().map(|(it, _)| it.id).collect();
+    let lacking: Vec<_> = state
+        .missing_prepared_fragments()
+        .map(|(it, _)| it.id)
+        .collect();
     assert_eq!(lacking, [ReplicaId(3), joining.id]);
 
-    let hold = Step::Hold(TABLET, joining.id, WriteId(7));
-    apply(&mut state, 40, Command::Repair(vec![hold, switch])).unwrap();
+    let hold = RepairStep::RecordFragment(TABLET, joining.id, WriteId(7));
+    apply(&mut state, 40, MetaCommand::Repair(vec![hold, switch])).unwrap();
     assert!(state.tablet(TABLET).unwrap().replicas.contains(&joining));
     let committed = apply(&mut state, 50, commit(LoadCommit::Prepared(WriteId(7))));
-    assert_eq!(committed, Ok(Outcome::Applied(Tso(50))));
+    assert_eq!(committed, Ok(CommandOutcome::Applied(Tso(50))));
 }

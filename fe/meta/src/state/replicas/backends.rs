@@ -8,8 +8,8 @@ use freshet_types::{BackendId, Result, Tso, bail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
-use crate::state::catalog::Tablet;
+use crate::state::MetaState;
+use crate::state::catalog::TabletEntry;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BackendEntry {
@@ -20,7 +20,7 @@ pub struct BackendEntry {
     pub draining: Option<Tso>,
 }
 
-impl State {
+impl MetaState {
     pub fn backends(&self) -> impl Iterator<Item = (BackendId, &BackendEntry)> {
         self.backends.iter().map(|(id, entry)| (*id, &**entry))
     }
@@ -45,7 +45,7 @@ impl State {
     /// The number of replicas on each backend, including those that are joining or leaving.
     pub fn replica_counts(&self) -> BTreeMap<BackendId, usize> {
         let mut counts: BTreeMap<_, _> = self.backends.keys().map(|id| (*id, 0)).collect();
-        for replica in self.tablets.values().flat_map(Tablet::all_replicas) {
+        for replica in self.tablets.values().flat_map(TabletEntry::all_replicas) {
             *counts.entry(replica.backend).or_default() += 1;
         }
         counts

@@ -13,5 +13,5 @@ mod steps;
 mod tests;
 
 pub use self::backends::BackendEntry;
-pub use self::reports::{ReportsByTablet, Survey};
-pub use self::steps::Step;
+pub use self::reports::{ReplicaReports, ReportsByTablet};
+pub use self::steps::RepairStep;

@@ -5,14 +5,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use freshet_api::backend::{Health, ReplicaReport};
+use freshet_api::backend::{ReplicaHealth, ReplicaReport};
 use freshet_env::settings::Settings;
 use freshet_types::{BackendId, TableId, TabletId, Tso};
 
-use super::reports::Survey;
-use super::steps::Step;
-use crate::state::State;
-use crate::state::catalog::{LeavingReplica, Replica, ReplicaMove, Tablet};
+use super::reports::ReplicaReports;
+use super::steps::RepairStep;
+use crate::state::MetaState;
+use crate::state::catalog::{LeavingReplica, Replica, ReplicaMove, TabletEntry};
 
 /// How many replicas may be joining on one backend at once, whatever their size.
 const JOINING_MAX: usize = 16;
@@ -29,16 +29,16 @@ const IMBALANCE_DIVISOR: usize = 20;
 /// A live backend is expected to report a commit as durable within this many checkpoint intervals.
 const CHECKPOINTS_OF_GRACE: u32 = 4;
 
-impl State {
+impl MetaState {
     /// The tablets whose replicas [`Self::plan_repairs`] needs reports on.
-    pub fn moving_tablets(&self) -> impl Iterator<Item = (TabletId, &Tablet)> {
+    pub fn moving_tablets(&self) -> impl Iterator<Item = (TabletId, &TabletEntry)> {
         let tablets = self.tablets();
         tablets.filter(|(_, tablet)| tablet.moving.is_some() || !tablet.leaving.is_empty())
     }
 
     /// Counts the tablets that have fewer healthy replicas on live backends than their tables ask
     /// for.
-    pub fn under_replicated(&self, reports: &Survey) -> usize {
+    pub fn under_replicated(&self, reports: &ReplicaReports) -> usize {
         let short = self.tablets().filter(|(id, tablet)| {
             let healthy = tablet
                 .replicas
@@ -50,7 +50,7 @@ impl State {
     }
 
     /// Plans one round of repair.
-    pub fn plan_repairs(&self, reports: &Survey, settings: &Settings) -> Vec<Step> {
+    pub fn plan_repairs(&self, reports: &ReplicaReports, settings: &Settings) -> Vec<RepairStep> {
         let mut planner = RepairPlanner::new(self, reports, settings);
         let open = planner
             .loads
@@ -72,8 +72,8 @@ impl State {
 }
 
 struct RepairPlanner<'a> {
-    state: &'a State,
-    reports: &'a Survey,
+    state: &'a MetaState,
+    reports: &'a ReplicaReports,
     settings: &'a Settings,
     /// Each backend's load as it will be once every planned or begun move is over.
     loads: BTreeMap<BackendId, BackendLoad>,
@@ -130,11 +130,11 @@ impl BackendLoad {
 }
 
 impl<'a> RepairPlanner<'a> {
-    fn new(state: &'a State, reports: &'a Survey, settings: &'a Settings) -> Self {
+    fn new(state: &'a MetaState, reports: &'a ReplicaReports, settings: &'a Settings) -> Self {
         let mut loads = BTreeMap::new();
         for (id, entry) in state.backends() {
-            let (report, is_draining) = (reports.reports.get(&id), entry.draining.is_some());
-            let is_dead = reports.silences.get(&id) >= Some(&settings.backend_dead);
+            let (report, is_draining) = (reports.by_backend.get(&id), entry.draining.is_some());
+            let is_dead = reports.silent_for.get(&id) >= Some(&settings.backend_dead);
             let load = BackendLoad {
                 is_lost: is_dead || is_displaced(state, reports, id),
                 accepts_replicas: report.is_some_and(|report| !report.is_full) && !is_draining,
@@ -179,10 +179,10 @@ impl<'a> RepairPlanner<'a> {
     }
 
     /// The next step for one tablet, leaving balance aside.
-    fn repair(&mut self, id: TabletId, tablet: &Tablet) -> Option<Step> {
+    fn repair(&mut self, id: TabletId, tablet: &TabletEntry) -> Option<RepairStep> {
         let mut leaving = tablet.leaving.iter();
         if let Some(done) = leaving.find(|leaving| self.may_erase(id, tablet, leaving)) {
-            return Some(Step::Erase(id, done.replica));
+            return Some(RepairStep::Erase(id, done.replica));
         }
         if let Some(moving) = &tablet.moving {
             return self.continue_move(id, tablet, moving);
@@ -197,7 +197,7 @@ impl<'a> RepairPlanner<'a> {
         })?;
         let (count, wanted) = (tablet.replicas.len(), self.state.replicas_wanted(tablet));
         if count > wanted {
-            let others = tablet.fed().filter(|other| *other != worst);
+            let others = tablet.receiving_replicas().filter(|other| *other != worst);
             let is_safe = self.is_healthy_majority(id, others);
             return is_safe.then(|| self.begin(id, tablet, None, Some(worst)));
         }
@@ -217,20 +217,28 @@ impl<'a> RepairPlanner<'a> {
     }
 
     /// Whether a new replica would have a peer to copy, or needs none.
-    fn has_source(&self, id: TabletId, tablet: &Tablet) -> bool {
+    fn has_source(&self, id: TabletId, tablet: &TabletEntry) -> bool {
         let leaving = tablet.leaving.iter().map(|leaving| &leaving.replica);
         let mut sources = tablet.replicas.iter().chain(leaving);
         let is_readable = |replica: &Replica| {
-            !self.reports.silences.contains_key(&replica.backend)
-                && !matches!(self.reports.health(id, *replica), Some(Health::Damaged(_)))
+            !self.reports.silent_for.contains_key(&replica.backend)
+                && !matches!(
+                    self.reports.health(id, *replica),
+                    Some(ReplicaHealth::Damaged(_))
+                )
         };
         tablet.version == Tso::ZERO || sources.any(is_readable)
     }
 
     /// Decides whether a move is cancelled, switched or left to go on. Writes that began before the
     /// move know nothing of it, so the switch waits for them, unless the old replica is lost.
-    fn continue_move(&self, id: TabletId, tablet: &Tablet, moving: &ReplicaMove) -> Option<Step> {
-        let cancel = Step::Cancel(id, moving.since);
+    fn continue_move(
+        &self,
+        id: TabletId,
+        tablet: &TabletEntry,
+        moving: &ReplicaMove,
+    ) -> Option<RepairStep> {
+        let cancel = RepairStep::Cancel(id, moving.since);
         match moving.adds {
             Some(joining) if !self.may_keep_copying(joining.backend) => return Some(cancel),
             Some(joining) if !self.is_copied(id, joining, moving) => {
@@ -242,19 +250,20 @@ impl<'a> RepairPlanner<'a> {
         let is_lost = |old: Replica| self.loads[&old.backend].is_lost;
         let is_due =
             moving.removes.is_some_and(is_lost) || moving.since <= self.reports.oldest_snapshot;
-        (is_due && self.state.may_switch(id, tablet)).then_some(Step::Switch(id, moving.since))
+        (is_due && self.state.may_switch(id, tablet))
+            .then_some(RepairStep::Switch(id, moving.since))
     }
 
     /// A backend that is only too busy to report goes on with its copies.
     fn may_keep_copying(&self, backend: BackendId) -> bool {
         let is_full = self
             .reports
-            .reports
+            .by_backend
             .get(&backend)
             .is_some_and(|f| f.is_full);
         !(is_full
             || self.loads[&backend].is_draining
-            || self.reports.silences.contains_key(&backend))
+            || self.reports.silent_for.contains_key(&backend))
     }
 
     fn is_copied(&self, id: TabletId, joining: Replica, moving: &ReplicaMove) -> bool {
@@ -272,7 +281,7 @@ impl<'a> RepairPlanner<'a> {
         healthy.len() > others.len()
     }
 
-    fn may_erase(&self, id: TabletId, tablet: &Tablet, leaving: &LeavingReplica) -> bool {
+    fn may_erase(&self, id: TabletId, tablet: &TabletEntry, leaving: &LeavingReplica) -> bool {
         let has_saved = |replica: &&Replica| self.reports.has_saved(id, **replica, leaving.version);
         let may_be_read = !self.loads[&leaving.replica.backend].is_lost
             && self.reports.oldest_snapshot < leaving.since;
@@ -281,7 +290,7 @@ impl<'a> RepairPlanner<'a> {
 
     /// Moves replicas to the emptiest backends, starting with the tables of which those backends
     /// have the fewest replicas.
-    fn balance(&mut self) -> Vec<Step> {
+    fn balance(&mut self) -> Vec<RepairStep> {
         let mut steps = BTreeMap::new();
         for table_gap_min in [2, 0] {
             for (id, tablet) in self.state.tablets() {
@@ -308,7 +317,7 @@ impl<'a> RepairPlanner<'a> {
     fn balancing_move(
         &self,
         id: TabletId,
-        tablet: &Tablet,
+        tablet: &TabletEntry,
         table_gap_min: usize,
     ) -> Option<(Replica, BackendId)> {
         let is_stable = tablet.all_replicas().count() == self.state.replicas_wanted(tablet)
@@ -338,10 +347,10 @@ impl<'a> RepairPlanner<'a> {
     fn begin(
         &mut self,
         id: TabletId,
-        tablet: &Tablet,
+        tablet: &TabletEntry,
         to: Option<BackendId>,
         removes: Option<Replica>,
-    ) -> Step {
+    ) -> RepairStep {
         if let Some(load) = to.map(|to| self.load_mut(to)) {
             load.add(tablet.table);
             load.joining += 1;
@@ -349,7 +358,7 @@ impl<'a> RepairPlanner<'a> {
         if let Some(removed) = removes {
             self.load_mut(removed.backend).remove(tablet.table);
         }
-        Step::Begin {
+        RepairStep::Begin {
             tablet: id,
             to,
             removes,
@@ -358,23 +367,23 @@ impl<'a> RepairPlanner<'a> {
 
     /// Removes the backends that are drained or displaced, and condenses the feeds that are too
     /// long.
-    fn backend_steps(&self) -> Vec<Step> {
+    fn backend_steps(&self) -> Vec<RepairStep> {
         let (state, reports) = (self.state, self.reports);
         let step = |(backend, count)| {
             // A statement that began before the decommission may yet create tablets on the backend.
             let draining = state.backend(backend)?.draining;
             let is_drained = draining.is_some_and(|since| since <= reports.oldest_snapshot);
             if count == 0 && (is_drained || is_displaced(state, reports, backend)) {
-                return Some(Step::Remove(backend));
+                return Some(RepairStep::Remove(backend));
             }
             let mut through = state.last_tso();
-            if !reports.silences.contains_key(&backend) {
+            if !reports.silent_for.contains_key(&backend) {
                 let grace = self.settings.checkpoint_interval * CHECKPOINTS_OF_GRACE;
                 through = Tso(through.0 - Tso::ZERO.plus(grace).0).max(Tso::ZERO);
             }
             let limit = self.settings.feed_commits_max;
             let is_too_long = state.missed_in_feed(backend, through, limit + 1) > limit;
-            is_too_long.then_some(Step::CondenseFeed { backend, through })
+            is_too_long.then_some(RepairStep::CondenseFeed { backend, through })
         };
         let counts = state.replica_counts().into_iter();
         counts.filter_map(step).collect()
@@ -382,9 +391,9 @@ impl<'a> RepairPlanner<'a> {
 }
 
 /// Whether a backend is silent while another answers at its address.
-fn is_displaced(state: &State, reports: &Survey, id: BackendId) -> bool {
+fn is_displaced(state: &MetaState, reports: &ReplicaReports, id: BackendId) -> bool {
     let address = state.backend(id).map(|entry| entry.address.rpc());
-    let is_answering = |other| reports.reports.contains_key(&other);
-    reports.silences.contains_key(&id)
+    let is_answering = |other| reports.by_backend.contains_key(&other);
+    reports.silent_for.contains_key(&id)
         && address.is_some_and(|address| state.backends_at(&address).any(is_answering))
 }

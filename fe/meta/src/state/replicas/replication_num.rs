@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use freshet_types::{ClusterVersion, TableId};
 
-use super::steps::Step;
-use crate::state::State;
-use crate::state::catalog::Definition;
+use super::steps::RepairStep;
+use crate::state::MetaState;
+use crate::state::catalog::TableDefinition;
 
-impl Definition {
+impl TableDefinition {
     /// The number of replicas that the table grows to as backends join, or `None` if it is fixed.
     pub fn replicas_goal(&self) -> Option<usize> {
         match self.default_replicas {
@@ -23,17 +23,17 @@ impl Definition {
     }
 
     /// Fixes the number of replicas, as setting `replication_num` does.
-    pub fn fix_replicas(&mut self, replicas: usize) {
+    pub fn set_fixed_replicas(&mut self, replicas: usize) {
         self.replicas = replicas;
         self.default_replicas = false;
         self.replicas_before_restore = None;
     }
 }
 
-impl State {
+impl MetaState {
     /// Plans the changes to tables' numbers of replicas. `open` is how many backends can be given
     /// replicas now.
-    pub(super) fn plan_replication(&self, open: usize) -> Vec<Step> {
+    pub(super) fn plan_replication(&self, open: usize) -> Vec<RepairStep> {
         if self.cluster_version() < ClusterVersion::V2 {
             return Vec::new();
         }
@@ -41,7 +41,7 @@ impl State {
         let steps = self.tables.values().filter_map(|table| {
             let (now, goal) = (table.definition.replicas, table.definition.replicas_goal()?);
             let next = now.max(open.min(goal)).min(staying);
-            (next != now && next > 0).then_some(Step::SetReplicas(table.id, next))
+            (next != now && next > 0).then_some(RepairStep::SetReplicas(table.id, next))
         });
         steps.collect()
     }
@@ -79,7 +79,7 @@ impl State {
         (definition.replicas_before_restore).take_if(|asked| *asked == replicas);
     }
 
-    fn definition_mut(&mut self, id: TableId) -> &mut Definition {
+    fn definition_mut(&mut self, id: TableId) -> &mut TableDefinition {
         Arc::make_mut(&mut Arc::make_mut(&mut self.tables[&id]).definition)
     }
 }

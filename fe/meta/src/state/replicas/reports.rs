@@ -4,18 +4,18 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use freshet_api::backend::{Health, ReplicaReport, Report};
+use freshet_api::backend::{BackendReport, ReplicaHealth, ReplicaReport};
 use freshet_types::{BackendId, TabletId, Tso};
 
 use crate::state::catalog::Replica;
 
 /// What one frontend has learned from all the backends at one time.
 #[derive(Clone, Debug, Default)]
-pub struct Survey {
+pub struct ReplicaReports {
     /// The report of each live backend that answered.
-    pub reports: BTreeMap<BackendId, ReportsByTablet>,
+    pub by_backend: BTreeMap<BackendId, ReportsByTablet>,
     /// For each backend that is not alive, the time since its last heartbeat.
-    pub silences: BTreeMap<BackendId, Duration>,
+    pub silent_for: BTreeMap<BackendId, Duration>,
     /// No open statement or transaction began before this TSO.
     pub oldest_snapshot: Tso,
 }
@@ -27,8 +27,8 @@ pub struct ReportsByTablet {
     pub replicas: HashMap<TabletId, ReplicaReport>,
 }
 
-impl From<Report> for ReportsByTablet {
-    fn from(report: Report) -> Self {
+impl From<BackendReport> for ReportsByTablet {
+    fn from(report: BackendReport) -> Self {
         let replicas = report.replicas.into_iter();
         Self {
             is_full: report.is_full,
@@ -37,20 +37,20 @@ impl From<Report> for ReportsByTablet {
     }
 }
 
-impl Survey {
+impl ReplicaReports {
     pub fn report(&self, tablet: TabletId, replica: Replica) -> Option<&ReplicaReport> {
-        self.reports.get(&replica.backend)?.replicas.get(&tablet)
+        self.by_backend.get(&replica.backend)?.replicas.get(&tablet)
     }
 
     /// A replica's health, or `None` if its backend did not answer. Backends report every replica
     /// that is not healthy, so one that is not mentioned is healthy.
-    pub fn health(&self, tablet: TabletId, replica: Replica) -> Option<&Health> {
-        let report = self.reports.get(&replica.backend)?.replicas.get(&tablet);
-        Some(report.map_or(&Health::Sound, |report| &report.health))
+    pub fn health(&self, tablet: TabletId, replica: Replica) -> Option<&ReplicaHealth> {
+        let report = self.by_backend.get(&replica.backend)?.replicas.get(&tablet);
+        Some(report.map_or(&ReplicaHealth::Healthy, |report| &report.health))
     }
 
     pub(super) fn is_healthy(&self, tablet: TabletId, replica: Replica) -> bool {
-        self.health(tablet, replica) == Some(&Health::Sound)
+        self.health(tablet, replica) == Some(&ReplicaHealth::Healthy)
     }
 
     pub(super) fn has_saved(&self, tablet: TabletId, replica: Replica, version: Tso) -> bool {

@@ -16,13 +16,13 @@ use freshet_types::{BackendId, ReplicaId, TableId, TabletId, Tso, WriteId};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
-use crate::state::catalog::{LeavingReplica, Replica, ReplicaMove, Tablet};
+use crate::state::MetaState;
+use crate::state::catalog::{LeavingReplica, Replica, ReplicaMove, TabletEntry};
 
 /// One decision of the repair loop. A step does nothing if it no longer fits the state, so it is
 /// safe to propose twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Step {
+pub enum RepairStep {
     /// Starts a move.
     Begin {
         tablet: TabletId,
@@ -38,7 +38,7 @@ pub enum Step {
     Erase(TabletId, Replica),
     /// Records that a replica has fetched its fragment of a prepared write.
     #[serde(rename = "Hold")]
-    Hold(TabletId, ReplicaId, WriteId),
+    RecordFragment(TabletId, ReplicaId, WriteId),
     /// Shortens the feed of a backend that has missed too many commits.
     CondenseFeed { backend: BackendId, through: Tso },
     /// Forgets a backend that has no replica.
@@ -47,32 +47,32 @@ pub enum Step {
     SetReplicas(TableId, usize),
 }
 
-impl State {
-    pub(crate) fn apply_repair_step(&mut self, step: Step) {
+impl MetaState {
+    pub(crate) fn apply_repair_step(&mut self, step: RepairStep) {
         let id = match step {
-            Step::CondenseFeed { backend, through } => {
+            RepairStep::CondenseFeed { backend, through } => {
                 // Condensing makes the backend drop the tablets that the catalog lacks. Those would
                 // include the tablets of a running restore.
-                if self.backends.contains_key(&backend) && self.restoring().is_none() {
+                if self.backends.contains_key(&backend) && self.running_restore().is_none() {
                     self.condense_feed(backend, through);
                 }
                 return;
             }
-            Step::Hold(tablet, replica, write) => {
+            RepairStep::RecordFragment(tablet, replica, write) => {
                 return self.record_fragment(write, tablet, replica);
             }
-            Step::SetReplicas(table, replicas) => return self.set_replicas(table, replicas),
-            Step::Remove(backend) => {
+            RepairStep::SetReplicas(table, replicas) => return self.set_replicas(table, replicas),
+            RepairStep::Remove(backend) => {
                 if !self.tablets.values().any(|tablet| tablet.is_on(backend)) {
                     self.forget_feed(backend, Tso::MAX);
                     self.backends.remove(&backend);
                 }
                 return;
             }
-            Step::Begin { tablet, .. }
-            | Step::Cancel(tablet, _)
-            | Step::Switch(tablet, _)
-            | Step::Erase(tablet, _) => tablet,
+            RepairStep::Begin { tablet, .. }
+            | RepairStep::Cancel(tablet, _)
+            | RepairStep::Switch(tablet, _)
+            | RepairStep::Erase(tablet, _) => tablet,
         };
         if let Some(mut tablet) = self.tablets.get(&id).cloned() {
             self.change_replicas(id, &mut tablet, step);
@@ -80,16 +80,18 @@ impl State {
         }
     }
 
-    fn change_replicas(&mut self, id: TabletId, tablet: &mut Tablet, step: Step) {
+    fn change_replicas(&mut self, id: TabletId, tablet: &mut TabletEntry, step: RepairStep) {
         match (step, tablet.moving.as_deref().copied()) {
-            (Step::Begin { to, removes, .. }, None) => self.begin_move(id, tablet, to, removes),
-            (Step::Cancel(_, since), Some(moving)) if moving.since == since => {
+            (RepairStep::Begin { to, removes, .. }, None) => {
+                self.begin_move(id, tablet, to, removes)
+            }
+            (RepairStep::Cancel(_, since), Some(moving)) if moving.since == since => {
                 tablet.moving = None;
                 if let Some(joining) = moving.adds {
                     self.drop_replica(id, tablet, joining);
                 }
             }
-            (Step::Switch(_, since), Some(moving))
+            (RepairStep::Switch(_, since), Some(moving))
                 if moving.since == since && self.may_switch(id, tablet) =>
             {
                 tablet.replicas = tablet.next_replicas().collect();
@@ -102,7 +104,9 @@ impl State {
                         version: tablet.version,
                     }));
             }
-            (Step::Erase(_, replica), _) if tablet.leaving.iter().any(|l| l.replica == replica) => {
+            (RepairStep::Erase(_, replica), _)
+                if tablet.leaving.iter().any(|l| l.replica == replica) =>
+            {
                 tablet.leaving.retain(|leaving| leaving.replica != replica);
                 self.drop_replica(id, tablet, replica);
             }
@@ -111,14 +115,14 @@ impl State {
     }
 
     /// Whether every prepared load could still commit after the tablet's move has switched.
-    pub(super) fn may_switch(&self, id: TabletId, tablet: &Tablet) -> bool {
+    pub(super) fn may_switch(&self, id: TabletId, tablet: &TabletEntry) -> bool {
         self.majority_has_prepared_writes(id, &tablet.next_replicas().collect_vec())
     }
 
     fn begin_move(
         &mut self,
         id: TabletId,
-        tablet: &mut Tablet,
+        tablet: &mut TabletEntry,
         to: Option<BackendId>,
         removes: Option<Replica>,
     ) {
@@ -153,7 +157,7 @@ impl State {
 
     /// Tells a replica's backend to drop it. That is needless if the tablet was never written,
     /// since backends have not heard of it.
-    pub(crate) fn drop_replica(&mut self, id: TabletId, tablet: &Tablet, replica: Replica) {
+    pub(crate) fn drop_replica(&mut self, id: TabletId, tablet: &TabletEntry, replica: Replica) {
         if tablet.version != Tso::ZERO {
             self.feed_entry(replica.backend).dropped.push(id);
         }

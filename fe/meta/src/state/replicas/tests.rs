@@ -4,29 +4,29 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use freshet_api::backend::{Health, ReplicaReport};
-use freshet_api::frontend::{BackendAddress, FeedEntry, Holding};
+use freshet_api::backend::{ReplicaHealth, ReplicaReport};
+use freshet_api::frontend::{BackendAddress, FeedEntry, WritePresence};
 use freshet_env::settings::Settings;
-use freshet_types::partition::Bounds;
+use freshet_types::partition::PartitionBounds;
 use freshet_types::{
     BackendId, ClusterVersion, ErrorKind, PartitionId, ReplicaId, Result, TabletId, Tso,
 };
 
-use super::reports::{ReportsByTablet, Survey};
-use super::steps::Step;
-use crate::state::State;
-use crate::state::catalog::{Definition, NewPartition, Tablet};
-use crate::state::command::{Command, Proposal};
-use crate::state::commit::Commit;
-use crate::state::ddl::Change;
+use super::reports::{ReplicaReports, ReportsByTablet};
+use super::steps::RepairStep;
+use crate::state::MetaState;
+use crate::state::catalog::{NewPartition, TableDefinition, TabletEntry};
+use crate::state::command::{MetaCommand, Proposal};
+use crate::state::commit::CommitRequest;
+use crate::state::ddl::CatalogChange;
 use crate::state::fixtures::{TABLE, TABLET, set_up, write};
-use crate::state::outcome::Outcome;
+use crate::state::outcome::CommandOutcome;
 
 const LONG_DEAD: Duration = Duration::from_secs(300);
 
 /// Backends 1 to 3, which hold [`TABLET`], and what the leader sees of them.
 struct SimulatedCluster {
-    state: State,
+    state: MetaState,
     settings: Settings,
     silences: Vec<(u64, Duration)>,
     /// Live backends that have saved nothing.
@@ -39,7 +39,7 @@ struct SimulatedCluster {
 impl SimulatedCluster {
     fn new() -> Self {
         let mut cluster = Self {
-            state: State::default(),
+            state: MetaState::default(),
             settings: Settings::default(),
             silences: Vec::new(),
             lagging: Vec::new(),
@@ -50,13 +50,15 @@ impl SimulatedCluster {
         for command in set_up() {
             cluster.apply(command).unwrap();
         }
-        cluster.apply(Command::ReserveIds { count: 1000 }).unwrap();
+        cluster
+            .apply(MetaCommand::ReserveIds { count: 1000 })
+            .unwrap();
         (1..=3).for_each(|id| cluster.register(id, id));
         cluster.commit(&[1, 2, 3]);
         cluster
     }
 
-    fn apply(&mut self, command: Command) -> Result<Outcome> {
+    fn apply(&mut self, command: MetaCommand) -> Result<CommandOutcome> {
         let clock = Tso(1000);
         self.state.apply(&Proposal { clock, command })
     }
@@ -68,22 +70,22 @@ impl SimulatedCluster {
             http_port: 0,
         };
         let id = BackendId(id);
-        self.apply(Command::RegisterBackend { id, address })
+        self.apply(MetaCommand::RegisterBackend { id, address })
             .unwrap();
     }
 
     fn commit(&mut self, stored_on: &[u64]) -> Tso {
-        let outcome = self.apply(Command::Commit(write(stored_on)));
-        assert_eq!(outcome, Ok(Outcome::Applied(self.state.last_tso())));
+        let outcome = self.apply(MetaCommand::Commit(write(stored_on)));
+        assert_eq!(outcome, Ok(CommandOutcome::Applied(self.state.last_tso())));
         self.state.last_tso()
     }
 
-    fn change(&mut self, change: Change) {
-        let commit = Commit {
+    fn change(&mut self, change: CatalogChange) {
+        let commit = CommitRequest {
             changes: vec![change],
-            ..Commit::default()
+            ..CommitRequest::default()
         };
-        self.apply(Command::Commit(commit)).unwrap();
+        self.apply(MetaCommand::Commit(commit)).unwrap();
     }
 
     /// Gives the table new tablets in place of its old ones, all on backends 1 to 3.
@@ -92,11 +94,11 @@ impl SimulatedCluster {
         let partitions = vec![NewPartition {
             id: PartitionId(ids.start),
             name: "t".into(),
-            bounds: Bounds::All,
+            bounds: PartitionBounds::All,
             tablets: ids.map(|id| (TabletId(id), replicas.clone())).collect(),
         }];
         let table = TABLE;
-        self.change(Change::ReplacePartitions {
+        self.change(CatalogChange::ReplacePartitions {
             table,
             partitions,
             after_lsn: None,
@@ -105,32 +107,32 @@ impl SimulatedCluster {
 
     fn set_replicas(&mut self, replicas: usize) {
         let table = self.state.table(TABLE).unwrap();
-        let definition = Definition {
+        let definition = TableDefinition {
             replicas,
-            ..Definition::clone(&table.definition)
+            ..TableDefinition::clone(&table.definition)
         };
-        self.change(Change::Redefine {
+        self.change(CatalogChange::Redefine {
             table: TABLE,
             revision: table.revision,
             definition: Arc::new(definition),
         });
     }
 
-    fn decommission(&mut self, port: u64) -> Result<Outcome, ErrorKind> {
+    fn decommission(&mut self, port: u64) -> Result<CommandOutcome, ErrorKind> {
         let address = format!("be:{port}");
-        let outcome = self.apply(Command::Decommission { address });
+        let outcome = self.apply(MetaCommand::Decommission { address });
         outcome.map_err(|error| error.kind)
     }
 
-    fn reports(&self) -> Survey {
+    fn reports(&self) -> ReplicaReports {
         let silences = self
             .silences
             .iter()
             .map(|(id, time)| (BackendId(*id), *time));
-        let mut reports = Survey {
-            silences: silences.collect(),
+        let mut reports = ReplicaReports {
+            silent_for: silences.collect(),
             oldest_snapshot: self.oldest_snapshot,
-            ..Survey::default()
+            ..ReplicaReports::default()
         };
         for (id, _) in self.state.backends() {
             let saved = |tso| {
@@ -143,11 +145,11 @@ impl SimulatedCluster {
             let replicas = self
                 .state
                 .tablets()
-                .map(|(tablet, Tablet { version, .. })| {
+                .map(|(tablet, TabletEntry { version, .. })| {
                     let report = ReplicaReport {
                         binlog_bytes: 0,
                         tablet,
-                        health: Health::Sound,
+                        health: ReplicaHealth::Healthy,
                         version: *version,
                         saved_version: saved(*version),
                         saved_claim: saved(self.state.last_tso()),
@@ -160,15 +162,15 @@ impl SimulatedCluster {
                 is_full: self.full.contains(&id.0),
                 replicas: replicas.collect(),
             };
-            if !reports.silences.contains_key(&id) {
-                reports.reports.insert(id, report);
+            if !reports.silent_for.contains_key(&id) {
+                reports.by_backend.insert(id, report);
             }
         }
         reports
     }
 
     /// Runs rounds of repair until there is nothing to do, and returns their steps.
-    fn repair_until_stable(&mut self) -> Vec<Step> {
+    fn repair_until_stable(&mut self) -> Vec<RepairStep> {
         let mut taken = Vec::new();
         for _ in 0..100 {
             let steps = self.state.plan_repairs(&self.reports(), &self.settings);
@@ -178,13 +180,13 @@ impl SimulatedCluster {
             taken.extend(&steps);
             // A round may be proposed twice, by an old leader and a new one.
             for _ in 0..2 {
-                self.apply(Command::Repair(steps.clone())).unwrap();
+                self.apply(MetaCommand::Repair(steps.clone())).unwrap();
             }
         }
         panic!("the repairs have no end: {taken:?}");
     }
 
-    fn tablet(&self) -> &Tablet {
+    fn tablet(&self) -> &TabletEntry {
         self.state.tablet(TABLET).unwrap()
     }
 
@@ -244,8 +246,8 @@ fn a_move_waits_for_the_copy_for_open_writes_and_for_a_majority() {
     cluster.decommission(1).unwrap();
     cluster.repair_until_stable();
     let joining = cluster.tablet().joining().unwrap().id.0;
-    let refusal = cluster.apply(Command::Commit(write(&[1, joining])));
-    assert_eq!(refusal, Ok(Outcome::ReplicasMoved));
+    let refusal = cluster.apply(MetaCommand::Commit(write(&[1, joining])));
+    assert_eq!(refusal, Ok(CommandOutcome::ReplicasMoved));
 
     cluster.lagging.clear();
     assert_eq!(cluster.repair_until_stable(), []);
@@ -254,8 +256,8 @@ fn a_move_waits_for_the_copy_for_open_writes_and_for_a_majority() {
     cluster.repair_until_stable();
     assert_eq!(cluster.replica_set(), [2, 3, 4]);
     assert_eq!(cluster.state.replicas_at("be:1"), Some(1));
-    let refusal = cluster.apply(Command::Commit(write(&[1, 2])));
-    assert_eq!(refusal, Ok(Outcome::ReplicasMoved));
+    let refusal = cluster.apply(MetaCommand::Commit(write(&[1, 2])));
+    assert_eq!(refusal, Ok(CommandOutcome::ReplicasMoved));
     cluster.commit(&[2, joining]);
 
     cluster.lagging = vec![3];
@@ -272,13 +274,28 @@ fn a_copy_to_a_backend_that_dies_or_fills_up_starts_again_elsewhere_under_a_new_
     cluster.decommission(1).unwrap();
     let mut ids = BTreeSet::<ReplicaId>::new();
     cluster.repair_until_stable();
-    ids.extend(cluster.tablet().fed().map(|replica| replica.id));
+    ids.extend(
+        cluster
+            .tablet()
+            .receiving_replicas()
+            .map(|replica| replica.id),
+    );
     cluster.silences = vec![(4, Duration::from_secs(5))];
     cluster.repair_until_stable();
-    ids.extend(cluster.tablet().fed().map(|replica| replica.id));
+    ids.extend(
+        cluster
+            .tablet()
+            .receiving_replicas()
+            .map(|replica| replica.id),
+    );
     cluster.full = vec![5];
     cluster.repair_until_stable();
-    ids.extend(cluster.tablet().fed().map(|replica| replica.id));
+    ids.extend(
+        cluster
+            .tablet()
+            .receiving_replicas()
+            .map(|replica| replica.id),
+    );
     assert_eq!((cluster.replica_set(), ids.len()), (vec![2, 3, 6], 6));
 }
 
@@ -302,7 +319,7 @@ fn new_backends_get_their_share_with_no_needless_copy() {
     assert_eq!(cluster.counts(), [18; 5]);
     let copies = steps
         .iter()
-        .filter(|step| matches!(step, Step::Begin { .. }));
+        .filter(|step| matches!(step, RepairStep::Begin { .. }));
     assert_eq!(copies.count(), 36);
 }
 
@@ -318,9 +335,9 @@ fn small_tablets_join_by_the_hundred_and_large_ones_by_the_dozen() {
             let steps = cluster
                 .state
                 .plan_repairs(&cluster.reports(), &cluster.settings);
-            let is_copy = |step: &&Step| matches!(step, Step::Begin { .. });
+            let is_copy = |step: &&RepairStep| matches!(step, RepairStep::Begin { .. });
             let begun = steps.iter().filter(is_copy).count();
-            cluster.apply(Command::Repair(steps)).unwrap();
+            cluster.apply(MetaCommand::Repair(steps)).unwrap();
             begun
         });
         assert_eq!(begun, expected);
@@ -372,11 +389,11 @@ fn condensing_keeps_the_commits_that_a_backend_holds() {
     cluster.repair_until_stable();
 
     let feed = cluster.feed(3);
-    assert_eq!(feed[0].commits[0].holding, Holding::All);
+    assert_eq!(feed[0].commits[0].presence, WritePresence::All);
     assert_eq!(feed[1].required, [(TABLET, first_run)]);
     assert_eq!(
-        (feed[2].tso, feed[2].commits[0].holding),
-        (held, Holding::Here)
+        (feed[2].tso, feed[2].commits[0].presence),
+        (held, WritePresence::Here)
     );
     assert_eq!(feed[3].required, [(TABLET, second_run)]);
     assert_eq!(feed[4].kept, Some(vec![TABLET]));
@@ -391,8 +408,8 @@ fn the_feed_of_a_dead_backend_does_not_grow_with_dropped_tablets() {
     for id in 100..400 {
         cluster.replace_tablets(id..id + 1);
         let mut commit = write(&[1, 2]);
-        commit.writes[0].shares[0].0 = TabletId(id);
-        cluster.apply(Command::Commit(commit)).unwrap();
+        commit.writes[0].fragments[0].0 = TabletId(id);
+        cluster.apply(MetaCommand::Commit(commit)).unwrap();
         cluster.repair_until_stable();
         assert!(cluster.feed(3).len() < 15);
     }
@@ -402,7 +419,7 @@ fn the_feed_of_a_dead_backend_does_not_grow_with_dropped_tablets() {
 fn default_replicas_follow_the_backends_that_are_up() {
     let mut cluster = SimulatedCluster::new();
     cluster
-        .apply(Command::RaiseVersion(ClusterVersion::V2))
+        .apply(MetaCommand::RaiseVersion(ClusterVersion::V2))
         .unwrap();
     assert_eq!(cluster.decommission(3), Err(ErrorKind::Invalid));
     let table = cluster.state.table_mut(TABLE).unwrap();

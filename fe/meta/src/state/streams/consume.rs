@@ -10,13 +10,13 @@ use std::sync::Arc;
 use freshet_types::{ClusterVersion, Error, PartitionId, Result, StreamId, bail, error};
 use serde::{Deserialize, Serialize};
 
-use super::offset::{Position, StreamOffset};
+use super::offset::{StreamOffset, StreamPosition};
 use super::stream::Stream;
-use crate::state::State;
+use crate::state::MetaState;
 
 /// One batch of a stream, as the offset moves that consuming it makes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Consumption {
+pub struct StreamConsumption {
     pub stream: StreamId,
     /// The stream's generation when the batch was read.
     pub generation: u64,
@@ -36,13 +36,13 @@ pub struct Consumption {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OffsetMove {
     pub partition: PartitionId,
-    pub from: Position,
-    pub to: Position,
+    pub from: StreamPosition,
+    pub to: StreamPosition,
 }
 
-impl State {
+impl MetaState {
     /// Fails, as the commit would, if another consumer has already consumed this batch.
-    pub fn check_unconsumed(&self, consumption: &Consumption) -> Result<()> {
+    pub fn check_unconsumed(&self, consumption: &StreamConsumption) -> Result<()> {
         self.clone().consume(consumption).map(drop)
     }
 
@@ -50,7 +50,7 @@ impl State {
     ///
     /// Returns false if the batch holds changes of a partition that is gone. The offset went with
     /// the partition, so there is no way to tell whether another consumer took the same changes.
-    pub(crate) fn consume(&mut self, consumption: &Consumption) -> Result<bool> {
+    pub(crate) fn consume(&mut self, consumption: &StreamConsumption) -> Result<bool> {
         let stream = self.consumed_stream(consumption)?;
         if consumption.resets && stream.stale.is_some() {
             self.stream_mut(stream.id)?.stale = None;
@@ -107,7 +107,7 @@ impl State {
         // A stream that reads current rows does not hold back retention, so the records after those
         // rows may have been purged since the read.
         let mut moves = consumption.moves.iter();
-        if consumption.resets || moves.any(|it| it.from == Position::OwesInitialRows) {
+        if consumption.resets || moves.any(|it| it.from == StreamPosition::OwesInitialRows) {
             self.turn_stale_if_records_lost(stream.id);
         }
         Ok(true)
@@ -115,7 +115,7 @@ impl State {
 
     /// Records where a batch ends before it is sent to a client. Fails if the batch has been
     /// consumed, or if a different one has been sent in its place.
-    pub(crate) fn record_delivery(&mut self, batch: &Consumption) -> Result<()> {
+    pub(crate) fn record_delivery(&mut self, batch: &StreamConsumption) -> Result<()> {
         let stream = self.consumed_stream(batch)?;
         let live = self.live_partitions(&stream);
         for offset_move in batch
@@ -139,7 +139,7 @@ impl State {
         Ok(())
     }
 
-    fn consumed_stream(&self, consumption: &Consumption) -> Result<Arc<Stream>> {
+    fn consumed_stream(&self, consumption: &StreamConsumption) -> Result<Arc<Stream>> {
         let stream = self.stream(consumption.stream)?;
         if stream.generation != consumption.generation {
             bail!(

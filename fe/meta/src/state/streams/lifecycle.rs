@@ -4,19 +4,23 @@ use std::sync::Arc;
 
 use freshet_types::{Result, StreamId, TableId, bail};
 
-use super::offset::{Position, StreamOffset};
+use super::offset::{StreamOffset, StreamPosition};
 use super::stream::{OnTruncate, Stream};
-use crate::state::State;
-use crate::state::catalog::Object;
+use crate::state::MetaState;
+use crate::state::catalog::CatalogObject;
 
-impl State {
+impl MetaState {
     pub(crate) fn create_stream(&mut self, stream: &Arc<Stream>) -> Result<()> {
-        self.claim_name(stream.database, &stream.name, Object::Stream(stream.id))?;
+        self.claim_name(
+            stream.database,
+            &stream.name,
+            CatalogObject::Stream(stream.id),
+        )?;
         for partition in &self.table(stream.table)?.clone().partitions {
             let offset = StreamOffset {
                 position: match stream.show_initial_rows {
-                    true => Position::OwesInitialRows,
-                    false => Position::caught_up(self.head(partition)),
+                    true => StreamPosition::OwesInitialRows,
+                    false => StreamPosition::caught_up(self.head(partition)),
                 },
                 ..StreamOffset::default()
             };
@@ -29,7 +33,7 @@ impl State {
     pub(crate) fn set_on_truncate(&mut self, id: StreamId, on_truncate: OnTruncate) -> Result<()> {
         let stream = self.stream(id)?;
         let is_sent = self
-            .retired_ahead_of(stream)
+            .unconsumed_retired_partitions(stream)
             .any(|it| self.offset(id, it.partition.id).delivered.is_some());
         // The batch must be sent again as it was, and the setting decides its rows.
         if stream.on_truncate != Some(on_truncate) && is_sent {

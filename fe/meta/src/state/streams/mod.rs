@@ -14,8 +14,8 @@ mod progress;
 mod seek;
 mod stream;
 
-pub use self::consume::{Consumption, OffsetMove};
-pub use self::offset::{Position, StreamOffset};
+pub use self::consume::{OffsetMove, StreamConsumption};
+pub use self::offset::{StreamOffset, StreamPosition};
 pub use self::progress::PartitionProgress;
-pub use self::seek::SeekPoint;
+pub use self::seek::SeekTarget;
 pub use self::stream::{OnTruncate, Stream};

@@ -3,12 +3,12 @@
 use freshet_types::{PartitionId, StreamId, TableId, Tso};
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
+use crate::state::MetaState;
 
 /// How far a stream has consumed one partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamOffset {
-    pub position: Position,
+    pub position: StreamPosition,
     /// The last commit that consumed the partition, even if its batch had no records there.
     pub consumed_by: Option<Tso>,
     /// The end of a batch that was sent to a client and has not been acknowledged.
@@ -21,16 +21,16 @@ impl StreamOffset {
     /// owes initial rows and has not sent them, since it will read the table as it is then.
     pub fn start(self) -> Option<Tso> {
         match self.position {
-            Position::Start => Some(Tso::ZERO),
-            Position::OwesInitialRows => self.delivered,
-            Position::At(tso) => Some(tso),
+            StreamPosition::Start => Some(Tso::ZERO),
+            StreamPosition::OwesInitialRows => self.delivered,
+            StreamPosition::At(tso) => Some(tso),
         }
     }
 }
 
 /// Where a stream's next batch begins in one partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Position {
+pub enum StreamPosition {
     /// The next batch begins at the partition's first record.
     #[default]
     Start,
@@ -40,7 +40,7 @@ pub enum Position {
     At(Tso),
 }
 
-impl Position {
+impl StreamPosition {
     /// The position of a stream that has consumed a partition up to `head`.
     pub fn caught_up(head: Option<Tso>) -> Self {
         head.map_or(Self::Start, Self::At)
@@ -54,7 +54,7 @@ impl Position {
     }
 }
 
-impl State {
+impl MetaState {
     pub fn offset(&self, stream: StreamId, partition: PartitionId) -> StreamOffset {
         let offset = self.offsets.get(&(stream, partition));
         offset.copied().unwrap_or_default()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use freshet_types::Tso;
 
 use super::stream::Stream;
-use crate::state::State;
+use crate::state::MetaState;
 use crate::state::catalog::Partition;
 
 /// A stream's progress in one partition, together with the retired partitions that had the same
@@ -20,7 +20,7 @@ pub struct PartitionProgress {
     pub consumed_by: Option<Tso>,
 }
 
-impl State {
+impl MetaState {
     /// A stream's progress, in order of partition bounds. It is empty if the base table was
     /// dropped.
     pub fn stream_progress(&self, stream: &Stream) -> Vec<PartitionProgress> {
@@ -28,7 +28,7 @@ impl State {
             return Vec::new();
         };
         let retired = self
-            .retired_ahead_of(stream)
+            .unconsumed_retired_partitions(stream)
             .filter(|it| self.needs_retired(stream, it));
         let mut retired: Vec<_> = retired.collect();
         retired.sort_by_key(|it| it.at);

@@ -3,34 +3,34 @@
 use freshet_types::{Result, StreamId, Tso, bail};
 use serde::{Deserialize, Serialize};
 
-use super::offset::{Position, StreamOffset};
-use crate::state::State;
+use super::offset::{StreamOffset, StreamPosition};
+use crate::state::MetaState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum SeekPoint {
+pub enum SeekTarget {
     Earliest,
     Latest,
     Version(Tso),
 }
 
-impl State {
-    pub(crate) fn seek(&mut self, id: StreamId, point: SeekPoint) -> Result<()> {
+impl MetaState {
+    pub(crate) fn seek(&mut self, id: StreamId, point: SeekTarget) -> Result<()> {
         let table = self.table(self.stream(id)?.table)?.clone();
         let tso = match point {
-            SeekPoint::Earliest => table.earliest_version,
-            SeekPoint::Latest => Some(Tso::MAX),
+            SeekTarget::Earliest => table.earliest_version,
+            SeekTarget::Latest => Some(Tso::MAX),
             // Retention may have passed this version since the statement checked it.
-            SeekPoint::Version(tso) if Some(tso) < table.earliest_version => bail!(
+            SeekTarget::Version(tso) if Some(tso) < table.earliest_version => bail!(
                 Conflict,
                 "Version {tso} is before the earliest version of table '{}'",
                 table.name
             ),
-            SeekPoint::Version(tso) => Some(tso),
+            SeekTarget::Version(tso) => Some(tso),
         };
         let before = self.clone();
         for partition in before.binlog_partitions(&table) {
             let offset = StreamOffset {
-                position: Position::caught_up(tso.min(self.head(partition))),
+                position: StreamPosition::caught_up(tso.min(self.head(partition))),
                 delivered: None,
                 ..self.offset(id, partition.id)
             };

@@ -6,7 +6,7 @@ use freshet_api::backend::ChangeMode;
 use freshet_types::{DatabaseId, Result, StreamId, TableId, error};
 use serde::{Deserialize, Serialize};
 
-use crate::state::State;
+use crate::state::MetaState;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stream {
@@ -72,7 +72,7 @@ impl OnTruncate {
     }
 }
 
-impl State {
+impl MetaState {
     pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
         self.streams.values().filter(|stream| !stream.is_recycled)
     }

@@ -16,7 +16,7 @@ use sqlparser::ast::{
 
 use super::compare::sort_key;
 use super::conditional::{conditional_call, is_conditional};
-use crate::Guesses;
+use crate::LossyConversions;
 use crate::binder::Binder;
 use crate::binder::scope::{ClauseScope, QueryClause};
 use crate::error::{Result, unsupported};
@@ -207,7 +207,7 @@ impl Binder<'_> {
         }
         if let [text, ..] = &mut values[..]
             && text.data_type().is_string()
-            && !matches!(self.environment.guesses, Guesses::Pass)
+            && !matches!(self.environment.lossy_conversions, LossyConversions::Ignore)
             && let Some(number) = numeric_input(&AGGREGATES[name])
         {
             *text = text.clone().convert(&number);

@@ -15,7 +15,7 @@ pub fn cast(value: TypedExpr, target: &DataType) -> Result<TypedExpr> {
         }
         // Text already compares by bytes, so BINARY needs no type of its own.
         DataType::Binary(None) => ColumnType::String,
-        other => freshet_syntax::column_type(other)?,
+        other => freshet_syntax::cast_target_type(other)?,
     };
     Ok(TypedExpr {
         // The length is dropped, since it counts characters in a cast but bytes in a column type.

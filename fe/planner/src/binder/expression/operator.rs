@@ -5,7 +5,7 @@
 //! steps of one [`OperatorFamily`] form a *run*, which is bound as a unit.
 
 use datafusion::logical_expr::{Expr, Operator as Comparison};
-use freshet_functions::{Operator, arithmetic, arithmetic_chain};
+use freshet_functions::{ArithmeticOperator, arithmetic, arithmetic_chain};
 use itertools::Itertools;
 use sqlparser::ast::{self, BinaryOperator, Interval};
 
@@ -34,7 +34,7 @@ enum OperatorFamily {
     Or,
     Xor,
     Arithmetic,
-    Bits(Operator),
+    Bits(ArithmeticOperator),
 }
 
 impl Binder<'_> {
@@ -139,8 +139,8 @@ impl Binder<'_> {
             })
         };
         match op {
-            PGBitwiseShiftLeft => shift(operands, Operator::ShiftLeft),
-            PGBitwiseShiftRight => shift(operands, Operator::ShiftRight),
+            PGBitwiseShiftLeft => shift(operands, ArithmeticOperator::ShiftLeft),
+            PGBitwiseShiftRight => shift(operands, ArithmeticOperator::ShiftRight),
             Arrow => scalar("json_extract", operands),
             LongArrow => scalar("json_unquote", vec![scalar("json_extract", operands)?]),
             other => unsupported(format_args!("The operator {other}")),
@@ -190,21 +190,21 @@ fn family((op, right): &ChainStep) -> Option<OperatorFamily> {
         BinaryOperator::And => OperatorFamily::And,
         BinaryOperator::Or => OperatorFamily::Or,
         BinaryOperator::Xor => OperatorFamily::Xor,
-        BinaryOperator::BitwiseAnd => OperatorFamily::Bits(Operator::BitAnd),
-        BinaryOperator::BitwiseOr => OperatorFamily::Bits(Operator::BitOr),
-        BinaryOperator::BitwiseXor => OperatorFamily::Bits(Operator::BitXor),
+        BinaryOperator::BitwiseAnd => OperatorFamily::Bits(ArithmeticOperator::BitAnd),
+        BinaryOperator::BitwiseOr => OperatorFamily::Bits(ArithmeticOperator::BitOr),
+        BinaryOperator::BitwiseXor => OperatorFamily::Bits(ArithmeticOperator::BitXor),
         _ => arithmetic_operator(op).map(|_| OperatorFamily::Arithmetic)?,
     })
 }
 
-fn arithmetic_operator(op: &BinaryOperator) -> Option<Operator> {
+fn arithmetic_operator(op: &BinaryOperator) -> Option<ArithmeticOperator> {
     Some(match op {
-        BinaryOperator::Plus => Operator::Add,
-        BinaryOperator::Minus => Operator::Subtract,
-        BinaryOperator::Multiply => Operator::Multiply,
-        BinaryOperator::Divide => Operator::Divide,
-        BinaryOperator::MyIntegerDivide => Operator::IntegerDivide,
-        BinaryOperator::Modulo => Operator::Modulo,
+        BinaryOperator::Plus => ArithmeticOperator::Add,
+        BinaryOperator::Minus => ArithmeticOperator::Subtract,
+        BinaryOperator::Multiply => ArithmeticOperator::Multiply,
+        BinaryOperator::Divide => ArithmeticOperator::Divide,
+        BinaryOperator::MyIntegerDivide => ArithmeticOperator::IntegerDivide,
+        BinaryOperator::Modulo => ArithmeticOperator::Modulo,
         _ => return None,
     })
 }

@@ -6,9 +6,9 @@ use datafusion::common::{Column, JoinType, TableReference};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder, cast};
 use freshet_functions::JSON_TYPE;
-use freshet_syntax::{Name, Source};
+use freshet_syntax::{QualifiedName, TableSource};
 use freshet_types::bail;
-use freshet_types::schema::{ColumnType, Origin};
+use freshet_types::schema::{ColumnOrigin, ColumnType};
 use itertools::Itertools;
 use sqlparser::ast::{JoinConstraint, TableAlias, TableFactor, TableWithJoins};
 
@@ -52,13 +52,13 @@ impl Binder<'_> {
         factor: &TableFactor,
         context: QueryContext,
     ) -> Result<BoundRelation> {
-        match (factor, Source::of(factor)?) {
+        match (factor, TableSource::of(factor)?) {
             (TableFactor::Table { alias, .. }, Some(source)) => {
                 let (rows, database, name) = match &source {
-                    Source::Function { name, .. } => {
+                    TableSource::Function { name, .. } => {
                         (self.bind_source(&source, context)?, None, name)
                     }
-                    Source::Table { name, .. } => {
+                    TableSource::Table { name, .. } => {
                         match self.bind_cte_reference(&source, context)? {
                             Some(rows) => (rows, None, &name.name),
                             None => {
@@ -100,14 +100,18 @@ impl Binder<'_> {
         }
     }
 
-    fn bind_source(&mut self, source: &Source, context: QueryContext) -> Result<BoundRelation> {
+    fn bind_source(
+        &mut self,
+        source: &TableSource,
+        context: QueryContext,
+    ) -> Result<BoundRelation> {
         let (relation, name) = match source {
-            Source::Function { name, parameters } if name == "numbers" => {
+            TableSource::Function { name, parameters } if name == "numbers" => {
                 (numbers(parameters)?, name)
             }
-            Source::Function { name, .. }
-            | Source::Table {
-                name: Name { name, .. },
+            TableSource::Function { name, .. }
+            | TableSource::Table {
+                name: QualifiedName { name, .. },
                 ..
             } => (self.catalog.resolve(source, context.database)?, name),
         };
@@ -163,7 +167,7 @@ pub(super) fn aliased(rows: BoundRelation, alias: &TableAlias) -> Result<BoundRe
 fn with_origin(mut rows: BoundRelation, stored: Option<(&str, &str)>) -> BoundRelation {
     let (database, table) = stored.unwrap_or_default();
     for column in &mut rows.columns {
-        column.origin = Some(Arc::new(Origin {
+        column.origin = Some(Arc::new(ColumnOrigin {
             database: database.to_owned(),
             table: table.to_owned(),
             alias: column.table.clone().unwrap_or_default(),

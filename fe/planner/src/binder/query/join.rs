@@ -11,7 +11,7 @@ use crate::binder::expression::{coalesce, compare};
 use crate::binder::scope::{BoundRelation, ClauseScope, NamedColumn, QueryClause, QueryContext};
 use crate::conditions::balanced;
 use crate::error::{Result, unsupported};
-use crate::{Binding, nodes};
+use crate::{ColumnBinding, nodes};
 
 impl Binder<'_> {
     pub(super) fn bind_joined_tables(
@@ -53,7 +53,7 @@ impl Binder<'_> {
         let shared = shared_columns(&left.columns, &right.columns, constraint)?;
         for &(one, _) in &shared {
             self.catalog
-                .note_binding(&left.columns[one].name, Binding::Shared);
+                .note_binding(&left.columns[one].name, ColumnBinding::Shared);
         }
         let condition = match constraint {
             JoinConstraint::On(condition) => {

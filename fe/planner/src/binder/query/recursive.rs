@@ -2,7 +2,7 @@
 //!
 //! It is a UNION of a *first* query, which does not read the CTE, and of *steps*, which do. The
 //! steps run again and again on the newest rows, until they add none. This file only builds their
-//! plans. [`crate::Plan`] runs the loop, and fills a temporary table before the main query starts.
+//! plans. [`crate::QueryPlan`] runs the loop, and fills a temporary table before the main query starts.
 
 use std::cell::Cell;
 use std::ops::ControlFlow;
@@ -10,7 +10,7 @@ use std::ops::ControlFlow;
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType};
 use datafusion::common::{JoinType, ScalarValue};
 use datafusion::logical_expr::LogicalPlan;
-use freshet_syntax::Source;
+use freshet_syntax::TableSource;
 use freshet_types::{ClusterVersion, bail};
 use sqlparser::ast::{Cte, SetExpr, SetOperator, SetQuantifier, TableFactor, Visit, Visitor};
 
@@ -38,8 +38,8 @@ pub fn references_table(query: &impl Visit, name: &str) -> bool {
         type Break = ();
 
         fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
-            match Source::of(factor) {
-                Ok(Some(Source::Table { name, .. }))
+            match TableSource::of(factor) {
+                Ok(Some(TableSource::Table { name, .. }))
                     if name.database.is_none() && name.name == self.0 =>
                 {
                     ControlFlow::Break(())

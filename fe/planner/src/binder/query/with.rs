@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use freshet_syntax::{Read, Source};
+use freshet_syntax::{ReadMode, TableSource};
 use freshet_types::bail;
 use itertools::Itertools;
 use sqlparser::ast::{Cte, Query};
@@ -43,10 +43,10 @@ impl Binder<'_> {
     /// Binds `source` as a reference to a CTE. Returns `None` if no visible CTE has its name.
     pub(super) fn bind_cte_reference(
         &mut self,
-        source: &Source,
+        source: &TableSource,
         context: QueryContext,
     ) -> Result<Option<BoundRelation>> {
-        let Source::Table { name, .. } = source else {
+        let TableSource::Table { name, .. } = source else {
             return Ok(None);
         };
         let is_named = |cte: &Cte| name.database.is_none() && cte.alias.name.value == name.name;
@@ -105,11 +105,11 @@ fn work_table(with: &CteScope, cte: &Cte) -> Result<BoundRelation> {
     }
 }
 
-fn check_no_read_options(source: &Source, cte: &Cte) -> Result<()> {
+fn check_no_read_options(source: &TableSource, cte: &Cte) -> Result<()> {
     if !matches!(
         source,
-        Source::Table {
-            read: Read::Present,
+        TableSource::Table {
+            read: ReadMode::Present,
             partitions: None,
             tablets: None,
             ..
