@@ -15,6 +15,7 @@ pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
         &[
             ("every_type_goes_in_and_out", every_type_goes_in_and_out),
             ("parameters_stay_values", parameters_stay_values),
+            ("the_past_can_be_read", the_past_can_be_read),
             ("names_keep_their_database", names_keep_their_database),
             (
                 "an_unrun_consumer_dooms_its_transaction",
@@ -117,6 +118,19 @@ fn parameters_stay_values(database: &Database) -> Result<()> {
     let missing = client.prepared("SELECT ? FROM ghosts", vec![NULL]);
     ensure!(missing.is_err_and(|error| error.code() == Some(1146)));
     client.expect_error("SELECT ?", "Syntax error").map(drop)
+}
+
+/// The time that is read lies after the last commit, so a commit could still take its TSO.
+fn the_past_can_be_read(database: &Database) -> Result<()> {
+    let mut client = database.connect()?;
+    client.execute(&format!(
+        "CREATE TABLE t (k INT) UNIQUE KEY(k) {FULL_BINLOG}; INSERT INTO t VALUES (1)"
+    ))?;
+    std::thread::sleep(std::time::Duration::from_millis(5));
+    let now = client.query("SELECT NOW(3)")?.remove(0).remove(0);
+    let rows = client.prepared(&format!("SELECT k FROM t FOR TIME AS OF '{now}'"), vec![])?;
+    ensure!(rows == [[Int(1)]], "{rows:?}");
+    Ok(())
 }
 
 fn names_keep_their_database(database: &Database) -> Result<()> {

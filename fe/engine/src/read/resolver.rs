@@ -183,22 +183,18 @@ impl<'a> TableResolver<'a> {
         })
     }
 
-    /// Notes that the query reads up to `tso`, and so may have to wait for it.
+    /// Notes that the query reads up to `tso`, and so may have to wait for it. A query that is only
+    /// planned reads no rows, and does not wait.
     pub(super) fn read_through(&mut self, tso: Tso) {
-        if self.context.must_wait_for(tso) {
+        if self.purpose.runs() && self.context.must_wait_for(tso) {
             self.awaited_tso.get_or_insert(tso);
         }
     }
 
     /// A view's columns, for `information_schema.columns`. As in MySQL, a view whose tables have
     /// gone has none.
-    fn view_columns(&mut self, view: &QualifiedName) -> Vec<ResultColumn> {
-        columns_of(self.context, view).unwrap_or_else(|unfinished| {
-            if let Unfinished::WaitForTso(tso) = unfinished {
-                self.read_through(tso);
-            }
-            Vec::new()
-        })
+    fn view_columns(&self, view: &QualifiedName) -> Vec<ResultColumn> {
+        columns_of(self.context, view).unwrap_or_default()
     }
 
     fn table(

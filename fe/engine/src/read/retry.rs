@@ -4,7 +4,7 @@
 //! work is dropped, so nothing is written twice.
 
 use arrow::error::ArrowError;
-use freshet_types::{Error, ErrorKind, Result, Tso, error};
+use freshet_types::{Error, ErrorKind, Result, Tso};
 
 use super::next::NextBatch;
 
@@ -23,11 +23,12 @@ pub enum Unfinished {
 }
 
 impl Unfinished {
-    /// For a caller that makes only one attempt.
+    /// For a caller that only plans a query. Such a query never waits.
     pub fn into_error(self) -> Error {
         match self {
-            Self::WaitForTso(tso) => error!(Unavailable, "TSO {tso} is not settled yet"),
-            Self::WaitForBatch(_) => error!(Unavailable, "The batch of @next is not measured yet"),
+            Self::WaitForTso(_) | Self::WaitForBatch(_) => {
+                Error::internal("a query that is not run has asked to wait")
+            }
             Self::StageLost(error) | Self::Failed(error) => error,
         }
     }
