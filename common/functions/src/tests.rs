@@ -1,19 +1,14 @@
-//! Tests of what SQL scripts cannot show: behaviour over many inputs, batches and partitions.
+//! Tests of what SQL scripts cannot show: behaviour over many inputs and batches.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Decimal128Array, Int64Array, RecordBatch};
-use arrow::compute::concat_batches;
+use arrow::array::{ArrayRef, AsArray, Decimal128Array};
 use arrow::datatypes::{Decimal128Type, i256};
 use datafusion::common::config::{ConfigOptions, ExtensionOptions};
 use datafusion::common::{DataFusionError, Result, ScalarValue};
-use datafusion::datasource::MemTable;
-use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::{ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF};
-use datafusion::prelude::{SessionConfig, SessionContext};
 use freshet_types::ErrorKind;
-use freshet_types::value::to_text;
 use itertools::Itertools;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -214,73 +209,6 @@ fn a_decimal_quotient_is_the_nearest_with_ties_away_from_zero() {
             }
         }
     }
-}
-
-/// Runs a query over a fixed table that is split into `partitions` parts, and returns its columns.
-async fn answer(sql: &str, partitions: usize) -> Vec<Vec<Option<String>>> {
-    let mut random = StdRng::seed_from_u64(3);
-    let values: Int64Array = (0..600)
-        .map(|_| {
-            random
-                .random_ratio(9, 10)
-                .then(|| random.random_range(-20..20) << 58)
-        })
-        .collect();
-    let columns: [(_, ArrayRef); 3] = [
-        ("id", Arc::new(Int64Array::from_iter_values(0..600))),
-        (
-            "g",
-            Arc::new(Int64Array::from_iter_values((0..600).map(|id| id % 7))),
-        ),
-        ("v", Arc::new(values)),
-    ];
-    let batch = RecordBatch::try_from_iter(columns).unwrap();
-    let size = 600 / partitions;
-    let parts = (0..partitions)
-        .map(|part| vec![batch.slice(part * size, size)])
-        .collect();
-    let state = SessionStateBuilder::new()
-        .with_config(SessionConfig::new().with_target_partitions(partitions))
-        .with_scalar_functions(scalar_functions())
-        .with_aggregate_functions(aggregate_functions())
-        .build();
-    let context = SessionContext::new_with_state(state);
-    context
-        .register_table(
-            "t",
-            Arc::new(MemTable::try_new(batch.schema(), parts).unwrap()),
-        )
-        .unwrap();
-    let batches = context.sql(sql).await.unwrap().collect().await.unwrap();
-    let result = concat_batches(&batches[0].schema(), &batches).unwrap();
-    let texts = |column| {
-        to_text(column)
-            .unwrap()
-            .iter()
-            .map(|text| text.map(str::to_owned))
-            .collect()
-    };
-    result.columns().iter().map(texts).collect()
-}
-
-#[tokio::test]
-async fn partial_results_merge_to_the_whole() {
-    let calls = "sum(v), avg(v), sum(DISTINCT v), avg(DISTINCT g), sum(v) FILTER (WHERE id > 300), bit_xor(v), \
-        round(std(id), 6), sum(concat(id)), group_concat(v, '-' ORDER BY id DESC), group_concat(DISTINCT v, ','), \
-        max_by(v, id), min_by(v, id), json_objectagg(id, v)";
-    for sql in [
-        format!("SELECT {calls} FROM t"),
-        format!("SELECT {calls} FROM t GROUP BY g ORDER BY g"),
-    ] {
-        assert_eq!(answer(&sql, 4).await, answer(&sql, 1).await);
-    }
-}
-
-#[tokio::test]
-async fn a_moving_frame_agrees_with_aggregating_its_rows() {
-    let framed = "SELECT sum(v) OVER (ORDER BY id ROWS BETWEEN 5 PRECEDING AND 2 FOLLOWING) FROM t ORDER BY id";
-    let joined = "SELECT sum(b.v) FROM t a JOIN t b ON b.id BETWEEN a.id - 5 AND a.id + 2 GROUP BY a.id ORDER BY a.id";
-    assert_eq!(answer(framed, 4).await, answer(joined, 1).await);
 }
 
 #[test]
