@@ -21,7 +21,7 @@ use futures::{StreamExt, stream};
 
 use crate::result::StatementResult;
 
-/// Each cell as text.
+/// One row of a listing, with each cell as text and `None` for NULL.
 pub type ListingRow = Vec<Option<String>>;
 
 #[derive(Clone)]
@@ -38,7 +38,7 @@ struct DeferredColumns {
     compute: Arc<dyn Fn() -> BoxFuture<'static, Vec<ListingRow>> + Send + Sync>,
 }
 
-/// The cells of a row.
+/// Builds a [`ListingRow`] from values of any types that implement [`ToCell`].
 macro_rules! cells {
     ($($value:expr),+ $(,)?) => {
         vec![$($crate::listing::ToCell::to_cell(&$value)),+]
@@ -48,7 +48,8 @@ pub(crate) use cells;
 
 pub const NULL: Option<&str> = None;
 
-/// Takes whatever has a text, or an `Option` of that. `Kind` only keeps the two apart.
+/// Converts a `Display` value, or an `Option` of one, to a cell. `Kind` exists only to keep the two
+/// implementations from overlapping.
 pub trait ToCell<Kind> {
     fn to_cell(&self) -> Option<String>;
 }
@@ -97,7 +98,7 @@ impl Listing {
         self.rows.push(row);
     }
 
-    /// Has `compute` replace the last `count` cells of each row, if a query reads one of them.
+    /// Makes the last `count` columns lazy: `compute` fills them only if a query reads one of them.
     pub fn defer(
         &mut self,
         count: usize,
@@ -153,7 +154,7 @@ impl Listing {
             let texts: ArrayRef = Arc::new(StringArray::from_iter(
                 self.rows.iter().map(|row| row[index].as_deref()),
             ));
-            // Text goes unchecked: a name of 64 characters may have more than 64 bytes.
+            // The length of text is not checked: a name of 64 characters may exceed 64 bytes.
             arrays.push(match column_type.bytes_max() {
                 Some(_) => texts,
                 None => value::convert(&texts, &Column::new(ColumnId(0), name, *column_type))?,

@@ -9,7 +9,7 @@ use freshet_types::{ClusterVersion, Result, bail};
 
 use super::privileges::AccountPrivileges;
 
-/// For a stream that the statement may read, and is about to consume.
+/// Checks that the account may consume a stream that the statement is already allowed to read.
 ///
 /// It checks the statement's own account, also behind a view. A view lends its definer's right to
 /// read, and no more: otherwise any reader of an administrator's view could drain the stream.

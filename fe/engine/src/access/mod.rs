@@ -1,9 +1,9 @@
 //! Who may do what. Every check reads the statement's own snapshot, so a change to an account holds
 //! on every frontend from the moment that it is acknowledged.
 //!
-//! [`authorize`] checks what a statement acts on, before anything else, so that a refusal never
-//! tells whether an object exists. What a query reads is checked as each name is resolved, and
-//! so is each stream that it would consume.
+//! [`authorize`] checks the objects that a statement acts on before anything else happens, so that
+//! a refusal never reveals whether an object exists. The tables that a query reads, and the streams
+//! that it would consume, are checked as each name is resolved.
 
 mod consume;
 mod privileges;

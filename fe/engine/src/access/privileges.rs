@@ -1,4 +1,4 @@
-//! An account's privileges, and the checks that everything else is built from.
+//! An account's privileges, and the basic checks on which all authorization is built.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use freshet_meta::{Account, AccountIdentity, Job, MetaState};
 use freshet_types::access::{GrantLevel, Privilege, access_denied_error};
 use freshet_types::{Result, bail, error};
 
-/// An account as one snapshot has it.
+/// The privileges of one account, as of one metadata snapshot.
 #[derive(Clone)]
 pub struct AccountPrivileges(Arc<Account>);
 
@@ -23,7 +23,7 @@ impl AccountPrivileges {
         })
     }
 
-    /// For a client that sends its password as it is.
+    /// Authenticates a client that sends its password in plain text.
     pub fn log_in(state: &MetaState, user: &str, password: &str, peer: IpAddr) -> Result<Self> {
         let account = state.account_for_login(user, peer);
         let account = account.filter(|account| account.password.matches(password));
@@ -51,7 +51,7 @@ impl AccountPrivileges {
         Ok(())
     }
 
-    /// Any privilege on the database, or on something in it, will do.
+    /// Requires any privilege on the database, or on an object in it.
     pub fn require_database(&self, database: &str) -> Result<()> {
         match self.sees_database(database) {
             true => Ok(()),
@@ -59,7 +59,8 @@ impl AccountPrivileges {
         }
     }
 
-    /// The user whose connections alone it may list and stop. An administrator has none.
+    /// Returns the user whose connections this account may list and kill, or `None` for an
+    /// administrator, who may list and kill all of them.
     pub fn restricted_to_user(&self) -> Option<&str> {
         (!self.has(Privilege::Admin, &GrantLevel::Global)).then_some(&self.0.name.user)
     }
@@ -77,7 +78,7 @@ impl AccountPrivileges {
         }
     }
 
-    /// A job's name and counts quote no rows, so an account that sees every object may have them
+    /// A job's name and metrics reveal no rows, so an account that sees every object may read them
     /// too. Monitoring then needs no administrator's login.
     pub fn sees_job_metrics(&self, state: &MetaState, job: &Job) -> bool {
         self.has(Privilege::Show, &GrantLevel::Global) || self.require_job(state, job).is_ok()

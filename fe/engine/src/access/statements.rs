@@ -15,7 +15,8 @@ use freshet_types::{ClusterVersion, Result};
 use super::privileges::AccountPrivileges;
 use crate::catalog::NameScope;
 
-/// No match here has a wildcard arm, so that a new statement cannot be left unguarded.
+/// Checks that the account may run the statement. The match on statements has no wildcard arm, so
+/// that a new statement cannot be left unguarded.
 pub fn authorize(
     privileges: &AccountPrivileges,
     names: NameScope<'_>,
@@ -41,7 +42,7 @@ impl StatementAuthorizer<'_> {
             | Statement::Rollback
             | Statement::Sync
             | Statement::Set(_) => Ok(()),
-            // The session runs these two, and checks them.
+            // The session runs these two statements itself, and checks their privileges there.
             Statement::Use { .. } | Statement::Kill { .. } => Ok(()),
             Statement::Explain(statement) => self.statement(statement),
             Statement::Show(show) => self.show(show),
@@ -115,7 +116,8 @@ impl StatementAuthorizer<'_> {
         }
     }
 
-    /// Naming the delete sign is enough to need DELETE, so that no row has to be read to decide.
+    /// An insert that names the delete sign column also needs DELETE, whatever the column's values,
+    /// so that the check does not have to read any row.
     fn insert<'c>(
         &self,
         table: &QualifiedName,
@@ -144,7 +146,7 @@ impl StatementAuthorizer<'_> {
         }
     }
 
-    /// It takes what dropping the object did, and what creating it would.
+    /// RECOVER needs the privileges both to drop the object and to create it.
     fn recover(&self, recover: &Recover) -> Result<()> {
         match (&recover.object, &recover.new_name) {
             (RecoveredObject::Partition { table, .. }, _) => self.on(Alter, table),
@@ -155,7 +157,7 @@ impl StatementAuthorizer<'_> {
                 };
                 self.on(Drop, old)?;
                 self.on(Create, &new)?;
-                self.no_gain(old, &new)
+                self.require_no_new_privileges(old, &new)
             }
             (RecoveredObject::Database(old), None) => {
                 self.on_database(Drop, old)?;
@@ -221,7 +223,8 @@ impl StatementAuthorizer<'_> {
         }
     }
 
-    /// A body is checked when it is planned, and again in each run.
+    /// The statements of a job's body are not checked here, but when the job is created and again
+    /// in each run.
     fn job(&self, statement: &JobStatement) -> Result<()> {
         let (name, changes_it) = match statement {
             JobStatement::Create(create) => {
@@ -240,22 +243,23 @@ impl StatementAuthorizer<'_> {
         }
     }
 
-    /// Beyond ALTER_PRIV on the table, which is all that the actions on it alone need.
+    /// Checks what an action needs beyond ALTER_PRIV on the table. Only actions that involve a
+    /// second table name need more.
     fn action(&self, table: &QualifiedName, action: &AlterAction) -> Result<()> {
-        let beside = |name: &String| QualifiedName {
+        let in_same_database = |name: &String| QualifiedName {
             database: table.database.clone(),
             name: name.clone(),
         };
         if let AlterAction::Rename { to } = action {
-            self.renaming(table, &beside(to))?;
+            self.renaming(table, &in_same_database(to))?;
         }
         if let AlterAction::ReplaceWith {
             table: other, swap, ..
         } = action
         {
-            self.renaming(&beside(other), table)?;
+            self.renaming(&in_same_database(other), table)?;
             match swap {
-                true => self.renaming(table, &beside(other))?,
+                true => self.renaming(table, &in_same_database(other))?,
                 false => self.on(Drop, table)?,
             }
         }
@@ -264,11 +268,12 @@ impl StatementAuthorizer<'_> {
 
     fn renaming(&self, from: &QualifiedName, to: &QualifiedName) -> Result<()> {
         self.on(Alter, to)?;
-        self.no_gain(from, to)
+        self.require_no_new_privileges(from, to)
     }
 
-    /// Grants go by name, so a new name must give no privilege that the old one did not.
-    fn no_gain(&self, from: &QualifiedName, to: &QualifiedName) -> Result<()> {
+    /// Grants are attached to names, so a rename must not give the account a privilege that it
+    /// lacks under the old name.
+    fn require_no_new_privileges(&self, from: &QualifiedName, to: &QualifiedName) -> Result<()> {
         let mut gained = Privilege::ALL.into_iter();
         gained.try_for_each(|privilege| match self.on(privilege, to) {
             Ok(()) => self.on(privilege, from),

@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::privileges::AccountPrivileges;
 
-/// The catalog, less what an account may not see.
+/// The part of the catalog that one account may see.
 #[derive(Clone, Copy)]
 pub struct VisibleCatalog<'a> {
     pub state: &'a MetaState,
@@ -17,14 +17,15 @@ pub struct VisibleCatalog<'a> {
 }
 
 impl<'a> VisibleCatalog<'a> {
-    /// In order of name, with `information_schema` among them.
+    /// Returns the visible databases in order of name, including `information_schema`.
     pub fn databases(self) -> Vec<&'a str> {
         let names = self.state.databases().map(|(name, _)| name);
         let names = names.filter(|name| self.privileges.sees_database(name));
         names.chain([SYSTEM_DATABASE]).sorted().collect()
     }
 
-    /// In order of name. The tables of `information_schema` are not objects.
+    /// Returns a database's visible objects in order of name. `information_schema` has none, since
+    /// its tables are not in the catalog.
     pub fn objects(self, database: &str) -> Result<Vec<(&'a str, &'a CatalogObject)>> {
         if is_system_database(database) {
             return Ok(Vec::new());
@@ -35,7 +36,7 @@ impl<'a> VisibleCatalog<'a> {
         Ok(seen.collect())
     }
 
-    /// Each object of each database, after the names of both.
+    /// Returns every visible object as (database name, object name, object).
     pub fn all_objects(self) -> Result<Vec<(&'a str, &'a str, &'a CatalogObject)>> {
         let mut all = Vec::new();
         for database in self.databases() {
@@ -45,7 +46,7 @@ impl<'a> VisibleCatalog<'a> {
         Ok(all)
     }
 
-    /// Each table, after the name of its database.
+    /// Returns every visible table with the name of its database.
     pub fn tables(self) -> Result<Vec<(&'a str, &'a Arc<Table>)>> {
         let mut tables = Vec::new();
         for (database, _, object) in self.all_objects()? {
@@ -56,7 +57,7 @@ impl<'a> VisibleCatalog<'a> {
         Ok(tables)
     }
 
-    /// Each stream, after the name of its database, with the oldest first.
+    /// Returns every visible stream with the name of its database, oldest first.
     pub fn streams(self) -> Result<Vec<(&'a str, &'a Arc<Stream>)>> {
         let mut streams = Vec::new();
         for (database, _, object) in self.all_objects()? {
@@ -68,13 +69,14 @@ impl<'a> VisibleCatalog<'a> {
         Ok(streams)
     }
 
-    /// In order of name.
+    /// Returns the visible jobs in order of name.
     pub fn jobs(self) -> impl Iterator<Item = &'a Arc<Job>> {
         let jobs = self.state.jobs();
         jobs.filter(move |job| self.privileges.require_job(self.state, job).is_ok())
     }
 
-    /// Names streams for a message, each followed by a remark. `None` if there are none.
+    /// Formats a list of streams for a message, each followed by its remark. Streams that the
+    /// account may not see are only counted. Returns `None` if there are no streams.
     pub fn list_streams<'s>(
         self,
         streams: impl Iterator<Item = (&'s Arc<Stream>, &'s str)>,

@@ -1,4 +1,4 @@
-//! The statements that recreate databases, tables, views and streams.
+//! Builds the text that SHOW CREATE gives for databases, tables, views and streams.
 
 use freshet_meta::{MetaState, OnTruncate, Stream, Table, ViewDefinition};
 use freshet_types::Result;
@@ -18,8 +18,8 @@ pub fn create_database(state: &MetaState, name: &str) -> Result<String> {
     })
 }
 
-/// SQLAlchemy reads this line by line. It needs two spaces before each column, defaults and
-/// comments in single quotes, and every later clause on the line that closes the list.
+/// SQLAlchemy parses this text line by line. It needs two spaces before each column, defaults and
+/// comments in single quotes, and every later clause on the line that closes the column list.
 pub fn create_table(table: &Table) -> String {
     let definition = &table.definition;
     let schema = &definition.schema;
@@ -82,7 +82,8 @@ pub fn create_stream(state: &MetaState, stream: &Stream) -> Result<String> {
     lines.extend(comment(&stream.comment));
     lines.push("PROPERTIES (".to_owned());
     lines.push(format!("\"type\" = \"{}\",", stream.mode.name()));
-    // Each version's default is left out.
+    // `on_truncate` is left out if it is the default: `ignore` for a stream of cluster version 1,
+    // and `delete` since version 2.
     if stream
         .on_truncate
         .map_or(stream.stale_on_truncate, |it| it != OnTruncate::Delete)
@@ -100,7 +101,7 @@ pub fn create_stream(state: &MetaState, stream: &Stream) -> Result<String> {
     Ok(lines.join("\n"))
 }
 
-/// A default as DESC shows it.
+/// Formats a column's default as DESC shows it.
 pub fn default_value(default: &ColumnDefault) -> Option<String> {
     match default {
         ColumnDefault::Null => None,
@@ -113,7 +114,7 @@ pub fn default_value(default: &ColumnDefault) -> Option<String> {
     }
 }
 
-/// What follows VALUES in a partition's clause. An unpartitioned table has none.
+/// Returns the text after VALUES in a partition's clause, or `None` for an unpartitioned table.
 pub fn partition_values(bounds: &PartitionBounds, columns: &[&Column]) -> Option<String> {
     let tuple = |values: &[Datum]| {
         let given = values

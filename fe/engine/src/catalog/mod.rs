@@ -1,5 +1,5 @@
-//! Reading the catalog in SQL's terms: what a name stands for, a table's properties, the statement
-//! that recreates an object, and the streams that trigger a job.
+//! Presents the catalog in SQL's terms, for DDL, SHOW and queries: name resolution, table
+//! properties, the statement that recreates an object, and the streams that trigger a job.
 
 pub mod create_statement;
 mod names;

@@ -1,4 +1,4 @@
-//! Finding what a statement's names stand for, and the names that Freshet reserves.
+//! Resolves a statement's names to catalog objects, and defines the reserved column names.
 
 use std::sync::Arc;
 
@@ -11,7 +11,8 @@ use freshet_types::{DatabaseId, Error, ErrorKind, Result, bail, error};
 pub const SEQUENCE_COLUMN: &str = "__DORIS_SEQUENCE_COL__";
 pub const COMMIT_TSO: &str = "__DORIS_COMMIT_TSO_COL__";
 
-/// A row's identity, which only the queries behind UPDATE, DELETE and MERGE can name.
+/// These three hidden columns identify a row. Only the internal queries of UPDATE, DELETE and MERGE
+/// can name them.
 pub const ROW_TABLET: &str = "__FRESHET_ROW_TABLET__";
 pub const ROW_TSO: &str = "__FRESHET_ROW_TSO__";
 pub const ROW_LSN: &str = "__FRESHET_ROW_LSN__";
@@ -41,7 +42,7 @@ impl ObjectKind {
     }
 }
 
-/// A state, and the database that names without one are in.
+/// What names are resolved against: a catalog, and the database for unqualified names.
 #[derive(Clone, Copy)]
 pub struct NameScope<'a> {
     pub state: &'a MetaState,
@@ -57,13 +58,13 @@ impl<'a> NameScope<'a> {
         name.ok_or_else(|| error!(NoDatabaseSelected, "No database selected"))
     }
 
-    /// What a privilege on this name is granted on, whether or not anything has the name.
+    /// Returns the grant level of this name, whether or not an object has the name.
     pub fn level(self, name: &QualifiedName) -> Result<GrantLevel> {
         let database = self.database_name(name.database.as_deref())?;
         Ok(GrantLevel::Object(database.to_owned(), name.name.clone()))
     }
 
-    /// The database of an object that may not exist yet.
+    /// Returns the database of an object that may not exist yet.
     pub fn database_of(self, name: &QualifiedName) -> Result<DatabaseId> {
         self.state.database(self.user_database_name(name)?)
     }
@@ -122,7 +123,8 @@ impl<'a> NameScope<'a> {
         Ok(database)
     }
 
-    /// `verb` is the start of the statement, if it has a form for each kind of object.
+    /// Resolves a table's name. If the statement has a form for each kind of object, `verb` is its
+    /// start, such as `DROP`, so that the error for a view can suggest `DROP VIEW`.
     pub fn table(self, name: &QualifiedName, verb: Option<&str>) -> Result<&'a Arc<Table>> {
         match self.object(name)? {
             CatalogObject::Table(id) => self.state.table(*id),
@@ -153,7 +155,8 @@ impl<'a> NameScope<'a> {
         })
     }
 
-    /// The database in which to create an object, or `None` if IF NOT EXISTS finds it there.
+    /// Checks a new object's name, and returns the database to create it in. Returns `None` if the
+    /// object exists and the statement has IF NOT EXISTS.
     pub fn database_for_new(
         self,
         name: &QualifiedName,

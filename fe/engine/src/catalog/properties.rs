@@ -1,4 +1,4 @@
-//! A table's properties, as they are set and as they are shown, and those that it takes from its
+//! Parses and shows the properties of tables, and the defaults that a table inherits from its
 //! database.
 
 use std::sync::Arc;
@@ -16,7 +16,8 @@ const NEED_HISTORICAL_VALUE: &str = "binlog.need_historical_value";
 const ROW: &str = "ROW";
 const STATEMENT_AND_SNAPSHOT: &str = "STATEMENT_AND_SNAPSHOT";
 
-/// Doris's tuning knobs, which change no answer. A final `_` stands for any ending.
+/// Doris's tuning properties, which are stored and shown but have no effect. A name that ends in
+/// `_` is a prefix.
 const INERT: [&str; 17] = [
     "bloom_filter_",
     "colocate_with",
@@ -37,7 +38,7 @@ const INERT: [&str; 17] = [
     "time_series_compaction_",
 ];
 
-/// Sets properties on a definition, new or altered. DDL then calls `check_feasible`.
+/// Sets properties on a new or altered definition. The caller must then call `check_feasible`.
 pub fn apply(definition: &mut TableDefinition, table: &str, properties: &Properties) -> Result<()> {
     let before = definition.binlog;
     let mut unknown = Vec::new();
@@ -79,7 +80,8 @@ pub fn apply(definition: &mut TableDefinition, table: &str, properties: &Propert
 pub fn properties_of(definition: &TableDefinition) -> Properties {
     let schema = &definition.schema;
     let mut properties = Vec::new();
-    // A copy that named today's number would never grow.
+    // A default replica count is left out. Stating it would fix the count of a recreated table,
+    // which would then not grow with the cluster.
     if !definition.default_replicas {
         properties.push(("replication_num", definition.replicas.to_string()));
     }
@@ -135,8 +137,8 @@ fn binlog_properties(binlog: BinlogProperties) -> [(&'static str, String); 6] {
     ]
 }
 
-/// Checks a database's properties, and spells them as a table shows them. An empty value unsets
-/// one.
+/// Validates a database's properties, and normalizes them to the spelling that a table shows. An
+/// empty value unsets a property, and becomes `None`.
 pub fn for_database(properties: &Properties) -> Result<Vec<(String, Option<String>)>> {
     let (mut checked, mut unknown) = (Vec::new(), Vec::new());
     for property @ (key, value) in properties {
@@ -162,7 +164,7 @@ pub fn for_database(properties: &Properties) -> Result<Vec<(String, Option<Strin
             continue;
         };
         checked.push((name, value.map(|_| spelled)));
-        // `changelog.enable` stands for the format too.
+        // `changelog.enable` also sets the format to ROW.
         if binlog.row_format {
             checked.push(("binlog.format".to_owned(), Some(ROW.to_owned())));
         }
@@ -171,7 +173,8 @@ pub fn for_database(properties: &Properties) -> Result<Vec<(String, Option<Strin
     Ok(checked)
 }
 
-/// What a new table is given before its own properties, which so have the last word.
+/// Returns the properties that a new table inherits from its database. They are applied first, so
+/// the table's own properties override them.
 pub fn inherited(state: &MetaState, database: DatabaseId, model: KeyModel) -> Properties {
     let all = state.database_properties(database);
     all.filter(|(key, _)| model == KeyModel::Unique || *key != NEED_HISTORICAL_VALUE)
@@ -301,7 +304,7 @@ fn recording(definition: &TableDefinition) -> Result<BinlogRecording> {
     })
 }
 
-/// Does nothing to a table that has a hidden sequence column of this type.
+/// Adds a hidden sequence column, unless the table already has one of this type.
 pub fn add_hidden_sequence(
     definition: &mut TableDefinition,
     column_type: ColumnType,

@@ -1,4 +1,4 @@
-//! The streams that trigger a job, which its definition stores by name.
+//! Resolves the streams that trigger a job. The job's definition stores only their names.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub fn trigger_names(job: &Job) -> impl Iterator<Item = QualifiedName> {
         })
 }
 
-/// Fails if its base table is gone, too.
+/// Resolves a stream's name. It also fails if the stream's base table has been dropped.
 pub fn stream_named<'a>(state: &'a MetaState, name: &QualifiedName) -> Result<&'a Arc<Stream>> {
     let names = NameScope {
         state,

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 /// Packets read ahead of the statement. Clients send from 4 KiB to 16 MiB in each.
 const WAITING_PACKETS_MAX: usize = 4;
 
-/// The way to the client's files, for the length of one statement. The default has none.
+/// Lets one statement request files from the client. The default value refuses every request.
 #[derive(Clone, Default)]
 pub struct ClientFiles(Option<mpsc::Sender<FileRequest>>);
 
@@ -26,8 +26,9 @@ impl ClientFiles {
         (Self(is_allowed.then_some(sender)), receiver)
     }
 
-    /// The file's bytes, no faster than they are taken. If the client stops short of its end, the
-    /// stream fails. A client that cannot open a file sends an empty one, and says so to its user.
+    /// Streams a file's bytes, no faster than the caller reads them. The stream fails if the client
+    /// stops before the end. A client that cannot open a file sends an empty one, and tells its
+    /// user.
     pub async fn open(&self, name: &str) -> Result<BoxStream<'static, Result<Bytes>>> {
         let Some(requests) = &self.0 else {
             bail!(

@@ -24,7 +24,7 @@ pub struct ClientState {
     pub job: Option<Arc<Job>>,
     pub database: Option<String>,
     pub variables: Arc<SessionVariables>,
-    /// The files and the execution belong to the running statement.
+    /// This and `execution` belong to the running statement, and are replaced for the next one.
     pub files: ClientFiles,
     pub execution: Execution,
 }

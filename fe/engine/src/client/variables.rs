@@ -21,13 +21,13 @@ use crate::result::StatementResult;
 
 const NEW_KEY_BEHAVIOR: &str = "partial_update_new_key_behavior";
 const SQL_MODE: &str = "ONLY_FULL_GROUP_BY,STRICT_TRANS_TABLES";
-/// Modes that ask for nothing but what Freshet always does.
+/// The SQL modes that a client may set, because Freshet always behaves as they ask.
 #[rustfmt::skip]
 const MODES_IN_FORCE: &[&str] = &[
     "ERROR_FOR_DIVISION_BY_ZERO", "NO_AUTO_VALUE_ON_ZERO", "NO_ENGINE_SUBSTITUTION", "NO_ZERO_DATE",
     "NO_ZERO_IN_DATE", "ONLY_FULL_GROUP_BY", "STRICT_ALL_TABLES", "STRICT_TRANS_TABLES",
 ];
-/// MySQL's largest value. No connection is closed for being idle.
+/// What the idle timeouts report. It is MySQL's maximum, since Freshet closes no idle connection.
 const TIMEOUT_SECONDS: i64 = 31_536_000;
 const BATCH_SIZE_MAX: usize = 8192;
 const DEFAULT_RECURSION_DEPTH: u64 = 1000;
@@ -38,21 +38,21 @@ pub struct SessionVariables {
     pub time_zone: TimeZone,
     pub show_hidden_columns: bool,
     pub enable_unique_key_partial_update: bool,
-    /// `partial_update_new_key_behavior` is `ERROR`.
+    /// True if `partial_update_new_key_behavior` is `ERROR`.
     pub refuses_new_keys: bool,
     /// The most rows that a query works on at once.
     pub batch_size: usize,
     cte_max_recursion_depth: u64,
     pub write_timeout: Duration,
-    /// Zero is no limit, for these two.
+    /// For this and `query_timeout`, zero means no limit.
     max_execution_time: Duration,
     query_timeout: Duration,
-    /// For a SELECT that has no LIMIT of its own.
+    /// `sql_select_limit`, which applies to a SELECT that has no LIMIT of its own.
     select_limit: u64,
     character_set_client: CharacterSet,
-    /// Only shown, since text is UTF-8 from the moment that it arrives.
+    /// This is reported but has no effect, since text is converted to UTF-8 when it arrives.
     character_set_connection: CharacterSet,
-    /// With none, results are sent as they are stored.
+    /// If this is `None`, results are sent as they are stored, in UTF-8.
     character_set_results: Option<CharacterSet>,
     limits: ClientLimits,
     user: BTreeMap<String, ScalarValue>,
@@ -80,7 +80,7 @@ impl SessionVariables {
         }
     }
 
-    /// Those that bear on a write.
+    /// Returns the variables that can affect a write, which CREATE JOB stores for the job's runs.
     pub fn save(&self) -> Result<SavedSettings> {
         let system = [
             "enable_unique_key_partial_update",
@@ -146,7 +146,8 @@ impl SessionVariables {
         self.character_set_results = Some(set);
     }
 
-    /// Gives a statement the shorter of its two limits. A hint stands in for `max_execution_time`.
+    /// Limits a statement's time to the shorter of `max_execution_time` and `query_timeout`. An
+    /// optimizer hint, `hinted`, overrides `max_execution_time`.
     pub fn limit_time(&self, execution: &Execution, hinted: Option<Duration>) {
         let limits = [
             (
@@ -164,7 +165,7 @@ impl SessionVariables {
         }
     }
 
-    /// The query under `sql_select_limit`, if that applies to it.
+    /// Returns the query with `sql_select_limit` as its LIMIT, or `None` if that does not apply.
     pub fn limited(&self, query: &Query) -> Option<Query> {
         (self.select_limit != u64::MAX && query.limit_clause.is_none()).then(|| Query {
             limit_clause: Some(LimitClause::LimitOffset {
@@ -179,7 +180,7 @@ impl SessionVariables {
         })
     }
 
-    /// Every system variable as SHOW VARIABLES has it, in order of name.
+    /// Returns every system variable as SHOW VARIABLES prints it, in order of name.
     pub fn shown(&self) -> Result<Vec<(&'static str, String)>> {
         let text = |(name, value): (_, ScalarValue)| match value {
             ScalarValue::Boolean(Some(flag)) => Ok((name, flag.to_string())),
@@ -244,8 +245,8 @@ impl SessionVariables {
                 "connect_timeout",
                 number(limits.login_timeout.as_secs() as i64),
             ),
-            // Doris's scripts set these three, which say that Freshet has one planner and is
-            // strict.
+            // Scripts written for Doris set these three. Their values say that Freshet has one
+            // planner and that inserts are strict.
             ("enable_fallback_to_original_planner", false.into()),
             ("enable_insert_strict", true.into()),
             ("enable_nereids_planner", true.into()),
@@ -271,8 +272,8 @@ impl SessionVariables {
         ])
     }
 
-    /// `computed` is the value of the setting's [`expression_of`], if it has one. May give a
-    /// warning.
+    /// Applies one item of a SET, and may return a warning. `computed` is the value of the item's
+    /// [`expression_of`], if it has one.
     pub fn set(
         &mut self,
         setting: &SetItem,
@@ -358,7 +359,7 @@ impl SessionVariables {
             "character_set_connection" => {
                 self.character_set_connection = CharacterSet::named(text)?
             }
-            // Pools and drivers raise these.
+            // Connection pools and drivers raise these timeouts, so setting one is only a warning.
             "interactive_timeout" | "net_read_timeout" | "wait_timeout" => {
                 text.parse::<u64>().map_err(|_| refusal())?;
                 return Ok(Some(format!(
@@ -395,7 +396,8 @@ impl freshet_planner::VariableLookup for SessionVariables {
     }
 }
 
-/// MariaDB's JDBC driver adds to the mode when it connects.
+/// Checks a new `sql_mode`, which never takes effect, and returns a warning if it is looser than
+/// the real one. SET must accept it because MariaDB's JDBC driver adds modes when it connects.
 fn check_modes(text: &str) -> Result<Option<String>> {
     let text = text.to_ascii_uppercase();
     let modes: Vec<_> = text.split(',').filter(|mode| !mode.is_empty()).collect();
@@ -406,7 +408,7 @@ fn check_modes(text: &str) -> Result<Option<String>> {
     Ok(is_looser.then(|| format!("'sql_mode' stays {SQL_MODE}")))
 }
 
-/// What must be evaluated before a setting can be made.
+/// Returns the expression that must be evaluated before a SET item can be applied, if any.
 pub fn expression_of(setting: &SetItem) -> Option<Expr> {
     match setting {
         SetItem::Names { .. }

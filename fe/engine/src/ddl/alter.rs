@@ -1,5 +1,5 @@
-//! ALTER TABLE. No action rewrites rows: stored columns go by id, and are fitted to the present
-//! definition when they are read.
+//! ALTER TABLE. No action rewrites rows: stored columns are identified by id, and are converted to
+//! the current definition when they are read.
 
 use std::sync::Arc;
 
@@ -53,14 +53,14 @@ fn changes_names(action: &AlterAction) -> bool {
     )
 }
 
-/// `None` if IF [NOT] EXISTS leaves nothing to do.
+/// Returns the catalog change for one action, or `None` if `IF [NOT] EXISTS` leaves nothing to do.
 async fn change_for(
     context: &mut StatementContext<'_>,
     name: &QualifiedName,
     table: &Table,
     action: &AlterAction,
 ) -> Result<Option<CatalogChange>> {
-    let beside = |other: &String| QualifiedName {
+    let in_same_database = |other: &String| QualifiedName {
         database: name.database.clone(),
         name: other.clone(),
     };
@@ -117,7 +117,7 @@ async fn change_for(
         AlterAction::Rename { to } => {
             context
                 .names()
-                .database_for_new(&beside(to), ObjectKind::Table, false)?;
+                .database_for_new(&in_same_database(to), ObjectKind::Table, false)?;
             CatalogChange::RenameTable {
                 table: table.id,
                 name: to.clone(),
@@ -128,7 +128,7 @@ async fn change_for(
             swap,
             force,
         } => {
-            let replacement = context.names().table(&beside(other), None)?.id;
+            let replacement = context.names().table(&in_same_database(other), None)?.id;
             if replacement == table.id {
                 bail!(Invalid, "Table '{name}' cannot replace itself");
             }
@@ -296,7 +296,7 @@ fn redefine(
         }
         _ => bail!(Unsupported, "ALTER TABLE ... ORDER BY is not supported"),
     }
-    // A table that has more than a lowered limit can still be changed.
+    // A table that exceeds the limit, because the limit was lowered, can still be altered.
     let columns_max = context.cluster.settings.limits.columns_max;
     check_columns(&new.schema, columns_max.max(old.schema.visible().count()))?;
     Ok(new)
@@ -310,7 +310,7 @@ fn refused_by_binlog(table: &Table, rule: &str) -> Error {
     )
 }
 
-/// Why a column cannot be dropped.
+/// Returns the role that keeps a column from being dropped, if it has one.
 fn role_of(definition: &TableDefinition, position: usize) -> Option<&'static str> {
     let id = definition.schema.columns[position].id;
     let roles = [
@@ -374,7 +374,7 @@ fn modified(
         definition.hashed.contains(&old.id) || definition.partitioning.columns().contains(&old.id);
     let is_sequence = definition.schema.sequence == Some(old.id);
     let is_ordinal = to.integer_bits().is_some() || to.is_temporal();
-    if places_rows && !keeps_places(from, to) || is_sequence && !is_ordinal {
+    if places_rows && !keeps_row_placement(from, to) || is_sequence && !is_ordinal {
         bail!(
             Unsupported,
             "Changing column '{name}' to {to} is not supported: it places or orders rows"
@@ -388,7 +388,7 @@ fn modified(
 }
 
 /// Whether a widened value has the same hash, and can still be a partition's bound.
-fn keeps_places(from: ColumnType, to: ColumnType) -> bool {
+fn keeps_row_placement(from: ColumnType, to: ColumnType) -> bool {
     match to {
         ColumnType::SmallInt | ColumnType::Int | ColumnType::BigInt => true,
         ColumnType::String => from == to,
@@ -396,8 +396,8 @@ fn keeps_places(from: ColumnType, to: ColumnType) -> bool {
     }
 }
 
-/// The text of a value as it was stored and then widened, so that rows which are older than their
-/// column read the same as rows which took its default.
+/// Returns the text of a value after it is stored as `stored` and widened to `read`. Rows that are
+/// older than their column then read the same as rows that stored its default.
 fn backfill(text: Option<&str>, stored: ColumnType, read: ColumnType) -> Result<Option<String>> {
     let widened = cast(&value::repeat(text, stored, 1)?, &read.arrow())?;
     Ok(value::to_text(&widened)?

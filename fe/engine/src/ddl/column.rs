@@ -39,8 +39,9 @@ pub fn new_column(id: ColumnId, definition: &ColumnDefinition) -> Result<Column>
         ColumnDefault::Null => {}
         ColumnDefault::Literal(text) => {
             let mut builder = value::ColumnBuilder::new(column.column_type, 1);
-            let fitted = builder.push_text(text);
-            fitted.map_err(|misfit| refuse(misfit.type_error(column.column_type, text).message))?;
+            let converted = builder.push_text(text);
+            converted
+                .map_err(|cause| refuse(cause.type_error(column.column_type, text).message))?;
         }
         _ if column.column_type.is_temporal() => {}
         _ => {
@@ -79,11 +80,11 @@ pub fn check_columns(schema: &TableSchema, columns_max: usize) -> Result<()> {
             );
         }
         let upper = name.to_uppercase();
-        let is_like_a_record = RECORD_PREFIXES
+        let has_record_prefix = RECORD_PREFIXES
             .iter()
             .any(|prefix| upper.starts_with(prefix));
         if HIDDEN_NAMES.contains(&&*upper)
-            || is_like_a_record && schema.recording != BinlogRecording::Off
+            || has_record_prefix && schema.recording != BinlogRecording::Off
         {
             bail!(
                 Invalid,
@@ -105,7 +106,7 @@ pub fn check_columns(schema: &TableSchema, columns_max: usize) -> Result<()> {
     Ok(())
 }
 
-/// Whether every value of one type is also a value of the other.
+/// Whether every value of type `from` is also a value of type `to`.
 pub fn widens(from: ColumnType, to: ColumnType) -> bool {
     use ColumnType::*;
     match (from, to) {

@@ -28,7 +28,7 @@ pub async fn create_database(
     set_database_properties(context, name, properties)
 }
 
-/// They are defaults for the tables that are created later, and change none that exists.
+/// A database's properties are defaults for tables created later. Existing tables do not change.
 pub fn set_database_properties(
     context: &mut StatementContext<'_>,
     name: &str,

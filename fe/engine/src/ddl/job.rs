@@ -15,7 +15,7 @@ use crate::context::StatementContext;
 use crate::read::{AttemptResult, Unfinished};
 use crate::write;
 
-/// Every frontend keeps each body in memory.
+/// A job's body is limited because every frontend keeps it in memory.
 const BODY_BYTES_MAX: usize = 1 << 20;
 
 pub async fn job_statement(

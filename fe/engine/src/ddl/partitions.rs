@@ -37,12 +37,13 @@ pub fn period_of(unit: CalendarUnit, column: &Column) -> Result<PartitionPeriod>
     })
 }
 
-/// Reads partition clauses in order, since LESS THAN starts at the bound below it.
+/// Collects partitions from their clauses. Order matters, since a LESS THAN partition starts at the
+/// highest upper bound so far that is below its own.
 pub struct PartitionList<'a> {
     definition: &'a TableDefinition,
     columns: Vec<&'a Column>,
     upper_bounds: BTreeSet<PartitionTuple>,
-    /// Stops a series that would take long to spell out.
+    /// The limit on added range partitions, which stops a huge FROM ... TO series early.
     added_max: usize,
     pub added: Vec<(String, PartitionBounds)>,
 }
@@ -144,7 +145,8 @@ impl<'a> PartitionList<'a> {
             bail!(Invalid, "Partitions FROM '{from}' TO '{to}' hold no values");
         }
         let mut low = start.clone();
-        // Each bound is counted from the start, or a series of months would stick at the 28th.
+        // Each bound is computed from the start. Adding a month to the previous bound would leave a
+        // series that starts on the 31st at the 28th after February.
         for count in 1_u64.. {
             let steps = count.saturating_mul(step);
             let next = match (period, start.as_time(), &start) {
@@ -201,7 +203,7 @@ impl<'a> PartitionList<'a> {
         Ok(())
     }
 
-    /// Columns that the bound leaves out start at their lowest value.
+    /// Parses one bound of a range. Columns that it leaves out take their lowest value.
     fn range_end(&self, name: &str, bounds: &[BoundLiteral]) -> Result<PartitionTuple> {
         if bounds.len() > self.columns.len() || bounds.contains(&BoundLiteral::Null) {
             bail!(

@@ -23,10 +23,10 @@ pub async fn recover(context: &mut StatementContext<'_>, recover: &Recover) -> R
     let new_name = |old: &String| recover.new_name.as_ref().unwrap_or(old).clone();
     match &recover.object {
         RecoveredObject::Database(old) => {
-            let is_it = |it: &RecycleBinEntry| {
+            let is_wanted = |it: &RecycleBinEntry| {
                 it.name == *old && matches!(it.object, RecycledObject::Database(_))
             };
-            let recycled = find(&state, recover, &format!("database '{old}'"), is_it)?;
+            let recycled = find(&state, recover, &format!("database '{old}'"), is_wanted)?;
             let name = new_name(old);
             check_new_database(context, &name)?;
             context.change(CatalogChange::Recover {
@@ -37,11 +37,11 @@ pub async fn recover(context: &mut StatementContext<'_>, recover: &Recover) -> R
         }
         RecoveredObject::Table(old) => {
             let database = names.database_of(old)?;
-            let is_it = |it: &RecycleBinEntry| {
+            let is_wanted = |it: &RecycleBinEntry| {
                 (it.database, &it.name) == (database, &old.name)
                     && matches!(it.object, RecycledObject::Table(_))
             };
-            let id = find(&state, recover, &format!("table '{old}'"), is_it)?.id();
+            let id = find(&state, recover, &format!("table '{old}'"), is_wanted)?.id();
             let new = QualifiedName {
                 name: new_name(&old.name),
                 ..old.clone()
@@ -56,11 +56,12 @@ pub async fn recover(context: &mut StatementContext<'_>, recover: &Recover) -> R
         RecoveredObject::Partition { table, name } => {
             let what = format!("partition '{name}' of table '{table}'");
             let table = names.table(table, None)?.clone();
-            let is_it = |it: &RecycleBinEntry| {
+            let is_wanted = |it: &RecycleBinEntry| {
                 it.name.eq_ignore_ascii_case(name)
                     && matches!(it.object, RecycledObject::Partition(id, _) if id == table.id)
             };
-            let RecycledObject::Partition(_, old) = &find(&state, recover, &what, is_it)?.object
+            let RecycledObject::Partition(_, old) =
+                &find(&state, recover, &what, is_wanted)?.object
             else {
                 unreachable!("only a partition was sought");
             };
@@ -69,7 +70,8 @@ pub async fn recover(context: &mut StatementContext<'_>, recover: &Recover) -> R
     }
 }
 
-/// The rows are copied into a new partition, so that the binlog and the streams get their appends.
+/// Recovers a partition by copying its rows into a new one, so that the binlog and the streams see
+/// them as appended rows.
 async fn recover_partition(
     context: &mut StatementContext<'_>,
     table: &Arc<Table>,
@@ -94,7 +96,8 @@ async fn recover_partition(
     context.change(CatalogChange::Purge(old.id.0))
 }
 
-/// The texts of a dropped database's views and jobs, as they must be under a new name.
+/// Maps the SQL texts of a dropped database's views and jobs to the texts that they need if the
+/// database is recovered as `name`. The map is empty if the name does not change.
 fn rewritten(
     state: &MetaState,
     recycled: &RecycleBinEntry,
@@ -125,10 +128,10 @@ fn find<'a>(
     state: &'a MetaState,
     recover: &Recover,
     what: &str,
-    is_it: impl Fn(&RecycleBinEntry) -> bool,
+    is_wanted: impl Fn(&RecycleBinEntry) -> bool,
 ) -> Result<&'a RecycleBinEntry> {
     let mut all = state.recycle_bin().into_iter();
-    let found = all.rfind(|it| is_it(it) && recover.id.is_none_or(|id| id == it.id()));
+    let found = all.rfind(|it| is_wanted(it) && recover.id.is_none_or(|id| id == it.id()));
     let with_id = recover
         .id
         .map(|id| format!(" with id {id}"))

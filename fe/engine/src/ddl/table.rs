@@ -25,7 +25,7 @@ use crate::{read, write};
 
 const DEFAULT_BUCKETS: usize = 4;
 
-/// Returns the number of rows that AS put into the table.
+/// Returns the number of rows that CREATE TABLE ... AS inserted, or 0 for a plain CREATE TABLE.
 pub async fn create_table(
     context: &mut StatementContext<'_>,
     create: &CreateTable,
@@ -100,7 +100,8 @@ pub async fn create_table_like(
     .map(drop)
 }
 
-/// Checks the statement and warns that it does nothing. An index would change no answer.
+/// Checks the statement and warns that it does nothing. Ignoring it is safe, since an index would
+/// change no query's result.
 pub fn create_index(
     context: &mut StatementContext<'_>,
     name: &str,
@@ -159,7 +160,7 @@ async fn add_table(
     context.state.table(id).cloned()
 }
 
-/// The columns of CREATE TABLE ... AS.
+/// Derives the columns of CREATE TABLE ... AS from those of the query's result.
 fn columns_for(
     create: &CreateTable,
     names: Option<&[String]>,
@@ -339,7 +340,8 @@ fn hashed(create: &CreateTable, schema: &TableSchema) -> Result<Vec<ColumnId>> {
     Ok(columns.iter().map(|column| column.id).collect())
 }
 
-/// Columns that decide a row's tablet. A key must always land in the same one.
+/// Resolves partition or distribution columns, which decide a row's tablet. In a Unique Key table
+/// they must be key columns, so that all rows with one key go to the same tablet.
 fn placing_columns<'a>(
     create: &CreateTable,
     schema: &'a TableSchema,
@@ -365,7 +367,8 @@ fn placing_columns<'a>(
     names.iter().map(find).collect()
 }
 
-/// Checks that this cluster can give a table what its definition newly asks for.
+/// Checks that the cluster can provide what a definition asks for: a row binlog, if it is being
+/// turned on, and enough backends. `was` is what the table's binlog recorded before.
 pub fn check_feasible(
     context: &StatementContext<'_>,
     definition: &TableDefinition,

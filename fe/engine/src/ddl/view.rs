@@ -54,8 +54,8 @@ pub fn comment_view(
     replace(context, name, old, new)
 }
 
-/// Whoever gives the query is the definer, so ALTER VIEW lends nobody the last definer's
-/// privileges.
+/// The account that supplies the query becomes the definer, so that nobody can use ALTER VIEW to
+/// run a query with the previous definer's privileges.
 fn define(context: &StatementContext<'_>, definition: &CreateView) -> ViewDefinition {
     ViewDefinition {
         query: definition.text.clone(),
@@ -81,7 +81,7 @@ fn replace(
     })
 }
 
-/// Reading the new view also finds a definition that leads back to itself.
+/// Plans the new view to check its query. This also detects a view that refers to itself.
 fn check_query(context: &StatementContext<'_>, name: &QualifiedName) -> AttemptResult<()> {
     let columns = read::columns_of(context, name)?;
     if let Some(column) = columns

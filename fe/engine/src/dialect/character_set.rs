@@ -34,7 +34,7 @@ pub enum CharacterSet {
     Sjis,
 }
 
-/// The sets of the text that a client sends, and of the results that it reads.
+/// The character sets of the text that a client sends, and of the results that it reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CharacterSets {
     pub client: CharacterSet,
@@ -69,14 +69,14 @@ static SUPPORTED: [(CharacterSet, &str, &[u16]); 23] = [
     (CharacterSet::Sjis, "sjis", &[13, 88]),
 ];
 
-/// The collations for single languages, and the newer ones, each with its set.
+/// The id ranges of MySQL's language-specific and newer collations, each with its character set.
 const COLLATION_RANGES: [(RangeInclusive<u16>, &str); 3] = [
     (192..=215, "utf8mb3"),
     (224..=247, "utf8mb4"),
     (255..=323, "utf8mb4"),
 ];
 
-/// The default collations of the other sets, so that the refusal of a login can name them.
+/// The default collations of unsupported character sets, so that a login's error can name the set.
 #[rustfmt::skip]
 const UNSUPPORTED: [(u16, &str); 18] = [
     (1, "big5"), (3, "dec8"), (4, "cp850"), (6, "hp8"), (10, "swe7"), (12, "ujis"), (18, "tis620"),
@@ -85,7 +85,7 @@ const UNSUPPORTED: [(u16, &str); 18] = [
 ];
 
 impl CharacterSet {
-    /// As in MySQL, the id of a collation also names its set.
+    /// Finds a character set by name. As in MySQL, the id of one of its collations also works.
     pub fn named(name: &str) -> Result<Self> {
         if let Ok(collation) = name.parse() {
             return Self::of_collation(collation);
@@ -122,7 +122,8 @@ impl CharacterSet {
         self.definition().1[0]
     }
 
-    /// `utf8mb3` and `binary` carry any UTF-8 too, which loses nothing.
+    /// Whether text passes unconverted. `utf8mb3` and `binary` count as UTF-8, so no character is
+    /// lost.
     pub fn is_utf8(self) -> bool {
         matches!(self, Self::Utf8mb4 | Self::Utf8mb3 | Self::Binary)
     }

@@ -1,5 +1,5 @@
-//! What MySQL's dialect shows through SQL itself, whichever protocol the client speaks: the version
-//! in `VERSION()`, the error numbers in SHOW WARNINGS and the character sets of SET NAMES.
+//! The parts of MySQL's dialect that are visible in SQL, whichever protocol the client speaks: the
+//! version in `VERSION()`, the error numbers in SHOW WARNINGS and the character sets of SET NAMES.
 
 mod character_set;
 mod error_code;
@@ -8,12 +8,12 @@ pub use self::character_set::{CharacterSet, CharacterSets};
 pub use self::error_code::ErrorCode;
 
 /// Drivers choose features by the leading MySQL version, and some fail without one. The lexer
-/// compares `/*! */` comments with the same one.
+/// compares the version in a `/*! */` comment with the same MySQL version.
 pub const SERVER_VERSION: &str = concat!("8.0.33-Freshet-", env!("CARGO_PKG_VERSION"));
 
 pub const CHARACTER_SET: &str = "utf8mb4";
 
-/// It compares by bytes, and pads nothing.
+/// The only collation. It compares bytes, and does not ignore trailing spaces.
 pub const COLLATION: &str = "utf8mb4_0900_bin";
 
 /// What SHOW gives as the storage engine of every table.

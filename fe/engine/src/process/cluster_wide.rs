@@ -1,7 +1,7 @@
 //! The cluster's connections, job runs and loads: their ids, their list, and KILL.
 //!
-//! Ids come from the cluster's one counter, so a KILL that a load balancer hands to another
-//! frontend cannot name a stranger there. That frontend passes it on.
+//! Ids come from one cluster-wide counter. So if a load balancer sends a KILL to another frontend,
+//! the id cannot match an unrelated process there, and that frontend forwards the KILL.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -48,7 +48,8 @@ impl ClusterProcesses {
         }
     }
 
-    /// It never returns. Ids start again after 2^31, since some drivers read them as signed.
+    /// Keeps the queue of reserved ids full, and never returns. Ids wrap around at 2^31, since some
+    /// drivers read them as signed.
     pub async fn keep_reserving_ids(&self) {
         loop {
             let Ok(reserved) = self.cluster.reserve_ids(IDS_RESERVED).await else {
@@ -69,15 +70,16 @@ impl ClusterProcesses {
         let id = tokio::select! {
             biased;
             id = async { self.id_receiver.lock().await.recv().await } => id,
-            // None has been reserved yet, and the client should learn why.
+            // No id is ready and the metadata cannot be read, so tell the client why.
             Err(cause) = self.cluster.meta.read_barrier() => return Err(cause),
         };
         Ok(id.expect("`self` keeps the sender"))
     }
 
-    /// Those of every frontend, in order of id, and why any node's part is missing.
+    /// Returns the processes of all frontends in order of id, and an error for each node that could
+    /// not be asked. Each process's memory includes what it uses on the backends.
     pub(crate) async fn list_all(&self, state: &MetaState) -> (Vec<Process>, Vec<Error>) {
-        let (mut processes, mut gaps) = (self.list_local(), Vec::new());
+        let (mut processes, mut errors) = (self.list_local(), Vec::new());
         let members = self.cluster.meta.members();
         let others = members
             .iter()
@@ -88,27 +90,29 @@ impl ClusterProcesses {
         for answer in join_all(others.map(|it| self.ask_frontend(&it.address, ask))).await {
             match answer {
                 Ok(list) => processes.extend(list.processes),
-                Err(cause) => gaps.push(cause),
+                Err(cause) => errors.push(cause),
             }
         }
-        let is_apart = |id| {
+        let is_live_and_remote = |id| {
             self.cluster.backends.is_alive(id) && self.cluster.connections().local(id).is_none()
         };
-        let backends = state.backends().filter(|(id, _)| is_apart(*id));
+        let backends = state.backends().filter(|(id, _)| is_live_and_remote(*id));
         let ask = |address: String| async move {
             let answer = timeout(ANSWER_TIMEOUT, self.peers.memory(&address)).await;
             answer.map_err(|_| error!(Unavailable, "Backend {address} did not answer"))?
         };
-        let questions: Vec<_> = backends.map(|(_, it)| ask(it.address.rpc())).collect();
-        for answer in join_all(questions).await {
-            let held = answer.map_err(|cause| gaps.push(cause)).unwrap_or_default();
+        let requests: Vec<_> = backends.map(|(_, it)| ask(it.address.rpc())).collect();
+        for answer in join_all(requests).await {
+            let held = answer
+                .map_err(|cause| errors.push(cause))
+                .unwrap_or_default();
             for process in &mut processes {
                 process.memory_bytes +=
                     process.execution.and_then(|id| held.get(&id)).unwrap_or(&0);
             }
         }
         processes.sort_by_key(|process| process.id);
-        (processes, gaps)
+        (processes, errors)
     }
 
     pub fn list_local(&self) -> Vec<Process> {
@@ -139,8 +143,8 @@ impl ClusterProcesses {
         self.local.list().into_iter().map(describe).collect()
     }
 
-    /// Stops a connection on any frontend, or only its statement. With an `owner`, it must be that
-    /// user's.
+    /// Stops a connection on any frontend, or only its statement. If `owner` is given, the
+    /// connection must belong to that user.
     pub(crate) async fn kill(&self, id: u64, query_only: bool, owner: Option<&str>) -> Result<()> {
         let unknown = || error!(UnknownConnection, "Unknown thread id: {id}");
         let request = KillRequest {

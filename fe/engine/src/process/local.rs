@@ -1,5 +1,5 @@
-//! The list of connections, job runs and loads, for SHOW PROCESSLIST, KILL and the log of slow
-//! ones.
+//! This frontend's connections, job runs and loads, for SHOW PROCESSLIST, KILL and the slow
+//! statement log.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -34,7 +34,7 @@ pub struct ProcessInfo {
     pub peer: SocketAddr,
     pub database: Option<String>,
     pub running: Option<RunningStatement>,
-    /// When it began to run that, or became idle.
+    /// When the running statement began, or when the process became idle.
     pub since: Instant,
 }
 
@@ -47,9 +47,9 @@ pub enum ProcessKind {
 
 #[derive(Clone, Debug)]
 pub struct RunningStatement {
-    /// Its start.
+    /// The beginning of the statement's text, cut off before any password.
     pub statement: String,
-    /// Each statement has its own, so a KILL QUERY that comes late cannot stop the next one.
+    /// Each statement has its own execution, so a late KILL QUERY cannot stop the next one.
     pub execution: Execution,
 }
 
@@ -61,7 +61,7 @@ pub enum KillScope {
 
 struct ProcessEntry {
     process: ProcessInfo,
-    /// Whatever it begins is stopped at once.
+    /// Once this is set, any statement that the process begins is stopped at once.
     is_killed: bool,
     closing: CancellationToken,
 }
@@ -91,7 +91,7 @@ impl LocalProcesses {
         }
     }
 
-    /// In order of id.
+    /// Returns the processes in order of id.
     pub fn list(&self) -> Vec<ProcessInfo> {
         let entries = self.entries.lock();
         entries.values().map(|it| it.process.clone()).collect()
@@ -105,7 +105,7 @@ impl LocalProcesses {
             .count()
     }
 
-    /// How many commands have run statements.
+    /// The number of client commands that have run statements, which SHOW STATUS calls `Questions`.
     pub fn questions(&self) -> u64 {
         self.questions.load(Ordering::Relaxed)
     }
@@ -119,7 +119,7 @@ impl LocalProcesses {
         self.errors.lock().clone()
     }
 
-    /// Asks every statement to stop, and those that its connection has yet to begin.
+    /// Stops every running statement, and any that a listed process begins later.
     pub fn interrupt_all(&self) {
         for entry in self.entries.lock().values_mut() {
             entry.is_killed = true;
@@ -127,7 +127,8 @@ impl LocalProcesses {
         }
     }
 
-    /// False if there is no such process here. With an `owner`, it must be that user's.
+    /// Kills a process or only its statement. Returns false if this frontend has no such process.
+    /// If `owner` is given, the process must belong to that user.
     pub fn kill(&self, id: u32, kill: KillScope, owner: Option<&str>) -> Result<bool> {
         let mut entries = self.entries.lock();
         let Some(entry) = entries.get_mut(&id) else {
@@ -147,7 +148,7 @@ impl LocalProcesses {
         Ok(true)
     }
 
-    /// Lists a job's run or a load, until the result is dropped.
+    /// Lists a job's run or a load until the returned handle is dropped.
     pub fn add_running(
         self: &Arc<Self>,
         kind: ProcessKind,
@@ -189,7 +190,7 @@ impl LocalProcesses {
 
     fn log_slow(&self, process: &ProcessInfo, running: &RunningStatement, time: Duration) {
         self.slow_count.fetch_add(1, Ordering::Relaxed);
-        // Text is given as text, so that the log escapes it.
+        // Strings are logged as plain fields, without `%`, so that the log escapes them.
         tracing::warn!(
             id = process.id,
             user = process.user,
@@ -232,8 +233,8 @@ impl ProcessHandle {
         });
     }
 
-    /// Ends what it was running. An interruption passes on to the next statement of the same
-    /// command.
+    /// Replaces the running statement with `next`, and logs the old one if it was slow. If the old
+    /// one was interrupted, so is `next`, which belongs to the same command.
     fn replace(&self, next: Option<RunningStatement>, update: impl FnOnce(&mut ProcessInfo)) {
         let mut entries = self.processes.entries.lock();
         let entry = entries.get_mut(&self.id).expect("ids are not shared");
@@ -262,7 +263,7 @@ impl Drop for ProcessHandle {
     }
 }
 
-/// Ends a statement at the first word that a password may follow.
+/// Cuts a statement's text off after the first keyword that a password may follow.
 fn without_secrets(sql: &str) -> String {
     let lower = sql.to_ascii_lowercase();
     let ends = ["identified", "password"].map(|word| Some(lower.find(word)? + word.len()));

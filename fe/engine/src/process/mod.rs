@@ -1,7 +1,8 @@
 //! The process list: the connections, job runs and loads that SHOW PROCESSLIST lists and KILL
 //! stops.
 //!
-//! `local.rs` keeps those of this frontend, and `cluster_wide.rs` reaches those of the others.
+//! `local.rs` keeps this frontend's processes, and `cluster_wide.rs` asks the other frontends for
+//! theirs.
 
 mod cluster_wide;
 mod local;

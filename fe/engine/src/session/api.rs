@@ -104,8 +104,8 @@ impl Session {
         Ok(())
     }
 
-    /// Called for statements that failed before they reached [`Self::execute`]. A consuming
-    /// statement leaves its target without the batch even if it never ran.
+    /// Called for statements that failed before they could run. If one would have consumed a
+    /// stream, the transaction records that its target missed the batch.
     pub fn note_unrun(&mut self, sql: &str) {
         let database = self.client.database.as_deref();
         if self.is_transactional()
@@ -220,7 +220,7 @@ impl Session {
                 Err(error) if parameters.count() == 0 || is_about_names(error.kind) => {
                     return Err(error);
                 }
-                // What stands in for a value may be at fault, as in `@incr("startTimestamp" = ?)`.
+                // A parameter's placeholder may be at fault, as in `@incr("startTimestamp" = ?)`.
                 Err(_) => {}
             }
         }

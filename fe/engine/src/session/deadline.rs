@@ -1,8 +1,8 @@
 //! The limit on how long a transaction stays open.
 //!
-//! The time runs from the first statement that leaves the transaction holding something. One that
-//! has only read tables holds nothing, and drivers with autocommit off leave such ones open for
-//! days.
+//! The time runs from the first statement that leaves the transaction with a write, a catalog
+//! change or a pinned batch. A transaction that has only read tables holds nothing and has no
+//! limit, since drivers with autocommit off leave such transactions open for days.
 
 use std::time::Duration;
 

@@ -8,7 +8,7 @@ use crate::read::{AttemptResult, QueryPurpose};
 use crate::result::StatementResult;
 use crate::{accounts, ddl, load, read, show, write};
 
-/// Does everything but commit.
+/// Authorizes and runs a statement. Its work is left in the context, for the session to commit.
 pub async fn execute(
     context: &mut StatementContext<'_>,
     statement: &Statement,

@@ -1,4 +1,4 @@
-//! A transaction that an internal error or a panic has struck.
+//! Handles a transaction in which a statement hit an internal error or panicked.
 //!
 //! Nobody knows how much of the statement was done, so the transaction's work is dropped. If the
 //! transaction ended there too, the client's next statements would commit one by one without the
@@ -12,7 +12,8 @@ use crate::result::StatementResult;
 use crate::transaction::Transaction;
 
 impl Session {
-    /// With autocommit off, the statement counts as the start of a transaction.
+    /// Discards the transaction's work and marks it as failed. With autocommit off, the failed
+    /// statement counts as the start of a transaction.
     pub(super) fn fail_transaction(&mut self) {
         if self.has_failed || self.is_transactional() {
             self.end_transaction();

@@ -16,7 +16,8 @@ use crate::process::ProcessKind;
 use crate::result::StatementResult;
 use crate::transaction::{CommitOutcome, Transaction};
 
-/// The heads of the partitions that a run left alone in the streams that it consumed.
+/// The heads of the partitions that had changes in a consumed stream, but that a run did not
+/// consume.
 pub type SkippedHeads = BTreeMap<(StreamId, PartitionId), Tso>;
 
 impl Session {
@@ -30,13 +31,13 @@ impl Session {
         Ok(Self::new(engine.clone(), client))
     }
 
-    /// Runs the body as one transaction. Like a lone statement, it runs again under a table lock
-    /// if another commit changes its rows first.
+    /// Runs the body as one transaction. Like an autocommit statement, it runs again under a table
+    /// lock if another commit changes its rows first.
     pub(crate) async fn run_job(
         &mut self,
         job: &Job,
         body: &[Statement],
-        ticket: &JobRunToken,
+        run_token: &JobRunToken,
     ) -> Result<SkippedHeads> {
         let (client, processes) = (&mut self.client, &self.engine.processes.local);
         client.execution = Execution::start();
@@ -58,7 +59,7 @@ impl Session {
             }
             transaction.streams.require_triggers_consumed(job)?;
             let skipped_heads = skipped_heads(&transaction)?;
-            transaction.run = Some((ticket.clone(), rows));
+            transaction.run = Some((run_token.clone(), rows));
             match transaction
                 .try_commit(&self.engine.cluster, &mut lock, &self.client.execution)
                 .await?
@@ -75,10 +76,10 @@ impl Session {
 fn skipped_heads(transaction: &Transaction) -> Result<SkippedHeads> {
     let mut heads = SkippedHeads::new();
     for (stream, consumed) in &transaction.streams.consumed {
-        let pin = &transaction.streams.pins[stream];
-        for (partition, _) in StreamBacklog::of(&pin.snapshot, *stream)?.starts {
+        let pinned = &transaction.streams.pins[stream];
+        for (partition, _) in StreamBacklog::of(&pinned.snapshot, *stream)?.starts {
             if !consumed.moves.contains_key(&partition.id)
-                && let Some(head) = pin.snapshot.state.head(&partition)
+                && let Some(head) = pinned.snapshot.state.head(&partition)
             {
                 heads.insert((*stream, partition.id), head);
             }

@@ -3,8 +3,8 @@
 //! A protocol server calls the methods in `api.rs`. Statements that change only the session, such
 //! as BEGIN and SET, are handled here. Any other goes through two loops. The inner one makes
 //! attempts until one finishes: each takes a new snapshot, has `execute.rs` carry the statement
-//! out, and commits nothing. The outer one commits a lone statement's work, and starts again if
-//! another commit made it outdated. Within a transaction, the work is kept for COMMIT instead.
+//! out, and commits nothing. The outer one commits an autocommit statement's work, and starts again
+//! if another commit made it outdated. Within a transaction, the work is kept for COMMIT instead.
 
 mod api;
 mod deadline;
@@ -37,25 +37,26 @@ use crate::read::Unfinished;
 use crate::result::StatementResult;
 use crate::transaction::{CommitOutcome, Transaction};
 
-/// A statement runs again when what it read has changed. Rows cannot change during its second
-/// attempt, so further ones are only needed while DDL keeps replacing its table.
+/// A statement runs again when what it read has changed. Its second attempt holds a table lock, so
+/// further ones are only needed while DDL keeps replacing its table.
 const ATTEMPTS_MAX: usize = 20;
 
 pub struct Session {
     engine: Arc<Engine>,
     client: ClientState,
     transaction: Option<Transaction>,
-    /// An internal error struck the transaction. It is open, holds nothing and can only be ended.
+    /// The transaction hit an internal error. It is still open, holds nothing and can only be
+    /// ended.
     has_failed: bool,
     deadline: TransactionDeadline,
-    /// Those of the last statement.
+    /// The warnings of the last statement.
     warnings: StatementWarnings,
     /// The last statement was `FOR UPDATE`, so its rows are not sent again once they are
     /// acknowledged.
     is_delivering: bool,
 }
 
-/// What a statement that succeeded has to show for it.
+/// The result of a successful statement, and its work, which is not yet committed.
 struct FinishedStatement {
     result: StatementResult,
     work: Transaction,
@@ -176,7 +177,7 @@ impl Session {
     }
 
     async fn run_in_transaction(&mut self, statement: &Statement) -> Result<StatementResult> {
-        // It stays in the session, where a panic cannot drop it.
+        // The transaction is borrowed and not moved out, so that a panic cannot drop it.
         self.transaction.get_or_insert_default().spans_statements = true;
         let transaction = self.transaction.as_ref().expect("it was just opened");
         let attempt = tokio::select! {
@@ -203,15 +204,15 @@ impl Session {
         }
     }
 
-    /// Nothing has been committed when this returns, so KILL or a timeout can stop it anywhere.
-    /// A change to the cluster's nodes takes effect by itself, and is seen through.
+    /// Runs a statement without committing, so KILL or a timeout can stop it at any point. DROP
+    /// FRONTEND and DECOMMISSION BACKEND take effect without a commit, so they are never stopped.
     async fn attempt(
         &self,
         statement: &Statement,
         earlier: &Transaction,
         lock: Option<&TableLock>,
     ) -> Result<FinishedStatement> {
-        // To wait for a stream under a table lock would hold up other writers.
+        // Waiting for a stream while holding a table lock would block other writers.
         let attempt = self.attempt_until_finished(statement, earlier, lock.is_none());
         if let Statement::DropFrontend { .. } | Statement::DecommissionBackend { .. } = statement {
             return attempt.await;
@@ -246,7 +247,7 @@ impl Session {
                 }
                 Err(unfinished) => unfinished,
             };
-            // A wait must not hold the snapshot, for which backends keep old rows.
+            // Release the snapshot before waiting, since backends keep old rows while it is held.
             drop(context);
             match unfinished {
                 Unfinished::WaitForTso(tso) => self.engine.cluster.wait_for_tso(tso).await?,
@@ -264,7 +265,8 @@ impl Session {
         }
     }
 
-    /// It lets go of its snapshot first, which would keep the files that it is meant to remove.
+    /// Compacts a table. The statement's snapshot is released first, since it would keep alive the
+    /// files that the compaction is meant to remove.
     async fn compact(&self, statement: &Statement, name: &QualifiedName) -> Result<()> {
         let none = Transaction::default();
         let context = StatementContext::new(&self.engine, &self.client, &none).await?;
@@ -274,8 +276,8 @@ impl Session {
         self.engine.cluster.compact_table(table).await
     }
 
-    /// The commit that another statement implies. The client has not ended the transaction, so
-    /// after an internal error, or a panic, it is still open.
+    /// Commits implicitly, as BEGIN and DDL do. The client has not ended the transaction itself, so
+    /// after an internal error or a panic it stays open, marked as failed.
     async fn commit(&mut self) -> Result<()> {
         self.has_failed = self.transaction.is_some();
         let outcome = self.end_by_commit().await;
@@ -301,8 +303,8 @@ impl Session {
         self.transaction.take()
     }
 
-    /// Frees what the transaction holds. It stays open and fails each query and write, so that the
-    /// client's next ones cannot commit without the earlier ones.
+    /// Frees what an expired transaction holds. It stays open and fails each query and write, so
+    /// that the client's later statements cannot commit without the earlier ones.
     fn expire(&mut self) {
         self.transaction = Some(Transaction::default());
     }
@@ -320,7 +322,7 @@ impl Session {
         Ok(())
     }
 
-    /// Makes all of the settings, or none.
+    /// Applies all items of a SET, or none if one fails.
     async fn set(&mut self, settings: &[SetItem]) -> Result<()> {
         let mut variables = SessionVariables::clone(&self.client.variables);
         for setting in settings {

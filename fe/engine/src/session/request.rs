@@ -8,10 +8,10 @@ use crate::client::ClientFiles;
 
 pub struct StatementRequest<'a> {
     pub sql: &'a str,
-    /// Only a prepared statement has one.
+    /// The parameters of a prepared statement, or `None` for a plain one.
     pub binding: Option<BoundParameters<'a>>,
-    /// Stopped by KILL, and when the client leaves. The statement should then fail with nothing
-    /// written, unless its commit has begun.
+    /// The execution is stopped by KILL, or when the client disconnects. The statement should then
+    /// fail with nothing written, unless its commit has begun.
     pub execution: Execution,
     pub files: ClientFiles,
 }
@@ -26,7 +26,8 @@ pub struct BoundParameters<'a> {
 
 pub struct StatementDescription {
     pub parameters: usize,
-    /// Those of its result, if they can be told yet. Each execution states them again.
+    /// The result's columns, if they are known before the parameters are. Each execution reports
+    /// them again.
     pub columns: Vec<ResultColumn>,
 }
 

@@ -14,43 +14,51 @@ use crate::show;
 
 #[derive(Default)]
 pub struct StatementWarnings {
-    /// Those that have no code of their own.
+    /// Warnings that have no error code of their own.
     pub general: Vec<String>,
-    /// A query goes on adding to these while its rows are sent.
-    guesses: QueryWarnings,
+    /// Warnings about lossy conversions. A query keeps adding to them while its rows are sent.
+    lossy_conversions: QueryWarnings,
 }
 
 impl StatementWarnings {
-    pub fn new(general: Vec<String>, guesses: &LossyConversions) -> Self {
-        let guesses = match guesses {
+    pub fn new(general: Vec<String>, lossy_conversions: &LossyConversions) -> Self {
+        let lossy_conversions = match lossy_conversions {
             LossyConversions::Warn(warnings) => warnings.clone(),
             LossyConversions::Ignore | LossyConversions::Fail => QueryWarnings::default(),
         };
-        Self { general, guesses }
+        Self {
+            general,
+            lossy_conversions,
+        }
     }
 
-    /// Adds those of a query that has ended.
+    /// Adds the warnings of a query that has ended.
     pub fn absorb(&mut self, query: Self) {
         self.general.extend(query.general);
-        (self.guesses).merge(query.guesses.count(), query.guesses.listed());
+        (self.lossy_conversions).merge(
+            query.lossy_conversions.count(),
+            query.lossy_conversions.listed(),
+        );
     }
 
-    /// It can exceed the number that are shown.
+    /// Returns the number of warnings, which can exceed the number that SHOW WARNINGS lists.
     pub fn count(&self) -> u64 {
-        self.general.len() as u64 + self.guesses.count()
+        self.general.len() as u64 + self.lossy_conversions.count()
     }
 
     pub fn show(&self) -> Result<StatementResult> {
         let mut result = show::warnings(&self.general)?;
         if let StatementResult::Rows { batches, .. } = &mut result {
             let general = std::mem::replace(batches, stream::empty().boxed());
-            *batches = general.chain(stream::iter([self.guess_rows()])).boxed();
+            *batches = general
+                .chain(stream::iter([self.lossy_conversion_rows()]))
+                .boxed();
         }
         Ok(result)
     }
 
-    fn guess_rows(&self) -> Result<RecordBatch> {
-        let listed = self.guesses.listed();
+    fn lossy_conversion_rows(&self) -> Result<RecordBatch> {
+        let listed = self.lossy_conversions.listed();
         let levels = StringArray::from(vec!["Warning"; listed.len()]);
         let codes = listed.iter().map(|it| ErrorCode::of(it.kind).number.into());
         let messages = StringArray::from_iter_values(listed.iter().map(|it| &it.message));

@@ -6,7 +6,7 @@ use freshet_types::schema::ColumnType::{BigInt, Int};
 use crate::context::StatementContext;
 use crate::listing::{Listing, cells};
 
-/// Doris shows truth as `true` or `false`.
+/// Flags are text columns too, since Doris shows them as `true` or `false`.
 const TEXT: ColumnType = ColumnType::String;
 
 pub fn frontends(context: &StatementContext<'_>) -> Listing {

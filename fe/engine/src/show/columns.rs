@@ -17,7 +17,8 @@ pub enum ColumnsFormat {
     Show { full: bool },
 }
 
-/// The columns of `SELECT *`, with what the table beneath says about each.
+/// Lists the columns of `SELECT *`. Keys, defaults and comments come from the table, or from a
+/// stream's base table.
 pub fn columns(
     context: &StatementContext<'_>,
     name: &QualifiedName,

@@ -9,7 +9,7 @@ use crate::listing::Listing;
 use crate::read;
 use crate::result::StatementResult;
 
-/// The rows that a SHOW statement's filter keeps. LIKE applies to the first column.
+/// Returns the rows that pass a SHOW statement's filter. LIKE applies to the first column.
 pub async fn filtered(
     listing: Listing,
     context: &StatementContext<'_>,

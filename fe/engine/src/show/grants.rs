@@ -9,7 +9,7 @@ use itertools::Itertools;
 use crate::listing::{Listing, cells};
 use crate::result::StatementResult;
 
-/// One statement for each level at which an account has privileges.
+/// Lists one GRANT statement for each level at which an account has privileges.
 pub fn grants<'a>(
     title: &str,
     accounts: impl IntoIterator<Item = &'a Arc<Account>>,

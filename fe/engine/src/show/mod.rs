@@ -28,7 +28,7 @@ use crate::read::AttemptResult;
 use crate::result::StatementResult;
 use crate::system_tables;
 
-/// MySQL's code for a warning that has no other.
+/// MySQL's error code for a warning that has no more specific one.
 const GENERAL_WARNING: u16 = 1105;
 
 pub async fn show(
@@ -162,7 +162,7 @@ pub fn warnings(warnings: &[String]) -> Result<StatementResult> {
     listing.into_result()
 }
 
-/// One row for each line of a plan. With none, the statement is an INSERT of values.
+/// Returns one row for each line of a plan. `None` stands for INSERT ... VALUES, which has no plan.
 pub fn plan(plan: Option<String>) -> Result<StatementResult> {
     let text = plan.as_deref().unwrap_or("Values");
     let mut listing = Listing::of_text(&["Explain String"]);

@@ -10,7 +10,7 @@ use crate::listing::{Listing, cells};
 
 const TEXT: ColumnType = ColumnType::String;
 
-/// Oldest first.
+/// Lists the entries that the account may see, oldest first.
 pub fn recycle_bin(context: &StatementContext<'_>) -> Listing {
     let mut listing = Listing::new(&[
         ("Type", TEXT),

@@ -11,9 +11,9 @@ const TEXT: ColumnType = ColumnType::String;
 /// How much of a statement SHOW PROCESSLIST gives without FULL.
 const INFO_CHARS_MAX: usize = 100;
 
-/// Also gives a warning for each node whose part is missing.
+/// Returns the process list, and a warning for each node that could not be asked.
 pub async fn processes(context: &StatementContext<'_>, full: bool) -> (Listing, Vec<String>) {
-    let (processes, gaps) = context.engine.processes.list_all(&context.state).await;
+    let (processes, errors) = context.engine.processes.list_all(&context.state).await;
     let mut listing = Listing::new(&[
         ("Id", BigInt),
         ("User", TEXT),
@@ -49,7 +49,7 @@ pub async fn processes(context: &StatementContext<'_>, full: bool) -> (Listing, 
             process.frontend
         ]);
     }
-    let warnings = gaps
+    let warnings = errors
         .iter()
         .map(|cause| format!("The list is incomplete: {cause}"));
     (listing, warnings.collect())

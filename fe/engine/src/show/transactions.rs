@@ -21,18 +21,19 @@ use crate::listing::{Listing, cells};
 use crate::result::StatementResult;
 
 const TEXT: ColumnType = ColumnType::String;
-/// What Doris calls two of the columns in a condition.
+/// The names by which Doris's WHERE clause refers to two of the columns.
 const ALIASES: [(&str, &str); 2] = [("id", "TransactionId"), ("status", "TransactionStatus")];
 
-/// One row for each label, in order, with its last write.
+/// Lists each label in order, with the latest write that used it.
 pub async fn show(
     context: &mut StatementContext<'_>,
     database: Option<&str>,
     filter: &Option<ShowFilter>,
 ) -> Result<StatementResult> {
-    let (running, gaps) = context.cluster.meta.running_loads().await;
+    let (running, errors) = context.cluster.meta.running_loads().await;
     context.warnings.extend(
-        gaps.iter()
+        errors
+            .iter()
             .map(|cause| format!("Some running loads may be missing: {cause}")),
     );
     let (state, database_name) = (&context.state, context.names().database_name(database)?);

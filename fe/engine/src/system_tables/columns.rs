@@ -37,8 +37,8 @@ pub fn columns(
                 add(database, name, columns, key_columns(table).len());
             }
             CatalogObject::View(_) => views.push((database.to_owned(), name.to_owned())),
-            // A key can have several changes, so a stream has none. It has no columns either once
-            // its table has gone.
+            // A stream has no primary key, since it can hold several changes of one key. It has no
+            // columns either once its base table has been dropped.
             CatalogObject::Stream(id) => {
                 if let Ok(table) = context.state.table(context.state.stream(*id)?.table) {
                     let columns = table.schema().visible().cloned().collect();
@@ -72,7 +72,7 @@ pub fn columns(
     Ok(())
 }
 
-/// The cells from the default to the full type.
+/// Returns a column's cells from `COLUMN_DEFAULT` to `COLUMN_TYPE`.
 fn description(column: &Column) -> Vec<Option<String>> {
     use ColumnType::*;
     let column_type = column.column_type;
@@ -91,13 +91,14 @@ fn description(column: &Column) -> Vec<Option<String>> {
         DateTime { precision } => Some(precision),
         _ => None,
     };
-    // Drivers map types by MySQL's names, so these two have those that a result gives them.
+    // Drivers map types by MySQL's names. MySQL lacks these two types, so they are listed as the
+    // types that a query's result gives them.
     let full_type = match column_type {
         Boolean => "tinyint(1)".to_owned(),
         LargeInt => "decimal(39,0)".to_owned(),
         other => other.to_string(),
     };
-    // Doris gives this name too, and Flink's catalog has no type for `text`.
+    // STRING is listed as `varchar`, as in Doris, since Flink's catalog has no type for `text`.
     let name = match column_type {
         String => Some("varchar"),
         _ => full_type.split('(').next(),
@@ -122,7 +123,7 @@ fn description(column: &Column) -> Vec<Option<String>> {
 fn size(column_type: ColumnType) -> Vec<Option<String>> {
     use ColumnType::*;
     let (size, digits) = match column_type {
-        // That tells it from a TINYINT.
+        // A size of 0 distinguishes BOOLEAN from TINYINT.
         Boolean => (Some(0), Some(0)),
         TinyInt => (Some(3), Some(0)),
         SmallInt => (Some(5), Some(0)),
@@ -139,7 +140,7 @@ fn size(column_type: ColumnType) -> Vec<Option<String>> {
     cells![size, digits]
 }
 
-/// A column that would hold a result's values.
+/// Describes a result's column as a table column that could hold its values.
 pub fn column_for(result: ResultColumn) -> Column {
     let column_type = result
         .declared
@@ -178,7 +179,7 @@ pub fn statistics(context: &StatementContext<'_>, listing: &mut Listing) -> Resu
     Ok(())
 }
 
-/// For SHOW INDEX.
+/// Builds the result of SHOW INDEX.
 pub fn index(table: &Table) -> Listing {
     let mut listing = Listing::new(&[
         ("Table", NAME),
@@ -199,7 +200,7 @@ pub fn index(table: &Table) -> Listing {
     listing
 }
 
-/// For each column of the key, the cells from the index's name on.
+/// Returns, for each column of the primary key, its cells from `INDEX_NAME` to the end of the row.
 fn key_parts(table: &Table) -> impl Iterator<Item = Vec<Option<String>>> {
     (1_usize..)
         .zip(key_columns(table))

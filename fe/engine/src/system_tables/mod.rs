@@ -27,7 +27,8 @@ const EXACT_TIME: ColumnType = ColumnType::DateTime { precision: 3 };
 /// MySQL's only catalog.
 const CATALOG: &str = "def";
 
-/// Tools spell the values of these in either case, as in JDBC's `IS_NULLABLE = 'yes'`.
+/// Comparisons with these columns ignore case, since tools spell their values either way, as in
+/// JDBC's `IS_NULLABLE = 'yes'`.
 #[rustfmt::skip]
 const CASELESS_COLUMNS: &[&str] = &[
     "COLUMN_KEY", "COLUMN_NAME", "DATA_TYPE", "INDEX_NAME", "IS_NULLABLE", "TABLE_TYPE",
@@ -48,7 +49,7 @@ enum RowFiller {
     WithViews(fn(&StatementContext<'_>, &mut Listing, DescribeView<'_>) -> Result<()>),
 }
 
-/// In order of name.
+/// The tables of `information_schema`, in order of name.
 #[rustfmt::skip]
 pub const SYSTEM_TABLES: &[SystemTable] = &[
     SystemTable { name: "columns", fill: WithViews(columns::columns), columns: &[
@@ -136,7 +137,7 @@ pub const SYSTEM_TABLES: &[SystemTable] = &[
 
 #[rustfmt::skip]
 const MYSQL_TABLES: &[SystemTable] = &[
-    // There is no help on the server.
+    // The server has no help topics, so this table is empty.
     SystemTable { name: "help_topic", fill: FromCatalog(|_, _| Ok(())), columns: &[
         ("name", NAME),
     ] },
@@ -146,7 +147,7 @@ const MYSQL_TABLES: &[SystemTable] = &[
 ];
 
 impl SystemTable {
-    /// `None` if the database is a user's.
+    /// Finds a system table. Returns `None` if the database is not a system database.
     pub fn named(database: &str, name: &str) -> Result<Option<&'static Self>> {
         let tables = match database {
             MYSQL_DATABASE => MYSQL_TABLES,

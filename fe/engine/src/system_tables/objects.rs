@@ -45,7 +45,7 @@ pub fn tables(context: &StatementContext<'_>, listing: &mut Listing) -> Result<(
     Ok(())
 }
 
-/// For SHOW TABLE STATUS.
+/// Builds the result of SHOW TABLE STATUS.
 pub fn table_status(context: &StatementContext<'_>, database: &str) -> Result<Listing> {
     let mut listing = Listing::new(&[
         ("Name", NAME),
@@ -67,7 +67,8 @@ pub fn table_status(context: &StatementContext<'_>, database: &str) -> Result<Li
     Ok(listing)
 }
 
-/// The cells from the engine to the comment. Sizes are unknown here, since backends keep them.
+/// Returns an object's cells from `Engine` to `Comment`, or `None` for a stream. Sizes are NULL,
+/// since only the backends know them.
 fn status(
     context: &StatementContext<'_>,
     object: &CatalogObject,

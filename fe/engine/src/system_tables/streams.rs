@@ -13,7 +13,8 @@ use crate::listing::{Listing, ListingRow, NULL, cells};
 
 const NOT_APPLICABLE: &str = "N/A";
 const PARTITIONS_AT_ONCE: usize = 16;
-/// A backlog that no backend has told by then is NULL, so that the table can be read in an outage.
+/// A backlog that the backends have not counted within this time is shown as NULL, so that the
+/// table can be read during an outage.
 const BACKLOG_WAIT: Duration = Duration::from_secs(5);
 
 pub fn streams(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
@@ -92,7 +93,7 @@ async fn count_backlogs(
     let (cluster, backlogs, deadline) = (&cluster, &backlogs, Instant::now() + BACKLOG_WAIT);
     let backlog = |index: usize| async move {
         match timeout_at(deadline, backlogs[index].count_records(cluster, 0)).await {
-            Ok(Ok(census)) => cells![census.records, census.age(now_ms).as_millis()],
+            Ok(Ok(counts)) => cells![counts.records, counts.age(now_ms).as_millis()],
             _ => cells![NULL, NULL],
         }
     };
