@@ -115,7 +115,7 @@ impl<'a> StatementContext<'a> {
         is_past && self.state.last_tso() < tso
     }
 
-    /// Reads a time that the statement gives in the session's zone.
+    /// Parses a time in the session's time zone, and returns it as Unix milliseconds.
     pub fn parse_unix_ms(&self, text: &str) -> Result<i64> {
         let local = parse::datetime(text).ok_or_else(|| {
             error!(
@@ -139,12 +139,12 @@ impl<'a> StatementContext<'a> {
         )
     }
 
-    /// When the statement began, in the session's zone.
+    /// When the statement began, in the session's time zone.
     pub fn now(&self) -> NaiveDateTime {
         self.environment.time_zone.local(self.environment.now)
     }
 
-    /// Makes a change that only this transaction sees until it commits.
+    /// Makes a catalog change that only this transaction sees until it commits.
     pub fn change(&mut self, change: CatalogChange) -> Result<()> {
         self.state = Arc::new(self.state.with_changes(std::slice::from_ref(&change))?);
         self.work.changes.push(change);
@@ -152,7 +152,8 @@ impl<'a> StatementContext<'a> {
     }
 }
 
-/// A write fails where a query guesses and warns.
+/// Chooses what a lossy conversion does: it fails a write, and gives a query a warning. It is
+/// ignored until the cluster is upgraded.
 pub fn lossy_conversion_policy(state: &MetaState, is_write: bool) -> LossyConversions {
     match is_write {
         _ if state.cluster_version() < ClusterVersion::V2 => LossyConversions::Ignore,
@@ -161,7 +162,7 @@ pub fn lossy_conversion_policy(state: &MetaState, is_write: bool) -> LossyConver
     }
 }
 
-/// For work that has no connection, and no current database.
+/// Builds a query environment with no connection and no current database.
 pub fn base_environment(
     cluster: &ClusterManager,
     account: &AccountName,

@@ -27,7 +27,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Queries and loads spill to `directory`.
+    /// Creates the engine. Queries and loads spill to `directory`.
     pub fn new(cluster: Arc<ClusterManager>, directory: &Path) -> Result<Self> {
         let (settings, peers) = (
             &cluster.settings,
@@ -53,7 +53,8 @@ impl Engine {
         self.processes.local.interrupt_all();
     }
 
-    /// Returns the means to distribute a query, if there are several backends and all can run it.
+    /// Returns a coordinator for distributed queries, if there are several backends and the cluster
+    /// version supports them.
     pub(crate) fn coordinator(&self, state: &MetaState) -> Option<QueryCoordinator> {
         if state.backends().count() < 2 || state.cluster_version() < ClusterVersion::V2 {
             return None;

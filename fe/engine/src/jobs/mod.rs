@@ -15,8 +15,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::engine::Engine;
 
-/// Runs jobs whenever this frontend leads. Dropping the future stops every run. It is boxed so that
-/// the statements' code is compiled here, and not again in the caller's crate.
+/// Runs jobs whenever this frontend leads. Dropping the future stops every run. The future is boxed
+/// so that the statements' code is compiled here, and not again in the caller's crate.
 pub fn run_jobs(engine: &Arc<Engine>) -> BoxFuture<'_, ()> {
     Box::pin(schedule(engine))
 }

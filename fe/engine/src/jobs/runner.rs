@@ -16,30 +16,32 @@ use crate::catalog::{stream_named, trigger_names};
 use crate::engine::Engine;
 use crate::session::{Session, SkippedHeads};
 
-/// The pause after a failure doubles from the first to the last.
+/// The pause after a failure starts at `PAUSE_MIN`, and doubles up to `PAUSE_MAX`.
 const PAUSE_MIN: Duration = Duration::from_millis(25);
 const PAUSE_MAX: Duration = Duration::from_secs(5);
-/// A long sleep is taken in pieces, in case the clock is set meanwhile.
+/// The runner reads the clock at least this often, in case it is set during a long wait.
 const SLEEP_MAX: Duration = Duration::from_secs(60);
 const ERROR_CHARS_MAX: usize = 2000;
 
 struct JobRunner {
     engine: Arc<Engine>,
     job: Arc<Job>,
-    /// A body may consume only some partitions. The others' records then trigger it only once.
+    /// The heads of the partitions that the last run did not consume. A body may consume only some
+    /// partitions, and each record of the others must trigger it only once.
     skipped_heads: SkippedHeads,
-    /// That of the run under way.
-    ticket: Option<JobRunToken>,
+    /// The token of the run in progress, if there is one.
+    run_token: Option<JobRunToken>,
     pause: Duration,
 }
 
-/// It is stopped from outside, when the job changes or this frontend no longer leads.
+/// Runs a job each time that it is due, until its schedule ends. The scheduler aborts this task
+/// when the job changes or this frontend no longer leads.
 pub async fn run(engine: Arc<Engine>, job: Arc<Job>) {
     let mut runner = JobRunner {
         engine,
         job,
         skipped_heads: SkippedHeads::new(),
-        ticket: None,
+        run_token: None,
         pause: PAUSE_MIN,
     };
     loop {
@@ -58,7 +60,7 @@ pub async fn run(engine: Arc<Engine>, job: Arc<Job>) {
 }
 
 impl JobRunner {
-    /// Or until the schedule has no more times.
+    /// Runs the job each time that it is due, until a run fails or the schedule ends.
     async fn run_until_failure(&mut self) -> Result<()> {
         let (engine, job) = (&self.engine, &self.job);
         // A new leader may not have applied its predecessor's last run yet.
@@ -68,18 +70,19 @@ impl JobRunner {
             freshet_syntax::parse_job_body(&job.body, engine.cluster.settings.limits.nesting_max)?;
         while let Some(state) = self.wait_for_trigger().await? {
             let run = async {
-                let ticket = state.job_run_token(job, engine.cluster.meta.now().unix_ms());
+                let run_token = state.job_run_token(job, engine.cluster.meta.now().unix_ms());
                 drop(state);
-                let ticket = self.ticket.insert(ticket);
-                session.run_job(job, &body, ticket).await
+                let run_token = self.run_token.insert(run_token);
+                session.run_job(job, &body, run_token).await
             };
             self.skipped_heads = admit(Box::pin(run)).await?;
-            (self.ticket, self.pause) = (None, PAUSE_MIN);
+            (self.run_token, self.pause) = (None, PAUSE_MIN);
         }
         Ok(())
     }
 
-    /// Gives the state in which a run is due.
+    /// Waits until a run is due, and returns the state in which it is. Returns `None` if the
+    /// schedule has ended.
     async fn wait_for_trigger(&self) -> Result<Option<Arc<MetaState>>> {
         if let Trigger::Streams(_) = self.job.trigger {
             return self.wait_for_records().await.map(Some);
@@ -117,7 +120,8 @@ impl JobRunner {
                         *start = StreamPosition::caught_up(head);
                     }
                 }
-                // A run revives a stale stream, or fails and so makes that known.
+                // A stale stream triggers a run too, which either resets it or fails and so reports
+                // it.
                 if stream.stale.is_some() || backlog.has_records(&engine.cluster).await? {
                     return Ok(snapshot.state);
                 }
@@ -134,13 +138,14 @@ impl JobRunner {
         trigger_names(&self.job).map(table).collect()
     }
 
-    /// This also decides a commit whose outcome is unknown: only one of the two can use the ticket.
+    /// Records that a run failed. This also decides a commit whose outcome is unknown, because the
+    /// metadata accepts the job run token only once: for the commit or for the failure.
     async fn record_failure(&mut self, error: Error) {
         use ErrorKind::{Io, OutOfMemory, OutcomeUnknown, StageLost, Unavailable};
         let (meta, name) = (&self.engine.cluster.meta, &self.job.name);
-        let ticket = self.ticket.take();
-        let ticket =
-            ticket.unwrap_or_else(|| meta.latest().job_run_token(&self.job, meta.now().unix_ms()));
+        let run_token = self.run_token.take();
+        let run_token = run_token
+            .unwrap_or_else(|| meta.latest().job_run_token(&self.job, meta.now().unix_ms()));
         let failure = JobFailure {
             message: error.message.chars().take(ERROR_CHARS_MAX).collect(),
             is_outage: matches!(
@@ -148,7 +153,7 @@ impl JobRunner {
                 Unavailable | StageLost | OutcomeUnknown | OutOfMemory | Io
             ),
         };
-        match meta.propose(MetaCommand::FailRun(ticket, failure)).await {
+        match meta.propose(MetaCommand::FailRun(run_token, failure)).await {
             Err(refusal) if refusal.kind == ErrorKind::Conflict => {}
             _ => tracing::warn!("a run of job '{name}' failed: {error}"),
         }

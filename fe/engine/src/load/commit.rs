@@ -1,7 +1,7 @@
 //! Commits, prepares and aborts loads whose rows are staged.
 //!
-//! The same load may have been sent to another frontend too. So its rows are discarded only after
-//! its abort is in the log, behind which no copy of its commit can succeed.
+//! The same load may have been sent to another frontend too. So its rows are discarded only once
+//! its abort is in the Raft log, after which no frontend can commit it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use freshet_meta::{
 use freshet_types::{ErrorKind, Result, TableId, TabletId, Tso, WriteId, bail};
 use futures::future::try_join_all;
 
-use crate::transaction::{LOCK_ATTEMPTS_MAX, locks_kept_lapsing};
+use crate::transaction::{LOCK_ATTEMPTS_MAX, lock_attempts_error};
 use crate::write::check_label_unused;
 
 pub async fn finish(cluster: &ClusterManager, staged: &StagedLoad) -> Result<(), LoadFailure> {
@@ -41,7 +41,7 @@ pub async fn finish(cluster: &ClusterManager, staged: &StagedLoad) -> Result<(),
     }
     let mut state = cluster.snapshot().await?.state;
     if state.load_status(load.write.id).is_none() {
-        // The status tells what came of it.
+        // The abort's result is ignored, because the load's status below says what happened.
         let _ = abort(cluster, &load).await;
         state = cluster.snapshot().await?.state;
     }
@@ -60,7 +60,7 @@ pub async fn finish(cluster: &ClusterManager, staged: &StagedLoad) -> Result<(),
     }
 }
 
-/// The prepared or decided load that a decision names, and its table's name.
+/// Finds the prepared or decided load that a decision names. Returns its id and its table's name.
 pub fn find<'a>(state: &'a MetaState, decision: &TwoPhaseDecision) -> Result<(WriteId, &'a str)> {
     let database = state.database(&decision.database)?;
     let (id, name) = match &decision.load {
@@ -78,7 +78,7 @@ pub fn find<'a>(state: &'a MetaState, decision: &TwoPhaseDecision) -> Result<(Wr
     found.ok_or_else(|| LoadStatus::refusal(None, name))
 }
 
-/// The one of `running` that a decision names, unless it has been prepared or decided since.
+/// Finds the load in `running` that a decision names, unless it has since been prepared or decided.
 pub fn find_running<'a>(
     state: &MetaState,
     running: &'a [Arc<LoadTransaction>],
@@ -97,7 +97,7 @@ pub fn find_running<'a>(
     }))
 }
 
-/// It is empty once the table is dropped.
+/// Returns a table's name, or the empty string if the table has been dropped.
 pub fn table_name(state: &MetaState, table: TableId) -> &str {
     state.table(table).map_or("", |table| &table.name)
 }
@@ -106,7 +106,8 @@ fn is_in_scope(decision: &TwoPhaseDecision, table: &str) -> bool {
     table.is_empty() || decision.table.as_ref().is_none_or(|named| named == table)
 }
 
-/// The abort is logged first, so the load cannot commit even if it never hears of it.
+/// Aborts a running load. The abort is logged first, so the load cannot commit even if the request
+/// to stop never reaches it.
 pub async fn abort_running(cluster: &ClusterManager, load: &Arc<LoadTransaction>) -> Result<()> {
     cluster
         .meta
@@ -117,7 +118,7 @@ pub async fn abort_running(cluster: &ClusterManager, load: &Arc<LoadTransaction>
     Ok(())
 }
 
-/// A commit that is refused leaves the load prepared.
+/// Commits or aborts a prepared load. A commit that is refused leaves the load prepared.
 pub async fn decide(
     cluster: &ClusterManager,
     state: &MetaState,
@@ -135,8 +136,9 @@ pub async fn decide(
 
 fn load_record(cluster: &ClusterManager, staged: &StagedLoad) -> LoadTransaction {
     let receipt = &staged.receipt;
-    let shares = receipt.fragments.iter();
-    let shares = shares.map(|(id, holders)| (*id, holders.iter().map(|it| it.id).collect()));
+    let fragments = receipt.fragments.iter();
+    let fragments =
+        fragments.map(|(id, replicas)| (*id, replicas.iter().map(|it| it.id).collect()));
     LoadTransaction {
         table: staged.table,
         label: WriteLabel {
@@ -148,7 +150,7 @@ fn load_record(cluster: &ClusterManager, staged: &StagedLoad) -> LoadTransaction
         write: StagedWrite {
             id: receipt.write,
             deadline: receipt.deadline,
-            fragments: shares.collect(),
+            fragments: fragments.collect(),
         },
         new_key_error: staged.new_key_error.clone(),
     }
@@ -173,8 +175,8 @@ async fn commit(cluster: &ClusterManager, load: &LoadTransaction, step: LoadComm
             load: Some(step.clone()),
             ..CommitRequest::default()
         };
-        let yields_on = if lock.is_some() { &none } else { &tables };
-        match cluster.commit(commit, yields_on, &execution).await? {
+        let tables_to_lock = if lock.is_some() { &none } else { &tables };
+        match cluster.commit(commit, tables_to_lock, &execution).await? {
             CommandOutcome::VersionConflict => drop(lock.take()),
             outcome => return check_committed(outcome),
         }
@@ -184,7 +186,7 @@ async fn commit(cluster: &ClusterManager, load: &LoadTransaction, step: LoadComm
                 .await??,
         );
     }
-    Err(locks_kept_lapsing())
+    Err(lock_attempts_error())
 }
 
 async fn abort(cluster: &ClusterManager, load: &Arc<LoadTransaction>) -> Result<()> {
@@ -205,7 +207,8 @@ fn discard(cluster: &ClusterManager, id: WriteId) {
     drop(StagedWriteGuard::adopt(id, backends.collect()));
 }
 
-/// For a load that cannot add a key. Gives the versions at which all of its keys are live.
+/// If the load refuses new keys, checks that all of its keys exist. Returns the tablet versions at
+/// which they did, for the commit to require.
 async fn check_no_key_is_new(
     cluster: &ClusterManager,
     load: &LoadTransaction,

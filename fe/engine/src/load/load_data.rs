@@ -68,7 +68,8 @@ pub async fn load_data(
     })
 }
 
-/// A variable that takes a field is quoted, which makes it that field's name.
+/// Returns the SET assignments. Each `@variable` that receives a field is quoted, so that it binds
+/// to that field and not to a session variable.
 fn assignments(load: &LoadData) -> Vec<(String, Expr)> {
     let mut assignments = load.assignments.clone();
     for (_, value) in &mut assignments {

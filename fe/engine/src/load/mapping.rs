@@ -13,23 +13,23 @@ use sqlparser::ast::{Expr, Ident, Value};
 
 use crate::write::REFUSING_NEW_KEYS;
 
-/// What a field that is not stored is read as. Only the limit on a row bounds it.
+/// The type of a field that is not stored. Only the limit on the size of a row bounds its length.
 const TEMPORARY: ColumnType = ColumnType::Varchar { bytes: u32::MAX };
 
-/// What a load says of its columns. A name that is not in the table is temporary.
+/// A load's column specification. A name that is not a column of the table is a temporary field.
 #[derive(Default)]
 pub struct LoadColumns {
-    /// With none, the table's visible columns.
+    /// The names of the file's fields, in order. If empty, they are the table's visible columns.
     pub fields: Vec<String>,
-    /// The fields start with the table's columns, because the load did not list those.
+    /// Whether the fields start with the table's visible columns, because the load listed none.
     pub has_default_fields: bool,
-    /// Each can use the fields, and those before it.
+    /// The computed columns. Each expression can use the fields and the computed columns before it.
     pub derived: Vec<(String, Expr)>,
     pub filter: Option<Expr>,
     pub deletes: Option<Expr>,
     pub is_partial: bool,
     pub refuses_new_keys: bool,
-    /// `hidden_columns` named the delete sign, for a table that has no keys to delete.
+    /// Whether `hidden_columns` named the delete sign for a table that has no keys to delete.
     pub refuses_deletes: bool,
 }
 
@@ -52,7 +52,8 @@ impl LoadColumns {
                 specification.fields = visible_names(table);
                 specification.has_default_fields = true;
                 let mut hidden = list("hidden_columns", hidden)?;
-                // Flink sends the header for every table, and Doris ignores it for these.
+                // Flink sends the delete sign for every table. Doris ignores it unless the table
+                // has a unique key.
                 if table.schema().model != KeyModel::Unique {
                     let is_sign = |(name, _): &(String, _)| name.eq_ignore_ascii_case(DELETE_SIGN);
                     specification.refuses_deletes = hidden.iter().any(is_sign);
@@ -205,10 +206,10 @@ impl LoadColumns {
 
         let names = slots.iter().filter(|slot| slot.is_stored);
         let names: Vec<_> = names.map(|slot| slot.column.name.clone()).collect();
-        let mut shape = ColumnList::new(table.target(), Some(&names), self.is_partial, now)?;
+        let mut column_list = ColumnList::new(table.target(), Some(&names), self.is_partial, now)?;
         if self.is_partial && self.refuses_new_keys {
             (environment.require_version)(ClusterVersion::V2, REFUSING_NEW_KEYS)?;
-            shape.refuse_new_keys();
+            column_list.refuse_new_keys();
         }
         let omitted = schema
             .visible()
@@ -228,7 +229,7 @@ impl LoadColumns {
             now: environment.now,
             time_zone: environment.time_zone.to_string(),
         };
-        Ok((mapping, shape))
+        Ok((mapping, column_list))
     }
 }
 

@@ -27,8 +27,8 @@ pub struct StreamLoader(pub Arc<Engine>);
 
 #[async_trait]
 impl Loader for StreamLoader {
-    async fn authorize(&self, caller: &HttpCaller, need: &RequiredAccess) -> Result<()> {
-        authorize_caller(&self.0.cluster.snapshot().await?.state, caller, need).map(drop)
+    async fn authorize(&self, caller: &HttpCaller, access: &RequiredAccess) -> Result<()> {
+        authorize_caller(&self.0.cluster.snapshot().await?.state, caller, access).map(drop)
     }
 
     async fn begin(&self, request: &LoadRequest) -> Result<(LoadPlan, LoadGuard), LoadFailure> {
@@ -60,7 +60,7 @@ impl Loader for StreamLoader {
             )
         };
         let specification = LoadColumns::parse(&request.mapping, table, environment.nesting_max)?;
-        let (mapping, shape) = specification.plan(table, &environment)?;
+        let (mapping, column_list) = specification.plan(table, &environment)?;
         if mapping.delete_sign.is_some() {
             let level = GrantLevel::Object(request.table.database.clone(), table.name.clone());
             privileges.require(Privilege::Delete, &level)?;
@@ -70,7 +70,7 @@ impl Loader for StreamLoader {
         let plan = LoadPlan {
             database: table.database,
             mapping,
-            delegated_write: placement.delegate(None, shape, request.timeout)?,
+            delegated_write: placement.delegate(None, column_list, request.timeout)?,
         };
         let load = LoadTransaction {
             table: table.id,
@@ -113,8 +113,9 @@ impl Loader for StreamLoader {
     }
 
     async fn decide(&self, caller: &HttpCaller, decision: &TwoPhaseDecision) -> Result<WriteId> {
-        // These come before the snapshot, so that a load which ends meanwhile is in one of the two.
-        let (running, gaps) = match decision.is_commit {
+        // List the running loads before taking the snapshot, so that a load which ends meanwhile is
+        // found in one or the other.
+        let (running, peer_errors) = match decision.is_commit {
             true => Default::default(),
             false => self.0.cluster.meta.running_loads().await,
         };
@@ -131,11 +132,12 @@ impl Loader for StreamLoader {
         let running = commit::find_running(&state, &running, decision)?;
         let (id, table) = match running {
             Some(load) => (load.write.id, commit::table_name(&state, load.table)),
-            // Flink takes "not found" to mean that the load has ended, so that must be certain.
+            // Flink takes "not found" to mean that the load has ended. So if a frontend did not
+            // answer, report that instead.
             None => commit::find(&state, decision)
-                .map_err(|it| gaps.into_iter().next().unwrap_or(it))?,
+                .map_err(|it| peer_errors.into_iter().next().unwrap_or(it))?,
         };
-        // The refusal must not name a table that the caller did not.
+        // The error must not reveal the name of a table that the caller did not name.
         if require(table).is_err() {
             privileges.require(
                 Privilege::Insert,
@@ -153,11 +155,11 @@ impl Loader for StreamLoader {
 fn authorize_caller(
     state: &MetaState,
     caller: &HttpCaller,
-    need: &RequiredAccess,
+    access: &RequiredAccess,
 ) -> Result<AccountPrivileges> {
     let privileges =
         AccountPrivileges::log_in(state, &caller.user, &caller.password, caller.peer.ip())?;
-    let (privilege, name) = match need {
+    let (privilege, name) = match access {
         RequiredAccess::Login => return Ok(privileges),
         RequiredAccess::See(name) => (Privilege::Show, name),
         RequiredAccess::Load(name) => (Privilege::Insert, name),

@@ -1,4 +1,5 @@
-//! What one reference to a stream reads of each partition, and where that leaves the offsets.
+//! Decides what one reference to a stream reads from each partition, and where consuming it would
+//! move the offsets. `stream.rs` calls this once it has pinned the batch.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,19 +21,20 @@ pub enum StreamReadMode {
 
 pub struct StreamBatch<'a> {
     pub pin: &'a PinnedBatch,
-    /// As the pin's snapshot has it.
+    /// The stream's definition in the pinned snapshot.
     pub stream: &'a Stream,
     pub table: &'a Table,
     pub backlog: &'a StreamBacklog,
-    /// These overlap a partition whose batch must be repeated, so their changes come after it.
+    /// The partitions that overlap one whose batch must be redelivered. Their changes have to wait
+    /// until that batch is consumed.
     pub overlapping_delivered: &'a BTreeSet<PartitionId>,
 }
 
 impl StreamBatch<'_> {
-    /// For each of the windows, in order.
+    /// Returns the scans and the offset move of each partition of the backlog, in order.
     pub fn read(&self, mode: StreamReadMode) -> Result<Vec<(Vec<PartitionScan>, OffsetMove)>> {
         let state = &self.pin.snapshot.state;
-        let (mut reads, mut windows, mut positions) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut reads, mut ranges, mut positions) = (Vec::new(), Vec::new(), Vec::new());
         for (partition, from) in &self.backlog.starts {
             let after = from.tso().unwrap_or(Tso::ZERO);
             let (mut scans, mut to) = (Vec::new(), *from);
@@ -45,28 +47,28 @@ impl StreamBatch<'_> {
                         .map(|head| head.min(through).max(after));
                     to = StreamPosition::caught_up(end);
                     if mode == StreamReadMode::Reset {
-                        scans.extend(self.whole_rows(partition, *from)?);
+                        scans.extend(self.reset_scan(partition, *from)?);
                     } else if *from == StreamPosition::OwesInitialRows {
                         scans.extend(self.initial_rows(partition, end.unwrap_or_default()));
                     } else {
                         positions.push(reads.len());
-                        windows.push((partition.clone(), TsoRange { after, through }));
+                        ranges.push((partition.clone(), TsoRange { after, through }));
                     }
                 }
             }
-            let step = OffsetMove {
+            let offset_move = OffsetMove {
                 partition: partition.id,
                 from: *from,
                 to,
             };
-            reads.push((scans, step));
+            reads.push((scans, offset_move));
         }
         let changes = BinlogRead {
             state,
             table: self.table,
             mode: Some(self.stream.mode),
             sees_removed_rows: self.stream.sees_removed_rows(),
-            windows: &windows,
+            ranges: &ranges,
         };
         for (position, scans) in positions.into_iter().zip(changes.scans()) {
             reads[position].0 = scans;
@@ -74,21 +76,22 @@ impl StreamBatch<'_> {
         Ok(reads)
     }
 
-    /// The last commit of the batch in a partition. `None` if it has nothing of the partition.
+    /// The TSO at which the batch ends in a partition, or `None` if the batch leaves it out.
     fn end(&self, partition: &Partition, from: StreamPosition) -> Option<Tso> {
         let through = self.pin.end.unwrap_or(Tso::MAX);
         match (self.pin.redelivery, self.backlog.delivered(partition)) {
             (Redelivery::Only, delivered) | (Redelivery::Also, delivered @ Some(_)) => delivered,
             (Redelivery::Also, None) if self.overlapping_delivered.contains(&partition.id) => None,
             _ if from != StreamPosition::OwesInitialRows => Some(through),
-            // It has no rows to send. If it stayed owed, a consumer that read them before the
-            // removal could still commit them, after the changes that replaced them.
+            // A retired partition has no initial rows to send, but its offset must still move.
+            // Otherwise a consumer that read those rows before the removal could commit them after
+            // the changes that replaced them.
             _ if self.backlog.retired(partition).is_some() => Some(Tso::MAX),
             _ => (self.backlog.initial_rows_at <= through).then_some(Tso::MAX),
         }
     }
 
-    /// A partition that was removed before its rows were sent has none to send.
+    /// The scan of a partition's initial rows. There is none if the partition was removed by `end`.
     fn initial_rows(&self, partition: &Partition, end: Tso) -> Option<PartitionScan> {
         let is_removed = self
             .backlog
@@ -100,7 +103,8 @@ impl StreamBatch<'_> {
         })
     }
 
-    fn whole_rows(
+    /// The scan for `@reset()`, which reads the present rows. A retired partition has none.
+    fn reset_scan(
         &self,
         partition: &Arc<Partition>,
         from: StreamPosition,

@@ -1,4 +1,5 @@
-//! Decides what to read of each partition, to give a window of changes across removed partitions.
+//! Decides which scans give the changes in a TSO range, also where partitions were removed within
+//! it. Streams, `@incr` and `binlog()` all use this.
 //!
 //! A retired partition gives its own records, and then its rows as deletes. Where a key can have
 //! changes in several partitions, their reads are grouped, and the scan pairs them up.
@@ -18,9 +19,10 @@ use freshet_types::{PartitionId, Tso, TsoRange};
 pub struct PartitionScan {
     pub source: ScanSource,
     pub initial_rows_at: Option<Tso>,
-    /// That of the first tablet.
+    /// Set if the rows are read as the deletes of a removed partition. Its LSNs are those of the
+    /// first tablet, and the resolver shifts them for each later bucket.
     pub removal: Option<PartitionRemoval>,
-    /// Scans with one number are paired.
+    /// The rows of scans that have the same group number are paired by key.
     pub group: Option<(usize, Pairing)>,
 }
 
@@ -39,33 +41,33 @@ impl From<ScanSource> for PartitionScan {
 pub struct BinlogRead<'a> {
     pub state: &'a MetaState,
     pub table: &'a Table,
-    /// `None` for the records themselves.
+    /// `None` reads the raw binlog records.
     pub mode: Option<ChangeMode>,
     pub sees_removed_rows: bool,
-    pub windows: &'a [(Arc<Partition>, TsoRange)],
+    pub ranges: &'a [(Arc<Partition>, TsoRange)],
 }
 
 impl BinlogRead<'_> {
-    /// The scans of each window.
+    /// Returns the scans for each entry of `ranges`, in order.
     pub fn scans(&self) -> Vec<Vec<PartitionScan>> {
         match self.mode {
-            Some(ChangeMode::MinDelta) => self.net(),
-            _ => self.each(),
+            Some(ChangeMode::MinDelta) => self.net_change_scans(),
+            _ => self.record_scans(),
         }
     }
 
-    /// Only a partition's rows at the two ends of the window matter, so one that came and went
-    /// within it is not read.
-    fn net(&self) -> Vec<Vec<PartitionScan>> {
+    /// Plans a read of net changes. Only a partition's rows at the two ends of the range matter, so
+    /// a partition that was created and removed within the range is not read.
+    fn net_change_scans(&self) -> Vec<Vec<PartitionScan>> {
         let is_unique = self.table.schema().model == KeyModel::Unique;
-        let scans = self.windows.iter().map(|(partition, window)| {
+        let scans = self.ranges.iter().map(|(partition, range)| {
             let mut tablets = self.state.tablets_of(partition);
-            let changes = ScanSource::Changes(*window, ChangeMode::MinDelta).into();
-            match self.removed_in(partition, *window) {
-                Some(_) if window.after == Tso::ZERO => vec![],
-                Some(retired) => vec![self.deletes(retired, window.after)],
-                None if tablets.any(|(_, it)| it.last_delete > Some(window.after)) => {
-                    vec![ScanSource::Deletes(*window).into(), changes]
+            let changes = ScanSource::Changes(*range, ChangeMode::MinDelta).into();
+            match self.removed_in(partition, *range) {
+                Some(_) if range.after == Tso::ZERO => vec![],
+                Some(retired) => vec![self.deletes(retired, range.after)],
+                None if tablets.any(|(_, it)| it.last_delete > Some(range.after)) => {
+                    vec![ScanSource::Deletes(*range).into(), changes]
                 }
                 None => vec![changes],
             }
@@ -73,11 +75,11 @@ impl BinlogRead<'_> {
         let mut scans: Vec<Vec<PartitionScan>> = scans.collect();
 
         let is_written = |at: &usize| {
-            let (partition, window) = &self.windows[*at];
-            let written = self.state.last_write(partition).min(Some(window.through));
+            let (partition, range) = &self.ranges[*at];
+            let written = self.state.last_write(partition).min(Some(range.through));
             scans[*at]
                 .iter()
-                .any(|it| it.removal.is_some() || written > Some(window.after))
+                .any(|it| it.removal.is_some() || written > Some(range.after))
         };
         let read: Vec<_> = (0..scans.len()).filter(is_written).collect();
         let groups = match is_unique || self.sees_removed_rows {
@@ -103,8 +105,9 @@ impl BinlogRead<'_> {
         scans
     }
 
-    /// Every record is read. Only an overwrite's deletes and appends are paired, into updates.
-    fn each(&self) -> Vec<Vec<PartitionScan>> {
+    /// Plans a read of every record. Only an overwrite's deletes and appends are paired, into
+    /// updates.
+    fn record_scans(&self) -> Vec<Vec<PartitionScan>> {
         let (source, pairing): (&dyn Fn(TsoRange) -> ScanSource, _) = match self.mode {
             None => (&ScanSource::Records, Pairing::Records),
             Some(ChangeMode::AppendOnly) => (
@@ -116,14 +119,14 @@ impl BinlogRead<'_> {
                 Pairing::Detail,
             ),
         };
-        let positions: BTreeMap<PartitionId, usize> = (self.windows.iter().enumerate())
+        let positions: BTreeMap<PartitionId, usize> = (self.ranges.iter().enumerate())
             .map(|(at, (partition, _))| (partition.id, at))
             .collect();
-        let mut scans: Vec<_> = (self.windows.iter())
-            .map(|(_, window)| vec![PartitionScan::from(source(*window))])
+        let mut scans: Vec<_> = (self.ranges.iter())
+            .map(|(_, range)| vec![PartitionScan::from(source(*range))])
             .collect();
-        for (at, (partition, window)) in self.windows.iter().enumerate() {
-            let Some(retired) = self.removed_in(partition, *window) else {
+        for (at, (partition, range)) in self.ranges.iter().enumerate() {
+            let Some(retired) = self.removed_in(partition, *range) else {
                 continue;
             };
             let mut deletes = self.deletes(retired, Tso::MAX);
@@ -132,14 +135,14 @@ impl BinlogRead<'_> {
                 .and_then(|id| positions.get(&id).copied());
             let successor = successor.filter(|next| {
                 self.table.schema().model == KeyModel::Unique
-                    && self.windows[*next].1.contains(retired.at)
+                    && self.ranges[*next].1.contains(retired.at)
             });
             if let Some(next) = successor {
                 let (after, through) = (retired.at.previous(), retired.at);
                 deletes.group = Some((at, pairing));
                 scans[next][0].source = source(TsoRange {
                     after: through,
-                    ..self.windows[next].1
+                    ..self.ranges[next].1
                 });
                 scans[next].push(PartitionScan {
                     group: deletes.group,
@@ -153,12 +156,12 @@ impl BinlogRead<'_> {
         scans
     }
 
-    fn removed_in(&self, partition: &Partition, window: TsoRange) -> Option<&RetiredPartition> {
+    fn removed_in(&self, partition: &Partition, range: TsoRange) -> Option<&RetiredPartition> {
         let retired = self.state.retired_partition(self.table.id, partition.id)?;
-        (self.sees_removed_rows && window.contains(retired.at)).then_some(retired)
+        (self.sees_removed_rows && range.contains(retired.at)).then_some(retired)
     }
 
-    /// Of the rows that a retired partition had at a TSO.
+    /// A scan that gives a delete for each row that a retired partition had at `rows_at`.
     fn deletes(&self, retired: &RetiredPartition, rows_at: Tso) -> PartitionScan {
         let removal = PartitionRemoval {
             tso: retired.at,
@@ -174,11 +177,11 @@ impl BinlogRead<'_> {
         }
     }
 
-    /// Divides some of the windows into those whose partitions overlap.
+    /// Groups the given positions in `ranges`, so that overlapping partitions share a group.
     fn overlap_groups(&self, positions: &[usize]) -> Vec<Vec<usize>> {
         let bounds: Vec<_> = positions
             .iter()
-            .map(|at| &self.windows[*at].0.bounds)
+            .map(|at| &self.ranges[*at].0.bounds)
             .collect();
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (group, at) in PartitionBounds::overlap_groups(&bounds)

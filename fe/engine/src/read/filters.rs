@@ -1,5 +1,5 @@
-//! The ranges of values that a query's conditions leave to a column, and the buckets that those
-//! leave to a scan.
+//! Works out which ranges of a column's values can pass a query's conditions, and which buckets can
+//! hold them. `provider.rs` uses the ranges to prune buckets, and passes them to the scan.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -19,12 +19,12 @@ use freshet_types::schema::Column;
 /// With more combinations of the hashed columns' values than this, every bucket is read.
 const COMBINATIONS_MAX: usize = 1 << 16;
 
-/// Both ends are included, and `None` leaves one open.
+/// A range that includes both of its ends. `None` means that it is unbounded on that side.
 type ValueRange<'a> = (Option<&'a ScalarValue>, Option<&'a ScalarValue>);
-/// In order, with no overlap.
+/// Sorted ranges that do not overlap.
 type ValueRanges<'a> = Vec<ValueRange<'a>>;
 
-/// A column, as conditions name it.
+/// A stored column, and the name by which conditions refer to it.
 pub struct FilterColumn<'a> {
     pub name: &'a str,
     pub column: &'a Column,
@@ -36,7 +36,7 @@ impl FilterColumn<'_> {
         self.ranges(condition).is_some()
     }
 
-    /// `None` if a row with any value may pass all the conditions.
+    /// The filter that the conditions imply for this column, or `None` if any value may pass.
     pub fn filter(&self, conditions: &[Expr]) -> Result<Option<ColumnFilter>> {
         let each = conditions.iter().filter_map(|one| self.ranges(one));
         let Some(ranges) = each.reduce(|one, other| intersection(&one, &other)) else {
@@ -49,7 +49,7 @@ impl FilterColumn<'_> {
         filter.map(Some).map_err(external)
     }
 
-    /// The values for which a condition may be true, or `None` for any and for NULL.
+    /// The values for which a condition may be true. `None` means any value, NULL included.
     fn ranges<'e>(&self, condition: &'e Expr) -> Option<ValueRanges<'e>> {
         match condition {
             Expr::Literal(ScalarValue::Boolean(None | Some(false)), _) => Some(Vec::new()),
@@ -76,7 +76,8 @@ impl FilterColumn<'_> {
         matches!(operand, Expr::Column(column) if column.name == self.name)
     }
 
-    /// Floating-point numbers are left out, since zeros and NaNs have no one order.
+    /// The operand's value, if it is a non-NULL literal of the column's type. Floating-point
+    /// numbers are left out, because comparisons disagree on the order of signed zeros and NaNs.
     fn value<'e>(&self, operand: &'e Expr) -> Option<&'e ScalarValue> {
         let data_type = self.column.column_type.arrow();
         let value = operand.as_literal().filter(|value| !value.is_null())?;
@@ -142,11 +143,11 @@ fn array(ends: Vec<Option<&ScalarValue>>, data_type: &DataType) -> Result<ArrayR
     ScalarValue::iter_to_array(ends.into_iter().map(|end| end.unwrap_or(&open).clone()))
 }
 
-/// Every combination of values that filters leave to a table's hashed columns.
+/// Every combination of values of a table's distribution columns that can pass the filters.
 pub struct HashKeyValues(Vec<ArrayRef>);
 
 impl HashKeyValues {
-    /// `None` if a row of any bucket may pass.
+    /// Returns `None` if the filters rule out no bucket, or allow too many combinations to list.
     pub fn new(hashed: &[ColumnId], filters: &[ColumnFilter]) -> Result<Option<Self>> {
         let points = |id: &ColumnId| filters.iter().find(|it| it.column == *id)?.points();
         let Some(points) = hashed.iter().map(points).collect::<Option<Vec<_>>>() else {
@@ -158,8 +159,12 @@ impl HashKeyValues {
         }
         let (mut columns, mut stride) = (Vec::new(), 1);
         for values in points {
-            let places = (0..count).map(|row| (row / stride % values.len()) as u64);
-            columns.push(take(&values, &UInt64Array::from_iter_values(places), None)?);
+            let indices = (0..count).map(|row| (row / stride % values.len()) as u64);
+            columns.push(take(
+                &values,
+                &UInt64Array::from_iter_values(indices),
+                None,
+            )?);
             stride = stride.saturating_mul(values.len());
         }
         Ok(Some(Self(columns)))

@@ -53,8 +53,9 @@ pub async fn run_for_update(
     })
 }
 
-/// A result with no rows records nothing, or a poller that rolls those back would never get
-/// further.
+/// Records where the batch ends before its first row is sent, if it must be repeatable. An empty
+/// result records nothing. Otherwise a client that polls and rolls back empty results would get the
+/// same empty batch for ever.
 async fn record_delivery(
     context: &StatementContext<'_>,
     batches: BatchStream,
@@ -79,12 +80,12 @@ async fn record_delivery(
 }
 
 fn needs_recording(state: &MetaState, batch: &StreamConsumption) -> bool {
-    let moves = || batch.moves.iter().filter(|step| !step.is_empty());
+    let moves = || batch.moves.iter().filter(|it| !it.is_empty());
     let is_net = state
         .stream(batch.stream)
         .is_ok_and(|it| it.mode == ChangeMode::MinDelta);
     state.cluster_version() >= ClusterVersion::V2
         && !batch.resets
-        && (is_net || moves().any(|step| step.from == StreamPosition::OwesInitialRows))
-        && moves().any(|step| state.offset(batch.stream, step.partition).delivered != step.to.tso())
+        && (is_net || moves().any(|it| it.from == StreamPosition::OwesInitialRows))
+        && moves().any(|it| state.offset(batch.stream, it.partition).delivered != it.to.tso())
 }

@@ -107,39 +107,39 @@ impl TableResolver<'_> {
         {
             return Err(self.context.before_history_error(table, earliest));
         }
-        let window = TsoRange {
+        let range = TsoRange {
             after: start.map_or(Tso::ZERO, Tso::previous),
             through: end.map_or(Tso::MAX, Tso::previous),
         };
-        self.read_through(window.through);
+        self.read_through(range.through);
         let mut columns = OutputColumns::visible(table.schema(), has_old_values(table.schema()));
         add_record_columns(&mut columns, true);
-        self.changes(selection, columns, window, Some(mode))
+        self.changes(selection, columns, range, Some(mode))
     }
 
-    /// Like the transaction's other writes, an overwrite is not in the binlog before its commit. So
-    /// history is read from the snapshot.
+    /// Binds a read of the binlog. It uses the snapshot without the transaction's catalog changes,
+    /// because an overwrite, like any other write, is not in the binlog before its commit.
     fn changes(
         &self,
         selection: &TableSelection,
         columns: OutputColumns,
-        mut window: TsoRange,
+        mut range: TsoRange,
         mode: Option<ChangeMode>,
     ) -> Result<Relation> {
         let (state, table) = (&self.context.snapshot.state, &selection.table);
-        window.after = window.after.max(table.earliest_version.unwrap_or_default());
-        let selection = selection.with_history(state, window.after)?;
-        let windows: Vec<_> = selection
+        range.after = range.after.max(table.earliest_version.unwrap_or_default());
+        let selection = selection.with_history(state, range.after)?;
+        let ranges: Vec<_> = selection
             .partitions
             .iter()
-            .map(|it| (it.clone(), window))
+            .map(|it| (it.clone(), range))
             .collect();
         let changes = BinlogRead {
             state,
             table,
             mode,
             sees_removed_rows: true,
-            windows: &windows,
+            ranges: &ranges,
         };
         let scans = changes.scans();
         self.relation(state, &selection, columns, |position, _| {
@@ -169,10 +169,10 @@ impl TableResolver<'_> {
         let later = state
             .retired_partitions(table.id)
             .filter(|it| it.at > version);
-        let unborn: BTreeSet<_> = later.filter_map(|it| it.overwritten_by).collect();
+        let created_later: BTreeSet<_> = later.filter_map(|it| it.overwritten_by).collect();
         selection
             .partitions
-            .retain(|partition| !unborn.contains(&partition.id));
+            .retain(|partition| !created_later.contains(&partition.id));
         let columns = OutputColumns::visible(table.schema(), true);
         self.relation(state, &selection, columns, |_, _| {
             vec![ScanSource::RowsAt(version).into()]

@@ -1,4 +1,6 @@
-//! Telling from its text alone what a statement reads, and whether it consumes a stream.
+//! Finds what a statement reads, and whether it consumes a stream, without planning it.
+//!
+//! The session needs this for a statement that failed, which may never have been planned.
 
 use std::ops::ControlFlow;
 
@@ -10,11 +12,11 @@ use sqlparser::ast::{TableFactor, Visit, Visitor};
 
 use crate::catalog::NameScope;
 
-/// Views can be made to name each other in a circle.
+/// Limits the search, because views can be made to refer to each other in a cycle.
 const VIEW_DEPTH_MAX: usize = 64;
 
-/// Whether the statement reads a stream for a write or FOR UPDATE. It need not be valid: it may
-/// have failed before its query was planned.
+/// Whether the statement reads a stream for a write or FOR UPDATE. The statement need not be valid:
+/// it may have failed before its query was planned.
 pub fn consumes(statement: &Statement, state: &MetaState, default_database: Option<&str>) -> bool {
     search(statement, &mut StreamFinder::new(state, default_database))
 }
@@ -26,14 +28,15 @@ pub fn source_names(statement: &Statement) -> Vec<QualifiedName> {
     lister.0
 }
 
-/// The same for text that does not parse. In doubt it says yes, since a wrong no loses a batch.
+/// Like [`consumes`], for text that does not parse. When in doubt it returns true, because a wrong
+/// false would let the transaction commit without the batch reaching this target.
 pub fn may_consume(sql: &str, state: &MetaState, default_database: Option<&str>) -> bool {
     let finder = StreamFinder::new(state, default_database);
     let names = freshet_syntax::names_read_by_write(sql);
     names.iter().any(|name| finder.reaches_stream(name))
 }
 
-/// Visits all that a write or FOR UPDATE reads, until the finder has found what it seeks.
+/// Visits everything that a write or FOR UPDATE reads. Returns true as soon as `finder` breaks.
 fn search(statement: &Statement, finder: &mut impl SourceSearch) -> bool {
     match statement {
         Statement::QueryForUpdate(query) => finder.finds(query),

@@ -75,16 +75,16 @@ use crate::transaction::{PinnedBatch, StreamReads, Transaction};
 /// Why a query is planned, which decides what reading a stream does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum QueryPurpose {
-    /// Only its columns are wanted.
+    /// The caller wants only the columns of the result.
     Describe,
-    /// Only its plan is wanted.
+    /// The caller wants only the plan.
     Explain,
     Select,
-    /// Its rows are written to a table, so it consumes the streams that it reads.
+    /// The rows are written to a table, so the query consumes the streams that it reads.
     Write,
-    /// As for a write, but it is not run.
+    /// The query is bound as for a write, but is not run.
     DryRun,
-    /// `FOR UPDATE`: it consumes the streams that it reads, and its rows go to the client.
+    /// `FOR UPDATE`: the query consumes the streams that it reads, and its rows go to the client.
     ForUpdate,
 }
 
@@ -197,7 +197,8 @@ pub fn plan_partition(
     )
 }
 
-/// Tablets are scanned as the client reads, so the snapshots must last as long as the rows.
+/// Starts the plan. Tablets are scanned as the client reads, so the returned stream holds the
+/// snapshots until it is dropped.
 async fn execute(context: &StatementContext<'_>, plan: &QueryPlan) -> Result<BatchStream> {
     let snapshots = (context.snapshot.clone(), context.next_batches.clone());
     let batches = plan.execute().await?.inspect(move |_| {
@@ -206,7 +207,7 @@ async fn execute(context: &StatementContext<'_>, plan: &QueryPlan) -> Result<Bat
     Ok(batches.boxed())
 }
 
-/// What `SELECT *` would give of a table, view or stream.
+/// Returns the columns that `SELECT *` would give for a table, view or stream.
 pub fn columns_of(
     context: &StatementContext<'_>,
     name: &QualifiedName,

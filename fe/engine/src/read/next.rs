@@ -24,7 +24,8 @@ pub struct NextBatch {
     partitions: Option<Vec<Arc<Partition>>>,
     records_max: Option<u64>,
     wait_max: Duration,
-    /// A consumer takes a batch that must be repeated as it is.
+    /// Whether the statement consumes the stream. If so, a batch that must be redelivered is taken
+    /// unchanged, with no wait and no row limit.
     consumes: bool,
 }
 
@@ -64,8 +65,9 @@ impl NextBatch {
         })
     }
 
-    /// The statement has passed a read barrier, so this frontend's own state is fresh enough. No
-    /// snapshot is held during the wait, since backends would keep old rows for it.
+    /// Waits for records, up to the time limit, and returns the batch. The statement has passed a
+    /// read barrier, so this frontend's own state is fresh enough. No snapshot is held during the
+    /// wait, because backends would keep old rows for it.
     pub async fn wait(&self, engine: &Engine, may_wait: bool) -> Result<PinnedBatch> {
         let cluster = &engine.cluster;
         let deadline = Instant::now()
@@ -90,11 +92,12 @@ impl NextBatch {
         }
     }
 
+    /// Returns the batch as it stands now, and whether it is empty and so worth waiting on.
     async fn choose(&self, cluster: &ClusterManager) -> Result<(PinnedBatch, bool)> {
         let mut pin = PinnedBatch::whole(cluster.meta.latest_snapshot());
         let stream = pin.snapshot.state.stream(self.stream);
-        let is_sound = stream.is_ok_and(|stream| stream.stale.is_none());
-        let (true, Ok(mut backlog)) = (is_sound, StreamBacklog::of(&pin.snapshot, self.stream))
+        let is_readable = stream.is_ok_and(|stream| stream.stale.is_none());
+        let (true, Ok(mut backlog)) = (is_readable, StreamBacklog::of(&pin.snapshot, self.stream))
         else {
             // The next attempt says what is wrong with the stream.
             return Ok((pin, false));
@@ -103,10 +106,10 @@ impl NextBatch {
         if self.consumes && backlog.has_delivered() {
             return Ok((pin, false));
         }
-        let census = backlog
+        let counts = backlog
             .count_records(cluster, self.records_max.unwrap_or(0))
             .await?;
-        pin.end = self.records_max.and_then(|most| census.batch_end(most));
-        Ok((pin, census.records == 0))
+        pin.end = self.records_max.and_then(|most| counts.batch_end(most));
+        Ok((pin, counts.records == 0))
     }
 }

@@ -27,8 +27,9 @@ pub struct OutputColumns {
 }
 
 impl OutputColumns {
-    /// A table's own columns. Rows that are not `whole` may hold only their key.
-    pub fn visible(schema: &TableSchema, whole: bool) -> Self {
+    /// A table's visible columns. Without `has_values`, a row may hold only its key, so every column is
+    /// nullable.
+    pub fn visible(schema: &TableSchema, has_values: bool) -> Self {
         let mut columns = Self::default();
         for column in schema.visible() {
             columns.add(
@@ -38,7 +39,7 @@ impl OutputColumns {
                 false,
             );
             let field = columns.fields.last_mut().expect("one was just added");
-            field.set_nullable(column.nullable || !whole);
+            field.set_nullable(column.nullable || !has_values);
         }
         columns
     }
@@ -92,13 +93,13 @@ impl TableRead {
         }
     }
 
-    /// The table's, with the removed ones that this reads.
+    /// Counts the table's partitions, together with the retired ones that this reference reads.
     fn partition_count(&self) -> usize {
         let all = self.table.partitions.iter().chain(&self.partitions);
         BTreeSet::from_iter(all.map(|partition| partition.id)).len()
     }
 
-    /// The table's own columns that some of the conditions name.
+    /// The table's stored columns that any of the conditions refers to.
     fn operands<'a>(&'a self, conditions: impl Iterator<Item = &'a Expr>) -> Vec<FilterColumn<'a>> {
         let names = conditions
             .flat_map(Expr::column_refs)
@@ -127,8 +128,9 @@ impl TableProvider for TableRead {
         TableType::Base
     }
 
-    /// Filters only spare reading. Partitions, buckets and keys are ruled out below a fold too,
-    /// which is safe since all the records of a key go or stay together.
+    /// A pushed filter only saves reading, and DataFusion still applies it. Partitions, buckets and
+    /// keys are also pruned before net changes are computed. That is safe because all the records
+    /// of a key are kept or skipped together.
     fn supports_filters_pushdown(
         &self,
         filters: &[&Expr],

@@ -1,4 +1,5 @@
-//! Ruling out partitions whose bounds no row that passes a query's filters can lie in.
+//! Partition pruning: skips each partition whose bounds exclude every row that could pass the
+//! filters of a query.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -50,7 +51,8 @@ pub fn needed(
     Ok(needed)
 }
 
-/// A box around each range partition and each tuple of a list partition.
+/// Presents partition bounds to DataFusion as min/max statistics. There is one region for each
+/// range partition, and one for each tuple of a list partition.
 struct PartitionRegions<'a> {
     columns: Vec<&'a Column>,
     regions: Vec<PartitionRegion>,
@@ -118,7 +120,7 @@ impl<'a> PartitionRegions<'a> {
     }
 }
 
-/// A range confines a column only while all the columns before it are fixed.
+/// A range partition limits a column only if each earlier column has a single value in it.
 fn range_extents(columns: &[&Column], low: &[Datum], high: &[Datum]) -> Vec<(Datum, Datum)> {
     let mut extents = Vec::new();
     for (index, (from, to)) in low.iter().zip(high).enumerate() {
@@ -159,7 +161,8 @@ impl PruningStatistics for PartitionRegions<'_> {
         self.regions.len()
     }
 
-    /// Each region counts as one row, which is NULL, is not, or may be either.
+    /// Each region counts as one row. Its null count is 1 if the column is always NULL, 0 if it
+    /// never is, and unknown otherwise.
     fn null_counts(&self, column: &common::Column) -> Option<ArrayRef> {
         let position = self.position(column)?;
         let counts = self

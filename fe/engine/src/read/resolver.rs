@@ -143,7 +143,8 @@ impl<'a> TableResolver<'a> {
         }
     }
 
-    /// Fails unless the name may be read. It must come before the name is looked up.
+    /// Fails unless the name may be read. Call this before looking the name up, so that the error
+    /// does not reveal whether the object exists.
     pub(super) fn authorize(&self, names: NameScope<'_>, name: &QualifiedName) -> Result<()> {
         let level = names.level(name)?;
         match (self.definers.last(), self.purpose) {
@@ -273,7 +274,8 @@ impl<'a> TableResolver<'a> {
         })
     }
 
-    /// Reads the selected tablets. `scans` gives those of each partition, by its position.
+    /// Builds the relation that reads the selected tablets. `scans` gives the scans of a tablet,
+    /// from its partition's position in the selection and its id.
     pub(super) fn relation(
         &self,
         state: &MetaState,
@@ -284,11 +286,14 @@ impl<'a> TableResolver<'a> {
         let table = &selection.table;
         let mut read = TableRead::new(&table.name, table, columns);
         for (position, partition) in selection.partitions.iter().enumerate() {
-            let mut part = self.partition(state, table, partition, |id| scans(position, id))?;
+            let mut partition_read =
+                self.partition(state, table, partition, |id| scans(position, id))?;
             if let Some(wanted) = &selection.tablets {
-                part.tablets.retain(|read| wanted.contains(&read.tablet));
+                partition_read
+                    .tablets
+                    .retain(|read| wanted.contains(&read.tablet));
             }
-            read.add(partition, part);
+            read.add(partition, partition_read);
         }
         Ok(read.into_relation())
     }
@@ -300,7 +305,8 @@ impl<'a> TableResolver<'a> {
         partition: &Partition,
         scans: impl Fn(TabletId) -> Vec<PartitionScan>,
     ) -> Result<PartitionRead> {
-        // With no hashed column, equal rows can be in any bucket.
+        // Without distribution columns, equal rows can be in any bucket, so all buckets are paired
+        // as one group.
         let is_hashed = !table.definition.hashed.is_empty();
         let mut tablets = Vec::new();
         for (bucket, (id, tablet)) in state.tablets_of(partition).enumerate() {
@@ -342,28 +348,28 @@ fn may_give_rows(source: &backend::ScanSource, version: Tso) -> bool {
     match source {
         backend::ScanSource::Rows { staged } => version != Tso::ZERO || !staged.is_empty(),
         backend::ScanSource::RowsAt(tso) => version.min(*tso) != Tso::ZERO,
-        backend::ScanSource::Records(window)
-        | backend::ScanSource::Changes(window, _)
-        | backend::ScanSource::Deletes(window) => window.after < window.through.min(version),
+        backend::ScanSource::Records(range)
+        | backend::ScanSource::Changes(range, _)
+        | backend::ScanSource::Deletes(range) => range.after < range.through.min(version),
     }
 }
 
 fn describe(scan: &PartitionScan, head: Tso) -> String {
-    let range = |window: &freshet_types::TsoRange| {
+    let in_range = |range: &freshet_types::TsoRange| {
         format!(
-            "in TSO window ({}, {}]",
-            window.after,
-            window.through.min(head)
+            "in TSO range ({}, {}]",
+            range.after,
+            range.through.min(head)
         )
     };
     if let Some(removal) = scan.removal {
         return format!("deletes of the rows removed at TSO {}", removal.tso);
     }
     match &scan.source {
-        backend::ScanSource::Deletes(window) => format!("deletes {}", range(window)),
+        backend::ScanSource::Deletes(range) => format!("deletes {}", in_range(range)),
         backend::ScanSource::Rows { .. } => format!("rows at TSO {head}"),
         backend::ScanSource::RowsAt(tso) => format!("rows at TSO {tso}"),
-        backend::ScanSource::Records(window) => format!("records {}", range(window)),
-        backend::ScanSource::Changes(window, mode) => format!("{} {}", mode.name(), range(window)),
+        backend::ScanSource::Records(range) => format!("records {}", in_range(range)),
+        backend::ScanSource::Changes(range, mode) => format!("{} {}", mode.name(), in_range(range)),
     }
 }

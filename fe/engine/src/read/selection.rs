@@ -1,4 +1,4 @@
-//! The part of a table that a reference names.
+//! The partitions and tablets that a table reference selects with PARTITION and TABLET clauses.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ pub struct TableSelection {
     pub table: Arc<Table>,
     pub partitions: Vec<Arc<Partition>>,
     pub tablets: Option<Vec<TabletId>>,
-    /// No PARTITION clause narrows it.
+    /// Whether the reference has no PARTITION clause.
     pub is_whole: bool,
 }
 
@@ -37,8 +37,8 @@ impl TableSelection {
         })
     }
 
-    /// The same part of the table as `state` has it, with the partitions that overlap it and were
-    /// removed after a TSO. A tablet stands for its bucket in those.
+    /// Returns the same selection in `state`, extended with the overlapping partitions that were
+    /// removed after `after`. In those, a selected tablet stands for the tablet of the same bucket.
     pub fn with_history(&self, state: &MetaState, after: Tso) -> Result<Self> {
         let retired = state
             .retired_partitions(self.table.id)

@@ -1,8 +1,8 @@
 //! Reading a stream, and noting what a statement consumes of it.
 //!
-//! A batch is fixed by a [`PinnedBatch`]: each partition's window runs from the offset in the pin's
-//! snapshot to the head in it, or to the pin's end. The commit moves the offsets on the condition
-//! that they still stand where they were read.
+//! A [`PinnedBatch`] fixes the batch. Each partition's TSO range runs from its offset in the pinned
+//! snapshot to its head there, or to the batch's end if that is earlier. The commit moves the
+//! offsets only if they still stand where they were read.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -116,14 +116,14 @@ impl TableResolver<'_> {
         };
         let mut relation = TableRead::new(&stream.name, table, columns);
         let mut moves = Vec::new();
-        for ((partition, _), (scans, step)) in backlog.starts.iter().zip(batch.read(mode)?) {
+        for ((partition, _), (scans, offset_move)) in backlog.starts.iter().zip(batch.read(mode)?) {
             if !scans.is_empty() {
                 relation.add(
                     partition,
                     self.partition(state, table, partition, |_| scans.clone())?,
                 );
             }
-            moves.push(step);
+            moves.push(offset_move);
         }
 
         if consumes {
@@ -140,8 +140,9 @@ impl TableResolver<'_> {
         Ok(relation.into_relation())
     }
 
-    /// In the order of their bounds. A dropped partition keeps its name until its deletes are
-    /// consumed. A new job cannot use that, since it would fail from then on.
+    /// Looks up the partitions of a PARTITION clause, and sorts them by their bounds. A dropped
+    /// partition can still be named until its deletes are consumed. A new job may not name one,
+    /// because the job would fail from then on.
     fn named_partitions(
         &self,
         stream: &Stream,
@@ -182,8 +183,8 @@ impl TableResolver<'_> {
     ) -> Result<()> {
         let named =
             partitions.map(|names| names.iter().map(|name| name.to_ascii_lowercase()).collect());
-        // The commit checks this too, but FOR UPDATE would have sent its rows by then. A job's
-        // own rule is in its commit alone.
+        // The commit checks ownership too, but FOR UPDATE would have sent its rows by then. A job's
+        // run is checked only by its commit.
         if self.purpose.runs() && self.context.client.job.is_none() {
             self.context
                 .state
@@ -194,7 +195,7 @@ impl TableResolver<'_> {
             ConsumedBatch {
                 moves: moves
                     .into_iter()
-                    .map(|step| (step.partition, step))
+                    .map(|offset_move| (offset_move.partition, offset_move))
                     .collect(),
                 resets: mode == StreamReadMode::Reset,
                 resets_all: mode == StreamReadMode::Reset && partitions.is_none(),
@@ -263,7 +264,7 @@ fn mode_of(read: &ReadMode, stream: &str) -> Result<StreamReadMode> {
     }
 }
 
-/// In Doris's order.
+/// Adds a stream's virtual columns, in the order that Doris has them.
 fn add_virtual_columns(columns: &mut OutputColumns, hidden: bool) {
     columns.add(
         "__DORIS_STREAM_SEQUENCE_COL__",

@@ -14,7 +14,7 @@ use futures::future::try_join_all;
 use super::Transaction;
 use super::pending_write::PendingWrite;
 
-/// How a commit ended, unless it failed in a way that running again would not cure.
+/// How a commit ended. A failure that a retry would not cure is an error instead.
 pub enum CommitOutcome {
     Committed,
     /// Nothing was written, because rows or partitions changed after they were read.
@@ -32,8 +32,9 @@ impl Transaction {
         }
     }
 
-    /// Commits under `lock`, if the caller holds one. After [`CommitOutcome::Outdated`] the caller
-    /// may hold one, and a statement that runs again under it cannot be overtaken.
+    /// Commits under `lock`, if the caller holds a table lock. After [`CommitOutcome::Outdated`],
+    /// `lock` may hold one, and no other commit can conflict with a statement that runs again under
+    /// it.
     pub async fn try_commit(
         self,
         cluster: &ClusterManager,
@@ -78,13 +79,15 @@ impl Transaction {
         let tables: BTreeSet<_> = self.writes.iter().map(|write| write.table).collect();
         lock.take_if(|lock| lock.tables != tables);
         let none = BTreeSet::new();
-        let yields_on = if lock.is_some() { &none } else { &tables };
+        let tables_to_lock = if lock.is_some() { &none } else { &tables };
         let read = self.required_versions(|based_on| based_on);
-        let mut outcome = self.propose(cluster, read, yields_on, execution).await?;
+        let mut outcome = self
+            .propose(cluster, read, tables_to_lock, execution)
+            .await?;
         let mut lock_attempts = 0..LOCK_ATTEMPTS_MAX;
         while outcome == CommandOutcome::VersionConflict {
-            lock_attempts.next().ok_or_else(locks_kept_lapsing)?;
-            // If the commit was overtaken under a lock, that lock has lapsed.
+            lock_attempts.next().ok_or_else(lock_attempts_error)?;
+            // A version conflict under a lock means that the lock was lost, so take a new one.
             *lock = None;
             *lock = Some(
                 execution
@@ -127,28 +130,29 @@ impl Transaction {
     /// Each tablet written by a write that can conflict, with the state that the write read.
     fn conditional_fragments(&self) -> impl Iterator<Item = (&PendingWrite, TabletId, &MetaState)> {
         self.writes.iter().flat_map(|write| {
-            let shares =
+            let fragments =
                 move |based_on| write.fragments.keys().map(move |id| (write, *id, based_on));
             write
                 .based_on
                 .iter()
                 .map(|snapshot| &*snapshot.state)
-                .flat_map(shares)
+                .flat_map(fragments)
         })
     }
 
-    /// `checked` maps the state that a write read to the latest in which its rows are unchanged.
+    /// The tablet versions that the commit requires. `checked` maps the state that a write read to
+    /// the latest state in which its rows are known to be unchanged.
     fn required_versions<'a>(
         &'a self,
         checked: impl Fn(&'a MetaState) -> &'a MetaState,
     ) -> Vec<(TabletId, Tso)> {
-        let shares = self.conditional_fragments();
-        shares
+        let fragments = self.conditional_fragments();
+        fragments
             .map(|(_, id, based_on)| (id, version_in(checked(based_on), id)))
             .collect()
     }
 
-    /// A table in which another commit has changed a row that this transaction changes.
+    /// Returns a table in which another commit has changed a row that this transaction changes.
     async fn first_conflict(
         &self,
         cluster: &ClusterManager,
@@ -176,7 +180,7 @@ impl Transaction {
         &mut self,
         cluster: &ClusterManager,
         required_versions: Vec<(TabletId, Tso)>,
-        yields_on: &BTreeSet<TableId>,
+        tables_to_lock: &BTreeSet<TableId>,
         execution: &Execution,
     ) -> Result<CommandOutcome> {
         let writes = self.writes.iter().map(|write| StagedWrite {
@@ -194,7 +198,7 @@ impl Transaction {
             run: self.run.clone(),
         };
         self.set_may_be_committed(true);
-        let outcome = cluster.commit(commit, yields_on, execution).await;
+        let outcome = cluster.commit(commit, tables_to_lock, execution).await;
         self.set_may_be_committed(match &outcome {
             Ok(outcome) => matches!(outcome, CommandOutcome::Applied(_)),
             Err(error) => error.kind == ErrorKind::OutcomeUnknown,
@@ -209,25 +213,25 @@ impl Transaction {
     }
 }
 
-/// A tablet that a state does not have yet is empty in it.
+/// A tablet's version in `state`. A tablet that does not exist there yet counts as empty.
 fn version_in(state: &MetaState, tablet: TabletId) -> Tso {
     state
         .tablet(tablet)
         .map_or(Tso::ZERO, |tablet| tablet.version)
 }
 
-/// A commit cannot be overtaken under its table lock, so it needs another only after the leader
-/// has changed.
+/// How many times a commit may take its table lock. No other commit can get ahead of it under the
+/// lock, so it needs another attempt only after the leader has changed.
 pub const LOCK_ATTEMPTS_MAX: usize = 20;
 
-pub fn locks_kept_lapsing() -> Error {
+pub fn lock_attempts_error() -> Error {
     error!(
         Unavailable,
         "Nothing was committed, because this frontend kept losing touch with the leader"
     )
 }
 
-/// The kinds with which the metadata refuses a catalog change.
+/// Whether the metadata state machine uses this error kind to refuse a catalog change.
 fn is_catalog_refusal(kind: ErrorKind) -> bool {
     use ErrorKind::*;
     matches!(

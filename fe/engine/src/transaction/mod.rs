@@ -59,7 +59,7 @@ use std::sync::atomic::AtomicBool;
 use freshet_meta::{CatalogChange, JobRunToken, WriteLabel};
 use freshet_types::{TabletId, WriteId};
 
-pub use self::commit::{CommitOutcome, LOCK_ATTEMPTS_MAX, locks_kept_lapsing};
+pub use self::commit::{CommitOutcome, LOCK_ATTEMPTS_MAX, lock_attempts_error};
 pub use self::pending_write::PendingWrite;
 pub use self::streams::{ConsumedBatch, PinnedBatch, Redelivery, StreamReads};
 
@@ -67,19 +67,22 @@ pub use self::streams::{ConsumedBatch, PinnedBatch, Redelivery, StreamReads};
 pub struct Transaction {
     pub changes: Vec<CatalogChange>,
     pub writes: Vec<PendingWrite>,
-    /// Tablets that this statement's changes drop, along with what earlier ones wrote to them.
+    /// The tablets that this statement's catalog changes drop. What earlier statements wrote to
+    /// them is dropped too.
     pub overwritten: BTreeSet<TabletId>,
     pub labels: Vec<WriteLabel>,
     pub streams: StreamReads,
     /// For each `SELECT ... FOR UPDATE`, whether all of its rows have been sent to the client.
     pub deliveries: Vec<Arc<AtomicBool>>,
-    /// The run of a job that this is, with the rows that it wrote.
+    /// If this transaction is a job run, its token and the number of rows that it wrote.
     pub run: Option<(JobRunToken, u64)>,
     /// The LSN of the last row staged.
     pub last_lsn: i64,
-    /// A statement that consumes a stream has failed, so one target would miss the batch.
+    /// Whether a statement that consumes a stream has failed. The transaction then cannot commit,
+    /// because that statement's target would miss the batch.
     pub missed_batch: bool,
-    /// It was opened by BEGIN or with autocommit off, so later statements may use its pins.
+    /// Whether the transaction was opened by BEGIN or with autocommit off, so that later statements
+    /// may use its pinned batches.
     pub spans_statements: bool,
 }
 
@@ -107,7 +110,7 @@ impl Transaction {
         self.last_lsn = statement.last_lsn;
     }
 
-    /// The writes that a read of `tablet` must lay on top of it.
+    /// The staged writes that this transaction's reads of `tablet` must see on top of its rows.
     pub fn staged_in(&self, tablet: TabletId) -> Vec<WriteId> {
         let writes = self
             .writes

@@ -14,11 +14,12 @@ pub struct PendingWrite {
     pub deadline: Tso,
     pub last_lsn: i64,
     pub table: TableId,
-    /// Each tablet written, with the replicas that were sent its share.
+    /// Each tablet written, with the replicas that were sent its fragment of the write.
     pub fragments: BTreeMap<TabletId, Vec<Replica>>,
-    /// The write knows nothing of moves that began after this, so they wait until it is released.
+    /// The snapshot that the write began with. The write does not know of replica moves that
+    /// started later, so those wait until this snapshot is released.
     pub _began: MetaSnapshot,
-    /// The snapshot whose rows the write was computed from. `None` for one that never conflicts.
+    /// The snapshot that the write was computed from, or `None` if the write never conflicts.
     pub based_on: Option<MetaSnapshot>,
 }
 
@@ -28,13 +29,13 @@ impl PendingWrite {
             let replicas_with_rows = sent.iter().filter(|r| self.staged.is_durable_on(r.backend));
             replicas_with_rows.map(|replica| replica.id).collect()
         };
-        let shares = self.fragments.iter();
-        shares
+        let fragments = self.fragments.iter();
+        fragments
             .map(|(id, sent)| (*id, replicas_with_rows(sent)))
             .collect()
     }
 
-    /// Asks a replica whether a condition holds for this write's share of a tablet in `state`.
+    /// Asks a replica whether a condition holds for this write's fragment of a tablet in `state`.
     pub async fn check(
         &self,
         cluster: &ClusterManager,

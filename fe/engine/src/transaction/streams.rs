@@ -53,15 +53,15 @@ impl StreamReads {
         })
     }
 
-    /// A run that left one of its job's streams alone would be followed by another at once, for
-    /// ever.
+    /// Fails unless a job's run consumed every stream that triggers the job. A stream that it left
+    /// unconsumed would trigger another run at once, for ever.
     pub fn require_triggers_consumed(&self, job: &Job) -> Result<()> {
         for name in trigger_names(job) {
-            let is_it = |id| {
+            let is_trigger = |id| {
                 let stream = stream_named(&self.pins[id].snapshot.state, &name);
                 stream.is_ok_and(|stream| stream.id == *id)
             };
-            if !self.consumed.keys().any(is_it) {
+            if !self.consumed.keys().any(is_trigger) {
                 bail!(
                     Invalid,
                     "The body of job '{}' does not consume stream '{name}'",
@@ -73,25 +73,27 @@ impl StreamReads {
     }
 }
 
-/// Fixes a stream's batch, from its first read on.
+/// Fixes which records of a stream a transaction reads, from its first read on.
 #[derive(Clone)]
 pub struct PinnedBatch {
-    /// It has the offsets and the heads.
+    /// The snapshot whose offsets and partition heads bound the batch.
     pub snapshot: MetaSnapshot,
-    /// The last commit of a batch that ends before the heads.
+    /// The last commit of the batch, if `@next` ended it before the heads.
     pub end: Option<Tso>,
     /// The first reference that consumes the stream sets this.
     pub redelivery: Redelivery,
 }
 
-/// What a batch makes of the one that a client was sent before, and did not acknowledge.
+/// How a batch relates to an earlier one that a client was sent and did not acknowledge.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Redelivery {
-    /// There is none, or the reader consumes nothing or skips the backlog.
+    /// Nothing is redelivered: there is no such batch, or the reader consumes nothing, or it skips
+    /// the backlog with `@reset()`.
     None,
-    /// It is that batch.
+    /// The batch is exactly the unacknowledged one.
     Only,
-    /// Its first reference was to other partitions. A later one gets that batch where there is one.
+    /// The first reference read other partitions. A later reference gets the unacknowledged batch
+    /// in the partitions that have one.
     Also,
 }
 
@@ -107,10 +109,10 @@ impl PinnedBatch {
 
 pub struct ConsumedBatch {
     pub moves: BTreeMap<PartitionId, OffsetMove>,
-    /// It was read through `@reset()`.
+    /// Whether the stream was read through `@reset()`.
     pub resets: bool,
-    /// That read named no partitions.
+    /// Whether a `@reset()` had no PARTITION clause, and so covers the whole table.
     pub resets_all: bool,
-    /// As in [`StreamConsumption`].
+    /// The partitions that PARTITION clauses named, in lower case. `None` means the whole stream.
     pub named: Option<BTreeSet<String>>,
 }

@@ -21,11 +21,11 @@ pub const REFUSING_NEW_KEYS: &str = "partial_update_new_key_behavior = ERROR";
 
 /// Returns the number of rows supplied.
 pub async fn insert(context: &mut StatementContext<'_>, insert: &Insert) -> AttemptResult<u64> {
-    let (table, shape) = target_of(context, insert)?;
+    let (table, column_list) = target_of(context, insert)?;
     if let Some(label) = &insert.label {
         freshet_load::check_label(label)?;
         let claim = claim_label(context.cluster, table.database, label, WriteId::random());
-        claim.await.map_err(|refusal| refusal.error)?;
+        claim.await.map_err(|failure| failure.error)?;
     }
 
     // The rows are computed from the table as it was before an overwrite replaced anything.
@@ -35,7 +35,7 @@ pub async fn insert(context: &mut StatementContext<'_>, insert: &Insert) -> Atte
         truncate(context, &table, partitions).await?;
     }
     let table = context.state.table(table.id)?.clone();
-    let stager = InsertStager::new(context, &table, partitions, &shape);
+    let stager = InsertStager::new(context, &table, partitions, &column_list);
     let after = std::mem::replace(&mut context.state, before);
     let count = match &insert.source {
         InsertSource::Query(query) => {
@@ -43,13 +43,13 @@ pub async fn insert(context: &mut StatementContext<'_>, insert: &Insert) -> Atte
             stager.query(context, &plan).await?
         }
         InsertSource::Values(rows) => {
-            check_widths(insert, &shape, rows)?;
+            check_widths(insert, &column_list, rows)?;
             stager.values(context, rows).await?
         }
     };
     context.state = after;
 
-    check_new_keys(context, &shape).await?;
+    check_new_keys(context, &column_list).await?;
     if let Some(name) = &insert.label {
         let write = context.work.writes[0].staged.id();
         add_label(context, &table, name, write)?;
@@ -64,8 +64,8 @@ pub async fn insert_planned(
     columns: Option<&[String]>,
     plan: &QueryPlan,
 ) -> Result<u64> {
-    let shape = ColumnList::new(table.target(), columns, false, context.now())?;
-    let stager = InsertStager::new(context, table, None, &shape);
+    let column_list = ColumnList::new(table.target(), columns, false, context.now())?;
+    let stager = InsertStager::new(context, table, None, &column_list);
     stager.query(context, plan).await
 }
 
@@ -73,12 +73,12 @@ pub(super) async fn explain(
     context: &StatementContext<'_>,
     insert: &Insert,
 ) -> AttemptResult<Option<String>> {
-    let (table, shape) = target_of(context, insert)?;
+    let (table, column_list) = target_of(context, insert)?;
     let InsertSource::Query(query) = &insert.source else {
         return Ok(None);
     };
     let plan = read::bind(context, query, QueryPurpose::Explain)?.plan;
-    let stager = InsertStager::new(context, &table, insert.partitions.as_deref(), &shape);
+    let stager = InsertStager::new(context, &table, insert.partitions.as_deref(), &column_list);
     Ok(Some(plan.explain(Some(&|| stager.sink())).await?))
 }
 
@@ -86,12 +86,12 @@ pub(super) fn dry_run(
     context: &mut StatementContext<'_>,
     insert: &Insert,
 ) -> AttemptResult<ColumnBindings> {
-    let (table, shape) = target_of(context, insert)?;
+    let (table, column_list) = target_of(context, insert)?;
     table.select_partitions(insert.partitions.as_deref())?;
     match &insert.source {
         InsertSource::Query(query) => {
             let (plan, columns) = dry_run_query(context, query)?;
-            shape.check_width(plan.columns().len(), "in the query")?;
+            column_list.check_width(plan.columns().len(), "in the query")?;
             Ok(columns)
         }
         InsertSource::Values(rows) => {
@@ -102,17 +102,21 @@ pub(super) fn dry_run(
                     columns.extend(dry_run_query(context, &query)?.1);
                 }
             }
-            check_widths(insert, &shape, rows)?;
+            check_widths(insert, &column_list, rows)?;
             Ok(columns)
         }
     }
 }
 
-fn check_widths(insert: &Insert, shape: &ColumnList, rows: &[Vec<AssignedValue>]) -> Result<()> {
+fn check_widths(
+    insert: &Insert,
+    column_list: &ColumnList,
+    rows: &[Vec<AssignedValue>],
+) -> Result<()> {
     for (index, row) in rows.iter().enumerate() {
         // MySQL reads `VALUES ()` as a row of defaults.
         if !row.is_empty() || insert.columns.is_some() {
-            shape.check_width(row.len(), format_args!("at row {}", index + 1))?;
+            column_list.check_width(row.len(), format_args!("at row {}", index + 1))?;
         }
     }
     Ok(())
@@ -122,24 +126,27 @@ fn target_of(context: &StatementContext<'_>, insert: &Insert) -> Result<(Arc<Tab
     let table = context.names().table(&insert.table, None)?.clone();
     let partial = context.variables.enable_unique_key_partial_update;
     let columns = insert.columns.as_deref();
-    let mut shape = ColumnList::new(table.target(), columns, partial, context.now())?;
+    let mut column_list = ColumnList::new(table.target(), columns, partial, context.now())?;
     // As in Doris, an INSERT that lists every column is an upsert.
-    if partial && context.variables.refuses_new_keys && shape.omits_visible_column() {
+    if partial && context.variables.refuses_new_keys && column_list.omits_visible_column() {
         (context.state).require_version(ClusterVersion::V2, REFUSING_NEW_KEYS)?;
-        shape.refuse_new_keys();
+        column_list.refuse_new_keys();
     }
-    Ok((table, shape))
+    Ok((table, column_list))
 }
 
-/// Fails a partial update that has put a key which it cannot add.
-pub async fn check_new_keys(context: &StatementContext<'_>, shape: &ColumnList) -> Result<()> {
-    match shape.new_key_error() {
+/// Fails a partial update that wrote a new key, if new keys are refused.
+pub async fn check_new_keys(
+    context: &StatementContext<'_>,
+    column_list: &ColumnList,
+) -> Result<()> {
+    match column_list.new_key_error() {
         Some(error) if !all_keys_live(context).await? => Err(error),
         _ => Ok(()),
     }
 }
 
-/// Whether the statement's writes only put keys that the transaction sees as live.
+/// Whether every key that the statement wrote already exists, as the transaction sees the table.
 async fn all_keys_live(context: &StatementContext<'_>) -> Result<bool> {
     for write in &context.work.writes {
         for tablet in write.fragments.keys().copied() {

@@ -1,4 +1,5 @@
-//! Stages the rows of an INSERT, as one write or as one from each backend.
+//! Stages the rows of an INSERT. The frontend stages them as one write, unless the query is
+//! distributed and the backends stage writes of their own.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +23,7 @@ const VALUES_PER_BATCH: usize = 8192;
 pub struct InsertStager<'a> {
     placement: CatalogPlacement,
     partitions: Option<&'a [String]>,
-    shape: &'a ColumnList,
+    column_list: &'a ColumnList,
     last_lsn: i64,
     timeout: Duration,
     based_on: Option<MetaSnapshot>,
@@ -33,15 +34,17 @@ impl<'a> InsertStager<'a> {
         context: &StatementContext<'_>,
         table: &Arc<Table>,
         partitions: Option<&'a [String]>,
-        shape: &'a ColumnList,
+        column_list: &'a ColumnList,
     ) -> Self {
         Self {
             placement: CatalogPlacement::of(context, table),
             partitions,
-            shape,
+            column_list,
             last_lsn: context.work.last_lsn,
             timeout: context.cluster.settings.limits.transaction_timeout,
-            based_on: shape.new_key_error().map(|_| context.snapshot.clone()),
+            based_on: column_list
+                .new_key_error()
+                .map(|_| context.snapshot.clone()),
         }
     }
 
@@ -52,8 +55,8 @@ impl<'a> InsertStager<'a> {
     ) -> AttemptResult<u64> {
         let mut writer = self.writer()?;
         for chunk in rows.chunks(VALUES_PER_BATCH) {
-            let columns = values::columns(context, self.shape, chunk).await?;
-            let filled = self.shape.fill(&columns, chunk.len())?;
+            let columns = values::columns(context, self.column_list, chunk).await?;
+            let filled = self.column_list.fill(&columns, chunk.len())?;
             writer.write(filled).await?;
         }
         finish_write(writer, &mut context.work, self.based_on).await?;
@@ -61,13 +64,13 @@ impl<'a> InsertStager<'a> {
     }
 
     pub async fn query(self, context: &mut StatementContext<'_>, plan: &QueryPlan) -> Result<u64> {
-        self.shape
+        self.column_list
             .check_width(plan.columns().len(), "in the query")?;
-        let outflow = match self.placement.can_delegate() {
+        let output = match self.placement.can_delegate() {
             true => plan.execute_into(&|| self.sink()).await?,
             false => QueryOutput::Rows(plan.execute().await?),
         };
-        match outflow {
+        match output {
             QueryOutput::Rows(batches) => self.rows(context, batches).await,
             QueryOutput::Receipts(batches) => self.receipts(context, batches).await,
         }
@@ -81,7 +84,7 @@ impl<'a> InsertStager<'a> {
         let mut writer = self.writer()?;
         let mut count = 0;
         while let Some(batch) = batches.try_next().await? {
-            let filled = self.shape.fill(batch.columns(), batch.num_rows())?;
+            let filled = self.column_list.fill(batch.columns(), batch.num_rows())?;
             writer.write(filled).await?;
             count += batch.num_rows() as u64;
         }
@@ -113,14 +116,18 @@ impl<'a> InsertStager<'a> {
     }
 
     fn writer(&self) -> Result<CatalogWriter> {
-        let (placement, kind) = (self.placement.clone(), self.shape.write_kind());
+        let (placement, kind) = (self.placement.clone(), self.column_list.write_kind());
         placement.open(self.partitions, kind, self.timeout, self.last_lsn)
     }
 
     pub fn sink(&self) -> Result<DistributedSink> {
-        let (placement, shape) = (&self.placement, self.shape.clone());
+        let (placement, column_list) = (&self.placement, self.column_list.clone());
         Ok(DistributedSink {
-            delegated_write: Arc::new(placement.delegate(self.partitions, shape, self.timeout)?),
+            delegated_write: Arc::new(placement.delegate(
+                self.partitions,
+                column_list,
+                self.timeout,
+            )?),
             last_lsn: self.last_lsn,
         })
     }

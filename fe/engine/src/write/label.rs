@@ -12,7 +12,8 @@ pub async fn claim_label(
     label: &str,
     write: WriteId,
 ) -> Result<LabelHold, LoadFailure> {
-    // The hold comes first, since a load lets go of its own only after its commit.
+    // Take the hold before the snapshot. A load releases its hold only after its commit, so one of
+    // the two is sure to show that load.
     let hold = cluster.meta.hold_label(database, label, write).await?;
     let mut state = cluster.snapshot().await?.state;
     if let Some((_, expires)) = state.label_use(database, label)

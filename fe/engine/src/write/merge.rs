@@ -1,4 +1,4 @@
-//! MERGE, as one outer join from the source to the target.
+//! MERGE, which runs as one left outer join from the source to the target.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -26,8 +26,8 @@ use crate::context::StatementContext;
 use crate::read;
 use crate::read::{AttemptResult, QueryPurpose};
 
-/// The query selects the number of the clause that applies, then the target row's identity and
-/// its keys, then the values that the clauses need.
+/// Positions in the query's output. It selects the number of the clause that applies, the target
+/// row's identity, its keys, and then the values that the clauses need.
 const IDENTITY: usize = 1;
 const KEYS: usize = 3;
 
@@ -54,7 +54,9 @@ pub async fn merge(context: &mut StatementContext<'_>, merge: &Merge) -> Attempt
                 matched.add_once(&rows.columns()[IDENTITY..], &target.table, "MERGE")?;
             }
             let written = match &step.puts {
-                Some((shape, positions)) => shape.fill(&pick(&rows, positions), rows.num_rows())?,
+                Some((column_list, positions)) => {
+                    column_list.fill(&pick(&rows, positions), rows.num_rows())?
+                }
                 None => target.deletions(&rows, KEYS),
             };
             writer.write(written).await?;
@@ -81,7 +83,7 @@ pub struct MergeQuery {
 /// What one clause does with its rows.
 struct MergeStep {
     is_matched: bool,
-    /// The rows to put, and where the query has their columns. `None` deletes.
+    /// The columns to write, and their positions in the query's output. `None` means a DELETE.
     puts: Option<(ColumnList, Vec<usize>)>,
 }
 
@@ -90,11 +92,11 @@ impl MergeQuery {
         let target = TargetTable::keyed(context, &merge.target, "MERGE")?;
         let (schema, now) = (target.table.schema(), context.now());
         let mut source_only = SourceQualifier::new(&merge.source, schema.clone())?;
-        let tests = merge
+        let conditions = merge
             .clauses
             .iter()
-            .map(|clause| test(clause, &target, &mut source_only));
-        let clause_number = case(tests.zip((0..).map(number)));
+            .map(|clause| clause_condition(clause, &target, &mut source_only));
+        let clause_number = case(conditions.zip((0..).map(number)));
 
         let mut selected = vec![clause_number.clone()];
         selected.extend(target.identity());
@@ -124,14 +126,14 @@ impl MergeQuery {
                     Some((target.whole_rows(now)?, values.map(select).collect()))
                 }
                 MergeAction::Insert { columns, values } => {
-                    let shape =
+                    let column_list =
                         ColumnList::new(target.table.target(), columns.as_deref(), false, now)?;
-                    shape.check_width(values.len(), "in MERGE")?;
+                    column_list.check_width(values.len(), "in MERGE")?;
                     let position = |(input, cell): (usize, &AssignedValue)| {
-                        select(source_only.qualify(expression(cell, shape.default_of(input))))
+                        select(source_only.qualify(expression(cell, column_list.default_of(input))))
                     };
                     let positions = values.iter().enumerate().map(position).collect();
-                    Some((shape, positions))
+                    Some((column_list, positions))
                 }
             };
             steps.push(MergeStep {
@@ -158,8 +160,12 @@ fn is_matched(clause: &MergeClause) -> bool {
     !matches!(clause.action, MergeAction::Insert { .. })
 }
 
-/// When a clause applies, unless an earlier one does.
-fn test(clause: &MergeClause, target: &TargetTable, source_only: &mut SourceQualifier) -> Expr {
+/// Builds the condition under which a clause applies, provided that no earlier clause does.
+fn clause_condition(
+    clause: &MergeClause,
+    target: &TargetTable,
+    source_only: &mut SourceQualifier,
+) -> Expr {
     let lsn = Box::new(target.column(ROW_LSN));
     let (side, condition) = match is_matched(clause) {
         true => (Expr::IsNotNull(lsn), clause.condition.clone()),
@@ -168,7 +174,7 @@ fn test(clause: &MergeClause, target: &TargetTable, source_only: &mut SourceQual
             clause
                 .condition
                 .clone()
-                .map(|test| source_only.qualify(test)),
+                .map(|condition| source_only.qualify(condition)),
         ),
     };
     match condition {
@@ -202,11 +208,12 @@ fn case(branches: impl IntoIterator<Item = (Expr, Expr)>) -> Expr {
     }
 }
 
-/// A NOT MATCHED clause has no target row, so a bare column name in it is the source's.
+/// Qualifies bare column names in a NOT MATCHED clause. Such a clause has no target row, so the
+/// names refer to the source.
 struct SourceQualifier {
     /// `None` if the source is a join, whose columns have no one qualifier.
     qualifier: Option<Ident>,
-    /// Only names that the target has too are ambiguous.
+    /// The target's schema. Only the names that it also has are ambiguous and need a qualifier.
     target: Arc<TableSchema>,
     subquery_depth: usize,
 }

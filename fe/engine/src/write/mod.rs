@@ -1,4 +1,5 @@
-//! Statements that change rows. Each ends in a staged write; the session commits it.
+//! Statements that change rows. The session calls them. Each stages its writes and adds them to the
+//! statement's work, which the session then commits.
 
 mod insert;
 mod insert_stager;
@@ -27,7 +28,7 @@ use crate::context::StatementContext;
 use crate::read;
 use crate::read::{AttemptResult, ColumnBindings, QueryPurpose};
 
-/// The plan of the query that feeds a write, for EXPLAIN. A list of values has none.
+/// Returns the plan of the query that feeds a write, for EXPLAIN. `INSERT ... VALUES` has none.
 pub async fn explain(
     context: &StatementContext<'_>,
     statement: &Statement,

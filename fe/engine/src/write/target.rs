@@ -69,11 +69,12 @@ impl TargetTable {
         Expr::CompoundIdentifier(vec![self.qualifier.clone(), Ident::with_quote('`', name)])
     }
 
+    /// The TSO and LSN that a stored row was written with, which together identify it.
     pub fn identity(&self) -> [Expr; 2] {
         [self.column(ROW_TSO), self.column(ROW_LSN)]
     }
 
-    /// What finds a stored row: its keys, its identity and its tablet.
+    /// The expressions that locate a stored row: its keys, its identity and its tablet.
     pub fn address(&self) -> Vec<Expr> {
         let keys = self.table.schema().keys().iter();
         keys.map(|key| self.column(&key.name))
@@ -91,7 +92,7 @@ impl TargetTable {
         others.iter().cloned().chain([target]).collect()
     }
 
-    /// The shape of rows that have every column, hidden ones too.
+    /// The list of all columns of the table, hidden ones included.
     pub fn whole_rows(&self, now: NaiveDateTime) -> Result<ColumnList> {
         let names: Vec<_> = self
             .table
@@ -103,7 +104,7 @@ impl TargetTable {
         ColumnList::new(self.table.target(), Some(&names), false, now)
     }
 
-    /// The new value of each column of the table that is assigned one.
+    /// Returns the new value of each column of the table, or `None` where it is not assigned.
     pub fn assigned(
         &self,
         assignments: &[Assignment],
@@ -124,8 +125,9 @@ impl TargetTable {
                 );
             }
             let value = expression(value, default_text(&schema.columns[position], now));
-            // The last value counts. In MySQL it would read the earlier one, and here the stored
-            // one.
+            // If a column is assigned twice, the last value wins. That value may not read the
+            // column, because MySQL would give it the earlier assignment and we would give it the
+            // stored value.
             if values[position].is_some() && mentions(&value, &schema.columns[position]) {
                 bail!(
                     DuplicateColumn,
@@ -137,7 +139,7 @@ impl TargetTable {
         Ok(values)
     }
 
-    /// Rows that delete the keys which start at column `first_key` of a batch.
+    /// Builds rows that delete the keys in a batch. The key columns start at `first_key`.
     pub fn deletions(&self, batch: &RecordBatch, first_key: usize) -> FullRows {
         let (schema, count) = (self.table.schema(), batch.num_rows());
         let keys = batch.columns()[first_key..][..schema.key_count]
@@ -151,7 +153,7 @@ impl TargetTable {
     }
 }
 
-/// A cell as an expression, given what `DEFAULT` stands for.
+/// Converts an assigned value to an expression. `default` is what `DEFAULT` stands for.
 pub fn expression(cell: &AssignedValue, default: Option<String>) -> Expr {
     let cell = match cell {
         AssignedValue::Default => default.map_or(AssignedValue::Null, AssignedValue::Text),
@@ -180,7 +182,8 @@ fn mentions(value: &Expr, column: &Column) -> bool {
 pub struct MatchedRows(HashSet<(i64, i64)>);
 
 impl MatchedRows {
-    /// Tells which rows are new. `identity` starts with their TSOs and LSNs.
+    /// Adds rows, and returns for each whether this is its first match. The first two arrays of
+    /// `identity` are their TSOs and LSNs.
     pub fn add(&mut self, identity: &[ArrayRef]) -> Result<BooleanArray> {
         let [tsos, lsns] = [0, 1].map(|index| identity[index].as_primitive::<Int64Type>().values());
         let wanted = self.0.len() + tsos.len();

@@ -8,7 +8,7 @@ use freshet_types::partition::PartitionBounds;
 
 use crate::context::StatementContext;
 
-/// Puts new, empty partitions in the place of those named, or of all.
+/// Replaces the named partitions, or all of them, with new and empty ones.
 pub async fn truncate(
     context: &mut StatementContext<'_>,
     table: &Table,
@@ -62,15 +62,15 @@ fn reserve_lsns(
     })
 }
 
-/// Names the streams that will give no deletes for the rows.
+/// Adds a warning that names the streams which will give no deletes for the removed rows.
 fn warn_streams(context: &mut StatementContext<'_>, table: &Table) -> Result<()> {
     let streams = context.state.streams_on(table.id);
-    let blind = streams.filter_map(|stream| match stream.on_truncate() {
+    let without_deletes = streams.filter_map(|stream| match stream.on_truncate() {
         OnTruncate::Delete => None,
         OnTruncate::Ignore => Some((stream, "")),
         OnTruncate::Stale => Some((stream, " (now stale)")),
     });
-    let Some(streams) = context.visible().list_streams(blind)? else {
+    let Some(streams) = context.visible().list_streams(without_deletes)? else {
         return Ok(());
     };
     let warning = format!(

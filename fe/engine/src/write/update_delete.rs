@@ -1,8 +1,8 @@
 //! UPDATE and DELETE. Each is planned as a query whose rows are staged, and commits only if no one
 //! else has changed those rows since it read them.
 //!
-//! No key finds a row of a Duplicate Key table. So an UPDATE there is two writes in one commit: a
-//! removal of the old rows, which carries that condition, and an insert of the new ones.
+//! A key does not identify a row of a Duplicate Key table. So an UPDATE there is two writes in one
+//! commit: a removal of the old rows, which is checked for conflicts, and an insert of the new.
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::filter_record_batch;
@@ -20,15 +20,15 @@ use crate::context::StatementContext;
 use crate::read;
 use crate::read::{AttemptResult, QueryPurpose};
 
-/// The LSNs that an UPDATE sets aside for its removal, so that every delete comes before every
-/// append although both are staged as the rows arrive. No statement lasts for this many rows.
+/// How many LSNs an UPDATE reserves for its removal, so that every delete comes before every append
+/// although both are staged as the rows arrive. No statement can reach this many rows.
 const REMOVAL_LSNS: i64 = 1 << 40;
 
 /// Returns the number of rows matched.
 pub async fn update(context: &mut StatementContext<'_>, update: &Update) -> AttemptResult<u64> {
     let (target, query) = update_query(context, update)?;
     let plan = read::bind(context, &query, QueryPurpose::Write)?.add_to(&mut context.work);
-    let (table, shape) = (&target.table, target.whole_rows(context.now())?);
+    let (table, column_list) = (&target.table, target.whole_rows(context.now())?);
     let mut remover = match table.schema().model {
         KeyModel::Unique => None,
         KeyModel::Duplicate => Some(open_writer(context, table, WriteKind::Removal)?),
@@ -43,11 +43,13 @@ pub async fn update(context: &mut StatementContext<'_>, update: &Update) -> Atte
     let mut count = 0;
     let mut batches = plan.execute().await?;
     while let Some(batch) = batches.try_next().await? {
-        let (values, old) = batch.columns().split_at(shape.width());
+        let (values, old) = batch.columns().split_at(column_list.width());
         if !update.from.is_empty() {
             matched.add_once(&old[table.schema().key_count..], table, "UPDATE")?;
         }
-        writer.write(shape.fill(values, batch.num_rows())?).await?;
+        writer
+            .write(column_list.fill(values, batch.num_rows())?)
+            .await?;
         if let Some(remover) = &mut remover {
             remove(remover, old).await?;
         }
@@ -61,8 +63,8 @@ pub async fn update(context: &mut StatementContext<'_>, update: &Update) -> Atte
     Ok(count)
 }
 
-/// Selects each new row whole. With a join, or in a Duplicate Key table, the old row's address
-/// follows.
+/// Builds the query behind an UPDATE, which selects every column of each new row. With a join, or
+/// in a Duplicate Key table, the old row's address follows.
 pub fn update_query(
     context: &StatementContext<'_>,
     update: &Update,
@@ -90,15 +92,15 @@ pub fn update_query(
         true => read::select(
             values,
             update.from.clone(),
-            Some(with_row(&target, condition)),
+            Some(require_target_row(&target, condition)),
         ),
         false => read::select(values, target.joined_with(&update.from), condition),
     };
-    Ok((target, limited(context, query, &update.limit)?))
+    Ok((target, with_order_and_limit(context, query, &update.limit)?))
 }
 
-/// Rules out the rows that an outer join gives where it finds none of the target.
-fn with_row(target: &TargetTable, condition: Option<Expr>) -> Expr {
+/// Extends the condition to skip the rows of an outer join that matched no target row.
+fn require_target_row(target: &TargetTable, condition: Option<Expr>) -> Expr {
     let exists = Expr::IsNotNull(Box::new(target.column(ROW_LSN)));
     condition
         .into_iter()
@@ -137,7 +139,7 @@ pub async fn delete(context: &mut StatementContext<'_>, delete: &Delete) -> Atte
     Ok(count)
 }
 
-/// Selects each row's address.
+/// Builds the query behind a DELETE, which selects the address of each row to delete.
 pub fn delete_query(
     context: &StatementContext<'_>,
     delete: &Delete,
@@ -148,7 +150,7 @@ pub fn delete_query(
         target.joined_with(&delete.using),
         delete.condition.clone(),
     );
-    Ok((target, limited(context, query, &delete.limit)?))
+    Ok((target, with_order_and_limit(context, query, &delete.limit)?))
 }
 
 async fn remove(remover: &mut CatalogWriter, addresses: &[ArrayRef]) -> Result<()> {
@@ -156,7 +158,7 @@ async fn remove(remover: &mut CatalogWriter, addresses: &[ArrayRef]) -> Result<(
     remover.remove(rows.to_vec(), tablets.as_primitive()).await
 }
 
-fn limited(
+fn with_order_and_limit(
     context: &StatementContext<'_>,
     mut query: Box<Query>,
     limit: &RowLimit,
@@ -176,7 +178,8 @@ fn limited(
     Ok(query)
 }
 
-/// A job's text may be run by a frontend that has not been upgraded, and could not parse this.
+/// Refuses new syntax until the cluster is upgraded, because a job's body may be run by an older
+/// frontend that cannot parse it.
 fn require_upgraded(context: &StatementContext<'_>, syntax: &str) -> Result<()> {
     context.state.require_version(ClusterVersion::V2, syntax)
 }

@@ -1,4 +1,4 @@
-//! The rows of `INSERT ... VALUES`, as columns of text. Literals never meet the query planner.
+//! Turns the rows of `INSERT ... VALUES` into columns of text. Plain literals bypass the planner.
 
 use std::sync::Arc;
 
@@ -12,26 +12,26 @@ use crate::context::StatementContext;
 use crate::read;
 use crate::read::{AttemptResult, QueryPurpose};
 
-/// How many expressions one query evaluates. Planning a wider one costs more for each.
+/// How many expressions one query evaluates. In a wider query, each costs more to plan.
 const EXPRESSIONS_PER_QUERY: usize = 128;
 
 pub async fn columns(
     context: &mut StatementContext<'_>,
-    shape: &ColumnList,
+    column_list: &ColumnList,
     rows: &[Vec<AssignedValue>],
 ) -> AttemptResult<Vec<ArrayRef>> {
-    let mut computed = evaluate(context, shape, rows).await?.into_iter();
-    let mut builders: Vec<_> = (0..shape.width())
+    let mut computed = evaluate(context, column_list, rows).await?.into_iter();
+    let mut builders: Vec<_> = (0..column_list.width())
         .map(|_| StringBuilder::with_capacity(rows.len(), 0))
         .collect();
     for row in rows {
         for (input, builder) in builders.iter_mut().enumerate() {
             match row.get(input).unwrap_or(&AssignedValue::Default) {
-                AssignedValue::Number(text) if !is_respelled(text, shape, input) => {
+                AssignedValue::Number(text) if !needs_normalizing(text, column_list, input) => {
                     builder.append_value(text)
                 }
                 AssignedValue::Null => builder.append_null(),
-                AssignedValue::Default => builder.append_option(shape.default_of(input)),
+                AssignedValue::Default => builder.append_option(column_list.default_of(input)),
                 AssignedValue::Bool(value) => builder.append_value(if *value { "1" } else { "0" }),
                 AssignedValue::Text(text) => builder.append_value(text),
                 AssignedValue::Number(_) | AssignedValue::Expr(_) => {
@@ -46,9 +46,10 @@ pub async fn columns(
         .collect())
 }
 
-/// Whether a number goes into a text column, and is not written as it is shown: `1.5e0`, `007`.
-fn is_respelled(number: &str, shape: &ColumnList, input: usize) -> bool {
-    shape.takes_text(input)
+/// Whether a number goes into a text column and is not in its canonical form, like `1.5e0` or
+/// `007`. Such a number is evaluated, so that the column gets the text that a SELECT would show.
+fn needs_normalizing(number: &str, column_list: &ColumnList, input: usize) -> bool {
+    column_list.takes_text(input)
         && (number.contains(['e', 'E'])
             || matches!(
                 number.trim_start_matches('-').as_bytes(),
@@ -56,16 +57,16 @@ fn is_respelled(number: &str, shape: &ColumnList, input: usize) -> bool {
             ))
 }
 
-/// The value of each cell that is an expression or a respelled number, in order.
+/// Evaluates each cell that is an expression or needs normalizing, and returns the texts in order.
 async fn evaluate(
     context: &mut StatementContext<'_>,
-    shape: &ColumnList,
+    column_list: &ColumnList,
     rows: &[Vec<AssignedValue>],
 ) -> AttemptResult<Vec<Option<String>>> {
     let mut expressions = Vec::new();
     for (input, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
         if matches!(cell, AssignedValue::Expr(_))
-            || matches!(cell, AssignedValue::Number(text) if is_respelled(text, shape, input))
+            || matches!(cell, AssignedValue::Number(text) if needs_normalizing(text, column_list, input))
         {
             expressions.push(cell);
         }

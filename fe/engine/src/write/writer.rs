@@ -1,4 +1,5 @@
-//! Opening a write from the catalog, here or on a backend, and adding it to a transaction.
+//! Opens a write to a table, on this frontend or delegated to a backend, and adds the staged write
+//! to a transaction. Write statements and loads both use this.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,20 +23,22 @@ use crate::transaction::{PendingWrite, Transaction};
 
 pub type CatalogWriter = TableWriter<CatalogPlacement>;
 
-/// One table, as a write finds it in the catalog.
+/// Tells a write where one table's partitions and replicas are, according to the catalog.
 #[derive(Clone)]
 pub struct CatalogPlacement {
     cluster: Arc<ClusterManager>,
     snapshot: MetaSnapshot,
     table: Arc<Table>,
-    /// The state that the write began with, and then each in which it found more partitions.
+    /// The state that the write began with, followed by each later one in which it found more
+    /// partitions.
     states: Vec<Arc<MetaState>>,
-    /// Set for a table that has not been committed, whose new partitions must go with it.
+    /// Set if the table is not committed yet. It collects the partitions that the write creates,
+    /// which must commit together with the table.
     private_changes: Option<Vec<CatalogChange>>,
 }
 
 impl CatalogPlacement {
-    /// `state` is the snapshot's, with any changes that have not been committed.
+    /// `state` is the snapshot's state, with the transaction's uncommitted catalog changes applied.
     pub fn new(
         cluster: &Arc<ClusterManager>,
         snapshot: &MetaSnapshot,
@@ -55,7 +58,7 @@ impl CatalogPlacement {
         Self::new(context.cluster, &context.snapshot, &context.state, table)
     }
 
-    /// A writer on this node. With `partitions`, it takes rows for those alone.
+    /// Opens a writer on this node. If `partitions` is given, it accepts rows only for those.
     pub fn open(
         self,
         partitions: Option<&[String]>,
@@ -84,20 +87,22 @@ impl CatalogPlacement {
         ))
     }
 
-    /// Whether a backend could get every partition that a row may need.
+    /// Whether a backend can do the write. It cannot create automatic partitions in a table that
+    /// has not been committed.
     pub fn can_delegate(&self) -> bool {
         self.private_changes.is_none() || !self.table.definition.partitioning.is_automatic()
     }
 
-    /// The same write for a backend to do. `self` must be kept until its receipts are adopted.
+    /// Describes the write for a backend to do. Keep `self` until the receipts are adopted, because
+    /// it holds the snapshot that the write began with.
     pub fn delegate(
         &self,
         partitions: Option<&[String]>,
-        shape: ColumnList,
+        column_list: ColumnList,
         timeout: Duration,
     ) -> Result<DelegatedWrite> {
         Ok(DelegatedWrite {
-            column_list: shape,
+            column_list,
             deadline: self.deadline(timeout),
             layout: write_layout(&self.states[0], self.table.select_partitions(partitions)?),
             is_confined: partitions.is_some(),
@@ -117,13 +122,13 @@ impl CatalogPlacement {
         let backends = receipt.backends.into_iter();
         let backends = backends.filter(|id| state.backend(*id).is_some());
         let backends = backends.map(|id| self.cluster.backends.connect(&state, id));
-        let sealed = DurableWrite {
+        let durable = DurableWrite {
             staged: StagedWriteGuard::adopt(receipt.write, backends.try_collect()?),
             deadline: receipt.deadline,
             fragments: receipt.fragments,
             last_lsn: receipt.last_lsn,
         };
-        add_write(work, sealed, self.table.id, &self.snapshot, based_on);
+        add_write(work, durable, self.table.id, &self.snapshot, based_on);
         Ok(())
     }
 
@@ -150,9 +155,9 @@ pub async fn finish_write(
     work: &mut Transaction,
     based_on: Option<MetaSnapshot>,
 ) -> Result<()> {
-    let (sealed, placement) = writer.seal().await?;
+    let (durable, placement) = writer.seal().await?;
     let table = placement.table.id;
-    add_write(work, sealed, table, &placement.snapshot, based_on);
+    add_write(work, durable, table, &placement.snapshot, based_on);
     work.changes
         .extend(placement.private_changes.into_iter().flatten());
     Ok(())
@@ -160,18 +165,18 @@ pub async fn finish_write(
 
 fn add_write(
     work: &mut Transaction,
-    sealed: DurableWrite,
+    durable: DurableWrite,
     table: TableId,
     began: &MetaSnapshot,
     based_on: Option<MetaSnapshot>,
 ) {
-    work.last_lsn = work.last_lsn.max(sealed.last_lsn);
+    work.last_lsn = work.last_lsn.max(durable.last_lsn);
     work.writes.push(PendingWrite {
-        staged: sealed.staged,
-        deadline: sealed.deadline,
-        last_lsn: sealed.last_lsn,
+        staged: durable.staged,
+        deadline: durable.deadline,
+        last_lsn: durable.last_lsn,
         table,
-        fragments: sealed.fragments,
+        fragments: durable.fragments,
         _began: began.clone(),
         based_on,
     });
