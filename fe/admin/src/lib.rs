@@ -42,7 +42,7 @@ pub fn add_routes(routes: Routes, engine: Arc<Engine>) -> Result<Routes> {
         cluster: engine.cluster.clone(),
         engine,
     });
-    // Many clients still speak only the older version.
+    // Both versions of reflection are served, because many clients still speak only v1alpha.
     Ok(routes
         .add_service(admin.max_decoding_message_size(freshet_rpc::MESSAGE_BYTES_MAX))
         .add_service(reflection().build_v1().map_err(Error::internal)?)
@@ -126,7 +126,7 @@ impl Admin for AdminService {
         let address = &request.get_ref().address;
         self.cluster.meta.remove_member(address).await?;
         let mut frontends = self.cluster.frontend_statuses();
-        // A frontend is not sent the entry that removes it.
+        // A frontend is not sent the Raft entry that removes it, so it may still list itself.
         frontends.retain(|frontend| frontend.address != *address);
         Ok(Response::new(Frontends { frontends }))
     }
@@ -201,7 +201,8 @@ fn table_named(state: &MetaState, name: TableName) -> Result<&Arc<Table>> {
     find_table(state, &name.database, &name.table)
 }
 
-/// Waits until the draining of a backend has moved on from `last`. `None` if that was the end.
+/// Waits until a draining backend's progress differs from `last`, and returns it. Returns `None` if
+/// `last` already reported the backend's removal.
 async fn next_progress(
     cluster: &ClusterManager,
     address: &str,

@@ -12,12 +12,12 @@ use itertools::Itertools;
 
 use crate::ClusterManager;
 
-/// An attempt is lost only to another statement that has changed the table's partitions.
+/// An attempt is repeated only when another statement has changed the table's partitions.
 const ATTEMPTS_MAX: usize = 100;
-/// Leaves room, within the length of a name, for a number that tells similar names apart.
+/// This is below the limit on names, so that a number can be added to tell similar names apart.
 const AUTOMATIC_NAME_CHARS_MAX: usize = 50;
 
-/// What came of committing new partitions.
+/// The outcome of committing new partitions.
 enum PartitionCommit {
     Committed,
     /// Another writer created an overlapping partition first, which may hold the rows.
@@ -94,7 +94,8 @@ pub fn partitions_holding(table: &Table, tuples: &BTreeSet<PartitionTuple>) -> V
     found.into_iter().map(|index| all[index].clone()).collect()
 }
 
-/// The partitions that AUTO PARTITION makes for these tuples, or `None` if it makes none.
+/// Returns the partitions that AUTO PARTITION creates for these tuples, or `None` if it creates
+/// none.
 fn automatic_partitions(
     table: &Table,
     tuples: &BTreeSet<PartitionTuple>,
@@ -129,7 +130,7 @@ fn automatic_partitions(
         });
     let mut partitions: Vec<(String, PartitionBounds)> = partitions.flatten().dedup().collect();
     partitions.first()?;
-    // One too many is enough for the table to refuse them.
+    // One partition past the limit is enough for the change to be refused.
     partitions.truncate(ClientLimits::PARTITIONS_CEILING + 1);
     let mut taken: HashSet<_> = table
         .partitions
@@ -147,7 +148,8 @@ fn automatic_partitions(
     Some(partitions)
 }
 
-/// Narrows a range to the part around a tuple that no partition has. None may hold the tuple.
+/// Narrows a range to the gap between existing partitions in which a tuple lies. The tuple must not
+/// be in any partition.
 fn gap_around(
     table: &Table,
     tuple: &PartitionTuple,

@@ -8,7 +8,7 @@ use freshet_meta::{BackendLiveness, MetaGroup, MetaState, TabletEntry};
 use freshet_rpc::{BackendConnections, ClusterCredentials};
 use freshet_types::{BackendId, ClusterVersion, Result, error};
 
-/// Several heartbeats.
+/// A backend counts as dead after this long without a heartbeat. It spans several heartbeats.
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 
 pub struct BackendPool {
@@ -36,7 +36,7 @@ impl BackendPool {
         self.connections.connect(id, &entry.address.rpc())
     }
 
-    /// The backends that hold a tablet, the live ones first.
+    /// Connects to the backends that have a tablet's replicas, and lists the live ones first.
     pub fn replicas(
         &self,
         state: &MetaState,
@@ -55,13 +55,14 @@ impl BackendPool {
         self.liveness.heard_from(id, version);
     }
 
-    /// Since any frontend heard from it, as far as this process can know.
+    /// The time since any frontend heard from the backend, or since this process started if it
+    /// knows of no heartbeat.
     pub fn silence(&self, id: BackendId) -> Duration {
         let heard = self.liveness.last_heard(id);
         heard.unwrap_or(self.started).elapsed()
     }
 
-    /// Whether any frontend has heard from it lately.
+    /// Whether any frontend has heard from the backend recently.
     pub fn is_alive(&self, id: BackendId) -> bool {
         self.liveness
             .last_heard(id)

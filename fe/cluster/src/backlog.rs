@@ -1,5 +1,6 @@
-//! Counting what a stream has yet to consume. Only the backends can tell: a head also moves for a
-//! write that leaves no record, such as one that loses on the sequence column.
+//! Counts the records that a stream has yet to consume, for reads, jobs and monitoring. The
+//! metadata alone cannot tell, because a partition's head also moves for a write that leaves no
+//! record, such as one that loses on the sequence column. So the backends are asked.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -25,15 +26,16 @@ pub struct StreamBacklog {
     stream: Arc<Stream>,
     table: Arc<Table>,
     pub starts: Vec<(Arc<Partition>, StreamPosition)>,
-    /// Initial rows count as one commit, with this TSO: the latest head of those that owe them.
+    /// Initial rows count as one commit with this TSO, which is the latest head among the
+    /// partitions that still owe initial rows.
     pub initial_rows_at: Tso,
-    /// No PARTITION clause narrows it.
+    /// Whether the backlog covers the whole table, and was not narrowed to some partitions.
     pub is_whole: bool,
 }
 
 impl StreamBacklog {
-    /// Those of all the partitions of the stream's base table, and of the retired ones whose
-    /// removal it has yet to consume.
+    /// Returns the backlog of every partition of the stream's base table, and of the retired
+    /// partitions whose removal the stream has yet to consume.
     pub fn of(snapshot: &MetaSnapshot, stream: StreamId) -> Result<Self> {
         let state = &snapshot.state;
         let stream = state.stream(stream)?;
@@ -66,8 +68,9 @@ impl StreamBacklog {
         })
     }
 
-    /// Keeps the partitions that stand where one of these does. They may be of a later state, in
-    /// which a partition has been renamed or truncated.
+    /// Keeps only the partitions that have the same bounds as one of `named`. It matches by bounds
+    /// because `named` may come from a later state, in which a partition has been renamed or
+    /// truncated.
     ///
     /// It also keeps the retired partitions that overlap them, directly or through one another, so
     /// that a key's delete is never consumed after its later changes.
@@ -100,7 +103,7 @@ impl StreamBacklog {
             .retain(|(partition, _)| kept.contains(&partition.id));
     }
 
-    /// Those of some of its partitions.
+    /// Returns the same stream's backlog in the given partitions only.
     pub fn only(&self, partitions: &[Arc<Partition>]) -> Self {
         let state = &self.snapshot.state;
         let start =
@@ -121,7 +124,7 @@ impl StreamBacklog {
             .retired_partition(self.table.id, partition.id)
     }
 
-    /// Where the batch ends that a client was sent of a partition, and did not acknowledge.
+    /// The end of the batch of this partition that a client was sent but has not acknowledged.
     pub fn delivered(&self, partition: &Partition) -> Option<Tso> {
         self.snapshot
             .state
@@ -135,7 +138,7 @@ impl StreamBacklog {
             .any(|(partition, _)| self.delivered(partition).is_some())
     }
 
-    /// The chosen partitions, and those that overlap them directly or through others.
+    /// Returns the chosen partitions, and those that overlap them directly or through others.
     pub fn overlapping(&self, is_chosen: impl Fn(&Partition) -> bool) -> BTreeSet<PartitionId> {
         let partitions = || self.starts.iter().map(|(partition, _)| partition);
         let groups =
@@ -152,15 +155,17 @@ impl StreamBacklog {
     }
 
     pub async fn has_records(&self, cluster: &ClusterManager) -> Result<bool> {
-        // A batch can end where it starts, as that of a partition which had nothing to send.
+        // A delivered batch is empty if it ends where it starts, as happens for a partition that
+        // had nothing to send.
         let is_sent = |(partition, start): &(Arc<Partition>, StreamPosition)| {
             self.delivered(partition) > start.tso()
         };
         Ok(self.starts.iter().any(is_sent) || self.count_records(cluster, 0).await?.records > 0)
     }
 
-    /// It asks no backend about a tablet that has not been written since its start. Each removed
-    /// row counts as a record, even if an overwrite wrote its key again.
+    /// Counts the backlog's records. No backend is asked for the binlog of a tablet that has not
+    /// been written since the stream's position. Each removed row counts as a record, even if an
+    /// overwrite wrote its key again.
     pub async fn count_records(
         &self,
         cluster: &ClusterManager,
@@ -187,14 +192,14 @@ impl StreamBacklog {
             }
         }
         let mut counts = stream::iter(counts).buffer_unordered(TABLETS_AT_ONCE);
-        let mut census = RecordCounts::default();
+        let mut total = RecordCounts::default();
         while let Some(count) = counts.try_next().await? {
-            census.add(count, listed_max);
+            total.add(count, listed_max);
         }
-        Ok(census)
+        Ok(total)
     }
 
-    /// The tablet's rows, as the records of one commit.
+    /// Counts the tablet's rows as if they were the records of one commit at `tso`.
     async fn count_rows(
         &self,
         cluster: &ClusterManager,
@@ -229,7 +234,7 @@ impl StreamBacklog {
         let count = RecordCountRequest {
             tablet: id,
             version: tablet.version,
-            // Records that have been cleaned up may linger on a backend.
+            // A backend may still have records that have been purged, and they must not count.
             after: after.max(tablet.purged_through),
             listed_max,
         };

@@ -28,27 +28,28 @@ pub struct BacklogHistory(DashMap<StreamId, StreamSamples>);
 pub struct BacklogSample {
     pub unix_ms: i64,
     pub records: u64,
-    /// The age of the oldest of them.
+    /// The age of the oldest unconsumed record.
     pub lag: Duration,
 }
 
 #[derive(Default)]
 struct StreamSamples {
     samples: VecDeque<BacklogSample>,
-    /// `None` if the last attempt to count failed, and no earlier count still holds.
+    /// The last count, and what it covered. It is `None` if the last attempt to count failed and no
+    /// earlier count is still valid.
     counted: Option<(BacklogExtent, RecordCounts)>,
 }
 
-/// All that a stream's backlog depends on.
+/// Everything that a stream's backlog depends on. While it is unchanged, so is the count.
 #[derive(Clone, PartialEq)]
 struct BacklogExtent {
     earliest_version: Option<Tso>,
-    /// Each with its offset and its head.
+    /// Each partition, with the stream's position in it and its head.
     partitions: Vec<(PartitionId, StreamPosition, Option<Tso>)>,
 }
 
 impl BacklogExtent {
-    fn starts_as(&self, other: &Self) -> bool {
+    fn has_same_start(&self, other: &Self) -> bool {
         let offsets =
             |it: &Self| -> Vec<_> { it.partitions.iter().map(|it| (it.0, it.1)).collect() };
         self.earliest_version == other.earliest_version && offsets(self) == offsets(other)
@@ -56,16 +57,22 @@ impl BacklogExtent {
 }
 
 impl BacklogHistory {
-    /// `None` for a new stream, one whose table is gone, and one that no backend could count.
+    /// Returns the latest sample. There is none for a new stream, a stream whose table is gone, or
+    /// a stream that no backend could count.
     pub fn latest(&self, stream: StreamId) -> Option<BacklogSample> {
-        let track = self.0.get(&stream)?;
-        track.counted.as_ref().and(track.samples.back().copied())
+        let history = self.0.get(&stream)?;
+        history
+            .counted
+            .as_ref()
+            .and(history.samples.back().copied())
     }
 
-    /// Oldest first.
+    /// Returns the stream's samples, oldest first.
     pub fn samples(&self, stream: StreamId) -> Vec<BacklogSample> {
-        let track = self.0.get(&stream);
-        track.map_or(Vec::new(), |track| track.samples.iter().copied().collect())
+        let history = self.0.get(&stream);
+        history.map_or(Vec::new(), |history| {
+            history.samples.iter().copied().collect()
+        })
     }
 }
 
@@ -85,18 +92,18 @@ impl ClusterManager {
     async fn sample(&self, stream: StreamId) {
         let unix_ms = self.meta.wall_clock().timestamp_millis();
         let counted = self.count_backlog(stream).await;
-        let mut track = self.backlogs.0.entry(stream).or_default();
-        if let Some((_, census)) = &counted {
-            if track.samples.len() == SAMPLES_MAX {
-                track.samples.pop_front();
+        let mut history = self.backlogs.0.entry(stream).or_default();
+        if let Some((_, counts)) = &counted {
+            if history.samples.len() == SAMPLES_MAX {
+                history.samples.pop_front();
             }
-            track.samples.push_back(BacklogSample {
+            history.samples.push_back(BacklogSample {
                 unix_ms,
-                records: census.records,
-                lag: census.age(unix_ms),
+                records: counts.records,
+                lag: counts.age(unix_ms),
             });
         }
-        track.counted = counted;
+        history.counted = counted;
     }
 
     async fn count_backlog(&self, stream: StreamId) -> Option<(BacklogExtent, RecordCounts)> {
@@ -109,15 +116,16 @@ impl ClusterManager {
             earliest_version: table.earliest_version,
             partitions: partitions.collect(),
         };
-        let last = (self.backlogs.0.get(&stream)).and_then(|track| track.counted.clone());
+        let last = (self.backlogs.0.get(&stream)).and_then(|history| history.counted.clone());
         if last.as_ref().is_some_and(|(counted, _)| *counted == extent) {
             return last;
         }
-        let Ok(Ok(census)) = timeout(COUNT_TIMEOUT, backlog.count_records(self, 0)).await else {
-            // Its records are still waiting, so an alert on their age must not fall silent.
+        let Ok(Ok(counts)) = timeout(COUNT_TIMEOUT, backlog.count_records(self, 0)).await else {
+            // If the stream has not moved, the records of the last count are still waiting. Keep
+            // that count, so that an alert on their age goes on firing.
             return last
-                .filter(|(counted, census)| census.records > 0 && counted.starts_as(&extent));
+                .filter(|(counted, counts)| counts.records > 0 && counted.has_same_start(&extent));
         };
-        Some((extent, census))
+        Some((extent, counts))
     }
 }

@@ -1,5 +1,6 @@
-//! Waking those who wait for a commit. One task compares each state that this frontend applies with
-//! the last, so a commit wakes only the waiters of its own tables, and an idle one costs nothing.
+//! Wakes the readers and jobs that wait for a commit. One task compares each state that this
+//! frontend applies with the previous one, so a commit wakes only the waiters of its own tables,
+//! and an idle waiter costs nothing.
 
 use dashmap::DashMap;
 use freshet_meta::MetaGroup;
@@ -15,8 +16,8 @@ pub struct CommitWatcher {
 }
 
 impl CommitWatcher {
-    /// Fires once, when the table's streams may have changed. To miss nothing, call it before
-    /// reading the state.
+    /// Returns a token that is cancelled when the table's streams may have changed. Call this
+    /// before reading the state, so that no change is missed.
     pub fn next_change(&self, table: TableId) -> CancellationToken {
         self.tables.entry(table).or_default().clone()
     }

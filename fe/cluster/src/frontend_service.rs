@@ -83,10 +83,11 @@ impl Frontend for ClusterManager {
             backend,
             durable_through: through,
             version,
-            needs_disk_space: needs_room,
+            needs_disk_space,
         } = heartbeat;
         let state = self.meta.latest();
-        // One that registered just as the version rose never counts as alive.
+        // A backend that is too old, but registered just as the cluster version rose, must never
+        // count as alive.
         state.cluster_version().admit("this backend", version)?;
         self.backends.heard_from(backend, version);
         if state.has_feed_through(backend, through) {
@@ -95,8 +96,8 @@ impl Frontend for ClusterManager {
                 .await?;
         }
         Ok(HeartbeatReply {
-            purged: match needs_room {
-                true => self.purge_for_room(backend).await?,
+            purged: match needs_disk_space {
+                true => self.purge_for_disk_space(backend).await?,
                 false => None,
             },
             oldest_snapshot: self.meta.oldest_snapshot(),
@@ -110,8 +111,8 @@ impl Frontend for ClusterManager {
         }
         Ok(state.tablet(tablet).map(|tablet| {
             let ids = tablet.all_replicas().map(|replica| replica.backend);
-            let homes = ids.filter_map(|id| Some((id, state.backend(id)?.address.clone())));
-            let mut backends: Vec<_> = homes.collect();
+            let replica_set = ids.filter_map(|id| Some((id, state.backend(id)?.address.clone())));
+            let mut backends: Vec<_> = replica_set.collect();
             backends.sort_by_cached_key(|(id, _)| !self.backends.is_alive(*id));
             TabletLocation {
                 version: tablet.version,

@@ -78,9 +78,9 @@ pub struct ClusterManager {
 }
 
 impl ClusterManager {
-    pub async fn open(directory: &Path, settings: &Settings, place: MemberConfig) -> Result<Self> {
-        let (address, credentials) = (place.address.clone(), place.credentials.clone());
-        let meta = MetaGroup::open(directory, place, settings).await?;
+    pub async fn open(directory: &Path, settings: &Settings, member: MemberConfig) -> Result<Self> {
+        let (address, credentials) = (member.address.clone(), member.credentials.clone());
+        let meta = MetaGroup::open(directory, member, settings).await?;
         Ok(Self {
             settings: settings.clone(),
             address,
@@ -136,11 +136,11 @@ impl ClusterManager {
     pub async fn commit(
         &self,
         commit: CommitRequest,
-        yields_on: &BTreeSet<TableId>,
+        tables_to_lock: &BTreeSet<TableId>,
         execution: &Execution,
     ) -> Result<CommandOutcome> {
         let began = Instant::now();
-        let outcome = self.meta.commit(commit, yields_on, execution).await;
+        let outcome = self.meta.commit(commit, tables_to_lock, execution).await;
         if let Ok(CommandOutcome::Applied(_)) = outcome {
             self.commit_seconds.observe(began.elapsed().as_secs_f64());
         }

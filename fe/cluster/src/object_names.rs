@@ -5,7 +5,7 @@ use freshet_types::{Result, bail};
 
 pub const SYSTEM_DATABASE: &str = "information_schema";
 
-/// It is not listed, and holds only the tables that tools read by name.
+/// This database is not listed. It holds only the tables that tools read by name.
 pub const MYSQL_DATABASE: &str = "mysql";
 
 pub const NAME_CHARS_MAX: usize = 64;

@@ -1,4 +1,4 @@
-//! Giving new partitions their ids, and their tablets a home.
+//! Allocates ids for new partitions, and chooses the backends for their tablets' replicas.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ impl ClusterManager {
         Ok(self.reserve_ids(1).await?.start)
     }
 
-    /// `count` is how many partitions a table is about to have.
+    /// Fails if a table that is about to have `count` partitions would exceed `partitions_max`.
     pub fn check_partition_count(&self, table: &str, count: usize) -> Result<()> {
         let limit = self.settings.limits.partitions_max;
         if count > limit {
@@ -46,7 +46,7 @@ impl ClusterManager {
                 "The statement would create {tablet_count} tablets, past the limit of {NEW_TABLETS_MAX}"
             );
         }
-        let (live, dead) = self.homes(copies)?;
+        let (live, dead) = self.candidate_backends(copies)?;
         let mut tablet_ids = self
             .reserve_ids(tablet_count * (1 + copies) + partitions.len())
             .await?;
@@ -56,8 +56,9 @@ impl ClusterManager {
         let mut placed = Vec::new();
         for (name, bounds) in partitions {
             let tablets = tablet_ids.by_ref().take(buckets).map(|id| {
-                let homes = spread(&live, &dead, copies, (id - first_id) as usize).into_iter();
-                let replicas = homes.map(|backend| Replica {
+                let replica_set =
+                    choose_replica_set(&live, &dead, copies, (id - first_id) as usize).into_iter();
+                let replicas = replica_set.map(|backend| Replica {
                     id: ReplicaId(next_id()),
                     backend,
                 });
@@ -74,8 +75,9 @@ impl ClusterManager {
         Ok(placed)
     }
 
-    /// The live and the dead backends that take new replicas, each with the emptiest first.
-    fn homes(&self, copies: usize) -> Result<(Vec<BackendId>, Vec<BackendId>)> {
+    /// Returns the live and the dead backends that take new replicas. If there is a choice, those
+    /// with the fewest replicas come first in each list.
+    fn candidate_backends(&self, copies: usize) -> Result<(Vec<BackendId>, Vec<BackendId>)> {
         let state = self.meta.latest();
         let mut backends: Vec<_> = state.staying_backends().collect();
         if backends.len() < copies {
@@ -103,25 +105,29 @@ impl ClusterManager {
             .await?
         {
             CommandOutcome::Reserved(ids) => Ok(ids),
-            other => bail!(Internal, "reserving ids came to {other:?}"),
+            other => bail!(
+                Internal,
+                "reserving ids had the unexpected outcome {other:?}"
+            ),
         }
     }
 }
 
-/// The backends of a statement's `nth` tablet. The first serves its reads, so that takes turns too.
-pub(crate) fn spread(
+/// Chooses the backends for a statement's `nth` tablet, round-robin and live ones first. A tablet's
+/// first replica serves its reads, so that position rotates among the backends too.
+pub(crate) fn choose_replica_set(
     live: &[BackendId],
     dead: &[BackendId],
     copies: usize,
     nth: usize,
 ) -> Vec<BackendId> {
-    let deal = |backends: &[BackendId], count: usize| -> Vec<_> {
+    let round_robin = |backends: &[BackendId], count: usize| -> Vec<_> {
         let start = (nth * count).checked_rem(backends.len()).unwrap_or(0);
         let round = backends.iter().cycle().skip(start);
         round.take(count).copied().collect()
     };
-    let mut homes = deal(live, copies.min(live.len()));
-    homes.extend(deal(dead, copies - homes.len()));
-    homes.rotate_left(nth * copies / live.len().max(copies) % copies);
-    homes
+    let mut replica_set = round_robin(live, copies.min(live.len()));
+    replica_set.extend(round_robin(dead, copies - replica_set.len()));
+    replica_set.rotate_left(nth * copies / live.len().max(copies) % copies);
+    replica_set
 }

@@ -1,4 +1,4 @@
-//! Purging the recycle bin, by age and for room.
+//! Purges the recycle bin, when entries expire and when a backend is short of disk space.
 
 use freshet_meta::{CatalogChange, CommandOutcome, CommitRequest, MetaCommand};
 use freshet_types::{BackendId, Result, TabletId, Tso, bail};
@@ -11,7 +11,8 @@ impl ClusterManager {
             self.meta.latest(),
             self.meta.now().minus(self.settings.recycle_bin_keep),
         );
-        // Oldest first, so none goes along with its table or database before its own turn.
+        // Purge the oldest first, so that no entry has already gone with its table or database when
+        // its own change is applied.
         let old = state
             .recycle_bin()
             .into_iter()
@@ -25,9 +26,9 @@ impl ClusterManager {
         Ok(())
     }
 
-    /// Purges the oldest thing that takes room on a backend. Gives the commit, and the tablets that
-    /// it dropped there.
-    pub(crate) async fn purge_for_room(
+    /// Purges the oldest entry that uses disk space on a backend. Returns the TSO of the purge, and
+    /// the tablets that it dropped on that backend.
+    pub(crate) async fn purge_for_disk_space(
         &self,
         backend: BackendId,
     ) -> Result<Option<(Tso, Vec<TabletId>)>> {
@@ -39,7 +40,8 @@ impl ClusterManager {
         tracing::warn!(
             "id {id} was purged from the recycle bin, since backend {backend} is short of disk"
         );
-        // The backend erases them at once, so each must be gone from a state that has the purge.
+        // The backend erases these tablets at once, so keep only those that are really gone in a
+        // state that includes the purge.
         let after = self.snapshot().await?.state;
         tablets.retain(|id| after.tablet(*id).is_none());
         Ok(Some((tso, tablets)))
@@ -52,7 +54,7 @@ impl ClusterManager {
         };
         match self.meta.propose(MetaCommand::Commit(commit)).await? {
             CommandOutcome::Applied(tso) => Ok(tso),
-            other => bail!(Internal, "a purge came to {other:?}"),
+            other => bail!(Internal, "a purge had the unexpected outcome {other:?}"),
         }
     }
 }

@@ -1,5 +1,5 @@
-//! The leader's rounds of repair: it asks the backends how they stand, and proposes the steps that
-//! [`MetaState::plan_repairs`] makes of that.
+//! Replica repair, which the leader runs in rounds. Each round collects replica reports from the
+//! backends, and proposes the steps that [`MetaState::plan_repairs`] derives from them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use crate::ClusterManager;
 
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
-/// While replicas are moving.
+/// The interval between rounds while replicas are moving.
 const BUSY_INTERVAL: Duration = Duration::from_millis(200);
 const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -36,7 +36,8 @@ impl ClusterManager {
         }
     }
 
-    /// Returns once the backend at `HOST:PORT` is draining. [`MetaState::replicas_at`] tells the rest.
+    /// Returns once the backend at `HOST:PORT` is draining. To follow its progress, call
+    /// [`MetaState::replicas_at`].
     pub async fn decommission(&self, address: &str) -> Result<()> {
         let address = address.to_owned();
         let command = MetaCommand::Decommission { address };
@@ -44,9 +45,9 @@ impl ClusterManager {
     }
 
     async fn repair(&self, state: &MetaState) -> Result<()> {
-        let survey = self.replica_reports(state, state.moving_tablets()).await;
-        let mut steps = self.carry_prepared(state).await;
-        steps.extend(state.plan_repairs(&survey, &self.settings));
+        let reports = self.replica_reports(state, state.moving_tablets()).await;
+        let mut steps = self.replicate_prepared_writes(state).await;
+        steps.extend(state.plan_repairs(&reports, &self.settings));
         if !steps.is_empty() {
             steps.iter().for_each(log);
             self.meta.propose(MetaCommand::Repair(steps)).await?;
@@ -54,45 +55,47 @@ impl ClusterManager {
         Ok(())
     }
 
-    /// Has live backends fetch the shares of prepared writes that they lack, and notes who has.
-    async fn carry_prepared(&self, state: &MetaState) -> Vec<RepairStep> {
-        let lacking = state.missing_prepared_fragments();
-        let lacking = lacking.filter(|(replica, _)| self.backends.is_alive(replica.backend));
-        let ask = |(id, lacking): (BackendId, Vec<(Replica, PreparedFragment)>)| async move {
-            let replicas: HashMap<_, _> = lacking.into_iter().map(|(r, it)| (it, r.id)).collect();
+    /// Has live backends fetch the fragments of prepared writes that they are missing. Returns the
+    /// steps that record which replicas now have them.
+    async fn replicate_prepared_writes(&self, state: &MetaState) -> Vec<RepairStep> {
+        let missing = state.missing_prepared_fragments();
+        let missing = missing.filter(|(replica, _)| self.backends.is_alive(replica.backend));
+        let ask = |(id, missing): (BackendId, Vec<(Replica, PreparedFragment)>)| async move {
+            let replicas: HashMap<_, _> = missing.into_iter().map(|(r, it)| (it, r.id)).collect();
             let backend = self.backends.connect(state, id).ok()?;
             let held = backend.replicate_prepared(replicas.keys().copied().collect());
             let held = timeout(REPORT_TIMEOUT, held).await.ok()?.ok()?.into_iter();
-            Some(held.map(move |share| {
-                RepairStep::RecordFragment(share.tablet, replicas[&share], share.write)
+            Some(held.map(move |fragment| {
+                RepairStep::RecordFragment(fragment.tablet, replicas[&fragment], fragment.write)
             }))
         };
-        let questions = lacking.into_group_map_by(|(replica, _)| replica.backend);
-        let answers = join_all(questions.into_iter().map(ask)).await;
+        let requests = missing.into_group_map_by(|(replica, _)| replica.backend);
+        let answers = join_all(requests.into_iter().map(ask)).await;
         answers.into_iter().flatten().flatten().collect()
     }
 
-    /// Asks every live backend about its replicas of these tablets, and for any that are not sound.
+    /// Asks every live backend about its replicas of these tablets, and about any other replica
+    /// that is not healthy.
     pub async fn replica_reports<'a>(
         &self,
         state: &MetaState,
         tablets: impl Iterator<Item = (TabletId, &'a TabletEntry)>,
     ) -> ReplicaReports {
-        let mut survey = ReplicaReports {
+        let mut reports = ReplicaReports {
             oldest_snapshot: self.meta.oldest_snapshot(),
             ..ReplicaReports::default()
         };
-        let mut questions = BTreeMap::<BackendId, Vec<_>>::new();
+        let mut requests = BTreeMap::<BackendId, Vec<_>>::new();
         for (id, _) in state.backends() {
             if self.backends.is_alive(id) {
-                questions.insert(id, Vec::new());
+                requests.insert(id, Vec::new());
             } else {
-                survey.silent_for.insert(id, self.backends.silence(id));
+                reports.silent_for.insert(id, self.backends.silence(id));
             }
         }
         for (id, tablet) in tablets {
             for replica in tablet.all_replicas() {
-                questions
+                requests
                     .entry(replica.backend)
                     .and_modify(|ids| ids.push(id));
             }
@@ -102,9 +105,9 @@ impl ClusterManager {
             let report = timeout(REPORT_TIMEOUT, backend.report(tablets)).await;
             Some((id, report.ok()?.ok()?.into()))
         };
-        let answers = join_all(questions.into_iter().map(ask)).await;
-        survey.by_backend.extend(answers.into_iter().flatten());
-        survey
+        let answers = join_all(requests.into_iter().map(ask)).await;
+        reports.by_backend.extend(answers.into_iter().flatten());
+        reports
     }
 }
 

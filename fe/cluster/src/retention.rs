@@ -24,14 +24,14 @@ use crate::ClusterManager;
 const LABEL_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 const PARALLEL_TABLES_MAX: usize = 4;
 const PARALLEL_SIZE_REQUESTS_MAX: usize = 8;
-/// After a round the leader rests this many times as long, within limits, so that very many tablets
-/// do not keep it busy.
+/// After a round the leader sleeps this many times as long as the round took, within limits, so
+/// that a cluster with very many tablets does not keep it busy.
 const REST_RATIO: u32 = 20;
 const REST_MAX: Duration = Duration::from_secs(60);
-/// Against ALTERs and SEEKs that overtake a cleaning.
+/// How many times a purge is tried when a concurrent ALTER or SEEK invalidates its plan.
 const ATTEMPTS_MAX: usize = 5;
-/// How long an order to compact waits for older snapshots to be let go. What they can still read
-/// stays, and goes later in the background.
+/// How long a manual compaction waits for older snapshots to be released. Data that they can still
+/// read is kept, and is removed later in the background.
 const SNAPSHOT_WAIT: Duration = Duration::from_secs(1);
 const SNAPSHOT_POLL: Duration = Duration::from_millis(10);
 
@@ -52,7 +52,8 @@ impl ClusterManager {
             } else {
                 failed_rounds.saturating_add(1)
             };
-            // One failure is usual in a failover. A long run of them is reported ever more rarely.
+            // One failure is normal during a failover. Repeated failures are logged less and less
+            // often.
             if failed_rounds > 1 && failed_rounds.is_power_of_two() {
                 tracing::warn!(
                     "retention has failed {failed_rounds} times in a row: {}",
@@ -74,7 +75,8 @@ impl ClusterManager {
         }
     }
 
-    /// Returns a message for each failure.
+    /// Applies retention to the recycle bin and to every binlog. Returns a message for each
+    /// failure.
     async fn purge_all(&self) -> Vec<String> {
         let purged = self.purge_expired().await;
         let mut failures = Vec::from_iter(
@@ -89,11 +91,11 @@ impl ClusterManager {
             .map(|it| (it.id, it.name.clone()))
             .collect_vec();
         let purge_binlog = |(id, name)| async move {
-            let cleaned = self
+            let outcome = self
                 .purge_binlog(&self.meta.latest(), id, self.meta.now())
                 .await;
-            // A table that was dropped meanwhile needs no cleaning.
-            cleaned
+            // It is no failure if the table was dropped meanwhile.
+            outcome
                 .err()
                 .filter(|_| self.meta.latest().table(id).is_ok())
                 .map(|cause| format!("table '{name}': {cause}"))
@@ -105,8 +107,8 @@ impl ClusterManager {
         failures
     }
 
-    /// Applies retention, and has the live backends compress the table. The caller must hold no
-    /// snapshot, which would keep the old files.
+    /// Applies retention, and has the live backends compact the table. The caller must not hold a
+    /// snapshot, because that would keep the old files.
     pub async fn compact_table(&self, id: TableId) -> Result<()> {
         self.purge_binlog_now(id).await?;
         let state = self.meta.latest();
@@ -114,19 +116,19 @@ impl ClusterManager {
         while self.meta.oldest_snapshot() < after && Instant::now() < deadline {
             sleep(SNAPSHOT_POLL).await;
         }
-        let mut orders = BTreeMap::<BackendId, Vec<TabletId>>::new();
+        let mut by_backend = BTreeMap::<BackendId, Vec<TabletId>>::new();
         for partition in state.binlog_partitions(state.table(id)?) {
             for (id, tablet) in state.tablets_of(partition) {
-                let holders = tablet.replicas.iter().map(|replica| replica.backend);
+                let replica_set = tablet.replicas.iter().map(|replica| replica.backend);
                 let (alive, silent): (Vec<_>, _) =
-                    holders.partition(|it| self.backends.is_alive(*it));
+                    replica_set.partition(|it| self.backends.is_alive(*it));
                 for backend in if alive.is_empty() { silent } else { alive } {
-                    orders.entry(backend).or_default().push(id);
+                    by_backend.entry(backend).or_default().push(id);
                 }
             }
         }
         let state = &*state;
-        let order = |(backend, tablets)| async move {
+        let compact_on = |(backend, tablets)| async move {
             let compaction = CompactionRequest {
                 tablets,
                 after,
@@ -135,7 +137,9 @@ impl ClusterManager {
             let backend = self.backends.connect(state, backend)?;
             backend.compact(compaction).await
         };
-        try_join_all(orders.into_iter().map(order)).await.map(drop)
+        try_join_all(by_backend.into_iter().map(compact_on))
+            .await
+            .map(drop)
     }
 
     async fn purge_binlog_now(&self, id: TableId) -> Result<()> {
@@ -150,11 +154,11 @@ impl ClusterManager {
         }
         bail!(
             Conflict,
-            "The table's binlog was not cleaned up, because the table or its streams kept being altered"
+            "The table's binlog was not purged, because the table or its streams kept being altered"
         )
     }
 
-    /// False if it was overtaken.
+    /// Purges a table's binlog. Returns false if a concurrent change invalidated the plan.
     async fn purge_binlog(&self, state: &MetaState, id: TableId, now: Tso) -> Result<bool> {
         let table = state.table(id)?;
         if table.schema().recording == BinlogRecording::Off {
@@ -177,7 +181,7 @@ impl ClusterManager {
     }
 }
 
-/// The records that a table has kept.
+/// Decides how much of one table's binlog can be purged.
 struct BinlogRetention<'a> {
     cluster: &'a ClusterManager,
     state: &'a MetaState,
@@ -188,14 +192,17 @@ impl BinlogRetention<'_> {
     async fn plan_purge(&self, now: Tso) -> Result<BinlogPurge> {
         let oversize_through = self.oversize_through().await?;
         let unwanted_through = self.unwanted_through(now).await?;
-        let mut windows = up_to(
+        let mut ranges = ranges_through(
             &self.table.partitions,
             unwanted_through.max(oversize_through),
         );
         let retired = self.state.retired_partitions(self.table.id);
-        windows.extend(up_to(retired.map(|it| &it.partition), unwanted_through));
-        let weights = self.binlog_sizes(windows, 0).await?.into_iter();
-        let tablets = weights.filter_map(|(id, weight)| Some((id, weight.commits?.1)));
+        ranges.extend(ranges_through(
+            retired.map(|it| &it.partition),
+            unwanted_through,
+        ));
+        let sizes = self.binlog_sizes(ranges, 0).await?.into_iter();
+        let tablets = sizes.filter_map(|(id, size)| Some((id, size.commits?.1)));
         Ok(BinlogPurge {
             table: self.table.id,
             revision: self.table.revision,
@@ -205,7 +212,8 @@ impl BinlogRetention<'_> {
         })
     }
 
-    /// Every record up to this is older than the TTL, and has been consumed by every stream.
+    /// Returns a TSO up to which every record is older than the TTL and has been consumed by every
+    /// stream.
     async fn unwanted_through(&self, now: Tso) -> Result<Tso> {
         let mut through = now.minus(self.table.definition.binlog.ttl());
         if self.state.awaits_full_read(self.table) {
@@ -215,41 +223,42 @@ impl BinlogRetention<'_> {
         let wanted = self.state.retired_partitions(self.table.id);
         let wanted = wanted.filter(|it| unconsumed.contains_key(&it.partition.id));
         let through = wanted.fold(through, |through, it| through.min(it.at.previous()));
-        let windows = self
+        let ranges = self
             .state
             .binlog_partitions(self.table)
             .filter_map(|partition| {
                 let after = *unconsumed.get(&partition.id)?;
-                let window = TsoRange { after, through };
-                Some(partition.tablets.iter().map(move |id| (*id, window)))
+                let range = TsoRange { after, through };
+                Some(partition.tablets.iter().map(move |id| (*id, range)))
             });
-        let weights = self
-            .binlog_sizes(windows.flatten().collect(), 0)
+        let sizes = self
+            .binlog_sizes(ranges.flatten().collect(), 0)
             .await?
             .into_iter();
-        let wanted = weights.filter_map(|(_, weight)| weight.commits);
+        let wanted = sizes.filter_map(|(_, size)| size.commits);
         Ok(wanted.fold(through, |through, (first, _)| through.min(first.previous())))
     }
 
-    /// The commits up to this must go for the rest to fit in `binlog.max_bytes`. Retired partitions
-    /// do not count, or a truncation could turn streams stale.
+    /// Returns the TSO up to which commits must be purged for the rest to fit in
+    /// `binlog.max_bytes`. Retired partitions do not count, because a truncation could then make
+    /// streams stale.
     async fn oversize_through(&self) -> Result<Tso> {
         let bytes_max = self.table.definition.binlog.max_bytes;
         if bytes_max == i64::MAX {
             return Ok(Tso::ZERO);
         }
-        let weights = self
-            .binlog_sizes(up_to(&self.table.partitions, Tso::MAX), 0)
+        let sizes = self
+            .binlog_sizes(ranges_through(&self.table.partitions, Tso::MAX), 0)
             .await?;
-        let bytes: u64 = weights.iter().map(|(_, weight)| weight.bytes).sum();
+        let bytes: u64 = sizes.iter().map(|(_, size)| size.bytes).sum();
         let mut excess = bytes.saturating_sub(bytes_max.max(0) as u64);
         let mut through = Tso::ZERO;
         if excess > 0 {
-            let weights = self
-                .binlog_sizes(up_to(&self.table.partitions, Tso::MAX), excess)
+            let sizes = self
+                .binlog_sizes(ranges_through(&self.table.partitions, Tso::MAX), excess)
                 .await?
                 .into_iter();
-            let mut commits = weights.map(|(_, weight)| weight.oldest).kmerge();
+            let mut commits = sizes.map(|(_, size)| size.oldest).kmerge();
             while excess > 0
                 && let Some((tso, bytes)) = commits.next()
             {
@@ -259,48 +268,49 @@ impl BinlogRetention<'_> {
         Ok(through)
     }
 
-    /// Leaves out the tablets that can have no kept record in their window.
+    /// Asks for the size of each tablet's binlog in a TSO range. Tablets that cannot have a
+    /// retained record in their range are left out.
     async fn binlog_sizes(
         &self,
-        windows: Vec<(TabletId, TsoRange)>,
+        ranges: Vec<(TabletId, TsoRange)>,
         listed_bytes: u64,
     ) -> Result<Vec<(TabletId, BinlogSize)>> {
         let earliest = self.table.earliest_version.unwrap_or_default();
-        let mut questions = Vec::new();
-        for (id, mut window) in windows {
+        let mut requests = Vec::new();
+        for (id, mut range) in ranges {
             let tablet = self.state.tablet(id).expect("a partition's tablets exist");
-            window.after = window.after.max(earliest);
-            if window.after < window.through.min(tablet.version) {
-                let weighing = BinlogSizeRequest {
+            range.after = range.after.max(earliest);
+            if range.after < range.through.min(tablet.version) {
+                let request = BinlogSizeRequest {
                     tablet: id,
                     version: tablet.version,
-                    range: window,
+                    range,
                     listed_bytes,
                 };
                 let replicas = self.cluster.backends.replicas(self.state, tablet)?;
                 let ask = move |replica: Arc<dyn Backend>| async move {
-                    replica.binlog_size(weighing).await
+                    replica.binlog_size(request).await
                 };
-                questions.push(
+                requests.push(
                     ask_any(id, replicas, ask)
-                        .map_ok(move |weight| (id, weight))
+                        .map_ok(move |size| (id, size))
                         .boxed(),
                 );
             }
         }
-        let answers = stream::iter(questions).buffer_unordered(PARALLEL_SIZE_REQUESTS_MAX);
+        let answers = stream::iter(requests).buffer_unordered(PARALLEL_SIZE_REQUESTS_MAX);
         answers.try_collect().await
     }
 }
 
-fn up_to<'a>(
+fn ranges_through<'a>(
     partitions: impl IntoIterator<Item = &'a Arc<Partition>>,
     through: Tso,
 ) -> Vec<(TabletId, TsoRange)> {
-    let window = TsoRange {
+    let range = TsoRange {
         through,
         ..TsoRange::ALL
     };
     let tablets = partitions.into_iter().flat_map(|it| &it.tablets);
-    tablets.map(|id| (*id, window)).collect()
+    tablets.map(|id| (*id, range)).collect()
 }

@@ -8,7 +8,7 @@ use freshet_types::{BackendId, ReplicaId, TabletId, Tso};
 
 use crate::ClusterManager;
 
-/// The figures are `None` if the backend did not answer.
+/// The status of one replica. Its version and sizes are `None` if the backend did not answer.
 pub struct ReplicaStatus {
     pub partition: String,
     pub tablet: TabletId,
@@ -35,7 +35,7 @@ impl ClusterManager {
         frontends.collect()
     }
 
-    /// In order of address.
+    /// Returns the status of each backend, sorted by address.
     pub fn backend_statuses(&self, state: &MetaState) -> Vec<Backend> {
         let counts = state.replica_counts();
         let backends = state.backends().map(|(id, entry)| Backend {
@@ -54,12 +54,13 @@ impl ClusterManager {
 
     pub async fn replica_statuses(&self, state: &MetaState, table: &Table) -> Vec<ReplicaStatus> {
         let tablets: Vec<_> = state.tablets_of_table(table).collect();
-        let survey = self.replica_reports(state, tablets.iter().copied()).await;
+        let reports = self.replica_reports(state, tablets.iter().copied()).await;
         let mut statuses = Vec::new();
         for partition in &table.partitions {
             for (id, tablet) in state.tablets_of(partition) {
                 statuses.extend(tablet.all_replicas().map(|replica| {
-                    let (health, report) = (survey.health(id, replica), survey.report(id, replica));
+                    let (health, report) =
+                        (reports.health(id, replica), reports.report(id, replica));
                     ReplicaStatus {
                         partition: partition.name.clone(),
                         tablet: id,

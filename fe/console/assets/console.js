@@ -3,11 +3,11 @@
 "use strict";
 
 const INTERVAL_MS = 5000;
-// Longer than a frontend takes to say that it has no majority.
+// This is longer than a frontend takes to report that it has no majority.
 const TIMEOUT_MS = 20000;
 
 async function refresh() {
-  // Not location.href, since fetch refuses an address with a password in it.
+  // location.href may contain a password, and fetch refuses such an address.
   const address = location.origin + location.pathname;
   const response = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -22,11 +22,11 @@ async function refresh() {
 }
 
 async function tick() {
-  // It would take away text that the reader has selected to copy.
+  // Skip the refresh while the page is hidden, or if it would clear the reader's selection.
   if (!document.hidden && document.getSelection().isCollapsed) {
     const status = await refresh().catch(() => null);
     document.getElementById("offline").hidden = status !== null;
-    // Each further attempt would ask for a password again.
+    // Stop refreshing, because each further attempt would ask for a password again.
     if (status === 401) {
       return;
     }

@@ -1,4 +1,4 @@
-//! A stream's backlog over time, as a small line.
+//! The small line chart of a stream's backlog over time.
 
 use freshet_cluster::BacklogSample;
 use itertools::Itertools;
@@ -9,14 +9,14 @@ pub const WIDTH: f64 = 200.0;
 pub const HEIGHT: f64 = 32.0;
 
 pub struct BacklogChart {
-    /// For an SVG polyline. Zero is at the bottom, and the peak at the top.
+    /// The points of an SVG polyline. Zero is at the bottom, and the peak is at the top.
     pub points: String,
     pub peak: String,
     pub span: String,
 }
 
 impl BacklogChart {
-    /// `None` until there are two samples.
+    /// Returns `None` until there are two samples.
     pub fn of(samples: &[BacklogSample]) -> Option<Self> {
         let [first, .., last] = samples else {
             return None;

@@ -1,5 +1,5 @@
 //! The diagram of how changes flow: from tables to their streams, on to the jobs that read them,
-//! and into the tables that those write. It has only what its reader may see.
+//! and into the tables that those jobs write. It shows only objects that the account may see.
 
 use std::collections::HashMap;
 
@@ -22,7 +22,7 @@ pub struct PipelineDiagram {
     pub width: usize,
     pub height: usize,
     pub boxes: Vec<(Vertex, Point)>,
-    /// SVG paths.
+    /// Each arrow is the data of an SVG path.
     pub arrows: Vec<String>,
 }
 
@@ -69,7 +69,8 @@ impl PipelineDiagram {
             vertices: Vec::new(),
             successors: Vec::new(),
         };
-        // In an order that does not change with their backlogs, so that the boxes hold still.
+        // Sort by something that does not depend on backlogs, so that the boxes do not move between
+        // refreshes.
         for row in streams.iter().sorted_by_key(|row| row.stream.id) {
             graph.add_stream(row.stream, row.database, &row.condition)?;
         }
@@ -107,7 +108,7 @@ impl<'a> PipelineGraph<'a> {
         let key = VertexKey::Job(&job.name);
         let number = Some(self.add(key, database.unwrap_or_default(), &job.name, condition.tone));
 
-        // It parsed when it was created, but perhaps under a higher limit.
+        // The body parsed when the job was created, but the nesting limit may be lower now.
         let body = freshet_syntax::parse_job_body(&job.body, self.nesting_max).unwrap_or_default();
         let mut targets = Vec::new();
         for name in body.iter().filter_map(target) {
@@ -123,7 +124,8 @@ impl<'a> PipelineGraph<'a> {
         Ok(())
     }
 
-    /// `None` for a view, and for what is gone or hidden.
+    /// Returns the vertex that a name refers to, or `None` for a view and for an object that is
+    /// dropped or hidden from the account.
     fn named(
         &mut self,
         name: &QualifiedName,
@@ -204,19 +206,19 @@ fn target(statement: &Statement) -> Option<&QualifiedName> {
 
 fn arrow(from: Point, to: Point) -> String {
     if to.x <= from.x {
-        // Back along the gap below the row.
+        // An arrow that leads backwards runs along the gap below its source's row.
         let (x1, x2) = (from.x + BOX_WIDTH / 2, to.x + BOX_WIDTH / 2);
-        let (y1, lane) = (from.y + BOX_HEIGHT, from.y + BOX_HEIGHT + ROW_GAP * 3 / 4);
+        let (y1, gap_y) = (from.y + BOX_HEIGHT, from.y + BOX_HEIGHT + ROW_GAP * 3 / 4);
         let y2 = if to.y > from.y {
             to.y
         } else {
             to.y + BOX_HEIGHT
         };
-        return format!("M{x1},{y1} V{lane} H{x2} V{y2}");
+        return format!("M{x1},{y1} V{gap_y} H{x2} V{y2}");
     }
     let (x1, y1) = (from.x + BOX_WIDTH, from.y + BOX_HEIGHT / 2);
     let (x2, y2) = (to.x, to.y + BOX_HEIGHT / 2);
-    // It runs along the lower of the two rows, which is the one that branches off or joins.
+    // The arrow runs along the lower of the two rows, which is the one that branches off or joins.
     let start = if y2 > y1 { x1 } else { x2 - COLUMN_GAP };
     let (middle, end) = (start + COLUMN_GAP * 2 / 5, start + COLUMN_GAP * 4 / 5);
     format!("M{x1},{y1} H{start} C{middle},{y1} {middle},{y2} {end},{y2} H{x2}")

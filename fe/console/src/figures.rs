@@ -1,10 +1,10 @@
-//! Numbers as people read them.
+//! Formats counts, sizes and durations for people to read.
 
 use std::time::Duration;
 
 use itertools::Itertools;
 
-/// Stands for a figure that no backend could give.
+/// Shown in place of a value that is not available.
 pub const UNKNOWN: &str = "–";
 
 pub fn count(number: u64) -> String {
@@ -24,7 +24,7 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// Rounded down, in the largest unit of which there are two.
+/// Formats a duration, rounded down, in the largest unit of which it has at least two.
 pub fn span(duration: Duration) -> String {
     match duration.as_secs() {
         ..2 => format!("{} ms", duration.as_millis()),

@@ -1,5 +1,5 @@
-//! Puts the vertices of a directed graph on a grid, so that its edges lead to the right. Only one
-//! that closes a cycle leads back. It takes linear time.
+//! Lays out the pipeline diagram: puts the vertices of a directed graph on a grid, in linear time.
+//! Every edge leads to the right, except one that closes a cycle.
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct GridCell {
@@ -7,7 +7,7 @@ pub struct GridCell {
     pub row: usize,
 }
 
-/// Each vertex is given as the list of those that it leads to.
+/// Returns each vertex's cell. `successors[v]` lists the vertices that `v` has edges to.
 pub fn place(successors: &[Vec<usize>]) -> Vec<GridCell> {
     let mut cells = vec![GridCell::default(); successors.len()];
     let mut is_source = vec![true; successors.len()];
@@ -30,8 +30,8 @@ pub fn place(successors: &[Vec<usize>]) -> Vec<GridCell> {
     cells
 }
 
-/// A depth-first search, in which each path that it follows to an end gets a row. Gives the
-/// vertices in the order that it finished with them.
+/// Runs a depth-first search, and gives a new row to each path that it follows to an end. Returns
+/// the vertices in post-order.
 fn assign_rows(
     successors: &[Vec<usize>],
     is_source: &[bool],

@@ -42,7 +42,7 @@ struct ErrorPage<'a> {
     heading: &'a str,
     message: &'a str,
     /// Whether the browser should keep trying.
-    may_pass: bool,
+    is_transient: bool,
 }
 
 pub fn routes(engine: Arc<Engine>) -> Router {
@@ -77,7 +77,7 @@ async fn serve(
         let refusal = ErrorPage {
             heading,
             message: &error.message,
-            may_pass: error.kind != ErrorKind::AccessDenied,
+            is_transient: error.kind != ErrorKind::AccessDenied,
         };
         html(refusal.to_string())
     };
@@ -105,7 +105,7 @@ async fn render(engine: &Arc<Engine>, peer: SocketAddr, headers: &HeaderMap) -> 
         privileges: &privileges,
     };
     let now = cluster.meta.wall_clock();
-    let survey = match privileges.require(Privilege::Admin, &GrantLevel::Global) {
+    let reports = match privileges.require(Privilege::Admin, &GrantLevel::Global) {
         Ok(()) => cluster.replica_reports(state, state.tablets()).await,
         Err(_) => {
             let tables = catalog.tables()?.into_iter();
@@ -115,9 +115,9 @@ async fn render(engine: &Arc<Engine>, peer: SocketAddr, headers: &HeaderMap) -> 
                 .await
         }
     };
-    // It parses every job's body, and a catalog can be large.
+    // Rendering can block for a while: it parses every job's body, and a catalog can be large.
     block_in_place(|| {
-        ConsolePage::new(cluster, catalog, &survey, now)?
+        ConsolePage::new(cluster, catalog, &reports, now)?
             .render()
             .map_err(Error::internal)
     })

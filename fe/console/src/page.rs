@@ -1,4 +1,4 @@
-//! What the console's page shows. Whatever needs attention comes first in its list.
+//! Gathers what the console's page shows. Streams and jobs that need attention are listed first.
 
 use std::cmp::Reverse;
 
@@ -21,7 +21,7 @@ use crate::{chart, diagram, figures};
 pub struct ConsolePage<'a> {
     account: String,
     time: String,
-    /// Only for administrators, like `SHOW FRONTENDS`.
+    /// Only administrators see the nodes, as with `SHOW FRONTENDS`.
     nodes: Option<NodeSummary>,
     tiles: Vec<Tile>,
     streams: Vec<StreamRow<'a>>,
@@ -53,7 +53,7 @@ struct TableRow<'a> {
     size: Option<TableSize>,
 }
 
-/// Of one copy.
+/// The size of a table, counting one replica of each tablet.
 #[derive(Default)]
 struct TableSize {
     rows: u64,
@@ -65,7 +65,7 @@ impl<'a> ConsolePage<'a> {
     pub fn new(
         cluster: &ClusterManager,
         catalog: VisibleCatalog<'a>,
-        survey: &ReplicaReports,
+        reports: &ReplicaReports,
         now: DateTime<Utc>,
     ) -> Result<Self> {
         let (state, account) = (catalog.state, &catalog.privileges.account().name);
@@ -75,7 +75,7 @@ impl<'a> ConsolePage<'a> {
         let nodes = is_admin.ok().map(|()| NodeSummary {
             frontends: cluster.frontend_statuses(),
             backends: cluster.backend_statuses(state),
-            under_replicated_tablets: state.under_replicated(survey),
+            under_replicated_tablets: state.under_replicated(reports),
         });
         let mut streams: Vec<_> = (catalog.streams()?.into_iter())
             .map(|(database, stream)| StreamRow::new(state, &cluster.backlogs, database, stream))
@@ -92,7 +92,7 @@ impl<'a> ConsolePage<'a> {
             database,
             table,
             tablets: table.partitions.iter().map(|it| it.tablets.len()).sum(),
-            size: TableSize::of(state, survey, table),
+            size: TableSize::of(state, reports, table),
         });
         Ok(Self {
             account: format!("{}@{}", account.user, account.host),
@@ -171,14 +171,14 @@ fn tiles(
 }
 
 impl TableSize {
-    fn of(state: &MetaState, survey: &ReplicaReports, table: &Table) -> Option<Self> {
+    fn of(state: &MetaState, reports: &ReplicaReports, table: &Table) -> Option<Self> {
         let mut size = Self::default();
         for (id, tablet) in state.tablets_of_table(table) {
             let replicas = tablet.replicas.iter().copied();
-            let answering = replicas.filter(|replica| survey.health(id, *replica).is_some());
+            let answering = replicas.filter(|replica| reports.health(id, *replica).is_some());
             // A backend has no report on a tablet that was never written.
-            let reports = answering.map(|replica| survey.report(id, replica));
-            if let Some(report) = reports.max_by_key(|report| report.map(|it| it.version))? {
+            let answers = answering.map(|replica| reports.report(id, replica));
+            if let Some(report) = answers.max_by_key(|report| report.map(|it| it.version))? {
                 size.rows += report.rows;
                 size.data_bytes += report.bytes - report.binlog_bytes;
                 size.binlog_bytes += report.binlog_bytes;

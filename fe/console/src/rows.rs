@@ -14,10 +14,10 @@ use crate::figures::UNKNOWN;
 /// A stream whose oldest record has waited this long is marked as behind.
 const LAG_NOTICED: Duration = Duration::from_secs(60);
 
-/// A word on how something stands.
+/// The coloured label that shows the status of a stream or job.
 pub struct StatusBadge {
     pub word: &'static str,
-    /// A class of the style sheet.
+    /// The CSS class that gives the badge its colour.
     pub tone: &'static str,
 }
 
@@ -75,7 +75,7 @@ pub struct JobRow<'a> {
     pub runs: String,
     pub failed_runs: String,
     pub last_run: Option<String>,
-    /// Among the runs that are kept, with how long ago it was.
+    /// The age and the message of the latest error among the runs that are kept.
     pub last_error: Option<(String, &'a str)>,
 }
 

@@ -25,13 +25,17 @@ pub use self::metrics::add_metrics;
 pub fn routes(engine: Arc<Engine>) -> Router {
     let cluster = engine.cluster.clone();
     let loader = Arc::new(StreamLoader(engine.clone()));
-    let site = DelegationContext {
+    let delegation = DelegationContext {
         frontend: cluster.clone(),
         connections: cluster.connections().clone(),
     };
     let has_tls = cluster.credentials.server_tls().is_some();
-    let service =
-        StreamLoadService::new(loader.clone(), site, engine.load_resources.clone(), has_tls);
+    let service = StreamLoadService::new(
+        loader.clone(),
+        delegation,
+        engine.load_resources.clone(),
+        has_tls,
+    );
     let service = service.with_redirect(Box::new(move || choose_backend(&cluster)));
     Router::new()
         .route("/api/backends", get(lookups::backends))
@@ -46,7 +50,8 @@ pub fn routes(engine: Arc<Engine>) -> Router {
         .merge(service.into_router())
 }
 
-/// None if a backend shares this process, or if none is alive.
+/// Chooses a random live backend to redirect a load to. Returns `None` if a backend shares this
+/// process, or if every backend is dead or draining.
 fn choose_backend(cluster: &ClusterManager) -> Option<String> {
     let state = cluster.meta.latest();
     if state

@@ -108,7 +108,8 @@ pub async fn schema(
     reply(look_up.await)
 }
 
-/// Connectors take a type's name alone, and a decimal's digits beside it.
+/// Connectors expect the bare name of a type, with a decimal's precision and scale in separate
+/// fields.
 fn describe(column: &Column) -> Value {
     let name = type_name(column.column_type);
     let mut described = json!({"name": column.name, "type": name, "comment": column.comment});

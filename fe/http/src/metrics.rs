@@ -1,7 +1,7 @@
-//! What a frontend tells Prometheus.
+//! The frontend's Prometheus metrics.
 //!
-//! The node's own figures are for anyone. Those that name a database, stream or job are only for
-//! loopback, or for an account that may see that object.
+//! Anyone may read the node's own metrics. Metrics that name a database, stream or job are shown
+//! only on loopback, or to an account that may see that object.
 
 use std::net::IpAddr;
 use std::sync::atomic::Ordering;
@@ -17,17 +17,18 @@ use freshet_meta::{Job, JobStatus, MetaState};
 use freshet_types::Result;
 use tokio::time::timeout;
 
-/// Well below Prometheus's default timeout, so that an election costs a scrape only its names.
+/// This is well below Prometheus's default timeout, so that a scrape during an election still
+/// succeeds, and only omits the metrics that need a login.
 const LOGIN_WAIT_MAX: Duration = Duration::from_secs(2);
 
 /// Who asks for the metrics.
 enum Scraper {
-    /// On loopback, with no login.
+    /// The request came from loopback, with no login.
     Local,
-    /// From elsewhere, with no login.
+    /// The request came from another host, with no login.
     Anonymous,
     Account(AccountPrivileges),
-    /// Its login could not be checked, for lack of a majority.
+    /// The login could not be checked, because the frontends have no majority.
     Unchecked,
 }
 
@@ -49,8 +50,8 @@ impl Scraper {
     }
 }
 
-/// It answers without a majority too, and then leaves out what may be stale. It fails only
-/// if the request's `headers` give a wrong login.
+/// Adds this frontend's metrics. Without a majority it leaves out those that may be out of date. It
+/// fails only if the request's `headers` give a wrong login.
 pub async fn add_metrics(
     engine: &Engine,
     metrics: &mut Metrics,
@@ -64,18 +65,18 @@ pub async fn add_metrics(
         "1 if streams and jobs were left out because the request gave no login",
         matches!(scraper, Scraper::Anonymous).into(),
     );
-    measure_clients(engine, metrics);
-    measure_raft(cluster, metrics);
+    add_client_metrics(engine, metrics);
+    add_raft_metrics(cluster, metrics);
     metrics.counter(
         "retention_failures",
-        "Tries to clean up a binlog or the recycle bin that failed",
+        "Failed attempts to purge a binlog or the recycle bin",
         cluster.retention_failures.load(Ordering::Relaxed),
     );
     if cluster.meta.status().has_leader {
         let state = cluster.meta.latest();
-        measure_streams(cluster, &state, &scraper, metrics);
-        measure_jobs(&state, &scraper, metrics);
-        measure_backends(cluster, &state, metrics).await;
+        add_stream_metrics(cluster, &state, &scraper, metrics);
+        add_job_metrics(&state, &scraper, metrics);
+        add_backend_metrics(cluster, &state, metrics).await;
     }
     Ok(())
 }
@@ -101,7 +102,7 @@ async fn identify_scraper(
     Ok(Scraper::Unchecked)
 }
 
-fn measure_clients(engine: &Engine, metrics: &mut Metrics) {
+fn add_client_metrics(engine: &Engine, metrics: &mut Metrics) {
     let processes = &engine.processes.local;
     metrics.gauge(
         "connections",
@@ -127,7 +128,7 @@ fn measure_clients(engine: &Engine, metrics: &mut Metrics) {
     );
 }
 
-fn measure_raft(cluster: &ClusterManager, metrics: &mut Metrics) {
+fn add_raft_metrics(cluster: &ClusterManager, metrics: &mut Metrics) {
     let raft = cluster.meta.status();
     metrics.gauge(
         "raft_has_leader",
@@ -139,46 +140,55 @@ fn measure_raft(cluster: &ClusterManager, metrics: &mut Metrics) {
         "1 if this frontend leads",
         (raft.has_leader && cluster.meta.is_leader()).into(),
     );
-    metrics.gauge("raft_term", "Rises with each election", raft.term);
+    metrics.gauge(
+        "raft_term",
+        "The Raft term, which rises with each election",
+        raft.term,
+    );
     metrics.gauge(
         "raft_last_index",
-        "The last entry in this frontend's log",
+        "The index of the last entry in this frontend's Raft log",
         raft.last_index,
     );
     metrics.gauge(
         "raft_applied_index",
-        "The last entry that it has applied",
+        "The index of the last Raft entry that this frontend has applied",
         raft.applied_index,
     );
     let frontends = cluster.frontend_statuses().into_iter();
     metrics.gauges(
         "frontend_up",
-        "1 if this frontend hears from that one",
+        "1 if this frontend hears from the frontend at the address",
         frontends.map(|it| (vec![("address", it.address)], it.alive.into())),
     );
 }
 
-async fn measure_backends(cluster: &ClusterManager, state: &MetaState, metrics: &mut Metrics) {
-    // One that came back without its data shares its address with its old self for a while.
+async fn add_backend_metrics(cluster: &ClusterManager, state: &MetaState, metrics: &mut Metrics) {
+    // The id is a label too, because a backend that came back without its data has the same address
+    // as its old entry for a while.
     let backends = state.backends().map(|(id, entry)| {
         let labels = vec![("address", entry.address.rpc()), ("id", id.to_string())];
         (labels, cluster.backends.is_alive(id).into())
     });
-    metrics.gauges("backend_up", "1 if a frontend hears from it", backends);
+    metrics.gauges(
+        "backend_up",
+        "1 if a frontend hears from the backend",
+        backends,
+    );
     metrics.gauge(
         "tablets",
         "The tablets of all tables",
         state.tablets().count() as u64,
     );
-    let short = cluster.under_replicated_tablets(state).await;
+    let under_replicated = cluster.under_replicated_tablets(state).await;
     metrics.gauge(
         "under_replicated_tablets",
-        "Those with fewer sound replicas than their tables ask for",
-        short as u64,
+        "Tablets with fewer healthy replicas than their tables ask for",
+        under_replicated as u64,
     );
 }
 
-fn measure_streams(
+fn add_stream_metrics(
     cluster: &ClusterManager,
     state: &MetaState,
     scraper: &Scraper,
@@ -202,38 +212,38 @@ fn measure_streams(
     }
     metrics.gauges(
         "stream_backlog_records",
-        "The records that it has yet to consume",
+        "The records that the stream has yet to consume",
         records.into_iter(),
     );
     metrics.gauges(
         "stream_lag_seconds",
-        "The age of the oldest of them",
+        "The age of the stream's oldest unconsumed record",
         lags.into_iter(),
     );
     metrics.gauges(
         "stream_stale",
-        "1 if it no longer accounts for its table's changes",
+        "1 if the stream no longer accounts for its table's changes",
         stale.into_iter(),
     );
 }
 
-fn measure_jobs(state: &MetaState, scraper: &Scraper, metrics: &mut Metrics) {
+fn add_job_metrics(state: &MetaState, scraper: &Scraper, metrics: &mut Metrics) {
     let seen = || state.jobs().filter(|job| scraper.sees_job(state, job));
     // Prometheus has a label of its own named `job`.
     let jobs = || seen().map(|job| (vec![("job_name", job.name.clone())], job));
     metrics.gauges(
         "job_paused",
-        "1 if it was paused, by hand or by its failures",
+        "1 if the job was paused, by hand or by its failures",
         jobs().map(|(labels, job)| (labels, (job.status == JobStatus::Paused).into())),
     );
     metrics.counters(
         "job_runs",
-        "Its runs that have ended",
+        "The job's runs that have ended",
         jobs().map(|(labels, job)| (labels, state.job_progress(&job.name).runs)),
     );
     metrics.counters(
         "job_failures",
-        "Those of them that failed",
+        "The job's runs that failed",
         jobs().map(|(labels, job)| (labels, state.job_progress(&job.name).failed_runs)),
     );
 }

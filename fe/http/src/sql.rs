@@ -83,7 +83,8 @@ pub async fn serve(
         let identity = privileges.account().identity();
         let session = Session::open(engine.clone(), &login, identity).await?;
         let stop = StopOnDrop(Execution::start());
-        // The server drops this future if the client hangs up. A task sees a commit through.
+        // The server drops this future if the client hangs up. The statement runs in its own task,
+        // so that a commit is never abandoned halfway.
         tokio::spawn(run(engine, session, login, stmt, stop.0.clone())).await?
     };
     reply(answer.await)
@@ -121,7 +122,8 @@ async fn run(
     Ok(data)
 }
 
-/// Refuses a statement whose effect would end with the request, or that needs more of its client.
+/// Refuses a statement whose effect would end with the request, or that needs a further exchange
+/// with the client.
 fn check_stands_alone(sql: &str, engine: &Engine) -> Result<()> {
     use Statement::*;
     let statement = freshet_syntax::parse(
@@ -148,7 +150,8 @@ fn describe(column: &ResultColumn) -> Value {
     json!({"name": column.name, "type": declared.map_or("NULL".into(), type_name)})
 }
 
-/// Integers and floats are numbers. All else is text, so that a decimal keeps its digits.
+/// Collects a result as JSON. Integers and floats become numbers. Other values become text, so that
+/// a decimal keeps its digits.
 async fn collect_rows(
     columns: &[ResultColumn],
     mut batches: BatchStream,

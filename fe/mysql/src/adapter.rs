@@ -1,4 +1,4 @@
-//! Puts the engine's sessions behind the protocol's traits.
+//! Implements the traits of `session.rs` with the engine's sessions.
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -1,5 +1,5 @@
-//! Packets over a socket. What is sent waits in a buffer until `flush`, so that a small reply is
-//! one write. An `io::Error` from here means that the connection is over.
+//! Sends and receives packets on a client's socket. Outgoing packets wait in a buffer until
+//! `flush`, so that a small reply is one write. Any `io::Error` from here ends the connection.
 
 use std::io;
 use std::io::Cursor;
@@ -27,7 +27,7 @@ const READ_BYTES: usize = 8 << 10;
 const FLUSH_BYTES: usize = 64 << 10;
 /// A buffer that grew past this is freed rather than kept for an idle connection.
 const KEPT_BUFFER_BYTES_MAX: usize = 4 * FLUSH_BYTES;
-/// How much of a client's next commands is read in looking for the end of its input.
+/// How much of a client's next commands is read ahead while watching for it to disconnect.
 const READ_AHEAD_BYTES_MAX: usize = 64 << 10;
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -40,9 +40,9 @@ pub(crate) struct PacketChannel {
     /// Cancelled at shutdown, and by KILL CONNECTION.
     closing: CancellationToken,
     limits: ClientLimits,
-    /// A client that takes nothing of a reply for this long is cut off.
+    /// A client that reads nothing of a reply for this long is disconnected.
     pub write_timeout: Duration,
-    is_admitted: bool,
+    is_logged_in: bool,
     codec: PacketCodec,
     input: BytesMut,
     output: BytesMut,
@@ -60,15 +60,15 @@ impl PacketChannel {
             closing,
             limits,
             write_timeout: limits.write_timeout,
-            is_admitted: false,
+            is_logged_in: false,
             codec: PacketCodec::default(),
             input: BytesMut::new(),
             output: BytesMut::new(),
         })
     }
 
-    /// Goes on under TLS, and gives the cipher suite. Whatever has been read ahead counts as part
-    /// of the TLS handshake, so nothing sent in the clear can pass for a later packet.
+    /// Switches to TLS, and returns the cipher suite. Bytes that were read ahead count as part of
+    /// the TLS handshake, so nothing sent in the clear can pass for a later packet.
     pub async fn encrypt(&mut self, config: Arc<rustls::ServerConfig>) -> io::Result<&'static str> {
         let plain = std::mem::replace(&mut self.stream, Box::new(tokio::io::empty()));
         let (reader, writer) = tokio::io::split(plain);
@@ -83,9 +83,9 @@ impl PacketChannel {
             .unwrap_or("unknown"))
     }
 
-    /// Lifts the small limit on packets that holds until login.
+    /// Lifts the lower limit on packet size that applies until the client has logged in.
     pub fn admit(&mut self) {
-        self.is_admitted = true;
+        self.is_logged_in = true;
     }
 
     pub async fn receive_command(&mut self) -> io::Result<Vec<u8>> {
@@ -97,7 +97,7 @@ impl PacketChannel {
     }
 
     pub async fn receive(&mut self) -> io::Result<Vec<u8>> {
-        let (setting, limit) = match self.is_admitted {
+        let (setting, limit) = match self.is_logged_in {
             true => ("max_allowed_packet", self.limits.packet_bytes_max),
             false => ("login_packet_bytes_max", self.limits.login_packet_bytes_max),
         };
@@ -113,7 +113,7 @@ impl PacketChannel {
                 }
                 Err(error) => return Err(io::Error::other(error)),
             }
-            // A buffer that grows doubles.
+            // A buffer doubles when it grows, so check that as much memory again is free.
             let held = payload.len() + self.input.len();
             if held > memory::UNCHECKED_BYTES_MAX
                 && let Err(error) = memory::check(held, held)
@@ -129,8 +129,9 @@ impl PacketChannel {
         Ok(payload)
     }
 
-    /// A packet of a file. Its rows could not commit after a longer wait.
-    pub async fn receive_in_time(&mut self) -> io::Result<Vec<u8>> {
+    /// Receives a packet of a LOCAL INFILE. It waits no longer than the transaction timeout, after
+    /// which the file's rows could not commit anyway.
+    pub async fn receive_file_packet(&mut self) -> io::Result<Vec<u8>> {
         timeout(self.limits.transaction_timeout, self.receive()).await?
     }
 
@@ -140,9 +141,10 @@ impl PacketChannel {
         read.ok_or_else(closed)?
     }
 
-    /// The input starts with the header of a chunk of the packet that is refused.
+    /// Answers the incoming packet with an error, and ends the connection. The input buffer must
+    /// start at the header of one of that packet's chunks.
     async fn refuse<T>(&mut self, code: ErrorCode, message: &str) -> io::Result<T> {
-        let sequence = match self.is_admitted {
+        let sequence = match self.is_logged_in {
             // A client reads no reply until it has sent everything.
             true => timeout(DISCARD_TIMEOUT, self.discard_packet()).await??,
             false => self.input.get(HEADER_BYTES - 1).copied().unwrap_or(0),
@@ -157,7 +159,7 @@ impl PacketChannel {
         Err(io::Error::other(message))
     }
 
-    /// Returns the sequence number of the packet's last chunk.
+    /// Reads and drops the rest of a packet. Returns the sequence number of its last chunk.
     async fn discard_packet(&mut self) -> io::Result<u8> {
         loop {
             while self.input.len() < HEADER_BYTES {
@@ -178,7 +180,7 @@ impl PacketChannel {
     }
 
     pub fn send(&mut self, mut payload: &[u8]) -> io::Result<()> {
-        // The limit is on what is received. Rows are held to it as they are made.
+        // The codec's limit is only for received packets. `RowEncoder` checks the size of rows.
         self.codec.max_allowed_packet = usize::MAX;
         self.codec
             .encode(&mut payload, &mut self.output)
@@ -189,8 +191,9 @@ impl PacketChannel {
         self.output.len() >= FLUSH_BYTES
     }
 
-    /// When closing it still writes what the socket takes at once, such as the answer to a commit.
-    /// If it is dropped, what it has not written stays in the buffer.
+    /// Writes the buffered packets. A connection that is closing still writes what the socket
+    /// accepts at once, such as the reply to a commit. If the future is dropped, the unwritten
+    /// bytes stay in the buffer.
     pub async fn flush(&mut self) -> io::Result<()> {
         let is_large = self.output.len() > KEPT_BUFFER_BYTES_MAX;
         let writing = tokio::task::coop::unconstrained(async {
@@ -220,9 +223,10 @@ impl PacketChannel {
     }
 
     /// Resolves when the client has gone.
-    pub async fn deserted(&mut self) -> io::Error {
+    pub async fn disconnected(&mut self) -> io::Error {
         while self.input.len() < READ_AHEAD_BYTES_MAX {
-            // Work that uses up the task's turn each time must not keep this from being noticed.
+            // Bypass Tokio's cooperative budget. A busy statement may use it up on every poll, and
+            // the disconnect would then never be noticed.
             let reading =
                 tokio::task::coop::unconstrained(read_into(&mut self.input, &mut self.stream));
             if let Err(error) = reading.await {
@@ -239,7 +243,7 @@ impl PacketChannel {
             biased;
             () = closing.cancelled() => Err(closed()),
             output = work => Ok(output),
-            error = self.deserted() => Err(error),
+            error = self.disconnected() => Err(error),
         }
     }
 }

@@ -13,8 +13,8 @@ const BINARY: u16 = 63;
 const FLOATING_DECIMALS: u8 = 31;
 const FIXED_FIELDS_BYTES: u8 = 12;
 
-/// The payload of a column definition. `mysql_common` writes its length and collation in the wrong
-/// order.
+/// Builds the payload of a column definition. `mysql_common` is not used for this, because it
+/// writes the length and the collation in the wrong order.
 pub(crate) fn definition(column: &ResultColumn, set: CharacterSet) -> Vec<u8> {
     let (mysql_type, length, decimals) = describe(column);
     let is_text = matches!(
@@ -52,7 +52,8 @@ pub(crate) fn definition(column: &ResultColumn, set: CharacterSet) -> Vec<u8> {
     }
     payload.put_u8(FIXED_FIELDS_BYTES);
     payload.put_u16_le(if is_text { set.collation() } else { BINARY });
-    // Drivers divide the length to get the most characters, and each stored byte can be one.
+    // Drivers divide the length by the character set's widest character to get the length in
+    // characters, and each stored byte can be one character.
     payload.put_u32_le(if is_text {
         length * set.character_bytes_max()
     } else {
@@ -65,7 +66,7 @@ pub(crate) fn definition(column: &ResultColumn, set: CharacterSet) -> Vec<u8> {
     payload
 }
 
-/// The type, the most characters in a value, and the digits after the point.
+/// Returns a column's MySQL type, its greatest length in characters, and its number of decimals.
 pub(crate) fn describe(column: &ResultColumn) -> (MySqlType, u32, u8) {
     use MySqlType::*;
 

@@ -53,7 +53,7 @@ pub(crate) fn error_packet(code: ErrorCode, message: &str, set: CharacterSet) ->
 /// Why a reply did not reach its normal end.
 #[derive(Debug)]
 pub(crate) enum ReplyError {
-    /// The client is told. Once it has logged in, the connection goes on.
+    /// The command failed, and the client gets an ERR packet. A logged-in connection stays open.
     Command(ErrorCode, String),
     Connection(io::Error),
 }

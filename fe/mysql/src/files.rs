@@ -11,8 +11,9 @@ use crate::wire_text::WireText;
 
 const FILE_REQUEST: u8 = 0xfb;
 
-/// A client reads no reply until it has sent the whole file, so what comes after the statement
-/// has `ended` is read and dropped. The name goes back in the `set` that it came in.
+/// Asks the client for a file, and passes its packets to the statement. A client reads no reply
+/// until it has sent the whole file, so packets that arrive after the statement has `ended` are
+/// read and dropped. The file's name is sent in the character `set` in which the client wrote it.
 pub async fn relay_file(
     request: FileRequest,
     channel: &mut PacketChannel,
@@ -22,7 +23,7 @@ pub async fn relay_file(
     channel.send(&[&[FILE_REQUEST], &*set.encode_lossy(&request.name)].concat())?;
     channel.flush().await?;
     loop {
-        let packet = Bytes::from(channel.receive_in_time().await?);
+        let packet = Bytes::from(channel.receive_file_packet().await?);
         let is_last = packet.is_empty();
         let _ = ended
             .run_until_cancelled(request.packets.send(packet))

@@ -38,10 +38,10 @@ const CAPABILITIES: CapabilityFlags = CapabilityFlags::CLIENT_LONG_PASSWORD
 /// In the client's answer, the collation follows the capabilities and the largest packet.
 const COLLATION_OFFSET: usize = 8;
 
-/// `caching_sha2_password`'s word that no more is needed.
+/// Tells a `caching_sha2_password` client that no further authentication is needed.
 const FAST_AUTHENTICATION_DONE: &[u8] = &[1, 3];
 
-/// Who a client says that it is.
+/// The identity that a client claims, with its proof of the password, which is not yet checked.
 pub(crate) struct LoginClaim {
     pub login: ClientLogin,
     pub character_set: CharacterSet,
@@ -49,7 +49,7 @@ pub(crate) struct LoginClaim {
 }
 
 impl LoginClaim {
-    /// Checks the proof and opens a session. Only the OK is left to send.
+    /// Checks the proof and opens a session. The caller then sends the OK packet.
     pub async fn admit(
         &self,
         channel: &mut PacketChannel,
@@ -70,7 +70,8 @@ impl LoginClaim {
     }
 }
 
-/// Also gives the capabilities that both sides set.
+/// Sends the greeting and reads the client's answer. Returns the login that the client claims, and
+/// the capabilities that both sides set.
 pub(crate) async fn greet(
     channel: &mut PacketChannel,
     connection_id: u32,
@@ -107,9 +108,10 @@ pub(crate) async fn greet(
     let capabilities = claimed(&answer)? & offered;
     answer[..4].copy_from_slice(&capabilities.bits().to_le_bytes());
     let response: HandshakeResponse = ParseBuf(&answer).parse(()).map_err(|_| malformed())?;
-    // The field has one byte. Drivers let a larger id run on into the zeros that follow it.
+    // The collation field has one byte, but drivers let a larger id overflow into the padding after
+    // it.
     let collation = PacketReader(&answer[COLLATION_OFFSET..]).u16();
-    let character_set = asked_for(collation, CharacterSet::Utf8mb4)?;
+    let character_set = requested_character_set(collation, CharacterSet::Utf8mb4)?;
 
     let given = |plugin| PasswordProof {
         plugin,
@@ -139,7 +141,8 @@ pub(crate) async fn greet(
     ))
 }
 
-/// The proof within the command answers the greeting's nonce, so a fresh one is asked for.
+/// Reads COM_CHANGE_USER. The proof in the command is based on the greeting's old nonce, so the
+/// client is asked for a new proof.
 pub(crate) async fn change_user(
     channel: &mut PacketChannel,
     arguments: &[u8],
@@ -147,12 +150,12 @@ pub(crate) async fn change_user(
     earlier_set: CharacterSet,
 ) -> Result<LoginClaim, ReplyError> {
     let mut reader = PacketReader(arguments);
-    let user = reader.terminated().ok_or_else(malformed)?;
+    let user = reader.nul_terminated().ok_or_else(malformed)?;
     let length = reader.byte().ok_or_else(malformed)?;
     reader.bytes(length.into()).ok_or_else(malformed)?;
-    let database = reader.terminated().ok_or_else(malformed)?;
-    let character_set = asked_for(reader.u16(), earlier_set)?;
-    let plugin = match reader.terminated() {
+    let database = reader.nul_terminated().ok_or_else(malformed)?;
+    let character_set = requested_character_set(reader.u16(), earlier_set)?;
+    let plugin = match reader.nul_terminated() {
         Some(name) if name == AuthPlugin::CachingSha2.name() => AuthPlugin::CachingSha2,
         _ => AuthPlugin::Native,
     };
@@ -197,8 +200,11 @@ fn claimed(answer: &[u8]) -> Result<CapabilityFlags, ReplyError> {
     }
 }
 
-/// A client that names no collation, or zero, gets the `default`.
-fn asked_for(collation: Option<u16>, default: CharacterSet) -> Result<CharacterSet, ReplyError> {
+/// Returns the character set of a collation, or `default` if the client named none or zero.
+fn requested_character_set(
+    collation: Option<u16>,
+    default: CharacterSet,
+) -> Result<CharacterSet, ReplyError> {
     let named = collation.filter(|id| *id != 0);
     Ok(named.map_or(Ok(default), CharacterSet::of_collation)?)
 }

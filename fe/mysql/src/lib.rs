@@ -40,16 +40,16 @@ use self::adapter::EngineSessions;
 use self::connection::ListenerState;
 use self::session::SessionFactory;
 
-/// Accepting fails when file descriptors run out, and would fail again at once.
+/// The pause after a failed accept. When file descriptors run out, a retry at once would fail too.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
 struct MySqlOptions {
     pub limits: ClientLimits,
-    /// With this, a client may ask for TLS.
+    /// If this is set, a client may ask for TLS.
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub requires_tls: bool,
-    /// Where the connections are listed.
+    /// The process list, in which each connection registers for SHOW PROCESSLIST and KILL.
     pub processes: Arc<LocalProcesses>,
 }
 
@@ -85,7 +85,7 @@ async fn serve_sessions(
     let service = Arc::new(ListenerState {
         server,
         started: Instant::now(),
-        seats: Semaphore::new(options.limits.connections_max),
+        connection_permits: Semaphore::new(options.limits.connections_max),
         options,
     });
     while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {

@@ -33,7 +33,9 @@ pub(crate) fn read(
         MYSQL_TYPE_LONGLONG => integer(8),
         MYSQL_TYPE_FLOAT => float(f32::from_le_bytes(reader.array().ok_or(CUT_SHORT)?).into()),
         MYSQL_TYPE_DOUBLE => float(f64::from_le_bytes(reader.array().ok_or(CUT_SHORT)?)),
-        MYSQL_TYPE_DECIMAL | MYSQL_TYPE_NEWDECIMAL => decimal(reader.counted().ok_or(CUT_SHORT)?),
+        MYSQL_TYPE_DECIMAL | MYSQL_TYPE_NEWDECIMAL => {
+            decimal(reader.length_encoded().ok_or(CUT_SHORT)?)
+        }
         MYSQL_TYPE_DATE => Ok(ParameterValue::Date(date(padded(reader)?))),
         MYSQL_TYPE_DATETIME | MYSQL_TYPE_TIMESTAMP => {
             let [y0, y1, month, day, hour, clock @ ..] = padded::<11>(reader)?;
@@ -61,7 +63,11 @@ pub(crate) fn read(
         | MYSQL_TYPE_TINY_BLOB
         | MYSQL_TYPE_BLOB
         | MYSQL_TYPE_MEDIUM_BLOB
-        | MYSQL_TYPE_LONG_BLOB => text([code, flags], reader.counted().ok_or(CUT_SHORT)?, set),
+        | MYSQL_TYPE_LONG_BLOB => text(
+            [code, flags],
+            reader.length_encoded().ok_or(CUT_SHORT)?,
+            set,
+        ),
         _ => Err(UNKNOWN),
     }
 }
@@ -103,7 +109,7 @@ fn float(value: f64) -> Result<ParameterValue, ParameterFault> {
 }
 
 fn decimal(bytes: &[u8]) -> Result<ParameterValue, ParameterFault> {
-    // Rust also reads words such as `inf`.
+    // Rust's float parser also accepts words such as `inf`, so check the characters first.
     let has_only_digits = bytes.iter().all(|byte| b"0123456789+-.eE".contains(byte));
     match str::from_utf8(bytes) {
         Ok(text) if has_only_digits && text.parse::<f64>().is_ok() => Ok(ParameterValue::Number(
@@ -113,9 +119,9 @@ fn decimal(bytes: &[u8]) -> Result<ParameterValue, ParameterFault> {
     }
 }
 
-/// A date or a time leaves out its last fields if they are zero.
+/// Reads a date or time, and pads it with zeros, since clients omit trailing fields that are zero.
 fn padded<const N: usize>(reader: &mut PacketReader) -> Result<[u8; N], ParameterFault> {
-    let given = reader.counted().ok_or(CUT_SHORT)?;
+    let given = reader.length_encoded().ok_or(CUT_SHORT)?;
     Ok(std::array::from_fn(|at| {
         given.get(at).copied().unwrap_or(0)
     }))

@@ -15,14 +15,14 @@ use crate::reader::PacketReader;
 
 /// MySQL's default for `max_prepared_stmt_count`.
 const STATEMENTS_MAX: usize = 16_382;
-/// The cursor flags and the iteration count. A cursor is never opened: clients see that in the
-/// reply, and read the rows at once.
+/// The size of the cursor flags and the iteration count, which are skipped. A cursor is never
+/// opened: clients see that in the reply, and read the rows at once.
 const EXECUTE_OPTIONS_BYTES: usize = 5;
 
 pub(crate) struct PreparedStatements {
     by_id: HashMap<u32, PreparedStatement>,
     last_id: u32,
-    /// The bound on all of their text, and on all of their long data.
+    /// The limit on the statements' total text, and separately on their total long data.
     bytes_max: usize,
     text_bytes: usize,
     long_bytes: usize,
@@ -36,10 +36,10 @@ pub(crate) struct PreparedSql {
 struct PreparedStatement {
     source: Arc<PreparedSql>,
     parameters: u16,
-    /// A client may send them with the first execution alone.
+    /// The parameters' types are kept, since a client may send them only with the first execution.
     types: Vec<WireType>,
     long_data: HashMap<u16, Vec<u8>>,
-    /// Long data gets no reply, so a fault in it is told at the next execution.
+    /// Long data gets no reply, so an error in it is reported at the next execution.
     fault: Option<ReplyError>,
 }
 
@@ -66,7 +66,8 @@ impl PreparedStatements {
                 ),
             ));
         }
-        // Zero is no id, and MariaDB's drivers take the largest for "the one just prepared".
+        // Zero is not a valid id, and MariaDB's drivers use the largest for "the one just
+        // prepared".
         let mut ids = (self.last_id + 1..u32::MAX).chain(1..);
         let id = ids.find(|id| !self.by_id.contains_key(id));
         self.last_id = id.expect("most ids are free");
@@ -82,7 +83,7 @@ impl PreparedStatements {
         Ok(self.last_id)
     }
 
-    /// Ids go on rising, so that one from before can never name a later statement.
+    /// Closes every statement. Ids keep rising, so that an old id never names a later statement.
     pub fn clear(&mut self) {
         *self = Self {
             last_id: self.last_id,
@@ -129,7 +130,7 @@ impl PreparedStatements {
         }
     }
 
-    /// The statement that an execute command names, and its values if they can be read.
+    /// Returns the statement that an execute command names, and the result of reading its values.
     pub fn bind(
         &mut self,
         arguments: &[u8],

@@ -1,4 +1,4 @@
-//! The fields of a client's packet. Each method gives `None` if the packet ends too soon.
+//! Reads the fields of a client's packet. Each method returns `None` if the packet ends too soon.
 
 use mysql_common::io::ReadMysqlExt;
 
@@ -25,14 +25,14 @@ impl<'a> PacketReader<'a> {
         self.array().map(u32::from_le_bytes)
     }
 
-    /// Bytes that follow their length.
-    pub fn counted(&mut self) -> Option<&'a [u8]> {
+    /// Reads a length-encoded string.
+    pub fn length_encoded(&mut self) -> Option<&'a [u8]> {
         let length = self.0.read_lenenc_int().ok()?;
         self.bytes(length.try_into().ok()?)
     }
 
-    /// Bytes that a NUL ends.
-    pub fn terminated(&mut self) -> Option<&'a [u8]> {
+    /// Reads a NUL-terminated string.
+    pub fn nul_terminated(&mut self) -> Option<&'a [u8]> {
         let bytes = self.bytes(self.0.iter().position(|byte| *byte == 0)?)?;
         self.byte().and(Some(bytes))
     }

@@ -8,11 +8,11 @@ use mysql_common::io::BufMutExt;
 const OK: u8 = 0x00;
 const EOF: u8 = 0xfe;
 
-/// What ends a reply, or a list within it.
+/// The status that is sent at the end of a reply, or of a list within it.
 #[derive(Clone, Copy)]
 pub(crate) struct ReplyTrailer {
     pub status: SessionStatus,
-    /// The result of another statement follows.
+    /// Whether the result of another statement follows.
     pub has_more: bool,
 }
 
@@ -20,7 +20,7 @@ impl ReplyTrailer {
     pub fn ok(self, affected_rows: u64, info: &str) -> Vec<u8> {
         let mut payload = vec![OK];
         payload.put_lenenc_int(affected_rows);
-        // No last insert id.
+        // The last insert id is always zero.
         payload.put_lenenc_int(0);
         payload.put_u16_le(self.flags());
         payload.put_u16_le(self.warnings());
@@ -30,8 +30,8 @@ impl ReplyTrailer {
         payload
     }
 
-    /// Ends a list of columns or rows. A client that has deprecated EOF gets an OK under its
-    /// header.
+    /// Ends a list of columns or rows. A client that set CLIENT_DEPRECATE_EOF gets an OK packet
+    /// that starts with the EOF byte.
     pub fn end_of_list(self, deprecates_eof: bool) -> Vec<u8> {
         if deprecates_eof {
             return [&[EOF], &self.ok(0, "")[1..]].concat();

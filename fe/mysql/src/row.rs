@@ -32,7 +32,7 @@ pub(crate) enum RowEncoding {
 /// Writes the rows of one batch.
 pub(crate) struct RowEncoder {
     pub count: usize,
-    /// A payload so far has `?` for a character that the set lacks.
+    /// Whether any row so far had a character replaced by `?`, because the character set lacks it.
     pub has_replaced: bool,
     encoding: RowEncoding,
     character_set: CharacterSet,
@@ -43,7 +43,7 @@ pub(crate) struct RowEncoder {
 
 enum ColumnEncoder {
     Text(TextFormatter),
-    /// With the bytes that each takes.
+    /// Signed integers, and the number of bytes that each takes on the wire.
     Signed(ScalarBuffer<i64>, usize),
     Unsigned(ScalarBuffer<u64>),
     Float(ScalarBuffer<f32>),
@@ -80,7 +80,7 @@ impl RowEncoder {
         })
     }
 
-    /// Makes `payload` that of a row.
+    /// Encodes one row into `payload`.
     pub fn write(&mut self, row: usize, bytes_max: usize) -> Result<()> {
         let (payload, set) = (&mut self.payload, self.character_set);
         payload.clear();
@@ -103,7 +103,7 @@ impl RowEncoder {
                 ColumnEncoder::Unsigned(values) => payload.put_u64_le(values[row]),
                 ColumnEncoder::Float(values) => payload.put_f32_le(values[row]),
                 ColumnEncoder::Double(values) => payload.put_f64_le(values[row]),
-                ColumnEncoder::Microseconds(values) => put_moment(values[row], payload)?,
+                ColumnEncoder::Microseconds(values) => put_datetime(values[row], payload)?,
             }
             if payload.len() > bytes_max {
                 bail!(
@@ -147,8 +147,9 @@ fn values<T: ArrowPrimitiveType>(array: &dyn Array) -> Result<ScalarBuffer<T::Na
     Ok(converted.as_primitive::<T>().values().clone())
 }
 
-/// The last fields are left out if they are zero, so a DATE has only its own.
-fn put_moment(micros: i64, payload: &mut Vec<u8>) -> Result<()> {
+/// Writes a binary date or datetime. Trailing fields that are zero are left out, so a DATE has no
+/// time fields.
+fn put_datetime(micros: i64, payload: &mut Vec<u8>) -> Result<()> {
     let moment = DateTime::from_timestamp_micros(micros);
     let Some(moment) = moment.filter(|moment| (0..=9999).contains(&moment.year())) else {
         bail!(Overflow, "A date is outside the years 0000 to 9999");

@@ -26,7 +26,8 @@ impl AuthPlugin {
     }
 }
 
-/// Printable, and followed by a NUL, since clients read it as a C string.
+/// A login's random challenge. It is printable and ends in a NUL, since clients read it as a C
+/// string.
 #[derive(Clone, Copy)]
 pub(crate) struct Nonce(pub [u8; NONCE_BYTES + 1]);
 
@@ -45,7 +46,7 @@ pub(crate) struct PasswordProof {
 }
 
 impl PasswordProof {
-    /// Whether the client has no password.
+    /// Whether the client gave no password.
     pub fn is_empty(&self) -> bool {
         matches!(self.scramble.as_slice(), [] | [0])
     }

@@ -16,15 +16,15 @@ use freshet_types::{Password, Result};
 
 #[async_trait]
 pub trait SessionFactory: Send + Sync {
-    /// An id that no other connection has, on any server that a KILL of it could reach.
+    /// Returns a connection id that is unique across all frontends, so that KILL can name it.
     async fn connection_id(&self) -> Result<u32>;
 
     /// The password of the account that `user` names, or `None` if no such account may log in from
     /// `peer`.
     async fn password(&self, user: &str, peer: SocketAddr) -> Result<Option<Password>>;
 
-    /// Opens a session for a client that has proved `password`, or gives the error that it is
-    /// to see.
+    /// Opens a session for a client that has proved that it knows `password`. An error is sent to
+    /// the client.
     async fn connect(
         &self,
         login: ClientLogin,
@@ -48,20 +48,21 @@ pub trait ProtocolSession: Send {
     /// Does what `SET NAMES` does, for the character set that a login asks for.
     fn set_names(&mut self, set: CharacterSet);
 
-    /// Hears, once for a result, that a row is about to be sent with `?` for a character which the
-    /// client's set lacks. An error ends the result instead.
+    /// Called once per result, before the first row in which `?` replaces a character that the
+    /// client's set lacks. If it returns an error, the result ends with that error.
     fn note_replaced_characters(&mut self) -> Result<()>;
 
-    /// The first statement of `sql`, and the rest if that holds another.
+    /// Splits `sql` into its first statement and the rest, if the rest holds another statement.
     fn split<'a>(&self, sql: &'a str) -> (&'a str, Option<&'a str>);
 
-    /// Hears of statements that the client sent, and that failed without reaching [`Self::query`].
+    /// Called with statements that the client sent, but that failed or were skipped before they
+    /// reached [`Self::query`].
     fn note_unrun(&mut self, sql: &str);
 
-    /// Hears that a command ended in an internal error or a panic, also while its rows were sent.
+    /// Called when a command ends in an internal error or a panic, even while its rows are sent.
     fn note_internal_error(&mut self);
 
-    /// Polled while the client is awaited, and dropped when its command comes.
+    /// Polled while the connection waits for the client, and dropped when the next command arrives.
     async fn idle(&mut self);
 
     async fn use_database(&mut self, name: &str) -> Result<()>;

@@ -63,12 +63,12 @@ fn repertoire(set: CharacterSet) -> (Repertoire, u32) {
 
 /// A character set as the wire uses it.
 pub(crate) trait WireText {
-    /// What a column definition says of text in this set.
+    /// The collation id that a column definition gives for text in this set.
     fn collation(self) -> u16;
 
     fn character_bytes_max(self) -> u32;
 
-    /// `what` is the error's name for the text.
+    /// Decodes text from the client. An error message calls the text `what`.
     fn decode<'a>(self, bytes: &'a [u8], what: &str) -> Result<Cow<'a, str>>;
 
     /// The text before the first bytes that are not a character, and the bytes from there on.
@@ -76,10 +76,10 @@ pub(crate) trait WireText {
 
     fn invalid(self, what: &str, offset: usize) -> Error;
 
-    /// Its name in messages.
+    /// The set's name in error messages.
     fn label(self) -> &'static str;
 
-    /// `None` if the set lacks one of the characters.
+    /// Encodes text for the client, or returns `None` if the set lacks one of its characters.
     fn encode(self, text: &str) -> Option<Cow<'_, [u8]>>;
 
     /// As in MySQL, a character that the set lacks becomes `?`.
@@ -160,11 +160,11 @@ impl WireText for CharacterSet {
     }
 }
 
-/// Also gives how many of the bytes were valid.
+/// Decodes up to the first invalid bytes. Returns the text, and how many bytes were valid.
 fn decode_legacy(encoding: &'static Encoding, bytes: &[u8]) -> (String, usize) {
     let mut decoder = encoding.new_decoder_without_bom_handling();
-    let room = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
-    let mut text = String::with_capacity(room.expect("a packet is far smaller than memory"));
+    let capacity = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
+    let mut text = String::with_capacity(capacity.expect("a packet is far smaller than memory"));
     match decoder.decode_to_string_without_replacement(bytes, &mut text, true) {
         (DecoderResult::InputEmpty, read) => (text, read),
         (DecoderResult::Malformed(bad, after), read) => (text, read - usize::from(bad + after)),

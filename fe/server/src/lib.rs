@@ -43,10 +43,10 @@ impl FrontendNode {
     pub async fn open(
         directory: &Path,
         settings: &Settings,
-        place: MemberConfig,
+        member: MemberConfig,
     ) -> Result<Arc<Self>> {
-        let expects_root_password = place.root_password.is_some();
-        let cluster = Arc::new(ClusterManager::open(directory, settings, place).await?);
+        let expects_root_password = member.root_password.is_some();
+        let cluster = Arc::new(ClusterManager::open(directory, settings, member).await?);
         let engine = Arc::new(Engine::new(cluster.clone(), directory)?);
         Ok(Arc::new(Self {
             cluster,
@@ -73,7 +73,7 @@ impl FrontendNode {
         self.cluster.meta.raise_version().await
     }
 
-    /// Fails, as a statement would, unless it can take one.
+    /// Fails if this frontend cannot run statements now, with the error that a statement would get.
     pub async fn check_health(&self) -> Result<()> {
         self.cluster.meta.read_barrier().await
     }
@@ -83,7 +83,7 @@ impl FrontendNode {
         self.cluster.connections()
     }
 
-    /// What a backend in this process calls in place of the RPC port.
+    /// The service that a backend in this process calls directly, in place of the RPC port.
     pub fn local_service(&self) -> Arc<dyn Frontend> {
         self.cluster.clone()
     }
@@ -163,7 +163,7 @@ impl FrontendNode {
         tokio::join!(mysql, http).0
     }
 
-    /// Runs jobs until `shutdown`, and then sees to it that every statement ends. It never returns.
+    /// Runs jobs until `shutdown`, and then stops the running statements. It never returns.
     async fn run_jobs_and_wind_down(&self, shutdown: &CancellationToken) {
         shutdown
             .run_until_cancelled(freshet_engine::run_jobs(&self.engine))

@@ -15,18 +15,19 @@ pub const PIECE_FORMAT: StoredFormat = StoredFormat {
 /// A restore makes one Raft entry of each piece.
 pub const ITEMS_PER_PIECE: usize = 256;
 
-/// A backup is these, in this order.
+/// One piece of a backup. The pieces come in the order of these variants.
 #[derive(Serialize, Deserialize)]
 pub enum BackupPiece {
     Head {
         tso: Tso,
-        /// Only releases at cluster version 1 read it.
+        /// Only releases at cluster version 1 read this field.
         last_id: u64,
         #[serde(default)]
         cluster_version: ClusterVersion,
     },
     Items(Vec<BackupItem>),
-    /// The chunks of its parcel follow. If the same tablet comes again, they were cut short.
+    /// Starts a tablet transfer, whose chunks follow. If the same tablet starts again, the earlier
+    /// transfer was cut short and is discarded.
     Tablet(TabletId),
     Chunk(Bytes),
     End,

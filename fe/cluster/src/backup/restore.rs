@@ -1,9 +1,9 @@
-//! Taking the pieces of a backup: staging its metadata, and passing its tablets on to backends.
+//! Restores a backup: stages its metadata in Raft, and forwards its tablets to backends.
 //!
-//! A restore takes the whole backup into an empty cluster, or a selection of it into any.
+//! A whole backup needs an empty cluster. One database or table can be restored into any cluster.
 //!
-//! The frontend that restores holds a snapshot from before the restore began. Once no frontend
-//! does, the leader knows that it has gone, and gives the restore up.
+//! The restoring frontend holds a snapshot from before the restore began. Once no frontend holds
+//! such a snapshot, the leader knows that the restoring frontend has gone, and aborts the restore.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
@@ -27,12 +27,12 @@ use tokio_util::task::AbortOnDropHandle;
 use super::format::{BackupPiece, ITEMS_PER_PIECE, PIECE_FORMAT};
 use super::selection::{RenameDatabase, SelectedItems, select};
 use crate::ClusterManager;
-use crate::placement::spread;
+use crate::placement::choose_replica_set;
 
-/// Backends sync some tablets while the next is sent.
-const DELIVERIES_MAX: usize = 4;
+/// Several installs run at once, so that backends can sync earlier tablets while the next is sent.
+const PARALLEL_INSTALLS_MAX: usize = 4;
 const CHUNKS_AHEAD_MAX: usize = 2;
-/// This frontend may not yet have heard of a backend that has just started.
+/// How long to wait for a heartbeat from a backend that seems dead, since it may have just started.
 const HEARTBEAT_WAIT: Duration = Duration::from_secs(1);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a restore waits for this cluster's clock to reach the backup's.
@@ -41,7 +41,8 @@ const CLOCK_WAIT_MAX: Duration = Duration::from_secs(30);
 type EncodedPieces = BoxStream<'static, Result<Bytes>>;
 
 impl ClusterManager {
-    /// After any error but an unknown outcome, nothing has been restored.
+    /// Restores a backup, or a selection of it. After any error except an unknown outcome, nothing
+    /// has been restored.
     pub async fn restore(
         &self,
         mut pieces: EncodedPieces,
@@ -84,7 +85,10 @@ impl ClusterManager {
         };
         let since = match self.meta.propose(begin).await? {
             CommandOutcome::Applied(since) => since,
-            other => bail!(Internal, "beginning a restore came to {other:?}"),
+            other => bail!(
+                Internal,
+                "beginning a restore had the unexpected outcome {other:?}"
+            ),
         };
         tracing::info!("restoring a backup as of TSO {tso}");
         let restored = async {
@@ -92,7 +96,7 @@ impl ClusterManager {
             for items in selected.items.chunks(ITEMS_PER_PIECE) {
                 restore.stage(items.to_vec()).await?;
             }
-            restore.take_tablets(after_items, pieces).await?;
+            restore.install_tablets(after_items, pieces).await?;
             let finish = MetaCommand::Restore(since, RestoreStep::Finish);
             self.meta.propose(finish).await?;
             tracing::info!("restored the backup");
@@ -105,14 +109,15 @@ impl ClusterManager {
         };
         let restored = restored.await;
         if let Err(cause) = &restored {
-            self.give_up_restore(since, cause).await;
+            self.abort_restore(since, cause).await;
         }
         drop(lease);
         restored
     }
 
-    /// Gives the items new ids, in the order of their old ones, and returns both. This cluster may
-    /// have used the old ones, for the originals or for objects whose files are still about.
+    /// Gives the items new ids, in the order of their old ones, and returns the map from old to
+    /// new. This cluster may have used the old ids, for the originals or for objects whose files
+    /// still exist.
     async fn renumber(&self, selected: &mut SelectedItems) -> Result<BTreeMap<u64, u64>> {
         let mut old_ids = BTreeSet::new();
         for item in &mut selected.items {
@@ -127,8 +132,9 @@ impl ClusterManager {
         Ok(new_ids)
     }
 
-    /// New commits must come after the restored ones. But a jump of the TSO would time out open
-    /// writes, and misdate the history of every table until the clock caught up.
+    /// Waits for this cluster's clock to reach the backup's TSO, because new commits must come
+    /// after the restored ones. Making the TSO jump would time out open writes, and misdate the
+    /// history of every table until the clock caught up.
     async fn wait_for_clock(&self, state: &MetaState, backup: Tso) -> Result<()> {
         let now = self.meta.now().max(state.last_tso());
         let ahead_ms = u64::try_from(backup.unix_ms() - now.unix_ms()).unwrap_or(0);
@@ -156,17 +162,17 @@ impl ClusterManager {
                 && since <= self.meta.oldest_snapshot()
             {
                 let cause = error!(Unavailable, "no frontend is working on it");
-                self.give_up_restore(since, &cause).await;
+                self.abort_restore(since, &cause).await;
             }
         }
     }
 
-    /// If this fails, the leader tries again.
-    async fn give_up_restore(&self, since: Tso, cause: &Error) {
-        tracing::warn!("giving up a restore: {cause}");
+    /// Aborts a restore. If that fails, the leader tries again in `keep_watching_restores`.
+    async fn abort_restore(&self, since: Tso, cause: &Error) {
+        tracing::warn!("aborting a restore: {cause}");
         let give_up = MetaCommand::Restore(since, RestoreStep::GiveUp);
         if let Err(cause) = self.meta.propose(give_up).await {
-            tracing::warn!("the restore was not given up: {cause}");
+            tracing::warn!("the restore could not be aborted: {cause}");
         }
     }
 }
@@ -176,27 +182,27 @@ struct RunningRestore<'a> {
     since: Tso,
     version: ClusterVersion,
     is_partial: bool,
-    /// By their ids in the backup. What is not restored has none.
+    /// Maps ids in the backup to ids in this cluster. Objects that are not restored have no entry.
     new_ids: BTreeMap<u64, u64>,
     /// The live backends that take new replicas, and the addresses of the dead ones that would.
     backends: Vec<BackendId>,
     dead: Vec<String>,
     databases: HashMap<DatabaseId, String>,
-    /// The replicas that each table's tablets get.
+    /// How many replicas each table's tablets get.
     copies: HashMap<TableId, usize>,
     lowered: Vec<LoweredReplication>,
     placed: usize,
-    /// The tablets whose parcels are still to come.
+    /// The tablets whose transfers have not begun yet.
     awaited: HashMap<TabletId, Arc<[Replica]>>,
-    /// The last is that of the tablet that is being sent.
-    deliveries: VecDeque<TabletInstall>,
+    /// The installs in progress, oldest first. The last one is for the tablet that is being sent.
+    running_installs: VecDeque<TabletInstall>,
 }
 
 /// One tablet on its way to all its replicas. Dropping it cancels the calls.
 struct TabletInstall {
     tablet: TabletId,
     replicas: Arc<[Replica]>,
-    inlets: Vec<mpsc::Sender<Result<Bytes>>>,
+    senders: Vec<mpsc::Sender<Result<Bytes>>>,
     installed: AbortOnDropHandle<Result<()>>,
 }
 
@@ -227,12 +233,12 @@ impl<'a> RunningRestore<'a> {
             lowered: Vec::new(),
             placed: 0,
             awaited: HashMap::new(),
-            deliveries: VecDeque::new(),
+            running_installs: VecDeque::new(),
         })
     }
 
-    /// Reads no further than the last tablet that is wanted.
-    async fn take_tablets(
+    /// Forwards the backup's tablets to backends. It stops reading after the last selected tablet.
+    async fn install_tablets(
         &mut self,
         mut piece: BackupPiece,
         mut pieces: EncodedPieces,
@@ -248,7 +254,7 @@ impl<'a> RunningRestore<'a> {
                         Some(id) => self.begin_tablet(TabletId(id)).await?,
                         None if !self.is_partial => return Err(out_of_order()),
                         None if self.awaited.is_empty() => break,
-                        None => self.wait_until_left(DELIVERIES_MAX).await?,
+                        None => self.wait_for_installs(PARALLEL_INSTALLS_MAX).await?,
                     }
                 }
                 BackupPiece::Chunk(chunk) if is_wanted => self.forward_chunk(chunk).await?,
@@ -258,7 +264,7 @@ impl<'a> RunningRestore<'a> {
             }
             piece = next(&mut pieces).await?;
         }
-        self.wait_until_left(0).await
+        self.wait_for_installs(0).await
     }
 
     async fn stage(&mut self, mut items: Vec<BackupItem>) -> Result<()> {
@@ -275,8 +281,9 @@ impl<'a> RunningRestore<'a> {
                 BackupItem::Table(table) => self.fit_replication(Arc::make_mut(table))?,
                 BackupItem::Tablet(id, tablet) => {
                     let copies = *self.copies.get(&tablet.table).ok_or_else(out_of_order)?;
-                    let homes = spread(&self.backends, &[], copies, self.placed).into_iter();
-                    let replicas = homes.zip(&mut ids).map(|(backend, id)| Replica {
+                    let replica_set =
+                        choose_replica_set(&self.backends, &[], copies, self.placed).into_iter();
+                    let replicas = replica_set.zip(&mut ids).map(|(backend, id)| Replica {
                         id: ReplicaId(id),
                         backend,
                     });
@@ -293,7 +300,8 @@ impl<'a> RunningRestore<'a> {
         self.cluster.meta.propose(stage).await.map(drop)
     }
 
-    /// With more replicas than backends, a table could never be given a new partition.
+    /// Lowers a table's replica count to the number of backends. With a higher count, the table
+    /// could never get a new partition.
     fn fit_replication(&mut self, table: &mut Table) -> Result<()> {
         // A database in the recycle bin has no name.
         let database = self
@@ -334,48 +342,55 @@ impl<'a> RunningRestore<'a> {
     }
 
     async fn begin_tablet(&mut self, tablet: TabletId) -> Result<()> {
-        let replicas = match self.deliveries.pop_back_if(|last| last.tablet == tablet) {
+        let replicas = match self
+            .running_installs
+            .pop_back_if(|last| last.tablet == tablet)
+        {
             Some(cut_short) => cut_short.replicas,
             None => self.awaited.remove(&tablet).ok_or_else(out_of_order)?,
         };
-        self.wait_until_left(DELIVERIES_MAX - 1).await?;
+        self.wait_for_installs(PARALLEL_INSTALLS_MAX - 1).await?;
         let (state, since) = (self.cluster.meta.latest(), self.since);
         state.check_restoring(since)?;
-        let (mut inlets, mut installs) = (Vec::new(), Vec::new());
+        let (mut senders, mut installs) = (Vec::new(), Vec::new());
         for replica in replicas.iter() {
             let backend = self.cluster.backends.connect(&state, replica.backend)?;
-            let (inlet, mut chunks) = mpsc::channel(CHUNKS_AHEAD_MAX);
-            let parcel = stream::poll_fn(move |context| chunks.poll_recv(context)).boxed();
-            inlets.push(inlet);
-            installs.push(async move { backend.install(tablet, since, parcel).await });
+            let (sender, mut chunks) = mpsc::channel(CHUNKS_AHEAD_MAX);
+            let transfer = stream::poll_fn(move |context| chunks.poll_recv(context)).boxed();
+            senders.push(sender);
+            installs.push(async move { backend.install(tablet, since, transfer).await });
         }
         let installed = tokio::spawn(async { try_join_all(installs).await.map(drop) });
-        self.deliveries.push_back(TabletInstall {
+        self.running_installs.push_back(TabletInstall {
             tablet,
             replicas,
-            inlets,
+            senders,
             installed: AbortOnDropHandle::new(installed),
         });
         Ok(())
     }
 
     async fn forward_chunk(&mut self, chunk: Bytes) -> Result<()> {
-        let inlets = &self.deliveries.back().ok_or_else(out_of_order)?.inlets;
-        let sends = inlets.iter().map(|inlet| inlet.send(Ok(chunk.clone())));
+        let senders = &self
+            .running_installs
+            .back()
+            .ok_or_else(out_of_order)?
+            .senders;
+        let sends = senders.iter().map(|sender| sender.send(Ok(chunk.clone())));
         if try_join_all(sends).await.is_err() {
-            // A backend has failed, and its call tells why.
-            return self.wait_until_left(0).await.and(Err(out_of_order()));
+            // A backend has failed, and its install call returns the reason.
+            return self.wait_for_installs(0).await.and(Err(out_of_order()));
         }
         Ok(())
     }
 
-    /// Ends the parcel that is being sent, and waits for all but the latest deliveries.
-    async fn wait_until_left(&mut self, left: usize) -> Result<()> {
-        if let Some(last) = self.deliveries.back_mut() {
-            last.inlets.clear();
+    /// Ends the transfer that is being sent, and waits until at most `left` installs are running.
+    async fn wait_for_installs(&mut self, left: usize) -> Result<()> {
+        if let Some(last) = self.running_installs.back_mut() {
+            last.senders.clear();
         }
-        while self.deliveries.len() > left
-            && let Some(oldest) = self.deliveries.pop_front()
+        while self.running_installs.len() > left
+            && let Some(oldest) = self.running_installs.pop_front()
         {
             oldest.installed.await??;
         }
@@ -383,7 +398,7 @@ impl<'a> RunningRestore<'a> {
     }
 }
 
-/// All the backup's metadata, and the piece that follows it.
+/// Reads all of the backup's metadata, and returns it with the piece that follows it.
 async fn read_items(pieces: &mut EncodedPieces) -> Result<(Vec<BackupItem>, BackupPiece)> {
     let mut all = Vec::new();
     loop {

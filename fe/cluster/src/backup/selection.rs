@@ -1,7 +1,7 @@
-//! Picking one database or table out of a backup's metadata, and fitting it into a running cluster.
+//! Selects one database or table from a backup's metadata, and adapts it to a running cluster.
 //!
-//! The copy must not reach what it was copied from. So its views and jobs are made to name the new
-//! database, and its jobs are paused, since they can still name any other.
+//! The copy must not read or write the original. So its views and jobs are rewritten to name the
+//! new database, and its jobs are paused, since they can still name any other database.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -16,13 +16,13 @@ use freshet_types::{DatabaseId, Result, StreamId, TableId, TabletId, bail, error
 
 use crate::object_names::{MYSQL_DATABASE, NAME_CHARS_MAX, check_new_name, is_system_database};
 
-/// The items still have the backup's ids.
+/// The metadata to restore. The items still have the backup's ids.
 #[derive(Default)]
 pub struct SelectedItems {
     pub items: Vec<BackupItem>,
-    /// The backup's ids that stand for objects which the cluster already has, and their ids there.
+    /// Maps ids in the backup to the ids of objects that the cluster already has.
     pub existing_ids: BTreeMap<u64, u64>,
-    /// What was renamed or left out, for the operator.
+    /// Messages that tell the operator what was renamed or left out.
     pub notes: Vec<String>,
 }
 
@@ -111,7 +111,8 @@ impl<'a> ItemSelector<'a> {
         Ok(())
     }
 
-    /// Its streams come into its new database, from whichever they were in.
+    /// Selects one table and its streams. The streams go into the table's new database, whichever
+    /// database they were in.
     fn table(&mut self, name: &str, new_name: &str) -> Result<()> {
         let Some((_, &CatalogObject::Table(id))) = self.objects().find(|(found, _)| *found == name)
         else {
@@ -122,15 +123,17 @@ impl<'a> ItemSelector<'a> {
             );
         };
         check_new_name("table", new_name)?;
-        let home = self.state.database(self.new_name)?;
-        self.selected.existing_ids.insert(self.database.0, home.0);
+        let target_database = self.state.database(self.new_name)?;
+        self.selected
+            .existing_ids
+            .insert(self.database.0, target_database.0);
         self.add_tables(&HashMap::from([(id, new_name)]));
 
         let mut streams = HashMap::<_, String>::new();
         for stream in self.streams().filter(|stream| stream.table == id) {
             let is_taken = |name: &str| {
                 name == new_name
-                    || self.state.object(home, name).is_some()
+                    || self.state.object(target_database, name).is_some()
                     || streams.values().any(|other| other == name)
             };
             let name = free_name(&stream.name, new_name, is_taken);
@@ -141,7 +144,8 @@ impl<'a> ItemSelector<'a> {
         Ok(())
     }
 
-    /// With the partitions that they keep for their streams, but not those in the recycle bin.
+    /// Adds the tables, with the retired partitions that they keep for their streams. Partitions in
+    /// the recycle bin are left out.
     fn add_tables(&mut self, names: &HashMap<TableId, &str>) {
         let mut tablets = HashSet::<TabletId>::new();
         for item in self.backup {
@@ -201,7 +205,8 @@ impl<'a> ItemSelector<'a> {
         self.push_name(name, CatalogObject::View(Arc::new(view)));
     }
 
-    /// Jobs share one namespace across the cluster, so the originals usually have their names.
+    /// Adds the database's jobs. Job names are unique across the cluster and the originals usually
+    /// still exist, so the copies often need new names.
     fn add_jobs(&mut self) {
         let mut names = HashMap::<&str, String>::new();
         for item in self.backup {
@@ -243,14 +248,16 @@ impl<'a> ItemSelector<'a> {
             let own = streams.iter_mut().filter(|it| it.0 == self.old_name);
             own.for_each(|(database, _)| *database = self.new_name.to_owned());
         }
-        // It owns no live stream. A run that would consume one is refused if another job does.
+        // The copy must not own a stream outside the restored database. A run that would consume
+        // such a stream is refused if another job owns it.
         let claims = copy.claims.get_or_insert_default();
         claims.retain(|claim| claim.database == self.database);
         copy
     }
 
-    /// Accounts are not restored, so the cluster's account of the same name takes the place of one
-    /// that the backup has. A definer that had been dropped stays so.
+    /// Returns the definer for a restored view or job. Accounts are not restored, so the cluster's
+    /// account of the same name replaces the backup's. A definer that had been dropped before the
+    /// backup is not replaced.
     fn definer(&mut self, kind: &str, name: &str, saved: &AccountIdentity) -> AccountIdentity {
         let is_it =
             |item: &BackupItem| matches!(item, BackupItem::Account(it) if it.identity() == *saved);
@@ -304,8 +311,8 @@ impl<'a> ItemSelector<'a> {
     }
 }
 
-/// The first that is free of `name`, `name_suffix`, `name_suffix_2` and so on, cut to a name's
-/// length.
+/// Returns the first free name among `name`, `name_suffix`, `name_suffix_2` and so on, each cut to
+/// the longest length that a name may have.
 fn free_name(name: &str, suffix: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let numbered = (1..).map(|number| {
         let end = match number {

@@ -1,4 +1,4 @@
-//! Sending the whole cluster, as one snapshot has it, as a stream of pieces.
+//! Makes a backup: sends the whole cluster, as of one snapshot, as a stream of pieces.
 //!
 //! The snapshot is held until the last piece has been sent, so backends keep what it needs while
 //! commits go on. Tablets are read one at a time, no faster than the caller takes them.
@@ -19,14 +19,15 @@ use crate::ClusterManager;
 const PIECES_AHEAD_MAX: usize = 2;
 
 impl ClusterManager {
-    /// Dropping the stream ends the backup.
+    /// Starts a backup. Dropping the returned stream cancels it.
     pub async fn back_up(
         self: &Arc<Self>,
     ) -> Result<impl Stream<Item = Result<BackupPart>> + use<>> {
         let (cluster, snapshot) = (self.clone(), self.snapshot().await?);
         let (parts, mut sent) = mpsc::channel(PIECES_AHEAD_MAX);
         tokio::spawn(async move {
-            // As a whole, or the task would capture its state and not its lease.
+            // Move the whole snapshot in. Otherwise the task would capture only its state, and the
+            // lease would be released.
             let snapshot = snapshot;
             let mut backup = BackupSender {
                 cluster: &cluster,
@@ -74,23 +75,23 @@ impl BackupSender<'_> {
         self.send(BackupPiece::End).await
     }
 
-    /// Starts again from another replica if one fails on the way.
+    /// Sends one tablet. If a replica fails midway, the transfer starts again from another.
     async fn send_tablet(&self, id: TabletId, tablet: &TabletEntry) -> Result<()> {
         let mut replicas = self.cluster.backends.replicas(self.state, tablet)?;
         let fetch = |replica: Arc<dyn Backend>| async move {
-            let parcel = replica
+            let transfer = replica
                 .fetch(
                     id,
                     MissingData::Snapshot(self.state.tablet_snapshot(tablet)),
                 )
                 .await?;
-            Ok((replica.link().id(), parcel))
+            Ok((replica.link().id(), transfer))
         };
         loop {
-            let (source, mut parcel) = ask_any(id, replicas.clone(), fetch).await?;
+            let (source, mut transfer) = ask_any(id, replicas.clone(), fetch).await?;
             self.send(BackupPiece::Tablet(id)).await?;
             let cause = loop {
-                match parcel.try_next().await {
+                match transfer.try_next().await {
                     Ok(Some(chunk)) => self.send(BackupPiece::Chunk(chunk)).await?,
                     Ok(None) => return Ok(()),
                     Err(cause) => break cause,
@@ -117,7 +118,7 @@ impl BackupSender<'_> {
     }
 }
 
-/// Backends have not heard of the others.
+/// The tablets that have ever been written. The others do not exist on any backend yet.
 fn written_tablets(state: &MetaState) -> impl Iterator<Item = (TabletId, &TabletEntry)> {
     let tablets = state.tablets();
     tablets.filter(|(_, tablet)| tablet.version != Tso::ZERO)

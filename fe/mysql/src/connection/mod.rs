@@ -54,20 +54,21 @@ pub(crate) struct ListenerState {
     pub server: Arc<dyn SessionFactory>,
     pub options: MySqlOptions,
     pub started: Instant,
-    /// Each connection holds one, also while it logs in.
-    pub seats: Semaphore,
+    /// Enforces `max_connections`. Each connection holds a permit, even while it logs in.
+    pub connection_permits: Semaphore,
 }
 
 impl ListenerState {
-    /// Runs a step of a login that began at `start`. Checking the account is not such a step: it
-    /// waits for the cluster, whose own error says what is down.
-    async fn in_login_time<T>(
+    /// Runs a step of a login that began at `start`, under the login timeout. The account check
+    /// runs outside this timeout, because it waits for the cluster, whose own error says what is
+    /// down.
+    async fn with_login_timeout<T>(
         &self,
         start: Instant,
         step: impl Future<Output = Result<T, ReplyError>>,
     ) -> Result<T, ReplyError> {
         let limit = self.options.limits.login_timeout;
-        let finished = timeout_at((start + limit).into(), guarded(step)).await;
+        let finished = timeout_at((start + limit).into(), catch_panic(step)).await;
         finished.map_err(|_| {
             ReplyError::new(
                 READ_TIMEOUT,
@@ -91,8 +92,8 @@ pub(crate) async fn run(
     } = service;
     let start = Instant::now();
     let mut channel = PacketChannel::new(stream, options.limits, closing.clone())?;
-    let seated = service.in_login_time(start, async {
-        let seat = service.seats.try_acquire().map_err(|_| {
+    let accepted = service.with_login_timeout(start, async {
+        let permit = service.connection_permits.try_acquire().map_err(|_| {
             ReplyError::new(
                 TOO_MANY_CONNECTIONS,
                 format!(
@@ -101,18 +102,20 @@ pub(crate) async fn run(
                 ),
             )
         })?;
-        Ok((seat, channel.while_open(server.connection_id()).await??))
+        Ok((permit, channel.while_open(server.connection_id()).await??))
     });
     let mut login_set = CharacterSet::Utf8mb4;
-    let (_seat, id) = match seated.await {
-        Ok(seated) => seated,
+    let (_permit, id) = match accepted.await {
+        Ok(accepted) => accepted,
         Err(failure) => {
-            return Err(dismiss(&mut channel, failure, login_set, greeting_error_packet).await);
+            return Err(
+                close_with_error(&mut channel, failure, login_set, greeting_error_packet).await,
+            );
         }
     };
-    let admitted = guarded(async {
+    let admitted = catch_panic(async {
         let greeted = handshake::greet(&mut channel, id, peer, options);
-        let (claim, capabilities) = service.in_login_time(start, greeted).await?;
+        let (claim, capabilities) = service.with_login_timeout(start, greeted).await?;
         login_set = claim.character_set;
         let session = claim.admit(&mut channel, &**server).await?;
         Ok((session, claim.login, capabilities))
@@ -120,7 +123,7 @@ pub(crate) async fn run(
     let (session, login, capabilities) = match admitted.await {
         Ok(admitted) => admitted,
         Err(failure) => {
-            return Err(dismiss(&mut channel, failure, login_set, error_packet).await);
+            return Err(close_with_error(&mut channel, failure, login_set, error_packet).await);
         }
     };
     channel.admit();
@@ -140,7 +143,7 @@ pub(crate) async fn run(
 }
 
 /// Tells a client why its connection ends.
-async fn dismiss(
+async fn close_with_error(
     channel: &mut PacketChannel,
     failure: ReplyError,
     set: CharacterSet,
@@ -159,13 +162,14 @@ async fn dismiss(
 }
 
 struct MySqlConnection<'a> {
-    /// Declared first, so that it has rolled back by the time that anyone sees the connection go.
+    /// This field is dropped first, so the session has rolled back before anyone sees the
+    /// connection end.
     session: Box<dyn ProtocolSession>,
     process: ProcessHandle,
     channel: PacketChannel,
     login: ClientLogin,
     login_set: CharacterSet,
-    /// Those that both sides set.
+    /// The capabilities that both the client and the server set.
     capabilities: CapabilityFlags,
     statements: PreparedStatements,
     service: &'a ListenerState,
@@ -183,7 +187,7 @@ impl MySqlConnection<'_> {
                 return Ok(());
             }
             // The output only ever holds whole packets, so an ERR can follow whatever was sent.
-            match guarded(self.answer(&command)).await {
+            match catch_panic(self.answer(&command)).await {
                 Ok(()) => {}
                 Err(ReplyError::Command(code, message)) => {
                     if code == ErrorCode::of(ErrorKind::Internal) {
@@ -260,8 +264,9 @@ impl MySqlConnection<'_> {
         Ok(self.channel.send(&self.trailer(false).ok(0, ""))?)
     }
 
-    /// MySQL goes back to the server's character set, and drivers that changed theirs expect that.
-    /// One that still has its login's goes on writing in it, so there it stays.
+    /// Resets the session. MySQL returns to the server's character set, and drivers that changed
+    /// theirs expect that. A driver that still uses the set of its login goes on writing in it, so
+    /// that set is kept.
     async fn reset(&mut self) {
         let CharacterSets { client, .. } = self.session.character_sets();
         self.session.reset().await;
@@ -271,20 +276,21 @@ impl MySqlConnection<'_> {
         }
     }
 
-    /// A refusal ends the connection, so that it cannot go on as the earlier user.
+    /// Logs in as another user. A failure ends the connection, so that the client cannot go on as
+    /// the earlier user.
     async fn change_user(&mut self, arguments: &[u8]) -> io::Result<()> {
         let mut login_set = self.client_set();
         let (channel, service, earlier) = (&mut self.channel, self.service, &self.login);
-        let admitted = guarded(async {
+        let admitted = catch_panic(async {
             let claimed = handshake::change_user(channel, arguments, earlier, login_set);
-            let claim = service.in_login_time(Instant::now(), claimed).await?;
+            let claim = service.with_login_timeout(Instant::now(), claimed).await?;
             login_set = claim.character_set;
             Ok((claim.admit(channel, &*service.server).await?, claim.login))
         });
         match admitted.await {
             Ok(admitted) => (self.session, self.login) = admitted,
             Err(failure) => {
-                return Err(dismiss(channel, failure, login_set, error_packet).await);
+                return Err(close_with_error(channel, failure, login_set, error_packet).await);
             }
         }
         self.login_set = login_set;
@@ -302,7 +308,7 @@ impl MySqlConnection<'_> {
         )
     }
 
-    /// The arguments are a table's name, a NUL, and a pattern for the columns.
+    /// Answers COM_FIELD_LIST, whose arguments are a table name, a NUL and a column pattern.
     async fn send_fields(&mut self, arguments: &[u8]) -> Result<(), ReplyError> {
         let arguments = self.client_set().decode(arguments, "table name")?;
         let (table, pattern) = arguments.split_once('\0').unwrap_or((&arguments, ""));
@@ -311,7 +317,7 @@ impl MySqlConnection<'_> {
         }
         for column in self.session.table_columns(table).await? {
             let mut payload = column::definition(&column, self.session.character_sets().results);
-            // The column's default.
+            // The column's default value is always sent as NULL.
             payload.push(NULL);
             self.channel.send(&payload)?;
         }
@@ -341,7 +347,7 @@ impl MySqlConnection<'_> {
 }
 
 /// Turns a panic into an internal error.
-async fn guarded<T, E: From<Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+async fn catch_panic<T, E: From<Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     AssertUnwindSafe(work)
         .catch_unwind()
         .await

@@ -17,7 +17,7 @@ use mysql_common::constants::CapabilityFlags;
 use mysql_common::io::BufMutExt;
 use tokio_util::sync::CancellationToken;
 
-use super::{MySqlConnection, guarded};
+use super::{MySqlConnection, catch_panic};
 use crate::column;
 use crate::error::{ReplyError, TOO_MANY_PARAMETERS};
 use crate::files::relay_file;
@@ -26,7 +26,7 @@ use crate::row::{RowEncoder, RowEncoding};
 use crate::wire_text::WireText;
 
 impl MySqlConnection<'_> {
-    /// Runs the statements in turn, up to the first that fails.
+    /// Runs the statements in order, and stops at the first that fails.
     pub(super) async fn query(&mut self, bytes: &[u8]) -> Result<(), ReplyError> {
         self.process.count_question();
         let mut start = Some(0);
@@ -36,8 +36,8 @@ impl MySqlConnection<'_> {
         Ok(())
     }
 
-    /// Runs the statements from `start` on. If one changes the client's character set, it stops and
-    /// gives the offset of the rest, which must be decoded anew.
+    /// Runs the statements from `start` on. If one changes the client's character set, this stops
+    /// and returns the offset of the rest, which must be decoded again.
     async fn query_in_one_set(
         &mut self,
         bytes: &[u8],
@@ -47,7 +47,8 @@ impl MySqlConnection<'_> {
         let (mut text, invalid) = set.decode_valid(&bytes[start..]);
         let valid_length = text.len();
         if !invalid.is_empty() {
-            // The statements before these bytes still run, and may make them valid.
+            // The statements before the invalid bytes still run, and may switch to a character set
+            // in which those bytes are valid.
             *text.to_mut() += &String::from_utf8_lossy(invalid);
         }
         let mut unrun = &*text;
@@ -67,7 +68,8 @@ impl MySqlConnection<'_> {
             };
             sent.inspect_err(|_| self.session.note_unrun(rest))?;
             if self.client_set() != set {
-                // The rest follows a `;`, and the bytes have as many of those as the text.
+                // Find the byte offset of the rest by counting semicolons. The rest follows one,
+                // and decoding neither adds nor removes any.
                 let semicolons = (start..bytes.len()).filter(|offset| bytes[*offset] == b';');
                 let passed = semicolons.take(text[..end].matches(';').count());
                 return Ok(passed.last().map(|offset| offset + 1));
@@ -113,7 +115,7 @@ impl MySqlConnection<'_> {
         payload.put_u32_le(self.statements.add(source, parameters)?);
         payload.put_u16_le(columns);
         payload.put_u16_le(parameters);
-        // A filler, and no warnings.
+        // One filler byte is followed by a warning count of zero.
         payload.put_bytes(0, 3);
         self.channel.send(&payload)?;
         let parameter = ResultColumn {
@@ -136,7 +138,10 @@ impl MySqlConnection<'_> {
         let execution = Execution::start();
         self.process.begin(sql, &execution);
         self.channel.write_timeout = self.session.write_timeout();
-        match self.attend(sql, binding, &execution).await?? {
+        match self
+            .execute_watching_client(sql, binding, &execution)
+            .await??
+        {
             StatementResult::Done {
                 affected_rows,
                 info,
@@ -157,9 +162,9 @@ impl MySqlConnection<'_> {
         Ok(())
     }
 
-    /// Waits for a statement to end, and meanwhile relays the file that it may ask for. If the
-    /// client leaves, it interrupts the statement, and still waits.
-    async fn attend(
+    /// Runs a statement to its end, and meanwhile relays the file that it may ask for. If the
+    /// client disconnects, this interrupts the statement but still waits for it.
+    async fn execute_watching_client(
         &mut self,
         sql: &str,
         binding: Option<BoundParameters<'_>>,
@@ -178,7 +183,7 @@ impl MySqlConnection<'_> {
         let ended = CancellationToken::new();
         let running = async {
             let _ending = ended.drop_guard_ref();
-            guarded(session.query(request)).await
+            catch_panic(session.query(request)).await
         };
         let watching = async {
             let mut stop = pin!(ended.cancelled());
@@ -190,7 +195,7 @@ impl MySqlConnection<'_> {
                         wanted.close();
                         relay_file(file, channel, set, &ended).await?;
                     }
-                    error = channel.deserted() => return Err(error),
+                    error = channel.disconnected() => return Err(error),
                 }
             }
         };
@@ -203,7 +208,8 @@ impl MySqlConnection<'_> {
         watched.map(|()| response)
     }
 
-    /// Dropping it stops the query, and leaves only whole packets to be sent.
+    /// Sends a result set. Dropping the future stops the query, and leaves only whole packets in
+    /// the output buffer.
     async fn send_rows(
         &mut self,
         columns: &[ResultColumn],
@@ -213,7 +219,8 @@ impl MySqlConnection<'_> {
     ) -> Result<(), ReplyError> {
         let bytes_max = self.service.options.limits.packet_bytes_max;
         let (set, mut has_replaced) = (self.session.character_sets().results, false);
-        // Until there is a row to send, a failure is the whole reply.
+        // Wait for the first row before sending the header, so that an early error is the whole
+        // reply.
         let first = next_rows(&mut batches, columns, encoding, set);
         let mut next = self.channel.while_open(first).await??;
         let mut count = Vec::new();

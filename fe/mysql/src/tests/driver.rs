@@ -1,4 +1,5 @@
-//! What `mysql_async` sees. It deprecates EOF and takes the password plugin that is offered.
+//! Tests through a real driver, `mysql_async`. It sets CLIENT_DEPRECATE_EOF, and uses the password
+//! plugin that the server offers.
 
 use freshet_engine::KillScope;
 use freshet_env::settings::ClientLimits;
@@ -154,7 +155,7 @@ async fn packets_span_chunks_up_to_the_limit() {
         let sql = "x".repeat(length);
         assert!(text(&mut connection, &sql).await == sql);
     }
-    // The driver sends so long a value as long data.
+    // The driver sends a value of this size as long data.
     let value = "y".repeat(17 << 20);
     let echoed: String = connection
         .exec_first("?", (&value,))
@@ -283,7 +284,7 @@ async fn kill_asks_a_statement_to_stop_and_reports_what_it_did() {
     kill(KillScope::Query);
     assert!(refusal(rows.drop_result().await).starts_with("1317"));
 
-    // Like a commit, this one goes on regardless.
+    // Like a commit, this statement ignores the request to stop.
     let (finished, ()) = tokio::join!(connection.query_drop("wait"), async {
         assert_eq!(fixture.next_event().await, "started");
         kill(KillScope::Connection);

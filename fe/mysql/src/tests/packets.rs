@@ -1,4 +1,5 @@
-//! The bytes that a client without DEPRECATE_EOF sees, and what clients that misbehave get.
+//! Tests with raw packets: the exact bytes that a client without CLIENT_DEPRECATE_EOF receives, and
+//! the replies to clients that misbehave.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use crate::MySqlOptions;
 const EXECUTE: &[u8] =
     b"\x17\x01\0\0\0\0\x01\0\0\0\0\x01\x02\0\xf6\0\x0a\0\xfe\xff\x031.5\x04\xea\x07\x01\x02";
 
-/// The only cell of a result that has one column.
+/// Reads the only cell of a result that has one column and one row.
 async fn cell(client: &mut RawClient, count: Vec<u8>) -> String {
     assert_eq!(count, [1]);
     let mut packets = Vec::new();
@@ -33,7 +34,7 @@ async fn with_a_statement(fixture: &MockFixture) -> RawClient {
     let mut client = RawClient::logged_in(fixture).await;
     let prepared = client.command(b"\x16???").await;
     assert_eq!(prepared, b"\0\x01\0\0\0\x01\0\x03\0\0\0\0");
-    // Three parameters and a column, each list with its EOF.
+    // Skip the definitions of three parameters and one column, and the EOF after each list.
     for _ in 0..6 {
         client.receive().await;
     }
@@ -275,7 +276,7 @@ async fn damaged_packets_harm_only_their_own_connection() {
             bytes.extend((payload.len() as u32).to_le_bytes());
             bytes.extend(payload);
         }
-        // The framing too is sometimes cut off, or noise.
+        // Sometimes the framing is also cut off, or replaced by noise.
         bytes.truncate(random.random_range(0..2 * bytes.len()));
         if random.random_ratio(1, 10) {
             random.fill(&mut bytes[..]);

@@ -12,7 +12,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::MockFixture;
 
-/// Two warnings, and autocommit on.
+/// The mock's EOF and OK packets report two warnings, and that autocommit is on.
 pub const EOF: &[u8] = b"\xfe\x02\0\x02\0";
 pub const OK: &[u8] = b"\0\0\0\x02\0\x02\0";
 const NATIVE: &str = "mysql_native_password";
@@ -48,7 +48,7 @@ impl RawClient {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> RawClient<S> {
-    /// Returns the server's verdict.
+    /// Logs in, and returns the server's OK or ERR packet.
     pub async fn log_in(&mut self, sequence: u8, user: &str, password: &str) -> Vec<u8> {
         let response = handshake_response(Flags::CLIENT_LOCAL_FILES, user, NATIVE);
         self.send(sequence, &response).await;
@@ -84,7 +84,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> RawClient<S> {
 }
 
 pub fn handshake_response(extra: Flags, user: &str, plugin: &str) -> Vec<u8> {
-    // It claims attributes and sends none, as MySQL's shell does when they are not offered.
+    // The client claims attributes and sends none, as MySQL's shell does when they are not offered.
     let flags = Flags::CLIENT_PROTOCOL_41
         | Flags::CLIENT_SECURE_CONNECTION
         | Flags::CLIENT_PLUGIN_AUTH
