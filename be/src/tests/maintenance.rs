@@ -53,7 +53,7 @@ impl Harness {
         })
     }
 
-    async fn weigh(&self, after: Tso, through: Tso, listed_bytes: u64) -> BinlogSize {
+    async fn binlog_size(&self, after: Tso, through: Tso, listed_bytes: u64) -> BinlogSize {
         let request = BinlogSizeRequest {
             tablet: TABLET,
             version: through,
@@ -244,7 +244,7 @@ async fn a_tso_range_is_sized_commit_by_commit_within_a_run() {
         tsos.push(harness.put(commit * 10..commit * 10 + 10, 1).await);
     }
     harness.checkpoint().await;
-    let all = harness.weigh(Tso::ZERO, tsos[3], 0).await;
+    let all = harness.binlog_size(Tso::ZERO, tsos[3], 0).await;
     assert_eq!(all.commits, Some((tsos[0], tsos[3])));
     let each = all.bytes / 4;
     let expected = BinlogSize {
@@ -252,7 +252,10 @@ async fn a_tso_range_is_sized_commit_by_commit_within_a_run() {
         bytes: 3 * each,
         oldest: vec![(tsos[1], each), (tsos[2], each)],
     };
-    assert_eq!(harness.weigh(tsos[0], tsos[3], each + 1).await, expected);
+    assert_eq!(
+        harness.binlog_size(tsos[0], tsos[3], each + 1).await,
+        expected
+    );
 }
 
 #[tokio::test]

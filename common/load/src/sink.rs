@@ -13,7 +13,7 @@ use crate::decode::RowSink;
 const OFFSET_BYTES: usize = 4;
 
 pub struct TableSink<P> {
-    pub shape: ColumnList,
+    pub column_list: ColumnList,
     pub writer: TableWriter<P>,
 }
 
@@ -28,22 +28,34 @@ impl<P: PlacementSource> RowSink for TableSink<P> {
             (None, ColumnDefault::Literal(text)) => OFFSET_BYTES + text.len(),
             (None, _) => OFFSET_BYTES,
         };
-        self.shape.target().schema.columns.iter().map(bytes).sum()
+        self.column_list
+            .target()
+            .schema
+            .columns
+            .iter()
+            .map(bytes)
+            .sum()
     }
 
     /// Rejects the rows for which the table has no partition, and writes the others.
     async fn write(&mut self, columns: Vec<ArrayRef>, rows: usize) -> Result<Vec<(usize, String)>> {
-        match self.writer.write(self.shape.fill(&columns, rows)?).await {
+        match self
+            .writer
+            .write(self.column_list.fill(&columns, rows)?)
+            .await
+        {
             Err(error) if error.kind == ErrorKind::NoPartition => {}
             outcome => return outcome.map(|()| Vec::new()),
         }
-        let unplaced = self.writer.unplaced(&self.shape.fill(&columns, rows)?)?;
+        let unplaced = self
+            .writer
+            .unplaced(&self.column_list.fill(&columns, rows)?)?;
         let mut is_placed = vec![true; rows];
         unplaced.iter().for_each(|(row, _)| is_placed[*row] = false);
         let is_placed = BooleanArray::from(is_placed);
         let placed = columns.iter().map(|column| filter(column, &is_placed));
         let placed = placed.collect::<Result<Vec<_>, _>>()?;
-        let placed = self.shape.fill(&placed, is_placed.true_count())?;
+        let placed = self.column_list.fill(&placed, is_placed.true_count())?;
         self.writer.write(placed).await?;
         Ok(unplaced
             .into_iter()

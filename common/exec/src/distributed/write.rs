@@ -92,11 +92,11 @@ impl WriteExec {
         let site = self.site.as_ref().expect("only a backend runs this step");
         let task = DistributedTaskContext::from_ctx(&context);
         let before = self.sink.last_lsn + task.task_index as i64 * TASK_ROWS_MAX;
-        let commission = &self.sink.delegated_write;
-        let mut writer = commission.open(site, WriteId::random(), before);
+        let delegated = &self.sink.delegated_write;
+        let mut writer = delegated.open(site, WriteId::random(), before);
         let mut batches = execute_stream(self.input.clone(), context)?;
         while let Some(batch) = batches.try_next().await? {
-            let rows = commission
+            let rows = delegated
                 .column_list
                 .fill(batch.columns(), batch.num_rows());
             let written = writer.write(rows.map_err(external)?);

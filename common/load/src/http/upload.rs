@@ -143,7 +143,7 @@ impl Upload {
         let decoder = FileDecoder::new(options.format, plan.mapping, options.tolerance, resources)?;
         let mut sink = TableSink {
             writer: plan.delegated_write.open(&service.site, request.id, 0),
-            shape: plan.delegated_write.column_list,
+            column_list: plan.delegated_write.column_list,
         };
 
         self.awaits_continue = false;
@@ -165,10 +165,10 @@ impl Upload {
         let (durable, _) = execution.run(sink.writer.seal()).await??;
         let staged = StagedLoad {
             database: plan.database,
-            table: sink.shape.target().table,
+            table: sink.column_list.target().table,
             label: request.label,
             receipt: durable.into_receipt(),
-            new_key_error: sink.shape.new_key_error(),
+            new_key_error: sink.column_list.new_key_error(),
             is_two_phase: options.is_two_phase,
         };
         service.loader.finish(&staged).await

@@ -34,7 +34,7 @@ pub async fn load_data(
         refuses_new_keys: context.variables.refuses_new_keys,
         ..LoadColumns::default()
     };
-    let (mapping, shape) = specification.plan(&table, &context.environment)?;
+    let (mapping, column_list) = specification.plan(&table, &context.environment)?;
     let format = FileFormat::Csv(CsvFormat {
         separator: load.separator.clone().into(),
         line_delimiter: load.line_delimiter.clone().into(),
@@ -48,19 +48,28 @@ pub async fn load_data(
     let decoder = FileDecoder::new(format, mapping, ErrorTolerance::NONE, resources)?;
     let writer = CatalogPlacement::of(context, &table).open(
         load.partitions.as_deref(),
-        shape.write_kind(),
+        column_list.write_kind(),
         context.cluster.settings.limits.transaction_timeout,
         context.work.last_lsn,
     )?;
 
-    let (mut sink, mut counts) = (TableSink { shape, writer }, LoadCounts::default());
+    let (mut sink, mut counts) = (
+        TableSink {
+            column_list,
+            writer,
+        },
+        LoadCounts::default(),
+    );
     let file = context.client.files.open(&load.file).await?;
     decoder
         .run(file, &mut sink, &mut counts, &context.client.execution)
         .await?;
-    let based_on = sink.shape.new_key_error().map(|_| context.snapshot.clone());
+    let based_on = sink
+        .column_list
+        .new_key_error()
+        .map(|_| context.snapshot.clone());
     finish_write(sink.writer, &mut context.work, based_on).await?;
-    check_new_keys(context, &sink.shape).await?;
+    check_new_keys(context, &sink.column_list).await?;
     let rows = counts.loaded_rows;
     Ok(StatementResult::Done {
         affected_rows: rows,

@@ -67,7 +67,7 @@ pub fn a_header_in_another_order_is_refused(database: &Database) -> Result<()> {
     client.expect_rows(ALL_ROWS, &["1 | Emma | 7.00", "2 | Kim | 3.00"])
 }
 
-pub fn a_guess_makes_a_bad_row(database: &Database) -> Result<()> {
+pub fn a_lossy_conversion_makes_a_bad_row(database: &Database) -> Result<()> {
     let mut client = books(database)?;
     let rows = "1,n,750\n2,n,7 cents\n3,word,free\n4,n,0\n";
     let price = "price = cents / 100";

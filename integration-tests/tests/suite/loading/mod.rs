@@ -44,7 +44,7 @@ pub fn trials(cluster: &SharedCluster) -> Vec<Trial> {
             mapping::columns_are_derived_and_rows_selected,
             mapping::filtered_rows_are_listed,
             mapping::a_header_in_another_order_is_refused,
-            mapping::a_guess_makes_a_bad_row,
+            mapping::a_lossy_conversion_makes_a_bad_row,
             mapping::keys_are_deleted,
             mapping::sequence_values_pick_the_winner,
             mapping::some_columns_are_updated,
