@@ -8,8 +8,8 @@
 //! # Where to start
 //!
 //! Read the docs of `wal`, `storage::apply` and `tablet` to follow a write, then those of `scan` to
-//! follow a read. Requests come in at [`BackendNode`], in `service`. Each module below imports only
-//! from those listed after it:
+//! follow a read. Requests come in at [`BackendNode`], in `service`. Each module uses only those
+//! below it in this table:
 //!
 //! | Module | Owns |
 //! |---|---|
@@ -27,7 +27,7 @@
 //!
 //! ```text
 //! identity               the backend's id, and its cluster's
-//! log/                   staged writes, and the last checkpoint's feed position and stalled jobs
+//! log/                   staged writes, and the last checkpoint's feed position and stalled ops
 //! log.synced             how far the log is synced
 //! segments/ID.segment    segments of rows: staged, live, after-images or before-images
 //! tablets/ID.manifest    which segments a tablet owns, and which of their rows count

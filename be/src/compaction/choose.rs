@@ -33,7 +33,7 @@ pub struct CompactionPolicy {
     /// Data that no commit has touched since this TSO is cold, and is compressed.
     pub cold_through: Tso,
     /// No reader has a snapshot older than this TSO. The state's history must be trimmed up to it.
-    pub horizon: Tso,
+    pub oldest_snapshot: Tso,
     /// The most rows in the parts that one task merges.
     pub rows_max: u64,
 }
@@ -115,10 +115,11 @@ impl<'a> CandidateFiles<'a> {
         let schema = state.schema.as_ref().filter(|_| state.dropped.is_none())?;
         // New files get the present columns, so files from before an ALTER must stay while a reader
         // from before it may need the old columns.
-        let can_rewrite = |span: CommitSpan| state.altered <= policy.horizon.max(span.first);
+        let can_rewrite =
+            |span: CommitSpan| state.altered <= policy.oldest_snapshot.max(span.first);
         let parts = state.parts.iter();
         let parts = parts.filter(|part| part.segment.is_file() && can_rewrite(part.span));
-        let runs = state.old_records.iter().filter(|run| can_rewrite(run.span));
+        let runs = state.stored_runs.iter().filter(|run| can_rewrite(run.span));
         let backfills = schema.columns.iter().flat_map(|column| &column.backfill);
         Some(Self {
             state,

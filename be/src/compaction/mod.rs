@@ -101,7 +101,7 @@ impl Storage {
     /// results of the tasks that are complete.
     pub async fn compact_now(self: &Arc<Self>, request: CompactionRequest) -> Result<()> {
         self.wait_for_feed(request.after).await?;
-        self.raise_horizon(request.oldest_snapshot);
+        self.raise_oldest_snapshot(request.oldest_snapshot);
         self.run_blocking(Self::checkpoint).await?;
         let stop = self.stopping.child_token();
         let _stopper = stop.drop_guard_ref();
@@ -155,11 +155,11 @@ impl Storage {
         let policy = CompactionPolicy {
             segment_bytes: self.segment_bytes(),
             cold_through: self.feed_position().minus(self.settings.compress_after),
-            horizon: self.context().horizon,
+            oldest_snapshot: self.context().oldest_snapshot,
             rows_max: TASK_ROWS_MAX.min(self.quotas.compaction() / size_of::<u32>()) as u64,
         };
         let mut state = TabletState::clone(&tablet.state());
-        state.trim_history(policy.horizon);
+        state.trim_history(policy.oldest_snapshot);
         let tasks = match mode {
             CompactionMode::Background => Vec::from_iter(choose::next(&state, policy)),
             CompactionMode::Manual => choose::all(&state, policy),
@@ -243,13 +243,13 @@ impl CompactionOutput {
             Self::Runs(inputs, outputs) => {
                 let is_input = |run: &BinlogRun| inputs.iter().any(|input| input.is(run));
                 let is_kept = |run: &&BinlogRun| run.span.last > state.purged_through;
-                let present = state.old_records.iter().filter(|run| is_input(run));
+                let present = state.stored_runs.iter().filter(|run| is_input(run));
                 if present.count() == inputs.iter().filter(is_kept).count() {
                     let outputs = outputs.iter().filter(is_kept).cloned();
-                    let others = state.old_records.iter().filter(|run| !is_input(run));
+                    let others = state.stored_runs.iter().filter(|run| !is_input(run));
                     let mut runs: Vec<_> = others.cloned().chain(outputs).collect();
                     runs.sort_by_key(|run| run.span.last);
-                    state.old_records = Arc::new(runs);
+                    state.stored_runs = Arc::new(runs);
                 }
             }
         }

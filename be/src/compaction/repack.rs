@@ -45,8 +45,8 @@ fn replace_segments(state: &mut TabletState, new: impl Fn(&Segment) -> Segment) 
     for part in &mut state.parts {
         part.segment = new(&part.segment);
     }
-    let old_records = Arc::make_mut(&mut state.old_records);
-    for run in old_records.iter_mut().chain(&mut state.new_records) {
+    let stored_runs = Arc::make_mut(&mut state.stored_runs);
+    for run in stored_runs.iter_mut().chain(&mut state.recent_runs) {
         *run = run.map(&new);
     }
 }

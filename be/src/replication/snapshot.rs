@@ -42,7 +42,7 @@ impl Storage {
             store: &mut store,
         };
         let mut records = Vec::new();
-        for run in state.records_in(kept) {
+        for run in state.runs_in(kept) {
             if run.span.last <= snapshot.version {
                 records.push(run);
             } else {
@@ -58,7 +58,7 @@ impl Storage {
             oldest_version: snapshot.version,
             parts: state.parts_at(snapshot.version)?,
             // Saving the restored tablet sorts these runs.
-            new_records: records,
+            recent_runs: records,
             purged_through: snapshot.purged,
             ..TabletState::default()
         })

@@ -18,7 +18,7 @@ pub fn binlog_size(state: &TabletState, request: BinlogSizeRequest) -> Result<Bi
         ..request.range
     };
     state.check_kept(tso_range)?;
-    let mut runs = state.records_in(tso_range);
+    let mut runs = state.runs_in(tso_range);
     runs.sort_by_key(|run| run.span.first);
     let (mut span, mut bytes) = (None::<CommitSpan>, 0);
     let mut list = OldestCommits::new(request.listed_bytes);

@@ -31,7 +31,7 @@ pub fn estimate(state: &TabletState, scan: &ScanRequest) -> Result<u64> {
         rows += sought(&part.segment, part.live_rows())?;
     }
     let tso_range = TsoRange { after, through };
-    for run in state.records_in(tso_range) {
+    for run in state.runs_in(tso_range) {
         let records = run.commits_in(tso_range)?.into_values().sum();
         rows += sought(&run.rows, records)?;
     }

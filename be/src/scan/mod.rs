@@ -184,7 +184,7 @@ fn read_records(
 ) -> Result<BatchStream> {
     state.check_kept(tso_range)?;
     let request = Arc::clone(request);
-    let mut runs = state.records_in(tso_range);
+    let mut runs = state.runs_in(tso_range);
     if let RecordOutput::Delete | RecordOutput::RemovedRow(_) = output {
         runs.retain(|run| !run.deleted.is_empty());
     }
@@ -207,7 +207,7 @@ fn read_net_changes(
     output: NetOutput,
 ) -> Result<BatchStream> {
     state.check_kept(tso_range)?;
-    let (request, runs) = (Arc::clone(request), state.records_in(tso_range));
+    let (request, runs) = (Arc::clone(request), state.runs_in(tso_range));
     if runs
         .iter()
         .any(|run| run.span.is_within(tso_range) && run.lacks_before_images())
@@ -331,7 +331,7 @@ impl ValidatedScan {
 
     fn column(&self, id: ColumnId) -> &Column {
         let column = self.scan.schema.column(id);
-        column.expect("the layout was built from these columns")
+        column.expect("the batch schema was built from these columns")
     }
 
     fn batch(

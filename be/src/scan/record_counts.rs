@@ -24,7 +24,7 @@ pub async fn count_records(
         after: request.after,
         through: request.version,
     };
-    let mut runs = state.records_in(tso_range);
+    let mut runs = state.runs_in(tso_range);
     runs.sort_by_key(|run| run.span.first);
     let mut counts = RecordCounts::default();
     for run in runs {

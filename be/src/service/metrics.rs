@@ -110,7 +110,7 @@ impl ReplicaTotals {
             let report = tablet.report();
             match report.health {
                 ReplicaHealth::Healthy => totals.normal += 1,
-                ReplicaHealth::Behind => totals.behind += 1,
+                ReplicaHealth::Stalled => totals.behind += 1,
                 ReplicaHealth::Damaged(_) => totals.damaged += 1,
             }
             totals.data_bytes += report.bytes - report.binlog_bytes;

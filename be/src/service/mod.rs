@@ -171,7 +171,7 @@ impl Backend for BackendNode {
     async fn stage(
         &self,
         write: WriteHeader,
-        parts: BoxStream<'static, StageMessage>,
+        messages: BoxStream<'static, StageMessage>,
     ) -> Result<()> {
         let storage = &self.storage;
         let _arrival = storage.staging.arrival(write.id);
@@ -179,7 +179,7 @@ impl Backend for BackendNode {
             self.wait_until_writable().await?;
             let received = receive(
                 write,
-                parts,
+                messages,
                 &storage.settings,
                 &storage.segments,
                 &storage.write_buffers,

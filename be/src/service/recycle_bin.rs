@@ -55,7 +55,7 @@ impl BackendNode {
             Err(cause) if cause.kind == ErrorKind::Conflict => return Ok(PurgeOutcome::LostRace),
             reply => reply?,
         };
-        let Some((tso, tablets)) = reply.purged else {
+        let Some((tso, tablets)) = reply.recycle_bin_purge else {
             return Ok(PurgeOutcome::NothingLeft);
         };
         self.storage.wait_for_feed(tso).await?;

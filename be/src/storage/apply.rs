@@ -6,12 +6,12 @@
 //! Suppose that an entry says "at TSO 20, tablet 7 takes write W, and its previous version was 10":
 //!
 //! 1. W is marked as committed in the staging area, which hands over its rows.
-//! 2. A job with those rows joins tablet 7's queue, and the feed position advances to 20.
+//! 2. An op with those rows joins tablet 7's queue, and the feed position advances to 20.
 //!    Dispatching never waits for a tablet, so a slow tablet holds up no other.
 //! 3. A worker thread merges the rows into the tablet and publishes version 20. That wakes the
 //!    scans that wait in [`Storage::state_at`].
 //!
-//! If W is not here, or the tablet is not at version 10, the tablet *stalls*. The job stays queued,
+//! If W is not here, or the tablet is not at version 10, the tablet *stalls*. The op stays queued,
 //! and `replication` fetches what is missing and then starts the worker again.
 //!
 //! Each tablet applies its commits in TSO order, but tablets do not wait for each other. A reader
@@ -35,14 +35,15 @@ use freshet_types::{Error, Result, Tso, bail};
 use parking_lot::Mutex;
 
 use super::{Storage, is_unhealthy};
-use crate::tablet::{Tablet, TabletJob, TabletTask, WorkerStatus};
+use crate::tablet::{Tablet, TabletOp, TabletOpKind, WorkerStatus};
 use crate::wal::StagedRows;
 
 /// The most threads that apply one feed entry. Each entry gets its own threads, so that a large
 /// commit does not hold up the commits of other tables.
 static THREADS_PER_ENTRY: LazyLock<usize> =
     LazyLock::new(|| 2 * available_parallelism().map_or(1, NonZero::get));
-/// A write waits while its tablets together have more than this many bytes to apply.
+/// A write's tablets share this limit equally. The write waits for each tablet that has more than
+/// its share of bytes to apply.
 const UNAPPLIED_BYTES_MAX: u64 = 8 << 20;
 
 impl Storage {
@@ -57,7 +58,7 @@ impl Storage {
         self.advance_to(batch.through.max(position));
     }
 
-    /// Queues one entry's jobs. Returns the tablets that had no worker and now need one.
+    /// Queues one entry's ops. Returns the tablets that had no worker and now need one.
     fn dispatch_entry(&self, mut entry: FeedEntry) -> Vec<Arc<Tablet>> {
         let (tso, mut idle) = (entry.tso, Vec::new());
         let peer_may_lack = entry
@@ -70,15 +71,15 @@ impl Storage {
                 let commit = || self.staging.commit(id, tso, peer_may_lack);
                 committed.entry(id).or_insert_with(commit).clone()
             };
-            idle.extend(self.enqueue(commit.tablet, TabletJob::commit(tso, commit, find)));
+            idle.extend(self.enqueue(commit.tablet, TabletOp::commit(tso, commit, find)));
         }
-        let mut enqueue = |id, task| idle.extend(self.enqueue(id, TabletJob { tso, task }));
-        for (id, version) in entry.required {
-            enqueue(id, TabletTask::Reach(version));
+        let mut enqueue = |id, kind| idle.extend(self.enqueue(id, TabletOp { tso, kind }));
+        for (id, version) in entry.catch_up_to {
+            enqueue(id, TabletOpKind::CatchUpTo(version));
         }
         let is_here = |id| self.tablet(id).is_some();
         for (id, through) in entry.purged.into_iter().filter(|(id, _)| is_here(*id)) {
-            enqueue(id, TabletTask::PurgeBinlog(through));
+            enqueue(id, TabletOpKind::PurgeBinlog(through));
         }
         let mut dropped = entry.dropped;
         if let Some(kept) = entry.kept.map(HashSet::<_>::from_iter) {
@@ -86,7 +87,7 @@ impl Storage {
             dropped.extend(known.filter(|id| !kept.contains(id)));
         }
         for id in dropped.into_iter().filter(|id| is_here(*id)) {
-            enqueue(id, TabletTask::Drop);
+            enqueue(id, TabletOpKind::Drop);
         }
         idle
     }
@@ -128,12 +129,12 @@ impl Storage {
             }
             match tablet.health() {
                 ReplicaHealth::Damaged(cause) => return Err(cause),
-                ReplicaHealth::Behind if self.staging.is_full_of_stalled_writes() => bail!(
+                ReplicaHealth::Stalled if self.staging.is_full_of_stalled_writes() => bail!(
                     Unavailable,
                     "the replica of tablet {} is too far behind its commits",
                     tablet.id()
                 ),
-                ReplicaHealth::Behind | ReplicaHealth::Healthy => {}
+                ReplicaHealth::Stalled | ReplicaHealth::Healthy => {}
             }
         }
         Ok(())

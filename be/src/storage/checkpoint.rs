@@ -9,7 +9,7 @@
 //!
 //! A crash between steps leaves manifests that are ahead of the recorded position. That is
 //! harmless, because a tablet skips the replayed commits that it already has. A stalled tablet does
-//! not hold a checkpoint back: its unapplied jobs are stored in the log with the position.
+//! not hold a checkpoint back: its unapplied ops are stored in the log with the position.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 
 use super::Storage;
 use crate::resources::catch_panic;
-use crate::tablet::{Tablet, TabletJob, TabletState, save_all};
+use crate::tablet::{Tablet, TabletOp, TabletState, save_all};
 use crate::wal::WalCheckpoint;
 
 const PARALLEL_SAVES_MAX: usize = 4;
@@ -52,8 +52,8 @@ impl Storage {
         let through = self.feed_position();
         self.staging.expire(through);
         let checkpoint = self.save_tablets(through)?;
-        let jobs = checkpoint.stalled.iter().flat_map(|(_, jobs)| jobs);
-        let unapplied = jobs.flat_map(TabletJob::write_ids).copied().collect();
+        let ops = checkpoint.stalled.iter().flat_map(|(_, ops)| ops);
+        let unapplied = ops.flat_map(TabletOp::write_ids).copied().collect();
         let spill_bytes = self.settings.logged_write_bytes_max / SPILLED_WRITE_DIVISOR;
         self.staging.finish_checkpoint(
             purge_below,
@@ -68,7 +68,7 @@ impl Storage {
     }
 
     /// Saves every tablet, and returns the checkpoint that the log must then record.
-    pub fn save_tablets(&self, through: Tso) -> Result<WalCheckpoint<TabletJob>> {
+    pub fn save_tablets(&self, through: Tso) -> Result<WalCheckpoint<TabletOp>> {
         let tablets = self.all_tablets();
         let unhealthy = tablets
             .iter()

@@ -32,7 +32,7 @@ use tokio_util::task::TaskTracker;
 use crate::resources::{MemoryQuotas, MemoryUsage, SyncedDirectory, catch_panic};
 use crate::segment::{BUFFER_BYTES_MAX, SegmentStore, TIGHT_BUFFER_BYTES};
 use crate::tablet::{
-    ApplyContext, StallReason, Tablet, TabletJob, TabletState, TabletTask, TabletView,
+    ApplyContext, StallReason, Tablet, TabletOp, TabletOpKind, TabletState, TabletView,
 };
 use crate::wal::StagingArea;
 
@@ -69,7 +69,7 @@ pub struct Storage {
     /// Every feed entry at or below this TSO has been queued on its tablets.
     feed_position: watch::Sender<Tso>,
     /// No reader has a snapshot older than this TSO, so history before it can be dropped.
-    horizon: Mutex<Tso>,
+    oldest_snapshot: Mutex<Tso>,
     /// The error that forces the node to stop, if there has been one.
     fault: SetOnce<Error>,
     /// Tracks the blocking work that may change files.
@@ -90,7 +90,7 @@ impl Storage {
     pub fn open(directory: &Path, settings: &Settings) -> Result<Self> {
         let segments = SegmentStore::open(directory.join("segments"), settings)?;
         let (staging, checkpoint) =
-            StagingArea::open::<TabletJob>(&directory.join("log"), &segments, settings)?;
+            StagingArea::open::<TabletOp>(&directory.join("log"), &segments, settings)?;
         let (manifests, paths) = SyncedDirectory::open(directory.join("tablets"))?;
         let (tablets, memtables) = (DashMap::new(), Arc::default());
         for path in paths {
@@ -119,7 +119,7 @@ impl Storage {
             stopping: CancellationToken::new(),
             manifests,
             tablets,
-            horizon: Mutex::default(),
+            oldest_snapshot: Mutex::default(),
             fault: SetOnce::new(),
             tasks: TaskTracker::new(),
             unstarted: Mutex::default(),
@@ -131,14 +131,14 @@ impl Storage {
             // copy of their rows.
             storage.segments.protect_unreferenced();
         }
-        for (id, jobs) in checkpoint.stalled {
-            for TabletJob { tso, task } in jobs {
+        for (id, ops) in checkpoint.stalled {
+            for TabletOp { tso, kind } in ops {
                 let find = |write| storage.staging.commit(write, tso, true);
-                let job = match task {
-                    TabletTask::Commit { commit, .. } => TabletJob::commit(tso, commit, find),
-                    task => TabletJob { tso, task },
+                let op = match kind {
+                    TabletOpKind::Commit { commit, .. } => TabletOp::commit(tso, commit, find),
+                    kind => TabletOp { tso, kind },
                 };
-                idle.extend(storage.enqueue(id, job));
+                idle.extend(storage.enqueue(id, op));
             }
         }
         *storage.unstarted.lock() = idle;
@@ -154,19 +154,19 @@ impl Storage {
         *self.feed_position.borrow()
     }
 
-    pub fn raise_horizon(&self, oldest_snapshot: Tso) {
-        let mut horizon = self.horizon.lock();
-        *horizon = oldest_snapshot.max(*horizon);
+    pub fn raise_oldest_snapshot(&self, oldest_snapshot: Tso) {
+        let mut known = self.oldest_snapshot.lock();
+        *known = oldest_snapshot.max(*known);
     }
 
     pub fn advance_to(&self, position: Tso) {
         self.feed_position.send_replace(position);
     }
 
-    /// Queues a job, and creates its tablet if necessary. Returns the tablet if it now needs a
+    /// Queues an op, and creates its tablet if necessary. Returns the tablet if it now needs a
     /// worker. The map stays locked meanwhile, so that the tablet cannot be removed before it has
-    /// the job.
-    pub fn enqueue(&self, id: TabletId, job: TabletJob) -> Option<Arc<Tablet>> {
+    /// the op.
+    pub fn enqueue(&self, id: TabletId, op: TabletOp) -> Option<Arc<Tablet>> {
         let manifest = || {
             self.manifests
                 .path()
@@ -174,14 +174,14 @@ impl Storage {
         };
         let new = || Arc::new(Tablet::new(id, manifest(), &self.memtables));
         let tablet = self.tablets.entry(id).or_insert_with(new);
-        tablet.enqueue(job).then(|| Arc::clone(&tablet))
+        tablet.enqueue(op).then(|| Arc::clone(&tablet))
     }
 
     /// Creates a tablet that no feed entry has named, for a restore. Feed entries up to `tso` will
     /// not drop it.
     pub fn assign(self: &Arc<Self>, id: TabletId, tso: Tso) -> Option<Arc<Tablet>> {
-        let task = TabletTask::Reach(Tso::ZERO);
-        self.start_workers(Vec::from_iter(self.enqueue(id, TabletJob { tso, task })));
+        let kind = TabletOpKind::CatchUpTo(Tso::ZERO);
+        self.start_workers(Vec::from_iter(self.enqueue(id, TabletOp { tso, kind })));
         self.tablet(id)
     }
 
@@ -345,7 +345,7 @@ impl Storage {
             memtable_bytes: self.settings.memtable_bytes.min(bytes_max),
             footprint_max: is_over_quota
                 .then(|| quota / 2 / self.memtables.nonzero_charges().max(1)),
-            horizon: *self.horizon.lock(),
+            oldest_snapshot: *self.oldest_snapshot.lock(),
             failures: &self.failures.commits,
         }
     }

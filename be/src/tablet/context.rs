@@ -15,7 +15,7 @@ pub struct ApplyContext<'a> {
     /// spilled.
     pub footprint_max: Option<usize>,
     /// No reader has a snapshot older than this TSO.
-    pub horizon: Tso,
+    pub oldest_snapshot: Tso,
     /// Counts the failed attempts to apply a commit.
     pub failures: &'a AtomicU64,
 }

@@ -52,8 +52,8 @@ impl<S> TabletManifest<S> {
             oldest_version: state.oldest_version,
             assigned_at: state.assigned_at,
             dropped: state.dropped,
-            records: runs(&state.old_records),
-            new_records: runs(&state.new_records),
+            records: runs(&state.stored_runs),
+            new_records: runs(&state.recent_runs),
             parts: state.parts.iter().map(|part| part.map(&mut name)).collect(),
         }
     }
@@ -71,8 +71,8 @@ impl<S> TabletManifest<S> {
             assigned_at: self.assigned_at,
             dropped: self.dropped,
             parts: self.parts.iter().map(|part| part.map(&open)).collect(),
-            old_records: Arc::new(runs(&self.records)),
-            new_records: runs(&self.new_records),
+            stored_runs: Arc::new(runs(&self.records)),
+            recent_runs: runs(&self.new_records),
         }
     }
 }

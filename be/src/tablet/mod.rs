@@ -1,7 +1,7 @@
 //! One replica of a tablet: its rows, its binlog, and the queue of commits that it has yet to
 //! apply.
 //!
-//! `storage` queues a [`TabletJob`] for each feed entry that touches the tablet, and runs its
+//! `storage` queues a [`TabletOp`] for each feed entry that touches the tablet, and runs its
 //! worker. The worker builds the next [`TabletState`] and publishes it. Scans, compaction and
 //! replication read a published state, which never changes, so they do not hold up commits.
 //!
@@ -20,17 +20,17 @@
 //! ```
 //!
 //! A reader at version 20 skips the deleted row. A reader at version 10 ignores the later part and
-//! the later delete, and sees `(2, b)`. Once no snapshot older than 20 is left (the *horizon* has
-//! passed 20), the tablet forgets when the row was deleted, and compaction may drop it. The binlog
-//! has its own copy of the before-image, which lasts until retention purges it.
+//! the later delete, and sees `(2, b)`. Once no snapshot older than 20 is left, the tablet forgets
+//! when the row was deleted, and compaction may drop it. The binlog has its own copy of the
+//! before-image, which lasts until retention purges it.
 //!
 //! # Invariants
 //!
-//! - Jobs are done in TSO order, and a state holds only whole commits.
+//! - Ops are done in TSO order, and a state holds only whole commits.
 //! - In a Unique Key tablet, each key has at most one row that is not deleted.
 //! - Replicas at the same version have the same rows, TSOs and LSNs, although their files may
 //!   differ.
-//! - A tablet has at most one *worker*. If a job cannot be done, it stays at the head of the queue
+//! - A tablet has at most one *worker*. If an op cannot be done, it stays at the head of the queue
 //!   and the tablet *stalls*. Replica recovery then stands in for the worker until it has resolved
 //!   the [`StallReason`].
 //!
@@ -45,10 +45,10 @@ mod binlog;
 mod bitmap;
 mod conflict;
 mod context;
-mod job;
 mod manifest;
 mod memtable;
 mod merge;
+mod op;
 mod part;
 mod rewrite;
 mod save;
@@ -70,8 +70,8 @@ pub use binlog::{BinlogReader, BinlogRecord, BinlogRun, BinlogRunBuilder};
 pub use bitmap::RowBitmap;
 pub use conflict::condition_holds;
 pub use context::ApplyContext;
-pub use job::{FragmentsByWrite, StallReason, TabletJob, TabletTask};
 pub use manifest::TabletManifest;
+pub use op::{FragmentsByWrite, StallReason, TabletOp, TabletOpKind};
 pub use part::{CommitSpan, DataPart};
 pub use rewrite::{ROW_BYTES_MIN, RewrittenParts, SegmentRewriter};
 pub use save::save_all;
@@ -86,7 +86,7 @@ use worker::ApplyRetry;
 pub struct Tablet {
     id: TabletId,
     manifest: PathBuf,
-    queue: Mutex<JobQueue>,
+    queue: Mutex<OpQueue>,
     /// Held while the next state is being built, so that only one thread changes the tablet at a
     /// time.
     writer: Mutex<TabletWriter>,
@@ -108,11 +108,11 @@ pub struct TabletView {
 }
 
 #[derive(Default)]
-struct JobQueue {
-    jobs: VecDeque<TabletJob>,
-    /// The version that the tablet will have once the jobs are done.
+struct OpQueue {
+    ops: VecDeque<TabletOp>,
+    /// The version that the tablet will have once the ops are done.
     target: Tso,
-    /// The size of the queued jobs, including those that are being applied.
+    /// The size of the queued ops, including those that are being applied.
     unapplied_bytes: u64,
     has_worker: bool,
 }
@@ -196,7 +196,7 @@ impl Tablet {
             health: view.health,
             version: view.state.version,
             saved_version: saved.version,
-            saved_claim: saved.assigned_at,
+            saved_assigned_at: saved.assigned_at,
             rows: view.state.live_rows(),
             bytes: view.state.bytes(),
             binlog_bytes: view.state.binlog_bytes(),
@@ -222,13 +222,13 @@ impl Tablet {
         view.await.expect("the tablet holds the sender").clone()
     }
 
-    /// Queues a job. Returns true if the tablet had no worker, in which case the caller must start
+    /// Queues an op. Returns true if the tablet had no worker, in which case the caller must start
     /// one.
-    pub fn enqueue(&self, job: TabletJob) -> bool {
+    pub fn enqueue(&self, op: TabletOp) -> bool {
         let mut queue = self.queue.lock();
-        queue.target = queue.target.max(job.version());
-        queue.unapplied_bytes += job.bytes();
-        queue.jobs.push_back(job);
+        queue.target = queue.target.max(op.version());
+        queue.unapplied_bytes += op.bytes();
+        queue.ops.push_back(op);
         !mem::replace(&mut queue.has_worker, true)
     }
 
@@ -255,8 +255,8 @@ impl Tablet {
     pub fn supply(&self, fragments: &FragmentsByWrite) {
         let _writer = self.writer.lock();
         let mut queue = self.queue.lock();
-        let jobs = queue.jobs.iter_mut().take(job::JOBS_AHEAD_MAX);
-        jobs.for_each(|job| job.supply(fragments));
+        let ops = queue.ops.iter_mut().take(op::OPS_AHEAD_MAX);
+        ops.for_each(|op| op.supply(fragments));
     }
 
     /// Replaces the state with a peer's copy, unless the copy is older.
@@ -279,18 +279,19 @@ impl Tablet {
     pub fn edit(&self, context: ApplyContext, edit: impl FnOnce(&mut TabletState)) {
         let mut writer = self.writer.lock();
         let mut state = TabletState::clone(&self.state());
-        // The edit may drop history from before the horizon, so the state must stop offering it.
-        state.trim_history(context.horizon);
+        // The edit may drop history from before the oldest snapshot, so the state must stop
+        // offering it.
+        state.trim_history(context.oldest_snapshot);
         edit(&mut state);
         writer.changes += 1;
         self.publish(&mut writer, state);
     }
 
-    /// Erases a tablet that no longer belonged on this backend at `tso`, and discards its jobs up
+    /// Erases a tablet that no longer belonged on this backend at `tso`, and discards its ops up
     /// to then. Unlike a drop, it does not wait for older snapshots to end.
     pub fn erase_now(&self, tso: Tso) {
         let mut writer = self.writer.lock();
-        self.queue.lock().jobs.retain(|job| job.tso > tso);
+        self.queue.lock().ops.retain(|op| op.tso > tso);
         let mut state = TabletState::clone(&self.state());
         state.dropped = Some(tso);
         state.erase();

@@ -164,12 +164,13 @@ impl DataPart {
         }
     }
 
-    /// Forgets when rows were deleted, for the commits up to `horizon`. Returns the last commit
-    /// that it forgot, before which the part can no longer be read, or zero if there was none.
-    pub fn trim_history(&mut self, horizon: Tso) -> Tso {
+    /// Forgets when rows were deleted, for the commits up to `oldest_snapshot`. Returns the last
+    /// commit that it forgot, before which the part can no longer be read, or zero if there was
+    /// none.
+    pub fn trim_history(&mut self, oldest_snapshot: Tso) -> Tso {
         let mut oldest_version = Tso::ZERO;
         while let Some((tso, _)) = self.recent_deletes.front()
-            && *tso <= horizon
+            && *tso <= oldest_snapshot
         {
             oldest_version = *tso;
             self.recent_deletes.pop_front();

@@ -11,7 +11,7 @@ use freshet_types::{Result, TabletId, Tso};
 use itertools::Itertools;
 use parking_lot::MutexGuard;
 
-use super::{ApplyContext, Tablet, TabletJob, TabletState, job, manifest};
+use super::{ApplyContext, Tablet, TabletOp, TabletState, manifest, op};
 use crate::resources::SyncedDirectory;
 
 /// Each manifest needs a sync of its own, and a file system can combine syncs that run at once.
@@ -35,9 +35,9 @@ struct PendingSave<'a> {
     changes: u64,
 }
 
-/// Applies and saves the jobs queued so far, for a checkpoint of the feed at `through`. Returns the
-/// jobs up to `through` that stalled tablets could not do. A queue of more than `stalled_max` jobs
-/// is first shortened by [`job::collapse_into_copies`].
+/// Applies and saves the ops queued so far, for a checkpoint of the feed at `through`. Returns the
+/// ops up to `through` that stalled tablets could not do. A queue of more than `stalled_max` ops
+/// is first shortened by [`op::collapse_into_copies`].
 ///
 /// If one tablet cannot be saved the call fails, but the others are still saved.
 pub fn save_all(
@@ -46,15 +46,15 @@ pub fn save_all(
     through: Tso,
     stalled_max: usize,
     context: ApplyContext,
-) -> Result<Vec<(TabletId, Vec<TabletJob>)>> {
+) -> Result<Vec<(TabletId, Vec<TabletOp>)>> {
     let (mut saves, mut stalled, mut outcome) = (Vec::new(), Vec::new(), Ok(()));
     // Every caller locks the tablets in this order, which prevents deadlocks.
     let tablets = tablets.iter().sorted_by_key(|tablet| tablet.id);
     for tablet in tablets.dedup_by(|one, other| Arc::ptr_eq(one, other)) {
         match tablet.begin_save(through, stalled_max, context) {
-            Ok((save, jobs)) => {
+            Ok((save, ops)) => {
                 saves.extend(save);
-                stalled.extend((!jobs.is_empty()).then(|| (tablet.id, jobs)));
+                stalled.extend((!ops.is_empty()).then(|| (tablet.id, ops)));
             }
             Err(cause) => outcome = Err(cause),
         }
@@ -96,18 +96,18 @@ fn write_manifests(saves: &[PendingSave]) -> Vec<Result<()>> {
 
 impl Tablet {
     /// Applies the queue and spills the memtable. Returns what to save, unless the manifest is up
-    /// to date, and the jobs up to `through` that are still undone.
+    /// to date, and the ops up to `through` that are still undone.
     fn begin_save(
         &self,
         through: Tso,
         stalled_max: usize,
         context: ApplyContext,
-    ) -> Result<(Option<PendingSave<'_>>, Vec<TabletJob>)> {
+    ) -> Result<(Option<PendingSave<'_>>, Vec<TabletOp>)> {
         let saved = self.saved.lock();
         let mut writer = self.writer.lock();
         let stall = self.apply_queued(&mut writer, context);
         let mut state = TabletState::clone(&self.state());
-        writer.changes += u64::from(state.trim_history(context.horizon));
+        writer.changes += u64::from(state.trim_history(context.oldest_snapshot));
         state.spill(context.segments)?;
         self.publish(&mut writer, state);
 
@@ -124,12 +124,12 @@ impl Tablet {
         });
 
         let mut queue = self.queue.lock();
-        if stall.is_some() && queue.jobs.len() > stalled_max {
-            job::collapse_into_copies(&mut queue.jobs);
+        if stall.is_some() && queue.ops.len() > stalled_max {
+            op::collapse_into_copies(&mut queue.ops);
         }
-        // A copy job may now stand for commits on both sides of `through`, and is then left out.
+        // A copy op may now stand for commits on both sides of `through`, and is then left out.
         // After a crash the tablet notices the gap in its versions, and asks for a copy anyway.
-        let covered = queue.jobs.iter().take_while(|job| job.tso <= through);
+        let covered = queue.ops.iter().take_while(|op| op.tso <= through);
         Ok((save, covered.cloned().collect()))
     }
 }

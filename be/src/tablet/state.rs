@@ -29,13 +29,14 @@ pub struct TabletState {
     /// The TSO of the last feed entry that placed the tablet on this backend or committed to it. A
     /// replica can leave and come back, so a drop counts only if it is later than this.
     pub assigned_at: Tso,
-    /// When the tablet was dropped. Older snapshots can read it until the horizon passes this TSO.
+    /// When the tablet was dropped. Older snapshots can read it until the oldest snapshot passes
+    /// this TSO.
     pub dropped: Option<Tso>,
     pub parts: Vec<DataPart>,
     /// The binlog runs that were in files at the last spill, in the order of their last TSOs.
-    pub old_records: Arc<Vec<BinlogRun>>,
+    pub stored_runs: Arc<Vec<BinlogRun>>,
     /// The binlog runs that were added since the last spill.
-    pub new_records: Vec<BinlogRun>,
+    pub recent_runs: Vec<BinlogRun>,
     /// Binlog records up to this TSO have been purged. Some may remain in a run that also has later
     /// records, but they are never read.
     pub purged_through: Tso,
@@ -75,7 +76,7 @@ impl TabletState {
     }
 
     /// Notes that at `tso` retention purged the records up to `through`. They stay readable until
-    /// the horizon passes `tso`.
+    /// the oldest snapshot passes `tso`.
     pub fn purge_binlog(&mut self, tso: Tso, through: Tso) {
         let known = self
             .pending_purges
@@ -100,7 +101,7 @@ impl TabletState {
 
     /// Lists every segment. One that serves as both data and binlog is listed more than once.
     pub fn segments(&self) -> impl Iterator<Item = &Segment> {
-        let runs = self.old_records.iter().chain(&self.new_records);
+        let runs = self.stored_runs.iter().chain(&self.recent_runs);
         let parts = self.parts.iter().map(|part| &part.segment);
         parts.chain(runs.flat_map(BinlogRun::segments))
     }
@@ -175,10 +176,10 @@ impl TabletState {
     }
 
     /// Returns the binlog runs that may have records in a TSO range.
-    pub fn records_in(&self, tso_range: TsoRange) -> Vec<BinlogRun> {
+    pub fn runs_in(&self, tso_range: TsoRange) -> Vec<BinlogRun> {
         let is_over = |run: &BinlogRun| run.span.last <= tso_range.after;
-        let recent = &self.old_records[self.old_records.partition_point(is_over)..];
-        let runs = recent.iter().chain(&self.new_records);
+        let stored = &self.stored_runs[self.stored_runs.partition_point(is_over)..];
+        let runs = stored.iter().chain(&self.recent_runs);
         let runs = runs.filter(|run| !is_over(run) && run.span.first <= tso_range.through);
         runs.cloned().collect()
     }
@@ -201,7 +202,7 @@ impl TabletState {
     /// Applies one commit. After an error the state is half changed, and must not be used.
     pub fn apply(&mut self, commit: &ResolvedCommit, context: ApplyContext) -> Result<()> {
         let records = merge(&mut self.parts, commit, &mut context.segment_writer())?;
-        self.new_records.extend(records);
+        self.recent_runs.extend(records);
         for part in &mut self.parts {
             part.compute_key_range(commit.schema)?;
         }
@@ -210,7 +211,7 @@ impl TabletState {
             return self.spill(context.segments);
         }
         merge_tier(&mut self.parts, commit.schema)?;
-        merge_tier(&mut self.new_records, commit.schema)
+        merge_tier(&mut self.recent_runs, commit.schema)
     }
 
     /// Moves the memtable into files.
@@ -223,49 +224,53 @@ impl TabletState {
             part.segment = segments.spill(&part.segment)?;
             part.compute_key_range(schema)?;
         }
-        if self.new_records.is_empty() {
+        if self.recent_runs.is_empty() {
             return Ok(());
         }
-        merge_from(&mut self.new_records, 0, schema)?;
-        self.new_records.sort_by_key(|run| run.span.last);
-        let old_records = Arc::make_mut(&mut self.old_records);
-        for mut run in self.new_records.drain(..) {
+        merge_from(&mut self.recent_runs, 0, schema)?;
+        self.recent_runs.sort_by_key(|run| run.span.last);
+        let stored_runs = Arc::make_mut(&mut self.stored_runs);
+        for mut run in self.recent_runs.drain(..) {
             run.rows = segments.spill(&run.rows)?;
             if let Some(before) = &mut run.before {
                 *before = segments.spill(before)?;
             }
-            old_records.push(run);
+            stored_runs.push(run);
         }
         Ok(())
     }
 
-    /// Drops what only snapshots older than `horizon` could read. Returns whether that released any
-    /// segment or record, or erased the tablet.
-    pub fn trim_history(&mut self, horizon: Tso) -> bool {
-        if self.dropped.is_some_and(|dropped| dropped <= horizon) && !self.is_erased() {
+    /// Drops what only snapshots older than `oldest_snapshot` could read. Returns whether that
+    /// released any segment or record, or erased the tablet.
+    pub fn trim_history(&mut self, oldest_snapshot: Tso) -> bool {
+        if self
+            .dropped
+            .is_some_and(|dropped| dropped <= oldest_snapshot)
+            && !self.is_erased()
+        {
             self.erase();
             return true;
         }
         for part in &mut self.parts {
-            self.oldest_version = self.oldest_version.max(part.trim_history(horizon));
+            self.oldest_version = self.oldest_version.max(part.trim_history(oldest_snapshot));
         }
         let count = self.parts.len();
         self.parts.retain(|part| !part.is_obsolete());
-        self.apply_purges(horizon) || self.parts.len() < count
+        self.apply_purges(oldest_snapshot) || self.parts.len() < count
     }
 
-    fn apply_purges(&mut self, horizon: Tso) -> bool {
+    fn apply_purges(&mut self, oldest_snapshot: Tso) -> bool {
         let was_purged = self.purged_through;
         while let Some(&(tso, through)) = self.pending_purges.front()
-            && tso <= horizon
+            && tso <= oldest_snapshot
         {
             self.purged_through = through;
             self.pending_purges.pop_front();
         }
         let purged_through = self.purged_through;
         if purged_through > was_purged {
-            Arc::make_mut(&mut self.old_records).retain(|run| run.span.last > purged_through);
-            self.new_records
+            Arc::make_mut(&mut self.stored_runs).retain(|run| run.span.last > purged_through);
+            self.recent_runs
                 .retain(|run| run.span.last > purged_through);
         }
         purged_through > was_purged
@@ -283,6 +288,6 @@ impl TabletState {
     /// Lists the segments that may be in memory.
     fn recent_segments(&self) -> impl Iterator<Item = &Segment> {
         let parts = self.parts.iter().map(|part| &part.segment);
-        parts.chain(self.new_records.iter().flat_map(BinlogRun::segments))
+        parts.chain(self.recent_runs.iter().flat_map(BinlogRun::segments))
     }
 }

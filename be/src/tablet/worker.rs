@@ -1,4 +1,4 @@
-//! A tablet's worker, which applies its queued jobs and publishes the new states.
+//! A tablet's worker, which applies its queued ops and publishes the new states.
 //!
 //! No failure here stops the node. A commit that fails or panics stays queued, and its replica is
 //! marked as damaged. The replica is then copied from a peer. Until that succeeds, it tries the
@@ -13,16 +13,16 @@ use freshet_api::backend::ReplicaHealth;
 use freshet_types::{Error, ErrorKind, Result, error};
 use parking_lot::MutexGuard;
 
-use super::{ApplyContext, StallReason, Tablet, TabletJob, TabletState, TabletWriter, job};
+use super::{ApplyContext, StallReason, Tablet, TabletOp, TabletState, TabletWriter, op};
 use crate::resources::catch_panic;
 
-/// A state is published after at most this many jobs, so that readers see a backlog shrink.
-const JOBS_PER_STATE_MAX: usize = 64;
+/// A state is published after at most this many ops, so that readers see a backlog shrink.
+const OPS_PER_STATE_MAX: usize = 64;
 /// The pause before a failed commit is tried again. It doubles with each failure.
 const RETRY_PAUSE_MIN: Duration = Duration::from_secs(1);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(60);
 
-/// Tells the thread that ran [`TabletEntry::work`] whether to run it again.
+/// Tells the thread that ran [`Tablet::work`] whether to run it again.
 pub enum WorkerStatus {
     Continue,
     Idle,
@@ -37,14 +37,14 @@ pub(super) struct ApplyRetry {
 }
 
 impl Tablet {
-    /// Applies the jobs that are queued now.
+    /// Applies the ops that are queued now.
     pub fn work(&self, context: ApplyContext) -> WorkerStatus {
         let mut writer = self.writer.lock();
         let progress = match self.apply_queued(&mut writer, context) {
             Some(stall) => WorkerStatus::Stalled(stall),
             None => {
                 let mut queue = self.queue.lock();
-                queue.has_worker = !queue.jobs.is_empty();
+                queue.has_worker = !queue.ops.is_empty();
                 match queue.has_worker {
                     true => WorkerStatus::Continue,
                     false => WorkerStatus::Idle,
@@ -72,10 +72,10 @@ impl Tablet {
             return Some(StallReason::Damaged);
         }
         let retry = self.retry.lock().take();
-        let mut jobs = mem::take(&mut self.queue.lock().jobs);
-        let stall = match catch_panic(|| self.apply(&mut jobs, writer, context)) {
+        let mut ops = mem::take(&mut self.queue.lock().ops);
+        let stall = match catch_panic(|| self.apply(&mut ops, writer, context)) {
             Ok(Some(StallReason::MissingWrites(_, version))) => Some(StallReason::MissingWrites(
-                job::missing_writes(&jobs),
+                op::missing_writes(&ops),
                 version,
             )),
             Ok(stall) => stall,
@@ -93,15 +93,15 @@ impl Tablet {
             }
         };
         let mut queue = self.queue.lock();
-        if !jobs.is_empty() {
-            jobs.append(&mut queue.jobs);
-            queue.jobs = jobs;
+        if !ops.is_empty() {
+            ops.append(&mut queue.ops);
+            queue.ops = ops;
         }
-        queue.unapplied_bytes = queue.jobs.iter().map(TabletJob::bytes).sum();
+        queue.unapplied_bytes = queue.ops.iter().map(TabletOp::bytes).sum();
         drop(queue);
         let health = stall
             .as_ref()
-            .map_or(ReplicaHealth::Healthy, |_| ReplicaHealth::Behind);
+            .map_or(ReplicaHealth::Healthy, |_| ReplicaHealth::Stalled);
         if stall != Some(StallReason::Damaged) && health != self.health() {
             self.view.send_modify(|view| view.health = health);
         }
@@ -123,24 +123,24 @@ impl Tablet {
         });
     }
 
-    /// Runs jobs until one stalls. A job leaves the queue only together with the publication of its
-    /// effect, so an error loses no job.
+    /// Runs ops until one stalls. An op leaves the queue only together with the publication of its
+    /// effect, so an error loses no op.
     fn apply(
         &self,
-        jobs: &mut VecDeque<TabletJob>,
+        ops: &mut VecDeque<TabletOp>,
         writer: &mut TabletWriter,
         context: ApplyContext,
     ) -> Result<Option<StallReason>> {
         let mut stall = None;
-        while stall.is_none() && !jobs.is_empty() {
+        while stall.is_none() && !ops.is_empty() {
             let mut state = TabletState::clone(&self.state());
-            state.trim_history(context.horizon);
+            state.trim_history(context.oldest_snapshot);
             let mut done = 0;
-            while stall.is_none() && done < jobs.len().min(JOBS_PER_STATE_MAX) {
-                stall = jobs[done].run(&mut state, context)?;
+            while stall.is_none() && done < ops.len().min(OPS_PER_STATE_MAX) {
+                stall = ops[done].run(&mut state, context)?;
                 done += usize::from(stall.is_none());
             }
-            jobs.drain(..done);
+            ops.drain(..done);
             writer.changes += 1;
             self.publish(writer, state);
         }

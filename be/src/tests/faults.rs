@@ -11,7 +11,7 @@ use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, Table
 use freshet_types::{ColumnId, ErrorKind, TabletId, Tso, TsoRange, WriteId};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::harness::{Harness, RowCells, flip_a_byte, stage_parts};
+use super::harness::{Harness, RowCells, flip_a_byte, stage_messages};
 use crate::BackendNode;
 
 pub const TABLET: TabletId = TabletId(7);
@@ -187,15 +187,15 @@ async fn a_write_with_lost_doubled_or_unfinished_parts_keeps_nothing() {
     };
     let harness = Harness::new(settings).await;
     let write = new_write(Tso::MAX);
-    let parts = stage_parts(&write, &fragment(0..90, 1));
+    let messages = stage_messages(&write, &fragment(0..90, 1));
     for order in [&[0, 1, 2][..], &[0, 2, 3], &[0, 1, 1, 2, 3], &[1, 0, 2, 3]] {
-        let sent: Vec<_> = order.iter().map(|part| parts[*part].clone()).collect();
+        let sent: Vec<_> = order.iter().map(|index| messages[*index].clone()).collect();
         let sent = stream::iter(sent).boxed();
         assert!(harness.node().stage(write.clone(), sent).await.is_err());
     }
     harness.eventually(|h| h.files("segments").is_empty()).await;
 
-    let stalled = stream::iter(parts[..3].to_vec()).chain(stream::pending());
+    let stalled = stream::iter(messages[..3].to_vec()).chain(stream::pending());
     tokio::select! {
         _ = harness.node().stage(write.clone(), stalled.boxed()) => panic!("it has no end"),
         () = harness.eventually(|h| !h.files("segments").is_empty()) => {}
@@ -231,7 +231,7 @@ async fn old_versions_and_dropped_tablets_last_until_the_oldest_snapshot_passes(
 
     // The crash comes after the tablet has been erased, and before its files have gone.
     let storage = &harness.node().storage;
-    storage.raise_horizon(dropped);
+    storage.raise_oldest_snapshot(dropped);
     storage.save_tablets(dropped).unwrap();
     harness.restart().await;
     assert_eq!(harness.scan_error(table(new)).await, ErrorKind::Unavailable);
@@ -279,7 +279,7 @@ async fn a_commit_waits_for_a_write_that_is_late() {
     let version = harness.put(5..10, 1).await;
     harness.checkpoint().await;
     let report = harness.node().report(Vec::new()).await.unwrap();
-    assert_eq!(report.replicas[0].health, ReplicaHealth::Behind);
+    assert_eq!(report.replicas[0].health, ReplicaHealth::Stalled);
 
     harness.restart().await;
     harness.stage(&late, &fragment(0..10, 2)).await.unwrap();
@@ -313,7 +313,7 @@ async fn many_small_commits_leave_few_segments() {
     assert_eq!(harness.scan(table(version)).await, Ok(rows(0..500, 1)));
     let state = harness.node().storage.state_at(TABLET, version).await;
     let state = state.unwrap();
-    assert!(state.parts.len() < 16 && state.new_records.len() < 16);
+    assert!(state.parts.len() < 16 && state.recent_runs.len() < 16);
 }
 
 #[tokio::test]
@@ -361,11 +361,11 @@ async fn a_checkpoint_purges_the_log_but_keeps_undecided_writes() {
     let mut harness = Harness::new(settings).await;
     let undecided = harness.stage_keys(0..3, 1).await;
     let mut filler = new_write(Tso::MAX);
-    let parts = stage_parts(&filler, &fragment(0..100_000, 2));
+    let messages = stage_messages(&filler, &fragment(0..100_000, 2));
     for _ in 0..8 {
         filler.id = WriteId::random();
-        let (node, parts) = (harness.node(), stream::iter(parts.clone()));
-        node.stage(filler.clone(), parts.boxed()).await.unwrap();
+        let (node, messages) = (harness.node(), stream::iter(messages.clone()));
+        node.stage(filler.clone(), messages.boxed()).await.unwrap();
         node.abort(vec![filler.id]).await.unwrap();
     }
     harness.restart().await;

@@ -106,7 +106,7 @@ async fn the_space_of_dropped_tablets_in_a_shared_file_is_given_back() {
     let version = harness.put_in(&all, 100, 1).await;
     let bytes = harness.segment_bytes();
     let dropped = harness.frontend.publish(Vec::new(), all[2..].to_vec());
-    harness.node().storage.raise_horizon(dropped);
+    harness.node().storage.raise_oldest_snapshot(dropped);
     harness.eventually(|h| h.segment_bytes() <= bytes / 9).await;
     harness.restart().await;
     for tablet in &all[..2] {
@@ -129,7 +129,7 @@ async fn a_damaged_manifest_keeps_the_file_that_it_shares() {
     fs::write(&path, "damaged").unwrap();
     assert!(harness.start().await);
     let dropped = harness.frontend.publish(Vec::new(), vec![all[1]]);
-    harness.node().storage.raise_horizon(dropped);
+    harness.node().storage.raise_oldest_snapshot(dropped);
     harness.checkpoint().await;
     harness.stop().await;
     fs::write(path, intact).unwrap();

@@ -115,8 +115,8 @@ impl Harness {
         write: &WriteHeader,
         fragments: &[(TabletId, Vec<RowCells>)],
     ) -> Result<()> {
-        let parts = stream::iter(stage_parts(write, fragments));
-        self.node().stage(write.clone(), parts.boxed()).await
+        let messages = stream::iter(stage_messages(write, fragments));
+        self.node().stage(write.clone(), messages.boxed()).await
     }
 
     pub fn commit(
@@ -202,12 +202,12 @@ pub fn address() -> BackendAddress {
 
 /// Builds the stream that stages a write. Each row must have a cell for every column of
 /// [`WriteHeader::batch_schema`].
-pub fn stage_parts(
+pub fn stage_messages(
     write: &WriteHeader,
     fragments: &[(TabletId, Vec<RowCells>)],
 ) -> Vec<StageMessage> {
     let batch_schema = write.batch_schema();
-    let (mut parts, mut checksums) = (Vec::new(), Vec::new());
+    let (mut messages, mut checksums) = (Vec::new(), Vec::new());
     for (tablet, rows) in fragments {
         let mut checksum = FragmentChecksum::default();
         for rows in rows.chunks(rows.len() / 3 + 1) {
@@ -219,12 +219,12 @@ pub fn stage_parts(
             let batch = RecordBatch::try_new(Arc::clone(&batch_schema), columns).unwrap();
             checksum.add(&batch);
             let tablet = *tablet;
-            parts.push(StageMessage::Rows { tablet, batch });
+            messages.push(StageMessage::Rows { tablet, batch });
         }
         checksums.push((*tablet, checksum));
     }
-    parts.push(StageMessage::Seal(checksums));
-    parts
+    messages.push(StageMessage::Seal(checksums));
+    messages
 }
 
 #[derive(Default)]
@@ -311,7 +311,7 @@ impl Frontend for MockFrontend {
         let oldest_snapshot = self.state.borrow().oldest_snapshot;
         Ok(HeartbeatReply {
             oldest_snapshot,
-            purged: None,
+            recycle_bin_purge: None,
         })
     }
 

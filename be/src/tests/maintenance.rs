@@ -33,7 +33,7 @@ impl Harness {
     async fn compact_fully(&self) -> usize {
         self.checkpoint().await;
         let storage = &self.node().storage;
-        storage.raise_horizon(self.frontend.last_tso());
+        storage.raise_oldest_snapshot(self.frontend.last_tso());
         let tablet = storage.tablet(TABLET).unwrap();
         let compact = || storage.compact(&tablet, CompactionMode::Background, &storage.stopping);
         let tasks = (0..100).take_while(|_| compact().unwrap()).count();
@@ -229,7 +229,7 @@ async fn purged_records_last_until_the_oldest_snapshot_passes() {
         harness.scan(records(first, second)).await,
         Ok(rows(5..10, 1))
     );
-    assert_eq!(harness.state().old_records[0].recorded.len(), 5);
+    assert_eq!(harness.state().stored_runs[0].recorded.len(), 5);
 
     harness.compact(harness.purge_binlog(second)).await.unwrap();
     assert_eq!(harness.files("segments").len(), 1);

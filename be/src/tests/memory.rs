@@ -121,13 +121,13 @@ async fn long_text_comes_in_small_batches_and_does_not_shorten_those_of_other_co
     let batch = RecordBatch::try_new(write.batch_schema(), columns).unwrap();
     let (tablet, mut checksum) = (TABLET, FragmentChecksum::default());
     checksum.add(&batch);
-    let parts = [
+    let messages = [
         StageMessage::Rows { tablet, batch },
         StageMessage::Seal(vec![(tablet, checksum)]),
     ];
     let staged = harness
         .node()
-        .stage(write.clone(), stream::iter(parts).boxed());
+        .stage(write.clone(), stream::iter(messages).boxed());
     staged.await.unwrap();
 
     let mut scan = table(harness.commit(&write.schema, &[(TABLET, vec![write.id])]));

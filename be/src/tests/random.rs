@@ -48,7 +48,7 @@ struct RandomHistory {
     models: [TabletModel; 2],
     /// The open transaction's fragments, by tablet.
     staged: [Vec<ModelFragment>; 2],
-    horizon: Tso,
+    oldest_snapshot: Tso,
     /// Compactions that have written their files, and will swap them in a few commits later.
     rewritten: Vec<(TabletId, CompactionOutput)>,
     /// The last number that was used as a column id, a write id or an LSN.
@@ -102,7 +102,7 @@ impl RandomHistory {
             schema: Arc::new(schema),
             models: Default::default(),
             staged: Default::default(),
-            horizon: Tso::ZERO,
+            oldest_snapshot: Tso::ZERO,
             rewritten: Vec::new(),
             counter: 4,
         }
@@ -141,8 +141,8 @@ impl RandomHistory {
                 self.harness.restart().await;
             }
             8..=11 => {
-                self.horizon = self.tso_from(self.horizon).min(self.now());
-                storage.raise_horizon(self.horizon);
+                self.oldest_snapshot = self.tso_from(self.oldest_snapshot).min(self.now());
+                storage.raise_oldest_snapshot(self.oldest_snapshot);
             }
             12 => {
                 let fragments = self
@@ -304,7 +304,7 @@ impl RandomHistory {
         if expired.is_some() {
             // Staged writes that are read over an older version may or may not see the expired
             // tombstones, so stop reading older versions.
-            self.horizon = tso;
+            self.oldest_snapshot = tso;
         }
     }
 
@@ -463,7 +463,7 @@ impl RandomHistory {
 
     /// Picks the latest version, or any version that a reader could still have.
     fn version(&mut self, tablet: TabletId) -> Tso {
-        let snapshots = [Tso::MAX, self.tso_from(self.horizon)];
+        let snapshots = [Tso::MAX, self.tso_from(self.oldest_snapshot)];
         let snapshot = snapshots.choose(&mut self.random).unwrap();
         self.models[tablet.0 as usize].version_at(*snapshot)
     }

@@ -109,7 +109,7 @@ impl ReplicaGroup {
     fn admit(&mut self, node: usize) {
         self.members.push(node);
         let entry = FeedEntry {
-            required: vec![(TABLET, self.version)],
+            catch_up_to: vec![(TABLET, self.version)],
             ..FeedEntry::default()
         };
         self.tell(node, entry);
@@ -316,7 +316,7 @@ async fn a_replica_can_leave_and_come_back_whether_or_not_it_was_erased() {
         };
         let dropped = group.tell(2, entry);
         if is_erased {
-            group.nodes[2].node().storage.raise_horizon(dropped);
+            group.nodes[2].node().storage.raise_oldest_snapshot(dropped);
             group.checkpoint(&[2]).await;
             assert!(group.nodes[2].files("tablets").is_empty());
         }
@@ -327,7 +327,7 @@ async fn a_replica_can_leave_and_come_back_whether_or_not_it_was_erased() {
         // A replay of the drop must not erase the new replica.
         group.nodes[2].network.clear();
         group.nodes[2].restart().await;
-        group.nodes[2].node().storage.raise_horizon(dropped);
+        group.nodes[2].node().storage.raise_oldest_snapshot(dropped);
         group.checkpoint(&[2]).await;
         group.assert_agreement(&[2]).await;
         group.nodes[0].restart().await;

@@ -18,12 +18,12 @@ const CHECKPOINT: StoredFormat = StoredFormat {
     version: 2,
 };
 
-/// Where a restart resumes. `J` is a tablet's job, which the log stores but does not interpret.
+/// Where a restart resumes. `J` is a tablet's op, which the log stores but does not interpret.
 #[derive(Serialize, Deserialize)]
 pub struct WalCheckpoint<J> {
     /// Every feed entry at or below this TSO is in the tablets' manifests, or in `stalled`.
     pub through: Tso,
-    /// The jobs that stalled tablets have yet to do.
+    /// The ops that stalled tablets have yet to do.
     pub stalled: Vec<(TabletId, Vec<J>)>,
 }
 
@@ -54,7 +54,7 @@ impl StagingArea {
     }
 
     /// Records a checkpoint whose manifests have been saved, and purges the log. `unapplied` are
-    /// the writes that its stalled jobs name, which must be kept.
+    /// the writes that its stalled ops name, which must be kept.
     ///
     /// Writes that are still needed are first appended to the log again. An undecided write whose
     /// fragments average more than `spill_bytes` is moved into files, so that every checkpoint does

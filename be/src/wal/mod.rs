@@ -356,7 +356,7 @@ impl StagingState {
     fn insert(&mut self, index: u64, record: Bytes, write: StagedRows, usage: &Arc<MemoryUsage>) {
         let id = write.id;
         let bytes: usize = write.all_runs().map(Segment::footprint).sum();
-        // The record holds a second copy of the runs that are in memory.
+        // The record holds a second copy of the staged runs that are in memory.
         let charge = usage.charge(if bytes > 0 { bytes + record.len() } else { 0 });
         let status = WriteStatus::Undecided(Arc::new(write));
         let entry = LoggedWrite {

@@ -1,4 +1,5 @@
-//! Receives a write: turns its stream of unsorted batches into sorted runs for each tablet.
+//! Receives a write: turns its stream of unsorted batches into *staged runs* for each tablet. A
+//! staged run is a segment of one write's rows for one tablet, sorted by key and then LSN.
 //!
 //! One half of the write's buffer fills while the other half is sorted and written to segment
 //! files. If the future is dropped, nothing holds those files and the next sweep deletes them.
@@ -40,10 +41,10 @@ pub struct ReceivedWrite {
     pub bytes: usize,
 }
 
-/// Reads a write's stream to its last part. Its buffers are charged to `all_buffers`.
+/// Reads a write's stream to its last message. Its buffers are charged to `all_buffers`.
 pub async fn receive(
     write: WriteHeader,
-    mut parts: BoxStream<'static, StageMessage>,
+    mut messages: BoxStream<'static, StageMessage>,
     settings: &Settings,
     segments: &Arc<SegmentStore>,
     all_buffers: &Arc<MemoryUsage>,
@@ -63,8 +64,8 @@ pub async fn receive(
         spilling: None,
         runs: SpilledRuns::new(),
     };
-    while let Some(part) = parts.next().await {
-        match part {
+    while let Some(message) = messages.next().await {
+        match message {
             StageMessage::Rows { tablet, batch } => receiver.add(tablet, &batch).await?,
             StageMessage::Seal(checksums) => {
                 receiver.verify(checksums)?;

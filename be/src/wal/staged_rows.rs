@@ -13,7 +13,8 @@ pub struct StagedRows {
     pub id: WriteId,
     pub deadline: Tso,
     pub kind: WriteKind,
-    /// Each fragment is one or more runs, sorted by key and then LSN. A later run has higher LSNs.
+    /// Each fragment is one or more staged runs, sorted by key and then LSN. A later run has higher
+    /// LSNs.
     pub fragments: BTreeMap<TabletId, Vec<Segment>>,
 }
 
@@ -45,7 +46,7 @@ impl StagedRows {
         }
     }
 
-    /// Returns the write with every run moved into a file.
+    /// Returns the write with every staged run moved into a file.
     pub fn spilled(&self, segments: &SegmentStore) -> Result<Self> {
         let mut spilled = self.clone();
         for run in spilled.fragments.values_mut().flatten() {

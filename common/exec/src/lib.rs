@@ -1,7 +1,7 @@
 //! Runs query plans, on both frontends and backends. The planner builds a DataFusion plan, and this
 //! crate supplies the nodes, threads and memory that it runs with.
 //!
-//! Each module uses only those below it:
+//! Each module uses only those below it in this table:
 //!
 //! | Module | What it owns |
 //! |---|---|

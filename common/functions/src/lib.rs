@@ -18,7 +18,15 @@
 //! the argument count, the result type, the conversion of each argument and the handling of NULL.
 //! If the result type depends on the arguments, use `SqlFunction::new` instead, as `ROUND` does.
 //!
-//! Nothing else needs registering, since every node takes its functions from these lists. Add a
+//! Among the kinds, `Flag` is a boolean, `Moment` is a date with a time, `Real` is an `f64`, and
+//! `Bits` is a `u64`.
+//!
+//! A function is immutable by default, so a call with constant arguments may be computed only once.
+//! Add `.volatile()` if it must run again for each row, or `.stable()` if it reads the clock. A
+//! function that reads the session goes in the planner's `session_value` instead.
+//!
+//! Every node takes its functions from these lists, but a backend of an older release lacks the new
+//! one. So gate it with `require_version` in the planner's `binder/expression/call.rs`. Add a
 //! case to `integration-tests/cases/function_*.case` and the name to `docs/functions.md`. Aggregate
 //! functions go in `aggregate/`, whose `mod.rs` says how.
 //!
@@ -45,8 +53,9 @@
 //!
 //! # What a planner must do
 //!
-//! 1. Register [`scalar_functions`], [`aggregate_functions`] and [`window_functions`] in place of
-//!    DataFusion's defaults.
+//! 1. Look names up in [`named_functions`], [`aggregate_functions`] and [`window_functions`], and
+//!    not in DataFusion's defaults. Only a node that decodes plans or expressions registers
+//!    [`scalar_functions`].
 //! 2. Put a [`StatementClock`] in each statement's options.
 //! 3. Register [`FixResultTypes`] as a function rewrite, and then [`simplify`] each expression.
 //! 4. Cast JSON columns to [`JSON_TYPE`].

@@ -125,7 +125,7 @@ impl Frontend for RemoteFrontend {
         let purged = reply.purged.into_iter().map(TabletId).collect();
         Ok(HeartbeatReply {
             oldest_snapshot: Tso(reply.oldest_snapshot),
-            purged: reply.purged_at.map(|tso| (Tso(tso), purged)),
+            recycle_bin_purge: reply.purged_at.map(|tso| (Tso(tso), purged)),
         })
     }
 
@@ -195,7 +195,7 @@ impl proto::frontend_server::Frontend for FrontendService {
             needs_disk_space: request.needs_disk_space,
         };
         let reply = self.0.heartbeat(heartbeat).await?;
-        let (purged_at, purged) = reply.purged.unzip();
+        let (purged_at, purged) = reply.recycle_bin_purge.unzip();
         Ok(Response::new(proto::HeartbeatReply {
             oldest_snapshot: reply.oldest_snapshot.0,
             purged_at: purged_at.map(|tso| tso.0),

@@ -22,10 +22,10 @@ use freshet_env::durable::DirectoryLock;
 use freshet_env::http;
 use freshet_env::settings::Settings;
 use freshet_exec::distributed::{WorkerConnections, add_worker};
-use freshet_fe::{ClientListeners, MemberConfig, ROOT_PASSWORD_VARIABLE};
 use freshet_load::http::StreamLoadService;
 use freshet_load::{LoadResources, RemoteLoader};
 use freshet_rpc::{BackendConnections, ClusterCredentials, RemoteFrontend, RpcServices};
+use freshet_server::{ClientListeners, MemberConfig, ROOT_PASSWORD_VARIABLE};
 use freshet_types::Password;
 use tokio::net::TcpListener;
 use tokio::task::spawn_blocking;
@@ -163,14 +163,14 @@ impl ServerProcess {
                 let directory = self.directory("be");
                 let monitor = NodeMonitor::new(data_directory, None);
                 let connections = BackendConnections::new(&self.credentials);
-                let site = DelegationContext {
+                let delegation = DelegationContext {
                     frontend: frontend.clone(),
                     connections: connections.clone(),
                 };
                 let loader = Arc::new(RemoteLoader(frontend.clone()));
                 let resources = LoadResources::new(&self.settings, &directory);
                 let tls = self.credentials.server_tls().cloned();
-                let loads = StreamLoadService::new(loader, site, resources, tls.is_some());
+                let loads = StreamLoadService::new(loader, delegation, resources, tls.is_some());
                 let routes = monitor.routes().merge(loads.into_router());
                 let (listener, settings) = (self.ports.http.listener, self.settings.clone());
                 let closing = shutdown.clone();
@@ -213,13 +213,13 @@ impl ServerProcess {
         self.role.node().data_dir.join(name)
     }
 
-    async fn open_frontend(&self) -> Result<Arc<freshet_fe::FrontendNode>> {
+    async fn open_frontend(&self) -> Result<Arc<freshet_server::FrontendNode>> {
         let directory = self.directory("fe");
         let (founders, join) = match &self.role {
             ServerRole::Fe { peers, join, .. } => (peers.clone(), join.clone()),
             _ => Default::default(),
         };
-        let place = MemberConfig {
+        let member = MemberConfig {
             address: self.ports.rpc_address(),
             ports: self.ports.client_ports(),
             founders,
@@ -227,7 +227,7 @@ impl ServerProcess {
             credentials: self.credentials.clone(),
             root_password: self.root_password.clone(),
         };
-        let opened = freshet_fe::FrontendNode::open(&directory, &self.settings, place);
+        let opened = freshet_server::FrontendNode::open(&directory, &self.settings, member);
         opened.await.context("cannot open the frontend")
     }
 

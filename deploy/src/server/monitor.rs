@@ -21,14 +21,14 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 pub struct NodeMonitor {
     data_directory: PathBuf,
     started: Instant,
-    frontend: Option<Arc<freshet_fe::FrontendNode>>,
+    frontend: Option<Arc<freshet_server::FrontendNode>>,
     backend: OnceLock<Arc<freshet_be::BackendNode>>,
 }
 
 impl NodeMonitor {
     pub fn new(
         data_directory: PathBuf,
-        frontend: Option<Arc<freshet_fe::FrontendNode>>,
+        frontend: Option<Arc<freshet_server::FrontendNode>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             data_directory,

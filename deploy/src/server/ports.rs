@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use freshet_api::frontend::BackendAddress;
-use freshet_fe::ClientPorts;
 use freshet_rpc::{ClusterCredentials, TOKEN_VARIABLE};
+use freshet_server::ClientPorts;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 

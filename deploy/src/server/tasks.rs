@@ -46,7 +46,7 @@ impl ServerTasks {
 
     pub fn start_raft_member(
         &mut self,
-        frontend: Arc<freshet_fe::FrontendNode>,
+        frontend: Arc<freshet_server::FrontendNode>,
         listener: TcpListener,
         local_backend: Option<Arc<dyn Backend>>,
     ) {

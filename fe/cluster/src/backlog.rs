@@ -27,7 +27,7 @@ pub struct StreamBacklog {
     table: Arc<Table>,
     pub starts: Vec<(Arc<Partition>, StreamPosition)>,
     /// Initial rows count as one commit with this TSO, which is the latest head among the
-    /// partitions that still owe initial rows.
+    /// partitions whose initial rows are pending.
     pub initial_rows_at: Tso,
     /// Whether the backlog covers the whole table, and was not narrowed to some partitions.
     pub is_whole: bool,
@@ -47,10 +47,10 @@ impl StreamBacklog {
             )
         };
         let mut starts: Vec<_> = table.partitions.iter().map(start).collect();
-        let owing = starts
+        let with_initial_rows = starts
             .iter()
-            .filter(|(_, start)| *start == StreamPosition::OwesInitialRows);
-        let initial_rows_at = owing
+            .filter(|(_, start)| *start == StreamPosition::InitialRowsPending);
+        let initial_rows_at = with_initial_rows
             .filter_map(|(partition, _)| state.head(partition))
             .max();
         starts.extend(
@@ -177,7 +177,7 @@ impl StreamBacklog {
             let tablets = self.snapshot.state.tablets_of(partition);
             for (id, tablet) in tablets.filter(|(_, it)| it.version != Tso::ZERO) {
                 let rows = |tso| self.count_rows(cluster, id, tablet, tso).boxed();
-                if *start == StreamPosition::OwesInitialRows {
+                if *start == StreamPosition::InitialRowsPending {
                     counts.extend(retired.is_none().then(|| rows(self.initial_rows_at)));
                     continue;
                 }

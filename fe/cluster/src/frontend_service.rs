@@ -96,7 +96,7 @@ impl Frontend for ClusterManager {
                 .await?;
         }
         Ok(HeartbeatReply {
-            purged: match needs_disk_space {
+            recycle_bin_purge: match needs_disk_space {
                 true => self.purge_for_disk_space(backend).await?,
                 false => None,
             },
@@ -111,8 +111,8 @@ impl Frontend for ClusterManager {
         }
         Ok(state.tablet(tablet).map(|tablet| {
             let ids = tablet.all_replicas().map(|replica| replica.backend);
-            let replica_set = ids.filter_map(|id| Some((id, state.backend(id)?.address.clone())));
-            let mut backends: Vec<_> = replica_set.collect();
+            let addresses = ids.filter_map(|id| Some((id, state.backend(id)?.address.clone())));
+            let mut backends: Vec<_> = addresses.collect();
             backends.sort_by_cached_key(|(id, _)| !self.backends.is_alive(*id));
             TabletLocation {
                 version: tablet.version,

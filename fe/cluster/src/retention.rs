@@ -176,8 +176,7 @@ impl ClusterManager {
         if purge.tablets.is_empty() && state.unneeded_retired_partitions(id, past).is_empty() {
             return Ok(true);
         }
-        Ok(self.meta.propose(MetaCommand::PurgeBinlog(purge)).await?
-            != CommandOutcome::VersionConflict)
+        Ok(self.meta.propose(MetaCommand::PurgeBinlog(purge)).await? != CommandOutcome::Outdated)
     }
 }
 

@@ -93,7 +93,7 @@ fn condition(
         Some(ReplicaHealth::Damaged(_)) => "DAMAGED",
         _ if tablet.leaving.iter().any(|l| l.replica == replica) => "LEAVING",
         _ if !tablet.replicas.contains(&replica) => "CLONE",
-        Some(ReplicaHealth::Behind) => "BEHIND",
+        Some(ReplicaHealth::Stalled) => "BEHIND",
         Some(ReplicaHealth::Healthy) => "NORMAL",
     }
 }

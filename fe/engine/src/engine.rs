@@ -20,7 +20,7 @@ pub struct Engine {
     pub processes: ClusterProcesses,
     pub load_resources: LoadResources,
     /// The connections over which a query's stages are sent to backends.
-    pub peers: WorkerConnections,
+    pub workers: WorkerConnections,
     pub(crate) started: Instant,
     /// Cancelled when the frontend starts to shut down, which ends every wait of `@next`.
     pub(crate) closing: CancellationToken,
@@ -29,15 +29,15 @@ pub struct Engine {
 impl Engine {
     /// Creates the engine. Queries and loads spill to `directory`.
     pub fn new(cluster: Arc<ClusterManager>, directory: &Path) -> Result<Self> {
-        let (settings, peers) = (
+        let (settings, workers) = (
             &cluster.settings,
             WorkerConnections::new(cluster.connections()),
         );
         Ok(Self {
             planner: Planner::new(freshet_exec::QueryRuntime::new(settings, directory)?)?,
-            processes: ClusterProcesses::new(cluster.clone(), peers.clone()),
+            processes: ClusterProcesses::new(cluster.clone(), workers.clone()),
             load_resources: LoadResources::new(settings, directory),
-            peers,
+            workers,
             started: Instant::now(),
             closing: CancellationToken::new(),
             cluster,
@@ -62,7 +62,7 @@ impl Engine {
         let ids = state.backends().map(|(id, _)| id);
         let addresses = state.backends().map(|(id, one)| (id, one.address.rpc()));
         Some(QueryCoordinator {
-            peers: self.peers.clone(),
+            peers: self.workers.clone(),
             addresses: addresses.collect(),
             alive: ids
                 .filter(|id| self.cluster.backends.is_alive(*id))

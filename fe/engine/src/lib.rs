@@ -6,7 +6,7 @@
 //! cluster, metadata, planner and syntax crates and the common ones, and no protocol crate.
 //!
 //! Start at `session/mod.rs`, which runs a statement. Then read `transaction/mod.rs` for the commit
-//! path and `read/mod.rs` for the read path. Each module uses only those listed below it:
+//! path and `read/mod.rs` for the read path. Each module uses only those below it in this table:
 //!
 //! | Modules | Job |
 //! |---|---|

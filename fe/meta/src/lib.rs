@@ -11,27 +11,31 @@
 //! The frontend has staged the transaction's rows on the backends before it comes here.
 //!
 //! 1. [`MetaGroup::commit`] (`group/commit.rs`) takes shared table locks and proposes the commit.
+//!    It returns early instead if this frontend's state already shows a conflict.
 //! 2. The proposal goes to the leader (`group/leader_requests.rs`), which adds its clock reading
 //!    and appends it to the Raft log (`group/leader.rs`).
 //! 3. Once a majority has synced the entry, every frontend applies it (`raft/state_machine.rs`).
 //! 4. **The commit gets its TSO** in [`MetaState::apply`] (`state/mod.rs`).
-//! 5. **A conflict is detected** in `MetaState::check_required_versions` (`state/commit.rs`). If
-//!    every check passes, the commit takes effect there, and the client can be answered.
+//! 5. **A conflict is detected by tablet** in `MetaState::check_required_versions`
+//!    (`state/commit.rs`). If every check passes, the commit takes effect there, and the client can
+//!    be answered.
 //! 6. Each backend reads the commit from its feed (`state/feed.rs`) and applies it to its tablets.
+//!
+//! `docs/architecture.md` describes all three checks for a conflict, under "Conflicts".
 //!
 //! A read starts at [`MetaGroup::snapshot`] (`group/snapshots.rs`).
 //!
 //! # Modules
 //!
-//! Each module uses only those above it in this table. Start reading at `state`.
+//! Each module uses only those below it in this table. Start reading at `state`.
 //!
 //! | Module | Holds |
 //! |---|---|
-//! | `state` | The state machine, with no clock and no I/O |
-//! | `raft` | The openraft adapter: the log, the state machine adapter, snapshots and the network |
-//! | `coordination` | Table locks, snapshot leases, labels, running loads, liveness and clocks |
-//! | `peers` | The messages and connections between frontends |
 //! | `group` | The frontend's handle, leader requests and membership |
+//! | `peers` | The messages and connections between frontends |
+//! | `coordination` | Table locks, snapshot leases, labels, running loads, liveness and clocks |
+//! | `raft` | The openraft adapter: the log, the state machine adapter, snapshots and the network |
+//! | `state` | The state machine, with no clock and no I/O |
 
 mod coordination;
 mod group;

@@ -53,14 +53,14 @@ impl LoginClaim {
     pub async fn admit(
         &self,
         channel: &mut PacketChannel,
-        server: &dyn SessionFactory,
+        sessions: &dyn SessionFactory,
     ) -> Result<Box<dyn ProtocolSession>, ReplyError> {
         let ClientLogin { user, peer, .. } = &self.login;
-        let password = channel.while_open(server.password(user, *peer)).await??;
+        let password = channel.while_open(sessions.password(user, *peer)).await??;
         let Some(password) = password.filter(|password| self.proof.proves(password)) else {
             return Err(access_denied_error(user, peer.ip(), !self.proof.is_empty()).into());
         };
-        let connecting = server.connect(self.login.clone(), password);
+        let connecting = sessions.connect(self.login.clone(), password);
         let mut session = channel.while_open(connecting).await??;
         session.set_names(self.character_set);
         if self.proof.plugin == AuthPlugin::CachingSha2 && !self.proof.is_empty() {

@@ -77,13 +77,13 @@ pub async fn serve(listener: TcpListener, engine: Arc<Engine>, shutdown: Cancell
 
 async fn serve_sessions(
     listener: TcpListener,
-    server: Arc<dyn SessionFactory>,
+    sessions: Arc<dyn SessionFactory>,
     options: MySqlOptions,
     shutdown: CancellationToken,
 ) {
     let connections = TaskTracker::new();
-    let service = Arc::new(ListenerState {
-        server,
+    let listener_state = Arc::new(ListenerState {
+        sessions,
         started: Instant::now(),
         connection_permits: Semaphore::new(options.limits.connections_max),
         options,
@@ -91,9 +91,11 @@ async fn serve_sessions(
     while let Some(accepted) = shutdown.run_until_cancelled(listener.accept()).await {
         match accepted {
             Ok((stream, peer)) => {
-                let (service, closing) = (service.clone(), shutdown.child_token());
+                let (listener_state, closing) = (listener_state.clone(), shutdown.child_token());
                 connections.spawn(async move {
-                    if let Err(error) = connection::run(stream, peer, &service, closing).await {
+                    if let Err(error) =
+                        connection::run(stream, peer, &listener_state, closing).await
+                    {
                         tracing::debug!(%peer, %error, "MySQL connection ended");
                     }
                 });

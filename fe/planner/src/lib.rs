@@ -2,7 +2,7 @@
 //!
 //! The frontend calls this crate for every query, including the one inside a write. The planner
 //! knows nothing of the stored metadata or of tablets: a [`Catalog`] gives it a provider for each
-//! table that a query names, and an [`QueryEnvironment`] describes the session. It may use
+//! table that a query names, and a [`QueryEnvironment`] describes the session. It may use
 //! `freshet_syntax` and the crates under `common/`, and no other crate of the frontend.
 //!
 //! # From a parsed query to a running plan
@@ -36,7 +36,8 @@
 //!
 //! | To add | Edit |
 //! |---|---|
-//! | A function with the usual call syntax | `freshet_functions` only |
+//! | A function with the usual call syntax | `freshet_functions`, and a `require_version` check in `binder/expression/call.rs` |
+//! | A function that reads the session | `session_value` in `binder/expression/call.rs` |
 //! | An operator, or another form of expression | `binder/expression` |
 //! | A clause of a query | `binder/query` |
 //! | A rewrite of plans | A file in `optimizer`, and the list of rules in its `mod.rs` |

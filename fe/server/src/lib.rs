@@ -111,8 +111,8 @@ impl FrontendNode {
             freshet_admin::add_routes(self.cluster.meta.routes(), self.engine.clone())?;
         routes = freshet_load::add_loader(routes, Arc::new(StreamLoader(self.engine.clone())));
         if local_backend.is_some() {
-            let (peers, runtime) = (self.engine.peers.clone(), self.engine.planner.runtime());
-            routes = add_worker(routes, self.cluster.clone(), peers, runtime);
+            let (workers, runtime) = (self.engine.workers.clone(), self.engine.planner.runtime());
+            routes = add_worker(routes, self.cluster.clone(), workers, runtime);
         }
         let services = freshet_rpc::RpcServices {
             frontend: Some(self.cluster.clone()),

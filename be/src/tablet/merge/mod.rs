@@ -8,12 +8,12 @@
 //! each row, TSO and LSN. Apply keeps its result. A transaction that reads its own writes runs it
 //! on a copy of the parts, and throws the result away afterwards.
 //!
-//! The runs of all the commit's writes are merged by key, so each key is decided once, however many
-//! statements wrote it. If a transaction updates a key from `a` to `b` and then to `c`, the binlog
-//! gets one update from `a` to `c`.
+//! The staged runs of all the commit's writes are merged by key, so each key is decided once,
+//! however many statements wrote it. If a transaction updates a key from `a` to `b` and then to
+//! `c`, the binlog gets one update from `a` to `c`.
 //!
 //! `probe` finds the stored rows, `unique` decides each key of a Unique Key table, `removal`
-//! deletes rows of a Duplicate Key table, and `output` builds the new parts and runs.
+//! deletes rows of a Duplicate Key table, and `output` builds the new parts and binlog runs.
 
 mod output;
 mod probe;
@@ -112,11 +112,11 @@ struct MergeInputs<'a> {
 
 struct StagedRun<'a> {
     segment: &'a Segment,
-    /// The position of the run's write within the commit.
+    /// The position of the staged run's write within the commit.
     write: usize,
     /// The columns that a partial update sets. `None` for whole rows.
     given: Option<&'a [ColumnId]>,
-    /// Whether the run's file itself becomes a part, so that its whole rows need no copying.
+    /// Whether the staged run's file itself becomes a part, so that its whole rows need no copying.
     is_used_in_place: bool,
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A whole row in a staged file is used in place. The file becomes both a data part and the
 //! binlog's after-images, with bitmaps of the rows that count. Every other row is copied into a new
-//! segment, as are all before-images and the rows of a commit that has many small runs.
+//! segment, as are all before-images and the rows of a commit that has many small staged runs.
 
 use std::mem;
 
@@ -161,7 +161,7 @@ impl<'a> MergeOutput<'a> {
         Ok((self.parts, self.records))
     }
 
-    /// Turns the outcomes so far of a run that is used in place into a binlog run.
+    /// Turns the outcomes so far of a staged run that is used in place into a binlog run.
     fn flush_in_place(&mut self, run: usize) -> Result<()> {
         let draft = &mut self.in_place[run];
         draft.budget = self.full_budget;

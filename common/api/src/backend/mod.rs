@@ -2,8 +2,8 @@
 //! for conflicts and to keep replicas in step.
 //!
 //! No call here commits anything. A backend learns of commits only from the [commit
-//! feed](crate::frontend::Feed). So a call that reads a tablet names the version that it needs, and
-//! waits until the backend has applied that version.
+//! feed](crate::frontend::CommitFeed). So a call that reads a tablet names the version that it
+//! needs, and waits until the backend has applied that version.
 
 mod check;
 mod filter;

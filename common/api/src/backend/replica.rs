@@ -62,7 +62,7 @@ pub struct ReplicaReport {
     /// The TSO, as saved in the manifest, of the last feed entry that gave this backend the tablet
     /// or a commit to it. It tells a new replica from the remains of an earlier one on the same
     /// backend.
-    pub saved_claim: Tso,
+    pub saved_assigned_at: Tso,
     pub rows: u64,
     pub bytes: u64,
     /// The part of `bytes` that only the binlog needs.
@@ -73,7 +73,8 @@ pub struct ReplicaReport {
 pub enum ReplicaHealth {
     Healthy,
     /// The replica cannot apply its next commit until it gets data from a peer, or free disk space.
-    Behind,
+    /// Users see this state as `BEHIND`.
+    Stalled,
     /// The replica is not read until it has been copied again from a peer.
     Damaged(Error),
 }

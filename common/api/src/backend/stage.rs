@@ -67,8 +67,8 @@ impl WriteHeader {
 pub enum RowAction {
     Put = 0,
     /// Deletes the key, unless the stored row has a higher value in the sequence column. The
-    /// delete's own sequence value is kept, even if the key was absent, and rejects later writes
-    /// with lower values.
+    /// delete's own sequence value is kept in a tombstone, even if the key was absent, and rejects
+    /// later writes with lower values.
     DeleteSign = 1,
     /// Always deletes the key, and clears its sequence value.
     Delete = 2,

@@ -34,8 +34,8 @@ pub struct FeedEntry {
     pub schemas: Vec<(Arc<TableSchema>, Vec<TabletId>)>,
     /// Tablets that must reach a version, by copying a peer if they are behind it. These are new
     /// replicas, and replicas whose commits were left out of the feed.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub required: Vec<(TabletId, Tso)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty", rename = "required")]
+    pub catch_up_to: Vec<(TabletId, Tso)>,
     /// The tablets to drop. Snapshots older than `tso` may still read them.
     pub dropped: Vec<TabletId>,
     /// If set, the backend drops every tablet but these. It replaces drops that were left out of

@@ -94,5 +94,5 @@ pub struct HeartbeatReply {
     pub oldest_snapshot: Tso,
     /// If the heartbeat asked for disk space and an item was purged, the TSO of that commit and the
     /// tablets that it dropped.
-    pub purged: Option<(Tso, Vec<TabletId>)>,
+    pub recycle_bin_purge: Option<(Tso, Vec<TabletId>)>,
 }

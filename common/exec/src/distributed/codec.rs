@@ -167,19 +167,21 @@ impl PhysicalExtensionCodec for PlanCodec {
         _: &TaskContext,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Arc<dyn ExecutionPlan>, DataFusionError> {
-        let Self::Worker(site) = self else {
+        let Self::Worker(delegation) = self else {
             return not_impl_err!("a frontend runs no stage of another's query");
         };
         Ok(match decode(bytes).map_err(external)? {
             PlanNodeMessage::Scan(scan) => {
-                Arc::new(scan_of(scan, &site.connections).map_err(external)?)
+                Arc::new(scan_of(scan, &delegation.connections).map_err(external)?)
             }
             PlanNodeMessage::Meter => MeterExec::over(inputs[0].clone()),
             PlanNodeMessage::Barrier => BarrierExec::over(inputs[0].clone()),
             PlanNodeMessage::Spill => SpillExec::over(inputs[0].clone()),
-            PlanNodeMessage::Write(sink) => {
-                Arc::new(WriteExec::new(inputs[0].clone(), sink, Some(site.clone())))
-            }
+            PlanNodeMessage::Write(sink) => Arc::new(WriteExec::new(
+                inputs[0].clone(),
+                sink,
+                Some(delegation.clone()),
+            )),
         })
     }
 }

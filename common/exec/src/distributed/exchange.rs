@@ -19,7 +19,7 @@ use datafusion_distributed::{
 };
 use freshet_functions::external;
 use freshet_proto::exchange_part::Part;
-use freshet_proto::exchange_request::Dealing;
+use freshet_proto::exchange_request::Distribution;
 use freshet_proto::stages_client::StagesClient;
 use freshet_proto::{ExchangePart, ExchangeRequest};
 use freshet_rpc::{MESSAGE_BYTES_MAX, decode_batch, encode_batch, error_from};
@@ -45,12 +45,12 @@ pub(super) async fn send(worker: Worker, request: ExchangeRequest) -> Result<Exc
         },
         target_partition_start: request.stream as usize,
         target_partition_end: request.stream as usize + 1,
-        producer_head: match request.dealing {
+        producer_head: match request.distribution {
             None => ProducerHead::None,
-            Some(Dealing::Partitioning(bytes)) => ProducerHead::RepartitionExec {
+            Some(Distribution::Partitioning(bytes)) => ProducerHead::RepartitionExec {
                 partitioning: MaybeEncoded::Encoded(bytes.into()),
             },
-            Some(Dealing::BroadcastStreams(count)) => ProducerHead::BroadcastExec {
+            Some(Distribution::BroadcastStreams(count)) => ProducerHead::BroadcastExec {
                 output_partitions: count as usize,
             },
         },
@@ -134,13 +134,13 @@ impl WorkerChannel for WorkerClient {
         _: ExecutionPlanMetricsSet,
         context: &Arc<TaskContext>,
     ) -> Result<Vec<RowStream>> {
-        let dealing = match request.producer_head {
+        let distribution = match request.producer_head {
             ProducerHead::None => None,
-            ProducerHead::RepartitionExec { partitioning } => {
-                Some(Dealing::Partitioning(partitioning.encode(context)?.into()))
-            }
+            ProducerHead::RepartitionExec { partitioning } => Some(Distribution::Partitioning(
+                partitioning.encode(context)?.into(),
+            )),
             ProducerHead::BroadcastExec { output_partitions } => {
-                Some(Dealing::BroadcastStreams(output_partitions as u64))
+                Some(Distribution::BroadcastStreams(output_partitions as u64))
             }
         };
         let key = request.task_key;
@@ -151,7 +151,7 @@ impl WorkerChannel for WorkerClient {
                 stage: key.stage_id as u64,
                 task: key.task_number as u64,
                 stream: stream as u64,
-                dealing: dealing.clone(),
+                distribution: distribution.clone(),
             };
             receive(self.name.clone(), self.channel.clone(), request)
         });

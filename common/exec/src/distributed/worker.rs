@@ -59,7 +59,7 @@ fn session(
     peers: WorkerConnections,
     runtime: &QueryRuntime,
 ) -> Result<SessionState> {
-    let site = DelegationContext {
+    let delegation = DelegationContext {
         frontend,
         connections: peers.backends.clone(),
     };
@@ -87,7 +87,7 @@ fn session(
         .with_distributed_option_extension_from_headers::<StatementClock>(&query.headers)?
         .with_distributed_option_extension_from_headers::<QueryWarnings>(&query.headers)?
         .with_distributed_channel_resolver(peers)
-        .with_distributed_user_codec(PlanCodec::Worker(site))
+        .with_distributed_user_codec(PlanCodec::Worker(delegation))
         .build())
 }
 

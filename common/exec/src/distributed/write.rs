@@ -63,7 +63,7 @@ pub struct WriteExec {
     input: Arc<dyn ExecutionPlan>,
     pub(super) sink: DistributedSink,
     /// `None` on a frontend, which only plans this step.
-    site: Option<DelegationContext>,
+    delegation: Option<DelegationContext>,
     properties: Arc<PlanProperties>,
 }
 
@@ -71,7 +71,7 @@ impl WriteExec {
     pub(super) fn new(
         input: Arc<dyn ExecutionPlan>,
         sink: DistributedSink,
-        site: Option<DelegationContext>,
+        delegation: Option<DelegationContext>,
     ) -> Self {
         let schema = Schema::new(vec![Field::new("receipt", DataType::Binary, false)]);
         let properties = PlanProperties::new(
@@ -83,17 +83,20 @@ impl WriteExec {
         Self {
             input,
             sink,
-            site,
+            delegation,
             properties: Arc::new(properties),
         }
     }
 
     async fn run(self, context: Arc<TaskContext>) -> Result<RecordBatch> {
-        let site = self.site.as_ref().expect("only a backend runs this step");
+        let delegation = self
+            .delegation
+            .as_ref()
+            .expect("only a backend runs this step");
         let task = DistributedTaskContext::from_ctx(&context);
         let before = self.sink.last_lsn + task.task_index as i64 * TASK_ROWS_MAX;
         let delegated = &self.sink.delegated_write;
-        let mut writer = delegated.open(site, WriteId::random(), before);
+        let mut writer = delegated.open(delegation, WriteId::random(), before);
         let mut batches = execute_stream(self.input.clone(), context)?;
         while let Some(batch) = batches.try_next().await? {
             let rows = delegated

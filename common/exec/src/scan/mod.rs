@@ -154,7 +154,7 @@ impl ScanReader {
         safe.cloned().collect()
     }
 
-    pub fn layout(&self, columns: &[ScanColumn]) -> datafusion::error::Result<SchemaRef> {
+    pub fn batch_schema(&self, columns: &[ScanColumn]) -> datafusion::error::Result<SchemaRef> {
         ScanColumn::batch_schema(columns, &self.table).map_err(external)
     }
 }

@@ -63,7 +63,7 @@ impl PartitionRemoval {
             let rows = read.stored_rows(table, &stored, &[]).await?;
             sorted(
                 rows,
-                reader.layout(&stored)?,
+                reader.batch_schema(&stored)?,
                 written,
                 reader.context.clone(),
             )?
@@ -72,28 +72,31 @@ impl PartitionRemoval {
                 .await?
         };
 
-        let (layout, mut last_lsn) = (reader.layout(columns)?, self.after_lsn);
+        let (batch_schema, mut last_lsn) = (reader.batch_schema(columns)?, self.after_lsn);
         let labelled = rows.and_then(move |batch| {
             let count = batch.num_rows();
             let lsns = last_lsn + 1..last_lsn + 1 + count as i64;
             last_lsn += count as i64;
-            let arrays = sources
-                .iter()
-                .zip(layout.fields())
-                .map(|(source, field)| -> ArrayRef {
-                    match source {
-                        (_, Some(position)) => batch.column(*position).clone(),
-                        (ScanColumn::Op, _) => Arc::new(Int8Array::from_value(self.op, count)),
-                        (ScanColumn::Tso, _) => Arc::new(Int64Array::from_value(self.tso.0, count)),
-                        (ScanColumn::Lsn, _) => {
-                            Arc::new(Int64Array::from_iter_values(lsns.clone()))
+            let arrays =
+                sources
+                    .iter()
+                    .zip(batch_schema.fields())
+                    .map(|(source, field)| -> ArrayRef {
+                        match source {
+                            (_, Some(position)) => batch.column(*position).clone(),
+                            (ScanColumn::Op, _) => Arc::new(Int8Array::from_value(self.op, count)),
+                            (ScanColumn::Tso, _) => {
+                                Arc::new(Int64Array::from_value(self.tso.0, count))
+                            }
+                            (ScanColumn::Lsn, _) => {
+                                Arc::new(Int64Array::from_iter_values(lsns.clone()))
+                            }
+                            _ => new_null_array(field.data_type(), count),
                         }
-                        _ => new_null_array(field.data_type(), count),
-                    }
-                });
+                    });
             let options = RecordBatchOptions::new().with_row_count(Some(count));
             let batch =
-                RecordBatch::try_new_with_options(layout.clone(), arrays.collect(), &options);
+                RecordBatch::try_new_with_options(batch_schema.clone(), arrays.collect(), &options);
             future::ready(batch.map_err(Into::into))
         });
         Ok(labelled.boxed())

@@ -1,5 +1,6 @@
-//! Functions that are not MySQL's: two that the planner uses for subqueries, and one with which
-//! tests inject errors.
+//! Functions that are not MySQL's: `tuple_key`, which the planner uses for `COUNT(DISTINCT a, b)`,
+//! `single_row`, which it uses for subqueries, and one with which tests inject errors. They are not
+//! in `planner_only`, so they are among the named functions.
 
 use std::fmt::Write;
 

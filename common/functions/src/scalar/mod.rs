@@ -45,8 +45,8 @@ pub(crate) static SCALARS: LazyLock<HashMap<String, Arc<ScalarUDF>>> = LazyLock:
     .collect()
 });
 
-/// Returns the functions that only the planner calls. SQL cannot call them by name, which keeps
-/// them out of plans for nodes of cluster version 1.
+/// Returns the functions that SQL cannot call by name, which keeps them out of plans for nodes of
+/// cluster version 1. The planner's `tuple_key` and `single_row` are not among them.
 fn planner_only() -> Vec<SqlFunction> {
     [
         deferred::functions(),

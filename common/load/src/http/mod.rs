@@ -27,7 +27,7 @@ pub type Redirect = Box<dyn Fn() -> Option<String> + Send + Sync>;
 /// What one node needs in order to take loads.
 pub struct StreamLoadService {
     loader: Arc<dyn Loader>,
-    site: DelegationContext,
+    delegation: DelegationContext,
     redirect: Redirect,
     resources: LoadResources,
     /// The scheme of every URL that this node hands out.
@@ -38,13 +38,13 @@ pub struct StreamLoadService {
 impl StreamLoadService {
     pub fn new(
         loader: Arc<dyn Loader>,
-        site: DelegationContext,
+        delegation: DelegationContext,
         resources: LoadResources,
         has_tls: bool,
     ) -> Self {
         Self {
             loader,
-            site,
+            delegation,
             redirect: Box::new(|| None),
             resources,
             scheme: if has_tls { "https" } else { "http" },

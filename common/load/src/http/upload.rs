@@ -142,7 +142,9 @@ impl Upload {
         let resources = service.resources.clone();
         let decoder = FileDecoder::new(options.format, plan.mapping, options.tolerance, resources)?;
         let mut sink = TableSink {
-            writer: plan.delegated_write.open(&service.site, request.id, 0),
+            writer: plan
+                .delegated_write
+                .open(&service.delegation, request.id, 0),
             column_list: plan.delegated_write.column_list,
         };
 

@@ -37,7 +37,7 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         tso: entry.tso.0,
         commits: entry.commits.iter().map(commit).collect(),
         schemas: entry.schemas.iter().map(schema).collect(),
-        required: entry.required.iter().map(version).collect(),
+        catch_up_to: entry.catch_up_to.iter().map(version).collect(),
         purged: entry.purged.iter().map(version).collect(),
         dropped: ids(&entry.dropped),
         kept: entry
@@ -83,7 +83,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
                 .into_iter()
                 .map(schema)
                 .collect::<Result<_>>()?,
-            required: entry.required.into_iter().map(version).collect(),
+            catch_up_to: entry.catch_up_to.into_iter().map(version).collect(),
             purged: entry.purged.into_iter().map(version).collect(),
             dropped: ids(entry.dropped),
             kept: entry.kept.map(|kept| ids(kept.ids)),

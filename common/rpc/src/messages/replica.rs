@@ -63,14 +63,14 @@ pub fn decode_prepared(message: proto::PreparedFragments) -> Vec<PreparedFragmen
 pub fn encode_report(report: BackendReport) -> proto::ReportReply {
     let replica = |replica: ReplicaReport| proto::ReplicaReport {
         tablet: replica.tablet.0,
-        is_behind: replica.health == ReplicaHealth::Behind,
+        is_behind: replica.health == ReplicaHealth::Stalled,
         damage: match replica.health {
             ReplicaHealth::Damaged(cause) => Some(cause.message),
-            ReplicaHealth::Healthy | ReplicaHealth::Behind => None,
+            ReplicaHealth::Healthy | ReplicaHealth::Stalled => None,
         },
         version: replica.version.0,
         saved_version: replica.saved_version.0,
-        saved_claim: replica.saved_claim.0,
+        saved_assigned_at: replica.saved_assigned_at.0,
         rows: replica.rows,
         bytes: replica.bytes,
         binlog_bytes: replica.binlog_bytes,
@@ -86,12 +86,12 @@ pub fn decode_report(message: proto::ReportReply) -> BackendReport {
         tablet: TabletId(replica.tablet),
         health: match replica.damage {
             Some(message) => ReplicaHealth::Damaged(Error::new(ErrorKind::Damaged, message)),
-            None if replica.is_behind => ReplicaHealth::Behind,
+            None if replica.is_behind => ReplicaHealth::Stalled,
             None => ReplicaHealth::Healthy,
         },
         version: Tso(replica.version),
         saved_version: Tso(replica.saved_version),
-        saved_claim: Tso(replica.saved_claim),
+        saved_assigned_at: Tso(replica.saved_assigned_at),
         rows: replica.rows,
         bytes: replica.bytes,
         binlog_bytes: replica.binlog_bytes,

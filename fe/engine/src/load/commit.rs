@@ -177,7 +177,7 @@ async fn commit(cluster: &ClusterManager, load: &LoadTransaction, step: LoadComm
         };
         let tables_to_lock = if lock.is_some() { &none } else { &tables };
         match cluster.commit(commit, tables_to_lock, &execution).await? {
-            CommandOutcome::VersionConflict => drop(lock.take()),
+            CommandOutcome::Outdated => drop(lock.take()),
             outcome => return check_committed(outcome),
         }
         lock = Some(

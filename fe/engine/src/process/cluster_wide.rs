@@ -30,19 +30,19 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct ClusterProcesses {
     pub local: Arc<LocalProcesses>,
     cluster: Arc<ClusterManager>,
-    peers: WorkerConnections,
+    workers: WorkerConnections,
     /// The two ends of the queue of reserved ids.
     id_sender: mpsc::Sender<u32>,
     id_receiver: Mutex<mpsc::Receiver<u32>>,
 }
 
 impl ClusterProcesses {
-    pub(crate) fn new(cluster: Arc<ClusterManager>, peers: WorkerConnections) -> Self {
+    pub(crate) fn new(cluster: Arc<ClusterManager>, workers: WorkerConnections) -> Self {
         let (id_sender, id_receiver) = mpsc::channel(IDS_RESERVED);
         Self {
             local: Arc::new(LocalProcesses::new(cluster.settings.slow_statement)),
             cluster,
-            peers,
+            workers,
             id_sender,
             id_receiver: Mutex::new(id_receiver),
         }
@@ -98,7 +98,7 @@ impl ClusterProcesses {
         };
         let backends = state.backends().filter(|(id, _)| is_live_and_remote(*id));
         let ask = |address: String| async move {
-            let answer = timeout(ANSWER_TIMEOUT, self.peers.memory(&address)).await;
+            let answer = timeout(ANSWER_TIMEOUT, self.workers.memory(&address)).await;
             answer.map_err(|_| error!(Unavailable, "Backend {address} did not answer"))?
         };
         let requests: Vec<_> = backends.map(|(_, it)| ask(it.address.rpc())).collect();

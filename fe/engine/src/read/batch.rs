@@ -48,7 +48,7 @@ impl StreamBatch<'_> {
                     to = StreamPosition::caught_up(end);
                     if mode == StreamReadMode::Reset {
                         scans.extend(self.reset_scan(partition, *from)?);
-                    } else if *from == StreamPosition::OwesInitialRows {
+                    } else if *from == StreamPosition::InitialRowsPending {
                         scans.extend(self.initial_rows(partition, end.unwrap_or_default()));
                     } else {
                         positions.push(reads.len());
@@ -80,9 +80,14 @@ impl StreamBatch<'_> {
     fn end(&self, partition: &Partition, from: StreamPosition) -> Option<Tso> {
         let through = self.pin.end.unwrap_or(Tso::MAX);
         match (self.pin.redelivery, self.backlog.delivered(partition)) {
-            (Redelivery::Only, delivered) | (Redelivery::Also, delivered @ Some(_)) => delivered,
-            (Redelivery::Also, None) if self.overlapping_delivered.contains(&partition.id) => None,
-            _ if from != StreamPosition::OwesInitialRows => Some(through),
+            (Redelivery::WholeBatch, delivered)
+            | (Redelivery::InOtherPartitions, delivered @ Some(_)) => delivered,
+            (Redelivery::InOtherPartitions, None)
+                if self.overlapping_delivered.contains(&partition.id) =>
+            {
+                None
+            }
+            _ if from != StreamPosition::InitialRowsPending => Some(through),
             // A retired partition has no initial rows to send, but its offset must still move.
             // Otherwise a consumer that read those rows before the removal could commit them after
             // the changes that replaced them.

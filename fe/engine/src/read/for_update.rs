@@ -86,6 +86,6 @@ fn needs_recording(state: &MetaState, batch: &StreamConsumption) -> bool {
         .is_ok_and(|it| it.mode == ChangeMode::MinDelta);
     state.cluster_version() >= ClusterVersion::V2
         && !batch.resets
-        && (is_net || moves().any(|it| it.from == StreamPosition::OwesInitialRows))
+        && (is_net || moves().any(|it| it.from == StreamPosition::InitialRowsPending))
         && moves().any(|it| state.offset(batch.stream, it.partition).delivered != it.to.tso())
 }

@@ -29,8 +29,8 @@
 //! # Binding never waits
 //!
 //! The planner is synchronous. A query that must wait, for a TSO or for the records of `@next`,
-//! ends its attempt with an [`Unfinished`] that says what for. The session waits, and runs the
-//! statement again from a new snapshot (`retry.rs`).
+//! ends its attempt with an [`Unfinished`] that says what for. `Session::attempt_until_finished`
+//! (`session/mod.rs`) waits, and runs the statement again from a new snapshot.
 
 mod batch;
 mod changes;

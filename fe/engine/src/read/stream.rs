@@ -1,6 +1,6 @@
 //! Reading a stream, and noting what a statement consumes of it.
 //!
-//! A [`PinnedBatch`] fixes the batch. Each partition's TSO range runs from its offset in the pinned
+//! A [`PinnedBatch`] pins the batch. Each partition's TSO range runs from its offset in the pinned
 //! snapshot to its head there, or to the batch's end if that is earlier. The commit moves the
 //! offsets only if they still stand where they were read.
 
@@ -64,14 +64,14 @@ impl TableResolver<'_> {
         }
 
         let (earlier, work) = (self.context.earlier, &self.context.work);
-        let fixed = earlier.streams.pins.get(&stream.id);
-        let fixed = fixed.or(self.context.next_batches.get(&stream.id));
-        let is_fixed = fixed.is_some();
+        let pinned_earlier = earlier.streams.pins.get(&stream.id);
+        let pinned_earlier = pinned_earlier.or(self.context.next_batches.get(&stream.id));
+        let is_pinned_earlier = pinned_earlier.is_some();
         // This query may have read the stream already, and so may an earlier one of its statement.
         let pinned = self.streams.pins.get(&stream.id);
         let pinned = pinned
             .or(work.streams.pins.get(&stream.id))
-            .or(fixed)
+            .or(pinned_earlier)
             .cloned();
         let mut pin = pinned.unwrap_or_else(|| PinnedBatch::whole(self.context.snapshot.clone()));
         if self.purpose != QueryPurpose::Describe {
@@ -90,7 +90,7 @@ impl TableResolver<'_> {
             && mode == StreamReadMode::Changes
         {
             let next = NextBatch::new(stream, named, parameters, consumes)?;
-            if !is_fixed && self.purpose.runs() {
+            if !is_pinned_earlier && self.purpose.runs() {
                 self.next_batch.get_or_insert(next);
             }
         }
@@ -101,8 +101,8 @@ impl TableResolver<'_> {
         if is_first_consumer && mode == StreamReadMode::Changes && !overlapping_delivered.is_empty()
         {
             pin.redelivery = match backlog.has_delivered() {
-                true => Redelivery::Only,
-                false => Redelivery::Also,
+                true => Redelivery::WholeBatch,
+                false => Redelivery::InOtherPartitions,
             };
         }
 

@@ -14,7 +14,7 @@ use crate::client::ClientState;
 use crate::engine::Engine;
 use crate::process::ProcessKind;
 use crate::result::StatementResult;
-use crate::transaction::{CommitOutcome, Transaction};
+use crate::transaction::{Transaction, TransactionResult};
 
 /// The heads of the partitions that had changes in a consumed stream, but that a run did not
 /// consume.
@@ -64,10 +64,12 @@ impl Session {
                 .try_commit(&self.engine.cluster, &mut lock, &self.client.execution)
                 .await?
             {
-                CommitOutcome::Committed => return Ok(skipped_heads),
-                CommitOutcome::Outdated(error) if attempts == ATTEMPTS_MAX => return Err(error),
-                CommitOutcome::Outdated(_) => {}
-                CommitOutcome::CatalogChanged(error) => return Err(error),
+                TransactionResult::Committed => return Ok(skipped_heads),
+                TransactionResult::Outdated(error) if attempts == ATTEMPTS_MAX => {
+                    return Err(error);
+                }
+                TransactionResult::Outdated(_) => {}
+                TransactionResult::CatalogChanged(error) => return Err(error),
             }
         }
     }

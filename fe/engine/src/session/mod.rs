@@ -35,7 +35,7 @@ use crate::engine::Engine;
 use crate::read;
 use crate::read::Unfinished;
 use crate::result::StatementResult;
-use crate::transaction::{CommitOutcome, Transaction};
+use crate::transaction::{Transaction, TransactionResult};
 
 /// A statement runs again when what it read has changed. Its second attempt holds a table lock, so
 /// further ones are only needed while DDL keeps replacing its table.
@@ -51,8 +51,8 @@ pub struct Session {
     deadline: TransactionDeadline,
     /// The warnings of the last statement.
     warnings: StatementWarnings,
-    /// The last statement was `FOR UPDATE`, so its rows are not sent again once they are
-    /// acknowledged.
+    /// Whether the last statement read a stream `FOR UPDATE`. Once such a batch is acknowledged,
+    /// the stream never sends its rows again, so a result that would lose characters must fail.
     is_delivering: bool,
 }
 
@@ -94,10 +94,10 @@ impl Session {
         match statement {
             Statement::Empty => {}
             Statement::Begin => {
-                self.commit().await?;
+                self.commit_implicitly().await?;
                 self.transaction = Some(Transaction::default());
             }
-            Statement::Commit => self.end_by_commit().await?,
+            Statement::Commit => self.commit().await?,
             Statement::Rollback => drop(self.end_transaction()),
             Statement::Kill {
                 connection,
@@ -113,7 +113,7 @@ impl Session {
             }
             Statement::Use { database } => self.use_database(database).await?,
             Statement::CompactTable(name) => {
-                self.commit().await?;
+                self.commit_implicitly().await?;
                 let compaction = Box::pin(self.compact(statement, name));
                 self.client.execution.run(compaction).await??
             }
@@ -139,7 +139,7 @@ impl Session {
                 };
             }
             _ => {
-                self.commit().await?;
+                self.commit_implicitly().await?;
                 return self.run_with_autocommit(statement).await;
             }
         }
@@ -164,11 +164,13 @@ impl Session {
                 .try_commit(cluster, &mut lock, execution)
                 .await?
             {
-                CommitOutcome::Committed => {
+                TransactionResult::Committed => {
                     self.warnings = finished.warnings;
                     return Ok(finished.result);
                 }
-                CommitOutcome::Outdated(error) | CommitOutcome::CatalogChanged(error) => error,
+                TransactionResult::Outdated(error) | TransactionResult::CatalogChanged(error) => {
+                    error
+                }
             };
             if attempts == ATTEMPTS_MAX {
                 return Err(error);
@@ -278,14 +280,14 @@ impl Session {
 
     /// Commits implicitly, as BEGIN and DDL do. The client has not ended the transaction itself, so
     /// after an internal error or a panic it stays open, marked as failed.
-    async fn commit(&mut self) -> Result<()> {
+    async fn commit_implicitly(&mut self) -> Result<()> {
         self.has_failed = self.transaction.is_some();
-        let outcome = self.end_by_commit().await;
+        let outcome = self.commit().await;
         self.has_failed &= matches!(&outcome, Err(error) if error.kind == ErrorKind::Internal);
         outcome
     }
 
-    async fn end_by_commit(&mut self) -> Result<()> {
+    async fn commit(&mut self) -> Result<()> {
         let has_expired = self.deadline.has_passed();
         match self.end_transaction() {
             Some(_) if has_expired => Err(self.deadline.error()),
@@ -341,7 +343,7 @@ impl Session {
             self.warnings.general.extend(variables.set(setting, value)?);
         }
         if variables.autocommit && !self.client.variables.autocommit {
-            self.commit().await?;
+            self.commit_implicitly().await?;
         }
         self.client.variables = Arc::new(variables);
         Ok(())

@@ -1,5 +1,5 @@
-//! Commits a transaction as one Raft entry, and detects write conflicts. The parent module
-//! describes the whole path.
+//! Commits a transaction as one Raft entry, and drives the checks for write conflicts. The parent
+//! module describes the whole path.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
@@ -15,7 +15,7 @@ use super::Transaction;
 use super::pending_write::PendingWrite;
 
 /// How a commit ended. A failure that a retry would not cure is an error instead.
-pub enum CommitOutcome {
+pub enum TransactionResult {
     Committed,
     /// Nothing was written, because rows or partitions changed after they were read.
     Outdated(Error),
@@ -27,26 +27,28 @@ impl Transaction {
     /// Commits, or fails with the reason.
     pub async fn commit(self, cluster: &ClusterManager, execution: &Execution) -> Result<()> {
         match self.try_commit(cluster, &mut None, execution).await? {
-            CommitOutcome::Committed => Ok(()),
-            CommitOutcome::Outdated(error) | CommitOutcome::CatalogChanged(error) => Err(error),
+            TransactionResult::Committed => Ok(()),
+            TransactionResult::Outdated(error) | TransactionResult::CatalogChanged(error) => {
+                Err(error)
+            }
         }
     }
 
-    /// Commits under `lock`, if the caller holds a table lock. After [`CommitOutcome::Outdated`],
-    /// `lock` may hold one, and no other commit can conflict with a statement that runs again under
-    /// it.
+    /// Commits under `lock`, if the caller holds a table lock. After
+    /// [`TransactionResult::Outdated`], `lock` may hold one, and no other commit can write rows to
+    /// its tables while a statement runs again under it. The lock does not block DDL.
     pub async fn try_commit(
         self,
         cluster: &ClusterManager,
         lock: &mut Option<TableLock>,
         execution: &Execution,
-    ) -> Result<CommitOutcome> {
+    ) -> Result<TransactionResult> {
         let is_ddl = !self.changes.is_empty() && self.streams.consumed.is_empty();
         match self.propose_until_decided(cluster, lock, execution).await {
             // The changes were valid in the snapshot, so other DDL got in between. Raft reports a
             // refused change by its error kind.
             Err(error) if is_ddl && is_catalog_refusal(error.kind) => {
-                Ok(CommitOutcome::CatalogChanged(error))
+                Ok(TransactionResult::CatalogChanged(error))
             }
             outcome => outcome,
         }
@@ -59,7 +61,7 @@ impl Transaction {
         cluster: &ClusterManager,
         lock: &mut Option<TableLock>,
         execution: &Execution,
-    ) -> Result<CommitOutcome> {
+    ) -> Result<TransactionResult> {
         if self.missed_batch || !self.deliveries.iter().all(|it| it.load(Ordering::Acquire)) {
             bail!(
                 Invalid,
@@ -74,18 +76,18 @@ impl Transaction {
             && self.streams.consumed.is_empty()
             && self.run.is_none()
         {
-            return Ok(CommitOutcome::Committed);
+            return Ok(TransactionResult::Committed);
         }
         let tables: BTreeSet<_> = self.writes.iter().map(|write| write.table).collect();
         lock.take_if(|lock| lock.tables != tables);
         let none = BTreeSet::new();
         let tables_to_lock = if lock.is_some() { &none } else { &tables };
-        let read = self.required_versions(|based_on| based_on);
+        let read = self.versions_as_read();
         let mut outcome = self
             .propose(cluster, read, tables_to_lock, execution)
             .await?;
         let mut lock_attempts = 0..LOCK_ATTEMPTS_MAX;
-        while outcome == CommandOutcome::VersionConflict {
+        while outcome == CommandOutcome::Outdated {
             lock_attempts.next().ok_or_else(lock_attempts_error)?;
             // A version conflict under a lock means that the lock was lost, so take a new one.
             *lock = None;
@@ -97,33 +99,28 @@ impl Transaction {
             let present = cluster.snapshot().await?;
             if let Some(table) = self.first_conflict(cluster, &present.state).await? {
                 let table = &present.state.table(table)?.name;
-                return Ok(CommitOutcome::Outdated(error!(
+                return Ok(TransactionResult::Outdated(error!(
                     Conflict,
                     "Another transaction changed the same rows of table '{table}' first, so this one \
                      was rolled back; try restarting transaction"
                 )));
             }
             outcome = self
-                .propose(
-                    cluster,
-                    self.required_versions(|_| &present.state),
-                    &none,
-                    execution,
-                )
+                .propose(cluster, self.versions_in(&present.state), &none, execution)
                 .await?;
         }
         Ok(match outcome {
-            CommandOutcome::PartitionDropped => CommitOutcome::Outdated(error!(
+            CommandOutcome::PartitionDropped => TransactionResult::Outdated(error!(
                 Conflict,
                 "A table or partition that the transaction used was dropped, truncated or \
                  overwritten, so it was rolled back; try restarting transaction"
             )),
-            CommandOutcome::ReplicasMoved => CommitOutcome::Outdated(error!(
+            CommandOutcome::ReplicasMoved => TransactionResult::Outdated(error!(
                 Conflict,
                 "Replicas that held the transaction's rows were replaced, so it was rolled back; try \
                  restarting transaction"
             )),
-            _ => CommitOutcome::Committed,
+            _ => TransactionResult::Committed,
         })
     }
 
@@ -140,15 +137,19 @@ impl Transaction {
         })
     }
 
-    /// The tablet versions that the commit requires. `checked` maps the state that a write read to
-    /// the latest state in which its rows are known to be unchanged.
-    fn required_versions<'a>(
-        &'a self,
-        checked: impl Fn(&'a MetaState) -> &'a MetaState,
-    ) -> Vec<(TabletId, Tso)> {
-        let fragments = self.conditional_fragments();
-        fragments
-            .map(|(_, id, based_on)| (id, version_in(checked(based_on), id)))
+    /// The versions that the first proposal requires. Each tablet that a conditional write changes
+    /// must be at its version in that write's snapshot.
+    fn versions_as_read(&self) -> Vec<(TabletId, Tso)> {
+        self.conditional_fragments()
+            .map(|(_, id, based_on)| (id, version_in(based_on, id)))
+            .collect()
+    }
+
+    /// The versions of the same tablets in `present`. A later proposal requires these, once the
+    /// rows are known to be unchanged in that state.
+    fn versions_in(&self, present: &MetaState) -> Vec<(TabletId, Tso)> {
+        self.conditional_fragments()
+            .map(|(_, id, _)| (id, version_in(present, id)))
             .collect()
     }
 

@@ -23,15 +23,17 @@
 //! Isolation is READ COMMITTED: each statement reads a new snapshot, with the transaction's own
 //! writes on top. A plain INSERT reads nothing, so it never conflicts. A write that was computed
 //! from stored rows, such as an UPDATE, must not commit if another commit changed those rows first.
-//! That is checked in two steps, both in `commit.rs`:
+//! `commit.rs` only drives the checks, which the metadata group and the backends make:
 //!
-//! 1. The entry requires each tablet that the write changes to be at the version that the statement
-//!    read. Without concurrent writers this holds, and the commit takes one Raft round.
+//! 1. The entry requires each tablet that the write changes to be at the version that it had in the
+//!    statement's snapshot. `MetaGroup::commit` checks that early, against this frontend's state,
+//!    and the state machine makes the check by tablet that counts. Without concurrent writers both
+//!    pass, and the commit takes one Raft round.
 //! 2. Otherwise the transaction locks its tables, so that no other write to them can commit, and
 //!    asks the backends whether the rows that it changes have changed (`first_conflict`). If none
 //!    has, it proposes again with the present versions. If one has, the outcome is
-//!    [`CommitOutcome::Outdated`]. A lone statement then runs again while it still holds the lock,
-//!    and an explicit transaction is rolled back.
+//!    [`TransactionResult::Outdated`]. A lone statement then runs again while it still holds the
+//!    lock, and an explicit transaction is rolled back.
 //!
 //! Two consumers of one stream conflict in the state machine instead: each offset moves only if it
 //! still stands where the transaction read it (`streams.rs`).
@@ -59,7 +61,7 @@ use std::sync::atomic::AtomicBool;
 use freshet_meta::{CatalogChange, JobRunToken, WriteLabel};
 use freshet_types::{TabletId, WriteId};
 
-pub use self::commit::{CommitOutcome, LOCK_ATTEMPTS_MAX, lock_attempts_error};
+pub use self::commit::{LOCK_ATTEMPTS_MAX, TransactionResult, lock_attempts_error};
 pub use self::pending_write::PendingWrite;
 pub use self::streams::{ConsumedBatch, PinnedBatch, Redelivery, StreamReads};
 

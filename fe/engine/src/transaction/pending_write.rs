@@ -25,13 +25,13 @@ pub struct PendingWrite {
 
 impl PendingWrite {
     pub(super) fn replicas_with_rows(&self) -> Vec<(TabletId, Vec<ReplicaId>)> {
-        let replicas_with_rows = |sent: &[Replica]| {
-            let replicas_with_rows = sent.iter().filter(|r| self.staged.is_durable_on(r.backend));
-            replicas_with_rows.map(|replica| replica.id).collect()
+        let durable_ids = |sent: &[Replica]| {
+            let durable = sent.iter().filter(|r| self.staged.is_durable_on(r.backend));
+            durable.map(|replica| replica.id).collect()
         };
         let fragments = self.fragments.iter();
         fragments
-            .map(|(id, sent)| (*id, replicas_with_rows(sent)))
+            .map(|(id, sent)| (*id, durable_ids(sent)))
             .collect()
     }
 

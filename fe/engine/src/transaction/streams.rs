@@ -73,7 +73,7 @@ impl StreamReads {
     }
 }
 
-/// Fixes which records of a stream a transaction reads, from its first read on.
+/// Pins which records of a stream a transaction reads, from its first read on.
 #[derive(Clone)]
 pub struct PinnedBatch {
     /// The snapshot whose offsets and partition heads bound the batch.
@@ -91,10 +91,10 @@ pub enum Redelivery {
     /// the backlog with `@reset()`.
     None,
     /// The batch is exactly the unacknowledged one.
-    Only,
+    WholeBatch,
     /// The first reference read other partitions. A later reference gets the unacknowledged batch
     /// in the partitions that have one.
-    Also,
+    InOtherPartitions,
 }
 
 impl PinnedBatch {

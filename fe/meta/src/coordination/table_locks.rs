@@ -22,7 +22,8 @@ use super::LockGuards;
 #[derive(Default)]
 pub(crate) struct TableLocks(DashMap<TableId, Arc<RwLock<()>>>);
 
-/// An exclusive lock on some tables. Until it is dropped or lapses, nobody else commits to them.
+/// An exclusive lock on some tables. Until it is dropped or lapses, no other commit writes rows to
+/// them. It does not block DDL.
 pub struct TableLock {
     pub tables: BTreeSet<TableId>,
     _guards: LockGuards,

@@ -40,7 +40,7 @@ impl MetaGroup {
         };
         // A proposal that is sure to fail is not worth a sync.
         if self.has_version_conflict(&commit) {
-            return Ok(CommandOutcome::VersionConflict);
+            return Ok(CommandOutcome::Outdated);
         }
         self.propose(MetaCommand::Commit(commit)).await
     }

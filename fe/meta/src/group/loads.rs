@@ -78,7 +78,7 @@ impl MetaGroup {
         let mut client = self.peers.link(leader)?.client;
         let ask = async {
             let mut call = client.hold_label(request.clone()).await.ok()?.into_inner();
-            Some(match call.message().await.ok()??.user {
+            Some(match call.message().await.ok()??.owner_write {
                 Some(owner) => Err(WriteId(owner)),
                 None => Ok(vec![Box::new(parking_lot::Mutex::new(call)) as _]),
             })

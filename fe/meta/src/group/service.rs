@@ -113,7 +113,7 @@ impl Group for GroupService {
             meta,
             request.holder,
             held,
-            LabelAnswer { user: owner },
+            LabelAnswer { owner_write: owner },
         )))
     }
 

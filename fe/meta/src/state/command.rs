@@ -56,7 +56,7 @@ pub enum MetaCommand {
         address: String,
     },
     Repair(Vec<RepairStep>),
-    /// Purges old binlog records. The outcome is [`CommandOutcome::VersionConflict`] if the table
+    /// Purges old binlog records. The outcome is [`CommandOutcome::Outdated`] if the table
     /// was altered, or if some of the records must now be kept.
     #[serde(rename = "Clean")]
     PurgeBinlog(BinlogPurge),

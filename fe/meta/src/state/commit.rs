@@ -9,10 +9,11 @@
 //! # Conflicts
 //!
 //! Concurrency control is optimistic. A tablet's version is the TSO of the last commit that wrote
-//! to it. `UPDATE`, `DELETE` and `MERGE` list the versions that they read in
-//! [`CommitRequest::required_versions`], and [`MetaState::check_required_versions`] refuses the
-//! commit if one of those tablets has been written since. `INSERT` requires no version, so it never
-//! conflicts.
+//! to it. `UPDATE`, `DELETE` and `MERGE` list each tablet that they write, with its version in
+//! their snapshot, in [`CommitRequest::required_versions`], and
+//! [`MetaState::check_required_versions`] refuses the commit if one of those tablets has been
+//! written since. A tablet that a statement only reads is not listed. An `INSERT` or a load
+//! requires no version and never conflicts, unless it is a partial update that may not add keys.
 //!
 //! That check is by tablet, so it also refuses transactions that wrote different keys. The state
 //! machine holds no rows and cannot tell these apart. The frontend then takes a table lock, asks
@@ -40,7 +41,8 @@ use super::streams::{StreamConsumption, StreamPosition};
 /// A transaction or a DDL statement. All of it takes effect at one TSO, or none of it does.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CommitRequest {
-    /// The tablets whose rows the writes depend on, each with the version that it must still have.
+    /// The tablets that conditional writes change, each with the version that it must still have.
+    /// Tablets that were only read are not listed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub required_versions: Vec<(TabletId, Tso)>,
     /// The labels to take. The commit is refused if one is in use.
@@ -129,12 +131,12 @@ impl MetaState {
     }
 
     /// Detects a write conflict. Returns the outcome to refuse the commit with, if a tablet that it
-    /// read has since been written or dropped.
+    /// writes conditionally has been written or dropped since the required version.
     fn check_required_versions(&self, commit: &CommitRequest) -> Option<CommandOutcome> {
         let mut required = commit.required_versions.iter();
         required.find_map(|(id, version)| match self.writable_tablet(*id) {
             None => Some(CommandOutcome::PartitionDropped),
-            Some(tablet) if tablet.version != *version => Some(CommandOutcome::VersionConflict),
+            Some(tablet) if tablet.version != *version => Some(CommandOutcome::Outdated),
             Some(_) => None,
         })
     }
@@ -168,7 +170,7 @@ impl MetaState {
             return BTreeSet::new();
         }
         let conditional: BTreeSet<_> = commit.required_versions.iter().map(|(id, _)| id).collect();
-        let mut owing = BTreeMap::new();
+        let mut has_pending_initial_rows = BTreeMap::new();
         let needing = written.keys().filter(|id| {
             let table = &self.tables[&self.tablets[*id].table];
             match (table.schema().recording, table.schema().model) {
@@ -176,21 +178,21 @@ impl MetaState {
                 (BinlogRecording::Records, KeyModel::Duplicate) => conditional.contains(id),
                 // A batch of initial rows is sent again by reading the table as it was, which takes
                 // before-images.
-                (BinlogRecording::Records, KeyModel::Unique) => *owing
+                (BinlogRecording::Records, KeyModel::Unique) => *has_pending_initial_rows
                     .entry(table.id)
-                    .or_insert_with(|| self.owes_initial_rows(table.id)),
+                    .or_insert_with(|| self.has_pending_initial_rows(table.id)),
                 _ => false,
             }
         });
         needing.copied().collect()
     }
 
-    fn owes_initial_rows(&self, table: TableId) -> bool {
+    fn has_pending_initial_rows(&self, table: TableId) -> bool {
         let streams = self
             .non_stale_streams_on(table)
             .filter(|it| it.show_initial_rows);
         let mut offsets = streams.flat_map(|stream| self.offsets_of(stream.id));
-        offsets.any(|(_, offset)| offset.position == StreamPosition::OwesInitialRows)
+        offsets.any(|(_, offset)| offset.position == StreamPosition::InitialRowsPending)
     }
 
     /// Makes this commit's TSO the tablet's version, and adds the commit to the feed of each
@@ -203,14 +205,14 @@ impl MetaState {
     ) {
         let mut tablet = self.tablets[&id].clone();
         let table = &self.tables[&tablet.table];
-        let holdings = |replica| {
+        let has_each_write = |replica| {
             writes
                 .iter()
                 .map(move |(_, stored_on)| stored_on.contains(&replica))
         };
         let is_everywhere = tablet
             .receiving_replicas()
-            .all(|r| holdings(r.id).all(|holds| holds));
+            .all(|r| has_each_write(r.id).all(|holds| holds));
         let expired_through = self.last_tso().minus(table.definition.binlog.ttl());
         let commit = TabletCommit {
             tablet: id,
@@ -229,7 +231,7 @@ impl MetaState {
         for replica in tablet.receiving_replicas() {
             let mut commit = commit.clone();
             if !is_everywhere {
-                commit.presence = match holdings(replica.id).any(|holds| holds) {
+                commit.presence = match has_each_write(replica.id).any(|holds| holds) {
                     true => WritePresence::Here,
                     false => WritePresence::Elsewhere,
                 };

@@ -129,7 +129,7 @@ mod tests {
     fn a_proposal_that_was_crowded_out_has_expired() {
         let mut state = MetaState::default();
         let id = |n: usize| ProposalId(Tso(1_000), n as u64);
-        let outcomes = (0..OUTCOMES_MAX).map(|n| (id(n), Ok(CommandOutcome::VersionConflict)));
+        let outcomes = (0..OUTCOMES_MAX).map(|n| (id(n), Ok(CommandOutcome::Outdated)));
         state.outcomes = outcomes.collect();
         assert!(send(&mut state, id(OUTCOMES_MAX), 1, MetaCommand::Tick).is_some());
         assert_eq!(state.outcomes.len(), OUTCOMES_MAX);

@@ -92,7 +92,7 @@ impl MetaState {
                 tso: entry.tso,
                 ..FeedEntry::default()
             };
-            let mut missed = entry.required;
+            let mut missed = entry.catch_up_to;
             for commit in entry.commits {
                 if commit.presence == WritePresence::Elsewhere {
                     missed.push((commit.tablet, entry.tso));
@@ -105,11 +105,11 @@ impl MetaState {
             if !new.commits.is_empty() {
                 new.schemas = entry.schemas;
             }
-            new.required = missed;
+            new.catch_up_to = missed;
             new.purged = entry.purged;
             (new.purged).retain(|(id, _)| kept.contains(id) && purged.insert(*id));
             let key = (backend, entry.tso);
-            if new.commits.is_empty() && new.required.is_empty() && new.purged.is_empty() {
+            if new.commits.is_empty() && new.catch_up_to.is_empty() && new.purged.is_empty() {
                 self.feed.remove(&key);
             } else {
                 self.feed.insert(key, Arc::new(new));

@@ -16,6 +16,8 @@
 //!
 //! Each module adds its own methods to [`MetaState`]. A method that takes `&mut self` runs inside
 //! `apply`, on a copy of the state. It may fail halfway, and `last_tso()` is its entry's own TSO.
+//! Two such methods, `apply_change` and `consume`, also run outside `apply`, on a copy of a
+//! snapshot, to try a change before it is proposed.
 //!
 //! | Module | Holds |
 //! |---|---|

@@ -16,8 +16,9 @@ pub enum CommandOutcome {
     /// Nothing happened, because a tablet is no longer at the version that the commit requires, or
     /// because a binlog purge was planned from a state that no longer holds.
     #[serde(rename = "Overtaken")]
-    VersionConflict,
-    /// Nothing happened, because a partition that the commit writes or consumes was dropped.
+    Outdated,
+    /// Nothing happened, because a partition that the commit writes or consumes is gone. It was
+    /// dropped, truncated or overwritten, or its table was dropped.
     PartitionDropped,
     /// Nothing happened, because the replicas that have a write are no longer a majority of their
     /// tablet's replica set.

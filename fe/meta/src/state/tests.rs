@@ -43,10 +43,7 @@ fn a_write_needs_a_majority_its_deadline_and_its_versions() {
         ..write(&[1, 2])
     };
     accepted(&mut state, conditional.clone());
-    assert_eq!(
-        refused(&state, conditional),
-        Ok(CommandOutcome::VersionConflict)
-    );
+    assert_eq!(refused(&state, conditional), Ok(CommandOutcome::Outdated));
 }
 
 #[test]

@@ -51,7 +51,7 @@ const RESET_CONNECTION: u8 = Command::COM_RESET_CONNECTION as u8;
 
 /// What the connections of one listener share.
 pub(crate) struct ListenerState {
-    pub server: Arc<dyn SessionFactory>,
+    pub sessions: Arc<dyn SessionFactory>,
     pub options: MySqlOptions,
     pub started: Instant,
     /// Enforces `max_connections`. Each connection holds a permit, even while it logs in.
@@ -84,25 +84,28 @@ impl ListenerState {
 pub(crate) async fn run(
     stream: TcpStream,
     peer: SocketAddr,
-    service: &ListenerState,
+    listener_state: &ListenerState,
     closing: CancellationToken,
 ) -> io::Result<()> {
     let ListenerState {
-        server, options, ..
-    } = service;
+        sessions, options, ..
+    } = listener_state;
     let start = Instant::now();
     let mut channel = PacketChannel::new(stream, options.limits, closing.clone())?;
-    let accepted = service.with_login_timeout(start, async {
-        let permit = service.connection_permits.try_acquire().map_err(|_| {
-            ReplyError::new(
-                TOO_MANY_CONNECTIONS,
-                format!(
-                    "Too many connections: 'max_connections' is {}",
-                    options.limits.connections_max
-                ),
-            )
-        })?;
-        Ok((permit, channel.while_open(server.connection_id()).await??))
+    let accepted = listener_state.with_login_timeout(start, async {
+        let permit = listener_state
+            .connection_permits
+            .try_acquire()
+            .map_err(|_| {
+                ReplyError::new(
+                    TOO_MANY_CONNECTIONS,
+                    format!(
+                        "Too many connections: 'max_connections' is {}",
+                        options.limits.connections_max
+                    ),
+                )
+            })?;
+        Ok((permit, channel.while_open(sessions.connection_id()).await??))
     });
     let mut login_set = CharacterSet::Utf8mb4;
     let (_permit, id) = match accepted.await {
@@ -115,9 +118,9 @@ pub(crate) async fn run(
     };
     let admitted = catch_panic(async {
         let greeted = handshake::greet(&mut channel, id, peer, options);
-        let (claim, capabilities) = service.with_login_timeout(start, greeted).await?;
+        let (claim, capabilities) = listener_state.with_login_timeout(start, greeted).await?;
         login_set = claim.character_set;
-        let session = claim.admit(&mut channel, &**server).await?;
+        let session = claim.admit(&mut channel, &**sessions).await?;
         Ok((session, claim.login, capabilities))
     });
     let (session, login, capabilities) = match admitted.await {
@@ -137,7 +140,7 @@ pub(crate) async fn run(
         login_set,
         capabilities,
         statements: PreparedStatements::new(options.limits.packet_bytes_max),
-        service,
+        listener_state,
     };
     connection.serve().await
 }
@@ -172,7 +175,7 @@ struct MySqlConnection<'a> {
     /// The capabilities that both the client and the server set.
     capabilities: CapabilityFlags,
     statements: PreparedStatements,
-    service: &'a ListenerState,
+    listener_state: &'a ListenerState,
 }
 
 impl MySqlConnection<'_> {
@@ -280,12 +283,18 @@ impl MySqlConnection<'_> {
     /// the earlier user.
     async fn change_user(&mut self, arguments: &[u8]) -> io::Result<()> {
         let mut login_set = self.client_set();
-        let (channel, service, earlier) = (&mut self.channel, self.service, &self.login);
+        let (channel, listener_state, earlier) =
+            (&mut self.channel, self.listener_state, &self.login);
         let admitted = catch_panic(async {
             let claimed = handshake::change_user(channel, arguments, earlier, login_set);
-            let claim = service.with_login_timeout(Instant::now(), claimed).await?;
+            let claim = listener_state
+                .with_login_timeout(Instant::now(), claimed)
+                .await?;
             login_set = claim.character_set;
-            Ok((claim.admit(channel, &*service.server).await?, claim.login))
+            Ok((
+                claim.admit(channel, &*listener_state.sessions).await?,
+                claim.login,
+            ))
         });
         match admitted.await {
             Ok(admitted) => (self.session, self.login) = admitted,
@@ -299,10 +308,10 @@ impl MySqlConnection<'_> {
     }
 
     fn statistics(&self) -> String {
-        let processes = &self.service.options.processes;
+        let processes = &self.listener_state.options.processes;
         format!(
             "Uptime: {}  Threads: {}  Questions: {}",
-            self.service.started.elapsed().as_secs(),
+            self.listener_state.started.elapsed().as_secs(),
             processes.connection_count(),
             processes.questions()
         )

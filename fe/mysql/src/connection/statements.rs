@@ -217,7 +217,7 @@ impl MySqlConnection<'_> {
         encoding: RowEncoding,
         has_more: bool,
     ) -> Result<(), ReplyError> {
-        let bytes_max = self.service.options.limits.packet_bytes_max;
+        let bytes_max = self.listener_state.options.limits.packet_bytes_max;
         let (set, mut has_replaced) = (self.session.character_sets().results, false);
         // Wait for the first row before sending the header, so that an early error is the whole
         // reply.

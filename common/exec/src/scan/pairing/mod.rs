@@ -83,7 +83,7 @@ impl Pairing {
             Self::Latest => (stream::empty().boxed(), appends),
             _ => bypass(appends, deletes, layout.identity.clone()).await?,
         };
-        let schema = reader.layout(&layout.columns)?;
+        let schema = reader.batch_schema(&layout.columns)?;
         let candidates = sorted(
             candidates,
             schema.clone(),

@@ -46,8 +46,9 @@ impl MetaState {
         behind.collect()
     }
 
-    /// Whether some stream's next batch is the table's current rows, because it is stale or owes
-    /// initial rows. Its next offset then comes from its consumer's snapshot, which may be old.
+    /// Whether some stream's next batch is the table's current rows, because it is stale or has
+    /// pending initial rows. Its next offset then comes from its consumer's snapshot, which may be
+    /// old.
     pub fn awaits_full_read(&self, table: &Table) -> bool {
         self.all_streams_on(table.id).any(|stream| {
             let mut partitions = table.partitions.iter();
@@ -59,7 +60,7 @@ impl MetaState {
     pub(crate) fn purge_binlog(&mut self, purge: &BinlogPurge) -> Result<CommandOutcome> {
         let (tso, table) = (self.last_tso(), self.table(purge.table)?.clone());
         if table.revision != purge.revision {
-            return Ok(CommandOutcome::VersionConflict);
+            return Ok(CommandOutcome::Outdated);
         }
         let expired_through = tso.minus(table.definition.binlog.ttl());
         let unconsumed = self.lowest_unconsumed_offsets(&table);
@@ -73,7 +74,7 @@ impl MetaState {
                     continue;
                 };
                 if through > purgeable_through.max(purge.oversize_through) {
-                    return Ok(CommandOutcome::VersionConflict);
+                    return Ok(CommandOutcome::Outdated);
                 }
                 newest = newest.max(Some(through));
                 let tablet = &mut self.tablets[id];
@@ -125,8 +126,8 @@ impl MetaState {
         }
     }
 
-    /// The TSO after which a stream needs a partition's records. It is `None` if the stream owes
-    /// initial rows, or has nothing more to read in a retired partition.
+    /// The TSO after which a stream needs a partition's records. It is `None` if the stream has
+    /// pending initial rows, or has nothing more to read in a retired partition.
     fn records_needed_after(&self, stream: &Stream, partition: &Partition) -> Option<Tso> {
         match self.retired_partition(stream.table, partition.id) {
             Some(retired) if !self.needs_retired(stream, retired) => None,

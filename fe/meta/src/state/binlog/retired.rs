@@ -95,7 +95,7 @@ impl MetaState {
         let offset = self.offsets.get(&(stream.id, retired.partition.id));
         offset.is_some_and(|offset| match offset.position {
             _ if offset.delivered.is_some() => true,
-            StreamPosition::OwesInitialRows => false,
+            StreamPosition::InitialRowsPending => false,
             position => {
                 stream.sees_removed_rows() || position.tso() < self.last_write(&retired.partition)
             }

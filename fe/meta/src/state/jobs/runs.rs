@@ -51,8 +51,8 @@ impl MetaState {
         self.job_runs.range(keys).map(|(_, run)| &**run)
     }
 
-    /// The token for a job's next run. The run must not start before the time at which this state
-    /// has it due.
+    /// Returns the token for a job's next run. The caller must wait until the run is due, according
+    /// to this same state, before it starts the run.
     pub fn job_run_token(&self, job: &Job, started_ms: i64) -> JobRunToken {
         JobRunToken {
             job: job.name.clone(),

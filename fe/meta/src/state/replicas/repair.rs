@@ -269,7 +269,7 @@ impl<'a> RepairPlanner<'a> {
     fn is_copied(&self, id: TabletId, joining: Replica, moving: &ReplicaMove) -> bool {
         // The backend may still hold the files of an earlier replica, which are about to be erased.
         // So the copy counts only once its manifest has seen this move's feed entry.
-        let is_claimed = |report: &ReplicaReport| report.saved_claim >= moving.since;
+        let is_claimed = |report: &ReplicaReport| report.saved_assigned_at >= moving.since;
         self.reports.has_saved(id, joining, moving.version)
             && (moving.version == Tso::ZERO
                 || self.reports.report(id, joining).is_some_and(is_claimed))

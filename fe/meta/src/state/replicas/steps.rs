@@ -141,7 +141,9 @@ impl MetaState {
         }
         let adds = to.map(|backend| {
             if tablet.version != Tso::ZERO {
-                self.feed_entry(backend).required.push((id, tablet.version));
+                self.feed_entry(backend)
+                    .catch_up_to
+                    .push((id, tablet.version));
             }
             self.counters.last_id += 1;
             let id = ReplicaId(self.counters.last_id);

@@ -152,7 +152,7 @@ impl SimulatedCluster {
                         health: ReplicaHealth::Healthy,
                         version: *version,
                         saved_version: saved(*version),
-                        saved_claim: saved(self.state.last_tso()),
+                        saved_assigned_at: saved(self.state.last_tso()),
                         rows: 0,
                         bytes: self.tablet_bytes,
                     };
@@ -222,7 +222,7 @@ fn a_dead_backends_replicas_are_rebuilt_only_after_the_wait() {
     );
     assert_eq!(cluster.state.under_replicated(&cluster.reports()), 0);
     assert_eq!(
-        cluster.feed(4)[0].required,
+        cluster.feed(4)[0].catch_up_to,
         [(TABLET, cluster.tablet().version)]
     );
     assert_eq!(cluster.feed(2).last().unwrap().dropped, [TABLET]);
@@ -390,12 +390,12 @@ fn condensing_keeps_the_commits_that_a_backend_holds() {
 
     let feed = cluster.feed(3);
     assert_eq!(feed[0].commits[0].presence, WritePresence::All);
-    assert_eq!(feed[1].required, [(TABLET, first_run)]);
+    assert_eq!(feed[1].catch_up_to, [(TABLET, first_run)]);
     assert_eq!(
         (feed[2].tso, feed[2].commits[0].presence),
         (held, WritePresence::Here)
     );
-    assert_eq!(feed[3].required, [(TABLET, second_run)]);
+    assert_eq!(feed[3].catch_up_to, [(TABLET, second_run)]);
     assert_eq!(feed[4].kept, Some(vec![TABLET]));
     assert!(feed[4..].iter().all(|entry| entry.kept.is_some()));
     assert_eq!(cluster.feed(2).len(), 62);

@@ -107,7 +107,7 @@ impl MetaState {
         // A stream that reads current rows does not hold back retention, so the records after those
         // rows may have been purged since the read.
         let mut moves = consumption.moves.iter();
-        if consumption.resets || moves.any(|it| it.from == StreamPosition::OwesInitialRows) {
+        if consumption.resets || moves.any(|it| it.from == StreamPosition::InitialRowsPending) {
             self.turn_stale_if_records_lost(stream.id);
         }
         Ok(true)

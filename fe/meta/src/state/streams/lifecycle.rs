@@ -19,7 +19,7 @@ impl MetaState {
         for partition in &self.table(stream.table)?.clone().partitions {
             let offset = StreamOffset {
                 position: match stream.show_initial_rows {
-                    true => StreamPosition::OwesInitialRows,
+                    true => StreamPosition::InitialRowsPending,
                     false => StreamPosition::caught_up(self.head(partition)),
                 },
                 ..StreamOffset::default()

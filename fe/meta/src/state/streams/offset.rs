@@ -17,12 +17,12 @@ pub struct StreamOffset {
 }
 
 impl StreamOffset {
-    /// The TSO after which the stream needs the partition's records. It is `None` if the stream
-    /// owes initial rows and has not sent them, since it will read the table as it is then.
+    /// The TSO after which the stream needs the partition's records. It is `None` if the stream has
+    /// pending initial rows and has not sent them, since it will read the table as it is then.
     pub fn start(self) -> Option<Tso> {
         match self.position {
             StreamPosition::Start => Some(Tso::ZERO),
-            StreamPosition::OwesInitialRows => self.delivered,
+            StreamPosition::InitialRowsPending => self.delivered,
             StreamPosition::At(tso) => Some(tso),
         }
     }
@@ -35,7 +35,8 @@ pub enum StreamPosition {
     #[default]
     Start,
     /// The next batch is the partition's current rows.
-    OwesInitialRows,
+    #[serde(rename = "OwesInitialRows")]
+    InitialRowsPending,
     /// The next batch is the records after this TSO.
     At(Tso),
 }
@@ -49,7 +50,7 @@ impl StreamPosition {
     pub fn tso(self) -> Option<Tso> {
         match self {
             Self::At(tso) => Some(tso),
-            Self::Start | Self::OwesInitialRows => None,
+            Self::Start | Self::InitialRowsPending => None,
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Jobs: what one entry of the commit feed asks of one tablet, and why the tablet may be unable to
-//! do it yet.
+//! Tablet operations, or *ops*. An op is what one entry of the commit feed asks of one tablet. This
+//! module also says why a tablet may be unable to do an op yet.
 //!
-//! Jobs are a stored format, since a checkpoint records those of stalled tablets. Running a job
+//! Ops are a stored format, since a checkpoint records those of stalled tablets. Running an op
 //! twice has no further effect, which makes it safe to replay the feed.
 
 use std::collections::{HashMap, VecDeque};
@@ -17,8 +17,8 @@ use super::{ApplyContext, TabletState};
 use crate::segment::Segment;
 use crate::wal::StagedRows;
 
-/// How many queued jobs a stalled tablet searches for more missing writes.
-pub const JOBS_AHEAD_MAX: usize = 1024;
+/// How many queued ops a stalled tablet searches for more missing writes.
+pub const OPS_AHEAD_MAX: usize = 1024;
 
 /// A commit counts as at least this many bytes of backlog, since each has a fixed cost.
 const COMMIT_BYTES_MIN: u64 = 8 << 10;
@@ -27,13 +27,14 @@ const COMMIT_BYTES_MIN: u64 = 8 << 10;
 pub type FragmentsByWrite = HashMap<WriteId, Arc<StagedRows>>;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct TabletJob {
+pub struct TabletOp {
     pub tso: Tso,
-    pub task: TabletTask,
+    #[serde(rename = "task")]
+    pub kind: TabletOpKind,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum TabletTask {
+pub enum TabletOpKind {
     Commit {
         commit: TabletCommit,
         /// The rows of each of the commit's writes, or `None` where this backend is missing them.
@@ -41,7 +42,8 @@ pub enum TabletTask {
         writes: Vec<Option<Arc<StagedRows>>>,
     },
     /// Requires the tablet to be at this version or later. If it is not, it is copied from a peer.
-    Reach(Tso),
+    #[serde(rename = "Reach")]
+    CatchUpTo(Tso),
     /// Purges the binlog records up to and including this commit.
     #[serde(rename = "Clean")]
     PurgeBinlog(Tso),
@@ -61,8 +63,8 @@ pub enum StallReason {
     DiskFull,
 }
 
-impl TabletJob {
-    /// Builds the job for a commit. `find` looks up a write on this backend.
+impl TabletOp {
+    /// Builds the op for a commit. `find` looks up a write on this backend.
     pub fn commit(
         tso: Tso,
         commit: TabletCommit,
@@ -70,22 +72,22 @@ impl TabletJob {
     ) -> Self {
         let fragment = |id: &WriteId| find(*id).filter(|write| write.has_fragment(commit.tablet));
         let writes = commit.writes.iter().map(fragment).collect();
-        let task = TabletTask::Commit { commit, writes };
-        Self { tso, task }
+        let kind = TabletOpKind::Commit { commit, writes };
+        Self { tso, kind }
     }
 
-    /// The lowest version that the tablet can have once the job is done.
+    /// The lowest version that the tablet can have once the op is done.
     pub fn version(&self) -> Tso {
-        match self.task {
-            TabletTask::Commit { .. } => self.tso,
-            TabletTask::Reach(version) => version,
-            TabletTask::PurgeBinlog(_) | TabletTask::Drop => Tso::ZERO,
+        match self.kind {
+            TabletOpKind::Commit { .. } => self.tso,
+            TabletOpKind::CatchUpTo(version) => version,
+            TabletOpKind::PurgeBinlog(_) | TabletOpKind::Drop => Tso::ZERO,
         }
     }
 
-    /// The size of the job, for measuring the tablet's backlog.
+    /// The size of the op, for measuring the tablet's backlog.
     pub fn bytes(&self) -> u64 {
-        let TabletTask::Commit { commit, writes } = &self.task else {
+        let TabletOpKind::Commit { commit, writes } = &self.kind else {
             return 0;
         };
         let runs = writes
@@ -96,15 +98,15 @@ impl TabletJob {
     }
 
     pub fn write_ids(&self) -> &[WriteId] {
-        match &self.task {
-            TabletTask::Commit { commit, .. } => &commit.writes,
-            TabletTask::Reach(_) | TabletTask::PurgeBinlog(_) | TabletTask::Drop => &[],
+        match &self.kind {
+            TabletOpKind::Commit { commit, .. } => &commit.writes,
+            TabletOpKind::CatchUpTo(_) | TabletOpKind::PurgeBinlog(_) | TabletOpKind::Drop => &[],
         }
     }
 
     /// Fills in the commit's missing writes that are among `fragments`.
     pub fn supply(&mut self, fragments: &FragmentsByWrite) {
-        if let TabletTask::Commit { commit, writes } = &mut self.task {
+        if let TabletOpKind::Commit { commit, writes } = &mut self.kind {
             let slots = commit.writes.iter().zip(writes);
             for (id, slot) in slots.filter(|(_, slot)| slot.is_none()) {
                 *slot = fragments.get(id).cloned();
@@ -112,27 +114,29 @@ impl TabletJob {
         }
     }
 
-    /// Does the job, or returns why it cannot be done yet. After an error `state` must not be used.
+    /// Does the op, or returns why it cannot be done yet. After an error `state` must not be used.
     pub fn run(
         &self,
         state: &mut TabletState,
         context: ApplyContext,
     ) -> Result<Option<StallReason>> {
         let tso = self.tso;
-        let (commit, writes) = match &self.task {
-            TabletTask::Drop => {
+        let (commit, writes) = match &self.kind {
+            TabletOpKind::Drop => {
                 if tso > state.assigned_at {
                     state.dropped.get_or_insert(tso);
                 }
                 return Ok(None);
             }
-            TabletTask::PurgeBinlog(through) => {
+            TabletOpKind::PurgeBinlog(through) => {
                 state.purge_binlog(tso, *through);
                 return Ok(None);
             }
             _ if !state.assign(tso) || self.version() <= state.version => return Ok(None),
-            TabletTask::Reach(version) => return Ok(Some(StallReason::MissingVersion(*version))),
-            TabletTask::Commit { commit, writes } => (commit, writes),
+            TabletOpKind::CatchUpTo(version) => {
+                return Ok(Some(StallReason::MissingVersion(*version)));
+            }
+            TabletOpKind::Commit { commit, writes } => (commit, writes),
         };
         if commit.previous != state.version {
             return Ok(Some(StallReason::MissingVersion(
@@ -169,39 +173,39 @@ impl TabletJob {
     }
 
     fn missing_writes(&self) -> impl Iterator<Item = WriteId> {
-        let writes = match &self.task {
-            TabletTask::Commit { writes, .. } => &writes[..],
-            TabletTask::Reach(_) | TabletTask::PurgeBinlog(_) | TabletTask::Drop => &[],
+        let writes = match &self.kind {
+            TabletOpKind::Commit { writes, .. } => &writes[..],
+            TabletOpKind::CatchUpTo(_) | TabletOpKind::PurgeBinlog(_) | TabletOpKind::Drop => &[],
         };
         let slots = self.write_ids().iter().zip(writes);
         slots.filter(|(_, slot)| slot.is_none()).map(|(id, _)| *id)
     }
 }
 
-/// Lists the missing writes of the jobs at the front of the queue, so that one request fetches
+/// Lists the missing writes of the ops at the front of the queue, so that one request fetches
 /// many.
-pub fn missing_writes(jobs: &VecDeque<TabletJob>) -> Vec<WriteId> {
-    let ahead = jobs.iter().take(JOBS_AHEAD_MAX);
-    ahead.flat_map(TabletJob::missing_writes).collect()
+pub fn missing_writes(ops: &VecDeque<TabletOp>) -> Vec<WriteId> {
+    let ahead = ops.iter().take(OPS_AHEAD_MAX);
+    ahead.flat_map(TabletOp::missing_writes).collect()
 }
 
 /// Shortens the queue of a stalled tablet. Each series of commits whose writes only other replicas
-/// have becomes one job that copies the tablet. Only the last purge is kept, since it covers the
+/// have becomes one op that copies the tablet. Only the last purge is kept, since it covers the
 /// earlier ones.
-pub fn collapse_into_copies(jobs: &mut VecDeque<TabletJob>) {
-    let is_purge = |job: &TabletJob| matches!(job.task, TabletTask::PurgeBinlog(_));
-    let last_purge = jobs.iter().rfind(|job| is_purge(job)).map(|job| job.tso);
-    jobs.retain(|job| !is_purge(job) || Some(job.tso) == last_purge);
-    for mut job in std::mem::take(jobs) {
-        if let TabletTask::Commit { commit, .. } = &job.task
+pub fn collapse_into_copies(ops: &mut VecDeque<TabletOp>) {
+    let is_purge = |op: &TabletOp| matches!(op.kind, TabletOpKind::PurgeBinlog(_));
+    let last_purge = ops.iter().rfind(|op| is_purge(op)).map(|op| op.tso);
+    ops.retain(|op| !is_purge(op) || Some(op.tso) == last_purge);
+    for mut op in std::mem::take(ops) {
+        if let TabletOpKind::Commit { commit, .. } = &op.kind
             && commit.presence == WritePresence::Elsewhere
         {
-            job.task = TabletTask::Reach(job.tso);
+            op.kind = TabletOpKind::CatchUpTo(op.tso);
         }
-        let is_copy = |job: &TabletJob| matches!(job.task, TabletTask::Reach(_));
-        if is_copy(&job) && jobs.back().is_some_and(is_copy) {
-            jobs.pop_back();
+        let is_copy = |op: &TabletOp| matches!(op.kind, TabletOpKind::CatchUpTo(_));
+        if is_copy(&op) && ops.back().is_some_and(is_copy) {
+            ops.pop_back();
         }
-        jobs.push_back(job);
+        ops.push_back(op);
     }
 }
