@@ -96,13 +96,12 @@ def large_work(server: Server) -> bool:
 
     def many_jobs() -> None:
         run(server, f"CREATE TABLE source (k BIGINT, v STRING) UNIQUE KEY (k) {BINLOG}")
-        for job in range(JOBS):
-            run(
-                server,
-                f"CREATE STREAM s{job} ON TABLE source",
-                f"CREATE TABLE copy{job} (k BIGINT, v STRING) DISTRIBUTED BY HASH (k) BUCKETS 1",
-                f"CREATE JOB j{job} ON STREAM s{job} DO INSERT INTO copy{job} SELECT * FROM s{job}",
-            )
+        definitions = (
+            "CREATE STREAM s# ON TABLE source",
+            "CREATE TABLE copy# (k BIGINT, v STRING) DISTRIBUTED BY HASH (k) BUCKETS 1",
+            "CREATE JOB j# ON STREAM s# DO INSERT INTO copy# SELECT * FROM s#",
+        )
+        run(server, *(sql.replace("#", str(job)) for job in range(JOBS) for sql in definitions))
         run(server, f"INSERT INTO source SELECT number, REPEAT('x', 100) {numbers(1000)}")
         copied = "SELECT COUNT(*) FROM information_schema.job_runs WHERE ROWS_WRITTEN = 1000"
         deadline = time.monotonic() + JOBS_SECONDS_MAX
