@@ -8,8 +8,10 @@ import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pymysql
@@ -94,55 +96,68 @@ def large_work(server: Server) -> bool:
         )
         assert rows == [(8192 * 300_000,)], "some of the text is missing"
 
-    def many_jobs() -> None:
-        run(server, f"CREATE TABLE source (k BIGINT, v STRING) UNIQUE KEY (k) {BINLOG}")
-        definitions = (
-            "CREATE STREAM s# ON TABLE source",
-            "CREATE TABLE copy# (k BIGINT, v STRING) DISTRIBUTED BY HASH (k) BUCKETS 1",
-            "CREATE JOB j# ON STREAM s# DO INSERT INTO copy# SELECT * FROM s#",
-        )
-        run(server, *(sql.replace("#", str(job)) for job in range(JOBS) for sql in definitions))
-        run(server, f"INSERT INTO source SELECT number, REPEAT('x', 100) {numbers(1000)}")
-        copied = "SELECT COUNT(*) FROM information_schema.job_runs WHERE ROWS_WRITTEN = 1000"
-        deadline = time.monotonic() + JOBS_SECONDS_MAX
-        while run(server, copied) != [(JOBS,)]:
-            assert time.monotonic() < deadline, "some jobs have not run"
-            time.sleep(0.1)
-
-    def many_tablets() -> None:
-        rows = run(
-            server,
-            f"""CREATE TABLE days (p INT, k INT) UNIQUE KEY (p, k)
-            PARTITION BY RANGE (p) (FROM (0) TO (5000) INTERVAL 1)
-            DISTRIBUTED BY HASH (k) BUCKETS 10 {BINLOG}""",
-            "CREATE STREAM changed_days ON TABLE days",
-            f"INSERT INTO days SELECT number % 5000, number {numbers(250_000)}",
-            "CREATE TABLE copied_days AS SELECT * FROM changed_days",
-            "TRUNCATE TABLE days",
-            "SELECT COUNT(*) FROM days",
-        )
-        assert rows == [(0,)], "the table is not empty"
-
     steps = {
         "writing 2 GB": load,
         "joining it to itself": join,
         "writing and reading 8,192 values of 300 kB": long_text,
-        "creating 1,000 jobs and waking them with one commit": many_jobs,
-        "filling, consuming and truncating 50,000 tablets": many_tablets,
     }
     met = [within_memory(server, name, work) for name, work in steps.items()]
     return all(met)
+
+
+def many_jobs(server: Server) -> None:
+    run(server, f"CREATE TABLE source (k BIGINT, v STRING) UNIQUE KEY (k) {BINLOG}")
+    definitions = (
+        "CREATE STREAM s# ON TABLE source",
+        "CREATE TABLE copy# (k BIGINT, v STRING) DISTRIBUTED BY HASH (k) BUCKETS 1",
+        "CREATE JOB j# ON STREAM s# DO INSERT INTO copy# SELECT * FROM s#",
+    )
+    run(server, *(sql.replace("#", str(job)) for job in range(JOBS) for sql in definitions))
+    run(server, f"INSERT INTO source SELECT number, REPEAT('x', 100) {numbers(1000)}")
+    copied = "SELECT COUNT(*) FROM information_schema.job_runs WHERE ROWS_WRITTEN = 1000"
+    deadline = time.monotonic() + JOBS_SECONDS_MAX
+    while run(server, copied) != [(JOBS,)]:
+        assert time.monotonic() < deadline, "some jobs have not run"
+        time.sleep(0.1)
+
+
+def many_tablets(server: Server) -> None:
+    rows = run(
+        server,
+        f"""CREATE TABLE days (p INT, k INT) UNIQUE KEY (p, k)
+        PARTITION BY RANGE (p) (FROM (0) TO (5000) INTERVAL 1)
+        DISTRIBUTED BY HASH (k) BUCKETS 10 {BINLOG}""",
+        "CREATE STREAM changed_days ON TABLE days",
+        f"INSERT INTO days SELECT number % 5000, number {numbers(250_000)}",
+        "CREATE TABLE copied_days AS SELECT * FROM changed_days",
+        "TRUNCATE TABLE days",
+        "SELECT COUNT(*) FROM days",
+    )
+    assert rows == [(0,)], "the table is not empty"
+
+
+@contextmanager
+def new_server(binary: Path) -> Iterator[Server]:
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        standalone(binary, Path(directory), f"mem_limit = {MEM_LIMIT_MIB}M") as server,
+    ):
+        yield server
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path, help="a release build of freshet")
     binary = parser.parse_args().binary
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        standalone(binary, Path(directory), f"mem_limit = {MEM_LIMIT_MIB}M") as server,
-    ):
+    with new_server(binary) as server:
         met = [beside_heavy_joins(server), large_work(server)]
+    # Jobs and tablets take memory for as long as they exist, so each of these has its own server.
+    for name, work in {
+        "creating 1,000 jobs and waking them with one commit": many_jobs,
+        "filling, consuming and truncating 50,000 tablets": many_tablets,
+    }.items():
+        with new_server(binary) as server:
+            met.append(within_memory(server, name, partial(work, server)))
     sys.exit(0 if all(met) else "a target was missed")
 
 
