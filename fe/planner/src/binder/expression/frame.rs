@@ -39,7 +39,11 @@ pub fn bind_frame(frame: &ast::WindowFrame, order: &mut [TypedExpr]) -> Result<W
             offsets.push(offset(written).ok_or_else(|| bad_offset(written))?);
         }
     }
-    let units = WindowFrameUnits::from(frame.units);
+    let units = match frame.units {
+        ast::WindowFrameUnits::Rows => WindowFrameUnits::Rows,
+        ast::WindowFrameUnits::Range => WindowFrameUnits::Range,
+        ast::WindowFrameUnits::Groups => WindowFrameUnits::Groups,
+    };
     let offsets = match units {
         _ if offsets.is_empty() => offsets,
         WindowFrameUnits::Range => range_offsets(offsets, order)?,
