@@ -134,6 +134,7 @@ def many_tablets(server: Server) -> None:
         "SELECT COUNT(*) FROM days",
     )
     assert rows == [(0,)], "the table is not empty"
+    run(server, "DROP STREAM changed_days", "DROP TABLE days FORCE")
 
 
 @contextmanager
@@ -154,7 +155,7 @@ def main() -> None:
     # Jobs and tablets take memory for as long as they exist, so each of these has its own server.
     for name, work in {
         "creating 1,000 jobs and waking them with one commit": many_jobs,
-        "filling, consuming and truncating 50,000 tablets": many_tablets,
+        "filling, consuming, truncating and dropping 50,000 tablets": many_tablets,
     }.items():
         with new_server(binary) as server:
             met.append(within_memory(server, name, partial(work, server)))
