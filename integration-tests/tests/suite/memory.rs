@@ -184,8 +184,10 @@ fn the_largest_is_stopped(cluster: &Cluster) -> Result<()> {
         "SELECT s FROM {} ORDER BY s LIMIT 25000",
         text(25_000)
     ))?;
-    let listed = wait_until_listed(&mut smaller, "Query", "LIMIT 25000")?;
-    ensure!(listed[8].parse::<u64>()? > 48 << 20, "{listed:?}");
+    wait_until("the large query holds its rows", || {
+        let listed = wait_until_listed(&mut smaller, "Query", "LIMIT 25000")?;
+        Ok(listed[8].parse::<u64>()? > 48 << 20)
+    })?;
     let length = smaller.number(&format!(
         "SELECT LENGTH(GROUP_CONCAT(s SEPARATOR '')) FROM {}",
         text(38_000)
