@@ -32,7 +32,7 @@ use crate::storage::Storage;
 use crate::tablet::{BinlogRun, DataPart, RewrittenParts, SegmentRewriter, Tablet, TabletState};
 use choose::{CompactionInputs, CompactionPolicy, CompactionTask};
 
-/// A compacted segment is as large as this many memtables.
+/// The size of a compacted segment, as a multiple of a memtable's size.
 const SEGMENT_MEMTABLES: usize = 2;
 /// Bounds a task's memory, since each of its rows takes 4 bytes.
 const TASK_ROWS_MAX: usize = 16 << 20;

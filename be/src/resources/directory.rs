@@ -40,7 +40,8 @@ impl SyncedDirectory {
         self.has_changed.store(true, Ordering::SeqCst);
     }
 
-    /// Makes the changes noted so far durable. Callers that arrive during a sync share the next.
+    /// Makes the changes noted so far durable. Callers that arrive during a sync share the next
+    /// one.
     pub fn sync(&self) -> Result<()> {
         let _syncing = self.syncing.lock();
         if self.has_changed.swap(false, Ordering::SeqCst) {

@@ -1,8 +1,8 @@
 //! Scans: reading a tablet's rows or changes as a lazy stream of batches.
 //!
-//! A query sends a [`ScanRequest`] for each tablet that it reads, naming the tablet's version in its
-//! snapshot. The `service` waits until the tablet has reached that version, and calls [`scan()`]
-//! with its state. The state may be newer, so the scan hides whatever later commits did.
+//! A query sends a [`ScanRequest`] for each tablet that it reads, naming the tablet's version in
+//! its snapshot. The `service` waits until the tablet has reached that version, and calls
+//! [`scan()`] with its state. The state may be newer, so the scan hides whatever later commits did.
 //!
 //! # What a scan can read
 //!

@@ -153,7 +153,8 @@ impl SegmentStore {
         spawn_blocking(move || verified(segment)).await?
     }
 
-    /// Makes the segments written so far durable. Callers that arrive during a sync share the next.
+    /// Makes the segments written so far durable. Callers that arrive during a sync share the next
+    /// one.
     pub fn sync(&self) -> Result<()> {
         self.close_shared_file(0)?;
         self.directory.sync()

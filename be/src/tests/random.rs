@@ -133,7 +133,8 @@ impl RandomHistory {
             3 | 4 => self.harness.node().flush().await.unwrap(),
             crash @ 5..=7 => {
                 if crash == 7 {
-                    // Half a checkpoint, which leaves the manifests ahead of the log.
+                    // Do only the first half of a checkpoint, which leaves the manifests ahead of
+                    // the log.
                     storage.save_tablets(Tso::ZERO).unwrap();
                 }
                 drop(storage);

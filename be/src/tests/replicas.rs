@@ -22,7 +22,7 @@ const ALL: [usize; 3] = [0, 1, 2];
 struct ReplicaGroup {
     nodes: Vec<Harness>,
     ids: Vec<BackendId>,
-    /// The nodes that have a replica, and so hear of commits.
+    /// The nodes that have a replica, and so are sent the commits.
     members: Vec<usize>,
     version: Tso,
     expected: BTreeMap<i64, i64>,

@@ -45,7 +45,7 @@ pub struct Settings {
     pub feed_commits_max: usize,
     /// The memory in which a backend keeps applied writes that a peer may have missed.
     pub catch_up_bytes_max: usize,
-    /// With less free disk than this, a backend takes no writes and no copies.
+    /// With less free disk space than this, a backend accepts no writes and no tablet copies.
     pub disk_reserve_bytes: usize,
     /// The pause between a backend's passes over its segment files, to verify their checksums.
     pub scrub_interval: Duration,
@@ -99,7 +99,7 @@ pub struct ClientLimits {
     pub buckets_max: usize,
     pub connections_max: usize,
     pub login_timeout: Duration,
-    /// How long work may wait for its commit.
+    /// How long a transaction may last before it must have committed.
     pub transaction_timeout: Duration,
     /// How long a statement or a job's run may take, unless its session sets another limit. Zero
     /// means no limit.

@@ -44,8 +44,9 @@
 //!
 //! A function takes arguments of any type and converts them as MySQL does, so the planner inserts
 //! no casts around it. Its result has one of the types that columns have, or `UInt64`. It holds no
-//! session state: the time and the zone come from the [`StatementClock`] in the session's options. When it
-//! fails, DataFusion's error wraps a [`freshet_types::Error`], which [`recover_error`] finds.
+//! session state: the time and the zone come from the [`StatementClock`] in the session's options.
+//! When it fails, DataFusion's error wraps a [`freshet_types::Error`], which [`recover_error`]
+//! finds.
 //!
 //! Malformed text never makes a conversion fail: `'7 apples'` converts to 7. Likewise, a zero
 //! divisor gives NULL. Each function declares where it may make such a *lossy conversion*. From

@@ -128,7 +128,7 @@ pub struct StagedLoad {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TwoPhaseDecision {
     pub database: String,
-    /// If it is given, a load of another table is not found.
+    /// If this is set, a load into any other table is reported as not found.
     pub table: Option<String>,
     pub load: LoadName,
     pub is_commit: bool,

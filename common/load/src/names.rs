@@ -158,8 +158,9 @@ fn is_typo(one: &str, other: &str) -> bool {
         && (lengths[0].max(lengths[1]) >= ANY_TYPO_LETTERS_MIN || is_slip(one, other))
 }
 
-/// Whether names that are one edit apart differ by swapped letters, an inner letter, or a letter
-/// that sounds the same. Other edits tend to make a word, as with `county` and `stage`.
+/// Whether two names that are one edit apart look like a typo: they differ by swapped letters, an
+/// inner letter, or a letter that sounds the same. Other edits tend to make a different word, as
+/// with `count` and `county`, or `state` and `stage`.
 fn is_slip(one: &str, other: &str) -> bool {
     let mut names = [one, other].map(|name| Vec::from_iter(name.chars()));
     names.sort_by_key(Vec::len);

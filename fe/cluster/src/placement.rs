@@ -8,7 +8,7 @@ use freshet_types::{BackendId, PartitionId, ReplicaId, Result, TabletId, bail};
 
 use crate::ClusterManager;
 
-/// Bounds the size of a Raft entry.
+/// The most tablets that one statement may create. It bounds the size of a Raft entry.
 const NEW_TABLETS_MAX: usize = 100_000;
 
 impl ClusterManager {

@@ -22,7 +22,7 @@ pub fn place(successors: &[Vec<usize>]) -> Vec<GridCell> {
             cells[next].column = cells[next].column.max(cells[vertex].column + 1);
         }
     }
-    // A table that a job only looks things up in belongs beside that job.
+    // A table that a job only reads for lookups is drawn beside that job.
     for vertex in (0..successors.len()).filter(|vertex| is_source[*vertex]) {
         let nearest = successors[vertex].iter().map(|next| cells[*next].column);
         cells[vertex].column = nearest.min().map_or(0, |column| column - 1);

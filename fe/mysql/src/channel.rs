@@ -145,7 +145,7 @@ impl PacketChannel {
     /// start at the header of one of that packet's chunks.
     async fn refuse<T>(&mut self, code: ErrorCode, message: &str) -> io::Result<T> {
         let sequence = match self.is_logged_in {
-            // A client reads no reply until it has sent everything.
+            // A client reads no reply until it has sent its whole packet, so discard the rest.
             true => timeout(DISCARD_TIMEOUT, self.discard_packet()).await??,
             false => self.input.get(HEADER_BYTES - 1).copied().unwrap_or(0),
         };

@@ -16,7 +16,7 @@ use crate::{Parameters, Properties, QualifiedName};
 const EXCERPT_CHARS: usize = 60;
 const ITEMS_PER_MEMORY_CHECK: usize = 256;
 
-/// Words that give a statement its shape, and so need backticks to be names. MySQL reserves more.
+/// Reserved words, which need backticks to be used as names. MySQL reserves more.
 #[rustfmt::skip]
 const RESERVED: &[&str] = &[
     "ALL", "AND", "AS", "ASC", "BETWEEN", "BY", "CASE", "CROSS", "DESC", "DISTINCT", "ELSE",

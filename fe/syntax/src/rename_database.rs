@@ -14,10 +14,10 @@ const AFTER_TABLES: &[&str] = &[
     "SELECT", "WHERE", "GROUP", "HAVING", "WINDOW", "ORDER", "LIMIT", "SET",
 ];
 
-/// What is known of the text within one pair of parentheses, or outside all.
+/// What is known of the text within one pair of parentheses, or outside all parentheses.
 #[derive(Default)]
 struct NestingLevel {
-    /// FROM lists tables here, unlike in `EXTRACT(DAY FROM t.time)`.
+    /// Whether FROM introduces tables here. It does not in `EXTRACT(DAY FROM t.time)`.
     is_statement: bool,
     /// A comma here is followed by a table.
     lists_tables: bool,

@@ -27,7 +27,7 @@ pub struct DelegatedWrite {
     pub column_list: ColumnList,
     pub deadline: Tso,
     pub layout: PartitionLayout,
-    /// Rows may go only to the layout's partitions.
+    /// Whether rows may go only to the partitions in `layout`.
     pub is_confined: bool,
     /// The table is created in the same commit as the write, so no frontend can be asked for more
     /// of its partitions.

@@ -13,8 +13,8 @@
 //!
 //! # The path of a row
 //!
-//! 1. [`ColumnList`] converts the columns that the statement supplies, and fills in defaults for the
-//!    others (`column_list.rs`).
+//! 1. [`ColumnList`] converts the columns that the statement supplies, and fills in defaults for
+//!    the others (`column_list.rs`).
 //! 2. [`TableWriter`] finds the row's partition and bucket, and so its tablet (`writer.rs`,
 //!    `route.rs`). It gives the row an LSN, which orders it within its transaction. The rows for
 //!    one tablet are that tablet's *fragment* of the write.

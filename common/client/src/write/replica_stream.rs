@@ -72,7 +72,7 @@ impl ReplicaStream {
             call.queued_batches.fetch_add(1, Ordering::Relaxed);
             call.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
             let batch = batch.clone();
-            // If the backend has hung up, the outcome will say why.
+            // If the backend has ended the call, the call's result will say why.
             let _ = self
                 .messages
                 .send((StageMessage::Rows { tablet, batch }, bytes));

@@ -27,8 +27,8 @@ use crate::failover;
 /// sets too, when replicas are moving.
 const MOVE_WAIT_MAX: Duration = Duration::from_secs(5);
 
-/// A write that is being staged. Dropping it ends each backend's stream without a seal, so that
-/// nothing is kept.
+/// A write that is being staged. Dropping it ends each backend's stream without the final seal
+/// message, so the backends discard the rows.
 pub struct Stager {
     write: WriteHeader,
     streams: BTreeMap<BackendId, ReplicaStream>,

@@ -68,7 +68,7 @@ pub struct TableWriter<P> {
     placement: P,
     /// The partitions that may be written, sorted by their bounds.
     partitions: Vec<Arc<Partition>>,
-    /// The statement named its partitions, so no others are looked for.
+    /// Whether the statement named its partitions. If so, the writer looks for no others.
     is_confined: bool,
     finder: PartitionFinder,
     buffer: RowBuffer,

@@ -12,7 +12,8 @@ struct CounterShard(AtomicIsize);
 
 static ALLOCATED: [CounterShard; SHARDS] = [const { CounterShard(AtomicIsize::new(0)) }; SHARDS];
 
-/// The bytes allocated on the heap. It is zero unless [`CountingAllocator`] is the global allocator.
+/// The bytes allocated on the heap. It is zero unless [`CountingAllocator`] is the global
+/// allocator.
 pub fn heap_bytes() -> usize {
     let shards = ALLOCATED.iter().map(|shard| shard.0.load(Relaxed));
     shards.sum::<isize>().max(0) as usize

@@ -1,9 +1,9 @@
 //! Keeps the process's heap within `mem_limit`.
 //!
 //! The allocator cannot refuse an allocation without ending the process. So any work that grows
-//! with its input asks here first: with [`can_allocate`] if it can spill or wait, and with [`check`] or
-//! a [`Reservation`] if it cannot. Before such a request fails, a larger [`Execution`] is stopped
-//! in its place, if there is one. Segment files are memory-mapped, and do not count.
+//! with its input asks here first: with [`can_allocate`] if it can spill or wait, and with
+//! [`check`] or a [`Reservation`] if it cannot. Before such a request fails, a larger [`Execution`]
+//! is stopped in its place, if there is one. Segment files are memory-mapped, and do not count.
 
 mod allocator;
 mod batch_size;

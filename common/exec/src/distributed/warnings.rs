@@ -26,7 +26,8 @@ use tower::{Service, ServiceExt};
 use super::WorkerConnections;
 use super::peers::url_of;
 
-/// The rows are right without the warnings, so a backend that is slower than this is left out.
+/// How long to wait for a backend's warnings. A slower backend's warnings are left out, since the
+/// query's rows are correct without them.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// The most lists that a backend keeps. The oldest are dropped first. Lists pile up only when
 /// queries are cut short and never ask for them.

@@ -3,9 +3,9 @@
 //! produces it.
 //!
 //! The frontend describes a scan as one [`TabletRead`] for each tablet. It names the tablet, the
-//! version to read, the [`ScanSource`] of the rows, and the replicas to try. The versions come from the
-//! statement's snapshot, so the scan gives the same rows whichever replica serves it and whichever
-//! node runs it. A scan then goes like this:
+//! version to read, the [`ScanSource`] of the rows, and the replicas to try. The versions come from
+//! the statement's snapshot, so the scan gives the same rows whichever replica serves it and
+//! whichever node runs it. A scan then goes like this:
 //!
 //! 1. [`ScanExec`] divides the reads among its output streams, which run in parallel.
 //! 2. [`ScanReader::open`] works out which stored columns the query's [`ScanOutput`]s need.

@@ -91,7 +91,8 @@ impl SqlFunction {
         }
     }
 
-    /// Marks a function that reads the [`StatementClock`], and so is constant only within a statement.
+    /// Marks a function that reads the [`StatementClock`], and so is constant only within a
+    /// statement.
     pub fn stable(mut self) -> Self {
         self.signature.volatility = Volatility::Stable;
         self
@@ -121,7 +122,7 @@ impl SqlFunction {
         self
     }
 
-    /// Declares what the kernel converts the arguments at these positions to.
+    /// Declares the conversion that the kernel applies to the argument at each of these positions.
     pub fn converting(self, rules: &[(usize, CheckRule)]) -> Self {
         let rules = rules.to_vec();
         self.checked_by(move |_| rules.iter().map(|(at, rule)| rule.on(*at)).collect())

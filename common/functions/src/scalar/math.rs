@@ -63,7 +63,7 @@ fn positive(value: f64) -> f64 {
 
 fn rand_type(call: &PlannedCall) -> Result<DataType> {
     if call.count() > 0 {
-        // A seed promises the same value for the same row, and rows arrive in no fixed order.
+        // A seed should give each row a repeatable value, but rows arrive in no fixed order.
         bail!(Unsupported, "RAND with a seed is not supported");
     }
     Ok(DataType::Float64)

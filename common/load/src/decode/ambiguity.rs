@@ -98,7 +98,7 @@ impl AmbiguityEvidence {
             "NA" if self.bare_na.is_none() => {
                 self.bare_na = Some(location.doubt(value, column, NA_ADVICE));
             }
-            // R leaves these unquoted too, as it does numbers and dates.
+            // R writes these words without quotes, as it does numbers and dates.
             "NA" | "TRUE" | "FALSE" | "Inf" | "NaN" => {}
             _ => self.has_bare_text |= value.starts_with(char::is_alphabetic),
         }

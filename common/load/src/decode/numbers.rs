@@ -10,8 +10,8 @@ pub const FLOAT_EXACT_BELOW: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 /// The marks that may separate groups of three digits.
 const GROUP_MARKS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
 
-/// Whether a number for an exact column has been through a double that was too narrow for it,
-/// as happens in pandas to a column of integers that has a gap.
+/// Whether a number for an integer or DECIMAL column has lost digits by being stored as a double.
+/// pandas does that to a column of integers that has a missing value.
 #[inline]
 pub fn has_lost_digits(text: &str, column_type: ColumnType) -> bool {
     match column_type {
@@ -33,9 +33,9 @@ fn is_rounded_float(text: &str) -> bool {
             .is_ok_and(|it: f64| it.abs() >= FLOAT_EXACT_BELOW)
 }
 
-/// Whether a number has an exponent because its writer left out digits that a column of that
-/// `scale` holds. Spreadsheets do that from twelve digits on, or in a narrow column, C's `%g` from
-/// seven, and other programs from sixteen.
+/// Whether a number has an exponent because the program that wrote it dropped digits which a column
+/// of this `scale` could hold. Spreadsheets do that from twelve digits on, or in a narrow column.
+/// C's `%g` does it from seven digits, and other programs from sixteen.
 pub fn is_abbreviated(text: &str, scale: u8) -> bool {
     let Some(at) = text.bytes().position(|byte| matches!(byte, b'e' | b'E')) else {
         return false;

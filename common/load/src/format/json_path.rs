@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use freshet_types::{Error, Result, error};
 
-/// Each step reads its value again, so this bounds the work for a row.
+/// The most steps in a path. Each step scans its JSON value again, so this bounds the work for a
+/// row.
 const STEPS_MAX: usize = 100;
 
 #[derive(Clone, Debug)]

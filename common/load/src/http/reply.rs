@@ -62,7 +62,7 @@ impl LoadProgress {
         if let Some(url) = &self.error_url {
             reply["ErrorURL"] = json!(url);
         }
-        // The Kafka connector takes any status but 200 for success, and drops the batch.
+        // The Kafka connector treats any status other than 200 as success, and drops the batch.
         json_reply(&reply, None)
     }
 }

@@ -184,7 +184,8 @@ struct RunningRestore<'a> {
     is_partial: bool,
     /// Maps ids in the backup to ids in this cluster. Objects that are not restored have no entry.
     new_ids: BTreeMap<u64, u64>,
-    /// The live backends that take new replicas, and the addresses of the dead ones that would.
+    /// The live backends that accept new replicas, and the addresses of the dead backends that
+    /// would accept them if they were up.
     backends: Vec<BackendId>,
     dead: Vec<String>,
     databases: HashMap<DatabaseId, String>,

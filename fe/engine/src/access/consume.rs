@@ -19,7 +19,8 @@ pub fn authorize_consume(
     job: Option<&Job>,
     stream: &Stream,
 ) -> Result<()> {
-    // A job keeps the rule under which it was created, so that an upgrade stops none.
+    // A job keeps the rule of the cluster version at which it was created, so that an upgrade does
+    // not stop any job.
     let version = match job {
         Some(job) => job.cluster_version,
         None => state.cluster_version(),

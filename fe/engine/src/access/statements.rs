@@ -1,4 +1,4 @@
-//! The privileges that each statement needs on what it acts on.
+//! The privileges that each statement needs on the objects that it acts on.
 
 use freshet_syntax as syntax;
 use freshet_syntax::{

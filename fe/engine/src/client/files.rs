@@ -6,7 +6,8 @@ use futures::stream;
 use futures::stream::{BoxStream, StreamExt};
 use tokio::sync::mpsc;
 
-/// Packets read ahead of the statement. Clients send from 4 KiB to 16 MiB in each.
+/// The most packets that are read before the statement takes them. Clients send from 4 KiB to 16
+/// MiB in each.
 const WAITING_PACKETS_MAX: usize = 4;
 
 /// Lets one statement request files from the client. The default value refuses every request.

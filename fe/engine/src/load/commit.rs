@@ -47,7 +47,8 @@ pub async fn finish(cluster: &ClusterManager, staged: &StagedLoad) -> Result<(),
     }
     let status = state.load_status(load.write.id);
     if status == Some(LoadStatus::Aborted) {
-        // If it was aborted while it ran, some of its rows were staged after the first discard.
+        // A load that was aborted while it ran may have staged more rows after the abort discarded
+        // the earlier ones.
         discard(cluster, load.write.id);
     }
     match status {
@@ -218,7 +219,7 @@ async fn check_no_key_is_new(
     };
     let snapshot = cluster.snapshot().await?;
     let state = &snapshot.state;
-    // The commit itself refuses a tablet that is gone.
+    // Skip a tablet that no longer exists, since the commit itself will refuse it.
     let tablets = load.write.fragments.iter();
     let tablets = tablets.filter_map(|(id, _)| Some((*id, state.tablet(*id)?)));
     let checks = tablets.map(|(id, tablet)| {

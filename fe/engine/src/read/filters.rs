@@ -98,7 +98,8 @@ fn order(one: Option<&ScalarValue>, other: Option<&ScalarValue>) -> Ordering {
     (one.partial_cmp(&other)).expect("values of one type have an order")
 }
 
-/// Whether an upper end lies below some end.
+/// Whether `high`, the upper bound of a range, is below the bound `other`. An open upper bound
+/// (`None`) never is.
 fn ends_before(high: Option<&ScalarValue>, other: Option<&ScalarValue>) -> bool {
     high.is_some() && order(high, other).is_lt()
 }

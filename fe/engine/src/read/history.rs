@@ -180,7 +180,7 @@ impl TableResolver<'_> {
     }
 }
 
-/// Whether the binlog knows every value that a key ever had.
+/// Whether the binlog keeps the old values of the rows that were updated or deleted.
 pub fn has_old_values(schema: &TableSchema) -> bool {
     schema.model == KeyModel::Duplicate
         || schema.recording == BinlogRecording::RecordsAndBeforeImages

@@ -99,7 +99,7 @@ impl NextBatch {
         let is_readable = stream.is_ok_and(|stream| stream.stale.is_none());
         let (true, Ok(mut backlog)) = (is_readable, StreamBacklog::of(&pin.snapshot, self.stream))
         else {
-            // The next attempt says what is wrong with the stream.
+            // Do not wait. The statement's next attempt reports what is wrong with the stream.
             return Ok((pin, false));
         };
         backlog.narrow(self.partitions.as_deref());

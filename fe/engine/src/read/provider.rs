@@ -27,8 +27,8 @@ pub struct OutputColumns {
 }
 
 impl OutputColumns {
-    /// A table's visible columns. Without `has_values`, a row may hold only its key, so every column is
-    /// nullable.
+    /// A table's visible columns. Without `has_values`, a row may hold only its key, so every
+    /// column is nullable.
     pub fn visible(schema: &TableSchema, has_values: bool) -> Self {
         let mut columns = Self::default();
         for column in schema.visible() {

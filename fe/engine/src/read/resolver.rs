@@ -82,7 +82,8 @@ impl Catalog for TableResolver<'_> {
         let database = names.database_name(name.database.as_deref())?;
         if let Some(table) = SystemTable::named(database, &name.name)? {
             plain()?;
-            // The rows of `columns` come from planning views, which may themselves read it.
+            // Filling `information_schema.columns` plans every view, and a view may read that
+            // table. To avoid endless recursion, a query that will not run gets no rows.
             let listing = match self.purpose.runs() {
                 true => table.with_rows(self.context, &mut |view| self.view_columns(view))?,
                 false => table.without_rows(),

@@ -39,7 +39,7 @@ fn select_items(
     from: Vec<TableWithJoins>,
     condition: Option<Expr>,
 ) -> Box<Query> {
-    // sqlparser's nodes have dozens of fields and no defaults.
+    // Start from a parsed template, since sqlparser's nodes have dozens of fields and no defaults.
     let mut query = freshet_syntax::parse_query("SELECT 1").expect("the template parses");
     let SetExpr::Select(select) = &mut *query.body else {
         unreachable!("the template is a SELECT");

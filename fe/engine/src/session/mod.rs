@@ -61,7 +61,7 @@ struct FinishedStatement {
     result: StatementResult,
     work: Transaction,
     warnings: StatementWarnings,
-    /// When its last attempt began, which is after any wait for a stream.
+    /// When the statement's last attempt began, which is after any wait for a stream.
     began: Instant,
 }
 

@@ -44,7 +44,7 @@ pub async fn show(
         let status = match state.load_status(id) {
             Some(LoadStatus::Prepared(_)) => "PRECOMMITTED",
             Some(LoadStatus::Aborted) => "ABORTED",
-            // An INSERT leaves nothing but its label.
+            // A labelled INSERT has no load status. Only its label is recorded, when it commits.
             Some(LoadStatus::Committed) | None => "VISIBLE",
         };
         let table = state.load_target(id).map(|(_, table)| table);

@@ -124,7 +124,8 @@ impl Transaction {
         })
     }
 
-    /// Each tablet written by a write that can conflict, with the state that the write read.
+    /// Each tablet of each write that can conflict, with the metadata that the write was computed
+    /// from.
     fn conditional_fragments(&self) -> impl Iterator<Item = (&PendingWrite, TabletId, &MetaState)> {
         self.writes.iter().flat_map(|write| {
             let fragments =

@@ -73,7 +73,8 @@ pub fn update_query(
     let schema = target.table.schema();
     let removes = schema.model == KeyModel::Duplicate;
     if removes {
-        // Before that version a removal leaves no record, so streams would get only the new rows.
+        // Before cluster version 2, removing a row leaves no record, so streams would get only the
+        // new rows.
         (context.state).require_version(ClusterVersion::V2, "UPDATE on a Duplicate Key table")?;
     }
     if update.is_target_joined {

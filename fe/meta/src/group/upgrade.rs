@@ -32,7 +32,7 @@ impl MetaGroup {
         if !self.is_leader() || self.version_to_raise_to().is_none() {
             return Ok(());
         }
-        // No frontend may join between the check and the rise.
+        // No frontend may join between checking the nodes' versions and raising the cluster's.
         let _guard = self.membership_lock.lock().await;
         self.catch_up().await?;
         if let Some(version) = self.version_to_raise_to() {

@@ -96,14 +96,16 @@ fn starting_point<'a>(
     let start = if newest.last() <= log.last_log_id {
         newest
     } else if newest.position.last_membership.voter_ids().eq([id]) {
-        // A lone member applies only what it has synced, and has no peer to get it back from.
+        // The only voter applies only entries that it has synced, so the log must have lost some.
+        // There is no peer to get them back from.
         bail!(
             Damaged,
             "{directory}: the metadata log has lost entries that were committed"
         );
     } else {
-        // A follower may apply entries before it syncs them. Raft would purge the log up to a
-        // checkpoint that is ahead of it, and leave sled with the only copy.
+        // A follower may apply entries before it syncs them, so its checkpoint can be ahead of its
+        // log. Starting from that checkpoint would make Raft purge the log up to it, and leave sled
+        // with the only copy.
         snapshot
     };
     if start.last() < log.last_purged_log_id {

@@ -150,7 +150,8 @@ async fn packets_span_chunks_up_to_the_limit() {
     })
     .await;
     let mut connection = connect(&fixture).await;
-    // The first fills a chunk exactly on the way in, and the second on the way out.
+    // The first length makes the query fill a chunk exactly, and the second does that for the
+    // reply.
     for length in [0xff_fffe, 0xff_fffb, 17 << 20] {
         let sql = "x".repeat(length);
         assert!(text(&mut connection, &sql).await == sql);

@@ -1,4 +1,4 @@
-//! A client that writes its own packets. It does not deprecate EOF.
+//! A client that writes its own packets. It does not set `CLIENT_DEPRECATE_EOF`.
 
 use std::sync::Arc;
 

@@ -83,7 +83,7 @@ impl StrictPass<'_> {
             let others = keys.extract_if(.., |key| !can_hash(key));
             pairing.extend(others.map(|key| key.condition.may_pass()));
         }
-        // DataFusion hashes null-safe keys only if there are no others.
+        // DataFusion hashes on null-safe keys only if the join has no plain `=` keys.
         let operator = match keys.iter().any(|key| key.operator == Operator::Eq) {
             true => Operator::Eq,
             false => Operator::IsNotDistinctFrom,

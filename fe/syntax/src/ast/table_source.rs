@@ -1,8 +1,8 @@
 //! What a table reference reads, and how that is stored in sqlparser's tree.
 //!
 //! That tree has no place for `@form(...)` or `TABLET (...)`, so they are encoded as the table
-//! factor's hints. Only this module knows the encoding. Other code goes through [`TableSource::of`] and
-//! [`TableSource::into_factor`].
+//! factor's hints. Only this module knows the encoding. Other code goes through [`TableSource::of`]
+//! and [`TableSource::into_factor`].
 
 use freshet_types::{Error, Result, Tso};
 use sqlparser::ast::{

@@ -117,7 +117,8 @@ impl Parser<'_> {
         if let Some(statement) = self.query_or_write()? {
             return Ok(Statement::Explain(Box::new(statement)));
         }
-        // A word that is followed by more is an option, such as VERBOSE, rather than a table.
+        // A name that ends the statement is a table. If more follows, it is an option such as
+        // VERBOSE.
         let start = *self;
         let name = self.name()?;
         if self.at_end() {

@@ -7,8 +7,8 @@
 //!
 //! To add:
 //!
-//! - a fault: give [`NodeFault`] a variant, carry it out in [`FaultScenario::inject`], and list it in
-//!   [`NodeFault::random`].
+//! - a fault: give [`NodeFault`] a variant, carry it out in [`FaultScenario::inject`], and list it
+//!   in [`NodeFault::random`].
 //! - a sync to crash at: give [`SyncStep`] a variant.
 //! - an operation for all clients: give [`OperationKind`](crate::workload::OperationKind) a
 //!   variant, and judge it in a checker.

@@ -30,7 +30,7 @@ pub struct ChangeMatcher {
     wanted: SchemaRef,
     identities: RowConverter,
     values: RowConverter,
-    /// The changes so far of the last identity seen.
+    /// The changes seen so far that have the same identity as the latest row.
     open: Vec<PendingChange>,
 }
 

@@ -2,9 +2,9 @@
 //!
 //! A backend computes the net change of each key within one tablet. But after a truncation, a key's
 //! delete is in the old tablet and its append is in the new one, and the two may be on different
-//! backends. So the frontend puts the reads of such tablets in a [`PairingGroup`]. The group's rows are
-//! sorted together, and `matcher` pairs each delete with its append. `bypass` keeps most rows out
-//! of that sort.
+//! backends. So the frontend puts the reads of such tablets in a [`PairingGroup`]. The group's rows
+//! are sorted together, and `matcher` pairs each delete with its append. `bypass` keeps most rows
+//! out of that sort.
 //!
 //! Rows are paired by *identity*, which is the key, or all the values in a Duplicate Key table.
 

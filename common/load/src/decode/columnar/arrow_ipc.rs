@@ -203,7 +203,8 @@ impl IpcReader {
             let declared = usize::try_from(i64::from_le_bytes(*declared)).ok();
             total = total.saturating_add(declared.unwrap_or(frame.len()));
             check_size(total, self.bytes_max)?;
-            // The library expands a whole LZ4 frame before it compares the lengths.
+            // Arrow decompresses a whole LZ4 frame before it checks the declared length, so check a
+            // frame that could exceed the limit here first.
             if let Some(declared) = declared
                 && compression.codec() == CompressionType::LZ4_FRAME
                 && frame.len() > self.bytes_max / LZ4_RATIO_MAX

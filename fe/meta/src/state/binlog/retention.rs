@@ -21,7 +21,7 @@ pub struct BinlogPurge {
     pub table: TableId,
     /// The revision of the table whose `binlog.*` properties the purge was planned from.
     pub revision: u64,
-    /// Each tablet that has such records, with the last commit among them.
+    /// Each tablet that has records to purge, with the last commit among those records.
     pub tablets: BTreeMap<TabletId, Tso>,
     /// Commits up to this TSO are purged to meet `binlog.max_bytes`, whatever their age and even if
     /// a stream has not consumed them.

@@ -24,7 +24,8 @@ const SMALL_BEGUN_MAX: usize = 256;
 const SMALL_JOINING_MAX: usize = 768;
 /// Bounds the size of a Raft entry.
 const TABLET_STEPS_MAX: usize = 1024;
-/// Backends are balanced enough if they differ by one replica, or by this fraction of the fuller.
+/// Two backends count as balanced if their replica counts differ by at most one, or by at most the
+/// larger count divided by this.
 const IMBALANCE_DIVISOR: usize = 20;
 /// A live backend is expected to report a commit as durable within this many checkpoint intervals.
 const CHECKPOINTS_OF_GRACE: u32 = 4;
@@ -254,7 +255,8 @@ impl<'a> RepairPlanner<'a> {
             .then_some(RepairStep::Switch(id, moving.since))
     }
 
-    /// A backend that is only too busy to report goes on with its copies.
+    /// Whether a backend may continue the copies that it has begun. One that is merely too busy to
+    /// report may.
     fn may_keep_copying(&self, backend: BackendId) -> bool {
         let is_full = self
             .reports

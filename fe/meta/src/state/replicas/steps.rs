@@ -43,7 +43,7 @@ pub enum RepairStep {
     CondenseFeed { backend: BackendId, through: Tso },
     /// Forgets a backend that has no replica.
     Remove(BackendId),
-    /// Changes the number of replicas of a table whose number follows the backends.
+    /// Changes a table's number of replicas, where that number follows the number of backends.
     SetReplicas(TableId, usize),
 }
 

@@ -35,7 +35,8 @@ impl MetaState {
         let is_sent = self
             .unconsumed_retired_partitions(stream)
             .any(|it| self.offset(id, it.partition.id).delivered.is_some());
-        // The batch must be sent again as it was, and the setting decides its rows.
+        // An unacknowledged batch must be sent again unchanged, and `on_truncate` decides which
+        // rows it has.
         if stream.on_truncate != Some(on_truncate) && is_sent {
             bail!(
                 Invalid,

@@ -2,7 +2,8 @@
 //!
 //! It is a UNION of a *first* query, which does not read the CTE, and of *steps*, which do. The
 //! steps run again and again on the newest rows, until they add none. This file only builds their
-//! plans. [`crate::QueryPlan`] runs the loop, and fills a temporary table before the main query starts.
+//! plans. [`crate::QueryPlan`] runs the loop, and fills a temporary table before the main query
+//! starts.
 
 use std::cell::Cell;
 use std::ops::ControlFlow;
