@@ -4,9 +4,10 @@ use std::slice;
 
 use arrow::array::RecordBatch;
 use freshet_api::backend::TabletSnapshot;
+use freshet_env::memory::batch_bytes;
 use freshet_types::{ColumnId, Result, TsoRange};
 
-use crate::segment::{Segment, batch_bytes};
+use crate::segment::Segment;
 use crate::storage::Storage;
 use crate::tablet::{SegmentRewriter, TabletState};
 

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use bytes::Bytes;
-pub use freshet_env::memory::batch_bytes;
+use freshet_env::memory::batch_bytes;
 use freshet_env::memory::overhead_bytes;
 use freshet_types::{Error, Result};
 use serde::{Deserialize, Serialize};

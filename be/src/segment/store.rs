@@ -18,7 +18,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::array::RecordBatch;
 use freshet_api::backend::TabletTransfer;
-use freshet_env::memory::overhead_bytes;
+use freshet_env::memory::{batch_bytes, overhead_bytes};
 use freshet_env::settings::Settings;
 use freshet_types::{ColumnId, Error, Result, error};
 use futures::TryStreamExt;
@@ -29,7 +29,7 @@ use tokio::task::spawn_blocking;
 use super::stored::cache::SegmentCache;
 use super::stored::file::{ALIGNMENT, SegmentFile};
 use super::stored::trailer::TrailerWriter;
-use super::{Segment, SegmentName, StoredSegment, batch_bytes, compressed, ipc};
+use super::{Segment, SegmentName, StoredSegment, compressed, ipc};
 use crate::resources::{DiskSpace, MemoryQuotas, SyncedDirectory};
 
 /// A segment of about this size or more gets a file of its own.

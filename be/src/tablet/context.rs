@@ -3,9 +3,10 @@
 use std::sync::atomic::AtomicU64;
 
 use arrow::array::RecordBatch;
+use freshet_env::memory::batch_bytes;
 use freshet_types::{Result, Tso};
 
-use crate::segment::{Segment, SegmentStore, batch_bytes};
+use crate::segment::{Segment, SegmentStore};
 
 #[derive(Clone, Copy)]
 pub struct ApplyContext<'a> {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use freshet_client::write::PartitionFinder;
 use freshet_env::settings::ClientLimits;
-use freshet_meta::{CatalogChange, CommitRequest, MetaCommand, MetaState, Partition, Table};
-use freshet_types::partition::{Datum, PartitionBounds, PartitionTuple, Partitioning};
+use freshet_meta::{CatalogChange, CommitRequest, MetaCommand, MetaState, Table};
+use freshet_types::partition::{Datum, Partition, PartitionBounds, PartitionTuple, Partitioning};
 use freshet_types::{Error, ErrorKind, Result, TableId};
 use itertools::Itertools;
 

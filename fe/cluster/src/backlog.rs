@@ -7,10 +7,8 @@ use std::sync::Arc;
 
 use freshet_api::backend::{Backend, RecordCountRequest, RecordCounts, ScanRequest, ScanSource};
 use freshet_client::failover;
-use freshet_meta::{
-    MetaSnapshot, Partition, RetiredPartition, Stream, StreamPosition, Table, TabletEntry,
-};
-use freshet_types::partition::PartitionBounds;
+use freshet_meta::{MetaSnapshot, RetiredPartition, Stream, StreamPosition, Table, TabletEntry};
+use freshet_types::partition::{Partition, PartitionBounds};
 use freshet_types::{PartitionId, Result, StreamId, TabletId, Tso};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use freshet_meta::{CommandOutcome, MetaCommand, NewPartition, Replica, TableDefinition};
-use freshet_types::partition::PartitionBounds;
+use freshet_meta::{CommandOutcome, MetaCommand, NewPartition, TableDefinition};
+use freshet_types::partition::{PartitionBounds, Replica};
 use freshet_types::{BackendId, PartitionId, ReplicaId, Result, TabletId, bail};
 
 use crate::ClusterManager;

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use freshet_api::backend::PreparedFragment;
-use freshet_meta::{MetaCommand, MetaState, RepairStep, Replica, ReplicaReports, TabletEntry};
+use freshet_meta::{MetaCommand, MetaState, RepairStep, ReplicaReports, TabletEntry};
+use freshet_types::partition::Replica;
 use freshet_types::{BackendId, Result, TabletId};
 use futures::future::join_all;
 use itertools::Itertools;

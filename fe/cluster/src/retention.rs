@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use freshet_api::backend::{Backend, BinlogSize, BinlogSizeRequest, CompactionRequest};
 use freshet_client::failover::ask_any;
-use freshet_meta::{BinlogPurge, CommandOutcome, MetaCommand, MetaState, Partition, Table};
+use freshet_meta::{BinlogPurge, CommandOutcome, MetaCommand, MetaState, Table};
+use freshet_types::partition::Partition;
 use freshet_types::schema::BinlogRecording;
 use freshet_types::{BackendId, Result, TableId, TabletId, Tso, TsoRange, bail};
 use futures::future::try_join_all;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use freshet_api::frontend::{PartitionLayout, ReplicaSet, TabletDestination};
-use freshet_meta::{MetaState, Partition, TabletEntry};
+use freshet_meta::{MetaState, TabletEntry};
+use freshet_types::partition::Partition;
 
 pub fn write_layout(state: &MetaState, partitions: Vec<Arc<Partition>>) -> PartitionLayout {
     let tablets = partitions.iter().flat_map(|one| state.tablets_of(one));

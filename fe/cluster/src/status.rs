@@ -2,8 +2,9 @@
 //! answer, since it asks the backends about their replicas.
 
 use freshet_api::backend::ReplicaHealth;
-use freshet_meta::{MetaState, Replica, Table, TabletEntry};
+use freshet_meta::{MetaState, Table, TabletEntry};
 use freshet_proto::admin::{Backend, Frontend};
+use freshet_types::partition::Replica;
 use freshet_types::{BackendId, ReplicaId, TabletId, Tso};
 
 use crate::ClusterManager;

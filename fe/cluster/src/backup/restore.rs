@@ -10,10 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use freshet_meta::{
-    BackupItem, CommandOutcome, MetaCommand, MetaState, Replica, RestoreStep, Table,
-};
+use freshet_meta::{BackupItem, CommandOutcome, MetaCommand, MetaState, RestoreStep, Table};
 use freshet_proto::admin::{LoweredReplication, RestoreSelection, Restored};
+use freshet_types::partition::Replica;
 use freshet_types::{
     BackendId, ClusterVersion, DatabaseId, Error, ReplicaId, Result, TableId, TabletId, Tso, bail,
     error,

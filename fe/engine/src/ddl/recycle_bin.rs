@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use freshet_cluster::check_new_name;
 use freshet_meta::{
-    CatalogChange, CatalogObject, MetaState, Partition, RecycleBinEntry, RecycledObject, Table,
+    CatalogChange, CatalogObject, MetaState, RecycleBinEntry, RecycledObject, Table,
 };
 use freshet_syntax::{QualifiedName, Recover, RecoveredObject, RecycledKind, rename_database};
+use freshet_types::partition::Partition;
 use freshet_types::{ClusterVersion, Result, bail, error};
 
 use super::database::check_new_database;

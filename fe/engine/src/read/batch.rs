@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use freshet_api::backend::ScanSource;
 use freshet_cluster::StreamBacklog;
-use freshet_meta::{OffsetMove, Partition, Stream, StreamPosition, Table};
+use freshet_meta::{OffsetMove, Stream, StreamPosition, Table};
+use freshet_types::partition::Partition;
 use freshet_types::{PartitionId, Result, Tso, TsoRange, bail};
 
 use super::changes::{BinlogRead, PartitionScan};

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use freshet_api::backend::{ChangeMode, ChangeOp, RecordOp, ScanSource};
 use freshet_exec::{Pairing, PartitionRemoval};
-use freshet_meta::{MetaState, Partition, RetiredPartition, Table};
-use freshet_types::partition::PartitionBounds;
+use freshet_meta::{MetaState, RetiredPartition, Table};
+use freshet_types::partition::{Partition, PartitionBounds};
 use freshet_types::schema::KeyModel;
 use freshet_types::{PartitionId, Tso, TsoRange};
 

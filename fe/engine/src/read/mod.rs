@@ -51,9 +51,10 @@ use std::sync::Arc;
 
 use freshet_api::backend::BatchStream;
 use freshet_cluster::StreamBacklog;
-use freshet_meta::{Partition, Table};
+use freshet_meta::Table;
 use freshet_planner::{Catalog, ColumnBinding, QueryPlan, Relation};
 use freshet_syntax::{QualifiedName, TableSource};
+use freshet_types::partition::Partition;
 use freshet_types::schema::ResultColumn;
 use freshet_types::{Result, StreamId, error};
 use futures::StreamExt;

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_cluster::{ClusterManager, StreamBacklog};
-use freshet_meta::{Partition, Stream};
+use freshet_meta::Stream;
 use freshet_syntax::Properties;
+use freshet_types::partition::Partition;
 use freshet_types::{Result, StreamId, TableId, bail, error};
 use tokio::time::{Instant, timeout_at};
 

@@ -11,8 +11,9 @@ use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use freshet_api::backend::ScanColumn;
 use freshet_exec::{PartitionRead, ScanExec, ScanOutput};
-use freshet_meta::{Partition, Table};
+use freshet_meta::Table;
 use freshet_planner::{Relation, RelationColumn};
+use freshet_types::partition::Partition;
 use freshet_types::schema::{ColumnType, TableSchema};
 
 use super::filters::{FilterColumn, HashKeyValues};

@@ -15,8 +15,8 @@ use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr_rewriter::unnormalize_cols;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
-use freshet_meta::{Partition, TableDefinition};
-use freshet_types::partition::{Datum, PartitionBounds};
+use freshet_meta::TableDefinition;
+use freshet_types::partition::{Datum, Partition, PartitionBounds};
 use freshet_types::schema::{Column, ColumnType};
 use freshet_types::value::ColumnBuilder;
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use freshet_meta::{MetaState, Partition, Table};
+use freshet_meta::{MetaState, Table};
+use freshet_types::partition::Partition;
 use freshet_types::{Result, TabletId, Tso, bail};
 
 pub struct TableSelection {

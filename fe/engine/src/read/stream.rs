@@ -10,9 +10,10 @@ use std::sync::Arc;
 use freshet_api::backend::ScanColumn;
 use freshet_cluster::StreamBacklog;
 use freshet_exec::ScanOutput;
-use freshet_meta::{OffsetMove, Partition, Stream, StreamClaim, Table};
+use freshet_meta::{OffsetMove, Stream, StreamClaim, Table};
 use freshet_planner::Relation;
 use freshet_syntax::ReadMode;
+use freshet_types::partition::Partition;
 use freshet_types::schema::ColumnType;
 use freshet_types::{Result, bail};
 

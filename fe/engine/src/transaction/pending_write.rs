@@ -6,7 +6,8 @@ use freshet_api::backend::{CheckCondition, CheckRequest};
 use freshet_client::failover;
 use freshet_client::write::StagedWriteGuard;
 use freshet_cluster::ClusterManager;
-use freshet_meta::{MetaSnapshot, MetaState, Replica};
+use freshet_meta::{MetaSnapshot, MetaState};
+use freshet_types::partition::Replica;
 use freshet_types::{ReplicaId, Result, TableId, TabletId, Tso, error};
 
 pub struct PendingWrite {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use freshet_meta::{CatalogChange, OnTruncate, Partition, RetiredPartition, Table};
+use freshet_meta::{CatalogChange, OnTruncate, RetiredPartition, Table};
 use freshet_types::Result;
-use freshet_types::partition::PartitionBounds;
+use freshet_types::partition::{Partition, PartitionBounds};
 
 use crate::context::StatementContext;
 

@@ -13,8 +13,8 @@ use freshet_client::write::{
     WriteReceipt,
 };
 use freshet_cluster::{ClusterManager, partitions_holding, write_destination, write_layout};
-use freshet_meta::{CatalogChange, MetaSnapshot, MetaState, Partition, Table};
-use freshet_types::partition::PartitionTuple;
+use freshet_meta::{CatalogChange, MetaSnapshot, MetaState, Table};
+use freshet_types::partition::{Partition, PartitionTuple};
 use freshet_types::{BackendId, Result, TableId, TabletId, Tso, WriteId};
 use itertools::Itertools;
 

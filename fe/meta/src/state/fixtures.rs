@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use freshet_api::backend::ChangeMode;
 use freshet_api::frontend::BackendAddress;
-use freshet_types::partition::{PartitionBounds, Partitioning};
+use freshet_types::partition::{PartitionBounds, Partitioning, Replica};
 use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, TableSchema};
 use freshet_types::{
     BackendId, ColumnId, DatabaseId, PartitionId, ReplicaId, StreamId, TableId, TabletId, Tso,
@@ -12,7 +12,7 @@ use freshet_types::{
 };
 
 use super::MetaState;
-use super::catalog::{BinlogProperties, NewPartition, Replica, TableDefinition};
+use super::catalog::{BinlogProperties, NewPartition, TableDefinition};
 use super::command::{MetaCommand, Proposal};
 use super::commit::CommitRequest;
 use super::ddl::CatalogChange;

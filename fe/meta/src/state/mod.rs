@@ -79,8 +79,8 @@ pub use self::accounts::{Account, AccountChange, AccountIdentity};
 pub use self::backup::{BackupItem, RestoreStep};
 pub use self::binlog::{BinlogPurge, RetiredPartition};
 pub use self::catalog::{
-    BinlogProperties, CatalogObject, LeavingReplica, NewPartition, Partition, Replica, ReplicaMove,
-    Table, TableDefinition, TabletEntry, ViewDefinition,
+    BinlogProperties, CatalogObject, LeavingReplica, NewPartition, ReplicaMove, Table,
+    TableDefinition, TabletEntry, ViewDefinition,
 };
 pub use self::command::{MetaCommand, Proposal};
 pub use self::commit::CommitRequest;

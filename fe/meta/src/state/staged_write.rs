@@ -1,11 +1,12 @@
 //! Writes whose rows are durable on backends but not yet visible, and the checks that such a write
 //! must pass to be committed or prepared.
 
+use freshet_types::partition::Replica;
 use freshet_types::{ReplicaId, Result, TabletId, Tso, WriteId, bail};
 use serde::{Deserialize, Serialize};
 
 use super::MetaState;
-use super::catalog::{Replica, TabletEntry};
+use super::catalog::TabletEntry;
 use super::outcome::CommandOutcome;
 
 /// Names the rows that a statement or a load has staged on backends.

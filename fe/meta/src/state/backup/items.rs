@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use freshet_api::backend::TabletSnapshot;
+use freshet_types::partition::Partition;
 use freshet_types::{DatabaseId, PartitionId, StreamId, TableId, TabletId, WriteId};
 use serde::{Deserialize, Serialize};
 
 use crate::state::MetaState;
 use crate::state::accounts::Account;
 use crate::state::binlog::RetiredPartition;
-use crate::state::catalog::{CatalogObject, Partition, Table, TabletEntry};
+use crate::state::catalog::{CatalogObject, Table, TabletEntry};
 use crate::state::ddl::{RecycleBinEntry, RecycledObject};
 use crate::state::jobs::{Job, JobProgress, JobRun};
 use crate::state::loads::{DecidedLoad, LabelUse};

@@ -7,11 +7,12 @@
 
 use std::collections::BTreeMap;
 
+use freshet_types::partition::Partition;
 use freshet_types::{PartitionId, Result, StreamId, TableId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
 use crate::state::MetaState;
-use crate::state::catalog::{Partition, Table};
+use crate::state::catalog::Table;
 use crate::state::outcome::CommandOutcome;
 use crate::state::streams::Stream;
 

@@ -10,12 +10,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use freshet_types::partition::Partition;
 use freshet_types::schema::BinlogRecording;
 use freshet_types::{ClusterVersion, PartitionId, Result, TableId, TabletId, Tso, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::state::MetaState;
-use crate::state::catalog::{NewPartition, Partition, Table, TabletEntry};
+use crate::state::catalog::{NewPartition, Table, TabletEntry};
 use crate::state::streams::{Stream, StreamPosition};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

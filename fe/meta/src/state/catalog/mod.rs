@@ -13,4 +13,3 @@ pub use self::names::{CatalogObject, ViewDefinition};
 pub use self::partition::NewPartition;
 pub use self::table::{BinlogProperties, Table, TableDefinition};
 pub use self::tablet::{LeavingReplica, ReplicaMove, TabletEntry};
-pub use freshet_types::partition::{Partition, Replica};

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use freshet_types::partition::PartitionBounds;
+use freshet_types::partition::{Partition, PartitionBounds, Replica};
 use freshet_types::{PartitionId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
 use super::tablet::TabletEntry;
-use super::{Partition, Replica};
 use crate::state::MetaState;
 
 /// A partition that a catalog change creates, with the replicas chosen for each of its tablets.

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_client::write::WriteTarget;
-use freshet_types::partition::Partitioning;
+use freshet_types::partition::{Partition, Partitioning};
 use freshet_types::schema::{Column, TableSchema};
 use freshet_types::{ColumnId, DatabaseId, Result, TableId, Tso, error};
 use serde::{Deserialize, Serialize};
 
-use super::Partition;
 use crate::state::MetaState;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
+use freshet_types::partition::Replica;
 use freshet_types::{BackendId, TableId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
-use super::Replica;
 use crate::state::MetaState;
 
 /// What the catalog knows of a tablet. Its rows are on the backends.

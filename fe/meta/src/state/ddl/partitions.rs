@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_env::settings::ClientLimits;
-use freshet_types::partition::PartitionBounds;
+use freshet_types::partition::{Partition, PartitionBounds};
 use freshet_types::{Result, TableId, Tso, bail, error};
 use itertools::Itertools;
 
 use crate::state::MetaState;
-use crate::state::catalog::{NewPartition, Partition, Table, TabletEntry};
+use crate::state::catalog::{NewPartition, Table, TabletEntry};
 
 impl MetaState {
     pub(super) fn create_partition(

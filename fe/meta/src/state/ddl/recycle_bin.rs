@@ -6,12 +6,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use freshet_types::partition::Partition;
 use freshet_types::{BackendId, DatabaseId, Result, TableId, TabletId, Tso, bail, error};
 use imbl::ordmap::DiffItem;
 use serde::{Deserialize, Serialize};
 
 use crate::state::MetaState;
-use crate::state::catalog::{CatalogObject, Partition};
+use crate::state::catalog::CatalogObject;
 use crate::state::jobs::{Job, JobProgress, JobStatus, Trigger};
 
 /// A database, table or partition in the recycle bin.

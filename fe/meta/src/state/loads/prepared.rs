@@ -7,10 +7,10 @@
 use std::sync::Arc;
 
 use freshet_api::backend::PreparedFragment;
+use freshet_types::partition::Replica;
 use freshet_types::{ReplicaId, TabletId, WriteId};
 
 use crate::state::MetaState;
-use crate::state::catalog::Replica;
 use crate::state::staged_write::is_majority;
 
 impl MetaState {

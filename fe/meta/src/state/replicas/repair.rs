@@ -7,12 +7,13 @@ use std::collections::{BTreeMap, HashMap};
 
 use freshet_api::backend::{ReplicaHealth, ReplicaReport};
 use freshet_env::settings::Settings;
+use freshet_types::partition::Replica;
 use freshet_types::{BackendId, TableId, TabletId, Tso};
 
 use super::reports::ReplicaReports;
 use super::steps::RepairStep;
 use crate::state::MetaState;
-use crate::state::catalog::{LeavingReplica, Replica, ReplicaMove, TabletEntry};
+use crate::state::catalog::{LeavingReplica, ReplicaMove, TabletEntry};
 
 /// How many replicas may be joining on one backend at once, whatever their size.
 const JOINING_MAX: usize = 16;

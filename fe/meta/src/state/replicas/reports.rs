@@ -5,9 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use freshet_api::backend::{BackendReport, ReplicaHealth, ReplicaReport};
+use freshet_types::partition::Replica;
 use freshet_types::{BackendId, TabletId, Tso};
-
-use crate::state::catalog::Replica;
 
 /// What one frontend has learned from all the backends at one time.
 #[derive(Clone, Debug, Default)]

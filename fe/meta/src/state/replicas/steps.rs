@@ -12,12 +12,13 @@
 
 use std::sync::Arc;
 
+use freshet_types::partition::Replica;
 use freshet_types::{BackendId, ReplicaId, TableId, TabletId, Tso, WriteId};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::state::MetaState;
-use crate::state::catalog::{LeavingReplica, Replica, ReplicaMove, TabletEntry};
+use crate::state::catalog::{LeavingReplica, ReplicaMove, TabletEntry};
 
 /// One decision of the repair loop. A step does nothing if it no longer fits the state, so it is
 /// safe to propose twice.

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_types::Tso;
+use freshet_types::partition::Partition;
 
 use super::stream::Stream;
 use crate::state::MetaState;
-use crate::state::catalog::Partition;
 
 /// A stream's progress in one partition, together with the retired partitions that had the same
 /// bounds. A dropped partition that the stream still needs is listed too.
