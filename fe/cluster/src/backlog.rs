@@ -214,7 +214,7 @@ impl StreamBacklog {
             filters: Vec::new(),
         };
         let replicas = cluster.backends.replicas(&self.snapshot.state, tablet)?;
-        let (mut batches, mut rows) = (failover::scan(replicas, scan).await?, 0);
+        let (mut batches, mut rows) = (failover::scan(replicas, scan, |_| true).await?, 0);
         while let Some(batch) = batches.try_next().await? {
             rows += batch.num_rows() as u64;
         }

@@ -100,6 +100,10 @@ fn overreach(client: &mut Client) -> Result<()> {
         &format!("SELECT COUNT(DISTINCT s), COUNT(*), MAX(s) FROM {WIDE}"),
         &[&format!("500000 | 500000 | {last}")],
     )?;
+    client.expect_rows(
+        &format!("SELECT COUNT(DISTINCT s), COUNT(DISTINCT n % 7), AVG(n) FROM {WIDE}"),
+        &["500000 | 7 | 249999.5000"],
+    )?;
     let counted = format!("SELECT s, COUNT(*) OVER (PARTITION BY s) c FROM {WIDE}");
     client.expect_rows(
         &format!("SELECT MAX(c), MAX(s) FROM ({counted}) AS counted"),

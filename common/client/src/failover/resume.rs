@@ -29,7 +29,14 @@ const HEDGE_DELAY_MID_SCAN: Duration = Duration::from_secs(2);
 const DELIVERED_BYTES_MAX: usize = 128 << 20;
 
 /// Reads each row exactly once, from whichever replicas answer.
-pub async fn scan(mut replicas: ReplicaBackends, mut scan: ScanRequest) -> Result<BatchStream> {
+///
+/// `reserve` is told how many bytes the delivered rows take to remember. If it refuses them, they
+/// are forgotten, and the scan stays with its replica.
+pub async fn scan(
+    mut replicas: ReplicaBackends,
+    mut scan: ScanRequest,
+    reserve: impl FnMut(usize) -> bool + Send + 'static,
+) -> Result<BatchStream> {
     if let [only] = &replicas[..] {
         return only.scan(scan).await;
     }
@@ -45,6 +52,7 @@ pub async fn scan(mut replicas: ReplicaBackends, mut scan: ScanRequest) -> Resul
         wanted,
         current: None,
         delivered: Some(Arc::default()),
+        reserve: Box::new(reserve),
     };
     Ok(stream::try_unfold(reader, ResumableScan::next).boxed())
 }
@@ -70,6 +78,7 @@ struct ResumableScan {
     current: Option<BatchStream>,
     /// The rows delivered so far, or `None` once there are too many to remember.
     delivered: Option<Arc<DeliveredRows>>,
+    reserve: Box<dyn FnMut(usize) -> bool + Send>,
 }
 
 impl ResumableScan {
@@ -84,9 +93,12 @@ impl ResumableScan {
         self.current = Some(rest);
         if let Some(delivered) = &mut self.delivered {
             Arc::make_mut(delivered).extend(self.identity_columns.identities(&batch));
+            let bytes = delivered.bytes();
+            if bytes > DELIVERED_BYTES_MAX || !(self.reserve)(bytes) {
+                self.delivered = None;
+                (self.reserve)(0);
+            }
         }
-        self.delivered
-            .take_if(|rows| rows.bytes() > DELIVERED_BYTES_MAX);
         Ok(Some((batch.project(&self.wanted)?, self)))
     }
 
@@ -211,7 +223,7 @@ impl DeliveredRows {
     }
 
     fn bytes(&self) -> usize {
-        size_of_val(&self.tsos[..]) + size_of_val(&self.lsns[..])
+        self.tsos.capacity() * size_of::<(i64, usize)>() + self.lsns.capacity() * size_of::<i64>()
     }
 
     fn sorted(&self) -> Arc<Vec<RowIdentity>> {

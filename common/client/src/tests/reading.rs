@@ -21,7 +21,10 @@ async fn read(replicas: ReplicaBackends, columns: Vec<ScanColumn>) -> Result<Vec
         columns,
     };
     let batch_schema = scan.batch_schema()?;
-    let batches: Vec<_> = failover::scan(replicas, scan).await?.try_collect().await?;
+    let batches: Vec<_> = failover::scan(replicas, scan, |_| true)
+        .await?
+        .try_collect()
+        .await?;
     assert!(batches.iter().all(|batch| batch.schema() == batch_schema));
     Ok(batches)
 }

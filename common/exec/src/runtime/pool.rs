@@ -16,6 +16,8 @@ use crate::QueryRuntime;
 
 /// The consumer name under which a join reserves memory.
 pub(crate) const JOIN_CONSUMER: &str = "SpillingJoin";
+/// The consumer name under which a scan reserves memory to remember the rows that it has delivered.
+pub(crate) const FAILOVER_CONSUMER: &str = "ScanFailover";
 
 /// One execution's view of the shared pool. It counts each reservation as that execution's memory.
 pub(crate) struct ExecutionPool {
@@ -32,8 +34,9 @@ impl ExecutionPool {
         let (held, consumer) = (reservation.size(), reservation.consumer());
         let is_small = held + bytes <= SMALL_WORK_BYTES_MAX;
         // A join spills too, but it does not register for a fair share, because memory helps it
-        // only if its whole build side fits.
-        if !is_small && (consumer.can_spill() || consumer.name() == JOIN_CONSUMER) {
+        // only if its whole build side fits. A scan can do without its memory altogether.
+        let can_yield = matches!(consumer.name(), JOIN_CONSUMER | FAILOVER_CONSUMER);
+        if !is_small && (consumer.can_spill() || can_yield) {
             return memory::can_allocate(held, bytes)
                 && self.shared.try_grow(reservation, bytes).is_ok();
         }

@@ -34,6 +34,7 @@ use arrow::array::{
 use arrow::compute::{binary, take};
 use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
 use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::MemoryConsumer;
 use freshet_api::backend::{Backend, ChangeOp, ColumnFilter, ScanColumn, ScanRequest, ScanSource};
 use freshet_client::failover;
 use freshet_functions::external;
@@ -46,6 +47,7 @@ use serde::{Deserialize, Serialize};
 pub use self::exec::ScanExec;
 pub use self::pairing::{Pairing, PairingGroup};
 pub use self::removal::PartitionRemoval;
+use crate::runtime::pool::FAILOVER_CONSUMER;
 use crate::stream::RowStream;
 
 /// The names of the change types, indexed by [`ChangeOp`].
@@ -137,10 +139,10 @@ impl ScanReader {
         match (read.removal, read.group) {
             (Some(removal), _) => removal.read(self, read, columns).await,
             (None, Some(_)) => {
-                read.stored_rows(&self.table, columns, &self.filters_on_identity())
+                read.stored_rows(self, columns, &self.filters_on_identity())
                     .await
             }
-            (None, None) => read.stored_rows(&self.table, columns, &self.filters).await,
+            (None, None) => read.stored_rows(self, columns, &self.filters).await,
         }
     }
 
@@ -184,15 +186,17 @@ impl TabletRead {
     /// Fetches the rows from a replica, as the backend gives them.
     pub(crate) async fn stored_rows(
         &self,
-        table: &Arc<TableSchema>,
+        reader: &ScanReader,
         columns: &[ScanColumn],
         filters: &[ColumnFilter],
     ) -> datafusion::error::Result<RowStream> {
         let scan = ScanRequest {
             columns: columns.to_vec(),
-            ..self.scan(table, filters)
+            ..self.scan(&reader.table, filters)
         };
-        let batches = failover::scan(self.replicas.clone(), scan).await;
+        let memory = MemoryConsumer::new(FAILOVER_CONSUMER).register(reader.context.memory_pool());
+        let reserve = move |bytes| memory.try_resize(bytes).is_ok();
+        let batches = failover::scan(self.replicas.clone(), scan, reserve).await;
         Ok(batches.map_err(external)?.map_err(external).boxed())
     }
 

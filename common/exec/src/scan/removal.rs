@@ -60,7 +60,7 @@ impl PartitionRemoval {
             let written = [stored.len(), stored.len() + 1].map(|at| (at, SortOptions::default()));
             stored.extend([ScanColumn::Tso, ScanColumn::Lsn]);
             // Read without filters, because leaving rows out would change the LSNs of the others.
-            let rows = read.stored_rows(table, &stored, &[]).await?;
+            let rows = read.stored_rows(reader, &stored, &[]).await?;
             sorted(
                 rows,
                 reader.batch_schema(&stored)?,
@@ -68,7 +68,7 @@ impl PartitionRemoval {
                 reader.context.clone(),
             )?
         } else {
-            read.stored_rows(table, &stored, &reader.filters_on_identity())
+            read.stored_rows(reader, &stored, &reader.filters_on_identity())
                 .await?
         };
 

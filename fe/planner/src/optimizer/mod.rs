@@ -32,6 +32,7 @@ mod guards;
 mod joins;
 mod large_limits;
 mod limits;
+mod repeated_calls;
 mod text_groups;
 mod windows;
 mod yielding;
@@ -71,6 +72,7 @@ pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
         // this.
         Arc::new(ExtractEquijoinPredicate::new()),
         Arc::new(LogicalRule("add_guards", guards::add)),
+        Arc::new(LogicalRule("merge_window_calls", repeated_calls::merge)),
         Arc::new(CommonSubexprEliminate::new()),
         Arc::new(LogicalRule(
             "forget_unique_keys",
