@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from commits import freshet_target, upsert_rows
+from commits import freshet_target, sysbench
 from orders import Files
 from servers import MIB, disk_bytes, standalone
 from steps import (
@@ -78,7 +78,7 @@ def history(binary: Path, folder: Path) -> None:
         freshet = churned(Freshet(server).create(), files)
         print(f"before: {speed(freshet, files)}")
         flags = ["--threads=32", "--time=0", f"--events={COMMITS}"]
-        upsert_rows(freshet_target(server), "orders", ROWS, *flags)
+        sysbench(freshet_target(server), "orders", ROWS, *flags)
         freshet.consume()
         print(f"after {COMMITS:,} commits: {speed(freshet, files)}")
     start = time.perf_counter()

@@ -1,5 +1,6 @@
--- For sysbench: upserts one random row of a table in each commit.
+-- For sysbench: each event upserts, updates or selects one random row of a table.
 sysbench.cmdline.options = {
+  work = { "upsert, update or select", "upsert" },
   into = { "The table", "" },
   rows = { "Its number of rows", 0 },
   clause = { "What makes an INSERT an upsert", "" },
@@ -13,7 +14,13 @@ end
 
 function event()
   local options, random = sysbench.opt, sysbench.rand.uniform
-  local row = string.format("(%d, 'paid', %d.50)", random(0, options.rows - 1), random(1, 9999))
-  local insert = "INSERT INTO %s (id, status, amount) VALUES %s %s"
-  connection:query(insert:format(options.into, row, options.clause))
+  local id = random(0, options.rows - 1)
+  if options.work == "select" then
+    connection:query(("SELECT status, amount FROM %s WHERE id = %d"):format(options.into, id))
+  elseif options.work == "update" then
+    connection:query(("UPDATE %s SET amount = amount + 1 WHERE id = %d"):format(options.into, id))
+  else
+    local insert = "INSERT INTO %s (id, status, amount) VALUES (%d, 'paid', %d.50) %s"
+    connection:query(insert:format(options.into, id, random(1, 9999), options.clause))
+  end
 end

@@ -44,15 +44,24 @@ def postgres_server() -> Iterator[None]:
             run("pg_ctl", "-m", "immediate", "stop")
 
 
-class Postgres:
+class PostgresSession:
+    def __init__(self) -> None:
+        self.connection = psycopg.connect(
+            host=HOST, port=POSTGRES_PORT, user="postgres", autocommit=True
+        )
+
+    def sql(self, sql: str) -> Rows:
+        cursor = self.connection.execute(sql.encode(), prepare=False)
+        return list(cursor.fetchall()) if cursor.description else []
+
+
+class Postgres(PostgresSession):
     """Statement triggers fill a table of changes, which a consumer empties in its transaction."""
 
     ASSIGN = ", ".join(f"{name} = excluded.{name}" for name in SQL_TYPES if name != "id")
 
     def __init__(self) -> None:
-        self.connection = psycopg.connect(
-            host=HOST, port=POSTGRES_PORT, user="postgres", autocommit=True
-        )
+        super().__init__()
         self.sql(f"""
             SET work_mem = '1GB'; SET temp_buffers = '256MB';
             CREATE TABLE orders ({COLUMNS}, PRIMARY KEY (id));
@@ -66,10 +75,6 @@ class Postgres:
               INSERT INTO changes (is_before, {NAMES}) SELECT false, * FROM news;
               RETURN NULL;
             END $$""")
-
-    def sql(self, sql: str) -> Rows:
-        cursor = self.connection.execute(sql.encode(), prepare=False)
-        return list(cursor.fetchall()) if cursor.description else []
 
     def load(self, path: Path, table: str = "orders") -> None:
         statement = f"COPY {table} FROM STDIN (FORMAT csv)".encode()

@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
-from commits import freshet_rates, postgres_rates
+from commits import freshet_commits, postgres_commits
 from orders import Files
 from peers import DeltaLake, DuckLake, Postgres, postgres_server
-from report import CLUSTER, FRESHET, chart, table
+from report import CLUSTER, FRESHET, POSTGRES, chart, table
 from servers import Server, cluster, standalone
 from steps import Freshet, race
 
@@ -31,18 +31,18 @@ class Runner:
     def freshet(self, start: Start, folder: Path) -> Result:
         with start(self.binary, folder) as server:
             figures, answers = race(Freshet(server).create(), self.files, self.few)
-            return figures | freshet_rates(server), answers
+            return figures | freshet_commits(server).race_rates(), answers
 
     def postgres(self, _: Path) -> Result:
         with postgres_server():
             postgres = Postgres()
             figures, answers = race(postgres, self.files, self.few)
-            return figures | postgres_rates(postgres), answers
+            return figures | postgres_commits(postgres).race_rates(), answers
 
     def systems(self) -> dict[str, Callable[[Path], Result]]:
         return {
             FRESHET: partial(self.freshet, standalone),
-            "PostgreSQL": self.postgres,
+            POSTGRES: self.postgres,
             "DuckLake": lambda folder: race(DuckLake(folder), self.files, self.few),
             "Delta Lake": lambda folder: race(DeltaLake(folder), self.files, self.few),
             CLUSTER: partial(self.freshet, cluster),

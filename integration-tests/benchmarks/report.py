@@ -1,5 +1,6 @@
-"""The race's figures, as a Markdown table and a chart."""
+"""Markdown tables, and the race's figures as a table and a chart."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import matplotlib
@@ -7,6 +8,7 @@ from matplotlib.figure import Figure
 
 FRESHET = "Freshet"
 CLUSTER = "Freshet 3 + 3"
+POSTGRES = "PostgreSQL"
 
 # The measured figures by system, and then by step.
 Figures = dict[str, dict[str, float]]
@@ -23,6 +25,13 @@ STEPS = {
 }
 COLOURS = {FRESHET: "#0b6e99", CLUSTER: "#7fbfdc"}
 PEER_COLOUR = "#a8a8a8"
+
+
+def markdown(rows: Iterable[Sequence[str]]) -> str:
+    """A table whose first row holds the headings."""
+    headings, *body = rows
+    lines = [headings, ["---"] * len(headings), *body]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def is_rate(step: str) -> bool:
@@ -51,11 +60,11 @@ def lead(figures: Figures, step: str) -> str:
 
 
 def table(figures: Figures) -> str:
-    rows = [["Step", *figures, "Times the best peer's speed"], ["---"] * (len(figures) + 2)]
+    rows = [["Step", *figures, "Times the best peer's speed"]]
     for step, title in STEPS.items():
         cells = [spelled(step, steps[step]) if step in steps else "" for steps in figures.values()]
         rows.append([title, *cells, lead(figures, step)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(rows)
 
 
 def chart(figures: Figures, path: Path) -> None:

@@ -41,6 +41,10 @@ class Server:
         assert found, "the server has ended"
         return int(found[1]) << 10
 
+    def bytes_written(self) -> int:
+        """The bytes that the process has written so far, to files and to sockets."""
+        return int(re.findall(r"wchar: (\d+)", Path(f"/proc/{self.pid}/io").read_text())[0])
+
     def open_files(self) -> int:
         """The number of open descriptors plus the number of mapped files."""
         mappings = Path(f"/proc/{self.pid}/maps").read_text().splitlines()

@@ -43,7 +43,7 @@ class Freshet:
     """A write is timed until every bucket can be read, since backends apply it after the reply."""
 
     def __init__(self, server: Server) -> None:
-        self.url = f"http://{HOST}:{server.http_port}/api/race/orders/_stream_load"
+        self.url = f"http://{HOST}:{server.http_port}/api/race"
         self.connection = pymysql.connect(
             host=HOST, port=server.query_port, user="root", autocommit=True
         )
@@ -70,11 +70,14 @@ class Freshet:
         self.wait_until_readable("replica")
 
     def upsert(self, path: Path) -> None:
-        with path.open("rb") as body:
-            headers = {"column_separator": ","}
-            reply = requests.put(self.url, data=body, auth=("root", ""), headers=headers).json()
-        assert reply["Status"] == "Success", reply
+        self.stream_load("orders", path, {"column_separator": ","})
         self.wait_until_readable("orders")
+
+    def stream_load(self, table: str, path: Path, headers: dict[str, str]) -> None:
+        url = f"{self.url}/{table}/_stream_load"
+        with path.open("rb") as body:
+            reply = requests.put(url, data=body, auth=("root", ""), headers=headers).json()
+        assert reply["Status"] == "Success", reply
 
     def delta(self) -> Rows:
         return self.sql(f"SELECT {SUMMARY} FROM changes")
