@@ -1,6 +1,6 @@
 //! Estimates how many rows a scan would read, for a frontend that is deciding where to run a query.
 
-use freshet_api::backend::{ScanRequest, ScanSource};
+use freshet_api::backend::{ScanEstimate, ScanRequest, ScanSource};
 use freshet_types::{Result, Tso, TsoRange};
 
 use super::prune::RowPruner;
@@ -9,7 +9,7 @@ use crate::tablet::TabletState;
 
 /// Estimates a scan's rows. The state need not have reached its version. It may block to load
 /// files.
-pub fn estimate(state: &TabletState, scan: &ScanRequest) -> Result<u64> {
+pub fn estimate(state: &TabletState, scan: &ScanRequest) -> Result<ScanEstimate> {
     let pruner = RowPruner::new(scan)?;
     // Estimates how many of a segment's `rows` pass the filters on the key.
     let sought = |segment: &Segment, rows: u64| -> Result<u64> {
@@ -26,14 +26,20 @@ pub fn estimate(state: &TabletState, scan: &ScanRequest) -> Result<u64> {
         | ScanSource::Changes(tso_range, _)
         | ScanSource::Deletes(tso_range) => (&[][..], tso_range.after, tso_range.through),
     };
-    let mut rows = 0;
+    let (mut stored, mut read) = (0, 0);
     for part in parts {
-        rows += sought(&part.segment, part.live_rows())?;
+        stored += part.live_rows();
+        read += sought(&part.segment, part.live_rows())?;
     }
     let tso_range = TsoRange { after, through };
     for run in state.runs_in(tso_range) {
         let records = run.commits_in(tso_range)?.into_values().sum();
-        rows += sought(&run.rows, records)?;
+        stored += records;
+        read += sought(&run.rows, records)?;
     }
-    Ok(rows)
+    Ok(ScanEstimate {
+        stored,
+        read,
+        kept: read,
+    })
 }

@@ -18,8 +18,8 @@ use async_trait::async_trait;
 use freshet_api::backend::{
     Backend, BackendLink, BackendReport, BatchStream, BinlogSize, BinlogSizeRequest,
     CheckCondition, CheckRequest, ChecksumRequest, CompactionRequest, MissingData,
-    PreparedFragment, RecordCountRequest, RecordCounts, ReplicaChecksum, ScanRequest, ScanSource,
-    StageMessage, TabletTransfer, WriteHeader,
+    PreparedFragment, RecordCountRequest, RecordCounts, ReplicaChecksum, ScanEstimate, ScanRequest,
+    ScanSource, StageMessage, TabletTransfer, WriteHeader,
 };
 use freshet_env::durable::{self, StoredFormat};
 use freshet_env::settings::Settings;
@@ -212,7 +212,7 @@ impl Backend for BackendNode {
         scan::scan(&self.storage, state, scan, staged).await
     }
 
-    async fn estimate(&self, scans: Vec<ScanRequest>) -> Result<Vec<u64>> {
+    async fn estimate(&self, scans: Vec<ScanRequest>) -> Result<Vec<ScanEstimate>> {
         let (deadline, mut states) = (Instant::now() + ESTIMATE_WAIT, Vec::new());
         for scan in &scans {
             let _ = timeout_at(deadline, self.storage.state_at(scan.tablet, scan.version)).await;

@@ -284,7 +284,8 @@ async fn filters_leave_unread_the_keys_and_zones_that_they_rule_out() {
             .node()
             .estimate(vec![scan.clone(), table(version)])
             .await;
-        assert!(matches!(estimate.unwrap()[..], [4..=5, 30_000]));
+        let read = Vec::from_iter(estimate.unwrap().iter().map(|it| it.read));
+        assert!(matches!(read[..], [4..=5, 30_000]));
         scan.source = ScanSource::RowsAt(first);
         let then = [rows(0..2, 1), rows(17_000..17_001, 1)];
         assert_eq!(harness.scan(scan).await, Ok(then.concat()));

@@ -89,6 +89,7 @@ impl RandomHistory {
             (columns[3].column_type, columns[3].hidden) = (ColumnType::Int, seed.is_multiple_of(2));
         }
         let schema = TableSchema {
+            indexes: Vec::new(),
             model,
             columns,
             key_count,

@@ -9,7 +9,8 @@ use async_trait::async_trait;
 use freshet_api::backend::{
     Backend, BackendLink, BackendReport, BatchStream, BinlogSize, BinlogSizeRequest, CheckRequest,
     ChecksumRequest, CompactionRequest, MissingData, PreparedFragment, RecordCountRequest,
-    RecordCounts, ReplicaChecksum, ScanRequest, StageMessage, TabletTransfer, WriteHeader,
+    RecordCounts, ReplicaChecksum, ScanEstimate, ScanRequest, StageMessage, TabletTransfer,
+    WriteHeader,
 };
 use freshet_proto as proto;
 use freshet_types::{BackendId, Error, Result, TabletId, Tso, WriteId, bail};
@@ -23,9 +24,9 @@ use crate::encoding::{
     decode_batch, decode_writes, encode_batch, encode_writes, error_from, required,
 };
 use crate::messages::data::{
-    decode_check, decode_count_request, decode_header, decode_record_counts, decode_scan,
-    decode_stage_message, encode_check, encode_count_request, encode_header, encode_record_counts,
-    encode_scan, encode_stage_message,
+    decode_check, decode_count_request, decode_estimates, decode_header, decode_record_counts,
+    decode_scan, decode_stage_message, encode_check, encode_count_request, encode_estimates,
+    encode_header, encode_record_counts, encode_scan, encode_stage_message,
 };
 use crate::messages::maintenance::{
     decode_binlog_size, decode_compaction, decode_size_request, encode_binlog_size,
@@ -111,11 +112,11 @@ impl Backend for RemoteBackend {
         Ok(messages.map(decode).boxed())
     }
 
-    async fn estimate(&self, scans: Vec<ScanRequest>) -> Result<Vec<u64>> {
+    async fn estimate(&self, scans: Vec<ScanRequest>) -> Result<Vec<ScanEstimate>> {
         let scans = scans.iter().map(encode_scan).collect();
         let request = self.request(proto::EstimateRequest { scans });
         let reply = self.reply(self.client.clone().estimate(request).await)?;
-        Ok(reply.rows)
+        Ok(decode_estimates(&reply))
     }
 
     async fn check(&self, check: CheckRequest) -> Result<bool> {
@@ -266,8 +267,8 @@ impl proto::backend_server::Backend for BackendService {
         request: Request<proto::EstimateRequest>,
     ) -> ServiceResult<proto::EstimateReply> {
         let scans = self.accept(request)?.scans.into_iter().map(decode_scan);
-        let rows = self.0.estimate(scans.collect::<Result<_>>()?).await?;
-        Ok(Response::new(proto::EstimateReply { rows }))
+        let estimates = self.0.estimate(scans.collect::<Result<_>>()?).await?;
+        Ok(Response::new(encode_estimates(&estimates)))
     }
 
     async fn check(

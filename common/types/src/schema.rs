@@ -252,6 +252,16 @@ pub struct TableSchema {
     pub key_count: usize,
     pub sequence: Option<ColumnId>,
     pub recording: BinlogRecording,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub indexes: Vec<IndexDefinition>,
+}
+
+/// A secondary index, which finds rows by the values of its leading columns.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct IndexDefinition {
+    pub name: String,
+    pub columns: Vec<ColumnId>,
+    pub comment: String,
 }
 
 impl TableSchema {

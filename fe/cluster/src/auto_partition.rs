@@ -3,7 +3,6 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use freshet_client::write::PartitionFinder;
 use freshet_env::settings::ClientLimits;
 use freshet_meta::{CatalogChange, CommitRequest, MetaCommand, MetaState, Table};
 use freshet_types::partition::{Datum, Partition, PartitionBounds, PartitionTuple, Partitioning};
@@ -88,8 +87,8 @@ impl ClusterManager {
 
 pub fn partitions_holding(table: &Table, tuples: &BTreeSet<PartitionTuple>) -> Vec<Arc<Partition>> {
     let all = &table.partitions;
-    let finder = PartitionFinder::new(all.iter().map(|partition| &partition.bounds));
-    let found = tuples.iter().filter_map(|tuple| finder.find(tuple));
+
+    let found = tuples.iter().filter_map(|tuple| all.find(tuple));
     let found: BTreeSet<_> = found.collect();
     found.into_iter().map(|index| all[index].clone()).collect()
 }

@@ -27,7 +27,9 @@ pub use replica::{
     BackendReport, ChecksumRequest, CountAndHash, MissingData, PreparedFragment, ReplicaChecksum,
     ReplicaHealth, ReplicaReport, TabletSnapshot, TabletTransfer,
 };
-pub use scan::{BatchStream, ChangeMode, ChangeOp, RecordOp, ScanColumn, ScanRequest, ScanSource};
+pub use scan::{
+    BatchStream, ChangeMode, ChangeOp, RecordOp, ScanColumn, ScanEstimate, ScanRequest, ScanSource,
+};
 pub use stage::{
     ACTION_FIELD, FragmentChecksum, LSN_FIELD, REMOVED_LSN_FIELD, REMOVED_TSO_FIELD, RowAction,
     StageMessage, WriteHeader, WriteKind,
@@ -54,7 +56,7 @@ pub trait Backend: Send + Sync {
     async fn scan(&self, scan: ScanRequest) -> Result<BatchStream>;
 
     /// Estimates how many rows each scan would read. It waits only briefly for their versions.
-    async fn estimate(&self, scans: Vec<ScanRequest>) -> Result<Vec<u64>>;
+    async fn estimate(&self, scans: Vec<ScanRequest>) -> Result<Vec<ScanEstimate>>;
 
     /// Waits as `scan` does, then returns whether the condition holds for every row of the write.
     async fn check(&self, check: CheckRequest) -> Result<bool>;

@@ -29,6 +29,17 @@ pub struct ScanRequest {
     pub filters: Vec<ColumnFilter>,
 }
 
+/// How many rows a scan is expected to touch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ScanEstimate {
+    /// The rows that it would give with no filters.
+    pub stored: u64,
+    /// The rows that it must visit, after searches of keys and indexes.
+    pub read: u64,
+    /// The rows that pass all of its filters.
+    pub kept: u64,
+}
+
 /// Which rows a scan returns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ScanSource {

@@ -22,6 +22,7 @@ const ROWS: i64 = 100;
 
 fn schema() -> Arc<TableSchema> {
     Arc::new(TableSchema {
+        indexes: Vec::new(),
         model: KeyModel::Duplicate,
         columns: vec![Column::new(ColumnId(0), "k", ColumnType::BigInt)],
         key_count: 1,
@@ -133,7 +134,7 @@ impl Backend for FakeBackend {
         Ok(batches.boxed())
     }
 
-    async fn estimate(&self, _: Vec<ScanRequest>) -> Result<Vec<u64>> {
+    async fn estimate(&self, _: Vec<ScanRequest>) -> Result<Vec<ScanEstimate>> {
         pending().await
     }
 

@@ -75,7 +75,7 @@ impl DelegatedWrite {
             tablets: self.layout.tablets.clone(),
             addresses: self.layout.addresses.clone(),
         };
-        let partitions = self.layout.partitions.clone();
+        let partitions = self.layout.partitions.clone().into();
         TableWriter::new(
             target,
             write,

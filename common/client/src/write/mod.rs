@@ -52,6 +52,6 @@ mod writer;
 
 pub use column_list::ColumnList;
 pub use delegated::{DelegatedWrite, DelegationContext, LayoutPlacement, WriteReceipt};
-pub use route::{PartitionFinder, UnplacedTuples, bucket_of_each};
+pub use route::{UnplacedTuples, bucket_of_each, partition_of_each};
 pub use stager::{StagedWriteGuard, Stager};
 pub use writer::{DurableWrite, FullRows, PlacementSource, TableWriter, WriteTarget};

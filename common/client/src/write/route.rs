@@ -1,11 +1,11 @@
 //! Finds the partition and the bucket that a row belongs to, which together give its tablet.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Int8Type, Int16Type, Int32Type};
 use freshet_types::Result;
-use freshet_types::partition::{Datum, PartitionBounds, PartitionTuple};
+use freshet_types::partition::{Datum, PartitionTuple, Partitions};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The bucket of each row, from the values of its hashed columns.
@@ -58,74 +58,39 @@ fn mix<B: AsRef<[u8]>>(hashes: &mut [u64], column: &dyn Array, bytes: impl Fn(us
     }
 }
 
-/// Finds rows' partitions among bounds that are sorted and do not overlap.
-#[derive(Default)]
-pub struct PartitionFinder {
-    ranges: Vec<(PartitionTuple, PartitionTuple, usize)>,
-    listed: HashMap<PartitionTuple, usize>,
-}
-
 /// The distinct values of the partition columns that no partition holds.
 pub struct UnplacedTuples(pub BTreeSet<PartitionTuple>);
 
-impl PartitionFinder {
-    pub fn new<'a>(partitions: impl IntoIterator<Item = &'a PartitionBounds>) -> Self {
-        let mut finder = Self::default();
-        for (index, bounds) in partitions.into_iter().enumerate() {
-            match bounds {
-                PartitionBounds::All => {}
-                PartitionBounds::Range { low, high } => {
-                    finder.ranges.push((low.clone(), high.clone(), index))
-                }
-                PartitionBounds::List(tuples) => {
-                    finder
-                        .listed
-                        .extend(tuples.iter().map(|tuple| (tuple.clone(), index)));
-                }
-            }
-        }
-        finder
+/// The position of each row's partition, or the tuples that have none. With no partition columns,
+/// there is only one partition.
+pub fn partition_of_each(
+    partitions: &Partitions,
+    columns: &[ArrayRef],
+    rows: usize,
+) -> Result<Result<Vec<usize>, UnplacedTuples>> {
+    if columns.is_empty() {
+        return Ok(Ok(vec![0; rows]));
     }
-
-    /// The index of each row's partition, or the tuples that have none. With no partition columns,
-    /// there is only one partition.
-    pub fn partition_of_each(
-        &self,
-        columns: &[ArrayRef],
-        rows: usize,
-    ) -> Result<Result<Vec<usize>, UnplacedTuples>> {
-        if columns.is_empty() {
-            return Ok(Ok(vec![0; rows]));
-        }
-        let values = columns
-            .iter()
-            .map(|column| Ok(Datum::from_array(column)?.into_iter()));
-        let mut values = values.collect::<Result<Vec<_>>>()?;
-        let mut indexes = Vec::with_capacity(rows);
-        let mut unplaced = BTreeSet::new();
-        let mut tuple = PartitionTuple::new();
-        for _ in 0..rows {
-            tuple.clear();
-            tuple.extend(values.iter_mut().filter_map(Iterator::next));
-            match self.find(&tuple) {
-                Some(index) => indexes.push(index),
-                None => drop(unplaced.insert(tuple.clone())),
-            }
-        }
-        Ok(if unplaced.is_empty() {
-            Ok(indexes)
-        } else {
-            Err(UnplacedTuples(unplaced))
-        })
-    }
-
-    pub fn find(&self, tuple: &PartitionTuple) -> Option<usize> {
-        let next = self.ranges.partition_point(|(_, high, _)| high <= tuple);
-        match self.ranges.get(next) {
-            Some((low, _, index)) => (low <= tuple).then_some(*index),
-            None => self.listed.get(tuple).copied(),
+    let values = columns
+        .iter()
+        .map(|column| Ok(Datum::from_array(column)?.into_iter()));
+    let mut values = values.collect::<Result<Vec<_>>>()?;
+    let mut positions = Vec::with_capacity(rows);
+    let mut unplaced = BTreeSet::new();
+    let mut tuple = PartitionTuple::new();
+    for _ in 0..rows {
+        tuple.clear();
+        tuple.extend(values.iter_mut().filter_map(Iterator::next));
+        match partitions.find(&tuple) {
+            Some(position) => positions.push(position),
+            None => drop(unplaced.insert(tuple.clone())),
         }
     }
+    Ok(if unplaced.is_empty() {
+        Ok(positions)
+    } else {
+        Err(UnplacedTuples(unplaced))
+    })
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use freshet_api::backend::{Backend, WriteHeader};
 use freshet_api::frontend::TabletDestination;
 use freshet_env::memory::split_batch;
-use freshet_types::partition::{Datum, Partition, PartitionTuple, Replica};
+use freshet_types::partition::{Datum, Partition, PartitionTuple, Partitions, Replica};
 use freshet_types::schema::TableSchema;
 use freshet_types::{
     BackendId, ColumnId, Error, Result, TableId, TabletId, Tso, WriteId, bail, error,
@@ -19,7 +19,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::buffer::RowBuffer;
-use super::{PartitionFinder, StagedWriteGuard, Stager, UnplacedTuples, bucket_of_each};
+use super::{StagedWriteGuard, Stager, UnplacedTuples, bucket_of_each, partition_of_each};
 
 /// A larger batch is sent in pieces, so that no message or queue has to hold it whole.
 const PIECE_BYTES_MAX: usize = 4 << 20;
@@ -67,10 +67,9 @@ pub struct TableWriter<P> {
     target: Arc<WriteTarget>,
     placement: P,
     /// The partitions that may be written, sorted by their bounds.
-    partitions: Vec<Arc<Partition>>,
+    partitions: Partitions,
     /// Whether the statement named its partitions. If so, the writer looks for no others.
     is_confined: bool,
-    finder: PartitionFinder,
     buffer: RowBuffer,
     stager: Stager,
     batch_schema: SchemaRef,
@@ -96,14 +95,14 @@ impl<P: PlacementSource> TableWriter<P> {
         target: Arc<WriteTarget>,
         write: WriteHeader,
         placement: P,
-        partitions: Vec<Arc<Partition>>,
+        partitions: Partitions,
         is_confined: bool,
         last_lsn: i64,
     ) -> Self {
         Self {
             target,
             placement,
-            finder: finder_of(&partitions),
+
             partitions,
             is_confined,
             batch_schema: write.batch_schema(),
@@ -132,7 +131,7 @@ impl<P: PlacementSource> TableWriter<P> {
         };
         let partition_columns = pick(&target.partitioned_by);
         let partitions = loop {
-            match self.finder.partition_of_each(&partition_columns, count)? {
+            match partition_of_each(&self.partitions, &partition_columns, count)? {
                 Ok(partitions) => break partitions,
                 Err(UnplacedTuples(tuples)) => self.add_partitions(&tuples).await?,
             }
@@ -161,7 +160,7 @@ impl<P: PlacementSource> TableWriter<P> {
         let columns: Vec<_> = columns.try_collect()?;
         let unplaced = (0..rows.actions.len()).filter_map(|row| {
             let tuple: PartitionTuple = columns.iter().map(|column| column[row].clone()).collect();
-            let is_unplaced = self.finder.find(&tuple).is_none();
+            let is_unplaced = self.partitions.find(&tuple).is_none();
             is_unplaced.then(|| (row, self.no_partition(&[tuple].into())))
         });
         Ok(unplaced.collect())
@@ -245,8 +244,11 @@ impl<P: PlacementSource> TableWriter<P> {
         }
         self.partitions.extend(found);
         self.partitions.sort_by(|a, b| a.bounds.cmp(&b.bounds));
-        self.finder = finder_of(&self.partitions);
-        if tuples.iter().all(|tuple| self.finder.find(tuple).is_none()) {
+
+        if tuples
+            .iter()
+            .all(|tuple| self.partitions.find(tuple).is_none())
+        {
             bail!(
                 Conflict,
                 "The partitions of table '{}' changed during the write",
@@ -274,10 +276,6 @@ impl<P: PlacementSource> TableWriter<P> {
             values.format(", ")
         )
     }
-}
-
-fn finder_of(partitions: &[Arc<Partition>]) -> PartitionFinder {
-    PartitionFinder::new(partitions.iter().map(|partition| &partition.bounds))
 }
 
 /// Groups row positions by slot, keeping their order. Slots with no rows are left out.

@@ -96,7 +96,12 @@ impl QueryCoordinator {
             let estimate = timeout(PROBE_TIMEOUT, backend.estimate(asked.collect()));
             requests.push(async move {
                 let rows = estimate.await.ok()?.ok()?;
-                Some((id, positions.into_iter().zip(rows)))
+                Some((
+                    id,
+                    positions
+                        .into_iter()
+                        .zip(rows.into_iter().map(|it| it.read)),
+                ))
             });
         }
         let answers = join_all(requests).await.into_iter().flatten();

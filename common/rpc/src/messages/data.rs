@@ -2,7 +2,7 @@
 
 use freshet_api::backend::{
     ChangeMode, CheckCondition, CheckRequest, FragmentChecksum, RecordCountRequest, RecordCounts,
-    ScanColumn, ScanRequest, ScanSource, StageMessage, WriteHeader, WriteKind,
+    ScanColumn, ScanEstimate, ScanRequest, ScanSource, StageMessage, WriteHeader, WriteKind,
 };
 use freshet_proto as proto;
 use freshet_types::{ColumnId, Result, TabletId, Tso, TsoRange, WriteId, bail};
@@ -171,6 +171,24 @@ pub fn decode_scan(message: proto::ScanRequest) -> Result<ScanRequest> {
         columns: columns.collect::<Result<_>>()?,
         filters: decode(&message.filters)?,
     })
+}
+
+pub fn encode_estimates(estimates: &[ScanEstimate]) -> proto::EstimateReply {
+    let each = |count: fn(&ScanEstimate) -> u64| estimates.iter().map(count).collect();
+    proto::EstimateReply {
+        read: each(|it| it.read),
+        stored: each(|it| it.stored),
+        kept: each(|it| it.kept),
+    }
+}
+
+pub fn decode_estimates(reply: &proto::EstimateReply) -> Vec<ScanEstimate> {
+    let estimate = |(scan, &read): (usize, &u64)| ScanEstimate {
+        stored: reply.stored.get(scan).copied().unwrap_or(read),
+        read,
+        kept: reply.kept.get(scan).copied().unwrap_or(read),
+    };
+    reply.read.iter().enumerate().map(estimate).collect()
 }
 
 pub fn encode_check(check: &CheckRequest) -> proto::CheckRequest {

@@ -223,6 +223,7 @@ fn define(
         .zip(columns)
         .map(|(id, column)| new_column(ColumnId(id), column));
     let schema = TableSchema {
+        indexes: Vec::new(),
         model: create
             .key
             .as_ref()

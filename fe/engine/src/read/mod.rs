@@ -180,7 +180,7 @@ pub fn plan_partition(
 ) -> Result<QueryPlan> {
     let selection = TableSelection {
         table: table.clone(),
-        partitions: vec![partition.clone()],
+        partitions: vec![partition.clone()].into(),
         tablets: None,
         is_whole: false,
     };

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use freshet_meta::{MetaState, Table};
-use freshet_types::partition::Partition;
+use freshet_types::partition::{Partition, Partitions};
 use freshet_types::{Result, TabletId, Tso, bail};
 
 pub struct TableSelection {
     pub table: Arc<Table>,
-    pub partitions: Vec<Arc<Partition>>,
+    pub partitions: Partitions,
     pub tablets: Option<Vec<TabletId>>,
     /// Whether the reference has no PARTITION clause.
     pub is_whole: bool,
@@ -67,7 +67,7 @@ impl TableSelection {
         });
         Ok(Self {
             table: self.table.clone(),
-            partitions,
+            partitions: partitions.into(),
             tablets,
             is_whole: self.is_whole,
         })

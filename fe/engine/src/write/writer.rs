@@ -104,7 +104,10 @@ impl CatalogPlacement {
         Ok(DelegatedWrite {
             column_list,
             deadline: self.deadline(timeout),
-            layout: write_layout(&self.states[0], self.table.select_partitions(partitions)?),
+            layout: write_layout(
+                &self.states[0],
+                self.table.select_partitions(partitions)?.to_vec(),
+            ),
             is_confined: partitions.is_some(),
             is_table_new: self.private_changes.is_some(),
         })

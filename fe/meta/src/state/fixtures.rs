@@ -42,6 +42,7 @@ pub(super) fn partition(id: PartitionId, tablet: TabletId) -> Vec<NewPartition> 
 /// The commands that create a table with one tablet on three backends, and a stream on it.
 pub(crate) fn set_up() -> Vec<MetaCommand> {
     let schema = TableSchema {
+        indexes: Vec::new(),
         model: KeyModel::Duplicate,
         columns: vec![Column::new(ColumnId(0), "k", ColumnType::Int)],
         key_count: 1,

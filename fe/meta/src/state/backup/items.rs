@@ -174,7 +174,7 @@ impl BackupItem {
                 let table = Arc::make_mut(table);
                 visit(&mut table.id.0);
                 visit(&mut table.database.0);
-                for partition in &mut table.partitions {
+                for partition in table.partitions.iter_mut() {
                     visit_partition_ids(partition, visit);
                 }
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_client::write::WriteTarget;
-use freshet_types::partition::{Partition, Partitioning};
+use freshet_types::partition::{Partition, Partitioning, Partitions};
 use freshet_types::schema::{Column, TableSchema};
 use freshet_types::{ColumnId, DatabaseId, Result, TableId, Tso, error};
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ pub struct Table {
     /// Starts at 1 and rises each time that the definition is replaced.
     pub revision: u64,
     /// The partitions, sorted by their bounds, which never overlap.
-    pub partitions: Vec<Arc<Partition>>,
+    pub partitions: Partitions,
     /// History before this TSO is unknown, because row binlog was off or its records were purged.
     pub earliest_version: Option<Tso>,
     /// Whether retention has ever purged a binlog record of this table.
@@ -123,7 +123,7 @@ impl Table {
     }
 
     /// The partitions that a PARTITION clause names, each once, or all if there is no clause.
-    pub fn select_partitions(&self, names: Option<&[String]>) -> Result<Vec<Arc<Partition>>> {
+    pub fn select_partitions(&self, names: Option<&[String]>) -> Result<Partitions> {
         let Some(names) = names else {
             return Ok(self.partitions.clone());
         };
@@ -131,7 +131,7 @@ impl Table {
         let mut partitions = named.collect::<Result<Vec<_>>>()?;
         partitions.sort_by(|a, b| a.bounds.cmp(&b.bounds));
         partitions.dedup_by_key(|partition| partition.id);
-        Ok(partitions)
+        Ok(partitions.into())
     }
 }
 

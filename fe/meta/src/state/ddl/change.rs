@@ -175,7 +175,7 @@ impl MetaState {
                     name: name.clone(),
                     definition: definition.clone(),
                     revision: 1,
-                    partitions: Vec::new(),
+                    partitions: Default::default(),
                     earliest_version: None,
                     is_binlog_purged: false,
                     is_recycled: false,

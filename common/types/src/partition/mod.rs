@@ -3,6 +3,8 @@
 //!
 //! The catalog stores these types. Writers use them to route rows, and the planner to prune scans.
 
+mod list;
+
 use std::collections::HashMap;
 use std::fmt;
 
@@ -12,6 +14,7 @@ use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, Int64Type, Time
 use chrono::{DateTime, Datelike, Days, Months, NaiveDateTime, NaiveTime, TimeDelta, Timelike};
 use serde::{Deserialize, Serialize};
 
+pub use self::list::Partitions;
 use crate::schema::{Column, ColumnType};
 use crate::value::ColumnBuilder;
 use crate::{BackendId, ColumnId, PartitionId, ReplicaId, Result, TabletId, bail};
