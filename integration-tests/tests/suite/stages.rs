@@ -31,6 +31,9 @@ pub fn trials() -> Vec<Trial> {
             large_queries_run_on_backends,
         ),
         trial("writes_outlive_a_backend", writes_outlive_a_backend),
+        trial("changes_run_on_backends", changes_run_on_backends),
+        trial("changes_on_backends_conflict", changes_on_backends_conflict),
+        trial("json_runs_on_backends", json_runs_on_backends),
     ]
 }
 
@@ -126,6 +129,162 @@ fn writes_from_backends(client: &mut Client) -> Result<()> {
         r#"SELECT COUNT(*), COUNT(DISTINCT __DORIS_BINLOG_LSN__) FROM binlog("table" = "copy")"#,
         &["1000 | 1000"],
     )
+}
+
+/// Creates a table `(k, v)` with a row `(n, n % 10)` for each `n` below `rows`, and waits until
+/// every backend takes part in reading it.
+fn create_filled(client: &mut Client, table: &str, model: &str, rows: usize) -> Result<()> {
+    client.execute(&format!(
+        "CREATE TABLE {table} (k INT, v INT) {model} KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 6
+        {FULL_BINLOG}"
+    ))?;
+    client.execute(&format!(
+        r#"INSERT INTO {table} SELECT number, number % 10 FROM numbers("number" = "{rows}")"#
+    ))?;
+    wait_until("the table is read in stages", || {
+        Ok(plan(client, &format!("SELECT * FROM {table}"))?.contains("input_tasks=3"))
+    })
+}
+
+fn require_write_stage(client: &mut Client, statement: &str) -> Result<()> {
+    let plan = plan(client, statement)?;
+    ensure!(plan.contains("Write: "), "{statement}: {plan}");
+    Ok(())
+}
+
+/// Runs a statement that must write from the backends, and checks how many rows it affects.
+fn change(client: &mut Client, statement: &str, expected: u64) -> Result<()> {
+    require_write_stage(client, statement)?;
+    let affected = client.execute(statement)?;
+    ensure!(affected == expected, "{statement}: {affected} rows");
+    Ok(())
+}
+
+fn changes_run_on_backends(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let client = &mut database.connect()?;
+    create_filled(client, "t", "UNIQUE", 2000)?;
+    create_filled(client, "source", "UNIQUE", 3000)?;
+    let summary = |table| format!("SELECT COUNT(*), SUM(v) FROM {table}");
+
+    change(client, "UPDATE t SET v = v + 1 WHERE v < 5", 1000)?;
+    change(
+        client,
+        "UPDATE t SET v = s.v FROM source s WHERE s.k = t.k",
+        2000,
+    )?;
+    client.expect_rows(&summary("t"), &["2000 | 9000"])?;
+    ensure!(!plan(client, "UPDATE t SET v = 0 ORDER BY k LIMIT 5")?.contains("Write: "));
+
+    // The two source rows of a match are usually in different tablets.
+    let twice = "(SELECT k DIV 2 AS k FROM source) s";
+    for statement in [
+        format!("UPDATE t SET v = 0 FROM {twice} WHERE s.k = t.k"),
+        format!("MERGE INTO t USING {twice} ON s.k = t.k WHEN MATCHED THEN DELETE"),
+    ] {
+        require_write_stage(client, &statement)?;
+        client.expect_error(&statement, "more than one source row")?;
+    }
+    client.execute("BEGIN")?;
+    change(
+        client,
+        &format!("DELETE FROM t USING {twice} WHERE s.k = t.k"),
+        1500,
+    )?;
+    client.expect_rows(&summary("t"), &["500 | 2250"])?;
+    client.execute("ROLLBACK")?;
+
+    // Two source rows insert each new key, and one of them wins.
+    let merge = "MERGE INTO t USING source s ON s.k = t.k
+        WHEN MATCHED AND s.v = 0 THEN DELETE
+        WHEN MATCHED AND s.v = 1 THEN UPDATE SET v = t.v + 100
+        WHEN NOT MATCHED THEN INSERT VALUES (s.k DIV 2 * 2, 1)";
+    change(client, merge, 1400)?;
+    client.expect_rows(&summary("t"), &["2300 | 29500"])?;
+    change(client, "DELETE FROM t WHERE v > 100", 200)?;
+    client.expect_rows(&summary("t"), &["2100 | 9300"])?;
+
+    create_filled(client, "log", "DUPLICATE", 2000)?;
+    client.execute(r#"CREATE STREAM s ON TABLE log PROPERTIES ("type" = "detail")"#)?;
+    change(client, "UPDATE log SET k = k + 1, v = v + 1", 2000)?;
+    client.expect_rows(&summary("log"), &["2000 | 11000"])?;
+    client.expect_rows(
+        "SELECT COUNT(DISTINCT lsn), MAX(IF(is_delete, lsn, NULL)) < MIN(IF(is_delete, NULL, lsn))
+        FROM (SELECT __DORIS_STREAM_LSN_COL__ AS lsn,
+            __DORIS_STREAM_CHANGE_TYPE_COL__ = 'DELETE' AS is_delete FROM s) AS changes",
+        &["4000 | 1"],
+    )?;
+    client.execute("BEGIN")?;
+    change(client, "UPDATE log SET k = k - 1, v = v - 1", 2000)?;
+    change(
+        client,
+        &format!("DELETE FROM log USING {twice} WHERE s.k = log.k"),
+        1500,
+    )?;
+    client.execute("COMMIT")?;
+    client.expect_rows(&summary("log"), &["500 | 2250"])?;
+
+    let log = cluster.log(0);
+    ensure!(!log.contains("runs again on the frontend"), "{log}");
+    Ok(())
+}
+
+/// Several keys are tried, so that the write of every task is seen to be checked.
+fn changes_on_backends_conflict(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let (client, rival) = (&mut database.connect()?, &mut database.connect()?);
+    for (table, model) in [("t", "UNIQUE"), ("log", "DUPLICATE")] {
+        create_filled(client, table, model, 1000)?;
+        let update = format!("UPDATE {table} SET v = v + 1000 WHERE v < 9");
+        let mut race = |key: usize| {
+            client.execute("BEGIN")?;
+            change(client, &update, 900)?;
+            rival.execute(&format!("UPDATE {table} SET v = v WHERE k = {key}"))?;
+            anyhow::Ok(client.attempt("COMMIT").err().and_then(|it| it.code()))
+        };
+        for key in (0..120).step_by(10) {
+            ensure!(race(key)? == Some(1213), "key {key} of {table}");
+        }
+        ensure!(race(9)?.is_none());
+        client.expect_rows(&format!("SELECT SUM(v) FROM {table}"), &["904500"])?;
+    }
+    Ok(())
+}
+
+fn json_runs_on_backends(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let client = &mut database.connect()?;
+    create_filled(client, "t", "UNIQUE", 1000)?;
+    client.execute(
+        "CREATE TABLE docs (k INT, doc JSON) UNIQUE KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 6",
+    )?;
+    let fill = "INSERT INTO docs SELECT k, JSON_OBJECT('n', v, 'list', JSON_ARRAY(k)) FROM t";
+    change(client, fill, 1000)?;
+    let double =
+        "UPDATE docs SET doc = JSON_SET(doc, '$.twice', CAST(doc ->> '$.n' AS SIGNED) * 2)";
+    change(client, double, 1000)?;
+    for (query, expected) in [
+        ("SELECT COUNT(*) FROM docs WHERE doc -> '$.n' = 1", "100"),
+        ("SELECT SUM(GET_JSON_INT(doc, '$.twice')) FROM docs", "9000"),
+        ("SELECT MAX(doc -> '$.list[0]') FROM docs", "999"),
+        ("SELECT COUNT(DISTINCT doc -> '$.n') FROM docs", "10"),
+        ("SELECT JSON_LENGTH(JSON_ARRAYAGG(doc)) FROM docs", "1000"),
+        (
+            "SELECT COUNT(*) FROM docs WHERE JSON_CONTAINS(doc, '7', '$.list')",
+            "1",
+        ),
+        (
+            "SELECT COUNT(*) FROM docs JOIN t ON doc -> '$.list[0]' = t.k",
+            "1000",
+        ),
+    ] {
+        let plan = plan(client, query)?;
+        ensure!(plan.contains("Stage"), "{query}: {plan}");
+        client.expect_rows(query, &[expected])?;
+    }
+    let log = cluster.log(0);
+    ensure!(!log.contains("runs again on the frontend"), "{log}");
+    Ok(())
 }
 
 /// Each backend is killed in turn, at a different point of a statement that it is helping with.

@@ -95,12 +95,31 @@ impl ColumnList {
         Ok(list)
     }
 
+    /// The list of all columns of the table, hidden ones included.
+    pub fn whole(table: Arc<WriteTarget>, now: NaiveDateTime) -> Self {
+        let all: Vec<_> = (0..table.schema.columns.len()).map(Some).collect();
+        Self {
+            table,
+            inputs: all.clone(),
+            sources: all,
+            partial: false,
+            refuses_new_keys: false,
+            now,
+        }
+    }
+
     pub fn target(&self) -> &Arc<WriteTarget> {
         &self.table
     }
 
     pub fn width(&self) -> usize {
         self.inputs.len()
+    }
+
+    /// The indexes of the supplied columns that are key columns.
+    pub(super) fn key_inputs(&self) -> impl Iterator<Item = usize> {
+        let keys = &self.sources[..self.table.schema.key_count];
+        keys.iter().flatten().copied()
     }
 
     pub fn check_width(&self, supplied: usize, place: impl std::fmt::Display) -> Result<()> {

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use freshet_api::backend::{Backend, WriteHeader};
+use freshet_api::backend::{Backend, WriteHeader, WriteKind};
 use freshet_api::frontend::{Frontend, PartitionLayout, TabletDestination};
 use freshet_rpc::BackendConnections;
 use freshet_types::partition::{Partition, PartitionTuple, Replica};
@@ -62,12 +62,23 @@ impl DelegatedWrite {
         id: WriteId,
         last_lsn: i64,
     ) -> TableWriter<LayoutPlacement> {
+        self.open_as(self.column_list.write_kind(), context, id, last_lsn)
+    }
+
+    /// Like [`Self::open`], for a kind of write that need not be the column list's.
+    pub fn open_as(
+        &self,
+        kind: WriteKind,
+        context: &DelegationContext,
+        id: WriteId,
+        last_lsn: i64,
+    ) -> TableWriter<LayoutPlacement> {
         let target = self.column_list.target().clone();
         let write = WriteHeader {
             id,
             deadline: self.deadline,
             schema: target.schema.clone(),
-            kind: self.column_list.write_kind(),
+            kind,
         };
         let placement = LayoutPlacement {
             context: context.clone(),

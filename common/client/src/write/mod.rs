@@ -14,7 +14,8 @@
 //! # The path of a row
 //!
 //! 1. [`ColumnList`] converts the columns that the statement supplies, and fills in defaults for
-//!    the others (`column_list.rs`).
+//!    the others (`column_list.rs`). For UPDATE, DELETE and MERGE, [`ChangeWriter`] first decides
+//!    what each row of the query writes (`change.rs`).
 //! 2. [`TableWriter`] finds the row's partition and bucket, and so its tablet (`writer.rs`,
 //!    `route.rs`). It gives the row an LSN, which orders it within its transaction. The rows for
 //!    one tablet are that tablet's *fragment* of the write.
@@ -43,6 +44,7 @@
 //! equal keys, which the backends do. It never retries: a new attempt is a new write with a new id.
 
 mod buffer;
+mod change;
 mod column_list;
 mod delegated;
 mod replica_stream;
@@ -50,6 +52,7 @@ mod route;
 mod stager;
 mod writer;
 
+pub use change::{ChangeWriter, MergeStep, RowChange, StatementWriters};
 pub use column_list::ColumnList;
 pub use delegated::{DelegatedWrite, DelegationContext, LayoutPlacement, WriteReceipt};
 pub use route::{UnplacedTuples, bucket_of_each, partition_of_each};

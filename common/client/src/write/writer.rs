@@ -169,15 +169,13 @@ impl<P: PlacementSource> TableWriter<P> {
     /// Removes rows of a Duplicate Key table. `columns` holds their keys, TSOs and LSNs, and
     /// `tablets` the tablet of each.
     pub async fn remove(&mut self, columns: Vec<ArrayRef>, tablets: &Int64Array) -> Result<()> {
-        let all = self.partitions.iter().flat_map(|one| &one.tablets);
-        let wanted: BTreeSet<_> = tablets.values().iter().dedup().collect();
-        let slots = all.enumerate().map(|(slot, id)| (id.0 as i64, slot));
-        let slots: BTreeMap<_, _> = slots.filter(|(id, _)| wanted.contains(id)).collect();
-        self.send(
-            columns,
-            tablets.values().iter().map(|id| slots[id]).collect(),
-        )
-        .await
+        let slots = tablets.values().iter().map(|id| {
+            let place = self.partitions.place_of(TabletId(*id as u64));
+            let (partition, bucket) = place.expect("the rows were read from these partitions");
+            partition * self.target.buckets + bucket
+        });
+        let slots = slots.collect();
+        self.send(columns, slots).await
     }
 
     /// Waits until the write is durable, and gives the placement back.

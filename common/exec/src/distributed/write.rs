@@ -1,5 +1,5 @@
-//! The last stage of an `INSERT ... SELECT`: each task stages the rows that it has computed as a
-//! write of its own, and sends the frontend only a receipt.
+//! The last stage of an `INSERT ... SELECT`, UPDATE, DELETE or MERGE: each task stages the rows
+//! that it has computed as a write of its own, and sends the frontend only a receipt.
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,16 +13,21 @@ use datafusion::error::Result;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_expr::expressions::{Column, case, is_null};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties, execute_stream,
 };
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion_distributed::{DistributedTaskContext, NetworkBoundaryExt};
-use freshet_client::write::{DelegatedWrite, DelegationContext, WriteReceipt};
+use freshet_client::write::{
+    ChangeWriter, DelegatedWrite, DelegationContext, LayoutPlacement, RowChange, StatementWriters,
+    WriteReceipt,
+};
 use freshet_functions::external;
 use freshet_rpc::{decode, encode};
 use freshet_types::{WriteId, error};
@@ -37,6 +42,9 @@ const TASK_ROWS_MAX: i64 = 1 << 36;
 pub struct DistributedSink {
     #[serde(rename = "commission")]
     pub delegated_write: Arc<DelegatedWrite>,
+    /// What an UPDATE, DELETE or MERGE does with the rows. Without it, they are inserted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub change: Option<Arc<RowChange>>,
     /// The last LSN that the transaction has used so far.
     pub last_lsn: i64,
 }
@@ -49,6 +57,9 @@ pub struct TaskReceipt {
     pub tasks: usize,
     pub rows: u64,
     pub receipt: WriteReceipt,
+    /// As in [`StatementWriters::appends`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub appends: Option<WriteReceipt>,
 }
 
 impl TaskReceipt {
@@ -94,34 +105,73 @@ impl WriteExec {
             .as_ref()
             .expect("only a backend runs this step");
         let task = DistributedTaskContext::from_ctx(&context);
-        let before = self.sink.last_lsn + task.task_index as i64 * TASK_ROWS_MAX;
-        let delegated = &self.sink.delegated_write;
-        let mut writer = delegated.open(delegation, WriteId::random(), before);
-        let mut batches = execute_stream(self.input.clone(), context)?;
-        while let Some(batch) = batches.try_next().await? {
-            let rows = delegated
-                .column_list
-                .fill(batch.columns(), batch.num_rows());
-            let written = writer.write(rows.map_err(external)?);
-            written.await.map_err(external)?;
-        }
-        let (durable, _) = writer.seal().await.map_err(external)?;
-        let rows = durable.last_lsn - before;
-        if rows > TASK_ROWS_MAX {
+        let last_lsn = self.sink.last_lsn + task.task_index as i64 * TASK_ROWS_MAX;
+        let batches = execute_stream(self.input.clone(), context)?;
+        let write = &self.sink.delegated_write;
+        let (rows, writers) = match &self.sink.change {
+            None => insert(write, delegation, last_lsn, batches).await?,
+            Some(change) => {
+                let lsns = (last_lsn, last_lsn + task.task_count as i64 * TASK_ROWS_MAX);
+                change_rows(change, write, delegation, lsns, batches).await?
+            }
+        };
+        if rows > TASK_ROWS_MAX as u64 {
             return Err(external(error!(
                 LimitExceeded,
                 "One statement can write at most {TASK_ROWS_MAX} rows from each backend"
             )));
         }
+        let (durable, _) = writers.main.seal().await.map_err(external)?;
+        let appends = match writers.appends {
+            Some(writer) => Some(writer.seal().await.map_err(external)?.0.into_receipt()),
+            None => None,
+        };
         let message = encode(&TaskReceipt {
             task: task.task_index,
             tasks: task.task_count,
-            rows: rows as u64,
+            rows,
             receipt: durable.into_receipt(),
+            appends,
         });
         let column = Arc::new(BinaryArray::from_iter_values([message]));
         Ok(RecordBatch::try_new(self.schema(), vec![column])?)
     }
+}
+
+/// The number of rows that a task has written, and its writers, which have yet to be sealed.
+type TaskWriters = (u64, StatementWriters<LayoutPlacement>);
+
+async fn insert(
+    write: &DelegatedWrite,
+    delegation: &DelegationContext,
+    last_lsn: i64,
+    mut batches: SendableRecordBatchStream,
+) -> Result<TaskWriters> {
+    let (mut writer, mut count) = (write.open(delegation, WriteId::random(), last_lsn), 0);
+    while let Some(batch) = batches.try_next().await? {
+        let rows = write.column_list.fill(batch.columns(), batch.num_rows());
+        let written = writer.write(rows.map_err(external)?);
+        written.await.map_err(external)?;
+        count += batch.num_rows() as u64;
+    }
+    let (main, appends) = (writer, None);
+    Ok((count, StatementWriters { main, appends }))
+}
+
+async fn change_rows(
+    change: &RowChange,
+    write: &DelegatedWrite,
+    delegation: &DelegationContext,
+    lsns: (i64, i64),
+    mut batches: SendableRecordBatchStream,
+) -> Result<TaskWriters> {
+    let target = write.column_list.target().clone();
+    let open = |kind, last_lsn| Ok(write.open_as(kind, delegation, WriteId::random(), last_lsn));
+    let mut writer = ChangeWriter::new(change, target, lsns, open).map_err(external)?;
+    while let Some(batch) = batches.try_next().await? {
+        writer.write(batch).await.map_err(external)?;
+    }
+    Ok(writer.finish())
 }
 
 /// Whether a plan that was made with a sink writes from the backends. It does not if its last step,
@@ -131,6 +181,35 @@ pub fn writes_on_backends(plan: &dyn ExecutionPlan) -> bool {
         _ if plan.is_network_boundary() => true,
         [input] if !plan.is::<WriteExec>() => writes_on_backends(input.as_ref()),
         _ => false,
+    }
+}
+
+impl DistributedSink {
+    /// If a join can match a target row more than once, sends all of its matches to one task, which
+    /// can then tell. The rows that a MERGE inserts have no target row, so their keys spread them.
+    fn gather_matches(
+        &self,
+        rows: Arc<dyn ExecutionPlan>,
+        streams: usize,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let table = &self.delegated_write.column_list.target().schema;
+        let Some(change) = &self.change else {
+            return Ok(rows);
+        };
+        let Some(identity) = change.identity_position(table) else {
+            return Ok(rows);
+        };
+        let schema = rows.schema();
+        let column = |position: usize| -> Arc<dyn PhysicalExpr> {
+            Arc::new(Column::new(schema.field(position).name(), position))
+        };
+        let mut hashed = vec![column(identity), column(identity + 1)];
+        for key in change.inserted_key_positions() {
+            let if_unmatched = (is_null(column(identity + 1))?, column(key));
+            hashed.push(case(None, vec![if_unmatched], None)?);
+        }
+        let partitioning = Partitioning::Hash(hashed, streams);
+        Ok(Arc::new(RepartitionExec::try_new(rows, partitioning)?))
     }
 }
 
@@ -144,6 +223,7 @@ impl QueryPlanner for DistributedSink {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let planner = DefaultPhysicalPlanner::default();
         let rows = planner.create_physical_plan(query, session).await?;
+        let rows = self.gather_matches(rows, session.config().target_partitions())?;
         let write = Arc::new(WriteExec::new(rows, self.clone(), None));
         // The distributed planner cuts a stage below this node, which puts the write on the
         // backends.

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Datum, Partition, PartitionBounds, PartitionTuple};
+use crate::{PartitionId, TabletId};
 
 /// A list of partitions that is cheap to clone. Its searches require the partitions to be sorted by
 /// their bounds, and not to overlap.
@@ -14,11 +15,30 @@ use super::{Datum, Partition, PartitionBounds, PartitionTuple};
 #[serde(from = "Vec<Arc<Partition>>")]
 pub struct Partitions(Arc<IndexedPartitions>);
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 struct IndexedPartitions {
     all: Vec<Arc<Partition>>,
-    /// The position of the list partition that holds each tuple. It is built when first needed.
+    lookups: PartitionLookups,
+}
+
+/// Maps to positions in the list. Each is built when first needed.
+#[derive(Debug, Default)]
+struct PartitionLookups {
+    /// The list partition that holds each tuple.
     listed: OnceLock<HashMap<PartitionTuple, usize>>,
+    ids: OnceLock<HashMap<PartitionId, usize>>,
+    /// The names are in lower case.
+    names: OnceLock<HashMap<String, usize>>,
+    /// Each tablet's partition and bucket.
+    tablets: OnceLock<HashMap<TabletId, (usize, usize)>>,
+}
+
+/// The list is copied only to be changed, which would outdate the lookups.
+impl Clone for IndexedPartitions {
+    fn clone(&self) -> Self {
+        let (all, lookups) = (self.all.clone(), PartitionLookups::default());
+        Self { all, lookups }
+    }
 }
 
 impl Partitions {
@@ -44,8 +64,35 @@ impl Partitions {
         self.partition_point(ends_below)..self.partition_point(|it| ends(it).0[0] <= *high)
     }
 
+    pub fn position_of(&self, id: PartitionId) -> Option<usize> {
+        let build = || self.iter().map(|it| it.id).zip(0..).collect();
+        self.0.lookups.ids.get_or_init(build).get(&id).copied()
+    }
+
+    /// Finds a partition by name, ignoring letter case.
+    pub fn named(&self, name: &str) -> Option<&Arc<Partition>> {
+        let names = self.0.lookups.names.get_or_init(|| {
+            let names = self.iter().map(|it| it.name.to_ascii_lowercase());
+            names.zip(0..).collect()
+        });
+        names.get(&name.to_ascii_lowercase()).map(|at| &self[*at])
+    }
+
+    /// Returns the position of a tablet's partition, and the tablet's bucket.
+    pub fn place_of(&self, tablet: TabletId) -> Option<(usize, usize)> {
+        let places = self.0.lookups.tablets.get_or_init(|| {
+            let mut places = HashMap::new();
+            for (position, partition) in self.iter().enumerate() {
+                let buckets = partition.tablets.iter().enumerate();
+                places.extend(buckets.map(|(bucket, id)| (*id, (position, bucket))));
+            }
+            places
+        });
+        places.get(&tablet).copied()
+    }
+
     fn listed(&self) -> &HashMap<PartitionTuple, usize> {
-        self.0.listed.get_or_init(|| {
+        self.0.lookups.listed.get_or_init(|| {
             let mut listed = HashMap::new();
             for (position, partition) in self.iter().enumerate() {
                 if let PartitionBounds::List(tuples) = &partition.bounds {
@@ -76,7 +123,7 @@ impl Deref for Partitions {
 impl DerefMut for Partitions {
     fn deref_mut(&mut self) -> &mut Self::Target {
         let list = Arc::make_mut(&mut self.0);
-        list.listed.take();
+        list.lookups = PartitionLookups::default();
         &mut list.all
     }
 }
@@ -91,8 +138,8 @@ impl Eq for Partitions {}
 
 impl From<Vec<Arc<Partition>>> for Partitions {
     fn from(all: Vec<Arc<Partition>>) -> Self {
-        let listed = OnceLock::new();
-        Self(Arc::new(IndexedPartitions { all, listed }))
+        let lookups = PartitionLookups::default();
+        Self(Arc::new(IndexedPartitions { all, lookups }))
     }
 }
 

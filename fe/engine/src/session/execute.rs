@@ -40,18 +40,8 @@ pub async fn execute(
                 .await
                 .map(StatementResult::done);
         }
-        Statement::Update(update) => {
-            return write::update(context, update)
-                .await
-                .map(StatementResult::done);
-        }
-        Statement::Delete(delete) => {
-            return write::delete(context, delete)
-                .await
-                .map(StatementResult::done);
-        }
-        Statement::Merge(merge) => {
-            return write::merge(context, merge)
+        Statement::Update(_) | Statement::Delete(_) | Statement::Merge(_) => {
+            return write::change_rows(context, statement)
                 .await
                 .map(StatementResult::done);
         }

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use freshet_api::backend::BatchStream;
 use freshet_client::write::ColumnList;
-use freshet_exec::distributed::{DistributedSink, TaskReceipt};
+use freshet_exec::distributed::DistributedSink;
 use freshet_meta::{MetaSnapshot, Table};
 use freshet_planner::{QueryOutput, QueryPlan};
 use freshet_syntax::AssignedValue;
-use freshet_types::{Result, bail};
+use freshet_types::Result;
 use futures::TryStreamExt;
 
-use super::values;
 use super::writer::{CatalogPlacement, CatalogWriter, finish_write};
+use super::{receipts, values};
 use crate::context::StatementContext;
 use crate::read::AttemptResult;
 
@@ -72,7 +72,10 @@ impl<'a> InsertStager<'a> {
         };
         match output {
             QueryOutput::Rows(batches) => self.rows(context, batches).await,
-            QueryOutput::Receipts(batches) => self.receipts(context, batches).await,
+            QueryOutput::Receipts(batches) => {
+                receipts::adopt_all(&self.placement, batches, &mut context.work, self.based_on)
+                    .await
+            }
         }
     }
 
@@ -92,29 +95,6 @@ impl<'a> InsertStager<'a> {
         Ok(count)
     }
 
-    async fn receipts(
-        self,
-        context: &mut StatementContext<'_>,
-        mut batches: BatchStream,
-    ) -> Result<u64> {
-        let mut done = Vec::new();
-        while let Some(batch) = batches.try_next().await? {
-            for task in TaskReceipt::all_in(&batch)? {
-                done.push((task.task, task.tasks, task.rows));
-                let (work, based_on) = (&mut context.work, self.based_on.clone());
-                self.placement.adopt(task.receipt, work, based_on).await?;
-            }
-        }
-        done.sort_unstable();
-        let mut numbered = done.iter().enumerate();
-        if done.is_empty() || !numbered.all(|(n, (task, of, _))| (n, done.len()) == (*task, *of)) {
-            bail!(StageLost, "A backend did not account for its rows");
-        }
-        // LSNs must rise from write to write.
-        context.work.writes.sort_by_key(|write| write.last_lsn);
-        Ok(done.iter().map(|(.., rows)| rows).sum())
-    }
-
     fn writer(&self) -> Result<CatalogWriter> {
         let (placement, kind) = (self.placement.clone(), self.column_list.write_kind());
         placement.open(self.partitions, kind, self.timeout, self.last_lsn)
@@ -128,6 +108,7 @@ impl<'a> InsertStager<'a> {
                 column_list,
                 self.timeout,
             )?),
+            change: None,
             last_lsn: self.last_lsn,
         })
     }

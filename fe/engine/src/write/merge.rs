@@ -1,159 +1,92 @@
-//! MERGE, which runs as one left outer join from the source to the target.
+//! Builds the query behind a MERGE, which is one left outer join from the source to the target.
+//! [`RowChange`] says what it selects.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch};
-use arrow::compute::kernels::cmp::eq;
-use arrow::compute::{cast, filter_record_batch};
-use arrow::datatypes::DataType;
-use freshet_api::backend::WriteKind;
-use freshet_client::write::ColumnList;
+use freshet_client::write::{ColumnList, MergeStep, RowChange};
 use freshet_syntax::{AssignedValue, Merge, MergeAction, MergeClause, TableSource};
 use freshet_types::Result;
 use freshet_types::schema::TableSchema;
-use futures::TryStreamExt;
 use sqlparser::ast::helpers::attached_token::AttachedToken;
 use sqlparser::ast::{
     BinaryOperator, CaseWhen, Expr, Ident, Join, JoinConstraint, JoinOperator, Query, TableFactor,
     TableWithJoins, Value, VisitMut, VisitorMut,
 };
 
-use super::target::{MatchedRows, TargetTable, expression};
-use super::writer::{finish_write, open_writer};
+use super::change_query::ChangeQuery;
+use super::target::{TargetTable, expression};
 use crate::catalog::ROW_LSN;
 use crate::context::StatementContext;
 use crate::read;
-use crate::read::{AttemptResult, QueryPurpose};
 
-/// Positions in the query's output. It selects the number of the clause that applies, the target
-/// row's identity, its keys, and then the values that the clauses need.
-const IDENTITY: usize = 1;
-const KEYS: usize = 3;
-
-/// Returns the number of rows that a clause acted on.
-pub async fn merge(context: &mut StatementContext<'_>, merge: &Merge) -> AttemptResult<u64> {
-    let MergeQuery {
-        target,
-        query,
-        steps,
-    } = MergeQuery::new(context, merge)?;
-    let plan = read::bind(context, &query, QueryPurpose::Write)?.add_to(&mut context.work);
-    let mut writer = open_writer(context, &target.table, WriteKind::Rows)?;
-    let mut matched = MatchedRows::default();
-    let mut count = 0;
-    let mut batches = plan.execute().await?;
-    while let Some(batch) = batches.try_next().await? {
-        let clause_numbers = cast(batch.column(0), &DataType::Int64)?;
-        for (number, step) in (0..).zip(&steps) {
-            let rows = filter_record_batch(
-                &batch,
-                &eq(&clause_numbers, &Int64Array::new_scalar(number))?,
-            )?;
-            if step.is_matched {
-                matched.add_once(&rows.columns()[IDENTITY..], &target.table, "MERGE")?;
-            }
-            let written = match &step.puts {
-                Some((column_list, positions)) => {
-                    column_list.fill(&pick(&rows, positions), rows.num_rows())?
-                }
-                None => target.deletions(&rows, KEYS),
-            };
-            writer.write(written).await?;
-            count += rows.num_rows() as u64;
-        }
-    }
-    finish_write(writer, &mut context.work, Some(context.snapshot.clone())).await?;
-    Ok(count)
-}
-
-fn pick(batch: &RecordBatch, positions: &[usize]) -> Vec<ArrayRef> {
-    positions
+pub fn merge_query(context: &StatementContext<'_>, merge: &Merge) -> Result<ChangeQuery> {
+    let target = TargetTable::keyed(context, &merge.target, "MERGE")?;
+    let (schema, now) = (target.table.schema(), context.now());
+    let mut source_only = SourceQualifier::new(&merge.source, schema.clone())?;
+    let conditions = merge
+        .clauses
         .iter()
-        .map(|position| batch.column(*position).clone())
-        .collect()
-}
+        .map(|clause| clause_condition(clause, &target, &mut source_only));
+    let clause_number = case(conditions.zip((0..).map(number)));
 
-pub struct MergeQuery {
-    target: TargetTable,
-    pub query: Box<Query>,
-    steps: Vec<MergeStep>,
-}
-
-/// What one clause does with its rows.
-struct MergeStep {
-    is_matched: bool,
-    /// The columns to write, and their positions in the query's output. `None` means a DELETE.
-    puts: Option<(ColumnList, Vec<usize>)>,
-}
-
-impl MergeQuery {
-    pub fn new(context: &StatementContext<'_>, merge: &Merge) -> Result<Self> {
-        let target = TargetTable::keyed(context, &merge.target, "MERGE")?;
-        let (schema, now) = (target.table.schema(), context.now());
-        let mut source_only = SourceQualifier::new(&merge.source, schema.clone())?;
-        let conditions = merge
-            .clauses
-            .iter()
-            .map(|clause| clause_condition(clause, &target, &mut source_only));
-        let clause_number = case(conditions.zip((0..).map(number)));
-
-        let mut selected = vec![clause_number.clone()];
-        selected.extend(target.identity());
-        selected.extend(schema.keys().iter().map(|key| target.column(&key.name)));
-        let mut steps = Vec::new();
-        for (index, clause) in merge.clauses.iter().enumerate() {
-            // A value that could fail is only computed for the rows of its own clause.
-            let mut select = |value: Expr| {
-                selected.push(match value {
-                    Expr::Identifier(_) | Expr::CompoundIdentifier(_) | Expr::Value(_) => value,
-                    _ => case([(
-                        binary(clause_number.clone(), BinaryOperator::Eq, number(index)),
-                        value,
-                    )]),
-                });
-                selected.len() - 1
-            };
-            let puts = match &clause.action {
-                MergeAction::Delete => None,
-                MergeAction::Update(assignments) => {
-                    let columns = schema
-                        .columns
-                        .iter()
-                        .zip(target.assigned(assignments, now)?);
-                    let values = columns
-                        .map(|(column, new)| new.unwrap_or_else(|| target.column(&column.name)));
-                    Some((target.whole_rows(now)?, values.map(select).collect()))
-                }
-                MergeAction::Insert { columns, values } => {
-                    let column_list =
-                        ColumnList::new(target.table.target(), columns.as_deref(), false, now)?;
-                    column_list.check_width(values.len(), "in MERGE")?;
-                    let position = |(input, cell): (usize, &AssignedValue)| {
-                        select(source_only.qualify(expression(cell, column_list.default_of(input))))
-                    };
-                    let positions = values.iter().enumerate().map(position).collect();
-                    Some((column_list, positions))
-                }
-            };
-            steps.push(MergeStep {
-                is_matched: is_matched(clause),
-                puts,
+    let mut selected = vec![clause_number.clone()];
+    selected.extend(target.identity());
+    selected.extend(schema.keys().iter().map(|key| target.column(&key.name)));
+    let mut steps = Vec::new();
+    for (index, clause) in merge.clauses.iter().enumerate() {
+        // A value that could fail is only computed for the rows of its own clause.
+        let mut select = |value: Expr| {
+            selected.push(match value {
+                Expr::Identifier(_) | Expr::CompoundIdentifier(_) | Expr::Value(_) => value,
+                _ => case([(
+                    binary(clause_number.clone(), BinaryOperator::Eq, number(index)),
+                    value,
+                )]),
             });
-        }
-
-        let mut from = merge.source.clone();
-        from.joins.push(Join {
-            relation: target.factor.clone(),
-            global: false,
-            join_operator: JoinOperator::LeftOuter(JoinConstraint::On(merge.on.clone())),
+            selected.len() - 1
+        };
+        let puts = match &clause.action {
+            MergeAction::Delete => None,
+            MergeAction::Update(assignments) => {
+                let columns = schema
+                    .columns
+                    .iter()
+                    .zip(target.assigned(assignments, now)?);
+                let values =
+                    columns.map(|(column, new)| new.unwrap_or_else(|| target.column(&column.name)));
+                let column_list = ColumnList::whole(target.table.target(), now);
+                Some((column_list, values.map(select).collect()))
+            }
+            MergeAction::Insert { columns, values } => {
+                let column_list =
+                    ColumnList::new(target.table.target(), columns.as_deref(), false, now)?;
+                column_list.check_width(values.len(), "in MERGE")?;
+                let position = |(input, cell): (usize, &AssignedValue)| {
+                    select(source_only.qualify(expression(cell, column_list.default_of(input))))
+                };
+                let positions = values.iter().enumerate().map(position).collect();
+                Some((column_list, positions))
+            }
+        };
+        steps.push(MergeStep {
+            is_matched: is_matched(clause),
+            puts,
         });
-        Ok(Self {
-            query: read::select(selected, vec![from], None),
-            target,
-            steps,
-        })
     }
+
+    let mut from = merge.source.clone();
+    from.joins.push(Join {
+        relation: target.factor.clone(),
+        global: false,
+        join_operator: JoinOperator::LeftOuter(JoinConstraint::On(merge.on.clone())),
+    });
+    Ok(ChangeQuery {
+        table: target.table,
+        partitions: None,
+        query: read::select(selected, vec![from], None),
+        change: RowChange::Merge(steps),
+    })
 }
 
 fn is_matched(clause: &MergeClause) -> bool {

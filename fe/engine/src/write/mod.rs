@@ -1,10 +1,12 @@
 //! Statements that change rows. The session calls them. Each stages its writes and adds them to the
 //! statement's work, which the session then commits.
 
+mod change_query;
 mod insert;
 mod insert_stager;
 mod label;
 mod merge;
+mod receipts;
 mod target;
 mod truncate;
 mod update_delete;
@@ -19,14 +21,21 @@ use sqlparser::ast::Query;
 
 pub use self::insert::{REFUSING_NEW_KEYS, check_new_keys, insert, insert_planned};
 pub use self::label::{check_label_unused, claim_label};
-pub use self::merge::merge;
 pub use self::truncate::{drop_partition, names_and_bounds, truncate};
-pub use self::update_delete::{delete, update};
 pub use self::writer::{CatalogPlacement, finish_write};
 
+use self::change_query::ChangeQuery;
 use crate::context::StatementContext;
 use crate::read;
 use crate::read::{AttemptResult, ColumnBindings, QueryPurpose};
+
+/// Runs an UPDATE, DELETE or MERGE, and returns the number of rows that it changed.
+pub async fn change_rows(
+    context: &mut StatementContext<'_>,
+    statement: &Statement,
+) -> AttemptResult<u64> {
+    query_of(context, statement)?.run(context).await
+}
 
 /// Returns the plan of the query that feeds a write, for EXPLAIN. `INSERT ... VALUES` has none.
 pub async fn explain(
@@ -36,9 +45,7 @@ pub async fn explain(
     if let Statement::Insert(insert) = statement {
         return insert::explain(context, insert).await;
     }
-    let query = query_of(context, statement)?;
-    let plan = read::bind(context, &query, QueryPurpose::Explain)?.plan;
-    Ok(Some(plan.explain(None).await?))
+    Ok(Some(query_of(context, statement)?.explain(context).await?))
 }
 
 /// Checks a write as far as can be done without running it. It adds what the write would consume to
@@ -50,7 +57,7 @@ pub fn dry_run(
     if let Statement::Insert(insert) = statement {
         return insert::dry_run(context, insert);
     }
-    let query = query_of(context, statement)?;
+    let query = query_of(context, statement)?.query;
     Ok(dry_run_query(context, &query)?.1)
 }
 
@@ -63,11 +70,11 @@ fn dry_run_query(
     Ok((bound.add_to(&mut context.work), columns))
 }
 
-fn query_of(context: &StatementContext<'_>, statement: &Statement) -> Result<Box<Query>> {
+fn query_of(context: &StatementContext<'_>, statement: &Statement) -> Result<ChangeQuery> {
     Ok(match statement {
-        Statement::Update(update) => update_delete::update_query(context, update)?.1,
-        Statement::Delete(delete) => update_delete::delete_query(context, delete)?.1,
-        Statement::Merge(merge) => merge::MergeQuery::new(context, merge)?.query,
+        Statement::Update(update) => update_delete::update_query(context, update)?,
+        Statement::Delete(delete) => update_delete::delete_query(context, delete)?,
+        Statement::Merge(merge) => merge::merge_query(context, merge)?,
         _ => bail!(Unsupported, "EXPLAIN is not supported for this statement"),
     })
 }

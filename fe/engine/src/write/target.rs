@@ -1,15 +1,9 @@
-//! The table that an UPDATE, DELETE or MERGE changes, and the rows of it that a join has matched.
+//! The table that an UPDATE, DELETE or MERGE changes.
 
-use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, Int8Array, RecordBatch, new_null_array};
-use arrow::datatypes::Int64Type;
 use chrono::NaiveDateTime;
-use freshet_api::backend::RowAction;
-use freshet_client::write::{ColumnList, FullRows};
-use freshet_env::memory;
 use freshet_meta::Table;
 use freshet_syntax::{AssignedValue, Assignment, ReadMode, TableSource, TargetClause};
 use freshet_types::schema::{Column, KeyModel, column_position, default_text};
@@ -92,18 +86,6 @@ impl TargetTable {
         others.iter().cloned().chain([target]).collect()
     }
 
-    /// The list of all columns of the table, hidden ones included.
-    pub fn whole_rows(&self, now: NaiveDateTime) -> Result<ColumnList> {
-        let names: Vec<_> = self
-            .table
-            .schema()
-            .columns
-            .iter()
-            .map(|column| column.name.clone())
-            .collect();
-        ColumnList::new(self.table.target(), Some(&names), false, now)
-    }
-
     /// Returns the new value of each column of the table, or `None` where it is not assigned.
     pub fn assigned(
         &self,
@@ -138,19 +120,6 @@ impl TargetTable {
         }
         Ok(values)
     }
-
-    /// Builds rows that delete the keys in a batch. The key columns start at `first_key`.
-    pub fn deletions(&self, batch: &RecordBatch, first_key: usize) -> FullRows {
-        let (schema, count) = (self.table.schema(), batch.num_rows());
-        let keys = batch.columns()[first_key..][..schema.key_count]
-            .iter()
-            .cloned();
-        let nulls = |column: &Column| new_null_array(&column.column_type.arrow(), count);
-        FullRows {
-            columns: keys.chain(schema.values().iter().map(nulls)).collect(),
-            actions: Int8Array::from_value(RowAction::Delete as i8, count),
-        }
-    }
 }
 
 /// Converts an assigned value to an expression. `default` is what `DEFAULT` stands for.
@@ -175,34 +144,4 @@ fn mentions(value: &Expr, column: &Column) -> bool {
         }
     });
     search.is_break()
-}
-
-/// The target rows that a join has matched so far.
-#[derive(Default)]
-pub struct MatchedRows(HashSet<(i64, i64)>);
-
-impl MatchedRows {
-    /// Adds rows, and returns for each whether this is its first match. The first two arrays of
-    /// `identity` are their TSOs and LSNs.
-    pub fn add(&mut self, identity: &[ArrayRef]) -> Result<BooleanArray> {
-        let [tsos, lsns] = [0, 1].map(|index| identity[index].as_primitive::<Int64Type>().values());
-        let wanted = self.0.len() + tsos.len();
-        if wanted > self.0.capacity() {
-            // A hash table doubles, and keeps some of its slots free.
-            memory::check(0, 3 * wanted * size_of::<(i64, i64)>())?;
-        }
-        let rows = tsos.iter().zip(lsns);
-        Ok(rows.map(|(tso, lsn)| self.0.insert((*tso, *lsn))).collect())
-    }
-
-    pub fn add_once(&mut self, identity: &[ArrayRef], table: &Table, verb: &str) -> Result<()> {
-        if self.add(identity)?.false_count() > 0 {
-            bail!(
-                Invalid,
-                "{verb} matches a row of table '{}' with more than one source row",
-                table.name
-            );
-        }
-        Ok(())
-    }
 }

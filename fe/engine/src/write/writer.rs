@@ -141,16 +141,6 @@ impl CatalogPlacement {
     }
 }
 
-pub fn open_writer(
-    context: &StatementContext<'_>,
-    table: &Arc<Table>,
-    kind: WriteKind,
-) -> Result<CatalogWriter> {
-    let placement = CatalogPlacement::of(context, table);
-    let timeout = context.cluster.settings.limits.transaction_timeout;
-    placement.open(None, kind, timeout, context.work.last_lsn)
-}
-
 /// Waits until the write is durable, and adds it to `work`. With `based_on`, it commits only if no
 /// one else has changed its rows since that snapshot.
 pub async fn finish_write(
