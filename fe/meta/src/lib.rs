@@ -44,6 +44,6 @@ mod raft;
 mod state;
 
 pub use coordination::{BackendLiveness, LabelHold, MetaSnapshot, RunningLoad, TableLock};
-pub use group::{GroupMember, MemberConfig, MetaGroup, RaftStatus};
+pub use group::{GroupMember, JobHosts, MemberConfig, MetaGroup, RaftStatus};
 pub use peers::ClientPorts;
 pub use state::*;

@@ -1,14 +1,20 @@
 //! The task of one job: it waits for the trigger, runs the body, and records a failure.
+//!
+//! A run that has begun goes on when its job moves to another frontend. If it were stopped, a job
+//! that moves more often than a run takes would never commit.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use freshet_cluster::StreamBacklog;
-use freshet_meta::{Job, JobFailure, JobRunToken, MetaCommand, MetaState, StreamPosition, Trigger};
+use freshet_meta::{
+    Job, JobFailure, JobHosts, JobRunToken, MetaCommand, MetaState, StreamPosition, Trigger,
+};
 use freshet_types::{Error, ErrorKind, Result, TableId};
 use futures::FutureExt;
 use futures::future::select_all;
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::admission::admit;
@@ -26,6 +32,7 @@ const ERROR_CHARS_MAX: usize = 2000;
 struct JobRunner {
     engine: Arc<Engine>,
     job: Arc<Job>,
+    hosts: watch::Receiver<JobHosts>,
     /// The heads of the partitions that the last run did not consume. A body may consume only some
     /// partitions, and each record of the others must trigger it only once.
     skipped_heads: SkippedHeads,
@@ -34,41 +41,59 @@ struct JobRunner {
     pause: Duration,
 }
 
-/// Runs a job each time that it is due, until its schedule ends. The scheduler aborts this task
-/// when the job changes or this frontend no longer leads.
-pub async fn run(engine: Arc<Engine>, job: Arc<Job>) {
+/// Why a frontend has no more runs of a job to start.
+enum RunsEnd {
+    ScheduleEnded,
+    JobMoved,
+}
+
+/// Runs a job each time that it is due while this frontend is its host, until its schedule ends.
+/// The scheduler aborts this task when the job changes.
+pub async fn run(engine: Arc<Engine>, job: Arc<Job>, hosts: watch::Receiver<JobHosts>) {
     let mut runner = JobRunner {
         engine,
         job,
+        hosts,
         skipped_heads: SkippedHeads::new(),
         run_token: None,
         pause: PAUSE_MIN,
     };
     loop {
-        let error = match AssertUnwindSafe(runner.run_until_failure())
+        runner.wait_until_local_is(true).await;
+        // The future is boxed, so that a job takes little memory on the frontends that only wait.
+        let error = match AssertUnwindSafe(Box::pin(runner.run_until_failure()))
             .catch_unwind()
             .await
         {
-            Ok(Ok(())) => return,
+            Ok(Ok(RunsEnd::ScheduleEnded)) => return,
+            Ok(Ok(RunsEnd::JobMoved)) => continue,
             Ok(Err(error)) => error,
             Err(_) => Error::internal("the run panicked"),
         };
-        runner.record_failure(error).await;
+        Box::pin(runner.record_failure(error)).await;
         sleep(runner.pause).await;
         runner.pause = PAUSE_MAX.min(runner.pause * 2);
     }
 }
 
 impl JobRunner {
-    /// Runs the job each time that it is due, until a run fails or the schedule ends.
-    async fn run_until_failure(&mut self) -> Result<()> {
+    /// Runs the job each time that it is due, until a run fails or there are no more to start.
+    async fn run_until_failure(&mut self) -> Result<RunsEnd> {
         let (engine, job) = (&self.engine, &self.job);
-        // A new leader may not have applied its predecessor's last run yet.
+        // This frontend may not have applied the last run of the job's previous host yet.
         engine.cluster.meta.read_barrier().await?;
         let mut session = Session::for_job(engine, job).await?;
         let body =
             freshet_syntax::parse_job_body(&job.body, engine.cluster.settings.limits.nesting_max)?;
-        while let Some(state) = self.wait_for_trigger().await? {
+        loop {
+            let trigger = tokio::select! {
+                biased;
+                () = self.wait_until_local_is(false) => return Ok(RunsEnd::JobMoved),
+                trigger = self.wait_for_trigger() => trigger?,
+            };
+            let Some(state) = trigger else {
+                return Ok(RunsEnd::ScheduleEnded);
+            };
             let run = async {
                 let run_token = state.job_run_token(job, engine.cluster.meta.now().unix_ms());
                 drop(state);
@@ -78,11 +103,21 @@ impl JobRunner {
             self.skipped_heads = admit(Box::pin(run)).await?;
             (self.run_token, self.pause) = (None, PAUSE_MIN);
         }
-        Ok(())
+    }
+
+    /// Waits until this frontend is the job's host, or until it is not.
+    async fn wait_until_local_is(&self, is_local: bool) {
+        let mut hosts = self.hosts.clone();
+        let wait = hosts.wait_for(|hosts| hosts.is_local(&self.job.name) == is_local);
+        if wait.await.is_err() {
+            // The scheduler has stopped, and is about to abort this task.
+            std::future::pending().await
+        }
     }
 
     /// Waits until a run is due, and returns the state in which it is. Returns `None` if the
-    /// schedule has ended.
+    /// schedule has ended. If this frontend's state lacks another's run, the token that comes from
+    /// it is out of date, so a run that starts too early cannot commit.
     async fn wait_for_trigger(&self) -> Result<Option<Arc<MetaState>>> {
         if let Trigger::Streams(_) = self.job.trigger {
             return self.wait_for_records().await.map(Some);
@@ -139,19 +174,26 @@ impl JobRunner {
     }
 
     /// Records that a run failed. This also decides a commit whose outcome is unknown, because the
-    /// metadata accepts the job run token only once: for the commit or for the failure.
+    /// metadata accepts the job run token only once: for the commit or for the failure. For the
+    /// same reason, a run that lost to another frontend's is not recorded.
     async fn record_failure(&mut self, error: Error) {
         use ErrorKind::{Io, OutOfMemory, OutcomeUnknown, StageLost, Unavailable};
         let (meta, name) = (&self.engine.cluster.meta, &self.job.name);
+        let is_outage = matches!(
+            error.kind,
+            Unavailable | StageLost | OutcomeUnknown | OutOfMemory | Io
+        );
         let run_token = self.run_token.take();
+        // A former host's own trouble says nothing about the job, and recording it would void the
+        // new host's run.
+        if (is_outage || run_token.is_none()) && !meta.job_hosts().is_local(name) {
+            return;
+        }
         let run_token = run_token
             .unwrap_or_else(|| meta.latest().job_run_token(&self.job, meta.now().unix_ms()));
         let failure = JobFailure {
             message: error.message.chars().take(ERROR_CHARS_MAX).collect(),
-            is_outage: matches!(
-                error.kind,
-                Unavailable | StageLost | OutcomeUnknown | OutOfMemory | Io
-            ),
+            is_outage,
         };
         match meta.propose(MetaCommand::FailRun(run_token, failure)).await {
             Err(refusal) if refusal.kind == ErrorKind::Conflict => {}

@@ -8,8 +8,12 @@ use crate::context::StatementContext;
 use crate::listing::{Listing, cells};
 
 pub fn jobs(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
-    let state = &context.state;
+    let (state, meta) = (&context.state, &context.cluster.meta);
+    let (hosts, members) = (meta.job_hosts(), meta.members());
     for job in context.visible().jobs() {
+        let host = hosts.host_of(&job.name);
+        let host = host.filter(|_| job.status == JobStatus::Running);
+        let host = members.iter().find(|member| Some(member.id) == host);
         let (last, definer) = (state.job_runs(&job.name).next_back(), &job.definer.name);
         listing.push(cells![
             job.name,
@@ -24,7 +28,8 @@ pub fn jobs(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()>
             job.body,
             last.map(|run| start_time(context, run)),
             last.and_then(|run| run.outcome.as_ref().err()),
-            job.comment
+            job.comment,
+            host.map(|member| &member.address)
         ]);
     }
     Ok(())

@@ -74,7 +74,7 @@ pub const SYSTEM_TABLES: &[SystemTable] = &[
     SystemTable { name: "jobs", fill: FromCatalog(jobs::jobs), columns: &[
         ("JOB_NAME", NAME), ("DB_NAME", NAME), ("DEFINER", TEXT), ("TRIGGER_ON", TEXT),
         ("STATUS", NAME), ("DEFINITION", TEXT), ("LAST_RUN_TIME", EXACT_TIME), ("LAST_ERROR", TEXT),
-        ("JOB_COMMENT", TEXT),
+        ("JOB_COMMENT", TEXT), ("FRONTEND", TEXT),
     ] },
     SystemTable { name: "key_column_usage", fill: FromCatalog(columns::key_column_usage),
       columns: &[

@@ -43,6 +43,8 @@ impl MetaGroup {
             version: ClusterVersion::LATEST,
             backend_versions: self.backends.versions(),
             ports: Some(self.member_config.ports),
+            offers_to_run_jobs: self.offers_to_run_jobs(),
+            job_hosts: self.chosen_job_hosts(),
         }
     }
 

@@ -17,6 +17,7 @@
 //! | [`joining`] | Founding a group, or joining one |
 //! | [`membership`] | Adding and removing members, and handing over the leadership |
 //! | [`heartbeats`] | The peer heartbeats between frontends |
+//! | [`job_hosts`] | Which frontend runs which job |
 //! | [`upgrade`] | Raising the cluster version |
 //! | [`service`] | Answering other nodes' calls |
 //! | [`status`] | Raft's position, for monitoring |
@@ -26,6 +27,7 @@ mod commit;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod heartbeats;
+mod job_hosts;
 mod joining;
 mod leader;
 mod leader_requests;
@@ -41,6 +43,7 @@ mod upgrade;
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use freshet_env::settings::Settings;
@@ -54,6 +57,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use self::job_hosts::JobHosts;
 pub use self::joining::MemberConfig;
 pub use self::membership::GroupMember;
 use self::membership::removed_error;
@@ -86,6 +90,8 @@ pub struct MetaGroup {
     labels: HeldLabels,
     running_loads: Arc<RunningLoads>,
     leases: Arc<SnapshotLeases>,
+    /// Whether this frontend schedules jobs, keeps up with the leader and has a trusted clock.
+    is_fit_for_jobs: AtomicBool,
     /// Held while the membership is being changed.
     membership_lock: Arc<tokio::sync::Mutex<()>>,
     /// What this frontend is waiting for before it can join the group.
@@ -111,16 +117,6 @@ impl MetaGroup {
     /// that it is acted on.
     pub fn is_leader(&self) -> bool {
         self.role(|role| role.state.is_leader())
-    }
-
-    /// Resolves once [`Self::is_leader`] differs from `leads`.
-    pub async fn leadership_changes_from(&self, leads: bool) {
-        let mut role = self.raft.server_metrics();
-        while self.is_leader() == leads {
-            if role.changed().await.is_err() {
-                std::future::pending().await
-            }
-        }
     }
 
     /// The newest state that this frontend has applied. It may be behind the leader's, unless
@@ -192,6 +188,7 @@ impl MetaGroup {
             labels: Default::default(),
             running_loads: Default::default(),
             leases: Arc::default(),
+            is_fit_for_jobs: AtomicBool::new(false),
             membership_lock: Arc::default(),
             waiting_for: Mutex::default(),
             removal: CancellationToken::new(),

@@ -36,6 +36,8 @@ struct PeerStatus {
     oldest_snapshot: Tso,
     version: Option<ClusterVersion>,
     ports: Option<ClientPorts>,
+    offers_to_run_jobs: bool,
+    job_hosts: Vec<NodeId>,
     _heartbeats: AbortOnDropHandle<()>,
 }
 
@@ -72,6 +74,8 @@ impl PeerDirectory {
                     oldest_snapshot: Tso::ZERO,
                     version: None,
                     ports: None,
+                    offers_to_run_jobs: false,
+                    job_hosts: Vec::new(),
                     _heartbeats: AbortOnDropHandle::new(heartbeats),
                 };
                 known.insert(id, peer);
@@ -100,10 +104,13 @@ impl PeerDirectory {
                 peer.oldest_snapshot = heartbeat.oldest_snapshot;
                 peer.version = Some(heartbeat.version);
                 peer.ports = heartbeat.ports;
+                peer.offers_to_run_jobs = heartbeat.offers_to_run_jobs;
+                peer.job_hosts = heartbeat.job_hosts;
             }
             Err(cause) if peer.down_since.is_none() => {
                 tracing::warn!("a frontend is down: {cause}");
                 peer.down_since = Some(Instant::now());
+                (peer.offers_to_run_jobs, peer.job_hosts) = (false, Vec::new());
             }
             Err(_) => {}
         }
@@ -140,6 +147,19 @@ impl PeerDirectory {
 
     pub fn ports(&self, id: NodeId) -> Option<ClientPorts> {
         self.known.lock().get(&id)?.ports
+    }
+
+    /// Whether a peer is up, and offers to run jobs.
+    pub fn offers_to_run_jobs(&self, id: NodeId) -> bool {
+        let known = self.known.lock();
+        known.get(&id).is_some_and(|peer| peer.offers_to_run_jobs)
+    }
+
+    /// The frontends that a peer has chosen to run jobs. There are none unless it is up and leads.
+    pub fn job_hosts(&self, id: NodeId) -> Vec<NodeId> {
+        let known = self.known.lock();
+        let hosts = known.get(&id).map(|peer| peer.job_hosts.clone());
+        hosts.unwrap_or_default()
     }
 
     /// The oldest snapshot that a peer may be reading.

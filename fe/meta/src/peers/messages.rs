@@ -119,6 +119,11 @@ pub(crate) struct PeerHeartbeat {
     pub backend_versions: BTreeMap<BackendId, ClusterVersion>,
     #[serde(default)]
     pub ports: Option<ClientPorts>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub offers_to_run_jobs: bool,
+    /// If the frontend leads, the frontends that are to run jobs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub job_hosts: Vec<NodeId>,
 }
 
 /// Where a frontend serves clients, on the host of its RPC port.

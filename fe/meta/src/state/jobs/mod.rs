@@ -1,4 +1,4 @@
-//! Jobs: SQL statements that the leader runs on a schedule, or whenever a stream has changes.
+//! Jobs: SQL statements that frontends run on a schedule, or whenever a stream has changes.
 //!
 //! The state machine runs no job. It stores the definitions ([`job`]), decides which runs may
 //! commit ([`runs`]), and keeps other consumers away from a job's streams ([`ownership`]).

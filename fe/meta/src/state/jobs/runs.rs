@@ -2,9 +2,9 @@
 //!
 //! A run holds a [`JobRunToken`], which names the job's last change and the number of runs that had
 //! ended. The run's commit is refused unless both are still current. So no run commits after its
-//! job was paused, dropped or replaced, and if two frontends both believe that they lead, only one
-//! of their runs counts. The commit also advances the schedule, so a scheduled time commits at most
-//! once.
+//! job was paused, dropped or replaced, and if two frontends both believe that it is theirs to run,
+//! only one of their runs counts. The commit also advances the schedule, so a scheduled time
+//! commits at most once.
 
 use std::sync::Arc;
 
