@@ -17,12 +17,14 @@ use crate::ClusterManager;
 const TABLETS_AT_ONCE: usize = 32;
 
 /// What a stream has yet to consume in one snapshot: for each partition, the TSO range from the
-/// stream's position up to the partition's head.
+/// stream's position up to the partition's head. A partition in which the stream is caught up may
+/// be left out.
 #[derive(Clone)]
 pub struct StreamBacklog {
     snapshot: MetaSnapshot,
     stream: Arc<Stream>,
     table: Arc<Table>,
+    /// The table's partitions in order of their bounds, and then the retired ones.
     pub starts: Vec<(Arc<Partition>, StreamPosition)>,
     /// Initial rows count as one commit with this TSO, which is the latest head among the
     /// partitions whose initial rows are pending.
@@ -32,8 +34,8 @@ pub struct StreamBacklog {
 }
 
 impl StreamBacklog {
-    /// Returns the backlog of every partition of the stream's base table, and of the retired
-    /// partitions whose removal the stream has yet to consume.
+    /// Returns the backlog of the partitions in which the stream is behind, and of the retired
+    /// partitions whose removal it has yet to consume.
     pub fn of(snapshot: &MetaSnapshot, stream: StreamId) -> Result<Self> {
         let state = &snapshot.state;
         let stream = state.stream(stream)?;
@@ -44,7 +46,8 @@ impl StreamBacklog {
                 state.offset(stream.id, partition.id).position,
             )
         };
-        let mut starts: Vec<_> = table.partitions.iter().map(start).collect();
+        let behind = state.partitions_behind(stream.id, table);
+        let mut starts: Vec<_> = behind.into_iter().map(start).collect();
         let with_initial_rows = starts
             .iter()
             .filter(|(_, start)| *start == StreamPosition::InitialRowsPending);
@@ -66,6 +69,25 @@ impl StreamBacklog {
         })
     }
 
+    /// Adds the partitions in which the stream is caught up. Call this before [`Self::narrow`].
+    pub fn list_every_partition(&mut self) {
+        self.replace_live(self.table.clone().partitions.iter());
+    }
+
+    /// The partitions whose changes must wait for an unacknowledged batch: those that have such a
+    /// batch, and those that overlap them directly or through others.
+    pub fn overlapping_delivered(&self) -> BTreeSet<PartitionId> {
+        if !self.has_delivered() {
+            return BTreeSet::new();
+        }
+        let mut backlog = self.clone();
+        // Only retired partitions overlap others, and one with no backlog can link two of them.
+        if self.starts.iter().any(|(it, _)| self.retired(it).is_some()) {
+            backlog.list_every_partition();
+        }
+        backlog.overlapping(|partition| self.delivered(partition).is_some())
+    }
+
     /// Keeps only the partitions that have the same bounds as one of `named`. It matches by bounds
     /// because `named` may come from a later state, in which a partition has been renamed or
     /// truncated.
@@ -75,6 +97,11 @@ impl StreamBacklog {
     pub fn narrow(&mut self, named: Option<&[Arc<Partition>]>) {
         let Some(named) = named else { return };
         self.is_whole = false;
+        let live = self.table.partitions.clone();
+        let search =
+            |named: &Arc<Partition>| live.binary_search_by(|it| it.bounds.cmp(&named.bounds));
+        let positions: BTreeSet<_> = named.iter().flat_map(search).collect();
+        self.replace_live(positions.into_iter().map(|position| &live[position]));
         let is_named = |partition: &Partition| {
             let first = named.partition_point(|other| other.bounds < partition.bounds);
             let mut alike = named[first..]
@@ -99,6 +126,17 @@ impl StreamBacklog {
         let kept = self.overlapping(|partition| named.contains(&partition.id));
         self.starts
             .retain(|(partition, _)| kept.contains(&partition.id));
+    }
+
+    /// Lists these of the table's partitions, and keeps the retired ones.
+    fn replace_live<'a>(&mut self, live: impl Iterator<Item = &'a Arc<Partition>>) {
+        let state = &self.snapshot.state;
+        let live = live.map(|it| (it.clone(), state.offset(self.stream.id, it.id).position));
+        let retired = self
+            .starts
+            .iter()
+            .filter(|(it, _)| self.retired(it).is_some());
+        self.starts = live.chain(retired.cloned()).collect();
     }
 
     /// Returns the same stream's backlog in the given partitions only.
@@ -137,7 +175,7 @@ impl StreamBacklog {
     }
 
     /// Returns the chosen partitions, and those that overlap them directly or through others.
-    pub fn overlapping(&self, is_chosen: impl Fn(&Partition) -> bool) -> BTreeSet<PartitionId> {
+    fn overlapping(&self, is_chosen: impl Fn(&Partition) -> bool) -> BTreeSet<PartitionId> {
         let partitions = || self.starts.iter().map(|(partition, _)| partition);
         let groups =
             PartitionBounds::overlap_groups(&Vec::from_iter(partitions().map(|it| &it.bounds)));

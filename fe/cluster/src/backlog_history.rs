@@ -3,7 +3,7 @@
 //! Every frontend samples on its own, and keeps the samples in memory. Backends are asked only
 //! about a stream whose table or offsets have changed since its last sample.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -44,15 +44,16 @@ struct StreamSamples {
 #[derive(Clone, PartialEq)]
 struct BacklogExtent {
     earliest_version: Option<Tso>,
-    /// Each partition, with the stream's position in it and its head.
+    /// Each partition in which the stream is behind, with the stream's position in it and its head.
     partitions: Vec<(PartitionId, StreamPosition, Option<Tso>)>,
 }
 
 impl BacklogExtent {
-    fn has_same_start(&self, other: &Self) -> bool {
-        let offsets =
-            |it: &Self| -> Vec<_> { it.partitions.iter().map(|it| (it.0, it.1)).collect() };
-        self.earliest_version == other.earliest_version && offsets(self) == offsets(other)
+    /// Whether the stream still stands where it did in each of these partitions.
+    fn has_same_start(&self, later: &Self) -> bool {
+        let starts: HashMap<_, _> = later.partitions.iter().map(|it| (it.0, it.1)).collect();
+        self.earliest_version == later.earliest_version
+            && (self.partitions.iter()).all(|(id, start, _)| starts.get(id) == Some(start))
     }
 }
 

@@ -185,7 +185,9 @@ impl<'a> ItemSelector<'a> {
                     self.push_name(&stream.name, CatalogObject::Stream(stream.id));
                     self.push(BackupItem::Stream(Arc::new(stream)));
                 }
-                BackupItem::Offset(stream, ..) if names.contains_key(stream) => {
+                BackupItem::Offset(stream, ..) | BackupItem::WholeConsumption(stream, _)
+                    if names.contains_key(stream) =>
+                {
                     self.push(item.clone())
                 }
                 _ => {}

@@ -4,7 +4,6 @@
 //! snapshot to its head there, or to the batch's end if that is earlier. The commit moves the
 //! offsets only if they still stand where they were read.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use freshet_api::backend::ScanColumn;
@@ -82,10 +81,10 @@ impl TableResolver<'_> {
             .map(|names| self.named_partitions(stream, table, names))
             .transpose()?;
         let mut backlog = StreamBacklog::of(&pin.snapshot, stream.id)?;
-        let overlapping_delivered = match backlog.has_delivered() {
-            true => backlog.overlapping(|partition| backlog.delivered(partition).is_some()),
-            false => BTreeSet::new(),
-        };
+        let overlapping_delivered = backlog.overlapping_delivered();
+        if mode != StreamReadMode::Changes && named.is_none() {
+            backlog.list_every_partition();
+        }
         backlog.narrow(named.as_deref());
         if let ReadMode::Form { parameters, .. } = read
             && mode == StreamReadMode::Changes

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use freshet_meta::{Job, MetaSnapshot, OffsetMove, StreamConsumption};
-use freshet_types::{PartitionId, Result, StreamId, Tso, bail};
+use freshet_meta::{Job, MetaSnapshot, MetaState, OffsetMove, Stream, StreamConsumption};
+use freshet_types::{ClusterVersion, PartitionId, Result, StreamId, Tso, bail};
 
 use crate::catalog::{stream_named, trigger_names};
 
@@ -41,11 +41,21 @@ impl StreamReads {
 
     pub fn consumptions(&self) -> impl Iterator<Item = StreamConsumption> {
         self.consumed.iter().map(|(stream, consumed)| {
-            let pinned = self.pins[stream].snapshot.state.stream(*stream);
+            let state = &self.pins[stream].snapshot.state;
+            let pinned = state.stream(*stream).expect("it was read there");
+            let (mut moves, mut whole_at) = (consumed.moves.clone(), None);
+            if consumed.named.is_none() {
+                // Frontends of the last release know only the partitions that a batch lists.
+                match consumed.resets || state.cluster_version() < ClusterVersion::V2 {
+                    true => add_empty_moves(state, pinned, &mut moves),
+                    false => whole_at = Some(state.last_tso()),
+                }
+            }
             StreamConsumption {
                 stream: *stream,
-                generation: pinned.expect("it was read there").generation,
-                moves: consumed.moves.values().copied().collect(),
+                generation: pinned.generation,
+                moves: moves.into_values().collect(),
+                whole_at,
                 resets: consumed.resets,
                 resets_all: consumed.resets_all,
                 named: consumed.named.clone(),
@@ -70,6 +80,23 @@ impl StreamReads {
             }
         }
         Ok(())
+    }
+}
+
+/// Adds a move for each partition that a read left out because the stream was caught up there.
+fn add_empty_moves(
+    state: &MetaState,
+    stream: &Stream,
+    moves: &mut BTreeMap<PartitionId, OffsetMove>,
+) {
+    let table = state.table(stream.table).expect("it was read there");
+    for partition in table.partitions.iter().map(|it| it.id) {
+        let position = state.offset(stream.id, partition).position;
+        moves.entry(partition).or_insert(OffsetMove {
+            partition,
+            from: position,
+            to: position,
+        });
     }
 }
 
@@ -108,6 +135,7 @@ impl PinnedBatch {
 }
 
 pub struct ConsumedBatch {
+    /// A read of the whole stream may leave out the partitions in which it was caught up.
     pub moves: BTreeMap<PartitionId, OffsetMove>,
     /// Whether the stream was read through `@reset()`.
     pub resets: bool,

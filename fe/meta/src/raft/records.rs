@@ -34,7 +34,7 @@ macro_rules! maps {
         ) {
             // This pattern is exhaustive, so that no field can be added to the state and left
             // unstored.
-            let MetaState { counters, $($map),+ } = new;
+            let MetaState { counters, database_names: _, backlog_index: _, $($map),+ } = new;
             compare(COUNTERS, &as_map(old.counters), &as_map(*counters), &mut emit);
             $(compare($prefix, &old.$map, $map, &mut emit);)+
         }
@@ -67,6 +67,7 @@ maps! {
     13 => retired,
     14 => recycle_bin,
     15 => database_properties,
+    19 => whole_consumptions,
     20 => jobs,
     21 => job_progress,
     22 => job_runs,
@@ -83,6 +84,7 @@ pub(super) fn assemble<B: AsRef<[u8]>>(
         let (key, value) = record?;
         insert(&mut state, key.as_ref(), value.as_ref())?;
     }
+    state.rebuild_indexes();
     Ok(Arc::new(state))
 }
 

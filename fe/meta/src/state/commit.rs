@@ -191,8 +191,11 @@ impl MetaState {
         let streams = self
             .non_stale_streams_on(table)
             .filter(|it| it.show_initial_rows);
-        let mut offsets = streams.flat_map(|stream| self.offsets_of(stream.id));
-        offsets.any(|(_, offset)| offset.position == StreamPosition::InitialRowsPending)
+        let mut offsets = streams.flat_map(|stream| {
+            let behind = self.backlog_index.behind(stream.id);
+            behind.map(|partition| self.offset(stream.id, partition))
+        });
+        offsets.any(|offset| offset.position == StreamPosition::InitialRowsPending)
     }
 
     /// Makes this commit's TSO the tablet's version, and adds the commit to the feed of each
@@ -223,7 +226,8 @@ impl MetaState {
             tombstones_expired: table.schema().sequence.map(|_| expired_through),
             keeps_before_images,
         };
-        tablet.version = self.last_tso();
+        let previous = std::mem::replace(&mut tablet.version, self.last_tso());
+        (self.backlog_index).note_write(table, id, previous, tablet.version);
         tablet.revision = table.revision;
         if keeps_before_images && table.schema().model == KeyModel::Duplicate {
             tablet.last_delete = Some(tablet.version);

@@ -132,6 +132,7 @@ pub(super) fn consume(through: Tso) -> CommitRequest {
         stream: STREAM,
         generation: 0,
         moves: vec![offset_move],
+        whole_at: None,
         resets: false,
         resets_all: false,
         named: None,

@@ -96,6 +96,7 @@ pub use self::loads::{
 pub use self::outcome::CommandOutcome;
 pub use self::replicas::{BackendEntry, RepairStep, ReplicaReports, ReportsByTablet};
 pub use self::staged_write::StagedWrite;
+use self::streams::{BacklogIndex, WholeConsumption};
 pub use self::streams::{
     OffsetMove, OnTruncate, PartitionProgress, SeekTarget, Stream, StreamConsumption, StreamOffset,
     StreamPosition,
@@ -118,6 +119,7 @@ pub struct MetaState {
     pub(crate) recycle_bin: OrdMap<u64, Arc<RecycleBinEntry>>,
     pub(crate) streams: OrdMap<StreamId, Arc<Stream>>,
     pub(crate) offsets: OrdMap<(StreamId, PartitionId), StreamOffset>,
+    pub(crate) whole_consumptions: OrdMap<StreamId, WholeConsumption>,
     pub(crate) labels: OrdMap<(DatabaseId, String), LabelUse>,
     pub(crate) prepared_loads: OrdMap<WriteId, Arc<LoadTransaction>>,
     pub(crate) decided_loads: OrdMap<WriteId, DecidedLoad>,
@@ -133,6 +135,9 @@ pub struct MetaState {
     pub(crate) restored_items: OrdMap<Tso, Arc<[BackupItem]>>,
     /// The outcomes of the proposals that may still be sent again.
     pub(crate) outcomes: OrdMap<ProposalId, Result<CommandOutcome>>,
+    /// The fields from here on are not stored. [`Self::rebuild_indexes`] derives them.
+    pub(crate) database_names: OrdMap<DatabaseId, String>,
+    pub(crate) backlog_index: BacklogIndex,
 }
 
 /// The state's single values, which are stored together as one record.
@@ -193,6 +198,15 @@ impl MetaState {
             .iter()
             .try_for_each(|change| state.apply_change(change))?;
         Ok(state)
+    }
+
+    /// Derives the fields that are not stored, after the others have been loaded or restored.
+    pub(crate) fn rebuild_indexes(&mut self) {
+        let names = self.databases().map(|(name, id)| (id, name.to_owned()));
+        self.database_names = names.collect();
+        for stream in self.streams.clone().keys() {
+            self.index_stream(*stream);
+        }
     }
 
     fn execute(&mut self, command: &MetaCommand) -> Result<CommandOutcome> {

@@ -1,7 +1,7 @@
-//! Jobs that fail, are paused under load, and are restarted.
+//! Jobs that fail, are paused under load, are restarted, and move between frontends.
 
-use anyhow::{Result, ensure};
-use freshet_integration_tests::{Cluster, Database};
+use anyhow::{Context, Result, ensure};
+use freshet_integration_tests::{Client, Cluster, Database, wait_until};
 
 use super::{set_up, wait_for_row};
 use crate::access::AccountFixture;
@@ -93,4 +93,95 @@ pub fn jobs_outlive_a_restart(cluster: &Cluster) -> Result<()> {
     )?;
     let statuses = "SELECT STATUS FROM information_schema.jobs ORDER BY JOB_NAME";
     client.expect_rows(statuses, &["RUNNING", "PAUSED", "FINISHED"])
+}
+
+/// The leader is killed, and later a follower is frozen, while every job has changes to copy.
+pub fn jobs_spread_and_outlive_their_frontend(cluster: &Cluster) -> Result<()> {
+    const JOBS: i64 = 30;
+    let database = cluster.create_database()?;
+    let mut client = set_up(&database)?;
+    for job in 0..JOBS {
+        client.execute(&format!("CREATE STREAM s{job} ON TABLE t"))?;
+        client.execute(&format!(
+            "CREATE JOB j{job} ON STREAM s{job} DO INSERT INTO u SELECT k, {job} FROM s{job}"
+        ))?;
+    }
+    let mut keys = 0;
+    let mut write = |client: &mut Client| {
+        keys += 1;
+        client.execute(&format!("INSERT INTO t VALUES ({keys}, 0)"))?;
+        anyhow::Ok(keys)
+    };
+    let settle = |client: &mut Client, keys: i64, hosts: &[usize]| {
+        let mut hosts: Vec<_> = hosts.iter().map(|it| vec![cluster.address(*it)]).collect();
+        hosts.sort();
+        let shown = "SELECT DISTINCT FRONTEND FROM information_schema.jobs ORDER BY 1";
+        wait_until("the jobs have moved", || Ok(client.query(shown)? == hosts))?;
+        let copied = format!("SELECT 1 FROM u HAVING COUNT(*) >= {}", keys * JOBS);
+        wait_for_row(client, &copied)?;
+        client.expect_rows(
+            "SELECT COUNT(*), COUNT(DISTINCT k, v) FROM u",
+            &[&format!("{0} | {0}", keys * JOBS)],
+        )
+    };
+    let all = cluster.frontends();
+    let without = |node| Vec::from_iter(all.iter().copied().filter(|it| *it != node));
+
+    // Each frontend runs its own jobs.
+    settle(&mut client, 0, &all)?;
+    client.execute("CREATE TABLE hosts (k INT)")?;
+    let endless = r#"SELECT MAX(LENGTH(MD5(number))) FROM numbers("number" = "100000000000")"#;
+    let leader = cluster.address(cluster.leader()?);
+    let mut candidates = 0..100;
+    loop {
+        let job = format!(
+            "slow{}",
+            candidates.next().context("the leader got every job")?
+        );
+        client.execute(&format!(
+            "CREATE JOB {job} ON SCHEDULE EVERY 1 SECOND DO INSERT INTO hosts {endless}"
+        ))?;
+        let shown =
+            format!("SELECT FRONTEND FROM information_schema.jobs WHERE JOB_NAME = '{job}'");
+        let host = client.query(&shown)?.concat().concat();
+        let is_on_follower = host != leader;
+        if is_on_follower {
+            wait_until("the run is listed on its host", || {
+                let processes = client.query("SHOW FULL PROCESSLIST")?;
+                let is_run = |row: &Vec<String>| row.iter().any(|it| it.starts_with(&job));
+                Ok(processes
+                    .iter()
+                    .any(|row| is_run(row) && row.contains(&host)))
+            })?;
+        }
+        client.execute(&format!("DROP JOB {job}"))?;
+        if is_on_follower {
+            break;
+        }
+    }
+
+    let victim = cluster.leader()?;
+    let mut client = database.connect_to(without(victim)[0])?;
+    write(&mut client)?;
+    cluster.kill(victim);
+    let keys = write(&mut client)?;
+    settle(&mut client, keys, &without(victim))?;
+    cluster.restart(victim)?;
+    let keys = write(&mut client)?;
+    settle(&mut client, keys, &all)?;
+
+    let leader = cluster.leader()?;
+    let (mut client, victim) = (database.connect_to(leader)?, without(leader)[0]);
+    write(&mut client)?;
+    cluster.freeze(victim)?;
+    let keys = write(&mut client)?;
+    settle(&mut client, keys, &without(victim))?;
+    cluster.thaw(victim)?;
+    let keys = write(&mut client)?;
+    settle(&mut client, keys, &all)?;
+
+    client.expect_rows(
+        "SELECT ERROR FROM information_schema.job_runs WHERE ERROR LIKE '%rolled back%'",
+        &[],
+    )
 }

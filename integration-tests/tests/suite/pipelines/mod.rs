@@ -2,11 +2,12 @@
 //! express.
 
 mod jobs;
+mod partitions;
 mod reads;
 mod tail;
 
 use anyhow::Result;
-use freshet_integration_tests::{Client, Database, Topology, wait_until};
+use freshet_integration_tests::{Client, Cluster, Database, Topology, wait_until};
 use libtest_mimic::Trial;
 
 use crate::FULL_BINLOG;
@@ -15,13 +16,31 @@ use crate::servers::{SharedCluster, private_trial};
 const GROUP: &str = "pipelines";
 
 pub fn trials([standalone, _, replicated]: &[SharedCluster; 3]) -> Vec<Trial> {
-    let mut trials = vec![private_trial(
-        GROUP,
-        "jobs_outlive_a_restart",
-        Topology::Standalone,
-        "",
-        jobs::jobs_outlive_a_restart,
-    )];
+    let trial = |name, topology, test: fn(&Cluster) -> Result<()>| {
+        private_trial(GROUP, name, topology, "", test)
+    };
+    let mut trials = vec![
+        trial(
+            "jobs_outlive_a_restart",
+            Topology::Standalone,
+            jobs::jobs_outlive_a_restart,
+        ),
+        trial(
+            "jobs_spread_and_outlive_their_frontend",
+            Topology::Replicated,
+            jobs::jobs_spread_and_outlive_their_frontend,
+        ),
+        trial(
+            "a_consume_logs_only_its_partitions",
+            Topology::Standalone,
+            partitions::a_consume_logs_only_its_partitions,
+        ),
+        trial(
+            "a_restart_keeps_the_backlog",
+            Topology::Standalone,
+            partitions::a_restart_keeps_the_backlog,
+        ),
+    ];
     trials.extend(standalone.database_trials(GROUP, jobs::TESTS));
     trials.extend(standalone.database_trials(GROUP, tail::TESTS));
     for cluster in [standalone, replicated] {

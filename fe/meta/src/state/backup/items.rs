@@ -14,7 +14,7 @@ use crate::state::catalog::{CatalogObject, Table, TabletEntry};
 use crate::state::ddl::{RecycleBinEntry, RecycledObject};
 use crate::state::jobs::{Job, JobProgress, JobRun};
 use crate::state::loads::{DecidedLoad, LabelUse};
-use crate::state::streams::{Stream, StreamOffset};
+use crate::state::streams::{Stream, StreamOffset, WholeConsumption};
 
 /// One entry of one of the state's maps, as a backup stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,6 +36,7 @@ pub enum BackupItem {
     /// database there has items for the names of its objects, but none for its own name.
     Recycled(Arc<RecycleBinEntry>),
     DatabaseProperty(DatabaseId, String, String),
+    WholeConsumption(StreamId, WholeConsumption),
 }
 
 impl MetaState {
@@ -61,6 +62,7 @@ impl MetaState {
             recycle_bin,
             streams,
             offsets,
+            whole_consumptions,
             labels,
             decided_loads,
             accounts,
@@ -73,6 +75,8 @@ impl MetaState {
             feed: _,
             restored_items: _,
             outcomes: _,
+            database_names: _,
+            backlog_index: _,
         } = state;
         let without_replicas = |tablet| TabletEntry {
             replicas: Arc::new([]),
@@ -124,6 +128,11 @@ impl MetaState {
             offsets
                 .into_iter()
                 .map(|(key, it)| BackupItem::Offset(key.0, key.1, it)),
+        )
+        .chain(
+            whole_consumptions
+                .into_iter()
+                .map(|(stream, it)| BackupItem::WholeConsumption(stream, it)),
         )
         .chain(
             labels
@@ -212,6 +221,7 @@ impl BackupItem {
                 visit(&mut stream.0);
                 visit(&mut partition.0);
             }
+            Self::WholeConsumption(stream, _) => visit(&mut stream.0),
             Self::Load(_, load) => {
                 visit(&mut load.database.0);
                 visit(&mut load.table.0);

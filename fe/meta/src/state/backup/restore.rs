@@ -118,6 +118,7 @@ impl MetaState {
                 for (_, items) in mem::take(&mut self.restored_items) {
                     (items.iter().cloned()).try_for_each(|item| self.insert_item(item))?;
                 }
+                self.rebuild_indexes();
                 self.end_restore();
             }
         }
@@ -188,6 +189,9 @@ impl MetaState {
             BackupItem::Stream(stream) => self.insert_stream(stream),
             BackupItem::Offset(stream, partition, at) => {
                 _ = self.offsets.insert((stream, partition), at)
+            }
+            BackupItem::WholeConsumption(stream, it) => {
+                _ = self.whole_consumptions.insert(stream, it)
             }
             BackupItem::Label(database, name, used) => {
                 _ = self.labels.insert((database, name), used)

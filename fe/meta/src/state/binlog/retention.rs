@@ -111,7 +111,10 @@ impl MetaState {
         else {
             return;
         };
-        let lost = self.binlog_partitions(table).filter_map(|partition| {
+        let retired = self.unconsumed_retired_partitions(stream);
+        let behind = self.partitions_behind(id, table).into_iter();
+        let behind = behind.chain(retired.map(|it| &it.partition));
+        let lost = behind.filter_map(|partition| {
             let start = self.records_needed_after(stream, partition)?;
             let purged = self
                 .tablets_of(partition)

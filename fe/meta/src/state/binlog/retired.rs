@@ -87,8 +87,8 @@ impl MetaState {
         &self,
         stream: &Stream,
     ) -> impl Iterator<Item = &Arc<RetiredPartition>> {
-        let offsets = self.offsets_of(stream.id);
-        offsets.filter_map(|(id, _)| self.retired_partition(stream.table, id))
+        let behind = self.backlog_index.behind(stream.id);
+        behind.filter_map(|id| self.retired_partition(stream.table, id))
     }
 
     /// Whether a stream's next batches have anything to read in a retired partition.
@@ -142,6 +142,7 @@ impl MetaState {
         };
         for stream in self.clone().all_streams_on(table) {
             self.offsets.entry((stream.id, partition.id)).or_default();
+            (self.backlog_index).set_behind(stream.id, partition.id, true);
         }
         let retired = RetiredPartition {
             partition: partition.clone(),
@@ -193,6 +194,7 @@ impl MetaState {
                 .tablets
                 .remove(id)
                 .expect("a partition's tablets exist");
+            self.backlog_index.forget_tablet(table, *id, tablet.version);
             for replica in tablet.all_replicas() {
                 self.drop_replica(*id, &tablet, replica);
             }

@@ -40,9 +40,8 @@ impl MetaState {
     }
 
     pub fn database_name(&self, id: DatabaseId) -> Result<&str> {
-        let found = self.databases().find(|(_, other)| *other == id);
-        let (name, _) = found.ok_or_else(|| error!(UnknownDatabase, "The database was dropped"))?;
-        Ok(name)
+        let name = self.database_names.get(&id).map(String::as_str);
+        name.ok_or_else(|| error!(UnknownDatabase, "The database was dropped"))
     }
 
     /// A database's properties, in order of key.

@@ -33,6 +33,11 @@ impl MetaState {
         versions.max().filter(|version| *version != Tso::ZERO)
     }
 
+    /// Whether a partition had been created by `tso`, which must not be before cluster version 2.
+    pub(crate) fn was_created_by(&self, partition: &Partition, tso: Tso) -> bool {
+        self.tablets[&partition.tablets[0]].created <= Some(tso)
+    }
+
     /// A partition's head: the TSO of the last commit that wrote to it, or of the one that removed
     /// it.
     pub fn head(&self, partition: &Partition) -> Option<Tso> {

@@ -111,9 +111,7 @@ impl Table {
 
     /// Finds a partition by name, ignoring letter case.
     pub fn partition(&self, name: &str) -> Result<&Arc<Partition>> {
-        let mut partitions = self.partitions.iter();
-        let found = partitions.find(|partition| partition.name.eq_ignore_ascii_case(name));
-        found.ok_or_else(|| {
+        self.partitions.named(name).ok_or_else(|| {
             let table = &self.name;
             error!(
                 UnknownPartition,

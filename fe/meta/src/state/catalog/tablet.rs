@@ -28,6 +28,9 @@ pub struct TabletEntry {
     /// In a Duplicate Key table, the last commit that recorded deletes here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_delete: Option<Tso>,
+    /// The commit that created the tablet's partition. It is not kept before cluster version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) created: Option<Tso>,
     /// The commit that dropped or replaced the tablet's partition. The tablet takes no write after
     /// it.
     #[serde(default, skip_serializing_if = "Option::is_none")]

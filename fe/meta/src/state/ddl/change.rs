@@ -145,8 +145,7 @@ impl MetaState {
         match change {
             CatalogChange::CreateDatabase { id, name } => self.name_database(*id, name)?,
             CatalogChange::DropDatabase { name } => {
-                let id = self.database(name)?;
-                self.databases.remove(name);
+                let id = self.release_database_name(name)?;
                 self.discard_database(id);
             }
             CatalogChange::RecycleDatabase { name } => self.recycle_database(name)?,

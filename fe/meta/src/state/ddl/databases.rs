@@ -13,7 +13,15 @@ impl MetaState {
                 "Can't create database '{name}'; database exists"
             );
         }
+        self.database_names.insert(id, name.to_owned());
         Ok(())
+    }
+
+    pub(super) fn release_database_name(&mut self, name: &str) -> Result<DatabaseId> {
+        let id = self.database(name)?;
+        self.databases.remove(name);
+        self.database_names.remove(&id);
+        Ok(id)
     }
 
     /// Permanently drops a database and everything in it. Its name must have been removed already.

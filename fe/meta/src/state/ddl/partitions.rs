@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use freshet_env::settings::ClientLimits;
 use freshet_types::partition::{Partition, PartitionBounds};
-use freshet_types::{Result, TableId, Tso, bail, error};
+use freshet_types::{ClusterVersion, Result, TableId, Tso, bail, error};
 use itertools::Itertools;
 
 use crate::state::MetaState;
@@ -34,6 +34,7 @@ impl MetaState {
                 version: Tso::ZERO,
                 purged_through: Tso::ZERO,
                 last_delete: None,
+                created: (self.cluster_version() >= ClusterVersion::V2).then(|| self.last_tso()),
                 removed: None,
                 revision: 0,
             };

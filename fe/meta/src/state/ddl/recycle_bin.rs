@@ -95,14 +95,13 @@ impl MetaState {
     }
 
     pub(super) fn recycle_database(&mut self, name: &str) -> Result<()> {
-        let id = self.database(name)?;
+        let id = self.release_database_name(name)?;
         let own = self.jobs().filter(|job| job.database == Some(id));
         let jobs = own
             .map(|job| (job.clone(), self.job_progress(&job.name)))
             .collect();
         self.drop_jobs_in(id);
         self.mark_objects_recycled(id, true);
-        self.databases.remove(name);
         self.recycle(name, id, RecycledObject::Database(jobs));
         Ok(())
     }

@@ -3,14 +3,19 @@
 //!
 //! An offset moves by compare-and-set. The commit names where the batch began, and is refused if
 //! the offset is no longer there, so two consumers never both commit the same changes.
+//!
+//! That holds for a partition in which the batch is empty too, because a consumer may act on the
+//! absence of changes. A batch of the whole stream need not list such partitions: it names the TSO
+//! at which it was read, and is refused if one of their offsets has moved past that.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_types::{ClusterVersion, Error, PartitionId, Result, StreamId, bail, error};
+use freshet_types::{ClusterVersion, Error, PartitionId, Result, StreamId, Tso, bail, error};
 use serde::{Deserialize, Serialize};
 
 use super::offset::{StreamOffset, StreamPosition};
+use super::progress::WholeConsumption;
 use super::stream::Stream;
 use crate::state::MetaState;
 
@@ -21,6 +26,10 @@ pub struct StreamConsumption {
     /// The stream's generation when the batch was read.
     pub generation: u64,
     pub moves: Vec<OffsetMove>,
+    /// If set, the batch also consumes every partition that the table had at this TSO and that
+    /// `moves` leaves out. The stream was caught up in those. A reset never leaves any out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub whole_at: Option<Tso>,
     /// Whether the batch is a reset: all the current rows of its partitions, rather than their
     /// changes. A reset makes a stale stream usable again.
     pub resets: bool,
@@ -55,7 +64,6 @@ impl MetaState {
         if consumption.resets && stream.stale.is_some() {
             self.stream_mut(stream.id)?.stale = None;
         }
-        let live = self.live_partitions(&stream);
         if consumption.resets_all {
             // Another consumer may have consumed a partition that this reset did not read. The
             // reset would replace those changes at the target, and they would not be sent again.
@@ -71,7 +79,7 @@ impl MetaState {
             let key = (stream.id, offset_move.partition);
             let retired = self.retired_partition(stream.table, offset_move.partition);
             let removal = retired.map(|retired| retired.at);
-            if !live.contains(&offset_move.partition) && !self.offsets.contains_key(&key) {
+            if !self.has_offset(&stream, offset_move.partition) {
                 // A stale stream does not keep a retired partition from being dropped, so a reset
                 // may have missed that partition's deletes.
                 let misses_deletes = consumption.resets
@@ -104,6 +112,10 @@ impl MetaState {
             };
             self.offsets.insert(key, offset);
         }
+        if let Some(read_at) = consumption.whole_at {
+            self.consume_unlisted(&stream, read_at)?;
+        }
+        self.advance_mark(stream.id, consumption.moves.iter().map(|it| it.partition));
         // A stream that reads current rows does not hold back retention, so the records after those
         // rows may have been purged since the read.
         let mut moves = consumption.moves.iter();
@@ -117,7 +129,6 @@ impl MetaState {
     /// consumed, or if a different one has been sent in its place.
     pub(crate) fn record_delivery(&mut self, batch: &StreamConsumption) -> Result<()> {
         let stream = self.consumed_stream(batch)?;
-        let live = self.live_partitions(&stream);
         for offset_move in batch
             .moves
             .iter()
@@ -125,7 +136,7 @@ impl MetaState {
         {
             let key = (stream.id, offset_move.partition);
             let old = self.offset(stream.id, offset_move.partition);
-            let exists = live.contains(&offset_move.partition) || self.offsets.contains_key(&key);
+            let exists = self.has_offset(&stream, offset_move.partition);
             if !exists || old.position.tso() != offset_move.from.tso() {
                 return Err(already_consumed(&stream));
             }
@@ -152,10 +163,36 @@ impl MetaState {
         Ok(stream.clone())
     }
 
-    fn live_partitions(&self, stream: &Stream) -> BTreeSet<PartitionId> {
+    /// Consumes the partitions in which the stream was caught up at `read_at`. Another consumer has
+    /// taken later changes from one of them exactly if its offset is now past that TSO.
+    fn consume_unlisted(&mut self, stream: &Stream, read_at: Tso) -> Result<()> {
+        if self.backlog_index.mark(stream.table, stream.id) > read_at
+            && let Some(table) = self.tables.get(&stream.table)
+        {
+            let offsets = self.offsets_of(stream.id);
+            let passed = offsets.filter(|(_, offset)| offset.position.tso() > Some(read_at));
+            let mut passed = passed.filter_map(|(id, _)| match table.partitions.position_of(id) {
+                Some(position) => Some(&table.partitions[position]),
+                None => Some(&self.retired_partition(table.id, id)?.partition),
+            });
+            if passed.any(|partition| self.was_created_by(partition, read_at)) {
+                return Err(already_consumed(stream));
+            }
+        }
+        let earlier = self.whole_consumptions.get(&stream.id);
+        let whole = WholeConsumption {
+            committed: self.last_tso(),
+            read_at: earlier.map_or(read_at, |earlier| earlier.read_at.max(read_at)),
+        };
+        self.whole_consumptions.insert(stream.id, whole);
+        Ok(())
+    }
+
+    /// Whether a partition is in the stream's table, or is retired and not yet consumed.
+    fn has_offset(&self, stream: &Stream, partition: PartitionId) -> bool {
         let table = self.tables.get(&stream.table);
-        let partitions = table.iter().flat_map(|table| &table.partitions);
-        partitions.map(|partition| partition.id).collect()
+        self.offsets.contains_key(&(stream.id, partition))
+            || table.is_some_and(|table| table.partitions.position_of(partition).is_some())
     }
 }
 

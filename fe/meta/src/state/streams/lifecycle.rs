@@ -27,6 +27,7 @@ impl MetaState {
             self.offsets.insert((stream.id, partition.id), offset);
         }
         self.insert_stream(stream.clone());
+        self.index_stream(stream.id);
         Ok(())
     }
 
@@ -50,7 +51,10 @@ impl MetaState {
     }
 
     pub(crate) fn discard_stream(&mut self, id: StreamId) {
-        self.streams.remove(&id);
+        if let Some(stream) = self.streams.remove(&id) {
+            self.backlog_index.forget_stream(stream.table, id);
+        }
+        self.whole_consumptions.remove(&id);
         for (partition, _) in self.clone().offsets_of(id) {
             self.offsets.remove(&(id, partition));
         }

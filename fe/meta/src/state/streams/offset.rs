@@ -9,7 +9,7 @@ use crate::state::MetaState;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamOffset {
     pub position: StreamPosition,
-    /// The last commit that consumed the partition, even if its batch had no records there.
+    /// The last commit whose batch listed the partition, even if it had no records there.
     pub consumed_by: Option<Tso>,
     /// The end of a batch that was sent to a client and has not been acknowledged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -62,7 +62,7 @@ impl MetaState {
     }
 
     /// A stream's stored offsets. A partition that was added after the stream has none until the
-    /// stream first consumes it.
+    /// first batch that lists it is consumed.
     pub(crate) fn offsets_of(
         &self,
         stream: StreamId,
@@ -74,8 +74,9 @@ impl MetaState {
     }
 
     pub(crate) fn forget_offsets(&mut self, table: TableId, partition: PartitionId) {
-        for stream in self.streams.values().filter(|stream| stream.table == table) {
-            self.offsets.remove(&(stream.id, partition));
+        for stream in self.backlog_index.clone().streams_on(table) {
+            self.offsets.remove(&(stream, partition));
+            self.backlog_index.set_behind(stream, partition, false);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use freshet_types::Tso;
 use freshet_types::partition::Partition;
+use serde::{Deserialize, Serialize};
 
 use super::stream::Stream;
 use crate::state::MetaState;
@@ -18,6 +19,15 @@ pub struct PartitionProgress {
     pub offset: Option<Tso>,
     pub head: Option<Tso>,
     pub consumed_by: Option<Tso>,
+}
+
+/// When a stream was last consumed as a whole. It stands for the partitions that the batch did not
+/// list, so that their offsets need not be rewritten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WholeConsumption {
+    pub(super) committed: Tso,
+    /// Partitions that were created after this TSO have not been consumed in this way.
+    pub(super) read_at: Tso,
 }
 
 impl MetaState {
@@ -51,11 +61,19 @@ impl MetaState {
                 head: partitions.iter().filter_map(|it| self.head(it)).max(),
                 consumed_by: partitions
                     .iter()
-                    .filter_map(|it| offset(it).consumed_by)
+                    .filter_map(|it| self.consumed_by(stream, it))
                     .max(),
                 partitions,
             }
         });
         progress.collect()
+    }
+
+    /// The last commit that consumed a partition, even if its batch had no records there.
+    fn consumed_by(&self, stream: &Stream, partition: &Partition) -> Option<Tso> {
+        let whole = self.whole_consumptions.get(&stream.id);
+        let whole = whole.filter(|whole| self.was_created_by(partition, whole.read_at));
+        let listed = self.offset(stream.id, partition.id).consumed_by;
+        listed.max(whole.map(|whole| whole.committed))
     }
 }

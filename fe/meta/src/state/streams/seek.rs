@@ -44,6 +44,7 @@ impl MetaState {
         let stream = self.stream_mut(id)?;
         stream.generation += 1;
         stream.stale = None;
+        self.index_stream(id);
         Ok(())
     }
 }

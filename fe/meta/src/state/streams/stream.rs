@@ -84,9 +84,8 @@ impl MetaState {
 
     /// The streams on a table, including those in the recycle bin.
     pub(crate) fn all_streams_on(&self, table: TableId) -> impl Iterator<Item = &Arc<Stream>> {
-        self.streams
-            .values()
-            .filter(move |stream| stream.table == table)
+        let ids = self.backlog_index.streams_on(table);
+        ids.map(|id| &self.streams[&id])
     }
 
     /// The streams whose unconsumed records must be kept. Those in the recycle bin are included.
