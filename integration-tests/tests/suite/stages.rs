@@ -135,8 +135,8 @@ fn writes_from_backends(client: &mut Client) -> Result<()> {
 /// every backend takes part in reading it.
 fn create_filled(client: &mut Client, table: &str, model: &str, rows: usize) -> Result<()> {
     client.execute(&format!(
-        "CREATE TABLE {table} (k INT, v INT) {model} KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 6
-        {FULL_BINLOG}"
+        r#"CREATE TABLE {table} (k INT, v INT) {model} KEY(k) DISTRIBUTED BY HASH(k) BUCKETS 6
+        PROPERTIES ("binlog.enable" = "true", "binlog.format" = "ROW")"#
     ))?;
     client.execute(&format!(
         r#"INSERT INTO {table} SELECT number, number % 10 FROM numbers("number" = "{rows}")"#
