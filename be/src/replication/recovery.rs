@@ -10,6 +10,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use freshet_api::backend::{Backend, MissingData, PreparedFragment};
@@ -161,6 +162,7 @@ impl<'a> ReplicaRecovery<'a> {
             pause = RETRY_PAUSE_MAX.min(pause * 2);
         }
         self.storage.start_workers(vec![tablet]);
+        self.storage.stalled_count.fetch_sub(1, Ordering::Relaxed);
     }
 
     async fn resolve_stall(&self, tablet: &Arc<Tablet>, stall: &StallReason) -> Result<()> {

@@ -40,6 +40,7 @@ mod changes;
 mod estimate;
 mod live_rows;
 mod net_changes;
+mod overlay;
 mod prune;
 mod record_counts;
 
@@ -95,18 +96,15 @@ pub async fn scan(
         ..tso_range
     };
     let batches = match scan.source {
-        ScanSource::Rows { .. } if staged.iter().all(|w| w.runs(scan.tablet).is_empty()) => {
-            let parts = state.parts_for(version, version)?;
-            live_rows(&request, parts, version, version)
-        }
-        ScanSource::Rows { .. } => {
-            let (tablet, schema) = (scan.tablet, Arc::clone(&scan.schema));
-            let lay = move |storage: &Storage| {
-                state.overlay(version, tablet, &schema, &staged, storage.context())
-            };
-            let parts = storage.run_blocking(lay).await?;
-            live_rows(&request, parts, Tso::MAX, Tso::MAX)
-        }
+        ScanSource::Rows { .. } => match overlay::overlay(storage, &state, scan, staged).await? {
+            Some(parts) => live_rows(&request, parts, Tso::MAX, Tso::MAX),
+            None => live_rows(
+                &request,
+                state.parts_for(version, version)?,
+                version,
+                version,
+            ),
+        },
         ScanSource::RowsAt(tso) => {
             let tso = tso.min(version);
             let unchanged = live_rows(&request, state.parts_for(version, tso)?, version, tso);

@@ -9,7 +9,7 @@ use freshet_api::backend::LSN_FIELD;
 use freshet_types::schema::{Column, TableSchema};
 use freshet_types::{ColumnId, Result, value};
 
-/// The column of TSOs. Only segments that were merged from several commits have it, and the
+/// The column of TSOs. Only segments with the rows of several commits have it, and the
 /// before-images of a Duplicate Key table.
 pub const TSO_FIELD: &str = "tso";
 
@@ -53,6 +53,18 @@ pub fn stored_batch(
             columns.push(Arc::new(Int64Array::from(values)));
         }
     }
+    Ok(RecordBatch::try_new(
+        Arc::new(Schema::new(fields)),
+        columns,
+    )?)
+}
+
+/// Adds the column of TSOs to a batch.
+pub fn with_tsos(batch: &RecordBatch, tsos: Vec<i64>) -> Result<RecordBatch> {
+    let mut fields = batch.schema_ref().fields().to_vec();
+    let mut columns = batch.columns().to_vec();
+    fields.push(Arc::new(Field::new(TSO_FIELD, DataType::Int64, false)));
+    columns.push(Arc::new(Int64Array::from(tsos)));
     Ok(RecordBatch::try_new(
         Arc::new(Schema::new(fields)),
         columns,

@@ -32,7 +32,7 @@ use freshet_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 pub use budget::BatchBudget;
-pub use columns::stored_batch;
+pub use columns::{stored_batch, with_tsos};
 pub use gather::RowGather;
 pub use keys::KeyColumns;
 pub use row_ref::{RowRef, merge_by_key};

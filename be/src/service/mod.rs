@@ -19,7 +19,7 @@ use freshet_api::backend::{
     Backend, BackendLink, BackendReport, BatchStream, BinlogSize, BinlogSizeRequest,
     CheckCondition, CheckRequest, ChecksumRequest, CompactionRequest, MissingData,
     PreparedFragment, RecordCountRequest, RecordCounts, ReplicaChecksum, ScanEstimate, ScanRequest,
-    ScanSource, StageMessage, TabletTransfer, WriteHeader,
+    ScanSource, StageMessage, TabletTransfer, WriteFragment, WriteHeader,
 };
 use freshet_env::durable::{self, StoredFormat};
 use freshet_env::settings::Settings;
@@ -126,11 +126,20 @@ impl BackendNode {
         Ok(())
     }
 
-    fn undecided(&self, ids: &[WriteId], tablet: TabletId) -> Result<Vec<Arc<StagedRows>>> {
-        let staging = &self.storage.staging;
-        ids.iter()
-            .map(|id| staging.undecided(*id, tablet))
-            .collect()
+    /// The rows of a write that has not committed.
+    fn undecided(&self, write: &WriteFragment, tablet: TabletId) -> Result<Arc<StagedRows>> {
+        match write {
+            WriteFragment::Inline(rows) => StagedRows::from_inline(tablet, rows).map(Arc::new),
+            WriteFragment::Staged(id) => self.storage.staging.undecided(*id, tablet),
+        }
+    }
+
+    fn all_undecided(
+        &self,
+        writes: &[WriteFragment],
+        tablet: TabletId,
+    ) -> Result<Vec<Arc<StagedRows>>> {
+        writes.iter().map(|it| self.undecided(it, tablet)).collect()
     }
 
     /// Fails if the backend is refusing writes because it has lost the commit feed.
@@ -199,13 +208,17 @@ impl Backend for BackendNode {
         })
     }
 
+    async fn is_ready(&self) -> bool {
+        self.feed_lost_at.borrow().is_none() && self.storage.is_ready()
+    }
+
     async fn abort(&self, writes: Vec<WriteId>) -> Result<()> {
         self.storage.staging.abort(writes).await
     }
 
     async fn scan(&self, scan: ScanRequest) -> Result<BatchStream> {
         let staged = match &scan.source {
-            ScanSource::Rows { staged } => self.undecided(staged, scan.tablet)?,
+            ScanSource::Rows { staged } => self.all_undecided(staged, scan.tablet)?,
             _ => Vec::new(),
         };
         let state = self.storage.state_at(scan.tablet, scan.version).await?;
@@ -225,9 +238,9 @@ impl Backend for BackendNode {
     }
 
     async fn check(&self, check: CheckRequest) -> Result<bool> {
-        let write = self.storage.staging.undecided(check.write, check.tablet)?;
+        let write = self.undecided(&check.write, check.tablet)?;
         let earlier = match &check.condition {
-            CheckCondition::KeysLive { earlier } => self.undecided(earlier, check.tablet)?,
+            CheckCondition::KeysLive { earlier } => self.all_undecided(earlier, check.tablet)?,
             CheckCondition::UnchangedSince(_) => Vec::new(),
         };
         let state = self.storage.state_at(check.tablet, check.version).await?;

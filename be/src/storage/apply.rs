@@ -11,6 +11,9 @@
 //! 3. A worker thread merges the rows into the tablet and publishes version 20. That wakes the
 //!    scans that wait in [`Storage::state_at`].
 //!
+//! If the entry carries inline rows instead, there is nothing to look up in step 1, and the worker
+//! starts a moment later, so that it can apply several such commits together (`inline`).
+//!
 //! If W is not here, or the tablet is not at version 10, the tablet *stalls*. The op stays queued,
 //! and `replication` fetches what is missing and then starts the worker again.
 //!
@@ -26,11 +29,12 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::num::NonZero;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 use std::thread::available_parallelism;
 
 use freshet_api::backend::ReplicaHealth;
-use freshet_api::frontend::{FeedBatch, FeedEntry, WritePresence};
+use freshet_api::frontend::{FeedBatch, FeedEntry, TabletCommit, WritePresence};
 use freshet_types::{Error, Result, Tso, bail};
 use parking_lot::Mutex;
 
@@ -52,7 +56,23 @@ impl Storage {
     pub fn dispatch(self: &Arc<Self>, batch: FeedBatch) {
         let position = self.feed_position();
         let new = batch.entries.into_iter().filter(|new| new.tso > position);
-        let idle: Vec<_> = new.map(|entry| self.dispatch_entry(entry)).collect();
+        let (mut idle, mut gathering) = (Vec::new(), Vec::new());
+        for entry in new {
+            let bytes = entry.commits.iter().map(TabletCommit::inline_bytes).sum();
+            self.inline
+                .unsaved_bytes
+                .fetch_add(bytes, Ordering::Relaxed);
+            let mut writes = entry.commits.iter().flat_map(|commit| &commit.writes);
+            match bytes > 0 && writes.all(|write| write.inline().is_some()) {
+                true => gathering.extend(self.dispatch_entry(entry)),
+                false => idle.push(self.dispatch_entry(entry)),
+            }
+        }
+        self.gather(gathering);
+        // Any other op may have been queued behind commits that are gathering.
+        if !idle.is_empty() {
+            self.end_gathering();
+        }
         idle.into_iter()
             .for_each(|tablets| self.start_workers(tablets));
         self.advance_to(batch.through.max(position));
@@ -107,6 +127,7 @@ impl Storage {
                         WorkerStatus::Continue => ready.lock().push_back(tablet),
                         WorkerStatus::Idle => {}
                         WorkerStatus::Stalled(stall) => {
+                            storage.stalled_count.fetch_add(1, Ordering::Relaxed);
                             let stalled = storage.stall_sender.send((tablet, stall));
                             stalled.map_err(Error::internal)?;
                         }

@@ -33,9 +33,12 @@ const TABLETS_PER_SAVE_MAX: usize = 256;
 const SPILLED_WRITE_DIVISOR: usize = 16;
 
 impl Storage {
-    /// Whether the memtables or the log have grown enough to need an early checkpoint.
+    /// Whether the memtables, the log or the feed have grown enough to need an early checkpoint.
     pub fn needs_checkpoint(&self) -> bool {
-        self.staging.needs_checkpoint() || self.memtables.bytes() > self.quotas.memtables() / 2
+        self.staging.needs_checkpoint()
+            || self.inline.unsaved_bytes.load(Ordering::Relaxed)
+                >= self.inline_bytes_per_checkpoint()
+            || self.memtables.bytes() > self.quotas.memtables() / 2
     }
 
     /// Takes a checkpoint. It blocks. A failed checkpoint loses nothing, and can be tried again.
@@ -49,11 +52,12 @@ impl Storage {
     fn try_checkpoint(&self) -> Result<()> {
         let _checkpointing = self.checkpointing.lock();
         let purge_below = self.staging.begin_checkpoint();
+        let inline_bytes = self.inline.unsaved_bytes.load(Ordering::Relaxed);
         let through = self.feed_position();
         self.staging.expire(through);
         let checkpoint = self.save_tablets(through)?;
         let ops = checkpoint.stalled.iter().flat_map(|(_, ops)| ops);
-        let unapplied = ops.flat_map(TabletOp::write_ids).copied().collect();
+        let unapplied = ops.flat_map(TabletOp::write_ids).collect();
         let spill_bytes = self.settings.logged_write_bytes_max / SPILLED_WRITE_DIVISOR;
         self.staging.finish_checkpoint(
             purge_below,
@@ -62,6 +66,9 @@ impl Storage {
             &self.segments,
             spill_bytes,
         )?;
+        self.inline
+            .unsaved_bytes
+            .fetch_sub(inline_bytes, Ordering::Relaxed);
         self.remove_erased_tablets(through)?;
         self.segments.sweep();
         Ok(())

@@ -9,13 +9,14 @@
 
 mod apply;
 mod checkpoint;
+mod inline;
 mod scrub;
 
 use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -35,6 +36,7 @@ use crate::tablet::{
     ApplyContext, StallReason, Tablet, TabletOp, TabletOpKind, TabletState, TabletView,
 };
 use crate::wal::StagingArea;
+use inline::InlineCommits;
 
 /// How long a read waits for the feed to reach its version. Applying the version has no time limit.
 const FEED_WAIT: Duration = Duration::from_secs(10);
@@ -60,12 +62,15 @@ pub struct Storage {
     pub saving_installed: Mutex<()>,
     pub stalls: tokio::sync::Mutex<mpsc::UnboundedReceiver<StalledTablet>>,
     pub stall_sender: mpsc::UnboundedSender<StalledTablet>,
+    /// How many tablets are waiting for replica recovery.
+    pub stalled_count: AtomicUsize,
     /// The fragments of prepared writes that were missing when the leader last asked.
     pub wanted_fragments: watch::Sender<Vec<PreparedFragment>>,
     /// Cancelled when the node stops, to end the work that can safely be left unfinished.
     pub stopping: CancellationToken,
     pub manifests: SyncedDirectory,
     tablets: DashMap<TabletId, Arc<Tablet>>,
+    inline: InlineCommits,
     /// Every feed entry at or below this TSO has been queued on its tablets.
     feed_position: watch::Sender<Tso>,
     /// No reader has a snapshot older than this TSO, so history before it can be dropped.
@@ -115,6 +120,8 @@ impl Storage {
             saving_installed: Mutex::default(),
             stalls: stalls.into(),
             stall_sender,
+            stalled_count: AtomicUsize::new(0),
+            inline: InlineCommits::default(),
             wanted_fragments: watch::Sender::default(),
             stopping: CancellationToken::new(),
             manifests,
@@ -194,7 +201,11 @@ impl Storage {
     }
 
     /// Waits for a state of the tablet that includes every commit at or below `version`.
-    pub async fn state_at(&self, id: TabletId, version: Tso) -> Result<Arc<TabletState>> {
+    pub async fn state_at(
+        self: &Arc<Self>,
+        id: TabletId,
+        version: Tso,
+    ) -> Result<Arc<TabletState>> {
         if version == Tso::ZERO {
             return Ok(Arc::default());
         }
@@ -228,11 +239,19 @@ impl Storage {
         Ok(())
     }
 
-    async fn wait_for(&self, id: TabletId, version: Tso) -> Result<Option<TabletView>> {
+    async fn wait_for(self: &Arc<Self>, id: TabletId, version: Tso) -> Result<Option<TabletView>> {
         self.wait_for_feed(version).await?;
         let Some(tablet) = self.tablet(id) else {
             return Ok(None);
         };
+        if tablet.state().version < version {
+            tablet.apply_if_quick(self.context());
+        }
+        let view = tablet.view();
+        if view.state.version >= version {
+            return Ok(Some(view));
+        }
+        self.end_gathering();
         tablet.caught_up(version, is_unhealthy).await;
         let recovered = tablet.caught_up(version, |health| {
             matches!(health, ReplicaHealth::Damaged(_))
@@ -345,6 +364,7 @@ impl Storage {
             memtable_bytes: self.settings.memtable_bytes.min(bytes_max),
             footprint_max: is_over_quota
                 .then(|| quota / 2 / self.memtables.nonzero_charges().max(1)),
+            merged_bytes_max: usize::MAX,
             oldest_snapshot: *self.oldest_snapshot.lock(),
             failures: &self.failures.commits,
         }

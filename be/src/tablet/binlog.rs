@@ -120,6 +120,10 @@ impl BinlogRunBuilder {
         self.recorded.is_empty()
     }
 
+    pub fn recorded(&self) -> &RoaringBitmap {
+        &self.recorded
+    }
+
     pub fn insert(&mut self, row: u32, op: RecordOp) {
         self.recorded.insert(row);
         match op {

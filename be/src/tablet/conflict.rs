@@ -1,9 +1,9 @@
-//! Detects write conflicts by key, before a staged write is committed.
+//! Detects write conflicts by comparing rows, before a write is committed.
 //!
-//! A frontend asks for a check when a tablet has changed since a statement read it, to learn
-//! whether any key that the statement wrote is among the changes. It also asks whether the keys of
-//! a partial update exist. The answer holds only for one version of the tablet, so the commit must
-//! still require that version.
+//! A frontend asks for a check when the metadata cannot rule out that a key which a statement wrote
+//! has changed since the statement read it. It also asks whether the keys of a partial update
+//! exist. The answer holds only for one version of the tablet, so the commit must still require
+//! that nothing has changed since.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::segment::{RowRef, SegmentRows, read_intact};
 use crate::wal::StagedRows;
 
 /// Whether the check's condition holds for every row of `write`. `state` must have reached the
-/// check's version, and `earlier` are the staged writes that the condition names.
+/// check's version, and `earlier` are the writes that the condition names.
 pub fn condition_holds(
     state: &TabletState,
     check: &CheckRequest,

@@ -15,6 +15,8 @@ pub struct ApplyContext<'a> {
     /// Set while the memtables together are over their quota. A memtable this large is then
     /// spilled.
     pub footprint_max: Option<usize>,
+    /// Segments of the memtable are not merged if together they are larger than this.
+    pub merged_bytes_max: usize,
     /// No reader has a snapshot older than this TSO.
     pub oldest_snapshot: Tso,
     /// Counts the failed attempts to apply a commit.

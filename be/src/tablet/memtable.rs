@@ -20,16 +20,26 @@ pub trait MemtableItem: Sized {
     fn is_in_memory(&self) -> bool;
 
     fn row_count(&self) -> usize;
+    fn heap_bytes(&self) -> usize;
 
     /// Merges items that are in memory, given oldest first.
     fn merge(items: &[Self], rewriter: &mut SegmentRewriter) -> Result<Vec<Self>>;
 }
 
-/// Merges the newest items in memory with an older one, if they outweigh it by [`TIER_RATIO`].
-pub fn merge_tier<T: MemtableItem>(items: &mut Vec<T>, schema: &TableSchema) -> Result<()> {
-    let (mut start, mut newer_rows) = (None, 0);
+/// Merges the newest items in memory with an older one, if they outweigh it by [`TIER_RATIO`]. It
+/// copies no more than `bytes_max`.
+pub fn merge_tier<T: MemtableItem>(
+    items: &mut Vec<T>,
+    schema: &TableSchema,
+    bytes_max: usize,
+) -> Result<()> {
+    let (mut start, mut newer_rows, mut bytes) = (None, 0, 0);
     for (position, item) in items.iter().enumerate().rev() {
         if item.is_in_memory() {
+            bytes += item.heap_bytes();
+            if bytes > bytes_max {
+                break;
+            }
             if newer_rows >= TIER_RATIO * item.row_count() {
                 start = Some(position);
             }
@@ -67,6 +77,10 @@ impl MemtableItem for DataPart {
         self.segment.row_count() as usize
     }
 
+    fn heap_bytes(&self) -> usize {
+        self.segment.heap_bytes()
+    }
+
     fn merge(parts: &[Self], rewriter: &mut SegmentRewriter) -> Result<Vec<Self>> {
         let copies = rewriter.parts(parts, Tso::ZERO)?;
         Ok(copies.into_parts(parts.iter().map(Some)))
@@ -80,6 +94,10 @@ impl MemtableItem for BinlogRun {
 
     fn row_count(&self) -> usize {
         self.recorded.len() as usize
+    }
+
+    fn heap_bytes(&self) -> usize {
+        self.segments().map(Segment::heap_bytes).sum()
     }
 
     fn merge(runs: &[Self], rewriter: &mut SegmentRewriter) -> Result<Vec<Self>> {

@@ -45,6 +45,7 @@ mod binlog;
 mod bitmap;
 mod conflict;
 mod context;
+mod group;
 mod manifest;
 mod memtable;
 mod merge;

@@ -7,12 +7,11 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use freshet_api::backend::WriteFragment;
 use freshet_api::frontend::{TabletCommit, WritePresence};
-use freshet_types::schema::BinlogRecording;
-use freshet_types::{Result, Tso, WriteId, error};
+use freshet_types::{Result, Tso, WriteId};
 use serde::{Deserialize, Serialize};
 
-use super::merge::ResolvedCommit;
 use super::{ApplyContext, TabletState};
 use crate::segment::Segment;
 use crate::wal::StagedRows;
@@ -37,7 +36,8 @@ pub struct TabletOp {
 pub enum TabletOpKind {
     Commit {
         commit: TabletCommit,
-        /// The rows of each of the commit's writes, or `None` where this backend is missing them.
+        /// The rows of each of the commit's staged writes, or `None` where this backend is missing
+        /// them.
         #[serde(skip)]
         writes: Vec<Option<Arc<StagedRows>>>,
     },
@@ -70,8 +70,8 @@ impl TabletOp {
         commit: TabletCommit,
         mut find: impl FnMut(WriteId) -> Option<Arc<StagedRows>>,
     ) -> Self {
-        let fragment = |id: &WriteId| find(*id).filter(|write| write.has_fragment(commit.tablet));
-        let writes = commit.writes.iter().map(fragment).collect();
+        let fragment = |id| find(id).filter(|write| write.has_fragment(commit.tablet));
+        let writes = staged_ids(&commit).map(fragment).collect();
         let kind = TabletOpKind::Commit { commit, writes };
         Self { tso, kind }
     }
@@ -94,22 +94,39 @@ impl TabletOp {
             .iter()
             .flatten()
             .flat_map(|it| it.runs(commit.tablet));
-        COMMIT_BYTES_MIN.max(runs.map(Segment::data_bytes).sum())
+        let staged_bytes: u64 = runs.map(Segment::data_bytes).sum();
+        COMMIT_BYTES_MIN.max(staged_bytes + commit.inline_bytes() as u64)
     }
 
-    pub fn write_ids(&self) -> &[WriteId] {
+    /// How many commits the op counts as towards `feed_commits_max`.
+    pub fn weight(&self) -> usize {
+        self.as_commit().map_or(1, TabletCommit::weight)
+    }
+
+    /// The op's commit, if all of that commit's rows are inline.
+    pub fn as_inline_commit(&self) -> Option<&TabletCommit> {
+        self.as_commit()
+            .filter(|commit| staged_ids(commit).next().is_none())
+    }
+
+    fn as_commit(&self) -> Option<&TabletCommit> {
         match &self.kind {
-            TabletOpKind::Commit { commit, .. } => &commit.writes,
-            TabletOpKind::CatchUpTo(_) | TabletOpKind::PurgeBinlog(_) | TabletOpKind::Drop => &[],
+            TabletOpKind::Commit { commit, .. } => Some(commit),
+            TabletOpKind::CatchUpTo(_) | TabletOpKind::PurgeBinlog(_) | TabletOpKind::Drop => None,
         }
+    }
+
+    /// The staged writes that the op needs.
+    pub fn write_ids(&self) -> impl Iterator<Item = WriteId> {
+        self.as_commit().into_iter().flat_map(staged_ids)
     }
 
     /// Fills in the commit's missing writes that are among `fragments`.
     pub fn supply(&mut self, fragments: &FragmentsByWrite) {
         if let TabletOpKind::Commit { commit, writes } = &mut self.kind {
-            let slots = commit.writes.iter().zip(writes);
+            let slots = staged_ids(commit).zip(writes);
             for (id, slot) in slots.filter(|(_, slot)| slot.is_none()) {
-                *slot = fragments.get(id).cloned();
+                *slot = fragments.get(&id).cloned();
             }
         }
     }
@@ -143,33 +160,21 @@ impl TabletOp {
                 commit.previous.max(state.version.next()),
             )));
         }
-        let Some(writes) = writes.iter().cloned().collect::<Option<Vec<_>>>() else {
+        if writes.iter().any(Option::is_none) {
             return Ok(Some(StallReason::MissingWrites(
                 self.missing_writes().collect(),
                 tso,
             )));
-        };
-        if let Some(schema) = &commit.schema {
-            state.alter(schema, tso, context.segments)?;
         }
-        let (tablet, schema) = (commit.tablet, state.schema.clone());
-        let schema = schema.ok_or_else(|| error!(Damaged, "tablet {tablet} has no schema"))?;
-        let expired = commit.tombstones_expired.unwrap_or_default();
-        state.tombstones_expired = state.tombstones_expired.max(expired);
-        let commit = ResolvedCommit {
-            tablet,
-            tso,
-            schema: &schema,
-            writes: &writes,
-            recording: match commit.keeps_before_images {
-                true => BinlogRecording::RecordsAndBeforeImages,
-                false => schema.recording,
-            },
-            tombstones_expired: state.tombstones_expired,
-            segment_bytes: context.memtable_bytes,
-            merges_small_runs: true,
-        };
-        state.apply(&commit, context).map(|()| None)
+        let mut staged = writes.iter().flatten().cloned();
+        let writes = commit.writes.iter().map(|write| match write.inline() {
+            Some(rows) => StagedRows::from_inline(commit.tablet, rows).map(Arc::new),
+            None => Ok(staged.next().expect("each staged write has its rows")),
+        });
+        let writes = writes.collect::<Result<Vec<_>>>()?;
+        state
+            .apply(&[(tso, commit)], &writes, context)
+            .map(|()| None)
     }
 
     fn missing_writes(&self) -> impl Iterator<Item = WriteId> {
@@ -177,9 +182,13 @@ impl TabletOp {
             TabletOpKind::Commit { writes, .. } => &writes[..],
             TabletOpKind::CatchUpTo(_) | TabletOpKind::PurgeBinlog(_) | TabletOpKind::Drop => &[],
         };
-        let slots = self.write_ids().iter().zip(writes);
-        slots.filter(|(_, slot)| slot.is_none()).map(|(id, _)| *id)
+        let slots = self.write_ids().zip(writes);
+        slots.filter(|(_, slot)| slot.is_none()).map(|(id, _)| id)
     }
+}
+
+fn staged_ids(commit: &TabletCommit) -> impl Iterator<Item = WriteId> {
+    commit.writes.iter().filter_map(WriteFragment::staged)
 }
 
 /// Lists the missing writes of the ops at the front of the queue, so that one request fetches

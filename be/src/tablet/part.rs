@@ -158,7 +158,11 @@ impl DataPart {
     /// Marks rows as deleted by the commit at `tso`. None of them may be deleted already.
     pub fn delete_rows(&mut self, tso: Tso, rows: RoaringBitmap) {
         if !rows.is_empty() {
-            *self.deleted.edit() |= &rows;
+            // A union copies each container that it touches, which costs more than one insert.
+            match rows.len() {
+                1 => self.deleted.edit().extend(&rows),
+                _ => *self.deleted.edit() |= &rows,
+            }
             self.recent_deletes.push_back((tso, rows.into()));
             self.last_delete = tso;
         }

@@ -36,7 +36,7 @@ struct PendingSave<'a> {
 }
 
 /// Applies and saves the ops queued so far, for a checkpoint of the feed at `through`. Returns the
-/// ops up to `through` that stalled tablets could not do. A queue of more than `stalled_max` ops
+/// ops up to `through` that stalled tablets could not do. A queue that outweighs `stalled_max`
 /// is first shortened by [`op::collapse_into_copies`].
 ///
 /// If one tablet cannot be saved the call fails, but the others are still saved.
@@ -124,7 +124,7 @@ impl Tablet {
         });
 
         let mut queue = self.queue.lock();
-        if stall.is_some() && queue.ops.len() > stalled_max {
+        if stall.is_some() && queue.ops.iter().map(TabletOp::weight).sum::<usize>() > stalled_max {
             op::collapse_into_copies(&mut queue.ops);
         }
         // A copy op may now stand for commits on both sides of `through`, and is then left out.

@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
+use freshet_api::frontend::TabletCommit;
 use freshet_types::schema::{BinlogRecording, TableSchema};
-use freshet_types::{Result, TabletId, Tso, TsoRange, bail};
+use freshet_types::{Result, TabletId, Tso, TsoRange, bail, error};
 use itertools::Itertools;
 
 use super::memtable::{merge_from, merge_tier};
@@ -168,6 +169,7 @@ impl TabletState {
             writes,
             recording: BinlogRecording::Off,
             tombstones_expired: self.tombstones_expired,
+            grouped: &[],
             segment_bytes: context.memtable_bytes,
             merges_small_runs: false,
         };
@@ -199,19 +201,51 @@ impl TabletState {
         Ok(())
     }
 
-    /// Applies one commit. After an error the state is half changed, and must not be used.
-    pub fn apply(&mut self, commit: &ResolvedCommit, context: ApplyContext) -> Result<()> {
-        let records = merge(&mut self.parts, commit, &mut context.segment_writer())?;
+    /// Applies one commit, or a [group](super::group) of them, whose rows are `writes`. After an
+    /// error the state is half changed, and must not be used.
+    pub fn apply(
+        &mut self,
+        commits: &[(Tso, &TabletCommit)],
+        writes: &[Arc<StagedRows>],
+        context: ApplyContext,
+    ) -> Result<()> {
+        let ((first_tso, first), (tso, _)) = (commits[0], commits[commits.len() - 1]);
+        if let Some(schema) = &first.schema {
+            self.alter(schema, first_tso, context.segments)?;
+        }
+        let (tablet, schema) = (first.tablet, self.schema.clone());
+        let schema = &*schema.ok_or_else(|| error!(Damaged, "tablet {tablet} has no schema"))?;
+        let mut grouped = Vec::new();
+        for (tso, commit) in commits {
+            let expired = commit.tombstones_expired.unwrap_or_default();
+            self.tombstones_expired = self.tombstones_expired.max(expired);
+            grouped.extend((commits.len() > 1).then_some((*tso, self.tombstones_expired)));
+        }
+        let commit = ResolvedCommit {
+            tablet,
+            tso,
+            schema,
+            writes,
+            recording: match first.keeps_before_images {
+                true => BinlogRecording::RecordsAndBeforeImages,
+                false => schema.recording,
+            },
+            tombstones_expired: self.tombstones_expired,
+            grouped: &grouped,
+            segment_bytes: context.memtable_bytes,
+            merges_small_runs: true,
+        };
+        let records = merge(&mut self.parts, &commit, &mut context.segment_writer())?;
         self.recent_runs.extend(records);
         for part in &mut self.parts {
-            part.compute_key_range(commit.schema)?;
+            part.compute_key_range(schema)?;
         }
-        self.version = commit.tso;
+        self.version = tso;
         if self.heap_bytes() >= context.memtable_bytes || context.must_spill(|| self.footprint()) {
             return self.spill(context.segments);
         }
-        merge_tier(&mut self.parts, commit.schema)?;
-        merge_tier(&mut self.recent_runs, commit.schema)
+        merge_tier(&mut self.parts, schema, context.merged_bytes_max)?;
+        merge_tier(&mut self.recent_runs, schema, context.merged_bytes_max)
     }
 
     /// Moves the memtable into files.
@@ -281,7 +315,7 @@ impl TabletState {
         self.recent_segments().map(Segment::footprint).sum()
     }
 
-    fn heap_bytes(&self) -> usize {
+    pub(super) fn heap_bytes(&self) -> usize {
         self.recent_segments().map(Segment::heap_bytes).sum()
     }
 

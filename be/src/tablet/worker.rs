@@ -13,14 +13,23 @@ use freshet_api::backend::ReplicaHealth;
 use freshet_types::{Error, ErrorKind, Result, error};
 use parking_lot::MutexGuard;
 
+use super::group::apply_group;
 use super::{ApplyContext, StallReason, Tablet, TabletOp, TabletState, TabletWriter, op};
 use crate::resources::catch_panic;
 
-/// A state is published after at most this many ops, so that readers see a backlog shrink.
+/// A state is published after at most this many ops or groups of ops, so that readers see a
+/// backlog shrink.
 const OPS_PER_STATE_MAX: usize = 64;
 /// The pause before a failed commit is tried again. It doubles with each failure.
 const RETRY_PAUSE_MIN: Duration = Duration::from_secs(1);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(60);
+/// The most inline rows that a reader applies by itself, as `TabletCommit::inline_bytes` counts
+/// them, and the most of the memtable that it merges.
+const QUICK_BYTES_MAX: usize = 128 << 10;
+/// A memtable with more segments than this needs the larger merges that only a worker makes.
+const QUICK_SEGMENTS_MAX: usize = 32;
+/// How long a reader waits for another that is applying commits.
+const QUICK_LOCK_WAIT: Duration = Duration::from_micros(200);
 
 /// Tells the thread that ran [`Tablet::work`] whether to run it again.
 pub enum WorkerStatus {
@@ -56,6 +65,44 @@ impl Tablet {
         progress
     }
 
+    /// Applies the queue on the caller's thread, if it holds only a few inline commits and no file
+    /// has to be read or written. That takes less time than waking a worker. The tablet's worker
+    /// stays responsible for whatever is left.
+    pub fn apply_if_quick(&self, context: ApplyContext) {
+        let Some(mut writer) = self.writer.try_lock_for(QUICK_LOCK_WAIT) else {
+            return;
+        };
+        let ops = {
+            let mut queue = self.queue.lock();
+            let bytes = queue.ops.iter().try_fold(0, |bytes, op| {
+                let commit = op.as_inline_commit().filter(|it| it.schema.is_none())?;
+                Some(bytes + commit.inline_bytes()).filter(|bytes| *bytes <= QUICK_BYTES_MAX)
+            });
+            match bytes {
+                Some(bytes @ 1..) if self.has_room_for(bytes, context) => mem::take(&mut queue.ops),
+                _ => return,
+            }
+        };
+        let context = ApplyContext {
+            merged_bytes_max: QUICK_BYTES_MAX,
+            ..context
+        };
+        self.apply_taken(ops, &mut writer, context);
+    }
+
+    /// Whether rows of this size can be applied in memory alone.
+    fn has_room_for(&self, bytes: usize, context: ApplyContext) -> bool {
+        let view = self.view();
+        let (parts, runs) = (&view.state.parts, &view.state.recent_runs);
+        let in_memory = parts.iter().filter(|part| !part.segment.is_file()).count();
+        view.health == ReplicaHealth::Healthy
+            && context.footprint_max.is_none()
+            && in_memory.max(runs.len()) <= QUICK_SEGMENTS_MAX
+            && parts.iter().all(|part| part.segment.is_loaded())
+            // A row is kept as a row, as a record and as the before-image of the next.
+            && view.state.heap_bytes() + 3 * bytes < context.memtable_bytes
+    }
+
     /// Returns false while the replica is damaged, unless it is time to retry its failed commit.
     pub fn can_work(&self) -> bool {
         let is_due = |retry: ApplyRetry| retry.failed_at.elapsed() >= retry.pause;
@@ -71,8 +118,18 @@ impl Tablet {
         if !self.can_work() {
             return Some(StallReason::Damaged);
         }
+        let ops = mem::take(&mut self.queue.lock().ops);
+        self.apply_taken(ops, writer, context)
+    }
+
+    /// Applies ops that were taken out of the queue, and puts back those that it could not do.
+    fn apply_taken(
+        &self,
+        mut ops: VecDeque<TabletOp>,
+        writer: &mut TabletWriter,
+        context: ApplyContext,
+    ) -> Option<StallReason> {
         let retry = self.retry.lock().take();
-        let mut ops = mem::take(&mut self.queue.lock().ops);
         let stall = match catch_panic(|| self.apply(&mut ops, writer, context)) {
             Ok(Some(StallReason::MissingWrites(_, version))) => Some(StallReason::MissingWrites(
                 op::missing_writes(&ops),
@@ -136,9 +193,17 @@ impl Tablet {
             let mut state = TabletState::clone(&self.state());
             state.trim_history(context.oldest_snapshot);
             let mut done = 0;
-            while stall.is_none() && done < ops.len().min(OPS_PER_STATE_MAX) {
-                stall = ops[done].run(&mut state, context)?;
-                done += usize::from(stall.is_none());
+            for _ in 0..OPS_PER_STATE_MAX {
+                done += match apply_group(ops, done, &mut state, context)? {
+                    0 => {
+                        stall = ops[done].run(&mut state, context)?;
+                        usize::from(stall.is_none())
+                    }
+                    grouped => grouped,
+                };
+                if stall.is_some() || done == ops.len() {
+                    break;
+                }
             }
             ops.drain(..done);
             writer.changes += 1;

@@ -11,7 +11,7 @@ use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, Table
 use freshet_types::{ColumnId, ErrorKind, TabletId, Tso, TsoRange, WriteId};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::harness::{Harness, RowCells, flip_a_byte, stage_messages};
+use super::harness::{Harness, RowCells, flip_a_byte, stage_messages, staged};
 use crate::BackendNode;
 
 pub const TABLET: TabletId = TabletId(7);
@@ -173,7 +173,9 @@ async fn aborted_expired_and_orphaned_files_go_and_undecided_ones_stay() {
     harness.restart().await;
     for gone in [aborted, expiring.id] {
         let mut scan = table(Tso::ZERO);
-        scan.source = ScanSource::Rows { staged: vec![gone] };
+        scan.source = ScanSource::Rows {
+            staged: staged(&[gone]),
+        };
         assert_eq!(harness.scan_error(scan).await, ErrorKind::Unavailable);
     }
     let version = harness.commit_one(kept);

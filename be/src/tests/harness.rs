@@ -12,7 +12,9 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use async_trait::async_trait;
 use dashmap::DashMap;
-use freshet_api::backend::{Backend, FragmentChecksum, ScanRequest, StageMessage, WriteHeader};
+use freshet_api::backend::{
+    Backend, FragmentChecksum, InlineRows, ScanRequest, StageMessage, WriteFragment, WriteHeader,
+};
 use freshet_api::frontend::*;
 use freshet_env::settings::Settings;
 use freshet_types::partition::PartitionTuple;
@@ -124,7 +126,19 @@ impl Harness {
         schema: &Arc<TableSchema>,
         writes: &[(TabletId, Vec<WriteId>)],
     ) -> Tso {
-        let tso = self.frontend.next_tso();
+        let writes = writes.iter().map(|(tablet, ids)| (*tablet, staged(ids)));
+        let commit = self.next_commit(schema, writes.collect());
+        self.frontend.publish_all(vec![commit])
+    }
+
+    /// Builds the feed entry of the next commit, for the caller to publish.
+    pub fn next_commit(
+        &mut self,
+        schema: &Arc<TableSchema>,
+        writes: Vec<(TabletId, Vec<WriteFragment>)>,
+    ) -> FeedEntry {
+        let versions = self.tablets.values().map(|(tso, _)| Tso(tso.0 + 2));
+        let tso = versions.fold(self.frontend.next_tso(), Tso::max);
         let commits = writes.iter().map(|(tablet, writes)| {
             let known = self.tablets.insert(*tablet, (tso, Arc::clone(schema)));
             let (previous, sent) = known.unzip();
@@ -141,7 +155,11 @@ impl Harness {
                     && (schema.model == KeyModel::Duplicate || tso.0 % 3 == 0),
             }
         });
-        self.frontend.publish(commits.collect(), Vec::new())
+        FeedEntry {
+            tso,
+            commits: commits.collect(),
+            ..FeedEntry::default()
+        }
     }
 
     /// Runs a scan, and returns its rows sorted.
@@ -206,17 +224,11 @@ pub fn stage_messages(
     write: &WriteHeader,
     fragments: &[(TabletId, Vec<RowCells>)],
 ) -> Vec<StageMessage> {
-    let batch_schema = write.batch_schema();
     let (mut messages, mut checksums) = (Vec::new(), Vec::new());
     for (tablet, rows) in fragments {
         let mut checksum = FragmentChecksum::default();
         for rows in rows.chunks(rows.len() / 3 + 1) {
-            let columns = batch_schema.fields().iter().enumerate().map(|(at, field)| {
-                let values: Int64Array = rows.iter().map(|row| row[at]).collect();
-                cast(&values, field.data_type()).unwrap()
-            });
-            let columns: Vec<ArrayRef> = columns.collect();
-            let batch = RecordBatch::try_new(Arc::clone(&batch_schema), columns).unwrap();
+            let batch = batch_of(write, rows);
             checksum.add(&batch);
             let tablet = *tablet;
             messages.push(StageMessage::Rows { tablet, batch });
@@ -225,6 +237,25 @@ pub fn stage_messages(
     }
     messages.push(StageMessage::Seal(checksums));
     messages
+}
+
+pub fn staged(ids: &[WriteId]) -> Vec<WriteFragment> {
+    ids.iter().copied().map(WriteFragment::Staged).collect()
+}
+
+pub fn inline(write: &WriteHeader, rows: &[RowCells]) -> WriteFragment {
+    let rows = InlineRows::encode(write, &batch_of(write, rows));
+    WriteFragment::Inline(Arc::new(rows.unwrap()))
+}
+
+fn batch_of(write: &WriteHeader, rows: &[RowCells]) -> RecordBatch {
+    let batch_schema = write.batch_schema();
+    let columns = batch_schema.fields().iter().enumerate().map(|(at, field)| {
+        let values: Int64Array = rows.iter().map(|row| row[at]).collect();
+        cast(&values, field.data_type()).unwrap()
+    });
+    let columns: Vec<ArrayRef> = columns.collect();
+    RecordBatch::try_new(batch_schema, columns).unwrap()
 }
 
 #[derive(Default)]
@@ -266,11 +297,16 @@ impl MockFrontend {
     /// Publishes an entry under the next TSO.
     pub fn publish_entry(&self, entry: FeedEntry) -> Tso {
         let tso = self.next_tso();
+        self.publish_all(vec![FeedEntry { tso, ..entry }])
+    }
+
+    /// Publishes entries as one batch, and returns the last TSO.
+    pub fn publish_all(&self, entries: Vec<FeedEntry>) -> Tso {
         self.state.send_modify(|cluster| {
-            cluster.last_tso = tso;
-            cluster.entries.push(FeedEntry { tso, ..entry });
+            cluster.last_tso = entries.last().map_or(cluster.last_tso, |last| last.tso);
+            cluster.entries.extend(entries);
         });
-        tso
+        self.last_tso()
     }
 }
 

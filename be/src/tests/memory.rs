@@ -13,7 +13,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::faults::{TABLET, fragment, new_write, rows, schema, table, with_files};
 use super::files::{table_of, tablets};
-use super::harness::Harness;
+use super::harness::{Harness, staged};
 
 const MEM_LIMIT: usize = 1 << 20;
 
@@ -41,7 +41,7 @@ async fn a_long_transaction_is_spilled_and_commits_as_few_parts() {
     harness.restart().await;
     let mut own = table(Tso::ZERO);
     own.source = ScanSource::Rows {
-        staged: writes.clone(),
+        staged: staged(&writes),
     };
     assert_eq!(harness.scan(own).await, Ok(rows(0..2000, 1)));
 

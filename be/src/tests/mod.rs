@@ -3,6 +3,7 @@
 mod faults;
 mod files;
 mod harness;
+mod inline;
 mod maintenance;
 mod memory;
 mod model;

@@ -1,5 +1,6 @@
 //! Runs seeded random histories of writes, ALTERs, checkpoints, compactions, purges and crashes,
-//! and compares every kind of scan with the model.
+//! and compares every kind of scan with the model. Some writes are inline, and some commits arrive
+//! in bursts that the backend applies as groups, while the model applies them one by one.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, Table
 use freshet_types::{ColumnId, TabletId, Tso, TsoRange, WriteId};
 use rand::prelude::*;
 
-use super::harness::{Harness, RowCells};
+use super::harness::{Harness, RowCells, inline};
 use super::model::{ModelFragment, TabletModel};
 use crate::compaction::{CompactionMode, CompactionOutput};
 
@@ -116,6 +117,9 @@ impl RandomHistory {
             self.maintain();
             if self.random.random_bool(0.6) {
                 self.commit();
+                if self.random.random_bool(0.4) {
+                    self.commit_burst();
+                }
             }
             if self.random.random_bool(0.6) {
                 self.compare().await;
@@ -220,7 +224,7 @@ impl RandomHistory {
         }
     }
 
-    async fn stage(&mut self) {
+    fn header(&mut self) -> WriteHeader {
         let schema = Arc::clone(&self.schema);
         let kind = match (schema.model, self.random.random_bool(0.35)) {
             (_, false) => WriteKind::Rows,
@@ -231,25 +235,66 @@ impl RandomHistory {
                 WriteKind::Partial { given }
             }
         };
-        let write = WriteHeader {
+        WriteHeader {
             id: WriteId(self.next_number().into()),
             deadline: Tso::MAX,
             schema,
             kind,
+        }
+    }
+
+    fn rows(&mut self, write: &WriteHeader, tablet: TabletId, count: usize) -> Vec<RowCells> {
+        let mut rows = match write.kind {
+            WriteKind::Removal => self.removals(tablet, count.min(8)),
+            _ => (0..count).map(|_| self.row()).collect(),
         };
+        for row in &mut rows {
+            row.push(Some(self.next_number().into()));
+        }
+        rows
+    }
+
+    /// Publishes many small commits at once. The open transaction must be empty.
+    fn commit_burst(&mut self) {
+        let tablet = *TABLETS.choose(&mut self.random).unwrap();
+        let (mut write, mut entries) = (self.header(), Vec::new());
+        let expires = self.random.random_bool(0.3);
+        for _ in 0..self.random.random_range(2..12) {
+            if self.random.random_bool(0.2) {
+                write = self.header();
+            }
+            let count = self.random.random_range(1..3);
+            let rows = self.rows(&write, tablet, count);
+            if rows.is_empty() {
+                continue;
+            }
+            let expired = expires.then(|| self.tso_from(Tso::ZERO));
+            self.harness.tombstones_expired = expired;
+            let writes = vec![(tablet, vec![inline(&write, &rows)])];
+            let entry = self.harness.next_commit(&self.schema, writes);
+            let fragment = ModelFragment {
+                write: write.clone(),
+                rows,
+            };
+            self.models[tablet.0 as usize].commit(entry.tso, &[fragment], &self.schema, expired);
+            entries.push(entry);
+        }
+        let tso = self.harness.frontend.publish_all(entries);
+        if expires {
+            self.oldest_snapshot = tso;
+        }
+    }
+
+    async fn stage(&mut self) {
+        let write = self.header();
         let mut fragments = Vec::new();
         for tablet in TABLETS {
             let count = *[0, 1, 1, 2, 4, 24].choose(&mut self.random).unwrap();
-            let mut rows = match write.kind {
-                WriteKind::Removal => self.removals(tablet, count.min(8)),
-                _ => (0..count).map(|_| self.row()).collect(),
-            };
-            for row in &mut rows {
-                row.push(Some(self.next_number().into()));
-            }
-            fragments.push((tablet, rows));
+            fragments.push((tablet, self.rows(&write, tablet, count)));
         }
-        self.harness.stage(&write, &fragments).await.unwrap();
+        if !is_inline(&write) {
+            self.harness.stage(&write, &fragments).await.unwrap();
+        }
         for (tablet, rows) in fragments.into_iter().filter(|(_, rows)| !rows.is_empty()) {
             let write = write.clone();
             let fragment = ModelFragment { write, rows };
@@ -293,13 +338,14 @@ impl RandomHistory {
             .collect();
         let writes = staged
             .iter()
-            .map(|(tablet, fragments)| (*tablet, ids(fragments)));
+            .map(|(tablet, fragments)| (*tablet, sources(fragments)));
         let expired = self
             .random
             .random_bool(0.1)
             .then(|| self.tso_from(Tso::ZERO));
         self.harness.tombstones_expired = expired;
-        let tso = self.harness.commit(&self.schema, &Vec::from_iter(writes));
+        let entry = self.harness.next_commit(&self.schema, writes.collect());
+        let tso = self.harness.frontend.publish_all(vec![entry]);
         for (tablet, fragments) in staged {
             self.models[tablet.0 as usize].commit(tso, &fragments, &self.schema, expired);
         }
@@ -340,7 +386,7 @@ impl RandomHistory {
                 .iter()
                 .filter(|r| ModelFragment::action(r) == RowAction::Put);
             let are_live = puts.all(|cells| overlaid.find(&fragment.key(cells)).is_some());
-            let earlier = ids(staged);
+            let earlier = sources(staged);
             cases.push((CheckCondition::KeysLive { earlier }, are_live));
         }
         for (condition, expected) in cases {
@@ -348,7 +394,7 @@ impl RandomHistory {
                 tablet,
                 version,
                 schema: Arc::clone(&self.schema),
-                write: fragment.write.id,
+                write: source(fragment),
                 condition,
             };
             let actual = self.harness.node().check(check.clone()).await;
@@ -362,7 +408,7 @@ impl RandomHistory {
         let after = self.tso_from(self.models[index].earliest);
         let through = self.tso_from(after.previous());
         let tso_range = TsoRange { after, through };
-        let staged = [Vec::new(), ids(&self.staged[index])];
+        let staged = [Vec::new(), sources(&self.staged[index])];
         let mut sources = Vec::from(staged.map(|staged| ScanSource::Rows { staged }));
         let kept = TsoRange {
             after: self.models[index].earliest,
@@ -485,6 +531,17 @@ impl RandomHistory {
     }
 }
 
-fn ids(fragments: &[ModelFragment]) -> Vec<WriteId> {
-    fragments.iter().map(|fragment| fragment.write.id).collect()
+fn is_inline(write: &WriteHeader) -> bool {
+    write.id.0.is_multiple_of(3)
+}
+
+fn source(fragment: &ModelFragment) -> WriteFragment {
+    match is_inline(&fragment.write) {
+        true => inline(&fragment.write, &fragment.rows),
+        false => WriteFragment::Staged(fragment.write.id),
+    }
+}
+
+fn sources(fragments: &[ModelFragment]) -> Vec<WriteFragment> {
+    fragments.iter().map(source).collect()
 }

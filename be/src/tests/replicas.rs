@@ -15,7 +15,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::faults::{TABLET, fragment, new_write, schema, table};
-use super::harness::{Harness, MockNetwork, address, flip_a_byte};
+use super::harness::{Harness, MockNetwork, address, flip_a_byte, staged};
 
 const ALL: [usize; 3] = [0, 1, 2];
 
@@ -69,7 +69,7 @@ impl ReplicaGroup {
                 tablet: TABLET,
                 previous,
                 schema: (previous == Tso::ZERO).then(schema),
-                writes: vec![write.id],
+                writes: staged(&[write.id]),
                 tombstones_expired: None,
                 keeps_before_images: false,
                 presence: match staged_on.contains(&node) {
@@ -215,7 +215,7 @@ async fn a_write_that_came_without_a_tablets_fragment_is_not_applied_as_empty() 
             tablet: TABLET,
             previous: Tso::ZERO,
             schema: Some(schema()),
-            writes: vec![write.id],
+            writes: staged(&[write.id]),
             tombstones_expired: None,
             keeps_before_images: false,
             presence: WritePresence::Here,
@@ -270,7 +270,7 @@ async fn a_replica_that_cannot_apply_a_commit_is_copied() {
             } else {
                 schema()
             }),
-            writes: vec![write.id],
+            writes: staged(&[write.id]),
             tombstones_expired: None,
             keeps_before_images: false,
             presence: WritePresence::All,

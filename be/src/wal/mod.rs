@@ -1,14 +1,15 @@
 //! Staged writes, and the write-ahead log that keeps them until a checkpoint.
 //!
-//! Rows reach a backend before their commit is decided. A writer *stages* them on the replicas of
-//! each tablet, and once a majority has them durably, a frontend commits by naming the write's id.
-//! So a commit's Raft entry carries no rows, and a backend that has acknowledged a write must keep
-//! it until it learns the outcome. The [`StagingArea`] does that. The `service` adds writes to it,
-//! and `storage` takes them out when the commit feed names them.
+//! The rows of a large write reach a backend before their commit is decided. A writer *stages* them
+//! on the replicas of each tablet, and once a majority has them durably, a frontend commits by
+//! naming the write's id. So a backend that has acknowledged a write must keep it until it learns
+//! the outcome. The [`StagingArea`] does that. The `service` adds writes to it, and `storage` takes
+//! them out when the commit feed names them. Inline rows never come here, since they arrive in the
+//! feed itself.
 //!
 //! # The life of a write
 //!
-//! Take an INSERT of three rows, two for tablet 7 and one for tablet 8:
+//! Take a load of three rows, two for tablet 7 and one for tablet 8:
 //!
 //! 1. [`receive()`] checks the rows and sorts each tablet's *fragment* of the write by key. A small
 //!    write stays in memory. A large one goes to segment files, which are synced.
@@ -178,9 +179,8 @@ impl StagingArea {
 
     /// Waits until apply and checkpoints have shrunk the backlog enough to take a new write.
     pub async fn wait_for_backlog(&self) -> Result<()> {
-        let bytes_max = BACKLOG_CHECKPOINTS_MAX * self.record_bytes_per_checkpoint();
         let mut backlog = self.backlog_bytes.subscribe();
-        let has_shrunk = backlog.wait_for(|bytes| self.unstalled(*bytes) < bytes_max);
+        let has_shrunk = backlog.wait_for(|bytes| !self.is_too_large(*bytes));
         if tokio::time::timeout(BACKLOG_WAIT, has_shrunk)
             .await
             .is_err()
@@ -188,6 +188,16 @@ impl StagingArea {
             bail!(Unavailable, "the backend is too far behind its commits");
         }
         Ok(())
+    }
+
+    /// Whether [`Self::wait_for_backlog`] would wait.
+    pub fn has_backlog(&self) -> bool {
+        self.is_too_large(*self.backlog_bytes.borrow())
+    }
+
+    fn is_too_large(&self, backlog_bytes: usize) -> bool {
+        self.unstalled(backlog_bytes)
+            >= BACKLOG_CHECKPOINTS_MAX * self.record_bytes_per_checkpoint()
     }
 
     /// Whether stalled tablets hold so many writes that they must refuse more. Their writes are

@@ -8,14 +8,13 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch, UInt32Array};
-use arrow::compute::{concat_batches, take_record_batch};
-use arrow::datatypes::{Int8Type, Int64Type, SchemaRef};
+use arrow::array::{AsArray, RecordBatch};
+use arrow::compute::concat_batches;
+use arrow::datatypes::{Int64Type, SchemaRef};
 use bytes::Bytes;
-use freshet_api::backend::{ACTION_FIELD, FragmentChecksum, RowAction, StageMessage, WriteHeader};
+use freshet_api::backend::{FragmentChecksum, StageMessage, WriteHeader};
 use freshet_env::memory::{self, overhead_bytes, split_batch};
 use freshet_env::settings::Settings;
-use freshet_types::schema::KeyModel;
 use freshet_types::{Result, TabletId, bail};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -24,11 +23,12 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::StagedRows;
 use super::record::WalRecord;
+use super::staged_rows::sort_by_key;
 use crate::resources::{MemoryCharge, MemoryQuotas, MemoryUsage};
-use crate::segment::{BUFFER_BYTES_MAX, KeyColumns, Segment, SegmentStore, TIGHT_BUFFER_BYTES};
+use crate::segment::{BUFFER_BYTES_MAX, Segment, SegmentStore, TIGHT_BUFFER_BYTES};
 
 /// Sorting this much takes less time than handing it to another thread.
-const INLINE_BYTES_MAX: usize = 64 << 10;
+const QUICK_SORT_BYTES_MAX: usize = 64 << 10;
 const PARALLEL_FILES_MAX: usize = 8;
 
 type BufferedRows = BTreeMap<TabletId, Vec<RecordBatch>>;
@@ -116,17 +116,7 @@ impl WriteReceiver {
     /// refused here, because apply cannot refuse a commit.
     fn admit(&mut self, tablet: TabletId, batch: &RecordBatch) -> Result<RecordBatch> {
         let batch = RecordBatch::try_new(Arc::clone(&self.batch_schema), batch.columns().to_vec())?;
-        if let Some(actions) = batch.column_by_name(ACTION_FIELD) {
-            let highest = match self.write.schema.model {
-                KeyModel::Unique => RowAction::Delete,
-                KeyModel::Duplicate => RowAction::Put,
-            };
-            let allowed = RowAction::Put as i8..=highest as i8;
-            let actions = actions.as_primitive::<Int8Type>().values();
-            if !actions.iter().all(|action| allowed.contains(action)) {
-                bail!(Internal, "a staged row has an action that its table lacks");
-            }
-        }
+        self.write.check_actions(&batch)?;
         let (checksum, last_lsn) = self.fragments.entry(tablet).or_default();
         let lsns = batch.column(batch.num_columns() - 1);
         let lsns = lsns.as_primitive::<Int64Type>().values();
@@ -157,7 +147,7 @@ impl WriteReceiver {
             let last = self.start_spill();
             self.finish_spill().await?;
             self.runs.extend(last.await??);
-        } else if self.buffered_bytes.bytes() <= INLINE_BYTES_MAX {
+        } else if self.buffered_bytes.bytes() <= QUICK_SORT_BYTES_MAX {
             return self.into_received();
         }
         spawn_blocking(move || self.into_received()).await?
@@ -220,13 +210,8 @@ impl WriteReceiver {
     }
 }
 
-/// Sorts rows by key. The sort is stable, so the rows of one key stay in LSN order.
 fn sort(batches: Vec<RecordBatch>, key_count: usize) -> Result<RecordBatch> {
     let batch = concat_batches(batches[0].schema_ref(), &batches)?;
     drop(batches);
-    let keys = KeyColumns::new(&batch.columns()[..key_count])?;
-    Ok(match keys.sort_order(batch.num_rows() as u32) {
-        Some(order) => take_record_batch(&batch, &UInt32Array::from(order))?,
-        None => batch,
-    })
+    sort_by_key(batch, key_count)
 }

@@ -3,6 +3,8 @@
 
 use std::time::Duration;
 
+const INLINE_WRITE_BYTES_MAX: usize = 64 << 10;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub enable_feature_binlog: bool,
@@ -16,7 +18,8 @@ pub struct Settings {
     pub recycle_bin_keep: Duration,
     /// A statement, a job's run or a load that takes longer is logged.
     pub slow_statement: Duration,
-    /// A frontend saves its metadata as a snapshot after this many entries of the Raft log.
+    /// A frontend saves its metadata as a snapshot after this many entries of the Raft log, once
+    /// they are as large as its last snapshot.
     pub entries_per_snapshot: u64,
     /// The longest row of a loaded file, after decompression.
     pub load_row_bytes_max: usize,
@@ -26,7 +29,7 @@ pub struct Settings {
     /// A query is distributed over the backends if it reads at least this many rows.
     pub distributed_rows_min: u64,
     /// A write whose fragments on one backend exceed this is staged as segment files, and not in
-    /// the log.
+    /// the log. It also limits [`Self::inline_write_bytes_max`].
     pub logged_write_bytes_max: usize,
     /// The rows of one write that a backend holds in memory before it sorts them into files.
     pub write_buffer_bytes: usize,
@@ -80,6 +83,14 @@ impl Default for Settings {
             scrub_interval: Duration::from_secs(600),
             shutdown_grace: Duration::from_secs(10),
         }
+    }
+}
+
+impl Settings {
+    /// A larger write is staged, and does not travel in the Raft log. Inline rows pass through the
+    /// log and the memory of every frontend, so they get a fraction of what a backend would log.
+    pub fn inline_write_bytes_max(&self) -> usize {
+        INLINE_WRITE_BYTES_MAX.min(self.logged_write_bytes_max / 4)
     }
 }
 

@@ -36,6 +36,7 @@ use crate::messages::replica::{
     decode_checksum, decode_checksum_request, decode_fetch, decode_prepared, decode_report,
     encode_checksum, encode_checksum_request, encode_fetch, encode_prepared, encode_report,
 };
+use crate::readiness::ReadinessLease;
 use crate::{ClusterCredentials, RpcChannel};
 
 /// Each call names the backend that it is meant for in this header. A backend that lost its disk
@@ -47,6 +48,7 @@ const BACKEND_HEADER: &str = "freshet-backend";
 #[derive(Clone)]
 pub struct RemoteBackend {
     link: Arc<BackendLink>,
+    readiness: Arc<ReadinessLease>,
     client: BackendClient<RpcChannel>,
 }
 
@@ -55,6 +57,7 @@ impl RemoteBackend {
         let client = BackendClient::new(credentials.channel(address)?);
         Ok(Self {
             link: Arc::new(BackendLink::new(id, address)),
+            readiness: Arc::default(),
             client: client.max_decoding_message_size(crate::MESSAGE_BYTES_MAX),
         })
     }
@@ -94,9 +97,26 @@ impl Backend for RemoteBackend {
             .map(drop)
     }
 
+    async fn is_ready(&self) -> bool {
+        let ask = || {
+            let (mut client, request) = (
+                self.client.clone(),
+                self.request(proto::ReadinessRequest {}),
+            );
+            async move {
+                client
+                    .is_ready(request)
+                    .await
+                    .is_ok_and(|reply| reply.into_inner().is_ready)
+            }
+        };
+        self.readiness.answer(ask).await
+    }
+
     async fn abort(&self, writes: Vec<WriteId>) -> Result<()> {
         let request = self.request(proto::Writes {
             ids: encode_writes(&writes),
+            ..Default::default()
         });
         self.reply(self.client.clone().abort(request).await)
             .map(drop)
@@ -247,6 +267,15 @@ impl proto::backend_server::Backend for BackendService {
         });
         self.0.stage(write, parts.boxed()).await?;
         Ok(Response::new(proto::Done {}))
+    }
+
+    async fn is_ready(
+        &self,
+        request: Request<proto::ReadinessRequest>,
+    ) -> ServiceResult<proto::ReadinessReply> {
+        self.accept(request)?;
+        let is_ready = self.0.is_ready().await;
+        Ok(Response::new(proto::ReadinessReply { is_ready }))
     }
 
     async fn abort(&self, request: Request<proto::Writes>) -> ServiceResult<proto::Done> {

@@ -6,6 +6,7 @@ use std::iter::successors;
 
 use arrow::array::RecordBatch;
 use bytes::Bytes;
+use freshet_api::backend::WriteFragment;
 use freshet_api::ipc;
 use freshet_proto as proto;
 use freshet_types::{Error, Result, WriteId, error};
@@ -35,6 +36,32 @@ pub fn encode_writes(writes: &[WriteId]) -> Vec<u64> {
 
 pub fn decode_writes(ids: Vec<u64>) -> Vec<WriteId> {
     ids.into_iter().map(WriteId).collect()
+}
+
+/// Splits a list into the ids of its staged writes and its inline rows.
+pub fn encode_fragments(fragments: &[WriteFragment]) -> proto::Writes {
+    let staged = fragments.iter().filter_map(WriteFragment::staged);
+    let inline = fragments.iter().enumerate();
+    let inline = Vec::from_iter(inline.filter_map(|(at, it)| Some((at, it.inline()?))));
+    proto::Writes {
+        ids: staged.map(|id| id.0).collect(),
+        inline: match inline.is_empty() {
+            true => Bytes::new(),
+            false => encode(&inline),
+        },
+    }
+}
+
+pub fn decode_fragments(message: proto::Writes) -> Result<Vec<WriteFragment>> {
+    let staged = message.ids.into_iter().map(WriteId);
+    let mut fragments = Vec::from_iter(staged.map(WriteFragment::Staged));
+    if !message.inline.is_empty() {
+        for (position, rows) in decode::<Vec<(usize, _)>>(&message.inline)? {
+            let position = required((position <= fragments.len()).then_some(position))?;
+            fragments.insert(position, WriteFragment::Inline(rows));
+        }
+    }
+    Ok(fragments)
 }
 
 /// Encodes a value as MessagePack with named fields, which is also how such values are stored.

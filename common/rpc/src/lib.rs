@@ -15,6 +15,7 @@ mod encoding;
 mod frontend;
 mod frontend_failover;
 mod messages;
+mod readiness;
 mod server;
 
 use std::time::Duration;

@@ -11,6 +11,7 @@
 //! | To learn about | Read |
 //! |---|---|
 //! | Registration, heartbeats and the commit feed | `frontend_service.rs`, `backends.rs` |
+//! | Whether a small commit may skip staging | `readiness.rs` |
 //! | Placing new tablets, and finding them | `placement.rs`, `auto_partition.rs`, `routing.rs` |
 //! | Replacing lost replicas, and their status | `repair.rs`, `status.rs`, `consistency.rs` |
 //! | What a stream has yet to consume | `backlog.rs`, `backlog_history.rs`, `commit_watcher.rs` |
@@ -27,13 +28,13 @@ mod consistency;
 mod frontend_service;
 mod object_names;
 mod placement;
+mod readiness;
 mod recycle_bin;
 mod repair;
 mod retention;
 mod routing;
 mod status;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -43,10 +44,11 @@ use freshet_env::execution::Execution;
 use freshet_env::metrics::{Histogram, exponential_buckets};
 use freshet_env::settings::Settings;
 use freshet_meta::{
-    CommandOutcome, CommitRequest, MemberConfig, MetaCommand, MetaGroup, MetaSnapshot, MetaState,
+    CommandOutcome, CommitRequest, LockScope, MemberConfig, MetaCommand, MetaGroup, MetaSnapshot,
+    MetaState,
 };
 use freshet_rpc::{BackendConnections, ClusterCredentials};
-use freshet_types::{Result, TableId, Tso, bail};
+use freshet_types::{Result, Tso, bail};
 use futures::future::{BoxFuture, try_join_all};
 
 pub use self::auto_partition::partitions_holding;
@@ -136,11 +138,11 @@ impl ClusterManager {
     pub async fn commit(
         &self,
         commit: CommitRequest,
-        tables_to_lock: &BTreeSet<TableId>,
+        to_lock: Option<LockScope>,
         execution: &Execution,
     ) -> Result<CommandOutcome> {
         let began = Instant::now();
-        let outcome = self.meta.commit(commit, tables_to_lock, execution).await;
+        let outcome = self.meta.commit(commit, to_lock, execution).await;
         if let Ok(CommandOutcome::Applied(_)) = outcome {
             self.commit_seconds.observe(began.elapsed().as_secs_f64());
         }

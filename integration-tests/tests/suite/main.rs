@@ -27,6 +27,7 @@ mod removals;
 mod replicas;
 mod servers;
 mod shutdown;
+mod small_commits;
 mod stages;
 mod startup;
 mod storage;
@@ -78,6 +79,7 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(limits::trials(&shared[0]));
     trials.extend(prepared::trials(&shared[0]));
     trials.extend(concurrency::trials(&shared));
+    trials.extend(small_commits::trials(&shared));
     trials.extend(pipelines::trials(&shared));
     trials.extend(monitoring::trials());
     trials.extend(startup::trials());

@@ -12,6 +12,9 @@
 //! however many statements wrote it. If a transaction updates a key from `a` to `b` and then to
 //! `c`, the binlog gets one update from `a` to `c`.
 //!
+//! One merge can also apply a [group](super::group) of commits that write different keys. Their
+//! rows then come with a column of TSOs, which the new parts and binlog runs keep.
+//!
 //! `probe` finds the stored rows, `unique` decides each key of a Unique Key table, `removal`
 //! deletes rows of a Duplicate Key table, and `output` builds the new parts and binlog runs.
 
@@ -47,10 +50,49 @@ pub struct ResolvedCommit<'a> {
     /// A tombstone written at or before this TSO counts as absent. Replicas then agree, whether or
     /// not compaction has removed it.
     pub tombstones_expired: Tso,
+    /// For a group of commits, the TSO of each with its own `tombstones_expired`, in order. `tso`
+    /// is then that of the last. It is empty for a single commit.
+    pub grouped: &'a [(Tso, Tso)],
     /// A new segment is ended once it is this large.
     pub segment_bytes: usize,
     /// Whether to copy many small staged runs into a few segments. Otherwise each becomes a part.
     pub merges_small_runs: bool,
+}
+
+impl ResolvedCommit<'_> {
+    /// The expiry of tombstones for a written row, which has its own TSO if it is one of a group.
+    fn tombstones_expired_for(&self, own_tso: Option<Tso>) -> Tso {
+        let find = |own| {
+            self.grouped
+                .binary_search_by_key(&own, |(tso, _)| *tso)
+                .ok()
+        };
+        let position = own_tso.and_then(find);
+        position.map_or(self.tombstones_expired, |at| self.grouped[at].1)
+    }
+}
+
+/// The stored rows that a merge replaces.
+struct ReplacedRows {
+    /// Each part's rows that a single commit replaces.
+    by_part: Vec<RoaringBitmap>,
+    /// The rows that a group replaces, each with the TSO of the commit that does so.
+    by_commit: Vec<(Tso, RowRef)>,
+}
+
+impl ReplacedRows {
+    fn delete_from(mut self, parts: &mut [DataPart], tso: Tso) {
+        delete_rows(parts, tso, self.by_part);
+        let commit_and_part = |(tso, at): &(Tso, RowRef)| (*tso, at.source);
+        self.by_commit.sort_unstable_by_key(commit_and_part);
+        for rows in self
+            .by_commit
+            .chunk_by(|a, b| commit_and_part(a) == commit_and_part(b))
+        {
+            let (tso, part) = commit_and_part(&rows[0]);
+            parts[part as usize].delete_rows(tso, rows.iter().map(|(_, at)| at.row).collect());
+        }
+    }
 }
 
 /// A commit with at most this many staged runs never has its small ones copied together.
@@ -70,8 +112,8 @@ pub fn merge(
             let inputs = MergeInputs::new(parts, commit)?;
             let mut output = MergeOutput::new(commit, &inputs, &mut *store);
             read_intact(&inputs.rows, || {
-                let deletes = unique::upsert(parts, &inputs, commit, &mut output)?;
-                delete_rows(parts, commit.tso, deletes);
+                let replaced = unique::upsert(parts, &inputs, commit, &mut output)?;
+                replaced.delete_from(parts, commit.tso);
                 output.finish()
             })?
         }

@@ -7,8 +7,8 @@
 use std::mem;
 
 use freshet_api::backend::RecordOp;
-use freshet_types::Result;
 use freshet_types::schema::BinlogRecording;
+use freshet_types::{Result, Tso};
 use itertools::Itertools;
 use roaring::RoaringBitmap;
 
@@ -156,7 +156,7 @@ impl<'a> MergeOutput<'a> {
     pub fn finish(mut self) -> Result<(Vec<DataPart>, Vec<BinlogRun>)> {
         self.flush_copied()?;
         for (run, draft) in self.inputs.runs.iter().zip(mem::take(&mut self.in_place)) {
-            self.flush(run.segment, draft)?;
+            self.flush(run.segment, draft, None)?;
         }
         Ok((self.parts, self.records))
     }
@@ -167,7 +167,7 @@ impl<'a> MergeOutput<'a> {
         draft.budget = self.full_budget;
         let (ops, before) = (mem::take(&mut draft.ops), mem::take(&mut draft.before));
         self.pending_before -= before.len();
-        self.flush_records(self.inputs.runs[run].segment, ops, before)
+        self.flush_records(self.inputs.runs[run].segment, ops, before, None)
     }
 
     fn flush_copied(&mut self) -> Result<()> {
@@ -178,6 +178,11 @@ impl<'a> MergeOutput<'a> {
         let (layers, ends) = (mem::take(&mut self.layers), mem::take(&mut self.layer_ends));
         let lsns = ends.iter().map(|end| layers[end - 1].lsn(&inputs.rows));
         let lsns = lsns.collect();
+        let own_tso = |end: &usize| {
+            let staged = layers[end - 1];
+            Some(staged.of(&inputs.rows).own_tso(staged.row)?.0)
+        };
+        let tsos: Option<Vec<_>> = ends.iter().map(own_tso).collect();
         let columns = if layers.len() == ends.len() {
             RowGather::new(&inputs.rows, layers).columns(schema)?
         } else {
@@ -189,13 +194,30 @@ impl<'a> MergeOutput<'a> {
             });
             columns.collect::<Result<_>>()?
         };
-        let segment = (self.store)(stored_batch(schema, columns, None, Some(lsns))?)?;
+        let segment = (self.store)(stored_batch(schema, columns, tsos.clone(), Some(lsns))?)?;
         let draft = mem::replace(&mut self.copied, SegmentDraft::new(self.full_budget));
-        self.flush(&segment, draft)
+        self.flush(&segment, draft, tsos.as_deref())
     }
 
-    fn flush(&mut self, segment: &Segment, draft: SegmentDraft) -> Result<()> {
+    /// The commits that some rows of a segment belong to. For a group, `tsos` has each row's TSO.
+    fn span_of(&self, rows: &RoaringBitmap, tsos: Option<&[i64]>) -> CommitSpan {
+        let own = tsos.and_then(|tsos| {
+            let each = rows
+                .iter()
+                .map(|row| CommitSpan::only(Tso(tsos[row as usize])));
+            each.reduce(CommitSpan::union)
+        });
+        own.unwrap_or(CommitSpan::only(self.commit.tso))
+    }
+
+    fn flush(
+        &mut self,
+        segment: &Segment,
+        draft: SegmentDraft,
+        tsos: Option<&[i64]>,
+    ) -> Result<()> {
         if !draft.kept.is_empty() {
+            let span = self.span_of(&draft.kept, tsos);
             let mut deleted = RoaringBitmap::new();
             deleted.insert_range(0..segment.row_count());
             deleted -= draft.kept;
@@ -204,10 +226,10 @@ impl<'a> MergeOutput<'a> {
             self.parts.push(DataPart {
                 tombstones: draft.tombstones.into(),
                 deleted: deleted.into(),
-                ..DataPart::new(segment.clone(), CommitSpan::only(self.commit.tso))
+                ..DataPart::new(segment.clone(), span)
             });
         }
-        self.flush_records(segment, draft.ops, draft.before)
+        self.flush_records(segment, draft.ops, draft.before, tsos)
     }
 
     fn flush_records(
@@ -215,6 +237,7 @@ impl<'a> MergeOutput<'a> {
         rows: &Segment,
         ops: BinlogRunBuilder,
         old_rows: Vec<RowRef>,
+        tsos: Option<&[i64]>,
     ) -> Result<()> {
         if ops.is_empty() {
             return Ok(());
@@ -225,7 +248,7 @@ impl<'a> MergeOutput<'a> {
             let columns = RowGather::new(&self.inputs.rows, old_rows).columns(schema)?;
             before = Some((self.store)(stored_batch(schema, columns, None, None)?)?);
         }
-        let span = CommitSpan::only(self.commit.tso);
+        let span = self.span_of(ops.recorded(), tsos);
         self.records.push(ops.into_run(rows.clone(), span, before));
         Ok(())
     }

@@ -10,25 +10,28 @@ use freshet_types::{ColumnId, Result};
 use roaring::RoaringBitmap;
 
 use super::output::{KeyOutcome, KeyStatus, MergeOutput};
-use super::{KeyProbe, MergeInputs, PROBE_ROWS, ResolvedCommit, keys_of};
+use super::{KeyProbe, MergeInputs, PROBE_ROWS, ReplacedRows, ResolvedCommit, keys_of};
 use crate::segment::{KeyColumns, RowRef};
 use crate::tablet::DataPart;
 
-/// Sends the outcome of each changed key to `output`, and returns the replaced rows of each part.
-pub fn upsert(
+/// Sends the outcome of each changed key to `output`, and returns the rows that were replaced.
+pub(super) fn upsert(
     parts: &[DataPart],
     inputs: &MergeInputs,
     commit: &ResolvedCommit,
     output: &mut MergeOutput,
-) -> Result<Vec<RoaringBitmap>> {
+) -> Result<ReplacedRows> {
     let schema = commit.schema;
-    let has_expired = |at: RowRef| {
+    let has_expired = |at: RowRef, own_tso| {
         let rows = at.of(&inputs.rows);
-        at.of(parts).span.tso_of(rows, at.row) <= commit.tombstones_expired
+        at.of(parts).span.tso_of(rows, at.row) <= commit.tombstones_expired_for(own_tso)
     };
     let mut key = KeyMerger::new(inputs, schema)?;
     let mut probe = KeyProbe::new(parts, schema)?;
-    let mut deletes = vec![RoaringBitmap::new(); parts.len()];
+    let mut replaced = ReplacedRows {
+        by_part: vec![RoaringBitmap::new(); parts.len()],
+        by_commit: Vec::new(),
+    };
     let mut staged = inputs.staged_by_key().peekable();
     let (mut rows, mut ends, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
     while staged.peek().is_some() {
@@ -49,17 +52,20 @@ pub fn upsert(
         let mut start = 0;
         for (&end, stored) in ends.iter().zip(probe.find(&wanted)) {
             let before = stored.filter(|at| !at.of(parts).tombstones.contains(at.row));
-            let standing = before.or_else(|| stored.filter(|at| !has_expired(*at)));
+            let own_tso = rows[start].of(&inputs.rows).own_tso(rows[start].row);
+            let standing = before.or_else(|| stored.filter(|at| !has_expired(*at, own_tso)));
             if key.decide(standing, before.is_some(), &rows[start..end]) {
-                if let Some(at) = stored {
-                    deletes[at.source as usize].insert(at.row);
+                match (stored, own_tso) {
+                    (Some(at), Some(tso)) => replaced.by_commit.push((tso, at)),
+                    (Some(at), None) => drop(replaced.by_part[at.source as usize].insert(at.row)),
+                    (None, _) => {}
                 }
                 output.push(&key.outcome(before))?;
             }
             start = end;
         }
     }
-    Ok(deletes)
+    Ok(replaced)
 }
 
 /// The state of one key while the commit's writes are applied to it. It is reused from key to key.

@@ -1,19 +1,21 @@
-//! Checks of a staged write against a tablet's committed rows. A frontend uses them before it
+//! Checks of a write against a tablet's committed rows. A frontend uses them before it
 //! commits: to detect a conflict, or to find a partial update that would add a key.
 
 use std::sync::Arc;
 
 use freshet_types::schema::TableSchema;
-use freshet_types::{TabletId, Tso, WriteId};
+use freshet_types::{TabletId, Tso};
 
-/// Asks whether a condition holds for one tablet's fragment of a staged write.
+use super::WriteFragment;
+
+/// Asks whether a condition holds for one tablet's fragment of a write.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CheckRequest {
     pub tablet: TabletId,
     /// The version of the tablet to check against, as in [`super::ScanRequest`].
     pub version: Tso,
     pub schema: Arc<TableSchema>,
-    pub write: WriteId,
+    pub write: WriteFragment,
     pub condition: CheckCondition,
 }
 
@@ -23,7 +25,7 @@ pub enum CheckCondition {
     /// version, or is absent at both. For a removal, each committed row that it names is still
     /// live.
     UnchangedSince(Tso),
-    /// Each key that the write puts is live, once the transaction's `earlier` staged writes are
+    /// Each key that the write puts is live, once the transaction's `earlier` writes are
     /// applied on top of the tablet.
-    KeysLive { earlier: Vec<WriteId> },
+    KeysLive { earlier: Vec<WriteFragment> },
 }

@@ -7,6 +7,7 @@
 
 mod check;
 mod filter;
+mod inline;
 mod link;
 mod maintenance;
 mod record_counts;
@@ -20,6 +21,7 @@ use futures::stream::BoxStream;
 
 pub use check::{CheckCondition, CheckRequest};
 pub use filter::ColumnFilter;
+pub use inline::{InlineRows, WriteFragment};
 pub use link::BackendLink;
 pub use maintenance::{BinlogSize, BinlogSizeRequest, CompactionRequest};
 pub use record_counts::{RecordCountRequest, RecordCounts};
@@ -48,6 +50,11 @@ pub trait Backend: Send + Sync {
         write: WriteHeader,
         messages: BoxStream<'static, StageMessage>,
     ) -> Result<()>;
+
+    /// Whether commits may send this backend inline rows. Those cannot be refused, so this is false
+    /// whenever [`Self::stage`] might refuse a write or make it wait. The answer of a backend in
+    /// another process may be a few milliseconds old. Needs cluster version 2.
+    async fn is_ready(&self) -> bool;
 
     /// Discards writes that will never commit. Unknown ids are ignored.
     async fn abort(&self, writes: Vec<WriteId>) -> Result<()>;

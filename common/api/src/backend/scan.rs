@@ -5,11 +5,11 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use freshet_types::schema::TableSchema;
-use freshet_types::{ColumnId, Result, TabletId, Tso, TsoRange, WriteId, error};
+use freshet_types::{ColumnId, Result, TabletId, Tso, TsoRange, error};
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
-use super::ColumnFilter;
+use super::{ColumnFilter, WriteFragment};
 
 pub type BatchStream = BoxStream<'static, Result<RecordBatch>>;
 
@@ -43,8 +43,8 @@ pub struct ScanEstimate {
 /// Which rows a scan returns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ScanSource {
-    /// The live rows, with the reader's own staged writes applied on top in order.
-    Rows { staged: Vec<WriteId> },
+    /// The live rows, with the reader's own uncommitted writes applied on top in order.
+    Rows { staged: Vec<WriteFragment> },
     /// The table as it was after all commits at or before this TSO.
     RowsAt(Tso),
     /// Binlog records, one row each. Their op is a [`RecordOp`].

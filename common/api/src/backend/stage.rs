@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
-use freshet_types::schema::TableSchema;
-use freshet_types::{ColumnId, TabletId, Tso, WriteId};
+use arrow::datatypes::{DataType, Field, Int8Type, Int64Type, Schema, SchemaRef};
+use freshet_types::schema::{Column, KeyModel, TableSchema};
+use freshet_types::{ColumnId, Result, TabletId, Tso, WriteId, bail};
 use serde::{Deserialize, Serialize};
 
 /// Describes a write. It is sent to each backend before any of the rows.
@@ -44,19 +44,46 @@ impl WriteHeader {
     /// The Arrow schema of this write's batches. The last column is the LSN, which is positive and
     /// rises from row to row of a fragment, and from write to write of a transaction.
     pub fn batch_schema(&self) -> SchemaRef {
+        self.kind
+            .batch_schema(self.columns().iter().map(Column::stored_field))
+    }
+
+    /// The columns of the table that this write's batches begin with.
+    pub fn columns(&self) -> &[Column] {
+        match self.kind {
+            WriteKind::Rows | WriteKind::Partial { .. } => &self.schema.columns,
+            WriteKind::Removal => self.schema.keys(),
+        }
+    }
+
+    /// Fails if a batch with this write's schema has an action that the table does not take.
+    pub fn check_actions(&self, batch: &RecordBatch) -> Result<()> {
+        if let Some(actions) = batch.column_by_name(ACTION_FIELD) {
+            let highest = match self.schema.model {
+                KeyModel::Unique => RowAction::Delete,
+                KeyModel::Duplicate => RowAction::Put,
+            };
+            let allowed = RowAction::Put as i8..=highest as i8;
+            let actions = actions.as_primitive::<Int8Type>().values();
+            if !actions.iter().all(|action| allowed.contains(action)) {
+                bail!(Internal, "a written row has an action that its table lacks");
+            }
+        }
+        Ok(())
+    }
+}
+
+impl WriteKind {
+    /// The table's columns, followed by those that a write of this kind adds.
+    pub(super) fn batch_schema(&self, columns: impl Iterator<Item = Field>) -> SchemaRef {
         let number = |name| Field::new(name, DataType::Int64, false);
-        let (columns, others) = match self.kind {
-            WriteKind::Rows | WriteKind::Partial { .. } => (
-                &self.schema.columns[..],
-                vec![Field::new(ACTION_FIELD, DataType::Int8, false)],
-            ),
-            WriteKind::Removal => (
-                self.schema.keys(),
-                vec![number(REMOVED_TSO_FIELD), number(REMOVED_LSN_FIELD)],
-            ),
+        let others = match self {
+            Self::Rows | Self::Partial { .. } => {
+                vec![Field::new(ACTION_FIELD, DataType::Int8, false)]
+            }
+            Self::Removal => vec![number(REMOVED_TSO_FIELD), number(REMOVED_LSN_FIELD)],
         };
-        let fields = columns.iter().map(|column| column.stored_field());
-        let fields: Vec<_> = fields.chain(others).chain([number(LSN_FIELD)]).collect();
+        let fields: Vec<_> = columns.chain(others).chain([number(LSN_FIELD)]).collect();
         Arc::new(Schema::new(fields))
     }
 }

@@ -1,18 +1,23 @@
 //! The commit feed, which is the only way that a backend learns of commits.
 //!
 //! Each backend has its own feed, in TSO order, with an entry for each commit or DDL statement that
-//! touches its tablets. An entry holds no rows: it names writes that were staged earlier. Entries
-//! are kept in the frontends' metadata until the backend reports them as durable, so these types
-//! are part of a stored format.
+//! touches its tablets. An entry holds the rows of small writes, and names the others, which were
+//! staged earlier. Entries are kept in the frontends' metadata until the backend reports them as
+//! durable, so these types are part of a stored format.
 
 use std::collections::HashMap;
 use std::mem;
 use std::sync::Arc;
 
 use freshet_types::schema::TableSchema;
-use freshet_types::{Result, TabletId, Tso, WriteId};
+use freshet_types::{Result, TabletId, Tso};
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
+
+use crate::backend::WriteFragment;
+
+/// About what a commit takes in a frontend's memory while it is in a feed, besides its rows.
+const COMMIT_BYTES: usize = 1 << 10;
 
 pub type CommitFeed = BoxStream<'static, Result<FeedBatch>>;
 
@@ -85,8 +90,8 @@ pub struct TabletCommit {
     /// The table's schema. It is sent with a tablet's first commit, and with its first commit after
     /// each ALTER.
     pub schema: Option<Arc<TableSchema>>,
-    /// The staged writes to apply, in the order of the transaction's statements.
-    pub writes: Vec<WriteId>,
+    /// The writes to apply, in the order of the transaction's statements.
+    pub writes: Vec<WriteFragment>,
     #[serde(rename = "holding")]
     pub presence: WritePresence,
     /// From this commit on, a delete sign that was written at or before this TSO no longer rejects
@@ -101,7 +106,26 @@ pub struct TabletCommit {
     pub keeps_before_images: bool,
 }
 
+impl TabletCommit {
+    /// The memory that its inline rows cost a frontend until the feed forgets the commit. It is
+    /// zero if all of its writes are staged.
+    pub fn inline_bytes(&self) -> usize {
+        let inline = self.writes.iter().filter_map(WriteFragment::inline);
+        match inline.map(|rows| rows.bytes()).sum() {
+            0 => 0,
+            bytes => COMMIT_BYTES + bytes,
+        }
+    }
+
+    /// How many commits this counts as towards `feed_commits_max`.
+    pub fn weight(&self) -> usize {
+        (self.inline_bytes() / COMMIT_BYTES).max(1)
+    }
+}
+
 /// Which of a tablet's replicas were known to have a commit's writes when it was proposed.
+///
+/// Every replica is sent inline rows. Only those that were ready for them count as having them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum WritePresence {
     /// Every replica has all of the writes.

@@ -97,6 +97,10 @@ impl Backend for FakeBackend {
         bail!(Internal, "the write was not sealed with what was sent")
     }
 
+    async fn is_ready(&self) -> bool {
+        pending().await
+    }
+
     async fn abort(&self, _: Vec<WriteId>) -> Result<()> {
         self.aborts.fetch_add(1, Ordering::Relaxed);
         Ok(())

@@ -66,7 +66,7 @@ async fn a_silent_replica_is_passed_over_and_then_suspected() {
         tablet: TABLET,
         version: Tso(9),
         schema: schema(),
-        write: WriteId(1),
+        write: WriteFragment::Staged(WriteId(1)),
         condition: CheckCondition::UnchangedSince(Tso(1)),
     };
     assert_eq!(failover::check(replicas.clone(), check).await, Ok(true));

@@ -47,6 +47,10 @@ impl RowBuffer {
         self.batches.push(batch);
     }
 
+    pub fn tablet_count(&self) -> usize {
+        self.fragments.len()
+    }
+
     /// Whether the buffered rows should be sent now.
     pub fn is_due(&self) -> bool {
         self.fragments.len() <= UNBUFFERED_TABLETS_MAX

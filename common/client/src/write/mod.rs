@@ -9,7 +9,9 @@
 //!    the staged rows to its tablets.
 //!
 //! Staging first keeps rows out of the Raft log, so a commit's entry is small however many rows it
-//! writes.
+//! writes. It costs a sync of its own, though. So a statement's small write skips the first step:
+//! [`TableWriter::finish`] returns it as an [`InlineWrite`], whose rows go into the Raft entry
+//! (`inline.rs`).
 //!
 //! # The path of a row
 //!
@@ -47,6 +49,7 @@ mod buffer;
 mod change;
 mod column_list;
 mod delegated;
+mod inline;
 mod replica_stream;
 mod route;
 mod stager;
@@ -55,6 +58,7 @@ mod writer;
 pub use change::{ChangeWriter, MergeStep, RowChange, StatementWriters};
 pub use column_list::ColumnList;
 pub use delegated::{DelegatedWrite, DelegationContext, LayoutPlacement, WriteReceipt};
+pub use inline::InlineWrite;
 pub use route::{UnplacedTuples, bucket_of_each, partition_of_each};
-pub use stager::{StagedWriteGuard, Stager};
-pub use writer::{DurableWrite, FullRows, PlacementSource, TableWriter, WriteTarget};
+pub use stager::{DurableWrite, StagedWriteGuard, Stager};
+pub use writer::{FinishedWrite, FullRows, PlacementSource, TableWriter, WriteTarget};

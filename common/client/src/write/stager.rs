@@ -16,7 +16,8 @@ use arrow::array::RecordBatch;
 use freshet_api::backend::{Backend, WriteHeader};
 use freshet_api::frontend::ReplicaSet;
 use freshet_env::memory::{batch_bytes, overhead_bytes};
-use freshet_types::{BackendId, Result, TabletId, WriteId, bail};
+use freshet_types::partition::Replica;
+use freshet_types::{BackendId, Result, TabletId, Tso, WriteId, bail};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -162,6 +163,15 @@ fn check_majority_is_left<'a>(
             failover::describe_failures(failures.into_iter())
         ),
     }
+}
+
+/// A write that is durable on a majority of each of its tablets' replicas, and so can be committed.
+pub struct DurableWrite {
+    pub staged: StagedWriteGuard,
+    pub deadline: Tso,
+    /// Each tablet that was written, with the replicas that were sent its fragment.
+    pub fragments: BTreeMap<TabletId, Vec<Replica>>,
+    pub last_lsn: i64,
 }
 
 /// Owns a write that is staged on backends. Dropping it aborts the write, unless the write may have

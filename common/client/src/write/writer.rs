@@ -1,5 +1,5 @@
-//! The entry point of staging. [`TableWriter`] routes each row to its tablet, gives it an LSN and
-//! passes it on to the stager.
+//! The entry point of a write. [`TableWriter`] routes each row to its tablet and gives it an LSN.
+//! It keeps the rows of a small write, and passes those of any other on to the stager.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,22 +7,22 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int8Array, Int64Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
-use freshet_api::backend::{Backend, WriteHeader};
+use freshet_api::backend::{Backend, InlineRows, WriteHeader};
 use freshet_api::frontend::TabletDestination;
 use freshet_env::memory::split_batch;
-use freshet_types::partition::{Datum, Partition, PartitionTuple, Partitions, Replica};
-use freshet_types::schema::TableSchema;
-use freshet_types::{
-    BackendId, ColumnId, Error, Result, TableId, TabletId, Tso, WriteId, bail, error,
-};
+use freshet_types::partition::{Datum, Partition, PartitionTuple, Partitions};
+use freshet_types::schema::{ColumnType, TableSchema};
+use freshet_types::{BackendId, ColumnId, Error, Result, TableId, TabletId, WriteId, bail, error};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::buffer::RowBuffer;
-use super::{StagedWriteGuard, Stager, UnplacedTuples, bucket_of_each, partition_of_each};
+use super::{DurableWrite, InlineWrite, Stager, UnplacedTuples, bucket_of_each, partition_of_each};
 
 /// A larger batch is sent in pieces, so that no message or queue has to hold it whole.
 const PIECE_BYTES_MAX: usize = 4 << 20;
+/// A write to more tablets is staged, since each inline fragment lists the table's columns.
+const INLINE_TABLETS_MAX: usize = 64;
 
 /// What a writer needs to know of a table's definition.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -61,8 +61,8 @@ pub struct FullRows {
     pub actions: Int8Array,
 }
 
-/// Stages one write to one table. Call [`Self::write`] or [`Self::remove`] for each batch, and then
-/// [`Self::seal`].
+/// Makes one write to one table. Call [`Self::write`] or [`Self::remove`] for each batch, and then
+/// [`Self::finish`], or [`Self::seal`] if the write must be staged.
 pub struct TableWriter<P> {
     target: Arc<WriteTarget>,
     placement: P,
@@ -71,6 +71,8 @@ pub struct TableWriter<P> {
     /// Whether the statement named its partitions. If so, the writer looks for no others.
     is_confined: bool,
     buffer: RowBuffer,
+    /// How much the rows may still grow and stay inline. It is `None` once they must be staged.
+    inline_bytes_left: Option<usize>,
     stager: Stager,
     batch_schema: SchemaRef,
     /// The destination of each tablet that has been sent rows. It is fixed for the whole write.
@@ -80,13 +82,19 @@ pub struct TableWriter<P> {
     next_bucket: usize,
 }
 
-/// A write that is durable on a majority of each of its tablets' replicas, and so can be committed.
-pub struct DurableWrite {
-    pub staged: StagedWriteGuard,
-    pub deadline: Tso,
-    /// Each tablet that was written, with the replicas that were sent its fragment.
-    pub fragments: BTreeMap<TabletId, Vec<Replica>>,
-    pub last_lsn: i64,
+/// A write to which no more rows will be added.
+pub enum FinishedWrite {
+    Inline(InlineWrite),
+    Staged(DurableWrite),
+}
+
+impl FinishedWrite {
+    pub fn last_lsn(&self) -> i64 {
+        match self {
+            Self::Inline(write) => write.last_lsn,
+            Self::Staged(write) => write.last_lsn,
+        }
+    }
 }
 
 impl<P: PlacementSource> TableWriter<P> {
@@ -108,10 +116,16 @@ impl<P: PlacementSource> TableWriter<P> {
             batch_schema: write.batch_schema(),
             next_bucket: write.id.0 as usize,
             buffer: RowBuffer::default(),
+            inline_bytes_left: None,
             stager: Stager::new(write),
             destinations: BTreeMap::new(),
             last_lsn,
         }
+    }
+
+    /// Has the writer send nothing unless the write turns out to be larger than `bytes_max`.
+    pub fn allow_inline(&mut self, bytes_max: usize) {
+        self.inline_bytes_left = Some(bytes_max);
     }
 
     pub fn id(&self) -> WriteId {
@@ -178,6 +192,26 @@ impl<P: PlacementSource> TableWriter<P> {
         self.send(columns, slots).await
     }
 
+    /// Ends the write, and gives the placement back. Unless the write is inline, this waits until
+    /// it is durable.
+    pub async fn finish(mut self) -> Result<(FinishedWrite, P)> {
+        if self.inline_bytes_left.is_none() {
+            let (durable, placement) = Box::pin(self.seal()).await?;
+            return Ok((FinishedWrite::Staged(durable), placement));
+        }
+        let (header, mut fragments) = (self.stager.write().clone(), BTreeMap::new());
+        for fragment in self.buffer.take()? {
+            let (tablet, rows) = fragment?;
+            fragments.insert(tablet, Arc::new(InlineRows::encode(&header, &rows)?));
+        }
+        let write = InlineWrite {
+            header,
+            fragments,
+            last_lsn: self.last_lsn,
+        };
+        Ok((FinishedWrite::Inline(write), self.placement))
+    }
+
     /// Waits until the write is durable, and gives the placement back.
     pub async fn seal(mut self) -> Result<(DurableWrite, P)> {
         self.flush().await?;
@@ -194,6 +228,9 @@ impl<P: PlacementSource> TableWriter<P> {
     /// Appends the LSN column and buffers the rows. `slots` identifies each row's tablet, as its
     /// partition's index times the bucket count, plus its bucket.
     async fn send(&mut self, mut columns: Vec<ArrayRef>, slots: Vec<usize>) -> Result<()> {
+        if slots.is_empty() {
+            return Ok(());
+        }
         let first_lsn = self.last_lsn + 1;
         self.last_lsn += slots.len() as i64;
         columns.push(Arc::new(Int64Array::from_iter_values(
@@ -207,8 +244,17 @@ impl<P: PlacementSource> TableWriter<P> {
             let tablet = |slot: usize| self.partitions[slot / buckets].tablets[slot % buckets];
             let fragments = group_rows(slots).into_iter();
             let fragments = fragments.map(|(slot, rows)| (tablet(slot), rows));
+            // An inline row also has a byte for each value, and the hash of its key.
+            let columns = piece.num_columns();
+            let inline_bytes = bytes + piece.num_rows() * (columns + size_of::<u64>());
             self.buffer.push(piece, bytes, fragments);
-            if self.buffer.is_due() {
+            let tablets = self.buffer.tablet_count();
+            let layout_bytes = tablets * columns * size_of::<(ColumnId, ColumnType)>();
+            self.inline_bytes_left = (self
+                .inline_bytes_left
+                .and_then(|left| left.checked_sub(inline_bytes)))
+            .filter(|left| layout_bytes <= *left && tablets <= INLINE_TABLETS_MAX);
+            if self.inline_bytes_left.is_none() && self.buffer.is_due() {
                 self.flush().await?;
             }
         }

@@ -2,7 +2,8 @@
 
 use freshet_api::backend::{
     ChangeMode, CheckCondition, CheckRequest, FragmentChecksum, RecordCountRequest, RecordCounts,
-    ScanColumn, ScanEstimate, ScanRequest, ScanSource, StageMessage, WriteHeader, WriteKind,
+    ScanColumn, ScanEstimate, ScanRequest, ScanSource, StageMessage, WriteFragment, WriteHeader,
+    WriteKind,
 };
 use freshet_proto as proto;
 use freshet_types::{ColumnId, Result, TabletId, Tso, TsoRange, WriteId, bail};
@@ -13,7 +14,7 @@ use proto::stage_request::Part;
 use proto::write_header::Kind;
 
 use crate::encoding::{
-    decode, decode_batch, decode_writes, encode, encode_batch, encode_writes, required,
+    decode, decode_batch, decode_fragments, encode, encode_batch, encode_fragments, required,
 };
 
 pub fn encode_header(write: &WriteHeader) -> proto::StageRequest {
@@ -97,9 +98,7 @@ pub fn encode_scan(scan: &ScanRequest) -> proto::ScanRequest {
         through: range.through.0,
     };
     let source = match &scan.source {
-        ScanSource::Rows { staged } => SourceMessage::Rows(proto::Writes {
-            ids: encode_writes(staged),
-        }),
+        ScanSource::Rows { staged } => SourceMessage::Rows(encode_fragments(staged)),
         ScanSource::RowsAt(tso) => SourceMessage::RowsAt(tso.0),
         ScanSource::Records(range) => SourceMessage::Records(tso_range(range)),
         ScanSource::Changes(range, ChangeMode::AppendOnly) => {
@@ -141,7 +140,7 @@ pub fn decode_scan(message: proto::ScanRequest) -> Result<ScanRequest> {
     };
     let source = match required(message.source)? {
         SourceMessage::Rows(staged) => ScanSource::Rows {
-            staged: decode_writes(staged.ids),
+            staged: decode_fragments(staged)?,
         },
         SourceMessage::RowsAt(tso) => ScanSource::RowsAt(Tso(tso)),
         SourceMessage::Records(range) => ScanSource::Records(tso_range(range)),
@@ -194,15 +193,16 @@ pub fn decode_estimates(reply: &proto::EstimateReply) -> Vec<ScanEstimate> {
 pub fn encode_check(check: &CheckRequest) -> proto::CheckRequest {
     let condition = match &check.condition {
         CheckCondition::UnchangedSince(version) => ConditionMessage::UnchangedSince(version.0),
-        CheckCondition::KeysLive { earlier } => ConditionMessage::KeysLive(proto::Writes {
-            ids: encode_writes(earlier),
-        }),
+        CheckCondition::KeysLive { earlier } => {
+            ConditionMessage::KeysLive(encode_fragments(earlier))
+        }
     };
     proto::CheckRequest {
         tablet: check.tablet.0,
         version: check.version.0,
         schema: encode(&check.schema),
-        write: check.write.0,
+        write: check.write.staged().map_or(0, |id| id.0),
+        inline: check.write.inline().map(encode),
         condition: Some(condition),
     }
 }
@@ -211,14 +211,17 @@ pub fn decode_check(message: proto::CheckRequest) -> Result<CheckRequest> {
     let condition = match required(message.condition)? {
         ConditionMessage::UnchangedSince(version) => CheckCondition::UnchangedSince(Tso(version)),
         ConditionMessage::KeysLive(earlier) => CheckCondition::KeysLive {
-            earlier: decode_writes(earlier.ids),
+            earlier: decode_fragments(earlier)?,
         },
     };
     Ok(CheckRequest {
         tablet: TabletId(message.tablet),
         version: Tso(message.version),
         schema: decode(&message.schema)?,
-        write: WriteId(message.write),
+        write: match message.inline {
+            Some(rows) => WriteFragment::Inline(decode(&rows)?),
+            None => WriteFragment::Staged(WriteId(message.write)),
+        },
         condition,
     })
 }

@@ -8,7 +8,7 @@ use freshet_types::{BackendId, Result, TabletId, Tso, error};
 use proto::locate_tablet_reply::ReplicaHost;
 use proto::tablet_commit::Presence as PresenceMessage;
 
-use crate::encoding::{decode, decode_writes, encode, encode_writes, required};
+use crate::encoding::{decode, decode_fragments, encode, encode_fragments, required};
 
 pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
     let ids = |tablets: &[TabletId]| tablets.iter().map(|tablet| tablet.0).collect();
@@ -16,18 +16,22 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         tablet: tablet.0,
         version: version.0,
     };
-    let commit = |commit: &TabletCommit| proto::TabletCommit {
-        tablet: commit.tablet.0,
-        previous: commit.previous.0,
-        schema: commit.schema.as_ref().map(encode),
-        writes: encode_writes(&commit.writes),
-        tombstones_expired: commit.tombstones_expired.map(|tso| tso.0),
-        keeps_before_images: commit.keeps_before_images,
-        presence: i32::from(match commit.presence {
-            WritePresence::All => PresenceMessage::All,
-            WritePresence::Here => PresenceMessage::Here,
-            WritePresence::Elsewhere => PresenceMessage::Elsewhere,
-        }),
+    let commit = |commit: &TabletCommit| {
+        let writes = encode_fragments(&commit.writes);
+        proto::TabletCommit {
+            tablet: commit.tablet.0,
+            previous: commit.previous.0,
+            schema: commit.schema.as_ref().map(encode),
+            writes: writes.ids,
+            inline: writes.inline,
+            tombstones_expired: commit.tombstones_expired.map(|tso| tso.0),
+            keeps_before_images: commit.keeps_before_images,
+            presence: i32::from(match commit.presence {
+                WritePresence::All => PresenceMessage::All,
+                WritePresence::Here => PresenceMessage::Here,
+                WritePresence::Elsewhere => PresenceMessage::Elsewhere,
+            }),
+        }
     };
     let schema = |(schema, tablets): &(_, Vec<_>)| proto::SharedSchema {
         schema: encode(schema),
@@ -59,7 +63,10 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
             tablet: TabletId(commit.tablet),
             previous: Tso(commit.previous),
             schema: commit.schema.as_deref().map(decode).transpose()?,
-            writes: decode_writes(commit.writes),
+            writes: decode_fragments(proto::Writes {
+                ids: commit.writes,
+                inline: commit.inline,
+            })?,
             tombstones_expired: commit.tombstones_expired.map(Tso),
             keeps_before_images: commit.keeps_before_images,
             presence: match required(PresenceMessage::try_from(commit.presence).ok())? {

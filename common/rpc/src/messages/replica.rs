@@ -14,6 +14,7 @@ pub fn encode_fetch(tablet: TabletId, missing: &MissingData) -> proto::FetchRequ
     let missing = match missing {
         MissingData::Writes(writes) => MissingMessage::Writes(proto::Writes {
             ids: encode_writes(writes),
+            ..Default::default()
         }),
         MissingData::Version(version) => MissingMessage::Version(version.0),
         MissingData::Snapshot(snapshot) => MissingMessage::Snapshot(proto::TabletSnapshot {

@@ -3,18 +3,17 @@
 //! The same load may have been sent to another frontend too. So its rows are discarded only once
 //! its abort is in the Raft log, after which no frontend can commit it.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_api::backend::{CheckCondition, CheckRequest};
+use freshet_api::backend::{CheckCondition, CheckRequest, WriteFragment};
 use freshet_client::failover;
 use freshet_client::write::StagedWriteGuard;
 use freshet_cluster::ClusterManager;
 use freshet_env::execution::Execution;
 use freshet_load::{LoadFailure, LoadName, StagedLoad, TwoPhaseDecision};
 use freshet_meta::{
-    CommandOutcome, CommitRequest, LoadCommit, LoadStatus, LoadTransaction, MetaCommand, MetaState,
-    StagedWrite, WriteLabel,
+    CommandOutcome, CommitRequest, LoadCommit, LoadStatus, LoadTransaction, LockScope, MetaCommand,
+    MetaState, StagedWrite, WriteLabel,
 };
 use freshet_types::{ErrorKind, Result, TableId, TabletId, Tso, WriteId, bail};
 use futures::future::try_join_all;
@@ -152,6 +151,7 @@ fn load_record(cluster: &ClusterManager, staged: &StagedLoad) -> LoadTransaction
             id: receipt.write,
             deadline: receipt.deadline,
             fragments: fragments.collect(),
+            inline: Vec::new(),
         },
         new_key_error: staged.new_key_error.clone(),
     }
@@ -168,7 +168,7 @@ async fn prepare(cluster: &ClusterManager, load: &Arc<LoadTransaction>) -> Resul
 }
 
 async fn commit(cluster: &ClusterManager, load: &LoadTransaction, step: LoadCommit) -> Result<()> {
-    let (tables, none) = (BTreeSet::from([load.table]), BTreeSet::new());
+    let table = || LockScope::of_table(load.table);
     let (mut lock, execution) = (None, Execution::join(load.write.id.0));
     for _ in 0..LOCK_ATTEMPTS_MAX {
         let commit = CommitRequest {
@@ -176,16 +176,12 @@ async fn commit(cluster: &ClusterManager, load: &LoadTransaction, step: LoadComm
             load: Some(step.clone()),
             ..CommitRequest::default()
         };
-        let tables_to_lock = if lock.is_some() { &none } else { &tables };
-        match cluster.commit(commit, tables_to_lock, &execution).await? {
+        let to_lock = lock.is_none().then(table);
+        match cluster.commit(commit, to_lock, &execution).await? {
             CommandOutcome::Outdated => drop(lock.take()),
             outcome => return check_committed(outcome),
         }
-        lock = Some(
-            execution
-                .wait_for(cluster.meta.lock_tables(tables.clone()))
-                .await??,
-        );
+        lock = Some(execution.wait_for(cluster.meta.lock(table())).await??);
     }
     Err(lock_attempts_error())
 }
@@ -227,7 +223,7 @@ async fn check_no_key_is_new(
             tablet: id,
             version: tablet.version,
             schema: table.schema().clone(),
-            write: load.write.id,
+            write: WriteFragment::Staged(load.write.id),
             condition: CheckCondition::KeysLive {
                 earlier: Vec::new(),
             },

@@ -84,6 +84,7 @@ impl Loader for StreamLoader {
                 id: request.id,
                 deadline: plan.delegated_write.deadline,
                 fragments: Vec::new(),
+                inline: Vec::new(),
             },
             new_key_error: None,
         };

@@ -271,7 +271,7 @@ impl<'a> TableResolver<'a> {
         }
         let earlier = self.context.earlier;
         self.relation(&self.context.state, selection, columns, |_, tablet| {
-            let staged = earlier.staged_in(tablet);
+            let staged = earlier.writes.fragments_in(tablet);
             vec![backend::ScanSource::Rows { staged }.into()]
         })
     }

@@ -14,7 +14,7 @@ use crate::client::ClientState;
 use crate::engine::Engine;
 use crate::process::ProcessKind;
 use crate::result::StatementResult;
-use crate::transaction::{Transaction, TransactionResult};
+use crate::transaction::{ConflictLock, Transaction, TransactionResult};
 
 /// The heads of the partitions that had changes in a consumed stream, but that a run did not
 /// consume.
@@ -31,7 +31,7 @@ impl Session {
         Ok(Self::new(engine.clone(), client))
     }
 
-    /// Runs the body as one transaction. Like an autocommit statement, it runs again under a table
+    /// Runs the body as one transaction. Like an autocommit statement, it runs again under a write
     /// lock if another commit changes its rows first.
     pub(crate) async fn run_job(
         &mut self,
@@ -45,12 +45,14 @@ impl Session {
         let work = format!("{}: {}", job.name, job.body);
         let _listed =
             processes.add_running(ProcessKind::Job, &client.login, &work, &client.execution);
-        let (mut lock, mut attempts) = (None, 0);
+        let (mut lock, mut attempts) = (ConflictLock::default(), 0);
         loop {
             attempts += 1;
             let (mut transaction, mut rows) = (Transaction::default(), 0);
             for statement in body {
-                let finished = self.attempt(statement, &transaction, lock.as_ref()).await?;
+                let (cluster, execution) = (&self.engine.cluster, &self.client.execution);
+                transaction.writes.limit_inline(cluster, execution).await?;
+                let finished = self.attempt(statement, &transaction, Some(&lock)).await?;
                 let StatementResult::Done { affected_rows, .. } = finished.result else {
                     bail!(Internal, "a statement of a job gave rows");
                 };

@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use freshet_cluster::{SYSTEM_DATABASE, is_system_database};
-use freshet_meta::TableLock;
+
 use freshet_syntax::{QualifiedName, SetItem, ShowStatement, Statement};
 use freshet_types::{ErrorKind, Result};
 use tokio::time::Instant;
@@ -35,10 +35,10 @@ use crate::engine::Engine;
 use crate::read;
 use crate::read::Unfinished;
 use crate::result::StatementResult;
-use crate::transaction::{Transaction, TransactionResult};
+use crate::transaction::{ConflictLock, Transaction, TransactionResult};
 
-/// A statement runs again when what it read has changed. Its second attempt holds a table lock, so
-/// further ones are only needed while DDL keeps replacing its table.
+/// A statement runs again when what it read has changed. Its second attempt holds a write lock, so
+/// further ones are only needed if it then writes other keys, or while DDL replaces its table.
 const ATTEMPTS_MAX: usize = 20;
 
 pub struct Session {
@@ -152,12 +152,12 @@ impl Session {
     }
 
     async fn run_with_autocommit(&mut self, statement: &Statement) -> Result<StatementResult> {
-        let mut lock = None;
+        let mut lock = ConflictLock::default();
         let mut attempts = 0;
         loop {
             attempts += 1;
             let none = Transaction::default();
-            let finished = self.attempt(statement, &none, lock.as_ref()).await?;
+            let finished = self.attempt(statement, &none, Some(&lock)).await?;
             let (cluster, execution) = (&self.engine.cluster, &self.client.execution);
             let error = match finished
                 .work
@@ -180,7 +180,11 @@ impl Session {
 
     async fn run_in_transaction(&mut self, statement: &Statement) -> Result<StatementResult> {
         // The transaction is borrowed and not moved out, so that a panic cannot drop it.
-        self.transaction.get_or_insert_default().spans_statements = true;
+        let transaction = self.transaction.get_or_insert_default();
+        transaction.spans_statements = true;
+        let (cluster, execution) = (&self.engine.cluster, &self.client.execution);
+        let limited = transaction.writes.limit_inline(cluster, execution).await;
+        limited.inspect_err(|_| self.note_failure(statement))?;
         let transaction = self.transaction.as_ref().expect("it was just opened");
         let attempt = tokio::select! {
             biased;
@@ -212,10 +216,11 @@ impl Session {
         &self,
         statement: &Statement,
         earlier: &Transaction,
-        lock: Option<&TableLock>,
+        lock: Option<&ConflictLock>,
     ) -> Result<FinishedStatement> {
-        // Waiting for a stream while holding a table lock would block other writers.
-        let attempt = self.attempt_until_finished(statement, earlier, lock.is_none());
+        // Waiting for a stream while holding a write lock would block other writers.
+        let may_wait = !lock.is_some_and(ConflictLock::is_held);
+        let attempt = self.attempt_until_finished(statement, earlier, may_wait);
         if let Statement::DropFrontend { .. } | Statement::DecommissionBackend { .. } = statement {
             return attempt.await;
         }

@@ -1,18 +1,18 @@
 //! Commits a transaction as one Raft entry, and drives the checks for write conflicts. The parent
 //! module describes the whole path.
 
-use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
-use freshet_api::backend::CheckCondition;
 use freshet_cluster::ClusterManager;
 use freshet_env::execution::Execution;
-use freshet_meta::{CommandOutcome, CommitRequest, MetaState, StagedWrite, TableLock};
-use freshet_types::{Error, ErrorKind, Result, TableId, TabletId, Tso, bail, error};
-use futures::future::try_join_all;
+use freshet_meta::{CommandOutcome, CommitRequest, MetaState};
+use freshet_types::{Error, ErrorKind, Result, bail, error};
 
-use super::Transaction;
-use super::pending_write::PendingWrite;
+use super::lock::ConflictLock;
+use super::{Transaction, conditions};
+
+/// How many times a commit with inline rows is proposed while replicas move under it.
+const MOVE_ATTEMPTS_MAX: usize = 3;
 
 /// How a commit ended. A failure that a retry would not cure is an error instead.
 pub enum TransactionResult {
@@ -26,7 +26,10 @@ pub enum TransactionResult {
 impl Transaction {
     /// Commits, or fails with the reason.
     pub async fn commit(self, cluster: &ClusterManager, execution: &Execution) -> Result<()> {
-        match self.try_commit(cluster, &mut None, execution).await? {
+        match self
+            .try_commit(cluster, &mut ConflictLock::default(), execution)
+            .await?
+        {
             TransactionResult::Committed => Ok(()),
             TransactionResult::Outdated(error) | TransactionResult::CatalogChanged(error) => {
                 Err(error)
@@ -34,13 +37,13 @@ impl Transaction {
         }
     }
 
-    /// Commits under `lock`, if the caller holds a table lock. After
-    /// [`TransactionResult::Outdated`], `lock` may hold one, and no other commit can write rows to
-    /// its tables while a statement runs again under it. The lock does not block DDL.
+    /// Commits, under `lock` if an earlier attempt left it held. After
+    /// [`TransactionResult::Outdated`] it may be held, and no other commit can write the rows that
+    /// it covers while a statement runs again. The lock does not block DDL.
     pub async fn try_commit(
         self,
         cluster: &ClusterManager,
-        lock: &mut Option<TableLock>,
+        lock: &mut ConflictLock,
         execution: &Execution,
     ) -> Result<TransactionResult> {
         let is_ddl = !self.changes.is_empty() && self.streams.consumed.is_empty();
@@ -54,12 +57,12 @@ impl Transaction {
         }
     }
 
-    /// Proposes the commit. If a tablet has changed since it was read, this locks the tables,
-    /// checks the rows themselves, and proposes again.
+    /// Proposes the commit. If what it writes may have changed since it was read, this locks it,
+    /// has the backends check the rows themselves, and proposes again.
     async fn propose_until_decided(
         mut self,
         cluster: &ClusterManager,
-        lock: &mut Option<TableLock>,
+        lock: &mut ConflictLock,
         execution: &Execution,
     ) -> Result<TransactionResult> {
         if self.missed_batch || !self.deliveries.iter().all(|it| it.load(Ordering::Acquire)) {
@@ -69,7 +72,7 @@ impl Transaction {
                  and its target would miss the batch"
             );
         }
-        self.writes.retain(|write| !write.fragments.is_empty());
+        self.writes.drop_empty();
         let is_empty = self.changes.is_empty() && self.writes.is_empty();
         if is_empty
             && self.labels.is_empty()
@@ -78,36 +81,12 @@ impl Transaction {
         {
             return Ok(TransactionResult::Committed);
         }
-        let tables: BTreeSet<_> = self.writes.iter().map(|write| write.table).collect();
-        lock.take_if(|lock| lock.tables != tables);
-        let none = BTreeSet::new();
-        let tables_to_lock = if lock.is_some() { &none } else { &tables };
-        let read = self.versions_as_read();
-        let mut outcome = self
-            .propose(cluster, read, tables_to_lock, execution)
-            .await?;
-        let mut lock_attempts = 0..LOCK_ATTEMPTS_MAX;
-        while outcome == CommandOutcome::Outdated {
-            lock_attempts.next().ok_or_else(lock_attempts_error)?;
-            // A version conflict under a lock means that the lock was lost, so take a new one.
-            *lock = None;
-            *lock = Some(
-                execution
-                    .wait_for(cluster.meta.lock_tables(tables.clone()))
-                    .await??,
-            );
-            let present = cluster.snapshot().await?;
-            if let Some(table) = self.first_conflict(cluster, &present.state).await? {
-                let table = &present.state.table(table)?.name;
-                return Ok(TransactionResult::Outdated(error!(
-                    Conflict,
-                    "Another transaction changed the same rows of table '{table}' first, so this one \
-                     was rolled back; try restarting transaction"
-                )));
-            }
-            outcome = self
-                .propose(cluster, self.versions_in(&present.state), &none, execution)
-                .await?;
+        let mut outcome = self.propose(cluster, None, lock, execution).await?;
+        if outcome == CommandOutcome::Outdated {
+            outcome = match Box::pin(self.check_rows(cluster, lock, execution)).await? {
+                Ok(outcome) => outcome,
+                Err(conflict) => return Ok(TransactionResult::Outdated(conflict)),
+            };
         }
         Ok(match outcome {
             CommandOutcome::PartitionDropped => TransactionResult::Outdated(error!(
@@ -124,106 +103,88 @@ impl Transaction {
         })
     }
 
-    /// Each tablet of each write that can conflict, with the metadata that the write was computed
-    /// from.
-    fn conditional_fragments(&self) -> impl Iterator<Item = (&PendingWrite, TabletId, &MetaState)> {
-        self.writes.iter().flat_map(|write| {
-            let fragments =
-                move |based_on| write.fragments.keys().map(move |id| (write, *id, based_on));
-            write
-                .based_on
-                .iter()
-                .map(|snapshot| &*snapshot.state)
-                .flat_map(fragments)
-        })
-    }
-
-    /// The versions that the first proposal requires. Each tablet that a conditional write changes
-    /// must be at its version in that write's snapshot.
-    fn versions_as_read(&self) -> Vec<(TabletId, Tso)> {
-        self.conditional_fragments()
-            .map(|(_, id, based_on)| (id, version_in(based_on, id)))
-            .collect()
-    }
-
-    /// The versions of the same tablets in `present`. A later proposal requires these, once the
-    /// rows are known to be unchanged in that state.
-    fn versions_in(&self, present: &MetaState) -> Vec<(TabletId, Tso)> {
-        self.conditional_fragments()
-            .map(|(_, id, _)| (id, version_in(present, id)))
-            .collect()
-    }
-
-    /// Returns a table in which another commit has changed a row that this transaction changes.
-    async fn first_conflict(
-        &self,
+    /// Has the backends check the rows under an exclusive lock, and proposes again until the commit
+    /// is decided. The inner error says which rows have changed.
+    async fn check_rows(
+        &mut self,
         cluster: &ClusterManager,
-        present: &MetaState,
-    ) -> Result<Option<TableId>> {
-        // Racing consumers often change the same rows too, but the race is the cause to report.
-        for consumption in self.streams.consumptions() {
-            present.check_unconsumed(&consumption)?;
-        }
-        let mut checks = Vec::new();
-        for (write, id, based_on) in self.conditional_fragments() {
-            let read = version_in(based_on, id);
-            if present
-                .tablet(id)
-                .is_some_and(|tablet| tablet.version != read)
-            {
-                let holds = write.check(cluster, present, id, CheckCondition::UnchangedSince(read));
-                checks.push(async move { Ok::<_, Error>((!holds.await?).then_some(write.table)) });
+        lock: &mut ConflictLock,
+        execution: &Execution,
+    ) -> Result<Result<CommandOutcome, Error>> {
+        for attempt in 0..LOCK_ATTEMPTS_MAX {
+            // A statement that ran under a lock on its keys is refused too, if the commits to other
+            // keys could not be compared. Letting go then would starve a slow writer of a hot key.
+            let keeps_lock = attempt == 0 && lock.is_held();
+            let scope = self.writes.lock_scope();
+            if !keeps_lock {
+                lock.take(cluster, &scope, execution).await?;
+            }
+            let present = cluster.snapshot().await?;
+            let state = &*present.state;
+            // Racing consumers often change the same rows too, but the race is the cause to report.
+            for consumption in self.streams.consumptions() {
+                state.check_unconsumed(&consumption)?;
+            }
+            let conflict = conditions::first_conflict(cluster, state, &self.writes.conditions);
+            if let Some(table) = conflict.await? {
+                // Rows change under a lock only if it has lapsed.
+                if keeps_lock {
+                    lock.take(cluster, &scope, execution).await?;
+                }
+                let table = &state.table(table)?.name;
+                return Ok(Err(error!(
+                    Conflict,
+                    "Another transaction changed the same rows of table '{table}' first, so this \
+                     one was rolled back; try restarting transaction"
+                )));
+            }
+            match self.propose(cluster, Some(state), lock, execution).await? {
+                CommandOutcome::Outdated => {}
+                outcome => return Ok(Ok(outcome)),
             }
         }
-        Ok(try_join_all(checks).await?.into_iter().flatten().next())
+        Err(lock_attempts_error())
     }
 
+    /// Proposes the commit. `checked` is a state in which its rows are known to be unchanged.
     async fn propose(
         &mut self,
         cluster: &ClusterManager,
-        required_versions: Vec<(TabletId, Tso)>,
-        tables_to_lock: &BTreeSet<TableId>,
+        checked: Option<&MetaState>,
+        lock: &mut ConflictLock,
         execution: &Execution,
     ) -> Result<CommandOutcome> {
-        let writes = self.writes.iter().map(|write| StagedWrite {
-            id: write.staged.id(),
-            deadline: write.deadline,
-            fragments: write.replicas_with_rows(),
-        });
-        let commit = CommitRequest {
-            required_versions,
-            labels: self.labels.clone(),
-            consumptions: self.streams.consumptions().collect(),
-            changes: self.changes.clone(),
-            writes: writes.collect(),
-            load: None,
-            run: self.run.clone(),
-        };
-        self.set_may_be_committed(true);
-        let outcome = cluster.commit(commit, tables_to_lock, execution).await;
-        self.set_may_be_committed(match &outcome {
-            Ok(outcome) => matches!(outcome, CommandOutcome::Applied(_)),
-            Err(error) => error.kind == ErrorKind::OutcomeUnknown,
-        });
-        outcome
-    }
-
-    fn set_may_be_committed(&mut self, may_be_committed: bool) {
-        for write in &mut self.writes {
-            write.staged.set_may_be_committed(may_be_committed);
+        for _ in 0..MOVE_ATTEMPTS_MAX {
+            let writes = self.writes.prepare_commit(cluster, execution).await?;
+            let mut commit = CommitRequest {
+                labels: self.labels.clone(),
+                consumptions: self.streams.consumptions().collect(),
+                changes: self.changes.clone(),
+                writes,
+                run: self.run.clone(),
+                ..CommitRequest::default()
+            };
+            conditions::require(&mut commit, &self.writes.conditions, checked);
+            let scope = self.writes.lock_scope();
+            lock.release_unless_it_covers(&scope);
+            let to_lock = (!lock.is_held()).then_some(scope);
+            self.writes.set_may_be_committed(true);
+            let outcome = cluster.commit(commit, to_lock, execution).await;
+            self.writes.set_may_be_committed(match &outcome {
+                Ok(outcome) => matches!(outcome, CommandOutcome::Applied(_)),
+                Err(error) => error.kind == ErrorKind::OutcomeUnknown,
+            });
+            // Inline rows can just as well go to the new replicas.
+            if !(matches!(outcome, Ok(CommandOutcome::ReplicasMoved)) && self.writes.has_inline()) {
+                return outcome;
+            }
         }
+        Ok(CommandOutcome::ReplicasMoved)
     }
 }
 
-/// A tablet's version in `state`. A tablet that does not exist there yet counts as empty.
-fn version_in(state: &MetaState, tablet: TabletId) -> Tso {
-    state
-        .tablet(tablet)
-        .map_or(Tso::ZERO, |tablet| tablet.version)
-}
-
-/// How many times a commit may take its table lock. No other commit can get ahead of it under the
-/// lock, so it needs another attempt only after the leader has changed.
+/// How many times a commit may take its lock. No other commit can get ahead of it under a lock on
+/// its whole tables, so it then needs another attempt only after the leader has changed.
 pub const LOCK_ATTEMPTS_MAX: usize = 20;
 
 pub fn lock_attempts_error() -> Error {

@@ -7,16 +7,17 @@
 //!
 //! # The commit path
 //!
-//! 1. **Stage.** A write statement sends its rows to the replicas of their tablets, and waits until
-//!    a majority of each has them on disk (`write/writer.rs`). The rows are then durable, but only
-//!    this transaction can read them. The transaction keeps a [`PendingWrite`] that names them.
-//! 2. **Commit.** [`Transaction::try_commit`], in `commit.rs`, proposes one Raft entry. It names
-//!    the staged writes, and holds the catalog changes, labels and stream offsets to move. The
-//!    metadata state machine in `freshet-meta` checks the entry and gives it its TSO. That is the
-//!    only commit point: all of the entry takes effect or none of it, and log order is TSO order.
-//!    The client is answered now.
-//! 3. **Apply.** Backends learn of the commit from the commit feed, and add the staged rows to
-//!    their tablets. A later read names the tablet version that it needs, so it cannot miss them.
+//! 1. **Stage.** A large write sends its rows to the replicas of their tablets, and waits until a
+//!    majority of each has them on disk (`write/writer.rs`). The rows are then durable, but only
+//!    this transaction can read them. A small write skips this step, and the transaction keeps its
+//!    rows *inline* (`writes.rs`).
+//! 2. **Commit.** [`Transaction::try_commit`], in `commit.rs`, makes one proposal to the Raft log.
+//!    It names the staged writes, and holds the inline rows, the catalog changes, labels and stream
+//!    offsets to move. The metadata state machine in `freshet-meta` checks it and gives it its TSO.
+//!    That is the only commit point: all of it takes effect or none of it, and log order is TSO
+//!    order. The client is answered now.
+//! 3. **Apply.** Backends learn of the commit from the commit feed, and add its rows to their
+//!    tablets. A later read names the tablet version that it needs, so it cannot miss them.
 //!
 //! # Conflicts
 //!
@@ -25,12 +26,12 @@
 //! from stored rows, such as an UPDATE, must not commit if another commit changed those rows first.
 //! `commit.rs` only drives the checks, which the metadata group and the backends make:
 //!
-//! 1. The entry requires each tablet that the write changes to be at the version that it had in the
-//!    statement's snapshot. `MetaGroup::commit` checks that early, against this frontend's state,
-//!    and the state machine makes the check by tablet that counts. Without concurrent writers both
-//!    pass, and the commit takes one Raft round.
-//! 2. Otherwise the transaction locks its tables, so that no other write to them can commit, and
-//!    asks the backends whether the rows that it changes have changed (`first_conflict`). If none
+//! 1. The commit requires the keys of each inline write to be unchanged since the statement's
+//!    snapshot, and the whole tablets of each staged write (`conditions.rs`). `MetaGroup::commit`
+//!    checks that early, against this frontend's state, and the state machine makes the check that
+//!    counts. If both pass, the commit takes one Raft round.
+//! 2. Otherwise the transaction locks what it writes, so that no other write to it can commit
+//!    (`lock.rs`), and asks the backends whether the rows that it changes have changed. If none
 //!    has, it proposes again with the present versions. If one has, the outcome is
 //!    [`TransactionResult::Outdated`]. A lone statement then runs again while it still holds the
 //!    lock, and an explicit transaction is rolled back.
@@ -47,28 +48,34 @@
 //!
 //! # What is left out
 //!
-//! There are no savepoints and no row locks. Rows that a transaction only reads are not checked, so
-//! write skew is possible.
+//! There are no savepoints, and a statement takes no locks. Rows that a transaction only reads are
+//! not checked, so write skew is possible.
 
 mod commit;
+mod conditions;
+mod lock;
 mod pending_write;
 mod streams;
+mod writes;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use freshet_meta::{CatalogChange, JobRunToken, WriteLabel};
-use freshet_types::{TabletId, WriteId};
+use freshet_types::TabletId;
+
+use self::writes::TransactionWrites;
 
 pub use self::commit::{LOCK_ATTEMPTS_MAX, TransactionResult, lock_attempts_error};
-pub use self::pending_write::PendingWrite;
+pub use self::conditions::check_fragment;
+pub use self::lock::ConflictLock;
 pub use self::streams::{ConsumedBatch, PinnedBatch, Redelivery, StreamReads};
 
 #[derive(Default)]
 pub struct Transaction {
     pub changes: Vec<CatalogChange>,
-    pub writes: Vec<PendingWrite>,
+    pub writes: TransactionWrites,
     /// The tablets that this statement's catalog changes drop. What earlier statements wrote to
     /// them is dropped too.
     pub overwritten: BTreeSet<TabletId>,
@@ -78,7 +85,7 @@ pub struct Transaction {
     pub deliveries: Vec<Arc<AtomicBool>>,
     /// If this transaction is a job run, its token and the number of rows that it wrote.
     pub run: Option<(JobRunToken, u64)>,
-    /// The LSN of the last row staged.
+    /// The LSN of the last row written.
     pub last_lsn: i64,
     /// Whether a statement that consumes a stream has failed. The transaction then cannot commit,
     /// because that statement's target would miss the batch.
@@ -99,25 +106,12 @@ impl Transaction {
 
     /// Adds the work of a statement that has succeeded.
     pub fn absorb(&mut self, statement: Self) {
-        for write in &mut self.writes {
-            write
-                .fragments
-                .retain(|tablet, _| !statement.overwritten.contains(tablet));
-        }
+        self.writes.drop_tablets(&statement.overwritten);
         self.changes.extend(statement.changes);
         self.writes.extend(statement.writes);
         self.labels.extend(statement.labels);
         self.streams.merge(statement.streams);
         self.deliveries.extend(statement.deliveries);
         self.last_lsn = statement.last_lsn;
-    }
-
-    /// The staged writes that this transaction's reads of `tablet` must see on top of its rows.
-    pub fn staged_in(&self, tablet: TabletId) -> Vec<WriteId> {
-        let writes = self
-            .writes
-            .iter()
-            .filter(|write| write.fragments.contains_key(&tablet));
-        writes.map(|write| write.staged.id()).collect()
     }
 }

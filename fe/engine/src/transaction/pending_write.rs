@@ -1,60 +1,103 @@
-//! A write whose rows are durable on backends, and which has yet to commit.
+//! A write that has yet to commit. Its rows are staged on backends, or are held here.
 
-use std::collections::BTreeMap;
-
-use freshet_api::backend::{CheckCondition, CheckRequest};
-use freshet_client::failover;
-use freshet_client::write::StagedWriteGuard;
-use freshet_cluster::ClusterManager;
-use freshet_meta::{MetaSnapshot, MetaState};
+use freshet_api::backend::WriteFragment;
+use freshet_client::write::{FinishedWrite, InlineWrite};
+use freshet_meta::{LockScope, StagedWrite};
 use freshet_types::partition::Replica;
-use freshet_types::{ReplicaId, Result, TableId, TabletId, Tso, error};
+use freshet_types::{ReplicaId, TableId, TabletId, WriteId};
+use itertools::Either;
 
 pub struct PendingWrite {
-    pub staged: StagedWriteGuard,
-    pub deadline: Tso,
-    pub last_lsn: i64,
     pub table: TableId,
-    /// Each tablet written, with the replicas that were sent its fragment of the write.
-    pub fragments: BTreeMap<TabletId, Vec<Replica>>,
-    /// The snapshot that the write began with. The write does not know of replica moves that
-    /// started later, so those wait until this snapshot is released.
-    pub _began: MetaSnapshot,
-    /// The snapshot that the write was computed from, or `None` if the write never conflicts.
-    pub based_on: Option<MetaSnapshot>,
+    pub(super) rows: FinishedWrite,
 }
 
 impl PendingWrite {
-    pub(super) fn replicas_with_rows(&self) -> Vec<(TabletId, Vec<ReplicaId>)> {
-        let durable_ids = |sent: &[Replica]| {
-            let durable = sent.iter().filter(|r| self.staged.is_durable_on(r.backend));
-            durable.map(|replica| replica.id).collect()
-        };
-        let fragments = self.fragments.iter();
-        fragments
-            .map(|(id, sent)| (*id, durable_ids(sent)))
-            .collect()
+    pub fn id(&self) -> WriteId {
+        match &self.rows {
+            FinishedWrite::Inline(write) => write.header.id,
+            FinishedWrite::Staged(write) => write.staged.id(),
+        }
     }
 
-    /// Asks a replica whether a condition holds for this write's fragment of a tablet in `state`.
-    pub async fn check(
-        &self,
-        cluster: &ClusterManager,
-        state: &MetaState,
-        id: TabletId,
-        condition: CheckCondition,
-    ) -> Result<bool> {
-        let tablet = state
-            .tablet(id)
-            .ok_or_else(|| error!(Internal, "tablet {id} is unknown"))?;
-        let check = CheckRequest {
-            tablet: id,
-            version: tablet.version,
-            schema: state.table(self.table)?.schema().clone(),
-            write: self.staged.id(),
-            condition,
+    pub fn fragments(&self) -> impl Iterator<Item = (TabletId, WriteFragment)> {
+        let tablets = match &self.rows {
+            FinishedWrite::Inline(write) => Either::Left(write.fragments.keys()),
+            FinishedWrite::Staged(write) => Either::Right(write.fragments.keys()),
         };
-        let replicas = cluster.backends.replicas(state, tablet)?;
-        Box::pin(failover::check(replicas, check)).await
+        tablets.filter_map(|id| Some((*id, self.fragment(*id)?)))
+    }
+
+    pub(super) fn fragment(&self, tablet: TabletId) -> Option<WriteFragment> {
+        match &self.rows {
+            FinishedWrite::Inline(write) => write
+                .fragments
+                .get(&tablet)
+                .cloned()
+                .map(WriteFragment::Inline),
+            FinishedWrite::Staged(write) => (write.fragments.contains_key(&tablet))
+                .then(|| WriteFragment::Staged(write.staged.id())),
+        }
+    }
+
+    pub(super) fn inline(&self) -> Option<&InlineWrite> {
+        match &self.rows {
+            FinishedWrite::Inline(write) => Some(write),
+            FinishedWrite::Staged(_) => None,
+        }
+    }
+
+    pub(super) fn retain_tablets(&mut self, keeps: impl Fn(&TabletId) -> bool) {
+        match &mut self.rows {
+            FinishedWrite::Inline(write) => write.fragments.retain(|id, _| keeps(id)),
+            FinishedWrite::Staged(write) => write.fragments.retain(|id, _| keeps(id)),
+        }
+    }
+
+    /// Adds what the write changes to a lock's scope. The keys of a staged write are not known
+    /// here, so it takes its whole table.
+    pub(super) fn add_to_scope(&self, scope: &mut LockScope) {
+        match self.inline() {
+            Some(write) => scope.add_keys(
+                self.table,
+                write.fragments.values().flat_map(|rows| rows.key_hashes()),
+            ),
+            None => scope.add_table(self.table),
+        }
+    }
+
+    /// The write as a commit names it. `ready` gives a tablet's replicas that can take inline rows.
+    pub(super) fn to_commit(&self, ready: impl Fn(TabletId) -> Vec<ReplicaId>) -> StagedWrite {
+        match &self.rows {
+            FinishedWrite::Inline(write) => StagedWrite {
+                id: write.header.id,
+                deadline: write.header.deadline,
+                fragments: write.fragments.keys().map(|id| (*id, ready(*id))).collect(),
+                inline: write.fragments.values().cloned().collect(),
+            },
+            FinishedWrite::Staged(write) => {
+                let durable_ids = |sent: &[Replica]| {
+                    let durable = sent
+                        .iter()
+                        .filter(|r| write.staged.is_durable_on(r.backend));
+                    durable.map(|replica| replica.id).collect()
+                };
+                let fragments = write.fragments.iter();
+                StagedWrite {
+                    id: write.staged.id(),
+                    deadline: write.deadline,
+                    fragments: fragments
+                        .map(|(id, sent)| (*id, durable_ids(sent)))
+                        .collect(),
+                    inline: Vec::new(),
+                }
+            }
+        }
+    }
+
+    pub(super) fn set_may_be_committed(&mut self, may_be_committed: bool) {
+        if let FinishedWrite::Staged(write) = &mut self.rows {
+            write.staged.set_may_be_committed(may_be_committed);
+        }
     }
 }

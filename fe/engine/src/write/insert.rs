@@ -16,6 +16,7 @@ use super::truncate::truncate;
 use crate::context::StatementContext;
 use crate::read;
 use crate::read::{AttemptResult, ColumnBindings, QueryPurpose};
+use crate::transaction::check_fragment;
 
 pub const REFUSING_NEW_KEYS: &str = "partial_update_new_key_behavior = ERROR";
 
@@ -51,7 +52,8 @@ pub async fn insert(context: &mut StatementContext<'_>, insert: &Insert) -> Atte
 
     check_new_keys(context, &column_list).await?;
     if let Some(name) = &insert.label {
-        let write = context.work.writes[0].staged.id();
+        let first = context.work.writes.iter().next();
+        let write = first.expect("an INSERT makes a write").id();
         add_label(context, &table, name, write)?;
     }
     Ok(count)
@@ -148,15 +150,14 @@ pub async fn check_new_keys(
 
 /// Whether every key that the statement wrote already exists, as the transaction sees the table.
 async fn all_keys_live(context: &StatementContext<'_>) -> Result<bool> {
-    for write in &context.work.writes {
-        for tablet in write.fragments.keys().copied() {
+    for write in context.work.writes.iter() {
+        for (tablet, fragment) in write.fragments() {
             let condition = CheckCondition::KeysLive {
-                earlier: context.earlier.staged_in(tablet),
+                earlier: context.earlier.writes.fragments_in(tablet),
             };
             let is_new_partition = context.state.tablet(tablet).is_none();
             if is_new_partition
-                || !write
-                    .check(context.cluster, &context.state, tablet, condition)
+                || !check_fragment(context.cluster, &context.state, tablet, fragment, condition)
                     .await?
             {
                 return Ok(false);

@@ -1,4 +1,4 @@
-//! Stages the rows of an INSERT. The frontend stages them as one write, unless the query is
+//! Writes the rows of an INSERT. The frontend makes one write of them, unless the query is
 //! distributed and the backends stage writes of their own.
 
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Statements that change rows. The session calls them. Each stages its writes and adds them to the
+//! Statements that change rows. The session calls them. Each makes its writes and adds them to the
 //! statement's work, which the session then commits.
 
 mod change_query;

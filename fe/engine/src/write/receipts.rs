@@ -36,6 +36,6 @@ pub async fn adopt_all(
         bail!(StageLost, "A backend did not account for its rows");
     }
     // LSNs must rise from write to write.
-    work.writes.sort_by_key(|write| write.last_lsn);
+    work.writes.sort_by_lsn();
     Ok(done.iter().map(|(.., rows)| rows).sum())
 }

@@ -1,5 +1,5 @@
-//! Opens a write to a table, on this frontend or delegated to a backend, and adds the staged write
-//! to a transaction. Write statements and loads both use this.
+//! Opens a write to a table, on this frontend or delegated to a backend, and adds the finished
+//! write to a transaction. Write statements and loads both use this.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,17 +9,17 @@ use async_trait::async_trait;
 use freshet_api::backend::{Backend, WriteHeader, WriteKind};
 use freshet_api::frontend::TabletDestination;
 use freshet_client::write::{
-    ColumnList, DelegatedWrite, DurableWrite, PlacementSource, StagedWriteGuard, TableWriter,
-    WriteReceipt,
+    ColumnList, DelegatedWrite, DurableWrite, FinishedWrite, PlacementSource, StagedWriteGuard,
+    TableWriter, WriteReceipt,
 };
 use freshet_cluster::{ClusterManager, partitions_holding, write_destination, write_layout};
 use freshet_meta::{CatalogChange, MetaSnapshot, MetaState, Table};
 use freshet_types::partition::{Partition, PartitionTuple};
-use freshet_types::{BackendId, Result, TableId, TabletId, Tso, WriteId};
+use freshet_types::{BackendId, ClusterVersion, Result, TabletId, Tso, WriteId};
 use itertools::Itertools;
 
 use crate::context::StatementContext;
-use crate::transaction::{PendingWrite, Transaction};
+use crate::transaction::Transaction;
 
 pub type CatalogWriter = TableWriter<CatalogPlacement>;
 
@@ -35,6 +35,8 @@ pub struct CatalogPlacement {
     /// Set if the table is not committed yet. It collects the partitions that the write creates,
     /// which must commit together with the table.
     private_changes: Option<Vec<CatalogChange>>,
+    /// Whether a small write may keep its rows for the commit to carry.
+    allows_inline: bool,
 }
 
 impl CatalogPlacement {
@@ -51,11 +53,16 @@ impl CatalogPlacement {
             table: table.clone(),
             states: vec![state.clone()],
             private_changes: snapshot.state.table(table.id).is_err().then(Vec::new),
+            allows_inline: false,
         }
     }
 
     pub fn of(context: &StatementContext<'_>, table: &Arc<Table>) -> Self {
-        Self::new(context.cluster, &context.snapshot, &context.state, table)
+        Self {
+            allows_inline: context.state.cluster_version() >= ClusterVersion::V2
+                && context.earlier.writes.allows_inline(),
+            ..Self::new(context.cluster, &context.snapshot, &context.state, table)
+        }
     }
 
     /// Opens a writer on this node. If `partitions` is given, it accepts rows only for those.
@@ -77,14 +84,14 @@ impl CatalogPlacement {
             self.table.select_partitions(partitions)?,
         );
         let is_confined = partitions.is_some();
-        Ok(TableWriter::new(
-            target,
-            write,
-            self,
-            allowed,
-            is_confined,
-            last_lsn,
-        ))
+        let inline_bytes_max = self
+            .allows_inline
+            .then(|| self.cluster.settings.inline_write_bytes_max());
+        let mut writer = TableWriter::new(target, write, self, allowed, is_confined, last_lsn);
+        if let Some(bytes_max) = inline_bytes_max {
+            writer.allow_inline(bytes_max);
+        }
+        Ok(writer)
     }
 
     /// Whether a backend can do the write. It cannot create automatic partitions in a table that
@@ -131,8 +138,30 @@ impl CatalogPlacement {
             fragments: receipt.fragments,
             last_lsn: receipt.last_lsn,
         };
-        add_write(work, durable, self.table.id, &self.snapshot, based_on);
+        self.add_write(work, FinishedWrite::Staged(durable), based_on);
         Ok(())
+    }
+
+    fn add_write(
+        &self,
+        work: &mut Transaction,
+        write: FinishedWrite,
+        based_on: Option<MetaSnapshot>,
+    ) {
+        // Later states have the transaction's own catalog changes only if its table is new.
+        let catalog = match self.private_changes {
+            Some(_) => &self.states[self.states.len() - 1],
+            None => &self.states[0],
+        };
+        let based_on = based_on.as_ref().map(|snapshot| &*snapshot.state);
+        work.last_lsn = work.last_lsn.max(write.last_lsn());
+        work.writes.add(
+            self.table.id,
+            write,
+            self.snapshot.clone(),
+            catalog.clone(),
+            based_on,
+        );
     }
 
     fn deadline(&self, timeout: Duration) -> Tso {
@@ -141,38 +170,18 @@ impl CatalogPlacement {
     }
 }
 
-/// Waits until the write is durable, and adds it to `work`. With `based_on`, it commits only if no
-/// one else has changed its rows since that snapshot.
+/// Finishes the write, and adds it to `work`. With `based_on`, it commits only if no one else has
+/// changed its rows since that snapshot.
 pub async fn finish_write(
     writer: CatalogWriter,
     work: &mut Transaction,
     based_on: Option<MetaSnapshot>,
 ) -> Result<()> {
-    let (durable, placement) = writer.seal().await?;
-    let table = placement.table.id;
-    add_write(work, durable, table, &placement.snapshot, based_on);
+    let (write, placement) = writer.finish().await?;
+    placement.add_write(work, write, based_on);
     work.changes
         .extend(placement.private_changes.into_iter().flatten());
     Ok(())
-}
-
-fn add_write(
-    work: &mut Transaction,
-    durable: DurableWrite,
-    table: TableId,
-    began: &MetaSnapshot,
-    based_on: Option<MetaSnapshot>,
-) {
-    work.last_lsn = work.last_lsn.max(durable.last_lsn);
-    work.writes.push(PendingWrite {
-        staged: durable.staged,
-        deadline: durable.deadline,
-        last_lsn: durable.last_lsn,
-        table,
-        fragments: durable.fragments,
-        _began: began.clone(),
-        based_on,
-    });
 }
 
 #[async_trait]

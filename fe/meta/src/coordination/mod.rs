@@ -6,7 +6,7 @@
 //!
 //! | Module | Kept by | Purpose |
 //! |---|---|---|
-//! | [`table_locks`] | The leader | Lets a commit that met a conflict finish |
+//! | [`write_locks`] | The leader | Lets a commit that met a conflict finish |
 //! | [`labels`] | The leader | Refuses a second load with a running load's label |
 //! | [`running_loads`] | Each frontend | Lists and stops the loads that are still taking rows |
 //! | [`snapshot_leases`] | Each frontend | Keeps the versions that open snapshots read |
@@ -18,7 +18,7 @@ mod labels;
 mod liveness;
 mod running_loads;
 mod snapshot_leases;
-mod table_locks;
+mod write_locks;
 
 pub(crate) use self::clocks::{ClockReading, near_a_majority};
 pub use self::labels::LabelHold;
@@ -28,9 +28,9 @@ pub use self::running_loads::RunningLoad;
 pub(crate) use self::running_loads::RunningLoads;
 pub use self::snapshot_leases::MetaSnapshot;
 pub(crate) use self::snapshot_leases::SnapshotLeases;
-pub use self::table_locks::TableLock;
-pub(crate) use self::table_locks::TableLocks;
+pub(crate) use self::write_locks::WriteLocks;
+pub use self::write_locks::{LockScope, WriteLock};
 
-/// Holds table locks or a label until it is dropped. On the leader it contains the guards. On
+/// Holds a write lock or a label until it is dropped. On the leader it contains the guards. On
 /// another frontend it contains the open call for which the leader keeps them.
 pub(crate) type LockGuards = Vec<Box<dyn Send + Sync>>;

@@ -1,87 +1,86 @@
-//! Where a frontend's commit enters this crate, and where it takes its table locks.
+//! Where a frontend's commit enters this crate, and where it takes its write locks.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use freshet_env::execution::Execution;
-use freshet_proto::TableLockRequest;
-use freshet_types::{Result, TableId};
+use freshet_proto::WriteLockRequest;
+use freshet_types::Result;
 
 use super::MetaGroup;
-use crate::coordination::{LockGuards, TableLock};
+use crate::coordination::{LockGuards, LockScope, WriteLock};
+use crate::peers::encode;
 use crate::raft::NodeId;
 use crate::state::{CommandOutcome, CommitRequest, MetaCommand};
 
 impl MetaGroup {
-    /// Proposes a commit, as [`Self::propose`] does, while holding shared locks on
-    /// `tables_to_lock`. A caller that already holds their exclusive lock passes no tables.
+    /// Proposes a commit, as [`Self::propose`] does, while holding a shared lock on `to_lock`. A
+    /// caller that already holds an exclusive lock on what it writes passes `None`.
     ///
-    /// Stopping the execution ends the wait for the locks, but never abandons a proposal.
+    /// Stopping the execution ends the wait for the lock, but never abandons a proposal.
     pub async fn commit(
         &self,
         commit: CommitRequest,
-        tables_to_lock: &BTreeSet<TableId>,
+        to_lock: Option<LockScope>,
         execution: &Execution,
     ) -> Result<CommandOutcome> {
-        // A follower first lets the leader try the locks along with the proposal, which saves a
-        // round trip. It asks for them separately only if it has to wait.
-        if !self.is_leader() && !self.has_version_conflict(&commit) {
-            let command = MetaCommand::Commit(commit.clone());
-            if let Some(outcome) = self.try_propose(command, tables_to_lock.clone()).await? {
-                return Ok(outcome);
-            }
-        }
-        let _shared_locks = match self.has_version_conflict(&commit) {
-            true => LockGuards::new(),
-            false => {
-                execution
-                    .wait_for(self.wait_for_locks(tables_to_lock, false))
-                    .await??
-            }
-        };
         // A proposal that is sure to fail is not worth a sync.
-        if self.has_version_conflict(&commit) {
+        if self.is_outdated(&commit) {
             return Ok(CommandOutcome::Outdated);
         }
-        self.propose(MetaCommand::Commit(commit)).await
+        let Some(scope) = to_lock.map(Arc::new) else {
+            return self.propose(MetaCommand::Commit(commit)).await;
+        };
+        if !self.is_leader() {
+            // A follower first lets the leader try the lock along with the proposal, which saves a
+            // round trip. It asks for it separately only if it has to wait.
+            let command = MetaCommand::Commit(commit.clone());
+            if let Some(outcome) = self.try_propose(command, LockScope::clone(&scope)).await? {
+                return Ok(outcome);
+            }
+        } else if let Some(_shared_lock) = self.write_locks.try_lock_shared(&scope) {
+            return self.propose(MetaCommand::Commit(commit)).await;
+        }
+        let waiting = Box::pin(self.wait_for_lock(&scope, false));
+        let _shared_lock = execution.wait_for(waiting).await??;
+        match self.is_outdated(&commit) {
+            true => Ok(CommandOutcome::Outdated),
+            false => self.propose(MetaCommand::Commit(commit)).await,
+        }
     }
 
-    /// Takes the exclusive lock on some tables. It waits for as long as others hold them, and fails
-    /// only if the group has no leader.
-    pub async fn lock_tables(&self, tables: BTreeSet<TableId>) -> Result<TableLock> {
-        let guards = self.wait_for_locks(&tables, true).await?;
-        Ok(TableLock::new(tables, guards))
+    /// Takes an exclusive lock. It waits for as long as others hold what it covers, and fails only
+    /// if the group has no leader.
+    pub async fn lock(&self, scope: LockScope) -> Result<WriteLock> {
+        let guards = self.wait_for_lock(&Arc::new(scope), true).await?;
+        Ok(WriteLock::new(guards))
     }
 
     /// Whether the latest state already shows that the state machine would refuse this commit. This
     /// is only a shortcut, and the state machine makes the check that counts.
-    fn has_version_conflict(&self, commit: &CommitRequest) -> bool {
-        let latest = self.latest();
-        let mut required = commit.required_versions.iter();
-        required.any(|(id, version)| latest.tablet(*id).is_some_and(|now| now.version > *version))
+    fn is_outdated(&self, commit: &CommitRequest) -> bool {
+        let (versions, keys) = (&commit.required_versions, &commit.required_keys);
+        self.latest().check_conflicts(versions, keys) == Some(CommandOutcome::Outdated)
     }
 
-    async fn wait_for_locks(
-        &self,
-        tables: &BTreeSet<TableId>,
-        exclusive: bool,
-    ) -> Result<LockGuards> {
-        let ask = |leader| self.ask_for_locks(leader, tables, exclusive);
+    async fn wait_for_lock(&self, scope: &Arc<LockScope>, exclusive: bool) -> Result<LockGuards> {
+        let ask = |leader| self.ask_for_lock(leader, scope, exclusive);
         Ok(self.get_from_leader(ask).await?.1)
     }
 
-    /// Asks one leader for the locks. Returns `None` if it cannot be reached.
-    async fn ask_for_locks(
+    /// Asks one leader for the lock. Returns `None` if it cannot be reached.
+    async fn ask_for_lock(
         &self,
         leader: NodeId,
-        tables: &BTreeSet<TableId>,
+        scope: &Arc<LockScope>,
         exclusive: bool,
     ) -> Option<LockGuards> {
         if leader == self.id {
-            return Some(self.table_locks.lock(tables, exclusive).await);
+            return Some(self.write_locks.lock(scope, exclusive).await);
         }
-        let request = TableLockRequest {
+        let request = WriteLockRequest {
             holder: self.id,
-            tables: tables.iter().map(|table| table.0).collect(),
+            tables: scope.tables.iter().map(|table| table.0).collect(),
+            keys: (!scope.keys.is_empty()).then(|| encode(&scope.keys)),
             exclusive,
         };
         let mut client = self.peers.link(leader)?.client;

@@ -21,9 +21,9 @@ pub(crate) async fn open_purging(
 ) -> Result<Arc<MetaGroup>> {
     let config = Config {
         max_in_snapshot_log_to_keep: 0,
-        ..raft_config(&Default::default())
+        ..raft_config()
     };
-    MetaGroup::open_with(directory, member_config, config).await
+    MetaGroup::open_with(directory, member_config, config, &Default::default()).await
 }
 
 pub(crate) fn raft_of(meta: &MetaGroup) -> &Raft<MetaRaftTypes, MetaStateMachine> {

@@ -1,15 +1,16 @@
 //! The leader's side of a leader request. A proposal gets its clock reading here, and is appended
 //! to the Raft log.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use freshet_types::{Result, TableId};
+use freshet_types::{ClusterVersion, Result};
 use openraft::ReadPolicy;
 use openraft::errors::{ClientWriteError, RaftError};
 
 use super::MetaGroup;
+use crate::coordination::{LockGuards, LockScope};
 use crate::peers::{AttemptFailure, LeaderReply, LeaderRequest};
-use crate::raft::{LoggedProposal, MetaRaftTypes};
+use crate::raft::MetaRaftTypes;
 use crate::state::{MetaCommand, Proposal, ProposalId};
 
 impl MetaGroup {
@@ -27,8 +28,9 @@ impl MetaGroup {
             LeaderRequest::Propose {
                 id,
                 command,
-                tables_to_lock,
-            } => return self.append(id, command, &tables_to_lock).await,
+                tables_to_lock: tables,
+                keys_to_lock: keys,
+            } => return self.append(id, command, LockScope { tables, keys }).await,
             LeaderRequest::ConfirmLeadership => self.confirm_leadership().await?,
             LeaderRequest::Admit(joiner) => Box::pin(self.admit(joiner)).await?,
             LeaderRequest::Remove(ids) => Box::pin(self.remove_members(ids)).await?,
@@ -52,9 +54,13 @@ impl MetaGroup {
         &self,
         id: Option<ProposalId>,
         command: MetaCommand,
-        tables_to_lock: &BTreeSet<TableId>,
+        to_lock: LockScope,
     ) -> Result<LeaderReply, AttemptFailure> {
-        let Some(_shared_locks) = self.table_locks.try_lock_shared(tables_to_lock) else {
+        let shared_lock = match to_lock.tables.is_empty() {
+            true => Some(LockGuards::new()),
+            false => self.write_locks.try_lock_shared(&Arc::new(to_lock)),
+        };
+        let Some(_shared_lock) = shared_lock else {
             let (index, outcome) = (0, None);
             return Ok(LeaderReply { index, outcome });
         };
@@ -63,14 +69,12 @@ impl MetaGroup {
             .proposal_clock()
             .ok_or_else(|| AttemptFailure::Declined(wrong_clock.into()))?;
         let proposal = Proposal { clock, command };
-        let written = self
-            .raft
-            .client_write(LoggedProposal { id, proposal })
-            .await?;
+        let may_combine = self.latest().cluster_version() >= ClusterVersion::V2;
+        let (index, outcome) = self.combiner.append(id, proposal, may_combine).await?;
         let expired = || AttemptFailure::Declined("the proposal expired".into());
         Ok(LeaderReply {
-            index: written.log_id.index,
-            outcome: Some(written.data.ok_or_else(expired)?),
+            index,
+            outcome: Some(outcome.ok_or_else(expired)?),
         })
     }
 }

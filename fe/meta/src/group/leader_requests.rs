@@ -8,16 +8,16 @@
 //! the attempts fail, the proposal is reported as not applied only if none was ever in doubt.
 //! Otherwise the caller is told that the outcome is unknown.
 
-use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
-use freshet_types::{Error, Result, TableId, error};
+use freshet_types::{Error, Result, error};
 use itertools::Itertools;
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{MetaGroup, unavailable};
+use crate::coordination::LockScope;
 use crate::peers::{AttemptFailure, LeaderReply, LeaderRequest, PEER_HEARTBEAT_INTERVAL};
 use crate::raft::NodeId;
 use crate::state::{CommandOutcome, MetaCommand, ProposalId, RestoreStep};
@@ -39,43 +39,19 @@ impl MetaGroup {
     /// taken effect or may yet. Any other error means that it did not, or that it is a command for
     /// which that does not matter.
     pub async fn propose(&self, command: MetaCommand) -> Result<CommandOutcome> {
-        let outcome = self.try_propose(command, BTreeSet::new()).await?;
-        Ok(outcome.expect("it needs no table lock"))
+        let outcome = self.try_propose(command, LockScope::default()).await?;
+        Ok(outcome.expect("it needs no write lock"))
     }
 
-    /// Waits until [`Self::latest`] holds every commit that was acknowledged before this call.
-    pub async fn read_barrier(&self) -> Result<()> {
-        self.require_joined()?;
-        self.catch_up().await
-    }
-
-    /// The read barrier itself, which a frontend also uses while it is joining.
-    pub(super) async fn catch_up(&self) -> Result<()> {
-        if self.leads_alone() && self.confirm_leadership().await.is_ok() {
-            return Ok(());
-        }
-        let deadline = Instant::now() + REQUEST_TIMEOUT;
-        let index = self
-            .ask_leader(LeaderRequest::ConfirmLeadership)
-            .await?
-            .index;
-        match self.has_applied(index, deadline).await {
-            true => Ok(()),
-            false => Err(unavailable(
-                self.explain("this frontend is behind the leader"),
-            )),
-        }
-    }
-
-    /// Proposes a command under shared locks on `tables_to_lock`. Returns `None`, having done
-    /// nothing, if the leader would have had to wait for one of them.
+    /// Proposes a command under a shared lock on `to_lock`. Returns `None`, having done nothing, if
+    /// the leader would have had to wait for the lock.
     pub(super) async fn try_propose(
         &self,
         command: MetaCommand,
-        tables_to_lock: BTreeSet<TableId>,
+        to_lock: LockScope,
     ) -> Result<Option<CommandOutcome>> {
         if self.leads_alone() {
-            return match self.append(None, command, &tables_to_lock).await {
+            return match self.append(None, command, to_lock).await {
                 Ok(reply) => reply.outcome.transpose(),
                 Err(AttemptFailure::Declined(cause)) => Err(unavailable(cause)),
                 Err(AttemptFailure::Lost(cause)) => Err(outcome_unknown("commit", &cause)),
@@ -86,7 +62,8 @@ impl MetaGroup {
         let request = LeaderRequest::Propose {
             id: None,
             command,
-            tables_to_lock,
+            tables_to_lock: to_lock.tables,
+            keys_to_lock: to_lock.keys,
         };
         let reply = self.ask_leader(request).await?;
         self.has_applied(reply.index, deadline).await;
@@ -147,7 +124,7 @@ impl MetaGroup {
 
     /// Whether this frontend is the only member and leads. Such a group loses no replies, so it
     /// need not pay for proposal ids, timers and remembered outcomes.
-    fn leads_alone(&self) -> bool {
+    pub(super) fn leads_alone(&self) -> bool {
         self.is_alone()
             && self.is_leader()
             && self.raft.metrics().borrow_watched().running_state.is_ok()
@@ -260,7 +237,7 @@ impl MetaGroup {
     }
 
     /// Adds the frontends that are down to the cause of a failure.
-    fn explain(&self, cause: &str) -> String {
+    pub(super) fn explain(&self, cause: &str) -> String {
         let voters = self.members().into_iter().filter(|member| member.is_voter);
         let (up, down): (Vec<_>, Vec<_>) = voters.partition(|member| member.is_alive);
         let addresses = down.iter().map(|member| &member.address).join(", ");

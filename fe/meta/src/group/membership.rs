@@ -109,16 +109,15 @@ impl MetaGroup {
         }
     }
 
-    /// Runs until Raft stops. It keeps the peer heartbeats in step with the membership, and frees
-    /// idle table locks. On the leader it also finishes an interrupted membership change, and hands
-    /// over the leadership if this machine's clock is wrong.
+    /// Runs until Raft stops. It keeps the peer heartbeats in step with the membership. On the
+    /// leader it also finishes an interrupted membership change, and hands over the leadership if
+    /// this machine's clock is wrong.
     pub(super) async fn maintain_membership(self: Arc<Self>) {
         let mut role = self.raft.server_metrics();
         let mut announced = None;
         loop {
             let members = self.membership();
             self.track_peers(&members);
-            self.table_locks.forget_idle();
             let leader = self.leader().and_then(|id| members.get_node(&id));
             let leader = leader.map(|node| node.addr.clone());
             if members.nodes().count() > 1 && leader.is_some() && leader != announced {

@@ -8,8 +8,9 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`commit`] | Committing a transaction, under its table locks |
+//! | [`commit`] | Committing a transaction, under its write lock |
 //! | [`snapshots`] | Taking the snapshot that a statement reads |
+//! | [`read_barrier`] | Waiting until the state holds every acknowledged commit |
 //! | [`leader_requests`] | Getting a proposal or a read barrier to the leader, with retries |
 //! | [`leader`] | The leader's side of those requests, where a proposal enters the log |
 //! | [`clock`] | The time that the leader writes into a proposal |
@@ -33,6 +34,7 @@ mod leader;
 mod leader_requests;
 mod loads;
 mod membership;
+mod read_barrier;
 mod service;
 mod snapshots;
 mod status;
@@ -61,12 +63,13 @@ pub use self::job_hosts::JobHosts;
 pub use self::joining::MemberConfig;
 pub use self::membership::GroupMember;
 use self::membership::removed_error;
+use self::read_barrier::BarrierRounds;
 pub use self::status::RaftStatus;
-use crate::coordination::{BackendLiveness, HeldLabels, RunningLoads, SnapshotLeases, TableLocks};
+use crate::coordination::{BackendLiveness, HeldLabels, RunningLoads, SnapshotLeases, WriteLocks};
 use crate::peers::{PeerDirectory, PeerTransport};
 use crate::raft::{
-    GroupMembership, IdentityFile, MetaRaftTypes, MetaStateMachine, NodeId, PeerNetwork,
-    open_storage, raft_config,
+    CommitCombiner, GroupMembership, IdentityFile, MetaRaftTypes, MetaStateMachine, NodeId,
+    PeerNetwork, SnapshotSchedule, open_storage, raft_config,
 };
 use crate::state::MetaState;
 
@@ -86,7 +89,9 @@ pub struct MetaGroup {
     /// The index of an entry that the latest of `states` includes.
     applied_index: watch::Receiver<u64>,
     peers: Arc<PeerDirectory>,
-    table_locks: TableLocks,
+    combiner: Arc<CommitCombiner>,
+    barrier: BarrierRounds,
+    write_locks: WriteLocks,
     labels: HeldLabels,
     running_loads: Arc<RunningLoads>,
     leases: Arc<SnapshotLeases>,
@@ -110,7 +115,7 @@ impl MetaGroup {
         member_config: MemberConfig,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
-        Self::open_with(directory, member_config, raft_config(settings)).await
+        Self::open_with(directory, member_config, raft_config(), settings).await
     }
 
     /// Whether this frontend leads. This is only a hint, since it may be out of date by the time
@@ -161,6 +166,7 @@ impl MetaGroup {
         directory: &Path,
         member_config: MemberConfig,
         config: Config,
+        settings: &Settings,
     ) -> Result<Arc<Self>> {
         let tasks = TaskTracker::new();
         let (identity, log, machine) = open_storage(directory, &tasks).await?;
@@ -169,22 +175,27 @@ impl MetaGroup {
             member_config.credentials.join(cluster)?;
         }
         let (states, applied_index) = machine.watch();
+        let schedule = SnapshotSchedule::new(&log, &machine, settings.entries_per_snapshot);
         let peers = Arc::new(PeerDirectory::new(member_config.credentials.clone()));
         let config = Arc::new(config.validate().map_err(Error::internal)?);
         let known = peers.clone();
         let network =
             PeerNetwork(move |id: NodeId, address: &str| PeerTransport::new(&known, id, address));
         let raft = Raft::new(id, config, network, log, machine).await;
+        let raft = raft.map_err(|cause| Error::io(directory.display(), cause))?;
+        tasks.spawn(schedule.run(raft.clone()));
         let meta = Arc::new(Self {
             backends: Arc::default(),
             id,
             identity,
             member_config,
-            raft: raft.map_err(|cause| Error::io(directory.display(), cause))?,
+            combiner: Arc::new(CommitCombiner::new(raft.clone())),
+            raft,
             states,
             applied_index,
             peers,
-            table_locks: Default::default(),
+            barrier: Default::default(),
+            write_locks: Default::default(),
             labels: Default::default(),
             running_loads: Default::default(),
             leases: Arc::default(),

@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use freshet_proto::group_server::{Group, GroupServer};
 use freshet_proto::{
-    GroupCall, GroupReply, LabelAnswer, LabelRequest, LocateReply, LocateRequest, TableLockGranted,
-    TableLockRequest,
+    GroupCall, GroupReply, LabelAnswer, LabelRequest, LocateReply, LocateRequest, WriteLockGranted,
+    WriteLockRequest,
 };
 use freshet_types::{Result, TableId, bail};
 use futures::stream::{self, BoxStream};
@@ -17,7 +17,7 @@ use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use super::{MetaGroup, unavailable};
-use crate::coordination::LockGuards;
+use crate::coordination::{LockGuards, LockScope};
 use crate::peers::{LeaderRequest, PeerMessage, decode, encode};
 use crate::raft::{NodeId, RaftSnapshot};
 
@@ -72,7 +72,7 @@ fn reply(answer: Result<impl Serialize, impl std::fmt::Display>) -> Result<Bytes
 
 #[async_trait]
 impl Group for GroupService {
-    type TakeTurnStream = OpenStream<TableLockGranted>;
+    type TakeTurnStream = OpenStream<WriteLockGranted>;
     type HoldLabelStream = OpenStream<LabelAnswer>;
 
     async fn call(&self, request: Request<GroupCall>) -> Result<Response<GroupReply>, Status> {
@@ -82,13 +82,17 @@ impl Group for GroupService {
 
     async fn take_turn(
         &self,
-        request: Request<TableLockRequest>,
+        request: Request<WriteLockRequest>,
     ) -> Result<Response<Self::TakeTurnStream>, Status> {
         let (meta, request) = (self.0.clone(), request.into_inner());
-        let tables = request.tables.into_iter().map(TableId).collect();
+        let keys = request.keys.as_deref().map(decode).transpose()?;
+        let scope = Arc::new(LockScope {
+            tables: request.tables.into_iter().map(TableId).collect(),
+            keys: keys.unwrap_or_default(),
+        });
         let locks = tokio::select! {
             biased;
-            locks = meta.table_locks.lock(&tables, request.exclusive) => locks,
+            locks = meta.write_locks.lock(&scope, request.exclusive) => locks,
             () = meta.peers.goes_down(request.holder) => {
                 return Err(unavailable("the leader cannot reach this frontend").into());
             }
@@ -97,7 +101,7 @@ impl Group for GroupService {
             meta,
             request.holder,
             locks,
-            TableLockGranted {},
+            WriteLockGranted {},
         )))
     }
 

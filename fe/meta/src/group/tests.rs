@@ -1,7 +1,6 @@
 //! Tests of several members in one process, over gRPC. They reach what SQL cannot: purged logs,
-//! repeated proposals, table locks and snapshot leases.
+//! repeated proposals, write locks and snapshot leases.
 
-use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::MetaGroup;
 use super::fixtures::{DEADLINE, commit, open_purging, snapshot_and_purge};
 use super::joining::MemberConfig;
+use crate::coordination::LockScope;
 use crate::peers::LeaderRequest;
 use crate::state::fixtures::{set_up, write};
 use crate::state::{CommandOutcome, MetaCommand, ProposalId};
@@ -104,7 +104,8 @@ async fn a_proposal_that_is_repeated_to_a_new_leader_takes_effect_once() {
     let request = LeaderRequest::Propose {
         id: Some(ProposalId::random(first.meta.now().plus(DEADLINE * 10))),
         command: MetaCommand::ReserveIds { count: 1 },
-        tables_to_lock: BTreeSet::new(),
+        tables_to_lock: Default::default(),
+        keys_to_lock: Default::default(),
     };
     let mut outcomes = Vec::new();
     for leader in [&first, &second, &third] {
@@ -149,22 +150,22 @@ async fn proposals_from_every_member_take_effect_once_while_the_leader_changes()
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_table_lock_on_one_frontend_holds_up_commits_on_the_others() {
+async fn a_write_lock_on_one_frontend_holds_up_commits_on_the_others() {
     let members = three().await;
-    let (busy, free) = (BTreeSet::from([TableId(1)]), BTreeSet::from([TableId(2)]));
+    let key = |hash| {
+        let mut scope = LockScope::default();
+        scope.add_keys(TableId(1), &[hash]);
+        scope
+    };
     for (holder, other) in [(0, 1), (1, 0), (1, 2)] {
-        let lock = members[holder]
-            .meta
-            .lock_tables(busy.clone())
-            .await
-            .unwrap();
+        let lock = members[holder].meta.lock(key(1)).await.unwrap();
         let other = &members[other].meta;
         let execution = Execution::start();
-        let mut waiting = pin!(other.commit(write(&[1, 2]), &busy, &execution));
+        let mut waiting = pin!(other.commit(write(&[1, 2]), Some(key(1)), &execution));
         let passing = async {
             for _ in 0..5 {
                 other
-                    .commit(write(&[1, 2]), &free, &execution)
+                    .commit(write(&[1, 2]), Some(key(2)), &execution)
                     .await
                     .unwrap();
             }

@@ -42,16 +42,23 @@ pub(crate) enum PeerMessage {
 
 /// A request for something that only the leader can do. Each is safe to repeat.
 #[derive(Clone, Serialize, Deserialize)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would cost each commit an allocation"
+)]
 pub(crate) enum LeaderRequest {
     /// Appends a command to the log.
     Propose {
         /// Identifies the copies of this proposal. It is set just before the first attempt.
         id: Option<ProposalId>,
         command: MetaCommand,
-        /// The tables on which the leader takes shared locks. If it would have to wait for one, it
-        /// proposes nothing and replies with no outcome.
+        /// The tables on which the leader takes a shared lock. If it would have to wait for that,
+        /// it proposes nothing and replies with no outcome.
         #[serde(rename = "yields_on")]
         tables_to_lock: BTreeSet<TableId>,
+        /// The keys to lock in those of the tables that are not locked whole.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        keys_to_lock: BTreeMap<TableId, BTreeSet<u64>>,
     },
     /// Asks for the index that a linearizable read must wait for.
     ConfirmLeadership,
@@ -81,7 +88,7 @@ pub(crate) struct JoinRequest {
 pub(crate) struct LeaderReply {
     /// The index of a committed entry. Any state that includes it shows the request's effect.
     pub index: u64,
-    /// The outcome, if the request was a proposal and no table lock was in its way.
+    /// The outcome, if the request was a proposal and no write lock was in its way.
     pub outcome: Option<Result<CommandOutcome>>,
 }
 

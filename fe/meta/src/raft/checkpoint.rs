@@ -30,6 +30,10 @@ const HEAD: StoredFormat = StoredFormat {
 const HEAD_KEY: &[u8] = &[u8::MAX];
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(250);
+/// Each short-lived record that is written puts the next write off by this long. Under many small
+/// commits, most of those records then come and go without ever reaching sled.
+const PAUSE_PER_SHORT_LIVED_RECORD: Duration = Duration::from_micros(500);
+const WRITE_INTERVAL_MAX: Duration = Duration::from_secs(15);
 /// sled's cache can be small, because the checkpoint is read only at start-up.
 const CACHE_BYTES: u64 = 4 << 20;
 /// sled holds a copy of a page for each record of a batch until the batch ends, so a large change
@@ -92,13 +96,21 @@ impl SledCheckpoint {
         let (running, stop) = mpsc::channel();
         let open = storage.token();
         let follow = move || {
-            let mut stopping = false;
+            let (mut stopping, mut pause) = (false, WRITE_INTERVAL);
             while !stopping {
-                stopping = stop.recv_timeout(WRITE_INTERVAL) != Err(RecvTimeoutError::Timeout);
+                stopping = stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout);
                 let latest = applied.lock().clone();
-                if let Err(cause) = self.write(latest) {
-                    tracing::warn!("the metadata checkpoint stops until the next start: {cause}");
-                    break;
+                match self.write(latest) {
+                    Ok(short_lived) => {
+                        pause = WRITE_INTERVAL + PAUSE_PER_SHORT_LIVED_RECORD * short_lived;
+                        pause = pause.min(WRITE_INTERVAL_MAX);
+                    }
+                    Err(cause) => {
+                        tracing::warn!(
+                            "the metadata checkpoint stops until the next start: {cause}"
+                        );
+                        break;
+                    }
                 }
             }
             drop(self);
@@ -137,14 +149,17 @@ impl SledCheckpoint {
         })
     }
 
-    fn write(&mut self, applied: AppliedState) -> sled::Result<()> {
+    /// Returns how many short-lived records it wrote or removed.
+    fn write(&mut self, applied: AppliedState) -> sled::Result<u32> {
         if applied.last() == self.written.last() {
-            return Ok(());
+            return Ok(0);
         }
+        let mut short_lived = 0;
         let mut batch = sled::Batch::default();
         let (mut digest, mut record_count, mut outcome) = (self.digest, 0, Ok(()));
         records::differences(&self.written.state, &applied.state, |difference| {
             let RecordDifference { key, old, new } = difference;
+            short_lived += u32::from(records::is_short_lived(&key));
             for value in old.iter().chain(&new) {
                 digest ^= hash(&key, value);
             }
@@ -162,7 +177,7 @@ impl SledCheckpoint {
         batch.insert(HEAD_KEY, HEAD.encode(&CheckpointHead { progress, digest }));
         self.db.apply_batch(batch)?;
         (self.written, self.digest) = (applied, digest);
-        Ok(())
+        Ok(short_lived)
     }
 }
 

@@ -10,6 +10,7 @@ use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use freshet_env::durable::{self, StoredFormat};
@@ -38,6 +39,8 @@ const FILE_BYTES_MAX: usize = 4 << 20;
 const CACHE_BYTES_MAX: usize = 4 << 20;
 const READ_BUFFER_BYTES: usize = 256 << 10;
 const WAITERS_MAX: usize = 4096;
+/// A message to a follower takes no more entries once it holds this many bytes.
+const MESSAGE_BYTES_MAX: usize = 4 << 20;
 
 #[derive(Clone)]
 pub(crate) struct MetaLog {
@@ -45,6 +48,8 @@ pub(crate) struct MetaLog {
     /// This is declared after `files` and so dropped after it, which leaves the syncing task as the
     /// last owner of the files.
     waiters: mpsc::Sender<SyncWaiter>,
+    /// The size of the log when it was opened, plus that of every entry since.
+    pub logged_bytes: Arc<AtomicU64>,
 }
 
 /// A write that waits for the next sync.
@@ -73,10 +78,15 @@ impl MetaLog {
             }
             _ => Error::io(shown, cause),
         })?;
+        let logged_bytes = Arc::new(files.on_disk_size().into());
         let files = Arc::new(Mutex::new(files));
         let (waiters, waiting) = mpsc::channel(WAITERS_MAX);
         storage.spawn(sync_for_waiters(files.clone(), mark, waiting));
-        Ok(Self { files, waiters })
+        Ok(Self {
+            files,
+            waiters,
+            logged_bytes,
+        })
     }
 
     /// The last entry that was purged, and the last entry that was appended.
@@ -87,6 +97,27 @@ impl MetaLog {
             last_purged_log_id: state.purged().copied().map(log_id),
             last_log_id: state.last().copied().map(log_id),
         }
+    }
+
+    /// Reads a range of entries, but stops once they are `bytes_max` large.
+    fn read(&self, start: u64, end: u64, bytes_max: usize) -> io::Result<Vec<RaftEntry>> {
+        let (mut stored, mut bytes) = (Vec::new(), 0);
+        for entry in self.files.lock().read(start, end.max(start)) {
+            let (id, payload) = entry?;
+            bytes += payload.len();
+            stored.push((id, payload));
+            if bytes >= bytes_max {
+                break;
+            }
+        }
+        let decode = |(id, bytes): (StoredId, Vec<u8>)| {
+            let payload = ENTRY.decode(&bytes).map_err(io::Error::other)?;
+            Ok(RaftEntry {
+                log_id: log_id(id),
+                payload,
+            })
+        };
+        stored.into_iter().map(decode).collect()
     }
 
     async fn request_sync(&self, waiter: SyncWaiter) -> io::Result<()> {
@@ -142,16 +173,15 @@ impl RaftLogReader<MetaRaftTypes> for MetaLog {
             Bound::Excluded(index) => *index,
             Bound::Unbounded => u64::MAX,
         };
-        let stored: Vec<_> = self.files.lock().read(start, end.max(start)).collect();
-        let decode = |stored: io::Result<(StoredId, Vec<u8>)>| {
-            let (id, bytes) = stored?;
-            let payload = ENTRY.decode(&bytes).map_err(io::Error::other)?;
-            Ok(RaftEntry {
-                log_id: log_id(id),
-                payload,
-            })
-        };
-        stored.into_iter().map(decode).collect()
+        self.read(start, end, usize::MAX)
+    }
+
+    async fn limited_get_log_entries(
+        &mut self,
+        start: u64,
+        end: u64,
+    ) -> io::Result<Vec<RaftEntry>> {
+        self.read(start, end, MESSAGE_BYTES_MAX)
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
@@ -190,7 +220,12 @@ impl RaftLogStorage<MetaRaftTypes> for MetaLog {
         I: IntoIterator<Item = RaftEntry> + Send,
         I::IntoIter: Send,
     {
-        let encode = |entry: RaftEntry| (stored_id(entry.log_id), ENTRY.encode(&entry.payload));
+        let encode = |entry: RaftEntry| {
+            let bytes = ENTRY.encode(&entry.payload);
+            self.logged_bytes
+                .fetch_add(bytes.len() as u64, Ordering::Relaxed);
+            (stored_id(entry.log_id), bytes)
+        };
         self.files.lock().append(entries.into_iter().map(encode))?;
         self.request_sync(SyncWaiter::Entries(callback)).await
     }

@@ -1,8 +1,9 @@
 //! The openraft adapter: the log, the state machine adapter, snapshots and the network.
 //!
 //! openraft elects the leader and replicates the log. This module gives it storage and a way to
-//! reach its peers, and hands each committed entry to [`crate::state`]. It knows nothing of what
-//! the entries mean. [`crate::group`] starts it and is its only caller.
+//! reach its peers, and hands each committed entry to [`crate::state`]. [`combiner`] decides which
+//! commits share an entry, and [`schedule`] when to take a snapshot. [`crate::group`] starts it and
+//! is its only caller.
 //!
 //! | Path | Holds | Synced | Module |
 //! |---|---|---|---|
@@ -18,10 +19,12 @@
 //! damaged, the node refuses to start rather than forget a commit.
 
 mod checkpoint;
+mod combiner;
 mod identity;
 mod log;
 mod network;
 mod records;
+mod schedule;
 mod snapshot;
 mod state_machine;
 #[cfg(test)]
@@ -31,22 +34,22 @@ mod types;
 use std::path::Path;
 
 use freshet_env::durable;
-use freshet_env::settings::Settings;
+
 use freshet_types::Result;
 use openraft::{Config, SnapshotPolicy};
 use tokio::task::spawn_blocking;
 use tokio_util::task::TaskTracker;
 
+pub(crate) use self::combiner::CommitCombiner;
 pub(crate) use self::identity::{IdentityFile, MemberIdentity};
 use self::log::MetaLog;
 pub(crate) use self::network::{PeerNetwork, RaftMessage, RaftTransport};
+pub(crate) use self::schedule::SnapshotSchedule;
 pub(crate) use self::snapshot::RaftSnapshot;
 pub(crate) use self::state_machine::MetaStateMachine;
-pub(crate) use self::types::{
-    AppliedPosition, GroupMembership, LoggedProposal, MetaRaftTypes, NodeId, Vote,
-};
+pub(crate) use self::types::{AppliedPosition, GroupMembership, MetaRaftTypes, NodeId, Vote};
 
-pub(crate) fn raft_config(settings: &Settings) -> Config {
+pub(crate) fn raft_config() -> Config {
     Config {
         cluster_name: "freshet".into(),
         // Times are in milliseconds. A follower starts an election once it has not heard the leader
@@ -64,7 +67,8 @@ pub(crate) fn raft_config(settings: &Settings) -> Config {
         // lost. Until then it votes with too short a log, so it should get them as soon as
         // possible.
         allow_log_reversion: Some(true),
-        snapshot_policy: SnapshotPolicy::LogsSinceLast(settings.entries_per_snapshot),
+        // `SnapshotSchedule` asks for the snapshots.
+        snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: 5_000,
         ..Config::default()
     }

@@ -75,6 +75,12 @@ maps! {
     32 => outcomes,
 }
 
+/// Whether a record is a feed entry or a remembered outcome. Each commit adds such records, and
+/// they are removed again within seconds.
+pub(super) fn is_short_lived(key: &[u8]) -> bool {
+    matches!(key, [9 | 32, ..])
+}
+
 /// Builds a state from all of its records.
 pub(super) fn assemble<B: AsRef<[u8]>>(
     records: impl IntoIterator<Item = Result<(B, B)>>,

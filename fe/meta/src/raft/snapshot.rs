@@ -6,6 +6,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs, io};
 
 use bytes::Bytes;
@@ -38,6 +39,8 @@ pub(crate) struct SnapshotFile {
     path: PathBuf,
     /// The last entry that the file includes. This is locked while the file is read or replaced.
     saved: Mutex<Option<AppliedPosition>>,
+    /// The size of the file.
+    pub bytes: Arc<AtomicU64>,
     _open: TaskTrackerToken,
 }
 
@@ -57,6 +60,7 @@ impl SnapshotFile {
         let file = Self {
             path: path.to_owned(),
             saved: Mutex::new(applied.as_ref().map(|applied| applied.position.clone())),
+            bytes: Arc::new(fs::metadata(path).map_or(0, |file| file.len()).into()),
             _open: storage.token(),
         };
         Ok((Arc::new(file), applied.unwrap_or_default()))
@@ -97,6 +101,7 @@ impl SnapshotFile {
         {
             durable::replace_file(&self.path, bytes)?;
             *saved = Some(progress.clone());
+            self.bytes.store(bytes.len() as u64, Ordering::Relaxed);
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use freshet_types::{Result, bail};
 use futures::{Stream, TryStreamExt};
@@ -21,9 +22,10 @@ use tokio_util::task::TaskTracker;
 use super::checkpoint::{CheckpointWriter, SledCheckpoint};
 use super::snapshot::{RaftSnapshot, SnapshotBuilder, SnapshotBytes, SnapshotFile};
 use super::types::{
-    AppliedPosition, AppliedState, LogId, LoggedProposal, MetaRaftTypes, NodeId, RaftEntry,
+    AppliedPosition, AppliedState, LogId, LoggedProposal, MetaRaftTypes, NodeId, ProposalOutcome,
+    RaftEntry,
 };
-use crate::state::{CommandOutcome, MetaState};
+use crate::state::MetaState;
 
 /// The state machine as openraft sees it.
 pub(crate) struct MetaStateMachine {
@@ -64,6 +66,10 @@ impl MetaStateMachine {
     /// always includes the entry at that index.
     pub fn watch(&self) -> (watch::Receiver<Arc<MetaState>>, watch::Receiver<u64>) {
         (self.states.subscribe(), self.index.subscribe())
+    }
+
+    pub fn snapshot_bytes(&self) -> Arc<AtomicU64> {
+        Arc::clone(&self.snapshot.bytes)
     }
 
     fn applied(&self) -> AppliedState {
@@ -117,17 +123,25 @@ fn starting_point<'a>(
     Ok(start)
 }
 
-fn apply_entry(applied: &mut AppliedState, entry: RaftEntry) -> Option<Result<CommandOutcome>> {
+fn apply_entry(applied: &mut AppliedState, entry: RaftEntry) -> Vec<ProposalOutcome> {
     applied.position.last_log_id = Some(entry.log_id);
     match entry.payload {
-        EntryPayload::Normal(LoggedProposal { id, proposal }) => {
-            Arc::make_mut(&mut applied.state).apply_once(id, &proposal)
+        EntryPayload::Normal(LoggedProposal {
+            id,
+            proposal,
+            combined,
+        }) => {
+            let state = Arc::make_mut(&mut applied.state);
+            let proposals = std::iter::once((id, proposal)).chain(combined);
+            proposals
+                .map(|(id, proposal)| state.apply_once(id, &proposal))
+                .collect()
         }
         EntryPayload::Membership(members) => {
             applied.position.last_membership = StoredMembership::new(Some(entry.log_id), members);
-            None
+            Vec::new()
         }
-        EntryPayload::Blank => None,
+        EntryPayload::Blank => Vec::new(),
     }
 }
 

@@ -4,7 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use freshet_types::{BackendId, DatabaseId, ErrorKind, Result, Tso, WriteId};
+use freshet_types::schema::ColumnType;
+use freshet_types::{
+    BackendId, ClusterVersion, DatabaseId, ErrorKind, Result, TabletId, Tso, WriteId,
+};
 use openraft::storage::RaftStateMachine;
 use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{RaftSnapshotBuilder, StorageError};
@@ -18,8 +21,10 @@ use super::state_machine::MetaStateMachine;
 use super::types::MetaRaftTypes;
 use crate::group::fixtures::{DEADLINE, commit, open_purging, raft_of, snapshot_and_purge};
 use crate::group::{MemberConfig, MetaGroup};
-use crate::state::fixtures::{set_up, write};
-use crate::state::{CatalogChange, CommitRequest, MetaCommand, MetaState, Proposal, WriteLabel};
+use crate::state::fixtures::{put, set_up, write};
+use crate::state::{
+    CatalogChange, CommandOutcome, CommitRequest, MetaCommand, MetaState, Proposal, WriteLabel,
+};
 
 fn at(address: &str) -> MemberConfig {
     MemberConfig {
@@ -172,6 +177,44 @@ async fn concurrent_proposals_get_distinct_rising_tsos_and_are_visible_when_answ
         .iter()
         .filter(|entry| !entry.commits.is_empty());
     assert_eq!(Vec::from_iter(committed.map(|entry| entry.tso)), tsos);
+}
+
+#[tokio::test]
+async fn concurrent_commits_share_entries_and_keep_their_own_outcomes() {
+    let (directory, meta) = found().await;
+    let raise = MetaCommand::RaiseVersion(ClusterVersion::V2);
+    meta.propose(raise).await.unwrap();
+    let last_index = async || {
+        let last = raft_of(&meta).with_raft_state(|state| state.log_ids.last().map(|id| id.index));
+        last.await.unwrap().unwrap()
+    };
+    let before = last_index().await;
+    let commits = (0..30).map(|key| {
+        let mut commit = put(&[key], ColumnType::Int);
+        if key % 3 == 0 {
+            commit.required_versions = vec![(TabletId(4), Tso::MAX)];
+        }
+        meta.propose(MetaCommand::Commit(commit))
+    });
+    let mut tsos = Vec::new();
+    for (key, outcome) in (0..).zip(futures::future::join_all(commits).await) {
+        match outcome.unwrap() {
+            CommandOutcome::Applied(tso) if key % 3 != 0 => tsos.push(tso),
+            outcome => assert_eq!((outcome, key % 3), (CommandOutcome::Outdated, 0)),
+        }
+    }
+    assert!(tsos.is_sorted_by(|a, b| a < b));
+    assert_eq!(last_index().await, before + 2);
+
+    // The rows come back from the log, and then from sled.
+    let state = close(meta).await;
+    fs::remove_dir_all(directory.path().join("applied")).unwrap();
+    close(reopen(directory.path(), &state).await).await;
+    let sled = copy_of_sled(directory.path());
+    assert_eq!(
+        SledCheckpoint::open(sled.path()).unwrap().applied().state,
+        state
+    );
 }
 
 #[tokio::test]

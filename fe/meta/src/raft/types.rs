@@ -10,10 +10,12 @@ use serde::{Deserialize, Serialize};
 use crate::state::{CommandOutcome, MetaState, Proposal, ProposalId};
 
 openraft::declare_raft_types!(
-    /// An entry's response is `None` if it is one of Raft's own, or a proposal that expired.
-    pub(crate) MetaRaftTypes: D = LoggedProposal, R = Option<Result<CommandOutcome>>, NodeId = NodeId
+    /// An entry's response has the outcome of each of its proposals.
+    pub(crate) MetaRaftTypes: D = LoggedProposal, R = Vec<ProposalOutcome>, NodeId = NodeId
 );
 
+/// It is `None` if the proposal had expired.
+pub(crate) type ProposalOutcome = Option<Result<CommandOutcome>>;
 pub(crate) type NodeId = u64;
 pub(crate) type RaftEntry = EntryOf<MetaRaftTypes>;
 pub(crate) type LogId = LogIdOf<MetaRaftTypes>;
@@ -26,6 +28,9 @@ pub(crate) struct LoggedProposal {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<ProposalId>,
     pub proposal: Proposal,
+    /// Further proposals, which are applied after it and each on its own. Needs cluster version 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub combined: Vec<(Option<ProposalId>, Proposal)>,
 }
 
 /// The last entry that a state includes, and the group's membership as of that entry.

@@ -1,36 +1,25 @@
 //! The one commit point, where rows, stream offsets and catalog changes take effect together.
 //!
-//! By the time that a [`CommitRequest`] is proposed, its rows are already staged: they are durable
-//! on a majority of each tablet's replicas, but no reader sees them. The request only names them.
+//! A [`CommitRequest`] carries the rows of its small writes. It only names the others, which are
+//! staged: they are durable on a majority of each tablet's replicas, but no reader sees them.
 //! [`MetaState::apply`] gives the request its TSO and calls [`MetaState::commit`], which checks it,
 //! makes that TSO the version of each written tablet, and adds the commit to the feeds of the
 //! tablets' backends. The backends apply it later, and cannot refuse it.
 //!
-//! # Conflicts
-//!
-//! Concurrency control is optimistic. A tablet's version is the TSO of the last commit that wrote
-//! to it. `UPDATE`, `DELETE` and `MERGE` list each tablet that they write, with its version in
-//! their snapshot, in [`CommitRequest::required_versions`], and
-//! [`MetaState::check_required_versions`] refuses the commit if one of those tablets has been
-//! written since. A tablet that a statement only reads is not listed. An `INSERT` or a load
-//! requires no version and never conflicts, unless it is a partial update that may not add keys.
-//!
-//! That check is by tablet, so it also refuses transactions that wrote different keys. The state
-//! machine holds no rows and cannot tell these apart. The frontend then takes a table lock, asks
-//! the backends whether the keys that it wrote have changed, and proposes the commit again with the
-//! current versions if none has.
-//!
-//! Two consumers of a stream conflict in the same way. Each names the offsets that it started from,
-//! and [`MetaState::consume`] refuses the one that commits second.
+//! [`super::conflict`] refuses a commit whose rows have changed since they were read. Two consumers
+//! of a stream conflict in the same way. Each names the offsets that it started from, and
+//! [`MetaState::consume`] refuses the one that commits second.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use freshet_api::backend::WriteFragment;
 use freshet_api::frontend::{TabletCommit, WritePresence};
 use freshet_types::schema::{BinlogRecording, KeyModel};
-use freshet_types::{ClusterVersion, ReplicaId, Result, TableId, TabletId, Tso, WriteId};
+use freshet_types::{ClusterVersion, ReplicaId, Result, TableId, TabletId, Tso};
 use serde::{Deserialize, Serialize};
 
 use super::MetaState;
+use super::conflict::RequiredKeys;
 use super::ddl::CatalogChange;
 use super::jobs::{JobRunToken, StreamClaim};
 use super::loads::{LoadCommit, WriteLabel};
@@ -41,10 +30,13 @@ use super::streams::{StreamConsumption, StreamPosition};
 /// A transaction or a DDL statement. All of it takes effect at one TSO, or none of it does.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CommitRequest {
-    /// The tablets that conditional writes change, each with the version that it must still have.
-    /// Tablets that were only read are not listed.
+    /// The tablets that conditional staged writes change, each with the version that it must still
+    /// have. Tablets that were only read are not listed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub required_versions: Vec<(TabletId, Tso)>,
+    /// The keys that conditional inline writes change. Needs cluster version 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub required_keys: Vec<RequiredKeys>,
     /// The labels to take. The commit is refused if one is in use.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<WriteLabel>,
@@ -53,7 +45,7 @@ pub struct CommitRequest {
     pub consumptions: Vec<StreamConsumption>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub changes: Vec<CatalogChange>,
-    /// The staged writes to make visible, in the order of their statements.
+    /// The writes to make visible, in the order of their statements.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub writes: Vec<StagedWrite>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -63,14 +55,47 @@ pub struct CommitRequest {
     pub run: Option<(JobRunToken, u64)>,
 }
 
+impl CommitRequest {
+    pub(crate) fn only_writes_rows(&self) -> bool {
+        // The pattern is exhaustive, so that a new field cannot be overlooked.
+        let Self {
+            required_versions: _,
+            required_keys: _,
+            writes: _,
+            labels,
+            consumptions,
+            changes,
+            load,
+            run,
+        } = self;
+        labels.is_empty()
+            && consumptions.is_empty()
+            && changes.is_empty()
+            && load.is_none()
+            && run.is_none()
+    }
+
+    /// About how much of a Raft entry the writes and their conditions take.
+    pub(crate) fn write_bytes(&self) -> usize {
+        let keys: usize = self.required_keys.iter().map(|it| it.keys.len()).sum();
+        let fragments: usize = self.writes.iter().map(|it| it.fragments.len()).sum();
+        let inline = self.writes.iter().flat_map(|write| &write.inline);
+        let items = 1 + keys + fragments + self.required_versions.len();
+        items * ITEM_BYTES + inline.map(|rows| rows.bytes()).sum::<usize>()
+    }
+}
+
+/// About how much of a Raft entry a fragment's name or a condition takes.
+const ITEM_BYTES: usize = 32;
+
 /// Each tablet's writes in order, with the replicas that have each write.
-type WritesByTablet<'a> = BTreeMap<TabletId, Vec<(WriteId, &'a [ReplicaId])>>;
+type WritesByTablet<'a> = BTreeMap<TabletId, Vec<(WriteFragment, &'a [ReplicaId])>>;
 
 impl MetaState {
     /// Checks a commit and makes it take effect at this entry's TSO.
     ///
     /// Unless the outcome is [`CommandOutcome::Applied`], the state is left half changed, and
-    /// [`Self::apply`] discards it.
+    /// [`Self::apply`] discards it. A commit that only writes rows is never left half done.
     pub(super) fn commit(&mut self, commit: &CommitRequest) -> Result<CommandOutcome> {
         let tso = self.last_tso();
         if let Some((token, rows)) = &commit.run {
@@ -92,7 +117,9 @@ impl MetaState {
         for change in &commit.changes {
             self.apply_change(change)?;
         }
-        if let Some(refusal) = self.check_required_versions(commit) {
+        if let Some(refusal) =
+            self.check_conflicts(&commit.required_versions, &commit.required_keys)
+        {
             return Ok(refusal);
         }
         let mut written = WritesByTablet::new();
@@ -104,11 +131,15 @@ impl MetaState {
             if let Some(refusal) = self.check_write(write)? {
                 return Ok(refusal);
             }
-            for (id, stored_on) in &write.fragments {
+            for (position, (id, stored_on)) in write.fragments.iter().enumerate() {
+                let fragment = match write.inline.get(position) {
+                    Some(rows) => WriteFragment::Inline(rows.clone()),
+                    None => WriteFragment::Staged(write.id),
+                };
                 written
                     .entry(*id)
                     .or_default()
-                    .push((write.id, &stored_on[..]));
+                    .push((fragment, &stored_on[..]));
             }
         }
         let tablets_needing_before_images = self.tablets_needing_before_images(commit, &written);
@@ -128,17 +159,6 @@ impl MetaState {
             }
         }
         Ok(CommandOutcome::Applied(tso))
-    }
-
-    /// Detects a write conflict. Returns the outcome to refuse the commit with, if a tablet that it
-    /// writes conditionally has been written or dropped since the required version.
-    fn check_required_versions(&self, commit: &CommitRequest) -> Option<CommandOutcome> {
-        let mut required = commit.required_versions.iter();
-        required.find_map(|(id, version)| match self.writable_tablet(*id) {
-            None => Some(CommandOutcome::PartitionDropped),
-            Some(tablet) if tablet.version != *version => Some(CommandOutcome::Outdated),
-            Some(_) => None,
-        })
     }
 
     /// Fails if the commit consumes a stream that belongs to a job, and is not a run of that job.
@@ -169,12 +189,14 @@ impl MetaState {
         if self.cluster_version() < ClusterVersion::V2 {
             return BTreeSet::new();
         }
-        let conditional: BTreeSet<_> = commit.required_versions.iter().map(|(id, _)| id).collect();
+        let by_version = commit.required_versions.iter().map(|(id, _)| id);
+        let by_key = commit.required_keys.iter().map(|it| &it.tablet);
+        let conditional: BTreeSet<_> = by_version.chain(by_key).collect();
         let mut has_pending_initial_rows = BTreeMap::new();
         let needing = written.keys().filter(|id| {
             let table = &self.tables[&self.tablets[*id].table];
             match (table.schema().recording, table.schema().model) {
-                // In a Duplicate Key table, only a write that deletes rows requires a version.
+                // In a Duplicate Key table, only a write that deletes rows has a condition.
                 (BinlogRecording::Records, KeyModel::Duplicate) => conditional.contains(id),
                 // A batch of initial rows is sent again by reading the table as it was, which takes
                 // before-images.
@@ -203,7 +225,7 @@ impl MetaState {
     fn advance_tablet(
         &mut self,
         id: TabletId,
-        writes: &[(WriteId, &[ReplicaId])],
+        writes: &[(WriteFragment, &[ReplicaId])],
         keeps_before_images: bool,
     ) {
         let mut tablet = self.tablets[&id].clone();
@@ -221,7 +243,7 @@ impl MetaState {
             tablet: id,
             previous: tablet.version,
             schema: (tablet.revision != table.revision).then(|| table.schema().clone()),
-            writes: writes.iter().map(|(write, _)| *write).collect(),
+            writes: writes.iter().map(|(write, _)| write.clone()).collect(),
             presence: WritePresence::All,
             tombstones_expired: table.schema().sequence.map(|_| expired_through),
             keeps_before_images,
@@ -242,6 +264,10 @@ impl MetaState {
             }
             let shares_schemas = self.cluster_version() >= ClusterVersion::V2;
             let entry = self.feed_entry(replica.backend);
+            // Most entries hold one commit, and a vector would make room for four.
+            entry
+                .commits
+                .reserve_exact(usize::from(entry.commits.is_empty()));
             match shares_schemas {
                 true => entry.push_sharing_schema(commit),
                 false => entry.commits.push(commit),

@@ -1,19 +1,20 @@
 //! The commit feeds: for each backend, the ordered list of the commits that touch its tablets.
 //!
-//! The feed is how a backend learns that a staged write has committed, and also that a tablet was
-//! dropped, must be copied, or had its binlog purged. Commands append to it, and a frontend serves
-//! it to the backend with [`MetaState::feed_after`].
+//! The feed is how a backend learns that a write has committed, and how it gets inline rows. It also
+//! learns there that a tablet was dropped, must be copied, or had its binlog purged. Commands
+//! append to it, and a frontend serves it to the backend with [`MetaState::feed_after`].
 //!
 //! An entry is kept until its backend has made it durable, so a feed grows with what the backend
 //! holds in memory and not with history. The feed of a backend that stays away is *condensed*: each
 //! series of commits whose writes it does not have becomes one order to copy the tablet. A commit
-//! whose write it does have is never left out, since that may turn out to be the last copy.
+//! whose write it does have is never left out, since that may turn out to be the last copy. Inline
+//! rows are likewise kept for the replicas that were ready for them, which are a majority.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use freshet_api::frontend::{FeedBatch, FeedEntry, WritePresence};
+use freshet_api::frontend::{FeedBatch, FeedEntry, TabletCommit, WritePresence};
 use freshet_types::{BackendId, Result, TabletId, Tso, bail};
 
 use super::MetaState;
@@ -21,6 +22,8 @@ use super::MetaState;
 const BATCH_ENTRIES_MAX: usize = 1024;
 /// A batch takes no more entries once it holds this many tablet commits.
 const BATCH_COMMITS_MAX: usize = 16_384;
+/// It also takes no more once its inline rows are this large.
+const BATCH_BYTES_MAX: usize = 4 << 20;
 
 impl MetaState {
     /// The next entries for a backend that has seen everything through `after`.
@@ -35,10 +38,19 @@ impl MetaState {
             );
         }
         let (mut entries, mut commits, mut through) = (Vec::new(), 0, self.last_tso());
+        let mut bytes = 0;
         for entry in self.feed_between(backend, after, Tso::MAX) {
             entries.push(entry.clone());
             commits += entry.commits.len();
-            if entries.len() == BATCH_ENTRIES_MAX || commits >= BATCH_COMMITS_MAX {
+            bytes += entry
+                .commits
+                .iter()
+                .map(TabletCommit::inline_bytes)
+                .sum::<usize>();
+            if entries.len() == BATCH_ENTRIES_MAX
+                || commits >= BATCH_COMMITS_MAX
+                || bytes >= BATCH_BYTES_MAX
+            {
                 through = entry.tso;
                 break;
             }
@@ -64,15 +76,29 @@ impl MetaState {
         }
     }
 
-    /// Counts the missed commits and the drops that condensing would remove, up to `limit`.
+    /// Counts the missed commits and the drops that condensing would remove. It stops counting once
+    /// it has reached `limit`.
     pub(super) fn missed_in_feed(&self, backend: BackendId, through: Tso, limit: usize) -> usize {
-        let missed = self.feed_between(backend, Tso::ZERO, through);
-        let missed = missed.flat_map(|entry| {
-            let commits = entry.commits.iter();
-            let commits = commits.filter(|commit| commit.presence == WritePresence::Elsewhere);
-            commits.map(|commit| &commit.tablet).chain(&entry.dropped)
-        });
-        missed.take(limit).count()
+        let mut count = 0;
+        for entry in self.feed_between(backend, Tso::ZERO, through) {
+            count += missed_commits(entry)
+                .map(TabletCommit::weight)
+                .sum::<usize>();
+            count += entry.dropped.len();
+            if count >= limit {
+                break;
+            }
+        }
+        count
+    }
+
+    /// The size of the inline rows that condensing the whole feed would remove.
+    pub(super) fn missed_inline_bytes(&self, backend: BackendId) -> usize {
+        let entries = self.feed_between(backend, Tso::ZERO, Tso::MAX);
+        entries
+            .flat_map(missed_commits)
+            .map(TabletCommit::inline_bytes)
+            .sum()
     }
 
     /// Condenses a backend's feed up to `through`.
@@ -138,4 +164,9 @@ impl MetaState {
         );
         self.feed.range(keys).map(|(_, entry)| &**entry)
     }
+}
+
+fn missed_commits(entry: &FeedEntry) -> impl Iterator<Item = &TabletCommit> {
+    let commits = entry.commits.iter();
+    commits.filter(|commit| commit.presence == WritePresence::Elsewhere)
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use freshet_api::backend::ChangeMode;
+use arrow::array::{Int32Array, RecordBatch};
+use arrow::compute::cast;
+use freshet_api::backend::{ChangeMode, InlineRows, WriteHeader, WriteKind};
 use freshet_api::frontend::BackendAddress;
 use freshet_types::partition::{PartitionBounds, Partitioning, Replica};
 use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel, TableSchema};
@@ -115,6 +117,7 @@ pub(crate) fn write(stored_on: &[u64]) -> CommitRequest {
         id: WriteId(7),
         deadline: Tso::MAX,
         fragments: vec![(TABLET, stored_on.iter().copied().map(ReplicaId).collect())],
+        inline: Vec::new(),
     };
     CommitRequest {
         writes: vec![write],
@@ -164,4 +167,35 @@ pub(super) fn accepted(state: &mut MetaState, commit: CommitRequest) -> Tso {
         Ok(CommandOutcome::Applied(tso)) => tso,
         other => panic!("{other:?}"),
     }
+}
+
+/// A commit of inline rows that put these keys into [`TABLET`], with a key column of this type.
+pub(crate) fn put(keys: &[i32], key_type: ColumnType) -> CommitRequest {
+    let schema = TableSchema {
+        model: KeyModel::Unique,
+        columns: vec![Column::new(ColumnId(0), "k", key_type)],
+        key_count: 1,
+        sequence: None,
+        recording: BinlogRecording::Records,
+        indexes: Vec::new(),
+    };
+    let header = WriteHeader {
+        id: WriteId(7),
+        deadline: Tso::MAX,
+        schema: Arc::new(schema),
+        kind: WriteKind::Rows,
+    };
+    let batch_schema = header.batch_schema();
+    let columns = [
+        keys.to_vec(),
+        vec![0; keys.len()],
+        (1..).take(keys.len()).collect(),
+    ];
+    let columns = columns.into_iter().zip(batch_schema.fields());
+    let columns =
+        columns.map(|(values, field)| cast(&Int32Array::from(values), field.data_type()).unwrap());
+    let batch = RecordBatch::try_new(batch_schema.clone(), columns.collect()).unwrap();
+    let mut commit = write(&[1, 2]);
+    commit.writes[0].inline = vec![Arc::new(InlineRows::encode(&header, &batch).unwrap())];
+    commit
 }

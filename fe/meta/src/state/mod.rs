@@ -9,7 +9,7 @@
 //! # Timestamps
 //!
 //! There is no separate timestamp service. The leader writes its clock into each [`Proposal`], and
-//! [`MetaState::apply`] gives the entry the TSO `max(clock, last TSO + 1)`. TSOs therefore stay
+//! [`MetaState::apply`] gives it the TSO `max(clock, last TSO + 1)`. TSOs therefore stay
 //! close to real time, and they rise in log order even if a clock goes back or the leader changes.
 //!
 //! # Modules
@@ -22,7 +22,8 @@
 //! | Module | Holds |
 //! |---|---|
 //! | [`command`], [`outcome`] | The entries of the log, and their results |
-//! | [`commit`], [`staged_write`] | Committing a transaction, and detecting a conflict |
+//! | [`commit`], [`staged_write`] | Committing a transaction |
+//! | [`conflict`] | Detecting a write conflict |
 //! | [`deduplication`] | Applying a proposal at most once, however often it is sent |
 //! | [`feed`] | The commits that each backend has yet to make durable |
 //! | [`catalog`] | Databases, tables, views, partitions and tablets |
@@ -49,6 +50,7 @@ mod catalog;
 mod cluster_version;
 mod command;
 mod commit;
+mod conflict;
 mod ddl;
 mod deduplication;
 mod diff;
@@ -84,6 +86,7 @@ pub use self::catalog::{
 };
 pub use self::command::{MetaCommand, Proposal};
 pub use self::commit::CommitRequest;
+pub use self::conflict::RequiredKeys;
 pub use self::ddl::{CatalogChange, RecycleBinEntry, RecycledObject};
 pub(crate) use self::deduplication::ProposalId;
 pub use self::jobs::{
@@ -157,12 +160,23 @@ pub(crate) struct Counters {
 }
 
 impl MetaState {
-    /// Applies the next entry of the log, and gives it its TSO. This is the timestamp oracle.
+    /// Applies the log's next proposal, and gives it its TSO. This is the timestamp oracle.
     ///
     /// The command runs on a copy of the state, which is kept only if the command is accepted. So a
-    /// refused command changes nothing and uses no TSO.
+    /// refused command changes nothing and uses no TSO. A commit that only writes rows needs no
+    /// copy, because it is checked in full before it changes anything.
     pub fn apply(&mut self, proposal: &Proposal) -> Result<CommandOutcome> {
         let tso = proposal.clock.max(self.last_tso().next());
+        if let MetaCommand::Commit(commit) = &proposal.command
+            && commit.only_writes_rows()
+        {
+            let previous = std::mem::replace(&mut self.counters.last_tso, tso);
+            let outcome = self.commit(commit);
+            if !matches!(outcome, Ok(CommandOutcome::Applied(_))) {
+                self.counters.last_tso = previous;
+            }
+            return outcome;
+        }
         let mut next = self.clone();
         next.counters.last_tso = tso;
         let outcome = next.execute(&proposal.command)?;

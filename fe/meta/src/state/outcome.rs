@@ -13,7 +13,7 @@ pub enum CommandOutcome {
     Applied(Tso),
     /// These ids now belong to the proposer.
     Reserved(Range<u64>),
-    /// Nothing happened, because a tablet is no longer at the version that the commit requires, or
+    /// Nothing happened, because a tablet or a key that the commit requires may have changed, or
     /// because a binlog purge was planned from a state that no longer holds.
     #[serde(rename = "Overtaken")]
     Outdated,

@@ -1,6 +1,9 @@
-//! Writes whose rows are durable on backends but not yet visible, and the checks that such a write
-//! must pass to be committed or prepared.
+//! Writes that are not yet visible, and the checks that such a write must pass to be committed or
+//! prepared.
 
+use std::sync::Arc;
+
+use freshet_api::backend::InlineRows;
 use freshet_types::partition::Replica;
 use freshet_types::{ReplicaId, Result, TabletId, Tso, WriteId, bail};
 use serde::{Deserialize, Serialize};
@@ -9,15 +12,19 @@ use super::MetaState;
 use super::catalog::TabletEntry;
 use super::outcome::CommandOutcome;
 
-/// Names the rows that a statement or a load has staged on backends.
+/// Names the rows that a statement or a load has staged on backends, or carries them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StagedWrite {
     pub id: WriteId,
     /// After this TSO the write cannot commit, so backends may drop its rows.
     pub deadline: Tso,
-    /// Each written tablet, with the replicas that durably hold its fragment of the write.
+    /// Each written tablet, with the replicas that durably hold its fragment of the write. For
+    /// an inline write these are the replicas that are ready for it, whose feeds must keep it.
     #[serde(rename = "shares")]
     pub fragments: Vec<(TabletId, Vec<ReplicaId>)>,
+    /// The rows of each fragment, if the write is inline. Needs cluster version 2.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inline: Vec<Arc<InlineRows>>,
 }
 
 impl MetaState {

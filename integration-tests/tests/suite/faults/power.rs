@@ -34,6 +34,7 @@ fn power_loss(fault_cluster: &FaultCluster) -> Result<()> {
         };
         for (kinds, loss) in [
             (&[OperationKind::Insert][..], Dropped),
+            (&[OperationKind::StagedInsert], Dropped),
             (&[OperationKind::Load], Dropped),
             (
                 &[

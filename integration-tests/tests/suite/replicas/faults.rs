@@ -12,6 +12,8 @@ use freshet_integration_tests::{Cluster, wait_until};
 use super::{BACKENDS, wait_for_under_replicated, workload};
 
 const COPIED: &str = "copied tablet";
+/// Longer than a frontend goes on believing that a backend is ready for inline rows.
+const READINESS_LEASE: Duration = Duration::from_millis(25);
 
 pub fn any_one_backend_can_be_killed_or_frozen(cluster: &Cluster) -> Result<()> {
     let database = cluster.create_database()?;
@@ -66,11 +68,15 @@ pub fn a_write_with_no_majority_fails_and_names_the_backends(cluster: &Cluster) 
     client.execute("ADMIN CHECK TABLE t")?;
     cluster.kill(1);
     cluster.freeze(2)?;
+    thread::sleep(READINESS_LEASE);
     let error = client.expect_error("INSERT INTO t VALUES (2)", &cluster.address(1))?;
     ensure!(error.mentions(&cluster.address(2)), "{error}");
     client.expect_rows("SELECT k FROM t", &["1"])?;
-
     cluster.kill(2);
+    // A transaction's small writes stay in the frontend, so it is the COMMIT that fails.
+    client.execute("BEGIN")?;
+    client.execute("INSERT INTO t VALUES (2)")?;
+    client.expect_error("COMMIT", &cluster.address(2))?;
     cluster.kill(3);
     let error = client.expect_error("SELECT k FROM t", &cluster.address(1))?;
     ensure!(error.mentions(&cluster.address(3)), "{error}");

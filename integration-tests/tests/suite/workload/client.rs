@@ -19,7 +19,10 @@ use super::{ErrorPolicy, Workload};
 
 /// An event's key is its operation's id times this, plus a small number.
 const KEYS_PER_OPERATION: i64 = 100_000;
+/// A small write is inline.
 const SMALL_ROWS: usize = 3;
+/// This many rows are staged in the backends' logs.
+const STAGED_ROWS: usize = 20;
 /// A load has enough rows to be staged as files.
 const LOADED_ROWS: usize = 150;
 const COPIED_ROWS: usize = 1_000;
@@ -30,6 +33,7 @@ const READ_SPAN: OperationId = 100;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OperationKind {
     Insert,
+    StagedInsert,
     Load,
     Upsert,
     Transfer,
@@ -114,6 +118,7 @@ impl<'a> WorkloadClient<'a> {
     fn plan(&mut self, kind: OperationKind, id: OperationId) -> ClientAction {
         match kind {
             OperationKind::Insert => ClientAction::Write(WorkloadTable::Events, SMALL_ROWS),
+            OperationKind::StagedInsert => ClientAction::Write(WorkloadTable::Events, STAGED_ROWS),
             OperationKind::Load => ClientAction::Write(WorkloadTable::Events, LOADED_ROWS),
             OperationKind::Copy => ClientAction::Write(WorkloadTable::Events, COPIED_ROWS),
             OperationKind::Upsert => ClientAction::Write(WorkloadTable::Registers, SMALL_ROWS),

@@ -42,8 +42,9 @@ const COPY_CHANCE: f64 = 0.02;
 
 /// The operations that create no tablets and run no distributed stages, so that the loss of one
 /// replica fails none of them.
-const STEADY: [OperationKind; 9] = [
+const STEADY: [OperationKind; 10] = [
     OperationKind::Insert,
+    OperationKind::StagedInsert,
     OperationKind::Load,
     OperationKind::Upsert,
     OperationKind::Transfer,

@@ -45,6 +45,7 @@ fn load(id: u64) -> Arc<LoadTransaction> {
             id: WriteId(id),
             deadline: Tso(DEADLINE),
             fragments: vec![(TABLET, vec![ReplicaId(1), ReplicaId(2)])],
+            inline: Vec::new(),
         },
         new_key_error: None,
     })

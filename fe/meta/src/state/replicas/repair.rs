@@ -30,6 +30,8 @@ const TABLET_STEPS_MAX: usize = 1024;
 const IMBALANCE_DIVISOR: usize = 20;
 /// A live backend is expected to report a commit as durable within this many checkpoint intervals.
 const CHECKPOINTS_OF_GRACE: u32 = 4;
+/// A backend gets no such grace once the inline rows that it has missed are this large.
+const MISSED_INLINE_BYTES_MAX: usize = 128 << 20;
 
 impl MetaState {
     /// The tablets whose replicas [`Self::plan_repairs`] needs reports on.
@@ -380,6 +382,9 @@ impl<'a> RepairPlanner<'a> {
                 return Some(RepairStep::Remove(backend));
             }
             let mut through = state.last_tso();
+            if state.missed_inline_bytes(backend) > MISSED_INLINE_BYTES_MAX {
+                return Some(RepairStep::CondenseFeed { backend, through });
+            }
             if !reports.silent_for.contains_key(&backend) {
                 let grace = self.settings.checkpoint_interval * CHECKPOINTS_OF_GRACE;
                 through = Tso(through.0 - Tso::ZERO.plus(grace).0).max(Tso::ZERO);
