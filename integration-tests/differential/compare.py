@@ -24,6 +24,8 @@ from tables import READ, WRITTEN, Table, random_table
 
 STATEMENTS_PER_ROUND = 250
 SMALL_MEMORY = "mem_limit = 128M"
+# Even a few rows then go to a file, and get their indexes.
+SMALL_FILES = "memtable_bytes = 128"
 WRONG = "wrong"
 
 
@@ -116,6 +118,7 @@ def main() -> None:
     with ExitStack() as stack:
         home, start = Path(stack.enter_context(tempfile.TemporaryDirectory())), stack.enter_context
         alone = start(servers.standalone(program, home / "alone"))
+        indexed = start(servers.standalone(program, home / "indexed", SMALL_FILES))
         frontend = start(servers.frontend(program, home / "fe", "distributed_rows_min = 1"))
         for number in range(2):
             start(servers.backend(program, home / f"be{number}", frontend, rpc_port=0))
@@ -125,7 +128,7 @@ def main() -> None:
             for name, server, settings in [
                 ("one node", alone, []),
                 ("a cluster", frontend, []),
-                ("one node", alone, ["batch_size = 2"]),
+                ("one node with small files", indexed, ["batch_size = 2"]),
             ]
         ]
         oracles = Oracles(arguments.mysql_port, database)

@@ -42,6 +42,8 @@ READ = ["t0", "t1", "t2"]
 # Writes go to a table of their own, since MySQL does not let a subquery read the written table.
 WRITTEN = "w"
 ROWS_MAX = 9
+# The number of columns in each of a table's indexes.
+INDEX_SIZES = [[], [1], [1, 2], [1, 1, 1, 2, 3]]
 
 PARTITIONS = (
     "PARTITION BY RANGE (id) (PARTITION low VALUES LESS THAN (2), "
@@ -55,9 +57,13 @@ class Table:
     # Freshet's key, partition and bucket clauses. They change where rows are kept, but no answer.
     layout: str
     rows: tuple[str, ...]
+    # The columns of each of Freshet's indexes, which change no answer either.
+    indexes: tuple[str, ...] = ()
 
     def statements(self, with_layout: bool) -> list[str]:
         columns = ", ".join(f"{name} {declared}" for name, declared, _ in COLUMNS)
+        if with_layout:
+            columns += "".join(f", INDEX ({index})" for index in self.indexes)
         create = f"CREATE TABLE {self.name} ({columns}) {self.layout if with_layout else ''}"
         insert = f"INSERT INTO {self.name} VALUES {', '.join(self.rows)}"
         return [create.strip(), insert] if self.rows else [create.strip()]
@@ -81,4 +87,7 @@ def random_table(name: str, random: Random) -> Table:
             for _, declared, kind in COLUMNS[1:]
         ]
         rows.append(f"({number}, {', '.join(values)})")
-    return Table(name, " ".join(filter(None, [key, partitions, buckets])), tuple(rows))
+    indexed = [column for column, _, kind in COLUMNS if kind != "json"]
+    indexes = [", ".join(random.sample(indexed, size)) for size in random.choice(INDEX_SIZES)]
+    layout = " ".join(filter(None, [key, partitions, buckets]))
+    return Table(name, layout, tuple(rows), tuple(indexes))

@@ -1,5 +1,6 @@
 //! Compaction: rewrites a tablet's files into fewer, drops the rows that nobody can see, and
 //! compresses cold data. The `service` runs it in the background, and when a frontend asks.
+//! `indexing` builds secondary indexes in the same two ways.
 //!
 //! `choose` picks a task. The task reads an old state and writes new files while commits go on. It
 //! then takes the tablet's writer lock only to swap the files in, and to mark the rows that were
@@ -10,6 +11,7 @@
 //! a crash before then, the new files belong to nobody and are deleted.
 
 mod choose;
+mod indexing;
 mod repack;
 
 use std::collections::{HashMap, HashSet};
@@ -20,7 +22,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use freshet_api::backend::{CompactionRequest, ReplicaHealth};
+use freshet_api::backend::{CompactionGoal, CompactionRequest, ReplicaHealth};
 use freshet_env::memory;
 use freshet_types::{ColumnId, Result, TsoRange, bail};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -69,19 +71,25 @@ impl Storage {
         }
     }
 
-    /// Runs one round, and returns whether it did anything. A failure on one tablet does not stop
-    /// it.
+    /// Runs one round, and returns whether it did anything.
     fn compact_each_tablet(&self) -> bool {
-        let (stop, mut is_busy) = (&self.stopping, false);
+        let mut is_busy = false;
+        self.for_each_tablet("compacted", |tablet| {
+            let compacted = self.compact(tablet, CompactionMode::Background, &self.stopping);
+            is_busy |= self.repack(tablet).and(compacted)?;
+            Ok(())
+        });
+        is_busy && !self.stopping.is_cancelled()
+    }
+
+    /// Does background work on each tablet, and returns whether all of it was done. A failure on
+    /// one tablet does not stop it, and is logged as that tablet not being `done`.
+    fn for_each_tablet(&self, done: &str, mut work: impl FnMut(&Tablet) -> Result<()>) -> bool {
         let (mut failures, mut first_failure) = (0, None);
         for tablet in self.all_tablets() {
-            let outcome = catch_panic(|| {
-                let compacted = self.compact(&tablet, CompactionMode::Background, stop);
-                self.repack(&tablet).and(compacted)
-            });
-            match outcome {
-                _ if stop.is_cancelled() => return false,
-                Ok(has_compacted) => is_busy |= has_compacted,
+            match catch_panic(|| work(&tablet)) {
+                _ if self.stopping.is_cancelled() => return false,
+                Ok(()) => {}
                 Err(cause) => {
                     failures += 1;
                     first_failure.get_or_insert((tablet.id(), cause));
@@ -92,13 +100,13 @@ impl Storage {
             self.failures
                 .compactions
                 .fetch_add(failures, Ordering::Relaxed);
-            tracing::warn!("tablet {id} was not compacted ({failures} in all): {cause}");
+            tracing::warn!("tablet {id} was not {done} ({failures} in all): {cause}");
         }
-        is_busy
+        failures == 0
     }
 
-    /// Compacts the requested tablets in full. Dropping the future stops the work, but keeps the
-    /// results of the tasks that are complete.
+    /// Compacts or indexes the requested tablets in full. Dropping the future stops the work, but
+    /// keeps the results of the tasks that are complete.
     pub async fn compact_now(self: &Arc<Self>, request: CompactionRequest) -> Result<()> {
         self.wait_for_feed(request.after).await?;
         self.raise_oldest_snapshot(request.oldest_snapshot);
@@ -106,13 +114,17 @@ impl Storage {
         let stop = self.stopping.child_token();
         let _stopper = stop.drop_guard_ref();
         let tablets = request.tablets.iter().filter_map(|id| self.tablet(*id));
+        let (goal, mode) = (request.goal, CompactionMode::Manual);
         let compact = |tablet: Arc<Tablet>| {
             let stop = stop.clone();
             self.run_blocking(move |storage| match tablet.health() {
                 ReplicaHealth::Damaged(cause) => Err(cause),
-                _ => storage
-                    .compact(&tablet, CompactionMode::Manual, &stop)
-                    .map(drop),
+                _ => {
+                    if goal == CompactionGoal::Compressed {
+                        storage.compact(&tablet, mode, &stop)?;
+                    }
+                    storage.build_indexes(&tablet, mode, &stop)
+                }
             })
         };
         let tablets = stream::iter(Vec::from_iter(tablets)).map(Ok);
@@ -200,7 +212,8 @@ impl Storage {
         };
         let rewritten = match task.inputs {
             CompactionInputs::Parts(parts) => {
-                let copies = rewriter.parts(&parts, state.tombstones_expired)?;
+                let mut copies = rewriter.parts(&parts, state.tombstones_expired)?;
+                self.index_rewritten(state, &mut copies, &mut pause)?;
                 CompactionOutput::Parts(parts, copies)
             }
             CompactionInputs::Runs(runs) => {
@@ -238,6 +251,7 @@ impl CompactionOutput {
                 if let Some(place) = state.parts.iter().position(is_input) {
                     state.parts.retain(|part| !is_input(part));
                     state.parts.splice(place..place, outputs);
+                    state.discard_useless_indexes();
                 }
             }
             Self::Runs(inputs, outputs) => {

@@ -24,7 +24,8 @@ impl Storage {
             return Ok(());
         }
         let mut copies = HashMap::new();
-        for segment in state.segments().filter(|it| it.is_in_sparse_file()) {
+        let segments = state.segments().chain(state.index_segments());
+        for segment in segments.filter(|it| it.is_in_sparse_file()) {
             if let Segment::File(stored) = segment
                 && !copies.contains_key(&segment.id())
             {
@@ -43,7 +44,7 @@ impl Storage {
 
 fn replace_segments(state: &mut TabletState, new: impl Fn(&Segment) -> Segment) {
     for part in &mut state.parts {
-        part.segment = new(&part.segment);
+        *part = part.map(&new);
     }
     let stored_runs = Arc::make_mut(&mut state.stored_runs);
     for run in stored_runs.iter_mut().chain(&mut state.recent_runs) {

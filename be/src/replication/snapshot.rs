@@ -5,11 +5,11 @@ use std::slice;
 use arrow::array::RecordBatch;
 use freshet_api::backend::TabletSnapshot;
 use freshet_env::memory::batch_bytes;
-use freshet_types::{ColumnId, Result, TsoRange};
+use freshet_types::{ColumnId, Result, Tso, TsoRange};
 
 use crate::segment::Segment;
 use crate::storage::Storage;
-use crate::tablet::{SegmentRewriter, TabletState};
+use crate::tablet::{SegmentRewriter, TabletIndexes, TabletState};
 
 impl Storage {
     /// Returns the state that the tablet would have if no commit had followed the snapshot's
@@ -52,12 +52,19 @@ impl Storage {
                 run.segments().try_for_each(Segment::verify)?;
             }
         }
+        // Indexes would only make the backup larger, since the restored replicas can build them.
+        let mut parts = state.parts_at(snapshot.version)?;
+        parts.iter_mut().for_each(|part| part.indexes.clear());
         Ok(TabletState {
+            indexes: TabletIndexes {
+                since: Tso::ZERO,
+                columns: snapshot.schema.index_columns(),
+            },
             version: snapshot.version,
             schema: Some(snapshot.schema),
             tombstones_expired: state.tombstones_expired,
             oldest_version: snapshot.version,
-            parts: state.parts_at(snapshot.version)?,
+            parts,
             // Saving the restored tablet sorts these runs.
             recent_runs: records,
             purged_through: snapshot.purged,

@@ -1,129 +1,177 @@
-//! Reads the live rows of one data part. It copies ranges of the segment, and filters only those
-//! that contain a deleted row or a tombstone.
+//! Reads the live rows of a tablet's data parts.
+//!
+//! It goes through the parts in steps. A step searches one part after another, and lists the few
+//! rows that each has, so that they share batches. It ends at a part that has long ranges to read,
+//! which it hands to `slices`. A lookup usually takes one step, and clones no part.
 
-use std::ops::Range;
+use std::collections::VecDeque;
+use std::slice;
 use std::sync::Arc;
-use std::{iter, slice};
+use std::time::Instant;
 
-use arrow::array::{ArrayRef, BooleanArray, BooleanBufferBuilder, Int64Array, RecordBatch};
-use arrow::compute::{FilterBuilder, FilterPredicate};
-use freshet_api::backend::ScanColumn;
-use freshet_types::Result;
-use itertools::Either;
+use freshet_api::backend::BatchStream;
+use freshet_types::{Error, Result};
+use futures::{StreamExt, TryStreamExt, stream};
 
-use super::prune::RowRanges;
-use super::{BATCH_ROWS, ValidatedScan};
-use crate::segment::{RowGather, RowRef, SegmentRows};
-use crate::tablet::DataPart;
+use super::listed::ListedRows;
+use super::prune::{FEW_ROWS, SearchResult, rows_of_index};
+use super::slices::SliceReader;
+use super::{BATCH_ROWS, ValidatedScan, YIELD_INTERVAL, while_intact};
+use crate::resources::inline_or_blocking;
+use crate::segment::{SegmentRows, read_intact};
+use crate::tablet::{DataPart, RowVisibility};
 
-/// If the ranges are shorter than this on average, their rows are gathered into shared batches.
+/// If a part's ranges are shorter than this on average, their rows are listed.
 const SLICE_ROWS_MIN: usize = 256;
 
-/// Returns the live rows within `ranges`. `rows` must be the part's loaded segment.
-pub fn batches(
-    request: Arc<ValidatedScan>,
-    part: DataPart,
-    rows: Arc<SegmentRows>,
-    ranges: RowRanges,
-) -> impl Iterator<Item = Result<RecordBatch>> {
-    let count: usize = ranges.iter().map(Range::len).sum();
-    if ranges.len() > 1 && count < ranges.len() * SLICE_ROWS_MIN {
-        let mut wanted = ranges.into_iter().flatten().peekable();
-        return Either::Left(iter::from_fn(move || {
-            wanted.peek()?;
-            let (mut live, mut budget) = (Vec::new(), request.budget());
-            for row in wanted
-                .by_ref()
-                .take(BATCH_ROWS)
-                .filter(|row| part.is_live(*row))
-            {
-                live.push(row);
-                budget.spend(RowRef::new(0, row), slice::from_ref(&rows));
-                if budget.is_spent() {
-                    break;
-                }
-            }
-            Some(gathered(&request, &part, &rows, &live))
-        }));
+/// The batches of one step, and how far it got.
+struct ScanStep {
+    batches: BatchStream,
+    parts_done: usize,
+    /// Whether the next part needs a blocking thread.
+    is_blocked: bool,
+}
+
+enum PartOutcome {
+    /// Any rows that the part has were listed.
+    Listed,
+    Sliced(Box<SliceReader>),
+    /// The part is left as it was, since reading it would take too long for an async task.
+    WouldBlock,
+}
+
+/// Reads the visible rows that may pass the scan's filters.
+pub fn read(
+    request: &Arc<ValidatedScan>,
+    parts: &[DataPart],
+    visibility: RowVisibility,
+) -> Result<BatchStream> {
+    let first = step(request, parts, visibility, false)?;
+    let rest = parts[first.parts_done..].iter();
+    let rest = rest.filter(|part| !is_skipped(request, part, visibility));
+    let rest = VecDeque::from_iter(rest.cloned());
+    if rest.is_empty() {
+        return Ok(first.batches);
     }
-    let (mut ranges, mut rest) = (ranges.into_iter(), 0..0);
-    Either::Right(iter::from_fn(move || {
-        while rest.is_empty() {
-            rest = ranges.next()?;
-        }
-        let (start, budget) = (rest.start, request.budget());
-        let count = rest.len().min(BATCH_ROWS).min(budget.rows_max()) as u32;
-        rest.start += rows.rows_within(
-            start..start + count,
-            &request.text_columns,
-            budget.bytes_left(),
-        );
-        Some(sliced(&request, &part, &rows, start..rest.start))
-    }))
-}
-
-fn gathered(
-    request: &ValidatedScan,
-    part: &DataPart,
-    rows: &Arc<SegmentRows>,
-    live: &[u32],
-) -> Result<RecordBatch> {
-    let picks = live.iter().map(|row| RowRef::new(0, *row));
-    let values = RowGather::new(slice::from_ref(rows), picks);
-    request.batch(live.len(), |column| match column {
-        ScanColumn::Value(id) => values.column(request.column(id)),
-        _ => Ok(stamps(column, part, rows, live.iter().copied())),
-    })
-}
-
-fn sliced(
-    request: &ValidatedScan,
-    part: &DataPart,
-    rows: &SegmentRows,
-    range: Range<u32>,
-) -> Result<RecordBatch> {
-    let live = live_filter(part, &range);
-    let count = live.as_ref().map_or(range.len(), FilterPredicate::count);
-    request.batch(count, |column| {
-        let all = match column {
-            // With no filter to copy the values out of the mapped file, copy them here.
-            ScanColumn::Value(id) if live.is_none() => {
-                rows.copy(request.column(id), range.clone())?
+    let request = Arc::clone(request);
+    let next = move |(mut rest, may_block): (VecDeque<DataPart>, bool)| {
+        let request = Arc::clone(&request);
+        inline_or_blocking(!may_block, move || {
+            if rest.is_empty() {
+                return Ok(None);
             }
-            ScanColumn::Value(id) => rows.slice(request.column(id), range.clone())?,
-            _ => stamps(column, part, rows, range.clone()),
-        };
-        match &live {
-            Some(live) => Ok(live.filter(&all)?),
-            None => Ok(all),
+            let step = step(&request, rest.make_contiguous(), visibility, may_block)?;
+            rest.drain(..step.parts_done);
+            Ok::<_, Error>(Some((step.batches, (rest, step.is_blocked))))
+        })
+    };
+    let later = stream::try_unfold((rest, first.is_blocked), next).try_flatten();
+    Ok(first.batches.chain(later).boxed())
+}
+
+fn is_skipped(request: &ValidatedScan, part: &DataPart, visibility: RowVisibility) -> bool {
+    part.span.first > visibility.inserted_through || request.pruner.rules_out(part)
+}
+
+fn step(
+    request: &Arc<ValidatedScan>,
+    parts: &[DataPart],
+    visibility: RowVisibility,
+    may_block: bool,
+) -> Result<ScanStep> {
+    let (began, mut listed) = (Instant::now(), ListedRows::default());
+    let (mut parts_done, mut is_blocked, mut slices) = (0, false, None);
+    for part in parts {
+        if is_skipped(request, part, visibility) {
+            parts_done += 1;
+            continue;
         }
+        match read_part(request, part, visibility, may_block, &mut listed)? {
+            PartOutcome::Listed => {}
+            PartOutcome::Sliced(reader) => slices = Some(reader),
+            PartOutcome::WouldBlock => {
+                is_blocked = true;
+                break;
+            }
+        }
+        parts_done += 1;
+        if slices.is_some() || listed.count() >= BATCH_ROWS || began.elapsed() >= YIELD_INTERVAL {
+            break;
+        }
+    }
+    let mut batches = while_intact(listed.sources().to_vec(), listed.batches(request));
+    if let Some(reader) = slices {
+        let sliced = while_intact(vec![Arc::clone(&reader.rows)], reader);
+        batches = batches.chain(sliced).boxed();
+    }
+    Ok(ScanStep {
+        batches,
+        parts_done,
+        is_blocked,
     })
 }
 
-/// Builds the TSO or the LSN column for some rows.
-fn stamps(
-    column: ScanColumn,
+fn read_part(
+    request: &Arc<ValidatedScan>,
     part: &DataPart,
-    rows: &SegmentRows,
-    of: impl Iterator<Item = u32>,
-) -> ArrayRef {
-    Arc::new(match column {
-        ScanColumn::Tso => Int64Array::from_iter_values(of.map(|at| part.span.tso_of(rows, at).0)),
-        ScanColumn::Lsn => Int64Array::from_iter_values(of.map(|row| rows.lsn(row))),
-        _ => unreachable!("the request was checked"),
+    visibility: RowVisibility,
+    may_block: bool,
+    listed: &mut ListedRows,
+) -> Result<PartOutcome> {
+    let (pruner, segment) = (&request.pruner, &part.segment);
+    if !(may_block || segment.is_loaded() && pruner.is_quick(segment.row_count(), &part.indexes)) {
+        return Ok(PartOutcome::WouldBlock);
+    }
+    let rows = segment.rows()?;
+    read_intact(slice::from_ref(&rows), || {
+        let mut found = pruner.search(&rows, &part.indexes)?;
+        if found.indexed.is_none() && segment.is_file() {
+            if !may_block && pruner.lacks_zone_maps(&rows, &found) {
+                return Ok(PartOutcome::WouldBlock);
+            }
+            pruner.skip_zones(&rows, &mut found)?;
+        }
+        let (count, ranges) = (found.row_count(), found.ranges.len());
+        if count == 0 {
+            return Ok(PartOutcome::Listed);
+        }
+        let is_scattered = count <= FEW_ROWS || ranges > 1 && count < ranges * SLICE_ROWS_MIN;
+        if found.indexed.is_none() && !is_scattered {
+            let reader = SliceReader::new(request, part, &rows, visibility, found);
+            return Ok(PartOutcome::Sliced(Box::new(reader)));
+        }
+        if !may_block && count > BATCH_ROWS {
+            return Ok(PartOutcome::WouldBlock);
+        }
+        let mut candidates = candidates(part, &found);
+        part.retain_visible(&rows, visibility, &mut candidates);
+        retain_passing(request, &rows, &found.unsearched, &mut candidates)?;
+        listed.add(&rows, part.span, &candidates);
+        Ok(PartOutcome::Listed)
     })
 }
 
-/// Builds a filter that keeps the live rows of a range. Returns `None` if all of them are live.
-fn live_filter(part: &DataPart, range: &Range<u32>) -> Option<FilterPredicate> {
-    let deleted = part.deleted.range(range.clone());
-    let mut hidden = deleted
-        .chain(part.tombstones.range(range.clone()))
-        .peekable();
-    hidden.peek()?;
-    let mut live = BooleanBufferBuilder::new(range.len());
-    live.append_n(range.len(), true);
-    hidden.for_each(|row| live.set_bit((row - range.start) as usize, false));
-    let live = BooleanArray::new(live.finish(), None);
-    Some(FilterBuilder::new(&live).optimize().build())
+/// Lists the rows that a search left. If the index has just become unreadable, those are all the
+/// rows that the key left.
+fn candidates(part: &DataPart, found: &SearchResult) -> Vec<u32> {
+    let indexed = found.indexed.as_ref();
+    let indexed = indexed.map(|(at, hits)| rows_of_index(&part.indexes[*at], hits, &found.ranges));
+    let by_key = || found.ranges.iter().cloned().flatten().collect();
+    indexed.and_then(Result::ok).unwrap_or_else(by_key)
+}
+
+/// Tests rows against the filters whose columns can be read where they lie.
+fn retain_passing(
+    request: &ValidatedScan,
+    rows: &SegmentRows,
+    filters: &[usize],
+    candidates: &mut Vec<u32>,
+) -> Result<()> {
+    for filter in filters.iter().map(|at| &request.pruner.filters[*at]) {
+        if !candidates.is_empty() && rows.is_zero_copy(&filter.column) {
+            let values = rows.keys(slice::from_ref(&filter.column))?;
+            candidates.retain(|row| filter.contains(&values, *row));
+        }
+    }
+    Ok(())
 }

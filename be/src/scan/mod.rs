@@ -17,8 +17,14 @@
 //! | `min_delta` after 10 | `a` to `c` | Each key's first and last record (`net_changes`) |
 //!
 //! A transaction that reads its own staged writes has them merged into a private copy of the parts
-//! first. `prune` uses the scan's filters to skip rows, but some rows that fail them may remain, so
-//! the caller filters again. Rows come in no promised order.
+//! first. Rows come in no promised order.
+//!
+//! # Filters
+//!
+//! `prune` searches each segment by key and by index, and skips zones. The rows of a data part that
+//! are left are then tested against the other filters (`row_filter`). Binlog records are only
+//! searched by key, since a filter on a value could remove one side of an update. Some rows that
+//! fail the filters may remain, so the caller filters again.
 //!
 //! `estimate`, `record_counts` and `binlog_size` answer questions about sizes without returning
 //! rows.
@@ -38,15 +44,20 @@
 mod binlog_size;
 mod changes;
 mod estimate;
+mod listed;
 mod live_rows;
+mod mask;
 mod net_changes;
 mod overlay;
 mod prune;
+mod ranges;
 mod record_counts;
+mod row_filter;
+mod slices;
 
+use std::iter;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{iter, slice};
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
@@ -63,7 +74,7 @@ pub use record_counts::count_records;
 use crate::resources::inline_or_blocking;
 use crate::segment::{BatchBudget, Segment, SegmentRows, read_intact};
 use crate::storage::Storage;
-use crate::tablet::{BinlogReader, BinlogRun, DataPart, TabletState};
+use crate::tablet::{BinlogReader, BinlogRun, DataPart, RowVisibility, TabletState};
 use crate::wal::StagedRows;
 use changes::RecordOutput;
 use net_changes::NetOutput;
@@ -95,19 +106,25 @@ pub async fn scan(
         through: tso_range.through.min(version),
         ..tso_range
     };
+    let live_rows = |parts: &[DataPart], version, inserted_through| {
+        let visibility = RowVisibility {
+            version,
+            inserted_through,
+        };
+        live_rows::read(&request, parts, visibility)
+    };
     let batches = match scan.source {
         ScanSource::Rows { .. } => match overlay::overlay(storage, &state, scan, staged).await? {
-            Some(parts) => live_rows(&request, parts, Tso::MAX, Tso::MAX),
-            None => live_rows(
-                &request,
-                state.parts_for(version, version)?,
-                version,
-                version,
-            ),
+            Some(parts) => live_rows(&parts, Tso::MAX, Tso::MAX)?,
+            None => {
+                state.check_readable(version)?;
+                live_rows(&state.parts, version, version)?
+            }
         },
         ScanSource::RowsAt(tso) => {
             let tso = tso.min(version);
-            let unchanged = live_rows(&request, state.parts_for(version, tso)?, version, tso);
+            state.check_readable(version)?;
+            let unchanged = live_rows(&state.parts, version, tso)?;
             if tso < version {
                 let since = TsoRange {
                     after: tso,
@@ -139,38 +156,6 @@ pub async fn scan(
         }
     };
     Ok(yielding(batches).boxed())
-}
-
-/// Reads the rows that are live at `version` and were inserted at or before `inserted_through`.
-fn live_rows(
-    request: &Arc<ValidatedScan>,
-    parts: Vec<DataPart>,
-    version: Tso,
-    inserted_through: Tso,
-) -> BatchStream {
-    let request = Arc::clone(request);
-    let parts = stream::iter(parts).then(move |part| {
-        let request = Arc::clone(&request);
-        let is_file = part.segment.is_file();
-        let skips_zones = is_file && request.pruner.uses_zone_maps();
-        let reads_every_row = skips_zones || (is_file && part.span.last > inserted_through);
-        inline_or_blocking(part.segment.is_loaded() && !reads_every_row, move || {
-            let rows = part.segment.rows()?;
-            let (part, ranges) = read_intact(slice::from_ref(&rows), || {
-                let mut ranges = request.pruner.search(&rows)?;
-                if skips_zones {
-                    ranges = request.pruner.skip_zones(&rows, ranges)?;
-                }
-                match ranges.is_empty() {
-                    true => Ok((part, ranges)),
-                    false => Ok((part.as_of(version, inserted_through)?, ranges)),
-                }
-            })?;
-            let batches = live_rows::batches(request, part, Arc::clone(&rows), ranges);
-            Ok(while_intact(vec![rows], batches))
-        })
-    });
-    parts.try_flatten().boxed()
 }
 
 /// Reads the records of a TSO range, one run at a time.
@@ -228,12 +213,17 @@ async fn read<I: Iterator<Item = Result<RecordBatch>> + Send + 'static>(
     tso_range: TsoRange,
     build: impl FnOnce(Arc<ValidatedScan>, BinlogReader) -> Result<I> + Send + 'static,
 ) -> Result<BatchStream> {
-    let is_loaded = |run: &BinlogRun| run.segments().all(Segment::is_loaded);
-    let is_quick = runs.len() <= QUICK_RUNS_MAX && runs.iter().all(is_loaded);
+    let is_quick = |run: &BinlogRun| {
+        run.segments().all(Segment::is_loaded) && request.pruner.is_quick(run.rows.row_count(), &[])
+    };
+    let is_quick = runs.len() <= QUICK_RUNS_MAX && runs.iter().all(is_quick);
     let open = move || {
         let pruner = &request.pruner;
         let reader = BinlogReader::of_rows(&runs, tso_range, |rows| {
-            pruner.searches().then(|| pruner.search(rows)).transpose()
+            pruner
+                .searches_key()
+                .then(|| pruner.search_key(rows))
+                .transpose()
         })?;
         Ok(while_intact(
             reader.sources.clone(),

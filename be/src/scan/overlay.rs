@@ -34,7 +34,7 @@ pub async fn overlay(
         return Ok(None);
     }
     let (tablet, version, pruner) = (scan.tablet, scan.version, RowPruner::new(scan)?);
-    if pruner.searches() {
+    if pruner.searches_key() {
         let is_quick = runs(&writes, tablet).count() <= QUICK_RUNS_MAX
             && runs(&writes, tablet).all(Segment::is_loaded);
         let cut = move |_: &Storage| cut_down(&writes, tablet, &pruner);
@@ -73,7 +73,7 @@ fn cut_down(
         for run in write.runs(tablet) {
             let rows = run.rows()?;
             runs.extend(read_intact(slice::from_ref(&rows), || {
-                let found = pruner.search(&rows)?.into_iter().flatten();
+                let found = pruner.search_key(&rows)?.into_iter().flatten();
                 let found = Vec::from_iter(found.take(FEW_ROWS + 1));
                 Ok(match found.len() {
                     0 => None,

@@ -14,8 +14,8 @@ use freshet_types::{Result, bail};
 /// cache.
 const SPARSE_ROWS_MIN: usize = 32;
 
-/// Some columns of one segment, ready to compare. NULL equals NULL and sorts lowest, and text is
-/// compared by its bytes.
+/// Some columns of one segment, ready to compare. NULL equals NULL and sorts lowest, text is
+/// compared by its bytes, and floating-point numbers by IEEE 754's total order.
 pub struct KeyColumns {
     columns: Vec<KeyColumn>,
 }
@@ -33,6 +33,8 @@ enum KeyValues {
     Bits64(ScalarBuffer<i64>),
     Bits128(ScalarBuffer<i128>),
     Bits256(ScalarBuffer<i256>),
+    Float(ScalarBuffer<f32>),
+    Double(ScalarBuffer<f64>),
     Text(StringArray),
 }
 
@@ -40,6 +42,12 @@ impl KeyColumns {
     pub fn new(arrays: &[ArrayRef]) -> Result<Self> {
         let columns = arrays.iter().map(KeyColumn::new).collect::<Result<_>>()?;
         Ok(Self { columns })
+    }
+
+    /// Whether a row's first column is NULL.
+    #[inline]
+    pub fn is_null(&self, row: u32) -> bool {
+        !self.columns[0].is_valid(row as usize)
     }
 
     /// Compares a row with a row of `other`, whose columns must have the same types.
@@ -188,6 +196,8 @@ impl KeyColumn {
             DataType::Int64 | DataType::Timestamp(..) => KeyValues::Bits64(native(array)),
             DataType::Decimal128(..) => KeyValues::Bits128(native(array)),
             DataType::Decimal256(..) => KeyValues::Bits256(native(array)),
+            DataType::Float32 => KeyValues::Float(native(array)),
+            DataType::Float64 => KeyValues::Double(native(array)),
             DataType::Utf8 => KeyValues::Text(array.as_string().clone()),
             other => bail!(Unsupported, "a key of type {other} is not supported"),
         };
@@ -219,6 +229,8 @@ impl KeyColumn {
             (KeyValues::Bits64(left), KeyValues::Bits64(right)) => left[row].cmp(&right[at]),
             (KeyValues::Bits128(left), KeyValues::Bits128(right)) => left[row].cmp(&right[at]),
             (KeyValues::Bits256(left), KeyValues::Bits256(right)) => left[row].cmp(&right[at]),
+            (KeyValues::Float(left), KeyValues::Float(right)) => left[row].total_cmp(&right[at]),
+            (KeyValues::Double(left), KeyValues::Double(right)) => left[row].total_cmp(&right[at]),
             (KeyValues::Text(left), KeyValues::Text(right)) => left.value(row).cmp(right.value(at)),
             _ => panic!("compared keys have different types"),
         }

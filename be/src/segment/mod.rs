@@ -1,22 +1,26 @@
 //! Segments: immutable batches of rows, in memory or in a file, sorted by key, then TSO, then LSN.
 //!
 //! Staged writes, data parts and binlog runs all keep their rows in segments, so a staged file can
-//! become table data without being copied. A [`Segment`] is a cheap handle. Loading it gives
-//! [`SegmentRows`], and the [`SegmentStore`] writes and deletes the files.
+//! become table data without being copied. A secondary index is a segment too, in its own order. A
+//! [`Segment`] is a cheap handle. Loading it gives [`SegmentRows`], and the [`SegmentStore`] writes
+//! and deletes the files.
 //!
 //! A segment names its columns by id, and keeps the types that it was written with. Readers ask for
 //! a column as the table now defines it, and get it cast or backfilled. So an ALTER rewrites no
 //! file.
 
 mod budget;
+mod column_cache;
 mod columns;
 mod compressed;
 mod gather;
+mod index;
 mod integers;
 mod ipc;
 mod keys;
 mod row_ref;
 mod rows;
+mod sample;
 mod store;
 mod stored;
 mod zone_map;
@@ -34,9 +38,11 @@ use serde::{Deserialize, Serialize};
 pub use budget::BatchBudget;
 pub use columns::{stored_batch, with_tsos};
 pub use gather::RowGather;
+pub use index::{index_batch, indexed_rows};
 pub use keys::KeyColumns;
 pub use row_ref::{RowRef, merge_by_key};
 pub use rows::{SegmentRows, read_intact};
+pub use sample::sampled_rows;
 pub use store::{LARGE_SEGMENT_BYTES, SegmentStore};
 pub use stored::{FileMapping, SegmentId, SegmentName, StoredSegment};
 pub use zone_map::ZoneMap;

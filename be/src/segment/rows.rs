@@ -11,15 +11,17 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
 use arrow::compute::{concat, take};
 use arrow::datatypes::{Int8Type, Int64Type};
-use freshet_api::backend::{ACTION_FIELD, LSN_FIELD, RowAction};
+use freshet_api::backend::{ACTION_FIELD, LSN_FIELD, RowAction, ValueCounts};
 use freshet_env::memory::overhead_bytes;
 use freshet_types::schema::{Column, ColumnType};
 use freshet_types::{ColumnId, Result, Tso};
 use parking_lot::Mutex;
 
+use super::column_cache::ColumnCache;
 use super::columns::{TSO_FIELD, backfill, column_id, position_of, widen};
 use super::compressed::CompressedColumns;
 use super::integers::IntegerColumn;
+use super::sample::{SAMPLE_ROWS, count_values, sampled_rows};
 use super::{KeyColumns, ZoneMap};
 use crate::resources::{MemoryCharge, MemoryUsage};
 
@@ -39,7 +41,9 @@ pub struct SegmentRows {
     tsos: Option<IntegerColumn>,
     /// Cached so that a key whose type was widened is cast once, and not by every commit.
     keys: Mutex<Vec<(KeySignature, Arc<KeyColumns>)>>,
-    zone_map: Mutex<Vec<(ColumnId, ColumnType, Arc<ZoneMap>)>>,
+    zone_maps: ColumnCache<ZoneMap>,
+    samples: ColumnCache<KeyColumns>,
+    value_counts: ColumnCache<ValueCounts>,
     /// For a stored segment: the check of its mapped file, and the heap that it uses besides.
     stored: Option<(IntactCheck, Mutex<MemoryCharge>)>,
 }
@@ -58,7 +62,9 @@ impl SegmentRows {
             lsns: batch.column_by_name(LSN_FIELD).map(IntegerColumn::new),
             tsos: batch.column_by_name(TSO_FIELD).map(IntegerColumn::new),
             keys: Mutex::default(),
-            zone_map: Mutex::default(),
+            zone_maps: ColumnCache::new(),
+            samples: ColumnCache::new(),
+            value_counts: ColumnCache::new(),
             stored: None,
             batch,
         }
@@ -100,6 +106,18 @@ impl SegmentRows {
         self.stored(id).is_some() || self.compressed(id).is_some()
     }
 
+    pub fn is_compressed(&self) -> bool {
+        self.compressed.is_some()
+    }
+
+    /// Returns all of a column in the type that it was written with, if the segment has it.
+    pub fn as_written(&self, id: ColumnId) -> Result<Option<ArrayRef>> {
+        match self.compressed(id) {
+            Some((values, position)) => values.read(position, iter::once(0..self.len())).map(Some),
+            None => Ok(self.stored(id).cloned()),
+        }
+    }
+
     fn compressed(&self, id: ColumnId) -> Option<(&CompressedColumns, usize)> {
         let compressed = self.compressed.as_deref()?;
         Some((compressed, compressed.position(id)?))
@@ -127,7 +145,7 @@ impl SegmentRows {
     }
 
     /// Whether a slice of the column shares the segment's memory.
-    fn is_zero_copy(&self, column: &Column) -> bool {
+    pub fn is_zero_copy(&self, column: &Column) -> bool {
         let stored = self.stored(column.id);
         stored.is_some_and(|stored| *stored.data_type() == column.column_type.arrow())
     }
@@ -146,15 +164,41 @@ impl SegmentRows {
     /// Returns a column's zone map. It is built when a filter first needs it, so writes pay
     /// nothing.
     pub fn zone_map(&self, column: &Column) -> Result<Arc<ZoneMap>> {
-        let (id, column_type) = (column.id, column.column_type);
-        let mut cache = self.zone_map.lock();
-        if let Some((.., zone_map)) = cache.iter().find(|it| (it.0, it.1) == (id, column_type)) {
-            return Ok(Arc::clone(zone_map));
-        }
-        let zone_map = Arc::new(ZoneMap::new(self.len(), |rows| self.slice(column, rows))?);
-        self.charge(zone_map.heap_bytes);
-        cache.push((id, column_type, Arc::clone(&zone_map)));
-        Ok(zone_map)
+        self.zone_maps.get_or_build(column, || {
+            let zone_map = ZoneMap::new(self.len(), |rows| self.slice(column, rows))?;
+            self.charge(zone_map.heap_bytes);
+            Ok(zone_map)
+        })
+    }
+
+    pub fn has_zone_map(&self, column: &Column) -> bool {
+        self.zone_maps.has(column)
+    }
+
+    /// Returns a sample of a column. The samples of all columns are of the same rows.
+    pub fn sample(&self, column: &Column) -> Result<Arc<KeyColumns>> {
+        self.samples.get_or_build(column, || {
+            let values = self.take(column, sampled_rows(self.len(), self.is_compressed()))?;
+            self.charge(values.get_buffer_memory_size());
+            KeyColumns::new(&[values])
+        })
+    }
+
+    pub fn has_sample(&self, column: &Column) -> bool {
+        self.samples.has(column)
+    }
+
+    pub fn sample_size(&self) -> u32 {
+        self.len().min(SAMPLE_ROWS)
+    }
+
+    /// Estimates how often the values repeat in the column that the rows are sorted by.
+    pub fn value_counts(&self, column: &Column) -> Result<ValueCounts> {
+        let count = || {
+            let sorted = self.keys(std::slice::from_ref(column))?;
+            Ok(count_values(column.id, &sorted, self.len()))
+        };
+        self.value_counts.get_or_build(column, count).map(|it| *it)
     }
 
     /// Returns the given columns, ready to compare.

@@ -232,9 +232,7 @@ impl Backend for BackendNode {
             let tablet = self.storage.tablet(scan.tablet);
             states.push(tablet.map(|tablet| tablet.state()).unwrap_or_default());
         }
-        let each = scans.into_iter().zip(states);
-        let rows = each.map(|(scan, state)| scan::estimate(&state, &scan));
-        spawn_blocking(|| rows.collect()).await?
+        scan::estimate(scans.into_iter().zip(states).collect()).await
     }
 
     async fn check(&self, check: CheckRequest) -> Result<bool> {

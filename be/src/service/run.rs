@@ -1,5 +1,5 @@
 //! The backend's background loops. They follow the commit feed, send heartbeats, and run
-//! checkpoints, compaction, scrubbing and replica recovery.
+//! checkpoints, compaction, indexing, scrubbing and replica recovery.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -65,17 +65,18 @@ impl BackendNode {
             }
         };
         let outcome = tokio::select! {
-                    () = shutdown.cancelled() => Ok(()),
-                    fault = self.storage.fault() => Err(fault),
-                    Err(cause) = self.stay_connected(&*frontend, &address, &connected) => Err(cause),
-                    never = self.keep_maintaining() => match never {},
-                    never = self.keep_checkpointing() => match never {},
-                    never = self.storage.keep_ending_gatherings() => match never {},
-        never = self.storage.keep_scrubbing() => match never {},
-                    never = self.storage.keep_compacting() => match never {},
-                    never = recovery.run() => match never {},
-                    never = announce => match never {},
-                };
+            () = shutdown.cancelled() => Ok(()),
+            fault = self.storage.fault() => Err(fault),
+            Err(cause) = self.stay_connected(&*frontend, &address, &connected) => Err(cause),
+            never = self.keep_maintaining() => match never {},
+            never = self.keep_checkpointing() => match never {},
+            never = self.storage.keep_ending_gatherings() => match never {},
+            never = self.storage.keep_scrubbing() => match never {},
+            never = self.storage.keep_compacting() => match never {},
+            never = self.storage.keep_indexing() => match never {},
+            never = recovery.run() => match never {},
+            never = announce => match never {},
+        };
         self.storage.stop_and_wait().await;
         outcome
     }

@@ -101,6 +101,11 @@ impl Storage {
         for (id, through) in entry.purged.into_iter().filter(|(id, _)| is_here(*id)) {
             enqueue(id, TabletOpKind::PurgeBinlog(through));
         }
+        for (columns, tablets) in entry.indexes {
+            for id in tablets.into_iter().filter(|id| is_here(*id)) {
+                enqueue(id, TabletOpKind::SetIndexes(Arc::clone(&columns)));
+            }
+        }
         let mut dropped = entry.dropped;
         if let Some(kept) = entry.kept.map(HashSet::<_>::from_iter) {
             let known = self.all_tablets().into_iter().map(|tablet| tablet.id());

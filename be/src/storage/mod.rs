@@ -33,7 +33,8 @@ use tokio_util::task::TaskTracker;
 use crate::resources::{MemoryQuotas, MemoryUsage, SyncedDirectory, catch_panic};
 use crate::segment::{BUFFER_BYTES_MAX, SegmentStore, TIGHT_BUFFER_BYTES};
 use crate::tablet::{
-    ApplyContext, StallReason, Tablet, TabletOp, TabletOpKind, TabletState, TabletView,
+    ApplyContext, IndexBacklog, StallReason, Tablet, TabletOp, TabletOpKind, TabletState,
+    TabletView,
 };
 use crate::wal::StagingArea;
 use inline::InlineCommits;
@@ -52,6 +53,7 @@ pub struct Storage {
     pub quotas: MemoryQuotas,
     pub memtables: Arc<MemoryUsage>,
     pub write_buffers: Arc<MemoryUsage>,
+    pub index_backlog: Arc<IndexBacklog>,
     pub failures: FailureCounters,
     pub segments: Arc<SegmentStore>,
     pub staging: StagingArea,
@@ -98,9 +100,19 @@ impl Storage {
             StagingArea::open::<TabletOp>(&directory.join("log"), &segments, settings)?;
         let (manifests, paths) = SyncedDirectory::open(directory.join("tablets"))?;
         let (tablets, memtables) = (DashMap::new(), Arc::default());
+        let index_backlog = Arc::new(IndexBacklog::new(settings));
         for path in paths {
             if let Some(id) = tablet_of(&path) {
-                tablets.insert(id, Arc::new(Tablet::open(id, path, &memtables, &segments)?));
+                tablets.insert(
+                    id,
+                    Arc::new(Tablet::open(
+                        id,
+                        path,
+                        &memtables,
+                        &index_backlog,
+                        &segments,
+                    )?),
+                );
             } else if path.extension().is_some_and(|extension| extension == "tmp") {
                 fs::remove_file(&path).map_err(|cause| Error::io(path.display(), cause))?;
             }
@@ -111,6 +123,7 @@ impl Storage {
             quotas: MemoryQuotas::new(settings),
             memtables,
             write_buffers: Arc::default(),
+            index_backlog,
             failures: FailureCounters::default(),
             feed_position: watch::Sender::new(checkpoint.through),
             segments: Arc::new(segments),
@@ -179,7 +192,14 @@ impl Storage {
                 .path()
                 .join(format!("{id}.{MANIFEST_EXTENSION}"))
         };
-        let new = || Arc::new(Tablet::new(id, manifest(), &self.memtables));
+        let new = || {
+            Arc::new(Tablet::new(
+                id,
+                manifest(),
+                &self.memtables,
+                &self.index_backlog,
+            ))
+        };
         let tablet = self.tablets.entry(id).or_insert_with(new);
         tablet.enqueue(op).then(|| Arc::clone(&tablet))
     }

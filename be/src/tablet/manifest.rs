@@ -8,7 +8,7 @@ use freshet_types::schema::TableSchema;
 use freshet_types::{Error, Result, Tso};
 use serde::{Deserialize, Serialize};
 
-use super::{BinlogRun, DataPart, TabletState, schemas};
+use super::{BinlogRun, DataPart, TabletIndexes, TabletState, schemas};
 use crate::segment::{Segment, SegmentName, SegmentStore};
 
 const MANIFEST: StoredFormat = StoredFormat {
@@ -34,6 +34,8 @@ pub struct TabletManifest<S> {
     #[serde(rename = "claimed")]
     assigned_at: Tso,
     dropped: Option<Tso>,
+    #[serde(default, skip_serializing_if = "TabletIndexes::is_unset")]
+    indexes: TabletIndexes,
     parts: Vec<DataPart<S>>,
     records: Vec<BinlogRun<S>>,
     new_records: Vec<BinlogRun<S>>,
@@ -52,6 +54,7 @@ impl<S> TabletManifest<S> {
             oldest_version: state.oldest_version,
             assigned_at: state.assigned_at,
             dropped: state.dropped,
+            indexes: state.indexes.clone(),
             records: runs(&state.stored_runs),
             new_records: runs(&state.recent_runs),
             parts: state.parts.iter().map(|part| part.map(&mut name)).collect(),
@@ -70,6 +73,7 @@ impl<S> TabletManifest<S> {
             oldest_version: self.oldest_version,
             assigned_at: self.assigned_at,
             dropped: self.dropped,
+            indexes: self.indexes,
             parts: self.parts.iter().map(|part| part.map(&open)).collect(),
             stored_runs: Arc::new(runs(&self.records)),
             recent_runs: runs(&self.new_records),

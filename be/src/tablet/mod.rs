@@ -46,6 +46,8 @@ mod bitmap;
 mod conflict;
 mod context;
 mod group;
+mod index;
+mod index_backlog;
 mod manifest;
 mod memtable;
 mod merge;
@@ -71,9 +73,11 @@ pub use binlog::{BinlogReader, BinlogRecord, BinlogRun, BinlogRunBuilder};
 pub use bitmap::RowBitmap;
 pub use conflict::condition_holds;
 pub use context::ApplyContext;
+pub use index::{PartIndex, TabletIndexes};
+pub use index_backlog::IndexBacklog;
 pub use manifest::TabletManifest;
 pub use op::{FragmentsByWrite, StallReason, TabletOp, TabletOpKind};
-pub use part::{CommitSpan, DataPart};
+pub use part::{CommitSpan, DataPart, RowVisibility};
 pub use rewrite::{ROW_BYTES_MIN, RewrittenParts, SegmentRewriter};
 pub use save::save_all;
 pub use state::TabletState;
@@ -97,6 +101,9 @@ pub struct Tablet {
     retry: Mutex<Option<ApplyRetry>>,
     /// Held while the tablet's files are being compacted or repacked.
     pub compacting: Mutex<()>,
+    /// Held while an index of one part is being built, so that it is not built twice.
+    pub indexing: Mutex<()>,
+    index_backlog: Arc<IndexBacklog>,
 }
 
 /// What readers see of a tablet.
@@ -126,7 +133,12 @@ struct TabletWriter {
 
 impl Tablet {
     /// Creates an empty tablet, whose memtable is charged to `memtables`.
-    pub fn new(id: TabletId, manifest: PathBuf, memtables: &Arc<MemoryUsage>) -> Self {
+    pub fn new(
+        id: TabletId,
+        manifest: PathBuf,
+        memtables: &Arc<MemoryUsage>,
+        index_backlog: &Arc<IndexBacklog>,
+    ) -> Self {
         let view = TabletView {
             state: Arc::default(),
             health: ReplicaHealth::Healthy,
@@ -144,6 +156,8 @@ impl Tablet {
             retry: Mutex::default(),
             view: watch::Sender::new(view),
             compacting: Mutex::default(),
+            indexing: Mutex::default(),
+            index_backlog: Arc::clone(index_backlog),
         }
     }
 
@@ -153,9 +167,10 @@ impl Tablet {
         id: TabletId,
         manifest: PathBuf,
         memtables: &Arc<MemoryUsage>,
+        index_backlog: &Arc<IndexBacklog>,
         segments: &SegmentStore,
     ) -> Result<Self> {
-        let mut tablet = Self::new(id, manifest, memtables);
+        let mut tablet = Self::new(id, manifest, memtables, index_backlog);
         let state = match manifest::load(&tablet.manifest, segments) {
             Ok(state) => Arc::new(state),
             Err(cause) if cause.kind == ErrorKind::Damaged => {
@@ -268,7 +283,8 @@ impl Tablet {
             return;
         }
         (copy.assigned_at, copy.dropped) = (own.assigned_at, own.dropped);
-        // The peer may not have heard of these purges yet.
+        // The peer may not have heard of these indexes and purges yet.
+        copy.set_indexes(own.indexes.clone());
         copy.purge_binlog(Tso::ZERO, own.purged_through);
         for (tso, through) in &own.pending_purges {
             copy.purge_binlog(*tso, *through);
@@ -331,7 +347,10 @@ impl Tablet {
 
     fn publish(&self, writer: &mut TabletWriter, state: TabletState) {
         writer.memtable.set(state.footprint());
-        self.view.send_modify(|view| view.state = Arc::new(state));
+        let state = Arc::new(state);
+        self.view
+            .send_modify(|view| view.state = Arc::clone(&state));
+        self.index_backlog.note(&state);
     }
 
     fn replace(&self, writer: &mut TabletWriter, state: TabletState) {
@@ -341,5 +360,6 @@ impl Tablet {
         self.view.send_modify(|view| {
             (view.state, view.health) = (Arc::new(state), ReplicaHealth::Healthy);
         });
+        self.index_backlog.note(&self.state());
     }
 }

@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use freshet_api::backend::WriteFragment;
 use freshet_api::frontend::{TabletCommit, WritePresence};
+use freshet_types::schema::IndexColumns;
 use freshet_types::{Result, Tso, WriteId};
 use serde::{Deserialize, Serialize};
 
-use super::{ApplyContext, TabletState};
+use super::{ApplyContext, TabletIndexes, TabletState};
 use crate::segment::Segment;
 use crate::wal::StagedRows;
 
@@ -47,6 +48,8 @@ pub enum TabletOpKind {
     /// Purges the binlog records up to and including this commit.
     #[serde(rename = "Clean")]
     PurgeBinlog(Tso),
+    /// Gives the indexes that the table has from now on.
+    SetIndexes(Arc<[IndexColumns]>),
     Drop,
 }
 
@@ -81,7 +84,9 @@ impl TabletOp {
         match self.kind {
             TabletOpKind::Commit { .. } => self.tso,
             TabletOpKind::CatchUpTo(version) => version,
-            TabletOpKind::PurgeBinlog(_) | TabletOpKind::Drop => Tso::ZERO,
+            TabletOpKind::PurgeBinlog(_) | TabletOpKind::SetIndexes(_) | TabletOpKind::Drop => {
+                Tso::ZERO
+            }
         }
     }
 
@@ -112,7 +117,7 @@ impl TabletOp {
     fn as_commit(&self) -> Option<&TabletCommit> {
         match &self.kind {
             TabletOpKind::Commit { commit, .. } => Some(commit),
-            TabletOpKind::CatchUpTo(_) | TabletOpKind::PurgeBinlog(_) | TabletOpKind::Drop => None,
+            _ => None,
         }
     }
 
@@ -149,6 +154,11 @@ impl TabletOp {
                 state.purge_binlog(tso, *through);
                 return Ok(None);
             }
+            TabletOpKind::SetIndexes(columns) => {
+                let (since, columns) = (tso, Arc::clone(columns));
+                state.set_indexes(TabletIndexes { since, columns });
+                return Ok(None);
+            }
             _ if !state.assign(tso) || self.version() <= state.version => return Ok(None),
             TabletOpKind::CatchUpTo(version) => {
                 return Ok(Some(StallReason::MissingVersion(*version)));
@@ -180,7 +190,7 @@ impl TabletOp {
     fn missing_writes(&self) -> impl Iterator<Item = WriteId> {
         let writes = match &self.kind {
             TabletOpKind::Commit { writes, .. } => &writes[..],
-            TabletOpKind::CatchUpTo(_) | TabletOpKind::PurgeBinlog(_) | TabletOpKind::Drop => &[],
+            _ => &[],
         };
         let slots = self.write_ids().zip(writes);
         slots.filter(|(_, slot)| slot.is_none()).map(|(id, _)| id)
@@ -199,12 +209,15 @@ pub fn missing_writes(ops: &VecDeque<TabletOp>) -> Vec<WriteId> {
 }
 
 /// Shortens the queue of a stalled tablet. Each series of commits whose writes only other replicas
-/// have becomes one op that copies the tablet. Only the last purge is kept, since it covers the
-/// earlier ones.
+/// have becomes one op that copies the tablet. Only the last purge and the last list of indexes
+/// are kept, since they cover the earlier ones.
 pub fn collapse_into_copies(ops: &mut VecDeque<TabletOp>) {
     let is_purge = |op: &TabletOp| matches!(op.kind, TabletOpKind::PurgeBinlog(_));
     let last_purge = ops.iter().rfind(|op| is_purge(op)).map(|op| op.tso);
     ops.retain(|op| !is_purge(op) || Some(op.tso) == last_purge);
+    let sets_indexes = |op: &TabletOp| matches!(op.kind, TabletOpKind::SetIndexes(_));
+    let last_indexes = ops.iter().rfind(|op| sets_indexes(op)).map(|op| op.tso);
+    ops.retain(|op| !sets_indexes(op) || Some(op.tso) == last_indexes);
     for mut op in std::mem::take(ops) {
         if let TabletOpKind::Commit { commit, .. } = &op.kind
             && commit.presence == WritePresence::Elsewhere

@@ -9,8 +9,11 @@ use freshet_types::{Result, Tso, TsoRange};
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
-use super::RowBitmap;
+use super::{PartIndex, RowBitmap};
 use crate::segment::{Segment, SegmentRows};
+
+/// Up to this many rows are looked up in each recent delete. For more, the delete bitmap is copied.
+const PROBED_ROWS_MAX: usize = 64;
 
 /// A segment with its delete bitmap. A manifest stores this with the segment's name for `S`.
 ///
@@ -32,9 +35,19 @@ pub struct DataPart<S = Segment> {
     #[serde(rename = "last_kill")]
     pub last_delete: Tso,
     /// The first and last keys of a part in a file. Compaction uses them to find parts that
-    /// overlap.
+    /// overlap, and a lookup to skip parts.
     #[serde(rename = "extent")]
     pub key_range: Option<Arc<(PartitionTuple, PartitionTuple)>>,
+    #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
+    pub indexes: Vec<PartIndex<S>>,
+}
+
+/// Which rows a reader sees: those that are live at `version`, and were inserted at or before
+/// `inserted_through`.
+#[derive(Clone, Copy)]
+pub struct RowVisibility {
+    pub version: Tso,
+    pub inserted_through: Tso,
 }
 
 /// The TSOs of the first and last commits that have rows in a segment.
@@ -80,6 +93,10 @@ impl<S> DataPart<S> {
             recent_deletes: self.recent_deletes.clone(),
             last_delete: self.last_delete,
             key_range: self.key_range.clone(),
+            indexes: Vec::from_iter(self.indexes.iter().map(|index| PartIndex {
+                columns: Arc::clone(&index.columns),
+                segment: convert(&index.segment),
+            })),
         }
     }
 }
@@ -95,6 +112,7 @@ impl DataPart {
             recent_deletes: imbl::Vector::new(),
             last_delete: Tso::ZERO,
             key_range: None,
+            indexes: Vec::new(),
         }
     }
 
@@ -118,13 +136,13 @@ impl DataPart {
         u64::from(self.segment.row_count()) - self.deleted.union_len(&self.tombstones)
     }
 
-    /// Returns the part as a reader of `version` sees it. Rows that were inserted after
-    /// `inserted_through` are marked as deleted too.
-    pub fn as_of(&self, version: Tso, inserted_through: Tso) -> Result<Self> {
+    /// Returns the part as a reader of `version` sees it. Rows that were inserted later are marked
+    /// as deleted too.
+    pub fn as_of(&self, version: Tso) -> Result<Self> {
         let mut deleted = self.deleted_at(version);
-        if self.span.last > inserted_through {
+        if self.span.last > version {
             let rows = self.segment.rows()?;
-            let is_too_new = |row: &u32| self.span.tso_of(&rows, *row) > inserted_through;
+            let is_too_new = |row: &u32| self.span.tso_of(&rows, *row) > version;
             *deleted.edit() |= (0..rows.len())
                 .filter(is_too_new)
                 .collect::<RoaringBitmap>();
@@ -133,22 +151,45 @@ impl DataPart {
         Ok(Self {
             tombstones: self.tombstones.clone(),
             deleted,
+            key_range: self.key_range.clone(),
+            indexes: self.indexes.clone(),
             ..Self::new(self.segment.clone(), self.span)
         })
+    }
+
+    /// Leaves out the rows that a reader does not see. `rows` must be the part's loaded segment.
+    pub fn retain_visible(
+        &self,
+        rows: &SegmentRows,
+        visibility: RowVisibility,
+        candidates: &mut Vec<u32>,
+    ) {
+        let (version, through) = (visibility.version, visibility.inserted_through);
+        if self.span.last > through {
+            candidates.retain(|row| self.span.tso_of(rows, *row) <= through);
+        }
+        candidates.retain(|row| !self.tombstones.contains(*row));
+        if candidates.len() > PROBED_ROWS_MAX {
+            let deleted = self.deleted_at(version);
+            return candidates.retain(|row| !deleted.contains(*row));
+        }
+        let is_deleted_later = |row| self.deletes_after(version).any(|rows| rows.contains(row));
+        candidates.retain(|row| !self.deleted.contains(*row) || is_deleted_later(*row));
     }
 
     /// Returns the delete bitmap as it was at `version`.
     pub fn deleted_at(&self, version: Tso) -> RowBitmap {
         let mut deleted = self.deleted.clone();
-        let later = self
-            .recent_deletes
-            .iter()
-            .rev()
-            .take_while(|(tso, _)| *tso > version);
-        for (_, rows) in later {
+        for rows in self.deletes_after(version) {
             *deleted.edit() -= &**rows;
         }
         deleted
+    }
+
+    fn deletes_after(&self, version: Tso) -> impl Iterator<Item = &RowBitmap> {
+        let newest_first = self.recent_deletes.iter().rev();
+        let later = newest_first.take_while(move |(tso, _)| *tso > version);
+        later.map(|(_, rows)| rows)
     }
 
     pub fn is_live(&self, row: u32) -> bool {

@@ -167,6 +167,10 @@ impl SegmentRewriter<'_> {
 }
 
 impl RewrittenParts {
+    pub fn parts_mut(&mut self) -> impl Iterator<Item = &mut DataPart> {
+        self.parts.iter_mut().map(|(_, part)| part)
+    }
+
     /// Carries the inputs' present deletes and tombstones over to the new rows. Commits may have
     /// added to them since the rows were copied. An input that the tablet no longer has is passed
     /// as `None`, and all its rows count as deleted in every version.

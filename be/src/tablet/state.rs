@@ -10,7 +10,7 @@ use itertools::Itertools;
 
 use super::memtable::{merge_from, merge_tier};
 use super::merge::{ResolvedCommit, merge};
-use super::{ApplyContext, BinlogRun, DataPart, schemas};
+use super::{ApplyContext, BinlogRun, DataPart, TabletIndexes, schemas};
 use crate::segment::{Segment, SegmentStore};
 use crate::wal::StagedRows;
 
@@ -33,6 +33,7 @@ pub struct TabletState {
     /// When the tablet was dropped. Older snapshots can read it until the oldest snapshot passes
     /// this TSO.
     pub dropped: Option<Tso>,
+    pub indexes: TabletIndexes,
     pub parts: Vec<DataPart>,
     /// The binlog runs that were in files at the last spill, in the order of their last TSOs.
     pub stored_runs: Arc<Vec<BinlogRun>>,
@@ -100,23 +101,25 @@ impl TabletState {
         Ok(())
     }
 
-    /// Lists every segment. One that serves as both data and binlog is listed more than once.
+    /// Lists every segment but the indexes. One that serves as both data and binlog is listed more
+    /// than once.
     pub fn segments(&self) -> impl Iterator<Item = &Segment> {
         let runs = self.stored_runs.iter().chain(&self.recent_runs);
         let parts = self.parts.iter().map(|part| &part.segment);
         parts.chain(runs.flat_map(BinlogRun::segments))
     }
 
+    /// Lists each stored segment once, the indexes too.
     pub fn files(&self) -> impl Iterator<Item = &Segment> {
         let files = self.segments().filter(|segment| segment.is_file());
-        files.unique_by(|file| file.id())
+        (files.unique_by(|file| file.id())).chain(self.index_segments())
     }
 
     pub fn live_rows(&self) -> u64 {
         self.parts.iter().map(DataPart::live_rows).sum()
     }
 
-    /// The size of the tablet and its binlog, in files and in memory.
+    /// The size of the tablet, its indexes and its binlog, in files and in memory.
     pub fn bytes(&self) -> u64 {
         self.files().map(Segment::file_bytes).sum::<u64>() + self.heap_bytes() as u64
     }
@@ -124,31 +127,26 @@ impl TabletState {
     /// The part of [`Self::bytes`] that only the binlog needs.
     pub fn binlog_bytes(&self) -> u64 {
         let bytes = |part: &DataPart| part.segment.file_bytes() + part.segment.heap_bytes() as u64;
-        self.bytes() - self.parts.iter().map(bytes).sum::<u64>()
+        let index_bytes: u64 = self.index_segments().map(Segment::file_bytes).sum();
+        self.bytes() - index_bytes - self.parts.iter().map(bytes).sum::<u64>()
     }
 
-    /// Returns the parts that have rows inserted at or before `inserted_through`, or fails if
-    /// `version` is too old to read. It loads no file, so the caller must still use
-    /// [`DataPart::as_of`].
-    pub fn parts_for(&self, version: Tso, inserted_through: Tso) -> Result<Vec<DataPart>> {
+    /// Fails if the rows of `version` may no longer be kept.
+    pub fn check_readable(&self, version: Tso) -> Result<()> {
         if Tso::ZERO < version && version < self.oldest_version {
             bail!(
                 Unavailable,
                 "the snapshot at version {version} is too old: its rows are no longer kept"
             );
         }
-        let parts = self.parts.iter();
-        let parts = parts.filter(|part| part.span.first <= inserted_through);
-        Ok(parts.cloned().collect())
+        Ok(())
     }
 
     /// Returns the parts as a reader of `version` sees them. It may block to load files.
     pub fn parts_at(&self, version: Tso) -> Result<Vec<DataPart>> {
-        let parts = self.parts_for(version, version)?;
-        parts
-            .iter()
-            .map(|part| part.as_of(version, version))
-            .collect()
+        self.check_readable(version)?;
+        let parts = self.parts.iter().filter(|part| part.span.first <= version);
+        parts.map(|part| part.as_of(version)).collect()
     }
 
     /// Returns the parts at a version with a transaction's uncommitted writes merged in, so that
@@ -197,6 +195,10 @@ impl TabletState {
         if self.schema.as_ref() != Some(schema) {
             self.spill(segments)?;
             (self.schema, self.altered) = (Some(schemas::intern(schema)), tso);
+            self.set_indexes(TabletIndexes {
+                since: tso,
+                columns: schema.index_columns(),
+            });
         }
         Ok(())
     }

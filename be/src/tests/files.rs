@@ -202,7 +202,10 @@ async fn a_read_that_a_truncation_overtakes_is_not_trusted() {
 async fn a_commit_that_cannot_be_applied_stops_only_its_tablet() {
     let mut harness = Harness::new(Settings::default()).await;
     let mut unusable = TableSchema::clone(&schema());
-    unusable.columns[0].column_type = ColumnType::Double;
+    unusable.columns[0].column_type = ColumnType::Decimal {
+        precision: 0,
+        scale: 0,
+    };
     let write = harness.stage_keys(0..10, 1).await;
     let failed = harness.commit(&Arc::new(unusable), &[(TABLET, vec![write])]);
     let other = TabletId(100);

@@ -23,6 +23,7 @@ impl Harness {
     pub async fn compact(&self, oldest_snapshot: Tso) -> Result<()> {
         let order = CompactionRequest {
             tablets: vec![TABLET],
+            goal: CompactionGoal::Compressed,
             after: self.frontend.last_tso(),
             oldest_snapshot,
         };

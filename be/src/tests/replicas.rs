@@ -259,7 +259,10 @@ async fn a_replica_that_cannot_apply_a_commit_is_copied() {
         node.stage(&write, &fragment(0..10, 0)).await.unwrap();
     }
     let mut unusable = TableSchema::clone(&schema());
-    unusable.columns[0].column_type = ColumnType::Double;
+    unusable.columns[0].column_type = ColumnType::Decimal {
+        precision: 0,
+        scale: 0,
+    };
     group.version = group.nodes[0].frontend.next_tso();
     group.publish(|_, node| FeedEntry {
         commits: vec![TabletCommit {

@@ -103,7 +103,7 @@ use datafusion::logical_expr::{AggregateUDF, WindowUDF};
 pub use aggregate::numeric_input;
 pub use error::{external, recover_error};
 pub use function::wrong_count;
-pub use rewrite::{FixResultTypes, compile, simplify};
+pub use rewrite::{FixResultTypes, compile, prepare, simplify, to_physical};
 pub use scalar::arithmetic::{arithmetic, arithmetic_chain, bit_not, negate};
 pub use scalar::casts::{cast, common_type, convert, truth, try_cast};
 pub use scalar::dates::interval_length;

@@ -47,6 +47,12 @@ pub enum ErrorKind {
     DuplicateColumn,
     DuplicateAlias,
     DuplicatePartition,
+    DuplicateIndex,
+    UnknownIndex,
+    NoIndexToDrop,
+    BadIndexName,
+    TooManyIndexes,
+    TooManyIndexColumns,
     /// A view or stream was named where a table is needed, or the other way round.
     WrongObject,
     /// An INSERT has more or fewer values than columns.

@@ -264,7 +264,15 @@ pub struct IndexDefinition {
     pub comment: String,
 }
 
+/// The columns of one index. They identify it on a backend, where its name means nothing.
+pub type IndexColumns = Arc<[ColumnId]>;
+
 impl TableSchema {
+    pub fn index_columns(&self) -> Arc<[IndexColumns]> {
+        let each = self.indexes.iter();
+        each.map(|index| index.columns[..].into()).collect()
+    }
+
     pub fn keys(&self) -> &[Column] {
         &self.columns[..self.key_count]
     }

@@ -16,6 +16,7 @@
 //! | Replacing lost replicas, and their status | `repair.rs`, `status.rs`, `consistency.rs` |
 //! | What a stream has yet to consume | `backlog.rs`, `backlog_history.rs`, `commit_watcher.rs` |
 //! | Freeing disk space | `retention.rs`, `recycle_bin.rs` |
+//! | Waiting for an index to be built | `indexes.rs` |
 //! | Backup and restore | `backup/` |
 
 mod auto_partition;
@@ -26,6 +27,7 @@ mod backup;
 mod commit_watcher;
 mod consistency;
 mod frontend_service;
+mod indexes;
 mod object_names;
 mod placement;
 mod readiness;

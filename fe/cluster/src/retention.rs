@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use freshet_api::backend::{Backend, BinlogSize, BinlogSizeRequest, CompactionRequest};
+use freshet_api::backend::{
+    Backend, BinlogSize, BinlogSizeRequest, CompactionGoal, CompactionRequest,
+};
 use freshet_client::failover::ask_any;
 use freshet_meta::{BinlogPurge, CommandOutcome, MetaCommand, MetaState, Table};
 use freshet_types::partition::Partition;
@@ -132,6 +134,7 @@ impl ClusterManager {
         let compact_on = |(backend, tablets)| async move {
             let compaction = CompactionRequest {
                 tablets,
+                goal: CompactionGoal::Compressed,
                 after,
                 oldest_snapshot: self.meta.oldest_snapshot(),
             };

@@ -19,10 +19,12 @@
 //!    would only warn.
 //! 4. `opaque` hides very large expressions from the optimizer, which would take too long on them.
 //!
-//! [`QueryPlan::execute`] does the rest, first for each temporary table and then for the query:
+//! [`QueryPlan::execute`] does the rest. `lookup` answers a query that only finds a few rows by key
+//! or by index. Any other takes these steps, first for each temporary table and then for itself:
 //!
-//! 5. `optimizer` simplifies expressions and places conditions and limits. Only the rules that it
-//!    lists run, since some of DataFusion's give wrong answers.
+//! 5. `optimizer` simplifies expressions, places conditions and limits, and orders joins by the
+//!    sizes that backends report. Only the rules that it lists run, since some of DataFusion's give
+//!    wrong answers.
 //! 6. DataFusion builds the physical plan. If the query is large and the plan has a coordinator, it
 //!    is cut into stages that run on the backends.
 //! 7. DataFusion runs the plan, and the caller gets a stream of Arrow batches.
@@ -40,7 +42,7 @@
 //! | A function that reads the session | `session_value` in `binder/expression/call.rs` |
 //! | An operator, or another form of expression | `binder/expression` |
 //! | A clause of a query | `binder/query` |
-//! | A rewrite of plans | A file in `optimizer`, and the list of rules in its `mod.rs` |
+//! | A rewrite of plans | A file in `optimizer`, and the rules in its `mod.rs` |
 
 mod binder;
 mod catalog;
@@ -49,6 +51,7 @@ mod conditions;
 mod environment;
 mod error;
 mod functions;
+mod lookup;
 mod materialize;
 mod nodes;
 mod opaque;

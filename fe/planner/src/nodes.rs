@@ -3,13 +3,15 @@
 //! DataFusion's own builder would resolve the names in each expression again, which these functions
 //! skip. They also pass the expressions through [`limit_height`].
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::common::{Column, JoinConstraint, JoinType, NullEquality};
+use arrow::datatypes::Field;
+use datafusion::common::{Column, DFSchema, JoinConstraint, JoinType, NullEquality};
 use datafusion::functions_window::row_number::row_number;
 use datafusion::logical_expr::{
-    Aggregate, Distinct, EmptyRelation, Expr, ExprFunctionExt, Filter, Join, LogicalPlan, Operator,
-    Projection, SortExpr, Window, WindowFrame, binary_expr, lit,
+    Aggregate, Distinct, EmptyRelation, Expr, ExprFunctionExt, ExprSchemable, Filter, Join,
+    LogicalPlan, Operator, Projection, SortExpr, Window, WindowFrame, binary_expr, lit,
 };
 
 use crate::conditions::balanced;
@@ -37,8 +39,45 @@ pub fn named(value: Expr, column: &Column) -> Expr {
 }
 
 pub fn project(plan: LogicalPlan, values: Vec<Expr>) -> Result<LogicalPlan> {
-    let projection = Projection::try_new(limit_heights(values, &plan)?, Arc::new(plan))?;
-    Ok(LogicalPlan::Projection(projection))
+    Ok(project_without_limiting(
+        limit_heights(values, &plan)?,
+        plan,
+    )?)
+}
+
+/// Like [`project`], for values that have already been through [`limit_height`].
+pub fn project_without_limiting(
+    values: Vec<Expr>,
+    plan: LogicalPlan,
+) -> datafusion::error::Result<LogicalPlan> {
+    // DataFusion would search the input for each column, in time that grows with the square of a
+    // table's width.
+    let input = plan.schema();
+    let by_name: HashMap<_, _> = input
+        .iter()
+        .map(|(table, it)| ((table, it.name()), it))
+        .collect();
+    let copied = |value: &Expr| {
+        let column = value.try_as_col()?;
+        by_name
+            .get(&(column.relation.as_ref(), &column.name))
+            .copied()
+    };
+    let field = |value: &Expr| {
+        if let Expr::Alias(alias) = value
+            && let Some(field) = copied(&alias.expr)
+        {
+            return Ok((None, Arc::new(Field::clone(field).with_name(&alias.name))));
+        }
+        match copied(value).zip(value.try_as_col()) {
+            Some((field, column)) => Ok((column.relation.clone(), field.clone())),
+            None => value.to_field(input),
+        }
+    };
+    let fields = values.iter().map(field).collect::<Result<_, _>>()?;
+    let schema = Arc::new(DFSchema::new_with_metadata(fields, HashMap::new())?);
+    let list = Projection::try_new_with_schema(values, Arc::new(plan), schema)?;
+    Ok(LogicalPlan::Projection(list))
 }
 
 /// Adds columns to those that a plan has.

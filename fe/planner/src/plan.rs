@@ -1,10 +1,10 @@
 //! Optimizes and runs a bound query, either on this frontend or in stages on the backends.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result as DataFusionResult;
-use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_plan::ExecutionPlan;
@@ -13,19 +13,40 @@ use freshet_api::backend::BatchStream;
 use freshet_exec::distributed::{
     DistributedSink, QueryCoordinator, RemoteWarnings, describe, is_distributed, writes_on_backends,
 };
+use freshet_exec::{batch_rows, describe_run};
 use freshet_functions::external;
 use freshet_types::schema::ResultColumn;
 use freshet_types::{Result, bail};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future, stream};
 
 use crate::binder::BoundRelation;
 use crate::error::{PlannerError, from_datafusion, from_stage_error};
+use crate::lookup::LookupQuery;
 use crate::materialize::{MaterializedTable, RecursiveStep, reads_temporary_table};
 use crate::opaque::is_opaque;
+use crate::optimizer::{longest_text, optimize};
 
 /// Builds the sink that a write's rows go to. It is called only for a query that runs in stages,
 /// because a sink has to list every tablet of its table.
 pub type MakeSink<'a> = &'a (dyn Fn() -> Result<DistributedSink> + Sync);
+
+/// Copies a template session, which lists no functions since expressions hold their own. This is a
+/// closure in order to hide the template's type. The compiler takes seconds to prove that type
+/// `Sync`, and would do so again for each async trait method that holds a planner.
+pub(crate) type NewSession = Arc<dyn Fn() -> SessionState + Send + Sync>;
+
+/// A query that handles fewer rows than this many batches hold runs as one stream, since sharing it
+/// out would cost more than it saves.
+const PARALLEL_BATCHES_MIN: f64 = 2.0;
+
+/// What a physical plan is built for.
+#[derive(Clone, Copy)]
+enum PlanGoal<'a> {
+    Rows,
+    /// Its rows, and the metrics of the operators that run on backends.
+    Metrics,
+    Write(MakeSink<'a>),
+}
 
 /// The result of [`QueryPlan::execute_into`].
 pub enum QueryOutput {
@@ -44,8 +65,9 @@ struct PhysicalPlan {
 
 /// A query whose names and types are resolved. It is optimized when it is executed or explained.
 pub struct QueryPlan {
-    session: SessionState,
-    runtime: Arc<RuntimeEnv>,
+    new_session: NewSession,
+    /// The query's settings and memory.
+    context: Arc<TaskContext>,
     /// The temporary tables, which are filled in this order before the query itself runs.
     tables: Vec<MaterializedTable>,
     logical: LogicalPlan,
@@ -55,8 +77,8 @@ pub struct QueryPlan {
 
 impl QueryPlan {
     pub(crate) fn new(
-        session: SessionState,
-        runtime: Arc<RuntimeEnv>,
+        new_session: NewSession,
+        context: Arc<TaskContext>,
         tables: Vec<MaterializedTable>,
         rows: BoundRelation,
     ) -> Self {
@@ -69,8 +91,8 @@ impl QueryPlan {
             nullable: field.is_nullable(),
         });
         Self {
-            session,
-            runtime,
+            new_session,
+            context,
             tables,
             columns: columns.collect(),
             logical: rows.plan,
@@ -92,33 +114,75 @@ impl QueryPlan {
     /// If the query runs in stages, this waits for its first rows. So if a backend fails before
     /// them, the caller can still run the query again.
     pub async fn execute(&self) -> Result<BatchStream> {
-        self.materialize().await?;
-        self.physical(&self.logical, None).await?.run().await
+        match self.start(PlanGoal::Rows).await? {
+            QueryOutput::Rows(batches) | QueryOutput::Receipts(batches) => Ok(batches),
+        }
     }
 
     /// Starts the query of a write. If the query can run to its end on the backends, they write the
     /// rows to the sink themselves. Otherwise the rows are returned, for the caller to write.
     pub async fn execute_into(&self, sink: MakeSink<'_>) -> Result<QueryOutput> {
+        self.start(PlanGoal::Write(sink)).await
+    }
+
+    async fn start(&self, goal: PlanGoal<'_>) -> Result<QueryOutput> {
+        if self.tables.is_empty()
+            && let Some(lookup) = LookupQuery::of(&self.logical)
+            && let Some(rows) = lookup
+                .run(self.context.clone())
+                .await
+                .map_err(from_datafusion)?
+        {
+            let batches = (rows.num_rows() > 0).then_some(Ok(rows));
+            return Ok(QueryOutput::Rows(stream::iter(batches).boxed()));
+        }
+        // This is boxed so that a lookup need not move a large future about.
+        let planned = Box::pin(async {
+            self.materialize().await?;
+            let physical = self.physical(&self.logical, goal).await?;
+            Ok(match physical.has_sink {
+                true => QueryOutput::Receipts(physical.run().await?),
+                false => QueryOutput::Rows(physical.run().await?),
+            })
+        });
+        planned.await
+    }
+
+    /// Runs the query and discards its rows. Returns its plan as [`Self::explain`] does, with the
+    /// rows and the time of each operator.
+    pub async fn analyze(&self) -> Result<String> {
+        let began = Instant::now();
         self.materialize().await?;
-        let physical = self.physical(&self.logical, Some(sink)).await?;
-        Ok(match physical.has_sink {
-            true => QueryOutput::Receipts(physical.run().await?),
-            false => QueryOutput::Rows(physical.run().await?),
-        })
+        let filled = began.elapsed();
+        let physical = self.physical(&self.logical, PlanGoal::Metrics).await?;
+        let (plan, planned) = (physical.plan.clone(), began.elapsed());
+        let rows = physical.run().await?;
+        rows.try_for_each(|_| future::ok(())).await?;
+        let mut times = vec![
+            ("Planning", planned - filled),
+            ("Running", began.elapsed() - planned),
+        ];
+        times.extend((!self.tables.is_empty()).then_some(("Filling temporary tables", filled)));
+        let mut text = describe_run(plan).await.map_err(from_datafusion)?;
+        for (step, time) in times {
+            text += &format!("{step}: {:.3} ms\n", time.as_secs_f64() * 1e3);
+        }
+        Ok(text)
     }
 
     /// Describes the plan for EXPLAIN: one line for each operator, indented under the one that it
     /// feeds.
     pub async fn explain(&self, sink: Option<MakeSink<'_>>) -> Result<String> {
-        let described = async |plan, sink| -> Result<String> {
-            Ok(describe(self.physical(plan, sink).await?.plan.as_ref()))
+        let described = async |plan, goal| -> Result<String> {
+            Ok(describe(self.physical(plan, goal).await?.plan.as_ref()))
         };
-        let mut text = described(&self.logical, sink).await?;
+        let mut text =
+            described(&self.logical, sink.map_or(PlanGoal::Rows, PlanGoal::Write)).await?;
         for table in &self.tables {
-            let (name, query) = (&table.name, described(&table.query, None).await?);
+            let (name, query) = (&table.name, described(&table.query, PlanGoal::Rows).await?);
             text += &format!("Temporary table {name}:\n{query}");
             if let Some(recursion) = &table.recursion {
-                let step = described(&recursion.step, None).await?;
+                let step = described(&recursion.step, PlanGoal::Rows).await?;
                 text += &format!("Each step of {name}:\n{step}");
             }
         }
@@ -128,7 +192,7 @@ impl QueryPlan {
     async fn materialize(&self) -> Result<(), PlannerError> {
         for table in &self.tables {
             table.table.clear();
-            let query = self.physical(&table.query, None).await?;
+            let query = self.physical(&table.query, PlanGoal::Rows).await?;
             let context = query.context.clone();
             let rows = query.run().await?.map_err(external).boxed();
             let count = table.table.append(rows, &context).await?;
@@ -147,7 +211,8 @@ impl QueryPlan {
         recursion: &RecursiveStep,
         mut total: usize,
     ) -> Result<(), PlannerError> {
-        let PhysicalPlan { plan, context, .. } = self.physical(&recursion.step, None).await?;
+        let PhysicalPlan { plan, context, .. } =
+            self.physical(&recursion.step, PlanGoal::Rows).await?;
         let (latest, next) = (&recursion.latest, table.empty_copy());
         latest.clear();
         let (mut added, mut steps) = (latest.append(table.rows(), &context).await?, 0);
@@ -174,43 +239,59 @@ impl QueryPlan {
     async fn physical(
         &self,
         logical: &LogicalPlan,
-        sink: Option<MakeSink<'_>>,
+        goal: PlanGoal<'_>,
     ) -> Result<PhysicalPlan, PlannerError> {
-        let optimized = self.session.optimize(logical)?;
+        let mut base = (self.new_session)();
+        *base.config_mut() = self.context.session_config().clone();
+        base.mark_start_execution();
+        let optimized = optimize(logical.clone(), &base).await?;
+
+        let config = base.config().clone();
+        let rows = optimized.pruned_rows_read + optimized.rows_produced;
+        let is_small = rows < PARALLEL_BATCHES_MIN * config.batch_size() as f64;
+        let streams = if is_small {
+            1
+        } else {
+            config.target_partitions()
+        };
         // A constant is repeated for each row of a batch, so a long one calls for smaller batches.
-        let rows_max = self.session.config().batch_size();
-        let rows = freshet_exec::batch_rows(longest_text(&optimized)?, rows_max);
-        let narrowed = (rows < rows_max).then(|| {
-            let mut session = self.session.clone();
-            set_batch_size(&mut session, rows);
-            session
-        });
-        let base = narrowed.as_ref().unwrap_or(&self.session);
+        let batch_rows = batch_rows(longest_text(&optimized.plan)?, config.batch_size());
+        *base.config_mut() = config
+            .with_batch_size(batch_rows)
+            .with_target_partitions(streams);
+
         let create = async |session: &SessionState, has_sink| {
-            let planner = session.query_planner();
-            let plan = planner.create_physical_plan(&optimized, session).await?;
+            let (planner, environment) = (session.query_planner(), self.context.runtime_env());
             Ok::<_, PlannerError>(PhysicalPlan {
-                plan,
-                context: Arc::new(TaskContext::from(session).with_runtime(self.runtime.clone())),
+                plan: planner
+                    .create_physical_plan(&optimized.plan, session)
+                    .await?,
+                context: Arc::new(TaskContext::from(session).with_runtime(environment)),
                 has_sink,
                 remote_warnings: None,
             })
         };
         // The local plan is always built, since only a physical plan tells which tablets are read.
-        let local = create(base, false).await?;
+        let local = create(&base, false).await?;
         if let Some(coordinator) = &self.coordinator
+            && coordinator.is_worthwhile(
+                optimized.rows_read,
+                optimized.pruned_rows_read,
+                optimized.tablets,
+            )
             && !must_run_locally(logical)?
             && let Some(workers) = coordinator.workers_for(&local.plan).await?
         {
-            let session = |sink| coordinator.session(workers.clone(), base, sink);
-            if let Some(sink) = sink {
+            let measures = matches!(goal, PlanGoal::Metrics);
+            let session = |sink| coordinator.session(workers.clone(), &base, sink, measures);
+            if let PlanGoal::Write(sink) = goal {
                 let writing = create(&session(Some(sink()?))?, true).await?;
                 if writes_on_backends(writing.plan.as_ref()) {
                     return Ok(writing);
                 }
             }
             return Ok(PhysicalPlan {
-                remote_warnings: coordinator.warnings(&workers, base),
+                remote_warnings: coordinator.warnings(&workers, &base),
                 ..create(&session(None)?, false).await?
             });
         }
@@ -240,25 +321,6 @@ impl PhysicalPlan {
         let first = batches.try_next().await?;
         Ok(stream::iter(first.map(Ok)).chain(batches).boxed())
     }
-}
-
-pub(crate) fn set_batch_size(session: &mut SessionState, rows: usize) {
-    let config = session.config_mut();
-    if config.batch_size() != rows {
-        *config = config.clone().with_batch_size(rows);
-    }
-}
-
-/// Returns the length in bytes of the plan's longest text constant.
-fn longest_text(plan: &LogicalPlan) -> DataFusionResult<usize> {
-    let mut longest = 0;
-    let mut measure = |part: &Expr| {
-        let text = part.as_literal().and_then(|value| value.try_as_str()?);
-        longest = longest.max(text.map_or(0, str::len));
-        Ok(TreeNodeRecursion::Continue)
-    };
-    plan.apply(|node| node.apply_expressions(|expr| expr.apply(&mut measure)))?;
-    Ok(longest)
 }
 
 /// Whether the plan has an opaque call or a temporary table, neither of which can be sent to a

@@ -1,10 +1,10 @@
-//! The crate's entry point, which binds a query and gives it a DataFusion session of its own.
+//! The crate's entry point, which binds a query and gives it its settings.
 
 use std::sync::Arc;
 
-use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder};
+use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
 use datafusion::prelude::SessionConfig;
-use freshet_exec::QueryRuntime;
+use freshet_exec::{QueryRuntime, task_context};
 use freshet_functions::{FixResultTypes, StatementClock};
 use freshet_types::Result;
 use sqlparser::ast::Query;
@@ -13,17 +13,16 @@ use crate::binder::{Binder, QueryContext};
 use crate::error::from_datafusion;
 use crate::materialize::{MaterializedTable, share_subplans};
 use crate::opaque::limit_rewrite_growth;
-use crate::plan::set_batch_size;
+use crate::plan::NewSession;
 use crate::strict::StrictPass;
 use crate::{Catalog, LossyConversions, QueryEnvironment, QueryPlan, optimizer};
 
 /// Plans queries. A frontend has one, which all its sessions share.
 pub struct Planner {
     runtime: QueryRuntime,
-    /// Copies a template session, which lists no functions since expressions hold their own. This
-    /// is a closure in order to hide the template's type. The compiler takes seconds to prove that
-    /// type `Sync`, and would do so again for each async trait method that holds a planner.
-    new_session: Box<dyn Fn() -> SessionState + Send + Sync>,
+    /// The settings that every query starts from.
+    config: SessionConfig,
+    new_session: NewSession,
 }
 
 impl Planner {
@@ -31,9 +30,9 @@ impl Planner {
         let mut config = SessionConfig::new();
         freshet_exec::configure(&mut config);
         let mut template = SessionStateBuilder::new()
-            .with_config(config)
+            .with_config(config.clone())
             .with_runtime_env(runtime.environment.clone())
-            .with_optimizer_rules(optimizer::logical_rules())
+            .with_optimizer_rules(Vec::new())
             .with_physical_optimizer_rules(optimizer::physical_rules())
             .build();
         template
@@ -41,7 +40,8 @@ impl Planner {
             .map_err(from_datafusion)?;
         Ok(Self {
             runtime,
-            new_session: Box::new(move || template.clone()),
+            config,
+            new_session: Arc::new(move || template.clone()),
         })
     }
 
@@ -73,15 +73,10 @@ impl Planner {
             }
             *plan = limit_rewrite_growth(std::mem::take(plan)).map_err(from_datafusion)?;
         }
-        let mut session = (self.new_session)();
-        session
-            .config_mut()
-            .set_extension(Arc::new(environment.execution.clone()));
-        set_batch_size(
-            &mut session,
-            freshet_exec::batch_size(environment.batch_size),
-        );
-        let extensions = &mut session.config_mut().options_mut().extensions;
+        let config = self.config.clone();
+        let config = config.with_extension(Arc::new(environment.execution.clone()));
+        let mut config = config.with_batch_size(freshet_exec::batch_size(environment.batch_size));
+        let extensions = &mut config.options_mut().extensions;
         extensions.insert(StatementClock {
             now: environment.now,
             time_zone: environment.time_zone,
@@ -89,8 +84,13 @@ impl Planner {
         if let LossyConversions::Warn(warnings) = &environment.lossy_conversions {
             extensions.insert(warnings.clone());
         }
-        session.mark_start_execution();
+
         let runtime = self.runtime.environment_for(&environment.execution);
-        Ok(QueryPlan::new(session, runtime, tables, rows))
+        Ok(QueryPlan::new(
+            self.new_session.clone(),
+            task_context(config, runtime),
+            tables,
+            rows,
+        ))
     }
 }

@@ -139,21 +139,25 @@ fn outcomes_are_true(cluster: &Cluster) -> Result<()> {
     let (mut written, mut stopped) = (BTreeSet::new(), 0);
     thread::scope(|scope| {
         let killing = scope.spawn(|| {
-            for pause_ms in (0..40)
-                .cycle()
-                .take_while(|_| !done.load(Ordering::Relaxed))
-            {
+            for pause_ms in (0..8).cycle().take_while(|_| !done.load(Ordering::Relaxed)) {
                 thread::sleep(Duration::from_millis(pause_ms));
                 killer.execute(&kill)?;
             }
             anyhow::Ok(())
         });
         let waited = wait_until("both outcomes are common", || {
-            let key = written.len() + stopped;
-            match writer.attempt(&format!("INSERT INTO t VALUES ({key})")) {
-                Ok(_) => drop(written.insert(key)),
-                Err(error) if error.code() == INTERRUPTED => stopped += 1,
-                Err(error) => bail!(error),
+            for _ in 0..EACH_OUTCOME_MIN {
+                let key = written.len() + stopped;
+                // Every other write has a query, which leaves more time to stop it.
+                let rows = match key % 2 {
+                    0 => format!("VALUES ({key})"),
+                    _ => format!(r#"SELECT MAX({key}) FROM numbers("number" = "9")"#),
+                };
+                match writer.attempt(&format!("INSERT INTO t {rows}")) {
+                    Ok(_) => drop(written.insert(key)),
+                    Err(error) if error.code() == INTERRUPTED => stopped += 1,
+                    Err(error) => bail!(error),
+                }
             }
             Ok(written.len().min(stopped) >= EACH_OUTCOME_MIN)
         });

@@ -11,10 +11,12 @@ mod errors;
 mod faults;
 mod formats;
 mod frontends;
+mod indexes;
 #[cfg(target_os = "linux")]
 mod kubernetes;
 mod limits;
 mod loading;
+mod lookups;
 mod membership;
 mod memory;
 mod model;
@@ -65,6 +67,8 @@ fn main() -> io::Result<ExitCode> {
     trials.extend(membership::trials());
     trials.extend(loading::fault_trials());
     trials.extend(stages::trials());
+    trials.extend(indexes::trials());
+    trials.extend(lookups::trials());
     trials.extend(storage::trials());
     trials.extend(capacity::trials());
     trials.extend(removals::trials());

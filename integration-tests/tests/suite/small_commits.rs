@@ -78,7 +78,11 @@ fn each_statement_keeps_the_version_that_it_read(database: &Database) -> Result<
 }
 
 fn a_widened_key_still_conflicts(database: &Database) -> Result<()> {
-    let (mut client, mut other) = (table(database, "UNIQUE", 2)?, database.connect()?);
+    let (mut client, mut other) = (database.connect()?, database.connect()?);
+    client.execute(
+        "CREATE TABLE t (k INT, v INT) UNIQUE KEY (k) DISTRIBUTED BY HASH (k) BUCKETS 1",
+    )?;
+    client.execute("INSERT INTO t VALUES (0, 0), (1, 0)")?;
     client.execute("BEGIN")?;
     client.execute(&add_one(0))?;
     other.execute("ALTER TABLE t MODIFY COLUMN k BIGINT")?;

@@ -19,7 +19,8 @@ pub struct ColumnFilter {
 
 impl ColumnFilter {
     /// `lows` and `highs` are the inclusive ends of the ranges, in the column's type. NULL leaves
-    /// an end open. The ranges must be sorted and must not overlap.
+    /// an end open. The ranges must be sorted and must not overlap. Floating-point numbers are in IEEE
+    /// 754's total order, in which -0 is below 0. A NULL value lies in no range.
     pub fn new(column: ColumnId, lows: ArrayRef, highs: ArrayRef) -> Result<Self> {
         let ends = RecordBatch::try_from_iter([("low", lows), ("high", highs)])?;
         Ok(Self { column, ends })
@@ -35,7 +36,8 @@ impl ColumnFilter {
 
     /// The values that the filter allows, if each range holds a single value.
     pub fn points(&self) -> Option<ArrayRef> {
-        let are_points = self.lows().null_count() == 0 && self.lows() == self.highs();
+        let (lows, highs) = (self.lows(), self.highs());
+        let are_points = lows.null_count() == 0 && (Arc::ptr_eq(lows, highs) || lows == highs);
         are_points.then(|| Arc::clone(self.lows()))
     }
 }

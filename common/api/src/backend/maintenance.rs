@@ -26,12 +26,22 @@ pub struct BinlogSize {
     pub oldest: Vec<(Tso, u64)>,
 }
 
-/// Asks a backend to rewrite some tablets now, in the compressed format.
+/// Asks a backend to compact or index some tablets now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CompactionRequest {
     pub tablets: Vec<TabletId>,
+    pub goal: CompactionGoal,
     /// The backend applies the commit feed up to this TSO before it compacts.
     pub after: Tso,
     /// No reader has an older snapshot, as in [`crate::frontend::HeartbeatReply`].
     pub oldest_snapshot: Tso,
+}
+
+/// What a tablet's files are once a [`CompactionRequest`] is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CompactionGoal {
+    /// They have their secondary indexes. No rows are rewritten for that.
+    Indexed,
+    /// They are in the compressed format too.
+    Compressed,
 }

@@ -23,7 +23,7 @@ pub use check::{CheckCondition, CheckRequest};
 pub use filter::ColumnFilter;
 pub use inline::{InlineRows, WriteFragment};
 pub use link::BackendLink;
-pub use maintenance::{BinlogSize, BinlogSizeRequest, CompactionRequest};
+pub use maintenance::{BinlogSize, BinlogSizeRequest, CompactionGoal, CompactionRequest};
 pub use record_counts::{RecordCountRequest, RecordCounts};
 pub use replica::{
     BackendReport, ChecksumRequest, CountAndHash, MissingData, PreparedFragment, ReplicaChecksum,
@@ -31,6 +31,7 @@ pub use replica::{
 };
 pub use scan::{
     BatchStream, ChangeMode, ChangeOp, RecordOp, ScanColumn, ScanEstimate, ScanRequest, ScanSource,
+    ValueCounts,
 };
 pub use stage::{
     ACTION_FIELD, FragmentChecksum, LSN_FIELD, REMOVED_LSN_FIELD, REMOVED_TSO_FIELD, RowAction,
@@ -100,7 +101,7 @@ pub trait Backend: Send + Sync {
     /// Waits as `scan` does, then measures the binlog records in a range of TSOs.
     async fn binlog_size(&self, request: BinlogSizeRequest) -> Result<BinlogSize>;
 
-    /// Compacts tablets. It returns once the new files are in the manifests, and the old files that
-    /// no snapshot needs are deleted.
+    /// Compacts or indexes tablets. It returns once the new files are in the manifests, and the old
+    /// files that no snapshot needs are deleted.
     async fn compact(&self, compaction: CompactionRequest) -> Result<()>;
 }

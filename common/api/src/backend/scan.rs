@@ -30,7 +30,7 @@ pub struct ScanRequest {
 }
 
 /// How many rows a scan is expected to touch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ScanEstimate {
     /// The rows that it would give with no filters.
     pub stored: u64,
@@ -38,6 +38,18 @@ pub struct ScanEstimate {
     pub read: u64,
     /// The rows that pass all of its filters.
     pub kept: u64,
+    /// There is one for each of the scan's columns that leads the key or an index.
+    pub values: Vec<ValueCounts>,
+}
+
+/// How often a column's values repeat within the tablet's largest segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ValueCounts {
+    pub column: ColumnId,
+    pub rows: u32,
+    pub distinct: u32,
+    /// The values that occur only once.
+    pub singletons: u32,
 }
 
 /// Which rows a scan returns.

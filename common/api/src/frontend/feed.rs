@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::mem;
 use std::sync::Arc;
 
-use freshet_types::schema::TableSchema;
+use freshet_types::schema::{IndexColumns, TableSchema};
 use freshet_types::{Result, TabletId, Tso};
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
@@ -51,6 +51,10 @@ pub struct FeedEntry {
     /// Snapshots older than `tso` may still read those records.
     #[serde(rename = "cleaned", default, skip_serializing_if = "Vec::is_empty")]
     pub purged: Vec<(TabletId, Tso)>,
+    /// Each list of indexes, and the tablets that have those from now on. A tablet would otherwise
+    /// hear of them only with its next commit.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub indexes: Vec<(Arc<[IndexColumns]>, Vec<TabletId>)>,
 }
 
 impl FeedEntry {

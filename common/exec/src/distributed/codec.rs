@@ -23,9 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::write::{DistributedSink, WriteExec};
 use crate::operators::join::SpillExec;
 use crate::operators::window::MeterExec;
-use crate::{
-    BarrierExec, PairingGroup, PartitionRead, PartitionRemoval, ScanExec, ScanOutput, TabletRead,
-};
+use crate::{BarrierExec, PairingGroup, PartitionRemoval, ScanExec, ScanOutput, TabletRead};
 
 pub enum PlanCodec {
     /// The frontend's codec, which encodes. It has the RPC address of every backend.
@@ -71,7 +69,8 @@ fn scan_message(
     streams: usize,
     addresses: &BTreeMap<BackendId, String>,
 ) -> Result<ScanMessage> {
-    let tablets = scan.tablets().map(|read| TabletMessage {
+    let tablets = scan.tablets().map_err(Error::internal)?;
+    let tablets = tablets.map(|read| TabletMessage {
         tablet: read.tablet,
         version: read.version,
         source: read.source.clone(),
@@ -113,25 +112,16 @@ fn scan_of(message: ScanMessage, backends: &BackendConnections) -> Result<ScanEx
             replicas: read.replicas.into_iter().map(connect).try_collect()?,
         }));
     }
-    // Only EXPLAIN tells partitions apart, and it runs on the frontend, so one will do here.
-    let all = PartitionRead {
-        name: String::new(),
-        description: String::new(),
-        tablets,
-    };
     let schema = StreamReader::try_new(&message.schema[..], None)?.schema();
-    let scan = ScanExec::new(
+    Ok(ScanExec::of_tablets(
         message.name,
         message.table,
-        vec![all],
-        1,
+        tablets,
         message.outputs,
+        message.filters.into(),
         schema,
-        1,
-    );
-    Ok(scan
-        .with_filters(message.filters)
-        .with_streams(message.streams))
+        message.streams,
+    ))
 }
 
 impl PhysicalExtensionCodec for PlanCodec {

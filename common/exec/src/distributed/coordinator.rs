@@ -3,7 +3,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
@@ -29,10 +28,11 @@ use super::codec::PlanCodec;
 use super::peers::url_of;
 use super::worker::{BATCH_SIZE_HEADER, EXECUTION_HEADER};
 use super::{DistributedSink, RemoteWarnings, WorkerConnections};
-use crate::ScanExec;
+use crate::scan::{ESTIMATE_TIMEOUT, ScanExec};
 
-/// A backend that takes longer than this to estimate its rows gets no part of the query.
-const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// A query that reads this many tablets is distributed however few rows they hold, since the
+/// frontend would need a call for each.
+const TABLETS_MIN: f64 = 256.0;
 
 /// Plans distributed queries, from one statement's view of the cluster.
 #[derive(Clone)]
@@ -46,71 +46,45 @@ pub struct QueryCoordinator {
 }
 
 impl QueryCoordinator {
-    /// Chooses the backends to run a query on, given `local`, its plan for one node. Returns `None`
-    /// if the query reads too few rows, or if fewer than two backends answer.
+    /// Whether a query is worth distributing. It would read `rows` in `tablets`, or only
+    /// `pruned_rows` on one node, where its joins can prune their scans.
+    pub fn is_worthwhile(&self, rows: f64, pruned_rows: f64, tablets: f64) -> bool {
+        let is_large = pruned_rows >= self.rows_min as f64 || tablets >= TABLETS_MIN;
+        is_large && pruned_rows * self.alive.len() as f64 >= rows
+    }
+
+    /// Chooses the backends to run a query on, given `local`, its plan for one node. They are those
+    /// that have replicas of its tablets and answer promptly. Returns `None` if there are not two.
     pub async fn workers_for(
         &self,
         local: &Arc<dyn ExecutionPlan>,
     ) -> Result<Option<Vec<BackendId>>> {
-        let mut scans = Vec::new();
+        let (mut holders, mut reads) = (BTreeMap::<_, Arc<dyn Backend>>::new(), 0);
         local.apply(|node| {
-            scans.extend(node.downcast_ref::<ScanExec>().cloned());
+            if let Some(scan) = node.downcast_ref::<ScanExec>() {
+                for read in scan.tablets()? {
+                    holders.extend(read.replicas.iter().map(|it| (it.link().id(), it.clone())));
+                    reads += 1;
+                }
+            }
             Ok(TreeNodeRecursion::Continue)
         })?;
-        let mut workers = self.probe_workers(&scans).await;
+        holders.retain(|id, backend| self.alive.contains(id) && !backend.link().is_suspect());
+        if reads < 2 || holders.len() < 2 {
+            return Ok(None);
+        }
+        let probes = holders.into_iter().map(|(id, backend)| async move {
+            let answer = timeout(ESTIMATE_TIMEOUT, backend.estimate(Vec::new())).await;
+            matches!(answer, Ok(Ok(_))).then_some(id)
+        });
+        let mut workers = join_all(probes.collect_vec())
+            .await
+            .into_iter()
+            .flatten()
+            .collect_vec();
         // A stage with one task runs on the first worker, so shuffle to balance those.
         workers.shuffle(&mut rand::rng());
         Ok((workers.len() >= 2).then_some(workers))
-    }
-
-    /// Asks the backends that have replicas of the scanned tablets to estimate their rows. Returns
-    /// those that answer, or none if the query reads too few rows.
-    async fn probe_workers(&self, scans: &[ScanExec]) -> Vec<BackendId> {
-        let mut keys = scans.iter().map(ScanExec::keys_max);
-        let keys = keys.fold_options(0, u64::saturating_add);
-        let reads = scans
-            .iter()
-            .flat_map(|scan| scan.tablets().map(move |read| (scan, read)));
-        let reads = reads.collect_vec();
-        if reads.len() < 2 || keys.is_some_and(|keys| keys < self.rows_min) {
-            return Vec::new();
-        }
-        // For each backend, the positions in `reads` of those that it can serve.
-        let mut held: BTreeMap<_, (&Arc<dyn Backend>, Vec<usize>)> = BTreeMap::new();
-        for (position, (_, read)) in reads.iter().enumerate() {
-            for replica in &read.replicas {
-                let link = replica.link();
-                if self.alive.contains(&link.id()) && !link.is_suspect() {
-                    let (_, positions) = held.entry(link.id()).or_insert((replica, Vec::new()));
-                    positions.push(position);
-                }
-            }
-        }
-        if held.len() < 2 {
-            return Vec::new();
-        }
-        let mut requests = Vec::new();
-        for (id, (backend, positions)) in held {
-            let asked = positions.iter().map(|position| reads[*position]);
-            let asked = asked.map(|(scan, read)| read.scan(&scan.table, &scan.filters));
-            let estimate = timeout(PROBE_TIMEOUT, backend.estimate(asked.collect()));
-            requests.push(async move {
-                let rows = estimate.await.ok()?.ok()?;
-                Some((
-                    id,
-                    positions
-                        .into_iter()
-                        .zip(rows.into_iter().map(|it| it.read)),
-                ))
-            });
-        }
-        let answers = join_all(requests).await.into_iter().flatten();
-        let (workers, sizes): (Vec<_>, Vec<_>) = answers.unzip();
-        let sizes = sizes.into_iter().flatten().into_grouping_map().max();
-        match sizes.values().sum::<u64>() >= self.rows_min {
-            true => workers,
-            false => Vec::new(),
-        }
     }
 
     /// Returns a handle that collects the warnings of `workers` into the session's, if the session
@@ -127,12 +101,13 @@ impl QueryCoordinator {
     }
 
     /// Builds a session that plans queries in stages. With a sink, a query writes its rows and
-    /// returns [`super::TaskReceipt`]s instead.
+    /// returns [`super::TaskReceipt`]s instead. With `measures`, its tasks report their metrics.
     pub fn session(
         &self,
         workers: Vec<BackendId>,
         local: &SessionState,
         sink: Option<DistributedSink>,
+        measures: bool,
     ) -> Result<SessionState> {
         let urls = workers.iter().map(|id| url_of(&self.addresses[id]));
         let urls: Vec<_> = urls.try_collect().map_err(external)?;
@@ -140,6 +115,7 @@ impl QueryCoordinator {
         let options = config.options_mut();
         // Stages are cut where DataFusion repartitions, which it does not for a single stream.
         options.execution.target_partitions = options.execution.target_partitions.max(2);
+        options.optimizer.repartition_joins = true;
         // Dynamic filters are shared through memory, so they cannot work across nodes.
         options.set(
             "datafusion.optimizer.enable_dynamic_filter_pushdown",
@@ -158,12 +134,12 @@ impl QueryCoordinator {
         let count = workers.len();
         let want_tasks = move |event: DesiredTaskCountEvent| {
             let scan = event.plan.downcast_ref::<ScanExec>()?;
-            let tasks = scan.units().len().clamp(1, count);
-            Some(Ok(DesiredTaskCountEventResponse::desired(tasks)))
+            let tasks = scan.units().map(|units| units.len().clamp(1, count));
+            Some(tasks.map(DesiredTaskCountEventResponse::desired))
         };
         let split = move |event: ScaleUpLeafNodeEvent| {
             let variants = split(event.plan.downcast_ref()?, &workers[..event.task_count]);
-            let leaf = DistributedLeafExec::try_new(event.plan.clone(), variants);
+            let leaf = variants.and_then(|it| DistributedLeafExec::try_new(event.plan.clone(), it));
             Some(leaf.map(|leaf| ScaleUpLeafNodeEventResponse::new(Arc::new(leaf))))
         };
         let route = {
@@ -192,7 +168,7 @@ impl QueryCoordinator {
             // Otherwise each branch of a UNION would renumber its tasks, which would move them away
             // from their tablets.
             .with_distributed_children_isolator_unions(false)?
-            .with_distributed_metrics_collection(false)?
+            .with_distributed_metrics_collection(measures)?
             .with_distributed_passthrough_headers(headers)?
             .build())
     }
@@ -200,15 +176,15 @@ impl QueryCoordinator {
 
 /// Splits a scan into one scan for each worker. A tablet goes to the least busy worker that has a
 /// replica of it, or to the least busy of all if none has.
-fn split(scan: &ScanExec, workers: &[BackendId]) -> Vec<Arc<dyn ExecutionPlan>> {
+fn split(scan: &ScanExec, workers: &[BackendId]) -> Result<Vec<Arc<dyn ExecutionPlan>>> {
     let mut assigned = vec![Vec::new(); workers.len()];
-    for unit in scan.units() {
+    for unit in scan.units()? {
         let is_remote = |task: usize| !unit[0].replica_ids().contains(&workers[task]);
         let task = (0..workers.len()).min_by_key(|task| (is_remote(*task), assigned[*task].len()));
         assigned[task.expect("a stage has a task")].extend(unit);
     }
-    let narrow = |reads: &Vec<_>| Arc::new(scan.narrowed(reads)) as _;
-    assigned.iter().map(narrow).collect()
+    let narrow = |reads| Arc::new(scan.narrowed(reads)) as _;
+    Ok(assigned.into_iter().map(narrow).collect())
 }
 
 pub fn is_distributed(plan: &dyn ExecutionPlan) -> bool {

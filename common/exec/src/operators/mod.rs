@@ -2,6 +2,7 @@
 //! limit. The planner puts them in plans.
 
 pub mod barrier;
+pub mod counted;
 pub mod join;
 pub mod temporary;
 pub mod window;

@@ -1,6 +1,7 @@
 //! Holds rows that a query computes once and reads several times, as a recursive query does.
 
 use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
@@ -16,6 +17,7 @@ use freshet_env::memory::{Reservation, batch_bytes};
 use freshet_functions::external;
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::counted::CountedTable;
 use crate::runtime::execution_of;
 use crate::stream::RowStream;
 use crate::stream::spill::SpilledRows;
@@ -30,6 +32,8 @@ const MERGED_ROWS_MAX: usize = 1024;
 pub struct TemporaryTable {
     schema: SchemaRef,
     contents: Arc<Mutex<TemporaryRows>>,
+    /// How many rows were added since the table was last cleared, for the optimizer.
+    added: Arc<AtomicUsize>,
 }
 
 #[derive(Default)]
@@ -42,13 +46,18 @@ struct TemporaryRows {
 
 impl TemporaryTable {
     pub fn new(schema: SchemaRef) -> Self {
-        let contents = Arc::default();
-        Self { schema, contents }
+        let (contents, added) = Default::default();
+        Self {
+            schema,
+            contents,
+            added,
+        }
     }
 
     pub fn provider(&self) -> Result<Arc<dyn TableProvider>> {
         let table = StreamingTable::try_new(self.schema.clone(), vec![Arc::new(self.clone())])?;
-        Ok(Arc::new(table))
+        let (table, rows) = (Arc::new(table), self.added.clone());
+        Ok(Arc::new(CountedTable { table, rows }))
     }
 
     pub fn empty_copy(&self) -> Self {
@@ -62,6 +71,7 @@ impl TemporaryTable {
 
     pub fn clear(&self) {
         *self.contents() = TemporaryRows::default();
+        self.added.store(0, Ordering::Relaxed);
     }
 
     /// Adds rows that have the table's types, and returns how many. Nothing may scan the table
@@ -84,6 +94,7 @@ impl TemporaryTable {
             }
         }
         drop(rows);
+        self.added.fetch_add(count, Ordering::Relaxed);
         Ok(count)
     }
 

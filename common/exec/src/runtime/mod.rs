@@ -21,7 +21,6 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use self::pool::ExecutionPool;
 
 const DEFAULT_MEMORY_PERCENT: u64 = 60;
-const SHARED_JOIN_ROWS_MAX: usize = 1024;
 
 /// DataFusion moves to a new stack when less than this is left. Its default is too small, since
 /// cloning or dropping an expression recurses without a check.
@@ -88,6 +87,20 @@ impl QueryRuntime {
     }
 }
 
+/// Builds the context for running plan nodes that are already built, and so look no function up.
+pub fn task_context(config: SessionConfig, environment: Arc<RuntimeEnv>) -> Arc<TaskContext> {
+    Arc::new(TaskContext::new(
+        None,
+        String::new(),
+        config,
+        Default::default(),
+        Default::default(),
+        Default::default(),
+        Default::default(),
+        environment,
+    ))
+}
+
 pub(crate) fn execution_of(context: &TaskContext) -> Execution {
     let execution = context.session_config().get_extension::<Execution>();
     Execution::clone(&execution.expect("every query has an execution"))
@@ -97,10 +110,9 @@ pub(crate) fn execution_of(context: &TaskContext) -> Execution {
 pub fn configure(config: &mut SessionConfig) {
     let options = config.options_mut();
     options.catalog.create_default_catalog_and_schema = false;
-    options.optimizer.max_passes = 1;
-    // A hash table that all streams share cannot spill, and even a few rows can be large, so keep
-    // this threshold low.
-    options.optimizer.hash_join_single_partition_threshold_rows = SHARED_JOIN_ROWS_MAX;
+
+    // A join's streams share one hash table, and the join decides as it runs whether to shuffle.
+    options.optimizer.repartition_joins = false;
     // Constant folding changes whether a field is nullable, which would fail this check.
     options.execution.skip_physical_aggregate_schema_check = true;
 }

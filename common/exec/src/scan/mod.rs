@@ -2,10 +2,12 @@
 //! read path: the frontend decides what to read, this module fetches it, and the backends' storage
 //! produces it.
 //!
-//! The frontend describes a scan as one [`TabletRead`] for each tablet. It names the tablet, the
-//! version to read, the [`ScanSource`] of the rows, and the replicas to try. The versions come from
-//! the statement's snapshot, so the scan gives the same rows whichever replica serves it and
-//! whichever node runs it. A scan then goes like this:
+//! The frontend describes a table reference as a [`ScanProvider`]. The query's conditions prune it
+//! to a [`ScanSelection`], from which the optimizer gets its [`estimate()`]s, and which a join may
+//! prune further by its keys. What is left is listed as one [`TabletRead`] for each tablet. That
+//! names the tablet, the version to read, the [`ScanSource`] of the rows, and the replicas to try.
+//! The versions come from the statement's snapshot, so the scan gives the same rows whichever
+//! replica serves it and whichever node runs it. A scan then goes like this:
 //!
 //! 1. [`ScanExec`] divides the reads among its output streams, which run in parallel.
 //! 2. [`ScanReader::open`] works out which stored columns the query's [`ScanOutput`]s need.
@@ -21,9 +23,16 @@
 //!
 //! A scan promises no order of rows, and changes nothing. Dropping its stream ends its reads.
 
+mod estimate;
 mod exec;
+mod filters;
+mod join_keys;
+mod lookup;
 mod pairing;
+mod partitions;
+mod provider;
 mod removal;
+mod selection;
 
 use std::fmt;
 use std::sync::Arc;
@@ -40,18 +49,26 @@ use freshet_client::failover;
 use freshet_functions::external;
 use freshet_types::schema::{KeyModel, TableSchema};
 use freshet_types::{BackendId, Result, TabletId, Tso};
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::estimate::ESTIMATE_TIMEOUT;
+pub use self::estimate::{ScanSize, estimate};
 pub use self::exec::ScanExec;
 pub use self::pairing::{Pairing, PairingGroup};
+pub use self::provider::{ScanProvider, ScanTarget, TabletSource};
 pub use self::removal::PartitionRemoval;
+pub use self::selection::ScanSelection;
+use self::selection::TabletList;
 use crate::runtime::pool::FAILOVER_CONSUMER;
 use crate::stream::RowStream;
 
 /// The names of the change types, indexed by [`ChangeOp`].
 const CHANGE_TYPES: [&str; 4] = ["APPEND", "DELETE", "UPDATE_BEFORE", "UPDATE_AFTER"];
+
+/// How many tablets one stream searches at a time.
+const TABLETS_AT_ONCE: usize = 16;
 
 /// What a scan reads of one partition.
 #[derive(Clone, Debug)]
@@ -101,6 +118,42 @@ pub(crate) struct ScanReader {
 }
 
 impl ScanReader {
+    /// Reads units of `list` in order. It asks for the first rows of `at_once` of them at a time.
+    fn read(
+        self,
+        list: &TabletList,
+        units: Vec<Vec<Arc<TabletRead>>>,
+        outputs: Arc<[ScanOutput]>,
+        schema: SchemaRef,
+        at_once: usize,
+    ) -> RowStream {
+        let filters = units
+            .iter()
+            .map(|it| list.filters_of(&it[0], &self.filters).clone());
+        let (filters, count) = (filters.collect_vec(), units.len());
+        let starts = units.into_iter().zip(filters).map(move |(reads, filters)| {
+            let reader = Self {
+                filters,
+                ..self.clone()
+            };
+            let opened = reader.open(reads, outputs.clone(), schema.clone());
+            async move {
+                let mut rows = opened.await?;
+                Ok::<_, datafusion::error::DataFusionError>(match rows.try_next().await? {
+                    Some(first) => stream::iter([Ok(first)]).chain(rows).left_stream(),
+                    None => stream::empty().right_stream(),
+                })
+            }
+        });
+        match at_once.min(count) {
+            0 | 1 => stream::iter(starts)
+                .then(|start| start)
+                .try_flatten()
+                .boxed(),
+            _ => stream::iter(starts).buffered(at_once).try_flatten().boxed(),
+        }
+    }
+
     /// Reads one tablet, or the tablets of one pairing group, and produces `outputs` from the rows.
     pub async fn open(
         self,

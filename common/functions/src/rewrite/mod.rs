@@ -5,4 +5,4 @@ mod result_types;
 mod simplify;
 
 pub use result_types::FixResultTypes;
-pub use simplify::{compile, simplify};
+pub use simplify::{compile, prepare, simplify, to_physical};

@@ -33,10 +33,25 @@ pub fn compile(
     schema: &DFSchemaRef,
     options: &Arc<ConfigOptions>,
 ) -> Result<Arc<dyn PhysicalExpr>> {
+    to_physical(&prepare(expr, schema, options)?, schema, options)
+}
+
+/// Does the steps of [`compile`] that give a simplified expression.
+pub fn prepare(expr: Expr, schema: &DFSchemaRef, options: &Arc<ConfigOptions>) -> Result<Expr> {
     let simplifier = Simplifier::new(schema, options);
     let typed = expr.transform_up(|part| FixResultTypes.rewrite(part, schema, options))?;
-    let coerced = ExprSimplifier::new(simplifier.context.clone()).coerce(typed.data, schema)?;
-    simplifier.physical(&simplifier.all(coerced)?)
+    simplifier.all(ExprSimplifier::new(simplifier.context.clone()).coerce(typed.data, schema)?)
+}
+
+/// Compiles an expression that has been simplified.
+pub fn to_physical(
+    expr: &Expr,
+    schema: &DFSchema,
+    options: &Arc<ConfigOptions>,
+) -> Result<Arc<dyn PhysicalExpr>> {
+    let mut properties = ExecutionProps::new();
+    properties.mark_start_execution(options.clone());
+    create_physical_expr(expr, schema, &properties, &Default::default())
 }
 
 struct Simplifier<'a> {
@@ -125,15 +140,9 @@ impl<'a> Simplifier<'a> {
         }
         let one_row = RecordBatchOptions::new().with_row_count(Some(1));
         let row = RecordBatch::try_new_with_options(Schema::empty().into(), Vec::new(), &one_row)?;
-        let value = self.physical(expr).and_then(|it| it.evaluate(&row));
+        let value = to_physical(expr, self.schema, self.options).and_then(|it| it.evaluate(&row));
         let value = value.and_then(|it| ScalarValue::try_from_array(&it.into_array(1)?, 0));
         Ok(value.ok())
-    }
-
-    fn physical(&self, expr: &Expr) -> Result<Arc<dyn PhysicalExpr>> {
-        let mut properties = ExecutionProps::new();
-        properties.mark_start_execution(self.options.clone());
-        create_physical_expr(expr, self.schema, &properties, &Default::default())
     }
 
     fn is_never_null(&self, value: &Expr) -> Result<bool> {

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, ArrowNativeTypeOp, BooleanArray, Float64Array, Int64Array, PrimitiveArray,
+    Array, ArrayRef, ArrowNativeTypeOp, BooleanArray, Decimal128Array, Float64Array, Int64Array,
+    PrimitiveArray,
 };
 use arrow::buffer::NullBuffer;
 use arrow::compute::try_binary;
@@ -234,9 +235,12 @@ impl ArithmeticOperator {
             }
             _ => {
                 let exponents = self.exponents(kinds[0].scale(), kinds[1].scale(), result.scale());
+                let (left, right) = (to_exact(left, kinds[0])?, to_exact(right, kinds[1])?);
+                if let Some(values) = self.on_small_decimals(&left, &right, exponents) {
+                    return result.pack(values);
+                }
                 let narrow = powers_of_ten::<i128>(exponents);
                 let wide = powers_of_ten::<i256>(exponents);
-                let (left, right) = (to_exact(left, kinds[0])?, to_exact(right, kinds[1])?);
                 result.pack(self.zip(left, right, result, |left, right| {
                     narrow
                         .and_then(|factors| self.on_scaled(left, right, factors))
@@ -283,6 +287,23 @@ impl ArithmeticOperator {
                 Some(left.wrapping_rem(right))
             }),
         }?))
+    }
+
+    /// Adds, subtracts or multiplies scaled integers if they all fit in 64 bits, as most do. No
+    /// result can then overflow 128 bits, so none has to be checked.
+    fn on_small_decimals(
+        self,
+        left: &Decimal128Array,
+        right: &Decimal128Array,
+        exponents: [u8; 2],
+    ) -> Option<Decimal128Array> {
+        let [up_left, up_right] = powers_of_ten::<i64>(exponents)?.map(i128::from);
+        match self {
+            Add => zip_small(left, right, |left, right| left * up_left + right * up_right),
+            Subtract => zip_small(left, right, |left, right| left * up_left - right * up_right),
+            Multiply if exponents == [0, 0] => zip_small(left, right, |left, right| left * right),
+            _ => None,
+        }
     }
 
     /// Returns the exponents of the factors that [`Self::on_scaled`] needs, given the scales of the
@@ -350,6 +371,43 @@ impl ArithmeticOperator {
         };
         values.map_err(|_| result.overflow())
     }
+}
+
+/// Applies `compute` to each pair of values. Returns `None` if any needs over 64 bits, or if one
+/// side is a NULL constant.
+fn zip_small(
+    left: &Decimal128Array,
+    right: &Decimal128Array,
+    compute: impl Fn(i128, i128) -> i128,
+) -> Option<Decimal128Array> {
+    let mut lost_bits = 0;
+    let mut apply = |left: i128, right: i128| {
+        let (small_left, small_right) = (i128::from(left as i64), i128::from(right as i64));
+        lost_bits |= (left ^ small_left) | (right ^ small_right);
+        compute(small_left, small_right)
+    };
+    let (values, nulls): (Vec<_>, _) = match (&left.values()[..], &right.values()[..]) {
+        (lefts, rights) if lefts.len() == rights.len() => {
+            let values = lefts
+                .iter()
+                .zip(rights)
+                .map(|(left, right)| apply(*left, *right));
+            (
+                values.collect(),
+                NullBuffer::union(left.nulls(), right.nulls()),
+            )
+        }
+        ([only], rights) if left.is_valid(0) => (
+            rights.iter().map(|it| apply(*only, *it)).collect(),
+            right.nulls().cloned(),
+        ),
+        (lefts, [only]) if right.is_valid(0) => (
+            lefts.iter().map(|it| apply(*it, *only)).collect(),
+            left.nulls().cloned(),
+        ),
+        _ => return None,
+    };
+    (lost_bits == 0).then(|| Decimal128Array::new(values.into(), nulls))
 }
 
 fn powers_of_ten<T: ArrowNativeTypeOp>(exponents: [u8; 2]) -> Option<[T; 2]> {

@@ -2,8 +2,8 @@
 
 use freshet_api::backend::{
     ChangeMode, CheckCondition, CheckRequest, FragmentChecksum, RecordCountRequest, RecordCounts,
-    ScanColumn, ScanEstimate, ScanRequest, ScanSource, StageMessage, WriteFragment, WriteHeader,
-    WriteKind,
+    ScanColumn, ScanEstimate, ScanRequest, ScanSource, StageMessage, ValueCounts, WriteFragment,
+    WriteHeader, WriteKind,
 };
 use freshet_proto as proto;
 use freshet_types::{ColumnId, Result, TabletId, Tso, TsoRange, WriteId, bail};
@@ -174,10 +174,20 @@ pub fn decode_scan(message: proto::ScanRequest) -> Result<ScanRequest> {
 
 pub fn encode_estimates(estimates: &[ScanEstimate]) -> proto::EstimateReply {
     let each = |count: fn(&ScanEstimate) -> u64| estimates.iter().map(count).collect();
+    let values = (0..).zip(estimates).flat_map(|(scan, estimate)| {
+        estimate.values.iter().map(move |it| proto::ValueCounts {
+            scan,
+            column: it.column.0,
+            rows: it.rows,
+            distinct: it.distinct,
+            singletons: it.singletons,
+        })
+    });
     proto::EstimateReply {
         read: each(|it| it.read),
         stored: each(|it| it.stored),
         kept: each(|it| it.kept),
+        values: values.collect(),
     }
 }
 
@@ -186,8 +196,20 @@ pub fn decode_estimates(reply: &proto::EstimateReply) -> Vec<ScanEstimate> {
         stored: reply.stored.get(scan).copied().unwrap_or(read),
         read,
         kept: reply.kept.get(scan).copied().unwrap_or(read),
+        values: Vec::new(),
     };
-    reply.read.iter().enumerate().map(estimate).collect()
+    let mut estimates: Vec<_> = reply.read.iter().enumerate().map(estimate).collect();
+    for it in &reply.values {
+        if let Some(estimate) = estimates.get_mut(it.scan as usize) {
+            estimate.values.push(ValueCounts {
+                column: ColumnId(it.column),
+                rows: it.rows,
+                distinct: it.distinct,
+                singletons: it.singletons,
+            });
+        }
+    }
+    estimates
 }
 
 pub fn encode_check(check: &CheckRequest) -> proto::CheckRequest {

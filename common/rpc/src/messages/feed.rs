@@ -44,6 +44,7 @@ pub fn encode_feed(batch: FeedBatch) -> proto::FeedBatch {
         catch_up_to: entry.catch_up_to.iter().map(version).collect(),
         purged: entry.purged.iter().map(version).collect(),
         dropped: ids(&entry.dropped),
+        indexes: (!entry.indexes.is_empty()).then(|| encode(&entry.indexes)),
         kept: entry
             .kept
             .as_ref()
@@ -93,6 +94,7 @@ pub fn decode_feed(message: proto::FeedBatch) -> Result<FeedBatch> {
             catch_up_to: entry.catch_up_to.into_iter().map(version).collect(),
             purged: entry.purged.into_iter().map(version).collect(),
             dropped: ids(entry.dropped),
+            indexes: (entry.indexes.as_deref()).map_or(Ok(Vec::new()), decode)?,
             kept: entry.kept.map(|kept| ids(kept.ids)),
         })
     };

@@ -1,6 +1,6 @@
 //! Converts the requests of retention and compaction to and from protobuf.
 
-use freshet_api::backend::{BinlogSize, BinlogSizeRequest, CompactionRequest};
+use freshet_api::backend::{BinlogSize, BinlogSizeRequest, CompactionGoal, CompactionRequest};
 use freshet_proto as proto;
 use freshet_types::{TabletId, Tso, TsoRange};
 
@@ -49,6 +49,7 @@ pub fn decode_binlog_size(message: proto::BinlogSize) -> BinlogSize {
 pub fn encode_compaction(compaction: CompactionRequest) -> proto::CompactRequest {
     proto::CompactRequest {
         tablets: compaction.tablets.iter().map(|tablet| tablet.0).collect(),
+        only_indexes: compaction.goal == CompactionGoal::Indexed,
         after: compaction.after.0,
         oldest_snapshot: compaction.oldest_snapshot.0,
     }
@@ -57,6 +58,10 @@ pub fn encode_compaction(compaction: CompactionRequest) -> proto::CompactRequest
 pub fn decode_compaction(message: proto::CompactRequest) -> CompactionRequest {
     CompactionRequest {
         tablets: message.tablets.into_iter().map(TabletId).collect(),
+        goal: match message.only_indexes {
+            true => CompactionGoal::Indexed,
+            false => CompactionGoal::Compressed,
+        },
         after: Tso(message.after),
         oldest_snapshot: Tso(message.oldest_snapshot),
     }

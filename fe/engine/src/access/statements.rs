@@ -44,7 +44,9 @@ impl StatementAuthorizer<'_> {
             | Statement::Set(_) => Ok(()),
             // The session runs these two statements itself, and checks their privileges there.
             Statement::Use { .. } | Statement::Kill { .. } => Ok(()),
-            Statement::Explain(statement) => self.statement(statement),
+            Statement::Explain(statement) | Statement::ExplainAnalyze(statement) => {
+                self.statement(statement)
+            }
             Statement::Show(show) => self.show(show),
             Statement::Describe(name) => self.on(Show, name),
             Statement::Account(statement) => self.account(statement),
@@ -99,6 +101,7 @@ impl StatementAuthorizer<'_> {
             }
             Statement::AlterView(alter) => self.on(Alter, &alter.name),
             Statement::CreateIndex { table: name, .. }
+            | Statement::BuildIndex { table: name, .. }
             | Statement::CommentView { name, .. }
             | Statement::CommentStream { name, .. }
             | Statement::SetStreamProperties { name, .. }

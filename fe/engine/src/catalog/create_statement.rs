@@ -18,12 +18,19 @@ pub fn create_database(state: &MetaState, name: &str) -> Result<String> {
     })
 }
 
-/// SQLAlchemy parses this text line by line. It needs two spaces before each column, defaults and
-/// comments in single quotes, and every later clause on the line that closes the column list.
+/// SQLAlchemy parses this text line by line. It needs two spaces before each column and index, KEY
+/// for INDEX, defaults and comments in single quotes, and every later clause on the line that
+/// closes the column list.
 pub fn create_table(table: &Table) -> String {
     let definition = &table.definition;
     let schema = &definition.schema;
-    let columns = schema.visible().map(column_definition).join(",\n");
+    let indexes = schema.indexes.iter().map(|index| {
+        let columns = names(definition.columns_by_id(&index.columns));
+        let start = format!("  KEY {} ({columns})", identifier(&index.name));
+        [start].into_iter().chain(comment(&index.comment)).join(" ")
+    });
+    let columns = schema.visible().map(column_definition);
+    let columns = columns.chain(indexes).join(",\n");
     let mut clauses = vec![format!(
         "CREATE TABLE {} (\n{columns}\n) ENGINE=OLAP",
         identifier(&table.name)

@@ -14,6 +14,7 @@ use freshet_types::schema::{
 use freshet_types::{ClusterVersion, ColumnId, Error, Result, TableId, bail, error, value};
 
 use super::column::{check_columns, new_column, widens};
+use super::index::{define_index, drop_index, remove_from_indexes, rename_index};
 use super::job_names::check_job_names_kept;
 use super::partitions::PartitionList;
 use super::recycles;
@@ -214,7 +215,8 @@ fn redefine(
                     "Column '{name}' cannot be dropped: it is a {role} column"
                 );
             }
-            schema.columns.remove(position);
+            let dropped = schema.columns.remove(position);
+            remove_from_indexes(schema, dropped.id);
             if schema.columns.is_empty() {
                 bail!(
                     Invalid,
@@ -267,6 +269,15 @@ fn redefine(
         AlterAction::RenameColumn { from, to } => {
             schema.columns[position_of(from)?].name = to.clone()
         }
+        AlterAction::AddIndex(index) => {
+            (context.state).require_version(ClusterVersion::V2, "Adding an index")?;
+            define_index(schema, index, &table.name, ClusterVersion::V2)?;
+        }
+        AlterAction::DropIndex { name, if_exists } => {
+            (context.state).require_version(ClusterVersion::V2, "Dropping an index")?;
+            drop_index(schema, name, *if_exists)?;
+        }
+        AlterAction::RenameIndex { from, to } => rename_index(schema, from, to, &table.name)?,
         AlterAction::ModifyComment { comment } => new.comment = comment.clone(),
         AlterAction::SetProperties(settings) => {
             properties::apply(&mut new, &table.name, settings)?;

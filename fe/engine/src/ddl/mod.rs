@@ -4,6 +4,7 @@
 mod alter;
 mod column;
 mod database;
+mod index;
 mod job;
 mod job_names;
 mod partitions;
@@ -16,12 +17,13 @@ use freshet_types::ClusterVersion;
 
 pub use self::alter::alter_table;
 pub use self::database::{create_database, drop_database, set_database_properties};
+pub use self::index::{check_build, create_index};
 pub use self::job::job_statement;
 pub use self::recycle_bin::{purge, recover};
 pub use self::stream::{
     comment_stream, create_stream, drop_stream, seek_stream, set_stream_properties,
 };
-pub use self::table::{create_index, create_table, create_table_like, drop_table};
+pub use self::table::{create_table, create_table_like, drop_table};
 pub use self::view::{alter_view, comment_view, create_view, drop_view};
 
 use crate::context::StatementContext;

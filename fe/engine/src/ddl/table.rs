@@ -15,6 +15,7 @@ use freshet_types::{ClusterVersion, ColumnId, DatabaseId, Result, TableId, bail,
 use itertools::Itertools;
 
 use super::column::{check_columns, new_column};
+use super::index::define_index;
 use super::partitions::{PartitionList, period_of};
 use super::recycles;
 use crate::catalog::{ObjectKind, properties};
@@ -98,23 +99,6 @@ pub async fn create_table_like(
     )
     .await
     .map(drop)
-}
-
-/// Checks the statement and warns that it does nothing. Ignoring it is safe, since an index would
-/// change no query's result.
-pub fn create_index(
-    context: &mut StatementContext<'_>,
-    name: &str,
-    table: &QualifiedName,
-    columns: &[String],
-) -> Result<()> {
-    let table = context.names().table(table, None)?;
-    for column in columns {
-        column_position(table.schema(), column, &table.name)?;
-    }
-    let warning = format!("Index '{name}' has no effect: Freshet keeps no secondary indexes");
-    context.warnings.push(warning);
-    Ok(())
 }
 
 pub fn drop_table(
@@ -222,7 +206,7 @@ fn define(
     let numbered = (0..)
         .zip(columns)
         .map(|(id, column)| new_column(ColumnId(id), column));
-    let schema = TableSchema {
+    let mut schema = TableSchema {
         indexes: Vec::new(),
         model: create
             .key
@@ -241,8 +225,8 @@ fn define(
             );
         }
     }
-    for name in &create.indexed_columns {
-        column_position(&schema, name, table)?;
+    for index in &create.indexes {
+        define_index(&mut schema, index, table, state.cluster_version())?;
     }
     let buckets = create
         .distribution

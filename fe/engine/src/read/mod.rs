@@ -9,12 +9,12 @@
 //!    acknowledged before the statement began. It gives each tablet's version. While it is held,
 //!    backends keep the rows that those versions need, so a read takes no lock.
 //! 2. **Bind.** The planner walks the query, and asks `resolver.rs` what each table reference
-//!    means. The resolver checks the privilege, and lists the tablets to read, each with its
-//!    version and its replicas. A plain reference reads the present rows, with the transaction's
-//!    staged writes on top. `history.rs` binds time travel, `@incr` and `binlog()`, and `stream.rs`
-//!    binds streams.
-//! 3. **Prune.** DataFusion hands the query's filters to `provider.rs`, which rules out partitions
-//!    (`prune.rs`) and buckets (`filters.rs`), and builds the scan node.
+//!    means. The resolver checks the privilege, and gives the planner a provider (`provider.rs`)
+//!    that can list the tablets to read, each with its version and its replicas. A plain reference
+//!    reads the present rows, with the transaction's writes on top (`present.rs`). `history.rs`
+//!    binds time travel, `@incr` and `binlog()`, and `stream.rs` binds streams.
+//! 3. **Prune.** The query's filters, and the keys of its joins, rule out partitions and buckets.
+//!    `freshet_exec` does that, and asks the provider only for the tablets that are left.
 //! 4. **Execute.** The scan reads each tablet from one replica, and turns to another if that fails.
 //!    A large query runs in stages on the backends. Rows are read only as fast as the client takes
 //!    them, so the result holds the snapshot until its last batch.
@@ -34,13 +34,13 @@
 
 mod batch;
 mod changes;
-mod filters;
+
 mod for_update;
 mod history;
 mod mentions;
 mod next;
+mod present;
 mod provider;
-mod prune;
 mod resolver;
 mod retry;
 mod selection;
@@ -80,6 +80,8 @@ pub enum QueryPurpose {
     Describe,
     /// The caller wants only the plan.
     Explain,
+    /// The query runs for EXPLAIN ANALYZE. It consumes nothing, and its rows are discarded.
+    Analyze,
     Select,
     /// The rows are written to a table, so the query consumes the streams that it reads.
     Write,
@@ -95,7 +97,10 @@ impl QueryPurpose {
     }
 
     fn runs(self) -> bool {
-        matches!(self, Self::Select | Self::Write | Self::ForUpdate)
+        matches!(
+            self,
+            Self::Analyze | Self::Select | Self::Write | Self::ForUpdate
+        )
     }
 }
 

@@ -18,6 +18,7 @@ use sqlparser::ast::Query;
 
 use super::changes::PartitionScan;
 use super::next::NextBatch;
+use super::present::PresentRows;
 use super::provider::{OutputColumns, TableRead};
 use super::retry::{AttemptResult, Unfinished};
 use super::selection::TableSelection;
@@ -269,11 +270,8 @@ impl<'a> TableResolver<'a> {
                 true,
             );
         }
-        let earlier = self.context.earlier;
-        self.relation(&self.context.state, selection, columns, |_, tablet| {
-            let staged = earlier.writes.fragments_in(tablet);
-            vec![backend::ScanSource::Rows { staged }.into()]
-        })
+        let rows = PresentRows::new(self.context, selection);
+        Ok(columns.into_relation(&selection.table, selection.partitions.clone(), rows))
     }
 
     /// Builds the relation that reads the selected tablets. `scans` gives the scans of a tablet,

@@ -1,6 +1,8 @@
 //! Builds the syntax trees of the queries that other statements run, such as the one behind an
 //! UPDATE.
 
+use std::sync::LazyLock;
+
 use freshet_syntax::{QualifiedName, ReadMode, TableSource};
 use sqlparser::ast::{Expr, Query, SelectItem, SetExpr, TableWithJoins, WildcardAdditionalOptions};
 
@@ -40,7 +42,9 @@ fn select_items(
     condition: Option<Expr>,
 ) -> Box<Query> {
     // Start from a parsed template, since sqlparser's nodes have dozens of fields and no defaults.
-    let mut query = freshet_syntax::parse_query("SELECT 1").expect("the template parses");
+    static TEMPLATE: LazyLock<Box<Query>> =
+        LazyLock::new(|| freshet_syntax::parse_query("SELECT 1").expect("the template parses"));
+    let mut query = TEMPLATE.clone();
     let SetExpr::Select(select) = &mut *query.body else {
         unreachable!("the template is a SELECT");
     };

@@ -32,6 +32,18 @@ pub async fn execute(
             };
             return Ok(show::plan(plan)?);
         }
+        Statement::ExplainAnalyze(statement) => {
+            let query = match &**statement {
+                Statement::Query(query) | Statement::QueryForUpdate(query) => Some(query.clone()),
+                statement => write::source_query(context, statement)?,
+            };
+            let mut text = None;
+            if let Some(query) = query {
+                let plan = read::bind(context, &query, QueryPurpose::Analyze)?.plan;
+                text = Some(plan.analyze().await?);
+            }
+            return Ok(show::plan(text)?);
+        }
         Statement::Show(show) => return show::show(context, show).await,
         Statement::Describe(name) => return show::describe(context, name),
 
@@ -74,11 +86,8 @@ pub async fn execute(
         } => {
             ddl::create_table_like(context, name, *if_not_exists, like).await?;
         }
-        Statement::CreateIndex {
-            name,
-            table,
-            columns,
-        } => ddl::create_index(context, name, table, columns)?,
+        Statement::CreateIndex { table, index } => ddl::create_index(context, table, index)?,
+        Statement::BuildIndex { table, name } => ddl::check_build(context, table, name.as_deref())?,
         Statement::AlterTable { table, actions } => {
             ddl::alter_table(context, table, actions).await?
         }

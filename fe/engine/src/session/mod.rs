@@ -10,6 +10,7 @@ mod api;
 mod deadline;
 mod execute;
 mod failure;
+mod indexes;
 mod job;
 mod request;
 mod warnings;
@@ -121,6 +122,7 @@ impl Session {
             Statement::Show(_)
             | Statement::Describe(_)
             | Statement::Explain(_)
+            | Statement::ExplainAnalyze(_)
             | Statement::Sync => {
                 let none = Transaction::default();
                 let earlier = self.transaction.as_ref().unwrap_or(&none);
@@ -140,7 +142,9 @@ impl Session {
             }
             _ => {
                 self.commit_implicitly().await?;
-                return self.run_with_autocommit(statement).await;
+                let result = self.run_with_autocommit(statement).await?;
+                Box::pin(self.wait_for_indexes(statement)).await?;
+                return Ok(result);
             }
         }
         Ok(StatementResult::done(0))
@@ -358,7 +362,7 @@ impl Session {
 /// Whether what a statement computes is stored, or would be without EXPLAIN.
 fn writes(statement: &Statement) -> bool {
     match statement {
-        Statement::Explain(statement) => writes(statement),
+        Statement::Explain(statement) | Statement::ExplainAnalyze(statement) => writes(statement),
         Statement::Insert(_)
         | Statement::Update(_)
         | Statement::Delete(_)

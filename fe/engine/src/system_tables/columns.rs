@@ -1,4 +1,4 @@
-//! The system tables that list columns and keys.
+//! The system tables that list columns, keys and indexes.
 
 use freshet_cluster::SYSTEM_DATABASE;
 use freshet_meta::{CatalogObject, Table};
@@ -20,9 +20,9 @@ pub fn columns(
     listing: &mut Listing,
     describe_view: DescribeView<'_>,
 ) -> Result<()> {
-    let mut add = |database: &str, table: &str, columns: Vec<Column>, key_count: usize| {
+    let mut add = |database: &str, table: &str, columns: Vec<Column>, stored: Option<&Table>| {
         for (position, column) in (1_usize..).zip(columns) {
-            let key = if position <= key_count { "PRI" } else { "" };
+            let key = stored.map_or("", |stored| column_key(stored, column.id));
             let names = cells![CATALOG, database, table, column.name, position];
             let rest = cells![key, "", column.comment, ""];
             listing.push([names, description(&column), rest, size(column.column_type)].concat());
@@ -34,7 +34,7 @@ pub fn columns(
             CatalogObject::Table(id) => {
                 let table = context.state.table(*id)?;
                 let columns = table.schema().visible().cloned().collect();
-                add(database, name, columns, key_columns(table).len());
+                add(database, name, columns, Some(table));
             }
             CatalogObject::View(_) => views.push((database.to_owned(), name.to_owned())),
             // A stream has no primary key, since it can hold several changes of one key. It has no
@@ -42,7 +42,7 @@ pub fn columns(
             CatalogObject::Stream(id) => {
                 if let Ok(table) = context.state.table(context.state.stream(*id)?.table) {
                     let columns = table.schema().visible().cloned().collect();
-                    add(database, name, columns, 0);
+                    add(database, name, columns, None);
                 }
             }
         }
@@ -57,7 +57,7 @@ pub fn columns(
             &database,
             &view.name,
             results.into_iter().map(column_for).collect(),
-            0,
+            None,
         );
     }
     for table in SYSTEM_TABLES {
@@ -66,7 +66,7 @@ pub fn columns(
             SYSTEM_DATABASE,
             table.name,
             table.columns.iter().map(column).collect(),
-            0,
+            None,
         );
     }
     Ok(())
@@ -159,6 +159,17 @@ fn key_columns(table: &Table) -> &[Column] {
     }
 }
 
+/// Returns a column's `COLUMN_KEY`, which is `MUL` if the column leads an index.
+fn column_key(table: &Table, id: ColumnId) -> &'static str {
+    if key_columns(table).iter().any(|key| key.id == id) {
+        "PRI"
+    } else if (table.schema().indexes.iter()).any(|index| index.columns[0] == id) {
+        "MUL"
+    } else {
+        ""
+    }
+}
+
 pub fn key_column_usage(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
     for (database, table) in context.visible().tables()? {
         for (position, column) in (1_usize..).zip(key_columns(table)) {
@@ -172,8 +183,9 @@ pub fn key_column_usage(context: &StatementContext<'_>, listing: &mut Listing) -
 
 pub fn statistics(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
     for (database, table) in context.visible().tables()? {
-        for part in key_parts(table) {
-            listing.push([cells![CATALOG, database, table.name, "0", database], part].concat());
+        for (non_unique, part) in index_parts(table) {
+            let place = cells![CATALOG, database, table.name, non_unique, database];
+            listing.push([place, part].concat());
         }
     }
     Ok(())
@@ -196,28 +208,28 @@ pub fn index(table: &Table) -> Listing {
         ("Comment", TEXT),
         ("Index_comment", TEXT),
     ]);
-    key_parts(table).for_each(|part| listing.push([cells![table.name, "0"], part].concat()));
+    for (non_unique, part) in index_parts(table) {
+        listing.push([cells![table.name, non_unique], part].concat());
+    }
     listing
 }
 
-/// Returns, for each column of the primary key, its cells from `INDEX_NAME` to the end of the row.
-fn key_parts(table: &Table) -> impl Iterator<Item = Vec<Option<String>>> {
-    (1_usize..)
-        .zip(key_columns(table))
-        .map(|(position, column)| {
+/// Returns, for each column of the primary key and of each index, its `NON_UNIQUE` and its cells
+/// from `INDEX_NAME` to the end of the row.
+fn index_parts(table: &Table) -> Vec<(&'static str, Vec<Option<String>>)> {
+    let primary = ("0", PRIMARY, "", Vec::from_iter(key_columns(table)));
+    let secondary = table.schema().indexes.iter().map(|index| {
+        let columns = table.definition.columns_by_id(&index.columns);
+        ("1", &*index.name, &*index.comment, columns)
+    });
+    let mut parts = Vec::new();
+    for (non_unique, name, comment, columns) in [primary].into_iter().chain(secondary) {
+        for (position, column) in (1_usize..).zip(columns) {
             let nullable = if column.nullable { "YES" } else { "" };
-            cells![
-                PRIMARY,
-                position,
-                column.name,
-                "A",
-                NULL,
-                NULL,
-                NULL,
-                nullable,
-                "BTREE",
-                "",
-                ""
-            ]
-        })
+            let place = cells![name, position, column.name];
+            let rest = cells!["A", NULL, NULL, NULL, nullable, "BTREE", "", comment];
+            parts.push((non_unique, [place, rest].concat()));
+        }
+    }
+    parts
 }

@@ -14,6 +14,7 @@ mod values;
 mod writer;
 
 use freshet_planner::QueryPlan;
+use freshet_syntax::InsertSource;
 use freshet_syntax::Statement;
 use freshet_types::{Result, bail};
 
@@ -46,6 +47,21 @@ pub async fn explain(
         return insert::explain(context, insert).await;
     }
     Ok(Some(query_of(context, statement)?.explain(context).await?))
+}
+
+/// Returns the query that feeds a write. `INSERT ... VALUES` has none.
+pub fn source_query(
+    context: &StatementContext<'_>,
+    statement: &Statement,
+) -> Result<Option<Box<Query>>> {
+    let Statement::Insert(insert) = statement else {
+        return Ok(Some(query_of(context, statement)?.query));
+    };
+    context.names().table(&insert.table, None)?;
+    Ok(match &insert.source {
+        InsertSource::Query(query) => Some(query.clone()),
+        InsertSource::Values(_) => None,
+    })
 }
 
 /// Checks a write as far as can be done without running it. It adds what the write would consume to

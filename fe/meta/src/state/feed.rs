@@ -15,6 +15,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use freshet_api::frontend::{FeedBatch, FeedEntry, TabletCommit, WritePresence};
+use freshet_types::schema::IndexColumns;
 use freshet_types::{BackendId, Result, TabletId, Tso, bail};
 
 use super::MetaState;
@@ -113,6 +114,7 @@ impl MetaState {
         // copy, which also covers the earlier commits that they missed.
         let mut copied = BTreeSet::<TabletId>::new();
         let mut purged = BTreeSet::<TabletId>::new();
+        let mut indexed = BTreeSet::<TabletId>::new();
         for entry in old.into_iter().rev() {
             let mut new = FeedEntry {
                 tso: entry.tso,
@@ -134,14 +136,39 @@ impl MetaState {
             new.catch_up_to = missed;
             new.purged = entry.purged;
             (new.purged).retain(|(id, _)| kept.contains(id) && purged.insert(*id));
+            new.indexes = entry.indexes;
+            new.indexes.retain_mut(|(_, tablets)| {
+                tablets.retain(|id| kept.contains(id) && indexed.insert(*id));
+                !tablets.is_empty()
+            });
             let key = (backend, entry.tso);
-            if new.commits.is_empty() && new.catch_up_to.is_empty() && new.purged.is_empty() {
+            if new.commits.is_empty()
+                && new.indexes.is_empty()
+                && new.catch_up_to.is_empty()
+                && new.purged.is_empty()
+            {
                 self.feed.remove(&key);
             } else {
                 self.feed.insert(key, Arc::new(new));
             }
         }
         self.feed_entry(backend).kept = Some(kept.into_iter().collect());
+    }
+
+    /// Tells a backend which indexes some of its tablets have from now on.
+    pub(super) fn send_indexes(
+        &mut self,
+        backend: BackendId,
+        tablets: BTreeSet<TabletId>,
+        indexes: Arc<[IndexColumns]>,
+    ) {
+        let lists = &mut self.feed_entry(backend).indexes;
+        // One statement may change the indexes several times, and only its last list counts.
+        lists.retain_mut(|(_, earlier)| {
+            earlier.retain(|id| !tablets.contains(id));
+            !earlier.is_empty()
+        });
+        lists.push((indexes, tablets.into_iter().collect()));
     }
 
     /// The feed entry that the command being applied sends to a backend. It is created if need be.

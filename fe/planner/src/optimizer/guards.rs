@@ -44,6 +44,21 @@ pub fn add(plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<LogicalPlan> {
     plan.transform_up(add).data()
 }
 
+/// Adds guards to a condition that is not part of a plan.
+pub fn guard_condition(condition: Expr) -> Expr {
+    guarded(within_tests(condition), DEPTH_MAX)
+}
+
+/// Adds guards to a value that is not part of a plan.
+pub fn guard_value(value: Expr) -> Expr {
+    guarded_value(within_tests(value))
+}
+
+fn within_tests(expr: Expr) -> Expr {
+    let guarded = expr.transform_up(within_test);
+    guarded.expect("the walk has no failing step").data
+}
+
 /// Adds guards within CASE WHEN and IS TRUE, which ask only whether a condition is true.
 fn within_test(mut expr: Expr) -> Result<Transformed<Expr>> {
     let conditions = match &mut expr {

@@ -1,5 +1,6 @@
 //! Moves conditions into and below joins, and orders inner joins so that each has an equality to
-//! hash on if it can. This is the part of [`FilterPushdown`] that handles joins.
+//! hash on if it can. This is the part of [`FilterPushdown`] that handles joins. The order is later
+//! improved by `join_order`, which knows the tables' sizes.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -112,7 +113,10 @@ fn take_conditions_for(conditions: &mut Vec<Expr>, side: &LogicalPlan) -> Vec<Ex
 
 /// Returns the inputs of a tree of inner joins. The tree's own conditions are put at the front of
 /// `conditions`.
-fn flatten(mut pending: Vec<LogicalPlan>, conditions: &mut Vec<Expr>) -> Vec<LogicalPlan> {
+pub(super) fn flatten(
+    mut pending: Vec<LogicalPlan>,
+    conditions: &mut Vec<Expr>,
+) -> Vec<LogicalPlan> {
     let is_inner = |plan: &LogicalPlan| matches!(plan, LogicalPlan::Join(join) if join.join_type == JoinType::Inner);
     let (mut tables, mut found) = (Vec::new(), Vec::new());
     while let Some(plan) = pending.pop() {
@@ -136,11 +140,11 @@ fn flatten(mut pending: Vec<LogicalPlan>, conditions: &mut Vec<Expr>) -> Vec<Log
 }
 
 /// A condition, and the positions of the tables that it reads.
-struct JoinCondition {
-    condition: Expr,
-    tables: BTreeSet<usize>,
+pub(super) struct JoinCondition {
+    pub condition: Expr,
+    pub tables: BTreeSet<usize>,
     /// For an equality, the positions of the tables that each side reads.
-    sides: Option<[BTreeSet<usize>; 2]>,
+    pub sides: Option<[BTreeSet<usize>; 2]>,
 }
 
 impl JoinCondition {
@@ -153,7 +157,7 @@ impl JoinCondition {
     }
 }
 
-fn join_conditions(conditions: Vec<Expr>, tables: &[LogicalPlan]) -> Vec<JoinCondition> {
+pub(super) fn join_conditions(conditions: Vec<Expr>, tables: &[LogicalPlan]) -> Vec<JoinCondition> {
     let mut owners = HashMap::new();
     for (index, table) in tables.iter().enumerate() {
         owners.extend(table.schema().fields().iter().map(|it| (it.name(), index)));

@@ -1,5 +1,5 @@
-//! The rewrite rules that a plan goes through, in order. [`crate::Planner`] installs them in
-//! DataFusion's session, which runs them when a plan is executed or explained.
+//! The rewrite rules that a plan goes through, in order. [`optimize`] runs the logical ones when a
+//! plan is executed or explained, and DataFusion then runs the [`physical_rules`].
 //!
 //! DataFusion's default lists hold rules that give wrong answers, and grow with each release. So
 //! only the rules that are named here run. Add one only after the differential test has run with
@@ -19,6 +19,8 @@
 //!   part of it that merges projections runs.
 //! - `AggregateStatistics` takes estimates for answers (apache/datafusion 8048). Nothing replaces
 //!   it.
+//! - `JoinSelection` needs statistics that our scans do not keep. [`join_order`] replaces it, and
+//!   each join decides as it runs whether to shuffle its inputs.
 //! - `TopKAggregation` and `LimitedDistinctAggregation` lose the NULL group. Nothing replaces them.
 //! - The rules that rely on unique keys still count a key as unique after a join. [`assumptions`]
 //!   hides the keys from the rules that remain.
@@ -29,10 +31,13 @@ mod assumptions;
 mod distinct;
 mod filters;
 mod guards;
+mod join_cost;
+mod join_order;
 mod joins;
 mod large_limits;
 mod limits;
 mod repeated_calls;
+mod statistics;
 mod text_groups;
 mod windows;
 mod yielding;
@@ -40,9 +45,10 @@ mod yielding;
 use std::sync::Arc;
 
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::common_subexpr_eliminate::CommonSubexprEliminate;
 use datafusion::optimizer::extract_equijoin_predicate::ExtractEquijoinPredicate;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
@@ -51,41 +57,71 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::combine_partial_final_agg::CombinePartialFinalAggregate;
 use datafusion::physical_optimizer::ensure_coop::EnsureCooperative;
 use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
-use datafusion::physical_optimizer::join_selection::JoinSelection;
 use datafusion::physical_optimizer::output_requirements::OutputRequirements;
 use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use datafusion::physical_plan::projection::remove_unnecessary_projections;
 use freshet_exec::{SpillJoins, meter_window};
 use freshet_functions::simplify;
 
+pub use self::guards::{guard_condition, guard_value};
+use self::join_order::JoinOrder;
+use self::statistics::ScanStatistics;
+pub use self::statistics::stored_table;
+
 type PhysicalNode = Arc<dyn ExecutionPlan>;
 
-/// The rules for the logical plan. Each runs once, in this order.
-pub fn logical_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
-    vec![
-        Arc::new(LogicalRule("group_before_distinct", distinct::group_first)),
-        Arc::new(LogicalRule("simplify_expressions", simplify_expressions)),
-        Arc::new(LogicalRule("push_down_filters", filters::push_down)),
-        Arc::new(LogicalRule("push_down_limits", limits::push_down)),
-        // A join treats NULLs alike in all its keys, so no condition may be pushed into it after
-        // this.
-        Arc::new(ExtractEquijoinPredicate::new()),
-        Arc::new(LogicalRule("add_guards", guards::add)),
-        Arc::new(LogicalRule("merge_window_calls", repeated_calls::merge)),
-        Arc::new(CommonSubexprEliminate::new()),
-        Arc::new(LogicalRule(
-            "forget_unique_keys",
-            assumptions::forget_unique_keys,
-        )),
-        Arc::new(OptimizeProjections::new()),
-    ]
+/// An optimized plan, and the work that it is expected to do.
+pub struct OptimizedPlan {
+    pub plan: LogicalPlan,
+    pub tablets: f64,
+    /// The rows that its scans read, if no join prunes them.
+    pub rows_read: f64,
+    /// The rows that its scans read on one node, where joins prune them.
+    pub pruned_rows_read: f64,
+    /// The rows that its joins, and its tables that are not stored, produce.
+    pub rows_produced: f64,
+}
+
+/// Runs the rules for the logical plan. Each runs once, in this order.
+pub async fn optimize(plan: LogicalPlan, session: &SessionState) -> Result<OptimizedPlan> {
+    let options = session.config_options();
+    let mut plan = (session.analyzer()).execute_and_check(plan, options, |_, _| {})?;
+    for rule in [
+        distinct::group_first,
+        simplify_expressions,
+        filters::push_down,
+        limits::push_down,
+    ] {
+        plan = rule(plan, session)?;
+    }
+
+    let statistics = ScanStatistics::gather(&plan, options).await?;
+    let ordered = JoinOrder::new(&statistics).optimize(plan)?;
+
+    // A join treats NULLs alike in all its keys, so no condition may be pushed into it after this.
+    let extract_keys = |node| ExtractEquijoinPredicate::new().rewrite(node, session);
+    let mut plan = ordered.plan.transform_up(extract_keys).data()?;
+    plan = repeated_calls::merge(guards::add(plan, session)?, session)?;
+    plan = CommonSubexprEliminate::new()
+        .rewrite(plan, session)
+        .data()?;
+    plan = assumptions::forget_unique_keys(plan, session)?;
+    let (tablets, rows_read) = statistics.tablets_and_rows();
+    Ok(OptimizedPlan {
+        plan: OptimizeProjections::new().rewrite(plan, session).data()?,
+        tablets,
+        rows_read,
+        pruned_rows_read: ordered.read,
+        rows_produced: ordered.produced,
+    })
 }
 
 pub fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     vec![
         Arc::new(OutputRequirements::new_add_mode()),
-        Arc::new(JoinSelection::new()),
+        Arc::new(BottomUpRule("shuffle_joins", shuffle_join)),
         Arc::new(BottomUpRule("add_barriers", assumptions::add_barriers)),
         Arc::new(EnsureRequirements::new()),
         Arc::new(CombinePartialFinalAggregate::new()),
@@ -115,27 +151,6 @@ pub fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     ]
 }
 
-/// A named rule whose function rewrites a whole logical plan.
-#[derive(Debug)]
-struct LogicalRule(
-    &'static str,
-    fn(LogicalPlan, &dyn OptimizerConfig) -> Result<LogicalPlan>,
-);
-
-impl OptimizerRule for LogicalRule {
-    fn name(&self) -> &str {
-        self.0
-    }
-
-    fn rewrite(
-        &self,
-        plan: LogicalPlan,
-        config: &dyn OptimizerConfig,
-    ) -> Result<Transformed<LogicalPlan>> {
-        (self.1)(plan, config).map(Transformed::yes)
-    }
-}
-
 /// A named rule whose function rewrites each physical operator, after the operators below it.
 #[derive(Debug)]
 struct BottomUpRule(
@@ -155,6 +170,32 @@ impl PhysicalOptimizerRule for BottomUpRule {
     fn schema_check(&self) -> bool {
         true
     }
+}
+
+/// Makes a join of a distributed query shuffle both sides. DataFusion leaves only those undecided.
+fn shuffle_join(node: PhysicalNode) -> Result<Transformed<PhysicalNode>> {
+    let join = node.downcast_ref::<HashJoinExec>();
+    let Some(join) = join.filter(|join| join.mode == PartitionMode::Auto) else {
+        return Ok(Transformed::no(node));
+    };
+    let join = join
+        .builder()
+        .with_partition_mode(PartitionMode::Partitioned);
+    Ok(Transformed::yes(Arc::new(
+        join.recompute_properties().build()?,
+    )))
+}
+
+/// Returns the length in bytes of the plan's longest text constant.
+pub fn longest_text(plan: &LogicalPlan) -> Result<usize> {
+    let mut longest = 0;
+    let mut measure = |part: &Expr| {
+        let text = part.as_literal().and_then(|value| value.try_as_str()?);
+        longest = longest.max(text.map_or(0, str::len));
+        Ok(TreeNodeRecursion::Continue)
+    };
+    plan.apply(|node| node.apply_expressions(|expr| expr.apply(&mut measure)))?;
+    Ok(longest)
 }
 
 /// Simplifies every expression. No column changes its name, since the binder gives each computed

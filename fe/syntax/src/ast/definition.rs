@@ -16,8 +16,7 @@ pub struct CreateTable {
     pub columns: TableColumns,
     /// A `PRIMARY KEY` is recorded as a Unique Key.
     pub key: Option<KeyClause>,
-    /// The columns named by `INDEX` clauses, which have no other effect.
-    pub indexed_columns: Vec<String>,
+    pub indexes: Vec<IndexClause>,
     pub comment: String,
     pub partitioning: Option<PartitionByClause>,
     pub distribution: Option<DistributedByClause>,
@@ -49,6 +48,17 @@ pub struct ColumnDefinition {
 pub struct KeyClause {
     pub model: KeyModel,
     pub columns: Vec<String>,
+}
+
+/// A secondary index. The parser refuses a UNIQUE one. There is one kind of index, so `USING`,
+/// `PROPERTIES`, `ASC` and `DESC` are accepted and have no effect.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IndexClause {
+    pub name: Option<String>,
+    pub if_not_exists: bool,
+    /// There is at least one column.
+    pub columns: Vec<String>,
+    pub comment: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -150,6 +160,16 @@ pub enum AlterAction {
     },
     OrderBy {
         columns: Vec<String>,
+    },
+    AddIndex(IndexClause),
+    /// `DROP INDEX name ON table` is recorded as this action too.
+    DropIndex {
+        name: String,
+        if_exists: bool,
+    },
+    RenameIndex {
+        from: String,
+        to: String,
     },
     AddPartition {
         partition: PartitionDefinition,

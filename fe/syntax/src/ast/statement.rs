@@ -3,9 +3,9 @@
 use sqlparser::ast::Query;
 
 use crate::{
-    AccountStatement, AlterAction, CreateStream, CreateTable, CreateView, Delete, Insert,
-    JobStatement, LoadData, Merge, Properties, QualifiedName, Recover, RecycledKind, SeekClause,
-    SetItem, ShowStatement, Update,
+    AccountStatement, AlterAction, CreateStream, CreateTable, CreateView, Delete, IndexClause,
+    Insert, JobStatement, LoadData, Merge, Properties, QualifiedName, Recover, RecycledKind,
+    SeekClause, SetItem, ShowStatement, Update,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +17,7 @@ pub enum Statement {
     QueryForUpdate(Box<Query>),
     /// The inner statement is a query or a write.
     Explain(Box<Statement>),
+    ExplainAnalyze(Box<Statement>),
 
     Insert(Insert),
     Update(Box<Update>),
@@ -49,11 +50,13 @@ pub enum Statement {
         if_not_exists: bool,
         like: QualifiedName,
     },
-    /// The parser refuses a UNIQUE index.
     CreateIndex {
-        name: String,
         table: QualifiedName,
-        columns: Vec<String>,
+        index: IndexClause,
+    },
+    BuildIndex {
+        table: QualifiedName,
+        name: Option<String>,
     },
     /// There is at least one action.
     AlterTable {

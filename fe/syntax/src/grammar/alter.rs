@@ -8,12 +8,11 @@ use crate::{AlterAction, ColumnPosition, SeekClause, Statement, parse_column_typ
 
 #[rustfmt::skip]
 const UNSUPPORTED_ACTIONS: &[&str] = &[
-    "ADD CHECK", "ADD CONSTRAINT", "ADD FOREIGN KEY", "ADD FULLTEXT", "ADD INDEX", "ADD KEY",
-    "ADD PARTITIONS", "ADD PRIMARY KEY", "ADD ROLLUP", "ADD TEMPORARY", "ADD UNIQUE", "ALTER",
-    "AUTO_INCREMENT", "CHANGE", "COMMENT", "CONVERT", "DISABLE", "DROP CHECK", "DROP CONSTRAINT",
-    "DROP FOREIGN KEY", "DROP INDEX", "DROP KEY", "DROP PRIMARY KEY", "DROP ROLLUP",
-    "DROP TEMPORARY", "ENGINE", "MODIFY DISTRIBUTION", "MODIFY ENGINE",
-    "MODIFY PARTITION", "RENAME INDEX", "RENAME ROLLUP", "REPLACE PARTITION", "TRUNCATE",
+    "ADD CHECK", "ADD CONSTRAINT", "ADD FOREIGN KEY", "ADD FULLTEXT", "ADD PARTITIONS",
+    "ADD PRIMARY KEY", "ADD ROLLUP", "ADD TEMPORARY", "ADD UNIQUE", "ALTER", "AUTO_INCREMENT",
+    "CHANGE", "COMMENT", "CONVERT", "DISABLE", "DROP CHECK", "DROP CONSTRAINT", "DROP FOREIGN KEY",
+    "DROP PRIMARY KEY", "DROP ROLLUP", "DROP TEMPORARY", "ENGINE", "MODIFY DISTRIBUTION",
+    "MODIFY ENGINE", "MODIFY PARTITION", "RENAME ROLLUP", "REPLACE PARTITION", "TRUNCATE",
 ];
 
 impl Parser<'_> {
@@ -82,6 +81,9 @@ impl Parser<'_> {
 
     fn alter_actions(&mut self) -> Result<Vec<AlterAction>> {
         self.refuse("ALTER TABLE ...", UNSUPPORTED_ACTIONS)?;
+        if self.eat_any(&["ADD INDEX", "ADD KEY"]) {
+            return Ok(vec![AlterAction::AddIndex(self.index_clause()?)]);
+        }
         if self.at("ADD PARTITION") || !self.eat_any(&["ADD COLUMN", "ADD"]) {
             return Ok(vec![self.alter_action()?]);
         }
@@ -116,6 +118,8 @@ impl Parser<'_> {
                 if_exists,
                 force,
             }
+        } else if self.eat_any(&["DROP INDEX", "DROP KEY"]) {
+            self.drop_index_action()?
         } else if self.eat_any(&["DROP COLUMN", "DROP"]) {
             AlterAction::DropColumn {
                 name: self.identifier()?,
@@ -142,6 +146,9 @@ impl Parser<'_> {
         } else if self.eat("RENAME COLUMN") {
             let (from, to) = self.renaming()?;
             AlterAction::RenameColumn { from, to }
+        } else if self.eat_any(&["RENAME INDEX", "RENAME KEY"]) {
+            let (from, to) = self.renaming()?;
+            AlterAction::RenameIndex { from, to }
         } else if self.eat("RENAME PARTITION") {
             let (from, to) = self.renaming()?;
             AlterAction::RenamePartition { from, to }

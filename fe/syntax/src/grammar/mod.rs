@@ -7,6 +7,7 @@ mod accounts;
 mod admin;
 mod alter;
 mod column;
+mod index;
 mod jobs;
 mod load;
 mod objects;
@@ -60,6 +61,8 @@ impl Parser<'_> {
             "ALTER" if self.eat("SYSTEM") => self.alter_system(),
             "ALTER" => self.alter(),
             "DROP" if self.eat("CATALOG RECYCLE BIN") => self.drop_recycled(),
+            "DROP" if self.eat("INDEX") => self.drop_index(),
+            "BUILD" if self.eat("INDEX") => self.build_index(),
             "RECOVER" => self.recover().map(Statement::Recover),
             "DROP" => self.drop_object(),
             "TRUNCATE" => self.truncate(),
@@ -117,6 +120,13 @@ impl Parser<'_> {
         if let Some(statement) = self.query_or_write()? {
             return Ok(Statement::Explain(Box::new(statement)));
         }
+        let before = *self;
+        if self.eat("ANALYZE")
+            && let Some(statement) = self.query_or_write()?
+        {
+            return Ok(Statement::ExplainAnalyze(Box::new(statement)));
+        }
+        *self = before;
         // A name that ends the statement is a table. If more follows, it is an option such as
         // VERBOSE.
         let start = *self;

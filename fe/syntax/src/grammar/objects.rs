@@ -1,4 +1,4 @@
-//! Parses CREATE, DROP and TRUNCATE. The definition of a table is left to `table`.
+//! Parses CREATE, DROP and TRUNCATE. Tables are left to `table`, and indexes to `index`.
 
 use freshet_types::{Result, bail};
 
@@ -43,14 +43,7 @@ impl Parser<'_> {
                 properties,
             })
         } else if self.eat("INDEX") {
-            self.eat("IF NOT EXISTS");
-            let name = self.identifier()?;
-            self.expect("ON")?;
-            Ok(Statement::CreateIndex {
-                name,
-                table: self.name()?,
-                columns: self.index_body()?,
-            })
+            self.create_index()
         } else {
             self.unknown_object("CREATE")
         }

@@ -6,7 +6,8 @@ use freshet_types::{Result, bail};
 use crate::error::unsupported;
 use crate::parser::Parser;
 use crate::{
-    ColumnDefinition, CreateTable, DistributedByClause, KeyClause, Statement, TableColumns,
+    ColumnDefinition, CreateTable, DistributedByClause, IndexClause, KeyClause, Statement,
+    TableColumns,
 };
 
 #[rustfmt::skip]
@@ -21,7 +22,7 @@ const UNSUPPORTED_CLAUSES: &[&str] = &[
 struct TableElements {
     columns: Vec<ColumnDefinition>,
     key: Option<KeyClause>,
-    indexed_columns: Vec<String>,
+    indexes: Vec<IndexClause>,
 }
 
 impl TableElements {
@@ -104,7 +105,7 @@ impl Parser<'_> {
             if_not_exists,
             columns,
             key: elements.key,
-            indexed_columns: elements.indexed_columns,
+            indexes: elements.indexes,
             comment: comment.unwrap_or_default(),
             partitioning,
             distribution,
@@ -127,11 +128,7 @@ impl Parser<'_> {
         }
         if self.at_index() {
             self.advance();
-            self.eat("IF NOT EXISTS");
-            if !self.at("(") {
-                self.identifier()?;
-            }
-            elements.indexed_columns.extend(self.index_body()?);
+            elements.indexes.push(self.index_clause()?);
             return Ok(());
         }
         let (column, primary) = self.column_definition("PRIMARY KEY")?;
@@ -140,32 +137,6 @@ impl Parser<'_> {
         }
         elements.columns.push(column);
         Ok(())
-    }
-
-    /// Whether an index is next. It tells `KEY i (a)` from the column `key VARCHAR(8)`, which would
-    /// otherwise be taken for an index and silently dropped.
-    fn at_index(&self) -> bool {
-        let second = self.ahead();
-        self.token.is_any(&["INDEX", "KEY"])
-            && (second.at("(")
-                || second.at("IF NOT EXISTS")
-                || (second.ahead().at("(") && second.ahead().ahead().at_identifier()))
-    }
-
-    /// Parses an index, and returns its columns. Its options are dropped, since indexes have no
-    /// effect.
-    pub(super) fn index_body(&mut self) -> Result<Vec<String>> {
-        let columns = self.tuple(|parser| {
-            let column = parser.identifier()?;
-            parser.eat_any(&["ASC", "DESC"]);
-            Ok(column)
-        })?;
-        if self.eat("USING") && !self.eat_any(&["INVERTED", "BITMAP", "NGRAM_BF", "BTREE"]) {
-            return Err(self.unknown_form("An index USING"));
-        }
-        self.optional_properties()?;
-        self.optional_comment()?;
-        Ok(columns)
     }
 
     fn distribution(&mut self) -> Result<DistributedByClause> {

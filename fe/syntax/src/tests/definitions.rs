@@ -95,7 +95,12 @@ fn a_table_with_every_clause() {
             model: KeyModel::Unique,
             columns: strings(["key_id"]),
         }),
-        indexed_columns: strings(["day"]),
+        indexes: vec![IndexClause {
+            name: Some("i".into()),
+            if_not_exists: false,
+            columns: strings(["day"]),
+            comment: "x".into(),
+        }],
         comment: "c".into(),
         partitioning: Some(PartitionByClause {
             method: PartitionMethod::AutoRange(CalendarUnit::Month),
@@ -330,9 +335,13 @@ fn other_objects() {
         (
             "CREATE INDEX i ON t (`index`)",
             Statement::CreateIndex {
-                name: "i".into(),
                 table: name("t"),
-                columns: strings(["index"]),
+                index: IndexClause {
+                    name: Some("i".into()),
+                    if_not_exists: false,
+                    columns: strings(["index"]),
+                    comment: String::new(),
+                },
             },
         ),
         (

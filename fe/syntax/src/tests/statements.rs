@@ -89,7 +89,7 @@ fn what_is_not_supported_says_so() {
         "SAVEPOINT s",
         "ROLLBACK TO s",
         "START TRANSACTION READ ONLY",
-        "EXPLAIN ANALYZE SELECT 1",
+        "EXPLAIN VERBOSE SELECT 1",
         "LOAD DATA INFILE 'f' INTO TABLE t",
         "LOCK TABLES t READ",
         "SHOW TRIGGERS",

@@ -43,6 +43,10 @@ const INTO_COMPRESSED_SEGMENTS: &[&str] = &[
     "INSERT INTO taps VALUES (1, 5), (1, 5), (2, 7)",
     "CREATE STREAM fares ON TABLE taps",
     "DELETE FROM taps WHERE card = 2",
+    r#"CREATE TABLE parcels DISTRIBUTED BY RANDOM BUCKETS 1
+    AS SELECT number DIV 100 AS shelf, number % 1000 AS weight FROM numbers("number" = "2000")"#,
+    "CREATE INDEX by_weight ON parcels (weight) COMMENT 'in grams'",
+    "ADMIN COMPACT TABLE parcels",
     "ADMIN COMPACT TABLE taps",
     "ADMIN COMPACT TABLE orders",
     "ADMIN COMPACT TABLE kinds",
@@ -81,6 +85,8 @@ const RECORDED_QUERIES: &[&str] = &[
     "SELECT * FROM orders ORDER BY id",
     "SELECT * FROM orders WHERE id = 4",
     "SELECT * FROM kinds ORDER BY day",
+    "SELECT * FROM parcels WHERE weight = 7 ORDER BY shelf",
+    "SHOW INDEX FROM parcels",
     "SHOW CREATE VIEW paid",
     "SHOW CREATE DATABASE shop",
     "SELECT * FROM audit ORDER BY 1, 2",
@@ -106,7 +112,7 @@ pub struct FormatFixture {
 
 impl FormatFixture {
     /// Writes a fixture. The server is killed at the end, so that the fixture has rows in the
-    /// backend's log as well as in compressed and plain segments.
+    /// two logs as well as in compressed and plain segments.
     pub fn make(folder: &Path) -> Result<Self> {
         let fixture = Self {
             folder: folder.to_owned(),
@@ -118,11 +124,12 @@ impl FormatFixture {
         cluster.with_logs(|cluster| {
             cluster.connect()?.execute("CREATE DATABASE shop")?;
             run(cluster, INTO_COMPRESSED_SEGMENTS)?;
-            load(cluster).send("0,loaded")?.expect("Success", &[])?;
             run(cluster, INTO_PLAIN_SEGMENTS)?;
             // A clean stop leaves the frontend's `applied/` store complete.
             cluster.terminate(0)?;
             cluster.restart(0)?;
+            // A load is staged however small it is.
+            load(cluster).send("0,loaded")?.expect("Success", &[])?;
             let mut client = run(cluster, INTO_THE_LOG)?;
             wait_for_the_job(&mut client)?;
             let answer = |sql: &&str| {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use rand::Rng;
 use rand::seq::IndexedRandom;
+use rand::seq::SliceRandom;
 
 use super::ModelTest;
 use super::partitions::partition_sql;
@@ -46,10 +47,11 @@ impl ModelTest<'_> {
             return self.create_stream(table);
         }
         type DdlOperation<H> = fn(&mut H, ModelId) -> Result<()>;
-        let operations: [(u32, DdlOperation<Self>); 11] = [
+        let operations: [(u32, DdlOperation<Self>); 12] = [
             (10, Self::create_stream),
             (3, Self::alter_stream),
             (3, Self::add_column),
+            (6, Self::replace_index),
             (2, Self::drop_column),
             (4, Self::add_partition),
             (5, Self::drop_partition),
@@ -193,6 +195,21 @@ impl ModelTest<'_> {
         };
         let column = columns.remove(index);
         self.alter(table, &format!("DROP COLUMN {}", column.name))
+    }
+
+    /// Replaces one of a table's two indexes, or only drops it. Indexes change no answer, so the
+    /// reference knows nothing of them.
+    fn replace_index(&mut self, table: ModelId) -> Result<()> {
+        let name = self.pick(&["first", "second"]);
+        let mut change = format!("DROP INDEX IF EXISTS `{name}`");
+        let columns = self.table(table).visible_columns();
+        let mut columns = columns.map(|it| it.name.clone()).collect_vec();
+        columns.shuffle(&mut self.random);
+        columns.truncate(self.pick(&[0, 1, 1, 1, 2]));
+        if !columns.is_empty() {
+            change += &format!(", ADD INDEX `{name}` ({})", columns.join(", "));
+        }
+        self.alter(table, &change)
     }
 
     fn rename(&mut self, id: ModelId) -> Result<()> {

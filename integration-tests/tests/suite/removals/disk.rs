@@ -72,7 +72,8 @@ fn a_short_disk_empties_the_bin_oldest_first(cluster: &Cluster) -> Result<()> {
     let mut slow = cluster.connect()?;
     slow.execute("BEGIN")?;
     let database = client.query("SELECT DATABASE()")?.concat().concat();
-    slow.execute(&format!("INSERT INTO {database}.kept VALUES (-1, '')"))?;
+    let staged = "(-1, REPEAT('too long to be inline', 200))";
+    slow.execute(&format!("INSERT INTO {database}.kept VALUES {staged}"))?;
     client.execute("DROP TABLE older")?;
     client.execute("DROP TABLE newer")?;
 

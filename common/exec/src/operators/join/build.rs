@@ -5,14 +5,13 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation, UnboundedMemoryPool};
-use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use freshet_env::memory::{SMALL_WORK_BYTES_MAX, batch_bytes};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::runtime::pool::JOIN_CONSUMER;
 use crate::stream::RowStream;
-use crate::stream::batch_size::{batch_rows, text_bytes_max};
+use crate::stream::batch_size::text_bytes_max;
 
 /// The estimated bytes that a hash table takes for each row.
 const ENTRY_BYTES: usize = 40;
@@ -29,6 +28,16 @@ impl BuildSide {
     /// Reads batches until the input ends or memory runs out. It takes at least one batch, if there
     /// is one.
     pub async fn gather(rows: &mut RowStream, context: &TaskContext) -> Result<Self> {
+        Self::gather_up_to(rows, usize::MAX, context).await
+    }
+
+    /// Like [`Self::gather`], but also stops once it has more than `rows_max` rows.
+    pub async fn gather_up_to(
+        rows: &mut RowStream,
+        rows_max: usize,
+        context: &TaskContext,
+    ) -> Result<Self> {
+        let mut count = 0;
         let mut build = Self {
             batches: Vec::new(),
             reservation: MemoryConsumer::new(JOIN_CONSUMER).register(context.memory_pool()),
@@ -37,8 +46,10 @@ impl BuildSide {
         while let Some(batch) = rows.try_next().await? {
             // The join operator concatenates the batches, so each counts twice.
             let bytes = 2 * batch_bytes(&batch) + ENTRY_BYTES * batch.num_rows();
+            count += batch.num_rows();
             build.batches.push(batch);
             match build.reservation.try_grow(bytes) {
+                Ok(()) if count > rows_max => return Ok(build),
                 Ok(()) => {}
                 // If even this little memory is refused, splitting the input would not help.
                 Err(cause) if build.reservation.size() + bytes <= SMALL_WORK_BYTES_MAX => {
@@ -95,25 +106,13 @@ where
         .boxed()
 }
 
-/// Returns a context for a join operator whose memory is already reserved, so its pool is
-/// unbounded. The operator may repeat one row throughout a batch, so the batch size is reduced to
-/// suit rows of `row_bytes`.
-pub(super) fn operator_context(context: &TaskContext, row_bytes: usize) -> Arc<TaskContext> {
-    let mut environment = RuntimeEnv::clone(&context.runtime_env());
-    environment.memory_pool = Arc::new(UnboundedMemoryPool::default());
-    let mut config = context.session_config().clone();
-    let rows = batch_rows(row_bytes, config.batch_size());
-    if rows < config.batch_size() {
-        config = config.with_batch_size(rows);
-    }
-    Arc::new(TaskContext::new(
-        None,
-        String::new(),
-        config,
-        Default::default(),
-        Default::default(),
-        Default::default(),
-        Default::default(),
-        Arc::new(environment),
-    ))
+/// Returns the text in the widest row of the next batch, and leaves the batch in the stream.
+pub(super) async fn peek_text_bytes(rows: &mut RowStream) -> Result<usize> {
+    let mut rest = std::mem::replace(rows, stream::empty().boxed());
+    let Some(first) = rest.try_next().await? else {
+        return Ok(0);
+    };
+    let bytes = text_bytes_max(&first);
+    *rows = stream::iter([Ok(first)]).chain(rest).boxed();
+    Ok(bytes)
 }

@@ -5,16 +5,15 @@ use std::sync::Arc;
 
 use datafusion::common::{JoinType, resources_err};
 use datafusion::error::Result;
-use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use freshet_env::memory;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::build::{BuildSide, in_blocks, operator_context};
+use super::build::{BuildSide, in_blocks, peek_text_bytes};
+use super::operator::JoinOperators;
 use super::pace::paced;
 use crate::stream::RowStream;
-use crate::stream::batch_size::text_bytes_max;
 use crate::stream::leaf::as_plan;
 use crate::stream::sort::sorted_by;
 use crate::stream::spill::{SpilledRows, split};
@@ -26,15 +25,15 @@ const SPLITS_MAX: u64 = 3;
 #[derive(Clone)]
 pub(super) struct GraceJoin {
     plan: Arc<HashJoinExec>,
-    context: Arc<TaskContext>,
+    operators: JoinOperators,
     splits: u64,
 }
 
 impl GraceJoin {
-    pub fn new(plan: &HashJoinExec, context: Arc<TaskContext>) -> Result<Self> {
+    pub fn new(plan: &HashJoinExec, operators: JoinOperators) -> Result<Self> {
         Ok(Self {
             plan: Arc::new(plan.builder().reset_state().with_fetch(None).build()?),
-            context,
+            operators,
             splits: 0,
         })
     }
@@ -44,11 +43,11 @@ impl GraceJoin {
     }
 
     async fn start(self, mut left: RowStream, right: RowStream) -> Result<RowStream> {
-        let mut build = BuildSide::gather(&mut left, &self.context).await?;
+        let mut build = BuildSide::gather(&mut left, &self.operators.context).await?;
         if build.is_last {
             return self.join(build, right, false).await;
         }
-        let (plan, context) = (self.plan.clone(), self.context.clone());
+        let (plan, context) = (self.plan.clone(), self.operators.context.clone());
         let (left_keys, right_keys) = plan.on().iter().cloned().unzip();
         let left = build.take_rows().chain(left).boxed();
         let lefts = split(left, plan.left().schema(), left_keys, self.splits, &context).await?;
@@ -92,7 +91,7 @@ impl GraceJoin {
         } else {
             (left, right)
         };
-        let context = self.context.clone();
+        let context = self.operators.context.clone();
         let join_block = move |build: BuildSide| {
             let (join, probe) = (self.clone(), probe.clone());
             async move {
@@ -115,12 +114,7 @@ impl GraceJoin {
         // Peek at the probe side for the width of its rows. If the build side is empty, the
         // operator may not need the probe side at all, so leave it unread.
         if !build.batches.is_empty() {
-            let first = probe.try_next().await?;
-            text_bytes += first.as_ref().map_or(0, text_bytes_max);
-            probe = match first {
-                Some(first) => stream::iter([Ok(first)]).chain(probe).boxed(),
-                None => stream::empty().boxed(),
-            };
+            text_bytes += peek_text_bytes(&mut probe).await?;
         }
         let probe = paced(probe);
         let built = build.take_rows();
@@ -143,7 +137,6 @@ impl GraceJoin {
             true => plan.swap_inputs(mode)?,
             false => Arc::new(plan),
         };
-        let rows = plan.execute(0, operator_context(&self.context, text_bytes))?;
-        Ok(build.hold_during(rows.boxed()))
+        Ok(build.hold_during(self.operators.run(plan, 0, text_bytes)?))
     }
 }

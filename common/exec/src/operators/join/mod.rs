@@ -1,4 +1,4 @@
-//! Lets joins spill to disk when they do not fit in memory.
+//! Lets joins spill to disk when they do not fit in memory, and prune scans by their keys.
 //!
 //! The join stays in the plan as the child of a [`SpillExec`], so it is optimized, cut into stages
 //! and sent to backends as usual. When the plan runs, that node reads the join's inputs itself, and
@@ -7,11 +7,15 @@
 mod build;
 mod grace;
 mod nested;
+mod operator;
 mod pace;
+mod pruning;
+mod shared;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use arrow::datatypes::DataType;
 use datafusion::common::JoinType;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
@@ -23,18 +27,23 @@ use datafusion::physical_plan::joins::{
     CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PartitionMode,
 };
 use datafusion::physical_plan::limit::LimitStream;
-use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet};
+use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties,
+    ChildrenPropertiesMode, DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties,
+    ReplaceChildrenOptions,
 };
 use futures::StreamExt;
 
 use self::grace::GraceJoin;
 use self::nested::{NestedLoop, SharedLeft};
+use self::operator::JoinOperators;
+use self::pruning::pruned_columns;
+use self::shared::{SharedJoin, SharedStreams};
 use crate::stream::batch_size;
 
-/// Puts a [`SpillExec`] over each join that can spill, and replaces a cross join with a nested
+/// Puts a [`SpillExec`] over each join, and replaces a cross join with a nested
 /// loop. It must run after the rules that look for joins.
 #[derive(Debug)]
 pub struct SpillJoins;
@@ -52,7 +61,7 @@ impl PhysicalOptimizerRule for SpillJoins {
                 return Ok(Transformed::yes(SpillExec::over(Arc::new(join))));
             }
             Ok(
-                match node.is::<NestedLoopJoinExec>() || can_spill(node.as_ref()).is_some() {
+                match node.is::<NestedLoopJoinExec>() || node.is::<HashJoinExec>() {
                     true => Transformed::yes(SpillExec::over(node)),
                     false => Transformed::no(node),
                 },
@@ -70,15 +79,14 @@ impl PhysicalOptimizerRule for SpillJoins {
     }
 }
 
-/// Returns the node if it is a hash join that can spill, which requires each stream to have its own
-/// hash table. The optimizer shares a hash table between streams only if it is known to be small.
-fn can_spill(node: &dyn ExecutionPlan) -> Option<&HashJoinExec> {
-    let join = node.downcast_ref::<HashJoinExec>()?;
-    let is_single =
-        |side: &Arc<dyn ExecutionPlan>| side.output_partitioning().partition_count() == 1;
-    let has_own_table = join.mode == PartitionMode::Partitioned
-        || is_single(join.left()) && is_single(join.right());
-    (has_own_table && !join.null_aware).then_some(join)
+/// Whether a cast between these types keeps every value as it is, so that a join's keys can prune a
+/// scan through it.
+pub fn widens_exactly(from: &DataType, to: &DataType) -> bool {
+    let scale = |number: &DataType| match number {
+        DataType::Decimal128(_, scale) | DataType::Decimal256(_, scale) => Some(*scale),
+        _ => number.is_integer().then_some(0),
+    };
+    scale(from).is_some() && scale(from) <= scale(to)
 }
 
 /// Runs the join below it, and spills its inputs if they do not fit in memory.
@@ -86,12 +94,28 @@ pub struct SpillExec {
     join: Arc<dyn ExecutionPlan>,
     /// The left input of a nested loop, which is read once for all streams.
     left: OnceLock<SharedLeft>,
+    /// The streams of a hash join that shares its hash table.
+    streams: OnceLock<SharedStreams>,
+    probed: Arc<OnceLock<Arc<dyn ExecutionPlan>>>,
+    metrics: ExecutionPlanMetricsSet,
 }
 
 impl SpillExec {
+    pub const NAME: &str = "SpillExec";
+
     pub fn over(join: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
-        let left = OnceLock::new();
-        Arc::new(Self { join, left })
+        Arc::new(Self {
+            join,
+            left: OnceLock::new(),
+            streams: OnceLock::new(),
+            probed: Arc::default(),
+            metrics: ExecutionPlanMetricsSet::new(),
+        })
+    }
+
+    /// Returns the pruned copy of the join's probe side that ran in its place, if one did.
+    pub fn probed(&self) -> Option<Arc<dyn ExecutionPlan>> {
+        self.probed.get().cloned()
     }
 }
 
@@ -106,7 +130,7 @@ impl fmt::Debug for SpillExec {
 
 impl ExecutionPlan for SpillExec {
     fn name(&self) -> &str {
-        "SpillExec"
+        Self::NAME
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -128,7 +152,18 @@ impl ExecutionPlan for SpillExec {
         self: Arc<Self>,
         mut children: Vec<Arc<dyn ExecutionPlan>>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(Self::over(children.remove(0)))
+        let child = children.remove(0);
+        if !child.is::<ProjectionExec>() {
+            return Ok(Self::over(child));
+        }
+        // The distributed planner has swapped the join's sides, and restored the columns' order.
+        let join = Self::over(child.children()[0].clone());
+        let options = ReplaceChildrenOptions::new(ChildrenPropertiesMode::Recompute);
+        child.replace_children(vec![join], options)
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
     }
 
     fn execute(
@@ -136,21 +171,37 @@ impl ExecutionPlan for SpillExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let rows = if let Some(join) = can_spill(self.join.as_ref()) {
-            let left = join.left().execute(partition, context.clone())?.boxed();
-            let right = join.right().execute(partition, context.clone())?.boxed();
-            GraceJoin::new(join, context.clone())?.run(left, right)
-        } else if self.join.is::<NestedLoopJoinExec>() {
-            let (plan, context) = (self.join.clone(), context.clone());
-            let join = NestedLoop { plan, context };
-            let left = self.left.get_or_init(|| join.clone().read_left());
-            join.run(left.clone(), partition)
-        } else {
-            return self.join.execute(partition, context);
+        let (plan, metrics) = (
+            self.join.clone(),
+            BaselineMetrics::new(&self.metrics, partition),
+        );
+        let operators = JoinOperators {
+            context: context.clone(),
+            time: metrics.elapsed_compute().clone(),
+        };
+        let rows = match self.join.downcast_ref::<HashJoinExec>() {
+            Some(join) if join.mode == PartitionMode::Partitioned => {
+                let left = join.left().execute(partition, context.clone())?.boxed();
+                let right = join.right().execute(partition, context.clone())?.boxed();
+                GraceJoin::new(join, operators)?.run(left, right)
+            }
+            Some(_) => {
+                let probed = self.probed.clone();
+                let join = SharedJoin {
+                    plan,
+                    operators,
+                    probed,
+                };
+                SharedJoin::stream(self.streams.get_or_init(|| join.start()).clone(), partition)
+            }
+            None => {
+                let join = NestedLoop { plan, operators };
+                let left = self.left.get_or_init(|| join.clone().read_left());
+                join.run(left.clone(), partition)
+            }
         };
         let rows =
             RecordBatchStreamAdapter::new(self.schema(), batch_size::metered(rows, &context));
-        let metrics = BaselineMetrics::new(&ExecutionPlanMetricsSet::new(), partition);
         Ok(Box::pin(LimitStream::new(
             Box::pin(rows),
             0,
@@ -162,6 +213,14 @@ impl ExecutionPlan for SpillExec {
 
 impl DisplayAs for SpillExec {
     fn fmt_as(&self, _: DisplayFormatType, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("Spill")
+        let join = self.join.downcast_ref::<HashJoinExec>();
+        let shared = join.filter(|join| join.mode == PartitionMode::CollectLeft);
+        match &shared
+            .and_then(|join| pruned_columns(join).ok())
+            .unwrap_or_default()[..]
+        {
+            [] => formatter.write_str("Spill"),
+            columns => write!(formatter, "Spill: keys prune [{}]", columns.join(", ")),
+        }
     }
 }

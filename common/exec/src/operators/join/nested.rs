@@ -13,7 +13,8 @@ use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, StreamExt, TryFutureExt, stream};
 
-use super::build::{BuildSide, in_blocks, operator_context};
+use super::build::{BuildSide, in_blocks};
+use super::operator::JoinOperators;
 use crate::stream::RowStream;
 use crate::stream::leaf::{as_plan, as_plan_of};
 use crate::stream::sort::sorted_by;
@@ -27,7 +28,7 @@ pub(super) enum LeftSide {
     /// The left side fits in memory. `join` has its rows, and reads each stream of the right side.
     Held {
         join: Arc<NestedLoopJoinExec>,
-        context: Arc<TaskContext>,
+        text_bytes: usize,
         _build: BuildSide,
     },
     Spilled(SpilledRows),
@@ -36,7 +37,7 @@ pub(super) enum LeftSide {
 #[derive(Clone)]
 pub(super) struct NestedLoop {
     pub plan: Arc<dyn ExecutionPlan>,
-    pub context: Arc<TaskContext>,
+    pub operators: JoinOperators,
 }
 
 impl NestedLoop {
@@ -51,9 +52,9 @@ impl NestedLoop {
     pub fn run(self, left: SharedLeft, partition: usize) -> RowStream {
         let rows = async move {
             match &*left.await.map_err(DataFusionError::Shared)? {
-                LeftSide::Held { join, context, .. } => {
-                    Ok(join.execute(partition, context.clone())?.boxed())
-                }
+                LeftSide::Held {
+                    join, text_bytes, ..
+                } => self.operators.run(join.clone(), partition, *text_bytes),
                 LeftSide::Spilled(left) => self.join_spilled(left.clone(), partition).await,
             }
         };
@@ -65,7 +66,7 @@ impl NestedLoop {
     }
 
     async fn gather_left(self) -> Result<LeftSide> {
-        let (join, context) = (self.join(), &self.context);
+        let (join, context) = (self.join(), &self.operators.context);
         let mut rows = execute_stream(join.left().clone(), context.clone())?.boxed();
         let mut build = BuildSide::gather(&mut rows, context).await?;
         let (schema, text_bytes) = (join.left().schema(), build.text_bytes_max());
@@ -78,7 +79,7 @@ impl NestedLoop {
         let right = as_streams(join.right().clone(), context.clone())?;
         Ok(LeftSide::Held {
             join: Arc::new(self.with_inputs(as_plan(build.take_rows(), schema)?, right)?),
-            context: operator_context(context, text_bytes),
+            text_bytes,
             _build: build,
         })
     }
@@ -87,7 +88,7 @@ impl NestedLoop {
         use JoinType::{
             Full, Inner, Left, LeftAnti, LeftMark, LeftSemi, Right, RightAnti, RightMark, RightSemi,
         };
-        let (right, context) = (self.join().right().clone(), self.context.clone());
+        let (right, context) = (self.join().right().clone(), self.operators.context.clone());
         let (blocks, probe, builds_right) = match self.join().join_type() {
             Inner | Right | RightSemi | RightAnti | RightMark => (
                 right.execute(partition, context.clone())?.boxed(),
@@ -118,7 +119,7 @@ impl NestedLoop {
 
     /// Computes a full join as a left join, followed by the right rows that match nothing.
     async fn full_join_spilled(&self, left: SpilledRows) -> Result<RowStream> {
-        let (join, context) = (self.join(), &self.context);
+        let (join, context) = (self.join(), &self.operators.context);
         let right = execute_stream(join.right().clone(), context.clone())?.boxed();
         let right = SpilledRows::write(right, join.right().schema(), context).await?;
         let of_kind = |kind, projection| -> Result<Self> {
@@ -126,7 +127,7 @@ impl NestedLoop {
             let plan = NestedLoopJoinExec::try_new(left, right, filter.cloned(), kind, projection)?;
             Ok(Self {
                 plan: Arc::new(plan),
-                context: context.clone(),
+                operators: self.operators.clone(),
             })
         };
         let projection = join.projection().as_ref().map(|columns| columns.to_vec());
@@ -140,12 +141,12 @@ impl NestedLoop {
             as_plan(stream::empty().boxed(), join.left().schema())?,
             as_plan(unmatched, join.right().schema())?,
         )?;
-        let padded = padded.execute(0, operator_context(context, 0))?;
+        let padded = self.operators.run(Arc::new(padded), 0, 0)?;
         Ok(kept.chain(padded).boxed())
     }
 
     fn by_blocks(self, blocks: RowStream, probe: SpilledRows, builds_right: bool) -> RowStream {
-        in_blocks(blocks, self.context.clone(), move |build| {
+        in_blocks(blocks, self.operators.context.clone(), move |build| {
             std::future::ready(self.join_block(build, &probe, builds_right))
         })
     }
@@ -156,7 +157,7 @@ impl NestedLoop {
         probe: &SpilledRows,
         builds_right: bool,
     ) -> Result<RowStream> {
-        let context = operator_context(&self.context, build.text_bytes_max());
+        let text_bytes = build.text_bytes_max();
         let (left, right) = (self.join().left().schema(), self.join().right().schema());
         let (built, probe) = (build.take_rows(), probe.read()?);
         let join = match builds_right {
@@ -165,7 +166,7 @@ impl NestedLoop {
                 .swap_inputs()?,
             false => Arc::new(self.with_inputs(as_plan(built, left)?, as_plan(probe, right)?)?),
         };
-        Ok(build.hold_during(join.execute(0, context)?.boxed()))
+        Ok(build.hold_during(self.operators.run(join, 0, text_bytes)?))
     }
 
     fn with_inputs(

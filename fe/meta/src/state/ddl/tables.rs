@@ -1,10 +1,11 @@
 //! Altering, renaming, replacing and dropping tables.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use freshet_types::partition::Partitioning;
 use freshet_types::schema::BinlogRecording;
-use freshet_types::{ClusterVersion, Result, TableId, bail};
+use freshet_types::{ClusterVersion, Result, TableId, Tso, bail};
 
 use super::recycle_bin::RecycledObject;
 use crate::state::MetaState;
@@ -30,9 +31,28 @@ impl MetaState {
         if was_off && definition.schema.recording != BinlogRecording::Off {
             table.earliest_version = Some(tso);
         }
+        let old_indexes = table.schema().index_columns();
         table.definition = definition.clone();
         table.revision += 1;
+        if definition.schema.index_columns() != old_indexes {
+            self.announce_indexes(id);
+        }
         Ok(())
+    }
+
+    /// Tells a table's replicas of its indexes. A tablet with no commit yet hears with its first.
+    fn announce_indexes(&mut self, id: TableId) {
+        let table = self.tables[&id].clone();
+        let mut by_backend = BTreeMap::<_, BTreeSet<_>>::new();
+        let tablets = table.partitions.iter().flat_map(|it| self.tablets_of(it));
+        for (id, tablet) in tablets.filter(|(_, tablet)| tablet.version != Tso::ZERO) {
+            for replica in tablet.receiving_replicas() {
+                by_backend.entry(replica.backend).or_default().insert(id);
+            }
+        }
+        for (backend, tablets) in by_backend {
+            self.send_indexes(backend, tablets, table.schema().index_columns());
+        }
     }
 
     pub(super) fn release_table_name(&mut self, id: TableId) -> Result<String> {

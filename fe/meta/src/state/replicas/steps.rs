@@ -145,6 +145,11 @@ impl MetaState {
                 self.feed_entry(backend)
                     .catch_up_to
                     .push((id, tablet.version));
+                // The peer that it copies may not have heard of the newest index yet.
+                let indexes = self.tables[&tablet.table].schema().index_columns();
+                if !indexes.is_empty() {
+                    self.send_indexes(backend, [id].into(), indexes);
+                }
             }
             self.counters.last_id += 1;
             let id = ReplicaId(self.counters.last_id);

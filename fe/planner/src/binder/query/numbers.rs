@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::functions_table::generate_series::{GenSeriesArgs, GenerateSeriesTable};
+use freshet_exec::CountedTable;
 use freshet_syntax::Properties;
 use freshet_types::schema::ColumnType;
 use freshet_types::{Result, bail};
@@ -35,7 +36,10 @@ pub fn numbers(parameters: &Properties) -> Result<Relation> {
     };
     let schema = Schema::new(vec![Field::new(NUMBER, DataType::Int64, false)]);
     Ok(Relation::Table {
-        provider: Arc::new(GenerateSeriesTable::new(Arc::new(schema), series)),
+        provider: Arc::new(CountedTable {
+            table: Arc::new(GenerateSeriesTable::new(Arc::new(schema), series)),
+            rows: Arc::new((end as usize).into()),
+        }),
         columns: vec![RelationColumn {
             name: NUMBER.to_owned(),
             declared: ColumnType::BigInt,

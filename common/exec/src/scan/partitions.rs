@@ -5,9 +5,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, UInt64Array};
-use arrow::datatypes::SchemaRef;
-use datafusion::catalog::Session;
 use datafusion::common;
+use datafusion::common::config::ConfigOptions;
 use datafusion::common::pruning::PruningStatistics;
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::error::Result;
@@ -15,40 +14,76 @@ use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr_rewriter::unnormalize_cols;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
-use freshet_meta::TableDefinition;
+use freshet_api::backend::ColumnFilter;
+use freshet_functions::{external, to_physical};
 use freshet_types::partition::{Datum, Partition, PartitionBounds};
 use freshet_types::schema::{Column, ColumnType};
 use freshet_types::value::ColumnBuilder;
+use itertools::Itertools;
+
+use super::ScanTarget;
+use super::filters::combinations;
 
 const MICROS_PER_DAY: i128 = 86_400_000_000;
 
-/// Whether each partition may hold a row that passes all the filters.
-pub fn needed(
-    session: &dyn Session,
-    schema: &SchemaRef,
-    filters: &[Expr],
-    definition: &TableDefinition,
-    partitions: &[Arc<Partition>],
-) -> Result<Vec<bool>> {
-    let everything = || Ok(vec![true; partitions.len()]);
-    if definition.partitioning.columns().is_empty() {
-        return everything();
-    }
-    let Some(filter) = conjunction(unnormalize_cols(filters.to_vec())) else {
-        return everything();
+/// Searches the partitions' bounds for the values that the filters allow. Returns the sorted
+/// positions of the partitions found, and whether each of them holds a value that the filters list.
+/// Returns `None` if the bounds cannot be searched for these filters.
+pub fn search(target: &ScanTarget, filters: &[ColumnFilter]) -> Result<Option<(Vec<usize>, bool)>> {
+    let (columns, partitions) = (&target.table.partitioned_by, &target.partitions);
+    let first = (filters.iter()).find(|filter| Some(&filter.column) == columns.first());
+    let Some(first) = first.filter(|_| target.are_searchable) else {
+        return Ok(None);
     };
-    // A filter that cannot be evaluated apart from its plan, such as a subquery, prunes nothing.
-    let filter = session.create_physical_expr(filter, &DFSchema::try_from(schema.clone())?);
-    let builder = PruningPredicateBuilder::new().with_file_schema(schema.clone());
-    let Some(predicate) = filter.ok().and_then(|filter| builder.build(filter)) else {
-        return everything();
-    };
-    let regions = PartitionRegions::new(definition.partition_columns(), partitions);
-    let mut needed = vec![false; partitions.len()];
-    for (region, may_match) in regions.regions.iter().zip(predicate.prune(&regions)?) {
-        needed[region.partition] |= may_match;
+    let data = |values: &ArrayRef| Datum::from_array(values).map_err(external);
+    if let Some(listed) = combinations(columns, filters)? {
+        let listed: Vec<_> = listed.iter().map(data).try_collect()?;
+        let tuple = |row: usize| listed.iter().map(|values| values[row].clone()).collect();
+        let found = (0..listed[0].len()).filter_map(|row| partitions.find(&tuple(row)));
+        return Ok(Some((found.sorted_unstable().dedup().collect(), true)));
     }
-    Ok(needed)
+    let bounds = partitions.first().map(|partition| &partition.bounds);
+    let Some(PartitionBounds::Range { .. }) = bounds else {
+        return Ok(None);
+    };
+    let mut found = Vec::new();
+    for (low, high) in data(first.lows())?.into_iter().zip(data(first.highs())?) {
+        let high = if high == Datum::Null {
+            Datum::Max
+        } else {
+            high
+        };
+        let (span, next) = (
+            partitions.spanning(&low, &high),
+            found.last().map_or(0, |it| it + 1),
+        );
+        found.extend(span.start.max(next)..span.end);
+    }
+    Ok(Some((found, false)))
+}
+
+/// Keeps the positions of the partitions that may hold a row that passes all the conditions.
+pub fn prune(
+    target: &ScanTarget,
+    positions: Vec<usize>,
+    conditions: &[Expr],
+    options: &Arc<ConfigOptions>,
+) -> Result<Vec<usize>> {
+    let Some(condition) = conjunction(unnormalize_cols(conditions.to_vec())) else {
+        return Ok(positions);
+    };
+    let schema = DFSchema::try_from(target.schema.clone())?;
+    let builder = PruningPredicateBuilder::new().with_file_schema(target.schema.clone());
+    let Some(predicate) = builder.build(to_physical(&condition, &schema, options)?) else {
+        return Ok(positions);
+    };
+    let (table, candidates) = (&target.table, positions.into_iter());
+    let columns = (table.partitioned_by.iter()).filter_map(|id| table.schema.column(*id));
+    let candidates = candidates.map(|position| (position, &*target.partitions[position]));
+    let regions = PartitionRegions::new(columns.collect(), candidates);
+    let outcomes = regions.regions.iter().zip(predicate.prune(&regions)?);
+    let needed = outcomes.filter_map(|(region, may_match)| may_match.then_some(region.partition));
+    Ok(needed.dedup().collect())
 }
 
 /// Presents partition bounds to DataFusion as min/max statistics. There is one region for each
@@ -65,9 +100,12 @@ struct PartitionRegion {
 }
 
 impl<'a> PartitionRegions<'a> {
-    fn new(columns: Vec<&'a Column>, partitions: &[Arc<Partition>]) -> Self {
+    fn new(
+        columns: Vec<&'a Column>,
+        partitions: impl Iterator<Item = (usize, &'a Partition)>,
+    ) -> Self {
         let mut regions = Vec::new();
-        for (index, partition) in partitions.iter().enumerate() {
+        for (index, partition) in partitions {
             let mut add = |extents| {
                 regions.push(PartitionRegion {
                     partition: index,

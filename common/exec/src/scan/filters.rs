@@ -1,8 +1,7 @@
-//! Works out which ranges of a column's values can pass a query's conditions, and which buckets can
-//! hold them. `provider.rs` uses the ranges to prune buckets, and passes them to the scan.
+//! Works out which ranges of a column's values can pass a query's conditions. The ranges prune
+//! partitions and buckets, and go to the backends as filters.
 
 use std::cmp::Ordering;
-use std::collections::BTreeSet;
 
 use arrow::array::{ArrayRef, UInt64Array, new_empty_array};
 use arrow::compute::take;
@@ -11,12 +10,11 @@ use datafusion::common::ScalarValue;
 use datafusion::error::Result;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use freshet_api::backend::ColumnFilter;
-use freshet_client::write::bucket_of_each;
 use freshet_functions::external;
 use freshet_types::ColumnId;
 use freshet_types::schema::Column;
 
-/// With more combinations of the hashed columns' values than this, every bucket is read.
+/// The most combinations of several columns' values that are listed.
 const COMBINATIONS_MAX: usize = 1 << 16;
 
 /// A range that includes both of its ends. `None` means that it is unbounded on that side.
@@ -55,7 +53,7 @@ impl FilterColumn<'_> {
             Expr::Literal(ScalarValue::Boolean(None | Some(false)), _) => Some(Vec::new()),
             Expr::InList(list) if !list.negated && self.is(&list.expr) => {
                 let values = list.list.iter().map(|member| self.value(member));
-                let points = values.map(|value| value.map(|value| (Some(value), Some(value))));
+                let points = values.map(|value| value.map(equal_to));
                 points.collect::<Option<_>>().map(union)
             }
             Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
@@ -76,22 +74,34 @@ impl FilterColumn<'_> {
         matches!(operand, Expr::Column(column) if column.name == self.name)
     }
 
-    /// The operand's value, if it is a non-NULL literal of the column's type. Floating-point
-    /// numbers are left out, because comparisons disagree on the order of signed zeros and NaNs.
+    /// The operand's value, if it is a non-NULL literal of the column's type.
     fn value<'e>(&self, operand: &'e Expr) -> Option<&'e ScalarValue> {
-        let data_type = self.column.column_type.arrow();
         let value = operand.as_literal().filter(|value| !value.is_null())?;
-        (value.data_type() == data_type && !data_type.is_floating()).then_some(value)
+        (value.data_type() == self.column.column_type.arrow()).then_some(value)
     }
 }
 
 fn compared(operator: Operator, value: &ScalarValue) -> Option<ValueRanges<'_>> {
+    let (least, greatest) = equal_to(value);
     Some(vec![match operator {
-        Operator::Eq | Operator::IsNotDistinctFrom => (Some(value), Some(value)),
-        Operator::Lt | Operator::LtEq => (None, Some(value)),
-        Operator::Gt | Operator::GtEq => (Some(value), None),
+        Operator::Eq | Operator::IsNotDistinctFrom => (least, greatest),
+        Operator::Lt | Operator::LtEq => (None, greatest),
+        Operator::Gt | Operator::GtEq => (least, None),
         _ => return None,
     }])
+}
+
+/// The values that equal this one. A filter puts -0 below 0, but SQL takes them as equal.
+fn equal_to(value: &ScalarValue) -> ValueRange<'_> {
+    use ScalarValue::{Float32, Float64};
+    static FLOAT_ZEROS: [ScalarValue; 2] = [Float32(Some(-0.0)), Float32(Some(0.0))];
+    static DOUBLE_ZEROS: [ScalarValue; 2] = [Float64(Some(-0.0)), Float64(Some(0.0))];
+    let [least, greatest] = match value {
+        Float32(Some(0.0)) => FLOAT_ZEROS.each_ref(),
+        Float64(Some(0.0)) => DOUBLE_ZEROS.each_ref(),
+        _ => [value, value],
+    };
+    (Some(least), Some(greatest))
 }
 
 fn order(one: Option<&ScalarValue>, other: Option<&ScalarValue>) -> Ordering {
@@ -144,34 +154,36 @@ fn array(ends: Vec<Option<&ScalarValue>>, data_type: &DataType) -> Result<ArrayR
     ScalarValue::iter_to_array(ends.into_iter().map(|end| end.unwrap_or(&open).clone()))
 }
 
-/// Every combination of values of a table's distribution columns that can pass the filters.
-pub struct HashKeyValues(Vec<ArrayRef>);
+/// Returns the values that the filters allow in a column, if they list them.
+pub fn points_of(filters: &[ColumnFilter], column: ColumnId) -> Option<ArrayRef> {
+    filters.iter().find(|it| it.column == column)?.points()
+}
 
-impl HashKeyValues {
-    /// Returns `None` if the filters rule out no bucket, or allow too many combinations to list.
-    pub fn new(hashed: &[ColumnId], filters: &[ColumnFilter]) -> Result<Option<Self>> {
-        let points = |id: &ColumnId| filters.iter().find(|it| it.column == *id)?.points();
-        let Some(points) = hashed.iter().map(points).collect::<Option<Vec<_>>>() else {
-            return Ok(None);
-        };
-        let count = (points.iter()).fold(1, |count: usize, it| count.saturating_mul(it.len()));
-        if points.is_empty() || count > COMBINATIONS_MAX {
-            return Ok(None);
-        }
-        let (mut columns, mut stride) = (Vec::new(), 1);
-        for values in points {
-            let indices = (0..count).map(|row| (row / stride % values.len()) as u64);
-            columns.push(take(
-                &values,
-                &UInt64Array::from_iter_values(indices),
-                None,
-            )?);
-            stride = stride.saturating_mul(values.len());
-        }
-        Ok(Some(Self(columns)))
+/// Returns every combination of values of these columns that can pass the filters, as one array for
+/// each column. Returns `None` if the filters do not list the values, or allow too many.
+pub fn combinations(
+    columns: &[ColumnId],
+    filters: &[ColumnFilter],
+) -> Result<Option<Vec<ArrayRef>>> {
+    let points = columns.iter().map(|id| points_of(filters, *id));
+    let Some(points) = points.collect::<Option<Vec<_>>>() else {
+        return Ok(None);
+    };
+    let count = (points.iter()).fold(1, |count: usize, it| count.saturating_mul(it.len()));
+    match points.len() {
+        1 => return Ok(Some(points)),
+        2.. if count <= COMBINATIONS_MAX => {}
+        _ => return Ok(None),
     }
-
-    pub fn buckets(&self, buckets: usize) -> BTreeSet<usize> {
-        BTreeSet::from_iter(bucket_of_each(&self.0, self.0[0].len(), buckets))
+    let (mut columns, mut stride) = (Vec::new(), 1);
+    for values in points {
+        let indices = (0..count).map(|row| (row / stride % values.len()) as u64);
+        columns.push(take(
+            &values,
+            &UInt64Array::from_iter_values(indices),
+            None,
+        )?);
+        stride = stride.saturating_mul(values.len());
     }
+    Ok(Some(columns))
 }
