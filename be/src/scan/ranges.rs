@@ -97,7 +97,10 @@ impl ColumnRanges {
                 break;
             }
             let is_early = |row| values.compare(row, &self.lows, range).is_lt();
-            let start = KeyColumns::seek(rows.clone(), is_early);
+            let start = match range + 1 == self.count {
+                true => KeyColumns::bisect(rows.clone(), is_early),
+                false => KeyColumns::seek(rows.clone(), is_early),
+            };
             let end = KeyColumns::seek(start..rows.end, |row| !self.is_below(range, values, row));
             found.extend((start < end).then_some(start..end));
             (rows.start, range) = (end, range + 1);

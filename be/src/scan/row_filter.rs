@@ -1,7 +1,7 @@
 //! Tests a batch of one column's values against a filter, so that a scan copies the other columns
 //! only for the rows that may pass.
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Scalar};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Scalar, StringArray};
 use arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use arrow::compute::kernels::cmp::{eq, gt_eq, lt_eq};
 use arrow::datatypes::{ArrowNativeType, DataType};
@@ -22,6 +22,7 @@ const HASH_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 pub enum RowFilter {
     Ranges(ColumnFilter),
     Points(BitTable),
+    Texts(StringArray),
 }
 
 /// A set of values, each reduced to 64 bits and then to one bit of the table. Values that lie close
@@ -43,7 +44,12 @@ impl RowFilter {
     /// Returns `None` if testing a row would cost more than leaving it to the reader.
     pub fn new(filter: &ColumnFilter, are_points: bool) -> Option<Self> {
         if filter.lows().len() <= COMPARED_RANGES_MAX {
-            return Some(Self::Ranges(filter.clone()));
+            let texts = filter
+                .lows()
+                .as_string_opt()
+                .filter(|_| are_points)
+                .cloned();
+            return Some(texts.map_or_else(|| Self::Ranges(filter.clone()), Self::Texts));
         }
         let table = are_points.then(|| BitTable::new(filter.lows()));
         table.flatten().map(Self::Points)
@@ -53,6 +59,7 @@ impl RowFilter {
         let passing = match self {
             Self::Ranges(filter) => compare(filter, values)?,
             Self::Points(table) => table.test(values),
+            Self::Texts(wanted) => find_texts(wanted, values.as_string()),
         };
         Ok(match values.nulls() {
             Some(valid) => &passing & valid.inner(),
@@ -81,6 +88,29 @@ fn compare(filter: &ColumnFilter, values: &ArrayRef) -> Result<BooleanBuffer> {
         });
     }
     Ok(passing.unwrap_or_else(|| BooleanBuffer::new_unset(values.len())))
+}
+
+/// Passes the texts that have the length and the first 8 bytes of a wanted one. That takes no
+/// branch for each row, where comparing whole texts takes a call and a mispredicted branch.
+fn find_texts(wanted: &StringArray, texts: &StringArray) -> BooleanBuffer {
+    let (offsets, bytes) = (texts.value_offsets(), texts.value_data());
+    let first_word = |bytes: &[u8]| match bytes.first_chunk() {
+        Some(word) => u64::from_le_bytes(*word),
+        None => bytes
+            .iter()
+            .rfold(0, |word, byte| word << 8 | u64::from(*byte)),
+    };
+    let each = wanted.iter().flatten().map(|text| {
+        let (length, word) = (text.len() as i32, first_word(text.as_bytes()));
+        let mask = u64::MAX.unbounded_shr(64_u32.saturating_sub(8 * text.len().min(8) as u32));
+        BooleanBuffer::collect_bool(texts.len(), |row| {
+            let has_start = first_word(&bytes[offsets[row] as usize..]) & mask == word;
+            has_start & (offsets[row + 1] - offsets[row] == length)
+        })
+    });
+    each.fold(BooleanBuffer::new_unset(texts.len()), |earlier, found| {
+        &earlier | &found
+    })
 }
 
 impl BitTable {

@@ -48,11 +48,16 @@ impl BatchBudget {
 
     #[inline]
     pub fn spend(&mut self, row: RowRef, sources: &[Arc<SegmentRows>]) {
-        let mut bytes = self.row_bytes;
-        if self.has_text {
-            bytes += row.of(sources).text_bytes(row.row);
-        }
-        self.bytes_left = self.bytes_left.saturating_sub(bytes);
+        self.spend_text(match self.has_text {
+            true => row.of(sources).text_bytes(row.row),
+            false => 0,
+        });
+    }
+
+    /// Spends the bytes of a row that has this much stored text.
+    #[inline]
+    pub fn spend_text(&mut self, text_bytes: usize) {
+        self.bytes_left = self.bytes_left.saturating_sub(self.row_bytes + text_bytes);
     }
 
     pub fn is_spent(&self) -> bool {

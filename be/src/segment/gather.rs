@@ -10,6 +10,9 @@ use freshet_types::schema::{Column, TableSchema};
 use super::columns::backfill;
 use super::{RowRef, SegmentRows};
 
+/// Fewer rows than this are quicker to pick one by one than to copy as a slice.
+const SLICE_ROWS_MIN: usize = 8;
+
 /// A list of picked rows, from which any column can be built.
 pub struct RowGather<'a> {
     /// The segments that have a picked row. `None` stands for a row of NULLs.
@@ -38,7 +41,9 @@ impl<'a> RowGather<'a> {
             (*place, row)
         });
         let picks: Vec<_> = picks.collect();
-        let is_one_slice = sources.len() == 1 && picks.is_sorted_by(|a, b| a.1 + 1 == b.1);
+        let is_one_slice = sources.len() == 1
+            && picks.len() >= SLICE_ROWS_MIN
+            && picks.is_sorted_by(|a, b| a.1 + 1 == b.1);
         Self {
             sources,
             picks,

@@ -101,6 +101,13 @@ impl KeyColumns {
             low = row + 1;
             step *= 2;
         }
+        Self::bisect(low..high, before)
+    }
+
+    /// Like [`Self::seek`], for a row that is no likelier to be near the start.
+    #[inline]
+    pub fn bisect(rows: Range<u32>, before: impl Fn(u32) -> bool) -> u32 {
+        let (mut low, mut high) = (rows.start, rows.end);
         while low < high {
             let middle = low + (high - low) / 2;
             if before(middle) {

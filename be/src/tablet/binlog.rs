@@ -16,6 +16,7 @@ use itertools::Itertools;
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
+use super::bitmap::DenseRows;
 use super::{CommitSpan, RowBitmap};
 use crate::segment::{KeyColumns, RowRef, Segment, SegmentRows};
 
@@ -110,9 +111,9 @@ impl BinlogRun {
 /// Collects the op of each record while a run is being built.
 #[derive(Default)]
 pub struct BinlogRunBuilder {
-    recorded: RoaringBitmap,
-    updated: RoaringBitmap,
-    deleted: RoaringBitmap,
+    recorded: DenseRows,
+    updated: DenseRows,
+    deleted: DenseRows,
 }
 
 impl BinlogRunBuilder {
@@ -120,26 +121,26 @@ impl BinlogRunBuilder {
         self.recorded.is_empty()
     }
 
-    pub fn recorded(&self) -> &RoaringBitmap {
+    pub fn recorded(&self) -> &DenseRows {
         &self.recorded
     }
 
     pub fn insert(&mut self, row: u32, op: RecordOp) {
         self.recorded.insert(row);
         match op {
-            RecordOp::Append => false,
+            RecordOp::Append => {}
             RecordOp::Update => self.updated.insert(row),
             RecordOp::Delete => self.deleted.insert(row),
-        };
+        }
     }
 
     pub fn into_run(self, rows: Segment, span: CommitSpan, before: Option<Segment>) -> BinlogRun {
         BinlogRun {
             rows,
             span,
-            recorded: RowBitmap::compact(self.recorded),
-            updated: RowBitmap::compact(self.updated),
-            deleted: RowBitmap::compact(self.deleted),
+            recorded: RowBitmap::compact(self.recorded.to_bitmap()),
+            updated: RowBitmap::compact(self.updated.to_bitmap()),
+            deleted: RowBitmap::compact(self.deleted.to_bitmap()),
             before,
         }
     }

@@ -24,6 +24,30 @@ impl RowBitmap {
     }
 }
 
+/// Collects a set that will have most of a segment's rows. Inserting each into a Roaring bitmap
+/// would cost a search.
+#[derive(Default)]
+pub struct DenseRows(Vec<u8>);
+
+impl DenseRows {
+    #[inline]
+    pub fn insert(&mut self, row: u32) {
+        let byte = row as usize / 8;
+        if byte >= self.0.len() {
+            self.0.resize((byte + 1).next_multiple_of(32), 0);
+        }
+        self.0[byte] |= 1 << (row % 8);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn to_bitmap(&self) -> RoaringBitmap {
+        RoaringBitmap::from_lsb0_bytes(0, &self.0)
+    }
+}
+
 impl From<RoaringBitmap> for RowBitmap {
     fn from(rows: RoaringBitmap) -> Self {
         Self(Arc::new(rows))

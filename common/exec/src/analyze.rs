@@ -8,6 +8,7 @@ use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::{ExecutionPlan, displayable};
 use datafusion_distributed::{DistributedMetricsFormat, rewrite_distributed_plan_with_metrics};
 
+use crate::operators::few_groups::FewGroupsExec;
 use crate::operators::join::SpillExec;
 
 /// Returns a line for each operator, indented under the one that it feeds. The rows and the time
@@ -21,8 +22,8 @@ pub async fn describe_run(plan: Arc<dyn ExecutionPlan>) -> Result<String> {
     while let Some((mut node, depth)) = pending.pop() {
         let metrics = node.metrics();
         let probed = node.downcast_ref().and_then(SpillExec::probed);
-        // A `SpillExec` does the work of the join below it, so the two share a line.
-        if node.name() == SpillExec::NAME {
+        // These do the work of the operator below them, so the two share a line.
+        if node.name() == SpillExec::NAME || node.name() == FewGroupsExec::NAME {
             node = node.children()[0].clone();
         }
         let line = displayable(node.as_ref()).one_line().to_string();

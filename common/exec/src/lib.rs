@@ -31,6 +31,7 @@ pub use error::known_error;
 pub use execute::execute;
 pub use operators::barrier::BarrierExec;
 pub use operators::counted::CountedTable;
+pub use operators::few_groups::expect_few_groups;
 pub use operators::join::{SpillJoins, widens_exactly};
 pub use operators::temporary::TemporaryTable;
 pub use operators::window::meter_window;

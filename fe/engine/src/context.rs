@@ -64,6 +64,11 @@ impl<'a> StatementContext<'a> {
         let environment = QueryEnvironment {
             database: client.database.clone(),
             connection_id: client.login.connection_id,
+            parameters: client
+                .instance
+                .as_ref()
+                .map(|it| it.values.clone())
+                .unwrap_or_default(),
             ..base_environment(
                 cluster,
                 account,
@@ -183,6 +188,7 @@ pub fn base_environment(
         batch_size: variables.batch_size,
         execution,
         variables,
+        parameters: Arc::default(),
         lossy_conversions: LossyConversions::Ignore,
         require_version: Arc::new(move |version, feature| state.require_version(version, feature)),
     }

@@ -13,6 +13,7 @@ use freshet_types::{ClusterVersion, Result};
 use tokio_util::sync::CancellationToken;
 
 use crate::process::ClusterProcesses;
+use crate::statement_cache::StatementCache;
 
 pub struct Engine {
     pub cluster: Arc<ClusterManager>,
@@ -21,6 +22,7 @@ pub struct Engine {
     pub load_resources: LoadResources,
     /// The connections over which a query's stages are sent to backends.
     pub workers: WorkerConnections,
+    pub(crate) statements: StatementCache,
     pub(crate) started: Instant,
     /// Cancelled when the frontend starts to shut down, which ends every wait of `@next`.
     pub(crate) closing: CancellationToken,
@@ -38,6 +40,7 @@ impl Engine {
             processes: ClusterProcesses::new(cluster.clone(), workers.clone()),
             load_resources: LoadResources::new(settings, directory),
             workers,
+            statements: StatementCache::new(),
             started: Instant::now(),
             closing: CancellationToken::new(),
             cluster,

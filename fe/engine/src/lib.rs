@@ -38,6 +38,7 @@ mod read;
 mod result;
 mod session;
 mod show;
+mod statement_cache;
 mod system_tables;
 mod transaction;
 mod write;

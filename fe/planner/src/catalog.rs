@@ -50,7 +50,7 @@ pub enum Relation {
     },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RelationColumn {
     pub name: String,
     pub declared: ColumnType,

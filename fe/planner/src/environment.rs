@@ -7,6 +7,7 @@ use datafusion::common::ScalarValue;
 use freshet_env::execution::Execution;
 use freshet_env::time_zone::TimeZone;
 use freshet_functions::QueryWarnings;
+use freshet_types::value::ParameterValue;
 use freshet_types::{ClusterVersion, Result};
 
 #[derive(Clone)]
@@ -26,6 +27,8 @@ pub struct QueryEnvironment {
     pub batch_size: usize,
     pub execution: Execution,
     pub variables: Arc<dyn VariableLookup>,
+    /// The values of the placeholders `?0`, `?1` and so on.
+    pub parameters: Arc<[ParameterValue]>,
     pub lossy_conversions: LossyConversions,
     pub require_version: Arc<RequireVersion>,
 }

@@ -29,6 +29,8 @@
 //!    is cut into stages that run on the backends.
 //! 7. DataFusion runs the plan, and the caller gets a stream of Arrow batches.
 //!
+//! A lookup that is repeated with other constants skips steps 1 to 4 too, as a [`GenericPlan`].
+//!
 //! A load has expressions but no query, and binds them through a [`RowScope`].
 //!
 //! The steps share a few building blocks: `typed` (an expression with its type), `nodes` (plan
@@ -51,6 +53,7 @@ mod conditions;
 mod environment;
 mod error;
 mod functions;
+mod generic;
 mod lookup;
 mod materialize;
 mod nodes;
@@ -64,6 +67,7 @@ mod typed;
 
 pub use catalog::{Catalog, ColumnBinding, Relation, RelationColumn, mark_caseless};
 pub use environment::{LossyConversions, QueryEnvironment, VariableLookup};
+pub use generic::GenericPlan;
 pub use plan::{MakeSink, QueryOutput, QueryPlan};
 pub use planner::Planner;
 pub use row_scope::RowScope;

@@ -104,6 +104,12 @@ impl QueryPlan {
         &self.columns
     }
 
+    /// Returns the query as a lookup with its columns, if it has that shape.
+    pub(crate) fn into_lookup(self) -> Option<(LookupQuery, Vec<ResultColumn>)> {
+        let (lookup, _) = LookupQuery::of(&self.logical).filter(|_| self.tables.is_empty())?;
+        Some((lookup, self.columns))
+    }
+
     /// Lets the query be distributed over the backends, if it is large enough.
     pub fn distribute_with(&mut self, coordinator: QueryCoordinator) {
         self.coordinator = Some(coordinator);
@@ -127,14 +133,13 @@ impl QueryPlan {
 
     async fn start(&self, goal: PlanGoal<'_>) -> Result<QueryOutput> {
         if self.tables.is_empty()
-            && let Some(lookup) = LookupQuery::of(&self.logical)
+            && let Some((lookup, table)) = LookupQuery::of(&self.logical)
             && let Some(rows) = lookup
-                .run(self.context.clone())
+                .run(table.as_ref(), &[], self.context.clone())
                 .await
                 .map_err(from_datafusion)?
         {
-            let batches = (rows.num_rows() > 0).then_some(Ok(rows));
-            return Ok(QueryOutput::Rows(stream::iter(batches).boxed()));
+            return Ok(QueryOutput::Rows(rows));
         }
         // This is boxed so that a lookup need not move a large future about.
         let planned = Box::pin(async {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
+use datafusion::execution::{FunctionRegistry, SessionStateBuilder, TaskContext};
 use datafusion::prelude::SessionConfig;
 use freshet_exec::{QueryRuntime, task_context};
 use freshet_functions::{FixResultTypes, StatementClock};
@@ -57,8 +57,16 @@ impl Planner {
         catalog: &mut dyn Catalog,
         environment: &QueryEnvironment,
     ) -> Result<QueryPlan> {
+        self.plan_with(Binder::new(catalog, environment), query, environment)
+    }
+
+    pub(crate) fn plan_with(
+        &self,
+        mut binder: Binder,
+        query: &Query,
+        environment: &QueryEnvironment,
+    ) -> Result<QueryPlan> {
         let context = QueryContext::top(environment.database.as_deref());
-        let mut binder = Binder::new(catalog, environment);
         let mut rows = binder.bind_query(query, context)?;
         let mut tables;
         (tables, rows.plan) = share_subplans(std::mem::take(&mut binder.materialized), rows.plan)?;
@@ -73,6 +81,17 @@ impl Planner {
             }
             *plan = limit_rewrite_growth(std::mem::take(plan)).map_err(from_datafusion)?;
         }
+        let context = self.task_context(environment);
+        Ok(QueryPlan::new(
+            self.new_session.clone(),
+            context,
+            tables,
+            rows,
+        ))
+    }
+
+    /// Gives a query its settings and its memory.
+    pub(crate) fn task_context(&self, environment: &QueryEnvironment) -> Arc<TaskContext> {
         let config = self.config.clone();
         let config = config.with_extension(Arc::new(environment.execution.clone()));
         let mut config = config.with_batch_size(freshet_exec::batch_size(environment.batch_size));
@@ -86,11 +105,6 @@ impl Planner {
         }
 
         let runtime = self.runtime.environment_for(&environment.execution);
-        Ok(QueryPlan::new(
-            self.new_session.clone(),
-            task_context(config, runtime),
-            tables,
-            rows,
-        ))
+        task_context(config, runtime)
     }
 }

@@ -18,7 +18,8 @@
 //! A clause that Freshet does not support is an error, so a [`Statement`] holds nothing that its
 //! reader may ignore. Time and memory are linear in the text, and trees are of bounded height.
 //!
-//! Three modules read SQL without building a tree: `hint`, `rename_database` and `unparsed`.
+//! Four modules read SQL without building a tree: `hint`, `rename_database`, `template` and
+//! `unparsed`.
 //!
 //! # Adding a statement
 //!
@@ -42,6 +43,7 @@ mod parameter;
 mod parser;
 mod query;
 mod rename_database;
+mod template;
 #[cfg(test)]
 mod tests;
 mod unparsed;
@@ -56,6 +58,7 @@ pub use hint::max_execution_time;
 pub use lexer::first_introduced_string;
 pub use parameter::Parameters;
 pub use rename_database::rename_database;
+pub use template::StatementTemplate;
 pub use unparsed::names_read_by_write;
 
 use self::lexer::TokenKind;

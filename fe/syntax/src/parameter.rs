@@ -14,6 +14,8 @@ pub struct Parameters<'a> {
     offsets: Vec<usize>,
     /// The values are `None` while the statement is only being prepared.
     values: Option<&'a [ParameterValue]>,
+    /// Whether each `?` stays in the tree, as `?0`, `?1` and so on.
+    are_numbered: bool,
 }
 
 impl<'a> Parameters<'a> {
@@ -21,6 +23,7 @@ impl<'a> Parameters<'a> {
     pub const NONE: &'static Parameters<'static> = &Parameters {
         offsets: Vec::new(),
         values: None,
+        are_numbered: false,
     };
 
     /// Lets `sql` be checked before it has values. Each `?` reads as NULL, or as zero where NULL
@@ -30,6 +33,7 @@ impl<'a> Parameters<'a> {
         Self {
             offsets: placeholders.map(|token| token.offset).collect(),
             values: None,
+            are_numbered: false,
         }
     }
 
@@ -43,7 +47,27 @@ impl<'a> Parameters<'a> {
             );
         }
         let values = Some(values);
-        Ok(Self { offsets, values })
+        Ok(Self {
+            offsets,
+            values,
+            are_numbered: false,
+        })
+    }
+
+    /// The parameters of a [`crate::StatementTemplate`], whose values the planner fills in.
+    pub fn numbered(sql: &str) -> Self {
+        Self {
+            are_numbered: true,
+            ..Self::unbound(sql)
+        }
+    }
+
+    /// Returns the number of the `?` at this offset, if it is to stay in the tree.
+    pub(crate) fn number_at(&self, offset: usize) -> Option<usize> {
+        self.offsets
+            .binary_search(&offset)
+            .ok()
+            .filter(|_| self.are_numbered)
     }
 
     pub fn count(&self) -> usize {
@@ -52,7 +76,11 @@ impl<'a> Parameters<'a> {
 
     /// Returns the value of the `?` at this offset, if there is one.
     pub(crate) fn at(&self, offset: usize) -> Option<&'a ParameterValue> {
-        let index = self.offsets.binary_search(&offset).ok()?;
+        let index = self
+            .offsets
+            .binary_search(&offset)
+            .ok()
+            .filter(|_| !self.are_numbered)?;
         Some(
             self.values
                 .map_or(&ParameterValue::Null, |values| &values[index]),

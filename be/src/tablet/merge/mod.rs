@@ -127,6 +127,7 @@ pub fn merge(
                         status: KeyStatus::Live,
                         op: Some(RecordOp::Append),
                         before: None,
+                        before_text_bytes: 0,
                     })?;
                 }
                 output.finish()

@@ -14,6 +14,7 @@ use roaring::RoaringBitmap;
 
 use super::{MergeInputs, ResolvedCommit, StoreBatch};
 use crate::segment::{BatchBudget, RowGather, RowRef, Segment, stored_batch};
+use crate::tablet::bitmap::DenseRows;
 use crate::tablet::{BinlogRun, BinlogRunBuilder, CommitSpan, DataPart};
 
 /// What a commit does to one key, or to one row of a Duplicate Key table.
@@ -25,6 +26,8 @@ pub struct KeyOutcome<'a> {
     pub op: Option<RecordOp>,
     /// The live row that was replaced.
     pub before: Option<RowRef>,
+    /// The size of its text, if the binlog keeps it.
+    pub before_text_bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +57,7 @@ pub struct MergeOutput<'a> {
 
 /// The outcomes so far for the rows of one segment.
 struct SegmentDraft {
-    kept: RoaringBitmap,
+    kept: DenseRows,
     tombstones: RoaringBitmap,
     ops: BinlogRunBuilder,
     before: Vec<RowRef>,
@@ -64,7 +67,7 @@ struct SegmentDraft {
 impl SegmentDraft {
     fn new(budget: BatchBudget) -> Self {
         Self {
-            kept: RoaringBitmap::new(),
+            kept: DenseRows::default(),
             tombstones: RoaringBitmap::new(),
             ops: BinlogRunBuilder::default(),
             before: Vec::new(),
@@ -72,7 +75,7 @@ impl SegmentDraft {
         }
     }
 
-    fn note(&mut self, row: u32, outcome: &KeyOutcome, inputs: &MergeInputs) {
+    fn note(&mut self, row: u32, outcome: &KeyOutcome) {
         if outcome.status != KeyStatus::Absent {
             self.kept.insert(row);
         }
@@ -84,7 +87,7 @@ impl SegmentDraft {
         }
         if let Some(before) = outcome.before {
             self.before.push(before);
-            self.budget.spend(before, &inputs.rows);
+            self.budget.spend_text(outcome.before_text_bytes);
         }
     }
 }
@@ -127,7 +130,7 @@ impl<'a> MergeOutput<'a> {
             && inputs.runs[run].is_used_in_place
         {
             let draft = &mut self.in_place[run];
-            draft.note(whole.row, &outcome, inputs);
+            draft.note(whole.row, &outcome);
             self.pending_before += usize::from(outcome.before.is_some());
             if draft.budget.is_spent() {
                 self.flush_in_place(run)?;
@@ -141,7 +144,7 @@ impl<'a> MergeOutput<'a> {
             return Ok(());
         }
         let row = self.layer_ends.len() as u32;
-        self.copied.note(row, &outcome, inputs);
+        self.copied.note(row, &outcome);
         for layer in outcome.layers {
             self.copied.budget.spend(*layer, &inputs.rows);
         }
@@ -200,10 +203,11 @@ impl<'a> MergeOutput<'a> {
     }
 
     /// The commits that some rows of a segment belong to. For a group, `tsos` has each row's TSO.
-    fn span_of(&self, rows: &RoaringBitmap, tsos: Option<&[i64]>) -> CommitSpan {
+    fn span_of(&self, rows: &DenseRows, tsos: Option<&[i64]>) -> CommitSpan {
         let own = tsos.and_then(|tsos| {
             let each = rows
-                .iter()
+                .to_bitmap()
+                .into_iter()
                 .map(|row| CommitSpan::only(Tso(tsos[row as usize])));
             each.reduce(CommitSpan::union)
         });
@@ -220,7 +224,7 @@ impl<'a> MergeOutput<'a> {
             let span = self.span_of(&draft.kept, tsos);
             let mut deleted = RoaringBitmap::new();
             deleted.insert_range(0..segment.row_count());
-            deleted -= draft.kept;
+            deleted -= draft.kept.to_bitmap();
             // Later deletes are scattered, and Roaring's run containers are slow to take those.
             deleted.remove_run_compression();
             self.parts.push(DataPart {

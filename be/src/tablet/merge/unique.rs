@@ -5,6 +5,7 @@ use std::slice;
 use std::sync::Arc;
 
 use freshet_api::backend::{RecordOp, RowAction};
+use freshet_types::schema::BinlogRecording;
 use freshet_types::schema::TableSchema;
 use freshet_types::{ColumnId, Result};
 use roaring::RoaringBitmap;
@@ -50,7 +51,14 @@ pub(super) fn upsert(
         }
 
         let mut start = 0;
-        for (&end, stored) in ends.iter().zip(probe.find(&wanted)) {
+        let found = probe.find(&wanted);
+        // These are read in a loop of their own, so that their waits for memory overlap.
+        let text_bytes = Vec::from_iter(found.iter().map(|stored| {
+            let kept =
+                stored.filter(|_| commit.recording == BinlogRecording::RecordsAndBeforeImages);
+            kept.map_or(0, |at| at.of(&inputs.rows).text_bytes(at.row))
+        }));
+        for (&end, stored, text_bytes) in itertools::izip!(&ends, found, text_bytes) {
             let before = stored.filter(|at| !at.of(parts).tombstones.contains(at.row));
             let own_tso = rows[start].of(&inputs.rows).own_tso(rows[start].row);
             let standing = before.or_else(|| stored.filter(|at| !has_expired(*at, own_tso)));
@@ -60,7 +68,7 @@ pub(super) fn upsert(
                     (Some(at), None) => drop(replaced.by_part[at.source as usize].insert(at.row)),
                     (None, _) => {}
                 }
-                output.push(&key.outcome(before))?;
+                output.push(&key.outcome(before, text_bytes))?;
             }
             start = end;
         }
@@ -163,7 +171,7 @@ impl<'a> KeyMerger<'a> {
         row.of(&self.inputs.rows).action(row.row)
     }
 
-    fn outcome(&self, before: Option<RowRef>) -> KeyOutcome<'_> {
+    fn outcome(&self, before: Option<RowRef>, before_text_bytes: usize) -> KeyOutcome<'_> {
         let op = match (before.is_some(), self.status == KeyStatus::Live) {
             (false, true) => Some(RecordOp::Append),
             (true, true) => Some(RecordOp::Update),
@@ -175,6 +183,7 @@ impl<'a> KeyMerger<'a> {
             status: self.status,
             op,
             before,
+            before_text_bytes,
         }
     }
 }

@@ -1,35 +1,46 @@
 //! Counts the bytes that the process has on its heap.
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::cell::Cell;
+use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicIsize, AtomicUsize};
 
-/// The count is sharded, so that threads update different cache lines.
-const SHARDS: usize = 32;
+/// A thread reports its allocations once they add up to this much, since an atomic operation costs
+/// about as much as a small allocation.
+const UNREPORTED_BYTES_MAX: usize = 32 << 10;
 
-#[repr(align(128))]
-struct CounterShard(AtomicIsize);
-
-static ALLOCATED: [CounterShard; SHARDS] = [const { CounterShard(AtomicIsize::new(0)) }; SHARDS];
+static ALLOCATED: AtomicIsize = AtomicIsize::new(0);
 
 /// The bytes allocated on the heap. It is zero unless [`CountingAllocator`] is the global
 /// allocator.
 pub fn heap_bytes() -> usize {
-    let shards = ALLOCATED.iter().map(|shard| shard.0.load(Relaxed));
-    shards.sum::<isize>().max(0) as usize
+    ALLOCATED.load(Relaxed).max(0) as usize
 }
 
 /// Wraps an allocator, and counts its allocations for [`heap_bytes`].
 pub struct CountingAllocator<A>(pub A);
 
+struct UnreportedBytes(Cell<isize>);
+
+impl Drop for UnreportedBytes {
+    fn drop(&mut self) {
+        ALLOCATED.fetch_add(self.0.get(), Relaxed);
+    }
+}
+
 #[inline]
 fn count(bytes: isize) {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
     thread_local! {
-        // This thread-local needs no destructor, so using it never allocates.
-        static SHARD: usize = THREADS.fetch_add(1, Relaxed) % SHARDS;
+        static UNREPORTED: UnreportedBytes = const { UnreportedBytes(Cell::new(0)) };
     }
-    SHARD.with(|shard| ALLOCATED[*shard].0.fetch_add(bytes, Relaxed));
+    let due = UNREPORTED.try_with(|UnreportedBytes(unreported)| {
+        unreported.set(unreported.get() + bytes);
+        (unreported.get().unsigned_abs() > UNREPORTED_BYTES_MAX).then(|| unreported.take())
+    });
+    // A thread that is ending reports at once.
+    if let Some(bytes) = due.unwrap_or(Some(bytes)) {
+        ALLOCATED.fetch_add(bytes, Relaxed);
+    }
 }
 
 // SAFETY: every call goes to the inner allocator unchanged.

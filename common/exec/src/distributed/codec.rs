@@ -21,6 +21,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::write::{DistributedSink, WriteExec};
+use crate::operators::few_groups::FewGroupsExec;
 use crate::operators::join::SpillExec;
 use crate::operators::window::MeterExec;
 use crate::{BarrierExec, PairingGroup, PartitionRemoval, ScanExec, ScanOutput, TabletRead};
@@ -38,6 +39,7 @@ enum PlanNodeMessage {
     Meter,
     Spill,
     Barrier,
+    FewGroups,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -141,6 +143,8 @@ impl PhysicalExtensionCodec for PlanCodec {
                 PlanNodeMessage::Meter
             } else if node.is::<SpillExec>() {
                 PlanNodeMessage::Spill
+            } else if node.is::<FewGroupsExec>() {
+                PlanNodeMessage::FewGroups
             } else if node.is::<BarrierExec>() {
                 PlanNodeMessage::Barrier
             } else {
@@ -165,6 +169,7 @@ impl PhysicalExtensionCodec for PlanCodec {
                 Arc::new(scan_of(scan, &delegation.connections).map_err(external)?)
             }
             PlanNodeMessage::Meter => MeterExec::over(inputs[0].clone()),
+            PlanNodeMessage::FewGroups => FewGroupsExec::over(inputs[0].clone()),
             PlanNodeMessage::Barrier => BarrierExec::over(inputs[0].clone()),
             PlanNodeMessage::Spill => SpillExec::over(inputs[0].clone()),
             PlanNodeMessage::Write(sink) => Arc::new(WriteExec::new(

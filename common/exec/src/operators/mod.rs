@@ -3,6 +3,8 @@
 
 pub mod barrier;
 pub mod counted;
+pub mod few_groups;
 pub mod join;
 pub mod temporary;
+mod timed;
 pub mod window;

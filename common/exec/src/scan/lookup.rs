@@ -6,10 +6,10 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::error::Result;
 use datafusion::execution::TaskContext;
+use freshet_api::backend::ColumnFilter;
 use freshet_env::memory::batch_bytes;
 use futures::TryStreamExt;
 
-use super::filters::points_of;
 use super::{ScanReader, ScanSelection, TABLETS_AT_ONCE};
 
 const KEYS_MAX: usize = 1024;
@@ -20,7 +20,7 @@ const BYTES_MAX: usize = 1 << 20;
 impl ScanSelection {
     /// Returns the given fields of the rows that pass the filters, and perhaps of some others.
     ///
-    /// Returns `None` if the filters do not list values for a backend to search for, or if there
+    /// Returns `None` if the filters give a backend nothing to search for, or if there
     /// turn out to be many rows. The caller then runs a plan, which can share the work out.
     pub async fn look_up(
         &self,
@@ -29,9 +29,9 @@ impl ScanSelection {
     ) -> Result<Option<Vec<RecordBatch>>> {
         let first_key = self.schema().keys().first().map(|key| key.id);
         let leading = self.indexes().map(|index| index.columns[0]);
-        let mut sought = leading.chain(first_key);
-        let is_few = |id| points_of(&self.filters, id).is_some_and(|it| it.len() <= KEYS_MAX);
-        if !sought.any(is_few) || self.positions().len() > PARTITIONS_MAX {
+        let sought = Vec::from_iter(leading.chain(first_key));
+        let is_few = |it: &ColumnFilter| sought.contains(&it.column) && it.lows().len() <= KEYS_MAX;
+        if !self.filters.iter().any(is_few) || self.positions().len() > PARTITIONS_MAX {
             return Ok(None);
         }
         let (target, tablets) = (self.target(), self.list(self.positions())?);

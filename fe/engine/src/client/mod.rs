@@ -8,6 +8,7 @@ mod variables;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
+use crate::statement_cache::StatementInstance;
 use freshet_env::execution::Execution;
 use freshet_env::settings::ClientLimits;
 use freshet_meta::{AccountIdentity, Job, MetaState};
@@ -24,8 +25,9 @@ pub struct ClientState {
     pub job: Option<Arc<Job>>,
     pub database: Option<String>,
     pub variables: Arc<SessionVariables>,
-    /// This and `execution` belong to the running statement, and are replaced for the next one.
+    /// These three belong to the running statement, and are replaced for the next one.
     pub files: ClientFiles,
+    pub(crate) instance: Option<StatementInstance>,
     pub execution: Execution,
 }
 
@@ -48,6 +50,7 @@ impl ClientState {
             database: None,
             variables: Arc::new(SessionVariables::new(limits)),
             files: ClientFiles::default(),
+            instance: None,
             execution: Execution::start(),
         }
     }

@@ -41,6 +41,7 @@ mod mentions;
 mod next;
 mod present;
 mod provider;
+mod repeated;
 mod resolver;
 mod retry;
 mod selection;
@@ -63,6 +64,7 @@ use sqlparser::ast::{Expr, Ident, Query};
 pub use self::for_update::run_for_update;
 pub use self::history::has_old_values;
 pub use self::mentions::{consumes, may_consume, source_names};
+pub use self::repeated::look_up;
 pub use self::retry::{AttemptResult, Unfinished};
 pub use self::synthetic::{select, select_all};
 
@@ -164,6 +166,10 @@ pub async fn run(
     context: &mut StatementContext<'_>,
     query: &Query,
 ) -> AttemptResult<StatementResult> {
+    if let Some((plan, batches)) = look_up(context, query, QueryPurpose::Select).await? {
+        let columns = plan.columns.clone();
+        return Ok(StatementResult::Rows { columns, batches });
+    }
     let BoundQuery { plan, unpinned, .. } = bind(context, query, QueryPurpose::Select)?;
     // A SELECT that finds no records pins nothing, so that a client can poll with autocommit off.
     for (stream, pin, backlog) in unpinned {

@@ -62,12 +62,12 @@ impl Session {
             });
             let ran = block_in_place_if_long(request.sql, self.parse_and_run(&request)).await;
             if let Some(current) = current
-                && !matches!(ran, Ok((Statement::Use { .. }, _)))
+                && !matches!(ran, Ok((Some(Statement::Use { .. }), _)))
             {
                 self.client.database = current;
             }
             let (statement, result) = ran?;
-            if let Statement::DropDatabase { name, .. } = &statement {
+            if let Some(Statement::DropDatabase { name, .. }) = &statement {
                 self.client.database.take_if(|current| current == name);
             }
             Ok(result)
@@ -189,19 +189,28 @@ impl Session {
         Ok(())
     }
 
+    /// Returns the statement with its result, unless it came from the cache.
     async fn parse_and_run(
         &mut self,
         request: &StatementRequest<'_>,
-    ) -> Result<(Statement, StatementResult)> {
+    ) -> Result<(Option<Statement>, StatementResult)> {
         let sql = request.sql;
-        let parsed = match request.binding {
-            Some(binding) => Parameters::bound(sql, binding.parameters)
-                .and_then(|parameters| self.parse(sql, &parameters)),
-            None => (self.check_introducers(sql)).and_then(|()| self.parse(sql, Parameters::NONE)),
+        let parameters = match request.binding {
+            Some(binding) => Parameters::bound(sql, binding.parameters).map(Some),
+            None => self.check_introducers(sql).map(|()| None),
         };
+        let parameters = parameters.inspect_err(|_| self.note_unrun(sql))?;
+        let parameters = parameters.as_ref().unwrap_or(Parameters::NONE);
+        let (cache, limits) = (&self.engine.statements, self.engine.cluster.settings.limits);
+        self.client.instance =
+            cache.get_or_parse(sql, parameters, self.database(), limits.nesting_max);
+        if let Some(cached) = self.client.instance.as_ref().map(|it| it.cached.clone()) {
+            return Ok((None, self.run(&cached.statement).await?));
+        }
+        let parsed = self.parse(sql, parameters);
         let statement = parsed.inspect_err(|_| self.note_unrun(sql))?;
         let result = self.run(&statement).await?;
-        Ok((statement, result))
+        Ok((Some(statement), result))
     }
 
     async fn describe(&self, sql: &str) -> Result<StatementDescription> {

@@ -35,8 +35,11 @@ pub struct ChangeQuery {
 impl ChangeQuery {
     /// Returns the number of rows changed.
     pub async fn run(self, context: &mut StatementContext<'_>) -> AttemptResult<u64> {
-        let plan = read::bind(context, &self.query, QueryPurpose::Write)?.add_to(&mut context.work);
         let placement = CatalogPlacement::of(context, &self.table);
+        if let Some((_, rows)) = read::look_up(context, &self.query, QueryPurpose::Write).await? {
+            return Ok(self.stage(context, &placement, rows).await?);
+        }
+        let plan = read::bind(context, &self.query, QueryPurpose::Write)?.add_to(&mut context.work);
         let output = match can_delegate(context, &placement) {
             true => {
                 let context = &*context;

@@ -22,6 +22,7 @@ use std::collections::HashMap;
 use datafusion::common::Column;
 use freshet_types::bail;
 
+pub use expression::{parameter_number, parameter_value};
 pub use scope::{BoundRelation, ClauseScope, NamedColumn, QueryClause, QueryContext};
 pub use subquery::SubqueryColumns;
 
@@ -29,6 +30,7 @@ use self::query::SelectCalls;
 use self::subquery::BoundSubquery;
 use crate::column_names::ColumnNameGenerator;
 use crate::error::Result;
+use crate::error::unsupported;
 use crate::materialize::MaterializedTable;
 use crate::{Catalog, QueryEnvironment};
 
@@ -51,6 +53,9 @@ pub struct Binder<'a> {
     /// The recursive tables. Each comes after the tables that it reads.
     pub materialized: Vec<MaterializedTable>,
     pub column_names: ColumnNameGenerator,
+    /// Whether the plan is for any session, and any parameters of the same types. A query whose
+    /// plan would depend on more is then refused as unsupported.
+    pub is_generic: bool,
     selects: usize,
     depth: usize,
 }
@@ -65,6 +70,7 @@ impl<'a> Binder<'a> {
             subquery_columns: SubqueryColumns::default(),
             materialized: Vec::new(),
             column_names: ColumnNameGenerator::default(),
+            is_generic: false,
             selects: 0,
             depth: 0,
         }
@@ -90,6 +96,14 @@ impl<'a> Binder<'a> {
         let bound = bind(self);
         self.depth -= levels;
         bound
+    }
+
+    /// Returns the session, for a query that reads it while it is bound.
+    fn session(&self) -> Result<&QueryEnvironment> {
+        match self.is_generic {
+            true => unsupported("Reading the session in a generic plan"),
+            false => Ok(self.environment),
+        }
     }
 
     /// Counts one more SELECT, and fails if the statement has expanded to too many.

@@ -38,7 +38,6 @@ mod large_limits;
 mod limits;
 mod repeated_calls;
 mod statistics;
-mod text_groups;
 mod windows;
 mod yielding;
 
@@ -135,8 +134,8 @@ pub fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
         Arc::new(EnsureCooperative::new()),
         Arc::new(SanityCheckPlan::new()),
         Arc::new(BottomUpRule(
-            "group_text_as_views",
-            text_groups::group_as_views,
+            "expect_few_groups",
+            freshet_exec::expect_few_groups,
         )),
         Arc::new(BottomUpRule(
             "sort_before_large_limits",

@@ -235,6 +235,9 @@ impl<'a> Translator<'a, '_> {
             ">>" => SqlToken::ShiftRight,
             "->" => SqlToken::Arrow,
             "->>" => SqlToken::LongArrow,
+            "?" if let Some(number) = self.parser.parameters.number_at(token.offset) => {
+                SqlToken::Placeholder(format!("?{number}"))
+            }
             "?" if self.parser.parameters.at(token.offset).is_some() => self.placeholder()?,
             "&&" => SqlToken::make_keyword("AND"),
             "||" => SqlToken::make_keyword("OR"),

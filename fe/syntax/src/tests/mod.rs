@@ -4,6 +4,7 @@ mod limits;
 mod parameters;
 mod queries;
 mod statements;
+mod templates;
 
 use freshet_types::ErrorKind;
 

@@ -103,6 +103,7 @@ impl Binder<'_> {
             bail!(Syntax, "{} needs an OVER clause", function.name);
         }
         if let Some(value) = self.session_value(&name) {
+            self.session()?;
             return match arguments.values.as_slice() {
                 [] => Ok(TypedExpr::literal(value)),
                 _ => Ok(wrong_count(&name)?),

@@ -19,6 +19,7 @@ use sqlparser::ast::OrderByExpr;
 use super::literal;
 use crate::catalog::is_caseless;
 use crate::conditions::balanced;
+use crate::error::unsupported;
 use crate::error::{Result, wrong_operand_count};
 use crate::functions::scalar;
 use crate::opaque::evaluating_once;
@@ -111,6 +112,10 @@ fn adapt_text_to_bigint(side: TypedExpr, other: &DataType) -> Result<TypedExpr> 
 }
 
 fn adapt_literal(side: TypedExpr, other: &DataType) -> Result<TypedExpr> {
+    let is_other_kind = other.is_temporal() || side.data_type().is_string() && !other.is_string();
+    if is_other_kind && matches!(side.expr, Expr::Placeholder(_)) {
+        return unsupported("A parameter whose type depends on its value");
+    }
     let Some(value) = side.expr.as_literal().filter(|value| !value.is_null()) else {
         return Ok(side);
     };

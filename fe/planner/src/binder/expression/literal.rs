@@ -5,6 +5,7 @@ use chrono::NaiveDateTime;
 use datafusion::common::ScalarValue;
 use freshet_types::bail;
 use freshet_types::schema::DECIMAL_PRECISION_MAX;
+use freshet_types::value::ParameterValue;
 use freshet_types::value::parse;
 use sqlparser::ast::{DataType, TimezoneInfo, Value};
 
@@ -16,12 +17,30 @@ pub fn value(value: &Value) -> Result<TypedExpr> {
         Value::Null => TypedExpr::literal(ScalarValue::Null),
         Value::Boolean(truth) => TypedExpr::literal(*truth),
         Value::SingleQuotedString(text) => TypedExpr::literal(text.as_str()),
-        Value::Number(digits, _) => match number(digits) {
-            Some(number) => TypedExpr::literal(number),
-            None => bail!(Overflow, "DOUBLE value is out of range in '{digits:.64}'"),
-        },
+        Value::Number(digits, _) => TypedExpr::literal(number_in_range(digits)?),
         other => return unsupported(format_args!("The literal {other}")),
     })
+}
+
+/// Returns the position of the parameter that a placeholder such as `?2` stands for.
+pub fn parameter_number(placeholder: &str) -> usize {
+    placeholder[1..].parse().expect("the parser numbered it")
+}
+
+/// Returns what a template's constant would have been as a literal.
+pub fn parameter_value(parameter: &ParameterValue) -> Result<ScalarValue> {
+    match parameter {
+        ParameterValue::Number(digits) => number_in_range(digits),
+        ParameterValue::Text(text) => Ok(text.as_str().into()),
+        _ => unreachable!("a template has only numbers and text"),
+    }
+}
+
+fn number_in_range(digits: &str) -> Result<ScalarValue> {
+    match number(digits) {
+        Some(number) => Ok(number),
+        None => bail!(Overflow, "DOUBLE value is out of range in '{digits:.64}'"),
+    }
 }
 
 /// Parses a number. It is a BIGINT, LARGEINT or DECIMAL if it has no exponent and its digits fit

@@ -15,7 +15,9 @@ mod predicate;
 mod window;
 
 use arrow::datatypes::DataType;
+use arrow::datatypes::Field;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, Operator};
 use freshet_functions::{bit_not, is_json, negate, try_cast};
 use freshet_types::{ClusterVersion, bail};
@@ -23,6 +25,7 @@ use sqlparser::ast::{self, CeilFloorKind, Ident, TrimWhereField, UnaryOperator, 
 
 pub use compare::{compare, compare_rows, sort_key};
 pub use conditional::{coalesce, shared_type};
+pub use literal::{parameter_number, parameter_value};
 
 use crate::binder::Binder;
 use crate::binder::scope::ClauseScope;
@@ -73,7 +76,10 @@ impl Binder<'_> {
         match expr {
             Identifier(name) => self.bind_name(std::slice::from_ref(name), scope),
             CompoundIdentifier(path) => self.bind_name(path, scope),
-            Value(literal) => literal::value(&literal.value),
+            Value(literal) => match &literal.value {
+                ast::Value::Placeholder(name) => self.bind_parameter(name),
+                value => literal::value(value),
+            },
             TypedString(literal) => literal::typed(&literal.data_type, &literal.value.value),
             Prefixed { prefix, value } if literal::is_text_introducer(&prefix.value) => {
                 self.bind_expression(value, scope)
@@ -134,20 +140,33 @@ impl Binder<'_> {
         }
     }
 
+    fn bind_parameter(&self, name: &str) -> Result<TypedExpr> {
+        let value = parameter_value(&self.environment.parameters[parameter_number(name)])?;
+        if !self.is_generic {
+            return Ok(TypedExpr::literal(value));
+        }
+        let field = Field::new("", value.data_type(), false);
+        let placeholder = Placeholder::new_with_field(name.to_owned(), Some(field.into()));
+        Ok(TypedExpr::new(
+            Expr::Placeholder(placeholder),
+            value.data_type(),
+        ))
+    }
+
     fn bind_name(&mut self, path: &[Ident], scope: &ClauseScope) -> Result<TypedExpr> {
         let first = &path[0];
         if first.quote_style.is_some() {
             return self.bind_column(path, scope);
         }
         if path.len() == 1 && first.value.eq_ignore_ascii_case("current_user") {
-            return Ok(TypedExpr::literal(self.environment.account.as_str()));
+            return Ok(TypedExpr::literal(self.session()?.account.as_str()));
         }
         if !first.value.starts_with('@') {
             return self.bind_column(path, scope);
         }
         let parts: Vec<_> = path.iter().map(|part| part.value.to_lowercase()).collect();
         let name = parts.join(".");
-        let variables = &self.environment.variables;
+        let variables = &self.session()?.variables;
         let value = TypedExpr::literal(match name.strip_prefix("@@") {
             None => variables.user(&name[1..]),
             Some(name) => match name.split_once('.') {
