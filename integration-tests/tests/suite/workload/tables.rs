@@ -27,7 +27,7 @@ pub fn create(client: &mut Client, replicas: usize) -> Result<()> {
     ] {
         let has_before_images = model == "UNIQUE";
         client.execute(&format!(
-            r#"CREATE TABLE {table} (k BIGINT, op BIGINT, v BIGINT) {model} KEY (k)
+            r#"CREATE TABLE {table} (k BIGINT, op BIGINT, v BIGINT, INDEX (v)) {model} KEY (k)
             DISTRIBUTED BY HASH (k) BUCKETS {buckets} PROPERTIES ("replication_num" = "{replicas}",
             "binlog.enable" = "true", "binlog.format" = "ROW",
             "binlog.need_historical_value" = "{has_before_images}")"#
