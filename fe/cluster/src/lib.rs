@@ -120,14 +120,15 @@ impl ClusterManager {
         &self.backends.connections
     }
 
-    /// Has every live backend flush its memtables.
-    pub async fn flush_backends(&self, state: &MetaState) -> Result<()> {
+    /// Has every live backend flush its memtables, and this frontend write its checkpoint.
+    pub async fn flush(&self, state: &MetaState) -> Result<()> {
         let alive = state
             .backends()
             .filter(|(id, _)| self.backends.is_alive(*id));
         let backends = alive.map(|(id, _)| self.backends.connect(state, id));
         let backends = backends.collect::<Result<Vec<_>>>()?;
         try_join_all(backends.iter().map(|backend| backend.flush())).await?;
+        self.meta.flush_checkpoint().await;
         Ok(())
     }
 

@@ -122,7 +122,7 @@ pub async fn execute(
         }
         // Taking the statement's snapshot has brought this frontend up to every earlier commit.
         Statement::Sync => {}
-        Statement::FlushTables => context.cluster.flush_backends(&context.state).await?,
+        Statement::FlushTables => context.cluster.flush(&context.state).await?,
         Statement::DropFrontend { address } => context.cluster.meta.remove_member(address).await?,
         Statement::DecommissionBackend { address } => context.cluster.decommission(address).await?,
         Statement::CheckTable(name) => check_table(context, name).await?,

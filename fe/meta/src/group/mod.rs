@@ -68,8 +68,8 @@ pub use self::status::RaftStatus;
 use crate::coordination::{BackendLiveness, HeldLabels, RunningLoads, SnapshotLeases, WriteLocks};
 use crate::peers::{PeerDirectory, PeerTransport};
 use crate::raft::{
-    CommitCombiner, GroupMembership, IdentityFile, MetaRaftTypes, MetaStateMachine, NodeId,
-    PeerNetwork, SnapshotSchedule, open_storage, raft_config,
+    CheckpointFlusher, CommitCombiner, GroupMembership, IdentityFile, MetaRaftTypes,
+    MetaStateMachine, NodeId, PeerNetwork, SnapshotSchedule, open_storage, raft_config,
 };
 use crate::state::MetaState;
 
@@ -90,6 +90,7 @@ pub struct MetaGroup {
     applied_index: watch::Receiver<u64>,
     peers: Arc<PeerDirectory>,
     combiner: Arc<CommitCombiner>,
+    checkpoint: CheckpointFlusher,
     barrier: BarrierRounds,
     write_locks: WriteLocks,
     labels: HeldLabels,
@@ -138,6 +139,11 @@ impl MetaGroup {
         states
     }
 
+    /// Brings this frontend's checkpoint up to date, so that a restart would replay none of the log.
+    pub async fn flush_checkpoint(&self) {
+        self.checkpoint.flush().await;
+    }
+
     /// Resolves if Raft stops on a fatal error, such as a disk failure, or if this frontend is
     /// removed. The process should then exit. It never resolves because of [`Self::shutdown`].
     pub async fn failed(&self) -> Error {
@@ -175,6 +181,7 @@ impl MetaGroup {
             member_config.credentials.join(cluster)?;
         }
         let (states, applied_index) = machine.watch();
+        let checkpoint = machine.checkpoint_flusher();
         let schedule = SnapshotSchedule::new(&log, &machine, settings.entries_per_snapshot);
         let peers = Arc::new(PeerDirectory::new(member_config.credentials.clone()));
         let config = Arc::new(config.validate().map_err(Error::internal)?);
@@ -190,6 +197,7 @@ impl MetaGroup {
             identity,
             member_config,
             combiner: Arc::new(CommitCombiner::new(raft.clone())),
+            checkpoint,
             raft,
             states,
             applied_index,

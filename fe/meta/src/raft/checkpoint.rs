@@ -6,8 +6,8 @@
 //! the other records, which exposes any that were lost or changed.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fs, mem, panic, thread};
 
@@ -15,6 +15,7 @@ use freshet_env::durable::StoredFormat;
 use freshet_types::{Error, ErrorKind, Result, bail};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 use tokio_util::task::TaskTracker;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -56,7 +57,27 @@ struct CheckpointHead {
 /// Keeps the checkpoint's thread running. When this is dropped, the thread writes once more and
 /// closes sled.
 pub(crate) struct CheckpointWriter {
-    _running: mpsc::Sender<()>,
+    flushes: Arc<mpsc::Sender<oneshot::Sender<()>>>,
+}
+
+/// Asks the checkpoint's thread to write at once. It does not keep that thread running.
+pub(crate) struct CheckpointFlusher(Weak<mpsc::Sender<oneshot::Sender<()>>>);
+
+impl CheckpointWriter {
+    pub fn flusher(&self) -> CheckpointFlusher {
+        CheckpointFlusher(Arc::downgrade(&self.flushes))
+    }
+}
+
+impl CheckpointFlusher {
+    /// Returns once the checkpoint has the applied state, or its thread has stopped.
+    pub async fn flush(&self) {
+        let (done, flushed) = oneshot::channel();
+        let asked = self.0.upgrade().map(|flushes| flushes.send(done).is_ok());
+        if asked == Some(true) {
+            flushed.await.ok();
+        }
+    }
 }
 
 impl SledCheckpoint {
@@ -93,14 +114,22 @@ impl SledCheckpoint {
         applied: Arc<Mutex<AppliedState>>,
         storage: &TaskTracker,
     ) -> Result<CheckpointWriter> {
-        let (running, stop) = mpsc::channel();
+        let (flushes, asked) = mpsc::channel::<oneshot::Sender<()>>();
         let open = storage.token();
         let follow = move || {
             let (mut stopping, mut pause) = (false, WRITE_INTERVAL);
             while !stopping {
-                stopping = stop.recv_timeout(pause) != Err(RecvTimeoutError::Timeout);
+                let flush = asked.recv_timeout(pause);
+                stopping = matches!(flush, Err(RecvTimeoutError::Disconnected));
                 let latest = applied.lock().clone();
-                match self.write(latest) {
+                let written = self.write(latest).and_then(|short_lived| {
+                    if let Ok(done) = flush {
+                        self.db.flush()?;
+                        done.send(()).ok();
+                    }
+                    Ok(short_lived)
+                });
+                match written {
                     Ok(short_lived) => {
                         pause = WRITE_INTERVAL + PAUSE_PER_SHORT_LIVED_RECORD * short_lived;
                         pause = pause.min(WRITE_INTERVAL_MAX);
@@ -120,7 +149,8 @@ impl SledCheckpoint {
             .name("meta-checkpoint".into())
             .spawn(follow);
         spawned.map_err(Error::internal)?;
-        Ok(CheckpointWriter { _running: running })
+        let flushes = Arc::new(flushes);
+        Ok(CheckpointWriter { flushes })
     }
 
     fn read(path: &Path) -> Result<Self> {

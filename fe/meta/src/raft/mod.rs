@@ -40,6 +40,7 @@ use openraft::{Config, SnapshotPolicy};
 use tokio::task::spawn_blocking;
 use tokio_util::task::TaskTracker;
 
+pub(crate) use self::checkpoint::CheckpointFlusher;
 pub(crate) use self::combiner::CommitCombiner;
 pub(crate) use self::identity::{IdentityFile, MemberIdentity};
 use self::log::MetaLog;

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
-use super::checkpoint::{CheckpointWriter, SledCheckpoint};
+use super::checkpoint::{CheckpointFlusher, CheckpointWriter, SledCheckpoint};
 use super::snapshot::{RaftSnapshot, SnapshotBuilder, SnapshotBytes, SnapshotFile};
 use super::types::{
     AppliedPosition, AppliedState, LogId, LoggedProposal, MetaRaftTypes, NodeId, ProposalOutcome,
@@ -33,7 +33,7 @@ pub(crate) struct MetaStateMachine {
     states: watch::Sender<Arc<MetaState>>,
     index: watch::Sender<u64>,
     snapshot: Arc<SnapshotFile>,
-    _checkpoint: CheckpointWriter,
+    checkpoint: CheckpointWriter,
 }
 
 impl MetaStateMachine {
@@ -58,7 +58,7 @@ impl MetaStateMachine {
             states,
             index,
             snapshot,
-            _checkpoint: checkpoint,
+            checkpoint,
         })
     }
 
@@ -66,6 +66,10 @@ impl MetaStateMachine {
     /// always includes the entry at that index.
     pub fn watch(&self) -> (watch::Receiver<Arc<MetaState>>, watch::Receiver<u64>) {
         (self.states.subscribe(), self.index.subscribe())
+    }
+
+    pub fn checkpoint_flusher(&self) -> CheckpointFlusher {
+        self.checkpoint.flusher()
     }
 
     pub fn snapshot_bytes(&self) -> Arc<AtomicU64> {

@@ -218,6 +218,20 @@ async fn concurrent_commits_share_entries_and_keep_their_own_outcomes() {
 }
 
 #[tokio::test]
+async fn a_flush_brings_the_checkpoint_up_to_date() {
+    let (directory, meta) = found().await;
+    work(&meta).await;
+    meta.flush_checkpoint().await;
+    let sled = copy_of_sled(directory.path());
+    assert_eq!(
+        SledCheckpoint::open(sled.path()).unwrap().applied().state,
+        meta.latest()
+    );
+    meta.shutdown().await.unwrap();
+    meta.flush_checkpoint().await;
+}
+
+#[tokio::test]
 async fn a_refusal_is_returned_unchanged_and_a_stopped_node_is_unavailable() {
     let (_directory, meta) = found().await;
     let command = MetaCommand::Commit(CommitRequest {
