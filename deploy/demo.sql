@@ -1,4 +1,5 @@
--- Freshet's quick start: a table that remembers its changes, and a stream that delivers each once.
+-- Freshet's quick start: a table that remembers its changes, a stream that delivers each once,
+-- and a view that they keep current.
 CREATE DATABASE IF NOT EXISTS quick_start;
 USE quick_start;
 
@@ -55,7 +56,17 @@ FROM orders_stream;
 SELECT order_id, status, amount, change_type FROM orders_changes
 ORDER BY change_tso, change_type DESC;
 
+-- A materialized view keeps a query's result, and follows the same changes by itself.
+CREATE MATERIALIZED VIEW revenue AS
+SELECT status, COUNT(*) AS orders, SUM(amount) AS total FROM orders GROUP BY status;
+SELECT * FROM revenue ORDER BY status;
+
+-- It is right straight after a write, and costs only the rows that changed.
+UPDATE orders SET status = 'shipped' WHERE order_id = 1;
+SELECT * FROM revenue ORDER BY status;
+
 -- Clean up. `freshet standalone` starts a server that keeps its data.
+DROP MATERIALIZED VIEW revenue;
 DROP STREAM orders_stream;
 DROP TABLE orders_changes;
 DROP TABLE orders;

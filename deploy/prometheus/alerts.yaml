@@ -34,7 +34,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The scrape has no login, so no alert on a stream or job can fire. Give it basic_auth.
+          summary: The scrape has no login, so no alert on a stream, view or job can fire. Give it basic_auth.
 
       - alert: FreshetStreamStale
         expr: max by (job, database, stream) (freshet_stream_stale) == 1
@@ -49,6 +49,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Stream {{ $labels.database }}.{{ $labels.stream }} is {{ $value | humanizeDuration }} behind."
+
+      - alert: FreshetViewFailing
+        expr: max by (job, database, view) (freshet_view_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "View {{ $labels.database }}.{{ $labels.view }} cannot be refreshed. See its LAST_ERROR."
+
+      - alert: FreshetViewLagging
+        expr: max by (job, database, view) (freshet_view_lag_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "View {{ $labels.database }}.{{ $labels.view }} is {{ $value | humanizeDuration }} behind."
 
       - alert: FreshetJobPaused
         expr: max by (job, job_name) (freshet_job_paused) == 1

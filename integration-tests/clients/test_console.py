@@ -63,7 +63,10 @@ class Console(DatabaseTest):
             f"CREATE JOB `{MARKUP}j` ON STREAM changes COMMENT '{MARKUP}' DO"
             f" INSERT INTO `{MARKUP}` SELECT id, status FROM changes"
         )
+        self.query(f"CREATE MATERIALIZED VIEW `{MARKUP}v` AS SELECT SUM(n) AS n FROM `{MARKUP}`")
         page = self.open("root", PASSWORD)
+        expect(self.cells(page, "views", f"{MARKUP}v").nth(1)).to_have_text("running")
+        self.assertLess(self.left_edge(page, MARKUP), self.left_edge(page, f"{MARKUP}v"))
         expect(page.locator("#nodes tr", has_text="frontend")).to_contain_text("leader")
         expect(page.locator("#nodes tr", has_text="backend")).to_contain_text("up")
         flow = ["orders", "changes", f"{MARKUP}j", MARKUP, f"{MARKUP}s"]

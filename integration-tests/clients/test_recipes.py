@@ -69,8 +69,16 @@ class Recipes(DatabaseTest):
 
     def test_sum(self) -> None:
         self.paste(code("Keep a sum per customer"))
-        self.change("keep_totals")
-        self.assertCountEqual(self.query("SELECT * FROM totals"), self.query(SUMS))
+        for statement in CHANGES:
+            self.query(statement)
+            self.assertCountEqual(self.query("SELECT * FROM totals"), self.query(SUMS))
+
+    def test_notices(self) -> None:
+        self.paste(code("Log the customers who pass a limit"))
+        for statement in CHANGES:
+            self.query(statement)
+            wait_until(lambda: not self.query("SELECT * FROM crossings"))
+        self.assertCountEqual(self.query("SELECT customer FROM notices"), [("ann",), ("cy",)])
 
     def test_history(self) -> None:
         self.paste(code("Keep a type-2 history"))
@@ -127,12 +135,14 @@ class Recipes(DatabaseTest):
         self.catch_up()
 
     def test_replay(self) -> None:
-        self.paste(code("Keep a sum per customer"))
+        self.paste(code("Mirror a table"))
         [(deployed,)] = self.query("SELECT CAST(NOW(3) AS CHAR)")
         time.sleep(0.002)
-        self.change("keep_totals")
-        self.query("UPDATE totals SET total = total * 2")
+        self.change("keep_mirror")
+        self.query("UPDATE mirror SET amount = amount * 2")
         replay = code("Replay after a bad deployment")
         self.paste(replay.replace("2026-01-05 06:00:00", str(deployed)))
         self.catch_up()
-        self.assertCountEqual(self.query("SELECT * FROM totals"), self.query(SUMS))
+        self.assertCountEqual(
+            self.query("SELECT * FROM mirror"), self.query("SELECT * FROM orders")
+        )

@@ -14,6 +14,8 @@ tests:
       - {series: 'freshet_stream_stale{job="f", instance="a", database="d", stream="s"}', values: 0x10 1x19}
       - {series: 'freshet_stream_stale{job="f", instance="b", database="d", stream="s"}', values: 0x10 1x19}
       - {series: 'freshet_stream_lag_seconds{job="f", instance="a", database="d", stream="s"}', values: 0x10 60+60x19}
+      - {series: 'freshet_view_failing{job="f", instance="a", database="d", view="v"}', values: 0x10 1x19}
+      - {series: 'freshet_view_lag_seconds{job="f", instance="a", database="d", view="v"}', values: 0x10 60+60x19}
       - {series: 'freshet_scrape_needs_login{job="f", instance="a"}', values: 0x10 1x19}
       - {series: 'freshet_job_paused{job="f", instance="a", job_name="j"}', values: 0x10 1x19}
       - {series: 'freshet_disk_size_bytes{job="f", instance="a"}', values: 100x30}
@@ -29,6 +31,8 @@ tests:
           - {labels: '{alertname="FreshetScrapeNeedsLogin"}', value: 1}
           - {labels: '{alertname="FreshetStreamStale"}', value: 1}
           - {labels: '{alertname="FreshetStreamLagging"}', value: 1}
+          - {labels: '{alertname="FreshetViewFailing"}', value: 1}
+          - {labels: '{alertname="FreshetViewLagging"}', value: 1}
           - {labels: '{alertname="FreshetJobPaused"}', value: 1}
           - {labels: '{alertname="FreshetDiskFilling"}', value: 1}
     alert_rule_test:

@@ -100,19 +100,19 @@ use std::sync::Arc;
 use datafusion::functions_window::all_default_window_functions;
 use datafusion::logical_expr::{AggregateUDF, WindowUDF};
 
-pub use aggregate::numeric_input;
+pub use aggregate::{exact_sum, numeric_input};
 pub use error::{external, recover_error};
 pub use function::wrong_count;
 pub use rewrite::{FixResultTypes, compile, prepare, simplify, to_physical};
 pub use scalar::arithmetic::{arithmetic, arithmetic_chain, bit_not, negate};
 pub use scalar::casts::{cast, common_type, convert, truth, try_cast};
-pub use scalar::dates::interval_length;
+pub use scalar::dates::{interval_length, reads_current_time};
 pub use scalar::{call, deferred, named_functions, scalar_functions};
 pub use statement::{QueryWarnings, StatementClock};
 pub use value::json::{JSON_TYPE, is_json};
 pub use value::operator::ArithmeticOperator;
 
-/// Returns every aggregate function. Each also works over a window.
+/// Returns the aggregates that SQL can call by name. Each also works over a window.
 pub fn aggregate_functions() -> Vec<Arc<AggregateUDF>> {
     aggregate::functions()
 }

@@ -160,7 +160,8 @@ pub struct Column {
     /// column's default at that moment.
     pub backfill: Option<String>,
     pub comment: String,
-    /// True only for the column that `function_column.sequence_type` adds.
+    /// True for the column that `function_column.sequence_type` adds, and for the one by which a
+    /// materialized view finds its rows.
     pub hidden: bool,
 }
 
@@ -262,6 +263,21 @@ pub struct IndexDefinition {
     pub name: String,
     pub columns: Vec<ColumnId>,
     pub comment: String,
+    /// Whether the index exists only for as long as some materialized view needs it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_views: bool,
+}
+
+impl IndexDefinition {
+    pub fn for_views(columns: &[ColumnId]) -> Self {
+        let ids = Vec::from_iter(columns.iter().map(ColumnId::to_string));
+        Self {
+            name: format!("__for_views_{}", ids.join("_")),
+            columns: columns.to_vec(),
+            comment: "Kept for materialized views".to_owned(),
+            is_for_views: true,
+        }
+    }
 }
 
 /// The columns of one index. They identify it on a backend, where its name means nothing.
@@ -271,6 +287,21 @@ impl TableSchema {
     pub fn index_columns(&self) -> Arc<[IndexColumns]> {
         let each = self.indexes.iter();
         each.map(|index| index.columns[..].into()).collect()
+    }
+
+    /// The indexes that statements can see and name.
+    pub fn declared_indexes(&self) -> impl Iterator<Item = &IndexDefinition> {
+        self.indexes.iter().filter(|index| !index.is_for_views)
+    }
+
+    /// Whether the key or an index finds the rows with given values of these columns, and few more.
+    pub fn can_search(&self, columns: &[ColumnId]) -> bool {
+        let key = Vec::from_iter(self.keys().iter().map(|key| key.id));
+        let are_given = |ids: &[ColumnId]| ids.iter().all(|id| columns.contains(id));
+        let leads = |ids: &[ColumnId]| ids.get(..columns.len()).is_some_and(are_given);
+        self.model == KeyModel::Unique && are_given(&key)
+            || leads(&key)
+            || self.indexes.iter().any(|index| leads(&index.columns))
     }
 
     pub fn keys(&self) -> &[Column] {

@@ -5,16 +5,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use freshet_api::backend::{Backend, RecordCountRequest, RecordCounts, ScanRequest, ScanSource};
-use freshet_client::failover;
-use freshet_meta::{MetaSnapshot, RetiredPartition, Stream, StreamPosition, Table, TabletEntry};
+use freshet_api::backend::RecordCounts;
+use freshet_meta::{MetaSnapshot, RetiredPartition, Stream, StreamPosition, Table};
 use freshet_types::partition::{Partition, PartitionBounds};
-use freshet_types::{PartitionId, Result, StreamId, TabletId, Tso};
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use freshet_types::{PartitionId, Result, StreamId, Tso};
 
 use crate::ClusterManager;
-
-const TABLETS_AT_ONCE: usize = 32;
+use crate::record_counter::RecordCounter;
 
 /// What a stream has yet to consume in one snapshot: for each partition, the TSO range from the
 /// stream's position up to the partition's head. A partition in which the stream is caught up may
@@ -207,75 +204,22 @@ impl StreamBacklog {
         cluster: &ClusterManager,
         listed_max: u64,
     ) -> Result<RecordCounts> {
-        let mut counts = Vec::new();
+        let mut counter = RecordCounter::new(cluster, &self.snapshot.state, listed_max);
         for (partition, start) in &self.starts {
             let (after, retired) = (start.tso().unwrap_or_default(), self.retired(partition));
-            let tablets = self.snapshot.state.tablets_of(partition);
-            for (id, tablet) in tablets.filter(|(_, it)| it.version != Tso::ZERO) {
-                let rows = |tso| self.count_rows(cluster, id, tablet, tso).boxed();
-                if *start == StreamPosition::InitialRowsPending {
-                    counts.extend(retired.is_none().then(|| rows(self.initial_rows_at)));
-                    continue;
+            if *start == StreamPosition::InitialRowsPending {
+                if retired.is_none() {
+                    counter.add_rows(&self.table, partition, self.initial_rows_at);
                 }
-                if tablet.version > after {
-                    counts.push(
-                        self.count_binlog_records(cluster, id, tablet, after, listed_max)
-                            .boxed(),
-                    );
-                }
-                let removal = retired.filter(|it| it.at > after && self.stream.sees_removed_rows());
-                counts.extend(removal.map(|it| rows(it.at)));
+                continue;
+            }
+            counter.add_records(partition, after);
+            if let Some(removal) =
+                retired.filter(|it| it.at > after && self.stream.sees_removed_rows())
+            {
+                counter.add_rows(&self.table, partition, removal.at);
             }
         }
-        let mut counts = stream::iter(counts).buffer_unordered(TABLETS_AT_ONCE);
-        let mut total = RecordCounts::default();
-        while let Some(count) = counts.try_next().await? {
-            total.add(count, listed_max);
-        }
-        Ok(total)
-    }
-
-    /// Counts the tablet's rows as if they were the records of one commit at `tso`.
-    async fn count_rows(
-        &self,
-        cluster: &ClusterManager,
-        id: TabletId,
-        tablet: &TabletEntry,
-        tso: Tso,
-    ) -> Result<RecordCounts> {
-        let scan = ScanRequest {
-            tablet: id,
-            version: tablet.version,
-            schema: self.table.schema().clone(),
-            source: ScanSource::Rows { staged: Vec::new() },
-            columns: Vec::new(),
-            filters: Vec::new(),
-        };
-        let replicas = cluster.backends.replicas(&self.snapshot.state, tablet)?;
-        let (mut batches, mut rows) = (failover::scan(replicas, scan, |_| true).await?, 0);
-        while let Some(batch) = batches.try_next().await? {
-            rows += batch.num_rows() as u64;
-        }
-        Ok(RecordCounts::of_commit(tso, rows))
-    }
-
-    async fn count_binlog_records(
-        &self,
-        cluster: &ClusterManager,
-        id: TabletId,
-        tablet: &TabletEntry,
-        after: Tso,
-        listed_max: u64,
-    ) -> Result<RecordCounts> {
-        let count = RecordCountRequest {
-            tablet: id,
-            version: tablet.version,
-            // A backend may still have records that have been purged, and they must not count.
-            after: after.max(tablet.purged_through),
-            listed_max,
-        };
-        let replicas = cluster.backends.replicas(&self.snapshot.state, tablet)?;
-        let ask = |replica: Arc<dyn Backend>| async move { replica.count_records(count).await };
-        failover::ask_any(id, replicas, ask).await
+        counter.total().await
     }
 }

@@ -15,11 +15,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::ClusterManager;
 use crate::backlog::StreamBacklog;
+use crate::record_counter::{COUNT_TIMEOUT, SAMPLES_AT_ONCE};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 const SAMPLES_MAX: usize = 360;
-const STREAMS_AT_ONCE: usize = 8;
-const COUNT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct BacklogHistory(DashMap<StreamId, StreamSamples>);
@@ -84,8 +83,9 @@ impl ClusterManager {
             self.backlogs.0.retain(|id, _| state.stream(*id).is_ok());
             let streams: Vec<_> = state.streams().map(|stream| stream.id).collect();
             drop(state);
-            (stream::iter(streams).for_each_concurrent(STREAMS_AT_ONCE, |id| self.sample(id)))
+            (stream::iter(streams).for_each_concurrent(SAMPLES_AT_ONCE, |id| self.sample(id)))
                 .await;
+            self.sample_view_lags().await;
             sleep(INTERVAL).await;
         }
     }

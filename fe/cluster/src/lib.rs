@@ -15,6 +15,7 @@
 //! | Placing new tablets, and finding them | `placement.rs`, `auto_partition.rs`, `routing.rs` |
 //! | Replacing lost replicas, and their status | `repair.rs`, `status.rs`, `consistency.rs` |
 //! | What a stream has yet to consume | `backlog.rs`, `backlog_history.rs`, `commit_watcher.rs` |
+//! | A materialized view's backlog and size | `view_status.rs` |
 //! | Freeing disk space | `retention.rs`, `recycle_bin.rs` |
 //! | Waiting for an index to be built | `indexes.rs` |
 //! | Backup and restore | `backup/` |
@@ -31,11 +32,13 @@ mod indexes;
 mod object_names;
 mod placement;
 mod readiness;
+mod record_counter;
 mod recycle_bin;
 mod repair;
 mod retention;
 mod routing;
 mod status;
+mod view_status;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -62,6 +65,7 @@ pub use self::commit_watcher::CommitWatcher;
 pub use self::object_names::{MYSQL_DATABASE, SYSTEM_DATABASE, check_new_name, is_system_database};
 pub use self::routing::{write_destination, write_layout};
 pub use self::status::ReplicaStatus;
+pub use self::view_status::ViewLags;
 
 /// The longest wait for this frontend's clock to reach a TSO. It is more than two frontends' clocks
 /// can differ while both are trusted.
@@ -77,6 +81,7 @@ pub struct ClusterManager {
     pub backends: BackendPool,
     pub commit_watcher: CommitWatcher,
     pub backlogs: BacklogHistory,
+    pub view_lags: ViewLags,
     pub commit_seconds: Histogram,
     pub retention_failures: AtomicU64,
 }
@@ -93,6 +98,7 @@ impl ClusterManager {
             meta,
             commit_watcher: CommitWatcher::default(),
             backlogs: BacklogHistory::default(),
+            view_lags: ViewLags::default(),
             // The buckets run from an eighth of a millisecond to 16 seconds.
             commit_seconds: Histogram::new(exponential_buckets(0.000_125, 2.0, 18)),
             retention_failures: AtomicU64::default(),

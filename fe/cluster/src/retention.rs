@@ -216,9 +216,10 @@ impl BinlogRetention<'_> {
     }
 
     /// Returns a TSO up to which every record is older than the TTL and has been consumed by every
-    /// stream.
+    /// stream and view.
     async fn unwanted_through(&self, now: Tso) -> Result<Tso> {
         let mut through = now.minus(self.table.definition.binlog.ttl());
+        through = (self.state.view_offsets(self.table.id).flatten()).fold(through, Tso::min);
         if self.state.awaits_full_read(self.table) {
             through = through.min(self.cluster.meta.oldest_snapshot());
         }

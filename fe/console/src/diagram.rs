@@ -1,17 +1,18 @@
-//! The diagram of how changes flow: from tables to their streams, on to the jobs that read them,
-//! and into the tables that those jobs write. It shows only objects that the account may see.
+//! The diagram of how changes flow: from tables to their materialized views and streams, on to the
+//! jobs that read those, and into the tables that the jobs write. It shows only objects that the
+//! account may see.
 
 use std::collections::HashMap;
 
 use freshet_engine::{NameScope, VisibleCatalog, source_names, trigger_names};
-use freshet_meta::{CatalogObject, Job, Stream};
+use freshet_meta::{CatalogObject, Job, MaterializedView, Stream};
 use freshet_syntax::{QualifiedName, Statement};
 use freshet_types::{Result, StreamId, TableId};
 use itertools::Itertools;
 
 use crate::layout;
 use crate::layout::GridCell;
-use crate::rows::{JobRow, StatusBadge, StreamRow};
+use crate::rows::{JobRow, StatusBadge, StreamRow, ViewRow};
 
 pub const BOX_WIDTH: usize = 132;
 pub const BOX_HEIGHT: usize = 42;
@@ -60,6 +61,7 @@ impl PipelineDiagram {
         catalog: VisibleCatalog<'_>,
         nesting_max: usize,
         streams: &[StreamRow],
+        views: &[ViewRow],
         jobs: &[JobRow],
     ) -> Result<Self> {
         let mut graph = PipelineGraph {
@@ -71,6 +73,15 @@ impl PipelineDiagram {
         };
         // Sort by something that does not depend on backlogs, so that the boxes do not move between
         // refreshes.
+        for row in views.iter().sorted_by_key(|row| row.table.id) {
+            let number = graph.add(
+                VertexKey::Table(row.table.id),
+                row.database,
+                &row.table.name,
+                row.condition.tone,
+            );
+            graph.connect_sources(row.view, number)?;
+        }
         for row in streams.iter().sorted_by_key(|row| row.stream.id) {
             graph.add_stream(row.stream, row.database, &row.condition)?;
         }
@@ -88,14 +99,23 @@ impl<'a> PipelineGraph<'a> {
         database: &str,
         condition: &StatusBadge,
     ) -> Result<()> {
+        let key = VertexKey::Stream(stream.id);
+        let view = self.catalog.state.materialized_view(stream.table);
+        if let Some(hidden) = view.filter(|view| view.stream.is_some()) {
+            let number = self.add(key, database, &stream.name, condition.tone);
+            return self.connect_sources(hidden, number);
+        }
         let table = self.table(stream.table)?;
-        let number = self.add(
-            VertexKey::Stream(stream.id),
-            database,
-            &stream.name,
-            condition.tone,
-        );
+        let number = self.add(key, database, &stream.name, condition.tone);
         self.connect(table, Some(number));
+        Ok(())
+    }
+
+    fn connect_sources(&mut self, view: &MaterializedView, number: usize) -> Result<()> {
+        for source in &view.sources {
+            let source = self.table(source.table)?;
+            self.connect(source, Some(number));
+        }
         Ok(())
     }
 
@@ -124,8 +144,8 @@ impl<'a> PipelineGraph<'a> {
         Ok(())
     }
 
-    /// Returns the vertex that a name refers to, or `None` for a view and for an object that is
-    /// dropped or hidden from the account.
+    /// Returns the vertex that a name refers to, or `None` for a plain view and for an object that
+    /// is dropped or hidden from the account.
     fn named(
         &mut self,
         name: &QualifiedName,
@@ -157,6 +177,9 @@ impl<'a> PipelineGraph<'a> {
             self.successors.push(Vec::new());
             self.vertices.push(Vertex {
                 kind: match key {
+                    VertexKey::Table(id) if self.catalog.state.materialized_view(id).is_some() => {
+                        "view"
+                    }
                     VertexKey::Table(_) => "table",
                     VertexKey::Stream(_) => "stream",
                     VertexKey::Job(_) => "job",

@@ -13,7 +13,7 @@ use freshet_types::access::{GrantLevel, Privilege};
 
 use crate::diagram::PipelineDiagram;
 use crate::figures::UNKNOWN;
-use crate::rows::{JobRow, StreamRow};
+use crate::rows::{JobRow, StreamRow, ViewRow};
 use crate::{chart, diagram, figures};
 
 #[derive(Template)]
@@ -25,6 +25,7 @@ pub struct ConsolePage<'a> {
     nodes: Option<NodeSummary>,
     tiles: Vec<Tile>,
     streams: Vec<StreamRow<'a>>,
+    views: Vec<ViewRow<'a>>,
     jobs: Vec<JobRow<'a>>,
     tables: Vec<TableRow<'a>>,
     diagram: PipelineDiagram,
@@ -87,6 +88,10 @@ impl<'a> ConsolePage<'a> {
         let jobs = catalog.jobs().map(|job| JobRow::new(state, job, now));
         let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
         jobs.sort_by_key(|row| !row.condition.needs_attention());
+        let views = catalog.materialized_views()?.into_iter();
+        let mut views =
+            Vec::from_iter(views.map(|it| ViewRow::new(catalog, &cluster.view_lags, it)));
+        views.sort_by_key(|row| !row.condition.needs_attention());
         let tables = catalog.tables()?.into_iter();
         let tables = tables.map(|(database, table)| TableRow {
             database,
@@ -102,11 +107,13 @@ impl<'a> ConsolePage<'a> {
                 catalog,
                 cluster.settings.limits.nesting_max,
                 &streams,
+                &views,
                 &jobs,
             )?,
             tables: tables.collect(),
             nodes,
             streams,
+            views,
             jobs,
         })
     }

@@ -1,10 +1,11 @@
-//! A stream and a job as the console shows them, in its lists and in its diagram.
+//! A stream, a view and a job as the console shows them, in its lists and in its diagram.
 
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
-use freshet_cluster::{BacklogHistory, BacklogSample};
-use freshet_meta::{Job, JobStatus, MetaState, Stream};
+use freshet_cluster::{BacklogHistory, BacklogSample, ViewLags};
+use freshet_engine::{ListedView, VisibleCatalog};
+use freshet_meta::{Job, JobStatus, MaterializedView, MetaState, Stream, Table, ViewStatus};
 use freshet_types::Result;
 
 use crate::chart::BacklogChart;
@@ -64,6 +65,47 @@ impl<'a> StreamRow<'a> {
             stale_reason,
             latest,
             chart: BacklogChart::of(&backlogs.samples(stream.id)),
+        }
+    }
+}
+
+pub struct ViewRow<'a> {
+    pub database: &'a str,
+    pub table: &'a Table,
+    pub view: &'a MaterializedView,
+    pub condition: StatusBadge,
+    pub lag: Option<Duration>,
+    pub refreshes: String,
+    pub last_error: Option<&'a str>,
+}
+
+impl<'a> ViewRow<'a> {
+    pub fn new(
+        catalog: VisibleCatalog<'a>,
+        lags: &ViewLags,
+        (database, table, view): ListedView<'a>,
+    ) -> Self {
+        let (progress, lag) = (catalog.state.view_progress(view), lags.latest(view));
+        let condition = match catalog.state.view_status(view) {
+            ViewStatus::Failing => StatusBadge::new("failing", "bad"),
+            ViewStatus::Paused => StatusBadge::new("paused", "warn"),
+            ViewStatus::Building => StatusBadge::new("building", "quiet"),
+            ViewStatus::Deferred => StatusBadge::new("not built", "quiet"),
+            _ if view.is_always_current() && lag >= Some(LAG_NOTICED) => {
+                StatusBadge::new("behind", "warn")
+            }
+            ViewStatus::Running => StatusBadge::new("running", "good"),
+        };
+        Self {
+            database,
+            table,
+            view,
+            condition,
+            lag,
+            refreshes: figures::count(progress.run_count),
+            last_error: progress
+                .last_error()
+                .map(|it| catalog.view_error(database, table, it)),
         }
     }
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use chrono::{DateTime, NaiveDateTime};
 use freshet_cluster::ClusterManager;
 use freshet_env::execution::Execution;
+use freshet_exec::distributed::QueryCoordinator;
 use freshet_functions::QueryWarnings;
 use freshet_meta::{CatalogChange, MetaSnapshot, MetaState, Table};
 use freshet_planner::{LossyConversions, QueryEnvironment};
@@ -24,7 +25,7 @@ use crate::catalog::NameScope;
 use crate::client::{ClientState, SessionVariables};
 use crate::dialect::SERVER_VERSION;
 use crate::engine::Engine;
-use crate::transaction::{PinnedBatch, Transaction};
+use crate::transaction::{PinnedBatch, Transaction, ViewOverlay};
 
 /// What a statement reads, and what it has done so far. Dropping it undoes the statement.
 pub struct StatementContext<'a> {
@@ -46,6 +47,10 @@ pub struct StatementContext<'a> {
     pub next_batches: BTreeMap<StreamId, PinnedBatch>,
     /// Whether large queries may run in stages on the backends.
     pub may_distribute: bool,
+    /// What the statement has added to the stored rows of the views that it reads.
+    pub overlay: Arc<ViewOverlay>,
+    /// Whether the statement may still wait for a view's stored rows to be refreshed.
+    pub may_refresh: bool,
 }
 
 impl<'a> StatementContext<'a> {
@@ -54,8 +59,16 @@ impl<'a> StatementContext<'a> {
         client: &'a ClientState,
         earlier: &'a Transaction,
     ) -> Result<Self> {
+        Self::at(engine, client, earlier, engine.cluster.snapshot().await?)
+    }
+
+    pub fn at(
+        engine: &'a Engine,
+        client: &'a ClientState,
+        earlier: &'a Transaction,
+        snapshot: MetaSnapshot,
+    ) -> Result<Self> {
         let cluster = &engine.cluster;
-        let snapshot = cluster.snapshot().await?;
         let state = match earlier.changes.as_slice() {
             [] => snapshot.state.clone(),
             changes => Arc::new(snapshot.state.with_changes(changes)?),
@@ -91,6 +104,8 @@ impl<'a> StatementContext<'a> {
             warnings: Vec::new(),
             next_batches: BTreeMap::new(),
             may_distribute: true,
+            overlay: Arc::default(),
+            may_refresh: false,
         })
     }
 
@@ -106,6 +121,11 @@ impl<'a> StatementContext<'a> {
             state: &self.state,
             privileges: &self.privileges,
         }
+    }
+
+    /// What runs a large query in stages on the backends, if this statement may.
+    pub fn coordinator(&self) -> Option<QueryCoordinator> {
+        (self.may_distribute).then(|| self.engine.coordinator(&self.state))?
     }
 
     /// Checks the privileges on what a statement acts on. What it reads is checked as it is bound.

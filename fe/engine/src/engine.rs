@@ -1,5 +1,6 @@
 //! What the sessions, jobs and loads of one frontend share.
 
+use std::num::NonZero;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,12 +9,16 @@ use freshet_cluster::ClusterManager;
 use freshet_exec::distributed::{QueryCoordinator, WorkerConnections};
 use freshet_load::LoadResources;
 use freshet_meta::MetaState;
-use freshet_planner::Planner;
-use freshet_types::{ClusterVersion, Result};
+use freshet_planner::{MaintenancePlan, Planner};
+use freshet_types::{ClusterVersion, Result, TableId, Tso};
+use lru::LruCache;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::process::ClusterProcesses;
 use crate::statement_cache::StatementCache;
+
+const VIEW_PLANS_MAX: NonZero<usize> = NonZero::new(1024).unwrap();
 
 pub struct Engine {
     pub cluster: Arc<ClusterManager>,
@@ -23,6 +28,8 @@ pub struct Engine {
     /// The connections over which a query's stages are sent to backends.
     pub workers: WorkerConnections,
     pub(crate) statements: StatementCache,
+    /// The maintenance plans of views, each by its table and the view's last change.
+    pub(crate) view_plans: Mutex<LruCache<(TableId, Tso), Arc<MaintenancePlan>>>,
     pub(crate) started: Instant,
     /// Cancelled when the frontend starts to shut down, which ends every wait of `@next`.
     pub(crate) closing: CancellationToken,
@@ -41,6 +48,7 @@ impl Engine {
             load_resources: LoadResources::new(settings, directory),
             workers,
             statements: StatementCache::new(),
+            view_plans: Mutex::new(LruCache::new(VIEW_PLANS_MAX)),
             started: Instant::now(),
             closing: CancellationToken::new(),
             cluster,

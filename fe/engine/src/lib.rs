@@ -10,9 +10,10 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `jobs` | Runs each job in a session of its own |
+//! | `jobs` | Runs jobs, and refreshes views, in the background |
 //! | `session` | Opens and ends transactions, dispatches statements, and retries them |
 //! | `ddl`, `accounts`, `load` | Catalog changes; accounts and grants; Stream Load and LOAD DATA |
+//! | `views` | Refreshes materialized views |
 //! | `write`, `show` | INSERT, UPDATE, DELETE, MERGE and TRUNCATE; SHOW and DESC |
 //! | `read` | Binds and runs queries |
 //! | `system_tables`, `listing` | `information_schema`; small results that are built in memory |
@@ -41,9 +42,10 @@ mod show;
 mod statement_cache;
 mod system_tables;
 mod transaction;
+mod views;
 mod write;
 
-pub use self::access::{AccountPrivileges, VisibleCatalog};
+pub use self::access::{AccountPrivileges, ListedView, VisibleCatalog};
 pub use self::catalog::{NameScope, find_table, trigger_names};
 pub use self::client::{ClientFiles, ClientLogin, FileRequest};
 pub use self::dialect::{CharacterSet, CharacterSets, ErrorCode, SERVER_VERSION};

@@ -1,7 +1,7 @@
 //! The frontend's Prometheus metrics.
 //!
-//! Anyone may read the node's own metrics. Metrics that name a database, stream or job are shown
-//! only on loopback, or to an account that may see that object.
+//! Anyone may read the node's own metrics. Metrics that name a database, stream, view or job are
+//! shown only on loopback, or to an account that may see that object.
 
 use std::net::IpAddr;
 use std::sync::atomic::Ordering;
@@ -33,10 +33,10 @@ enum Scraper {
 }
 
 impl Scraper {
-    fn sees_stream(&self, database: &str, stream: &str) -> bool {
+    fn sees_object(&self, database: &str, name: &str) -> bool {
         match self {
             Self::Local => true,
-            Self::Account(privileges) => privileges.sees(database, stream),
+            Self::Account(privileges) => privileges.sees(database, name),
             Self::Anonymous | Self::Unchecked => false,
         }
     }
@@ -75,6 +75,7 @@ pub async fn add_metrics(
     if cluster.meta.status().has_leader {
         let state = cluster.meta.latest();
         add_stream_metrics(cluster, &state, &scraper, metrics);
+        add_view_metrics(cluster, &state, &scraper, metrics);
         add_job_metrics(&state, &scraper, metrics);
         add_backend_metrics(cluster, &state, metrics).await;
     }
@@ -197,7 +198,7 @@ fn add_stream_metrics(
     let (mut stale, mut records, mut lags) = (Vec::new(), Vec::new(), Vec::new());
     for stream in state.streams() {
         let database = state.database_name(stream.database).unwrap_or_default();
-        if !scraper.sees_stream(database, &stream.name) {
+        if !scraper.sees_object(database, &stream.name) {
             continue;
         }
         let labels = vec![
@@ -224,6 +225,50 @@ fn add_stream_metrics(
         "stream_stale",
         "1 if the stream no longer accounts for its table's changes",
         stale.into_iter(),
+    );
+}
+
+fn add_view_metrics(
+    cluster: &ClusterManager,
+    state: &MetaState,
+    scraper: &Scraper,
+    metrics: &mut Metrics,
+) {
+    let views = || {
+        state.materialized_views().filter_map(|view| {
+            let table = state.table(view.table).ok()?;
+            let database = state.database_name(table.database).ok()?;
+            // The view behind a stream has the name of its plain view, which may have several.
+            let name = match view.stream {
+                Some(stream) => &state.stream(stream).ok()?.name,
+                None => &table.name,
+            };
+            let labels = vec![("database", database.to_owned()), ("view", name.clone())];
+            scraper
+                .sees_object(database, name)
+                .then_some((labels, view))
+        })
+    };
+    let lags = views().filter(|(_, view)| view.is_always_current());
+    metrics.gauges(
+        "view_lag_seconds",
+        "The age of the oldest change that an ON COMMIT view has yet to store",
+        lags.filter_map(|(labels, view)| Some((labels, cluster.view_lags.latest(view)?.as_secs()))),
+    );
+    metrics.gauges(
+        "view_failing",
+        "1 if the view's last refresh failed",
+        views().map(|(labels, view)| {
+            (
+                labels,
+                state.view_progress(view).last_error().is_some().into(),
+            )
+        }),
+    );
+    metrics.counters(
+        "view_refreshes",
+        "The view's refreshes that have ended",
+        views().map(|(labels, view)| (labels, state.view_progress(view).run_count)),
     );
 }
 

@@ -36,6 +36,7 @@ pub enum ColumnBinding {
 }
 
 /// What a table reference resolves to.
+#[derive(Clone)]
 pub enum Relation {
     /// The provider's fields are in the order of `columns`.
     Table {

@@ -33,6 +33,8 @@
 //!
 //! A load has expressions but no query, and binds them through a [`RowScope`].
 //!
+//! `incremental` turns the query of a materialized view into the plans that keep it current.
+//!
 //! The steps share a few building blocks: `typed` (an expression with its type), `nodes` (plan
 //! nodes), `conditions`, `column_names` and `functions`.
 //!
@@ -54,6 +56,7 @@ mod environment;
 mod error;
 mod functions;
 mod generic;
+mod incremental;
 mod lookup;
 mod materialize;
 mod nodes;
@@ -61,6 +64,7 @@ mod opaque;
 mod optimizer;
 mod plan;
 mod planner;
+mod query_table;
 mod row_scope;
 mod strict;
 mod typed;
@@ -68,6 +72,11 @@ mod typed;
 pub use catalog::{Catalog, ColumnBinding, Relation, RelationColumn, mark_caseless};
 pub use environment::{LossyConversions, QueryEnvironment, VariableLookup};
 pub use generic::GenericPlan;
+pub use incremental::{
+    BoundView, MaintenancePlan, SourceChanges, SourcePlaceholder, TableShape, ViewChanges,
+    ViewTable, ViewTables, ViewWrite,
+};
 pub use plan::{MakeSink, QueryOutput, QueryPlan};
 pub use planner::Planner;
+pub use query_table::QueryTable;
 pub use row_scope::RowScope;

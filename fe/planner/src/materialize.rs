@@ -24,6 +24,7 @@ use crate::nodes;
 const TEMPORARY: &str = "temporary";
 
 /// A temporary table, and the query that fills it.
+#[derive(Clone)]
 pub struct MaterializedTable {
     pub name: String,
     pub table: TemporaryTable,
@@ -32,6 +33,7 @@ pub struct MaterializedTable {
 }
 
 /// The part of a recursive table's query that runs again and again.
+#[derive(Clone)]
 pub struct RecursiveStep {
     /// The work table, which holds the rows that the last step added.
     pub latest: TemporaryTable,

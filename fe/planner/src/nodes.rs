@@ -11,7 +11,7 @@ use datafusion::common::{Column, DFSchema, JoinConstraint, JoinType, NullEqualit
 use datafusion::functions_window::row_number::row_number;
 use datafusion::logical_expr::{
     Aggregate, Distinct, EmptyRelation, Expr, ExprFunctionExt, ExprSchemable, Filter, Join,
-    LogicalPlan, Operator, Projection, SortExpr, Window, WindowFrame, binary_expr, lit,
+    LogicalPlan, Operator, Projection, Sort, SortExpr, Window, WindowFrame, binary_expr, lit,
 };
 
 use crate::conditions::balanced;
@@ -141,6 +141,17 @@ pub fn aggregate(plan: LogicalPlan, keys: Vec<Expr>, calls: Vec<Expr>) -> Result
     let calls = limit_heights(calls, &plan)?;
     let aggregate = Aggregate::try_new(Arc::new(plan), keys, calls)?;
     Ok(LogicalPlan::Aggregate(aggregate))
+}
+
+pub fn sort(plan: LogicalPlan, order: Vec<SortExpr>) -> LogicalPlan {
+    match order.is_empty() {
+        true => plan,
+        false => LogicalPlan::Sort(Sort {
+            expr: order,
+            input: Arc::new(plan),
+            fetch: None,
+        }),
+    }
 }
 
 pub fn no_rows(like: &LogicalPlan) -> LogicalPlan {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result as DataFusionResult;
 use datafusion::execution::{SessionState, TaskContext};
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use freshet_api::backend::BatchStream;
@@ -19,10 +19,9 @@ use freshet_types::schema::ResultColumn;
 use freshet_types::{Result, bail};
 use futures::{StreamExt, TryStreamExt, future, stream};
 
-use crate::binder::BoundRelation;
 use crate::error::{PlannerError, from_datafusion, from_stage_error};
 use crate::lookup::LookupQuery;
-use crate::materialize::{MaterializedTable, RecursiveStep, reads_temporary_table};
+use crate::materialize::{MaterializedTable, RecursiveStep, is_repeatable, reads_temporary_table};
 use crate::opaque::is_opaque;
 use crate::optimizer::{longest_text, optimize};
 
@@ -34,6 +33,25 @@ pub type MakeSink<'a> = &'a (dyn Fn() -> Result<DistributedSink> + Sync);
 /// closure in order to hide the template's type. The compiler takes seconds to prove that type
 /// `Sync`, and would do so again for each async trait method that holds a planner.
 pub(crate) type NewSession = Arc<dyn Fn() -> SessionState + Send + Sync>;
+
+pub(crate) fn session_for(new_session: &NewSession, context: &TaskContext) -> SessionState {
+    let mut session = new_session();
+    *session.config_mut() = context.session_config().clone();
+    session.mark_start_execution();
+    session
+}
+
+/// Describes the columns of a plan that was not bound from SQL.
+pub(crate) fn columns_of(plan: &LogicalPlan) -> Vec<ResultColumn> {
+    let columns = plan.schema().fields().iter().map(|field| ResultColumn {
+        name: field.name().clone(),
+        origin: None,
+        declared: None,
+        data_type: field.data_type().clone(),
+        nullable: field.is_nullable(),
+    });
+    columns.collect()
+}
 
 /// A query that handles fewer rows than this many batches hold runs as one stream, since sharing it
 /// out would cost more than it saves.
@@ -64,6 +82,7 @@ struct PhysicalPlan {
 }
 
 /// A query whose names and types are resolved. It is optimized when it is executed or explained.
+#[derive(Clone)]
 pub struct QueryPlan {
     new_session: NewSession,
     /// The query's settings and memory.
@@ -80,28 +99,39 @@ impl QueryPlan {
         new_session: NewSession,
         context: Arc<TaskContext>,
         tables: Vec<MaterializedTable>,
-        rows: BoundRelation,
+        logical: LogicalPlan,
+        columns: Vec<ResultColumn>,
     ) -> Self {
-        let described = rows.columns.into_iter().zip(rows.plan.schema().fields());
-        let columns = described.map(|(column, field)| ResultColumn {
-            name: column.name,
-            origin: column.origin,
-            declared: column.value.declared,
-            data_type: field.data_type().clone(),
-            nullable: field.is_nullable(),
-        });
         Self {
             new_session,
             context,
             tables,
-            columns: columns.collect(),
-            logical: rows.plan,
+            columns,
+            logical,
             coordinator: None,
         }
     }
 
     pub fn columns(&self) -> &[ResultColumn] {
         &self.columns
+    }
+
+    pub(crate) fn logical(&self) -> &LogicalPlan {
+        &self.logical
+    }
+
+    /// Whether running the query twice gives the same rows, even if both runs overlap.
+    pub(crate) fn is_repeatable(&self) -> Result<bool> {
+        Ok(self.tables.is_empty() && is_repeatable(&self.logical)?)
+    }
+
+    /// Returns a query with the same settings and temporary tables.
+    pub(crate) fn with_plan(&self, logical: LogicalPlan) -> Self {
+        Self {
+            columns: columns_of(&logical),
+            logical,
+            ..self.clone()
+        }
     }
 
     /// Returns the query as a lookup with its columns, if it has that shape.
@@ -246,9 +276,7 @@ impl QueryPlan {
         logical: &LogicalPlan,
         goal: PlanGoal<'_>,
     ) -> Result<PhysicalPlan, PlannerError> {
-        let mut base = (self.new_session)();
-        *base.config_mut() = self.context.session_config().clone();
-        base.mark_start_execution();
+        let mut base = session_for(&self.new_session, &self.context);
         let optimized = optimize(logical.clone(), &base).await?;
 
         let config = base.config().clone();
@@ -328,12 +356,13 @@ impl PhysicalPlan {
     }
 }
 
-/// Whether the plan has an opaque call or a temporary table, neither of which can be sent to a
-/// backend.
+/// Whether the plan has an opaque call, a temporary table or another query as a table. None of those
+/// can be sent to a backend.
 fn must_run_locally(plan: &LogicalPlan) -> DataFusionResult<bool> {
     let stays = |part: &Expr| Ok(matches!(part, Expr::ScalarFunction(it) if is_opaque(&it.func)));
     plan.exists(|node| {
-        let mut found = reads_temporary_table(node);
+        let mut found = reads_temporary_table(node)
+            || matches!(node, LogicalPlan::TableScan(it) if it.source.table_type() == TableType::View);
         node.apply_expressions(|expr| {
             found |= expr.exists(stays)?;
             Ok(TreeNodeRecursion::Continue)

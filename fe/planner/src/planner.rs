@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use datafusion::execution::{FunctionRegistry, SessionStateBuilder, TaskContext};
+use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder, TaskContext};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::SessionConfig;
 use freshet_exec::{QueryRuntime, task_context};
 use freshet_functions::{FixResultTypes, StatementClock};
@@ -13,7 +14,7 @@ use crate::binder::{Binder, QueryContext};
 use crate::error::from_datafusion;
 use crate::materialize::{MaterializedTable, share_subplans};
 use crate::opaque::limit_rewrite_growth;
-use crate::plan::NewSession;
+use crate::plan::{NewSession, columns_of, session_for};
 use crate::strict::StrictPass;
 use crate::{Catalog, LossyConversions, QueryEnvironment, QueryPlan, optimizer};
 
@@ -81,13 +82,19 @@ impl Planner {
             }
             *plan = limit_rewrite_growth(std::mem::take(plan)).map_err(from_datafusion)?;
         }
+        let (session, columns) = (self.new_session.clone(), rows.result_columns());
         let context = self.task_context(environment);
-        Ok(QueryPlan::new(
-            self.new_session.clone(),
-            context,
-            tables,
-            rows,
-        ))
+        Ok(QueryPlan::new(session, context, tables, rows.plan, columns))
+    }
+
+    /// Wraps a plan that was not bound from SQL.
+    pub(crate) fn query_of(&self, plan: LogicalPlan, context: Arc<TaskContext>) -> QueryPlan {
+        let columns = columns_of(&plan);
+        QueryPlan::new(self.new_session.clone(), context, Vec::new(), plan, columns)
+    }
+
+    pub(crate) fn session(&self, context: &TaskContext) -> SessionState {
+        session_for(&self.new_session, context)
     }
 
     /// Gives a query its settings and its memory.

@@ -34,6 +34,7 @@ mod stages;
 mod startup;
 mod storage;
 mod tls;
+mod views;
 mod workload;
 
 use std::path::{Path, PathBuf};
@@ -60,6 +61,7 @@ fn main() -> io::Result<ExitCode> {
     #[cfg(target_os = "linux")]
     trials.extend(faults::trials());
     trials.extend(model::trials());
+    trials.extend(views::trials());
     trials.extend(frontends::trials());
     #[cfg(target_os = "linux")]
     trials.extend(kubernetes::trials());

@@ -104,6 +104,14 @@ fn metrics_follow_the_work(cluster: &Cluster) -> Result<()> {
     let failures = r#"freshet_job_failures_total{job_name="stuck"}"#;
     wait_for(cluster, 0, failures, Some(failed as f64))?;
 
+    client
+        .execute("CREATE MATERIALIZED VIEW large AS SELECT k * 9223372036854775807 AS k FROM t")?;
+    let of_view = |name| format!(r#"freshet_view_{name}{{database="test_0000",view="large"}}"#);
+    wait_for(cluster, 0, &of_view("failing"), Some(1.0))?;
+    client.execute("DELETE FROM t WHERE k > 1")?;
+    wait_for(cluster, 0, &of_view("failing"), Some(0.0))?;
+    wait_for(cluster, 0, &of_view("lag_seconds"), Some(0.0))?;
+
     let text = fetch(cluster, 0, "/metrics")?.text;
     let types = text.lines().filter(|line| line.starts_with("# TYPE"));
     let served: BTreeSet<_> = types.flat_map(metric_names).collect();

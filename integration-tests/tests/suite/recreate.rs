@@ -41,6 +41,12 @@ const OBJECTS: &[RecreatedObject] = &[
     ("STREAM", "changes", &[
         "CREATE STREAM changes ON TABLE ranges COMMENT 'it''s' PROPERTIES ('type' = 'append_only')",
     ]),
+    ("MATERIALIZED VIEW", "`by ``day`", &[
+        r#"CREATE MATERIALIZED VIEW `by ``day` (n COMMENT 'it''s', day) BUILD DEFERRED
+        REFRESH AUTO ON SCHEDULE EVERY 2 DAY STARTS '2200-01-01 00:00:00' KEY (day) COMMENT 'daily'
+        PARTITION BY (date_trunc(day, 'year')) DISTRIBUTED BY HASH (day) BUCKETS 2
+        PROPERTIES ("grace_period" = "5") AS SELECT COUNT(*), day FROM ranges GROUP BY day"#,
+    ]),
     ("VIEW", "counted", &["CREATE VIEW counted (n) COMMENT 'one row' AS SELECT COUNT(*) FROM changes"]),
 ];
 

@@ -171,6 +171,7 @@ fn demo() -> Result<()> {
         "UPDATE_AFTER",
         "DELETE",
         "APPEND",
+        "| shipped |",
     ] {
         ensure!(exit.stdout.contains(text), "no {text} in:\n{}", exit.stdout);
     }

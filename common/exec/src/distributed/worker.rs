@@ -82,7 +82,9 @@ fn session(
     Ok(builder
         .with_config(config.with_extension(Arc::new(execution)))
         .with_scalar_functions(scalar_functions())
-        .with_aggregate_functions(aggregate_functions())
+        .with_aggregate_functions(
+            [aggregate_functions(), vec![freshet_functions::exact_sum()]].concat(),
+        )
         .with_window_functions(window_functions())
         .with_distributed_option_extension_from_headers::<StatementClock>(&query.headers)?
         .with_distributed_option_extension_from_headers::<QueryWarnings>(&query.headers)?

@@ -5,6 +5,7 @@
 //! accumulators follow from that.
 
 mod concat;
+mod exact_sum;
 mod extreme;
 mod numbers;
 mod percentile;
@@ -47,6 +48,12 @@ pub(crate) fn functions() -> Vec<Arc<AggregateUDF>> {
         .map(|function| Arc::new(function.into()))
         .chain(theirs)
         .collect()
+}
+
+/// Returns the aggregate whose result is the text of an exact sum of DOUBLEs. The scalar functions
+/// `exact_sum_add` and `exact_sum_value` take such texts.
+pub fn exact_sum() -> Arc<AggregateUDF> {
+    Arc::new(exact_sum::function().into())
 }
 
 /// Returns the type to which a numeric aggregate converts text, or `None` for other aggregates. An

@@ -10,6 +10,7 @@ mod internal;
 pub mod json;
 mod math;
 pub mod strings;
+mod views;
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
@@ -51,6 +52,7 @@ fn planner_only() -> Vec<SqlFunction> {
     [
         deferred::functions(),
         json::planner_only(),
+        views::functions(),
         vec![casts::try_cast_to()],
     ]
     .concat()

@@ -4,6 +4,7 @@
 pub mod conversion;
 pub mod date_pattern;
 pub mod duration;
+pub mod exact_sum;
 pub mod json;
 pub mod numeric;
 pub mod operator;

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use freshet_meta::{
-    AccountIdentity, BackupItem, CatalogObject, Job, JobStatus, MetaState, Stream, Trigger,
-    ViewDefinition,
+    AccountIdentity, BackupItem, CatalogObject, Job, JobStatus, MaterializedView, MetaState,
+    Stream, Trigger, ViewDefinition,
 };
 use freshet_proto::admin::RestoreSelection;
 use freshet_types::partition::Partitioning;
@@ -82,7 +82,8 @@ impl<'a> ItemSelector<'a> {
             CatalogObject::Table(id) => Some((*id, name)),
             _ => None,
         });
-        let tables: HashMap<_, _> = tables.collect();
+        let mut tables: HashMap<_, _> = tables.map(|(id, name)| (id, Some(name))).collect();
+        self.add_materialized_views(&mut tables);
         self.add_tables(&tables);
 
         let mut streams = HashMap::new();
@@ -99,7 +100,8 @@ impl<'a> ItemSelector<'a> {
 
         for (name, object) in self.objects() {
             if let CatalogObject::View(view) = object {
-                self.add_view(name, view);
+                let view = self.view_copy(name, view);
+                self.push_name(name, CatalogObject::View(Arc::new(view)));
             }
         }
         self.add_jobs();
@@ -122,12 +124,19 @@ impl<'a> ItemSelector<'a> {
                 self.old_name
             );
         };
+        let is_view = |item: &BackupItem| matches!(item, BackupItem::MaterializedView(it, _) if it.table == id);
+        if self.backup.iter().any(is_view) {
+            bail!(
+                WrongObject,
+                "'{name}' is a materialized view, which is restored only with its database"
+            );
+        }
         check_new_name("table", new_name)?;
         let target_database = self.state.database(self.new_name)?;
         self.selected
             .existing_ids
             .insert(self.database.0, target_database.0);
-        self.add_tables(&HashMap::from([(id, new_name)]));
+        self.add_tables(&HashMap::from([(id, Some(new_name))]));
 
         let mut streams = HashMap::<_, String>::new();
         for stream in self.streams().filter(|stream| stream.table == id) {
@@ -145,20 +154,22 @@ impl<'a> ItemSelector<'a> {
     }
 
     /// Adds the tables, with the retired partitions that they keep for their streams. Partitions in
-    /// the recycle bin are left out.
-    fn add_tables(&mut self, names: &HashMap<TableId, &str>) {
+    /// the recycle bin are left out. A hidden table has no name.
+    fn add_tables(&mut self, names: &HashMap<TableId, Option<&str>>) {
         let mut tablets = HashSet::<TabletId>::new();
         for item in self.backup {
             match item {
                 BackupItem::Table(table) if names.contains_key(&table.id) => {
                     let mut table = table.clone();
-                    let renamed = Arc::make_mut(&mut table);
-                    renamed.name = names[&renamed.id].to_owned();
-                    if renamed.definition.partitioning == Partitioning::None {
-                        Arc::make_mut(&mut renamed.partitions[0]).name = renamed.name.clone();
+                    if let Some(name) = names[&table.id] {
+                        let renamed = Arc::make_mut(&mut table);
+                        renamed.name = name.to_owned();
+                        if renamed.definition.partitioning == Partitioning::None {
+                            Arc::make_mut(&mut renamed.partitions[0]).name = name.to_owned();
+                        }
+                        self.push_name(name, CatalogObject::Table(table.id));
                     }
                     tablets.extend(table.partitions.iter().flat_map(|it| &it.tablets));
-                    self.push_name(&table.name, CatalogObject::Table(table.id));
                     self.push(BackupItem::Table(table));
                 }
                 BackupItem::Retired(table, retired) if names.contains_key(table) => {
@@ -195,16 +206,53 @@ impl<'a> ItemSelector<'a> {
         }
     }
 
-    fn add_view(&mut self, name: &str, view: &ViewDefinition) {
-        let mut view = ViewDefinition {
-            query: self.renamed_in(&view.query),
+    fn view_copy(&mut self, name: &str, view: &ViewDefinition) -> ViewDefinition {
+        ViewDefinition {
             definer: self.definer("View", name, &view.definer),
-            ..view.clone()
-        };
-        if view.default_database.as_deref() == Some(self.old_name) {
-            view.default_database = Some(self.new_name.to_owned());
+            ..view.in_database(self.old_name, self.new_name, self.renamed_in(&view.query))
         }
-        self.push_name(name, CatalogObject::View(Arc::new(view)));
+    }
+
+    /// Adds the materialized views that read only the database's own objects, and lists their
+    /// hidden tables in `tables`. The tables of the other views are taken out of it.
+    fn add_materialized_views(&mut self, tables: &mut HashMap<TableId, Option<&str>>) {
+        let own = self.backup.iter().filter_map(|item| match item {
+            BackupItem::Table(table) if table.database == self.database => Some((table.id, table)),
+            _ => None,
+        });
+        let own: HashMap<_, _> = own.collect();
+        let views = self.backup.iter().filter_map(|item| match item {
+            BackupItem::MaterializedView(view, progress) => {
+                Some((view, progress, own.get(&view.table)?))
+            }
+            _ => None,
+        });
+        // Views are in order of id, so each comes after those that it reads.
+        for (view, progress, table) in views {
+            let name = &table.name;
+            if view
+                .sources
+                .iter()
+                .any(|it| !tables.contains_key(&it.table))
+                || view.plain_views.iter().any(|(it, _)| *it != self.database)
+            {
+                tables.remove(&view.table);
+                self.selected.notes.push(format!(
+                    "Materialized view '{name}' was left out, since it reads another database"
+                ));
+                continue;
+            }
+            view.tables()
+                .for_each(|id| _ = tables.entry(id).or_default());
+            let copy = MaterializedView {
+                definition: self.view_copy(name, &view.definition),
+                ..MaterializedView::clone(view)
+            };
+            self.push(BackupItem::MaterializedView(
+                Arc::new(copy),
+                progress.clone(),
+            ));
+        }
     }
 
     /// Adds the database's jobs. Job names are unique across the cluster and the originals usually

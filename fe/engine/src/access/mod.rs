@@ -13,4 +13,4 @@ mod visible;
 pub use self::consume::authorize_consume;
 pub use self::privileges::AccountPrivileges;
 pub use self::statements::authorize;
-pub use self::visible::VisibleCatalog;
+pub use self::visible::{ListedView, VisibleCatalog};

@@ -1,10 +1,11 @@
 //! An account's privileges, and the basic checks on which all authorization is built.
 
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use freshet_cluster::is_system_database;
-use freshet_meta::{Account, AccountIdentity, Job, MetaState};
+use freshet_meta::{Account, AccountIdentity, Job, MetaState, ViewDefinition};
 use freshet_types::access::{GrantLevel, Privilege, access_denied_error};
 use freshet_types::{Result, bail, error};
 
@@ -29,6 +30,21 @@ impl AccountPrivileges {
         let account = account.filter(|account| account.password.matches(password));
         let refusal = || access_denied_error(user, peer, !password.is_empty());
         account.cloned().map(Self).ok_or_else(refusal)
+    }
+
+    /// The privileges with which a view's query is bound.
+    pub fn of_definer(
+        state: &MetaState,
+        name: impl Display,
+        view: &ViewDefinition,
+    ) -> Result<Self> {
+        Self::of(state, &view.definer).map_err(|_| {
+            error!(
+                PrivilegeDenied,
+                "Access denied: view '{name}' was made by account {}, which has been dropped; create the view again",
+                view.definer.name
+            )
+        })
     }
 
     pub fn account(&self) -> &Account {

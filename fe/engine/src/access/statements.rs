@@ -2,8 +2,8 @@
 
 use freshet_syntax as syntax;
 use freshet_syntax::{
-    AccountStatement, AlterAction, JobStatement, MergeAction, QualifiedName, Recover,
-    RecoveredObject, Statement, TableColumns,
+    AccountStatement, AlterAction, AlterViewAction, JobStatement, MergeAction, QualifiedName,
+    Recover, RecoveredObject, Statement, TableColumns,
 };
 use freshet_types::access::Privilege::{
     Admin, Alter, Create, Delete, Drop, Insert, Select, Show, Update,
@@ -90,6 +90,14 @@ impl StatementAuthorizer<'_> {
                     false => Ok(()),
                 }
             }
+            Statement::CreateMaterializedView(create) => self.on(Create, &create.name),
+            Statement::AlterMaterializedView {
+                name,
+                action: AlterViewAction::Rename(to),
+            } => {
+                self.on(Alter, name)?;
+                self.action(name, &AlterAction::Rename { to: to.clone() })
+            }
             Statement::CreateStream(create) => {
                 let database = self.names.database_name(create.name.database.as_deref())?;
                 self.on_database(Create, database)?;
@@ -102,12 +110,15 @@ impl StatementAuthorizer<'_> {
             Statement::AlterView(alter) => self.on(Alter, &alter.name),
             Statement::CreateIndex { table: name, .. }
             | Statement::BuildIndex { table: name, .. }
+            | Statement::AlterMaterializedView { name, .. }
+            | Statement::RefreshMaterializedView { name, .. }
             | Statement::CommentView { name, .. }
             | Statement::CommentStream { name, .. }
             | Statement::SetStreamProperties { name, .. }
             | Statement::SeekStream { name, .. } => self.on(Alter, name),
             Statement::DropTable { name, .. }
             | Statement::DropView { name, .. }
+            | Statement::DropMaterializedView { name, .. }
             | Statement::DropStream { name, .. } => self.on(Drop, name),
             Statement::Recover(recover) => self.recover(recover),
 
@@ -201,6 +212,7 @@ impl StatementAuthorizer<'_> {
             | Tablets { table: name }
             | CreateTable(name)
             | CreateView(name)
+            | CreateMaterializedView(name)
             | CreateStream(name) => self.on(Show, name),
             Frontends | Backends => self.admin(),
         }

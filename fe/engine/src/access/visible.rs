@@ -3,11 +3,15 @@
 use std::sync::Arc;
 
 use freshet_cluster::{SYSTEM_DATABASE, is_system_database};
-use freshet_meta::{CatalogObject, Job, MetaState, Stream, Table};
+use freshet_meta::{CatalogObject, Job, MaterializedView, MetaState, Stream, Table};
 use freshet_types::Result;
+use freshet_types::access::{GrantLevel, Privilege};
 use itertools::Itertools;
 
 use super::privileges::AccountPrivileges;
+
+/// A materialized view, after the name of its database and its table.
+pub type ListedView<'a> = (&'a str, &'a Arc<Table>, &'a Arc<MaterializedView>);
 
 /// The part of the catalog that one account may see.
 #[derive(Clone, Copy)]
@@ -55,6 +59,23 @@ impl<'a> VisibleCatalog<'a> {
             }
         }
         Ok(tables)
+    }
+
+    pub fn materialized_views(self) -> Result<Vec<ListedView<'a>>> {
+        let tables = self.tables()?.into_iter();
+        let views = tables.filter_map(|(database, it)| {
+            Some((database, it, self.state.materialized_view(it.id)?))
+        });
+        Ok(views.collect())
+    }
+
+    /// A view's error can quote a value, so it is shown only to those who may read the view.
+    pub fn view_error<'e>(self, database: &str, view: &Table, error: &'e str) -> &'e str {
+        let level = GrantLevel::Object(database.to_owned(), view.name.clone());
+        match self.privileges.require(Privilege::Select, &level) {
+            Ok(()) => error,
+            Err(_) => "The error is shown only with SELECT_PRIV on the view",
+        }
     }
 
     /// Returns every visible stream with the name of its database, oldest first.

@@ -1,6 +1,6 @@
 //! Builds the text that SHOW CREATE gives for databases, tables, views and streams.
 
-use freshet_meta::{MetaState, OnTruncate, Stream, Table, ViewDefinition};
+use freshet_meta::{MaterializedView, MetaState, OnTruncate, Stream, Table, ViewDefinition};
 use freshet_types::Result;
 use freshet_types::partition::{Datum, PartitionBounds, Partitioning};
 use freshet_types::schema::{Column, ColumnDefault, KeyModel};
@@ -24,7 +24,7 @@ pub fn create_database(state: &MetaState, name: &str) -> Result<String> {
 pub fn create_table(table: &Table) -> String {
     let definition = &table.definition;
     let schema = &definition.schema;
-    let indexes = schema.indexes.iter().map(|index| {
+    let indexes = schema.declared_indexes().map(|index| {
         let columns = names(definition.columns_by_id(&index.columns));
         let start = format!("  KEY {} ({columns})", identifier(&index.name));
         [start].into_iter().chain(comment(&index.comment)).join(" ")
@@ -70,6 +70,40 @@ pub fn create_view(name: &str, view: &ViewDefinition) -> String {
     format!("{} AS {}", clauses.join(" "), view.query)
 }
 
+pub fn create_materialized_view(table: &Table, view: &MaterializedView) -> String {
+    let columns = table.visible_columns().into_iter();
+    let mut columns = columns.map(|it| {
+        [identifier(&it.name)]
+            .into_iter()
+            .chain(comment(&it.comment))
+            .join(" ")
+    });
+    let mut clauses = vec![
+        format!(
+            "CREATE MATERIALIZED VIEW {} ({})",
+            identifier(&table.name),
+            columns.join(", ")
+        ),
+        refresh_clauses(view),
+    ];
+    clauses.extend(comment(&table.definition.comment));
+    clauses.extend((!view.storage_text.is_empty()).then(|| view.storage_text.clone()));
+    let properties = properties_of(&table.definition);
+    let mut properties = properties.iter().map(|(key, value)| property(key, value));
+    clauses.push(format!("PROPERTIES ({})", properties.join(", ")));
+    format!("{} AS {}", clauses.join(" "), view.definition.query)
+}
+
+pub fn refresh_clauses(view: &MaterializedView) -> String {
+    let build = if view.is_deferred {
+        "DEFERRED"
+    } else {
+        "IMMEDIATE"
+    };
+    let (method, trigger) = (view.policy.method.name(), &view.policy.trigger);
+    format!("BUILD {build} REFRESH {method} ON {trigger}")
+}
+
 pub fn create_stream(state: &MetaState, stream: &Stream) -> Result<String> {
     let base = match state.table(stream.table) {
         Ok(table) => {
@@ -82,9 +116,12 @@ pub fn create_stream(state: &MetaState, stream: &Stream) -> Result<String> {
         }
         Err(_) => "UNKNOWN".to_owned(),
     };
+    let is_on_view = state
+        .materialized_view(stream.table)
+        .is_some_and(|it| it.stream.is_some());
     let mut lines = vec![
         format!("CREATE STREAM {}", identifier(&stream.name)),
-        format!("ON TABLE {base}"),
+        format!("ON {} {base}", if is_on_view { "VIEW" } else { "TABLE" }),
     ];
     lines.extend(comment(&stream.comment));
     lines.push("PROPERTIES (".to_owned());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use freshet_cluster::{SYSTEM_DATABASE, check_new_name, is_system_database};
-use freshet_meta::{CatalogObject, MetaState, Stream, Table, ViewDefinition};
+use freshet_meta::{CatalogObject, MaterializedView, MetaState, Stream, Table, ViewDefinition};
 use freshet_syntax::{GrantTarget, QualifiedName};
 use freshet_types::access::GrantLevel;
 use freshet_types::{DatabaseId, Error, ErrorKind, Result, bail, error};
@@ -17,19 +17,34 @@ pub const ROW_TABLET: &str = "__FRESHET_ROW_TABLET__";
 pub const ROW_TSO: &str = "__FRESHET_ROW_TSO__";
 pub const ROW_LSN: &str = "__FRESHET_ROW_LSN__";
 
+/// The hidden column by which a materialized view that has no key finds its rows.
+pub const ROW_HASH: &str = "__FRESHET_ROW_HASH__";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ObjectKind {
     Table,
     View,
+    MaterializedView,
     Stream,
 }
 
 impl ObjectKind {
-    pub fn of(object: &CatalogObject) -> Self {
+    pub fn of(state: &MetaState, object: &CatalogObject) -> Self {
         match object {
+            CatalogObject::Table(id) if state.materialized_view(*id).is_some() => {
+                Self::MaterializedView
+            }
             CatalogObject::Table(_) => Self::Table,
             CatalogObject::View(_) => Self::View,
             CatalogObject::Stream(_) => Self::Stream,
+        }
+    }
+
+    /// The kind as MySQL's listings of tables give it.
+    pub fn table_type(self) -> &'static str {
+        match self {
+            Self::View | Self::MaterializedView => "VIEW",
+            Self::Table | Self::Stream => "BASE TABLE",
         }
     }
 
@@ -37,6 +52,7 @@ impl ObjectKind {
         match self {
             Self::Table => "table",
             Self::View => "view",
+            Self::MaterializedView => "materialized view",
             Self::Stream => "stream",
         }
     }
@@ -127,22 +143,65 @@ impl<'a> NameScope<'a> {
     /// start, such as `DROP`, so that the error for a view can suggest `DROP VIEW`.
     pub fn table(self, name: &QualifiedName, verb: Option<&str>) -> Result<&'a Arc<Table>> {
         match self.object(name)? {
+            CatalogObject::Table(id) if self.state.materialized_view(*id).is_none() => {
+                self.state.table(*id)
+            }
+            other => Err(wrong_kind(
+                name,
+                ObjectKind::of(self.state, other),
+                ObjectKind::Table,
+                verb,
+            )),
+        }
+    }
+
+    /// Resolves the name of a table or of a materialized view, for a statement that changes no row.
+    pub fn stored(self, name: &QualifiedName) -> Result<&'a Arc<Table>> {
+        match self.object(name)? {
             CatalogObject::Table(id) => self.state.table(*id),
-            other => Err(wrong_kind(name, other, ObjectKind::Table, verb)),
+            _ => self.table(name, None),
+        }
+    }
+
+    pub fn materialized_view(
+        self,
+        name: &QualifiedName,
+        verb: Option<&str>,
+    ) -> Result<&'a Arc<MaterializedView>> {
+        match self.object(name)? {
+            CatalogObject::Table(id) if let Some(view) = self.state.materialized_view(*id) => {
+                Ok(view)
+            }
+            other => Err(wrong_kind(
+                name,
+                ObjectKind::of(self.state, other),
+                ObjectKind::MaterializedView,
+                verb,
+            )),
         }
     }
 
     pub fn stream(self, name: &QualifiedName, verb: Option<&str>) -> Result<&'a Arc<Stream>> {
         match self.object(name)? {
             CatalogObject::Stream(id) => self.state.stream(*id),
-            other => Err(wrong_kind(name, other, ObjectKind::Stream, verb)),
+            other => Err(wrong_kind(
+                name,
+                ObjectKind::of(self.state, other),
+                ObjectKind::Stream,
+                verb,
+            )),
         }
     }
 
     pub fn view(self, name: &QualifiedName, verb: Option<&str>) -> Result<&'a Arc<ViewDefinition>> {
         match self.object(name)? {
             CatalogObject::View(view) => Ok(view),
-            other => Err(wrong_kind(name, other, ObjectKind::View, verb)),
+            other => Err(wrong_kind(
+                name,
+                ObjectKind::of(self.state, other),
+                ObjectKind::View,
+                verb,
+            )),
         }
     }
 
@@ -165,7 +224,11 @@ impl<'a> NameScope<'a> {
     ) -> Result<Option<DatabaseId>> {
         let database = self.database_of(name)?;
         check_new_name(kind.noun(), &name.name)?;
-        match self.state.object(database, &name.name).map(ObjectKind::of) {
+        match self
+            .state
+            .object(database, &name.name)
+            .map(|it| ObjectKind::of(self.state, it))
+        {
             None => Ok(Some(database)),
             Some(found) if if_not_exists && found == kind => Ok(None),
             Some(found) => bail!(
@@ -199,11 +262,11 @@ pub fn find_table<'a>(state: &'a MetaState, database: &str, table: &str) -> Resu
 
 fn wrong_kind(
     name: &QualifiedName,
-    found: &CatalogObject,
+    found: ObjectKind,
     wanted: ObjectKind,
     verb: Option<&str>,
 ) -> Error {
-    let found = ObjectKind::of(found).noun();
+    let found = found.noun();
     let advice = verb.map(|verb| format!("; use {verb} {}", found.to_uppercase()));
     error!(
         WrongObject,

@@ -38,6 +38,22 @@ const INERT: [&str; 17] = [
     "time_series_compaction_",
 ];
 
+/// The same, for the properties that only a materialized view has.
+const INERT_IN_VIEWS: [&str; 6] = [
+    "enable_nondeterministic_function",
+    "excluded_trigger_tables",
+    "grace_period",
+    "refresh_partition_num",
+    "use_for_rewrite",
+    "workload_group",
+];
+
+pub fn is_replication(key: &str) -> bool {
+    [REPLICATION_NUM, "replication_allocation"]
+        .iter()
+        .any(|it| it.eq_ignore_ascii_case(key))
+}
+
 /// Sets properties on a new or altered definition. The caller must then call `check_feasible`.
 pub fn apply(definition: &mut TableDefinition, table: &str, properties: &Properties) -> Result<()> {
     let before = definition.binlog;
@@ -52,6 +68,11 @@ pub fn apply(definition: &mut TableDefinition, table: &str, properties: &Propert
             "enable_unique_key_merge_on_write" => {
                 definition.merge_on_write = parse_flag(&key, value)?
             }
+            "function_column.sequence_col" | "function_column.sequence_type"
+                if definition.is_view =>
+            {
+                unknown.push(property)
+            }
             "function_column.sequence_col" => {
                 let position = column_position(&definition.schema, value, table)?;
                 set_sequence(definition, position)?;
@@ -60,7 +81,7 @@ pub fn apply(definition: &mut TableDefinition, table: &str, properties: &Propert
                 add_hidden_sequence(definition, freshet_syntax::parse_column_type(value)?)?
             }
             key if set_binlog(&mut definition.binlog, key, value)? => {}
-            key if is_inert(key) => drop(
+            key if is_inert(key) || definition.is_view && INERT_IN_VIEWS.contains(&key) => drop(
                 definition
                     .inert_properties
                     .insert(key.to_owned(), value.clone()),
@@ -69,6 +90,11 @@ pub fn apply(definition: &mut TableDefinition, table: &str, properties: &Propert
         }
     }
     refuse_unknown(unknown)?;
+    // The query decides a view's model, so the same properties must do for either.
+    if definition.is_view {
+        definition.merge_on_write = true;
+        definition.binlog.need_historical_value = definition.schema.model == KeyModel::Unique;
+    }
     if definition.schema.recording != BinlogRecording::Off {
         check_binlog_unchanged(before, definition.binlog)?;
     }
@@ -144,7 +170,7 @@ pub fn for_database(properties: &Properties) -> Result<Vec<(String, Option<Strin
     for property @ (key, value) in properties {
         let key = key.to_ascii_lowercase();
         let value = Some(value.as_str()).filter(|value| !value.is_empty());
-        if key == REPLICATION_NUM || key == "replication_allocation" {
+        if is_replication(&key) {
             let count = value.map(|value| match key.as_str() {
                 REPLICATION_NUM => Ok(parse_positive(&key, value)?.to_string()),
                 _ => parse_allocation(value).map(|count| count.to_string()),

@@ -55,20 +55,27 @@ impl ClientState {
         }
     }
 
-    pub fn for_job(limits: ClientLimits, state: &MetaState, job: &Arc<Job>) -> Result<Self> {
-        let database = job.database.map(|id| state.database_name(id)).transpose()?;
+    /// The client for work that runs in the background, as an account.
+    pub fn without_connection(limits: ClientLimits, identity: &AccountIdentity) -> Self {
         let login = ClientLogin {
             connection_id: 0,
-            user: job.definer.name.user.clone(),
-            database: database.map(str::to_owned),
+            user: identity.name.user.clone(),
+            database: None,
             peer: (Ipv4Addr::LOCALHOST, 0).into(),
             cipher: None,
         };
+        Self::new(limits, &login, identity.clone())
+    }
+
+    pub fn for_job(limits: ClientLimits, state: &MetaState, job: &Arc<Job>) -> Result<Self> {
+        let database = job.database.map(|id| state.database_name(id)).transpose()?;
+        let mut client = Self::without_connection(limits, &job.definer);
+        client.login.database = database.map(str::to_owned);
         Ok(Self {
             job: Some(job.clone()),
-            database: login.database.clone(),
+            database: client.login.database.clone(),
             variables: Arc::new(SessionVariables::restore(limits, &job.settings)?),
-            ..Self::new(limits, &login, job.definer.clone())
+            ..client
         })
     }
 }

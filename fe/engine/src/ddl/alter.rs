@@ -13,22 +13,36 @@ use freshet_types::schema::{
 };
 use freshet_types::{ClusterVersion, ColumnId, Error, Result, TableId, bail, error, value};
 
-use super::column::{check_columns, new_column, widens};
+use super::column::{check_columns, check_key_types, new_column, widens};
 use super::index::{define_index, drop_index, remove_from_indexes, rename_index};
 use super::job_names::check_job_names_kept;
 use super::partitions::PartitionList;
 use super::recycles;
-use super::table::check_feasible;
 use crate::catalog::{ObjectKind, properties};
 use crate::context::StatementContext;
-use crate::write::drop_partition;
+use crate::write::{check_feasible, drop_partition};
 
 pub async fn alter_table(
     context: &mut StatementContext<'_>,
     name: &QualifiedName,
     actions: &[AlterAction],
 ) -> Result<()> {
-    let id = context.names().table(name, Some("ALTER"))?.id;
+    use AlterAction::{AddIndex, DropIndex, RenameIndex};
+    let is_index =
+        |it: &AlterAction| matches!(it, AddIndex(_) | DropIndex { .. } | RenameIndex { .. });
+    let table = match actions.iter().all(is_index) {
+        true => context.names().stored(name)?,
+        false => context.names().table(name, Some("ALTER"))?,
+    };
+    apply_actions(context, name, table.id, actions).await
+}
+
+pub(super) async fn apply_actions(
+    context: &mut StatementContext<'_>,
+    name: &QualifiedName,
+    id: TableId,
+    actions: &[AlterAction],
+) -> Result<()> {
     let before = context.state.clone();
     for action in actions {
         let table = context.state.table(id)?.clone();
@@ -310,6 +324,9 @@ fn redefine(
     // A table that exceeds the limit, because the limit was lowered, can still be altered.
     let columns_max = context.cluster.settings.limits.columns_max;
     check_columns(&new.schema, columns_max.max(old.schema.visible().count()))?;
+    if !new.is_view {
+        check_key_types(&new.schema)?;
+    }
     Ok(new)
 }
 

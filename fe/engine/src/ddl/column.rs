@@ -7,17 +7,18 @@ use freshet_types::schema::{
 use freshet_types::{ColumnId, Result, bail, error, value};
 use itertools::Itertools;
 
-use crate::catalog::{COMMIT_TSO, ROW_LSN, ROW_TABLET, ROW_TSO, SEQUENCE_COLUMN};
+use crate::catalog::{COMMIT_TSO, ROW_HASH, ROW_LSN, ROW_TABLET, ROW_TSO, SEQUENCE_COLUMN};
 
 const NAME_CHARS_MAX: usize = 256;
 
-const HIDDEN_NAMES: [&str; 6] = [
+const HIDDEN_NAMES: [&str; 7] = [
     DELETE_SIGN,
     SEQUENCE_COLUMN,
     COMMIT_TSO,
     ROW_TABLET,
     ROW_TSO,
     ROW_LSN,
+    ROW_HASH,
 ];
 /// Reads of a binlog or a stream add columns whose names start like this.
 const RECORD_PREFIXES: [&str; 2] = ["__DORIS_", "__BEFORE__"];
@@ -92,6 +93,11 @@ pub fn check_columns(schema: &TableSchema, columns_max: usize) -> Result<()> {
             );
         }
     }
+    Ok(())
+}
+
+/// A materialized view is exempt, since its key is whatever its query groups by.
+pub fn check_key_types(schema: &TableSchema) -> Result<()> {
     for key in schema.keys() {
         use ColumnType::{Double, Float, Json, String};
         if matches!(key.column_type, Float | Double | String | Json) {

@@ -28,7 +28,7 @@ pub fn create_index(
     table: &QualifiedName,
     index: &IndexClause,
 ) -> Result<()> {
-    let table = context.names().table(table, None)?.clone();
+    let table = context.names().stored(table)?.clone();
     let mut definition = (*table.definition).clone();
     let (schema, version) = (&mut definition.schema, context.state.cluster_version());
     define_index(Arc::make_mut(schema), index, &table.name, version)?;
@@ -55,7 +55,7 @@ pub fn check_build(
     name: Option<&str>,
 ) -> Result<()> {
     (context.state).require_version(ClusterVersion::V2, "BUILD INDEX")?;
-    let table = context.names().table(table, None)?;
+    let table = context.names().stored(table)?;
     let position = name.map(|name| existing(table.schema(), name, &table.name));
     position.transpose().map(drop)
 }
@@ -79,7 +79,7 @@ pub(super) fn define_index(
         None => derived_name(schema, &schema.columns[positions[0]].name),
     };
     check_name(schema, &name)?;
-    if schema.indexes.len() >= INDEXES_MAX {
+    if schema.declared_indexes().count() >= INDEXES_MAX {
         bail!(
             TooManyIndexes,
             "Too many keys specified: table '{table}' can have at most {INDEXES_MAX} indexes"
@@ -113,6 +113,7 @@ pub(super) fn define_index(
         name,
         columns,
         comment: index.comment.clone(),
+        is_for_views: false,
     });
     Ok(())
 }
@@ -156,7 +157,7 @@ pub(super) fn remove_from_indexes(schema: &mut TableSchema, column: ColumnId) {
 
 /// Finds an index. Its name ignores letter case, as a column's does.
 fn position(schema: &TableSchema, name: &str) -> Option<usize> {
-    (schema.indexes.iter()).position(|index| is_same_column_name(&index.name, name))
+    (schema.indexes.iter()).position(|it| !it.is_for_views && is_same_column_name(&it.name, name))
 }
 
 fn existing(schema: &TableSchema, name: &str, table: &str) -> Result<usize> {

@@ -7,7 +7,7 @@ use freshet_meta::{
     CatalogChange, Job, JobChange, JobStatus, RecurringSchedule, StreamClaim, StreamConsumption,
     Trigger,
 };
-use freshet_syntax::{CreateJob, JobAction, JobStatement, JobTrigger, QualifiedName};
+use freshet_syntax::{CreateJob, EveryClause, JobAction, JobStatement, JobTrigger, QualifiedName};
 use freshet_types::access::Privilege;
 use freshet_types::{ClusterVersion, Error, Result, Tso, bail};
 
@@ -131,22 +131,26 @@ fn trigger(context: &mut StatementContext<'_>, trigger: &JobTrigger) -> Result<T
             }
             Trigger::At { unix_ms }
         }
-        JobTrigger::Every {
-            seconds,
-            starts,
-            ends,
-        } => {
-            let time_or = |time: &Option<String>, default| {
-                time.as_ref()
-                    .map_or(Ok(default), |time| context.parse_unix_ms(time))
-            };
-            let interval_ms = seconds * 1000;
-            Trigger::Every(RecurringSchedule {
-                first_ms: time_or(starts, now_ms + interval_ms)?,
-                interval_ms,
-                end_ms: time_or(ends, i64::MAX)?,
-            })
-        }
+        JobTrigger::Every(times) => Trigger::Every(recurring_schedule(context, times)?),
+    })
+}
+
+pub(super) fn recurring_schedule(
+    context: &StatementContext<'_>,
+    times: &EveryClause,
+) -> Result<RecurringSchedule> {
+    let time_or = |time: &Option<String>, default| {
+        time.as_ref()
+            .map_or(Ok(default), |time| context.parse_unix_ms(time))
+    };
+    let interval_ms = times.seconds * 1000;
+    Ok(RecurringSchedule {
+        first_ms: time_or(
+            &times.starts,
+            context.environment.now.timestamp_millis() + interval_ms,
+        )?,
+        interval_ms,
+        end_ms: time_or(&times.ends, i64::MAX)?,
     })
 }
 

@@ -7,11 +7,13 @@ mod database;
 mod index;
 mod job;
 mod job_names;
+mod materialized_view;
 mod partitions;
 mod recycle_bin;
 mod stream;
 mod table;
 mod view;
+mod view_table;
 
 use freshet_types::ClusterVersion;
 
@@ -19,6 +21,9 @@ pub use self::alter::alter_table;
 pub use self::database::{create_database, drop_database, set_database_properties};
 pub use self::index::{check_build, create_index};
 pub use self::job::job_statement;
+pub use self::materialized_view::{
+    alter_materialized_view, create_materialized_view, drop_materialized_view,
+};
 pub use self::recycle_bin::{purge, recover};
 pub use self::stream::{
     comment_stream, create_stream, drop_stream, seek_stream, set_stream_properties,

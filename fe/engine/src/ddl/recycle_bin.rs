@@ -120,6 +120,11 @@ fn rewritten(
                     _ => None,
                 }),
         );
+        texts.extend(
+            state
+                .materialized_views_in(recycled.database)
+                .map(|it| &it.definition.query),
+        );
     }
     let rewrite = |sql: &String| (sql.clone(), rename_database(sql, &recycled.name, name));
     texts.into_iter().map(rewrite).collect()

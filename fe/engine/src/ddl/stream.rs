@@ -5,13 +5,15 @@ use std::sync::Arc;
 use freshet_api::backend::ChangeMode;
 use freshet_meta as meta;
 use freshet_meta::{CatalogChange, CatalogObject, OnTruncate, Stream, Table};
-use freshet_syntax::{CreateStream, Properties, QualifiedName, SeekClause};
+use freshet_syntax::{CreateMaterializedView, CreateStream, Properties, QualifiedName, SeekClause};
 use freshet_types::schema::BinlogRecording;
 use freshet_types::{ClusterVersion, Result, StreamId, Tso, bail, error};
 
+use super::materialized_view::{add_view, with_binlog};
+use crate::catalog::create_statement::identifier;
 use crate::catalog::{ObjectKind, parse_flag, refuse_unknown};
 use crate::context::StatementContext;
-use crate::read::{AttemptResult, Unfinished, has_old_values};
+use crate::read::{AttemptResult, Unfinished, has_old_values, needs_refresh};
 
 const TYPE: &str = "type";
 const SHOW_INITIAL_ROWS: &str = "show_initial_rows";
@@ -33,14 +35,8 @@ pub async fn create_stream(
     else {
         return Ok(());
     };
-    let CatalogObject::Table(id) = names.object(&create.base)? else {
-        bail!(
-            WrongObject,
-            "'{}' is not a table, and is not supported for create table stream",
-            create.base
-        );
-    };
-    let table = &context.state.table(*id)?.clone();
+    let id = StreamId(context.cluster.reserve_id().await?);
+    let table = &base_table(context, create, id).await?;
 
     let property = |key: &str| {
         let found = create
@@ -105,7 +101,6 @@ pub async fn create_stream(
         .as_ref()
         .map(|start| resolve_seek_point(context, table, start));
     let start = start.transpose()?;
-    let id = StreamId(context.cluster.reserve_id().await?);
     let stream = Stream {
         id,
         database,
@@ -125,6 +120,68 @@ pub async fn create_stream(
         context.change(CatalogChange::SeekStream(id, start))?;
     }
     Ok(())
+}
+
+/// Returns the table whose binlog a new stream reads. A materialized view gets a binlog now if it
+/// has none, and a plain view gets a materialized view that only this stream knows of.
+async fn base_table(
+    context: &mut StatementContext<'_>,
+    create: &CreateStream,
+    stream: StreamId,
+) -> AttemptResult<Arc<Table>> {
+    let (names, base) = (context.names(), &create.base);
+    let id = match names.object(base)? {
+        CatalogObject::Table(id) if context.state.materialized_view(*id).is_some() => {
+            // Earlier commits are not among the stream's changes.
+            if needs_refresh(context, *id) {
+                return Err(Unfinished::Refresh([*id].into()));
+            }
+            *id
+        }
+        CatalogObject::Table(id) if !create.is_on_view => {
+            return Ok(context.state.table(*id)?.clone());
+        }
+        CatalogObject::View(_) if create.is_on_view && create.start.is_none() => {
+            let (database, name) = (names.database_name(base.database.as_deref())?, &base.name);
+            let text = format!(
+                "SELECT * FROM {}.{}",
+                identifier(database),
+                identifier(name)
+            );
+            let view = CreateMaterializedView {
+                name: base.clone(),
+                if_not_exists: false,
+                columns: Vec::new(),
+                is_deferred: false,
+                refresh: None,
+                storage: Default::default(),
+                comment: String::new(),
+                properties: Vec::new(),
+                query: freshet_syntax::parse_query(&text)?,
+                text,
+            };
+            let database = names.database_of(base)?;
+            add_view(context, &view, database, Some(stream)).await?.id
+        }
+        CatalogObject::View(_) if create.is_on_view => {
+            bail!(
+                Unsupported,
+                "A start in the past is not supported for a stream on plain view '{base}'"
+            )
+        }
+        _ if create.is_on_view => bail!(
+            WrongObject,
+            "'{base}' is not a view; use ON TABLE for a table"
+        ),
+        _ => bail!(
+            WrongObject,
+            "'{base}' is not a table, and is not supported for create table stream; use ON VIEW for a view"
+        ),
+    };
+    if let Some(change) = with_binlog(context, id)? {
+        context.change(change)?;
+    }
+    Ok(context.state.table(id)?.clone())
 }
 
 pub fn seek_stream(

@@ -3,25 +3,24 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use freshet_env::settings::ClientLimits;
-use freshet_meta::{BinlogProperties, CatalogChange, MetaState, Table, TableDefinition};
+use freshet_meta::{BinlogProperties, CatalogChange, TableDefinition};
 use freshet_syntax::{ColumnDefinition, CreateTable, PartitionMethod, QualifiedName, TableColumns};
 use freshet_types::partition::{PartitionBounds, Partitioning};
 use freshet_types::schema::{
     BinlogRecording, Column, ColumnDefault, ColumnType, KeyModel, ResultColumn, TableSchema,
     VARCHAR_BYTES_MAX, column_position,
 };
-use freshet_types::{ClusterVersion, ColumnId, DatabaseId, Result, TableId, bail, error};
+use freshet_types::{ClusterVersion, ColumnId, DatabaseId, Result, bail, error};
 use itertools::Itertools;
 
-use super::column::{check_columns, new_column};
+use super::column::{check_columns, check_key_types, new_column};
 use super::index::define_index;
 use super::partitions::{PartitionList, period_of};
 use super::recycles;
 use crate::catalog::{ObjectKind, properties};
 use crate::context::StatementContext;
 use crate::read::{AttemptResult, QueryPurpose};
-use crate::write::names_and_bounds;
+use crate::write::{NewTable, add_table, names_and_bounds};
 use crate::{read, write};
 
 const DEFAULT_BUCKETS: usize = 4;
@@ -42,33 +41,18 @@ pub async fn create_table(
         TableColumns::Defined(columns) => (columns.clone(), None),
         TableColumns::Query { names, query } => {
             let plan = read::bind(context, query, QueryPurpose::Write)?.add_to(&mut context.work);
+            let keys = create.key.iter().flat_map(|key| &key.columns);
+            let partitioned = create.partitioning.iter().flat_map(|it| &it.columns);
             (
-                columns_for(create, names.as_deref(), plan.columns())?,
+                columns_for(names.as_deref(), plan.columns(), keys.chain(partitioned))?,
                 Some(plan),
             )
         }
     };
-    let limits = &context.cluster.settings.limits;
-    let definition = define(create, &columns, database, &context.state, limits)?;
-    let mut partitions = PartitionList::new(&definition, [], limits.partitions_max);
-    match &create.partitioning {
-        Some(clause) => clause
-            .partitions
-            .iter()
-            .try_for_each(|item| partitions.add_item(item))?,
-        None => partitions
-            .added
-            .push((create.name.name.clone(), PartitionBounds::All)),
-    }
-    let partitions = partitions.added;
-    let table = add_table(
-        context,
-        database,
-        &create.name,
-        Arc::new(definition),
-        partitions,
-    )
-    .await?;
+    let schema = schema_of(create, &columns, context.state.cluster_version())?;
+    let table = new_table(context, create, schema, database, false)?;
+    check_key_types(&table.definition.schema)?;
+    let table = add_table(context, table).await?;
     match plan {
         Some(plan) => Ok(write::insert_planned(context, &table, None, &plan).await?),
         None => Ok(0),
@@ -90,15 +74,18 @@ pub async fn create_table_like(
     if model.definition.partitioning == Partitioning::None {
         partitions[0].0 = name.name.clone();
     }
-    add_table(
-        context,
+    let mut definition = (*model.definition).clone();
+    Arc::make_mut(&mut definition.schema)
+        .indexes
+        .retain(|index| !index.is_for_views);
+    let table = NewTable {
         database,
-        name,
-        model.definition.clone(),
+        name: name.name.clone(),
+        definition: Arc::new(definition),
         partitions,
-    )
-    .await
-    .map(drop)
+        is_hidden: false,
+    };
+    add_table(context, table).await.map(drop)
 }
 
 pub fn drop_table(
@@ -118,37 +105,12 @@ pub fn drop_table(
     }
 }
 
-async fn add_table(
-    context: &mut StatementContext<'_>,
-    database: DatabaseId,
-    name: &QualifiedName,
-    definition: Arc<TableDefinition>,
-    partitions: Vec<(String, PartitionBounds)>,
-) -> Result<Arc<Table>> {
-    check_feasible(context, &definition, BinlogRecording::Off)?;
-    context
-        .cluster
-        .check_partition_count(&name.name, partitions.len())?;
-    let id = TableId(context.cluster.reserve_id().await?);
-    let partitions = context.cluster.place(&definition, partitions).await?;
-    context.change(CatalogChange::CreateTable {
-        id,
-        database,
-        name: name.name.clone(),
-        definition,
-    })?;
-    context.change(CatalogChange::AddPartitions {
-        table: id,
-        partitions,
-    })?;
-    context.state.table(id).cloned()
-}
-
-/// Derives the columns of CREATE TABLE ... AS from those of the query's result.
-fn columns_for(
-    create: &CreateTable,
+/// Derives a table's columns from those of a query's result. Those that are named in
+/// `need_a_length` become VARCHAR instead of STRING.
+pub(super) fn columns_for<'a>(
     names: Option<&[String]>,
     results: &[ResultColumn],
+    need_a_length: impl Iterator<Item = &'a String>,
 ) -> Result<Vec<ColumnDefinition>> {
     if let Some(names) = names.filter(|names| names.len() != results.len()) {
         bail!(
@@ -158,15 +120,7 @@ fn columns_for(
             results.len()
         );
     }
-    let keys = create.key.iter().flat_map(|key| &key.columns);
-    let partitioned = create
-        .partitioning
-        .iter()
-        .flat_map(|clause| &clause.columns);
-    let need_a_length: Vec<_> = keys
-        .chain(partitioned)
-        .map(|name| name.to_lowercase())
-        .collect();
+    let need_a_length = need_a_length.map(|name| name.to_lowercase()).collect_vec();
     let column = |(index, result): (usize, &ResultColumn)| {
         let name = names.map_or(&result.name, |names| &names[index]);
         let column_type = match result
@@ -195,13 +149,11 @@ fn columns_for(
     results.iter().enumerate().map(column).collect()
 }
 
-fn define(
+fn schema_of(
     create: &CreateTable,
     columns: &[ColumnDefinition],
-    database: DatabaseId,
-    state: &MetaState,
-    limits: &ClientLimits,
-) -> Result<TableDefinition> {
+    version: ClusterVersion,
+) -> Result<TableSchema> {
     let table = &create.name.name;
     let numbered = (0..)
         .zip(columns)
@@ -226,8 +178,24 @@ fn define(
         }
     }
     for index in &create.indexes {
-        define_index(&mut schema, index, table, state.cluster_version())?;
+        define_index(&mut schema, index, table, version)?;
     }
+    Ok(schema)
+}
+
+/// Applies the statement's clauses and properties to a schema.
+pub(super) fn new_table(
+    context: &StatementContext<'_>,
+    create: &CreateTable,
+    schema: TableSchema,
+    database: DatabaseId,
+    is_view: bool,
+) -> Result<NewTable> {
+    let (state, limits, table) = (
+        &context.state,
+        &context.cluster.settings.limits,
+        &create.name.name,
+    );
     let buckets = create
         .distribution
         .as_ref()
@@ -243,7 +211,7 @@ fn define(
         );
     }
     let mut definition = TableDefinition {
-        next_column: ColumnId(columns.len() as u32),
+        next_column: ColumnId(schema.columns.len() as u32),
         partitioning: partitioning(create, &schema)?,
         hashed: hashed(create, &schema)?,
         schema: Arc::new(schema),
@@ -255,12 +223,24 @@ fn define(
         binlog: BinlogProperties::default(),
         comment: create.comment.clone(),
         inert_properties: BTreeMap::new(),
+        is_view,
     };
     let mut all = properties::inherited(state, database, definition.schema.model);
     all.extend(create.properties.iter().cloned());
     properties::apply(&mut definition, table, &all)?;
     check_columns(&definition.schema, limits.columns_max)?;
-    Ok(definition)
+    let mut partitions = PartitionList::new(&definition, [], limits.partitions_max);
+    match &create.partitioning {
+        Some(clause) => (clause.partitions.iter()).try_for_each(|it| partitions.add_item(it))?,
+        None => partitions.added.push((table.clone(), PartitionBounds::All)),
+    }
+    Ok(NewTable {
+        database,
+        name: table.clone(),
+        partitions: partitions.added,
+        definition: Arc::new(definition),
+        is_hidden: false,
+    })
 }
 
 fn partitioning(create: &CreateTable, schema: &TableSchema) -> Result<Partitioning> {
@@ -350,32 +330,4 @@ fn placing_columns<'a>(
         position => Ok(&schema.columns[position]),
     };
     names.iter().map(find).collect()
-}
-
-/// Checks that the cluster can provide what a definition asks for: a row binlog, if it is being
-/// turned on, and enough backends. `was` is what the table's binlog recorded before.
-pub fn check_feasible(
-    context: &StatementContext<'_>,
-    definition: &TableDefinition,
-    was: BinlogRecording,
-) -> Result<()> {
-    let turns_on =
-        was == BinlogRecording::Off && definition.schema.recording != BinlogRecording::Off;
-    if turns_on && !context.cluster.settings.enable_feature_binlog {
-        bail!(
-            Invalid,
-            "Row binlog needs enable_feature_binlog = true in the FE configuration"
-        );
-    }
-    match context.state.staying_backends().count() {
-        0 => bail!(Unavailable, "No backend has joined the cluster yet"),
-        backends if backends < definition.replicas && definition.replicas_goal().is_none() => {
-            bail!(
-                Invalid,
-                "replication_num is {}, but the number of backends is {backends}",
-                definition.replicas
-            )
-        }
-        _ => Ok(()),
-    }
 }

@@ -4,9 +4,12 @@
 //! Having one host only avoids wasted work, and two frontends may both take themselves for the host
 //! for a moment. What makes a run safe is the job run token in its commit, which the metadata
 //! accepts once. `ddl/job.rs` has the statements that define jobs.
+//!
+//! Each materialized view that is not paused has such a task too.
 
 mod admission;
 mod runner;
+mod views;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -52,9 +55,17 @@ async fn keep_tasks(engine: &Arc<Engine>, hosts: &watch::Sender<JobHosts>) {
         let state = engine.cluster.meta.latest();
         let mut old = std::mem::take(&mut tasks);
         for job in state.jobs().filter(|job| job.status == JobStatus::Running) {
-            let key = (job.name.clone(), job.since);
+            let key = (Some(job.name.clone()), None, job.since);
             let task = old.remove(&key).unwrap_or_else(|| {
                 let run = runner::run(engine.clone(), job.clone(), hosts.subscribe());
+                AbortOnDropHandle::new(tokio::spawn(run))
+            });
+            tasks.insert(key, task);
+        }
+        for view in state.materialized_views().filter(|view| !view.is_paused) {
+            let key = (None, Some(view.table), view.since);
+            let task = old.remove(&key).unwrap_or_else(|| {
+                let run = views::run(engine.clone(), view.clone(), hosts.subscribe());
                 AbortOnDropHandle::new(tokio::spawn(run))
             });
             tasks.insert(key, task);

@@ -24,9 +24,9 @@ use crate::session::{Session, SkippedHeads};
 
 /// The pause after a failure starts at `PAUSE_MIN`, and doubles up to `PAUSE_MAX`.
 const PAUSE_MIN: Duration = Duration::from_millis(25);
-const PAUSE_MAX: Duration = Duration::from_secs(5);
+pub const PAUSE_MAX: Duration = Duration::from_secs(5);
 /// The runner reads the clock at least this often, in case it is set during a long wait.
-const SLEEP_MAX: Duration = Duration::from_secs(60);
+pub const SLEEP_MAX: Duration = Duration::from_secs(60);
 const ERROR_CHARS_MAX: usize = 2000;
 
 struct JobRunner {
@@ -59,7 +59,7 @@ pub async fn run(engine: Arc<Engine>, job: Arc<Job>, hosts: watch::Receiver<JobH
         pause: PAUSE_MIN,
     };
     loop {
-        runner.wait_until_local_is(true).await;
+        wait_until_local_is(&runner.hosts, &runner.job.name, true).await;
         // The future is boxed, so that a job takes little memory on the frontends that only wait.
         let error = match AssertUnwindSafe(Box::pin(runner.run_until_failure()))
             .catch_unwind()
@@ -76,6 +76,19 @@ pub async fn run(engine: Arc<Engine>, job: Arc<Job>, hosts: watch::Receiver<JobH
     }
 }
 
+/// Waits until this frontend is a job's host, or until it is not.
+pub async fn wait_until_local_is(hosts: &watch::Receiver<JobHosts>, job: &str, is_local: bool) {
+    let mut hosts = hosts.clone();
+    if hosts
+        .wait_for(|it| it.is_local(job) == is_local)
+        .await
+        .is_err()
+    {
+        // The scheduler has stopped, and is about to abort this task.
+        std::future::pending().await
+    }
+}
+
 impl JobRunner {
     /// Runs the job each time that it is due, until a run fails or there are no more to start.
     async fn run_until_failure(&mut self) -> Result<RunsEnd> {
@@ -88,7 +101,7 @@ impl JobRunner {
         loop {
             let trigger = tokio::select! {
                 biased;
-                () = self.wait_until_local_is(false) => return Ok(RunsEnd::JobMoved),
+                () = wait_until_local_is(&self.hosts, &job.name, false) => return Ok(RunsEnd::JobMoved),
                 trigger = self.wait_for_trigger() => trigger?,
             };
             let Some(state) = trigger else {
@@ -102,16 +115,6 @@ impl JobRunner {
             };
             self.skipped_heads = admit(Box::pin(run)).await?;
             (self.run_token, self.pause) = (None, PAUSE_MIN);
-        }
-    }
-
-    /// Waits until this frontend is the job's host, or until it is not.
-    async fn wait_until_local_is(&self, is_local: bool) {
-        let mut hosts = self.hosts.clone();
-        let wait = hosts.wait_for(|hosts| hosts.is_local(&self.job.name) == is_local);
-        if wait.await.is_err() {
-            // The scheduler has stopped, and is about to abort this task.
-            std::future::pending().await
         }
     }
 

@@ -17,7 +17,11 @@ use super::selection::TableSelection;
 use crate::catalog::NameScope;
 
 impl TableResolver<'_> {
-    pub(super) fn binlog(&self, names: NameScope<'_>, parameters: &Properties) -> Result<Relation> {
+    pub(super) fn binlog(
+        &mut self,
+        names: NameScope<'_>,
+        parameters: &Properties,
+    ) -> Result<Relation> {
         let (mut table, mut database, mut partitions, mut tablets) = (None, None, None, None);
         for (key, value) in parameters {
             let list = || value.split(',').map(str::trim);
@@ -36,7 +40,8 @@ impl TableResolver<'_> {
         let name = table.ok_or_else(|| error!(Invalid, "binlog() needs the parameter 'table'"))?;
         let name = QualifiedName { database, name };
         self.authorize(names, &name)?;
-        let table = names.table(&name, None)?;
+        let table = names.stored(&name)?;
+        self.refresh_first(table.id);
         let schema = table.schema();
         if schema.recording == BinlogRecording::Off {
             bail!(
@@ -45,7 +50,7 @@ impl TableResolver<'_> {
                 table.name
             );
         }
-        let mut columns = OutputColumns::visible(schema, has_old_values(schema));
+        let mut columns = OutputColumns::visible(table, has_old_values(schema));
         if schema.recording == BinlogRecording::RecordsAndBeforeImages {
             for column in schema.values().iter().filter(|column| !column.hidden) {
                 let (name, output) = (
@@ -112,7 +117,7 @@ impl TableResolver<'_> {
             through: end.map_or(Tso::MAX, Tso::previous),
         };
         self.read_through(range.through);
-        let mut columns = OutputColumns::visible(table.schema(), has_old_values(table.schema()));
+        let mut columns = OutputColumns::visible(table, has_old_values(table.schema()));
         add_record_columns(&mut columns, true);
         self.changes(selection, columns, range, Some(mode))
     }
@@ -128,7 +133,23 @@ impl TableResolver<'_> {
     ) -> Result<Relation> {
         let (state, table) = (&self.context.snapshot.state, &selection.table);
         range.after = range.after.max(table.earliest_version.unwrap_or_default());
-        let selection = selection.with_history(state, range.after)?;
+        self.changes_in(
+            &selection.with_history(state, range.after)?,
+            columns,
+            range,
+            mode,
+        )
+    }
+
+    /// Like [`Self::changes`], for a selection that lists its retired partitions too.
+    pub(super) fn changes_in(
+        &self,
+        selection: &TableSelection,
+        columns: OutputColumns,
+        range: TsoRange,
+        mode: Option<ChangeMode>,
+    ) -> Result<Relation> {
+        let (state, table) = (&self.context.snapshot.state, &selection.table);
         let ranges: Vec<_> = selection
             .partitions
             .iter()
@@ -142,7 +163,7 @@ impl TableResolver<'_> {
             ranges: &ranges,
         };
         let scans = changes.scans();
-        self.relation(state, &selection, columns, |position, _| {
+        self.relation(state, selection, columns, |position, _| {
             scans[position].clone()
         })
     }
@@ -173,7 +194,7 @@ impl TableResolver<'_> {
         selection
             .partitions
             .retain(|partition| !created_later.contains(&partition.id));
-        let columns = OutputColumns::visible(table.schema(), true);
+        let columns = OutputColumns::visible(table, true);
         self.relation(state, &selection, columns, |_, _| {
             vec![ScanSource::RowsAt(version).into()]
         })

@@ -12,7 +12,8 @@
 //!    means. The resolver checks the privilege, and gives the planner a provider (`provider.rs`)
 //!    that can list the tablets to read, each with its version and its replicas. A plain reference
 //!    reads the present rows, with the transaction's writes on top (`present.rs`). `history.rs`
-//!    binds time travel, `@incr` and `binlog()`, and `stream.rs` binds streams.
+//!    binds time travel, `@incr` and `binlog()`, `stream.rs` binds streams, and `views.rs` binds
+//!    materialized views.
 //! 3. **Prune.** The query's filters, and the keys of its joins, rule out partitions and buckets.
 //!    `freshet_exec` does that, and asks the provider only for the tablets that are left.
 //! 4. **Execute.** The scan reads each tablet from one replica, and turns to another if that fails.
@@ -28,13 +29,12 @@
 //!
 //! # Binding never waits
 //!
-//! The planner is synchronous. A query that must wait, for a TSO or for the records of `@next`,
-//! ends its attempt with an [`Unfinished`] that says what for. `Session::attempt_until_finished`
+//! The planner is synchronous. A query that must wait, for a TSO, for the records of `@next` or
+//! for a view, ends its attempt with an [`Unfinished`] that says what for. `Session::attempt_until_finished`
 //! (`session/mod.rs`) waits, and runs the statement again from a new snapshot.
 
 mod batch;
 mod changes;
-
 mod for_update;
 mod history;
 mod mentions;
@@ -47,6 +47,8 @@ mod retry;
 mod selection;
 mod stream;
 mod synthetic;
+mod view_sources;
+mod views;
 
 use std::sync::Arc;
 
@@ -67,6 +69,8 @@ pub use self::mentions::{consumes, may_consume, source_names};
 pub use self::repeated::look_up;
 pub use self::retry::{AttemptResult, Unfinished};
 pub use self::synthetic::{select, select_all};
+pub use self::view_sources::{bind_view, check_sources, view_environment};
+pub use self::views::{needs_refresh, own_rows, plan_view_query, source_changes, source_rows};
 
 use self::resolver::TableResolver;
 use self::selection::TableSelection;
@@ -212,7 +216,11 @@ pub fn plan_partition(
 /// Starts the plan. Tablets are scanned as the client reads, so the returned stream holds the
 /// snapshots until it is dropped.
 async fn execute(context: &StatementContext<'_>, plan: &QueryPlan) -> Result<BatchStream> {
-    let snapshots = (context.snapshot.clone(), context.next_batches.clone());
+    let snapshots = (
+        context.snapshot.clone(),
+        context.next_batches.clone(),
+        context.overlay.clone(),
+    );
     let batches = plan.execute().await?.inspect(move |_| {
         let _held = &snapshots;
     });

@@ -30,15 +30,16 @@ pub struct PresentRows {
 
 impl PresentRows {
     pub fn new(context: &StatementContext<'_>, selection: &TableSelection) -> Self {
-        let writes = &context.earlier.writes;
-        let own = writes.iter().filter(|it| it.table == selection.table.id);
+        let (table, overlay) = (selection.table.id, &context.overlay);
+        let writes = [context.earlier, &context.work, &overlay.work].map(|it| it.writes.iter());
+        let own = writes.into_iter().flatten().filter(|it| it.table == table);
         let mut written = HashMap::<_, Vec<_>>::new();
         for (tablet, fragment) in own.flat_map(|write| write.fragments()) {
             written.entry(tablet).or_default().push(fragment);
         }
         Self {
             cluster: context.cluster.clone(),
-            state: context.state.clone(),
+            state: overlay.state_for(table).unwrap_or(&context.state).clone(),
             partitions: selection.partitions.clone(),
             named: selection.tablets.clone(),
             written,

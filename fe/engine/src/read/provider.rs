@@ -7,10 +7,10 @@ use arrow::datatypes::{Field, Schema};
 use freshet_api::backend::ScanColumn;
 use freshet_exec::{PartitionRead, ScanOutput, ScanProvider, ScanTarget, TabletSource};
 use freshet_meta::Table;
-use freshet_planner::{Relation, RelationColumn};
+use freshet_planner::{QueryPlan, QueryTable, Relation, RelationColumn};
 use freshet_types::Result;
 use freshet_types::partition::{Partition, Partitions};
-use freshet_types::schema::{ColumnType, TableSchema};
+use freshet_types::schema::{Column, ColumnType};
 
 /// The columns that a reference offers.
 #[derive(Debug, Default)]
@@ -23,9 +23,13 @@ pub struct OutputColumns {
 impl OutputColumns {
     /// A table's visible columns. Without `has_values`, a row may hold only its key, so every
     /// column is nullable.
-    pub fn visible(schema: &TableSchema, has_values: bool) -> Self {
+    pub fn visible(table: &Table, has_values: bool) -> Self {
+        Self::of(table.visible_columns(), has_values)
+    }
+
+    pub fn of<'a>(stored: impl IntoIterator<Item = &'a Column>, has_values: bool) -> Self {
         let mut columns = Self::default();
-        for column in schema.visible() {
+        for column in stored {
             columns.add(
                 &column.name,
                 column.column_type,
@@ -59,6 +63,14 @@ impl OutputColumns {
         let (columns, target) = self.into_target(table, partitions, source);
         let provider = Arc::new(ScanProvider::new(target));
         Relation::Table { provider, columns }
+    }
+
+    /// Returns the relation that takes these columns from a query.
+    pub fn into_query(self, query: QueryPlan) -> Result<Relation> {
+        Ok(Relation::Table {
+            provider: Arc::new(QueryTable::new(query, Arc::new(Schema::new(self.fields)))?),
+            columns: self.described,
+        })
     }
 
     fn into_target(

@@ -11,6 +11,7 @@ use sqlparser::ast::Query;
 
 use super::QueryPurpose;
 use super::resolver::TableResolver;
+use super::views::{ViewAccess, access_to};
 use crate::catalog::NameScope;
 use crate::context::StatementContext;
 use crate::statement_cache::CachedPlan;
@@ -72,7 +73,10 @@ impl Catalog for StoredTables<'_> {
                 name,
                 read: ReadMode::Present,
                 ..
-            } if matches!(names.object(name), Ok(CatalogObject::Table(_))) => {
+            } if let Ok(CatalogObject::Table(id)) = names.object(name) => {
+                if access_to(self.0.context, *id) != ViewAccess::StoredRows {
+                    bail!(Conflict, "The view is behind, so the query has to be bound");
+                }
                 self.0.resolve(source, default_database)
             }
             _ => bail!(Unsupported, "A generic plan can read only a table"),

@@ -1,5 +1,6 @@
 //! Turns each table reference of a query into something that the planner can scan.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use freshet_api::backend;
@@ -12,7 +13,7 @@ use freshet_syntax::{QualifiedName, ReadMode, TableSource};
 use freshet_types::access::Privilege;
 use freshet_types::partition::Partition;
 use freshet_types::schema::{BinlogRecording, ColumnType, DELETE_SIGN, KeyModel, ResultColumn};
-use freshet_types::{Result, StreamId, TabletId, Tso, bail, error};
+use freshet_types::{Result, StreamId, TableId, TabletId, Tso, bail, error};
 use itertools::Itertools;
 use sqlparser::ast::Query;
 
@@ -22,11 +23,12 @@ use super::present::PresentRows;
 use super::provider::{OutputColumns, TableRead};
 use super::retry::{AttemptResult, Unfinished};
 use super::selection::TableSelection;
+use super::view_sources::in_place;
 use super::{BoundQuery, ColumnBindings, QueryPurpose, columns_of};
 use crate::access::AccountPrivileges;
 use crate::catalog::{COMMIT_TSO, NameScope, ROW_LSN, ROW_TABLET, ROW_TSO};
 use crate::context::StatementContext;
-use crate::system_tables::SystemTable;
+use crate::system_tables::{SystemTable, table_function};
 use crate::transaction::{PinnedBatch, StreamReads};
 
 /// The planner's view of the catalog for one query. It only reads the context, and collects what
@@ -39,6 +41,11 @@ pub struct TableResolver<'a> {
     pub unpinned: Vec<(StreamId, PinnedBatch, StreamBacklog)>,
     /// The first `@next` whose batch has not been chosen.
     pub next_batch: Option<NextBatch>,
+    /// The views whose rows the query reads and must catch up, and those whose binlog it reads.
+    pub views_behind: BTreeSet<TableId>,
+    pub unrefreshed_views: BTreeSet<TableId>,
+    /// The views whose queries are run.
+    pub view_queries: BTreeMap<TableId, Relation>,
     /// The first TSO that the query must wait for.
     awaited_tso: Option<Tso>,
     columns: ColumnBindings,
@@ -69,8 +76,8 @@ impl Catalog for TableResolver<'_> {
             {
                 return self.binlog(names, parameters);
             }
-            TableSource::Function { name, .. } => {
-                bail!(UnknownFunction, "Unknown table function '{name}'")
+            TableSource::Function { name, parameters } => {
+                return table_function(self.context, name, parameters)?.into_relation();
             }
         };
         self.authorize(names, name)?;
@@ -95,29 +102,20 @@ impl Catalog for TableResolver<'_> {
         match names.object(name)? {
             CatalogObject::View(view) => {
                 plain()?;
-                let query = freshet_syntax::parse_query(&view.query)?;
-                let definer = AccountPrivileges::of(&state, &view.definer).map_err(|_| {
-                    error!(
-                        PrivilegeDenied,
-                        "Access denied: view '{name}' was made by account {}, which has been dropped; create the view again",
-                        view.definer.name
-                    )
-                })?;
-                self.definers.push(definer);
-                Ok(Relation::View {
-                    query,
-                    database: view.default_database.clone(),
-                    columns: view.columns.clone(),
-                })
+                self.definers
+                    .push(AccountPrivileges::of_definer(&state, name, view)?);
+                in_place(view)
             }
             CatalogObject::Stream(id) => {
                 self.stream(names, state.stream(*id)?, read, partitions, tablets)
             }
-            CatalogObject::Table(id) => self.table(
-                name,
-                read,
-                &TableSelection::new(state.table(*id)?, partitions, tablets)?,
-            ),
+            CatalogObject::Table(id) => {
+                let selection = TableSelection::new(state.table(*id)?, partitions, tablets)?;
+                match state.materialized_view(*id) {
+                    Some(view) => self.materialized_view(name, view, read, &selection),
+                    None => self.table(name, read, &selection),
+                }
+            }
         }
     }
 
@@ -140,6 +138,9 @@ impl<'a> TableResolver<'a> {
             streams: StreamReads::default(),
             unpinned: Vec::new(),
             next_batch: None,
+            views_behind: BTreeSet::new(),
+            unrefreshed_views: BTreeSet::new(),
+            view_queries: BTreeMap::new(),
             awaited_tso: None,
             columns: Vec::new(),
             definers: Vec::new(),
@@ -170,13 +171,17 @@ impl<'a> TableResolver<'a> {
             return Err(Unfinished::WaitForTso(tso));
         }
         let mut plan = planned?;
+        if !self.unrefreshed_views.is_empty() {
+            return Err(Unfinished::Refresh(self.unrefreshed_views));
+        }
         // The wait for a batch can be long, so only a valid query begins it.
         if let Some(next) = self.next_batch {
             return Err(Unfinished::WaitForBatch(next));
         }
-        if context.may_distribute
-            && let Some(coordinator) = context.engine.coordinator(&context.state)
-        {
+        if !self.views_behind.is_empty() {
+            return Err(Unfinished::CatchUp(self.views_behind));
+        }
+        if let Some(coordinator) = context.coordinator() {
             plan.distribute_with(coordinator);
         }
         Ok(BoundQuery {
@@ -201,7 +206,7 @@ impl<'a> TableResolver<'a> {
         columns_of(self.context, view).unwrap_or_default()
     }
 
-    fn table(
+    pub(super) fn table(
         &mut self,
         name: &QualifiedName,
         read: &ReadMode,
@@ -228,7 +233,7 @@ impl<'a> TableResolver<'a> {
 
     pub(super) fn present(&self, selection: &TableSelection) -> Result<Relation> {
         let schema = selection.table.schema();
-        let mut columns = OutputColumns::visible(schema, true);
+        let mut columns = OutputColumns::visible(&selection.table, true);
         let shown = self.context.variables.show_hidden_columns;
         let for_dml = !matches!(self.purpose, QueryPurpose::Select | QueryPurpose::ForUpdate);
         if shown && schema.model == KeyModel::Unique {

@@ -3,8 +3,10 @@
 //! The session catches each case, does what it asks, and runs the statement again. The attempt's
 //! work is dropped, so nothing is written twice.
 
+use std::collections::BTreeSet;
+
 use arrow::error::ArrowError;
-use freshet_types::{Error, ErrorKind, Result, Tso};
+use freshet_types::{Error, ErrorKind, Result, TableId, Tso};
 
 use super::next::NextBatch;
 
@@ -15,6 +17,10 @@ pub enum Unfinished {
     WaitForTso(Tso),
     /// The statement reads `@next` of a stream whose batch has not been chosen.
     WaitForBatch(NextBatch),
+    /// The statement reads these views, which it must catch up for itself at the same snapshot.
+    CatchUp(BTreeSet<TableId>),
+    /// The statement uses the binlog of these views, whose stored rows are behind.
+    Refresh(BTreeSet<TableId>),
     /// A backend failed while it ran a stage of the query. The frontend can run the query itself,
     /// where each scan can turn to another replica.
     StageLost(Error),
@@ -26,7 +32,7 @@ impl Unfinished {
     /// For a caller that only plans a query. Such a query never waits.
     pub fn into_error(self) -> Error {
         match self {
-            Self::WaitForTso(_) | Self::WaitForBatch(_) => {
+            Self::WaitForTso(_) | Self::WaitForBatch(_) | Self::CatchUp(_) | Self::Refresh(_) => {
                 Error::internal("a query that is not run has asked to wait")
             }
             Self::StageLost(error) | Self::Failed(error) => error,

@@ -55,7 +55,7 @@ impl TableResolver<'_> {
                 "Insert plan with Table stream failed. should enable binlog feature in FE config."
             );
         }
-        let mut columns = OutputColumns::visible(table.schema(), true);
+        let mut columns = OutputColumns::visible(table, true);
         let hidden = !self.context.variables.show_hidden_columns;
         match mode {
             StreamReadMode::Changes => add_virtual_columns(&mut columns, hidden),
@@ -67,6 +67,9 @@ impl TableResolver<'_> {
         let pinned_earlier = earlier.streams.pins.get(&stream.id);
         let pinned_earlier = pinned_earlier.or(self.context.next_batches.get(&stream.id));
         let is_pinned_earlier = pinned_earlier.is_some();
+        if !is_pinned_earlier {
+            self.refresh_first(table.id);
+        }
         // This query may have read the stream already, and so may an earlier one of its statement.
         let pinned = self.streams.pins.get(&stream.id);
         let pinned = pinned

@@ -1,12 +1,12 @@
 //! Hands a statement to the module that carries it out.
 
 use freshet_syntax::{QualifiedName, Statement};
-use freshet_types::{Result, bail};
+use freshet_types::{RefreshMethod, Result, bail};
 
 use crate::context::StatementContext;
 use crate::read::{AttemptResult, QueryPurpose};
 use crate::result::StatementResult;
-use crate::{accounts, ddl, load, read, show, write};
+use crate::{accounts, ddl, load, read, show, views, write};
 
 /// Authorizes and runs a statement. Its work is left in the context, for the session to commit.
 pub async fn execute(
@@ -27,6 +27,11 @@ pub async fn execute(
                 Statement::Query(query) | Statement::QueryForUpdate(query) => {
                     let plan = read::bind(context, query, QueryPurpose::Explain)?.plan;
                     Some(plan.explain(None).await?)
+                }
+                Statement::RefreshMaterializedView { name, method } => {
+                    let view = context.names().materialized_view(name, None)?;
+                    let is_complete = *method == RefreshMethod::Complete;
+                    Some(views::explain_refresh(context, view, is_complete).await?)
                 }
                 statement => write::explain(context, statement).await?,
             };
@@ -106,6 +111,15 @@ pub async fn execute(
         Statement::AlterView(alter) => ddl::alter_view(context, alter)?,
         Statement::CommentView { name, comment } => ddl::comment_view(context, name, comment)?,
         Statement::DropView { name, if_exists } => ddl::drop_view(context, name, *if_exists)?,
+        Statement::CreateMaterializedView(create) => {
+            ddl::create_materialized_view(context, create).await?
+        }
+        Statement::AlterMaterializedView { name, action } => {
+            ddl::alter_materialized_view(context, name, action).await?
+        }
+        Statement::DropMaterializedView { name, if_exists } => {
+            ddl::drop_materialized_view(context, name, *if_exists)?
+        }
         Statement::CreateStream(create) => ddl::create_stream(context, create).await?,
         Statement::CommentStream { name, comment } => ddl::comment_stream(context, name, comment)?,
         Statement::SetStreamProperties { name, properties } => {
@@ -132,6 +146,7 @@ pub async fn execute(
         | Statement::Commit
         | Statement::Rollback
         | Statement::CompactTable(_)
+        | Statement::RefreshMaterializedView { .. }
         | Statement::Kill { .. }
         | Statement::Use { .. }
         | Statement::Set(_) => bail!(Internal, "the session runs this statement itself"),
@@ -140,7 +155,7 @@ pub async fn execute(
 }
 
 async fn check_table(context: &StatementContext<'_>, name: &QualifiedName) -> Result<()> {
-    let table = context.names().table(name, None)?;
+    let table = context.names().stored(name)?;
     let problems = context
         .cluster
         .check_table(&context.snapshot, table)

@@ -37,7 +37,7 @@ impl Session {
             state: &state,
             default_database: self.client.database.as_deref(),
         };
-        cluster.build_indexes(names.table(table, None)?.id).await
+        cluster.build_indexes(names.stored(table)?.id).await
     }
 }
 

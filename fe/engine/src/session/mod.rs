@@ -13,6 +13,7 @@ mod failure;
 mod indexes;
 mod job;
 mod request;
+mod views;
 mod warnings;
 
 use std::collections::BTreeMap;
@@ -118,6 +119,10 @@ impl Session {
                 let compaction = Box::pin(self.compact(statement, name));
                 self.client.execution.run(compaction).await??
             }
+            Statement::RefreshMaterializedView { name, method } => {
+                self.commit_implicitly().await?;
+                Box::pin(self.refresh_view(statement, name, *method)).await?
+            }
             Statement::Set(settings) => self.set(settings).await?,
             Statement::Show(_)
             | Statement::Describe(_)
@@ -144,6 +149,7 @@ impl Session {
                 self.commit_implicitly().await?;
                 let result = self.run_with_autocommit(statement).await?;
                 Box::pin(self.wait_for_indexes(statement)).await?;
+                Box::pin(self.build_view(statement)).await?;
                 return Ok(result);
             }
         }
@@ -238,9 +244,15 @@ impl Session {
         may_wait: bool,
     ) -> Result<FinishedStatement> {
         let (mut may_distribute, mut next_batches) = (true, BTreeMap::new());
+        let (mut may_refresh, mut caught_up) = (may_wait, None);
         loop {
             let began = Instant::now();
-            let mut context = StatementContext::new(&self.engine, &self.client, earlier).await?;
+            let (snapshot, overlay) = match caught_up.take() {
+                Some(caught_up) => caught_up,
+                None => (self.engine.cluster.snapshot().await?, Arc::default()),
+            };
+            let mut context = StatementContext::at(&self.engine, &self.client, earlier, snapshot)?;
+            (context.overlay, context.may_refresh) = (overlay, may_refresh);
             (context.may_distribute, context.next_batches) = (may_distribute, next_batches.clone());
             context.environment.lossy_conversions =
                 lossy_conversion_policy(&context.state, writes(statement));
@@ -258,6 +270,14 @@ impl Session {
                 }
                 Err(unfinished) => unfinished,
             };
+            if let Unfinished::CatchUp(mut behind) = unfinished {
+                behind.extend(context.overlay.is_caught_up.keys());
+                let snapshot = context.snapshot.clone();
+                let overlay =
+                    crate::views::overlay(&self.engine, &self.client, snapshot.clone(), &behind);
+                caught_up = Some((snapshot, Arc::new(Box::pin(overlay).await?)));
+                continue;
+            }
             // Release the snapshot before waiting, since backends keep old rows while it is held.
             drop(context);
             match unfinished {
@@ -266,6 +286,11 @@ impl Session {
                     let _idle = self.client.execution.idle();
                     let batch = Box::pin(next.wait(&self.engine, may_wait)).await?;
                     next_batches.insert(next.stream, batch);
+                }
+                Unfinished::CatchUp(_) => unreachable!("it keeps the snapshot"),
+                Unfinished::Refresh(views) => {
+                    Box::pin(self.refresh_for_binlog(views)).await?;
+                    may_refresh = false;
                 }
                 Unfinished::StageLost(_) if may_distribute => {
                     tracing::warn!("a statement runs again on the frontend");
@@ -282,7 +307,7 @@ impl Session {
         let none = Transaction::default();
         let context = StatementContext::new(&self.engine, &self.client, &none).await?;
         context.authorize(statement)?;
-        let table = context.names().table(name, None)?.id;
+        let table = context.names().stored(name)?.id;
         drop(context);
         self.engine.cluster.compact_table(table).await
     }

@@ -53,13 +53,22 @@ pub async fn show(
             objects(
                 context,
                 database,
-                &[ObjectKind::Table, ObjectKind::View],
+                &[
+                    ObjectKind::Table,
+                    ObjectKind::View,
+                    ObjectKind::MaterializedView,
+                ],
                 *full,
             )?,
             filter,
         ),
         ShowStatement::Views { database, filter } => (
-            objects(context, database, &[ObjectKind::View], false)?,
+            objects(
+                context,
+                database,
+                &[ObjectKind::View, ObjectKind::MaterializedView],
+                false,
+            )?,
             filter,
         ),
         ShowStatement::Streams { database, filter } => (
@@ -86,14 +95,14 @@ pub async fn show(
             filter,
         ),
         ShowStatement::Partitions { table, filter } => {
-            (partitions(context, names.table(table, None)?), filter)
+            (partitions(context, names.stored(table)?), filter)
         }
         ShowStatement::TableStatus { database, filter } => {
             let database = names.database_name(database.as_deref())?;
             (system_tables::table_status(context, database)?, filter)
         }
         ShowStatement::Index { table, filter } => {
-            (system_tables::index(names.table(table, None)?), filter)
+            (system_tables::index(names.stored(table)?), filter)
         }
         ShowStatement::Status { filter } => (server::status(context), filter),
         ShowStatement::CharacterSets { filter } => (server::character_sets(), filter),
@@ -110,14 +119,23 @@ pub async fn show(
         }
         ShowStatement::Frontends => (cluster::frontends(context), &None),
         ShowStatement::Backends => (cluster::backends(context), &None),
-        ShowStatement::Tablets { table } => {
-            (tablets(context, names.table(table, None)?).await, &None)
-        }
+        ShowStatement::Tablets { table } => (tablets(context, names.stored(table)?).await, &None),
         ShowStatement::CreateDatabase(name) => {
             let text = create_statement::create_database(&context.state, name)?;
             return Ok(created("Database", name, &text)?);
         }
+        ShowStatement::CreateMaterializedView(name) => {
+            let view = names.materialized_view(name, verb)?;
+            let text = create_statement::create_materialized_view(names.stored(name)?, view);
+            return Ok(created("Materialized View", &name.name, &text)?);
+        }
         // As in MySQL, SHOW CREATE TABLE takes a view too.
+        ShowStatement::CreateTable(name) | ShowStatement::CreateView(name)
+            if let Ok(view) = names.materialized_view(name, verb) =>
+        {
+            let text = create_statement::create_materialized_view(names.stored(name)?, view);
+            return Ok(created("View", &name.name, &text)?);
+        }
         ShowStatement::CreateTable(name)
             if !matches!(names.object(name)?, CatalogObject::View(_)) =>
         {
@@ -189,18 +207,13 @@ fn objects(
     } else {
         let objects = context.visible().objects(database)?.into_iter();
         objects
-            .map(|(name, object)| (name, ObjectKind::of(object)))
+            .map(|(name, object)| (name, ObjectKind::of(&context.state, object)))
             .collect()
     };
     let width = 1 + usize::from(full);
     let mut listing = Listing::of_text(&[&format!("Tables_in_{database}"), "Table_type"][..width]);
     for (name, kind) in found.into_iter().filter(|(_, kind)| kinds.contains(kind)) {
-        let table_type = if kind == ObjectKind::View {
-            "VIEW"
-        } else {
-            "BASE TABLE"
-        };
-        listing.push(cells![name, table_type][..width].to_vec());
+        listing.push(cells![name, kind.table_type()][..width].to_vec());
     }
     Ok(listing)
 }

@@ -33,7 +33,7 @@ pub fn columns(
         match object {
             CatalogObject::Table(id) => {
                 let table = context.state.table(*id)?;
-                let columns = table.schema().visible().cloned().collect();
+                let columns = table.visible_columns().into_iter().cloned().collect();
                 add(database, name, columns, Some(table));
             }
             CatalogObject::View(_) => views.push((database.to_owned(), name.to_owned())),
@@ -41,7 +41,7 @@ pub fn columns(
             // columns either once its base table has been dropped.
             CatalogObject::Stream(id) => {
                 if let Ok(table) = context.state.table(context.state.stream(*id)?.table) {
-                    let columns = table.schema().visible().cloned().collect();
+                    let columns = table.visible_columns().into_iter().cloned().collect();
                     add(database, name, columns, None);
                 }
             }
@@ -163,7 +163,11 @@ fn key_columns(table: &Table) -> &[Column] {
 fn column_key(table: &Table, id: ColumnId) -> &'static str {
     if key_columns(table).iter().any(|key| key.id == id) {
         "PRI"
-    } else if (table.schema().indexes.iter()).any(|index| index.columns[0] == id) {
+    } else if table
+        .schema()
+        .declared_indexes()
+        .any(|index| index.columns[0] == id)
+    {
         "MUL"
     } else {
         ""
@@ -218,7 +222,7 @@ pub fn index(table: &Table) -> Listing {
 /// from `INDEX_NAME` to the end of the row.
 fn index_parts(table: &Table) -> Vec<(&'static str, Vec<Option<String>>)> {
     let primary = ("0", PRIMARY, "", Vec::from_iter(key_columns(table)));
-    let secondary = table.schema().indexes.iter().map(|index| {
+    let secondary = table.schema().declared_indexes().map(|index| {
         let columns = table.definition.columns_by_id(&index.columns);
         ("1", &*index.name, &*index.comment, columns)
     });

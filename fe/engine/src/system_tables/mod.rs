@@ -5,9 +5,10 @@ mod jobs;
 mod objects;
 mod properties;
 mod streams;
+mod views;
 
 use freshet_cluster::{MYSQL_DATABASE, is_system_database};
-use freshet_syntax::QualifiedName;
+use freshet_syntax::{Properties, QualifiedName};
 use freshet_types::schema::ColumnType::{BigInt, Boolean};
 use freshet_types::schema::{ColumnType, ResultColumn};
 use freshet_types::{Result, error};
@@ -84,6 +85,12 @@ pub const SYSTEM_TABLES: &[SystemTable] = &[
         ("POSITION_IN_UNIQUE_CONSTRAINT", BigInt), ("REFERENCED_TABLE_SCHEMA", NAME),
         ("REFERENCED_TABLE_NAME", NAME), ("REFERENCED_COLUMN_NAME", NAME),
     ] },
+    SystemTable { name: "materialized_views", fill: FromCatalog(views::materialized_views),
+      columns: &[
+        ("DB_NAME", NAME), ("VIEW_NAME", NAME), ("REFRESH_METHOD", NAME), ("REFRESH_ON", TEXT),
+        ("STATUS", NAME), ("REFRESHED_TSO", BigInt), ("LAST_ERROR", TEXT), ("DEFINER", TEXT),
+        ("DEFINITION", TEXT), ("LAG_MS", BigInt), ("RESULT_BYTES", BigInt), ("STATE_BYTES", BigInt),
+    ] },
     SystemTable { name: "partitions", fill: FromCatalog(objects::partitions), columns: &[
         ("TABLE_CATALOG", NAME), ("TABLE_SCHEMA", NAME), ("TABLE_NAME", NAME),
         ("PARTITION_NAME", NAME), ("SUBPARTITION_NAME", NAME),
@@ -145,6 +152,19 @@ const MYSQL_TABLES: &[SystemTable] = &[
         ("Host", NAME), ("User", NAME),
     ] },
 ];
+
+/// Returns the rows of a table function that lists a part of the catalog.
+pub fn table_function(
+    context: &StatementContext<'_>,
+    name: &str,
+    parameters: &Properties,
+) -> Result<Listing> {
+    match name {
+        "mv_infos" => views::mv_infos(context, parameters),
+        "tasks" => views::tasks(context, parameters),
+        _ => Err(error!(UnknownFunction, "Unknown table function '{name}'")),
+    }
+}
 
 impl SystemTable {
     /// Finds a system table. Returns `None` if the database is not a system database.

@@ -8,7 +8,7 @@ use freshet_types::schema::ColumnType::BigInt;
 use itertools::Itertools;
 
 use super::{CATALOG, NAME, SYSTEM_TABLES, TEXT, TIME};
-use crate::catalog::create_statement;
+use crate::catalog::{ObjectKind, create_statement};
 use crate::context::StatementContext;
 use crate::dialect::{CHARACTER_SET, COLLATION, STORAGE_ENGINE};
 use crate::listing::{Listing, NULL, cells};
@@ -30,11 +30,7 @@ pub fn schemata(context: &StatementContext<'_>, listing: &mut Listing) -> Result
 pub fn tables(context: &StatementContext<'_>, listing: &mut Listing) -> Result<()> {
     for (database, name, object) in context.visible().all_objects()? {
         if let Some(status) = status(context, object)? {
-            let kind = if matches!(object, CatalogObject::View(_)) {
-                "VIEW"
-            } else {
-                "BASE TABLE"
-            };
+            let kind = ObjectKind::of(&context.state, object).table_type();
             listing.push([cells![CATALOG, database, name, kind], status].concat());
         }
     }

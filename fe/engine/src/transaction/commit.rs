@@ -78,6 +78,7 @@ impl Transaction {
             && self.labels.is_empty()
             && self.streams.consumed.is_empty()
             && self.run.is_none()
+            && self.refreshes.is_empty()
         {
             return Ok(TransactionResult::Committed);
         }
@@ -162,6 +163,7 @@ impl Transaction {
                 changes: self.changes.clone(),
                 writes,
                 run: self.run.clone(),
+                refreshes: self.refreshes.clone(),
                 ..CommitRequest::default()
             };
             conditions::require(&mut commit, &self.writes.conditions, checked);

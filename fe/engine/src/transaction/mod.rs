@@ -54,6 +54,7 @@
 mod commit;
 mod conditions;
 mod lock;
+mod overlay;
 mod pending_write;
 mod streams;
 mod writes;
@@ -62,7 +63,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use freshet_meta::{CatalogChange, JobRunToken, WriteLabel};
+use freshet_meta::{CatalogChange, JobRunToken, ViewRefresh, WriteLabel};
 use freshet_types::TabletId;
 
 use self::writes::TransactionWrites;
@@ -70,6 +71,7 @@ use self::writes::TransactionWrites;
 pub use self::commit::{LOCK_ATTEMPTS_MAX, TransactionResult, lock_attempts_error};
 pub use self::conditions::check_fragment;
 pub use self::lock::ConflictLock;
+pub use self::overlay::ViewOverlay;
 pub use self::streams::{ConsumedBatch, PinnedBatch, Redelivery, StreamReads};
 
 #[derive(Default)]
@@ -85,6 +87,8 @@ pub struct Transaction {
     pub deliveries: Vec<Arc<AtomicBool>>,
     /// If this transaction is a job run, its token and the number of rows that it wrote.
     pub run: Option<(JobRunToken, u64)>,
+    /// The views whose rows this transaction brings up to date.
+    pub refreshes: Vec<ViewRefresh>,
     /// The LSN of the last row written.
     pub last_lsn: i64,
     /// Whether a statement that consumes a stream has failed. The transaction then cannot commit,

@@ -51,7 +51,7 @@ impl TransactionWrites {
 
     /// Whether a further write may be inline.
     pub fn allows_inline(&self) -> bool {
-        self.condition_bytes < CONDITION_BYTES_MAX
+        self.condition_bytes.max(self.inline_bytes) < CONDITION_BYTES_MAX
     }
 
     /// Adds a write of the running statement, which began at `snapshot` and routed its rows by

@@ -35,10 +35,10 @@ pub struct ChangeQuery {
 impl ChangeQuery {
     /// Returns the number of rows changed.
     pub async fn run(self, context: &mut StatementContext<'_>) -> AttemptResult<u64> {
-        let placement = CatalogPlacement::of(context, &self.table);
         if let Some((_, rows)) = read::look_up(context, &self.query, QueryPurpose::Write).await? {
-            return Ok(self.stage(context, &placement, rows).await?);
+            return Ok(self.stage(context, rows).await?);
         }
+        let placement = CatalogPlacement::of(context, &self.table);
         let plan = read::bind(context, &self.query, QueryPurpose::Write)?.add_to(&mut context.work);
         let output = match can_delegate(context, &placement) {
             true => {
@@ -49,7 +49,7 @@ impl ChangeQuery {
             false => QueryOutput::Rows(plan.execute().await?),
         };
         Ok(match output {
-            QueryOutput::Rows(batches) => self.stage(context, &placement, batches).await?,
+            QueryOutput::Rows(batches) => self.stage(context, batches).await?,
             QueryOutput::Receipts(batches) => {
                 let based_on = Some(context.snapshot.clone());
                 receipts::adopt_all(&placement, batches, &mut context.work, based_on).await?
@@ -67,29 +67,15 @@ impl ChangeQuery {
         })
     }
 
-    async fn stage(
-        &self,
-        context: &mut StatementContext<'_>,
-        placement: &CatalogPlacement,
-        mut batches: BatchStream,
-    ) -> Result<u64> {
-        let timeout = context.cluster.settings.limits.transaction_timeout;
-        let open = |kind, last_lsn| {
-            let placement = placement.clone();
-            placement.open(self.partitions.as_deref(), kind, timeout, last_lsn)
-        };
-        let lsns = (context.work.last_lsn, context.work.last_lsn + REMOVAL_LSNS);
-        let mut writer = ChangeWriter::new(&self.change, self.table.target(), lsns, open)?;
-        while let Some(batch) = batches.try_next().await? {
-            writer.write(batch).await?;
-        }
-        let (count, writers) = writer.finish();
-        let based_on = Some(context.snapshot.clone());
-        finish_write(writers.main, &mut context.work, based_on).await?;
-        if let Some(appends) = writers.appends {
-            finish_write(appends, &mut context.work, None).await?;
-        }
-        Ok(count)
+    async fn stage(&self, context: &mut StatementContext<'_>, batches: BatchStream) -> Result<u64> {
+        stage_changes(
+            context,
+            &self.table,
+            self.partitions.as_deref(),
+            &self.change,
+            batches,
+        )
+        .await
     }
 
     fn sink(
@@ -106,6 +92,34 @@ impl ChangeQuery {
             last_lsn: context.work.last_lsn,
         })
     }
+}
+
+/// Stages the rows of a change's query on this frontend, and returns how many rows they change.
+pub async fn stage_changes(
+    context: &mut StatementContext<'_>,
+    table: &Arc<Table>,
+    partitions: Option<&[String]>,
+    change: &RowChange,
+    mut batches: BatchStream,
+) -> Result<u64> {
+    let placement = CatalogPlacement::of(context, table);
+    let timeout = context.cluster.settings.limits.transaction_timeout;
+    let open = |kind, last_lsn| {
+        let placement = placement.clone();
+        placement.open(partitions, kind, timeout, last_lsn)
+    };
+    let lsns = (context.work.last_lsn, context.work.last_lsn + REMOVAL_LSNS);
+    let mut writer = ChangeWriter::new(change, table.target(), lsns, open)?;
+    while let Some(batch) = batches.try_next().await? {
+        writer.write(batch).await?;
+    }
+    let (count, writers) = writer.finish();
+    let based_on = Some(context.snapshot.clone());
+    finish_write(writers.main, &mut context.work, based_on).await?;
+    if let Some(appends) = writers.appends {
+        finish_write(appends, &mut context.work, None).await?;
+    }
+    Ok(count)
 }
 
 /// A backend of the last release would take the query's rows for those of an INSERT.

@@ -6,6 +6,7 @@ mod insert;
 mod insert_stager;
 mod label;
 mod merge;
+mod new_table;
 mod receipts;
 mod target;
 mod truncate;
@@ -20,8 +21,10 @@ use freshet_types::{Result, bail};
 
 use sqlparser::ast::Query;
 
+pub use self::change_query::stage_changes;
 pub use self::insert::{REFUSING_NEW_KEYS, check_new_keys, insert, insert_planned};
 pub use self::label::{check_label_unused, claim_label};
+pub use self::new_table::{NewTable, add_table, check_feasible};
 pub use self::truncate::{drop_partition, names_and_bounds, truncate};
 pub use self::writer::{CatalogPlacement, finish_write};
 

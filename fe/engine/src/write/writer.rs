@@ -33,7 +33,8 @@ pub struct CatalogPlacement {
     /// partitions.
     states: Vec<Arc<MetaState>>,
     /// Set if the table is not committed yet. It collects the partitions that the write creates,
-    /// which must commit together with the table.
+    /// which must commit together with the table. A view's partitions are collected too, since its
+    /// refresh may be made for one reader and never committed.
     private_changes: Option<Vec<CatalogChange>>,
     /// Whether a small write may keep its rows for the commit to carry.
     allows_inline: bool,
@@ -47,12 +48,15 @@ impl CatalogPlacement {
         state: &Arc<MetaState>,
         table: &Arc<Table>,
     ) -> Self {
+        let is_view = snapshot.state.materialized_view(table.id).is_some();
+        let is_private = snapshot.state.table(table.id).is_err()
+            || is_view && table.definition.partitioning.is_automatic();
         Self {
             cluster: cluster.clone(),
             snapshot: snapshot.clone(),
             table: table.clone(),
             states: vec![state.clone()],
-            private_changes: snapshot.state.table(table.id).is_err().then(Vec::new),
+            private_changes: is_private.then(Vec::new),
             allows_inline: false,
         }
     }
@@ -60,7 +64,8 @@ impl CatalogPlacement {
     pub fn of(context: &StatementContext<'_>, table: &Arc<Table>) -> Self {
         Self {
             allows_inline: context.state.cluster_version() >= ClusterVersion::V2
-                && context.earlier.writes.allows_inline(),
+                && context.earlier.writes.allows_inline()
+                && context.work.writes.allows_inline(),
             ..Self::new(context.cluster, &context.snapshot, &context.state, table)
         }
     }

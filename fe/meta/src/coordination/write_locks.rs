@@ -34,6 +34,15 @@ impl LockScope {
         scope
     }
 
+    /// A scope that overlaps only those of refreshes of the same views. It covers none of their
+    /// rows, because a refresh commits like any transaction while it holds this lock.
+    pub fn of_refreshes(views: impl Iterator<Item = TableId>) -> Self {
+        let mut scope = Self::default();
+        // No table has this id.
+        scope.add_keys(TableId(0), &Vec::from_iter(views.map(|view| view.0)));
+        scope
+    }
+
     pub fn add_table(&mut self, table: TableId) {
         self.tables.insert(table);
         self.keys.remove(&table);

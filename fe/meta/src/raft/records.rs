@@ -72,6 +72,8 @@ maps! {
     21 => job_progress,
     22 => job_runs,
     23 => restored_items,
+    24 => materialized_views,
+    25 => view_progress,
     32 => outcomes,
 }
 

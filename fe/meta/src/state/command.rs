@@ -13,6 +13,7 @@ use super::jobs::{JobFailure, JobRunToken};
 use super::loads::LoadTransaction;
 use super::replicas::RepairStep;
 use super::streams::StreamConsumption;
+use super::views::ViewRefresh;
 
 /// A command as the leader appends it to the log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +68,8 @@ pub enum MetaCommand {
     /// Records that a job's run failed. If the run's commit is still on its way, it will be
     /// refused.
     FailRun(JobRunToken, JobFailure),
+    /// Records that a materialized view could not be refreshed.
+    FailRefresh(ViewRefresh),
     /// Starts a restore at a TSO above `after`, which is the backup's TSO. Any restore that is
     /// already running is given up.
     BeginRestore {

@@ -26,6 +26,7 @@ use super::loads::{LoadCommit, WriteLabel};
 use super::outcome::CommandOutcome;
 use super::staged_write::StagedWrite;
 use super::streams::{StreamConsumption, StreamPosition};
+use super::views::ViewRefresh;
 
 /// A transaction or a DDL statement. All of it takes effect at one TSO, or none of it does.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -53,6 +54,9 @@ pub struct CommitRequest {
     /// If this commit ends a job's run, the run's token and the number of rows that it wrote.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<(JobRunToken, u64)>,
+    /// The materialized views that this commit brings up to date.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refreshes: Vec<ViewRefresh>,
 }
 
 impl CommitRequest {
@@ -67,12 +71,14 @@ impl CommitRequest {
             changes,
             load,
             run,
+            refreshes,
         } = self;
         labels.is_empty()
             && consumptions.is_empty()
             && changes.is_empty()
             && load.is_none()
             && run.is_none()
+            && refreshes.is_empty()
     }
 
     /// About how much of a Raft entry the writes and their conditions take.
@@ -101,6 +107,7 @@ impl MetaState {
         if let Some((token, rows)) = &commit.run {
             self.end_run(token, Ok(*rows))?;
         }
+        self.check_refreshes(&commit.refreshes)?;
         let load = commit.load.as_ref().map(|load| self.commit_load(load));
         let load = load.transpose()?;
         for label in &commit.labels {
@@ -158,6 +165,7 @@ impl MetaState {
                 self.record_overwrites(*table, partitions);
             }
         }
+        self.finish_refreshes(&commit.refreshes)?;
         Ok(CommandOutcome::Applied(tso))
     }
 
@@ -192,17 +200,20 @@ impl MetaState {
         let by_version = commit.required_versions.iter().map(|(id, _)| id);
         let by_key = commit.required_keys.iter().map(|it| &it.tablet);
         let conditional: BTreeSet<_> = by_version.chain(by_key).collect();
-        let mut has_pending_initial_rows = BTreeMap::new();
+        let mut is_read_in_the_past = BTreeMap::new();
         let needing = written.keys().filter(|id| {
             let table = &self.tables[&self.tablets[*id].table];
             match (table.schema().recording, table.schema().model) {
                 // In a Duplicate Key table, only a write that deletes rows has a condition.
                 (BinlogRecording::Records, KeyModel::Duplicate) => conditional.contains(id),
                 // A batch of initial rows is sent again by reading the table as it was, which takes
-                // before-images.
-                (BinlogRecording::Records, KeyModel::Unique) => *has_pending_initial_rows
-                    .entry(table.id)
-                    .or_insert_with(|| self.has_pending_initial_rows(table.id)),
+                // before-images. So does taking a row out of a materialized view.
+                (BinlogRecording::Records, KeyModel::Unique) => {
+                    *is_read_in_the_past.entry(table.id).or_insert_with(|| {
+                        self.has_pending_initial_rows(table.id)
+                            || self.view_offsets(table.id).next().is_some()
+                    })
+                }
                 _ => false,
             }
         });

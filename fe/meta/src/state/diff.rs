@@ -15,12 +15,15 @@ impl MetaState {
         let written = changed(&old.tablets, &self.tablets).map(|tablet| tablet.table);
         let altered = changed(&old.tables, &self.tables).map(|table| table.id);
         let moved = changed(&old.streams, &self.streams).map(|stream| stream.table);
-        written.chain(altered).chain(moved).collect()
+        let views = changed(&old.materialized_views, &self.materialized_views);
+        let views = views.map(|view| view.table);
+        written.chain(altered).chain(moved).chain(views).collect()
     }
 
-    /// Whether the jobs' definitions and statuses are the same. Their progress is not compared.
+    /// Whether the jobs and materialized views are the same. Their progress is not compared.
     pub fn has_same_jobs_as(&self, other: &Self) -> bool {
-        changed(&other.jobs, &self.jobs).next().is_none()
+        let mut views = changed(&other.materialized_views, &self.materialized_views);
+        changed(&other.jobs, &self.jobs).next().is_none() && views.next().is_none()
     }
 }
 

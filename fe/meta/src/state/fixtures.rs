@@ -63,6 +63,7 @@ pub(crate) fn set_up() -> Vec<MetaCommand> {
         merge_on_write: true,
         binlog: BinlogProperties::default(),
         comment: String::new(),
+        is_view: false,
         inert_properties: Default::default(),
     });
     let stream = Stream {
@@ -85,6 +86,7 @@ pub(crate) fn set_up() -> Vec<MetaCommand> {
             name: "d".into(),
         },
         CatalogChange::CreateTable {
+            is_hidden: false,
             id: TABLE,
             database: DATABASE,
             name: "t".into(),

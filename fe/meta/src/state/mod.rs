@@ -32,6 +32,7 @@
 //! | [`binlog`] | Binlog retention, and retired partitions |
 //! | [`loads`] | Labels, and the one or two phases of a load's commit |
 //! | [`jobs`] | Jobs, their runs, and the streams that they own |
+//! | [`views`] | Materialized views, and their refreshes |
 //! | [`replicas`] | Backends, and planning and applying the moves of replicas |
 //! | [`backup`] | Backing up and restoring the metadata |
 //! | [`accounts`] | Accounts and grants |
@@ -65,6 +66,7 @@ mod staged_write;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod views;
 
 use std::sync::Arc;
 
@@ -104,6 +106,11 @@ pub use self::streams::{
     OffsetMove, OnTruncate, PartitionProgress, SeekTarget, Stream, StreamConsumption, StreamOffset,
     StreamPosition,
 };
+pub use self::views::{
+    MaterializedView, RefreshCause, RefreshOutcome, RefreshPolicy, RefreshRun, RefreshTrigger,
+    ViewChange, ViewLayout, ViewProgress, ViewReference, ViewRefresh, ViewSource, ViewStatus,
+    ViewTarget,
+};
 
 /// All of the cluster's replicated metadata, as of one entry of the Raft log.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -132,6 +139,9 @@ pub struct MetaState {
     pub(crate) job_progress: OrdMap<String, JobProgress>,
     /// The latest runs of each job, keyed by the job's name and the run's number.
     pub(crate) job_runs: OrdMap<(String, u64), Arc<JobRun>>,
+    /// Both are keyed by the table that holds the view's rows.
+    pub(crate) materialized_views: OrdMap<TableId, Arc<MaterializedView>>,
+    pub(crate) view_progress: OrdMap<TableId, ViewProgress>,
     /// The feed entries that each backend has not yet reported as durable.
     pub(crate) feed: OrdMap<(BackendId, Tso), Arc<FeedEntry>>,
     /// The items that the running restore will put in the catalog, keyed by when they were staged.
@@ -218,6 +228,10 @@ impl MetaState {
     pub(crate) fn rebuild_indexes(&mut self) {
         let names = self.databases().map(|(name, id)| (id, name.to_owned()));
         self.database_names = names.collect();
+        for (id, tablet) in &self.tablets {
+            let (table, version) = (&self.tables[&tablet.table], tablet.version);
+            (self.backlog_index).note_write(table, *id, version, version);
+        }
         for stream in self.streams.clone().keys() {
             self.index_stream(*stream);
         }
@@ -262,6 +276,7 @@ impl MetaState {
             MetaCommand::PrepareLoad(load) => return self.prepare_load(load),
             MetaCommand::AbortLoad(load) => self.abort_load(load)?,
             MetaCommand::FailRun(token, failure) => self.end_run(token, Err(failure))?,
+            MetaCommand::FailRefresh(refresh) => self.fail_refresh(refresh)?,
             MetaCommand::PurgeBinlog(purge) => return self.purge_binlog(purge),
             MetaCommand::BeginRestore { after, is_partial } => {
                 return self.begin_restore(*after, *is_partial);

@@ -23,7 +23,7 @@ use datafusion::common::Column;
 use freshet_types::bail;
 
 pub use expression::{parameter_number, parameter_value};
-pub use scope::{BoundRelation, ClauseScope, NamedColumn, QueryClause, QueryContext};
+pub use scope::{ClauseScope, NamedColumn, QueryClause, QueryContext};
 pub use subquery::SubqueryColumns;
 
 use self::query::SelectCalls;
@@ -56,6 +56,8 @@ pub struct Binder<'a> {
     /// Whether the plan is for any session, and any parameters of the same types. A query whose
     /// plan would depend on more is then refused as unsupported.
     pub is_generic: bool,
+    /// The first function that was called whose value depends on chance or on the time.
+    pub varying_function: Option<String>,
     selects: usize,
     depth: usize,
 }
@@ -71,6 +73,7 @@ impl<'a> Binder<'a> {
             materialized: Vec::new(),
             column_names: ColumnNameGenerator::default(),
             is_generic: false,
+            varying_function: None,
             selects: 0,
             depth: 0,
         }

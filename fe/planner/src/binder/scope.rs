@@ -10,7 +10,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use freshet_types::bail;
-use freshet_types::schema::{ColumnOrigin, is_same_column_name};
+use freshet_types::schema::{ColumnOrigin, ResultColumn, is_same_column_name};
 use itertools::Itertools;
 use sqlparser::ast::{Cte, Ident, NamedWindowDefinition};
 
@@ -24,6 +24,21 @@ use crate::typed::TypedExpr;
 pub struct BoundRelation {
     pub plan: LogicalPlan,
     pub columns: Vec<NamedColumn>,
+}
+
+impl BoundRelation {
+    /// Describes the columns of a whole query.
+    pub fn result_columns(&self) -> Vec<ResultColumn> {
+        let described = self.columns.iter().zip(self.plan.schema().fields());
+        let columns = described.map(|(column, field)| ResultColumn {
+            name: column.name.clone(),
+            origin: column.origin.clone(),
+            declared: column.value.declared,
+            data_type: field.data_type().clone(),
+            nullable: field.is_nullable(),
+        });
+        columns.collect()
+    }
 }
 
 /// A column as SQL names it, with the expression that reads it from the plan.

@@ -67,7 +67,7 @@ use freshet_functions::simplify;
 pub use self::guards::{guard_condition, guard_value};
 use self::join_order::JoinOrder;
 use self::statistics::ScanStatistics;
-pub use self::statistics::stored_table;
+pub use self::statistics::{shown_column, stored_table};
 
 type PhysicalNode = Arc<dyn ExecutionPlan>;
 
@@ -83,18 +83,27 @@ pub struct OptimizedPlan {
     pub rows_produced: f64,
 }
 
+/// Runs the rules that suit a plan whatever its tables hold, and however it will be run.
+pub fn normalize(plan: LogicalPlan, session: &SessionState) -> Result<LogicalPlan> {
+    place_conditions(analyze(plan, session)?, session)
+}
+
+fn analyze(plan: LogicalPlan, session: &SessionState) -> Result<LogicalPlan> {
+    (session.analyzer()).execute_and_check(plan, session.config_options(), |_, _| {})
+}
+
+fn place_conditions(plan: LogicalPlan, session: &SessionState) -> Result<LogicalPlan> {
+    let rules = [simplify_expressions, filters::push_down, limits::push_down];
+    rules
+        .iter()
+        .try_fold(plan, |plan, rule| rule(plan, session))
+}
+
 /// Runs the rules for the logical plan. Each runs once, in this order.
 pub async fn optimize(plan: LogicalPlan, session: &SessionState) -> Result<OptimizedPlan> {
     let options = session.config_options();
-    let mut plan = (session.analyzer()).execute_and_check(plan, options, |_, _| {})?;
-    for rule in [
-        distinct::group_first,
-        simplify_expressions,
-        filters::push_down,
-        limits::push_down,
-    ] {
-        plan = rule(plan, session)?;
-    }
+    let plan = distinct::group_first(analyze(plan, session)?, session)?;
+    let plan = place_conditions(plan, session)?;
 
     let statistics = ScanStatistics::gather(&plan, options).await?;
     let ordered = JoinOrder::new(&statistics).optimize(plan)?;

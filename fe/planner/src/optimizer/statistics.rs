@@ -132,7 +132,7 @@ fn identity(scan: &TableScan) -> ScanIdentity {
 }
 
 /// Returns the column that an expression shows, perhaps as a wider exact number.
-pub(super) fn shown_column<'e>(value: &'e Expr, input: &LogicalPlan) -> Option<&'e Column> {
+pub fn shown_column<'e>(value: &'e Expr, input: &LogicalPlan) -> Option<&'e Column> {
     match value {
         Expr::Column(column) => Some(column),
         Expr::Alias(alias) => shown_column(&alias.expr, input),

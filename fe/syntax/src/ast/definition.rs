@@ -229,6 +229,8 @@ pub struct CreateStream {
     pub name: QualifiedName,
     pub if_not_exists: bool,
     pub base: QualifiedName,
+    /// Whether it says `ON VIEW`, and not `ON TABLE`.
+    pub is_on_view: bool,
     pub start: Option<SeekClause>,
     pub comment: String,
     pub properties: Properties,

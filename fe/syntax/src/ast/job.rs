@@ -34,10 +34,13 @@ pub struct CreateJob {
 pub enum JobTrigger {
     Streams(Vec<crate::QualifiedName>),
     At(String),
-    Every {
-        /// The interval, which is above zero.
-        seconds: i64,
-        starts: Option<String>,
-        ends: Option<String>,
-    },
+    Every(EveryClause),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EveryClause {
+    /// The interval, which is above zero.
+    pub seconds: i64,
+    pub starts: Option<String>,
+    pub ends: Option<String>,
 }

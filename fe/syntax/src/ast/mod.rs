@@ -6,6 +6,7 @@
 mod account;
 mod definition;
 mod job;
+mod materialized_view;
 mod name;
 mod recycle_bin;
 mod session;
@@ -17,6 +18,7 @@ mod write;
 pub use account::*;
 pub use definition::*;
 pub use job::*;
+pub use materialized_view::*;
 pub use name::*;
 pub use recycle_bin::*;
 pub use session::*;

@@ -41,6 +41,7 @@ pub enum ShowStatement {
     CreateDatabase(String),
     CreateTable(QualifiedName),
     CreateView(QualifiedName),
+    CreateMaterializedView(QualifiedName),
     CreateStream(QualifiedName),
     Status {
         filter: Option<ShowFilter>,

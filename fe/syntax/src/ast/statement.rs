@@ -1,11 +1,12 @@
 //! The list of all statements.
 
+use freshet_types::RefreshMethod;
 use sqlparser::ast::Query;
 
 use crate::{
-    AccountStatement, AlterAction, CreateStream, CreateTable, CreateView, Delete, IndexClause,
-    Insert, JobStatement, LoadData, Merge, Properties, QualifiedName, Recover, RecycledKind,
-    SeekClause, SetItem, ShowStatement, Update,
+    AccountStatement, AlterAction, AlterViewAction, CreateMaterializedView, CreateStream,
+    CreateTable, CreateView, Delete, IndexClause, Insert, JobStatement, LoadData, Merge,
+    Properties, QualifiedName, Recover, RecycledKind, SeekClause, SetItem, ShowStatement, Update,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,7 +16,7 @@ pub enum Statement {
     Query(Box<Query>),
     /// A query that consumes the streams that it reads, when its transaction commits.
     QueryForUpdate(Box<Query>),
-    /// The inner statement is a query or a write.
+    /// The inner statement is a query, a write or a refresh.
     Explain(Box<Statement>),
     ExplainAnalyze(Box<Statement>),
 
@@ -85,6 +86,19 @@ pub enum Statement {
         comment: String,
     },
     DropView {
+        name: QualifiedName,
+        if_exists: bool,
+    },
+    CreateMaterializedView(Box<CreateMaterializedView>),
+    AlterMaterializedView {
+        name: QualifiedName,
+        action: AlterViewAction,
+    },
+    RefreshMaterializedView {
+        name: QualifiedName,
+        method: RefreshMethod,
+    },
+    DropMaterializedView {
         name: QualifiedName,
         if_exists: bool,
     },

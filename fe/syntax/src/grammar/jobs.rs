@@ -5,7 +5,9 @@ use freshet_types::{Error, Result, bail};
 use crate::error::unsupported;
 use crate::lexer::TokenKind;
 use crate::parser::Parser;
-use crate::{CreateJob, JobAction, JobStatement, JobTrigger, Statement, parse_job_body};
+use crate::{
+    CreateJob, EveryClause, JobAction, JobStatement, JobTrigger, Statement, parse_job_body,
+};
 
 const ACTIONS: &[(&str, JobAction)] = &[
     ("PAUSE JOB", JobAction::Pause),
@@ -83,10 +85,15 @@ impl<'a> Parser<'a> {
         if !self.eat("EVERY") {
             return Err(self.expected("EVERY or AT"));
         }
+        self.recurring_schedule().map(JobTrigger::Every)
+    }
+
+    /// Parses what follows EVERY.
+    pub(super) fn recurring_schedule(&mut self) -> Result<EveryClause> {
         let count: std::num::NonZeroU32 = self.unsigned("a number from 1 to 4294967295")?;
         let unit = self.eat_choice(UNIT_SECONDS);
         let unit = unit.ok_or_else(|| self.expected("SECOND, MINUTE, HOUR, DAY or WEEK"))?;
-        Ok(JobTrigger::Every {
+        Ok(EveryClause {
             seconds: i64::from(count.get()) * unit,
             starts: self.if_after("STARTS", Self::string)?,
             ends: self.if_after("ENDS", Self::string)?,

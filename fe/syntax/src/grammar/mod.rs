@@ -10,6 +10,7 @@ mod column;
 mod index;
 mod jobs;
 mod load;
+mod materialized_view;
 mod objects;
 mod partition;
 mod recycle_bin;
@@ -49,6 +50,9 @@ impl Parser<'_> {
         }
         if let Some(statement) = self.job_statement()? {
             return Ok(Statement::Job(statement));
+        }
+        if let Some(statement) = self.materialized_view_statement()? {
+            return Ok(statement);
         }
         let start = *self;
         let first = self.advance();
@@ -118,6 +122,9 @@ impl Parser<'_> {
 
     fn describe_or_explain(&mut self) -> Result<Statement> {
         if let Some(statement) = self.query_or_write()? {
+            return Ok(Statement::Explain(Box::new(statement)));
+        }
+        if let Some(statement) = self.refresh_statement()? {
             return Ok(Statement::Explain(Box::new(statement)));
         }
         let before = *self;

@@ -1,6 +1,7 @@
 //! Parses CREATE, DROP and TRUNCATE. Tables are left to `table`, and indexes to `index`.
 
 use freshet_types::{Result, bail};
+use sqlparser::ast::Query;
 
 use crate::error::unsupported;
 use crate::parser::Parser;
@@ -11,7 +12,7 @@ use crate::{CreateStream, CreateView, QualifiedName, SeekClause, Statement, pars
 const UNSUPPORTED_OBJECTS: &[&str] = &[
     "AGGREGATE", "ALGORITHM", "ALIAS", "CATALOG", "DEFINER", "DICTIONARY",
     "ENCRYPTKEY", "EVENT", "EXTERNAL", "FILE", "FULLTEXT", "FUNCTION", "GLOBAL", "INDEX",
-    "MATERIALIZED VIEW", "PROCEDURE", "READ ONLY", "REPOSITORY", "RESOURCE", "ROLE", "ROUTINE LOAD",
+    "PROCEDURE", "READ ONLY", "REPOSITORY", "RESOURCE", "ROLE", "ROUTINE LOAD",
     "ROW POLICY", "SEQUENCE", "SPATIAL", "STATS", "STORAGE", "SYSTEM", "TABLESPACE",
     "TEMPORARY", "TRIGGER", "UNIQUE INDEX", "WORKLOAD",
 ];
@@ -72,11 +73,7 @@ impl Parser<'_> {
         let columns = self.at("(").then(|| self.tuple(column)).transpose()?;
         let comment = self.optional_comment()?;
         self.expect("AS")?;
-        let start = self.token;
-        self.query()?;
-        let text = self.text_from(start).to_owned();
-        // Only the text is stored, so it has to parse without what surrounds it.
-        let query = parse_query(&text)?;
+        let (query, text) = self.stored_query()?;
         Ok(CreateView {
             name,
             or_replace: false,
@@ -88,10 +85,22 @@ impl Parser<'_> {
         })
     }
 
+    /// Parses a view's query, and returns it with its text.
+    pub(super) fn stored_query(&mut self) -> Result<(Box<Query>, String)> {
+        let start = self.token;
+        self.query()?;
+        let text = self.text_from(start).to_owned();
+        // Only the text is stored, so it has to parse without what surrounds it.
+        Ok((parse_query(&text)?, text))
+    }
+
     fn create_stream(&mut self) -> Result<CreateStream> {
         let if_not_exists = self.eat("IF NOT EXISTS");
         let name = self.name()?;
-        self.expect("ON TABLE")?;
+        let is_on_view = self.eat("ON VIEW");
+        if !is_on_view {
+            self.expect("ON TABLE")?;
+        }
         let base = self.name()?;
         let start = match self.if_after("FOR VERSION AS OF", Self::version)? {
             Some(version) => Some(SeekClause::Version(version)),
@@ -103,6 +112,7 @@ impl Parser<'_> {
             name,
             if_not_exists,
             base,
+            is_on_view,
             start,
             comment: self.optional_comment()?,
             properties: self.optional_properties()?,

@@ -64,7 +64,7 @@ impl Parser<'_> {
         })
     }
 
-    fn date_trunc(&mut self) -> Result<(String, CalendarUnit)> {
+    pub(super) fn date_trunc(&mut self) -> Result<(String, CalendarUnit)> {
         self.expect("date_trunc (")?;
         let column = self.identifier()?;
         self.expect(",")?;

@@ -80,6 +80,8 @@ impl Parser<'_> {
             ShowStatement::CreateTable(self.name()?)
         } else if self.eat("CREATE VIEW") {
             ShowStatement::CreateView(self.name()?)
+        } else if self.eat("CREATE MATERIALIZED VIEW") {
+            ShowStatement::CreateMaterializedView(self.name()?)
         } else if self.eat("CREATE STREAM") {
             ShowStatement::CreateStream(self.name()?)
         } else if self.eat("TABLE STATUS") {

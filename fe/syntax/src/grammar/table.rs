@@ -139,7 +139,7 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn distribution(&mut self) -> Result<DistributedByClause> {
+    pub(super) fn distribution(&mut self) -> Result<DistributedByClause> {
         let hash_columns = match self.if_after("HASH", Self::identifiers)? {
             Some(columns) => columns,
             None if self.eat("RANDOM") => Vec::new(),

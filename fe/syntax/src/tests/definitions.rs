@@ -281,6 +281,7 @@ fn alter_actions() {
 #[test]
 fn other_objects() {
     let stream = CreateStream {
+        is_on_view: false,
         name: name("s"),
         if_not_exists: false,
         base: name("d.t"),

@@ -33,6 +33,10 @@ pub fn trials(standalone: &SharedCluster, separate: &SharedCluster) -> Vec<Trial
                 "views_read_as_their_definer",
                 privileges::views_read_as_their_definer,
             ),
+            (
+                "materialized_views_read_as_their_definer",
+                privileges::materialized_views_read_as_their_definer,
+            ),
             ("renaming_gains_nothing", privileges::renaming_gains_nothing),
             ("grants_are_listed_and_checked", accounts::grants_are_listed),
         ],

@@ -69,6 +69,15 @@ const NEEDS: &[(&str, &str)] = &[
     ("CREATE w, DROP w", "CREATE OR REPLACE VIEW w AS SELECT 1"),
     ("ALTER w, SELECT t", "ALTER VIEW w AS SELECT k FROM t"),
     ("ALTER w", "ALTER VIEW w MODIFY COMMENT 'new'"),
+    ("CREATE m, SELECT t", "CREATE MATERIALIZED VIEW m REFRESH COMPLETE AS SELECT k FROM t"),
+    ("CREATE n, SELECT c, ALTER c", "CREATE MATERIALIZED VIEW n AS SELECT k FROM c"),
+    ("SELECT m, SELECT t", "SELECT * FROM m"),
+    ("SHOW m", "SHOW CREATE MATERIALIZED VIEW m"),
+    ("ALTER m, SELECT t", "REFRESH MATERIALIZED VIEW m"),
+    ("ALTER m, SELECT t", "EXPLAIN REFRESH MATERIALIZED VIEW m"),
+    ("ALTER m", "PAUSE MATERIALIZED VIEW JOB ON m"),
+    ("ALTER m, ALTER o", "ALTER MATERIALIZED VIEW m RENAME o"),
+    ("DROP o", "DROP MATERIALIZED VIEW o"),
     ("ALTER *", r#"ALTER DATABASE {db} SET PROPERTIES ("binlog.ttl_seconds" = "600")"#),
     ("CREATE *, SELECT t", "CREATE STREAM r ON TABLE t"),
     ("ALTER u", "ALTER TABLE u ADD COLUMN n INT"),
@@ -106,6 +115,37 @@ const NEEDS: &[(&str, &str)] = &[
     ("DROP *", "DROP DATABASE {db}"),
     ("CREATE *", "CREATE DATABASE {db}"),
 ];
+
+/// A reader of a materialized view needs nothing on its tables, however the view is read.
+pub fn materialized_views_read_as_their_definer(database: &Database) -> Result<()> {
+    let mut fixture = AccountFixture::new(database)?;
+    fixture
+        .root
+        .execute("CREATE MATERIALIZED VIEW m AS SELECT k, v * 1000000000000000000 AS v FROM u")?;
+    fixture.root.execute("PAUSE MATERIALIZED VIEW JOB ON m")?;
+    fixture.root.execute("INSERT INTO u VALUES (1, 0)")?;
+    fixture.with_grants(&["SELECT m".into(), "INSERT u".into()], |fixture| {
+        fixture.user.execute("BEGIN")?;
+        fixture.user.expect_rows("SELECT k FROM m", &["1"])?;
+        fixture.user.execute("INSERT INTO u VALUES (2, 0)")?;
+        fixture
+            .user
+            .expect_rows("SELECT k FROM m ORDER BY k", &["1", "2"])?;
+        fixture.user.execute("ROLLBACK").map(drop)
+    })?;
+
+    fixture.root.execute("INSERT INTO u VALUES (3, 777)")?;
+    fixture
+        .root
+        .expect_error("REFRESH MATERIALIZED VIEW m", "out of range")?;
+    let errors =
+        "SELECT LAST_ERROR LIKE '%out of range%' FROM information_schema.materialized_views";
+    fixture.user.expect_rows(errors, &[])?;
+    fixture.with_grants(&["SHOW m".into()], |it| it.user.expect_rows(errors, &["0"]))?;
+    fixture.with_grants(&["SELECT m".into()], |it| {
+        it.user.expect_rows(errors, &["1"])
+    })
+}
 
 /// A statement is denied if any one of its privileges is missing, whatever else is granted on that
 /// object. It succeeds with only those privileges.

@@ -51,6 +51,8 @@ fn create_sales(client: &mut Client) -> Result<i64> {
         "CREATE STREAM changes ON TABLE orders",
         "CREATE STREAM audited ON TABLE orders",
         "CREATE VIEW total AS SELECT SUM(sales.v) FROM sales.orders sales JOIN orders USING (k)",
+        "CREATE MATERIALIZED VIEW largest AS SELECT k % 2 AS odd, MAX(v) AS v FROM sales.orders GROUP BY 1",
+        "PAUSE MATERIALIZED VIEW JOB ON largest",
         "CREATE TABLE binned AS SELECT * FROM orders",
         "DROP TABLE binned",
     ] {
@@ -81,6 +83,7 @@ pub fn a_database_comes_back_beside_its_original(cluster: &Cluster) -> Result<()
         "CREATE TABLE far (k INT) UNIQUE KEY(k) {FULL_BINLOG}"
     ))?;
     client.execute("CREATE STREAM abroad ON TABLE shop.far")?;
+    client.execute("CREATE MATERIALIZED VIEW distant AS SELECT * FROM shop.far")?;
     location.run("backup", cluster)?;
     client.execute("INSERT INTO orders VALUES (4, 40)")?;
 
@@ -99,7 +102,10 @@ pub fn a_database_comes_back_beside_its_original(cluster: &Cluster) -> Result<()
     shop.execute("COMMIT")?;
     let notes = restored["notes"].to_string();
     ensure!(
-        restored["tables"] == 2 && notes.contains("'auditor_copy'") && notes.contains("'abroad'"),
+        restored["tables"] == 4
+            && ["'auditor_copy'", "'abroad'", "'distant'"]
+                .iter()
+                .all(|it| notes.contains(it)),
         "{restored}"
     );
 
@@ -116,6 +122,8 @@ pub fn a_database_comes_back_beside_its_original(cluster: &Cluster) -> Result<()
     client.expect_rows(jobs, &listed)?;
 
     client.execute("INSERT INTO orders VALUES (5, 50), (6, 60)")?;
+    client.execute("REFRESH MATERIALIZED VIEW largest")?;
+    client.expect_rows("SELECT * FROM largest ORDER BY odd", &["0 | 60", "1 | 50"])?;
     client.execute("RESUME JOB auditor_copy")?;
     wait_for_audit(&mut client, "copy", 5)?;
     wait_for_audit(&mut client, "sales", 4)?;
@@ -137,6 +145,7 @@ pub fn a_table_comes_back_with_its_streams(cluster: &Cluster) -> Result<()> {
         ("--table sales.orders --as nowhere.t", "Unknown database"),
         ("--table sales.binned --as t", "no table 'sales.binned'"),
         ("--table sales.total --as t", "no table 'sales.total'"),
+        ("--table sales.largest --as t", "is a materialized view"),
     ] {
         location.expect_refusal(cluster, flags, cause)?;
     }

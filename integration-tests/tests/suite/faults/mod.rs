@@ -25,6 +25,7 @@ mod noisy_neighbour;
 mod power;
 mod removals;
 mod scenario;
+mod views;
 
 use std::path::Path;
 use std::time::Duration;
@@ -107,7 +108,9 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         simulated("whole_cluster", replicated, "", |fault_cluster| {
             with_scenario(fault_cluster, |scenario| {
-                scenario.with_removals(|| scenario.play_all(without_holds(CLUSTER_EPISODES)))
+                scenario.with_removals(|| {
+                    scenario.with_views(|| scenario.play_all(without_holds(CLUSTER_EPISODES)))
+                })
             })
         }),
         scripted("frontends", replicated, FRONTEND_EPISODES.into()),
@@ -186,14 +189,14 @@ fn with_scenario<T>(
     database.connect()?.execute(&drop).map(|_| played)
 }
 
-/// Plays a round with [a chain of jobs](job_chain) and [removals] running beside the clients.
+/// Plays a round with [a chain of jobs](job_chain), [removals] and [views] running beside the clients.
 fn round(
     fault_cluster: &FaultCluster,
     episodes: impl Iterator<Item = (Episode, Duration)>,
 ) -> Result<OutcomeDurations> {
     with_scenario(fault_cluster, |scenario| {
         scenario.start_chain()?;
-        scenario.with_removals(|| scenario.play_all(episodes))?;
+        scenario.with_removals(|| scenario.with_views(|| scenario.play_all(episodes)))?;
         scenario.check_chain()?;
         Ok(scenario.workload.durations_by_outcome())
     })

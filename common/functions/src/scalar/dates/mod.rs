@@ -23,14 +23,21 @@ use crate::value::conversion::{to_exact, to_moments};
 use crate::value::duration::since_midnight;
 use crate::value::numeric::{NumericKind, rescale};
 use crate::value::position;
+use datafusion::logical_expr::ScalarUDFImpl;
 
 /// MySQL's last Unix time, early in the year 3001.
 const UNIX_SECONDS_MAX: i64 = 32_536_771_199;
 
-pub(crate) fn functions() -> Vec<SqlFunction> {
+/// Whether a call of the function with this main name gives the statement's time.
+pub fn reads_current_time(name: &str, argument_count: usize) -> bool {
+    name == "unix_timestamp" && argument_count == 0
+        || current_time_functions().iter().any(|it| it.name() == name)
+}
+
+fn current_time_functions() -> [SqlFunction; 6] {
     let local = |clock: StatementClock| clock.time_zone.local(clock.now);
     let utc = |clock: StatementClock| clock.now.naive_utc();
-    let zoned = [
+    [
         now(
             "now current_timestamp localtime localtimestamp sysdate",
             local,
@@ -40,6 +47,11 @@ pub(crate) fn functions() -> Vec<SqlFunction> {
         today("utc_date", utc),
         time_now("curtime current_time", local),
         time_now("utc_time", utc),
+    ]
+}
+
+pub(crate) fn functions() -> Vec<SqlFunction> {
+    let zoned = [
         SqlFunction::new("unix_timestamp", 0..=1, unix_timestamp_type, unix_timestamp)
             .converting(&[(0, CheckRule::DateTime)]),
         SqlFunction::new("from_unixtime", 1..=2, from_unixtime_type, from_unixtime)
@@ -78,9 +90,9 @@ pub(crate) fn functions() -> Vec<SqlFunction> {
         )
         .converting(&[(0, CheckRule::DateTime), (1, CheckRule::Time)]),
     ];
-    let zoned = zoned.map(SqlFunction::stable).to_vec();
+    let zoned = current_time_functions().into_iter().chain(zoned);
     [
-        zoned,
+        zoned.map(SqlFunction::stable).collect(),
         plain,
         format::functions(),
         interval::functions(),

@@ -15,6 +15,7 @@ use crate::state::ddl::{RecycleBinEntry, RecycledObject};
 use crate::state::jobs::{Job, JobProgress, JobRun};
 use crate::state::loads::{DecidedLoad, LabelUse};
 use crate::state::streams::{Stream, StreamOffset, WholeConsumption};
+use crate::state::views::{MaterializedView, ViewProgress};
 
 /// One entry of one of the state's maps, as a backup stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +38,7 @@ pub enum BackupItem {
     Recycled(Arc<RecycleBinEntry>),
     DatabaseProperty(DatabaseId, String, String),
     WholeConsumption(StreamId, WholeConsumption),
+    MaterializedView(Arc<MaterializedView>, ViewProgress),
 }
 
 impl MetaState {
@@ -69,6 +71,8 @@ impl MetaState {
             jobs,
             job_progress,
             job_runs,
+            materialized_views,
+            view_progress,
             counters: _,
             backends: _,
             prepared_loads: _,
@@ -86,6 +90,7 @@ impl MetaState {
             ..tablet
         };
         let job = move |(name, job): (String, _)| BackupItem::Job(job, job_progress[&name]);
+        let view = move |(id, view)| BackupItem::MaterializedView(view, view_progress[&id].clone());
         (databases
             .into_iter()
             .map(|(name, id)| BackupItem::Database(name, id)))
@@ -145,6 +150,7 @@ impl MetaState {
                 .map(|(id, it)| BackupItem::Load(id, it)),
         )
         .chain(accounts.into_iter().map(|(_, it)| BackupItem::Account(it)))
+        .chain(materialized_views.into_iter().map(view))
         .chain(jobs.into_iter().map(job))
         .chain(
             job_runs
@@ -227,6 +233,10 @@ impl BackupItem {
                 visit(&mut load.table.0);
             }
             Self::Job(job, _) => visit_job_ids(job, visit),
+            Self::MaterializedView(view, progress) => {
+                Arc::make_mut(view).visit_ids(visit);
+                progress.visit_ids(visit);
+            }
             Self::Account(_) | Self::Run(..) => {}
         }
     }

@@ -119,6 +119,12 @@ impl MetaState {
                     (items.iter().cloned()).try_for_each(|item| self.insert_item(item))?;
                 }
                 self.rebuild_indexes();
+                // A table may have been restored without the views that it had indexes for.
+                for (id, table) in &self.tables.clone() {
+                    if table.schema().indexes.iter().any(|it| it.is_for_views) {
+                        self.index_for_views(*id);
+                    }
+                }
                 self.end_restore();
             }
         }
@@ -201,6 +207,10 @@ impl MetaState {
             BackupItem::Job(job, progress) => {
                 self.job_progress.insert(job.name.clone(), progress);
                 self.jobs.insert(job.name.clone(), job);
+            }
+            BackupItem::MaterializedView(view, progress) => {
+                self.view_progress.insert(view.table, progress);
+                self.materialized_views.insert(view.table, view);
             }
             BackupItem::Run(job, number, run) => _ = self.job_runs.insert((job, number), run),
         }

@@ -1,7 +1,7 @@
 //! Purging a table's oldest binlog records.
 //!
 //! The leader asks the backends which commits could be purged, and proposes a [`BinlogPurge`]. The
-//! state machine checks again that no stream needs them, because only here can no stream be created
+//! state machine checks again that no stream or view needs them, because only here can no stream be created
 //! or moved in between. The table's earliest version moves first, and the backends then learn of
 //! the purge through their feeds.
 
@@ -49,13 +49,14 @@ impl MetaState {
 
     /// Whether some stream's next batch is the table's current rows, because it is stale or has
     /// pending initial rows. Its next offset then comes from its consumer's snapshot, which may be
-    /// old.
+    /// old. The same goes for a view that has yet to be built.
     pub fn awaits_full_read(&self, table: &Table) -> bool {
-        self.all_streams_on(table.id).any(|stream| {
-            let mut partitions = table.partitions.iter();
-            stream.stale.is_some()
-                || partitions.any(|it| self.records_needed_after(stream, it).is_none())
-        })
+        self.view_offsets(table.id).any(|it| it.is_none())
+            || self.all_streams_on(table.id).any(|stream| {
+                let mut partitions = table.partitions.iter();
+                stream.stale.is_some()
+                    || partitions.any(|it| self.records_needed_after(stream, it).is_none())
+            })
     }
 
     pub(crate) fn purge_binlog(&mut self, purge: &BinlogPurge) -> Result<CommandOutcome> {
@@ -64,6 +65,8 @@ impl MetaState {
             return Ok(CommandOutcome::Outdated);
         }
         let expired_through = tso.minus(table.definition.binlog.ttl());
+        let expired_through =
+            (self.view_offsets(table.id).flatten()).fold(expired_through, Tso::min);
         let unconsumed = self.lowest_unconsumed_offsets(&table);
         let mut newest = None;
         for partition in self.clone().binlog_partitions(&table) {

@@ -130,6 +130,9 @@ impl MetaState {
         for id in &partition.tablets {
             self.tablets[id].removed = Some(at);
         }
+        if self.cluster_version() >= ClusterVersion::V2 {
+            self.table_mut(table)?.last_removal = Some(at);
+        }
         if !self.records_removals(self.table(table)?) || self.last_write(partition).is_none() {
             self.forget_offsets(table, partition.id);
             return Ok(());

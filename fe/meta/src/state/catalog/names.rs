@@ -28,6 +28,19 @@ pub struct ViewDefinition {
     pub comment: String,
 }
 
+impl ViewDefinition {
+    /// The definition for a database that has a new name. `query` has been rewritten to use it.
+    pub fn in_database(&self, old: &str, new: &str, query: String) -> Self {
+        let default_database = self.default_database.as_deref();
+        Self {
+            query,
+            default_database: default_database
+                .map(|it| if it == old { new } else { it }.to_owned()),
+            ..self.clone()
+        }
+    }
+}
+
 impl MetaState {
     /// Every database, in order of name.
     pub fn databases(&self) -> impl Iterator<Item = (&str, DatabaseId)> {

@@ -30,6 +30,9 @@ pub struct Table {
     /// Whether the table is in the recycle bin, alone or with its database. Lookups then skip it.
     #[serde(default)]
     pub is_recycled: bool,
+    /// The last commit that dropped or replaced a partition. It is not kept before cluster version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_removal: Option<Tso>,
 }
 
 /// Everything about a table that `CREATE TABLE ... LIKE` copies, except its partitions.
@@ -60,6 +63,10 @@ pub struct TableDefinition {
     /// Properties that have no effect. They are accepted for compatibility with Doris, and kept
     /// only to be shown again.
     pub inert_properties: BTreeMap<String, String>,
+    /// Whether the table belongs to a materialized view. Its columns are then shown in the order of
+    /// their ids, which is its query's, though its key columns are stored first.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_view: bool,
 }
 
 /// The `binlog.*` properties as the user set them. The schema's `recording` is derived from them.
@@ -95,6 +102,22 @@ impl Default for BinlogProperties {
 impl Table {
     pub fn schema(&self) -> &Arc<TableSchema> {
         &self.definition.schema
+    }
+
+    /// The columns of `SELECT *`.
+    pub fn visible_columns(&self) -> Vec<&Column> {
+        let mut columns = Vec::from_iter(self.schema().visible());
+        if self.definition.is_view {
+            columns.sort_by_key(|column| column.id);
+        }
+        columns
+    }
+
+    /// Every column, hidden or not, in the order of their ids.
+    pub fn all_columns(&self) -> Vec<&Column> {
+        let mut columns = Vec::from_iter(&self.schema().columns);
+        columns.sort_by_key(|column| column.id);
+        columns
     }
 
     /// What a writer needs to know to route rows to this table's tablets.

@@ -15,6 +15,7 @@ use crate::state::binlog::RetiredPartition;
 use crate::state::catalog::{CatalogObject, NewPartition, Table, TableDefinition, ViewDefinition};
 use crate::state::jobs::{Job, JobChange};
 use crate::state::streams::{OnTruncate, SeekTarget, Stream};
+use crate::state::views::ViewChange;
 
 /// A change to the catalog.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +42,10 @@ pub enum CatalogChange {
         database: DatabaseId,
         name: String,
         definition: Arc<TableDefinition>,
+        /// Whether the table is a part of a materialized view that no statement can name. Its name
+        /// then appears only in messages.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_hidden: bool,
     },
     /// Replaces a table's definition. Fails with a conflict unless the table is still at
     /// `revision`.
@@ -120,6 +125,7 @@ pub enum CatalogChange {
         database: DatabaseId,
         name: String,
     },
+    MaterializedView(TableId, ViewChange),
     CreateStream(Arc<Stream>),
     CommentStream {
         stream: StreamId,
@@ -139,9 +145,39 @@ pub enum CatalogChange {
     Account(AccountName, AccountChange),
 }
 
+impl CatalogChange {
+    pub fn replaces_rows_of(&self, id: TableId) -> bool {
+        matches!(self, Self::ReplacePartitions { table, .. } if *table == id)
+    }
+
+    /// Whether the change can take away, rename or redefine a table, a column or a plain view.
+    fn may_break_views(&self) -> bool {
+        matches!(
+            self,
+            Self::DropDatabase { .. }
+                | Self::RecycleDatabase { .. }
+                | Self::Redefine { .. }
+                | Self::RenameTable { .. }
+                | Self::ReplaceTable { .. }
+                | Self::DropTable(_)
+                | Self::RecycleTable(_)
+                | Self::CreateView { .. }
+                | Self::AlterView { .. }
+                | Self::DropView { .. }
+        )
+    }
+}
+
 impl MetaState {
     pub(crate) fn apply_change(&mut self, change: &CatalogChange) -> Result<()> {
         self.check_not_restoring()?;
+        let may_break_views = !self.materialized_views.is_empty() && change.may_break_views();
+        let before = may_break_views.then(|| self.clone());
+        self.make_change(change)?;
+        before.map_or(Ok(()), |before| self.check_view_sources_kept(&before))
+    }
+
+    fn make_change(&mut self, change: &CatalogChange) -> Result<()> {
         match change {
             CatalogChange::CreateDatabase { id, name } => self.name_database(*id, name)?,
             CatalogChange::DropDatabase { name } => {
@@ -166,8 +202,12 @@ impl MetaState {
                 database,
                 name,
                 definition,
+                is_hidden,
             } => {
-                self.claim_name(*database, name, CatalogObject::Table(*id))?;
+                match is_hidden {
+                    true => drop(self.database_name(*database)?),
+                    false => self.claim_name(*database, name, CatalogObject::Table(*id))?,
+                }
                 let table = Table {
                     id: *id,
                     database: *database,
@@ -178,6 +218,7 @@ impl MetaState {
                     earliest_version: None,
                     is_binlog_purged: false,
                     is_recycled: false,
+                    last_removal: None,
                 };
                 self.tables.insert(*id, Arc::new(table));
             }
@@ -286,6 +327,7 @@ impl MetaState {
                     bail!(UnknownTable, "Unknown table '{name}'");
                 }
             }
+            CatalogChange::MaterializedView(table, change) => self.change_view(*table, change)?,
             CatalogChange::Account(name, change) => self.change_account(name, change)?,
             CatalogChange::CreateStream(stream) => self.create_stream(stream)?,
             CatalogChange::CommentStream { stream, comment } => {

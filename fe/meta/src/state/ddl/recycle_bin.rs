@@ -12,7 +12,7 @@ use imbl::ordmap::DiffItem;
 use serde::{Deserialize, Serialize};
 
 use crate::state::MetaState;
-use crate::state::catalog::CatalogObject;
+use crate::state::catalog::{CatalogObject, ViewDefinition};
 use crate::state::jobs::{Job, JobProgress, JobStatus, Trigger};
 
 /// A database, table or partition in the recycle bin.
@@ -151,7 +151,9 @@ impl MetaState {
             }
             RecycledObject::Table(table) => {
                 Arc::make_mut(&mut self.tables[table]).is_recycled = false;
-                self.name_table(*table, name)
+                self.name_table(*table, name)?;
+                self.index_for_views(*table);
+                Ok(())
             }
             RecycledObject::Partition(..) => {
                 bail!(Internal, "a partition is recovered by copying its rows")
@@ -202,6 +204,7 @@ impl MetaState {
                 CatalogObject::View(_) => {}
             }
         }
+        self.mark_views_recycled(database, is_recycled);
     }
 
     /// Updates the views of a database that was recovered under a new name. They must go on reading
@@ -213,18 +216,17 @@ impl MetaState {
         new: &str,
         rewrite: impl Fn(&String) -> String,
     ) {
-        for (name, object) in self.clone().objects(database) {
+        let renamed = |view: &ViewDefinition| view.in_database(old, new, rewrite(&view.query));
+        let before = self.clone();
+        for (name, object) in before.objects(database) {
             if let CatalogObject::View(view) = object {
-                let mut view = (**view).clone();
-                view.query = rewrite(&view.query);
-                if view.default_database.as_deref() == Some(old) {
-                    view.default_database = Some(new.to_owned());
-                }
-                self.names.insert(
-                    (database, name.to_owned()),
-                    CatalogObject::View(Arc::new(view)),
-                );
+                let view = CatalogObject::View(Arc::new(renamed(view)));
+                self.names.insert((database, name.to_owned()), view);
             }
+        }
+        for view in before.materialized_views_in(database) {
+            Arc::make_mut(&mut self.materialized_views[&view.table]).definition =
+                renamed(&view.definition);
         }
     }
 

@@ -31,13 +31,19 @@ impl MetaState {
         if was_off && definition.schema.recording != BinlogRecording::Off {
             table.earliest_version = Some(tso);
         }
+        self.replace_definition(id, definition);
+        self.index_for_views(id);
+        Ok(())
+    }
+
+    pub(crate) fn replace_definition(&mut self, id: TableId, definition: &Arc<TableDefinition>) {
+        let table = Arc::make_mut(&mut self.tables[&id]);
         let old_indexes = table.schema().index_columns();
         table.definition = definition.clone();
         table.revision += 1;
         if definition.schema.index_columns() != old_indexes {
             self.announce_indexes(id);
         }
-        Ok(())
     }
 
     /// Tells a table's replicas of its indexes. A tablet with no commit yet hears with its first.
@@ -109,7 +115,8 @@ impl MetaState {
     }
 
     /// Permanently drops a table and its tablets. Its name must have been released already.
-    pub(super) fn discard_table(&mut self, id: TableId) {
+    pub(crate) fn discard_table(&mut self, id: TableId) {
+        self.discard_view(id);
         self.purge_all(
             |it| matches!(it.object, RecycledObject::Partition(table, _) if table == id),
         );

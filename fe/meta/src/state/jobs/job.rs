@@ -93,7 +93,7 @@ pub struct JobProgress {
 }
 
 impl RecurringSchedule {
-    pub(super) fn first_after(self, unix_ms: i64) -> Option<i64> {
+    pub(crate) fn first_after(self, unix_ms: i64) -> Option<i64> {
         let passed = (unix_ms - self.first_ms).div_euclid(self.interval_ms) + 1;
         let next = passed.max(0).checked_mul(self.interval_ms)?;
         next.checked_add(self.first_ms)

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use freshet_types::partition::{Partition, Partitioning};
 use freshet_types::{PartitionId, StreamId, TableId, TabletId, Tso};
 use imbl::{OrdMap, OrdSet};
+use itertools::Itertools;
 
 use super::offset::StreamPosition;
 use crate::state::MetaState;
@@ -23,8 +24,7 @@ use crate::state::catalog::Table;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct BacklogIndex {
-    /// The tablets of partitioned tables by version, if they were written since the state was
-    /// loaded.
+    /// The tablets of partitioned tables by version.
     written: OrdSet<(TableId, Tso, TabletId)>,
     /// Every stream, by its table, with its mark.
     marks: OrdMap<(TableId, StreamId), Tso>,
@@ -43,7 +43,7 @@ impl PartialEq for BacklogIndex {
 impl BacklogIndex {
     /// Notes that a tablet's version has moved from `old` to `new`.
     pub fn note_write(&mut self, table: &Table, tablet: TabletId, old: Tso, new: Tso) {
-        if table.definition.partitioning != Partitioning::None {
+        if table.definition.partitioning != Partitioning::None && new != Tso::ZERO {
             self.written.remove(&(table.id, old, tablet));
             self.written.insert((table.id, new, tablet));
         }
@@ -86,18 +86,34 @@ impl BacklogIndex {
     /// The positions of the table's partitions that may have been written since a stream's mark.
     /// The commit that set the mark counts, since its writes come after its offset moves.
     fn written_since_mark(&self, table: &Table, stream: StreamId) -> BTreeSet<usize> {
-        if table.definition.partitioning == Partitioning::None {
-            return (0..table.partitions.len()).collect();
-        }
-        let first = (table.id, self.mark(table.id, stream), TabletId(0));
+        (self.written_from(table, self.mark(table.id, stream))).collect()
+    }
+
+    /// The positions of the partitions that may have been written at or after `tso`, some of them
+    /// more than once.
+    fn written_from<'a>(&'a self, table: &'a Table, tso: Tso) -> impl Iterator<Item = usize> {
+        let is_whole = table.definition.partitioning == Partitioning::None;
+        let first = (table.id, tso, TabletId(0));
         let last = (table.id, Tso::MAX, TabletId(u64::MAX));
         let tablets = self.written.range(first..=last);
         let places = tablets.filter_map(|(_, _, tablet)| table.partitions.place_of(*tablet));
-        places.map(|(position, _)| position).collect()
+        let whole = (0..table.partitions.len()).take_while(move |_| is_whole);
+        whole.chain(places.map(|(position, _)| position))
     }
 }
 
 impl MetaState {
+    /// The partitions that a commit after `tso` wrote to, in no order.
+    pub fn partitions_written_after<'a>(
+        &'a self,
+        table: &'a Table,
+        tso: Tso,
+    ) -> impl Iterator<Item = &'a Arc<Partition>> {
+        let positions = self.backlog_index.written_from(table, tso.next()).unique();
+        let candidates = positions.map(|at| &table.partitions[at]);
+        candidates.filter(move |partition| self.last_write(partition) > Some(tso))
+    }
+
     /// The partitions of a stream's table in which it is not caught up, in order of their bounds.
     /// Retired partitions are not included.
     pub fn partitions_behind<'a>(

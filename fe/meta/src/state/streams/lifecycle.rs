@@ -53,6 +53,9 @@ impl MetaState {
     pub(crate) fn discard_stream(&mut self, id: StreamId) {
         if let Some(stream) = self.streams.remove(&id) {
             self.backlog_index.forget_stream(stream.table, id);
+            if (self.materialized_view(stream.table)).is_some_and(|it| it.stream == Some(id)) {
+                self.discard_table(stream.table);
+            }
         }
         self.whole_consumptions.remove(&id);
         for (partition, _) in self.clone().offsets_of(id) {

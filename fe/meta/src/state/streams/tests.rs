@@ -84,6 +84,7 @@ impl TwinStates {
             ..TableDefinition::clone(&like.definition)
         };
         twins.change(CatalogChange::CreateTable {
+            is_hidden: false,
             id: TABLE,
             database: like.database,
             name: "partitioned".into(),

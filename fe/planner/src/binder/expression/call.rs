@@ -6,8 +6,8 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{AggregateUDF, Expr};
-use freshet_functions::{numeric_input, wrong_count};
+use datafusion::logical_expr::{AggregateUDF, Expr, Volatility};
+use freshet_functions::{numeric_input, reads_current_time, wrong_count};
 use freshet_types::{ClusterVersion, bail};
 use sqlparser::ast::{
     self, DuplicateTreatment, Function, FunctionArg, FunctionArgExpr, FunctionArgumentClause,
@@ -127,6 +127,12 @@ impl Binder<'_> {
         }
         if is_conditional(&name) {
             return Ok(conditional_call(&name, values)?.map_or_else(|| wrong_count(&name), Ok)?);
+        }
+        let function = &SCALARS[&name];
+        if function.signature().volatility == Volatility::Volatile
+            || reads_current_time(function.name(), values.len())
+        {
+            self.varying_function.get_or_insert_with(|| name.clone());
         }
         scalar(&name, values)
     }
