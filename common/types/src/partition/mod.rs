@@ -10,7 +10,9 @@ use std::fmt;
 
 use arrow::array::{Array, AsArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, Int64Type, TimeUnit};
+use arrow::datatypes::{
+    DataType, Decimal128Type, Decimal256Type, Float64Type, Int64Type, TimeUnit,
+};
 use chrono::{DateTime, Datelike, Days, Months, NaiveDateTime, NaiveTime, TimeDelta, Timelike};
 use serde::{Deserialize, Serialize};
 
@@ -174,7 +176,7 @@ impl Datum {
     }
 
     /// Converts each value of a partition column or a key column. A DECIMAL becomes its unscaled
-    /// digits.
+    /// digits, and a float, which only a view's key can be, becomes a number in the same order.
     pub fn from_array(array: &dyn Array) -> Result<Vec<Self>> {
         let number = |value: Option<i128>| value.map_or(Self::Null, Self::Number);
         Ok(match array.data_type() {
@@ -201,6 +203,15 @@ impl Datum {
                 let values = cast(array, &DataType::Int64)?;
                 let values = values.as_primitive::<Int64Type>().iter();
                 values.map(|value| number(value.map(i128::from))).collect()
+            }
+            DataType::Float32 | DataType::Float64 => {
+                let values = cast(array, &DataType::Float64)?;
+                let values = values.as_primitive::<Float64Type>().iter();
+                let rank = |value: f64| match value.is_sign_negative() {
+                    true => -1 - i128::from((-value).to_bits()),
+                    false => i128::from(value.to_bits()),
+                };
+                values.map(|value| number(value.map(rank))).collect()
             }
             other => bail!(Internal, "{other} cannot be a partition column's type"),
         })

@@ -15,15 +15,15 @@ use freshet_exec::ScanOutput;
 use freshet_meta::{MaterializedView, Table};
 use freshet_planner::{QueryPlan, Relation};
 use freshet_syntax::{QualifiedName, ReadMode};
-use freshet_types::schema::{Column, ColumnType, KeyModel};
+use freshet_types::schema::{BinlogRecording, Column, ColumnType, KeyModel};
 use freshet_types::{Result, TableId, Tso, TsoRange, bail};
 
-use super::QueryPurpose;
 use super::present::PresentRows;
 use super::provider::OutputColumns;
 use super::resolver::TableResolver;
 use super::selection::TableSelection;
 use super::view_sources::{ReadSource, ViewCatalog, check_sources, view_environment};
+use super::{QueryPurpose, has_old_values};
 use crate::catalog::{ROW_LSN, ROW_TABLET, ROW_TSO};
 use crate::context::StatementContext;
 
@@ -248,7 +248,7 @@ pub fn source_changes(
     after: Tso,
 ) -> Result<Relation> {
     let state = &context.snapshot.state;
-    let table = state.table(table)?;
+    let table = &with_before_images(state.table(table)?);
     let retired = state
         .retired_partitions(table.id)
         .filter(|it| it.at > after);
@@ -268,6 +268,16 @@ pub fn source_changes(
     };
     let resolver = TableResolver::new(context, QueryPurpose::Select);
     resolver.changes_in(&selection, columns, range, Some(ChangeMode::MinDelta))
+}
+
+/// Commits keep before-images for a view even if its source does not show them.
+fn with_before_images(table: &Arc<Table>) -> Arc<Table> {
+    let mut table = table.clone();
+    if !has_old_values(table.schema()) {
+        let definition = Arc::make_mut(&mut Arc::make_mut(&mut table).definition);
+        Arc::make_mut(&mut definition.schema).recording = BinlogRecording::RecordsAndBeforeImages;
+    }
+    table
 }
 
 fn stored_rows(

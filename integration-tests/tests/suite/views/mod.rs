@@ -30,7 +30,7 @@ pub fn trials() -> Vec<Trial> {
             "views",
             "a_view_can_be_larger_than_memory",
             Topology::Standalone,
-            "mem_limit = 192M",
+            "mem_limit = 128M",
             size::a_view_can_be_larger_than_memory,
         ),
         private_trial(

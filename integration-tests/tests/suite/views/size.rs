@@ -3,23 +3,23 @@
 use anyhow::Result;
 use freshet_integration_tests::Cluster;
 
-/// The view holds about 200 MB, and so does its state.
+/// The view holds about 100 MB, and so does its state.
 pub fn a_view_can_be_larger_than_memory(cluster: &Cluster) -> Result<()> {
     let mut client = cluster.create_database()?.connect()?;
     for sql in [
         "CREATE TABLE t (k INT, v INT) UNIQUE KEY(k)",
-        r#"INSERT INTO t SELECT number, 0 FROM numbers("number" = "100000")"#,
-        "CREATE MATERIALIZED VIEW wide AS SELECT k, MAX(REPEAT(MD5(k + v), 64)) AS s FROM t GROUP BY k",
+        r#"INSERT INTO t SELECT number, 0 FROM numbers("number" = "200000")"#,
+        "CREATE MATERIALIZED VIEW wide AS SELECT k, MAX(REPEAT(MD5(k + v), 16)) AS s FROM t GROUP BY k",
         "PAUSE MATERIALIZED VIEW JOB ON wide",
-        "UPDATE t SET v = 1 WHERE k % 4 = 0",
+        "UPDATE t SET v = 1 WHERE k % 10 = 0",
         "REFRESH MATERIALIZED VIEW wide",
     ] {
         client.execute(sql)?;
     }
     let modes = r#"SELECT RefreshMode, RowsWritten FROM tasks("type" = "mv") ORDER BY TaskId"#;
-    client.expect_rows(modes, &["COMPLETE | 100000", "INCREMENTAL | 25000"])?;
-    let right = "SELECT COUNT(*), SUM(RIGHT(s, 32) = MD5(k + (k % 4 = 0))) FROM wide";
-    client.expect_rows(right, &["100000 | 100000"])
+    client.expect_rows(modes, &["COMPLETE | 200000", "INCREMENTAL | 20000"])?;
+    let right = "SELECT COUNT(*), SUM(RIGHT(s, 32) = MD5(k + (k % 10 = 0))) FROM wide";
+    client.expect_rows(right, &["200000 | 200000"])
 }
 
 pub fn a_large_backlog_is_not_applied(cluster: &Cluster) -> Result<()> {

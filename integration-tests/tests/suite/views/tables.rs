@@ -91,9 +91,9 @@ impl BaseTable {
         )
     }
 
-    /// The body of a load, with tabs between its cells.
+    /// The body of a load, as CSV.
     pub fn file(self, random: &mut StdRng) -> String {
-        let rows = self.rows(random, 3).into_iter().map(|row| row.join("\t"));
+        let rows = self.rows(random, 3).into_iter().map(|row| row.join(","));
         rows.map(|line| line.replace("NULL", "\\N").replace('\'', "") + "\n")
             .collect()
     }
