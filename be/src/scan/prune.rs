@@ -218,7 +218,8 @@ fn searchable(filters: &[ColumnRanges], columns: impl Iterator<Item = ColumnId>)
 /// since a key range has the scale that the column had when the part was written.
 fn bounds(ranges: &ColumnRanges) -> Result<Option<(Datum, Datum)>> {
     let is_decimal = matches!(ranges.column.column_type, ColumnType::Decimal { .. });
-    let Some(last) = ranges.count().checked_sub(1).filter(|_| !is_decimal) else {
+    let has_ends = !is_decimal && !ranges.filter.allows_null;
+    let Some(last) = ranges.count().checked_sub(1).filter(|_| has_ends) else {
         return Ok(None);
     };
     let end =

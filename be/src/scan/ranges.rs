@@ -16,7 +16,7 @@ use crate::segment::{KeyColumns, SegmentRows, ZoneMap};
 /// Sorted ranges of rows that do not overlap.
 pub type RowRanges = Vec<Range<u32>>;
 
-/// The sorted ranges of values that a filter allows in one column. NULL never passes.
+/// The sorted ranges of values that a filter allows in one column.
 ///
 /// A join's filter can have very many ranges, and each tablet's scan makes one of these. So
 /// whatever takes a pass over the ranges is done only when it is first needed.
@@ -71,7 +71,10 @@ impl ColumnRanges {
     }
 
     pub fn contains(&self, values: &KeyColumns, row: u32) -> bool {
-        !values.is_null(row) && self.overlaps(values, values, row)
+        match values.is_null(row) {
+            true => self.filter.allows_null,
+            false => self.overlaps(values, values, row),
+        }
     }
 
     /// Whether the rows of a segment that is older than the column pass. They have one value.
@@ -80,15 +83,18 @@ impl ColumnRanges {
         Ok(self.contains(&value, 0))
     }
 
-    /// Whether any value of a zone may pass.
+    /// Whether any value of a zone may pass. A zone map does not say which zones have a NULL.
     pub fn meets(&self, zone_map: &ZoneMap, zone: u32) -> bool {
-        !zone_map.greatest.is_null(zone) && self.overlaps(&zone_map.least, &zone_map.greatest, zone)
+        let (least, greatest) = (&zone_map.least, &zone_map.greatest);
+        self.filter.allows_null || !greatest.is_null(zone) && self.overlaps(least, greatest, zone)
     }
 
     /// Appends the parts of `rows` that pass. `values` must be sorted within `rows`. It gallops
     /// through the rows and the ranges in turn, so its cost follows whichever are fewer.
     pub fn search(&self, values: &KeyColumns, mut rows: Range<u32>, found: &mut RowRanges) {
-        rows.start = KeyColumns::seek(rows.clone(), |row| values.is_null(row));
+        let nulls = rows.start..KeyColumns::seek(rows.clone(), |row| values.is_null(row));
+        rows.start = nulls.end;
+        found.extend(Some(nulls).filter(|it| self.filter.allows_null && !it.is_empty()));
         let mut range = 0;
         while !rows.is_empty() {
             let rest = range..self.count;

@@ -55,13 +55,14 @@ impl RowFilter {
         table.flatten().map(Self::Points)
     }
 
-    pub fn test(&self, values: &ArrayRef) -> Result<BooleanBuffer> {
+    pub fn test(&self, values: &ArrayRef, allows_null: bool) -> Result<BooleanBuffer> {
         let passing = match self {
             Self::Ranges(filter) => compare(filter, values)?,
             Self::Points(table) => table.test(values),
             Self::Texts(wanted) => find_texts(wanted, values.as_string()),
         };
         Ok(match values.nulls() {
+            Some(valid) if allows_null => &passing | &!valid.inner(),
             Some(valid) => &passing & valid.inner(),
             None => passing,
         })

@@ -16,7 +16,6 @@ use freshet_types::{ColumnId, Result, Tso};
 use super::listed::{ListedRows, stamps};
 use super::mask::RowMask;
 use super::prune::SearchResult;
-use super::row_filter::RowFilter;
 use super::{BATCH_ROWS, ValidatedScan};
 use crate::segment::SegmentRows;
 use crate::tablet::{CommitSpan, DataPart, RowBitmap, RowVisibility};
@@ -188,11 +187,12 @@ impl SliceReader {
                 continue;
             };
             let values = self.rows.slice(&ranges.column, slice.clone())?;
+            let test = |values: &ArrayRef| filter.test(values, ranges.filter.allows_null);
             let passing = match &*kept {
                 Some(kept) if before * SPARSE_DIVISOR < slice.len() => {
-                    test_kept(filter, &values, kept)?
+                    test_kept(test, &values, kept)?
                 }
-                kept => intersection(kept, filter.test(&values)?),
+                kept => intersection(kept, test(&values)?),
             };
             if !self.rows.is_zero_copy(&ranges.column) {
                 decoded.push((ranges.column.id, values));
@@ -244,9 +244,13 @@ fn without(bitmaps: &[RowBitmap], slice: &Range<u32>) -> KeptRows {
 }
 
 /// Tests only the values of the kept rows.
-fn test_kept(filter: &RowFilter, values: &ArrayRef, kept: &BooleanBuffer) -> Result<BooleanBuffer> {
+fn test_kept(
+    test: impl Fn(&ArrayRef) -> Result<BooleanBuffer>,
+    values: &ArrayRef,
+    kept: &BooleanBuffer,
+) -> Result<BooleanBuffer> {
     let places = UInt32Array::from_iter_values(kept.set_indices_u32());
-    let passed = filter.test(&take(values, &places, None)?)?;
+    let passed = test(&take(values, &places, None)?)?;
     let mut passing = BooleanBufferBuilder::new(kept.len());
     passing.append_n(kept.len(), false);
     for at in passed.set_indices() {

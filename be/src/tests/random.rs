@@ -476,15 +476,17 @@ impl RandomHistory {
             let (lows, highs): (Vec<_>, Vec<_>) = ranges.iter().copied().unzip();
             let [lows, highs] =
                 [lows, highs].map(|ends| cast(&Int64Array::from(ends), &data_type).unwrap());
-            scan.filters
-                .push(ColumnFilter::new(id, lows, highs).unwrap());
-            tests.push((position, ranges));
+            let (filter, allows_null) = (ColumnFilter::new(id, lows, highs), self.random.random());
+            scan.filters.push(filter.unwrap().with_null(allows_null));
+            tests.push((position, ranges, allows_null));
         }
         move |row| {
-            tests.iter().all(|(position, ranges)| {
+            tests.iter().all(|(position, ranges, allows_null)| {
                 let (value, mut ranges) = (row[*position], ranges.iter());
-                value.is_some()
-                    && ranges.any(|(low, high)| *low <= value && value <= high.or(value))
+                match value {
+                    Some(_) => ranges.any(|(low, high)| *low <= value && value <= high.or(value)),
+                    None => *allows_null,
+                }
             })
         }
     }

@@ -119,12 +119,18 @@ impl ScanExec {
 
     /// Returns a scan that may leave out the rows whose `output` is not among `keys`, if that is
     /// worth doing. It has as many output streams as this one.
-    pub(crate) fn with_keys(&self, output: usize, keys: &[ArrayRef]) -> Result<Option<Self>> {
+    pub(crate) fn with_keys(
+        &self,
+        output: usize,
+        keys: &[ArrayRef],
+        allows_null: bool,
+    ) -> Result<Option<Self>> {
         let Some((column, selection)) = self.prunable_column(output).zip(self.selection.as_ref())
         else {
             return Ok(None);
         };
-        Ok(selection.with_keys(column.id, keys)?.map(|selection| Self {
+        let selection = selection.with_keys(column.id, keys, allows_null)?;
+        Ok(selection.map(|selection| Self {
             filters: selection.filters.clone().into(),
             selection: Some(Arc::new(selection)),
             tablets: Arc::default(),

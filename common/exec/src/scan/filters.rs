@@ -22,6 +22,13 @@ type ValueRange<'a> = (Option<&'a ScalarValue>, Option<&'a ScalarValue>);
 /// Sorted ranges that do not overlap.
 type ValueRanges<'a> = Vec<ValueRange<'a>>;
 
+/// The values of a column for which a condition may be true.
+#[derive(Default)]
+struct AllowedValues<'a> {
+    ranges: ValueRanges<'a>,
+    has_null: bool,
+}
+
 /// A stored column, and the name by which conditions refer to it.
 pub struct FilterColumn<'a> {
     pub name: &'a str,
@@ -31,43 +38,53 @@ pub struct FilterColumn<'a> {
 impl FilterColumn<'_> {
     /// Whether a condition rules out any of the column's values.
     pub fn is_confined_by(&self, condition: &Expr) -> bool {
-        self.ranges(condition).is_some()
+        self.allowed(condition).is_some()
     }
 
     /// The filter that the conditions imply for this column, or `None` if any value may pass.
     pub fn filter(&self, conditions: &[Expr]) -> Result<Option<ColumnFilter>> {
-        let each = conditions.iter().filter_map(|one| self.ranges(one));
-        let Some(ranges) = each.reduce(|one, other| intersection(&one, &other)) else {
+        let each = conditions.iter().filter_map(|one| self.allowed(one));
+        let Some(AllowedValues { ranges, has_null }) = each.reduce(AllowedValues::and) else {
             return Ok(None);
         };
         let data_type = self.column.column_type.arrow();
         let (lows, highs): (Vec<_>, Vec<_>) = ranges.into_iter().unzip();
         let (lows, highs) = (array(lows, &data_type)?, array(highs, &data_type)?);
-        let filter = ColumnFilter::new(self.column.id, lows, highs);
-        filter.map(Some).map_err(external)
+        let filter = ColumnFilter::new(self.column.id, lows, highs).map_err(external)?;
+        Ok(Some(filter.with_null(has_null)))
     }
 
-    /// The values for which a condition may be true. `None` means any value, NULL included.
-    fn ranges<'e>(&self, condition: &'e Expr) -> Option<ValueRanges<'e>> {
-        match condition {
+    /// Returns `None` if the condition may be true for any value.
+    fn allowed<'e>(&self, condition: &'e Expr) -> Option<AllowedValues<'e>> {
+        let ranges = match condition {
             Expr::Literal(ScalarValue::Boolean(None | Some(false)), _) => Some(Vec::new()),
+            Expr::IsNull(operand) if self.is(operand) => {
+                return Some(AllowedValues {
+                    has_null: true,
+                    ..AllowedValues::default()
+                });
+            }
             Expr::InList(list) if !list.negated && self.is(&list.expr) => {
                 let values = list.list.iter().map(|member| self.value(member));
                 let points = values.map(|value| value.map(equal_to));
                 points.collect::<Option<_>>().map(union)
             }
             Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
-                Operator::And => match (self.ranges(left), self.ranges(right)) {
-                    (Some(left), Some(right)) => Some(intersection(&left, &right)),
-                    (left, right) => left.or(right),
-                },
-                Operator::Or => Some(union([self.ranges(left)?, self.ranges(right)?].concat())),
+                Operator::And => {
+                    let sides = self.allowed(left).into_iter().chain(self.allowed(right));
+                    return sides.reduce(AllowedValues::and);
+                }
+                Operator::Or => return Some(self.allowed(left)?.or(self.allowed(right)?)),
                 _ if self.is(left) => compared(*op, self.value(right)?),
                 _ if self.is(right) => compared(op.swap()?, self.value(left)?),
                 _ => None,
             },
             _ => None,
-        }
+        };
+        Some(AllowedValues {
+            ranges: ranges?,
+            has_null: false,
+        })
     }
 
     fn is(&self, operand: &Expr) -> bool {
@@ -78,6 +95,22 @@ impl FilterColumn<'_> {
     fn value<'e>(&self, operand: &'e Expr) -> Option<&'e ScalarValue> {
         let value = operand.as_literal().filter(|value| !value.is_null())?;
         (value.data_type() == self.column.column_type.arrow()).then_some(value)
+    }
+}
+
+impl AllowedValues<'_> {
+    fn and(self, other: Self) -> Self {
+        Self {
+            ranges: intersection(&self.ranges, &other.ranges),
+            has_null: self.has_null && other.has_null,
+        }
+    }
+
+    fn or(self, other: Self) -> Self {
+        Self {
+            ranges: union([self.ranges, other.ranges].concat()),
+            has_null: self.has_null || other.has_null,
+        }
     }
 }
 

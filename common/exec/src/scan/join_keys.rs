@@ -29,7 +29,12 @@ const FEW_KEYS: usize = 64;
 impl ScanSelection {
     /// Returns the selection narrowed to the rows whose `column` is among `keys`, or `None` if that
     /// is not worth doing. The keys may be of a wider numeric type than the column.
-    pub(super) fn with_keys(&self, column: ColumnId, keys: &[ArrayRef]) -> Result<Option<Self>> {
+    pub(super) fn with_keys(
+        &self,
+        column: ColumnId,
+        keys: &[ArrayRef],
+        allows_null: bool,
+    ) -> Result<Option<Self>> {
         let stored = self.schema().column(column).expect("the scan reads it");
         let data_type = stored.column_type.arrow();
         let count: usize = keys.iter().map(|keys| keys.len()).sum();
@@ -68,12 +73,12 @@ impl ScanSelection {
             return Ok(None);
         };
         let filter = ColumnFilter::new(column, lows, highs).map_err(external)?;
-        self.with_filter(filter).map(Some)
+        self.with_filter(filter.with_null(allows_null)).map(Some)
     }
 }
 
 /// Concatenates the keys in the column's type. A key that is NULL, or that the type cannot hold,
-/// matches no row and is left out.
+/// is left out.
 fn joined(keys: &[ArrayRef], data_type: &DataType) -> Result<ArrayRef> {
     if keys.is_empty() {
         return Ok(arrow::array::new_empty_array(data_type));

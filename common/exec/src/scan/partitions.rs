@@ -43,7 +43,7 @@ pub fn search(target: &ScanTarget, filters: &[ColumnFilter]) -> Result<Option<(V
         return Ok(Some((found.sorted_unstable().dedup().collect(), true)));
     }
     let bounds = partitions.first().map(|partition| &partition.bounds);
-    let Some(PartitionBounds::Range { .. }) = bounds else {
+    let (Some(PartitionBounds::Range { .. }), false) = (bounds, first.allows_null) else {
         return Ok(None);
     };
     let mut found = Vec::new();

@@ -181,7 +181,7 @@ impl ScanSelection {
             for (bucket, filters) in chosen.iter().zip(&mut filters) {
                 let rows = UInt32Array::from(shares.remove(bucket).unwrap_or_default());
                 let keys = take(&hashed[0], &rows, None)?;
-                let own = ColumnFilter::new(*column, keys.clone(), keys).map_err(external)?;
+                let own = ColumnFilter::of_points(*column, &keys).map_err(external)?;
                 let others = self.filters.iter().filter(|it| it.column != *column);
                 *filters = Some(others.cloned().chain([own]).collect());
             }

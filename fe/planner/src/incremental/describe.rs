@@ -11,6 +11,10 @@ use super::{MaintenancePlan, ViewTable};
 impl MaintenancePlan {
     /// One step for each table that a refresh writes, with the operators that feed it below it.
     pub fn describe(&self, name_of: &dyn Fn(ViewTable) -> String) -> String {
+        self.outline(name_of, false)
+    }
+
+    fn outline(&self, name_of: &dyn Fn(ViewTable) -> String, shows_renames: bool) -> String {
         let mut lines = Vec::new();
         for operator in &self.operators {
             lines.push(format!(
@@ -25,7 +29,13 @@ impl MaintenancePlan {
             for (step, depth) in steps.iter().rev().zip(1..) {
                 lines.push(indented(depth, step));
             }
-            add_operator(&operator.input, 1 + steps.len(), name_of, &mut lines);
+            add_operator(
+                &operator.input,
+                1 + steps.len(),
+                name_of,
+                shows_renames,
+                &mut lines,
+            );
         }
         lines.into_iter().map(|line| line + "\n").collect()
     }
@@ -34,7 +44,7 @@ impl MaintenancePlan {
     pub fn fingerprint(&self) -> u64 {
         *self.fingerprint.get_or_init(|| {
             let shapes = self.state_tables().collect_vec();
-            let text = self.describe(&|table| format!("{table:?}"));
+            let text = self.outline(&|table| format!("{table:?}"), true);
             xxh3_64(format!("{text}{shapes:?}").as_bytes())
         })
     }
@@ -69,6 +79,7 @@ fn add_operator(
     operator: &ViewOperator,
     depth: usize,
     name_of: &dyn Fn(ViewTable) -> String,
+    shows_renames: bool,
     lines: &mut Vec<String>,
 ) {
     let join = |kind, join: &InnerJoin| {
@@ -93,6 +104,9 @@ fn add_operator(
             )
         }
         OperatorKind::Constant(_) => "Constant rows".to_owned(),
+        OperatorKind::Map(step, input) if step.only_renames() && !shows_renames => {
+            return add_operator(input, depth, name_of, shows_renames, lines);
+        }
         OperatorKind::Map(step, _) => step.to_string(),
         OperatorKind::Union(_) => "Union".to_owned(),
         OperatorKind::Join(inner) => join(JoinType::Inner, inner),
@@ -100,7 +114,7 @@ fn add_operator(
     };
     lines.push(indented(depth, text));
     for input in operator.kind.inputs() {
-        add_operator(input, depth + 1, name_of, lines);
+        add_operator(input, depth + 1, name_of, shows_renames, lines);
     }
 }
 

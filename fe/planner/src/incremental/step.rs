@@ -41,6 +41,12 @@ impl PlanStep {
         }
     }
 
+    /// Whether the step only picks and renames columns.
+    pub fn only_renames(&self) -> bool {
+        let is_column = |item: &Expr| matches!(item.clone().unalias(), Expr::Column(_));
+        matches!(self, Self::Project(items) if items.iter().all(is_column))
+    }
+
     /// Applies a filter or a projection to a delta.
     pub fn apply_to_delta(&self, delta: LogicalPlan) -> Result<LogicalPlan> {
         match self {

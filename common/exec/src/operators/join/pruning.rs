@@ -5,7 +5,8 @@
 //!
 //! A row whose key is not on the build side can leave no trace in the join's result. So it can be
 //! dropped anywhere below, as long as each operator in between keeps it apart from the other rows.
-//! Dropping it may make an outer join pad a row, but that row's key is NULL and matches nothing.
+//! Dropping it may make an outer join pad a row, but that row's key is NULL. So a side that can be
+//! padded is pruned only if NULL matches nothing.
 
 use std::sync::Arc;
 
@@ -39,10 +40,9 @@ pub(super) fn pruned_probe(join: &HashJoinExec, build: &[RecordBatch]) -> Result
     for (built, probed) in pruning_keys(join) {
         let keys = Vec::from_iter(build.iter().map(|batch| batch.column(built).clone()));
         let has_null = keys.iter().any(|keys| keys.logical_null_count() > 0);
-        if !has_null || join.null_equality() == NullEquality::NullEqualsNothing {
-            let mut replace = |scan: &ScanExec, output| scan.with_keys(output, &keys);
-            probe = with_scans(&probe, probed, &mut replace)?.unwrap_or(probe);
-        }
+        let null_matches = has_null && join.null_equality() == NullEquality::NullEqualsNull;
+        let mut replace = |scan: &ScanExec, output| scan.with_keys(output, &keys, null_matches);
+        probe = with_scans(&probe, probed, null_matches, &mut replace)?.unwrap_or(probe);
     }
     Ok(probe)
 }
@@ -51,7 +51,7 @@ pub(super) fn pruned_probe(join: &HashJoinExec, build: &[RecordBatch]) -> Result
 pub(super) fn pruned_columns(join: &HashJoinExec) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for (_, probed) in pruning_keys(join) {
-        with_scans(join.right(), probed, &mut |scan, output| {
+        with_scans(join.right(), probed, false, &mut |scan, output| {
             let column = scan.prunable_column(output);
             names.extend(column.map(|column| format!("{}.{}", scan.name, column.name)));
             Ok(None)
@@ -92,14 +92,21 @@ fn column_of(value: &Arc<dyn PhysicalExpr>, input: &PlanNode) -> Option<usize> {
 
 /// Finds the scans that supply a column of `plan`. Returns a copy of the plan if any was replaced.
 #[recursive::recursive]
-fn with_scans(plan: &PlanNode, column: usize, replace: ReplaceScan) -> Result<Option<PlanNode>> {
+fn with_scans(
+    plan: &PlanNode,
+    column: usize,
+    null_matches: bool,
+    replace: ReplaceScan,
+) -> Result<Option<PlanNode>> {
     if let Some(scan) = plan.downcast_ref::<ScanExec>() {
         return Ok(replace(scan, column)?.map(|scan| Arc::new(scan) as _));
     }
     let (mut inputs, mut has_changed) =
         (Vec::from_iter(plan.children().into_iter().cloned()), false);
     for (input, column) in sources(plan, column).unwrap_or_default() {
-        if let Some(pruned) = with_scans(&inputs[input], column, replace)? {
+        if !(null_matches && pads(plan, input))
+            && let Some(pruned) = with_scans(&inputs[input], column, null_matches, replace)?
+        {
             (inputs[input], has_changed) = (pruned, true);
         }
     }
@@ -147,6 +154,16 @@ fn sources(plan: &PlanNode, column: usize) -> Option<Vec<(usize, usize)>> {
         (0..plan.children().len())
             .map(|input| (input, column))
             .collect(),
+    )
+}
+
+/// Whether a node is an outer join that gives NULLs for the rows that this input lacks.
+fn pads(plan: &PlanNode, input: usize) -> bool {
+    let kind = (plan.downcast_ref().map(HashJoinExec::join_type))
+        .or_else(|| plan.downcast_ref().map(NestedLoopJoinExec::join_type));
+    matches!(
+        (kind, input),
+        (Some(JoinType::Full), _) | (Some(JoinType::Left), 1) | (Some(JoinType::Right), 0)
     )
 }
 
