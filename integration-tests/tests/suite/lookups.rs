@@ -24,7 +24,14 @@ pub fn trials() -> Vec<Trial> {
             joins_read_only_their_keys,
         )
     };
-    topologies.map(trial).into()
+    let nulls = private_trial(
+        "lookups",
+        "null_is_looked_up",
+        Topology::Standalone,
+        "",
+        null_is_looked_up,
+    );
+    topologies.map(trial).into_iter().chain([nulls]).collect()
 }
 
 fn joins_read_only_their_keys(cluster: &Cluster) -> Result<()> {
@@ -129,6 +136,46 @@ fn joins_read_only_their_keys(cluster: &Cluster) -> Result<()> {
         "{plan}"
     );
     Ok(())
+}
+
+fn null_is_looked_up(cluster: &Cluster) -> Result<()> {
+    let database = cluster.create_database()?;
+    let mut client = database.connect()?;
+    let numbers = format!(r#"numbers("number" = "{ORDERS}")"#);
+    for sql in [
+        "CREATE TABLE orders (id BIGINT, customer INT, INDEX by_customer (customer)) UNIQUE KEY (id)
+        PARTITION BY RANGE (id) (PARTITION low VALUES LESS THAN (100),
+        PARTITION high VALUES LESS THAN MAXVALUE) DISTRIBUTED BY HASH (id) BUCKETS 4",
+        "CREATE TABLE picks (id BIGINT, customer INT) DUPLICATE KEY (id)",
+        &format!("INSERT INTO orders SELECT NULLIF(number, 3), NULLIF(number % 10000, 5) FROM {numbers}"),
+        "INSERT INTO picks VALUES (NULL, NULL), (200, 7), (201, 7)",
+    ] {
+        client.execute(sql)?;
+    }
+    for (tables, scanned_rows, rows) in [
+        ("orders WHERE id IS NULL", 1, 1),
+        ("orders WHERE id IS NULL OR id > 39997", 4, 3),
+        ("orders WHERE id IS NULL OR id IN (1, 500)", 3, 3),
+        ("orders WHERE customer IS NULL", 4, 4),
+        ("orders o JOIN picks p ON o.id <=> p.id", 3, 3),
+        ("orders o JOIN picks p ON o.id = p.id", 2, 2),
+        ("orders o JOIN picks p ON o.customer <=> p.customer", 8, 12),
+    ] {
+        let plan = analyze(&mut client, &format!("SELECT * FROM {tables}"))?;
+        ensure!(
+            scanned(&plan, "orders")? == scanned_rows,
+            "{tables}:\n{plan}"
+        );
+        client.expect_rows(
+            &format!("SELECT COUNT(*) FROM {tables}"),
+            &[&rows.to_string()],
+        )?;
+    }
+
+    // If the padded side were pruned, its NULLs would match.
+    let padded = "SELECT COUNT(*) FROM orders a LEFT JOIN orders b ON b.id = a.id
+        JOIN picks p ON b.customer <=> p.customer";
+    client.expect_rows(padded, &["13"])
 }
 
 fn analyze(client: &mut Client, sql: &str) -> Result<String> {
