@@ -99,9 +99,13 @@ impl ClusterManager {
             let finish = MetaCommand::Restore(since, RestoreStep::Finish);
             self.meta.propose(finish).await?;
             tracing::info!("restored the backup");
+            let state_tables = selected.items.iter().map(|item| match item {
+                BackupItem::MaterializedView(view, _) => view.state_tables().len(),
+                _ => 0,
+            });
             Ok(Restored {
                 tso: tso.0,
-                tables: restore.copies.len() as u64,
+                tables: (restore.copies.len() - state_tables.sum::<usize>()) as u64,
                 lowered_replication: restore.lowered,
                 notes: selected.notes,
             })

@@ -102,7 +102,7 @@ pub fn a_database_comes_back_beside_its_original(cluster: &Cluster) -> Result<()
     shop.execute("COMMIT")?;
     let notes = restored["notes"].to_string();
     ensure!(
-        restored["tables"] == 4
+        restored["tables"] == 3
             && ["'auditor_copy'", "'abroad'", "'distant'"]
                 .iter()
                 .all(|it| notes.contains(it)),
