@@ -18,8 +18,9 @@ from tpch import QUERIES, DuckDB, check, generate, load
 ROUNDS = 3
 # In these, {n} is the round's number. An order is given back under a key that is not in use.
 CHANGES = (
-    """INSERT INTO orders SELECT o_orderkey + 8, o_custkey, o_orderstatus, o_totalprice, o_orderdate,
-    o_orderpriority, o_clerk, o_shippriority, o_comment FROM orders WHERE o_orderkey % 3200 = {n}""",
+    """INSERT INTO orders SELECT o_orderkey + 8, o_custkey, o_orderstatus, o_totalprice,
+    o_orderdate, o_orderpriority, o_clerk, o_shippriority, o_comment FROM orders
+    WHERE o_orderkey % 3200 = {n}""",
     """INSERT INTO lineitem (l_orderkey, {lines}) SELECT l_orderkey + 8, {lines} FROM lineitem
     WHERE l_orderkey % 3200 = {n}""",
     "DELETE FROM lineitem WHERE l_orderkey % 3200 = 32 + {n}",
@@ -78,7 +79,11 @@ def main() -> None:
                 WHERE RefreshMode <> 'INCREMENTAL'""")
             assert len(modes) == len(queries), f"views were rebuilt: {modes}"
         rows = [
-            [f"Q{n}", f"{builds[n] * 1000:,.0f} ms", f"{statistics.median(refreshes[n]) * 1000:,.0f} ms"]
+            [
+                f"Q{n}",
+                f"{builds[n] * 1000:,.0f} ms",
+                f"{statistics.median(refreshes[n]) * 1000:,.0f} ms",
+            ]
             for n in queries
         ]
         print(markdown([[system, "Build", "Refresh"], *rows]))

@@ -121,7 +121,9 @@ def on_duckdb(rows: int, reports: list[str]) -> tuple[Times, list[list[int]]]:
         return tables.measure(reports), tables.summaries
 
 
-def on_freshet(system: str, binary: Path, rows: int, reports: list[str]) -> tuple[Times, list[list[int]]]:
+def on_freshet(
+    system: str, binary: Path, rows: int, reports: list[str]
+) -> tuple[Times, list[list[int]]]:
     with started(system, binary) as server:
         tables = Reports(Freshet(server).sql, rows, is_freshet=True)
         return tables.measure(reports), tables.summaries
@@ -154,7 +156,9 @@ def compare_reports(system: str, binary: Path, rows: int, names: list[str], grow
             ratios("Times DuckDB's speed", (theirs, count), (ours, count)),
         ]
         if larger:
-            columns.append(ratios(f"Time on {GROWTH} times the rows", (larger, count), (ours, count)))
+            columns.append(
+                ratios(f"Time on {GROWTH} times the rows", (larger, count), (ours, count))
+            )
         print(markdown(zip(*columns, strict=True)), end="\n\n", flush=True)
     columns = [
         heading,
@@ -189,7 +193,9 @@ def compare_writers(system: str, binary: Path) -> None:
             watching.join()
         for number, query in enumerate(VIEWS_UNDER_WRITERS):
             table.sql(f"REFRESH MATERIALIZED VIEW view_{number}")
-            assert sorted(table.sql(f"SELECT * FROM view_{number}")) == sorted(table.sql(query)), query
+            assert sorted(table.sql(f"SELECT * FROM view_{number}")) == sorted(table.sql(query)), (
+                query
+            )
     thirds = [max(lags[len(lags) * n // 3 : len(lags) * (n + 1) // 3]) for n in range(3)]
     print(f"{system}: {alone:,.0f} commits a second with no view, and {rate:,.0f} under three")
     print(f"The longest lag in each third of the run, in milliseconds: {thirds}")
@@ -198,8 +204,12 @@ def compare_writers(system: str, binary: Path) -> None:
 def main() -> None:
     parser = option_parser(__doc__)
     parser.add_argument("--rows", type=int, default=5_000_000)
-    parser.add_argument("--only", nargs="+", choices=[*REPORTS, "writers"], default=[*REPORTS, "writers"])
-    parser.add_argument("--growth", action="store_true", help=f"also measure on {GROWTH} times the rows")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*REPORTS, "writers"], default=[*REPORTS, "writers"]
+    )
+    parser.add_argument(
+        "--growth", action="store_true", help=f"also measure on {GROWTH} times the rows"
+    )
     options = parser.parse_args()
     for system in freshet_systems(options):
         if names := [name for name in options.only if name in REPORTS]:

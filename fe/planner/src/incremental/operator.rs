@@ -9,7 +9,6 @@ use itertools::Itertools;
 
 use super::ViewTable;
 use super::relations::{ColumnSet, union_by_name, values};
-use super::search::Search;
 use super::step::PlanStep;
 use crate::error::{Result, unsupported};
 use crate::nodes;
@@ -63,6 +62,32 @@ pub struct OuterJoin {
     pub pairs: SharedOperator,
     /// The rows of the left side that have a match. A full join has those of the right side too.
     pub matched: Vec<SharedOperator>,
+}
+
+/// How to find the rows of an operator that have given values.
+pub struct Search {
+    /// What is looked for, computed from each of the rows that ask.
+    pub wanted: Vec<Expr>,
+    pub path: SearchPath,
+}
+
+pub enum SearchPath {
+    /// The operator is read as it is.
+    Whole(SharedOperator),
+    Map(PlanStep, Box<SearchPath>),
+    Union(Vec<SearchPath>, Vec<Column>),
+    Join(Box<JoinPath>),
+}
+
+/// Finds the wanted rows of one side of a join, and then their matches on the other.
+pub struct JoinPath {
+    pub join: Arc<InnerJoin>,
+    pub side: usize,
+    pub path: SearchPath,
+    /// Compares the rows of that side with the wanted values.
+    pub conditions: Vec<Expr>,
+    /// How those rows are joined with the other side's.
+    pub kind: JoinType,
 }
 
 impl ViewOperator {

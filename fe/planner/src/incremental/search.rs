@@ -11,7 +11,7 @@ use datafusion::logical_expr::{Expr, Operator, binary_expr};
 use itertools::Itertools;
 
 use super::ViewTable;
-use super::operator::{InnerJoin, OperatorKind, SharedOperator};
+use super::operator::{InnerJoin, JoinPath, OperatorKind, SearchPath, SharedOperator};
 use super::step::PlanStep;
 use crate::conditions::{reads_only, substituted};
 use crate::optimizer::shown_column;
@@ -19,35 +19,10 @@ use crate::optimizer::shown_column;
 /// The most columns that an index can have.
 const LOOKUP_COLUMNS_MAX: usize = 16;
 
-pub struct Search {
-    /// What is looked for, computed from each of the rows that ask.
-    pub wanted: Vec<Expr>,
-    pub path: SearchPath,
-}
-
-pub enum SearchPath {
-    /// The operator is read as it is.
-    Whole(SharedOperator),
-    Map(PlanStep, Box<SearchPath>),
-    Union(Vec<SearchPath>, Vec<Column>),
-    Join(Box<JoinPath>),
-}
-
-/// Finds the wanted rows of one side of a join, and then their matches on the other.
-pub struct JoinPath {
-    pub join: Arc<InnerJoin>,
-    pub side: usize,
-    pub path: SearchPath,
-    /// Compares the rows of that side with the [`wanted_column`]s.
-    pub conditions: Vec<Expr>,
-    /// How those rows are joined with the other side's.
-    pub kind: JoinType,
-}
-
 /// One value that the rows must have.
 #[derive(Clone)]
 pub struct SearchKey {
-    /// Its position in [`Search::wanted`].
+    /// Its position in the search's `wanted`.
     pub position: usize,
     pub value: Expr,
     pub operator: Operator,

@@ -4,9 +4,8 @@ use datafusion::common::Column;
 use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr, lit};
 use freshet_functions::exact_sum;
 
-use super::operator::SharedOperator;
+use super::operator::{Search, SharedOperator};
 use super::relations::values;
-use super::search::Search;
 use super::step::PlanStep;
 use super::{TableShape, ViewTable};
 use crate::column_names::label;

@@ -16,10 +16,10 @@ use freshet_types::schema::ColumnType;
 use itertools::Itertools;
 
 use self::groups::OpenGroups;
-use super::operator::{OperatorKind, SharedOperator, UniqueKeys, ViewOperator};
+use super::operator::{OperatorKind, Search, SearchPath, SharedOperator, UniqueKeys, ViewOperator};
 use super::placeholder::placeholder_of;
 use super::relations::{ColumnSet, columns_read, retyped};
-use super::search::{Search, SearchKey, SearchPath, SearchPlanner};
+use super::search::{SearchKey, SearchPlanner};
 use super::stateful::{StatefulKind, StatefulOperator};
 use super::step::PlanStep;
 use super::{MaintenancePlan, ViewTable};

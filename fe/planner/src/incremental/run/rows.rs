@@ -12,9 +12,11 @@ use itertools::Itertools;
 
 use super::PlanRun;
 use crate::error::Result;
-use crate::incremental::operator::{InnerJoin, OperatorKind, ViewOperator};
+use crate::incremental::operator::{
+    InnerJoin, JoinPath, OperatorKind, Search, SearchPath, ViewOperator,
+};
 use crate::incremental::relations::{renamed_like, union_by_name, values};
-use crate::incremental::search::{JoinPath, Search, SearchPath, wanted_column};
+use crate::incremental::search::wanted_column;
 use crate::nodes;
 
 pub fn scan(provider: Arc<dyn TableProvider>) -> Result<LogicalPlan> {

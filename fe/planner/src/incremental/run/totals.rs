@@ -9,10 +9,10 @@ use itertools::Itertools;
 use super::PlanRun;
 use crate::conditions::balanced;
 use crate::error::Result;
+use crate::incremental::operator::Search;
 use crate::incremental::relations::{
     difference, if_else, is_added, is_removed, sign, type_of, values,
 };
-use crate::incremental::search::Search;
 use crate::incremental::stateful::{GroupTotals, Measure, MeasureKind, StatefulOperator};
 use crate::nodes;
 
