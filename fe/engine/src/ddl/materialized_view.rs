@@ -74,6 +74,7 @@ pub(super) async fn add_view(
         sources: Vec::new(),
         plain_views: Vec::new(),
         references: Vec::new(),
+        outside_names: Vec::new(),
         is_deterministic: true,
         policy: RefreshPolicy {
             method: RefreshMethod::Incremental,
@@ -92,6 +93,7 @@ pub(super) async fn add_view(
         apply_clause(context, clause, &mut view.policy)?;
     }
     let bound = pin_sources(context, &mut view)?;
+    view.outside_names = context.state.outside_names(database, &view);
     check_depth(context, &view)?;
     let columns = bound.columns.clone();
     let plan = choose_method(context, &mut view, bound)?;

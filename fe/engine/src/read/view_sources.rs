@@ -218,12 +218,23 @@ fn placeholder(position: usize, table: &Arc<Table>, columns: &[Column]) -> Resul
 }
 
 /// Fails unless the view's sources are as they were, and whoever named each may still read it.
+/// The same must hold for the views below it.
 pub fn check_sources(state: &MetaState, view: &MaterializedView) -> Result<()> {
+    check_references(state, view)?;
+    let below = view
+        .sources
+        .iter()
+        .filter_map(|it| state.materialized_view(it.table));
+    let mut upstream = state.with_upstream_views(below).into_iter();
+    upstream.try_for_each(|view| check_references(state, view))
+}
+
+fn check_references(state: &MetaState, view: &MaterializedView) -> Result<()> {
     let name = &state.table(view.table)?.name;
     if let Some(source) = state.broken_source(view) {
         bail!(
             Invalid,
-            "View '{name}' reads {source} that has been dropped or changed; create the view again"
+            "View '{name}' reads {source}, which has been dropped or changed; create the view again"
         );
     }
     for ViewReference { within, target } in &view.references {
@@ -235,14 +246,8 @@ pub fn check_sources(state: &MetaState, view: &MaterializedView) -> Result<()> {
                 }
                 _ => AccountPrivileges::of_definer(state, name, &view.definition)?,
             };
-        let (database, name) = match *target {
-            ViewTarget::PlainView(position) => view.plain_views[position].clone(),
-            ViewTarget::Source(position) => {
-                let table = state.table(view.sources[position].table)?;
-                (table.database, table.name.clone())
-            }
-        };
-        let level = GrantLevel::Object(state.database_name(database)?.to_owned(), name);
+        let (database, name) = state.name_of_target(view, *target)?;
+        let level = GrantLevel::Object(state.database_name(database)?.to_owned(), name.to_owned());
         definer.require(Privilege::Select, &level)?;
     }
     Ok(())

@@ -150,9 +150,7 @@ impl TableResolver<'_> {
             .state
             .materialized_view(source.id)
         {
-            Some(upstream) => {
-                check_sources(&context.state, upstream).and_then(|()| self.view_rows(source))
-            }
+            Some(_) => self.view_rows(source),
             None => source_rows(context, source, columns),
         };
         let relation = columns.into_query(plan_query(context, view, &mut read)?)?;

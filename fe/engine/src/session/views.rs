@@ -40,8 +40,7 @@ impl Session {
         views::refresh(&self.engine, &self.client, request).await
     }
 
-    /// Refreshes the views whose binlog a statement is about to use. If a view's query fails, the
-    /// changes that it has stored can still be read.
+    /// Refreshes the views whose binlog a statement is about to use.
     pub(super) async fn refresh_for_binlog(&self, views: BTreeSet<TableId>) -> Result<()> {
         for view in views {
             let request = RefreshRequest {
@@ -49,10 +48,7 @@ impl Session {
                 cause: RefreshCause::Commit,
                 is_complete: false,
             };
-            match views::refresh(&self.engine, &self.client, request).await {
-                Err(error) if views::is_passing(&error) => return Err(error),
-                _ => {}
-            }
+            views::refresh(&self.engine, &self.client, request).await?;
         }
         Ok(())
     }

@@ -134,6 +134,20 @@ pub fn materialized_views_read_as_their_definer(database: &Database) -> Result<(
         fixture.user.execute("ROLLBACK").map(drop)
     })?;
 
+    let own = ["CREATE low", "SELECT u", "ALTER u"].map(String::from);
+    fixture.with_grants(&own, |fixture| {
+        fixture
+            .user
+            .execute("CREATE MATERIALIZED VIEW low AS SELECT k FROM u")?;
+        fixture
+            .root
+            .execute("CREATE MATERIALIZED VIEW high AS SELECT k FROM low")?;
+        fixture.root.expect_rows("SELECT k FROM high", &["1"])
+    })?;
+    fixture.root.expect_error("SELECT k FROM high", "denied")?;
+    fixture.root.execute("DROP MATERIALIZED VIEW high")?;
+    fixture.root.execute("DROP MATERIALIZED VIEW low")?;
+
     fixture.root.execute("INSERT INTO u VALUES (3, 777)")?;
     fixture
         .root

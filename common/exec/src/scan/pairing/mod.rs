@@ -113,16 +113,16 @@ fn one_after_another(
 impl PairingColumns {
     fn new(reader: &ScanReader, pairing: Pairing, wanted: &[ScanColumn]) -> Self {
         let table = &reader.table;
-        let (identity, compared) = match (table.model, pairing) {
-            (KeyModel::Duplicate, _) => (&table.columns[..], &[][..]),
-            (KeyModel::Unique, Pairing::Net) => (table.keys(), table.values()),
-            (KeyModel::Unique, _) => (table.keys(), &[][..]),
+        let value = |column: &Column| ScanColumn::Value(column.id);
+        let visible =
+            |columns: &[Column]| columns.iter().filter(|it| !it.hidden).map(value).collect();
+        // The key of a view with at most one row is hidden.
+        let keys = || table.keys().iter().map(value).collect();
+        let (identity, compared): (Vec<_>, Vec<_>) = match (table.model, pairing) {
+            (KeyModel::Duplicate, _) => (visible(&table.columns), Vec::new()),
+            (KeyModel::Unique, Pairing::Net) => (keys(), visible(table.values())),
+            (KeyModel::Unique, _) => (keys(), Vec::new()),
         };
-        let values = |columns: &[Column]| -> Vec<_> {
-            let visible = columns.iter().filter(|column| !column.hidden);
-            visible.map(|column| ScanColumn::Value(column.id)).collect()
-        };
-        let (identity, compared) = (values(identity), values(compared));
         let needed = identity
             .iter()
             .chain(&compared)

@@ -101,12 +101,7 @@ impl MetaState {
             if let Some(layout) = moved.layout.as_mut().filter(|_| reads_elsewhere) {
                 layout.fingerprint = 0;
             }
-            let progress = &mut self.view_progress[&view.table];
-            progress.revision += 1;
-            // Nothing keeps a plain view from being altered while its reader is in the bin.
-            if view.plain_views.iter().any(|(it, _)| *it != database) {
-                progress.refreshed = None;
-            }
+            self.view_progress[&view.table].revision += 1;
         }
     }
 }

@@ -4,10 +4,10 @@
 use std::sync::Arc;
 
 use freshet_types::schema::{Column, IndexDefinition};
-use freshet_types::{Result, TableId, Tso, bail};
+use freshet_types::{DatabaseId, Result, TableId, Tso, bail};
 use itertools::Itertools;
 
-use super::view::MaterializedView;
+use super::view::{MaterializedView, NamedObject, ViewReference, ViewTarget};
 use crate::state::MetaState;
 use crate::state::catalog::{CatalogObject, ViewDefinition};
 
@@ -34,7 +34,59 @@ impl MetaState {
             self.database_name(*database).is_err()
                 || !matches!(self.object(*database, name), Some(CatalogObject::View(_)))
         });
-        missing.map(|(_, name)| format!("view '{name}'"))
+        if let Some((_, name)) = missing {
+            return Some(format!("view '{name}'"));
+        }
+        let present = self.outside_names(self.tables.get(&view.table)?.database, view);
+        let mut both = view.outside_names.iter().zip(present);
+        let changed = both.find(|(old, new)| *old != new)?.0.as_ref()?;
+        Some(format!("'{}.{}'", changed.database, changed.name))
+    }
+
+    /// For each of the references of a view in `own`, what it means now, if it is to or from another
+    /// database. Only those can change while the view's database is in the recycle bin.
+    pub fn outside_names(
+        &self,
+        own: DatabaseId,
+        view: &MaterializedView,
+    ) -> Vec<Option<NamedObject>> {
+        let named = |ViewReference { within, target }: &ViewReference| {
+            let (database, name) = self.name_of_target(view, *target).ok()?;
+            if database == own && within.is_none_or(|it| view.plain_views[it].0 == own) {
+                return None;
+            }
+            let definition = match self.object(database, name) {
+                Some(CatalogObject::View(it)) => Some((
+                    it.query.clone(),
+                    it.default_database.clone(),
+                    it.columns.clone(),
+                )),
+                _ => None,
+            };
+            Some(NamedObject {
+                database: self.database_name(database).ok()?.to_owned(),
+                name: name.to_owned(),
+                definition,
+            })
+        };
+        view.references.iter().map(named).collect()
+    }
+
+    pub fn name_of_target<'a>(
+        &'a self,
+        view: &'a MaterializedView,
+        target: ViewTarget,
+    ) -> Result<(DatabaseId, &'a str)> {
+        Ok(match target {
+            ViewTarget::PlainView(position) => {
+                let (database, name) = &view.plain_views[position];
+                (*database, name)
+            }
+            ViewTarget::Source(position) => {
+                let table = self.table(view.sources[position].table)?;
+                (table.database, &table.name)
+            }
+        })
     }
 
     /// Fails if the change that led from `before` to this state took away something that a view

@@ -23,6 +23,8 @@ pub struct MaterializedView {
     /// The plain views through which the query reads its sources.
     pub plain_views: Vec<(DatabaseId, String)>,
     pub references: Vec<ViewReference>,
+    /// What [`MetaState::outside_names`] gave at CREATE.
+    pub outside_names: Vec<Option<NamedObject>>,
     /// Whether the query gives the same rows for the same sources, as one with `NOW()` does not.
     pub is_deterministic: bool,
     pub policy: RefreshPolicy,
@@ -53,6 +55,15 @@ pub struct ViewReference {
     /// The position of the plain view that has the name, if it is not the query itself.
     pub within: Option<usize>,
     pub target: ViewTarget,
+}
+
+/// What a reference means.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NamedObject {
+    pub database: String,
+    pub name: String,
+    /// A plain view's query, default database and column names.
+    pub definition: Option<(String, Option<String>, Vec<String>)>,
 }
 
 /// A position in [`MaterializedView::sources`] or [`MaterializedView::plain_views`].
