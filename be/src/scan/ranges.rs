@@ -11,7 +11,7 @@ use freshet_types::schema::{Column, TableSchema};
 use freshet_types::{Result, bail};
 
 use super::row_filter::RowFilter;
-use crate::segment::{KeyColumns, SegmentRows, ZoneMap};
+use crate::segment::{KeyColumns, SPARSE_ROWS_MIN, SegmentRows, ZoneMap};
 
 /// Sorted ranges of rows that do not overlap.
 pub type RowRanges = Vec<Range<u32>>;
@@ -89,12 +89,26 @@ impl ColumnRanges {
         self.filter.allows_null || !greatest.is_null(zone) && self.overlaps(least, greatest, zone)
     }
 
-    /// Appends the parts of `rows` that pass. `values` must be sorted within `rows`. It gallops
-    /// through the rows and the ranges in turn, so its cost follows whichever are fewer.
+    /// Appends the parts of `rows` that pass. `values` must be sorted within `rows`. Unless the
+    /// ranges lie far apart, it gallops through the rows and the ranges in turn, so its cost follows
+    /// whichever are fewer.
     pub fn search(&self, values: &KeyColumns, mut rows: Range<u32>, found: &mut RowRanges) {
         let nulls = rows.start..KeyColumns::seek(rows.clone(), |row| values.is_null(row));
         rows.start = nulls.end;
         found.extend(Some(nulls).filter(|it| self.filter.allows_null && !it.is_empty()));
+        if self.count > 1 && !rows.is_empty() {
+            // Only these ranges lie between the first value and the last.
+            let first = KeyColumns::seek(0..self.count, |it| self.is_below(it, values, rows.start));
+            let has_begun = |range| self.lows.compare(range, values, rows.end - 1).is_le();
+            let ranges = first..KeyColumns::seek(first..self.count, has_begun);
+            if rows.len() >= ranges.len() * SPARSE_ROWS_MIN {
+                let starts = values.first_from(rows.clone(), &self.lows, ranges.clone());
+                let pieces = ranges.zip(starts).map(|(range, start)| {
+                    start..KeyColumns::seek(start..rows.end, |it| !self.is_below(range, values, it))
+                });
+                return found.extend(pieces.filter(|piece| !piece.is_empty()));
+            }
+        }
         let mut range = 0;
         while !rows.is_empty() {
             let rest = range..self.count;

@@ -12,7 +12,7 @@ use freshet_types::{Result, bail};
 
 /// If the keys sought lie this many rows apart on average, each search misses the processor's
 /// cache.
-const SPARSE_ROWS_MIN: usize = 32;
+pub const SPARSE_ROWS_MIN: usize = 32;
 
 /// Some columns of one segment, ready to compare. NULL equals NULL and sorts lowest, text is
 /// compared by its bytes, and floating-point numbers by IEEE 754's total order.
@@ -130,6 +130,18 @@ impl KeyColumns {
         }
         let is_passed = |key: usize, row| self.compare(row, sought[key].0, sought[key].1).is_le();
         Self::seek_rising(rows, sought.len(), is_passed)
+    }
+
+    /// For each of the `sought` rows of `keys`, returns the first of `rows` that is not below it.
+    /// It is meant for keys that lie far apart.
+    pub fn first_from(&self, rows: Range<u32>, keys: &Self, sought: Range<u32>) -> Vec<u32> {
+        if let (Some(stored), Some(numbers)) = (self.single_bigint(), keys.single_bigint()) {
+            let numbers = &numbers[sought.start as usize..sought.end as usize];
+            let is_passed = |key: usize, row| stored[row as usize] < numbers[key];
+            return Self::seek_all(rows, numbers.len(), is_passed);
+        }
+        let is_passed = |key, row| self.compare(row, keys, sought.start + key as u32).is_lt();
+        Self::seek_all(rows, sought.len(), is_passed)
     }
 
     /// Like [`Self::seek`], for each of `count` targets in ascending order.

@@ -39,7 +39,7 @@ pub use budget::BatchBudget;
 pub use columns::{stored_batch, with_tsos};
 pub use gather::RowGather;
 pub use index::{index_batch, indexed_rows};
-pub use keys::KeyColumns;
+pub use keys::{KeyColumns, SPARSE_ROWS_MIN};
 pub use row_ref::{RowRef, merge_by_key};
 pub use rows::{SegmentRows, read_intact};
 pub use sample::sampled_rows;
