@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::AddAssign;
 use std::str::FromStr;
 
-use freshet_types::{Error, Result};
+use freshet_types::{Error, ErrorKind, Result};
 use num_bigint::BigInt;
 use num_traits::float::FloatCore;
 use num_traits::{ToPrimitive, Zero};
@@ -89,7 +89,7 @@ impl FromStr for ExactSum {
                 exponent: exponent.parse().ok()?,
             })
         });
-        parsed.ok_or_else(|| Error::internal("a stored sum is malformed"))
+        parsed.ok_or_else(|| Error::new(ErrorKind::Invalid, "A view's stored sum is malformed"))
     }
 }
 
