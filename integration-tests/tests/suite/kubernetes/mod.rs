@@ -101,8 +101,12 @@ fn pods_restart_one_by_one(manifests: &KubernetesManifests, kubelet: &mut Kubele
 fn play_quick_start(client: &mut Client) -> Result<()> {
     let statements = QUICK_START.split_terminator(";\n");
     let answers: Vec<_> = statements.map(|sql| client.query(sql)).try_collect()?;
-    let delivered = answers.iter().rfind(|rows| !rows.is_empty());
-    let delivered = delivered.context("no query gave rows")?.iter();
+    let results = answers.iter().filter(|rows| !rows.is_empty()).collect_vec();
+    let [.., delivered, _, revenue] = results[..] else {
+        bail!("too few queries gave rows");
+    };
+    ensure!(revenue.iter().any(|row| row[0] == "shipped"), "{revenue:?}");
+    let delivered = delivered.iter();
     let delivered = delivered.map(|row| format!("{} {}", row[0], row[3]));
     let delivered = delivered.collect_vec().join(", ");
     ensure!(
